@@ -1,0 +1,25 @@
+# The development environment that `make` creates in .venv/ when a conda client is on PATH.
+# The Python tools come from requirements/dev.txt on either route, so that both judge alike.
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - python=3.13
+  - pip
+  - pytorch-cpu=2.14.1
+  - numpy=2.5
+  # Build
+  - cxx-compiler=2.0.0
+  - cmake=4.4
+  - ninja=1.13
+  - ccache=4.14
+  - scikit-build-core=1.1
+  - pybind11=3.0
+  - cli11=2.7
+  - fmt=12.1
+  - libhwy=1.4
+  - nlohmann_json=3.12
+  - xxhash=0.8
+  # C++ tests and benchmarks
+  - gtest=1.18
+  - benchmark=1.9
