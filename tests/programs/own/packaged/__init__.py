@@ -1,0 +1,1 @@
+"""A training program laid out as a package, to be run with `-m packaged`."""
