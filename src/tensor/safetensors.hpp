@@ -1,0 +1,24 @@
+#pragma once
+
+#include <filesystem>
+#include <map>
+#include <memory>
+#include <string>
+
+#include "tensor/view.hpp"
+
+namespace rankwise {
+
+/// A tensor that keeps its memory alive: a read-only file mapping, or a buffer. Copies share it.
+struct Tensor : TensorView {
+  std::shared_ptr<const void> owner;
+};
+
+/// Maps the file and returns its tensors by name. Throws an Error that names the file if it is not whole and valid.
+std::map<std::string, Tensor> map_safetensors(const std::filesystem::path& file);
+
+/// Writes a file that holds one tensor. It appears under its name only when it is whole, and nothing is left when
+/// the write fails. Several processes may write the same file at once.
+void write_safetensors(const std::filesystem::path& file, const std::string& name, const TensorView& tensor);
+
+}  // namespace rankwise

@@ -1,0 +1,216 @@
+#include <fcntl.h>
+#include <fmt/format.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <bit>
+#include <cstring>
+#include <limits>
+#include <nlohmann/json.hpp>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "tensor/descriptor.hpp"
+#include "tensor/error.hpp"
+#include "tensor/safetensors.hpp"
+
+namespace rankwise {
+namespace {
+
+static_assert(std::endian::native == std::endian::little, "safetensors files are little-endian and used in place");
+
+using nlohmann::json;
+
+constexpr size_t kPrefix = sizeof(std::uint64_t);
+constexpr std::uint64_t kLargestHeader = 100'000'000;  // The format's own limit.
+constexpr int kDeepestHeader = 3;                      // The header, a tensor, its shape.
+constexpr std::uint64_t kLargestCount = std::numeric_limits<std::int64_t>::max();
+
+// Reading a small file costs less than mapping it, and a process may hold only about 65,000 mappings.
+constexpr size_t kLargestCopied = size_t{16} << 10U;
+
+struct Contents {
+  std::shared_ptr<const void> owner;
+  size_t size = 0;
+};
+
+Contents copy_contents(int fd, size_t size, const std::string& what) {
+  const auto buffer = std::make_shared<std::vector<std::byte>>(size);
+  size_t filled = 0;
+  while (filled < size) {
+    const ssize_t count = ::read(fd, buffer->data() + filled, size - filled);
+    if (count > 0) {
+      filled += static_cast<size_t>(count);
+    } else if (count == 0) {
+      break;
+    } else if (errno != EINTR) {
+      throw_errno(what);
+    }
+  }
+  return {std::shared_ptr<const void>(buffer, buffer->data()), filled};
+}
+
+Contents open_contents(const std::filesystem::path& file) {
+  const std::string what = "cannot read " + file.string();
+  // Without O_NONBLOCK, opening a named pipe would wait for a writer.
+  const Descriptor fd(::open(file.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
+  struct stat status = {};
+  if (!fd || ::fstat(fd.get(), &status) != 0) {
+    throw_errno(what);
+  }
+  if (!S_ISREG(status.st_mode)) {
+    throw Error(what + ": not a regular file");
+  }
+  const auto size = static_cast<size_t>(status.st_size);
+  if (size <= kLargestCopied) {
+    return copy_contents(fd.get(), size, what);
+  }
+  void* address = ::mmap(nullptr, size, PROT_READ, MAP_SHARED, fd.get(), 0);
+  if (address == MAP_FAILED) {
+    throw_errno(what);
+  }
+  return {std::shared_ptr<void>(address, [size](void* mapping) { ::munmap(mapping, size); }), size};
+}
+
+// The parser allocates for every level, so a header of nothing but brackets would take gigabytes to reject.
+bool nests_too_deeply(std::string_view text) {
+  int depth = 0;
+  bool quoted = false;
+  for (size_t i = 0; i < text.size() && depth <= kDeepestHeader; ++i) {
+    const char c = text[i];
+    if (c == '"') {
+      quoted = !quoted;
+    } else if (quoted) {
+      i += c == '\\' ? 1 : 0;
+    } else if (c == '{' || c == '[') {
+      ++depth;
+    } else if (c == '}' || c == ']') {
+      --depth;
+    }
+  }
+  return depth > kDeepestHeader;
+}
+
+std::vector<std::int64_t> counts_of(const json& entry, const char* key) {
+  const auto list = entry.find(key);
+  if (list == entry.end() || !list->is_array()) {
+    throw Error(fmt::format("\"{}\" is missing or not a list", key));
+  }
+  std::vector<std::int64_t> counts;
+  counts.reserve(list->size());
+  for (const json& item : *list) {
+    if (!item.is_number_unsigned() || item.get<std::uint64_t>() > kLargestCount) {
+      throw Error(fmt::format("\"{}\" must hold integers from 0 to 2^63 - 1", key));
+    }
+    counts.push_back(item.get<std::int64_t>());
+  }
+  return counts;
+}
+
+TensorView parse_tensor(const json& entry, const std::byte* data, size_t size) {
+  const auto code = entry.find("dtype");
+  if (code == entry.end() || !code->is_string()) {
+    throw Error("\"dtype\" is missing or not a string");
+  }
+  TensorView view{dtype_from_code(code->get_ref<const std::string&>()), counts_of(entry, "shape"), nullptr};
+  // Empty dimensions count as 1, so that no product of some of the dimensions can overflow later.
+  auto extent = static_cast<std::int64_t>(size_of(view.dtype));
+  for (const std::int64_t dimension : view.shape) {
+    if (__builtin_mul_overflow(extent, std::max<std::int64_t>(dimension, 1), &extent)) {
+      throw Error("the size of its shape overflows");
+    }
+  }
+  const std::vector<std::int64_t> offsets = counts_of(entry, "data_offsets");
+  if (offsets.size() != 2 || offsets[0] > offsets[1]) {
+    throw Error("\"data_offsets\" must be a start and an end, in that order");
+  }
+  if (std::cmp_greater(offsets[1], size)) {
+    throw Error(fmt::format("it ends at byte {}, but the file is truncated to {} bytes of data", offsets[1], size));
+  }
+  if (std::cmp_not_equal(offsets[1] - offsets[0], view.bytes())) {
+    throw Error(fmt::format("{} elements of {} need {} bytes, but it has {}", view.numel(), name_of(view.dtype),
+                            view.bytes(), offsets[1] - offsets[0]));
+  }
+  view.data = data + offsets[0];
+  return view;
+}
+
+// This also exposes a name that is used twice: the parser keeps one entry, and the other's bytes are left over.
+void require_exact_cover(const std::map<std::string, Tensor>& tensors, const std::byte* data, size_t size) {
+  std::vector<std::pair<size_t, size_t>> extents;
+  extents.reserve(tensors.size() + 1);
+  for (const auto& [name, tensor] : tensors) {
+    extents.emplace_back(static_cast<size_t>(tensor.data - data), tensor.bytes());
+  }
+  std::ranges::sort(extents);
+  extents.emplace_back(size, 0);
+  size_t covered = 0;
+  for (const auto& [begin, bytes] : extents) {
+    if (begin < covered) {
+      throw Error(fmt::format("two tensors overlap at byte {} of the data", begin));
+    }
+    if (begin > covered) {
+      throw Error(fmt::format("bytes {}-{} of the data belong to no tensor", covered, begin - 1));
+    }
+    covered += bytes;
+  }
+}
+
+std::string_view header_of(const Contents& contents) {
+  if (contents.size < kPrefix) {
+    throw Error(fmt::format("it is truncated to {} bytes", contents.size));
+  }
+  std::uint64_t length = 0;
+  std::memcpy(&length, contents.owner.get(), kPrefix);
+  if (length > kLargestHeader) {
+    throw Error(fmt::format("its header claims {} bytes, and the format allows {}", length, kLargestHeader));
+  }
+  if (length > contents.size - kPrefix) {
+    throw Error(fmt::format("its header claims {} bytes, but the file is truncated to {}", length, contents.size));
+  }
+  return {static_cast<const char*>(contents.owner.get()) + kPrefix, length};
+}
+
+std::map<std::string, Tensor> parse_contents(const Contents& contents) {
+  const std::string_view text = header_of(contents);
+  if (nests_too_deeply(text)) {
+    throw Error("its header is nested too deeply");
+  }
+  const json header = json::parse(text.begin(), text.end(), nullptr, /*allow_exceptions=*/false);
+  if (!header.is_object()) {
+    throw Error("its header is not a JSON object");
+  }
+  const std::byte* data = static_cast<const std::byte*>(contents.owner.get()) + kPrefix + text.size();
+  const size_t size = contents.size - kPrefix - text.size();
+  std::map<std::string, Tensor> tensors;
+  for (const auto& [name, entry] : header.get_ref<const json::object_t&>()) {
+    if (name == "__metadata__") {
+      continue;
+    }
+    try {
+      tensors.emplace(name, Tensor{parse_tensor(entry, data, size), contents.owner});
+    } catch (const Error& error) {
+      // Quoting as JSON escapes control characters, which would otherwise reach a terminal.
+      const std::string quoted = json(name.substr(0, 200)).dump(-1, ' ', true, json::error_handler_t::replace);
+      throw Error(fmt::format("tensor {}: {}", quoted, error.what()));
+    }
+  }
+  require_exact_cover(tensors, data, size);
+  return tensors;
+}
+
+}  // namespace
+
+std::map<std::string, Tensor> map_safetensors(const std::filesystem::path& file) {
+  const Contents contents = open_contents(file);
+  try {
+    return parse_contents(contents);
+  } catch (const Error& error) {
+    throw Error(fmt::format("{} is not a valid safetensors file: {}", file.string(), error.what()));
+  }
+}
+
+}  // namespace rankwise
