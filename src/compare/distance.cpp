@@ -1,0 +1,229 @@
+#include "compare/distance.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <limits>
+#include <vector>
+
+#include "compare/kernel.hpp"
+#include "compare/threads.hpp"
+#include "tensor/error.hpp"
+
+namespace rankwise {
+namespace {
+
+// A block is still in the cache when its bytes are compared, and is little to repeat when it holds a NaN.
+constexpr std::int64_t kBlock = 2048;
+constexpr std::int64_t kChunk = 128 * kBlock;
+
+struct Inputs {
+  const TensorView* actual;
+  const TensorView* expected;
+  std::span<const Span> spans;
+  std::int64_t row_length;
+  Kernel kernel;
+};
+
+/// `count` elements of the spans, starting `offset` elements into one of them.
+struct Chunk {
+  size_t span = 0;
+  std::int64_t offset = 0;
+  std::int64_t count = 0;
+};
+
+/// The sums over those parts of one row that have been seen so far.
+struct Row {
+  std::int64_t index = -1;
+  double error2 = 0;
+  double expected2 = 0;
+};
+
+/// Adds `part` to the open row, or opens its row. Sums only grow, so an unfinished row may count towards the maxima.
+void extend(Row& open, const Row& part, Distance& total) {
+  if (part.index != open.index) {
+    open = Row{part.index};
+  }
+  open.error2 += part.error2;
+  open.expected2 += part.expected2;
+  total.row_error2 = std::max(total.row_error2, open.error2);
+  total.row_expected2 = std::max(total.row_expected2, open.expected2);
+}
+
+/// A chunk's distance, and the rows that it may share with its neighbours.
+struct Partial {
+  Distance total;
+  Row first;
+  Row last;
+};
+
+long double load_wide(const TensorView& tensor, std::int64_t index) {
+  static_assert(std::numeric_limits<long double>::digits >= 64, "the difference of two int64 values must be exact");
+  if (tensor.dtype != DType::kI64) {
+    return tensor.at(index);
+  }
+  std::int64_t value = 0;
+  std::memcpy(&value, tensor.address(index), sizeof(value));
+  return static_cast<long double>(value);
+}
+
+Distance measure_row_slowly(const TensorView& actual, const TensorView& expected, const Span& row) {
+  const bool wide = actual.dtype == DType::kI64 || expected.dtype == DType::kI64;
+  Distance result;
+  for (std::int64_t i = 0; i < row.count; ++i) {
+    const double value = actual.at(row.actual + i);
+    const double reference = expected.at(row.expected + i);
+    if (std::isfinite(value) && std::isfinite(reference)) {
+      const double error =
+          wide ? static_cast<double>(load_wide(actual, row.actual + i) - load_wide(expected, row.expected + i))
+               : value - reference;
+      result.error2 += error * error;
+      result.expected2 += reference * reference;
+      result.drift += error * reference;
+    } else {
+      const bool equal = value == reference || (std::isnan(value) && std::isnan(reference));
+      result.non_finite += equal ? 0 : 1;
+      result.expected_non_finite += std::isfinite(reference) ? 0 : 1;
+    }
+  }
+  result.row_error2 = result.error2;
+  result.row_expected2 = result.expected2;
+  return result;
+}
+
+Distance measure_block(const Inputs& in, const Span& block, std::int64_t length) {
+  if (in.kernel != nullptr) {
+    const Distance result =
+        in.kernel(in.actual->address(block.actual), in.expected->address(block.expected), block.count / length, length);
+    if (std::isfinite(result.error2)) {
+      return result;
+    }
+  }
+  Distance result;
+  for (std::int64_t i = 0; i < block.count; i += length) {
+    result += measure_row_slowly(*in.actual, *in.expected, {block.actual + i, block.expected + i, length});
+  }
+  return result;
+}
+
+/// Measures the first block of `rest`, which is either whole rows or a part of one, and returns its size.
+std::int64_t add_block(const Inputs& in, const Span& rest, Partial& partial) {
+  const std::int64_t row = rest.expected / in.row_length;
+  const std::int64_t column = rest.expected % in.row_length;
+  const std::int64_t most = std::min(rest.count, kBlock);
+  const std::int64_t length = std::min(most, in.row_length - column);
+  const bool whole_rows = length == in.row_length;
+  const Span block{rest.actual, rest.expected, whole_rows ? most / length * length : length};
+
+  Distance result = measure_block(in, block, length);
+  result.count = block.count;
+  result.same_bits = partial.total.same_bits && result.error2 == 0 &&
+                     std::memcmp(in.actual->address(block.actual), in.expected->address(block.expected),
+                                 static_cast<size_t>(block.count) * size_of(in.expected->dtype)) == 0;
+  partial.total += result;
+  if (!whole_rows) {
+    extend(partial.last, {row, result.error2, result.expected2}, partial.total);
+    if (partial.first.index < 0 || partial.first.index == row) {
+      partial.first = partial.last;
+    }
+  }
+  return block.count;
+}
+
+Partial measure_chunk(const Inputs& in, Chunk chunk) {
+  Partial partial;
+  partial.total.same_bits = in.actual->dtype == in.expected->dtype;
+  while (chunk.count > 0) {
+    const Span& span = in.spans[chunk.span];
+    if (chunk.offset == span.count) {
+      ++chunk.span;
+      chunk.offset = 0;
+      continue;
+    }
+    const Span rest{span.actual + chunk.offset, span.expected + chunk.offset,
+                    std::min(span.count - chunk.offset, chunk.count)};
+    const std::int64_t done = add_block(in, rest, partial);
+    chunk.offset += done;
+    chunk.count -= done;
+  }
+  return partial;
+}
+
+// The cuts depend on the input alone, so the order of every sum is the same on any number of threads.
+std::vector<Chunk> cut_into_chunks(std::span<const Span> spans, std::int64_t row_length) {
+  const std::int64_t size = row_length < kChunk ? kChunk / row_length * row_length : kChunk;
+  std::vector<Chunk> chunks;
+  for (size_t i = 0; i < spans.size(); ++i) {
+    for (std::int64_t offset = 0; offset < spans[i].count;) {
+      if (chunks.empty() || chunks.back().count == size) {
+        chunks.push_back({i, offset, 0});
+      }
+      const std::int64_t taken = std::min(spans[i].count - offset, size - chunks.back().count);
+      chunks.back().count += taken;
+      offset += taken;
+    }
+  }
+  return chunks;
+}
+
+void require_inside(std::span<const Span> spans, std::int64_t actual, std::int64_t expected) {
+  for (const Span& span : spans) {
+    if (span.count < 0 || span.actual < 0 || span.expected < 0 || span.count > actual - span.actual ||
+        span.count > expected - span.expected) {
+      throw Error(fmt::format("distance: {} elements from {} and {} do not lie inside tensors of {} and {} elements",
+                              span.count, span.actual, span.expected, actual, expected));
+    }
+  }
+}
+
+}  // namespace
+
+Distance& Distance::operator+=(const Distance& other) {
+  count += other.count;
+  error2 += other.error2;
+  expected2 += other.expected2;
+  drift += other.drift;
+  row_error2 = std::max(row_error2, other.row_error2);
+  row_expected2 = std::max(row_expected2, other.row_expected2);
+  non_finite += other.non_finite;
+  expected_non_finite += other.expected_non_finite;
+  same_bits = same_bits && other.same_bits;
+  return *this;
+}
+
+Distance distance(const TensorView& actual, const TensorView& expected, std::span<const Span> spans,
+                  std::int64_t row_length) {
+  if (row_length < 1) {
+    throw Error(fmt::format("distance: the row length is {}, expected at least 1", row_length));
+  }
+  require_inside(spans, actual.numel(), expected.numel());
+  const bool same_dtype = actual.dtype == expected.dtype;
+  const Inputs in{&actual, &expected, spans, row_length, same_dtype ? kernel_for(expected.dtype) : nullptr};
+  const std::vector<Chunk> chunks = cut_into_chunks(spans, row_length);
+  std::vector<Partial> partials(chunks.size());
+  for_each_chunk(chunks.size(), [&](size_t i) { partials[i] = measure_chunk(in, chunks[i]); });
+
+  Distance total;
+  total.same_bits = same_dtype;
+  Row open;
+  for (const Partial& partial : partials) {
+    total += partial.total;
+    extend(open, partial.first, total);
+    if (partial.last.index != partial.first.index) {
+      open = partial.last;
+    }
+  }
+  return total;
+}
+
+Distance distance(const TensorView& actual, const TensorView& expected) {
+  if (actual.numel() != expected.numel()) {
+    throw Error(fmt::format("distance: the tensor has {} elements, expected {}", actual.numel(), expected.numel()));
+  }
+  const Span whole{0, 0, expected.numel()};
+  return distance(actual, expected, {&whole, 1}, row_length_of(expected.shape));
+}
+
+}  // namespace rankwise

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <sched.h>
+
+#include <algorithm>
+#include <atomic>
+#include <cstddef>
+#include <system_error>
+#include <thread>
+#include <vector>
+
+namespace rankwise {
+
+/// The processors that the calling thread may run on, which under a scheduler are fewer than the machine's.
+inline size_t usable_processors() {
+  cpu_set_t set;
+  if (::sched_getaffinity(0, sizeof(set), &set) != 0) {
+    return std::max(std::thread::hardware_concurrency(), 1U);  // More processors than the set can hold.
+  }
+  return static_cast<size_t>(CPU_COUNT(&set));
+}
+
+/// Calls `work(i)`, which must not throw, once for each chunk in no fixed order. Threads last for this call only,
+/// because a pool would not survive a fork.
+template <typename Work>
+void for_each_chunk(size_t chunks, const Work& work) {
+  constexpr size_t kChunksPerThread = 2;  // Less work than this does not repay a thread's start.
+  constexpr size_t kMostThreads = 32;     // Memory is saturated by then.
+  std::atomic<size_t> next{0};
+  const auto drain = [&] {
+    for (size_t i = next++; i < chunks; i = next++) {
+      work(i);
+    }
+  };
+  const size_t wanted = std::min(chunks / kChunksPerThread, kMostThreads);
+  const size_t count = wanted > 1 ? std::min(wanted, usable_processors()) : 1;
+  std::vector<std::jthread> threads;
+  for (size_t i = 1; i < count; ++i) {
+    try {
+      threads.emplace_back(drain);
+    } catch (const std::system_error&) {
+      break;  // At the limit on threads, those that did start take all the chunks.
+    }
+  }
+  drain();
+}
+
+}  // namespace rankwise
