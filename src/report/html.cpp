@@ -1,0 +1,125 @@
+#include <fmt/format.h>
+
+#include <array>
+#include <cmath>
+#include <string_view>
+
+#include "report/escape.hpp"
+#include "report/figures.hpp"
+#include "report/page_assets.hpp"
+#include "report/report.hpp"
+#include "report/wording.hpp"
+
+namespace rankwise {
+namespace {
+
+constexpr size_t kOpenFindings = 3;
+
+struct Heading {
+  std::string_view title;
+  std::string_view sort;  ///< What the first click puts on top: "smallest", "largest" or the first "text".
+  std::string_view width;
+};
+
+constexpr std::array<Heading, 9> kHeadings{{
+    {"order", "smallest", "52px"},
+    {"step", "smallest", "44px"},
+    {"phase", "smallest", "68px"},
+    {"name", "text", "auto"},
+    {"shape", "text", "130px"},
+    {"error", "largest", "60px"},
+    {"noise", "largest", "60px"},
+    {"limit", "largest", "60px"},
+    {"result", "largest", "60px"},
+}};
+
+std::string definitions(const std::vector<Detail>& lines) {
+  std::string html;
+  for (const Detail& line : lines) {
+    html += fmt::format("<dt>{}</dt><dd{}>{}</dd>\n", escape_html(line.label),
+                        line.text.find('\n') == std::string::npos ? "" : R"( class="lines")", escape_html(line.text));
+  }
+  return html;
+}
+
+std::string findings_section(const Report& report) {
+  std::string html = R"(<div id="findings">)";
+  for (size_t i = 0; i < report.findings.size(); ++i) {
+    const Finding& finding = report.findings[i];
+    if (i == kOpenFindings) {
+      html += fmt::format("<details><summary>{} more</summary>", report.findings.size() - i);
+    }
+    html += R"(<section class="finding">)";
+    const bool in_headline = i == 0 && exit_status(report.verdict) == 1;
+    if (!in_headline) {
+      html += fmt::format("<h3>{}{}</h3>", escape_html(describe_place(finding)),
+                          finding.run == "reference" ? " (reference run)" : "");
+    }
+    html += fmt::format("<dl>{}</dl></section>\n", definitions(evidence_of(finding)));
+  }
+  return html + (report.findings.size() > kOpenFindings ? "</details></div>\n" : "</div>\n");
+}
+
+std::string context_section(const Report& report) {
+  std::string html = R"(<dl id="context">)" + definitions(context_of(report));
+  if (!report.command.empty()) {
+    html += fmt::format(R"(<dt>again</dt><dd><code id="command">{}</code></dd>)",
+                        escape_html(shell_command(report.command)));
+  }
+  return html + "</dl>\n";
+}
+
+std::string number_cell(double value) {
+  return fmt::format(R"(<td data-key="{}">{}</td>)", std::isfinite(value) ? fmt::format("{:.6g}", value) : "Infinity",
+                     describe_number(value));
+}
+
+std::string table_section(const std::vector<TensorRow>& rows) {
+  std::string html = R"(<h2>All tensors</h2><div class="scroll"><table id="tensors"><thead><tr>)";
+  for (const Heading& heading : kHeadings) {
+    html += fmt::format(R"(<th id="sort-{0}" data-sort="{1}" style="width:{2}"{3}><button>{0}</button></th>)",
+                        heading.title, heading.sort, heading.width,
+                        heading.title == "order" ? R"( aria-sort="ascending")" : "");
+  }
+  html += "</tr></thead><tbody>\n";
+  for (size_t i = 0; i < rows.size(); ++i) {
+    const TensorRow& row = rows[i];
+    html += fmt::format(R"(<tr{}><td>{}</td><td>{}</td><td data-key="{}">{}</td><td>{}</td><td>{}</td>)",
+                        row.wrong ? R"( class="wrong")" : "", i + 1, row.step, static_cast<int>(row.phase),
+                        to_string(row.phase), escape_html(row.name), describe_shape(row.shape));
+    html += number_cell(row.error) + number_cell(row.noise) + number_cell(row.limit);
+    html += row.wrong ? "<td data-key=\"1\">wrong</td></tr>\n" : "<td data-key=\"0\">passes</td></tr>\n";
+  }
+  return html + fmt::format("</tbody></table></div>\n<script>{}</script>\n", kPageScript);
+}
+
+}  // namespace
+
+std::string render_html(const Report& report) {
+  std::string html = fmt::format(
+      R"(<!doctype html>
+<html lang="en"><head><meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy"
+  content="default-src 'none'; style-src 'unsafe-inline'; script-src 'unsafe-inline'">
+<title>Rankwise: {0}</title><style>{1}</style></head><body>
+<h1><span id="verdict" class="{0}">{2}</span> <span id="headline">{3}</span></h1>
+)",
+      to_string(report.verdict), kPageStyle, capitals(report.verdict), escape_html(headline(report)));
+  html += findings_section(report) + context_section(report);
+  if (!report.tensors.empty()) {
+    html += "<h2>Error in order of execution</h2>\n" + render_chart(report);
+  }
+  if (!report.findings.empty()) {
+    const Finding& first = report.findings.front();
+    if (const std::string figure = first.map ? render_heat_map(*first.map) : ""; !figure.empty()) {
+      html += fmt::format("<h2>Where the error lies in {}</h2>\n{}", escape_html(first.name), figure);
+    }
+  }
+  if (!report.tensors.empty()) {
+    html += table_section(report.tensors);
+  }
+  return html + "</body></html>\n";
+}
+
+}  // namespace rankwise

@@ -1,0 +1,106 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace rankwise {
+
+enum class Verdict : std::uint8_t { kIdentical, kRounding, kClose, kMismatch, kOk, kFailed, kInconclusive };
+
+/// In order of execution within a step.
+enum class Phase : std::uint8_t { kInit, kInput, kForward, kBackward, kUpdate };
+
+/// Where in a tensor the error lies. The tensor is seen as a matrix: its last dimension against all the others.
+struct ErrorMap {
+  std::int64_t rows = 0;
+  std::int64_t columns = 0;
+  int grid_rows = 0;
+  int grid_columns = 0;
+  /// Row-major. A cell's largest error over the tensor's root mean square; negative where nothing was compared.
+  std::vector<double> cells;
+
+  /// The bounding box of what some ranks hold, with exclusive ends.
+  struct Shard {
+    std::vector<int> ranks;
+    std::int64_t row_begin = 0;
+    std::int64_t row_end = 0;
+    std::int64_t column_begin = 0;
+    std::int64_t column_end = 0;
+  };
+  std::vector<Shard> shards;
+};
+
+/// One labelled line of evidence, such as "where" or "advice". The text may span lines.
+struct Detail {
+  std::string label;
+  std::string text;
+};
+
+/// One thing that is wrong: a tensor that differs, or a run that died.
+struct Finding {
+  std::string run = "actual";  ///< Or "reference".
+  std::string cause;
+  std::vector<int> ranks;  ///< Culprits, never victims. Empty when unknown.
+  std::optional<int> step;
+  std::optional<Phase> phase;
+  std::string name;   ///< Empty for a failed run.
+  std::string model;  ///< The model's class, when the program has several.
+  std::optional<std::vector<std::int64_t>> shape;
+  std::string summary;          ///< One line: the cause in words.
+  std::optional<double> error;  ///< Relative to the reference's norm. May be infinite.
+  std::optional<double> noise;  ///< What rounding alone moved it by, likewise.
+  std::vector<Detail> details;
+  std::optional<ErrorMap> map;
+};
+
+/// One compared tensor. The figures are relative to the reference's norm and may be infinite.
+struct TensorRow {
+  int step = 0;
+  Phase phase = Phase::kInit;
+  std::string name;
+  std::vector<std::int64_t> shape;
+  double error = 0;
+  double noise = 0;  ///< Zero where none was measured.
+  double limit = 0;  ///< The largest error that passes.
+  bool wrong = false;
+};
+
+struct Report {
+  Verdict verdict = Verdict::kInconclusive;
+  std::string reason;   ///< Why it is inconclusive, and what to change.
+  std::string subject;  ///< What was compared, such as "4 ranks against 1 rank, 3 optimizer steps".
+  std::int64_t compared = 0;
+  std::int64_t not_compared = 0;
+  std::int64_t consequences = 0;  ///< Wrong tensors that are folded under the findings.
+  std::optional<double> sensitivity;
+  std::vector<Finding> findings;         ///< The first leads.
+  std::vector<std::string> neutralised;  ///< Legitimate differences that were removed.
+  std::vector<std::string> notes;
+  std::vector<std::string> command;  ///< The arguments that repeat it.
+  std::string out;                   ///< The folder that keeps the logs and traces, if any.
+  std::vector<TensorRow> tensors;    ///< In order of execution.
+};
+
+const char* to_string(Verdict verdict);
+const char* to_string(Phase phase);
+
+/// 0 nothing wrong, 1 something wrong, 3 inconclusive.
+int exit_status(Verdict verdict);
+
+/// "rank 2", "ranks 2 and 3", "ranks 0-7 and 9".
+std::string describe_ranks(const std::vector<int>& ranks);
+
+/// "[10, 16]".
+std::string describe_shape(const std::vector<std::int64_t>& shape);
+
+/// One screen, verdict first. Control characters in users' text are made visible.
+std::string render_text(const Report& report, bool colour);
+std::string render_json(const Report& report);
+std::string render_html(const Report& report);
+
+/// `text` with control characters other than newline escaped, so that it cannot drive a terminal.
+std::string printable(const std::string& text);
+
+}  // namespace rankwise

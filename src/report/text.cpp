@@ -1,0 +1,125 @@
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <string_view>
+
+#include "report/escape.hpp"
+#include "report/report.hpp"
+#include "report/wording.hpp"
+
+namespace rankwise {
+namespace {
+
+constexpr size_t kWidth = 110;
+constexpr size_t kNarrowestLabel = 9;
+constexpr size_t kWidestLabel = 20;
+constexpr size_t kFurtherFindings = 4;
+
+size_t columns_of(std::string_view text) {
+  return static_cast<size_t>(
+      std::ranges::count_if(text, [](char c) { return (static_cast<unsigned char>(c) & 0xC0U) != 0x80; }));
+}
+
+/// Where to break `line` so that it fits `room`, or its size. A long word stays whole, so that paths can be copied.
+size_t break_point(std::string_view line, size_t room) {
+  size_t best = line.size();
+  size_t columns = 0;
+  for (size_t i = 0; i < line.size(); ++i) {
+    if (line[i] == ' ' && i > 0 && line[i - 1] != ' ') {
+      best = i;
+    }
+    columns += columns_of(line.substr(i, 1));
+    if (columns > room && best < line.size()) {
+      return best;
+    }
+  }
+  return line.size();
+}
+
+/// `text` for a cursor at column `start`. Its own line breaks and indentation are kept, for tracebacks.
+std::string wrapped(const std::string& text, size_t start, size_t indent) {
+  const std::string safe = printable(text);
+  std::string_view rest(safe.data(), safe.find_last_not_of(" \n") + 1);
+  std::string result;
+  for (size_t column = start; !rest.empty(); column = indent) {
+    std::string_view line = rest.substr(0, rest.find('\n'));
+    rest.remove_prefix(std::min(line.size() + 1, rest.size()));
+    while (!line.empty()) {
+      const size_t cut = break_point(line, kWidth - column);
+      result.append(result.empty() ? 0 : indent, ' ').append(line.substr(0, cut));
+      line.remove_prefix(std::min(line.find_first_not_of(' ', cut), line.size()));
+      result += line.empty() ? "" : "\n";
+      column = indent;
+    }
+    result += rest.empty() ? "" : "\n";
+  }
+  return result;
+}
+
+std::string painted(std::string_view text, std::string_view style, bool colour) {
+  return colour ? fmt::format("\x1b[{}m{}\x1b[0m", style, text) : std::string(text);
+}
+
+std::string_view style_of(Verdict verdict) {
+  if (verdict == Verdict::kInconclusive) {
+    return "1;33";
+  }
+  return exit_status(verdict) == 0 ? "1;32" : "1;31";
+}
+
+std::vector<Detail> finding_lines(const Report& report) {
+  if (report.findings.empty()) {
+    return {};
+  }
+  const Finding& first = report.findings.front();
+  std::vector<Detail> lines = evidence_of(first);
+  const bool in_headline = exit_status(report.verdict) == 1;
+  if (const std::string place = describe_place(first); !in_headline && !place.empty()) {
+    lines.insert(lines.begin(), {"at", place});
+  }
+  const size_t further = report.findings.size() - 1;
+  for (size_t i = 1; i <= std::min(further, kFurtherFindings); ++i) {
+    const Finding& finding = report.findings[i];
+    const std::string place = describe_place(finding);
+    lines.push_back({"and", fmt::format("{}{}{}{}", finding.run == "reference" ? "in the reference run, " : "", place,
+                                        place.empty() ? "" : ": ", one_line(describe_cause(finding)))});
+  }
+  if (further > kFurtherFindings) {
+    const size_t hidden = further - kFurtherFindings;
+    lines.push_back({"and", fmt::format("{} more finding{}; --json FILE lists all", hidden, hidden == 1 ? "" : "s")});
+  }
+  return lines;
+}
+
+}  // namespace
+
+std::string render_text(const Report& report, bool colour) {
+  std::vector<Detail> lines = finding_lines(report);
+  const std::vector<Detail> context = context_of(report);
+  lines.insert(lines.end(), context.begin(), context.end());
+
+  size_t label_width = kNarrowestLabel;
+  for (Detail& line : lines) {
+    line.label = one_line(line.label);
+    label_width = std::max(label_width, std::min(columns_of(line.label), kWidestLabel));
+  }
+  const size_t indent = label_width + 3;
+  const auto labelled = [&](std::string_view label, const std::string& text) {
+    const std::string padding(label_width - std::min(columns_of(label), label_width), ' ');
+    return fmt::format("  {}{} {}\n", painted(label, "2", colour), padding, text);
+  };
+
+  const std::string verdict = capitals(report.verdict);
+  const size_t start = verdict.size() + 2;
+  std::string text = fmt::format("{}  {}\n", painted(verdict, style_of(report.verdict), colour),
+                                 wrapped(headline(report), start, start));
+  for (const Detail& line : lines) {
+    text += labelled(line.label, wrapped(line.text, indent, indent));
+  }
+  if (!report.command.empty()) {
+    text += labelled("again", shell_command(report.command));
+  }
+  return text;
+}
+
+}  // namespace rankwise

@@ -1,0 +1,160 @@
+#include "report/wording.hpp"
+
+#include <fmt/format.h>
+
+#include <cmath>
+#include <string_view>
+
+#include "report/escape.hpp"
+
+namespace rankwise {
+namespace {
+
+void append(std::string& text, std::string_view separator, std::string_view part) {
+  if (!part.empty()) {
+    text += text.empty() ? "" : separator;
+    text += part;
+  }
+}
+
+std::string with_sensitivity(std::string text, const Report& report) {
+  if (report.sensitivity && std::isfinite(*report.sensitivity) && *report.sensitivity > 0) {
+    // A run with no backward pass takes its sensitivity from its outputs.
+    bool gradients = report.tensors.empty();
+    for (const TensorRow& row : report.tensors) {
+      gradients = gradients || row.phase == Phase::kBackward;
+    }
+    text += fmt::format("; an error of {} in a typical {} would have been seen", describe_number(*report.sensitivity),
+                        gradients ? "gradient" : "output");
+  }
+  return text;
+}
+
+std::string at_place(std::string_view lead, const Finding& finding) {
+  const std::string place = describe_place(finding);
+  if (place.empty()) {
+    return std::string(lead);
+  }
+  if (finding.step || finding.phase) {
+    return fmt::format("{} at {}", lead, place);
+  }
+  return fmt::format("{}{} {}", lead, place.starts_with("on rank") ? "" : ":", place);
+}
+
+std::string describe_size(double error, const std::optional<double>& noise) {
+  std::string text = std::isfinite(error) ? fmt::format("error {} of the tensor's norm", describe_number(error))
+                                          : "the error is not finite relative to the tensor's norm";
+  if (noise && std::isfinite(*noise) && *noise > 0) {
+    text += fmt::format("; rounding alone explains up to {}", describe_number(*noise));
+  }
+  return text;
+}
+
+}  // namespace
+
+std::string describe_number(double value) {
+  const double magnitude = std::abs(value);
+  if (magnitude == 0) {
+    return "0";
+  }
+  if (!std::isfinite(value) || (magnitude >= 0.01 && magnitude < 10)) {
+    return fmt::format("{:.2g}", value);
+  }
+  if (magnitude >= 10 && magnitude < 1000) {
+    return fmt::format("{:.0f}", value);
+  }
+  const std::string text = fmt::format("{:.1e}", value);
+  const size_t mark = text.find('e');
+  return fmt::format("{}e{}", text.substr(0, mark), std::stoi(text.substr(mark + 1)));
+}
+
+std::string capitals(Verdict verdict) {
+  std::string text = to_string(verdict);
+  for (char& c : text) {
+    c = static_cast<char>(c - 'a' + 'A');
+  }
+  return text;
+}
+
+std::string headline(const Report& report) {
+  const Finding* first = report.findings.empty() ? nullptr : &report.findings.front();
+  switch (report.verdict) {
+    case Verdict::kIdentical:
+      return "every compared tensor has the same bits";
+    case Verdict::kRounding:
+      return with_sensitivity("the runs differ by rounding only", report);
+    case Verdict::kClose:
+      return with_sensitivity("within tolerance, with no noise measured", report);
+    case Verdict::kMismatch:
+      return first != nullptr ? at_place("first wrong", *first) : "the runs differ";
+    case Verdict::kOk:
+      return "nothing went wrong";
+    case Verdict::kFailed:
+      if (first == nullptr) {
+        return "the run failed";
+      }
+      return at_place(first->run == "reference" ? "the reference run failed" : "the run failed", *first);
+    case Verdict::kInconclusive:
+      break;
+  }
+  return report.reason.empty() ? "the evidence cannot decide" : report.reason;
+}
+
+std::string describe_place(const Finding& finding) {
+  std::string tensor = one_line(finding.name);
+  append(tensor, " ", finding.shape ? describe_shape(*finding.shape) : "");
+  append(tensor, " of ", one_line(finding.model));
+
+  std::string text = finding.step ? fmt::format("step {}", *finding.step) : "";
+  append(text, ", ", finding.phase ? to_string(*finding.phase) : "");
+  append(text, ": ", tensor);
+  append(text, ", ", finding.ranks.empty() ? "" : "on " + describe_ranks(finding.ranks));
+  return text;
+}
+
+std::string describe_cause(const Finding& finding) {
+  std::string text = finding.cause;
+  append(text, ": ", finding.summary);
+  return text;
+}
+
+std::vector<Detail> evidence_of(const Finding& finding) {
+  std::vector<Detail> lines{{"cause", describe_cause(finding)}};
+  lines.insert(lines.end(), finding.details.begin(), finding.details.end());
+  if (finding.error) {
+    lines.push_back({"size", describe_size(*finding.error, finding.noise)});
+  }
+  return lines;
+}
+
+std::vector<Detail> context_of(const Report& report) {
+  std::vector<Detail> lines;
+  std::string counts;
+  if (report.consequences > 0) {
+    counts = fmt::format("{} later {} as a consequence", report.consequences,
+                         report.consequences == 1 ? "tensor differs" : "tensors differ");
+  }
+  if (report.compared > 0 || report.not_compared > 0) {
+    append(counts, "; ", fmt::format("{} compared, {} not compared", report.compared, report.not_compared));
+  }
+  if (!counts.empty()) {
+    lines.push_back({report.findings.empty() ? "tensors" : "also", counts});
+  }
+  if (!report.subject.empty()) {
+    lines.push_back({"subject", report.subject});
+  }
+  for (const std::string& difference : report.neutralised) {
+    lines.push_back({"removed", difference});
+  }
+  for (const std::string& note : report.notes) {
+    lines.push_back({"note", note});
+  }
+  if (!report.out.empty()) {
+    lines.push_back({"logs", one_line(report.out)});
+  } else if (exit_status(report.verdict) != 0) {
+    lines.push_back({"logs", "not kept; add --out DIR to keep the logs and traces"});
+  }
+  return lines;
+}
+
+}  // namespace rankwise
