@@ -1,0 +1,38 @@
+#include "launch/interrupt.hpp"
+
+#include <atomic>
+#include <csignal>
+#include <initializer_list>
+
+namespace rankwise {
+namespace {
+
+std::atomic<int> received_signal{0};
+
+void note_signal(int number) { received_signal = number; }
+
+}  // namespace
+
+void catch_interrupts() {
+  for (const int number : {SIGINT, SIGTERM, SIGHUP}) {
+    struct sigaction action = {};
+    sigaction(number, nullptr, &action);
+    if (number == SIGHUP && action.sa_handler == SIG_IGN) {
+      continue;
+    }
+    action = {};
+    action.sa_handler = note_signal;
+    action.sa_flags = SA_RESTART;
+    sigaction(number, &action, nullptr);
+  }
+  std::signal(SIGPIPE, SIG_IGN);
+  std::signal(SIGXFSZ, SIG_IGN);
+}
+
+void throw_if_interrupted() {
+  if (const int number = received_signal; number != 0) {
+    throw Interrupted(number);
+  }
+}
+
+}  // namespace rankwise

@@ -1,0 +1,109 @@
+#include "launch/keeper.hpp"
+
+#include <fcntl.h>
+#include <poll.h>
+#include <sys/prctl.h>
+#include <sys/signalfd.h>
+#include <sys/wait.h>
+
+#include <array>
+#include <csignal>
+#include <cstdio>
+#include <filesystem>
+
+#include "launch/channel.hpp"
+#include "launch/process_tree.hpp"
+
+namespace rankwise {
+namespace {
+
+constexpr int kCannotStart = 127;
+
+// The keeper never calls exec, and its copies of the client's ends would hide their hang-up, for other servers too.
+void close_client_descriptors(KeeperDescriptors kept) {
+  std::vector<int> open_now;
+  for (const auto& entry : std::filesystem::directory_iterator("/proc/self/fd")) {
+    open_now.push_back(std::stoi(entry.path().filename()));
+  }
+  for (const int fd : open_now) {
+    const int flags = fcntl(fd, F_GETFD);
+    if (fd != kept.lifeline && fd != kept.socket && flags >= 0 && (flags & FD_CLOEXEC) != 0) {
+      close(fd);
+    }
+  }
+}
+
+[[noreturn]] void exec_server(std::vector<std::string>& argv, const std::map<std::string, std::string>& environment,
+                              int socket) {
+  setpgid(0, 0);
+  prctl(PR_SET_PDEATHSIG, SIGKILL);
+  // Ignored and blocked signals outlive exec, and the program should not inherit the command's choices.
+  std::signal(SIGPIPE, SIG_DFL);
+  std::signal(SIGXFSZ, SIG_DFL);
+  sigset_t none;
+  sigemptyset(&none);
+  sigprocmask(SIG_SETMASK, &none, nullptr);
+
+  for (const auto& [name, value] : environment) {
+    setenv(name.c_str(), value.c_str(), 1);
+  }
+  fcntl(socket, F_SETFD, 0);
+  argv.push_back(std::to_string(socket));
+  std::vector<char*> pointers;
+  pointers.reserve(argv.size() + 1);
+  for (std::string& argument : argv) {
+    pointers.push_back(argument.data());
+  }
+  pointers.push_back(nullptr);
+  execvp(pointers[0], pointers.data());
+  throw_errno("cannot start " + argv[0]);
+}
+
+// Returns the server's wait status, or 0 if the lifeline hung up first.
+int watch(pid_t server, int lifeline) {
+  sigset_t child_ended;
+  sigemptyset(&child_ended);
+  sigaddset(&child_ended, SIGCHLD);
+  const Descriptor signals(signalfd(-1, &child_ended, SFD_NONBLOCK));
+  std::array<pollfd, 2> watched{{{lifeline, POLLIN, 0}, {signals.get(), POLLIN, 0}}};
+  int status = 0;
+  while (waitpid(server, &status, WNOHANG) == 0 && watched[0].revents == 0) {
+    poll(watched.data(), watched.size(), -1);
+    read_some(signals.get());
+  }
+  return status;
+}
+
+}  // namespace
+
+void keep_server(std::vector<std::string> argv, const std::map<std::string, std::string>& environment,
+                 KeeperDescriptors descriptors) noexcept {
+  try {
+    // A signal meant for the client's whole group must leave someone to clean up.
+    setpgid(0, 0);
+    sigset_t all;
+    sigfillset(&all);
+    sigprocmask(SIG_SETMASK, &all, nullptr);
+    std::signal(SIGCHLD, SIG_DFL);
+    redirect_standard_streams(descriptors.output);
+    close_client_descriptors(descriptors);
+    adopt_orphans();
+
+    const pid_t server = fork();
+    if (server < 0) {
+      throw_errno("cannot fork the server");
+    }
+    if (server == 0) {
+      exec_server(argv, environment, descriptors.socket);
+    }
+    close(descriptors.socket);
+    const int status = watch(server, descriptors.lifeline);
+    end_descendants();
+    _exit(shell_status(status));
+  } catch (const std::exception& error) {
+    dprintf(STDERR_FILENO, "%s\n", error.what());
+  }
+  _exit(kCannotStart);
+}
+
+}  // namespace rankwise

@@ -1,0 +1,20 @@
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+namespace rankwise {
+
+struct KeeperDescriptors {
+  int lifeline;  ///< Hangs up when the client is done, or dead.
+  int socket;    ///< The server's end; its number is appended to argv.
+  int output;    ///< Takes the server's standard output and error.
+};
+
+/// The body of a child of the client. Starts the server, waits until it ends or the lifeline hangs up, ends everything
+/// below it, and exits with the server's status as a shell would report it.
+[[noreturn]] void keep_server(std::vector<std::string> argv, const std::map<std::string, std::string>& environment,
+                              KeeperDescriptors descriptors) noexcept;
+
+}  // namespace rankwise

@@ -1,0 +1,49 @@
+#pragma once
+
+#include <filesystem>
+#include <set>
+#include <string>
+#include <vector>
+
+namespace rankwise {
+
+/// Whether `path` is `folder` or lies below it. Both must be canonical.
+bool is_within(const std::filesystem::path& path, const std::filesystem::path& folder);
+
+bool is_read_only(const std::filesystem::path& path);
+
+/// The mount points of the caller's namespace at the time of construction.
+class MountTable {
+ public:
+  MountTable();
+
+  [[nodiscard]] std::vector<std::filesystem::path> below(const std::filesystem::path& folder) const;
+
+ private:
+  std::set<std::filesystem::path> points_;
+};
+
+/// Moves the caller into a mount namespace of its own, inside a user namespace if it may not have one otherwise.
+/// Returns whether it has the privileges of the machine's root there.
+bool enter_mount_namespace();
+
+/// Gives up the capabilities that a user namespace grants, as exec would.
+void drop_namespace_capabilities();
+
+/// These throw Error.
+void mount_tmpfs(const std::filesystem::path& target);
+void bind_tree(const std::filesystem::path& source, const std::filesystem::path& target);
+void bind_read_only(const std::filesystem::path& source, const std::filesystem::path& target, const MountTable& table);
+void move_mount_to(const std::filesystem::path& source, const std::filesystem::path& target);
+void switch_root(const std::filesystem::path& root);
+
+struct OverlayLayers {
+  std::filesystem::path lower;
+  std::filesystem::path upper;
+  std::filesystem::path work;
+};
+
+/// Returns 0, or the errno with which the kernel refused.
+int mount_overlay(const OverlayLayers& layers, const std::filesystem::path& target, bool privileged);
+
+}  // namespace rankwise

@@ -1,0 +1,27 @@
+#pragma once
+
+#include <sys/types.h>
+
+#include <functional>
+
+namespace rankwise {
+
+/// Makes orphaned descendants children of the caller, so that none escapes by a double fork or setsid.
+void adopt_orphans();
+
+/// Kills and reaps all descendants of a caller that adopts orphans. `reaped` gets each pid and wait status.
+void end_descendants(const std::function<void(pid_t, int)>& reaped = {});
+
+/// Processor time of the caller's descendants, living and reaped.
+double descendant_cpu_seconds();
+
+/// Waits for a child and returns its wait status.
+int wait_for(pid_t child) noexcept;
+
+/// The status as a shell reports it: the exit code, or 128 plus the signal.
+int shell_status(int wait_status);
+
+/// Points standard input at /dev/null, and standard output and error at `output`.
+void redirect_standard_streams(int output);
+
+}  // namespace rankwise

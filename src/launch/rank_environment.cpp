@@ -1,0 +1,58 @@
+#include "launch/rank_environment.hpp"
+
+#include <netinet/in.h>
+#include <sys/socket.h>
+
+#include <cstdlib>
+
+#include "tensor/descriptor.hpp"
+
+namespace rankwise {
+
+Rendezvous plan_rendezvous() {
+  // The wildcard address, because that is where rank 0's store will listen.
+  const Descriptor probe(socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0));
+  sockaddr_in address{};
+  address.sin_family = AF_INET;
+  socklen_t size = sizeof address;
+  auto* generic = reinterpret_cast<sockaddr*>(&address);
+  if (!probe || bind(probe.get(), generic, size) != 0 || getsockname(probe.get(), generic, &size) != 0) {
+    throw_errno("cannot find a free port");
+  }
+  return {ntohs(address.sin_port), "rankwise-" + std::to_string(getpid()), getpid()};
+}
+
+void set_rank_environment(const Job& job, const Rendezvous& rendezvous, int rank) {
+  const std::string index = std::to_string(rank);
+  const std::string size = std::to_string(job.ranks);
+  const std::map<std::string, std::string> variables = {
+      {"RANK", index},
+      {"LOCAL_RANK", index},
+      {"ROLE_RANK", index},
+      {"WORLD_SIZE", size},
+      {"LOCAL_WORLD_SIZE", size},
+      {"ROLE_WORLD_SIZE", size},
+      {"GROUP_RANK", "0"},
+      {"GROUP_WORLD_SIZE", "1"},
+      {"ROLE_NAME", "default"},
+      {"MASTER_ADDR", "127.0.0.1"},
+      {"MASTER_PORT", std::to_string(rendezvous.port)},
+      {"TORCHELASTIC_RUN_ID", rendezvous.run_id},
+      {"TORCHELASTIC_RESTART_COUNT", "0"},
+      {"TORCHELASTIC_MAX_RESTARTS", "0"},
+      {"TORCHELASTIC_USE_AGENT_STORE", "False"},
+  };
+  for (const auto& [name, value] : variables) {
+    if (job.ranks == 0) {
+      unsetenv(name.c_str());
+    } else {
+      setenv(name.c_str(), value.c_str(), 1);
+    }
+  }
+  setenv("RANKWISE_SUPERVISOR", std::to_string(rendezvous.supervisor).c_str(), 1);
+  for (const auto& [name, value] : job.environment) {
+    setenv(name.c_str(), value.c_str(), 1);
+  }
+}
+
+}  // namespace rankwise

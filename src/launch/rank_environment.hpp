@@ -1,0 +1,24 @@
+#pragma once
+
+#include <sys/types.h>
+
+#include <string>
+
+#include "launch/job.hpp"
+
+namespace rankwise {
+
+/// What all ranks of one run have in common.
+struct Rendezvous {
+  int port = 0;
+  std::string run_id{};
+  pid_t supervisor = 0;
+};
+
+/// Picks a port that is free now. The caller is the supervisor.
+Rendezvous plan_rendezvous();
+
+/// Gives the calling process the variables that torchrun would, then the job's own.
+void set_rank_environment(const Job& job, const Rendezvous& rendezvous, int rank);
+
+}  // namespace rankwise

@@ -1,0 +1,158 @@
+#include "launch/sandbox.hpp"
+
+#include <sys/stat.h>
+
+#include <algorithm>
+#include <cstdio>
+#include <cstdlib>
+
+#include "launch/channel.hpp"
+#include "launch/private_view.hpp"
+#include "launch/process_tree.hpp"
+
+namespace rankwise {
+namespace {
+
+namespace fs = std::filesystem;
+
+// Canonical, and sorted so that a folder comes before what it holds.
+std::vector<fs::path> existing(const std::vector<fs::path>& paths) {
+  std::vector<fs::path> found;
+  for (const fs::path& path : paths) {
+    std::error_code error;
+    if (fs::path real = fs::canonical(path, error); !error) {
+      found.push_back(std::move(real));
+    }
+  }
+  std::ranges::sort(found);
+  return found;
+}
+
+std::vector<fs::path> anchor_folders(const SandboxPlan& plan, const fs::path& cwd) {
+  std::vector<fs::path> anchors = plan.anchors;
+  anchors.insert(anchors.end(), {cwd, "/tmp", "/var/tmp"});
+  if (const char* temporary = std::getenv("TMPDIR")) {
+    anchors.emplace_back(temporary);
+  }
+  anchors = existing(anchors);
+  std::erase_if(anchors, [](const fs::path& anchor) { return !fs::is_directory(anchor); });
+  return anchors;
+}
+
+void create_folder(const fs::path& path) {
+  std::error_code error;
+  if (fs::create_directories(path, error); error) {
+    throw Error("cannot create " + path.string() + ": " + error.message());
+  }
+}
+
+void build_and_enter(const SandboxPlan& plan) {
+  const fs::path cwd = fs::current_path();
+  if (is_kernel_path(cwd) && !is_within(cwd, "/dev/shm")) {
+    throw Error("the working directory " + cwd.string() + " cannot be overlaid; start from another");
+  }
+  create_folder(plan.private_dir);
+  const std::vector<fs::path> shared = existing(plan.shared);
+  const bool privileged = enter_mount_namespace();
+  PrivateView view(fs::canonical(plan.private_dir), anchor_folders(plan, cwd), privileged);
+  const fs::path root = view.stage("/");
+
+  // A project that happens to lie in /dev/shm or in a cache folder is still the user's.
+  bool cwd_exposed = is_kernel_path(cwd);
+  const auto holds_cwd = [&](const fs::path& path) { return path != cwd && is_within(cwd, path); };
+  for (const fs::path& path : shared) {
+    if (holds_cwd(path)) {
+      bind_tree(path, root / path.relative_path());
+      cwd_exposed = true;
+    }
+  }
+  if (cwd_exposed) {
+    move_mount_to(view.stage(cwd), root / cwd.relative_path());
+  }
+  for (const fs::path& path : shared) {
+    if (!holds_cwd(path)) {
+      bind_tree(path, root / path.relative_path());
+    }
+  }
+
+  if (is_read_only(root / cwd.relative_path()) && !is_read_only(cwd)) {
+    throw Error("the file system of the working directory " + cwd.string() + " cannot be overlaid");
+  }
+  switch_root(root);
+  drop_namespace_capabilities();
+  fs::current_path(cwd);
+}
+
+std::optional<std::string> try_in_child(const SandboxPlan& plan) {
+  Channel pipe = make_pipe();
+  const pid_t child = fork();
+  if (child < 0) {
+    throw_errno("cannot fork");
+  }
+  if (child == 0) {
+    try {
+      enter_sandbox(plan);
+      _exit(0);
+    } catch (const std::exception& error) {
+      dprintf(pipe.theirs.get(), "%s", error.what());
+      _exit(1);
+    }
+  }
+  pipe.theirs.reset();
+  const std::string reason = read_some(pipe.ours.get());
+  const int status = wait_for(child);
+  if (!reason.empty()) {
+    return reason;
+  }
+  if (status != 0) {
+    return "the trial process ended with status " + std::to_string(shell_status(status));
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+void enter_sandbox(const SandboxPlan& plan) {
+  try {
+    build_and_enter(plan);
+  } catch (const fs::filesystem_error& error) {
+    throw Error(error.what());
+  }
+}
+
+std::optional<std::string> sandbox_obstacle(const SandboxPlan& plan) {
+  std::error_code ignored;
+  std::vector<fs::path> missing;
+  for (fs::path path = plan.private_dir; path.has_relative_path() && !fs::exists(fs::symlink_status(path, ignored));
+       path = path.parent_path()) {
+    missing.push_back(path);
+  }
+  std::optional<std::string> obstacle;
+  SandboxPlan trial{.shared = plan.shared, .anchors = plan.anchors};
+  try {
+    create_folder(plan.private_dir);
+    trial.private_dir = make_unique_directory(plan.private_dir / "trial-");
+    obstacle = try_in_child(trial);
+  } catch (const Error& error) {
+    obstacle = error.what();
+  }
+  remove_tree(trial.private_dir);
+  for (const fs::path& path : missing) {
+    rmdir(path.c_str());
+  }
+  return obstacle;
+}
+
+void remove_tree(const fs::path& path) noexcept {
+  std::error_code error;
+  if (fs::is_directory(fs::symlink_status(path, error))) {
+    chmod(path.c_str(), S_IRWXU);
+    for (fs::directory_iterator entry(path, error); !error && entry != fs::directory_iterator();
+         entry.increment(error)) {
+      remove_tree(entry->path());
+    }
+  }
+  fs::remove(path, error);
+}
+
+}  // namespace rankwise
