@@ -14,6 +14,7 @@ namespace rankwise {
 namespace {
 
 constexpr size_t kOpenFindings = 3;
+constexpr size_t kShownRows = 1000;  // A browser takes many seconds to lay out tens of thousands.
 
 struct Heading {
   std::string_view title;
@@ -84,13 +85,20 @@ std::string table_section(const std::vector<TensorRow>& rows) {
   html += "</tr></thead><tbody>\n";
   for (size_t i = 0; i < rows.size(); ++i) {
     const TensorRow& row = rows[i];
-    html += fmt::format(R"(<tr{}><td>{}</td><td>{}</td><td data-key="{}">{}</td><td>{}</td><td>{}</td>)",
-                        row.wrong ? R"( class="wrong")" : "", i + 1, row.step, static_cast<int>(row.phase),
-                        to_string(row.phase), escape_html(row.name), describe_shape(row.shape));
+    html += fmt::format(R"(<tr{}{}><td>{}</td><td>{}</td><td data-key="{}">{}</td><td>{}</td><td>{}</td>)",
+                        row.wrong ? R"( class="wrong")" : "", i < kShownRows ? "" : " hidden", i + 1, row.step,
+                        static_cast<int>(row.phase), to_string(row.phase), escape_html(row.name),
+                        describe_shape(row.shape));
     html += number_cell(row.error) + number_cell(row.noise) + number_cell(row.limit);
     html += row.wrong ? "<td data-key=\"1\">wrong</td></tr>\n" : "<td data-key=\"0\">passes</td></tr>\n";
   }
-  return html + fmt::format("</tbody></table></div>\n<script>{}</script>\n", kPageScript);
+  html += "</tbody></table></div>\n";
+  if (rows.size() > kShownRows) {
+    html += fmt::format(R"(<p class="caption">The first {} rows in this order are shown. )"
+                        R"(<button id="show-all">Show all {}</button></p>)",
+                        kShownRows, rows.size());
+  }
+  return html + fmt::format("<script>{}</script>\n", kPageScript);
 }
 
 }  // namespace

@@ -64,6 +64,7 @@ const table = document.getElementById("tensors");
 const body = table.tBodies[0];
 const rows = Array.from(body.rows);
 const headers = Array.from(table.tHead.rows[0].cells);
+let shown = rows.filter(row => !row.hidden).length;
 const words = new Intl.Collator("en", {numeric: true});
 headers.forEach((header, column) => header.addEventListener("click", () => {
   const current = header.getAttribute("aria-sort");
@@ -77,12 +78,20 @@ headers.forEach((header, column) => header.addEventListener("click", () => {
   keyed.sort((a, b) => descending ? compare(b[0], a[0]) : compare(a[0], b[0]));
   body.replaceChildren();
   const sorted = document.createDocumentFragment();
-  keyed.forEach(([, row]) => sorted.append(row));
+  keyed.forEach(([, row], index) => {
+    row.hidden = index >= shown;
+    sorted.append(row);
+  });
   body.append(sorted);
   headers.forEach(other => other.removeAttribute("aria-sort"));
   header.setAttribute("aria-sort", descending ? "descending" : "ascending");
   table.parentElement.scrollTop = 0;
 }));
+document.getElementById("show-all")?.addEventListener("click", event => {
+  shown = rows.length;
+  rows.forEach(row => { row.hidden = false; });
+  event.target.parentElement.remove();
+});
 )js";
 
 }  // namespace rankwise

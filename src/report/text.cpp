@@ -56,6 +56,13 @@ std::string wrapped(const std::string& text, size_t start, size_t indent) {
   return result;
 }
 
+/// `line` cut between words so that it fits beside a label of the usual width.
+std::string shortened(const std::string& line) {
+  constexpr size_t kRoom = kWidth - kNarrowestLabel - 3;
+  const size_t cut = break_point(line, kRoom - 4);
+  return columns_of(line) <= kRoom || cut == line.size() ? line : line.substr(0, cut) + " ...";
+}
+
 std::string painted(std::string_view text, std::string_view style, bool colour) {
   return colour ? fmt::format("\x1b[{}m{}\x1b[0m", style, text) : std::string(text);
 }
@@ -81,8 +88,9 @@ std::vector<Detail> finding_lines(const Report& report) {
   for (size_t i = 1; i <= std::min(further, kFurtherFindings); ++i) {
     const Finding& finding = report.findings[i];
     const std::string place = describe_place(finding);
-    lines.push_back({"and", fmt::format("{}{}{}{}", finding.run == "reference" ? "in the reference run, " : "", place,
-                                        place.empty() ? "" : ": ", one_line(describe_cause(finding)))});
+    const std::string line = fmt::format("{}{}{}{}", finding.run == "reference" ? "in the reference run, " : "", place,
+                                         place.empty() ? "" : ": ", one_line(describe_cause(finding)));
+    lines.push_back({"and", shortened(line)});
   }
   if (further > kFurtherFindings) {
     const size_t hidden = further - kFurtherFindings;
