@@ -1,0 +1,225 @@
+#include "compare/distance.hpp"
+
+#include <gtest/gtest.h>
+#include <hwy/targets.h>
+#include <sched.h>
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <cstring>
+#include <limits>
+#include <map>
+#include <random>
+#include <tuple>
+
+#include "tensor/error.hpp"
+
+namespace rankwise {
+namespace {
+
+constexpr double kInfinity = std::numeric_limits<double>::infinity();
+constexpr double kNaN = std::numeric_limits<double>::quiet_NaN();
+
+template <typename T>
+TensorView view_of(DType dtype, const std::vector<T>& values) {
+  return {dtype, {std::ssize(values)}, reinterpret_cast<const std::byte*>(values.data())};
+}
+
+/// Random values between 1/8 and 2 in magnitude, at an odd address.
+class Sample {
+ public:
+  Sample(DType dtype, std::int64_t count, unsigned seed)
+      : dtype_(dtype), count_(count), bytes_(1 + (static_cast<size_t>(count) * size_of(dtype))) {
+    std::minstd_rand random(seed);
+    std::uniform_real_distribution<double> magnitude(0.125, 2);
+    for (std::int64_t i = 0; i < count; ++i) {
+      set(i, i % 3 == 0 ? -magnitude(random) : magnitude(random));
+    }
+  }
+
+  /// Truncates. For float16 the value must be zero, normal or not finite.
+  void set(std::int64_t index, double value) {
+    const auto single = std::bit_cast<std::uint32_t>(static_cast<float>(value));
+    std::uint64_t bits = dtype_ == DType::kF64 ? std::bit_cast<std::uint64_t>(value) : single;
+    if (dtype_ == DType::kBF16) {
+      bits = single >> 16U;
+    } else if (dtype_ == DType::kF16) {
+      const std::uint32_t exponent = std::clamp((single >> 23U) & 0xFFU, 112U, 143U) - 112;
+      bits = ((single >> 16U) & 0x8000U) | (exponent << 10U) | ((single >> 13U) & 0x3FFU);
+    }
+    std::memcpy(&bytes_[1 + (static_cast<size_t>(index) * size_of(dtype_))], &bits, size_of(dtype_));
+  }
+
+  [[nodiscard]] TensorView view() const { return {dtype_, {count_}, &bytes_[1]}; }
+
+ private:
+  DType dtype_;
+  std::int64_t count_;
+  std::vector<std::byte> bytes_;
+};
+
+Distance scalar_loop(const TensorView& actual, const TensorView& expected, const std::vector<Span>& spans,
+                     std::int64_t row_length) {
+  Distance total;
+  std::map<std::int64_t, std::pair<double, double>> rows;
+  for (const Span& span : spans) {
+    total.count += span.count;
+    for (std::int64_t i = 0; i < span.count; ++i) {
+      const double a = actual.at(span.actual + i);
+      const double e = expected.at(span.expected + i);
+      if (std::isfinite(a) && std::isfinite(e)) {
+        auto& [error2, expected2] = rows[(span.expected + i) / row_length];
+        total.row_error2 = std::max(total.row_error2, error2 += (a - e) * (a - e));
+        total.row_expected2 = std::max(total.row_expected2, expected2 += e * e);
+        total.error2 += (a - e) * (a - e);
+        total.expected2 += e * e;
+        total.drift += (a - e) * e;
+      }
+    }
+  }
+  return total;
+}
+
+Distance expect_scalar_sums(const Sample& actual, const Sample& expected, const std::vector<Span>& spans,
+                            std::int64_t row_length) {
+  SCOPED_TRACE(testing::Message() << name_of(expected.view().dtype) << ", rows of " << row_length);
+  const Distance got = distance(actual.view(), expected.view(), spans, row_length);
+  const Distance want = scalar_loop(actual.view(), expected.view(), spans, row_length);
+  EXPECT_EQ(got.count, want.count);
+  for (const auto sum :
+       {&Distance::error2, &Distance::expected2, &Distance::drift, &Distance::row_error2, &Distance::row_expected2}) {
+    EXPECT_NEAR(got.*sum, want.*sum, 1e-10 * std::abs(want.*sum));
+  }
+  return got;
+}
+
+class EveryTarget : public testing::TestWithParam<std::int64_t> {
+ protected:
+  void SetUp() override { hwy::SetSupportedTargetsForTest(GetParam()); }
+  void TearDown() override { hwy::SetSupportedTargetsForTest(0); }
+};
+
+INSTANTIATE_TEST_SUITE_P(Distance, EveryTarget, testing::ValuesIn(hwy::SupportedAndGeneratedTargets()),
+                         [](const auto& target) { return std::string(hwy::TargetName(target.param)); });
+
+TEST_P(EveryTarget, AgreesWithAScalarLoopForAnyRowsAndSpans) {
+  for (const DType dtype : {DType::kF64, DType::kF32, DType::kF16, DType::kBF16}) {
+    const Sample actual(dtype, 7001, 1);
+    const Sample expected(dtype, 7001, 2);
+    for (const std::int64_t row_length : {1, 3, 8, 31, 32, 100, 2048, 2049, 7001}) {
+      expect_scalar_sums(actual, expected, {{0, 0, 7001}}, row_length);
+      expect_scalar_sums(actual, expected, {{900, 1, 1}, {5, 2, 20}, {0, 25, 0}, {40, 27, 4500}, {7, 6000, 1001}},
+                         row_length);
+    }
+  }
+}
+
+TEST_P(EveryTarget, CountsNonFiniteElementsAndSumsTheRest) {
+  for (const DType dtype : {DType::kF64, DType::kF32, DType::kF16, DType::kBF16}) {
+    for (const auto& [value, reference, unequal, in_expected] : {std::tuple{kNaN, kNaN, 0, 1},
+                                                                 {kInfinity, kInfinity, 0, 1},
+                                                                 {kInfinity, -kInfinity, 1, 1},
+                                                                 {kNaN, kInfinity, 1, 1},
+                                                                 {1.0, kNaN, 1, 1},
+                                                                 {-kInfinity, 1.0, 1, 0}}) {
+      Sample actual(dtype, 3300, 1);
+      Sample expected(dtype, 3300, 2);
+      for (const std::int64_t index : {5, 3299}) {
+        actual.set(index, value);
+        expected.set(index, reference);
+      }
+      const Distance got = expect_scalar_sums(actual, expected, {{0, 0, 3300}}, 33);
+      EXPECT_EQ(got.non_finite, 2 * unequal);
+      EXPECT_EQ(got.expected_non_finite, 2 * in_expected);
+    }
+  }
+}
+
+TEST_P(EveryTarget, ReadsEveryFiniteFloat16) {
+  std::vector<std::uint16_t> bits(0x7C00);
+  std::iota(bits.begin(), bits.end(), std::uint16_t{0});
+  const TensorView view = view_of(DType::kF16, bits);
+  for (std::int64_t start = 0; start < view.numel(); start += 64) {
+    const std::vector<Span> spans{{0, start, 64}};
+    ASSERT_DOUBLE_EQ(distance(view, view, spans, 64).expected2, scalar_loop(view, view, spans, 64).expected2);
+  }
+}
+
+TEST_P(EveryTarget, TinyAndHugeValuesKeepTheirRelativeError) {
+  for (const float size : {1e-44F, 1e-30F, 3e38F}) {
+    const std::vector<float> expected(100, size);
+    const std::vector<float> actual(100, -size);
+    const Distance got = distance(view_of(DType::kF32, actual), view_of(DType::kF32, expected));
+    EXPECT_NEAR(got.error2 / got.expected2, 4, 1e-12);
+    EXPECT_NEAR(1 + (got.drift / got.expected2), -1, 1e-12);
+    EXPECT_EQ(got.non_finite, 0);
+  }
+}
+
+TEST(Distance, SameBitsNeedsEqualBytesNotEqualValues) {
+  Sample actual(DType::kF32, 5000, 1);
+  Sample expected(DType::kF32, 5000, 1);
+  actual.set(7, kNaN);
+  expected.set(7, kNaN);
+  EXPECT_TRUE(distance(actual.view(), expected.view()).same_bits);
+  actual.set(4999, 0.0);
+  expected.set(4999, -0.0);
+  EXPECT_FALSE(distance(actual.view(), expected.view()).same_bits);
+  EXPECT_EQ(distance(actual.view(), expected.view()).error2, 0);
+  const std::vector<std::int32_t> zeros(4);
+  EXPECT_FALSE(distance(view_of(DType::kF32, zeros), view_of(DType::kI32, zeros)).same_bits);
+}
+
+TEST(Distance, ComparesDifferentFloatingTypes) {
+  expect_scalar_sums(Sample(DType::kBF16, 5000, 1), Sample(DType::kF32, 5000, 1), {{0, 0, 5000}}, 50);
+}
+
+TEST(Distance, IntegerDifferencesAreExactBeyondDoublePrecision) {
+  using Integers = std::vector<std::int64_t>;
+  constexpr std::int64_t kLargest = std::numeric_limits<std::int64_t>::max();
+  const auto error2 = [](const Integers& actual, const Integers& expected) {
+    return distance(view_of(DType::kI64, actual), view_of(DType::kI64, expected)).error2;
+  };
+  EXPECT_EQ(error2({kLargest, -kLargest}, {kLargest - 1, 3 - kLargest}), 10);
+  EXPECT_EQ(error2({kLargest}, {-kLargest - 1}), 0x1p128);
+}
+
+TEST(Distance, RowsThatCrossChunksAreSummedWhole) {
+  const Sample actual(DType::kBF16, 900'000, 1);
+  const Sample expected(DType::kBF16, 900'000, 2);
+  expect_scalar_sums(actual, expected, {{0, 0, 900'000}}, 900'000);
+  expect_scalar_sums(actual, expected, {{0, 7, 400'000}, {400'000, 400'100, 499'900}}, 200'000);
+}
+
+TEST(Distance, TheResultIsTheSameOnOneProcessorAndOnAll) {
+  const Sample actual(DType::kF32, 1'500'000, 1);
+  const Sample expected(DType::kF32, 1'500'000, 2);
+  const Distance many = distance(actual.view(), expected.view());
+  cpu_set_t all;
+  cpu_set_t one;
+  ASSERT_EQ(::sched_getaffinity(0, sizeof(all), &all), 0);
+  CPU_ZERO(&one);
+  CPU_SET(static_cast<size_t>(::sched_getcpu()), &one);
+  ASSERT_EQ(::sched_setaffinity(0, sizeof(one), &one), 0);
+  const Distance single = distance(actual.view(), expected.view());
+  ASSERT_EQ(::sched_setaffinity(0, sizeof(all), &all), 0);
+  EXPECT_EQ(std::tie(many.count, many.error2, many.expected2, many.drift, many.row_error2),
+            std::tie(single.count, single.error2, single.expected2, single.drift, single.row_error2));
+}
+
+TEST(Distance, EmptyTensorsAreEqual) {
+  const TensorView empty{DType::kF32, {3, 0}, nullptr};
+  EXPECT_EQ(distance(empty, empty).count, 0);
+  EXPECT_TRUE(distance(empty, empty).same_bits);
+}
+
+TEST(Distance, RefusesToReadOutsideATensor) {
+  const Sample ten(DType::kF32, 10, 1);
+  EXPECT_THROW(distance(ten.view(), Sample(DType::kF32, 9, 1).view()), Error);
+  EXPECT_THROW(distance(ten.view(), ten.view(), std::vector<Span>{{0, 5, 6}}, 1), Error);
+  EXPECT_THROW(distance(ten.view(), ten.view(), std::vector<Span>{{0, 0, 1}}, 0), Error);
+}
+
+}  // namespace
+}  // namespace rankwise

@@ -1,0 +1,51 @@
+#pragma once
+
+#include "report/report.hpp"
+
+namespace rankwise {
+
+/// A weight whose right half was delivered wrong.
+inline Report sample_mismatch() {
+  Finding finding;
+  finding.cause = "transport";
+  finding.ranks = {2, 3};
+  finding.step = 0;
+  finding.phase = Phase::kInit;
+  finding.name = "proj.weight";
+  finding.shape = {10, 16};
+  finding.summary = "scatter #1 delivered other bytes than rank 0 sent";
+  finding.error = 0.71;
+  finding.noise = 1.2e-7;
+  finding.details = {{"where", "columns 8-15 (80 of 160 elements)"}, {"called at", "train.py:41 in shard_weight"}};
+  finding.map = ErrorMap{10, 16, 2, 2, {0, 1.5, -1, 0.002}, {{{0, 1}, 0, 10, 0, 8}, {{2, 3}, 0, 10, 8, 16}}};
+
+  Report report;
+  report.verdict = Verdict::kMismatch;
+  report.subject = "4 ranks against 1 rank";
+  report.compared = 412;
+  report.not_compared = 3;
+  report.consequences = 57;
+  report.sensitivity = 2.4e-6;
+  report.findings = {finding};
+  report.neutralised = {"dropout"};
+  report.notes = {"one thread in every run"};
+  report.command = {"rankwise", "check", "-n", "4", "train.py"};
+  report.out = "runs/a";
+  report.tensors = {{0, Phase::kInit, "proj.weight", {10, 16}, 0.71, 1.2e-7, 1e-6, true},
+                    {0, Phase::kBackward, "proj.bias", {10}, 2e-8, 1e-7, 1e-6, false}};
+  return report;
+}
+
+/// The same, with `text` in every field that a user's program can reach.
+inline Report sample_filled_with(const std::string& text) {
+  Report report = sample_mismatch();
+  Finding& finding = report.findings.front();
+  finding.name = finding.model = finding.summary = text;
+  finding.details = {{text, text}};
+  report.findings.push_back(finding);
+  report.subject = report.reason = report.out = report.tensors.front().name = text;
+  report.neutralised = report.notes = report.command = {text};
+  return report;
+}
+
+}  // namespace rankwise
