@@ -1,0 +1,78 @@
+# Every target works alone on a fresh clone: the environment is created in .venv/ when it is first needed.
+SHELL := bash
+.SHELLFLAGS := -eu -o pipefail -c
+.NOTPARALLEL:
+.PHONY: all demo test test-download lint format bench clean
+
+JOBS ?= $(shell nproc)
+VENV := $(CURDIR)/.venv
+ENVIRONMENT_FILES := environment.yml $(sort $(wildcard requirements/*.txt))
+# Named by content, so that a checkout which only changes the files' times installs nothing.
+STAMP := .venv/.stamp-$(firstword $(shell cat $(ENVIRONMENT_FILES) | cksum))
+CXX_FILES = $(shell find $(wildcard include src tests bench examples) -name '*.cpp' -o -name '*.hpp' | sort)
+
+export PATH := $(VENV)/bin:$(PATH)
+export CMAKE_PREFIX_PATH := $(VENV)
+export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
+
+# Libraries unpacked from Debian's packages lie inside the source tree, which CMake leaves out of installed run paths.
+RUN_PATH = $(shell for folder in "$(VENV)"/lib/*-linux-gnu*; do test ! -d "$$folder" || echo "-Wl,-rpath,$$folder"; done)
+
+# Clang searches the header folders of the compiler that built the project, except those of its intrinsics.
+# Compiler warnings are the build's job, so -w drops them, along with complaints about flags that only GCC knows.
+BUILD_CXX = $(shell sed -n 's/^CMAKE_CXX_COMPILER:[A-Z]*=//p' build/CMakeCache.txt)
+HEADER_FOLDERS = $(shell LC_ALL=C "$(BUILD_CXX)" -E -v -x c++ /dev/null 2>&1 \
+	| sed -n '/<\.\.\.> search starts/,/^End of search/s/^ //p' | grep -Ev '/[0-9.]+/include(-fixed)?$$')
+TIDY_FLAGS = -w -Qunused-arguments -nostdlibinc \
+	$(foreach folder,$(HEADER_FOLDERS),$(if $(findstring /c++,$(folder)),-isystem,-idirafter)$(folder))
+
+all: $(STAMP)
+	$(if $(RUN_PATH),LDFLAGS="$${LDFLAGS:-} $(RUN_PATH)") .venv/bin/python -m pip install -q --no-build-isolation \
+		--no-deps -e . -Cbuild-dir=build -Ccmake.define.RANKWISE_DEVELOP=ON
+
+$(STAMP):
+	requirements/create_environment.sh
+	rm -f .venv/.stamp-*
+	touch $@
+
+demo: all
+	.venv/bin/rankwise check -n 2 examples/gpt.py
+	@echo
+	@echo ".venv/bin/rankwise check -n 2 examples/gpt.py --bug"
+	@status=0; .venv/bin/rankwise check -n 2 examples/gpt.py --bug || status=$$?; \
+		test $$status -eq 1 || { echo "The planted bug should give exit status 1, not $$status." >&2; exit 1; }
+
+test: all
+	.venv/bin/cmake --build build --target rankwise_tests
+	build/rankwise_tests
+	.venv/bin/python -m pytest
+
+test-download: all
+	.venv/bin/python -m pytest -m download
+
+lint: all
+	@echo clang-format
+	@.venv/bin/clang-format --dry-run --Werror $(CXX_FILES)
+	.venv/bin/ruff check
+	.venv/bin/ruff format --check
+	.venv/bin/mypy
+	@echo clang-tidy
+	@printf '%s\n' $(filter %.cpp,$(CXX_FILES)) \
+		| xargs -n 1 -P $(JOBS) .venv/bin/clang-tidy --quiet -p build $(addprefix --extra-arg=,$(TIDY_FLAGS))
+
+format: $(STAMP)
+	@echo clang-format
+	@.venv/bin/clang-format -i $(CXX_FILES)
+	.venv/bin/ruff check --select I --fix
+	.venv/bin/ruff format
+
+# For example: make bench BENCH_ARGS='parity --cases ^ddp'
+bench: all
+	.venv/bin/cmake --build build --target distance_bench
+	build/distance_bench
+	.venv/bin/python bench/check_cost.py $(BENCH_ARGS)
+
+# Keeps .venv/, which is slow to make again.
+clean:
+	rm -rf build dist .mypy_cache .pytest_cache .ruff_cache
+	find $(wildcard python tests bench examples) -name __pycache__ -prune -exec rm -rf {} +
