@@ -1,0 +1,25 @@
+"""Rankwise proves that N ranks compute what one process computes. Most of it is the `rankwise` command."""
+
+from __future__ import annotations
+
+import sys
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import torch
+
+__all__ = ["mark"]
+
+
+def mark(name: str, tensor: torch.Tensor) -> torch.Tensor:
+    """Add a point of comparison called `name`, and return `tensor` unchanged.
+
+    Outside `rankwise check` and `rankwise record` it does nothing. It never communicates, so any ranks may call it.
+    """
+    import torch
+
+    if not isinstance(name, str) or not isinstance(tensor, torch.Tensor):
+        raise TypeError(f"mark takes a str and a torch.Tensor, got {type(name).__name__} and {type(tensor).__name__}")
+    if not torch.compiler.is_compiling() and (hooks := sys.modules.get("rankwise._hooks.install")):
+        hooks.mark(name, tensor)
+    return tensor

@@ -1,0 +1,158 @@
+"""Record module calls: the inputs of the outermost, the outputs of all, and which depends on which."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from rankwise._hooks import models, randomness
+from rankwise._hooks.parameters import Parameters
+from rankwise._hooks.tensors import PRECISIONS, local_data, placement_of, tensors_in
+from rankwise._hooks.trace import Trace
+
+
+@dataclass
+class Call:
+    id: int
+    model: int
+    name: str
+    key: str
+    has_children: bool = False
+    random: bool = False
+
+
+def _sources(outputs: list[Tensor], call: int) -> list[int]:
+    """The nearest earlier calls that `outputs` depend on. Tags them, so that later walks end there."""
+    nodes = [tensor.grad_fn for tensor in outputs if tensor.grad_fn is not None]
+    pending: list[Any] = list(nodes)
+    seen, found = set(), set()
+    while pending:
+        node = pending.pop()
+        if node is None or node in seen:
+            continue
+        seen.add(node)
+        if "rankwise" in node.metadata:
+            found.add(node.metadata["rankwise"])
+        else:
+            pending += [earlier for earlier, _ in node.next_functions]
+    for node in nodes:
+        node.metadata["rankwise"] = call
+    return sorted(found)
+
+
+def _uses_batch_statistics(module: nn.Module) -> bool:
+    per_rank = isinstance(module, nn.modules.batchnorm._BatchNorm) and not isinstance(module, nn.SyncBatchNorm)
+    return per_rank and (module.training or module.running_mean is None)
+
+
+class Calls:
+    def __init__(self, trace: Trace, parameters: Parameters) -> None:
+        self._trace, self._parameters = trace, parameters
+        self.stack: list[Call] = []
+        self._count = 0
+        self._occurrences: Counter[str] = Counter()
+        self._generators = randomness.Watch()
+
+    def _begin(self, model: int, name: str) -> Call:
+        stem = f"{self._trace.round}/call/{model}/{name}"
+        call = Call(self._count, model, name, f"{stem}#{self._occurrences[stem]}")
+        self._count += 1
+        self._occurrences[stem] += 1
+        return call
+
+    def _record(self, call: Call, role: str, tensors: list[tuple[str, Tensor]]) -> None:
+        for slot, tensor in tensors:
+            if (data := local_data(tensor)) is not None:
+                self._trace.tensor(
+                    f"{call.key}/{role}/{slot}",
+                    data,
+                    placement_of(tensor, data),
+                    role=role,
+                    model=call.model,
+                    name=call.name,
+                    call=call.id,
+                    slot=slot,
+                    computed=tensor.grad_fn is not None,
+                )
+
+    def _end(self, call: Call, kind: str, outputs: list[tuple[str, Tensor]], record: bool, **traits: bool) -> None:
+        if record:
+            self._record(call, "output", outputs)
+        self._trace.event(
+            "call",
+            id=call.id,
+            parent=self.stack[-1].id if self.stack else -1,
+            model=call.model,
+            name=call.name,
+            type=kind,
+            sources=_sources([tensor for _, tensor in outputs], call.id),
+            grad=torch.is_grad_enabled(),
+            random=call.random,
+            **{"pass": (self.stack or [call])[0].id},
+            **traits,
+        )
+
+    def _perturb(self, call: Call, module: nn.Module, inputs: object, outputs: list[tuple[str, Tensor]]) -> None:
+        trace = self._trace
+        # An output that is a view of something older was not rounded here, and is not ours to change.
+        older = [*(tensor for _, tensor in tensors_in(inputs)), *module.parameters(False), *module.buffers(False)]
+        taken = {data.untyped_storage().data_ptr() for tensor in older if (data := local_data(tensor)) is not None}
+        for slot, tensor in outputs:
+            data = local_data(tensor)
+            if data is None or data.dtype not in PRECISIONS or data.untyped_storage().data_ptr() in taken:
+                continue
+            self._parameters.computed_in(module, call.model, data.dtype)
+            key, precision = f"{call.model}/{call.name}/{slot}", PRECISIONS[data.dtype]
+            trace.perturb(data, precision, key)
+
+            def on_gradient(gradient: Tensor | None, key: str = key, precision: str = precision) -> Tensor | None:
+                moved = None if gradient is None else gradient.clone()
+                if moved is not None and (values := local_data(moved)) is not None:
+                    trace.perturb(values, precision, f"{key}/gradient")
+                return moved
+
+            if tensor.grad_fn is not None:
+                tensor.register_hook(on_gradient)
+
+    def observe(self, module: nn.Module, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        stack = self.stack
+        known = self._parameters.name_of(module)
+        if known is None and not module._parameters and not module._modules:
+            # An activation or a loss that forward() builds on the spot belongs to no model.
+            return run(module, *args, **kwargs)
+        model, name = known or self._parameters.adopt(module)
+        if stack and (model, name) == (stack[-1].model, stack[-1].name):
+            return run(module, *args, **kwargs)
+
+        call, drew = self._begin(model, name), self._generators.advanced()
+        if stack:
+            stack[-1].has_children = True
+            stack[-1].random |= drew
+        else:
+            if drew:
+                self._trace.notice("draws_data")
+            self._record(call, "input", [*tensors_in(args), *tensors_in(kwargs)])
+        stack.append(call)
+        try:
+            result = run(module, *args, **kwargs)
+        finally:
+            stack.pop()
+        call.random |= self._generators.advanced()
+
+        outputs = list(tensors_in(result))
+        if self._trace.settings.noise_seed and (not call.has_children or module._parameters):
+            self._perturb(call, module, (args, kwargs), outputs)
+        # The parts of a compiled model are not seen, so it answers for them.
+        parts = [module] if call.has_children else module.modules()
+        statistics = any(map(_uses_batch_statistics, parts))
+        self._end(call, models.type_of(module), outputs, not stack or self._trace.wants(name), batch_statistics=statistics)
+        return result
+
+    def mark(self, name: str, tensor: Tensor) -> None:
+        self._end(self._begin(-1, name), "mark", [("", tensor)], record=True, mark=True)
+
+    def ignore_draws(self) -> None:
+        self._generators.advanced()

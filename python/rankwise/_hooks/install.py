@@ -1,0 +1,216 @@
+"""Connect PyTorch to the session of this process."""
+
+import atexit
+import multiprocessing.util
+import os
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._C._dynamo.eval_frame import get_eval_frame_callback
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+from rankwise._hooks import journal, models, randomness
+from rankwise._hooks.optimizers import Arguments
+from rankwise._hooks.patching import never_compiled, replaces
+from rankwise._hooks.session import Session
+from rankwise._hooks.settings import Settings
+from rankwise._imports import after_import
+
+# The methods of ProcessGroup that every rank calls together, so that waiting at once cannot deadlock.
+COLLECTIVES = ("allreduce", "allgather", "_allgather", "all_gather", "all_to_all", "alltoall", "broadcast", "gather")
+COLLECTIVES += ("reduce", "_reduce", "scatter")  # type: ignore[assignment]
+DRY_PASSES = ("_forward_metadata_inference", "_backward_metadata_inference", "_shape_inference")
+
+_session: Session | None = None
+
+
+@never_compiled
+def _live() -> Session | None:
+    return _session if _session is not None and _session.is_live else None
+
+
+def _hook_modules() -> None:
+    call, to_empty = nn.Module.__call__, nn.Module.to_empty
+
+    # Global forward hooks would miss keyword arguments, and run before DTensor's own hook has reduced the output.
+    @replaces(nn.Module, "__call__")
+    def observed(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or get_eval_frame_callback() is not None or (session := _live()) is None:
+            return call(self, *args, **kwargs)
+        return session.call(self, call, args, kwargs)
+
+    @replaces(nn.Module, "to_empty")
+    def materialised(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if _session is not None:
+            _session.trace.notice("meta_init")
+        return to_empty(self, *args, **kwargs)
+
+
+def _hook_optimizers() -> None:
+    create, backward = torch.optim.Optimizer.__init__, torch.autograd.backward
+
+    @replaces(torch.optim.Optimizer, "__init__")
+    def created(self: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> None:
+        create(self, *args, **kwargs)
+        if _session is not None:
+            _session.add_optimizer(self)
+
+    @torch._disable_dynamo
+    def before(optimizer: torch.optim.Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
+        return None if _session is None else _session.optimizers.before(optimizer, args, kwargs)
+
+    @torch._disable_dynamo
+    def after(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        if _session is not None:
+            _session.optimizers.after(optimizer)
+
+    register_optimizer_step_pre_hook(before)
+    register_optimizer_step_post_hook(after)
+
+    @replaces(torch.autograd, "backward")
+    def observed(*args: Any, **kwargs: Any) -> None:
+        session = None if torch.compiler.is_compiling() else _live()
+        if session is not None:
+            session.before_backward()
+        backward(*args, **kwargs)
+        if session is not None:
+            session.after_backward()
+
+
+def _hook_scaler(kind: Any) -> None:
+    create, step = kind.__init__, kind.step
+
+    @replaces(kind, "__init__")
+    def capped(self: Any, *args: Any, **kwargs: Any) -> None:
+        create(self, *args, **kwargs)
+        if _session is not None and _session.trace.settings.loss_scale and self.is_enabled():
+            self._init_scale = min(self._init_scale, _session.trace.settings.loss_scale)
+
+    @replaces(kind, "step")
+    def observed(self: Any, optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
+        before = _session.optimizers.total if _session else 0
+        result = step(self, optimizer, *args, **kwargs)
+        if _session is not None and _session.optimizers.total == before:
+            _session.optimizers.skipped(optimizer, self.get_scale())
+        return result
+
+
+def _hook_loaders() -> None:
+    fetch = _BaseDataLoaderIter.__next__
+
+    @replaces(_BaseDataLoaderIter, "__next__")
+    def observed(self: _BaseDataLoaderIter) -> Any:
+        if (session := _live()) is None:
+            return fetch(self)
+        with session.paused():
+            try:
+                return session.batches.observe(self, fetch)
+            finally:
+                session.calls.ignore_draws()
+
+
+def _hook_pipelining(module: Any) -> None:
+    def as_dry_pass(name: str) -> None:
+        method = getattr(module.PipelineStage, name)
+
+        # It runs on uninitialised memory.
+        @replaces(module.PipelineStage, name)
+        def unrecorded(self: Any, *args: Any, **kwargs: Any) -> Any:
+            if _session is None:
+                return method(self, *args, **kwargs)
+            _session.parameters.adopt(self.submod)
+            with _session.paused():
+                return method(self, *args, **kwargs)
+
+    def as_one_pass(kind: Any) -> None:
+        step = kind.step
+
+        @replaces(kind, "step")
+        def observed(self: Any, *args: Any, **kwargs: Any) -> Any:
+            if (session := _live()) is None:
+                return step(self, *args, **kwargs)
+            with session.schedule(self):
+                return step(self, *args, **kwargs)
+
+    for name in filter(lambda name: hasattr(module.PipelineStage, name), DRY_PASSES):
+        as_dry_pass(name)
+    as_one_pass(module.schedules.PipelineScheduleSingle)
+    as_one_pass(module.schedules.PipelineScheduleMulti)
+
+
+def _make_collectives_synchronous() -> None:
+    group = torch.distributed.ProcessGroup
+
+    def wait_in(name: str) -> None:
+        start = getattr(group, name)
+
+        def waited(*args: Any, **kwargs: Any) -> Any:
+            work = start(*args, **kwargs)
+            if work is not None:
+                work.wait()
+            if _session is not None and any(getattr(option, "asyncOp", False) for option in args):
+                _session.trace.notice("asynchronous")
+            return work
+
+        setattr(group, name, waited)
+
+    for name in dir(group):
+        if name.startswith(COLLECTIVES):
+            wait_in(name)
+
+
+def install() -> None:
+    models.install()
+    randomness.install()
+    _hook_modules()
+    _hook_optimizers()
+    _hook_scaler(torch.amp.GradScaler)
+    _hook_loaders()
+    after_import("torch.distributed.pipelining", _hook_pipelining)
+
+
+def _new_session(settings: Settings) -> None:
+    global _session
+    _session = Session(settings)
+    randomness.begin(_session.trace)
+
+
+def _finish() -> None:
+    if _session is not None:
+        _session.finish()
+
+
+def _in_forked_child(settings: Settings) -> None:
+    """It may be a rank, or a loader's worker, which seeds itself and is never live."""
+    _new_session(settings)
+    multiprocessing.util.Finalize(None, _finish, exitpriority=0)
+
+
+def _abandon() -> None:
+    global _session
+    _session = None
+
+
+def begin() -> None:
+    settings = Settings.from_environment()
+    _new_session(settings)
+    atexit.register(_finish)
+    os.register_at_fork(after_in_child=_abandon)
+    multiprocessing.util.register_after_fork(torch, lambda _: _in_forked_child(settings))
+    if settings.threads:
+        torch.set_num_threads(settings.threads)
+    if settings.synchronous:
+        _make_collectives_synchronous()
+    if settings.journal:
+        journal.install(settings.journal)
+    if settings.noise_seed:
+        # The modules inside a compiled graph could not be perturbed.
+        after_import("torch._dynamo", lambda _: torch.compiler.set_stance("force_eager"))
+
+
+@never_compiled
+def mark(name: str, tensor: Tensor) -> None:
+    if (session := _live()) is not None:
+        session.calls.mark(name, tensor)

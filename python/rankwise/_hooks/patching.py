@@ -1,0 +1,32 @@
+"""Wrap PyTorch's functions without changing what torch.compile makes of them."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from torch._C._dynamo import eval_frame
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def _skip(function: Callable[..., Any], callees: Any) -> None:
+    strategy = eval_frame._FrameExecStrategy(eval_frame._FrameAction.SKIP, callees)
+    eval_frame.set_code_exec_strategy(function.__code__, strategy)
+
+
+def never_compiled(function: Function) -> Function:
+    """Run `function` and all that it calls as plain Python, even between the graphs of a compiled function."""
+    _skip(function, eval_frame._FrameAction.SKIP)
+    return function
+
+
+def replaces(owner: Any, name: str) -> Callable[[Function], Function]:
+    """Put the decorated function in the place of `owner.name`. It starts no graph of its own."""
+
+    def replace(function: Function) -> Function:
+        functools.update_wrapper(function, getattr(owner, name))
+        _skip(function, eval_frame._FrameAction.DEFAULT)
+        setattr(owner, name, function)
+        return function
+
+    return replace

@@ -1,0 +1,105 @@
+"""Remove the randomness that would make two correct runs differ: unseeded generators and dropout."""
+
+import multiprocessing
+import random
+import re
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from rankwise._hooks.patching import never_compiled, replaces
+from rankwise._hooks.trace import Trace, rank_and_world
+from rankwise._imports import after_import
+
+# No program picks this seed by chance, so finding it later means that the program set none.
+SEED = 0x52A9_0000
+# Each function's probability: its position, and its name.
+DROPOUTS = dict.fromkeys(
+    ["dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout"], (1, "p")
+) | {"scaled_dot_product_attention": (4, "dropout_p"), "multi_head_attention_forward": (10, "dropout_p")}
+
+_on_dropout: Callable[[], None] | None = None
+
+
+def _rank() -> int:
+    """A process that was spawned knows no rank yet, but is numbered from 1."""
+    rank, world = rank_and_world()
+    number = re.search(r"-(\d+)$", multiprocessing.current_process().name)
+    return int(number[1]) - 1 if world == 1 and number else rank
+
+
+def _seed_numpy(module: Any, seed: int) -> None:
+    module.seed(seed)
+    make, seeds = module.default_rng, random.Random(seed)
+    module.default_rng = lambda seed=None: make(seeds.getrandbits(64) if seed is None else seed)
+
+
+def begin(trace: Trace) -> None:
+    global _on_dropout
+    _on_dropout = None if trace.settings.keep_dropout else lambda: trace.notice("dropout")
+    seed = SEED + (0 if trace.settings.same_seed else _rank())
+    torch.manual_seed(seed)
+    random.seed(seed)
+    after_import("numpy.random", lambda module: _seed_numpy(module, seed))
+
+
+def models_are_built(trace: Trace) -> None:
+    if 0 <= torch.initial_seed() - SEED < 1 << 16:
+        trace.notice("unseeded")
+        if trace.settings.same_seed and trace.rank > 0 and torch.initial_seed() == SEED:
+            torch.manual_seed(SEED + trace.rank)
+    trace.notice("seed", str(torch.initial_seed()))
+
+
+@never_compiled
+def _dropout_removed() -> None:
+    if _on_dropout is not None:
+        _on_dropout()
+
+
+def _without_dropout(name: str, position: int, keyword: str) -> None:
+    original = getattr(F, name)
+    default = 0.5 if keyword == "p" else 0.0
+
+    @replaces(F, name)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        probability = args[position] if len(args) > position else kwargs.get(keyword, default)
+        # A probability outside [0, 1] is left for PyTorch to refuse.
+        if _on_dropout is None or not isinstance(probability, int | float) or not 0 < probability <= 1:
+            return original(*args, **kwargs)
+        if not torch.compiler.is_compiling():
+            _dropout_removed()
+        if len(args) > position:
+            return original(*args[:position], 0.0, *args[position + 1 :], **kwargs)
+        return original(*args, **{**kwargs, keyword: 0.0})
+
+    wrapper.__prepare_scriptable__ = lambda: original  # type: ignore[attr-defined]
+
+
+def install() -> None:
+    for name, (position, keyword) in DROPOUTS.items():
+        _without_dropout(name, position, keyword)
+    check_input = torch.nn.RNNBase.check_input
+
+    # Recurrent layers hand their attribute straight to the kernel.
+    @replaces(torch.nn.RNNBase, "check_input")
+    def without_dropout(self: torch.nn.RNNBase, *args: Any, **kwargs: Any) -> None:
+        if _on_dropout is not None and self.dropout:
+            self.dropout = 0.0
+            _dropout_removed()
+        check_input(self, *args, **kwargs)
+
+
+class Watch:
+    """Tells whether PyTorch's global generators were drawn from."""
+
+    def __init__(self) -> None:
+        self._states: list[torch.Tensor] = []
+
+    def advanced(self) -> bool:
+        before, self._states = self._states, [torch.get_rng_state()]
+        if torch.cuda.is_initialized():
+            self._states.append(torch.cuda.get_rng_state())
+        return not all(map(torch.equal, before, self._states))

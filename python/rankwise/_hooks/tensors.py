@@ -1,0 +1,116 @@
+"""Find the tensors in a value, and the local data and declared placement of each."""
+
+import dataclasses
+import sys
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Fields = dict[str, Any]
+
+PRECISIONS = {torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
+
+
+def children(value: object) -> list[tuple[Any, Any]] | None:
+    """The keys and items of a container, or None for anything else."""
+    if isinstance(value, Mapping):
+        return list(value.items())
+    if isinstance(value, list | tuple):
+        return list(enumerate(value))
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return [(field.name, getattr(value, field.name, None)) for field in dataclasses.fields(value)]
+    return None
+
+
+def child_slot(slot: str, key: object) -> str:
+    return f"{slot}.{key}" if slot else str(key)
+
+
+def tensors_in(value: object, slot: str = "", depth: int = 4) -> Iterator[tuple[str, Tensor]]:
+    if isinstance(value, Tensor):
+        yield slot, value
+    elif depth > 0:
+        for key, item in children(value) or ():
+            yield from tensors_in(item, child_slot(slot, key), depth - 1)
+
+
+def _is(tensor: Tensor, module: str, name: str) -> bool:
+    return isinstance(tensor, getattr(sys.modules.get(module), name, ()))
+
+
+def _is_dtensor(tensor: Tensor) -> bool:
+    return _is(tensor, "torch.distributed.tensor", "DTensor")
+
+
+def local_data(tensor: Any) -> Tensor | None:
+    """This rank's dense values, or None for a tensor that has none to read: meta, fake, nested or freed."""
+    if _is_dtensor(tensor):
+        tensor = tensor._local_tensor
+    if _is(tensor, "torch.distributed._functional_collectives", "AsyncCollectiveTensor"):
+        tensor = tensor.trigger_wait()
+    if (
+        type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+        or torch.nn.parameter.is_lazy(tensor)
+        or tensor.is_meta
+        or tensor.is_nested
+        or tensor.is_quantized
+        or torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+    ):
+        return None
+    data: Tensor = tensor.detach()
+    if data.layout != torch.strided:
+        return data.to_dense()
+    return data if data.numel() == 0 or data.untyped_storage().size() > 0 else None
+
+
+def _ranges(indices: Tensor) -> list[tuple[int, int]]:
+    if indices.numel() == 0:
+        return []
+    begins = [0, *((indices.diff() != 1).nonzero().flatten() + 1).tolist()]
+    return [(int(indices[begin]), end - begin) for begin, end in zip(begins, [*begins[1:], len(indices)], strict=True)]
+
+
+_placements: dict[object, Fields | None] = {}
+
+
+def _describe(tensor: Any) -> Fields | None:
+    mesh, whole = tensor.device_mesh, list(tensor.shape)
+    coordinate = mesh.get_coordinate()
+    if coordinate is None:
+        return None
+    # Each placement splits the indices as it split the data, which covers strided shards with no rule of ours.
+    indices = [torch.arange(size, device="cpu") for size in whole]
+    summed: list[int | slice] = list(coordinate)
+    weight = 1.0
+    for axis, placement in enumerate(tensor.placements):
+        if placement.is_partial():
+            if placement.reduce_op not in ("sum", "avg"):
+                return None
+            summed[axis] = slice(None)
+            weight /= mesh.size(axis) if placement.reduce_op == "avg" else 1
+        elif not placement.is_replicate():
+            dim = placement.dim
+            column = indices[dim].view([-1 if other == dim else 1 for other in range(len(whole))])
+            parts, _ = placement._split_tensor(column, mesh.size(axis), with_padding=False)
+            indices[dim] = parts[coordinate[axis]].flatten()
+    peers = mesh.mesh[tuple(summed)].flatten().tolist()
+    return {
+        "whole": whole,
+        "held": [_ranges(held) for held in indices],
+        "summed_over": peers if len(peers) > 1 else [],
+        "weight": weight,
+    }
+
+
+def placement_of(tensor: Any, data: Tensor) -> Fields | None:
+    """Where a DTensor says that its local `data` belongs. None if it does not say, or says what cannot be."""
+    if not _is_dtensor(tensor):
+        return None
+    key = (tensor.device_mesh, tensor.placements, tensor.shape)
+    if key not in _placements:
+        _placements[key] = _describe(tensor)
+    found = _placements[key]
+    fits = found is not None and [sum(count for _, count in held) for held in found["held"]] == list(data.shape)
+    return found if fits and not data.is_complex() else None

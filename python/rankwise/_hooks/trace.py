@@ -1,0 +1,138 @@
+"""This rank's end of the trace."""
+
+import contextlib
+import json
+import multiprocessing
+import os
+import signal
+import sys
+from collections.abc import Iterator
+from datetime import timedelta
+from fnmatch import fnmatchcase
+from typing import Any, NoReturn
+
+import torch.distributed as dist
+from torch import Tensor
+
+from rankwise import _recorder
+from rankwise._hooks.settings import Settings
+from rankwise._hooks.tensors import Fields
+
+# How long a rank that has finished waits for the others. It is below the launcher's default for a hang.
+PATIENCE = timedelta(seconds=100)
+LAUNCHERS = [("RANK", "WORLD_SIZE"), ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"), ("PMI_RANK", "PMI_SIZE")]
+LAUNCHERS += [("SLURM_PROCID", "SLURM_STEP_NUM_TASKS")]
+
+
+def _in_group() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def rank_and_world() -> tuple[int, int]:
+    if _in_group():
+        return dist.get_rank(), dist.get_world_size()
+    for rank, world in LAUNCHERS:
+        if rank in os.environ and world in os.environ:
+            return int(os.environ[rank]), int(os.environ[world])
+    return 0, 1
+
+
+def _leave(status: int) -> NoReturn:
+    """End at once. The program's own clean-up would save a half-trained model, or wait for peers that are gone."""
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError, ValueError):
+            stream.flush()
+    for worker in multiprocessing.active_children():
+        worker.terminate()
+    os._exit(status)
+
+
+def _meet(rank: int, world: int) -> None:
+    """Wait for the others, who may still be reading from this rank. The store adds no collective to any group."""
+    with contextlib.suppress(RuntimeError):
+        store = dist.distributed_c10d._get_default_store()
+        for stage in ("rankwise/done", "rankwise/leaving"):
+            if store.add(stage, 1) == world:
+                store.set(f"{stage}/all", "")
+            # Rank 0 may host the store, so it leaves last.
+            if stage == "rankwise/done" or rank == 0:
+                store.wait([f"{stage}/all"], PATIENCE)
+
+
+class Trace:
+    """Opens the rank's log at the first event, when the process knows its rank."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.round = 0
+        self.rank, self.world = 0, 1
+        self.ended = False
+        self._recorder: _recorder.Recorder | None = None
+        self._facts: dict[str, str] = {}
+
+    @property
+    def is_open(self) -> bool:
+        return self._recorder is not None
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[_recorder.Recorder]:
+        # A failure is not raised: the program might catch it and carry on with a hole in its trace.
+        try:
+            if self._recorder is None:
+                self.rank, self.world = rank_and_world()
+                settings = self.settings
+                self._recorder = _recorder.Recorder(
+                    settings.out, self.rank, self.world, settings.neighbours, settings.baseline
+                )
+                for name, detail in self._facts.items():
+                    self.event("fact", name=name, detail=detail)
+            yield self._recorder
+        except _recorder.Error as error:
+            print(f"\nrankwise: {error}", file=sys.stderr)
+            _leave(_recorder.FAILED)
+
+    def event(self, kind: str, /, **fields: Any) -> None:
+        with self._writing() as recorder:
+            recorder.add_event(json.dumps({"event": kind, "round": self.round, **fields}))
+
+    def tensor(self, key: str, data: Tensor, placement: Fields | None = None, **fields: Any) -> bool:
+        """Returns whether `key` is new or has changed."""
+        if placement is not None:
+            fields["placement"] = placement
+        with self._writing() as recorder:
+            return recorder.add_tensor(key, json.dumps({"round": self.round, **fields}), data)
+
+    def notice(self, name: str, detail: str = "") -> None:
+        if name not in self._facts:
+            self._facts[name] = detail
+            if self.is_open:
+                self.event("fact", name=name, detail=detail)
+
+    def require_space(self, size: int) -> None:
+        with self._writing() as recorder:
+            recorder.require_space(size)
+
+    def wants(self, name: str) -> bool:
+        """A pattern selects the modules and parameters that it matches, and all below them."""
+
+        def matches(patterns: list[str]) -> bool:
+            return any(fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*") for pattern in patterns)
+
+        return (not self.settings.include or matches(self.settings.include)) and not matches(self.settings.exclude)
+
+    def perturb(self, data: Tensor, precision: str, key: str) -> None:
+        _recorder.perturb(data, precision, f"{self.round}/{key}", self.settings.noise_seed, self.settings.noise_units)
+
+    def end(self, stopped: bool) -> None:
+        if self.is_open and not self.ended:
+            self.event("end", stopped=stopped)
+        self.ended = True
+
+    def stop(self) -> NoReturn:
+        self.end(stopped=True)
+        if _in_group() and self.world > 1:
+            _meet(self.rank, self.world)
+        # A parent that spawned its ranks would go on to wait for results that will never come.
+        if self.settings.spawns and self.rank == 0:
+            os.kill(int(os.environ["RANKWISE_SUPERVISOR"]), signal.SIGUSR1)
+        _leave(0)

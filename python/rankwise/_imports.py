@@ -1,0 +1,56 @@
+"""Run code once the program has imported a module, without importing it for the program."""
+
+import sys
+from collections.abc import Callable, Sequence
+from importlib.abc import Loader, MetaPathFinder
+from importlib.machinery import ModuleSpec
+from importlib.util import find_spec
+from types import ModuleType
+
+Callback = Callable[[ModuleType], None]
+
+
+class _Notifier(Loader):
+    def __init__(self, spec: ModuleSpec, loader: Loader, done: Callback) -> None:
+        self._spec, self._loader, self._done = spec, loader, done
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self._loader, name)
+
+    def create_module(self, spec: ModuleSpec) -> ModuleType | None:
+        return self._loader.create_module(spec)
+
+    def exec_module(self, module: ModuleType) -> None:
+        self._spec.loader = module.__loader__ = self._loader
+        self._loader.exec_module(module)
+        self._done(module)
+
+
+class _Watcher(MetaPathFinder):
+    def __init__(self, name: str, callback: Callback) -> None:
+        self._name, self._callback, self._searching = name, callback, False
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        if name != self._name or self._searching:
+            return None
+        self._searching = True
+        try:
+            spec = find_spec(name)
+        finally:
+            self._searching = False
+        if spec is not None and spec.loader is not None:
+            spec.loader = _Notifier(spec, spec.loader, self._done)
+        return spec
+
+    def _done(self, module: ModuleType) -> None:
+        # Rebound, not changed in place: an outer import may be walking the list.
+        sys.meta_path = [finder for finder in sys.meta_path if finder is not self]
+        self._callback(module)
+
+
+def after_import(name: str, callback: Callback) -> None:
+    """Call `callback` with the module `name`: now if it is imported, or else as soon as it is."""
+    if name in sys.modules:
+        callback(sys.modules[name])
+    else:
+        sys.meta_path = [_Watcher(name, callback), *sys.meta_path]

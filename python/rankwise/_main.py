@@ -1,0 +1,31 @@
+"""What the `rankwise` command starts: `record PROGRAM…`, or `serve PROGRAM… SOCKET` to fork the ranks of a check."""
+
+import gc
+import os
+import sys
+
+from rankwise import _program
+
+
+def serve(first_command: list[str], socket_fd: int) -> None:
+    from rankwise import _launcher, _preload
+
+    _program.hook_torch()
+    _preload.preload(first_command)
+    # Otherwise each rank's first collection would touch, and so copy, every page of the imported modules.
+    gc.freeze()
+    sys.stdout.flush()
+    command = _launcher.serve_jobs(socket_fd)
+    if command is None:
+        os._exit(0)
+    entries = [entry.partition(b"=") for entry in _launcher.environment()]
+    os.environb.clear()
+    os.environb.update({name: value for name, _, value in entries if name})
+    _program.run([os.fsdecode(word) for word in command])
+
+
+def main() -> None:
+    if sys.argv[1] == "serve":
+        serve(sys.argv[2:-1], int(sys.argv[-1]))
+    else:
+        _program.run(sys.argv[2:])

@@ -1,0 +1,71 @@
+"""Import, once and before the ranks are forked, the heavy libraries that the program begins by importing."""
+
+import ast
+import contextlib
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from rankwise._program import is_python, search_folder
+
+# Importing these reads no rank variable, opens no device and leaves no thread that a fork would lose.
+FORK_SAFE = ("torch", "numpy", "transformers")
+# After a statement that mentions one of these, an import may do something else than it would here.
+BARRIERS = frozenset({"environ", "putenv", "load_dotenv", "addsitedir", "modules"})
+
+Import = ast.Import | ast.ImportFrom
+
+
+def _source_of(module: str, folder: Path) -> Path | None:
+    stem = folder.joinpath(*module.split("."))
+    return next((file for file in (stem.with_suffix(".py"), stem / "__init__.py") if file.is_file()), None)
+
+
+def _is_barrier(statement: ast.stmt) -> bool:
+    if isinstance(statement, ast.FunctionDef | ast.ClassDef):
+        return False
+    words = {getattr(node, "attr", None) or getattr(node, "id", None) for node in ast.walk(statement)}
+    return bool(words & BARRIERS) or {"sys", "path"} <= words
+
+
+def _imports(file: Path, root: Path, seen: set[Path]) -> Iterator[Import | None]:
+    """The top-level imports of libraries in order, through the program's own modules. None is a barrier."""
+    seen.add(file)
+    for statement in ast.parse(file.read_bytes()).body:
+        if isinstance(statement, ast.Import):
+            folder, names = root, [alias.name for alias in statement.names]
+        elif isinstance(statement, ast.ImportFrom):
+            folder = file.parents[statement.level - 1] if statement.level else root
+            names = [statement.module] if statement.module else [alias.name for alias in statement.names]
+        else:
+            if _is_barrier(statement):
+                yield None
+            continue
+        own = [source for name in names if (source := _source_of(name, folder))]
+        for source in own:
+            if source not in seen:
+                yield from _imports(source, root, seen)
+        if not own and folder == root and all(name.partition(".")[0] in FORK_SAFE for name in names):
+            yield statement
+
+
+def preload(command: Sequence[str]) -> None:
+    """Whatever goes wrong here goes wrong again in the ranks, which report it."""
+    if not is_python(command):
+        return
+    root = Path(search_folder(command))
+    main: Path | None = Path(os.path.realpath(command[0]))
+    if command[0] == "-m":
+        main = _source_of(f"{command[1]}.__main__", root) or _source_of(command[1], root)
+    if main is None:
+        return
+    seen: set[Path] = set()
+    with contextlib.suppress(Exception):
+        for statement in _imports(main, root, seen):
+            if statement is None:
+                return
+            exec(compile(ast.Module([statement], []), str(main), "exec"), {})
+        # The first optimizer imports this, which takes as long as torch itself.
+        if "torch" in sys.modules and any(b"optim" in file.read_bytes() for file in seen):
+            import torch._dynamo  # noqa: F401

@@ -1,0 +1,70 @@
+"""Run the user's program in this process, with the recorder waiting for it to import torch."""
+
+import functools
+import os
+import runpy
+import sys
+import traceback
+from collections.abc import Sequence
+from types import ModuleType
+
+from rankwise._imports import after_import
+
+BOOT = os.path.join(os.path.dirname(os.path.abspath(__file__)), "_boot")
+
+
+@functools.cache
+def hook_torch() -> None:
+    """Install the hooks when torch is imported. They do nothing until `arm`."""
+
+    def install(_: ModuleType) -> None:
+        from rankwise._hooks.install import install
+
+        install()
+
+    after_import("torch", install)
+
+
+@functools.cache
+def arm() -> None:
+    """Record this process as RANKWISE_RECORD says, once it has imported torch."""
+
+    def begin(_: ModuleType) -> None:
+        from rankwise._hooks.install import begin
+
+        begin()
+
+    hook_torch()
+    after_import("torch", begin)
+
+
+def is_python(command: Sequence[str]) -> bool:
+    return command[0] == "-m" or command[0].endswith(".py")
+
+
+def search_folder(command: Sequence[str]) -> str:
+    """What Python itself would put first on sys.path."""
+    return os.getcwd() if command[0] == "-m" else os.path.dirname(os.path.realpath(command[0]))
+
+
+def run(command: Sequence[str]) -> None:
+    """Become `command`. Any Python process that it starts is recorded too, through the boot folder."""
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [BOOT, os.environ.get("PYTHONPATH")]))
+    if not is_python(command):
+        os.execvp(command[0], list(command))
+    sys.path.insert(0, search_folder(command))
+    arm()
+    try:
+        if command[0] == "-m":
+            sys.argv = list(command[1:])
+            runpy.run_module(command[1], run_name="__main__", alter_sys=True)
+        else:
+            sys.argv = list(command)
+            runpy.run_path(command[0], run_name="__main__")
+    except Exception as error:
+        frames = error.__traceback__
+        while frames is not None and frames.tb_frame.f_globals.get("__name__") in (__name__, "runpy"):
+            frames = frames.tb_next
+        sys.excepthook(type(error), error.with_traceback(frames), frames)
+        traceback.clear_frames(frames)
+        sys.exit(1)

@@ -1,0 +1,133 @@
+#include "check/runner.hpp"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <cstdlib>
+
+#include "blame/first_failure.hpp"
+#include "check/journal.hpp"
+#include "launch/sandbox.hpp"
+#include "trace/writer.hpp"
+
+namespace rankwise {
+namespace {
+
+namespace fs = std::filesystem;
+
+fs::path from_variable(const char* name, const fs::path& otherwise = {}) {
+  const char* value = std::getenv(name);
+  return value == nullptr || *value == '\0' ? otherwise : fs::absolute(value);
+}
+
+// Forked ranks share the server's string hashes. Fixing them makes the order of a set the same in every check.
+std::map<std::string, std::string> server_environment() {
+  if (std::getenv("PYTHONHASHSEED") != nullptr) {
+    return {};
+  }
+  return {{"PYTHONHASHSEED", "0"}};
+}
+
+void throw_if_recorder_failed(const JobResult& result) {
+  constexpr std::string_view kLead = "\nrankwise: ";
+  for (const RankExit& exit : result.ranks) {
+    if (const size_t at = exit.log_tail.rfind(kLead); at != std::string::npos && exit.exit_code == kRecorderFailed) {
+      const std::string message = exit.log_tail.substr(at + kLead.size());
+      throw Error(message.substr(0, message.find('\n')));
+    }
+  }
+  if (!result.error.empty()) {
+    throw Error(result.error);
+  }
+}
+
+Finding describe(const Failure& failure) {
+  Finding finding{.cause = failure.cause, .ranks = failure.ranks, .summary = failure.summary};
+  if (!failure.where.empty()) {
+    finding.details.push_back({"raised at", failure.where});
+  }
+  if (!failure.log_lines.empty()) {
+    finding.details.push_back({"log", fmt::format("{}", fmt::join(failure.log_lines, "\n"))});
+  }
+  if (!failure.victims.empty()) {
+    finding.details.push_back({"victims", describe_ranks(failure.victims)});
+  }
+  return finding;
+}
+
+}  // namespace
+
+Runner::Runner(Workspace& workspace, const fs::path& python, const std::vector<std::string>& first, double hang_seconds,
+               Observer observer)
+    : workspace_(workspace),
+      hang_seconds_(hang_seconds),
+      observer_(std::move(observer)),
+      server_(python_command(python, "serve", first), server_environment()) {
+  const fs::path trial = workspace.claim("trial");
+  unprotected_ = std::getenv("RANKWISE_NO_SANDBOX") != nullptr ? "RANKWISE_NO_SANDBOX is set"
+                                                                : sandbox_obstacle(sandbox_for(trial, first));
+  remove_tree(trial);
+  if (unprotected_) {
+    observer_.warn(fmt::format(
+        "the program cannot be given a private view of your files ({}). Files that it changes through Python, "
+        "torch.save or safetensors are put back after each run; other writes stay.",
+        *unprotected_));
+  }
+}
+
+SandboxPlan Runner::sandbox_for(const fs::path& folder, const std::vector<std::string>& command) const {
+  SandboxPlan plan{.private_dir = folder, .shared = {workspace_.path()}, .anchors = {fs::current_path()}};
+  const fs::path home = from_variable("HOME", "/");
+  plan.anchors.push_back(home);
+  plan.anchors.push_back(from_variable("TMPDIR", "/tmp"));
+  for (const std::string& word : command) {
+    std::error_code ignored;
+    const fs::path path = fs::absolute(word.substr(word.find('=') + 1), ignored);
+    plan.anchors.push_back(fs::is_directory(path, ignored) ? path : path.parent_path());
+  }
+  std::erase_if(plan.anchors, [](const fs::path& path) {
+    std::error_code ignored;
+    return !fs::is_directory(path, ignored);
+  });
+  // Downloads are kept, or each run would fetch its model again.
+  const fs::path cache = from_variable("XDG_CACHE_HOME", home / ".cache");
+  plan.shared.push_back(from_variable("HF_HUB_CACHE", from_variable("HF_HOME", cache / "huggingface") / "hub"));
+  plan.shared.push_back(from_variable("TORCH_HOME", cache / "torch") / "hub");
+  return plan;
+}
+
+Recording Runner::record(const std::string& name, const Subject& subject, RecordSettings settings) {
+  settings.out = workspace_.claim(name);
+  settings.spawns = subject.ranks == 0;
+  begin_trace(settings.out, {.command = subject.command, .steps = settings.steps, .noise_seed = settings.noise_seed});
+  Job job{.command = subject.command,
+          .ranks = subject.ranks,
+          .log_dir = settings.out / "logs",
+          .hang_seconds = hang_seconds_};
+  fs::create_directory(job.log_dir);
+  std::optional<Journal> journal;
+  if (unprotected_) {
+    settings.journal = workspace_.claim("journal");
+    journal.emplace(settings.journal);
+  } else {
+    job.sandbox = sandbox_for(settings.out / "private", subject.command);
+  }
+  job.environment[kSettingsVariable] = to_text(settings);
+  job.environment["PYTHONUNBUFFERED"] = "1";
+
+  const std::string ranks = subject.ranks == 0 ? "" : fmt::format(" on {} rank{}", subject.ranks, subject.ranks == 1 ? "" : "s");
+  const JobResult result = server_.run(job, [&] { observer_.progress(fmt::format("running {}{}", name, ranks)); });
+  journal.reset();
+  if (settings.noise_seed != 0) {  // Whatever it saved holds perturbed numbers.
+    remove_tree(settings.out / "private");
+  }
+  throw_if_recorder_failed(result);
+  if (const std::optional<Failure> failure = first_failure(result)) {
+    // The program may have been the first to find the disk full.
+    require_space(workspace_.path(), std::uintmax_t{1} << 16);
+    return {.failure = describe(*failure)};
+  }
+  return {.runs = read_trace(settings.out)};
+}
+
+}  // namespace rankwise

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <string>
+#include <vector>
+
+namespace rankwise {
+
+/// What a recorded process is asked to do. python/rankwise/_hooks/settings.py is the other end.
+struct RecordSettings {
+  std::filesystem::path out;
+  int steps = 3;
+  std::int64_t noise_seed = 0;  ///< 0 when it is no noise run.
+  int noise_units = 1;
+  std::filesystem::path baseline;  ///< Keep only the distances from this trace.
+  std::vector<std::string> neighbours;
+  std::vector<std::string> include;
+  std::vector<std::string> exclude;
+  int threads = 0;  ///< 0 leaves PyTorch's choice.
+  bool keep_dropout = false;
+  bool same_seed = false;    ///< Unseeded ranks draw their weights from one seed.
+  bool synchronous = false;  ///< Wait for every collective as soon as it is started.
+  double loss_scale = 0;     ///< A cap on a GradScaler's first scale.
+  bool spawns = false;
+  std::filesystem::path replay_file;
+  std::filesystem::path journal;
+};
+
+inline constexpr const char* kSettingsVariable = "RANKWISE_RECORD";
+
+std::string to_text(const RecordSettings& settings);
+
+/// The command that runs the Python side in `mode`, "serve" or "record", on a user's program.
+std::vector<std::string> python_command(const std::filesystem::path& python, const std::string& mode,
+                                        const std::vector<std::string>& program);
+
+/// Throws an Error that names the cause if `program` cannot be started.
+void require_program(const std::vector<std::string>& program);
+
+}  // namespace rankwise

@@ -1,0 +1,87 @@
+#include "check/workspace.hpp"
+
+#include <fcntl.h>
+#include <fmt/format.h>
+#include <sys/file.h>
+
+#include <cstdlib>
+#include <fstream>
+#include <set>
+
+#include "launch/sandbox.hpp"
+
+namespace rankwise {
+namespace {
+
+namespace fs = std::filesystem;
+
+// Lists the entries that a check made, one per line. Nothing else is ever removed.
+constexpr const char* kIndex = ".rankwise-check";
+
+}  // namespace
+
+Workspace::Workspace(const fs::path& out) : kept_(!out.empty()) {
+  if (kept_) {
+    std::error_code failure;
+    fs::create_directories(out, failure);
+    if (failure) {
+      throw Error(fmt::format("cannot create the output folder {}: {}", out.string(), failure.message()));
+    }
+    path_ = fs::canonical(out);
+    take_over();
+    return;
+  }
+  const char* temporary = std::getenv("TMPDIR");
+  std::string name = fs::path(temporary == nullptr || *temporary == '\0' ? "/tmp" : temporary) / "rankwise-XXXXXX";
+  if (::mkdtemp(name.data()) == nullptr) {
+    throw_errno("cannot create the temporary folder " + name + " (set TMPDIR, or give --out)");
+  }
+  path_ = fs::canonical(name);
+}
+
+Workspace::~Workspace() {
+  if (!kept_) {
+    remove_tree(path_);
+  }
+}
+
+void Workspace::take_over() {
+  std::set<std::string> owned;
+  std::ifstream index(path_ / kIndex);
+  for (std::string line; std::getline(index, line);) {
+    owned.insert(line);
+  }
+  std::vector<fs::path> earlier;
+  for (const auto& entry : fs::directory_iterator(path_)) {
+    const std::string name = entry.path().filename();
+    if (owned.contains(name)) {
+      earlier.push_back(entry.path());
+    } else if (name != kIndex) {
+      throw Error(fmt::format("the output folder {} holds other files, such as {}; choose a new or empty folder",
+                              path_.string(), name));
+    }
+  }
+  index_ = Descriptor(::open((path_ / kIndex).c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666));
+  if (!index_) {
+    throw_errno("cannot write to the output folder " + path_.string());
+  }
+  if (::flock(index_.get(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
+    throw Error("another check is using the output folder " + path_.string());
+  }
+  for (const fs::path& entry : earlier) {
+    remove_tree(entry);
+  }
+  if (::ftruncate(index_.get(), 0) != 0) {
+    throw_errno("cannot write to the output folder " + path_.string());
+  }
+}
+
+fs::path Workspace::claim(const std::string& name) {
+  if (index_) {
+    write_all(index_.get(), name + "\n", "cannot write to the output folder " + path_.string());
+  }
+  remove_tree(path_ / name);
+  return path_ / name;
+}
+
+}  // namespace rankwise

@@ -1,0 +1,168 @@
+#include "cli/arguments.hpp"
+
+#include <wordexp.h>
+
+#include <CLI/CLI.hpp>
+#include <algorithm>
+
+#include "tensor/error.hpp"
+
+namespace rankwise {
+namespace {
+
+constexpr int kMostRanks = 1024;
+constexpr int kMostSteps = 10000;
+constexpr const char* kProgramHelp =
+    "Options come before PROGRAM; all that follows it is the program's. A PROGRAM that ends in .py, or -m MODULE,\n"
+    "runs under the Python that Rankwise is installed in. Anything else is executed.";
+
+using Words = std::vector<std::string>;
+
+// Splits as a shell does, but runs no command.
+Words split_command(const std::string& text) {
+  wordexp_t expansion{};
+  if (::wordexp(text.c_str(), &expansion, WRDE_NOCMD) != 0) {
+    throw Error("--reference must be a program and its arguments, with balanced quotes and no | ; < > ( ) { } or `");
+  }
+  Words words(expansion.we_wordv, expansion.we_wordv + expansion.we_wordc);
+  ::wordfree(&expansion);
+  return words;
+}
+
+// The program begins at the first word that is neither one of the subcommand's options nor an option's value.
+Words::const_iterator find_program(const CLI::App& command, const Words& words) {
+  auto word = words.begin() + 1;
+  while (word != words.end() && word->starts_with('-') && *word != "-m" && *word != "--") {
+    const CLI::Option* option = command.get_option_no_throw(*word);
+    const bool takes_value = option != nullptr && option->get_items_expected_max() > 0;
+    word += takes_value && word + 1 != words.end() ? 2 : 1;
+  }
+  return word;
+}
+
+void add_recording_options(CLI::App& command, RecordSettings& settings) {
+  command.add_option("--steps", settings.steps, "Optimizer steps to compare; backward passes or model calls without one")
+      ->check(CLI::Range(1, kMostSteps).description(""))
+      ->capture_default_str()
+      ->type_name("K");
+  command.add_flag("--keep-dropout", settings.keep_dropout, "Leave dropout on");
+  command.add_option("--include", settings.include, "Record only these modules and parameters, such as 'blocks.0*'")
+      ->allow_extra_args(false)
+      ->type_name("PATTERN");
+  command.add_option("--exclude", settings.exclude, "Do not record these")->allow_extra_args(false)->type_name("PATTERN");
+}
+
+struct CheckFlags {
+  CheckOptions options;
+  std::string reference;
+  std::string out;
+};
+
+CLI::App* add_check(CLI::App& app, CheckFlags& flags) {
+  CLI::App* command = app.add_subcommand("check", "Run PROGRAM on one rank and on N, compare, and explain");
+  CheckOptions& options = flags.options;
+  const auto ranks = CLI::Range(1, kMostRanks).description("");
+  command->add_option("-n,--nproc-per-node", options.actual.ranks, "Ranks to start. Without it, PROGRAM spawns its own")
+      ->check(ranks)
+      ->type_name("N");
+  command->add_option("--reference-ranks", options.reference.ranks, "Ranks of the reference (default 1)")
+      ->check(ranks)
+      ->type_name("M");
+  command->add_option("--reference", flags.reference, "Another program as the reference")->type_name("'PROGRAM ARGS'");
+  command->add_flag("--exact", options.exact, "Demand equal bits");
+  command->add_flag("--sync-init", options.sync_init, "Start the reference from the ranks' initial weights");
+  add_recording_options(*command, options.recording);
+  command->add_option("--hang-timeout", options.hang_seconds, "End a run that is idle and silent for this long")
+      ->check(CLI::NonNegativeNumber.description(""))
+      ->capture_default_str()
+      ->type_name("SECONDS");
+  command->add_option("--out", flags.out, "Keep the logs and traces in this folder")->type_name("DIR");
+  return command->footer(std::string("Usage: rankwise check -n N [OPTIONS] PROGRAM [ARGS...]\n") + kProgramHelp);
+}
+
+CLI::App* add_record(CLI::App& app, RecordSettings& settings) {
+  CLI::App* command = app.add_subcommand("record", "Record one rank under another launcher, such as torchrun");
+  command->add_option("--out", settings.out, "The folder that all ranks record into")->required()->type_name("DIR");
+  command->add_option("--noise", settings.noise_seed, "Make it a noise run, with this seed")
+      ->check(CLI::Range(0, INT32_MAX).description(""))
+      ->type_name("SEED");
+  add_recording_options(*command, settings);
+  return command->footer(std::string("Usage: rankwise record --out DIR [OPTIONS] PROGRAM [ARGS...]\n") + kProgramHelp);
+}
+
+CLI::App* add_diff(CLI::App& app, DiffOptions& options) {
+  CLI::App* command = app.add_subcommand("diff", "Compare two recorded runs");
+  command->add_option("EXPECTED", options.expected, "The reference's folder")->required()->type_name("");
+  command->add_option("ACTUAL", options.actual, "The other run's folder")->required()->type_name("");
+  command->add_option("--noise", options.noise, "A noise run of EXPECTED; give about three")
+      ->allow_extra_args(false)
+      ->type_name("DIR");
+  command->add_flag("--exact", options.exact, "Demand equal bits");
+  return command;
+}
+
+CheckOptions finish_check(const CLI::App& command, CheckFlags flags, const Words& program) {
+  CheckOptions& options = flags.options;
+  options.out = flags.out;
+  options.actual.command = program;
+  options.reference.command = command.count("--reference") > 0 ? split_command(flags.reference) : program;
+  if (options.reference.ranks == 0 && options.actual.ranks > 0) {
+    options.reference.ranks = 1;
+  }
+  return options;
+}
+
+}  // namespace
+
+Invocation parse_arguments(const Words& words) {
+  CLI::App app("Proves that N ranks compute what one process computes, or names the first rank, tensor and cause.",
+               "rankwise");
+  app.set_version_flag("--version", "rankwise " RANKWISE_VERSION);
+  app.require_subcommand(1);
+  app.footer("Exit status: 0 nothing wrong, 1 something wrong, 2 bad usage or unreadable input, 3 inconclusive.");
+  Invocation invocation;
+  CheckFlags check_flags;
+  RecordOptions record_options;
+  DiffOptions diff_options;
+  CLI::App* check = add_check(app, check_flags);
+  CLI::App* record = add_record(app, record_options.settings);
+  CLI::App* diff = add_diff(app, diff_options);
+  for (CLI::App* command : {check, record, diff}) {
+    command->add_option("--json", invocation.outputs.json, "Write the report as JSON; - is standard output")
+        ->type_name("FILE");
+  }
+  for (CLI::App* command : {check, diff}) {
+    command->add_option("--html", invocation.outputs.html, "Write the report as one page")->type_name("FILE");
+  }
+
+  auto end = words.end();
+  for (const CLI::App* command : {check, record}) {
+    if (!words.empty() && words[0] == command->get_name()) {
+      end = find_program(*command, words);
+    }
+  }
+  const Words program(end != words.end() && *end == "--" ? end + 1 : end, words.end());
+  try {
+    app.parse(Words(std::make_reverse_iterator(end), words.rend()));
+  } catch (const CLI::Success& request) {
+    app.exit(request);
+    return {};
+  } catch (const CLI::ParseError& failure) {
+    throw Error(std::string(failure.what()) + "; see rankwise " +
+                (app.get_subcommands().empty() ? "" : app.get_subcommands()[0]->get_name() + " ") + "--help");
+  }
+
+  if (check->parsed()) {
+    invocation.command = finish_check(*check, check_flags, program);
+  } else if (record->parsed()) {
+    record_options.program = program;
+    // Seed 0 is as good as any to the user, and means "no noise" to the recorder.
+    record_options.settings.noise_seed += record->count("--noise") > 0 ? 1 : 0;
+    invocation.command = record_options;
+  } else {
+    invocation.command = diff_options;
+  }
+  return invocation;
+}
+
+}  // namespace rankwise

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "check/check.hpp"
+#include "cli/output.hpp"
+
+namespace rankwise {
+
+struct RecordOptions {
+  std::vector<std::string> program;
+  RecordSettings settings;
+};
+
+struct DiffOptions {
+  std::filesystem::path expected;
+  std::filesystem::path actual;
+  std::vector<std::filesystem::path> noise;
+  bool exact = false;
+};
+
+struct Invocation {
+  /// Holds nothing when help or the version has been printed.
+  std::variant<std::monostate, CheckOptions, RecordOptions, DiffOptions> command;
+  Outputs outputs;
+};
+
+/// `words` follow the name of the executable. Throws Error for bad usage.
+Invocation parse_arguments(const std::vector<std::string>& words);
+
+}  // namespace rankwise

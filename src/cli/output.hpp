@@ -1,0 +1,40 @@
+#pragma once
+
+#include <chrono>
+#include <string>
+
+#include "report/report.hpp"
+
+namespace rankwise {
+
+/// Where a command's report goes besides the terminal.
+struct Outputs {
+  std::string json;  ///< "-" is standard output, and then the text goes to standard error.
+  std::string html;
+
+  /// Throws Error now if a file could not be written later.
+  void require_writable() const;
+  void write_files(const Report& report) const;
+  void write(const Report& report) const;
+};
+
+/// One line on standard error that is rewritten in place. Silent unless that is a terminal.
+class ProgressLine {
+ public:
+  ProgressLine();
+  ~ProgressLine() { clear(); }
+  ProgressLine(const ProgressLine&) = delete;
+  ProgressLine& operator=(const ProgressLine&) = delete;
+
+  void show(const std::string& activity);
+  void clear();
+
+ private:
+  bool is_terminal_;
+  bool is_shown_ = false;
+  std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
+};
+
+void print_error(const std::string& message);
+
+}  // namespace rankwise

@@ -1,0 +1,310 @@
+#include "parity/cause.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cmath>
+#include <set>
+
+#include "parity/location.hpp"
+#include "parity/slices.hpp"
+
+namespace rankwise {
+namespace {
+
+using Pieces = std::vector<const Piece*>;
+using Answer = std::optional<Cause>;
+
+constexpr std::int64_t kFewestForPrecision = 8;
+
+std::vector<int> ranks_of(const Pieces& pieces) {
+  std::set<int> ranks;
+  for (const Piece* piece : pieces) {
+    ranks.insert(piece->ranks.begin(), piece->ranks.end());
+  }
+  return {ranks.begin(), ranks.end()};
+}
+
+Spans own_elements(const Piece& piece) {
+  Spans spans = piece.spans;
+  for (Span& span : spans) {
+    span.expected = span.actual;
+  }
+  sort_and_merge(spans);
+  return spans;
+}
+
+std::string describe_factor(double factor) {
+  const bool is_near_one = std::abs(factor - 1) < 0.005;
+  return std::abs(factor) < 0.1 || is_near_one ? fmt::format("{:.6g}", factor) : fmt::format("{:.3f}", factor);
+}
+
+class Examiner {
+ public:
+  Examiner(const Target& target, const Limit& limit, int world)
+      : target_(target), limit_(limit), world_(world), expected_(target.expected.open()), noun_(noun_of(target.phase)) {
+    double worst = 0;
+    for (const Piece& piece : target.pieces) {
+      worst = std::max(worst, ratio(piece.distance));
+    }
+    // Error leaks: a rank whose shard is barely over the limit is no culprit beside one that is far over it.
+    for (const Piece& piece : target.pieces) {
+      const double over = ratio(piece.distance);
+      if (over >= worst || (over > 1 && (over > worst / 100 || limit.whole == 0))) {
+        wrong_.push_back(&piece);
+      }
+    }
+  }
+
+  Cause run() {
+    for (const auto test : {&Examiner::non_finite, &Examiner::absent, &Examiner::replicas, &Examiner::stale,
+                            &Examiner::precision, &Examiner::scale, &Examiner::misplaced, &Examiner::reordered}) {
+      if (Answer answer = (this->*test)()) {
+        return *answer;
+      }
+    }
+    if (wrong_.size() < target_.pieces.size()) {
+      return *blame("shard", fmt::format("the part of the {} on {} is wrong, and the rest is right", noun_,
+                                         describe_ranks(ranks_of(wrong_))));
+    }
+    return *blame("values", fmt::format("{} differs from the reference's in no simple pattern", noun_));
+  }
+
+ private:
+  [[nodiscard]] double ratio(const Distance& distance) const {
+    return limit_.ratio(distance, static_cast<double>(distance.count) / static_cast<double>(expected_.numel()));
+  }
+  [[nodiscard]] Distance gap(const Piece& piece, const TensorView& other, const Spans& spans) const {
+    return distance(piece.value.open(), other, spans, row_length_of(other.shape));
+  }
+  // An explanation must leave far less of the error than there was, and not much more than rounding.
+  [[nodiscard]] bool explains(double left2, const Distance& before, double slack = 1) const {
+    const double allowed = std::max(slack * limit_.whole, 1e-6 * std::sqrt(before.expected2));
+    return left2 <= allowed * allowed && left2 <= before.error2 / 4;
+  }
+  [[nodiscard]] bool is_explained_by(const Piece& piece, const TensorView& other, const Spans& spans) const {
+    const Distance left = gap(piece, other, spans);
+    return left.non_finite == 0 && explains(left.error2, piece.distance);
+  }
+  template <typename Test>
+  [[nodiscard]] bool all_wrong(const Test& test) const {
+    return std::ranges::all_of(wrong_, [&](const Piece* piece) { return test(*piece); });
+  }
+  [[nodiscard]] Answer blame(const char* name, std::string summary) const {
+    return Cause{.name = name, .summary = std::move(summary), .ranks = ranks_of(wrong_)};
+  }
+
+  Answer non_finite() {
+    if (target_.total.non_finite == 0) {
+      return std::nullopt;
+    }
+    const char* whose = target_.total.expected_non_finite > 0 ? "in one run and not the other" : "and the reference's are not";
+    return blame("non_finite",
+                 fmt::format("{} elements of the {} are NaN or infinite {}", target_.total.non_finite, noun_, whose));
+  }
+
+  Answer absent() {
+    if (target_.expected.terms.empty()) {
+      return blame("values", "it has a gradient, and in the reference it has none");
+    }
+    return all_wrong([](const Piece& piece) { return piece.value.terms.empty(); })
+               ? blame("values", "it has no gradient, and in the reference it has one")
+               : std::nullopt;
+  }
+
+  Answer replicas() {
+    if (!copies_disagree(target_, limit_)) {
+      return std::nullopt;
+    }
+    Distance combined;
+    bool is_mean = false;
+    for (const Pieces& copies : target_.copies()) {
+      const Piece sum = combine(copies, expected_);
+      combined += sum.distance;
+      is_mean |= sum.value.weight != 1;
+    }
+    // Clipping each rank's own gradient leaves the sum a little off.
+    if (explains(combined.error2, target_.total) || unexplained_by_scale2(combined) < target_.total.error2 / 400) {
+      if (wrong_.size() == target_.pieces.size() && unexplained_by_scale2(target_.total) > target_.total.error2 / 100) {
+        return blame("unreduced", fmt::format("each rank has only its own {}: their {} is the reference's, so a "
+                                              "reduction is missing", noun_, is_mean ? "mean" : "sum"));
+      }
+    }
+    const bool all = wrong_.size() == target_.pieces.size();
+    return blame("replicas", fmt::format("replicas disagree, and {}",
+                                         all ? "none equals the reference"
+                                             : "the copy on " + describe_ranks(ranks_of(wrong_)) + " is wrong"));
+  }
+
+  Answer stale() {
+    if (!target_.before || target_.before->shape != expected_.shape) {
+      return std::nullopt;
+    }
+    const Tensor before = target_.before->open();
+    if (all_wrong([&](const Piece& piece) { return is_explained_by(piece, before, piece.spans); })) {
+      return blame("stale", target_.phase == Phase::kUpdate
+                                ? "equals the previous step's value: the optimizer did not move it"
+                                : "gradient equals the previous step's value");
+    }
+    Value both = target_.expected;
+    std::ranges::copy(target_.before->terms, std::back_inserter(both.terms));
+    const Tensor sum = both.open();
+    return all_wrong([&](const Piece& piece) { return is_explained_by(piece, sum, piece.spans); })
+               ? blame("stale", "gradient is this step's plus the previous step's: it was not cleared")
+               : std::nullopt;
+  }
+
+  // A mean of rounded values is rounded values over the number of ranks.
+  static bool fits_in(DType dtype, const TensorView& tensor, double factor) {
+    std::int64_t telling = 0;
+    for (std::int64_t i = 0; i < tensor.numel(); ++i) {
+      const double value = factor == 1 ? tensor.at(i) : static_cast<float>(tensor.at(i) * factor);
+      if (!representable(dtype, value)) {
+        return false;
+      }
+      telling += value != 0 ? 1 : 0;
+    }
+    return telling >= std::min(kFewestForPrecision, tensor.numel());
+  }
+
+  Answer precision() {
+    for (const DType dtype : {DType::kBF16, DType::kF16, DType::kF32}) {
+      const auto is_rounded = [&](const Piece& piece) {
+        const Tensor tensor = piece.value.open();
+        return piece.distance.error2 <= std::pow(32 * unit_roundoff(dtype), 2) * piece.distance.expected2 &&
+               (fits_in(dtype, tensor, 1) || fits_in(dtype, tensor, world_));
+      };
+      if (!fits_in(dtype, expected_, 1) && all_wrong(is_rounded)) {
+        return blame("precision", fmt::format("{} was rounded to {}, and the reference's has the precision of {}", noun_,
+                                              name_of(dtype), name_of(expected_.dtype)));
+      }
+    }
+    return std::nullopt;
+  }
+
+  // For an update it is the change that is scaled: three distances give the product of its error with it.
+  [[nodiscard]] Distance of_change(const Piece& piece) const {
+    Distance distance = piece.distance;
+    if (target_.phase == Phase::kUpdate && target_.before) {
+      const Tensor before = target_.before->open();
+      Spans same = piece.spans;
+      std::ranges::for_each(same, [](Span& span) { span.actual = span.expected; });
+      distance.expected2 = rankwise::distance(expected_, before, same, row_length_of(before.shape)).error2;
+      distance.drift = (gap(piece, before, piece.spans).error2 - distance.error2 - distance.expected2) / 2;
+    }
+    return distance;
+  }
+
+  Answer scale() {
+    std::vector<double> factors;
+    for (const Piece* piece : wrong_) {
+      const Distance distance = of_change(*piece);
+      factors.push_back(factor_of(distance));
+      const double slack = std::max(1.0, std::abs(factors.back()));
+      if (distance.count < 2 || std::abs(factors.back()) < 1e-6 ||
+          !explains(unexplained_by_scale2(distance), distance, slack)) {
+        return std::nullopt;
+      }
+    }
+    const char* noun = target_.phase == Phase::kUpdate ? "change" : noun_;
+    const auto [low, high] = std::ranges::minmax(factors);
+    if (high - low > 0.02 * std::max(std::abs(high - 1), std::abs(low - 1)) + (limit_.along / norm())) {
+      return blame("scale", fmt::format("{} is from {} to {} times the reference's: each rank has a factor of its own",
+                                        noun, describe_factor(low), describe_factor(high)));
+    }
+    std::string why;
+    if (world_ > 1 && std::abs((low / world_) - 1) < 0.02) {
+      why = fmt::format(": summed over {} ranks, not averaged", world_);
+    } else if (world_ > 1 && std::abs((low * world_) - 1) < 0.02) {
+      why = fmt::format(": divided by the {} ranks once too often", world_);
+    }
+    return blame("scale", fmt::format("{} is {} times the reference's{}", noun, describe_factor(low), why));
+  }
+
+  [[nodiscard]] double norm() const { return std::sqrt(std::max(target_.total.expected2, 1e-300)); }
+
+  Answer misplaced() {
+    std::string evidence;
+    bool is_exchange = true;
+    for (const Piece* piece : wrong_) {
+      const auto owner = std::ranges::find_if(target_.pieces, [&](const Piece& other) {
+        return other.spans != piece->spans && other.value.shape == piece->value.shape &&
+               is_explained_by(*piece, expected_, other.spans);
+      });
+      if (owner == target_.pieces.end()) {
+        return std::nullopt;
+      }
+      is_exchange &= std::ranges::count(wrong_, &*owner) > 0;
+      if (evidence.empty()) {
+        evidence = fmt::format("rank {} holds rank {}'s {}", piece->ranks[0], owner->ranks[0],
+                               describe_cut(owner->spans, expected_.shape));
+      }
+    }
+    return is_exchange ? blame("permutation", "shards are exchanged: " + evidence) : blame("shard", evidence);
+  }
+
+  Answer reordered() {
+    const Piece& piece = *wrong_.front();
+    const Tensor actual = piece.value.open();
+    if (actual.shape.size() != expected_.shape.size()) {
+      return std::nullopt;
+    }
+    for (size_t dim = 0; dim < actual.shape.size(); ++dim) {
+      if (!agree_beside(actual.shape, expected_.shape, dim)) {
+        continue;
+      }
+      std::vector<IndexMap> maps(actual.shape.size());
+      IndexMap& map = maps[dim] = match_exactly(hash_slices(actual, dim), hash_slices(expected_, dim));
+      match_nearly(actual, {expected_}, dim, map);
+      const std::set<std::int64_t> distinct(map.begin(), map.end());
+      if (!distinct.contains(kNowhere) && distinct.size() == map.size() &&
+          is_explained_by(piece, expected_, spans_of(actual.shape, expected_.shape, maps))) {
+        return blame("permutation", fmt::format("{} has the reference's {} in another order", noun_,
+                                                slices_noun(dim, actual.shape.size())));
+      }
+    }
+    return std::nullopt;
+  }
+
+  const Target& target_;
+  const Limit& limit_;
+  int world_;
+  Tensor expected_;
+  const char* noun_;
+  Pieces wrong_;
+};
+
+}  // namespace
+
+const char* noun_of(Phase phase) {
+  switch (phase) {
+    case Phase::kInit:
+      return "initial value";
+    case Phase::kInput:
+      return "input";
+    case Phase::kForward:
+      return "output";
+    case Phase::kBackward:
+      return "gradient";
+    case Phase::kUpdate:
+      break;
+  }
+  return "updated value";
+}
+
+bool copies_disagree(const Target& target, const Limit& limit) {
+  for (const Pieces& copies : target.copies()) {
+    for (size_t i = 1; i < copies.size(); ++i) {
+      const Tensor first = copies[0]->value.open();
+      const Distance gap = distance(copies[i]->value.open(), first, own_elements(*copies[0]), first.numel());
+      if (gap.non_finite > 0 || std::sqrt(gap.error2) > limit.row) {
+        return true;
+      }
+    }
+  }
+  return false;
+}
+
+Cause explain(const Target& target, const Limit& limit, int world) { return Examiner(target, limit, world).run(); }
+
+}  // namespace rankwise

@@ -1,0 +1,71 @@
+#include "parity/comparison.hpp"
+
+#include <algorithm>
+#include <optional>
+
+namespace rankwise {
+namespace {
+
+// A run that computes gradients and never applies them is comparable with inference for as long as that lasts.
+int rounds_with_initial_weights(const Run& run) {
+  int rounds = std::max(1, finished_rounds(run));
+  for (const RankLog& log : run.ranks) {
+    for (const TensorEvent& event : log.tensors) {
+      if (event.role != Role::kUpdated) {
+        continue;
+      }
+      const TensorEvent* initial = log.find("initial/" + std::to_string(event.model) + "/" + event.name);
+      if (initial == nullptr || initial->hash != event.hash) {
+        rounds = std::min(rounds, event.round + 1);
+      }
+    }
+  }
+  return rounds;
+}
+
+}  // namespace
+
+int finished_rounds(const Run& run) {
+  std::optional<int> rounds;
+  for (const RankLog& log : run.ranks) {
+    if (!log.steps.empty()) {
+      const int finished = std::clamp(log.steps.back().round + 1, 0, static_cast<int>(log.steps.size()));
+      rounds = std::min(rounds.value_or(finished), finished);
+    }
+  }
+  return rounds.value_or(0);
+}
+
+int Comparison::step_of(int round) const {
+  for (const RankLog& log : reference->ranks) {
+    if (const auto found = std::ranges::find(log.steps, round, &StepEvent::round); found != log.steps.end()) {
+      return found->step;
+    }
+  }
+  return round;
+}
+
+bool Comparison::same_bits() const {
+  return std::ranges::all_of(targets, [](const Target& target) {
+    return target.total.same_bits || !target.certain || (target.summed && target.summed->error2 == 0);
+  });
+}
+
+Comparison compare_runs(const Run& reference, const Run& actual) {
+  Comparison comparison{.reference = &reference, .actual = &actual, .layout = learn_layout(reference, actual)};
+  comparison.rounds = std::min(finished_rounds(reference), finished_rounds(actual));
+  comparison.forward_only = comparison.rounds == 0;
+  add_parameter_targets(comparison);
+  if (comparison.forward_only) {
+    comparison.rounds = std::max(rounds_with_initial_weights(reference), rounds_with_initial_weights(actual));
+  }
+  add_activation_targets(comparison);
+  // Inputs and outputs interleave when a round has several passes.
+  std::ranges::stable_sort(comparison.targets, {}, [](const Target& target) {
+    const Phase phase = target.phase == Phase::kInput ? Phase::kForward : target.phase;
+    return std::tuple(target.phase != Phase::kInit, target.round, phase, target.order);
+  });
+  return comparison;
+}
+
+}  // namespace rankwise

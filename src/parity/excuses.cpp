@@ -1,0 +1,76 @@
+#include "parity/excuses.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <set>
+
+namespace rankwise {
+namespace {
+
+bool seeds_differ(const Run& run) {
+  std::set<std::string> seeds;
+  for (const RankLog& log : run.ranks) {
+    seeds.insert(log.facts.contains("seed") ? log.facts.at("seed") : "");
+  }
+  return seeds.size() > 1;
+}
+
+// The first call with a trait that began before `target` was computed, in the same round.
+const CallEvent* call_before(const Target& target, bool CallEvent::* trait) {
+  for (const CallEvent& call : target.log->calls) {
+    // Calls are numbered as they begin, and logged as they return.
+    const bool is_earlier = target.call == nullptr || call.id <= target.call->id || &call <= target.call;
+    if (call.*trait && call.round == target.round && is_earlier) {
+      return &call;
+    }
+  }
+  return nullptr;
+}
+
+std::string describe(const CallEvent& call) {
+  return call.name.empty() ? call.type : fmt::format("{} ({})", call.name, call.type);
+}
+
+}  // namespace
+
+std::optional<std::string> excuse_samples(const Comparison& comparison, const SampleGap& gap) {
+  const std::int64_t seen = gap.expected - gap.unseen + gap.foreign;
+  if (seen > gap.expected) {
+    return fmt::format(
+        "at step {} the ranks see {} samples between them and the reference sees {}, and their batches cannot be "
+        "joined; read them from a DataLoader, or make one global batch that does not depend on the world size and "
+        "give each rank its part",
+        comparison.step_of(gap.round), seen, gap.expected);
+  }
+  if (gap.foreign > 0 && comparison.actual->fact("draws_data") && seeds_differ(*comparison.actual)) {
+    return "each rank draws random data from a seed of its own, so no one process sees the same; draw one global batch "
+           "from a generator that is seeded alike on every rank, and give each rank its part";
+  }
+  return std::nullopt;
+}
+
+std::optional<std::string> excuse_target(const Comparison& comparison, const Target& target) {
+  if (target.phase != Phase::kForward && target.phase != Phase::kBackward) {
+    return std::nullopt;
+  }
+  if (const CallEvent* call = call_before(target, &CallEvent::batch_statistics);
+      call != nullptr && comparison.batch_is_split) {
+    return fmt::format(
+        "{} normalises by the statistics of each rank's own batch, so the ranks compute something else than one "
+        "process does; use SyncBatchNorm (torch.nn.SyncBatchNorm.convert_sync_batchnorm) or GroupNorm, or put the "
+        "BatchNorm layers in eval mode for the check",
+        describe(*call));
+  }
+  const bool draws_differ = comparison.batch_is_split || seeds_differ(*comparison.actual);
+  if (const CallEvent* call = call_before(target, &CallEvent::random);
+      call != nullptr && draws_differ && !comparison.layout.paired) {
+    return fmt::format(
+        "{} draws random numbers in its forward pass, and they depend on how the work is split; switch that off for "
+        "the check (leave out --keep-dropout if it is dropout), or draw them for the global batch and pass them in",
+        describe(*call));
+  }
+  return std::nullopt;
+}
+
+}  // namespace rankwise

@@ -1,0 +1,123 @@
+#include "parity/findings.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+#include <set>
+
+#include "parity/cause.hpp"
+#include "parity/location.hpp"
+
+namespace rankwise {
+namespace {
+
+// Explaining a tensor reads it several times, and the rest of a long list seldom has a new cause.
+constexpr size_t kMostExplained = 24;
+
+std::string model_name(const Comparison& comparison, const Target& target) {
+  std::set<int> models;
+  for (const Source& source : comparison.layout.expected) {
+    models.insert(source.event->model);
+  }
+  models.erase(-1);
+  const auto& types = target.log->model_types;
+  return models.size() > 1 && target.model >= 0 && target.model < std::ssize(types) ? types[target.model] : "";
+}
+
+Finding describe(const Comparison& comparison, const Judged& judged, Cause cause) {
+  const Target& target = *judged.target;
+  Finding finding{.cause = std::move(cause.name),
+                  .ranks = std::move(cause.ranks),
+                  .step = target.step,
+                  .phase = target.phase,
+                  .name = display_name(target),
+                  .model = model_name(comparison, target),
+                  .shape = whole_shape(target.expected.terms.empty() ? TensorEvent{.shape = target.expected.shape}
+                                                                     : *target.expected.terms.front().event),
+                  .summary = std::move(cause.summary),
+                  .error = target.total.non_finite > 0 ? std::numeric_limits<double>::infinity()
+                                                       : relative(std::sqrt(target.total.error2), target)};
+  if (judged.limit.noise > 0) {
+    finding.noise = relative(judged.limit.noise, target);
+  }
+  if (!target.slot.empty()) {
+    finding.details.push_back({target.phase == Phase::kInput ? "argument" : "result", target.slot});
+  }
+  return finding;
+}
+
+// A small tensor may show too little for the cause that its neighbours prove.
+bool is_vague(const std::string& cause) { return cause == "values" || cause == "shard"; }
+
+}  // namespace
+
+double relative(double size, const Target& target) {
+  if (size == 0) {
+    return 0;
+  }
+  return target.total.expected2 > 0 ? size / std::sqrt(target.total.expected2) : std::numeric_limits<double>::infinity();
+}
+
+std::string display_name(const Target& target) {
+  return target.name.empty() && target.call != nullptr ? target.call->type : target.name;
+}
+
+std::vector<Finding> describe_origins(const Comparison& comparison, const Round& origins) {
+  std::vector<Finding> findings;
+  std::vector<Round> alike;
+  for (size_t i = 0; i < origins.size(); ++i) {
+    size_t group = 0;
+    if (i < kMostExplained) {
+      Cause cause = explain(*origins[i]->target, origins[i]->limit, comparison.actual->world);
+      group = std::ranges::find(findings, cause.name, &Finding::cause) - findings.begin();
+      // Behind a wrong gradient, others are wrong as its consequence unless they have a pattern of their own.
+      if (!findings.empty() && is_vague(cause.name) && origins[i]->target->phase == Phase::kBackward) {
+        group = 0;
+      } else if (group == findings.size()) {
+        findings.push_back(describe(comparison, *origins[i], std::move(cause)));
+        alike.emplace_back();
+      }
+    }
+    alike[group].push_back(origins[i]);
+  }
+  Location location = locate_error(*origins.front()->target, origins.front()->limit);
+  findings.front().details.push_back({"where", std::move(location.text)});
+  findings.front().map = std::move(location.map);
+  for (size_t group = 0; group < findings.size(); ++group) {
+    constexpr size_t kNamed = 3;
+    std::string names;
+    for (size_t i = 1; i < std::min(alike[group].size(), kNamed + 1); ++i) {
+      names += (i > 1 ? ", " : "") + alike[group][i]->target->name;
+    }
+    if (alike[group].size() > kNamed + 1) {
+      names += fmt::format(" and {} more", alike[group].size() - kNamed - 1);
+    }
+    if (!names.empty()) {
+      findings[group].details.push_back({"with it", names});
+    }
+  }
+  return findings;
+}
+
+Finding describe_gap(const Comparison& comparison, const SampleGap& gap) {
+  Finding finding{.step = comparison.step_of(gap.round), .phase = Phase::kInput, .name = gap.name, .shape = gap.shape};
+  const std::string unseen = fmt::format("{} of the reference's {} samples are on no rank", gap.unseen, gap.expected);
+  if (gap.foreign > 0) {
+    finding.cause = std::ssize(gap.foreign_ranks) < std::ssize(comparison.actual->ranks) ? "shard" : "values";
+    finding.ranks = gap.foreign_ranks;
+    finding.summary = fmt::format("{} samples are none of the reference's, and {}", gap.foreign, unseen);
+  } else if (!gap.repeating_ranks.empty()) {
+    finding.cause = "shard";
+    finding.ranks = gap.repeating_ranks;
+    finding.summary = "ranks read the same samples, and " + unseen;
+    finding.details.push_back({"advice", "give each rank's sampler its own rank"});
+  } else {
+    finding.cause = "values";
+    finding.summary = unseen;
+  }
+  return finding;
+}
+
+}  // namespace rankwise

@@ -1,0 +1,29 @@
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "parity/passes.hpp"
+
+namespace rankwise {
+
+/// A cut that is known to be in use: by a module's parameters, a DTensor, or an earlier activation of the pass.
+struct KnownCut {
+  IndexMap cut;
+  std::int64_t whole = 0;
+
+  bool operator==(const KnownCut&) const = default;
+};
+
+struct Fit {
+  Spans spans;
+  bool certain = false;    ///< It would be the alignment even if the values were wrong.
+  bool per_batch = false;  ///< It has no dimension for the samples, though the batches differ.
+};
+
+/// Aligns an activation with the reference's, trying each way to cut its dimensions on a sample of its elements.
+/// Adds the cuts that prove right to `known`.
+std::optional<Fit> fit_activation(const TensorView& actual, const TensorView& expected, const Share& share,
+                                  std::vector<KnownCut>& known);
+
+}  // namespace rankwise

@@ -1,0 +1,182 @@
+#include "parity/noise.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+namespace rankwise {
+namespace {
+
+// A noise run moves every value by a whole unit, which is more than rounding does. In 16 bits that is all there is,
+// since kernels add in float32. In 32 and 64 bits the order of a long sum matters as well, and there is room to spare.
+double margin_of(DType precision) { return size_of(precision) == 2 ? 4 : 32; }
+
+double tolerance_of(DType precision) {
+  switch (precision) {
+    case DType::kBF16:
+      return 0.15;
+    case DType::kF16:
+      return 0.05;
+    case DType::kF64:
+      return 1e-9;
+    default:
+      return 1e-4;
+  }
+}
+
+double over(double value, double limit) {
+  if (value == 0) {
+    return 0;
+  }
+  return limit > 0 ? value / limit : std::numeric_limits<double>::infinity();
+}
+
+// The root mean square of a typical gradient, round by round.
+std::map<int, double> typical_gradients(const Comparison& comparison) {
+  std::map<int, std::vector<double>> sizes;
+  for (const Target& target : comparison.targets) {
+    if (target.phase == Phase::kBackward) {
+      sizes[target.round].push_back(std::sqrt(target.total.expected2 / static_cast<double>(target.total.count)));
+    }
+  }
+  std::map<int, double> typical;
+  for (auto& [round, list] : sizes) {
+    std::ranges::sort(list);
+    typical[round] = list[list.size() / 2];
+  }
+  return typical;
+}
+
+// Limits where no noise was measured. It must be given the targets in order.
+class Tolerances {
+ public:
+  Tolerances(const Comparison& comparison, DType precision)
+      : tolerance_(tolerance_of(precision)), typical_(typical_gradients(comparison)) {}
+
+  void see(const Target& target) {
+    if (target.phase == Phase::kBackward) {
+      double& doubt = doubts_[{target.model, target.name}];
+      doubt = std::max(doubt, over(std::sqrt(target.total.error2), std::sqrt(target.total.expected2)));
+    }
+  }
+
+  double limit(const Target& target) {
+    const double norm = std::sqrt(target.total.expected2);
+    if (target.phase == Phase::kBackward) {
+      // A gradient that is zero in theory is all rounding, and has no size of its own to go by.
+      const double typical = typical_[target.round] * std::sqrt(static_cast<double>(target.total.count));
+      return tolerance_ * std::max(norm, typical / 8);
+    }
+    if (target.phase != Phase::kUpdate || !target.before) {
+      return tolerance_ * norm;
+    }
+    // Adam turns a relative error e in a gradient into wrong signs for about that share of its elements.
+    const Path path{target.model, target.name};
+    moved_[path] += std::sqrt(distance(target.before->open(), target.expected.open()).error2);
+    return moved_[path] * std::min(2.0, tolerance_ + (8 * std::sqrt(doubts_[path])));
+  }
+
+ private:
+  double tolerance_;
+  std::map<int, double> typical_;
+  std::map<Path, double> doubts_;
+  std::map<Path, double> moved_;
+};
+
+}  // namespace
+
+double Limit::ratio(const Distance& distance, double share) const {
+  if (distance.non_finite > 0) {
+    return std::numeric_limits<double>::infinity();
+  }
+  const double part = std::sqrt(std::min(share, 1.0));
+  const double gain = distance.expected2 > 0 ? std::abs(distance.drift) / std::sqrt(distance.expected2) : 0;
+  return std::max({over(std::sqrt(distance.error2), whole * part), over(std::sqrt(distance.row_error2), row),
+                   over(gain, along * part)});
+}
+
+DType precision_of(const Run& run) {
+  DType coarsest = DType::kF64;
+  for (const RankLog& log : run.ranks) {
+    for (const TensorEvent& event : log.tensors) {
+      const bool is_computed = event.role == Role::kOutput || event.role == Role::kInitial;
+      if (is_computed && unit_roundoff(event.dtype) > unit_roundoff(coarsest)) {
+        coarsest = event.dtype;
+      }
+    }
+  }
+  return coarsest;
+}
+
+int probing_units(DType precision) { return static_cast<int>(margin_of(precision) / 2); }
+
+void Noise::add(const Run& run, const Run& reference, int units) {
+  ++runs_;
+  for (const RankLog& log : run.ranks) {
+    const RankLog* twin_log = reference.rank(log.rank);
+    for (const TensorEvent& event : log.tensors) {
+      const TensorEvent* twin = twin_log == nullptr ? nullptr : twin_log->find(event.key);
+      if (twin == nullptr || twin->hash.empty() || event.hash.empty() || twin->shape != event.shape) {
+        continue;
+      }
+      Distance gap = event.distance.value_or(Distance{});
+      if (!event.distance && event.hash != twin->hash) {
+        gap = distance(run.open(event), reference.open(*twin));
+      }
+      if (gap.non_finite == 0 && std::isfinite(gap.error2)) {
+        Sample& sample = samples_[{log.rank, event.key}];
+        sample.whole = std::max(sample.whole, std::sqrt(gap.error2) / units);
+        sample.row = std::max(sample.row, std::sqrt(gap.row_error2) / units);
+        sample.drift = std::max(sample.drift, std::abs(gap.drift) / units);
+      }
+    }
+  }
+}
+
+std::optional<Noise::Sample> Noise::sample_of(const Value& value) const {
+  Sample sum;
+  for (const Source& term : value.terms) {
+    const auto found = samples_.find({term.log->rank, term.event->key});
+    if (found == samples_.end()) {
+      return std::nullopt;
+    }
+    sum.whole += found->second.whole * value.weight;
+    sum.row += found->second.row * value.weight;
+    sum.drift += found->second.drift * value.weight;
+  }
+  return sum;
+}
+
+std::vector<Limit> Noise::limits(const Comparison& comparison) const {
+  const DType precision = precision_of(*comparison.reference);
+  Tolerances tolerances(comparison, precision);
+  std::vector<Limit> limits;
+  for (const Target& target : comparison.targets) {
+    tolerances.see(target);
+    const double norm = std::sqrt(target.total.expected2);
+    const double row_norm = std::sqrt(target.total.row_expected2);
+    const double unit = unit_roundoff(target.expected.dtype());
+    const std::optional<Sample> sample = target.phase == Phase::kInit ? Sample{} : sample_of(target.expected);
+    Limit& limit = limits.emplace_back();
+    if (!sample) {
+      limit.whole = limit.row = limit.along = std::max(tolerances.limit(target), 2 * unit * norm);
+      continue;
+    }
+    // A few runs say little about the spread of a few numbers.
+    const auto count = static_cast<double>(target.total.count);
+    const double margin = margin_of(precision) * std::max(1.0, std::sqrt(32 / count));
+    // Stored weights are rounded once more, by the optimizer. Other tensors may be the end of a long sum.
+    const bool is_weight = target.phase == Phase::kInit || target.phase == Phase::kUpdate;
+    const double floor = unit * (is_weight ? 2 : margin_of(target.expected.dtype()) / 2);
+    limit.noise = sample->whole;
+    limit.whole = std::max(margin * sample->whole, floor * norm);
+    limit.row = std::max({margin * sample->row, floor * row_norm, limit.whole / 2});
+    limit.along = limit.whole;
+    if (!is_weight && norm > 0 && count >= 256) {
+      limit.along = std::max({margin * sample->drift / norm, limit.whole / 3, 4 * unit_roundoff(precision) * norm});
+    }
+  }
+  return limits;
+}
+
+}  // namespace rankwise

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <vector>
+
+#include "parity/noise.hpp"
+
+namespace rankwise {
+
+/// A target with its limit applied.
+struct Judged {
+  const Target* target = nullptr;
+  Limit limit;
+  double ratio = 0;        ///< Above 1 when it is wrong.
+  bool is_partial = false; ///< The copies are wrong one by one, and right added up.
+
+  [[nodiscard]] bool is_wrong() const { return ratio > 1; }
+};
+
+using Round = std::vector<const Judged*>;
+
+/// The inputs or outputs at which the fault of a round began: one, or none if its forward pass is right.
+Round forward_origin(const Round& round);
+
+/// The wrong gradients of a round that are not just others' consequence, earliest first.
+Round backward_origins(const Round& round);
+
+/// Whether a round has gradients and they are all right.
+bool gradients_are_right(const Round& round);
+
+}  // namespace rankwise

@@ -1,0 +1,66 @@
+#include "parity/sample_tally.hpp"
+
+#include <algorithm>
+
+namespace rankwise {
+
+void SampleTally::add(int round, const Pass& like, const std::string& slot, int rank, const SampleMatch& match,
+                      bool forward_only) {
+  const auto [place, is_new] = counts_.try_emplace({round, {like.root().model, like.root().name}});
+  Count& count = place->second;
+  if (is_new) {
+    count.slot = slot;
+    count.dim = match.dim;
+    count.forward_only = forward_only;
+  }
+  if (match.shares.size() == 1 && match.shares[0].samples.empty()) {
+    count.whole_passes.insert(match.shares[0].pass);
+  }
+  for (const SliceHashes* samples : {&match.found, &match.foreign}) {
+    for (const std::uint64_t sample : *samples) {
+      if (count.first_rank.try_emplace(sample, rank).first->second != rank) {
+        count.repeating_ranks.insert(rank);
+      }
+    }
+  }
+  count.foreign.insert(match.foreign.begin(), match.foreign.end());
+  if (!match.foreign.empty()) {
+    count.foreign_ranks.insert(rank);
+  }
+}
+
+std::vector<SampleGap> SampleTally::gaps(SampleFinder& finder, const std::vector<Pass>& reference) const {
+  std::vector<SampleGap> gaps;
+  for (const auto& [where, count] : counts_) {
+    SampleGap gap{.round = where.first,
+                  .name = where.second.second,
+                  .foreign = std::ssize(count.foreign),
+                  .foreign_ranks = {count.foreign_ranks.begin(), count.foreign_ranks.end()},
+                  .repeating_ranks = {count.repeating_ranks.begin(), count.repeating_ranks.end()}};
+    std::set<std::uint64_t> expected;
+    for (const Pass& pass : reference) {
+      const CallEvent& root = pass.root();
+      const bool counts = count.forward_only || (root.grad && root.round == where.first);
+      for (const Source& input : pass.inputs) {
+        const TensorEvent& event = *input.event;
+        if (!counts || Path{root.model, root.name} != where.second || event.slot != count.slot || event.computed ||
+            event.shape.size() <= count.dim) {
+          continue;
+        }
+        gap.shape = event.shape;
+        gap.name = root.name.empty() ? root.type : root.name;
+        for (const std::uint64_t sample : finder.hashes(input, count.dim)) {
+          const bool seen = count.whole_passes.contains(&pass) || count.first_rank.contains(sample);
+          gap.unseen += expected.insert(sample).second && !seen ? 1 : 0;
+        }
+      }
+    }
+    gap.expected = std::ssize(expected);
+    if (gap.expected > 0 && (gap.unseen > 0 || gap.foreign > 0)) {
+      gaps.push_back(std::move(gap));
+    }
+  }
+  return gaps;
+}
+
+}  // namespace rankwise

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <map>
+#include <set>
+#include <string>
+#include <tuple>
+#include <vector>
+
+#include "parity/comparison.hpp"
+#include "parity/passes.hpp"
+
+namespace rankwise {
+
+/// Counts which of the reference's samples the ranks have seen between them, round by round.
+class SampleTally {
+ public:
+  /// One pass of `rank`, whose input in `slot` was looked for in reference passes such as `like`.
+  void add(int round, const Pass& like, const std::string& slot, int rank, const SampleMatch& match, bool forward_only);
+
+  /// Where the ranks' samples are not the reference's.
+  std::vector<SampleGap> gaps(SampleFinder& finder, const std::vector<Pass>& reference) const;
+
+ private:
+  struct Count {
+    std::string slot;
+    size_t dim = 0;
+    bool forward_only = false;
+    std::map<std::uint64_t, int> first_rank;
+    std::set<std::uint64_t> foreign;
+    std::set<int> foreign_ranks;
+    std::set<int> repeating_ranks;
+    std::set<const Pass*> whole_passes;
+  };
+  std::map<std::pair<int, Path>, Count> counts_;
+};
+
+}  // namespace rankwise

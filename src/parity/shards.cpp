@@ -1,0 +1,235 @@
+#include "parity/shards.hpp"
+
+#include <algorithm>
+#include <cmath>
+
+#include "parity/flat_search.hpp"
+
+namespace rankwise {
+namespace {
+
+constexpr std::int64_t kLongestCut = std::int64_t{1} << 22;
+constexpr size_t kMostRunsInVector = 16;
+constexpr int kRoundsSearched = 4;
+
+std::optional<size_t> only_differing_dim(const Shape& actual, const Shape& expected) {
+  for (size_t dim = 0; dim < actual.size(); ++dim) {
+    if (agree_beside(actual, expected, dim) && actual[dim] != expected[dim]) {
+      return dim;
+    }
+  }
+  return std::nullopt;
+}
+
+struct Holder {
+  const Holding* holding;
+  Link* link;
+};
+
+// Of two ranks that hold the same slices, the one that should hold the missing ones, going by rank order.
+Holder* find_duplicate(std::vector<Holder>& holders, std::int64_t first_missing) {
+  for (auto later = holders.begin(); later != holders.end(); ++later) {
+    const IndexMap& cut = later->link->cut;
+    const auto earlier = std::find_if(holders.begin(), later, [&](const Holder& h) { return h.link->cut == cut; });
+    if (earlier != later && count_mapped(cut) > 0) {
+      return first_missing < cut.front() ? &*earlier : &*later;
+    }
+  }
+  return nullptr;
+}
+
+}  // namespace
+
+ShardFinder::ShardFinder(const std::vector<Source>& expected) : expected_(expected) {
+  for (const Source& source : expected) {
+    tensors_.push_back(source.open());
+  }
+}
+
+void ShardFinder::set_cut(Link& link, const Holding& holding, IndexMap cut) const {
+  const Shape& shape = holding.initial.event->shape;
+  std::vector<IndexMap> maps(shape.size());
+  maps[link.dim] = link.cut = std::move(cut);
+  link.spans = spans_of(shape, tensors_[link.expected].shape, maps);
+}
+
+std::optional<Link> ShardFinder::declared(const Holding& holding, size_t expected) const {
+  const TensorEvent& mine = *holding.initial.event;
+  const TensorEvent& theirs = *expected_[expected].event;
+  if (whole_shape(mine) != whole_shape(theirs)) {
+    return std::nullopt;
+  }
+  return Link{.expected = expected, .spans = declared_overlap(mine, theirs)};
+}
+
+std::optional<IndexMap> ShardFinder::cut_beside(const Holding& holding, size_t expected, const RankLayout& rank) const {
+  const Path module = parent_of(path_of(*holding.initial.event));
+  const Source& target = expected_[expected];
+  for (const Holding& sibling : rank.holdings) {
+    if (sibling.initial.event->shape.size() < 2 || parent_of(path_of(*sibling.initial.event)) != module) {
+      continue;
+    }
+    for (const Link& link : sibling.links) {
+      const Source& other = expected_[link.expected];
+      if (other.log == target.log && parent_of(path_of(*other.event)) == parent_of(path_of(*target.event)) &&
+          std::ssize(link.cut) == holding.initial.event->shape[0] && !link.cut.empty() &&
+          other.event->shape[link.dim] == target.event->shape[0]) {
+        return link.cut;
+      }
+    }
+  }
+  return std::nullopt;
+}
+
+std::optional<Link> ShardFinder::learnt(const Holding& holding, size_t expected, const RankLayout& rank) {
+  const Shape& shape = holding.initial.event->shape;
+  const Tensor& whole = tensors_[expected];
+  const std::optional<size_t> dim = only_differing_dim(shape, whole.shape);
+  if (!dim || whole.shape[*dim] > kLongestCut) {
+    return std::nullopt;
+  }
+  Link link{.expected = expected, .dim = *dim};
+  if (auto cut = shape.size() == 1 ? cut_beside(holding, expected, rank) : std::nullopt) {
+    set_cut(link, holding, std::move(*cut));
+    return link;
+  }
+  const auto [theirs, is_new] = hashes_.try_emplace({expected, *dim});
+  if (is_new) {
+    theirs->second = hash_slices(whole, *dim);
+  }
+  const IndexMap nowhere(shape[*dim], kNowhere);
+  if (count_distinct(theirs->second) > 1) {
+    set_cut(link, holding, match_exactly(hash_slices(holding.initial.open(), *dim), theirs->second));
+    // Single values are found by chance.
+    if (shape.size() == 1 && link.spans.size() > kMostRunsInVector) {
+      set_cut(link, holding, nowhere);
+    }
+    return link;
+  }
+  // Every cut of a constant has the right values, but only one has its gradient.
+  set_cut(link, holding, nowhere);
+  double best = 0.9;
+  for (IndexMap& cut : common_cuts(shape[*dim], whole.shape[*dim])) {
+    Link trial = link;
+    set_cut(trial, holding, std::move(cut));
+    if (const double likeness = gradient_likeness(holding, trial); likeness > best) {
+      best = likeness;
+      link = std::move(trial);
+    }
+  }
+  return link;
+}
+
+std::vector<Link> ShardFinder::flattened(const Holding& holding, const std::vector<size_t>& candidates) const {
+  std::vector<TensorView> tensors;
+  tensors.reserve(candidates.size());
+  for (const size_t index : candidates) {
+    tensors.push_back(tensors_[index]);
+  }
+  std::vector<Spans> found = find_runs(holding.initial.open(), tensors);
+  std::vector<Link> links;
+  for (size_t i = 0; i < found.size(); ++i) {
+    if (!found[i].empty()) {
+      links.push_back({.expected = candidates[i], .spans = std::move(found[i])});
+    }
+  }
+  return links;
+}
+
+bool ShardFinder::is_exact(const Holding& holding, const Link& link) const {
+  const TensorEvent& mine = *holding.initial.event;
+  const TensorEvent& theirs = *expected_[link.expected].event;
+  if (link.spans.empty() || (!mine.placement && !theirs.placement && mine.shape == theirs.shape &&
+                             mine.dtype == theirs.dtype)) {
+    return !link.spans.empty() && mine.hash == theirs.hash;
+  }
+  const Tensor tensor = holding.initial.open();
+  const Tensor& whole = tensors_[link.expected];
+  const Span& first = link.spans.front();
+  return tensor.at(first.actual) == whole.at(first.expected) &&
+         distance(tensor, whole, link.spans, row_length_of(whole.shape)).error2 == 0;
+}
+
+double ShardFinder::gradient_likeness(const Holding& holding, const Link& link) const {
+  const Source& source = expected_[link.expected];
+  for (int round = 0; round < kRoundsSearched; ++round) {
+    const TensorEvent* mine = parameter_event(holding.initial, Role::kGradient, round);
+    const TensorEvent* theirs = parameter_event(source, Role::kGradient, round);
+    if (mine == nullptr || theirs == nullptr || mine->hash.empty() || theirs->hash.empty() ||
+        mine->shape != holding.initial.event->shape || theirs->shape != source.event->shape) {
+      continue;
+    }
+    const Distance gap = distance(holding.initial.run->open(*mine), source.run->open(*theirs), link.spans,
+                                  row_length_of(theirs->shape));
+    const double along = gap.expected2 + gap.drift;
+    const double actual2 = gap.error2 + gap.drift + along;
+    if (gap.expected2 > 0 && actual2 > 0) {
+      return std::max(0.0, along) / std::sqrt(gap.expected2 * actual2);
+    }
+  }
+  return 0;
+}
+
+void ShardFinder::hand_out_missing(size_t expected, std::vector<RankLayout>& ranks) const {
+  std::vector<Holder> holders;
+  for (RankLayout& rank : ranks) {
+    for (Holding& holding : rank.holdings) {
+      if (holding.links.size() == 1 && holding.links[0].expected == expected && !holding.links[0].cut.empty() &&
+          (holders.empty() || holders[0].link->dim == holding.links[0].dim)) {
+        holders.push_back({&holding, holding.links.data()});
+      }
+    }
+  }
+  if (holders.empty()) {
+    return;
+  }
+  const std::int64_t size = tensors_[expected].shape[holders[0].link->dim];
+  std::vector<bool> held(size);
+  for (const Holder& holder : holders) {
+    for (const std::int64_t index : holder.link->cut) {
+      if (index != kNowhere) {
+        held[index] = true;
+      }
+    }
+  }
+  std::int64_t next = 0;
+  const auto has_missing = [&] {
+    while (next < size && held[next]) {
+      ++next;
+    }
+    return next < size;
+  };
+  const auto fill = [&](const Holder& holder, IndexMap cut) {
+    for (std::int64_t& index : cut) {
+      if (index == kNowhere && has_missing()) {
+        index = next++;
+        holder.link->guessed = true;
+      }
+    }
+    set_cut(*holder.link, *holder.holding, std::move(cut));
+  };
+  // Ranks beyond one set of shards are taken to repeat that set.
+  size_t shards = 0;
+  for (size_t i = 0; i < holders.size(); ++i) {
+    const Holder& holder = holders[i];
+    const bool repeats = shards > 0 && count_mapped(holder.link->cut) == 0;
+    if (repeats && holders[i % shards].link->cut.size() == holder.link->cut.size()) {
+      set_cut(*holder.link, *holder.holding, holders[i % shards].link->cut);
+      holder.link->guessed = true;
+    } else {
+      fill(holder, holder.link->cut);
+    }
+    if (shards == 0 && (i + 1) * holders[0].link->cut.size() >= static_cast<size_t>(size)) {
+      shards = i + 1;
+    }
+  }
+  while (has_missing()) {
+    const Holder* duplicate = find_duplicate(holders, next);
+    if (duplicate == nullptr) {
+      break;
+    }
+    fill(*duplicate, IndexMap(duplicate->link->cut.size(), kNowhere));
+  }
+}
+
+}  // namespace rankwise

@@ -1,0 +1,200 @@
+#include "parity/slices.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+#include <set>
+#include <unordered_map>
+#include <utility>
+
+#define XXH_INLINE_ALL
+#include <xxhash.h>
+
+namespace rankwise {
+namespace {
+
+constexpr std::int64_t kSketch = 48;
+constexpr std::int64_t kShortestSlice = 4;
+constexpr std::int64_t kMostPairs = std::int64_t{1} << 23;
+constexpr std::int64_t kMostParts = 128;
+constexpr size_t kMostTies = 256;
+
+struct Slicing {
+  std::int64_t outer = 1;
+  std::int64_t count = 1;
+  std::int64_t inner = 1;
+
+  Slicing(const Shape& shape, size_t dim) : count(shape[dim]) {
+    for (size_t other = 0; other < shape.size(); ++other) {
+      if (other != dim) {
+        (other < dim ? outer : inner) *= shape[other];
+      }
+    }
+  }
+
+  [[nodiscard]] std::int64_t length() const { return outer * inner; }
+  [[nodiscard]] std::int64_t offset(std::int64_t slice, std::int64_t element) const {
+    return ((((element / inner) * count) + slice) * inner) + (element % inner);
+  }
+};
+
+void append_sketches(const TensorView& tensor, size_t dim, std::int64_t width, std::vector<double>& sketches) {
+  const Slicing slicing(tensor.shape, dim);
+  for (std::int64_t slice = 0; slice < slicing.count; ++slice) {
+    for (std::int64_t i = 0; i < width; ++i) {
+      // The added i keeps an even stride from landing on one feature every time.
+      const std::int64_t stride = slicing.length() / width;
+      sketches.push_back(tensor.at(slicing.offset(slice, (i * stride) + (i % stride))));
+    }
+  }
+}
+
+}  // namespace
+
+SliceHashes hash_slices(const TensorView& tensor, size_t dim) {
+  const Slicing slicing(tensor.shape, dim);
+  SliceHashes hashes(slicing.count, 0);
+  std::vector<double> values(std::min<std::int64_t>(slicing.inner, 4096));
+  std::int64_t offset = 0;
+  for (std::int64_t outer = 0; outer < slicing.outer; ++outer) {
+    for (std::uint64_t& hash : hashes) {
+      for (std::int64_t left = slicing.inner; left > 0;) {
+        const std::int64_t count = std::min(left, std::ssize(values));
+        for (std::int64_t i = 0; i < count; ++i) {
+          values[i] = tensor.at(offset++);
+        }
+        hash = XXH3_64bits_withSeed(values.data(), count * sizeof(double), hash);
+        left -= count;
+      }
+    }
+  }
+  return hashes;
+}
+
+std::int64_t count_distinct(SliceHashes hashes) {
+  std::ranges::sort(hashes);
+  return std::ranges::unique(hashes).begin() - hashes.begin();
+}
+
+IndexMap match_exactly(const SliceHashes& actual, const SliceHashes& expected) {
+  std::unordered_map<std::uint64_t, std::vector<size_t>> places;
+  for (size_t i = 0; i < expected.size(); ++i) {
+    if (auto& list = places[expected[i]]; list.size() < kMostTies) {
+      list.push_back(i);
+    }
+  }
+  IndexMap map(actual.size(), kNowhere);
+  for (size_t i = 0; i < actual.size();) {
+    size_t start = 0;
+    size_t longest = 0;
+    if (const auto found = places.find(actual[i]); found != places.end()) {
+      for (const size_t place : found->second) {
+        size_t run = 1;
+        while (i + run < actual.size() && place + run < expected.size() && actual[i + run] == expected[place + run]) {
+          ++run;
+        }
+        if (run > longest) {
+          start = place;
+          longest = run;
+        }
+      }
+    }
+    for (size_t k = 0; k < longest; ++k) {
+      map[i + k] = static_cast<std::int64_t>(start + k);
+    }
+    i += std::max<size_t>(longest, 1);
+  }
+  return map;
+}
+
+void match_nearly(const TensorView& actual, const std::vector<TensorView>& expected, size_t dim, IndexMap& map) {
+  const std::int64_t width = std::min(Slicing(actual.shape, dim).length(), kSketch);
+  std::int64_t choices = 0;
+  for (const TensorView& tensor : expected) {
+    choices += tensor.shape[dim];
+  }
+  const std::int64_t missing = std::ssize(map) - count_mapped(map);
+  if (!is_floating(actual.dtype) || width < kShortestSlice || missing == 0 || missing * choices > kMostPairs) {
+    return;
+  }
+  std::vector<double> mine;
+  std::vector<double> theirs;
+  append_sketches(actual, dim, width, mine);
+  for (const TensorView& tensor : expected) {
+    append_sketches(tensor, dim, width, theirs);
+  }
+  for (std::int64_t slice = 0; slice < std::ssize(map); ++slice) {
+    if (map[slice] != kNowhere) {
+      continue;
+    }
+    const double* values = &mine[slice * width];
+    const double size = std::inner_product(values, values + width, values, 0.0);
+    double nearest = std::numeric_limits<double>::infinity();
+    double second = nearest;
+    std::int64_t best = kNowhere;
+    for (std::int64_t choice = 0; choice < choices; ++choice) {
+      double gap = 0;
+      for (std::int64_t i = 0; i < width; ++i) {
+        const double difference = values[i] - theirs[(choice * width) + i];
+        gap += difference * difference;
+      }
+      // An equal gap is a copy of the nearest slice, not a rival.
+      if (gap < nearest) {
+        second = std::exchange(nearest, gap);
+        best = choice;
+      } else if (gap > nearest) {
+        second = std::min(second, gap);
+      }
+    }
+    // Short slices come near each other by chance.
+    const double margin = width < 16 ? 0.002 : 0.1;
+    if (nearest <= margin * size && nearest <= margin * second) {
+      map[slice] = best;
+    }
+  }
+}
+
+bool agree_beside(const Shape& first, const Shape& second, size_t dim) {
+  if (first.size() != second.size() || dim >= first.size()) {
+    return false;
+  }
+  Shape resized = first;
+  resized[dim] = second[dim];
+  return resized == second;
+}
+
+std::vector<IndexMap> common_cuts(std::int64_t size, std::int64_t whole) {
+  std::vector<IndexMap> cuts;
+  if (size == 0 || whole / size > kMostParts) {
+    return cuts;
+  }
+  if (size > whole) {  // Padded.
+    cuts.push_back(index_run(0, whole));
+    cuts.back().resize(size, kNowhere);
+    return cuts;
+  }
+  // Uneven parts are the larger ones first, so each lies a multiple of its size from one end.
+  std::set<std::int64_t> starts;
+  for (std::int64_t start = 0; start + size <= whole; start += size) {
+    starts.insert({start, whole - size - start});
+  }
+  for (const std::int64_t start : starts) {
+    cuts.push_back(index_run(start, size));
+  }
+  if (const std::int64_t rest = whole % size; rest > 0) {  // The last part, padded.
+    cuts.push_back(index_run(whole - rest, rest));
+    cuts.back().resize(size, kNowhere);
+    return cuts;
+  }
+  const std::int64_t parts = whole / size;
+  for (std::int64_t part = 0; size > 1 && parts > 1 && part < parts; ++part) {
+    cuts.push_back(index_run(part, size, parts));
+    if (const std::int64_t half = size / 2; size % 2 == 0) {
+      cuts.push_back(index_run(part * half, half));
+      std::ranges::copy(index_run(whole - ((part + 1) * half), half), std::back_inserter(cuts.back()));
+    }
+  }
+  return cuts;
+}
+
+}  // namespace rankwise

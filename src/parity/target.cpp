@@ -1,0 +1,146 @@
+#include "parity/target.hpp"
+
+#include <algorithm>
+#include <memory>
+
+namespace rankwise {
+namespace {
+
+template <typename Number>
+Tensor add_up(const Value& value, DType dtype) {
+  auto sum = std::make_shared<std::vector<Number>>(numel_of(value.shape));
+  for (const Source& term : value.terms) {
+    const Tensor tensor = term.open();
+    for (std::int64_t i = 0; i < std::ssize(*sum); ++i) {
+      (*sum)[i] += static_cast<Number>(tensor.at(i) * value.weight);
+    }
+  }
+  return {{.dtype = dtype, .shape = value.shape, .data = reinterpret_cast<const std::byte*>(sum->data())}, sum};
+}
+
+bool is_worse(const Distance& first, const Distance& second) {
+  return std::tuple(first.non_finite, first.error2, !first.same_bits) >
+         std::tuple(second.non_finite, second.error2, !second.same_bits);
+}
+
+}  // namespace
+
+std::optional<Value> Value::whole(const Source& source) {
+  const auto& placement = source.event->placement;
+  if (!placement || placement->summed_over.empty()) {
+    return of(source);
+  }
+  Value value{.terms = {}, .shape = source.event->shape, .weight = placement->weight};
+  for (const int rank : placement->summed_over) {
+    const RankLog* log = source.run->rank(rank);
+    const TensorEvent* term = log == nullptr ? nullptr : log->find(source.event->key);
+    if (term == nullptr || term->hash.empty() || term->shape != value.shape) {
+      return std::nullopt;
+    }
+    value.terms.push_back({.run = source.run, .log = log, .event = term});
+  }
+  return value;
+}
+
+Tensor Value::open() const {
+  if (terms.size() == 1 && weight == 1) {
+    return terms.front().open();
+  }
+  return dtype() == DType::kF64 ? add_up<double>(*this, DType::kF64) : add_up<float>(*this, DType::kF32);
+}
+
+std::string Value::identity() const {
+  std::string text = std::to_string(weight);
+  for (const Source& term : terms) {
+    text += term.event->hash;
+  }
+  return text;
+}
+
+void Target::add(Value value, int rank, Spans spans) {
+  if (spans.empty()) {
+    return;
+  }
+  const std::string identity = value.identity();
+  for (Piece& piece : pieces) {
+    if (piece.spans == spans && piece.value.identity() == identity) {
+      if (std::ranges::find(piece.ranks, rank) == piece.ranks.end()) {
+        piece.ranks.push_back(rank);
+      }
+      return;
+    }
+  }
+  pieces.push_back({.value = std::move(value), .ranks = {rank}, .spans = std::move(spans), .distance = {}});
+}
+
+std::vector<std::vector<const Piece*>> Target::copies() const {
+  std::vector<std::vector<const Piece*>> groups;
+  for (const Piece& piece : pieces) {
+    const auto same = std::ranges::find_if(groups, [&](const auto& group) {
+      return group.front()->spans == piece.spans && group.front()->value.shape == piece.value.shape;
+    });
+    (same == groups.end() ? groups.emplace_back() : *same).push_back(&piece);
+  }
+  return groups;
+}
+
+void Target::measure() {
+  if (pieces.empty()) {
+    return;
+  }
+  const Tensor reference = expected.open();
+  for (Piece& piece : pieces) {
+    piece.distance = distance(piece.value.open(), reference, piece.spans, row_length_of(reference.shape));
+    // A gradient that is None equals one that is zero, in any dtype.
+    if (piece.value.terms.empty() || expected.terms.empty()) {
+      piece.distance.same_bits = piece.distance.error2 == 0 && piece.distance.non_finite == 0;
+    }
+  }
+  total = {};
+  Distance combined;
+  Spans all;
+  for (const auto& group : copies()) {
+    const Piece* worst = *std::ranges::min_element(group, is_worse, &Piece::distance);
+    total += worst->distance;
+    const bool may_be_partial = phase == Phase::kForward && group.size() > 1;
+    combined += may_be_partial ? combine(group, reference).distance : worst->distance;
+    all.insert(all.end(), worst->spans.begin(), worst->spans.end());
+  }
+  const std::int64_t reached = count_covered(std::move(all));
+  covered = reached == reference.numel();
+  if (combined.error2 < total.error2 / 25) {
+    summed = combined;
+  }
+  // Pieces of different layouts may overlap, and each element must count once.
+  const double share = static_cast<double>(reached) / static_cast<double>(total.count);
+  total.error2 *= share;
+  total.expected2 *= share;
+  total.drift *= share;
+}
+
+Piece combine(const std::vector<const Piece*>& copies, const TensorView& expected) {
+  Piece sum{.value = {.terms = {}, .shape = copies.front()->value.shape}, .spans = copies.front()->spans};
+  for (const Piece* copy : copies) {
+    sum.value.terms.insert(sum.value.terms.end(), copy->value.terms.begin(), copy->value.terms.end());
+    sum.ranks.insert(sum.ranks.end(), copy->ranks.begin(), copy->ranks.end());
+  }
+  Piece mean = sum;
+  mean.value.weight = 1.0 / static_cast<double>(copies.size());
+  for (Piece* piece : {&sum, &mean}) {
+    piece->distance = distance(piece->value.open(), expected, piece->spans, row_length_of(expected.shape));
+  }
+  return is_worse(sum.distance, mean.distance) ? mean : sum;
+}
+
+double unexplained_by_scale2(const Distance& distance) {
+  const double along = distance.expected2 > 0 ? distance.drift * distance.drift / distance.expected2 : 0;
+  // The difference of two sums is only as exact as the kernel's float32 partial sums.
+  constexpr double kCancellation = 1e-5;
+  return std::max(0.0, (distance.error2 * (1 - kCancellation)) - along);
+}
+
+double factor_of(const Distance& distance) {
+  return distance.expected2 > 0 ? 1 + (distance.drift / distance.expected2) : 1;
+}
+
+}  // namespace rankwise

@@ -1,0 +1,25 @@
+#pragma once
+
+#include <string>
+
+#include "parity/noise.hpp"
+
+namespace rankwise {
+
+struct Standard {
+  bool exact = false;        ///< Any differing bit is a mismatch.
+  bool same_program = true;  ///< So the runs should have taken the same steps.
+  bool guessed_layout = false;  ///< The reference was given the ranks' weights, by a layout that is a guess.
+  std::string unjoinable;    ///< Why the ranks' batches could not be joined, if they should have been.
+};
+
+struct Judgement {
+  Report report;
+  const Target* first = nullptr;  ///< Of the leading finding, if that is about one tensor.
+  double first_limit = 0;
+};
+
+/// The verdict on a comparison, with its findings.
+Judgement judge(const Comparison& comparison, const Noise& noise, const Standard& standard);
+
+}  // namespace rankwise

@@ -1,0 +1,121 @@
+#include "record/recorder.hpp"
+
+#include <ATen/core/Tensor.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/view_as_real.h>
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+#include <nlohmann/json.hpp>
+
+#define XXH_INLINE_ALL
+#include <xxhash.h>
+
+#include "record/perturb.hpp"
+
+namespace rankwise {
+namespace {
+
+using DTypePair = std::pair<DType, at::ScalarType>;
+constexpr std::array<DTypePair, 10> kDTypes{{{DType::kF64, at::kDouble},
+                                             {DType::kF32, at::kFloat},
+                                             {DType::kF16, at::kHalf},
+                                             {DType::kBF16, at::kBFloat16},
+                                             {DType::kI64, at::kLong},
+                                             {DType::kI32, at::kInt},
+                                             {DType::kI16, at::kShort},
+                                             {DType::kI8, at::kChar},
+                                             {DType::kU8, at::kByte},
+                                             {DType::kBool, at::kBool}}};
+
+std::optional<DType> dtype_of(const at::Tensor& tensor) {
+  const auto* found = std::ranges::find(kDTypes, tensor.scalar_type(), &DTypePair::second);
+  return found == kDTypes.end() ? std::nullopt : std::optional(found->first);
+}
+
+// Shares no version counter with `tensor`, so a write through it does not trouble autograd.
+at::Tensor real_data(const at::Tensor& tensor) {
+  const at::Tensor data = tensor.variable_data();
+  return data.is_complex() ? at::view_as_real(data.resolve_conj()) : data;
+}
+
+// The copy from an accelerator is ordered after the current stream. Rare dtypes are widened without loss.
+at::Tensor on_host(const at::Tensor& tensor) {
+  at::Tensor host = real_data(tensor).cpu().resolve_neg();
+  if (!dtype_of(host)) {
+    host = host.to(host.is_floating_point() ? at::kBFloat16 : at::kLong);
+  }
+  return host.contiguous();
+}
+
+TensorView view_of(const at::Tensor& host) {
+  return {.dtype = dtype_of(host).value_or(DType::kU8),
+          .shape = host.sizes().vec(),
+          .data = static_cast<const std::byte*>(host.const_data_ptr())};
+}
+
+}  // namespace
+
+Recorder::Recorder(const std::filesystem::path& trace, int rank, int world,
+                   std::vector<std::filesystem::path> neighbours, const std::optional<std::filesystem::path>& baseline)
+    : store_(trace, std::move(neighbours)), log_(trace, rank, world) {
+  if (baseline) {
+    const auto twin = *baseline / log_.file().filename();
+    baseline_.emplace(Run{.store = TensorStore(*baseline), .world = world, .ranks = {}});
+    baseline_->ranks.push_back(std::filesystem::exists(twin) ? read_log(twin) : RankLog{});
+  }
+}
+
+void Recorder::add_event(const std::string& fields) { log_.append(nlohmann::json::parse(fields)); }
+
+bool Recorder::add_tensor(const std::string& key, const std::string& fields, const at::Tensor& tensor) {
+  const at::Tensor host = on_host(tensor);
+  const TensorView view = view_of(host);
+  const std::string hash = hash_of(view);
+  if (std::exchange(hash_by_key_[key], hash) == hash) {
+    return false;
+  }
+  auto event = nlohmann::json::parse(fields);
+  event.update({{"event", "tensor"}, {"key", key}, {"dtype", code_of(view.dtype)}, {"shape", view.shape}});
+  event["hash"] = hash;
+  if (!baseline_) {
+    store_.add(hash, view);
+  } else if (const TensorEvent* twin = baseline_->ranks.front().find(key);
+             twin != nullptr && !twin->hash.empty() && twin->shape == view.shape) {
+    event["distance"] = twin->hash == hash ? Distance{} : distance(view, baseline_->open(*twin));
+  }
+  log_.append(event);
+  return true;
+}
+
+void Recorder::require_space(std::uintmax_t bytes) const {
+  if (!baseline_) {
+    rankwise::require_space(store_.trace(), bytes);
+  }
+}
+
+void perturb_tensor(const at::Tensor& tensor, const std::string& precision, const std::string& key, std::int64_t seed,
+                    int units) {
+  const at::Tensor data = real_data(tensor);
+  const std::optional<DType> dtype = dtype_of(data);
+  if (!dtype || !data.is_non_overlapping_and_dense()) {
+    return;
+  }
+  const at::Tensor host = data.cpu();
+  perturb(static_cast<std::byte*>(host.mutable_data_ptr()), host.numel(), *dtype, dtype_from_code(precision),
+          XXH3_64bits_withSeed(key.data(), key.size(), static_cast<XXH64_hash_t>(seed)), units);
+  if (!data.is_cpu()) {
+    data.copy_(host);
+  }
+}
+
+at::Tensor load_tensor(const std::filesystem::path& file) {
+  const Tensor stored = open_stored_tensor(file);
+  const at::ScalarType type = std::ranges::find(kDTypes, stored.dtype, &DTypePair::first)->second;
+  at::Tensor tensor = at::empty(stored.shape, at::TensorOptions().dtype(type).device(at::kCPU));
+  std::copy_n(stored.data, stored.bytes(), static_cast<std::byte*>(tensor.mutable_data_ptr()));
+  return tensor;
+}
+
+}  // namespace rankwise

@@ -1,0 +1,156 @@
+#include "trace/events.hpp"
+
+#include <algorithm>
+#include <array>
+#include <limits>
+#include <nlohmann/json.hpp>
+#include <string_view>
+
+#include "tensor/error.hpp"
+
+namespace rankwise {
+namespace {
+
+using nlohmann::json;
+
+constexpr std::int64_t kMostElements = std::int64_t{1} << 48;
+
+Shape read_shape(const json& list) {
+  auto shape = list.get<Shape>();
+  std::int64_t elements = 1;
+  for (const std::int64_t size : shape) {
+    if (size < 0 || size > kMostElements / elements) {
+      throw Error("impossible shape " + list.dump());
+    }
+    elements *= std::max<std::int64_t>(size, 1);
+  }
+  return shape;
+}
+
+Role read_role(const std::string& text) {
+  constexpr std::array<std::string_view, 6> kNames{"initial", "input", "output", "gradient", "updated", "batch"};
+  const auto* found = std::ranges::find(kNames, text);
+  if (found == kNames.end()) {
+    throw Error("unknown role '" + text + "'");
+  }
+  return static_cast<Role>(found - kNames.begin());
+}
+
+// Alignment turns a placement into offsets without looking again, so it must fit both tensors.
+Placement read_placement(const json& object, const Shape& local) {
+  Placement placement;
+  placement.whole = read_shape(object.at("whole"));
+  placement.flat = object.value("flat", false);
+  placement.summed_over = object.value("summed_over", std::vector<int>{});
+  placement.weight = object.value("weight", 1.0);
+  const Shape outer = placement.flat ? Shape{numel_of(placement.whole)} : placement.whole;
+  const Shape inner = placement.flat ? Shape{numel_of(local)} : local;
+  const json& held = object.at("held");
+  bool fits = held.size() == outer.size() && inner.size() == outer.size();
+  for (size_t dim = 0; fits && dim < outer.size(); ++dim) {
+    auto& ranges = placement.held.emplace_back();
+    std::int64_t left = inner[dim];
+    for (const json& pair : held.at(dim)) {
+      const Range range{.start = pair.at(0), .count = pair.at(1)};
+      fits = fits && range.start >= 0 && range.count >= 0 && range.count <= std::min(left, outer[dim] - range.start);
+      left -= fits ? range.count : 0;
+      ranges.push_back(range);
+    }
+    fits = fits && left == 0;
+  }
+  if (!fits) {
+    throw Error("a placement does not fit its tensor");
+  }
+  return placement;
+}
+
+// JSON has no infinity: a sum that overflowed is written as null.
+double read_sum(const json& value) {
+  return value.is_null() ? std::numeric_limits<double>::infinity() : value.get<double>();
+}
+
+Distance read_distance(const json& object) {
+  Distance distance;
+  distance.error2 = read_sum(object.at("error2"));
+  distance.row_error2 = read_sum(object.at("row_error2"));
+  distance.drift = read_sum(object.at("drift"));
+  distance.non_finite = object.at("non_finite");
+  return distance;
+}
+
+}  // namespace
+
+void to_json(json& json, const Distance& distance) {
+  json = {{"error2", distance.error2},
+          {"row_error2", distance.row_error2},
+          {"drift", distance.drift},
+          {"non_finite", distance.non_finite}};
+}
+
+void from_json(const json& json, TensorEvent& event) {
+  event.key = json.at("key");
+  event.role = read_role(json.at("role"));
+  event.round = json.at("round");
+  event.model = json.value("model", -1);
+  event.name = json.at("name");
+  event.aliases = json.value("aliases", std::vector<std::string>{});
+  event.call = json.value("call", -1);
+  event.slot = json.value("slot", "");
+  event.computed = json.value("computed", false);
+  event.held = json.value("held", false);
+  event.hash = json.value("hash", "");
+  // The hash becomes a file name.
+  if (event.hash.find_first_not_of("0123456789abcdef") != std::string::npos) {
+    throw Error("a hash is not hexadecimal");
+  }
+  if (event.hash.empty() && event.role != Role::kGradient) {
+    throw Error("a tensor has no hash");
+  }
+  if (!event.hash.empty()) {
+    event.dtype = dtype_from_code(json.at("dtype").get<std::string>());
+    event.shape = read_shape(json.at("shape"));
+    if (json.contains("placement")) {
+      event.placement = read_placement(json["placement"], event.shape);
+    }
+  }
+  if (json.contains("distance")) {
+    event.distance = read_distance(json["distance"]);
+  }
+}
+
+void from_json(const json& json, CallEvent& event) {
+  event.id = json.at("id");
+  event.parent = json.at("parent");
+  event.pass = json.at("pass");
+  event.round = json.at("round");
+  event.model = json.at("model");
+  event.name = json.at("name");
+  event.type = json.at("type");
+  event.sources = json.value("sources", std::vector<int>{});
+  event.grad = json.value("grad", false);
+  event.random = json.value("random", false);
+  event.batch_statistics = json.value("batch_statistics", false);
+  event.mark = json.value("mark", false);
+}
+
+void from_json(const json& json, StepEvent& event) {
+  event.round = json.at("round");
+  event.step = json.at("step");
+  event.kind = json.at("kind");
+  event.learning_rates = json.value("learning_rates", std::vector<double>{});
+}
+
+void from_json(const json& json, BatchEvent& event) {
+  event.id = json.at("id");
+  event.round = json.at("round");
+  event.rows = json.at("rows");
+  event.random = json.value("random", false);
+  event.opaque = json.value("opaque", false);
+  event.lists = json.value("lists", decltype(event.lists){});
+  if (json.contains("sampler")) {
+    const auto& sampler = json["sampler"];
+    event.sampler = {.replicas = sampler.at("replicas"), .rank = sampler.at("rank"), .seed = sampler.at("seed")};
+  }
+}
+
+}  // namespace rankwise

@@ -1,0 +1,131 @@
+#include "trace/reader.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <fstream>
+#include <nlohmann/json.hpp>
+
+#include "tensor/error.hpp"
+#include "trace/writer.hpp"
+
+namespace rankwise {
+namespace {
+
+namespace fs = std::filesystem;
+using nlohmann::json;
+
+constexpr int kMostRanks = 1 << 20;
+
+void add_tensor(RankLog& log, TensorEvent event) {
+  const auto [place, is_new] = log.tensor_by_key.try_emplace(event.key, log.tensors.size());
+  if (is_new) {
+    log.tensors.push_back(std::move(event));
+  } else {
+    log.tensors[place->second] = std::move(event);
+  }
+}
+
+// Events of an unknown kind are passed over, so that a later release may add some.
+void add_event(RankLog& log, const json& event) {
+  const std::string kind = event.at("event");
+  if (kind == "tensor") {
+    add_tensor(log, event.get<TensorEvent>());
+  } else if (kind == "call") {
+    log.calls.push_back(event.get<CallEvent>());
+  } else if (kind == "step") {
+    log.steps.push_back(event.get<StepEvent>());
+  } else if (kind == "batch") {
+    log.batches.push_back(event.get<BatchEvent>());
+  } else if (kind == "model") {
+    log.model_types.push_back(event.at("type"));
+  } else if (kind == "fact") {
+    log.facts.try_emplace(event.at("name"), event.value("detail", ""));
+  } else if (kind == "start") {
+    log.rank = event.at("rank");
+    log.world = event.at("world");
+    log.job = event.at("job");
+    log.started = event.at("time");
+    if (log.rank < 0 || log.rank >= log.world || log.world > kMostRanks) {
+      throw Error(fmt::format("there is no rank {} of {}", log.rank, log.world));
+    }
+  } else if (kind == "end") {
+    log.ended = true;
+    log.stopped = event.at("stopped");
+  }
+}
+
+double start_of(const Run& run) { return std::ranges::min_element(run.ranks, {}, &RankLog::started)->started; }
+
+}  // namespace
+
+const TensorEvent* RankLog::find(const std::string& key) const {
+  const auto found = tensor_by_key.find(key);
+  return found == tensor_by_key.end() ? nullptr : &tensors[found->second];
+}
+
+Tensor Run::open(const TensorEvent& event) const {
+  Tensor tensor = store.open(event.hash);
+  if (tensor.dtype != event.dtype || tensor.shape != event.shape) {
+    throw Error(store.file_of(event.hash).string() + " does not hold the tensor that the trace describes");
+  }
+  return tensor;
+}
+
+const RankLog* Run::rank(int number) const {
+  const auto found = std::ranges::find(ranks, number, &RankLog::rank);
+  return found == ranks.end() ? nullptr : &*found;
+}
+
+std::optional<std::string> Run::fact(const std::string& name) const {
+  for (const RankLog& log : ranks) {
+    if (const auto found = log.facts.find(name); found != log.facts.end()) {
+      return found->second;
+    }
+  }
+  return std::nullopt;
+}
+
+RankLog read_log(const fs::path& file) {
+  std::ifstream stream(file);
+  if (!stream) {
+    throw_errno("cannot read " + file.string());
+  }
+  RankLog log;
+  std::string line;
+  // A last line with no newline is an event that a kill cut short.
+  for (int number = 1; std::getline(stream, line) && !stream.eof(); ++number) {
+    try {
+      add_event(log, json::parse(line));
+    } catch (const std::exception& failure) {
+      throw Error(fmt::format("{} is damaged at line {}: {}", file.string(), number, failure.what()));
+    }
+  }
+  return log;
+}
+
+std::vector<Run> read_trace(const fs::path& folder) {
+  read_manifest(folder);
+  std::map<std::pair<int, int>, std::map<int, RankLog>> jobs;
+  for (const auto& entry : fs::directory_iterator(folder)) {
+    if (entry.path().extension() != ".jsonl" || !entry.path().filename().string().starts_with("rank-")) {
+      continue;
+    }
+    if (RankLog log = read_log(entry.path()); log.started > 0) {
+      auto& slot = jobs[{log.world, log.job}][log.rank];
+      slot = std::move(log);
+    }
+  }
+  std::vector<Run> runs;
+  for (auto& [id, logs] : jobs) {
+    Run run{.store = TensorStore(folder), .world = id.first, .ranks = {}};
+    for (auto& [rank, log] : logs) {
+      run.ranks.push_back(std::move(log));
+    }
+    runs.push_back(std::move(run));
+  }
+  std::ranges::sort(runs, {}, start_of);
+  return runs;
+}
+
+}  // namespace rankwise

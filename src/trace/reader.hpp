@@ -1,0 +1,54 @@
+#pragma once
+
+#include <filesystem>
+#include <map>
+#include <optional>
+#include <string>
+#include <unordered_map>
+#include <vector>
+
+#include "trace/events.hpp"
+#include "trace/store.hpp"
+
+namespace rankwise {
+
+/// Everything that one rank logged, up to its last whole event.
+struct RankLog {
+  int rank = 0;
+  int world = 1;
+  int job = 0;
+  double started = 0;
+  bool ended = false;    ///< It was not cut off.
+  bool stopped = false;  ///< The recorder ended the program, which would have gone on.
+  std::vector<std::string> model_types;
+  std::vector<TensorEvent> tensors;
+  std::unordered_map<std::string, size_t> tensor_by_key;
+  std::vector<CallEvent> calls;
+  std::vector<StepEvent> steps;
+  std::vector<BatchEvent> batches;
+  /// What the recorder noticed about the program, such as "dropout" or "unseeded", with the first detail of each.
+  std::map<std::string, std::string> facts;
+
+  [[nodiscard]] const TensorEvent* find(const std::string& key) const;
+};
+
+/// The ranks of one process group, and their tensors.
+struct Run {
+  TensorStore store;
+  int world = 1;
+  std::vector<RankLog> ranks;  ///< By rank. A rank that logged nothing is left out.
+
+  /// Throws Error if the file is missing, damaged or not what the event describes.
+  [[nodiscard]] Tensor open(const TensorEvent& event) const;
+  [[nodiscard]] const RankLog* rank(int number) const;
+
+  /// The detail of a fact that some rank noticed.
+  [[nodiscard]] std::optional<std::string> fact(const std::string& name) const;
+};
+
+RankLog read_log(const std::filesystem::path& file);
+
+/// The runs in a trace, in the order in which they began. A program that spawns ranks may hold several.
+std::vector<Run> read_trace(const std::filesystem::path& folder);
+
+}  // namespace rankwise

@@ -1,0 +1,55 @@
+#include "trace/store.hpp"
+
+#include <fmt/format.h>
+#include <unistd.h>
+
+#define XXH_INLINE_ALL
+#include <xxhash.h>
+
+#include "tensor/error.hpp"
+
+namespace rankwise {
+namespace {
+
+constexpr const char* kTensorName = "tensor";
+
+std::filesystem::path file_in(const std::filesystem::path& trace, const std::string& hash) {
+  return trace / "tensors" / (hash + ".safetensors");
+}
+
+}  // namespace
+
+std::string hash_of(const TensorView& tensor) {
+  const auto seed = XXH3_64bits_withSeed(tensor.shape.data(), tensor.shape.size() * sizeof(std::int64_t),
+                                         static_cast<XXH64_hash_t>(tensor.dtype));
+  const auto hash = XXH3_128bits_withSeed(tensor.data, tensor.bytes(), seed);
+  return fmt::format("{:016x}{:016x}", hash.high64, hash.low64);
+}
+
+std::filesystem::path TensorStore::file_of(const std::string& hash) const { return file_in(trace_, hash); }
+
+void TensorStore::add(const std::string& hash, const TensorView& tensor) const {
+  const auto file = file_of(hash);
+  if (::access(file.c_str(), F_OK) == 0) {
+    return;
+  }
+  for (const auto& neighbour : neighbours_) {
+    if (::link(file_in(neighbour, hash).c_str(), file.c_str()) == 0 || errno == EEXIST) {
+      return;
+    }
+  }
+  write_safetensors(file, kTensorName, tensor);
+}
+
+Tensor TensorStore::open(const std::string& hash) const { return open_stored_tensor(file_of(hash)); }
+
+Tensor open_stored_tensor(const std::filesystem::path& file) {
+  auto tensors = map_safetensors(file);
+  const auto found = tensors.find(kTensorName);
+  if (found == tensors.end()) {
+    throw Error(file.string() + " holds no tensor named '" + kTensorName + "'");
+  }
+  return std::move(found->second);
+}
+
+}  // namespace rankwise

@@ -1,0 +1,35 @@
+#pragma once
+
+#include <filesystem>
+#include <string>
+#include <vector>
+
+#include "tensor/safetensors.hpp"
+
+namespace rankwise {
+
+/// 128 bits over the dtype, the shape and the bytes, in hexadecimal.
+std::string hash_of(const TensorView& tensor);
+
+/// The tensors of one trace, each in a file named by its hash, so that equal ones are kept once.
+/// Any number of processes may add to it at once.
+class TensorStore {
+ public:
+  /// A tensor that the trace in one of `neighbours` already has is linked instead of written.
+  explicit TensorStore(std::filesystem::path trace, std::vector<std::filesystem::path> neighbours = {})
+      : trace_(std::move(trace)), neighbours_(std::move(neighbours)) {}
+
+  void add(const std::string& hash, const TensorView& tensor) const;
+  [[nodiscard]] Tensor open(const std::string& hash) const;
+  [[nodiscard]] std::filesystem::path file_of(const std::string& hash) const;
+  [[nodiscard]] const std::filesystem::path& trace() const { return trace_; }
+
+ private:
+  std::filesystem::path trace_;
+  std::vector<std::filesystem::path> neighbours_;
+};
+
+/// The one tensor in a file of a store.
+Tensor open_stored_tensor(const std::filesystem::path& file);
+
+}  // namespace rankwise

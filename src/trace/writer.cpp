@@ -1,0 +1,136 @@
+#include "trace/writer.hpp"
+
+#include <fcntl.h>
+#include <fmt/format.h>
+
+#include <chrono>
+#include <fstream>
+#include <nlohmann/json.hpp>
+#include <random>
+
+#include "trace/events.hpp"
+
+namespace rankwise {
+namespace {
+
+namespace fs = std::filesystem;
+using nlohmann::json;
+
+constexpr const char* kFormat = "rankwise-trace";
+constexpr const char* kManifest = "manifest.json";
+constexpr const char* kDraft = ".manifest-";
+
+std::string line_of(const json& value) { return value.dump(-1, ' ', false, json::error_handler_t::replace) + "\n"; }
+
+Descriptor create(const fs::path& file) {
+  return Descriptor(::open(file.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_APPEND | O_CLOEXEC, 0666));
+}
+
+// Ranks on several hosts may get here at once. They write the same text, and a rename is atomic.
+void write_manifest(const fs::path& folder, const Manifest& manifest) {
+  const fs::path draft = folder / fmt::format("{}{:x}", kDraft, std::random_device()());
+  const Descriptor fd = create(draft);
+  if (!fd) {
+    throw_errno("cannot write to " + folder.string());
+  }
+  try {
+    const json text{{"format", kFormat},
+                    {"version", kTraceVersion},
+                    {"command", manifest.command},
+                    {"steps", manifest.steps},
+                    {"noise_seed", manifest.noise_seed}};
+    write_all(fd.get(), line_of(text), "cannot write to " + folder.string());
+    fs::rename(draft, folder / kManifest);
+  } catch (...) {
+    ::unlink(draft.c_str());
+    throw;
+  }
+}
+
+std::string describe_bytes(std::uintmax_t bytes) {
+  const double megabytes = static_cast<double>(bytes) / 1e6;
+  return megabytes < 1000 ? fmt::format("{:.1f} MB", megabytes) : fmt::format("{:.1f} GB", megabytes / 1000);
+}
+
+}  // namespace
+
+void begin_trace(const fs::path& folder, const Manifest& manifest) {
+  std::error_code failure;
+  fs::create_directories(folder, failure);
+  if (failure) {
+    throw Error(fmt::format("cannot create the folder {}: {}", folder.string(), failure.message()));
+  }
+  // Listed before the manifest is looked for: another rank writes it before anything else.
+  fs::path other;
+  for (const auto& entry : fs::directory_iterator(folder)) {
+    if (!entry.path().filename().string().starts_with(kDraft)) {
+      other = entry.path().filename();
+    }
+  }
+  if (fs::exists(folder / kManifest)) {
+    const Manifest found = read_manifest(folder);
+    if (found.steps != manifest.steps || found.noise_seed != manifest.noise_seed) {
+      throw Error(folder.string() + " already holds a recording with other settings; choose a new folder");
+    }
+  } else if (other.empty()) {
+    write_manifest(folder, manifest);
+  } else {
+    throw Error(fmt::format("{} holds other files, such as {}; choose a new or empty folder", folder.string(),
+                            other.string()));
+  }
+  fs::create_directory(folder / "tensors");
+}
+
+Manifest read_manifest(const fs::path& folder) {
+  const fs::path file = folder / kManifest;
+  std::ifstream stream(file);
+  if (!stream) {
+    throw_errno(fmt::format("{} is not a recorded run: cannot read {}", folder.string(), file.string()));
+  }
+  try {
+    const json text = json::parse(stream);
+    if (text.at("format") != kFormat) {
+      throw Error(file.string() + " is not the manifest of a Rankwise trace");
+    }
+    if (const int version = text.at("version"); version < 1 || version > kTraceVersion) {
+      throw Error(fmt::format("{} has trace version {}, and this Rankwise reads up to {}; upgrade it", file.string(),
+                              version, kTraceVersion));
+    }
+    return {.command = text.at("command"), .steps = text.at("steps"), .noise_seed = text.at("noise_seed")};
+  } catch (const json::exception& failure) {
+    throw Error(fmt::format("{} is not the manifest of a Rankwise trace: {}", file.string(), failure.what()));
+  }
+}
+
+std::string log_name(int rank, int world, int job) {
+  return fmt::format("rank-{}-of-{}{}.jsonl", rank, world, job == 0 ? "" : fmt::format(".{}", job));
+}
+
+void require_space(const fs::path& folder, std::uintmax_t bytes) {
+  if (const std::uintmax_t free = fs::space(folder).available; free < bytes) {
+    throw Error(fmt::format(
+        "too little disk space in {}: the recording needs about {} and {} is free; choose another --out, or record "
+        "less with --steps, --include or --exclude",
+        folder.string(), describe_bytes(bytes), describe_bytes(free)));
+  }
+}
+
+EventLog::EventLog(const fs::path& folder, int rank, int world) {
+  int job = 0;
+  for (;; ++job) {
+    file_ = folder / log_name(rank, world, job);
+    fd_ = create(file_);
+    if (fd_) {
+      break;
+    }
+    if (errno != EEXIST) {
+      throw_errno("cannot create " + file_.string());
+    }
+  }
+  const std::chrono::duration<double> now = std::chrono::system_clock::now().time_since_epoch();
+  append({{"event", "start"}, {"rank", rank}, {"world", world}, {"job", job}, {"time", now.count()}});
+}
+
+void EventLog::append(const json& event) { write_all(fd_.get(), line_of(event), "cannot write " + file_.string()); }
+
+}  // namespace rankwise

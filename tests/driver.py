@@ -1,0 +1,60 @@
+"""Runs the `rankwise` command as a user does, and holds its reports against the cases' labels."""
+
+import json
+import re
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+RANKWISE = str(Path(sys.executable).with_name("rankwise"))
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--master-addr", "127.0.0.1"]
+PROGRAMS = Path(__file__).parent / "programs"
+VERDICTS = {"match": (0, {"identical", "rounding"}), "mismatch": (1, {"mismatch"}), "inconclusive": (3, {"inconclusive"})}
+
+
+@dataclass
+class Outcome:
+    status: int
+    text: str
+    report: dict
+
+    @property
+    def verdict(self):
+        return self.report.get("verdict")
+
+    @property
+    def first(self):
+        return self.report["first"]
+
+
+def rankwise(command, *words, **options):
+    done = subprocess.run(
+        [RANKWISE, command, "--json", "-", *map(str, words)], capture_output=True, text=True, timeout=600, **options
+    )
+    return Outcome(done.returncode, done.stderr, json.loads(done.stdout) if done.stdout else {})
+
+
+def load_cases(suite):
+    return [case | {"folder": PROGRAMS / suite} for case in json.loads((PROGRAMS / suite / "cases.json").read_text())]
+
+
+def arguments_of(case):
+    folder = case["folder"]
+    ranks = ["-n", case["ranks"]] if case["ranks"] else []
+    program = ["-m", case["module"]] if "module" in case else [folder / case["script"]]
+    return [*ranks, *(word.replace("{dir}", str(folder)) for word in case.get("options", [])), *program, *case["args"]]
+
+
+def assert_as_labelled(case, outcome):
+    status, verdicts = VERDICTS[case["expect"]]
+    assert outcome.verdict in verdicts and outcome.status == status, outcome.text
+    assert re.search(case.get("says", ""), outcome.text), outcome.text
+    if case["expect"] == "match":
+        assert outcome.report["compared"] > 0 and outcome.first is None, outcome.text
+    if case["expect"] == "mismatch":
+        first = outcome.first
+        for field in ("phase", "cause"):
+            assert re.fullmatch(case.get(field) or ".*", first[field]), f"{field}\n{outcome.text}"
+        assert re.search(case.get("name", ""), first["name"]), f"name\n{outcome.text}"
+        assert first["ranks"] == case.get("culprits", first["ranks"]), f"ranks\n{outcome.text}"
