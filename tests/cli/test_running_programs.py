@@ -1,0 +1,129 @@
+"""How the program is started and stopped, and where its output and the command's own go."""
+
+import contextlib
+import json
+import os
+import pty
+import subprocess
+import sys
+from pathlib import Path
+
+from driver import RANKWISE, rankwise
+from scripts import (
+    INFER,
+    TRAIN,
+    assert_passed,
+    assert_refused,
+    live_processes,
+    logs_of,
+    snapshot,
+    temporary_files,
+    write_script,
+)
+
+CHATTY = """
+import os, sys
+
+print("to stdout from", os.environ["RANK"])
+print("to stderr from", os.environ["RANK"], file=sys.stderr)
+"""
+
+
+def plain_check(*words):
+    return subprocess.run([RANKWISE, "check", *map(str, words)], capture_output=True, text=True, timeout=600)
+
+
+def test_endless_training_is_stopped_and_nothing_is_left():
+    done = plain_check("-n", 2, TRAIN)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert done.stdout.startswith("ROUNDING") and len(done.stdout.splitlines()) <= 24, done.stdout
+    assert "finished step" not in done.stdout and "\x1b" not in done.stdout
+    assert live_processes() == [] and temporary_files() == [] and snapshot(".") == {}
+
+
+def test_the_programs_output_goes_to_one_log_per_rank():
+    done = plain_check("-n", 2, "--out", "evidence", write_script(CHATTY))
+    assert "to std" not in done.stdout + done.stderr
+    assert logs_of("evidence/actual") == [f"to stdout from {rank}\nto stderr from {rank}\n" for rank in (0, 1)]
+    assert logs_of("evidence/reference") == ["to stdout from 0\nto stderr from 0\n"]
+
+
+def test_json_on_standard_output_is_all_there_is_on_it(monkeypatch):
+    monkeypatch.setenv("RANKWISE_NO_SANDBOX", "1")
+    done = plain_check("-n", 2, "--json", "-", write_script(CHATTY))
+    assert json.loads(done.stdout)["verdict"] == "inconclusive"
+    assert "INCONCLUSIVE" in done.stderr and "RANKWISE_NO_SANDBOX" in done.stderr
+
+
+def test_json_in_a_file_leaves_the_text_on_standard_output():
+    done = plain_check("-n", 2, "--json", "report.json", write_script(CHATTY))
+    assert json.loads(Path("report.json").read_text())["verdict"] == "inconclusive"
+    assert done.stdout.startswith("INCONCLUSIVE") and done.stderr == ""
+
+
+def test_progress_shows_on_a_terminal_and_is_erased_before_the_verdict(monkeypatch):
+    monkeypatch.setenv("TERM", "xterm")
+    script = write_script(CHATTY, "import time\ntime.sleep(0.5)\n")
+    screen, terminal = pty.openpty()
+    shown = b""
+    with subprocess.Popen([RANKWISE, "check", "-n", "2", script], stdout=terminal, stderr=terminal) as process:
+        os.close(terminal)
+        with contextlib.suppress(OSError):  # A terminal's end of file is EIO.
+            while chunk := os.read(screen, 4096):
+                shown += chunk
+    os.close(screen)
+    progress, _, report = shown.decode().rpartition("\r\x1b[K")
+    assert process.returncode == 3
+    assert "running reference on 1 rank" in progress and "running actual on 2 ranks" in progress
+    assert "\n" not in progress and b"to std" not in shown
+    assert "INCONCLUSIVE" in report and "running" not in report
+
+
+def test_all_that_follows_the_program_is_the_programs():
+    words = ["-n", "9", "--steps", "0", "--help", "--out", "other", "--", "two words", "", "$HOME", "*"]
+    script = write_script("import json, sys\nprint(json.dumps(sys.argv[1:]))\n")
+    assert rankwise("check", "-n", 2, "--out", "evidence", script, *words).verdict == "inconclusive"
+    assert [json.loads(log) for log in logs_of("evidence/actual")] == [words, words]
+    assert not Path("other").exists()
+
+
+def test_an_executable_gets_torchruns_environment():
+    names = ["RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"]
+    assert rankwise("check", "-n", 2, "--out", "evidence", "printenv", *names).verdict == "inconclusive"
+    first, second = (log.split() for log in logs_of("evidence/actual"))
+    assert (first[:4], second[:4]) == (["0", "0", "2", "2"], ["1", "1", "2", "2"])
+    assert first[4:] == second[4:] and int(first[5]) > 0
+
+
+def test_python_under_a_shell_script_is_compared():
+    script = write_script(INFER.format(width=4))
+    wrapper = write_script('#!/bin/sh\necho "wrapping"\n"$@"\n', name="launch.sh")
+    assert_refused(rankwise("check", "-n", 2, wrapper), "launch.sh", "Permission denied")
+    wrapper.chmod(0o755)
+    assert_passed(rankwise("check", "-n", 2, "./launch.sh", sys.executable, script))
+
+
+def test_variables_set_before_importing_torch_take_effect(monkeypatch):
+    monkeypatch.delenv("TORCH_LOGS", raising=False)
+    # PyTorch reads this variable once, while it is imported.
+    prologue = """
+        import logging, os
+
+        os.environ["TORCH_LOGS"] = "+distributed"
+        import torch
+
+        assert logging.getLogger("torch.distributed").level == logging.DEBUG
+    """
+    assert_passed(rankwise("check", "-n", 2, write_script(prologue, INFER.format(width=4))))
+
+
+def test_an_earlier_checks_folder_is_replaced_until_someone_adds_a_file():
+    script = write_script("import sys\nprint(sys.argv[1])\n")
+    rankwise("check", "-n", 3, "--out", "evidence", script, "first")
+    outcome = rankwise("check", "-n", 2, "--out", "evidence", script, "second")
+    assert (outcome.status, outcome.report["out"]) == (3, "evidence"), outcome.text
+    assert logs_of("evidence/actual") == ["second\n"] * 2
+
+    Path("evidence/notes.txt").write_text("mine")
+    assert_refused(rankwise("check", "-n", 2, "--out", "evidence", script, "third"), "notes.txt")
+    assert Path("evidence/notes.txt").read_text() == "mine" and logs_of("evidence/actual") == ["second\n"] * 2
