@@ -5,6 +5,8 @@ SHELL := bash
 .PHONY: all demo test test-download lint format bench clean
 
 JOBS ?= $(shell nproc)
+# Each test starts several ranks of its own.
+PYTEST_JOBS ?= $(shell echo $$(( $(JOBS) < 8 ? $(JOBS) : 8 )))
 VENV := $(CURDIR)/.venv
 ENVIRONMENT_FILES := environment.yml $(sort $(wildcard requirements/*.txt))
 # Named by content, so that a checkout which only changes the files' times installs nothing.
@@ -45,7 +47,7 @@ demo: all
 test: all
 	.venv/bin/cmake --build build --target rankwise_tests
 	build/rankwise_tests
-	.venv/bin/python -m pytest
+	.venv/bin/python -m pytest -n $(PYTEST_JOBS)
 
 test-download: all
 	.venv/bin/python -m pytest -m download

@@ -10,7 +10,11 @@ from pathlib import Path
 RANKWISE = str(Path(sys.executable).with_name("rankwise"))
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--master-addr", "127.0.0.1"]
 PROGRAMS = Path(__file__).parent / "programs"
-VERDICTS = {"match": (0, {"identical", "rounding"}), "mismatch": (1, {"mismatch"}), "inconclusive": (3, {"inconclusive"})}
+VERDICTS = {
+    "match": (0, {"identical", "rounding"}),
+    "mismatch": (1, {"mismatch"}),
+    "inconclusive": (3, {"inconclusive"}),
+}
 
 
 @dataclass

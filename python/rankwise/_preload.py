@@ -57,7 +57,9 @@ def preload(command: Sequence[str]) -> None:
     root = Path(search_folder(command))
     main: Path | None = Path(os.path.realpath(command[0]))
     if command[0] == "-m":
-        main = _source_of(f"{command[1]}.__main__", root) or _source_of(command[1], root)
+        names = (f"{command[1]}.__main__", command[1])
+        found = ((folder, _source_of(name, folder)) for folder in map(Path, [root, *sys.path]) for name in names)
+        root, main = next((pair for pair in found if pair[1]), (root, None))
     if main is None:
         return
     seen: set[Path] = set()

@@ -60,7 +60,7 @@ def run(command: Sequence[str]) -> None:
             runpy.run_module(command[1], run_name="__main__", alter_sys=True)
         else:
             sys.argv = list(command)
-            runpy.run_path(command[0], run_name="__main__")
+            runpy.run_path(os.path.abspath(command[0]), run_name="__main__")
     except Exception as error:
         frames = error.__traceback__
         while frames is not None and frames.tb_frame.f_globals.get("__name__") in (__name__, "runpy"):

@@ -56,8 +56,10 @@ class Checker {
 
   Report run() {
     record_reference();
+    stop_if_files_leak();
     require_space(workspace_.path(), size_on_disk(workspace_.path() / "reference"));
     record_actual();
+    stop_if_files_leak();
     lower_loss_scale();
     align_initial_weights();
     join_batches();
@@ -90,10 +92,11 @@ class Checker {
     }
     recording.failure->run = is_reference ? "reference" : "actual";
     if (is_reference && replay_.contains("batches")) {
-      throw Decided{{.verdict = Verdict::kInconclusive,
-                     .reason = fmt::format("each rank reads batches of its own, and the program fails when given them "
-                                           "joined ({}); take the batch size from the batch, or divide it by the world size",
-                                           recording.failure->summary)}};
+      throw Decided{
+          {.verdict = Verdict::kInconclusive,
+           .reason = fmt::format("each rank reads batches of its own, and the program fails when given them "
+                                 "joined ({}); take the batch size from the batch, or divide it by the world size",
+                                 recording.failure->summary)}};
     }
     throw Decided{{.verdict = Verdict::kFailed, .findings = {*recording.failure}}};
   }
@@ -114,6 +117,18 @@ class Checker {
     actual_ = record("actual", false, settings_);
   }
 
+  // Going on would compare runs that began from different files, and overwrite them with perturbed numbers.
+  void stop_if_files_leak() const {
+    if (const auto& file = runner_.leak()) {
+      throw Decided{
+          {.verdict = Verdict::kInconclusive,
+           .reason = fmt::format("{} was written in a way that cannot be undone without a sandbox, so one run "
+                                 "may have read another's output; switch that write off for the check, or allow "
+                                 "user namespaces",
+                                 file->string())}};
+    }
+  }
+
   Pairing& pairing() {
     observer_.progress("comparing");
     return pairing_ ? *pairing_ : pairing_.emplace(reference_, actual_);
@@ -128,7 +143,8 @@ class Checker {
       }
     }
     if (settings_.loss_scale > 0) {
-      neutralised_.push_back(fmt::format("the GradScaler began at {}, so that neither run skips a step", settings_.loss_scale));
+      neutralised_.push_back(
+          fmt::format("the GradScaler began at {}, so that neither run skips a step", settings_.loss_scale));
       record_reference();
       record_actual();
     }
@@ -280,7 +296,8 @@ class Checker {
       return;
     }
     const Recording second = runner_.record("again-2", options_.actual, settings);
-    const bool is_steady = !second.failure && Pairing(first.runs, second.runs).judge({}).report.verdict != Verdict::kMismatch;
+    const bool is_steady =
+        !second.failure && Pairing(first.runs, second.runs).judge({}).report.verdict != Verdict::kMismatch;
     finding.details.insert(finding.details.begin(), {"this time", finding.summary});
     if (is_steady && fact_of(first.runs, "asynchronous")) {
       finding.cause = "race";

@@ -85,10 +85,11 @@ Report diff(const fs::path& expected, const fs::path& actual, const std::vector<
   Standard standard{.exact = exact, .same_program = read_manifest(expected) == read_manifest(actual)};
   if (const Comparison* comparison = pairing.only()) {
     const Join join = plan_join(*comparison);
-    standard.unjoinable = join.replay.is_null()
-                              ? join.obstacle
-                              : "each rank reads batches of its own, so the runs saw other samples; use rankwise check, "
-                                "which joins them, or divide the batch size by the world size";
+    standard.unjoinable =
+        join.replay.is_null()
+            ? join.obstacle
+            : "each rank reads batches of its own, so the runs saw other samples; use rankwise check, "
+              "which joins them, or divide the batch size by the world size";
   }
   Report report = pairing.judge(standard).report;
   for (const std::string& reason : {cut_off(expected, theirs), cut_off(actual, mine)}) {

@@ -53,6 +53,32 @@ void roll_back(const fs::path& folder) {
 
 }  // namespace
 
+FileTimes file_times(const fs::path& folder, const fs::path& ignored) {
+  constexpr size_t kMostFiles = 20000;
+  FileTimes times;
+  std::error_code failure;
+  fs::recursive_directory_iterator entry(folder, fs::directory_options::skip_permission_denied, failure);
+  for (; !failure && entry != fs::end(entry) && times.size() < kMostFiles; entry.increment(failure)) {
+    const std::string name = entry->path().filename();
+    std::error_code vanished;
+    if (name.starts_with('.') || name == "__pycache__" || entry->path() == ignored) {
+      entry.disable_recursion_pending();
+    } else if (entry->is_regular_file(vanished)) {
+      times[entry->path()] = entry->last_write_time(vanished);
+    }
+  }
+  return times;
+}
+
+std::optional<fs::path> first_change(const FileTimes& before, const FileTimes& after) {
+  for (const auto& [path, time] : after) {
+    if (const auto found = before.find(path); found == before.end() || found->second != time) {
+      return path;
+    }
+  }
+  return std::nullopt;
+}
+
 Journal::Journal(fs::path folder) : folder_(std::move(folder)) { fs::create_directories(folder_); }
 
 Journal::~Journal() {

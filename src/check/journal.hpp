@@ -1,6 +1,8 @@
 #pragma once
 
 #include <filesystem>
+#include <map>
+#include <optional>
 
 namespace rankwise {
 
@@ -17,5 +19,13 @@ class Journal {
  private:
   std::filesystem::path folder_;
 };
+
+using FileTimes = std::map<std::filesystem::path, std::filesystem::file_time_type>;
+
+/// When the files below `folder` were written, except hidden ones and those below `ignored`. Stops at many thousands.
+FileTimes file_times(const std::filesystem::path& folder, const std::filesystem::path& ignored);
+
+/// A file that is new or has been written since `before`.
+std::optional<std::filesystem::path> first_change(const FileTimes& before, const FileTimes& after);
 
 }  // namespace rankwise

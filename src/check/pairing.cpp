@@ -8,7 +8,8 @@ namespace rankwise {
 namespace {
 
 bool has_model(const Run& run) {
-  return std::ranges::any_of(run.ranks, [](const RankLog& log) { return !log.calls.empty() || !log.model_types.empty(); });
+  return std::ranges::any_of(run.ranks,
+                             [](const RankLog& log) { return !log.calls.empty() || !log.model_types.empty(); });
 }
 
 std::vector<const Run*> with_models(const std::vector<Run>& runs) {

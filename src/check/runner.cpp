@@ -65,7 +65,7 @@ Runner::Runner(Workspace& workspace, const fs::path& python, const std::vector<s
       server_(python_command(python, "serve", first), server_environment()) {
   const fs::path trial = workspace.claim("trial");
   unprotected_ = std::getenv("RANKWISE_NO_SANDBOX") != nullptr ? "RANKWISE_NO_SANDBOX is set"
-                                                                : sandbox_obstacle(sandbox_for(trial, first));
+                                                               : sandbox_obstacle(sandbox_for(trial, first));
   remove_tree(trial);
   if (unprotected_) {
     observer_.warn(fmt::format(
@@ -106,7 +106,9 @@ Recording Runner::record(const std::string& name, const Subject& subject, Record
           .hang_seconds = hang_seconds_};
   fs::create_directory(job.log_dir);
   std::optional<Journal> journal;
+  FileTimes before;
   if (unprotected_) {
+    before = file_times(fs::current_path(), workspace_.path());
     settings.journal = workspace_.claim("journal");
     journal.emplace(settings.journal);
   } else {
@@ -115,9 +117,13 @@ Recording Runner::record(const std::string& name, const Subject& subject, Record
   job.environment[kSettingsVariable] = to_text(settings);
   job.environment["PYTHONUNBUFFERED"] = "1";
 
-  const std::string ranks = subject.ranks == 0 ? "" : fmt::format(" on {} rank{}", subject.ranks, subject.ranks == 1 ? "" : "s");
+  const std::string ranks =
+      subject.ranks == 0 ? "" : fmt::format(" on {} rank{}", subject.ranks, subject.ranks == 1 ? "" : "s");
   const JobResult result = server_.run(job, [&] { observer_.progress(fmt::format("running {}{}", name, ranks)); });
   journal.reset();
+  if (unprotected_ && !leak_) {
+    leak_ = first_change(before, file_times(fs::current_path(), workspace_.path()));
+  }
   if (settings.noise_seed != 0) {  // Whatever it saved holds perturbed numbers.
     remove_tree(settings.out / "private");
   }

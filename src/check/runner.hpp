@@ -41,8 +41,8 @@ class Runner {
   /// program's: a full disk, or a launcher that could not start it.
   Recording record(const std::string& name, const Subject& subject, RecordSettings settings);
 
-  /// Why the runs have no sandbox, if so.
-  [[nodiscard]] const std::optional<std::string>& unprotected() const { return unprotected_; }
+  /// Without a sandbox: a file that a run changed and that could not be put back, which a later run may have read.
+  [[nodiscard]] const std::optional<std::filesystem::path>& leak() const { return leak_; }
 
  private:
   SandboxPlan sandbox_for(const std::filesystem::path& folder, const std::vector<std::string>& command) const;
@@ -51,6 +51,7 @@ class Runner {
   double hang_seconds_;
   Observer observer_;
   std::optional<std::string> unprotected_;
+  std::optional<std::filesystem::path> leak_;
   ForkServer server_;
 };
 

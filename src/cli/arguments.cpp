@@ -41,7 +41,8 @@ Words::const_iterator find_program(const CLI::App& command, const Words& words) 
 }
 
 void add_recording_options(CLI::App& command, RecordSettings& settings) {
-  command.add_option("--steps", settings.steps, "Optimizer steps to compare; backward passes or model calls without one")
+  command
+      .add_option("--steps", settings.steps, "Optimizer steps to compare; backward passes or model calls without one")
       ->check(CLI::Range(1, kMostSteps).description(""))
       ->capture_default_str()
       ->type_name("K");
@@ -49,7 +50,9 @@ void add_recording_options(CLI::App& command, RecordSettings& settings) {
   command.add_option("--include", settings.include, "Record only these modules and parameters, such as 'blocks.0*'")
       ->allow_extra_args(false)
       ->type_name("PATTERN");
-  command.add_option("--exclude", settings.exclude, "Do not record these")->allow_extra_args(false)->type_name("PATTERN");
+  command.add_option("--exclude", settings.exclude, "Do not record these")
+      ->allow_extra_args(false)
+      ->type_name("PATTERN");
 }
 
 struct CheckFlags {

@@ -38,7 +38,8 @@ void Outputs::require_writable() const {
       continue;
     }
     if (fs::is_directory(name) || name.ends_with(".py")) {
-      throw Error(fmt::format("cannot write the report to {}: it is a {}", name, name.ends_with(".py") ? "script" : "folder"));
+      throw Error(
+          fmt::format("cannot write the report to {}: it is a {}", name, name.ends_with(".py") ? "script" : "folder"));
     }
     if (::access((fs::exists(name) ? fs::path(name) : fs::absolute(name).parent_path()).c_str(), W_OK) != 0) {
       throw_errno("cannot write " + name);

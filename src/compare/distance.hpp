@@ -20,12 +20,12 @@ struct Span {
 /// which both are finite. Elements that are both NaN, or the same infinity, are equal.
 struct Distance {
   std::int64_t count = 0;
-  double error2 = 0;      ///< Sum of e * e.
-  double expected2 = 0;   ///< Sum of expected * expected.
-  double drift = 0;       ///< Sum of e * expected, so the best factor between the two is 1 + drift / expected2.
-  double row_error2 = 0;  ///< The largest sum of e * e within one row.
-  double row_expected2 = 0;              ///< The largest sum of expected * expected within one row.
-  std::int64_t non_finite = 0;           ///< Unequal elements of which one or both are not finite.
+  double error2 = 0;            ///< Sum of e * e.
+  double expected2 = 0;         ///< Sum of expected * expected.
+  double drift = 0;             ///< Sum of e * expected, so the best factor between the two is 1 + drift / expected2.
+  double row_error2 = 0;        ///< The largest sum of e * e within one row.
+  double row_expected2 = 0;     ///< The largest sum of expected * expected within one row.
+  std::int64_t non_finite = 0;  ///< Unequal elements of which one or both are not finite.
   std::int64_t expected_non_finite = 0;  ///< Elements of the expected tensor that are not finite, equal or not.
   bool same_bits = true;                 ///< The dtypes and all compared bytes are equal.
 

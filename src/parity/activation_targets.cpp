@@ -170,20 +170,21 @@ class Builder {
     return {};
   }
 
-  // A mark outside the model has the samples of the pass before it.
+  // A mark outside the model has the samples of the round's pass before it, or else of the one after it.
   std::vector<Share> shares_of_mark(const Pass& mark, const std::vector<const Pass*>& others) {
-    const auto model_before = [](const Pass* pass, const std::vector<Pass>& all) {
-      while (pass != all.data() && pass->root().mark && (pass - 1)->log == pass->log) {
-        --pass;
+    const auto model_beside = [](const Pass* pass, const std::vector<Pass>& all) {
+      const Pass* found = nullptr;
+      for (const Pass& other : all) {
+        const bool is_beside = other.log == pass->log && other.root().round == pass->root().round;
+        found = is_beside && !other.root().mark && (found == nullptr || &other < pass) ? &other : found;
       }
-      return pass->root().mark ? nullptr : pass;
+      return found;
     };
     std::vector<Share> shares;
-    if (const Pass* before = model_before(&mark, mine_); before != nullptr && round_of(*before) == round_of(mark)) {
-      for (Share share : shares_of(*before)) {
-        const auto twin = std::ranges::find_if(others, [&](const Pass* other) {
-          return model_before(other, theirs_) == share.pass;
-        });
+    if (const Pass* model = model_beside(&mark, mine_)) {
+      for (Share share : shares_of(*model)) {
+        const auto twin =
+            std::ranges::find_if(others, [&](const Pass* other) { return model_beside(other, theirs_) == share.pass; });
         if (twin != others.end()) {
           share.pass = *twin;
           shares.push_back(std::move(share));
@@ -227,18 +228,17 @@ class Builder {
     const bool is_input = theirs->event->role == Role::kInput;
     const auto [place, is_new] = targets_.try_emplace(theirs->event);
     if (is_new) {
-      place->second = {
-          .expected = Value::of(*theirs),
-          .phase = is_input ? Phase::kInput : Phase::kForward,
-          .round = round_of(*share.pass),
-          .step = comparison_.forward_only ? share.pass->ordinal : comparison_.step_of(call->round),
-          .order = static_cast<double>(theirs->event - theirs->log->tensors.data()),
-          .name = call->name,
-          .slot = theirs->event->slot,
-          .model = call->model,
-          .log = theirs->log,
-          .call = call,
-          .decisive = is_input || call->mark || returns(*share.pass, *theirs)};
+      place->second = {.expected = Value::of(*theirs),
+                       .phase = is_input ? Phase::kInput : Phase::kForward,
+                       .round = round_of(*share.pass),
+                       .step = comparison_.forward_only ? share.pass->ordinal : comparison_.step_of(call->round),
+                       .order = static_cast<double>(theirs->event - theirs->log->tensors.data()),
+                       .name = call->name,
+                       .slot = theirs->event->slot,
+                       .model = call->model,
+                       .log = theirs->log,
+                       .call = call,
+                       .decisive = is_input || call->mark || returns(*share.pass, *theirs)};
     }
     if (!fit->certain) {
       doubted_.insert(theirs->event);

@@ -57,8 +57,9 @@ class Examiner {
   }
 
   Cause run() {
-    for (const auto test : {&Examiner::non_finite, &Examiner::absent, &Examiner::replicas, &Examiner::stale,
-                            &Examiner::precision, &Examiner::scale, &Examiner::misplaced, &Examiner::reordered}) {
+    for (const auto test :
+         {&Examiner::non_finite, &Examiner::absent, &Examiner::replicas, &Examiner::stale, &Examiner::precision,
+          &Examiner::scale, &Examiner::misplaced, &Examiner::reordered, &Examiner::decay}) {
       if (Answer answer = (this->*test)()) {
         return *answer;
       }
@@ -98,7 +99,8 @@ class Examiner {
     if (target_.total.non_finite == 0) {
       return std::nullopt;
     }
-    const char* whose = target_.total.expected_non_finite > 0 ? "in one run and not the other" : "and the reference's are not";
+    const char* whose =
+        target_.total.expected_non_finite > 0 ? "in one run and not the other" : "and the reference's are not";
     return blame("non_finite",
                  fmt::format("{} elements of the {} are NaN or infinite {}", target_.total.non_finite, noun_, whose));
   }
@@ -127,7 +129,8 @@ class Examiner {
     if (explains(combined.error2, target_.total) || unexplained_by_scale2(combined) < target_.total.error2 / 400) {
       if (wrong_.size() == target_.pieces.size() && unexplained_by_scale2(target_.total) > target_.total.error2 / 100) {
         return blame("unreduced", fmt::format("each rank has only its own {}: their {} is the reference's, so a "
-                                              "reduction is missing", noun_, is_mean ? "mean" : "sum"));
+                                              "reduction is missing",
+                                              noun_, is_mean ? "mean" : "sum"));
       }
     }
     const bool all = wrong_.size() == target_.pieces.size();
@@ -146,12 +149,40 @@ class Examiner {
                                 ? "equals the previous step's value: the optimizer did not move it"
                                 : "gradient equals the previous step's value");
     }
-    Value both = target_.expected;
-    std::ranges::copy(target_.before->terms, std::back_inserter(both.terms));
-    const Tensor sum = both.open();
-    return all_wrong([&](const Piece& piece) { return is_explained_by(piece, sum, piece.spans); })
-               ? blame("stale", "gradient is this step's plus the previous step's: it was not cleared")
+    const bool has_leftover = all_wrong([&](const Piece& piece) { return multiple_in_error(piece, before) > 0; });
+    return has_leftover && target_.phase == Phase::kBackward && !scale()
+               ? blame("stale", fmt::format("gradient has {} times the previous step's added: it was not cleared",
+                                            describe_factor(multiple_in_error(*wrong_.front(), before))))
                : std::nullopt;
+  }
+
+  // The c for which the error is c times `other`, or 0 if there is none.
+  [[nodiscard]] double multiple_in_error(const Piece& piece, const Tensor& other) const {
+    const Tensor actual = piece.value.open();
+    double product = 0;
+    double other2 = 0;
+    for (const Span& span : piece.spans) {
+      for (std::int64_t i = 0; i < span.count; ++i) {
+        const double value = other.at(span.expected + i);
+        product += (actual.at(span.actual + i) - expected_.at(span.expected + i)) * value;
+        other2 += value * value;
+      }
+    }
+    const Distance along{.error2 = piece.distance.error2, .expected2 = other2, .drift = product};
+    return other2 > 0 && piece.distance.count > 2 && explains(unexplained_by_scale2(along), piece.distance)
+               ? product / other2
+               : 0;
+  }
+
+  Answer decay() {
+    if (target_.phase != Phase::kUpdate || !target_.before) {
+      return std::nullopt;
+    }
+    const double multiple = multiple_in_error(*wrong_.front(), target_.before->open());
+    return multiple == 0
+               ? std::nullopt
+               : blame(wrong_.size() < target_.pieces.size() ? "shard" : "values",
+                       fmt::format("the error is {:.3g} times the weights, as from another weight decay", multiple));
   }
 
   // A mean of rounded values is rounded values over the number of ranks.
@@ -175,8 +206,8 @@ class Examiner {
                (fits_in(dtype, tensor, 1) || fits_in(dtype, tensor, world_));
       };
       if (!fits_in(dtype, expected_, 1) && all_wrong(is_rounded)) {
-        return blame("precision", fmt::format("{} was rounded to {}, and the reference's has the precision of {}", noun_,
-                                              name_of(dtype), name_of(expected_.dtype)));
+        return blame("precision", fmt::format("{} was rounded to {}, and the reference's has the precision of {}",
+                                              noun_, name_of(dtype), name_of(expected_.dtype)));
       }
     }
     return std::nullopt;
@@ -297,7 +328,7 @@ bool copies_disagree(const Target& target, const Limit& limit) {
     for (size_t i = 1; i < copies.size(); ++i) {
       const Tensor first = copies[0]->value.open();
       const Distance gap = distance(copies[i]->value.open(), first, own_elements(*copies[0]), first.numel());
-      if (gap.non_finite > 0 || std::sqrt(gap.error2) > limit.row) {
+      if (gap.non_finite > 0 || std::sqrt(gap.error2) > std::min(limit.row, limit.whole / 2)) {
         return true;
       }
     }

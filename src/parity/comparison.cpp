@@ -23,6 +23,31 @@ int rounds_with_initial_weights(const Run& run) {
   return rounds;
 }
 
+// Tests often give every rank one input on purpose. Nobody means a DataLoader to.
+void add_gap_if_ranks_repeat_one_another(Comparison& comparison) {
+  const Run& actual = *comparison.actual;
+  if (!comparison.gaps.empty() || comparison.layout.paired || !actual.fact("data_parallel") ||
+      actual.ranks.front().batches.empty() || comparison.batch_is_split) {
+    return;
+  }
+  const Target* first = nullptr;
+  for (const Target& target : comparison.targets) {
+    if (target.phase == Phase::kInput && target.call->grad) {
+      if (target.pieces.size() > 1 || target.pieces[0].ranks.size() < actual.ranks.size() || !target.covered) {
+        return;
+      }
+      first = first == nullptr ? &target : first;
+    }
+  }
+  if (first != nullptr && !comparison.inputs_unaligned) {
+    const std::vector<int>& ranks = first->pieces[0].ranks;
+    comparison.gaps.push_back({.round = first->round,
+                               .name = first->name.empty() ? first->call->type : first->name,
+                               .shape = first->expected.shape,
+                               .repeating_ranks = {ranks.begin() + 1, ranks.end()}});
+  }
+}
+
 }  // namespace
 
 int finished_rounds(const Run& run) {
@@ -65,6 +90,7 @@ Comparison compare_runs(const Run& reference, const Run& actual) {
     const Phase phase = target.phase == Phase::kInput ? Phase::kForward : target.phase;
     return std::tuple(target.phase != Phase::kInit, target.round, phase, target.order);
   });
+  add_gap_if_ranks_repeat_one_another(comparison);
   return comparison;
 }
 

@@ -18,6 +18,9 @@ struct SampleGap {
   std::int64_t foreign = 0;  ///< Distinct samples that the reference does not have.
   std::vector<int> foreign_ranks;
   std::vector<int> repeating_ranks;  ///< They hold samples that a lower rank holds too.
+
+  /// The ranks' gradients are the reference's, but only because each does all the work.
+  [[nodiscard]] bool is_only_waste() const { return unseen == 0 && foreign == 0; }
 };
 
 /// Two runs aligned and measured, before any judgement of what rounding explains. They must outlive it.
@@ -25,8 +28,8 @@ struct Comparison {
   const Run* reference = nullptr;
   const Run* actual = nullptr;
   Layout layout;
-  int rounds = 0;             ///< That both runs finished.
-  bool forward_only = false;  ///< One run or both computed no gradients.
+  int rounds = 0;               ///< That both runs finished.
+  bool forward_only = false;    ///< One run or both computed no gradients.
   std::vector<Target> targets;  ///< In order of execution.
   std::vector<SampleGap> gaps;
   bool batch_is_split = false;

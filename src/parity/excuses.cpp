@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <functional>
 #include <set>
 
 namespace rankwise {
@@ -17,11 +18,12 @@ bool seeds_differ(const Run& run) {
 }
 
 // The first call with a trait that began before `target` was computed, in the same round.
-const CallEvent* call_before(const Target& target, bool CallEvent::* trait) {
+template <typename Trait>
+const CallEvent* call_before(const Target& target, const Trait& trait) {
   for (const CallEvent& call : target.log->calls) {
     // Calls are numbered as they begin, and logged as they return.
     const bool is_earlier = target.call == nullptr || call.id <= target.call->id || &call <= target.call;
-    if (call.*trait && call.round == target.round && is_earlier) {
+    if (call.round == target.round && is_earlier && std::invoke(trait, call)) {
       return &call;
     }
   }
@@ -50,7 +52,7 @@ std::optional<std::string> excuse_samples(const Comparison& comparison, const Sa
   return std::nullopt;
 }
 
-std::optional<std::string> excuse_target(const Comparison& comparison, const Target& target) {
+std::optional<std::string> excuse_target(const Comparison& comparison, const Target& target, const Round& round) {
   if (target.phase != Phase::kForward && target.phase != Phase::kBackward) {
     return std::nullopt;
   }
@@ -62,9 +64,13 @@ std::optional<std::string> excuse_target(const Comparison& comparison, const Tar
         "BatchNorm layers in eval mode for the check",
         describe(*call));
   }
-  const bool draws_differ = comparison.batch_is_split || seeds_differ(*comparison.actual);
-  if (const CallEvent* call = call_before(target, &CallEvent::random);
-      call != nullptr && draws_differ && !comparison.layout.paired) {
+  // A call whose output is right has drawn what the reference drew.
+  const auto draws_otherwise = [&](const CallEvent& call) {
+    return call.random && std::ranges::none_of(round, [&](const Judged* judged) {
+             return judged->target->call == &call && judged->target->phase == Phase::kForward && !judged->is_wrong();
+           });
+  };
+  if (const CallEvent* call = call_before(target, draws_otherwise); call != nullptr && !comparison.layout.paired) {
     return fmt::format(
         "{} draws random numbers in its forward pass, and they depend on how the work is split; switch that off for "
         "the check (leave out --keep-dropout if it is dropout), or draw them for the global batch and pass them in",

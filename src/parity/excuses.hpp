@@ -3,7 +3,7 @@
 #include <optional>
 #include <string>
 
-#include "parity/comparison.hpp"
+#include "parity/origin.hpp"
 
 namespace rankwise {
 
@@ -13,6 +13,6 @@ namespace rankwise {
 std::optional<std::string> excuse_samples(const Comparison& comparison, const SampleGap& gap);
 
 /// For a first wrong output or gradient.
-std::optional<std::string> excuse_target(const Comparison& comparison, const Target& target);
+std::optional<std::string> excuse_target(const Comparison& comparison, const Target& target, const Round& round);
 
 }  // namespace rankwise

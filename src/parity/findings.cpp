@@ -8,6 +8,7 @@
 #include <set>
 
 #include "parity/cause.hpp"
+#include "parity/culprits.hpp"
 #include "parity/location.hpp"
 
 namespace rankwise {
@@ -42,10 +43,42 @@ Finding describe(const Comparison& comparison, const Judged& judged, Cause cause
   if (judged.limit.noise > 0) {
     finding.noise = relative(judged.limit.noise, target);
   }
+  if (const TensorEvent* part =
+          target.model < 0 && target.call == nullptr ? parameter_in_buffer(comparison, target) : nullptr) {
+    finding.details.push_back(
+        {"seen in", fmt::format("the optimizer's own tensor of {} elements", numel_of(target.expected.shape))});
+    finding.name = part->name;
+    finding.shape = whole_shape(*part);
+  }
   if (!target.slot.empty()) {
     finding.details.push_back({target.phase == Phase::kInput ? "argument" : "result", target.slot});
   }
   return finding;
+}
+
+// When every rank is wrong in no pattern that they all cause, a reduction may have spread one rank's fault.
+void separate_victims(const Comparison& comparison, const Target& target, Finding& finding) {
+  std::set<int> holders;
+  for (const Piece& piece : target.pieces) {
+    holders.insert(piece.ranks.begin(), piece.ranks.end());
+  }
+  const bool is_reduced = target.phase == Phase::kBackward
+                              ? target.copies().size() == target.pieces.size()
+                              : target.phase == Phase::kForward && target.pieces.size() == 1;
+  if (!is_reduced || holders.size() < 2 || finding.ranks.size() < holders.size()) {
+    return;
+  }
+  const std::vector<int> began =
+      target.phase == Phase::kBackward ? ranks_with_wrong_loss(comparison, target.round) : std::vector<int>{};
+  if (!began.empty()) {
+    finding.details.push_back({"ranks", fmt::format("wrong on {}, but the loss differs only on {}",
+                                                    describe_ranks(finding.ranks), describe_ranks(began))});
+    finding.ranks = began;
+  } else if (finding.cause == "values" || finding.cause == "non_finite") {
+    finding.details.push_back({"ranks", fmt::format("wrong on {}; a reduction hides whether all or one began it",
+                                                    describe_ranks(finding.ranks))});
+    finding.ranks.clear();
+  }
 }
 
 // A small tensor may show too little for the cause that its neighbours prove.
@@ -57,7 +90,8 @@ double relative(double size, const Target& target) {
   if (size == 0) {
     return 0;
   }
-  return target.total.expected2 > 0 ? size / std::sqrt(target.total.expected2) : std::numeric_limits<double>::infinity();
+  return target.total.expected2 > 0 ? size / std::sqrt(target.total.expected2)
+                                    : std::numeric_limits<double>::infinity();
 }
 
 std::string display_name(const Target& target) {
@@ -77,6 +111,7 @@ std::vector<Finding> describe_origins(const Comparison& comparison, const Round&
         group = 0;
       } else if (group == findings.size()) {
         findings.push_back(describe(comparison, *origins[i], std::move(cause)));
+        separate_victims(comparison, *origins[i]->target, findings.back());
         alike.emplace_back();
       }
     }
@@ -104,15 +139,18 @@ std::vector<Finding> describe_origins(const Comparison& comparison, const Round&
 Finding describe_gap(const Comparison& comparison, const SampleGap& gap) {
   Finding finding{.step = comparison.step_of(gap.round), .phase = Phase::kInput, .name = gap.name, .shape = gap.shape};
   const std::string unseen = fmt::format("{} of the reference's {} samples are on no rank", gap.unseen, gap.expected);
-  if (gap.foreign > 0) {
+  const bool all_repeat =
+      gap.repeating_ranks.size() + 1 == comparison.actual->ranks.size() && gap.foreign_ranks.size() > 1;
+  if (gap.foreign > 0 && !all_repeat) {
     finding.cause = std::ssize(gap.foreign_ranks) < std::ssize(comparison.actual->ranks) ? "shard" : "values";
     finding.ranks = gap.foreign_ranks;
     finding.summary = fmt::format("{} samples are none of the reference's, and {}", gap.foreign, unseen);
   } else if (!gap.repeating_ranks.empty()) {
     finding.cause = "shard";
     finding.ranks = gap.repeating_ranks;
-    finding.summary = "ranks read the same samples, and " + unseen;
-    finding.details.push_back({"advice", "give each rank's sampler its own rank"});
+    finding.summary = gap.unseen > 0 ? "ranks read the same samples, and " + unseen
+                                     : "every data-parallel rank reads the same samples, so all but one work in vain";
+    finding.details.push_back({"advice", "give each rank its own part of the data, as a DistributedSampler does"});
   } else {
     finding.cause = "values";
     finding.summary = unseen;

@@ -104,7 +104,8 @@ struct Trial {
   }
 };
 
-Trial best_trial(const TensorView& actual, const TensorView& expected, const std::vector<std::vector<Choice>>& choices) {
+Trial best_trial(const TensorView& actual, const TensorView& expected,
+                 const std::vector<std::vector<Choice>>& choices) {
   Trial best;
   std::vector<size_t> picks(choices.size(), 0);
   bool first = true;

@@ -166,9 +166,9 @@ class Matcher {
     double best_score = -1;
     for (const Link& link : links) {
       const Path candidate = path(link.expected);
-      const double score = is_predicted ? static_cast<double>(candidate == predicted)
-                                        : finder_.gradient_likeness(holding, link) +
-                                              (candidate.second == own.second ? 1e-6 : 0);
+      const double score = is_predicted
+                               ? static_cast<double>(candidate == predicted)
+                               : finder_.gradient_likeness(holding, link) + (candidate.second == own.second ? 1e-6 : 0);
       if (score > best_score) {
         best_score = score;
         best = candidate;

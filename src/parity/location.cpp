@@ -30,7 +30,8 @@ std::string describe_indices(const std::vector<std::int64_t>& indices) {
 }
 
 ErrorMap::Shard bounding_box(const Piece& piece, std::int64_t columns) {
-  ErrorMap::Shard box{.ranks = piece.ranks, .row_begin = piece.spans.front().expected / columns, .column_begin = columns};
+  ErrorMap::Shard box{
+      .ranks = piece.ranks, .row_begin = piece.spans.front().expected / columns, .column_begin = columns};
   for (const Span& span : piece.spans) {
     const std::int64_t last = span.expected + span.count - 1;
     const bool wraps = last / columns != span.expected / columns;
@@ -125,7 +126,8 @@ Location locate_error(const Target& target, const Limit& limit) {
   }
   const double typical = std::sqrt(target.total.expected2 / static_cast<double>(expected.numel()));
   for (const auto& copies : target.copies()) {
-    const Piece& worst = **std::ranges::max_element(copies, {}, [&](const Piece* p) { return limit.ratio(p->distance); });
+    const Piece& worst =
+        **std::ranges::max_element(copies, {}, [&](const Piece* p) { return limit.ratio(p->distance); });
     accumulate(worst, expected, typical > 0 ? typical : 1, energies, map);
     ErrorMap::Shard& box = map.shards.emplace_back(bounding_box(worst, map.columns));
     for (const Piece* copy : copies) {

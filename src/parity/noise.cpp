@@ -95,6 +95,19 @@ double Limit::ratio(const Distance& distance, double share) const {
                    over(gain, along * part)});
 }
 
+double Limit::ratio(const Target& target) const {
+  double worst = ratio(target.total);
+  // Noise is not spread evenly, so a shard's limit shrinks with its size only so far, and an update's not at all.
+  constexpr double kSmallestShare = 0.25;
+  for (auto piece = target.pieces.begin(); target.phase != Phase::kUpdate && piece != target.pieces.end(); ++piece) {
+    const Distance& part = piece->distance;
+    const double by_count = static_cast<double>(part.count) / static_cast<double>(numel_of(target.expected.shape));
+    worst = std::max(worst,
+                     ratio(part, std::max({kSmallestShare, by_count, over(part.expected2, target.total.expected2)})));
+  }
+  return worst;
+}
+
 DType precision_of(const Run& run) {
   DType coarsest = DType::kF64;
   for (const RankLog& log : run.ranks) {
@@ -170,7 +183,9 @@ std::vector<Limit> Noise::limits(const Comparison& comparison) const {
     const double floor = unit * (is_weight ? 2 : margin_of(target.expected.dtype()) / 2);
     limit.noise = sample->whole;
     limit.whole = std::max(margin * sample->whole, floor * norm);
-    limit.row = std::max({margin * sample->row, floor * row_norm, limit.whole / 2});
+    limit.row = std::max(margin * sample->row, floor * row_norm);
+    // Adam moves the few elements whose gradient is near zero by a full step either way, in any row.
+    limit.row = target.phase == Phase::kUpdate ? std::max(limit.row, limit.whole / 2) : limit.row;
     limit.along = limit.whole;
     if (!is_weight && norm > 0 && count >= 256) {
       limit.along = std::max({margin * sample->drift / norm, limit.whole / 3, 4 * unit_roundoff(precision) * norm});

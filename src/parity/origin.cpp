@@ -83,7 +83,8 @@ class Flow {
 };
 
 bool has_wrong_gradient(const Round& round) {
-  return std::ranges::any_of(round, [](const Judged* j) { return j->target->phase == Phase::kBackward && j->is_wrong(); });
+  return std::ranges::any_of(round,
+                             [](const Judged* j) { return j->target->phase == Phase::kBackward && j->is_wrong(); });
 }
 
 bool raises_alarm(const Judged& judged, bool right_gradients) {
@@ -117,8 +118,8 @@ Round forward_origin(const Round& round) {
   for (auto judged = round.begin(); judged != alarm; ++judged) {
     const Target& target = *(*judged)->target;
     if (target.phase == Phase::kForward && is_suspect(**judged) && flow.lives_on(target) &&
-        (alarm == round.end() ? target.call->grad : target.call->pass == (*alarm)->target->call->pass ||
-                                                        (*alarm)->target->call->mark)) {
+        (alarm == round.end() ? target.call->grad
+                              : target.call->pass == (*alarm)->target->call->pass || (*alarm)->target->call->mark)) {
       living.push_back(*judged);
     }
   }
@@ -127,8 +128,8 @@ Round forward_origin(const Round& round) {
   }
   const auto whole = std::ranges::find_if(living, [](const Judged* judged) { return !judged->is_partial; });
   // Partial sums are as they should be if a reduction follows, which makes the copies equal again.
-  if (whole != living.begin() && (whole == living.end() ? living.back()->target->decisive
-                                                        : copies_disagree(*(*whole)->target, (*whole)->limit))) {
+  if (whole != living.begin() &&
+      (whole == living.end() ? living.back()->target->decisive : copies_disagree(*(*whole)->target, (*whole)->limit))) {
     return {living.front()};
   }
   // With no wrong output to vouch for it, one odd activation is not enough.
@@ -158,7 +159,8 @@ Round backward_origins(const Round& round) {
     const double off = (factor_of(total) - common) * std::sqrt(total.expected2);
     const double left2 = unexplained_by_scale2(total) + (off * off);
     const double allowed = judged->limit.whole * std::max(1.0, std::abs(common));
-    return total.non_finite == 0 && left2 < total.error2 / 4 && (left2 <= allowed * allowed || left2 < total.error2 / 1e4);
+    return total.non_finite == 0 && left2 < total.error2 / 4 &&
+           (left2 <= allowed * allowed || left2 < total.error2 / 1e4);
   });
   return own.empty() ? wrong : own;
 }

@@ -10,8 +10,8 @@ namespace rankwise {
 struct Judged {
   const Target* target = nullptr;
   Limit limit;
-  double ratio = 0;        ///< Above 1 when it is wrong.
-  bool is_partial = false; ///< The copies are wrong one by one, and right added up.
+  double ratio = 0;         ///< Above 1 when it is wrong.
+  bool is_partial = false;  ///< The copies are wrong one by one, and right added up.
 
   [[nodiscard]] bool is_wrong() const { return ratio > 1; }
 };

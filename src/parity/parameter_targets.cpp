@@ -54,6 +54,7 @@ class Builder {
         for (const Link& link : holding.links) {
           holders_[link.expected].push_back({&holding, &link});
         }
+        has_masters_ |= event.model < 0;
         const bool placed = std::ranges::any_of(holding.links, [](const Link& link) { return !link.spans.empty(); });
         if (!placed && numel_of(event.shape) > 0) {
           give_up(fmt::format("{} {} on rank {} matches no parameter of the reference", event.name,
@@ -207,10 +208,7 @@ class Builder {
     }
     // The recording ends with the last step, before a sharded optimizer has spread the new weights.
     const bool is_last = round + 1 == comparison_.rounds;
-    const bool has_masters = std::ranges::any_of(comparison_.layout.ranks, [](const RankLayout& rank) {
-      return std::ranges::any_of(rank.holdings, [](const Holding& h) { return h.initial.event->model < 0; });
-    });
-    if (is_last && (copies_late_ || (has_masters && stepped != nullptr && !stepped->held))) {
+    if (is_last && (copies_late_ || (has_masters_ && stepped != nullptr && !stepped->held))) {
       ++comparison_.not_compared;
       return;
     }
@@ -229,6 +227,7 @@ class Builder {
   std::vector<std::vector<Holder>> holders_;
   std::map<Path, double> first_use_;
   bool copies_late_ = false;
+  bool has_masters_ = false;
   bool loose_unmatched_ = false;
   bool has_gradient_ = false;
 };

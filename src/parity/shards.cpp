@@ -139,8 +139,8 @@ std::vector<Link> ShardFinder::flattened(const Holding& holding, const std::vect
 bool ShardFinder::is_exact(const Holding& holding, const Link& link) const {
   const TensorEvent& mine = *holding.initial.event;
   const TensorEvent& theirs = *expected_[link.expected].event;
-  if (link.spans.empty() || (!mine.placement && !theirs.placement && mine.shape == theirs.shape &&
-                             mine.dtype == theirs.dtype)) {
+  if (link.spans.empty() ||
+      (!mine.placement && !theirs.placement && mine.shape == theirs.shape && mine.dtype == theirs.dtype)) {
     return !link.spans.empty() && mine.hash == theirs.hash;
   }
   const Tensor tensor = holding.initial.open();
@@ -159,8 +159,8 @@ double ShardFinder::gradient_likeness(const Holding& holding, const Link& link) 
         mine->shape != holding.initial.event->shape || theirs->shape != source.event->shape) {
       continue;
     }
-    const Distance gap = distance(holding.initial.run->open(*mine), source.run->open(*theirs), link.spans,
-                                  row_length_of(theirs->shape));
+    const Distance gap =
+        distance(holding.initial.run->open(*mine), source.run->open(*theirs), link.spans, row_length_of(theirs->shape));
     const double along = gap.expected2 + gap.drift;
     const double actual2 = gap.error2 + gap.drift + along;
     if (gap.expected2 > 0 && actual2 > 0) {

@@ -61,8 +61,8 @@ struct Target {
   bool guessed = false;             ///< Nothing confirmed which shard is which.
 
   std::vector<Piece> pieces;
-  Distance total;                 ///< With the worst of each set of copies.
-  std::optional<Distance> summed; ///< When the copies differ and their sum or mean is much nearer than they are.
+  Distance total;                  ///< With the worst of each set of copies.
+  std::optional<Distance> summed;  ///< When the copies differ and their sum or mean is much nearer than they are.
   bool covered = false;
 
   /// Folds it into an equal piece of another rank, if there is one.

@@ -35,7 +35,7 @@ class Judge {
     for (size_t i = 0; i < limits.size(); ++i) {
       const Target& target = comparison.targets[i];
       Judged judged{.target = &target, .limit = standard.exact ? Limit{} : limits[i]};
-      judged.ratio = standard.exact && !target.total.same_bits ? 2 : judged.limit.ratio(target.total);
+      judged.ratio = standard.exact && !target.total.same_bits ? 2 : judged.limit.ratio(target);
       judged.is_partial = judged.is_wrong() && target.summed && limits[i].ratio(*target.summed) <= 1;
       judged_.push_back(judged);
     }
@@ -51,7 +51,8 @@ class Judge {
     Report& report = result_.report;
     report.subject = subject();
     report.sensitivity = sensitivity();
-    const bool decided = std::ranges::any_of(rounds_, [&](const auto& round) { return decide(round.first, round.second); });
+    const bool decided =
+        std::ranges::any_of(rounds_, [&](const auto& round) { return decide(round.first, round.second); });
     tabulate();
     if (decided) {
       return std::move(result_);
@@ -110,7 +111,8 @@ class Judge {
     report.not_compared = comparison_.not_compared;
     for (const Judged& judged : judged_) {
       const Target& target = *judged.target;
-      const bool follows = report.verdict == Verdict::kMismatch && (result_.first == nullptr || &target >= result_.first);
+      const bool follows =
+          report.verdict == Verdict::kMismatch && (result_.first == nullptr || &target >= result_.first);
       const bool wrong = judged.is_wrong() && (!judged.is_partial || &target == result_.first);
       if (wrong && target.call != nullptr && !(follows && target.certain)) {
         ++report.not_compared;
@@ -119,14 +121,15 @@ class Judge {
       ++report.compared;
       report.consequences += wrong && report.verdict == Verdict::kMismatch ? 1 : 0;
       const Distance& distance = judged.is_partial && !wrong ? target.summed.value_or(target.total) : target.total;
-      report.tensors.push_back({.step = target.step,
-                                .phase = target.phase,
-                                .name = display_name(target),
-                                .shape = target.expected.shape,
-                                .error = distance.non_finite > 0 ? HUGE_VAL : relative(std::sqrt(distance.error2), target),
-                                .noise = relative(judged.limit.noise, target),
-                                .limit = relative(judged.limit.whole, target),
-                                .wrong = wrong});
+      report.tensors.push_back(
+          {.step = target.step,
+           .phase = target.phase,
+           .name = display_name(target),
+           .shape = target.expected.shape,
+           .error = distance.non_finite > 0 ? HUGE_VAL : relative(std::sqrt(distance.error2), target),
+           .noise = relative(judged.limit.noise, target),
+           .limit = relative(judged.limit.whole, target),
+           .wrong = wrong});
     }
     report.consequences = std::max<std::int64_t>(0, report.consequences - std::ssize(report.findings));
   }
@@ -154,13 +157,16 @@ class Judge {
   bool decide_samples(int number, const Round& round) {
     for (const SampleGap& gap : comparison_.gaps) {
       // A recording of inference may end before ranks that take smaller batches have seen everything.
-      const bool is_cut_short = comparison_.forward_only && (gap.unseen == 0 || (gap.foreign == 0 && gap.repeating_ranks.empty()));
-      if (gap.round != number || gradients_are_right(round) || is_cut_short ||
+      const bool is_cut_short =
+          comparison_.forward_only && (gap.unseen == 0 || (gap.foreign == 0 && gap.repeating_ranks.empty()));
+      if (gap.round != number || (gradients_are_right(round) && !gap.is_only_waste()) || is_cut_short ||
           comparison_.actual->fact("passes_left_out") || comparison_.reference->fact("passes_left_out")) {
         continue;
       }
-      if (auto excuse = excuse_samples(comparison_, gap)) {
-        give_up(standard_.unjoinable.empty() ? *excuse : standard_.unjoinable);
+      if (!standard_.unjoinable.empty()) {
+        give_up(standard_.unjoinable);
+      } else if (auto excuse = excuse_samples(comparison_, gap)) {
+        give_up(*excuse);
       } else {
         result_.report.verdict = Verdict::kMismatch;
         result_.report.findings = {describe_gap(comparison_, gap)};
@@ -182,13 +188,14 @@ class Judge {
       return false;
     }
     const Target& first = *origins.front()->target;
-    if (auto excuse = excuse_target(comparison_, first)) {
+    if (auto excuse = excuse_target(comparison_, first, round)) {
       give_up(*excuse);
     } else if (!standard_.unjoinable.empty() && first.phase != Phase::kInit) {
       give_up(standard_.unjoinable);
     } else if (standard_.guessed_layout) {
-      give_up("the shards are plain tensors with initial values of their own, so which rank holds which part is a "
-              "guess; draw each whole weight from one seed on every rank, then keep this rank's part");
+      give_up(
+          "the shards are plain tensors with initial values of their own, so which rank holds which part is a "
+          "guess; draw each whole weight from one seed on every rank, then keep this rank's part");
     } else {
       blame(origins);
     }
@@ -197,31 +204,34 @@ class Judge {
 
   // What keeps the lack of a finding from being a pass.
   [[nodiscard]] std::string obstacle() const {
-    for (const auto& [run, name] : {std::pair(comparison_.reference, "reference"), {comparison_.actual, "actual run"}}) {
+    for (const auto& [run, name] :
+         {std::pair(comparison_.reference, "reference"), {comparison_.actual, "actual run"}}) {
       if (const auto passes = run->fact("idle")) {
         return fmt::format("the {} made {} model calls without finishing a step, and was stopped", name, *passes);
       }
     }
     if (const auto& obstacles = comparison_.obstacles; !obstacles.empty()) {
-      return obstacles.front() + (obstacles.size() > 1 ? fmt::format(", and {} more like it", obstacles.size() - 1) : "");
+      return obstacles.front() +
+             (obstacles.size() > 1 ? fmt::format(", and {} more like it", obstacles.size() - 1) : "");
     }
     const int theirs = finished_rounds(*comparison_.reference);
     const int mine = finished_rounds(*comparison_.actual);
     if (theirs != mine && standard_.same_program) {
-      return fmt::format("the reference took {} and the ranks took {}; they agree so far, so choose --steps that both reach",
-                         count_of(theirs, "step"), mine);
+      return fmt::format(
+          "the reference took {} and the ranks took {}; they agree so far, so choose --steps that both reach",
+          count_of(theirs, "step"), mine);
     }
     bool has_result = false;
     for (const Judged& judged : judged_) {
       const Target& target = *judged.target;
       const bool is_result = target.phase == Phase::kBackward || (target.phase == Phase::kForward && target.decisive);
       if (target.total.expected_non_finite > 0 && target.phase == Phase::kBackward) {
-        return fmt::format("the gradient of {} is NaN or infinite at step {} in both runs; mend that first", target.name,
-                           target.step);
+        return fmt::format("the gradient of {} is NaN or infinite at step {} in both runs; mend that first",
+                           target.name, target.step);
       }
       has_result |= is_result && target.total.expected_non_finite < target.total.count &&
-                    (!judged.is_wrong() || judged.is_partial) && (target.phase == Phase::kBackward || comparison_.forward_only) &&
-                    target.covered;
+                    (!judged.is_wrong() || judged.is_partial) &&
+                    (target.phase == Phase::kBackward || comparison_.forward_only) && target.covered;
     }
     return has_result ? ""
                       : "no gradient and no whole model output could be compared; check that --include and --exclude "

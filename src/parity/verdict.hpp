@@ -7,10 +7,10 @@
 namespace rankwise {
 
 struct Standard {
-  bool exact = false;        ///< Any differing bit is a mismatch.
-  bool same_program = true;  ///< So the runs should have taken the same steps.
+  bool exact = false;           ///< Any differing bit is a mismatch.
+  bool same_program = true;     ///< So the runs should have taken the same steps.
   bool guessed_layout = false;  ///< The reference was given the ranks' weights, by a layout that is a guess.
-  std::string unjoinable;    ///< Why the ranks' batches could not be joined, if they should have been.
+  std::string unjoinable;       ///< Why the ranks' batches could not be joined, if they should have been.
 };
 
 struct Judgement {

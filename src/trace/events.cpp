@@ -28,7 +28,8 @@ Shape read_shape(const json& list) {
 }
 
 Role read_role(const std::string& text) {
-  constexpr std::array<std::string_view, 6> kNames{"initial", "input", "output", "gradient", "updated", "batch"};
+  constexpr std::array<std::string_view, 7> kNames{"initial", "input", "output",         "gradient",
+                                                   "updated", "batch", "output_gradient"};
   const auto* found = std::ranges::find(kNames, text);
   if (found == kNames.end()) {
     throw Error("unknown role '" + text + "'");

@@ -32,7 +32,7 @@ struct Placement {
   double weight = 1;             ///< The factor on that sum.
 };
 
-enum class Role : std::uint8_t { kInitial, kInput, kOutput, kGradient, kUpdated, kBatch };
+enum class Role : std::uint8_t { kInitial, kInput, kOutput, kGradient, kUpdated, kBatch, kOutputGradient };
 
 /// One tensor as one rank saw it. A round is a forward pass or several, with the update that follows them.
 struct TensorEvent {
@@ -80,8 +80,8 @@ struct StepEvent {
 struct BatchEvent {
   std::string id;  ///< The same in every run: where the iterator was made, which one of those, and which batch.
   int round = 0;
-  std::int64_t rows = 0;  ///< 0 at the end of an epoch.
-  bool random = false;    ///< Making it drew random numbers, or may have.
+  std::int64_t rows = 0;                                  ///< 0 at the end of an epoch.
+  bool random = false;                                    ///< Making it drew random numbers, or may have.
   std::map<std::string, std::vector<std::string>> lists;  ///< Leaves that are no tensors, as JSON texts.
   bool opaque = false;                                    ///< It holds something that was not recorded.
 

@@ -75,8 +75,8 @@ void begin_trace(const fs::path& folder, const Manifest& manifest) {
   } else if (other.empty()) {
     write_manifest(folder, manifest);
   } else {
-    throw Error(fmt::format("{} holds other files, such as {}; choose a new or empty folder", folder.string(),
-                            other.string()));
+    throw Error(
+        fmt::format("{} holds other files, such as {}; choose a new or empty folder", folder.string(), other.string()));
   }
   fs::create_directory(folder / "tensors");
 }

@@ -1,5 +1,4 @@
 import pytest
-
 from driver import arguments_of, assert_as_labelled, load_cases, rankwise
 
 CASES = [*load_cases("parity"), *load_cases("own")]

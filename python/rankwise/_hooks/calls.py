@@ -10,8 +10,11 @@ from torch import Tensor, nn
 
 from rankwise._hooks import models, randomness
 from rankwise._hooks.parameters import Parameters
+from rankwise._hooks.patching import never_compiled
 from rankwise._hooks.tensors import PRECISIONS, local_data, placement_of, tensors_in
 from rankwise._hooks.trace import Trace
+
+LARGEST_OUTPUT_GRADIENT = 1 << 22
 
 
 @dataclass
@@ -117,6 +120,18 @@ class Calls:
             if tensor.grad_fn is not None:
                 tensor.register_hook(on_gradient)
 
+    def _record_gradients(self, call: Call, outputs: list[tuple[str, Tensor]]) -> None:
+        """No reduction has touched these yet, so they tell which rank's loss is the wrong one."""
+        for slot, tensor in outputs:
+
+            @never_compiled
+            def record(gradient: Tensor | None, key: str = f"{call.key}/output/{slot}/gradient") -> None:
+                if gradient is not None and (data := local_data(gradient)) is not None:
+                    self._trace.tensor(key, data, role="output_gradient", name=call.name)
+
+            if tensor.grad_fn is not None and tensor.numel() <= LARGEST_OUTPUT_GRADIENT:
+                tensor.register_hook(record)
+
     def observe(self, module: nn.Module, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         stack = self.stack
         known = self._parameters.name_of(module)
@@ -145,10 +160,14 @@ class Calls:
         outputs = list(tensors_in(result))
         if self._trace.settings.noise_seed and (not call.has_children or module._parameters):
             self._perturb(call, module, (args, kwargs), outputs)
+        if not stack and not self._trace.settings.noise_seed:
+            self._record_gradients(call, outputs)
         # The parts of a compiled model are not seen, so it answers for them.
         parts = [module] if call.has_children else module.modules()
         statistics = any(map(_uses_batch_statistics, parts))
-        self._end(call, models.type_of(module), outputs, not stack or self._trace.wants(name), batch_statistics=statistics)
+        self._end(
+            call, models.type_of(module), outputs, not stack or self._trace.wants(name), batch_statistics=statistics
+        )
         return result
 
     def mark(self, name: str, tensor: Tensor) -> None:

@@ -213,4 +213,4 @@ def begin() -> None:
 @never_compiled
 def mark(name: str, tensor: Tensor) -> None:
     if (session := _live()) is not None:
-        session.calls.mark(name, tensor)
+        session.mark(name, tensor)

@@ -46,13 +46,24 @@ def walk(module: nn.Module, name: str = "", above: tuple[int, ...] = ()) -> Iter
             yield from walk(child, name if _is_wrapping(module, key) else _join(name, key), (*above, id(module)))
 
 
+def _is_fully_sharded(module: nn.Module) -> bool:
+    """fully_shard swaps in a subclass of its own making."""
+    return type(module).__bases__[0].__name__ == "FSDPModule"
+
+
 def type_of(module: nn.Module) -> str:
     for key, child in module._modules.items():
         if child is not None and _is_wrapping(module, key):
             return type_of(child)
-    kind = type(module)
-    # fully_shard swaps in a subclass of its own making.
-    return (kind.__bases__[-1] if kind.__bases__[0].__name__ == "FSDPModule" else kind).__name__
+    return (type(module).__bases__[-1] if _is_fully_sharded(module) else type(module)).__name__
+
+
+def is_data_parallel(module: nn.Module) -> bool:
+    """Whether it is a wrapper that averages gradients over several ranks."""
+    if isinstance(module, nn.parallel.DistributedDataParallel) or "_handle" in module.__dict__:
+        return bool(getattr(module, "process_group", None) and module.process_group.size() > 1)  # type: ignore[union-attr, operator]
+    meshes = (getattr(parameter, "device_mesh", None) for parameter in module.parameters())
+    return _is_fully_sharded(module) and any(mesh is not None and mesh.size(0) > 1 for mesh in meshes)
 
 
 def outermost(module: nn.Module) -> nn.Module:

@@ -42,6 +42,8 @@ class Parameters:
                 self._roots.append(root)
                 self._trace.event("model", id=model, type=models.type_of(root))
                 randomness.models_are_built(self._trace)
+            if any(models.is_data_parallel(member) for prefix, member in members if not prefix):
+                self._trace.notice("data_parallel")
             for name, member in members:
                 self._names.setdefault(id(member), (member, model, name))
             self.record_initial(models.parameters_of(model, root))

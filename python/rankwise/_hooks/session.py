@@ -31,8 +31,12 @@ def _may_train() -> bool:
     """Whether the program's own code mentions training, so that its first model calls may be only an evaluation."""
     folder = os.path.join(sys.path[0], "")
     files = [file for module in list(sys.modules.values()) if (file := getattr(module, "__dict__", {}).get("__file__"))]
-    own = [Path(file) for file in map(os.path.abspath, files) if file.startswith(folder) and "site-packages" not in file]
-    return any(re.search(rb"\.backward\(|\.optim\b|\.fit\(|Trainer", file.read_bytes()) for file in own if file.is_file())
+    own = [
+        Path(file) for file in map(os.path.abspath, files) if file.startswith(folder) and "site-packages" not in file
+    ]
+    return any(
+        re.search(rb"\.backward\(|\.optim\b|\.fit\(|Trainer", file.read_bytes()) for file in own if file.is_file()
+    )
 
 
 class Session:
@@ -86,7 +90,9 @@ class Session:
         if count > MOST_IDLE_PASSES:
             self.trace.notice("idle", str(MOST_IDLE_PASSES))
             self.trace.stop()
-        if count > self.trace.settings.steps and not (self._has_optimizer or self.backward.passes or self.backward.total):
+        if count > self.trace.settings.steps and not (
+            self._has_optimizer or self.backward.passes or self.backward.total
+        ):
             if self._may_train is None:
                 self._may_train = _may_train()
             if not self._may_train:
@@ -118,6 +124,12 @@ class Session:
                 return run(module, *args, **kwargs)
         finally:
             self.backward.listening = not self._scheduled
+
+    def mark(self, name: str, tensor: torch.Tensor) -> None:
+        if not self.calls.stack and not self.optimizers.is_stepping:
+            self.optimizers.close_round()
+        if self._count(("mark", name)) <= MOST_RECORDED_PASSES:
+            self.calls.mark(name, tensor)
 
     def _has_parameterised_model(self) -> bool:
         return bool(self.parameters.all())

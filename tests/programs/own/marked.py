@@ -6,7 +6,7 @@ import torch.distributed as dist
 from networks import Regressor
 from torch.nn.parallel import DistributedDataParallel
 
-parser = scaffold.make_parser(__doc__, ["local_statistics"])
+parser = scaffold.make_parser(__doc__, ["local_statistics", "statistics_summed"])
 parser.add_argument("--mark", action="store_true")
 with scaffold.start(parser) as job:
     if job.args.mark:
@@ -19,7 +19,7 @@ with scaffold.start(parser) as job:
         power = y.square().mean(0)
         if job.bug != "local_statistics":
             dist.all_reduce(power)
-            power /= job.world
+            power /= 1 if job.bug == "statistics_summed" else job.world
         if job.args.mark:
             rankwise.mark("target_power", power)
         loss = ((prediction - y).square() / power).mean()

@@ -23,7 +23,8 @@ def wrap(job: scaffold.Job, network: Regressor) -> nn.Module:
 def train(job: scaffold.Job) -> None:
     network = Regressor(job.args.dropout)
     model = wrap(job, network)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=2e-3 * (job.world if job.bug == "rate_times_world" else 1))
+    rate = 2e-3 * (job.world if job.args.scale_rate else 1) * (job.rank + 1 if job.bug == "rate_by_rank" else 1)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=rate)
     # Two steps an epoch on two ranks, so that three steps cross into the second epoch.
     dataset = TensorDataset(*scaffold.samples(32, job.args.seed or 0))
     sampler = DistributedSampler(dataset, rank=0 if job.bug == "sampler_rank0" else None)
@@ -40,7 +41,8 @@ def train(job: scaffold.Job) -> None:
 
 
 if __name__ == "__main__":
-    parser = scaffold.make_parser(__doc__, ["sampler_rank0", "wrapper_bypassed", "rate_times_world"])
+    parser = scaffold.make_parser(__doc__, ["sampler_rank0", "wrapper_bypassed", "rate_by_rank"])
+    parser.add_argument("--scale-rate", action="store_true", help="multiply the learning rate by the world size")
     parser.add_argument("--no-seed", dest="seed", action="store_const", const=None)
     parser.add_argument("--batch-size", type=int, default=8, help="per rank")
     parser.add_argument("--epochs", type=int, default=4)

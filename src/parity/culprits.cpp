@@ -1,0 +1,100 @@
+#include "parity/culprits.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <set>
+
+#include "parity/flat_search.hpp"
+#include "parity/noise.hpp"
+
+namespace rankwise {
+namespace {
+
+const TensorEvent* gradient_of(const RankLog* log, const TensorEvent& output) {
+  const TensorEvent* gradient = log == nullptr ? nullptr : log->find(output.key + "/gradient");
+  return gradient != nullptr && gradient->shape == output.shape ? gradient : nullptr;
+}
+
+// A rank's loss is the reference's, or a mean over its own share of the samples.
+bool is_natural(const Distance& gap, double share, double tolerance) {
+  const double factor = factor_of(gap);
+  return gap.non_finite == 0 && unexplained_by_scale2(gap) <= std::pow(tolerance * factor, 2) * gap.expected2 &&
+         (std::abs(factor - 1) < tolerance || std::abs((factor * share) - 1) < tolerance);
+}
+
+Spans clipped(const Spans& spans, const Spans& windows) {
+  Spans inside;
+  for (const Span& span : spans) {
+    for (const Span& window : windows) {
+      const std::int64_t begin = std::max(span.expected, window.actual);
+      const std::int64_t end = std::min(span.expected + span.count, window.actual + window.count);
+      if (begin < end) {
+        inside.push_back({.actual = span.actual + begin - span.expected, .expected = begin, .count = end - begin});
+      }
+    }
+  }
+  sort_and_merge(inside);
+  return inside;
+}
+
+}  // namespace
+
+std::vector<int> ranks_with_wrong_loss(const Comparison& comparison, int round) {
+  const double tolerance = size_of(precision_of(*comparison.reference)) == 2 ? 0.1 : 1e-3;
+  std::set<int> seen;
+  std::set<int> wrong;
+  for (const Target& target : comparison.targets) {
+    if (target.round != round || target.phase != Phase::kForward || !target.certain) {
+      continue;
+    }
+    const TensorEvent* theirs = gradient_of(target.log, *target.expected.terms.front().event);
+    for (auto piece = target.pieces.begin(); theirs != nullptr && piece != target.pieces.end(); ++piece) {
+      for (const int rank : piece->ranks) {
+        if (const TensorEvent* mine = gradient_of(comparison.actual->rank(rank), *piece->value.terms.front().event)) {
+          const Distance gap = distance(comparison.actual->open(*mine), comparison.reference->open(*theirs),
+                                        piece->spans, row_length_of(theirs->shape));
+          const double share = static_cast<double>(gap.count) / static_cast<double>(numel_of(theirs->shape));
+          seen.insert(rank);
+          if (!is_natural(gap, share, tolerance)) {
+            wrong.insert(rank);
+          }
+        }
+      }
+    }
+  }
+  return wrong.size() < seen.size() ? std::vector<int>(wrong.begin(), wrong.end()) : std::vector<int>{};
+}
+
+const TensorEvent* parameter_in_buffer(const Comparison& comparison, const Target& target) {
+  std::vector<const TensorEvent*> events;
+  std::vector<Tensor> tensors;
+  std::optional<Tensor> buffer;
+  for (const Source& source : comparison.layout.expected) {
+    if (source.event->model >= 0) {
+      events.push_back(source.event);
+      tensors.push_back(source.open());
+    } else if (source.log == target.log && source.event->name == target.name) {
+      buffer = source.open();
+    }
+  }
+  if (!buffer) {
+    return nullptr;
+  }
+  const std::vector<Spans> windows = find_runs(*buffer, {tensors.begin(), tensors.end()});
+  const Tensor expected = target.expected.open();
+  const TensorEvent* worst = nullptr;
+  double largest = 0;
+  for (const Piece& piece : target.pieces) {
+    const Tensor actual = piece.value.open();
+    for (size_t i = 0; i < windows.size(); ++i) {
+      const Distance gap = distance(actual, expected, clipped(piece.spans, windows[i]), expected.numel());
+      if (const double error = gap.non_finite > 0 ? HUGE_VAL : gap.error2; error > largest) {
+        largest = error;
+        worst = events[i];
+      }
+    }
+  }
+  return worst;
+}
+
+}  // namespace rankwise
