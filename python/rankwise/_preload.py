@@ -58,7 +58,7 @@ def preload(command: Sequence[str]) -> None:
     main: Path | None = Path(os.path.realpath(command[0]))
     if command[0] == "-m":
         names = (f"{command[1]}.__main__", command[1])
-        found = ((folder, _source_of(name, folder)) for folder in map(Path, [root, *sys.path]) for name in names)
+        found = ((folder, _source_of(name, folder)) for folder in [root, *map(Path, sys.path)] for name in names)
         root, main = next((pair for pair in found if pair[1]), (root, None))
     if main is None:
         return

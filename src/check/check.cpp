@@ -7,6 +7,7 @@
 #include <fstream>
 
 #include "check/pairing.hpp"
+#include "check/repeat.hpp"
 #include "compare/threads.hpp"
 #include "parity/replay.hpp"
 #include "trace/writer.hpp"
@@ -20,7 +21,8 @@ constexpr int kProbingPairs = 2;
 constexpr double kSuspectSensitivity = 2e4;
 
 // Ends a check with a report that is already decided.
-struct Decided {
+struct Decided : std::exception {
+  explicit Decided(Report decided) : report(std::move(decided)) {}
   Report report;
 };
 
@@ -56,23 +58,29 @@ class Checker {
 
   Report run() {
     record_reference();
-    stop_if_files_leak();
     require_space(workspace_.path(), size_on_disk(workspace_.path() / "reference"));
     record_actual();
-    stop_if_files_leak();
     lower_loss_scale();
     align_initial_weights();
     join_batches();
     Judgement judgement = judge_with_noise();
     if (is_mismatch(judgement)) {
-      ask_again(judgement);
+      RecordSettings waiting = settings_;
+      waiting.synchronous = true;
+      ask_again(judgement, actual_, standard_.same_program && options_.actual.ranks == options_.reference.ranks,
+                [&](const std::string& name) { return runner_.record(name, options_.actual, waiting); });
     }
-    Report report = std::move(judgement.report);
-    if (begins_at_init(report) && fact_of(actual_, "meta_init") && !options_.sync_init) {
+    Report& report = judgement.report;
+    if (begins_in(judgement, Phase::kInit) && fact_of(actual_, "meta_init") && !options_.sync_init) {
       report.findings.front().details.push_back(
           {"advice",
            "weights that are initialised after sharding depend on the world size; --sync-init gives the reference "
            "the ranks' weights and checks the rest"});
+    }
+    if (options_.actual.ranks == 0 && !actual_.empty() && actual_.back().world > 1 &&
+        actual_.back().ranks.front().stopped) {
+      report.notes.emplace_back(
+          "the program was ended with this group of ranks; any that it starts later went unchecked");
     }
     add_neutralised(reference_, actual_, report);
     report.neutralised.insert(report.neutralised.end(), neutralised_.begin(), neutralised_.end());
@@ -80,25 +88,22 @@ class Checker {
   }
 
  private:
-  static bool begins_at_init(const Report& report) {
-    return !report.findings.empty() && report.findings.front().phase == Phase::kInit;
-  }
-
   std::vector<Run> record(const std::string& name, bool is_reference, RecordSettings settings) {
     settings.replay_file = is_reference ? replay_file_ : "";
     Recording recording = runner_.record(name, is_reference ? options_.reference : options_.actual, settings);
     if (!recording.failure) {
+      stop_if_files_leak();
       return std::move(recording.runs);
     }
     recording.failure->run = is_reference ? "reference" : "actual";
     if (is_reference && replay_.contains("batches")) {
-      throw Decided{
-          {.verdict = Verdict::kInconclusive,
-           .reason = fmt::format("each rank reads batches of its own, and the program fails when given them "
-                                 "joined ({}); take the batch size from the batch, or divide it by the world size",
-                                 recording.failure->summary)}};
+      throw Decided{Report{
+          .verdict = Verdict::kInconclusive,
+          .reason = fmt::format("each rank reads batches of its own, and the program fails when given them "
+                                "joined ({}); take the batch size from the batch, or divide it by the world size",
+                                recording.failure->summary)}};
     }
-    throw Decided{{.verdict = Verdict::kFailed, .findings = {*recording.failure}}};
+    throw Decided{Report{.verdict = Verdict::kFailed, .findings = {*recording.failure}}};
   }
 
   void record_reference() {
@@ -121,11 +126,11 @@ class Checker {
   void stop_if_files_leak() const {
     if (const auto& file = runner_.leak()) {
       throw Decided{
-          {.verdict = Verdict::kInconclusive,
-           .reason = fmt::format("{} was written in a way that cannot be undone without a sandbox, so one run "
-                                 "may have read another's output; switch that write off for the check, or allow "
-                                 "user namespaces",
-                                 file->string())}};
+          Report{.verdict = Verdict::kInconclusive,
+                 .reason = fmt::format("{} was written in a way that cannot be undone without a sandbox, so one run "
+                                       "may have read another's output; switch that write off for the check, or allow "
+                                       "user namespaces",
+                                       file->string())}};
     }
   }
 
@@ -196,12 +201,14 @@ class Checker {
     settings.replay_file = replay_file_;
     const Recording recording = runner_.record(name, options_.reference, settings);
     if (recording.failure) {
-      throw Decided{{.verdict = Verdict::kInconclusive,
-                     .reason = fmt::format("the runs differ, and the program fails when its numbers are moved by a "
-                                           "rounding unit, so rounding cannot be measured ({}); remove exact "
-                                           "comparisons from it, or use --exact",
-                                           recording.failure->summary)}};
+      throw Decided{
+          Report{.verdict = Verdict::kInconclusive,
+                 .reason = fmt::format("the runs differ, and the program fails when its numbers are moved by a "
+                                       "rounding unit, so rounding cannot be measured ({}); remove exact "
+                                       "comparisons from it, or use --exact",
+                                       recording.failure->summary)}};
     }
+    stop_if_files_leak();
     pairing().add_noise(recording.runs, std::abs(units));
   }
 
@@ -246,67 +253,8 @@ class Checker {
       return std::nullopt;
     }
     judgement.first = nullptr;
-    judgement.report.findings.resize(1);
-    Finding& first = judgement.report.findings.front();
-    first.run = "reference";
-    first.cause = "nondeterminism";
-    first.summary = "differs from run to run of the same program";
+    blame_unrepeatable_reference(judgement.report);
     return judgement;
-  }
-
-  // Whether `again` has the tensor of the first finding as the actual run has it.
-  [[nodiscard]] bool repeats(const Judgement& judgement, const std::vector<Run>& again) const {
-    if (judgement.first == nullptr || again.size() != actual_.size()) {
-      return !begins_in(Pairing(actual_, again).judge({}), Phase::kInput);
-    }
-    for (const Piece& piece : judgement.first->pieces) {
-      for (const Source& term : piece.value.terms) {
-        const Run& run = again[term.run - actual_.data()];
-        const RankLog* log = run.rank(term.log->rank);
-        const TensorEvent* twin = log == nullptr ? nullptr : log->find(term.event->key);
-        if (twin == nullptr || twin->hash.empty() || twin->shape != term.event->shape) {
-          return false;
-        }
-        const Distance gap = twin->hash == term.event->hash ? Distance{} : distance(run.open(*twin), term.open());
-        if (gap.non_finite > 0 || std::sqrt(gap.error2) > judgement.first_limit) {
-          return false;
-        }
-      }
-    }
-    return true;
-  }
-
-  // The repeat waits for every collective at once, which changes nothing unless the program has a race.
-  void ask_again(Judgement& judgement) {
-    RecordSettings settings = settings_;
-    settings.synchronous = true;
-    const Recording first = runner_.record("again", options_.actual, settings);
-    Finding& finding = judgement.report.findings.front();
-    if (first.failure) {
-      judgement.report.notes.push_back("a repeat of the run failed: " + first.failure->summary);
-      return;
-    }
-    if (repeats(judgement, first.runs)) {
-      // With one program on both sides, a difference that the actual run repeats is the reference's own.
-      if (standard_.same_program && options_.actual.ranks == options_.reference.ranks) {
-        finding.run = "reference";
-        finding.cause = "nondeterminism";
-        finding.summary = "differs from run to run of the same program";
-      }
-      return;
-    }
-    const Recording second = runner_.record("again-2", options_.actual, settings);
-    const bool is_steady =
-        !second.failure && Pairing(first.runs, second.runs).judge({}).report.verdict != Verdict::kMismatch;
-    finding.details.insert(finding.details.begin(), {"this time", finding.summary});
-    if (is_steady && fact_of(first.runs, "asynchronous")) {
-      finding.cause = "race";
-      finding.summary = "it changes when every collective is waited for at once: a buffer is used before wait()";
-    } else {
-      finding.cause = "nondeterminism";
-      finding.summary = "differs from run to run, even when every collective is waited for at once";
-    }
-    judgement.report.findings.resize(1);
   }
 
   const CheckOptions& options_;
@@ -336,6 +284,7 @@ Report check(const CheckOptions& options, const Observer& observer) {
     report = std::move(decided.report);
   }
   report.out = workspace.is_kept() ? options.out.string() : "";
+  report.logs_removed = !workspace.is_kept();
   return report;
 }
 

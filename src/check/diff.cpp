@@ -52,7 +52,7 @@ void require_noise_of(const fs::path& folder, const std::vector<Run>& noise, con
            std::ranges::all_of(first.ranks.front().tensors, [&](const TensorEvent& event) {
              const TensorEvent* other = twin->find(event.key);
              const bool is_start = event.role == Role::kInitial || (event.role == Role::kInput && event.call == 0);
-             return !is_start || event.model < 0 || (other != nullptr && other->hash == event.hash);
+             return !is_start || event.model < 0 || (other == nullptr ? !twin->ended : other->hash == event.hash);
            });
   };
   if (!std::ranges::equal(noise, reference, starts_alike)) {

@@ -1,5 +1,8 @@
 #include "check/journal.hpp"
 
+#include <fcntl.h>
+#include <sys/file.h>
+
 #include <cstdio>
 #include <fstream>
 #include <map>
@@ -14,11 +17,13 @@ namespace fs = std::filesystem;
 struct Entry {
   std::string was;
   fs::path content;
+  int mode = 0;
 };
 
 void put_back(const fs::path& path, const Entry& entry) {
-  if (entry.was == "folder") {
+  if (entry.was == "folder" && !fs::is_directory(path)) {
     fs::create_directories(path);
+    fs::permissions(path, static_cast<fs::perms>(entry.mode));
   } else if (entry.was == "file" && fs::is_symlink(entry.content)) {
     fs::remove(path);
     fs::copy_symlink(entry.content, path);
@@ -37,7 +42,8 @@ void roll_back(const fs::path& folder) {
     }
     // An entry is written before the change, so one that is cut short stands for no change.
     if (const auto entry = nlohmann::json::parse(std::ifstream(file.path()), nullptr, false); entry.is_object()) {
-      entries[entry.value("path", "")] = {entry.value("was", ""), fs::path(file.path()).replace_extension(".file")};
+      entries[entry.value("path", "")] = {entry.value("was", ""), fs::path(file.path()).replace_extension(".file"),
+                                          entry.value("mode", 0)};
     }
   }
   for (const auto& [path, entry] : entries | std::views::reverse) {
@@ -76,12 +82,29 @@ std::optional<fs::path> first_change(const FileTimes& before, const FileTimes& a
       return path;
     }
   }
+  for (const auto& [path, time] : before) {
+    if (!after.contains(path) && !fs::exists(path)) {
+      return path;
+    }
+  }
   return std::nullopt;
 }
 
-Journal::Journal(fs::path folder) : folder_(std::move(folder)) { fs::create_directories(folder_); }
+Journal::Journal(fs::path folder) : folder_(std::move(folder)) {
+  fs::create_directories(folder_);
+  lock_ = Descriptor(::open(folder_.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
+  if (!lock_ || ::flock(lock_.get(), LOCK_SH) != 0) {
+    throw_errno("cannot lock " + folder_.string());
+  }
+}
 
 Journal::~Journal() {
+  // Letting go first, so that of two owners who end together one is sure to find itself alone.
+  ::flock(lock_.get(), LOCK_UN);
+  std::error_code ignored;
+  if (::flock(lock_.get(), LOCK_EX | LOCK_NB) != 0 || !fs::exists(folder_, ignored)) {
+    return;
+  }
   try {
     roll_back(folder_);
   } catch (const std::exception& failure) {

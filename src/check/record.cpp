@@ -6,10 +6,14 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <csignal>
 #include <cstdlib>
 #include <cstring>
+#include <thread>
 
+#include "check/journal.hpp"
+#include "launch/interrupt.hpp"
 #include "tensor/error.hpp"
 #include "trace/writer.hpp"
 
@@ -46,8 +50,18 @@ int run_to_end(std::vector<std::string> command, bool keep_stdout_free) {
     ::execv(argv[0], argv.data());
     ::_exit(127);
   }
+  // The signals' handler only sets a flag, so that the journal is still rolled back.
+  catch_interrupts();
   int status = 0;
-  while (::waitpid(child, &status, 0) < 0 && errno == EINTR) {
+  try {
+    while (::waitpid(child, &status, WNOHANG) == 0) {
+      throw_if_interrupted();
+      std::this_thread::sleep_for(std::chrono::milliseconds(20));
+    }
+  } catch (const Interrupted&) {
+    ::kill(child, SIGKILL);
+    ::waitpid(child, &status, 0);
+    throw;
   }
   return status;
 }
@@ -72,6 +86,11 @@ Report record_rank(const fs::path& python, const std::vector<std::string>& progr
   if (logs(fmt::format("rank-{}-of-", rank), ".jsonl") > 0) {
     throw Error(fmt::format("{} already holds a recording of rank {}; choose a new folder", shown, rank));
   }
+  // Ranks of another launcher cannot share a sandbox, but those of one host can share a journal.
+  std::array<char, 256> host{};
+  ::gethostname(host.data(), host.size() - 1);
+  settings.journal = settings.out / fmt::format("journal-{}", host.data());
+  const Journal journal(settings.journal);
   ::setenv(kSettingsVariable, to_text(settings).c_str(), 1);
   ::setenv("PYTHONHASHSEED", "0", 0);
 

@@ -20,12 +20,22 @@ fs::path from_variable(const char* name, const fs::path& otherwise = {}) {
   return value == nullptr || *value == '\0' ? otherwise : fs::absolute(value);
 }
 
-// Forked ranks share the server's string hashes. Fixing them makes the order of a set the same in every check.
-std::map<std::string, std::string> server_environment() {
-  if (std::getenv("PYTHONHASHSEED") != nullptr) {
-    return {};
+fs::path cache_folder() { return from_variable("XDG_CACHE_HOME", from_variable("HOME", "/") / ".cache"); }
+fs::path hub_cache() {
+  return from_variable("HF_HUB_CACHE", from_variable("HF_HOME", cache_folder() / "huggingface") / "hub");
+}
+
+std::map<std::string, std::string> server_environment(Workspace& workspace) {
+  std::map<std::string, std::string> environment;
+  // Forked ranks share the server's string hashes. Fixing them makes the order of a set the same in every check.
+  if (std::getenv("PYTHONHASHSEED") == nullptr) {
+    environment["PYTHONHASHSEED"] = "0";
   }
-  return {{"PYTHONHASHSEED", "0"}};
+  // A cache that does not exist yet would be private to each run, and each would download its model again.
+  if (std::error_code ignored; !fs::exists(hub_cache(), ignored)) {
+    environment["HF_HUB_CACHE"] = workspace.claim("downloads");
+  }
+  return environment;
 }
 
 void throw_if_recorder_failed(const JobResult& result) {
@@ -62,10 +72,11 @@ Runner::Runner(Workspace& workspace, const fs::path& python, const std::vector<s
     : workspace_(workspace),
       hang_seconds_(hang_seconds),
       observer_(std::move(observer)),
-      server_(python_command(python, "serve", first), server_environment()) {
+      server_(python_command(python, "serve", first), server_environment(workspace)) {
   const fs::path trial = workspace.claim("trial");
-  unprotected_ = std::getenv("RANKWISE_NO_SANDBOX") != nullptr ? "RANKWISE_NO_SANDBOX is set"
-                                                               : sandbox_obstacle(sandbox_for(trial, first));
+  const char* declined = std::getenv("RANKWISE_NO_SANDBOX");
+  unprotected_ = declined != nullptr && std::string_view(declined) == "1" ? "RANKWISE_NO_SANDBOX is set"
+                                                                          : sandbox_obstacle(sandbox_for(trial, first));
   remove_tree(trial);
   if (unprotected_) {
     observer_.warn(fmt::format(
@@ -90,9 +101,8 @@ SandboxPlan Runner::sandbox_for(const fs::path& folder, const std::vector<std::s
     return !fs::is_directory(path, ignored);
   });
   // Downloads are kept, or each run would fetch its model again.
-  const fs::path cache = from_variable("XDG_CACHE_HOME", home / ".cache");
-  plan.shared.push_back(from_variable("HF_HUB_CACHE", from_variable("HF_HOME", cache / "huggingface") / "hub"));
-  plan.shared.push_back(from_variable("TORCH_HOME", cache / "torch") / "hub");
+  plan.shared.push_back(hub_cache());
+  plan.shared.push_back(from_variable("TORCH_HOME", cache_folder() / "torch") / "hub");
   return plan;
 }
 

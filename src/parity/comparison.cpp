@@ -53,10 +53,16 @@ void add_gap_if_ranks_repeat_one_another(Comparison& comparison) {
 int finished_rounds(const Run& run) {
   std::optional<int> rounds;
   for (const RankLog& log : run.ranks) {
-    if (!log.steps.empty()) {
-      const int finished = std::clamp(log.steps.back().round + 1, 0, static_cast<int>(log.steps.size()));
-      rounds = std::min(rounds.value_or(finished), finished);
+    if (log.steps.empty() && log.ended) {
+      continue;
     }
+    int finished = log.steps.empty() ? 0 : log.steps.back().round + 1;
+    // A log that is cut off may lack a second optimizer's step, unless it has gone on to the next round.
+    if (!log.ended && (log.tensors.empty() || log.tensors.back().round < finished)) {
+      --finished;
+    }
+    finished = std::clamp(finished, 0, static_cast<int>(log.steps.size()));
+    rounds = std::min(rounds.value_or(finished), finished);
   }
   return rounds.value_or(0);
 }

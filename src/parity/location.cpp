@@ -21,7 +21,9 @@ std::string describe_indices(const std::vector<std::int64_t>& indices) {
       return fmt::format("{} and {} more", text, indices.size() - i);
     }
     const std::int64_t begin = indices[i];
-    while (++i < indices.size() && indices[i] == indices[i - 1] + 1) {
+    ++i;
+    while (i < indices.size() && indices[i] == indices[i - 1] + 1) {
+      ++i;
     }
     text += fmt::format("{}{}", text.empty() ? "" : ", ", begin);
     text += indices[i - 1] > begin ? fmt::format("-{}", indices[i - 1]) : "";

@@ -80,7 +80,8 @@ struct Report {
   std::vector<std::string> notes;
   std::vector<std::string> command;  ///< The arguments that repeat it.
   std::string out;                   ///< The folder that keeps the logs and traces, if any.
-  std::vector<TensorRow> tensors;    ///< In order of execution.
+  bool logs_removed = false;
+  std::vector<TensorRow> tensors;  ///< In order of execution.
 };
 
 const char* to_string(Verdict verdict);

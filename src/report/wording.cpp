@@ -151,7 +151,7 @@ std::vector<Detail> context_of(const Report& report) {
   }
   if (!report.out.empty()) {
     lines.push_back({"logs", one_line(report.out)});
-  } else if (exit_status(report.verdict) != 0) {
+  } else if (report.logs_removed && exit_status(report.verdict) != 0) {
     lines.push_back({"logs", "not kept; add --out DIR to keep the logs and traces"});
   }
   return lines;

@@ -64,8 +64,12 @@ TEST(Text, InconclusiveLeadsWithTheReason) {
 }
 
 TEST(Text, SuggestsKeepingLogsOnlyWhenSomethingIsWrong) {
-  EXPECT_THAT(render_text(report_of(Verdict::kMismatch), false), HasSubstr("--out DIR"));
-  EXPECT_THAT(render_text(report_of(Verdict::kIdentical), false), Not(HasSubstr("--out")));
+  Report report = report_of(Verdict::kMismatch);
+  EXPECT_THAT(render_text(report, false), Not(HasSubstr("--out")));
+  report.logs_removed = true;
+  EXPECT_THAT(render_text(report, false), HasSubstr("--out DIR"));
+  report.verdict = Verdict::kIdentical;
+  EXPECT_THAT(render_text(report, false), Not(HasSubstr("--out")));
 }
 
 TEST(Text, ListsFourFurtherFindingsAndCountsTheRest) {

@@ -29,8 +29,8 @@ class Call:
 
 def _sources(outputs: list[Tensor], call: int) -> list[int]:
     """The nearest earlier calls that `outputs` depend on. Tags them, so that later walks end there."""
-    nodes = [tensor.grad_fn for tensor in outputs if tensor.grad_fn is not None]
-    pending: list[Any] = list(nodes)
+    nodes: list[Any] = [tensor.grad_fn for tensor in outputs if tensor.grad_fn is not None]
+    pending = list(nodes)
     seen, found = set(), set()
     while pending:
         node = pending.pop()

@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch._C._dynamo.eval_frame import get_eval_frame_callback
+from torch._compile import _disable_dynamo
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from rankwise._hooks import journal, models, randomness
+from rankwise._hooks import models, randomness
 from rankwise._hooks.optimizers import Arguments
 from rankwise._hooks.patching import never_compiled, replaces
 from rankwise._hooks.session import Session
@@ -19,8 +20,7 @@ from rankwise._hooks.settings import Settings
 from rankwise._imports import after_import
 
 # The methods of ProcessGroup that every rank calls together, so that waiting at once cannot deadlock.
-COLLECTIVES = ("allreduce", "allgather", "_allgather", "all_gather", "all_to_all", "alltoall", "broadcast", "gather")
-COLLECTIVES += ("reduce", "_reduce", "scatter")  # type: ignore[assignment]
+COLLECTIVES = ("all", "_all", "broadcast", "gather", "reduce", "_reduce", "scatter")
 DRY_PASSES = ("_forward_metadata_inference", "_backward_metadata_inference", "_shape_inference")
 
 _session: Session | None = None
@@ -57,11 +57,11 @@ def _hook_optimizers() -> None:
         if _session is not None:
             _session.add_optimizer(self)
 
-    @torch._disable_dynamo
+    @_disable_dynamo
     def before(optimizer: torch.optim.Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
         return None if _session is None else _session.optimizers.before(optimizer, args, kwargs)
 
-    @torch._disable_dynamo
+    @_disable_dynamo
     def after(optimizer: torch.optim.Optimizer, *_: Any) -> None:
         if _session is not None:
             _session.optimizers.after(optimizer)
@@ -203,8 +203,6 @@ def begin() -> None:
         torch.set_num_threads(settings.threads)
     if settings.synchronous:
         _make_collectives_synchronous()
-    if settings.journal:
-        journal.install(settings.journal)
     if settings.noise_seed:
         # The modules inside a compiled graph could not be perturbed.
         after_import("torch._dynamo", lambda _: torch.compiler.set_stance("force_eager"))

@@ -61,7 +61,8 @@ def type_of(module: nn.Module) -> str:
 def is_data_parallel(module: nn.Module) -> bool:
     """Whether it is a wrapper that averages gradients over several ranks."""
     if isinstance(module, nn.parallel.DistributedDataParallel) or "_handle" in module.__dict__:
-        return bool(getattr(module, "process_group", None) and module.process_group.size() > 1)  # type: ignore[union-attr, operator]
+        group = getattr(module, "process_group", None)
+        return group is not None and group.size() > 1
     meshes = (getattr(parameter, "device_mesh", None) for parameter in module.parameters())
     return _is_fully_sharded(module) and any(mesh is not None and mesh.size(0) > 1 for mesh in meshes)
 

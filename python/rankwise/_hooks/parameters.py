@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from rankwise import _recorder
 from rankwise._hooks import models, randomness
 from rankwise._hooks.models import Parameter
-from rankwise._hooks.tensors import PRECISIONS
+from rankwise._hooks.tensors import PRECISIONS, Fields
 from rankwise._hooks.trace import Trace
 
 
@@ -44,8 +44,8 @@ class Parameters:
                 randomness.models_are_built(self._trace)
             if any(models.is_data_parallel(member) for prefix, member in members if not prefix):
                 self._trace.notice("data_parallel")
-            for name, member in members:
-                self._names.setdefault(id(member), (member, model, name))
+            for prefix, member in members:
+                self._names.setdefault(id(member), (member, model, prefix))
             self.record_initial(models.parameters_of(model, root))
         return self._names[id(module)][1:]
 
@@ -100,7 +100,7 @@ class Parameters:
         trace = self._trace
         for p in self._wanted(parameters):
             key = f"{trace.round}/gradient/{p.model}/{p.name}"
-            fields = {"role": "gradient", "model": p.model, "name": p.name, "held": id(p.holder) in held}
+            fields: Fields = {"role": "gradient", "model": p.model, "name": p.name, "held": id(p.holder) in held}
             if found := p.read(p.holder.grad):
                 if trace.settings.noise_seed:
                     trace.perturb(found[0], self._precision(p, found[0]), key)

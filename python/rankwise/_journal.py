@@ -1,4 +1,4 @@
-"""Where the kernel allows no sandbox: set aside each file before the program changes it.
+"""Where a run has no sandbox: set aside each file before the program changes it.
 
 The launcher puts them back after the run. This sees what Python, torch.save and safetensors write, and nothing that
 other native code or other programs do.
@@ -13,11 +13,10 @@ import sys
 import threading
 from typing import Any
 
-import torch
-
 from rankwise._imports import after_import
 
 WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
+CACHES = ("/__pycache__", "/huggingface/hub", "/torch/hub", "/torchinductor_")
 # For each audit event, the positions of the paths that it changes and of their folders' descriptors.
 CHANGES = {
     "os.remove": [(0, 1)],
@@ -45,7 +44,7 @@ class Journal:
             path = os.path.join(f"/proc/self/fd/{folder_fd}", path)
         head, tail = os.path.split(path.rstrip("/"))
         path = os.path.realpath(path) if follow else os.path.join(os.path.realpath(head), tail)
-        if path.startswith(self._exempt) or "__pycache__" in path:
+        if path.startswith(self._exempt) or any(cache in path for cache in CACHES):
             return
         self._busy.now = True
         try:
@@ -66,7 +65,8 @@ class Journal:
                 shutil.copy2(path, f"{stem}.file", follow_symlinks=False)
             else:
                 was = "other" if os.path.lexists(path) else "nothing"
-            json.dump({"path": path, "was": was}, entry)
+            mode = os.stat(path).st_mode & 0o7777 if was == "folder" else 0
+            json.dump({"path": path, "was": was, "mode": mode}, entry)
 
     def audit(self, event: str, args: tuple[Any, ...]) -> None:
         if (event == "open" and args[2] & WRITING) or event == "os.truncate":
@@ -92,5 +92,5 @@ def install(folder: str) -> None:
 
         setattr(owner, name, kept)
 
-    keep_before(torch.serialization._open_zipfile_writer_file, "__init__")
+    after_import("torch.serialization", lambda module: keep_before(module._open_zipfile_writer_file, "__init__"))
     after_import("safetensors.torch", lambda module: keep_before(module, "serialize_file"))

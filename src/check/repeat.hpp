@@ -1,0 +1,23 @@
+#pragma once
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "check/runner.hpp"
+#include "parity/verdict.hpp"
+
+namespace rankwise {
+
+/// Records the actual program again under a name, waiting for every collective at once. That changes nothing unless
+/// the program has a race.
+using Repeat = std::function<Recording(const std::string& name)>;
+
+/// Makes the cause of a mismatch `race` or `nondeterminism` if it does not repeat. `is_own_reference` says that the
+/// reference is the same program on the same ranks.
+void ask_again(Judgement& judgement, const std::vector<Run>& actual, bool is_own_reference, const Repeat& repeat);
+
+/// Rewrites a mismatch between two runs of the reference's program.
+void blame_unrepeatable_reference(Report& report);
+
+}  // namespace rankwise

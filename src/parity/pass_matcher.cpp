@@ -1,0 +1,190 @@
+#include "parity/pass_matcher.hpp"
+
+#include <algorithm>
+
+namespace rankwise {
+
+const Source* in_slot(const std::vector<Source>& sources, const std::string& slot) {
+  const auto found = std::ranges::find_if(sources, [&](const Source& source) { return source.event->slot == slot; });
+  return found == sources.end() ? nullptr : &*found;
+}
+
+bool returns(const Pass& pass, const Source& output) {
+  return std::ranges::any_of(pass.calls.back().outputs,
+                             [&](const Source& result) { return result.event->hash == output.event->hash; });
+}
+
+PassMatcher::PassMatcher(const Comparison& comparison)
+    : comparison_(comparison), theirs_(passes_of(*comparison.reference)), mine_(passes_of(*comparison.actual)) {
+  const auto is_late = [&](const Pass& pass) { return pass.root().round >= comparison.rounds; };
+  std::erase_if(theirs_, is_late);
+  std::erase_if(mine_, is_late);
+  for (const Pass& pass : mine_) {
+    for (const Source& output : pass.calls.back().outputs) {
+      producers_.try_emplace(output.event->hash, &pass);
+    }
+  }
+}
+
+int PassMatcher::round_of(const Pass& pass) const { return comparison_.forward_only ? 0 : pass.root().round; }
+
+const RankLayout& PassMatcher::layout_of(const Pass& pass) const {
+  return *std::ranges::find(comparison_.layout.ranks, pass.log, &RankLayout::log);
+}
+
+std::optional<Path> PassMatcher::translate(const Pass& pass, const Path& path) const {
+  const RankLayout& rank = layout_of(pass);
+  const std::optional<Path> found = path.first < 0 ? path : rank.renames.translate(path);
+  return found || !rank.has_every_name ? found : path;
+}
+
+// The reference's passes that this one could be a part of, the likeliest first.
+std::vector<const Pass*> PassMatcher::relatives(const Pass& pass) const {
+  std::vector<Path> paths;
+  for (const auto& [path, calls] : pass.by_path) {
+    if (const auto translated = translate(pass, path)) {
+      paths.push_back(*translated);
+    }
+  }
+  std::vector<const Pass*> found;
+  for (const Pass& other : theirs_) {
+    if (round_of(other) == round_of(pass) &&
+        std::ranges::any_of(paths, [&](const Path& path) { return other.by_path.contains(path); })) {
+      found.push_back(&other);
+    }
+  }
+  std::ranges::stable_sort(found, {}, [&](const Pass* other) {
+    return std::tuple(other->root().grad != pass.root().grad, other->log->rank != pass.log->rank,
+                      other->ordinal != pass.ordinal);
+  });
+  return found;
+}
+
+const Call* PassMatcher::counterpart(const Pass& pass, size_t index, const Pass& other) const {
+  const Call& call = pass.calls[index];
+  const Path path{call.event->model, call.event->name};
+  const std::optional<Path> translated = translate(pass, path);
+  const auto found = translated ? other.by_path.find(*translated) : other.by_path.end();
+  const std::vector<size_t>& turns = pass.by_path.at(path);
+  if (found == other.by_path.end() || found->second.size() != turns.size()) {
+    return nullptr;
+  }
+  const Call& twin = other.calls[found->second[std::ranges::find(turns, index) - turns.begin()]];
+  // A stage keeps the names of the model and its containers, but ends earlier.
+  const bool ends_alike = call.last_inside && twin.last_inside ? translate(pass, *call.last_inside) == twin.last_inside
+                                                               : !twin.last_inside || layout_of(pass).has_every_name;
+  const bool is_tail = std::ranges::any_of(call.outputs, [&](const Source& out) { return returns(pass, out); });
+  return ends_alike || !is_tail ? &twin : nullptr;
+}
+
+bool PassMatcher::begins_like(const Pass& pass, const Pass& other) const {
+  if (layout_of(pass).has_every_name) {
+    return translate(pass, {pass.root().model, pass.root().name}) == Path{other.root().model, other.root().name};
+  }
+  const CallEvent& first = *pass.calls.front().event;
+  const CallEvent& theirs = *other.calls.front().event;
+  return translate(pass, {first.model, first.name}) == Path{theirs.model, theirs.name};
+}
+
+// By the input that tells its samples apart best: token ids rather than a mask.
+std::vector<Share> PassMatcher::shares_by_input(const Pass& pass, const std::vector<const Pass*>& others) {
+  std::optional<SampleMatch> best;
+  const Source* best_input = nullptr;
+  std::pair<bool, std::int64_t> best_merit;
+  bool has_candidates = false;
+  for (const Source& input : pass.inputs) {
+    std::vector<Candidate> candidates;
+    for (const Pass* other : others) {
+      if (const Source* twin = begins_like(pass, *other) ? in_slot(other->inputs, input.event->slot) : nullptr) {
+        candidates.push_back({other, *twin});
+        has_candidates = true;
+      }
+    }
+    if (auto match = finder_.find(input, candidates)) {
+      const bool differs = match->shares.empty() || !match->shares[0].samples.empty();
+      const std::pair merit(differs, count_distinct(finder_.hashes(input, match->dim)));
+      if (!best || merit > best_merit) {
+        best = std::move(match);
+        best_input = &input;
+        best_merit = merit;
+      }
+    }
+  }
+  if (!best) {
+    inputs_unaligned_ |= has_candidates;
+    return {};
+  }
+  const bool is_data = !best_input->event->computed && !producers_.contains(best_input->event->hash);
+  if (is_data && (pass.root().grad || comparison_.forward_only)) {
+    const Pass& like = best->shares.empty() ? *others.front() : *best->shares[0].pass;
+    tally_.add(round_of(pass), like, best_input->event->slot, pass.log->rank, *best, comparison_.forward_only);
+  }
+  return best->shares;
+}
+
+std::vector<Share> PassMatcher::shares_by_output(const Pass& pass, const std::vector<const Pass*>& others) {
+  constexpr size_t kCallsTried = 3;
+  for (size_t index = 0; index < std::min(kCallsTried, pass.calls.size()); ++index) {
+    for (const Source& output : pass.calls[index].outputs) {
+      std::vector<Candidate> candidates;
+      for (const Pass* other : others) {
+        const Call* twin = counterpart(pass, index, *other);
+        if (const Source* source = twin == nullptr ? nullptr : in_slot(twin->outputs, output.event->slot)) {
+          candidates.push_back({other, *source});
+        }
+      }
+      // An output that is the same in every pass, such as a position embedding, says nothing about the samples.
+      const auto match = finder_.find(output, candidates);
+      if (match && !match->shares.empty() && (!match->shares[0].samples.empty() || others.size() == 1)) {
+        return match->shares;
+      }
+    }
+  }
+  return {};
+}
+
+// A mark outside the model has the samples of the round's pass before it, or else of the one after it.
+std::vector<Share> PassMatcher::shares_of_mark(const Pass& mark, const std::vector<const Pass*>& others) {
+  const auto model_beside = [](const Pass* pass, const std::vector<Pass>& all) {
+    const Pass* found = nullptr;
+    for (const Pass& other : all) {
+      const bool is_beside = other.log == pass->log && other.root().round == pass->root().round;
+      found = is_beside && !other.root().mark && (found == nullptr || &other < pass) ? &other : found;
+    }
+    return found;
+  };
+  std::vector<Share> shares;
+  if (const Pass* model = model_beside(&mark, mine_)) {
+    for (Share share : shares_of(*model)) {
+      const auto twin =
+          std::ranges::find_if(others, [&](const Pass* other) { return model_beside(other, theirs_) == share.pass; });
+      if (twin != others.end()) {
+        share.pass = *twin;
+        shares.push_back(std::move(share));
+      }
+    }
+  }
+  if (shares.empty() && !others.empty() && others.front()->ordinal == mark.ordinal) {
+    shares.push_back({.pass = others.front()});
+  }
+  return shares;
+}
+
+const std::vector<Share>& PassMatcher::shares_of(const Pass& pass) {
+  const auto [place, is_new] = shares_.try_emplace(&pass);
+  if (!is_new) {
+    return place->second;
+  }
+  const std::vector<const Pass*> others = relatives(pass);
+  std::vector<Share> shares = pass.root().mark ? shares_of_mark(pass, others) : shares_by_input(pass, others);
+  // A later pipeline stage has the samples of the stage whose output it is given.
+  for (auto input = pass.inputs.begin(); shares.empty() && input != pass.inputs.end(); ++input) {
+    if (const auto producer = producers_.find(input->event->hash); producer != producers_.end()) {
+      shares = shares_of(*producer->second);
+      std::erase_if(shares, [&](const Share& share) { return std::ranges::count(others, share.pass) == 0; });
+    }
+  }
+  return place->second = shares.empty() ? shares_by_output(pass, others) : std::move(shares);
+}
+
+}  // namespace rankwise

@@ -1,0 +1,55 @@
+#pragma once
+
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "parity/comparison.hpp"
+#include "parity/passes.hpp"
+#include "parity/sample_tally.hpp"
+
+namespace rankwise {
+
+const Source* in_slot(const std::vector<Source>& sources, const std::string& slot);
+
+/// Whether `output` is among the results of the pass as a whole.
+bool returns(const Pass& pass, const Source& output);
+
+/// Finds, for each pass of the actual run, the reference's passes that had its samples, and their matching calls.
+class PassMatcher {
+ public:
+  explicit PassMatcher(const Comparison& comparison);
+
+  [[nodiscard]] const std::vector<Pass>& actual() const { return mine_; }
+  const std::vector<Share>& shares_of(const Pass& pass);
+
+  /// The same call of the same module in the reference's pass `other`, if there is one.
+  [[nodiscard]] const Call* counterpart(const Pass& pass, size_t index, const Pass& other) const;
+  /// Whether the two begin at the same place in the model, so that their inputs are comparable.
+  [[nodiscard]] bool begins_like(const Pass& pass, const Pass& other) const;
+  [[nodiscard]] int round_of(const Pass& pass) const;
+  [[nodiscard]] const RankLayout& layout_of(const Pass& pass) const;
+
+  /// These hold once every pass has been asked for its shares.
+  std::vector<SampleGap> gaps() { return tally_.gaps(finder_, theirs_); }
+  [[nodiscard]] bool inputs_unaligned() const { return inputs_unaligned_; }
+
+ private:
+  [[nodiscard]] std::optional<Path> translate(const Pass& pass, const Path& path) const;
+  [[nodiscard]] std::vector<const Pass*> relatives(const Pass& pass) const;
+  std::vector<Share> shares_by_input(const Pass& pass, const std::vector<const Pass*>& others);
+  std::vector<Share> shares_by_output(const Pass& pass, const std::vector<const Pass*>& others);
+  std::vector<Share> shares_of_mark(const Pass& mark, const std::vector<const Pass*>& others);
+
+  const Comparison& comparison_;
+  std::vector<Pass> theirs_;
+  std::vector<Pass> mine_;
+  SampleFinder finder_;
+  SampleTally tally_;
+  std::map<std::string, const Pass*> producers_;
+  std::map<const Pass*, std::vector<Share>> shares_;
+  bool inputs_unaligned_ = false;
+};
+
+}  // namespace rankwise
