@@ -96,8 +96,8 @@ void add_neutralised(const std::vector<Run>& reference, const std::vector<Run>& 
   for (const auto& [fact, text] : {std::pair("dropout", "dropout was off in both runs (--keep-dropout leaves it on)"),
                                    {"unseeded", "the program sets no seed, so it was given one"},
                                    {"learning_rate", "the reference took the ranks' learning rates"}}) {
-    if (fact_of(reference, fact) || fact_of(actual, fact)) {
-      report.neutralised.emplace_back(text);
+    if (const auto detail = fact_of(reference, fact) ? fact_of(reference, fact) : fact_of(actual, fact)) {
+      report.neutralised.push_back(detail->empty() ? text : fmt::format("{}: {}", text, *detail));
     }
   }
 }

@@ -99,11 +99,11 @@ fs::path PrivateView::make_upper(const Path& real) {
 }
 
 fs::path PrivateView::make_numbered(const Path& parent, bool directory) {
-  const Path path = parent / std::to_string(next_number_++);
+  Path path = parent / std::to_string(next_number_++);
   if (directory) {
     return make_directory(path);
   }
-  std::ofstream{path};
+  std::ofstream(path).close();
   return path;
 }
 
@@ -135,7 +135,7 @@ std::vector<fs::path> PrivateView::fill_stand_in(const Path& real, const Path& s
       make_directory(copy);
       parts.push_back(entry.path());
     } else if (!copy_small_file(entry.path(), copy)) {
-      std::ofstream{copy};
+      std::ofstream(copy).close();
       parts.push_back(entry.path());
     }
   }

@@ -99,7 +99,7 @@ std::optional<std::string> try_in_child(const SandboxPlan& plan) {
     }
   }
   pipe.theirs.reset();
-  const std::string reason = read_some(pipe.ours.get());
+  std::string reason = read_some(pipe.ours.get());
   const int status = wait_for(child);
   if (!reason.empty()) {
     return reason;

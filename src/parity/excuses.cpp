@@ -30,6 +30,14 @@ const CallEvent* call_before(const Target& target, const Trait& trait) {
   return nullptr;
 }
 
+std::optional<std::string> excuse_random_data(const Run& run) {
+  if (!run.fact("draws_data") || !seeds_differ(run)) {
+    return std::nullopt;
+  }
+  return "each rank draws random data from a seed of its own, so no one process sees the same; draw for the global "
+         "batch from a generator that is seeded alike on every rank, and give each rank its part";
+}
+
 std::string describe(const CallEvent& call) {
   return call.name.empty() ? call.type : fmt::format("{} ({})", call.name, call.type);
 }
@@ -45,14 +53,13 @@ std::optional<std::string> excuse_samples(const Comparison& comparison, const Sa
         "give each rank its part",
         comparison.step_of(gap.round), seen, gap.expected);
   }
-  if (gap.foreign > 0 && comparison.actual->fact("draws_data") && seeds_differ(*comparison.actual)) {
-    return "each rank draws random data from a seed of its own, so no one process sees the same; draw one global batch "
-           "from a generator that is seeded alike on every rank, and give each rank its part";
-  }
-  return std::nullopt;
+  return gap.foreign > 0 ? excuse_random_data(*comparison.actual) : std::nullopt;
 }
 
 std::optional<std::string> excuse_target(const Comparison& comparison, const Target& target, const Round& round) {
+  if (target.phase == Phase::kInput && !comparison.layout.paired) {
+    return excuse_random_data(*comparison.actual);
+  }
   if (target.phase != Phase::kForward && target.phase != Phase::kBackward) {
     return std::nullopt;
   }
@@ -67,7 +74,7 @@ std::optional<std::string> excuse_target(const Comparison& comparison, const Tar
   // A call whose output is right has drawn what the reference drew.
   const auto draws_otherwise = [&](const CallEvent& call) {
     return call.random && std::ranges::none_of(round, [&](const Judged* judged) {
-             return judged->target->call == &call && judged->target->phase == Phase::kForward && !judged->is_wrong();
+             return judged->target->call == &call && judged->target->phase == Phase::kForward && (!judged->is_wrong() || judged->is_partial);
            });
   };
   if (const CallEvent* call = call_before(target, draws_otherwise); call != nullptr && !comparison.layout.paired) {

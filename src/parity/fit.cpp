@@ -1,10 +1,10 @@
 #include "parity/fit.hpp"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <limits>
 #include <random>
-#include <tuple>
 #include <utility>
 
 namespace rankwise {
@@ -98,14 +98,16 @@ struct Trial {
   bool known = false;
   bool samples = false;
 
-  // Unrelated values say nothing about the alignment, and then what is known counts for more.
-  [[nodiscard]] auto rank() const {
-    return score < kRelated ? std::tuple(0, score, !known) : std::tuple(known && samples ? 1 : 2, 0.0, !known);
+  // A guess that fits may only show that the rank took the wrong part, and wrong values fit nothing well. So what is
+  // known comes first, unless the values are plainly another cut's.
+  [[nodiscard]] std::pair<int, double> rank(bool is_split) const {
+    const std::array merits{known && score < kSame, known && samples, score < kSame, known && !is_split, score < kRelated, known};
+    return {static_cast<int>(std::ranges::find(merits, true) - merits.begin()), score};
   }
 };
 
 Trial best_trial(const TensorView& actual, const TensorView& expected,
-                 const std::vector<std::vector<Choice>>& choices) {
+                 const std::vector<std::vector<Choice>>& choices, bool is_split) {
   Trial best;
   std::vector<size_t> picks(choices.size(), 0);
   bool first = true;
@@ -118,7 +120,7 @@ Trial best_trial(const TensorView& actual, const TensorView& expected,
       trial.samples = uses == 1;
       trial.known = std::ranges::all_of(trial.choices, &Choice::known);
       trial.score = score_of(actual, expected, trial.choices);
-      if (std::exchange(first, false) || trial.rank() < best.rank()) {
+      if (std::exchange(first, false) || trial.rank(is_split) < best.rank(is_split)) {
         best = trial;
       }
     }
@@ -160,7 +162,7 @@ std::optional<Fit> fit_activation(const TensorView& actual, const TensorView& ex
       return fit_rows(actual, expected);
     }
   }
-  const Trial best = best_trial(actual, expected, choices);
+  const Trial best = best_trial(actual, expected, choices, !share.samples.empty());
   if (auto rows = best.score < kSame ? std::nullopt : fit_rows(actual, expected); rows && !best.samples) {
     return rows;
   }

@@ -166,9 +166,11 @@ class Matcher {
     double best_score = -1;
     for (const Link& link : links) {
       const Path candidate = path(link.expected);
-      const double score = is_predicted
-                               ? static_cast<double>(candidate == predicted)
-                               : finder_.gradient_likeness(holding, link) + (candidate.second == own.second ? 1e-6 : 0);
+      const double likeness = is_predicted ? 0 : finder_.gradient_likeness(holding, link);
+      // A gradient that is like none is wrong, and then the first parameter that no other has taken is the best guess.
+      const double score = is_predicted ? static_cast<double>(candidate == predicted)
+                           : likeness > 0.9 ? 2 + likeness + (candidate.second == own.second ? 1e-6 : 0)
+                                            : static_cast<double>(!taken_.contains(candidate)) + (candidate.second == own.second ? 0.5 : 0);
       if (score > best_score) {
         best_score = score;
         best = candidate;
@@ -209,6 +211,7 @@ class Matcher {
       holding.links = holding.links.empty() ? place(rank, holding, named) : holding.links;
     } else if (!links.empty()) {
       holding.links = std::move(links);
+      taken_.insert(path(holding.links[0].expected));
       learn_names(rank, holding);
     }
   }
@@ -228,6 +231,7 @@ class Matcher {
   ShardFinder finder_;
   std::map<std::string, std::vector<size_t>> by_name_;
   std::set<std::string> names_;
+  std::set<Path> taken_;
   std::vector<size_t> of_models_;
 };
 

@@ -67,6 +67,7 @@ class Builder {
         first_use_.try_emplace({call.model, call.name}, static_cast<double>(first_use_.size()));
       }
     }
+    drop_idle_copies();
     copies_late_ = comparison.reference->fact("late_update") || comparison.actual->fact("late_update");
   }
 
@@ -100,6 +101,32 @@ class Builder {
  private:
   [[nodiscard]] bool has_model_parameters() const {
     return std::ranges::any_of(comparison_.layout.expected, [](const Source& s) { return s.event->model >= 0; });
+  }
+
+  // A pipeline stage may keep the whole model and run only its own layers. The rest are no replicas.
+  void drop_idle_copies() {
+    std::map<const RankLog*, std::set<Path>> called;
+    for (const RankLog& log : comparison_.actual->ranks) {
+      for (const CallEvent& call : log.calls) {
+        called[&log].insert({call.model, call.name});
+      }
+    }
+    const auto is_idle = [&](const Holder& holder) {
+      const Source& source = holder.holding->initial;
+      for (int round = 0; round < comparison_.rounds; ++round) {
+        const TensorEvent* gradient = parameter_event(source, Role::kGradient, round);
+        if (gradient != nullptr && !gradient->hash.empty()) {
+          return false;
+        }
+      }
+      return source.event->aliases.empty() && !called[source.log].contains(parent_of(path_of(*source.event)));
+    };
+    for (size_t index = 0; index < holders_.size(); ++index) {
+      const bool is_called = first_use_.contains(parent_of(path_of(*comparison_.layout.expected[index].event)));
+      if (is_called && !std::ranges::all_of(holders_[index], is_idle)) {
+        std::erase_if(holders_[index], is_idle);
+      }
+    }
   }
 
   void give_up(std::string why) {
@@ -219,7 +246,7 @@ class Builder {
     }
     Target target = begin(index, Phase::kUpdate, round, *expected);
     target.before = value_of(source, &weights_at(source, round - 1));
-    add_pieces(target, index, theirs, !is_last, [&](const Source& mine) { return &weights_at(mine, round); });
+    add_pieces(target, index, theirs, !is_last || !comparison_.actual->ranks.front().stopped, [&](const Source& mine) { return &weights_at(mine, round); });
     finish(std::move(target));
   }
 

@@ -115,7 +115,7 @@ std::vector<Share> PassMatcher::shares_by_input(const Pass& pass, const std::vec
     return {};
   }
   const bool is_data = !best_input->event->computed && !producers_.contains(best_input->event->hash);
-  if (is_data && (pass.root().grad || comparison_.forward_only)) {
+  if (is_data && (pass.is_trained() || comparison_.forward_only)) {
     const Pass& like = best->shares.empty() ? *others.front() : *best->shares[0].pass;
     tally_.add(round_of(pass), like, best_input->event->slot, pass.log->rank, *best, comparison_.forward_only);
   }
@@ -170,6 +170,26 @@ std::vector<Share> PassMatcher::shares_of_mark(const Pass& mark, const std::vect
   return shares;
 }
 
+// A later stage whose input is wrong shows no sample. Stages take microbatches in one order, so the first stage tells.
+std::vector<Share> PassMatcher::shares_by_turn(const Pass& pass, const std::vector<const Pass*>& others) {
+  std::vector<Share> shares;
+  if (others.empty() || begins_like(pass, *others.front())) {
+    return shares;
+  }
+  for (const Pass& first : mine_) {
+    if (first.log == pass.log || first.ordinal != pass.ordinal || round_of(first) != round_of(pass) ||
+        first.root().mark || !begins_like(first, *others.front())) {
+      continue;
+    }
+    const std::vector<Share>& theirs = shares_of(first);
+    if (!shares.empty() && shares != theirs) {
+      return {};
+    }
+    shares = theirs;
+  }
+  return shares;
+}
+
 const std::vector<Share>& PassMatcher::shares_of(const Pass& pass) {
   const auto [place, is_new] = shares_.try_emplace(&pass);
   if (!is_new) {
@@ -184,7 +204,8 @@ const std::vector<Share>& PassMatcher::shares_of(const Pass& pass) {
       std::erase_if(shares, [&](const Share& share) { return std::ranges::count(others, share.pass) == 0; });
     }
   }
-  return place->second = shares.empty() ? shares_by_output(pass, others) : std::move(shares);
+  shares = shares.empty() ? shares_by_output(pass, others) : shares;
+  return place->second = shares.empty() ? shares_by_turn(pass, others) : shares;
 }
 
 }  // namespace rankwise

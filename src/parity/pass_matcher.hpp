@@ -40,6 +40,7 @@ class PassMatcher {
   [[nodiscard]] std::vector<const Pass*> relatives(const Pass& pass) const;
   std::vector<Share> shares_by_input(const Pass& pass, const std::vector<const Pass*>& others);
   std::vector<Share> shares_by_output(const Pass& pass, const std::vector<const Pass*>& others);
+  std::vector<Share> shares_by_turn(const Pass& pass, const std::vector<const Pass*>& others);
   std::vector<Share> shares_of_mark(const Pass& mark, const std::vector<const Pass*>& others);
 
   const Comparison& comparison_;

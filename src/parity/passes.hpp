@@ -26,6 +26,8 @@ struct Pass {
   int ordinal = 0;  ///< Among its rank's passes of the same module.
 
   [[nodiscard]] const CallEvent& root() const { return *calls.back().event; }
+  /// A backward pass came through it, so it is no evaluation or warm-up.
+  [[nodiscard]] bool is_trained() const { return log->trained_passes.contains(root().id); }
 };
 
 /// The passes that returned, by rank and then in order.
@@ -36,6 +38,8 @@ struct Share {
   const Pass* pass = nullptr;
   IndexMap samples;  ///< Empty when the two have the very same input.
   std::int64_t expected_samples = 0;
+
+  bool operator==(const Share&) const = default;
 };
 
 /// A tensor of a reference pass.

@@ -40,7 +40,7 @@ std::vector<SampleGap> SampleTally::gaps(SampleFinder& finder, const std::vector
     std::set<std::uint64_t> expected;
     for (const Pass& pass : reference) {
       const CallEvent& root = pass.root();
-      const bool counts = count.forward_only || (root.grad && root.round == where.first);
+      const bool counts = count.forward_only || (pass.is_trained() && root.round == where.first);
       for (const Source& input : pass.inputs) {
         const TensorEvent& event = *input.event;
         if (!counts || Path{root.model, root.name} != where.second || event.slot != count.slot || event.computed ||

@@ -33,6 +33,8 @@ void add_event(RankLog& log, const json& event) {
     add_tensor(log, event.get<TensorEvent>());
   } else if (kind == "call") {
     log.calls.push_back(event.get<CallEvent>());
+  } else if (kind == "backward") {
+    log.trained_passes.insert(event.at("pass").get<int>());
   } else if (kind == "step") {
     log.steps.push_back(event.get<StepEvent>());
   } else if (kind == "batch") {

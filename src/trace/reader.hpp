@@ -3,6 +3,7 @@
 #include <filesystem>
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
 #include <unordered_map>
 #include <vector>
@@ -24,6 +25,7 @@ struct RankLog {
   std::vector<TensorEvent> tensors;
   std::unordered_map<std::string, size_t> tensor_by_key;
   std::vector<CallEvent> calls;
+  std::set<int> trained_passes;
   std::vector<StepEvent> steps;
   std::vector<BatchEvent> batches;
   /// What the recorder noticed about the program, such as "dropout" or "unseeded", with the first detail of each.

@@ -127,9 +127,11 @@ class Calls:
             @never_compiled
             def record(gradient: Tensor | None, key: str = f"{call.key}/output/{slot}/gradient") -> None:
                 if gradient is not None and (data := local_data(gradient)) is not None:
-                    self._trace.tensor(key, data, role="output_gradient", name=call.name)
+                    self._trace.event("backward", **{"pass": call.id})
+                    if data.numel() <= LARGEST_OUTPUT_GRADIENT:
+                        self._trace.tensor(key, data, role="output_gradient", name=call.name)
 
-            if tensor.grad_fn is not None and tensor.numel() <= LARGEST_OUTPUT_GRADIENT:
+            if tensor.grad_fn is not None:
                 tensor.register_hook(record)
 
     def observe(self, module: nn.Module, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:

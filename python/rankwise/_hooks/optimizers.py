@@ -82,7 +82,8 @@ class OptimizerSteps:
         rates = self._trace.settings.replay.get("learning_rates", [])[self.total : self.total + 1]
         self._own_rates = [group.get("lr", 0.0) for group in optimizer.param_groups]
         if rates and len(rates[0]) == len(self._own_rates) and rates[0] != [float(r or 0) for r in self._own_rates]:
-            self._trace.notice("learning_rate")
+            own = float(self._own_rates[0] or 0)
+            self._trace.notice("learning_rate", f"at step {self.counts[optimizer]}, {rates[0][0]:g} in place of {own:g}")
             self._set_rates(optimizer, rates[0])
         else:
             self._own_rates = []
@@ -132,9 +133,15 @@ class OptimizerSteps:
             self._stop()
 
     def finish(self) -> None:
+        """The program ended by itself, so the weights that other ranks update have had time to arrive."""
+        for parameters, held in self._stepped.values():
+            self._parameters.record_updates([p for p in parameters if id(p.holder) not in held], held)
+        self._note_overflow()
+
+    def _note_overflow(self) -> None:
         if self._lowest_scale is not None:
             self._trace.notice("overflow", repr(self._lowest_scale))
 
     def _stop(self) -> None:
-        self.finish()
+        self._note_overflow()
         self._trace.stop()
