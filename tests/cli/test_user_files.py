@@ -1,11 +1,13 @@
 """The program runs many times, and the user's files are afterwards what they were before."""
 
+import socket
+import subprocess
 from pathlib import Path
 
 import pytest
 import torch
-from driver import PROGRAMS, rankwise
-from scripts import assert_passed, logs_of, snapshot, temporary_files, write_script
+from driver import PROGRAMS, RANKWISE, TORCHRUN, rankwise
+from scripts import INFER, assert_passed, logs_of, snapshot, temporary_files, write_script
 
 
 @pytest.fixture(params=["sandbox", "no sandbox"])
@@ -64,4 +66,25 @@ def test_the_sandbox_also_holds_what_other_programs_write():
     before = furnish(Path.cwd())
     outcome = rankwise("check", "-n", 1, "sh", "-ec", "rm -r scratch; echo overwritten > notes.txt; mv runs runs.old")
     assert outcome.verdict == "inconclusive", outcome.text
+    assert snapshot(Path.cwd()) == before
+
+
+@pytest.mark.parametrize(
+    ("ranks", "options"), [(1, []), (1, ["--noise", 0]), (2, [])], ids=["alone", "noise", "torchrun"]
+)
+def test_record_puts_back_a_checkpoint_that_the_program_overwrites(ranks, options, tmp_path):
+    saving = """
+        torch.save(model.state_dict(), "last.pt")
+        print("overwritten")
+    """
+    script = write_script(INFER.format(width=4), saving)
+    before = furnish(Path.cwd())
+    command = [RANKWISE, "record", "--out", tmp_path / "recording", *options, script]
+    if ranks > 1:
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            port = probe.getsockname()[1]
+        command = [*TORCHRUN, "--master-port", port, "--nproc-per-node", ranks, "--no-python", *command]
+    done = subprocess.run([*map(str, command)], capture_output=True, text=True, timeout=600)
+    assert (done.returncode, done.stdout.count("overwritten")) == (0, ranks), done.stdout + done.stderr
     assert snapshot(Path.cwd()) == before
