@@ -44,7 +44,8 @@ std::vector<int> ranks_with_wrong_loss(const Comparison& comparison, int round) 
   std::set<int> seen;
   std::set<int> wrong;
   for (const Target& target : comparison.targets) {
-    if (target.round != round || target.phase != Phase::kForward || !(target.certain || target.expected.shape.empty())) {
+    if (target.round != round || target.phase != Phase::kForward ||
+        !(target.certain || target.expected.shape.empty())) {
       continue;
     }
     const TensorEvent* theirs = gradient_of(target.log, *target.expected.terms.front().event);

@@ -74,7 +74,8 @@ std::optional<std::string> excuse_target(const Comparison& comparison, const Tar
   // A call whose output is right has drawn what the reference drew.
   const auto draws_otherwise = [&](const CallEvent& call) {
     return call.random && std::ranges::none_of(round, [&](const Judged* judged) {
-             return judged->target->call == &call && judged->target->phase == Phase::kForward && (!judged->is_wrong() || judged->is_partial);
+             return judged->target->call == &call && judged->target->phase == Phase::kForward &&
+                    (!judged->is_wrong() || judged->is_partial);
            });
   };
   if (const CallEvent* call = call_before(target, draws_otherwise); call != nullptr && !comparison.layout.paired) {

@@ -101,13 +101,14 @@ struct Trial {
   // A guess that fits may only show that the rank took the wrong part, and wrong values fit nothing well. So what is
   // known comes first, unless the values are plainly another cut's.
   [[nodiscard]] std::pair<int, double> rank(bool is_split) const {
-    const std::array merits{known && score < kSame, known && samples, score < kSame, known && !is_split, score < kRelated, known};
+    const std::array merits{known && score < kSame, known && samples, score < kSame,
+                            known && !is_split,     score < kRelated, known};
     return {static_cast<int>(std::ranges::find(merits, true) - merits.begin()), score};
   }
 };
 
-Trial best_trial(const TensorView& actual, const TensorView& expected,
-                 const std::vector<std::vector<Choice>>& choices, bool is_split) {
+Trial best_trial(const TensorView& actual, const TensorView& expected, const std::vector<std::vector<Choice>>& choices,
+                 bool is_split) {
   Trial best;
   std::vector<size_t> picks(choices.size(), 0);
   bool first = true;

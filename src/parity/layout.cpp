@@ -168,9 +168,10 @@ class Matcher {
       const Path candidate = path(link.expected);
       const double likeness = is_predicted ? 0 : finder_.gradient_likeness(holding, link);
       // A gradient that is like none is wrong, and then the first parameter that no other has taken is the best guess.
-      const double score = is_predicted ? static_cast<double>(candidate == predicted)
+      const double score = is_predicted     ? static_cast<double>(candidate == predicted)
                            : likeness > 0.9 ? 2 + likeness + (candidate.second == own.second ? 1e-6 : 0)
-                                            : static_cast<double>(!taken_.contains(candidate)) + (candidate.second == own.second ? 0.5 : 0);
+                                            : static_cast<double>(!taken_.contains(candidate)) +
+                                                  (candidate.second == own.second ? 0.5 : 0);
       if (score > best_score) {
         best_score = score;
         best = candidate;

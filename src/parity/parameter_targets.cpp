@@ -246,7 +246,8 @@ class Builder {
     }
     Target target = begin(index, Phase::kUpdate, round, *expected);
     target.before = value_of(source, &weights_at(source, round - 1));
-    add_pieces(target, index, theirs, !is_last || !comparison_.actual->ranks.front().stopped, [&](const Source& mine) { return &weights_at(mine, round); });
+    add_pieces(target, index, theirs, !is_last || !comparison_.actual->ranks.front().stopped,
+               [&](const Source& mine) { return &weights_at(mine, round); });
     finish(std::move(target));
   }
 

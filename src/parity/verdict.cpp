@@ -9,6 +9,7 @@
 #include "parity/cause.hpp"
 #include "parity/excuses.hpp"
 #include "parity/findings.hpp"
+#include "parity/sign_flips.hpp"
 
 namespace rankwise {
 namespace {
@@ -176,6 +177,19 @@ class Judge {
     return false;
   }
 
+  // The round's gradients are right by now, and so is an update that differs only as far as they allow.
+  Round wrong_updates(const Round& round) {
+    for (const Judged* judged : wrong_in(round, Phase::kUpdate)) {
+      const Target& target = *judged->target;
+      if (standard_.exact || target.total.non_finite > 0 || copies_disagree(target, judged->limit) ||
+          error_beside_sign_flips(comparison_, target) > judged->limit.row) {
+        break;
+      }
+      judged_[judged - judged_.data()].ratio = 1;
+    }
+    return wrong_in(round, Phase::kUpdate);
+  }
+
   bool decide(int number, const Round& round) {
     if (decide_samples(number, round)) {
       return true;
@@ -183,7 +197,7 @@ class Judge {
     Round origins = wrong_in(round, Phase::kInit);
     origins = origins.empty() ? forward_origin(round) : origins;
     origins = origins.empty() ? backward_origins(round) : origins;
-    origins = origins.empty() ? wrong_in(round, Phase::kUpdate) : origins;
+    origins = origins.empty() ? wrong_updates(round) : origins;
     if (origins.empty()) {
       return false;
     }

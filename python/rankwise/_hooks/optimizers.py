@@ -83,7 +83,9 @@ class OptimizerSteps:
         self._own_rates = [group.get("lr", 0.0) for group in optimizer.param_groups]
         if rates and len(rates[0]) == len(self._own_rates) and rates[0] != [float(r or 0) for r in self._own_rates]:
             own = float(self._own_rates[0] or 0)
-            self._trace.notice("learning_rate", f"at step {self.counts[optimizer]}, {rates[0][0]:g} in place of {own:g}")
+            self._trace.notice(
+                "learning_rate", f"at step {self.counts[optimizer]}, {rates[0][0]:g} in place of {own:g}"
+            )
             self._set_rates(optimizer, rates[0])
         else:
             self._own_rates = []
