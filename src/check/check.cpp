@@ -242,7 +242,9 @@ class Checker {
       return false;
     }
     const Finding& first = judgement.report.findings.front();
-    return first.cause == "values" || first.cause == "shard" || first.error.value_or(0) < 1e-4;
+    // A few numbers, or an error near the limit, fit a pattern by chance.
+    const bool is_slight = numel_of(judgement.first->expected.shape) <= 16 || first.error.value_or(0) < 1e-4;
+    return first.cause == "values" || first.cause == "shard" || is_slight;
   }
 
   // Noise runs cannot tell rounding from a reference that differs by itself.

@@ -181,12 +181,44 @@ class Matcher {
     return links;
   }
 
+  // Looking for a shard in every parameter is slow, so it is done only if no whole one is equal.
+  std::vector<Link> equal_in_value(const RankLayout& rank, const Holding& holding) {
+    const std::vector<size_t> named = namesakes(rank, holding);
+    std::vector<size_t> likely = of_models_;
+    std::erase_if(likely, [&](size_t i) {
+      return whole_shape(*layout_.expected[i].event) != whole_shape(*holding.initial.event) &&
+             std::ranges::count(named, i) == 0;
+    });
+    std::vector<Link> links = only_exact(holding, place(rank, holding, likely));
+    if (links.empty()) {
+      links = only_exact(holding, place(rank, holding, of_models_));
+    }
+    // A few single values are equal by chance.
+    std::erase_if(links, [&](const Link& link) {
+      return count_mapped(link.cut) * 2 <
+             std::min(std::ssize(link.cut),
+                      link.cut.empty() ? 0 : layout_.expected[link.expected].event->shape[link.dim]);
+    });
+    return links;
+  }
+
+  // Each search that fails has read the whole model, and after several the runs have little in common anyway.
+  std::vector<Link> search_flat(const Holding& holding, const std::vector<size_t>& named) {
+    constexpr int kMostFailures = 8;
+    std::vector<Link> links = finder_.flattened(holding, named);
+    if (links.empty() && failed_searches_ < kMostFailures) {
+      links = finder_.flattened(holding, of_models_);
+      failed_searches_ += links.empty() ? 1 : 0;
+    }
+    return links;
+  }
+
   // Until `settle`, it links only what the values leave in no doubt, which teaches the renames for the rest.
   void match(RankLayout& rank, Holding& holding, bool settle) {
     const TensorEvent& event = *holding.initial.event;
     std::vector<Link> links;
     if (!rank.has_every_name && event.model >= 0) {
-      links = only_exact(holding, place(rank, holding, of_models_));
+      links = equal_in_value(rank, holding);
       const auto is_other = [&](const Link& link) { return path(link.expected) != path(links[0].expected); };
       if (std::ranges::any_of(links, is_other)) {
         links = settle ? choose(rank, holding, std::move(links)) : std::vector<Link>{};
@@ -207,8 +239,7 @@ class Matcher {
       links.clear();  // A flat buffer is full of constant runs, which mislead the search for single slices.
     }
     if (links.empty() && settle) {
-      holding.links = finder_.flattened(holding, named);
-      holding.links = holding.links.empty() ? finder_.flattened(holding, of_models_) : holding.links;
+      holding.links = search_flat(holding, named);
       holding.links = holding.links.empty() ? place(rank, holding, named) : holding.links;
     } else if (!links.empty()) {
       holding.links = std::move(links);
@@ -233,6 +264,7 @@ class Matcher {
   std::map<std::string, std::vector<size_t>> by_name_;
   std::set<std::string> names_;
   std::set<Path> taken_;
+  int failed_searches_ = 0;
   std::vector<size_t> of_models_;
 };
 

@@ -54,14 +54,6 @@ std::vector<Pass> passes_of(const Run& run) {
   return passes;
 }
 
-const SliceHashes& SampleFinder::hashes(const Source& source, size_t dim) {
-  const auto [place, is_new] = hashes_.try_emplace({source.event->hash, dim});
-  if (is_new) {
-    place->second = hash_slices(source.open(), dim);
-  }
-  return place->second;
-}
-
 std::optional<SampleMatch> SampleFinder::find_along(const Source& actual, std::vector<Candidate> candidates,
                                                     size_t dim) {
   std::erase_if(candidates, [&](const Candidate& candidate) {

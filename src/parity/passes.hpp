@@ -60,12 +60,12 @@ class SampleFinder {
  public:
   /// Nothing when no candidate's shape agrees with it in all dimensions but one. Earlier candidates are preferred.
   std::optional<SampleMatch> find(const Source& actual, const std::vector<Candidate>& candidates);
-  const SliceHashes& hashes(const Source& source, size_t dim);
+  const SliceHashes& hashes(const Source& source, size_t dim) { return hashes_.of(source, dim); }
 
  private:
   std::optional<SampleMatch> find_along(const Source& actual, std::vector<Candidate> candidates, size_t dim);
 
-  std::map<std::pair<std::string, size_t>, SliceHashes> hashes_;
+  SliceCache hashes_;
 };
 
 }  // namespace rankwise

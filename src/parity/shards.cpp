@@ -93,13 +93,10 @@ std::optional<Link> ShardFinder::learnt(const Holding& holding, size_t expected,
     set_cut(link, holding, std::move(*cut));
     return link;
   }
-  const auto [theirs, is_new] = hashes_.try_emplace({expected, *dim});
-  if (is_new) {
-    theirs->second = hash_slices(whole, *dim);
-  }
+  const SliceHashes& theirs = hashes_.of(expected_[expected], *dim);
   const IndexMap nowhere(shape[*dim], kNowhere);
-  if (count_distinct(theirs->second) > 1) {
-    set_cut(link, holding, match_exactly(hash_slices(holding.initial.open(), *dim), theirs->second));
+  if (count_distinct(theirs) > 1) {
+    set_cut(link, holding, match_exactly(hashes_.of(holding.initial, *dim), theirs));
     // Single values are found by chance.
     if (shape.size() == 1 && link.spans.size() > kMostRunsInVector) {
       set_cut(link, holding, nowhere);

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <map>
 #include <optional>
 #include <vector>
 
@@ -40,7 +39,7 @@ class ShardFinder {
 
   const std::vector<Source>& expected_;
   std::vector<Tensor> tensors_;
-  std::map<std::pair<size_t, size_t>, SliceHashes> hashes_;
+  SliceCache hashes_;
 };
 
 }  // namespace rankwise

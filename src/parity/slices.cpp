@@ -71,6 +71,14 @@ SliceHashes hash_slices(const TensorView& tensor, size_t dim) {
   return hashes;
 }
 
+const SliceHashes& SliceCache::of(const Source& source, size_t dim) {
+  const auto [place, is_new] = hashes_.try_emplace({source.event->hash, dim});
+  if (is_new) {
+    place->second = hash_slices(source.open(), dim);
+  }
+  return place->second;
+}
+
 std::int64_t count_distinct(SliceHashes hashes) {
   std::ranges::sort(hashes);
   return std::ranges::unique(hashes).begin() - hashes.begin();

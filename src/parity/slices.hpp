@@ -1,10 +1,11 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
+#include <string>
 #include <vector>
 
-#include "parity/spans.hpp"
-#include "tensor/view.hpp"
+#include "parity/target.hpp"
 
 namespace rankwise {
 
@@ -14,6 +15,15 @@ using SliceHashes = std::vector<std::uint64_t>;
 
 /// Equal values give equal hashes, whatever the dtype.
 SliceHashes hash_slices(const TensorView& tensor, size_t dim);
+
+/// Hashes each recorded tensor's slices once.
+class SliceCache {
+ public:
+  const SliceHashes& of(const Source& source, size_t dim);
+
+ private:
+  std::map<std::pair<std::string, size_t>, SliceHashes> hashes_;
+};
 
 std::int64_t count_distinct(SliceHashes hashes);
 

@@ -34,7 +34,7 @@ class Gated(nn.Module):
 
 model = Gated()
 optimizer = torch.optim.Adam(model.parameters(), lr=0.01, eps=1e-20)
-model(torch.full((64,), 1.5 if args.edge == "relu" else 1.0)).sum().backward()
+model(torch.tensor([1.5 if args.edge == "relu" else 1.0, *[1.0] * 63])).sum().backward()
 if args.edge == "adam":
     model.weight.grad[0] = -1e-9 if several else 1e-9
 optimizer.register_step_post_hook(lambda *_: model.weight.data[1].add_(0.02 if several and args.far else 0))
