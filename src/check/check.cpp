@@ -61,7 +61,8 @@ class Checker {
     require_space(workspace_.path(), size_on_disk(workspace_.path() / "reference"));
     record_actual();
     lower_loss_scale();
-    align_initial_weights();
+    share_seed();
+    sync_initial_weights();
     join_batches();
     Judgement judgement = judge_with_noise();
     if (is_mismatch(judgement)) {
@@ -155,21 +156,41 @@ class Checker {
     }
   }
 
-  // Weights that differ because no seed was set are no fault, as long as the ranks agree on the copies they share.
-  void align_initial_weights() {
-    Judgement judgement = pairing().judge({});
-    const auto differs_harmlessly = [&] {
-      return begins_in(judgement, Phase::kInit) &&
-             std::ranges::count(judgement.report.findings, "replicas", &Finding::cause) == 0;
-    };
-    if (differs_harmlessly() && fact_of(actual_, "unseeded") && !options_.sync_init) {
-      settings_.same_seed = true;
-      neutralised_.emplace_back("every rank drew its weights from the same seed");
-      if (options_.reference.ranks != 1) {
-        record_reference();
-      }
-      record_actual();
-    } else if (options_.sync_init && begins_in(judgement, Phase::kInit) && pairing().only() != nullptr) {
+  // Weights or data that differ because no seed was set are no fault, as long as the ranks agree on shared weights.
+  void share_seed() {
+    const Comparison* comparison = pairing().only();
+    if (comparison == nullptr || !fact_of(actual_, "unseeded")) {
+      return;
+    }
+    const Judgement judgement = pairing().judge({});
+    const bool weights_differ = begins_in(judgement, Phase::kInit) && !options_.sync_init;
+    const bool has_own_data = !comparison->gaps.empty();
+    const bool slices_own_data = has_own_data && comparison->gaps[0].foreign > 0 &&
+                                 comparison->gaps[0].foreign <= comparison->gaps[0].unseen &&
+                                 plan_join(*comparison).replay.is_null();
+    if ((!weights_differ && !slices_own_data) ||
+        (weights_differ && std::ranges::count(judgement.report.findings, "replicas", &Finding::cause) > 0)) {
+      return;
+    }
+    settings_.same_seed = true;
+    neutralised_.emplace_back("every rank had the same seed until the model was first called");
+    if (options_.reference.ranks != 1) {
+      record_reference();
+    }
+    record_actual();
+    // Ranks that now have equal data would pass with no reduction at all.
+    comparison = pairing().only();
+    if (has_own_data && comparison != nullptr && !comparison->batch_is_split && fact_of(actual_, "data_parallel") &&
+        std::ranges::all_of(comparison->gaps, &SampleGap::is_only_waste)) {
+      throw Decided{
+          Report{.verdict = Verdict::kInconclusive,
+                 .reason = "with no seed, each rank draws weights and data of its own; call torch.manual_seed "
+                           "with one seed before the model is built, and split the data with a DistributedSampler"}};
+    }
+  }
+
+  void sync_initial_weights() {
+    if (options_.sync_init && begins_in(pairing().judge({}), Phase::kInit) && pairing().only() != nullptr) {
       const Comparison& comparison = *pairing().only();
       standard_.guessed_layout = std::ranges::any_of(comparison.targets, &Target::guessed);
       replay_["weights"] = assemble_weights(comparison, workspace_.claim("weights"));
@@ -180,12 +201,12 @@ class Checker {
 
   void join_batches() {
     const Comparison* comparison = pairing().only();
-    if (comparison == nullptr || begins_in(pairing().judge({}), Phase::kInit)) {
+    if (comparison == nullptr) {
       return;
     }
     const Join join = plan_join(*comparison);
     standard_.unjoinable = join.obstacle;
-    if (!join.replay.is_null()) {
+    if (!join.replay.is_null() && !begins_in(pairing().judge({}), Phase::kInit)) {
       replay_.update(join.replay);
       neutralised_.emplace_back("each rank reads batches of its own, so the reference ran on them joined");
       record_reference();

@@ -4,18 +4,9 @@
 
 #include <algorithm>
 #include <functional>
-#include <set>
 
 namespace rankwise {
 namespace {
-
-bool seeds_differ(const Run& run) {
-  std::set<std::string> seeds;
-  for (const RankLog& log : run.ranks) {
-    seeds.insert(log.facts.contains("seed") ? log.facts.at("seed") : "");
-  }
-  return seeds.size() > 1;
-}
 
 // The first call with a trait that began before `target` was computed, in the same round.
 template <typename Trait>
@@ -31,7 +22,7 @@ const CallEvent* call_before(const Target& target, const Trait& trait) {
 }
 
 std::optional<std::string> excuse_random_data(const Run& run) {
-  if (!run.fact("draws_data") || !seeds_differ(run)) {
+  if (!run.fact("draws_data") || !run.seeds_differ()) {
     return std::nullopt;
   }
   return "each rank draws random data from a seed of its own, so no one process sees the same; draw for the global "

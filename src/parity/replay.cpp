@@ -83,7 +83,7 @@ std::optional<size_t> batch_dim(const Source& source, std::int64_t rows) {
 
 // With such samplers and no randomness, the reference's first samples are among the ranks' first, bit for bit.
 bool contains_own_samples(const Batch& own, const std::vector<Batch>& batches) {
-  if (!own.event->sampler || !batches.front().event->sampler || own.event->random) {
+  if (!own.event->sampler || !batches.front().event->sampler) {
     return true;
   }
   for (const auto& [slot, source] : own.tensors) {
@@ -161,10 +161,12 @@ Join plan_join(const Comparison& comparison) {
       continue;
     }
     const Batch& first = own->second.front();
-    if (!samplers_partition(batches) || (id.ends_with("/0") && !contains_own_samples(first, batches))) {
+    // With a seed of its own, a rank may have made up its whole dataset.
+    const bool is_random = first.event->random || comparison.actual->seeds_differ();
+    if (!samplers_partition(batches) || (id.ends_with("/0") && !is_random && !contains_own_samples(first, batches))) {
       return {};
     }
-    const bool is_augmented = first.event->random && first.event->sampler && batches.size() > 1;
+    const bool is_augmented = is_random && first.event->sampler && batches.size() > 1;
     is_needed |= rows_of(batches) > rows_of(own->second) || (rows_of(batches) == rows_of(own->second) && is_augmented);
   }
   if (!is_needed) {

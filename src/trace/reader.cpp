@@ -88,6 +88,14 @@ std::optional<std::string> Run::fact(const std::string& name) const {
   return std::nullopt;
 }
 
+bool Run::seeds_differ() const {
+  std::set<std::string> seeds;
+  for (const RankLog& log : ranks) {
+    seeds.insert(log.facts.contains("seed") ? log.facts.at("seed") : "");
+  }
+  return seeds.size() > 1;
+}
+
 RankLog read_log(const fs::path& file) {
   std::ifstream stream(file);
   if (!stream) {

@@ -46,6 +46,9 @@ struct Run {
 
   /// The detail of a fact that some rank noticed.
   [[nodiscard]] std::optional<std::string> fact(const std::string& name) const;
+
+  /// Whether the ranks' global generators had different seeds when the model was first called.
+  [[nodiscard]] bool seeds_differ() const;
 };
 
 RankLog read_log(const std::filesystem::path& file);

@@ -47,6 +47,7 @@ TEST(Text, RoundingSaysWhatWouldHaveBeenSeen) {
 
 TEST(Text, AFailureSaysWhichRunDiedAndKeepsTheTracebacksLines) {
   Report report = report_of(Verdict::kFailed);
+  report.logs_removed = true;
   Finding& finding = report.findings.emplace_back();
   finding.ranks = {1};
   finding.details = {{"log", "Traceback:\n  File \"a.py\"\nValueError\n"}};
