@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <cmath>
 #include <cstring>
-#include <limits>
 #include <vector>
 
 #include "compare/kernel.hpp"
@@ -60,13 +59,7 @@ struct Partial {
 };
 
 long double load_wide(const TensorView& tensor, std::int64_t index) {
-  static_assert(std::numeric_limits<long double>::digits >= 64, "the difference of two int64 values must be exact");
-  if (tensor.dtype != DType::kI64) {
-    return tensor.at(index);
-  }
-  std::int64_t value = 0;
-  std::memcpy(&value, tensor.address(index), sizeof(value));
-  return static_cast<long double>(value);
+  return load_exact(tensor.dtype, tensor.data, index).real();
 }
 
 Distance measure_row_slowly(const TensorView& actual, const TensorView& expected, const Span& row) {

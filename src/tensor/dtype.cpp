@@ -9,24 +9,27 @@
 #include <cstring>
 #include <limits>
 #include <string>
+#include <utility>
 
 #include "tensor/error.hpp"
 
 namespace rankwise {
 namespace {
 
+constexpr double kNaN = std::numeric_limits<double>::quiet_NaN();
+
 struct Format {
   std::string_view name;
   std::string_view code;
   size_t size = 0;
-  int digits = 0;  ///< Bits of the significand, the implicit one included. Zero for integers.
+  int digits = 0;  ///< Bits of the significand, the implicit one included. Zero unless it is floating.
   /// The range of normal numbers, as std::frexp counts exponents.
   int min_exponent = 0;
   int max_exponent = 0;
 };
 
 // In the order of DType.
-constexpr std::array<Format, 10> kFormats{{
+constexpr std::array<Format, 21> kFormats{{
     {"float64", "F64", 8, 53, -1021, 1024},
     {"float32", "F32", 4, 24, -125, 128},
     {"float16", "F16", 2, 11, -13, 16},
@@ -37,6 +40,17 @@ constexpr std::array<Format, 10> kFormats{{
     {"int8", "I8", 1},
     {"uint8", "U8", 1},
     {"bool", "BOOL", 1},
+    {"uint16", "U16", 2},
+    {"uint32", "U32", 4},
+    {"uint64", "U64", 8},
+    {"float8_e4m3fn", "F8_E4M3", 1, 4, -5, 9},
+    {"float8_e5m2", "F8_E5M2", 1, 3, -13, 16},
+    {"float8_e4m3fnuz", "F8_E4M3FNUZ", 1, 4, -6, 8},
+    {"float8_e5m2fnuz", "F8_E5M2FNUZ", 1, 3, -14, 16},
+    {"float8_e8m0fnu", "F8_E8M0", 1, 1, -126, 128},
+    {"complex32", "C32", 4},
+    {"complex64", "C64", 8},
+    {"complex128", "C128", 16},
 }};
 
 const Format& format_of(DType dtype) { return kFormats[static_cast<size_t>(dtype)]; }
@@ -55,11 +69,30 @@ double from_float16(std::uint32_t bits) {
   if (exponent == 0) {
     magnitude = fraction * 0x1p-24;
   } else if (exponent == 0x1F) {
-    magnitude = fraction == 0 ? std::numeric_limits<double>::infinity() : std::numeric_limits<double>::quiet_NaN();
+    magnitude = fraction == 0 ? std::numeric_limits<double>::infinity() : kNaN;
   } else {
     magnitude = std::bit_cast<float>(((exponent + 127 - 15) << 23U) | (fraction << 13U));
   }
   return (bits & 0x8000U) != 0 ? -magnitude : magnitude;
+}
+
+// For the signed formats that have no infinity, once their NaN has been told apart.
+double from_float8(DType dtype, std::uint32_t bits) {
+  const Format& format = format_of(dtype);
+  const std::uint32_t implicit = 1U << (format.digits - 1);
+  const auto exponent = static_cast<int>((bits & 0x7FU) / implicit);
+  const std::uint32_t significand = (bits % implicit) + (exponent == 0 ? 0 : implicit);
+  const double magnitude = std::ldexp(significand, std::max(exponent, 1) - 1 + format.min_exponent - format.digits);
+  return (bits & 0x80U) != 0 ? -magnitude : magnitude;
+}
+
+/// `value` in units of the spacing of `format` around it, and the exponent of that spacing.
+std::pair<double, int> in_units(const Format& format, double value) {
+  int exponent = 0;
+  std::frexp(value, &exponent);
+  // Subnormal numbers keep the spacing of the smallest normal ones.
+  const int spacing = std::max(exponent, format.min_exponent) - format.digits;
+  return {std::ldexp(value, -spacing), spacing};
 }
 
 }  // namespace
@@ -68,7 +101,25 @@ size_t size_of(DType dtype) { return format_of(dtype).size; }
 
 bool is_floating(DType dtype) { return format_of(dtype).digits > 0; }
 
-double unit_roundoff(DType dtype) { return is_floating(dtype) ? std::ldexp(1.0, -format_of(dtype).digits) : 0.0; }
+bool is_complex(DType dtype) { return part_of(dtype) != dtype; }
+
+DType part_of(DType dtype) {
+  switch (dtype) {
+    case DType::kC32:
+      return DType::kF16;
+    case DType::kC64:
+      return DType::kF32;
+    case DType::kC128:
+      return DType::kF64;
+    default:
+      return dtype;
+  }
+}
+
+double unit_roundoff(DType dtype) {
+  const int digits = format_of(part_of(dtype)).digits;
+  return digits > 0 ? std::ldexp(1.0, -digits) : 0.0;
+}
 
 std::string_view name_of(DType dtype) { return format_of(dtype).name; }
 
@@ -108,10 +159,59 @@ double load(DType dtype, const std::byte* data, std::int64_t index) {
       return element<std::int8_t>(data, index);
     case DType::kU8:
       return element<std::uint8_t>(data, index);
-    case DType::kBool:
+    case DType::kU16:
+      return element<std::uint16_t>(data, index);
+    case DType::kU32:
+      return element<std::uint32_t>(data, index);
+    case DType::kU64:
+      return static_cast<double>(element<std::uint64_t>(data, index));
+    case DType::kC32:
+    case DType::kC64:
+    case DType::kC128:
+      return load(part_of(dtype), data, 2 * index);
+    default:
       break;
   }
-  return element<std::uint8_t>(data, index) != 0 ? 1.0 : 0.0;
+  const std::uint32_t byte = element<std::uint8_t>(data, index);
+  switch (dtype) {
+    case DType::kF8E4M3:
+      return (byte & 0x7FU) == 0x7F ? kNaN : from_float8(dtype, byte);
+    case DType::kF8E5M2:
+      return from_float16(byte << 8U);
+    case DType::kF8E4M3FNUZ:
+    case DType::kF8E5M2FNUZ:
+      return byte == 0x80 ? kNaN : from_float8(dtype, byte);
+    case DType::kF8E8M0:
+      return byte == 0xFF ? kNaN : std::ldexp(1.0, static_cast<int>(byte) - 127);
+    default:
+      return byte != 0 ? 1.0 : 0.0;
+  }
+}
+
+Value load_exact(DType dtype, const std::byte* data, std::int64_t index) {
+  static_assert(std::numeric_limits<long double>::digits >= 64, "every 64-bit integer must be exact");
+  if (dtype == DType::kI64) {
+    return static_cast<long double>(element<std::int64_t>(data, index));
+  }
+  if (dtype == DType::kU64) {
+    return static_cast<long double>(element<std::uint64_t>(data, index));
+  }
+  return {load(dtype, data, index), is_complex(dtype) ? load(part_of(dtype), data, (2 * index) + 1) : 0.0};
+}
+
+double round_to(DType dtype, double value) {
+  if (dtype == DType::kF64) {
+    return value;
+  }
+  const double single = static_cast<float>(value);
+  if (dtype == DType::kF32 || !std::isfinite(single)) {
+    return single;
+  }
+  const Format& format = format_of(dtype);
+  const auto [units, spacing] = in_units(format, single);
+  const double nearest = std::ldexp(std::nearbyint(units), spacing);
+  const bool overflows = std::abs(nearest) >= std::ldexp(1.0, format.max_exponent);
+  return overflows ? std::copysign(std::numeric_limits<double>::infinity(), nearest) : nearest;
 }
 
 bool representable(DType dtype, double value) {
@@ -122,11 +222,8 @@ bool representable(DType dtype, double value) {
     return true;
   }
   const Format& format = format_of(dtype);
-  int exponent = 0;
-  std::frexp(value, &exponent);
-  // Subnormal numbers keep the spacing of the smallest normal ones.
-  const double units = std::ldexp(value, format.digits - std::max(exponent, format.min_exponent));
-  return exponent <= format.max_exponent && units == std::trunc(units);
+  const auto [units, spacing] = in_units(format, value);
+  return spacing + format.digits <= format.max_exponent && units == std::trunc(units);
 }
 
 }  // namespace rankwise

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "compare/closeness.hpp"
+#include "report/report.hpp"
+
+namespace rankwise {
+
+/// The verdict on two tensors, and what their difference looks like.
+struct Diagnosis {
+  Mismatch mismatch;
+  /// Empty when they are close. Otherwise race, non_finite, scale, offset, zeros, transpose, permutation, precision,
+  /// shard, rounding (which only means consistent with it) or values.
+  std::string cause;
+  std::string summary;          ///< One line: the cause in words.
+  std::optional<double> error;  ///< The norm of the finite differences over the expected tensor's. May be infinite.
+  std::optional<double> rounding_units;  ///< `error` over the dtype's unit roundoff.
+  /// Each is enough to pass with the other tolerance as it is, and rounded up to be short.
+  std::optional<double> passing_atol;
+  std::optional<double> passing_rtol;
+  std::vector<Detail> details;  ///< The evidence that follows the summary: "where", "size", "passes" and others.
+};
+
+/// Compares two tensors of one shape and dtype, and explains a mismatch. `suspicious` is as in Inquiry.
+Diagnosis diagnose(const TensorSource& actual, const TensorSource& expected, const Tolerance& tolerance,
+                   bool suspicious = false);
+
+/// What torch.testing.assert_close would say of a mismatch, letter for letter, then a blank line and the diagnosis.
+/// `identifier` replaces "Tensor-likes" or "Scalars" unless it is empty.
+std::string describe_mismatch(const Diagnosis& diagnosis, DType dtype, const Shape& shape, const Tolerance& tolerance,
+                              const std::string& identifier = "");
+
+}  // namespace rankwise
