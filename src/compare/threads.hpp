@@ -20,29 +20,38 @@ inline size_t usable_processors() {
   return static_cast<size_t>(CPU_COUNT(&set));
 }
 
-/// Calls `work(i)`, which must not throw, once for each chunk in no fixed order. Threads last for this call only,
-/// because a pool would not survive a fork.
-template <typename Work>
-void for_each_chunk(size_t chunks, const Work& work) {
+/// How many threads are worth starting for `chunks` pieces of work of about a megabyte.
+inline size_t threads_for(size_t chunks) {
   constexpr size_t kChunksPerThread = 2;  // Less work than this does not repay a thread's start.
   constexpr size_t kMostThreads = 32;     // Memory is saturated by then.
-  std::atomic<size_t> next{0};
-  const auto drain = [&] {
-    for (size_t i = next++; i < chunks; i = next++) {
-      work(i);
-    }
-  };
   const size_t wanted = std::min(chunks / kChunksPerThread, kMostThreads);
-  const size_t count = wanted > 1 ? std::min(wanted, usable_processors()) : 1;
+  return wanted > 1 ? std::min(wanted, usable_processors()) : 1;
+}
+
+/// Calls `drain`, which must not throw, on up to `count` threads, the caller's among them. Threads last for this call
+/// only, because a pool would not survive a fork.
+template <typename Drain>
+void on_threads(size_t count, const Drain& drain) {
   std::vector<std::jthread> threads;
   for (size_t i = 1; i < count; ++i) {
     try {
       threads.emplace_back(drain);
     } catch (const std::system_error&) {
-      break;  // At the limit on threads, those that did start take all the chunks.
+      break;  // At the limit on threads, those that did start take all the work.
     }
   }
   drain();
+}
+
+/// Calls `work(i)`, which must not throw, once for each chunk in no fixed order.
+template <typename Work>
+void for_each_chunk(size_t chunks, const Work& work) {
+  std::atomic<size_t> next{0};
+  on_threads(threads_for(chunks), [&] {
+    for (size_t i = next++; i < chunks; i = next++) {
+      work(i);
+    }
+  });
 }
 
 }  // namespace rankwise

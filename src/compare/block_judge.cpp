@@ -1,0 +1,81 @@
+#include "compare/block_judge.hpp"
+
+#include <algorithm>
+#include <cstring>
+
+namespace rankwise {
+
+BlockJudge::BlockJudge(DType dtype, const Tolerance& tolerance)
+    : dtype_(dtype), width_(size_of(dtype)), tolerance_(tolerance), kernels_(close_kernels_for(part_of(dtype))) {
+  if (kernels_.screen == nullptr) {
+    return;
+  }
+  rounded_atol_ = round_to(part_of(dtype), tolerance.atol);
+  // Two parts that are each within half of the tolerance leave room for the rounding of their modulus. Only among
+  // subnormal numbers might they not, and a normal atol covers those.
+  const bool covers_subnormals = tolerance.atol >= (dtype == DType::kC32 ? 1e-6 : 1e-30);
+  const double share = is_complex(dtype) ? (covers_subnormals ? 0.5 : 0) : 1 - (8 * unit_roundoff(dtype));
+  // The caps keep a difference that passes from overflowing when it is rounded.
+  sure_rtol_ = std::min(tolerance.rtol * share, 0.5);
+  sure_atol_ = std::min(rounded_atol_ * share, 16384.0);
+}
+
+bool BlockJudge::surely_close(const std::byte* actual, const std::byte* expected, std::int64_t count) const {
+  if (kernels_.screen != nullptr) {
+    return kernels_.screen(actual, expected, is_complex(dtype_) ? 2 * count : count, sure_rtol_, sure_atol_);
+  }
+  if (std::memcmp(actual, expected, count * width_) != 0) {
+    return false;
+  }
+  if (!is_floating(dtype_) || tolerance_.equal_nan) {
+    return true;
+  }
+  // Equal bytes of float8 may be NaNs.
+  std::array<bool, 256> seen{};
+  std::for_each_n(actual, count, [&](std::byte code) { seen[std::to_integer<size_t>(code)] = true; });
+  return std::ranges::none_of(std::array<std::uint8_t, 7>{0x7D, 0x7E, 0x7F, 0x80, 0xFD, 0xFE, 0xFF}, [&](auto code) {
+    const std::byte value{code};
+    return seen[code] && std::isnan(load(dtype_, &value, 0));
+  });
+}
+
+bool BlockJudge::all_close(const std::byte* actual, const std::byte* expected, std::int64_t count) const {
+  constexpr std::int64_t kRun = 4 * Block::kCapacity;
+  for (std::int64_t start = 0; start < count; start += kRun) {
+    const std::int64_t end = std::min(start + kRun, count);
+    if (surely_close(actual + (start * width_), expected + (start * width_), end - start)) {
+      continue;
+    }
+    Block block;
+    std::array<std::uint8_t, Block::kCapacity> wrong;
+    for (std::int64_t offset = start; offset < end; offset += Block::kCapacity) {
+      fill(block, actual, expected, offset, end);
+      if (tally(block, wrong.data()).wrong > 0) {
+        return false;
+      }
+    }
+  }
+  return true;
+}
+
+void BlockJudge::fill(Block& block, const std::byte* actual, const std::byte* expected, std::int64_t offset,
+                      std::int64_t end) const {
+  block.count = std::min(end - offset, Block::kCapacity);
+  const size_t bytes = block.count * width_;
+  const size_t padding = (Block::kCapacity - block.count) % Block::kPadding * width_;
+  std::memcpy(block.actual.data(), actual + (offset * width_), bytes);
+  std::memcpy(block.expected.data(), expected + (offset * width_), bytes);
+  std::fill_n(block.actual.begin() + bytes, padding, std::byte{0});
+  std::fill_n(block.expected.begin() + bytes, padding, std::byte{0});
+}
+
+Tally BlockJudge::tally(const Block& block, std::uint8_t* wrong) const {
+  if (kernels_.tally != nullptr && !is_complex(dtype_)) {
+    if (const auto fast = kernels_.tally(block, tolerance_.rtol, rounded_atol_, tolerance_.equal_nan, wrong)) {
+      return *fast;
+    }
+  }
+  return tally_slowly(dtype_, block, tolerance_, wrong);
+}
+
+}  // namespace rankwise

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "compare/close_kernel.hpp"
+
+namespace rankwise {
+
+/// Holds runs of elements of one dtype against a tolerance, by the fastest means that is right. Thread-safe.
+class BlockJudge {
+ public:
+  BlockJudge(DType dtype, const Tolerance& tolerance);
+
+  /// Whether every element is close. At memory speed, unless some lie near the tolerance's edge or are not finite.
+  [[nodiscard]] bool all_close(const std::byte* actual, const std::byte* expected, std::int64_t count) const;
+
+  /// Copies up to a block's capacity from element `offset` on.
+  void fill(Block& block, const std::byte* actual, const std::byte* expected, std::int64_t offset,
+            std::int64_t end) const;
+
+  /// Sets a byte of `wrong` for each element of the block.
+  Tally tally(const Block& block, std::uint8_t* wrong) const;
+
+  [[nodiscard]] std::uint64_t checksum(const std::byte* data, std::int64_t count) const {
+    return kernels_.checksum(data, count * width_);
+  }
+
+ private:
+  [[nodiscard]] bool surely_close(const std::byte* actual, const std::byte* expected, std::int64_t count) const;
+
+  DType dtype_;
+  size_t width_;
+  Tolerance tolerance_;
+  CloseKernels kernels_;  // Of a complex dtype's parts.
+  double rounded_atol_ = 0;
+  double sure_rtol_ = 0;
+  double sure_atol_ = 0;
+};
+
+}  // namespace rankwise

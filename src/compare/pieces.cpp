@@ -1,0 +1,143 @@
+#include "compare/pieces.hpp"
+
+#include <algorithm>
+#include <array>
+#include <atomic>
+#include <cstdlib>
+#include <exception>
+#include <memory>
+
+#include "compare/threads.hpp"
+
+namespace rankwise {
+namespace {
+
+using Access = TensorSource::Access;
+
+constexpr std::int64_t kMostGroups = 256;
+constexpr std::int64_t kMegabyte = 1 << 20;
+
+struct Budget {
+  std::int64_t bytes;  ///< Of one piece of one tensor.
+  size_t threads;
+};
+
+// A thread holds two pieces and a byte for each element, and all threads together stay well under 16 MB.
+Budget budget_for(Access access) {
+  switch (access) {
+    case Access::kInPlace:
+      return {kMegabyte / 8, 32};
+    case Access::kGathered:
+      return {kMegabyte / 4, 10};
+    case Access::kFile:
+      return {kMegabyte / 2, 4};
+    case Access::kCallerOnly:
+      break;
+  }
+  return {2 * kMegabyte, 1};
+}
+
+/// The dimension that `source` is cheapest to read along, among those that `extent` does not yet span.
+size_t cheapest_open(const TensorSource& source, const Shape& extent) {
+  const Shape& strides = source.strides();
+  size_t best = extent.size();
+  for (size_t i = extent.size(); i-- > 0;) {
+    const bool cheaper = best == extent.size() || (!strides.empty() && std::abs(strides[i]) < std::abs(strides[best]));
+    best = extent[i] < source.shape()[i] && cheaper ? i : best;
+  }
+  return best;
+}
+
+// The tensors take turns to double the box. Where they agree that gives runs, and where one is transposed, squares.
+Shape extent_for(const std::array<const TensorSource*, 2>& sources, std::int64_t most) {
+  const Shape& shape = sources[0]->shape();
+  if (numel_of(shape) <= most) {
+    return shape;
+  }
+  Shape extent(shape.size(), 1);
+  for (size_t turn = 0;; ++turn) {
+    const size_t dim = cheapest_open(*sources[turn % 2], extent);
+    const std::int64_t grown = std::min({2 * extent[dim], shape[dim], most / (numel_of(extent) / extent[dim])});
+    if (grown == extent[dim]) {
+      return extent;
+    }
+    extent[dim] = grown;
+  }
+}
+
+std::int64_t divide_up(std::int64_t total, std::int64_t part) { return (total + part - 1) / part; }
+
+}  // namespace
+
+std::int64_t Piece::index_of(std::int64_t offset) const {
+  std::int64_t index = 0;
+  std::int64_t stride = 1;
+  for (size_t i = shape->size(); i-- > 0; stride *= (*shape)[i]) {
+    index += (box.origin[i] + (offset % box.extent[i])) * stride;
+    offset /= box.extent[i];
+  }
+  return index;
+}
+
+Pieces::Pieces(const TensorSource& actual, const TensorSource& expected) : actual_(actual), expected_(expected) {
+  const auto width = static_cast<std::int64_t>(size_of(expected.dtype()));
+  const Budget budget = budget_for(std::max(actual.access(), expected.access()));
+  extent_ = extent_for({&expected, &actual}, budget.bytes / std::max<std::int64_t>(width, 2));
+  for (size_t i = 0; i < extent_.size(); ++i) {
+    count_ *= divide_up(expected.shape()[i], extent_[i]);
+  }
+  groups_ = static_cast<size_t>(std::min(count_, kMostGroups));
+  threads_ = std::min(threads_for(static_cast<size_t>(numel_of(expected.shape()) * width / kMegabyte)), budget.threads);
+}
+
+void Pieces::locate(std::int64_t number, Piece& piece) const {
+  const Shape& shape = expected_.shape();
+  for (size_t i = shape.size(); i-- > 0;) {
+    const std::int64_t along = divide_up(shape[i], extent_[i]);
+    piece.box.origin[i] = number % along * extent_[i];
+    piece.box.extent[i] = std::min(extent_[i], shape[i] - piece.box.origin[i]);
+    number /= along;
+  }
+  piece.count = numel_of(piece.box.extent);
+}
+
+bool Pieces::visit(const std::function<bool(size_t, const Piece&)>& visitor) const {
+  std::atomic<size_t> next_thread{0};
+  std::atomic<size_t> next_group{0};
+  std::atomic<bool> stopped{false};
+  std::vector<std::exception_ptr> failures(threads_);
+  const auto start_of = [&](size_t group) { return count_ * static_cast<std::int64_t>(group) / std::int64_t(groups_); };
+  const auto drain = [&](size_t thread) {
+    const size_t bytes = static_cast<size_t>(largest()) * size_of(expected_.dtype());
+    // Left untouched, and so never resident, for a tensor that is read in place.
+    const auto buffers = std::make_unique_for_overwrite<std::byte[]>(2 * bytes);
+    Piece piece{.shape = &expected_.shape(), .box = {extent_, extent_}};
+    while ((piece.group = next_group++) < groups_) {
+      for (std::int64_t number = start_of(piece.group); number < start_of(piece.group + 1) && !stopped; ++number) {
+        locate(number, piece);
+        piece.actual = actual_.read(piece.box, buffers.get());
+        piece.expected = expected_.read(piece.box, buffers.get() + bytes);
+        if (!visitor(thread, piece)) {
+          stopped = true;
+        }
+      }
+    }
+  };
+  on_threads(threads_, [&] {
+    const size_t thread = next_thread++;
+    try {
+      drain(thread);
+    } catch (...) {
+      failures[thread] = std::current_exception();
+      stopped = true;
+    }
+  });
+  for (const std::exception_ptr& failure : failures) {
+    if (failure) {
+      std::rethrow_exception(failure);
+    }
+  }
+  return !stopped;
+}
+
+}  // namespace rankwise

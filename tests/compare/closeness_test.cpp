@@ -1,0 +1,295 @@
+#include "compare/closeness.hpp"
+
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+#include <hwy/targets.h>
+#include <sched.h>
+
+#include <algorithm>
+#include <cstring>
+#include <random>
+#include <set>
+#include <thread>
+
+#include "compare/block_judge.hpp"
+#include "tensor/error.hpp"
+#include "tensor/strided.hpp"
+
+namespace rankwise {
+namespace {
+
+constexpr Tolerance kTight{.rtol = 1e-6, .atol = 1e-6};
+
+template <typename T>
+const std::byte* bytes_of(const std::vector<T>& values) {
+  return reinterpret_cast<const std::byte*>(values.data());
+}
+
+std::vector<float> ramp(std::int64_t count) {
+  std::vector<float> values(count);
+  for (std::int64_t i = 0; i < count; ++i) {
+    values[i] = static_cast<float>(1 + (i % 1021));
+  }
+  return values;
+}
+
+Mismatch mismatch_of(const std::vector<float>& actual, const std::vector<float>& expected, const Shape& shape,
+                     const Inquiry& inquiry = {}) {
+  return find_mismatch(StridedSource({DType::kF32, shape, bytes_of(actual)}),
+                       StridedSource({DType::kF32, shape, bytes_of(expected)}), kTight, inquiry);
+}
+
+/// Random bits, with the actual element a few steps from the expected one, so that many lie on a tolerance's edge.
+/// Unless `wild`, the magnitudes are ordinary.
+void fill_pairs(DType dtype, bool wild, std::uint64_t most_steps, std::mt19937_64& random, Block& block) {
+  const size_t width = size_of(dtype);
+  const std::uint64_t sign = std::uint64_t{1} << ((8 * width) - 1);
+  const std::uint64_t one =
+      dtype == DType::kF64 ? sign / 2048 * 1023 : (dtype == DType::kF16 ? 0x3C00 : sign / 256 * 127);
+  const std::uint64_t infinity = one + (sign / 2);
+  const std::array<std::uint64_t, 8> special{0, 1, sign, infinity, infinity - 1, infinity + 1, sign | infinity, one};
+  block.actual.fill(std::byte{0});
+  block.expected.fill(std::byte{0});
+  for (std::int64_t i = 0; i < block.count; ++i) {
+    std::uint64_t expected = (random() & sign) | (one - (random() % (sign / 64)));
+    if (wild && random() % 4 == 0) {
+      expected = random() % 2 == 0 ? special[random() % special.size()] : (random() & sign) | (random() % one);
+    }
+    const std::uint64_t steps = std::min(random() % (most_steps + 1), expected & (sign - 1));
+    const std::uint64_t actual = wild && random() % 64 == 0 ? special[random() % 4] : expected - steps;
+    std::memcpy(&block.actual[i * width], &actual, width);
+    std::memcpy(&block.expected[i * width], &expected, width);
+  }
+}
+
+void expect_same(const Greatest& fast, const Greatest& slow) {
+  EXPECT_TRUE(fast.value == slow.value || (std::isnan(fast.value) && std::isnan(slow.value)));
+  EXPECT_EQ(fast.index, slow.index);
+}
+
+void expect_same(const Sums& fast, const Sums& slow) {
+  EXPECT_EQ(fast.count, slow.count);
+  if (std::isfinite(slow.error2 + slow.expected2)) {
+    EXPECT_NEAR(fast.error2, slow.error2, (1e-4 * slow.error2) + 1e-30);
+    EXPECT_NEAR(fast.expected2, slow.expected2, (1e-4 * slow.expected2) + 1e-30);
+    EXPECT_NEAR(fast.drift, slow.drift, (1e-4 * std::sqrt(slow.error2) * std::sqrt(slow.expected2)) + 1e-30);
+    EXPECT_NEAR(fast.error, slow.error, (1e-2 * std::sqrt(slow.error2)) + 1e-30);
+  }
+}
+
+auto counts_of(const Tally& tally) {
+  return std::array{tally.wrong,        tally.actual_zero, tally.expected_zero, tally.actual_nan,
+                    tally.expected_nan, tally.both_nan,    tally.infinite};
+}
+
+class OnEveryTarget : public testing::TestWithParam<std::int64_t> {
+  void SetUp() override { hwy::SetSupportedTargetsForTest(GetParam()); }
+  void TearDown() override { hwy::SetSupportedTargetsForTest(0); }
+};
+
+INSTANTIATE_TEST_SUITE_P(Closeness, OnEveryTarget, testing::ValuesIn(hwy::SupportedAndGeneratedTargets()),
+                         [](const auto& target) { return std::string(hwy::TargetName(target.param)); });
+
+TEST_P(OnEveryTarget, TalliesAndVerdictsAreThoseOfTheScalarLoop) {
+  std::mt19937_64 random(1);
+  const auto block = std::make_unique<Block>();
+  std::array<int, 2> verdicts{};
+  for (const DType dtype : {DType::kF64, DType::kF32, DType::kF16, DType::kBF16}) {
+    for (int round = 0; round < 300; ++round) {
+      SCOPED_TRACE(std::string(name_of(dtype)) + " round " + std::to_string(round));
+      const bool wild = round % 2 == 1;
+      const double unit = unit_roundoff(dtype);
+      const Tolerance tolerance{.rtol = static_cast<double>(random() % 9) * unit * (round % 3 == 0 ? 1 : 1.37),
+                                .atol = static_cast<double>(random() % 3) * unit * 0.11,
+                                .equal_nan = round % 5 == 0};
+      block->count = 1 + static_cast<std::int64_t>(random() % (round % 7 == 0 ? Block::kCapacity : 40));
+      fill_pairs(dtype, wild, random() % 4, random, *block);
+      std::vector<std::uint8_t> fast_flags(block->count, 2);
+      std::vector<std::uint8_t> slow_flags(block->count, 3);
+      const BlockJudge judge(dtype, tolerance);
+      const Tally fast = judge.tally(*block, fast_flags.data());
+      const Tally slow = tally_slowly(dtype, *block, tolerance, slow_flags.data());
+
+      ASSERT_EQ(fast_flags, slow_flags);
+      ASSERT_EQ(counts_of(fast), counts_of(slow));
+      ASSERT_EQ(judge.all_close(block->actual.data(), block->expected.data(), block->count), slow.wrong == 0);
+      verdicts[slow.wrong == 0 ? 0 : 1] += 1;
+      expect_same(fast.absolute, slow.absolute);
+      expect_same(fast.relative, slow.relative);
+      expect_same(fast.all, slow.all);
+      expect_same(fast.of_wrong, slow.of_wrong);
+      if (!wild) {
+        EXPECT_EQ(fast.actual_digits, slow.actual_digits);
+        EXPECT_EQ(fast.expected_digits, slow.expected_digits);
+        EXPECT_NEAR(fast.needed_atol, slow.needed_atol, 1e-6 * slow.needed_atol);
+        EXPECT_NEAR(fast.needed_rtol, slow.needed_rtol, 1e-6 * slow.needed_rtol);
+      }
+    }
+  }
+  EXPECT_THAT(verdicts, testing::Each(testing::Gt(200)));
+}
+
+TEST_P(OnEveryTarget, EveryHalfPrecisionValueIsJudgedAsTheScalarLoopJudgesIt) {
+  const auto block = std::make_unique<Block>();
+  block->count = Block::kCapacity;
+  for (const DType dtype : {DType::kF16, DType::kBF16}) {
+    const Tolerance tolerance = default_tolerance(dtype);
+    for (std::uint32_t start = 0; start < 65536; start += Block::kCapacity) {
+      for (std::uint32_t i = 0; i < Block::kCapacity; ++i) {
+        const std::array pair{std::uint16_t(start + i), std::uint16_t(start + i + (i % 5))};
+        std::memcpy(&block->expected[2 * i], pair.data(), 2);
+        std::memcpy(&block->actual[2 * i], &pair[1], 2);
+      }
+      std::vector<std::uint8_t> fast(block->count);
+      std::vector<std::uint8_t> slow(block->count);
+      BlockJudge(dtype, tolerance).tally(*block, fast.data());
+      tally_slowly(dtype, *block, tolerance, slow.data());
+      ASSERT_EQ(fast, slow) << name_of(dtype) << " from " << start;
+    }
+  }
+}
+
+TEST_P(OnEveryTarget, OneWrongElementIsFoundAtEveryPosition) {
+  const std::vector<float> expected = ramp(70);
+  for (std::int64_t i = 0; i < 70; ++i) {
+    std::vector<float> actual = expected;
+    actual[i] += 0.5F;
+    const Mismatch found = mismatch_of(actual, expected, {70});
+    ASSERT_EQ(std::tuple(found.wrong, found.first, found.absolute.index, found.changed), std::tuple(1, i, i, false));
+  }
+}
+
+TEST_P(OnEveryTarget, TheChecksumSeesChangedSignsAndSwappedElements) {
+  const BlockJudge judge(DType::kF64, {});
+  std::vector<double> values(1001, 1.0);
+  values[0] = 2;
+  std::set<std::uint64_t> sums{judge.checksum(bytes_of(values), 1001)};
+  std::swap(values[0], values[16]);
+  sums.insert(judge.checksum(bytes_of(values), 1001));
+  std::transform(values.begin(), values.begin() + 512, values.begin(), std::negate<>());
+  sums.insert(judge.checksum(bytes_of(values), 1001));
+  values.back() = 3;
+  sums.insert(judge.checksum(bytes_of(values), 1001));
+  EXPECT_EQ(sums.size(), 4U);
+}
+
+TEST(Closeness, ATransposedOperandGivesTheFiguresOfAPlainOne) {
+  const Shape shape{3, 700, 650};
+  const std::vector<float> expected = ramp(numel_of(shape));
+  std::vector<float> actual = expected;
+  std::vector<float> turned(actual.size());
+  for (std::int64_t i = 0; i < numel_of(shape); ++i) {
+    const Shape at = unravel(i, shape);
+    actual[i] += at[0] == 1 && at[1] >= 300 && at[2] % 100 == 7 ? 2.0F : 0.0F;
+    turned[(at[2] * 2100) + (at[1] * 3) + at[0]] = actual[i];
+  }
+  const StridedSource plain({DType::kF32, shape, bytes_of(expected)});
+  for (const Mismatch& found :
+       {mismatch_of(actual, expected, shape),
+        find_mismatch(StridedSource(DType::kF32, shape, {1, 3, 2100}, bytes_of(turned)), plain, kTight)}) {
+    const std::int64_t first = (700 * 650) + (300 * 650) + 7;
+    EXPECT_EQ(std::tuple(found.wrong, found.first, found.absolute.index), std::tuple(400 * 7, first, first));
+    EXPECT_THAT(found.spread[0].flags, testing::ElementsAre(0, 1, 0));
+    EXPECT_EQ(std::pair(found.spread[1].first, found.spread[1].last), std::pair(300L, 699L));
+    EXPECT_EQ(std::ranges::count(found.spread[2].flags, 1), 7);
+    ASSERT_EQ(found.samples.size(), 256U);
+    for (const Element& sample : found.samples) {
+      EXPECT_EQ(sample.actual, Value(expected[sample.index] + 2));
+    }
+  }
+}
+
+TEST(Closeness, ALongDimensionIsFlaggedInGrainsWithExactEnds) {
+  const std::vector<float> expected = ramp(200000);
+  std::vector<float> actual = expected;
+  actual[70001] = actual[70002] = actual[199999] = 0;
+  const Spread spread = mismatch_of(actual, expected, {200000}).spread.at(0);
+  EXPECT_EQ(std::tuple(spread.first, spread.last, spread.grain), std::tuple(70001, 199999, 4));
+  EXPECT_EQ(std::ranges::count(spread.flags, 1), 2);
+  EXPECT_EQ(spread.flags[70001 / 4], 1);
+}
+
+TEST(Closeness, FiguresDoNotDependOnTheNumberOfThreads) {
+  const std::vector<float> expected = ramp(3 << 20);
+  std::vector<float> actual = expected;
+  std::ranges::for_each(actual, [](float& value) { value *= 1.001F; });
+  const auto figures = [&] {
+    const Mismatch found = mismatch_of(actual, expected, {3 << 20});
+    return std::tuple(found.all.error2, found.of_wrong.drift, found.relative.index, found.samples.at(100).index);
+  };
+  const auto on_all = figures();
+  std::jthread([&] {
+    cpu_set_t one;
+    CPU_ZERO(&one);
+    CPU_SET(::sched_getcpu(), &one);
+    ASSERT_EQ(::sched_setaffinity(0, sizeof(one), &one), 0);
+    EXPECT_EQ(figures(), on_all);
+  });
+}
+
+TEST(Closeness, LargeIntegersKeepEveryBit) {
+  const std::vector<std::int64_t> actual{INT64_MAX, (1LL << 60) + 1, INT64_MAX};
+  const std::vector<std::int64_t> expected{INT64_MAX, 1LL << 60, INT64_MIN};
+  const StridedSource first({DType::kI64, {3}, bytes_of(actual)});
+  const StridedSource second({DType::kI64, {3}, bytes_of(expected)});
+  const Mismatch found = find_mismatch(first, second, {});
+  EXPECT_EQ(found.wrong, 2);
+  EXPECT_EQ(found.absolute.value, 18446744073709551615.0L);
+  EXPECT_EQ(find_mismatch(first, second, {.atol = 0.5}).wrong, 1);  // As PyTorch decides, in float32.
+  EXPECT_EQ(find_mismatch(first, second, {.atol = 0.5, .integer_arithmetic = std::nullopt}).wrong, 2);
+}
+
+/// Gives `before` for the first `reads` reads, and `after` from then on.
+class Changing : public TensorSource {
+ public:
+  Changing(std::vector<float> before, std::vector<float> after, int reads)
+      : TensorSource(DType::kF32, {std::ssize(before)}, Access::kCallerOnly),
+        before_(std::move(before)),
+        after_(std::move(after)),
+        reads_(reads) {}
+
+  const std::byte* read(const Box& box, std::byte* /*buffer*/) const override {
+    return bytes_of(reads_-- > 0 ? before_ : after_) + (box.origin[0] * 4);
+  }
+
+ private:
+  std::vector<float> before_;
+  std::vector<float> after_;
+  mutable int reads_;
+};
+
+TEST(Closeness, ATensorThatChangesBetweenAnyTwoReadingsIsNeverClose) {
+  const std::vector<float> right = ramp(100);
+  const std::vector<float> zeros(100);
+  const StridedSource expected({DType::kF32, {100}, bytes_of(right)});
+  const auto outcome = [&](const Changing& actual, bool suspicious) {
+    const Mismatch found = find_mismatch(actual, expected, kTight, {.suspicious = suspicious});
+    return std::tuple(found.wrong, found.changed, found.expected_changed);
+  };
+  EXPECT_EQ(outcome({zeros, right, 1}, false), std::tuple(0, true, false));
+  EXPECT_EQ(outcome({zeros, right, 2}, false), std::tuple(100, true, false));
+  EXPECT_EQ(outcome({zeros, right, 3}, false), std::tuple(100, false, false));
+  EXPECT_EQ(outcome({right, zeros, 1}, true), std::tuple(100, true, false));
+  EXPECT_EQ(outcome({right, zeros, 2}, true), std::tuple(0, true, false));
+  EXPECT_EQ(outcome({right, right, 1}, true), std::tuple(0, false, false));
+}
+
+TEST(Closeness, ALargeTensorThatIsOverwrittenBehindAPassingReadingIsNotClose) {
+  const std::vector<float> right = ramp(1 << 20);
+  const StridedSource expected({DType::kF32, {1 << 20}, bytes_of(right)});
+  const int glances_and_pieces = 4 + 2;
+  const Mismatch found =
+      find_mismatch(Changing(right, std::vector<float>(1 << 20), glances_and_pieces), expected, kTight);
+  EXPECT_EQ(std::tuple(found.wrong, found.actual_changed, found.close()), std::tuple(0, true, false));
+}
+
+TEST(Closeness, WhatASourceThrowsOnAnyThreadReachesTheCaller) {
+  struct Unreadable : TensorSource {
+    Unreadable() : TensorSource(DType::kF32, {1 << 22}, Access::kFile) {}
+    const std::byte* read(const Box& /*box*/, std::byte* /*buffer*/) const override { throw Error("disk gone"); }
+  };
+  EXPECT_THAT([] { find_mismatch(Unreadable(), Unreadable(), {}); }, testing::ThrowsMessage<Error>("disk gone"));
+}
+
+}  // namespace
+}  // namespace rankwise
