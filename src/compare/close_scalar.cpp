@@ -29,19 +29,35 @@ Terms exact_terms(long double actual, long double expected, const Tolerance& tol
 }
 
 // One operation in double, rounded to a narrower dtype, is that operation in the narrower dtype.
-Terms rounded_terms(DType dtype, std::complex<double> actual, std::complex<double> expected,
-                    const Tolerance& tolerance) {
+Terms rounded_terms(DType dtype, double actual, double expected, const Tolerance& tolerance) {
   const auto rounded = [&](double value) { return round_to(dtype, value); };
-  const auto modulus = [&](std::complex<double> value) {
-    const double real = std::abs(rounded(value.real()));
-    return value.imag() == 0 ? real : rounded(std::hypot(real, rounded(value.imag())));
-  };
   // PyTorch multiplies a half-precision tensor by a float32 scalar, but rounds the scalar before it adds one.
   const double rtol = round_to(dtype == DType::kF64 ? dtype : DType::kF32, tolerance.rtol);
   const double atol = rounded(tolerance.atol);
-  const double difference = modulus(actual - expected);
+  const double difference = std::abs(rounded(actual - expected));
+  const double magnitude = std::abs(expected);
+  const double scaled = rounded(rtol * magnitude);
+  return {difference, difference, magnitude, scaled, atol, rounded(atol + scaled), rounded(difference / magnitude)};
+}
+
+// PyTorch makes each real factor complex first, the -1 of a subtraction included. So a zero meets each part, which
+// turns an infinite one into NaN.
+std::complex<double> times(double factor, std::complex<double> value) {
+  return {(factor * value.real()) - (0 * value.imag()), (factor * value.imag()) + (0 * value.real())};
+}
+
+// PyTorch's last bit of a modulus depends on where the element lies: its vector and scalar kernels differ. The vector
+// one, which takes most elements, rounds all but correctly.
+Terms complex_terms(DType part, std::complex<double> actual, std::complex<double> expected,
+                    const Tolerance& tolerance) {
+  const auto rounded = [&](double value) { return round_to(part, value); };
+  const auto modulus = [&](std::complex<double> value) {
+    return rounded(static_cast<double>(std::abs(Value(rounded(value.real()), rounded(value.imag())))));
+  };
+  const double atol = rounded(tolerance.atol);
+  const double difference = modulus(actual + times(-1, expected));
   const double magnitude = modulus(expected);
-  const double scaled = modulus({rtol * expected.real(), expected.imag() == 0 ? 0 : rtol * expected.imag()});
+  const double scaled = modulus(times(rounded(tolerance.rtol), expected));
   return {difference, difference, magnitude, scaled, atol, rounded(atol + scaled), rounded(difference / magnitude)};
 }
 
@@ -63,9 +79,12 @@ Terms terms_of(DType dtype, const Value& actual, const Value& expected, const To
   if (unit_roundoff(dtype) == 0) {
     return integer_terms(actual.real(), expected.real(), tolerance);
   }
+  if (is_complex(dtype)) {
+    return complex_terms(part_of(dtype), std::complex<double>(actual), std::complex<double>(expected), tolerance);
+  }
   // PyTorch has no arithmetic in float8.
-  return rounded_terms(size_of(dtype) == 1 ? DType::kF32 : part_of(dtype), std::complex<double>(actual),
-                       std::complex<double>(expected), tolerance);
+  return rounded_terms(size_of(dtype) == 1 ? DType::kF32 : dtype, static_cast<double>(actual.real()),
+                       static_cast<double>(expected.real()), tolerance);
 }
 
 bool is_nan(const Value& value) { return std::isnan(value.real()) || std::isnan(value.imag()); }
@@ -106,7 +125,9 @@ void add_wrong(std::int64_t index, const Value& actual, const Value& expected, c
     return;
   }
   const long double difference = std::max(terms.difference, terms.shown);
-  tally.needed_atol = std::max(tally.needed_atol, static_cast<double>(difference - terms.scaled));
+  // An infinite rtol times zero is NaN, and stays so whatever is added to it.
+  const double atol = std::isnan(terms.scaled) ? kInfinity : static_cast<double>(difference - terms.scaled);
+  tally.needed_atol = std::max(tally.needed_atol, atol);
   tally.needed_rtol = std::max(tally.needed_rtol, static_cast<double>((difference - terms.atol) / terms.magnitude));
 }
 
