@@ -2,7 +2,7 @@
 SHELL := bash
 .SHELLFLAGS := -eu -o pipefail -c
 .NOTPARALLEL:
-.PHONY: all demo test test-download lint format bench clean
+.PHONY: all demo test test-download lint format bench fuzz clean
 
 JOBS ?= $(shell nproc)
 # Each test starts several ranks of its own.
@@ -45,8 +45,9 @@ demo: all
 		test $$status -eq 1 || { echo "The planted bug should give exit status 1, not $$status." >&2; exit 1; }
 
 test: all
-	.venv/bin/cmake --build build --target rankwise_tests
+	.venv/bin/cmake --build build --target rankwise_tests rankwise_torch_tests
 	build/rankwise_tests
+	build/rankwise_torch_tests
 	.venv/bin/python -m pytest -n $(PYTEST_JOBS)
 
 test-download: all
@@ -72,7 +73,12 @@ format: $(STAMP)
 bench: all
 	.venv/bin/cmake --build build --target distance_bench
 	build/distance_bench
+	.venv/bin/python bench/assert_close.py
 	.venv/bin/python bench/check_cost.py $(BENCH_ARGS)
+
+# Needs Clang with libFuzzer; docs/diffing.md lists the packages. For example: make fuzz FUZZ_SECONDS=600
+fuzz: $(STAMP)
+	$(MAKE) -f tests/fuzz/Makefile -j $(JOBS)
 
 # Keeps .venv/, which is slow to make again.
 clean:

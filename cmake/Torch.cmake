@@ -20,5 +20,9 @@ add_library(rankwise_torch INTERFACE)
 target_include_directories(rankwise_torch SYSTEM INTERFACE "${TORCH_INCLUDE}" "${TORCH_INCLUDE}/torch/csrc/api/include")
 foreach(library c10 torch_cpu torch_python)
   find_library(TORCH_${library} ${library} HINTS "${torch_root}/lib" NO_DEFAULT_PATH REQUIRED)
-  target_link_libraries(rankwise_torch INTERFACE "${TORCH_${library}}")
 endforeach()
+target_link_libraries(rankwise_torch INTERFACE "${TORCH_c10}" "${TORCH_torch_cpu}")
+
+# Only the Python modules link this one, so that a C++ program needs no interpreter.
+add_library(rankwise_torch_python INTERFACE)
+target_link_libraries(rankwise_torch_python INTERFACE rankwise_torch "${TORCH_torch_python}")

@@ -8,7 +8,24 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     import torch
 
-__all__ = ["mark"]
+    from rankwise._closeness import CompareResult, assert_close, compare
+else:
+
+    def __getattr__(name):
+        # These need torch. Once stored here they are ordinary attributes, so only the first use pays for the import.
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from rankwise import _closeness
+
+        globals()[name] = getattr(_closeness, name)
+        return globals()[name]
+
+
+__all__ = ["CompareResult", "assert_close", "compare", "mark"]
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
 
 
 def mark(name: str, tensor: torch.Tensor) -> torch.Tensor:

@@ -1,0 +1,162 @@
+"""`assert_close` and `compare`."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+from torch.testing._comparison import ErrorMeta, not_close_error_metas
+
+from rankwise import _shards
+from rankwise._pairs import PAIR_TYPES, Mismatch
+
+# isort: split
+# After torch, which loads the libraries that it links.
+from rankwise._comparer import compare_plain
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, slots=True)
+class CompareResult:
+    """What `compare` found. True when the inputs are close, and then only `count` is filled in.
+
+    Otherwise it describes the first item that differs. A figure that does not apply to it is None.
+    """
+
+    close: bool
+    message: str = ""
+    """The text that `assert_close` would raise."""
+    cause: str | None = None
+    """One word, such as "attributes", "scale" or "race". Later versions may add words."""
+    path: tuple[Any, ...] = ()
+    """The keys, indices and field names that lead to the item."""
+    count: int = 0
+    mismatched: int = 0
+    max_abs_diff: float | None = None
+    max_abs_index: tuple[int, ...] | None = None
+    max_rel_diff: float | None = None
+    max_rel_index: tuple[int, ...] | None = None
+    error: float | None = None
+    """The norm of the finite differences over the expected tensor's."""
+    passing_atol: float | None = None
+    """Enough for the item to pass with `rtol` as it is. `passing_rtol` is the converse."""
+    passing_rtol: float | None = None
+
+    def __bool__(self) -> bool:
+        return self.close
+
+
+def _message_of(failure: ErrorMeta) -> str:
+    """PyTorch's whole message, the item's path included, comes before anything of ours."""
+    diagnosis = failure.diagnosis if isinstance(failure, Mismatch) else ""
+    return f"{failure.to_error()}\n\n{diagnosis}" if diagnosis else str(failure.to_error())
+
+
+def _first_failure(actual: Any, expected: Any, counts: list[int], **options: Any) -> ErrorMeta | None:
+    """Raises by itself, as PyTorch does, when the inputs cannot be paired up."""
+    __tracebackhide__ = True
+    whole = actual
+    actual, expected = _shards.unwrap(actual, expected)
+    failures = not_close_error_metas(actual, expected, pair_types=PAIR_TYPES, counts=counts, **options)
+    if not failures:
+        return None
+    first = failures[0]
+    # Their tracebacks lead back to these frames, and that cycle would keep the tensors alive.
+    failures.clear()
+    first.__traceback__ = first.__context__ = None
+    if actual is not whole and isinstance(first, Mismatch):
+        first.add_line(_shards.locate(whole))
+    return first
+
+
+def assert_close(
+    actual: Any,
+    expected: Any,
+    *,
+    allow_subclasses: bool = True,
+    rtol: float | None = None,
+    atol: float | None = None,
+    equal_nan: bool = False,
+    check_device: bool = True,
+    check_dtype: bool = True,
+    check_layout: bool = True,
+    check_stride: bool = False,
+    msg: str | Callable[[str], str] | None = None,
+) -> None:
+    """`torch.testing.assert_close`, with its arguments, decisions and exceptions, and a diagnosis below its message.
+
+    As with PyTorch, every rank of a mesh must make the call when sharded DTensors are inside a container.
+    """
+    __tracebackhide__ = True
+    fields = compare_plain(actual, expected, allow_subclasses, rtol, atol, equal_nan, check_stride)
+    if fields is None:
+        return
+    failure: ErrorMeta | None
+    if isinstance(fields, dict):
+        failure = Mismatch.of_values(fields)
+    else:
+        failure = _first_failure(
+            actual,
+            expected,
+            [],
+            allow_subclasses=allow_subclasses,
+            rtol=rtol,
+            atol=atol,
+            equal_nan=equal_nan,
+            check_device=check_device,
+            check_dtype=check_dtype,
+            check_layout=check_layout,
+            check_stride=check_stride,
+        )
+    if failure is not None:
+        message = _message_of(failure)
+        raise failure.type(msg if isinstance(msg, str) else msg(message) if callable(msg) else message)
+
+
+def compare(
+    actual: Any,
+    expected: Any,
+    *,
+    allow_subclasses: bool = True,
+    rtol: float | None = None,
+    atol: float | None = None,
+    equal_nan: bool = False,
+    check_device: bool = True,
+    check_dtype: bool = True,
+    check_layout: bool = True,
+    check_stride: bool = False,
+) -> CompareResult:
+    """As `assert_close`, but returns a false result where that raises AssertionError. Other exceptions are the same."""
+    __tracebackhide__ = True
+    fields = compare_plain(actual, expected, allow_subclasses, rtol, atol, equal_nan, check_stride)
+    if fields is None:
+        return CompareResult(close=True, count=actual.numel())
+    counts: list[int] = []
+    failure: ErrorMeta | None
+    if isinstance(fields, dict):
+        failure = Mismatch.of_values(fields)
+    else:
+        try:
+            failure = _first_failure(
+                actual,
+                expected,
+                counts,
+                allow_subclasses=allow_subclasses,
+                rtol=rtol,
+                atol=atol,
+                equal_nan=equal_nan,
+                check_device=check_device,
+                check_dtype=check_dtype,
+                check_layout=check_layout,
+                check_stride=check_stride,
+            )
+        except AssertionError as error:
+            # The traversal's own record of the failure, which holds the path, is the context. DTensors have none.
+            unpaired = error.__context__
+            if isinstance(unpaired, ErrorMeta):
+                return CompareResult(close=False, message=str(error), cause="structure", path=unpaired.id)
+            return CompareResult(close=False, message=str(error), cause="attributes")
+    if failure is None:
+        return CompareResult(close=True, count=sum(counts))
+    if failure.type is not AssertionError:
+        raise failure.to_error()
+    facts = failure.facts if isinstance(failure, Mismatch) else {"cause": "values"}
+    return CompareResult(close=False, message=_message_of(failure), path=failure.id, **facts)

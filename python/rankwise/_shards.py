@@ -1,0 +1,78 @@
+"""Compare DTensors shard by shard. Each collective here has a counterpart in PyTorch's own comparison."""
+
+import sys
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.testing import _comparison
+
+from rankwise._hooks.tensors import placement_of
+
+
+def _is_dtensor(value: object) -> bool:
+    return isinstance(value, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
+
+
+def unwrap(actual: Any, expected: Any) -> tuple[Any, Any]:
+    """The local shards of two DTensors outside any container, if the installed PyTorch compares only those."""
+    # PyTorch's function imports torch.distributed.tensor, which is slow, so other inputs never reach it.
+    to_local = getattr(_comparison, "_unwrap_dtensor_for_comparison", None)
+    if to_local is not None and (_is_dtensor(actual) or _is_dtensor(expected)):
+        actual, expected = to_local(actual, expected)
+    return actual, expected
+
+
+def share_a_mesh(actual: Any, expected: Any) -> bool:
+    return _is_dtensor(actual) and _is_dtensor(expected) and actual.device_mesh == expected.device_mesh
+
+
+def align(actual: Any, expected: Any) -> tuple[Any, Any]:
+    """Both in one placement without pending sums. Communicates only if they are not in one already."""
+    from torch.distributed.tensor import Replicate
+
+    pairs = list(zip(actual.placements, expected.placements, strict=True))
+    if all(left == right and not left.is_partial() for left, right in pairs):
+        return actual, expected
+    # A replica is cut without communication, so the other side's shards are kept where there are any.
+    sharded = ([side for side in pair if not (side.is_partial() or side.is_replicate())] for pair in pairs)
+    placements = [sides[0] if sides else Replicate() for sides in sharded]
+    return actual.detach().redistribute(placements=placements), expected.detach().redistribute(placements=placements)
+
+
+def local(tensor: Any) -> Tensor:
+    shard: Tensor = tensor.detach().to_local()
+    return shard
+
+
+def failing_ranks(tensor: Any, failed: bool) -> list[int]:
+    """The ranks that failed, among those that hold this rank's copy of the whole. Empty if nothing is sharded."""
+    from torch.distributed.tensor import DTensor, Partial
+
+    mesh = tensor.device_mesh
+    if mesh.get_coordinate() is None or all(placement.is_replicate() for placement in tensor.placements):
+        return []
+    ranks = mesh.mesh.flatten().tolist()
+    flags = torch.tensor(
+        [failed and rank == mesh.get_rank() for rank in ranks], dtype=torch.int32, device=tensor.device
+    )
+    placements = [placement if placement.is_replicate() else Partial() for placement in tensor.placements]
+    flags = DTensor.from_local(flags, mesh, placements, run_check=False).full_tensor()
+    return [rank for rank, flag in zip(ranks, flags.tolist(), strict=True) if flag]
+
+
+def _line(label: str, text: str) -> str:
+    return f"  {label:9} {text}"
+
+
+def name_failing(ranks: list[int]) -> str:
+    return _line("ranks", f"the shards that differ are on rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}")
+
+
+def locate(tensor: Any) -> str:
+    """Whose shard was compared, and where it lies in the whole."""
+    text = f"rank {tensor.device_mesh.get_rank()}'s part of a {list(tensor.shape)} DTensor placed {tensor.placements}"
+    if placement := placement_of(tensor, local(tensor)):
+        held = ("+".join(f"{begin}:{begin + size}" for begin, size in ranges) or "0:0" for ranges in placement["held"])
+        text += f", which is [{', '.join(held)}] of the whole"
+    return _line("shard", f"{text}; the figures above are this part's")

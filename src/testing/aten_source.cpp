@@ -1,0 +1,121 @@
+#include "testing/aten_source.hpp"
+
+#include <ATen/EmptyTensor.h>
+#include <ATen/ops/from_blob.h>
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <array>
+#include <stdexcept>
+#include <utility>
+
+#include "tensor/strided.hpp"
+
+namespace rankwise {
+namespace {
+
+using DTypePair = std::pair<at::ScalarType, DType>;
+constexpr std::array<DTypePair, 21> kDTypes{{{at::kFloat, DType::kF32},
+                                             {at::kBFloat16, DType::kBF16},
+                                             {at::kHalf, DType::kF16},
+                                             {at::kDouble, DType::kF64},
+                                             {at::kLong, DType::kI64},
+                                             {at::kInt, DType::kI32},
+                                             {at::kShort, DType::kI16},
+                                             {at::kChar, DType::kI8},
+                                             {at::kByte, DType::kU8},
+                                             {at::kBool, DType::kBool},
+                                             {at::kUInt16, DType::kU16},
+                                             {at::kUInt32, DType::kU32},
+                                             {at::kUInt64, DType::kU64},
+                                             {at::kFloat8_e4m3fn, DType::kF8E4M3},
+                                             {at::kFloat8_e5m2, DType::kF8E5M2},
+                                             {at::kFloat8_e4m3fnuz, DType::kF8E4M3FNUZ},
+                                             {at::kFloat8_e5m2fnuz, DType::kF8E5M2FNUZ},
+                                             {at::kFloat8_e8m0fnu, DType::kF8E8M0},
+                                             {at::kComplexHalf, DType::kC32},
+                                             {at::kComplexFloat, DType::kC64},
+                                             {at::kComplexDouble, DType::kC128}}};
+
+/// Whether the bytes behind the data pointer are the tensor's values.
+bool holds_its_values(const at::Tensor& tensor) {
+  constexpr c10::DispatchKeySet kIndirect({c10::DispatchKey::Conjugate, c10::DispatchKey::Negative,
+                                           c10::DispatchKey::ZeroTensor, c10::DispatchKey::Functionalize,
+                                           c10::DispatchKey::Python, c10::DispatchKey::FuncTorchGradWrapper,
+                                           c10::DispatchKey::FuncTorchBatched, c10::DispatchKey::Batched});
+  return !tensor.is_quantized() && !tensor.key_set().has_any(kIndirect) && tensor.has_storage();
+}
+
+// FSDP shrinks a parameter's storage to nothing and leaves its shape.
+void require_memory(const at::Tensor& tensor) {
+  const size_t needed = at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.itemsize(),
+                                                         static_cast<size_t>(tensor.storage_offset()));
+  if (tensor.storage().nbytes() < needed) {
+    throw std::invalid_argument(
+        fmt::format("cannot compare a tensor whose memory was freed: it needs {} bytes, and its "
+                    "storage has {}",
+                    needed, tensor.storage().nbytes()));
+  }
+}
+
+// ATen cannot slice values that share a byte, nor a quantizer whose zero points are floats.
+bool can_narrow(const at::Tensor& tensor) {
+  return !tensor.is_quantized() || (tensor.scalar_type() != at::kQUInt4x2 && tensor.scalar_type() != at::kQUInt2x4 &&
+                                    tensor.qscheme() != at::kPerChannelAffineFloatQParams);
+}
+
+class CopiedSource final : public TensorSource {
+ public:
+  CopiedSource(const at::Tensor& tensor, at::ScalarType type, DType dtype)
+      : TensorSource(dtype, tensor.sizes().vec(), Access::kCallerOnly, tensor.strides().vec()),
+        tensor_(can_narrow(tensor) ? tensor.detach() : tensor.dequantize()),
+        type_(type) {}
+
+  // A blocking copy to the host waits for the calling thread's current stream.
+  const std::byte* read(const Box& box, std::byte* buffer) const override {
+    at::Tensor piece = tensor_;
+    for (size_t i = 0; i < box.extent.size(); ++i) {
+      if (box.extent[i] != shape()[i]) {
+        piece = piece.narrow(static_cast<std::int64_t>(i), box.origin[i], box.extent[i]);
+      }
+    }
+    if (piece.is_quantized()) {
+      piece = piece.dequantize();
+    }
+    if (piece.scalar_type() != type_) {
+      // Not every device has every dtype, so the host converts. ATen can lose a lazy negation while it does.
+      piece = piece.cpu().resolve_neg();
+    }
+    at::from_blob(buffer, box.extent, at::TensorOptions().dtype(type_).device(at::kCPU)).copy_(piece);
+    return buffer;
+  }
+
+ private:
+  at::Tensor tensor_;
+  at::ScalarType type_;
+};
+
+}  // namespace
+
+std::optional<DType> dtype_of(at::ScalarType type) {
+  const auto* found = std::ranges::find(kDTypes, type, &DTypePair::first);
+  return found == kDTypes.end() ? std::nullopt : std::optional(found->second);
+}
+
+std::unique_ptr<TensorSource> source_of(const at::Tensor& tensor, at::ScalarType type) {
+  const std::optional<DType> dtype = dtype_of(type);
+  if (!dtype) {
+    throw std::invalid_argument(fmt::format("cannot compare values of type {}", c10::toString(type)));
+  }
+  const bool direct = holds_its_values(tensor);
+  if (direct && (tensor.is_cpu() || tensor.is_cuda())) {
+    require_memory(tensor);
+  }
+  if (direct && tensor.is_cpu() && tensor.scalar_type() == type) {
+    return std::make_unique<StridedSource>(*dtype, tensor.sizes().vec(), tensor.strides().vec(),
+                                           static_cast<const std::byte*>(tensor.const_data_ptr()));
+  }
+  return std::make_unique<CopiedSource>(tensor, type, *dtype);
+}
+
+}  // namespace rankwise
