@@ -18,6 +18,7 @@ dependencies:
   - cli11=2.7
   - fmt=12.1
   - libhwy=1.4
+  - libzip=1.12
   - nlohmann_json=3.12
   - xxhash=0.8
   # C++ tests and benchmarks

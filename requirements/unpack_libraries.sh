@@ -12,6 +12,7 @@ declare -A headers=(
   [libgtest-dev]=gtest/gtest.h
   [libhwy-dev]=hwy/highway.h
   [libxxhash-dev]=xxhash.h
+  [libzip-dev]=zip.h
   [nlohmann-json3-dev]=nlohmann/json.hpp
 )
 
@@ -51,7 +52,7 @@ apt-get "${apt[@]}" update || fail "Could not list Debian's packages to fetch ${
 
 # The shared libraries come in packages of their own, whose names change with the release.
 mapfile -t shared < <(apt-cache "${apt[@]:1}" depends "${missing[@]}" |
-  awk '$1 == "Depends:" && $2 ~ /^lib(benchmark|fmt|hwy|xxhash)/ { print $2 }')
+  awk '$1 == "Depends:" && $2 ~ /^lib(benchmark|fmt|hwy|xxhash|zip)/ { print $2 }')
 apt-get "${apt[@]}" download "${missing[@]}" "${shared[@]}" || fail "Could not download ${missing[*]}"
 for archive in *.deb; do
   dpkg -x "$archive" tree

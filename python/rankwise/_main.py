@@ -1,4 +1,7 @@
-"""What the `rankwise` command starts: `record PROGRAM…`, or `serve PROGRAM… SOCKET` to fork the ranks of a check."""
+"""What the `rankwise` command starts: `record PROGRAM…`, or `serve PROGRAM… SOCKET` to fork the ranks of a check.
+
+`index INDEX SPILL FILE…` opens pickled checkpoints for `rankwise diff`.
+"""
 
 import gc
 import os
@@ -27,5 +30,10 @@ def serve(first_command: list[str], socket_fd: int) -> None:
 def main() -> None:
     if sys.argv[1] == "serve":
         serve(sys.argv[2:-1], int(sys.argv[-1]))
+    elif sys.argv[1] == "index":
+        from rankwise import _checkpoint
+
+        _checkpoint.write_index(int(sys.argv[2]), int(sys.argv[3]), sys.argv[4:])
+        os._exit(0)  # Unloading PyTorch takes longer than most comparisons.
     else:
         _program.run(sys.argv[2:])

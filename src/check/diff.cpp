@@ -5,6 +5,9 @@
 #include <algorithm>
 
 #include "check/pairing.hpp"
+#include "check/settings.hpp"
+#include "checkpoint/format.hpp"
+#include "checkpoint/open.hpp"
 #include "parity/replay.hpp"
 #include "tensor/error.hpp"
 #include "trace/writer.hpp"
@@ -61,9 +64,7 @@ void require_noise_of(const fs::path& folder, const std::vector<Run>& noise, con
   }
 }
 
-}  // namespace
-
-Report diff(const fs::path& expected, const fs::path& actual, const std::vector<fs::path>& noise, bool exact) {
+Report diff_runs(const fs::path& expected, const fs::path& actual, const std::vector<fs::path>& noise, bool exact) {
   for (const fs::path& folder : {expected, actual}) {
     if (read_manifest(folder).noise_seed != 0) {
       throw Error(folder.string() + " is a noise run; give it with --noise");
@@ -100,6 +101,42 @@ Report diff(const fs::path& expected, const fs::path& actual, const std::vector<
   }
   add_neutralised(theirs, mine, report);
   return report;
+}
+
+// Other programs put a manifest.json beside their checkpoints too.
+bool is_recorded_run(const fs::path& path) {
+  std::error_code ignored;
+  return fs::exists(path / "manifest.json", ignored) && !leading_file(path);
+}
+
+}  // namespace
+
+Report diff(const DiffOptions& options, const fs::path& python) {
+  const auto& [expected, actual, noise, strictness] = options;
+  for (const auto& [name, value] : {std::pair("--rtol", strictness.rtol), std::pair("--atol", strictness.atol)}) {
+    if (value && !(*value >= 0)) {
+      throw Error(fmt::format("{} must be zero or more, got {}", name, *value));
+    }
+  }
+  if (is_recorded_run(expected) || is_recorded_run(actual)) {
+    for (const fs::path& path : {expected, actual}) {
+      if (std::error_code ignored; fs::is_regular_file(path, ignored) || leading_file(path)) {
+        throw Error(path.string() + " is not a recorded run, and the other is; give two runs, or two tensor files");
+      }
+    }
+    if (strictness.rtol || strictness.atol) {
+      throw Error(
+          "--rtol and --atol are for tensor files; recorded runs are judged by their noise, given with --noise");
+    }
+    return diff_runs(expected, actual, noise, strictness.exact);
+  }
+  if (!noise.empty()) {
+    throw Error(
+        fmt::format("--noise is for recorded runs, and {} is not a recorded run; tensor files take --rtol and --atol",
+                    expected.string()));
+  }
+  const std::vector<Entries> contents = open_checkpoints({expected, actual}, python_command(python, "index", {}));
+  return compare_checkpoints(contents[0], contents[1], strictness);
 }
 
 }  // namespace rankwise

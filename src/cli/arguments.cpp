@@ -94,14 +94,20 @@ CLI::App* add_record(CLI::App& app, RecordSettings& settings) {
 }
 
 CLI::App* add_diff(CLI::App& app, DiffOptions& options) {
-  CLI::App* command = app.add_subcommand("diff", "Compare two recorded runs");
-  command->add_option("EXPECTED", options.expected, "The reference's folder")->required()->type_name("");
-  command->add_option("ACTUAL", options.actual, "The other run's folder")->required()->type_name("");
+  CLI::App* command = app.add_subcommand("diff", "Compare two tensor files, checkpoints or recorded runs");
+  command->add_option("EXPECTED", options.expected, "The reference: a file or a folder")->required()->type_name("");
+  command->add_option("ACTUAL", options.actual, "What is held against it")->required()->type_name("");
   command->add_option("--noise", options.noise, "A noise run of EXPECTED; give about three")
       ->allow_extra_args(false)
       ->type_name("DIR");
-  command->add_flag("--exact", options.exact, "Demand equal bits");
-  return command;
+  command->add_option("--rtol", options.strictness.rtol, "Relative tolerance for files (default: the dtype's)")
+      ->type_name("X");
+  command->add_option("--atol", options.strictness.atol, "Absolute tolerance for files (default: the dtype's)")
+      ->type_name("X");
+  command->add_flag("--exact", options.strictness.exact, "Demand equal bits")->excludes("--rtol", "--atol");
+  return command->footer(
+      "Files may be .safetensors (or an index of shards), .npy, .npz, torch.save state dicts, or\n"
+      "torch.distributed.checkpoint folders, in any pairing. None of them can run code.");
 }
 
 CheckOptions finish_check(const CLI::App& command, CheckFlags flags, const Words& program) {

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "check/check.hpp"
+#include "check/diff.hpp"
 #include "cli/output.hpp"
 
 namespace rankwise {
@@ -13,13 +14,6 @@ namespace rankwise {
 struct RecordOptions {
   std::vector<std::string> program;
   RecordSettings settings;
-};
-
-struct DiffOptions {
-  std::filesystem::path expected;
-  std::filesystem::path actual;
-  std::vector<std::filesystem::path> noise;
-  bool exact = false;
 };
 
 struct Invocation {

@@ -41,7 +41,7 @@ int run(const std::vector<std::string>& words) {
   if (const auto* check = std::get_if<CheckOptions>(&invocation.command)) {
     report = run_check(*check);
   } else if (const auto* two = std::get_if<DiffOptions>(&invocation.command)) {
-    report = diff(two->expected, two->actual, two->noise, two->exact);
+    report = diff(*two, find_python());
   } else if (const auto* one = std::get_if<RecordOptions>(&invocation.command)) {
     report = record_rank(find_python(), one->program, one->settings, invocation.outputs.json == "-");
   } else {

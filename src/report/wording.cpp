@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <cmath>
 #include <string_view>
 
@@ -121,7 +122,7 @@ std::string describe_cause(const Finding& finding) {
 std::vector<Detail> evidence_of(const Finding& finding) {
   std::vector<Detail> lines{{"cause", describe_cause(finding)}};
   lines.insert(lines.end(), finding.details.begin(), finding.details.end());
-  if (finding.error) {
+  if (finding.error && std::ranges::find(lines, "size", &Detail::label) == lines.end()) {
     lines.push_back({"size", describe_size(*finding.error, finding.noise)});
   }
   return lines;

@@ -16,6 +16,7 @@
 #include "tensor/descriptor.hpp"
 #include "tensor/error.hpp"
 #include "tensor/safetensors.hpp"
+#include "tensor/safetensors_header.hpp"
 
 namespace rankwise {
 namespace {
@@ -75,25 +76,6 @@ Contents open_contents(const std::filesystem::path& file) {
   return {std::shared_ptr<void>(address, [size](void* mapping) { ::munmap(mapping, size); }), size};
 }
 
-// The parser allocates for every level, so a header of nothing but brackets would take gigabytes to reject.
-bool nests_too_deeply(std::string_view text) {
-  int depth = 0;
-  bool quoted = false;
-  for (size_t i = 0; i < text.size() && depth <= kDeepestHeader; ++i) {
-    const char c = text[i];
-    if (c == '"') {
-      quoted = !quoted;
-    } else if (quoted) {
-      i += c == '\\' ? 1 : 0;
-    } else if (c == '{' || c == '[') {
-      ++depth;
-    } else if (c == '}' || c == ']') {
-      --depth;
-    }
-  }
-  return depth > kDeepestHeader;
-}
-
 std::vector<std::int64_t> counts_of(const json& entry, const char* key) {
   const auto list = entry.find(key);
   if (list == entry.end() || !list->is_array()) {
@@ -110,19 +92,18 @@ std::vector<std::int64_t> counts_of(const json& entry, const char* key) {
   return counts;
 }
 
-TensorView parse_tensor(const json& entry, const std::byte* data, size_t size) {
+struct Placed {
+  TensorView view;    ///< Without data.
+  size_t offset = 0;  ///< From the end of the header.
+};
+
+Placed parse_tensor(const json& entry, size_t size) {
   const auto code = entry.find("dtype");
   if (code == entry.end() || !code->is_string()) {
     throw Error("\"dtype\" is missing or not a string");
   }
   TensorView view{dtype_from_code(code->get_ref<const std::string&>()), counts_of(entry, "shape"), nullptr};
-  // Empty dimensions count as 1, so that no product of some of the dimensions can overflow later.
-  auto extent = static_cast<std::int64_t>(size_of(view.dtype));
-  for (const std::int64_t dimension : view.shape) {
-    if (__builtin_mul_overflow(extent, std::max<std::int64_t>(dimension, 1), &extent)) {
-      throw Error("the size of its shape overflows");
-    }
-  }
+  checked_bytes(view.dtype, view.shape);
   const std::vector<std::int64_t> offsets = counts_of(entry, "data_offsets");
   if (offsets.size() != 2 || offsets[0] > offsets[1]) {
     throw Error("\"data_offsets\" must be a start and an end, in that order");
@@ -134,18 +115,17 @@ TensorView parse_tensor(const json& entry, const std::byte* data, size_t size) {
     throw Error(fmt::format("{} elements of {} need {} bytes, but it has {}", view.numel(), name_of(view.dtype),
                             view.bytes(), offsets[1] - offsets[0]));
   }
-  view.data = data + offsets[0];
-  return view;
+  return {view, static_cast<size_t>(offsets[0])};
 }
 
 // This also exposes a name that is used twice: the parser keeps one entry, and the other's bytes are left over.
-void require_exact_cover(const std::map<std::string, Tensor>& tensors, const std::byte* data, size_t size) {
+void require_exact_cover(const std::map<std::string, Placed>& tensors, size_t size) {
   std::vector<std::pair<size_t, size_t>> extents;
   extents.reserve(tensors.size() + 1);
   for (const auto& [name, tensor] : tensors) {
-    extents.emplace_back(static_cast<size_t>(tensor.data - data), tensor.bytes());
+    extents.emplace_back(tensor.offset, tensor.view.bytes());
   }
-  std::ranges::sort(extents);
+  std::sort(extents.begin(), extents.end());
   extents.emplace_back(size, 0);
   size_t covered = 0;
   for (const auto& [begin, bytes] : extents) {
@@ -159,50 +139,86 @@ void require_exact_cover(const std::map<std::string, Tensor>& tensors, const std
   }
 }
 
-std::string_view header_of(const Contents& contents) {
-  if (contents.size < kPrefix) {
-    throw Error(fmt::format("it is truncated to {} bytes", contents.size));
+/// `start` is the beginning of a file of `size` bytes.
+size_t header_length(const void* start, size_t size) {
+  if (size < kPrefix) {
+    throw Error(fmt::format("it is truncated to {} bytes", size));
   }
   std::uint64_t length = 0;
-  std::memcpy(&length, contents.owner.get(), kPrefix);
+  std::memcpy(&length, start, kPrefix);
   if (length > kLargestHeader) {
     throw Error(fmt::format("its header claims {} bytes, and the format allows {}", length, kLargestHeader));
   }
-  if (length > contents.size - kPrefix) {
-    throw Error(fmt::format("its header claims {} bytes, but the file is truncated to {}", length, contents.size));
+  if (length > size - kPrefix) {
+    throw Error(fmt::format("its header claims {} bytes, but the file is truncated to {}", length, size));
   }
-  return {static_cast<const char*>(contents.owner.get()) + kPrefix, length};
+  return length;
 }
 
-std::map<std::string, Tensor> parse_contents(const Contents& contents) {
-  const std::string_view text = header_of(contents);
-  if (nests_too_deeply(text)) {
+/// `size` bytes of data follow the header.
+std::map<std::string, Placed> parse_header(std::string_view text, size_t size) {
+  if (nests_deeper(text, kDeepestHeader)) {
     throw Error("its header is nested too deeply");
   }
   const json header = json::parse(text.begin(), text.end(), nullptr, /*allow_exceptions=*/false);
   if (!header.is_object()) {
     throw Error("its header is not a JSON object");
   }
-  const std::byte* data = static_cast<const std::byte*>(contents.owner.get()) + kPrefix + text.size();
-  const size_t size = contents.size - kPrefix - text.size();
-  std::map<std::string, Tensor> tensors;
+  std::map<std::string, Placed> tensors;
   for (const auto& [name, entry] : header.get_ref<const json::object_t&>()) {
     if (name == "__metadata__") {
       continue;
     }
     try {
-      tensors.emplace(name, Tensor{parse_tensor(entry, data, size), contents.owner});
+      tensors.emplace(name, parse_tensor(entry, size));
     } catch (const Error& error) {
-      // Quoting as JSON escapes control characters, which would otherwise reach a terminal.
-      const std::string quoted = json(name.substr(0, 200)).dump(-1, ' ', true, json::error_handler_t::replace);
-      throw Error(fmt::format("tensor {}: {}", quoted, error.what()));
+      throw Error(fmt::format("tensor {}: {}", in_quotes(name), error.what()));
     }
   }
-  require_exact_cover(tensors, data, size);
+  require_exact_cover(tensors, size);
+  return tensors;
+}
+
+std::map<std::string, Tensor> parse_contents(const Contents& contents) {
+  const size_t length = header_length(contents.owner.get(), contents.size);
+  const std::string_view text(static_cast<const char*>(contents.owner.get()) + kPrefix, length);
+  const std::byte* data = static_cast<const std::byte*>(contents.owner.get()) + kPrefix + length;
+  std::map<std::string, Tensor> tensors;
+  for (const auto& [name, placed] : parse_header(text, contents.size - kPrefix - length)) {
+    tensors.emplace(name, Tensor{{placed.view.dtype, placed.view.shape, data + placed.offset}, contents.owner});
+  }
   return tensors;
 }
 
 }  // namespace
+
+bool nests_deeper(std::string_view text, int levels) {
+  std::int64_t depth = 0;
+  bool quoted = false;
+  for (size_t i = 0; i < text.size() && depth <= levels; ++i) {
+    const char c = text[i];
+    if (c == '"') {
+      quoted = !quoted;
+    } else if (quoted) {
+      i += c == '\\' ? 1 : 0;
+    } else if (c == '{' || c == '[') {
+      ++depth;
+    } else if (c == '}' || c == ']') {
+      --depth;
+    }
+  }
+  return depth > levels;
+}
+
+StoredTensors index_safetensors(const SharedContainer& file) {
+  const size_t length = header_length(file->text(0, kPrefix).data(), file->size);
+  const size_t start = kPrefix + length;
+  StoredTensors tensors;
+  for (const auto& [name, placed] : parse_header(file->text(kPrefix, length), file->size - start)) {
+    tensors.emplace(name, whole_tensor(placed.view.dtype, placed.view.shape, file, start + placed.offset));
+  }
+  return tensors;
+}
 
 std::map<std::string, Tensor> map_safetensors(const std::filesystem::path& file) {
   const Contents contents = open_contents(file);

@@ -1,0 +1,216 @@
+"""Says where the tensors of torch.save files and distributed checkpoints lie; src/checkpoint/pickles.cpp reads them.
+
+The index has one JSON object a line: each entry of a file, then {"end"}, or {"error"} and nothing more. A chunk's
+"file" is "" for the file itself, a name beside it, or null for the spill file, which takes what has no place in either.
+"""
+
+import argparse
+import contextlib
+import json
+import os
+import re
+import warnings
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import IO, Any
+
+import torch
+
+from rankwise import _pickles
+from rankwise._pickles import Locator, NotInPlace, Refusal, Window
+
+_CODES = {
+    "float64": "F64", "float32": "F32", "float16": "F16", "bfloat16": "BF16", "bool": "BOOL",
+    "int64": "I64", "int32": "I32", "int16": "I16", "int8": "I8",
+    "uint64": "U64", "uint32": "U32", "uint16": "U16", "uint8": "U8",
+    "float8_e4m3fn": "F8_E4M3", "float8_e4m3fnuz": "F8_E4M3FNUZ", "float8_e8m0fnu": "F8_E8M0",
+    "float8_e5m2": "F8_E5M2", "float8_e5m2fnuz": "F8_E5M2FNUZ",
+    "complex32": "C32", "complex64": "C64", "complex128": "C128",
+}  # fmt: skip
+_DEEPEST = 64
+# A pickle can refer to one list many times over, so a few bytes can unfold into any number of entries.
+_MOST_ENTRIES = 100_000
+_LARGEST_DENSE = 1 << 26
+_PIECE = 1 << 20
+
+Line = dict[str, Any]
+
+
+def _leaves(value: Any, name: str, most: int) -> list[tuple[str, Any]]:
+    """Nested keys are joined with dots, as torch.distributed.checkpoint joins them."""
+    leaves = []
+    pending = [(name, value, 0)]
+    while pending:
+        name, value, depth = pending.pop()
+        value = vars(value) if isinstance(value, argparse.Namespace) else value
+        if not isinstance(value, (Mapping, list, tuple)):
+            leaves.append((name, value))
+            continue
+        most -= len(value)
+        if depth == _DEEPEST or most < 0:
+            raise Refusal("it is nested too deeply, or unfolds into more entries than it has bytes")
+        items = value.items() if isinstance(value, Mapping) else enumerate(value)
+        pending += [(f"{name}.{key}" if name else str(key), item, depth + 1) for key, item in items]
+    return leaves
+
+
+def _chunk(file: str | None, offset: int, tensor: torch.Tensor) -> Line:
+    origin = [0] * tensor.dim()
+    return {"file": file, "offset": offset, "origin": origin, "extent": tensor.shape, "strides": tensor.stride()}
+
+
+class _Indexer:
+    def __init__(self, spill: IO[bytes]) -> None:
+        self._spill = spill
+
+    def _spilled(self, tensor: torch.Tensor) -> Line:
+        """Writes the stretch of storage that the tensor views, so that a repeated element is written once."""
+        start = self._spill.tell()
+        if tensor.numel() > 0:
+            span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+            for piece in tensor.detach().as_strided([span], [1]).split(_PIECE):
+                buffer = bytearray(piece.numel() * piece.element_size())
+                torch.frombuffer(buffer, dtype=piece.dtype).copy_(piece)
+                self._spill.write(buffer)
+        return _chunk(None, start, tensor)
+
+    def _tensor(self, tensor: Any, file: str, locate: Locator | None) -> Line:
+        if type(tensor).__name__ == "DTensor":
+            local = tensor._local_tensor
+            if local.shape != tensor.shape or any(placement.is_partial() for placement in tensor.placements):
+                return {"opaque": "one rank's part of a DTensor; save with torch.distributed.checkpoint"}
+            tensor = local
+        if tensor.is_nested:
+            return {"opaque": "a nested tensor"}
+        if tensor.layout != torch.strided and tensor.numel() > _LARGEST_DENSE:
+            return {"opaque": "a sparse tensor too large to make dense"}
+        if locate and (tensor.layout != torch.strided or tensor.is_quantized or tensor.is_conj() or tensor.is_neg()):
+            raise NotInPlace
+        if not locate and tensor.is_meta:
+            return {"opaque": "a meta tensor, which has no values"}
+        tensor = tensor.dequantize() if tensor.is_quantized else tensor
+        tensor = tensor.to_dense() if tensor.layout != torch.strided else tensor
+        code = _CODES.get(str(tensor.dtype).removeprefix("torch."))
+        if code is None:
+            return {"opaque": f"the dtype {tensor.dtype}"}
+        if locate and tensor.numel() > 0:
+            offset = locate(tensor.untyped_storage()) + tensor.storage_offset() * tensor.element_size()
+            chunk = _chunk(file, offset, tensor)
+        else:
+            chunk = self._spilled(tensor)
+        return {"dtype": code, "shape": tensor.shape, "chunks": [chunk]}
+
+    def _leaf(self, value: Any, file: str, locate: Locator | None) -> Line:
+        if isinstance(value, torch.Tensor):
+            return self._tensor(value, file, locate)
+        dtype = {bool: torch.bool, float: torch.float64, complex: torch.complex128}.get(type(value))
+        if type(value) is int and -(2**63) <= value < 2**63:
+            dtype = torch.int64
+        if dtype is not None:
+            return self._tensor(torch.tensor(value, dtype=dtype), file, None)
+        plain = (int, str, bytes, bytearray, type(None), torch.dtype, torch.device, torch.layout, torch.qscheme)
+        if isinstance(value, plain):
+            return {"text": repr(value)}
+        if isinstance(value, set) and all(isinstance(item, (float, *plain)) for item in value):
+            return {"text": "{" + ", ".join(sorted(map(repr, value))) + "}"}
+        return {"opaque": f"an object of type {type(value).__name__}"}
+
+    def saved(self, window: Window, name: str = "", file: str = "") -> list[Line]:
+        """The entries of what one call of torch.save wrote."""
+
+        def lines(value: Any, locate: Locator | None) -> list[Line]:
+            leaves = _leaves(value, name, _MOST_ENTRIES + window.length)
+            return [{"name": key} | self._leaf(leaf, file, locate) for key, leaf in leaves]
+
+        with contextlib.suppress(NotInPlace):
+            return lines(*_pickles.load_without_data(window))
+        return lines(_pickles.load_whole(window), None)
+
+    def _piece(self, folder: Path, place: Any, name: str) -> list[Line]:
+        file = Path(place.relative_path)
+        if file.is_absolute() or ".." in file.parts:
+            raise Refusal(f"it names the file {str(file)!r}, which is not inside its folder")
+        if getattr(place, "transform_descriptors", None):
+            raise Refusal(f"it was written through {place.transform_descriptors}; save it without extensions")
+        try:
+            with Window(folder / file, place.offset, place.length) as window:
+                return self.saved(window, name, str(file))
+        except Exception as error:
+            raise Refusal(f"{name!r} in {file}: {_describe(error)}") from error
+
+    def distributed(self, path: Path) -> Iterator[Line]:
+        metadata = _pickles.load_metadata(path)
+        places = {
+            (index.fqn, tuple(getattr(index, "offset", None) or ())): place
+            for index, place in metadata.storage_data.items()
+        }
+
+        def piece(name: str, origin: tuple[int, ...]) -> list[Line]:
+            if (name, origin) not in places:
+                raise Refusal(f"its metadata does not say where {name!r} at {list(origin)} is stored")
+            return self._piece(path.parent, places[name, origin], name)
+
+        for name, item in metadata.state_dict_metadata.items():
+            if not hasattr(item, "chunks"):
+                yield from piece(name, ())
+                continue
+            dtype = item.properties.state[0] if hasattr(item.properties, "state") else item.properties.dtype
+            code = _CODES.get(str(dtype).removeprefix("torch."))
+            if code is None:
+                yield {"name": name, "opaque": f"the dtype {dtype}"}
+                continue
+            chunks = []
+            # Replicas may list one chunk several times.
+            for origin, extent in dict.fromkeys((tuple(chunk.offsets), tuple(chunk.sizes)) for chunk in item.chunks):
+                if 0 in extent:
+                    continue
+                found = piece(name, origin)
+                if [(line.get("dtype"), line.get("shape")) for line in found] != [(code, extent)]:
+                    raise Refusal(f"the chunk of {name!r} at {list(origin)} is not the {dtype} {list(extent)} promised")
+                chunks.append(found[0]["chunks"][0] | {"origin": origin})
+            yield {"name": name, "dtype": code, "shape": item.size, "chunks": chunks}
+
+    def entries(self, path: Path) -> Iterator[Line]:
+        if path.name == ".metadata":
+            yield from self.distributed(path)
+            return
+        with Window(path, 0, path.stat().st_size) as window:
+            yield from self.saved(window)
+
+
+def _describe(error: Exception) -> str:
+    text = str(error)
+    if isinstance(error, Refusal):
+        return text
+    # PyTorch's own message advises turning the protection off.
+    if forbidden := re.search(r"GLOBAL (\S+)", text):
+        return _pickles.forbidden(forbidden[1])
+    if "TorchScript" in text:
+        return "it is a TorchScript archive, which holds code; save its state_dict()"
+    detail = text.rpartition("WeightsUnpickler error:")[2].strip().partition("\n")[0]
+    return f"it is truncated or damaged ({type(error).__name__}: {detail[:200]})"
+
+
+def _write(index: IO[bytes], line: Line) -> None:
+    # A lone surrogate is no valid JSON, so it is spelled out.
+    spelled = {
+        key: value.encode(errors="backslashreplace").decode() if isinstance(value, str) else value
+        for key, value in line.items()
+    }
+    index.write(json.dumps(spelled).encode() + b"\n")
+
+
+def write_index(index_fd: int, spill_fd: int, files: list[str]) -> None:
+    warnings.simplefilter("ignore")
+    with os.fdopen(index_fd, "wb") as index, os.fdopen(spill_fd, "wb") as spill:
+        indexer = _Indexer(spill)
+        for file in files:
+            try:
+                for line in indexer.entries(Path(file)):
+                    _write(index, line)
+                spill.flush()
+            except Exception as error:
+                _write(index, {"error": str(error) if isinstance(error, OSError) else _describe(error)})
+                return
+            _write(index, {"end": True})
+            index.flush()

@@ -1,0 +1,220 @@
+#include "checkpoint/comparison.hpp"
+
+#include <fmt/format.h>
+
+#include "checkpoint/bits.hpp"
+#include "checkpoint/keys.hpp"
+#include "checkpoint/promotion.hpp"
+#include "diagnose/diagnosis.hpp"
+#include "report/escape.hpp"
+#include "tensor/strided.hpp"
+
+namespace rankwise {
+namespace {
+
+using Names = std::vector<std::string>;
+
+constexpr size_t kListWidth = 120;
+
+std::string shown(const std::string& text) {
+  return text.size() > kListWidth ? one_line(text.substr(0, kListWidth)) + "..." : one_line(text);
+}
+
+/// As many as fit a line or two.
+std::string list_of(const Names& names) {
+  std::string text;
+  size_t listed = 0;
+  for (; listed < names.size() && (listed == 0 || text.size() + names[listed].size() < kListWidth); ++listed) {
+    text += (listed == 0 ? "" : ", ") + (names[listed].empty() ? "the unnamed tensor" : shown(names[listed]));
+  }
+  return listed == names.size() ? text : fmt::format("{} and {} more", text, names.size() - listed);
+}
+
+Names keys_of(const Entries& entries) {
+  Names keys;
+  keys.reserve(entries.size());
+  for (const auto& entry : entries) {
+    keys.push_back(entry.first);
+  }
+  return keys;
+}
+
+std::string describe_entry(const Entry& entry) {
+  if (const auto* tensor = std::get_if<StoredTensor>(&entry)) {
+    return fmt::format("{} {}", name_of(tensor->dtype), describe_shape(tensor->shape));
+  }
+  const auto* text = std::get_if<Text>(&entry);
+  return shown(text != nullptr ? text->value : std::get<Opaque>(entry).reason);
+}
+
+Finding finding_on(const std::string& name, const Entry& entry, std::string cause, std::string summary) {
+  const auto* tensor = std::get_if<StoredTensor>(&entry);
+  return {.cause = std::move(cause),
+          .name = name,
+          .shape = tensor == nullptr ? std::nullopt : std::optional(tensor->shape),
+          .summary = std::move(summary)};
+}
+
+std::vector<Detail> figures_of(const Mismatch& mismatch, const Shape& shape, const Tolerance& tolerance) {
+  if (mismatch.wrong == 0) {
+    return {};
+  }
+  const auto at = [&](const Greatest& greatest) {
+    return fmt::format("{:.6g}{}", static_cast<double>(greatest.value),
+                       shape.empty() ? "" : " at " + describe_shape(unravel(greatest.index, shape)));
+  };
+  return {{"count",
+           fmt::format("{} of {} elements ({:.1f}%) are beyond rtol {:g} and atol {:g}", mismatch.wrong, mismatch.count,
+                       100 * static_cast<double>(mismatch.wrong) / static_cast<double>(mismatch.count), tolerance.rtol,
+                       tolerance.atol)},
+          {"greatest", fmt::format("absolute difference {}; relative difference {}", at(mismatch.absolute),
+                                   at(mismatch.relative))}};
+}
+
+class Judge {
+ public:
+  explicit Judge(const Strictness& strictness) : strictness_(strictness) {}
+
+  void add_pair(const std::string& name, const Entry& expected, const Entry& actual) {
+    for (const Entry* entry : {&expected, &actual}) {
+      if (const auto* opaque = std::get_if<Opaque>(entry)) {
+        skipped_.push_back(fmt::format("{} ({})", name, opaque->reason));
+        return;
+      }
+    }
+    const auto* theirs = std::get_if<StoredTensor>(&expected);
+    const auto* mine = std::get_if<StoredTensor>(&actual);
+    const auto differs = [&](const char* cause) {
+      report_.findings.push_back(finding_on(
+          name, expected, cause, fmt::format("expected {}, got {}", describe_entry(expected), describe_entry(actual))));
+    };
+    if (theirs == nullptr || mine == nullptr) {
+      if (theirs != mine || std::get<Text>(expected).value != std::get<Text>(actual).value) {
+        differs("values");
+      }
+    } else if (theirs->shape != mine->shape) {
+      differs("shape");
+    } else if (theirs->dtype != mine->dtype && strictness_.exact) {
+      differs("dtype");
+    } else {
+      try {
+        compare_tensors(name, *theirs, *mine);
+      } catch (const Unrepresentable& error) {
+        report_.findings.push_back(finding_on(name, expected, "values", fmt::format("one holds {}", error.what())));
+      }
+      any_tensor_ = true;
+    }
+    ++report_.compared;
+  }
+
+  void add_unpaired(const Names& names, const Entries& holder, const char* side) {
+    for (const std::string& name : names) {
+      report_.findings.push_back(
+          finding_on(name, holder.at(name), "missing", fmt::format("only the {} file has it", side)));
+    }
+    report_.not_compared += std::ssize(names);
+    add_note(fmt::format("{} only in the {} file", names.size(), side), names);
+  }
+
+  Report finish() && {
+    report_.not_compared += std::ssize(skipped_);
+    add_note("dtypes differ, and the coarser one sets the default tolerance", promoted_);
+    add_note("NaNs in the same places count as equal", with_nan_);
+    if (!report_.findings.empty()) {
+      report_.verdict = Verdict::kMismatch;
+      add_note("not compared", skipped_);
+    } else if (!skipped_.empty()) {
+      report_.reason = "nothing differs in what was compared, but not " + list_of(skipped_);
+    } else if (!any_tensor_) {
+      report_.reason = "the files hold no tensor, so nothing was compared";
+    } else if (inexact_.empty()) {
+      report_.verdict = Verdict::kIdentical;
+      report_.sensitivity = 0;
+    } else {
+      report_.verdict = Verdict::kClose;
+      add_note(fmt::format("{} close but not identical", inexact_.size()), inexact_);
+    }
+    return std::move(report_);
+  }
+
+ private:
+  void add_note(const std::string& lead, const Names& names) {
+    if (!names.empty()) {
+      report_.notes.push_back(lead + ": " + list_of(names));
+    }
+  }
+
+  [[nodiscard]] Tolerance tolerance_for(DType dtype) const {
+    const Tolerance usual = strictness_.exact ? Tolerance{} : default_tolerance(dtype);
+    return {.rtol = strictness_.rtol.value_or(usual.rtol),
+            .atol = strictness_.atol.value_or(usual.atol),
+            .integer_arithmetic = std::nullopt};
+  }
+
+  void compare_tensors(const std::string& name, const StoredTensor& expected, const StoredTensor& actual) {
+    const StoredSource theirs(expected);
+    const StoredSource mine(actual);
+    if (expected.dtype != actual.dtype) {
+      promoted_.push_back(fmt::format("{}{}({} against {})", name, name.empty() ? "" : " ", name_of(expected.dtype),
+                                      name_of(actual.dtype)));
+    } else if (const BitComparison bits = compare_bits(theirs, mine); bits.equal) {
+      if (bits.has_nan) {
+        with_nan_.push_back(name);
+      }
+      return;
+    }
+    const DType dtype = promote(expected.dtype, actual.dtype);
+    const PromotedSource wide_theirs(theirs, dtype);
+    const PromotedSource wide_mine(mine, dtype);
+    Tolerance tolerance = tolerance_for(coarser(expected.dtype, actual.dtype));
+    Diagnosis diagnosis = diagnose(wide_mine, wide_theirs, tolerance);
+    // Starting with equal_nan would hide that there are any.
+    if (diagnosis.mismatch.both_nan > 0) {
+      with_nan_.push_back(name);
+      tolerance.equal_nan = true;
+      diagnosis = diagnose(wide_mine, wide_theirs, tolerance);
+    }
+    Finding finding{.cause = diagnosis.cause, .name = name, .shape = expected.shape, .summary = diagnosis.summary};
+    if (!diagnosis.mismatch.close()) {
+      finding.error = diagnosis.error;
+      finding.details = figures_of(diagnosis.mismatch, expected.shape, tolerance);
+      finding.details.insert(finding.details.end(), diagnosis.details.begin(), diagnosis.details.end());
+    } else if (strictness_.exact) {
+      finding.cause = "bits";
+      finding.summary = "the values are equal, but signed zeros or NaNs have other bits";
+    } else {
+      inexact_.push_back(name);
+      return;
+    }
+    report_.findings.push_back(std::move(finding));
+  }
+
+  Strictness strictness_;
+  Report report_;
+  bool any_tensor_ = false;
+  Names skipped_;
+  Names promoted_;
+  Names with_nan_;
+  Names inexact_;
+};
+
+}  // namespace
+
+Report compare_checkpoints(const Entries& expected, const Entries& actual, const Strictness& strictness) {
+  const KeyMatch match = match_keys(keys_of(expected), keys_of(actual));
+  Judge judge(strictness);
+  for (const auto& [theirs, mine] : match.pairs) {
+    // Of two names that differ by wrappers, the shorter is the model's own.
+    const bool use_mine =
+        theirs.empty() || (!mine.empty() && theirs.size() > mine.size() && theirs != "arr_0" && mine != "arr_0");
+    judge.add_pair(use_mine ? mine : theirs, expected.at(theirs), actual.at(mine));
+  }
+  judge.add_unpaired(match.only_expected, expected, "expected");
+  judge.add_unpaired(match.only_actual, actual, "actual");
+  Report report = std::move(judge).finish();
+  report.neutralised = match.stripped;
+  report.notes.insert(report.notes.end(), match.doubts.begin(), match.doubts.end());
+  return report;
+}
+
+}  // namespace rankwise

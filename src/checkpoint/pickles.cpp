@@ -1,0 +1,164 @@
+#include "checkpoint/pickles.hpp"
+
+#include <fcntl.h>
+#include <fmt/format.h>
+#include <sys/wait.h>
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+
+#include "tensor/safetensors_header.hpp"
+
+namespace rankwise {
+namespace {
+
+namespace fs = std::filesystem;
+using nlohmann::json;
+
+constexpr int kDeepestLine = 4;  // An entry, its chunks, a chunk, its strides.
+constexpr std::int64_t kLogTail = 2000;
+
+std::int64_t integer_of(const json& number) {
+  if (!number.is_number_integer()) {
+    throw Error("a size or offset is no 64-bit integer");
+  }
+  return number.get<std::int64_t>();
+}
+
+Shape shape_of(const json& list) {
+  Shape shape;
+  for (const json& number : list.get_ref<const json::array_t&>()) {
+    shape.push_back(integer_of(number));
+  }
+  return shape;
+}
+
+struct EntryParser {
+  const SharedContainer& spill;
+  std::map<fs::path, SharedContainer> containers{};
+
+  SharedContainer container_of(const json& name, const fs::path& leader) {
+    if (name.is_null()) {
+      return spill;
+    }
+    const auto& text = name.get_ref<const std::string&>();
+    const fs::path path = text.empty() ? leader : path_below(leader.parent_path(), text);
+    SharedContainer& container = containers[path];
+    return container ? container : container = file_container(path);
+  }
+
+  Entry parse(const json& line, const fs::path& leader) {
+    if (line.contains("text")) {
+      return Text{line.at("text").get<std::string>()};
+    }
+    if (line.contains("opaque")) {
+      return Opaque{line.at("opaque").get<std::string>()};
+    }
+    StoredTensor tensor{dtype_from_code(line.at("dtype").get<std::string>()), shape_of(line.at("shape")), {}};
+    for (const json& chunk : line.at("chunks")) {
+      tensor.chunks.push_back({container_of(chunk.at("file"), leader),
+                               integer_of(chunk.at("offset")),
+                               {shape_of(chunk.at("origin")), shape_of(chunk.at("extent"))},
+                               shape_of(chunk.at("strides"))});
+    }
+    require_valid(tensor);
+    return tensor;
+  }
+};
+
+// A distributed checkpoint is known by its folder.
+std::string name_for(const fs::path& file) {
+  return file.filename() == ".metadata" && file.has_parent_path() ? file.parent_path().string() : file.string();
+}
+
+bool run_to_success(std::vector<std::string> command, int index, int spill, int log) {
+  std::vector<char*> argv;
+  argv.reserve(command.size() + 1);
+  for (std::string& word : command) {
+    argv.push_back(word.data());
+  }
+  argv.push_back(nullptr);
+  const pid_t child = ::fork();
+  if (child < 0) {
+    throw_errno("cannot start " + command[0]);
+  }
+  if (child == 0) {
+    // The current folder may hold a stranger's modules, and an empty entry in PYTHONPATH would find them.
+    if (::chdir("/") == 0 && ::dup2(log, STDOUT_FILENO) >= 0 && ::dup2(log, STDERR_FILENO) >= 0 &&
+        ::fcntl(index, F_SETFD, 0) == 0 && ::fcntl(spill, F_SETFD, 0) == 0) {
+      ::execv(argv[0], argv.data());
+    }
+    ::_exit(127);
+  }
+  int status = -1;
+  while (::waitpid(child, &status, 0) < 0 && errno == EINTR) {
+  }
+  return status == 0;
+}
+
+}  // namespace
+
+std::vector<Entries> parse_pickle_index(std::string_view lines, const std::vector<fs::path>& files,
+                                        const SharedContainer& spill) {
+  std::vector<Entries> contents(files.size());
+  EntryParser parser{spill};
+  size_t current = 0;
+  while (!lines.empty() && current < files.size()) {
+    const std::string_view text = lines.substr(0, lines.find('\n'));
+    lines.remove_prefix(std::min(text.size() + 1, lines.size()));
+    std::string place = "cannot read " + name_for(files[current]);
+    try {
+      const json line = nests_deeper(text, kDeepestLine) ? json() : json::parse(text);
+      if (line.contains("error")) {
+        throw Error(line.at("error").get<std::string>());
+      }
+      if (line.contains("end")) {
+        ++current;
+        continue;
+      }
+      const auto name = line.at("name").get<std::string>();
+      place += ": entry " + in_quotes(name);
+      if (!contents[current].emplace(name, parser.parse(line, files[current])).second) {
+        throw Error("two entries have this name, once nested keys are joined with dots");
+      }
+    } catch (const Error& error) {
+      throw Error(fmt::format("{}: {}", place, error.what()));
+    } catch (const json::exception& error) {
+      throw Error(fmt::format("{}: {}", place, error.what()));
+    }
+  }
+  if (current < files.size()) {
+    throw Error(fmt::format("cannot read {}: Python stopped before its end", name_for(files[current])));
+  }
+  return contents;
+}
+
+std::vector<Entries> index_pickles(const std::vector<std::string>& python, const std::vector<fs::path>& files) {
+  if (files.empty()) {
+    return {};
+  }
+  Descriptor index = temporary_file(0);
+  Descriptor spill = temporary_file(0);
+  Descriptor log = temporary_file(0);
+  std::vector<std::string> command = python;
+  command.push_back(std::to_string(index.get()));
+  command.push_back(std::to_string(spill.get()));
+  for (const fs::path& file : files) {
+    command.push_back(fs::absolute(file).string());
+  }
+  const bool succeeded = run_to_success(command, index.get(), spill.get(), log.get());
+  const SharedContainer lines = descriptor_container(std::move(index), "a temporary file");
+  try {
+    return parse_pickle_index(lines->text(0, lines->size), files,
+                              descriptor_container(std::move(spill), "a temporary file"));
+  } catch (const Error& error) {
+    if (succeeded) {
+      throw;
+    }
+    const SharedContainer output = descriptor_container(std::move(log), "a temporary file");
+    const std::string tail = output->text(std::max<std::int64_t>(output->size - kLogTail, 0), kLogTail);
+    throw Error(fmt::format("{}; {} failed{}{}", error.what(), command[0], tail.empty() ? "" : ":\n", tail));
+  }
+}
+
+}  // namespace rankwise

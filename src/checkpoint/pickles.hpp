@@ -1,0 +1,22 @@
+#pragma once
+
+#include <filesystem>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "checkpoint/contents.hpp"
+
+// Files that hold pickles are opened by python/rankwise/_checkpoint.py, which says where their tensors lie.
+namespace rankwise {
+
+/// What each of `files` holds: torch.save files, or distributed checkpoints' `.metadata`. `python` is the command that
+/// starts the Python side, once for them all. Throws an Error that names the file.
+std::vector<Entries> index_pickles(const std::vector<std::string>& python,
+                                   const std::vector<std::filesystem::path>& files);
+
+/// Parses what the Python side wrote. Its numbers come from the files, so none is trusted.
+std::vector<Entries> parse_pickle_index(std::string_view lines, const std::vector<std::filesystem::path>& files,
+                                        const SharedContainer& spill);
+
+}  // namespace rankwise

@@ -1,0 +1,16 @@
+#pragma once
+
+#include <string_view>
+
+#include "tensor/stored.hpp"
+
+namespace rankwise {
+
+/// Reads the header only. Throws an Error that leaves the file's name to the caller.
+StoredTensors index_safetensors(const SharedContainer& file);
+
+/// Whether JSON text has more than `levels` levels. The parser allocates for each, so a text of nothing but brackets
+/// would take it gigabytes to reject.
+bool nests_deeper(std::string_view text, int levels);
+
+}  // namespace rankwise

@@ -1,0 +1,157 @@
+#include "tensor/zip_archive.hpp"
+
+#include <fmt/format.h>
+#include <zip.h>
+
+#include <algorithm>
+
+namespace rankwise {
+namespace {
+
+constexpr std::uint64_t kBestRatio = 1032;  // Deflate spends at least two bits on 258 bytes.
+constexpr std::int64_t kBlock = std::int64_t{128} << 10;
+
+using OpenMember = std::unique_ptr<zip_file_t, int (*)(zip_file_t*)>;
+
+}  // namespace
+
+/// libzip has no call that says where a member's data begins, so it reads through this, which sees the position.
+struct ZipArchive::Reader {
+  explicit Reader(SharedContainer from) : file(std::move(from)), fd(file->open()) {
+    zip_error_init(&error);
+    zip_source_t* source = zip_source_function_create(serve, this, &error);
+    archive = source == nullptr ? nullptr : zip_open_from_source(source, ZIP_RDONLY, &error);
+    if (archive == nullptr) {
+      zip_source_free(source);
+      const std::string cause = zip_error_strerror(&error);
+      zip_error_fini(&error);
+      throw Error(fmt::format("its zip directory cannot be read, so it is truncated or damaged ({})", cause));
+    }
+  }
+  ~Reader() {
+    zip_discard(archive);
+    zip_error_fini(&error);
+  }
+  Reader(const Reader&) = delete;
+  Reader& operator=(const Reader&) = delete;
+
+  static zip_int64_t serve(void* state, void* data, zip_uint64_t length, zip_source_cmd_t command) {
+    Reader& self = *static_cast<Reader*>(state);
+    switch (command) {
+      case ZIP_SOURCE_SUPPORTS:
+        return ZIP_SOURCE_SUPPORTS_SEEKABLE;
+      case ZIP_SOURCE_READ: {
+        const ssize_t count = ::pread(self.fd.get(), data, length, self.position);
+        if (count < 0) {
+          zip_error_set(&self.error, ZIP_ER_READ, errno);
+        }
+        self.position += std::max<ssize_t>(count, 0);
+        return count;
+      }
+      case ZIP_SOURCE_SEEK: {
+        const zip_int64_t to =
+            zip_source_seek_compute_offset(self.position, self.file->size, data, length, &self.error);
+        self.position = std::max<zip_int64_t>(to, 0);
+        return to < 0 ? -1 : 0;
+      }
+      case ZIP_SOURCE_TELL:
+        return self.position;
+      case ZIP_SOURCE_STAT: {
+        auto* status = static_cast<zip_stat_t*>(data);
+        status->size = self.file->size;
+        status->valid |= ZIP_STAT_SIZE;
+        return sizeof(zip_stat_t);
+      }
+      case ZIP_SOURCE_ERROR:
+        return zip_error_to_data(&self.error, data, length);
+      default:
+        return 0;
+    }
+  }
+
+  [[nodiscard]] OpenMember open(const Member& member) const {
+    OpenMember opened(zip_fopen_index(archive, member.index, 0), zip_fclose);
+    if (!opened) {
+      throw Error(zip_strerror(archive));
+    }
+    return opened;
+  }
+
+  static void read(const OpenMember& member, std::string& bytes) {
+    const zip_int64_t count = zip_fread(member.get(), bytes.data(), bytes.size());
+    if (std::cmp_not_equal(count, bytes.size())) {
+      throw Error(count < 0 ? zip_file_strerror(member.get()) : "it is shorter than the zip directory says");
+    }
+  }
+
+  [[nodiscard]] Descriptor unpack(const Member& member) const {
+    Descriptor out = temporary_file(member.size);
+    const OpenMember opened = open(member);
+    std::string block;
+    for (std::int64_t done = 0; done < member.size; done += kBlock) {
+      block.resize(std::min(kBlock, member.size - done));
+      read(opened, block);
+      write_all(out.get(), block, "cannot write a temporary file");
+    }
+    // libzip compares the checksum only when it meets the end.
+    char beyond = 0;
+    if (const zip_int64_t count = zip_fread(opened.get(), &beyond, 1); count != 0) {
+      throw Error(count < 0 ? zip_file_strerror(opened.get()) : "it is longer than the zip directory says");
+    }
+    return out;
+  }
+
+  SharedContainer file;
+  Descriptor fd;
+  std::int64_t position = 0;
+  zip_error_t error{};
+  zip_t* archive = nullptr;
+};
+
+ZipArchive::ZipArchive(const SharedContainer& file) : reader_(std::make_shared<Reader>(file)) {
+  // Members that share their bytes, as a zip bomb's do, run out of room together.
+  auto room = static_cast<std::uint64_t>(file->size);
+  const auto count = static_cast<std::uint64_t>(zip_get_num_entries(reader_->archive, 0));
+  for (std::uint64_t i = 0; i < count; ++i) {
+    zip_stat_t status;
+    if (zip_stat_index(reader_->archive, i, 0, &status) != 0) {
+      throw Error(zip_strerror(reader_->archive));
+    }
+    const bool deflated = status.comp_method == ZIP_CM_DEFLATE;
+    if (status.encryption_method != ZIP_EM_NONE || (!deflated && status.comp_method != ZIP_CM_STORE)) {
+      throw Error(fmt::format("member {} is encrypted, or neither stored nor deflated", in_quotes(status.name)));
+    }
+    if (status.comp_size > room ||
+        (deflated ? status.size / kBestRatio > status.comp_size : status.size != status.comp_size)) {
+      throw Error(fmt::format("member {} claims {} bytes packed into {}, which this file cannot hold",
+                              in_quotes(status.name), status.size, status.comp_size));
+    }
+    room -= status.comp_size;
+    members_.push_back({i, status.name, static_cast<std::int64_t>(status.size), deflated});
+  }
+}
+
+std::string ZipArchive::start_of(const Member& member, std::int64_t most) const {
+  std::string bytes(std::min(member.size, most), '\0');
+  Reader::read(reader_->open(member), bytes);
+  return bytes;
+}
+
+std::pair<SharedContainer, std::int64_t> ZipArchive::locate(const Member& member) const {
+  if (!member.deflated) {
+    std::string first(1, '\0');
+    Reader::read(reader_->open(member), first);
+    return {reader_->file, reader_->position - 1};
+  }
+  const std::string name = fmt::format("member {} of {}", in_quotes(member.name), reader_->file->name);
+  const auto unpack = [reader = reader_, member, name] {
+    try {
+      return reader->unpack(member);
+    } catch (const Error& error) {
+      throw Error(fmt::format("cannot unpack {}: {}", name, error.what()));
+    }
+  };
+  return {std::make_shared<Container>(Container{name, member.size, unpack}), 0};
+}
+
+}  // namespace rankwise
