@@ -4,6 +4,8 @@ import argparse
 import json
 import os
 import pickle
+import subprocess
+import sys
 import zipfile
 from pathlib import Path
 
@@ -51,8 +53,9 @@ def save_on_rank(rank, world, folder):
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
     folder = tmp_path_factory.mktemp("saved")
-    for world in (2, 3):
-        torch.multiprocessing.start_processes(save_on_rank, (world, folder), world, start_method="fork")
+    # A fresh process forks the ranks, because this one may have threads.
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": str(Path(__file__).parents[1])}
+    subprocess.run([sys.executable, __file__, folder], env=environment, check=True, timeout=300)
     return folder
 
 
@@ -139,3 +142,8 @@ def test_a_list_that_unfolds_without_end_is_refused():
 def test_a_tiny_pickle_that_asks_for_gigabytes_is_refused():
     Path(".metadata").write_bytes(pickle.NONE + pickle.LONG_BINPUT + (2**27).to_bytes(4, "little") + pickle.STOP)
     assert "far more memory" in index_of(".metadata")[-1]["error"]
+
+
+if __name__ == "__main__":
+    for ranks in (2, 3):
+        torch.multiprocessing.start_processes(save_on_rank, (ranks, sys.argv[1]), ranks, start_method="fork")
