@@ -3,26 +3,168 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <cctype>
 #include <csignal>
-#include <cstddef>
+#include <limits>
 #include <map>
 
-#include "blame/traceback.hpp"
+#include "blame/account.hpp"
+#include "blame/stall.hpp"
 
 namespace rankwise {
 namespace {
 
-constexpr size_t kShownLines = 8;
-constexpr size_t kRecentLines = 20;
+using End = RankStory::End;
 
-// The kinds of culprit come first, in the order of how strong the evidence against them is.
-enum class Role { kCrashed, kLingered, kExited, kLeftEarly, kFinished, kLostPeer, kKilled };
+constexpr double kNever = std::numeric_limits<double>::infinity();
 
-struct Suspect {
-  const RankExit* exit = nullptr;
-  Role role = Role::kKilled;
-  Failure failure{};
+// How surely a failure is the rank's own. A silent exit or abort is also how a program may react to a lost peer.
+enum class Evidence : std::uint8_t { kCrashed, kLingered, kSilent, kBrokenPipe };
+
+struct Failure {
+  const RankStory* story = nullptr;
+  Evidence evidence = Evidence::kCrashed;
+  std::string cause;
+  std::string summary;
+  double time = kNever;
+  bool is_timed = false;  // `time` is that of the failure itself, not of the exit that followed it.
 };
+
+std::optional<Failure> own_failure(const RankStory& story) {
+  if (has_finished(story) || is_bereft(story)) {
+    return std::nullopt;
+  }
+  const double ended = story.ended.value_or(kNever);
+  if (!story.killed_for_memory.empty()) {
+    return Failure{&story, Evidence::kCrashed, "memory", "killed for memory: " + story.killed_for_memory, ended, true};
+  }
+  if (const auto& complaint = story.complaint) {
+    constexpr std::array kCauses{"exception", "memory", "mismatch"};
+    const bool lingered = story.end == End::kAlive && !complaint->time;
+    return Failure{&story,
+                   lingered ? Evidence::kLingered : Evidence::kCrashed,
+                   kCauses.at(static_cast<size_t>(complaint->kind)),
+                   complaint->text,
+                   complaint->time.value_or(ended),
+                   complaint->time.has_value()};
+  }
+  if (story.end == End::kSignalled) {
+    const Evidence evidence = story.status == SIGABRT ? Evidence::kSilent : Evidence::kCrashed;
+    return Failure{&story,   story.status == SIGPIPE ? Evidence::kBrokenPipe : evidence,
+                   "signal", "killed by " + signal_name(story.status),
+                   ended,    true};
+  }
+  if (story.end == End::kExited) {
+    return Failure{&story, Evidence::kSilent, "exit", fmt::format("exited with status {}", story.status), ended, true};
+  }
+  return std::nullopt;
+}
+
+std::vector<Failure> own_failures(const JobStory& job) {
+  std::vector<Failure> failures;
+  for (const RankStory& story : job.ranks) {
+    if (const auto failure = own_failure(story)) {
+      failures.push_back(*failure);
+    }
+  }
+  std::ranges::stable_sort(failures, {}, [](const Failure& f) { return std::pair(f.evidence, f.time); });
+  // A peer can notice a death a moment before the launcher does, but not by this much.
+  constexpr double kClearLead = 0.02;
+  const auto silent = std::ranges::find(failures, Evidence::kSilent, &Failure::evidence);
+  if (silent != failures.end() && failures[0].is_timed && failures[0].time != kNever &&
+      silent->time + kClearLead < failures[0].time) {
+    std::rotate(failures.begin(), silent, silent + 1);
+  }
+  return failures;
+}
+
+std::string without_digits(std::string text) {
+  std::erase_if(text, [](unsigned char c) { return std::isdigit(c) != 0; });
+  return text;
+}
+
+/// Equal for failures that differ only in the numbers of their messages, such as the rank's.
+std::string likeness_of(const Failure& failure) {
+  const RankStory& story = *failure.story;
+  if (story.complaint && story.killed_for_memory.empty()) {
+    const std::string& where = story.complaint->where;
+    return where + "\n" +
+           (where.empty() ? without_digits(failure.summary) : failure.summary.substr(0, failure.summary.find(':')));
+  }
+  const bool has_words =
+      failure.evidence == Evidence::kSilent && story.python_stack.empty() && !story.last_lines.empty();
+  return fmt::format("{}\n{}\n{}", failure.cause == "memory" ? "" : failure.summary,
+                     failure.evidence == Evidence::kSilent ? place_of(story) : "",
+                     has_words ? without_digits(story.last_lines.back()) : "");
+}
+
+Finding describe(const Failure& failure) {
+  Finding finding{.cause = failure.cause, .summary = failure.summary};
+  if (const auto& complaint = failure.story->complaint;
+      complaint && !complaint->where.empty() && complaint->stack.empty()) {
+    finding.details.push_back({"raised at", complaint->where});
+  }
+  add_whereabouts(*failure.story, finding);
+  return finding;
+}
+
+std::vector<Finding> fold(const std::vector<Failure>& failures) {
+  std::vector<Finding> findings;
+  std::map<std::string, size_t> places;
+  for (const Failure& failure : failures) {
+    const std::string likeness = likeness_of(failure);
+    if (!places.contains(likeness)) {
+      if (!findings.empty() && failure.evidence >= Evidence::kSilent) {
+        continue;
+      }
+      places[likeness] = findings.size();
+      findings.push_back(describe(failure));
+    }
+    std::vector<int>& ranks = findings[places[likeness]].ranks;
+    ranks.insert(std::ranges::upper_bound(ranks, failure.story->rank), failure.story->rank);
+  }
+  return findings;
+}
+
+/// Lists under the first finding whatever no finding names.
+void add_aftermath(const JobStory& job, const std::vector<Failure>& failures, std::vector<Finding>& findings) {
+  std::vector<int> named;
+  for (size_t i = 1; i < findings.size(); ++i) {
+    named.insert(named.end(), findings[i].ranks.begin(), findings[i].ranks.end());
+  }
+  std::map<std::string, std::vector<int>> later;
+  Finding& first = findings.front();
+  const bool is_own = !failures.empty() && first.cause == failures.front().cause;
+  for (const Failure& failure : failures) {
+    const int rank = failure.story->rank;
+    if (std::ranges::count(named, rank) == 0 && (!is_own || std::ranges::count(first.ranks, rank) == 0)) {
+      later[failure.summary].push_back(rank);
+      named.push_back(rank);
+    }
+  }
+  constexpr size_t kMostLines = 2;
+  size_t shown = 0;
+  for (const auto& [summary, ranks] : later) {
+    if (shown++ < kMostLines) {
+      first.details.push_back({"then", describe_ranks(ranks) + ": " + summary});
+    }
+  }
+  if (first.cause != "transport") {
+    add_victims(job, named, first);
+  }
+}
+
+// A rank that calls a barrier while it cleans up after an exception disagrees with its peers, but that came second.
+Finding describe_cleanup(const CallFault& fault) {
+  Finding finding{.cause = "exception", .ranks = fault.finding.ranks, .summary = fault.handling->text};
+  if (!fault.handling->where.empty()) {
+    finding.details.push_back({"raised at", fault.handling->where});
+  }
+  finding.details.push_back({"then", fault.finding.summary});
+  return finding;
+}
+
+}  // namespace
 
 std::string signal_name(int number) {
   static const std::map<int, std::string> kNames = {
@@ -34,109 +176,22 @@ std::string signal_name(int number) {
   return found != kNames.end() ? found->second : fmt::format("signal {}", number);
 }
 
-Suspect examine(const RankExit& exit) {
-  const std::vector<std::string> lines = clean_lines(exit.log_tail);
-  const std::vector<std::string> shown(lines.end() - static_cast<std::ptrdiff_t>(std::min(lines.size(), kShownLines)),
-                                       lines.end());
-  const auto as = [&](Role role, const std::string& cause, const std::string& summary, const std::string& where = "") {
-    return Suspect{&exit, role, {.cause = cause, .summary = summary, .where = where, .log_lines = shown}};
-  };
-  if (!exit.ended_by_launcher && exit.exit_code == 0 && exit.signal == 0) {
-    return as(Role::kFinished, "exit", "exited with status 0 while other ranks still needed it");
+std::vector<Finding> first_failure(const JobStory& job) {
+  const std::vector<Failure> failures = own_failures(job);
+  std::vector<Finding> findings;
+  const bool fault_leads = job.fault && std::ranges::none_of(failures, [&](const Failure& failure) {
+                             return failure.is_timed && job.fault->time && failure.time < *job.fault->time;
+                           });
+  if (fault_leads) {
+    findings = {job.fault->handling ? describe_cleanup(*job.fault) : job.fault->finding};
+  } else if (failures.empty()) {
+    const std::optional<Finding> stall = explain_stall(job);
+    return stall ? std::vector{*stall} : findings;
+  } else {
+    findings = fold(failures);
   }
-
-  // Python exits with 1 on an uncaught exception. After any other end, only a recent traceback is evidence.
-  std::optional<Traceback> traceback = last_traceback(lines);
-  if (traceback && exit.exit_code != 1 && traceback->lines_after > kRecentLines) {
-    traceback.reset();
-  }
-  // Tearing down a process group after an exception often aborts; other signals are failures in their own right.
-  if (!exit.ended_by_launcher && exit.signal != 0 && exit.signal != SIGABRT) {
-    return as(Role::kCrashed, "signal", "killed by " + signal_name(exit.signal));
-  }
-  if (traceback) {
-    const Role own = exit.ended_by_launcher ? Role::kLingered : Role::kCrashed;
-    return as(traceback->lost_peer ? Role::kLostPeer : own, "exception", traceback->exception, traceback->where);
-  }
-  if (exit.ended_by_launcher) {
-    return as(Role::kKilled, "hang", "did not answer before the other ranks timed out");
-  }
-  // A backend's own threads, and C++ programs, report a lost peer with no Python traceback.
-  if (const auto report = std::ranges::find_if(lines, reports_lost_peer); report != lines.end()) {
-    return as(Role::kLostPeer, "exception", *report);
-  }
-  return exit.signal != 0 ? as(Role::kCrashed, "signal", "killed by " + signal_name(exit.signal))
-                          : as(Role::kExited, "exit", fmt::format("exited with status {}", exit.exit_code));
-}
-
-Failure accuse(const Suspect& culprit, const std::vector<Suspect>& suspects) {
-  Failure failure = culprit.failure;
-  for (const Suspect& other : suspects) {
-    if (other.role != Role::kFinished && other.failure.summary == failure.summary &&
-        other.failure.where == failure.where) {
-      failure.ranks.push_back(other.exit->rank);
-    } else if (other.role == Role::kLostPeer || other.role == Role::kKilled) {
-      failure.victims.push_back(other.exit->rank);
-    }
-  }
-  std::ranges::sort(failure.ranks);
-  std::ranges::sort(failure.victims);
-  return failure;
-}
-
-Failure accuse_nobody(Failure failure, const std::vector<Suspect>& suspects) {
-  for (const Suspect& suspect : suspects) {
-    if (suspect.role == Role::kLostPeer) {
-      failure.victims.push_back(suspect.exit->rank);
-    }
-  }
-  std::ranges::sort(failure.victims);
-  return failure;
-}
-
-}  // namespace
-
-std::optional<Failure> first_failure(const JobResult& result) {
-  if (result.ended_on_request) {
-    return std::nullopt;
-  }
-  if (result.ranks.empty() && !result.error.empty()) {
-    return Failure{.cause = "unknown", .summary = result.error};
-  }
-  std::vector<Suspect> suspects;
-  suspects.reserve(result.ranks.size());
-  for (const RankExit& exit : result.ranks) {
-    suspects.push_back(examine(exit));
-  }
-  if (std::ranges::all_of(suspects, [](const Suspect& suspect) { return suspect.role == Role::kFinished; })) {
-    return std::nullopt;
-  }
-  std::ranges::stable_sort(suspects, {}, [](const Suspect& suspect) { return suspect.exit->seconds; });
-
-  // Exit times do not tell who left first: a rank closes its connections long before its interpreter has shut down.
-  const auto victim = std::ranges::find(suspects, Role::kLostPeer, &Suspect::role);
-  for (Suspect& suspect : suspects) {
-    if (victim != suspects.end() && suspect.role == Role::kFinished) {
-      suspect.role = Role::kLeftEarly;
-    }
-  }
-  if (const auto culprit = std::ranges::min_element(suspects, {}, &Suspect::role); culprit->role < Role::kFinished) {
-    return accuse(*culprit, suspects);
-  }
-  if (victim == suspects.end()) {
-    return Failure{.cause = result.hung ? "hang" : "unknown",
-                   .summary = result.hung ? "no rank printed or computed anything until the hang timeout"
-                                          : "the launcher ended the ranks",
-                   .log_lines = std::ranges::find(suspects, Role::kKilled, &Suspect::role)->failure.log_lines};
-  }
-  // Of several silent ranks, any may just have had longer to wait.
-  const bool timed_out = reports_timeout(victim->failure.summary);
-  if (timed_out && std::ranges::count(suspects, Role::kKilled, &Suspect::role) == 1) {
-    return accuse(*std::ranges::find(suspects, Role::kKilled, &Suspect::role), suspects);
-  }
-  Failure failure = victim->failure;
-  failure.cause = timed_out || result.hung ? "hang" : "unknown";
-  return accuse_nobody(failure, suspects);
+  add_aftermath(job, failures, findings);
+  return findings;
 }
 
 }  // namespace rankwise

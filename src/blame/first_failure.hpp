@@ -1,23 +1,17 @@
 #pragma once
 
-#include <optional>
 #include <string>
 #include <vector>
 
-#include "launch/job.hpp"
+#include "blame/story.hpp"
 
 namespace rankwise {
 
-struct Failure {
-  std::string cause{};                   ///< exception, signal, exit, hang or unknown.
-  std::vector<int> ranks{};              ///< The culprits, never their victims; empty when unknown.
-  std::string summary{};                 ///< One line, such as "killed by SIGSEGV".
-  std::string where{};                   ///< The innermost "file:line in function" of a Python traceback, if any.
-  std::vector<std::string> log_lines{};  ///< The first culprit's last few lines.
-  std::vector<int> victims{};  ///< Ranks that lost a peer, or that the launcher ended because of the culprits.
-};
+/// The first point of failure, then any failures that are independent of it. Equal ones are folded together, and
+/// victims are listed under the first. Empty when nothing is wrong.
+std::vector<Finding> first_failure(const JobStory& job);
 
-/// Names the first point of failure. Returns nullopt when every rank exited with 0 or the job ended on request.
-std::optional<Failure> first_failure(const JobResult& result);
+/// "SIGSEGV".
+std::string signal_name(int number);
 
 }  // namespace rankwise

@@ -88,7 +88,7 @@ std::optional<Traceback> last_traceback(const std::vector<std::string>& lines) {
       if (!ignored) {
         // NCCL gives the reason on the line after its own name.
         const bool continued = i + 1 < lines.size() && lines[i + 1].starts_with("nccl");
-        last = {line, where, reports_lost_peer(continued ? line + lines[i + 1] : line), lines.size() - i - 1};
+        last = {{kind_of(continued ? line + lines[i + 1] : line), line, where}, lines.size() - i - 1};
       }
       where.clear();
       ignored = false;
@@ -97,17 +97,25 @@ std::optional<Traceback> last_traceback(const std::vector<std::string>& lines) {
   return last;
 }
 
-bool reports_timeout(const std::string& text) { return mentions(text, {"timed out", "timeout"}); }
-
-bool reports_lost_peer(const std::string& text) {
+Complaint::Kind kind_of(const std::string& text) {
   // A data loader's broken download is the rank's own failure, so the wording alone is not enough.
   const bool from_backend = mentions(text, {"gloo", "nccl", "tcpstore", "c10d", "distnetworkerror", "diststoreerror",
                                             "distbackenderror", "pair.cc", "unbound_buffer.cc"});
   const bool lost = mentions(text, {"connection closed", "connection reset", "connection refused", "broken pipe",
                                     "socket closed", "socket unexpectedly closed", "failed to recv", "remote process",
                                     "ncclremoteerror", "communicator was aborted", "connectfullmesh"});
-  return (from_backend && (lost || reports_timeout(text))) ||
-         mentions(text, {"connection closed by peer", "runtimeerror: connection reset by peer"});
+  if (from_backend && mentions(text, {"timed out", "timeout"})) {
+    return Complaint::Kind::kTimeout;
+  }
+  if ((from_backend && lost) ||
+      mentions(text, {"connection closed by peer", "runtimeerror: connection reset by peer"})) {
+    return Complaint::Kind::kLostPeer;
+  }
+  if (mentions(text, {"memoryerror", "out of memory", "can't allocate memory", "std::bad_alloc"})) {
+    return Complaint::Kind::kMemory;
+  }
+  return mentions(text, {"tensor-likes are not", "scalars are not close"}) ? Complaint::Kind::kComparison
+                                                                           : Complaint::Kind::kOwn;
 }
 
 }  // namespace rankwise

@@ -1,13 +1,13 @@
 #include "check/runner.hpp"
 
 #include <fmt/format.h>
-#include <fmt/ranges.h>
 
 #include <cstdlib>
 
 #include "blame/first_failure.hpp"
 #include "check/journal.hpp"
 #include "launch/sandbox.hpp"
+#include "launch/story_of.hpp"
 #include "trace/writer.hpp"
 
 namespace rankwise {
@@ -49,20 +49,6 @@ void throw_if_recorder_failed(const JobResult& result) {
   if (!result.error.empty()) {
     throw Error(result.error);
   }
-}
-
-Finding describe(const Failure& failure) {
-  Finding finding{.cause = failure.cause, .ranks = failure.ranks, .summary = failure.summary};
-  if (!failure.where.empty()) {
-    finding.details.push_back({"raised at", failure.where});
-  }
-  if (!failure.log_lines.empty()) {
-    finding.details.push_back({"log", fmt::format("{}", fmt::join(failure.log_lines, "\n"))});
-  }
-  if (!failure.victims.empty()) {
-    finding.details.push_back({"victims", describe_ranks(failure.victims)});
-  }
-  return finding;
 }
 
 }  // namespace
@@ -138,10 +124,10 @@ Recording Runner::record(const std::string& name, const Subject& subject, Record
     remove_tree(settings.out / "private");
   }
   throw_if_recorder_failed(result);
-  if (const std::optional<Failure> failure = first_failure(result)) {
+  if (const auto failures = first_failure(story_of(result)); !failures.empty() && !result.ended_on_request) {
     // The program may have been the first to find the disk full.
     require_space(workspace_.path(), std::uintmax_t{1} << 16);
-    return {.failure = describe(*failure)};
+    return {.failure = failures.front()};
   }
   return {.runs = read_trace(settings.out)};
 }

@@ -37,7 +37,7 @@ struct RankExit {
   int exit_code = 0;  ///< 0 when a signal ended the rank.
   int signal = 0;
   bool ended_by_launcher = false;
-  double seconds = 0;      ///< Since the job's start.
+  double seconds = 0;      ///< When it ended, in Unix time.
   std::string log_tail{};  ///< The last 8 KB, kept in memory so that it survives a full disk.
 };
 

@@ -179,7 +179,7 @@ class Supervisor {
     rank->exit.exit_code = WIFEXITED(status) ? WEXITSTATUS(status) : 0;
     rank->exit.signal = WIFSIGNALED(status) ? WTERMSIG(status) : 0;
     rank->exit.ended_by_launcher = killing && rank->exit.signal == SIGKILL;
-    rank->exit.seconds = seconds();
+    rank->exit.seconds = std::chrono::duration<double>(std::chrono::system_clock::now().time_since_epoch()).count();
     if (status != 0 && !deadline_) {
       deadline_ = seconds() + kGraceSeconds;
     }

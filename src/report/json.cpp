@@ -27,6 +27,7 @@ Json describe(const Finding& finding) {
   out["shape"] = finding.shape ? Json(*finding.shape) : Json();
   out["error"] = or_null(finding.error);
   out["noise"] = or_null(finding.noise);
+  out["links"] = finding.links;
   // A list, because labels may repeat.
   out["details"] = Json::array();
   for (const Detail& detail : finding.details) {

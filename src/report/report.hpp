@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -53,6 +54,7 @@ struct Finding {
   std::optional<double> noise;  ///< What rounding alone moved it by, likewise.
   std::vector<Detail> details;
   std::optional<ErrorMap> map;
+  std::vector<std::array<int, 2>> links;  ///< For `transport`: each sender and receiver between which data went wrong.
 };
 
 /// One compared tensor. The figures are relative to the reference's norm and may be infinite.

@@ -4,6 +4,9 @@
 
 #include <csignal>
 
+#include "blame/finding_lines.hpp"
+#include "launch/story_of.hpp"
+
 namespace rankwise {
 namespace {
 
@@ -26,27 +29,26 @@ RankExit killed(const std::string& log = "") {
   return {.signal = SIGKILL, .ended_by_launcher = true, .seconds = 9, .log_tail = log};
 }
 
-Failure blame(std::vector<RankExit> ranks, bool hung = false) {
+Finding blame(std::vector<RankExit> ranks, bool hung = false) {
   for (size_t i = 0; i < ranks.size(); ++i) {
     ranks[i].rank = static_cast<int>(i);
   }
-  return first_failure({.ranks = ranks, .hung = hung}).value_or(Failure{});
+  return first_failure(story_of(JobResult{.ranks = ranks, .hung = hung})).at(0);
 }
 
-TEST(FirstFailure, CleanAndRequestedEndsAreNotFailures) {
-  EXPECT_FALSE(first_failure({.ranks = {{.log_tail = traceback(kCorrupt)}}}));
-  EXPECT_FALSE(first_failure({.ranks = {killed(), raised(kClosed)}, .ended_on_request = true}));
+TEST(FirstFailure, ACleanEndIsNoFailureWhateverWasPrinted) {
+  EXPECT_TRUE(first_failure(story_of(JobResult{.ranks = {{.log_tail = traceback(kCorrupt)}}})).empty());
 }
 
 TEST(FirstFailure, AVictimThatExitsFirstIsNotBlamed) {
-  const Failure failure = blame(
+  const Finding failure = blame(
       {raised(kClosed, 1), killed(), {.exit_code = 1, .seconds = 2, .log_tail = traceback(kCorrupt, "[rank2]: ")}});
   EXPECT_EQ(failure.cause, "exception");
   EXPECT_EQ(failure.ranks, Ranks{2});
-  EXPECT_EQ(failure.victims, (Ranks{0, 1}));
+  EXPECT_EQ(line_of(failure, "victims"), "ranks 0 and 1");
   EXPECT_EQ(failure.summary, kCorrupt);
-  EXPECT_EQ(failure.where, "data.py:41 in load");
-  EXPECT_EQ(failure.log_lines.back(), kCorrupt);
+  EXPECT_EQ(line_of(failure, "raised at"), "data.py:41 in load");
+  EXPECT_TRUE(line_of(failure, "log").ends_with(kCorrupt));
 }
 
 TEST(FirstFailure, EqualFailuresFoldAndTheEarliestLeads) {
@@ -54,7 +56,7 @@ TEST(FirstFailure, EqualFailuresFoldAndTheEarliestLeads) {
 }
 
 TEST(FirstFailure, ASignalIsNamed) {
-  const Failure failure = blame({raised(kClosed), {.signal = SIGSEGV, .seconds = 2}});
+  const Finding failure = blame({raised(kClosed), {.signal = SIGSEGV, .seconds = 2}});
   EXPECT_EQ(failure.cause, "signal");
   EXPECT_EQ(failure.summary, "killed by SIGSEGV");
   EXPECT_EQ(failure.ranks, Ranks{1});
@@ -66,14 +68,14 @@ TEST(FirstFailure, ARankThatLingersAfterItsTracebackIsTheCulprit) {
 }
 
 TEST(FirstFailure, ARankThatLeavesEarlyIsTheCulpritOnlyIfItWasMissed) {
-  const Failure failure = blame({raised(kClosed), {.seconds = 2}});
+  const Finding failure = blame({raised(kClosed), {.seconds = 2}});
   EXPECT_EQ(failure.cause, "exit");
   EXPECT_EQ(failure.ranks, Ranks{1});
   EXPECT_EQ(blame({{.exit_code = 3, .seconds = 2}, {}}).ranks, Ranks{0});
 }
 
 TEST(FirstFailure, TheOneSilentRankBehindATimeoutIsHung) {
-  const Failure failure = blame({raised(kTimeout), killed(), raised(kClosed, 2)});
+  const Finding failure = blame({raised(kTimeout), killed(), raised(kClosed, 2)});
   EXPECT_EQ(failure.cause, "hang");
   EXPECT_EQ(failure.ranks, Ranks{1});
 }
@@ -83,7 +85,6 @@ TEST(FirstFailure, NobodyIsNamedWithoutEvidence) {
   EXPECT_EQ(blame({killed(), killed()}, true).ranks, Ranks{});
   EXPECT_EQ(blame({raised(kClosed), raised(kClosed)}).cause, "unknown");
   EXPECT_EQ(blame({raised(kClosed), raised(kClosed)}).ranks, Ranks{});
-  EXPECT_EQ(first_failure({.error = "no sandbox"}).value_or(Failure{}).summary, "no sandbox");
 }
 
 TEST(FirstFailure, AWatchdogsAbortIsAConsequence) {
@@ -108,7 +109,48 @@ TEST(FirstFailure, HandledAndIgnoredExceptionsDoNotCount) {
 
 TEST(FirstFailure, ASyntaxErrorHasAPlaceButNoFunction) {
   const std::string log = "  File \"train.py\", line 3\n    x = (\n        ^\nSyntaxError: '(' was never closed\n";
-  EXPECT_EQ(blame({{.exit_code = 1, .log_tail = log}}).where, "train.py:3");
+  EXPECT_EQ(line_of(blame({{.exit_code = 1, .log_tail = log}}), "raised at"), "train.py:3");
+}
+
+TEST(FirstFailure, FailuresAtOnePlaceFoldAndOthersStandApart) {
+  const auto findings = first_failure(story_of(JobResult{.ranks = {{0, 1, 0, false, 2, traceback("KeyError: 0")},
+                                                                   {1, 1, 0, false, 1, traceback("KeyError: 1")},
+                                                                   {.rank = 2, .signal = SIGSEGV, .seconds = 3},
+                                                                   {.rank = 3, .exit_code = 2, .seconds = 4}}}));
+  ASSERT_EQ(findings.size(), 2U);
+  EXPECT_EQ(findings[0].ranks, (Ranks{0, 1}));
+  EXPECT_EQ(line_of(findings[0], "then"), "rank 3: exited with status 2");
+  EXPECT_EQ(findings[1].ranks, Ranks{2});
+}
+
+TEST(FirstFailure, NativeRanksThatGiveUpAfterAPeerAreNotCulprits) {
+  const RankExit follower{.exit_code = 1, .seconds = 1.001, .log_tail = "peer 1 is gone"};
+  EXPECT_EQ(blame({follower, {.exit_code = 1, .seconds = 1, .log_tail = "bad config"}}).ranks, Ranks{1});
+  EXPECT_EQ(blame({follower, {.signal = SIGSEGV, .seconds = 1.002}}).ranks, Ranks{1});
+  EXPECT_EQ(blame({follower, {.signal = SIGSEGV, .seconds = 1.2}}).ranks, Ranks{0});
+  EXPECT_EQ(blame({{.signal = SIGPIPE, .seconds = 1}, follower}).ranks, Ranks{1});
+}
+
+TEST(FirstFailure, MemoryIsNamedOnlyOnEvidence) {
+  RankStory story{.end = RankStory::End::kSignalled, .status = SIGKILL};
+  EXPECT_EQ(first_failure({.ranks = {story}}).at(0).cause, "signal");
+  story.killed_for_memory = "the kernel's log names it";
+  EXPECT_EQ(first_failure({.ranks = {story}}).at(0).cause, "memory");
+  EXPECT_EQ(blame({raised("torch.OutOfMemoryError: CUDA out of memory")}).cause, "memory");
+}
+
+TEST(FirstFailure, StacksTellTheStuckRankFromThoseThatWait) {
+  const auto alive = [](int rank, const std::string& frame) {
+    return RankStory{.rank = rank, .end = RankStory::End::kAlive, .python_stack = {frame, "train.py:3 in main"}};
+  };
+  const std::string joining = "site-packages/torch/distributed/rendezvous.py:9 in _create_c10d_store";
+  JobStory job{.ranks = {alive(0, joining), alive(1, "data.py:7 in scan"), alive(2, joining)}, .hung = true};
+  EXPECT_EQ(first_failure(job).at(0).ranks, Ranks{1});
+  EXPECT_EQ(first_failure(job).at(0).summary, "is stuck at data.py:7 in scan");
+  job.ranks[1] = alive(1, joining);
+  EXPECT_EQ(first_failure(job).at(0).ranks, Ranks{});
+  job.ranks[2].frozen = true;
+  EXPECT_EQ(first_failure(job).at(0).ranks, Ranks{2});
 }
 
 }  // namespace

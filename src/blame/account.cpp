@@ -1,0 +1,99 @@
+#include "blame/account.hpp"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+
+namespace rankwise {
+namespace {
+
+constexpr size_t kShownFrames = 6;
+
+bool is_own_frame(const std::string& frame) {
+  return frame.find("-packages/") == std::string::npos && frame.find("/lib/python") == std::string::npos &&
+         !frame.starts_with('<');
+}
+
+// A deep stack of library frames must not push the program's own out of sight.
+std::string describe_stack(const std::vector<std::string>& frames, bool is_python) {
+  const auto own = is_python ? std::ranges::find_if(frames, is_own_frame) : frames.end();
+  const size_t resume = own == frames.end() ? 0 : static_cast<size_t>(own - frames.begin());
+  std::vector<std::string> lines;
+  size_t i = 0;
+  for (; i < frames.size() && lines.size() < kShownFrames; ++i) {
+    if (i == 2 && resume > 3) {
+      lines.push_back(fmt::format("... {} frames", resume - i));
+      i = resume;
+    }
+    const size_t package = frames[i].rfind("-packages/");
+    lines.push_back(package == std::string::npos || !is_python ? frames[i] : frames[i].substr(package + 10));
+  }
+  if (i < frames.size()) {
+    lines.push_back(i + 1 == frames.size() ? frames[i] : fmt::format("... {} frames", frames.size() - i));
+  }
+  return fmt::format("{}", fmt::join(lines, "\n"));
+}
+
+}  // namespace
+
+bool has_finished(const RankStory& story) { return story.end == RankStory::End::kExited && story.status == 0; }
+
+bool is_bereft(const RankStory& story) {
+  if (has_finished(story) || !story.killed_for_memory.empty()) {
+    return false;
+  }
+  // Whatever a rank raises after a collective has failed under it is a consequence too.
+  const bool lost = story.wait && story.wait->failed && !story.wait->awaited.empty();
+  return lost ||
+         (story.complaint ? story.complaint->kind >= Complaint::Kind::kLostPeer : story.wait && story.wait->failed);
+}
+
+std::vector<int> ranks_in(const std::vector<const RankStory*>& stories) {
+  std::vector<int> ranks(stories.size());
+  std::ranges::transform(stories, ranks.begin(), &RankStory::rank);
+  std::ranges::sort(ranks);
+  return ranks;
+}
+
+std::string place_of(const RankStory& story) {
+  if (const auto own = std::ranges::find_if(story.python_stack, is_own_frame); own != story.python_stack.end()) {
+    return *own;
+  }
+  if (!story.python_stack.empty()) {
+    return story.python_stack.front();
+  }
+  return story.native_stack.empty() ? "" : story.native_stack.front();
+}
+
+void add_whereabouts(const RankStory& story, Finding& finding) {
+  const bool raised = story.complaint && !story.complaint->stack.empty() && finding.cause != "hang";
+  const std::vector<std::string>& python = raised ? story.complaint->stack : story.python_stack;
+  if (!python.empty()) {
+    finding.details.push_back({"stack", describe_stack(python, true)});
+  }
+  if (!story.native_stack.empty() && !raised &&
+      (finding.cause == "signal" || finding.cause == "hang" || python.empty())) {
+    finding.details.push_back({"native", describe_stack(story.native_stack, false)});
+  }
+  if (!story.last_lines.empty() && !raised) {
+    const size_t shown = std::min(story.last_lines.size(), python.empty() ? size_t{8} : size_t{2});
+    finding.details.push_back({"log", fmt::format("{}", fmt::join(story.last_lines.end() - std::ptrdiff_t(shown),
+                                                                  story.last_lines.end(), "\n"))});
+  }
+}
+
+void add_victims(const JobStory& job, const std::vector<int>& excepted, Finding& finding) {
+  std::vector<int> victims;
+  for (const RankStory& story : job.ranks) {
+    if ((is_bereft(story) || story.end == RankStory::End::kAlive) &&
+        std::ranges::count(finding.ranks, story.rank) == 0 && std::ranges::count(excepted, story.rank) == 0) {
+      victims.push_back(story.rank);
+    }
+  }
+  if (!victims.empty()) {
+    finding.details.push_back({"victims", describe_ranks(victims)});
+  }
+}
+
+}  // namespace rankwise

@@ -1,0 +1,115 @@
+#include "blame/call_audit.hpp"
+
+#include <algorithm>
+#include <map>
+
+#include "blame/call_ledger.hpp"
+#include "trace/call_log.hpp"
+
+namespace rankwise {
+
+struct CallAudit::State {
+  std::filesystem::path folder;
+  std::map<std::filesystem::path, CallReader> readers;
+  std::map<std::string, CallLedger> jobs;
+  std::string latest;  // The job whose log was found last.
+};
+
+CallAudit::CallAudit(std::filesystem::path folder) : state_(std::make_unique<State>()) {
+  state_->folder = std::move(folder);
+}
+
+CallAudit::~CallAudit() = default;
+
+bool CallAudit::poll() {
+  std::vector<std::pair<std::filesystem::file_time_type, std::filesystem::path>> fresh;
+  std::error_code absent;
+  for (const auto& entry : std::filesystem::directory_iterator(state_->folder, absent)) {
+    if (entry.path().extension() == ".calls" && !state_->readers.contains(entry.path())) {
+      fresh.emplace_back(entry.last_write_time(), entry.path());
+    }
+  }
+  std::ranges::sort(fresh);
+  for (const auto& [time, file] : fresh) {
+    state_->latest = state_->readers.emplace(file, CallReader(file)).first->second.owner().job;
+  }
+  bool moved = false;
+  for (auto& [file, reader] : state_->readers) {
+    CallLedger& ledger = state_->jobs[reader.owner().job];
+    const int rank = reader.owner().rank;
+    moved |= reader.read([&](Happening&& happening) { ledger.add(rank, std::move(happening)); });
+    if (reader.has_gap()) {
+      ledger.note_gap();
+    }
+  }
+  for (auto& [name, ledger] : state_->jobs) {
+    ledger.settle();
+  }
+  return moved;
+}
+
+bool CallAudit::has_fault() const {
+  return std::ranges::any_of(state_->jobs, [](const auto& job) { return job.second.fault().has_value(); });
+}
+
+std::vector<std::pair<int, Wait>> CallAudit::waits() const {
+  std::map<int, Wait> waits;
+  for (const auto& [file, reader] : state_->readers) {
+    const CallLogOwner& owner = reader.owner();
+    if (const auto wait = state_->jobs.at(owner.job).wait_of(owner.rank); wait && owner.job == state_->latest) {
+      waits[owner.rank] = *wait;
+    }
+  }
+  return {waits.begin(), waits.end()};
+}
+
+void CallAudit::conclude(JobStory& job) {
+  poll();
+  for (const auto& [file, reader] : state_->readers) {
+    const CallLogOwner& owner = reader.owner();
+    if (owner.job == state_->latest && std::ranges::count(job.ranks, owner.rank, &RankStory::rank) == 0) {
+      job.ranks.push_back({.rank = owner.rank});
+      job.world = std::max(job.world, owner.world);
+    }
+  }
+  const bool all_finished =
+      std::ssize(job.ranks) >= job.world && std::ranges::all_of(job.ranks, [](const RankStory& story) {
+        return story.end == RankStory::End::kExited && story.status == 0;
+      });
+  for (auto& [name, ledger] : state_->jobs) {
+    ledger.close(all_finished);
+    if (auto fault = ledger.fault(); fault && (!job.fault || fault->time < job.fault->time)) {
+      job.fault = std::move(fault);
+    }
+  }
+  for (auto& [rank, wait] : waits()) {
+    std::ranges::find(job.ranks, rank, &RankStory::rank)->wait = std::move(wait);
+  }
+}
+
+std::vector<std::string> CallAudit::notes() const {
+  std::vector<std::string> notes;
+  for (const auto& [name, ledger] : state_->jobs) {
+    if (const auto note = ledger.nan_note(); note && notes.empty()) {
+      notes.push_back(*note);
+    }
+  }
+  if (std::ranges::any_of(state_->readers, [](const auto& entry) { return entry.second.has_gap(); })) {
+    notes.emplace_back(
+        "older calls have been overwritten in the logs; running totals cover their order and the data that ranks "
+        "must share, but not their sums, sends and receives");
+  }
+  return notes;
+}
+
+std::int64_t CallAudit::checked() const {
+  return std::accumulate(state_->jobs.begin(), state_->jobs.end(), std::int64_t{0},
+                         [](std::int64_t sum, const auto& job) { return sum + job.second.checked(); });
+}
+
+std::int64_t CallAudit::unchecked() const {
+  return std::accumulate(state_->jobs.begin(), state_->jobs.end(), std::int64_t{0},
+                         [](std::int64_t sum, const auto& job) { return sum + job.second.unchecked(); });
+}
+
+}  // namespace rankwise

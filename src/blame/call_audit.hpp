@@ -1,0 +1,42 @@
+#pragma once
+
+#include <filesystem>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "blame/story.hpp"
+
+namespace rankwise {
+
+/// Follows the logs of calls in a folder, which may still be written to, and holds the ranks' calls against each
+/// other in bounded memory. Throws Error for a damaged log.
+class CallAudit {
+ public:
+  explicit CallAudit(std::filesystem::path folder);
+  ~CallAudit();
+
+  /// Reads what is new, and says whether any rank entered or left a call. Call it several times a second.
+  bool poll();
+
+  /// Whether a fault is proven. Ranks that are yet to arrive may still change who is blamed.
+  [[nodiscard]] bool has_fault() const;
+
+  /// What each rank waits for now, by rank. Ranks that wait for nothing are left out.
+  [[nodiscard]] std::vector<std::pair<int, Wait>> waits() const;
+
+  /// Reads the rest, and gives `job` its fault and its ranks their waits. A rank that has a log and no story gets
+  /// one. If every rank has exited with 0, a collective that only some of them made is a fault.
+  void conclude(JobStory& job);
+
+  /// After `conclude`: the first NaN that a rank sent, and what could not be checked.
+  [[nodiscard]] std::vector<std::string> notes() const;
+  [[nodiscard]] std::int64_t checked() const;
+  [[nodiscard]] std::int64_t unchecked() const;
+
+ private:
+  struct State;
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace rankwise

@@ -1,0 +1,343 @@
+#include "blame/call_faults.hpp"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <map>
+
+#include "trace/sketch.hpp"
+
+namespace rankwise {
+namespace {
+
+constexpr size_t kMostLines = 4;
+
+using Camps = std::vector<std::vector<const Part*>>;
+
+/// The parts by their `key`, the largest camp first.
+template <typename Key>
+Camps camps_by(const std::vector<Part>& parts, const Key& key) {
+  std::map<decltype(key(parts[0])), size_t> places;
+  Camps camps;
+  for (const Part& part : parts) {
+    const auto [place, is_new] = places.emplace(key(part), camps.size());
+    camps.resize(camps.size() + (is_new ? 1 : 0));
+    camps[place->second].push_back(&part);
+  }
+  std::ranges::stable_sort(camps, std::greater<>(), [](const auto& camp) { return camp.size(); });
+  return camps;
+}
+
+std::vector<int> ranks_of(const std::vector<const Part*>& camp) {
+  std::vector<int> ranks(camp.size());
+  std::ranges::transform(camp, ranks.begin(), &Part::rank);
+  return ranks;
+}
+
+std::vector<const Part*> minority_of(const Camps& camps) {
+  std::vector<const Part*> minority;
+  for (size_t i = camps[0].size() > camps[1].size() ? 1 : 0; i < camps.size(); ++i) {
+    minority.insert(minority.end(), camps[i].begin(), camps[i].end());
+  }
+  return minority;
+}
+
+CallFault fault_of(const char* cause, const std::vector<const Part*>& culprits, std::string summary) {
+  CallFault fault{.finding = {.cause = cause, .ranks = ranks_of(culprits), .summary = std::move(summary)}};
+  std::vector<int>& ranks = fault.finding.ranks;
+  std::ranges::sort(ranks);
+  ranks.erase(std::unique(ranks.begin(), ranks.end()), ranks.end());
+  for (const Part* part : culprits) {
+    fault.time = std::min(fault.time.value_or(part->call.time), part->call.time);
+  }
+  return fault;
+}
+
+/// "all_reduce(float32 [8], SUM)".
+std::string signature_of(const Call& call) {
+  std::vector<std::string> words;
+  if (call.operation != Operation::kBarrier) {
+    words.push_back(call.dtype);
+  }
+  for (size_t i = 0; i < std::min(call.shapes.size(), kMostLines) && !words.empty(); ++i) {
+    words[0] += " " + describe_shape(call.shapes[i]);
+  }
+  if (call.reduction != Reduction::kNone) {
+    words.emplace_back(name_of(call.reduction));
+  }
+  if (call.root != kEveryone) {
+    words.push_back(
+        fmt::format("{} {}", is_point_to_point(call.operation) ? "peer" : "root", call.group.members[call.root]));
+  }
+  return fmt::format("{}({})", name_of(call.operation), fmt::join(words, ", "));
+}
+
+void add_sites(const std::vector<Part>& parts, bool with_signature, Finding& finding) {
+  const auto line_of = [&](const Part& part) {
+    const std::string& site = part.call.site;
+    return with_signature ? signature_of(part.call) + (site.empty() ? "" : " at " + site) : site;
+  };
+  const Camps camps = camps_by(parts, line_of);
+  for (size_t i = camps.size(), shown = 0; i-- > 0; ++shown) {
+    if (const std::string line = line_of(*camps[i][0]); !line.empty() && (shown < kMostLines || i == 0)) {
+      finding.details.push_back({camps.size() == 1 ? "called at" : describe_ranks(ranks_of(camps[i])), line});
+    }
+  }
+}
+
+std::vector<Shape> squeezed_shapes(const Call& call) {
+  std::vector<Shape> shapes(call.shapes.size());
+  std::ranges::transform(call.shapes, shapes.begin(), squeezed);
+  return shapes;
+}
+
+std::optional<CallFault> find_other_signature(const std::vector<Part>& parts) {
+  const bool is_message = is_point_to_point(parts[0].call.operation);
+  const Camps camps = camps_by(parts, [&](const Part& part) {
+    const Call& call = part.call;
+    return std::tuple(is_message ? Operation::kSend : call.operation, call.reduction, is_message ? 0 : call.root,
+                      call.operation == Operation::kBarrier ? "" : call.dtype, squeezed_shapes(call));
+  });
+  if (camps.size() < 2) {
+    return std::nullopt;
+  }
+  const Call& usual = camps.front()[0]->call;
+  const auto calls = [](const std::vector<const Part*>& camp) {
+    return fmt::format("{} call{} {}", describe_ranks(ranks_of(camp)), camp.size() == 1 ? "s" : "",
+                       signature_of(camp[0]->call));
+  };
+  return fault_of("collective", minority_of(camps),
+                  fmt::format("{} where {}, in {}", calls(camps.back()), calls(camps.front()), describe_call(usual)));
+}
+
+const Parcel* parcel_for(const Part& sender, int member) {
+  const std::vector<Parcel>& sent = sender.call.sent;
+  if (member < std::ssize(sent) && sent[member].peer == member) {
+    return &sent[member];
+  }
+  const auto found =
+      std::ranges::find_if(sent, [&](const Parcel& p) { return p.peer == member || p.peer == kEveryone; });
+  return found == sent.end() ? nullptr : &*found;
+}
+
+/// A parcel as it left one part and as another expected or received it.
+struct Transfer {
+  const Part* from;
+  const Part* to;
+  const Parcel* sent;
+  const Parcel* arrived;
+};
+
+template <typename Arrivals, typename IsWrong>
+std::vector<Transfer> wrong_transfers(const std::vector<Part>& parts, const Arrivals& arrivals,
+                                      const IsWrong& is_wrong) {
+  std::map<int, const Part*> senders;
+  for (const Part& part : parts) {
+    if (!part.call.sent.empty()) {
+      senders[part.member] = &part;
+    }
+  }
+  std::vector<Transfer> wrong;
+  for (const Part& to : parts) {
+    for (const Parcel& arrived : arrivals(to)) {
+      const auto [first, last] =
+          arrived.peer == kEveryone ? std::pair(senders.begin(), senders.end()) : senders.equal_range(arrived.peer);
+      for (auto from = first; from != last; ++from) {
+        if (const Parcel* sent = parcel_for(*from->second, to.member); sent != nullptr && is_wrong(*sent, arrived)) {
+          wrong.push_back({from->second, &to, sent, &arrived});
+        }
+      }
+    }
+  }
+  return wrong;
+}
+
+// A flat buffer may stand for any shape.
+bool misfits(const Parcel& sent, const Parcel& expected) {
+  const auto is_shaped = [](const Parcel& parcel) { return squeezed(parcel.shape).size() > 1; };
+  return sent.count != expected.count || (sent.shape != expected.shape && is_shaped(sent) && is_shaped(expected) &&
+                                          squeezed(sent.shape) != squeezed(expected.shape));
+}
+
+std::string describe_size(const Parcel& parcel) {
+  return parcel.shape.size() > 1 ? describe_shape(parcel.shape)
+                                 : fmt::format("{} element{}", parcel.count, parcel.count == 1 ? "" : "s");
+}
+
+std::optional<CallFault> find_other_size(const std::vector<Part>& parts) {
+  const auto expected = [](const Part& part) -> const auto& { return part.call.expected; };
+  std::vector<Transfer> wrong = wrong_transfers(parts, expected, misfits);
+  if (wrong.empty()) {
+    return std::nullopt;
+  }
+  const Transfer first = wrong.front();
+  // Whoever is at odds with the most others is to blame, until every misfit has a culprit.
+  std::vector<const Part*> culprits;
+  while (!wrong.empty()) {
+    std::map<const Part*, int> odds;
+    int most = 0;
+    for (const Transfer& transfer : wrong) {
+      most = std::max(most, ++odds[transfer.from]);
+      most = std::max(most, ++odds[transfer.to]);
+    }
+    std::erase_if(odds, [&](const auto& entry) { return entry.second < most; });
+    std::erase_if(wrong, [&](const Transfer& t) { return odds.contains(t.from) || odds.contains(t.to); });
+    std::ranges::transform(odds, std::back_inserter(culprits), [](const auto& entry) { return entry.first; });
+  }
+  return fault_of(
+      "collective", culprits,
+      fmt::format("rank {} sends {} where rank {} expects {}, in {}", first.from->rank, describe_size(*first.sent),
+                  first.to->rank, describe_size(*first.arrived), describe_call(first.to->call)));
+}
+
+const std::vector<Parcel>& received_by(const Part& part) {
+  static const std::vector<Parcel> kNothing;
+  return part.done && part.done->error.empty() ? part.done->received : kNothing;
+}
+
+std::optional<CallFault> find_wrong_parcel(const std::vector<Part>& parts) {
+  const std::vector<Transfer> wrong =
+      wrong_transfers(parts, received_by, [](const Parcel& sent, const Parcel& arrived) {
+        return sent.digest && arrived.digest && sent.digest != arrived.digest;
+      });
+  if (wrong.empty()) {
+    return std::nullopt;
+  }
+  std::vector<const Part*> receivers;
+  std::vector<const Part*> senders;
+  std::vector<std::array<int, 2>> links;
+  for (const Transfer& transfer : wrong) {
+    receivers.push_back(transfer.to);
+    senders.push_back(transfer.from);
+    links.push_back({transfer.from->rank, transfer.to->rank});
+  }
+  CallFault fault =
+      fault_of("transport", receivers,
+               fmt::format("{} delivered other bytes to {} than {} sent", describe_call(wrong[0].to->call),
+                           describe_ranks(ranks_of(receivers)), describe_ranks(ranks_of(senders))));
+  if (links.size() == 1) {
+    fault.finding.details.push_back(
+        {"link",
+         fmt::format("rank {} to rank {}; no other data of this call is known to be wrong", links[0][0], links[0][1])});
+  }
+  fault.finding.links = std::move(links);
+  return fault;
+}
+
+std::optional<CallFault> find_wrong_reduction(const std::vector<Part>& parts) {
+  const Call& call = parts[0].call;
+  std::vector<const Part*> wrong;
+  for (const Part& to : parts) {
+    if (received_by(to).empty()) {
+      continue;
+    }
+    const Parcel& result = received_by(to)[0];
+    std::vector<Sketch> terms;
+    for (const Part& from : parts) {
+      if (const Parcel* term = parcel_for(from, to.member); term != nullptr && term->sketch) {
+        terms.push_back(*term->sketch);
+      }
+    }
+    if (result.sketch && terms.size() == call.group.members.size() &&
+        !may_be_reduction(call.reduction, terms, *result.sketch, result.count)) {
+      wrong.push_back(&to);
+    }
+  }
+  if (!wrong.empty()) {
+    return fault_of("transport", wrong,
+                    fmt::format("{} gave {} a result that is not the {} of the ranks' inputs", describe_call(call),
+                                describe_ranks(ranks_of(wrong)), name_of(call.reduction)));
+  }
+  Camps camps = camps_by(
+      parts, [](const Part& part) { return received_by(part).empty() ? std::nullopt : received_by(part)[0].digest; });
+  std::erase_if(camps,
+                [](const auto& camp) { return received_by(*camp[0]).empty() || !received_by(*camp[0])[0].digest; });
+  if (call.operation != Operation::kAllReduce || camps.size() < 2) {
+    return std::nullopt;
+  }
+  return fault_of("transport", minority_of(camps),
+                  fmt::format("{} gave {} other bytes than {}", describe_call(call),
+                              describe_ranks(ranks_of(camps.back())), describe_ranks(ranks_of(camps.front()))));
+}
+
+}  // namespace
+
+std::string describe_call(const Call& call) {
+  const std::string number =
+      call.sequence < 0 ? "" : fmt::format(" #{}", static_cast<std::uint64_t>(call.sequence) + 1);
+  const std::vector<int>& members = call.group.members;
+  if (is_point_to_point(call.operation)) {
+    return fmt::format("{}{} {} {} ({}{})", name_of(call.operation), number,
+                       call.operation == Operation::kSend ? "to" : "from",
+                       call.root == kEveryone ? "any rank" : describe_ranks({members[call.root]}), call.backend,
+                       call.tag == 0 ? "" : fmt::format(", tag {}", call.tag));
+  }
+  // The default group is the first, and is named so.
+  const bool lists_members = call.group.name != "0" && members.size() <= 8;
+  return fmt::format("{}{} ({}, group of {})", name_of(call.operation), number, call.backend,
+                     lists_members ? describe_ranks(members) : std::to_string(members.size()));
+}
+
+std::optional<CallFault> find_disagreement(const std::vector<Part>& parts) {
+  std::optional<CallFault> fault = find_other_signature(parts);
+  fault = fault ? fault : find_other_size(parts);
+  if (fault) {
+    add_sites(parts, true, fault->finding);
+    // Ranks that are cleaning up after an exception have left the common path, however many they are.
+    const Camps camps = camps_by(parts, [](const Part& part) { return part.call.handling.empty(); });
+    if (camps.size() == 2) {
+      const auto& handling = camps[camps[0][0]->call.handling.empty() ? 1 : 0];
+      fault->finding.ranks = ranks_of(handling);
+      fault->handling = Complaint{.text = handling[0]->call.handling, .where = handling[0]->call.raised_at};
+    }
+  }
+  return fault;
+}
+
+std::optional<CallFault> find_wrong_data(const std::vector<Part>& parts) {
+  std::optional<CallFault> fault =
+      parts[0].call.reduction == Reduction::kNone ? find_wrong_parcel(parts) : find_wrong_reduction(parts);
+  if (fault) {
+    for (const Part& part : parts) {
+      fault->time = std::max(*fault->time, part.done ? part.done->time : 0);
+    }
+    add_sites(parts, false, fault->finding);
+    const bool strided = std::ranges::any_of(parts, [](const Part& part) { return part.call.strided; });
+    fault->finding.details.push_back(
+        {"advice", strided ? "a tensor of this call is not contiguous, which backends such as Gloo mishandle in "
+                             "silence; pass tensor.contiguous()"
+                           : "test the backend and each link with rankwise links"});
+  }
+  return fault;
+}
+
+std::optional<CallFault> find_other_history(const std::vector<Part>& parts) {
+  const Camps camps = camps_by(parts, [](const Part& part) { return part.call.history; });
+  if (camps.size() < 2) {
+    return std::nullopt;
+  }
+  return fault_of("collective", minority_of(camps),
+                  fmt::format("the ranks' calls disagreed before {}, further back than the logs reach",
+                              describe_call(parts[0].call)));
+}
+
+std::optional<CallFault> find_imbalance(const std::vector<Part>& parts) {
+  std::uint64_t sum = 0;
+  for (const Part& part : parts) {
+    if (!part.done || !part.done->balance) {
+      return std::nullopt;
+    }
+    sum += *part.done->balance;
+  }
+  if (sum == 0 || parts.size() != parts[0].call.group.members.size()) {
+    return std::nullopt;
+  }
+  return CallFault{.finding = {.cause = "transport",
+                               .summary = fmt::format("a collective before {} delivered wrong data, further back than "
+                                                      "the logs reach",
+                                                      describe_call(parts[0].call))},
+                   .time = parts[0].call.time};
+}
+
+}  // namespace rankwise

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "blame/story.hpp"
+#include "trace/calls.hpp"
+
+namespace rankwise {
+
+/// One rank's part in a collective or a message.
+struct Part {
+  int rank = 0;    ///< Global.
+  int member = 0;  ///< Within the group.
+  Call call{};
+  std::optional<Completion> done{};
+};
+
+/// "all_reduce #7 (gloo, group of 4)", or "recv #2 from rank 3 (gloo, tag 5)". Calls are numbered from 1.
+std::string describe_call(const Call& call);
+
+/// A `collective` fault if the parts of one collective, or a send and its receive, do not fit together. The minority is
+/// blamed, and where there is none, everybody.
+std::optional<CallFault> find_disagreement(const std::vector<Part>& parts);
+
+/// A `transport` fault if parts that fit together, and have completed, received other data than was sent.
+std::optional<CallFault> find_wrong_data(const std::vector<Part>& parts);
+
+/// A `collective` fault if ranks of one group have made other calls before this one.
+std::optional<CallFault> find_other_history(const std::vector<Part>& parts);
+
+/// A `transport` fault if what the whole group has received up to this collective is not what it has sent.
+std::optional<CallFault> find_imbalance(const std::vector<Part>& parts);
+
+}  // namespace rankwise

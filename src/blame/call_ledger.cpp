@@ -1,0 +1,294 @@
+#include "blame/call_ledger.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "blame/traceback.hpp"
+
+namespace rankwise {
+namespace {
+
+// Calls that are never waited for, or whose other parts were overwritten, must not pile up.
+constexpr size_t kMostPending = 4096;
+
+bool is_done(const Part& part) { return part.done && part.done->error.empty(); }
+
+double time_of(const std::pair<int, Incident>& incident) { return incident.second.time; }
+
+CallFault describe_races(const std::vector<std::pair<int, Incident>>& races) {
+  const Incident& first = std::ranges::min_element(races, {}, time_of)->second;
+  Finding finding{.cause = "race",
+                  .summary = fmt::format("the buffer of {} is {} before wait(){}", describe_call(first.call),
+                                         first.kind == Incident::Kind::kWrite ? "written" : "read",
+                                         first.what.empty() ? "" : ", by " + first.what)};
+  for (const auto& [rank, race] : races) {
+    if (race.kind == first.kind && race.site == first.site && race.call.site == first.call.site) {
+      finding.ranks.push_back(rank);
+    }
+  }
+  std::ranges::sort(finding.ranks);
+  finding.details = {{"used at", first.site}, {"called at", first.call.site}};
+  std::erase_if(finding.details, [](const Detail& detail) { return detail.text.empty(); });
+  return {.finding = finding, .time = first.time};
+}
+
+}  // namespace
+
+CallLedger::Key CallLedger::key_of(const Group& group, const Part& part, int peer, std::int64_t sequence) {
+  if (!is_point_to_point(part.call.operation)) {
+    return {.group = &group, .sequence = sequence};
+  }
+  const bool sends = part.call.operation == Operation::kSend;
+  return {&group, sends ? part.member : peer, sends ? peer : part.member, part.call.tag, sequence};
+}
+
+void CallLedger::add(int rank, Happening&& happening) {
+  if (auto* call = std::get_if<Call>(&happening)) {
+    enter(rank, std::move(*call));
+  } else if (auto* completion = std::get_if<Completion>(&happening)) {
+    complete(rank, std::move(*completion));
+  } else if (auto* incident = std::get_if<Incident>(&happening)) {
+    (incident->kind == Incident::Kind::kNan ? nans_ : races_).emplace_back(rank, std::move(*incident));
+  } else if (auto& open = ranks_[rank].open; open.contains(std::get<Blocked>(happening).id)) {
+    open[std::get<Blocked>(happening).id].blocked = true;
+  }
+}
+
+void CallLedger::enter(int rank, Call&& call) {
+  const Group& group = *groups_.insert(call.group).first;
+  const auto member = std::ranges::find(group.members, rank);
+  if (member == group.members.end()) {
+    return;
+  }
+  Rank& state = ranks_[rank];
+  const Part part{rank, static_cast<int>(member - group.members.begin()), std::move(call)};
+  const Key key = key_of(group, part, part.call.root, part.call.sequence);
+  state.open[part.call.id] = {key, part};
+  if (state.open.size() > kMostPending) {
+    state.open.erase(state.open.begin());
+  }
+  if (part.call.operation == Operation::kSend && !part.call.sent.empty()) {
+    recently_sent_.push_front(part.call.sent[0].digest.value_or(0));
+    recently_sent_.resize(std::min(recently_sent_.size(), kMostPending));
+  }
+  if (part.call.operation == Operation::kRecv && part.call.root == kEveryone) {
+    wildcards_.emplace(&group, part.member);
+  } else if (key.sequence < 0) {
+    unchecked_ += 1;
+  } else if (!state.failed) {  // What a rank calls while it copes with a lost peer is no disagreement.
+    join(key, part);
+  }
+}
+
+void CallLedger::join(const Key& key, Part part) {
+  // A rank's sends and receives count apart, since it may send to itself.
+  Key channel = key.channel();
+  channel.sequence = part.call.operation == Operation::kRecv ? 1 : 0;
+  ranks_[part.rank].made[channel] = key.sequence;
+  meetings_[key].push_back(std::move(part));
+  touched_.insert(key);
+}
+
+void CallLedger::complete(int rank, Completion&& completion) {
+  Rank& state = ranks_[rank];
+  auto node = state.open.extract(completion.id);
+  if (node.empty()) {
+    return;
+  }
+  Open& open = node.mapped();
+  // A call that is refused at once, or that is made on the way out of another failure, says nothing about peers.
+  const auto kind = completion.error.empty() ? Complaint::Kind::kOwn : kind_of(completion.error);
+  const bool was_let_down = (open.blocked || kind >= Complaint::Kind::kLostPeer) && open.part.call.handling.empty();
+  if (!completion.error.empty() && !state.failed && was_let_down) {
+    state.failed = open;
+    state.failed_at = completion.time;
+    state.timed_out = kind == Complaint::Kind::kTimeout;
+  } else if (completion.error.empty() && open.part.call.time > state.failed_at) {
+    state.failed.reset();
+  }
+  if (open.key.sequence < 0 && completion.sequence >= 0 && !completion.received.empty()) {
+    const Key key = key_of(*open.key.group, open.part, completion.received[0].peer, completion.sequence);
+    open.part.done = std::move(completion);
+    join(key, std::move(open.part));
+  } else if (const auto meeting = meetings_.find(open.key); meeting != meetings_.end()) {
+    const auto is_mine = [&](const Part& part) { return part.rank == rank && part.call.id == open.part.call.id; };
+    if (const auto part = std::ranges::find_if(meeting->second, is_mine); part != meeting->second.end()) {
+      part->done = std::move(completion);
+      touched_.insert(open.key);
+    }
+  }
+}
+
+void CallLedger::convict(const Key& key, CallFault fault) {
+  const auto known = faults_.find(key.channel());
+  if (known == faults_.end() || key.sequence <= known->second.first) {
+    faults_[key.channel()] = {key.sequence, std::move(fault)};
+  }
+}
+
+// A race explains wrong data. So may the order in which receives from any rank were waited for.
+bool CallLedger::is_excused(const Key& key, const std::vector<Part>& parts) const {
+  return std::ranges::any_of(parts, [&](const Part& part) {
+    const auto is_its_race = [&](const auto& race) {
+      return race.first == part.rank && race.second.call.id == part.call.id;
+    };
+    return std::ranges::any_of(races_, is_its_race) ||
+           (wildcards_.contains({key.group, key.to}) && is_done(part) && !part.done->received.empty() &&
+            std::ranges::count(recently_sent_, part.done->received[0].digest.value_or(0)) > 0);
+  });
+}
+
+/// Says whether the call is done with.
+bool CallLedger::examine(const Key& key, std::vector<Part>& parts, bool is_last_chance) {
+  std::ranges::stable_sort(parts, {}, &Part::rank);
+  const bool is_collective = key.to == kEveryone;
+  const bool is_whole =
+      parts.size() >= (is_collective ? key.group->members.size() : 2) && std::ranges::all_of(parts, is_done);
+  std::optional<CallFault> fault;
+  if (!wildcards_.contains({key.group, key.to})) {
+    fault = find_disagreement(parts);
+  }
+  if (!fault && (is_whole || is_last_chance) && (fault = find_wrong_data(parts)) && is_excused(key, parts)) {
+    fault.reset();
+  }
+  if (!fault && has_gap_ && is_collective && is_whole) {
+    fault = find_other_history(parts);
+    fault = fault || !races_.empty() ? fault : find_imbalance(parts);
+  }
+  if (fault) {
+    convict(key, std::move(*fault));
+  }
+  checked_ += is_whole ? 1 : 0;
+  unchecked_ += !is_whole && is_last_chance ? 1 : 0;
+  return is_whole;
+}
+
+void CallLedger::forget_oldest() {
+  std::vector<std::pair<double, Key>> ages;
+  ages.reserve(meetings_.size());
+  for (const auto& [key, parts] : meetings_) {
+    ages.emplace_back(parts[0].call.time, key);
+  }
+  std::ranges::sort(ages);
+  ages.resize(ages.size() - kMostPending);
+  for (const auto& [time, key] : ages) {
+    examine(key, meetings_[key], true);
+    meetings_.erase(key);
+  }
+}
+
+void CallLedger::settle() {
+  for (const Key& key : std::exchange(touched_, {})) {
+    if (examine(key, meetings_[key], false)) {
+      meetings_.erase(key);
+    }
+  }
+  if (meetings_.size() > 2 * kMostPending) {
+    forget_oldest();
+  }
+}
+
+void CallLedger::close(bool all_finished) {
+  settle();
+  for (auto& [key, parts] : meetings_) {
+    examine(key, parts, true);
+    const std::vector<int> absent = absent_from({key, parts[0]}, std::nullopt);
+    const auto failed = [](const Part& part) { return part.done && !part.done->error.empty(); };
+    if (!all_finished || key.to != kEveryone || absent.empty() || faults_.contains(key.channel()) ||
+        std::ranges::any_of(meetings_, [&](const auto& other) { return std::ranges::any_of(other.second, failed); })) {
+      continue;
+    }
+    std::vector<int> present(parts.size());
+    std::ranges::transform(parts, present.begin(), &Part::rank);
+    Finding finding{.cause = "collective",
+                    .summary = fmt::format("{} called {}, and {} ended without it", describe_ranks(present),
+                                           describe_call(parts[0].call), describe_ranks(absent)),
+                    .details = {{"called at", parts[0].call.site}}};
+    finding.ranks =
+        present.size() == absent.size() ? key.group->members : (present.size() < absent.size() ? present : absent);
+    convict(key, {.finding = finding, .time = parts[0].call.time});
+  }
+}
+
+std::optional<CallFault> CallLedger::fault() const {
+  std::optional<CallFault> first = races_.empty() ? std::nullopt : std::optional(describe_races(races_));
+  for (const auto& [channel, entry] : faults_) {
+    if (!first || entry.second.time < first->time) {
+      first = entry.second;
+    }
+  }
+  return first;
+}
+
+/// The ranks that have not joined a call, or that joined it only after `deadline`.
+std::vector<int> CallLedger::absent_from(const Open& open, std::optional<double> deadline) const {
+  const Key& key = open.key;
+  const std::vector<int>& members = key.group->members;
+  const Call& call = open.part.call;
+  const bool has_one_peer = is_point_to_point(call.operation) && call.root != kEveryone;
+  Key channel = key.channel();
+  channel.sequence = call.operation == Operation::kSend ? 1 : 0;
+  const auto meeting = meetings_.find(key);
+  std::vector<int> absent;
+  for (const int rank : has_one_peer ? std::vector{members[call.root]} : members) {
+    const auto state = ranks_.find(rank);
+    const bool joined = key.sequence >= 0 && state != ranks_.end() && state->second.made.contains(channel) &&
+                        state->second.made.at(channel) >= key.sequence;
+    const bool late =
+        deadline && meeting != meetings_.end() && std::ranges::any_of(meeting->second, [&](const Part& part) {
+          return part.rank == rank && part.call.time > *deadline;
+        });
+    if (rank != open.part.rank && (!joined || late)) {
+      absent.push_back(rank);
+    }
+  }
+  return absent;
+}
+
+std::optional<Wait> CallLedger::wait_of(int rank) const {
+  const auto found = ranks_.find(rank);
+  if (found == ranks_.end()) {
+    return std::nullopt;
+  }
+  const Rank& state = found->second;
+  const auto wait_in = [&](const Open& open, bool certain, bool failed) {
+    return Wait{describe_call(open.part.call), open.part.call.site,
+                absent_from(open, failed && state.timed_out ? std::optional(state.failed_at) : std::nullopt), certain,
+                failed};
+  };
+  if (state.failed) {
+    return wait_in(*state.failed, true, true);
+  }
+  for (const auto& [id, open] : state.open) {
+    if (open.blocked) {
+      return wait_in(open, true, false);
+    }
+  }
+  // DDP waits on a future, which no hook sees. A receive that was only posted ahead of time says nothing.
+  for (const auto& [id, open] : state.open) {
+    if (!is_point_to_point(open.part.call.operation) && !absent_from(open, std::nullopt).empty()) {
+      return wait_in(open, false, false);
+    }
+  }
+  return std::nullopt;
+}
+
+std::optional<std::string> CallLedger::nan_note() const {
+  if (nans_.empty()) {
+    return std::nullopt;
+  }
+  const Call& first = std::ranges::min_element(nans_, {}, time_of)->second.call;
+  std::vector<int> ranks;
+  for (const auto& [rank, nan] : nans_) {
+    if (nan.call.group == first.group && nan.call.operation == first.operation && nan.call.sequence == first.sequence &&
+        nan.call.root == first.root) {
+      ranks.push_back(rank);
+    }
+  }
+  return fmt::format("the first NaN was put into {} by {}{}", describe_call(first), describe_ranks(ranks),
+                     first.site.empty() ? "" : ", at " + first.site);
+}
+
+}  // namespace rankwise

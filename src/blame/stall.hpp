@@ -1,0 +1,13 @@
+#pragma once
+
+#include <optional>
+
+#include "blame/story.hpp"
+
+namespace rankwise {
+
+/// Whom the ranks were waiting for, in a job in which none failed by itself: a rank that left early or hangs, or a
+/// deadlock. Nothing when no rank was in trouble.
+std::optional<Finding> explain_stall(const JobStory& job);
+
+}  // namespace rankwise

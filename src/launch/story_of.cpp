@@ -1,0 +1,55 @@
+#include "launch/story_of.hpp"
+
+#include <algorithm>
+#include <csignal>
+
+#include "blame/traceback.hpp"
+
+namespace rankwise {
+namespace {
+
+constexpr size_t kKeptLines = 8;
+constexpr size_t kRecentLines = 20;
+
+std::optional<Complaint> complaint_in(const std::vector<std::string>& lines, const RankExit& exit) {
+  // Python exits with 1 on an uncaught exception. After any other end, only a recent traceback is evidence.
+  const std::optional<Traceback> traceback = last_traceback(lines);
+  const bool is_recent = traceback && (exit.exit_code == 1 || traceback->lines_after <= kRecentLines);
+  // Tearing down a process group after an exception often aborts; other signals are failures in their own right.
+  if (!exit.ended_by_launcher && exit.signal != 0 && exit.signal != SIGABRT) {
+    return std::nullopt;
+  }
+  if (is_recent) {
+    return traceback->complaint;
+  }
+  // A backend's own threads, and C++ programs, report a lost peer with no Python traceback.
+  const auto report =
+      std::ranges::find_if(lines, [](const std::string& line) { return kind_of(line) >= Complaint::Kind::kLostPeer; });
+  if (report != lines.end() && !exit.ended_by_launcher) {
+    return Complaint{.kind = kind_of(*report), .text = *report};
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+RankStory story_of(const RankExit& exit) {
+  using End = RankStory::End;
+  const std::vector<std::string> lines = clean_lines(exit.log_tail);
+  return {.rank = exit.rank,
+          .end = exit.ended_by_launcher ? End::kAlive : (exit.signal != 0 ? End::kSignalled : End::kExited),
+          .status = exit.signal != 0 ? exit.signal : exit.exit_code,
+          .ended = exit.seconds,
+          .complaint = complaint_in(lines, exit),
+          .last_lines = {lines.end() - static_cast<std::ptrdiff_t>(std::min(lines.size(), kKeptLines)), lines.end()}};
+}
+
+JobStory story_of(const JobResult& result) {
+  JobStory job{.world = static_cast<int>(result.ranks.size()), .hung = result.hung};
+  for (const RankExit& exit : result.ranks) {
+    job.ranks.push_back(story_of(exit));
+  }
+  return job;
+}
+
+}  // namespace rankwise

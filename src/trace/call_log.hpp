@@ -1,0 +1,85 @@
+#pragma once
+
+#include <filesystem>
+#include <functional>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <tuple>
+
+#include "trace/calls.hpp"
+
+namespace rankwise {
+
+class CallRing;
+
+/// Which process wrote a log.
+struct CallLogOwner {
+  int rank = 0;
+  int world = 1;
+  /// Ranks belong together when they have the same job. It tells apart the groups that one program spawns in turn.
+  std::string job{};
+  bool watches_data = false;
+};
+
+/// One process's log of calls: a mapped file of fixed size, which a crash cannot lose and in which new events replace
+/// the oldest. Thread-safe. A forked child must not use its parent's.
+class CallLog {
+ public:
+  static constexpr size_t kDefaultBytes = size_t{4} << 20U;
+
+  /// Creates a file of a new name that ends in ".calls" in `folder`, with its space reserved, or throws Error.
+  CallLog(const std::filesystem::path& folder, const CallLogOwner& owner, size_t bytes = kDefaultBytes);
+  ~CallLog();
+
+  /// Fills in the fields that are the log's.
+  void enter(Call& call);
+  void block(std::uint64_t id);
+  /// At most once for a call.
+  void complete(const Call& call, Completion completion);
+  /// Only the first race and the first NaN are kept, and those are never replaced.
+  void report(Incident incident);
+
+ private:
+  struct GroupState {
+    std::int64_t entered = 0;
+    std::int64_t completed = 0;
+    std::uint64_t history = 0;
+    std::optional<std::uint64_t> balance = 0;
+    std::map<std::tuple<Operation, int, int>, std::int64_t> messages;
+  };
+
+  static std::int64_t next_message(GroupState& state, const Call& call, int peer);
+
+  int rank_;
+  std::unique_ptr<CallRing> ring_;
+  std::mutex mutex_;
+  std::uint64_t calls_ = 0;
+  std::map<Group, GroupState> groups_;
+};
+
+/// Follows a log, which may still be written to. Throws an Error that names the file if it is damaged.
+class CallReader {
+ public:
+  explicit CallReader(const std::filesystem::path& file);
+  CallReader(CallReader&&) noexcept;
+  ~CallReader();
+
+  [[nodiscard]] const CallLogOwner& owner() const { return owner_; }
+
+  /// Passes on the events since the last call, and says whether there were any.
+  bool read(const std::function<void(Happening&&)>& take);
+
+  /// Whether events were replaced before they could be read.
+  [[nodiscard]] bool has_gap() const { return has_gap_; }
+
+ private:
+  std::string name_;
+  std::unique_ptr<CallRing> ring_;
+  CallLogOwner owner_;
+  std::uint64_t position_ = 0;
+  std::array<bool, 2> pins_read_{};
+  bool has_gap_ = false;
+};
+
+}  // namespace rankwise

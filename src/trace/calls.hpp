@@ -1,0 +1,133 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <variant>
+#include <vector>
+
+#include "tensor/view.hpp"
+
+// What one process logs about its collectives, sends and receives. A `peer` or `root` is a rank within the group.
+namespace rankwise {
+
+enum class Operation : std::uint8_t {
+  kBarrier,
+  kBroadcast,
+  kAllReduce,
+  kReduce,
+  kAllGather,
+  kGather,
+  kScatter,
+  kReduceScatter,
+  kAllToAll,
+  kSend,
+  kRecv
+};
+
+enum class Reduction : std::uint8_t { kNone, kSum, kAvg, kProduct, kMin, kMax, kAnd, kOr, kXor, kPremulSum };
+
+/// As torch.distributed spells them: "all_reduce", "SUM".
+std::string_view name_of(Operation operation);
+std::string_view name_of(Reduction reduction);
+
+/// Without its dimensions of size 1, which ranks need not agree in.
+Shape squeezed(Shape shape);
+
+inline bool is_point_to_point(Operation operation) { return operation >= Operation::kSend; }
+
+/// As a parcel's peer: every rank of the group, or for a reduction's result, all of them together. As a receive's
+/// peer: any rank. As a root: none.
+inline constexpr int kEveryone = -1;
+
+struct Group {
+  std::string name;
+  int epoch = 0;             ///< How many groups of this name the process had before.
+  std::vector<int> members;  ///< Global ranks, in the order of the group's own.
+
+  auto operator<=>(const Group&) const = default;
+};
+
+/// Enough of a tensor's values to check a reduction without them. See trace/sketch.hpp.
+struct Sketch {
+  DType dtype = DType::kF32;
+  std::array<std::uint64_t, 4> sums{};  ///< Linear checksums: doubles' bits, or wrapping sums for integers.
+  double norm = 0;                      ///< Not finite if an element is not.
+  std::array<std::uint64_t, 8> samples{};
+};
+
+/// The data that one call moves between this rank and one peer.
+struct Parcel {
+  int peer = kEveryone;
+  std::int64_t count = 0;
+  Shape shape{};  ///< Empty for a scalar, or where the call does not say.
+  /// Of the values in row-major order, whatever the strides. Absent unless data is watched.
+  std::optional<std::uint64_t> digest{};
+  std::optional<Sketch> sketch{};  ///< For the terms and the result of a reduction.
+};
+
+/// Logged before the backend sees the call.
+struct Call {
+  std::uint64_t id = 0;  ///< Set by CallLog, like the next three.
+  /// Among the group's collectives, or the messages with this peer, direction and tag. Negative when unknown.
+  std::int64_t sequence = 0;
+  std::uint64_t history = 0;  ///< A hash of what the group's earlier collectives must agree in.
+  double time = 0;            ///< Unix seconds.
+
+  Group group{};
+  std::string backend{};
+  Operation operation = Operation::kBarrier;
+  Reduction reduction = Reduction::kNone;
+  int root = kEveryone;  ///< Or the peer of a send or receive.
+  int tag = 0;           ///< Zero on a backend that ignores tags.
+  std::string dtype{};
+  std::vector<Shape> shapes{};  ///< Only shapes that must be the same on every rank.
+  /// By destination, this rank included. What is the same for all, as in a broadcast, an all-gather or an all-reduce,
+  /// is one parcel for kEveryone.
+  std::vector<Parcel> sent{};
+  /// By source, this rank included (so a broadcast's root expects one too), with no digests. A reduction's result is
+  /// one parcel from kEveryone.
+  std::vector<Parcel> expected{};
+  std::string site{};    ///< The program's own innermost frame: "train.py:41 in shard_weight".
+  bool strided = false;  ///< Some tensor is not contiguous.
+  /// The exception in flight, if the call is made from an except or finally block: "ValueError: bad record". One that
+  /// is ordinary control flow, such as StopIteration or SystemExit, is left out.
+  std::string handling{};
+  std::string raised_at{};  ///< That exception's innermost frame.
+};
+
+/// The rank begins to wait for a call.
+struct Blocked {
+  std::uint64_t id = 0;
+};
+
+/// The call is over, and its results may be read.
+struct Completion {
+  std::uint64_t id = 0;
+  std::string error{};             ///< Not empty if it failed.
+  std::vector<Parcel> received{};  ///< As `expected`, with digests. A receive from any rank names the one it had.
+
+  // Set by CallLog.
+  double time = 0;
+  std::int64_t sequence = 0;  ///< The call's, which for a receive from any rank is known only now.
+  /// Over all of the group's collectives up to this one, the digests sent less those received. The members' sum to
+  /// zero. Absent while calls overlap or when data is not watched.
+  std::optional<std::uint64_t> balance{};
+};
+
+/// Something that a rank did wrong on its own.
+struct Incident {
+  enum class Kind : std::uint8_t { kWrite, kRead, kNan };  ///< A write or a read before wait(), or a NaN sent.
+
+  Kind kind = Kind::kWrite;
+  Call call{};
+  std::string what{};  ///< The operator that touched the buffer, such as "aten::zero_". May be empty.
+  std::string site{};  ///< Where it did. May be empty.
+  double time = 0;
+};
+
+using Happening = std::variant<Call, Blocked, Completion, Incident>;
+
+}  // namespace rankwise
