@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import sys
-from typing import TYPE_CHECKING
 
+TYPE_CHECKING = False  # Importing typing would slow the start of every Python process of a job.
 if TYPE_CHECKING:
     import torch
 

@@ -1,13 +1,21 @@
 """Run code once the program has imported a module, without importing it for the program."""
 
-import sys
-from collections.abc import Callable, Sequence
-from importlib.abc import Loader, MetaPathFinder
-from importlib.machinery import ModuleSpec
-from importlib.util import find_spec
-from types import ModuleType
+from __future__ import annotations
 
-Callback = Callable[[ModuleType], None]
+import sys
+from importlib.util import find_spec
+
+# Every Python process of a job imports this as it starts, and importlib.abc takes longer than the interpreter does.
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Sequence
+    from importlib.abc import Loader, MetaPathFinder
+    from importlib.machinery import ModuleSpec
+    from types import ModuleType
+
+    Callback = Callable[[ModuleType], None]
+else:
+    Loader = MetaPathFinder = object
 
 
 class _Notifier(Loader):

@@ -49,6 +49,8 @@ struct RankStory {
   int status = 0;  ///< The exit status or the signal. A rank that has begun to exit counts as exited.
   std::optional<double> ended{};
   std::optional<Complaint> complaint{};  ///< The error that it died of, or was handling when the job ended.
+  /// An error that ended one of its threads. It explains why the rank is stuck, but does not show that it is.
+  std::optional<Complaint> thread_error{};
   std::string killed_for_memory{};       ///< The evidence, if there is any.
   bool frozen = false;                   ///< Stopped by a signal or a debugger.
   std::optional<Wait> wait{};

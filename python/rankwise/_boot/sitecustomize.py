@@ -1,4 +1,4 @@
-"""On PYTHONPATH while a program is recorded, so that the Python processes that it starts are recorded too."""
+"""On PYTHONPATH while a job runs, so that its Python processes keep evidence or are recorded, however they start."""
 
 import os
 import sys
@@ -6,16 +6,33 @@ from importlib.machinery import PathFinder
 from importlib.util import find_spec, module_from_spec
 
 
-def _boot() -> None:
+def _run_hidden() -> None:
+    """Run the sitecustomize that this one hides. Those before it on the path have run already."""
+    folders = [os.path.abspath(folder) for folder in sys.path]
     here = os.path.dirname(os.path.abspath(__file__))
-    hidden = PathFinder.find_spec("sitecustomize", [folder for folder in sys.path if os.path.abspath(folder) != here])
+    later = folders[folders.index(here) :] if here in folders else folders
+    hidden = PathFinder.find_spec("sitecustomize", [folder for folder in later if folder != here])
     if hidden is not None and hidden.loader is not None:
-        hidden.loader.exec_module(module_from_spec(hidden))
+        module = sys.modules["sitecustomize"] = module_from_spec(hidden)
+        hidden.loader.exec_module(module)
+
+
+def _arm() -> None:
     # A helper that runs under some other Python has no Rankwise, and is left alone.
-    if "RANKWISE_RECORD" in os.environ and find_spec("rankwise") is not None:
-        from rankwise._program import arm
+    package = find_spec("rankwise")
+    if package is None or package.origin is None:
+        return
+    if os.environ.get("RANKWISE_EVIDENCE"):
+        from rankwise import _evidence
 
-        arm()
+        _evidence.arm()
+    if "RANKWISE_RECORD" in os.environ:
+        from rankwise import _program
+
+        _program.arm()
 
 
-_boot()
+try:
+    _run_hidden()
+finally:
+    _arm()

@@ -1,0 +1,121 @@
+#include "blame/stack_dump.hpp"
+
+#include <algorithm>
+#include <charconv>
+#include <csignal>
+#include <map>
+#include <optional>
+
+namespace rankwise {
+namespace {
+
+constexpr size_t kNone = std::string::npos;
+
+void append_utf8(std::string& text, std::uint32_t point) {
+  const unsigned tail = point < 0x80 ? 0 : (point < 0x800 ? 1 : (point < 0x10000 ? 2 : 3));
+  text += static_cast<char>(tail == 0 ? point : (0xFF80U >> tail) | (point >> (6 * tail)));
+  for (unsigned i = tail; i-- > 0;) {
+    text += static_cast<char>(0x80U | ((point >> (6 * i)) & 0x3FU));
+  }
+}
+
+// faulthandler writes ASCII, with \xNN, \uNNNN and \UNNNNNNNN for all else.
+std::string unescaped(std::string_view text) {
+  std::string result;
+  while (!text.empty()) {
+    const size_t kind = text.size() > 1 && text[0] == '\\' ? std::string_view("xuU").find(text[1]) : kNone;
+    const size_t length = kind == kNone ? 0 : 2 + (size_t{2} << kind);
+    std::uint32_t point = 0;
+    if (length > 0 && length <= text.size() &&
+        std::from_chars(&text[2], &text[2] + length - 2, point, 16).ptr == &text[2] + length - 2 &&
+        (point < 0xD800 || (point > 0xDFFF && point < 0x110000))) {
+      append_utf8(result, point);
+      text.remove_prefix(length);
+    } else {
+      result += text[0];
+      text.remove_prefix(1);
+    }
+  }
+  return result;
+}
+
+// From `  File "train.py", line 41 in step`.
+std::optional<std::string> parse_frame(const std::string& line) {
+  constexpr std::string_view kFile = "  File \"";
+  constexpr std::string_view kLine = "\", line ";
+  const size_t quote = line.rfind(kLine);
+  if (!line.starts_with(kFile) || quote == kNone || quote < kFile.size() || line.find(", in ", quote) != kNone) {
+    return std::nullopt;
+  }
+  return unescaped(line.substr(kFile.size(), quote - kFile.size()) + ":" + line.substr(quote + kLine.size()));
+}
+
+int fatal_signal_in(const std::string& line) {
+  static const std::map<std::string, int> kSignals = {{"Segmentation fault", SIGSEGV},
+                                                      {"Aborted", SIGABRT},
+                                                      {"Bus error", SIGBUS},
+                                                      {"Illegal instruction", SIGILL},
+                                                      {"Floating point exception", SIGFPE},
+                                                      {"Floating-point exception", SIGFPE}};
+  constexpr std::string_view kLead = "Fatal Python error: ";
+  const size_t at = line.find(kLead);
+  const auto found = at == kNone ? kSignals.end() : kSignals.find(line.substr(at + kLead.size()));
+  return found == kSignals.end() ? 0 : found->second;
+}
+
+std::optional<StackDump::Thread> parse_heading(const std::string& line) {
+  if (!line.ends_with("(most recent call first):")) {
+    return std::nullopt;
+  }
+  StackDump::Thread thread{.took_the_signal = !line.starts_with("Thread ")};
+  if (const size_t at = line.find(" 0x"); at != kNone) {
+    std::from_chars(line.data() + at + 3, line.data() + line.size(), thread.id, 16);
+  }
+  return thread;
+}
+
+// The innermost frame tells a call that is being served from one that waits for yet another worker.
+bool serves_a_call(const StackDump::Thread& thread) {
+  return !thread.frames.empty() && thread.frames.front().find("torch/distributed/") == kNone &&
+         thread.frames.front().find("torch/futures/") == kNone &&
+         std::ranges::any_of(thread.frames,
+                             [](const std::string& frame) { return frame.ends_with(" in _run_function"); });
+}
+
+}  // namespace
+
+std::vector<StackDump> stack_dumps(const std::vector<std::string>& lines) {
+  std::vector<StackDump> dumps;
+  for (const std::string& line : lines) {
+    if (const int signal = fatal_signal_in(line); signal != 0) {
+      dumps.push_back({.fatal_signal = signal});
+    } else if (const auto thread = parse_heading(line)) {
+      // Only fatal dumps have a title, so the next is known by a thread that comes again.
+      const auto comes_again = [&](const StackDump::Thread& earlier) {
+        return earlier.id == thread->id || earlier.id == 0 || thread->id == 0;
+      };
+      if (dumps.empty() || std::ranges::any_of(dumps.back().threads, comes_again)) {
+        dumps.emplace_back();
+      }
+      dumps.back().threads.push_back(*thread);
+    } else if (const auto frame = parse_frame(line); frame && !dumps.empty() && !dumps.back().threads.empty()) {
+      dumps.back().threads.back().frames.push_back(*frame);
+    }
+  }
+  return dumps;
+}
+
+std::vector<std::string> telling_stack(const StackDump& dump, std::uint64_t main_thread) {
+  const auto& threads = dump.threads;
+  auto chosen = dump.fatal_signal != 0 ? std::ranges::find_if(threads, &StackDump::Thread::took_the_signal)
+                                       : std::ranges::find_if(threads, serves_a_call);
+  if (chosen == threads.end()) {
+    chosen = std::ranges::find(threads, main_thread, &StackDump::Thread::id);
+  }
+  if (chosen != threads.end()) {
+    return chosen->frames;
+  }
+  return threads.empty() ? std::vector<std::string>{} : threads.back().frames;
+}
+
+}  // namespace rankwise

@@ -1,0 +1,28 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+namespace rankwise {
+
+/// What Python's faulthandler wrote at one signal.
+struct StackDump {
+  struct Thread {
+    std::uint64_t id = 0;  ///< Zero when the dump covers one thread only.
+    bool took_the_signal = false;
+    std::vector<std::string> frames{};  ///< Innermost first, as "file:line in function".
+  };
+
+  int fatal_signal = 0;
+  std::vector<Thread> threads{};
+};
+
+/// The dumps among `lines`, in order. Other output may lie between them.
+std::vector<StackDump> stack_dumps(const std::vector<std::string>& lines);
+
+/// The thread that says most about the process: the one that crashed, one that serves a remote call, or else the main
+/// one, which is the last unless its id is given.
+std::vector<std::string> telling_stack(const StackDump& dump, std::uint64_t main_thread = 0);
+
+}  // namespace rankwise

@@ -1,0 +1,290 @@
+#include "launch/python_evidence.hpp"
+
+#include <fmt/format.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <chrono>
+#include <csignal>
+#include <cstdlib>
+#include <fstream>
+#include <sstream>
+#include <thread>
+
+#include "blame/account.hpp"
+#include "launch/python_process.hpp"
+#include "tensor/error.hpp"
+
+namespace rankwise {
+namespace {
+
+namespace fs = std::filesystem;
+using End = RankStory::End;
+using Processes = std::map<int, const PythonProcess*>;
+using namespace std::chrono_literals;
+
+// Every installation scheme puts packages in one of these places beside `bin`. An editable one leaves them in the
+// source.
+fs::path boot_folder() {
+  const fs::path prefix = fs::read_symlink("/proc/self/exe").parent_path().parent_path();
+  std::error_code absent;
+  for (const fs::path& package : {prefix / "lib" / RANKWISE_PYTHON_NAME / "site-packages/rankwise",
+                                  prefix / "lib64" / RANKWISE_PYTHON_NAME / "site-packages/rankwise",
+                                  prefix / "lib" / RANKWISE_PYTHON_NAME / "dist-packages/rankwise", prefix / "rankwise",
+                                  fs::path(RANKWISE_SOURCE_PACKAGE)}) {
+    if (fs::exists(package / "_boot/sitecustomize.py", absent)) {
+      return package / "_boot";
+    }
+  }
+  throw Error("cannot find Rankwise's Python package under " + prefix.string() + "; install Rankwise again");
+}
+
+std::string first_line(const fs::path& file) {
+  std::string line;
+  std::getline(std::ifstream(file), line);
+  return line;
+}
+
+/// Whether the process that wrote this evidence is here, runs, and handles its signal, which would otherwise kill it.
+bool can_answer(const PythonProcess& process) {
+  constexpr int kFieldsBeforeStart = 18;
+  const fs::path folder = fs::path("/proc") / std::to_string(process.pid);
+  const std::string stat = first_line(folder / "stat");
+  std::istringstream fields(stat.substr(stat.rfind(')') + 1));
+  char state = 'X';
+  std::string start;
+  fields >> state;
+  for (int i = 0; i <= kFieldsBeforeStart; ++i) {
+    fields >> start;
+  }
+  std::error_code absent;
+  const std::string identity = fmt::format("{} {} {}", first_line("/proc/sys/kernel/random/boot_id"),
+                                           fs::read_symlink("/proc/self/ns/pid", absent).string(), start);
+  if (identity != process.identity || std::string_view("RSDt").find(state) == std::string_view::npos ||
+      process.signal < SIGRTMIN || process.signal > SIGRTMAX) {
+    return false;
+  }
+  std::ifstream status(folder / "status");
+  for (std::string line; std::getline(status, line);) {
+    if (line.starts_with("SigCgt:")) {
+      return ((std::strtoull(&line[7], nullptr, 16) >> static_cast<unsigned>(process.signal - 1)) & 1U) != 0;
+    }
+  }
+  return false;
+}
+
+std::uintmax_t size_of(const fs::path& file) {
+  std::error_code absent;
+  return fs::file_size(file, absent);
+}
+
+struct Question {
+  const PythonProcess* process;
+  std::uintmax_t events_before;
+  std::uintmax_t stacks_before;
+};
+
+const PythonProcess::Moment& moment_of(const PythonProcess& process, const RankStory& story) {
+  return story.end == End::kAlive && process.when_asked ? *process.when_asked : process.at_end;
+}
+
+void add_signal(const PythonProcess& process, RankStory& story) {
+  // A wrapper turns its child's signal into an exit status, or outlives it.
+  const bool is_hidden = story.end != End::kSignalled && !has_finished(story) && !process.when_asked;
+  if (process.fatal_signal != 0 && is_hidden) {
+    story.end = End::kSignalled;
+    story.status = process.fatal_signal;
+    story.complaint = story.status == SIGABRT ? story.complaint : std::nullopt;
+  }
+  const bool crashed = story.end == End::kSignalled && process.fatal_signal != 0;
+  if (const auto& stack = crashed ? process.fatal_stack : process.stack; !stack.empty()) {
+    story.python_stack = stack;
+  }
+}
+
+void add_exception(const PythonProcess& process, RankStory& story) {
+  const PythonProcess::Moment& moment = moment_of(process, story);
+  if (moment.raised_in_thread) {
+    story.thread_error = moment.raised_in_thread->complaint;
+  }
+  const auto is_consequence = [](const Complaint& complaint) { return complaint.kind >= Complaint::Kind::kLostPeer; };
+  if (moment.raised && (!moment.raised->caught || is_consequence(moment.raised->complaint))) {
+    story.complaint = moment.raised->complaint;
+  } else if (story.end == End::kAlive && !(moment.exit && moment.exit->status != 0)) {
+    // Any traceback that it printed was of an exception that it survived.
+    story.complaint = story.thread_error && is_consequence(*story.thread_error) ? story.thread_error : std::nullopt;
+  }
+}
+
+// A rank closes its connections long before its interpreter has shut down.
+void add_exits(const Processes& processes, JobStory& job) {
+  const auto exit_of = [&](const RankStory& story) {
+    const auto found = processes.find(story.rank);
+    return found == processes.end() ? std::nullopt : moment_of(*found->second, story).exit;
+  };
+  // When nobody needs it any more, a rank that does not get through its shutdown hangs there.
+  const bool is_needed = std::ssize(job.ranks) < job.world ||
+                         std::ranges::any_of(
+                             job.ranks,
+                             [&](const RankStory& story) {
+                               return !has_finished(story) && (!exit_of(story) || exit_of(story)->status != 0);
+                             });
+  for (RankStory& story : job.ranks) {
+    const std::optional<PythonProcess::Exit> exit = exit_of(story);
+    if (!exit || story.end == End::kSignalled) {
+      continue;
+    }
+    if (story.end != End::kExited && exit->status && (exit->status != 0 || is_needed || story.end == End::kUnknown)) {
+      story.end = End::kExited;
+      story.status = *exit->status;
+    }
+    if (story.end == End::kExited && exit->status.value_or(story.status) == story.status) {
+      story.ended = exit->time;
+      story.python_stack = exit->stack;
+    }
+  }
+}
+
+// The worker lives on after it has sent its exception to the caller.
+void trace_remote_exceptions(const Processes& processes, JobStory& job) {
+  for (RankStory& caller : job.ranks) {
+    const auto found = processes.find(caller.rank);
+    if (found == processes.end() || !caller.complaint || has_finished(caller) || is_bereft(caller)) {
+      continue;
+    }
+    const auto& raised = moment_of(*found->second, caller).raised;
+    if (!raised || !raised->remote_rank || raised->remote_rank == caller.rank) {
+      continue;
+    }
+    const auto worker = std::ranges::find(job.ranks, *raised->remote_rank, &RankStory::rank);
+    if (worker == job.ranks.end()) {
+      caller.complaint->text += fmt::format(" (raised on RPC worker {})", *raised->remote_rank);
+      continue;
+    }
+    if (!worker->complaint || is_bereft(*worker) || has_finished(*worker)) {
+      worker->complaint = caller.complaint;
+      worker->end = has_finished(*worker) ? End::kUnknown : worker->end;
+    }
+    caller.complaint->kind = Complaint::Kind::kLostPeer;
+  }
+}
+
+// Programs do ordinary work in except clauses, so a caught exception counts only if nothing else explains a lost peer.
+void add_caught_exceptions(const Processes& processes, JobStory& job) {
+  const auto lost_a_peer = [](const RankStory& story) {
+    return story.complaint && story.complaint->kind == Complaint::Kind::kLostPeer;
+  };
+  const bool is_unexplained = !job.hung && std::ranges::any_of(job.ranks, lost_a_peer) &&
+                              std::ranges::all_of(job.ranks, [&](const RankStory& story) {
+                                return lost_a_peer(story) || (story.end == End::kAlive && !story.complaint);
+                              });
+  for (RankStory& story : job.ranks) {
+    if (const auto found = processes.find(story.rank); is_unexplained && found != processes.end()) {
+      if (const auto& raised = moment_of(*found->second, story).raised; raised && !story.complaint) {
+        story.complaint = raised->complaint;
+      }
+    }
+  }
+}
+
+void add_evidence(const Processes& processes, JobStory& job) {
+  for (const auto& [rank, process] : processes) {
+    auto story = std::ranges::find(job.ranks, rank, &RankStory::rank);
+    if (story == job.ranks.end()) {
+      story = job.ranks.insert(story, {.rank = rank, .end = process->when_asked ? End::kAlive : End::kUnknown});
+    }
+    add_signal(*process, *story);
+    add_exception(*process, *story);
+  }
+  add_exits(processes, job);
+  trace_remote_exceptions(processes, job);
+  add_caught_exceptions(processes, job);
+}
+
+// Of the processes that a rank runs, the one that joined the job's group is the rank. Failing that, it is the latest.
+Processes launched_ranks(const std::vector<PythonProcess>& all, int world) {
+  const auto claim = [](const PythonProcess& process) {
+    return process.group_world == 0 ? 0 : (process.nested ? 1 : 2);
+  };
+  Processes ranks;
+  for (const PythonProcess& process : all) {
+    if (!process.nested || world == 0 || process.group_world == world) {
+      const PythonProcess*& chosen = ranks[process.rank];
+      chosen = chosen == nullptr || claim(process) >= claim(*chosen) ? &process : chosen;
+    }
+  }
+  return ranks;
+}
+
+/// The story of the ranks that the launched processes spawned, if it tells more than their own.
+std::optional<JobStory> spawned_story(const std::vector<PythonProcess>& all, const JobStory& job) {
+  JobStory spawned{.hung = job.hung, .fault = job.fault};
+  Processes ranks;
+  for (const PythonProcess& process : all) {
+    if (job.world > 0 && process.group_world > job.world) {
+      ranks[process.group_rank] = &process;
+      spawned.world = process.group_world;
+    }
+  }
+  std::erase_if(ranks, [&](const auto& entry) { return entry.second->group_world != spawned.world; });
+  add_evidence(ranks, spawned);
+  for (RankStory& story : spawned.ranks) {
+    if (const auto same = std::ranges::find(job.ranks, story.rank, &RankStory::rank); same != job.ranks.end()) {
+      story.wait = same->wait;
+    }
+  }
+  const bool has_culprit = std::ranges::any_of(spawned.ranks, [](const RankStory& story) {
+    const bool ended_badly = story.end == End::kSignalled || (story.end == End::kExited && story.status != 0);
+    return story.complaint ? story.complaint->kind != Complaint::Kind::kLostPeer : ended_badly;
+  });
+  const bool passed = std::ranges::all_of(job.ranks, has_finished);
+  return !ranks.empty() && !passed && (job.hung || has_culprit) ? std::optional(spawned) : std::nullopt;
+}
+
+}  // namespace
+
+std::map<std::string, std::string> evidence_environment(const fs::path& folder, bool watch_data) {
+  std::string path = boot_folder();
+  if (const char* theirs = std::getenv("PYTHONPATH"); theirs != nullptr && *theirs != '\0') {
+    path += std::string(":") + theirs;
+  }
+  return {{"PYTHONPATH", path},
+          {"RANKWISE_EVIDENCE", fs::absolute(folder)},
+          {"RANKWISE_EVIDENCE_OWNER", ""},
+          {"RANKWISE_WATCH_DATA", watch_data ? "1" : "0"}};
+}
+
+void ask_python_ranks(const fs::path& folder) {
+  const std::vector<PythonProcess> processes = read_python_processes(folder);
+  std::vector<Question> questions;
+  for (const PythonProcess& process : processes) {
+    if (can_answer(process)) {
+      note_asking(process);
+      questions.push_back({&process, size_of(process.file), size_of(stacks_file(process))});
+      // To the main thread, which alone runs Python's handlers, so that its sleep or wait is the one that ends.
+      ::syscall(SYS_tgkill, process.pid, process.pid, process.signal);
+    }
+  }
+  // Every process dumps its stacks, but one that is blocked in native code never answers.
+  const auto start = std::chrono::steady_clock::now();
+  const auto is_awaited = [&](const Question& question) {
+    const bool dumped = size_of(stacks_file(*question.process)) != question.stacks_before;
+    return size_of(question.process->file) == question.events_before &&
+           std::chrono::steady_clock::now() - start < (dumped ? 150ms : 400ms) && can_answer(*question.process);
+  };
+  while (std::ranges::any_of(questions, is_awaited)) {
+    std::this_thread::sleep_for(5ms);
+  }
+}
+
+void add_python_evidence(const fs::path& folder, JobStory& job) {
+  const std::vector<PythonProcess> processes = read_python_processes(folder);
+  if (auto spawned = spawned_story(processes, job)) {
+    job = std::move(*spawned);
+  } else {
+    add_evidence(launched_ranks(processes, job.world), job);
+  }
+}
+
+}  // namespace rankwise

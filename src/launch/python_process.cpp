@@ -1,0 +1,225 @@
+#include "launch/python_process.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <fstream>
+#include <nlohmann/json.hpp>
+#include <sstream>
+
+#include "blame/stack_dump.hpp"
+#include "blame/traceback.hpp"
+#include "tensor/error.hpp"
+
+namespace rankwise {
+namespace {
+
+namespace fs = std::filesystem;
+using nlohmann::json;
+using Frames = std::vector<std::string>;
+using Raised = PythonProcess::Raised;
+
+constexpr int kVersion = 1;
+constexpr int kMostRanks = 1 << 20;
+
+bool is_consequence(const Raised& raised) { return raised.complaint.kind >= Complaint::Kind::kLostPeer; }
+
+// The innermost of "On WorkerInfo(id=1, name=trainer1):", with which RPC begins an exception that it passes on.
+std::optional<int> remote_rank_in(const std::string& text) {
+  constexpr std::string_view kLead = "On WorkerInfo(id=";
+  const size_t at = text.rfind(kLead);
+  return at == std::string::npos ? std::nullopt
+                                 : std::optional(static_cast<int>(std::strtol(&text[at + kLead.size()], nullptr, 10)));
+}
+
+int rank_in(const json& event) {
+  const int rank = event.at("rank");
+  if (rank < 0 || rank >= kMostRanks) {
+    throw std::out_of_range(fmt::format("there is no rank {}", rank));
+  }
+  return rank;
+}
+
+class Reader {
+ public:
+  explicit Reader(const fs::path& file) { process_.file = file; }
+
+  /// Nothing when the process has only just created its file.
+  std::optional<PythonProcess> read() {
+    std::ifstream stream(process_.file);
+    if (!stream) {
+      throw_errno("cannot read " + process_.file.string());
+    }
+    int number = 0;
+    // A last line with no newline is still being written, or was when the process was killed.
+    for (std::string line; std::getline(stream, line) && !stream.eof();) {
+      try {
+        if (const json event = json::parse(line); ++number == 1) {
+          take_start(event);
+        } else {
+          take(event);
+        }
+      } catch (const Error&) {
+        throw;
+      } catch (const std::exception& failure) {
+        throw Error(fmt::format("{} is damaged: {}", process_.file.string(), failure.what()));
+      }
+    }
+    read_stacks();
+    return number == 0 ? std::nullopt : std::optional(process_);
+  }
+
+ private:
+  void take_start(const json& event) {
+    if (const int version = event.at("version"); version != kVersion) {
+      throw Error(fmt::format("{} has version {}, and this Rankwise reads version {}", process_.file.string(), version,
+                              kVersion));
+    }
+    process_.pid = event.at("pid");
+    process_.identity = event.at("identity");
+    process_.signal = event.at("signal");
+    process_.started = event.at("time");
+    process_.rank = rank_in(event);
+    process_.nested = event.at("nested");
+    main_thread_ = event.at("thread");
+    cwd_ = event.at("cwd").get<std::string>() + "/";
+    package_ = event.at("package").get<std::string>() + "/";
+  }
+
+  void take(const json& event) {
+    const std::string kind = event.at("event");
+    const double time = event.value("time", 0.0);
+    if (kind == "group") {
+      process_.group_rank = rank_in(event);
+      process_.group_world = std::min(event.at("world").get<int>(), kMostRanks);
+      process_.rank = process_.nested ? process_.group_rank : process_.rank;
+    } else if (kind == "exception") {
+      process_.at_end.raised = root_of(event.at("chain"), time);
+    } else if (kind == "thread") {
+      process_.at_end.raised_in_thread = root_of(event.at("chain"), time);
+    } else if (kind == "exit") {
+      process_.at_end.exit = exit_of(event, time);
+    } else if (kind == "asked") {
+      process_.when_asked = process_.at_end;
+    } else if (kind == "answer") {
+      take_answer(event, process_.when_asked ? *process_.when_asked : process_.when_asked.emplace(process_.at_end));
+    }
+  }
+
+  // An exception in flight has no time: the rank may have lingered over it for long.
+  void take_answer(const json& event, PythonProcess::Moment& moment) const {
+    if (event.contains("chain") && !moment.raised) {
+      moment.raised = root_of(event.at("chain"), std::nullopt);
+      if (moment.raised) {
+        moment.raised->caught = event.at("chain").at(0).at("fate") == "caught";
+      }
+    }
+    if (event.contains("status") && !moment.exit) {
+      moment.exit = exit_of(event, event.at("exited"));
+    }
+  }
+
+  [[nodiscard]] PythonProcess::Exit exit_of(const json& event, double time) const {
+    const json& status = event.at("status");
+    return {status.is_null() ? std::nullopt : std::optional(status.get<int>()), time, shown(event.at("stack"))};
+  }
+
+  [[nodiscard]] Raised link_of(const json& link, std::optional<double> time) const {
+    const std::string text = link.at("text");
+    Frames lines = clean_lines(text);
+    Frames stack = link.at("stack");
+    Raised raised;
+    Complaint& complaint = raised.complaint;
+    // RPC and DataLoader pass on another process's exception with its traceback in the message.
+    if (const auto original = last_traceback(lines)) {
+      raised.remote_rank = remote_rank_in(text);
+      complaint = original->complaint;
+      stack.resize(raised.remote_rank ? 0 : stack.size());
+      stack.insert(stack.begin(), complaint.where);
+    } else {
+      // Some backends give the reason only on a later line, and some messages begin with a line break.
+      lines.resize(3);
+      complaint.kind = kind_of(lines[0] + " " + lines[1] + " " + lines[2]);
+      complaint.text = lines[0].ends_with(':') && !lines[1].empty() ? lines[0] + " " + lines[1] : lines[0];
+    }
+    complaint.stack = shown(stack);
+    complaint.where = complaint.stack.empty() ? "" : complaint.stack.front();
+    complaint.time = time;
+    return raised;
+  }
+
+  // The chain runs from the exception that surfaced to the one that began it.
+  [[nodiscard]] std::optional<Raised> root_of(const json& chain, std::optional<double> time) const {
+    std::optional<Raised> root;
+    bool dealt_with = false;
+    for (const json& entry : chain) {
+      const Raised link = link_of(entry, time);
+      const std::string fate = entry.at("fate");
+      dealt_with |= root && fate == "caught";
+      const bool came_first = fate == "cleanup" || link.complaint.kind == Complaint::Kind::kMemory ||
+                              (fate == "passed" && root && is_consequence(*root));
+      if (!root || is_consequence(link) || link.remote_rank || (came_first && !dealt_with)) {
+        root = link;
+      }
+    }
+    return root;
+  }
+
+  [[nodiscard]] Frames shown(Frames frames) const {
+    std::erase_if(frames, [&](const std::string& frame) {
+      return frame.starts_with(package_) || frame.starts_with("<frozen runpy>") ||
+             frame.starts_with("<frozen _sitebuiltins>");
+    });
+    for (std::string& frame : frames) {
+      if (frame.starts_with(cwd_) && frame.find("/lib/python") == std::string::npos) {
+        frame.erase(0, cwd_.size());
+      }
+    }
+    return frames;
+  }
+
+  void read_stacks() {
+    std::ostringstream text;
+    text << std::ifstream(stacks_file(process_)).rdbuf();
+    for (const StackDump& dump : stack_dumps(clean_lines(text.str()))) {
+      const Frames stack = shown(telling_stack(dump, main_thread_));
+      if (dump.fatal_signal != 0) {
+        process_.fatal_signal = dump.fatal_signal;
+        process_.fatal_stack = stack;
+      } else if (process_.stack.empty() || dump.threads.front().id != 0) {
+        // The dump at SIGTERM has one thread only, and must not replace that of all.
+        process_.stack = stack;
+      }
+    }
+  }
+
+  PythonProcess process_;
+  std::uint64_t main_thread_ = 0;
+  std::string cwd_;
+  std::string package_;
+};
+
+}  // namespace
+
+std::vector<PythonProcess> read_python_processes(const fs::path& folder) {
+  std::vector<PythonProcess> processes;
+  std::error_code absent;
+  for (const auto& entry : fs::directory_iterator(folder, absent)) {
+    if (entry.path().extension() == ".python") {
+      if (auto process = Reader(entry.path()).read()) {
+        processes.push_back(std::move(*process));
+      }
+    }
+  }
+  std::ranges::sort(processes, {}, &PythonProcess::started);
+  return processes;
+}
+
+fs::path stacks_file(const PythonProcess& process) { return fs::path(process.file).replace_extension(".stacks"); }
+
+void note_asking(const PythonProcess& process) {
+  std::ofstream(process.file, std::ios::app) << "{\"event\": \"asked\"}\n";
+}
+
+}  // namespace rankwise
