@@ -29,8 +29,10 @@ Diagnosis diagnose(const TensorSource& actual, const TensorSource& expected, con
                    bool suspicious = false);
 
 /// What torch.testing.assert_close would say of a mismatch, letter for letter, then a blank line and the diagnosis.
-/// `identifier` replaces "Tensor-likes" or "Scalars" unless it is empty.
+/// `identifier` replaces "Tensor-likes" or "Scalars" unless it is empty. `rtol_text` and `atol_text` likewise replace
+/// the tolerances, which are printed as Python's floats: PyTorch prints one that was given as an int without ".0".
 std::string describe_mismatch(const Diagnosis& diagnosis, DType dtype, const Shape& shape, const Tolerance& tolerance,
-                              const std::string& identifier = "");
+                              const std::string& identifier = "", const std::string& rtol_text = "",
+                              const std::string& atol_text = "");
 
 }  // namespace rankwise

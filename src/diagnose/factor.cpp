@@ -1,0 +1,164 @@
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "diagnose/patterns.hpp"
+#include "diagnose/python_repr.hpp"
+
+namespace rankwise {
+namespace {
+
+/// The most of the error that an explanation may leave.
+constexpr double kMostLeft = 0.15;
+
+/// actual = factor * expected + offset, with one of the two fitted.
+struct Line {
+  long double factor = 1;
+  long double offset = 0;
+  long double left = 0;    ///< The root mean square of what it does not explain.
+  long double margin = 0;  ///< The standard error of the fitted number.
+  bool fits = false;
+};
+
+long double root_mean(long double squares, const Elements& elements) {
+  return std::sqrt(squares / static_cast<long double>(elements.size()));
+}
+
+Line judge(Line line, const Elements& elements, const Evidence& evidence) {
+  long double left2 = 0;
+  long double error2 = 0;
+  long double expected2 = 0;
+  size_t explained = 0;
+  for (const Element& element : elements) {
+    const long double left = magnitude(element.actual - (element.expected * line.factor) - line.offset);
+    left2 += left * left;
+    error2 += std::norm(element.actual - element.expected);
+    expected2 += std::norm(element.expected);
+    explained += left <= std::min(error_of(element), magnitude(element.actual)) / 4 ? 1 : 0;
+  }
+  const auto count = static_cast<double>(elements.size());
+  line.left = root_mean(left2, elements);
+  line.margin = line.left / std::sqrt(line.offset == 0 ? expected2 : count);
+  const long double error = root_mean(error2, elements);
+  // Unrelated values leave as little as a part p about once in p ^ (1 - count) times.
+  const double part = std::min(kMostLeft, std::pow(1e-7, 1 / (count - 1)));
+  // Any two tensors with a large mean differ by a factor, so the line must also explain how actual varies. One huge
+  // element decides a sum of squares, so most elements must agree. Steps of one rounding unit are all alike anyway.
+  line.fits = line.left <= part * std::min(error, deviation_of(elements, &Element::actual)) &&
+              4 * explained >= 3 * elements.size() && error > 3 * evidence.unit * root_mean(expected2, elements);
+  return line;
+}
+
+Line fit_factor(const Elements& elements, const Evidence& evidence) {
+  long double product = 0;
+  long double expected2 = 0;
+  for (const Element& element : elements) {
+    product += (element.actual.real() * element.expected.real()) + (element.actual.imag() * element.expected.imag());
+    expected2 += std::norm(element.expected);
+  }
+  return judge({.factor = product / expected2}, elements, evidence);
+}
+
+Line fit_offset(const Elements& elements, const Evidence& evidence) {
+  long double sum = 0;
+  for (const Element& element : elements) {
+    sum += element.actual.real() - element.expected.real();
+  }
+  return judge({.offset = sum / static_cast<long double>(elements.size())}, elements, evidence);
+}
+
+bool holds_in(const Sums& sums, const Line& line, bool complex) {
+  const long double excess = line.factor - 1;
+  const long double shifted = static_cast<long double>(sums.count) / (complex ? 2 : 1);
+  const long double left2 = sums.error2 + (excess * ((excess * sums.expected2) - (2 * sums.drift))) +
+                            (line.offset * ((line.offset * shifted) - (2 * sums.error)));
+  return left2 <= kMostLeft * kMostLeft * sums.error2;
+}
+
+/// `value` with no more digits than its margin supports.
+std::string describe_fitted(long double value, long double margin) {
+  const auto number = static_cast<double>(value);
+  for (int digits = 1;; ++digits) {
+    const double rounded = std::stod(fmt::format("{:.{}g}", number, digits));
+    if (digits == 9 || std::abs(rounded - number) <= 4 * margin) {
+      return fmt::format("{}", rounded);
+    }
+  }
+}
+
+std::string describe_factor(const Line& line, double unit) {
+  const long double size = std::abs(line.factor);
+  // Rounding errors of a product do not average out completely.
+  const long double margin = std::max({line.margin, size * unit / 16, size * 1e-10L});
+  const long double divisor = std::round(1 / size);
+  if (divisor >= 2 && divisor <= 1 << 20 && std::abs(size - (1 / divisor)) <= 4 * margin &&
+      margin * divisor * divisor < 0.05) {
+    return fmt::format("{}1/{}", line.factor < 0 ? "-" : "", static_cast<std::int64_t>(divisor));
+  }
+  return describe_fitted(line.factor, margin);
+}
+
+std::string describe_offset(const Line& line, double unit) {
+  const long double size = std::abs(line.offset);
+  return fmt::format("{} {}", line.offset < 0 ? "minus" : "plus",
+                     describe_fitted(size, std::max({line.margin, line.left / 8, size * unit / 16})));
+}
+
+/// `whole` says that `elements` stand for all the wrong ones, so that the sums must agree.
+std::optional<Pattern> fit(const Elements& elements, bool whole, const Evidence& evidence) {
+  const Mismatch& mismatch = evidence.mismatch;
+  Line factor = fit_factor(elements, evidence);
+  Line offset = fit_offset(elements, evidence);
+  // The wrong elements may be the mere tail of a wider error. They then all lie just past the tolerance, and look
+  // alike.
+  const bool tail = mismatch.of_wrong.error2 < 0.9 * mismatch.all.error2;
+  for (Line* line : {&factor, &offset}) {
+    line->fits =
+        line->fits && (!whole || holds_in(tail ? mismatch.all : mismatch.of_wrong, *line, is_complex(evidence.dtype)));
+  }
+  const std::string place = mismatch.wrong == mismatch.count ? "" : " in the wrong elements";
+  const std::string scope = whole ? place : " where the error is large" + evidence.basis(elements.size());
+  if (factor.fits && (!offset.fits || 3 * factor.left < offset.left)) {
+    return Pattern{"scale",
+                   fmt::format("actual is {} times expected{}", describe_factor(factor, evidence.unit), scope)};
+  }
+  if (offset.fits && (!factor.fits || 3 * offset.left < factor.left)) {
+    return Pattern{"offset", fmt::format("actual is expected {}{}", describe_offset(offset, evidence.unit), scope)};
+  }
+  if (factor.fits) {
+    return Pattern{
+        "values", fmt::format("{} times expected fits as well as expected {}{}", describe_factor(factor, evidence.unit),
+                              describe_offset(offset, evidence.unit), scope)};
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+std::optional<Pattern> find_factor_or_offset(const Evidence& evidence) {
+  const Elements& wrong = evidence.wrong;
+  const Elements& gross = evidence.gross;
+  const size_t distinct = count_distinct(wrong, &Element::expected);
+  if (distinct == 1 && gross.size() >= 3 && count_distinct(wrong, &Element::actual) == 1) {
+    return Pattern{"values",
+                   fmt::format("actual is {} where {} is expected{}", python_item(evidence.dtype, wrong[0].actual),
+                               python_item(evidence.dtype, wrong[0].expected), evidence.basis(wrong.size()))};
+  }
+  // A few coarse values, picked for being wrong, are in step by chance too often.
+  const bool coarse = evidence.mismatch.expected_digits <= 4 && evidence.mismatch.wrong < evidence.mismatch.count;
+  if (distinct < 3 || (coarse && wrong.size() < 8)) {
+    return std::nullopt;
+  }
+  if (std::optional<Pattern> pattern = fit(wrong, true, evidence)) {
+    return pattern;
+  }
+  // Rounding may have made other elements wrong too. The fault must then stand well clear of it.
+  const auto clear = std::ranges::count_if(gross, [&](const Element& element) {
+    return error_of(element) > 3 * evidence.noise * evidence.scale_of(element);
+  });
+  const bool mixed = gross.size() >= 24 && gross.size() < wrong.size() && 2 * clear > std::ssize(gross);
+  return mixed ? fit(gross, false, evidence) : std::nullopt;
+}
+
+}  // namespace rankwise

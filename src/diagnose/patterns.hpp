@@ -1,0 +1,29 @@
+#pragma once
+
+#include <optional>
+
+#include "diagnose/evidence.hpp"
+#include "diagnose/region.hpp"
+
+// Each looks for one kind of fault, and answers only if chance would hardly have left the same evidence. All but the
+// first expect every difference to be finite.
+namespace rankwise {
+
+std::optional<Pattern> find_non_finite(const Evidence& evidence);
+
+/// Zeros on one side, where the other has none.
+std::optional<Pattern> find_zeros(const Evidence& evidence, const Region& region);
+
+/// A constant factor or offset. Where the two fit equally well, the cause is "values".
+std::optional<Pattern> find_factor_or_offset(const Evidence& evidence);
+
+/// The expected elements in other places: a transpose, or blocks that are swapped, rotated or repeated.
+std::optional<Pattern> find_rearrangement(Evidence& evidence);
+
+/// One side has fewer digits than the other, and the error is of the size that this explains.
+std::optional<Pattern> find_lost_digits(const Evidence& evidence);
+
+/// An error without structure, of the size of rounding in the dtype or in a narrower one.
+std::optional<Pattern> find_rounding(const Evidence& evidence, const Region& region);
+
+}  // namespace rankwise

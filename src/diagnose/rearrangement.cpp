@@ -1,0 +1,300 @@
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cmath>
+#include <functional>
+#include <map>
+#include <numeric>
+#include <set>
+
+#include "diagnose/patterns.hpp"
+#include "tensor/strided.hpp"
+
+namespace rankwise {
+namespace {
+
+/// For an index into the actual tensor, the index of the expected element that it holds.
+using Origin = std::function<std::int64_t(std::int64_t)>;
+
+/// For each block that is wrong, the expected block that it holds.
+using Moves = std::map<std::int64_t, std::int64_t>;
+
+constexpr size_t kWitnesses = 40;
+constexpr std::int64_t kMostBlocksSearched = 32;
+/// A claim needs a coincidence of less than one in 2 to this power.
+constexpr double kBitsNeeded = 20;
+
+Elements thinned(const Elements& elements, size_t most) {
+  Elements kept;
+  const size_t count = std::min(most, elements.size());
+  for (size_t i = 0; i < count; ++i) {
+    kept.push_back(elements[count == 1 ? 0 : i * (elements.size() - 1) / (count - 1)]);
+  }
+  return kept;
+}
+
+/// The origin in a buffer of shape (..., rows, columns, inner) whose rows and columns were exchanged in memory.
+Origin exchanged(std::int64_t rows, std::int64_t columns, std::int64_t inner) {
+  return [=](std::int64_t index) {
+    const std::int64_t cell = index / inner % (rows * columns);
+    return index + (((cell % rows * columns) + (cell / rows) - cell) * inner);
+  };
+}
+
+std::string describe_moves(const Moves& moves, size_t dim, const Shape& shape, std::int64_t width) {
+  const std::int64_t blocks = (shape[dim] + width - 1) / width;
+  const char* noun = width == 1 ? "position" : "block";
+  const auto [block, source] = *moves.begin();
+  const auto step = [&](const auto& move) { return (move.first - move.second + blocks) % blocks; };
+  const bool rotated = std::ssize(moves) == blocks &&
+                       std::ranges::all_of(moves, [&](const auto& move) { return step(move) == step(*moves.begin()); });
+  const bool repeated = std::ranges::all_of(moves, [&](const auto& move) { return !moves.contains(move.second); });
+  std::string rest = moves.size() == 1 ? "" : fmt::format(", and {} more are out of place", moves.size() - 1);
+  if (moves.size() == 2 && moves.contains(source) && moves.at(source) == block) {
+    rest = ": the two are swapped";
+  } else if (rotated) {
+    rest = fmt::format(": all are rotated by {}", step(*moves.begin()));
+  } else if (repeated) {
+    rest = moves.size() == 1 ? ", which so appears twice" : fmt::format(": {} are copies of others", moves.size());
+  } else if (moves.size() == 2) {
+    rest = ", and one more is out of place";
+  }
+  return fmt::format("{} {} of {} along dimension {} holds expected's {} {}{}", noun, block, blocks, dim, noun, source,
+                     rest);
+}
+
+class Search {
+ public:
+  explicit Search(Evidence& evidence)
+      : evidence_(evidence),
+        shape_(evidence.shape),
+        strides_(row_major_strides(shape_)),
+        witnesses_(thinned(evidence.gross, kWitnesses)) {}
+
+  std::optional<Pattern> run() {
+    std::optional<Pattern> pattern = transposed();
+    // Blocks of masks, one-hot rows and the like equal one another by chance.
+    if (count_distinct(evidence_.gross, &Element::actual) < 4) {
+      return pattern;
+    }
+    pattern = pattern ? pattern : gathered();
+    for (size_t dim = 0; dim < shape_.size() && !pattern; ++dim) {
+      pattern = shape_[dim] > 1 ? moved_along(dim) : std::nullopt;
+    }
+    return pattern;
+  }
+
+ private:
+  /// How far `element` lies from the expected one at `origin`, if that is near enough to be the same but for rounding.
+  std::optional<long double> gap(const Element& element, std::int64_t origin) {
+    const std::optional<Value> there = evidence_.expected.at(origin);
+    if (!there) {
+      return std::nullopt;
+    }
+    const Element moved{origin, element.actual, *there};
+    const long double scale = evidence_.scale_of(moved);
+    const long double allowed = std::max(evidence_.noise * scale, std::min(0.02L * scale, error_of(element) / 8));
+    const long double found = error_of(moved);
+    return found <= (evidence_.unit > 0 ? allowed : 0) ? std::optional(found) : std::nullopt;
+  }
+
+  /// How surprising it is, in bits, that all the witnesses equal their origins. Nothing if they do not.
+  std::optional<double> support(const Elements& witnesses, const Origin& origin) {
+    long double widest = 0;
+    long double left = 0;
+    long double error = 0;
+    for (const Element& element : witnesses) {
+      const std::optional<long double> found = gap(element, origin(element.index));
+      if (!found) {
+        return std::nullopt;
+      }
+      widest = std::max(widest, *found);
+      left += *found;
+      error += error_of(element);
+    }
+    if (left > error / 8) {
+      return std::nullopt;
+    }
+    const auto surveyed = static_cast<double>(evidence_.survey.size());
+    const double exact = evidence_.mismatch.expected_digits > 11 ? 12 : 7;
+    double bits = 0;
+    for (const Element& element : witnesses) {
+      const auto alike = std::ranges::count_if(evidence_.survey, [&](const Element& other) {
+        return std::abs(other.expected.real() - element.actual.real()) <= widest;
+      });
+      bits += alike <= 1 && widest == 0 ? exact : std::log2(surveyed / std::max(1.0, static_cast<double>(alike)));
+    }
+    return bits;
+  }
+
+  bool holds_at(std::int64_t index, const Origin& origin) {
+    const std::optional<Value> actual = evidence_.actual.at(index);
+    const std::optional<Value> expected = evidence_.expected.at(index);
+    return actual && expected &&
+           (evidence_.expected.at(origin(index)) == actual || gap({index, *actual, *expected}, origin(index)));
+  }
+
+  /// Whether `origin` explains the whole tensor, the elements that are right included.
+  bool explains_all(const Origin& origin) {
+    const bool complete = std::ssize(witnesses_) == evidence_.mismatch.wrong;
+    return support(witnesses_, origin).value_or(0) >= (complete ? 14 : kBitsNeeded) &&
+           holds_at(evidence_.mismatch.count - 1, origin) && holds_at(evidence_.mismatch.absolute.index, origin) &&
+           std::ranges::all_of(thinned(evidence_.survey, kWitnesses),
+                               [&](const Element& element) { return gap(element, origin(element.index)).has_value(); });
+  }
+
+  [[nodiscard]] Pattern claim(const char* cause, const std::string& text) const {
+    return {cause, text + evidence_.basis(witnesses_.size())};
+  }
+
+  [[nodiscard]] std::int64_t position(std::int64_t index, size_t dim) const {
+    return index / strides_[dim] % shape_[dim];
+  }
+
+  std::optional<Pattern> transposed() {
+    for (size_t second = shape_.size(); second-- > 1;) {
+      for (size_t first = second; first-- > 0;) {
+        if (shape_[first] == 1 || shape_[second] == 1) {
+          continue;
+        }
+        const std::string how =
+            shape_.size() == 2 ? "transposed" : fmt::format("with dimensions {} and {} transposed", first, second);
+        const Origin mirrored = [&](std::int64_t index) {
+          return index + ((position(index, second) - position(index, first)) * (strides_[first] - strides_[second]));
+        };
+        if (shape_[first] == shape_[second]) {
+          if (explains_all(mirrored)) {
+            return claim("transpose", "actual is expected " + how);
+          }
+        } else if (strides_[first] == shape_[second] * strides_[second]) {
+          if (explains_all(exchanged(shape_[first], shape_[second], strides_[second]))) {
+            return claim("transpose", fmt::format("actual is expected {}, then reshaped to its old shape", how));
+          }
+          if (explains_all(exchanged(shape_[second], shape_[first], strides_[second]))) {
+            return claim("transpose", fmt::format("expected is actual {}, then reshaped to its old shape", how));
+          }
+        }
+      }
+    }
+    return std::nullopt;
+  }
+
+  // An all-gather into one buffer joins shards along dimension 0, whichever dimension they were cut from.
+  std::optional<Pattern> gathered() {
+    for (size_t dim = 1; dim < shape_.size(); ++dim) {
+      const std::int64_t outer = evidence_.mismatch.count / strides_[dim - 1];
+      for (const std::int64_t parts : {2, 3, 4, 8}) {
+        if (outer > 1 && shape_[dim] % parts == 0 && explains_all(exchanged(outer, parts, strides_[dim - 1] / parts))) {
+          return claim("permutation",
+                       fmt::format("actual holds expected's {} shards of dimension {} one after another, "
+                                   "as if they were joined along dimension 0",
+                                   parts, dim));
+        }
+      }
+    }
+    return std::nullopt;
+  }
+
+  std::optional<Pattern> moved_along(size_t dim) {
+    const std::int64_t size = shape_[dim];
+    const std::vector<Run> runs = runs_of(evidence_.mismatch.spread[dim]);
+    std::set<std::int64_t, std::greater<>> widths;
+    for (const std::int64_t parts : {2, 3, 4, 5, 6, 7, 8, 12, 16}) {
+      if (size % parts == 0 || parts <= 4) {
+        widths.insert((size + parts - 1) / parts);
+      }
+    }
+    std::int64_t common = 0;
+    for (const Run& run : runs) {
+      common = std::gcd(std::gcd(common, run.begin), run.end == size ? 0 : run.end);
+    }
+    widths.insert({std::max<std::int64_t>(common, 1), 1});
+    for (const std::int64_t width : widths) {
+      if (std::optional<Pattern> pattern = moved_blocks(dim, width, sources_for(runs, size, width))) {
+        return pattern;
+      }
+    }
+    for (const std::int64_t shift : {1, -1}) {
+      if (explains_all([&](std::int64_t index) {
+            const std::int64_t here = position(index, dim);
+            return index + ((((here - shift + size) % size) - here) * strides_[dim]);
+          })) {
+        return claim("permutation", fmt::format("actual is expected rolled by {} along dimension {}", shift, dim));
+      }
+    }
+    return std::nullopt;
+  }
+
+  /// The blocks to look in: all of a few, and otherwise the wrong ones, if those are few.
+  static Shape sources_for(const std::vector<Run>& runs, std::int64_t size, std::int64_t width) {
+    const bool few = size <= kMostBlocksSearched * width;
+    Shape sources;
+    for (const Run& run : few ? std::vector<Run>{{0, size}} : runs) {
+      for (std::int64_t block = run.begin / width; block * width < run.end; ++block) {
+        if (std::ssize(sources) == kMostBlocksSearched) {
+          return {};
+        }
+        sources.push_back(block);
+      }
+    }
+    return sources;
+  }
+
+  std::optional<Pattern> moved_blocks(size_t dim, std::int64_t width, const Shape& sources) {
+    if (sources.size() < 2) {
+      return std::nullopt;
+    }
+    std::map<std::int64_t, Elements> by_block;
+    for (const Element& element : evidence_.gross) {
+      by_block[position(element.index, dim) / width].push_back(element);
+    }
+    const auto length = [&](std::int64_t block) { return std::min(width, shape_[dim] - (block * width)); };
+    Moves moves;
+    std::set<std::int64_t> used;
+    double bits = 0;
+    size_t checked = 0;
+    for (const auto& [block, elements] : by_block) {
+      const Elements witnesses = thinned(elements, std::max<size_t>(4, kWitnesses / by_block.size()));
+      // The wrong elements may be only a part of the block, so its two far corners are tried as well.
+      const std::int64_t low = block * width * strides_[dim];
+      const std::int64_t high =
+          evidence_.mismatch.count - 1 - ((shape_[dim] - (block * width) - length(block)) * strides_[dim]);
+      for (const std::int64_t source : sources) {
+        const std::int64_t shift = (source - block) * width * strides_[dim];
+        const Origin origin = [shift](std::int64_t index) { return index + shift; };
+        const auto found =
+            source != block && length(source) >= length(block) ? support(witnesses, origin) : std::nullopt;
+        if (found && holds_at(low, origin) && holds_at(high, origin)) {
+          moves[block] = source;
+          used.insert(source);
+          bits += *found - std::log2(static_cast<double>(sources.size() - 1));
+          break;
+        }
+      }
+      if (!moves.contains(block)) {
+        return std::nullopt;
+      }
+      checked += witnesses.size();
+    }
+    // A single element is found somewhere else too easily, unless all of them only changed places.
+    const bool only_reordered = used.size() == moves.size() &&
+                                std::ranges::all_of(used, [&](std::int64_t source) { return moves.contains(source); });
+    if (bits < kBitsNeeded || (width * evidence_.mismatch.count == shape_[dim] && !only_reordered)) {
+      return std::nullopt;
+    }
+    return Pattern{"permutation", describe_moves(moves, dim, shape_, width) + evidence_.basis(checked)};
+  }
+
+  Evidence& evidence_;
+  const Shape& shape_;
+  Shape strides_;
+  Elements witnesses_;
+};
+
+}  // namespace
+
+std::optional<Pattern> find_rearrangement(Evidence& evidence) {
+  return evidence.gross.size() < 2 ? std::nullopt : Search(evidence).run();
+}
+
+}  // namespace rankwise
