@@ -1,7 +1,9 @@
 #include "compare/block_judge.hpp"
 
 #include <algorithm>
+#include <cmath>
 #include <cstring>
+#include <limits>
 
 namespace rankwise {
 
@@ -15,9 +17,28 @@ BlockJudge::BlockJudge(DType dtype, const Tolerance& tolerance)
   // subnormal numbers might they not, and a normal atol covers those.
   const bool covers_subnormals = tolerance.atol >= (dtype == DType::kC32 ? 1e-6 : 1e-30);
   const double share = is_complex(dtype) ? (covers_subnormals ? 0.5 : 0) : 1 - (8 * unit_roundoff(dtype));
-  // The caps keep a difference that passes from overflowing when it is rounded.
-  sure_rtol_ = std::min(tolerance.rtol * share, 0.5);
-  sure_atol_ = std::min(rounded_atol_ * share, 16384.0);
+  if (!overflows(tolerance.rtol)) {
+    sure_rtol_ = std::min(tolerance.rtol * share, kModestRtol);
+    sure_atol_ = std::min(rounded_atol_ * share, kModestAtol);
+  }
+}
+
+// An rtol that PyTorch rounds to infinity makes the tolerance NaN where zero is expected.
+bool BlockJudge::overflows(double rtol) const {
+  const bool keeps_dtype = dtype_ == DType::kC32 || part_of(dtype_) == DType::kF64;
+  return std::isinf(round_to(keeps_dtype ? part_of(dtype_) : DType::kF32, rtol));
+}
+
+std::pair<double, double> BlockJudge::passing_tolerances(const Tally& total) const {
+  constexpr double kNone = std::numeric_limits<double>::infinity();
+  constexpr double kRoomToShorten = 1.1;
+  const bool is_integer = unit_roundoff(dtype_) == 0;
+  const DType floating = width_ == 1 ? DType::kF32 : dtype_;
+  const double unit = unit_roundoff(is_integer ? tolerance_.integer_arithmetic.value_or(DType::kF64) : floating);
+  const double allowance = 1 + ((is_complex(dtype_) ? 6 : 3) * unit);
+  const double rtol = total.needed_rtol * allowance;
+  return {overflows(tolerance_.rtol) && total.expected_zero > 0 && !is_integer ? kNone : total.needed_atol * allowance,
+          overflows(rtol * kRoomToShorten) ? kNone : rtol};
 }
 
 bool BlockJudge::surely_close(const std::byte* actual, const std::byte* expected, std::int64_t count) const {
@@ -62,6 +83,8 @@ void BlockJudge::fill(Block& block, const std::byte* actual, const std::byte* ex
                       std::int64_t end) const {
   block.count = std::min(end - offset, Block::kCapacity);
   const size_t bytes = block.count * width_;
+  const std::int64_t next = std::min(offset + Block::kCapacity, end - block.count);
+  block.ahead = {actual + (next * width_), expected + (next * width_)};
   const size_t padding = (Block::kCapacity - block.count) % Block::kPadding * width_;
   std::memcpy(block.actual.data(), actual + (offset * width_), bytes);
   std::memcpy(block.expected.data(), expected + (offset * width_), bytes);
@@ -69,9 +92,13 @@ void BlockJudge::fill(Block& block, const std::byte* actual, const std::byte* ex
   std::fill_n(block.expected.begin() + bytes, padding, std::byte{0});
 }
 
-Tally BlockJudge::tally(const Block& block, std::uint8_t* wrong) const {
+Tally BlockJudge::tally(const Block& block, std::uint8_t* wrong, const Tally& so_far, std::int64_t index) const {
   if (kernels_.tally != nullptr && !is_complex(dtype_)) {
-    if (const auto fast = kernels_.tally(block, tolerance_.rtol, rounded_atol_, tolerance_.equal_nan, wrong)) {
+    // Of equal differences the first counts.
+    const auto bar = [&](const Greatest& best) { return best.value * (best.index < index ? 1 + 0x1p-60L : 1); };
+    const Criterion criterion{tolerance_.rtol, rounded_atol_, tolerance_.equal_nan, bar(so_far.absolute),
+                              bar(so_far.relative)};
+    if (const auto fast = kernels_.tally(block, criterion, wrong)) {
       return *fast;
     }
   }

@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <utility>
 
 #include "compare/close_kernel.hpp"
 
@@ -19,14 +20,19 @@ class BlockJudge {
   void fill(Block& block, const std::byte* actual, const std::byte* expected, std::int64_t offset,
             std::int64_t end) const;
 
-  /// Sets a byte of `wrong` for each element of the block.
-  Tally tally(const Block& block, std::uint8_t* wrong) const;
+  /// Sets a byte of `wrong` for each element of the block. A greatest difference that does not beat that of `so_far`
+  /// may come with any index. The block begins at `index`.
+  Tally tally(const Block& block, std::uint8_t* wrong, const Tally& so_far = {}, std::int64_t index = 0) const;
+
+  /// The least atol and rtol, as tallied, made sure to pass despite rounding. Infinite where none would.
+  [[nodiscard]] std::pair<double, double> passing_tolerances(const Tally& total) const;
 
   [[nodiscard]] std::uint64_t checksum(const std::byte* data, std::int64_t count) const {
     return kernels_.checksum(data, count * width_);
   }
 
  private:
+  [[nodiscard]] bool overflows(double rtol) const;
   [[nodiscard]] bool surely_close(const std::byte* actual, const std::byte* expected, std::int64_t count) const;
 
   DType dtype_;

@@ -20,6 +20,13 @@ namespace {
 
 namespace hn = hwy::HWY_NAMESPACE;
 
+// The processor's own prefetching stops at the end of each page. An address past the tensor's end is harmless.
+HWY_INLINE void prefetch(const std::byte* data) {
+  constexpr std::uintptr_t kAhead = 2048;
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(data) + kAhead));
+}
+
 /// The arithmetic of one dtype, as PyTorch does it: in float32 or float64, rounded to the dtype after each operation.
 template <DType kType>
 struct Arithmetic {
@@ -31,6 +38,7 @@ struct Arithmetic {
   static constexpr std::int64_t kWidth = kType == DType::kF16 || kType == DType::kBF16 ? 2 : std::int64_t{sizeof(T)};
   static constexpr T kInfinity = std::numeric_limits<T>::infinity();
   static constexpr Bits kInfinityBits = std::bit_cast<Bits>(kInfinity);
+  static constexpr Bits kNanBits = std::bit_cast<Bits>(std::numeric_limits<T>::quiet_NaN());
 
   static HWY_INLINE V splat(T value) { return hn::Set(D(), value); }
   static HWY_INLINE auto integer(Bits value) { return hn::Set(DI(), value); }
@@ -61,13 +69,18 @@ struct Arithmetic {
     }
   }
 
-  /// |value|, rounded to the dtype.
-  static HWY_INLINE V magnitude(V value) {
-    const V exact = hn::Abs(value);
+  static HWY_INLINE V magnitude(V value) { return rounded(hn::Abs(value)); }
+
+  /// A value that is not negative, rounded to the dtype.
+  static HWY_INLINE V rounded(V exact) {
     if constexpr (kType == DType::kBF16) {
       // A NaN here came from a bfloat16 or from the processor, so its low bits are clear and cannot carry.
       const auto half = hn::Add(hn::And(hn::ShiftRight<16>(bits(exact)), integer(1)), integer(0x7FFF));
       return hn::BitCast(D(), hn::AndNot(integer(0xFFFF), hn::Add(bits(exact), half)));
+#if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2 && !defined(HWY_DISABLE_F16C)
+    } else if constexpr (kType == DType::kF16) {
+      return hn::PromoteTo(D(), hn::DemoteTo(hn::Rebind<hwy::float16_t, D>(), exact));
+#endif
     } else if constexpr (kType == DType::kF16) {
       // Adding a number whose last bit is worth one step of float16 makes the processor do the rounding.
       const auto power = hn::Min(hn::And(bits(exact), integer(kInfinityBits)), bits(splat(0x1p16F)));
@@ -96,6 +109,8 @@ bool screen(const std::byte* actual, const std::byte* expected, std::int64_t cou
   // An infinity or a NaN on either side leaves one on the left, so no test of its own is needed.
   auto close = hn::Le(hn::NegMulAdd(hn::Abs(reference), relative, hn::Abs(error)), absolute);
   for (std::int64_t i = 0; i < whole; i += lanes) {
+    prefetch(actual + (i * A::kWidth));
+    prefetch(expected + (i * A::kWidth));
     reference = A::load(expected, i);
     error = hn::Sub(A::load(actual, i), reference);
     close = hn::And(close, hn::Le(hn::NegMulAdd(hn::Abs(reference), relative, hn::Abs(error)), absolute));
@@ -116,37 +131,50 @@ HWY_INLINE void accumulate(V error, V reference, V& errors, V& error2, V& expect
   drift = hn::MulAdd(error, reference, drift);
 }
 
-template <DType kType>
+/// With `kWild` false it is faster, and right only for a block that turns out to have no infinity or NaN.
+template <DType kType, bool kWild>
 class Tallies : Arithmetic<kType> {
   using A = Arithmetic<kType>;
-  using A::bits, A::integer, A::kInfinity, A::kInfinityBits, A::load, A::magnitude, A::splat;
+  using A::bits, A::integer, A::kInfinity, A::kNanBits, A::kWidth, A::load, A::magnitude, A::splat;
   using typename A::Bits, typename A::D, typename A::DI, typename A::T, typename A::V;
+  using M = hn::Mask<D>;
+  using VI = hn::Vec<DI>;
 
-  /// For a wrong element, the bits of its difference, which order as integers with NaN on top. Otherwise negative.
+  /// For a wrong element, the bits of a difference, which order as integers with NaN on top. Otherwise -1.
   using Keys = std::array<Bits, Block::kCapacity>;
 
-  static HWY_INLINE auto key_of(hn::Mask<D> wrong, V difference) {
-    return hn::IfThenElse(hn::RebindMask(DI(), wrong), hn::Min(bits(difference), integer(kInfinityBits + 1)),
-                          integer(-1));
+  static HWY_INLINE std::int64_t lanes() { return static_cast<std::int64_t>(hn::Lanes(D())); }
+  static HWY_INLINE VI ones_where(M mask) { return bits(hn::VecFromMask(D(), mask)); }
+  static HWY_INLINE M is_finite(V value) { return hn::Lt(hn::Abs(value), splat(kInfinity)); }
+  static HWY_INLINE std::int64_t total_of(VI minus_ones) { return -hn::GetLane(hn::SumOfLanes(DI(), minus_ones)); }
+  static HWY_INLINE std::int64_t count_of(M mask) { return static_cast<std::int64_t>(hn::CountTrue(D(), mask)); }
+
+  // Every NaN that arithmetic makes is quiet, so the least of them stands for all.
+  static HWY_INLINE VI key_of(VI close, V difference) {
+    return hn::Or(close, kWild ? hn::Min(bits(difference), integer(kNanBits)) : bits(difference));
   }
 
-  static HWY_INLINE Greatest greatest(hn::Vec<DI> largest, const Keys& keys) {
+  /// The first key that is greatest once rounded. Its index is left at the block's end if it falls short of `bar`.
+  static HWY_INLINE Greatest greatest(VI largest, const Keys& keys, std::int64_t count, long double bar) {
     const DI di;
-    const auto best = hn::MaxOfLanes(di, largest);
-    for (size_t i = 0;; i += hn::Lanes(di)) {
-      if (const auto lane = hn::FindFirstTrue(di, hn::Eq(hn::LoadU(di, &keys[i]), best)); lane >= 0) {
-        const Bits key = hn::GetLane(best);
-        return {key > kInfinityBits ? std::numeric_limits<T>::quiet_NaN() : std::bit_cast<T>(key),
-                static_cast<std::int64_t>(i) + lane};
+    const VI best = bits(magnitude(hn::BitCast(D(), hn::MaxOfLanes(di, largest))));
+    Greatest found{std::bit_cast<T>(hn::GetLane(best)), count - 1};
+    for (std::int64_t i = 0; i < count && !exceeds(bar, found.value); i += lanes()) {
+      const VI key = hn::LoadU(di, &keys[i]);
+      const VI rounded = bits(magnitude(hn::BitCast(D(), hn::Max(key, hn::Zero(di)))));
+      if (const auto lane = hn::FindFirstTrue(di, hn::And(hn::Eq(rounded, best), hn::Gt(key, integer(-1))));
+          lane >= 0) {
+        return {found.value, i + lane};
       }
     }
+    return found;
   }
 
   /// The union of the magnitudes' bits.
   static HWY_INLINE Bits any_bits(V values) {
-    std::array<Bits, Block::kPadding> lanes;
-    hn::StoreU(bits(hn::Abs(values)), DI(), lanes.data());
-    return std::accumulate(lanes.begin(), lanes.begin() + hn::Lanes(D()), Bits{0}, std::bit_or<>());
+    std::array<Bits, Block::kPadding> each;
+    hn::StoreU(bits(hn::Abs(values)), DI(), each.data());
+    return std::accumulate(each.begin(), each.begin() + lanes(), Bits{0}, std::bit_or<>());
   }
 
   static int digits_of(Bits any) {
@@ -154,124 +182,150 @@ class Tallies : Arithmetic<kType> {
     return kDigits - std::countr_zero(static_cast<std::uint64_t>(any) | (std::uint64_t{1} << (kDigits - 1)));
   }
 
-  static HWY_INLINE std::int64_t count_of(hn::Mask<D> mask) { return std::int64_t(hn::CountTrue(D(), mask)); }
-
-  static HWY_INLINE void count_non_finite(hn::Mask<D> wild, V actual, V expected, Tally& tally) {
-    const auto actual_nan = hn::AndNot(hn::Eq(actual, actual), wild);
-    const auto expected_nan = hn::AndNot(hn::Eq(expected, expected), wild);
-    tally.actual_nan += count_of(actual_nan);
-    tally.expected_nan += count_of(expected_nan);
-    tally.both_nan += count_of(hn::And(actual_nan, expected_nan));
-    tally.infinite += count_of(hn::AndNot(hn::Or(actual_nan, expected_nan), wild));
-  }
-
-  static void describe_wrong(const Block& block, V rtol, V atol, const Keys& absolute, Tally& result) {
+  static void describe_wrong(const Block& block, const Criterion& criterion, const Keys& absolute, Tally& tally) {
     const D d;
     const DI di;
-    Tally tally = result;
+    const V rtol = splat(static_cast<T>(criterion.rtol * (1 - (3 * unit_roundoff(kType)))));
+    const V atol = splat(static_cast<T>(criterion.atol));
     Keys relative;
-    const V zero = hn::Zero(d);
-    V errors = zero, error2 = zero, expected2 = zero, drift = zero, needed_atol = zero, needed_rtol = zero;
-    auto most_absolute = integer(-1);
-    auto most_relative = integer(-1);
-    for (std::int64_t i = 0; i < block.count; i += std::int64_t(hn::Lanes(d))) {
-      const auto key = hn::LoadU(di, &absolute[i]);
-      const auto wrong = hn::RebindMask(d, hn::Gt(key, integer(-1)));
-      if (hn::AllFalse(d, wrong)) {
-        hn::StoreU(key, di, &relative[i]);
-        continue;
-      }
+    V needed_atol = hn::Zero(d);
+    V needed_rtol = hn::Zero(d);
+    VI most_absolute = integer(-1);
+    VI most_relative = integer(-1);
+    VI actual_zeros = hn::Zero(di);
+    VI expected_zeros = hn::Zero(di);
+    for (std::int64_t i = 0, count = block.count; i < count; i += lanes()) {
+      const VI key = hn::LoadU(di, &absolute[i]);
+      const VI close = hn::BroadcastSignBit(key);
       const V actual = load(block.actual.data(), i);
-      const V expected = load(block.expected.data(), i);
-      const V difference = magnitude(hn::Sub(actual, expected));
-      const auto ratio = key_of(wrong, magnitude(hn::Div(difference, expected)));
+      const V expected = hn::Abs(load(block.expected.data(), i));
+      const V difference = hn::BitCast(d, key);
+      const VI ratio = key_of(close, hn::Abs(hn::Div(difference, expected)));
       hn::StoreU(ratio, di, &relative[i]);
       most_absolute = hn::Max(most_absolute, key);
       most_relative = hn::Max(most_relative, ratio);
-      tally.actual_zero += count_of(hn::And(wrong, hn::Eq(actual, zero)));
-      tally.expected_zero += count_of(hn::And(wrong, hn::Eq(expected, zero)));
+      actual_zeros = hn::Add(actual_zeros, hn::AndNot(close, ones_where(hn::Eq(actual, hn::Zero(d)))));
+      expected_zeros = hn::Add(expected_zeros, hn::AndNot(close, ones_where(hn::Eq(expected, hn::Zero(d)))));
+      const V skip = hn::BitCast(d, kWild ? ones_where(hn::Not(is_finite(difference))) : close);
+      needed_atol = hn::Max(needed_atol, hn::AndNot(skip, hn::NegMulAdd(expected, rtol, difference)));
+      needed_rtol = hn::Max(needed_rtol, hn::AndNot(skip, hn::Div(hn::Sub(difference, atol), expected)));
+    }
+    tally.absolute = greatest(most_absolute, absolute, block.count, criterion.absolute_bar);
+    tally.relative = greatest(most_relative, relative, block.count, criterion.relative_bar);
+    tally.actual_zero = total_of(actual_zeros);
+    tally.expected_zero = total_of(expected_zeros);
+    const bool hopeless = !std::isfinite(tally.absolute.value);
+    tally.needed_atol = hopeless ? kInfinity : hn::GetLane(hn::MaxOfLanes(d, needed_atol));
+    tally.needed_rtol = hopeless ? kInfinity : hn::GetLane(hn::MaxOfLanes(d, needed_rtol));
+  }
 
-      const auto tame = hn::And(wrong, hn::Lt(difference, splat(kInfinity)));
-      if (const auto wild = hn::AndNot(tame, wrong); !hn::AllFalse(d, wild)) {
-        count_non_finite(wild, actual, expected, tally);
-        needed_atol = needed_rtol = splat(kInfinity);
-      }
-      needed_atol =
-          hn::Max(needed_atol, hn::IfThenElseZero(tame, hn::Sub(difference, magnitude(hn::Mul(expected, rtol)))));
-      needed_rtol =
-          hn::Max(needed_rtol, hn::IfThenElseZero(tame, hn::Div(hn::Sub(difference, atol), hn::Abs(expected))));
+  static void sum_wrong(const Block& block, const Keys& keys, Tally& tally) {
+    const D d;
+    const V zero = hn::Zero(d);
+    V errors = zero, error2 = zero, expected2 = zero, drift = zero;
+    std::int64_t skipped = 0;
+    for (std::int64_t i = 0, count = block.count; i < count; i += lanes()) {
+      M summed = hn::RebindMask(d, hn::Gt(hn::LoadU(DI(), &keys[i]), integer(-1)));
+      const V actual = load(block.actual.data(), i);
+      const V expected = load(block.expected.data(), i);
       const V error = hn::Sub(actual, expected);
-      const auto summed = hn::And(wrong, hn::Lt(hn::Abs(error), splat(kInfinity)));
-      tally.of_wrong.count += count_of(summed);
+      if constexpr (kWild) {
+        const M actual_nan = hn::AndNot(hn::Eq(actual, actual), summed);
+        const M expected_nan = hn::AndNot(hn::Eq(expected, expected), summed);
+        tally.actual_nan += count_of(actual_nan);
+        tally.expected_nan += count_of(expected_nan);
+        tally.both_nan += count_of(hn::And(actual_nan, expected_nan));
+        tally.infinite += count_of(hn::And(summed, hn::Eq(magnitude(error), splat(kInfinity))));
+        skipped += count_of(hn::AndNot(is_finite(error), summed));
+        summed = hn::And(summed, is_finite(error));
+      }
       accumulate(hn::IfThenElseZero(summed, error), hn::IfThenElseZero(summed, expected), errors, error2, expected2,
                  drift);
     }
-    tally.absolute = greatest(most_absolute, absolute);
-    tally.relative = greatest(most_relative, relative);
-    tally.of_wrong = {tally.of_wrong.count, sum_of(d, errors), sum_of(d, error2), sum_of(d, expected2),
+    tally.of_wrong = {tally.wrong - skipped, sum_of(d, errors), sum_of(d, error2), sum_of(d, expected2),
                       sum_of(d, drift)};
-    tally.needed_atol = hn::GetLane(hn::MaxOfLanes(d, needed_atol));
-    tally.needed_rtol = hn::GetLane(hn::MaxOfLanes(d, needed_rtol));
-    result = tally;
   }
 
- public:
-  static std::optional<Tally> of(const Block& block, double rtol, double atol, bool equal_nan, std::uint8_t* flags) {
+  /// Fills in the keys, the count of wrong elements and all that concerns every element. Says whether the sums hold.
+  static bool decide(const Block& block, const Criterion& criterion, Keys& keys, Tally& tally) {
     const D d;
-    const V relative = splat(static_cast<T>(rtol));
-    const V absolute = splat(static_cast<T>(atol));
-    const auto nan_passes = hn::FirstN(d, equal_nan ? hn::Lanes(d) : 0);
+    const V rtol = splat(static_cast<T>(criterion.rtol));
+    const V atol = splat(static_cast<T>(criterion.atol));
+    const M nan_passes = hn::FirstN(d, criterion.equal_nan ? hn::Lanes(d) : 0);
     const V zero = hn::Zero(d);
     V errors = zero, error2 = zero, expected2 = zero, drift = zero, actual_bits = zero, expected_bits = zero;
-    Keys keys;
-    std::int64_t wrong_count = 0;
+    VI passed = hn::Zero(DI());
     std::int64_t skipped = 0;
-    for (std::int64_t i = 0; i < block.count; i += std::int64_t(hn::Lanes(d))) {
+    std::int64_t i = 0;
+    const auto ahead = block.ahead;
+    for (const std::int64_t count = block.count; i < count; i += lanes()) {
+      __builtin_prefetch(ahead[0] + (i * kWidth), 0, 2);
+      __builtin_prefetch(ahead[1] + (i * kWidth), 0, 2);
       V actual = load(block.actual.data(), i);
       V expected = load(block.expected.data(), i);
       V error = hn::Sub(actual, expected);
       const V difference = magnitude(error);
-      const V allowed = magnitude(hn::Add(absolute, magnitude(hn::Mul(expected, relative))));
-      auto close =
-          hn::Or(hn::Eq(actual, expected), hn::And(hn::Le(difference, allowed), hn::Lt(difference, splat(kInfinity))));
-      if (const auto finite = hn::Lt(hn::Abs(error), splat(kInfinity)); !hn::AllTrue(d, finite)) {
-        close = hn::Or(close, hn::AndNot(hn::Or(hn::Eq(actual, actual), hn::Eq(expected, expected)), nan_passes));
+      M close = hn::Le(difference, A::rounded(hn::Add(atol, magnitude(hn::Mul(expected, rtol)))));
+      if constexpr (kWild) {
+        const M both_nan = hn::AndNot(hn::Or(hn::Eq(actual, actual), hn::Eq(expected, expected)), nan_passes);
+        close = hn::Or(hn::And(close, is_finite(difference)), hn::Or(hn::Eq(actual, expected), both_nan));
+        const M finite = is_finite(error);
         skipped += count_of(hn::Not(finite));
-        actual_bits = hn::Or(actual_bits, hn::IfThenElseZero(hn::Lt(hn::Abs(actual), splat(kInfinity)), actual));
-        expected_bits =
-            hn::Or(expected_bits, hn::IfThenElseZero(hn::Lt(hn::Abs(expected), splat(kInfinity)), expected));
-        actual = hn::IfThenElseZero(finite, actual);
+        actual = hn::IfThenElseZero(is_finite(actual), actual);
+        expected_bits = hn::Or(expected_bits, hn::IfThenElseZero(is_finite(expected), expected));
         expected = hn::IfThenElseZero(finite, expected);
         error = hn::IfThenElseZero(finite, error);
       }
-      hn::StoreU(key_of(hn::Not(close), difference), DI(), &keys[i]);
-      wrong_count += count_of(hn::Not(close));
+      hn::StoreU(key_of(ones_where(close), difference), DI(), &keys[i]);
+      passed = hn::Add(passed, ones_where(close));
       actual_bits = hn::Or(actual_bits, actual);
       expected_bits = hn::Or(expected_bits, expected);
       accumulate(error, expected, errors, error2, expected2, drift);
     }
-    Tally tally{
-        .wrong = wrong_count,
-        .all = {block.count - skipped, sum_of(d, errors), sum_of(d, error2), sum_of(d, expected2), sum_of(d, drift)},
-        .actual_digits = digits_of(any_bits(actual_bits)),
-        .expected_digits = digits_of(any_bits(expected_bits))};
-    if constexpr (std::is_same_v<T, float>) {
-      constexpr double kTiny = 1e-30;
-      const bool vanished = (tally.all.error2 < kTiny && wrong_count > skipped) ||
-                            (tally.all.expected2 < kTiny && skipped == 0 && any_bits(expected_bits) != 0);
-      if (vanished || !std::isfinite(tally.all.error2 + tally.all.expected2)) {
-        return std::nullopt;
-      }
+    tally.wrong = i - total_of(passed);
+    tally.all = {block.count - skipped, sum_of(d, errors), sum_of(d, error2), sum_of(d, expected2), sum_of(d, drift)};
+    tally.actual_digits = digits_of(any_bits(actual_bits));
+    tally.expected_digits = digits_of(any_bits(expected_bits));
+    constexpr double kTiny = 1e-30;
+    const bool vanished = (tally.all.error2 < kTiny && tally.wrong > skipped) ||
+                          (tally.all.expected2 < kTiny && skipped == 0 && any_bits(expected_bits) != 0);
+    const bool in_range = std::isfinite(tally.all.error2 + tally.all.expected2);
+    return std::is_same_v<T, double> ? in_range || kWild : in_range && !vanished;
+  }
+
+ public:
+  static std::optional<Tally> of(const Block& block, const Criterion& criterion, std::uint8_t* flags) {
+    Keys keys;
+    Tally tally;
+    if (!decide(block, criterion, keys, tally)) {
+      return std::nullopt;
     }
-    for (std::int64_t i = 0, count = block.count; i < count; ++i) {
+    const std::int64_t count = block.count;
+    const bool is_mixed = tally.wrong > 0 && tally.wrong < count;
+    std::memset(flags, tally.wrong > 0 ? 1 : 0, count);
+    for (std::int64_t i = 0; is_mixed && i < count; ++i) {
       flags[i] = keys[i] >= 0 ? 1 : 0;
     }
-    if (wrong_count > 0) {
-      describe_wrong(block, relative, absolute, keys, tally);
+    if (tally.wrong == 0) {
+      return tally;
     }
-    return tally;
+    describe_wrong(block, criterion, keys, tally);
+    if (kWild || is_mixed) {
+      sum_wrong(block, keys, tally);
+    } else {
+      tally.of_wrong = tally.all;
+    }
+    return kWild || std::isfinite(tally.absolute.value) ? std::optional(tally) : std::nullopt;
   }
 };
+
+template <DType kType>
+std::optional<Tally> tally_block(const Block& block, const Criterion& criterion, std::uint8_t* flags) {
+  // Under a larger tolerance, finite values could overflow it.
+  const bool is_modest = criterion.rtol <= kModestRtol && criterion.atol <= kModestAtol;
+  const std::optional<Tally> tame = is_modest ? Tallies<kType, false>::of(block, criterion, flags) : std::nullopt;
+  return tame ? tame : Tallies<kType, true>::of(block, criterion, flags);
+}
 
 // The rotation carries the top bit of a word down, so that an even number of changed signs cannot cancel.
 std::uint64_t checksum(const std::byte* data, size_t bytes) {
@@ -279,25 +333,33 @@ std::uint64_t checksum(const std::byte* data, size_t bytes) {
   const size_t step = hn::Lanes(d) * sizeof(std::uint64_t);
   auto even = hn::Zero(d);
   auto odd = hn::Zero(d);
+  const auto take = [&](const std::byte* pair) HWY_ATTR {
+    even = hn::Add(hn::RotateRight<7>(even), hn::LoadU(d, reinterpret_cast<const std::uint64_t*>(pair)));
+    odd = hn::Add(hn::RotateRight<7>(odd), hn::LoadU(d, reinterpret_cast<const std::uint64_t*>(pair + step)));
+  };
   size_t i = 0;
   for (; i + (2 * step) <= bytes; i += 2 * step) {
-    even = hn::Add(hn::RotateRight<7>(even), hn::LoadU(d, reinterpret_cast<const std::uint64_t*>(data + i)));
-    odd = hn::Add(hn::RotateRight<7>(odd), hn::LoadU(d, reinterpret_cast<const std::uint64_t*>(data + i + step)));
+    prefetch(data + i);
+    take(data + i);
   }
-  std::array<std::uint64_t, 32> words{};
+  if (i < bytes) {
+    std::array<std::byte, 128> tail{};
+    std::memcpy(tail.data(), data + i, bytes - i);
+    take(tail.data());
+  }
+  std::array<std::uint64_t, 16> words;
   hn::StoreU(even, d, words.data());
-  hn::StoreU(odd, d, &words[8]);
-  std::memcpy(&words[16], data + i, bytes - i);
+  hn::StoreU(odd, d, &words[hn::Lanes(d)]);
   std::uint64_t sum = 0;
-  for (size_t word = 0; word < (i < bytes ? 32U : 16U); ++word) {
-    sum = std::rotl(sum * 0x9E3779B97F4A7C15U, 29) + words[word];
+  for (size_t word = 0; word < 2 * hn::Lanes(d); ++word) {
+    sum += (words[word] ^ (words[word] >> 32U)) * (0x9E3779B97F4A7C15U + (2 * word));
   }
   return sum;
 }
 
 template <DType kType>
 CloseKernels kernels_of() {
-  return {&screen<kType>, &Tallies<kType>::of, &checksum};
+  return {&screen<kType>, &tally_block<kType>, &checksum};
 }
 
 CloseKernels choose_close_kernels(DType dtype) {

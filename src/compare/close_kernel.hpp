@@ -18,6 +18,8 @@ struct Block {
   alignas(64) std::array<std::byte, kCapacity * 16> actual;
   alignas(64) std::array<std::byte, kCapacity * 16> expected;
   std::int64_t count = 0;
+  /// What will be copied next from each tensor, to be fetched while this block is worked on. Never dereferenced.
+  std::array<const std::byte*, 2> ahead{actual.data(), expected.data()};
 };
 
 /// The figures of Mismatch that add up. Indices count from the start of whatever was tallied.
@@ -45,10 +47,22 @@ struct Tally {
 using Screen = bool (*)(const std::byte* actual, const std::byte* expected, std::int64_t count, double rtol,
                         double atol);
 
+/// Up to these, the tolerance of a finite value is finite in every dtype.
+inline constexpr double kModestRtol = 0.5;
+inline constexpr double kModestAtol = 16384;
+
+struct Criterion {
+  double rtol = 0;
+  double atol = 0;  ///< A value of the dtype.
+  bool equal_nan = false;
+  /// The greatest differences so far. A smaller one need not be given its index.
+  long double absolute_bar = 0;
+  long double relative_bar = 0;
+};
+
 /// Tallies a block, and sets a byte of `wrong` to 1 or 0 for each element. Returns nothing when
-/// the squares of the values leave the range of float32. `atol` must be a value of the dtype.
-using Tallier = std::optional<Tally> (*)(const Block& block, double rtol, double atol, bool equal_nan,
-                                         std::uint8_t* wrong);
+/// the squares of the values leave the range of float32.
+using Tallier = std::optional<Tally> (*)(const Block& block, const Criterion& criterion, std::uint8_t* wrong);
 
 struct CloseKernels {
   Screen screen = nullptr;

@@ -5,12 +5,12 @@
 
 #include <algorithm>
 #include <array>
-#include <atomic>
 #include <map>
+#include <span>
 
 #include "compare/block_judge.hpp"
-#include "compare/pieces.hpp"
 #include "compare/spread.hpp"
+#include "compare/tiling.hpp"
 #include "tensor/error.hpp"
 #include "tensor/strided.hpp"
 
@@ -20,6 +20,7 @@ namespace rankwise {
 namespace {
 
 constexpr size_t kSamples = 256;
+constexpr std::int64_t kReadTwice = 1 << 22;  // Up to this many elements, the last reading covers all.
 
 std::uint64_t scramble(std::uint64_t value) {
   for (int round = 0; round < 2; ++round) {
@@ -28,10 +29,10 @@ std::uint64_t scramble(std::uint64_t value) {
   return value ^ (value >> 29U);
 }
 
-/// Checksums of the actual and the expected tensor.
-struct Prints {
-  std::atomic<std::uint64_t> actual{0};
-  std::atomic<std::uint64_t> expected{0};
+/// What one reading saw of a group of tiles.
+struct Reading {
+  Tally tally;
+  std::array<std::uint64_t, 2> prints{};  ///< Checksums of the actual and the expected tensor.
 };
 
 std::uint64_t print_of(const BlockJudge& judge, const std::byte* data, std::int64_t count, std::int64_t index) {
@@ -95,16 +96,16 @@ void add(const Tally& part, Tally& whole) {
 /// one before any gives two, and the choice does not depend on the order of reading.
 class Sampler {
  public:
-  void offer(DType dtype, const Piece& piece, std::int64_t offset, const Block& block, const std::uint8_t* wrong,
+  void offer(DType dtype, const Tile& tile, std::int64_t offset, const Block& block, const std::uint8_t* wrong,
              std::int64_t wrong_count) {
     constexpr std::int64_t kStep = 5413;  // A prime above the capacity, so the walk visits each element once.
-    const std::uint64_t luck = scramble(piece.index_of(offset) + 1);
+    const std::uint64_t luck = scramble(tile.index_of(offset) + 1);
     auto at = static_cast<std::int64_t>(luck % block.count);
     for (std::int64_t turn = 0; turn < wrong_count && wants({turn, luck}); ++turn) {
       do {
         at = (at + kStep) % block.count;
       } while (wrong[at] == 0);
-      keep({turn, luck}, {piece.index_of(offset + at), load_exact(dtype, block.actual.data(), at),
+      keep({turn, luck}, {tile.index_of(offset + at), load_exact(dtype, block.actual.data(), at),
                           load_exact(dtype, block.expected.data(), at)});
     }
   }
@@ -148,56 +149,45 @@ struct Notes {
   std::int64_t first = std::numeric_limits<std::int64_t>::max();
 };
 
-void read_piece(DType dtype, const BlockJudge& judge, const Piece& piece, Notes& notes, Tally& total, Prints& prints) {
+void read_tile(DType dtype, const BlockJudge& judge, const Tile& tile, Notes& notes, Reading& reading) {
+  auto [total, prints] = reading;
   const std::int64_t wrong_before = total.wrong;
-  std::array<std::uint64_t, 2> sums{};
   Block block;
-  for (std::int64_t offset = 0; offset < piece.count; offset += Block::kCapacity) {
-    judge.fill(block, piece.actual, piece.expected, offset, piece.count);
-    const std::int64_t index = piece.index_of(offset);
-    sums[0] += print_of(judge, block.actual.data(), block.count, index);
-    sums[1] += print_of(judge, block.expected.data(), block.count, index);
+  for (std::int64_t offset = 0; offset < tile.count; offset += Block::kCapacity) {
+    judge.fill(block, tile.actual, tile.expected, offset, tile.count);
+    const std::int64_t index = tile.index_of(offset);
+    prints[0] += print_of(judge, block.actual.data(), block.count, index);
+    prints[1] += print_of(judge, block.expected.data(), block.count, index);
     std::uint8_t* wrong = &notes.wrong[offset];
-    Tally tally = judge.tally(block, wrong);
+    Tally tally = judge.tally(block, wrong, total, index);
     if (tally.wrong > 0) {
-      tally.absolute.index = piece.index_of(offset + tally.absolute.index);
-      tally.relative.index = piece.index_of(offset + tally.relative.index);
-      notes.sampler.offer(dtype, piece, offset, block, wrong, tally.wrong);
+      tally.absolute.index = tile.index_of(offset + tally.absolute.index);
+      tally.relative.index = tile.index_of(offset + tally.relative.index);
+      notes.sampler.offer(dtype, tile, offset, block, wrong, tally.wrong);
       if (index < notes.first) {
-        notes.first =
-            std::min(notes.first, piece.index_of(offset + (std::find(wrong, wrong + block.count, 1) - wrong)));
+        notes.first = std::min(notes.first, tile.index_of(offset + (std::find(wrong, wrong + block.count, 1) - wrong)));
       }
     }
     add(tally, total);
   }
-  prints.actual += sums[0];
-  prints.expected += sums[1];
+  reading = {total, prints};
   if (total.wrong > wrong_before) {
-    mark_wrong(piece.box, notes.wrong.data(), notes.spread);
+    mark_wrong(tile.box, notes.wrong.data(), notes.spread);
   }
 }
 
-/// The relative error of the arithmetic in which an element is held against its tolerance.
-double roundoff_of(DType dtype, const Tolerance& tolerance) {
-  if (unit_roundoff(dtype) == 0) {
-    return unit_roundoff(tolerance.integer_arithmetic.value_or(DType::kF64));
-  }
-  return unit_roundoff(size_of(dtype) == 1 ? DType::kF32 : dtype);
-}
-
-Mismatch read_in_full(const Pieces& pieces, const TensorSource& expected, const BlockJudge& judge,
-                      const Tolerance& tolerance, Prints& prints) {
+Mismatch read_in_full(const Tiling& tiling, const TensorSource& expected, const BlockJudge& judge,
+                      std::vector<Reading>& readings) {
   const DType dtype = expected.dtype();
-  std::vector<Tally> tallies(pieces.groups());
-  std::vector<Notes> notes(pieces.threads(), {.wrong = std::vector<std::uint8_t>(pieces.largest()),
+  std::vector<Notes> notes(tiling.threads(), {.wrong = std::vector<std::uint8_t>(tiling.largest()),
                                               .spread = empty_spread(expected.shape())});
-  pieces.visit([&](size_t thread, const Piece& piece) {
-    read_piece(dtype, judge, piece, notes[thread], tallies[piece.group], prints);
+  tiling.visit([&](size_t thread, const Tile& tile) {
+    read_tile(dtype, judge, tile, notes[thread], readings[tile.group]);
     return true;
   });
   Tally total;
-  for (const Tally& tally : tallies) {
-    add(tally, total);
+  for (const Reading& reading : readings) {
+    add(reading.tally, total);
   }
   if (total.wrong == 0) {
     return {.count = numel_of(expected.shape())};
@@ -208,7 +198,7 @@ Mismatch read_in_full(const Pieces& pieces, const TensorSource& expected, const 
     all.sampler.merge(notes[i].sampler);
     all.first = std::min(all.first, notes[i].first);
   }
-  const double allowance = 1 + ((is_complex(dtype) ? 6 : 3) * roundoff_of(dtype, tolerance));
+  const auto [passing_atol, passing_rtol] = judge.passing_tolerances(total);
   return {.count = numel_of(expected.shape()),
           .wrong = total.wrong,
           .first = all.first,
@@ -222,27 +212,38 @@ Mismatch read_in_full(const Pieces& pieces, const TensorSource& expected, const 
           .expected_nan = total.expected_nan,
           .both_nan = total.both_nan,
           .infinite = total.infinite,
-          .passing_atol = total.needed_atol * allowance,
-          .passing_rtol = total.needed_rtol * allowance,
+          .passing_atol = passing_atol,
+          .passing_rtol = passing_rtol,
           .actual_digits = total.actual_digits,
           .expected_digits = total.expected_digits,
           .spread = std::move(all.spread),
           .samples = all.sampler.by_index()};
 }
 
-void read_again(const Pieces& pieces, size_t width, const BlockJudge& judge, Prints& prints) {
-  pieces.visit([&](size_t /*thread*/, const Piece& piece) {
-    std::array<std::uint64_t, 2> sums{};
-    for (std::int64_t offset = 0; offset < piece.count; offset += Block::kCapacity) {
-      const std::int64_t count = std::min(piece.count - offset, Block::kCapacity);
-      const std::int64_t index = piece.index_of(offset);
-      sums[0] += print_of(judge, piece.actual + (offset * width), count, index);
-      sums[1] += print_of(judge, piece.expected + (offset * width), count, index);
-    }
-    prints.actual += sums[0];
-    prints.expected += sums[1];
-    return true;
-  });
+// A writer that is still at work shows in or beside the wrong elements, so of a large tensor only those are read.
+void read_again(const Tiling& tiling, size_t width, const BlockJudge& judge, std::vector<Reading>& readings, bool whole,
+                Mismatch& result) {
+  const auto is_suspect = [&](size_t group) {
+    const auto near =
+        std::span(readings).first(std::min(group + 2, readings.size())).subspan(group > 0 ? group - 1 : 0);
+    return whole || std::ranges::any_of(near, [](const Reading& reading) { return reading.tally.wrong > 0; });
+  };
+  tiling.visit(
+      [&](size_t /*thread*/, const Tile& tile) {
+        std::array<std::uint64_t, 2> prints = readings[tile.group].prints;
+        for (std::int64_t offset = 0; offset < tile.count; offset += Block::kCapacity) {
+          const std::int64_t count = std::min(tile.count - offset, Block::kCapacity);
+          prints[0] -= print_of(judge, tile.actual + (offset * width), count, tile.index_of(offset));
+          prints[1] -= print_of(judge, tile.expected + (offset * width), count, tile.index_of(offset));
+        }
+        readings[tile.group].prints = prints;
+        return true;
+      },
+      is_suspect);
+  for (size_t group = 0; group < readings.size(); ++group) {
+    result.actual_changed |= is_suspect(group) && readings[group].prints[0] != 0;
+    result.expected_changed |= is_suspect(group) && readings[group].prints[1] != 0;
+  }
 }
 
 void require_comparable(const TensorSource& actual, const TensorSource& expected, const Tolerance& tolerance) {
@@ -281,21 +282,18 @@ Mismatch find_mismatch(const TensorSource& actual, const TensorSource& expected,
     return result;
   }
   const BlockJudge judge(expected.dtype(), tolerance);
-  const Pieces pieces(actual, expected);
+  const Tiling tiling(actual, expected);
   const std::array glances{glance(actual, judge), glance(expected, judge)};
-  const bool passed = pieces.visit([&](size_t /*thread*/, const Piece& piece) {
-    return judge.all_close(piece.actual, piece.expected, piece.count);
-  });
+  const bool passed = tiling.visit(
+      [&](size_t /*thread*/, const Tile& tile) { return judge.all_close(tile.actual, tile.expected, tile.count); });
   if (!passed || inquiry.suspicious) {
-    Prints first;
-    Prints second;
-    result = read_in_full(pieces, expected, judge, tolerance, first);
+    std::vector<Reading> readings(tiling.groups());
+    result = read_in_full(tiling, expected, judge, readings);
     if (result.wrong > 0 && inquiry.examine) {
       inquiry.examine(result);
     }
-    read_again(pieces, size_of(expected.dtype()), judge, second);
-    result.actual_changed = first.actual != second.actual;
-    result.expected_changed = first.expected != second.expected;
+    read_again(tiling, size_of(expected.dtype()), judge, readings, inquiry.suspicious || result.count <= kReadTwice,
+               result);
   }
   result.actual_changed |= glances[0] != glance(actual, judge);
   result.expected_changed |= glances[1] != glance(expected, judge);

@@ -45,7 +45,7 @@ class Builder {
     const bool is_input = theirs->event->role == Role::kInput;
     const auto [place, is_new] = targets_.try_emplace(theirs->event);
     if (is_new) {
-      place->second = {.expected = Value::of(*theirs),
+      place->second = {.expected = Composite::of(*theirs),
                        .phase = is_input ? Phase::kInput : Phase::kForward,
                        .round = passes_.round_of(*share.pass),
                        .step = comparison_.forward_only ? share.pass->ordinal : comparison_.step_of(call->round),
@@ -63,7 +63,7 @@ class Builder {
     if (fit->per_batch) {
       per_batch_.insert(theirs->event);
     }
-    place->second.add(Value::of(mine), mine.log->rank, std::move(fit->spans));
+    place->second.add(Composite::of(mine), mine.log->rank, std::move(fit->spans));
   }
 
   static void remember(std::vector<KnownCut>& known, KnownCut cut) {
@@ -87,7 +87,7 @@ class Builder {
 
   void add_pass(const Pass& pass) {
     const std::vector<Share>& shares = passes_.shares_of(pass);
-    for (const Call& call : pass.calls) {
+    for (const ModuleCall& call : pass.calls) {
       for (auto output = call.outputs.begin(); shares.empty() && output != call.outputs.end(); ++output) {
         left_out_.insert(output->event->key);
       }
@@ -102,7 +102,7 @@ class Builder {
         }
       }
       for (size_t index = 0; index < pass.calls.size(); ++index) {
-        const Call* twin = passes_.counterpart(pass, index, other);
+        const ModuleCall* twin = passes_.counterpart(pass, index, other);
         remember_parameter_cuts(pass, *pass.calls[index].event, known);
         for (const Source& output : pass.calls[index].outputs) {
           add_tensor(output, twin == nullptr ? nullptr : in_slot(twin->outputs, output.event->slot), share,

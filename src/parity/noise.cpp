@@ -146,7 +146,7 @@ void Noise::add(const Run& run, const Run& reference, int units) {
   }
 }
 
-std::optional<Noise::Sample> Noise::sample_of(const Value& value) const {
+std::optional<Noise::Sample> Noise::sample_of(const Composite& value) const {
   Sample sum;
   for (const Source& term : value.terms) {
     const auto found = samples_.find({term.log->rank, term.event->key});

@@ -45,7 +45,7 @@ class Noise {
     double row = 0;
     double drift = 0;
   };
-  [[nodiscard]] std::optional<Sample> sample_of(const Value& value) const;
+  [[nodiscard]] std::optional<Sample> sample_of(const Composite& value) const;
 
   std::map<std::pair<int, std::string>, Sample> samples_;
   int runs_ = 0;

@@ -38,11 +38,11 @@ const TensorEvent& weights_at(const Source& initial, int round) {
 }
 
 // A gradient that is None stands for zeros, laid out as its parameter.
-std::optional<Value> value_of(const Source& initial, const TensorEvent* event) {
+std::optional<Composite> value_of(const Source& initial, const TensorEvent* event) {
   if (event == nullptr || event->hash.empty()) {
-    return Value{.terms = {}, .shape = initial.event->shape};
+    return Composite{.terms = {}, .shape = initial.event->shape};
   }
-  return Value::whole({.run = initial.run, .log = initial.log, .event = event});
+  return Composite::whole({.run = initial.run, .log = initial.log, .event = event});
 }
 
 class Builder {
@@ -73,9 +73,9 @@ class Builder {
 
   void add(size_t index) {
     const Source& source = comparison_.layout.expected[index];
-    Target initial = begin(index, Phase::kInit, 0, Value::of(source));
+    Target initial = begin(index, Phase::kInit, 0, Composite::of(source));
     for (const Holder& holder : holders_[index]) {
-      initial.add(Value::of(holder.holding->initial), holder.holding->initial.log->rank, holder.link->spans);
+      initial.add(Composite::of(holder.holding->initial), holder.holding->initial.log->rank, holder.link->spans);
     }
     // The reference's own flat buffer need have no counterpart: the model's weights show its effect.
     if (initial.pieces.empty() && source.event->model < 0 && !comparison_.layout.paired && has_model_parameters()) {
@@ -148,7 +148,7 @@ class Builder {
     return module.second.empty() ? 1 - tie : -use + (tie / 2) - 1;
   }
 
-  [[nodiscard]] Target begin(size_t index, Phase phase, int round, Value expected) const {
+  [[nodiscard]] Target begin(size_t index, Phase phase, int round, Composite expected) const {
     const Source& source = comparison_.layout.expected[index];
     return {.expected = std::move(expected),
             .phase = phase,
@@ -204,7 +204,7 @@ class Builder {
   void add_gradient(size_t index, int round) {
     const Source& source = comparison_.layout.expected[index];
     const TensorEvent* theirs = parameter_event(source, Role::kGradient, round);
-    const std::optional<Value> expected = value_of(source, theirs);
+    const std::optional<Composite> expected = value_of(source, theirs);
     if (theirs == nullptr || !theirs->held || !expected) {
       return;
     }
@@ -240,7 +240,7 @@ class Builder {
       return;
     }
     const TensorEvent& theirs = weights_at(source, round);
-    const std::optional<Value> expected = value_of(source, &theirs);
+    const std::optional<Composite> expected = value_of(source, &theirs);
     if (!expected) {
       return;
     }

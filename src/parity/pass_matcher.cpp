@@ -60,8 +60,8 @@ std::vector<const Pass*> PassMatcher::relatives(const Pass& pass) const {
   return found;
 }
 
-const Call* PassMatcher::counterpart(const Pass& pass, size_t index, const Pass& other) const {
-  const Call& call = pass.calls[index];
+const ModuleCall* PassMatcher::counterpart(const Pass& pass, size_t index, const Pass& other) const {
+  const ModuleCall& call = pass.calls[index];
   const Path path{call.event->model, call.event->name};
   const std::optional<Path> translated = translate(pass, path);
   const auto found = translated ? other.by_path.find(*translated) : other.by_path.end();
@@ -69,7 +69,7 @@ const Call* PassMatcher::counterpart(const Pass& pass, size_t index, const Pass&
   if (found == other.by_path.end() || found->second.size() != turns.size()) {
     return nullptr;
   }
-  const Call& twin = other.calls[found->second[std::ranges::find(turns, index) - turns.begin()]];
+  const ModuleCall& twin = other.calls[found->second[std::ranges::find(turns, index) - turns.begin()]];
   // A stage keeps the names of the model and its containers, but ends earlier.
   const bool ends_alike = call.last_inside && twin.last_inside ? translate(pass, *call.last_inside) == twin.last_inside
                                                                : !twin.last_inside || layout_of(pass).has_every_name;
@@ -128,7 +128,7 @@ std::vector<Share> PassMatcher::shares_by_output(const Pass& pass, const std::ve
     for (const Source& output : pass.calls[index].outputs) {
       std::vector<Candidate> candidates;
       for (const Pass* other : others) {
-        const Call* twin = counterpart(pass, index, *other);
+        const ModuleCall* twin = counterpart(pass, index, *other);
         if (const Source* source = twin == nullptr ? nullptr : in_slot(twin->outputs, output.event->slot)) {
           candidates.push_back({other, *source});
         }

@@ -25,7 +25,7 @@ class PassMatcher {
   const std::vector<Share>& shares_of(const Pass& pass);
 
   /// The same call of the same module in the reference's pass `other`, if there is one.
-  [[nodiscard]] const Call* counterpart(const Pass& pass, size_t index, const Pass& other) const;
+  [[nodiscard]] const ModuleCall* counterpart(const Pass& pass, size_t index, const Pass& other) const;
   /// Whether the two begin at the same place in the model, so that their inputs are comparable.
   [[nodiscard]] bool begins_like(const Pass& pass, const Pass& other) const;
   [[nodiscard]] int round_of(const Pass& pass) const;

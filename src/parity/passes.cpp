@@ -27,7 +27,7 @@ void add_passes(const Run& run, const RankLog& log, std::vector<Pass>& passes) {
     const Path path{event.model, event.name};
     Pass& pass = open[event.pass];
     pass.by_path[path].push_back(pass.calls.size());
-    Call& call = pass.calls.emplace_back(Call{.event = &event, .outputs = std::move(outputs[event.id])});
+    ModuleCall& call = pass.calls.emplace_back(ModuleCall{.event = &event, .outputs = std::move(outputs[event.id])});
     if (const auto found = last_inside.find(event.id); found != last_inside.end()) {
       call.last_inside = found->second;
     }

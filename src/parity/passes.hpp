@@ -10,7 +10,7 @@
 
 namespace rankwise {
 
-struct Call {
+struct ModuleCall {
   const CallEvent* event = nullptr;
   std::vector<Source> outputs;
   /// The last module with parameters that it called, which tells a whole model from a stage of it.
@@ -21,7 +21,7 @@ struct Call {
 struct Pass {
   const RankLog* log = nullptr;
   std::vector<Source> inputs;
-  std::vector<Call> calls;  ///< In the order in which they returned, so the outermost is last.
+  std::vector<ModuleCall> calls;  ///< In the order in which they returned, so the outermost is last.
   std::map<Path, std::vector<size_t>> by_path;
   int ordinal = 0;  ///< Among its rank's passes of the same module.
 

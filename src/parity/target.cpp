@@ -7,7 +7,7 @@ namespace rankwise {
 namespace {
 
 template <typename Number>
-Tensor add_up(const Value& value, DType dtype) {
+Tensor add_up(const Composite& value, DType dtype) {
   auto sum = std::make_shared<std::vector<Number>>(numel_of(value.shape));
   for (const Source& term : value.terms) {
     const Tensor tensor = term.open();
@@ -25,12 +25,12 @@ bool is_worse(const Distance& first, const Distance& second) {
 
 }  // namespace
 
-std::optional<Value> Value::whole(const Source& source) {
+std::optional<Composite> Composite::whole(const Source& source) {
   const auto& placement = source.event->placement;
   if (!placement || placement->summed_over.empty()) {
     return of(source);
   }
-  Value value{.terms = {}, .shape = source.event->shape, .weight = placement->weight};
+  Composite value{.terms = {}, .shape = source.event->shape, .weight = placement->weight};
   for (const int rank : placement->summed_over) {
     const RankLog* log = source.run->rank(rank);
     const TensorEvent* term = log == nullptr ? nullptr : log->find(source.event->key);
@@ -42,14 +42,14 @@ std::optional<Value> Value::whole(const Source& source) {
   return value;
 }
 
-Tensor Value::open() const {
+Tensor Composite::open() const {
   if (terms.size() == 1 && weight == 1) {
     return terms.front().open();
   }
   return dtype() == DType::kF64 ? add_up<double>(*this, DType::kF64) : add_up<float>(*this, DType::kF32);
 }
 
-std::string Value::identity() const {
+std::string Composite::identity() const {
   std::string text = std::to_string(weight);
   for (const Source& term : terms) {
     text += term.event->hash;
@@ -57,7 +57,7 @@ std::string Value::identity() const {
   return text;
 }
 
-void Target::add(Value value, int rank, Spans spans) {
+void Target::add(Composite value, int rank, Spans spans) {
   if (spans.empty()) {
     return;
   }

@@ -20,14 +20,14 @@ struct Source {
 };
 
 /// A recorded tensor, or a weighted sum of several. With no terms it is zero, as for a gradient that is None.
-struct Value {
+struct Composite {
   std::vector<Source> terms;
   Shape shape;
   double weight = 1;
 
   /// A partial DTensor brings the other ranks' terms with it. Nothing when one of them is missing.
-  static std::optional<Value> whole(const Source& source);
-  static Value of(const Source& source) { return {.terms = {source}, .shape = source.event->shape}; }
+  static std::optional<Composite> whole(const Source& source);
+  static Composite of(const Source& source) { return {.terms = {source}, .shape = source.event->shape}; }
 
   [[nodiscard]] Tensor open() const;
   /// Equal for equal values.
@@ -37,7 +37,7 @@ struct Value {
 
 /// What some ranks hold of a target, bit for bit the same on each.
 struct Piece {
-  Value value;
+  Composite value;
   std::vector<int> ranks;
   Spans spans;
   Distance distance;
@@ -45,8 +45,8 @@ struct Piece {
 
 /// One tensor of the reference, with all that corresponds to it in the actual run.
 struct Target {
-  Value expected;
-  std::optional<Value> before;  ///< The reference's value of the same thing one step earlier.
+  Composite expected;
+  std::optional<Composite> before;  ///< The reference's value of the same thing one step earlier.
   Phase phase = Phase::kInit;
   int round = 0;
   int step = 0;
@@ -66,7 +66,7 @@ struct Target {
   bool covered = false;
 
   /// Folds it into an equal piece of another rank, if there is one.
-  void add(Value value, int rank, Spans spans);
+  void add(Composite value, int rank, Spans spans);
   /// Sets the pieces' distances and all that follows from them.
   void measure();
   /// The pieces, grouped by the elements that they hold.

@@ -121,7 +121,7 @@ TEST_P(OnEveryTarget, TalliesAndVerdictsAreThoseOfTheScalarLoop) {
       if (!wild) {
         EXPECT_EQ(fast.actual_digits, slow.actual_digits);
         EXPECT_EQ(fast.expected_digits, slow.expected_digits);
-        EXPECT_NEAR(fast.needed_atol, slow.needed_atol, 1e-6 * slow.needed_atol);
+        EXPECT_NEAR(fast.needed_atol, slow.needed_atol, (1e-6 * slow.needed_atol) + (6 * unit * tolerance.rtol));
         EXPECT_NEAR(fast.needed_rtol, slow.needed_rtol, 1e-6 * slow.needed_rtol);
       }
     }

@@ -9,7 +9,7 @@
 namespace rankwise {
 
 /// The same box of two tensors, each row-major. Valid until the visitor returns.
-struct Piece {
+struct Tile {
   const Shape* shape = nullptr;  ///< Of the whole tensors.
   Box box;
   std::int64_t count = 0;
@@ -17,26 +17,27 @@ struct Piece {
   const std::byte* actual = nullptr;
   const std::byte* expected = nullptr;
 
-  /// The row-major index in the whole tensor of the piece's element `offset`. It grows with `offset`.
+  /// The row-major index in the whole tensor of the tile's element `offset`. It grows with `offset`.
   [[nodiscard]] std::int64_t index_of(std::int64_t offset) const;
 };
 
 /// Two tensors that are not empty, cut into boxes that are cheap to read from both. Neighbouring boxes form a group,
 /// which one thread reads in order. The cuts do not depend on the number of threads, so neither does a sum by groups.
-class Pieces {
+class Tiling {
  public:
-  Pieces(const TensorSource& actual, const TensorSource& expected);
+  Tiling(const TensorSource& actual, const TensorSource& expected);
 
   [[nodiscard]] size_t groups() const { return groups_; }
   [[nodiscard]] size_t threads() const { return threads_; }
   [[nodiscard]] std::int64_t largest() const { return numel_of(extent_); }
 
-  /// Calls `visitor(thread, piece)` on every piece until one call returns false, and says whether none did.
-  /// Rethrows what a source throws.
-  bool visit(const std::function<bool(size_t, const Piece&)>& visitor) const;
+  /// Calls `visitor(thread, tile)` on every tile until one call returns false, and says whether none did.
+  /// Groups that are not `wanted` are left unread. Rethrows what a source throws.
+  bool visit(const std::function<bool(size_t, const Tile&)>& visitor,
+             const std::function<bool(size_t)>& wanted = {}) const;
 
  private:
-  void locate(std::int64_t number, Piece& piece) const;
+  void locate(std::int64_t number, Tile& tile) const;
 
   const TensorSource& actual_;
   const TensorSource& expected_;

@@ -1,4 +1,4 @@
-#include "compare/pieces.hpp"
+#include "compare/tiling.hpp"
 
 #include <algorithm>
 #include <array>
@@ -18,11 +18,11 @@ constexpr std::int64_t kMostGroups = 256;
 constexpr std::int64_t kMegabyte = 1 << 20;
 
 struct Budget {
-  std::int64_t bytes;  ///< Of one piece of one tensor.
+  std::int64_t bytes;  ///< Of one tile of one tensor.
   size_t threads;
 };
 
-// A thread holds two pieces and a byte for each element, and all threads together stay well under 16 MB.
+// A thread holds two tiles and a byte for each element, and all threads together stay well under 16 MB.
 Budget budget_for(Access access) {
   switch (access) {
     case Access::kInPlace:
@@ -69,7 +69,7 @@ std::int64_t divide_up(std::int64_t total, std::int64_t part) { return (total + 
 
 }  // namespace
 
-std::int64_t Piece::index_of(std::int64_t offset) const {
+std::int64_t Tile::index_of(std::int64_t offset) const {
   std::int64_t index = 0;
   std::int64_t stride = 1;
   for (size_t i = shape->size(); i-- > 0; stride *= (*shape)[i]) {
@@ -79,7 +79,7 @@ std::int64_t Piece::index_of(std::int64_t offset) const {
   return index;
 }
 
-Pieces::Pieces(const TensorSource& actual, const TensorSource& expected) : actual_(actual), expected_(expected) {
+Tiling::Tiling(const TensorSource& actual, const TensorSource& expected) : actual_(actual), expected_(expected) {
   const auto width = static_cast<std::int64_t>(size_of(expected.dtype()));
   const Budget budget = budget_for(std::max(actual.access(), expected.access()));
   extent_ = extent_for({&expected, &actual}, budget.bytes / std::max<std::int64_t>(width, 2));
@@ -90,18 +90,19 @@ Pieces::Pieces(const TensorSource& actual, const TensorSource& expected) : actua
   threads_ = std::min(threads_for(static_cast<size_t>(numel_of(expected.shape()) * width / kMegabyte)), budget.threads);
 }
 
-void Pieces::locate(std::int64_t number, Piece& piece) const {
+void Tiling::locate(std::int64_t number, Tile& tile) const {
   const Shape& shape = expected_.shape();
   for (size_t i = shape.size(); i-- > 0;) {
     const std::int64_t along = divide_up(shape[i], extent_[i]);
-    piece.box.origin[i] = number % along * extent_[i];
-    piece.box.extent[i] = std::min(extent_[i], shape[i] - piece.box.origin[i]);
+    tile.box.origin[i] = number % along * extent_[i];
+    tile.box.extent[i] = std::min(extent_[i], shape[i] - tile.box.origin[i]);
     number /= along;
   }
-  piece.count = numel_of(piece.box.extent);
+  tile.count = numel_of(tile.box.extent);
 }
 
-bool Pieces::visit(const std::function<bool(size_t, const Piece&)>& visitor) const {
+bool Tiling::visit(const std::function<bool(size_t, const Tile&)>& visitor,
+                   const std::function<bool(size_t)>& wanted) const {
   std::atomic<size_t> next_thread{0};
   std::atomic<size_t> next_group{0};
   std::atomic<bool> stopped{false};
@@ -111,13 +112,16 @@ bool Pieces::visit(const std::function<bool(size_t, const Piece&)>& visitor) con
     const size_t bytes = static_cast<size_t>(largest()) * size_of(expected_.dtype());
     // Left untouched, and so never resident, for a tensor that is read in place.
     const auto buffers = std::make_unique_for_overwrite<std::byte[]>(2 * bytes);
-    Piece piece{.shape = &expected_.shape(), .box = {extent_, extent_}};
-    while ((piece.group = next_group++) < groups_) {
-      for (std::int64_t number = start_of(piece.group); number < start_of(piece.group + 1) && !stopped; ++number) {
-        locate(number, piece);
-        piece.actual = actual_.read(piece.box, buffers.get());
-        piece.expected = expected_.read(piece.box, buffers.get() + bytes);
-        if (!visitor(thread, piece)) {
+    Tile tile{.shape = &expected_.shape(), .box = {extent_, extent_}};
+    while ((tile.group = next_group++) < groups_) {
+      if (wanted && !wanted(tile.group)) {
+        continue;
+      }
+      for (std::int64_t number = start_of(tile.group); number < start_of(tile.group + 1) && !stopped; ++number) {
+        locate(number, tile);
+        tile.actual = actual_.read(tile.box, buffers.get());
+        tile.expected = expected_.read(tile.box, buffers.get() + bytes);
+        if (!visitor(thread, tile)) {
           stopped = true;
         }
       }
