@@ -16,6 +16,7 @@ dependencies:
   - scikit-build-core=1.1
   - pybind11=3.0
   - cli11=2.7
+  - elfutils=0.194
   - fmt=12.1
   - libhwy=1.4
   - libzip=1.12

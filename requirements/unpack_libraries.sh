@@ -7,6 +7,8 @@ compiler=${CXX:-c++}
 declare -A headers=(
   [libbenchmark-dev]=benchmark/benchmark.h
   [libcli11-dev]=CLI/CLI.hpp
+  [libdw-dev]=elfutils/libdwfl.h
+  [libelf-dev]=gelf.h
   [libfmt-dev]=fmt/format.h
   [libgmock-dev]=gmock/gmock.h
   [libgtest-dev]=gtest/gtest.h
@@ -52,7 +54,7 @@ apt-get "${apt[@]}" update || fail "Could not list Debian's packages to fetch ${
 
 # The shared libraries come in packages of their own, whose names change with the release.
 mapfile -t shared < <(apt-cache "${apt[@]:1}" depends "${missing[@]}" |
-  awk '$1 == "Depends:" && $2 ~ /^lib(benchmark|fmt|hwy|xxhash|zip)/ { print $2 }')
+  awk '$1 == "Depends:" && $2 ~ /^lib(benchmark|dw1|elf1|fmt|hwy|xxhash|zip)/ { print $2 }')
 apt-get "${apt[@]}" download "${missing[@]}" "${shared[@]}" || fail "Could not download ${missing[*]}"
 for archive in *.deb; do
   dpkg -x "$archive" tree

@@ -9,6 +9,7 @@
 #include "check/pairing.hpp"
 #include "check/repeat.hpp"
 #include "compare/threads.hpp"
+#include "launch/program.hpp"
 #include "parity/replay.hpp"
 #include "trace/writer.hpp"
 

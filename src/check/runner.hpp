@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "check/settings.hpp"
-#include "check/workspace.hpp"
 #include "launch/fork_server.hpp"
+#include "launch/workspace.hpp"
 #include "report/report.hpp"
 #include "trace/reader.hpp"
 

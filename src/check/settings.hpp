@@ -35,7 +35,4 @@ std::string to_text(const RecordSettings& settings);
 std::vector<std::string> python_command(const std::filesystem::path& python, const std::string& mode,
                                         const std::vector<std::string>& program);
 
-/// Throws an Error that names the cause if `program` cannot be started.
-void require_program(const std::vector<std::string>& program);
-
 }  // namespace rankwise

@@ -8,8 +8,12 @@ namespace rankwise {
 namespace {
 
 std::atomic<int> received_signal{0};
+std::atomic<int> received_count{0};
 
-void note_signal(int number) { received_signal = number; }
+void note_signal(int number) {
+  received_signal = number;
+  ++received_count;
+}
 
 }  // namespace
 
@@ -28,6 +32,8 @@ void catch_interrupts() {
   std::signal(SIGPIPE, SIG_IGN);
   std::signal(SIGXFSZ, SIG_IGN);
 }
+
+int interrupts_received() { return received_count; }
 
 void throw_if_interrupted() {
   if (const int number = received_signal; number != 0) {

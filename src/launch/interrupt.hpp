@@ -16,6 +16,9 @@ struct Interrupted : std::exception {
 /// SIGXFSZ, so that a failed write is an error that can be reported.
 void catch_interrupts();
 
+/// How many of those signals have arrived.
+int interrupts_received();
+
 /// Throws Interrupted if one of those signals has arrived.
 void throw_if_interrupted();
 

@@ -6,6 +6,7 @@
 #include <sys/signalfd.h>
 #include <sys/wait.h>
 
+#include <algorithm>
 #include <array>
 #include <csignal>
 #include <cstdio>
@@ -13,6 +14,7 @@
 
 #include "launch/channel.hpp"
 #include "launch/process_tree.hpp"
+#include "launch/program.hpp"
 
 namespace rankwise {
 namespace {
@@ -20,14 +22,14 @@ namespace {
 constexpr int kCannotStart = 127;
 
 // The keeper never calls exec, and its copies of the client's ends would hide their hang-up, for other servers too.
-void close_client_descriptors(KeeperDescriptors kept) {
+void close_client_descriptors(const std::vector<int>& kept) {
   std::vector<int> open_now;
   for (const auto& entry : std::filesystem::directory_iterator("/proc/self/fd")) {
     open_now.push_back(std::stoi(entry.path().filename()));
   }
   for (const int fd : open_now) {
     const int flags = fcntl(fd, F_GETFD);
-    if (fd != kept.lifeline && fd != kept.socket && flags >= 0 && (flags & FD_CLOEXEC) != 0) {
+    if (std::ranges::count(kept, fd) == 0 && flags >= 0 && (flags & FD_CLOEXEC) != 0) {
       close(fd);
     }
   }
@@ -36,27 +38,13 @@ void close_client_descriptors(KeeperDescriptors kept) {
 [[noreturn]] void exec_server(std::vector<std::string>& argv, const std::map<std::string, std::string>& environment,
                               int socket) {
   setpgid(0, 0);
-  prctl(PR_SET_PDEATHSIG, SIGKILL);
-  // Ignored and blocked signals outlive exec, and the program should not inherit the command's choices.
-  std::signal(SIGPIPE, SIG_DFL);
-  std::signal(SIGXFSZ, SIG_DFL);
-  sigset_t none;
-  sigemptyset(&none);
-  sigprocmask(SIG_SETMASK, &none, nullptr);
-
+  leave_keeper();
   for (const auto& [name, value] : environment) {
     setenv(name.c_str(), value.c_str(), 1);
   }
   fcntl(socket, F_SETFD, 0);
   argv.push_back(std::to_string(socket));
-  std::vector<char*> pointers;
-  pointers.reserve(argv.size() + 1);
-  for (std::string& argument : argv) {
-    pointers.push_back(argument.data());
-  }
-  pointers.push_back(nullptr);
-  execvp(pointers[0], pointers.data());
-  throw_errno("cannot start " + argv[0]);
+  exec_program(std::move(argv));
 }
 
 // Returns the server's wait status, or 0 if the lifeline hung up first.
@@ -76,18 +64,33 @@ int watch(pid_t server, int lifeline) {
 
 }  // namespace
 
+void become_keeper(const std::vector<int>& kept) {
+  // A signal meant for the client's whole group must leave someone to clean up.
+  setpgid(0, 0);
+  sigset_t all;
+  sigfillset(&all);
+  sigprocmask(SIG_SETMASK, &all, nullptr);
+  std::signal(SIGCHLD, SIG_DFL);
+  close_client_descriptors(kept);
+  adopt_orphans();
+}
+
+void leave_keeper() {
+  prctl(PR_SET_PDEATHSIG, SIGKILL);
+  // Ignored and blocked signals outlive exec, and the program should not inherit the command's choices.
+  for (const int number : {SIGPIPE, SIGXFSZ, SIGINT, SIGTERM}) {
+    std::signal(number, SIG_DFL);
+  }
+  sigset_t none;
+  sigemptyset(&none);
+  sigprocmask(SIG_SETMASK, &none, nullptr);
+}
+
 void keep_server(std::vector<std::string> argv, const std::map<std::string, std::string>& environment,
                  KeeperDescriptors descriptors) noexcept {
   try {
-    // A signal meant for the client's whole group must leave someone to clean up.
-    setpgid(0, 0);
-    sigset_t all;
-    sigfillset(&all);
-    sigprocmask(SIG_SETMASK, &all, nullptr);
-    std::signal(SIGCHLD, SIG_DFL);
     redirect_standard_streams(descriptors.output);
-    close_client_descriptors(descriptors);
-    adopt_orphans();
+    become_keeper({descriptors.lifeline, descriptors.socket});
 
     const pid_t server = fork();
     if (server < 0) {

@@ -6,6 +6,13 @@
 
 namespace rankwise {
 
+/// Makes a fresh child fit to outlive its client and clean up: deaf to signals, adopting orphans, and holding none of
+/// the client's private descriptors but those `kept`.
+void become_keeper(const std::vector<int>& kept);
+
+/// In a keeper's child, before exec: it gets its signals back, and dies if the keeper does.
+void leave_keeper();
+
 struct KeeperDescriptors {
   int lifeline;  ///< Hangs up when the client is done, or dead.
   int socket;    ///< The server's end; its number is appended to argv.

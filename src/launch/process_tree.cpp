@@ -107,6 +107,16 @@ double descendant_cpu_seconds() {
   return static_cast<double>(ticks) / static_cast<double>(sysconf(_SC_CLK_TCK));
 }
 
+std::map<pid_t, std::vector<pid_t>> children_by_parent() {
+  std::map<pid_t, std::vector<pid_t>> pids;
+  for (const auto& [parent, children] : processes_by_parent()) {
+    for (const Process& child : children) {
+      pids[parent].push_back(child.pid);
+    }
+  }
+  return pids;
+}
+
 int wait_for(pid_t child) noexcept {
   int status = 0;
   while (waitpid(child, &status, 0) < 0 && errno == EINTR) {

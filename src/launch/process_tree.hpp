@@ -3,6 +3,8 @@
 #include <sys/types.h>
 
 #include <functional>
+#include <map>
+#include <vector>
 
 namespace rankwise {
 
@@ -14,6 +16,9 @@ void end_descendants(const std::function<void(pid_t, int)>& reaped = {});
 
 /// Processor time of the caller's descendants, living and reaped.
 double descendant_cpu_seconds();
+
+/// Every process on the host.
+std::map<pid_t, std::vector<pid_t>> children_by_parent();
 
 /// Waits for a child and returns its wait status.
 int wait_for(pid_t child) noexcept;

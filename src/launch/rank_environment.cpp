@@ -49,7 +49,10 @@ void set_rank_environment(const Job& job, const Rendezvous& rendezvous, int rank
       setenv(name.c_str(), value.c_str(), 1);
     }
   }
-  setenv("RANKWISE_SUPERVISOR", std::to_string(rendezvous.supervisor).c_str(), 1);
+  setenv("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1", 0);
+  if (rendezvous.supervisor != 0) {
+    setenv("RANKWISE_SUPERVISOR", std::to_string(rendezvous.supervisor).c_str(), 1);
+  }
   for (const auto& [name, value] : job.environment) {
     setenv(name.c_str(), value.c_str(), 1);
   }

@@ -12,7 +12,7 @@ namespace rankwise {
 struct Rendezvous {
   int port = 0;
   std::string run_id{};
-  pid_t supervisor = 0;
+  pid_t supervisor = 0;  ///< Zero where ranks cannot ask for the job to end.
 };
 
 /// Picks a port that is free now. The caller is the supervisor.

@@ -51,6 +51,36 @@ std::string describe_size(double error, const std::optional<double>& noise) {
   return text;
 }
 
+std::string describe_bytes(std::int64_t bytes) {
+  const double megabytes = static_cast<double>(bytes) / 1e6;
+  return megabytes < 999.5 ? fmt::format("{:.0f} MB", megabytes) : fmt::format("{:.1f} GB", megabytes / 1e3);
+}
+
+std::string describe_memory(const std::vector<std::int64_t>& peaks) {
+  constexpr size_t kMostListed = 8;
+  if (peaks.size() <= kMostListed) {
+    std::string list;
+    std::ranges::for_each(peaks, [&](std::int64_t peak) { append(list, ", ", describe_bytes(peak)); });
+    return (peaks.size() == 1 ? "peak " : "peak by rank: ") + list;
+  }
+  std::vector<std::int64_t> sorted = peaks;
+  std::ranges::sort(sorted);
+  const auto with_rank = [&](std::int64_t peak) {
+    return fmt::format("{} (rank {})", describe_bytes(peak), std::ranges::find(peaks, peak) - peaks.begin());
+  };
+  return fmt::format("peak from {} to {}, median {}", with_rank(sorted.front()), with_rank(sorted.back()),
+                     describe_bytes(sorted[sorted.size() / 2]));
+}
+
+std::string describe_healthy_job(const Report& report) {
+  const size_t ranks = report.peak_memory.size();
+  std::string text = fmt::format("{} rank{} finished", ranks, ranks == 1 ? "" : "s");
+  if (report.compared > 0) {
+    text += fmt::format("; {} call{} checked", report.compared, report.compared == 1 ? "" : "s");
+  }
+  return report.not_compared > 0 ? fmt::format("{}; {} not checked", text, report.not_compared) : text;
+}
+
 }  // namespace
 
 std::string describe_number(double value) {
@@ -78,6 +108,9 @@ std::string capitals(Verdict verdict) {
 }
 
 std::string headline(const Report& report) {
+  if (report.link_table && !report.link_table->headline.empty()) {
+    return report.link_table->headline;
+  }
   const Finding* first = report.findings.empty() ? nullptr : &report.findings.front();
   switch (report.verdict) {
     case Verdict::kIdentical:
@@ -89,7 +122,7 @@ std::string headline(const Report& report) {
     case Verdict::kMismatch:
       return first != nullptr ? at_place("first wrong", *first) : "the runs differ";
     case Verdict::kOk:
-      return "nothing went wrong";
+      return report.peak_memory.empty() ? "nothing went wrong" : describe_healthy_job(report);
     case Verdict::kFailed:
       if (first == nullptr) {
         return "the run failed";
@@ -138,7 +171,9 @@ std::vector<Detail> context_of(const Report& report) {
   if (report.compared > 0 || report.not_compared > 0) {
     append(counts, "; ", fmt::format("{} compared, {} not compared", report.compared, report.not_compared));
   }
-  if (!counts.empty()) {
+  if (!report.peak_memory.empty()) {
+    lines.push_back({"memory", describe_memory(report.peak_memory)});
+  } else if (!counts.empty()) {
     lines.push_back({report.findings.empty() ? "tensors" : "also", counts});
   }
   if (!report.subject.empty()) {
@@ -153,7 +188,8 @@ std::vector<Detail> context_of(const Report& report) {
   if (!report.out.empty()) {
     lines.push_back({"logs", one_line(report.out)});
   } else if (report.logs_removed && exit_status(report.verdict) != 0) {
-    lines.push_back({"logs", "not kept; add --out DIR to keep the logs and traces"});
+    lines.push_back({"logs", fmt::format("not kept; add --out DIR to keep the logs and {}",
+                                         report.peak_memory.empty() ? "traces" : "evidence")});
   }
   return lines;
 }

@@ -6,7 +6,7 @@
 
 namespace rankwise {
 
-/// The folder that holds the runs of one check.
+/// The folder that holds the runs of one check, or the evidence of one job.
 class Workspace {
  public:
   /// With an empty path it is a temporary folder, removed at the end. Otherwise the folder must be new, empty, or hold

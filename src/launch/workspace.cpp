@@ -1,4 +1,4 @@
-#include "check/workspace.hpp"
+#include "launch/workspace.hpp"
 
 #include <fcntl.h>
 #include <fmt/format.h>
@@ -66,7 +66,7 @@ void Workspace::take_over() {
     throw_errno("cannot write to the output folder " + path_.string());
   }
   if (::flock(index_.get(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
-    throw Error("another check is using the output folder " + path_.string());
+    throw Error("another check or run is using the output folder " + path_.string());
   }
   for (const fs::path& entry : earlier) {
     remove_tree(entry);

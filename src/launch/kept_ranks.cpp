@@ -1,0 +1,247 @@
+#include "launch/kept_ranks.hpp"
+
+#include <fcntl.h>
+#include <fmt/format.h>
+#include <poll.h>
+#include <sys/prctl.h>
+#include <sys/resource.h>
+#include <sys/signalfd.h>
+#include <sys/socket.h>
+#include <sys/wait.h>
+
+#include <algorithm>
+#include <array>
+#include <chrono>
+#include <csignal>
+
+#include "launch/channel.hpp"
+#include "launch/keeper.hpp"
+#include "launch/process_tree.hpp"
+#include "launch/program.hpp"
+#include "launch/rank_environment.hpp"
+#include "launch/sandbox.hpp"
+
+namespace rankwise {
+namespace {
+
+constexpr int kCannotStart = 127;
+constexpr double kLongestEndSeconds = 10;
+
+struct News {
+  enum class Kind : std::uint8_t { kStarted, kEnded, kNotStarted };
+
+  Kind kind = Kind::kStarted;
+  int rank = 0;
+  int value = 0;  // The pid, the wait status, or errno.
+  double time = 0;
+  std::int64_t peak_memory = 0;
+};
+
+struct Streams {
+  Descriptor output;
+  Descriptor errors;
+};
+
+// Each rank costs the launcher a few descriptors. Returns the limit as it was, which is what the ranks get.
+rlimit allow_many_descriptors() {
+  rlimit before{};
+  getrlimit(RLIMIT_NOFILE, &before);
+  const rlimit raised{before.rlim_max, before.rlim_max};
+  setrlimit(RLIMIT_NOFILE, &raised);
+  return before;
+}
+
+class Keeper {
+ public:
+  Keeper(int socket, rlimit descriptor_limit) : socket_(socket), descriptor_limit_(descriptor_limit) {}
+
+  void start(const Job& job, const Rendezvous& rendezvous, std::vector<Streams>& streams) {
+    std::vector<int> kept{socket_};
+    for (const Streams& pair : streams) {
+      kept.insert(kept.end(), {pair.output.get(), pair.errors.get()});
+    }
+    become_keeper(kept);
+    prctl(PR_SET_NAME, "rank-keeper");  // So that it outlives `killall -9 rankwise`.
+    for (int rank = 0; rank < job.ranks; ++rank) {
+      const pid_t pid = fork();
+      if (pid == 0) {
+        become_rank(job, rendezvous, rank, streams[rank]);
+      }
+      tell(pid < 0 ? News{News::Kind::kNotStarted, rank, errno} : News{News::Kind::kStarted, rank, pid});
+      running_.push_back(pid);
+      streams[rank].output.reset();
+      streams[rank].errors.reset();
+    }
+  }
+
+  // Returns when the client hangs up.
+  void serve() {
+    sigset_t child_ended;
+    sigemptyset(&child_ended);
+    sigaddset(&child_ended, SIGCHLD);
+    const Descriptor signals(signalfd(-1, &child_ended, SFD_NONBLOCK));
+    std::array<pollfd, 2> watched{{{socket_, POLLIN, 0}, {signals.get(), POLLIN, 0}}};
+    while (true) {
+      poll(watched.data(), watched.size(), -1);
+      read_some(signals.get());
+      reap();
+      if (watched[0].revents != 0) {
+        int number = 0;
+        if (recv(socket_, &number, sizeof number, MSG_WAITALL) != sizeof number) {
+          return;
+        }
+        signal_ranks(number);
+      }
+    }
+  }
+
+  void signal_ranks(int number) const {
+    for (const pid_t pid : running_) {
+      // A rank that has only just been forked has no group of its own yet.
+      if (pid > 0 && kill(-pid, number) != 0) {
+        kill(pid, number);
+      }
+    }
+  }
+
+ private:
+  [[noreturn]] void become_rank(const Job& job, const Rendezvous& rendezvous, int rank, const Streams& streams) const {
+    try {
+      setsid();  // A rank that signals its own group must not hit its peers.
+      leave_keeper();
+      dup2(streams.output.get(), STDOUT_FILENO);
+      dup2(streams.errors.get(), STDERR_FILENO);
+      setrlimit(RLIMIT_NOFILE, &descriptor_limit_);
+      set_rank_environment(job, rendezvous, rank);
+      exec_program(job.command);
+    } catch (const std::exception&) {
+      tell({News::Kind::kNotStarted, rank, errno});
+    }
+    _exit(kCannotStart);
+  }
+
+  void reap() {
+    constexpr std::int64_t kKibibyte = 1024;
+    int status = 0;
+    rusage usage{};
+    for (pid_t pid = 0; (pid = wait4(-1, &status, WNOHANG, &usage)) > 0;) {
+      if (const auto found = std::ranges::find(running_, pid); found != running_.end()) {
+        *found = -1;
+        tell({News::Kind::kEnded, static_cast<int>(found - running_.begin()), status, unix_seconds(),
+              usage.ru_maxrss * kKibibyte});
+      }
+    }
+  }
+
+  void tell(const News& news) const { send(socket_, &news, sizeof news, MSG_NOSIGNAL); }
+
+  int socket_;
+  rlimit descriptor_limit_;
+  std::vector<pid_t> running_;
+};
+
+}  // namespace
+
+double unix_seconds() {
+  return std::chrono::duration<double>(std::chrono::system_clock::now().time_since_epoch()).count();
+}
+
+KeptRanks::KeptRanks(const Job& job, const std::filesystem::path& temporary)
+    : program_(job.command.at(0)), ranks_(job.ranks) {
+  const rlimit descriptor_limit = allow_many_descriptors();
+  Rendezvous rendezvous = plan_rendezvous();
+  rendezvous.supervisor = 0;
+  std::vector<Streams> streams;
+  for (RankProcess& rank : ranks_) {
+    Channel output = make_pipe();
+    Channel errors = make_pipe();
+    rank.output = std::move(output.ours);
+    rank.errors = std::move(errors.ours);
+    fcntl(rank.output.get(), F_SETFL, O_NONBLOCK);
+    fcntl(rank.errors.get(), F_SETFL, O_NONBLOCK);
+    streams.push_back({std::move(output.theirs), std::move(errors.theirs)});
+  }
+  Channel socket = make_socket_pair();
+  keeper_ = fork();
+  if (keeper_ < 0) {
+    throw_errno("cannot start " + program_);
+  }
+  if (keeper_ == 0) {
+    Keeper keeper(socket.theirs.get(), descriptor_limit);
+    int status = 0;
+    try {
+      keeper.start(job, rendezvous, streams);
+      keeper.serve();
+      keeper.signal_ranks(SIGKILL);
+      end_descendants();
+    } catch (const std::exception&) {
+      status = kCannotStart;
+    }
+    if (!temporary.empty()) {
+      remove_tree(temporary);
+    }
+    _exit(status);
+  }
+  socket_ = std::move(socket.ours);
+  // Should the keeper itself be killed, what it kept falls to this process.
+  prctl(PR_GET_CHILD_SUBREAPER, &was_subreaper_);
+  prctl(PR_SET_CHILD_SUBREAPER, 1);
+}
+
+KeptRanks::~KeptRanks() {
+  end();
+  prctl(PR_SET_CHILD_SUBREAPER, was_subreaper_);
+}
+
+void KeptRanks::update() {
+  News news;
+  ssize_t count = 0;
+  while ((count = recv(socket_.get(), &news, sizeof news, MSG_DONTWAIT)) == sizeof news) {
+    RankProcess& rank = ranks_.at(news.rank);
+    if (news.kind == News::Kind::kStarted) {
+      rank.pid = news.value;
+    } else if (news.kind == News::Kind::kEnded) {
+      rank.status = news.value;
+      rank.ended = news.time;
+      rank.peak_memory = std::max(rank.peak_memory, news.peak_memory);
+    } else {
+      throw Error(fmt::format("cannot start {} as rank {}: {}{}", program_, news.rank,
+                              std::generic_category().message(news.value),
+                              news.value == ENOENT ? " (its interpreter or its loader is missing)" : ""));
+    }
+  }
+  if (count == 0 || (count < 0 && errno == ECONNRESET)) {
+    throw Error("the process that keeps the ranks was killed, so the job has been ended");
+  }
+}
+
+bool KeptRanks::all_ended() const {
+  return std::ranges::all_of(ranks_, [](const RankProcess& rank) { return rank.status.has_value(); });
+}
+
+void KeptRanks::signal(int number) { send(socket_.get(), &number, sizeof number, MSG_NOSIGNAL); }
+
+bool KeptRanks::end() noexcept {
+  const pid_t keeper = std::exchange(keeper_, -1);
+  if (keeper < 0) {
+    return true;
+  }
+  shutdown(socket_.get(), SHUT_RDWR);
+  int status = 0;
+  for (const double deadline = unix_seconds() + kLongestEndSeconds; waitpid(keeper, &status, WNOHANG) == 0;) {
+    if (unix_seconds() > deadline) {
+      return false;
+    }
+    usleep(200);
+  }
+  try {
+    if (status != 0) {
+      end_descendants();
+    }
+  } catch (const std::exception&) {
+    return false;
+  }
+  return true;
+}
+
+}  // namespace rankwise

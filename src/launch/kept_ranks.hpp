@@ -1,0 +1,59 @@
+#pragma once
+
+#include <sys/types.h>
+
+#include <cstdint>
+#include <filesystem>
+#include <vector>
+
+#include "launch/job.hpp"
+#include "tensor/descriptor.hpp"
+
+namespace rankwise {
+
+struct RankProcess {
+  pid_t pid = 0;                 ///< Zero until it has started.
+  std::optional<int> status{};   ///< Its wait status, once it has ended.
+  double ended = 0;              ///< Unix seconds.
+  std::int64_t peak_memory = 0;  ///< Resident bytes of the largest process: itself, or a child that it waited for.
+  Descriptor output;             ///< The reading ends of its standard output and error, which do not block.
+  Descriptor errors;
+};
+
+/// A job's ranks, executed below a keeper. The keeper times their exits however busy the caller is, and ends all that
+/// they started when this object is destroyed or the caller dies. Create it before starting threads.
+class KeptRanks {
+ public:
+  /// Uses the job's command, ranks and environment. The keeper removes `temporary`, unless empty, at its end.
+  KeptRanks(const Job& job, const std::filesystem::path& temporary);
+  ~KeptRanks();
+  KeptRanks(const KeptRanks&) = delete;
+  KeptRanks& operator=(const KeptRanks&) = delete;
+
+  /// Readable when `update` has news.
+  [[nodiscard]] int descriptor() const { return socket_.get(); }
+
+  /// Takes note of starts and exits. Throws Error if a rank could not be started or the keeper has died.
+  void update();
+
+  [[nodiscard]] std::vector<RankProcess>& ranks() { return ranks_; }
+  [[nodiscard]] bool all_ended() const;
+
+  /// Signals the process group of each rank that still runs.
+  void signal(int number);
+
+  /// Kills every descendant and waits until they are gone. False if one outlasts that, stuck in the kernel.
+  bool end() noexcept;
+
+ private:
+  std::string program_;
+  std::vector<RankProcess> ranks_;
+  Descriptor socket_;
+  pid_t keeper_ = -1;
+  int was_subreaper_ = 0;
+};
+
+/// The clock of a rank's exit and of its evidence.
+double unix_seconds();
+
+}  // namespace rankwise

@@ -1,0 +1,63 @@
+#include "launch/program.hpp"
+
+#include <unistd.h>
+
+#include <cstdlib>
+#include <filesystem>
+#include <sstream>
+
+#include "tensor/error.hpp"
+
+namespace rankwise {
+namespace {
+
+namespace fs = std::filesystem;
+
+bool is_on_path(const std::string& name) {
+  const char* path = std::getenv("PATH");
+  std::istringstream folders(path == nullptr ? "" : path);
+  for (std::string folder; std::getline(folders, folder, ':');) {
+    if (::access((fs::path(folder) / name).c_str(), X_OK) == 0) {
+      return true;
+    }
+  }
+  return false;
+}
+
+}  // namespace
+
+void require_program(const std::vector<std::string>& program) {
+  if (program.empty() || program[0].empty()) {
+    throw Error("no program was given; name a script, as in: rankwise check -n 4 train.py");
+  }
+  const std::string& name = program[0];
+  if (name == "-m") {
+    if (program.size() < 2) {
+      throw Error("-m needs the name of a module");
+    }
+    return;
+  }
+  const bool is_script = name.ends_with(".py");
+  if (!is_script && name.find('/') == std::string::npos) {
+    if (!is_on_path(name)) {
+      throw Error("cannot run " + name + ": it is not on PATH, and its name does not end in .py");
+    }
+  } else if (::access(name.c_str(), is_script ? R_OK : X_OK) != 0) {
+    throw_errno("cannot run " + name);
+  } else if (fs::is_directory(name)) {
+    throw Error("cannot run " + name + ": it is a folder");
+  }
+}
+
+void exec_program(std::vector<std::string> command) {
+  std::vector<char*> pointers;
+  pointers.reserve(command.size() + 1);
+  for (std::string& word : command) {
+    pointers.push_back(word.data());
+  }
+  pointers.push_back(nullptr);
+  execvp(pointers[0], pointers.data());
+  throw_errno("cannot start " + command[0]);
+}
+
+}  // namespace rankwise

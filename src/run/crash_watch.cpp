@@ -1,0 +1,104 @@
+#include "run/crash_watch.hpp"
+
+#include <fcntl.h>
+#include <fmt/format.h>
+#include <sys/mman.h>
+#include <sys/syscall.h>
+
+#include <algorithm>
+#include <cstdlib>
+
+#include "launch/channel.hpp"
+#include "launch/process_facts.hpp"
+#include "run/crash_notice.hpp"
+
+// The library travels inside the command and is served from memory, so it needs no place that allows execution.
+asm(".pushsection .rodata\n"
+    "rankwise_crash_handler: .incbin \"" RANKWISE_CRASH_HANDLER
+    "\"\n"
+    "rankwise_crash_handler_end:\n"
+    ".popsection");
+extern "C" [[gnu::visibility("hidden")]] const char rankwise_crash_handler, rankwise_crash_handler_end;  // NOLINT
+
+namespace rankwise {
+namespace {
+
+// When many ranks crash together, the first few stacks tell the story, and the rest must not delay it.
+constexpr double kUnwindingSeconds = 0.25;
+constexpr double kBurstSeconds = 2;
+
+std::string variable(const char* name) {
+  const char* value = std::getenv(name);
+  return value == nullptr ? "" : value;
+}
+
+std::string joined(const std::string& first, const std::string& second) {
+  return first + (first.empty() || second.empty() ? "" : ":") + second;
+}
+
+std::string path_of(const Descriptor& file) { return fmt::format("/proc/{}/fd/{}", getpid(), file.get()); }
+
+// Otherwise the loader would complain in every process.
+bool can_be_loaded(const std::string& path) {
+  const Descriptor file(open(path.c_str(), O_RDONLY | O_CLOEXEC));
+  void* mapping = mmap(nullptr, 1, PROT_READ | PROT_EXEC, MAP_PRIVATE, file.get(), 0);
+  return mapping != MAP_FAILED && munmap(mapping, 1) == 0;
+}
+
+// A crash of a rank's helper, such as a data loader's worker, is for the rank to judge.
+std::optional<int> rank_of(pid_t process, const std::vector<RankProcess>& ranks) {
+  while (true) {
+    if (const auto rank = std::ranges::find(ranks, process, &RankProcess::pid); rank != ranks.end() && !rank->status) {
+      return static_cast<int>(rank - ranks.begin());
+    }
+    process = facts_of(process).parent;
+    if (!is_wrapper(process)) {
+      return std::nullopt;
+    }
+  }
+}
+
+}  // namespace
+
+CrashWatch::CrashWatch() {
+  Channel pipe = make_pipe();
+  notices_ = std::move(pipe.ours);
+  notices_writer_ = std::move(pipe.theirs);
+  fcntl(notices_.get(), F_SETFL, O_NONBLOCK);
+  if (variable("RANKWISE_NO_PRELOAD") == "1") {
+    return;
+  }
+  library_ = Descriptor(memfd_create("rankwise-crash-handler", MFD_CLOEXEC));
+  const auto size = reinterpret_cast<std::uintptr_t>(&rankwise_crash_handler_end) -
+                    reinterpret_cast<std::uintptr_t>(&rankwise_crash_handler);
+  if (syscall(SYS_write, library_.get(), &rankwise_crash_handler, size) == static_cast<ssize_t>(size) &&
+      can_be_loaded(path_of(library_))) {
+    environment_ = {{"LD_PRELOAD", joined(variable("LD_PRELOAD"), path_of(library_))},
+                    {kCrashPipeVariable, path_of(notices_writer_)},
+                    // The library defines no symbol, so it may come before AddressSanitizer's.
+                    {"ASAN_OPTIONS", joined("verify_asan_link_order=0", variable("ASAN_OPTIONS"))}};
+  }
+}
+
+void CrashWatch::update(const std::vector<RankProcess>& ranks) {
+  for (CrashNotice notice{}; read(notices_.get(), &notice, sizeof notice) == sizeof notice;) {
+    const double now = unix_seconds();
+    const std::optional<int> rank = rank_of(notice.process, ranks);
+    // Of several threads that crash together, the first is the one to die of.
+    if (rank && (of(*rank) == nullptr || of(*rank)->process != notice.process)) {
+      busy_since_ = now - busy_since_ > kBurstSeconds ? now : busy_since_;
+      Crash& crash = crashes_[*rank] = {notice.process, notice.signal, now};
+      if (now - busy_since_ < kUnwindingSeconds) {
+        crash.stack = stack_at_signal(notice.process, notice.thread);
+      }
+    }
+    syscall(SYS_tgkill, notice.process, notice.thread, kReleaseSignal);
+  }
+}
+
+const Crash* CrashWatch::of(int rank) const {
+  const auto found = crashes_.find(rank);
+  return found == crashes_.end() ? nullptr : &found->second;
+}
+
+}  // namespace rankwise

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "launch/kept_ranks.hpp"
+#include "run/native_stack.hpp"
+#include "tensor/descriptor.hpp"
+
+namespace rankwise {
+
+struct Crash {
+  pid_t process = 0;  ///< The rank's own, or the one below its wrappers.
+  int signal = 0;
+  double time = 0;  ///< Unix seconds.
+  NativeStack stack{};
+};
+
+/// Catches the native stacks of ranks at a fatal signal, through a handler that is preloaded into them.
+class CrashWatch {
+ public:
+  CrashWatch();
+
+  /// The variables that preload it. Empty where that cannot be done, or RANKWISE_NO_PRELOAD is 1.
+  [[nodiscard]] const std::map<std::string, std::string>& environment() const { return environment_; }
+
+  /// Readable when `update` has work.
+  [[nodiscard]] int descriptor() const { return notices_.get(); }
+
+  /// Reads the stacks of the threads that wait for it, and lets them die.
+  void update(const std::vector<RankProcess>& ranks);
+
+  /// The rank's latest crash, or null.
+  [[nodiscard]] const Crash* of(int rank) const;
+
+ private:
+  Descriptor library_;
+  Descriptor notices_;
+  Descriptor notices_writer_;  // Held so that the pipe never reads as closed.
+  std::map<std::string, std::string> environment_;
+  std::map<int, Crash> crashes_;
+  double busy_since_ = 0;
+};
+
+}  // namespace rankwise

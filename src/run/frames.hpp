@@ -1,0 +1,22 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+namespace rankwise {
+
+/// One native frame, as unwound.
+struct Frame {
+  std::string symbol{};  ///< Mangled; empty when unknown.
+  std::string library{};
+  std::string source{};      ///< "file:line", if the library says.
+  bool interrupted = false;  ///< A signal came while it ran, or it is the trampoline of that signal's handler.
+};
+
+/// Drops the frames of the handlers that a fatal signal has passed through.
+std::vector<Frame> below_signal_handlers(std::vector<Frame> frames);
+
+/// At most 24 frames as "function (library)", without parameters, start-up code and the Python interpreter's loop.
+std::vector<std::string> describe_frames(const std::vector<Frame>& frames);
+
+}  // namespace rankwise

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <cstddef>
+#include <string>
+#include <string_view>
+
+namespace rankwise {
+
+/// Turns one stream of one rank into whole lines that begin with "[rank2]: ", in bounded memory.
+///
+/// Text that a carriage return ends is a state of a progress bar. At most one a second becomes a line, and the last.
+class LineTagger {
+ public:
+  static constexpr size_t kLongestLine = size_t{1} << 20;  ///< A longer one is passed on in pieces.
+
+  explicit LineTagger(int rank);
+
+  /// Appends to `lines` those that `bytes` complete. `now` is in seconds.
+  void feed(std::string_view bytes, double now, std::string& lines);
+
+  /// Appends what is held back, as a line.
+  void finish(std::string& lines);
+
+  /// The line that is still being written.
+  [[nodiscard]] const std::string& unfinished() const { return partial_.empty() ? bar_ : partial_; }
+
+ private:
+  void emit(std::string_view line, std::string& lines) const;
+  void end_line(std::string_view rest, std::string& lines);
+  void end_state(std::string_view rest, double now, std::string& lines);
+
+  std::string tag_;
+  std::string partial_;
+  std::string bar_;  // The latest state, unless it has been shown.
+  bool is_in_bar_ = false;
+  double next_state_ = 0;
+};
+
+}  // namespace rankwise

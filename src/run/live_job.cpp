@@ -1,0 +1,182 @@
+#include "run/live_job.hpp"
+
+#include <sys/wait.h>
+
+#include <algorithm>
+#include <csignal>
+#include <cstdlib>
+
+#include "launch/interrupt.hpp"
+#include "launch/process_facts.hpp"
+#include "launch/process_tree.hpp"
+#include "launch/python_evidence.hpp"
+#include "launch/story_of.hpp"
+
+namespace rankwise {
+namespace {
+
+constexpr int kSignalBase = 128;
+constexpr int kStepMilliseconds = 10;
+constexpr double kReapingSeconds = 1;
+// `timeout` signals its child and then its whole group, which is one request and not two.
+constexpr double kEchoSeconds = 0.02;
+
+Job plan_job(const RunOptions& options, const JobFolders& folders, const CrashWatch& crashes) {
+  Job job{.command = options.program, .ranks = options.ranks, .environment = options.environment};
+  if (!options.python.empty() && (job.command[0] == "-m" || job.command[0].ends_with(".py"))) {
+    job.command.insert(job.command.begin(), {options.python.string(), "-u"});
+  }
+  job.environment.merge(evidence_environment(folders.evidence, options.watch));
+  job.environment.insert(crashes.environment().begin(), crashes.environment().end());
+  if (options.ranks > 1 && std::getenv("OMP_NUM_THREADS") == nullptr) {
+    job.environment.emplace("OMP_NUM_THREADS", "1");
+  }
+  return job;
+}
+
+// A wrapper may outlive its program's crash and carry on, or report it as a shell does.
+bool dies_of(const RankProcess& process, const Crash* crash) {
+  if (crash == nullptr) {
+    return false;
+  }
+  return process.status ? shell_status(*process.status) == kSignalBase + crash->signal : crash->process == process.pid;
+}
+
+}  // namespace
+
+LiveJob::LiveJob(const RunOptions& options, const JobFolders& folders)
+    : kept_(plan_job(options, folders, crashes_), folders.temporary),
+      relay_(kept_.ranks(), options.output, options.errors, folders.logs) {}
+
+std::vector<int> LiveJob::step(int milliseconds) {
+  std::vector<int> printed = relay_.pump(milliseconds, {kept_.descriptor(), crashes_.descriptor()});
+  kept_.update();
+  crashes_.update(ranks());
+  const double now = unix_seconds();
+  for (int rank = 0; rank < std::ssize(ranks()); ++rank) {
+    const RankProcess& process = ranks()[rank];
+    if (process.status && shell_status(*process.status) == kSignalBase + SIGKILL && !killed_for_memory_.contains(rank)) {
+      killed_for_memory_[rank] = memory_kills_.evidence_for(process.pid, now);
+    }
+  }
+  if (now >= next_memory_check_) {
+    next_memory_check_ = now + 1;
+    memory_kills_.update(now);
+  }
+  return printed;
+}
+
+bool LiveJob::has_death() {
+  for (int rank = 0; rank < std::ssize(ranks()); ++rank) {
+    if (ranks()[rank].status.value_or(0) != 0 || dies_of(ranks()[rank], crashes_.of(rank))) {
+      return true;
+    }
+  }
+  return false;
+}
+
+JobStory LiveJob::story() {
+  step(0);
+  relay_.catch_up();
+  const auto children = all_ended() ? std::map<pid_t, std::vector<pid_t>>{} : children_by_parent();
+  JobStory job{.world = static_cast<int>(ranks().size())};
+  for (int rank = 0; rank < job.world; ++rank) {
+    job.ranks.push_back(story_of_rank(rank, working_process(ranks()[rank].pid, children)));
+  }
+  return job;
+}
+
+RankStory LiveJob::story_of_rank(int rank, pid_t worker) {
+  RankProcess& process = kept_.ranks()[rank];
+  const Crash* crash = dies_of(process, crashes_.of(rank)) ? crashes_.of(rank) : nullptr;
+  RankExit exit{.rank = rank, .seconds = process.ended, .log_tail = relay_.tail(rank)};
+  if (crash != nullptr) {
+    exit.signal = crash->signal;
+    exit.seconds = crash->time;
+  } else if (process.status) {
+    exit.exit_code = WIFEXITED(*process.status) ? WEXITSTATUS(*process.status) : 0;
+    exit.signal = WIFSIGNALED(*process.status) ? WTERMSIG(*process.status) : 0;
+  } else {
+    exit.ended_by_launcher = true;
+    exit.seconds = unix_seconds();
+  }
+  RankStory story = story_of(exit);
+  story.killed_for_memory = killed_for_memory_.contains(rank) ? killed_for_memory_[rank] : "";
+  if (crash != nullptr) {
+    story.native_stack = crash->stack.frames;
+    note_obstacle(crash->stack.obstacle);
+  } else if (!process.status) {
+    const ProcessFacts facts = facts_of(worker);
+    story.frozen = facts.is_stopped || facts_of(process.pid).is_stopped;
+    process.peak_memory = facts.peak_memory;  // A wrapper that is killed does not account for its child.
+  }
+  return story;
+}
+
+void LiveJob::add_native_stacks(JobStory& job, double seconds) {
+  const double deadline = unix_seconds() + seconds;
+  const auto children = children_by_parent();
+  for (const bool waiting : {false, true}) {
+    for (RankStory& story : job.ranks) {
+      const bool is_its_turn = (story.wait.has_value() && !story.frozen) == waiting;
+      if (is_its_turn && story.end == RankStory::End::kAlive && story.rank < std::ssize(ranks()) &&
+          unix_seconds() < deadline) {
+        NativeStack stack = stack_of(working_process(ranks()[story.rank].pid, children));
+        story.native_stack = std::move(stack.frames);
+        note_obstacle(stack.obstacle);
+      }
+    }
+  }
+}
+
+void LiveJob::note_obstacle(const std::string& obstacle) {
+  const std::string note = "a rank's native frames are missing: " + obstacle;
+  if (!obstacle.empty() && std::ranges::count(notes_, note) == 0) {
+    notes_.push_back(note);
+  }
+}
+
+bool LiveJob::is_dumping_core() {
+  for (int rank = 0; rank < std::ssize(ranks()); ++rank) {
+    const Crash* crash = crashes_.of(rank);
+    if (!ranks()[rank].status && facts_of(crash != nullptr ? crash->process : ranks()[rank].pid).is_dumping_core) {
+      return true;
+    }
+  }
+  return false;
+}
+
+void LiveJob::end(int signal, double seconds) {
+  const double start = unix_seconds();
+  int interrupts = interrupts_received();
+  const bool was_interrupted = interrupts > 0;
+  const auto is_cut_short = [&] {
+    interrupts = was_interrupted && unix_seconds() < start + kEchoSeconds ? interrupts_received() : interrupts;
+    return interrupts_received() > interrupts;
+  };
+  kept_.signal(signal);
+  kept_.signal(SIGCONT);
+  // SIGKILL would cut a core file off.
+  while (!all_ended() && !is_cut_short() && (unix_seconds() < start + seconds || is_dumping_core())) {
+    step(kStepMilliseconds);
+  }
+  kept_.signal(SIGKILL);
+  for (const double deadline = unix_seconds() + kReapingSeconds; !all_ended() && unix_seconds() < deadline;) {
+    step(kStepMilliseconds);
+  }
+  if (!kept_.end()) {
+    notes_.emplace_back("a process of the job has outlasted SIGKILL, in a system call that cannot be interrupted");
+  }
+  const double patience = unix_seconds() + kReapingSeconds;
+  relay_.finish([&] { return interrupts_received() > 0 && unix_seconds() > patience; });
+}
+
+std::vector<std::string> LiveJob::notes() const {
+  std::vector<std::string> notes = notes_;
+  if (!relay_.trouble().empty()) {
+    notes.push_back(relay_.trouble());
+  }
+  return notes;
+}
+
+}  // namespace rankwise

@@ -1,0 +1,84 @@
+#include "run/memory_kills.hpp"
+
+#include <fcntl.h>
+#include <fmt/format.h>
+
+#include <cstdlib>
+#include <fstream>
+
+#include "launch/channel.hpp"
+
+namespace rankwise {
+namespace {
+
+namespace fs = std::filesystem;
+
+// The counter rises when the signal is sent, and a large process then takes seconds to give back its memory.
+constexpr double kRecentSeconds = 20;
+
+fs::path find_counter(const fs::path& root) {
+  std::vector<fs::path> candidates;
+  std::ifstream groups(root / "proc/self/cgroup");
+  for (std::string id, controllers, path;
+       std::getline(groups, id, ':') && std::getline(groups, controllers, ':') && std::getline(groups, path);) {
+    const bool is_version_1 = ("," + controllers + ",").find(",memory,") != std::string::npos;
+    if (is_version_1 || controllers.empty()) {
+      const fs::path mount = root / (is_version_1 ? "sys/fs/cgroup/memory" : "sys/fs/cgroup");
+      const char* name = is_version_1 ? "memory.oom_control" : "memory.events";
+      // The controller may be enabled only further up, and a container sees its own group as the mount's root.
+      for (fs::path group = fs::path(path).relative_path(); !group.empty(); group = group.parent_path()) {
+        candidates.push_back(mount / group / name);
+      }
+      candidates.push_back(mount / name);
+    }
+  }
+  std::erase_if(candidates, [](const fs::path& file) { return access(file.c_str(), R_OK) != 0; });
+  return candidates.empty() ? fs::path() : candidates.front();
+}
+
+}  // namespace
+
+MemoryKills::MemoryKills(const fs::path& root)
+    : counter_file_(find_counter(root)),
+      counted_(read_counter()),
+      kernel_log_(open((root / "dev/kmsg").c_str(), O_RDONLY | O_NONBLOCK | O_CLOEXEC)) {
+  lseek(kernel_log_.get(), 0, SEEK_END);
+}
+
+std::int64_t MemoryKills::read_counter() const {
+  std::ifstream file(counter_file_);
+  std::int64_t value = 0;
+  for (std::string name; file >> name >> value;) {
+    if (name == "oom_kill") {
+      return value;
+    }
+  }
+  return 0;
+}
+
+void MemoryKills::update(double now) {
+  for (const std::int64_t count = read_counter(); counted_ < count; ++counted_) {
+    rises_.push_back(now);
+  }
+  std::erase_if(rises_, [&](double time) { return now - time > kRecentSeconds; });
+  constexpr std::string_view kLead = "Killed process ";
+  for (std::string text; kernel_log_ && !(text = read_some(kernel_log_.get())).empty();) {
+    for (size_t at = text.find(kLead); at != std::string::npos; at = text.find(kLead, at + 1)) {
+      logged_.insert(static_cast<pid_t>(std::strtol(&text[at + kLead.size()], nullptr, 10)));
+    }
+  }
+}
+
+std::string MemoryKills::evidence_for(pid_t pid, double now) {
+  update(now);
+  const bool has_risen = !rises_.empty();
+  if (has_risen) {
+    rises_.pop_back();
+  }
+  if (logged_.contains(pid)) {
+    return fmt::format("the kernel's log names its process, {}", pid);
+  }
+  return has_risen ? "its cgroup's oom_kill counter rose as it died of SIGKILL" : "";
+}
+
+}  // namespace rankwise

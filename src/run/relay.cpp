@@ -1,0 +1,120 @@
+#include "run/relay.hpp"
+
+#include <fcntl.h>
+#include <fmt/format.h>
+#include <poll.h>
+#include <sys/ioctl.h>
+
+#include <chrono>
+#include <numeric>
+
+#include "launch/channel.hpp"
+
+namespace rankwise {
+namespace {
+
+constexpr size_t kReadBytes = 65536;
+constexpr size_t kTailBytes = 8192;
+constexpr int kWaitMilliseconds = 50;
+
+std::string end_of(const std::string& text) { return text.substr(text.size() - std::min(text.size(), kTailBytes)); }
+
+}  // namespace
+
+Relay::Relay(std::vector<RankProcess>& ranks, int output, int errors, const std::filesystem::path& logs)
+    : tails_(ranks.size()), buffer_(kReadBytes) {
+  for (int rank = 0; rank < std::ssize(ranks); ++rank) {
+    streams_.push_back({rank, std::move(ranks[rank].output), output, LineTagger(rank)});
+    streams_.push_back({rank, std::move(ranks[rank].errors), errors, LineTagger(rank)});
+  }
+  for (size_t i = 0; i < streams_.size() && !logs.empty(); ++i) {
+    Stream& stream = streams_[i];
+    stream.log_path = logs / fmt::format("rank-{}.{}", stream.rank, i % 2 == 0 ? "out" : "err");
+    stream.log = Descriptor(open(stream.log_path.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666));
+    if (!stream.log) {
+      throw_errno("cannot write " + stream.log_path);
+    }
+  }
+}
+
+std::vector<int> Relay::pump(int milliseconds, const std::vector<int>& others) {
+  std::vector<int> printed;
+  if (!queue_.wait_for_room(milliseconds)) {
+    printed.resize(tails_.size());
+    std::iota(printed.begin(), printed.end(), 0);
+    return printed;
+  }
+  std::vector<pollfd> watched;
+  watched.reserve(streams_.size() + others.size());
+  for (const Stream& stream : streams_) {
+    watched.push_back({stream.pipe.get(), POLLIN, 0});
+  }
+  for (const int fd : others) {
+    watched.push_back({fd, POLLIN, 0});
+  }
+  poll(watched.data(), watched.size(), milliseconds);
+  for (size_t i = 0; i < streams_.size(); ++i) {
+    if (watched[i].revents != 0 && carry(streams_[i]) > 0) {
+      printed.push_back(streams_[i].rank);
+    }
+  }
+  return printed;
+}
+
+void Relay::catch_up() {
+  for (Stream& stream : streams_) {
+    // No more than is there now, because a rank may print without end.
+    int waiting = 0;
+    ioctl(stream.pipe.get(), FIONREAD, &waiting);
+    for (size_t done = 0, count = 1; count > 0 && done < static_cast<size_t>(waiting); done += count) {
+      count = carry(stream);
+    }
+  }
+}
+
+void Relay::finish(const std::function<bool()>& give_up) {
+  catch_up();
+  for (Stream& stream : streams_) {
+    std::string lines;
+    stream.tagger.finish(lines);
+    pass_on(stream, std::move(lines));
+  }
+  while (!queue_.wait_until_written(kWaitMilliseconds) && !give_up()) {
+  }
+}
+
+std::string Relay::tail(int rank) const {
+  const size_t first = static_cast<size_t>(rank) * 2;
+  return fmt::format("{}{}\n{}", tails_[rank], end_of(streams_[first].tagger.unfinished()),
+                     end_of(streams_[first + 1].tagger.unfinished()));
+}
+
+size_t Relay::carry(Stream& stream) {
+  const ssize_t count = read(stream.pipe.get(), buffer_.data(), buffer_.size());
+  std::string lines;
+  if (count == 0) {
+    stream.pipe.reset();
+    stream.tagger.finish(lines);
+  }
+  const std::string_view bytes(buffer_.data(), std::max<ssize_t>(count, 0));
+  if (stream.log) {
+    try {
+      write_all(stream.log.get(), bytes, "cannot write " + stream.log_path);
+    } catch (const Error& error) {
+      stream.log.reset();
+      trouble_ = error.what();
+    }
+  }
+  lines.reserve(bytes.size() + bytes.size() / 4);
+  const std::chrono::duration<double> now = std::chrono::steady_clock::now().time_since_epoch();
+  stream.tagger.feed(bytes, now.count(), lines);
+  pass_on(stream, std::move(lines));
+  return bytes.size();
+}
+
+void Relay::pass_on(const Stream& stream, std::string lines) {
+  append_to_tail(tails_[stream.rank], end_of(lines));
+  queue_.add(stream.destination, std::move(lines));
+}
+
+}  // namespace rankwise

@@ -1,0 +1,56 @@
+#pragma once
+
+#include <filesystem>
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "launch/kept_ranks.hpp"
+#include "run/line_tagger.hpp"
+#include "run/output_queue.hpp"
+
+namespace rankwise {
+
+/// Carries the ranks' standard output and error to the launcher's, and to files.
+class Relay {
+ public:
+  /// Takes the ranks' pipes. If `logs` is not empty, rank-R.out and rank-R.err in it get the bytes as they were written.
+  Relay(std::vector<RankProcess>& ranks, int output, int errors, const std::filesystem::path& logs);
+
+  /// Waits for at most `milliseconds` until a rank prints or one of `others` is readable, and passes on what there is.
+  /// Returns the ranks that printed. While a slow reader holds the ranks up, that is all of them.
+  std::vector<int> pump(int milliseconds, const std::vector<int>& others);
+
+  /// Passes on what the ranks have written so far, however slow the reader.
+  void catch_up();
+
+  /// For when the ranks are gone: passes on the rest, and waits for the reader unless `give_up` says so.
+  void finish(const std::function<bool()>& give_up);
+
+  /// The end of what a rank printed on both streams.
+  [[nodiscard]] std::string tail(int rank) const;
+
+  /// Why a log is incomplete, if one is.
+  [[nodiscard]] const std::string& trouble() const { return trouble_; }
+
+ private:
+  struct Stream {
+    int rank;
+    Descriptor pipe;
+    int destination;
+    LineTagger tagger;
+    std::string log_path{};
+    Descriptor log = Descriptor();
+  };
+
+  size_t carry(Stream& stream);
+  void pass_on(const Stream& stream, std::string lines);
+
+  std::vector<Stream> streams_;  // Each rank's output, then its errors.
+  std::vector<std::string> tails_;
+  std::vector<char> buffer_;
+  std::string trouble_;
+  OutputQueue queue_;
+};
+
+}  // namespace rankwise

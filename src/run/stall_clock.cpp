@@ -1,0 +1,27 @@
+#include "run/stall_clock.hpp"
+
+#include <algorithm>
+#include <set>
+
+namespace rankwise {
+
+double StallClock::stalled_for(const Waits& waits, double now) const {
+  std::set<int> awaited;
+  std::set<int> blocked;
+  for (const auto& [rank, wait] : waits) {
+    awaited.insert(wait.awaited.begin(), wait.awaited.end());
+    if (wait.certain) {
+      blocked.insert(rank);
+    }
+  }
+  double latest = called_;
+  for (int rank = 0; rank < std::ssize(printed_); ++rank) {
+    // What a blocked rank prints comes from another of its threads.
+    if ((awaited.empty() || awaited.contains(rank)) && !blocked.contains(rank)) {
+      latest = std::max(latest, printed_[rank]);
+    }
+  }
+  return now - latest;
+}
+
+}  // namespace rankwise

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <utility>
+#include <vector>
+
+#include "blame/story.hpp"
+
+namespace rankwise {
+
+using Waits = std::vector<std::pair<int, Wait>>;
+
+/// Tells how long a job has shown no sign of progress. Times are seconds since its start.
+class StallClock {
+ public:
+  explicit StallClock(int ranks) : printed_(ranks, 0) {}
+
+  void note_output(int rank, double now) { printed_[rank] = now; }
+  void note_call(double now) { called_ = now; }
+
+  /// Since any rank entered or left a call.
+  [[nodiscard]] double without_calls(double now) const { return now - called_; }
+
+  /// Since that, or since a rank printed that could end one of the `waits`. With no waits, any rank counts.
+  [[nodiscard]] double stalled_for(const Waits& waits, double now) const;
+
+ private:
+  std::vector<double> printed_;
+  double called_ = 0;
+};
+
+}  // namespace rankwise

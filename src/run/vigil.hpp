@@ -1,0 +1,17 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+
+#include "blame/call_audit.hpp"
+#include "run/live_job.hpp"
+
+namespace rankwise {
+
+enum class Ending : std::uint8_t { kFinished, kFailed, kHung };
+
+/// Watches a job until every rank has exited with 0, it has hung, or it has failed and the other ranks have had a
+/// moment to show their part in that. It ends no process. Throws Interrupted.
+Ending keep_vigil(LiveJob& job, CallAudit& audit, const std::filesystem::path& evidence, const RunOptions& options);
+
+}  // namespace rankwise
