@@ -1,0 +1,73 @@
+"""Log this process's collectives, sends and receives. The work is done in src/watch."""
+
+import inspect
+import os
+from typing import Any
+
+import torch.distributed as dist
+
+from rankwise import _watcher
+from rankwise._watcher import Unseen as unseen
+
+__all__ = ["install", "unseen"]
+
+_is_installed = False
+
+
+def install(folder: str, data: bool) -> None:
+    """Log every call from now on in `folder`, in forked children too. With `data`, look at its tensors and for races.
+
+    What a thread does to tensors inside `with unseen():` is never a race.
+    """
+    global _is_installed
+    if not dist.is_available():
+        return
+    from rankwise import _watch_facts
+
+    _watcher.watch(os.path.abspath(folder), data, _watch_facts)
+    if not _is_installed:
+        _is_installed = True
+        _follow_default_group()
+        _follow_batches()
+
+
+def _follow_default_group() -> None:
+    from rankwise import _watch_facts
+    from rankwise._hooks.patching import replaces
+
+    c10d = dist.distributed_c10d
+    make_group = c10d._new_process_group_helper
+    signature = inspect.signature(make_group)
+
+    # Before the backend connects: after that, rank 0 may end at any moment, and its store with it.
+    @replaces(c10d, "_new_process_group_helper")
+    def join_and_make_group(*args: Any, **kwargs: Any) -> Any:
+        given = signature.bind(*args, **kwargs).arguments
+        if not dist.is_initialized() and "fake" not in str(given["backend"]):
+            _watch_facts.join(given["store"], given["group_rank"], given["group_size"])
+        return make_group(*args, **kwargs)
+
+    os.register_at_fork(after_in_child=_watch_facts.leave)
+    if dist.is_initialized() and "fake" not in dist.get_backend():
+        _watch_facts.join(c10d._get_default_store(), dist.get_rank(), dist.get_world_size())
+
+
+def _follow_batches() -> None:
+    from rankwise._hooks.patching import replaces
+    from rankwise._watch_facts import id_of
+
+    start, end = dist.ProcessGroup._start_coalescing, dist.ProcessGroup._end_coalescing
+
+    @replaces(dist.ProcessGroup, "_start_coalescing")
+    def start_batch(group: dist.ProcessGroup, *args: Any, **kwargs: Any) -> None:
+        start(group, *args, **kwargs)
+        _watcher.begin_batch(id_of(group))
+
+    @replaces(dist.ProcessGroup, "_end_coalescing")
+    def end_batch(group: dist.ProcessGroup, *args: Any, **kwargs: Any) -> dist.Work | None:
+        work = None
+        try:
+            work = end(group, *args, **kwargs)
+        finally:
+            watched = _watcher.end_batch(id_of(group), work)
+        return watched

@@ -1,0 +1,131 @@
+#include <fmt/format.h>
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+#include <pybind11/stl/filesystem.h>
+
+#include "watch/watch.hpp"
+#include "watch/watched_work.hpp"
+
+// As torch/csrc/utils/pybind.h declares it.
+PYBIND11_DECLARE_HOLDER_TYPE(T, c10::intrusive_ptr<T>, true)
+
+namespace py = pybind11;
+
+namespace rankwise {
+namespace {
+
+std::string text_of(py::handle text) {
+  // File names need not be UTF-8.
+  return py::reinterpret_steal<py::bytes>(PyUnicode_AsEncodedString(text.ptr(), "utf-8", "backslashreplace"));
+}
+
+/// Answers from the functions of rankwise._watch_facts. Each method takes the GIL.
+class Python {
+ public:
+  explicit Python(py::object facts) : facts_(std::move(facts)) {}
+
+  Place place() {
+    // A backend's thread has no frames, and might wait for the GIL behind a thread that waits for it.
+    if (Py_IsInitialized() == 0 || PyGILState_GetThisThreadState() == nullptr) {
+      return {};
+    }
+    const py::gil_scoped_acquire gil;
+    Place place{.site = site()};
+    py::object type;
+    py::object error;
+    py::object traceback;
+    PyErr_GetExcInfo(&type.ptr(), &error.ptr(), &traceback.ptr());
+    if (error && !error.is_none()) {
+      const py::tuple words = facts_.attr("describe_exception")(error);
+      place.handling = text_of(words[0]);
+      place.raised_at = text_of(words[1]);
+    }
+    return place;
+  }
+
+  std::optional<Membership> membership(std::int64_t id) const {
+    if (Py_IsInitialized() == 0) {
+      return std::nullopt;
+    }
+    const py::gil_scoped_acquire gil;
+    const py::object found = facts_.attr("membership")(id);
+    if (found.is_none()) {
+      return std::nullopt;
+    }
+    return Membership{.owner = {.rank = found.attr("rank").cast<int>(),
+                                .world = found.attr("world").cast<int>(),
+                                .job = text_of(found.attr("job"))},
+                      .group = {.name = text_of(found.attr("name")),
+                                .epoch = found.attr("epoch").cast<int>(),
+                                .members = found.attr("members").cast<std::vector<int>>()},
+                      .backends = found.attr("backends").cast<std::map<std::string, std::string>>()};
+  }
+
+  bool is_listing() const {
+    if (Py_IsInitialized() == 0 || PyGILState_GetThisThreadState() == nullptr) {
+      return false;
+    }
+    const py::gil_scoped_acquire gil;
+    const py::handle frame = reinterpret_cast<PyObject*>(PyEval_GetFrame());
+    return frame && facts_.attr("is_listing")(frame).cast<bool>();
+  }
+
+ private:
+  // Walked here, since running Python code for every frame of every call would cost more than the rest together.
+  std::string site() {
+    auto held = py::reinterpret_borrow<py::object>(reinterpret_cast<PyObject*>(PyEval_GetFrame()));
+    while (held) {
+      auto* frame = reinterpret_cast<PyFrameObject*>(held.ptr());
+      const auto code = py::reinterpret_steal<py::object>(reinterpret_cast<PyObject*>(PyFrame_GetCode(frame)));
+      const auto* fields = reinterpret_cast<PyCodeObject*>(code.ptr());
+      if (const py::object path = own_path(fields->co_filename); !path.is_none()) {
+        return fmt::format("{}:{} in {}", text_of(path), PyFrame_GetLineNumber(frame), text_of(fields->co_name));
+      }
+      held = py::reinterpret_steal<py::object>(reinterpret_cast<PyObject*>(PyFrame_GetBack(frame)));
+    }
+    return "";
+  }
+
+  py::object own_path(py::handle file) {
+    constexpr size_t kMostFiles = 4096;  // Generated code can have a new name each time.
+    if (PyObject* known = PyDict_GetItem(paths_.ptr(), file.ptr())) {
+      return py::reinterpret_borrow<py::object>(known);
+    }
+    if (paths_.size() >= kMostFiles) {
+      paths_.clear();
+    }
+    py::object path = facts_.attr("own_path")(file);
+    paths_[file] = path;
+    return path;
+  }
+
+  py::object facts_;
+  py::dict paths_;
+};
+
+void watch(const std::filesystem::path& folder, bool data, py::object facts) {
+  auto* python = new Python(std::move(facts));  // Never freed, since it would outlast the interpreter.
+  watch_calls(folder, data,
+              {.place = [python] { return python->place(); },
+               .membership = [python](std::int64_t id) { return python->membership(id); },
+               .is_listing = [python] { return python->is_listing(); }});
+}
+
+struct Pause {};
+
+}  // namespace
+}  // namespace rankwise
+
+PYBIND11_MODULE(_watcher, module) {
+  using rankwise::Pause;
+
+  module.def("watch", &rankwise::watch);
+  module.def("begin_batch", &rankwise::begin_batch);
+  module.def("end_batch", [](std::int64_t group, c10d::Work* work) {
+    return rankwise::end_batch(group, c10::intrusive_ptr<c10d::Work>::unsafe_reclaim_from_nonowning(work));
+  });
+  py::class_<Pause>(module, "Unseen")
+      .def(py::init<>())
+      .def("__enter__", [](const Pause& /*self*/) { rankwise::pause_race_detection(); })
+      .def("__exit__", [](const Pause& /*self*/, const py::args& /*error*/) { rankwise::resume_race_detection(); });
+}

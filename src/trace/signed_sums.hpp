@@ -1,0 +1,24 @@
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+
+#include "tensor/dtype.hpp"
+
+namespace rankwise {
+
+/// SplitMix64's output for `counter`. Part of the format of call logs, since ranks must agree in it.
+constexpr std::uint64_t scrambled(std::uint64_t counter) {
+  std::uint64_t bits = (counter + 1) * 0x9E3779B97F4A7C15U;
+  bits = (bits ^ (bits >> 30U)) * 0xBF58476D1CE4E5B9U;
+  bits = (bits ^ (bits >> 27U)) * 0x94D049BB133111EBU;
+  return bits ^ (bits >> 31U);
+}
+
+/// Adds `count` floating-point numbers, the first of which is at `position` in its tensor, to four sums with signs
+/// that depend on the position alone, and their squares to the fifth.
+void add_signed_sums(DType dtype, const std::byte* data, std::int64_t position, std::int64_t count,
+                     std::array<double, 5>& totals);
+
+}  // namespace rankwise

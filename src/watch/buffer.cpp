@@ -1,0 +1,136 @@
+#include "watch/buffer.hpp"
+
+#include <ATen/core/Tensor.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/from_blob.h>
+#include <c10/core/impl/LocalDispatchKeySet.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
+
+#include <algorithm>
+#include <memory>
+#include <numeric>
+
+#include "tensor/strided.hpp"
+#include "watch/watch.hpp"
+
+namespace rankwise {
+namespace {
+
+// On the host a piece stays in the cache between its readers. From an accelerator each piece costs a round trip.
+constexpr std::int64_t kHostPieceBytes = std::int64_t{128} << 10U;
+constexpr std::int64_t kDevicePieceBytes = std::int64_t{16} << 20U;
+
+// Unlike data(), this does not throw for a storage that forbids access.
+const void* base_of(c10::StorageImpl& storage) { return storage._mutable_data_ptr_no_checks().get(); }
+
+/// The largest box of at most `limit` elements that continues the row-major order from `origin`.
+Shape extent_from(const Shape& origin, const Shape& shape, std::int64_t limit) {
+  Shape extent(shape.size(), 1);
+  for (size_t i = shape.size(); i-- > 0; limit /= shape[i]) {
+    extent[i] = std::min(shape[i] - origin[i], limit);
+    if (extent[i] < shape[i]) {
+      break;
+    }
+  }
+  return extent;
+}
+
+// Older versions of PyTorch cannot tell.
+template <typename Stream>
+bool records_graph(const Stream& stream) {
+  if constexpr (requires { stream.is_capturing(); }) {
+    return stream.is_capturing();
+  }
+  return true;
+}
+
+}  // namespace
+
+bool is_plain(const at::TensorBase& tensor) {
+  constexpr c10::DispatchKeySet kIndirect({c10::DispatchKey::ZeroTensor, c10::DispatchKey::Functionalize,
+                                           c10::DispatchKey::Python, c10::DispatchKey::FuncTorchGradWrapper,
+                                           c10::DispatchKey::FuncTorchBatched, c10::DispatchKey::Batched});
+  return tensor.defined() && !tensor.key_set().has_any(kIndirect) && tensor.has_storage() && !tensor.is_meta() &&
+         tensor.layout() == c10::kStrided && !tensor.is_nested() && !tensor.is_quantized() &&
+         !tensor.unsafeGetTensorImpl()->has_symbolic_sizes_strides();
+}
+
+Footprint footprint_of(const at::TensorBase& tensor) {
+  const auto base = reinterpret_cast<std::intptr_t>(base_of(*tensor.storage().unsafeGetStorageImpl()));
+  const std::int64_t width = tensor.element_size();
+  return {base + (tensor.storage_offset() * width), tensor.sizes(), tensor.strides(), width};
+}
+
+bool is_capturing(c10::Device device) {
+  try {
+    return !device.is_cpu() && records_graph(c10::impl::VirtualGuardImpl(device.type()).getStream(device));
+  } catch (const c10::Error&) {
+    return false;  // A device that has no graphs need not answer.
+  }
+}
+
+Buffer::Buffer(const at::TensorBase& tensor)
+    : storage_(tensor.storage().getWeakStorageImpl()),
+      base_(base_of(*tensor.storage().unsafeGetStorageImpl())),
+      offset_(tensor.storage_offset()),
+      shape_(tensor.is_contiguous() ? Shape{tensor.numel()} : tensor.sizes().vec()),
+      strides_(tensor.is_contiguous() ? Shape{1} : tensor.strides().vec()),
+      type_(tensor.scalar_type()),
+      device_(tensor.device()),
+      footprint_(footprint_of(tensor)) {}
+
+std::optional<DType> Buffer::dtype() const {
+  const auto name = c10::getDtypeNames(type_).first;
+  for (int code = 0; code <= static_cast<int>(DType::kC128); ++code) {
+    if (name_of(static_cast<DType>(code)) == name) {
+      return static_cast<DType>(code);
+    }
+  }
+  return std::nullopt;
+}
+
+bool Buffer::is_in_place() const {
+  c10::StorageImpl& storage = *storage_._unsafe_get_target();
+  return !storage_.expired() && base_of(storage) == base_ &&
+         footprint_.end() <= reinterpret_cast<std::intptr_t>(base_) + static_cast<std::int64_t>(storage.nbytes());
+}
+
+void Buffer::copy(const c10::Storage& storage, std::int64_t offset, const Shape& extent, std::byte* to) const {
+  // The program's dispatch modes and transforms must not see these operators.
+  const c10::impl::ForceDispatchKeyGuard bare(c10::default_included_set, c10::default_excluded_set);
+  const Unseen unseen;
+  const at::TensorOptions options = at::TensorOptions().dtype(type_);
+  const at::Tensor piece = at::empty({0}, options.device(device_)).set_(storage, offset, extent, strides_);
+  at::from_blob(to, extent, options.device(at::kCPU)).copy_(piece);
+}
+
+bool Buffer::read(std::int64_t first, std::int64_t count, const Reader& reader) const {
+  if (count == 0) {
+    return true;
+  }
+  const c10::Storage storage(pin());
+  if (!storage || !is_in_place() || first < 0 || count < 0 || first + count > numel_of(shape_) ||
+      is_capturing(device_)) {
+    return false;
+  }
+  const auto size = static_cast<std::int64_t>(width());
+  const std::int64_t most = std::min(count, (device_.is_cpu() ? kHostPieceBytes : kDevicePieceBytes) / size);
+  const bool is_direct = device_.is_cpu() && strides_ == Shape{1};
+  const auto scratch = is_direct ? nullptr : std::make_unique_for_overwrite<std::byte[]>(most * size);
+  for (const std::int64_t end = first + count; first < end;) {
+    const Shape origin = unravel(first, shape_);
+    const Shape extent = extent_from(origin, shape_, std::min(most, end - first));
+    const std::int64_t offset = std::inner_product(origin.begin(), origin.end(), strides_.begin(), offset_);
+    const std::byte* data = static_cast<const std::byte*>(base_) + (offset * size);
+    if (!device_.is_cpu()) {
+      copy(storage, offset, extent, scratch.get());
+    } else if (!is_direct) {
+      copy_strided(extent, width(), data, strides_, scratch.get(), row_major_strides(extent));
+    }
+    reader(is_direct ? data : scratch.get(), numel_of(extent));
+    first += numel_of(extent);
+  }
+  return true;
+}
+
+}  // namespace rankwise

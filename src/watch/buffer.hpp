@@ -1,0 +1,57 @@
+#pragma once
+
+#include <ATen/core/TensorBase.h>
+
+#include <functional>
+#include <optional>
+
+#include "tensor/footprint.hpp"
+#include "tensor/view.hpp"
+
+namespace rankwise {
+
+/// Whether the tensor's values lie in its storage, at its strides. False for sparse tensors and wrappers.
+bool is_plain(const at::TensorBase& tensor);
+
+/// Of a plain tensor.
+Footprint footprint_of(const at::TensorBase& tensor);
+
+/// Whether the calling thread's stream on `device` records a graph, when nothing may wait for it.
+bool is_capturing(c10::Device device);
+
+/// The memory of a plain tensor, which it does not keep alive.
+class Buffer {
+ public:
+  using Reader = std::function<void(const std::byte* data, std::int64_t count)>;
+
+  explicit Buffer(const at::TensorBase& tensor);
+
+  [[nodiscard]] const Footprint& footprint() const { return footprint_; }
+  [[nodiscard]] c10::Device device() const { return device_; }
+  [[nodiscard]] size_t width() const { return c10::elementSize(type_); }
+  [[nodiscard]] std::optional<DType> dtype() const;
+
+  /// False once the memory was freed or moved, as FSDP does under a live tensor.
+  [[nodiscard]] bool is_in_place() const;
+
+  /// Keeps the memory alive. Letting go of it may need the GIL.
+  [[nodiscard]] c10::intrusive_ptr<c10::StorageImpl> pin() const { return storage_.lock(); }
+
+  /// Passes on `count` values from number `first`, in row-major order and in pieces of bounded size, and says
+  /// whether they were there. An accelerator's are copied on the current stream, which the host waits for.
+  [[nodiscard]] bool read(std::int64_t first, std::int64_t count, const Reader& reader) const;
+
+ private:
+  void copy(const c10::Storage& storage, std::int64_t offset, const Shape& extent, std::byte* to) const;
+
+  c10::weak_intrusive_ptr<c10::StorageImpl> storage_;
+  const void* base_;
+  std::int64_t offset_;
+  Shape shape_;
+  Shape strides_;
+  c10::ScalarType type_;
+  c10::Device device_;
+  Footprint footprint_;
+};
+
+}  // namespace rankwise

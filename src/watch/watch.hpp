@@ -1,0 +1,55 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <map>
+#include <optional>
+#include <string>
+
+#include "trace/call_log.hpp"
+
+// Logs every c10d call of this process, on the program's own backend.
+//
+// Threads: a call begins on whichever thread makes it, and ends on the one that waits for it or on the backend's. No
+// lock of this layer is held while the Interpreter is asked or a tensor is let go, since both may need the GIL.
+namespace rankwise {
+
+/// Where the calling thread is, in the terms of the fields of Call.
+struct Place {
+  std::string site;
+  std::string handling;
+  std::string raised_at;
+};
+
+struct Membership {
+  CallLogOwner owner;
+  Group group;
+  std::map<std::string, std::string> backends;  ///< By device type: "cpu" to "gloo".
+};
+
+/// What only the program's interpreter knows. Any thread may ask, also while the process exits.
+struct Interpreter {
+  std::function<Place()> place;
+  /// Of the ProcessGroup with this ID. Nothing for one that is not to be watched.
+  std::function<std::optional<Membership>(std::int64_t)> membership;
+  /// Whether the calling thread is in Tensor.tolist(), which reads a tensor through no operator.
+  std::function<bool()> is_listing;
+};
+
+/// Watches until the process ends, in forked children too. Calling it again changes the settings for new groups.
+void watch_calls(const std::filesystem::path& folder, bool data, Interpreter interpreter);
+
+/// Between these two, which nest, nothing that the calling thread does to a tensor is a race.
+void pause_race_detection();
+void resume_race_detection();
+
+class Unseen {
+ public:
+  Unseen() { pause_race_detection(); }
+  ~Unseen() { resume_race_detection(); }
+  Unseen(const Unseen&) = delete;
+  Unseen& operator=(const Unseen&) = delete;
+};
+
+}  // namespace rankwise
