@@ -1,0 +1,148 @@
+#include "links/breakdown.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <optional>
+
+namespace rankwise::trials {
+namespace {
+
+using Kind = Outcome::Kind;
+
+/// How the ranks came out of the trial that ended the run.
+struct LastTrial {
+  size_t index = 0;
+  std::vector<int> inside{};  ///< Those whose call never returned.
+  std::map<Kind, std::vector<int>> ranks{};
+};
+
+std::optional<LastTrial> find_last_trial(const Results& results) {
+  std::optional<LastTrial> last;
+  for (const Journal& journal : results.journals) {
+    if (journal.unfinished || !journal.outcomes.empty()) {
+      const size_t index = journal.unfinished ? *journal.unfinished : journal.outcomes.rbegin()->first;
+      last = {.index = std::max(index, last ? last->index : 0)};
+    }
+  }
+  if (!last || last->index >= results.plan.size() || std::ranges::any_of(results.journals, &Journal::complete)) {
+    return std::nullopt;
+  }
+  for (int rank = 0; rank < results.world; ++rank) {
+    const Journal& journal = results.journals[rank];
+    const auto found = journal.outcomes.find(last->index);
+    if (journal.unfinished == last->index || (found != journal.outcomes.end() && found->second.kind == Kind::kStuck)) {
+      last->inside.push_back(rank);
+    }
+    if (found != journal.outcomes.end()) {
+      last->ranks[found->second.kind].push_back(rank);
+    }
+  }
+  return last;
+}
+
+std::set<Link> links_of(const Trial& trial, const std::vector<int>& ranks) {
+  std::set<Link> links;
+  for (const Link& link : trial.links) {
+    if (std::ranges::find_first_of(ranks, link) != ranks.end()) {
+      links.insert(link);
+    }
+  }
+  return links;
+}
+
+Finding error_finding(const Results& results, size_t index, const std::map<int, std::string>& errors) {
+  const Trial& trial = results.plan[index];
+  Finding finding{.cause = "exception", .name = to_string(trial.operation), .summary = errors.begin()->second};
+  for (const auto& [rank, error] : errors) {
+    finding.ranks.push_back(rank);
+  }
+  const std::set<Link> links = links_of(trial, finding.ranks);
+  finding.links = {links.begin(), links.end()};
+  finding.details.push_back({"trial", describe(trial, finding.ranks.front())});
+  return finding;
+}
+
+// Ranks that timed out waited for something else, and so are no culprits.
+Finding stall_finding(const Results& results, LastTrial last, bool is_hang) {
+  const Trial& trial = results.plan[last.index];
+  const std::vector<int>& gave_up = last.ranks[is_hang ? Kind::kTimedOut : Kind::kLostPeer];
+  std::vector<int> affected = last.inside;
+  affected.insert(affected.end(), gave_up.begin(), gave_up.end());
+  const std::set<Link> links = links_of(trial, affected);
+  Finding finding{.cause = is_hang ? "hang" : "exception",
+                  .name = to_string(trial.operation),
+                  .summary = fmt::format("{}'s {} {} on {}", results.backend, to_string(trial.operation),
+                                         is_hang ? "did not finish" : "lost a connection", describe_ranks(affected)),
+                  .details = {{"trial", describe(trial, affected.front())}},
+                  .links = {links.begin(), links.end()}};
+  if (!gave_up.empty()) {
+    finding.ranks = last.inside;
+    finding.details.push_back({"error", results.journals[gave_up.front()].outcomes.at(last.index).error});
+  }
+  return finding;
+}
+
+std::vector<Finding> explain_end(const Results& results, std::vector<Finding> of_job) {
+  std::optional<LastTrial> last = find_last_trial(results);
+  if (!last) {
+    if (!of_job.empty()) {
+      const bool is_over = std::ranges::any_of(results.journals, &Journal::complete);
+      of_job[0].details.insert(of_job[0].details.begin(),
+                               {"trial", is_over ? "none: all were over" : "none: the ranks were still starting"});
+    }
+    return of_job;
+  }
+  const Trial& trial = results.plan[last->index];
+  const bool job_hung = !of_job.empty() && of_job[0].cause == "hang" && !last->inside.empty();
+  const bool has_died = !of_job.empty() && !job_hung && !last->ranks.contains(Kind::kStuck);
+  if (has_died) {
+    Finding& first = of_job[0];
+    first.name = to_string(trial.operation);
+    first.details.insert(first.details.begin(), {"trial", describe(trial, first.ranks.empty() ? -1 : first.ranks[0])});
+    return of_job;
+  }
+  if (last->ranks.contains(Kind::kRefused)) {
+    std::map<int, std::string> errors;
+    for (const int rank : last->ranks[Kind::kRefused]) {
+      errors[rank] = results.journals[rank].outcomes.at(last->index).error;
+    }
+    return {error_finding(results, last->index, errors)};
+  }
+  const bool is_hang = job_hung || last->ranks.contains(Kind::kStuck) || last->ranks.contains(Kind::kTimedOut);
+  if (!is_hang && !last->ranks.contains(Kind::kLostPeer)) {
+    return {};
+  }
+  Finding finding = stall_finding(results, *last, is_hang);
+  // The launcher takes a rank that waits at the store for one that never came, so its stacks may be a victim's.
+  if (job_hung && of_job[0].ranks == finding.ranks) {
+    finding.details.insert(finding.details.end(), of_job[0].details.begin(), of_job[0].details.end());
+  }
+  return {finding};
+}
+
+}  // namespace
+
+Breakdown judge_breakdown(const Results& results, std::vector<Finding> of_job) {
+  Breakdown breakdown{.findings = explain_end(results, std::move(of_job))};
+  const std::optional<LastTrial> last = find_last_trial(results);
+  std::set<Operation> reported;
+  for (const auto& [which, result] : results.cases) {
+    if (result.refusals.empty() || (last && result.refusals.begin()->first == last->index)) {
+      continue;
+    }
+    if (result.right + result.wrong == 0 && result.tried.empty()) {
+      breakdown.lacking.insert(which);
+    } else if (reported.insert(which.operation).second) {
+      Finding finding = error_finding(results, result.refusals.begin()->first, result.refusals.begin()->second);
+      finding.details.push_back({"yet", "the same call works between other ranks"});
+      breakdown.findings.push_back(std::move(finding));
+    }
+  }
+  for (const Finding& finding : breakdown.findings) {
+    breakdown.failed_links.insert(finding.links.begin(), finding.links.end());
+  }
+  return breakdown;
+}
+
+}  // namespace rankwise::trials

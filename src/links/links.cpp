@@ -1,0 +1,118 @@
+#include "links/links.hpp"
+
+#include <fmt/format.h>
+#include <sys/prctl.h>
+#include <sys/wait.h>
+
+#include <csignal>
+#include <cstring>
+#include <fstream>
+#include <nlohmann/json.hpp>
+#include <thread>
+
+#include "launch/interrupt.hpp"
+#include "launch/outer_launcher.hpp"
+#include "launch/workspace.hpp"
+#include "links/analysis.hpp"
+#include "run/run.hpp"
+
+namespace rankwise {
+namespace {
+
+namespace fs = std::filesystem;
+
+// The backend's own timeout comes first, then the launcher's, and last the deadline that each rank keeps.
+constexpr double kLauncherPatience = 1.5;
+
+LaunchedAs find_place_in_job() {
+  LaunchedAs place = launched_as();
+  if (std::getenv("MASTER_ADDR") == nullptr || std::getenv("MASTER_PORT") == nullptr) {
+    throw Error(
+        place.world == 1
+            ? "give the number of ranks, as in: rankwise links -n 4; or start it on each rank with torchrun"
+            : "set MASTER_ADDR to rank 0's host and MASTER_PORT to a free port there, so that the ranks can meet");
+  }
+  // The rank knows only torchrun's names.
+  ::setenv("RANK", std::to_string(place.rank).c_str(), 1);
+  ::setenv("WORLD_SIZE", std::to_string(place.world).c_str(), 1);
+  for (const char* name : {"OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "SLURM_LOCALID"}) {
+    if (const char* value = std::getenv(name)) {
+      ::setenv("LOCAL_RANK", value, 0);
+    }
+  }
+  return place;
+}
+
+std::vector<Finding> run_one_rank(std::vector<std::string> command, int rank) {
+  std::vector<char*> argv(command.size() + 1);
+  std::ranges::transform(command, argv.begin(), [](std::string& word) { return word.data(); });
+  const pid_t child = ::fork();
+  if (child < 0) {
+    throw_errno("cannot start " + command[0]);
+  }
+  if (child == 0) {
+    ::prctl(PR_SET_PDEATHSIG, SIGKILL);
+    ::dup2(STDERR_FILENO, STDOUT_FILENO);
+    ::execv(argv[0], argv.data());
+    ::_exit(127);
+  }
+  catch_interrupts();
+  int status = 0;
+  while (::waitpid(child, &status, WNOHANG) == 0) {
+    throw_if_interrupted();
+    std::this_thread::sleep_for(std::chrono::milliseconds(20));
+  }
+  if (WIFSIGNALED(status)) {
+    return {{.cause = "signal",
+             .ranks = {rank},
+             .summary = fmt::format("rank {} was killed: {}", rank, ::strsignal(WTERMSIG(status)))}};
+  }
+  if (WEXITSTATUS(status) != 0) {
+    // It may have lost the store to another rank's failure, so it is no culprit.
+    return {{.cause = "exit", .summary = fmt::format("rank {} exited with {}", rank, WEXITSTATUS(status))}};
+  }
+  return {};
+}
+
+}  // namespace
+
+std::optional<Report> test_links(const LinksOptions& options, const fs::path& python) {
+  const bool launches = options.ranks > 0;
+  const LaunchedAs place = launches ? LaunchedAs{.world = options.ranks} : find_place_in_job();
+  const Workspace folder({});
+  // python/rankwise/_links_rank.py is the other end.
+  const nlohmann::json settings{{"backend", options.backend},
+                                {"device", options.device},
+                                {"imports", options.imports},
+                                {"hang_seconds", options.hang_seconds},
+                                {"collect", !launches}};
+  std::vector<std::string> program{"-m", "rankwise._links_rank",
+                                   settings.dump(-1, ' ', true, nlohmann::json::error_handler_t::replace),
+                                   folder.path()};
+  std::vector<Finding> of_job;
+  if (launches) {
+    of_job = run_job({.program = program,
+                      .ranks = options.ranks,
+                      .hang_seconds = kLauncherPatience * options.hang_seconds,
+                      .python = python,
+                      .output = STDERR_FILENO})
+                 .findings;
+  } else {
+    program.insert(program.begin(), python);
+    of_job = run_one_rank(program, place.rank);
+  }
+  if (std::ifstream usage(folder.path() / "usage"); usage) {
+    throw Error(std::string(std::istreambuf_iterator<char>(usage), {}));
+  }
+  if (place.rank != 0 && of_job.empty()) {
+    return std::nullopt;
+  }
+  std::vector<trials::Journal> journals;
+  journals.reserve(place.world);
+  for (int rank = 0; rank < place.world; ++rank) {
+    journals.push_back(trials::read_journal(trials::journal_path(folder.path(), rank)));
+  }
+  return trials::analyse(std::move(journals), std::move(of_job));
+}
+
+}  // namespace rankwise

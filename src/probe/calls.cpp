@@ -1,0 +1,211 @@
+#include "probe/calls.hpp"
+
+#include <ATen/core/Tensor.h>
+#include <ATen/ops/from_blob.h>
+#include <ATen/ops/view_as_real.h>
+#include <ATen/ops/zeros.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
+
+#include <chrono>
+#include <limits>
+#include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
+
+#include "tensor/error.hpp"
+
+namespace rankwise::trials {
+namespace {
+
+using Tensors = std::vector<at::Tensor>;
+using Work = c10::intrusive_ptr<c10d::Work>;
+
+constexpr int kLatencyRounds = 20;
+constexpr int kBandwidthRounds = 4;
+constexpr std::int64_t kHostBytes = 4 << 20;
+constexpr std::int64_t kAcceleratorBytes = 64 << 20;
+
+at::ScalarType scalar_type(DType dtype) {
+  for (const at::ScalarType type : {at::kFloat, at::kDouble, at::kHalf, at::kBFloat16, at::kLong, at::kInt, at::kShort,
+                                    at::kChar, at::kByte, at::kBool, at::kComplexFloat, at::kFloat8_e4m3fn}) {
+    if (c10::getDtypeNames(type).first == name_of(dtype)) {
+      return type;
+    }
+  }
+  throw Error("there are no trials for " + std::string(name_of(dtype)));
+}
+
+c10d::ReduceOp reduce_op(Reduction reduction) {
+  using Op = c10d::ReduceOp;
+  constexpr std::array kOps{Op::SUM, Op::SUM, Op::AVG, Op::PRODUCT, Op::MIN, Op::MAX, Op::BAND, Op::BOR, Op::BXOR};
+  return kOps.at(static_cast<size_t>(reduction));
+}
+
+// Python passes complex tensors to reduce, gather and reduce_scatter as they are.
+at::Tensor as_python_passes(const at::Tensor& tensor, const Trial& trial) {
+  using enum Operation;
+  const Operation operation = trial.operation;
+  if (tensor.is_complex() && operation != kReduce && operation != kGather && operation != kReduceScatter &&
+      operation != kReduceScatterSingle) {
+    return at::view_as_real(tensor);
+  }
+  return operation == kBroadcast && trial.dtype == DType::kF8E4M3 ? tensor.view(at::kByte) : tensor;
+}
+
+// The options of a call without async_op=True. Older PyTorch lacks some fields.
+template <typename Options>
+Options options_for(const Trial& trial) {
+  Options options;
+  if constexpr (requires { options.asyncOp; }) {
+    options.asyncOp = false;
+  }
+  if constexpr (requires { options.rootRank; }) {
+    options.rootRank = trial.root;
+  }
+  if constexpr (requires { options.reduceOp; }) {
+    options.reduceOp = reduce_op(trial.reduction);
+  }
+  return options;
+}
+
+std::vector<std::int64_t> splits_of(const Buffer& buffer, const Trial& trial) {
+  std::vector<std::int64_t> splits;
+  if (trial.operation == Operation::kAllToAllUneven) {
+    for (const Buffer::Block& block : buffer.blocks) {
+      splits.push_back(block.rows);
+    }
+  }
+  return splits;
+}
+
+// A template, so that it can use the names that the installed PyTorch has.
+template <typename Group>
+Work start_single(Group& group, const Trial& trial, const Exchange& exchange, at::Tensor& input, at::Tensor& output) {
+  const auto gather = options_for<c10d::AllgatherOptions>(trial);
+  const auto reduce = options_for<c10d::ReduceScatterOptions>(trial);
+  const auto spread = options_for<c10d::AllToAllOptions>(trial);
+  auto sent = splits_of(exchange.inputs[0], trial);
+  auto received = splits_of(exchange.outputs[0], trial);
+  if (trial.operation == Operation::kAllGatherSingle) {
+    if constexpr (requires { group.all_gather_single(output, input, gather); }) {
+      return group.all_gather_single(output, input, gather);
+    } else {
+      return group._allgather_base(output, input, gather);
+    }
+  }
+  if (trial.operation == Operation::kReduceScatterSingle) {
+    if constexpr (requires { group.reduce_scatter_single(output, input, reduce); }) {
+      return group.reduce_scatter_single(output, input, reduce);
+    } else {
+      return group._reduce_scatter_base(output, input, reduce);
+    }
+  }
+  if constexpr (requires { group.all_to_all_single(output, input, received, sent, spread); }) {
+    return group.all_to_all_single(output, input, received, sent, spread);
+  } else {
+    return group.alltoall_base(output, input, received, sent, spread);
+  }
+}
+
+Work start(c10d::ProcessGroup& group, const Trial& trial, const Exchange& exchange, Tensors inputs, Tensors outputs) {
+  // The ranks that are not the root pass no list at all.
+  std::vector<Tensors> input_lists(inputs.empty() ? 0 : 1, inputs);
+  std::vector<Tensors> output_lists(outputs.empty() ? 0 : 1, outputs);
+  switch (trial.operation) {
+    case Operation::kSendRecv:
+      if (inputs.empty()) {
+        return group.recv(outputs, exchange.outputs[0].blocks[0].sender, 0);
+      }
+      return group.send(inputs,
+                        (*std::ranges::find(trial.links, group.getRank(), [](Link link) { return link[0]; }))[1], 0);
+    case Operation::kScatter:
+      return group.scatter(outputs, input_lists, options_for<c10d::ScatterOptions>(trial));
+    case Operation::kGather:
+      return group.gather(output_lists, inputs, options_for<c10d::GatherOptions>(trial));
+    case Operation::kBroadcast:
+      return group.broadcast(inputs.empty() ? outputs : inputs, options_for<c10d::BroadcastOptions>(trial));
+    case Operation::kReduce:
+      return group.reduce(outputs, options_for<c10d::ReduceOptions>(trial));
+    case Operation::kAllReduce:
+      return group.allreduce(outputs, options_for<c10d::AllreduceOptions>(trial));
+    case Operation::kAllGather:
+      return group.allgather(output_lists, inputs, options_for<c10d::AllgatherOptions>(trial));
+    case Operation::kReduceScatter:
+      return group.reduce_scatter(outputs, input_lists, options_for<c10d::ReduceScatterOptions>(trial));
+    case Operation::kAllToAll:
+      return group.alltoall(outputs, inputs, options_for<c10d::AllToAllOptions>(trial));
+    default:
+      return start_single(group, trial, exchange, inputs[0], outputs[0]);
+  }
+}
+
+// A backend may return no work for a call that is over. On an accelerator, waiting only orders the stream.
+void finish(const Work& work, c10::Device device) {
+  if (work) {
+    work->wait();
+  }
+  if (!device.is_cpu()) {
+    const c10::impl::VirtualGuardImpl streams(device.type());
+    streams.synchronizeStream(streams.getStream(device));
+  }
+}
+
+at::Tensor bytes_of(Buffer& buffer) {
+  return at::from_blob(buffer.memory.data(), {static_cast<std::int64_t>(buffer.memory.size())}, at::kByte);
+}
+
+}  // namespace
+
+void perform(c10d::ProcessGroup& group, const Trial& trial, c10::Device device, Exchange& exchange) {
+  std::vector<std::pair<Buffer*, at::Tensor>> copies;
+  const auto place = [&](std::vector<Buffer>& buffers) {
+    Tensors views;
+    for (Buffer& buffer : buffers) {
+      // A copy even on the CPU, because a backend that has failed may go on using it.
+      copies.emplace_back(&buffer, bytes_of(buffer).to(device, at::kByte, /*non_blocking=*/false, /*copy=*/true));
+      const at::Tensor elements = copies.back().second.view(scalar_type(trial.dtype));
+      views.push_back(as_python_passes(
+          elements.as_strided({buffer.rows, buffer.columns}, {buffer.row_stride, buffer.column_stride}, buffer.offset),
+          trial));
+    }
+    return views;
+  };
+  const Tensors inputs = place(exchange.inputs);
+  const Tensors outputs = place(exchange.outputs);
+  finish(start(group, trial, exchange, inputs, outputs), device);
+  for (const auto& [buffer, copy] : copies) {
+    bytes_of(*buffer).copy_(copy);
+  }
+}
+
+void barrier(c10d::ProcessGroup& group, c10::Device device) {
+  auto options = options_for<c10d::BarrierOptions>({});
+  options.device = device;
+  if (device.has_index()) {
+    options.device_ids = {device.index()};
+  }
+  finish(group.barrier(options), device);
+}
+
+Outcome time_link(c10d::ProcessGroup& group, Link link, c10::Device device) {
+  const bool sends = group.getRank() == link[0];
+  const int peer = link[sends ? 1 : 0];
+  const auto floats = at::TensorOptions(at::kFloat).device(device);
+  Tensors reply{at::zeros({1}, floats)};
+  // The best round, because the others also measure what else the machine was doing.
+  const auto round_trip = [&](std::int64_t bytes, int rounds) {
+    Tensors message{at::zeros({bytes / 4}, floats)};
+    double best = std::numeric_limits<double>::infinity();
+    for (int round = 0; round < rounds; ++round) {
+      const auto begin = std::chrono::steady_clock::now();
+      finish(sends ? group.send(message, peer, 0) : group.recv(message, peer, 0), device);
+      finish(sends ? group.recv(reply, peer, 0) : group.send(reply, peer, 0), device);
+      best = std::min(best, std::chrono::duration<double>(std::chrono::steady_clock::now() - begin).count());
+    }
+    return best;
+  };
+  const double latency = round_trip(4, kLatencyRounds) / 2;
+  const std::int64_t bytes = device.is_cpu() ? kHostBytes : kAcceleratorBytes;
+  const double bandwidth = static_cast<double>(bytes) / round_trip(bytes, kBandwidthRounds);
+  return sends ? Outcome{.latency_seconds = latency, .bytes_per_second = bandwidth} : Outcome{};
+}
+
+}  // namespace rankwise::trials

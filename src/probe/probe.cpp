@@ -1,0 +1,262 @@
+#include "probe/probe.hpp"
+
+#include <c10/util/Exception.h>
+#include <fcntl.h>
+#include <fmt/format.h>
+#include <sched.h>
+
+#include <condition_variable>
+#include <mutex>
+#include <set>
+#include <thread>
+#include <torch/csrc/distributed/c10d/Store.hpp>
+
+#include "blame/traceback.hpp"
+#include "probe/calls.hpp"
+#include "tensor/descriptor.hpp"
+
+namespace rankwise::trials {
+namespace {
+
+constexpr std::chrono::milliseconds kLateness{20};
+
+std::string host_name() {
+  std::array<char, 256> name{};
+  return ::gethostname(name.data(), name.size() - 1) == 0 ? name.data() : "unknown";
+}
+
+std::string cpu_affinity() {
+  std::array<cpu_set_t, 8> sets{};
+  if (::sched_getaffinity(0, sizeof sets, sets.data()) != 0) {
+    return "unknown";
+  }
+  const auto has = [&](int cpu) { return CPU_ISSET_S(cpu, sizeof sets, sets.data()) != 0; };
+  std::string text;
+  for (int cpu = 0; cpu < static_cast<int>(8 * sizeof sets); ++cpu) {
+    if (has(cpu)) {
+      const int first = cpu;
+      while (has(cpu + 1)) {
+        ++cpu;
+      }
+      text += fmt::format("{}{}{}", text.empty() ? "" : ",", first, cpu > first ? fmt::format("-{}", cpu) : "");
+    }
+  }
+  return text;
+}
+
+Descriptor create(const std::filesystem::path& file) {
+  Descriptor descriptor(::open(file.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_APPEND | O_CLOEXEC, 0666));
+  if (!descriptor) {
+    throw_errno("cannot write " + file.string());
+  }
+  return descriptor;
+}
+
+Outcome outcome_of(const std::string& message) {
+  const Complaint::Kind kind = kind_of(message);
+  return {.kind = kind == Complaint::Kind::kTimeout    ? Outcome::Kind::kTimedOut
+                  : kind == Complaint::Kind::kLostPeer ? Outcome::Kind::kLostPeer
+                                                       : Outcome::Kind::kRefused,
+          .error = message.substr(0, message.find('\n'))};
+}
+
+/// Calls `expire`, on a thread of its own, unless it is destroyed in time. Zero seconds is for ever.
+class Deadline {
+ public:
+  Deadline(double seconds, std::function<void()> expire)
+      : thread_([seconds, expire = std::move(expire)](const std::stop_token& stop) {
+          std::mutex mutex;
+          std::unique_lock lock(mutex);
+          std::condition_variable_any().wait_for(lock, stop, std::chrono::duration<double>(seconds),
+                                                 [] { return false; });
+          if (seconds > 0 && !stop.stop_requested()) {
+            expire();
+          }
+        }) {}
+
+ private:
+  std::jthread thread_;
+};
+
+/// How many ranks ended a trial in each way.
+struct Tally {
+  std::int64_t done = 0;
+  std::int64_t refused = 0;
+  std::int64_t stalled = 0;
+};
+
+class Prober {
+ public:
+  Prober(const ProbeSettings& settings, c10d::Store& store)
+      : settings_(settings), store_(store), file_(create(journal_path(settings.folder, settings.rank))) {
+    note(identity_line({settings.world, settings.backend, host_name(), settings.device.str(), cpu_affinity()}));
+  }
+
+  bool run(const std::function<c10d::ProcessGroup&()>& new_group) {
+    c10d::ProcessGroup* group = &new_group();
+    const std::vector<Trial> plan = plan_trials(settings_.world);
+    std::optional<size_t> proven;
+    for (size_t index = 0; index < plan.size(); ++index) {
+      const Trial& trial = plan[index];
+      if (left_out_.contains(trial)) {
+        continue;
+      }
+      const Tally tally = agree(attempt(*group, trial, index));
+      const bool is_divided = tally.refused > 0 && tally.done + tally.stalled > 0;
+      // A backend has no grounds to refuse the plainest tensors on some ranks only.
+      if (tally.stalled > 0 && (tally.refused == 0 || (is_plain(trial) && trial.reduction <= Reduction::kSum))) {
+        return false;
+      }
+      if (tally.refused > 0) {
+        leave_out_after(trial, is_divided);
+      }
+      if (!proven && tally.done == settings_.world && trial.links.empty()) {
+        proven = index;
+      }
+      // An error may also leave the group unusable, and then all that follows would seem to be lacking.
+      if (is_divided || (tally.refused > 0 && proven &&
+                         agree(call(*group, plan[*proven], *proven, {}).kind).done < settings_.world)) {
+        group = &new_group();
+      }
+    }
+    note(end_line());
+    return true;
+  }
+
+  void send_journal_to_rank_0() {
+    const auto key = [](int rank) { return fmt::format("journal/{}", rank); };
+    if (settings_.rank != 0) {
+      store_.set(key(settings_.rank), text_);
+      return;
+    }
+    for (int rank = 1; rank < settings_.world; ++rank) {
+      write_all(create(journal_path(settings_.folder, rank)).get(), store_.get_to_str(key(rank)),
+                "cannot write to " + settings_.folder.string());
+    }
+  }
+
+  /// Rank 0 may hold the store, and so must be the last to need it.
+  void leave() {
+    if (store_.add("left", 1) == settings_.world && settings_.rank != 0) {
+      store_.set("all left", std::string());
+    } else if (settings_.rank == 0 && store_.add("left", 0) < settings_.world) {
+      store_.wait({"all left"});
+    }
+  }
+
+ private:
+  void note(const std::string& line) {
+    text_ += line;
+    write_all(file_.get(), line, "cannot write to " + settings_.folder.string());
+  }
+
+  // Leaves out the trials that could end only after a timeout, or that rest on this one.
+  void leave_out_after(const Case& refused, bool is_divided) {
+    if (is_divided) {
+      left_out_.insert(refused);
+    }
+    if (refused.layout == Layout::kTransposed) {
+      Case mixed = refused;
+      mixed.layout = Layout::kMixed;
+      left_out_.insert(mixed);
+    }
+    if (refused == Case{Operation::kSendRecv}) {
+      left_out_.insert({Operation::kTiming});
+    }
+  }
+
+  /// Nothing when this rank has no part in the trial.
+  std::optional<Outcome::Kind> attempt(c10d::ProcessGroup& group, const Trial& trial, size_t index) {
+    const auto link = std::ranges::find_if(
+        trial.links, [&](const Link& one) { return one[0] == settings_.rank || one[1] == settings_.rank; });
+    if (!trial.links.empty() && link == trial.links.end()) {
+      return std::nullopt;
+    }
+    note(begin_line(index));
+    const Outcome outcome = call(group, trial, index, link == trial.links.end() ? Link{} : *link);
+    note(outcome_line(index, outcome));
+    return outcome.kind;
+  }
+
+  Outcome call(c10d::ProcessGroup& group, const Trial& trial, size_t index, Link link) {
+    const auto begin = std::chrono::steady_clock::now();
+    Outcome outcome;
+    try {
+      const Deadline deadline(2 * settings_.timeout_seconds, [&] {
+        note(outcome_line(index, {.kind = Outcome::Kind::kStuck}));
+        std::_Exit(1);
+      });
+      if (trial.operation == Operation::kTiming) {
+        outcome = time_link(group, link, settings_.device);
+      } else if (trial.operation == Operation::kBarrier) {
+        outcome = try_barrier(group, trial.root);
+      } else {
+        Exchange exchange(trial, settings_.rank, settings_.world, index);
+        perform(group, trial, settings_.device, exchange);
+        outcome.damage = exchange.inspect();
+      }
+    } catch (const c10::Error& failure) {
+      outcome = outcome_of(failure.what_without_backtrace());
+    } catch (const std::exception& failure) {
+      outcome = outcome_of(failure.what());
+    }
+    // A timeout must not pass for a refusal, in whatever words the backend reports it.
+    const std::chrono::duration<double> spent = std::chrono::steady_clock::now() - begin;
+    if (outcome.kind == Outcome::Kind::kRefused && settings_.timeout_seconds > 0 &&
+        spent.count() > 0.9 * settings_.timeout_seconds) {
+      outcome.kind = Outcome::Kind::kTimedOut;
+    }
+    return outcome;
+  }
+
+  Outcome try_barrier(c10d::ProcessGroup& group, int late) {
+    const std::string key = fmt::format("came/{}", late);
+    if (settings_.rank == late) {
+      std::this_thread::sleep_for(kLateness);
+      store_.add(key, 1);
+    }
+    barrier(group, settings_.device);
+    if (store_.add(key, 0) == 0) {
+      return {.damage = {{.kind = Damage::Kind::kEarly, .wrong = 1, .elements = 1}}};
+    }
+    return {};
+  }
+
+  // One counter holds four numbers. The last rank to add to it publishes them.
+  Tally agree(std::optional<Outcome::Kind> kind) {
+    const int index = agreements_++;
+    constexpr int kBits = 15;
+    const auto field = [](std::int64_t sum, int place) { return sum >> (kBits * place) & ((1 << kBits) - 1); };
+    const int place = kind == Outcome::Kind::kDone ? 1 : kind == Outcome::Kind::kRefused ? 2 : 3;
+    std::int64_t sum = store_.add(fmt::format("count/{}", index), 1 + (kind ? std::int64_t{1} << (kBits * place) : 0));
+    const std::string key = fmt::format("tally/{}", index);
+    if (field(sum, 0) == settings_.world) {
+      store_.set(key, std::to_string(sum));
+    } else {
+      sum = std::stoll(store_.get_to_str(key));
+    }
+    return {field(sum, 1), field(sum, 2), field(sum, 3)};
+  }
+
+  const ProbeSettings& settings_;
+  c10d::Store& store_;
+  Descriptor file_;
+  std::string text_;
+  std::set<Case> left_out_;
+  int agreements_ = 0;
+};
+
+}  // namespace
+
+bool run_trials(const ProbeSettings& settings, c10d::Store& store,
+                const std::function<c10d::ProcessGroup&()>& new_group) {
+  Prober prober(settings, store);
+  const bool is_complete = prober.run(new_group);
+  if (settings.collect) {
+    prober.send_journal_to_rank_0();
+  }
+  prober.leave();
+  return is_complete;
+}
+
+}  // namespace rankwise::trials
