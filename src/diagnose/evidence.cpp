@@ -114,8 +114,7 @@ Evidence::Evidence(const TensorSource& actual_source, const TensorSource& expect
     }
   }
   std::erase_if(wrong, [](const Element& element) { return !is_finite(element); });
-  std::ranges::copy_if(wrong, std::back_inserter(gross),
-                       [&](const Element& element) { return error_of(element) > noise * scale_of(element); });
+  std::ranges::copy_if(wrong, std::back_inserter(gross), [&](const Element& element) { return is_gross(element); });
 }
 
 long double Evidence::scale_of(const Element& element) const { return std::max(magnitude(element.expected), typical); }

@@ -39,6 +39,8 @@ struct Evidence {
   /// The magnitude that an element's rounding error goes with: a small result is often a sum of ordinary terms.
   [[nodiscard]] long double scale_of(const Element& element) const;
 
+  [[nodiscard]] bool is_gross(const Element& element) const { return error_of(element) > noise * scale_of(element); }
+
   /// ", judging by 32 samples", or nothing if `checked` is every wrong element.
   [[nodiscard]] std::string basis(size_t checked) const;
 

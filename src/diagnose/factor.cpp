@@ -147,7 +147,7 @@ std::optional<Pattern> find_factor_or_offset(const Evidence& evidence) {
   }
   // A few coarse values, picked for being wrong, are in step by chance too often.
   const bool coarse = evidence.mismatch.expected_digits <= 4 && evidence.mismatch.wrong < evidence.mismatch.count;
-  if (distinct < 3 || (coarse && wrong.size() < 8)) {
+  if (distinct < 3 || count_distinct(wrong, &Element::actual) < 3 || (coarse && wrong.size() < 8)) {
     return std::nullopt;
   }
   if (std::optional<Pattern> pattern = fit(wrong, true, evidence)) {

@@ -53,7 +53,8 @@ std::string describe_moves(const Moves& moves, size_t dim, const Shape& shape, s
   if (moves.size() == 2 && moves.contains(source) && moves.at(source) == block) {
     rest = ": the two are swapped";
   } else if (rotated) {
-    rest = fmt::format(": all are rotated by {}", step(*moves.begin()));
+    const std::int64_t ahead = step(*moves.begin());
+    rest = fmt::format(": all are rotated by {}", 2 * ahead > blocks ? ahead - blocks : ahead);
   } else if (repeated) {
     rest = moves.size() == 1 ? ", which so appears twice" : fmt::format(": {} are copies of others", moves.size());
   } else if (moves.size() == 2) {

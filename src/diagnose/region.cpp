@@ -15,6 +15,7 @@ namespace {
 using Runs = std::vector<Run>;
 
 constexpr size_t kMostNamed = 4;
+constexpr double kFewestInShards = 8;  // Fewer wrong elements fill some shard by chance.
 
 /// The positions of one dimension outside which nothing is wrong.
 struct Band {
@@ -151,9 +152,8 @@ std::optional<Band> sampled_band(const Evidence& evidence) {
   const Shape& shape = evidence.shape;
   const Shape strides = row_major_strides(shape);
   Elements gross = evidence.gross;
-  std::ranges::copy_if(evidence.survey, std::back_inserter(gross), [&](const Element& element) {
-    return error_of(element) > evidence.noise * evidence.scale_of(element);
-  });
+  std::ranges::copy_if(evidence.survey, std::back_inserter(gross),
+                       [&](const Element& element) { return evidence.is_gross(element); });
   std::optional<Band> best;
   double smallest = 1;
   for (size_t dim = 0; dim < shape.size(); ++dim) {
@@ -174,6 +174,22 @@ std::optional<Band> sampled_band(const Evidence& evidence) {
   return best;
 }
 
+// By the survey, since the samples favour the parts of a tensor where few elements are wrong.
+double estimate_gross(const Band& band, const Evidence& evidence) {
+  const std::int64_t stride = row_major_strides(evidence.shape)[band.dim];
+  const std::int64_t size = evidence.shape[band.dim];
+  std::int64_t inside = 0;
+  std::int64_t gross = 0;
+  for (const Element& element : evidence.survey) {
+    const std::int64_t position = element.index / stride % size;
+    inside += position >= band.runs[0].begin && position < band.runs[0].end ? 1 : 0;
+    gross += evidence.is_gross(element) ? 1 : 0;
+  }
+  return inside == 0
+             ? 0
+             : ratio(gross, inside) * ratio(length_of(band.runs), size) * static_cast<double>(evidence.mismatch.count);
+}
+
 Region describe_bands(const std::vector<Band>& bands, const Shape& shape, double wrong) {
   auto volume = static_cast<double>(numel_of(shape));
   bool simple = true;
@@ -187,7 +203,7 @@ Region describe_bands(const std::vector<Band>& bands, const Shape& shape, double
   std::vector<std::string> places;
   std::vector<std::string> cuts;
   for (const Band& band : bands) {
-    const std::string shards = region.solid && wrong >= 4 ? describe_shards(band, shape[band.dim]) : "";
+    const std::string shards = region.solid && wrong >= kFewestInShards ? describe_shards(band, shape[band.dim]) : "";
     places.push_back(describe_band(band, shape) + (shards.empty() ? "" : fmt::format(" ({})", shards)));
     if (!shards.empty()) {
       cuts.push_back(fmt::format("{} along dimension {}", shards.substr(0, shards.find(", or")), band.dim));
@@ -257,8 +273,7 @@ Region locate(const Evidence& evidence) {
   }
   const bool mixed = evidence.gross.size() >= 16 && evidence.gross.size() < evidence.wrong.size();
   if (const std::optional<Band> band = mixed ? sampled_band(evidence) : std::nullopt) {
-    const double share = ratio(std::ssize(evidence.gross), std::ssize(evidence.wrong));
-    if (Region region = describe_bands({*band}, shape, wrong * share); !region.shards.empty()) {
+    if (Region region = describe_bands({*band}, shape, estimate_gross(*band, evidence)); !region.shards.empty()) {
       region.text = fmt::format("the large errors among the samples lie in {}; small ones lie elsewhere too",
                                 region.text.substr(0, region.text.find(';')));
       region.shards += evidence.basis(evidence.gross.size());
