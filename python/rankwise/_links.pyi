@@ -1,6 +1,6 @@
 from collections.abc import Callable
 
-from torch.distributed import ProcessGroup, Store
+from torch._C._distributed_c10d import ProcessGroup, Store
 
 def run_trials(
     store: Store,

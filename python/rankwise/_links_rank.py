@@ -10,6 +10,8 @@ from typing import cast
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore
+from torch.distributed.rendezvous import rendezvous
 
 from rankwise import _links
 
@@ -84,9 +86,9 @@ def main() -> None:
     timeout = timedelta(seconds=seconds) if seconds else timedelta(days=365)
     # Ranks start at different times, and wait here for one that waits out the backend's timeout.
     patience = 3 * timeout + timedelta(minutes=5)
-    store, _, _ = next(dist.rendezvous("env://", rank, world, timeout=patience))
+    store, _, _ = next(rendezvous("env://", rank, world, timeout=patience))
     store.set_timeout(patience)
-    steps = dist.PrefixStore("rankwise/links", store)
+    steps = PrefixStore("rankwise/links", store)
     steps.set(f"started/{rank}", "")
     steps.wait([f"started/{peer}" for peer in range(world)])
 
@@ -94,7 +96,7 @@ def main() -> None:
         if dist.is_initialized():
             return cast(dist.ProcessGroup, dist.new_group(timeout=timeout))
         # A connection of its own, because a backend may change the timeout or block on it.
-        own = dist.PrefixStore("backend", store.clone() if hasattr(store, "clone") else store)
+        own = PrefixStore("backend", store.clone() if hasattr(store, "clone") else store)
         dist.init_process_group(backend, store=own, rank=rank, world_size=world, timeout=timeout)
         return cast(dist.ProcessGroup, dist.group.WORLD)
 

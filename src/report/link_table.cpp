@@ -128,7 +128,8 @@ std::string operations(const LinkTable& table) {
   const auto add = [&](size_t column, const std::vector<std::string>& items, size_t first_row, size_t room) {
     size_t row = first_row;
     for (size_t i = 0; i < items.size(); ++i) {
-      if (!rows[row][column].empty() && rows[row][column].size() + items[i].size() + 2 > room && ++row == rows.size()) {
+      row += !rows[row][column].empty() && rows[row][column].size() + items[i].size() + 2 > room ? 1 : 0;
+      if (row == rows.size()) {
         rows.emplace_back(rows.front().size());
       }
       rows[row][column] += (rows[row][column].empty() ? "" : " ") + items[i] + (i + 1 < items.size() ? "," : "");
