@@ -12,7 +12,7 @@ namespace {
 std::string shortest(double value) { return std::isnan(value) ? "nan" : fmt::format("{}", value); }
 
 std::string python_complex(double real, double imaginary) {
-  const std::string tail = shortest(imaginary) + "j";
+  std::string tail = shortest(imaginary) + "j";
   if (real == 0 && !std::signbit(real)) {
     return tail;
   }

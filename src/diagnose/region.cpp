@@ -15,7 +15,7 @@ namespace {
 using Runs = std::vector<Run>;
 
 constexpr size_t kMostNamed = 4;
-constexpr double kFewestInShards = 8;  // Fewer wrong elements fill some shard by chance.
+constexpr double kFewestInShards = 8;  // Fewer wrong elements, or right ones, fill some shard by chance.
 
 /// The positions of one dimension outside which nothing is wrong.
 struct Band {
@@ -200,10 +200,11 @@ Region describe_bands(const std::vector<Band>& bands, const Shape& shape, double
     single = single && band.runs.size() == 1;
   }
   Region region{.solid = simple && wrong > volume / 2, .block = single && wrong > volume - 0.5};
+  const bool enough = std::min(wrong, static_cast<double>(numel_of(shape)) - volume) >= kFewestInShards;
   std::vector<std::string> places;
   std::vector<std::string> cuts;
   for (const Band& band : bands) {
-    const std::string shards = region.solid && wrong >= kFewestInShards ? describe_shards(band, shape[band.dim]) : "";
+    const std::string shards = region.solid && enough ? describe_shards(band, shape[band.dim]) : "";
     places.push_back(describe_band(band, shape) + (shards.empty() ? "" : fmt::format(" ({})", shards)));
     if (!shards.empty()) {
       cuts.push_back(fmt::format("{} along dimension {}", shards.substr(0, shards.find(", or")), band.dim));
