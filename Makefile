@@ -2,7 +2,7 @@
 SHELL := bash
 .SHELLFLAGS := -eu -o pipefail -c
 .NOTPARALLEL:
-.PHONY: all demo test test-download lint format bench fuzz clean
+.PHONY: all demo test test-slow test-download lint format bench fuzz clean
 
 JOBS ?= $(shell nproc)
 # Each test starts several ranks of its own.
@@ -50,6 +50,9 @@ test: all
 	build/rankwise_torch_tests
 	.venv/bin/python -m pytest -n $(PYTEST_JOBS)
 
+test-slow: all
+	.venv/bin/python -m pytest -m slow
+
 test-download: all
 	.venv/bin/python -m pytest -m download
 
@@ -74,6 +77,8 @@ bench: all
 	.venv/bin/cmake --build build --target distance_bench
 	build/distance_bench
 	.venv/bin/python bench/assert_close.py
+	.venv/bin/python bench/launch_cost.py
+	.venv/bin/python bench/watch_cost.py
 	.venv/bin/python bench/check_cost.py $(BENCH_ARGS)
 
 # Needs Clang with libFuzzer; docs/diffing.md lists the packages. For example: make fuzz FUZZ_SECONDS=600

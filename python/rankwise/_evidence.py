@@ -232,6 +232,8 @@ def _hook_interpreter(witness: _Witness) -> None:
     _precede(os, "_exit", witness.vanishing)
     after_import("threading", lambda threading: _quietly(hook_threading, threading))
     atexit.register(_quietly, witness.shutting_down)
+    # That runs after the program's own atexit functions. Only threading's hook runs before them.
+    _precede(atexit, "register", lambda *_: _thread.get_ident() == witness.thread and __import__("threading"))
     os.register_at_fork(after_in_child=witness.forked)
 
 

@@ -9,14 +9,16 @@
 namespace rankwise {
 
 struct CallAudit::State {
-  std::filesystem::path folder;
+  std::vector<std::filesystem::path> folders;
   std::map<std::filesystem::path, CallReader> readers;
   std::map<std::string, CallLedger> jobs;
   std::string latest;  // The job whose log was found last.
 };
 
-CallAudit::CallAudit(std::filesystem::path folder) : state_(std::make_unique<State>()) {
-  state_->folder = std::move(folder);
+CallAudit::CallAudit(std::filesystem::path folder) : CallAudit(std::vector{std::move(folder)}) {}
+
+CallAudit::CallAudit(std::vector<std::filesystem::path> folders) : state_(std::make_unique<State>()) {
+  state_->folders = std::move(folders);
 }
 
 CallAudit::~CallAudit() = default;
@@ -24,9 +26,11 @@ CallAudit::~CallAudit() = default;
 bool CallAudit::poll() {
   std::vector<std::pair<std::filesystem::file_time_type, std::filesystem::path>> fresh;
   std::error_code absent;
-  for (const auto& entry : std::filesystem::directory_iterator(state_->folder, absent)) {
-    if (entry.path().extension() == ".calls" && !state_->readers.contains(entry.path())) {
-      fresh.emplace_back(entry.last_write_time(), entry.path());
+  for (const auto& folder : state_->folders) {
+    for (const auto& entry : std::filesystem::directory_iterator(folder, absent)) {
+      if (entry.path().extension() == ".calls" && !state_->readers.contains(entry.path())) {
+        fresh.emplace_back(entry.last_write_time(), entry.path());
+      }
     }
   }
   std::ranges::sort(fresh);
@@ -48,8 +52,11 @@ bool CallAudit::poll() {
   return moved;
 }
 
-bool CallAudit::has_fault() const {
-  return std::ranges::any_of(state_->jobs, [](const auto& job) { return job.second.fault().has_value(); });
+bool CallAudit::has_fault(std::string_view cause) const {
+  return std::ranges::any_of(state_->jobs, [&](const auto& job) {
+    const auto fault = job.second.fault();
+    return fault && (cause.empty() || fault->finding.cause == cause);
+  });
 }
 
 std::vector<std::pair<int, Wait>> CallAudit::waits() const {

@@ -14,13 +14,16 @@ namespace rankwise {
 class CallAudit {
  public:
   explicit CallAudit(std::filesystem::path folder);
+  /// For ranks that each have a folder of their own.
+  explicit CallAudit(std::vector<std::filesystem::path> folders);
   ~CallAudit();
 
   /// Reads what is new, and says whether any rank entered or left a call. Call it several times a second.
   bool poll();
 
   /// Whether a fault is proven. Ranks that are yet to arrive may still change who is blamed.
-  [[nodiscard]] bool has_fault() const;
+  /// With a `cause`, the first fault must have it.
+  [[nodiscard]] bool has_fault(std::string_view cause = {}) const;
 
   /// What each rank waits for now, by rank. Ranks that wait for nothing are left out.
   [[nodiscard]] std::vector<std::pair<int, Wait>> waits() const;

@@ -27,10 +27,7 @@ bool stack_shows_waiting(const RankStory& story) {
   }
   const bool serves_a_call =
       std::ranges::any_of(python, [](const std::string& frame) { return mentions(frame, {"in _run_function"}); });
-  return !serves_a_call && std::ranges::any_of(story.native_stack, [](const std::string& frame) {
-    return mentions(frame, {"c10d::", "gloo::", "nccl", "libccl", "MPI_", "libmpi",
-                            "distributed::rpc::", "Future::wait", "FutureWrapper::wait"});
-  });
+  return !serves_a_call && is_communicating(story.native_stack);
 }
 
 bool is_waiting(const RankStory& story) {
@@ -135,6 +132,13 @@ class Stall {
   [[nodiscard]] Finding accuse_hung(const Stories& culprits, const char* otherwise) const {
     const std::string place = folded(culprits, place_of).size() == 1 ? place_of(*culprits.front()) : "";
     Finding finding = accuse("hang", culprits, place.empty() ? otherwise : "is stuck at " + place);
+    if (const Stories maimed = those(culprits, [](const RankStory& story) { return story.thread_error.has_value(); });
+        !maimed.empty()) {
+      const std::string then = fmt::format("the thread ended, and the rank {}", finding.summary);
+      finding = {.cause = "exception", .ranks = ranks_in(maimed), .summary = maimed[0]->thread_error->text};
+      add_whereabouts({.complaint = maimed[0]->thread_error}, finding);
+      finding.details.push_back({"then", then});
+    }
     if (std::ranges::count(finding.details, "waiting", &Detail::label) == 0) {
       add_victims(job_, {}, finding);
     }
@@ -212,6 +216,13 @@ class Stall {
 };
 
 }  // namespace
+
+bool is_communicating(const std::vector<std::string>& native_stack) {
+  return std::ranges::any_of(native_stack, [](const std::string& frame) {
+    return mentions(frame, {"c10d::", "gloo::", "nccl", "libccl", "MPI_", "libmpi",
+                            "distributed::rpc::", "Future::wait", "FutureWrapper::wait"});
+  });
+}
 
 std::optional<Finding> explain_stall(const JobStory& job) {
   const bool in_trouble = job.hung || std::ranges::any_of(job.ranks, [](const RankStory& story) {

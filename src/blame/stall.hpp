@@ -10,4 +10,7 @@ namespace rankwise {
 /// deadlock. Nothing when no rank was in trouble.
 std::optional<Finding> explain_stall(const JobStory& job);
 
+/// Whether any of the frames is of a communication library, such as Gloo, NCCL or MPI.
+bool is_communicating(const std::vector<std::string>& native_stack);
+
 }  // namespace rankwise

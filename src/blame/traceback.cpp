@@ -100,11 +100,16 @@ std::optional<Traceback> last_traceback(const std::vector<std::string>& lines) {
 Complaint::Kind kind_of(const std::string& text) {
   // A data loader's broken download is the rank's own failure, so the wording alone is not enough.
   const bool from_backend = mentions(text, {"gloo", "nccl", "tcpstore", "c10d", "distnetworkerror", "diststoreerror",
-                                            "distbackenderror", "pair.cc", "unbound_buffer.cc"});
-  const bool lost = mentions(text, {"connection closed", "connection reset", "connection refused", "broken pipe",
-                                    "socket closed", "socket unexpectedly closed", "failed to recv", "remote process",
-                                    "ncclremoteerror", "communicator was aborted", "connectfullmesh"});
-  if (from_backend && mentions(text, {"timed out", "timeout"})) {
+                                            "distbackenderror", "pair.cc", "unbound_buffer.cc", "oneccl", "xccl",
+                                            "tensorpipe", "rpcerr:", "monitoredbarrier", "store based barrier"});
+  const bool lost =
+      mentions(text, {"connection closed", "connection reset", "connection refused", "broken pipe", "socket closed",
+                      "socket unexpectedly closed", "failed to recv", "remote process", "ncclremoteerror",
+                      "communicator was aborted", "connectfullmesh", "eof: end of file", "econnreset", "econnrefused",
+                      "epipe", "pipe closed", "remote peer", "remote rank"});
+  if ((from_backend && mentions(text, {"timed out", "timeout", "failed to pass monitoredbarrier in"})) ||
+      mentions(text,
+               {"runtimeerror: socket timeout", "timed out in _all_gather", "timed out waiting in _all_gather"})) {
     return Complaint::Kind::kTimeout;
   }
   if ((from_backend && lost) ||

@@ -6,7 +6,6 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <array>
 #include <csignal>
 #include <cstdlib>
 #include <cstring>
@@ -14,6 +13,8 @@
 
 #include "check/journal.hpp"
 #include "launch/interrupt.hpp"
+#include "launch/outer_launcher.hpp"
+#include "launch/program.hpp"
 #include "tensor/error.hpp"
 #include "trace/writer.hpp"
 
@@ -21,15 +22,6 @@ namespace rankwise {
 namespace {
 
 namespace fs = std::filesystem;
-
-int number_from(std::initializer_list<const char*> variables, int otherwise) {
-  for (const char* variable : variables) {
-    if (const char* value = std::getenv(variable)) {
-      return static_cast<int>(std::strtol(value, nullptr, 10));
-    }
-  }
-  return otherwise;
-}
 
 int run_to_end(std::vector<std::string> command, bool keep_stdout_free) {
   std::vector<char*> argv;
@@ -71,8 +63,7 @@ int run_to_end(std::vector<std::string> command, bool keep_stdout_free) {
 Report record_rank(const fs::path& python, const std::vector<std::string>& program, RecordSettings settings,
                    bool keep_stdout_free) {
   require_program(program);
-  const int rank = number_from({"RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID"}, 0);
-  const int world = number_from({"WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"}, 1);
+  const auto [rank, world, job, host] = launched_as();
   const std::string shown = settings.out;
   settings.out = fs::absolute(settings.out);
   begin_trace(settings.out, {.command = program, .steps = settings.steps, .noise_seed = settings.noise_seed});
@@ -87,9 +78,7 @@ Report record_rank(const fs::path& python, const std::vector<std::string>& progr
     throw Error(fmt::format("{} already holds a recording of rank {}; choose a new folder", shown, rank));
   }
   // Ranks of another launcher cannot share a sandbox, but those of one host can share a journal.
-  std::array<char, 256> host{};
-  ::gethostname(host.data(), host.size() - 1);
-  settings.journal = settings.out / fmt::format("journal-{}", host.data());
+  settings.journal = settings.out / fmt::format("journal-{}", host);
   const Journal journal(settings.journal);
   ::setenv(kSettingsVariable, to_text(settings).c_str(), 1);
   ::setenv("PYTHONHASHSEED", "0", 0);

@@ -5,6 +5,7 @@
 #include <CLI/CLI.hpp>
 #include <algorithm>
 
+#include "cli/run_flags.hpp"
 #include "tensor/error.hpp"
 
 namespace rankwise {
@@ -32,7 +33,7 @@ Words split_command(const std::string& text) {
 // The program begins at the first word that is neither one of the subcommand's options nor an option's value.
 Words::const_iterator find_program(const CLI::App& command, const Words& words) {
   auto word = words.begin() + 1;
-  while (word != words.end() && word->starts_with('-') && *word != "-m" && *word != "--") {
+  while (word != words.end() && word->starts_with('-') && *word != "-m" && *word != "--module" && *word != "--") {
     const CLI::Option* option = command.get_option_no_throw(*word);
     const bool takes_value = option != nullptr && option->get_items_expected_max() > 0;
     word += takes_value && word + 1 != words.end() ? 2 : 1;
@@ -83,13 +84,17 @@ CLI::App* add_check(CLI::App& app, CheckFlags& flags) {
   return command->footer(std::string("Usage: rankwise check -n N [OPTIONS] PROGRAM [ARGS...]\n") + kProgramHelp);
 }
 
-CLI::App* add_record(CLI::App& app, RecordSettings& settings) {
+CLI::App* add_record(CLI::App& app, RecordOptions& options) {
+  RecordSettings& settings = options.settings;
   CLI::App* command = app.add_subcommand("record", "Record one rank under another launcher, such as torchrun");
   command->add_option("--out", settings.out, "The folder that all ranks record into")->required()->type_name("DIR");
   command->add_option("--noise", settings.noise_seed, "Make it a noise run, with this seed")
       ->check(CLI::Range(0, INT32_MAX).description(""))
       ->type_name("SEED");
   add_recording_options(*command, settings);
+  command
+      ->add_flag("--watch", options.watch, "Record no tensors, but every collective and how the rank ends, for triage")
+      ->excludes("--noise", "--steps", "--keep-dropout", "--include", "--exclude");
   return command->footer(std::string("Usage: rankwise record --out DIR [OPTIONS] PROGRAM [ARGS...]\n") + kProgramHelp);
 }
 
@@ -108,6 +113,43 @@ CLI::App* add_diff(CLI::App& app, DiffOptions& options) {
   return command->footer(
       "Files may be .safetensors (or an index of shards), .npy, .npz, torch.save state dicts, or\n"
       "torch.distributed.checkpoint folders, in any pairing. None of them can run code.");
+}
+
+CLI::App* add_triage(CLI::App& app, TriageOptions& options) {
+  CLI::App* command = app.add_subcommand("triage", "Name the first point of failure in what a job has left");
+  command
+      ->add_option("PATH", options.paths, "A folder of record --watch or run --out; one for each host, or one for all")
+      ->required()
+      ->type_name("");
+  command
+      ->add_option("--hang-timeout", options.hang_seconds, "Ranks that wait, with no call for this long, hang; 0 never")
+      ->check(CLI::NonNegativeNumber.description(""))
+      ->capture_default_str()
+      ->type_name("SECONDS");
+  command->add_option("--launch", options.launch, "Which restart or job in the folder, from 1 (default: the last)")
+      ->check(CLI::Range(1, INT32_MAX).description(""))
+      ->type_name("K");
+  return command;
+}
+
+CLI::App* add_links(CLI::App& app, LinksOptions& options) {
+  CLI::App* command = app.add_subcommand("links", "Test every collective and every pair of ranks; print the matrix");
+  command
+      ->add_option("-n,--nproc-per-node", options.ranks, "Ranks to start. Without it, be one rank of torchrun or srun")
+      ->check(CLI::Range(1, kMostRanks).description(""))
+      ->type_name("N");
+  command->add_option("--backend", options.backend, "The backend to test (default: the device's)")->type_name("NAME");
+  command
+      ->add_option("--device", options.device, "cpu, cuda, xpu... (default: the accelerator, if the backend serves it)")
+      ->type_name("TYPE");
+  command->add_option("--import", options.imports, "Import this module first, for a backend that it registers")
+      ->allow_extra_args(false)
+      ->type_name("MODULE");
+  command->add_option("--hang-timeout", options.hang_seconds, "Give up on a call after this long; 0 waits for ever")
+      ->check(CLI::Range(0.0, 1e6).description(""))
+      ->capture_default_str()
+      ->type_name("SECONDS");
+  return command->footer("Usage: rankwise links -n N [OPTIONS]");
 }
 
 CheckOptions finish_check(const CLI::App& command, CheckFlags flags, const Words& program) {
@@ -134,9 +176,15 @@ Invocation parse_arguments(const Words& words) {
   RecordOptions record_options;
   DiffOptions diff_options;
   CLI::App* check = add_check(app, check_flags);
-  CLI::App* record = add_record(app, record_options.settings);
+  RunFlags run_flags;
+  CLI::App* run = add_run(app, run_flags, kMostRanks, kProgramHelp);
+  CLI::App* record = add_record(app, record_options);
   CLI::App* diff = add_diff(app, diff_options);
-  for (CLI::App* command : {check, record, diff}) {
+  TriageOptions triage_options;
+  CLI::App* triage = add_triage(app, triage_options);
+  LinksOptions links_options;
+  CLI::App* links = add_links(app, links_options);
+  for (CLI::App* command : {check, run, record, diff, triage, links}) {
     command->add_option("--json", invocation.outputs.json, "Write the report as JSON; - is standard output")
         ->type_name("FILE");
   }
@@ -145,7 +193,7 @@ Invocation parse_arguments(const Words& words) {
   }
 
   auto end = words.end();
-  for (const CLI::App* command : {check, record}) {
+  for (const CLI::App* command : {check, run, record}) {
     if (!words.empty() && words[0] == command->get_name()) {
       end = find_program(*command, words);
     }
@@ -163,6 +211,12 @@ Invocation parse_arguments(const Words& words) {
 
   if (check->parsed()) {
     invocation.command = finish_check(*check, check_flags, program);
+  } else if (run->parsed()) {
+    invocation.command = finish_run(run_flags, program);
+  } else if (triage->parsed()) {
+    invocation.command = triage_options;
+  } else if (links->parsed()) {
+    invocation.command = links_options;
   } else if (record->parsed()) {
     record_options.program = program;
     // Seed 0 is as good as any to the user, and means "no noise" to the recorder.

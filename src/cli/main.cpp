@@ -4,6 +4,7 @@
 #include "check/record.hpp"
 #include "cli/arguments.hpp"
 #include "launch/interrupt.hpp"
+#include "run/watch_rank.hpp"
 
 namespace rankwise {
 namespace {
@@ -34,15 +35,41 @@ Report run_check(CheckOptions options) {
                              }});
 }
 
+Report run_ranks(RunRequest request, const Outputs& outputs) {
+  request.options.python = request.uses_python ? find_python() : fs::path();
+  request.options.output = outputs.json == "-" ? STDERR_FILENO : STDOUT_FILENO;
+  return run_job(request.options);
+}
+
+// The output and the exit status are the program's alone, for the outer launcher to act on.
+[[noreturn]] void watch(const RecordOptions& options, const Outputs& outputs) {
+  const WatchedRank rank = watch_rank({options.program, options.settings.out, find_python(), outputs.json == "-"});
+  outputs.write_files(rank.report);
+  end_like(rank.wait_status);
+}
+
 int run(const std::vector<std::string>& words) {
   const Invocation invocation = parse_arguments(words);
   invocation.outputs.require_writable();
   Report report;
   if (const auto* check = std::get_if<CheckOptions>(&invocation.command)) {
     report = run_check(*check);
+  } else if (const auto* job = std::get_if<RunRequest>(&invocation.command)) {
+    report = run_ranks(*job, invocation.outputs);
+  } else if (const auto* links = std::get_if<LinksOptions>(&invocation.command)) {
+    const std::optional<Report> tested = test_links(*links, find_python());
+    if (!tested) {
+      return 0;
+    }
+    report = *tested;
+  } else if (const auto* remains = std::get_if<TriageOptions>(&invocation.command)) {
+    report = triage(*remains);
   } else if (const auto* two = std::get_if<DiffOptions>(&invocation.command)) {
     report = diff(*two, find_python());
   } else if (const auto* one = std::get_if<RecordOptions>(&invocation.command)) {
+    if (one->watch) {
+      watch(*one, invocation.outputs);
+    }
     report = record_rank(find_python(), one->program, one->settings, invocation.outputs.json == "-");
   } else {
     return 0;
@@ -50,7 +77,7 @@ int run(const std::vector<std::string>& words) {
   report.command = words;
   report.command.insert(report.command.begin(), "rankwise");
   // Under another launcher every rank would print the same line.
-  if (report.verdict == Verdict::kOk) {
+  if (report.verdict == Verdict::kOk && std::holds_alternative<RecordOptions>(invocation.command)) {
     invocation.outputs.write_files(report);
   } else {
     invocation.outputs.write(report);

@@ -46,11 +46,10 @@ std::string first_line(const fs::path& file) {
   return line;
 }
 
-/// Whether the process that wrote this evidence is here, runs, and handles its signal, which would otherwise kill it.
-bool can_answer(const PythonProcess& process) {
+/// The state in /proc of the very process that wrote this evidence, or 'X' if it is gone or was on another host.
+char state_of(const PythonProcess& process) {
   constexpr int kFieldsBeforeStart = 18;
-  const fs::path folder = fs::path("/proc") / std::to_string(process.pid);
-  const std::string stat = first_line(folder / "stat");
+  const std::string stat = first_line(fmt::format("/proc/{}/stat", process.pid));
   std::istringstream fields(stat.substr(stat.rfind(')') + 1));
   char state = 'X';
   std::string start;
@@ -61,11 +60,16 @@ bool can_answer(const PythonProcess& process) {
   std::error_code absent;
   const std::string identity = fmt::format("{} {} {}", first_line("/proc/sys/kernel/random/boot_id"),
                                            fs::read_symlink("/proc/self/ns/pid", absent).string(), start);
-  if (identity != process.identity || std::string_view("RSDt").find(state) == std::string_view::npos ||
-      process.signal < SIGRTMIN || process.signal > SIGRTMAX) {
+  return identity == process.identity ? state : 'X';
+}
+
+/// Whether it runs, and handles its signal, which would otherwise kill it.
+bool can_answer(const PythonProcess& process) {
+  if (std::string_view("RSDt").find(state_of(process)) == std::string_view::npos || process.signal < SIGRTMIN ||
+      process.signal > SIGRTMAX) {
     return false;
   }
-  std::ifstream status(folder / "status");
+  std::ifstream status(fmt::format("/proc/{}/status", process.pid));
   for (std::string line; std::getline(status, line);) {
     if (line.starts_with("SigCgt:")) {
       return ((std::strtoull(&line[7], nullptr, 16) >> static_cast<unsigned>(process.signal - 1)) & 1U) != 0;
@@ -100,6 +104,8 @@ void add_signal(const PythonProcess& process, RankStory& story) {
   const bool crashed = story.end == End::kSignalled && process.fatal_signal != 0;
   if (const auto& stack = crashed ? process.fatal_stack : process.stack; !stack.empty()) {
     story.python_stack = stack;
+  } else {
+    story.python_stack = shown_frames(process, story.python_stack);
   }
 }
 
@@ -256,7 +262,7 @@ std::map<std::string, std::string> evidence_environment(const fs::path& folder, 
 }
 
 void ask_python_ranks(const fs::path& folder) {
-  const std::vector<PythonProcess> processes = read_python_processes(folder);
+  const std::vector<PythonProcess> processes = read_python_processes({folder});
   std::vector<Question> questions;
   for (const PythonProcess& process : processes) {
     if (can_answer(process)) {
@@ -278,8 +284,16 @@ void ask_python_ranks(const fs::path& folder) {
   }
 }
 
-void add_python_evidence(const fs::path& folder, JobStory& job) {
-  const std::vector<PythonProcess> processes = read_python_processes(folder);
+void add_python_evidence(const fs::path& folder, JobStory& job) { add_python_evidence(std::vector{folder}, job); }
+
+void add_python_evidence(const std::vector<fs::path>& folders, JobStory& job) {
+  std::vector<PythonProcess> processes = read_python_processes(folders);
+  // A wrapper that is still there has gone on from a Python which was no member of the job, however that ended.
+  std::erase_if(processes, [&](const PythonProcess& process) {
+    const auto story = std::ranges::find(job.ranks, process.rank, &RankStory::rank);
+    return story != job.ranks.end() && story->end == End::kAlive && process.group_world == 0 && !process.when_asked &&
+           process.stack.empty() && state_of(process) == 'X';
+  });
   if (auto spawned = spawned_story(processes, job)) {
     job = std::move(*spawned);
   } else {

@@ -3,6 +3,7 @@
 #include <filesystem>
 #include <map>
 #include <string>
+#include <vector>
 
 #include "blame/story.hpp"
 
@@ -19,5 +20,6 @@ void ask_python_ranks(const std::filesystem::path& folder);
 
 /// Adds that evidence to the stories, and a story for each rank that has none. It is surer than what a rank printed.
 void add_python_evidence(const std::filesystem::path& folder, JobStory& job);
+void add_python_evidence(const std::vector<std::filesystem::path>& folders, JobStory& job);
 
 }  // namespace rankwise

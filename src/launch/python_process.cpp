@@ -83,8 +83,8 @@ class Reader {
     process_.rank = rank_in(event);
     process_.nested = event.at("nested");
     main_thread_ = event.at("thread");
-    cwd_ = event.at("cwd").get<std::string>() + "/";
-    package_ = event.at("package").get<std::string>() + "/";
+    process_.cwd = event.at("cwd").get<std::string>() + "/";
+    process_.package = event.at("package").get<std::string>() + "/";
   }
 
   void take(const json& event) {
@@ -166,18 +166,7 @@ class Reader {
     return root;
   }
 
-  [[nodiscard]] Frames shown(Frames frames) const {
-    std::erase_if(frames, [&](const std::string& frame) {
-      return frame.starts_with(package_) || frame.starts_with("<frozen runpy>") ||
-             frame.starts_with("<frozen _sitebuiltins>");
-    });
-    for (std::string& frame : frames) {
-      if (frame.starts_with(cwd_) && frame.find("/lib/python") == std::string::npos) {
-        frame.erase(0, cwd_.size());
-      }
-    }
-    return frames;
-  }
+  [[nodiscard]] Frames shown(const Frames& frames) const { return shown_frames(process_, frames); }
 
   void read_stacks() {
     std::ostringstream text;
@@ -196,24 +185,37 @@ class Reader {
 
   PythonProcess process_;
   std::uint64_t main_thread_ = 0;
-  std::string cwd_;
-  std::string package_;
 };
 
 }  // namespace
 
-std::vector<PythonProcess> read_python_processes(const fs::path& folder) {
+std::vector<PythonProcess> read_python_processes(const std::vector<fs::path>& folders) {
   std::vector<PythonProcess> processes;
   std::error_code absent;
-  for (const auto& entry : fs::directory_iterator(folder, absent)) {
-    if (entry.path().extension() == ".python") {
-      if (auto process = Reader(entry.path()).read()) {
-        processes.push_back(std::move(*process));
+  for (const fs::path& folder : folders) {
+    for (const auto& entry : fs::directory_iterator(folder, absent)) {
+      if (entry.path().extension() == ".python") {
+        if (auto process = Reader(entry.path()).read()) {
+          processes.push_back(std::move(*process));
+        }
       }
     }
   }
   std::ranges::sort(processes, {}, &PythonProcess::started);
   return processes;
+}
+
+Frames shown_frames(const PythonProcess& process, Frames frames) {
+  std::erase_if(frames, [&](const std::string& frame) {
+    return frame.starts_with(process.package) || frame.starts_with("<frozen runpy>") ||
+           frame.starts_with("<frozen _sitebuiltins>");
+  });
+  for (std::string& frame : frames) {
+    if (frame.starts_with(process.cwd) && frame.find("/lib/python") == std::string::npos) {
+      frame.erase(0, process.cwd.size());
+    }
+  }
+  return frames;
 }
 
 fs::path stacks_file(const PythonProcess& process) { return fs::path(process.file).replace_extension(".stacks"); }

@@ -34,6 +34,8 @@ struct PythonProcess {
   };
 
   std::filesystem::path file{};
+  std::string cwd{};      ///< With a slash at the end, like the next.
+  std::string package{};  ///< Rankwise's own.
   pid_t pid = 0;
   std::string identity{};  ///< Its host's boot, its namespace of pids and its start, since pids are used again.
   int signal = 0;          ///< The one that asks it where it is.
@@ -51,7 +53,10 @@ struct PythonProcess {
 };
 
 /// In the order in which they started. Throws an Error that names a damaged file.
-std::vector<PythonProcess> read_python_processes(const std::filesystem::path& folder);
+std::vector<PythonProcess> read_python_processes(const std::vector<std::filesystem::path>& folders);
+
+/// Without Rankwise's frames, and with paths below the process's folder made relative.
+std::vector<std::string> shown_frames(const PythonProcess& process, std::vector<std::string> frames);
 
 /// The file to which the process's faulthandler writes.
 std::filesystem::path stacks_file(const PythonProcess& process);

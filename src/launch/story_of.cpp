@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <csignal>
 
+#include "blame/stack_dump.hpp"
 #include "blame/traceback.hpp"
 
 namespace rankwise {
@@ -31,6 +32,13 @@ std::optional<Complaint> complaint_in(const std::vector<std::string>& lines, con
   return std::nullopt;
 }
 
+// From a program that has enabled faulthandler for itself.
+std::vector<std::string> crash_stack_in(const std::vector<std::string>& lines, const RankExit& exit) {
+  const std::vector<StackDump> dumps = stack_dumps(lines);
+  const bool is_of_this_end = !dumps.empty() && exit.signal != 0 && dumps.back().fatal_signal == exit.signal;
+  return is_of_this_end ? telling_stack(dumps.back()) : std::vector<std::string>{};
+}
+
 }  // namespace
 
 RankStory story_of(const RankExit& exit) {
@@ -41,6 +49,7 @@ RankStory story_of(const RankExit& exit) {
           .status = exit.signal != 0 ? exit.signal : exit.exit_code,
           .ended = exit.seconds,
           .complaint = complaint_in(lines, exit),
+          .python_stack = crash_stack_in(lines, exit),
           .last_lines = {lines.end() - static_cast<std::ptrdiff_t>(std::min(lines.size(), kKeptLines)), lines.end()}};
 }
 

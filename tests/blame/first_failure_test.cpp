@@ -55,6 +55,19 @@ TEST(FirstFailure, EqualFailuresFoldAndTheEarliestLeads) {
   EXPECT_EQ(blame({raised("KeyError: 1", 3), raised(kCorrupt, 2), killed(traceback(kCorrupt))}).ranks, (Ranks{1, 2}));
 }
 
+TEST(FirstFailure, AThreadsErrorExplainsAHangOnlyOnTheRankThatIsStuck) {
+  const auto blame_with_dead_thread_on = [](int rank) {
+    JobStory job = story_of(JobResult{.ranks = {raised(kTimeout), killed()}});
+    job.ranks[1].rank = 1;
+    job.ranks[rank].thread_error = Complaint{.text = kCorrupt};
+    return first_failure(job).at(0);
+  };
+  EXPECT_EQ(blame_with_dead_thread_on(1).summary, kCorrupt);
+  EXPECT_EQ(blame_with_dead_thread_on(1).ranks, Ranks{1});
+  EXPECT_EQ(blame_with_dead_thread_on(0).cause, "hang");
+  EXPECT_EQ(blame_with_dead_thread_on(0).ranks, Ranks{1});
+}
+
 TEST(FirstFailure, ASignalIsNamed) {
   const Finding failure = blame({raised(kClosed), {.signal = SIGSEGV, .seconds = 2}});
   EXPECT_EQ(failure.cause, "signal");

@@ -1,0 +1,20 @@
+#pragma once
+
+#include <filesystem>
+#include <vector>
+
+#include "report/report.hpp"
+
+namespace rankwise {
+
+struct TriageOptions {
+  std::vector<std::filesystem::path> paths{};
+  /// A job whose ranks wait, and have made no call for this long, hangs. 0 means never.
+  double hang_seconds = 10;
+  int launch = 0;  ///< Which of the launches in the folders to report, from 1. 0 is the last.
+};
+
+/// Names the first point of failure from what a job has left. Throws Error for input that it cannot read.
+Report triage(const TriageOptions& options);
+
+}  // namespace rankwise

@@ -1,0 +1,324 @@
+#include "run/watch_rank.hpp"
+
+#include <fcntl.h>
+#include <fmt/format.h>
+#include <poll.h>
+#include <sys/ioctl.h>
+#include <sys/prctl.h>
+#include <sys/resource.h>
+#include <sys/signalfd.h>
+#include <sys/wait.h>
+#include <termios.h>
+
+#include <algorithm>
+#include <array>
+#include <csignal>
+#include <cstdlib>
+#include <random>
+#include <thread>
+
+#include "blame/first_failure.hpp"
+#include "launch/channel.hpp"
+#include "launch/kept_ranks.hpp"
+#include "launch/process_facts.hpp"
+#include "launch/process_tree.hpp"
+#include "launch/program.hpp"
+#include "launch/python_evidence.hpp"
+#include "launch/story_of.hpp"
+#include "run/evidence_folder.hpp"
+#include "run/memory_kills.hpp"
+
+namespace rankwise {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr int kCannotStart = 127;
+constexpr int kPollMilliseconds = 500;
+constexpr int kEchoMilliseconds = 200;
+constexpr int kMostLastReads = 256;
+constexpr double kHeartbeatSeconds = 2;
+// Launchers follow their request with SIGKILL sooner than this. A rank that is still there has carried on.
+constexpr double kEndingSeconds = 120;
+
+bool asks_to_end(int signal) { return signal == SIGTERM || signal == SIGINT || signal == SIGHUP || signal == SIGQUIT; }
+
+bool owns_terminal() {
+  const Descriptor terminal(::open("/dev/tty", O_RDONLY | O_NOCTTY | O_CLOEXEC));
+  return terminal && ::tcgetpgrp(terminal.get()) == ::getpgrp();
+}
+
+// A program that wrote to a terminal still finds one, of the same size.
+Channel make_error_channel() {
+  winsize size{};
+  termios modes{};
+  Descriptor master(::ioctl(STDERR_FILENO, TIOCGWINSZ, &size) == 0 ? ::posix_openpt(O_RDWR | O_NOCTTY | O_CLOEXEC)
+                                                                   : -1);
+  const char* name = master && ::unlockpt(master.get()) == 0 ? ::ptsname(master.get()) : nullptr;
+  Descriptor slave(name == nullptr ? -1 : ::open(name, O_RDWR | O_NOCTTY | O_CLOEXEC));
+  if (!slave || ::tcgetattr(slave.get(), &modes) != 0) {
+    return make_pipe();
+  }
+  ::cfmakeraw(&modes);
+  ::tcsetattr(slave.get(), TCSANOW, &modes);
+  ::ioctl(slave.get(), TIOCSWINSZ, &size);
+  return {std::move(master), std::move(slave)};
+}
+
+// The launcher's SIGKILL to the caller's group cannot be passed on, so a member of the program's group waits for that.
+[[noreturn]] void guard_group(pid_t parent, pid_t group) {
+  sigset_t all;
+  sigfillset(&all);
+  sigprocmask(SIG_SETMASK, &all, nullptr);
+  ::setpgid(0, group);
+  ::prctl(PR_SET_PDEATHSIG, SIGHUP);
+  while (::getppid() == parent) {
+    sigwaitinfo(&all, nullptr);
+  }
+  ::kill(-group, SIGKILL);
+  ::_exit(0);
+}
+
+class Recorder {
+ public:
+  explicit Recorder(const WatchOptions& options) : options_(options), record_{.launched = launched_as()} {
+    begin_evidence(options.out);
+    record_.started = record_.seen = unix_seconds();
+    record_.story.rank = record_.launched.rank;
+    record_.folder =
+        fs::absolute(options.out) / fmt::format("rank-{}-{:08x}", record_.story.rank, std::random_device()());
+    fs::create_directory(record_.folder);
+    write_rank_record(record_);
+  }
+
+  WatchedRank run() {
+    start();
+    int status = 0;
+    rusage usage{};
+    while (::wait4(child_, &status, WNOHANG, &usage) == 0) {
+      step(kPollMilliseconds);
+    }
+    const double ended = unix_seconds();
+    // Slurm signals every process of a step, so the program may have had its signal first.
+    if (!asked_ && asks_to_end(shell_status(status) - 128)) {
+      std::this_thread::sleep_for(std::chrono::milliseconds(kEchoMilliseconds));
+    }
+    child_has_ended_ = true;
+    take_signals();
+    for (int i = 0; i < kMostLastReads && pump(); ++i) {
+    }
+    if (guard_ > 0) {
+      ::kill(guard_, SIGKILL);
+      wait_for(guard_);
+    }
+    record_.peak_memory = std::int64_t{usage.ru_maxrss} * 1024;
+    note_end(status, ended);
+    return {report_of(status), status};
+  }
+
+ private:
+  void start() {
+    std::vector<std::string> command = options_.program;
+    if (command[0] == "-m" || command[0].ends_with(".py")) {
+      command.insert(command.begin(), options_.python);
+    }
+    const auto environment = evidence_environment(record_.folder, true);
+    Channel errors = make_error_channel();
+    const sigset_t before = block_signals();
+    const pid_t parent = ::getpid();
+    child_ = ::fork();
+    if (child_ < 0) {
+      throw_errno("cannot start " + command[0]);
+    }
+    if (child_ == 0) {
+      try {
+        ::prctl(PR_SET_PDEATHSIG, SIGKILL);
+        if (is_apart_) {
+          ::setpgid(0, 0);
+        }
+        ::dup2(options_.keep_stdout_free ? STDERR_FILENO : STDOUT_FILENO, STDOUT_FILENO);
+        ::dup2(errors.theirs.get(), STDERR_FILENO);
+        std::ranges::for_each(environment,
+                              [](const auto& entry) { ::setenv(entry.first.c_str(), entry.second.c_str(), 1); });
+        sigprocmask(SIG_SETMASK, &before, nullptr);
+        exec_program(command);
+      } catch (const std::exception& failure) {
+        ::dprintf(STDERR_FILENO, "rankwise: %s\n", failure.what());
+        ::_exit(kCannotStart);
+      }
+    }
+    errors.theirs.reset();
+    errors_ = std::move(errors.ours);
+    ::fcntl(errors_.get(), F_SETFL, O_NONBLOCK);
+    if (is_apart_) {
+      ::setpgid(child_, child_);
+      if (guard_ = ::fork(); guard_ == 0) {
+        errors_.reset();
+        guard_group(parent, child_);
+      }
+    }
+  }
+
+  /// Returns the mask as it was. A signal that the caller ignores is one that the program ignores too.
+  sigset_t block_signals() {
+    sigset_t set;
+    sigemptyset(&set);
+    std::signal(SIGCHLD, SIG_DFL);
+    for (const int signal : {SIGTERM, SIGINT, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2, SIGALRM, SIGXCPU, SIGCONT, SIGCHLD}) {
+      struct sigaction action = {};
+      if (sigaction(signal, nullptr, &action) == 0 && action.sa_handler != SIG_IGN) {
+        sigaddset(&set, signal);
+      }
+    }
+    signals_ = Descriptor(signalfd(-1, &set, SFD_NONBLOCK | SFD_CLOEXEC));
+    if (!signals_) {
+      throw_errno("cannot watch for signals");
+    }
+    sigaddset(&set, SIGPIPE);
+    sigaddset(&set, SIGXFSZ);
+    sigaddset(&set, SIGTTOU);
+    sigset_t before;
+    sigprocmask(SIG_BLOCK, &set, &before);
+    return before;
+  }
+
+  void step(int milliseconds) {
+    std::array watched{pollfd{signals_.get(), POLLIN, 0}, pollfd{errors_.get(), POLLIN, 0}};
+    ::poll(watched.data(), watched.size(), milliseconds);
+    if (watched[1].revents != 0 && !pump()) {
+      errors_.reset();
+    }
+    take_signals();
+    const double now = unix_seconds();
+    if (asked_ && now > *asked_ + kEndingSeconds) {
+      asked_.reset();
+      record_.story = {.rank = record_.story.rank};
+    }
+    if (!asked_ && now > record_.seen + kHeartbeatSeconds) {
+      memory_kills_.update(now);
+      observe();
+      save();
+    }
+  }
+
+  bool pump() {
+    const std::string bytes = errors_ ? read_some(errors_.get()) : "";
+    append_to_tail(tail_, bytes);
+    try {
+      write_all(STDERR_FILENO, bytes, "cannot write to standard error");
+    } catch (const Error&) {
+      // The program learns that its reader has left as it would have without a recorder.
+      return errno != EPIPE;
+    }
+    return !bytes.empty();
+  }
+
+  void take_signals() {
+    signalfd_siginfo info{};
+    while (::read(signals_.get(), &info, sizeof info) > 0) {
+      const int signal = static_cast<int>(info.ssi_signo);
+      if (asks_to_end(signal) && !asked_) {
+        asked_ = unix_seconds();
+        record_.story =
+            story_of({.rank = record_.story.rank, .ended_by_launcher = true, .seconds = *asked_, .log_tail = tail_});
+        observe();
+        save();
+        quietly([&] { ask_python_ranks(record_.folder); });
+      }
+      const bool had_it = !is_apart_ && info.ssi_code == SI_KERNEL;
+      if (signal != SIGCHLD && !had_it && !child_has_ended_) {
+        ::kill(is_apart_ && (asks_to_end(signal) || signal == SIGCONT) ? -child_ : child_, signal);
+      }
+    }
+  }
+
+  void observe() {
+    const ProcessFacts facts = facts_of(child_);
+    record_.story.frozen = facts.is_stopped;
+    record_.peak_memory = std::max(record_.peak_memory, facts.peak_memory);
+    record_.seen = unix_seconds();
+  }
+
+  // How a rank ends once it has been asked to is the launcher's doing, and says nothing of the first failure.
+  void note_end(int status, double ended) {
+    if (!asked_) {
+      record_.seen = ended;
+      record_.story = story_of({.rank = record_.story.rank,
+                                .exit_code = WIFEXITED(status) ? WEXITSTATUS(status) : 0,
+                                .signal = WIFSIGNALED(status) ? WTERMSIG(status) : 0,
+                                .seconds = ended,
+                                .log_tail = tail_});
+      if (shell_status(status) == 128 + SIGKILL) {
+        record_.story.killed_for_memory = memory_kills_.evidence_for(child_, ended);
+      }
+    }
+    save();
+  }
+
+  void save() {
+    quietly([&] { write_rank_record(record_); });
+  }
+
+  // A full or absent disk must not end the job that is being watched.
+  template <typename Action>
+  void quietly(const Action& action) {
+    try {
+      action();
+    } catch (const std::exception& failure) {
+      if (!std::exchange(has_warned_, true)) {
+        ::dprintf(STDERR_FILENO, "rankwise: %s; the evidence is incomplete\n", printable(failure.what()).c_str());
+      }
+    }
+  }
+
+  [[nodiscard]] Report report_of(int status) const {
+    Report report{.verdict = status == 0 ? Verdict::kOk : Verdict::kFailed, .out = options_.out};
+    const int rank = record_.story.rank;
+    if (status != 0) {
+      report.findings.push_back(
+          {.cause = WIFSIGNALED(status) ? "signal" : "exit",
+           .ranks = record_.launched.world == 1 ? std::vector{rank} : std::vector<int>{},
+           .summary = WIFSIGNALED(status) ? fmt::format("rank {} was killed by {}", rank, signal_name(WTERMSIG(status)))
+                                          : fmt::format("rank {} exited with {}", rank, WEXITSTATUS(status))});
+    }
+    report.notes.emplace_back("this is one rank's end; rankwise triage judges the job and its calls");
+    return report;
+  }
+
+  const WatchOptions& options_;
+  RankRecord record_;
+  // torchrun signals a rank's whole group, which would end the program before its stacks were taken. Only a program
+  // that may read from the terminal has to stay in that group.
+  bool is_apart_ = !owns_terminal();
+  pid_t child_ = 0;
+  pid_t guard_ = 0;
+  bool child_has_ended_ = false;
+  bool has_warned_ = false;
+  std::optional<double> asked_;
+  Descriptor signals_;
+  Descriptor errors_;
+  std::string tail_;
+  MemoryKills memory_kills_;
+};
+
+}  // namespace
+
+WatchedRank watch_rank(const WatchOptions& options) {
+  require_program(options.program);
+  return Recorder(options).run();
+}
+
+void end_like(int wait_status) {
+  if (WIFSIGNALED(wait_status)) {
+    ::prctl(PR_SET_DUMPABLE, 0);  // This process's core would replace the program's.
+    sigset_t set;
+    sigemptyset(&set);
+    sigaddset(&set, WTERMSIG(wait_status));
+    std::signal(WTERMSIG(wait_status), SIG_DFL);
+    std::raise(WTERMSIG(wait_status));
+    sigprocmask(SIG_UNBLOCK, &set, nullptr);
+  }
+  ::_exit(shell_status(wait_status));
+}
+
+}  // namespace rankwise

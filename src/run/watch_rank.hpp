@@ -1,0 +1,30 @@
+#pragma once
+
+#include <filesystem>
+#include <string>
+#include <vector>
+
+#include "report/report.hpp"
+
+namespace rankwise {
+
+struct WatchOptions {
+  std::vector<std::string> program{};
+  std::filesystem::path out{};
+  std::filesystem::path python{};  ///< The interpreter for scripts and modules.
+  bool keep_stdout_free = false;   ///< Sends the program's standard output to standard error.
+};
+
+struct WatchedRank {
+  Report report;  ///< Of this rank alone, which may be only a victim.
+  int wait_status = 0;
+};
+
+/// Runs the program as the one rank that another launcher started, and keeps its evidence under `out`. Signals are
+/// passed on to it, and it does not outlive the caller. Leaves those signals blocked.
+WatchedRank watch_rank(const WatchOptions& options);
+
+/// Ends the calling process in the way that its child ended, so that the outer launcher sees no difference.
+[[noreturn]] void end_like(int wait_status);
+
+}  // namespace rankwise

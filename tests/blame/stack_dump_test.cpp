@@ -1,0 +1,54 @@
+#include "blame/stack_dump.hpp"
+
+#include <gtest/gtest.h>
+
+#include <csignal>
+
+#include "blame/traceback.hpp"
+
+namespace rankwise {
+namespace {
+
+using Frames = std::vector<std::string>;
+
+constexpr const char* kMain =
+    "Current thread 0x00000000000000a0 (most recent call first):\n"
+    "  File \"d\\xe9j\\u00e0.py\", line 3 in main\n";
+
+std::string worker_in(const std::string& file) {
+  return "Thread 0x00000000000000b0 (most recent call first):\n  File \"" + file +
+         "\", line 7 in work\n  File \"internal.py\", line 9 in _run_function\n\n";
+}
+
+TEST(StackDump, AThreadThatServesARemoteCallIsPreferredUnlessItWaitsForAnother) {
+  const auto dumps =
+      stack_dumps(clean_lines(worker_in("server.py") + kMain + worker_in("torch/distributed/rpc/api.py") + kMain));
+  ASSERT_EQ(dumps.size(), 2U);
+  EXPECT_EQ(telling_stack(dumps[0], 0xa0).at(0), "server.py:7 in work");
+  EXPECT_EQ(telling_stack(dumps[1], 0xa0), Frames{"déjà.py:3 in main"});
+}
+
+TEST(StackDump, AFatalDumpShowsTheThreadThatCrashed) {
+  const auto dumps =
+      stack_dumps(clean_lines(std::string("Fatal Python error: Bus error\n\n") + kMain + worker_in("a")));
+  ASSERT_EQ(dumps.size(), 1U);
+  EXPECT_EQ(dumps[0].fatal_signal, SIGBUS);
+  EXPECT_EQ(telling_stack(dumps[0], 0xb0), Frames{"déjà.py:3 in main"});
+}
+
+TEST(KindOf, KnowsTheWordsOfEachTransport) {
+  using enum Complaint::Kind;
+  for (const auto& [text, kind] : std::vector<std::pair<std::string, Complaint::Kind>>{
+           {"RuntimeError: EOF: end of file (this error originated at tensorpipe/transport/uv/x.cc:132)", kLostPeer},
+           {"RuntimeError: RPCErr:1:RPC ran for more than set timeout (60000 ms)", kTimeout},
+           {"RuntimeError: [Rank 0]: Rank 1 failed to pass monitoredBarrier in 2000 ms", kTimeout},
+           {"RuntimeError: Socket Timeout", kTimeout},
+           {"RuntimeError: oneCCL: recv: Connection reset", kLostPeer},
+           {"EOFError: EOF: end of file in shard 3", kOwn},
+           {"TimeoutError: the download timed out", kOwn}}) {
+    EXPECT_EQ(kind_of(text), kind) << text;
+  }
+}
+
+}  // namespace
+}  // namespace rankwise

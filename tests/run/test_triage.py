@@ -1,0 +1,184 @@
+"""`rankwise record --watch` under another launcher, and `rankwise triage` on what it keeps."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+from driver import PROGRAMS, RANKWISE, TORCHRUN, rankwise
+
+LOST = "echo 'gloo: Connection closed by peer' >&2; exit 1"
+
+
+def start(rank, world, *program, out="kept", **options):
+    environment = os.environ | {"RANK": str(rank), "WORLD_SIZE": str(world)}
+    command = [RANKWISE, "record", "--watch", "--out", out, *program]
+    return subprocess.Popen(command, env=environment, start_new_session=True, **options)
+
+
+def record(*scripts, out="kept"):
+    for rank, script in enumerate(scripts):
+        if script is not None:
+            start(rank, len(scripts), "sh", "-c", script, out=out).wait()
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 120
+    while not (result := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+    return result
+
+
+def blamed(outcome):
+    assert (outcome.status, outcome.verdict) == (1, "failed"), outcome.text
+    return outcome.first["cause"], outcome.first["ranks"]
+
+
+def test_folders_of_several_hosts_are_read_together_or_copied_into_one():
+    record(LOST, None, out="a")
+    record(None, "kill -SEGV $$", out="b")
+    assert blamed(rankwise("triage", "a", "b")) == ("signal", [1])
+    shutil.copytree("b", "a", dirs_exist_ok=True)
+    for paths in (["a"], ["a", "b"]):
+        outcome = rankwise("triage", *paths)
+        assert blamed(outcome) == ("signal", [1]) and outcome.report["subject"] is None
+
+
+def test_a_job_passes_only_with_the_evidence_of_every_rank():
+    record("true", None)
+    outcome = rankwise("triage", "kept")
+    assert outcome.status == 3 and "no evidence of rank 1" in outcome.report["reason"]
+    record(None, "true")
+    assert rankwise("triage", "kept").verdict == "ok"
+
+
+def test_a_victim_is_not_blamed_when_the_culprits_evidence_is_missing():
+    record(LOST, None, None)
+    outcome = rankwise("triage", "kept")
+    assert blamed(outcome) == ("unknown", []) and "no evidence of ranks 1 and 2" in outcome.text
+
+
+def test_restarts_are_kept_apart():
+    record(LOST, "exit 3")
+    record("true", "true")
+    outcome = rankwise("triage", "kept")
+    assert outcome.verdict == "ok" and "launch 1 failed on rank 1: exited with status 3" in outcome.text
+    assert blamed(rankwise("triage", "--launch", 1, "kept")) == ("exit", [1])
+    assert "there is no launch 3" in rankwise("triage", "--launch", 3, "kept").text
+
+
+def test_an_earlier_launch_does_not_fill_the_gaps_of_a_later_one():
+    record("true", "true")
+    time.sleep(1)
+    record("true", None)
+    assert rankwise("triage", "kept").verdict == "inconclusive"
+
+
+@pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGINT])
+def test_the_launchers_signal_first_takes_the_exception_in_flight(ending):
+    Path("p.py").write_text("import time\ntry: 1 / 0\nfinally: print(flush=True); time.sleep(600)")
+    with start(1, 2, "p.py", stdout=subprocess.PIPE) as culprit:
+        culprit.stdout.readline()
+        record(LOST, None)
+        os.killpg(culprit.pid, ending)
+        assert culprit.wait() == -ending
+    outcome = rankwise("triage", "kept")
+    assert blamed(outcome) == ("exception", [1]) and "p.py:2 in <module>" in outcome.text
+
+
+def test_a_job_that_runs_or_is_cancelled_neither_passes_nor_fails():
+    Path("p.py").write_text(
+        "import signal, sys, time\nsignal.signal(15, lambda *_: sys.exit(7))\nprint(flush=True); time.sleep(600)"
+    )
+    with start(0, 1, "p.py", stdout=subprocess.PIPE) as rank:
+        rank.stdout.readline()
+        running = rankwise("triage", "kept")
+        rank.terminate()
+        assert rank.wait() == 7
+    assert running.status == 3 and "still running" in running.report["reason"]
+    cancelled = rankwise("triage", "kept")
+    assert cancelled.status == 3 and "signal from outside" in cancelled.report["reason"]
+
+
+def test_sigkill_to_the_recorders_group_ends_the_programs_children():
+    with start(0, 1, "sh", "-c", "sleep 600 & sleep 0.2; echo; wait", stdout=subprocess.PIPE) as rank:
+        rank.stdout.readline()
+        os.killpg(rank.pid, signal.SIGKILL)
+        assert rank.communicate(timeout=60)[0] == b""
+
+
+def test_a_program_that_wrote_errors_to_a_terminal_still_does():
+    ours, theirs = os.openpty()
+    assert start(0, 1, "sh", "-c", "test -t 2 && printf seen >&2", stderr=theirs).wait() == 0
+    assert os.read(ours, 100) == b"seen"
+    os.close(ours)
+    os.close(theirs)
+
+
+@pytest.mark.parametrize("pattern", ["manifest.json", "*/rank-0.json", "*/*.python"])
+@pytest.mark.parametrize("text", ["{\n", '{"format": "rankwise-evidence", "version": 9}\n'])
+def test_a_damaged_file_or_a_later_version_is_refused_by_name(pattern, text):
+    record(f"{sys.executable} -c 1/0")
+    (file,) = Path("kept").glob(pattern)
+    file.write_text(text)
+    outcome = rankwise("triage", "kept")
+    assert outcome.status == 2 and str(file) in outcome.text
+
+
+def test_other_folders_are_neither_read_nor_written():
+    Path("mine").mkdir()
+    Path("mine/notes").touch()
+    assert "is not a folder that" in rankwise("triage", "mine").text
+    assert "holds other files" in rankwise("record", "--watch", "--out", "mine", "true").text
+    assert os.listdir("mine") == ["notes"]
+
+
+def test_the_folder_of_run_gives_the_finding_that_run_gave():
+    Path("p.py").write_text("import os, time\ntime.sleep(600) if os.environ['RANK'] == '0' else os.abort()")
+    ran = rankwise("run", "-n", 2, "--out", "kept", "p.py")
+    assert blamed(ran) == ("signal", [1])
+    assert rankwise("triage", "kept").first == ran.first
+
+
+@pytest.mark.slow
+def test_a_job_is_diagnosed_while_it_hangs():
+    program = [RANKWISE, "record", "--watch", "--out", "kept", PROGRAMS / "faults/awkward.py", "busy_loop"]
+
+    def failure():
+        outcome = rankwise("triage", "--hang-timeout", 3, "kept")
+        return outcome.verdict == "failed" and outcome
+
+    with subprocess.Popen([*TORCHRUN, "--standalone", "--nproc-per-node=2", "--no-python", *program]) as job:
+        try:
+            assert blamed(wait_until(failure)) == ("hang", [1])
+        finally:
+            job.terminate()
+    outcome = rankwise("triage", "--hang-timeout", 3, "kept")
+    assert blamed(outcome) == ("hang", [1]) and "in spin" in outcome.first["summary"]
+
+
+@pytest.mark.parametrize(
+    ("ranks", "fault", "cause"),
+    [
+        (1, "slow_teardown", "exception"),
+        pytest.param(2, "wrong_dtype", "collective", marks=pytest.mark.slow),
+        pytest.param(2, "hang", "hang", marks=pytest.mark.slow),
+    ],
+)
+def test_a_job_of_two_hosts_is_diagnosed(ranks, fault, cause):
+    program = [PROGRAMS / "faults/faulty.py", "--fault", fault, "--rank", str(ranks), "--no-ddp"]
+    namespaces = ["unshare", "--map-root-user", "--net", "--uts", "--mount", "--pid", "--fork", "--kill-child"]
+    command = [*namespaces, "--mount-proc", "bash", Path(__file__).with_name("two_hosts.sh"), str(ranks), *program]
+    path = f"{Path(RANKWISE).parent}:{os.environ['PATH']}:/usr/sbin"
+    subprocess.run(command, env=os.environ | {"PATH": path}, check=True, timeout=300)
+    hosts = {json.loads(file.read_text())["host"] for file in Path("host1").glob("*/rank-*.json")}
+    assert hosts == {"host1"}
+    outcome = rankwise("triage", "host0", "host1")
+    assert blamed(outcome) == (cause, [ranks])
+    assert {"label": "host", "text": "host1"} in outcome.first["details"]
