@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import sys
 from typing import Any
 
 import torch.distributed as dist
@@ -12,6 +13,7 @@ from rankwise._watcher import Unseen as unseen
 __all__ = ["install", "unseen"]
 
 _is_installed = False
+_wants_data = False
 
 
 def install(folder: str, data: bool) -> None:
@@ -19,11 +21,12 @@ def install(folder: str, data: bool) -> None:
 
     What a thread does to tensors inside `with unseen():` is never a race.
     """
-    global _is_installed
+    global _is_installed, _wants_data
     if not dist.is_available():
         return
     from rankwise import _watch_facts
 
+    _wants_data = data
     _watcher.watch(os.path.abspath(folder), data, _watch_facts)
     if not _is_installed:
         _is_installed = True
@@ -45,7 +48,11 @@ def _follow_default_group() -> None:
         given = signature.bind(*args, **kwargs).arguments
         if not dist.is_initialized() and "fake" not in str(given["backend"]):
             _watch_facts.join(given["store"], given["group_rank"], given["group_size"])
-        return make_group(*args, **kwargs)
+        made = make_group(*args, **kwargs)
+        if _wants_data and isinstance(made[0], dist.ProcessGroup) and type(made[0]) is not dist.ProcessGroup:
+            kind = type(made[0]).__name__
+            print(f"rankwise: {kind} subclasses ProcessGroup, so its own methods are not watched", file=sys.stderr)
+        return made
 
     os.register_at_fork(after_in_child=_watch_facts.leave)
     if dist.is_initialized() and "fake" not in dist.get_backend():

@@ -91,6 +91,28 @@ void CallLedger::join(const Key& key, Part part) {
   touched_.insert(key);
 }
 
+// The program may catch the refusal and call again, and it is that call which its peers meet.
+void CallLedger::withdraw(const Open& open) {
+  const auto meeting = meetings_.find(open.key);
+  const auto is_mine = [&](const Part& part) {
+    return part.rank == open.part.rank && part.call.id == open.part.call.id;
+  };
+  if (meeting == meetings_.end() || std::erase_if(meeting->second, is_mine) == 0) {
+    return;
+  }
+  Key channel = open.key.channel();
+  if (const auto fault = faults_.find(channel); fault != faults_.end() && fault->second.first == open.key.sequence) {
+    faults_.erase(fault);
+  }
+  channel.sequence = open.part.call.operation == Operation::kRecv ? 1 : 0;
+  ranks_[open.part.rank].made[channel] = open.key.sequence - 1;
+  touched_.insert(open.key);
+  if (meeting->second.empty()) {
+    meetings_.erase(meeting);
+    touched_.erase(open.key);
+  }
+}
+
 void CallLedger::complete(int rank, Completion&& completion) {
   Rank& state = ranks_[rank];
   auto node = state.open.extract(completion.id);
@@ -108,7 +130,9 @@ void CallLedger::complete(int rank, Completion&& completion) {
   } else if (completion.error.empty() && open.part.call.time > state.failed_at) {
     state.failed.reset();
   }
-  if (open.key.sequence < 0 && completion.sequence >= 0 && !completion.received.empty()) {
+  if (open.key.sequence >= 0 && completion.sequence < 0 && kind < Complaint::Kind::kLostPeer) {
+    withdraw(open);
+  } else if (open.key.sequence < 0 && completion.sequence >= 0 && !completion.received.empty()) {
     const Key key = key_of(*open.key.group, open.part, completion.received[0].peer, completion.sequence);
     open.part.done = std::move(completion);
     join(key, std::move(open.part));

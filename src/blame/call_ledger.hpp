@@ -63,6 +63,7 @@ class CallLedger {
   void enter(int rank, Call&& call);
   void complete(int rank, Completion&& completion);
   void join(const Key& key, Part part);
+  void withdraw(const Open& open);
   bool examine(const Key& key, std::vector<Part>& parts, bool is_last_chance);
   [[nodiscard]] bool is_excused(const Key& key, const std::vector<Part>& parts) const;
   void forget_oldest();

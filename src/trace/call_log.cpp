@@ -3,13 +3,13 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <chrono>
 #include <random>
 #include <utility>
 
 #include "tensor/error.hpp"
 #include "trace/call_codec.hpp"
 #include "trace/call_ring.hpp"
+#include "trace/clock.hpp"
 
 namespace rankwise {
 namespace {
@@ -17,8 +17,6 @@ namespace {
 constexpr size_t kRaceSlot = 1;
 constexpr size_t kNanSlot = 2;
 constexpr size_t kMostChannels = 4096;
-
-double now() { return std::chrono::duration<double>(std::chrono::system_clock::now().time_since_epoch()).count(); }
 
 std::uint64_t with_call(std::uint64_t history, const Call& call) {
   const auto mix = [&](auto value) { history = (history ^ static_cast<std::uint64_t>(value)) * 0x100000001B3U; };
@@ -92,7 +90,7 @@ void CallLog::enter(Call& call) {
   const std::lock_guard lock(mutex_);
   GroupState& state = groups_[call.group];
   call.id = ++calls_;
-  call.time = now();
+  call.time = unix_seconds();
   if (is_point_to_point(call.operation)) {
     call.sequence = next_message(state, call, call.root);
   } else {
@@ -111,7 +109,7 @@ void CallLog::complete(const Call& call, Completion completion) {
   const std::lock_guard lock(mutex_);
   GroupState& state = groups_[call.group];
   completion.id = call.id;
-  completion.time = now();
+  completion.time = unix_seconds();
   completion.sequence = call.sequence;
   if (!is_point_to_point(call.operation)) {
     const auto term = balance_of(call, completion, rank_);
@@ -124,6 +122,24 @@ void CallLog::complete(const Call& call, Completion completion) {
   ring_->append(encode(completion));
 }
 
+void CallLog::withdraw(const Call& call, std::string error) {
+  std::unique_lock lock(mutex_);
+  GroupState& state = groups_[call.group];
+  const bool is_message = is_point_to_point(call.operation);
+  const auto channel = state.messages.find({call.operation, call.root, call.tag});
+  if (!is_message && state.entered == call.sequence + 1) {
+    state.entered -= 1;
+    state.history = call.history;
+  } else if (is_message && channel != state.messages.end() && channel->second == call.sequence + 1) {
+    channel->second -= 1;
+  } else {  // It has no sequence, or another thread has made the next call already.
+    lock.unlock();
+    complete(call, {.error = std::move(error)});
+    return;
+  }
+  ring_->append(encode(Completion{.id = call.id, .error = std::move(error), .time = unix_seconds(), .sequence = -1}));
+}
+
 void CallLog::report(Incident incident) {
   // A slot is small, and an incident needs only the call's name and place.
   constexpr size_t kLongestText = 2000;
@@ -133,7 +149,7 @@ void CallLog::report(Incident incident) {
   incident.site.resize(std::min(incident.site.size(), kLongestText));
   incident.call.site.resize(std::min(incident.call.site.size(), kLongestText));
   const std::lock_guard lock(mutex_);
-  incident.time = now();
+  incident.time = unix_seconds();
   ring_->pin(incident.kind == Incident::Kind::kNan ? kNanSlot : kRaceSlot, encode(incident));
 }
 

@@ -37,6 +37,9 @@ class CallLog {
   void block(std::uint64_t id);
   /// At most once for a call.
   void complete(const Call& call, Completion completion);
+  /// In place of `complete`, for a call that the backend would not start. The next call takes its sequence, since no
+  /// peer has seen this one.
+  void withdraw(const Call& call, std::string error);
   /// Only the first race and the first NaN are kept, and those are never replaced.
   void report(Incident incident);
 

@@ -111,7 +111,8 @@ struct Completion {
 
   // Set by CallLog.
   double time = 0;
-  std::int64_t sequence = 0;  ///< The call's, which for a receive from any rank is known only now.
+  /// The call's, which for a receive from any rank is known only now. Negative if the call was withdrawn.
+  std::int64_t sequence = 0;
   /// Over all of the group's collectives up to this one, the digests sent less those received. The members' sum to
   /// zero. Absent while calls overlap or when data is not watched.
   std::optional<std::uint64_t> balance{};

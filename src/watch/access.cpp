@@ -11,6 +11,8 @@ namespace {
 
 using namespace std::string_view_literals;
 
+constexpr std::string_view kNamespace = "aten::";
+
 // Their schemas do not show that they leave the values alone.
 constexpr std::array kOnMetadata{"_has_same_storage_numel"sv,
                                  "_new_zeros_with_same_feature_meta"sv,
@@ -42,14 +44,10 @@ bool is_made_of_others(const c10::OperatorHandle& op) {
 
 }  // namespace
 
+bool is_aten(const at::RecordFunction& function) { return std::string_view(function.name()).starts_with(kNamespace); }
+
 Access access_of(const at::RecordFunction& function, size_t argument) {
-  // An operator from elsewhere may be the very one that waits.
-  constexpr std::string_view kNamespace = "aten::";
-  std::string_view name = function.name();
-  if (!name.starts_with(kNamespace)) {
-    return {};
-  }
-  name.remove_prefix(kNamespace.size());
+  const std::string_view name = std::string_view(function.name()).substr(kNamespace.size());
   const auto full_name = function.operator_name();
   const auto op = full_name ? c10::Dispatcher::singleton().findSchema(*full_name) : std::nullopt;
   if (!op || argument >= op->schema().arguments().size() || is_made_of_others(*op) ||

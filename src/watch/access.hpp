@@ -15,7 +15,10 @@ struct Access {
   bool is_partial = false;  ///< It may leave out elements, as indexing does.
 };
 
-/// kNone also for an operator that does its work through others, which are seen in turn.
+/// Any other operator may be the very one that waits, and what it does through ATen is seen in turn.
+bool is_aten(const at::RecordFunction& function);
+
+/// Of an ATen operator. kNone also for one that does its work through others.
 Access access_of(const at::RecordFunction& function, size_t argument);
 
 }  // namespace rankwise

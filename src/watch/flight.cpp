@@ -14,6 +14,11 @@ namespace {
 
 constexpr size_t kLongestError = 1000;
 
+std::string first_line(std::string_view error) {
+  error.remove_prefix(std::min(error.size(), error.find_first_not_of('\n')));
+  return error.empty() ? "failed" : std::string(error.substr(0, std::min(error.find('\n'), kLongestError)));
+}
+
 struct Look {
   std::optional<std::uint64_t> digest{};
   std::optional<Sketch> sketch{};
@@ -47,7 +52,7 @@ Look look_at(const Cargo& cargo, const std::vector<Stretch>& stretches, bool dig
   XXH3_64bits_reset(&hash);
   try {
     for (const Stretch& stretch : stretches) {
-      const Buffer& buffer = cargo.buffers[stretch.buffer];
+      const WeakTensor& buffer = cargo.buffers[stretch.buffer];
       const auto take = [&](const std::byte* data, std::int64_t count) {
         if (digested) {
           XXH3_64bits_update(&hash, data, count * buffer.width());
@@ -114,10 +119,11 @@ void Flight::block() {
 
 // NumPy and other extensions write through no operator.
 void Flight::check_sent_buffers() {
-  const std::span<const Buffer> results = std::span(cargo_.buffers).subspan(cargo_.send_only);
+  const std::span<const WeakTensor> results = std::span(cargo_.buffers).subspan(cargo_.send_only);
   const auto is_also_result = [&](const Stretch& stretch) {
     const Footprint& footprint = cargo_.buffers[stretch.buffer].footprint();
-    return std::ranges::any_of(results, [&](const Buffer& result) { return result.footprint().overlaps(footprint); });
+    return std::ranges::any_of(results,
+                               [&](const WeakTensor& result) { return result.footprint().overlaps(footprint); });
   };
   for (size_t i = 0; i < cargo_.sent.size(); ++i) {
     if (!call_.sent[i].digest || std::ranges::any_of(cargo_.sent[i], is_also_result)) {
@@ -145,14 +151,15 @@ void Flight::land(int source) {
 
 void Flight::fail(std::string_view error) {
   expose();
-  error.remove_prefix(std::min(error.size(), error.find_first_not_of('\n')));
-  end({.error = error.empty() ? "failed" : std::string(error.substr(0, std::min(error.find('\n'), kLongestError)))});
+  end({.error = first_line(error)});
 }
+
+void Flight::withdraw(std::string_view error) { log_->withdraw(call_, first_line(error)); }
 
 void Flight::end(Completion completion) {
   // Declared before the lock, so that they are let go after it.
   std::vector<c10::intrusive_ptr<c10::StorageImpl>> pins(cargo_.buffers.size());
-  std::ranges::transform(cargo_.buffers, pins.begin(), &Buffer::pin);
+  std::ranges::transform(cargo_.buffers, pins.begin(), &WeakTensor::pin);
   const std::lock_guard lock(mutex_);
   if (over_) {
     return;

@@ -38,6 +38,9 @@ class Flight {
   void land(int source = kEveryone);
   void fail(std::string_view error);
 
+  /// In place of either, when the backend throws instead of starting the call.
+  void withdraw(std::string_view error);
+
  private:
   void end(Completion completion);
   void check_sent_buffers();

@@ -185,7 +185,7 @@ Cargo plan_call(const Operator& op, const Arguments& arguments, int member, bool
   const bool is_in_place = op.operation == Operation::kBroadcast || op.operation == Operation::kAllReduce ||
                            op.operation == Operation::kReduce;
   if (wants_data) {
-    cargo.buffers = std::vector<Buffer>(inputs.begin(), inputs.end());
+    cargo.buffers = std::vector<WeakTensor>(inputs.begin(), inputs.end());
     if (!is_in_place || inputs.empty()) {
       std::ranges::for_each(outputs, [&](const at::TensorBase& tensor) { cargo.buffers.emplace_back(tensor); });
     }

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "trace/calls.hpp"
-#include "watch/buffer.hpp"
+#include "watch/weak_tensor.hpp"
 
 namespace rankwise {
 
@@ -44,7 +44,7 @@ struct Stretch {
 
 /// The memory behind a call's parcels. All is empty if the data is not looked at.
 struct Cargo {
-  std::vector<Buffer> buffers;  ///< First those that are only sent, then those that the backend may write.
+  std::vector<WeakTensor> buffers;  ///< First those that are only sent, then those that the backend may write.
   size_t send_only = 0;
   bool is_lent = false;  ///< The program runs on while the backend has the buffers.
   std::vector<std::vector<Stretch>> sent;

@@ -35,7 +35,7 @@ at::CallbackHandle callback = at::INVALID_CALLBACK_HANDLE;
 
 thread_local int pauses = 0;
 thread_local int depth = 0;
-thread_local const at::RecordFunction* outermost = nullptr;
+thread_local const char* outermost = nullptr;  // The name of the operator that the program called.
 
 // The callback slows every operator down, so it is on only while there is something to guard.
 void listen_if_needed() {
@@ -45,7 +45,9 @@ void listen_if_needed() {
   }
 }
 
-bool is_gone(const Guarded& entry) { return std::ranges::none_of(entry.flight->cargo().buffers, &Buffer::is_in_place); }
+bool is_gone(const Guarded& entry) {
+  return std::ranges::none_of(entry.flight->cargo().buffers, &WeakTensor::is_in_place);
+}
 
 /// The guarded calls near `footprint`. Other threads than the caller's and the main one may be the backend's own.
 std::vector<Guarded> guarded_near(const Footprint& footprint) {
@@ -65,7 +67,7 @@ enum class Clash : std::uint8_t { kNone, kWithInput, kWithResult };
 Clash clash_of(const Flight& flight, const Footprint& footprint, c10::Device device, Access access) {
   const std::span buffers(flight.cargo().buffers);
   const auto inputs = buffers.first(flight.cargo().send_only);
-  const auto is_touched = [&](const Buffer& buffer) {
+  const auto is_touched = [&](const WeakTensor& buffer) {
     return buffer.device() == device && buffer.footprint().overlaps(footprint) && buffer.is_in_place() &&
            (!access.is_partial || buffer.footprint().covers(footprint));
   };
@@ -73,7 +75,7 @@ Clash clash_of(const Flight& flight, const Footprint& footprint, c10::Device dev
   // A gather in place leaves this rank's share of the result as it is.
   const bool gathers =
       flight.call().operation == Operation::kAllGather || flight.call().operation == Operation::kGather;
-  const auto holds_it = [&](const Buffer& buffer) { return buffer.footprint().covers(footprint); };
+  const auto holds_it = [&](const WeakTensor& buffer) { return buffer.footprint().covers(footprint); };
   if (!writes && gathers && std::ranges::any_of(inputs, holds_it)) {
     return Clash::kNone;
   }
@@ -111,9 +113,8 @@ void examine(const at::RecordFunction& function, size_t argument, const at::Tens
       continue;
     }
     if (flight.device().is_cpu() || (!is_capturing(flight.device()) && entry.is_running())) {
-      const bool is_called_directly = std::string_view(outermost->name()).starts_with("aten::");
-      flight.report_race(kind_of(access), lists ? "tolist()" : (is_called_directly ? *outermost : function).name(),
-                         detector->interpreter->place().site, clash == Clash::kWithResult);
+      flight.report_race(kind_of(access), lists ? "tolist()" : outermost, detector->interpreter->place().site,
+                         clash == Clash::kWithResult);
     } else {
       flight.expose();
     }
@@ -121,8 +122,11 @@ void examine(const at::RecordFunction& function, size_t argument, const at::Tens
 }
 
 std::unique_ptr<at::ObserverContext> enter_operator(const at::RecordFunction& function) {
+  if (!is_aten(function)) {
+    return nullptr;
+  }
   if (depth++ == 0) {
-    outermost = &function;
+    outermost = function.name();
   }
   if (pauses > 0) {
     return nullptr;
@@ -143,8 +147,7 @@ std::unique_ptr<at::ObserverContext> enter_operator(const at::RecordFunction& fu
 }
 
 void leave_operator(const at::RecordFunction& function, at::ObserverContext* /*none*/) {
-  // A record that is no operator's may end late, or on another thread.
-  depth = &function == outermost ? 0 : std::max(depth - 1, 0);
+  depth -= is_aten(function) ? 1 : 0;
 }
 
 }  // namespace
@@ -157,12 +160,12 @@ void start_race_detection(const Interpreter& interpreter) {
 }
 
 void guard(const std::shared_ptr<Flight>& flight, std::function<bool()> is_running) {
-  const std::vector<Buffer>& buffers = flight->cargo().buffers;
+  const std::vector<WeakTensor>& buffers = flight->cargo().buffers;
   if (buffers.empty() || pauses > 0) {
     return;
   }
   Guarded entry{flight, std::move(is_running), std::this_thread::get_id(), buffers[0].footprint().begin(), 0};
-  for (const Buffer& buffer : buffers) {
+  for (const WeakTensor& buffer : buffers) {
     entry.begin = std::min(entry.begin, buffer.footprint().begin());
     entry.end = std::max(entry.end, buffer.footprint().end());
   }
@@ -174,7 +177,6 @@ void guard(const std::shared_ptr<Flight>& flight, std::function<bool()> is_runni
     detector->listens = true;
   }
   std::vector<Guarded>& guarded = detector->guarded;
-  std::erase_if(guarded, is_gone);
   if (guarded.size() == kMostGuarded) {
     guarded.front().flight->expose();
     guarded.erase(guarded.begin());
@@ -192,7 +194,7 @@ void release(const Flight& flight) {
       entry.flight->expose();
       return true;
     }
-    return entry.flight.get() == &flight;
+    return entry.flight.get() == &flight || is_gone(entry);
   });
   listen_if_needed();
 }
@@ -200,7 +202,7 @@ void release(const Flight& flight) {
 bool admit(const Call& call, const Cargo& cargo) {
   bool is_free = true;
   for (size_t i = 0; i < cargo.buffers.size() && pauses == 0; ++i) {
-    const Buffer& buffer = cargo.buffers[i];
+    const WeakTensor& buffer = cargo.buffers[i];
     const Access access{i < cargo.send_only ? Access::Kind::kRead : Access::Kind::kWrite};
     for (const Guarded& entry : guarded_near(buffer.footprint())) {
       const Clash clash = clash_of(*entry.flight, buffer.footprint(), buffer.device(), access);

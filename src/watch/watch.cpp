@@ -141,7 +141,7 @@ class Kernel final : public c10::OperatorKernel {
       const Unseen unseen;
       op.redispatchBoxed(keys, stack);
     } catch (const std::exception& error) {
-      flight->fail(error.what());
+      returns_work_ ? flight->withdraw(error.what()) : flight->fail(error.what());
       throw;
     }
     if (join_batch(group->getID(), flight)) {

@@ -20,11 +20,11 @@ Footprint footprint_of(const at::TensorBase& tensor);
 bool is_capturing(c10::Device device);
 
 /// The memory of a plain tensor, which it does not keep alive.
-class Buffer {
+class WeakTensor {
  public:
   using Reader = std::function<void(const std::byte* data, std::int64_t count)>;
 
-  explicit Buffer(const at::TensorBase& tensor);
+  explicit WeakTensor(const at::TensorBase& tensor);
 
   [[nodiscard]] const Footprint& footprint() const { return footprint_; }
   [[nodiscard]] c10::Device device() const { return device_; }

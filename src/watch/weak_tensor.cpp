@@ -1,4 +1,4 @@
-#include "watch/buffer.hpp"
+#include "watch/weak_tensor.hpp"
 
 #include <ATen/core/Tensor.h>
 #include <ATen/ops/empty.h>
@@ -69,7 +69,7 @@ bool is_capturing(c10::Device device) {
   }
 }
 
-Buffer::Buffer(const at::TensorBase& tensor)
+WeakTensor::WeakTensor(const at::TensorBase& tensor)
     : storage_(tensor.storage().getWeakStorageImpl()),
       base_(base_of(*tensor.storage().unsafeGetStorageImpl())),
       offset_(tensor.storage_offset()),
@@ -79,7 +79,7 @@ Buffer::Buffer(const at::TensorBase& tensor)
       device_(tensor.device()),
       footprint_(footprint_of(tensor)) {}
 
-std::optional<DType> Buffer::dtype() const {
+std::optional<DType> WeakTensor::dtype() const {
   const auto name = c10::getDtypeNames(type_).first;
   for (int code = 0; code <= static_cast<int>(DType::kC128); ++code) {
     if (name_of(static_cast<DType>(code)) == name) {
@@ -89,13 +89,13 @@ std::optional<DType> Buffer::dtype() const {
   return std::nullopt;
 }
 
-bool Buffer::is_in_place() const {
+bool WeakTensor::is_in_place() const {
   c10::StorageImpl& storage = *storage_._unsafe_get_target();
   return !storage_.expired() && base_of(storage) == base_ &&
          footprint_.end() <= reinterpret_cast<std::intptr_t>(base_) + static_cast<std::int64_t>(storage.nbytes());
 }
 
-void Buffer::copy(const c10::Storage& storage, std::int64_t offset, const Shape& extent, std::byte* to) const {
+void WeakTensor::copy(const c10::Storage& storage, std::int64_t offset, const Shape& extent, std::byte* to) const {
   // The program's dispatch modes and transforms must not see these operators.
   const c10::impl::ForceDispatchKeyGuard bare(c10::default_included_set, c10::default_excluded_set);
   const Unseen unseen;
@@ -104,7 +104,7 @@ void Buffer::copy(const c10::Storage& storage, std::int64_t offset, const Shape&
   at::from_blob(to, extent, options.device(at::kCPU)).copy_(piece);
 }
 
-bool Buffer::read(std::int64_t first, std::int64_t count, const Reader& reader) const {
+bool WeakTensor::read(std::int64_t first, std::int64_t count, const Reader& reader) const {
   if (count == 0) {
     return true;
   }
