@@ -13,6 +13,7 @@ PROGRAMS = Path(__file__).parent / "programs"
 VERDICTS = {
     "match": (0, {"identical", "rounding"}),
     "mismatch": (1, {"mismatch"}),
+    "failed": (1, {"failed"}),
     "inconclusive": (3, {"inconclusive"}),
 }
 
@@ -56,9 +57,9 @@ def assert_as_labelled(case, outcome):
     assert re.search(case.get("says", ""), outcome.text), outcome.text
     if case["expect"] == "match":
         assert outcome.report["compared"] > 0 and outcome.first is None, outcome.text
-    if case["expect"] == "mismatch":
+    if case["expect"] in ("mismatch", "failed"):
         first = outcome.first
         for field in ("phase", "cause"):
-            assert re.fullmatch(case.get(field) or ".*", first[field]), f"{field}\n{outcome.text}"
-        assert re.search(case.get("name", ""), first["name"]), f"name\n{outcome.text}"
+            assert re.fullmatch(case.get(field) or ".*", first[field] or ""), f"{field}\n{outcome.text}"
+        assert re.search(case.get("name", ""), first["name"] or ""), f"name\n{outcome.text}"
         assert first["ranks"] == case.get("culprits", first["ranks"]), f"ranks\n{outcome.text}"

@@ -9,6 +9,7 @@ import traceback
 from collections.abc import Sequence
 from types import ModuleType
 
+from rankwise import _evidence
 from rankwise._imports import after_import
 
 BOOT = os.path.join(os.path.dirname(os.path.abspath(__file__)), "_boot")
@@ -57,6 +58,7 @@ def run(command: Sequence[str]) -> None:
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [BOOT, os.environ.get("PYTHONPATH")]))
     if not is_python(command):
         os.execvp(command[0], list(command))
+    _evidence.arm()
     sys.path.insert(0, search_folder(command))
     arm()
     try:

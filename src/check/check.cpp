@@ -66,14 +66,19 @@ class Checker {
     sync_initial_weights();
     join_batches();
     Judgement judgement = judge_with_noise();
-    if (is_mismatch(judgement)) {
+    if (is_mismatch(judgement) && !explains(actual_calls_, judgement)) {
       RecordSettings waiting = settings_;
       waiting.synchronous = true;
       ask_again(judgement, actual_, standard_.same_program && options_.actual.ranks == options_.reference.ranks,
                 [&](const std::string& name) { return runner_.record(name, options_.actual, waiting); });
     }
+    // The same fault in both runs is told once.
+    add_watched(actual_calls_.fault ? actual_calls_ : reference_calls_, actual_calls_.fault ? "actual" : "reference",
+                judgement);
     Report& report = judgement.report;
-    if (begins_in(judgement, Phase::kInit) && fact_of(actual_, "meta_init") && !options_.sync_init) {
+    std::ranges::copy(actual_calls_.notes, std::back_inserter(report.notes));
+    if (begins_in(judgement, Phase::kInit) && fact_of(actual_, "meta_init") && !options_.sync_init &&
+        !actual_calls_.fault) {
       report.findings.front().details.push_back(
           {"advice",
            "weights that are initialised after sharding depend on the world size; --sync-init gives the reference "
@@ -95,6 +100,7 @@ class Checker {
     Recording recording = runner_.record(name, is_reference ? options_.reference : options_.actual, settings);
     if (!recording.failure) {
       stop_if_files_leak();
+      (is_reference ? reference_calls_ : actual_calls_) = std::move(recording.watched);
       return std::move(recording.runs);
     }
     recording.failure->run = is_reference ? "reference" : "actual";
@@ -292,6 +298,8 @@ class Checker {
   std::vector<std::string> neutralised_;
   std::vector<Run> reference_;
   std::vector<Run> actual_;
+  Watched reference_calls_;
+  Watched actual_calls_;
   std::optional<Pairing> pairing_;
 };
 

@@ -2,10 +2,14 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <cstdlib>
+#include <fstream>
 
+#include "blame/call_audit.hpp"
 #include "blame/first_failure.hpp"
 #include "check/journal.hpp"
+#include "launch/python_evidence.hpp"
 #include "launch/sandbox.hpp"
 #include "launch/story_of.hpp"
 #include "trace/writer.hpp"
@@ -50,6 +54,50 @@ void throw_if_recorder_failed(const JobResult& result) {
     throw Error(result.error);
   }
 }
+
+/// Follows the collectives of one run.
+class Lookout {
+ public:
+  /// A noise run changes buffers on purpose, so of its calls only the order is kept.
+  Lookout(const fs::path& trace, bool watches_data, Job& job) : folder_(trace / "evidence"), audit_(folder_) {
+    fs::create_directory(folder_);
+    job.evidence = folder_;
+    job.stop_file = folder_ / "stop";
+    job.environment.merge(evidence_environment(folder_, watches_data));
+  }
+
+  // Ranks whose calls disagree would wait until the hang timeout. After any other fault the run goes on, so that the
+  // first wrong tensor can be named.
+  void poll() {
+    constexpr int kPollsForLatecomers = 10;
+    quiet_polls_ = audit_.poll() ? 0 : quiet_polls_ + 1;
+    if (quiet_polls_ == kPollsForLatecomers && audit_.has_fault("collective")) {
+      const std::ofstream created(folder_ / "stop");
+    }
+  }
+
+  Recording conclude(const JobResult& result) {
+    const auto is_clean = [](const RankExit& exit) { return exit.exit_code == 0 && exit.signal == 0; };
+    const bool reached_end = result.ended_on_request || std::ranges::all_of(result.ranks, is_clean);
+    // Ranks that the recorder has stopped did not finish, so their ends are left unknown.
+    JobStory story;
+    if (!reached_end) {
+      story = story_of(result);
+      add_python_evidence(folder_, story);
+    }
+    audit_.conclude(story);
+    if (reached_end && !audit_.has_fault("collective")) {
+      return {.watched = {story.fault, audit_.notes()}};
+    }
+    const std::vector<Finding> findings = first_failure(story);
+    return {.failure = findings.empty() ? first_failure(story_of(result)).at(0) : findings.front()};
+  }
+
+ private:
+  fs::path folder_;
+  CallAudit audit_;
+  int quiet_polls_ = 0;
+};
 
 }  // namespace
 
@@ -115,7 +163,11 @@ Recording Runner::record(const std::string& name, const Subject& subject, Record
 
   const std::string ranks =
       subject.ranks == 0 ? "" : fmt::format(" on {} rank{}", subject.ranks, subject.ranks == 1 ? "" : "s");
-  const JobResult result = server_.run(job, [&] { observer_.progress(fmt::format("running {}{}", name, ranks)); });
+  Lookout lookout(settings.out, settings.noise_seed == 0, job);
+  const JobResult result = server_.run(job, [&] {
+    observer_.progress(fmt::format("running {}{}", name, ranks));
+    lookout.poll();
+  });
   journal.reset();
   if (unprotected_ && !leak_) {
     leak_ = first_change(before, file_times(fs::current_path(), workspace_.path()));
@@ -124,12 +176,14 @@ Recording Runner::record(const std::string& name, const Subject& subject, Record
     remove_tree(settings.out / "private");
   }
   throw_if_recorder_failed(result);
-  if (const auto failures = first_failure(story_of(result)); !failures.empty() && !result.ended_on_request) {
+  Recording recording = lookout.conclude(result);
+  if (recording.failure) {
     // The program may have been the first to find the disk full.
     require_space(workspace_.path(), std::uintmax_t{1} << 16);
-    return {.failure = failures.front()};
+  } else {
+    recording.runs = read_trace(settings.out);
   }
-  return {.runs = read_trace(settings.out)};
+  return recording;
 }
 
 }  // namespace rankwise

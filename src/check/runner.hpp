@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "check/settings.hpp"
+#include "check/watched.hpp"
 #include "launch/fork_server.hpp"
 #include "launch/workspace.hpp"
 #include "report/report.hpp"
@@ -28,6 +29,7 @@ struct Observer {
 struct Recording {
   std::vector<Run> runs;
   std::optional<Finding> failure;
+  Watched watched;
 };
 
 /// Records runs into a workspace, each from the same files and with its writes kept from the user's.

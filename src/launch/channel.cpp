@@ -111,10 +111,9 @@ void append_to_tail(std::string& tail, const std::string& bytes) {
 }
 
 bool send_job(int socket, const Job& job) {
-  nlohmann::json message = {{"command", job.command},
-                            {"ranks", job.ranks},
-                            {"environment", job.environment},
-                            {"log_dir", job.log_dir},
+  nlohmann::json message = {{"command", job.command},          {"ranks", job.ranks},
+                            {"environment", job.environment},  {"log_dir", job.log_dir},
+                            {"evidence", job.evidence},        {"stop_file", job.stop_file},
                             {"hang_seconds", job.hang_seconds}};
   if (job.sandbox) {
     message["sandbox"] = *job.sandbox;
@@ -134,6 +133,8 @@ std::optional<Job> receive_job(int socket) {
   message->at("ranks").get_to(job.ranks);
   message->at("environment").get_to(job.environment);
   message->at("log_dir").get_to(job.log_dir);
+  message->at("evidence").get_to(job.evidence);
+  message->at("stop_file").get_to(job.stop_file);
   message->at("hang_seconds").get_to(job.hang_seconds);
   if (message->contains("sandbox")) {
     job.sandbox = message->at("sandbox").get<SandboxPlan>();

@@ -30,6 +30,10 @@ struct Job {
   std::optional<SandboxPlan> sandbox{};
   /// The job is hung after this long with no output and under 3% of one core. 0 waits for ever.
   double hang_seconds = 120;
+  /// Where Python ranks keep evidence, if they do. They are asked for their stacks before they are ended.
+  std::filesystem::path evidence{};
+  /// The job counts as hung once this file exists.
+  std::filesystem::path stop_file{};
 };
 
 struct RankExit {

@@ -13,8 +13,10 @@
 #include "launch/channel.hpp"
 #include "launch/hang_detector.hpp"
 #include "launch/process_tree.hpp"
+#include "launch/python_evidence.hpp"
 #include "launch/rank_environment.hpp"
 #include "launch/sandbox.hpp"
+#include "trace/clock.hpp"
 
 namespace rankwise {
 namespace {
@@ -78,7 +80,7 @@ class Supervisor {
       for (pid_t pid = 0; (pid = waitpid(-1, &status, WNOHANG)) > 0;) {
         note_exit(pid, status, false);
       }
-      result_.hung = !deadline_ && hang_.hung(seconds());
+      result_.hung = !deadline_ && (hang_.hung(seconds()) || access(job_.stop_file.c_str(), F_OK) == 0);
       if (watched[0].revents != 0 || result_.ended_on_request || result_.hung ||
           (deadline_ && seconds() > *deadline_)) {
         return;
@@ -87,6 +89,9 @@ class Supervisor {
   }
 
   JobResult finish() {
+    if (!job_.evidence.empty() && (result_.hung || deadline_)) {
+      ask_python_ranks(job_.evidence);
+    }
     end_descendants([this](pid_t pid, int status) { note_exit(pid, status, true); });
     read_signals();  // A rank may have made its request and exited at once.
     for (Rank& rank : ranks_) {
@@ -179,7 +184,7 @@ class Supervisor {
     rank->exit.exit_code = WIFEXITED(status) ? WEXITSTATUS(status) : 0;
     rank->exit.signal = WIFSIGNALED(status) ? WTERMSIG(status) : 0;
     rank->exit.ended_by_launcher = killing && rank->exit.signal == SIGKILL;
-    rank->exit.seconds = std::chrono::duration<double>(std::chrono::system_clock::now().time_since_epoch()).count();
+    rank->exit.seconds = unix_seconds();
     if (status != 0 && !deadline_) {
       deadline_ = seconds() + kGraceSeconds;
     }

@@ -13,6 +13,7 @@
 #include <xxhash.h>
 
 #include "record/perturb.hpp"
+#include "trace/clock.hpp"
 
 namespace rankwise {
 namespace {
@@ -79,6 +80,7 @@ bool Recorder::add_tensor(const std::string& key, const std::string& fields, con
   auto event = nlohmann::json::parse(fields);
   event.update({{"event", "tensor"}, {"key", key}, {"dtype", code_of(view.dtype)}, {"shape", view.shape}});
   event["hash"] = hash;
+  event["time"] = unix_seconds();
   if (!baseline_) {
     store_.add(hash, view);
   } else if (const TensorEvent* twin = baseline_->ranks.front().find(key);

@@ -100,6 +100,7 @@ void from_json(const json& json, TensorEvent& event) {
   event.computed = json.value("computed", false);
   event.held = json.value("held", false);
   event.hash = json.value("hash", "");
+  event.time = json.value("time", 0.0);
   // The hash becomes a file name.
   if (event.hash.find_first_not_of("0123456789abcdef") != std::string::npos) {
     throw Error("a hash is not hexadecimal");

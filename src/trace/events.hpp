@@ -49,6 +49,7 @@ struct TensorEvent {
   DType dtype = DType::kF32;
   Shape shape;
   std::string hash;  ///< Empty for a gradient that is None.
+  double time = 0;   ///< Unix seconds.
   std::optional<Placement> placement;
   std::optional<Distance> distance;  ///< From the reference, in a noise run that keeps no tensors.
 };

@@ -3,12 +3,13 @@
 #include <fcntl.h>
 #include <fmt/format.h>
 
-#include <chrono>
 #include <fstream>
 #include <nlohmann/json.hpp>
 #include <random>
 
 #include "trace/events.hpp"
+
+#include "trace/clock.hpp"
 
 namespace rankwise {
 namespace {
@@ -127,8 +128,7 @@ EventLog::EventLog(const fs::path& folder, int rank, int world) {
       throw_errno("cannot create " + file_.string());
     }
   }
-  const std::chrono::duration<double> now = std::chrono::system_clock::now().time_since_epoch();
-  append({{"event", "start"}, {"rank", rank}, {"world", world}, {"job", job}, {"time", now.count()}});
+  append({{"event", "start"}, {"rank", rank}, {"world", world}, {"job", job}, {"time", unix_seconds()}});
 }
 
 void EventLog::append(const json& event) { write_all(fd_.get(), line_of(event), "cannot write " + file_.string()); }

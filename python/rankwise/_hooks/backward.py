@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rankwise import _watcher
 from rankwise._hooks.models import Parameter
 from rankwise._hooks.parameters import Parameters
 from rankwise._hooks.patching import never_compiled, replaces
@@ -20,8 +21,9 @@ MOST_ACCUMULATED = 32
 
 def _sample(parameter: Parameter) -> Tensor:
     found = parameter.read(parameter.holder)
-    values = found[0].flatten() if found else torch.empty(0)
-    return values[:: max(1, len(values) // 64)].clone()
+    with _watcher.Unseen():
+        values = found[0].flatten() if found else torch.empty(0)
+        return values[:: max(1, len(values) // 64)].clone()
 
 
 class BackwardSteps:

@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 import torch.distributed as dist
 from torch import Tensor
 
-from rankwise import _recorder
+from rankwise import _recorder, _watcher
 from rankwise._hooks.settings import Settings
 from rankwise._hooks.tensors import Fields
 
@@ -99,7 +99,7 @@ class Trace:
         """Returns whether `key` is new or has changed."""
         if placement is not None:
             fields["placement"] = placement
-        with self._writing() as recorder:
+        with self._writing() as recorder, _watcher.Unseen():
             return recorder.add_tensor(key, json.dumps({"round": self.round, **fields}), data)
 
     def notice(self, name: str, detail: str = "") -> None:
