@@ -63,6 +63,12 @@ std::string place_of(const RankStory& story) {
   if (!story.python_stack.empty()) {
     return story.python_stack.front();
   }
+  // The C library's frames say how it waits, and not where.
+  const auto caller = std::ranges::find_if(
+      story.native_stack, [](const std::string& frame) { return frame.find("(libc.") == std::string::npos; });
+  if (caller != story.native_stack.end()) {
+    return *caller;
+  }
   return story.native_stack.empty() ? "" : story.native_stack.front();
 }
 

@@ -59,7 +59,8 @@ void Outputs::write_files(const Report& report) const {
 void Outputs::write(const Report& report) const {
   const int fd = json == "-" || html == "-" ? STDERR_FILENO : STDOUT_FILENO;
   try {
-    write_all(fd, render_text(report, is_terminal(fd) && std::getenv("NO_COLOR") == nullptr), "cannot write the report");
+    write_all(fd, render_text(report, is_terminal(fd) && std::getenv("NO_COLOR") == nullptr),
+              "cannot write the report");
   } catch (const Error&) {
     // A reader such as `head` may leave early, which changes neither the files nor the exit status.
     if (errno != EPIPE) {

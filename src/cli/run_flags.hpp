@@ -64,8 +64,8 @@ inline CLI::App* add_run(CLI::App& app, RunFlags& flags, int most_ranks, const s
   command->add_option("--out", flags.out, "Keep each rank's logs and the evidence in this folder")->type_name("DIR");
   add_torchrun_flags(*command, flags);
   return command->footer("Usage: rankwise run -n N [OPTIONS] PROGRAM [ARGS...]\n" + program_help +
-                         "\nAlso accepted, as by torchrun: --standalone, --nnodes 1, --master-addr, --master-port,\n"
-                         "--no-python, --role and --rdzv-*.");
+                         "\nAlso accepted, as by torchrun: --standalone, --nnodes 1, --master-addr,\n"
+                         "--master-port, --no-python, --role and --rdzv-*.");
 }
 
 inline RunRequest finish_run(RunFlags flags, std::vector<std::string> program) {

@@ -142,10 +142,6 @@ class Keeper {
 
 }  // namespace
 
-double unix_seconds() {
-  return std::chrono::duration<double>(std::chrono::system_clock::now().time_since_epoch()).count();
-}
-
 KeptRanks::KeptRanks(const Job& job, const std::filesystem::path& temporary)
     : program_(job.command.at(0)), ranks_(job.ranks) {
   const rlimit descriptor_limit = allow_many_descriptors();

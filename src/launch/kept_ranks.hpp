@@ -8,6 +8,7 @@
 
 #include "launch/job.hpp"
 #include "tensor/descriptor.hpp"
+#include "trace/clock.hpp"
 
 namespace rankwise {
 
@@ -52,8 +53,5 @@ class KeptRanks {
   pid_t keeper_ = -1;
   int was_subreaper_ = 0;
 };
-
-/// The clock of a rank's exit and of its evidence.
-double unix_seconds();
 
 }  // namespace rankwise

@@ -25,8 +25,8 @@ ProcessFacts facts_of(pid_t pid) {
       facts.is_dumping_core = number != 0;
     } else if (name == "VmHWM") {
       facts.peak_memory = number * kKibibyte;
-    } else if (name == "voluntary_ctxt_switches") {
-      facts.sleeps = number;
+    } else if (name == "SigCgt") {
+      facts.handled_signals = std::strtoull(value.c_str(), nullptr, 16);
     }
   }
   return facts;
@@ -42,11 +42,20 @@ bool is_wrapper(pid_t pid) {
   return std::ranges::count(kWrappers, executable_of(pid)) > 0;
 }
 
-pid_t working_process(pid_t pid, const std::map<pid_t, std::vector<pid_t>>& children) {
-  while (children.contains(pid) && is_wrapper(pid)) {
-    pid = children.at(pid).back();
+std::vector<pid_t> wrapped_processes(pid_t pid, const std::map<pid_t, std::vector<pid_t>>& children) {
+  std::vector<pid_t> processes{pid};
+  for (size_t i = 0; i < processes.size(); ++i) {
+    if (const auto found = children.find(processes[i]); found != children.end() && is_wrapper(processes[i])) {
+      processes.insert(processes.end(), found->second.begin(), found->second.end());
+    }
   }
-  return pid;
+  return processes;
+}
+
+pid_t working_process(pid_t pid, const std::map<pid_t, std::vector<pid_t>>& children) {
+  return std::ranges::max(wrapped_processes(pid, children), {}, [&](pid_t process) {
+    return std::pair(!children.contains(process) || !is_wrapper(process), facts_of(process).peak_memory);
+  });
 }
 
 }  // namespace rankwise

@@ -15,8 +15,8 @@ struct ProcessFacts {
   bool is_running = false;  ///< Its main thread is on a processor, or ready to be.
   bool is_stopped = false;  ///< By a signal or a debugger.
   bool is_dumping_core = false;
-  std::int64_t peak_memory = 0;  ///< Resident bytes.
-  std::int64_t sleeps = 0;       ///< How often its main thread has gone to sleep.
+  std::int64_t peak_memory = 0;       ///< Resident bytes.
+  std::uint64_t handled_signals = 0;  ///< Bit N - 1 for signal N.
 };
 
 ProcessFacts facts_of(pid_t pid);
@@ -27,7 +27,10 @@ std::string executable_of(pid_t pid);
 /// Whether it is a shell, or a like program that only starts another and waits for it.
 bool is_wrapper(pid_t pid);
 
-/// The process that does a rank's work: `pid` itself, or the youngest one below its wrappers.
+/// `pid`, and all that it has started through wrappers alone.
+std::vector<pid_t> wrapped_processes(pid_t pid, const std::map<pid_t, std::vector<pid_t>>& children);
+
+/// The one of those that does a rank's work: the largest that is not a wrapper of others.
 pid_t working_process(pid_t pid, const std::map<pid_t, std::vector<pid_t>>& children);
 
 }  // namespace rankwise

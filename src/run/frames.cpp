@@ -68,7 +68,8 @@ std::vector<Frame> below_signal_handlers(std::vector<Frame> frames) {
   // A handler such as Python's faulthandler passes the signal on by raising it again.
   for (bool in_handler = true; in_handler && !frames.empty();
        in_handler = calls({"raise", "gsignal", "__GI_raise"}) && !calls({"abort", "__GI_abort"})) {
-    const auto trampoline = std::find_if(frames.begin() + 1, frames.end(), [](const Frame& f) { return f.interrupted; });
+    const auto trampoline =
+        std::find_if(frames.begin() + 1, frames.end(), [](const Frame& f) { return f.interrupted; });
     if (trampoline == frames.end()) {
       break;
     }
@@ -84,7 +85,10 @@ std::vector<std::string> describe_frames(const std::vector<Frame>& frames) {
   for (const Frame& frame : frames) {
     // The interpreter's innermost frame says what it was doing. The Python stack says the rest better.
     const bool is_interpreter = begins_with_any(frame.library, {"python", "libpython"});
-    const bool is_nameless_libc = frame.symbol.empty() && frame.library.starts_with("libc.") && frames.size() > 1;
+    // One that the program itself called, such as a memcpy of which only the debugging symbols know, is worth a line.
+    const bool is_called_directly =
+        &frame == frames.data() && (frames.size() == 1 || frames[1].library != frame.library);
+    const bool is_nameless_libc = frame.symbol.empty() && frame.library.starts_with("libc.") && !is_called_directly;
     if ((is_interpreter && std::exchange(has_met_interpreter, true)) || is_plumbing(frame) || is_nameless_libc) {
       continue;
     }

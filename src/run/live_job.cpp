@@ -1,5 +1,6 @@
 #include "run/live_job.hpp"
 
+#include <fmt/format.h>
 #include <sys/wait.h>
 
 #include <algorithm>
@@ -17,6 +18,7 @@ namespace {
 
 constexpr int kSignalBase = 128;
 constexpr int kStepMilliseconds = 10;
+constexpr double kFilterSeconds = 0.05;
 constexpr double kReapingSeconds = 1;
 // `timeout` signals its child and then its whole group, which is one request and not two.
 constexpr double kEchoSeconds = 0.02;
@@ -55,7 +57,9 @@ std::vector<int> LiveJob::step(int milliseconds) {
   const double now = unix_seconds();
   for (int rank = 0; rank < std::ssize(ranks()); ++rank) {
     const RankProcess& process = ranks()[rank];
-    if (process.status && shell_status(*process.status) == kSignalBase + SIGKILL && !killed_for_memory_.contains(rank)) {
+    // As a shell reports it, since a wrapper's child may be the one to be killed.
+    if (process.status && shell_status(*process.status) == kSignalBase + SIGKILL &&
+        !killed_for_memory_.contains(rank)) {
       killed_for_memory_[rank] = memory_kills_.evidence_for(process.pid, now);
     }
   }
@@ -146,18 +150,51 @@ bool LiveJob::is_dumping_core() {
   return false;
 }
 
-void LiveJob::end(int signal, double seconds) {
+// A shell dies of the signal at once, while its program may be writing a checkpoint.
+std::vector<pid_t> LiveJob::wrapped_handlers_of(int signal) {
+  std::vector<pid_t> handlers;
+  const auto children = children_by_parent();
+  for (const RankProcess& rank : ranks()) {
+    if (rank.pid > 0 && !rank.status) {
+      std::ranges::copy_if(wrapped_processes(rank.pid, children), std::back_inserter(handlers), [&](pid_t pid) {
+        return getpgid(pid) == rank.pid && ((facts_of(pid).handled_signals >> (signal - 1)) & 1U) != 0;
+      });
+    }
+  }
+  return handlers;
+}
+
+void LiveJob::ask_to_end(int signal, double seconds) {
   const double start = unix_seconds();
   int interrupts = interrupts_received();
   const bool was_interrupted = interrupts > 0;
-  const auto is_cut_short = [&] {
-    interrupts = was_interrupted && unix_seconds() < start + kEchoSeconds ? interrupts_received() : interrupts;
-    return interrupts_received() > interrupts;
-  };
+  std::vector<pid_t> handlers = wrapped_handlers_of(signal);
   kept_.signal(signal);
   kept_.signal(SIGCONT);
+  bool has_explained = !was_interrupted;
   // SIGKILL would cut a core file off.
-  while (!all_ended() && !is_cut_short() && (unix_seconds() < start + seconds || is_dumping_core())) {
+  while ((!all_ended() || !handlers.empty()) && (unix_seconds() < start + seconds || is_dumping_core())) {
+    step(kStepMilliseconds);
+    std::erase_if(handlers, [](pid_t pid) { return facts_of(pid).parent == 0; });
+    const double waited = unix_seconds() - start;
+    if (was_interrupted && waited < kEchoSeconds) {
+      interrupts = interrupts_received();
+    } else if (interrupts_received() > interrupts) {
+      return;
+    }
+    if (waited > 1 && !std::exchange(has_explained, true)) {
+      relay_.say(fmt::format("rankwise: the ranks have {} s to end; interrupt again to kill them now\n", seconds));
+    }
+  }
+}
+
+void LiveJob::end(int signal, double seconds) {
+  if (!all_ended()) {
+    ask_to_end(signal, seconds);
+  }
+  // A rank's last words may still be on their way through a filter such as tee.
+  for (const double deadline = unix_seconds() + kFilterSeconds;
+       all_ended() && relay_.has_writers() && unix_seconds() < deadline;) {
     step(kStepMilliseconds);
   }
   kept_.signal(SIGKILL);

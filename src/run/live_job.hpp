@@ -50,6 +50,8 @@ class LiveJob {
   RankStory story_of_rank(int rank, pid_t worker);
   void note_obstacle(const std::string& obstacle);
   bool is_dumping_core();
+  std::vector<pid_t> wrapped_handlers_of(int signal);
+  void ask_to_end(int signal, double seconds);
 
   CrashWatch crashes_;
   MemoryKills memory_kills_;

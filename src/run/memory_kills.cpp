@@ -64,9 +64,10 @@ void MemoryKills::update(double now) {
   constexpr std::string_view kLead = "Killed process ";
   for (std::string text; kernel_log_ && !(text = read_some(kernel_log_.get())).empty();) {
     for (size_t at = text.find(kLead); at != std::string::npos; at = text.find(kLead, at + 1)) {
-      logged_.insert(static_cast<pid_t>(std::strtol(&text[at + kLead.size()], nullptr, 10)));
+      logged_[static_cast<pid_t>(std::strtol(&text[at + kLead.size()], nullptr, 10))] = now;
     }
   }
+  std::erase_if(logged_, [&](const auto& entry) { return now - entry.second > kRecentSeconds; });
 }
 
 std::string MemoryKills::evidence_for(pid_t pid, double now) {

@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <deque>
 #include <filesystem>
-#include <set>
+#include <map>
 #include <string>
 
 #include "tensor/descriptor.hpp"
@@ -32,7 +32,7 @@ class MemoryKills {
   std::int64_t counted_ = 0;
   std::deque<double> rises_;
   Descriptor kernel_log_;
-  std::set<pid_t> logged_;
+  std::map<pid_t, double> logged_;
 };
 
 }  // namespace rankwise

@@ -5,6 +5,7 @@
 #include <poll.h>
 #include <sys/ioctl.h>
 
+#include <algorithm>
 #include <chrono>
 #include <numeric>
 
@@ -81,6 +82,10 @@ void Relay::finish(const std::function<bool()>& give_up) {
   }
   while (!queue_.wait_until_written(kWaitMilliseconds) && !give_up()) {
   }
+}
+
+bool Relay::has_writers() const {
+  return std::ranges::any_of(streams_, [](const Stream& stream) { return static_cast<bool>(stream.pipe); });
 }
 
 std::string Relay::tail(int rank) const {

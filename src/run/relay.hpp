@@ -14,7 +14,8 @@ namespace rankwise {
 /// Carries the ranks' standard output and error to the launcher's, and to files.
 class Relay {
  public:
-  /// Takes the ranks' pipes. If `logs` is not empty, rank-R.out and rank-R.err in it get the bytes as they were written.
+  /// Takes the ranks' pipes. If `logs` is not empty, rank-R.out and rank-R.err in it get the bytes as they were
+  /// written.
   Relay(std::vector<RankProcess>& ranks, int output, int errors, const std::filesystem::path& logs);
 
   /// Waits for at most `milliseconds` until a rank prints or one of `others` is readable, and passes on what there is.
@@ -26,6 +27,12 @@ class Relay {
 
   /// For when the ranks are gone: passes on the rest, and waits for the reader unless `give_up` says so.
   void finish(const std::function<bool()>& give_up);
+
+  /// Whether any process may still write to a rank's streams.
+  [[nodiscard]] bool has_writers() const;
+
+  /// Adds the launcher's own lines to standard error, between the ranks'.
+  void say(std::string lines) { queue_.add(streams_.back().destination, std::move(lines)); }
 
   /// The end of what a rank printed on both streams.
   [[nodiscard]] std::string tail(int rank) const;

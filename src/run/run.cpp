@@ -11,6 +11,7 @@
 #include "launch/program.hpp"
 #include "launch/python_evidence.hpp"
 #include "launch/workspace.hpp"
+#include "run/evidence_folder.hpp"
 #include "run/live_job.hpp"
 #include "run/vigil.hpp"
 
@@ -30,6 +31,7 @@ JobFolders make_folders(Workspace& workspace) {
   if (workspace.is_kept()) {
     folders.logs = workspace.claim("logs");
     fs::create_directory(folders.logs);
+    write_evidence_manifest(workspace.claim("manifest.json").parent_path());
   } else {
     folders.temporary = workspace.path();
   }
@@ -37,26 +39,48 @@ JobFolders make_folders(Workspace& workspace) {
 }
 
 // All of it is taken while the ranks still run, so that nothing which their ending causes is held against them.
+// `seen` gets what the processes alone tell.
 std::vector<Finding> gather_findings(LiveJob& job, CallAudit& audit, const fs::path& evidence, Ending ending,
-                                     bool watch) {
-  JobStory story = job.story();
+                                     JobStory& seen) {
+  seen = job.story();
+  seen.hung = ending == Ending::kHung;
   if (!job.all_ended()) {
     ask_python_ranks(evidence);
   }
-  story.hung = ending == Ending::kHung;
+  JobStory story = seen;
   if (ending != Ending::kFinished) {
     add_python_evidence(evidence, story);
   }
   audit.conclude(story);
-  if (ending == Ending::kFinished && !watch) {
-    return {};
-  }
   std::vector<Finding> findings = first_failure(story);
-  if (!findings.empty() && (story.hung || findings[0].cause == "hang" || findings[0].cause == "unknown")) {
+  // Ranks that the program spawned for itself are not the launcher's processes.
+  if (!findings.empty() && story.world == seen.world &&
+      (story.hung || findings[0].cause == "hang" || findings[0].cause == "unknown")) {
     job.add_native_stacks(story, story.hung ? kUnwindingSecondsAtHang : kUnwindingSecondsAtDeath);
     findings = first_failure(story);
+    for (RankStory& rank : seen.ranks) {
+      rank.native_stack = std::ranges::find(story.ranks, rank.rank, &RankStory::rank)->native_stack;
+    }
   }
   return findings;
+}
+
+// For `rankwise triage`. A full disk must not cost the user the report.
+void keep_records(const JobStory& seen, double started, const fs::path& evidence, Report& report) {
+  const std::string job = fmt::format("run {}", getpid());
+  try {
+    for (const RankStory& story : seen.ranks) {
+      write_rank_record({.launched = {story.rank, seen.world, job, host_name()},
+                         .started = started,
+                         .seen = unix_seconds(),
+                         .hung = seen.hung,
+                         .peak_memory = report.peak_memory[story.rank],
+                         .story = story,
+                         .folder = evidence});
+    }
+  } catch (const Error& error) {
+    report.notes.emplace_back(error.what());
+  }
 }
 
 }  // namespace
@@ -70,18 +94,30 @@ Report run_job(const RunOptions& options) {
   Workspace workspace(options.out);
   const JobFolders folders = make_folders(workspace);
   CallAudit audit(folders.evidence);
+  const double started = unix_seconds();
   LiveJob job(options, folders);
 
   Report report{.out = options.out};
+  JobStory seen;
   try {
     const Ending ending = keep_vigil(job, audit, folders.evidence, options);
-    report.findings = gather_findings(job, audit, folders.evidence, ending, options.watch);
+    report.findings = gather_findings(job, audit, folders.evidence, ending, seen);
+    if (ending == Ending::kFinished && !options.watch) {
+      report.findings.clear();
+    }
     report.verdict = ending == Ending::kFinished && report.findings.empty() ? Verdict::kOk : Verdict::kFailed;
+    job.end(SIGTERM, kTerminationSeconds);
   } catch (const Interrupted& interruption) {
+    seen = job.story();
     job.end(interruption.signal, kCheckpointSeconds);
-    throw;
   }
-  job.end(SIGTERM, kTerminationSeconds);
+  for (const RankProcess& rank : job.ranks()) {
+    report.peak_memory.push_back(rank.peak_memory);
+  }
+  report.notes = job.notes();
+  if (workspace.is_kept()) {
+    keep_records(seen, started, folders.evidence, report);
+  }
   throw_if_interrupted();
 
   if (options.watch) {
@@ -89,14 +125,10 @@ Report run_job(const RunOptions& options) {
     report.not_compared = audit.unchecked();
   }
   if (options.watch || report.verdict == Verdict::kFailed) {
-    report.notes = audit.notes();
+    std::ranges::copy(audit.notes(), std::back_inserter(report.notes));
   }
   if (options.watch && report.verdict == Verdict::kOk && report.compared + report.not_compared == 0) {
     report.notes.emplace_back("--watch saw no call; it sees those that Python ranks make through torch.distributed");
-  }
-  std::ranges::copy(job.notes(), std::back_inserter(report.notes));
-  for (const RankProcess& rank : job.ranks()) {
-    report.peak_memory.push_back(rank.peak_memory);
   }
   return report;
 }

@@ -7,6 +7,7 @@
 #include "launch/interrupt.hpp"
 #include "launch/process_facts.hpp"
 #include "launch/python_evidence.hpp"
+#include "run/spin_detector.hpp"
 #include "run/stall_clock.hpp"
 
 namespace rankwise {
@@ -28,8 +29,13 @@ constexpr double kLongestStepSeconds = 1;
 class Vigil {
  public:
   Vigil(LiveJob& job, CallAudit& audit, const std::filesystem::path& evidence, const RunOptions& options)
-      : job_(job), audit_(audit), evidence_(evidence), options_(options), stall_(options.ranks),
-        idleness_(options.hang_seconds) {}
+      : job_(job),
+        audit_(audit),
+        evidence_(evidence),
+        options_(options),
+        stall_(options.ranks),
+        idleness_(options.hang_seconds),
+        spinning_(options.hang_seconds) {}
 
   Ending keep() {
     while (!job_.has_death() && !(options_.watch && audit_.has_fault()) && !has_lingering_failure()) {
@@ -94,11 +100,12 @@ class Vigil {
     add_python_evidence(evidence_, story);
     // Another world is that of ranks which the program spawned, and whose failure is for it to judge.
     return story.world == options_.ranks && std::ranges::any_of(story.ranks, [&](const RankStory& rank) {
-      const bool raised = rank.complaint && !(rank.thread_error && rank.thread_error->text == rank.complaint->text);
-      // A program that only started that Python may go on to something else.
-      return (raised || rank.status != 0) && is_running(rank.rank) &&
-             (executable_of(job_.ranks()[rank.rank].pid).starts_with("python") || is_awaited(rank.rank));
-    });
+             const bool raised =
+                 rank.complaint && !(rank.thread_error && rank.thread_error->text == rank.complaint->text);
+             // A program that only started that Python may go on to something else.
+             return (raised || rank.status != 0) && is_running(rank.rank) &&
+                    (executable_of(job_.ranks()[rank.rank].pid).starts_with("python") || is_awaited(rank.rank));
+           });
   }
 
   bool has_hung() {
@@ -110,14 +117,13 @@ class Vigil {
     std::erase_if(waits, [](const auto& entry) { return entry.second.failed; });
     const bool is_idle = idleness_.hung(now_);
     if (waits.empty()) {
-      return is_idle;
+      return is_idle || spinning_.hung(job_.ranks(), stall_.stalled_for(waits, now_), now_);
     }
     // Not every backend notices that a peer has left.
     const bool is_deserted = std::ranges::any_of(waits, [&](const auto& entry) {
       const Wait& wait = entry.second;
-      return wait.certain && !wait.awaited.empty() && std::ranges::all_of(wait.awaited, [&](int rank) {
-        return rank < options_.ranks && !is_running(rank);
-      });
+      return wait.certain && !wait.awaited.empty() &&
+             std::ranges::all_of(wait.awaited, [&](int rank) { return rank < options_.ranks && !is_running(rank); });
     });
     return stall_.stalled_for(waits, now_) >=
            (is_deserted ? std::min(options_.hang_seconds, kDesertedSeconds) : options_.hang_seconds);
@@ -151,6 +157,7 @@ class Vigil {
   const RunOptions& options_;
   StallClock stall_;
   HangDetector idleness_;
+  SpinDetector spinning_;
   Waits waits_;  // Of the ranks that still run.
   Clock::time_point last_step_ = Clock::now();
   double now_ = 0;

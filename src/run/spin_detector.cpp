@@ -1,0 +1,65 @@
+#include "run/spin_detector.hpp"
+
+#include <algorithm>
+#include <ctime>
+#include <utility>
+
+#include "blame/stall.hpp"
+#include "launch/process_facts.hpp"
+#include "launch/process_tree.hpp"
+#include "run/native_stack.hpp"
+
+namespace rankwise {
+namespace {
+
+constexpr double kSamples = 8;
+constexpr double kIdleShare = 0.005;
+
+// With its living descendants'.
+double cpu_seconds_of(pid_t pid, const std::map<pid_t, std::vector<pid_t>>& children) {
+  clockid_t clock = 0;
+  timespec time{};
+  if (clock_getcpuclockid(pid, &clock) == 0) {
+    clock_gettime(clock, &time);
+  }
+  double seconds = static_cast<double>(time.tv_sec) + static_cast<double>(time.tv_nsec) / 1e9;
+  for (const pid_t child : children.contains(pid) ? children.at(pid) : std::vector<pid_t>{}) {
+    seconds += cpu_seconds_of(child, children);
+  }
+  return seconds;
+}
+
+}  // namespace
+
+bool SpinDetector::hung(const std::vector<RankProcess>& ranks, double silent_for, double now) {
+  if (silent_for < limit_ / kSamples || now < sampled_ + limit_ / kSamples) {
+    return false;
+  }
+  if (!looks_stuck(ranks, now - std::exchange(sampled_, now))) {
+    stuck_since_ = now;
+  }
+  return std::min(silent_for, now - stuck_since_) >= limit_;
+}
+
+bool SpinDetector::looks_stuck(const std::vector<RankProcess>& ranks, double interval) {
+  const auto children = children_by_parent();
+  std::vector<pid_t> busy;
+  bool is_any_idle = false;
+  for (const RankProcess& rank : ranks) {
+    if (rank.pid <= 0 || rank.status) {
+      continue;
+    }
+    const double total = cpu_seconds_of(rank.pid, children);
+    const double used = total - std::exchange(cpu_seconds_[rank.pid], total);
+    const pid_t worker = working_process(rank.pid, children);
+    if (used >= 0 && used < kIdleShare * interval && !facts_of(worker).is_running) {
+      is_any_idle = true;
+    } else {
+      busy.push_back(worker);
+    }
+  }
+  return is_any_idle && !busy.empty() &&
+         std::ranges::all_of(busy, [](pid_t worker) { return is_communicating(stack_of(worker).frames); });
+}
+
+}  // namespace rankwise

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <sys/types.h>
+
+#include <map>
+#include <vector>
+
+#include "launch/kept_ranks.hpp"
+
+namespace rankwise {
+
+/// Finds the hang that processor time hides: MPI and NCCL wait by spinning. Times are seconds since the job's start.
+///
+/// A job is hung when for the whole limit some rank has been idle, and every other has been inside a communication
+/// library whenever it was looked at. If all ranks spin, it cannot be told from one that only communicates.
+class SpinDetector {
+ public:
+  explicit SpinDetector(double limit_seconds) : limit_(limit_seconds) {}
+
+  /// `silent_for` is the time since the last output or call.
+  bool hung(const std::vector<RankProcess>& ranks, double silent_for, double now);
+
+ private:
+  bool looks_stuck(const std::vector<RankProcess>& ranks, double interval);
+
+  double limit_;
+  double sampled_ = 0;
+  double stuck_since_ = 0;
+  std::map<pid_t, double> cpu_seconds_;
+};
+
+}  // namespace rankwise

@@ -1,0 +1,73 @@
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+
+#include "launch/scratch_folder.hpp"
+#include "run/memory_kills.hpp"
+#include "run/stall_clock.hpp"
+
+namespace rankwise {
+namespace {
+
+using testing::HasSubstr;
+
+struct Host {
+  void put(const std::string& name, const std::string& text) const {
+    std::filesystem::create_directories((root.path / name).parent_path());
+    ASSERT_TRUE(put_text(root.path / name, text));
+  }
+
+  ScratchFolder root;
+};
+
+TEST(MemoryKills, OneRiseOfTheCgroupsCounterExplainsOneDeath) {
+  for (const auto& [groups, file] :
+       {std::pair{"0::/jobs/7\n", "sys/fs/cgroup/jobs/7/memory.events"},
+        {"0::/seen/from/the/host\n", "sys/fs/cgroup/memory.events"},
+        {"5:cpu:/\n4:memory:/job\n0::/\n", "sys/fs/cgroup/memory/job/memory.oom_control"}}) {
+    const Host host;
+    host.put("proc/self/cgroup", groups);
+    host.put(file, "oom_kill_disable 0\noom 9\noom_kill 3\n");
+    MemoryKills kills(host.root.path);
+    EXPECT_EQ(kills.evidence_for(41, 0), "") << file;
+    host.put(file, "oom_kill_disable 0\noom 12\noom_kill 4\n");
+    EXPECT_THAT(kills.evidence_for(42, 1), HasSubstr("oom_kill")) << file;
+    EXPECT_EQ(kills.evidence_for(43, 1), "") << file;
+  }
+}
+
+TEST(MemoryKills, ARiseLongAgoExplainsNothing) {
+  const Host host;
+  host.put("proc/self/cgroup", "0::/\n");
+  host.put("sys/fs/cgroup/memory.events", "oom_kill 0\n");
+  MemoryKills kills(host.root.path);
+  host.put("sys/fs/cgroup/memory.events", "oom_kill 1\n");
+  kills.update(1);
+  EXPECT_EQ(kills.evidence_for(42, 600), "");
+}
+
+TEST(MemoryKills, TheKernelsLogMustNameTheProcessAfterTheStart) {
+  const Host host;
+  const std::string earlier = "3,1,1,-;Out of memory: Killed process 41 (python)\n";
+  host.put("dev/kmsg", earlier);
+  MemoryKills kills(host.root.path);
+  host.put("dev/kmsg", earlier + "3,2,2,-;Out of memory: Killed process 421 (python)\n");
+  EXPECT_EQ(kills.evidence_for(41, 0), "");
+  EXPECT_EQ(kills.evidence_for(42, 0), "");
+  EXPECT_THAT(kills.evidence_for(421, 0), HasSubstr("kernel's log"));
+}
+
+TEST(StallClock, OnlyCallsAndTheOutputOfAwaitedRanksAreProgress) {
+  StallClock clock(4);
+  const Waits waits{{0, {.awaited = {1}}}, {1, {.awaited = {2}}}};
+  clock.note_call(10);
+  for (const int rank : {0, 1, 3}) {
+    clock.note_output(rank, 50);
+  }
+  EXPECT_EQ(clock.stalled_for(waits, 60), 50);
+  EXPECT_EQ(clock.stalled_for({}, 60), 10);
+  clock.note_output(2, 55);
+  EXPECT_EQ(clock.stalled_for(waits, 60), 5);
+}
+
+}  // namespace
+}  // namespace rankwise

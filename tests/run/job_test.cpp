@@ -1,0 +1,144 @@
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+#include <sys/resource.h>
+
+#include <chrono>
+#include <csignal>
+#include <cstring>
+
+#include "launch/scratch_folder.hpp"
+#include "run/run.hpp"
+
+// C names, so that the frames are the same under every compiler.
+extern "C" {
+[[gnu::noinline]] void write_nowhere() { *static_cast<volatile int*>(nullptr) = 1; }  // NOLINT
+
+[[gnu::noinline]] int recurse(int depth) { return depth < 0 ? 0 : recurse(depth + 1) + 1; }
+
+[[gnu::noinline]] void load_batch() { pause(); }
+
+[[gnu::noinline]] void compute(double seconds) {
+  const auto end = std::chrono::steady_clock::now() + std::chrono::duration<double>(seconds);
+  while (std::chrono::steady_clock::now() < end) {
+    for (int i = 0; i < 1000000; ++i) {
+      asm volatile("");
+    }
+  }
+}
+
+[[gnu::noinline]] void MPI_Spinning_wait() { compute(60); }
+}
+
+namespace rankwise {
+namespace {
+
+using testing::AllOf;
+using testing::HasSubstr;
+
+// Started again with this variable, the test binary is a native rank. Rank 1 does what it says, and the others wait.
+[[maybe_unused]] const bool kActed = []() noexcept {
+  const char* variable = std::getenv("RANKWISE_TEST_ACT");
+  if (variable == nullptr) {
+    return false;
+  }
+  const std::string_view act = variable;
+  const rlimit no_core{};
+  setrlimit(RLIMIT_CORE, &no_core);
+  if (std::strcmp(std::getenv("RANK"), "1") != 0) {
+    act == "hang" ? MPI_Spinning_wait() : static_cast<void>(act == "compute" ? usleep(800000) : sleep(60));
+  } else if (act == "hang") {
+    load_batch();
+  } else if (act == "compute") {
+    compute(1);
+  } else if (act == "overflow") {
+    const rlimit small{1 << 20, 1 << 20};
+    setrlimit(RLIMIT_STACK, &small);
+    recurse(0);
+  } else if (act == "abort") {
+    std::abort();
+  } else {
+    write_nowhere();
+  }
+  _exit(0);
+}();
+
+Report act(const std::string& what, const std::vector<std::string>& wrapper = {}, double hang_seconds = 0) {
+  RunOptions options{.program = wrapper, .ranks = 2, .hang_seconds = hang_seconds, .output = -1, .errors = -1};
+  options.program.push_back(std::filesystem::read_symlink("/proc/self/exe"));
+  options.environment["RANKWISE_TEST_ACT"] = what;
+  return run_job(options);
+}
+
+Report shell(const std::string& script, int ranks, double hang_seconds = 0) {
+  return run_job(
+      {.program = {"sh", "-c", script}, .ranks = ranks, .hang_seconds = hang_seconds, .output = -1, .errors = -1});
+}
+
+std::string detail(const Report& report, const std::string& label) {
+  const auto& details = report.findings.at(0).details;
+  const auto found = std::ranges::find(details, label, &Detail::label);
+  return found == details.end() ? "" : found->text;
+}
+
+MATCHER_P2(Blames, cause, ranks, "") {
+  *result_listener << render_text(arg, false);
+  return arg.verdict == Verdict::kFailed && arg.findings.size() == 1 && arg.findings[0].cause == cause &&
+         arg.findings[0].ranks == ranks;
+}
+
+TEST(Run, ACrashHasItsNativeFramesAndNoneOfTheHandlers) {
+  const Report report = act("crash");
+  EXPECT_THAT(report, Blames("signal", std::vector{1}));
+  EXPECT_EQ(report.findings.at(0).summary, "killed by SIGSEGV");
+  EXPECT_THAT(detail(report, "native"), testing::StartsWith("write_nowhere ("));
+  EXPECT_EQ(detail(report, "victims"), "rank 0");
+}
+
+TEST(Run, AnOverflowedStackIsStillRead) { EXPECT_THAT(detail(act("overflow"), "native"), HasSubstr("recurse (")); }
+
+TEST(Run, ACrashBehindAShellIsASignal) {
+  const Report report = act("abort", {"sh", "-c", "\"$0\"; exit $?"});
+  EXPECT_THAT(report, Blames("signal", std::vector{1}));
+  EXPECT_THAT(detail(report, "native"), HasSubstr("abort"));
+}
+
+TEST(Run, ACrashThatAShellSurvivesIsNoFailure) {
+  EXPECT_EQ(act("crash", {"sh", "-c", "[ $RANK = 0 ] || \"$0\"; true"}).verdict, Verdict::kOk);
+}
+
+TEST(Run, ARankThatOthersSpinForIsHung) {
+  const Report report = act("hang", {"sh", "-c", "\"$0\" | cat"}, 0.4);
+  EXPECT_THAT(report, Blames("hang", std::vector{1}));
+  EXPECT_THAT(report.findings.at(0).summary, HasSubstr("is stuck at load_batch"));
+}
+
+TEST(Run, ARankThatComputesInSilenceIsNotHung) { EXPECT_EQ(act("compute", {}, 0.4).verdict, Verdict::kOk); }
+
+TEST(Run, AStoppedRankIsNamed) {
+  const Report report = shell("[ $RANK != 2 ] || kill -STOP $$; exec sleep 60", 3, 0.2);
+  EXPECT_THAT(report, Blames("hang", std::vector{2}));
+  EXPECT_THAT(report.findings.at(0).summary, HasSubstr("stopped"));
+}
+
+TEST(Run, EqualFailuresFoldAndTheDeathsThatItCausesAreNoFailures) {
+  const Report report = shell("trap 'exit 9' TERM; [ $RANK -lt 2 ] || exit 3; sleep 60 & wait", 5);
+  EXPECT_THAT(report, Blames("exit", (std::vector{2, 3, 4})));
+  EXPECT_EQ(detail(report, "victims"), "ranks 0 and 1");
+  EXPECT_EQ(detail(report, "then"), "");
+}
+
+TEST(Run, ASigkillAloneIsNotBlamedOnMemory) {
+  EXPECT_THAT(shell("kill -KILL $$", 1), Blames("signal", std::vector{0}));
+}
+
+TEST(Run, ManyRanksPeakMemoryTakesOneLine) {
+  const Report report = shell("[ $RANK != 40 ] || dd if=/dev/zero of=/dev/null bs=200M count=1", 64);
+  ASSERT_EQ(report.peak_memory.size(), 64);
+  EXPECT_GT(report.peak_memory[40], 200 << 20);
+  const std::string text = render_text(report, false);
+  EXPECT_THAT(text, AllOf(HasSubstr("64 ranks finished"), HasSubstr("MB (rank 40), median")));
+  EXPECT_EQ(std::ranges::count(text, '\n'), 2);
+}
+
+}  // namespace
+}  // namespace rankwise
