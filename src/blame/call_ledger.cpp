@@ -174,8 +174,9 @@ bool CallLedger::examine(const Key& key, std::vector<Part>& parts, bool is_last_
   if (!wildcards_.contains({key.group, key.to})) {
     fault = find_disagreement(parts);
   }
-  if (!fault && (is_whole || is_last_chance) && (fault = find_wrong_data(parts)) && is_excused(key, parts)) {
-    fault.reset();
+  if (!fault && (is_whole || is_last_chance)) {
+    fault = find_wrong_data(parts);
+    fault = fault && is_excused(key, parts) ? std::nullopt : fault;
   }
   if (!fault && has_gap_ && is_collective && is_whole) {
     fault = find_other_history(parts);

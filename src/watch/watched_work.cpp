@@ -187,7 +187,7 @@ class WatchedWork final : public c10d::Work {
 
 }  // namespace
 
-c10::intrusive_ptr<c10d::Work> watched(c10::intrusive_ptr<c10d::Work> work, Flights flights) {
+c10::intrusive_ptr<c10d::Work> watched(c10::intrusive_ptr<c10d::Work> work, const Flights& flights) {
   auto outer = c10::make_intrusive<WatchedWork>(std::move(work), flights);
   for (const auto& flight : flights) {
     if (flight->cargo().is_lent) {
@@ -219,7 +219,7 @@ c10::intrusive_ptr<c10d::Work> end_batch(std::int64_t group, c10::intrusive_ptr<
     land_unseen(batch.mapped());
     return work;
   }
-  return watched(std::move(work), std::move(batch.mapped()));
+  return watched(std::move(work), batch.mapped());
 }
 
 }  // namespace rankwise

@@ -10,7 +10,7 @@ class Flight;
 
 /// A Work that does all that `work` does, and ends `flights` once the program learns that it is over.
 c10::intrusive_ptr<c10d::Work> watched(c10::intrusive_ptr<c10d::Work> work,
-                                       std::vector<std::shared_ptr<Flight>> flights);
+                                       const std::vector<std::shared_ptr<Flight>>& flights);
 
 /// A backend starts none of the calls that this thread makes on a group between its startCoalescing and its
 /// endCoalescing, whose Work stands for them all. The dispatcher sees neither, so their callers must tell.

@@ -1,13 +1,12 @@
 """The watcher on real Gloo ranks. The scenarios share one launch, and `triage` judges the logs of each."""
 
-import json
 import re
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
-from driver import RANKWISE, rankwise
+from driver import rankwise
 
 HERE = Path(__file__).parent
 # The cause, the culprits, and what the report must say.
@@ -89,9 +88,8 @@ for size, folder in ((3, None), (5, None), (7, "missing")):
 
 def test_groups_that_are_forked_in_turn_are_kept_apart_and_a_log_that_cannot_be_written_is_reported_once():
     Path("in_turn.py").write_text(IN_TURN)
-    done = subprocess.run(
-        [RANKWISE, "run", "-n", "1", "--watch", "--json", "report.json", "in_turn.py"], capture_output=True, text=True
-    )
-    report = json.loads(Path("report.json").read_text())
-    assert (report["verdict"], report["compared"]) == ("ok", 4), done.stderr
-    assert len(re.findall("are not watched: .*missing", done.stderr)) == 2, done.stderr
+    done = rankwise("run", "-n", 1, "--watch", "--out", "kept", "in_turn.py")
+    assert done.verdict == "ok" and len(re.findall("are not watched: .*missing", done.text)) == 2, done.text
+    # Read all at once, the calls of the two groups would meet if they were taken for one job.
+    kept = rankwise("triage", "kept")
+    assert (kept.verdict, kept.report["compared"]) == ("ok", 4), kept.text
