@@ -151,6 +151,11 @@ class _Witness:
         if self.file is not None and error is not None and "exception" not in self.counts:
             self.write("exception", chain=_raised.chain_of(error))
 
+    def printing(self) -> None:
+        """multiprocessing prints the exception that ends a process, and passes it to no hook."""
+        if self.file is not None and _is_in_multiprocessing(_raised.stack_at(sys._getframe())):
+            self.surfaced(sys.exc_info()[1])
+
     def thread_died(self, arguments: Any) -> None:
         if self.file is not None and isinstance(arguments.exc_value, Exception):
             self.write("thread", chain=_raised.chain_of(arguments.exc_value))
@@ -201,7 +206,7 @@ class _Witness:
 
 def _is_in_multiprocessing(stack: list[str]) -> bool:
     caller = next((frame for frame in stack if not frame.startswith(__file__) and "/threading.py:" not in frame), "")
-    return "/multiprocessing/" in caller
+    return "/multiprocessing/" in caller and "/torch/multiprocessing/" not in caller
 
 
 def _is_relayed(handled: BaseException | None, stack: list[str]) -> bool:
@@ -234,6 +239,9 @@ def _hook_interpreter(witness: _Witness) -> None:
     atexit.register(_quietly, witness.shutting_down)
     # That runs after the program's own atexit functions. Only threading's hook runs before them.
     _precede(atexit, "register", lambda *_: _thread.get_ident() == witness.thread and __import__("threading"))
+    after_import(
+        "traceback", lambda traceback: _quietly(_precede, traceback, "print_exc", lambda *_: witness.printing())
+    )
     os.register_at_fork(after_in_child=witness.forked)
 
 
@@ -258,6 +266,19 @@ def _hook_torch(witness: _Witness) -> None:
     after_import("torch.distributed.rpc.api", lambda api: _quietly(_precede, api, "_init_rpc_states", rpc_joined))
     # A job that was to be checked must not pass unchecked. Any other runs as well without its log of calls.
     after_import("torch", watch if watches_data else lambda torch: _quietly(watch, torch))
+
+
+def note_failure(error: BaseException) -> None:
+    """This rank has failed with `error`, although a test runner has caught it and goes on to clean up."""
+    if _witness is not None:
+        _quietly(_witness.surfaced, error)
+
+
+def note_leaving(status: int) -> None:
+    """This rank has only its cleaning up left, and will then exit with `status`."""
+    if _witness is not None and "exit" not in _witness.counts:
+        _witness.leaving = None
+        _quietly(_witness.left, status)
 
 
 def arm() -> None:

@@ -15,8 +15,19 @@ bool is_own_frame(const std::string& frame) {
          !frame.starts_with('<');
 }
 
+std::string without_library_folder(const std::string& frame) {
+  const size_t package = frame.rfind("-packages/");
+  const size_t folder = package != std::string::npos ? package : frame.rfind("/lib/python");
+  return folder == std::string::npos ? frame : frame.substr(frame.find('/', folder + sizeof("/lib")) + 1);
+}
+
 // A deep stack of library frames must not push the program's own out of sight.
-std::string describe_stack(const std::vector<std::string>& frames, bool is_python) {
+std::string describe_stack(std::vector<std::string> frames, bool is_python) {
+  // What called the program's outermost frame only started it.
+  if (const auto last = std::find_if(frames.rbegin(), frames.rend(), is_own_frame);
+      is_python && last != frames.rend()) {
+    frames.erase(last.base(), frames.end());
+  }
   const auto own = is_python ? std::ranges::find_if(frames, is_own_frame) : frames.end();
   const size_t resume = own == frames.end() ? 0 : static_cast<size_t>(own - frames.begin());
   std::vector<std::string> lines;
@@ -26,11 +37,11 @@ std::string describe_stack(const std::vector<std::string>& frames, bool is_pytho
       lines.push_back(fmt::format("... {} frames", resume - i));
       i = resume;
     }
-    const size_t package = frames[i].rfind("-packages/");
-    lines.push_back(package == std::string::npos || !is_python ? frames[i] : frames[i].substr(package + 10));
+    lines.push_back(is_python ? without_library_folder(frames[i]) : frames[i]);
   }
   if (i < frames.size()) {
-    lines.push_back(i + 1 == frames.size() ? frames[i] : fmt::format("... {} frames", frames.size() - i));
+    lines.push_back(i + 1 == frames.size() ? (is_python ? without_library_folder(frames[i]) : frames[i])
+                                           : fmt::format("... {} frames", frames.size() - i));
   }
   return fmt::format("{}", fmt::join(lines, "\n"));
 }
@@ -82,8 +93,11 @@ void add_whereabouts(const RankStory& story, Finding& finding) {
       (finding.cause == "signal" || finding.cause == "hang" || python.empty())) {
     finding.details.push_back({"native", describe_stack(story.native_stack, false)});
   }
-  if (!story.last_lines.empty() && !raised) {
-    const size_t shown = std::min(story.last_lines.size(), python.empty() ? size_t{8} : size_t{2});
+  const size_t shown = std::min(story.last_lines.size(), python.empty() ? size_t{8} : size_t{2});
+  // Python's warnings end in the line of source that caused them. They are long, and seldom to the point.
+  const bool is_warning = shown == 2 && !python.empty() && story.last_lines.back().starts_with("  ") &&
+                          story.last_lines.end()[-2].find("Warning: ") != std::string::npos;
+  if (shown > 0 && !raised && !is_warning) {
     finding.details.push_back({"log", fmt::format("{}", fmt::join(story.last_lines.end() - std::ptrdiff_t(shown),
                                                                   story.last_lines.end(), "\n"))});
   }

@@ -74,12 +74,10 @@ std::optional<StackDump::Thread> parse_heading(const std::string& line) {
   return thread;
 }
 
-// The innermost frame tells a call that is being served from one that waits for yet another worker.
 bool serves_a_call(const StackDump::Thread& thread) {
-  return !thread.frames.empty() && thread.frames.front().find("torch/distributed/") == kNone &&
-         thread.frames.front().find("torch/futures/") == kNone &&
-         std::ranges::any_of(thread.frames,
-                             [](const std::string& frame) { return frame.ends_with(" in _run_function"); });
+  return !waits_for_peers(thread.frames) && std::ranges::any_of(thread.frames, [](const std::string& frame) {
+    return frame.ends_with(" in _run_function");
+  });
 }
 
 }  // namespace
@@ -103,6 +101,14 @@ std::vector<StackDump> stack_dumps(const std::vector<std::string>& lines) {
     }
   }
   return dumps;
+}
+
+bool waits_for_peers(const std::vector<std::string>& frames) {
+  // RPC's barriers and its shutdown wait on a threading.Event.
+  const auto caller =
+      std::ranges::find_if(frames, [](const std::string& frame) { return frame.find("/threading.py:") == kNone; });
+  return caller != frames.end() &&
+         (caller->find("torch/distributed/") != kNone || caller->find("torch/futures/") != kNone);
 }
 
 std::vector<std::string> telling_stack(const StackDump& dump, std::uint64_t main_thread) {

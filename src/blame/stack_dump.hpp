@@ -21,6 +21,9 @@ struct StackDump {
 /// The dumps among `lines`, in order. Other output may lie between them.
 std::vector<StackDump> stack_dumps(const std::vector<std::string>& lines);
 
+/// Whether a thread with these frames, innermost first, is blocked in torch.distributed.
+bool waits_for_peers(const std::vector<std::string>& frames);
+
 /// The thread that says most about the process: the one that crashed, one that serves a remote call, or else the main
 /// one, which is the last unless its id is given.
 std::vector<std::string> telling_stack(const StackDump& dump, std::uint64_t main_thread = 0);

@@ -7,6 +7,7 @@
 #include <set>
 
 #include "blame/account.hpp"
+#include "blame/stack_dump.hpp"
 
 namespace rankwise {
 namespace {
@@ -22,7 +23,7 @@ bool mentions(const std::string& frame, std::initializer_list<std::string_view> 
 // For calls that no hook sees: the rendezvous, RPC, and everything in a native program.
 bool stack_shows_waiting(const RankStory& story) {
   const auto& python = story.python_stack;
-  if (!python.empty() && mentions(python.front(), {"torch/distributed/", "torch/futures/"})) {
+  if (waits_for_peers(python)) {
     return true;
   }
   const bool serves_a_call =

@@ -105,8 +105,8 @@ Complaint::Kind kind_of(const std::string& text) {
   const bool lost =
       mentions(text, {"connection closed", "connection reset", "connection refused", "broken pipe", "socket closed",
                       "socket unexpectedly closed", "failed to recv", "remote process", "ncclremoteerror",
-                      "communicator was aborted", "connectfullmesh", "eof: end of file", "econnreset", "econnrefused",
-                      "epipe", "pipe closed", "remote peer", "remote rank"});
+                      "communicator was aborted", "connectfullmesh", "this error originated at", "econnreset",
+                      "econnrefused", "epipe", "pipe closed", "remote peer", "remote rank"});
   if ((from_backend && mentions(text, {"timed out", "timeout", "failed to pass monitoredbarrier in"})) ||
       mentions(text,
                {"runtimeerror: socket timeout", "timed out in _all_gather", "timed out waiting in _all_gather"})) {

@@ -53,6 +53,30 @@ std::map<pid_t, std::vector<Process>> processes_by_parent() {
   return children;
 }
 
+// TensorPipe, which carries RPC, polls in threads that never sleep, whether or not anything is sent.
+clock_t polling_ticks(pid_t pid) {
+  constexpr int kFieldsBeforeTimes = 11;
+  clock_t ticks = 0;
+  std::error_code gone;
+  for (std::filesystem::directory_iterator thread("/proc/" + std::to_string(pid) + "/task", gone), end;
+       !gone && thread != end; thread.increment(gone)) {
+    const Descriptor file(open((thread->path() / "stat").c_str(), O_RDONLY | O_CLOEXEC));
+    const std::string line = read_some(file.get());
+    if (line.find("(TP_SHM_reactor)") != std::string::npos || line.find("(TP_IBV_reactor)") != std::string::npos) {
+      std::istringstream fields(line.substr(line.rfind(')') + 1));
+      std::string skipped;
+      for (int i = 0; i < kFieldsBeforeTimes; ++i) {
+        fields >> skipped;
+      }
+      clock_t user = 0;
+      clock_t system = 0;
+      fields >> user >> system;
+      ticks += user + system;
+    }
+  }
+  return ticks;
+}
+
 // Returns whether any child is left.
 bool reap_ended(const std::function<void(pid_t, int)>& reaped) {
   while (true) {
@@ -100,7 +124,7 @@ double descendant_cpu_seconds() {
     const std::vector<Process> children = std::exchange(processes[pending.back()], {});
     pending.pop_back();
     for (const Process& child : children) {
-      ticks += child.ticks;
+      ticks += child.ticks - polling_ticks(child.pid);
       pending.push_back(child.pid);
     }
   }

@@ -14,7 +14,7 @@ void adopt_orphans();
 /// Kills and reaps all descendants of a caller that adopts orphans. `reaped` gets each pid and wait status.
 void end_descendants(const std::function<void(pid_t, int)>& reaped = {});
 
-/// Processor time of the caller's descendants, living and reaped.
+/// Processor time of the caller's descendants, living and reaped, without the threads in which RPC polls.
 double descendant_cpu_seconds();
 
 /// Every process on the host.

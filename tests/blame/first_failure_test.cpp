@@ -68,6 +68,19 @@ TEST(FirstFailure, AThreadsErrorExplainsAHangOnlyOnTheRankThatIsStuck) {
   EXPECT_EQ(blame_with_dead_thread_on(0).ranks, Ranks{1});
 }
 
+TEST(FirstFailure, ARankInRpcsShutdownWaitsAndAStackShowsWhatConcernsTheProgram) {
+  const std::string wait = "/usr/lib/python3.13/threading.py:359 in wait";
+  const JobStory job{
+      .ranks = {{.rank = 0,
+                 .end = RankStory::End::kAlive,
+                 .python_stack = {wait, "torch/distributed/rpc/api.py:1 in f"}},
+                {.rank = 1, .end = RankStory::End::kAlive, .python_stack = {wait, "a.py:2 in g", "<string>:1 in h"}}},
+      .hung = true};
+  const Finding failure = first_failure(job).at(0);
+  EXPECT_EQ(failure.ranks, Ranks{1});
+  EXPECT_EQ(line_of(failure, "stack"), "threading.py:359 in wait\na.py:2 in g");
+}
+
 TEST(FirstFailure, ASignalIsNamed) {
   const Finding failure = blame({raised(kClosed), {.signal = SIGSEGV, .seconds = 2}});
   EXPECT_EQ(failure.cause, "signal");

@@ -39,7 +39,7 @@ TEST(StackDump, AFatalDumpShowsTheThreadThatCrashed) {
 TEST(KindOf, KnowsTheWordsOfEachTransport) {
   using enum Complaint::Kind;
   for (const auto& [text, kind] : std::vector<std::pair<std::string, Complaint::Kind>>{
-           {"RuntimeError: EOF: end of file (this error originated at tensorpipe/transport/uv/x.cc:132)", kLostPeer},
+           {"RuntimeError: eof (this error originated at tensorpipe/transport/uv/x.cc:132)", kLostPeer},
            {"RuntimeError: RPCErr:1:RPC ran for more than set timeout (60000 ms)", kTimeout},
            {"RuntimeError: [Rank 0]: Rank 1 failed to pass monitoredBarrier in 2000 ms", kTimeout},
            {"RuntimeError: Socket Timeout", kTimeout},

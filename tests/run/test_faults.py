@@ -1,6 +1,5 @@
 """`rankwise run` names the culprit and the cause in PyTorch jobs that fail."""
 
-import os
 import re
 
 import pytest
@@ -74,12 +73,13 @@ def test_each_fault_is_pinned_on_its_rank_and_a_correct_job_passes(case):
     ],
 )
 def test_a_failure_that_output_and_status_hide_is_found_without_watch(way, cause, says):
-    outcome = rankwise("run", "--hang-timeout", 3, "-n", 2, FAULTS / "awkward.py", way)
+    outcome = rankwise("run", "--hang-timeout", 3, "-n", 3 if way == "rpc_hang" else 2, FAULTS / "awkward.py", way)
     assert_blames(outcome, cause, [1], says)
+    assert len(outcome.report["findings"]) == 1, outcome.text
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("method", ["spawn", "fork"])
 def test_the_ranks_that_a_program_spawns_are_told_apart(method):
-    outcome = rankwise("run", "-n", 1, FAULTS / "spawner.py", env=os.environ | {"START_METHOD": method})
+    outcome = rankwise("run", "-n", 1, FAULTS / "spawner.py", method)
     assert_blames(outcome, "exception", [1], r"^ValueError: bad record\n\S+ in train")

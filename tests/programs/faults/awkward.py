@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch.distributed import rpc
 
 RANK = int(os.environ["RANK"])
+WORLD = int(os.environ["WORLD_SIZE"])
 
 
 def join():
@@ -75,9 +76,14 @@ def wrapped_lost_peer():
 
 
 def over_rpc(function):
-    rpc.init_rpc(f"worker{RANK}", rpc_backend_options=rpc.TensorPipeRpcBackendOptions(num_worker_threads=2))
-    if RANK == 0:
-        rpc.rpc_sync("worker1", function)
+    rpc.init_rpc(
+        f"worker{RANK}",
+        rank=RANK,
+        world_size=WORLD,
+        rpc_backend_options=rpc.TensorPipeRpcBackendOptions(num_worker_threads=2),
+    )
+    if RANK == 2 % WORLD:  # Of three ranks, the first has nothing to do but wait.
+        rpc.rpc_sync("worker1", function, timeout=0)
     rpc.shutdown()
 
 

@@ -1,6 +1,6 @@
-"""Spawns two ranks, of which the second raises."""
+"""Starts two ranks, of which the second raises. The argument is "spawn" for PyTorch's way, or "fork" for a bare one."""
 
-import os
+import sys
 
 import torch.distributed as dist
 import torch.multiprocessing as mp
@@ -14,5 +14,12 @@ def train(rank):
     dist.barrier()
 
 
-if __name__ == "__main__":
-    mp.start_processes(train, nprocs=2, start_method=os.environ["START_METHOD"])
+if __name__ == "__main__" and sys.argv[1] == "spawn":
+    mp.spawn(train, nprocs=2)
+elif __name__ == "__main__":
+    ranks = [mp.get_context("fork").Process(target=train, args=(rank,)) for rank in range(2)]
+    for process in ranks:
+        process.start()
+    for process in ranks:
+        process.join()
+    sys.exit(max(process.exitcode for process in ranks))
