@@ -17,11 +17,14 @@ dependencies:
   - pybind11=3.0
   - cli11=2.7
   - elfutils=0.194
+  - expat=2.8
   - fmt=12.1
   - libhwy=1.4
   - libzip=1.12
   - nlohmann_json=3.12
+  - re2=2025.11
   - xxhash=0.8
+  - zlib=1.3
   # C++ tests and benchmarks
   - gtest=1.18
   - benchmark=1.9

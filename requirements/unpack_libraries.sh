@@ -9,13 +9,16 @@ declare -A headers=(
   [libcli11-dev]=CLI/CLI.hpp
   [libdw-dev]=elfutils/libdwfl.h
   [libelf-dev]=gelf.h
+  [libexpat1-dev]=expat.h
   [libfmt-dev]=fmt/format.h
   [libgmock-dev]=gmock/gmock.h
   [libgtest-dev]=gtest/gtest.h
   [libhwy-dev]=hwy/highway.h
+  [libre2-dev]=re2/re2.h
   [libxxhash-dev]=xxhash.h
   [libzip-dev]=zip.h
   [nlohmann-json3-dev]=nlohmann/json.hpp
+  [zlib1g-dev]=zlib.h
 )
 
 fail() {
@@ -54,7 +57,7 @@ apt-get "${apt[@]}" update || fail "Could not list Debian's packages to fetch ${
 
 # The shared libraries come in packages of their own, whose names change with the release.
 mapfile -t shared < <(apt-cache "${apt[@]:1}" depends "${missing[@]}" |
-  awk '$1 == "Depends:" && $2 ~ /^lib(benchmark|dw1|elf1|fmt|hwy|xxhash|zip)/ { print $2 }')
+  awk '$1 == "Depends:" && $2 ~ /^(lib(absl|benchmark|dw1|elf1|expat|fmt|hwy|re2|xxhash|zip)|zlib)/ { print $2 }')
 apt-get "${apt[@]}" download "${missing[@]}" "${shared[@]}" || fail "Could not download ${missing[*]}"
 for archive in *.deb; do
   dpkg -x "$archive" tree

@@ -118,8 +118,9 @@ CLI::App* add_diff(CLI::App& app, DiffOptions& options) {
 CLI::App* add_triage(CLI::App& app, TriageOptions& options) {
   CLI::App* command = app.add_subcommand("triage", "Name the first point of failure in what a job has left");
   command
-      ->add_option("PATH", options.paths, "A folder of record --watch or run --out; one for each host, or one for all")
-      ->required()
+      ->add_option("PATH", options.paths,
+                   "Logs, JUnit XML, gzip of either, folders of them, or - for standard input (the default). Or "
+                   "folders of record --watch or run --out: one for each host, or one for all")
       ->type_name("");
   command
       ->add_option("--hang-timeout", options.hang_seconds, "Ranks that wait, with no call for this long, hang; 0 never")

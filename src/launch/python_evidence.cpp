@@ -13,6 +13,7 @@
 #include <thread>
 
 #include "blame/account.hpp"
+#include "launch/package_file.hpp"
 #include "launch/python_process.hpp"
 #include "tensor/error.hpp"
 
@@ -24,21 +25,7 @@ using End = RankStory::End;
 using Processes = std::map<int, const PythonProcess*>;
 using namespace std::chrono_literals;
 
-// Every installation scheme puts packages in one of these places beside `bin`. An editable one leaves them in the
-// source.
-fs::path boot_folder() {
-  const fs::path prefix = fs::read_symlink("/proc/self/exe").parent_path().parent_path();
-  std::error_code absent;
-  for (const fs::path& package : {prefix / "lib" / RANKWISE_PYTHON_NAME / "site-packages/rankwise",
-                                  prefix / "lib64" / RANKWISE_PYTHON_NAME / "site-packages/rankwise",
-                                  prefix / "lib" / RANKWISE_PYTHON_NAME / "dist-packages/rankwise", prefix / "rankwise",
-                                  fs::path(RANKWISE_SOURCE_PACKAGE)}) {
-    if (fs::exists(package / "_boot/sitecustomize.py", absent)) {
-      return package / "_boot";
-    }
-  }
-  throw Error("cannot find Rankwise's Python package under " + prefix.string() + "; install Rankwise again");
-}
+fs::path boot_folder() { return package_file("_boot/sitecustomize.py").parent_path(); }
 
 std::string first_line(const fs::path& file) {
   std::string line;
@@ -255,8 +242,13 @@ std::map<std::string, std::string> evidence_environment(const fs::path& folder, 
   if (const char* theirs = std::getenv("PYTHONPATH"); theirs != nullptr && *theirs != '\0') {
     path += std::string(":") + theirs;
   }
-  return {{"PYTHONPATH", path},
-          {"RANKWISE_EVIDENCE", fs::absolute(folder)},
+  std::map<std::string, std::string> variables = evidence_settings(folder, watch_data);
+  variables.emplace("PYTHONPATH", path);
+  return variables;
+}
+
+std::map<std::string, std::string> evidence_settings(const fs::path& folder, bool watch_data) {
+  return {{"RANKWISE_EVIDENCE", fs::absolute(folder)},
           {"RANKWISE_EVIDENCE_OWNER", ""},
           {"RANKWISE_WATCH_DATA", watch_data ? "1" : "0"}};
 }

@@ -3,42 +3,18 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <array>
-#include <bit>
-#include <cstdint>
 #include <string_view>
 
 #include "report/report.hpp"
+#include "report/utf8.hpp"
 
 namespace rankwise {
 namespace {
 
-bool is_control(std::uint32_t code) {
-  const bool reorders_text = (code >= 0x202A && code <= 0x202E) || (code >= 0x2066 && code <= 0x2069);
-  return (code < 0x20 && code != '\n') || (code >= 0x7F && code <= 0x9F) || reorders_text;
-}
-
 /// The length in bytes of the first character, or zero if that is a control character or not valid UTF-8.
 size_t printable_length(std::string_view text) {
-  const auto lead = static_cast<unsigned char>(text.front());
-  const auto length = static_cast<size_t>(std::countl_one(lead));
-  if (length == 0) {
-    return is_control(lead) ? 0 : 1;
-  }
-  if (length == 1 || length > 4 || length > text.size()) {
-    return 0;
-  }
-  std::uint32_t code = lead & (0x7FU >> length);
-  for (const char c : text.substr(1, length - 1)) {
-    const auto byte = static_cast<unsigned char>(c);
-    if ((byte & 0xC0U) != 0x80) {
-      return 0;
-    }
-    code = (code << 6U) | (byte & 0x3FU);
-  }
-  constexpr std::array<std::uint32_t, 5> kSmallest{0, 0, 0x80, 0x800, 0x10000};
-  const bool valid = code >= kSmallest[length] && code <= 0x10FFFF && (code < 0xD800 || code > 0xDFFF);
-  return valid && !is_control(code) ? length : 0;
+  const auto [code, length] = first_character(text);
+  return code == '\n' || !is_control(code) ? length : 0;
 }
 
 std::string replaced(std::string_view text, char from, std::string_view to) {

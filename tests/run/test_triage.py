@@ -131,10 +131,10 @@ def test_a_damaged_file_or_a_later_version_is_refused_by_name(pattern, text):
     assert outcome.status == 2 and str(file) in outcome.text
 
 
-def test_other_folders_are_neither_read_nor_written():
+def test_other_folders_are_not_taken_for_evidence():
     Path("mine").mkdir()
     Path("mine/notes").touch()
-    assert "is not a folder that" in rankwise("triage", "mine").text
+    assert "mine holds no logs" in rankwise("triage", "mine").text
     assert "holds other files" in rankwise("record", "--watch", "--out", "mine", "true").text
     assert os.listdir("mine") == ["notes"]
 

@@ -1,0 +1,194 @@
+#include "triage/line_splitter.hpp"
+
+#include <algorithm>
+#include <iterator>
+#include <optional>
+#include <utility>
+
+#include "triage/byte_scan.hpp"
+#include "triage/plain_text.hpp"
+
+namespace rankwise {
+namespace {
+
+constexpr size_t kNone = std::string_view::npos;
+constexpr size_t kKeptAtEachEnd = LineSplitter::kLongestLine / 2;
+constexpr size_t kLongestLabels = 200;
+
+bool is_digit(char c) { return c >= '0' && c <= '9'; }
+
+std::string_view without_trailing_space(std::string_view text) {
+  while (text.ends_with(' ')) {
+    text.remove_suffix(1);
+  }
+  return text;
+}
+
+struct Bar {
+  size_t begin;
+  size_t end;
+};
+
+/// Finds tqdm's " 50%|##  | 5/10 [00:01<00:01, 4.0it/s]", or its "5it [00:01, 4.0it/s]" if `redrawn`.
+std::optional<Bar> find_bar(std::string_view text, bool redrawn) {
+  size_t begin = find_first(text, [](ByteVector byte, ByteVector next) { return (byte == '%') & (next == '|'); });
+  if (begin == text.size()) {
+    begin = redrawn ? text.find("it [") : kNone;
+  }
+  if (begin == kNone || begin == 0 || !is_digit(text[begin - 1])) {
+    return std::nullopt;
+  }
+  const size_t open = text.find('[', begin);
+  if (open == kNone || open + 3 >= text.size() || !is_digit(text[open + 1]) || text[open - 1] != ' ' ||
+      (text[open + 2] != ':' && text[open + 3] != ':')) {
+    return std::nullopt;
+  }
+  // Only one count stands between the bar and its times. More would be other text that has broken in.
+  const size_t count = text.rfind(' ', open - 2);
+  if (text[begin] == '%' && (count == kNone || count <= begin || text[count - 1] != '|')) {
+    return std::nullopt;
+  }
+  while (begin > 0 && is_digit(text[begin - 1])) {
+    --begin;
+  }
+  int depth = 0;
+  for (size_t at = open; at < text.size(); ++at) {
+    depth += text[at] == '[' ? 1 : 0;
+    if (text[at] == ']' && --depth == 0) {
+      return Bar{begin, at + 1};
+    }
+  }
+  return std::nullopt;
+}
+
+/// The length of the leading words that look like "3:", "[default0]:" or a time, with the space after each.
+size_t labels_length(std::string_view text) {
+  size_t length = 0;
+  while (length < text.size()) {
+    const size_t begin = std::min(text.find_first_not_of(' ', length), text.size());
+    const std::string_view word = text.substr(begin, text.find(' ', begin) - begin);
+    if (!std::ranges::any_of(word, is_digit) || std::string_view(":]Z").find(word.back()) == kNone) {
+      break;
+    }
+    length = std::min(begin + word.size() + 1, text.size());
+  }
+  return length;
+}
+
+}  // namespace
+
+void LineSplitter::feed(std::string_view text) {
+  while (!text.empty()) {
+    const size_t suspect = find_suspect(text);
+    const bool ordinary = suspect < text.size() && (text[suspect] == '\n' || text[suspect] == '\r');
+    const size_t end = ordinary ? suspect : suspect + find_line_end(text.substr(suspect));
+    const std::string_view part = text.substr(0, end);
+    if (end == text.size()) {
+      hold(part);
+      return;
+    }
+    if (!held_.empty() || end > kLongestLine) {
+      hold(part);
+      release_held();
+    } else if (ordinary && !after_return_ && (text[end] == '\n' || text.substr(end).starts_with("\r\n"))) {
+      give(part);
+    } else if (!part.empty()) {
+      take_part(part);
+    }
+    if (end > 0) {
+      last_terminator_ = '\0';
+    }
+    end_part(text[end]);
+    text.remove_prefix(end + 1);
+  }
+}
+
+bool LineSplitter::finish() {
+  release_held();
+  if (!has_text_) {
+    give(std::exchange(labels_, {}));
+  }
+  return has_text_;
+}
+
+void LineSplitter::hold(std::string_view text) {
+  last_terminator_ = '\0';
+  // A hole in the file does not count towards the line's length.
+  if (text.find('\0') == kNone) {
+    held_ += text;
+  } else {
+    std::ranges::remove_copy(text, std::back_inserter(held_), '\0');
+  }
+  if (held_.size() > kLongestLine) {
+    held_.erase(kKeptAtEachEnd, held_.size() - kLongestLine);
+    shortened_ = true;
+  }
+}
+
+void LineSplitter::release_held() {
+  if (std::exchange(shortened_, false)) {
+    held_.insert(kKeptAtEachEnd, " ... ");
+  }
+  take_part(held_);
+  held_.clear();
+}
+
+void LineSplitter::take_part(std::string_view raw) {
+  make_plain(raw, plain_);
+  std::string_view text = plain_;
+  bool is_first = !after_return_;
+  while (const std::optional<Bar> bar = find_bar(text, after_return_)) {
+    const std::string_view before = text.substr(0, bar->begin);
+    const size_t labels = is_first ? labels_length(before.substr(0, kLongestLabels)) : 0;
+    const std::string_view title = without_trailing_space(before.substr(labels));
+    has_text_ = true;
+    // A title is given once, for it may be the end of a message that the bar has broken into.
+    if (!title.empty() && title != last_bar_title_) {
+      last_bar_title_ = title;
+      give(text.substr(0, bar->end));
+    }
+    if (std::exchange(is_first, false)) {
+      labels_ = before.substr(0, labels);
+    }
+    text.remove_prefix(bar->end);
+  }
+  if (is_first && text.size() <= kLongestLabels && labels_length(text) == text.size()) {
+    labels_ = text;  // Whether they stand alone or lead a bar shows only later.
+  } else {
+    give(text);
+  }
+}
+
+void LineSplitter::give(std::string_view text) {
+  text = without_trailing_space(text);
+  if (text.empty()) {
+    return;
+  }
+  if (!labels_.empty() && labels_length(text) == 0) {
+    labelled_.assign(labels_).append(text);
+    text = labelled_;
+  }
+  has_text_ = true;
+  sink_.line(text, number_);
+}
+
+void LineSplitter::end_part(char terminator) {
+  const char previous = std::exchange(last_terminator_, terminator);
+  if (terminator == '\r' && !returns_end_lines_) {
+    after_return_ = true;
+  } else if (terminator == '\r' || previous != '\r' || !returns_end_lines_) {
+    if (!has_text_) {
+      sink_.line(without_trailing_space(labels_), number_);
+    }
+    ++number_;
+    after_return_ = has_text_ = false;
+    labels_.clear();
+  }
+}
+
+bool ends_lines_with_returns(std::string_view head) {
+  return head.find('\n') == kNone && !head.starts_with('\r') &&
+         std::ranges::count(head, '\r') > 2 * std::ranges::count(head, '%');
+}
+
+}  // namespace rankwise

@@ -1,0 +1,218 @@
+#include "triage/log_reader.hpp"
+
+#include <fcntl.h>
+#include <fmt/format.h>
+#include <sys/stat.h>
+
+#include <algorithm>
+#include <optional>
+#include <set>
+
+#include "tensor/descriptor.hpp"
+#include "triage/byte_stream.hpp"
+#include "triage/file_kind.hpp"
+#include "triage/junit_reader.hpp"
+#include "triage/line_splitter.hpp"
+
+namespace rankwise {
+namespace {
+
+namespace fs = std::filesystem;
+using namespace std::string_view_literals;
+
+constexpr size_t kHeadBytes = size_t{64} << 10U;
+constexpr int kMostGzipLayers = 3;
+constexpr size_t kMostNotes = 8;
+
+std::string name_of(const fs::path& path) { return path == "-" ? "standard input" : path.string(); }
+
+std::string_view head_of(ByteStream& stream) { return stream.peek(kHeadBytes).substr(0, kHeadBytes); }
+
+/// Why a file was not read.
+struct Refusal {
+  std::string message;
+  bool is_empty = false;
+  bool may_hold_logs = true;
+};
+
+Refusal refusal_of(const FileKind& kind, const std::string& name) {
+  const std::string rest = kind.advice.empty() ? ", not a log" : fmt::format("; {}", kind.advice);
+  return {.message = fmt::format("{} is {}{}", name, kind.name, rest), .may_hold_logs = !kind.advice.empty()};
+}
+
+// A log that is truncated while its writer keeps its place begins with a hole.
+void skip_hole(ByteStream& stream) {
+  constexpr size_t kStep = 1024;  // Whole units of any encoding.
+  for (std::string_view head = stream.peek(kStep); head.size() >= kStep; head = stream.peek(kStep)) {
+    const size_t zeros = std::min(head.find_first_not_of('\0'), head.size());
+    if (zeros < kStep) {
+      return;
+    }
+    stream.skip(zeros / kStep * kStep);
+  }
+}
+
+class Reading {
+ public:
+  explicit Reading(LogSink& sink) : sink_(sink) {}
+
+  void read_named(const fs::path& path) {
+    std::error_code absent;
+    if (path == "-") {
+      accept(read_stream(stream_of_descriptor(STDIN_FILENO, name_of(path)), path));
+    } else if (fs::is_directory(path, absent)) {
+      read_folder(path);
+      nothing_found_ = path.string() + " holds no logs";
+    } else {
+      accept(read_file(path));
+    }
+  }
+
+  void read_bytes(std::string_view bytes, const fs::path& name) { accept(read_stream(stream_of_bytes(bytes), name)); }
+
+  ReadingNotes finish(size_t named) {
+    if (!has_text_) {
+      throw Error((named > 1 ? "every log is empty or was skipped" : nothing_found_) +
+                  (notes_.empty() ? "" : ". " + notes_.front()));
+    }
+    if (more_notes_ > 0) {
+      notes_.push_back(fmt::format("{} more files were skipped or are damaged.", more_notes_));
+    }
+    return std::move(notes_);
+  }
+
+ private:
+  // A shell's pattern also names the files of ranks that printed nothing.
+  void accept(const std::optional<Refusal>& refusal) {
+    if (refusal && !refusal->is_empty) {
+      throw Error(refusal->message);
+    }
+    if (refusal) {
+      nothing_found_ = refusal->message;
+    }
+  }
+
+  void note(std::string text) {
+    if (notes_.size() < kMostNotes) {
+      notes_.push_back(std::move(text));
+    } else {
+      ++more_notes_;
+    }
+  }
+
+  void skipped(const std::string& why) { note("Skipped: " + why + "."); }
+
+  bool is_new(const struct stat& facts) { return seen_.emplace(facts.st_dev, facts.st_ino).second; }
+
+  void read_folder(const fs::path& folder) {
+    std::vector<fs::path> entries;
+    std::error_code error;
+    for (fs::directory_iterator entry(folder, error); !error && entry != fs::directory_iterator();
+         entry.increment(error)) {
+      entries.push_back(entry->path());
+    }
+    if (error) {
+      skipped(fmt::format("cannot read {}: {}", folder.string(), error.message()));
+    }
+    std::ranges::sort(entries);
+    for (const fs::path& path : entries) {
+      read_entry(path);
+    }
+  }
+
+  void read_entry(const fs::path& path) {
+    std::error_code unknown;
+    const fs::file_status status = fs::status(path, unknown);
+    if (fs::is_directory(status)) {
+      if (fs::is_symlink(path, unknown)) {
+        skipped(path.string() + " is a link to a folder; name it to have it read");
+      } else if (path.filename() != ".git" && path.filename() != "__pycache__") {
+        read_folder(path);
+      }
+    } else if (unknown || (fs::is_regular_file(status) && ::access(path.c_str(), R_OK) != 0)) {
+      const std::error_code error = unknown ? unknown : std::error_code(errno, std::generic_category());
+      skipped(fmt::format("cannot read {}: {}", path.string(), error.message()));
+    } else if (fs::is_regular_file(status)) {
+      if (const std::optional<Refusal> refusal = read_file(path); refusal && refusal->may_hold_logs) {
+        skipped(refusal->message);
+      }
+    }
+  }
+
+  std::optional<Refusal> read_file(const fs::path& path) {
+    const Descriptor file(::open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NOCTTY));
+    struct stat facts{};
+    if (!file || ::fstat(file.get(), &facts) != 0) {
+      throw_errno("cannot read " + path.string());
+    }
+    // /dev/zero would never end.
+    if ((S_ISCHR(facts.st_mode) && ::isatty(file.get()) == 0) || S_ISBLK(facts.st_mode)) {
+      return refusal_of({"a device"}, path.string());
+    }
+    // A link such as latest.log must not make one failure look like two.
+    return is_new(facts) ? read_stream(stream_of_descriptor(file.get(), path.string()), path) : std::nullopt;
+  }
+
+  std::optional<Refusal> read_stream(std::unique_ptr<ByteStream> stream, const fs::path& path) {
+    const std::string name = name_of(path);
+    for (int layer = 0; layer < kMostGzipLayers && head_of(*stream).starts_with(kGzipMagic); ++layer) {
+      stream = gunzipped(std::move(stream));
+    }
+    if (const std::optional<FileKind> kind = known_format(head_of(*stream))) {
+      return refusal_of(*kind, name);
+    }
+    skip_hole(*stream);
+    stream = as_utf8(std::move(stream));
+    const std::string_view head = head_of(*stream);
+    if (head.size() < kHeadBytes && head.find_first_not_of(" \t\r\n\0"sv) == std::string_view::npos) {
+      const std::string damage = stream->damage();
+      return damage.empty() ? Refusal{.message = name + " is empty", .is_empty = true, .may_hold_logs = false}
+                            : Refusal{.message = fmt::format("{} has no text: {}", name, damage)};
+    }
+    if (is_binary(head)) {
+      return Refusal{.message = name + " is binary data, not a log"};
+    }
+    has_text_ = true;
+    const std::string fault = is_junit(head) ? read_junit(*stream, path, sink_) : read_lines(*stream, path);
+    if (const std::string damage = stream->damage(); !damage.empty() || !fault.empty()) {
+      note(fmt::format("{} was read only in part: {}.", name, damage.empty() ? fault : damage));
+    }
+    return std::nullopt;
+  }
+
+  std::string read_lines(ByteStream& text, const fs::path& path) {
+    LineSplitter lines(sink_, ends_lines_with_returns(head_of(text)));
+    sink_.begin({.file = path});
+    for (std::string_view piece = text.next(); !piece.empty(); piece = text.next()) {
+      lines.feed(piece);
+    }
+    const bool unfinished = lines.finish();
+    sink_.end(unfinished || !text.damage().empty());
+    return text.damage();
+  }
+
+  LogSink& sink_;
+  ReadingNotes notes_;
+  size_t more_notes_ = 0;
+  bool has_text_ = false;
+  std::string nothing_found_;
+  std::set<std::pair<dev_t, ino_t>> seen_;
+};
+
+}  // namespace
+
+ReadingNotes read_logs(std::span<const fs::path> paths, LogSink& sink) {
+  Reading reading(sink);
+  for (const fs::path& path : paths) {
+    reading.read_named(path);
+  }
+  return reading.finish(paths.size());
+}
+
+ReadingNotes read_log_bytes(std::string_view bytes, const fs::path& name, LogSink& sink) {
+  Reading reading(sink);
+  reading.read_bytes(bytes, name);
+  return reading.finish(1);
+}
+
+}  // namespace rankwise
