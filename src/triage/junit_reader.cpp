@@ -173,9 +173,8 @@ class JunitParser {
     } else if (!case_ && (name == "testcase" || has_text)) {
       LogOrigin origin{.file = file_};
       if (name == "testcase") {
-        make_plain(test_id(attribute(attributes, "classname"), attribute(attributes, "name"),
-                           attribute(attributes, "file"), by_pytest_),
-                   origin.test);
+        origin.test = PlainText().of(test_id(attribute(attributes, "classname"), attribute(attributes, "name"),
+                                             attribute(attributes, "file"), by_pytest_));
       }
       case_.emplace(std::move(origin), sink_);
       case_depth_ = depth_;

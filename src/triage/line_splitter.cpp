@@ -6,7 +6,6 @@
 #include <utility>
 
 #include "triage/byte_scan.hpp"
-#include "triage/plain_text.hpp"
 
 namespace rankwise {
 namespace {
@@ -24,41 +23,55 @@ std::string_view without_trailing_space(std::string_view text) {
   return text;
 }
 
+size_t find_line_end(std::string_view text) {
+  return find_first(text, [](ByteVector byte, ByteVector) { return (byte == '\n') | (byte == '\r'); });
+}
+
 struct Bar {
   size_t begin;
   size_t end;
 };
 
-/// Finds tqdm's " 50%|##  | 5/10 [00:01<00:01, 4.0it/s]", or its "5it [00:01, 4.0it/s]" if `redrawn`.
+/// The end of the times and figures that `text` begins with, as in "[00:01<00:01, 4.0it/s, loss=[1, 2]]", or zero.
+size_t figures_length(std::string_view text) {
+  if (text.size() < 4 || text[0] != '[' || !is_digit(text[1]) || (text[2] != ':' && text[3] != ':')) {
+    return 0;
+  }
+  size_t end = 1;
+  for (int depth = 1; depth > 0; ++end) {
+    end += find_first(text.substr(end), [](ByteVector byte, ByteVector) { return (byte == '[') | (byte == ']'); });
+    if (end == text.size()) {
+      return 0;
+    }
+    depth += text[end] == '[' ? 1 : -1;
+  }
+  return end;
+}
+
+/// Finds tqdm's "50%|##  | 5/10 [00:01<00:01, 4.0it/s]", or its "5it [00:01, 4.0it/s]" if `redrawn`.
 std::optional<Bar> find_bar(std::string_view text, bool redrawn) {
   size_t begin = find_first(text, [](ByteVector byte, ByteVector next) { return (byte == '%') & (next == '|'); });
+  size_t count = kNone;
   if (begin == text.size()) {
-    begin = redrawn ? text.find("it [") : kNone;
+    begin = count = redrawn ? text.find("it [") : kNone;
+  } else if (const size_t edge = text.find('|', begin + 2); edge != kNone) {
+    count = edge + 2;
   }
-  if (begin == kNone || begin == 0 || !is_digit(text[begin - 1])) {
-    return std::nullopt;
-  }
-  const size_t open = text.find('[', begin);
-  if (open == kNone || open + 3 >= text.size() || !is_digit(text[open + 1]) || text[open - 1] != ' ' ||
-      (text[open + 2] != ':' && text[open + 3] != ':')) {
-    return std::nullopt;
-  }
-  // Only one count stands between the bar and its times. More would be other text that has broken in.
-  const size_t count = text.rfind(' ', open - 2);
-  if (text[begin] == '%' && (count == kNone || count <= begin || text[count - 1] != '|')) {
+  const size_t space = text.find(' ', count);
+  if (space == kNone || begin == 0 || !is_digit(text[begin - 1])) {
     return std::nullopt;
   }
   while (begin > 0 && is_digit(text[begin - 1])) {
     --begin;
   }
-  int depth = 0;
-  for (size_t at = open; at < text.size(); ++at) {
-    depth += text[at] == '[' ? 1 : 0;
-    if (text[at] == ']' && --depth == 0) {
-      return Bar{begin, at + 1};
-    }
-  }
-  return std::nullopt;
+  const size_t figures = figures_length(text.substr(space + 1));
+  return figures == 0 ? std::nullopt : std::optional(Bar{begin, space + 1 + figures});
+}
+
+/// Whether `text` ends as a label does.
+bool may_be_labels(std::string_view text) {
+  text = without_trailing_space(text);
+  return text.ends_with(':') || text.ends_with(']') || text.ends_with('Z');
 }
 
 /// The length of the leading words that look like "3:", "[default0]:" or a time, with the space after each.
@@ -67,7 +80,7 @@ size_t labels_length(std::string_view text) {
   while (length < text.size()) {
     const size_t begin = std::min(text.find_first_not_of(' ', length), text.size());
     const std::string_view word = text.substr(begin, text.find(' ', begin) - begin);
-    if (!std::ranges::any_of(word, is_digit) || std::string_view(":]Z").find(word.back()) == kNone) {
+    if (!may_be_labels(word) || std::ranges::none_of(word, is_digit)) {
       break;
     }
     length = std::min(begin + word.size() + 1, text.size());
@@ -79,7 +92,7 @@ size_t labels_length(std::string_view text) {
 
 void LineSplitter::feed(std::string_view text) {
   while (!text.empty()) {
-    const size_t suspect = find_suspect(text);
+    const size_t suspect = find_first(text, kIsSuspect);
     const bool ordinary = suspect < text.size() && (text[suspect] == '\n' || text[suspect] == '\r');
     const size_t end = ordinary ? suspect : suspect + find_line_end(text.substr(suspect));
     const std::string_view part = text.substr(0, end);
@@ -134,8 +147,14 @@ void LineSplitter::release_held() {
 }
 
 void LineSplitter::take_part(std::string_view raw) {
-  make_plain(raw, plain_);
-  std::string_view text = plain_;
+  // Most of some logs is one bar that is drawn again and again, and that is not worth cleaning.
+  if (const std::optional<Bar> bar = after_return_ ? find_bar(raw, true) : std::nullopt;
+      bar && bar->end == without_trailing_space(raw).size() &&
+      without_trailing_space(raw.substr(0, bar->begin)) == last_bar_title_) {
+    has_text_ = true;
+    return;
+  }
+  std::string_view text = plain_.of(raw);
   bool is_first = !after_return_;
   while (const std::optional<Bar> bar = find_bar(text, after_return_)) {
     const std::string_view before = text.substr(0, bar->begin);
@@ -152,7 +171,7 @@ void LineSplitter::take_part(std::string_view raw) {
     }
     text.remove_prefix(bar->end);
   }
-  if (is_first && text.size() <= kLongestLabels && labels_length(text) == text.size()) {
+  if (is_first && text.size() <= kLongestLabels && may_be_labels(text) && labels_length(text) == text.size()) {
     labels_ = text;  // Whether they stand alone or lead a bar shows only later.
   } else {
     give(text);

@@ -5,6 +5,7 @@
 #include <string_view>
 
 #include "triage/log_reader.hpp"
+#include "triage/plain_text.hpp"
 
 namespace rankwise {
 
@@ -40,7 +41,7 @@ class LineSplitter {
   bool shortened_ = false;
   char last_terminator_ = '\n';
   std::string held_;  ///< The raw beginning of a part that the next piece continues.
-  std::string plain_;
+  PlainText plain_;
   std::string labels_;  ///< What a launcher or CI put before this line's first bar. It holds for the whole line.
   std::string labelled_;
   std::string last_bar_title_;

@@ -1,6 +1,8 @@
 #include "triage/plain_text.hpp"
 
+#include <algorithm>
 #include <array>
+#include <cstring>
 
 #include "report/utf8.hpp"
 #include "triage/byte_scan.hpp"
@@ -13,6 +15,16 @@ constexpr size_t kNone = std::string_view::npos;
 // How Python, JSON, shells, pytest's XML, syslog and `cat -v` write the escape character.
 constexpr auto kSpelledEscapes =
     std::to_array<std::string_view>({"\\x1b", "\\x1B", "\\u001b", "\\u001B", "\\033", "\\e", "#x1B", "#033", "^["});
+
+/// Writes to memory that is known to suffice, for a string's checks would take half the time.
+struct Output {
+  char* begin;
+  char* end;
+
+  void add(char c) { *end++ = c; }
+  void add(std::string_view text) { end = std::ranges::copy(text, end).out; }
+  [[nodiscard]] std::string_view text() const { return {begin, end}; }
+};
 
 bool is_digit(char c) { return c >= '0' && c <= '9'; }
 bool is_letter(char c) { return (c | 0x20) >= 'a' && (c | 0x20) <= 'z'; }
@@ -77,20 +89,22 @@ int substitute(std::uint32_t code) {
 }
 
 /// Each `take_` appends what the beginning of `rest` stands for, and returns how many bytes that was.
-size_t take_invalid(std::string_view rest, std::string& plain) {
+size_t take_invalid(std::string_view rest, Output& plain) {
   const auto byte = static_cast<unsigned char>(rest.front());
   const bool alone = rest.size() == 1 || static_cast<unsigned char>(rest[1]) < 0x80;
   if (byte == 0xA0) {
-    plain += ' ';
-  } else if (alone && byte >= 0xC0 && byte <= 0xFC && !plain.empty() && is_letter(plain.back())) {
-    append_utf8(plain, byte);  // Within a word, it is most likely a letter of Latin-1.
+    plain.add(' ');
+  } else if (alone && byte >= 0xC0 && byte <= 0xFC && plain.end != plain.begin && is_letter(plain.end[-1])) {
+    std::string letter;
+    append_utf8(letter, byte);  // Within a word, it is most likely a letter of Latin-1.
+    plain.add(letter);
   } else {
     return skip_range(rest, 1, '\x80', '\xbf');
   }
   return 1;
 }
 
-size_t take_unusual(std::string_view rest, std::string& plain) {
+size_t take_unusual(std::string_view rest, Output& plain) {
   const auto [code, length] = first_character(rest);
   if (length == 0) {
     return take_invalid(rest, plain);
@@ -102,7 +116,9 @@ size_t take_unusual(std::string_view rest, std::string& plain) {
     }
   }
   if (const int ascii = substitute(code); ascii != 0) {
-    plain.append(ascii > 0 ? 1 : 0, static_cast<char>(ascii));
+    if (ascii > 0) {
+      plain.add(static_cast<char>(ascii));
+    }
     return length;
   }
   size_t end = length;
@@ -110,17 +126,17 @@ size_t take_unusual(std::string_view rest, std::string& plain) {
          (rest[end + 2] & 0xC0) == 0x80) {
     end += 3;  // The rest of a bar.
   }
-  plain.append(rest.data(), end);
+  plain.add(rest.substr(0, end));
   return end;
 }
 
-size_t take_ascii(std::string_view rest, std::string& plain) {
+size_t take_ascii(std::string_view rest, Output& plain) {
   const size_t taken = rest.starts_with("^[") ? 2 : 1;
-  plain.append(rest.data(), taken);
+  plain.add(rest.substr(0, taken));
   if (const size_t colour = evident_code_length(rest.substr(taken)); colour > 0) {
     for (const std::string_view spelling : kSpelledEscapes) {
-      if (plain.ends_with(spelling)) {
-        plain.resize(plain.size() - spelling.size());
+      if (plain.text().ends_with(spelling)) {
+        plain.end -= spelling.size();
         return taken + colour;
       }
     }
@@ -130,45 +146,60 @@ size_t take_ascii(std::string_view rest, std::string& plain) {
 
 // Pasting often drops the escape character altogether. "[1m" may also be a test's parameter or a minute, so only a
 // line that resets its colour is taken to have any.
-void drop_bare_codes(std::string& plain) {
-  const size_t reset = std::min(plain.find("[0m"), plain.find(";00m"));
-  if (reset == kNone || plain.compare(reset, 4, "[0m]") == 0 || plain.compare(reset, 5, "[0ms]") == 0) {
+void drop_bare_codes(Output& plain) {
+  std::string_view rest = plain.text();
+  const size_t reset = std::min(rest.find("[0m"), rest.find(";00m"));
+  if (reset == kNone || rest.substr(reset).starts_with("[0m]") || rest.substr(reset).starts_with("[0ms]")) {
     return;
   }
-  size_t kept = 0;
-  for (size_t at = 0; at < plain.size();) {
-    const size_t colour = evident_code_length(std::string_view(plain).substr(at));
-    if (colour > 0 && is_digit(plain[at + 1]) && plain[at + colour - 1] == 'm') {
-      at += colour;
-    } else {
-      plain[kept++] = plain[at++];
+  plain.end = plain.begin;
+  while (!rest.empty()) {
+    const size_t colour = evident_code_length(rest);
+    const bool is_colour = colour > 0 && is_digit(rest[1]) && rest[colour - 1] == 'm';
+    if (!is_colour) {
+      plain.add(rest.front());
     }
+    rest.remove_prefix(is_colour ? colour : 1);
   }
-  plain.resize(kept);
 }
 
 }  // namespace
 
-void make_plain(std::string_view line, std::string& plain) {
-  plain.clear();
+std::string_view PlainText::of(std::string_view line) {
+  // Whole vectors are read and written past the ends, and a letter of Latin-1 becomes two bytes.
+  if (padded_.size() <= line.size() + kVectorBytes) {
+    padded_.resize(line.size() + kVectorBytes + 1);
+    plain_.resize(2 * padded_.size());
+  }
+  padded_[line.copy(padded_.data(), line.size())] = '\0';
+  std::string_view rest(padded_.data(), line.size());
+  Output plain{plain_.data(), plain_.data()};
   bool may_have_bare_codes = false;
-  while (!line.empty()) {
-    const char first = line.front();
-    if (first == '\x1b') {
-      line.remove_prefix(1 + sequence_length(line.substr(1)));
+  while (true) {
+    const ByteVector bytes = load_bytes(rest.data());
+    const size_t ordinary = first_lane(kIsSuspect(bytes, load_bytes(rest.data() + 1)));
+    std::memcpy(plain.end, &bytes, kVectorBytes);
+    plain.end += ordinary;
+    rest.remove_prefix(ordinary);
+    if (rest.empty()) {
+      break;
+    }
+    if (ordinary == kVectorBytes) {
+      continue;
+    }
+    if (const char first = rest.front(); first == '\x1b') {
+      rest.remove_prefix(1 + sequence_length(rest.substr(1)));
     } else if (first < ' ' || first > '~') {
-      line.remove_prefix(take_unusual(line, plain));
-    } else if (const size_t ordinary = find_suspect(line); ordinary > 0) {
-      plain.append(line.data(), ordinary);
-      line.remove_prefix(ordinary);
+      rest.remove_prefix(take_unusual(rest, plain));
     } else {
       may_have_bare_codes |= first == '0';
-      line.remove_prefix(take_ascii(line, plain));
+      rest.remove_prefix(take_ascii(rest, plain));
     }
   }
   if (may_have_bare_codes) {
     drop_bare_codes(plain);
   }
+  return plain.text();
 }
 
 }  // namespace rankwise
