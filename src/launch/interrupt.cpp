@@ -33,6 +33,20 @@ void catch_interrupts() {
   std::signal(SIGXFSZ, SIG_IGN);
 }
 
+CallersSignals::CallersSignals() {
+  for (const int number : {SIGINT, SIGTERM, SIGHUP, SIGPIPE, SIGXFSZ}) {
+    sigaction(number, nullptr, &actions_[number]);
+  }
+}
+
+void CallersSignals::restore() const {
+  for (const auto& [number, action] : actions_) {
+    sigaction(number, &action, nullptr);
+  }
+  received_signal = 0;
+  received_count = 0;
+}
+
 int interrupts_received() { return received_count; }
 
 void throw_if_interrupted() {

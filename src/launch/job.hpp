@@ -1,6 +1,7 @@
 #pragma once
 
 #include <filesystem>
+#include <functional>
 #include <map>
 #include <optional>
 #include <string>
@@ -34,6 +35,8 @@ struct Job {
   std::filesystem::path evidence{};
   /// The job counts as hung once this file exists.
   std::filesystem::path stop_file{};
+  /// KeptRanks calls this in each forked rank, if it is set, instead of executing the command. Returns the exit status.
+  std::function<int(int rank)> body{};
 };
 
 struct RankExit {

@@ -23,11 +23,7 @@ constexpr int kCannotStart = 127;
 
 // The keeper never calls exec, and its copies of the client's ends would hide their hang-up, for other servers too.
 void close_client_descriptors(const std::vector<int>& kept) {
-  std::vector<int> open_now;
-  for (const auto& entry : std::filesystem::directory_iterator("/proc/self/fd")) {
-    open_now.push_back(std::stoi(entry.path().filename()));
-  }
-  for (const int fd : open_now) {
+  for (const int fd : open_descriptors()) {
     const int flags = fcntl(fd, F_GETFD);
     if (std::ranges::count(kept, fd) == 0 && flags >= 0 && (flags & FD_CLOEXEC) != 0) {
       close(fd);
@@ -63,6 +59,15 @@ int watch(pid_t server, int lifeline) {
 }
 
 }  // namespace
+
+std::vector<int> open_descriptors() {
+  std::vector<int> listed;
+  for (const auto& entry : std::filesystem::directory_iterator("/proc/self/fd")) {
+    listed.push_back(std::stoi(entry.path().filename()));
+  }
+  std::erase_if(listed, [](int fd) { return fcntl(fd, F_GETFD) < 0; });  // The listing's own.
+  return listed;
+}
 
 void become_keeper(const std::vector<int>& kept) {
   // A signal meant for the client's whole group must leave someone to clean up.

@@ -6,6 +6,9 @@
 
 namespace rankwise {
 
+/// Those that the calling process has open.
+std::vector<int> open_descriptors();
+
 /// Makes a fresh child fit to outlive its client and clean up: deaf to signals, adopting orphans, and holding none of
 /// the client's private descriptors but those `kept`.
 void become_keeper(const std::vector<int>& kept);

@@ -13,6 +13,7 @@
 #include <array>
 #include <chrono>
 #include <csignal>
+#include <cstdio>
 
 #include "launch/channel.hpp"
 #include "launch/keeper.hpp"
@@ -51,21 +52,29 @@ rlimit allow_many_descriptors() {
   return before;
 }
 
+// Nothing may unwind into the frames that were copied from the caller.
+[[noreturn]] void live_as_rank(const Job& job, int rank) noexcept {  // NOLINT(bugprone-exception-escape)
+  const int status = job.body(rank);
+  std::fflush(nullptr);
+  _exit(status);
+}
+
 class Keeper {
  public:
   Keeper(int socket, rlimit descriptor_limit) : socket_(socket), descriptor_limit_(descriptor_limit) {}
 
-  void start(const Job& job, const Rendezvous& rendezvous, std::vector<Streams>& streams) {
-    std::vector<int> kept{socket_};
+  void start(const Job& job, const Rendezvous& rendezvous, std::vector<Streams>& streams, std::vector<int> kept) {
+    kept.push_back(socket_);
     for (const Streams& pair : streams) {
       kept.insert(kept.end(), {pair.output.get(), pair.errors.get()});
     }
     become_keeper(kept);
+    prctl(PR_GET_NAME, callers_name_.data());
     prctl(PR_SET_NAME, "rank-keeper");  // So that it outlives `killall -9 rankwise`.
     for (int rank = 0; rank < job.ranks; ++rank) {
       const pid_t pid = fork();
       if (pid == 0) {
-        become_rank(job, rendezvous, rank, streams[rank]);
+        become_rank(job, rendezvous, rank, streams);
       }
       tell(pid < 0 ? News{News::Kind::kNotStarted, rank, errno} : News{News::Kind::kStarted, rank, pid});
       running_.push_back(pid);
@@ -105,14 +114,21 @@ class Keeper {
   }
 
  private:
-  [[noreturn]] void become_rank(const Job& job, const Rendezvous& rendezvous, int rank, const Streams& streams) const {
+  [[noreturn]] void become_rank(const Job& job, const Rendezvous& rendezvous, int rank,
+                                std::vector<Streams>& streams) const {
     try {
       setsid();  // A rank that signals its own group must not hit its peers.
       leave_keeper();
-      dup2(streams.output.get(), STDOUT_FILENO);
-      dup2(streams.errors.get(), STDERR_FILENO);
+      dup2(streams[rank].output.get(), STDOUT_FILENO);
+      dup2(streams[rank].errors.get(), STDERR_FILENO);
       setrlimit(RLIMIT_NOFILE, &descriptor_limit_);
       set_rank_environment(job, rendezvous, rank);
+      if (job.body) {
+        streams.clear();
+        close(socket_);
+        prctl(PR_SET_NAME, callers_name_.data());
+        live_as_rank(job, rank);
+      }
       exec_program(job.command);
     } catch (const std::exception&) {
       tell({News::Kind::kNotStarted, rank, errno});
@@ -138,12 +154,16 @@ class Keeper {
   int socket_;
   rlimit descriptor_limit_;
   std::vector<pid_t> running_;
+  std::array<char, 16> callers_name_{};
 };
 
 }  // namespace
 
 KeptRanks::KeptRanks(const Job& job, const std::filesystem::path& temporary)
-    : program_(job.command.at(0)), ranks_(job.ranks) {
+    : program_(job.body ? "a fork" : job.command.at(0)), ranks_(job.ranks) {
+  // A forked rank goes on with the caller's objects, and so needs their descriptors.
+  const std::vector<int> inherited = job.body ? open_descriptors() : std::vector<int>{};
+  std::fflush(nullptr);  // Or it would print the caller's buffered output again.
   const rlimit descriptor_limit = allow_many_descriptors();
   Rendezvous rendezvous = plan_rendezvous();
   rendezvous.supervisor = 0;
@@ -166,7 +186,7 @@ KeptRanks::KeptRanks(const Job& job, const std::filesystem::path& temporary)
     Keeper keeper(socket.theirs.get(), descriptor_limit);
     int status = 0;
     try {
-      keeper.start(job, rendezvous, streams);
+      keeper.start(job, rendezvous, streams, inherited);
       keeper.serve();
       keeper.signal_ranks(SIGKILL);
       end_descendants();

@@ -25,7 +25,7 @@ struct RankProcess {
 /// they started when this object is destroyed or the caller dies. Create it before starting threads.
 class KeptRanks {
  public:
-  /// Uses the job's command, ranks and environment. The keeper removes `temporary`, unless empty, at its end.
+  /// Uses the job's command or body, ranks and environment. The keeper removes `temporary`, unless empty, at its end.
   KeptRanks(const Job& job, const std::filesystem::path& temporary);
   ~KeptRanks();
   KeptRanks(const KeptRanks&) = delete;

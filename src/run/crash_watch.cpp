@@ -1,5 +1,6 @@
 #include "run/crash_watch.hpp"
 
+#include <dlfcn.h>
 #include <fcntl.h>
 #include <fmt/format.h>
 #include <sys/mman.h>
@@ -77,6 +78,13 @@ CrashWatch::CrashWatch() {
                     {kCrashPipeVariable, path_of(notices_writer_)},
                     // The library defines no symbol, so it may come before AddressSanitizer's.
                     {"ASAN_OPTIONS", joined("verify_asan_link_order=0", variable("ASAN_OPTIONS"))}};
+  }
+}
+
+void CrashWatch::load_here() const {
+  if (const auto pipe = environment_.find(kCrashPipeVariable); pipe != environment_.end()) {
+    setenv(kCrashPipeVariable, pipe->second.c_str(), 1);
+    dlopen(path_of(library_).c_str(), RTLD_NOW);
   }
 }
 

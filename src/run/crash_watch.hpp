@@ -25,6 +25,9 @@ class CrashWatch {
   /// The variables that preload it. Empty where that cannot be done, or RANKWISE_NO_PRELOAD is 1.
   [[nodiscard]] const std::map<std::string, std::string>& environment() const { return environment_; }
 
+  /// Loads it into a forked rank, for the fatal signals that have no handler there.
+  void load_here() const;
+
   /// Readable when `update` has work.
   [[nodiscard]] int descriptor() const { return notices_.get(); }
 

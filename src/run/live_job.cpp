@@ -25,14 +25,22 @@ constexpr double kEchoSeconds = 0.02;
 
 Job plan_job(const RunOptions& options, const JobFolders& folders, const CrashWatch& crashes) {
   Job job{.command = options.program, .ranks = options.ranks, .environment = options.environment};
+  if (options.ranks > 1 && std::getenv("OMP_NUM_THREADS") == nullptr) {
+    job.environment.emplace("OMP_NUM_THREADS", "1");
+  }
+  if (options.body) {
+    job.environment.merge(evidence_settings(folders.evidence, options.watch));
+    job.body = [&](int rank) {
+      crashes.load_here();
+      return options.body(rank);
+    };
+    return job;
+  }
   if (!options.python.empty() && (job.command[0] == "-m" || job.command[0].ends_with(".py"))) {
     job.command.insert(job.command.begin(), {options.python.string(), "-u"});
   }
   job.environment.merge(evidence_environment(folders.evidence, options.watch));
   job.environment.insert(crashes.environment().begin(), crashes.environment().end());
-  if (options.ranks > 1 && std::getenv("OMP_NUM_THREADS") == nullptr) {
-    job.environment.emplace("OMP_NUM_THREADS", "1");
-  }
   return job;
 }
 

@@ -41,7 +41,7 @@ JobFolders make_folders(Workspace& workspace) {
 // All of it is taken while the ranks still run, so that nothing which their ending causes is held against them.
 // `seen` gets what the processes alone tell.
 std::vector<Finding> gather_findings(LiveJob& job, CallAudit& audit, const fs::path& evidence, Ending ending,
-                                     JobStory& seen) {
+                                     const RunOptions& options, JobStory& seen) {
   seen = job.story();
   seen.hung = ending == Ending::kHung;
   if (!job.all_ended()) {
@@ -50,6 +50,9 @@ std::vector<Finding> gather_findings(LiveJob& job, CallAudit& audit, const fs::p
   JobStory story = seen;
   if (ending != Ending::kFinished) {
     add_python_evidence(evidence, story);
+  }
+  if (options.add_evidence) {
+    options.add_evidence(story);
   }
   audit.conclude(story);
   std::vector<Finding> findings = first_failure(story);
@@ -83,13 +86,7 @@ void keep_records(const JobStory& seen, double started, const fs::path& evidence
   }
 }
 
-}  // namespace
-
-Report run_job(const RunOptions& options) {
-  if (options.ranks < 1) {
-    throw Error(fmt::format("cannot start {} ranks; give at least 1", options.ranks));
-  }
-  require_program(options.program);
+Report run_ranks(const RunOptions& options) {
   catch_interrupts();
   Workspace workspace(options.out);
   const JobFolders folders = make_folders(workspace);
@@ -101,7 +98,7 @@ Report run_job(const RunOptions& options) {
   JobStory seen;
   try {
     const Ending ending = keep_vigil(job, audit, folders.evidence, options);
-    report.findings = gather_findings(job, audit, folders.evidence, ending, seen);
+    report.findings = gather_findings(job, audit, folders.evidence, ending, options, seen);
     if (ending == Ending::kFinished && !options.watch) {
       report.findings.clear();
     }
@@ -109,7 +106,7 @@ Report run_job(const RunOptions& options) {
     job.end(SIGTERM, kTerminationSeconds);
   } catch (const Interrupted& interruption) {
     seen = job.story();
-    job.end(interruption.signal, kCheckpointSeconds);
+    job.end(interruption.signal, options.body ? kTerminationSeconds : kCheckpointSeconds);
   }
   for (const RankProcess& rank : job.ranks()) {
     report.peak_memory.push_back(rank.peak_memory);
@@ -131,6 +128,25 @@ Report run_job(const RunOptions& options) {
     report.notes.emplace_back("--watch saw no call; it sees those that Python ranks make through torch.distributed");
   }
   return report;
+}
+
+}  // namespace
+
+Report run_job(const RunOptions& options) {
+  if (options.ranks < 1) {
+    throw Error(fmt::format("cannot start {} ranks; give at least 1", options.ranks));
+  }
+  if (!options.body) {
+    require_program(options.program);
+    return run_ranks(options);
+  }
+  const CallersSignals signals;
+  RunOptions forked = options;
+  forked.body = [&](int rank) {
+    signals.restore();
+    return options.body(rank);
+  };
+  return run_ranks(forked);
 }
 
 }  // namespace rankwise

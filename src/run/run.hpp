@@ -3,10 +3,12 @@
 #include <unistd.h>
 
 #include <filesystem>
+#include <functional>
 #include <map>
 #include <string>
 #include <vector>
 
+#include "blame/story.hpp"
 #include "report/report.hpp"
 
 namespace rankwise {
@@ -26,12 +28,21 @@ struct RunOptions {
   int errors = STDERR_FILENO;
   /// Keeps the evidence and each rank's logs. Without it they go to a temporary folder that is always removed.
   std::filesystem::path out{};
+  /// Stands in for `program`: each rank is a fork of the caller that calls this, with its variables and output in place
+  /// and the caller's descriptors and signal handlers. It then flushes C's streams and leaves with the returned status,
+  /// without exit handlers. An exception that escapes ends it as one that escapes `main` does.
+  std::function<int(int rank)> body{};
+  double limit_seconds = 0;    ///< The job counts as hung after this long, however busy it is. 0 sets no limit.
+  double grace_seconds = 0.4;  ///< After a failure, how long the ranks that are not blocked have to show their part.
+  /// Adds what the caller alone knows of the ranks, such as failed assertions, before the first failure is named.
+  std::function<void(JobStory&)> add_evidence{};
 };
 
 /// Runs the program on its ranks and names the first point of failure. Call it before starting threads.
 ///
 /// Throws Error if the job cannot be started, and Interrupted after SIGINT, SIGTERM or SIGHUP, which are passed on to
 /// the ranks. However it ends, even if the caller is killed, no rank and no descendant of one is left.
+/// With a `body` the caller gets its signal handlers back, and may run further jobs, also after Interrupted.
 Report run_job(const RunOptions& options);
 
 }  // namespace rankwise

@@ -18,8 +18,6 @@ using Clock = std::chrono::steady_clock;
 constexpr int kStepMilliseconds = 25;
 constexpr double kAuditSeconds = 0.05;
 constexpr double kLingerCheckSeconds = 0.25;
-// Time for equal failures to happen, and for a culprit that closed its connections to exit.
-constexpr double kGraceSeconds = 0.4;
 constexpr double kSettledSeconds = 0.1;
 // Who is in the minority is known only when the ranks have arrived at the call.
 constexpr double kArrivalSeconds = 5;
@@ -42,13 +40,14 @@ class Vigil {
       if (job_.all_ended()) {
         return Ending::kFinished;
       }
-      if (has_hung()) {
+      if (has_hung() || (options_.limit_seconds > 0 && now_ > options_.limit_seconds)) {
         return Ending::kHung;
       }
       step();
     }
+    // Time for equal failures to happen, and for a culprit that closed its connections to exit.
     const double failed = now_;
-    while (!job_.all_ended() && !has_settled() && (now_ < failed + kGraceSeconds || awaits_arrivals(failed))) {
+    while (!job_.all_ended() && !has_settled() && (now_ < failed + options_.grace_seconds || awaits_arrivals(failed))) {
       step();
     }
     return Ending::kFailed;
