@@ -78,7 +78,9 @@ bench: all
 	build/distance_bench
 	.venv/bin/python bench/assert_close.py
 	.venv/bin/python bench/launch_cost.py
+	.venv/bin/python bench/rank_tests.py
 	.venv/bin/python bench/watch_cost.py
+	.venv/bin/python bench/triage_speed.py
 	.venv/bin/python bench/check_cost.py $(BENCH_ARGS)
 
 # Needs Clang with libFuzzer; docs/diffing.md lists the packages. For example: make fuzz FUZZ_SECONDS=600

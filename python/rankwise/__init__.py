@@ -1,4 +1,7 @@
-"""Rankwise proves that N ranks compute what one process computes. Most of it is the `rankwise` command."""
+"""Rankwise proves that N ranks compute what one process computes. Most of it is the `rankwise` command.
+
+PYTEST_DONT_REWRITE: pytest would warn whenever this package is imported before it loads the plugin.
+"""
 
 from __future__ import annotations
 

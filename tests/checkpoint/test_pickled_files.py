@@ -4,8 +4,6 @@ import argparse
 import json
 import os
 import pickle
-import subprocess
-import sys
 import zipfile
 from pathlib import Path
 
@@ -16,7 +14,7 @@ import torch.distributed.checkpoint as dcp
 from driver import rankwise
 from rankwise._checkpoint import write_index
 from safetensors.torch import save_file
-from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor, init_device_mesh
+from torch.distributed.tensor import DeviceMesh, DTensor, Replicate, Shard, distribute_tensor
 
 GRID = torch.arange(35.0).reshape(5, 7)
 # On three ranks the first is cut unevenly, and the last leaves a rank with nothing.
@@ -36,30 +34,32 @@ def index_of(file):
     return [json.loads(line) for line in Path("index").read_text().splitlines()]
 
 
-def save_on_rank(rank, world, folder):
-    dist.init_process_group("gloo", f"file://{folder}/store-{world}", rank=rank, world_size=world)
-    mesh = init_device_mesh("cpu", (world,))
+def save_on_first_ranks(world, folder):
+    group = dist.new_group(range(world))
+    if dist.get_rank() >= world:
+        return
+    mesh = DeviceMesh.from_group(group, "cpu")
     model = {
         name: distribute_tensor(whole, mesh, [placement], src_data_rank=None)
         for name, (whole, placement) in WEIGHTS.items()
     }
     assert isinstance(model["rows"], DTensor)
-    dcp.save({"app": {"model": model} | EXTRAS}, checkpoint_id=Path(folder, str(world)))
-    if rank == 0:
-        torch.save(model, f"{folder}/rank-0.pt")
-    dist.barrier()
+    dcp.save({"app": {"model": model} | EXTRAS}, checkpoint_id=folder / str(world), process_group=group)
+    if dist.get_rank() == 0:
+        torch.save(model, folder / "rank-0.pt")
 
 
-@pytest.fixture(scope="module")
-def saved(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("saved")
-    # A fresh process forks the ranks, because this one may have threads.
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": str(Path(__file__).parents[1])}
-    subprocess.run([sys.executable, __file__, folder], env=environment, check=True, timeout=300)
-    return folder
+@pytest.fixture
+def saved(tmp_path):
+    for world in (2, 3):
+        save_on_first_ranks(world, tmp_path)
+    return tmp_path
 
 
-def test_checkpoints_of_any_world_size_compare_with_one_file(saved):
+@pytest.mark.ranks(3)
+def test_checkpoints_of_any_world_size_compare_with_one_file(saved, rank):
+    if rank != 0:
+        return
     Path("torch.py").write_text("open('imported', 'w')")
     outcome = rankwise("diff", saved / "2", saved / "3", env=os.environ | {"PYTHONPATH": ":"})
     assert (outcome.verdict, outcome.report["compared"]) == ("identical", 9), outcome.text
@@ -142,8 +142,3 @@ def test_a_list_that_unfolds_without_end_is_refused():
 def test_a_tiny_pickle_that_asks_for_gigabytes_is_refused():
     Path(".metadata").write_bytes(pickle.NONE + pickle.LONG_BINPUT + (2**27).to_bytes(4, "little") + pickle.STOP)
     assert "far more memory" in index_of(".metadata")[-1]["error"]
-
-
-if __name__ == "__main__":
-    for ranks in (2, 3):
-        torch.multiprocessing.start_processes(save_on_rank, (ranks, sys.argv[1]), ranks, start_method="fork")

@@ -1,30 +1,15 @@
-"""DTensors on two real ranks. This file is also the program that they run."""
+"""DTensors on two real ranks."""
 
-import os
-import subprocess
-import sys
-from datetime import timedelta
-from pathlib import Path
-
-
-def test_dtensors_get_torchs_decisions_on_each_of_two_ranks(tmp_path):
-    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1]), "OMP_NUM_THREADS": "1"}
-    done = subprocess.run(
-        [sys.executable, __file__, tmp_path / "store"], env=environment, capture_output=True, text=True, timeout=300
-    )
-    assert done.returncode == 0, done.stderr
+import pytest
+import rankwise
+import torch
+from agreement import assert_agrees, raised_by
+from torch.distributed import _functional_collectives as collectives
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
 
-def run_rank(rank, store):
-    import rankwise
-    import torch
-    import torch.distributed as dist
-    from agreement import assert_agrees, raised_by
-    from torch.distributed import _functional_collectives as collectives
-    from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor, init_device_mesh
-
-    dist.init_process_group("gloo", f"file://{store}", timedelta(seconds=60), world_size=2, rank=rank)
-    mesh = init_device_mesh("cpu", (2,))
+@pytest.mark.ranks(2)
+def test_dtensors_get_torchs_decisions_on_each_of_two_ranks(rank, mesh):
     good = torch.arange(30.0).reshape(5, 6)
     bad = good.clone()
     bad[4, 5] += 1
@@ -62,11 +47,3 @@ def run_rank(rank, store):
 
     assert rankwise.compare(pending(), good * 2)
     assert rankwise.compare(pending(), good).cause == "scale"
-    dist.destroy_process_group()
-
-
-if __name__ == "__main__":
-    import torch.distributed.tensor
-    import torch.multiprocessing
-
-    torch.multiprocessing.start_processes(run_rank, (sys.argv[1],), nprocs=2, start_method="fork")

@@ -1,0 +1,83 @@
+"""Whether a job's devices exist, and how a rank takes its own."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from multiprocessing.connection import Pipe
+
+import torch
+import torch.distributed as dist
+
+from rankwise._launcher import Error
+from rankwise._pytest.marker import Job
+
+UNKNOWN = -1
+POISONED = (
+    "{0} was initialised while the tests were collected, so no fork can use it. Move that work into a test or a "
+    "fixture. In place of skipif(not torch.{0}.is_available()), give the marker devices={0!r}"
+)
+
+
+def _count_here(kind: str) -> int | str:
+    try:
+        torch.device(kind)
+    except RuntimeError:
+        return UNKNOWN
+    if (module := getattr(torch, kind, None)) is None or not hasattr(module, "device_count"):
+        return 0
+    if getattr(module, "_is_in_bad_fork", bool)():
+        return POISONED.format(kind)
+    return int(module.device_count()) if getattr(module, "is_available", lambda: True)() else 0
+
+
+def _count(kind: str) -> int | str:
+    """In a fork, because even counting may start a driver that later forks could not use. Text is an error."""
+    answers, theirs = Pipe(duplex=False)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        if (pid := os.fork()) == 0:
+            try:
+                theirs.send(_count_here(kind))
+            except Exception as error:
+                theirs.send(f"counting the {kind} devices raised {error!r}")
+            finally:
+                os._exit(0)
+    theirs.close()
+    with answers:
+        try:
+            count: int | str = answers.recv()
+        except EOFError:
+            count = f"counting the {kind} devices crashed"
+    os.waitpid(pid, 0)
+    return count
+
+
+def shortage(job: Job, counts: dict[str, int | str]) -> str | None:
+    """The reason to skip the job, if there is one. `counts` is the caller's cache."""
+    if job.device == "cpu":
+        return None
+    if job.device not in counts:
+        counts[job.device] = _count(job.device)
+    count = counts[job.device]
+    if isinstance(count, str):
+        raise Error(count)
+    if count == UNKNOWN:
+        reason = f"PyTorch knows no device type {job.device!r} here"
+        if job.is_device_optional:
+            return reason
+        raise Error(f"{reason}; check its spelling, or import the package that adds it in conftest.py")
+    if count < job.world_size:
+        return f"needs {job.world_size} {job.device} device{'s' * (job.world_size > 1)}, and this machine has {count}"
+    return None
+
+
+def select(job: Job, rank: int) -> None:
+    if job.device != "cpu" and (set_device := getattr(getattr(torch, job.device), "set_device", None)):
+        set_device(rank)
+
+
+def backend_of(job: Job) -> str:
+    if backend := job.backend or dist.Backend.default_device_backend_map.get(job.device):
+        return backend
+    raise ValueError(f"no backend is registered for {job.device!r} devices; give the marker backend=")

@@ -1,0 +1,241 @@
+"""The life of one rank of a test: join the group, run the test's three phases, and report them."""
+
+from __future__ import annotations
+
+import atexit
+import collections
+import contextlib
+import faulthandler
+import io
+import itertools
+import os
+import pickle
+import select
+import signal
+import sys
+import tempfile
+import threading
+import time
+import warnings
+from collections.abc import Generator, Iterable
+from pathlib import Path
+from typing import Any
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.device_mesh
+from _pytest.runner import runtestprotocol
+
+from rankwise import _evidence, _launcher, _watch, _watch_facts  # noqa: F401  The last two would load in each rank.
+from rankwise._pytest import devices
+from rankwise._pytest.fixtures import PLACE
+from rankwise._pytest.marker import Job
+from rankwise._pytest.outcome import Told
+
+SKIPPED_STATUS = 77
+PARTING_SECONDS = 1
+# Those who listen to these write to the terminal, to files, or to xdist's controller. Only pytest itself may do that.
+SILENCED = ("runtest_logreport", "warning_recorded", "exception_interact", "runtest_logstart", "runtest_logfinish")
+
+
+def read_all(fd: int) -> bytes:
+    with open(fd, "rb", closefd=False) as file:
+        file.seek(0)
+        return file.read()
+
+
+def _portable(value: object) -> object:
+    return value if type(value) in (str, int, float, bool, type(None)) else str(value)
+
+
+class Reporter:
+    """A plugin in each rank, which writes down every report at once, so that a later crash loses none."""
+
+    def __init__(self) -> None:
+        self.fd = -1
+        self.status = 0
+
+    def tell(self, kind: str, value: object) -> None:
+        with open(self.fd, "ab", closefd=False) as file:
+            pickle.dump((kind, value), file)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_protocol(self, item: pytest.Item) -> bool:
+        runtestprotocol(item, nextitem=None)
+        return True
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(self, call: pytest.CallInfo[None]) -> Generator[None, Any, Any]:
+        report = yield
+        report.raised = ""
+        if call.excinfo and call.excinfo.errisinstance((pytest.skip.Exception, pytest.xfail.Exception)):
+            report.raised = "skip"
+        elif call.excinfo:
+            report.raised, self.status = "failure", 1
+            _evidence.note_failure(call.excinfo.value)
+        return report
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        raised = getattr(report, "raised", "")
+        if hasattr(report, "context") and raised != "failure":  # A subtest, which says nothing of the whole.
+            return
+        fields = pytest.TestReport._to_json(report)
+        kept = ("nodeid", "location", "outcome", "longrepr", "when", "sections", "wasxfail")
+        properties = [(str(name), _portable(value)) for name, value in report.user_properties]
+        fields = {name: fields[name] for name in kept if name in fields}
+        self.tell("report", {**fields, "keywords": {}, "user_properties": properties, "raised": raised})
+        if raised == "skip" and self.status == 0:
+            self.status = SKIPPED_STATUS
+            _evidence.note_leaving(self.status)  # Its teardown may wait for ranks that wait for it.
+
+    def pytest_warning_recorded(self, warning_message: warnings.WarningMessage) -> None:
+        if self.fd >= 0:  # Registering replays those of collection.
+            where = warning_message.filename, warning_message.lineno
+            self.tell("warning", (str(warning_message.message), warning_message.category.__name__, *where))
+
+
+def detach(config: pytest.Config) -> Reporter:
+    """In the zygote: part from the pytest process's terminal, capture and exit handlers."""
+    for name in SILENCED:
+        getattr(config.hook, f"pytest_{name}")._hookimpls.clear()
+    config.pluginmanager.register(reporter := Reporter())
+    atexit._clear()
+    faulthandler.disable()
+    return reporter
+
+
+def _release_output(config: pytest.Config) -> None:
+    """The launcher captures, so that it hears from a rank that crashes. The fixtures capsys and capfd still work."""
+    if (manager := config.pluginmanager.getplugin("capturemanager")) and (shared := manager._global_capturing):
+        # Log handlers that were made during collection write to these files.
+        for fd, capture in ((1, shared.out), (2, shared.err)):
+            if hasattr(capture, "targetfd_save") and hasattr(capture, "tmpfile"):
+                os.dup2(fd, capture.tmpfile.fileno(), inheritable=False)
+        config.add_cleanup(lambda: shared)  # Collecting it would close them.
+        manager._global_capturing, manager._method = None, "no"
+        manager.start_global_capturing()
+    for name, fd in (("stdout", 1), ("stderr", 2)):
+        stream = io.TextIOWrapper(io.FileIO(fd, "w", closefd=False), "utf-8", "backslashreplace", write_through=True)
+        setattr(sys, name, stream)
+
+
+def _share_temporary_folders(config: pytest.Config, serial: int) -> None:
+    """Every rank's first request for a name gets one folder, every rank's second another, and so on."""
+    if (factory := getattr(config, "_tmp_path_factory", None)) is None:
+        return
+    requests: collections.Counter[str] = collections.Counter()
+
+    def mktemp(basename: str, numbered: bool = True) -> Path:
+        name = factory._ensure_relative_to_basetemp(basename)
+        requests[name] += 1
+        folder: Path = factory.getbasetemp() / (f"{name}-{serial}-{requests[name]}.ranks" if numbered else name)
+        folder.mkdir(mode=0o700, exist_ok=True)
+        return folder
+
+    factory.mktemp = mktemp
+    factory._retention_policy = "all"  # The first rank to pass must not remove what the others still use.
+
+
+def _reseed() -> None:
+    """Separate processes draw different numbers unless they are seeded, and forks would hide a missing seed."""
+    if torch.initial_seed() >= 2**32:
+        torch.default_generator.seed()
+    # NumPy begins its state with the seed, or with this bit when it has made one up.
+    if (random := sys.modules.get("numpy.random")) and random.get_state()[1][0] == 2**31:
+        random.seed()
+
+
+class Ranks(contextlib.ExitStack):
+    """What the ranks of one job share. It is made in the zygote, and `live` runs in each fork."""
+
+    def __init__(self, item: pytest.Item, job: Job, serial: int, reporter: Reporter, handlers: dict[Any, Any]) -> None:
+        super().__init__()
+        self._item, self._job, self._serial, self._reporter, self._handlers = item, job, serial, reporter, handlers
+        self._files = [self.nameless_file() for _ in range(job.world_size)]
+        self._arrivals = [os.pipe() for _ in self._files]
+        for fd in itertools.chain(*self._arrivals):
+            self.callback(os.close, fd)
+
+    def nameless_file(self) -> int:
+        return self.enter_context(tempfile.TemporaryFile()).fileno()
+
+    def read(self, modules: Iterable[str]) -> tuple[list[Told], list[str]]:
+        """What each rank told, and which of `modules` any of them imported."""
+        told, imported = [Told() for _ in self._files], set()
+        for its, fd in zip(told, self._files, strict=True):
+            stream = io.BytesIO(read_all(fd))
+            with contextlib.suppress(EOFError, pickle.UnpicklingError):
+                while True:
+                    kind, value = pickle.load(stream)
+                    if kind == "warning":
+                        its.warnings.append(value)
+                    elif kind == "finished":
+                        its.has_finished = True
+                        imported.update(value)
+                    elif not its.reports.get(value["when"], {}).get("raised"):
+                        its.reports[value["when"]] = value
+        return told, [name for name in modules if name in imported]
+
+    def _meet(self, rank: int, seconds: float | None = None) -> None:
+        """A barrier that is no collective, and so cannot be matched with one of the test's."""
+        for _, fd in self._arrivals:
+            os.write(fd, b".")
+        deadline = time.monotonic() + (seconds or 0)
+        poller = select.poll()
+        poller.register(self._arrivals[rank][0], select.POLLIN)
+        for _ in self._arrivals:
+            if not poller.poll(None if seconds is None else max(deadline - time.monotonic(), 0) * 1000):
+                return
+            os.read(self._arrivals[rank][0], 1)
+
+    def _enter(self, rank: int) -> None:
+        for entry in _launcher.environment():
+            name, _, value = entry.partition(b"=")
+            if name and os.environb.get(name) != value:
+                os.environb[name] = value
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+        for number, handler in self._handlers.items():
+            signal.signal(number, handler or signal.SIG_DFL)
+        config = self._item.config
+        _release_output(config)
+        _evidence.arm()
+        _share_temporary_folders(config, self._serial)
+        _reseed()
+        config.stash[PLACE] = rank, self._job
+        self._reporter.fd = self._files[rank]
+        if os.environ.get("OMP_NUM_THREADS", "").isdigit():  # OpenMP read it long ago.
+            torch.set_num_threads(max(int(os.environ["OMP_NUM_THREADS"]), 1))
+        devices.select(self._job, rank)
+
+    def _join(self, rank: int) -> None:
+        # A file needs no port, and outlives a rank 0 that ends first. The launcher removes its folder.
+        store = dist.FileStore(os.path.join(os.environ["RANKWISE_EVIDENCE"], os.pardir, "store"), -1)
+        dist.init_process_group(devices.backend_of(self._job), store=store, rank=rank, world_size=len(self._files))
+        self._meet(rank)  # A rank that ends at once must not break the connections that others are still making.
+
+    def live(self, rank: int) -> int:
+        """Returns the exit status."""
+        try:
+            known, threads = len(sys.modules), set(threading.enumerate())
+            self._enter(rank)
+            if self._job.init:
+                self._join(rank)
+            self._item.ihook.pytest_runtest_protocol(item=self._item, nextitem=None)
+            if self._reporter.status != 0:
+                self._meet(rank, 0)
+            else:
+                # Not for long: a rank that waits for this one in a collective learns of its mistake only by the exit.
+                self._meet(rank, PARTING_SECONDS)
+                for thread in set(threading.enumerate()) - threads:
+                    if not thread.daemon:
+                        thread.join()
+                if dist.is_initialized():
+                    dist.destroy_process_group()
+            self._reporter.tell("finished", list(sys.modules)[known:])
+            _evidence.note_leaving(self._reporter.status)
+            atexit._run_exitfuncs()
+            return self._reporter.status
+        except BaseException as error:
+            _evidence.note_failure(error)
+            return 1
