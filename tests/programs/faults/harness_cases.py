@@ -24,7 +24,8 @@ class Cases(MultiProcessTestCase):
 
     def setUp(self):
         super().setUp()
-        self.special_return_code_checks = {self.test_expected_signal.__wrapped__: -signal.SIGKILL}
+        if self._testMethodName == "test_expected_signal":
+            self.special_return_code_checks = {self.test_expected_signal.__wrapped__: -signal.SIGKILL}
         self._spawn_processes()
         # So that the time which the ranks take to start does not count towards the short timeout.
         while self._testMethodName == "test_hang" and not os.path.exists(self.file_name + ".ready"):

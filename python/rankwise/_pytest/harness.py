@@ -1,0 +1,188 @@
+"""--rankwise-blame: the first point of failure for tests of PyTorch's MultiProcessTestCase."""
+
+from __future__ import annotations
+
+import os
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Generator
+from functools import partial
+from typing import Any
+
+import pytest
+
+HARNESS = "torch.testing._internal.common_distributed"
+STEP_SECONDS = 0.05
+# Time for equal failures to happen on the other ranks.
+GRACE_SECONDS = 2.0
+TERMINATION_SECONDS = 1.0
+HEADLINE = pytest.StashKey[str]()
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.getgroup("rankwise").addoption(
+        "--rankwise-blame",
+        action="store_true",
+        help="name the first point of failure of MultiProcessTestCase tests, and judge the exit of every rank",
+    )
+
+
+def _bytes(text: str) -> bytes:
+    return text.encode("utf-8", "backslashreplace")
+
+
+def _run_with_evidence(folder: str, rank: int, target: Callable[..., object], *args: Any, **kwargs: Any) -> None:
+    from multiprocessing.connection import Connection
+
+    from rankwise import _evidence
+
+    # The harness sets no RANK, and the test must not find one.
+    theirs = os.environ.get("RANK")
+    os.environ.update({"RANKWISE_EVIDENCE": folder, _evidence.OWNER: "", "RANK": str(rank)})
+    _evidence.arm()
+    if theirs is None:
+        del os.environ["RANK"]
+    else:
+        os.environ["RANK"] = theirs
+    pipe: Any = next((argument for argument in args if isinstance(argument, Connection)), None)
+
+    # The harness catches a test's exception, and sends its text while it still holds it.
+    def note_and_send(message: object) -> None:
+        if (error := sys.exc_info()[1]) is not None:
+            _evidence.note_failure(error)
+        Connection.send(pipe, message)
+
+    if pipe is not None:
+        pipe.send = note_and_send
+    target(*args, **kwargs)
+
+
+class _Watch:
+    """Stands in for the two methods of one test case that start its ranks and wait for them."""
+
+    def __init__(self, item: pytest.Function, folder: str) -> None:
+        self.item, self.case, self.folder = item, item.instance, folder
+        self.harness = sys.modules[HARNESS]
+        self.skip_codes = {skip.exit_code for skip in self.harness.TEST_SKIPS.values()}
+        self.start_stock, self.join_stock = self.case._start_processes, self.case._join_processes
+        self.evidence = folder
+        self.tracebacks: dict[int, str] = {}
+        self.ended: dict[int, float] = {}
+
+    def start(self, make_process: Callable[..., Any]) -> None:
+        evidence = self.evidence = tempfile.mkdtemp(dir=self.folder)
+
+        def make_rank(*, target: Callable[..., object], **options: Any) -> Any:
+            rank = len(self.case.processes)
+            return make_process(target=partial(_run_with_evidence, evidence, rank, target), **options)
+
+        self.start_stock(make_rank)
+
+    def excused_codes(self, test: object, codes: list[int | None]) -> set[int]:
+        """The harness judges rank 0 alone, so a test that expects an exit code leaves those of the others open."""
+        has_own_rule = (
+            test in getattr(self.case, "skip_return_code_checks", ())
+            or test in getattr(self.case, "special_return_code_checks", ())
+            or type(self.case)._check_return_codes is not self.harness.MultiProcessTestCase._check_return_codes
+        )
+        allowed = {code for code in codes if code is not None} if has_own_rule else set()
+        return {0, *self.skip_codes, *allowed} - {self.case.TEST_ERROR_EXIT_CODE}
+
+    def look(self) -> list[int | None]:
+        codes = [process.exitcode for process in self.case.processes]
+        for rank, process in enumerate(self.case.processes):
+            pipe = self.case.pid_to_pipe[process.pid]
+            try:
+                if rank not in self.tracebacks and pipe.poll():
+                    self.tracebacks[rank] = str(pipe.recv())
+            except (EOFError, OSError):
+                pass  # The rank has closed its end, as it does after every test.
+            if codes[rank] is not None or rank in self.tracebacks:
+                self.ended.setdefault(rank, time.time())
+        return codes
+
+    def join(self, test: object) -> None:
+        from multiprocessing.connection import wait
+
+        from rankwise._suite import HarnessJob, HarnessRank
+
+        job = HarnessJob(os.fsencode(self.evidence))
+        processes = self.case.processes
+        timeout = self.harness.get_timeout(self.case.id())
+        deadline, has_failed = time.monotonic() + timeout, False
+        while True:
+            job.poll()
+            codes = self.look()
+            excused = self.excused_codes(test, codes)
+            if not has_failed and (self.tracebacks or set(codes) - excused - {None}):
+                deadline, has_failed = time.monotonic() + GRACE_SECONDS, True
+            running = [process.sentinel for process, code in zip(processes, codes, strict=True) if code is None]
+            if not running or time.monotonic() > deadline:
+                break
+            wait(running, STEP_SECONDS)
+        if not running and not has_failed:
+            self.join_stock(test)
+            return
+
+        ranks = [
+            HarnessRank(process.pid, codes[rank], self.ended.get(rank), _bytes(self.tracebacks.get(rank, "")))
+            for rank, process in enumerate(processes)
+        ]
+        runner = ["python", "-m", "pytest"] if os.path.basename(sys.argv[0]) == "__main__.py" else ["pytest"]
+        command = [*runner, "--rankwise-blame", self.item.config.cwd_relative_nodeid(self.item.nodeid)]
+        try:
+            text, findings = job.conclude(ranks, excused, not has_failed, list(map(_bytes, command)))
+        finally:
+            self.end_ranks()
+        self.fail(text, findings)
+
+    def end_ranks(self) -> None:
+        for process in self.case.processes:
+            process.terminate()
+        deadline = time.monotonic() + TERMINATION_SECONDS
+        for process in self.case.processes:
+            process.join(max(deadline - time.monotonic(), 0))
+            process.kill()
+        for pipe in self.case.pid_to_pipe.values():
+            pipe.close()
+
+    def fail(self, text: str, findings: list[tuple[str, list[int], str]]) -> None:
+        for cause, ranks, summary in findings[:1]:
+            who = f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}: " if ranks else ""
+            self.item.stash[HEADLINE] = who + summary
+            self.item.user_properties += [
+                ("rankwise_cause", cause),
+                ("rankwise_ranks", ranks),
+                ("rankwise_summary", summary),
+            ]
+        # The report has one line of an exception, and that of a failed comparison has its figures on the others.
+        for _, ranks, _ in findings:
+            if ranks and ranks[0] in self.tracebacks:
+                text += f"\nOn rank {ranks[0]}:\n{self.tracebacks[ranks[0]]}"
+        pytest.fail(text, pytrace=False)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
+    harness = sys.modules.get(HARNESS) if item.config.getoption("rankwise_blame") else None
+    if not (harness and isinstance(item, pytest.Function) and isinstance(item.instance, harness.MultiProcessTestCase)):
+        return (yield)
+    with tempfile.TemporaryDirectory(prefix="rankwise-", ignore_cleanup_errors=True) as folder:
+        watch = _Watch(item, folder)
+        watch.case._start_processes, watch.case._join_processes = watch.start, watch.join
+        try:
+            return (yield)
+        finally:
+            del watch.case._start_processes, watch.case._join_processes
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+    """The short summary, and JUnit's message, have room for one line."""
+    report = yield
+    if HEADLINE in item.stash:
+        if crash := getattr(report.longrepr, "reprcrash", None):
+            crash.message = item.stash[HEADLINE]
+        del item.stash[HEADLINE]
+    return report

@@ -1,0 +1,117 @@
+"""Run a test several times, or a disabled one again, and report it once. tally.py counts and shows the runs."""
+
+from __future__ import annotations
+
+import argparse
+import os
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import pytest
+
+from rankwise._pytest import tally
+from rankwise._pytest.disabled import REASON
+
+_IS_REPEATING = pytest.StashKey[bool]()
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"give a whole number of at least 1, not {text!r}")
+    return int(text)
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.getgroup("rankwise").addoption(
+        "--rankwise-repeat",
+        metavar="N",
+        type=_count,
+        help="run each test N times, give its failure rate by cause, and mark it flaky if it both passed and failed",
+    )
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    if config.getoption("rankwise_repeat") or config.getoption("rankwise_rerun_disabled"):
+        config.pluginmanager.register(_Repeater())
+        config.pluginmanager.register(tally.Summary(config))
+
+
+class _HeldHooks:
+    """A test's hooks, less those that would announce each run and its reports."""
+
+    def __init__(self, hooks: Any, reports: tally.Run) -> None:
+        self._hooks, self._reports = hooks, reports
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._hooks, name)
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        self._reports.append(report)
+
+    def pytest_runtest_logstart(self, **_: object) -> None:
+        pass
+
+    pytest_runtest_logfinish = pytest_runtest_logstart
+
+
+@contextmanager
+def _one_run(item: pytest.Item) -> Iterator[tally.Run]:
+    """Hold back the reports, whichever plugin runs the test, and then put the item back as it was."""
+    reports: tally.Run = []
+    hooks_for, process = item.session.gethookproxy, os.getpid()
+    properties, markers = list(item.user_properties), list(item.own_markers)
+
+    def held_hooks_for(path: Any) -> Any:
+        return _HeldHooks(hooks_for(path), reports) if os.getpid() == process else hooks_for(path)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(item.session, "gethookproxy", held_hooks_for)
+        patch.setattr(item, "_report_sections", [])
+        if isinstance(item, pytest.DoctestItem):
+            patch.setattr(item.dtest, "globs", dict(item.dtest.globs))
+        yield reports
+    item.user_properties[:], item.own_markers[:] = properties, markers
+    if vars(item).pop("_instance", None) is not None:
+        vars(item)["_obj"] = None
+
+
+def _excuse(reports: tally.Run, reason: str) -> None:
+    for report in reports:
+        if report.failed:
+            report.outcome, report.wasxfail = "skipped", f"disabled: {reason}"
+
+
+class _Repeater:
+    def __init__(self) -> None:
+        self.process = os.getpid()  # A rank is a fork that goes through these hooks too, and must run the test once.
+
+    # The outermost wrapper, so that other plugins' timeouts and warning filters apply to each run anew.
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
+        if item.stash.get(_IS_REPEATING, False) or os.getpid() != self.process:
+            return (yield)
+        hooks, runs = item.ihook, tally.Tally()
+        hooks.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
+        item.stash[_IS_REPEATING] = True
+        try:
+            for _ in range((item.config.getoption("rankwise_repeat") or 1) - 1):
+                with _one_run(item) as reports:
+                    # As if a sibling came next: the test's own fixtures end, and those of wider scope stay.
+                    item.config.hook.pytest_runtest_protocol(item=item, nextitem=item.parent)
+                runs.add(reports)
+            with _one_run(item) as reports:
+                result = yield
+            runs.add(reports)
+        finally:
+            # After an interrupt too, with the runs so far.
+            item.stash[_IS_REPEATING] = False
+            reason = item.stash.get(REASON, None) if item.config.getoption("rankwise_rerun_disabled") else None
+            properties = runs.properties(reason)
+            if reason is not None:
+                _excuse(runs.shown, reason)
+            for report in runs.shown:
+                report.user_properties = [*report.user_properties, *properties]
+                hooks.pytest_runtest_logreport(report=report)
+        hooks.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
+        return result

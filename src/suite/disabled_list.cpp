@@ -1,0 +1,80 @@
+#include "suite/disabled_list.hpp"
+
+#include <fmt/format.h>
+
+#include <fstream>
+
+#include "report/escape.hpp"
+#include "tensor/error.hpp"
+
+namespace rankwise {
+namespace {
+
+constexpr std::string_view kBlanks = " \t\r";
+constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
+
+std::string_view trimmed(std::string_view text) {
+  text.remove_prefix(std::min(text.find_first_not_of(kBlanks), text.size()));
+  return text.substr(0, text.find_last_not_of(kBlanks) + 1);
+}
+
+// Parameters may hold a "#" of their own, and pytest's always end the id.
+size_t start_of_reason(std::string_view line) {
+  for (size_t mark = line.find('#'); mark != std::string_view::npos; mark = line.find('#', mark + 1)) {
+    const std::string_view id = trimmed(line.substr(0, mark));
+    const size_t name = id.find("::");
+    const bool is_whole = id.find('[', name) == std::string_view::npos || id.ends_with(']');
+    if (id.size() < mark && is_whole) {
+      return mark;
+    }
+  }
+  return line.size();
+}
+
+}  // namespace
+
+std::vector<DisabledEntry> read_disabled_list(const std::filesystem::path& file) {
+  std::ifstream stream(file);
+  std::vector<DisabledEntry> entries;
+  int number = 0;
+  for (std::string text; std::getline(stream, text);) {
+    const bool is_marked = ++number == 1 && text.starts_with(kByteOrderMark);
+    const std::string_view line = trimmed(std::string_view(text).substr(is_marked ? kByteOrderMark.size() : 0));
+    if (line.empty() || line.starts_with('#')) {
+      continue;
+    }
+    const size_t mark = start_of_reason(line);
+    const DisabledEntry& entry =
+        entries.emplace_back(DisabledEntry{std::string(trimmed(line.substr(0, mark))),
+                                           std::string(trimmed(line.substr(std::min(mark + 1, line.size())))), number});
+    if (entry.reason.empty()) {
+      throw Error(fmt::format("{}:{}: {} is disabled with no reason; write the line as \"ID  # REASON\"", file.string(),
+                              number, one_line(entry.id)));
+    }
+  }
+  if (!stream.eof()) {
+    throw_errno("cannot read the list of disabled tests " + file.string());
+  }
+  return entries;
+}
+
+bool covers(const DisabledEntry& entry, std::string_view test) {
+  if (!test.starts_with(entry.id)) {
+    return false;
+  }
+  const std::string_view rest = test.substr(entry.id.size());
+  return rest.empty() || entry.id.ends_with('/') ||
+         (!entry.id.ends_with(']') && (rest.starts_with('[') || rest.starts_with('/') || rest.starts_with("::")));
+}
+
+const DisabledEntry* find_disabled(const std::vector<DisabledEntry>& entries, std::string_view test) {
+  const DisabledEntry* best = nullptr;
+  for (const DisabledEntry& entry : entries) {
+    if (covers(entry, test) && (best == nullptr || entry.id.size() > best->id.size())) {
+      best = &entry;
+    }
+  }
+  return best;
+}
+
+}  // namespace rankwise
