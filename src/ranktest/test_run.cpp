@@ -1,0 +1,189 @@
+#include "ranktest/test_run.hpp"
+
+#include <fmt/format.h>
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <csignal>
+#include <cstdio>
+#include <cstdlib>
+#include <fstream>
+
+#include "blame/account.hpp"
+#include "blame/traceback.hpp"
+#include "launch/interrupt.hpp"
+#include "launch/workspace.hpp"
+#include "run/run.hpp"
+
+namespace rankwise {
+namespace {
+
+namespace fs = std::filesystem;
+using End = RankStory::End;
+using Kind = TestEvent::Kind;
+
+constexpr double kDefaultTimeoutSeconds = 300;
+constexpr double kGraceSeconds = 1;
+
+double timeout_seconds() {
+  const char* text = std::getenv("RANKWISE_TEST_TIMEOUT");
+  if (text == nullptr || *text == '\0') {
+    return kDefaultTimeoutSeconds;
+  }
+  char* end = nullptr;
+  const double seconds = std::strtod(text, &end);
+  if (*end != '\0' || !(seconds >= 0)) {
+    throw Error(fmt::format("RANKWISE_TEST_TIMEOUT is \"{}\"; give seconds, or 0 to wait for ever", text));
+  }
+  return seconds;
+}
+
+// With the arguments that a `main` of the user's may need.
+std::vector<std::string> command_for(const std::string& test) {
+  std::vector<std::string> command{fs::read_symlink("/proc/self/exe")};
+  std::ifstream words("/proc/self/cmdline");
+  std::string word;
+  std::getline(words, word, '\0');
+  while (std::getline(words, word, '\0')) {
+    if (!word.starts_with("--gtest_")) {
+      command.push_back(word);
+    }
+  }
+  command.push_back("--gtest_filter=" + test);
+  if (test.starts_with("DISABLED_") || test.find(".DISABLED_") != std::string::npos) {
+    command.emplace_back("--gtest_also_run_disabled_tests");
+  }
+  return command;
+}
+
+Complaint complaint_of(const TestEvent& failure) {
+  Complaint complaint{.kind = kind_of(failure.text), .text = message_of(failure), .time = failure.time};
+  if (!failure.place.empty()) {
+    complaint.where = fmt::format("{}:{}", failure.place, failure.line);
+    // An assertion is the rank's own even if it quotes a backend's error, unless that error is what it caught.
+    if (failure.text.find("Actual: it throws") == std::string::npos) {
+      const bool compares = failure.text.starts_with("Expected") || failure.text.starts_with("Value of") ||
+                            failure.text.starts_with("The difference between");
+      complaint.kind = compares ? Complaint::Kind::kComparison : Complaint::Kind::kOwn;
+    }
+  }
+  return complaint;
+}
+
+// A rank goes on after EXPECT has failed. That failure is shown anyway, and must not hide a later crash or hang.
+void add_failures(const std::vector<TestJournal>& journals, JobStory& job) {
+  for (RankStory& story : job.ranks) {
+    const TestEvent* failure =
+        story.rank < std::ssize(journals) ? find_event(journals[story.rank], Kind::kFailure) : nullptr;
+    if (failure == nullptr) {
+      continue;
+    }
+    const Complaint complaint = complaint_of(*failure);
+    const bool is_consequence = complaint.kind >= Complaint::Kind::kLostPeer;
+    if (is_consequence || story.end == End::kExited || (story.end == End::kAlive && !job.hung)) {
+      story.complaint = complaint;
+      story.last_lines.clear();
+      // A `main` of the user's may drop the result of the tests.
+      story.status = story.end == End::kExited && story.status == 0 ? 1 : story.status;
+    }
+  }
+}
+
+/// Counts ranks that skipped as finished. Returns whether there are any, and nothing else went wrong but through them.
+bool excuse_skips(const std::vector<TestJournal>& journals, JobStory& job) {
+  bool has_skip = false;
+  for (RankStory& story : job.ranks) {
+    if (story.end == End::kExited && story.status == kSkippedStatus && story.rank < std::ssize(journals) &&
+        find_event(journals[story.rank], Kind::kSkip) != nullptr) {
+      story.status = 0;
+      has_skip = true;
+    }
+  }
+  return has_skip && std::ranges::all_of(job.ranks, [](const RankStory& story) {
+           return has_finished(story) || is_bereft(story) || (story.end == End::kAlive && !story.complaint);
+         });
+}
+
+// Exit statuses alone would pass a rank that calls exit(0) in the middle of the test, or never runs it.
+void require_ends(TestRun& run) {
+  Finding finding{.cause = "exit", .summary = "exited with status 0 before the end of the test"};
+  for (int rank = 0; rank < std::ssize(run.journals); ++rank) {
+    if (find_event(run.journals[rank], Kind::kEnd) == nullptr) {
+      finding.ranks.push_back(rank);
+    }
+  }
+  if (run.report.verdict == Verdict::kOk && !finding.ranks.empty()) {
+    run.report.verdict = Verdict::kFailed;
+    run.report.findings = {finding};
+  }
+}
+
+Report run_or_pass_on_signal(const RunOptions& options) {
+  const CallersSignals signals;
+  try {
+    return run_job(options);
+  } catch (const Interrupted& interruption) {
+    signals.restore();
+    std::error_code ignored;
+    fs::remove_all(options.environment.at(kTestFolderVariable), ignored);
+    std::raise(interruption.signal);
+    throw;
+  }
+}
+
+}  // namespace
+
+std::string message_of(const TestEvent& failure) {
+  constexpr std::string_view kLead = "C++ exception with description \"";
+  const std::string& text = failure.text;
+  const size_t end = text.rfind("\" thrown in ");
+  if (failure.place.empty() && text.starts_with(kLead) && end != std::string::npos) {
+    // c10::Error goes on with its own backtrace, of dozens of lines.
+    const size_t frames = std::min(end, text.find("\nframe #0: "));
+    return text.substr(kLead.size(), frames - kLead.size());
+  }
+  return text.substr(0, text.find_last_not_of('\n') + 1);
+}
+
+TestRun run_test_on_ranks(const std::string& test, int world) {
+  const Workspace workspace({});
+  TestRun run;
+  const double timeout = timeout_seconds();
+  RunOptions options{.program = command_for(test),
+                     .ranks = world,
+                     .hang_seconds = timeout,
+                     .environment = {{kTestFolderVariable, workspace.path()}, {kTestNameVariable, test}},
+                     .limit_seconds = timeout,
+                     .grace_seconds = kGraceSeconds};
+  // These override the GTEST_ variables that the ranks inherit.
+  options.program.insert(options.program.end(),
+                         {"--gtest_repeat=1", "--gtest_output=", "--gtest_brief=0",
+                          "--gtest_stream_result_to=", "--gtest_break_on_failure=0", "--gtest_throw_on_failure=0",
+                          fmt::format("--gtest_catch_exceptions={:d}", GTEST_FLAG_GET(catch_exceptions)),
+                          fmt::format("--gtest_random_seed={}", testing::UnitTest::GetInstance()->random_seed())});
+  bool has_hung = false;
+  bool is_skipped = false;
+  options.add_evidence = [&](JobStory& job) {
+    for (int rank = 0; rank < world; ++rank) {
+      run.journals.push_back(read_test_journal(workspace.path(), rank));
+    }
+    add_failures(run.journals, job);
+    is_skipped = excuse_skips(run.journals, job);
+    has_hung = job.hung;
+  };
+  std::fflush(nullptr);
+  run.report = run_or_pass_on_signal(options);
+  if (is_skipped) {
+    run.report = {.verdict = Verdict::kOk};
+    return run;
+  }
+  if (has_hung) {
+    run.report.notes.push_back(fmt::format("a test may take {} s; RANKWISE_TEST_TIMEOUT sets that", timeout));
+  }
+  run.report.peak_memory.clear();
+  run.report.command = command_for(test);
+  require_ends(run);
+  return run;
+}
+
+}  // namespace rankwise

@@ -1,0 +1,107 @@
+// Tests with planted faults, which test_gtest_ranks.py runs under ctest.
+#include <c10/core/impl/DeviceGuardImplInterface.h>
+#include <sys/resource.h>
+#include <unistd.h>
+
+#include <cstdlib>
+#include <filesystem>
+#include <fstream>
+#include <mutex>
+#include <thread>
+
+#include "rankwise/gtest_ranks.hpp"
+
+// C names, so that the frames are the same under every compiler.
+extern "C" {
+[[gnu::noinline]] void write_nowhere() {
+  const rlimit no_core{};
+  setrlimit(RLIMIT_CORE, &no_core);
+  *static_cast<volatile int*>(nullptr) = 1;  // NOLINT
+}
+
+[[gnu::noinline]] void wait_for_ever() { pause(); }
+}
+
+namespace {
+
+// A custom accelerator with one device, which exists only where a run names it.
+class OneDevice : public c10::impl::NoOpDeviceGuardImpl<c10::DeviceType::PrivateUse1> {};
+[[maybe_unused]] const bool kHasDevice = [] {
+  if (std::getenv("RANKWISE_TEST_DEVICES") != nullptr) {
+    static const OneDevice kDevices;
+    c10::register_privateuse1_backend("npu");
+    c10::impl::registerDeviceGuard(c10::DeviceType::PrivateUse1, &kDevices);
+  }
+  return true;
+}();
+
+std::mutex held;
+
+// A fork would inherit the lock without the thread, as it does the locks of OpenMP's pool.
+TEST(Planted, LeavesAThreadWithALock) {
+  std::thread([] {
+    held.lock();
+    pause();
+  }).detach();
+  while (held.try_lock()) {
+    held.unlock();
+    std::this_thread::yield();
+  }
+}
+
+RANKWISE_TEST(Planted, Passes, 1, 2) {
+  const std::scoped_lock lock(held);
+  EXPECT_EQ(std::to_string(rank()), std::getenv("RANK"));
+  EXPECT_EQ(std::to_string(world_size()), std::getenv("WORLD_SIZE"));
+  RecordProperty("device", device().str());
+  RecordProperty("mine", rank());
+}
+
+RANKWISE_TEST(Planted, FailsAlike, 3) {
+  if (rank() == 0) {
+    wait_for_ever();
+  }
+  EXPECT_EQ(2 + 2, 5) << "first of two";
+  ASSERT_TRUE(rank() == 1) << "second of two";
+}
+
+RANKWISE_TEST(Planted, Throws, 2) {
+  if (rank() == 1) {
+    throw std::invalid_argument("bad record");
+  }
+  usleep(100000);
+  throw std::runtime_error("gloo: Connection closed by peer");
+}
+
+RANKWISE_TEST(Planted, Skips, 2) {
+  if (rank() == 0) {
+    wait_for_ever();
+  }
+  GTEST_SKIP() << "no fabric here";
+}
+
+RANKWISE_TEST(Planted, CrashesAfterTheBody, 2) {
+  if (rank() == 1) {
+    std::atexit(write_nowhere);
+  }
+}
+
+RANKWISE_TEST(Planted, HangsAfterTheBody, 2) {
+  if (rank() == 1) {
+    std::atexit(wait_for_ever);
+  }
+}
+
+RANKWISE_TEST(Planted, LeavesEarly, 2) {
+  if (rank() == 1) {
+    _exit(0);
+  }
+}
+
+RANKWISE_TEST(Planted, FailsOnce, 1) {
+  const bool is_first = !std::filesystem::exists("failed-once");
+  std::ofstream("failed-once") << "yes";
+  EXPECT_FALSE(is_first);
+}
+
+}  // namespace
