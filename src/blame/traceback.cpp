@@ -31,8 +31,17 @@ void strip_rank_prefix(std::string& line) {
   }
 }
 
-// From `  File "train.py", line 41, in step`. A syntax error's frame names no function.
-std::optional<std::string> parse_frame(const std::string& line) {
+// A dotted name, alone or before a colon; other threads may print in the middle of a traceback.
+bool names_exception(const std::string& line) {
+  const std::string name = line.substr(0, line.find(':'));
+  return !name.empty() && std::ranges::all_of(name, [](unsigned char c) {
+    return std::isalnum(c) != 0 || c == '_' || c == '.' || c == '<' || c == '>';
+  });
+}
+
+}  // namespace
+
+std::optional<std::string> parse_traceback_frame(const std::string& line) {
   constexpr std::string_view kFile = "  File \"";
   constexpr std::string_view kLine = "\", line ";
   const size_t quote = line.rfind(kLine);
@@ -48,16 +57,6 @@ std::optional<std::string> parse_frame(const std::string& line) {
   }
   return line.substr(kFile.size(), quote - kFile.size()) + ":" + rest;
 }
-
-// A dotted name, alone or before a colon; other threads may print in the middle of a traceback.
-bool names_exception(const std::string& line) {
-  const std::string name = line.substr(0, line.find(':'));
-  return !name.empty() && std::ranges::all_of(name, [](unsigned char c) {
-    return std::isalnum(c) != 0 || c == '_' || c == '.' || c == '<' || c == '>';
-  });
-}
-
-}  // namespace
 
 std::vector<std::string> clean_lines(const std::string& log) {
   std::vector<std::string> lines;
@@ -82,7 +81,7 @@ std::optional<Traceback> last_traceback(const std::vector<std::string>& lines) {
     const std::string& line = lines[i];
     if (line.ends_with("Traceback (most recent call last):")) {
       ignored = i > 0 && lines[i - 1].starts_with("Exception ignored");
-    } else if (const auto frame = parse_frame(line)) {
+    } else if (const auto frame = parse_traceback_frame(line)) {
       where = *frame;
     } else if (!where.empty() && names_exception(line)) {
       if (!ignored) {
@@ -99,28 +98,48 @@ std::optional<Traceback> last_traceback(const std::vector<std::string>& lines) {
 
 Complaint::Kind kind_of(const std::string& text) {
   // A data loader's broken download is the rank's own failure, so the wording alone is not enough.
-  const bool from_backend = mentions(text, {"gloo", "nccl", "tcpstore", "c10d", "distnetworkerror", "diststoreerror",
-                                            "distbackenderror", "pair.cc", "unbound_buffer.cc", "oneccl", "xccl",
-                                            "tensorpipe", "rpcerr:", "monitoredbarrier", "store based barrier"});
-  const bool lost =
-      mentions(text, {"connection closed", "connection reset", "connection refused", "broken pipe", "socket closed",
-                      "socket unexpectedly closed", "failed to recv", "remote process", "ncclremoteerror",
-                      "communicator was aborted", "connectfullmesh", "this error originated at", "econnreset",
-                      "econnrefused", "epipe", "pipe closed", "remote peer", "remote rank"});
+  const bool from_backend =
+      mentions(text, {"gloo", "nccl", "tcpstore", "c10d", "distnetworkerror", "diststoreerror", "distbackenderror",
+                      "pair.cc", "unbound_buffer.cc", "oneccl", "xccl", "tensorpipe", "rpcerr:", "monitoredbarrier",
+                      "store based barrier", "ccl_error", "ccl::"});
+  const bool lost = mentions(text, {"connection closed",
+                                    "connection reset",
+                                    "connection refused",
+                                    "broken pipe",
+                                    "socket closed",
+                                    "socket unexpectedly closed",
+                                    "failed to recv",
+                                    "remote process",
+                                    "ncclremoteerror",
+                                    "communicator was aborted",
+                                    "connectfullmesh",
+                                    "this error originated at",
+                                    "econnreset",
+                                    "econnrefused",
+                                    "epipe",
+                                    "pipe closed",
+                                    "remote peer",
+                                    "remote rank",
+                                    "endpoint is not connected",
+                                    "successfully reached monitoredbarrier"});
   if ((from_backend && mentions(text, {"timed out", "timeout", "failed to pass monitoredbarrier in"})) ||
-      mentions(text,
-               {"runtimeerror: socket timeout", "timed out in _all_gather", "timed out waiting in _all_gather"})) {
+      mentions(text, {"runtimeerror: socket timeout", "timed out in _all_gather", "timed out waiting in _all_gather",
+                      "watchdog got stuck", "monitored barrier encountered error"})) {
     return Complaint::Kind::kTimeout;
   }
   if ((from_backend && lost) ||
       mentions(text, {"connection closed by peer", "runtimeerror: connection reset by peer"})) {
     return Complaint::Kind::kLostPeer;
   }
-  if (mentions(text, {"memoryerror", "out of memory", "can't allocate memory", "std::bad_alloc"})) {
+  if (mentions(text, {"memoryerror", "out of memory", "can't allocate memory", "std::bad_alloc", "out of shared memory",
+                      "out_of_device_memory", "status_alloc_failed"})) {
     return Complaint::Kind::kMemory;
   }
-  return mentions(text, {"tensor-likes are not", "scalars are not close"}) ? Complaint::Kind::kComparison
-                                                                           : Complaint::Kind::kOwn;
+  return mentions(text,
+                  {"tensor-likes are not", "scalars are not close", "scalars are not equal",
+                   "failed to compare as equal", "tensors are not close", "not equal to tolerance", "arrays are not"})
+             ? Complaint::Kind::kComparison
+             : Complaint::Kind::kOwn;
 }
 
 }  // namespace rankwise

@@ -16,6 +16,9 @@ struct Traceback {
 /// The lines that are not blank, without colours or "[rank2]: " prefixes.
 std::vector<std::string> clean_lines(const std::string& log);
 
+/// "train.py:41 in step" from `  File "train.py", line 41, in step`. A syntax error's frame names no function.
+std::optional<std::string> parse_traceback_frame(const std::string& line);
+
 /// The last Python traceback, even if its beginning is cut off. Those that Python says it ignored do not count.
 std::optional<Traceback> last_traceback(const std::vector<std::string>& lines);
 

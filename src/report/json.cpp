@@ -28,10 +28,42 @@ Json describe(const Finding& finding) {
   out["error"] = or_null(finding.error);
   out["noise"] = or_null(finding.noise);
   out["links"] = finding.links;
+  if (!finding.test.empty() || !finding.log_file.empty()) {
+    out["test"] = or_null(finding.test);
+    out["alike"] = finding.alike;
+    out["command"] = finding.command;
+    out["log"] = finding.log_file.empty() ? Json() : Json{{"file", finding.log_file}, {"line", finding.log_line}};
+  }
   // A list, because labels may repeat.
   out["details"] = Json::array();
   for (const Detail& detail : finding.details) {
     out["details"].push_back(Json::object({{"label", detail.label}, {"text", detail.text}}));
+  }
+  return out;
+}
+
+Json describe(const LinkTable& table) {
+  const auto measured = [](double figure) { return figure > 0 ? Json(figure) : Json(); };
+  Json out{
+      {"backend", table.backend}, {"ranks", Json::array()}, {"links", Json::array()}, {"operations", Json::array()}};
+  for (const LinkTable::Rank& rank : table.ranks) {
+    out["ranks"].push_back(
+        {{"host", or_null(rank.host)}, {"device", or_null(rank.device)}, {"cpus", or_null(rank.cpus)}});
+  }
+  for (const LinkTable::Link& link : table.links) {
+    out["links"].push_back({{"sender", link.sender},
+                            {"receiver", link.receiver},
+                            {"state", to_string(link.state)},
+                            {"latency_seconds", measured(link.latency_seconds)},
+                            {"bytes_per_second", measured(link.bytes_per_second)},
+                            {"slow", link.slow}});
+  }
+  for (const LinkTable::Operation& operation : table.operations) {
+    out["operations"].push_back({{"name", operation.name},
+                                 {"right", operation.right},
+                                 {"over_bad_links", operation.folded},
+                                 {"wrong", operation.wrong},
+                                 {"lacking", operation.lacking}});
   }
   return out;
 }
@@ -58,6 +90,10 @@ std::string render_json(const Report& report) {
   out["notes"] = report.notes;
   out["command"] = report.command;
   out["out"] = or_null(report.out);
+  out["peak_memory"] = report.peak_memory;
+  if (report.link_table) {
+    out["matrix"] = describe(*report.link_table);
+  }
   // ASCII only, so that it reads the same in any locale and cannot drive a terminal.
   return out.dump(2, ' ', /*ensure_ascii=*/true, Json::error_handler_t::replace) + "\n";
 }

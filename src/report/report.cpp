@@ -32,6 +32,10 @@ std::string describe_ranks(const std::vector<int>& ranks) {
   if (sorted.empty()) {
     return "no rank";
   }
+  if (const size_t unnamed = std::erase_if(sorted, [](int rank) { return rank < 0; }); unnamed > 0) {
+    return fmt::format("{}{} unnamed rank{}", sorted.empty() ? "" : describe_ranks(sorted) + ", and ", unnamed,
+                       unnamed == 1 ? "" : "s");
+  }
   std::vector<std::string> parts;
   for (size_t first = 0; first < sorted.size();) {
     size_t last = first;

@@ -6,6 +6,8 @@
 #include <string>
 #include <vector>
 
+#include "report/link_table.hpp"
+
 namespace rankwise {
 
 enum class Verdict : std::uint8_t { kIdentical, kRounding, kClose, kMismatch, kOk, kFailed, kInconclusive };
@@ -55,6 +57,12 @@ struct Finding {
   std::vector<Detail> details;
   std::optional<ErrorMap> map;
   std::vector<std::array<int, 2>> links;  ///< For `transport`: each sender and receiver between which data went wrong.
+
+  std::string test;                  ///< The failed test, if it is one's.
+  std::vector<std::string> alike;    ///< Other tests that fail in the same way.
+  std::vector<std::string> command;  ///< The arguments that repeat just this.
+  std::string log_file;              ///< The saved log that shows it, if it comes from one.
+  std::int64_t log_line = 0;
 };
 
 /// One compared tensor. The figures are relative to the reference's norm and may be infinite.
@@ -72,6 +80,7 @@ struct TensorRow {
 struct Report {
   Verdict verdict = Verdict::kInconclusive;
   std::string reason;   ///< Why it is inconclusive, and what to change.
+  std::string headline;  ///< Replaces the usual words after the verdict.
   std::string subject;  ///< What was compared, such as "4 ranks against 1 rank, 3 optimizer steps".
   std::int64_t compared = 0;
   std::int64_t not_compared = 0;
@@ -84,6 +93,8 @@ struct Report {
   std::string out;                   ///< The folder that keeps the logs and traces, if any.
   bool logs_removed = false;
   std::vector<TensorRow> tensors;  ///< In order of execution.
+  std::optional<LinkTable> link_table;
+  std::vector<std::int64_t> peak_memory;  ///< Resident bytes, by rank. Only the report of a launched job has them.
 };
 
 const char* to_string(Verdict verdict);
@@ -92,7 +103,7 @@ const char* to_string(Phase phase);
 /// 0 nothing wrong, 1 something wrong, 3 inconclusive.
 int exit_status(Verdict verdict);
 
-/// "rank 2", "ranks 2 and 3", "ranks 0-7 and 9".
+/// "rank 2", "ranks 2 and 3", "ranks 0-7 and 9". A negative rank stands for a process that a log does not name.
 std::string describe_ranks(const std::vector<int>& ranks);
 
 /// "[10, 16]".

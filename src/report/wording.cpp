@@ -108,6 +108,9 @@ std::string capitals(Verdict verdict) {
 }
 
 std::string headline(const Report& report) {
+  if (!report.headline.empty()) {
+    return report.headline;
+  }
   if (report.link_table && !report.link_table->headline.empty()) {
     return report.link_table->headline;
   }
@@ -127,6 +130,9 @@ std::string headline(const Report& report) {
       if (first == nullptr) {
         return "the run failed";
       }
+      if (!first->test.empty()) {
+        return describe_place(*first);
+      }
       return at_place(first->run == "reference" ? "the reference run failed" : "the run failed", *first);
     case Verdict::kInconclusive:
       break;
@@ -142,6 +148,7 @@ std::string describe_place(const Finding& finding) {
   std::string text = finding.step ? fmt::format("step {}", *finding.step) : "";
   append(text, ", ", finding.phase ? to_string(*finding.phase) : "");
   append(text, ": ", tensor);
+  append(text, ", ", one_line(finding.test));
   append(text, ", ", finding.ranks.empty() ? "" : "on " + describe_ranks(finding.ranks));
   return text;
 }
@@ -157,6 +164,20 @@ std::vector<Detail> evidence_of(const Finding& finding) {
   lines.insert(lines.end(), finding.details.begin(), finding.details.end());
   if (finding.error && std::ranges::find(lines, "size", &Detail::label) == lines.end()) {
     lines.push_back({"size", describe_size(*finding.error, finding.noise)});
+  }
+  if (!finding.alike.empty()) {
+    constexpr size_t kMostNamed = 3;
+    std::string names;
+    for (size_t i = 0; i < std::min(finding.alike.size(), kMostNamed); ++i) {
+      append(names, "\n", one_line(finding.alike[i]));
+    }
+    if (finding.alike.size() > kMostNamed) {
+      names += fmt::format("\nand {} more tests", finding.alike.size() - kMostNamed);
+    }
+    lines.push_back({"same in", names});
+  }
+  if (!finding.log_file.empty()) {
+    lines.push_back({"seen at", fmt::format("{}:{}", one_line(finding.log_file), finding.log_line)});
   }
   return lines;
 }

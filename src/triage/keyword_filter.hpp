@@ -1,0 +1,33 @@
+#pragma once
+
+#include <bitset>
+#include <cstdint>
+#include <string_view>
+#include <vector>
+
+namespace rankwise {
+
+/// Finds which of many fixed words occur in a line, at the cost of one table look-up for every second byte.
+class KeywordFilter {
+ public:
+  static constexpr size_t kShortest = 5;
+  using Hits = std::bitset<192>;
+
+  /// The words must outlive it. Throws an Error if one is too short, or there are too many.
+  explicit KeywordFilter(const std::vector<std::string_view>& words);
+
+  /// Bit i is set if word i occurs.
+  [[nodiscard]] Hits find(std::string_view line) const;
+
+ private:
+  struct Candidate {
+    std::string_view word;
+    size_t index = 0;
+    size_t offset = 0;  // Of the four bytes that led here.
+  };
+
+  std::vector<std::uint16_t> bucket_of_;  // By hash. Bucket 0 is empty.
+  std::vector<std::vector<Candidate>> buckets_;
+};
+
+}  // namespace rankwise

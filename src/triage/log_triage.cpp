@@ -1,0 +1,313 @@
+#include "triage/log_triage.hpp"
+
+#include <fmt/format.h>
+#include <re2/re2.h>
+
+#include <algorithm>
+#include <array>
+#include <cctype>
+
+#include "triage/log_findings.hpp"
+#include "triage/repeat_command.hpp"
+#include "triage/test_ledger.hpp"
+#include "triage/traceback_reader.hpp"
+
+namespace rankwise {
+namespace {
+
+using enum Meaning;
+
+constexpr size_t kMostFiles = 1 << 16;
+constexpr size_t kLongestLine = 4096;
+constexpr size_t kLongestRemembered = 200;
+constexpr int kMostHints = 20000;
+
+bool is_about_tests(Meaning meaning) { return meaning >= kTestBegins; }
+
+bool announces_clean_end(std::string_view text) {
+  static const RE2 kGood(R"((?i)\b(?:finished|completed?|done|success(?:ful(?:ly)?)?|succeeded|passed)\b|(?:^| )OK\b)");
+  static const RE2 kBad(R"((?i)\bfail|\berror\b|abort|exit (?:code|status):? [1-9])");
+  return RE2::PartialMatch({text.data(), text.size()}, kGood) && !RE2::PartialMatch({text.data(), text.size()}, kBad);
+}
+
+/// Equal for tests that fail alike.
+std::string likeness_of(const Finding& finding) {
+  std::string text = finding.cause + finding.summary;
+  for (const Detail& detail : finding.details) {
+    text += detail.label == "suggests" ? detail.text : "";
+  }
+  std::erase_if(text, [](unsigned char c) { return std::isdigit(c) != 0; });
+  return text;
+}
+
+std::string counted(std::int64_t count, const char* noun) {
+  return fmt::format("{} {}{}", count, noun, count == 1 ? "" : "s");
+}
+
+}  // namespace
+
+class LogTriage::Reading {
+ public:
+  void begin(const LogOrigin& origin) {
+    static const RE2 kOfTorchrun(R"(attempt_(\d{1,4})/(\d{1,4})/[^/]*$)");
+    static const RE2 kOfRank(R"((?:^|[/_.-])rank[_.-]?(\d{1,5})(?:[._-][^/]*|/std(?:err|out))?$)");
+    LogFile file{.name = origin.file.string()};
+    source_ = {.host = std::hash<std::string>()(file.name)};
+    if (RE2::PartialMatch(file.name, kOfTorchrun, &file.attempt, &source_.local)) {
+      source_.host = std::hash<std::string>()(origin.file.parent_path().parent_path().string());
+    } else if (file.name.find("local") == std::string::npos) {
+      RE2::PartialMatch(file.name, kOfRank, &source_.label);
+    }
+    if (files_.size() < kMostFiles && (files_.empty() || files_.back().name != file.name)) {
+      files_.push_back(file);
+    }
+    place_ = {.file = static_cast<int>(files_.size()) - 1, .order = place_.order};
+    first_order_ = place_.order + 1;
+    tracebacks_.emplace([this](Fact fact) { keep(std::move(fact)); });
+    learned_.clear();
+    subject_.reset();
+    if (const int rank = std::max(source_.local, source_.label); rank >= 0) {
+      keep({.meaning = kIdentity, .who = source_, .place = place_, .number = rank + 1});
+    }
+    is_test_case_ = !origin.test.empty();
+    is_passed_case_ = is_test_case_ && !origin.test_failed;
+    if (is_test_case_) {
+      const std::string_view id = origin.test;
+      const size_t file_end = id.find(".py::");
+      const bool has_file = file_end != std::string_view::npos;
+      ledger_.turn({.fact = {.meaning = kTestBegins, .place = place_},
+                    .file = has_file ? id.substr(0, file_end + 3) : "",
+                    .test = has_file ? id.substr(file_end + 5) : id,
+                    .outcome = origin.test_failed ? "FAILED" : "PASSED"});
+    }
+  }
+
+  void line(std::string_view text, std::int64_t number) {
+    place_.line = number;
+    place_.order += 1;
+    const KeywordFilter::Hits hits = keywords_in(text) & heeded_;
+    if ((hits.any() || tracebacks_->is_busy() || ledger_.is_in_report()) && !is_passed_case_) {
+      read(text, hits);
+    }
+    recent(place_.order).assign(text.substr(text.size() - std::min(text.size(), kLongestRemembered)));
+  }
+
+  void end(bool cut_off) {
+    tracebacks_->flush();
+    ledger_.leave_test();
+    survived_ += tracebacks_->survived();
+    files_.back().is_excerpt |= tracebacks_->began_midway();
+    is_cut_off_ |= cut_off;
+    bool ends_cleanly = is_passed_case_;
+    int signs_of_life = 0;
+    const std::int64_t oldest = std::max({first_order_, last_trouble_ + 1, place_.order + 1 - std::ssize(recent_)});
+    for (std::int64_t order = oldest; order <= place_.order; ++order) {
+      ends_cleanly |= announces_clean_end(recent(order));
+      signs_of_life += shows_progress(recent(order)) ? 1 : 0;
+    }
+    has_clean_end_ |= ends_cleanly;
+    if (ends_cleanly) {
+      forgive(signs_of_life >= 2);
+    }
+  }
+
+  Report report() {
+    Report report{.verdict = Verdict::kFailed, .findings = findings()};
+    report.subject = fmt::format("{} in {}", counted(place_.order, "line"), counted(std::ssize(files_), "log"));
+    if (!report.findings.empty()) {
+      report.command = report.findings.front().command;
+    } else if (place_.order == 0 && !has_clean_end_) {
+      report.verdict = Verdict::kInconclusive;
+      report.reason = "the log is empty";
+    } else if (ledger_.has_overflowed()) {
+      report.verdict = Verdict::kInconclusive;
+      report.reason = "the log holds more errors than can be kept; split it, and read each part";
+    } else {
+      report.verdict = Verdict::kOk;
+      report.headline = has_clean_end_ ? "the log shows no failure, and ends well"
+                                       : "the log shows no failure, but no clean end either: the job may still be "
+                                         "running, or have been stuck or killed without a word";
+    }
+    add_notes(report.notes);
+    return report;
+  }
+
+ private:
+  std::string& recent(std::int64_t order) { return recent_[static_cast<size_t>(order) % recent_.size()]; }
+
+  void keep(Fact fact) {
+    if (fact.meaning != kIdentity) {
+      last_trouble_ = std::max(last_trouble_, fact.place.order);
+    }
+    ledger_.add(std::move(fact));
+  }
+
+  void read(std::string_view text, const KeywordFilter::Hits& hits) {
+    // What follows a long line's progress bars or data matters more than they do.
+    const std::string cut =
+        text.size() <= 2 * kLongestLine
+            ? ""
+            : clipped(text, kLongestLine) + " " +
+                  std::string(text.substr(std::min(text.find(' ', text.size() - kLongestLine), text.size())));
+    for (const Utterance& utterance : untangle(cut.empty() ? text : cut, source_, place_, learned_)) {
+      constexpr size_t kLongestPrefix = 120;
+      if (utterance.text.starts_with("Traceback") && !utterance.lead.empty() &&
+          utterance.lead.size() < kLongestPrefix && !utterance.lead.starts_with("traceback")) {
+        learned_ = utterance.lead;
+      }
+      std::vector<Sighting> sightings = hits.any() ? recognise(utterance, hits) : std::vector<Sighting>{};
+      tracebacks_->read(utterance, sightings, recent(place_.order - 1));
+      for (Sighting& sighting : sightings) {
+        follow(sighting);
+      }
+    }
+  }
+
+  void follow(Sighting& sighting) {
+    Fact& fact = sighting.fact;
+    if (is_about_tests(fact.meaning)) {
+      follow_tests(sighting);
+    } else if (fact.meaning == kSubject) {
+      subject_ = fact.who;
+      tracebacks_->set_subject(fact.who);
+    } else if (fact.meaning == kListed || fact.meaning == kSubjectEnded || fact.meaning == kSwept) {
+      if (const std::int64_t pid = fact.who.pid; subject_) {
+        fact.who = *subject_;
+        fact.who.pid = std::max(pid, fact.who.pid);
+        keep(std::move(fact));
+      }
+    } else if (fact.meaning == kHint) {
+      heeded_ &= ++hints_ < kMostHints ? heeded_ : ~dialects_that_mean(kHint);
+      fact.meaning = kIdentity;
+      keep(std::move(fact));
+    } else {
+      keep(std::move(fact));
+    }
+  }
+
+  void follow_tests(const Sighting& sighting) {
+    const bool is_command = sighting.fact.meaning >= kTestCommand;
+    if (is_test_case_ && !is_command) {
+      return;
+    }
+    if (!is_command) {
+      tracebacks_->flush();
+    }
+    ledger_.turn(sighting);
+    // pytest's summary may be all that there is of a failure.
+    if (sighting.fact.meaning == kTestOutcome && !sighting.fact.text.empty() && ledger_.is_current_blank()) {
+      const Utterance reason{.who = source_, .place = place_, .text = sighting.fact.text, .is_marked = true};
+      std::vector<Sighting> none;
+      tracebacks_->read(reason, none, "");
+    }
+  }
+
+  // A log that ends well has survived its caught exceptions, and if work went on, also a failed attempt.
+  void forgive(bool work_went_on) {
+    Facts& facts = ledger_.job().facts;
+    const auto here = std::ranges::find_if(facts.rbegin(), facts.rend(), [&](const Fact& fact) {
+                        return fact.place.file != place_.file;
+                      }).base();
+    const auto has = [&](auto test) { return std::any_of(here, facts.end(), test); };
+    const bool restarted = work_went_on && has([](const Fact& fact) { return fact.meaning == kFirstEnded; });
+    const bool is_final = has([&](const Fact& fact) {
+      if (fact.meaning == kComplaint) {
+        const bool was_caught = fact.weight == Fact::Weight::kLogged;
+        return !restarted && !was_caught && !(work_went_on && fact.weight == Fact::Weight::kOutermost);
+      }
+      const bool is_harmless =
+          fact.meaning == kIdentity || fact.meaning == kEnqueued || (fact.meaning == kOutOfMemory && work_went_on);
+      return restarted ? fact.meaning == kListed || fact.meaning == kFailed || fact.meaning == kTaskEnded
+                       : !is_harmless;
+    });
+    if (!is_final) {
+      restarts_ += std::count_if(here, facts.end(), [](const Fact& fact) { return fact.meaning == kFirstEnded; });
+      survived_ +=
+          restarted ? 0 : std::count_if(here, facts.end(), [](const Fact& f) { return f.meaning == kComplaint; });
+      facts.erase(std::remove_if(here, facts.end(), [](const Fact& fact) { return fact.meaning != kIdentity; }),
+                  facts.end());
+    }
+  }
+
+  std::vector<Finding> findings() {
+    const Episode& job = ledger_.job();
+    const auto failed = std::ranges::count(ledger_.tests(), true, &Episode::has_failed);
+    std::vector<Finding> all;
+    std::map<std::string, size_t> places;
+    for (const Episode& test : ledger_.tests()) {
+      const bool ends_the_log = &test == &ledger_.tests().back();
+      std::vector<Finding> found =
+          test.has_failed || ends_the_log ? findings_in(test.facts, files_, test.has_failed) : std::vector<Finding>{};
+      // With its output not captured, a test's ranks write before its name is known.
+      if (failed == 1 && !found.empty() && found[0].ranks.empty()) {
+        Facts joined = test.facts;
+        joined.insert(joined.end(), job.facts.begin(), job.facts.end());
+        std::vector<Finding> more = findings_in(std::move(joined), files_, true);
+        found = more[0].ranks.empty() && found[0].cause != "unknown" ? found : more;
+      }
+      if (found.empty()) {
+        continue;
+      }
+      if (const auto [entry, is_new] = places.emplace(likeness_of(found[0]), all.size()); !is_new) {
+        all[entry->second].alike.push_back(test_id(test));
+        continue;
+      }
+      for (Finding& finding : found) {
+        finding.test = test_id(test);
+        finding.command = repeat_command(test);
+        all.push_back(std::move(finding));
+      }
+    }
+    const bool has_tests = !all.empty();
+    for (Finding& finding : findings_in(job.facts, files_, false)) {
+      if (!has_tests || (failed != 1 && finding.cause != "unknown" && !places.contains(likeness_of(finding)))) {
+        finding.command = repeat_command(job);
+        all.push_back(std::move(finding));
+      }
+    }
+    return all;
+  }
+
+  void add_notes(std::vector<std::string>& notes) const {
+    const auto note = [&](bool holds, const std::string& text) { notes.insert(notes.end(), holds ? 1 : 0, text); };
+    note(survived_ > 0, fmt::format("the program went on after {}", counted(survived_, "logged error")));
+    note(restarts_ > 0, fmt::format("torchrun restarted the job after {}", counted(restarts_, "failed attempt")));
+    note(ledger_.flaky() > 0, fmt::format("{} passed only when run again", counted(ledger_.flaky(), "test")));
+    note(std::ranges::any_of(files_, &LogFile::is_excerpt), "the log begins in the middle of a traceback");
+    note(is_cut_off_, "the log's end is cut off");
+    note(ledger_.has_overflowed(), "the log holds more errors than can be kept; the later ones were not read");
+  }
+
+  TestLedger ledger_;
+  std::optional<TracebackReader> tracebacks_;
+  std::vector<LogFile> files_;
+  Who source_;
+  LogPlace place_;
+  std::optional<Who> subject_;
+  std::string learned_;
+  std::array<std::string, 16> recent_;
+  KeywordFilter::Hits heeded_ = KeywordFilter::Hits().set();
+  std::int64_t first_order_ = 0;
+  std::int64_t last_trouble_ = 0;
+  std::int64_t survived_ = 0;
+  std::int64_t restarts_ = 0;
+  int hints_ = 0;
+  bool is_test_case_ = false;
+  bool is_passed_case_ = false;
+  bool has_clean_end_ = false;
+  bool is_cut_off_ = false;
+};
+
+LogTriage::LogTriage() : reading_(std::make_unique<Reading>()) {}
+
+LogTriage::~LogTriage() = default;
+
+void LogTriage::begin(const LogOrigin& origin) { reading_->begin(origin); }
+
+void LogTriage::line(std::string_view text, std::int64_t number) { reading_->line(text, number); }
+
+void LogTriage::end(bool cut_off) { reading_->end(cut_off); }
+
+Report LogTriage::report() { return reading_->report(); }
+
+}  // namespace rankwise

@@ -1,0 +1,29 @@
+#pragma once
+
+#include <memory>
+
+#include "report/report.hpp"
+#include "triage/log_reader.hpp"
+
+namespace rankwise {
+
+/// Names the first point of failure in the logs that it is given, in constant memory. Logs that hold no tests are taken
+/// for parts of one job, such as a file for each rank or host.
+class LogTriage : public LogSink {
+ public:
+  LogTriage();
+  ~LogTriage() override;
+
+  void begin(const LogOrigin& origin) override;
+  void line(std::string_view text, std::int64_t number) override;
+  void end(bool cut_off) override;
+
+  /// Call it once, after the last log.
+  Report report();
+
+ private:
+  class Reading;
+  std::unique_ptr<Reading> reading_;
+};
+
+}  // namespace rankwise

@@ -1,0 +1,185 @@
+#include "triage/test_ledger.hpp"
+
+#include <re2/re2.h>
+
+#include <algorithm>
+#include <utility>
+
+namespace rankwise {
+namespace {
+
+constexpr size_t kMostTests = 2000;
+constexpr size_t kLongestName = 300;
+constexpr size_t kBytesWithStacks = size_t{16} << 20U;
+constexpr size_t kMostBytes = size_t{32} << 20U;
+
+size_t size_of(const Fact& fact) {
+  size_t bytes = sizeof fact + fact.text.size() + fact.ranks.size() * sizeof(int);
+  for (const auto* lines : {&fact.stack, &fact.message}) {
+    std::ranges::for_each(*lines, [&](const std::string& line) { bytes += sizeof(std::string) + line.size(); });
+  }
+  return bytes;
+}
+
+// pytest writes "Suite::test" and "Suite.test"; unittest "test (module.Suite)" and "test (module.Suite.test)".
+Episode name_test(const Sighting& sighting) {
+  Episode test{.file = clipped(sighting.file, kLongestName), .place = sighting.fact.place};
+  const std::string_view bare = sighting.test.substr(0, sighting.test.find('['));
+  std::string name(bare);
+  static const RE2 kColons("::");
+  RE2::GlobalReplace(&name, kColons, ".");
+  if (std::string_view suite = sighting.suite; !suite.empty()) {
+    suite.remove_suffix(suite.ends_with("." + name) ? name.size() + 1 : 0);
+    const size_t dot = suite.rfind('.');
+    test.module = dot == std::string_view::npos ? "" : clipped(suite.substr(0, dot), kLongestName);
+    name = std::string(suite.substr(dot + 1)) + "." + name;
+  }
+  test.name = clipped(name.append(sighting.test.substr(bare.size())), kLongestName);
+  return test;
+}
+
+}  // namespace
+
+std::string test_id(const Episode& test) {
+  if (test.file.empty()) {
+    return test.name;
+  }
+  const size_t parameters = std::min(test.name.find('['), test.name.size());
+  std::string id = test.file + "::";
+  for (const char c : test.name.substr(0, parameters)) {
+    id += c == '.' ? "::" : std::string(1, c);
+  }
+  return id + test.name.substr(parameters);
+}
+
+Episode& TestLedger::find(const Sighting& sighting) {
+  Episode wanted = name_test(sighting);
+  const auto is_it = [&](const Episode& test) {
+    return test.name == wanted.name && (test.file.empty() || wanted.file.empty() || test.file == wanted.file ||
+                                        test.file.ends_with(wanted.file) || wanted.file.ends_with(test.file));
+  };
+  if (const auto found = std::ranges::find_if(tests_, is_it); found != tests_.end()) {
+    found->file = found->file.empty() ? wanted.file : found->file;
+    return *found;
+  }
+  if (tests_.size() >= kMostTests) {
+    const auto idle = std::ranges::find(tests_, false, &Episode::has_failed);
+    if (idle == tests_.end()) {
+      has_overflowed_ = true;
+      return spill_;
+    }
+    forget(*idle);
+  }
+  return tests_.emplace_back(std::move(wanted));
+}
+
+void TestLedger::forget(const Episode& test) {
+  bytes_ -= test.bytes;
+  current_ = current_ == &test ? &spill_ : current_;
+  tests_.remove_if([&](const Episode& other) { return &other == &test; });
+}
+
+void TestLedger::leave_test() {
+  if (!current_->has_failed && current_->facts.empty() && current_ != &job_ && current_ != &spill_) {
+    forget(*current_);
+  }
+  current_ = &job_;
+  is_in_report_ = false;
+}
+
+void TestLedger::conclude(Episode& test, std::string_view outcome) {
+  if (outcome.empty() || &test == &job_ || &test == &spill_) {
+    return;
+  }
+  if (outcome.starts_with("FAIL") || outcome == "ERROR") {
+    test.has_failed = true;
+  } else if (outcome == "RERUN") {
+    last_rerun_ = test.name;
+    bytes_ -= std::exchange(test.bytes, 0);
+    test.facts.clear();
+  } else if (!test.has_failed) {
+    flaky_ += test.name == last_rerun_ ? 1 : 0;
+    forget(test);
+  } else {
+    test.is_finished = true;
+  }
+}
+
+void TestLedger::turn(const Sighting& sighting) {
+  const std::string& text = sighting.fact.text;
+  switch (sighting.fact.meaning) {
+    case Meaning::kTestBegins:
+      leave_test();
+      current_ = &find(sighting);
+      conclude(*current_, sighting.outcome);
+      break;
+    case Meaning::kTestOutcome:
+      if (sighting.outcome.starts_with("succe")) {
+        // PyTorch's CI runs a failed test again in a new process, and then counts it as passed.
+        flaky_ += static_cast<std::int64_t>(
+            tests_.remove_if([](const Episode& test) { return test.has_failed && test.is_finished; }));
+        current_ = &job_;
+        std::erase_if(job_.facts, [](const Fact& fact) { return fact.meaning == Meaning::kFailed; });
+        break;
+      }
+      if (!sighting.test.empty()) {
+        leave_test();
+        current_ = &find(sighting);
+      }
+      conclude(*current_, sighting.outcome);
+      break;
+    case Meaning::kTestReport:
+      leave_test();
+      current_ = reports_are_failures_ ? &find(sighting) : &spill_;
+      current_->has_failed = true;
+      is_in_report_ = sighting.suite.empty();
+      break;
+    case Meaning::kSection:
+      is_in_report_ = false;
+      if (text != "Captured") {
+        leave_test();
+        reports_are_failures_ = !text.ends_with("PASSES") && text != "XFAILURES" && text != "RERUNS";
+      }
+      break;
+    case Meaning::kSessionEnds:
+      leave_test();
+      reports_are_failures_ = true;
+      for (auto test = tests_.begin(); test != tests_.end();) {
+        if (const Episode& passed = *test++; !passed.has_failed) {
+          forget(passed);
+        }
+      }
+      break;
+    default:
+      if (Episode& episode = sighting.fact.meaning == Meaning::kJobCommand ? job_ : *current_;
+          episode.command.empty() || episode.facts.empty()) {
+        episode.command = text;
+      }
+  }
+}
+
+void TestLedger::add(Fact fact) {
+  // What is said after a test has passed may still be the job's end.
+  const bool is_of_job = fact.meaning == Meaning::kFailed || fact.meaning == Meaning::kCancelled ||
+                         (current_ == &spill_ && reports_are_failures_ && !has_overflowed_);
+  Episode& episode = is_of_job && !current_->has_failed ? job_ : *current_;
+  if (&episode == &spill_) {
+    return;
+  }
+  if (bytes_ > kBytesWithStacks) {
+    fact.stack.resize(std::min<size_t>(fact.stack.size(), 1));
+    fact.stack.shrink_to_fit();
+  }
+  if (bytes_ > kMostBytes) {
+    has_overflowed_ = true;
+    return;
+  }
+  if (fact.meaning == Meaning::kIdentity && !episode.identities.emplace(fact.who, fact.number).second) {
+    return;
+  }
+  episode.bytes += size_of(fact);
+  bytes_ += size_of(fact);
+  episode.facts.push_back(std::move(fact));
+}
+
+}  // namespace rankwise
