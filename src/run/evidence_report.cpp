@@ -37,9 +37,10 @@ bool has_ended_badly(const RankStory& story) {
 }
 
 double time_of(const Blocked& /*blocked*/) { return 0; }
+double time_of(const Completion& completion) { return completion.error.empty() ? completion.time : 0; }
 double time_of(const auto& happening) { return happening.time; }
 
-/// How long before it was last seen the rank last entered or left a call, both by its own host's clock.
+/// How long before it was last seen the rank last entered or completed a call, both by its own host's clock.
 double idle_seconds(const RankRecord& record) {
   double active = record.started;
   for (const auto& entry : fs::directory_iterator(record.folder)) {
@@ -50,6 +51,20 @@ double idle_seconds(const RankRecord& record) {
     }
   }
   return std::max(record.seen - active, 0.0);
+}
+
+/// Whether the first thing to go wrong was a signal from outside. It reaches ranks one by one, and the later ones may
+/// die of a lost peer before it does.
+bool was_cancelled(const Launch& launch) {
+  std::optional<double> first;
+  for (const RankRecord& record : launch) {
+    if (record.story.end == End::kAlive) {
+      first = std::min(first.value_or(record.seen), record.seen);
+    }
+  }
+  return first && std::ranges::all_of(launch, [&](const RankRecord& record) {
+           return !has_ended_badly(record.story) || (is_bereft(record.story) && record.story.ended > first);
+         });
 }
 
 class Inquest {
@@ -66,7 +81,7 @@ class Inquest {
       }
     }
     audit_.poll();
-    if (!job_.hung && std::ranges::none_of(job_.ranks, has_ended_badly)) {
+    if (!job_.hung && (was_cancelled(launch) || std::ranges::none_of(job_.ranks, has_ended_badly))) {
       measure_idleness();
       job_.hung = idle_ && hang_seconds > 0 && *idle_ >= hang_seconds;
     }
@@ -85,8 +100,10 @@ class Inquest {
 
   [[nodiscard]] Report report() const {
     Report report{.notes = audit_.notes()};
-    const bool has_failed = job_.hung || job_.fault || std::ranges::any_of(job_.ranks, [](const RankStory& story) {
-                              return has_ended_badly(story) || (story.complaint && !has_finished(story));
+    const bool cancelled = was_cancelled(launch_);
+    const bool has_failed = job_.hung || job_.fault || std::ranges::any_of(job_.ranks, [&](const RankStory& story) {
+                              return (has_ended_badly(story) || (story.complaint && !has_finished(story))) &&
+                                     !(cancelled && is_bereft(story));
                             });
     const std::vector<std::string> gaps = gaps_in_evidence();
     if (has_failed) {

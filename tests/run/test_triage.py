@@ -106,6 +106,14 @@ def test_a_job_that_runs_or_is_cancelled_neither_passes_nor_fails():
     assert cancelled.status == 3 and "signal from outside" in cancelled.report["reason"]
 
 
+def test_a_rank_that_loses_a_cancelled_peer_has_not_failed():
+    with start(0, 2, "sh", "-c", "echo; sleep 600", stdout=subprocess.PIPE) as cancelled:
+        cancelled.stdout.readline()
+        cancelled.terminate()
+    record(None, LOST)
+    assert rankwise("triage", "kept").verdict == "inconclusive"
+
+
 def test_sigkill_to_the_recorders_group_ends_the_programs_children():
     with start(0, 1, "sh", "-c", "sleep 600 & sleep 0.2; echo; wait", stdout=subprocess.PIPE) as rank:
         rank.stdout.readline()
