@@ -7,6 +7,8 @@ import sys
 from pathlib import Path
 from xml.etree import ElementTree
 
+import pytest
+
 FOLDER = Path(__file__).parents[2] / "build" / "tests" / "ranktest"
 CTEST = shutil.which("ctest", path=f"{Path(sys.executable).parent}:{os.environ['PATH']}")
 
@@ -68,6 +70,7 @@ def test_failures_reach_the_parent_once_with_their_places_and_culprits():
     assert blame_of(cases["LeavesEarly/cpu_2"]) == ("exit", "[1]")
 
 
+@pytest.mark.slow
 def test_a_hang_after_the_body_fails_with_its_stack():
     done, cases = run_planted("*Hangs*/cpu_2", RANKWISE_TEST_TIMEOUT="4")
     assert blame_of(cases["HangsAfterTheBody/cpu_2"]) == ("hang", "[1]"), done.stdout
