@@ -16,16 +16,16 @@ HARNESS = "from torch.testing._internal import common_distributed as harness\n"
 
 # For each: how many tests to run, what comes before them, and each test's first line.
 SUITES = {
-    "@pytest.mark.ranks(4)": (40, "@pytest.mark.ranks(4)\nclass TestAll:\n", "pass"),
+    "@pytest.mark.ranks(4)": (20, "@pytest.mark.ranks(4)\nclass TestAll:\n", "pass"),
     "MultiProcessTestCase": (
-        4,
+        3,
         HARNESS + "class TestAll(harness.MultiProcessTestCase):\n"
         "    world_size = 4\n"
         "    def setUp(self): super().setUp(); self._spawn_processes()\n",
         "dist.init_process_group('gloo', store=dist.FileStore(self.file_name, 4), rank=self.rank, world_size=4)",
     ),
     "MultiProcContinuousTest": (
-        40,
+        20,
         HARNESS + "class TestAll(harness.MultiProcContinuousTest):\n"
         "    world_size = 4\n"
         "    backend_str = classmethod(lambda cls: 'gloo')\n",

@@ -43,7 +43,7 @@ JobFolders make_folders(Workspace& workspace) {
 std::vector<Finding> gather_findings(LiveJob& job, CallAudit& audit, const fs::path& evidence, Ending ending,
                                      const RunOptions& options, JobStory& seen) {
   seen = job.story();
-  seen.hung = ending == Ending::kHung;
+  seen.hung = ending == Ending::kHung || ending == Ending::kOverdue;
   if (!job.all_ended()) {
     ask_python_ranks(evidence);
   }
@@ -101,6 +101,11 @@ Report run_ranks(const RunOptions& options) {
     report.findings = gather_findings(job, audit, folders.evidence, ending, options, seen);
     if (ending == Ending::kFinished && !options.watch) {
       report.findings.clear();
+    }
+    // The rank that the others happened to be waiting for is no culprit.
+    if (ending == Ending::kOverdue && !report.findings.empty() && report.findings[0].cause == "hang") {
+      report.findings[0].ranks.clear();
+      report.findings[0].summary = fmt::format("still making calls at its time limit of {} s", options.limit_seconds);
     }
     report.verdict = ending == Ending::kFinished && report.findings.empty() ? Verdict::kOk : Verdict::kFailed;
     job.end(SIGTERM, kTerminationSeconds);

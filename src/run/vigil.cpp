@@ -22,6 +22,7 @@ constexpr double kSettledSeconds = 0.1;
 // Who is in the minority is known only when the ranks have arrived at the call.
 constexpr double kArrivalSeconds = 5;
 constexpr double kDesertedSeconds = 5;
+constexpr double kRecentCallSeconds = 10;
 constexpr double kLongestStepSeconds = 1;
 
 class Vigil {
@@ -40,8 +41,11 @@ class Vigil {
       if (job_.all_ended()) {
         return Ending::kFinished;
       }
-      if (has_hung() || (options_.limit_seconds > 0 && now_ > options_.limit_seconds)) {
+      if (has_hung()) {
         return Ending::kHung;
+      }
+      if (const double limit = options_.limit_seconds; limit > 0 && now_ > limit) {
+        return stall_.without_calls(now_) < std::min(limit / 4, kRecentCallSeconds) ? Ending::kOverdue : Ending::kHung;
       }
       step();
     }

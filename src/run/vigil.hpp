@@ -8,7 +8,8 @@
 
 namespace rankwise {
 
-enum class Ending : std::uint8_t { kFinished, kFailed, kHung };
+/// `kOverdue` has passed its time limit while its ranks were still making calls.
+enum class Ending : std::uint8_t { kFinished, kFailed, kHung, kOverdue };
 
 /// Watches a job until every rank has exited with 0, it has hung, or it has failed and the other ranks have had a
 /// moment to show their part in that. It ends no process. Throws Interrupted.

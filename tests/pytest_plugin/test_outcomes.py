@@ -24,6 +24,7 @@ EXPECTED = {
     "test_crash_at_exit": ("failure", "signal", [0], "during    its exit"),
     "test_silent_exit": ("failure", "exit", [1], "before the test was over"),
     "test_hang": ("failure", "hang", [1], "rank 0 in all_reduce #1", "in test_hang"),
+    "test_slow_but_not_stuck": ("failure", "hang", [], "still making calls at its time limit of 2 s"),
     "test_missed_collective": ("failure", "exit", [1], "ranks 0 and 2 in all_reduce #1"),
     "test_wrong_collective": ("failure", "collective", [2], "MAX"),
     "test_setup_error": ("error", "exception", [1], "assert 1 != 1"),

@@ -110,8 +110,8 @@ def _gather(told: list[Told], output: str, errors: str) -> Outcome:
 def _own_frames(stack: str) -> str:
     """Without the frames that led from pytest to the test."""
     frames = stack.split("\n")
-    end = next((i for i, frame in enumerate(frames) if RUNNER_FRAME.search(frame)), len(frames))
-    return "\n".join(frames[:end] or frames)
+    is_runner = [bool(RUNNER_FRAME.search(frame)) for frame in frames]
+    return "\n".join(frames[: next((i for i in range(1, len(frames)) if is_runner[i] > is_runner[i - 1]), None)])
 
 
 def _phase_of(its: Told) -> str:

@@ -26,6 +26,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.device_mesh
 from _pytest.runner import runtestprotocol
+from torch._C._distributed_c10d import FileStore
 
 from rankwise import _evidence, _launcher, _watch, _watch_facts  # noqa: F401  The last two would load in each rank.
 from rankwise._pytest import devices
@@ -92,7 +93,8 @@ class Reporter:
     def pytest_warning_recorded(self, warning_message: warnings.WarningMessage) -> None:
         if self.fd >= 0:  # Registering replays those of collection.
             where = warning_message.filename, warning_message.lineno
-            self.tell("warning", (str(warning_message.message), warning_message.category.__name__, *where))
+            category = f"{warning_message.category.__module__}:{warning_message.category.__name__}"
+            self.tell("warning", (str(warning_message.message), category, *where))
 
 
 def detach(config: pytest.Config) -> Reporter:
@@ -210,7 +212,7 @@ class Ranks(contextlib.ExitStack):
 
     def _join(self, rank: int) -> None:
         # A file needs no port, and outlives a rank 0 that ends first. The launcher removes its folder.
-        store = dist.FileStore(os.path.join(os.environ["RANKWISE_EVIDENCE"], os.pardir, "store"), -1)
+        store = FileStore(os.path.join(os.environ["RANKWISE_EVIDENCE"], os.pardir, "store"), -1)
         dist.init_process_group(devices.backend_of(self._job), store=store, rank=rank, world_size=len(self._files))
         self._meet(rank)  # A rank that ends at once must not break the connections that others are still making.
 

@@ -6,6 +6,8 @@ The item goes through the ordinary hooks all the same, so that other plugins see
 from __future__ import annotations
 
 import functools
+import itertools
+import sys
 import warnings
 from collections.abc import Generator
 from typing import TYPE_CHECKING
@@ -54,8 +56,7 @@ def _run(item: pytest.Item, zygote: Zygote, number: int) -> None:
         outcome = zygote.run(number, job)
         if OUTCOME not in item.stash or not outcome.is_skip:
             item.stash[OUTCOME] = outcome
-        for text, category, file, line in outcome.warnings:
-            message = warnings.WarningMessage(text, _category(category), file, line)
+        for message in itertools.starmap(_warning, outcome.warnings):
             item.ihook.pytest_warning_recorded.call_historic(
                 kwargs={"warning_message": message, "nodeid": item.nodeid, "when": "runtest", "location": None}
             )
@@ -64,11 +65,11 @@ def _run(item: pytest.Item, zygote: Zygote, number: int) -> None:
     _replay(item, "setup")
 
 
-def _category(name: str) -> type[Warning]:
-    """The real class may come from a module that only the ranks have imported."""
-    import builtins
-
-    return getattr(builtins, name, None) or type(name, (UserWarning,), {"__module__": "builtins"})
+def _warning(text: str, category: str, file: str, line: int) -> warnings.WarningMessage:
+    module, _, name = category.partition(":")
+    if kind := getattr(sys.modules.get(module), name, None):
+        return warnings.WarningMessage(text, kind, file, line)
+    return warnings.WarningMessage(f"{name}: {text}", Warning, file, line)  # Only the ranks have imported its module.
 
 
 def _replay(item: pytest.Item, when: str) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import gc
-import importlib
+import importlib.metadata
 import os
 import signal
 import sys
@@ -14,7 +14,7 @@ import traceback
 import warnings
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import pytest
 
@@ -39,6 +39,17 @@ def _end_openmp_threads() -> None:
     if (native := sys.modules.get("torch._C")) is not None:
         with contextlib.suppress(AttributeError, OSError):
             ctypes.CDLL(native.__file__).omp_pause_resource_all(OMP_PAUSE_SOFT)
+
+
+def _list_backends_once() -> None:
+    """For each new group PyTorch reads every package's entry points, which takes longer than connecting does."""
+    search, group, path = importlib.metadata.entry_points, "torch.distributed.backends", list(sys.path)
+    found = search(group=group)
+
+    def entry_points(**given: Any) -> Any:
+        return found if given == {"group": group} and sys.path == path else search(**given)
+
+    importlib.metadata.entry_points = entry_points
 
 
 class Zygote:
@@ -121,13 +132,14 @@ def _live(connection: Connection, parent: int, config: pytest.Config, items: lis
 
 
 class _Launcher:
-    def __init__(self, config: pytest.Config, items: list[pytest.Item], handlers: dict[signal.Signals, object]) -> None:
+    def __init__(self, config: pytest.Config, items: list[pytest.Item], handlers: dict[Any, Any]) -> None:
         from rankwise._pytest import rank
 
         self._config, self._handlers = config, handlers
         self._is_captured = config.getoption("capture", "no") != "no"
         self._device_counts: dict[str, int | str] = {}
         self._serial = 0
+        _list_backends_once()
         self._reporter = rank.detach(config)
         sources = b"".join(file.read_bytes() for file in {item.path for item in items} if file.is_file())
         self._warm([name for name, words in LATE_IMPORTS.items() if any(word in sources for word in words)])
@@ -159,7 +171,8 @@ class _Launcher:
 
     def _command(self, item: pytest.Item) -> list[bytes]:
         file = os.path.relpath(item.path, self._config.invocation_params.dir)
-        as_module = Path(sys.argv[0]).name == "__main__.py"
+        arguments = getattr(self._config, "workerinput", {}).get("mainargv", sys.argv)  # Under xdist, the controller's.
+        as_module = Path(arguments[0]).name == "__main__.py"
         words = ["python", "-m", "pytest"] if as_module else ["pytest"]
         words += ["::".join([file, *item.nodeid.split("::", 1)[1:]]), *given_options(self._config)]
         return [os.fsencode(word) for word in words]

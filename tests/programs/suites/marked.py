@@ -70,6 +70,13 @@ def test_hang(rank):
     meet()
 
 
+@pytest.mark.ranks(2, timeout=2)
+def test_slow_but_not_stuck(rank):
+    while True:
+        time.sleep(0.02 * rank)
+        meet()
+
+
 @pytest.mark.ranks(3)
 def test_missed_collective(rank):
     if rank != 1:
