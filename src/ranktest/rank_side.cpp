@@ -61,7 +61,7 @@ std::optional<RankOrders> take_orders() {
   if (folder == nullptr || test == nullptr || rank == nullptr || world == nullptr) {
     return std::nullopt;
   }
-  const RankOrders orders{folder, test, std::stoi(rank), std::stoi(world)};
+  RankOrders orders{folder, test, std::stoi(rank), std::stoi(world)};
   // These are the parent's business, and no flag overrides them.
   for (const char* name : {"GTEST_TOTAL_SHARDS", "GTEST_SHARD_INDEX", "GTEST_SHARD_STATUS_FILE",
                            "TEST_PREMATURE_EXIT_FILE", "TEST_WARNINGS_OUTPUT_FILE"}) {
