@@ -79,9 +79,9 @@ struct TensorRow {
 
 struct Report {
   Verdict verdict = Verdict::kInconclusive;
-  std::string reason;   ///< Why it is inconclusive, and what to change.
+  std::string reason;    ///< Why it is inconclusive, and what to change.
   std::string headline;  ///< Replaces the usual words after the verdict.
-  std::string subject;  ///< What was compared, such as "4 ranks against 1 rank, 3 optimizer steps".
+  std::string subject;   ///< What was compared, such as "4 ranks against 1 rank, 3 optimizer steps".
   std::int64_t compared = 0;
   std::int64_t not_compared = 0;
   std::int64_t consequences = 0;  ///< Wrong tensors that are folded under the findings.

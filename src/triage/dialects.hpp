@@ -15,6 +15,7 @@ struct Dialect {
   std::string_view pattern{};  ///< Its named groups are those that the meaning lists.
   int status = 0;              ///< Where the pattern captures none.
   int rank = -1;               ///< Likewise.
+  std::string_view remark{};   ///< Stands for {text}.
 };
 
 std::span<const Dialect> dialects();

@@ -33,6 +33,8 @@ enum class Meaning : std::uint8_t {
   kTimedOut,   ///< A harness gave up waiting.
   kFailed,     ///< Something failed, and {text} is all that is said.
 
+  kAside,  ///< It looks like a cause and is none, as {text} explains.
+
   kRaisedBy,   ///< The next traceback is this process's.
   kStackOf,    ///< The next dump of stacks is this process's.
   kRelayed,    ///< The exception on this line only passes on another process's failure.
@@ -101,5 +103,10 @@ struct Fact {
 };
 
 using Facts = std::vector<Fact>;
+
+/// A job in good health may say it too.
+inline bool is_harmless(const Fact& fact) {
+  return fact.meaning == Meaning::kIdentity || fact.meaning == Meaning::kAside;
+}
 
 }  // namespace rankwise

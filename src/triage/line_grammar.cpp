@@ -92,7 +92,8 @@ std::vector<int> read_ranks(std::string_view text) {
   re2::StringPiece rest(text.data(), text.size());
   int first = 0;
   for (std::string last; RE2::FindAndConsume(&rest, kRange, &first, &last);) {
-    for (int rank = first; rank <= (last.empty() ? first : std::stoi(last)) && ranks.size() < kMostListed; ++rank) {
+    for (int rank = first;
+         rank <= std::min(last.empty() ? first : std::stoi(last), kMostRanks) && ranks.size() < kMostListed; ++rank) {
       ranks.push_back(rank);
     }
   }
@@ -138,19 +139,23 @@ std::string_view trimmed(std::string_view text) {
   return text.substr(0, text.find_last_not_of(" \t`") + 1);
 }
 
-void peel_learned(std::string_view learned, std::string_view& text) {
+bool peel_learned(std::string_view learned, std::string_view& text) {
+  if (learned.empty()) {
+    return false;
+  }
   constexpr std::string_view kDigits = "0123456789";
   std::string_view rest = text;
   while (!learned.empty() && !rest.empty()) {
     const size_t wanted = std::min(learned.find_first_not_of(kDigits), learned.size());
     const size_t found = std::min(rest.find_first_not_of(kDigits), rest.size());
     if ((wanted == 0) != (found == 0) || (wanted == 0 && learned[0] != rest[0])) {
-      return;
+      return false;
     }
     learned.remove_prefix(std::max<size_t>(wanted, 1));
     rest.remove_prefix(std::max<size_t>(found, 1));
   }
   text = learned.empty() ? trimmed(rest) : text;
+  return learned.empty();
 }
 
 bool peel_one(Utterance& utterance) {
@@ -192,7 +197,7 @@ Sighting read_sighting(const Utterance& utterance, const Dialect& dialect, const
             .writer = utterance.who.pid,
             .clock = utterance.clock,
             .status = dialect.status,
-            .text = clipped(group("text"), kLongestText),
+            .text = clipped(dialect.remark.empty() ? group("text") : dialect.remark, kLongestText),
             .group = clipped(group("group"), 40),
             .ranks = read_ranks(group("ranks"))};
   if (is_about_its_writer(dialect.meaning)) {
@@ -241,11 +246,8 @@ std::vector<Utterance> untangle(std::string_view line, const Who& source, const 
   Utterance next{.who = source, .place = place, .text = trimmed(line)};
   while (parts.size() < kMostParts) {
     Utterance& part = parts.emplace_back(next);
-    for (int peeled = 0; peeled < kMostPrefixes && peel_one(part);) {
+    for (int peeled = 0; peeled < kMostPrefixes && (peel_one(part) || peel_learned(learned, part.text));) {
       ++peeled;
-    }
-    if (parts.size() == 1 && !learned.empty()) {
-      peel_learned(learned, part.text);
     }
     Pattern::Groups groups;
     const size_t from = part.text.starts_with("Original T") ? 10 : 1;

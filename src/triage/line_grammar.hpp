@@ -49,6 +49,6 @@ std::vector<Sighting> recognise(const Utterance& utterance, const KeywordFilter:
 std::string clipped(std::string_view text, size_t limit);
 
 /// Higher numbers are not taken for ranks.
-constexpr int kMostRanks = 1 << 17;
+constexpr int kMostRanks = 1 << 15;
 
 }  // namespace rankwise

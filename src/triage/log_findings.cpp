@@ -140,8 +140,11 @@ void name_outside_cause(Finding& finding, const Facts& facts, const Fact*& origi
   const Fact* cancelled = first_with(facts, kCancelled);
   const auto complaint = std::ranges::find(facts, kComplaint, &Fact::meaning);
   if (cancelled != nullptr && (complaint == facts.end() || complaint->place.order > cancelled->place.order)) {
-    origin = cancelled;
-    finding = {.cause = "unknown", .summary = "the job was ended from outside: " + cancelled->text};
+    const auto reason = std::ranges::find_if(facts, [](const Fact& fact) {
+      return fact.meaning == kCancelled && fact.text.find(" DUE TO ") != std::string::npos;
+    });
+    origin = reason != facts.end() ? &*reason : cancelled;
+    finding = {.cause = "unknown", .summary = "the job was ended from outside: " + origin->text};
     finding.details.push_back({"missing",
                                "no rank reports a failure before that. Whether the job was stuck or only "
                                "slow is not in this log; rankwise run --hang-timeout SECONDS tells"});
@@ -160,7 +163,9 @@ std::vector<Finding> explain_attempt(const Facts& facts, const std::vector<LogFi
     const Fact* origin = nullptr;
     for (const int rank : finding.ranks) {
       const auto found = story.origins.find(rank);
-      if (found != story.origins.end() && (origin == nullptr || found->second->text == finding.summary)) {
+      if (found != story.origins.end() && (origin == nullptr || (found->second->text == finding.summary &&
+                                                                 (origin->text != finding.summary ||
+                                                                  found->second->place.order < origin->place.order)))) {
         origin = found->second;
       }
     }
@@ -181,6 +186,11 @@ std::vector<Finding> explain_attempt(const Facts& facts, const std::vector<LogFi
     }
     if (std::ranges::count(finding.details, "missing", &Detail::label) == 0) {
       advise(finding, origin);
+    }
+    for (const Fact& fact : facts) {
+      if (fact.meaning == kAside && std::ranges::count(finding.details, fact.text, &Detail::text) == 0) {
+        finding.details.push_back({"aside", fact.text});
+      }
     }
     finding.summary = clipped(finding.summary, kLongestSummary);
     if (origin != nullptr) {

@@ -9,7 +9,7 @@
 
 #include "blame/account.hpp"
 #include "triage/logged_calls.hpp"
-#include "triage/roster.hpp"
+#include "triage/story_draft.hpp"
 
 namespace rankwise {
 namespace {
@@ -38,11 +38,7 @@ bool ends_as_if_raised(const RankStory& story) {
   return story.end == End::kExited && (story.status == 1 || story.status == kTestErrorStatus);
 }
 
-bool has_own_complaint(const RankStory& story) { return story.complaint && story.complaint->kind < Kind::kLostPeer; }
-
-bool died_of(const RankStory& story, int signal) { return story.end == End::kSignalled && story.status == signal; }
-
-class Teller {
+class Teller : StoryDraft {
  public:
   Teller(const Facts& facts, bool is_excerpt) : facts_(facts), roster_(facts), is_excerpt_(is_excerpt) {}
 
@@ -53,27 +49,11 @@ class Teller {
     place_unnamed_complaints();
     place_unnamed_ends();
     read_memory_kills();
-    excuse_backend_errors();
-    read_waits();
+    mark_bystanders(facts_, roster_, *this);
     return gather();
   }
 
  private:
-  RankStory& story_of(int rank) { return stories_.try_emplace(rank, RankStory{.rank = rank}).first->second; }
-
-  RankStory& unnamed() { return story_of(std::min(stories_.empty() ? 0 : stories_.begin()->first, 0) - 1); }
-
-  template <typename Test>
-  std::vector<RankStory*> those(const Test& test) {
-    std::vector<RankStory*> chosen;
-    for (auto& [rank, story] : stories_) {
-      if (test(story)) {
-        chosen.push_back(&story);
-      }
-    }
-    return chosen;
-  }
-
   void read_stops() {
     for (const Fact& fact : facts_) {
       const int rank = roster_.rank_of(fact.who);
@@ -113,7 +93,7 @@ class Teller {
     story.end = status < 0 ? End::kSignalled : End::kExited;
     story.status = std::abs(status);
     story.python_stack = fact.stack.empty() ? story.python_stack : fact.stack;
-    origins_.emplace(story.rank, &fact);
+    origins.emplace(story.rank, &fact);
   }
 
   void read_ends() {
@@ -139,12 +119,6 @@ class Teller {
     }
   }
 
-  void set_complaint(RankStory& story, const Fact& fact) {
-    story.complaint = {fact.kind, fact.text, fact.stack.empty() ? "" : fact.stack.front(), fact.stack,
-                       static_cast<double>(fact.place.order)};
-    origins_[story.rank] = &fact;
-  }
-
   void read_complaints() {
     static const RE2 kAnswersSignal("KeyboardInterrupt|killed by signal: Terminated|SIGTERMException");
     for (const Fact& fact : facts_) {
@@ -167,7 +141,7 @@ class Teller {
       if (was_caught && (story.end == End::kSignalled || has_finished(story)) && story.status != SIGABRT) {
         continue;
       }
-      const Fact* earlier = story.complaint ? origins_.at(rank) : nullptr;
+      const Fact* earlier = story.complaint ? origins.at(rank) : nullptr;
       if (earlier == nullptr || (earlier->weight == Weight::kLogged && fact.weight > Weight::kLogged)) {
         set_complaint(story, fact);
         story.end = roster_.departed().contains(rank) ? End::kUnknown : story.end;
@@ -177,11 +151,11 @@ class Teller {
 
   // One process often prints its exception twice, with its rank and without.
   [[nodiscard]] bool is_echo(const Fact& fact) const {
-    return std::ranges::any_of(stories_, [&](const auto& entry) {
+    return std::ranges::any_of(stories, [&](const auto& entry) {
       if (entry.first < 0 || !entry.second.complaint) {
         return false;
       }
-      const Fact& named = *origins_.at(entry.first);
+      const Fact& named = *origins.at(entry.first);
       const auto words = [](const Fact& f) {
         return f.text.substr(f.text.size() - std::min<size_t>(f.text.size(), 60));
       };
@@ -232,7 +206,7 @@ class Teller {
     int device = 0;
     const int rank =
         RE2::PartialMatch(fact.text, kDevice, &device) ? roster_.rank_of({.local = device, .host = fact.who.host}) : -1;
-    return rank >= 0 && stories_.contains(rank) && !stories_[rank].complaint ? stories_[rank] : unnamed();
+    return rank >= 0 && stories.contains(rank) && !stories[rank].complaint ? stories[rank] : unnamed();
   }
 
   void place_unnamed_ends() {
@@ -247,14 +221,17 @@ class Teller {
         alike[0]->python_stack = fact->stack;
       }
       const bool follows_complaint = status == 1 || status == -SIGABRT || status == kTestErrorStatus;
-      if (!alike.empty() || !those(has_own_complaint).empty() ||
+      const auto has_failed = [](const RankStory& story) {
+        return has_own_complaint(story) || (!story.complaint && story.status != 0 && !ends_as_if_raised(story));
+      };
+      if (!alike.empty() || !those(has_failed).empty() ||
           (follows_complaint && !those([](const RankStory& story) { return story.complaint.has_value(); }).empty())) {
         continue;
       }
       // Whoever did not see a peer die is the one that did.
       std::vector<int> unheard;
       for (int rank = 0; rank < roster_.world(); ++rank) {
-        if (!stories_.contains(rank) || !stories_[rank].complaint) {
+        if (!stories.contains(rank) || !stories[rank].complaint) {
           unheard.push_back(rank);
         }
       }
@@ -268,7 +245,7 @@ class Teller {
     const auto mark = [&](RankStory& story, const Fact& fact) {
       story.killed_for_memory = fact.text;
       story.ended = 0;
-      origins_[story.rank] = &fact;
+      origins[story.rank] = &fact;
       is_placed = true;
     };
     for (const Fact& fact : facts_) {
@@ -297,76 +274,37 @@ class Teller {
     }
   }
 
-  // A backend has many words for a peer that is gone. They are a cause only where nothing else is.
-  void excuse_backend_errors() {
-    static const RE2 kOfBackend(
-        R"(Dist\w+Error|NCCL (?:error|Error)|CCL_ERROR|oneCCL|ccl::|gloo/transport|\bsocket\b)");
-    const auto is_doubtful = [](const RankStory& story) {
-      return story.complaint && story.complaint->kind == Kind::kOwn &&
-             RE2::PartialMatch(story.complaint->text, kOfBackend);
-    };
-    const auto is_sure = [&](const RankStory& story) {
-      return !story.killed_for_memory.empty() || (has_own_complaint(story) && !is_doubtful(story)) ||
-             (!story.complaint && story.end == End::kSignalled && story.status != SIGABRT);
-    };
-    const bool has_sure = !those(is_sure).empty();
-    const auto doubtful = those(is_doubtful);
-    const auto is_fatal = [&](const RankStory* story) { return origins_.at(story->rank)->weight > Weight::kLogged; };
-    const bool has_fatal = std::ranges::any_of(doubtful, is_fatal);
-    for (RankStory* story : doubtful) {
-      if (has_sure || (has_fatal && !is_fatal(story))) {
-        story->complaint->kind = Kind::kLostPeer;
-      }
-    }
-  }
-
-  void read_waits() {
-    for (auto& [rank, wait] : find_logged_waits(facts_, roster_)) {
-      story_of(rank).wait = std::move(wait);
-    }
-    for (const Fact& fact : facts_) {
-      const int rank = fact.meaning == kWaitedIn ? roster_.rank_of(fact.who) : -1;
-      if (rank >= 0 && !story_of(rank).complaint) {
-        set_complaint(story_of(rank), fact);
-        story_of(rank).complaint->kind = Kind::kTimeout;
-        story_of(rank).complaint->text = "the watchdog saw a collective time out: " + fact.text;
-      }
-    }
-    // A dump of Python's stacks cannot show the wait for DDP's gradients, which is in C++.
-    for (RankStory* story : those([](const RankStory& s) { return !s.wait && s.end == End::kAlive; })) {
-      if (!story->python_stack.empty() && story->python_stack[0].find("torch/autograd/") != std::string::npos) {
-        story->wait = Wait{.call = "a backward pass", .site = place_of(*story)};
-      }
-    }
-  }
-
   LogStory gather() {
     LogStory told{.job = {.world = roster_.world(), .hung = hung_, .fault = find_logged_disagreement(facts_, roster_)}};
     const bool has_unnamed_victims = !those([](const RankStory& s) { return s.rank < 0 && is_bereft(s); }).empty();
     const auto witnesses = those([](const RankStory& story) { return story.rank >= 0 && is_bereft(story); });
     constexpr size_t kEnoughWitnesses = 3;
     if (told.job.world == 0 && witnesses.size() >= kEnoughWitnesses) {
-      told.job.world = stories_.rbegin()->first + 1;
+      told.job.world = stories.rbegin()->first + 1;
     }
     const bool silence_tells = !is_excerpt_ && !has_unnamed_victims;
     told.job.world = silence_tells ? told.job.world : 0;
     const bool has_timeouts =
         !those([](const RankStory& s) { return s.complaint && s.complaint->kind == Kind::kTimeout; }).empty();
-    for (auto& [rank, story] : stories_) {
+    // Of several ranks that raised out of the log's sight, any may have been the first.
+    const auto unheard = those([](const RankStory& story) { return !story.complaint && ends_as_if_raised(story); });
+    const bool words_are_elsewhere = is_excerpt_ || (unheard.size() > 1 && unheard.size() < stories.size());
+    for (auto& [rank, story] : stories) {
       const bool is_mute =
           !story.complaint && !story.wait && story.python_stack.empty() && story.killed_for_memory.empty();
       // Status 10 always follows a traceback, and an abort among timeouts is the watchdog's.
-      const bool lost_its_words = (ends_as_if_raised(story) && (is_excerpt_ || story.status == kTestErrorStatus)) ||
-                                  (died_of(story, SIGABRT) && has_timeouts);
+      const bool lost_its_words =
+          (ends_as_if_raised(story) && (words_are_elsewhere || story.status == kTestErrorStatus)) ||
+          (died_of(story, SIGABRT) && has_timeouts);
       if (is_mute && lost_its_words && has_timeouts) {
         story.wait = Wait{.call = "a call that the log does not name", .failed = true};
-      } else if (is_mute && (lost_its_words || (!silence_tells && !origins_.contains(rank)))) {
+      } else if (is_mute && (lost_its_words || (!silence_tells && !origins.contains(rank)))) {
         continue;
       }
       told.job.ranks.push_back(story);
     }
     set_times(told.job);
-    told.origins = std::move(origins_);
+    told.origins = std::move(origins);
     return told;
   }
 
@@ -396,8 +334,6 @@ class Teller {
   Roster roster_;
   bool is_excerpt_;
   bool hung_ = false;
-  std::map<int, RankStory> stories_;
-  std::map<int, const Fact*> origins_;
   std::map<int, std::int64_t> stopped_at_;
   std::int64_t cancelled_at_ = std::numeric_limits<std::int64_t>::max();
   std::vector<const Fact*> unnamed_ends_;

@@ -6,6 +6,8 @@
 #include <algorithm>
 #include <array>
 #include <cctype>
+#include <map>
+#include <set>
 
 #include "triage/log_findings.hpp"
 #include "triage/repeat_command.hpp"
@@ -50,13 +52,13 @@ class LogTriage::Reading {
  public:
   void begin(const LogOrigin& origin) {
     static const RE2 kOfTorchrun(R"(attempt_(\d{1,4})/(\d{1,4})/[^/]*$)");
-    static const RE2 kOfRank(R"((?:^|[/_.-])rank[_.-]?(\d{1,5})(?:[._-][^/]*|/std(?:err|out))?$)");
+    static const RE2 kOfRank(R"((?:^|[/_.-])rank[_.-]?(\d{1,4})(?:[._-][^/]*|/std(?:err|out))?$)");
     LogFile file{.name = origin.file.string()};
     source_ = {.host = std::hash<std::string>()(file.name)};
     if (RE2::PartialMatch(file.name, kOfTorchrun, &file.attempt, &source_.local)) {
       source_.host = std::hash<std::string>()(origin.file.parent_path().parent_path().string());
-    } else if (file.name.find("local") == std::string::npos) {
-      RE2::PartialMatch(file.name, kOfRank, &source_.label);
+    } else if (!RE2::PartialMatch(file.name, "(?:local|node|group|machine)[_-]?rank")) {
+      RE2::PartialMatch(file.name, kOfRank, &source_.rank);
     }
     if (files_.size() < kMostFiles && (files_.empty() || files_.back().name != file.name)) {
       files_.push_back(file);
@@ -65,9 +67,9 @@ class LogTriage::Reading {
     first_order_ = place_.order + 1;
     tracebacks_.emplace([this](Fact fact) { keep(std::move(fact)); });
     learned_.clear();
-    subject_.reset();
-    if (const int rank = std::max(source_.local, source_.label); rank >= 0) {
-      keep({.meaning = kIdentity, .who = source_, .place = place_, .number = rank + 1});
+
+    if (source_.local >= 0 || source_.rank >= 0) {
+      keep({.meaning = kIdentity, .who = source_, .place = place_});
     }
     is_test_case_ = !origin.test.empty();
     is_passed_case_ = is_test_case_ && !origin.test_failed;
@@ -106,6 +108,7 @@ class LogTriage::Reading {
       signs_of_life += shows_progress(recent(order)) ? 1 : 0;
     }
     has_clean_end_ |= ends_cleanly;
+    forget_distant_errors();
     if (ends_cleanly) {
       forgive(signs_of_life >= 2);
     }
@@ -136,14 +139,14 @@ class LogTriage::Reading {
   std::string& recent(std::int64_t order) { return recent_[static_cast<size_t>(order) % recent_.size()]; }
 
   void keep(Fact fact) {
-    if (fact.meaning != kIdentity) {
+    if (!is_harmless(fact)) {
       last_trouble_ = std::max(last_trouble_, fact.place.order);
     }
     ledger_.add(std::move(fact));
   }
 
   void read(std::string_view text, const KeywordFilter::Hits& hits) {
-    // What follows a long line's progress bars or data matters more than they do.
+    // A long line's message is at its beginning, or glued to its end.
     const std::string cut =
         text.size() <= 2 * kLongestLine
             ? ""
@@ -168,11 +171,11 @@ class LogTriage::Reading {
     if (is_about_tests(fact.meaning)) {
       follow_tests(sighting);
     } else if (fact.meaning == kSubject) {
-      subject_ = fact.who;
       tracebacks_->set_subject(fact.who);
     } else if (fact.meaning == kListed || fact.meaning == kSubjectEnded || fact.meaning == kSwept) {
-      if (const std::int64_t pid = fact.who.pid; subject_) {
-        fact.who = *subject_;
+      if (const auto subject = tracebacks_->subject_on(fact.who.host)) {
+        const std::int64_t pid = fact.who.pid;
+        fact.who = *subject;
         fact.who.pid = std::max(pid, fact.who.pid);
         keep(std::move(fact));
       }
@@ -202,12 +205,36 @@ class LogTriage::Reading {
     }
   }
 
+  // A caught exception that is followed by much output and no other trouble did not end the program.
+  void forget_distant_errors() {
+    constexpr std::int64_t kMuchOutput = 300;
+    const auto was_caught = [](const Fact& fact) {
+      return fact.meaning == kComplaint && fact.weight == Fact::Weight::kLogged;
+    };
+    Facts& facts = ledger_.job().facts;
+    const auto here = first_fact_of_file();
+    std::set<std::int64_t> troubles{place_.order};
+    std::for_each(here, facts.end(), [&](const Fact& fact) {
+      if (!was_caught(fact) && !is_harmless(fact)) {
+        troubles.insert(fact.place.order);
+      }
+    });
+    const auto kept = std::remove_if(here, facts.end(), [&](const Fact& fact) {
+      return was_caught(fact) && *troubles.lower_bound(fact.place.order) - fact.place.order > kMuchOutput;
+    });
+    survived_ += facts.end() - kept;
+    facts.erase(kept, facts.end());
+  }
+
+  Facts::iterator first_fact_of_file() {
+    return std::ranges::partition_point(ledger_.job().facts,
+                                        [&](const Fact& fact) { return fact.place.order < first_order_; });
+  }
+
   // A log that ends well has survived its caught exceptions, and if work went on, also a failed attempt.
   void forgive(bool work_went_on) {
     Facts& facts = ledger_.job().facts;
-    const auto here = std::ranges::find_if(facts.rbegin(), facts.rend(), [&](const Fact& fact) {
-                        return fact.place.file != place_.file;
-                      }).base();
+    const auto here = first_fact_of_file();
     const auto has = [&](auto test) { return std::any_of(here, facts.end(), test); };
     const bool restarted = work_went_on && has([](const Fact& fact) { return fact.meaning == kFirstEnded; });
     const bool is_final = has([&](const Fact& fact) {
@@ -215,10 +242,9 @@ class LogTriage::Reading {
         const bool was_caught = fact.weight == Fact::Weight::kLogged;
         return !restarted && !was_caught && !(work_went_on && fact.weight == Fact::Weight::kOutermost);
       }
-      const bool is_harmless =
-          fact.meaning == kIdentity || fact.meaning == kEnqueued || (fact.meaning == kOutOfMemory && work_went_on);
-      return restarted ? fact.meaning == kListed || fact.meaning == kFailed || fact.meaning == kTaskEnded
-                       : !is_harmless;
+      const bool is_past =
+          is_harmless(fact) || fact.meaning == kEnqueued || (fact.meaning == kOutOfMemory && work_went_on);
+      return restarted ? fact.meaning == kListed || fact.meaning == kFailed || fact.meaning == kTaskEnded : !is_past;
     });
     if (!is_final) {
       restarts_ += std::count_if(here, facts.end(), [](const Fact& fact) { return fact.meaning == kFirstEnded; });
@@ -283,7 +309,7 @@ class LogTriage::Reading {
   std::vector<LogFile> files_;
   Who source_;
   LogPlace place_;
-  std::optional<Who> subject_;
+
   std::string learned_;
   std::array<std::string, 16> recent_;
   KeywordFilter::Hits heeded_ = KeywordFilter::Hits().set();

@@ -48,13 +48,14 @@ std::optional<CallFault> compare_fingerprints(const Facts& facts, const Roster& 
   std::ranges::for_each(own, [&](const auto& entry) { calls[entry.first] = entry.second->text; });
   // A rank's account of another's call has crossed the network, and some versions garble it.
   const Fact* writer = nullptr;
+  int agreed = 0;  // A rank names the first that differs from it, so those before that one do not.
   for (const Fact& fact : facts) {
     writer = fact.meaning == Meaning::kCalled ? &fact : writer;
     if (const int other = fact.meaning == Meaning::kOtherCalled ? roster.rank_of(fact.who) : -1;
         other >= 0 && writer != nullptr) {
       calls.emplace(other, fact.text);
-      for (int rank = 0; rank < other; ++rank) {
-        calls.emplace(rank, writer->text);
+      for (; agreed < other; ++agreed) {
+        calls.emplace(agreed, writer->text);
       }
     }
   }

@@ -8,12 +8,16 @@ namespace rankwise {
 
 Roster::Roster(const Facts& facts) {
   std::map<std::pair<size_t, std::int64_t>, std::set<std::int64_t>> children;
+  std::set<int> started;
   for (const Fact& fact : facts) {
     const Who& who = fact.who;
     const bool from_launcher = fact.meaning == Meaning::kFirstEnded || fact.meaning == Meaning::kStopped;
     tasks_are_launchers_ |= from_launcher || fact.meaning == Meaning::kListed || who.local >= 0;
     if (fact.meaning == Meaning::kIdentity && fact.number <= kMostRanks) {
       world_ = std::max(world_, static_cast<int>(fact.number));
+    }
+    if (fact.meaning == Meaning::kIdentity && std::max(who.rank, who.local) >= 0) {
+      started.insert(std::max(who.rank, who.local));
     }
     if (from_launcher) {
       children[{who.host, fact.writer}].insert(who.pid);
@@ -28,6 +32,9 @@ Roster::Roster(const Facts& facts) {
     }
   }
   launchers_ = static_cast<int>(children.size());
+  if (world_ == 0 && started.size() > 1 && *started.rbegin() + 1 == std::ssize(started)) {
+    world_ = *started.rbegin() + 1;
+  }
   for (const auto& [launcher, pids] : children) {
     per_host_ = std::max(per_host_, static_cast<int>(pids.size()));
   }
@@ -79,7 +86,7 @@ int Roster::rank_of_local(const Who& who) const {
   if (launchers_ > 1) {
     return -1;
   }
-  const bool is_one_of_several = per_host_ > 1 && !seen_.empty() && *seen_.begin() > per_host_;
+  const bool is_one_of_several = per_host_ > std::max(who.local, 1) && !seen_.empty() && *seen_.begin() > per_host_;
   if (!is_one_of_several) {
     return who.local;
   }

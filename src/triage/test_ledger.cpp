@@ -79,6 +79,14 @@ void TestLedger::forget(const Episode& test) {
   tests_.remove_if([&](const Episode& other) { return &other == &test; });
 }
 
+std::int64_t TestLedger::forget_if(bool (*is_over)(const Episode&)) {
+  current_ = &job_;
+  return static_cast<std::int64_t>(tests_.remove_if([&](const Episode& test) {
+    bytes_ -= is_over(test) ? test.bytes : 0;
+    return is_over(test);
+  }));
+}
+
 void TestLedger::leave_test() {
   if (!current_->has_failed && current_->facts.empty() && current_ != &job_ && current_ != &spill_) {
     forget(*current_);
@@ -97,11 +105,12 @@ void TestLedger::conclude(Episode& test, std::string_view outcome) {
     last_rerun_ = test.name;
     bytes_ -= std::exchange(test.bytes, 0);
     test.facts.clear();
+    test.said.clear();
   } else if (!test.has_failed) {
     flaky_ += test.name == last_rerun_ ? 1 : 0;
     forget(test);
   } else {
-    test.is_finished = true;
+    test.passed_later = true;
   }
 }
 
@@ -116,9 +125,7 @@ void TestLedger::turn(const Sighting& sighting) {
     case Meaning::kTestOutcome:
       if (sighting.outcome.starts_with("succe")) {
         // PyTorch's CI runs a failed test again in a new process, and then counts it as passed.
-        flaky_ += static_cast<std::int64_t>(
-            tests_.remove_if([](const Episode& test) { return test.has_failed && test.is_finished; }));
-        current_ = &job_;
+        flaky_ += forget_if([](const Episode& test) { return test.passed_later; });
         std::erase_if(job_.facts, [](const Fact& fact) { return fact.meaning == Meaning::kFailed; });
         break;
       }
@@ -144,11 +151,7 @@ void TestLedger::turn(const Sighting& sighting) {
     case Meaning::kSessionEnds:
       leave_test();
       reports_are_failures_ = true;
-      for (auto test = tests_.begin(); test != tests_.end();) {
-        if (const Episode& passed = *test++; !passed.has_failed) {
-          forget(passed);
-        }
-      }
+      forget_if([](const Episode& test) { return !test.has_failed; });
       break;
     default:
       if (Episode& episode = sighting.fact.meaning == Meaning::kJobCommand ? job_ : *current_;
@@ -174,7 +177,7 @@ void TestLedger::add(Fact fact) {
     has_overflowed_ = true;
     return;
   }
-  if (fact.meaning == Meaning::kIdentity && !episode.identities.emplace(fact.who, fact.number).second) {
+  if (is_harmless(fact) && !episode.said.emplace(fact.who, fact.number, fact.text).second) {
     return;
   }
   episode.bytes += size_of(fact);

@@ -17,10 +17,10 @@ struct Episode {
   std::string command{};  ///< As the log gives it, unchecked.
   LogPlace place{};
   bool has_failed = false;
-  bool is_finished = false;
+  bool passed_later = false;
   Facts facts{};
   size_t bytes = 0;
-  std::set<std::tuple<Who, std::int64_t>> identities{};
+  std::set<std::tuple<Who, std::int64_t, std::string>> said{};  ///< What is kept only once.
 };
 
 /// Files facts under the test that was running, or that a report is about, and forgets the tests that pass.
@@ -45,6 +45,7 @@ class TestLedger {
   Episode& find(const Sighting& sighting);
   void conclude(Episode& test, std::string_view outcome);
   void forget(const Episode& test);
+  std::int64_t forget_if(bool (*is_over)(const Episode&));
 
   Episode job_;
   Episode spill_;  // Stands for tests that do not count, or for which there is no room.

@@ -67,6 +67,12 @@ Kind classify(const Fact& fact) {
   return kind != Kind::kOwn ? kind : (any_has(fact.message, kFigures) ? Kind::kComparison : fact.kind);
 }
 
+bool excuses(std::string_view text) {
+  static const RE2 kGoesOn(R"((?i)Exception ignored|--- Logging error|\bretry|\bignor(?:ed|ing)\b|fall(?:ing)? ?back)");
+  static const RE2 kGivesUp(R"((?i)giving up|exhausted|no more|not retry)");
+  return has(text, kGoesOn) && !has(text, kGivesUp);
+}
+
 // The last of a chain ended the process, but an earlier one may say why.
 Fact join_chain(Fact cause, Fact effect) {
   const bool cause_tells = cause.kind != Kind::kOwn ? effect.kind == Kind::kOwn || effect.kind >= Kind::kLostPeer
@@ -143,7 +149,7 @@ bool TracebackReader::take(Writer& writer, const Utterance& utterance, const Fac
         writer.raised.reset();
       }
       close_chain(writer);
-      writer.owner = fact.who.rank >= 0 || fact.who.local >= 0 ? fact.who : utterance.who;
+      writer.owner = fact.who;
       return true;
     case Meaning::kComplaint:
     case Meaning::kGrumble:
@@ -181,22 +187,16 @@ bool TracebackReader::read_dump(Writer& writer, std::string_view text) {
 }
 
 void TracebackReader::open(Writer& writer, const Utterance& utterance, std::string_view previous, bool is_headless) {
-  static const RE2 kExcuse(R"((?i)Exception ignored|--- Logging error|\bretry|\bignor(?:ed|ing)\b|fall(?:ing)? ?back)");
   constexpr std::int64_t kFirstLines = 12;
   began_midway_ |= is_headless && utterance.place.line <= kFirstLines && utterance.is_hooked;
   writer.is_chained |= utterance.text.starts_with("Original");
-  if (writer.is_chained && writer.raised) {
-    writer.raised->kind = classify(*writer.raised);
-    writer.cause = writer.cause ? join_chain(*writer.cause, *writer.raised) : *writer.raised;
-    writer.raised.reset();
-  } else if (writer.open == 0) {
+  if (!link_chain(writer) && writer.open == 0) {
     close_chain(writer);
-    writer.is_excused = !utterance.is_hooked && (has(previous, kExcuse) || has(utterance.lead, kExcuse));
+    writer.is_excused = excuses(previous) || excuses(utterance.lead);
   }
-  if (subject_ && utterance.lead.starts_with("traceback")) {
-    writer.owner = subject_;
+  if (utterance.lead.starts_with("traceback")) {
+    writer.owner = subject_on(utterance.who.host);
   }
-  writer.is_chained = false;
   writer.takes_message = false;
   writer.is_headless = is_headless;
   writer.frames.clear();
@@ -206,7 +206,8 @@ void TracebackReader::open(Writer& writer, const Utterance& utterance, std::stri
 }
 
 void TracebackReader::raise(Writer& writer, const Utterance& utterance, bool is_relayed) {
-  static const RE2 kOutermost(R"( in (?:<module>|_run_module_as_main)$|multiprocessing/process.py:\d+ in _bootstrap$)");
+  static const RE2 kOutermost(
+      R"( in (?:<module>|_run_module_as_main)$|multiprocessing/process.py:\d+ in _bootstrap$|/common_distributed.py:)");
   static const RE2 kLauncher(
       R"(torch/distributed/(?:launch\.py|launcher/|elastic/(?:agent|rendezvous))|accelerate/commands/|deepspeed/launcher)");
   static const RE2 kHarness(" in _check_return_codes$");
@@ -216,9 +217,10 @@ void TracebackReader::raise(Writer& writer, const Utterance& utterance, bool is_
     read_aftermath(writer, utterance, false);
     return;
   }
-  if (writer.raised) {
+  if (!link_chain(writer) && writer.raised) {
     close_chain(writer);
   }
+  writer.is_excused |= !has_traceback && excuses(utterance.text);
   Fact fact{
       .who = writer.owner.value_or(utterance.who),
       .place = utterance.place,
@@ -280,6 +282,16 @@ void TracebackReader::read_aftermath(Writer& writer, const Utterance& utterance,
   }
 }
 
+bool TracebackReader::link_chain(Writer& writer) {
+  if (!std::exchange(writer.is_chained, false) || !writer.raised) {
+    return false;
+  }
+  writer.raised->kind = classify(*writer.raised);
+  writer.cause = writer.cause ? join_chain(*writer.cause, *writer.raised) : *writer.raised;
+  writer.raised.reset();
+  return true;
+}
+
 void TracebackReader::close_dump(Writer& writer) {
   if (!writer.dump) {
     return;
@@ -319,6 +331,18 @@ void TracebackReader::retire(std::int64_t before) {
     close_dump(entry->second);
     entry = writers_.erase(entry);
   }
+}
+
+void TracebackReader::set_subject(const Who& who) {
+  if (subjects_.size() >= kMostWriters) {
+    subjects_.clear();
+  }
+  subjects_[who.host] = who;
+}
+
+std::optional<Who> TracebackReader::subject_on(size_t host) const {
+  const auto found = subjects_.find(host);
+  return found == subjects_.end() ? std::nullopt : std::optional(found->second);
 }
 
 void TracebackReader::flush() { retire(std::numeric_limits<std::int64_t>::max()); }

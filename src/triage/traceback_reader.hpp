@@ -30,8 +30,9 @@ class TracebackReader {
   [[nodiscard]] bool began_midway() const { return began_midway_; }
   [[nodiscard]] std::int64_t survived() const { return survived_; }
 
-  /// The torchrun summary entry, if any, that is being read. A traceback in it is that rank's.
-  void set_subject(const Who& who) { subject_ = who; }
+  /// The process that a host's launcher is reporting on. A traceback in torchrun's summary is that one's.
+  void set_subject(const Who& who);
+  [[nodiscard]] std::optional<Who> subject_on(size_t host) const;
 
  private:
   struct Writer {
@@ -57,13 +58,14 @@ class TracebackReader {
   void open(Writer& writer, const Utterance& utterance, std::string_view previous, bool is_headless);
   void raise(Writer& writer, const Utterance& utterance, bool is_relayed);
   void read_aftermath(Writer& writer, const Utterance& utterance, bool is_known);
+  static bool link_chain(Writer& writer);
   void close_dump(Writer& writer);
   void close_chain(Writer& writer);
   void retire(std::int64_t before);
 
   std::function<void(Fact)> keep_;
   std::map<Who, Writer> writers_;
-  std::optional<Who> subject_;
+  std::map<size_t, Who> subjects_;
   std::int64_t next_sweep_ = 0;
   std::int64_t survived_ = 0;
   bool began_midway_ = false;
