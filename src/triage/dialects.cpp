@@ -30,7 +30,8 @@ constexpr auto kPrefixes = std::to_array<std::string_view>({
     R"((?:Z|[+-]\d\d:?\d\d)?\]?:?(?: \d\d[OE]\+?)?(?: |$))",
     R"([A-Z][a-z]{2} [ \d]?\d \d\d:\d\d:\d\d(?: |$))",
     R"(\[?\d\d:\d\d:\d\d(?:\.\d+)?\]?(?: |$))",
-    // Docker Compose; kubectl logs --prefix; pdsh, as DeepSpeed uses it.
+    // Docker Compose; kubectl logs --prefix; pdsh, as DeepSpeed uses it; Accelerate's test runner.
+    R"(std(?:out|err):(?: |$))",
     R"((?P<host>[a-zA-Z][\w.-]*[-_]\d+) +\|(?: |$))",
     R"(\[pod/(?P<host>[^\]]+)\])",
     R"((?P<host>[a-z][\w.-]*\d|\d+\.\d+\.\d+\.\d+):(?: |$))",
