@@ -123,7 +123,7 @@ void Roster::place_stopped(const Facts& facts, const Fact& first) {
       }
       placed[pid] = static_cast<int>(local);
     }
-    locals = placed;
+    locals = std::move(placed);
     return true;
   };
   const bool is_placed = place([](std::int64_t, int known, int) { return known; }) ||

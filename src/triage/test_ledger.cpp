@@ -38,6 +38,11 @@ Episode name_test(const Sighting& sighting) {
   return test;
 }
 
+// Reports give a test's file from different folders, or not at all.
+bool is_same_test(const Episode& one, const Episode& other) {
+  return one.name == other.name && (one.file.ends_with(other.file) || other.file.ends_with(one.file));
+}
+
 }  // namespace
 
 std::string test_id(const Episode& test) {
@@ -54,13 +59,13 @@ std::string test_id(const Episode& test) {
 
 Episode& TestLedger::find(const Sighting& sighting) {
   Episode wanted = name_test(sighting);
-  const auto is_it = [&](const Episode& test) {
-    return test.name == wanted.name && (test.file.empty() || wanted.file.empty() || test.file == wanted.file ||
-                                        test.file.ends_with(wanted.file) || wanted.file.ends_with(test.file));
-  };
-  if (const auto found = std::ranges::find_if(tests_, is_it); found != tests_.end()) {
-    found->file = found->file.empty() ? wanted.file : found->file;
-    return *found;
+  for (Episode& test : tests_) {
+    if (is_same_test(test, wanted)) {
+      if (test.file.empty()) {
+        test.file = std::move(wanted.file);
+      }
+      return test;
+    }
   }
   if (tests_.size() >= kMostTests) {
     const auto idle = std::ranges::find(tests_, false, &Episode::has_failed);
