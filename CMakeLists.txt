@@ -97,6 +97,7 @@ add_library(_triage MODULE src/triage/module/entry.cpp)
 target_link_libraries(_triage PRIVATE rankwise_triage)
 target_link_options(_triage PRIVATE LINKER:--as-needed)
 set_target_properties(_triage PROPERTIES PREFIX "")
+add_dependencies(rankwise _triage)
 
 pybind11_add_module(_launcher NO_EXTRAS src/bindings/launcher.cpp)
 target_link_libraries(_launcher PRIVATE rankwise_run)

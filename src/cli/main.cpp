@@ -74,8 +74,11 @@ int run(const std::vector<std::string>& words) {
   } else {
     return 0;
   }
-  report.command = words;
-  report.command.insert(report.command.begin(), "rankwise");
+  // A log may show the command that repeats its failure, which is worth more than the one that reads it again.
+  if (report.command.empty()) {
+    report.command = words;
+    report.command.insert(report.command.begin(), "rankwise");
+  }
   // Under another launcher every rank would print the same line.
   if (report.verdict == Verdict::kOk && std::holds_alternative<RecordOptions>(invocation.command)) {
     invocation.outputs.write_files(report);

@@ -176,8 +176,9 @@ std::string_view PlainText::of(std::string_view line) {
   Output plain{plain_.data(), plain_.data()};
   bool may_have_bare_codes = false;
   while (true) {
-    const ByteVector bytes = load_bytes(rest.data());
-    const size_t ordinary = first_lane(kIsSuspect(bytes, load_bytes(rest.data() + 1)));
+    const char* here = &padded_[line.size() - rest.size()];
+    const ByteVector bytes = load_bytes(here);
+    const size_t ordinary = first_lane(kIsSuspect(bytes, load_bytes(here + 1)));
     std::memcpy(plain.end, &bytes, kVectorBytes);
     plain.end += ordinary;
     rest.remove_prefix(ordinary);

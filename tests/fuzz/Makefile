@@ -7,6 +7,9 @@ FLAGS := -std=c++20 -O1 -gline-tables-only -fsanitize=address,undefined -fno-san
 
 # One line for each target. NAME_fuzz.cpp is its entry point, and seeds.py writes its first inputs.
 SOURCES_tensor_files := $(wildcard src/tensor/*.cpp) $(addprefix src/checkpoint/,format.cpp open.cpp pickles.cpp)
+SOURCES_logs := $(wildcard src/triage/*.cpp) \
+	$(addprefix src/blame/,account.cpp first_failure.cpp stack_dump.cpp stall.cpp traceback.cpp) \
+	$(addprefix src/report/,escape.cpp json.cpp link_table.cpp report.cpp text.cpp wording.cpp)
 
 FUZZ_TARGETS ?= $(patsubst SOURCES_%,%,$(filter SOURCES_%,$(.VARIABLES)))
 objects_of = $(patsubst %.cpp,$(OUT)/%.o,$(SOURCES_$(1)) tests/fuzz/$(1)_fuzz.cpp)
@@ -22,7 +25,7 @@ run-%: $(OUT)/%_fuzz
 		-artifact_prefix=$(OUT)/ $(OUT)/corpus/$*
 
 $(OUT)/%_fuzz: $$(call objects_of,$$*)
-	$(FUZZ_CXX) $(FLAGS) -fsanitize=fuzzer $^ -lfmt -lzip -o $@
+	$(FUZZ_CXX) $(FLAGS) -fsanitize=fuzzer $^ -lexpat -lfmt -lre2 -lz -lzip -o $@
 
 $(OUT)/%.o: %.cpp
 	@mkdir -p $(@D)

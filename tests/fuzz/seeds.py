@@ -1,8 +1,11 @@
 """seeds.py TARGET FOLDER: writes a fuzz target's first inputs, with the function that is named after it."""
 
+import gzip
 import json
+import re
 import sys
 from pathlib import Path
+from xml.sax.saxutils import escape
 
 import numpy as np
 import safetensors.numpy
@@ -37,6 +40,30 @@ def tensor_files(folder):
         {"end": True},
     ]
     (folder / "pickle-index").write_text("".join(json.dumps(line) + "\n" for line in lines))
+
+
+def logs(folder):
+    # The tests' logs, in files or raw strings, show the dialects.
+    tests = Path(__file__).parents[1]
+    samples = [file.read_bytes() for file in sorted(tests.rglob("*.log"))]
+    for file in sorted(tests.glob("triage/*_test.cpp")):
+        samples += [text for _, text in re.findall(rb'R"(\w*)\((.*?)\)\1"', file.read_bytes(), re.DOTALL)]
+    for number, sample in enumerate(samples):
+        for start in range(0, len(sample), 4096):
+            (folder / f"sample-{number}-{start}").write_bytes(sample[start : start + 8192])
+    error = 'Traceback (most recent call last):\n  File "a.py", line 1, in f\n    g()\nKeyError: <é>\n'
+    bar = "\rEpoch 1:  50%|█▌ | 5/10 [00:01<00:01, 4.0it/s]"
+    text = f"1: {bar}{bar}\x1b[1;31m{error}\\x1b[0m^[[2K\x1b]0;title\a\ufffd[0m\r\n"
+    junit = (
+        '<?xml version="1.0"?><!DOCTYPE testsuites><testsuites><testsuite name="pytest">'
+        '<testcase classname="tests.test_a.TestB" name="test_c[1]" file="tests/test_a.py">'
+        f'<failure message="a&#10;b" type="KeyError">#x1B[31m{escape(error)}</failure>'
+        f"<system-err><![CDATA[{text}]]></system-err></testcase></testsuite></testsuites>"
+    )
+    for name, content in {"text": text, "junit": junit}.items():
+        for encoding in ("utf-8", "utf-16", "utf-16-be", "utf-32"):
+            (folder / f"{name}-{encoding}").write_bytes(content.encode(encoding))
+        (folder / f"{name}.gz").write_bytes(gzip.compress(content.encode(), 0, mtime=0) * 2)
 
 
 if __name__ == "__main__":
