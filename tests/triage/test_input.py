@@ -150,12 +150,18 @@ def test_a_logs_text_and_name_stay_text():
     assert refused.stderr.decode().replace("\n", "").isprintable()
 
 
-def test_the_command_that_repeats_a_test_keeps_its_name_one_word():
-    name = "test_b[$(c); 'd' `e`]"
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("test_b[(1, 2) x]", ["pytest", "test_a.py::test_b[(1, 2) x]"]),
+        ("test_b[$(c); 'd' `e`]", ["rankwise", "triage", "--json", "-", "report.xml"]),
+    ],
+)
+def test_a_tests_name_is_one_word_of_the_command_shown_or_is_left_out(name, words):
     Path("report.xml").write_text(
         f'<testsuite name="pytest"><testcase classname="test_a" name="{name}"><failure>{LOG}</failure></testcase>'
         "</testsuite>"
     )
     outcome = rankwise("triage", "report.xml")
     (command,) = re.findall(r"again +(.*)", outcome.text)
-    assert f"test_a.py::{name}" in shlex.split(command)
+    assert shlex.split(command) == words
