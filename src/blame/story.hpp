@@ -51,8 +51,8 @@ struct RankStory {
   std::optional<Complaint> complaint{};  ///< The error that it died of, or was handling when the job ended.
   /// An error that ended one of its threads. It explains why the rank is stuck, but does not show that it is.
   std::optional<Complaint> thread_error{};
-  std::string killed_for_memory{};       ///< The evidence, if there is any.
-  bool frozen = false;                   ///< Stopped by a signal or a debugger.
+  std::string killed_for_memory{};  ///< The evidence, if there is any.
+  bool frozen = false;              ///< Stopped by a signal or a debugger.
   std::optional<Wait> wait{};
   /// Where it was at its signal, its call to exit, or the job's end. Innermost first, as "file:line in function".
   std::vector<std::string> python_stack{};

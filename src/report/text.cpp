@@ -124,10 +124,11 @@ std::string render_text(const Report& report, bool colour) {
   for (const Detail& line : lines) {
     text += labelled(line.label, wrapped(line.text, indent, indent));
   }
-  if (!report.command.empty()) {
+  const bool is_healthy_job = report.verdict == Verdict::kOk && !report.peak_memory.empty();
+  if (!report.command.empty() && !is_healthy_job) {
     text += labelled("again", shell_command(report.command));
   }
-  return text;
+  return report.link_table ? text + render_link_table(*report.link_table) : text;
 }
 
 }  // namespace rankwise

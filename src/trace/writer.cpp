@@ -7,9 +7,8 @@
 #include <nlohmann/json.hpp>
 #include <random>
 
-#include "trace/events.hpp"
-
 #include "trace/clock.hpp"
+#include "trace/events.hpp"
 
 namespace rankwise {
 namespace {
