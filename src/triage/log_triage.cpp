@@ -196,6 +196,7 @@ class LogTriage::Reading {
     if (!is_command) {
       tracebacks_->flush();
     }
+    session_ended_ = sighting.fact.meaning == kSessionEnds ? place_.order : session_ended_;
     ledger_.turn(sighting);
     // pytest's summary may be all that there is of a failure.
     if (sighting.fact.meaning == kTestOutcome && !sighting.fact.text.empty() && ledger_.is_current_blank()) {
@@ -239,7 +240,8 @@ class LogTriage::Reading {
     const bool restarted = work_went_on && has([](const Fact& fact) { return fact.meaning == kFirstEnded; });
     const bool is_final = has([&](const Fact& fact) {
       if (fact.meaning == kComplaint) {
-        const bool was_caught = fact.weight == Fact::Weight::kLogged;
+        // Tests provoke errors on purpose, and their runner has said which of them failed.
+        const bool was_caught = fact.weight == Fact::Weight::kLogged || fact.place.order < session_ended_;
         return !restarted && !was_caught && !(work_went_on && fact.weight == Fact::Weight::kOutermost);
       }
       const bool is_past =
@@ -315,6 +317,7 @@ class LogTriage::Reading {
   KeywordFilter::Hits heeded_ = KeywordFilter::Hits().set();
   std::int64_t first_order_ = 0;
   std::int64_t last_trouble_ = 0;
+  std::int64_t session_ended_ = 0;
   std::int64_t survived_ = 0;
   std::int64_t restarts_ = 0;
   int hints_ = 0;

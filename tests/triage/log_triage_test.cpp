@@ -127,5 +127,13 @@ TEST(NotClose, AFailureWithNoDifferenceIsARace) {
   EXPECT_EQ(verdict(2, "0.5"), "mismatch [2]");
 }
 
+TEST(LogTriage, ATracebackAmongTestsThatAllPassIsNoFailure) {
+  const std::string provoked = "t.py::test_a PASSED\n" + raised(1, "RuntimeError: on purpose");
+  const std::string summary = "==== 2 passed in 1.0s ====\n";
+  EXPECT_EQ(outcome_of(triaged(provoked + summary)), "ok");
+  EXPECT_EQ(outcome_of(triaged(provoked)), "exception [1]");
+  EXPECT_EQ(outcome_of(triaged(summary + raised(1, "RuntimeError: a later step"))), "exception [1]");
+}
+
 }  // namespace
 }  // namespace rankwise
