@@ -198,7 +198,7 @@ class Search {
 
   std::optional<Pattern> moved_along(size_t dim) {
     const std::int64_t size = shape_[dim];
-    const std::vector<Stretch> runs = runs_of(evidence_.mismatch.spread[dim]);
+    const std::vector<Interval> runs = runs_of(evidence_.mismatch.spread[dim]);
     std::set<std::int64_t, std::greater<>> widths;
     for (const std::int64_t parts : {2, 3, 4, 5, 6, 7, 8, 12, 16}) {
       if (size % parts == 0 || parts <= 4) {
@@ -206,7 +206,7 @@ class Search {
       }
     }
     std::int64_t common = 0;
-    for (const Stretch& run : runs) {
+    for (const Interval& run : runs) {
       common = std::gcd(std::gcd(common, run.begin), run.end == size ? 0 : run.end);
     }
     widths.insert({std::max<std::int64_t>(common, 1), 1});
@@ -227,10 +227,10 @@ class Search {
   }
 
   /// The blocks to look in: all of a few, and otherwise the wrong ones, if those are few.
-  static Shape sources_for(const std::vector<Stretch>& runs, std::int64_t size, std::int64_t width) {
+  static Shape sources_for(const std::vector<Interval>& runs, std::int64_t size, std::int64_t width) {
     const bool few = size <= kMostBlocksSearched * width;
     Shape sources;
-    for (const Stretch& run : few ? std::vector<Stretch>{{0, size}} : runs) {
+    for (const Interval& run : few ? std::vector<Interval>{{0, size}} : runs) {
       for (std::int64_t block = run.begin / width; block * width < run.end; ++block) {
         if (std::ssize(sources) == kMostBlocksSearched) {
           return {};

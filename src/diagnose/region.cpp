@@ -12,7 +12,7 @@
 namespace rankwise {
 namespace {
 
-using Runs = std::vector<Stretch>;
+using Runs = std::vector<Interval>;
 
 constexpr size_t kMostNamed = 4;
 constexpr double kFewestInShards = 8;  // Fewer wrong elements, or right ones, fill some shard by chance.
@@ -27,7 +27,7 @@ struct Band {
 
 std::int64_t length_of(const Runs& runs) {
   std::int64_t length = 0;
-  for (const Stretch& run : runs) {
+  for (const Interval& run : runs) {
     length += run.end - run.begin;
   }
   return length;
@@ -56,7 +56,7 @@ bool is_telling(const Runs& runs, std::int64_t size, std::int64_t count) {
   return static_cast<double>(count) * std::log(ratio(size, length_of(runs))) > (borders * std::log(size)) + 5;
 }
 
-std::string describe_run(const Stretch& run) {
+std::string describe_run(const Interval& run) {
   return run.end - run.begin == 1 ? fmt::format("{}", run.begin) : fmt::format("{}-{}", run.begin, run.end - 1);
 }
 
@@ -88,7 +88,7 @@ Shape shards_in(const Band& band, std::int64_t size, std::int64_t parts) {
   }
   const std::int64_t slack = std::min(band.slack, width / 8);
   Shape shards;
-  for (const Stretch& run : band.runs) {
+  for (const Interval& run : band.runs) {
     const std::int64_t first = (run.begin + slack) / width;
     const std::int64_t last = (run.end - 1 - slack) / width;
     if (last < first || std::abs(run.begin - (first * width)) > slack ||
@@ -159,7 +159,7 @@ std::optional<Band> sampled_band(const Evidence& evidence) {
   for (size_t dim = 0; dim < shape.size(); ++dim) {
     for (const std::int64_t parts : {2, 3, 4, 8}) {
       const std::int64_t width = (shape[dim] + parts - 1) / parts;
-      Stretch run{shape[dim], 0};
+      Interval run{shape[dim], 0};
       for (const Element& element : gross) {
         const std::int64_t begin = element.index / strides[dim] % shape[dim] / width * width;
         run = {std::min(run.begin, begin), std::max(run.end, std::min(shape[dim], begin + width))};
@@ -235,7 +235,7 @@ std::string describe_scatter(const Mismatch& mismatch, const Shape& shape) {
 
 }  // namespace
 
-std::vector<Stretch> runs_of(const Spread& spread) {
+std::vector<Interval> runs_of(const Spread& spread) {
   Runs runs;
   const std::vector<std::uint8_t>& flags = spread.flags;
   for (auto end = flags.begin();;) {

@@ -9,13 +9,13 @@
 namespace rankwise {
 
 /// Positions `begin` to `end` of one dimension, without `end`.
-struct Stretch {
+struct Interval {
   std::int64_t begin = 0;
   std::int64_t end = 0;
 };
 
 /// Where a dimension holds wrong elements. All borders but the outer two are good only to the spread's grain.
-std::vector<Stretch> runs_of(const Spread& spread);
+std::vector<Interval> runs_of(const Spread& spread);
 
 /// "rows", "column", "elements" or "dimension 2, positions", to be followed by numbers.
 std::string name_positions(size_t dim, size_t dims, bool plural);
