@@ -45,12 +45,14 @@ demo: all
 		test $$status -eq 1 || { echo "The planted bug should give exit status 1, not $$status." >&2; exit 1; }
 
 test: all
-	.venv/bin/cmake --build build --target rankwise_tests rankwise_torch_tests
+	.venv/bin/cmake --build build --target test_programs
 	build/rankwise_tests
+	build/shm_thread_tests
 	build/rankwise_torch_tests
 	.venv/bin/python -m pytest -n $(PYTEST_JOBS)
 
 test-slow: all
+	.venv/bin/cmake --build build --target test_programs
 	.venv/bin/python -m pytest -m slow
 
 test-download: all
@@ -74,8 +76,9 @@ format: $(STAMP)
 
 # For example: make bench BENCH_ARGS='parity --cases ^ddp'
 bench: all
-	.venv/bin/cmake --build build --target distance_bench
+	.venv/bin/cmake --build build --target distance_bench collectives_bench
 	build/distance_bench
+	.venv/bin/python bench/collectives.py
 	.venv/bin/python bench/assert_close.py
 	.venv/bin/python bench/launch_cost.py
 	.venv/bin/python bench/rank_tests.py

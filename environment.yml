@@ -22,6 +22,7 @@ dependencies:
   - libhwy=1.4
   - libzip=1.12
   - nlohmann_json=3.12
+  - openmpi=5.0
   - re2=2025.11
   - xxhash=0.8
   - zlib=1.3

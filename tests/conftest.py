@@ -1,6 +1,6 @@
 import pytest
 
-pytest.register_assert_rewrite("driver")
+pytest.register_assert_rewrite("driver", "conformance")
 
 
 @pytest.fixture(autouse=True)

@@ -5,7 +5,6 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <array>
 #include <stdexcept>
 #include <utility>
 
@@ -13,29 +12,6 @@
 
 namespace rankwise {
 namespace {
-
-using DTypePair = std::pair<at::ScalarType, DType>;
-constexpr std::array<DTypePair, 21> kDTypes{{{at::kFloat, DType::kF32},
-                                             {at::kBFloat16, DType::kBF16},
-                                             {at::kHalf, DType::kF16},
-                                             {at::kDouble, DType::kF64},
-                                             {at::kLong, DType::kI64},
-                                             {at::kInt, DType::kI32},
-                                             {at::kShort, DType::kI16},
-                                             {at::kChar, DType::kI8},
-                                             {at::kByte, DType::kU8},
-                                             {at::kBool, DType::kBool},
-                                             {at::kUInt16, DType::kU16},
-                                             {at::kUInt32, DType::kU32},
-                                             {at::kUInt64, DType::kU64},
-                                             {at::kFloat8_e4m3fn, DType::kF8E4M3},
-                                             {at::kFloat8_e5m2, DType::kF8E5M2},
-                                             {at::kFloat8_e4m3fnuz, DType::kF8E4M3FNUZ},
-                                             {at::kFloat8_e5m2fnuz, DType::kF8E5M2FNUZ},
-                                             {at::kFloat8_e8m0fnu, DType::kF8E8M0},
-                                             {at::kComplexHalf, DType::kC32},
-                                             {at::kComplexFloat, DType::kC64},
-                                             {at::kComplexDouble, DType::kC128}}};
 
 /// Whether the bytes behind the data pointer are the tensor's values.
 bool holds_its_values(const at::Tensor& tensor) {
@@ -96,11 +72,6 @@ class CopiedSource final : public TensorSource {
 };
 
 }  // namespace
-
-std::optional<DType> dtype_of(at::ScalarType type) {
-  const auto* found = std::ranges::find(kDTypes, type, &DTypePair::first);
-  return found == kDTypes.end() ? std::nullopt : std::optional(found->second);
-}
 
 std::unique_ptr<TensorSource> source_of(const at::Tensor& tensor, at::ScalarType type) {
   const std::optional<DType> dtype = dtype_of(type);

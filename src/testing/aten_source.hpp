@@ -3,14 +3,11 @@
 #include <ATen/core/Tensor.h>
 
 #include <memory>
-#include <optional>
 
+#include "aten/dtype.hpp"
 #include "tensor/source.hpp"
 
 namespace rankwise {
-
-/// Empty for quantized, packed and opaque types.
-std::optional<DType> dtype_of(at::ScalarType type);
 
 /// The values of a strided tensor, dequantized and converted to `type`. A plain CPU tensor of that type is read where
 /// it lies, and must outlive the source. Any other is copied through ATen, one box at a time. Throws

@@ -1,0 +1,67 @@
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <torch/csrc/distributed/c10d/Backend.hpp>
+#include <vector>
+
+namespace rankwise {
+
+/// A set of ranks, with all of c10d's collectives. Those made here are thread-safe and run their collectives in the
+/// order of the calls, which all members must make alike. Reductions follow one pairwise tree over the ranks. Failures
+/// of communication throw c10::DistBackendError from `wait()`. Dropping the last reference leaves the group.
+using Group = c10::intrusive_ptr<c10d::Backend>;
+
+/// How long a call waits for a peer that is alive but does not come.
+inline constexpr std::chrono::milliseconds kDefaultTimeout = std::chrono::minutes(30);
+
+/// The group of all ranks that `rankwise run`, torchrun, mpirun or srun has started: in shared memory on one host, and
+/// over MPI on several. A process started by none of them is a group of one. Every rank must call it, equally often.
+[[nodiscard]] Group join(std::chrono::milliseconds timeout = kDefaultTimeout);
+
+/// A group of some ranks of `parent`, numbered in the order given. Those ranks must call it with the same list; to any
+/// other it returns null. `parent` must come from `join` or `subgroup`.
+[[nodiscard]] Group subgroup(const Group& parent, const std::vector<int>& ranks);
+
+/// Puts ordered reductions and the checking of calls over another backend, such as NCCL, which moves tensors that lie
+/// on `device`. Nothing else may use that backend afterwards.
+[[nodiscard]] Group ordered(Group backend, c10::Device device = c10::kCPU,
+                            std::chrono::milliseconds timeout = kDefaultTimeout);
+
+/// Sums `leaves` tensors by one pairwise tree, with the same bits however many ranks share them and on any backend.
+///
+/// Rank r holds the r-th of equal runs of leaves, and adds them in order. It keeps at most 2 log2(leaves) partial sums.
+/// Half precision is summed in float32 and rounded once. Not thread-safe.
+class TreeSum {
+ public:
+  /// Throws c10::ValueError unless the group's size divides `leaves`.
+  TreeSum(Group group, std::int64_t leaves);
+
+  /// Copies the leaf. All leaves, on all ranks, must have one shape, dtype and kind of device.
+  void add(const at::Tensor& leaf);
+
+  // Every rank must call the same one of these after its last leaf. Each blocks, and makes way for the next sum.
+  [[nodiscard]] at::Tensor all_reduce();
+  /// This rank's part of the sum, as `tensor_split(world_size)` cuts the first dimension.
+  [[nodiscard]] at::Tensor reduce_scatter();
+
+ private:
+  struct Subtree {
+    std::int64_t first;
+    std::int64_t leaves;
+    at::Tensor sum;
+  };
+
+  static void push(std::vector<Subtree>& subtrees, Subtree subtree);
+  std::vector<Subtree> take_subtrees();
+  at::Tensor sum_own_part(const std::vector<Subtree>& subtrees, const std::vector<std::int64_t>& sizes);
+  [[nodiscard]] bool is_tree_over_ranks() const;
+
+  Group group_;
+  std::int64_t share_;
+  std::int64_t added_ = 0;
+  at::ScalarType dtype_ = at::kFloat;
+  std::vector<Subtree> subtrees_;
+};
+
+}  // namespace rankwise

@@ -1,0 +1,16 @@
+#pragma once
+
+#include <c10/core/ScalarType.h>
+
+#include <optional>
+
+#include "tensor/dtype.hpp"
+
+namespace rankwise {
+
+/// Empty for quantized, packed and opaque types.
+std::optional<DType> dtype_of(c10::ScalarType type);
+
+c10::ScalarType scalar_type_of(DType dtype);
+
+}  // namespace rankwise

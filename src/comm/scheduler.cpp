@@ -1,0 +1,209 @@
+#include "comm/scheduler.hpp"
+
+#include <c10/core/StreamGuard.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
+#include <pthread.h>
+
+#include "comm/perform.hpp"
+#include "comm/staging.hpp"
+
+namespace rankwise::comm {
+namespace {
+
+/// A send that nobody has waited for gets no longer than this when its rank leaves.
+constexpr std::chrono::seconds kSendGrace{2};
+
+/// How many forks lie between the start of the program and this process. Unlike getpid, it costs no system call.
+int forks_so_far() {
+  static std::atomic<int> forks{pthread_atfork(nullptr, nullptr, [] { ++forks; })};
+  return forks.load(std::memory_order_relaxed);
+}
+
+const char* profiled_as(Operation operation, c10d::OpType type) {
+  // In the order of Operation, with the names that the profiler has for Gloo's calls.
+  constexpr std::array kNames{"rankwise:barrier",        "rankwise:broadcast",         "rankwise:reduce",
+                              "rankwise:all_reduce",     "rankwise:sparse_all_reduce", "rankwise:all_gather",
+                              "rankwise:reduce_scatter", "rankwise:gather",            "rankwise:scatter",
+                              "rankwise:all_to_all",     "rankwise:send",              "rankwise:recv"};
+  return type == c10d::OpType::RECVANYSOURCE ? "rankwise:recvAnySource" : kNames.at(static_cast<size_t>(operation));
+}
+
+template <typename Body>
+std::exception_ptr failure_of(const Body& body) {
+  try {
+    body();
+    return nullptr;
+  } catch (...) {
+    return std::current_exception();
+  }
+}
+
+/// The caller's stream, if the call involves an accelerator.
+std::optional<c10::Stream> stream_for(const Plan& plan, c10::Device device) {
+  for (const Side* side : {&plan.in, &plan.out}) {
+    if (device.is_cpu() && !side->tensors.empty()) {
+      device = side->tensors.front().device();
+    }
+  }
+  return device.is_cpu() ? std::nullopt : std::optional(c10::impl::VirtualGuardImpl(device.type()).getStream(device));
+}
+
+}  // namespace
+
+class Scheduler::LaneErrand final : public Errand {
+ public:
+  LaneErrand(std::weak_ptr<Scheduler> scheduler, shm::Lane::Ticket ticket, Operation operation)
+      : scheduler_(std::move(scheduler)), ticket_(ticket), operation_(operation) {}
+
+  void finish(std::optional<Timeout> timeout) override {
+    const auto scheduler = scheduler_.lock();
+    if (scheduler && !timeout) {
+      scheduler->lane_.finish(ticket_);
+    } else if (scheduler && !scheduler->lane_.await(ticket_, *timeout)) {
+      // Only this wait has failed. The call goes on, and may be waited for again.
+      const Members& members = scheduler->engine().members();
+      const std::optional<int> peer = scheduler->engine().awaited();
+      const auto error = timed_out(members, operation_, *timeout, peer ? members.name(*peer) : "the other ranks");
+      std::rethrow_exception(as_backend_error(std::make_exception_ptr(error)));
+    }
+  }
+
+  void hurry() override {
+    if (const auto scheduler = scheduler_.lock()) {
+      scheduler->lane_.hurry(ticket_);
+    }
+  }
+
+ private:
+  std::weak_ptr<Scheduler> scheduler_;
+  shm::Lane::Ticket ticket_;
+  Operation operation_;
+};
+
+Scheduler::Scheduler(std::shared_ptr<Engine> engine, Timeout timeout)
+    : engine_(std::move(engine)), timeout_(timeout), forks_(forks_so_far()) {}
+
+bool Scheduler::is_inherited() const { return forks_so_far() != forks_; }
+
+c10::intrusive_ptr<Work> Scheduler::new_work(Operation operation, Work::Facts facts) {
+  const Members& members = engine_->members();
+  TORCH_CHECK(!is_inherited(), members.where(name_of(operation)), ": a forked child cannot use its parent's group");
+  if (closed_.load()) {
+    std::rethrow_exception(as_backend_error(std::make_exception_ptr(group_closed(members, operation))));
+  }
+  facts.rank = members.rank;
+  facts.number = ++calls_;
+  facts.profiled_as = facts.profiled_inputs ? profiled_as(operation, facts.type) : nullptr;
+  auto work = c10::make_intrusive<Work>(std::move(facts), callbacks_);
+  if (batching_.load()) {
+    const std::scoped_lock lock(batch_mutex_);
+    batch_.emplace_back(work);
+  }
+  return work;
+}
+
+WorkPtr Scheduler::collective(Plans plans, c10d::OpType type, Timeout timeout, bool async) {
+  timeout = timeout > Timeout::zero() ? timeout : timeout_.load();
+  Work::Facts facts{.type = type, .timeout = timeout};
+  if (at::hasCallbacks()) {
+    facts.profiled_inputs.emplace();
+  }
+  for (const Plan& plan : plans) {
+    // The result of a broadcast or a reduce is its one tensor, whether or not this rank's is written.
+    const bool in_place = type == c10d::OpType::BROADCAST || type == c10d::OpType::REDUCE;
+    const auto& results = (in_place && plan.out.tensors.empty() ? plan.in : plan.out).tensors;
+    facts.outputs.insert(facts.outputs.end(), results.begin(), results.end());
+    if (facts.profiled_inputs) {
+      const auto& given = (in_place ? results : plan.in.tensors);
+      facts.profiled_inputs->insert(facts.profiled_inputs->end(), given.begin(), given.end());
+    }
+  }
+  const Operation operation = plans.front().call.operation;
+  const std::optional<c10::Stream> stream = stream_for(plans.front(), engine_->device());
+  c10::intrusive_ptr<Work> work = new_work(operation, std::move(facts));
+
+  shm::Lane::Job job = [engine = engine_.get(), plans = std::move(plans), work, timeout, stream] {
+    const c10::OptionalStreamGuard guard(stream);
+    work->complete(failure_of([&] {
+      for (const Plan& plan : plans) {
+        perform(plan, *engine, timeout);
+      }
+    }));
+  };
+  // On an accelerator the call must be in the stream before whatever the caller puts there next.
+  if (async && !stream) {
+    work->set_errand(std::make_shared<LaneErrand>(weak_from_this(), lane_.post(std::move(job)), operation));
+  } else {
+    lane_.run(std::move(job));
+  }
+  if (!async) {
+    work->wait(kNoTimeout);
+  }
+  return work;
+}
+
+WorkPtr Scheduler::transfer(shm::Letter letter, const at::Tensor& tensor, c10d::OpType type) {
+  const bool sends = type == c10d::OpType::SEND;
+  letter.timeout = timeout_.load();
+  Work::Facts facts{.type = type, .outputs = {tensor}, .timeout = letter.timeout};
+  if (at::hasCallbacks()) {
+    facts.profiled_inputs = facts.outputs;
+  }
+  Staged staged(tensor, sends ? Staged::Use::kRead : Staged::Use::kWrite, engine_->device(), tensor.scalar_type());
+  letter.bytes = staged.bytes();
+  c10::intrusive_ptr<Work> work = new_work(letter.call.operation, std::move(facts));
+  shm::Completion completion = [work, staged = std::move(staged), sends](int peer, std::exception_ptr error) {
+    if (!error && !sends) {
+      error = failure_of([&] { staged.write_back(); });
+    }
+    work->complete(std::move(error), sends ? -1 : peer);
+  };
+  work->set_errand(engine_->post(letter, std::move(completion)));
+  return work;
+}
+
+void Scheduler::begin_batch() {
+  TORCH_CHECK(!batching_.exchange(true), engine_->members().where("coalescing"), ": batches cannot be nested");
+  engine_->begin_batch();
+}
+
+WorkPtr Scheduler::end_batch() {
+  TORCH_CHECK(batching_.exchange(false), engine_->members().where("coalescing"), ": no batch was begun");
+  engine_->end_batch();
+  std::unique_lock lock(batch_mutex_);
+  std::vector<WorkPtr> parts = std::exchange(batch_, {});
+  lock.unlock();
+
+  Work::Facts facts{.rank = engine_->members().rank, .type = c10d::OpType::COALESCED, .timeout = timeout_.load()};
+  for (const WorkPtr& part : parts) {
+    std::ranges::copy(part->result(), std::back_inserter(facts.outputs));
+  }
+  auto work = c10::make_intrusive<Work>(std::move(facts), callbacks_);
+  work->set_errand(deferred(callbacks_, [weak = c10::weak_intrusive_ptr<Work>(work), parts = std::move(parts)](std::optional<Timeout> timeout) {
+    std::exception_ptr first;
+    for (const WorkPtr& part : parts) {
+      const std::exception_ptr error = failure_of([&] { part->wait(timeout.value_or(kNoTimeout)); });
+      first = first ? first : error;
+    }
+    if (const auto whole = weak.lock()) {
+      whole->complete(first);
+    }
+  }));
+  return work;
+}
+
+void Scheduler::close(Timeout grace) {
+  if (is_inherited()) {
+    return;
+  }
+  // Callbacks may post further calls, so the group stays open for as long as it drains.
+  if (!closed_.load()) {
+    lane_.await(lane_.last_ticket(), grace);
+  }
+  closed_.store(true);
+  engine_->close(std::min<Timeout>(grace, kSendGrace));
+  lane_.stop();
+  callbacks_->stop();
+}
+
+}  // namespace rankwise::comm

@@ -1,0 +1,57 @@
+#pragma once
+
+#include <atomic>
+#include <mutex>
+
+#include "comm/plan.hpp"
+#include "comm/work.hpp"
+#include "shm/lane.hpp"
+
+namespace rankwise::comm {
+
+using WorkPtr = c10::intrusive_ptr<c10d::Work>;
+
+/// Schedules one rank's calls on an engine, and ends them when the rank leaves. Thread-safe.
+class Scheduler : public std::enable_shared_from_this<Scheduler> {
+ public:
+  Scheduler(std::shared_ptr<Engine> engine, Timeout timeout);
+
+  [[nodiscard]] const Engine& engine() const { return *engine_; }
+  [[nodiscard]] Timeout timeout() const { return timeout_.load(); }
+  void set_timeout(Timeout timeout) { timeout_.store(timeout); }
+  [[nodiscard]] std::uint64_t calls() const { return calls_.load(); }
+
+  /// Whether this process is a forked child of the rank. It then has neither the rank's threads nor its segment.
+  [[nodiscard]] bool is_inherited() const;
+
+  /// A `timeout` that is not positive means the group's. Unless `async`, the call has ended on return, or throws.
+  WorkPtr collective(Plans plans, c10d::OpType type, Timeout timeout, bool async);
+
+  WorkPtr transfer(shm::Letter letter, const at::Tensor& tensor, c10d::OpType type);
+
+  void begin_batch();
+
+  /// Ends when all calls since `begin_batch` have.
+  WorkPtr end_batch();
+
+  /// Gives calls under way `grace` to end, fails the rest, and waits for callbacks.
+  void close(Timeout grace);
+
+ private:
+  class LaneErrand;
+
+  c10::intrusive_ptr<Work> new_work(Operation operation, Work::Facts facts);
+
+  std::shared_ptr<Engine> engine_;
+  std::shared_ptr<Threads> callbacks_ = std::make_shared<Threads>();
+  std::atomic<Timeout> timeout_;
+  std::atomic<std::uint64_t> calls_{0};
+  std::atomic<bool> closed_{false};
+  int forks_;
+  std::mutex batch_mutex_;
+  std::atomic<bool> batching_{false};
+  std::vector<WorkPtr> batch_;
+  shm::Lane lane_;
+};
+
+}  // namespace rankwise::comm

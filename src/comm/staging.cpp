@@ -1,0 +1,50 @@
+#include "comm/staging.hpp"
+
+#include <ATen/ops/empty.h>
+#include <ATen/ops/from_blob.h>
+
+namespace rankwise::comm {
+
+Staged::Staged(const at::Tensor& tensor, Use use, c10::Device device, at::ScalarType dtype) : tensor_(tensor) {
+  if (tensor.device() == device && tensor.scalar_type() == dtype && tensor.is_contiguous() && !tensor.is_conj() &&
+      !tensor.is_neg() && !tensor._is_zerotensor()) {
+    // Asking for a mutable pointer would copy a copy-on-write tensor.
+    void* data = use == Use::kRead ? const_cast<void*>(tensor.const_data_ptr()) : tensor.mutable_data_ptr();
+    bytes_ = {static_cast<std::byte*>(data), tensor.nbytes()};
+    return;
+  }
+  const Unobserved unobserved;
+  use_copy(at::empty(tensor.sizes(), at::TensorOptions(device).dtype(dtype)));
+  if (use != Use::kWrite) {
+    copy_.copy_(tensor);
+  }
+}
+
+void Staged::use_copy(at::Tensor copy) {
+  copy_ = std::move(copy);
+  bytes_ = bytes_of(copy_);
+}
+
+void Staged::detach(c10::Device device) {
+  const Unobserved unobserved;
+  use_copy(as_tensor(bytes_, device).clone());
+}
+
+void Staged::write_back() const {
+  if (copy_.defined()) {
+    const Unobserved unobserved;
+    tensor_.copy_(copy_);
+  }
+}
+
+at::Tensor as_tensor(shm::Bytes bytes, c10::Device device, at::ScalarType dtype) {
+  const auto options = at::TensorOptions(device).dtype(dtype);
+  const auto count = static_cast<std::int64_t>(bytes.size() / c10::elementSize(dtype));
+  return count == 0 ? at::empty({0}, options) : at::from_blob(bytes.data(), {count}, options);
+}
+
+shm::Bytes bytes_of(const at::Tensor& contiguous) {
+  return {static_cast<std::byte*>(contiguous.mutable_data_ptr()), contiguous.nbytes()};
+}
+
+}  // namespace rankwise::comm

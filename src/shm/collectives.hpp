@@ -1,0 +1,75 @@
+#pragma once
+
+#include <span>
+#include <string>
+#include <vector>
+
+#include "shm/call.hpp"
+#include "shm/seat.hpp"
+
+namespace rankwise::shm {
+
+/// One collective, as one rank asks for it.
+struct Request {
+  Call call{};
+  Timeout timeout{};
+  double factor = 1;  ///< This rank's, in PREMUL_SUM.
+};
+
+/// Collectives on bytes. Every member must make the same calls in the same order, one at a time.
+///
+/// All are made of rounds. In a round each rank fills its slot, publishes the round's number, waits until all have done
+/// so, and reads what it needs from their slots. A rank that has seen round n from all knows that they have finished
+/// with round n - 1, so two slots are enough, and it fills the next while slower ranks still read.
+///
+/// The first round carries the call itself. So all ranks see a Disagreement, and do so before any output is written.
+/// After a PeerError the ranks are out of step, and every later call throws. Inputs are only read, and must not overlap
+/// outputs, except that a rank's own piece may be in place.
+class Collectives {
+ public:
+  /// Returns once all members have come.
+  Collectives(Seat& seat, Timeout timeout);
+
+  void barrier(const Request& request);
+
+  /// Each rank offers `own`. `from[r]` takes the offer of rank r, or is empty to pass it by.
+  void share(const Request& request, Bytes own, std::span<const Bytes> from);
+
+  /// `to[r]` goes to rank r, and `from[r]` comes from it.
+  void deal(const Request& request, std::span<const Bytes> to, std::span<const Bytes> from);
+
+  /// In place: on the call's root if it has one, otherwise on all ranks.
+  void all_reduce(const Request& request, Bytes data);
+
+  /// `output` is the reduction of all ranks' pieces for this one. All ranks must give the same sizes.
+  void reduce_scatter(const Request& request, std::span<const Bytes> pieces, Bytes output);
+
+ private:
+  void open(const Request& request);
+  void first_round(std::uint64_t detail);
+  void next_round();
+  void sleep_for(int peer, Clock::time_point deadline);
+
+  [[nodiscard]] std::byte* outbox(size_t bytes) const { return box(rank_, round_ + 1, bytes); }
+  [[nodiscard]] std::byte* inbox(int peer, size_t bytes) const { return box(peer, round_, bytes); }
+  [[nodiscard]] std::byte* box(int rank, std::uint64_t round, size_t bytes) const;
+  [[nodiscard]] std::uint64_t largest_detail() const;
+
+  void reduce_whole(Bytes data, bool wanted);
+  void reduce_in_shares(Bytes data, bool wanted);
+  void reduce_from_peers(const std::byte* own, size_t slot_offset, size_t bytes, std::byte* output, std::byte* copy);
+
+  Seat& seat_;
+  const Segment& segment_;
+  int rank_;
+  int size_;
+  std::uint64_t round_ = 0;  ///< The last that this rank has published.
+  std::uint64_t calls_ = 0;
+  Request request_;
+  std::string failure_;
+  // One entry for each rank, kept to spare small calls the allocations.
+  std::vector<const std::byte*> inputs_;
+  std::vector<double> factors_;
+};
+
+}  // namespace rankwise::shm

@@ -1,0 +1,67 @@
+#include "shm/segment.hpp"
+
+#include <fcntl.h>
+#include <fmt/format.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+
+#include <algorithm>
+#include <bit>
+
+namespace rankwise::shm {
+namespace {
+
+constexpr size_t kKiB = 1024;
+
+size_t tune(const char* name, size_t otherwise) { const char* v = getenv(name); return v ? strtoul(v, nullptr, 10) : otherwise; }
+
+size_t whole_pages(size_t bytes) {
+  constexpr size_t kPage = 4 * kKiB;
+  return (bytes + kPage - 1) / kPage * kPage;
+}
+
+}  // namespace
+
+Segment::Layout::Layout(int ranks) {
+  if (ranks < 1 || ranks > kMaxRanks) {
+    throw Error(fmt::format("a group in shared memory has 1 to {} ranks, not {}", kMaxRanks, ranks));
+  }
+  const auto count = static_cast<size_t>(ranks);
+  slot_bytes = std::max(tune("T_SLOT", 256) * kKiB, count * 16 * kKiB);
+  // Every pair may come to use its pipe, so pipes shrink as pairs multiply.
+  pipe_bytes = std::clamp(std::bit_floor(32 * kKiB * kKiB / (count * count)), 16 * kKiB, tune("T_PIPE", 256) * kKiB);
+  presences = kApart;
+  notices = presences + (count * sizeof(Presence));
+  channels = notices + (2 * count * sizeof(Notice));
+  slots = whole_pages(channels + (count * count * sizeof(Channel)));
+  pipes = slots + (2 * count * slot_bytes);
+  end = pipes + (count * count * pipe_bytes);
+}
+
+Descriptor Segment::create(int ranks) {
+  const Layout layout(ranks);
+  Descriptor memory(::memfd_create("rankwise-group", MFD_CLOEXEC | MFD_ALLOW_SEALING));
+  if (!memory || ::fchmod(memory.get(), S_IRUSR | S_IWUSR) != 0 ||
+      ::ftruncate(memory.get(), static_cast<off_t>(layout.end)) != 0 ||
+      ::fcntl(memory.get(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) != 0) {
+    throw_errno(fmt::format("cannot create {} bytes of shared memory for {} ranks", layout.end, ranks));
+  }
+  return memory;
+}
+
+Segment::Segment(const Descriptor& memory, int ranks)
+    : ranks_(ranks),
+      layout_(ranks),
+      base_(static_cast<std::byte*>(::mmap(nullptr, layout_.end, PROT_READ | PROT_WRITE, MAP_SHARED, memory.get(), 0))) {
+  if (base_ == MAP_FAILED) {
+    throw_errno(fmt::format("cannot map {} bytes of shared memory for {} ranks", layout_.end, ranks));
+  }
+  // A forked child, such as a DataLoader's worker, is no rank and must not keep the memory alive. A core dump would
+  // bring every untouched page into being.
+  ::madvise(base_, layout_.end, MADV_DONTFORK);
+  ::madvise(base_, layout_.end, MADV_DONTDUMP);
+}
+
+Segment::~Segment() { ::munmap(base_, layout_.end); }
+
+}  // namespace rankwise::shm

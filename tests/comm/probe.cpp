@@ -1,0 +1,36 @@
+// Puts the C++ interface within reach of the conformance suite, which is in Python.
+#include <pybind11/chrono.h>
+#include <torch/csrc/Exceptions.h>
+#include <torch/csrc/utils/pybind.h>
+
+#include "comm/fold.hpp"
+#include "rankwise/comm.hpp"
+
+namespace {
+
+using rankwise::Group;
+
+at::Tensor tree_sum(const Group& group, const std::vector<at::Tensor>& own, bool scatter) {
+  rankwise::TreeSum sum(group, std::ssize(own) * group->getSize());
+  for (const at::Tensor& leaf : own) {
+    sum.add(leaf);
+  }
+  return scatter ? sum.reduce_scatter() : sum.all_reduce();
+}
+
+at::Tensor fold(const std::vector<at::Tensor>& leaves, const std::string& name, const std::vector<double>& factors) {
+  std::uint8_t number = 0;
+  while (rankwise::shm::name_of(rankwise::shm::Reduction{number}) != name) {
+    ++number;
+  }
+  return rankwise::comm::fold(leaves, rankwise::shm::Reduction{number}, factors);
+}
+
+}  // namespace
+
+PYBIND11_MODULE(comm_probe, module) {
+  module.def("join", torch::wrap_pybind_function_no_gil(rankwise::join));
+  module.def("subgroup", torch::wrap_pybind_function_no_gil(rankwise::subgroup));
+  module.def("tree_sum", torch::wrap_pybind_function_no_gil(tree_sum));
+  module.def("fold", torch::wrap_pybind_function_no_gil(fold));
+}

@@ -1,0 +1,122 @@
+import os
+import signal
+import time
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import engines
+import lost_peer
+
+
+def with_a_victim(engine, fault, scene, rank, world, folder):
+    """A child plays the victim's part, because a rank that is killed fails its test."""
+    victim = world // 2
+    child = os.fork() if rank == victim else None
+    store = dist.FileStore(str(folder / "store"), -1)
+    if child:
+        store.wait([f"raised/{peer}" for peer in range(world) if peer != victim])
+        os.kill(child, signal.SIGKILL)
+        assert os.waitpid(child, 0)[1] == signal.SIGKILL
+        return
+    try:
+        engines.start(engine, store, rank, world)
+        lost_peer.play(fault, scene, rank, world, victim)
+    finally:
+        if rank == victim:
+            os._exit(1)
+        store.set(f"raised/{rank}", "")
+
+
+@pytest.mark.ranks(2, 3, 4, 7, init=False)
+@pytest.mark.parametrize("fault", lost_peer.SIGNALS)
+@pytest.mark.parametrize("engine", engines.FORKED)
+def test_all_ranks_name_a_rank_that_is_lost_before_a_collective(engine, fault, rank, world_size, tmp_path):
+    with_a_victim(engine, fault, "collective", rank, world_size, tmp_path)
+
+
+@pytest.mark.ranks(4, init=False)
+@pytest.mark.parametrize("scene", ["midway", "message"])
+@pytest.mark.parametrize("fault", lost_peer.SIGNALS)
+@pytest.mark.parametrize("engine", ["shm", "gloo"])
+def test_all_ranks_name_a_rank_that_is_lost_in_other_places(engine, fault, scene, rank, world_size, tmp_path):
+    with_a_victim(engine, fault, scene, rank, world_size, tmp_path)
+
+
+@pytest.mark.ranks(3, backend="rankwise")
+def test_a_subgroup_names_ranks_as_the_job_does(rank):
+    group = dist.new_group([1, 2])
+    if rank == 1:
+        with pytest.raises(dist.DistBackendError, match="on rank 1 in a group of 2: lost a peer: rank 2 has left"):
+            dist.barrier(group)
+    dist.destroy_process_group(group)
+    dist.barrier()
+
+
+@pytest.mark.ranks(2, backend="rankwise")
+def test_a_wait_that_times_out_may_be_repeated(rank):
+    data = torch.ones(1)
+    if rank == 1:
+        dist.recv(torch.ones(1), 0)
+    work = dist.all_reduce(data, async_op=True)
+    if rank == 0:
+        with pytest.raises(dist.DistBackendError, match=r"timed out after 0\.5 s waiting for rank 1"):
+            work.wait(timedelta(seconds=0.5))
+        dist.send(torch.ones(1), 1)
+    work.wait()
+    assert data.item() == 2
+
+
+@pytest.mark.ranks(3, backend="rankwise")
+def test_a_monitored_barrier_names_every_missing_rank(rank):
+    group = dist.new_group()
+    if rank == 0:
+        with pytest.raises(dist.DistBackendError, match="waiting for ranks 1 and 2"):
+            dist.monitored_barrier(group, timedelta(seconds=0.1))
+    dist.barrier()
+
+
+@pytest.mark.ranks(2, backend="rankwise")
+def test_a_waiting_rank_sleeps(rank):
+    for call in dist.barrier, lambda: (dist.recv if rank == 0 else dist.send)(torch.ones(1), 1 - rank):
+        time.sleep(rank)
+        before = time.process_time()
+        call()
+        assert time.process_time() - before < 0.2
+
+
+@pytest.mark.ranks(2, backend="rankwise")
+def test_a_forked_child_cannot_use_the_group_or_leave_it_in_its_parents_name(rank):
+    dist.all_reduce(torch.ones(1), async_op=True).get_future().wait()
+    if (child := os.fork()) == 0:
+        try:
+            with pytest.raises(RuntimeError, match="forked child"):
+                dist.barrier()
+            assert engines.segments() == 0
+            dist.destroy_process_group()
+            os._exit(0)
+        finally:
+            os._exit(1)
+    assert os.waitpid(child, 0)[1] == 0
+    dist.barrier()
+
+
+@pytest.mark.ranks(2, init=False)
+@pytest.mark.parametrize("engine", engines.FORKED)
+def test_leaving_fails_a_receive_that_nothing_matches_and_the_store_serves_a_new_group(engine, rank, tmp_path):
+    store = dist.FileStore(str(tmp_path / "store"), -1)
+    for _ in range(2):
+        engines.start(engine, store, rank, 2)
+        future = dist.irecv(torch.ones(1), 1 - rank).get_future()
+        dist.barrier()
+        dist.destroy_process_group()
+        with pytest.raises(RuntimeError, match=r"closed the group|lost a peer"):
+            future.wait()
+
+
+@pytest.mark.ranks(1, init=False)
+def test_joining_names_the_ranks_that_never_came():
+    with pytest.raises(dist.DistBackendError, match="waiting for ranks 1, 2"):
+        engines.start("shm", dist.HashStore(), 0, 3, timedelta(seconds=0.1))

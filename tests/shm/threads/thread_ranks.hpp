@@ -1,0 +1,55 @@
+#pragma once
+
+#include <gmock/gmock.h>
+
+#include <chrono>
+#include <functional>
+#include <thread>
+#include <vector>
+
+#include "shm/group.hpp"
+
+namespace rankwise::shm {
+
+inline constexpr Timeout kLong = std::chrono::minutes(2);
+inline constexpr Timeout kShort{100};
+
+/// Runs `body` on a thread for each rank. They have one mapping, since ThreadSanitizer tells memory by its address.
+inline void on_ranks(int size, const std::function<void(Group&, int rank)>& body) {
+  const auto segment = std::make_shared<Segment>(Segment::create(size), size);
+  std::vector<std::jthread> ranks;
+  ranks.reserve(size);
+  for (int rank = 0; rank < size; ++rank) {
+    ranks.emplace_back([&, rank] {
+      Group group(segment, Members::all(rank, size), kLong);
+      body(group, rank);
+    });
+  }
+}
+
+using Words = std::vector<std::uint32_t>;
+
+/// Different for every seed and position.
+inline Words pattern(size_t count, size_t seed) {
+  Words words(count);
+  for (size_t i = 0; i < count; ++i) {
+    words[i] = static_cast<std::uint32_t>((i + 1) * ((2 * seed) + 1) * 2654435761U);
+  }
+  return words;
+}
+
+inline Bytes bytes_of(Words& words) { return std::as_writable_bytes(std::span(words)); }
+
+inline Call call_of(Operation operation, size_t count, int root = -1) {
+  const bool reduces = operation == Operation::kAllReduce || operation == Operation::kReduce ||
+                       operation == Operation::kReduceScatter;
+  return {operation, reduces ? Reduction::kSum : Reduction::kNone, DType::kU32, DType::kU32,
+          root,      static_cast<std::int64_t>(count)};
+}
+
+template <typename Exception>
+auto fails_with(const std::string& text) {
+  return testing::ThrowsMessage<Exception>(testing::HasSubstr(text));
+}
+
+}  // namespace rankwise::shm
