@@ -20,7 +20,7 @@ import torch
 import torch.distributed as dist
 
 SIZES = [4, 1 << 10, 1 << 14, 1 << 16, 1 << 18, 1 << 20, 1 << 22, 1 << 24, 1 << 26]
-OPERATIONS = ["all_reduce", "all_gather", "reduce_scatter", "send_recv"]
+OPERATIONS = ["all_reduce", "async_all_reduce", "all_gather", "fill_and_all_gather", "reduce_scatter", "send_recv"]
 DTYPES = ["float32", "bfloat16"]
 BATCHES = 5
 BATCH_SECONDS = 0.02
@@ -55,7 +55,9 @@ def step_of(operation: str, dtype: torch.dtype, size: int, group: dist.ProcessGr
     first, second = (dist.send, dist.recv) if rank % 2 == 0 else (dist.recv, dist.send)
     return {
         "all_reduce": lambda: dist.all_reduce(data, group=group),
+        "async_all_reduce": lambda: dist.all_reduce(data, group=group, async_op=True).wait(),
         "all_gather": lambda: dist.all_gather_single(whole, piece, group=group),
+        "fill_and_all_gather": lambda: dist.all_gather_single(whole, piece.fill_(1), group=group),
         "reduce_scatter": lambda: dist.reduce_scatter_single(piece, whole, group=group),
         "send_recv": lambda: (first(data, rank ^ 1, group), second(data, rank ^ 1, group)),
     }[operation]
@@ -120,7 +122,7 @@ def time_cpp(world: int, sizes: list[int]) -> Timings:
 
 
 def shortfalls(operation: str, size: int, over_gloo: float, over_mpi: float | None, of_memcpy: float) -> list[str]:
-    reduces = operation == "all_reduce"
+    reduces = operation.endswith("all_reduce")
     gloo = (10 if size <= 1 << 20 else 5) if reduces else 1
     mpi = (1.3 if size >= 1 << 16 else 0.5) if reduces else (1 if size >= 1 << 16 else 0)
     return [

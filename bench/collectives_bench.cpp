@@ -80,13 +80,29 @@ void measure(const rankwise::Group& group, at::ScalarType dtype, std::int64_t by
       second_step();
     };
   };
+  const auto refill = [&] { std::memset(piece.data_ptr(), 1, piece.nbytes()); };
   const int peer = rank ^ 1;
   const std::vector<Case> cases{
-      {"all_reduce", [&] { group->allreduce(data)->wait(); },
+      {"all_reduce", [&] { group->allreduce(data, {.asyncOp = false}); },
        if_float([&] { MPI_Allreduce(MPI_IN_PLACE, first, count, type, MPI_SUM, MPI_COMM_WORLD); })},
-      {"all_gather", [&] { group->_allgather_base(whole, piece)->wait(); },
+      {"async_all_reduce", [&] { group->allreduce(data)->wait(); }, if_float([&] {
+         MPI_Request request = MPI_REQUEST_NULL;
+         MPI_Iallreduce(MPI_IN_PLACE, first, count, type, MPI_SUM, MPI_COMM_WORLD, &request);
+         MPI_Wait(&request, MPI_STATUS_IGNORE);
+       })},
+      {"all_gather", [&] { group->_allgather_base(whole, piece, {.asyncOp = false}); },
        [&] { MPI_Allgather(piece.data_ptr(), share, type, whole.data_ptr(), share, type, MPI_COMM_WORLD); }},
-      {"reduce_scatter", [&] { group->_reduce_scatter_base(piece, whole)->wait(); }, if_float([&] {
+      // MPI reads the peer's input in place, and so finds it in its own cache when it never changes.
+      {"fill_and_all_gather",
+       [&] {
+         refill();
+         group->_allgather_base(whole, piece, {.asyncOp = false});
+       },
+       [&] {
+         refill();
+         MPI_Allgather(piece.data_ptr(), share, type, whole.data_ptr(), share, type, MPI_COMM_WORLD);
+       }},
+      {"reduce_scatter", [&] { group->_reduce_scatter_base(piece, whole, {.asyncOp = false}); }, if_float([&] {
          MPI_Reduce_scatter_block(whole.data_ptr(), piece.data_ptr(), share, type, MPI_SUM, MPI_COMM_WORLD);
        })},
       {"send_recv",

@@ -1,6 +1,7 @@
 """Runs the `rankwise` command as a user does, and holds its reports against the cases' labels."""
 
 import json
+import os
 import re
 import subprocess
 import sys
@@ -38,6 +39,21 @@ def rankwise(command, *words, **options):
         [RANKWISE, command, "--json", "-", *map(str, words)], capture_output=True, text=True, timeout=600, **options
     )
     return Outcome(done.returncode, done.stderr, json.loads(done.stdout) if done.stdout else {})
+
+
+def run_with_tools(*command):
+    """With this environment's programs on PATH."""
+    path = f"{Path(RANKWISE).parent}:{os.environ['PATH']}:/usr/sbin"
+    environment = os.environ | {"PATH": path}
+    return subprocess.run(list(map(str, command)), env=environment, capture_output=True, text=True, timeout=600)
+
+
+def on_two_hosts(launcher, ranks_per_host, *words):
+    namespaces = ["--map-root-user", "--net", "--uts", "--mount", "--pid", "--fork", "--kill-child", "--mount-proc"]
+    script = Path(__file__).with_name("two_hosts.sh")
+    done = run_with_tools("unshare", *namespaces, "bash", script, launcher, ranks_per_host, *words)
+    print(done.stdout, done.stderr)
+    return done
 
 
 def load_cases(suite):

@@ -51,7 +51,9 @@ class _Creator:
             return _comm.in_shared_memory(segment, rank, ranks, timeout)
         inner = dist.ProcessGroupGloo(store, rank, size, timeout) if maker is None else maker(store, rank, size)
         if not isinstance(inner, torch._C._distributed_c10d.Backend):
-            raise TypeError(f"pg_options must return a c10d backend such as ProcessGroupNCCL, got {type(inner).__name__}")
+            raise TypeError(
+                f"pg_options must return a c10d backend such as ProcessGroupNCCL, got {type(inner).__name__}"
+            )
         return _comm.over(inner, _device_for(inner), store, rank, ranks, timeout)
 
 

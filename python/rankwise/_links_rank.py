@@ -46,7 +46,7 @@ def choose(backend: str, kind: str) -> tuple[str, str]:
     backend = backend or dist.Backend.default_device_backend_map.get(kind or present[0], "gloo")
     require_backend(backend)
     served = dist.Backend.backend_capability.get(backend, present)
-    wanted = [kind] if kind else ["cpu"] if backend == "gloo" else present
+    wanted = [kind] if kind else ["cpu"] if backend in ("gloo", "rankwise") else present
     usable = [name for name in wanted if name in served]
     if not usable:
         raise UsageError(f"the backend {backend} serves {' and '.join(served)}, not {' or '.join(wanted)}")

@@ -10,6 +10,7 @@
 
 #include "blame/account.hpp"
 #include "blame/stall.hpp"
+#include "blame/testimony.hpp"
 
 namespace rankwise {
 namespace {
@@ -176,7 +177,8 @@ std::string signal_name(int number) {
   return found != kNames.end() ? found->second : fmt::format("signal {}", number);
 }
 
-std::vector<Finding> first_failure(const JobStory& job) {
+std::vector<Finding> first_failure(const JobStory& told) {
+  const JobStory job = with_testimony(told);
   const std::vector<Failure> failures = own_failures(job);
   std::vector<Finding> findings;
   const bool fault_leads = job.fault && std::ranges::none_of(failures, [&](const Failure& failure) {

@@ -221,7 +221,8 @@ class Stall {
 bool is_communicating(const std::vector<std::string>& native_stack) {
   return std::ranges::any_of(native_stack, [](const std::string& frame) {
     return mentions(frame, {"c10d::", "gloo::", "nccl", "libccl", "MPI_", "libmpi",
-                            "distributed::rpc::", "Future::wait", "FutureWrapper::wait"});
+                            "rankwise::shm::", "rankwise::comm::", "(_comm.", "distributed::rpc::", "Future::wait",
+                            "FutureWrapper::wait"});
   });
 }
 

@@ -6,6 +6,8 @@
 #include <sstream>
 #include <string_view>
 
+#include "blame/testimony.hpp"
+
 namespace rankwise {
 namespace {
 
@@ -97,6 +99,16 @@ std::optional<Traceback> last_traceback(const std::vector<std::string>& lines) {
 }
 
 Complaint::Kind kind_of(const std::string& text) {
+  if (const std::optional<Complaint::Kind> kind = kind_of_testimony(text)) {
+    return *kind;
+  }
+  // No backend raises these, though a mistake in calling one may well mention "c10d" and "timeout".
+  for (const char* type : {"AttributeError", "TypeError", "NameError", "KeyError", "IndexError", "ImportError",
+                           "ModuleNotFoundError", "SyntaxError", "UnboundLocalError", "NotImplementedError"}) {
+    if (text.starts_with(type)) {
+      return Complaint::Kind::kOwn;
+    }
+  }
   // A data loader's broken download is the rank's own failure, so the wording alone is not enough.
   const bool from_backend =
       mentions(text, {"gloo", "nccl", "tcpstore", "c10d", "distnetworkerror", "diststoreerror", "distbackenderror",
@@ -122,7 +134,8 @@ Complaint::Kind kind_of(const std::string& text) {
                                     "remote rank",
                                     "endpoint is not connected",
                                     "successfully reached monitoredbarrier"});
-  if ((from_backend && mentions(text, {"timed out", "timeout", "failed to pass monitoredbarrier in"})) ||
+  if ((from_backend && !text.starts_with("ValueError") &&
+       mentions(text, {"timed out", "timeout", "failed to pass monitoredbarrier in"})) ||
       mentions(text, {"runtimeerror: socket timeout", "timed out in _all_gather", "timed out waiting in _all_gather",
                       "watchdog got stuck", "monitored barrier encountered error"})) {
     return Complaint::Kind::kTimeout;

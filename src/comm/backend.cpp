@@ -42,7 +42,9 @@ c10::intrusive_ptr<Backend::Options> Backend::getBackendOptions() {
 WorkPtr Backend::barrier(const c10d::BarrierOptions& options) { return start(Plan(), OpType::BARRIER, options); }
 
 // Every barrier here names the ranks that are missing.
-void Backend::monitoredBarrier(const c10d::BarrierOptions& options, bool /*wait_all_ranks*/) { barrier(options)->wait(); }
+void Backend::monitoredBarrier(const c10d::BarrierOptions& options, bool /*wait_all_ranks*/) {
+  barrier(options)->wait();
+}
 
 WorkPtr Backend::broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) {
   const Planner plan = planner(Operation::kBroadcast);

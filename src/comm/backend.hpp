@@ -76,15 +76,13 @@ class Backend : public c10d::Backend {
   [[nodiscard]] Planner planner(Operation operation) const { return {members(), operation}; }
 
   template <typename CallOptions>
-  WorkPtr start(Plans plans, c10d::OpType type, const CallOptions& options) {
-    return scheduler_->collective(std::move(plans), type, options.timeout, options.asyncOp);
+  WorkPtr start(Plans&& plans, c10d::OpType type, const CallOptions& options) {
+    return scheduler_->collective(plans, type, options.timeout, options.asyncOp);
   }
 
   template <typename CallOptions>
-  WorkPtr start(Plan plan, c10d::OpType type, const CallOptions& options) {
-    Plans plans;
-    plans.push_back(std::move(plan));
-    return start(std::move(plans), type, options);
+  WorkPtr start(Plan&& plan, c10d::OpType type, const CallOptions& options) {
+    return scheduler_->collective({&plan, 1}, type, options.timeout, options.asyncOp);
   }
 
   std::shared_ptr<Scheduler> scheduler_;

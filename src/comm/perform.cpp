@@ -58,7 +58,8 @@ bool spoils(const Pieces& outputs, const Pieces& inputs, int rank) {
   const auto own = [&](const Pieces& pieces) { return &pieces[pieces.size() == 1 ? 0 : rank]; };
   for (const Bytes& input : inputs) {
     for (const Bytes& output : outputs) {
-      if (overlap(input, output) && (&input != own(inputs) || &output != own(outputs) || input.data() != output.data())) {
+      if (overlap(input, output) &&
+          (&input != own(inputs) || &output != own(outputs) || input.data() != output.data())) {
         return true;
       }
     }
@@ -109,7 +110,7 @@ void move_pieces(const Plan& plan, Engine& engine, const Request& request) {
 }
 
 void reduce_in_place(const Plan& plan, Engine& engine, const Request& request) {
-  const at::Tensor& tensor = plan.in.tensors.front();
+  const at::Tensor& tensor = plan.tensor();
   const bool wanted = !plan.out.tensors.empty();
   const Staged staged(tensor, wanted ? Use::kReadWrite : Use::kRead, engine.device(), carried_as(plan.call, tensor));
   engine.all_reduce(request, staged.bytes());
@@ -121,7 +122,7 @@ void reduce_in_place(const Plan& plan, Engine& engine, const Request& request) {
 /// Every rank gathers all entries, and sums them by the tree.
 void reduce_sparse(const Plan& plan, Engine& engine, const Request& request) {
   const Unobserved unobserved;
-  const at::Tensor& tensor = plan.in.tensors.front();
+  const at::Tensor& tensor = plan.tensor();
   const at::Tensor own = tensor.coalesce().to(engine.device());
   const int size = engine.members().size();
   // Dimension `axis` counts the entries.

@@ -26,7 +26,9 @@ Call call_for(Operation operation, const at::Tensor& tensor, std::int64_t count)
 
 /// Never zero, which stands for no hash.
 std::uint32_t mixed(std::uint32_t hash, std::int64_t value) {
-  return static_cast<std::uint32_t>(c10::twang_mix64((std::uint64_t{hash} << 32U) ^ static_cast<std::uint64_t>(value))) | 1U;
+  return static_cast<std::uint32_t>(
+             c10::twang_mix64((std::uint64_t{hash} << 32U) ^ static_cast<std::uint64_t>(value))) |
+         1U;
 }
 
 std::int64_t size_of_piece(const Side& side, int rank) {
@@ -59,32 +61,35 @@ void Planner::require_usable(const at::Tensor& tensor, bool written) const {
       !tensor.has_storage()) {
     refuse(fmt::format("expected a dense tensor with data, got {}", tensor.defined() ? tensor.toString() : "none"));
   }
-  const size_t needed = at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.itemsize(),
-                                                         static_cast<size_t>(tensor.storage_offset()));
+  const bool contiguous = tensor.is_contiguous();
+  const auto offset = static_cast<size_t>(tensor.storage_offset());
+  const size_t needed =
+      contiguous && tensor.numel() > 0
+          ? (offset + tensor.numel()) * tensor.itemsize()
+          : at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.itemsize(), offset);
   if (tensor.storage().nbytes() < needed && !tensor._is_zerotensor()) {
     refuse(fmt::format("a tensor needs {} bytes and its storage has {}; was it freed?", needed,
                        tensor.storage().nbytes()));
   }
-  if (tensor.is_quantized() && !tensor.is_contiguous()) {
+  if (tensor.is_quantized() && !contiguous) {
     refuse("a quantized tensor must be contiguous");
   }
-  if (written && !tensor.is_contiguous() && at::has_internal_overlap(tensor) == at::MemOverlap::Yes) {
+  if (written && !contiguous && at::has_internal_overlap(tensor) == at::MemOverlap::Yes) {
     refuse("an output's elements share memory, as after expand(); clone() it first");
   }
 }
 
-Plan Planner::begin(const at::Tensor& model, Side in, Side out, std::optional<std::int64_t> root) const {
-  for (const Side* side : {&in, &out}) {
+void Planner::set_call(Plan& plan, const at::Tensor& model, std::optional<std::int64_t> root) const {
+  for (const Side* side : {&plan.in, &plan.out}) {
     for (const at::Tensor& tensor : side->tensors) {
-      require_usable(tensor, side == &out);
+      require_usable(tensor, side == &plan.out);
       if (tensor.scalar_type() != model.scalar_type()) {
         refuse(fmt::format("all tensors must have one dtype, got {} and {}", dtype_name(model), dtype_name(tensor)));
       }
     }
   }
-  Plan plan{.call = call_for(operation_, model, model.numel()), .in = std::move(in), .out = std::move(out)};
+  plan.call = call_for(operation_, model, model.numel());
   plan.call.root = root ? rank_named(*root, "root") : -1;
-  return plan;
 }
 
 void Planner::set_sizes(Plan& plan, const Side& pieces, const at::Tensor& own) const {
@@ -117,7 +122,7 @@ void Planner::set_reduction(Plan& plan, const c10d::ReduceOp& op) const {
     refuse(fmt::format("{} is no reduction", static_cast<int>(op.op_)));
   }
   Call& call = plan.call;
-  const at::Tensor& tensor = plan.in.tensors.front();
+  const at::Tensor& tensor = plan.tensor();
   call.reduction = kReductions.at(op.op_);
   call.arithmetic = is_floating(call.dtype) && size_of(call.dtype) == 1 ? DType::kF32 : part_of(call.dtype);
   const bool linear = call.reduction == Reduction::kSum || call.reduction == Reduction::kAverage ||
@@ -137,23 +142,29 @@ void Planner::set_reduction(Plan& plan, const c10d::ReduceOp& op) const {
 }
 
 Plan Planner::broadcast(const at::Tensor& tensor, std::int64_t root) const {
-  return root == members_.rank ? begin(tensor, {{tensor}}, {}, root) : begin(tensor, {}, {{tensor}}, root);
+  Plan plan;
+  (root == members_.rank ? plan.in : plan.out).tensors.push_back(tensor);
+  set_call(plan, tensor, root);
+  return plan;
 }
 
 Plan Planner::all_reduce(const at::Tensor& tensor, const c10d::ReduceOp& op, std::optional<std::int64_t> root) const {
   Plan plan;
+  (root.value_or(members_.rank) == members_.rank ? plan.out : plan.in).tensors.push_back(tensor);
   if (tensor.defined() && tensor.is_sparse() && !root) {
-    plan = {.call = call_for(Operation::kSparseAllReduce, tensor, tensor.numel()), .in = {{tensor}}, .out = {{tensor}}};
-    plan.call.sizes = std::accumulate(tensor.sizes().begin(), tensor.sizes().end(), mixed(0, tensor.sparse_dim()), mixed);
+    plan.call = call_for(Operation::kSparseAllReduce, tensor, tensor.numel());
+    plan.call.sizes =
+        std::accumulate(tensor.sizes().begin(), tensor.sizes().end(), mixed(0, tensor.sparse_dim()), mixed);
   } else {
-    plan = begin(tensor, {{tensor}}, root.value_or(members_.rank) == members_.rank ? Side{{tensor}} : Side{}, root);
+    set_call(plan, tensor, root);
   }
   set_reduction(plan, op);
   return plan;
 }
 
 Plan Planner::all_gather(Side outputs, const at::Tensor& input, std::optional<std::int64_t> root) const {
-  Plan plan = begin(input, {{input}}, std::move(outputs), root);
+  Plan plan{.in = {{input}}, .out = std::move(outputs)};
+  set_call(plan, input, root);
   if (!plan.out.tensors.empty()) {
     set_sizes(plan, plan.out, input);
   }
@@ -161,7 +172,8 @@ Plan Planner::all_gather(Side outputs, const at::Tensor& input, std::optional<st
 }
 
 Plan Planner::scatter(const at::Tensor& output, Side inputs, std::int64_t root) const {
-  Plan plan = begin(output, std::move(inputs), {{output}}, root);
+  Plan plan{.in = std::move(inputs), .out = {{output}}};
+  set_call(plan, output, root);
   if (!plan.in.tensors.empty()) {
     set_sizes(plan, plan.in, output);
   }
@@ -169,15 +181,16 @@ Plan Planner::scatter(const at::Tensor& output, Side inputs, std::int64_t root) 
 }
 
 Plan Planner::reduce_scatter(const at::Tensor& output, Side inputs, const c10d::ReduceOp& op) const {
-  Plan plan = begin(output, std::move(inputs), {{output}}, std::nullopt);
+  Plan plan{.in = std::move(inputs), .out = {{output}}};
+  set_call(plan, output);
   set_sizes(plan, plan.in, output);
   set_reduction(plan, op);
   return plan;
 }
 
 Plan Planner::all_to_all(Side outputs, Side inputs) const {
-  const at::Tensor model = inputs.tensors.front();
-  Plan plan = begin(model, std::move(inputs), std::move(outputs), std::nullopt);
+  Plan plan{.in = std::move(inputs), .out = std::move(outputs)};
+  set_call(plan, plan.in.tensors.front());
   plan.call.count = 0;  // The engine compares the sizes pair by pair.
   return plan;
 }
@@ -199,8 +212,9 @@ Side Planner::list(const std::vector<at::Tensor>& tensors) const {
 
 Side Planner::stack(const at::Tensor& whole, const at::Tensor& piece) const {
   if (whole.numel() != members_.size() * piece.numel()) {
-    refuse(fmt::format("the whole tensor has {} elements, expected {} x {} = {}; size it as world_size times one rank's",
-                       whole.numel(), members_.size(), piece.numel(), members_.size() * piece.numel()));
+    refuse(
+        fmt::format("the whole tensor has {} elements, expected {} x {} = {}; size it as world_size times one rank's",
+                    whole.numel(), members_.size(), piece.numel(), members_.size() * piece.numel()));
   }
   return {{whole}, std::vector(members_.size(), piece.numel())};
 }

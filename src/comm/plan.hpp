@@ -25,9 +25,20 @@ struct Plan {
   double factor = 1;
   Side in{};
   Side out{};
+
+  /// Whether the call has one tensor, which is on `out` if this rank's is written and otherwise on `in`.
+  [[nodiscard]] bool is_in_place() const {
+    return call.operation == Operation::kBroadcast || call.operation == Operation::kReduce ||
+           call.operation == Operation::kAllReduce || call.operation == Operation::kSparseAllReduce;
+  }
+
+  [[nodiscard]] const at::Tensor& tensor() const { return (out.tensors.empty() ? in : out).tensors.front(); }
+  [[nodiscard]] at::TensorList results() const {
+    return is_in_place() && out.tensors.empty() ? in.tensors : out.tensors;
+  }
 };
 
-using Plans = c10::SmallVector<Plan, 1>;
+using Plans = std::vector<Plan>;
 
 /// Makes the Plan for each form of c10d's calls. Throws c10::Error for arguments that are wrong whatever the other
 /// ranks do. A root is a rank of the group.
@@ -75,7 +86,7 @@ class Planner {
 
  private:
   [[noreturn]] void refuse(const std::string& why) const;
-  [[nodiscard]] Plan begin(const at::Tensor& model, Side in, Side out, std::optional<std::int64_t> root) const;
+  void set_call(Plan& plan, const at::Tensor& model, std::optional<std::int64_t> root = std::nullopt) const;
   void require_usable(const at::Tensor& tensor, bool written) const;
   void set_sizes(Plan& plan, const Side& pieces, const at::Tensor& own) const;
   void set_reduction(Plan& plan, const c10d::ReduceOp& op) const;

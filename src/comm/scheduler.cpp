@@ -21,12 +21,14 @@ int forks_so_far() {
 
 const char* profiled_as(Operation operation, c10d::OpType type) {
   // In the order of Operation, with the names that the profiler has for Gloo's calls.
-  constexpr std::array kNames{"rankwise:barrier",        "rankwise:broadcast",         "rankwise:reduce",
-                              "rankwise:all_reduce",     "rankwise:sparse_all_reduce", "rankwise:all_gather",
-                              "rankwise:reduce_scatter", "rankwise:gather",            "rankwise:scatter",
-                              "rankwise:all_to_all",     "rankwise:send",              "rankwise:recv"};
+  constexpr std::array kNames{
+      "rankwise:barrier",           "rankwise:broadcast",  "rankwise:reduce",         "rankwise:all_reduce",
+      "rankwise:sparse_all_reduce", "rankwise:all_gather", "rankwise:reduce_scatter", "rankwise:gather",
+      "rankwise:scatter",           "rankwise:all_to_all", "rankwise:send",           "rankwise:recv"};
   return type == c10d::OpType::RECVANYSOURCE ? "rankwise:recvAnySource" : kNames.at(static_cast<size_t>(operation));
 }
+
+bool is_profiled() { return at::getStepCallbacksUnlessEmpty(at::RecordScope::USER_SCOPE).has_value(); }
 
 template <typename Body>
 std::exception_ptr failure_of(const Body& body) {
@@ -36,6 +38,10 @@ std::exception_ptr failure_of(const Body& body) {
   } catch (...) {
     return std::current_exception();
   }
+}
+
+std::exception_ptr perform_all(std::span<const Plan> plans, Engine& engine, Timeout timeout) {
+  return failure_of([&] { std::ranges::for_each(plans, [&](const Plan& plan) { perform(plan, engine, timeout); }); });
 }
 
 /// The caller's stream, if the call involves an accelerator.
@@ -85,7 +91,7 @@ Scheduler::Scheduler(std::shared_ptr<Engine> engine, Timeout timeout)
 
 bool Scheduler::is_inherited() const { return forks_so_far() != forks_; }
 
-c10::intrusive_ptr<Work> Scheduler::new_work(Operation operation, Work::Facts facts) {
+c10::intrusive_ptr<Work> Scheduler::new_work(Operation operation, Work::Facts&& facts) {
   const Members& members = engine_->members();
   TORCH_CHECK(!is_inherited(), members.where(name_of(operation)), ": a forked child cannot use its parent's group");
   if (closed_.load()) {
@@ -102,19 +108,17 @@ c10::intrusive_ptr<Work> Scheduler::new_work(Operation operation, Work::Facts fa
   return work;
 }
 
-WorkPtr Scheduler::collective(Plans plans, c10d::OpType type, Timeout timeout, bool async) {
+WorkPtr Scheduler::collective(std::span<Plan> plans, c10d::OpType type, Timeout timeout, bool async) {
   timeout = timeout > Timeout::zero() ? timeout : timeout_.load();
   Work::Facts facts{.type = type, .timeout = timeout};
-  if (at::hasCallbacks()) {
+  if (is_profiled()) {
     facts.profiled_inputs.emplace();
   }
   for (const Plan& plan : plans) {
-    // The result of a broadcast or a reduce is its one tensor, whether or not this rank's is written.
-    const bool in_place = type == c10d::OpType::BROADCAST || type == c10d::OpType::REDUCE;
-    const auto& results = (in_place && plan.out.tensors.empty() ? plan.in : plan.out).tensors;
+    const at::TensorList results = plan.results();
     facts.outputs.insert(facts.outputs.end(), results.begin(), results.end());
     if (facts.profiled_inputs) {
-      const auto& given = (in_place ? results : plan.in.tensors);
+      const at::TensorList given = plan.is_in_place() ? results : plan.in.tensors;
       facts.profiled_inputs->insert(facts.profiled_inputs->end(), given.begin(), given.end());
     }
   }
@@ -122,20 +126,19 @@ WorkPtr Scheduler::collective(Plans plans, c10d::OpType type, Timeout timeout, b
   const std::optional<c10::Stream> stream = stream_for(plans.front(), engine_->device());
   c10::intrusive_ptr<Work> work = new_work(operation, std::move(facts));
 
-  shm::Lane::Job job = [engine = engine_.get(), plans = std::move(plans), work, timeout, stream] {
-    const c10::OptionalStreamGuard guard(stream);
-    work->complete(failure_of([&] {
-      for (const Plan& plan : plans) {
-        perform(plan, *engine, timeout);
-      }
-    }));
-  };
   // On an accelerator the call must be in the stream before whatever the caller puts there next.
   if (async && !stream) {
-    work->set_errand(std::make_shared<LaneErrand>(weak_from_this(), lane_.post(std::move(job)), operation));
-  } else {
-    lane_.run(std::move(job));
+    Plans kept(std::move_iterator(plans.begin()), std::move_iterator(plans.end()));
+    const shm::Lane::Ticket ticket = lane_.post(
+        [this, kept = std::move(kept), work] { work->complete(perform_all(kept, *engine_, work->getTimeout())); });
+    work->set_errand(std::make_shared<LaneErrand>(weak_from_this(), ticket, operation));
+    return work;
   }
+  const auto job = [&] {
+    const c10::OptionalStreamGuard guard(stream);
+    work->complete(perform_all(plans, *engine_, timeout));
+  };
+  lane_.run(std::cref(job));
   if (!async) {
     work->wait(kNoTimeout);
   }
@@ -146,7 +149,7 @@ WorkPtr Scheduler::transfer(shm::Letter letter, const at::Tensor& tensor, c10d::
   const bool sends = type == c10d::OpType::SEND;
   letter.timeout = timeout_.load();
   Work::Facts facts{.type = type, .outputs = {tensor}, .timeout = letter.timeout};
-  if (at::hasCallbacks()) {
+  if (is_profiled()) {
     facts.profiled_inputs = facts.outputs;
   }
   Staged staged(tensor, sends ? Staged::Use::kRead : Staged::Use::kWrite, engine_->device(), tensor.scalar_type());
@@ -179,7 +182,8 @@ WorkPtr Scheduler::end_batch() {
     std::ranges::copy(part->result(), std::back_inserter(facts.outputs));
   }
   auto work = c10::make_intrusive<Work>(std::move(facts), callbacks_);
-  work->set_errand(deferred(callbacks_, [weak = c10::weak_intrusive_ptr<Work>(work), parts = std::move(parts)](std::optional<Timeout> timeout) {
+  work->set_errand(deferred(callbacks_, [weak = c10::weak_intrusive_ptr<Work>(work),
+                                         parts = std::move(parts)](std::optional<Timeout> timeout) {
     std::exception_ptr first;
     for (const WorkPtr& part : parts) {
       const std::exception_ptr error = failure_of([&] { part->wait(timeout.value_or(kNoTimeout)); });

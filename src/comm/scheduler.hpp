@@ -25,7 +25,8 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   [[nodiscard]] bool is_inherited() const;
 
   /// A `timeout` that is not positive means the group's. Unless `async`, the call has ended on return, or throws.
-  WorkPtr collective(Plans plans, c10d::OpType type, Timeout timeout, bool async);
+  /// It may move from the plans.
+  WorkPtr collective(std::span<Plan> plans, c10d::OpType type, Timeout timeout, bool async);
 
   WorkPtr transfer(shm::Letter letter, const at::Tensor& tensor, c10d::OpType type);
 
@@ -40,7 +41,7 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
  private:
   class LaneErrand;
 
-  c10::intrusive_ptr<Work> new_work(Operation operation, Work::Facts facts);
+  c10::intrusive_ptr<Work> new_work(Operation operation, Work::Facts&& facts);
 
   std::shared_ptr<Engine> engine_;
   std::shared_ptr<Threads> callbacks_ = std::make_shared<Threads>();

@@ -65,7 +65,8 @@ void TreeSum::push(std::vector<Subtree>& subtrees, Subtree subtree) {
 }
 
 void TreeSum::add(const at::Tensor& leaf) {
-  TORCH_CHECK_VALUE(added_ < share_, fmt::format("TreeSum: rank {} has already added its {} leaves", group_->getRank(), share_));
+  TORCH_CHECK_VALUE(added_ < share_,
+                    fmt::format("TreeSum: rank {} has already added its {} leaves", group_->getRank(), share_));
   TORCH_CHECK_VALUE(leaf.defined() && leaf.layout() == at::kStrided, "TreeSum: a leaf must be a dense tensor");
   if (added_ > 0) {
     const at::Tensor& first = subtrees_.front().sum;
@@ -83,7 +84,8 @@ void TreeSum::add(const at::Tensor& leaf) {
 }
 
 std::vector<TreeSum::Subtree> TreeSum::take_subtrees() {
-  TORCH_CHECK_VALUE(added_ == share_, fmt::format("TreeSum: rank {} has added {} of its {} leaves", group_->getRank(), added_, share_));
+  TORCH_CHECK_VALUE(added_ == share_,
+                    fmt::format("TreeSum: rank {} has added {} of its {} leaves", group_->getRank(), added_, share_));
   added_ = 0;
   return std::exchange(subtrees_, {});
 }

@@ -205,7 +205,8 @@ shm::PeerError Wire::lost(Operation operation, int peer, std::string_view detail
   if (setup_.store) {
     std::this_thread::sleep_for(kTimeToExplain);
   }
-  return lost_peer(members(), operation, fmt::format("{} ({})", first_cause(members().name(peer) + " is gone"), quoted));
+  return lost_peer(members(), operation,
+                   fmt::format("{} ({})", first_cause(members().name(peer) + " is gone"), quoted));
 }
 
 std::string Wire::first_cause(const std::string& own) {

@@ -171,7 +171,8 @@ class WireEngine final : public Engine {
     const at::Tensor room = scratch(own.size() * (size_ - 1));
     Pieces leaves(size_);
     for (int peer = 0; peer < size_; ++peer) {
-      leaves[peer] = peer == rank_ ? Bytes() : part(bytes_of(room), own.size() * (peer - (peer > rank_ ? 1 : 0)), own.size());
+      leaves[peer] =
+          peer == rank_ ? Bytes() : part(bytes_of(room), own.size() * (peer - (peer > rank_ ? 1 : 0)), own.size());
     }
     exchange(request, shares, leaves, device());
     leaves[rank_] = own;

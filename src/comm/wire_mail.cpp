@@ -130,8 +130,8 @@ std::shared_ptr<Errand> WireMail::post(const shm::Letter& letter, shm::Completio
   const auto where = [&] { return wire_.members().where(name_of(letter.call.operation)); };
   TORCH_CHECK(!wire_.has_tags() || letter.peer != wire_.members().rank, where(),
               ": a rank can send to itself only in shared memory");
-  TORCH_CHECK(letter.tag <= INT_MAX - kFirstUserTag, where(), ": the tag is ", letter.tag, ", and across hosts at most ",
-              INT_MAX - kFirstUserTag, " is possible");
+  TORCH_CHECK(letter.tag <= INT_MAX - kFirstUserTag, where(), ": the tag is ", letter.tag,
+              ", and across hosts at most ", INT_MAX - kFirstUserTag, " is possible");
   auto delivery = std::make_shared<Delivery>(*this, letter);
   threads_->post([this, delivery, completion = std::move(completion)] {
     delivery->run(completion);

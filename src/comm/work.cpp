@@ -11,7 +11,7 @@ c10::Stream current_stream(c10::Device device) { return c10::impl::VirtualGuardI
 
 }  // namespace
 
-Work::Work(Facts facts, std::shared_ptr<Threads> threads)
+Work::Work(Facts&& facts, std::shared_ptr<Threads> threads)
     : c10d::Work(facts.rank, facts.type, facts.profiled_as, facts.profiled_inputs),
       outputs_(std::move(facts.outputs)),
       number_(facts.number),
@@ -28,20 +28,25 @@ void Work::complete(std::exception_ptr error, int source) {
   if (const std::optional<c10::Device> device = accelerator(); device && !error) {
     ready_.emplace(device->type()).record(current_stream(*device));
   }
+  // What `finish` does, under the same lock as the look at the future.
+  if (recordFunctionEndCallback_) {
+    std::exchange(recordFunctionEndCallback_, nullptr)();
+  }
   std::unique_lock lock(mutex_);
-  ended_ = true;
-  error_ = error;
+  completed_ = true;
+  exception_ = std::move(error);
   c10::intrusive_ptr<Work> promised = std::move(promised_);
+  succeeded_.store(!exception_ && !promised, std::memory_order_release);
   lock.unlock();
-  finish(std::move(error));
+  cv_.notify_all();
   if (promised) {
     threads_->post([self = std::move(promised)] { self->settle(*self->future_); });
   }
 }
 
 void Work::settle(c10::ivalue::Future& future) {
-  if (error_) {
-    return future.setError(error_);
+  if (exception_) {
+    return future.setError(exception_);
   }
   order_current_stream();
   future.markCompleted(c10::IValue(outputs_));
@@ -62,8 +67,12 @@ bool Work::isCompleted() {
 }
 
 bool Work::wait(Timeout timeout) {
-  if (errand_ && !c10d::Work::isCompleted()) {
+  if (errand_ && !succeeded_.load(std::memory_order_acquire)) {
     errand_->finish(timeout == kNoTimeout ? std::nullopt : std::optional(timeout));
+  }
+  if (succeeded_.load(std::memory_order_acquire)) {
+    synchronize();
+    return true;
   }
   c10d::Work::wait(timeout);
   std::unique_lock lock(mutex_);
@@ -92,7 +101,7 @@ c10::intrusive_ptr<c10::ivalue::Future> Work::getFuture() {
     const std::optional<c10::Device> device = accelerator();
     future_ = c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors(),
                                                        device ? std::vector{*device} : std::vector<c10::Device>());
-    const bool ended = ended_;
+    const bool ended = completed_;
     promised_ = ended ? nullptr : c10::intrusive_ptr<Work>::reclaim_copy(this);
     lock.unlock();
     ended ? settle(*future_) : hurry();

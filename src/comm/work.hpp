@@ -26,7 +26,7 @@ class Work final : public c10d::Work {
     Timeout timeout{};
   };
 
-  Work(Facts facts, std::shared_ptr<Threads> threads);
+  Work(Facts&& facts, std::shared_ptr<Threads> threads);
 
   /// Before the Work is handed out.
   void set_errand(std::shared_ptr<Errand> errand) { errand_ = std::move(errand); }
@@ -56,10 +56,9 @@ class Work final : public c10d::Work {
   std::shared_ptr<Errand> errand_;
   std::atomic<int> source_{-1};
   std::atomic<bool> hurried_{false};
+  std::atomic<bool> succeeded_{false};  ///< And has no open future. It spares small calls the locks.
   std::optional<c10::Event> ready_;
   // Guarded by the base's mutex.
-  bool ended_ = false;
-  std::exception_ptr error_;
   c10::intrusive_ptr<c10::ivalue::Future> future_;
   c10::intrusive_ptr<Work> promised_;  ///< This Work while its future is open, since the caller may keep only that.
 };

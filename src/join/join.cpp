@@ -103,7 +103,8 @@ Group subgroup(const Group& parent, const std::vector<int>& ranks) {
                     "that backend and pass it to rankwise::ordered");
   const std::set<int> distinct(ranks.begin(), ranks.end());
   TORCH_CHECK_VALUE(
-      !ranks.empty() && distinct.size() == ranks.size() && *distinct.begin() >= 0 && *distinct.rbegin() < parent->getSize(),
+      !ranks.empty() && distinct.size() == ranks.size() && *distinct.begin() >= 0 &&
+          *distinct.rbegin() < parent->getSize(),
       fmt::format("subgroup: expected distinct ranks from 0 to {}, got {}", parent->getSize() - 1, ranks));
   const auto own = std::ranges::find(ranks, parent->getRank());
   if (own == ranks.end()) {

@@ -105,7 +105,8 @@ int ask(int (*question)(MPI_Comm, int*), MPI_Comm communicator) {
 
 class Communicator final : public MpiBackend {
  public:
-  explicit Communicator(MPI_Comm owned) : MpiBackend(ask(MPI_Comm_rank, owned), ask(MPI_Comm_size, owned)), own_(owned) {
+  explicit Communicator(MPI_Comm owned)
+      : MpiBackend(ask(MPI_Comm_rank, owned), ask(MPI_Comm_size, owned)), own_(owned) {
     MPI_Comm_set_errhandler(own_, MPI_ERRORS_RETURN);
   }
   Communicator(const Communicator&) = delete;

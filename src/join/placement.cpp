@@ -35,7 +35,8 @@ Placement read_placement() {
     const std::string_view here = variable("LOCAL_WORLD_SIZE");
     if (self.world > 1 && (engine == "mpi" || (!here.empty() && here != size))) {
       throw Error(fmt::format(
-          "join: {}; start the {} ranks with mpirun or srun, or make a backend yourself and pass it to rankwise::ordered",
+          "join: {}; start the {} ranks with mpirun or srun, or make a backend yourself and pass it to "
+          "rankwise::ordered",
           engine == "mpi" ? "RANKWISE_ENGINE is mpi, and MPI did not start this job"
                           : fmt::format("only {} ranks are on this host, and MPI did not start this job", here),
           size));
@@ -47,7 +48,8 @@ Placement read_placement() {
     placement.way = engine == "mpi" ? Way::kOnlyMpi : Way::kSharedMemory;
     return placement;
   }
-  const bool one_host = by_mpi ? variable("OMPI_COMM_WORLD_LOCAL_SIZE") == size : variable("SLURM_STEP_NUM_NODES") == "1";
+  const bool one_host =
+      by_mpi ? variable("OMPI_COMM_WORLD_LOCAL_SIZE") == size : variable("SLURM_STEP_NUM_NODES") == "1";
   if (engine == "mpi") {
     placement.way = Way::kOnlyMpi;
   } else if (self.job.empty() || (!one_host && engine != "shm")) {

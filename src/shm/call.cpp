@@ -34,15 +34,16 @@ std::string describe(const Call& call, const Members& members) {
 }
 
 Disagreement disagreement(const Members& members, const Call& own, std::uint64_t number, std::string_view how) {
-  return Disagreement{fmt::format("{}: ranks disagree in collective #{}: {}", members.where(name_of(own.operation)),
-                                  number, how)};
+  return Disagreement{
+      fmt::format("{}: ranks disagree in collective #{}: {}", members.where(name_of(own.operation)), number, how)};
 }
 
 }  // namespace
 
 std::string_view name_of(Operation operation) {
-  constexpr std::array kNames{"barrier",        "broadcast", "reduce",  "all_reduce", "sparse all_reduce", "all_gather",
-                              "reduce_scatter", "gather",    "scatter", "all_to_all", "send",              "recv"};
+  constexpr std::array kNames{"barrier",           "broadcast",  "reduce",         "all_reduce",
+                              "sparse all_reduce", "all_gather", "reduce_scatter", "gather",
+                              "scatter",           "all_to_all", "send",           "recv"};
   return kNames.at(static_cast<size_t>(operation));
 }
 
@@ -63,7 +64,8 @@ void require_agreement(std::span<const Call> calls, const Members& members, std:
   std::ranges::stable_sort(camps, {}, &std::vector<int>::size);
   std::string how;
   for (const std::vector<int>& camp : camps) {
-    how += fmt::format("{}{} called {}", how.empty() ? "" : "; ", members.name(camp), describe(calls[camp[0]], members));
+    how +=
+        fmt::format("{}{} called {}", how.empty() ? "" : "; ", members.name(camp), describe(calls[camp[0]], members));
   }
   throw disagreement(members, calls[members.rank], number, how);
 }
@@ -76,10 +78,10 @@ void require_agreement(std::span<const Dealing* const> tables, const Call& call,
       const std::uint64_t expected = tables[receiver][sender].expects;
       if (sent != expected) {
         const size_t width = size_of(call.dtype);
-        throw disagreement(members, call, number,
-                           fmt::format("{0} called {1} with {2} elements for {3}; {3} called it expecting {4}",
-                                       members.name(sender), describe(call, members), sent / width,
-                                       members.name(receiver), expected / width));
+        throw disagreement(
+            members, call, number,
+            fmt::format("{0} called {1} with {2} elements for {3}; {3} called it expecting {4}", members.name(sender),
+                        describe(call, members), sent / width, members.name(receiver), expected / width));
       }
     }
   }

@@ -12,17 +12,11 @@ namespace rankwise::shm {
 namespace {
 
 /// Up to here every rank reduces all of the data itself, which saves a round.
-const size_t kReducedWhole = getenv("T_WHOLE") ? atoi(getenv("T_WHOLE")) * 1024 : 16 * 1024;
+constexpr size_t kReducedWhole = size_t{16} << 10U;
 
 void put(Bytes bytes, std::byte* to) {
-  if (!bytes.empty() && bytes.data() != to) {
-    std::memcpy(to, bytes.data(), bytes.size());
-  }
-}
-
-void take(const std::byte* from, Bytes bytes) {
   if (!bytes.empty()) {
-    std::memcpy(bytes.data(), from, bytes.size());
+    std::memcpy(to, bytes.data(), bytes.size());
   }
 }
 
@@ -64,6 +58,8 @@ void Collectives::first_round(std::uint64_t detail) {
     factors_[peer] = std::bit_cast<double>(notice.detail);
   }
   if (!alike) {
+    // Different calls have taken different turns. No rank reads this round's data, so all can start afresh.
+    slot_turn_ = cell_turn_ = 0;
     std::vector<Call> calls(size_);
     for (int peer = 0; peer < size_; ++peer) {
       calls[peer] = segment_.notice(peer, round_).call;
@@ -125,8 +121,8 @@ void Collectives::sleep_for(int peer, Clock::time_point deadline) {
   segment_.round_bell().sleep_unless([&] { return has_come(peer); }, kWatchPeriod);
 }
 
-std::byte* Collectives::box(int rank, std::uint64_t round, size_t bytes) const {
-  return bytes <= sizeof(Notice::small) ? segment_.notice(rank, round).small.data() : segment_.slot(rank, round);
+std::byte* Collectives::offer(int rank, std::uint64_t round, size_t bytes) const {
+  return bytes <= sizeof(Notice::small) ? segment_.notice(rank, round).small.data() : segment_.slot(rank, slot_turn_);
 }
 
 std::uint64_t Collectives::largest_detail() const {
@@ -145,11 +141,17 @@ void Collectives::barrier(const Request& request) {
 void Collectives::share(const Request& request, Bytes own, std::span<const Bytes> from) {
   open(request);
   const size_t step = segment_.slot_bytes();
+  const bool swaps = size_ == 2 && request.call.root < 0;
+  size_t total = 0;
+  std::ranges::for_each(from, [&](Bytes piece) { total += piece.size(); });
   size_t longest = 0;
   for (size_t offset = 0; offset == 0 || offset < longest; offset += step) {
     const Bytes offered = part(own, offset, step);
-    if (size_ > 1) {
-      put(offered, outbox(own.size()));
+    ++slot_turn_;
+    if (std::byte* place = offer(rank_, round_ + 1, own.size()); swaps) {
+      put(offered, place);
+    } else if (size_ > 1) {
+      copier_.copy(offered, place);
     }
     if (offset == 0) {
       first_round(own.size());
@@ -158,49 +160,58 @@ void Collectives::share(const Request& request, Bytes own, std::span<const Bytes
       next_round();
     }
     // The own piece comes first, while it is still in the cache. Each rank then starts with another peer.
-    if (!from[rank_].empty()) {
-      put(offered, part(from[rank_], offset, step).data());
-    }
+    copy_out(offered.data(), part(from[rank_], offset, step), total);
     for (int turn = 1; turn < size_; ++turn) {
       const int peer = (rank_ + turn) % size_;
-      take(inbox(peer, from[peer].size()), part(from[peer], offset, step));
+      copy_out(offer(peer, round_, from[peer].size()), part(from[peer], offset, step), total);
+    }
+  }
+}
+
+template <typename PieceFor>
+void Collectives::fill_cells(const PieceFor& piece_for) {
+  ++cell_turn_;
+  for (int peer = 0; peer < size_; ++peer) {
+    if (peer != rank_) {
+      put(piece_for(peer), segment_.cell(rank_, peer, cell_turn_));
     }
   }
 }
 
 void Collectives::deal(const Request& request, std::span<const Bytes> to, std::span<const Bytes> from) {
   open(request);
-  // A slot is a table of sizes, in the first round only, and then a cell for each peer.
-  const size_t table = whole_lines(size_ * sizeof(Dealing));
-  const size_t cell = (segment_.slot_bytes() - table) / size_ / kLine * kLine;
+  std::vector<Dealing> table(size_);
+  size_t total = 0;
+  for (int peer = 0; peer < size_; ++peer) {
+    table[peer] = {to[peer].size(), from[peer].size()};
+    total += from[peer].size();
+  }
+  const size_t step = segment_.cell_bytes();
   size_t longest = 0;
-  for (size_t offset = 0; offset == 0 || offset < longest; offset += cell) {
-    std::byte* slot = segment_.slot(rank_, round_ + 1);
-    for (int peer = 0; peer < size_; ++peer) {
-      if (peer != rank_) {
-        put(part(to[peer], offset, cell), slot + table + (peer * cell));
-      }
-    }
+  for (size_t offset = 0; offset == 0 || offset < longest; offset += step) {
+    fill_cells([&](int peer) { return part(to[peer], offset, step); });
     if (offset == 0) {
-      for (int peer = 0; peer < size_; ++peer) {
-        reinterpret_cast<Dealing*>(slot)[peer] = {to[peer].size(), from[peer].size()};
-      }
+      put(std::as_writable_bytes(std::span(table)), segment_.slot(rank_, ++slot_turn_));
       first_round(largest(to));
       longest = largest_detail();
-      std::vector<const Dealing*> tables(size_);
-      for (int peer = 0; peer < size_; ++peer) {
-        tables[peer] = reinterpret_cast<const Dealing*>(segment_.slot(peer, round_));
-      }
-      require_agreement(tables, request.call, seat_.members(), calls_);
+      require_agreement_on(table);
     } else {
       next_round();
     }
-    put(part(to[rank_], offset, cell), part(from[rank_], offset, cell).data());
+    copy_out(part(to[rank_], offset, step).data(), part(from[rank_], offset, step), total);
     for (int turn = 1; turn < size_; ++turn) {
       const int peer = (rank_ + turn) % size_;
-      take(segment_.slot(peer, round_) + table + (rank_ * cell), part(from[peer], offset, cell));
+      copy_out(segment_.cell(peer, rank_, cell_turn_), part(from[peer], offset, step), total);
     }
   }
+}
+
+void Collectives::require_agreement_on(std::span<const Dealing> own) {
+  std::vector<const Dealing*> tables(size_);
+  for (int peer = 0; peer < size_; ++peer) {
+    tables[peer] = peer == rank_ ? own.data() : reinterpret_cast<const Dealing*>(segment_.slot(peer, slot_turn_));
+  }
+  require_agreement(tables, request_.call, seat_.members(), calls_);
 }
 
 void Collectives::all_reduce(const Request& request, Bytes data) {
@@ -214,70 +225,65 @@ void Collectives::all_reduce(const Request& request, Bytes data) {
 }
 
 void Collectives::reduce_whole(Bytes data, bool wanted) {
+  ++slot_turn_;
   if (size_ > 1) {
-    put(data, outbox(data.size()));
+    put(data, offer(rank_, round_ + 1, data.size()));
   }
   first_round(std::bit_cast<std::uint64_t>(request_.factor));
   for (int peer = 0; peer < size_; ++peer) {
-    inputs_[peer] = peer == rank_ ? data.data() : inbox(peer, data.size());
+    inputs_[peer] = peer == rank_ ? data.data() : offer(peer, round_, data.size());
   }
   if (wanted && (size_ > 1 || request_.factor != 1)) {
     reduce({request_.call.arithmetic, request_.call.reduction, inputs_, factors_}, data.size(), data.data());
   }
 }
 
-// The data passes in chunks of one cell for each rank, and rank r reduces cell r. In round n a slot holds its rank's
-// inputs to chunk n in the cells of the others, and in its own cell the result for chunk n - 1.
+// The data passes in chunks of one share for each rank, and rank r reduces share r. In round n a rank's cells hold its
+// inputs to chunk n, and its slot holds its result for chunk n - 1.
 void Collectives::reduce_in_shares(Bytes data, bool wanted) {
-  const size_t cell = std::min(segment_.slot_bytes() / size_ / kLine * kLine, whole_lines((data.size() / size_) + 1));
-  const size_t chunk = cell * size_;
+  const size_t share = std::min(segment_.cell_bytes(), whole_lines((data.size() + size_ - 1) / size_));
+  const size_t chunk = share * size_;
   for (size_t offset = 0; offset < data.size() + chunk; offset += chunk) {
-    for (int peer = 0; peer < size_; ++peer) {
-      if (peer != rank_) {
-        put(part(data, offset + (peer * cell), cell), segment_.slot(rank_, round_ + 1) + (peer * cell));
-      }
+    if (offset < data.size()) {
+      fill_cells([&](int peer) { return part(data, offset + (peer * share), share); });
     }
     if (offset == 0) {
       first_round(std::bit_cast<std::uint64_t>(request_.factor));
     } else {
       next_round();
     }
+    // These lines were read a moment ago, so they are written through the cache whatever the size.
     for (int turn = 1; turn < size_ && offset > 0 && wanted; ++turn) {
       const int peer = (rank_ + turn) % size_;
-      take(segment_.slot(peer, round_) + (peer * cell), part(data, offset - chunk + (peer * cell), cell));
+      copy_out(segment_.slot(peer, slot_turn_), part(data, offset - chunk + (peer * share), share), 0);
     }
-    const Bytes own = part(data, offset + (rank_ * cell), cell);
-    reduce_from_peers(own.data(), rank_ * cell, own.size(), segment_.slot(rank_, round_ + 1) + (rank_ * cell),
-                      wanted ? own.data() : nullptr);
+    if (offset < data.size()) {
+      const Bytes own = part(data, offset + (rank_ * share), share);
+      reduce_cells(own, segment_.slot(rank_, ++slot_turn_), wanted ? own.data() : nullptr);
+    }
   }
 }
 
 void Collectives::reduce_scatter(const Request& request, std::span<const Bytes> pieces, Bytes output) {
   open(request);
   const size_t longest = largest(pieces);
-  const size_t cell = std::min(segment_.slot_bytes() / size_ / kLine * kLine, whole_lines(longest + 1));
-  for (size_t offset = 0; offset == 0 || offset < longest; offset += cell) {
-    for (int peer = 0; peer < size_; ++peer) {
-      if (peer != rank_) {
-        put(part(pieces[peer], offset, cell), segment_.slot(rank_, round_ + 1) + (peer * cell));
-      }
-    }
+  const size_t step = segment_.cell_bytes();
+  for (size_t offset = 0; offset == 0 || offset < longest; offset += step) {
+    fill_cells([&](int peer) { return part(pieces[peer], offset, step); });
     if (offset == 0) {
       first_round(std::bit_cast<std::uint64_t>(request_.factor));
     } else {
       next_round();
     }
-    const Bytes own = part(pieces[rank_], offset, cell);
-    reduce_from_peers(own.data(), rank_ * cell, own.size(), part(output, offset, cell).data(), nullptr);
+    reduce_cells(part(pieces[rank_], offset, step), part(output, offset, step).data(), nullptr);
   }
 }
 
-void Collectives::reduce_from_peers(const std::byte* own, size_t slot_offset, size_t bytes, std::byte* output,
-                                    std::byte* copy) {
+void Collectives::reduce_cells(Bytes own, std::byte* output, std::byte* copy) {
   for (int peer = 0; peer < size_; ++peer) {
-    inputs_[peer] = peer == rank_ ? own : segment_.slot(peer, round_) + slot_offset;
+    inputs_[peer] = peer == rank_ ? own.data() : segment_.cell(peer, rank_, cell_turn_);
   }
-  reduce({request_.call.arithmetic, request_.call.reduction, inputs_, factors_}, bytes, output, copy);
+  reduce({request_.call.arithmetic, request_.call.reduction, inputs_, factors_}, own.size(), output, copy);
 }
 
 }  // namespace rankwise::shm

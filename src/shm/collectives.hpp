@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "shm/call.hpp"
+#include "shm/copy.hpp"
 #include "shm/seat.hpp"
 
 namespace rankwise::shm {
@@ -18,9 +19,9 @@ struct Request {
 
 /// Collectives on bytes. Every member must make the same calls in the same order, one at a time.
 ///
-/// All are made of rounds. In a round each rank fills its slot, publishes the round's number, waits until all have done
-/// so, and reads what it needs from their slots. A rank that has seen round n from all knows that they have finished
-/// with round n - 1, so two slots are enough, and it fills the next while slower ranks still read.
+/// All are made of rounds. In a round each rank fills its slot or its cells, publishes the round's number, waits until
+/// all have done so, and reads what is there for it. A rank that has seen round n from all knows that they have
+/// finished with round n - 1, so two of each are enough, and it fills the next while slower ranks still read.
 ///
 /// The first round carries the call itself. So all ranks see a Disagreement, and do so before any output is written.
 /// After a PeerError the ranks are out of step, and every later call throws. Inputs are only read, and must not overlap
@@ -49,22 +50,27 @@ class Collectives {
   void first_round(std::uint64_t detail);
   void next_round();
   void sleep_for(int peer, Clock::time_point deadline);
+  void require_agreement_on(std::span<const Dealing> own);
 
-  [[nodiscard]] std::byte* outbox(size_t bytes) const { return box(rank_, round_ + 1, bytes); }
-  [[nodiscard]] std::byte* inbox(int peer, size_t bytes) const { return box(peer, round_, bytes); }
-  [[nodiscard]] std::byte* box(int rank, std::uint64_t round, size_t bytes) const;
+  /// Where a rank's offer of `bytes` bytes lies in the given round: a small one travels in its notice.
+  [[nodiscard]] std::byte* offer(int rank, std::uint64_t round, size_t bytes) const;
   [[nodiscard]] std::uint64_t largest_detail() const;
 
+  template <typename PieceFor>
+  void fill_cells(const PieceFor& piece_for);
   void reduce_whole(Bytes data, bool wanted);
   void reduce_in_shares(Bytes data, bool wanted);
-  void reduce_from_peers(const std::byte* own, size_t slot_offset, size_t bytes, std::byte* output, std::byte* copy);
+  void reduce_cells(Bytes own, std::byte* output, std::byte* copy);
 
   Seat& seat_;
   const Segment& segment_;
   int rank_;
   int size_;
   std::uint64_t round_ = 0;  ///< The last that this rank has published.
+  std::uint64_t slot_turn_ = 0;
+  std::uint64_t cell_turn_ = 0;
   std::uint64_t calls_ = 0;
+  CopierIn copier_;
   Request request_;
   std::string failure_;
   // One entry for each rank, kept to spare small calls the allocations.

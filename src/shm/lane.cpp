@@ -1,6 +1,7 @@
 #include "shm/lane.hpp"
 
 #include <algorithm>
+#include <utility>
 
 namespace rankwise::shm {
 
@@ -15,8 +16,13 @@ Lane::Ticket Lane::post(Job job) {
 
 void Lane::run(Job job) {
   std::unique_lock lock(mutex_);
-  jobs_.push_back(std::move(job));
-  run_through(++posted_, lock);
+  const Ticket ticket = ++posted_;
+  if (finished_ + 1 == ticket) {
+    take_turn(std::move(job), lock);
+  } else {
+    jobs_.push_back(std::move(job));
+  }
+  run_through(ticket, lock);
 }
 
 void Lane::finish(Ticket ticket) {
@@ -66,14 +72,16 @@ void Lane::run_through(Ticket ticket, std::unique_lock<std::mutex>& lock) {
 }
 
 void Lane::run_first(std::unique_lock<std::mutex>& lock) {
+  Job job = std::move(jobs_.front());
+  jobs_.pop_front();
+  take_turn(std::move(job), lock);
+}
+
+void Lane::take_turn(Job&& job, std::unique_lock<std::mutex>& lock) {
   running_ = true;
-  {
-    const Job job = std::move(jobs_.front());
-    jobs_.pop_front();
-    // The job is also destroyed without the lock, since freeing a tensor may wait for Python's.
-    lock.unlock();
-    job();
-  }
+  lock.unlock();
+  // The job is also destroyed without the lock, since freeing a tensor may wait for Python's.
+  std::exchange(job, nullptr)();
   lock.lock();
   running_ = false;
   ++finished_;

@@ -41,6 +41,7 @@ class Lane {
  private:
   void run_through(Ticket ticket, std::unique_lock<std::mutex>& lock);
   void run_first(std::unique_lock<std::mutex>& lock);
+  void take_turn(Job&& job, std::unique_lock<std::mutex>& lock);
   void run_in_background();
 
   std::mutex mutex_;

@@ -7,7 +7,7 @@ namespace rankwise::shm {
 namespace {
 
 /// The reader can begin on one piece while the writer copies the next.
-const size_t kPiece = getenv("T_PIECE") ? atoi(getenv("T_PIECE")) * 1024 : 16 * 1024;
+constexpr size_t kPiece = size_t{32} << 10U;
 
 }  // namespace
 
@@ -80,10 +80,11 @@ bool Route::write_messages() {
   }
   Transfer& send = *unwritten_.front();
   const Bytes payload = send.letter.bytes;
-  send.announced = send.announced || out_.write(Envelope{send.letter.call, send.number, payload.size(), send.letter.tag});
+  send.announced =
+      send.announced || out_.write(Envelope{send.letter.call, send.number, payload.size(), send.letter.tag});
   if (send.announced && send.moved < payload.size()) {
     const Bytes room = out_.next(std::min(kPiece, payload.size() - send.moved));
-    std::memcpy(room.data(), payload.data() + send.moved, room.size());
+    copier_.copy(payload.subspan(send.moved, room.size()), room.data());
     out_.advance(room.size());
     send.moved += room.size();
   }
@@ -130,8 +131,9 @@ bool Route::read_messages() {
   const Bytes data = in_.next(std::min<size_t>(kPiece, arrival.envelope.bytes - arrival.moved));
   if (!arrival.receive) {
     arrival.aside.insert(arrival.aside.end(), data.begin(), data.end());
-  } else if (!arrival.receive->error && !data.empty()) {
-    std::memcpy(arrival.receive->letter.bytes.data() + arrival.moved, data.data(), data.size());
+  } else if (!arrival.receive->error) {
+    const Bytes whole = arrival.receive->letter.bytes;
+    copy_out(data.data(), whole.subspan(arrival.moved, data.size()), whole.size());
   }
   in_.advance(data.size());
   arrival.moved += data.size();
@@ -166,7 +168,8 @@ bool Route::read_receipts() {
     send->matched = true;
     if (const Letter& letter = send->letter; !fits(letter.call, receipt.call)) {
       const Members& members = seat_.members();
-      send->error = std::make_exception_ptr(misfit(letter.call, members.rank, receipt.call, peer_, letter.tag, members));
+      send->error =
+          std::make_exception_ptr(misfit(letter.call, members.rank, receipt.call, peer_, letter.tag, members));
     }
     end_if_done(send);
   }

@@ -6,6 +6,7 @@
 #include <optional>
 #include <vector>
 
+#include "shm/copy.hpp"
 #include "shm/pipe.hpp"
 #include "shm/seat.hpp"
 #include "shm/transfer.hpp"
@@ -75,6 +76,7 @@ class Route {
   int peer_;
   Desk& desk_;
   PipeEnd out_, in_, receipts_out_, receipts_in_;
+  CopierIn copier_;
   std::uint64_t sent_ = 0;
   std::deque<TransferPtr> unwritten_;
   std::deque<TransferPtr> sends_;  ///< All that have not ended.

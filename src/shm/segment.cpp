@@ -12,8 +12,7 @@ namespace rankwise::shm {
 namespace {
 
 constexpr size_t kKiB = 1024;
-
-size_t tune(const char* name, size_t otherwise) { const char* v = getenv(name); return v ? strtoul(v, nullptr, 10) : otherwise; }
+constexpr size_t kMiB = 1024 * kKiB;
 
 size_t whole_pages(size_t bytes) {
   constexpr size_t kPage = 4 * kKiB;
@@ -27,13 +26,15 @@ Segment::Layout::Layout(int ranks) {
     throw Error(fmt::format("a group in shared memory has 1 to {} ranks, not {}", kMaxRanks, ranks));
   }
   const auto count = static_cast<size_t>(ranks);
-  slot_bytes = std::max(tune("T_SLOT", 256) * kKiB, count * 16 * kKiB);
-  // Every pair may come to use its pipe, so pipes shrink as pairs multiply.
-  pipe_bytes = std::clamp(std::bit_floor(32 * kKiB * kKiB / (count * count)), 16 * kKiB, tune("T_PIPE", 256) * kKiB);
+  slot_bytes = 512 * kKiB;
+  // Every pair may come to use its cells and pipes, so they shrink as pairs multiply.
+  cell_bytes = std::clamp(std::bit_floor(kMiB / count), 4 * kKiB, slot_bytes);
+  pipe_bytes = std::clamp(std::bit_floor(32 * kMiB / (count * count)), 16 * kKiB, kMiB);
   presences = kApart;
   notices = presences + (count * sizeof(Presence));
   channels = notices + (2 * count * sizeof(Notice));
-  slots = whole_pages(channels + (count * count * sizeof(Channel)));
+  cells = whole_pages(channels + (count * count * sizeof(Channel)));
+  slots = cells + (count * count * cell_bytes);
   pipes = slots + (2 * count * slot_bytes);
   end = pipes + (count * count * pipe_bytes);
 }
@@ -52,7 +53,8 @@ Descriptor Segment::create(int ranks) {
 Segment::Segment(const Descriptor& memory, int ranks)
     : ranks_(ranks),
       layout_(ranks),
-      base_(static_cast<std::byte*>(::mmap(nullptr, layout_.end, PROT_READ | PROT_WRITE, MAP_SHARED, memory.get(), 0))) {
+      base_(
+          static_cast<std::byte*>(::mmap(nullptr, layout_.end, PROT_READ | PROT_WRITE, MAP_SHARED, memory.get(), 0))) {
   if (base_ == MAP_FAILED) {
     throw_errno(fmt::format("cannot map {} bytes of shared memory for {} ranks", layout_.end, ranks));
   }

@@ -30,8 +30,8 @@ enum class State : std::uint32_t { kAbsent, kPresent, kLeft, kDead };
 struct alignas(kApart) Presence {
   pthread_mutex_t life;  ///< Robust, and held while the rank is present, so that the kernel reports its death.
   std::atomic<State> state;
-  std::atomic<std::int32_t> excuse;      ///< One more than the rank on whose account it gave up a call, or zero.
-  std::atomic<std::int32_t> waits_for;   ///< One more than the rank for which it sleeps, or zero.
+  std::atomic<std::int32_t> excuse;        ///< One more than the rank on whose account it gave up a call, or zero.
+  std::atomic<std::int32_t> waits_for;     ///< One more than the rank for which it sleeps, or zero.
   std::atomic<std::uint32_t> out_of_step;  ///< Set once it has abandoned a collective.
   cpu_set_t cpus;
   alignas(kApart) Doorbell mail;
@@ -55,7 +55,7 @@ struct Cursors {
 /// What one rank sends to another.
 struct Channel {
   Cursors messages;
-  Cursors receipts;  ///< For the messages that came the other way.
+  Cursors receipts;                                ///< For the messages that came the other way.
   alignas(kApart) std::atomic<std::uint32_t> cut;  ///< Set once the sender has abandoned a transfer with this peer.
   alignas(kApart) std::array<std::byte, 2048> receipt_bytes;
 };
@@ -75,26 +75,38 @@ class Segment {
   [[nodiscard]] Doorbell& round_bell() const { return *at<Doorbell>(0); }
   [[nodiscard]] Presence& presence(int rank) const { return at<Presence>(layout_.presences)[rank]; }
 
-  // A rank has two notices and two slots, and uses them in turn.
+  /// A rank has two, and uses them in turn.
   [[nodiscard]] Notice& notice(int rank, std::uint64_t round) const {
     return at<Notice>(layout_.notices)[(2 * rank) + (round % 2)];
   }
-  [[nodiscard]] std::byte* slot(int rank, std::uint64_t round) const {
-    return base_ + layout_.slots + (((2 * rank) + (round % 2)) * layout_.slot_bytes);
+
+  /// Where one rank puts data for one other. A pair has two cells and swaps them at each turn, so that a rank writes
+  /// the lines that it has just read and already owns. Between chiplets that is over twice as fast.
+  [[nodiscard]] std::byte* cell(int from, int to, std::uint64_t turn) const {
+    const int index = turn % 2 == 0 ? (from * ranks_) + to : (to * ranks_) + from;
+    return base_ + layout_.cells + (index * layout_.cell_bytes);
+  }
+  [[nodiscard]] size_t cell_bytes() const { return layout_.cell_bytes; }
+
+  /// Where a rank puts data for all others. It has two and uses them in turn, but a group of two swaps them too.
+  [[nodiscard]] std::byte* slot(int rank, std::uint64_t turn) const {
+    const size_t index = ranks_ == 2 ? (rank + turn) % 2 : (2 * rank) + (turn % 2);
+    return base_ + layout_.slots + (index * layout_.slot_bytes);
   }
   [[nodiscard]] size_t slot_bytes() const { return layout_.slot_bytes; }
 
   [[nodiscard]] Channel& channel(int from, int to) const { return at<Channel>(layout_.channels)[(from * ranks_) + to]; }
   [[nodiscard]] Bytes pipe(int from, int to) const {
-    return {base_ + layout_.pipes + (static_cast<size_t>((from * ranks_) + to) * layout_.pipe_bytes), layout_.pipe_bytes};
+    return {base_ + layout_.pipes + (static_cast<size_t>((from * ranks_) + to) * layout_.pipe_bytes),
+            layout_.pipe_bytes};
   }
 
  private:
   struct Layout {
     explicit Layout(int ranks);
 
-    size_t slot_bytes, pipe_bytes;
-    size_t presences, notices, channels, slots, pipes, end;
+    size_t cell_bytes, slot_bytes, pipe_bytes;
+    size_t presences, notices, channels, cells, slots, pipes, end;
   };
 
   template <typename T>

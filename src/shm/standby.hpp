@@ -11,8 +11,9 @@ namespace rankwise::shm {
 
 /// A thread that does a chore if the thread that asked for it does not get there first.
 ///
-/// Most asynchronous calls are waited for at once, and waking a thread costs ten times as much as a small call. So while
-/// calls keep coming the thread looks by itself, twice a millisecond. Then it sleeps until it is needed. Thread-safe.
+/// Most asynchronous calls are waited for at once, and waking a thread costs ten times as much as a small call. So
+/// while calls keep coming the thread looks by itself, twice a millisecond. Then it sleeps until it is needed.
+/// Thread-safe.
 class Standby {
  public:
   /// The thread starts when it is first needed. `chore` must do no harm when there is nothing to do.

@@ -78,7 +78,7 @@ class WatchedWork final : public c10d::Work {
     }
     if (const std::exception_ptr error = inner_->exception()) {
       fail(flights_, error);
-    } else if (flights_[0]->call().backend == "gloo" && is_on_host()) {
+    } else if ((flights_[0]->call().backend == "gloo" || flights_[0]->call().backend == "rankwise") && is_on_host()) {
       land(flights_, source());
     } else {
       land_unseen(flights_);  // Another backend may put the results in place only in wait().

@@ -50,5 +50,13 @@ TEST(KindOf, KnowsTheWordsOfEachTransport) {
   }
 }
 
+TEST(KindOf, AMistakeInCallingABackendIsTheRanksOwnWhateverItMentions) {
+  for (const char* text : {"AttributeError: 'torch._C._distributed_c10d.Backend' object has no attribute 'timeout'",
+                           "TypeError: ProcessGroupGloo() got an unexpected keyword argument 'timeout_s'",
+                           "KeyError: 'NCCL_TIMEOUT'", "ValueError: the nccl timeout must be positive"}) {
+    EXPECT_EQ(kind_of(text), Complaint::Kind::kOwn) << text;
+  }
+}
+
 }  // namespace
 }  // namespace rankwise

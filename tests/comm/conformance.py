@@ -42,7 +42,9 @@ def sample(seed, shape, dtype=torch.float32):
     if dtype.is_floating_point:
         scale = torch.exp2(torch.randint(-4, 3, shape, generator=generator))
         return (torch.randn(shape, generator=generator, dtype=torch.float64) * scale).to(dtype)
-    return torch.randint(0 if dtype is torch.bool else -100, 2 if dtype is torch.bool else 100, shape, generator=generator).to(dtype)
+    return torch.randint(
+        0 if dtype is torch.bool else -100, 2 if dtype is torch.bool else 100, shape, generator=generator
+    ).to(dtype)
 
 
 def samples(world, shape, dtype=torch.float32, first=0):
@@ -51,7 +53,9 @@ def samples(world, shape, dtype=torch.float32, first=0):
 
 def tree(leaves, combine=torch.add, finish=lambda root: root):
     dtype = leaves[0].dtype
-    wide = torch.float32 if dtype.is_floating_point and dtype.itemsize < 4 else torch.int64 if dtype in UNSIGNED else dtype
+    wide = (
+        torch.float32 if dtype.is_floating_point and dtype.itemsize < 4 else torch.int64 if dtype in UNSIGNED else dtype
+    )
     level = [leaf.to(wide) for leaf in leaves]
     while len(level) > 1:
         level = [functools.reduce(combine, level[i : i + 2]) for i in range(0, len(level), 2)]
@@ -405,7 +409,12 @@ def calls_that_disagree_raise_on_every_rank_and_name_both(rank, world):
         f"rank 0 called all_to_all(float32) with 1 elements for rank {last}; rank {last} called it expecting 2",
     )
     if rank in (0, last):
-        disagree(lambda: dist.recv(data, 0), lambda: dist.send(torch.ones(9), last), "rank 0 called send(", f"rank {last} called recv(")
+        disagree(
+            lambda: dist.recv(data, 0),
+            lambda: dist.send(torch.ones(9), last),
+            "rank 0 called send(",
+            f"rank {last} called recv(",
+        )
     usual()
     same(data, torch.full((8,), 3.0 * world))
 

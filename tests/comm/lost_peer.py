@@ -20,7 +20,7 @@ def play(fault, scene, rank, world, victim):
     data = torch.ones(1_000_000 if scene == "midway" else 4)
     dist.barrier()
     if fault == "frozen":
-        dist.group.WORLD._get_backend(torch.device("cpu"))._set_default_timeout(timedelta(seconds=SHORT_SECONDS))
+        dist.group.WORLD.set_timeout(timedelta(seconds=SHORT_SECONDS))
     if rank == victim:
         strike = threading.Timer(0.05, os.kill, (os.getpid(), SIGNALS[fault]))
         strike.start()

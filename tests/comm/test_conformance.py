@@ -1,9 +1,8 @@
+import conformance
+import engines
 import pytest
 import torch
 import torch.distributed as dist
-
-import conformance
-import engines
 from conformance import FLOATS, INTEGERS, Op, same, samples
 
 

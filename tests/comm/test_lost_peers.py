@@ -3,12 +3,11 @@ import signal
 import time
 from datetime import timedelta
 
+import engines
+import lost_peer
 import pytest
 import torch
 import torch.distributed as dist
-
-import engines
-import lost_peer
 
 
 def with_a_victim(engine, fault, scene, rank, world, folder):
@@ -88,6 +87,7 @@ def test_a_waiting_rank_sleeps(rank):
 
 
 @pytest.mark.ranks(2, backend="rankwise")
+@pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
 def test_a_forked_child_cannot_use_the_group_or_leave_it_in_its_parents_name(rank):
     dist.all_reduce(torch.ones(1), async_op=True).get_future().wait()
     if (child := os.fork()) == 0:

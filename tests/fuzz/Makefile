@@ -8,7 +8,7 @@ FLAGS := -std=c++20 -O1 -gline-tables-only -fsanitize=address,undefined -fno-san
 # One line for each target. NAME_fuzz.cpp is its entry point, and seeds.py writes its first inputs.
 SOURCES_tensor_files := $(wildcard src/tensor/*.cpp) $(addprefix src/checkpoint/,format.cpp open.cpp pickles.cpp)
 SOURCES_logs := $(wildcard src/triage/*.cpp) \
-	$(addprefix src/blame/,account.cpp first_failure.cpp stack_dump.cpp stall.cpp traceback.cpp) \
+	$(addprefix src/blame/,account.cpp first_failure.cpp stack_dump.cpp stall.cpp testimony.cpp traceback.cpp) \
 	$(addprefix src/report/,escape.cpp json.cpp link_table.cpp report.cpp text.cpp wording.cpp)
 
 FUZZ_TARGETS ?= $(patsubst SOURCES_%,%,$(filter SOURCES_%,$(.VARIABLES)))

@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 
 import pytest
-from driver import PROGRAMS, RANKWISE, TORCHRUN, rankwise
+from driver import PROGRAMS, RANKWISE, TORCHRUN, on_two_hosts, rankwise
 
 LOST = "echo 'gloo: Connection closed by peer' >&2; exit 1"
 
@@ -181,10 +181,7 @@ def test_a_job_is_diagnosed_while_it_hangs():
 )
 def test_a_job_of_two_hosts_is_diagnosed(ranks, fault, cause):
     program = [PROGRAMS / "faults/faulty.py", "--fault", fault, "--rank", str(ranks), "--no-ddp"]
-    namespaces = ["unshare", "--map-root-user", "--net", "--uts", "--mount", "--pid", "--fork", "--kill-child"]
-    command = [*namespaces, "--mount-proc", "bash", Path(__file__).with_name("two_hosts.sh"), str(ranks), *program]
-    path = f"{Path(RANKWISE).parent}:{os.environ['PATH']}:/usr/sbin"
-    subprocess.run(command, env=os.environ | {"PATH": path}, check=True, timeout=300)
+    on_two_hosts("torchrun", ranks, "--no-python", "rankwise", "record", "--watch", "--out", "{host}", *program)
     hosts = {json.loads(file.read_text())["host"] for file in Path("host1").glob("*/rank-*.json")}
     assert hosts == {"host1"}
     outcome = rankwise("triage", "host0", "host1")

@@ -53,7 +53,9 @@ TEST(Handover, AKilledRankIsDeadEvenIfItsChildLives) {
   ASSERT_EQ(::pipe(ends.data()), 0);
   const Descriptor test_goes_on(ends[0]);
   Descriptor test_ends(ends[1]);
-  const auto join = [&](int rank) { return Group(share_segment(name, Members::all(rank, 2), 60s), Members::all(rank, 2), 60s); };
+  const auto join = [&](int rank) {
+    return Group(share_segment(name, Members::all(rank, 2), 60s), Members::all(rank, 2), 60s);
+  };
   const pid_t victim = ::fork();
   if (victim == 0) {
     test_ends.reset();
@@ -65,8 +67,9 @@ TEST(Handover, AKilledRankIsDeadEvenIfItsChildLives) {
     ::raise(SIGKILL);
   }
   Group group = join(0);
-  EXPECT_THAT([&] { group.collectives.barrier({.timeout = 60s}); },
-              ThrowsMessage<PeerError>(testing::Eq(std::string("barrier on rank 0 of 2: lost a peer: rank 1 is dead"))));
+  EXPECT_THAT(
+      [&] { group.collectives.barrier({.timeout = 60s}); },
+      ThrowsMessage<PeerError>(testing::Eq(std::string("barrier on rank 0 of 2: lost a peer: rank 1 is dead"))));
   ::waitpid(victim, nullptr, 0);
 }
 

@@ -6,9 +6,11 @@ namespace rankwise::shm {
 namespace {
 
 // Around the notice's room and the change of algorithm, and more than two slots.
-constexpr std::array<size_t, 7> kCounts{0, 1, 6, 7, 4096, 4097, 150'001};
+constexpr std::array<size_t, 7> kCounts{0, 1, 6, 7, 4096, 4097, 300'001};
 
-Request request_of(Operation operation, size_t count, int root = -1) { return {call_of(operation, count, root), kLong}; }
+Request request_of(Operation operation, size_t count, int root = -1) {
+  return {call_of(operation, count, root), kLong};
+}
 
 std::vector<Bytes> pieces_of(std::vector<Words>& lists) {
   std::vector<Bytes> pieces;
@@ -85,7 +87,9 @@ INSTANTIATE_TEST_SUITE_P(Collectives, OnRanks, testing::Values(1, 2, 3, 4, 7));
 TEST(Collectives, ADisagreementReachesAllAndSpoilsNothing) {
   on_ranks(3, [](Group& group, int rank) {
     Words data = pattern(rank == 1 ? 100'000 : 2, rank);
-    const auto all_reduce = [&] { group.collectives.all_reduce(request_of(Operation::kAllReduce, data.size()), bytes_of(data)); };
+    const auto all_reduce = [&] {
+      group.collectives.all_reduce(request_of(Operation::kAllReduce, data.size()), bytes_of(data));
+    };
     EXPECT_THAT(all_reduce, fails_with<Disagreement>("collective #1: rank 1 called all_reduce(uint32[100000], SUM); "
                                                      "ranks 0 and 2 called all_reduce(uint32[2], SUM)"));
     EXPECT_TRUE(data == pattern(data.size(), rank));
@@ -120,7 +124,8 @@ TEST(Collectives, ClosingEndsTheOwnWait) {
   on_ranks(2, [&](Group& group, int rank) {
     if (rank == 0) {
       const std::jthread closer([&] { group.close(); });
-      EXPECT_THAT([&] { group.collectives.barrier({.timeout = kLong}); }, fails_with<PeerError>("has closed the group"));
+      EXPECT_THAT([&] { group.collectives.barrier({.timeout = kLong}); },
+                  fails_with<PeerError>("has closed the group"));
       ended.count_down();
     }
     ended.wait();

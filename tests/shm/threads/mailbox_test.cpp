@@ -6,7 +6,7 @@
 namespace rankwise::shm {
 namespace {
 
-constexpr size_t kMoreThanAPipe = 150'001;
+constexpr size_t kMoreThanAPipe = 300'001;
 
 class Posted {
  public:
@@ -109,7 +109,7 @@ TEST(Mailbox, AMisfitFailsBothEndsAndTheNextMessageIsWhole) {
     const Operation operation = rank == 0 ? Operation::kSend : Operation::kReceive;
     Words words = pattern(rank == 0 ? kMoreThanAPipe : 2, rank);
     EXPECT_THAT([&] { Posted(group, operation, words, 1 - rank, 5).wait(); },
-                fails_with<Disagreement>("tag 5: rank 0 called send(uint32[150001]); rank 1 called recv(uint32[2])"));
+                fails_with<Disagreement>("tag 5: rank 0 called send(uint32[300001]); rank 1 called recv(uint32[2])"));
     EXPECT_TRUE(words == pattern(words.size(), rank));
     words = pattern(9, rank);
     Posted(group, operation, words, 1 - rank).wait();

@@ -41,10 +41,11 @@ inline Words pattern(size_t count, size_t seed) {
 inline Bytes bytes_of(Words& words) { return std::as_writable_bytes(std::span(words)); }
 
 inline Call call_of(Operation operation, size_t count, int root = -1) {
-  const bool reduces = operation == Operation::kAllReduce || operation == Operation::kReduce ||
-                       operation == Operation::kReduceScatter;
-  return {operation, reduces ? Reduction::kSum : Reduction::kNone, DType::kU32, DType::kU32,
-          root,      static_cast<std::int64_t>(count)};
+  const bool reduces =
+      operation == Operation::kAllReduce || operation == Operation::kReduce || operation == Operation::kReduceScatter;
+  return {operation,   reduces ? Reduction::kSum : Reduction::kNone,
+          DType::kU32, DType::kU32,
+          root,        static_cast<std::int64_t>(count)};
 }
 
 template <typename Exception>
