@@ -2,7 +2,7 @@
 SHELL := bash
 .SHELLFLAGS := -eu -o pipefail -c
 .NOTPARALLEL:
-.PHONY: all demo test test-slow test-download lint format bench fuzz clean
+.PHONY: all mpi demo test test-slow test-download lint format bench fuzz clean
 
 JOBS ?= $(shell nproc)
 # Each test starts several ranks of its own.
@@ -44,21 +44,25 @@ demo: all
 	@status=0; .venv/bin/rankwise check -n 2 examples/gpt.py --bug || status=$$?; \
 		test $$status -eq 1 || { echo "The planted bug should give exit status 1, not $$status." >&2; exit 1; }
 
-test: all
+# Building and the demo do without it.
+mpi: $(STAMP)
+	@command -v mpirun >/dev/null || { echo "This needs Open MPI: on Debian, openmpi-bin and libopenmpi-dev." >&2; exit 1; }
+
+test: mpi all
 	.venv/bin/cmake --build build --target test_programs
 	build/rankwise_tests
 	build/shm_thread_tests
 	build/rankwise_torch_tests
 	.venv/bin/python -m pytest -n $(PYTEST_JOBS)
 
-test-slow: all
+test-slow: mpi all
 	.venv/bin/cmake --build build --target test_programs
 	.venv/bin/python -m pytest -m slow
 
 test-download: all
 	.venv/bin/python -m pytest -m download
 
-lint: all
+lint: mpi all
 	@echo clang-format
 	@.venv/bin/clang-format --dry-run --Werror $(CXX_FILES)
 	.venv/bin/ruff check
@@ -75,7 +79,7 @@ format: $(STAMP)
 	.venv/bin/ruff format
 
 # For example: make bench BENCH_ARGS='parity --cases ^ddp'
-bench: all
+bench: mpi all
 	.venv/bin/cmake --build build --target distance_bench collectives_bench
 	build/distance_bench
 	.venv/bin/python bench/collectives.py

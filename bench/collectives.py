@@ -114,7 +114,7 @@ def on_ranks(world: int, body: Callable[..., None], *arguments: object, engine: 
 def time_cpp(world: int, sizes: list[int]) -> Timings:
     program = Path(__file__).parents[1] / "build/collectives_bench"
     # Open MPI binds ranks to cores by itself, and yields while it waits if there are too few.
-    options = ["--allow-run-as-root", "--oversubscribe", "--mca", "pml", "ob1", "--mca", "btl", "self,sm"]
+    options = ["--allow-run-as-root", "--oversubscribe", "--mca", "pml", "ob1", "--mca", "btl", "self,vader"]
     environment = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}", "OMP_NUM_THREADS": "1"}
     command = ["mpirun", *options, "-n", str(world), str(program), *map(str, sizes)]
     lines = subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True, check=True).stdout.splitlines()

@@ -35,7 +35,7 @@ if [[ $launcher == mpirun ]]; then
   printf '#!/bin/sh\nshift\nexec nsenter --target %s --net --uts sh -c "$*"\n' $second >remote_shell
   chmod +x remote_shell
   exec mpirun --allow-run-as-root --oversubscribe --bind-to none --mca plm_rsh_agent "$PWD/remote_shell" \
-    --mca pml ob1 --mca btl self,sm,tcp --host "host0:$ranks,host1:$ranks" -n $((2 * ranks)) "$@"
+    --mca pml ob1 --mca btl self,vader,tcp --host "host0:$ranks,host1:$ranks" -n $((2 * ranks)) "$@"
 fi
 agents=()
 for number in 0 1; do

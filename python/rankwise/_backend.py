@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import torch
 import torch.distributed as dist
 
-from rankwise import _comm
+from rankwise import _comm, _meeting
 
 if TYPE_CHECKING:
     from torch._C._distributed_c10d import Backend, _DistributedBackendOptions
@@ -25,8 +25,20 @@ def register() -> None:
     accelerator = torch.accelerator.current_accelerator()
     devices = ["cpu"] if accelerator is None else ["cpu", accelerator.type]
     dist.Backend.register_backend("rankwise", _Creator(), extended_api=True, devices=devices)
-    # A group's threads must have ended before the interpreter does, and its peers should see it leave and not die.
-    atexit.register(_comm.leave_all)
+    atexit.register(_Parting())
+
+
+class _Parting:
+    """Ends the groups' threads before the interpreter ends, so that their peers see them leave and not die.
+
+    The program's own exit handlers may still communicate. Python frees its handlers once the last of them has run.
+    """
+
+    def __call__(self) -> None:
+        pass
+
+    def __del__(self) -> None:
+        _comm.leave_all()
 
 
 class _Creator:
@@ -62,24 +74,13 @@ def _meet(store: dist.Store, rank: int, ranks: list[int], timeout: timedelta) ->
     engine = os.environ.get("RANKWISE_ENGINE", "")
     if engine not in ("", *ENGINES):
         raise ValueError(f"RANKWISE_ENGINE is {engine!r}; a Python program can use {' or '.join(ENGINES)}")
-    # A store may outlive a group and serve its successor, whose ranks must not read the old keys.
-    store = dist.PrefixStore(f"rankwise/{store.add(f'rankwise/groups/{rank}', 1)}", store)
-    keys = [f"rank/{peer}" for peer in range(len(ranks))]
-    store.set(keys[rank], "\n".join([_comm.host_identity(), engine, _comm.unique_name()]))
-    try:
-        store.wait(keys, timeout)
-    except RuntimeError as error:
-        missing = [str(peer) for peer, key in zip(ranks, keys, strict=True) if not store.check([key])]
-        raise dist.DistBackendError(
-            f"joining the group on rank {ranks[rank]}: timed out after {timeout.total_seconds():g} s waiting for "
-            f"rank{'s' if len(missing) > 1 else ''} {', '.join(missing)}"
-        ) from error
-    hosts, engines, names = zip(*(store.get(key).decode().split("\n") for key in keys), strict=True)
+    name, store, cards = _meeting.meet(store, rank, ranks, f"{_comm.host_identity()}\n{engine}", timeout)
+    hosts, engines = zip(*(card.split("\n") for card in cards), strict=True)
     if len(set(engines)) > 1:
         raise ValueError(f"RANKWISE_ENGINE must be the same on all ranks, got {list(engines)}")
     if engine == "shm" and len(set(hosts)) > 1:
         raise ValueError(f"RANKWISE_ENGINE is 'shm', but the ranks are on {len(set(hosts))} hosts")
-    return store, names[0] if engine != "gloo" and len(set(hosts)) == 1 else None
+    return store, name if engine != "gloo" and len(set(hosts)) == 1 else None
 
 
 def _device_for(backend: Backend) -> torch.device:

@@ -54,7 +54,7 @@ at::ScalarType widened(at::ScalarType dtype) {
 at::Tensor fold(std::span<const at::Tensor> leaves, Reduction reduction, std::span<const double> factors) {
   at::Tensor root = subtree(leaves, 0, leaves.size(), reduction, factors);
   const auto count = static_cast<std::int64_t>(leaves.size());
-  if (reduction == Reduction::kAverage && root.is_floating_point()) {
+  if (reduction == Reduction::kAverage && (root.is_floating_point() || root.is_complex())) {
     // Given a plain number, CUDA would multiply by its reciprocal.
     root = root.div(at::full({}, count, root.options().layout(at::kStrided)));
   } else if (reduction == Reduction::kAverage) {

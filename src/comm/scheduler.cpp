@@ -2,8 +2,8 @@
 
 #include <c10/core/StreamGuard.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
-#include <pthread.h>
 
+#include "comm/loan.hpp"
 #include "comm/perform.hpp"
 #include "comm/staging.hpp"
 
@@ -12,12 +12,6 @@ namespace {
 
 /// A send that nobody has waited for gets no longer than this when its rank leaves.
 constexpr std::chrono::seconds kSendGrace{2};
-
-/// How many forks lie between the start of the program and this process. Unlike getpid, it costs no system call.
-int forks_so_far() {
-  static std::atomic<int> forks{pthread_atfork(nullptr, nullptr, [] { ++forks; })};
-  return forks.load(std::memory_order_relaxed);
-}
 
 const char* profiled_as(Operation operation, c10d::OpType type) {
   // In the order of Operation, with the names that the profiler has for Gloo's calls.
@@ -63,9 +57,13 @@ class Scheduler::LaneErrand final : public Errand {
 
   void finish(std::optional<Timeout> timeout) override {
     const auto scheduler = scheduler_.lock();
-    if (scheduler && !timeout) {
+    if (!scheduler) {
+      return;
+    }
+    loan::give_back(*scheduler->callbacks_);
+    if (!timeout) {
       scheduler->lane_.finish(ticket_);
-    } else if (scheduler && !scheduler->lane_.await(ticket_, *timeout)) {
+    } else if (!scheduler->lane_.await(ticket_, *timeout)) {
       // Only this wait has failed. The call goes on, and may be waited for again.
       const Members& members = scheduler->engine().members();
       const std::optional<int> peer = scheduler->engine().awaited();
@@ -86,10 +84,7 @@ class Scheduler::LaneErrand final : public Errand {
   Operation operation_;
 };
 
-Scheduler::Scheduler(std::shared_ptr<Engine> engine, Timeout timeout)
-    : engine_(std::move(engine)), timeout_(timeout), forks_(forks_so_far()) {}
-
-bool Scheduler::is_inherited() const { return forks_so_far() != forks_; }
+Scheduler::Scheduler(std::shared_ptr<Engine> engine, Timeout timeout) : engine_(std::move(engine)), timeout_(timeout) {}
 
 c10::intrusive_ptr<Work> Scheduler::new_work(Operation operation, Work::Facts&& facts) {
   const Members& members = engine_->members();
@@ -126,19 +121,21 @@ WorkPtr Scheduler::collective(std::span<Plan> plans, c10d::OpType type, Timeout 
   const std::optional<c10::Stream> stream = stream_for(plans.front(), engine_->device());
   c10::intrusive_ptr<Work> work = new_work(operation, std::move(facts));
 
-  // On an accelerator the call must be in the stream before whatever the caller puts there next.
-  if (async && !stream) {
-    Plans kept(std::move_iterator(plans.begin()), std::move_iterator(plans.end()));
-    const shm::Lane::Ticket ticket = lane_.post(
-        [this, kept = std::move(kept), work] { work->complete(perform_all(kept, *engine_, work->getTimeout())); });
-    work->set_errand(std::make_shared<LaneErrand>(weak_from_this(), ticket, operation));
-    return work;
-  }
   const auto job = [&] {
     const c10::OptionalStreamGuard guard(stream);
     work->complete(perform_all(plans, *engine_, timeout));
   };
-  lane_.run(std::cref(job));
+  const bool done = loan::borrow(*callbacks_, std::cref(job));
+  // On an accelerator the call must be in the stream before whatever the caller puts there next.
+  if (!done && async && !stream) {
+    Plans kept(std::move_iterator(plans.begin()), std::move_iterator(plans.end()));
+    const shm::Lane::Ticket ticket = lane_.post([this, kept = std::move(kept), work] {
+      work->complete_in_turn(perform_all(kept, *engine_, work->getTimeout()));
+    });
+    work->set_errand(std::make_shared<LaneErrand>(weak_from_this(), ticket, operation));
+  } else if (!done) {
+    lane_.run(std::cref(job));
+  }
   if (!async) {
     work->wait(kNoTimeout);
   }
@@ -200,6 +197,7 @@ void Scheduler::close(Timeout grace) {
   if (is_inherited()) {
     return;
   }
+  loan::give_back(*callbacks_);
   // Callbacks may post further calls, so the group stays open for as long as it drains.
   if (!closed_.load()) {
     lane_.await(lane_.last_ticket(), grace);

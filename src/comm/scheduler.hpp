@@ -22,7 +22,7 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   [[nodiscard]] std::uint64_t calls() const { return calls_.load(); }
 
   /// Whether this process is a forked child of the rank. It then has neither the rank's threads nor its segment.
-  [[nodiscard]] bool is_inherited() const;
+  [[nodiscard]] bool is_inherited() const { return origin_.is_inherited(); }
 
   /// A `timeout` that is not positive means the group's. Unless `async`, the call has ended on return, or throws.
   /// It may move from the plans.
@@ -48,7 +48,7 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   std::atomic<Timeout> timeout_;
   std::atomic<std::uint64_t> calls_{0};
   std::atomic<bool> closed_{false};
-  int forks_;
+  Origin origin_;
   std::mutex batch_mutex_;
   std::atomic<bool> batching_{false};
   std::vector<WorkPtr> batch_;

@@ -2,21 +2,13 @@
 
 #include <fmt/format.h>
 
-#include <future>
-#include <thread>
-
+#include "comm/excuses.hpp"
 #include "comm/staging.hpp"
 
 namespace rankwise::comm {
 namespace {
 
 using shm::Clock;
-
-/// A rank that times out on Gloo closes all its connections. It gets this long to say why before it is blamed.
-constexpr std::chrono::milliseconds kTimeToExplain{150};
-
-/// The store's own host may be the rank that is frozen.
-constexpr std::chrono::milliseconds kStorePatience{300};
 
 std::string first_line(const std::exception_ptr& error) {
   try {
@@ -142,6 +134,8 @@ void Wire::exchange(const Request& request, std::span<const Bytes> to, std::span
   if (!from[own].empty() && from[own].data() != to[own].data()) {
     std::memcpy(from[own].data(), to[own].data(), from[own].size());
   }
+  // A peer that is known to be gone must not wait behind one that is slow.
+  std::ranges::stable_partition(legs, [](const Leg& leg) { return leg.refusal != nullptr; });
   Flight flight(*this, request.call.operation);
   const Clock::time_point deadline = shm::deadline_after(request.timeout);
   for (const Leg& leg : legs) {
@@ -188,13 +182,24 @@ void Wire::close() {
   }
 }
 
-shm::PeerError Wire::late(Operation operation, Timeout timeout, int peer) {
-  if (peer == shm::kAnySource) {
-    return timed_out(members(), operation, timeout, "any rank");
+void Wire::require_in_step(Operation operation) {
+  const std::scoped_lock lock(mutex_);
+  if (!timeout_.empty()) {
+    throw unusable(members(), operation, timeout_);
   }
-  first_cause(fmt::format("{} did not answer in time, and {} gave up on it", members().name(peer),
-                          members().name(members().rank)));
-  return timed_out(members(), operation, timeout, members().name(peer));
+}
+
+shm::PeerError Wire::late(Operation operation, Timeout timeout, int peer) {
+  std::string awaited = "any rank";
+  if (peer != shm::kAnySource) {
+    const int last = last_excuse(setup_.store, {members().rank, peer, true}).peer;
+    const bool further = last != peer && last != members().rank;
+    awaited = members().name(peer) + (further ? ", held up in turn by " + members().name(last) : "");
+  }
+  shm::PeerError error = timed_out(members(), operation, timeout, awaited);
+  const std::scoped_lock lock(mutex_);
+  timeout_ = timeout_.empty() ? error.what() : timeout_;
+  return error;
 }
 
 shm::PeerError Wire::lost(Operation operation, int peer, std::string_view detail) {
@@ -202,25 +207,10 @@ shm::PeerError Wire::lost(Operation operation, int peer, std::string_view detail
   if (peer == shm::kAnySource) {
     return lost_peer(members(), operation, quoted);
   }
-  if (setup_.store) {
-    std::this_thread::sleep_for(kTimeToExplain);
-  }
-  return lost_peer(members(), operation,
-                   fmt::format("{} ({})", first_cause(members().name(peer) + " is gone"), quoted));
-}
-
-std::string Wire::first_cause(const std::string& own) {
-  if (!setup_.store) {
-    return own;
-  }
-  std::packaged_task ask([store = setup_.store, own] { return store->compareSet("rankwise/cause", "", own); });
-  std::future<std::string> answer = ask.get_future();
-  std::thread(std::move(ask)).detach();
-  try {
-    return answer.wait_for(kStorePatience) == std::future_status::ready ? answer.get() : own;
-  } catch (const std::exception&) {
-    return own;
-  }
+  const Excuse last = last_excuse(setup_.store, {members().rank, peer, false});
+  const std::string how =
+      last.late ? fmt::format("did not answer in time, and {} gave up on it", members().name(last.rank)) : "is gone";
+  return lost_peer(members(), operation, fmt::format("{} {} ({})", members().name(last.peer), how, quoted));
 }
 
 }  // namespace rankwise::comm

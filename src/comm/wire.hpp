@@ -16,7 +16,7 @@ class Wire {
     c10::intrusive_ptr<c10d::Backend> backend{};
     Members members{};
     c10::Device device = c10::kCPU;
-    /// Optional. The first rank to fail leaves the cause here, for those who would otherwise blame that rank.
+    /// Optional. A rank that fails leaves the cause here, for those who would otherwise blame that rank.
     c10::intrusive_ptr<c10d::Store> store{};
   };
 
@@ -71,6 +71,9 @@ class Wire {
 
   [[nodiscard]] std::optional<int> awaited() const;
 
+  /// Throws shm::PeerError after any timeout, since a backend cannot take back what was posted.
+  void require_in_step(Operation operation);
+
   /// Aborts every Flight, now and later.
   void close();
 
@@ -85,7 +88,6 @@ class Wire {
                        c10::Device place);
   shm::PeerError late(Operation operation, Timeout timeout, int peer);
   shm::PeerError lost(Operation operation, int peer, std::string_view detail);
-  std::string first_cause(const std::string& own);
 
   Setup setup_;
   bool has_tags_;
@@ -93,6 +95,7 @@ class Wire {
   std::mutex mutex_;
   std::set<Flight*> flights_;
   bool closed_ = false;
+  std::string timeout_;  ///< The error of the first call that timed out.
 };
 
 /// The name of the backend in mpi.hpp.

@@ -130,6 +130,7 @@ class WireEngine final : public Engine {
   }
 
   void exchange(const Request& request, std::span<const Bytes> to, std::span<const Bytes> from, c10::Device place) {
+    wire_.require_in_step(request.call.operation);
     if (!failure_.empty()) {
       throw unusable(members(), request.call.operation, failure_);
     }

@@ -89,17 +89,24 @@ class WireMail::Delivery final : public Errand, public std::enable_shared_from_t
     const int rank = wire_.members().rank;
     const int peer = letter_.peer;
     const int agreed = static_cast<int>(sends() ? own_.slot : other_.slot);
-    await(sends() ? wire_.receive(bytes_of(other_), peer, reply_tag(agreed))
-                  : wire_.send(bytes_of(own_), peer, reply_tag(agreed)));
-    if (!fits(own_.call, other_.call)) {
+    if (sends()) {
+      await(wire_.receive(bytes_of(other_), peer, reply_tag(agreed)));
+    }
+    const bool fitting = fits(own_.call, other_.call);
+    std::vector<Wire::Leg> legs;
+    for (size_t offset = 0; fitting && offset < letter_.bytes.size(); offset += Wire::kLongestLeg) {
+      const Bytes piece = shm::part(letter_.bytes, offset, Wire::kLongestLeg);
+      legs.push_back((wire_.*(sends() ? &Wire::send : &Wire::receive))(piece, peer, payload_tag(agreed)));
+    }
+    // The reply comes last. Once the sender has it, it may finish and use the slot's tags for its next message.
+    if (!sends()) {
+      await(wire_.send(bytes_of(own_), peer, reply_tag(agreed)));
+    }
+    if (!fitting) {
       throw sends() ? misfit(own_.call, rank, other_.call, peer, letter_.tag, wire_.members())
                     : misfit(other_.call, peer, own_.call, rank, letter_.tag, wire_.members());
     }
-    for (Bytes rest = letter_.bytes; !rest.empty();) {
-      const Bytes piece = rest.first(std::min(rest.size(), Wire::kLongestLeg));
-      await(sends() ? wire_.send(piece, peer, payload_tag(agreed)) : wire_.receive(piece, peer, payload_tag(agreed)));
-      rest = rest.subspan(piece.size());
-    }
+    std::ranges::for_each(legs, [&](const Wire::Leg& leg) { await(leg); });
   }
 
   void follow() {
@@ -132,6 +139,7 @@ std::shared_ptr<Errand> WireMail::post(const shm::Letter& letter, shm::Completio
               ": a rank can send to itself only in shared memory");
   TORCH_CHECK(letter.tag <= INT_MAX - kFirstUserTag, where(), ": the tag is ", letter.tag,
               ", and across hosts at most ", INT_MAX - kFirstUserTag, " is possible");
+  wire_.require_in_step(letter.call.operation);
   auto delivery = std::make_shared<Delivery>(*this, letter);
   threads_->post([this, delivery, completion = std::move(completion)] {
     delivery->run(completion);

@@ -2,6 +2,7 @@
 
 #include <c10/core/impl/VirtualGuardImpl.h>
 
+#include "comm/loan.hpp"
 #include "tensor/error.hpp"
 
 namespace rankwise::comm {
@@ -23,8 +24,20 @@ std::optional<c10::Device> Work::accelerator() const {
 }
 
 void Work::complete(std::exception_ptr error, int source) {
-  error = error ? as_backend_error(error) : nullptr;
   source_.store(source, std::memory_order_relaxed);
+  if (std::function<void()> callbacks = end(std::move(error))) {
+    threads_->post(std::move(callbacks));
+  }
+}
+
+void Work::complete_in_turn(std::exception_ptr error) {
+  if (std::function<void()> callbacks = end(std::move(error))) {
+    loan::lend(*threads_, std::move(callbacks));
+  }
+}
+
+std::function<void()> Work::end(std::exception_ptr error) {
+  error = error ? as_backend_error(error) : nullptr;
   if (const std::optional<c10::Device> device = accelerator(); device && !error) {
     ready_.emplace(device->type()).record(current_stream(*device));
   }
@@ -39,9 +52,10 @@ void Work::complete(std::exception_ptr error, int source) {
   succeeded_.store(!exception_ && !promised, std::memory_order_release);
   lock.unlock();
   cv_.notify_all();
-  if (promised) {
-    threads_->post([self = std::move(promised)] { self->settle(*self->future_); });
+  if (!promised) {
+    return nullptr;
   }
+  return [self = std::move(promised)] { self->settle(*self->future_); };
 }
 
 void Work::settle(c10::ivalue::Future& future) {
@@ -53,7 +67,7 @@ void Work::settle(c10::ivalue::Future& future) {
 }
 
 void Work::hurry() {
-  if (errand_ && !hurried_.exchange(true)) {
+  if (errand_ && !origin_.is_inherited() && !hurried_.exchange(true)) {
     errand_->hurry();
   }
 }
@@ -67,7 +81,9 @@ bool Work::isCompleted() {
 }
 
 bool Work::wait(Timeout timeout) {
-  if (errand_ && !succeeded_.load(std::memory_order_acquire)) {
+  // A call that has ended may still be lending its turn, perhaps to this very thread.
+  if (errand_ && !succeeded_.load(std::memory_order_acquire) && !c10d::Work::isCompleted()) {
+    TORCH_CHECK(!origin_.is_inherited(), "a forked child cannot wait for a call of its parent");
     errand_->finish(timeout == kNoTimeout ? std::nullopt : std::optional(timeout));
   }
   if (succeeded_.load(std::memory_order_acquire)) {

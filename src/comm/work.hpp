@@ -6,6 +6,7 @@
 #include <torch/csrc/distributed/c10d/Work.hpp>
 
 #include "comm/engine.hpp"
+#include "comm/origin.hpp"
 #include "comm/threads.hpp"
 
 namespace rankwise::comm {
@@ -34,6 +35,9 @@ class Work final : public c10d::Work {
   /// Called once. On an accelerator, the outputs are ready after what the current stream has been given so far.
   void complete(std::exception_ptr error, int source = -1);
 
+  /// The same for a collective that still has its turn in the group's order, which it lends to the callbacks.
+  void complete_in_turn(std::exception_ptr error);
+
   bool isCompleted() override;
   bool wait(Timeout timeout) override;
   void synchronize() override;
@@ -44,6 +48,8 @@ class Work final : public c10d::Work {
   [[nodiscard]] Timeout getTimeout() const override { return timeout_; }
 
  private:
+  /// Returns the job that completes the future, if there is one.
+  std::function<void()> end(std::exception_ptr error);
   void hurry();
   void settle(c10::ivalue::Future& future);
   void order_current_stream();
@@ -54,6 +60,7 @@ class Work final : public c10d::Work {
   Timeout timeout_;
   std::shared_ptr<Threads> threads_;
   std::shared_ptr<Errand> errand_;
+  Origin origin_;
   std::atomic<int> source_{-1};
   std::atomic<bool> hurried_{false};
   std::atomic<bool> succeeded_{false};  ///< And has no open future. It spares small calls the locks.

@@ -51,6 +51,7 @@ void Collectives::first_round(std::uint64_t detail) {
   own.call = request_.call;
   own.detail = detail;
   next_round();
+  seat_.carry_on();
   bool alike = true;
   for (int peer = 0; peer < size_; ++peer) {
     const Notice& notice = segment_.notice(peer, round_);

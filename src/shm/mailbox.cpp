@@ -130,6 +130,9 @@ bool Mailbox::complete_ended(std::unique_lock<std::mutex>& lock) {
   ended.swap(desk_.ended);
   lock.unlock();
   for (const TransferPtr& transfer : ended) {
+    if (!transfer->error) {
+      seat_.carry_on();
+    }
     std::exchange(transfer->completion, nullptr)(transfer->letter.peer, transfer->error);
     transfer->finished.store(true);
     pending_sends_ -= transfer->letter.call.operation == Operation::kSend ? 1 : 0;

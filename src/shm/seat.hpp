@@ -48,6 +48,14 @@ class Seat {
   /// The same for a call that has waited too long for `peers`.
   [[nodiscard]] PeerError late(Operation operation, Timeout timeout, std::span<const int> peers) const;
 
+  /// After a call that succeeded. The rank has got over a timeout, which no longer explains what becomes of it.
+  void carry_on() const {
+    const int excuse = own().excuse.load(std::memory_order_relaxed);
+    if (excuse != 0 && !is_gone(excuse - 1)) {
+      own().excuse.store(0);
+    }
+  }
+
  private:
   [[nodiscard]] Presence& own() const { return segment_->presence(members_.rank); }
   [[nodiscard]] int follow(int peer, std::atomic<std::int32_t> Presence::* link) const;

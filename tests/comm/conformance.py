@@ -248,6 +248,10 @@ def sparse_tensors_are_summed_by_the_tree(rank, world):
     dist.all_reduce(data)
     assert torch.equal(data.to_dense(), tree(inputs))
 
+    data = torch.tensor([0, 0.5 + 1.5j]).to_sparse()
+    dist.group.WORLD.allreduce([data], Op.AVG).wait()
+    assert data.to_dense().tolist() == pytest.approx([0, 0.5 + 1.5j])
+
 
 @case
 def coalesced_calls_equal_the_single_ones(rank, world):
@@ -339,6 +343,34 @@ def futures_chain_and_a_callback_may_wait_for_another_call(rank, world):
         received = dist.irecv(torch.zeros(9), before).get_future()
         dist.isend(sample(rank, 9), after).get_future().wait()
         same(received.wait(), [sample(before, 9)])
+
+
+@case
+def what_a_callback_starts_has_the_same_place_on_every_rank(rank, world):
+    def second_half(future):
+        time.sleep(0.002 * (rank % 2))
+        return dist.all_reduce(future.value()[0] + 0.5, async_op=True).get_future().wait()[0]
+
+    futures = []
+    for bucket in range(8):
+        first_half = dist.all_reduce(torch.full((4,), float(bucket)), async_op=True)
+        futures.append(first_half.get_future().then(second_half))
+        time.sleep(0.002 * (rank == 0))
+    same(torch.futures.wait_all(futures), [torch.full((4,), (bucket * world + 0.5) * world) for bucket in range(8)])
+
+
+@case
+def many_small_messages_under_way_reach_their_own_tags(rank, world):
+    if world == 1:
+        return
+    after, before = neighbours(rank, world)
+    received = torch.zeros(60, 1)
+    works = [dist.irecv(row, before, tag=tag) for tag, row in enumerate(received)]
+    for tag in range(60):
+        dist.send(torch.tensor([float(tag)]), after, tag=tag)
+    for work in works:
+        work.wait()
+    same(received[:, 0], torch.arange(60.0))
 
 
 @case

@@ -3,6 +3,7 @@
 It runs the conformance suite, or plays the fault. Then it leaves a file in FOLDER that counts its shared segments.
 """
 
+import gc
 import os
 import sys
 from pathlib import Path
@@ -28,6 +29,7 @@ def main():
         store.wait([f"raised/{peer}" for peer in range(world) if peer != victim])
         sys.exit(1)
     conformance.run_all()
+    gc.collect()  # Destroyed groups that a traceback or a closure still holds.
     before = engines.segments()
     pair = dist.new_group([peer for peer in range(world) if peer // 2 == rank // 2], use_local_synchronization=True)
     dist.barrier(pair)

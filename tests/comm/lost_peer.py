@@ -34,7 +34,7 @@ def play(fault, scene, rank, world, victim):
         dist.recv(data, victim) if rank % 2 == 0 else dist.send(data, victim)
     said = {
         "killed": rf"lost a peer: rank {victim} is (dead|gone)",
-        "frozen": rf"timed out after {SHORT_SECONDS} s waiting for rank {victim}\b|rank {victim} did not answer in time",
+        "frozen": rf"(after {SHORT_SECONDS} s waiting for|in turn by) rank {victim}$|rank {victim} did not answer in",
     }
     assert re.search(said[fault], str(caught.value)), caught.value
     assert f"on rank {rank} of {world}" in str(caught.value)

@@ -12,7 +12,7 @@ from engines import BUILD
 
 RANK = [sys.executable, Path(__file__).with_name("launched_rank.py")]
 SUM = BUILD / "examples/sum"
-MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--mca", "pml", "ob1", "--mca", "btl", "self,sm"]
+MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--mca", "pml", "ob1", "--mca", "btl", "self,vader"]
 
 
 def slow(*values):
@@ -82,7 +82,7 @@ def test_every_case_passes_on_mpi(ranks):
 
 
 @pytest.mark.parametrize("ranks", [2, slow(3), slow(4), slow(7)])
-@pytest.mark.parametrize(("fault", "options"), [("frozen", []), ("killed", ["--with-ft", "ulfm"])])
+@pytest.mark.parametrize(("fault", "options"), [("frozen", []), slow("killed", ["--with-ft", "ulfm"])])
 def test_all_ranks_on_mpi_name_a_lost_one(fault, options, ranks):
     done = run_with_tools(*MPIRUN, *options, "-n", ranks, *RANK, "mpi", Path.cwd(), fault)
     assert len(passes()) == ranks - 1, done.stderr

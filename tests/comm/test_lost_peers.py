@@ -90,10 +90,13 @@ def test_a_waiting_rank_sleeps(rank):
 @pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
 def test_a_forked_child_cannot_use_the_group_or_leave_it_in_its_parents_name(rank):
     dist.all_reduce(torch.ones(1), async_op=True).get_future().wait()
+    pending = dist.irecv(torch.ones(1), 1 - rank)
     if (child := os.fork()) == 0:
         try:
             with pytest.raises(RuntimeError, match="forked child"):
                 dist.barrier()
+            with pytest.raises(RuntimeError, match="forked child"):
+                pending.wait()
             assert engines.segments() == 0
             dist.destroy_process_group()
             os._exit(0)
@@ -101,6 +104,8 @@ def test_a_forked_child_cannot_use_the_group_or_leave_it_in_its_parents_name(ran
             os._exit(1)
     assert os.waitpid(child, 0)[1] == 0
     dist.barrier()
+    dist.send(torch.ones(1), 1 - rank)
+    pending.wait()
 
 
 @pytest.mark.ranks(2, init=False)
@@ -116,7 +121,30 @@ def test_leaving_fails_a_receive_that_nothing_matches_and_the_store_serves_a_new
             future.wait()
 
 
-@pytest.mark.ranks(1, init=False)
-def test_joining_names_the_ranks_that_never_came():
-    with pytest.raises(dist.DistBackendError, match="waiting for ranks 1, 2"):
-        engines.start("shm", dist.HashStore(), 0, 3, timedelta(seconds=0.1))
+@pytest.mark.ranks(3, backend="rankwise")
+def test_a_timeout_that_a_rank_got_over_does_not_excuse_it_later(rank):
+    group = dist.new_group()
+    if rank == 1:
+        with pytest.raises(dist.DistBackendError, match="waiting for rank 2"):
+            dist.irecv(torch.ones(1), 2, group).wait(timedelta(seconds=0.05))
+    dist.barrier(group)
+    if rank == 0:
+        with pytest.raises(dist.DistBackendError, match=r"rank 1 has left the group$"):
+            dist.recv(torch.ones(1), 1, group)
+    elif rank == 1:
+        dist.destroy_process_group(group)
+    dist.barrier()
+
+
+@pytest.mark.ranks(2, init=False)
+def test_on_gloo_the_calls_after_a_timeout_fail_at_once_and_quote_it(rank, tmp_path):
+    store = dist.FileStore(str(tmp_path / "store"), -1)
+    engines.start("gloo", store, rank, 2)
+    if rank == 0:
+        with pytest.raises(dist.DistBackendError, match="waiting for rank 1"):
+            dist.irecv(torch.ones(1), 1).wait(timedelta(seconds=0.05))
+        for call in dist.barrier, lambda: dist.send(torch.ones(1), 1):
+            with pytest.raises(dist.DistBackendError, match=r"out of step since this error: recv .* timed out"):
+                call()
+        store.set("done", "")
+    store.wait(["done"])
