@@ -158,7 +158,11 @@ WorkPtr Scheduler::transfer(shm::Letter letter, const at::Tensor& tensor, c10d::
     }
     work->complete(std::move(error), sends ? -1 : peer);
   };
-  work->set_errand(engine_->post(letter, std::move(completion)));
+  try {
+    work->set_errand(engine_->post(letter, std::move(completion)));
+  } catch (const shm::PeerError&) {
+    work->complete(std::current_exception());
+  }
   return work;
 }
 

@@ -53,5 +53,6 @@ def start(engine, store, rank, world, timeout=LONG):
 
 
 def segments():
-    """How many groups this process has in shared memory."""
-    return Path("/proc/self/maps").read_text().count("memfd:rankwise-group")
+    """The inode of each group that this process has in shared memory."""
+    maps = Path("/proc/self/maps").read_text().splitlines()
+    return {line.split()[4] for line in maps if "memfd:rankwise-group" in line}

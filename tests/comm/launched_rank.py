@@ -3,7 +3,6 @@
 It runs the conformance suite, or plays the fault. Then it leaves a file in FOLDER that counts its shared segments.
 """
 
-import gc
 import os
 import sys
 from pathlib import Path
@@ -20,7 +19,7 @@ def main():
     world = int(os.environ.get("WORLD_SIZE") or os.environ["OMPI_COMM_WORLD_SIZE"])
     store = dist.FileStore(f"{folder}/store", -1)
     engines.start(engine, store, rank, world)
-    of_world = engines.segments()
+    of_world = len(engines.segments())
     if fault:
         victim = world // 2
         lost_peer.play(fault[0], "collective", rank, world, victim)
@@ -29,11 +28,10 @@ def main():
         store.wait([f"raised/{peer}" for peer in range(world) if peer != victim])
         sys.exit(1)
     conformance.run_all()
-    gc.collect()  # Destroyed groups that a traceback or a closure still holds.
     before = engines.segments()
     pair = dist.new_group([peer for peer in range(world) if peer // 2 == rank // 2], use_local_synchronization=True)
     dist.barrier(pair)
-    Path(folder, f"passed-{rank}").write_text(f"{of_world} {engines.segments() - before}")
+    Path(folder, f"passed-{rank}").write_text(f"{of_world} {len(engines.segments() - before)}")
     dist.destroy_process_group()
 
 

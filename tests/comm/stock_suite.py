@@ -12,6 +12,15 @@ import unittest
 from pathlib import Path
 
 
+class LikeGloo(str):
+    """A backend's name that also passes for "gloo" where a case branches on the name."""
+
+    __hash__ = str.__hash__
+
+    def __eq__(self, other):
+        return other in (str(self), "gloo")
+
+
 def main():
     backend, outcomes_file, *wanted = sys.argv[1:]
     os.environ |= {
@@ -23,7 +32,7 @@ def main():
     import torch._dynamo  # noqa: F401 (Every optimizer imports it.)
     from torch.testing._internal.distributed import distributed_test as stock
 
-    stock.BACKEND = backend
+    stock.BACKEND = LikeGloo(backend)
     for features in stock.DistTestCases.backend_feature.values():
         if "gloo" in features:
             features.add(backend)

@@ -10,7 +10,7 @@ from conformance import FLOATS, INTEGERS, Op, same, samples
 @pytest.mark.parametrize("engine", engines.FORKED)
 def test_every_case_passes(engine, rank, world_size, tmp_path):
     engines.start(engine, dist.FileStore(str(tmp_path / "store"), -1), rank, world_size)
-    assert engines.segments() == (engine != "gloo")
+    assert len(engines.segments()) == (engine != "gloo")
     conformance.run_all()
     dist.destroy_process_group()
 

@@ -2,6 +2,7 @@
 
 import threading
 from datetime import timedelta
+from pathlib import Path
 
 import engines
 import pytest
@@ -45,7 +46,7 @@ def test_a_programs_own_exit_handler_can_still_communicate(tmp_path):
     )
     outcome = rankwise("run", "-n", 2, program)
     assert outcome.verdict == "ok", outcome.text
-    assert [path.read_text() for path in tmp_path.glob("sum-*")] == ["2.0", "2.0"]
+    assert [path.read_text() for path in Path().glob("sum-*")] == ["2.0", "2.0"]
 
 
 @pytest.mark.ranks(2, backend="rankwise")

@@ -97,7 +97,7 @@ def test_a_forked_child_cannot_use_the_group_or_leave_it_in_its_parents_name(ran
                 dist.barrier()
             with pytest.raises(RuntimeError, match="forked child"):
                 pending.wait()
-            assert engines.segments() == 0
+            assert not engines.segments()
             dist.destroy_process_group()
             os._exit(0)
         finally:
