@@ -26,3 +26,8 @@ if(MPI_CXX_FOUND)
   target_link_libraries(rankwise_join PRIVATE MPI::MPI_CXX)
   set_property(SOURCE src/join/mpi.cpp PROPERTY COMPILE_DEFINITIONS RANKWISE_WITH_MPI)
 endif()
+
+rankwise_layer(parallel rankwise_join rankwise_record)
+set_target_properties(rankwise_parallel PROPERTIES EXCLUDE_FROM_ALL ON)
+target_precompile_headers(rankwise_parallel PRIVATE <torch/nn/module.h> <torch/csrc/distributed/c10d/Backend.hpp>)
+add_library(rankwise::parallel ALIAS rankwise_parallel)

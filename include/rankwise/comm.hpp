@@ -2,10 +2,14 @@
 
 #include <chrono>
 #include <cstdint>
+#include <memory>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 #include <vector>
 
 namespace rankwise {
+namespace comm {
+class PartialSum;
+}  // namespace comm
 
 /// A set of ranks, with all of c10d's collectives. Those made here are thread-safe and run their collectives in the
 /// order of the calls, which all members must make alike. Reductions follow one pairwise tree over the ranks. Failures
@@ -36,6 +40,9 @@ class TreeSum {
  public:
   /// Throws c10::ValueError unless the group's size divides `leaves`.
   TreeSum(Group group, std::int64_t leaves);
+  TreeSum(TreeSum&&) noexcept;
+  TreeSum& operator=(TreeSum&&) noexcept;
+  ~TreeSum();
 
   /// Copies the leaf. All leaves, on all ranks, must have one shape, dtype and kind of device.
   void add(const at::Tensor& leaf);
@@ -46,22 +53,15 @@ class TreeSum {
   [[nodiscard]] at::Tensor reduce_scatter();
 
  private:
-  struct Subtree {
-    std::int64_t first;
-    std::int64_t leaves;
-    at::Tensor sum;
-  };
-
-  static void push(std::vector<Subtree>& subtrees, Subtree subtree);
-  std::vector<Subtree> take_subtrees();
-  at::Tensor sum_own_part(const std::vector<Subtree>& subtrees, const std::vector<std::int64_t>& sizes);
-  [[nodiscard]] bool is_tree_over_ranks() const;
+  std::unique_ptr<comm::PartialSum> take();
 
   Group group_;
   std::int64_t share_;
   std::int64_t added_ = 0;
+  std::vector<std::int64_t> shape_;
   at::ScalarType dtype_ = at::kFloat;
-  std::vector<Subtree> subtrees_;
+  c10::Device device_ = c10::kCPU;
+  std::unique_ptr<comm::PartialSum> sum_;
 };
 
 }  // namespace rankwise

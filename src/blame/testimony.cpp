@@ -53,7 +53,7 @@ Finding disagreement_in(std::string_view text) {
     }
   }
   std::ranges::sort(finding.ranks);
-  finding.ranks.erase(std::ranges::unique(finding.ranks).begin(), finding.ranks.end());
+  finding.ranks.erase(std::unique(finding.ranks.begin(), finding.ranks.end()), finding.ranks.end());
   return finding;
 }
 

@@ -95,6 +95,7 @@ std::optional<std::string> fact_of(const std::vector<Run>& runs, const std::stri
 void add_neutralised(const std::vector<Run>& reference, const std::vector<Run>& actual, Report& report) {
   for (const auto& [fact, text] : {std::pair("dropout", "dropout was off in both runs (--keep-dropout leaves it on)"),
                                    {"unseeded", "the program sets no seed, so it was given one"},
+                                   {"one_rank", "on one rank, every degree of the program's mesh was taken as 1"},
                                    {"learning_rate", "the reference took the ranks' learning rates"}}) {
     if (const auto detail = fact_of(reference, fact) ? fact_of(reference, fact) : fact_of(actual, fact)) {
       report.neutralised.push_back(detail->empty() ? text : fmt::format("{}: {}", text, *detail));

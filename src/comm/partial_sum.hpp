@@ -1,0 +1,59 @@
+#pragma once
+
+#include <vector>
+
+#include "rankwise/comm.hpp"
+
+namespace rankwise::comm {
+
+/// The sizes that `tensor_split` gives.
+std::vector<std::int64_t> even_split(std::int64_t count, std::int64_t parts);
+
+/// One rank's run of the leaves of one pairwise tree, held as whole subtrees. Rank r has the r-th of equal runs.
+///
+/// It copies nothing that it need not. It adds into a tensor that nobody else refers to, and only reads any other,
+/// which must then stay unchanged until the sum is taken. Sums are float32 for narrower leaves. It serves one sum.
+class PartialSum {
+ public:
+  /// `sum` is ready once `work`, if there is one, has been waited for.
+  struct Pending {
+    at::Tensor sum;
+    c10::intrusive_ptr<c10d::Work> work{};
+
+    at::Tensor wait() &&;
+  };
+
+  PartialSum(Group group, std::int64_t leaves);
+
+  /// Adds the subtree of the next `leaves` leaves, which must be a power of two that divides the number before it.
+  void add(at::Tensor sum, std::int64_t leaves = 1);
+
+  /// Copies whatever it holds that others refer to as well.
+  void detach();
+
+  /// Blocks unless each rank's run is one subtree.
+  [[nodiscard]] Pending start_all_reduce();
+  [[nodiscard]] at::Tensor all_reduce();
+
+  /// This rank's part, as `tensor_split` cuts the first dimension.
+  [[nodiscard]] at::Tensor reduce_scatter();
+
+ private:
+  struct Subtree {
+    std::int64_t first;
+    std::int64_t leaves;
+    at::Tensor sum;
+  };
+
+  static void push(std::vector<Subtree>& subtrees, Subtree subtree);
+  static at::Tensor root_of(std::vector<Subtree> subtrees);
+  at::Tensor sum_own_part(const std::vector<std::int64_t>& sizes);
+  [[nodiscard]] bool is_tree_over_ranks() const;
+
+  Group group_;
+  std::int64_t share_;
+  std::int64_t next_;
+  std::vector<Subtree> subtrees_;
+};
+
+}  // namespace rankwise::comm

@@ -1,0 +1,123 @@
+#include "parallel/blocks.hpp"
+
+#include <fmt/format.h>
+
+#include "comm/partial_sum.hpp"
+#include "parallel/closure.hpp"
+#include "parallel/exchange.hpp"
+
+namespace rankwise::parallel {
+namespace {
+
+at::Tensor aligned(const at::Tensor& tensor) {
+  const bool is_aligned = reinterpret_cast<std::uintptr_t>(tensor.const_data_ptr()) % 64 == 0;
+  return tensor.is_contiguous() && is_aligned ? tensor : tensor.clone(at::MemoryFormat::Contiguous);
+}
+
+at::Tensor whole_of(const at::Tensor& tensor, const Group& group, Sequence sequence) {
+  if (sequence == Sequence::kWhole) {
+    return aligned(tensor);
+  }
+  return all_gather(group, tensor, kSequenceDim, Sizes(group->getSize(), tensor.size(kSequenceDim)));
+}
+
+/// In float32 or wider.
+at::Tensor sum_of(const Tensors& blocks, const Group& group, Sequence sequence) {
+  comm::PartialSum sum(group, std::ssize(blocks) * group->getSize());
+  for (const at::Tensor& block : blocks) {
+    sum.add(sequence == Sequence::kWhole ? block.to_dense() : block.movedim(kSequenceDim, 0));
+  }
+  return sequence == Sequence::kWhole ? sum.all_reduce() : sum.reduce_scatter().movedim(0, kSequenceDim).contiguous();
+}
+
+Tensors own_blocks(const at::Tensor& whole, std::int64_t dim, const Sizes& widths, const Group& group) {
+  const Tensors all = whole.split_with_sizes(widths, dim);
+  const size_t count = widths.size() / group->getSize();
+  Tensors own;
+  for (const at::Tensor& block : std::span(all).subspan(group->getRank() * count, count)) {
+    own.push_back(block.clone(at::MemoryFormat::Contiguous));
+  }
+  return own;
+}
+
+at::Tensor all_blocks(const Tensors& own, std::int64_t dim, const Sizes& widths, const Group& group) {
+  Sizes per_rank(group->getSize());
+  for (size_t block = 0; block < widths.size(); ++block) {
+    per_rank[block / own.size()] += widths[block];
+  }
+  return all_gather(group, at::cat(own, dim), dim, per_rank);
+}
+
+}  // namespace
+
+Tensors share_with_blocks(const at::Tensor& tensor, std::int64_t count, const Group& group, Sequence sequence) {
+  const auto backward = [=](const Tensors& gradients, const Tensors& /*saved*/) {
+    return Tensors{sum_of(gradients, group, sequence).to(gradients.front().scalar_type())};
+  };
+  return differentiable({tensor}, [&] {
+    const at::Tensor whole = whole_of(tensor, group, sequence);
+    Tensors views(count);
+    std::ranges::generate(views, [&] { return whole.alias(); });
+    return Computed{std::move(views), backward};
+  });
+}
+
+at::Tensor sum_blocks(const Tensors& blocks, const at::Tensor& bias, const Group& group, Sequence sequence) {
+  Tensors inputs = blocks;
+  if (bias.defined()) {
+    inputs.push_back(bias);
+  }
+  const auto backward = [=, count = blocks.size(), has_bias = bias.defined()](const Tensors& gradients,
+                                                                              const Tensors& /*saved*/) {
+    // Every rank sums the bias's gradient over the whole sequence, and so in one order.
+    const at::Tensor whole = whole_of(gradients.front(), group, sequence);
+    Tensors result(count, whole);
+    if (has_bias) {
+      result.push_back(whole.view({-1, whole.size(-1)}).sum(0));
+    }
+    return result;
+  };
+  const auto forward = [&] {
+    const at::Tensor sum = sum_of(blocks, group, sequence);
+    return Computed{{(bias.defined() ? sum.add_(bias) : sum).to(blocks.front().scalar_type())}, backward};
+  };
+  return differentiable(inputs, forward).front();
+}
+
+Tensors cut_blocks(const at::Tensor& whole, std::int64_t dim, const Sizes& widths, const Group& group) {
+  const auto backward = [=](const Tensors& gradients, const Tensors& /*saved*/) {
+    return Tensors{all_blocks(gradients, dim, widths, group)};
+  };
+  return differentiable({whole}, [&] { return Computed{own_blocks(whole, dim, widths, group), backward}; });
+}
+
+at::Tensor join_blocks(const Tensors& blocks, std::int64_t dim, const Sizes& widths, const Group& group) {
+  const auto backward = [=](const Tensors& gradients, const Tensors& /*saved*/) {
+    return own_blocks(gradients.front(), dim, widths, group);
+  };
+  return differentiable(blocks, [&] { return Computed{{all_blocks(blocks, dim, widths, group)}, backward}; }).front();
+}
+
+void require_splittable(std::int64_t length, const Context& mesh) {
+  if (mesh.splits_sequence() && length % mesh.options.blocks != 0) {
+    mesh.refuse("sequence parallelism", fmt::format("the sequence has {} tokens, which is no multiple of blocks", length));
+  }
+}
+
+at::Tensor split_sequence(const at::Tensor& whole, const Context& mesh) {
+  if (!mesh.splits_sequence()) {
+    return whole;
+  }
+  const std::int64_t length = whole.size(kSequenceDim);
+  require_splittable(length, mesh);
+  return cut_blocks(whole, kSequenceDim, comm::even_split(length, mesh.tp->getSize()), mesh.tp).front();
+}
+
+at::Tensor gather_sequence(const at::Tensor& part, const Context& mesh) {
+  if (!mesh.splits_sequence()) {
+    return part;
+  }
+  return join_blocks({part}, kSequenceDim, Sizes(mesh.tp->getSize(), part.size(kSequenceDim)), mesh.tp);
+}
+
+}  // namespace rankwise::parallel

@@ -1,0 +1,39 @@
+#pragma once
+
+#include "parallel/context.hpp"
+
+// Differentiable steps between whole tensors and blocks. The ranks of `group` hold equal runs of the blocks, and every
+// sum over blocks, forward or backward, is the one tree. What a block computes with is always contiguous and aligned,
+// since a kernel may round otherwise for other strides or addresses.
+namespace rankwise::parallel {
+
+inline constexpr std::int64_t kSequenceDim = -2;
+
+/// Whether the ranks have the whole tensor on the side that is not blocks, or each its part of the sequence.
+enum class Sequence : std::uint8_t { kWhole, kSplit };
+
+inline Sequence sequence_of(const Context& mesh) {
+  return mesh.splits_sequence() ? Sequence::kSplit : Sequence::kWhole;
+}
+
+/// The whole tensor for each of this rank's `count` blocks. Its gradient is the sum of all blocks'.
+Tensors share_with_blocks(const at::Tensor& tensor, std::int64_t count, const Group& group,
+                          Sequence sequence = Sequence::kWhole);
+
+/// The sum of all blocks, and then of `bias` if it is defined.
+at::Tensor sum_blocks(const Tensors& blocks, const at::Tensor& bias, const Group& group, Sequence sequence);
+
+/// This rank's blocks of `whole`. `widths` has one entry for each block of all ranks.
+Tensors cut_blocks(const at::Tensor& whole, std::int64_t dim, const Sizes& widths, const Group& group);
+
+/// The reverse.
+at::Tensor join_blocks(const Tensors& blocks, std::int64_t dim, const Sizes& widths, const Group& group);
+
+// These two do nothing unless the mesh splits the sequence.
+at::Tensor split_sequence(const at::Tensor& whole, const Context& mesh);
+at::Tensor gather_sequence(const at::Tensor& part, const Context& mesh);
+
+/// Throws unless a sequence of this length can be split, or need not be.
+void require_splittable(std::int64_t length, const Context& mesh);
+
+}  // namespace rankwise::parallel

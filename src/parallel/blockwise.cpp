@@ -1,0 +1,95 @@
+#include "parallel/blockwise.hpp"
+
+#include <c10/util/ScopeExit.h>
+#include <torch/csrc/autograd/function.h>
+
+#include "parallel/blocks.hpp"
+#include "parallel/random.hpp"
+#include "parallel/recording.hpp"
+
+namespace rankwise::parallel {
+
+void for_each_block(std::int64_t first, std::int64_t count, const Tensors& shared, const Group& group, Context& mesh,
+                    const std::function<void(std::int64_t)>& body) {
+  namespace impl = torch::autograd::impl;
+  using Weak = decltype(torch::autograd::AutogradMeta::grad_accumulator_);
+  // A module's members cannot be swapped from outside. But autograd finds a leaf through its accumulator, so for each
+  // block a node that leads into the tree stands in for that.
+  Tensors trained;
+  std::vector<Tensors> copies;
+  std::vector<decltype(impl::grad_accumulator({}))> accumulators;
+  for (const at::Tensor& parameter : shared) {
+    if (at::GradMode::is_enabled() && parameter.requires_grad()) {
+      trained.push_back(parameter);
+      copies.push_back(share_with_blocks(parameter, count, group));
+      accumulators.push_back(impl::grad_accumulator(parameter));
+    }
+  }
+  const auto restore = c10::make_scope_exit([&] {
+    for (size_t i = 0; i < trained.size(); ++i) {
+      impl::set_grad_accumulator(trained[i], Weak(accumulators[i]));
+    }
+  });
+
+  mesh.random_key = subkey(mesh.random_key, -1);
+  BorrowedGenerators generators(mesh.options.device);
+  for (std::int64_t index = 0; index < count; ++index) {
+    Tensors stand_ins;
+    for (size_t i = 0; i < trained.size(); ++i) {
+      impl::set_grad_accumulator(trained[i], Weak(stand_ins.emplace_back(copies[i][index].alias()).grad_fn()));
+    }
+    generators.seed(subkey(mesh.random_key, first + index));
+    const MarksIn marks(first + index);
+    body(index);
+  }
+}
+
+std::vector<std::shared_ptr<Parameter>> claim_uncut(const torch::nn::Module& module, Context& mesh) {
+  std::vector<std::shared_ptr<Parameter>> uncut;
+  for (const NamedParameter& named : parameters_of(module, mesh)) {
+    if (!named.parameter->cut) {
+      mesh.broadcast(named.parameter->original.variable_data());
+      named.parameter->is_blockwise = true;
+      uncut.push_back(named.parameter);
+    }
+  }
+  return uncut;
+}
+
+Tensors tensors_of(const std::vector<std::shared_ptr<Parameter>>& uncut) {
+  Tensors tensors;
+  std::ranges::transform(uncut, std::back_inserter(tensors), &Parameter::original);
+  return tensors;
+}
+
+void try_out(const std::shared_ptr<torch::nn::Module>& module, bool training, const Context& mesh,
+             const std::function<void()>& trial) {
+  const at::NoGradGuard no_grad;
+  const MarksIn marks(MarksIn::kTrial);
+  BorrowedGenerators generators(mesh.options.device);
+  generators.seed(0);
+  std::vector<std::pair<std::shared_ptr<torch::nn::Module>, bool>> modes;
+  for (const auto& [name, each] : modules_of(module)) {
+    modes.emplace_back(each, each->is_training());
+  }
+  // Parents come first, since `train` also sets a module's children.
+  const auto restore = c10::make_scope_exit([&] {
+    for (const auto& [each, mode] : modes) {
+      each->train(mode);
+    }
+  });
+  module->train(training);
+  trial();
+}
+
+bool agree(const at::Tensor& actual, const at::Tensor& expected) {
+  if (actual.sizes() != expected.sizes()) {
+    return false;
+  }
+  // Wide enough for float32 products that an accelerator rounds to ten bits. A fault in a trial is of the order of one.
+  const double tolerance = expected.element_size() >= 4 ? 5e-3 : 5e-2;
+  const auto finite = [](const at::Tensor& tensor) { return tensor.to(at::kFloat).nan_to_num(0, 0, 0); };
+  return (finite(actual) - finite(expected)).norm().item<double>() <= tolerance * finite(expected).norm().item<double>();
+}
+
+}  // namespace rankwise::parallel

@@ -1,0 +1,53 @@
+#include "parallel/buffers.hpp"
+
+#include "parallel/exchange.hpp"
+
+namespace rankwise::parallel {
+namespace {
+
+at::Tensor bytes_of(const at::Tensor& tensor) { return tensor.contiguous().view(-1).view(at::kByte); }
+
+}  // namespace
+
+BufferChanges::BufferChanges(Tensors buffers, const Context& mesh) : mesh_(mesh) {
+  for (at::Tensor& buffer : buffers) {
+    at::Tensor first = buffer.detach().clone();
+    buffers_.push_back({std::move(buffer), std::move(first)});
+  }
+}
+
+// BatchNorm writes its statistics without advancing their version, so the bytes are compared.
+void BufferChanges::take(std::int64_t microbatch) {
+  for (Buffer& buffer : buffers_) {
+    const at::Tensor now = buffer.tensor.variable_data();
+    const bool changed = !at::equal(bytes_of(now), bytes_of(buffer.first));
+    buffer.results.emplace_back(microbatch, changed ? now.clone() : buffer.first);
+    if (changed) {
+      now.copy_(buffer.first);
+      buffer.changed = true;
+    }
+  }
+}
+
+void BufferChanges::report(std::vector<double>& flags) const {
+  std::ranges::transform(buffers_, std::back_inserter(flags), &Buffer::changed);
+}
+
+void BufferChanges::apply(std::span<const double> flags) {
+  for (size_t i = 0; const Buffer& buffer : buffers_) {
+    if (flags[i++] == 0) {
+      continue;
+    }
+    Sizes shape = buffer.first.sizes().vec();
+    shape.insert(shape.begin(), mesh_.options.microbatches);
+    const at::Tensor all = buffer.first.new_zeros(shape);
+    for (const auto& [microbatch, result] : buffer.results) {
+      all[microbatch].copy_(result);
+    }
+    all_reduce(mesh_.fsdp, all);
+    all_reduce(mesh_.dp, all);
+    buffer.tensor.variable_data().copy_(all.is_floating_point() ? all.mean(0) : all[0]);
+  }
+}
+
+}  // namespace rankwise::parallel

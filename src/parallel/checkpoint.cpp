@@ -1,0 +1,119 @@
+#include "parallel/checkpoint.hpp"
+
+#include <fmt/format.h>
+
+#include "parallel/optimizer_state.hpp"
+#include "parallel/weights.hpp"
+
+namespace rankwise::parallel {
+namespace {
+
+constexpr std::int64_t kVersion = 1;
+
+using States = std::remove_reference_t<decltype(std::declval<torch::optim::Optimizer>().state())>;
+
+std::string key_of(const StateFormat& format, std::string_view field, std::string_view parameter) {
+  return fmt::format("{}/{}/{}", format.name, field, parameter);
+}
+
+std::string rates_key(const StateFormat& format) { return format.name + "/learning_rates"; }
+
+at::Tensor number(std::int64_t value) { return at::scalar_tensor(value, at::kLong); }
+
+void add_state(std::vector<Entry>& entries, const NamedParameter& named, const States& states,
+               const StateFormat& format, const Context& mesh) {
+  std::vector<StateFormat::State*> own;
+  for (const Piece& piece : named.parameter->pieces) {
+    const auto found = states.find(piece.tensor.unsafeGetTensorImpl());
+    if (found == states.end()) {
+      return;
+    }
+    own.push_back(found->second.get());
+  }
+  if (format.step) {
+    entries.push_back(entry_of(key_of(format, "step", named.name), number(format.step(*own.front()))));
+  }
+  for (const StateFormat::Field& field : format.fields) {
+    Tensors locals;
+    std::ranges::transform(own, std::back_inserter(locals), [&](auto* state) { return field.of(*state); });
+    if (locals.front().defined()) {
+      entries.push_back(entry_of(key_of(format, field.name, named.name), named.parameter, std::move(locals), mesh));
+    }
+  }
+}
+
+void read_state(States& states, const NamedParameter& named, const Weights& file, const StateFormat& format) {
+  if (!file.contains(key_of(format, format.fields.front().name, named.name))) {
+    return;
+  }
+  for (const Piece& piece : named.parameter->pieces) {
+    std::unique_ptr<StateFormat::State> state = format.make();
+    if (format.step) {
+      format.step(*state) = find_weight(file, key_of(format, "step", named.name), {}).item<std::int64_t>();
+    }
+    for (const StateFormat::Field& field : format.fields) {
+      if (const std::string key = key_of(format, field.name, named.name); file.contains(key)) {
+        const at::Tensor& whole = find_weight(file, key, named.parameter->shape);
+        field.of(*state) = at::empty_like(piece.tensor.variable_data()).copy_(named.parameter->select(whole, piece));
+      }
+    }
+    states[piece.tensor.unsafeGetTensorImpl()] = std::move(state);
+  }
+}
+
+}  // namespace
+
+void save_checkpoint(const std::filesystem::path& file, const Wrapper& model, const torch::optim::Optimizer& optimizer,
+                     const Progress& progress) {
+  const StateFormat format = StateFormat::of(optimizer);
+  std::vector<double> rates;
+  for (const auto& group : optimizer.param_groups()) {
+    rates.push_back(group.options().get_lr());
+  }
+  std::vector<Entry> entries{entry_of("trainer/version", number(kVersion)),
+                             entry_of("trainer/steps", number(progress.steps)),
+                             entry_of("trainer/steps_at_scale", number(progress.steps_at_scale)),
+                             entry_of("trainer/loss_scale", at::scalar_tensor(progress.loss_scale, at::kDouble)),
+                             entry_of(rates_key(format), at::tensor(rates, at::kDouble))};
+  std::ranges::move(entries_of(model), std::back_inserter(entries));
+  for (const NamedParameter& named : parameters_of(*model.module, *model.mesh)) {
+    add_state(entries, named, optimizer.state(), format, *model.mesh);
+  }
+  write_entries(file, entries, *model.mesh);
+}
+
+Progress load_checkpoint(const std::filesystem::path& file, const Wrapper& model, torch::optim::Optimizer& optimizer) {
+  const StateFormat format = StateFormat::of(optimizer);
+  Progress progress;
+  States states;
+  at::Tensor rates;
+  std::function<void()> load_weights;
+  std::string failure;
+  try {
+    const Weights stored = read_safetensors(file);
+    TORCH_CHECK(stored.contains("trainer/version"), "it is no Trainer's checkpoint; for weights, use load_weights");
+    const auto scalar = [&](const char* name) { return find_weight(stored, name, {}).item(); };
+    TORCH_CHECK(scalar("trainer/version").toLong() == kVersion, "it has version ", scalar("trainer/version").toLong(),
+                ", and this release reads version ", kVersion);
+    progress = {scalar("trainer/steps").toLong(), scalar("trainer/loss_scale").toDouble(),
+                scalar("trainer/steps_at_scale").toLong()};
+    TORCH_CHECK(stored.contains(rates_key(format)), "it was saved with another optimizer than ", format.name);
+    rates = find_weight(stored, rates_key(format), {std::ssize(optimizer.param_groups())});
+    load_weights = prepare_to_load(stored, model);
+    for (const NamedParameter& named : parameters_of(*model.module, *model.mesh)) {
+      read_state(states, named, stored, format);
+    }
+  } catch (const c10::Error& error) {
+    failure = fmt::format("cannot load {}: {}", file.string(), error.what_without_backtrace());
+  }
+  model.mesh->share_failure(failure);
+
+  load_weights();
+  for (std::int64_t index = 0; auto& group : optimizer.param_groups()) {
+    group.options().set_lr(rates[index++].item<double>());
+  }
+  optimizer.state() = std::move(states);
+  return progress;
+}
+
+}  // namespace rankwise::parallel

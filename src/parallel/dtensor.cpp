@@ -1,0 +1,121 @@
+#include "rankwise/dtensor.hpp"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include "parallel/exchange.hpp"
+
+namespace rankwise {
+namespace {
+
+using parallel::Context;
+using parallel::Sizes;
+using Placements = std::vector<DTensor::Placement>;
+
+Sizes chunks(std::int64_t count, int ranks) {
+  const std::int64_t full = (count + ranks - 1) / ranks;
+  Sizes sizes(ranks);
+  std::ranges::generate(sizes, [&] { return std::exchange(count, count - std::min(count, full)) - count; });
+  return sizes;
+}
+
+std::optional<std::int64_t> sharded_dim(const DTensor::Placement& placement) {
+  const auto* shard = std::get_if<Shard>(&placement);
+  return shard == nullptr ? std::nullopt : std::optional(shard->dim);
+}
+
+Placements normalised(Placements placements, const Context& mesh, at::IntArrayRef shape) {
+  if (placements.size() != mesh.groups.size()) {
+    mesh.refuse("DTensor", fmt::format("expected {} placements, one for each dimension of the mesh, got {}",
+                                       mesh.groups.size(), placements.size()));
+  }
+  const auto dims = std::ssize(shape);
+  for (DTensor::Placement& placement : placements) {
+    if (const auto dim = sharded_dim(placement)) {
+      if (*dim < -dims || *dim >= dims) {
+        mesh.refuse("DTensor", fmt::format("cannot shard dimension {} of a tensor of shape {}", *dim, shape.vec()));
+      }
+      placement = Shard{(*dim + dims) % dims};
+    }
+  }
+  return placements;
+}
+
+/// What the first `count` dimensions of the mesh leave to this rank. A later one cuts the chunk of an earlier one.
+Sizes shape_after(size_t count, const Placements& placements, const Context& mesh, Sizes shape) {
+  for (size_t i = 0; i < count; ++i) {
+    if (const auto dim = sharded_dim(placements[i])) {
+      shape[*dim] = chunks(shape[*dim], mesh.groups[i]->getSize())[mesh.groups[i]->getRank()];
+    }
+  }
+  return shape;
+}
+
+/// From replicated or partial values.
+at::Tensor place(at::Tensor local, bool is_partial, const DTensor::Placement& target, const Group& group) {
+  if (const auto dim = sharded_dim(target)) {
+    std::vector<parallel::Tensors> parts{local.split_with_sizes(chunks(local.size(*dim), group->getSize()), *dim)};
+    parallel::Tensors own{parts.front()[group->getRank()].clone(at::MemoryFormat::Contiguous)};
+    if (is_partial) {
+      group->reduce_scatter(own, parts, {.asyncOp = false})->wait();
+    }
+    return own.front();
+  }
+  if (is_partial) {
+    local = local.clone(at::MemoryFormat::Contiguous);
+    parallel::all_reduce(group, local);
+    return local;
+  }
+  return group->getRank() == 0 ? local : at::zeros_like(local);
+}
+
+}  // namespace
+
+DTensor::DTensor(const at::Tensor& local, Mesh mesh, Placements placements, at::IntArrayRef shape)
+    : local_(local.detach()), mesh_(std::move(mesh)), shape_(shape.vec()) {
+  const Context& context = *Context::of(mesh_);
+  placements_ = normalised(std::move(placements), context, shape);
+  const Sizes expected = shape_after(placements_.size(), placements_, context, shape_);
+  if (local_.sizes() != expected) {
+    context.refuse("DTensor", fmt::format("this rank's part of a tensor of shape {} has shape {}, got {}", shape_,
+                                          expected, local_.sizes().vec()));
+  }
+}
+
+DTensor DTensor::distribute(const at::Tensor& whole, const Mesh& mesh, Placements placements) {
+  const Context& context = *Context::of(mesh);
+  placements = normalised(std::move(placements), context, whole.sizes());
+  const at::Tensor copy = whole.detach().clone(at::MemoryFormat::Contiguous);
+  context.broadcast(copy);
+  return DTensor(copy, mesh, Placements(placements.size()), whole.sizes()).redistribute(placements);
+}
+
+DTensor DTensor::redistribute(Placements placements) const {
+  const Context& mesh = *Context::of(mesh_);
+  const Placements target = normalised(std::move(placements), mesh, shape_);
+  Placements now = placements_;
+  at::Tensor local = local_;
+  // A cut must be undone if it changes, or if a cut of the same dimension that it lies within comes or goes.
+  for (size_t i = now.size(); i-- > 0;) {
+    const auto dim = sharded_dim(now[i]);
+    bool stays = now[i] == target[i];
+    for (size_t outer = 0; outer < i; ++outer) {
+      stays = stays && (sharded_dim(now[outer]) == dim) == (sharded_dim(target[outer]) == dim);
+    }
+    if (dim && !stays) {
+      const std::int64_t length = shape_after(i, now, mesh, shape_)[*dim];
+      local = parallel::all_gather(mesh.groups[i], local, *dim, chunks(length, mesh.groups[i]->getSize()));
+      now[i] = Replicate{};
+    }
+  }
+  for (size_t i = 0; i < now.size(); ++i) {
+    if (now[i] != target[i]) {
+      local = place(local, std::holds_alternative<Partial>(now[i]), target[i], mesh.groups[i]);
+    }
+  }
+  return {local, mesh_, target, shape_};
+}
+
+at::Tensor DTensor::gather() const { return redistribute(Placements(placements_.size())).local(); }
+
+}  // namespace rankwise

@@ -1,0 +1,71 @@
+#include "parallel/exchange.hpp"
+
+
+#include <numeric>
+
+namespace rankwise::parallel {
+
+void broadcast(const Group& group, const at::Tensor& tensor) {
+  if (Tensors tensors{tensor}; group->getSize() > 1) {
+    group->broadcast(tensors, {.asyncOp = false})->wait();
+  }
+}
+
+void all_reduce(const Group& group, const at::Tensor& tensor, c10d::ReduceOp::RedOpType op) {
+  if (Tensors tensors{tensor}; group->getSize() > 1) {
+    group->allreduce(tensors, {.reduceOp = op, .asyncOp = false})->wait();
+  }
+}
+
+at::Tensor all_gather(const Group& group, const at::Tensor& own, std::int64_t dim, const Sizes& sizes) {
+  if (group->getSize() == 1) {
+    return own;
+  }
+  Sizes shape = own.sizes().vec();
+  shape[c10::maybe_wrap_dim(dim, own.dim())] = std::reduce(sizes.begin(), sizes.end());
+  at::Tensor whole = own.new_empty(shape);
+  std::vector<Tensors> outputs{whole.split_with_sizes(sizes, dim)};
+  Tensors inputs{own};
+  group->allgather(outputs, inputs, {.asyncOp = false})->wait();
+  return whole;
+}
+
+Sizes all_gather(const Group& group, const Sizes& own) {
+  const at::Tensor all = all_gather(group, at::tensor(own), 0, Sizes(group->getSize(), std::ssize(own)));
+  return {all.const_data_ptr<std::int64_t>(), all.const_data_ptr<std::int64_t>() + all.numel()};
+}
+
+std::vector<std::string> all_gather(const Group& group, const std::string& own) {
+  const Sizes lengths = all_gather(group, Sizes{std::ssize(own)});
+  const at::Tensor all = all_gather(group, at::tensor(std::vector<std::uint8_t>(own.begin(), own.end())), 0, lengths);
+  std::vector<std::string> texts;
+  for (const at::Tensor& text : all.split_with_sizes(lengths)) {
+    const auto* bytes = text.const_data_ptr<std::uint8_t>();
+    texts.emplace_back(bytes, bytes + text.numel());
+  }
+  return texts;
+}
+
+void Context::broadcast(const at::Tensor& tensor) const {
+  for (const Group& group : groups) {
+    parallel::broadcast(group, tensor);
+  }
+}
+
+void Context::all_reduce(const at::Tensor& tensor, c10d::ReduceOp::RedOpType op) const {
+  for (const Group& group : groups) {
+    parallel::all_reduce(group, tensor, op);
+  }
+}
+
+void Context::share_failure(const std::string& failure) const {
+  std::string first = failure;
+  for (const Group& group : groups) {
+    for (const std::string& text : all_gather(group, first)) {
+      first = first.empty() ? text : first;
+    }
+  }
+  TORCH_CHECK(first.empty(), first);
+}
+
+}  // namespace rankwise::parallel

@@ -1,0 +1,207 @@
+#include <ATen/Parallel.h>
+#include <ATen/Version.h>
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+#include <torch/version.h>
+
+#include <fstream>
+#include <set>
+
+#include "comm/backend.hpp"
+#include "comm/shm_engine.hpp"
+#include "parallel/exchange.hpp"
+#include "parallel/schedule.hpp"
+#include "parallel/native_trace.hpp"
+#include "shm/handover.hpp"
+
+namespace rankwise {
+namespace {
+
+using parallel::Context;
+
+std::string describe(const Context& mesh) {
+  std::vector<std::string> degrees;
+  degrees.reserve(mesh.dimensions.size());
+  for (const auto& [name, size] : mesh.dimensions) {
+    degrees.push_back(fmt::format("{}={}", name, size));
+  }
+  return fmt::format("{}; microbatches={}, blocks={}{}", fmt::join(degrees, " x "), mesh.options.microbatches,
+                     mesh.options.blocks, mesh.options.sequence_parallel ? ", sequence parallel" : "");
+}
+
+int size_of(const Context& mesh, std::string_view name) {
+  const auto found = std::ranges::find(mesh.dimensions, name, &Mesh::Dimension::name);
+  return found == mesh.dimensions.end() ? 1 : found->size;
+}
+
+Group usable(const Group& group, c10::Device device) {
+  TORCH_CHECK_VALUE(group, "Mesh: a group is null, as for a rank that is not in a subgroup");
+  return group->getBackendName() == "rankwise" ? group : ordered(group, device);
+}
+
+Group group_of_one() {
+  return c10::make_intrusive<comm::Backend>(
+      comm::make_shm_engine(shm::unique_name(), comm::Members::all(0, 1), kDefaultTimeout), kDefaultTimeout);
+}
+
+void require_same_mesh(const Context& mesh, const Group& group) {
+  const std::vector<std::string> all = parallel::all_gather(group, fmt::format("{}, seed={}", describe(mesh), mesh.options.seed));
+  const auto odd = std::ranges::find_if(all, [&](const std::string& text) { return text != all.front(); });
+  TORCH_CHECK_VALUE(odd == all.end(), fmt::format("Mesh: the ranks disagree: rank 0 has ({}) and rank {} has ({})",
+                                                  all.front(), odd - all.begin(), *odd));
+}
+
+/// Fills in a size of -1.
+void fit(Context& mesh, int ranks) {
+  std::set<std::string> names;
+  Mesh::Dimension* open = nullptr;
+  std::int64_t product = 1;
+  for (Mesh::Dimension& dimension : mesh.dimensions) {
+    if (!names.insert(dimension.name).second) {
+      mesh.refuse("Mesh", fmt::format("two dimensions are named \"{}\"", dimension.name));
+    }
+    if (dimension.size == -1 && open == nullptr) {
+      open = &dimension;
+    } else if (dimension.size < 1) {
+      mesh.refuse("Mesh", "every size must be positive, except that one may be -1");
+    } else {
+      product = std::min<std::int64_t>(product * dimension.size, INT_MAX);
+    }
+  }
+  // `rankwise check` starts the same command on one rank, as the reference.
+  const bool is_reference = ranks == 1 && parallel::native_trace() != nullptr;
+  if (!is_reference && (open == nullptr ? product != ranks : ranks % product != 0)) {
+    mesh.refuse("Mesh", fmt::format("the sizes need {}{} ranks, and there are {}",
+                                    open == nullptr ? "" : "a multiple of ", product, ranks));
+  }
+  if (open != nullptr) {
+    open->size = std::max(1, ranks / static_cast<int>(product));
+  }
+}
+
+void settle_options(Context& mesh) {
+  MeshOptions& options = mesh.options;
+  const std::int64_t data_ranks = std::int64_t{size_of(mesh, "dp")} * size_of(mesh, "fsdp");
+  const int tp = size_of(mesh, "tp");
+  if (options.microbatches == 0) {
+    options.microbatches = data_ranks;
+    mesh.caveats.emplace_back("MeshOptions::microbatches is not set, so a step's batch depends on dp x fsdp");
+  }
+  if (options.blocks == 0) {
+    options.blocks = tp;
+    if (tp > 1) {
+      mesh.caveats.emplace_back("MeshOptions::blocks is not set, so the sums within a layer depend on tp");
+    }
+  }
+  if (options.microbatches < 0 || options.microbatches % data_ranks != 0) {
+    mesh.refuse("Mesh", fmt::format("microbatches must be a multiple of dp x fsdp = {}", data_ranks));
+  }
+  if (options.blocks < 0 || options.blocks % tp != 0) {
+    mesh.refuse("Mesh", fmt::format("blocks must be a multiple of tp = {}", tp));
+  }
+  if (options.threads < 0) {
+    mesh.refuse("Mesh", fmt::format("threads is {}, and must not be negative", options.threads));
+  }
+}
+
+std::string machine(c10::Device device) {
+  std::ifstream facts("/proc/cpuinfo");
+  std::string model;
+  while (std::getline(facts, model) && !model.starts_with("model name") && !model.starts_with("CPU part")) {
+  }
+  return fmt::format("PyTorch {} with {} threads on {} ({}{})", TORCH_VERSION, at::get_num_threads(),
+                     c10::DeviceTypeName(device.type(), true), at::get_cpu_capability(),
+                     model.substr(std::min(model.find(':'), model.size())));
+}
+
+void open(Context& mesh, const Mesh& handle) {
+  mesh.dp = handle.group("dp");
+  mesh.fsdp = handle.group("fsdp");
+  mesh.tp = handle.group("tp");
+  mesh.schedule = std::make_shared<parallel::Schedule>(mesh.options.device);
+  mesh.random_key = mesh.options.seed;
+  if (mesh.options.threads > 0) {
+    at::set_num_threads(mesh.options.threads);
+  } else if (mesh.options.device.is_cpu()) {
+    mesh.caveats.emplace_back("MeshOptions::threads is not set, and a sum on the CPU depends on the number of threads");
+  }
+  std::string machines = machine(mesh.options.device);
+  for (const Group& group : mesh.groups) {
+    const std::vector<std::string> all = parallel::all_gather(group, machines);
+    machines = fmt::format("{}", fmt::join(std::set(all.begin(), all.end()), "; "));
+  }
+  if (machines != machine(mesh.options.device)) {
+    mesh.caveats.push_back("the ranks do not compute alike: " + machines);
+  }
+}
+
+}  // namespace
+
+void Context::refuse(std::string_view operation, std::string_view why) const {
+  C10_THROW_ERROR(ValueError, fmt::format("{}: {} (mesh: {})", operation, why, describe(*this)));
+}
+
+bool Context::is_first_rank() const {
+  return std::ranges::all_of(groups, [](const Group& group) { return group->getRank() == 0; });
+}
+
+Mesh::Mesh(const Group& world, std::vector<Dimension> dimensions, MeshOptions options)
+    : context_(std::make_shared<Context>()) {
+  Context& mesh = *context_;
+  mesh.dimensions = std::move(dimensions);
+  mesh.options = options;
+  const Group all = usable(world, options.device);
+  require_same_mesh(mesh, all);
+  fit(mesh, all->getSize());
+  settle_options(mesh);
+
+  mesh.alone = group_of_one();
+  int stride = all->getSize();
+  for (Dimension& dimension : mesh.dimensions) {
+    if (all->getSize() == 1 && std::exchange(dimension.size, 1) > 1) {
+      parallel::native_trace()->notice("one_rank");
+    }
+    stride /= dimension.size;
+    const int first = all->getRank() - (all->getRank() / stride % dimension.size * stride);
+    std::vector<int> ranks(dimension.size);
+    std::ranges::generate(ranks, [&, index = 0]() mutable { return first + (index++ * stride); });
+    mesh.groups.push_back(dimension.size == 1                ? mesh.alone
+                          : dimension.size == all->getSize() ? all
+                                                             : subgroup(all, ranks));
+  }
+  open(mesh, *this);
+}
+
+Mesh::Mesh(const std::vector<std::pair<std::string, Group>>& groups, MeshOptions options)
+    : context_(std::make_shared<Context>()) {
+  Context& mesh = *context_;
+  mesh.options = options;
+  int ranks = 1;
+  for (const auto& [name, group] : groups) {
+    mesh.groups.push_back(usable(group, options.device));
+    mesh.dimensions.push_back({name, group->getSize()});
+    ranks *= group->getSize();
+  }
+  std::ranges::for_each(mesh.groups, [&](const Group& group) { require_same_mesh(mesh, group); });
+  fit(mesh, ranks);
+  settle_options(mesh);
+  mesh.alone = group_of_one();
+  open(mesh, *this);
+}
+
+const std::vector<Mesh::Dimension>& Mesh::dimensions() const { return context_->dimensions; }
+const MeshOptions& Mesh::options() const { return context_->options; }
+const std::vector<std::string>& Mesh::caveats() const { return context_->caveats; }
+
+const Group& Mesh::group(std::string_view dimension) const {
+  const auto found = std::ranges::find(dimensions(), dimension, &Dimension::name);
+  if (found != dimensions().end()) {
+    return context_->groups[found - dimensions().begin()];
+  }
+  if (dimension != "dp" && dimension != "fsdp" && dimension != "tp") {
+    context_->refuse("Mesh", fmt::format("there is no dimension \"{}\"", dimension));
+  }
+  return context_->alone;
+}
+
+}  // namespace rankwise

@@ -1,0 +1,104 @@
+#include <fmt/format.h>
+
+#include "comm/partial_sum.hpp"
+#include "parallel/blocks.hpp"
+#include "parallel/blockwise.hpp"
+#include "rankwise/parallel.hpp"
+
+namespace rankwise {
+namespace parallel {
+namespace {
+
+constexpr const char* kOperation = "sequence_parallel";
+
+/// When the sequence is not split, every rank runs all of its blocks. So both ways sum by one tree.
+class SequenceSplit final : public Split {
+ public:
+  explicit SequenceSplit(const Wrapper& wrapper)
+      : module_(wrapper.module), mesh_(*wrapper.mesh), shared_(claim_uncut(*module_, mesh_)) {}
+
+  Tensors run(const Tensors& inputs, const Forward& forward) override {
+    const std::int64_t length = length_of(inputs);
+    const bool is_split = mesh_.splits_sequence();
+    const Group& group = is_split ? mesh_.tp : mesh_.alone;
+    require_splittable(length * group->getSize(), mesh_);
+    if (!proven_) {
+      prove(inputs, forward);
+    }
+    const Sizes widths = comm::even_split(length, mesh_.options.blocks / group->getSize());
+    std::vector<Tensors> given(widths.size());
+    for (const at::Tensor& input : inputs) {
+      for (size_t index = 0; at::Tensor& block : cut_blocks(input, kSequenceDim, widths, mesh_.alone)) {
+        given[index++].push_back(std::move(block));
+      }
+    }
+    std::vector<Tensors> results;
+    for_each_block(is_split ? mesh_.first_block() : 0, std::ssize(widths), tensors_of(shared_), group, mesh_,
+                   [&](std::int64_t index) { results.push_back(forward(given[index])); });
+    Tensors outputs;
+    for (size_t slot = 0; slot < results.front().size(); ++slot) {
+      Tensors blocks;
+      std::ranges::transform(results, std::back_inserter(blocks), [&](const Tensors& each) { return each.at(slot); });
+      outputs.push_back(join_blocks(blocks, kSequenceDim, widths, mesh_.alone));
+    }
+    return outputs;
+  }
+
+ private:
+  [[nodiscard]] std::int64_t length_of(const Tensors& inputs) const {
+    const auto fits = [&](const at::Tensor& input) {
+      return input.defined() && input.dim() >= 2 && input.size(kSequenceDim) == inputs.front().size(kSequenceDim);
+    };
+    if (inputs.empty() || !std::ranges::all_of(inputs, fits)) {
+      mesh_.refuse(kOperation, "every tensor argument must be [..., sequence, features], with one sequence length");
+    }
+    return inputs.front().size(kSequenceDim);
+  }
+
+  /// A module that mixes tokens would give one wrong result at every layout, which no check could see.
+  void prove(const Tensors& inputs, const Forward& forward) {
+    try_out(module_, false, mesh_, [&] {
+      Tensors other = inputs;
+      Tensors both;
+      for (at::Tensor& input : other) {
+        const at::Tensor own = std::exchange(input, input.is_floating_point() ? at::randn_like(input) + 1 : input);
+        both.push_back(at::cat({own, input}, kSequenceDim));
+      }
+      const Tensors together = forward(both);
+      const Tensors apart = forward(other);
+      const std::int64_t length = inputs.front().size(kSequenceDim);
+      for (size_t slot = 0; slot < apart.size(); ++slot) {
+        if (apart[slot].dim() < 2 || together[slot].size(kSequenceDim) != 2 * length ||
+            !agree(apart[slot], together[slot].narrow(kSequenceDim, length, length))) {
+          mesh_.refuse(kOperation, fmt::format("{} does not treat each token alone", module_->name()));
+        }
+      }
+    });
+    proven_ = true;
+  }
+
+  std::shared_ptr<torch::nn::Module> module_;
+  Context& mesh_;
+  std::vector<std::shared_ptr<Parameter>> shared_;
+  bool proven_ = false;
+};
+
+}  // namespace
+
+void sequence_parallel(const AnyParallel& module) {
+  Wrapper& wrapper = Wrapper::of(module);
+  wrapper.require_unwrapped(kOperation);
+  wrapper.split = std::make_unique<SequenceSplit>(wrapper);
+}
+
+}  // namespace parallel
+
+at::Tensor split_sequence(const at::Tensor& whole, const Mesh& mesh) {
+  return parallel::split_sequence(whole, *parallel::Context::of(mesh));
+}
+
+at::Tensor gather_sequence(const at::Tensor& part, const Mesh& mesh) {
+  return parallel::gather_sequence(part, *parallel::Context::of(mesh));
+}
+
+}  // namespace rankwise

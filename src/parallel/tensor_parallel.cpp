@@ -1,0 +1,238 @@
+#include <c10/util/ScopeExit.h>
+#include <fmt/format.h>
+
+#include "comm/partial_sum.hpp"
+#include "parallel/blocks.hpp"
+#include "parallel/blockwise.hpp"
+#include "parallel/exchange.hpp"
+#include "rankwise/parallel.hpp"
+
+namespace rankwise::parallel {
+namespace {
+
+constexpr const char* kOperation = "parallelize";
+
+/// A planned torch::nn::Linear.
+struct Layer {
+  std::string name;
+  std::shared_ptr<torch::nn::LinearImpl> linear;
+  Style style;
+  std::shared_ptr<Parameter> weight{};
+  std::shared_ptr<Parameter> bias{};
+
+  [[nodiscard]] Cut cut() const { return {style.by_rows ? 1 : 0, style.parts}; }
+  [[nodiscard]] bool has_cut_bias() const { return bias && !style.by_rows; }
+
+  void bind(at::Tensor given_weight, at::Tensor given_bias) const {
+    linear->weight = std::move(given_weight);
+    linear->bias = std::move(given_bias);
+  }
+};
+
+class TensorSplit final : public Split {
+ public:
+  TensorSplit(std::vector<Layer> layers, const Wrapper& wrapper)
+      : layers_(std::move(layers)), module_(wrapper.module), mesh_(*wrapper.mesh) {
+    for (const Layer& layer : layers_) {
+      rowwise_ = layer.style.by_rows ? &layer : rowwise_;
+    }
+    cuts_input_ = rowwise_ != nullptr && layers_.size() == 1;
+    shared_ = claim_uncut(*module_, mesh_);
+    std::erase(shared_, rowwise_ == nullptr ? nullptr : rowwise_->bias);
+    proven_ = layers_.front().name.empty();
+  }
+
+  Tensors run(const Tensors& inputs, const Forward& forward) override {
+    if (inputs.empty() || !inputs.front().defined() || !inputs.front().is_floating_point()) {
+      mesh_.refuse(kOperation, "the module's first tensor argument must be its floating-point input");
+    }
+    const auto unbind = c10::make_scope_exit([&] {
+      for (const Layer& layer : layers_) {
+        layer.bind(layer.weight->original, layer.bias ? layer.bias->original : at::Tensor());
+      }
+    });
+    const std::int64_t count = mesh_.own_blocks();
+    std::vector<Tensors> given{first_inputs(inputs.front())};
+    for (const at::Tensor& input : std::span(inputs).subspan(1)) {
+      given.push_back(input.defined() && input.requires_grad() ? share_with_blocks(input, count, mesh_.tp)
+                                                               : Tensors(count, input));
+    }
+    if (!proven_) {
+      prove(inputs, given.front().front(), forward);
+    }
+    Tensors outputs;
+    for_each_block(mesh_.first_block(), count, tensors_of(shared_), mesh_.tp, mesh_, [&](std::int64_t index) {
+      for (const Layer& layer : layers_) {
+        layer.bind(layer.weight->pieces[index].tensor,
+                   layer.has_cut_bias() ? layer.bias->pieces[index].tensor : at::Tensor());
+      }
+      Tensors own;
+      std::ranges::transform(given, std::back_inserter(own), [&](const Tensors& each) { return each[index]; });
+      outputs.push_back(only(forward(own)));
+    });
+    return {combine(outputs)};
+  }
+
+ private:
+  [[nodiscard]] Tensors first_inputs(const at::Tensor& input) const {
+    if (mesh_.splits_sequence()) {
+      require_splittable(input.size(kSequenceDim) * mesh_.tp->getSize(), mesh_);
+    }
+    if (!cuts_input_) {
+      return share_with_blocks(input, mesh_.own_blocks(), mesh_.tp, sequence_of(mesh_));
+    }
+    if (input.size(-1) != rowwise_->weight->shape[1]) {
+      mesh_.refuse(kOperation, fmt::format("a lone row-wise layer takes its whole input of {} features, got {}",
+                                           rowwise_->weight->shape[1], input.size(-1)));
+    }
+    return cut_blocks(gather_sequence(input, mesh_), -1, rowwise_->weight->widths(), mesh_.tp);
+  }
+
+  [[nodiscard]] at::Tensor only(const Tensors& outputs) const {
+    if (outputs.size() != 1) {
+      mesh_.refuse(kOperation, fmt::format("the module must return one tensor, got {}", outputs.size()));
+    }
+    return outputs.front();
+  }
+
+  [[nodiscard]] at::Tensor combine(const Tensors& outputs) const {
+    if (rowwise_ != nullptr) {
+      const at::Tensor bias = rowwise_->bias ? rowwise_->bias->original : at::Tensor();
+      return sum_blocks(outputs, bias, mesh_.tp, sequence_of(mesh_));
+    }
+    Sizes widths;
+    std::ranges::transform(outputs, std::back_inserter(widths), [](const at::Tensor& each) { return each.size(-1); });
+    return split_sequence(join_blocks(outputs, -1, all_gather(mesh_.tp, widths), mesh_.tp), mesh_);
+  }
+
+  /// A plan that does not fit the module would give one wrong result at every layout, which no check could see. So the
+  /// module is run whole and by blocks, on random weights that are large enough for any mixing to show.
+  void prove(Tensors inputs, const at::Tensor& block_input, const Forward& forward) {
+    std::vector<std::pair<at::Tensor, at::Tensor>> whole;
+    try_out(module_, false, mesh_, [&] {
+      Sizes shape = block_input.sizes().vec();
+      shape.back() = cuts_input_ ? rowwise_->weight->shape[1] : shape.back();
+      inputs.front() = at::randn(shape, block_input.options());
+      for (const Layer& layer : layers_) {
+        const Sizes& sizes = layer.weight->shape;
+        const at::TensorOptions options = layer.weight->pieces.front().tensor.options();
+        whole.emplace_back(at::randn(sizes, options).div_(std::sqrt(sizes[1])), at::randn({sizes[0]}, options));
+        layer.bind(whole.back().first, whole.back().second);
+      }
+      const at::Tensor expected = only(forward(inputs));
+      if (!agree(by_blocks(whole, inputs, forward), expected)) {
+        mesh_.refuse(kOperation, fmt::format("{} computes something else block by block than whole. Its forward must "
+                                             "take the number of heads from its tensors, must not mix features between "
+                                             "the planned layers, and must end with the row-wise one",
+                                             module_->name()));
+      }
+    });
+    if (rowwise_ != nullptr) {
+      try_out(module_, true, mesh_, [&] {
+        for (size_t i = 0; i < layers_.size(); ++i) {
+          layers_[i].bind(layers_[i].style.by_rows ? whole[i].first.zero_() : whole[i].first, whole[i].second);
+        }
+        if (const at::Tensor output = only(forward(inputs)); !agree(output, rowwise_->linear->bias.expand_as(output))) {
+          mesh_.refuse(kOperation, fmt::format("{} changes the result of its row-wise layer, as dropout does; move "
+                                               "that step out of the module",
+                                               module_->name()));
+        }
+      });
+    }
+    proven_ = true;
+  }
+
+  [[nodiscard]] at::Tensor by_blocks(const std::vector<std::pair<at::Tensor, at::Tensor>>& whole, Tensors inputs,
+                                     const Forward& forward) const {
+    const at::Tensor input = inputs.front();
+    Tensors outputs;
+    for (std::int64_t block = 0; block < mesh_.options.blocks; ++block) {
+      for (size_t i = 0; i < layers_.size(); ++i) {
+        const Parameter& weight = *layers_[i].weight;
+        layers_[i].bind(weight.block_of(whole[i].first, block),
+                        layers_[i].style.by_rows ? at::Tensor() : weight.block_of(whole[i].second, block));
+      }
+      inputs.front() = cuts_input_ ? input.tensor_split(mesh_.options.blocks, -1)[block] : input;
+      outputs.push_back(only(forward(inputs)));
+    }
+    return rowwise_ == nullptr ? at::cat(outputs, -1) : at::stack(outputs).sum(0) + whole[rowwise_ - &layers_[0]].second;
+  }
+
+  std::vector<Layer> layers_;
+  std::shared_ptr<torch::nn::Module> module_;
+  Context& mesh_;
+  const Layer* rowwise_ = nullptr;
+  bool cuts_input_ = false;
+  bool proven_ = false;
+  std::vector<std::shared_ptr<Parameter>> shared_;
+};
+
+Layer find_layer(const Wrapper& wrapper, const std::string& name, const Style& style) {
+  Context& mesh = *wrapper.mesh;
+  const auto refuse = [&](const std::string& why) { mesh.refuse(kOperation, fmt::format("\"{}\" {}", name, why)); };
+  Layer layer{name, nullptr, style};
+  std::string known;
+  for (const auto& [each, module] : modules_of(wrapper.module)) {
+    if (auto linear = std::dynamic_pointer_cast<torch::nn::LinearImpl>(module)) {
+      known += fmt::format(" \"{}\"", each);
+      layer.linear = each == name ? std::move(linear) : layer.linear;
+    }
+  }
+  if (!layer.linear) {
+    refuse(fmt::format("is no torch::nn::Linear of {}, which has{}", wrapper.module->name(),
+                       known.empty() ? " none" : known));
+  }
+  layer.weight = Parameter::of(layer.linear->weight, mesh);
+  layer.bias = layer.linear->bias.defined() ? Parameter::of(layer.linear->bias, mesh) : nullptr;
+  const std::int64_t features = layer.weight->shape[layer.cut().dim];
+  const std::int64_t blocks = mesh.options.blocks;
+  if (style.parts < 1 || style.heads < 0 || features % (style.parts * std::max<std::int64_t>(style.heads, 1)) != 0) {
+    refuse(fmt::format("has {} features, which are not {} equal parts{}", features, style.parts,
+                       style.heads == 0 ? "" : fmt::format(" of {} heads", style.heads)));
+  }
+  if (style.heads % blocks != 0) {
+    refuse(fmt::format("has {} heads, which is no multiple of blocks", style.heads));
+  }
+  if (features / style.parts < blocks) {
+    refuse(fmt::format("has {} features to cut, which is fewer than blocks", features / style.parts));
+  }
+  if (layer.weight->cut ? layer.weight->cut != layer.cut() : !layer.weight->pieces.front().bucket.expired()) {
+    refuse("is tied to a weight that is already sharded, or cut in another way");
+  }
+  return layer;
+}
+
+}  // namespace
+
+void parallelize(const AnyParallel& module, const Plan& plan) {
+  Wrapper& wrapper = Wrapper::of(module);
+  Context& mesh = *wrapper.mesh;
+  wrapper.require_unwrapped(kOperation);
+  std::vector<Layer> layers;
+  for (const auto& [name, style] : plan) {
+    layers.push_back(find_layer(wrapper, name, style));
+  }
+  const auto rowwise = std::ranges::count(layers, true, [](const Layer& layer) { return layer.style.by_rows; });
+  if (layers.empty() || rowwise > 1) {
+    mesh.refuse(kOperation, fmt::format("a plan needs a layer, and at most one that is row-wise; got {} and {}",
+                                        layers.size(), rowwise));
+  }
+  const bool is_lone = layers.front().name.empty();
+  if (is_lone && layers.front().style.parts > 1) {
+    mesh.refuse(kOperation, "a fused layer cannot be cut alone; plan the module that takes its parts apart");
+  }
+  for (const Layer& layer : layers) {
+    const auto split = [&](const std::string& name, const std::shared_ptr<Parameter>& parameter) {
+      parameter->cut ? void() : Parameter::split(parameter, layer.cut(), mesh);
+      register_pieces(*layer.linear, name, *parameter);
+    };
+    split("weight", layer.weight);
+    layer.has_cut_bias() ? split("bias", layer.bias) : void();
+  }
+  if (is_lone && rowwise == 0) {
+    wrapper.head = {layers.front().weight, layers.front().bias};
+  }
+  wrapper.split = std::make_unique<TensorSplit>(std::move(layers), wrapper);
+}
+
+}  // namespace rankwise::parallel

@@ -1,0 +1,14 @@
+#pragma once
+
+#include "parallel/bucket.hpp"
+
+namespace rankwise::parallel {
+
+/// The buckets that one wrapper's calls need. A tied weight puts its bucket in several units.
+struct Unit {
+  std::vector<std::shared_ptr<Bucket>> buckets{};
+  std::optional<at::ScalarType> compute{};
+  bool reshards_after_forward = true;
+};
+
+}  // namespace rankwise::parallel

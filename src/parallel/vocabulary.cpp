@@ -1,0 +1,214 @@
+#include <fmt/format.h>
+
+#include "comm/fold.hpp"
+#include "parallel/blocks.hpp"
+#include "parallel/closure.hpp"
+#include "parallel/schedule.hpp"
+#include "parallel/wrapper.hpp"
+#include "rankwise/parallel.hpp"
+
+namespace rankwise {
+namespace parallel {
+namespace {
+
+/// The row of the whole table with which a piece begins.
+std::int64_t first_row(const Parameter& table, const Piece& piece) {
+  const Sizes widths = table.widths();
+  return std::reduce(widths.begin(), widths.begin() + piece.block);
+}
+
+void require_tokens(const at::Tensor& tokens, const Parameter& table, const char* operation, const Context& mesh) {
+  if (tokens.scalar_type() != at::kLong && tokens.scalar_type() != at::kInt) {
+    mesh.refuse(operation, fmt::format("expected integer tokens, got {}", tokens.toString()));
+  }
+  const at::Tensor wrong = tokens.masked_select(tokens.lt(0).logical_or(tokens.ge(table.shape[0])));
+  TORCH_CHECK_INDEX(wrong.numel() == 0, operation, ": token ", wrong[0].item<std::int64_t>(),
+                    " is outside the vocabulary of ", table.shape[0]);
+}
+
+/// A table's gradient, as the few rows that were looked up. Added to a tied head's, it then costs next to nothing.
+at::Tensor rows_gradient(const at::Tensor& gradients, const at::Tensor& rows, const Sizes& shape) {
+  const auto [distinct, places] = at::_unique(rows, true, true);
+  const at::Tensor wide = gradients.to(comm::widened(gradients.scalar_type()));
+  const at::Tensor sums = at::embedding_dense_backward(wide, places, distinct.numel(), -1, false);
+  return at::_sparse_coo_tensor_unsafe(distinct.unsqueeze(0), sums.to(gradients.scalar_type()), shape,
+                                       gradients.options().layout(at::kSparse), true);
+}
+
+class VocabularySplit final : public Split {
+ public:
+  VocabularySplit(std::shared_ptr<Parameter> table, std::int64_t padding, const Context& mesh)
+      : table_(std::move(table)), padding_(padding), mesh_(mesh) {}
+
+  Tensors run(const Tensors& inputs, const Forward& /*forward*/) override {
+    const at::Tensor& tokens = inputs.front();
+    require_tokens(tokens, *table_, "embedding", mesh_);
+    if (mesh_.splits_sequence()) {
+      require_splittable(tokens.size(-1), mesh_);
+    }
+    Tensors pieces;
+    std::ranges::transform(table_->pieces, std::back_inserter(pieces), &Piece::tensor);
+    // Each token lies in one block, so this sum over ranks only adds zeros.
+    const Tensors own = differentiable(pieces, [&] { return look_up(tokens.to(at::kLong), pieces); });
+    return {sum_blocks(own, {}, mesh_.tp, sequence_of(mesh_))};
+  }
+
+ private:
+  [[nodiscard]] Computed look_up(const at::Tensor& tokens, const Tensors& pieces) const {
+    const std::int64_t width = table_->shape[1];
+    Sizes shape = tokens.sizes().vec();
+    shape.push_back(width);
+    const at::Tensor output = pieces.front().new_zeros(shape);
+    Tensors saved;
+    std::vector<Sizes> shapes;
+    for (const Piece& piece : table_->pieces) {
+      const std::int64_t first = first_row(*table_, piece);
+      const at::Tensor rows = tokens.reshape(-1) - first;
+      const at::Tensor here = rows.ge(0).logical_and(rows.lt(piece.shape[0]));
+      const at::Tensor places = here.nonzero().view(-1);
+      output.view({-1, width}).index_add_(0, places, piece.tensor.index_select(0, rows.index_select(0, places)));
+      const at::Tensor trained = here.logical_and(rows.ne(padding_ - first)).nonzero().view(-1);
+      saved.insert(saved.end(), {trained, rows.index_select(0, trained)});
+      shapes.push_back(piece.shape);
+    }
+    // A bucket takes a sparse gradient, and most optimizers do not.
+    const auto backward = [=, sparse = mesh_.schedule->is_training()](const Tensors& gradients, const Tensors& kept) {
+      Tensors result;
+      for (size_t i = 0; i < shapes.size(); ++i) {
+        const at::Tensor own = gradients.front().reshape({-1, width}).index_select(0, kept[2 * i]);
+        const at::Tensor gradient = rows_gradient(own, kept[(2 * i) + 1], shapes[i]);
+        result.push_back(sparse ? gradient : gradient.to_dense());
+      }
+      return result;
+    };
+    return {{output}, backward, saved};
+  }
+
+  std::shared_ptr<Parameter> table_;
+  std::int64_t padding_;
+  const Context& mesh_;
+};
+
+/// For each token, the log of the sum of this block's exponentiated logits, and its target's logit if that lies here.
+/// `inputs` are the hidden states, the weight and perhaps the bias. `rows` are the targets, counted from this block.
+Computed block_statistics(const Tensors& inputs, const at::Tensor& rows) {
+  const at::Tensor& hidden = inputs[0];
+  const at::Tensor& weight = inputs[1];
+  const at::Tensor here = rows.ge(0).logical_and(rows.lt(weight.size(0))).unsqueeze(1);
+  const at::Tensor places = rows.unsqueeze(1).mul(here);
+  const bool has_bias = inputs.size() > 2;
+  const at::Tensor logits =
+      at::linear(hidden, weight, has_bias ? inputs[2] : at::Tensor()).to(comm::widened(hidden.scalar_type()));
+  const at::Tensor target = logits.gather(1, places).where(here, 0);
+  const at::Tensor largest = logits.amax(1, true);
+  const at::Tensor powers = logits.sub_(largest).exp_();
+  const at::Tensor sum = powers.sum(1, true);
+
+  const auto backward = [has_bias](const Tensors& gradients, const Tensors& saved) {
+    const Tensors of = gradients.front().split(1, 1);
+    const at::Tensor of_logits =
+        saved[2].mul(of[0] / saved[3]).scatter_add_(1, saved[4], of[1].mul(saved[5])).to(saved[0].scalar_type());
+    Tensors result{of_logits.mm(saved[1]), saved[1].requires_grad() ? of_logits.t().mm(saved[0]) : at::Tensor()};
+    if (has_bias) {
+      result.push_back(of_logits.sum(0));
+    }
+    return result;
+  };
+  return {{at::cat({sum.log() + largest, target}, 1)}, backward, {hidden, weight, powers, sum, places, here}};
+}
+
+using PerBlock = std::function<at::Tensor(const Tensors& inputs, std::int64_t first_row)>;
+
+/// Gives `compute` each block's hidden states, weight and bias, and joins its results along their last dimension.
+at::Tensor by_blocks(const Wrapper& wrapper, const at::Tensor& hidden, const Sizes& widths, const PerBlock& compute) {
+  const Context& mesh = *wrapper.mesh;
+  const Head& head = *wrapper.head;
+  Tensors results;
+  for (at::Tensor& whole : share_with_blocks(hidden, mesh.own_blocks(), mesh.tp, sequence_of(mesh))) {
+    const Piece& piece = head.weight->pieces[results.size()];
+    Tensors inputs{std::move(whole), piece.tensor};
+    if (head.bias) {
+      inputs.push_back(head.bias->pieces[results.size()].tensor);
+    }
+    results.push_back(compute(inputs, first_row(*head.weight, piece)));
+  }
+  return join_blocks(results, -1, widths, mesh.tp);
+}
+
+Wrapper& head_of(const AnyParallel& head, const char* operation) {
+  Wrapper& wrapper = Wrapper::of(head);
+  if (!wrapper.head) {
+    wrapper.mesh->refuse(operation, "the head must be a vocabulary-parallel Embedding, or a lone column-wise Linear");
+  }
+  return wrapper;
+}
+
+}  // namespace
+}  // namespace parallel
+
+using parallel::Tensors;
+
+Parallel<torch::nn::EmbeddingImpl> vocabulary_parallel(const torch::nn::Embedding& embedding, const Mesh& mesh) {
+  constexpr const char* kOperation = "vocabulary_parallel";
+  Parallel<torch::nn::EmbeddingImpl> result(embedding.ptr(), mesh);
+  parallel::Wrapper& wrapper = parallel::Wrapper::of(result);
+  parallel::Context& context = *wrapper.mesh;
+  wrapper.require_unwrapped(kOperation);
+  const auto& options = embedding->options;
+  const auto table = parallel::Parameter::of(embedding->weight, context);
+  if (options.max_norm() || options.scale_grad_by_freq()) {
+    context.refuse(kOperation, "max_norm and scale_grad_by_freq are not supported");
+  }
+  if (table->shape[0] < context.options.blocks) {
+    context.refuse(kOperation, fmt::format("the table has {} rows, which is fewer than blocks", table->shape[0]));
+  }
+  if (table->cut ? table->cut != parallel::Cut{} : !table->pieces.front().bucket.expired()) {
+    context.refuse(kOperation, "the table is tied to a weight that is already sharded, or cut in another way");
+  }
+  table->cut ? void() : parallel::Parameter::split(table, {}, context);
+  register_pieces(*wrapper.module, "weight", *table);
+  wrapper.head = {table};
+  wrapper.split = std::make_unique<parallel::VocabularySplit>(table, options.padding_idx().value_or(-1), context);
+  return result;
+}
+
+at::Tensor logits(const AnyParallel& head, const at::Tensor& hidden) {
+  parallel::Wrapper& wrapper = parallel::head_of(head, "logits");
+  const auto linear = [](const Tensors& inputs, std::int64_t /*first_row*/) {
+    return at::linear(inputs[0], inputs[1], inputs.size() > 2 ? inputs[2] : at::Tensor());
+  };
+  const auto body = [&](const Tensors& inputs) {
+    return Tensors{parallel::by_blocks(wrapper, inputs[0], wrapper.head->weight->widths(), linear)};
+  };
+  return wrapper.around({hidden}, body).front();
+}
+
+at::Tensor cross_entropy(const AnyParallel& head, const at::Tensor& hidden, const at::Tensor& targets,
+                         std::int64_t ignore_index) {
+  parallel::Wrapper& wrapper = parallel::head_of(head, "cross_entropy");
+  const parallel::Context& mesh = *wrapper.mesh;
+  const std::int64_t tokens = hidden.numel() / hidden.size(-1) * (mesh.splits_sequence() ? mesh.tp->getSize() : 1);
+  if (targets.numel() != tokens) {
+    mesh.refuse("cross_entropy", fmt::format("expected {} targets, one for each token of the whole sequence, got {}",
+                                             tokens, targets.numel()));
+  }
+  const at::Tensor flat = targets.reshape(-1);
+  const at::Tensor counted = flat.ne(ignore_index);
+  parallel::require_tokens(flat.masked_select(counted), *wrapper.head->weight, "cross_entropy", mesh);
+
+  const auto statistics = [&](Tensors inputs, std::int64_t first_row) {
+    inputs[0] = inputs[0].view({tokens, hidden.size(-1)});
+    const at::Tensor rows = flat.to(at::kLong) - first_row;
+    return parallel::differentiable(inputs, [&] { return parallel::block_statistics(inputs, rows); }).front();
+  };
+  const auto body = [&](const Tensors& inputs) {
+    const std::int64_t blocks = mesh.options.blocks;
+    const at::Tensor all =
+        parallel::by_blocks(wrapper, inputs[0], parallel::Sizes(blocks, 2), statistics).view({tokens, blocks, 2});
+    const at::Tensor losses = all.select(2, 0).logsumexp(1) - all.select(2, 1).sum(1);
+    return Tensors{losses.where(counted, 0).sum() / counted.sum()};
+  };
+  return wrapper.around({hidden}, body).front();
+}
+
+}  // namespace rankwise

@@ -1,0 +1,138 @@
+#include "parallel/weights.hpp"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include "aten/dtype.hpp"
+#include "tensor/draft.hpp"
+#include "tensor/error.hpp"
+#include "tensor/safetensors.hpp"
+
+namespace rankwise {
+namespace parallel {
+
+Entry entry_of(std::string name, const at::Tensor& tensor) {
+  return {std::move(name), tensor.sizes().vec(), tensor.scalar_type(), [tensor] { return tensor.detach().clone(); }};
+}
+
+Entry entry_of(std::string name, const std::shared_ptr<Parameter>& parameter, Parameter::Locals locals,
+               const Context& mesh) {
+  const at::ScalarType dtype = locals.front().scalar_type();
+  return {std::move(name), parameter->shape, dtype,
+          [parameter, locals = std::move(locals), &mesh] { return parameter->gather(locals, mesh); }};
+}
+
+std::vector<Entry> entries_of(const Wrapper& model) {
+  std::vector<Entry> entries;
+  for (const NamedParameter& named : parameters_of(*model.module, *model.mesh)) {
+    entries.push_back(entry_of(named.name, named.parameter, named.parameter->values(), *model.mesh));
+  }
+  for (const auto& buffer : model.module->named_buffers()) {
+    entries.push_back(entry_of(buffer.key(), buffer.value()));
+  }
+  return entries;
+}
+
+void write_entries(const std::filesystem::path& file, const std::vector<Entry>& entries, const Context& mesh) {
+  std::vector<std::pair<std::string, TensorView>> table;
+  for (const Entry& entry : entries) {
+    const std::optional<DType> dtype = dtype_of(entry.dtype);
+    TORCH_CHECK_VALUE(dtype, "cannot write ", file.string(), ": safetensors has no ", entry.dtype, " for ", entry.name);
+    table.emplace_back(entry.name, TensorView{*dtype, entry.shape});
+  }
+  // After a failure the writer still takes part in the gathers, or the others would wait for it.
+  std::string failure;
+  std::optional<Draft> draft;
+  const auto write = [&](const std::function<void()>& action) {
+    try {
+      mesh.is_first_rank() && failure.empty() ? action() : void();
+    } catch (const Error& error) {
+      failure = error.what();
+    }
+  };
+  write([&] { draft.emplace(file, true).append(safetensors_header(table)); });
+  mesh.share_failure(failure);
+  for (const Entry& entry : entries) {
+    const at::Tensor whole = entry.make();
+    write([&] {
+      const at::Tensor host = whole.cpu().contiguous();
+      draft->append({static_cast<const char*>(host.const_data_ptr()), host.nbytes()});
+    });
+  }
+  write([&] { draft->publish(); });
+  mesh.share_failure(failure);
+}
+
+const at::Tensor& find_weight(const Weights& weights, const std::string& name, at::IntArrayRef shape) {
+  const auto found = weights.find(name);
+  TORCH_CHECK_VALUE(found != weights.end(), "there is no tensor named ", name);
+  TORCH_CHECK_VALUE(found->second.sizes() == shape, name, " has shape ", found->second.sizes(), ", expected ", shape);
+  return found->second;
+}
+
+std::function<void()> prepare_to_load(const Weights& weights, const Wrapper& model) {
+  std::vector<std::function<void()>> copies;
+  for (const NamedParameter& named : parameters_of(*model.module, *model.mesh)) {
+    const auto alias = std::ranges::find_if(named.aliases, [&](const auto& name) { return weights.contains(name); });
+    const std::string& name = weights.contains(named.name) || alias == named.aliases.end() ? named.name : *alias;
+    copies.emplace_back([parameter = named.parameter, whole = find_weight(weights, name, named.parameter->shape)] {
+      for (const Piece& piece : parameter->pieces) {
+        piece.tensor.copy_(parameter->select(whole, piece));
+      }
+    });
+  }
+  for (const auto& buffer : model.module->named_buffers()) {
+    copies.emplace_back([tensor = buffer.value(), whole = find_weight(weights, buffer.key(), buffer->sizes())] {
+      tensor.copy_(whole);
+    });
+  }
+  return [copies = std::move(copies)] {
+    const at::NoGradGuard no_grad;
+    std::ranges::for_each(copies, &std::function<void()>::operator());
+  };
+}
+
+}  // namespace parallel
+
+Weights read_safetensors(const std::filesystem::path& file) {
+  Weights weights;
+  try {
+    for (const auto& [name, tensor] : map_safetensors(file)) {
+      const auto options = at::TensorOptions(scalar_type_of(tensor.dtype));
+      // The mapping is read-only. `from_blob` has no way to say so.
+      void* data = const_cast<std::byte*>(tensor.data);
+      weights[name] = tensor.numel() == 0
+                          ? at::empty(tensor.shape, options)
+                          : at::from_blob(data, tensor.shape, [owner = tensor.owner](void* /*data*/) {}, options);
+    }
+  } catch (const Error& error) {
+    TORCH_CHECK_VALUE(false, error.what());
+  }
+  return weights;
+}
+
+Weights AnyParallel::gather_weights() const {
+  Weights weights;
+  for (const parallel::Entry& entry : entries_of(wrapper())) {
+    weights[entry.name] = entry.make();
+  }
+  return weights;
+}
+
+Weights AnyParallel::gather_gradients() const {
+  Weights gradients;
+  for (const parallel::NamedParameter& named : parameters_of(*wrapper().module, *wrapper().mesh)) {
+    if (const parallel::Tensors locals = named.parameter->gradients(); !locals.empty()) {
+      gradients[named.name] = named.parameter->gather(locals, *wrapper().mesh);
+    }
+  }
+  return gradients;
+}
+
+void AnyParallel::load_weights(const Weights& weights) const { prepare_to_load(weights, wrapper())(); }
+
+void AnyParallel::save_weights(const std::filesystem::path& file) const {
+  write_entries(file, entries_of(wrapper()), *wrapper().mesh);
+}
+
+}  // namespace rankwise

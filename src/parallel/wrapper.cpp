@@ -1,0 +1,92 @@
+#include "parallel/wrapper.hpp"
+
+#include <fmt/format.h>
+
+#include "parallel/recording.hpp"
+#include "parallel/schedule.hpp"
+#include "parallel/unit.hpp"
+
+namespace rankwise {
+namespace parallel {
+
+std::shared_ptr<Wrapper> wrapper_of(const torch::nn::Module& module, const Context& mesh) {
+  const auto found = mesh.wrappers.find(&module);
+  return found == mesh.wrappers.end() ? nullptr : found->second.lock();
+}
+
+std::vector<std::pair<std::string, std::shared_ptr<torch::nn::Module>>> modules_of(
+    const std::shared_ptr<torch::nn::Module>& module) {
+  auto all = module->named_modules("", false).pairs();
+  all.emplace(all.begin(), "", module);
+  return all;
+}
+
+void Wrapper::require_unwrapped(std::string_view operation) const {
+  for (const auto& [name, inner] : modules_of(module)) {
+    if (const auto wrapped = wrapper_of(*inner, *mesh); wrapped && (wrapped->split || wrapped->unit)) {
+      mesh->refuse(operation, fmt::format("{} is already {}", name.empty() ? "the module" : name,
+                                          wrapped->split ? "run by blocks" : "sharded; split it before you shard it"));
+    }
+  }
+}
+
+Tensors Wrapper::around(Tensors inputs, const Forward& body) {
+  return record_call(*this, inputs, [&] {
+    if (!unit) {
+      return body(inputs);
+    }
+    for (at::Tensor& input : inputs) {
+      input = unit->compute && input.defined() && input.is_floating_point() ? input.to(*unit->compute) : input;
+    }
+    return mesh->schedule->call(unit, [&] { return body(inputs); });
+  });
+}
+
+Tensors call(Wrapper& wrapper, Tensors inputs, const Forward& forward) {
+  return wrapper.around(std::move(inputs), [&](const Tensors& given) {
+    return wrapper.split ? wrapper.split->run(given, forward) : forward(given);
+  });
+}
+
+}  // namespace parallel
+
+namespace {
+
+void move_to(c10::Device device, const at::Tensor& tensor) {
+  if (tensor.device().type() != device.type()) {
+    tensor.set_data(tensor.variable_data().to(device));
+  }
+}
+
+}  // namespace
+
+AnyParallel::AnyParallel(std::shared_ptr<torch::nn::Module> module, const Mesh& mesh) {
+  TORCH_CHECK_VALUE(module, "cannot wrap a module that is null");
+  const auto& context = parallel::Context::of(mesh);
+  wrapper_ = parallel::wrapper_of(*module, *context);
+  if (!wrapper_) {
+    wrapper_ = std::make_shared<parallel::Wrapper>(parallel::Wrapper{std::move(module), context});
+    for (const at::Tensor& tensor : wrapper_->module->parameters()) {
+      move_to(context->options.device, tensor);
+    }
+    for (const at::Tensor& tensor : wrapper_->module->buffers()) {
+      move_to(context->options.device, tensor);
+    }
+    context->wrappers[wrapper_->module.get()] = wrapper_;
+  }
+}
+
+parallel::Wrapper& AnyParallel::wrapper() const {
+  TORCH_CHECK_VALUE(wrapper_, "this Parallel is empty; assign it the result of a wrapper such as fully_shard");
+  return *wrapper_;
+}
+
+std::vector<at::Tensor> AnyParallel::parameters() const {
+  std::vector<at::Tensor> tensors;
+  for (const parallel::NamedParameter& named : parallel::parameters_of(*wrapper().module, *wrapper().mesh)) {
+    std::ranges::transform(named.parameter->pieces, std::back_inserter(tensors), &parallel::Piece::tensor);
+  }
+  return tensors;
+}
+
+}  // namespace rankwise

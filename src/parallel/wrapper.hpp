@@ -1,0 +1,47 @@
+#pragma once
+
+#include "parallel/parameter.hpp"
+#include "rankwise/wrapper.hpp"
+
+namespace rankwise::parallel {
+
+struct Unit;
+
+/// Runs a module by blocks, for tensor or sequence parallelism.
+class Split {
+ public:
+  virtual ~Split() = default;
+  virtual Tensors run(const Tensors& inputs, const Forward& forward) = 0;
+};
+
+/// A lone layer whose weight is cut by its outputs, and so can make logits block by block.
+struct Head {
+  std::shared_ptr<Parameter> weight;
+  std::shared_ptr<Parameter> bias{};
+};
+
+/// The one record of how a module is wrapped.
+struct Wrapper {
+  static Wrapper& of(const AnyParallel& module) { return module.wrapper(); }
+
+  /// Calls `body` as the module would be: recorded, and with its parameters whole.
+  Tensors around(Tensors inputs, const Forward& body);
+
+  /// Throws unless the module can still be given a Split.
+  void require_unwrapped(std::string_view operation) const;
+
+  std::shared_ptr<torch::nn::Module> module;
+  std::shared_ptr<Context> mesh;
+  std::shared_ptr<Unit> unit{};
+  std::unique_ptr<Split> split{};
+  std::optional<Head> head{};
+};
+
+/// Null if the module is not wrapped.
+std::shared_ptr<Wrapper> wrapper_of(const torch::nn::Module& module, const Context& mesh);
+
+/// The module itself, under the name "", and all below it.
+std::vector<std::pair<std::string, std::shared_ptr<torch::nn::Module>>> modules_of(
+    const std::shared_ptr<torch::nn::Module>& module);
+
+}  // namespace rankwise::parallel

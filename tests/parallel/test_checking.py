@@ -1,0 +1,38 @@
+"""`rankwise check` on C++ programs."""
+
+from pathlib import Path
+
+import pytest
+from driver import rankwise
+
+BUILD = Path(__file__).parents[2] / "build"
+PLANTED = BUILD / "tests/parallel/planted_trainer"
+
+
+@pytest.mark.parametrize("layout", ["", "--fsdp 4", "--tp 4", "--fsdp 2 --tp 2 --sp --dtype bfloat16"])
+def test_the_example_is_identical_on_four_ranks(layout):
+    outcome = rankwise("check", "--exact", "-n", 4, BUILD / "examples/gpt2", "--tiny", *layout.split())
+    assert (outcome.status, outcome.verdict) == (0, "identical"), outcome.text
+    assert outcome.report["compared"] > 400 and outcome.report["not_compared"] == 0, outcome.text
+    assert ("every degree" in outcome.text) == bool(layout)
+
+
+@pytest.mark.parametrize(("fault", "verdict"), [("none", "identical"), ("rounding", "rounding")])
+def test_a_correct_program_passes(fault, verdict):
+    outcome = rankwise("check", "-n", 2, PLANTED, fault)
+    assert (outcome.status, outcome.verdict) == (0, verdict), outcome.text
+
+
+@pytest.mark.parametrize(
+    ("fault", "expected"),
+    [
+        ("slope", {"phase": "forward", "name": "hidden", "ranks": [1]}),
+        ("scale", {"phase": "backward", "cause": "scale"}),
+        ("same_data", {"phase": "input"}),
+        ("throws", {"cause": "exception", "ranks": [1]}),
+    ],
+)
+def test_a_planted_fault_is_found(fault, expected):
+    outcome = rankwise("check", "-n", 2, PLANTED, fault)
+    assert outcome.status == 1, outcome.text
+    assert {field: outcome.first[field] for field in expected} == expected, outcome.text
