@@ -116,7 +116,9 @@ def compare_memory() -> None:
     sharded, plain = (figure(ranks, PROGRAM, kind, *size, 4, 1, 8) for ranks, kind in [(4, "fsdp"), (1, "plain")])
     alone = figure(1, PROGRAM, "fsdp", *size, 4, 1, 8)
     print(f"\n24 layers, peak of all tensors: {sharded / 1e6:.0f} MB on a rank of 4 (target 40%), which is")
-    print(f"{sharded / alone:.0%} of {alone / 1e6:.0f} MB on one, and {sharded / plain:.0%} of plain LibTorch's", end=" ")
+    print(
+        f"{sharded / alone:.0%} of {alone / 1e6:.0f} MB on one, and {sharded / plain:.0%} of plain LibTorch's", end=" "
+    )
     print(f"{plain / 1e6:.0f} MB")
 
 

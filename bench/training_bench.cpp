@@ -60,9 +60,9 @@ int main(int count, char** arguments) {
   at::manual_seed(0);
   const at::Tensor tokens = at::randint(config.vocabulary, {number(6), number(7), number(8)}, at::kLong);
   const auto make = [&] { return kind == "plain" ? plain_step(config, tokens) : parallel_step(config, tokens, mesh); };
-  const double figure = count > 9 ? median_seconds(make(), number(9))
-                                  : static_cast<double>(
-                                        rankwise::PeakMemory::installed().during([&] { median_seconds(make(), 1); }));
+  const double figure =
+      count > 9 ? median_seconds(make(), number(9))
+                : static_cast<double>(rankwise::PeakMemory::installed().during([&] { median_seconds(make(), 1); }));
   if (world->getRank() == 0) {
     std::cout << "figure " << figure << '\n';
   }

@@ -15,8 +15,9 @@ std::vector<std::string> spelling_of_bytes() {
   std::vector<std::string> spellings;
   for (int byte = 0, spare = 256; byte < 256; ++byte) {
     const int code = (byte > 32 && byte < 127) || (byte > 160 && byte != 173) ? byte : spare++;
-    spellings.push_back(code < 128 ? std::string(1, static_cast<char>(code))
-                                   : std::string{static_cast<char>(0xC0 | code >> 6), static_cast<char>(0x80 | (code & 63))});
+    spellings.push_back(code < 128
+                            ? std::string(1, static_cast<char>(code))
+                            : std::string{static_cast<char>(0xC0 | code >> 6), static_cast<char>(0x80 | (code & 63))});
   }
   return spellings;
 }

@@ -7,8 +7,8 @@
 #include "rankwise/wrapper.hpp"
 
 // Each wrapper takes a module holder, a shared_ptr to a module, or another wrapper. It changes the module in place: it
-// moves it to the mesh's device, and gives it the first rank's values. Wrap the inner modules first, and split before you shard. All ranks of
-// the mesh must wrap, and then call, the same modules in the same order.
+// moves it to the mesh's device, and gives it the first rank's values. Wrap the inner modules first, and split before
+// you shard. All ranks of the mesh must wrap, and then call, the same modules in the same order.
 namespace rankwise {
 
 /// Mixed precision. The optimizer keeps the dtype that the parameters were made with.
@@ -69,7 +69,7 @@ auto wrap(const Holder& module, const Mesh& mesh, Apply apply, const Options&...
 }
 
 /// Shards along "fsdp", and replicates along "dp", the parameters that no inner wrapper has sharded. They are whole
-/// only during this wrapper's calls, and otherwise flat shards. Wrap each layer, then the model.
+/// only during this wrapper's calls, and otherwise shards of shape [n, 1, ...]. Wrap each layer, then the model.
 [[nodiscard]] auto fully_shard(const auto& module, const Mesh& mesh, const ShardOptions& options = {}) {
   return parallel::wrap(module, mesh, parallel::fully_shard, options);
 }
@@ -91,7 +91,8 @@ auto wrap(const Holder& module, const Mesh& mesh, Apply apply, const Options&...
 [[nodiscard]] Parallel<torch::nn::EmbeddingImpl> vocabulary_parallel(const torch::nn::Embedding& embedding,
                                                                      const Mesh& mesh);
 
-// `head` is a column-wise Linear, or a vocabulary-parallel Embedding whose table serves as one. Their results are whole.
+// `head` is a column-wise Linear, or a vocabulary-parallel Embedding whose table serves as one. Their results are
+// whole.
 
 /// The mean loss over the targets that are not `ignore_index`. No rank ever has all the logits.
 [[nodiscard]] at::Tensor cross_entropy(const AnyParallel& head, const at::Tensor& hidden, const at::Tensor& targets,

@@ -89,10 +89,11 @@ class Parallel : public AnyParallel {
     const auto forward = [&](auto&... each) { return module_->forward(each...); };
     std::tuple<Arguments...> given(std::move(arguments)...);
     std::optional<decltype(std::apply(forward, given))> result;
-    const parallel::Tensors outputs = parallel::call(wrapper(), tensors_of(given), [&](const parallel::Tensors& inputs) {
-      replace_in(given, inputs);
-      return tensors_of(result.emplace(std::apply(forward, given)));
-    });
+    const parallel::Tensors outputs =
+        parallel::call(wrapper(), tensors_of(given), [&](const parallel::Tensors& inputs) {
+          replace_in(given, inputs);
+          return tensors_of(result.emplace(std::apply(forward, given)));
+        });
     // An embedding's own `forward` is never called.
     if constexpr (std::is_same_v<decltype(result), std::optional<at::Tensor>>) {
       return outputs.front();

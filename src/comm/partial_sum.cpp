@@ -100,9 +100,7 @@ void PartialSum::add(at::Tensor sum, std::int64_t leaves) {
   push(subtrees_, {std::exchange(next_, next_ + leaves), leaves, std::move(sum)});
 }
 
-void PartialSum::detach() {
-  std::ranges::for_each(subtrees_, make_own, &Subtree::sum);
-}
+void PartialSum::detach() { std::ranges::for_each(subtrees_, make_own, &Subtree::sum); }
 
 // Then each rank has one subtree, and the backend's own tree over the ranks is the rest of this one.
 bool PartialSum::is_tree_over_ranks() const {

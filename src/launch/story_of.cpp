@@ -12,6 +12,24 @@ namespace {
 constexpr size_t kKeptLines = 8;
 constexpr size_t kRecentLines = 20;
 
+// What the C++ runtime prints before it aborts. LibTorch's errors go on to say where they were raised.
+std::optional<Complaint> uncaught_exception_in(const std::vector<std::string>& lines) {
+  const auto after = [](const std::string& line, std::string_view words) {
+    const size_t at = line.find(words);
+    return at == std::string::npos ? "" : line.substr(at + words.size());
+  };
+  for (size_t i = lines.size(); i-- > 1;) {
+    const std::string quoted = after(lines[i - 1], "terminate called after throwing an instance of '");
+    if (const std::string what = after(lines[i], "what():  "); !quoted.empty() && !what.empty()) {
+      const std::string text = quoted.substr(0, quoted.find('\'')) + ": " + what;
+      const std::string place =
+          i + 1 < lines.size() ? after(after(lines[i + 1], "Exception raised from "), " at ") : "";
+      return Complaint{.kind = kind_of(text), .text = text, .where = place.substr(0, place.find(" (most recent"))};
+    }
+  }
+  return std::nullopt;
+}
+
 std::optional<Complaint> complaint_in(const std::vector<std::string>& lines, const RankExit& exit) {
   // Python exits with 1 on an uncaught exception. After any other end, only a recent traceback is evidence.
   const std::optional<Traceback> traceback = last_traceback(lines);
@@ -29,7 +47,7 @@ std::optional<Complaint> complaint_in(const std::vector<std::string>& lines, con
   if (report != lines.end() && !exit.ended_by_launcher) {
     return Complaint{.kind = kind_of(*report), .text = *report};
   }
-  return std::nullopt;
+  return exit.signal == SIGABRT ? uncaught_exception_in(lines) : std::nullopt;
 }
 
 // From a program that has enabled faulthandler for itself.

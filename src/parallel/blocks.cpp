@@ -1,6 +1,7 @@
 #include "parallel/blocks.hpp"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include "comm/partial_sum.hpp"
 #include "parallel/closure.hpp"
@@ -79,7 +80,9 @@ at::Tensor sum_blocks(const Tensors& blocks, const at::Tensor& bias, const Group
   };
   const auto forward = [&] {
     const at::Tensor sum = sum_of(blocks, group, sequence);
-    return Computed{{(bias.defined() ? sum.add_(bias) : sum).to(blocks.front().scalar_type())}, backward};
+    const at::Tensor output = (bias.defined() ? sum.add_(bias) : sum).to(blocks.front().scalar_type());
+    // At some layouts it is a view, which autograd would not let the caller change in place.
+    return Computed{{output.variable_data()}, backward};
   };
   return differentiable(inputs, forward).front();
 }
@@ -100,13 +103,23 @@ at::Tensor join_blocks(const Tensors& blocks, std::int64_t dim, const Sizes& wid
 
 void require_splittable(std::int64_t length, const Context& mesh) {
   if (mesh.splits_sequence() && length % mesh.options.blocks != 0) {
-    mesh.refuse("sequence parallelism", fmt::format("the sequence has {} tokens, which is no multiple of blocks", length));
+    mesh.refuse("sequence parallelism",
+                fmt::format("the sequence has {} tokens, which is no multiple of blocks", length));
   }
 }
 
+void require_batched(const at::Tensor& tensor, const Context& mesh) {
+  if (mesh.options.sequence_parallel && tensor.dim() < 3) {
+    mesh.refuse("sequence parallelism", fmt::format("expected [batch, ..., sequence, features], got {}; rows that were "
+                                                    "flattened would be gathered in another order",
+                                                    tensor.sizes().vec()));
+  }
+}
+
+// Both make a node at every layout, since the graph's shape decides the order in which autograd adds gradients.
 at::Tensor split_sequence(const at::Tensor& whole, const Context& mesh) {
   if (!mesh.splits_sequence()) {
-    return whole;
+    return whole.alias();
   }
   const std::int64_t length = whole.size(kSequenceDim);
   require_splittable(length, mesh);
@@ -115,7 +128,7 @@ at::Tensor split_sequence(const at::Tensor& whole, const Context& mesh) {
 
 at::Tensor gather_sequence(const at::Tensor& part, const Context& mesh) {
   if (!mesh.splits_sequence()) {
-    return part;
+    return part.alias();
   }
   return join_blocks({part}, kSequenceDim, Sizes(mesh.tp->getSize(), part.size(kSequenceDim)), mesh.tp);
 }

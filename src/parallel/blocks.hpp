@@ -33,6 +33,9 @@ at::Tensor join_blocks(const Tensors& blocks, std::int64_t dim, const Sizes& wid
 at::Tensor split_sequence(const at::Tensor& whole, const Context& mesh);
 at::Tensor gather_sequence(const at::Tensor& part, const Context& mesh);
 
+/// Throws if the mesh may split the sequence, and the tensor has no dimension of its own for that.
+void require_batched(const at::Tensor& tensor, const Context& mesh);
+
 /// Throws unless a sequence of this length can be split, or need not be.
 void require_splittable(std::int64_t length, const Context& mesh);
 

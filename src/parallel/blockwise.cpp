@@ -62,7 +62,7 @@ Tensors tensors_of(const std::vector<std::shared_ptr<Parameter>>& uncut) {
   return tensors;
 }
 
-void try_out(const std::shared_ptr<torch::nn::Module>& module, bool training, const Context& mesh,
+void try_out(const std::shared_ptr<torch::nn::Module>& module, bool training, Context& mesh,
              const std::function<void()>& trial) {
   const at::NoGradGuard no_grad;
   const MarksIn marks(MarksIn::kTrial);
@@ -72,12 +72,24 @@ void try_out(const std::shared_ptr<torch::nn::Module>& module, bool training, co
   for (const auto& [name, each] : modules_of(module)) {
     modes.emplace_back(each, each->is_training());
   }
-  // Parents come first, since `train` also sets a module's children.
+  std::vector<std::pair<at::Tensor, at::Tensor>> values;
   const auto restore = c10::make_scope_exit([&] {
+    for (const auto& [parameter, value] : values) {
+      parameter.set_data(value);
+    }
+    // Parents come first, since `train` also sets a module's children.
     for (const auto& [each, mode] : modes) {
       each->train(mode);
     }
   });
+  // A parameter that starts at zero or one would hide what it does.
+  for (const NamedParameter& named : parameters_of(*module, mesh)) {
+    if (const at::Tensor& own = named.parameter->original; !named.parameter->cut && own.is_floating_point()) {
+      const c10::InferenceMode ordinary(false);
+      const at::Tensor value = values.emplace_back(own, own.variable_data()).second;
+      own.set_data(value + at::randn_like(value) / (2 * std::sqrt(own.dim() > 1 ? own.size(-1) : 1)));
+    }
+  }
   module->train(training);
   trial();
 }
@@ -89,7 +101,8 @@ bool agree(const at::Tensor& actual, const at::Tensor& expected) {
   // Wide enough for float32 products that an accelerator rounds to ten bits. A fault in a trial is of the order of one.
   const double tolerance = expected.element_size() >= 4 ? 5e-3 : 5e-2;
   const auto finite = [](const at::Tensor& tensor) { return tensor.to(at::kFloat).nan_to_num(0, 0, 0); };
-  return (finite(actual) - finite(expected)).norm().item<double>() <= tolerance * finite(expected).norm().item<double>();
+  return (finite(actual) - finite(expected)).norm().item<double>() <=
+         tolerance * finite(expected).norm().item<double>();
 }
 
 }  // namespace rankwise::parallel

@@ -14,8 +14,9 @@ std::vector<std::shared_ptr<Parameter>> claim_uncut(const torch::nn::Module& mod
 
 Tensors tensors_of(const std::vector<std::shared_ptr<Parameter>>& uncut);
 
-/// Runs `trial` with no gradients, no recording and random numbers of its own, and the module in the given mode.
-void try_out(const std::shared_ptr<torch::nn::Module>& module, bool training, const Context& mesh,
+/// Runs `trial` with no gradients, no recording and random numbers of its own. The module is in the given mode, and its
+/// parameters that are not cut are moved at random.
+void try_out(const std::shared_ptr<torch::nn::Module>& module, bool training, Context& mesh,
              const std::function<void()>& trial);
 
 /// Whether two ways of computing one thing differ by no more than rounding could explain.

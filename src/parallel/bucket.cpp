@@ -84,10 +84,14 @@ void Bucket::shard() {
       }
       piece.begin = within(rank);
       const at::Tensor own = slot.shard.view(-1).narrow(0, piece.begin, piece.shards[rank]);
-      slot.shard = shard_.narrow(0, place_in_shard(slot), own.numel()).copy_(own);
+      // Programs tell matrices from biases by their number of dimensions, to choose a weight decay.
+      Sizes shape(std::max<size_t>(piece.shape.size(), 1), 1);
+      shape.front() = own.numel();
+      slot.shard = shard_.narrow(0, place_in_shard(slot), own.numel()).copy_(own).view(shape);
     }
     piece.tensor.mutable_grad().reset();
     piece.tensor.set_data(slot.shard);
+    slot.parameter->seal();
   }
 }
 
@@ -128,6 +132,7 @@ void Bucket::hold() {
     for (const Slot& slot : slots_) {
       const Sizes& shape = slot.piece->shape;
       slot.piece->tensor.set_data(whole_.narrow(0, slot.offset, c10::multiply_integers(shape)).view(shape));
+      torch::autograd::impl::set_grad_accumulator(slot.piece->tensor, slot.accumulator);
     }
   }
 }
@@ -135,7 +140,12 @@ void Bucket::hold() {
 void Bucket::release() {
   if (--holds_ == 0 && whole_.defined()) {
     const PlainMode mode;
-    std::ranges::for_each(slots_, [](const Slot& slot) { slot.piece->tensor.set_data(slot.shard); });
+    for (Slot& slot : slots_) {
+      if (backs(slot.piece->tensor)) {
+        slot.accumulator = WeakNode(torch::autograd::impl::try_get_grad_accumulator(slot.piece->tensor));
+        slot.piece->tensor.set_data(slot.shard);
+      }
+    }
     drop_unless_held();
   }
 }

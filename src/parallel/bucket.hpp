@@ -1,5 +1,7 @@
 #pragma once
 
+#include <torch/csrc/autograd/function.h>
+
 #include "parallel/parameter.hpp"
 #include "parallel/reduction.hpp"
 
@@ -14,9 +16,10 @@ class Bucket : public std::enable_shared_from_this<Bucket> {
     Piece* piece = nullptr;
   };
 
-  /// Shards the pieces, which must have one dtype. They are computed with in `compute`, and gradients travel in `travel`.
-  static std::shared_ptr<Bucket> make(const std::vector<Member>& members, at::ScalarType compute,
-                                      at::ScalarType travel, std::shared_ptr<Context> mesh);
+  /// Shards the pieces, which must have one dtype. They are computed with in `compute`, and gradients travel in
+  /// `travel`.
+  static std::shared_ptr<Bucket> make(const std::vector<Member>& members, at::ScalarType compute, at::ScalarType travel,
+                                      std::shared_ptr<Context> mesh);
 
   // The pieces are whole from the first `hold` to the last `release`. A `prefetch` starts that work ahead of time.
   void prefetch();
@@ -54,11 +57,15 @@ class Bucket : public std::enable_shared_from_this<Bucket> {
   void reset();
 
  private:
+  using WeakNode = decltype(torch::autograd::AutogradMeta::grad_accumulator_);
+
   struct Slot : Member {
     std::int64_t offset = 0;
     at::Tensor shard{};
     at::Tensor gradient{};
     bool used = false;
+    /// A change of dtype makes autograd forget it, and a second one would add the gradients in another order.
+    WeakNode accumulator{decltype(std::declval<WeakNode>().lock())()};
   };
   class Hook;
 

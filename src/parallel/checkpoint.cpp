@@ -72,6 +72,7 @@ void save_checkpoint(const std::filesystem::path& file, const Wrapper& model, co
   }
   std::vector<Entry> entries{entry_of("trainer/version", number(kVersion)),
                              entry_of("trainer/steps", number(progress.steps)),
+                             entry_of("trainer/microbatches", number(model.mesh->options.microbatches)),
                              entry_of("trainer/steps_at_scale", number(progress.steps_at_scale)),
                              entry_of("trainer/loss_scale", at::scalar_tensor(progress.loss_scale, at::kDouble)),
                              entry_of(rates_key(format), at::tensor(rates, at::kDouble))};
@@ -95,6 +96,10 @@ Progress load_checkpoint(const std::filesystem::path& file, const Wrapper& model
     const auto scalar = [&](const char* name) { return find_weight(stored, name, {}).item(); };
     TORCH_CHECK(scalar("trainer/version").toLong() == kVersion, "it has version ", scalar("trainer/version").toLong(),
                 ", and this release reads version ", kVersion);
+    const std::int64_t microbatches = scalar("trainer/microbatches").toLong();
+    TORCH_CHECK(!model.mesh->layout_decides_batch || microbatches == model.mesh->options.microbatches, "its steps had ",
+                microbatches, " microbatches, and this layout gives them ", model.mesh->options.microbatches,
+                "; set MeshOptions::microbatches");
     progress = {scalar("trainer/steps").toLong(), scalar("trainer/loss_scale").toDouble(),
                 scalar("trainer/steps_at_scale").toLong()};
     TORCH_CHECK(stored.contains(rates_key(format)), "it was saved with another optimizer than ", format.name);

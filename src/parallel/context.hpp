@@ -43,10 +43,12 @@ struct Context {
   Group fsdp;
   Group tp;
   MeshOptions options;
+  bool layout_decides_batch = false;
   std::vector<std::string> caveats;
 
   std::unordered_map<const torch::nn::Module*, std::weak_ptr<Wrapper>> wrappers;
   std::unordered_map<const c10::TensorImpl*, std::weak_ptr<Parameter>> parameters;
+  std::unordered_map<const void*, std::weak_ptr<Parameter>> by_address;  ///< Where their values first lay.
   std::shared_ptr<Schedule> schedule;
 
   /// Each call that runs by blocks advances it, and seeds its blocks from it.

@@ -1,6 +1,5 @@
 #include "parallel/exchange.hpp"
 
-
 #include <numeric>
 
 namespace rankwise::parallel {

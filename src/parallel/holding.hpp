@@ -9,7 +9,7 @@ struct Holding {
   /// From one tensor for each piece. It needs no other rank.
   Holding(const Parameter& parameter, const Parameter::Locals& locals);
 
-  at::Tensor data;                                         ///< Flat, unless it is the whole.
+  at::Tensor data;                                          ///< Flat, unless it is the whole.
   std::vector<std::pair<std::int64_t, std::int64_t>> runs;  ///< The start and length of each stretch of the whole.
   bool is_whole = false;
 };

@@ -10,8 +10,8 @@
 #include "comm/backend.hpp"
 #include "comm/shm_engine.hpp"
 #include "parallel/exchange.hpp"
-#include "parallel/schedule.hpp"
 #include "parallel/native_trace.hpp"
+#include "parallel/schedule.hpp"
 #include "shm/handover.hpp"
 
 namespace rankwise {
@@ -45,7 +45,8 @@ Group group_of_one() {
 }
 
 void require_same_mesh(const Context& mesh, const Group& group) {
-  const std::vector<std::string> all = parallel::all_gather(group, fmt::format("{}, seed={}", describe(mesh), mesh.options.seed));
+  const std::vector<std::string> all =
+      parallel::all_gather(group, fmt::format("{}, seed={}", describe(mesh), mesh.options.seed));
   const auto odd = std::ranges::find_if(all, [&](const std::string& text) { return text != all.front(); });
   TORCH_CHECK_VALUE(odd == all.end(), fmt::format("Mesh: the ranks disagree: rank 0 has ({}) and rank {} has ({})",
                                                   all.front(), odd - all.begin(), *odd));
@@ -85,11 +86,12 @@ void settle_options(Context& mesh) {
   const int tp = size_of(mesh, "tp");
   if (options.microbatches == 0) {
     options.microbatches = data_ranks;
+    mesh.layout_decides_batch = true;
     mesh.caveats.emplace_back("MeshOptions::microbatches is not set, so a step's batch depends on dp x fsdp");
   }
   if (options.blocks == 0) {
     options.blocks = tp;
-    if (tp > 1) {
+    if (std::ranges::count(mesh.dimensions, "tp", &Mesh::Dimension::name) > 0) {
       mesh.caveats.emplace_back("MeshOptions::blocks is not set, so the sums within a layer depend on tp");
     }
   }

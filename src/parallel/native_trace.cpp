@@ -47,10 +47,10 @@ void NativeTrace::write(const std::function<void(Recorder&)>& action) {
       const LaunchedAs self = launched_as();
       const std::vector<std::string> neighbours = settings_["neighbours"];
       const json& baseline = settings_["baseline"];
-      recorder_.emplace(settings_["out"].get<std::string>(), self.rank, self.world,
-                        std::vector<std::filesystem::path>(neighbours.begin(), neighbours.end()),
-                        baseline.is_null() ? std::nullopt
-                                           : std::optional<std::filesystem::path>(baseline.get<std::string>()));
+      recorder_.emplace(
+          settings_["out"].get<std::string>(), self.rank, self.world,
+          std::vector<std::filesystem::path>(neighbours.begin(), neighbours.end()),
+          baseline.is_null() ? std::nullopt : std::optional<std::filesystem::path>(baseline.get<std::string>()));
     }
     action(*recorder_);
   } catch (const Error& error) {

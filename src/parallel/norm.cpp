@@ -22,9 +22,9 @@ void granule_norms(const at::Tensor& shard, const at::Tensor& norms) {
   const at::Tensor flat = (shard.is_complex() ? shard.abs() : shard).reshape(-1);
   const std::int64_t whole = flat.numel() / kGranule;
   const at::Tensor rows = flat.narrow(0, 0, whole * kGranule).view({whole, kGranule});
-  norms.narrow(0, 0, whole).copy_(flat.is_cpu()
-                                      ? at::linalg_vector_norm(rows, 2, 1, false, comm::widened(flat.scalar_type()))
-                                      : norms_by_halving(rows));
+  norms.narrow(0, 0, whole)
+      .copy_(flat.is_cpu() ? at::linalg_vector_norm(rows, 2, 1, false, comm::widened(flat.scalar_type()))
+                           : norms_by_halving(rows));
   if (const at::Tensor rest = flat.slice(0, whole * kGranule); rest.numel() > 0) {
     norms.narrow(0, whole, 1).copy_(norms_by_halving(at::pad(rest, {0, kGranule - rest.numel()}).unsqueeze(0)));
   }

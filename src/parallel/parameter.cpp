@@ -1,7 +1,8 @@
 #include "parallel/parameter.hpp"
 
 #include <fmt/format.h>
-#include <torch/nn/module.h>
+#include <torch/nn/modules/embedding.h>
+#include <torch/nn/modules/linear.h>
 
 #include <numeric>
 
@@ -24,6 +25,15 @@ std::shared_ptr<Parameter> Parameter::of(const at::Tensor& tensor, Context& mesh
   if (!parameter) {
     known = parameter = std::make_shared<Parameter>(Parameter{tensor, tensor.sizes().vec()});
     parameter->pieces.push_back({.tensor = tensor, .shape = parameter->shape});
+    if (tensor.has_storage() && tensor.numel() > 0) {
+      const auto other = std::exchange(mesh.by_address[tensor.const_data_ptr()], parameter).lock();
+      parameter->first_storage = tensor.storage().getWeakStorageImpl();
+      if (other && other->first_storage == parameter->first_storage) {
+        mesh.refuse("wrapping",
+                    "two parameters share their memory, which sharding would undo; to tie them, give both "
+                    "layers the same tensor");
+      }
+    }
   }
   return parameter;
 }
@@ -42,6 +52,26 @@ void Parameter::split(const std::shared_ptr<Parameter>& parameter, Cut cut, Cont
     parameter->pieces.push_back({.tensor = tensor, .block = block, .shape = tensor.sizes().vec()});
   }
   parameter->original.set_data(whole.new_empty({0}));
+  parameter->original_version = parameter->original._version();
+  parameter->original_is_trained = parameter->original.requires_grad();
+  parameter->seal();
+}
+
+void Parameter::follow_original() {
+  if (!cut) {
+    return;
+  }
+  TORCH_CHECK(original._version() == original_version,
+              "a weight was changed after it was cut into blocks, which has no effect; initialise a layer before you "
+              "wrap it, or use load_weights");
+  if (std::exchange(original_is_trained, original.requires_grad()) != original.requires_grad()) {
+    std::ranges::for_each(pieces, [&](const Piece& piece) { piece.tensor.requires_grad_(original_is_trained); });
+  }
+}
+
+void Parameter::seal() {
+  const bool is_whole = !cut && pieces.front().shards.empty();
+  sealed_version = is_whole ? std::nullopt : std::optional(pieces.front().tensor._version());
 }
 
 Sizes Parameter::widths() const { return comm::even_split(shape[cut->dim] / cut->parts, blocks); }
@@ -75,8 +105,9 @@ at::Tensor Parameter::gather(const Locals& locals, const Context& mesh) const {
   Tensors own;
   for (size_t i = 0; i < pieces.size(); ++i) {
     const Piece& piece = pieces[i];
-    own.push_back(piece.shards.empty() ? locals[i]
-                                       : all_gather(mesh.fsdp, locals[i], 0, piece.shards).view(piece.shape));
+    own.push_back(piece.shards.empty()
+                      ? locals[i]
+                      : all_gather(mesh.fsdp, locals[i].reshape(-1), 0, piece.shards).view(piece.shape));
   }
   if (!cut) {
     return pieces.front().shards.empty() ? own.front().clone(at::MemoryFormat::Contiguous) : own.front();
@@ -92,7 +123,10 @@ at::Tensor Parameter::gather(const Locals& locals, const Context& mesh) const {
 
 at::Tensor Parameter::select(const at::Tensor& whole, const Piece& piece) const {
   const at::Tensor block = block_of(whole, piece.block);
-  return piece.shards.empty() ? block : block.reshape(-1).narrow(0, piece.begin, piece.tensor.numel());
+  if (piece.shards.empty()) {
+    return block;
+  }
+  return block.reshape(-1).narrow(0, piece.begin, piece.tensor.numel()).view(piece.tensor.sizes());
 }
 
 std::vector<NamedParameter> parameters_of(const torch::nn::Module& module, Context& mesh) {
@@ -113,6 +147,15 @@ std::vector<NamedParameter> parameters_of(const torch::nn::Module& module, Conte
     }
   }
   return all;
+}
+
+void register_assigned_weight(torch::nn::Module& module) {
+  const auto* linear = module.as<torch::nn::LinearImpl>();
+  const auto* embedding = module.as<torch::nn::EmbeddingImpl>();
+  at::Tensor* listed = ParameterTable::of(module).find("weight");
+  if (listed != nullptr && (linear != nullptr || embedding != nullptr)) {
+    *listed = linear != nullptr ? linear->weight : embedding->weight;
+  }
 }
 
 void register_pieces(torch::nn::Module& module, const std::string& name, const Parameter& parameter) {

@@ -44,6 +44,14 @@ struct Parameter {
   /// Replaces the one piece with this rank's blocks, and frees the original.
   static void split(const std::shared_ptr<Parameter>& parameter, Cut cut, Context& mesh);
 
+  /// A layer's `weight` member stays the emptied original. Passes its freezing on to the blocks, and throws if it was
+  /// written to.
+  void follow_original();
+
+  /// Notes that the pieces hold initial values. Writing to a block or a shard before the first step would initialise
+  /// the model otherwise at each layout.
+  void seal();
+
   /// The length of each block along the cut, within one part.
   [[nodiscard]] Sizes widths() const;
   [[nodiscard]] at::Tensor block_of(const at::Tensor& whole, std::int64_t block) const;
@@ -63,6 +71,10 @@ struct Parameter {
   std::int64_t blocks = 1;
   std::vector<Piece> pieces{};
   bool is_blockwise = false;  ///< A wrapper for tensor or sequence parallelism answers for its gradient.
+  std::int64_t original_version = 0;
+  bool original_is_trained = true;
+  std::optional<std::int64_t> sealed_version{};
+  std::optional<c10::weak_intrusive_ptr<c10::StorageImpl>> first_storage{};
 };
 
 struct NamedParameter {
@@ -73,6 +85,9 @@ struct NamedParameter {
 
 /// Each parameter once, in the module's order.
 std::vector<NamedParameter> parameters_of(const torch::nn::Module& module, Context& mesh);
+
+/// After `head->weight = embedding->weight`, LibTorch still lists the head's old weight.
+void register_assigned_weight(torch::nn::Module& module);
 
 /// Lists the parameter's pieces in the module, as "NAME#BLOCK", in place of NAME.
 void register_pieces(torch::nn::Module& module, const std::string& name, const Parameter& parameter);

@@ -38,8 +38,8 @@ void guard_backward(const at::Tensor& output, const std::shared_ptr<Unit>& unit)
 
 Tensors Schedule::call(const std::shared_ptr<Unit>& unit, const std::function<Tensors()>& forward) {
   const bool is_sharded = std::ranges::any_of(unit->buckets, &Bucket::is_sharded);
-  // The Trainer holds the others for the whole step.
-  if (!is_sharded && (training_ || !unit->compute)) {
+  // A Trainer holds its model's other buckets for the whole step.
+  if (!is_sharded && (!unit->compute || std::ranges::all_of(unit->buckets, &Bucket::is_held))) {
     return forward();
   }
   const bool trains = training_ && at::GradMode::is_enabled();

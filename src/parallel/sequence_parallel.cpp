@@ -52,6 +52,7 @@ class SequenceSplit final : public Split {
     if (inputs.empty() || !std::ranges::all_of(inputs, fits)) {
       mesh_.refuse(kOperation, "every tensor argument must be [..., sequence, features], with one sequence length");
     }
+    require_batched(inputs.front(), mesh_);
     return inputs.front().size(kSequenceDim);
   }
 

@@ -46,6 +46,10 @@ class TensorSplit final : public Split {
     if (inputs.empty() || !inputs.front().defined() || !inputs.front().is_floating_point()) {
       mesh_.refuse(kOperation, "the module's first tensor argument must be its floating-point input");
     }
+    for (const Layer& layer : layers_) {
+      layer.weight->follow_original();
+      layer.has_cut_bias() ? layer.bias->follow_original() : void();
+    }
     const auto unbind = c10::make_scope_exit([&] {
       for (const Layer& layer : layers_) {
         layer.bind(layer.weight->original, layer.bias ? layer.bias->original : at::Tensor());
@@ -54,8 +58,7 @@ class TensorSplit final : public Split {
     const std::int64_t count = mesh_.own_blocks();
     std::vector<Tensors> given{first_inputs(inputs.front())};
     for (const at::Tensor& input : std::span(inputs).subspan(1)) {
-      given.push_back(input.defined() && input.requires_grad() ? share_with_blocks(input, count, mesh_.tp)
-                                                               : Tensors(count, input));
+      given.push_back(input.is_same(inputs.front()) ? given.front() : further_inputs(input, inputs.front()));
     }
     if (!proven_) {
       prove(inputs, given.front().front(), forward);
@@ -75,6 +78,7 @@ class TensorSplit final : public Split {
 
  private:
   [[nodiscard]] Tensors first_inputs(const at::Tensor& input) const {
+    require_batched(input, mesh_);
     if (mesh_.splits_sequence()) {
       require_splittable(input.size(kSequenceDim) * mesh_.tp->getSize(), mesh_);
     }
@@ -86,6 +90,25 @@ class TensorSplit final : public Split {
                                            rowwise_->weight->shape[1], input.size(-1)));
     }
     return cut_blocks(gather_sequence(input, mesh_), -1, rowwise_->weight->widths(), mesh_.tp);
+  }
+
+  /// Such as a mask, or the memory of a cross-attention.
+  [[nodiscard]] Tensors further_inputs(const at::Tensor& input, const at::Tensor& first) const {
+    if (!input.defined() || !input.is_floating_point()) {
+      Tensors copies(mesh_.own_blocks(), input);
+      return copies;
+    }
+    if (mesh_.options.sequence_parallel && (input.requires_grad() || input.sizes() == first.sizes())) {
+      mesh_.refuse(kOperation,
+                   "with sequence parallelism, a module can take only one activation, though that one "
+                   "may be given several times");
+    }
+    return share_with_blocks(input, mesh_.own_blocks(), mesh_.tp);
+  }
+
+  static void replace_first(Tensors& inputs, const at::Tensor& value) {
+    const at::Tensor first = inputs.front();
+    std::ranges::replace_if(inputs, [&](const at::Tensor& input) { return input.is_same(first); }, value);
   }
 
   [[nodiscard]] at::Tensor only(const Tensors& outputs) const {
@@ -112,7 +135,7 @@ class TensorSplit final : public Split {
     try_out(module_, false, mesh_, [&] {
       Sizes shape = block_input.sizes().vec();
       shape.back() = cuts_input_ ? rowwise_->weight->shape[1] : shape.back();
-      inputs.front() = at::randn(shape, block_input.options());
+      replace_first(inputs, at::randn(shape, block_input.options()));
       for (const Layer& layer : layers_) {
         const Sizes& sizes = layer.weight->shape;
         const at::TensorOptions options = layer.weight->pieces.front().tensor.options();
@@ -152,10 +175,11 @@ class TensorSplit final : public Split {
         layers_[i].bind(weight.block_of(whole[i].first, block),
                         layers_[i].style.by_rows ? at::Tensor() : weight.block_of(whole[i].second, block));
       }
-      inputs.front() = cuts_input_ ? input.tensor_split(mesh_.options.blocks, -1)[block] : input;
+      replace_first(inputs, cuts_input_ ? input.tensor_split(mesh_.options.blocks, -1)[block] : input);
       outputs.push_back(only(forward(inputs)));
     }
-    return rowwise_ == nullptr ? at::cat(outputs, -1) : at::stack(outputs).sum(0) + whole[rowwise_ - &layers_[0]].second;
+    return rowwise_ == nullptr ? at::cat(outputs, -1)
+                               : at::stack(outputs).sum(0) + whole[rowwise_ - &layers_[0]].second;
   }
 
   std::vector<Layer> layers_;

@@ -87,6 +87,15 @@ Trainer& Trainer::operator=(Trainer&&) noexcept = default;
 Trainer::~Trainer() = default;
 
 void Trainer::State::begin_step() {
+  for (const NamedParameter& named : parameters) {
+    parallel::Parameter& parameter = *named.parameter;
+    parameter.follow_original();
+    const std::int64_t version = parameter.pieces.front().tensor._version();
+    TORCH_CHECK(parameter.sealed_version.value_or(version) == version, named.name,
+                " was changed after it was split or sharded, which gives other weights at each layout; initialise a "
+                "layer before you wrap it, or use load_weights");
+    parameter.sealed_version.reset();
+  }
   for (const std::shared_ptr<Bucket>& bucket : buckets) {
     // The Schedule submits those that are sharded, at points that are the same on all ranks.
     bucket->begin_step([this, own = bucket.get()] {
@@ -198,14 +207,18 @@ double Trainer::clip_grad_norm(double max_norm) {
 }
 
 void Trainer::State::require_own(const torch::optim::Optimizer& optimizer) const {
-  std::set<const c10::TensorImpl*> held;
+  std::unordered_map<const c10::TensorImpl*, int> held;
+  for (const NamedParameter& named : parameters) {
+    for (const parallel::Piece& piece : named.parameter->pieces) {
+      held[piece.tensor.unsafeGetTensorImpl()] = 0;
+    }
+  }
   for (const auto& group : optimizer.param_groups()) {
     for (const at::Tensor& tensor : group.params()) {
-      const auto known = mesh.parameters.find(tensor.unsafeGetTensorImpl());
-      const auto parameter = known == mesh.parameters.end() ? nullptr : known->second.lock();
-      TORCH_CHECK(!parameter || !parameter->cut || !tensor.is_same(parameter->original),
-                  "Trainer: the optimizer was made before the model was split; make it from the wrapper's parameters()");
-      TORCH_CHECK(held.insert(tensor.unsafeGetTensorImpl()).second,
+      const auto own = held.find(tensor.unsafeGetTensorImpl());
+      TORCH_CHECK(own != held.end(), "Trainer: the optimizer holds a tensor whose gradient nothing would reduce; make ",
+                  "it a parameter of the model, and make the optimizer from the wrapper's parameters()");
+      TORCH_CHECK(++own->second == 1,
                   "Trainer: the optimizer holds a tied weight twice; make it from the wrapper's parameters()");
     }
   }
@@ -237,6 +250,7 @@ std::int64_t Trainer::steps() const { return state_->progress.steps; }
 double Trainer::loss_scale() const { return state_->progress.loss_scale; }
 
 void Trainer::save(const std::filesystem::path& file, const torch::optim::Optimizer& optimizer) const {
+  state_->require_own(optimizer);
   save_checkpoint(file, state_->wrapper, optimizer, state_->progress);
 }
 

@@ -42,6 +42,7 @@ class VocabularySplit final : public Split {
 
   Tensors run(const Tensors& inputs, const Forward& /*forward*/) override {
     const at::Tensor& tokens = inputs.front();
+    table_->follow_original();
     require_tokens(tokens, *table_, "embedding", mesh_);
     if (mesh_.splits_sequence()) {
       require_splittable(tokens.size(-1), mesh_);
@@ -123,6 +124,7 @@ using PerBlock = std::function<at::Tensor(const Tensors& inputs, std::int64_t fi
 at::Tensor by_blocks(const Wrapper& wrapper, const at::Tensor& hidden, const Sizes& widths, const PerBlock& compute) {
   const Context& mesh = *wrapper.mesh;
   const Head& head = *wrapper.head;
+  require_batched(hidden, mesh);
   Tensors results;
   for (at::Tensor& whole : share_with_blocks(hidden, mesh.own_blocks(), mesh.tp, sequence_of(mesh))) {
     const Piece& piece = head.weight->pieces[results.size()];
@@ -140,6 +142,7 @@ Wrapper& head_of(const AnyParallel& head, const char* operation) {
   if (!wrapper.head) {
     wrapper.mesh->refuse(operation, "the head must be a vocabulary-parallel Embedding, or a lone column-wise Linear");
   }
+  wrapper.head->weight->follow_original();
   return wrapper;
 }
 

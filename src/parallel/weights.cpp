@@ -79,6 +79,7 @@ std::function<void()> prepare_to_load(const Weights& weights, const Wrapper& mod
       for (const Piece& piece : parameter->pieces) {
         piece.tensor.copy_(parameter->select(whole, piece));
       }
+      parameter->seal();
     });
   }
   for (const auto& buffer : model.module->named_buffers()) {

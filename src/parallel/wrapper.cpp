@@ -35,8 +35,12 @@ Tensors Wrapper::around(Tensors inputs, const Forward& body) {
     if (!unit) {
       return body(inputs);
     }
-    for (at::Tensor& input : inputs) {
-      input = unit->compute && input.defined() && input.is_floating_point() ? input.to(*unit->compute) : input;
+    // An argument that is given twice stays one tensor.
+    for (const at::Tensor& input : Tensors(inputs)) {
+      const auto is_it = [&](const at::Tensor& each) { return each.is_same(input); };
+      if (unit->compute && input.defined() && input.is_floating_point() && std::ranges::any_of(inputs, is_it)) {
+        std::ranges::replace_if(inputs, is_it, input.to(*unit->compute));
+      }
     }
     return mesh->schedule->call(unit, [&] { return body(inputs); });
   });
@@ -58,6 +62,17 @@ void move_to(c10::Device device, const at::Tensor& tensor) {
   }
 }
 
+/// Refused at every layout, since at some it would seem to work.
+void require_no_bypass(const std::shared_ptr<torch::nn::Module>& root, const parallel::Context& mesh) {
+  for (const auto& [name, module] : parallel::modules_of(root)) {
+    const auto is_wrapped = [&](const auto& child) { return parallel::wrapper_of(*child, mesh) != nullptr; };
+    if (module->name() == "torch::nn::SequentialImpl" && std::ranges::any_of(module->children(), is_wrapped)) {
+      mesh.refuse(name.empty() ? "Sequential" : name,
+                  "a Sequential would call its layers and not their wrappers; call the wrappers in a loop of your own");
+    }
+  }
+}
+
 }  // namespace
 
 AnyParallel::AnyParallel(std::shared_ptr<torch::nn::Module> module, const Mesh& mesh) {
@@ -65,6 +80,10 @@ AnyParallel::AnyParallel(std::shared_ptr<torch::nn::Module> module, const Mesh& 
   const auto& context = parallel::Context::of(mesh);
   wrapper_ = parallel::wrapper_of(*module, *context);
   if (!wrapper_) {
+    require_no_bypass(module, *context);
+    for (const auto& [name, each] : parallel::modules_of(module)) {
+      parallel::register_assigned_weight(*each);
+    }
     wrapper_ = std::make_shared<parallel::Wrapper>(parallel::Wrapper{std::move(module), context});
     for (const at::Tensor& tensor : wrapper_->module->parameters()) {
       move_to(context->options.device, tensor);

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
+#include <map>
 #include <set>
 
 #include "parity/cause.hpp"
@@ -56,9 +57,29 @@ Finding describe(const Comparison& comparison, const Judged& judged, Cause cause
   return finding;
 }
 
+// A flat buffer may leave some of the ranks that compute a gradient with no share of it.
+std::set<int> ranks_with_empty_shards(const Comparison& comparison, const Target& target) {
+  const auto is_empty_shard = [&](const TensorEvent& event) {
+    return event.role == Role::kInitial && event.name == target.name && event.placement && event.placement->flat &&
+           numel_of(event.shape) == 0;
+  };
+  std::set<int> ranks;
+  for (const RankLog& log : comparison.actual->ranks) {
+    if (target.phase == Phase::kBackward && std::ranges::any_of(log.tensors, is_empty_shard)) {
+      ranks.insert(log.rank);
+    }
+  }
+  return ranks;
+}
+
 // When every rank is wrong in no pattern that they all cause, a reduction may have spread one rank's fault.
-void separate_victims(const Comparison& comparison, const Target& target, Finding& finding) {
-  std::set<int> holders;
+// `also_wrong` are the ranks that are wrong in the tensors which go with this one.
+void separate_victims(const Comparison& comparison, const Target& target, const std::set<int>& also_wrong,
+                      Finding& finding) {
+  std::set<int> holders = ranks_with_empty_shards(comparison, target);
+  std::ranges::set_intersection(holders, also_wrong, std::back_inserter(finding.ranks));
+  std::ranges::sort(finding.ranks);
+  finding.ranks.erase(std::ranges::unique(finding.ranks).begin(), finding.ranks.end());
   for (const Piece& piece : target.pieces) {
     holders.insert(piece.ranks.begin(), piece.ranks.end());
   }
@@ -101,21 +122,26 @@ std::string display_name(const Target& target) {
 std::vector<Finding> describe_origins(const Comparison& comparison, const Round& origins) {
   std::vector<Finding> findings;
   std::vector<Round> alike;
+  std::map<size_t, std::set<int>> wrong_ranks;
   for (size_t i = 0; i < origins.size(); ++i) {
     size_t group = 0;
     if (i < kMostExplained) {
       Cause cause = explain(*origins[i]->target, origins[i]->limit, comparison.actual->world);
       group = std::ranges::find(findings, cause.name, &Finding::cause) - findings.begin();
+      const std::vector<int> ranks = cause.ranks;
       // Behind a wrong gradient, others are wrong as its consequence unless they have a pattern of their own.
       if (!findings.empty() && is_vague(cause.name) && origins[i]->target->phase == Phase::kBackward) {
         group = 0;
       } else if (group == findings.size()) {
         findings.push_back(describe(comparison, *origins[i], std::move(cause)));
-        separate_victims(comparison, *origins[i]->target, findings.back());
         alike.emplace_back();
       }
+      wrong_ranks[group].insert(ranks.begin(), ranks.end());
     }
     alike[group].push_back(origins[i]);
+  }
+  for (size_t group = 0; group < findings.size(); ++group) {
+    separate_victims(comparison, *alike[group].front()->target, wrong_ranks[group], findings[group]);
   }
   Location location = locate_error(*origins.front()->target, origins.front()->limit);
   findings.front().details.push_back({"where", std::move(location.text)});

@@ -8,7 +8,9 @@
 namespace rankwise {
 
 /// This rank by itself, for the one-rank run that a test compares with.
-inline Mesh alone(const Group& world, MeshOptions options) { return {subgroup(world, {world->getRank()}), {}, options}; }
+inline Mesh alone(const Group& world, MeshOptions options) {
+  return {subgroup(world, {world->getRank()}), {}, options};
+}
 
 inline bool same_bits(const at::Tensor& one, const at::Tensor& other) {
   const auto bytes = [](const at::Tensor& tensor) { return tensor.detach().contiguous().view(-1).view(at::kByte); };

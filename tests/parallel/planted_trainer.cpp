@@ -40,7 +40,7 @@ int main(int /*count*/, char** arguments) {
     trainer.accumulate([&](std::int64_t microbatch) {
       TORCH_CHECK(fault != "throws" || rank != 1, "a planted failure");
       const at::Tensor loss = model(batches[fault == "same_data" ? microbatch / ranks : microbatch]).square().mean();
-      return fault == "scale" ? loss / ranks : loss;
+      return fault == "scale" || (fault == "one_loss" && rank == 1) ? loss / ranks : loss;
     });
     trainer.step(optimizer);
   }

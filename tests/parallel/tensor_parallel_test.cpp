@@ -1,3 +1,4 @@
+#include <torch/nn/init.h>
 #include <torch/nn/modules/dropout.h>
 #include <torch/nn/modules/normalization.h>
 #include <torch/optim/sgd.h>
@@ -103,13 +104,14 @@ RANKWISE_TEST(TensorParallel, DropoutDiffersByBlockAndByCallAndNotByLayout, 2) {
   const Mesh mesh(world, {{"tp", 2}}, {.blocks = 4, .sequence_parallel = true});
   const Mesh one = alone(world, {.blocks = 4});
   const auto split = sequence_parallel(nn::Dropout(0.5), mesh);
-  const Tensor ones = at::ones({4, 2000});
+  const Tensor ones = at::ones({1, 4, 2000});
   const Tensor first = gather_sequence(split(split_sequence(ones, mesh)), mesh);
   EXPECT_TRUE(same_bits(first, sequence_parallel(nn::Dropout(0.5), one)(ones)));
   EXPECT_FALSE(at::equal(first, gather_sequence(split(split_sequence(ones, mesh)), mesh)));
-  EXPECT_EQ(std::get<0>(at::unique_dim(first, 0)).size(0), 4);
+  EXPECT_EQ(std::get<0>(at::unique_dim(first[0], 0)).size(0), 4);
   EXPECT_NEAR(first.mean().item<double>(), 1, 0.05);
-  EXPECT_THAT([&] { return split(at::ones({3, 2})); }, Refuses("6 tokens, which is no multiple of blocks"));
+  EXPECT_THAT([&] { return split(at::ones({1, 3, 2})); }, Refuses("6 tokens, which is no multiple of blocks"));
+  EXPECT_THAT([&] { return split(at::ones({4, 2})); }, Refuses("rows that were flattened"));
 }
 
 RANKWISE_TEST(VocabularyParallel, TheEmbeddingAndTheLossArePyTorchs, 1, 2) {
@@ -134,9 +136,43 @@ RANKWISE_TEST(VocabularyParallel, TheEmbeddingAndTheLossArePyTorchs, 1, 2) {
   expect_close(table.gather_gradients(), gradients_of(*plain_table), 1e-4);
   expect_close(head.gather_gradients(), gradients_of(*plain_head), 1e-4);
 
+  EXPECT_THAT([&] { return cross_entropy(head, table(tokens).flatten(0, 1), targets); }, Refuses("were flattened"));
   EXPECT_THAT([&] { return table(tokens + 1); }, Refuses("token 11 is outside the vocabulary of 11"));
   EXPECT_THAT([&] { return cross_entropy(head, table(tokens), targets + 1); }, Refuses("token -99 is outside"));
   EXPECT_THAT([&] { return cross_entropy(head, table(tokens), targets[0]); }, Refuses("expected 8 targets"));
+}
+
+/// Attention in which each feature is a head.
+struct Attending : nn::Module {
+  Tensor forward(const Tensor& x, const Tensor& memory) { return out(query(x) * key(memory).mean(-2, true)); }
+
+  nn::Linear query = register_module("query", nn::Linear(5, 6));
+  nn::Linear key = register_module("key", nn::Linear(5, 6));
+  nn::Linear out = register_module("out", nn::Linear(6, 5));
+};
+
+RANKWISE_TEST(TensorParallel, AnInputMayBeGivenTwiceAndTheResultChangedInPlace, 2) {
+  const Mesh mesh(join(), {{"tp", 2}}, {.blocks = 6, .sequence_parallel = true});
+  const auto plain = seeded<Attending>(0);
+  const auto split =
+      parallelize(seeded<Attending>(0), mesh,
+                  {{"query", Style::columnwise()}, {"key", Style::columnwise()}, {"out", Style::rowwise()}});
+  const auto residual = [&](const Tensor& whole) {
+    const Tensor x = split_sequence(whole, mesh);
+    return gather_sequence(split(x, x).add_(x), mesh);
+  };
+  // A frozen layer gets no gradient, also when it is frozen only now.
+  split->query->weight.requires_grad_(false);
+  plain->query->weight.requires_grad_(false);
+  const Tensor input = sample(0, {1, 6, 5});
+  expect_close(
+      pass(
+          residual, [&] { return split.gather_gradients(); }, input),
+      pass([&](const Tensor& x) { return plain->forward(x, x) + x; }, [&] { return gradients_of(*plain); }, input),
+      1e-5);
+  EXPECT_THAT([&] { return split(input, input + 1); }, Refuses("only one activation"));
+  nn::init::zeros_(split->key->weight);
+  EXPECT_THAT([&] { return split(input, input); }, Refuses("changed after it was cut"));
 }
 
 struct Pair : nn::Module {
@@ -167,6 +203,12 @@ TEST(TensorParallel, AModuleThatCannotBeCutAsPlannedIsRefused) {
   const auto dropping = std::make_shared<Pair>();
   dropping->after = [pair = dropping.get()](const Tensor& x) { return at::dropout(x, 0.1, pair->is_training()); };
   EXPECT_THAT(calling(dropping, usual), Refuses("changes the result of its row-wise layer"));
+
+  const auto shifted = std::make_shared<Pair>();
+  shifted->after = [shift = shifted->register_parameter("shift", at::zeros({8}))](const Tensor& x) {
+    return x + shift;
+  };
+  EXPECT_THAT(calling(shifted, usual), Refuses("something else block by block"));
 
   EXPECT_THAT(calling(std::make_shared<Pair>(), {{"fc", Style::rowwise()}}), Refuses("which has \"up\" \"down\""));
   EXPECT_THAT(calling(std::make_shared<Pair>(), {{"up", Style::by_heads(1)}}), Refuses("1 heads.*blocks=2"));

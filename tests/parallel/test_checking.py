@@ -27,9 +27,10 @@ def test_a_correct_program_passes(fault, verdict):
     ("fault", "expected"),
     [
         ("slope", {"phase": "forward", "name": "hidden", "ranks": [1]}),
-        ("scale", {"phase": "backward", "cause": "scale"}),
+        ("scale", {"phase": "backward", "cause": "scale", "ranks": [0, 1]}),
+        ("one_loss", {"phase": "backward", "ranks": [1]}),
         ("same_data", {"phase": "input"}),
-        ("throws", {"cause": "exception", "ranks": [1]}),
+        ("throws", {"cause": "exception", "ranks": [1], "summary": "c10::Error: a planted failure"}),
     ],
 )
 def test_a_planted_fault_is_found(fault, expected):

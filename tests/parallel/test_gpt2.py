@@ -51,7 +51,7 @@ def every_layout():
                 yield pytest.param(ranks, layout, dtype, engine, marks=() if quick else pytest.mark.slow)
 
 
-@pytest.mark.parametrize(("ranks", "layout", "dtype", "engine"), every_layout())
+@pytest.mark.parametrize(("ranks", "layout", "dtype", "engine"), list(every_layout()))
 def test_twenty_steps_have_the_bits_of_one_rank(ranks, layout, dtype, engine):
     losses, weights = train(ranks, *SMALL, "--dtype", dtype, *layout.split(), engine=engine)
     assert (losses, weights) == on_one_rank(*SMALL, "--dtype", dtype)
@@ -154,7 +154,9 @@ def test_a_model_in_hugging_face_files_has_the_logits_of_transformers():
 
 @pytest.mark.download
 def test_distilgpt2_has_the_logits_of_transformers():
-    assert_has_the_logits_of_transformers("distilbert/distilgpt2", (ROOT / "LICENSE").read_text()[:900] + TEXT, "--tp", 2)
+    assert_has_the_logits_of_transformers(
+        "distilbert/distilgpt2", (ROOT / "LICENSE").read_text()[:900] + TEXT, "--tp", 2
+    )
 
 
 @pytest.mark.download

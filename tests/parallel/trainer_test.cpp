@@ -1,4 +1,6 @@
+#include <torch/nn/init.h>
 #include <torch/nn/modules/batchnorm.h>
+#include <torch/nn/modules/container/sequential.h>
 #include <torch/nn/modules/dropout.h>
 #include <torch/optim/adagrad.h>
 #include <torch/optim/adamw.h>
@@ -66,7 +68,7 @@ Weights trained_on(const Mesh& mesh, const ShardOptions& options, at::ScalarType
   const auto model = fully_shard(make_net(0.2, dtype), mesh, options);
   optim::AdamW optimizer(model.parameters(), 1e-2);
   const bool scales = options.precision.parameters == at::kHalf;
-  Trainer trainer(model, scales ? std::optional(LossScaling{.initial = 0x1p24, .growth_interval = 2}) : std::nullopt);
+  Trainer trainer(model, scales ? std::optional(LossScaling{.initial = 0x1p21, .growth_interval = 2}) : std::nullopt);
   return train(model, trainer, optimizer, scales ? 8 : 3, dtype);
 }
 
@@ -205,7 +207,50 @@ RANKWISE_TEST(FullyShard, TiedWeightsRepeatedCallsAndTensorsKeptAsideGetThePlain
     }
     EXPECT_EQ(model.parameters().size(), 3);
     EXPECT_LE(model->first->weight.numel(), 256);
+    EXPECT_EQ(model->first->weight.dim(), 2);
   }
+}
+
+RANKWISE_TEST(FullyShard, RepeatedCallsAndASecondModelKeepTheirBitsInMixedPrecision, 2) {
+  const Group world = join();
+  const auto gradients_on = [](const Mesh& mesh) {
+    const auto shard = [&](const auto& layer) {
+      return fully_shard(layer, mesh, {.precision = {.parameters = at::kBFloat16}});
+    };
+    const auto model = shard(std::make_shared<Tied<Parallel<Layer>>>(shard));
+    const auto teacher = shard(nn::Linear(20, 20));
+    std::ranges::for_each(teacher.parameters(), [](const Tensor& each) { each.requires_grad_(false); });
+    Trainer(model).accumulate([&](auto microbatch) { return model(teacher(sample(microbatch, {4, 20}))); });
+    return model.gather_gradients();
+  };
+  const Mesh mesh(world, {{"fsdp", 2}}, {.threads = 1});
+  expect_same_bits(gradients_on(mesh), gradients_on(alone(world, mesh.options())));
+}
+
+RANKWISE_TEST(FullyShard, WhatWouldWorkOnlyAtSomeLayoutsIsRefused, 2) {
+  const Mesh mesh(join(), {{"fsdp", 2}});
+  const nn::Sequential layers(nn::Linear(4, 4), nn::Linear(4, 4));
+  nn::LinearImpl& first = layers.ptr()->at<nn::LinearImpl>(0);
+  nn::LinearImpl& second = layers.ptr()->at<nn::LinearImpl>(1);
+  second.weight.set_data(first.weight);
+  EXPECT_THAT([&] { return fully_shard(layers, mesh); }, Refuses("share their memory"));
+
+  second.weight = first.weight;
+  const auto model = fully_shard(layers, mesh);
+  EXPECT_EQ(model.gather_weights().size(), 3);
+  Trainer trainer(model);
+  const auto loss = [&](auto) { return model(at::ones({4})).sum(); };
+  const Weights weights = model.gather_weights();
+  nn::init::normal_(first.weight);
+  EXPECT_THAT([&] { trainer.accumulate(loss); }, Refuses("0.weight was changed after it was split or sharded"));
+  model.load_weights(weights);
+  trainer.accumulate(loss);
+  optim::SGD foreign({at::ones({1}).requires_grad_()}, 0.1);
+  EXPECT_THAT([&] { trainer.step(foreign); }, Refuses("nothing would reduce"));
+
+  const nn::Linear inner(4, 4);
+  const auto wrapped = fully_shard(inner, mesh);
+  EXPECT_THAT([&] { return fully_shard(nn::Sequential(inner), mesh); }, Refuses("not their wrappers"));
 }
 
 RANKWISE_TEST(Trainer, MisuseIsRefusedAndLeavesTheModelUsable, 2) {
@@ -279,6 +324,9 @@ RANKWISE_TEST(Checkpoint, AFileThatDoesNotFitIsRefusedOnEveryRankAndChangesNothi
 
   EXPECT_THAT([&] { trainer.load(file, optimizer); }, Refuses("another optimizer than AdamW"));
   EXPECT_THAT([&] { trainer.load(rank() == 1 ? file / "absent" : file, other); }, Refuses("cannot load .*absent"));
+  const auto lone = replicate(make_net(), alone(mesh.group("fsdp"), {}));
+  optim::SGD of_lone(lone.parameters(), 0.1);
+  EXPECT_THAT([&] { Trainer(lone).load(file, of_lone); }, Refuses("had 2 microbatches, and this layout gives them 1"));
   Weights wrong = read_safetensors(file);
   wrong["last.bias"] = at::zeros({4});
   EXPECT_THAT([&] { model.load_weights(wrong); }, Refuses("last.bias has shape .4., expected .3."));
