@@ -14,9 +14,9 @@ import torch.distributed as dist
 from rankwise import _comm, _meeting
 
 if TYPE_CHECKING:
-    from torch._C._distributed_c10d import Backend, _DistributedBackendOptions
+    from torch._C._distributed_c10d import Backend, Store, _DistributedBackendOptions
 
-    Maker = Callable[[dist.Store, int, int], Backend]
+    Maker = Callable[[Store, int, int], Backend]
 
 ENGINES = ("shm", "gloo")
 
@@ -69,7 +69,7 @@ class _Creator:
         return _comm.over(inner, _device_for(inner), store, rank, ranks, timeout)
 
 
-def _meet(store: dist.Store, rank: int, ranks: list[int], timeout: timedelta) -> tuple[dist.Store, str | None]:
+def _meet(store: Store, rank: int, ranks: list[int], timeout: timedelta) -> tuple[Store, str | None]:
     """Return a store for this group alone, and the name of its segment if it is to be in shared memory."""
     engine = os.environ.get("RANKWISE_ENGINE", "")
     if engine not in ("", *ENGINES):

@@ -10,15 +10,14 @@ import time
 from datetime import timedelta
 
 import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore, Store
 
 from rankwise import _comm
 
 _LONGEST_PAUSE = 0.05
 
 
-def meet(
-    store: dist.Store, rank: int, ranks: list[int], card: str, timeout: timedelta
-) -> tuple[str, dist.Store, list[str]]:
+def meet(store: Store, rank: int, ranks: list[int], card: str, timeout: timedelta) -> tuple[str, Store, list[str]]:
     """Return a name and a store that belong to this group alone, and the `card` of each of its ranks."""
 
     def absent(peers: list[int]) -> Exception:
@@ -27,7 +26,7 @@ def meet(
             f"rank{'s' if len(peers) > 1 else ''} {', '.join(str(ranks[peer]) for peer in peers)}"
         )
 
-    lobby = dist.PrefixStore("rankwise", store)
+    lobby = PrefixStore("rankwise", store)
     name = _comm.unique_name()
     if rank != 0:
         lobby.set(f"asks/{rank}", name)
@@ -37,7 +36,7 @@ def meet(
             raise absent([0]) from error
         name = lobby.get(f"answer/{name}").decode()
 
-    own = dist.PrefixStore(name, lobby)
+    own = PrefixStore(name, lobby)
     keys = [f"card/{peer}" for peer in range(len(ranks))]
     own.set(keys[rank], card)
     missing = list(range(len(ranks)))

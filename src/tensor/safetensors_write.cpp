@@ -28,7 +28,7 @@ std::string safetensors_header(std::span<const std::pair<std::string, TensorView
                           json(tensor.shape).dump(), offset, offset + tensor.bytes());
     offset += tensor.bytes();
   }
-  header += "}";
+  header += '}';
   header.resize((header.size() + kAlignment - 1) / kAlignment * kAlignment, ' ');
   const std::uint64_t length = header.size() - sizeof(std::uint64_t);
   std::memcpy(header.data(), &length, sizeof(length));

@@ -36,7 +36,7 @@ Weights plain_pass(const std::shared_ptr<Module>& module, const Tensor& input) {
 }
 
 template <typename Module, typename... Arguments>
-std::shared_ptr<Module> seeded(int seed, Arguments... arguments) {
+std::shared_ptr<Module> seeded(int seed, const Arguments&... arguments) {
   at::manual_seed(seed);
   return std::make_shared<Module>(arguments...);
 }

@@ -133,7 +133,8 @@ def assert_has_the_logits_of_transformers(model, text, *flags):
     with torch.no_grad():
         expected = GPT2LMHeadModel.from_pretrained(model).eval()(tokens).logits
     actual = torch.from_numpy(np.fromfile("out", np.float32)).view_as(expected)
-    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
+    # A small logit is the difference of large terms, and has their rounding.
+    torch.testing.assert_close(actual, expected, rtol=0, atol=1e-5 * expected.abs().max().item())
 
 
 TEXT = "It's   4 o'clock,\u00a0and the café isn't open.\n\n\tThey'll wait — 日本語 🙂  \n"

@@ -44,6 +44,7 @@ TEST(Handover, BothSidesHearOfDifferentWorldSizes) {
   const auto guest = std::async(std::launch::async,
                                 [&] { EXPECT_THAT([&] { share_segment(name, Members::all(1, 3), 60s); }, refused); });
   EXPECT_THAT([&] { share_segment(name, Members::all(0, 2), 60s); }, refused);
+  guest.wait();
 }
 
 // A DataLoader's workers outlive a killed rank in this way.
