@@ -7,7 +7,7 @@ namespace gpt2 {
 Flags parse_flags(int count, char** arguments) {
   Flags flags;
   CLI::App app("Fine-tunes GPT-2, with the same bits at every layout.");
-  app.option_defaults()->always_capture_default();
+  app.option_defaults()->always_capture_default()->take_last();
   app.add_option("--dp", flags.dp, "Replicas; -1 takes the ranks that are left");
   app.add_option("--fsdp", flags.fsdp, "Ranks over which each replica is sharded");
   app.add_option("--tp", flags.tp, "Ranks over which each layer is split");

@@ -11,8 +11,8 @@ struct Flags {
   int tp = 1;
   bool sequence_parallel = false;
   int64_t steps = 20;
-  int64_t microbatches = 4;
-  int64_t microbatch_size = 2;
+  int64_t microbatches = 12;
+  int64_t microbatch_size = 1;
   int64_t context = 64;
   int64_t blocks = 4;
   int threads = 1;

@@ -29,7 +29,7 @@ Backend::~Backend() {
   leave();
   if (scheduler_->is_inherited()) {
     // Its threads and its segment are the parent's, so there is nothing here that could be ended.
-    [[maybe_unused]] const auto* leaked = new std::shared_ptr(scheduler_);
+    [[maybe_unused]] const auto* leaked = new (std::nothrow) std::shared_ptr(scheduler_);
   }
 }
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cfenv>
+#include <cmath>
 #include <cstring>
 #include <limits>
 #include <type_traits>
@@ -21,7 +22,7 @@ struct Plain {
   static Wide widen(Stored value) { return value; }
   static Stored narrow(Wide value) {
     if constexpr (std::is_floating_point_v<T>) {
-      return value != value ? std::numeric_limits<T>::quiet_NaN() : value;
+      return std::isnan(value) ? std::numeric_limits<T>::quiet_NaN() : value;
     }
     return value;
   }
@@ -88,9 +89,9 @@ void combine(Reduction reduction, T* __restrict left, const T* __restrict right,
     case Reduction::kProduct:
       return each([](T a, T b) { return static_cast<Wrapping<T>>(a) * static_cast<Wrapping<T>>(b); });
     case Reduction::kMin:
-      return each([](T a, T b) { return b < a || b != b ? b : a; });
+      return each([](T a, T b) { return b < a || std::isnan(b) ? b : a; });
     case Reduction::kMax:
-      return each([](T a, T b) { return b > a || b != b ? b : a; });
+      return each([](T a, T b) { return b > a || std::isnan(b) ? b : a; });
     default:
       return each([](T a, T b) { return static_cast<Wrapping<T>>(a) + static_cast<Wrapping<T>>(b); });
   }

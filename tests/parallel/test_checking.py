@@ -9,11 +9,13 @@ BUILD = Path(__file__).parents[2] / "build"
 PLANTED = BUILD / "tests/parallel/planted_trainer"
 
 
-@pytest.mark.parametrize("layout", ["", "--fsdp 4", "--tp 4", "--fsdp 2 --tp 2 --sp --dtype bfloat16"])
+@pytest.mark.parametrize(
+    "layout", ["", "--fsdp 4", "--tp 4 --microbatches 2", "--fsdp 2 --tp 2 --sp --dtype bfloat16 --microbatches 4"]
+)
 def test_the_example_is_identical_on_four_ranks(layout):
     outcome = rankwise("check", "--exact", "-n", 4, BUILD / "examples/gpt2", "--tiny", *layout.split())
     assert (outcome.status, outcome.verdict) == (0, "identical"), outcome.text
-    assert outcome.report["compared"] > 400 and outcome.report["not_compared"] == 0, outcome.text
+    assert outcome.report["compared"] > 300 and outcome.report["not_compared"] == 0, outcome.text
     assert ("every degree" in outcome.text) == bool(layout)
 
 

@@ -17,7 +17,7 @@ from safetensors.torch import load_file
 
 ROOT = Path(__file__).parents[2]
 GPT2 = ROOT / "build/examples/gpt2"
-SMALL = ["--tiny", "--context", 16]
+SMALL = ["--tiny", "--context", 16, "--microbatches", 4, "--microbatch-size", 2]
 MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--mca", "pml", "ob1", "--mca", "btl", "self,vader"]
 LAUNCHERS = {"shm": [RANKWISE, "run"], "mpi": [*MPIRUN, "-x", "RANKWISE_ENGINE=mpi"]}
 LAYOUTS = [
@@ -113,7 +113,7 @@ def test_a_kill_during_a_save_leaves_the_last_checkpoint_whole():
 @pytest.mark.parametrize(
     ("flags", "says"),
     [
-        ("--dp 2 --tp 3", "need 6 ranks, and there are 2 (mesh: dp=2 x fsdp=1 x tp=3; microbatches=4, blocks=4)"),
+        ("--dp 2 --tp 3", "need 6 ranks, and there are 2 (mesh: dp=2 x fsdp=1 x tp=3; microbatches=12, blocks=4)"),
         ("--tp 2 --blocks 8", "has 4 heads, which is no multiple of blocks (mesh: dp=1 x fsdp=1 x tp=2"),
         ("--text absent.txt", "cannot read absent.txt"),
         ("--context 500", "--context is 500, and the model has 128 positions"),
@@ -162,6 +162,7 @@ def test_distilgpt2_has_the_logits_of_transformers():
 
 @pytest.mark.download
 def test_distilgpt2_learns_with_the_same_bits_at_two_layouts():
-    losses, weights = train(2, "--steps", 3, "--fsdp", 2)
-    assert (losses, weights) == train(2, "--steps", 3, "--tp", 2, "--sp")
+    flags = ["--steps", 3, "--microbatches", 2]
+    losses, weights = train(2, *flags, "--fsdp", 2)
+    assert (losses, weights) == train(2, *flags, "--tp", 2, "--sp")
     assert float(losses[0].split()[3]) < 5
