@@ -122,7 +122,7 @@ at::Tensor Parameter::gather(const Locals& locals, const Context& mesh) const {
 }
 
 at::Tensor Parameter::select(const at::Tensor& whole, const Piece& piece) const {
-  const at::Tensor block = block_of(whole, piece.block);
+  at::Tensor block = block_of(whole, piece.block);
   if (piece.shards.empty()) {
     return block;
   }
