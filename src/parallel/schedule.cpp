@@ -39,7 +39,9 @@ void guard_backward(const at::Tensor& output, const std::shared_ptr<Unit>& unit)
 Tensors Schedule::call(const std::shared_ptr<Unit>& unit, const std::function<Tensors()>& forward) {
   const bool is_sharded = std::ranges::any_of(unit->buckets, &Bucket::is_sharded);
   // A Trainer holds its model's other buckets for the whole step.
-  if (!is_sharded && (!unit->compute || std::ranges::all_of(unit->buckets, &Bucket::is_held))) {
+  const bool is_ready = !is_sharded && (!unit->compute || std::ranges::all_of(unit->buckets, &Bucket::is_held));
+  // A model with no parameters of its own is still the outermost call, or each of its layers would pass for that.
+  if (is_ready && !unit->buckets.empty()) {
     return forward();
   }
   const bool trains = training_ && at::GradMode::is_enabled();

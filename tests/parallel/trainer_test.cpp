@@ -227,6 +227,52 @@ RANKWISE_TEST(FullyShard, RepeatedCallsAndASecondModelKeepTheirBitsInMixedPrecis
   expect_same_bits(gradients_on(mesh), gradients_on(alone(world, mesh.options())));
 }
 
+/// Two sharded layers, and no parameter of its own.
+struct TwoLayers : nn::Module {
+  explicit TwoLayers(const Mesh& mesh)
+      : group(mesh.group("fsdp")),
+        first(fully_shard(register_module("first", nn::Linear(4, 4)), mesh)),
+        second(fully_shard(register_module("second", nn::Linear(4, 4)), mesh)) {}
+
+  Tensor forward(const Tensor& x) {
+    const Tensor hidden = first(x);
+    calls_after_first = group->getSequenceNumberForGroup();
+    first_is_whole = first->weight.size(1) == 4;
+    return second(hidden).sum();
+  }
+
+  Group group;
+  Parallel<nn::LinearImpl> first;
+  Parallel<nn::LinearImpl> second;
+  std::uint64_t calls_after_first = 0;
+  bool first_is_whole = false;
+};
+
+RANKWISE_TEST(FullyShard, ALayerIsFreedAfterItsCallAndTheNextIsPrefetchedOnceItIsKnown, 2) {
+  const Mesh mesh(join(), {{"fsdp", 2}});
+  const auto model = fully_shard(std::make_shared<TwoLayers>(mesh), mesh);
+  Trainer trainer(model);
+  for (const std::uint64_t gathers : {1, 2}) {
+    const auto before = mesh.group("fsdp")->getSequenceNumberForGroup();
+    trainer.accumulate([&](auto) { return model(at::ones({4})); });
+    EXPECT_EQ(model->calls_after_first - before, gathers);
+    EXPECT_FALSE(model->first_is_whole);
+  }
+}
+
+RANKWISE_TEST(Trainer, BucketsAreSentDuringTheLastBackwardPassAndNoEarlier, 2) {
+  const Mesh mesh(join(), {{"dp", 2}}, {.microbatches = 4});
+  const auto model = replicate(nn::Sequential(nn::Linear(4, 4), nn::Linear(4, 4)), mesh, {.bucket_bytes = 1});
+  const auto before = mesh.group("dp")->getSequenceNumberForGroup();
+  std::vector<std::uint64_t> sent;
+  Trainer(model).accumulate([&](auto) {
+    const Tensor x = at::ones({4}).requires_grad_();
+    x.register_hook([&](const Tensor&) { sent.push_back(mesh.group("dp")->getSequenceNumberForGroup() - before); });
+    return model(x).sum();
+  });
+  EXPECT_THAT(sent, testing::ElementsAre(0U, testing::Ge(2U)));
+}
+
 RANKWISE_TEST(FullyShard, WhatWouldWorkOnlyAtSomeLayoutsIsRefused, 2) {
   const Mesh mesh(join(), {{"fsdp", 2}});
   const nn::Sequential layers(nn::Linear(4, 4), nn::Linear(4, 4));
