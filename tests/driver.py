@@ -10,6 +10,7 @@ from pathlib import Path
 
 RANKWISE = str(Path(sys.executable).with_name("rankwise"))
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--master-addr", "127.0.0.1"]
+MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--mca", "pml", "ob1", "--mca", "btl", "self,vader"]
 PROGRAMS = Path(__file__).parent / "programs"
 VERDICTS = {
     "match": (0, {"identical", "rounding"}),

@@ -41,14 +41,6 @@ Tensors own_blocks(const at::Tensor& whole, std::int64_t dim, const Sizes& width
   return own;
 }
 
-at::Tensor all_blocks(const Tensors& own, std::int64_t dim, const Sizes& widths, const Group& group) {
-  Sizes per_rank(group->getSize());
-  for (size_t block = 0; block < widths.size(); ++block) {
-    per_rank[block / own.size()] += widths[block];
-  }
-  return all_gather(group, at::cat(own, dim), dim, per_rank);
-}
-
 }  // namespace
 
 Tensors share_with_blocks(const at::Tensor& tensor, std::int64_t count, const Group& group, Sequence sequence) {
@@ -89,7 +81,7 @@ at::Tensor sum_blocks(const Tensors& blocks, const at::Tensor& bias, const Group
 
 Tensors cut_blocks(const at::Tensor& whole, std::int64_t dim, const Sizes& widths, const Group& group) {
   const auto backward = [=](const Tensors& gradients, const Tensors& /*saved*/) {
-    return Tensors{all_blocks(gradients, dim, widths, group)};
+    return Tensors{all_gather_blocks(group, gradients, dim, widths)};
   };
   return differentiable({whole}, [&] { return Computed{own_blocks(whole, dim, widths, group), backward}; });
 }
@@ -98,7 +90,8 @@ at::Tensor join_blocks(const Tensors& blocks, std::int64_t dim, const Sizes& wid
   const auto backward = [=](const Tensors& gradients, const Tensors& /*saved*/) {
     return own_blocks(gradients.front(), dim, widths, group);
   };
-  return differentiable(blocks, [&] { return Computed{{all_blocks(blocks, dim, widths, group)}, backward}; }).front();
+  return differentiable(blocks, [&] { return Computed{{all_gather_blocks(group, blocks, dim, widths)}, backward}; })
+      .front();
 }
 
 void require_splittable(std::int64_t length, const Context& mesh) {

@@ -29,6 +29,14 @@ at::Tensor all_gather(const Group& group, const at::Tensor& own, std::int64_t di
   return whole;
 }
 
+at::Tensor all_gather_blocks(const Group& group, const Tensors& own, std::int64_t dim, const Sizes& widths) {
+  Sizes per_rank(group->getSize());
+  for (size_t block = 0; block < widths.size(); ++block) {
+    per_rank[block / own.size()] += widths[block];
+  }
+  return all_gather(group, at::cat(own, dim), dim, per_rank);
+}
+
 Sizes all_gather(const Group& group, const Sizes& own) {
   const at::Tensor all = all_gather(group, at::tensor(own), 0, Sizes(group->getSize(), std::ssize(own)));
   return {all.const_data_ptr<std::int64_t>(), all.const_data_ptr<std::int64_t>() + all.numel()};

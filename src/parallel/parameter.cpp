@@ -114,11 +114,7 @@ at::Tensor Parameter::gather(const Locals& locals, const Context& mesh) const {
   }
   const std::int64_t dim = cut->dim;
   std::ranges::for_each(own, [&](at::Tensor& block) { block = block.unflatten(dim, {cut->parts, -1}); });
-  Sizes per_rank(mesh.tp->getSize());
-  for (std::int64_t block = 0; const std::int64_t width : widths()) {
-    per_rank[block++ / mesh.own_blocks()] += width;
-  }
-  return all_gather(mesh.tp, at::cat(own, dim + 1), dim + 1, per_rank).flatten(dim, dim + 1);
+  return all_gather_blocks(mesh.tp, own, dim + 1, widths()).flatten(dim, dim + 1);
 }
 
 at::Tensor Parameter::select(const at::Tensor& whole, const Piece& piece) const {

@@ -197,9 +197,11 @@ double Trainer::clip_grad_norm(double max_norm) {
   TORCH_CHECK_VALUE(max_norm > 0, "Trainer::clip_grad_norm: the limit must be positive, got ", max_norm);
   const double norm = gradient_norm(state_->parameters, state_->mesh);
   if (const double factor = max_norm / (norm + 1e-6); std::isfinite(norm) && factor < 1) {
-    for (const at::Tensor& parameter : state_->model.parameters()) {
-      if (parameter.grad().defined()) {
-        parameter.grad().mul_(factor);
+    for (const NamedParameter& named : state_->parameters) {
+      for (const parallel::Piece& piece : named.parameter->pieces) {
+        if (piece.tensor.grad().defined()) {
+          piece.tensor.grad().mul_(factor);
+        }
       }
     }
   }

@@ -7,12 +7,11 @@ from pathlib import Path
 import pytest
 import torch
 from conformance import tree
-from driver import RANKWISE, TORCHRUN, on_two_hosts, run_with_tools
+from driver import MPIRUN, RANKWISE, TORCHRUN, on_two_hosts, run_with_tools
 from engines import BUILD
 
 RANK = [sys.executable, Path(__file__).with_name("launched_rank.py")]
 SUM = BUILD / "examples/sum"
-MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--mca", "pml", "ob1", "--mca", "btl", "self,vader"]
 
 
 def slow(*values):

@@ -12,13 +12,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from driver import RANKWISE, run_with_tools
+from driver import MPIRUN, RANKWISE, run_with_tools
 from safetensors.torch import load_file
 
 ROOT = Path(__file__).parents[2]
 GPT2 = ROOT / "build/examples/gpt2"
 SMALL = ["--tiny", "--context", 16, "--microbatches", 4, "--microbatch-size", 2]
-MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--mca", "pml", "ob1", "--mca", "btl", "self,vader"]
 LAUNCHERS = {"shm": [RANKWISE, "run"], "mpi": [*MPIRUN, "-x", "RANKWISE_ENGINE=mpi"]}
 LAYOUTS = [
     *((ranks, f"--{kind} {ranks}") for kind in ("dp", "fsdp", "tp") for ranks in (2, 4)),
