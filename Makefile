@@ -54,6 +54,7 @@ test: mpi all
 	build/shm_thread_tests
 	build/rankwise_torch_tests
 	build/parallel_tests
+	build/rpc_tests
 	.venv/bin/python -m pytest -n $(PYTEST_JOBS)
 
 test-slow: mpi all
@@ -81,10 +82,11 @@ format: $(STAMP)
 
 # For example: make bench BENCH_ARGS='parity --cases ^ddp'
 bench: mpi all
-	.venv/bin/cmake --build build --target distance_bench collectives_bench training_bench
+	.venv/bin/cmake --build build --target distance_bench collectives_bench training_bench rpc_bench
 	build/distance_bench
 	.venv/bin/python bench/collectives.py
 	.venv/bin/python bench/training.py
+	.venv/bin/python bench/rpc.py
 	.venv/bin/python bench/assert_close.py
 	.venv/bin/python bench/launch_cost.py
 	.venv/bin/python bench/rank_tests.py

@@ -27,7 +27,16 @@ if(MPI_CXX_FOUND)
   set_property(SOURCE src/join/mpi.cpp PROPERTY COMPILE_DEFINITIONS RANKWISE_WITH_MPI)
 endif()
 
-rankwise_layer(parallel rankwise_join rankwise_record)
+rankwise_layer(schedule fmt::fmt)
+target_include_directories(rankwise_schedule PUBLIC include)
+
+rankwise_layer(parallel rankwise_join rankwise_record rankwise_schedule)
 set_target_properties(rankwise_parallel PROPERTIES EXCLUDE_FROM_ALL ON)
 target_precompile_headers(rankwise_parallel PRIVATE <torch/nn/module.h> <torch/csrc/distributed/c10d/Backend.hpp>)
 add_library(rankwise::parallel ALIAS rankwise_parallel)
+
+rankwise_layer(rpc rankwise_join)
+set_target_properties(rankwise_rpc PROPERTIES EXCLUDE_FROM_ALL ON)
+target_precompile_headers(rankwise_rpc PRIVATE <torch/csrc/distributed/c10d/Backend.hpp>)
+set_source_files_properties(src/rpc/executor.cpp src/rpc/parting.cpp PROPERTIES SKIP_PRECOMPILE_HEADERS ON)
+add_library(rankwise::rpc ALIAS rankwise_rpc)

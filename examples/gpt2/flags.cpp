@@ -8,6 +8,10 @@ Flags parse_flags(int count, char** arguments) {
   Flags flags;
   CLI::App app("Fine-tunes GPT-2, with the same bits at every layout.");
   app.option_defaults()->always_capture_default()->take_last();
+  app.add_option("--pp", flags.pp, "Ranks over which the layers are dealt out");
+  app.add_option("--schedule", flags.schedule, "Of that pipeline")
+      ->check(CLI::IsMember({"gpipe", "1f1b", "interleaved", "zero-bubble"}));
+  app.add_flag("--timeline", flags.timeline, "Print the schedule");
   app.add_option("--dp", flags.dp, "Replicas; -1 takes the ranks that are left");
   app.add_option("--fsdp", flags.fsdp, "Ranks over which each replica is sharded");
   app.add_option("--tp", flags.tp, "Ranks over which each layer is split");

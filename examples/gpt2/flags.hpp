@@ -6,6 +6,9 @@
 namespace gpt2 {
 
 struct Flags {
+  int pp = 1;
+  std::string schedule = "1f1b";
+  bool timeline = false;
   int dp = -1;
   int fsdp = 1;
   int tp = 1;

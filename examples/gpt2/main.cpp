@@ -1,7 +1,7 @@
 // Fine-tunes GPT-2. Every layout gives the same losses and weights, bit for bit:
 //   build/examples/gpt2 --tiny
 //   rankwise run -n 4 build/examples/gpt2 --tiny --fsdp 2 --tp 2 --sp
-//   rankwise check --exact -n 4 build/examples/gpt2 --tiny --tp 4
+//   rankwise check --exact -n 4 build/examples/gpt2 --tiny --pp 2 --tp 2
 #include <torch/optim/adamw.h>
 
 #include <cstdio>
@@ -34,7 +34,7 @@ void write_floats(const std::string& file, const Tensor& tensor) {
 void train(const Flags& flags) {
   const rankwise::Group world = rankwise::join();
   const c10::Device device(flags.device);
-  const rankwise::Mesh mesh(world, {{"dp", flags.dp}, {"fsdp", flags.fsdp}, {"tp", flags.tp}},
+  const rankwise::Mesh mesh(world, {{"pp", flags.pp}, {"dp", flags.dp}, {"fsdp", flags.fsdp}, {"tp", flags.tp}},
                             {.microbatches = flags.microbatches,
                              .blocks = flags.blocks,
                              .sequence_parallel = flags.sequence_parallel,
@@ -56,7 +56,11 @@ void train(const Flags& flags) {
     sharding.precision.parameters = flags.dtype == "float16" ? at::kHalf : at::kBFloat16;
   }
   at::manual_seed(0);
-  const auto model = fully_shard(std::make_shared<Gpt2>(config, mesh, sharding), mesh, sharding);
+  const rankwise::Pipeline model =
+      make_pipeline(config, mesh, {.schedule = kSchedules.at(flags.schedule), .sharding = sharding});
+  if (speaks && flags.timeline) {
+    std::fputs(model.schedule().timeline().c_str(), stdout);
+  }
   if (!flags.tiny) {
     model.load_weights(read_weights(pretrained));
   }
@@ -72,7 +76,7 @@ void train(const Flags& flags) {
   while (trainer.steps() < flags.steps) {
     const double loss = trainer.accumulate([&](int64_t microbatch) {
       const Tensor rows = examples.index_select(0, sampler(trainer.steps(), microbatch).to(device));
-      return model(rows.slice(1, 0, -1), rows.slice(1, 1));
+      return rankwise::Arguments{{rows.slice(1, 0, -1)}, {{"targets", rows.slice(1, 1)}}};
     });
     const double norm = trainer.clip_grad_norm(1.0);
     trainer.step(optimizer);
@@ -89,9 +93,9 @@ void train(const Flags& flags) {
     model.save_weights(flags.export_file);
   }
   if (!flags.logits.empty()) {
-    const torch::NoGradGuard no_grad;
     model->eval();
-    const Tensor logits = model(examples.slice(0, 0, 1).slice(1, 0, -1));
+    const rankwise::Arguments start{{examples.slice(0, 0, 1).slice(1, 0, -1)}, {{"targets", Tensor()}}};
+    const Tensor logits = model.forward({start}).front().positional.front();
     speaks ? write_floats(flags.logits, logits) : void();
   }
 }

@@ -1,10 +1,10 @@
-// GPT-2. The modules are ordinary LibTorch; only the constructors of Block and Gpt2 know of the mesh.
+// GPT-2. The modules are ordinary LibTorch; only two constructors and make_pipeline know of the mesh.
 #pragma once
 
 #include <torch/nn/modules/dropout.h>
 #include <torch/nn/modules/normalization.h>
 
-#include <rankwise/parallel.hpp>
+#include <rankwise/pipeline.hpp>
 
 namespace gpt2 {
 
@@ -106,14 +106,21 @@ struct Gpt2 : nn::Module {
     ln_f = sequence_parallel(register_module("ln_f", layer_norm(config)), mesh);
   }
 
+  [[nodiscard]] Tensor embed(const Tensor& tokens) const {
+    return drop(wte(tokens) + wpe(at::arange(tokens.size(1), tokens.options()).expand_as(tokens)));
+  }
+
   /// The mean loss, or without targets the logits. The token table is the head as well.
+  [[nodiscard]] Tensor predict(const Tensor& x, const Tensor& targets) const {
+    return targets.defined() ? rankwise::cross_entropy(wte, ln_f(x), targets) : rankwise::logits(wte, ln_f(x));
+  }
+
   Tensor forward(const Tensor& tokens, const Tensor& targets = {}) {
-    Tensor x = drop(wte(tokens) + wpe(at::arange(tokens.size(1), tokens.options()).expand_as(tokens)));
+    Tensor x = embed(tokens);
     for (const Parallel<Block>& block : blocks) {
       x = block(x);
     }
-    x = ln_f(x);
-    return targets.defined() ? rankwise::cross_entropy(wte, x, targets) : rankwise::logits(wte, x);
+    return predict(x, targets);
   }
 
   Parallel<nn::EmbeddingImpl> wte;
@@ -122,5 +129,32 @@ struct Gpt2 : nn::Module {
   std::vector<Parallel<Block>> blocks;
   Parallel<nn::LayerNormImpl> ln_f;
 };
+
+/// The same model as a chain of layers, which takes the tokens and the named argument "targets".
+inline rankwise::Pipeline make_pipeline(const Config& config, const rankwise::Mesh& mesh,
+                                        rankwise::PipelineOptions options) {
+  const auto model = std::make_shared<Gpt2>(config, mesh, options.sharding);
+  // Multiply-adds for each token and feature.
+  options.costs.assign(config.layers + 2, static_cast<double>(12 * config.width));
+  options.costs.front() = 1;
+  options.costs.back() = static_cast<double>(config.vocabulary);
+
+  rankwise::Pipeline pipeline(model, mesh, static_cast<int>(options.costs.size()), options);
+  pipeline.add({model->wte.ptr(), model->wpe.ptr(), model->drop.ptr()},
+               [model](const Tensor& tokens) { return model->embed(tokens); });
+  for (const Parallel<Block>& block : model->blocks) {
+    pipeline.add(block);
+  }
+  pipeline.add({model->ln_f.ptr(), model->wte.ptr()},
+               [model](const Tensor& x, const Tensor& targets) { return model->predict(x, targets); }, {"targets"});
+  return pipeline;
+}
+
+inline const std::map<std::string, decltype(rankwise::PipelineOptions::schedule)> kSchedules{
+    {"gpipe", rankwise::Schedule::gpipe},
+    {"1f1b", rankwise::Schedule::one_f_one_b},
+    {"interleaved",
+     [](int ranks, int microbatches) { return rankwise::Schedule::interleaved(ranks, microbatches, 2); }},
+    {"zero-bubble", rankwise::Schedule::zero_bubble}};
 
 }  // namespace gpt2

@@ -28,8 +28,9 @@ struct MeshOptions {
   c10::Device device = c10::kCPU;
 };
 
-/// Ranks arranged in named dimensions. Training uses "dp" (replicas), "fsdp" (shards) and "tp" (tensor parallelism),
-/// and takes one that is absent as 1. Copies share one mesh. Use it, and all that is made with it, from one thread.
+/// Ranks arranged in named dimensions. Training uses "pp" (stages), "dp" (replicas), "fsdp" (shards) and "tp" (tensor
+/// parallelism), and takes one that is absent as 1. Copies share one mesh. Use it, and all that is made with it, from
+/// one thread.
 class Mesh {
  public:
   struct Dimension {

@@ -2,7 +2,7 @@
 
 #include <torch/optim/optimizer.h>
 
-#include "rankwise/parallel.hpp"
+#include "rankwise/pipeline.hpp"
 
 namespace rankwise {
 
@@ -12,7 +12,7 @@ struct LossScaling {
   std::int64_t growth_interval = 2000;  ///< The scale doubles after this many steps with no overflow.
 };
 
-/// Runs the steps of a model from `replicate` or `fully_shard`. Every rank of the mesh must make the same calls.
+/// Runs the steps of a Pipeline, or a model from `replicate` or `fully_shard`. Every rank must make the same calls.
 class Trainer {
  public:
   explicit Trainer(const AnyParallel& model, std::optional<LossScaling> scaling = std::nullopt);
@@ -24,6 +24,11 @@ class Trainer {
   /// Replaces the parameters' gradients with those of the mean loss over all microbatches, and returns that mean.
   /// Meanwhile the default generators are seeded by step and microbatch, so dropout does not depend on the rank.
   double accumulate(const std::function<at::Tensor(std::int64_t microbatch)>& loss);
+
+  /// The same for a Pipeline. Every stage's rank calls `arguments` once for each microbatch. `loss` is given the last
+  /// layer's results and those arguments; with no such function, the last layer's first result is the loss.
+  double accumulate(const std::function<Arguments(std::int64_t microbatch)>& arguments,
+                    const std::function<at::Tensor(const std::vector<at::Tensor>&, const Arguments&)>& loss = {});
 
   /// Returns the 2-norm of the whole model's gradient, from before it was clipped.
   double clip_grad_norm(double max_norm);

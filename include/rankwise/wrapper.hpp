@@ -33,6 +33,13 @@ void for_each_tensor(Value& value, const Visit& visit) {
   }
 }
 
+template <typename Value>
+Tensors tensors_in(Value& value) {
+  Tensors tensors;
+  for_each_tensor(value, [&](const at::Tensor& tensor) { tensors.push_back(tensor); });
+  return tensors;
+}
+
 }  // namespace parallel
 
 /// Whole tensors by the names that the unwrapped model gives them.
@@ -64,6 +71,7 @@ class AnyParallel {
 
  private:
   friend struct parallel::Wrapper;
+  friend class Pipeline;
   template <typename>
   friend class Parallel;
 
@@ -90,9 +98,9 @@ class Parallel : public AnyParallel {
     std::tuple<Arguments...> given(std::move(arguments)...);
     std::optional<decltype(std::apply(forward, given))> result;
     const parallel::Tensors outputs =
-        parallel::call(wrapper(), tensors_of(given), [&](const parallel::Tensors& inputs) {
+        parallel::call(wrapper(), parallel::tensors_in(given), [&](const parallel::Tensors& inputs) {
           replace_in(given, inputs);
-          return tensors_of(result.emplace(std::apply(forward, given)));
+          return parallel::tensors_in(result.emplace(std::apply(forward, given)));
         });
     // An embedding's own `forward` is never called.
     if constexpr (std::is_same_v<decltype(result), std::optional<at::Tensor>>) {
@@ -104,13 +112,6 @@ class Parallel : public AnyParallel {
   }
 
  private:
-  template <typename Value>
-  static parallel::Tensors tensors_of(Value& value) {
-    parallel::Tensors tensors;
-    parallel::for_each_tensor(value, [&](const at::Tensor& tensor) { tensors.push_back(tensor); });
-    return tensors;
-  }
-
   template <typename Value>
   static void replace_in(Value& value, const parallel::Tensors& tensors) {
     auto next = tensors.begin();

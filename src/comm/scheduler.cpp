@@ -38,6 +38,10 @@ std::exception_ptr perform_all(std::span<const Plan> plans, Engine& engine, Time
   return failure_of([&] { std::ranges::for_each(plans, [&](const Plan& plan) { perform(plan, engine, timeout); }); });
 }
 
+std::optional<c10::Stream> stream_on(c10::Device device) {
+  return device.is_cpu() ? std::nullopt : std::optional(c10::impl::VirtualGuardImpl(device.type()).getStream(device));
+}
+
 /// The caller's stream, if the call involves an accelerator.
 std::optional<c10::Stream> stream_for(const Plan& plan, c10::Device device) {
   for (const Side* side : {&plan.in, &plan.out}) {
@@ -45,7 +49,7 @@ std::optional<c10::Stream> stream_for(const Plan& plan, c10::Device device) {
       device = side->tensors.front().device();
     }
   }
-  return device.is_cpu() ? std::nullopt : std::optional(c10::impl::VirtualGuardImpl(device.type()).getStream(device));
+  return stream_on(device);
 }
 
 }  // namespace
@@ -152,7 +156,10 @@ WorkPtr Scheduler::transfer(shm::Letter letter, const at::Tensor& tensor, c10d::
   Staged staged(tensor, sends ? Staged::Use::kRead : Staged::Use::kWrite, engine_->device(), tensor.scalar_type());
   letter.bytes = staged.bytes();
   c10::intrusive_ptr<Work> work = new_work(letter.call.operation, std::move(facts));
-  shm::Completion completion = [work, staged = std::move(staged), sends](int peer, std::exception_ptr error) {
+  // Any thread may copy a message from the host, and must do so behind what the caller's stream still has to do.
+  const std::optional<c10::Stream> stream = engine_->device().is_cpu() ? stream_on(tensor.device()) : std::nullopt;
+  shm::Completion completion = [work, staged = std::move(staged), sends, stream](int peer, std::exception_ptr error) {
+    const c10::OptionalStreamGuard guard(stream);
     if (!error && !sends) {
       error = failure_of([&] { staged.write_back(); });
     }

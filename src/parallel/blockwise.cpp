@@ -48,7 +48,9 @@ std::vector<std::shared_ptr<Parameter>> claim_uncut(const torch::nn::Module& mod
   std::vector<std::shared_ptr<Parameter>> uncut;
   for (const NamedParameter& named : parameters_of(module, mesh)) {
     if (!named.parameter->cut) {
-      mesh.broadcast(named.parameter->original.variable_data());
+      if (named.parameter->layers.empty()) {
+        mesh.broadcast(named.parameter->original.variable_data());
+      }
       named.parameter->is_blockwise = true;
       uncut.push_back(named.parameter);
     }

@@ -4,6 +4,8 @@
 #include <torch/csrc/autograd/function_hook.h>
 #include <torch/csrc/autograd/variable.h>
 
+#include <set>
+
 #include "parallel/exchange.hpp"
 
 namespace rankwise::parallel {
@@ -89,6 +91,7 @@ void Bucket::shard() {
       shape.front() = own.numel();
       slot.shard = shard_.narrow(0, place_in_shard(slot), own.numel()).copy_(own).view(shape);
     }
+    slot.shard_shape = slot.shard.sizes().vec();
     piece.tensor.mutable_grad().reset();
     piece.tensor.set_data(slot.shard);
     slot.parameter->seal();
@@ -97,6 +100,50 @@ void Bucket::shard() {
 
 std::int64_t Bucket::place_in_shard(const Slot& slot) const {
   return std::clamp<std::int64_t>(slot.offset - own_begin_, 0, shares_[mesh_->fsdp->getRank()]);
+}
+
+void Bucket::vacate() {
+  const PlainMode mode;
+  is_vacant_ = true;
+  shard_.reset();
+  for (Slot& slot : slots_) {
+    slot.shard = slot.shard.new_empty({0});
+    slot.piece->tensor.set_data(slot.shard);
+  }
+}
+
+void Bucket::occupy() {
+  is_vacant_ = false;
+  if (is_sharded()) {
+    shard_ = slots_.front().shard.new_empty({shares_[mesh_->fsdp->getRank()]});
+  }
+  for (Slot& slot : slots_) {
+    const Sizes& shape = slot.shard_shape;
+    slot.shard =
+        is_sharded() ? shard_.narrow(0, place_in_shard(slot), shape.front()).view(shape) : slot.shard.new_empty(shape);
+    slot.piece->tensor.set_data(slot.shard);
+  }
+}
+
+Tensors Bucket::memory() const {
+  Tensors tensors;
+  std::ranges::transform(slots_, std::back_inserter(tensors), &Slot::shard);
+  return is_sharded() ? Tensors{shard_} : tensors;
+}
+
+void Bucket::copy_across_stages(int from, int to) {
+  const PlainMode mode;
+  const int rank = mesh_->pp->getRank();
+  if (from == to || (rank != from && rank != to)) {
+    return;
+  }
+  if (is_vacant_) {
+    occupy();
+  }
+  for (const at::Tensor& tensor : memory()) {
+    Tensors one{tensor.variable_data()};
+    (rank == from ? mesh_->pp->send(one, to, kTieTag) : mesh_->pp->recv(one, from, kTieTag))->wait();
+  }
 }
 
 void Bucket::prefetch() {
@@ -159,25 +206,36 @@ void Bucket::drop_unless_held() {
   }
 }
 
-void Bucket::begin_step(std::function<void()> on_complete) {
-  on_complete_ = std::move(on_complete);
+void Bucket::begin_step(const std::vector<int>& layers) {
   for (Slot& slot : slots_) {
     slot.piece->tensor.mutable_grad().reset();
     slot.used = false;
-    if (slot.piece->tensor.requires_grad() && !reduction_) {
-      reduction_.emplace(*mesh_, shares_);
+    for (const int layer : slot.piece->tensor.requires_grad() ? layers : std::vector<int>()) {
+      reductions_.try_emplace(layer, *mesh_, shares_);
     }
   }
 }
 
-void Bucket::begin_microbatch() {
+Reduction* Bucket::reduction(int layer) {
+  const auto found = reductions_.find(layer);
+  return found == reductions_.end() ? nullptr : &found->second;
+}
+
+void Bucket::begin_backward(int layer, std::function<void()> on_complete) {
+  layer_ = layer;
+  on_complete_ = std::move(on_complete);
   missing_ = std::ranges::count_if(slots_, [](const Slot& slot) { return slot.piece->tensor.requires_grad(); });
-  submitted_ = !reduction_;
+  submitted_ = reductions_.empty();
 }
 
 void Bucket::take_gradient(Slot& slot) {
   at::Tensor gradient = std::exchange(slot.piece->tensor.mutable_grad(), {});
-  TORCH_CHECK(reduction_, slot.name, " got a gradient outside Trainer::accumulate, where nothing would reduce it");
+  const std::map<int, int>& layers = slot.parameter->layers;
+  TORCH_CHECK(layers.empty() || (!submitted_ && layers.contains(layer_)), slot.name,
+              " got a gradient outside the layers that have it; list every module that a layer calls, and run no "
+              "backward pass of your own");
+  TORCH_CHECK(!reductions_.empty(), slot.name,
+              " got a gradient outside Trainer::accumulate, where nothing would reduce it");
   TORCH_CHECK(!submitted_, slot.name, " got a gradient after its reduction had begun; return the loss to ",
               "Trainer::accumulate, and run no backward pass of your own");
   TORCH_CHECK(!whole_.defined() || holds_ > 0, slot.name, " was used outside the calls of the wrapper that shards it");
@@ -203,13 +261,15 @@ at::Tensor Bucket::pack_gradients() {
   return packed;
 }
 
-void Bucket::submit() {
-  if (!std::exchange(submitted_, true)) {
-    const PlainMode mode;
-    missing_ = 0;
-    at::Tensor packed = pack_gradients();
-    reduction_->submit(std::move(packed));
+Reduction* Bucket::submit() {
+  if (std::exchange(submitted_, true)) {
+    return nullptr;
   }
+  const PlainMode mode;
+  missing_ = 0;
+  at::Tensor packed = pack_gradients();
+  reduction(layer_)->submit(std::move(packed));
+  return reduction(layer_);
 }
 
 void Bucket::report_use(std::vector<double>& flags) const {
@@ -217,13 +277,18 @@ void Bucket::report_use(std::vector<double>& flags) const {
 }
 
 void Bucket::end_step(std::span<const double>& flags, double loss_scale) {
-  if (reduction_) {
-    at::Tensor sum = reduction_->finish();
-    sum = (loss_scale == 1 ? sum : sum.mul_(1 / loss_scale)).to(slots_.front().shard.scalar_type());
+  for (auto& [layer, reduction] : reductions_) {
+    const at::Tensor wide = loss_scale == 1 ? reduction.finish() : reduction.finish().mul_(1 / loss_scale);
+    const at::Tensor sum = wide.to(slots_.front().shard.scalar_type());
     for (size_t i = 0; const Slot& slot : slots_) {
-      if (flags[i++] > 0) {
-        slot.piece->tensor.mutable_grad() =
-            sum.narrow(0, place_in_shard(slot), slot.shard.numel()).view(slot.shard.sizes()).variable_data();
+      const std::map<int, int>& layers = slot.parameter->layers;
+      const bool is_tied = layers.size() > 1;
+      if (flags[i++] > 0 && (layers.empty() || layers.contains(layer))) {
+        (is_tied ? slot.piece->tied_gradients[layer] : slot.piece->tensor.mutable_grad()) =
+            (is_tied ? wide : sum)
+                .narrow(0, place_in_shard(slot), slot.shard.numel())
+                .view(slot.shard_shape)
+                .variable_data();
       }
     }
   }
@@ -231,12 +296,29 @@ void Bucket::end_step(std::span<const double>& flags, double loss_scale) {
 }
 
 void Bucket::reset() {
-  reduction_.reset();
+  reductions_.clear();
   on_complete_ = nullptr;
   submitted_ = true;
-  std::ranges::for_each(slots_, [](Slot& slot) { slot.gradient.reset(); });
+  for (Slot& slot : slots_) {
+    slot.gradient.reset();
+    slot.piece->tied_gradients.clear();
+  }
   holds_ = 1;
   release();
+}
+
+std::vector<std::shared_ptr<Bucket>> buckets_of(const std::vector<NamedParameter>& parameters) {
+  std::vector<std::shared_ptr<Bucket>> buckets;
+  std::set<std::shared_ptr<Bucket>> seen;
+  for (const NamedParameter& named : parameters) {
+    for (const Piece& piece : named.parameter->pieces) {
+      if (seen.insert(piece.bucket.lock()).second) {
+        buckets.push_back(piece.bucket.lock());
+      }
+    }
+  }
+  std::ranges::reverse(buckets);
+  return buckets;
 }
 
 }  // namespace rankwise::parallel

@@ -36,21 +36,31 @@ class Bucket : public std::enable_shared_from_this<Bucket> {
     return whole_.defined() && tensor.has_storage() && tensor.is_alias_of(whole_);
   }
 
-  /// `on_complete` is called when a microbatch's gradients have all arrived.
-  void begin_step(std::function<void()> on_complete);
-  void begin_microbatch();
+  // In a pipeline, a rank has the memory only of its own layers' buckets.
+  void vacate();
+  [[nodiscard]] bool is_vacant() const { return is_vacant_; }
+  /// Gives the rank `to` along "pp" the values that `from` has. Any other rank does nothing.
+  void copy_across_stages(int from, int to);
+
+  /// `layers` are those of this rank that use it; each has a sum of its own. A model that is no pipeline is layer 0.
+  void begin_step(const std::vector<int>& layers);
+
+  /// `on_complete` is called when the gradients of this backward pass have all arrived.
+  void begin_backward(int layer, std::function<void()> on_complete);
   [[nodiscard]] bool is_complete() const { return missing_ == 0; }
 
-  /// Sends this microbatch's gradients on their way, with zeros for any that are missing. A second call does nothing.
-  void submit();
+  /// Sends this pass's gradients on their way, with zeros for any that are missing. Returns the sum that takes them, or
+  /// null if there is none or they have been sent.
+  Reduction* submit();
 
   /// Null unless a step is under way and some piece is trained.
-  [[nodiscard]] Reduction* reduction() { return reduction_ ? &*reduction_ : nullptr; }
+  [[nodiscard]] Reduction* reduction(int layer);
 
   /// For each piece, 1 if it got a gradient on this rank.
   void report_use(std::vector<double>& flags) const;
 
-  /// Gives the pieces that were used on any rank their shards of the sum. Consumes its own part of `flags`.
+  /// Gives the pieces that were used on any rank their shards of the sum, or of each layer's sum if they are tied.
+  /// Consumes its own part of `flags`.
   void end_step(std::span<const double>& flags, double loss_scale);
 
   /// Leaves the bucket as between steps, also after an exception.
@@ -62,6 +72,7 @@ class Bucket : public std::enable_shared_from_this<Bucket> {
   struct Slot : Member {
     std::int64_t offset = 0;
     at::Tensor shard{};
+    Sizes shard_shape{};
     at::Tensor gradient{};
     bool used = false;
     /// A change of dtype makes autograd forget it, and a second one would add the gradients in another order.
@@ -70,6 +81,8 @@ class Bucket : public std::enable_shared_from_this<Bucket> {
   class Hook;
 
   void shard();
+  void occupy();
+  [[nodiscard]] Tensors memory() const;
   void take_gradient(Slot& slot);
   at::Tensor pack_gradients();
   [[nodiscard]] std::int64_t place_in_shard(const Slot& slot) const;
@@ -86,11 +99,16 @@ class Bucket : public std::enable_shared_from_this<Bucket> {
   at::Tensor whole_;
   c10::intrusive_ptr<c10d::Work> gathering_;
   int holds_ = 0;
+  bool is_vacant_ = false;
 
-  std::optional<Reduction> reduction_;
+  std::map<int, Reduction> reductions_;
+  int layer_ = 0;
   std::function<void()> on_complete_;
   std::int64_t missing_ = 0;
   bool submitted_ = true;
 };
+
+/// Each once, in the order in which a backward pass tends to complete them. Every piece must have one.
+std::vector<std::shared_ptr<Bucket>> buckets_of(const std::vector<NamedParameter>& parameters);
 
 }  // namespace rankwise::parallel

@@ -17,15 +17,28 @@ BufferChanges::BufferChanges(Tensors buffers, const Context& mesh) : mesh_(mesh)
 }
 
 // BatchNorm writes its statistics without advancing their version, so the bytes are compared.
-void BufferChanges::take(std::int64_t microbatch) {
+Tensors BufferChanges::take(std::int64_t microbatch) {
+  Tensors all_changed;
   for (Buffer& buffer : buffers_) {
     const at::Tensor now = buffer.tensor.variable_data();
     const bool changed = !at::equal(bytes_of(now), bytes_of(buffer.first));
-    buffer.results.emplace_back(microbatch, changed ? now.clone() : buffer.first);
+    buffer.results.emplace(microbatch, changed ? now.clone() : buffer.first);
     if (changed) {
       now.copy_(buffer.first);
       buffer.changed = true;
+      all_changed.push_back(buffer.tensor);
     }
+  }
+  return all_changed;
+}
+
+void BufferChanges::revisit(std::int64_t microbatch, const std::function<void()>& body) {
+  for (const Buffer& buffer : buffers_) {
+    buffer.changed ? void(buffer.tensor.variable_data().copy_(buffer.results.at(microbatch))) : void();
+  }
+  body();
+  for (const Buffer& buffer : buffers_) {
+    buffer.changed ? void(buffer.tensor.variable_data().copy_(buffer.first)) : void();
   }
 }
 
@@ -33,9 +46,9 @@ void BufferChanges::report(std::vector<double>& flags) const {
   std::ranges::transform(buffers_, std::back_inserter(flags), &Buffer::changed);
 }
 
-void BufferChanges::apply(std::span<const double> flags) {
-  for (size_t i = 0; const Buffer& buffer : buffers_) {
-    if (flags[i++] == 0) {
+void BufferChanges::apply(std::span<const double>& flags) {
+  for (const Buffer& buffer : buffers_) {
+    if (std::exchange(flags, flags.subspan(1)).front() == 0) {
       continue;
     }
     Sizes shape = buffer.first.sizes().vec();

@@ -1,5 +1,8 @@
 #pragma once
 
+#include <map>
+#include <span>
+
 #include "parallel/context.hpp"
 
 namespace rankwise::parallel {
@@ -10,20 +13,23 @@ class BufferChanges {
  public:
   BufferChanges(Tensors buffers, const Context& mesh);
 
-  /// Keeps what the microbatch has made of the buffers, and puts the first values back.
-  void take(std::int64_t microbatch);
+  /// Keeps what the microbatch has made of the buffers, and puts the first values back. Returns those that changed.
+  Tensors take(std::int64_t microbatch);
+
+  /// Runs a backward pass that was put off, with the buffers as the microbatch had left them.
+  void revisit(std::int64_t microbatch, const std::function<void()>& body);
 
   /// For each buffer, 1 if it changed on this rank.
   void report(std::vector<double>& flags) const;
 
-  /// `flags` are those of all ranks, summed.
-  void apply(std::span<const double> flags);
+  /// Consumes its own part of `flags`, which are those of all ranks, summed.
+  void apply(std::span<const double>& flags);
 
  private:
   struct Buffer {
     at::Tensor tensor;
     at::Tensor first;
-    std::vector<std::pair<std::int64_t, at::Tensor>> results{};
+    std::map<std::int64_t, at::Tensor> results{};
     bool changed = false;
   };
 

@@ -20,13 +20,14 @@ std::string rates_key(const StateFormat& format) { return format.name + "/learni
 
 at::Tensor number(std::int64_t value) { return at::scalar_tensor(value, at::kLong); }
 
-void add_state(std::vector<Entry>& entries, const NamedParameter& named, const States& states,
-               const StateFormat& format, const Context& mesh) {
+std::vector<Entry> state_of(const NamedParameter& named, const States& states, const StateFormat& format,
+                            const Context& mesh) {
+  std::vector<Entry> entries;
   std::vector<StateFormat::State*> own;
   for (const Piece& piece : named.parameter->pieces) {
     const auto found = states.find(piece.tensor.unsafeGetTensorImpl());
     if (found == states.end()) {
-      return;
+      return entries;
     }
     own.push_back(found->second.get());
   }
@@ -40,6 +41,7 @@ void add_state(std::vector<Entry>& entries, const NamedParameter& named, const S
       entries.push_back(entry_of(key_of(format, field.name, named.name), named.parameter, std::move(locals), mesh));
     }
   }
+  return entries;
 }
 
 void read_state(States& states, const NamedParameter& named, const Weights& file, const StateFormat& format) {
@@ -78,7 +80,8 @@ void save_checkpoint(const std::filesystem::path& file, const Wrapper& model, co
                              entry_of(rates_key(format), at::tensor(rates, at::kDouble))};
   std::ranges::move(entries_of(model), std::back_inserter(entries));
   for (const NamedParameter& named : parameters_of(*model.module, *model.mesh)) {
-    add_state(entries, named, optimizer.state(), format, *model.mesh);
+    add_from_stage(entries, named.parameter->owner(), *model.mesh,
+                   [&] { return state_of(named, optimizer.state(), format, *model.mesh); });
   }
   write_entries(file, entries, *model.mesh);
 }
@@ -106,7 +109,9 @@ Progress load_checkpoint(const std::filesystem::path& file, const Wrapper& model
     rates = find_weight(stored, rates_key(format), {std::ssize(optimizer.param_groups())});
     load_weights = prepare_to_load(stored, model);
     for (const NamedParameter& named : parameters_of(*model.module, *model.mesh)) {
-      read_state(states, named, stored, format);
+      if (named.parameter->is_on(*model.mesh)) {
+        read_state(states, named, stored, format);
+      }
     }
   } catch (const c10::Error& error) {
     failure = fmt::format("cannot load {}: {}", file.string(), error.what_without_backtrace());

@@ -4,9 +4,9 @@
 
 namespace rankwise::parallel {
 
-void broadcast(const Group& group, const at::Tensor& tensor) {
+void broadcast(const Group& group, const at::Tensor& tensor, int root) {
   if (Tensors tensors{tensor}; group->getSize() > 1) {
-    group->broadcast(tensors, {.asyncOp = false})->wait();
+    group->broadcast(tensors, {.rootRank = root, .asyncOp = false})->wait();
   }
 }
 

@@ -5,7 +5,7 @@
 // Blocking collectives on one tensor. They cost nothing in a group of one.
 namespace rankwise::parallel {
 
-void broadcast(const Group& group, const at::Tensor& tensor);
+void broadcast(const Group& group, const at::Tensor& tensor, int root = 0);
 void all_reduce(const Group& group, const at::Tensor& tensor, c10d::ReduceOp::RedOpType op = c10d::ReduceOp::SUM);
 
 /// The ranks' tensors joined along `dim`, in which rank r has `sizes[r]`. In a group of one it is `own` itself.

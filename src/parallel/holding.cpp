@@ -16,7 +16,7 @@ Holding::Holding(const Parameter& parameter, const Parameter::Locals& locals) {
     if (const auto& cut = parameter.cut) {
       const Sizes widths = parameter.widths();
       const std::int64_t inner = c10::multiply_integers(at::IntArrayRef(parameter.shape).slice(cut->dim + 1));
-      first = std::reduce(widths.begin(), widths.begin() + piece.block) * inner;
+      first = parameter.start_of(piece) * inner;
       length = widths[piece.block] * inner;
       stride = parameter.shape[cut->dim] / cut->parts * inner;
     }

@@ -10,8 +10,8 @@
 #include "comm/backend.hpp"
 #include "comm/shm_engine.hpp"
 #include "parallel/exchange.hpp"
+#include "parallel/gatherer.hpp"
 #include "parallel/native_trace.hpp"
-#include "parallel/schedule.hpp"
 #include "shm/handover.hpp"
 
 namespace rankwise {
@@ -117,10 +117,11 @@ std::string machine(c10::Device device) {
 }
 
 void open(Context& mesh, const Mesh& handle) {
+  mesh.pp = handle.group("pp");
   mesh.dp = handle.group("dp");
   mesh.fsdp = handle.group("fsdp");
   mesh.tp = handle.group("tp");
-  mesh.schedule = std::make_shared<parallel::Schedule>(mesh.options.device);
+  mesh.gatherer = std::make_shared<parallel::Gatherer>(mesh.options.device);
   mesh.random_key = mesh.options.seed;
   if (mesh.options.threads > 0) {
     at::set_num_threads(mesh.options.threads);
@@ -200,7 +201,7 @@ const Group& Mesh::group(std::string_view dimension) const {
   if (found != dimensions().end()) {
     return context_->groups[found - dimensions().begin()];
   }
-  if (dimension != "dp" && dimension != "fsdp" && dimension != "tp") {
+  if (dimension != "pp" && dimension != "dp" && dimension != "fsdp" && dimension != "tp") {
     context_->refuse("Mesh", fmt::format("there is no dimension \"{}\"", dimension));
   }
   return context_->alone;

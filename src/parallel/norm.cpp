@@ -58,7 +58,8 @@ double gradient_norm(const std::vector<NamedParameter>& parameters, const Contex
   for (const NamedParameter& named : parameters) {
     const Parameter& parameter = *named.parameter;
     const Sizes bounds = granule_bounds(parameter);
-    const Tensors gradients = parameter.cut || mesh.tp->getRank() == 0 ? parameter.gradients() : Tensors();
+    const bool is_own = parameter.owner() == mesh.pp->getRank() && (parameter.cut || mesh.tp->getRank() == 0);
+    const Tensors gradients = is_own ? parameter.gradients() : Tensors();
     for (size_t i = 0; i < gradients.size(); ++i) {
       const Piece& piece = parameter.pieces[i];
       granule_norms(gradients[i], norms.slice(0, first + bounds[piece.block] + (piece.begin / kGranule)));
@@ -67,6 +68,7 @@ double gradient_norm(const std::vector<NamedParameter>& parameters, const Contex
   }
   all_reduce(mesh.fsdp, norms);
   all_reduce(mesh.tp, norms);
+  all_reduce(mesh.pp, norms);
   return std::sqrt(norms.square().sum().item<double>());
 }
 
@@ -76,7 +78,7 @@ void require_equal_copies(const std::vector<NamedParameter>& parameters, const C
   }
   std::string failure;
   for (const NamedParameter& named : parameters) {
-    if (named.parameter->cut) {
+    if (named.parameter->cut || !named.parameter->is_on(mesh)) {
       continue;
     }
     const Tensors gradients = named.parameter->gradients();

@@ -70,11 +70,21 @@ void Parameter::follow_original() {
 }
 
 void Parameter::seal() {
-  const bool is_whole = !cut && pieces.front().shards.empty();
+  const bool is_whole = !cut && pieces.front().shards.empty() && layers.empty();
   sealed_version = is_whole ? std::nullopt : std::optional(pieces.front().tensor._version());
 }
 
+bool Parameter::is_on(const Context& mesh) const {
+  const auto is_own = [&](const auto& layer) { return layer.second == mesh.pp->getRank(); };
+  return layers.empty() || std::ranges::any_of(layers, is_own);
+}
+
 Sizes Parameter::widths() const { return comm::even_split(shape[cut->dim] / cut->parts, blocks); }
+
+std::int64_t Parameter::start_of(const Piece& piece) const {
+  const Sizes all = widths();
+  return std::reduce(all.begin(), all.begin() + piece.block);
+}
 
 at::Tensor Parameter::block_of(const at::Tensor& whole, std::int64_t block) const {
   if (!cut) {

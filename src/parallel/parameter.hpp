@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <optional>
 
 #include "parallel/context.hpp"
@@ -31,6 +32,8 @@ struct Piece {
   std::int64_t begin = 0;  ///< Where the shard lies in the flattened piece.
   Sizes shards{};          ///< The elements on each rank along "fsdp". Empty unless it is sharded.
   std::weak_ptr<Bucket> bucket{};
+  /// At the end of a step, the gradient from each of this rank's layers, if several layers of a pipeline use it.
+  std::map<int, at::Tensor> tied_gradients{};
 };
 
 /// A parameter of the unwrapped model, and the pieces of it that this rank has.
@@ -48,12 +51,13 @@ struct Parameter {
   /// written to.
   void follow_original();
 
-  /// Notes that the pieces hold initial values. Writing to a block or a shard before the first step would initialise
-  /// the model otherwise at each layout.
+  /// Notes that the pieces hold initial values. Writing to a block, a shard or a stage before the first step would
+  /// initialise the model otherwise at each layout.
   void seal();
 
   /// The length of each block along the cut, within one part.
   [[nodiscard]] Sizes widths() const;
+  [[nodiscard]] std::int64_t start_of(const Piece& piece) const;
   [[nodiscard]] at::Tensor block_of(const at::Tensor& whole, std::int64_t block) const;
 
   [[nodiscard]] Locals values() const;
@@ -65,12 +69,19 @@ struct Parameter {
   /// What `piece` holds of `whole`, perhaps as a view.
   [[nodiscard]] at::Tensor select(const at::Tensor& whole, const Piece& piece) const;
 
+  /// The rank along "pp" that speaks for it.
+  [[nodiscard]] int owner() const { return layers.empty() ? 0 : layers.begin()->second; }
+
+  /// Whether this rank has its values. Otherwise its pieces are empty or stale.
+  [[nodiscard]] bool is_on(const Context& mesh) const;
+
   at::Tensor original;
   Sizes shape;
   std::optional<Cut> cut{};
   std::int64_t blocks = 1;
   std::vector<Piece> pieces{};
-  bool is_blockwise = false;  ///< A wrapper for tensor or sequence parallelism answers for its gradient.
+  bool is_blockwise = false;    ///< A wrapper for tensor or sequence parallelism answers for its gradient.
+  std::map<int, int> layers{};  ///< The layers of a pipeline that use it, each with its rank along "pp".
   std::int64_t original_version = 0;
   bool original_is_trained = true;
   std::optional<std::int64_t> sealed_version{};

@@ -40,6 +40,23 @@ class BorrowedGenerators {
     }
   }
 
+  [[nodiscard]] std::vector<at::Tensor> states() {
+    std::vector<at::Tensor> all;
+    for (auto& [generator, state] : borrowed_) {
+      const std::scoped_lock lock(generator.mutex());
+      all.push_back(generator.get_state());
+    }
+    return all;
+  }
+
+  /// Goes on from the `states` with which `tensors` ends, and removes those.
+  void take_states(std::vector<at::Tensor>& tensors) {
+    for (auto each = borrowed_.rbegin(); each != borrowed_.rend(); ++each, tensors.pop_back()) {
+      const std::scoped_lock lock(each->first.mutex());
+      each->first.set_state(tensors.back());
+    }
+  }
+
  private:
   void borrow(c10::Device device) {
     at::Generator generator = at::globalContext().defaultGenerator(device);

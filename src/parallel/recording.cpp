@@ -6,9 +6,9 @@
 #include <torch/optim/optimizer.h>
 
 #include "aten/dtype.hpp"
+#include "parallel/gatherer.hpp"
 #include "parallel/holding.hpp"
 #include "parallel/native_trace.hpp"
-#include "parallel/schedule.hpp"
 #include "rankwise/mark.hpp"
 
 namespace rankwise {
@@ -31,7 +31,20 @@ struct Call {
   int id = 0;
   Name name{};
   std::string key{};
+  bool is_staged = false;
 };
+
+using Nodes = std::vector<const torch::autograd::Node*>;
+
+Nodes nodes_of(const Tensors& tensors) {
+  Nodes nodes;
+  for (const at::Tensor& tensor : tensors) {
+    if (tensor.defined() && tensor.grad_fn()) {
+      nodes.push_back(tensor.grad_fn().get());
+    }
+  }
+  return nodes;
+}
 
 bool is_recordable(const at::Tensor& tensor) {
   return tensor.defined() && tensor.layout() == at::kStrided && !tensor.is_meta() && !tensor.is_quantized();
@@ -41,6 +54,12 @@ std::string type_of(const torch::nn::Module& module) {
   const std::string& name = module.name();
   const std::string last = name.substr(name.rfind(':', name.find('<')) + 1);
   return last.ends_with("Impl") ? last.substr(0, last.size() - 4) : last;
+}
+
+std::vector<NamedParameter> own_parameters(const Wrapper& root) {
+  std::vector<NamedParameter> all = parameters_of(*root.module, *root.mesh);
+  std::erase_if(all, [&](const NamedParameter& named) { return !named.parameter->is_on(*root.mesh); });
+  return all;
 }
 
 class Session {
@@ -59,7 +78,7 @@ class Session {
         entry = {module, {model, path}};
       }
     }
-    for (const NamedParameter& named : parameters_of(*root.module, *root.mesh)) {
+    for (const NamedParameter& named : own_parameters(root)) {
       add_parameter(fmt::format("initial/{}/{}", model, named.name), named, named.parameter->values(),
                     {{"role", "initial"}, {"model", model}, {"aliases", named.aliases}});
     }
@@ -67,29 +86,26 @@ class Session {
   }
 
   Tensors call(const Wrapper& wrapper, const Tensors& inputs, const std::function<Tensors()>& run) {
-    const Name& name = adopt(wrapper);
-    const bool is_outermost = stack_.empty();
-    if (paused_ || (is_outermost && !has_room_for(name, wrapper.mesh->schedule->is_training()))) {
-      const auto resume = c10::make_scope_exit([&, was = std::exchange(paused_, true)] { paused_ = was; });
-      return run();
-    }
-    const Call call = begin(name);
-    if (is_outermost) {
-      add_tensors(call, "input", inputs);
-    }
-    Tensors outputs;
-    {
-      stack_.push_back(call.id);
-      const auto pop = c10::make_scope_exit([&] { stack_.pop_back(); });
-      outputs = run();
-    }
-    for (size_t slot = 0; slot < outputs.size(); ++slot) {
-      if (is_recordable(outputs[slot]) && outputs[slot].is_floating_point()) {
-        trace_.adds_noise() ? add_noise(call, slot, outputs[slot]) : follow_gradient(call, slot, outputs[slot]);
-      }
-    }
-    end(call, type_of(*wrapper.module), outputs, is_outermost || trace_.wants(name.path));
+    const std::optional<Call> call = open(wrapper, wrapper.mesh->gatherer->is_training(), inputs);
+    Tensors outputs = within(call, run);
+    close(call, wrapper, outputs);
     return outputs;
+  }
+
+  Tensors stage(const Wrapper& root, const StagePlace& place, const Tensors& arguments,
+                const std::function<Tensors()>& run) {
+    std::optional<Call>& call = staged_calls_[place.turn];
+    call = place.is_first_here ? open(root, place.trains, arguments) : call;
+    Tensors outputs = within(call, run);
+    if (Tensors none; place.is_last_here) {
+      close(call, root, place.ends_model ? outputs : none);
+    }
+    return outputs;
+  }
+
+  void hand_over(const Tensors& outputs, const Tensors& inputs) {
+    const std::set<int> sources = nearest_calls(nodes_of(outputs));
+    std::ranges::for_each(nodes_of(inputs), [&](const auto* node) { producers_[node->sequence_nr()] = sources; });
   }
 
   void mark(const std::string& name, const at::Tensor& tensor) {
@@ -110,7 +126,7 @@ class Session {
     }
     const int model = adopt(root).model;
     const auto add_all = [&](const std::string& role, Tensors (Parameter::*read)() const) {
-      for (const NamedParameter& named : parameters_of(*root.module, *root.mesh)) {
+      for (const NamedParameter& named : own_parameters(root)) {
         if (const at::Tensor& first = named.parameter->pieces.front().tensor; first.requires_grad()) {
           add_parameter(fmt::format("{}/{}/{}/{}", trace_.round, role, model, named.name), named,
                         (*named.parameter.*read)(),
@@ -131,6 +147,42 @@ class Session {
   }
 
  private:
+  /// Nothing for a call that is not to be recorded.
+  std::optional<Call> open(const Wrapper& wrapper, bool training, const Tensors& inputs) {
+    const Name& name = adopt(wrapper);
+    if (paused_ || (stack_.empty() && !has_room_for(name, training))) {
+      return std::nullopt;
+    }
+    Call call = begin(name);
+    call.is_staged = wrapper.stages != nullptr;
+    if (stack_.empty()) {
+      add_tensors(call, "input", inputs);
+    }
+    return call;
+  }
+
+  Tensors within(const std::optional<Call>& call, const std::function<Tensors()>& run) {
+    if (!call) {
+      const auto resume = c10::make_scope_exit([&, was = std::exchange(paused_, true)] { paused_ = was; });
+      return run();
+    }
+    stack_.push_back(call->id);
+    const auto pop = c10::make_scope_exit([&] { stack_.pop_back(); });
+    return run();
+  }
+
+  void close(const std::optional<Call>& call, const Wrapper& wrapper, Tensors& outputs) {
+    if (!call) {
+      return;
+    }
+    for (size_t slot = 0; slot < outputs.size(); ++slot) {
+      if (is_recordable(outputs[slot]) && outputs[slot].is_floating_point()) {
+        trace_.adds_noise() ? add_noise(*call, slot, outputs[slot]) : follow_gradient(*call, slot, outputs[slot]);
+      }
+    }
+    end(*call, type_of(*wrapper.module), outputs, stack_.empty() || trace_.wants(call->name.path));
+  }
+
   bool has_room_for(const Name& name, bool training) {
     const int count = ++counts_[fmt::format("{}/passes/{}/{}/{}", trace_.round, name.model, name.path, training)];
     if (training && count > kMostPasses) {
@@ -156,32 +208,33 @@ class Session {
                           {"type", type},
                           {"sources", sources_of(outputs, call.id)},
                           {"grad", at::GradMode::is_enabled()},
+                          {"staged", call.is_staged},
                           {"mark", call.name.model < 0}});
   }
 
-  /// The nearest earlier calls that the outputs depend on. Later walks end at this one.
+  /// Later walks end at this call.
   std::set<int> sources_of(const Tensors& outputs, int call) {
-    std::vector<const torch::autograd::Node*> own;
-    for (const at::Tensor& output : outputs) {
-      if (output.defined() && output.grad_fn()) {
-        own.push_back(output.grad_fn().get());
-      }
-    }
+    std::set<int> found = nearest_calls(nodes_of(outputs));
+    std::ranges::for_each(nodes_of(outputs), [&](const auto* node) { producers_[node->sequence_nr()] = {call}; });
+    return found;
+  }
+
+  /// Those that the nodes depend on.
+  [[nodiscard]] std::set<int> nearest_calls(Nodes pending) const {
     std::set<const torch::autograd::Node*> seen{nullptr};
     std::set<int> found;
-    for (auto pending = own; !pending.empty();) {
+    while (!pending.empty()) {
       const auto* node = pending.back();
       pending.pop_back();
       if (!seen.insert(node).second) {
         continue;
       }
       if (const auto producer = producers_.find(node->sequence_nr()); producer != producers_.end()) {
-        found.insert(producer->second);
+        found.insert(producer->second.begin(), producer->second.end());
       } else {
         std::ranges::for_each(node->next_edges(), [&](const auto& edge) { pending.push_back(edge.function.get()); });
       }
     }
-    std::ranges::for_each(own, [&](const auto* node) { producers_[node->sequence_nr()] = call; });
     return found;
   }
 
@@ -257,7 +310,8 @@ class Session {
   NativeTrace& trace_;
   std::map<const torch::nn::Module*, std::pair<std::weak_ptr<torch::nn::Module>, Name>> names_;
   std::map<std::string, int> counts_;
-  std::map<std::uint64_t, int> producers_;  ///< From a node's sequence number to the call that returned it.
+  std::map<std::uint64_t, std::set<int>> producers_;  ///< From a node's sequence number to the calls that made it.
+  std::map<int, std::optional<Call>> staged_calls_;
   std::map<int, int> steps_;
   std::vector<int> stack_;
   DType coarsest_ = DType::kF64;
@@ -285,6 +339,17 @@ void record_model(const Wrapper& root) {
 
 Tensors record_call(const Wrapper& wrapper, const Tensors& inputs, const std::function<Tensors()>& call) {
   return session() == nullptr ? call() : session()->call(wrapper, inputs, call);
+}
+
+Tensors record_stage(const Wrapper& root, const StagePlace& place, const Tensors& arguments,
+                     const std::function<Tensors()>& call) {
+  return session() == nullptr ? call() : session()->stage(root, place, arguments, call);
+}
+
+void record_handover(const Tensors& outputs, const Tensors& inputs) {
+  if (session() != nullptr) {
+    session()->hand_over(outputs, inputs);
+  }
 }
 
 void record_step(const Wrapper& root, const torch::optim::Optimizer& optimizer, const std::function<void()>& update) {

@@ -14,6 +14,22 @@ void record_model(const Wrapper& root);
 
 Tensors record_call(const Wrapper& wrapper, const Tensors& inputs, const std::function<Tensors()>& call);
 
+/// Where a stage lies in one microbatch's way through this rank.
+struct StagePlace {
+  int turn;
+  bool trains;
+  bool is_first_here;
+  bool is_last_here;
+  bool ends_model;
+};
+
+/// The stages of one rank make one call of the model, which has the microbatch's `arguments`.
+Tensors record_stage(const Wrapper& root, const StagePlace& place, const Tensors& arguments,
+                     const std::function<Tensors()>& call);
+
+/// Notes that a layer's `inputs` are copies of `outputs`, which autograd's graph does not show.
+void record_handover(const Tensors& outputs, const Tensors& inputs);
+
 /// Records the gradients before `update` and the parameters after it. It ends the process after the check's last step.
 void record_step(const Wrapper& root, const torch::optim::Optimizer& optimizer, const std::function<void()>& update);
 

@@ -82,6 +82,8 @@ void require_shardable(const Wrapper& wrapper, const ShardOptions& options, cons
   }
 }
 
+}  // namespace
+
 void make_unit(Wrapper& wrapper, const ShardOptions& options, const char* operation) {
   require_shardable(wrapper, options, operation);
   Context& mesh = *wrapper.mesh;
@@ -116,8 +118,6 @@ void make_unit(Wrapper& wrapper, const ShardOptions& options, const char* operat
   packer.close();
   wrapper.unit = std::move(unit);
 }
-
-}  // namespace
 
 void replicate(const AnyParallel& module, const ShardOptions& options) {
   Wrapper& wrapper = Wrapper::of(module);

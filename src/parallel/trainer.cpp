@@ -4,17 +4,19 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
-#include <set>
-
 #include "comm/fold.hpp"
-#include "parallel/bucket.hpp"
+#include "parallel/backward.hpp"
 #include "parallel/buffers.hpp"
 #include "parallel/checkpoint.hpp"
 #include "parallel/exchange.hpp"
+#include "parallel/executor.hpp"
+#include "parallel/gatherer.hpp"
 #include "parallel/norm.hpp"
 #include "parallel/random.hpp"
 #include "parallel/recording.hpp"
-#include "parallel/schedule.hpp"
+#include "parallel/reducer.hpp"
+#include "parallel/stages.hpp"
+#include "parallel/ties.hpp"
 
 namespace rankwise {
 
@@ -27,30 +29,34 @@ namespace {
 /// A NaN's sign depends on whether it has passed through a collective.
 double with_one_nan(double value) { return std::isnan(value) ? std::numeric_limits<double>::quiet_NaN() : value; }
 
+at::Tensor as_loss(const at::Tensor& value) {
+  TORCH_CHECK_VALUE(value.defined() && value.numel() == 1 && value.is_floating_point(),
+                    "Trainer::accumulate: the loss must be one floating-point number, got ",
+                    value.defined() ? fmt::format("{}{}", value.toString(), value.sizes().vec()) : "none");
+  // The loss scale itself would overflow float16.
+  return value.to(comm::widened(value.scalar_type())).reshape({});
+}
+
 }  // namespace
 
 struct Trainer::State {
+  /// `run` is given the key of the step's random numbers and the gradient of each loss. It returns this rank's losses.
+  double accumulate(const std::function<Tensors(std::uint64_t key, double seed)>& run);
   void begin_step();
-  void advance();
-  at::Tensor run_microbatch(std::int64_t turn, const std::function<at::Tensor(std::int64_t)>& loss,
-                            parallel::BorrowedGenerators& generators);
-  double end_step(const Tensors& losses, parallel::BufferChanges& buffers);
+  Tensors run_whole(const std::function<at::Tensor(std::int64_t)>& loss, std::uint64_t key, double seed);
+  double end_step(const Tensors& losses);
   void require_own(const torch::optim::Optimizer& optimizer) const;
   bool adjust_loss_scale();
-
-  [[nodiscard]] std::int64_t turns() const {
-    return mesh.options.microbatches / mesh.dp->getSize() / mesh.fsdp->getSize();
-  }
 
   AnyParallel model;
   parallel::Wrapper& wrapper;
   parallel::Context& mesh;
   std::optional<LossScaling> scaling;
   std::vector<NamedParameter> parameters{};
-  std::vector<std::shared_ptr<Bucket>> buckets{};  ///< In the order in which a backward pass tends to complete them.
+  std::vector<std::shared_ptr<Bucket>> buckets{};    ///< Those of other stages too.
+  std::map<Bucket*, std::vector<int>> own_layers{};  ///< Of each bucket that this rank has.
+  std::map<int, parallel::BufferChanges> buffers{};  ///< By layer, during a step.
   parallel::Progress progress{};
-  size_t next_bucket = 0;
-  bool is_last_turn = false;
   bool has_gradients = false;
   bool has_compared_copies = false;
 };
@@ -66,20 +72,26 @@ Trainer::Trainer(const AnyParallel& model, std::optional<LossScaling> scaling) {
                       " and ", scaling->growth_interval);
     state.progress.loss_scale = scaling->initial;
   }
+  const parallel::Stages* stages = wrapper.stages.get();
+  if (stages != nullptr) {
+    stages->require_complete(wrapper, "Trainer");
+  }
+  if (stages == nullptr ? state.mesh.pp->getSize() > 1 : !stages->schedule.trains()) {
+    state.mesh.refuse("Trainer", stages == nullptr ? "the model is no Pipeline, so pp must be 1"
+                                                   : "the pipeline's schedule has no backward passes");
+  }
   state.parameters = parameters_of(*wrapper.module, state.mesh);
-  std::set<const Bucket*> seen;
   for (const NamedParameter& named : state.parameters) {
-    for (const parallel::Piece& piece : named.parameter->pieces) {
-      std::shared_ptr<Bucket> bucket = piece.bucket.lock();
-      if (!bucket) {
-        state.mesh.refuse("Trainer", named.name + " is not reduced; wrap the model in replicate or fully_shard");
-      }
-      if (seen.insert(bucket.get()).second) {
-        state.buckets.push_back(std::move(bucket));
-      }
+    if (named.parameter->pieces.front().bucket.expired()) {
+      state.mesh.refuse("Trainer", named.name + " is not reduced; wrap the model in replicate or fully_shard");
     }
   }
-  std::ranges::reverse(state.buckets);
+  state.buckets = buckets_of(state.parameters);
+  for (const int layer : stages == nullptr ? std::vector{0} : stages->layers_on(state.mesh.pp->getRank())) {
+    for (const std::shared_ptr<Bucket>& bucket : stages == nullptr ? state.buckets : stages->layers[layer].buckets) {
+      state.own_layers[bucket.get()].push_back(layer);
+    }
+  }
 }
 
 Trainer::Trainer(Trainer&&) noexcept = default;
@@ -96,54 +108,47 @@ void Trainer::State::begin_step() {
                 "layer before you wrap it, or use load_weights");
     parameter.sealed_version.reset();
   }
-  for (const std::shared_ptr<Bucket>& bucket : buckets) {
-    // The Schedule submits those that are sharded, at points that are the same on all ranks.
-    bucket->begin_step([this, own = bucket.get()] {
-      if (!own->is_sharded()) {
-        own->submit();
-        advance();
-      }
-    });
+  for (const auto& [bucket, layers] : own_layers) {
+    bucket->begin_step(layers);
     bucket->is_sharded() ? void() : bucket->hold();
   }
-  next_bucket = 0;
-}
-
-// Ranks may complete their buckets in different orders, as when one leaves a parameter unused. They reduce them in one.
-void Trainer::State::advance() {
-  for (; is_last_turn && next_bucket < buckets.size() && buckets[next_bucket]->is_complete(); ++next_bucket) {
-    if (parallel::Reduction* reduction = buckets[next_bucket]->reduction()) {
-      reduction->combine_replicas();
-    }
+  if (!wrapper.stages) {
+    buffers.try_emplace(0, wrapper.module->buffers(), mesh);
+    return;
+  }
+  for (const int layer : wrapper.stages->layers_on(mesh.pp->getRank())) {
+    buffers.try_emplace(layer, wrapper.stages->layers[layer].holder->module->buffers(), mesh);
   }
 }
 
-at::Tensor Trainer::State::run_microbatch(std::int64_t turn, const std::function<at::Tensor(std::int64_t)>& loss,
-                                          parallel::BorrowedGenerators& generators) {
-  const std::int64_t microbatch = microbatch_at(turn, mesh);
-  mesh.random_key = parallel::subkey(parallel::subkey(mesh.options.seed, progress.steps), microbatch);
-  generators.seed(mesh.random_key);
-  is_last_turn = turn + 1 == turns();
-  std::ranges::for_each(buckets, &Bucket::begin_microbatch);
-  const auto forward = [&] {
-    const at::Tensor value = loss(microbatch);
-    TORCH_CHECK_VALUE(value.defined() && value.numel() == 1 && value.is_floating_point(),
-                      "Trainer::accumulate: the loss must be one floating-point number, got ",
-                      value.defined() ? fmt::format("{}{}", value.toString(), value.sizes().vec()) : "none");
-    // The loss scale itself would overflow float16.
-    return value.to(comm::widened(value.scalar_type())).reshape({});
-  };
-  const double seed = progress.loss_scale / static_cast<double>(mesh.options.microbatches);
-  at::Tensor value = mesh.schedule->train(forward, seed, is_last_turn);
-  for (const std::shared_ptr<Bucket>& bucket : buckets) {
-    bucket->submit();
-    bucket->reduction() == nullptr ? void() : bucket->reduction()->settle();
+Tensors Trainer::State::run_whole(const std::function<at::Tensor(std::int64_t)>& loss, std::uint64_t key, double seed) {
+  parallel::BorrowedGenerators generators(mesh.options.device);
+  parallel::Reducer reducer(buckets, 0);
+  Tensors losses;
+  for (std::int64_t turn = 0; turn < mesh.turns(); ++turn) {
+    const std::int64_t microbatch = microbatch_at(turn, mesh);
+    const bool is_last_turn = turn + 1 == mesh.turns();
+    mesh.random_key = parallel::subkey(key, microbatch);
+    generators.seed(mesh.random_key);
+    parallel::Gatherer::Pass pass;
+    parallel::Backward backward;
+    reducer.begin(is_last_turn);
+    mesh.gatherer->forward(pass, [&] {
+      const at::Tensor value = as_loss(loss(microbatch));
+      backward.set_outputs({value});
+      losses.push_back(value.detach());
+    });
+    mesh.gatherer->backward(pass, true, is_last_turn,
+                            [&] { backward.whole({at::full_like(losses.back(), seed)}, pass.markers); });
+    mesh.gatherer->rest();
+    reducer.end();
+    reducer.settle();
+    buffers.at(0).take(microbatch);
   }
-  advance();
-  return value;
+  return losses;
 }
 
-double Trainer::State::end_step(const Tensors& losses, parallel::BufferChanges& buffers) {
+double Trainer::State::end_step(const Tensors& losses) {
   // One vector carries each microbatch's loss, which only one rank fills in, and the flags.
   const std::int64_t microbatches = mesh.options.microbatches;
   std::vector<double> facts(microbatches);
@@ -151,46 +156,60 @@ double Trainer::State::end_step(const Tensors& losses, parallel::BufferChanges& 
     facts[microbatch_at(turn++, mesh)] = loss.item<double>();
   }
   std::ranges::for_each(buckets, [&](const auto& bucket) { bucket->report_use(facts); });
-  buffers.report(facts);
+  const std::int64_t of_all_stages = std::ssize(facts);
+  std::ranges::for_each(buffers, [&](const auto& layer) { layer.second.report(facts); });
   const at::Tensor shared = at::from_blob(facts.data(), {std::ssize(facts)}, at::kDouble);
   parallel::all_reduce(mesh.fsdp, shared);
   parallel::all_reduce(mesh.dp, shared);
+  parallel::all_reduce(mesh.pp, shared.narrow(0, 0, of_all_stages));
 
   std::span<const double> flags = std::span(facts).subspan(microbatches);
   for (const std::shared_ptr<Bucket>& bucket : buckets) {
-    bucket->is_sharded() ? void() : bucket->release();
+    bucket->is_held() ? bucket->release() : void();
     bucket->end_step(flags, progress.loss_scale);
   }
-  buffers.apply(flags);
+  sum_tied_gradients(parameters, mesh);
+  std::ranges::for_each(buffers, [&](auto& layer) { layer.second.apply(flags); });
   return std::accumulate(facts.begin(), facts.begin() + microbatches, 0.0) / static_cast<double>(microbatches);
 }
 
-double Trainer::accumulate(const std::function<at::Tensor(std::int64_t)>& loss) {
-  State& state = *state_;
-  parallel::Context& mesh = state.mesh;
-  TORCH_CHECK(at::GradMode::is_enabled() && !mesh.schedule->is_training(),
+double Trainer::State::accumulate(const std::function<Tensors(std::uint64_t, double)>& run) {
+  TORCH_CHECK(at::GradMode::is_enabled() && !mesh.is_in_step,
               "Trainer::accumulate cannot be called under no_grad, or from within another call of it");
-  record_model(state.wrapper);
-  state.has_gradients = false;
+  record_model(wrapper);
+  has_gradients = false;
+  mesh.is_in_step = true;
+  const std::uint64_t key = parallel::subkey(mesh.options.seed, progress.steps);
   const auto tidy = c10::make_scope_exit([&] {
-    mesh.schedule->reset();
-    std::ranges::for_each(state.buckets, &Bucket::reset);
-    mesh.random_key = parallel::subkey(parallel::subkey(mesh.options.seed, state.progress.steps), -1);
+    mesh.gatherer->reset();
+    std::ranges::for_each(buckets, &Bucket::reset);
+    buffers.clear();
+    mesh.random_key = parallel::subkey(key, -1);
+    mesh.is_in_step = false;
   });
-  parallel::BorrowedGenerators generators(mesh.options.device);
-  parallel::BufferChanges buffers(state.wrapper.module->buffers(), mesh);
-  state.begin_step();
-  Tensors losses;
-  for (std::int64_t turn = 0; turn < state.turns(); ++turn) {
-    losses.push_back(state.run_microbatch(turn, loss, generators));
-    buffers.take(microbatch_at(turn, mesh));
+  begin_step();
+  const double mean = end_step(run(key, progress.loss_scale / static_cast<double>(mesh.options.microbatches)));
+  if (!std::exchange(has_compared_copies, true)) {
+    require_equal_copies(parameters, mesh);
   }
-  const double mean = state.end_step(losses, buffers);
-  if (!std::exchange(state.has_compared_copies, true)) {
-    require_equal_copies(state.parameters, mesh);
-  }
-  state.has_gradients = true;
+  has_gradients = true;
   return with_one_nan(mean);
+}
+
+double Trainer::accumulate(const std::function<at::Tensor(std::int64_t)>& loss) {
+  TORCH_CHECK_VALUE(!state_->wrapper.stages, "Trainer::accumulate: a Pipeline needs a function that returns Arguments");
+  return state_->accumulate([&](std::uint64_t key, double seed) { return state_->run_whole(loss, key, seed); });
+}
+
+double Trainer::accumulate(const std::function<Arguments(std::int64_t)>& arguments,
+                           const std::function<at::Tensor(const Tensors&, const Arguments&)>& loss) {
+  TORCH_CHECK_VALUE(state_->wrapper.stages, "Trainer::accumulate: the model is no Pipeline, so return the loss");
+  const auto checked = [&](const Tensors& results, const Arguments& given) {
+    return as_loss(loss ? loss(results, given) : results.empty() ? at::Tensor() : results.front());
+  };
+  return state_->accumulate([&](std::uint64_t key, double seed) {
+    return train_by_stages(state_->wrapper, {arguments, checked, seed, key, state_->buffers});
+  });
 }
 
 double Trainer::clip_grad_norm(double max_norm) {
@@ -212,7 +231,9 @@ void Trainer::State::require_own(const torch::optim::Optimizer& optimizer) const
   std::unordered_map<const c10::TensorImpl*, int> held;
   for (const NamedParameter& named : parameters) {
     for (const parallel::Piece& piece : named.parameter->pieces) {
-      held[piece.tensor.unsafeGetTensorImpl()] = 0;
+      if (named.parameter->is_on(mesh)) {
+        held[piece.tensor.unsafeGetTensorImpl()] = 0;
+      }
     }
   }
   for (const auto& group : optimizer.param_groups()) {

@@ -3,19 +3,13 @@
 #include "comm/fold.hpp"
 #include "parallel/blocks.hpp"
 #include "parallel/closure.hpp"
-#include "parallel/schedule.hpp"
+#include "parallel/gatherer.hpp"
 #include "parallel/wrapper.hpp"
 #include "rankwise/parallel.hpp"
 
 namespace rankwise {
 namespace parallel {
 namespace {
-
-/// The row of the whole table with which a piece begins.
-std::int64_t first_row(const Parameter& table, const Piece& piece) {
-  const Sizes widths = table.widths();
-  return std::reduce(widths.begin(), widths.begin() + piece.block);
-}
 
 void require_tokens(const at::Tensor& tokens, const Parameter& table, const char* operation, const Context& mesh) {
   if (tokens.scalar_type() != at::kLong && tokens.scalar_type() != at::kInt) {
@@ -63,7 +57,7 @@ class VocabularySplit final : public Split {
     Tensors saved;
     std::vector<Sizes> shapes;
     for (const Piece& piece : table_->pieces) {
-      const std::int64_t first = first_row(*table_, piece);
+      const std::int64_t first = table_->start_of(piece);
       const at::Tensor rows = tokens.reshape(-1) - first;
       const at::Tensor here = rows.ge(0).logical_and(rows.lt(piece.shape[0]));
       const at::Tensor places = here.nonzero().view(-1);
@@ -73,7 +67,7 @@ class VocabularySplit final : public Split {
       shapes.push_back(piece.shape);
     }
     // A bucket takes a sparse gradient, and most optimizers do not.
-    const auto backward = [=, sparse = mesh_.schedule->is_training()](const Tensors& gradients, const Tensors& kept) {
+    const auto backward = [=, sparse = mesh_.gatherer->is_training()](const Tensors& gradients, const Tensors& kept) {
       Tensors result;
       for (size_t i = 0; i < shapes.size(); ++i) {
         const at::Tensor own = gradients.front().reshape({-1, width}).index_select(0, kept[2 * i]);
@@ -91,31 +85,25 @@ class VocabularySplit final : public Split {
 };
 
 /// For each token, the log of the sum of this block's exponentiated logits, and its target's logit if that lies here.
-/// `inputs` are the hidden states, the weight and perhaps the bias. `rows` are the targets, counted from this block.
-Computed block_statistics(const Tensors& inputs, const at::Tensor& rows) {
-  const at::Tensor& hidden = inputs[0];
-  const at::Tensor& weight = inputs[1];
-  const at::Tensor here = rows.ge(0).logical_and(rows.lt(weight.size(0))).unsqueeze(1);
+/// `rows` are the targets, counted from this block. The logits are overwritten.
+Computed block_statistics(const at::Tensor& given, const at::Tensor& rows) {
+  const at::Tensor here = rows.ge(0).logical_and(rows.lt(given.size(1))).unsqueeze(1);
   const at::Tensor places = rows.unsqueeze(1).mul(here);
-  const bool has_bias = inputs.size() > 2;
-  const at::Tensor logits =
-      at::linear(hidden, weight, has_bias ? inputs[2] : at::Tensor()).to(comm::widened(hidden.scalar_type()));
+  const at::Tensor logits = given.variable_data().to(comm::widened(given.scalar_type()));
   const at::Tensor target = logits.gather(1, places).where(here, 0);
   const at::Tensor largest = logits.amax(1, true);
   const at::Tensor powers = logits.sub_(largest).exp_();
   const at::Tensor sum = powers.sum(1, true);
 
-  const auto backward = [has_bias](const Tensors& gradients, const Tensors& saved) {
+  const auto backward = [dtype = given.scalar_type()](const Tensors& gradients, const Tensors& saved) {
     const Tensors of = gradients.front().split(1, 1);
-    const at::Tensor of_logits =
-        saved[2].mul(of[0] / saved[3]).scatter_add_(1, saved[4], of[1].mul(saved[5])).to(saved[0].scalar_type());
-    Tensors result{of_logits.mm(saved[1]), saved[1].requires_grad() ? of_logits.t().mm(saved[0]) : at::Tensor()};
-    if (has_bias) {
-      result.push_back(of_logits.sum(0));
-    }
-    return result;
+    return Tensors{saved[0].mul(of[0] / saved[1]).scatter_add_(1, saved[2], of[1].mul(saved[3])).to(dtype)};
   };
-  return {{at::cat({sum.log() + largest, target}, 1)}, backward, {hidden, weight, powers, sum, places, here}};
+  return {{at::cat({sum.log() + largest, target}, 1)}, backward, {powers, sum, places, here}};
+}
+
+at::Tensor block_logits(const Tensors& inputs, std::int64_t /*first_row*/) {
+  return at::linear(inputs[0], inputs[1], inputs.size() > 2 ? inputs[2] : at::Tensor());
 }
 
 using PerBlock = std::function<at::Tensor(const Tensors& inputs, std::int64_t first_row)>;
@@ -132,7 +120,7 @@ at::Tensor by_blocks(const Wrapper& wrapper, const at::Tensor& hidden, const Siz
     if (head.bias) {
       inputs.push_back(head.bias->pieces[results.size()].tensor);
     }
-    results.push_back(compute(inputs, first_row(*head.weight, piece)));
+    results.push_back(compute(inputs, head.weight->start_of(piece)));
   }
   return join_blocks(results, -1, widths, mesh.tp);
 }
@@ -177,11 +165,8 @@ Parallel<torch::nn::EmbeddingImpl> vocabulary_parallel(const torch::nn::Embeddin
 
 at::Tensor logits(const AnyParallel& head, const at::Tensor& hidden) {
   parallel::Wrapper& wrapper = parallel::head_of(head, "logits");
-  const auto linear = [](const Tensors& inputs, std::int64_t /*first_row*/) {
-    return at::linear(inputs[0], inputs[1], inputs.size() > 2 ? inputs[2] : at::Tensor());
-  };
   const auto body = [&](const Tensors& inputs) {
-    return Tensors{parallel::by_blocks(wrapper, inputs[0], wrapper.head->weight->widths(), linear)};
+    return Tensors{parallel::by_blocks(wrapper, inputs[0], wrapper.head->weight->widths(), parallel::block_logits)};
   };
   return wrapper.around({hidden}, body).front();
 }
@@ -202,7 +187,8 @@ at::Tensor cross_entropy(const AnyParallel& head, const at::Tensor& hidden, cons
   const auto statistics = [&](Tensors inputs, std::int64_t first_row) {
     inputs[0] = inputs[0].view({tokens, hidden.size(-1)});
     const at::Tensor rows = flat.to(at::kLong) - first_row;
-    return parallel::differentiable(inputs, [&] { return parallel::block_statistics(inputs, rows); }).front();
+    const at::Tensor logits = parallel::block_logits(inputs, first_row);
+    return parallel::differentiable({logits}, [&] { return parallel::block_statistics(logits, rows); }).front();
   };
   const auto body = [&](const Tensors& inputs) {
     const std::int64_t blocks = mesh.options.blocks;

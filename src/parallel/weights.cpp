@@ -3,32 +3,75 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include <nlohmann/json.hpp>
+
 #include "aten/dtype.hpp"
+#include "parallel/exchange.hpp"
+#include "parallel/stages.hpp"
 #include "tensor/draft.hpp"
 #include "tensor/error.hpp"
 #include "tensor/safetensors.hpp"
 
 namespace rankwise {
+namespace {
+
+Weights make_all(const std::vector<parallel::Entry>& entries) {
+  Weights weights;
+  std::ranges::for_each(entries, [&](const parallel::Entry& entry) { weights[entry.name] = entry.make(); });
+  return weights;
+}
+
+}  // namespace
+
 namespace parallel {
 
 Entry entry_of(std::string name, const at::Tensor& tensor) {
-  return {std::move(name), tensor.sizes().vec(), tensor.scalar_type(), [tensor] { return tensor.detach().clone(); }};
+  return {std::move(name), tensor.sizes().vec(), tensor.scalar_type(), tensor.is_cpu(),
+          [tensor] { return tensor.detach().clone(); }};
 }
 
 Entry entry_of(std::string name, const std::shared_ptr<Parameter>& parameter, Parameter::Locals locals,
                const Context& mesh) {
-  const at::ScalarType dtype = locals.front().scalar_type();
-  return {std::move(name), parameter->shape, dtype,
+  const at::Tensor first = locals.front();
+  return {std::move(name), parameter->shape, first.scalar_type(), first.is_cpu(),
           [parameter, locals = std::move(locals), &mesh] { return parameter->gather(locals, mesh); }};
+}
+
+void add_from_stage(std::vector<Entry>& entries, int owner, const Context& mesh,
+                    const std::function<std::vector<Entry>()>& list) {
+  std::vector<Entry> own = mesh.pp->getRank() == owner ? list() : std::vector<Entry>();
+  if (mesh.pp->getSize() == 1) {
+    std::ranges::move(own, std::back_inserter(entries));
+    return;
+  }
+  using Row = std::tuple<std::string, Sizes, at::ScalarType, bool>;
+  std::vector<Row> rows;
+  std::ranges::for_each(own,
+                        [&](const Entry& each) { rows.emplace_back(each.name, each.shape, each.dtype, each.is_cpu); });
+  std::string table;
+  nlohmann::json::to_cbor(rows, table);
+  rows = nlohmann::json::from_cbor(all_gather(mesh.pp, table)[owner]);
+  for (size_t i = 0; const auto& [name, shape, dtype, is_cpu] : rows) {
+    const auto options = at::dtype(dtype).device(is_cpu ? at::kCPU : mesh.options.device);
+    const auto empty = [options, sizes = shape] { return at::empty(sizes, options); };
+    entries.push_back({name, shape, dtype, is_cpu, [make = own.empty() ? empty : own[i++].make, owner, &mesh] {
+                         at::Tensor whole = make();
+                         broadcast(mesh.pp, whole, owner);
+                         return whole;
+                       }});
+  }
 }
 
 std::vector<Entry> entries_of(const Wrapper& model) {
   std::vector<Entry> entries;
+  const Context& mesh = *model.mesh;
   for (const NamedParameter& named : parameters_of(*model.module, *model.mesh)) {
-    entries.push_back(entry_of(named.name, named.parameter, named.parameter->values(), *model.mesh));
+    add_from_stage(entries, named.parameter->owner(), mesh,
+                   [&] { return std::vector{entry_of(named.name, named.parameter, named.parameter->values(), mesh)}; });
   }
   for (const auto& buffer : model.module->named_buffers()) {
-    entries.push_back(entry_of(buffer.key(), buffer.value()));
+    add_from_stage(entries, model.stages ? model.stages->owner_of(buffer.value()) : 0, mesh,
+                   [&] { return std::vector{entry_of(buffer.key(), buffer.value())}; });
   }
   return entries;
 }
@@ -71,13 +114,17 @@ const at::Tensor& find_weight(const Weights& weights, const std::string& name, a
 }
 
 std::function<void()> prepare_to_load(const Weights& weights, const Wrapper& model) {
+  if (model.stages) {
+    model.stages->require_complete(model, "load_weights");
+  }
   std::vector<std::function<void()>> copies;
   for (const NamedParameter& named : parameters_of(*model.module, *model.mesh)) {
     const auto alias = std::ranges::find_if(named.aliases, [&](const auto& name) { return weights.contains(name); });
     const std::string& name = weights.contains(named.name) || alias == named.aliases.end() ? named.name : *alias;
-    copies.emplace_back([parameter = named.parameter, whole = find_weight(weights, name, named.parameter->shape)] {
+    copies.emplace_back([parameter = named.parameter, whole = find_weight(weights, name, named.parameter->shape),
+                         is_here = named.parameter->is_on(*model.mesh)] {
       for (const Piece& piece : parameter->pieces) {
-        piece.tensor.copy_(parameter->select(whole, piece));
+        is_here ? void(piece.tensor.copy_(parameter->select(whole, piece))) : void();
       }
       parameter->seal();
     });
@@ -112,22 +159,18 @@ Weights read_safetensors(const std::filesystem::path& file) {
   return weights;
 }
 
-Weights AnyParallel::gather_weights() const {
-  Weights weights;
-  for (const parallel::Entry& entry : entries_of(wrapper())) {
-    weights[entry.name] = entry.make();
-  }
-  return weights;
-}
+Weights AnyParallel::gather_weights() const { return make_all(entries_of(wrapper())); }
 
 Weights AnyParallel::gather_gradients() const {
-  Weights gradients;
-  for (const parallel::NamedParameter& named : parameters_of(*wrapper().module, *wrapper().mesh)) {
-    if (const parallel::Tensors locals = named.parameter->gradients(); !locals.empty()) {
-      gradients[named.name] = named.parameter->gather(locals, *wrapper().mesh);
-    }
+  std::vector<parallel::Entry> entries;
+  parallel::Context& mesh = *wrapper().mesh;
+  for (const parallel::NamedParameter& named : parameters_of(*wrapper().module, mesh)) {
+    add_from_stage(entries, named.parameter->owner(), mesh, [&] {
+      const parallel::Tensors locals = named.parameter->gradients();
+      return locals.empty() ? decltype(entries)() : std::vector{entry_of(named.name, named.parameter, locals, mesh)};
+    });
   }
-  return gradients;
+  return make_all(entries);
 }
 
 void AnyParallel::load_weights(const Weights& weights) const { prepare_to_load(weights, wrapper())(); }

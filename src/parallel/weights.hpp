@@ -9,12 +9,17 @@ struct Entry {
   std::string name;
   Sizes shape;
   at::ScalarType dtype;
+  bool is_cpu;
   std::function<at::Tensor()> make;
 };
 
 Entry entry_of(std::string name, const at::Tensor& tensor);
 Entry entry_of(std::string name, const std::shared_ptr<Parameter>& parameter, Parameter::Locals locals,
                const Context& mesh);
+
+/// Appends, on every rank, the entries that `list` gives on the rank `owner` along "pp".
+void add_from_stage(std::vector<Entry>& entries, int owner, const Context& mesh,
+                    const std::function<std::vector<Entry>()>& list);
 
 /// The parameters, and then the buffers.
 std::vector<Entry> entries_of(const Wrapper& model);

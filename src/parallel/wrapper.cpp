@@ -2,8 +2,8 @@
 
 #include <fmt/format.h>
 
+#include "parallel/gatherer.hpp"
 #include "parallel/recording.hpp"
-#include "parallel/schedule.hpp"
 #include "parallel/unit.hpp"
 
 namespace rankwise {
@@ -31,19 +31,22 @@ void Wrapper::require_unwrapped(std::string_view operation) const {
 }
 
 Tensors Wrapper::around(Tensors inputs, const Forward& body) {
-  return record_call(*this, inputs, [&] {
-    if (!unit) {
-      return body(inputs);
+  TORCH_CHECK(!stages, "this module is the model of a Pipeline; call the pipeline");
+  return record_call(*this, inputs, [&] { return in_unit(std::move(inputs), body); });
+}
+
+Tensors Wrapper::in_unit(Tensors inputs, const Forward& body) const {
+  if (!unit) {
+    return body(inputs);
+  }
+  // An argument that is given twice stays one tensor.
+  for (const at::Tensor& input : Tensors(inputs)) {
+    const auto is_it = [&](const at::Tensor& each) { return each.is_same(input); };
+    if (unit->compute && input.defined() && input.is_floating_point() && std::ranges::any_of(inputs, is_it)) {
+      std::ranges::replace_if(inputs, is_it, input.to(*unit->compute));
     }
-    // An argument that is given twice stays one tensor.
-    for (const at::Tensor& input : Tensors(inputs)) {
-      const auto is_it = [&](const at::Tensor& each) { return each.is_same(input); };
-      if (unit->compute && input.defined() && input.is_floating_point() && std::ranges::any_of(inputs, is_it)) {
-        std::ranges::replace_if(inputs, is_it, input.to(*unit->compute));
-      }
-    }
-    return mesh->schedule->call(unit, [&] { return body(inputs); });
-  });
+  }
+  return mesh->gatherer->call(unit, [&] { return body(inputs); });
 }
 
 Tensors call(Wrapper& wrapper, Tensors inputs, const Forward& forward) {
@@ -103,7 +106,9 @@ parallel::Wrapper& AnyParallel::wrapper() const {
 std::vector<at::Tensor> AnyParallel::parameters() const {
   std::vector<at::Tensor> tensors;
   for (const parallel::NamedParameter& named : parallel::parameters_of(*wrapper().module, *wrapper().mesh)) {
-    std::ranges::transform(named.parameter->pieces, std::back_inserter(tensors), &parallel::Piece::tensor);
+    if (named.parameter->is_on(*wrapper().mesh)) {
+      std::ranges::transform(named.parameter->pieces, std::back_inserter(tensors), &parallel::Piece::tensor);
+    }
   }
   return tensors;
 }

@@ -3,8 +3,13 @@
 #include "parallel/parameter.hpp"
 #include "rankwise/wrapper.hpp"
 
+namespace rankwise {
+struct ShardOptions;
+}  // namespace rankwise
+
 namespace rankwise::parallel {
 
+struct Stages;
 struct Unit;
 
 /// Runs a module by blocks, for tensor or sequence parallelism.
@@ -27,6 +32,9 @@ struct Wrapper {
   /// Calls `body` as the module would be: recorded, and with its parameters whole.
   Tensors around(Tensors inputs, const Forward& body);
 
+  /// The same, with no record.
+  Tensors in_unit(Tensors inputs, const Forward& body) const;
+
   /// Throws unless the module can still be given a Split.
   void require_unwrapped(std::string_view operation) const;
 
@@ -35,7 +43,11 @@ struct Wrapper {
   std::shared_ptr<Unit> unit{};
   std::unique_ptr<Split> split{};
   std::optional<Head> head{};
+  std::shared_ptr<Stages> stages{};  ///< If it is the model of a Pipeline.
 };
+
+/// Gives the wrapper a unit of the parameters that no inner wrapper has sharded.
+void make_unit(Wrapper& wrapper, const ShardOptions& options, const char* operation);
 
 /// Null if the module is not wrapped.
 std::shared_ptr<Wrapper> wrapper_of(const torch::nn::Module& module, const Context& mesh);

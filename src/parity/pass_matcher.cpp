@@ -74,11 +74,11 @@ const ModuleCall* PassMatcher::counterpart(const Pass& pass, size_t index, const
   const bool ends_alike = call.last_inside && twin.last_inside ? translate(pass, *call.last_inside) == twin.last_inside
                                                                : !twin.last_inside || layout_of(pass).has_every_name;
   const bool is_tail = std::ranges::any_of(call.outputs, [&](const Source& out) { return returns(pass, out); });
-  return ends_alike || !is_tail ? &twin : nullptr;
+  return ends_alike || !is_tail || pass.root().staged ? &twin : nullptr;
 }
 
 bool PassMatcher::begins_like(const Pass& pass, const Pass& other) const {
-  if (layout_of(pass).has_every_name) {
+  if (layout_of(pass).has_every_name || pass.root().staged) {
     return translate(pass, {pass.root().model, pass.root().name}) == Path{other.root().model, other.root().name};
   }
   const CallEvent& first = *pass.calls.front().event;

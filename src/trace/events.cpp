@@ -133,6 +133,7 @@ void from_json(const json& json, CallEvent& event) {
   event.random = json.value("random", false);
   event.batch_statistics = json.value("batch_statistics", false);
   event.mark = json.value("mark", false);
+  event.staged = json.value("staged", false);
 }
 
 void from_json(const json& json, StepEvent& event) {

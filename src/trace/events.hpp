@@ -68,6 +68,7 @@ struct CallEvent {
   bool random = false;            ///< Its own code drew random numbers.
   bool batch_statistics = false;  ///< It normalises by the statistics of this rank's batch.
   bool mark = false;
+  bool staged = false;  ///< This rank ran some stages of the model, and gives the inputs and outputs of the whole.
 };
 
 struct StepEvent {

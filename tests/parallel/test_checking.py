@@ -10,7 +10,16 @@ PLANTED = BUILD / "tests/parallel/planted_trainer"
 
 
 @pytest.mark.parametrize(
-    "layout", ["", "--fsdp 4", "--tp 4 --microbatches 2", "--fsdp 2 --tp 2 --sp --dtype bfloat16 --microbatches 4"]
+    "layout",
+    [
+        "",
+        "--fsdp 4",
+        "--tp 4 --microbatches 2",
+        "--fsdp 2 --tp 2 --sp --dtype bfloat16 --microbatches 4",
+        "--pp 4 --schedule zero-bubble",
+        "--pp 2 --dp 2 --schedule interleaved",
+        "--pp 2 --tp 2 --sp --microbatches 3",
+    ],
 )
 def test_the_example_is_identical_on_four_ranks(layout):
     outcome = rankwise("check", "--exact", "-n", 4, BUILD / "examples/gpt2", "--tiny", *layout.split())

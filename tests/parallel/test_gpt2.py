@@ -19,6 +19,7 @@ ROOT = Path(__file__).parents[2]
 GPT2 = ROOT / "build/examples/gpt2"
 SMALL = ["--tiny", "--context", 16, "--microbatches", 4, "--microbatch-size", 2]
 LAUNCHERS = {"shm": [RANKWISE, "run"], "mpi": [*MPIRUN, "-x", "RANKWISE_ENGINE=mpi"]}
+SCHEDULES = ["gpipe", "1f1b", "interleaved", "zero-bubble"]
 LAYOUTS = [
     *((ranks, f"--{kind} {ranks}") for kind in ("dp", "fsdp", "tp") for ranks in (2, 4)),
     (2, "--tp 2 --sp"),
@@ -26,6 +27,9 @@ LAYOUTS = [
     (4, "--dp 2 --fsdp 2"),
     (4, "--dp 2 --tp 2"),
     (4, "--fsdp 2 --tp 2 --sp"),
+    *((ranks, f"--pp {ranks} --schedule {schedule}") for ranks in (2, 4) for schedule in SCHEDULES),
+    (8, "--pp 2 --dp 2 --tp 2 --schedule interleaved"),
+    (8, "--pp 2 --fsdp 2 --tp 2 --sp --schedule zero-bubble"),
 ]
 
 
@@ -46,7 +50,7 @@ def every_layout():
     for engine in LAUNCHERS:
         for dtype in "float32", "bfloat16":
             for ranks, layout in LAYOUTS:
-                quick = layout == "--fsdp 2 --tp 2 --sp" or (engine, dtype) == ("shm", "float32")
+                quick = "--fsdp 2 --tp 2 --sp" in layout or (engine, dtype) == ("shm", "float32")
                 yield pytest.param(ranks, layout, dtype, engine, marks=() if quick else pytest.mark.slow)
 
 
@@ -72,9 +76,12 @@ def test_twelve_microbatches_have_the_bits_of_one_rank(ranks, layout):
 def test_a_run_resumes_at_other_layouts_with_the_same_bits(dtype):
     flags = [*SMALL, "--dtype", dtype]
     first, _ = train(4, *flags, "--fsdp", 2, "--tp", 2, "--steps", 7, "--save", "saved")
-    second, _ = train(4, *flags, "--tp", 4, "--sp", "--steps", 13, "--resume", "saved", "--save", "saved")
-    third, weights = train(2, *flags, "--fsdp", 2, "--resume", "saved")
-    assert (first + second + third, weights) == on_one_rank(*flags)
+    second, _ = train(4, *flags, "--tp", 4, "--sp", "--steps", 10, "--resume", "saved", "--save", "saved")
+    third, _ = train(4, *flags, "--pp", 2, "--fsdp", 2, "--steps", 13, "--resume", "saved", "--save", "saved")
+    fourth, weights = train(3, *flags, "--pp", 3, "--resume", "saved")
+    assert (first + second + third + fourth, weights) == on_one_rank(*flags)
+    train(1, *flags, "--steps", 13, "--save", "alone")
+    assert Path("saved").read_bytes() == Path("alone").read_bytes()
 
     saved = load_file("saved")
     assert saved["trainer/steps"].item() == saved["AdamW/step/wte.weight"].item() == 13
@@ -112,8 +119,8 @@ def test_a_kill_during_a_save_leaves_the_last_checkpoint_whole():
 @pytest.mark.parametrize(
     ("flags", "says"),
     [
-        ("--dp 2 --tp 3", "need 6 ranks, and there are 2 (mesh: dp=2 x fsdp=1 x tp=3; microbatches=12, blocks=4)"),
-        ("--tp 2 --blocks 8", "has 4 heads, which is no multiple of blocks (mesh: dp=1 x fsdp=1 x tp=2"),
+        ("--dp 2 --tp 3", "need 6 ranks, and there are 2 (mesh: pp=1 x dp=2 x fsdp=1 x tp=3; microbatches=12, blocks=4)"),
+        ("--tp 2 --blocks 8", "has 4 heads, which is no multiple of blocks (mesh: pp=1 x dp=1 x fsdp=1 x tp=2"),
         ("--text absent.txt", "cannot read absent.txt"),
         ("--context 500", "--context is 500, and the model has 128 positions"),
     ],
@@ -150,6 +157,7 @@ def test_a_model_in_hugging_face_files_has_the_logits_of_transformers():
     GPT2LMHeadModel(config).save_pretrained("model")
     tokenizer.save_model("model")
     assert_has_the_logits_of_transformers("model", "The Licensor grants a license. " + TEXT, "--tp", 2)
+    assert_has_the_logits_of_transformers("model", TEXT, "--pp", 2)
 
 
 @pytest.mark.download

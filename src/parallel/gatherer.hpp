@@ -8,6 +8,7 @@
 namespace rankwise::parallel {
 
 class Bucket;
+class Reduction;
 struct Unit;
 
 /// Decides when the units of a mesh are gathered, prefetched, freed and reduced.
@@ -15,16 +16,30 @@ struct Unit;
 /// Autograd runs the ready node that was made last. So two nodes that are made just before and just after a unit's
 /// forward pass, and are roots of the backward pass, run just after and just before all of that unit's. These markers
 /// hold whatever the unit does with its tensors, and come in the same order on every rank.
-class Schedule {
+class Gatherer {
  public:
-  explicit Schedule(c10::Device device) : device_(device) {}
+  /// What a forward pass in training leaves for its backward pass.
+  struct Pass {
+    Tensors markers;
+    std::unordered_map<const Bucket*, int> open_calls;  ///< Those whose backward pass is still to come.
+  };
+
+  explicit Gatherer(c10::Device device) : device_(device) {}
 
   Tensors call(const std::shared_ptr<Unit>& unit, const std::function<Tensors()>& forward);
 
-  [[nodiscard]] bool is_training() const { return training_; }
+  /// Runs `body` as the outermost call, so that the units in it are prefetched and freed as inner ones.
+  void within(const std::shared_ptr<Unit>& empty, const std::function<void()>& body);
 
-  /// One microbatch. `forward` returns the loss, which gets `seed` as its gradient.
-  at::Tensor train(const std::function<at::Tensor()>& forward, double seed, bool is_last);
+  [[nodiscard]] bool is_training() const { return pass_ != nullptr; }
+
+  void forward(Pass& pass, const std::function<void()>& body);
+
+  /// `body` must run the pass's markers. Unless it `reaches_weights`, a second part follows that does.
+  void backward(Pass& pass, bool reaches_weights, bool is_last_turn, const std::function<void()>& body);
+
+  /// After the last of a run of backward passes.
+  void rest();
 
   /// Forgets what an exception has cut short.
   void reset();
@@ -35,7 +50,7 @@ class Schedule {
     bool held = true;
   };
 
-  void prefetch_successor(const std::shared_ptr<Unit>& unit);
+  void enter(const std::shared_ptr<Unit>& unit);
   void leave();
   void drop_prefetched();
   void prefetch(const Unit& unit);
@@ -45,16 +60,14 @@ class Schedule {
 
   c10::Device device_;
   int depth_ = 0;
-  std::vector<std::weak_ptr<Unit>> order_;       ///< Of the calls within the outermost one.
-  std::vector<std::weak_ptr<Unit>> last_order_;  ///< The same last time, which predicts the next call.
+  std::vector<std::weak_ptr<Unit>> order_;  ///< The outermost call, and those within it so far.
   std::vector<std::shared_ptr<Bucket>> prefetched_;
 
-  bool training_ = false;
-  bool is_last_ = false;
-  Tensors markers_;
+  Pass* pass_ = nullptr;
+  bool reaches_weights_ = true;
+  bool is_last_turn_ = false;
   std::shared_ptr<Call> last_ended_;
-  std::unordered_map<const Bucket*, int> open_calls_;  ///< Those whose backward pass is still to come.
-  std::vector<std::shared_ptr<Bucket>> submitted_;
+  std::vector<Reduction*> submitted_;
 };
 
 }  // namespace rankwise::parallel

@@ -1,6 +1,6 @@
-#include "parallel/schedule.hpp"
+#include "parallel/gatherer.hpp"
 
-#include <torch/csrc/autograd/autograd.h>
+#include <c10/util/ScopeExit.h>
 
 #include "parallel/unit.hpp"
 
@@ -36,7 +36,9 @@ void guard_backward(const at::Tensor& output, const std::shared_ptr<Unit>& unit)
 
 }  // namespace
 
-Tensors Schedule::call(const std::shared_ptr<Unit>& unit, const std::function<Tensors()>& forward) {
+Tensors Gatherer::call(const std::shared_ptr<Unit>& unit, const std::function<Tensors()>& forward) {
+  TORCH_CHECK(std::ranges::none_of(unit->buckets, &Bucket::is_vacant),
+              "this module lies on another rank of a pipeline; call it only from a layer that lists it");
   const bool is_sharded = std::ranges::any_of(unit->buckets, &Bucket::is_sharded);
   // A Trainer holds its model's other buckets for the whole step.
   const bool is_ready = !is_sharded && (!unit->compute || std::ranges::all_of(unit->buckets, &Bucket::is_held));
@@ -44,15 +46,15 @@ Tensors Schedule::call(const std::shared_ptr<Unit>& unit, const std::function<Te
   if (is_ready && !unit->buckets.empty()) {
     return forward();
   }
-  const bool trains = training_ && at::GradMode::is_enabled();
+  const bool trains = is_training() && at::GradMode::is_enabled();
   const auto call = std::make_shared<Call>(Call{unit});
   hold(*unit);
-  const bool is_outermost = depth_++ == 0;
+  const bool is_outermost = depth_ == 0;
   Tensors outputs;
   try {
-    prefetch_successor(unit);
+    enter(unit);
     if (trains) {
-      std::ranges::for_each(unit->buckets, [&](const auto& bucket) { ++open_calls_[bucket.get()]; });
+      std::ranges::for_each(unit->buckets, [&](const auto& bucket) { ++pass_->open_calls[bucket.get()]; });
       add_marker([this, call] { end_backward_of(*call); });
     }
     outputs = forward();
@@ -85,80 +87,94 @@ Tensors Schedule::call(const std::shared_ptr<Unit>& unit, const std::function<Te
   return outputs;
 }
 
-void Schedule::prefetch_successor(const std::shared_ptr<Unit>& unit) {
+void Gatherer::within(const std::shared_ptr<Unit>& empty, const std::function<void()>& body) {
+  const auto at_end = c10::make_scope_exit([&] {
+    last_ended_.reset();
+    depth_ = 0;
+    order_.clear();
+  });
+  enter(empty);
+  body();
+  leave();
+}
+
+void Gatherer::enter(const std::shared_ptr<Unit>& unit) {
+  ++depth_;
   const size_t place = order_.size();
   order_.push_back(unit);
-  if (place + 1 < last_order_.size() && last_order_[place].lock() == unit) {
-    if (const auto next = last_order_[place + 1].lock()) {
+  const std::vector<std::weak_ptr<Unit>>& last = order_.front().lock()->last_order;
+  if (place + 1 < last.size() && last[place].lock() == unit) {
+    if (const auto next = last[place + 1].lock()) {
       prefetch(*next);
     }
   }
 }
 
-void Schedule::prefetch(const Unit& unit) {
+void Gatherer::prefetch(const Unit& unit) {
   std::ranges::for_each(unit.buckets, &Bucket::prefetch);
   std::ranges::copy(unit.buckets, std::back_inserter(prefetched_));
 }
 
 // A guess that was wrong must not outlive the pass, since the optimizer may then change the weights.
-void Schedule::drop_prefetched() { std::ranges::for_each(std::exchange(prefetched_, {}), &Bucket::drop_unless_held); }
+void Gatherer::drop_prefetched() { std::ranges::for_each(std::exchange(prefetched_, {}), &Bucket::drop_unless_held); }
 
-void Schedule::leave() {
+void Gatherer::leave() {
   if (--depth_ == 0) {
-    last_order_ = std::exchange(order_, {});
+    const std::shared_ptr<Unit> outermost = order_.front().lock();
+    outermost->last_order = std::exchange(order_, {});
     drop_prefetched();
   }
 }
 
-void Schedule::add_marker(std::function<void()> action) {
-  markers_.push_back(at::empty({}, device_).requires_grad_().alias());
-  markers_.back().register_hook([action = std::move(action)](const at::Tensor& /*gradient*/) { action(); });
+void Gatherer::add_marker(std::function<void()> action) {
+  pass_->markers.push_back(at::empty({}, device_).requires_grad_().alias());
+  pass_->markers.back().register_hook([action = std::move(action)](const at::Tensor& /*gradient*/) { action(); });
 }
 
-void Schedule::end_backward_of(Call& call) {
+void Gatherer::end_backward_of(Call& call) {
+  if (!reaches_weights_) {
+    call.held = !call.unit->reshards_after_forward;
+    return call.held ? void() : release(*call.unit);
+  }
   // One unit's gradients are on their way while the next unit's are computed.
   settle_submitted();
   for (const std::shared_ptr<Bucket>& bucket : call.unit->buckets) {
     bucket->release();
-    if (--open_calls_[bucket.get()] == 0 && bucket->reduction() != nullptr) {
-      bucket->submit();
-      submitted_.push_back(bucket);
+    if (--pass_->open_calls[bucket.get()] == 0) {
+      if (Reduction* reduction = bucket->submit()) {
+        submitted_.push_back(reduction);
+      }
     }
   }
 }
 
-void Schedule::settle_submitted() {
-  for (const std::shared_ptr<Bucket>& bucket : std::exchange(submitted_, {})) {
-    is_last_ ? bucket->reduction()->combine_replicas() : bucket->reduction()->settle();
+void Gatherer::settle_submitted() {
+  for (Reduction* reduction : std::exchange(submitted_, {})) {
+    is_last_turn_ ? reduction->combine_replicas() : reduction->settle();
   }
 }
 
-at::Tensor Schedule::train(const std::function<at::Tensor()>& forward, double seed, bool is_last) {
-  training_ = true;
-  is_last_ = is_last;
-  const at::Tensor loss = forward();
-  // An accelerator's thread starts on the roots while they are still being queued, so the latest go first.
-  Tensors roots(markers_.rbegin(), markers_.rend());
-  Tensors seeds = roots;
-  std::ranges::for_each(seeds, [](at::Tensor& each) { each = each.detach(); });
-  if (loss.requires_grad()) {
-    roots.insert(roots.begin(), loss);
-    seeds.insert(seeds.begin(), at::full_like(loss, seed));
-  }
-  if (!roots.empty()) {
-    torch::autograd::backward(roots, seeds);
-  }
+void Gatherer::forward(Pass& pass, const std::function<void()>& body) {
+  pass_ = &pass;
+  body();
+  pass_ = nullptr;
+}
+
+void Gatherer::backward(Pass& pass, bool reaches_weights, bool is_last_turn, const std::function<void()>& body) {
+  reaches_weights_ = reaches_weights;
+  is_last_turn_ = is_last_turn;
+  forward(pass, body);
+}
+
+void Gatherer::rest() {
   settle_submitted();
   drop_prefetched();
-  reset();
-  return loss.detach();
+  last_ended_.reset();
 }
 
-void Schedule::reset() {
-  training_ = false;
-  markers_.clear();
+void Gatherer::reset() {
+  pass_ = nullptr;
   last_ended_.reset();
-  open_calls_.clear();
   submitted_.clear();
   prefetched_.clear();
 }

@@ -1,0 +1,204 @@
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include "parallel/exchange.hpp"
+#include "parallel/executor.hpp"
+#include "parallel/native_trace.hpp"
+#include "parallel/stages.hpp"
+#include "parallel/unit.hpp"
+#include "schedule/balance.hpp"
+
+namespace rankwise {
+namespace parallel {
+namespace {
+
+constexpr const char* kOperation = "Pipeline";
+constexpr int kMostLayers = 1024;
+
+Schedule schedule_for(const PipelineOptions& options, const Context& mesh) {
+  const int ranks = mesh.pp->getSize();
+  const auto turns = static_cast<int>(std::min<std::int64_t>(mesh.turns(), INT_MAX));
+  // A schedule of the user's own may not know the one rank that `rankwise check` takes as its reference.
+  const bool is_default = !options.schedule || (ranks == 1 && native_trace() != nullptr);
+  try {
+    Schedule schedule = is_default ? Schedule::one_f_one_b(ranks, turns) : options.schedule(ranks, turns);
+    if (schedule.ranks() != ranks || schedule.microbatches() != turns) {
+      mesh.refuse(kOperation, fmt::format("the schedule has {} ranks and {} microbatches, expected {} and {}",
+                                          schedule.ranks(), schedule.microbatches(), ranks, turns));
+    }
+    return schedule;
+  } catch (const std::invalid_argument& error) {
+    mesh.refuse(kOperation, error.what());
+  }
+}
+
+std::vector<double> costs_of(int layers, const PipelineOptions& options, const Context& mesh) {
+  if (layers < mesh.pp->getSize() || layers > kMostLayers) {
+    mesh.refuse(kOperation,
+                fmt::format("expected from {} to {} layers, got {}", mesh.pp->getSize(), kMostLayers, layers));
+  }
+  const std::vector<double>& costs = options.costs;
+  const auto is_cost = [](double cost) { return cost >= 0 && std::isfinite(cost); };
+  if (!costs.empty() && (std::ssize(costs) != layers || !std::ranges::all_of(costs, is_cost))) {
+    mesh.refuse(kOperation, fmt::format("expected {} finite costs that are not negative, got {}", layers, costs));
+  }
+  return costs.empty() ? std::vector<double>(layers, 1) : costs;
+}
+
+/// Ranks that differ in this would wait for messages that never come.
+void require_same_plan(const Stages& stages, const Context& mesh) {
+  const std::string own =
+      fmt::format("the layers' stages are {}, and the schedule is\n{}", stages.stage_of, stages.schedule.timeline());
+  std::string failure;
+  for (const Group& group : mesh.groups) {
+    for (const std::string& other : all_gather(group, own)) {
+      if (other != own) {
+        failure = fmt::format("Pipeline: the ranks disagree. On one, {:.600}On another, {:.600}", own, other);
+      }
+    }
+  }
+  mesh.share_failure(failure);
+}
+
+std::shared_ptr<torch::nn::Module> holder_of(const std::vector<std::shared_ptr<torch::nn::Module>>& modules,
+                                             const Wrapper& model) {
+  auto holder = std::make_shared<torch::nn::Module>();
+  const auto known = modules_of(model.module);
+  for (size_t index = 0; const auto& module : modules) {
+    TORCH_CHECK_VALUE(module && module != model.module, "Pipeline::add: a layer's module is null, or the whole model");
+    const auto found = std::ranges::find(known, module, [](const auto& each) { return each.second; });
+    // It only serves error messages, and may not hold a dot.
+    std::string name = found == known.end() ? std::to_string(index++) : found->first;
+    std::ranges::replace(name, '.', '/');
+    if (!holder->named_children().contains(name)) {
+      holder->register_module(name, module);
+    }
+  }
+  return holder;
+}
+
+/// Leaves the memory of the newest layer's parameters on just the ranks that need it.
+void place(Stages& stages, Context& mesh) {
+  const int index = static_cast<int>(stages.layers.size()) - 1;
+  const int rank = stages.rank_of(index);
+  Stages::Layer& layer = stages.layers.back();
+  const std::vector<NamedParameter> parameters = parameters_of(*layer.holder->module, mesh);
+  layer.buckets = buckets_of(parameters);
+  for (const std::shared_ptr<Bucket>& bucket : layer.buckets) {
+    std::vector<int>& ranks = stages.bucket_ranks[bucket.get()];
+    if (ranks.empty() && rank != mesh.pp->getRank()) {
+      bucket->vacate();
+    }
+    if (std::ranges::count(ranks, rank) == 0) {
+      ranks.push_back(rank);
+      bucket->copy_across_stages(ranks.front(), rank);
+    }
+  }
+  for (const NamedParameter& named : parameters) {
+    named.parameter->layers[index] = rank;
+    if (!named.parameter->sealed_version) {
+      named.parameter->seal();
+    }
+  }
+  for (const at::Tensor& buffer : layer.holder->module->buffers()) {
+    stages.buffer_layers[buffer.unsafeGetTensorImpl()].insert(index);
+  }
+}
+
+}  // namespace
+
+std::vector<int> Stages::layers_on(int rank) const {
+  std::vector<int> found;
+  for (int layer = 0; layer < std::ssize(stage_of); ++layer) {
+    if (rank_of(layer) == rank) {
+      found.push_back(layer);
+    }
+  }
+  return found;
+}
+
+int Stages::owner_of(const at::Tensor& buffer) const {
+  const auto found = buffer_layers.find(buffer.unsafeGetTensorImpl());
+  return found == buffer_layers.end() ? 0 : rank_of(*found->second.begin());
+}
+
+void Stages::require_complete(const Wrapper& model, std::string_view operation) const {
+  Context& context = *model.mesh;
+  if (layers.size() != stage_of.size()) {
+    context.refuse(operation, fmt::format("the pipeline has {} of its {} layers", layers.size(), stage_of.size()));
+  }
+  std::set<const Parameter*> known;
+  for (const NamedParameter& named : parameters_of(*model.module, context)) {
+    if (named.parameter->layers.empty()) {
+      context.refuse(operation, named.name + " belongs to no layer of the pipeline");
+    }
+    known.insert(named.parameter.get());
+  }
+  for (size_t index = 0; index < layers.size(); ++index) {
+    for (const NamedParameter& named : parameters_of(*layers[index].holder->module, context)) {
+      if (!known.contains(named.parameter.get())) {
+        context.refuse(operation, fmt::format("{} of layer {} is no parameter of the model; register its module there",
+                                              named.name, index));
+      }
+    }
+  }
+}
+
+}  // namespace parallel
+
+Pipeline::Pipeline(std::shared_ptr<torch::nn::Module> model, const Mesh& mesh, int layers,
+                   const PipelineOptions& options) {
+  TORCH_CHECK_VALUE(model, "Pipeline: the model is null");
+  const auto& context = parallel::Context::of(mesh);
+  if (context->pp->getSize() > 1 && context->pp->supportsCoalescing()) {
+    context->refuse("Pipeline", "the backend along \"pp\" cannot send and receive at once unless the two are batched");
+  }
+  Schedule schedule = schedule_for(options, *context);
+  std::vector<int> stage_of = schedule::balanced_stages(costs_of(layers, options, *context), schedule.stages());
+  auto stages = std::make_shared<parallel::Stages>(
+      parallel::Stages{mesh, std::move(schedule), std::move(stage_of), options.sharding});
+  std::generate_n(std::back_inserter(stages->units), stages->schedule.stages(),
+                  [] { return std::make_shared<parallel::Unit>(); });
+  require_same_plan(*stages, *context);
+
+  // Unlike other wrappers it moves nothing to the device, which may have room for only some of the layers.
+  wrapper_ = parallel::wrapper_of(*model, *context);
+  if (!wrapper_) {
+    wrapper_ = std::make_shared<parallel::Wrapper>(parallel::Wrapper{std::move(model), context});
+    context->wrappers[wrapper_->module.get()] = wrapper_;
+  }
+  if (wrapper_->stages) {
+    context->refuse("Pipeline", "the model already has a pipeline");
+  }
+  wrapper_->stages = std::move(stages);
+}
+
+void Pipeline::add_layer(const std::vector<std::shared_ptr<torch::nn::Module>>& modules,
+                         const std::vector<std::string>& named, Layer layer) {
+  parallel::Stages& stages = *wrapper().stages;
+  if (stages.layers.size() == stages.stage_of.size()) {
+    wrapper().mesh->refuse("Pipeline::add", fmt::format("it has all of its {} layers", stages.layers.size()));
+  }
+  const AnyParallel holder(holder_of(modules, wrapper()), stages.mesh);
+  make_unit(holder.wrapper(), stages.sharding, "Pipeline::add");
+  stages.layers.push_back({holder.wrapper_, named, std::move(layer), {}});
+  place(stages, *wrapper().mesh);
+}
+
+std::vector<Arguments> Pipeline::forward(const std::vector<Arguments>& microbatches) const {
+  wrapper().stages->require_complete(wrapper(), "Pipeline::forward");
+  return microbatches.empty() ? microbatches : infer_by_stages(wrapper(), microbatches);
+}
+
+torch::nn::Module* Pipeline::operator->() const { return wrapper().module.get(); }
+const Schedule& Pipeline::schedule() const { return wrapper().stages->schedule; }
+const Mesh& Pipeline::mesh() const { return wrapper().stages->mesh; }
+
+int Pipeline::stage_of(int layer) const {
+  const std::vector<int>& all = wrapper().stages->stage_of;
+  TORCH_CHECK_INDEX(layer >= 0 && layer < std::ssize(all), "Pipeline: there is no layer ", layer, " among ",
+                    all.size());
+  return all[layer];
+}
+
+}  // namespace rankwise

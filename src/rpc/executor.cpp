@@ -1,0 +1,103 @@
+#include "rpc/executor.hpp"
+
+#include <algorithm>
+#include <system_error>
+#include <utility>
+
+namespace rankwise::rpc {
+
+void Executor::post(std::function<void()> job) {
+  std::unique_lock lock(mutex_);
+  if (stopped_) {
+    lock.unlock();
+    return job();
+  }
+  ++begun_;
+  jobs_.push_back(std::move(job));
+  summon(lock);
+}
+
+/// Releases the lock.
+void Executor::summon(std::unique_lock<std::mutex>& lock) {
+  const bool needed = !jobs_.empty() && !std::exchange(summoned_, true);
+  const bool wakes = needed && sleepers_ > 0;
+  if (needed && !wakes) {
+    try {
+      ids_.push_back(threads_.emplace_back([self = shared_from_this()] { self->serve(); }).get_id());
+    } catch (const std::system_error&) {
+      // The system has no more threads, so the job has to wait for one of ours after all.
+      summoned_ = false;
+    }
+  }
+  lock.unlock();
+  if (wakes) {
+    posted_.notify_one();
+  }
+}
+
+void Executor::serve() {
+  std::unique_lock lock(mutex_);
+  summoned_ = false;
+  while (!jobs_.empty() || !stopped_) {
+    if (jobs_.empty()) {
+      ++sleepers_;
+      posted_.wait(lock);
+      --sleepers_;
+      summoned_ = false;
+      continue;
+    }
+    std::function<void()> job = std::move(jobs_.front());
+    jobs_.pop_front();
+    summon(lock);
+    job();
+    // What the job has captured may make calls as it goes.
+    job = nullptr;
+    lock.lock();
+    end_one();
+  }
+}
+
+void Executor::end_one() {
+  if (++ended_ == begun_) {
+    idle_.notify_all();
+  }
+}
+
+std::shared_ptr<void> Executor::occupy() {
+  {
+    const std::scoped_lock lock(mutex_);
+    ++begun_;
+  }
+  return {nullptr, [self = shared_from_this()](void* /*nothing*/) {
+            const std::scoped_lock lock(self->mutex_);
+            self->end_one();
+          }};
+}
+
+std::optional<std::uint64_t> Executor::await_idle(Clock::time_point deadline) {
+  std::unique_lock lock(mutex_);
+  return idle_.wait_until(lock, deadline, [&] { return ended_ == begun_; }) ? std::optional(begun_) : std::nullopt;
+}
+
+bool Executor::runs_this_thread() {
+  const std::scoped_lock lock(mutex_);
+  return std::ranges::count(ids_, std::this_thread::get_id()) > 0;
+}
+
+void Executor::stop() {
+  std::unique_lock lock(mutex_);
+  stopped_ = true;
+  posted_.notify_all();
+  // Jobs that were waiting may yet summon threads.
+  while (!threads_.empty()) {
+    std::vector<std::thread> ending = std::exchange(threads_, {});
+    lock.unlock();
+    for (std::thread& thread : ending) {
+      thread.get_id() == std::this_thread::get_id() ? thread.detach() : thread.join();
+    }
+    lock.lock();
+  }
+  ids_.clear();
+}
+
+}  // namespace rankwise::rpc

@@ -1,0 +1,55 @@
+#pragma once
+
+#include "rankwise/rpc.hpp"
+#include "rpc/streams.hpp"
+#include "shm/members.hpp"
+
+namespace rankwise::rpc {
+
+/// What the workers tell each other at the start: names, functions and devices. It never changes, so it is thread-safe.
+class Roster {
+ public:
+  /// Every rank of `parent` must call it. If one of them has a bad name or device map, all throw c10::ValueError.
+  Roster(const Group& parent, const std::string& name, const std::map<std::string, Handler>& handlers,
+         const std::map<std::string, DeviceMap>& device_maps);
+
+  /// The workers' own, in which nothing times out.
+  [[nodiscard]] const Group& group() const { return group_; }
+  [[nodiscard]] int rank() const { return group_->getRank(); }
+  [[nodiscard]] int size() const { return group_->getSize(); }
+  [[nodiscard]] const std::vector<std::string>& names() const { return names_; }
+  [[nodiscard]] const std::string& name() const { return names_[rank()]; }
+
+  /// This worker's accelerators that some worker's map names.
+  [[nodiscard]] const Devices& devices() const { return devices_; }
+
+  /// For messages, which name ranks as the job does and in the backend's words, so that `rankwise run` can read them.
+  [[nodiscard]] const shm::Members& members() const { return members_; }
+
+  /// The start of an error message.
+  [[nodiscard]] std::string where(std::string_view function, int callee) const;
+
+  // These throw c10::ValueError or c10::TypeError, with the valid choices.
+  [[nodiscard]] int rank_of(const std::string& worker) const;
+  /// Functions are numbered in the order of their names.
+  [[nodiscard]] size_t number_of(std::string_view function, std::string_view signature, int callee) const;
+  [[nodiscard]] c10::Device to_callee(c10::Device own, std::string_view function, int callee) const;
+  [[nodiscard]] c10::Device from_callee(c10::Device theirs, std::string_view function, int callee) const;
+
+  /// Whether results from the callee can end up on an accelerator.
+  [[nodiscard]] bool has_map(int callee) const { return !maps_[callee].empty(); }
+
+ private:
+  void adopt(const std::map<std::string, DeviceMap>& device_maps);
+  void use(c10::Device device, const std::string& mapper);
+
+  Group group_;
+  shm::Members members_;
+  std::vector<std::string> names_;
+  std::vector<std::vector<std::string>> functions_;
+  std::vector<std::vector<std::string>> signatures_;
+  std::vector<DeviceMap> maps_;
+  Devices devices_;
+};
+
+}  // namespace rankwise::rpc

@@ -1,0 +1,193 @@
+#include "device/toy_device.hpp"
+
+#include <ATen/EmptyTensor.h>
+#include <ATen/ops/as_strided_native.h>
+#include <ATen/ops/from_blob.h>
+#include <ATen/ops/view_native.h>
+#include <c10/core/impl/DeviceGuardImplInterface.h>
+#include <torch/library.h>
+
+#include <array>
+#include <set>
+
+#include "device/toy_queue.hpp"
+
+namespace rankwise::toy {
+namespace {
+
+constexpr c10::DeviceType kType = c10::kPrivateUse1;
+constexpr int kPoolSize = 3;
+
+thread_local c10::DeviceIndex current_index = 0;
+thread_local std::array<c10::StreamId, 2> current_ids{};
+
+std::function<void(size_t)> read_observer;
+
+c10::Stream stream_of(c10::Device device, c10::StreamId id) { return c10::Stream(c10::Stream::UNSAFE, device, id); }
+
+Queue& queue_of(c10::Stream stream) {
+  static std::mutex mutex;
+  static auto& queues = *new std::unordered_map<c10::Stream, Queue>;
+  const std::scoped_lock lock(mutex);
+  return queues[stream];
+}
+
+/// Kernels keep the bytes, so a use after free reads NaNs and harms nothing.
+struct Block {
+  std::shared_ptr<std::vector<std::uint8_t>> bytes;
+  std::mutex mutex{};
+  std::set<Queue*> users{};
+
+  static void free(void* context) {
+    const std::unique_ptr<Block> block(static_cast<Block*>(context));
+    const std::shared_ptr<void> spoiler(nullptr, [bytes = block->bytes](void*) { std::ranges::fill(*bytes, 0xFF); });
+    for (Queue* user : block->users) {
+      user->push([spoiler] {});
+    }
+  }
+
+  static Block& of(const c10::DataPtr& pointer) { return *pointer.cast_context<Block>(&free); }
+};
+
+struct Allocator final : c10::Allocator {
+  c10::DataPtr allocate(size_t size) override {
+    const c10::Device device(kType, current_index);
+    auto* block = new Block{.bytes = std::make_shared<std::vector<std::uint8_t>>(size + 1, 0xFF),
+                            .users = {&queue_of(current_stream(device))}};
+    return {block->bytes->data(), block, &Block::free, device};
+  }
+
+  void copy_data(void* to, const void* from, size_t size) const override { default_copy_data(to, from, size); }
+} allocator;
+
+struct Guard final : c10::impl::DeviceGuardImplInterface {
+  using Mark = Queue::Mark;
+
+  [[nodiscard]] c10::DeviceType type() const override { return kType; }
+  [[nodiscard]] c10::DeviceIndex deviceCount() const noexcept override { return 2; }
+
+  [[nodiscard]] c10::Device getDevice() const override { return {kType, current_index}; }
+  void setDevice(c10::Device device) const override { current_index = device.index(); }
+  void uncheckedSetDevice(c10::Device device) const noexcept override { current_index = device.index(); }
+  [[nodiscard]] c10::Device exchangeDevice(c10::Device device) const override {
+    return {kType, std::exchange(current_index, device.index())};
+  }
+
+  [[nodiscard]] c10::Stream getStream(c10::Device device) const override { return current_stream(device); }
+  [[nodiscard]] c10::Stream exchangeStream(c10::Stream stream) const override {
+    return stream_of(stream.device(), std::exchange(current_ids.at(stream.device_index()), stream.id()));
+  }
+  [[nodiscard]] c10::Stream getStreamFromGlobalPool(c10::Device device, bool /*urgent*/) const override {
+    static std::array<std::atomic<size_t>, 2> turns;
+    return pool(device)[turns.at(device.index())++ % kPoolSize];
+  }
+
+  void record(void** event, const c10::Stream& stream, c10::DeviceIndex index, c10::EventFlag) const override {
+    destroyEvent(std::exchange(*event, new Mark(queue_of(stream).mark())), index);
+  }
+  void destroyEvent(void* event, c10::DeviceIndex) const noexcept override { delete static_cast<Mark*>(event); }
+  void block(void* event, const c10::Stream& stream) const override {
+    queue_of(stream).stand_at(static_cast<Mark*>(event)->reached);
+  }
+  bool queryEvent(void* event) const override { return Queue::has_passed(static_cast<Mark*>(event)->reached); }
+  void synchronizeEvent(void* event) const override { static_cast<Mark*>(event)->synchronize(); }
+  void synchronizeStream(const c10::Stream& stream) const override { queue_of(stream).mark().synchronize(); }
+
+  void recordDataPtrOnStream(const c10::DataPtr& pointer, const c10::Stream& stream) const override {
+    Block& block = Block::of(pointer);
+    const std::scoped_lock lock(block.mutex);
+    block.users.insert(&queue_of(stream));
+  }
+};
+
+at::Tensor on_host(const at::Tensor& tensor) {
+  const auto keep = [bytes = Block::of(tensor.storage().data_ptr()).bytes](void*) {};
+  at::Tensor alias =
+      at::from_blob(tensor.data_ptr(), tensor.sizes(), tensor.strides(), keep, tensor.options().device(c10::kCPU));
+  alias._set_conj(tensor.is_conj());
+  alias._set_neg(tensor.is_neg());
+  return alias;
+}
+
+at::Tensor empty_strided(at::IntArrayRef sizes, at::IntArrayRef strides, std::optional<at::ScalarType> dtype,
+                         std::optional<at::Layout>, std::optional<c10::Device> device, std::optional<bool>) {
+  const c10::OptionalDeviceGuard guard(device);
+  return at::detail::empty_strided_generic(
+      sizes, strides, &allocator, c10::DispatchKeySet(c10::DispatchKey::PrivateUse1), c10::dtype_or_default(dtype));
+}
+
+at::Tensor empty(at::IntArrayRef sizes, std::optional<at::ScalarType> dtype, std::optional<at::Layout>,
+                 std::optional<c10::Device> device, std::optional<bool>, std::optional<at::MemoryFormat> format) {
+  const c10::OptionalDeviceGuard guard(device);
+  return at::detail::empty_generic(sizes, &allocator, c10::DispatchKeySet(c10::DispatchKey::PrivateUse1),
+                                   c10::dtype_or_default(dtype), format);
+}
+
+// As on CUDA: the source's stream copies between devices, in step with the target's; host memory is read at once.
+at::Tensor copy_from(const at::Tensor& from, const at::Tensor& to, bool non_blocking) {
+  Queue& copier = queue_of(current_stream(from.is_cpu() ? to.device() : from.device()));
+  Queue& target = to.is_cpu() ? copier : queue_of(current_stream(to.device()));
+  copier.stand_at(target.mark().reached);
+  copier.push([source = from.is_cpu() ? from.detach().clone() : on_host(from), sink = to.is_cpu() ? to : on_host(to)] {
+    const c10::InferenceMode no_autograd;
+    sink.copy_(source);
+  });
+  const Queue::Mark copied = copier.mark();
+  target.stand_at(copied.reached);
+  if (to.is_cpu() || (from.is_cpu() && !non_blocking)) {
+    copied.synchronize();
+  }
+  if (to.is_cpu() && read_observer) {
+    read_observer(to.nbytes());
+  }
+  return to;
+}
+
+}  // namespace
+
+TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
+  library.impl("empty.memory_format", &empty);
+  library.impl("empty_strided", &empty_strided);
+  library.impl("_copy_from", &copy_from);
+  library.impl("as_strided", &at::native::as_strided_tensorimpl);
+  library.impl("view", &at::native::view);
+}
+
+c10::Device device(int index) {
+  static const c10::impl::DeviceGuardImplRegistrar kRegistered(kType, new Guard);
+  return {kType, static_cast<c10::DeviceIndex>(index)};
+}
+
+c10::Stream current_stream(c10::Device device) {
+  const c10::DeviceIndex index = device.has_index() ? device.index() : current_index;
+  return stream_of({kType, index}, current_ids.at(index));
+}
+
+c10::Stream new_stream(c10::Device device) {
+  static std::atomic<c10::StreamId> last{kPoolSize};
+  return stream_of(device, ++last);
+}
+
+std::vector<c10::Stream> pool(c10::Device device) {
+  std::vector<c10::Stream> streams;
+  for (c10::StreamId id = 1; id <= kPoolSize; ++id) {
+    streams.push_back(stream_of(device, id));
+  }
+  return streams;
+}
+
+void launch(const at::Tensor& tensor, std::function<void(const at::Tensor&)> kernel) {
+  queue_of(current_stream(tensor.device())).push([alias = on_host(tensor), kernel = std::move(kernel)] {
+    kernel(alias);
+  });
+}
+
+void settle(c10::Stream stream) { queue_of(stream).settle(); }
+
+void Gate::hold(c10::Stream stream) const { queue_of(stream).stand_at(opened_); }
+
+void await_waiter(c10::Stream stream) { queue_of(stream).await_waiter(); }
+
+void observe_reads(std::function<void(size_t)> observer) { read_observer = std::move(observer); }
+
+}  // namespace rankwise::toy

@@ -1,0 +1,53 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <c10/core/Stream.h>
+
+#include <functional>
+#include <future>
+
+/// An accelerator for tests: two PrivateUse1 devices whose streams are threads. It has views, copies and events.
+///
+/// Memory is filled with NaNs when it is handed out, and again as soon as a caching allocator could hand it out anew:
+/// when its own stream, and those recorded on it, have done what they were given before it was freed.
+namespace rankwise::toy {
+
+/// Index 0 or 1. The first call registers the device type, so RANKWISE_TEST makes no instances for it.
+c10::Device device(int index);
+
+c10::Stream current_stream(c10::Device device);
+
+/// Neither the default stream nor one of the pool.
+c10::Stream new_stream(c10::Device device);
+
+/// Those that getStreamFromGlobalPool hands out in turn.
+std::vector<c10::Stream> pool(c10::Device device);
+
+/// Gives the tensor's current stream a kernel, which sees the tensor's memory as a CPU tensor.
+void launch(const at::Tensor& tensor, std::function<void(const at::Tensor&)> kernel);
+
+/// Waits until the stream has nothing to do, or stands at a gate or at an event.
+void settle(c10::Stream stream);
+
+/// Holds up the streams that it is put into until it is opened or destroyed.
+class Gate {
+ public:
+  Gate() = default;
+  Gate(const Gate&) = delete;
+  Gate& operator=(const Gate&) = delete;
+
+  void hold(c10::Stream stream) const;
+  void open() { opener_ = {}; }
+
+ private:
+  std::promise<void> opener_;
+  std::shared_future<void> opened_ = opener_.get_future().share();
+};
+
+/// Waits until some thread is blocked on the stream or on one of its events, as in a copy to the host.
+void await_waiter(c10::Stream stream);
+
+/// `observer(bytes)` is called by the copying thread after each copy to the host. Set it while there is no such copy.
+void observe_reads(std::function<void(size_t)> observer);
+
+}  // namespace rankwise::toy

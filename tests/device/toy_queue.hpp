@@ -1,0 +1,93 @@
+#pragma once
+
+#include <condition_variable>
+#include <deque>
+#include <functional>
+#include <future>
+#include <mutex>
+#include <thread>
+
+namespace rankwise::toy {
+
+/// A thread that does what it is given, in order. It is never destroyed. Thread-safe.
+class Queue {
+ public:
+  /// A point in a queue: what a recorded event is.
+  struct Mark {
+    Queue* queue;
+    std::shared_future<void> reached;
+
+    void synchronize() const {
+      queue->change([&] { ++queue->waiters_; });
+      reached.wait();
+      queue->change([&] { --queue->waiters_; });
+    }
+  };
+
+  Queue() {
+    std::thread([this] { run(); }).detach();
+  }
+
+  void push(std::function<void()> step) {
+    change([&] { steps_.push_back(std::move(step)); });
+  }
+
+  Mark mark() {
+    const auto promise = std::make_shared<std::promise<void>>();
+    Mark mark{this, promise->get_future().share()};
+    push([promise] { promise->set_value(); });
+    return mark;
+  }
+
+  void stand_at(const std::shared_future<void>& point) {
+    push([this, point] {
+      change([&] { standing_at_ = point; });
+      point.wait();
+      change([&] { standing_at_ = {}; });
+    });
+  }
+
+  void settle() {
+    await([&] { return steps_.empty() || (standing_at_.valid() && !has_passed(standing_at_)); });
+  }
+
+  void await_waiter() {
+    await([&] { return waiters_ > 0; });
+  }
+
+  static bool has_passed(const std::shared_future<void>& point) {
+    return point.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
+  }
+
+ private:
+  void change(const std::function<void()>& how) {
+    const std::scoped_lock lock(mutex_);
+    how();
+    changed_.notify_all();
+  }
+
+  void await(const std::function<bool()>& condition) {
+    std::unique_lock lock(mutex_);
+    changed_.wait(lock, condition);
+  }
+
+  // A step keeps its place while it runs, so an empty queue is an idle one.
+  void run() {
+    while (true) {
+      await([&] { return !steps_.empty(); });
+      std::function<void()> step;
+      change([&] { step.swap(steps_.front()); });
+      step();
+      step = nullptr;
+      change([&] { steps_.pop_front(); });
+    }
+  }
+
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::deque<std::function<void()>> steps_;
+  std::shared_future<void> standing_at_;
+  int waiters_ = 0;
+};
+
+}  // namespace rankwise::toy

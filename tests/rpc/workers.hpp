@@ -1,0 +1,37 @@
+#pragma once
+
+#include <gmock/gmock.h>
+
+#include <latch>
+
+#include "rankwise/gtest_ranks.hpp"
+#include "rankwise/rpc.hpp"
+
+namespace rankwise {
+
+inline std::string name_of(int rank) { return "w" + std::to_string(rank); }
+
+inline constexpr Function<at::Tensor(at::Tensor)> kEcho{"echo"};
+inline constexpr Function<int(int, int)> kAdd{"add"};
+
+inline Functions basics() {
+  Functions functions;
+  functions.add(kEcho, [](at::Tensor tensor) { return tensor; });
+  functions.add(kAdd, [](int one, int other) { return one + other; });
+  return functions;
+}
+
+template <typename Error = c10::ValueError>
+auto Says(const std::string& text) {
+  return testing::Throws<Error>(testing::Property(&Error::what, testing::HasSubstr(text)));
+}
+
+inline auto FailsAt(const std::string& worker, RemoteError::Cause cause, const std::string& text) {
+  using testing::HasSubstr;
+  using testing::Property;
+  return testing::Throws<RemoteError>(
+      testing::AllOf(Property(&RemoteError::worker, worker), Property(&RemoteError::cause, cause),
+                     Property(&RemoteError::what, testing::AllOf(HasSubstr('"' + worker + '"'), HasSubstr(text)))));
+}
+
+}  // namespace rankwise
