@@ -2,6 +2,11 @@ cmake_minimum_required(VERSION 3.25)
 project(rankwise VERSION 0.1.0 LANGUAGES CXX)
 
 option(RANKWISE_DEVELOP "Build the tests and benchmarks, and treat warnings as errors" OFF)
+option(RANKWISE_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
+
+if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -16,6 +21,10 @@ set(CMAKE_COMPILE_WARNING_AS_ERROR ${RANKWISE_DEVELOP})
 set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
 add_compile_options(-Wall -Wextra -Wpedantic -Wshadow -Wconversion -Wno-sign-conversion
                     -Wno-missing-field-initializers)
+if(RANKWISE_SANITIZE)
+  add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all -O0 -g1 -U_FORTIFY_SOURCE)
+  add_link_options(-fsanitize=address,undefined)
+endif()
 
 find_program(CCACHE ccache)
 if(CCACHE AND RANKWISE_DEVELOP)
@@ -23,12 +32,14 @@ if(CCACHE AND RANKWISE_DEVELOP)
 endif()
 
 find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
-find_package(pybind11 CONFIG REQUIRED)
+find_package(pybind11 CONFIG REQUIRED HINTS "${Python_SITELIB}/pybind11")
 find_package(Threads REQUIRED)
 include(cmake/Dependencies.cmake)
 include(cmake/Torch.cmake)
 
-# One library per folder of src/. A folder may link only those declared before it.
+# One library per folder of src/. Its files are compiled in batches, because most of their time goes to headers.
+set(CMAKE_UNITY_BUILD ON)
+set(CMAKE_UNITY_BUILD_BATCH_SIZE 12)
 function(rankwise_layer name)
   file(GLOB sources CONFIGURE_DEPENDS "src/${name}/*.cpp")
   add_library(rankwise_${name} STATIC ${sources})
@@ -41,8 +52,8 @@ rankwise_layer(compare rankwise_tensor hwy::hwy Threads::Threads)
 rankwise_layer(report rankwise_tensor)
 rankwise_layer(diagnose rankwise_compare rankwise_report)
 rankwise_layer(checkpoint rankwise_diagnose)
-rankwise_layer(trace rankwise_compare rankwise_xxhash)
-rankwise_layer(parity rankwise_trace rankwise_report)
+rankwise_layer(trace rankwise_tensor hwy::hwy rankwise_xxhash)
+rankwise_layer(parity rankwise_trace rankwise_compare rankwise_report)
 rankwise_layer(blame rankwise_trace rankwise_report)
 rankwise_layer(triage rankwise_blame re2::re2 EXPAT::EXPAT ZLIB::ZLIB)
 rankwise_layer(launch rankwise_blame)
@@ -52,7 +63,7 @@ rankwise_layer(suite rankwise_run)
 rankwise_layer(trials rankwise_tensor)
 rankwise_layer(links rankwise_trials rankwise_run)
 rankwise_layer(probe rankwise_trials rankwise_blame rankwise_torch)
-rankwise_layer(record rankwise_trace rankwise_torch)
+rankwise_layer(record rankwise_trace rankwise_compare rankwise_torch)
 rankwise_layer(watch rankwise_trace rankwise_torch)
 rankwise_layer(aten rankwise_tensor rankwise_torch)
 rankwise_layer(testing rankwise_diagnose rankwise_aten)
@@ -70,9 +81,12 @@ if(TARGET GTest::gtest)
 endif()
 set_source_files_properties(src/record/perturb.cpp src/compare/spread.cpp src/trace/signed_sums.cpp
                             PROPERTIES COMPILE_OPTIONS -O3)
-set_property(SOURCE src/launch/package_file.cpp PROPERTY COMPILE_DEFINITIONS
-             RANKWISE_SOURCE_PACKAGE="${PROJECT_SOURCE_DIR}/python/rankwise"
+set_property(SOURCE src/launch/package_file.cpp src/cli/python.cpp PROPERTY COMPILE_DEFINITIONS
+             RANKWISE_SOURCE_PACKAGE="${PROJECT_SOURCE_DIR}/python/rankwise" RANKWISE_BUILD_PYTHON="${Python_EXECUTABLE}"
              RANKWISE_PYTHON_NAME="python${Python_VERSION_MAJOR}.${Python_VERSION_MINOR}")
+# Highway includes the first again for each instruction set. The others would make every program load libzip.
+set_source_files_properties(src/compare/kernel.cpp src/tensor/npy.cpp src/tensor/zip_archive.cpp
+                            PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 # A fused multiply-add would round the tolerance otherwise than PyTorch does.
 set_source_files_properties(src/compare/close_kernel.cpp src/compare/close_scalar.cpp
                             PROPERTIES COMPILE_OPTIONS "-O3;-ffp-contract=off")
@@ -91,8 +105,7 @@ set_source_files_properties(src/run/crash_watch.cpp PROPERTIES
 file(GLOB cli_sources CONFIGURE_DEPENDS src/cli/*.cpp)
 add_executable(rankwise ${cli_sources})
 target_link_libraries(rankwise PRIVATE rankwise_links rankwise_run rankwise_check CLI11::CLI11)
-target_compile_definitions(rankwise PRIVATE RANKWISE_VERSION="${PROJECT_VERSION}"
-                                            RANKWISE_BUILD_PYTHON="${Python_EXECUTABLE}")
+target_compile_definitions(rankwise PRIVATE RANKWISE_VERSION="${PROJECT_VERSION}")
 
 # The command loads this only to read logs, which spares its other uses the start-up of RE2.
 add_library(_triage MODULE src/triage/module/entry.cpp)
@@ -116,57 +129,7 @@ target_link_libraries(_comm PRIVATE rankwise_comm rankwise_torch_python)
 pybind11_add_module(_suite NO_EXTRAS src/bindings/suite.cpp)
 target_link_libraries(_suite PRIVATE rankwise_suite)
 
-if(SKBUILD_STATE STREQUAL "editable")
-  install(FILES cmake/rankwise_editable.pth DESTINATION .)
-endif()
-if(SKBUILD)
-  install(TARGETS rankwise DESTINATION "${SKBUILD_SCRIPTS_DIR}")
-  install(TARGETS _launcher _suite _links _recorder _triage _watcher _comparer _comm DESTINATION rankwise)
-endif()
-
+include(cmake/Install.cmake)
 if(RANKWISE_DEVELOP)
-  find_package(GTest CONFIG REQUIRED)
-  file(GLOB test_sources CONFIGURE_DEPENDS tests/*/*_test.cpp)
-  file(GLOB torch_test_sources CONFIGURE_DEPENDS tests/testing/*_test.cpp)
-  file(GLOB parallel_test_sources CONFIGURE_DEPENDS tests/parallel/*_test.cpp)
-  file(GLOB rpc_test_sources CONFIGURE_DEPENDS tests/rpc/*_test.cpp tests/device/*_test.cpp)
-  list(REMOVE_ITEM test_sources ${torch_test_sources} ${parallel_test_sources} ${rpc_test_sources})
-  add_executable(rankwise_tests EXCLUDE_FROM_ALL ${test_sources} src/record/perturb.cpp)
-  target_include_directories(rankwise_tests PRIVATE tests)
-  target_compile_options(rankwise_tests PRIVATE -O0)
-  target_link_libraries(rankwise_tests PRIVATE rankwise_links rankwise_suite rankwise_check rankwise_triage
-                                               rankwise_shm rankwise_schedule GTest::gmock GTest::gtest_main)
-
-  # Apart from the others, which need not load LibTorch.
-  add_executable(rankwise_torch_tests EXCLUDE_FROM_ALL ${torch_test_sources})
-  target_compile_options(rankwise_torch_tests PRIVATE -O0)
-  target_include_directories(rankwise_torch_tests PRIVATE tests)
-  target_link_libraries(rankwise_torch_tests PRIVATE rankwise::testing rankwise::gtest GTest::gmock GTest::gtest_main)
-
-  add_subdirectory(examples)
-  add_subdirectory(tests/ranktest)
-  add_subdirectory(tests/shm)
-  add_subdirectory(tests/comm)
-  add_subdirectory(tests/parallel)
-  add_subdirectory(tests/rpc)
-  add_custom_target(test_programs DEPENDS rankwise_tests rankwise_torch_tests planted_tests shm_thread_tests comm_probe
-                                          sum_example parallel_tests planted_trainer rpc_tests remote_example)
-
-  # `make fuzz` builds these with Clang. This only tells clang-tidy how to read them.
-  file(GLOB fuzz_sources CONFIGURE_DEPENDS tests/fuzz/*_fuzz.cpp)
-  add_library(fuzz_targets OBJECT EXCLUDE_FROM_ALL ${fuzz_sources})
-  target_link_libraries(fuzz_targets PRIVATE rankwise_check rankwise_triage)
-
-  find_package(benchmark CONFIG REQUIRED)
-  add_executable(distance_bench EXCLUDE_FROM_ALL bench/distance_bench.cpp)
-  target_link_libraries(distance_bench PRIVATE rankwise_compare benchmark::benchmark)
-  add_executable(training_bench EXCLUDE_FROM_ALL bench/training_bench.cpp)
-  target_include_directories(training_bench PRIVATE examples tests)
-  target_link_libraries(training_bench PRIVATE rankwise::parallel)
-  add_executable(rpc_bench EXCLUDE_FROM_ALL bench/rpc_bench.cpp)
-  target_link_libraries(rpc_bench PRIVATE rankwise::rpc)
-  if(MPI_CXX_FOUND)
-    add_executable(collectives_bench EXCLUDE_FROM_ALL bench/collectives_bench.cpp)
-    target_link_libraries(collectives_bench PRIVATE rankwise::comm MPI::MPI_CXX benchmark::benchmark)
-  endif()
+  include(cmake/Develop.cmake)
 endif()

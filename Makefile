@@ -2,8 +2,9 @@
 SHELL := bash
 .SHELLFLAGS := -eu -o pipefail -c
 .NOTPARALLEL:
-.PHONY: all mpi demo test test-slow test-download lint format bench fuzz clean
+.PHONY: all install mpi demo test test-slow test-sanitized test-download lint format bench fuzz clean
 
+PREFIX ?= /usr/local
 JOBS ?= $(shell nproc)
 # Each test starts several ranks of its own.
 PYTEST_JOBS ?= $(shell echo $$(( $(JOBS) < 8 ? $(JOBS) : 8 )))
@@ -11,6 +12,7 @@ VENV := $(CURDIR)/.venv
 ENVIRONMENT_FILES := environment.yml $(sort $(wildcard requirements/*.txt))
 # Named by content, so that a checkout which only changes the files' times installs nothing.
 STAMP := .venv/.stamp-$(firstword $(shell cat $(ENVIRONMENT_FILES) | cksum))
+TORCH_TESTS := rankwise_torch_tests parallel_tests rpc_tests
 CXX_FILES = $(shell find $(wildcard include src tests bench examples) -name '*.cpp' -o -name '*.hpp' | sort)
 
 export PATH := $(VENV)/bin:$(PATH)
@@ -37,6 +39,9 @@ $(STAMP):
 	rm -f .venv/.stamp-*
 	touch $@
 
+install: all
+	.venv/bin/cmake --install build --prefix "$(PREFIX)"
+
 demo: all
 	.venv/bin/rankwise check -n 2 examples/gpt.py
 	@echo
@@ -52,14 +57,21 @@ test: mpi all
 	.venv/bin/cmake --build build --target test_programs
 	build/rankwise_tests
 	build/shm_thread_tests
-	build/rankwise_torch_tests
-	build/parallel_tests
-	build/rpc_tests
+	for program in $(TORCH_TESTS); do build/$$program; done
 	.venv/bin/python -m pytest -n $(PYTEST_JOBS)
 
 test-slow: mpi all
 	.venv/bin/cmake --build build --target test_programs
 	.venv/bin/python -m pytest -m slow
+
+# Leaks are looked for only where LibTorch, which never frees its registries, is not loaded.
+test-sanitized: mpi
+	.venv/bin/cmake -S . -B build-sanitized -G Ninja -DRANKWISE_DEVELOP=ON -DRANKWISE_SANITIZE=ON \
+		-DPython_EXECUTABLE="$(VENV)/bin/python" $(if $(RUN_PATH),-DCMAKE_EXE_LINKER_FLAGS="$(RUN_PATH)")
+	.venv/bin/cmake --build build-sanitized --target rankwise_tests shm_thread_tests $(TORCH_TESTS)
+	build-sanitized/rankwise_tests
+	build-sanitized/shm_thread_tests
+	for program in $(TORCH_TESTS); do ASAN_OPTIONS=detect_leaks=0 build-sanitized/$$program; done
 
 test-download: all
 	.venv/bin/python -m pytest -m download
@@ -70,9 +82,10 @@ lint: mpi all
 	.venv/bin/ruff check
 	.venv/bin/ruff format --check
 	.venv/bin/mypy
+	.venv/bin/python tools/check_layers.py
 	@echo clang-tidy
-	@printf '%s\n' $(filter %.cpp,$(CXX_FILES)) \
-		| xargs -n 1 -P $(JOBS) .venv/bin/clang-tidy --quiet -p build $(addprefix --extra-arg=,$(TIDY_FLAGS))
+	@.venv/bin/python tools/lint_units.py build $(filter %.cpp,$(CXX_FILES)) \
+		| xargs -d '\n' -n 1 -P $(JOBS) .venv/bin/clang-tidy --quiet -p build $(addprefix --extra-arg=,$(TIDY_FLAGS))
 
 format: $(STAMP)
 	@echo clang-format
@@ -86,6 +99,7 @@ bench: mpi all
 	build/distance_bench
 	.venv/bin/python bench/collectives.py
 	.venv/bin/python bench/training.py
+	.venv/bin/python bench/pipeline.py
 	.venv/bin/python bench/rpc.py
 	.venv/bin/python bench/assert_close.py
 	.venv/bin/python bench/launch_cost.py
@@ -100,5 +114,5 @@ fuzz: $(STAMP)
 
 # Keeps .venv/, which is slow to make again.
 clean:
-	rm -rf build dist .mypy_cache .pytest_cache .ruff_cache
-	find $(wildcard python tests bench examples) -name __pycache__ -prune -exec rm -rf {} +
+	rm -rf build build-sanitized dist .mypy_cache .pytest_cache .ruff_cache
+	find $(wildcard python tests tools bench examples) -name __pycache__ -prune -exec rm -rf {} +

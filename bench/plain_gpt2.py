@@ -23,6 +23,19 @@ class Block(nn.Module):
         return x + functional.dropout(self.down(functional.gelu(self.up(self.ln_2(x)), approximate="tanh")), DROPOUT)
 
 
+class Embeddings(nn.Module):
+    def __init__(self, wte: nn.Embedding, wpe: nn.Embedding) -> None:
+        super().__init__()
+        self.wte, self.wpe = wte, wpe
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return embed(self.wte, self.wpe, tokens)
+
+
+def embed(wte: nn.Embedding, wpe: nn.Embedding, tokens: Tensor) -> Tensor:
+    return functional.dropout(wte(tokens) + wpe(torch.arange(tokens.size(1))), DROPOUT)
+
+
 class Gpt2(nn.Module):
     def __init__(self, vocabulary: int, width: int, heads: int, layers: int) -> None:
         super().__init__()
@@ -36,6 +49,12 @@ class Gpt2(nn.Module):
                 nn.init.normal_(parameter, std=0.02)
 
     def forward(self, tokens: Tensor) -> Tensor:
-        x = functional.dropout(self.wte(tokens) + self.wpe(torch.arange(tokens.size(1))), DROPOUT)
-        logits = self.head(self.ln_f(self.blocks(x)))
-        return functional.cross_entropy(logits.flatten(0, 1), tokens.flatten())
+        return self.loss(self.head(self.ln_f(self.blocks(embed(self.wte, self.wpe, tokens)))), tokens)
+
+    @staticmethod
+    def loss(logits: Tensor, targets: Tensor) -> Tensor:
+        return functional.cross_entropy(logits.flatten(0, 1), targets.flatten())
+
+    def layers(self) -> list[nn.Module]:
+        """As `make_pipeline` in the example has them."""
+        return [Embeddings(self.wte, self.wpe), *self.blocks, nn.Sequential(self.ln_f, self.head)]

@@ -83,14 +83,22 @@ def run_pytorch(kind: str, name: str) -> None:
     dist.destroy_process_group()
 
 
-def figure(ranks: int, *command: object) -> float:
+def output(ranks: int, *command: object) -> str:
     launcher = [str(Path(sys.executable).with_name("rankwise")), "run", "-n", str(ranks)]
     done = subprocess.run(
         [*launcher, *map(str, command)], capture_output=True, text=True, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
     )
     if done.returncode != 0:
         sys.exit(done.stdout + done.stderr)
-    return float(re.findall(r"figure (\S+)", done.stdout)[0])
+    return done.stdout
+
+
+def figure_in(text: str) -> float:
+    return float(re.findall(r"figure (\S+)", text)[0])
+
+
+def figure(ranks: int, *command: object) -> float:
+    return figure_in(output(ranks, *command))
 
 
 def compare_speed(name: str) -> None:

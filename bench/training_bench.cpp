@@ -1,5 +1,7 @@
-// The C++ half of training.py: training_bench KIND VOCABULARY WIDTH HEADS LAYERS MICROBATCHES ROWS CONTEXT STEPS
-// KIND is plain, dp, fsdp or tp. Prints the median seconds of a step, or with no STEPS the peak bytes of all tensors.
+// The C++ half of training.py and pipeline.py:
+//   training_bench KIND VOCABULARY WIDTH HEADS LAYERS MICROBATCHES ROWS CONTEXT STEPS
+// KIND is plain, dp, fsdp, tp or a pipeline's schedule. Prints the median seconds of a step, or with no STEPS the peak
+// bytes of all tensors.
 #include <torch/nn/utils/clip_grad.h>
 #include <torch/optim/adamw.h>
 
@@ -37,6 +39,25 @@ Step parallel_step(const gpt2::Config& config, const at::Tensor& tokens, const r
   };
 }
 
+Step pipeline_step(const gpt2::Config& config, const at::Tensor& tokens, const rankwise::Mesh& mesh,
+                   const std::string& schedule) {
+  const rankwise::Pipeline model = make_pipeline(config, mesh, {.schedule = gpt2::kSchedules.at(schedule)});
+  std::cout << "idle " << model.schedule().idle_share() << " stages";
+  for (int layer = 0; layer < config.layers + 2; ++layer) {
+    std::cout << ' ' << model.stage_of(layer);
+  }
+  std::cout << '\n';
+  const auto optimizer = std::make_shared<torch::optim::AdamW>(model.parameters());
+  const auto trainer = std::make_shared<rankwise::Trainer>(model);
+  return [=] {
+    trainer->accumulate([&](std::int64_t microbatch) {
+      return rankwise::Arguments{{tokens[microbatch]}, {{"targets", tokens[microbatch]}}};
+    });
+    trainer->clip_grad_norm(1.0);
+    trainer->step(*optimizer);
+  };
+}
+
 double median_seconds(const Step& step, std::int64_t steps) {
   step();
   std::vector<double> seconds(steps);
@@ -56,10 +77,17 @@ int main(int count, char** arguments) {
   const auto number = [&](int index) { return std::stol(arguments[index]); };
   const gpt2::Config config{.vocabulary = number(2), .width = number(3), .heads = number(4), .layers = number(5)};
   const rankwise::Group world = rankwise::join();
-  const rankwise::Mesh mesh(world, {{kind, -1}}, {.microbatches = number(6), .blocks = 4, .threads = 1});
+  const bool is_pipeline = gpt2::kSchedules.contains(kind);
+  const rankwise::Mesh mesh(world, {{is_pipeline ? "pp" : kind, -1}},
+                            {.microbatches = number(6), .blocks = 4, .threads = 1});
   at::manual_seed(0);
   const at::Tensor tokens = at::randint(config.vocabulary, {number(6), number(7), number(8)}, at::kLong);
-  const auto make = [&] { return kind == "plain" ? plain_step(config, tokens) : parallel_step(config, tokens, mesh); };
+  const auto make = [&] {
+    if (is_pipeline) {
+      return pipeline_step(config, tokens, mesh, kind);
+    }
+    return kind == "plain" ? plain_step(config, tokens) : parallel_step(config, tokens, mesh);
+  };
   const double figure =
       count > 9 ? median_seconds(make(), number(9))
                 : static_cast<double>(rankwise::PeakMemory::installed().during([&] { median_seconds(make(), 1); }));

@@ -6,6 +6,9 @@ rankwise_layer(shm rankwise_tensor rankwise_xxhash hwy::hwy Threads::Threads)
 set_source_files_properties(src/shm/reduce.cpp src/shm/sum_kernel.cpp
                             PROPERTIES COMPILE_OPTIONS "-O3;-ffp-contract=off")
 
+# In a batch, GCC takes a source file for a header, and so objects to members of that file's own types.
+add_compile_options($<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)
+
 rankwise_layer(comm rankwise_shm rankwise_aten)
 target_include_directories(rankwise_comm PUBLIC include)
 target_compile_features(rankwise_comm PUBLIC cxx_std_20)
@@ -32,11 +35,8 @@ target_include_directories(rankwise_schedule PUBLIC include)
 
 rankwise_layer(parallel rankwise_join rankwise_record rankwise_schedule)
 set_target_properties(rankwise_parallel PROPERTIES EXCLUDE_FROM_ALL ON)
-target_precompile_headers(rankwise_parallel PRIVATE <torch/nn/module.h> <torch/csrc/distributed/c10d/Backend.hpp>)
 add_library(rankwise::parallel ALIAS rankwise_parallel)
 
 rankwise_layer(rpc rankwise_join)
 set_target_properties(rankwise_rpc PROPERTIES EXCLUDE_FROM_ALL ON)
-target_precompile_headers(rankwise_rpc PRIVATE <torch/csrc/distributed/c10d/Backend.hpp>)
-set_source_files_properties(src/rpc/executor.cpp src/rpc/parting.cpp PROPERTIES SKIP_PRECOMPILE_HEADERS ON)
 add_library(rankwise::rpc ALIAS rankwise_rpc)

@@ -1,23 +1,41 @@
 # Defines rankwise_torch from the torch that Python imports. find_package(Torch) would fail on a CUDA build of
 # PyTorch wherever no CUDA toolkit is installed.
-execute_process(
-  COMMAND "${Python_EXECUTABLE}" -c
-          "import sys, torch; print(torch.__path__[0], sys.prefix, int(torch.compiled_with_cxx11_abi()), sep=';')"
-  OUTPUT_VARIABLE torch_facts OUTPUT_STRIP_TRAILING_WHITESPACE RESULT_VARIABLE torch_status)
+set(torch_query "import sys, torch
+print(torch.__path__[0], sys.prefix, int(torch.compiled_with_cxx11_abi()), torch.__version__, sep=';')")
+execute_process(COMMAND "${Python_EXECUTABLE}" -c "${torch_query}" WORKING_DIRECTORY "${PROJECT_BINARY_DIR}"
+                OUTPUT_VARIABLE torch_facts OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET RESULT_VARIABLE torch_status)
+# pip hides the user's packages from a build by means of environment variables, which -E ignores.
 if(NOT torch_status EQUAL 0)
-  message(FATAL_ERROR "${Python_EXECUTABLE} cannot import torch. Install PyTorch first, then build Rankwise "
-                      "against it with pip's --no-build-isolation.")
+  execute_process(COMMAND "${Python_EXECUTABLE}" -E -c "${torch_query}" WORKING_DIRECTORY "${PROJECT_BINARY_DIR}"
+                  OUTPUT_VARIABLE torch_facts OUTPUT_STRIP_TRAILING_WHITESPACE RESULT_VARIABLE torch_status)
 endif()
-list(GET torch_facts 0 torch_root)
-list(GET torch_facts 1 torch_prefix)
-list(GET torch_facts 2 torch_abi)
-if(NOT torch_abi)
-  message(FATAL_ERROR "This PyTorch uses the old libstdc++ ABI. Rankwise needs PyTorch 2.7 or later.")
+if(NOT torch_status EQUAL 0)
+  message(FATAL_ERROR "${Python_EXECUTABLE} cannot import torch. Install PyTorch first: Rankwise is built for the one "
+                      "that you use. With an installer other than pip, also pass --no-build-isolation.")
 endif()
+list(POP_FRONT torch_facts torch_root torch_prefix torch_abi TORCH_VERSION)
+if(TORCH_VERSION VERSION_LESS 2.9 OR NOT torch_abi)
+  message(FATAL_ERROR "Rankwise needs PyTorch 2.9 or later with the C++11 ABI, and found ${TORCH_VERSION}.")
+endif()
+# Installers keep the headers' old times, so nothing would be compiled again.
+if(DEFINED CACHE{TORCH_CONFIGURED} AND NOT TORCH_CONFIGURED STREQUAL TORCH_VERSION)
+  message(FATAL_ERROR "${PROJECT_BINARY_DIR} was built for PyTorch ${TORCH_CONFIGURED}, and ${TORCH_VERSION} is now "
+                      "installed. Remove that folder, as `make clean` does.")
+endif()
+set(TORCH_CONFIGURED "${TORCH_VERSION}" CACHE INTERNAL "")
 
 find_path(TORCH_INCLUDE ATen/ATen.h HINTS "${torch_root}/include" "${torch_prefix}/include" NO_DEFAULT_PATH REQUIRED)
+set(TORCH_INCLUDES "${TORCH_INCLUDE}" "${TORCH_INCLUDE}/torch/csrc/api/include")
 add_library(rankwise_torch INTERFACE)
-target_include_directories(rankwise_torch SYSTEM INTERFACE "${TORCH_INCLUDE}" "${TORCH_INCLUDE}/torch/csrc/api/include")
+# PyPI's PyTorch has headers of another fmt than the one that is linked, and they would hide those in /usr/include.
+get_target_property(fmt_includes fmt::fmt INTERFACE_INCLUDE_DIRECTORIES)
+list(GET fmt_includes 0 fmt_include)
+if(EXISTS "${TORCH_INCLUDE}/fmt" AND NOT TORCH_INCLUDE STREQUAL fmt_include)
+  file(MAKE_DIRECTORY "${PROJECT_BINARY_DIR}/before_torch")
+  file(CREATE_LINK "${fmt_include}/fmt" "${PROJECT_BINARY_DIR}/before_torch/fmt" SYMBOLIC)
+  target_include_directories(rankwise_torch SYSTEM INTERFACE "${PROJECT_BINARY_DIR}/before_torch")
+endif()
+target_include_directories(rankwise_torch SYSTEM INTERFACE ${TORCH_INCLUDES})
 foreach(library c10 torch_cpu torch_python)
   find_library(TORCH_${library} ${library} HINTS "${torch_root}/lib" NO_DEFAULT_PATH REQUIRED)
 endforeach()

@@ -26,8 +26,13 @@ struct ShardOptions {
   std::int64_t bucket_bytes = std::int64_t{1} << 20U;
 };
 
+namespace parallel {
+struct LinearCut;
+}
+
 /// How `parallelize` cuts one torch::nn::Linear.
-struct Style {
+class Style {
+ public:
   /// By output features. A fused layer, such as gate and up, has several `parts`, each of which is cut.
   static Style columnwise(std::int64_t parts = 1) { return {false, parts, 0}; }
   /// By whole heads. Fused query, key and value are three `parts`.
@@ -35,9 +40,13 @@ struct Style {
   /// By input features.
   static Style rowwise() { return {true, 1, 0}; }
 
-  bool by_rows;
-  std::int64_t parts;
-  std::int64_t heads;
+ private:
+  friend struct parallel::LinearCut;
+  Style(bool by_rows, std::int64_t parts, std::int64_t heads) : by_rows_(by_rows), parts_(parts), heads_(heads) {}
+
+  bool by_rows_;
+  std::int64_t parts_;
+  std::int64_t heads_;
 };
 
 /// By the layers' names within the module, whose own name is "".
@@ -50,12 +59,19 @@ void fully_shard(const AnyParallel& module, const ShardOptions& options);
 void parallelize(const AnyParallel& module, const Plan& plan);
 void sequence_parallel(const AnyParallel& module);
 
+struct Maker {
+  template <typename Module>
+  static Parallel<Module> make(const std::shared_ptr<Module>& module, const Mesh& mesh) {
+    return {module, mesh};
+  }
+};
+
 template <typename Holder, typename Apply, typename... Options>
 auto wrap(const Holder& module, const Mesh& mesh, Apply apply, const Options&... options) {
   if constexpr (requires { module.ptr(); }) {
     return wrap(module.ptr(), mesh, apply, options...);
   } else {
-    Parallel<typename Holder::element_type> wrapped(module, mesh);
+    auto wrapped = Maker::make(module, mesh);
     apply(wrapped, options...);
     return wrapped;
   }

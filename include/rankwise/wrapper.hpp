@@ -13,6 +13,7 @@
 namespace rankwise {
 namespace parallel {
 
+struct Maker;
 struct Wrapper;
 using Tensors = std::vector<at::Tensor>;
 using Forward = std::function<Tensors(const Tensors&)>;
@@ -86,7 +87,6 @@ class Parallel : public AnyParallel {
  public:
   /// Empty, for a member that is assigned later.
   Parallel() = default;
-  Parallel(std::shared_ptr<Module> module, const Mesh& mesh) : AnyParallel(module, mesh), module_(std::move(module)) {}
 
   Module* operator->() const { return module_.get(); }
   [[nodiscard]] const std::shared_ptr<Module>& ptr() const { return module_; }
@@ -112,6 +112,9 @@ class Parallel : public AnyParallel {
   }
 
  private:
+  friend struct parallel::Maker;
+  Parallel(std::shared_ptr<Module> module, const Mesh& mesh) : AnyParallel(module, mesh), module_(std::move(module)) {}
+
   template <typename Value>
   static void replace_in(Value& value, const parallel::Tensors& tensors) {
     auto next = tensors.begin();

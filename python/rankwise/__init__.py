@@ -28,7 +28,7 @@ __all__ = ["CompareResult", "assert_close", "compare", "mark"]
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})
+    return __all__
 
 
 def mark(name: str, tensor: torch.Tensor) -> torch.Tensor:

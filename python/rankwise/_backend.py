@@ -1,4 +1,4 @@
-"""The torch.distributed backend "rankwise". PyTorch calls `register` through the package's entry point."""
+"""Make the groups of the torch.distributed backend "rankwise"."""
 
 from __future__ import annotations
 
@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING
 import torch
 import torch.distributed as dist
 
-from rankwise import _comm, _meeting
+from rankwise import _meeting
+from rankwise._linked import _comm
 
 if TYPE_CHECKING:
     from torch._C._distributed_c10d import Backend, Store, _DistributedBackendOptions
@@ -19,13 +20,6 @@ if TYPE_CHECKING:
     Maker = Callable[[Store, int, int], Backend]
 
 ENGINES = ("shm", "gloo")
-
-
-def register() -> None:
-    accelerator = torch.accelerator.current_accelerator()
-    devices = ["cpu"] if accelerator is None else ["cpu", accelerator.type]
-    dist.Backend.register_backend("rankwise", _Creator(), extended_api=True, devices=devices)
-    atexit.register(_Parting())
 
 
 class _Parting:
@@ -41,9 +35,10 @@ class _Parting:
         _comm.leave_all()
 
 
-class _Creator:
+class Creator:
     def __init__(self) -> None:
         self._default_maker: Maker | None = None
+        atexit.register(_Parting())
 
     def __call__(self, group: _DistributedBackendOptions, maker: Maker | None) -> Backend:
         if maker is not None and not callable(maker):

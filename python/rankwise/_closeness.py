@@ -11,7 +11,7 @@ from rankwise._pairs import PAIR_TYPES, Mismatch
 
 # isort: split
 # After torch, which loads the libraries that it links.
-from rankwise._comparer import compare_plain
+from rankwise._linked._comparer import compare_plain
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, slots=True)

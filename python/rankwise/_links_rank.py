@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore
 from torch.distributed.rendezvous import rendezvous
 
-from rankwise import _links
+from rankwise._linked import _links
 
 
 class UsageError(Exception):

@@ -12,7 +12,7 @@ from datetime import timedelta
 import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore, Store
 
-from rankwise import _comm
+from rankwise._linked import _comm
 
 _LONGEST_PAUSE = 0.05
 

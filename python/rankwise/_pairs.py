@@ -11,7 +11,8 @@ from torch import Tensor
 from torch.testing import _comparison
 from torch.testing._comparison import ErrorMeta
 
-from rankwise import _comparer, _shards
+from rankwise import _shards
+from rankwise._linked import _comparer
 
 Identifier = str | Callable[[str], str] | None
 

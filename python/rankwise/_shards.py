@@ -1,30 +1,25 @@
 """Compare DTensors shard by shard. Each collective here has a counterpart in PyTorch's own comparison."""
 
-import sys
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.testing import _comparison
 
-from rankwise._hooks.tensors import placement_of
-
-
-def _is_dtensor(value: object) -> bool:
-    return isinstance(value, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
+from rankwise._hooks.tensors import is_dtensor, placement_of
 
 
 def unwrap(actual: Any, expected: Any) -> tuple[Any, Any]:
     """The local shards of two DTensors outside any container, if the installed PyTorch compares only those."""
     # PyTorch's function imports torch.distributed.tensor, which is slow, so other inputs never reach it.
     to_local = getattr(_comparison, "_unwrap_dtensor_for_comparison", None)
-    if to_local is not None and (_is_dtensor(actual) or _is_dtensor(expected)):
+    if to_local is not None and (is_dtensor(actual) or is_dtensor(expected)):
         actual, expected = to_local(actual, expected)
     return actual, expected
 
 
 def share_a_mesh(actual: Any, expected: Any) -> bool:
-    return _is_dtensor(actual) and _is_dtensor(expected) and actual.device_mesh == expected.device_mesh
+    return is_dtensor(actual) and is_dtensor(expected) and actual.device_mesh == expected.device_mesh
 
 
 def align(actual: Any, expected: Any) -> tuple[Any, Any]:

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch.distributed as dist
 
-from rankwise import _watcher
-from rankwise._watcher import Unseen as unseen
+from rankwise._linked import _watcher
+from rankwise._linked._watcher import Unseen as unseen
 
 __all__ = ["install", "unseen"]
 

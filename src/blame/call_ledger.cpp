@@ -36,7 +36,7 @@ CallFault describe_races(const std::vector<std::pair<int, Incident>>& races) {
 
 }  // namespace
 
-CallLedger::Key CallLedger::key_of(const Group& group, const Part& part, int peer, std::int64_t sequence) {
+CallLedger::Key CallLedger::key_of(const CallGroup& group, const Part& part, int peer, std::int64_t sequence) {
   if (!is_point_to_point(part.call.operation)) {
     return {.group = &group, .sequence = sequence};
   }
@@ -57,7 +57,7 @@ void CallLedger::add(int rank, Happening&& happening) {
 }
 
 void CallLedger::enter(int rank, Call&& call) {
-  const Group& group = *groups_.insert(call.group).first;
+  const CallGroup& group = *groups_.insert(call.group).first;
   const auto member = std::ranges::find(group.members, rank);
   if (member == group.members.end()) {
     return;

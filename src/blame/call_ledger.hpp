@@ -35,7 +35,7 @@ class CallLedger {
  private:
   /// What the parts of one call have in common. A collective has no peers or tag.
   struct Key {
-    const Group* group = nullptr;
+    const CallGroup* group = nullptr;
     int from = kEveryone;
     int to = kEveryone;
     int tag = 0;
@@ -59,7 +59,7 @@ class CallLedger {
     std::map<Key, std::int64_t> made;  ///< The sequence of its latest call on each channel.
   };
 
-  [[nodiscard]] static Key key_of(const Group& group, const Part& part, int peer, std::int64_t sequence);
+  [[nodiscard]] static Key key_of(const CallGroup& group, const Part& part, int peer, std::int64_t sequence);
   void enter(int rank, Call&& call);
   void complete(int rank, Completion&& completion);
   void join(const Key& key, Part part);
@@ -70,11 +70,11 @@ class CallLedger {
   void convict(const Key& key, CallFault fault);
   [[nodiscard]] std::vector<int> absent_from(const Open& open, std::optional<double> deadline) const;
 
-  std::set<Group> groups_;
+  std::set<CallGroup> groups_;
   std::map<int, Rank> ranks_;
   std::map<Key, std::vector<Part>> meetings_;
   std::set<Key> touched_;
-  std::set<std::pair<const Group*, int>> wildcards_;  ///< Members that have received from any rank.
+  std::set<std::pair<const CallGroup*, int>> wildcards_;  ///< Members that have received from any rank.
   std::deque<std::uint64_t> recently_sent_;
   std::vector<std::pair<int, Incident>> races_;
   std::vector<std::pair<int, Incident>> nans_;

@@ -143,10 +143,10 @@ void add_aftermath(const JobStory& job, const std::vector<Failure>& failures, st
       named.push_back(rank);
     }
   }
-  constexpr size_t kMostLines = 2;
+  constexpr size_t kMostFolded = 2;
   size_t shown = 0;
   for (const auto& [summary, ranks] : later) {
-    if (shown++ < kMostLines) {
+    if (shown++ < kMostFolded) {
       first.details.push_back({"then", describe_ranks(ranks) + ": " + summary});
     }
   }

@@ -6,25 +6,19 @@
 #include <map>
 #include <optional>
 
+#include "report/utf8.hpp"
+
 namespace rankwise {
 namespace {
 
-constexpr size_t kNone = std::string::npos;
-
-void append_utf8(std::string& text, std::uint32_t point) {
-  const unsigned tail = point < 0x80 ? 0 : (point < 0x800 ? 1 : (point < 0x10000 ? 2 : 3));
-  text += static_cast<char>(tail == 0 ? point : (0xFF80U >> tail) | (point >> (6 * tail)));
-  for (unsigned i = tail; i-- > 0;) {
-    text += static_cast<char>(0x80U | ((point >> (6 * i)) & 0x3FU));
-  }
-}
+constexpr size_t kAbsent = std::string::npos;
 
 // faulthandler writes ASCII, with \xNN, \uNNNN and \UNNNNNNNN for all else.
 std::string unescaped(std::string_view text) {
   std::string result;
   while (!text.empty()) {
-    const size_t kind = text.size() > 1 && text[0] == '\\' ? std::string_view("xuU").find(text[1]) : kNone;
-    const size_t length = kind == kNone ? 0 : 2 + (size_t{2} << kind);
+    const size_t kind = text.size() > 1 && text[0] == '\\' ? std::string_view("xuU").find(text[1]) : kAbsent;
+    const size_t length = kind == kAbsent ? 0 : 2 + (size_t{2} << kind);
     std::uint32_t point = 0;
     if (length > 0 && length <= text.size() &&
         std::from_chars(&text[2], &text[2] + length - 2, point, 16).ptr == &text[2] + length - 2 &&
@@ -44,7 +38,7 @@ std::optional<std::string> parse_frame(const std::string& line) {
   constexpr std::string_view kFile = "  File \"";
   constexpr std::string_view kLine = "\", line ";
   const size_t quote = line.rfind(kLine);
-  if (!line.starts_with(kFile) || quote == kNone || quote < kFile.size() || line.find(", in ", quote) != kNone) {
+  if (!line.starts_with(kFile) || quote == kAbsent || quote < kFile.size() || line.find(", in ", quote) != kAbsent) {
     return std::nullopt;
   }
   return unescaped(line.substr(kFile.size(), quote - kFile.size()) + ":" + line.substr(quote + kLine.size()));
@@ -59,7 +53,7 @@ int fatal_signal_in(const std::string& line) {
                                                       {"Floating-point exception", SIGFPE}};
   constexpr std::string_view kLead = "Fatal Python error: ";
   const size_t at = line.find(kLead);
-  const auto found = at == kNone ? kSignals.end() : kSignals.find(line.substr(at + kLead.size()));
+  const auto found = at == kAbsent ? kSignals.end() : kSignals.find(line.substr(at + kLead.size()));
   return found == kSignals.end() ? 0 : found->second;
 }
 
@@ -68,7 +62,7 @@ std::optional<StackDump::Thread> parse_heading(const std::string& line) {
     return std::nullopt;
   }
   StackDump::Thread thread{.took_the_signal = !line.starts_with("Thread ")};
-  if (const size_t at = line.find(" 0x"); at != kNone) {
+  if (const size_t at = line.find(" 0x"); at != kAbsent) {
     std::from_chars(line.data() + at + 3, line.data() + line.size(), thread.id, 16);
   }
   return thread;
@@ -106,9 +100,9 @@ std::vector<StackDump> stack_dumps(const std::vector<std::string>& lines) {
 bool waits_for_peers(const std::vector<std::string>& frames) {
   // RPC's barriers and its shutdown wait on a threading.Event.
   const auto caller =
-      std::ranges::find_if(frames, [](const std::string& frame) { return frame.find("/threading.py:") == kNone; });
+      std::ranges::find_if(frames, [](const std::string& frame) { return frame.find("/threading.py:") == kAbsent; });
   return caller != frames.end() &&
-         (caller->find("torch/distributed/") != kNone || caller->find("torch/futures/") != kNone);
+         (caller->find("torch/distributed/") != kAbsent || caller->find("torch/futures/") != kAbsent);
 }
 
 std::vector<std::string> telling_stack(const StackDump& dump, std::uint64_t main_thread) {

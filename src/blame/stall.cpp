@@ -14,9 +14,9 @@ namespace {
 
 using Stories = std::vector<const RankStory*>;
 
-constexpr size_t kMostLines = 4;
+constexpr size_t kMostWaitLines = 4;
 
-bool mentions(const std::string& frame, std::initializer_list<std::string_view> words) {
+bool frame_mentions(const std::string& frame, std::initializer_list<std::string_view> words) {
   return std::ranges::any_of(words, [&](std::string_view word) { return frame.find(word) != std::string::npos; });
 }
 
@@ -27,7 +27,7 @@ bool stack_shows_waiting(const RankStory& story) {
     return true;
   }
   const bool serves_a_call =
-      std::ranges::any_of(python, [](const std::string& frame) { return mentions(frame, {"in _run_function"}); });
+      std::ranges::any_of(python, [](const std::string& frame) { return frame_mentions(frame, {"in _run_function"}); });
   return !serves_a_call && is_communicating(story.native_stack);
 }
 
@@ -62,7 +62,7 @@ std::vector<std::pair<std::vector<int>, std::string>> folded(const Stories& stor
     lines.emplace_back(ranks_in(alike), line);
   }
   std::ranges::sort(lines);
-  lines.resize(std::min(lines.size(), kMostLines));
+  lines.resize(std::min(lines.size(), kMostWaitLines));
   return lines;
 }
 
@@ -220,9 +220,9 @@ class Stall {
 
 bool is_communicating(const std::vector<std::string>& native_stack) {
   return std::ranges::any_of(native_stack, [](const std::string& frame) {
-    return mentions(frame, {"c10d::", "gloo::", "nccl", "libccl", "MPI_", "libmpi",
-                            "rankwise::shm::", "rankwise::comm::", "(_comm.", "distributed::rpc::", "Future::wait",
-                            "FutureWrapper::wait"});
+    return frame_mentions(frame, {"c10d::", "gloo::", "nccl", "libccl", "MPI_", "libmpi",
+                                  "rankwise::shm::", "rankwise::comm::", "(_comm.",
+                                  "distributed::rpc::", "Future::wait", "FutureWrapper::wait"});
   });
 }
 

@@ -8,6 +8,7 @@
 #include "check/settings.hpp"
 #include "checkpoint/format.hpp"
 #include "checkpoint/open.hpp"
+#include "launch/program.hpp"
 #include "parity/replay.hpp"
 #include "tensor/error.hpp"
 #include "trace/writer.hpp"

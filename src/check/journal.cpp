@@ -14,13 +14,13 @@ namespace {
 
 namespace fs = std::filesystem;
 
-struct Entry {
+struct Record {
   std::string was;
   fs::path content;
   int mode = 0;
 };
 
-void put_back(const fs::path& path, const Entry& entry) {
+void put_back(const fs::path& path, const Record& entry) {
   if (entry.was == "folder" && !fs::is_directory(path)) {
     fs::create_directories(path);
     fs::permissions(path, static_cast<fs::perms>(entry.mode));
@@ -35,7 +35,7 @@ void put_back(const fs::path& path, const Entry& entry) {
 }
 
 void roll_back(const fs::path& folder) {
-  std::map<fs::path, Entry> entries;
+  std::map<fs::path, Record> entries;
   for (const auto& file : fs::directory_iterator(folder)) {
     if (file.path().extension() != ".json") {
       continue;

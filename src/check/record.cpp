@@ -1,64 +1,23 @@
 #include "check/record.hpp"
 
 #include <fmt/format.h>
-#include <sys/prctl.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 #include <algorithm>
-#include <csignal>
 #include <cstdlib>
 #include <cstring>
-#include <thread>
 
 #include "check/journal.hpp"
-#include "launch/interrupt.hpp"
+#include "launch/child.hpp"
 #include "launch/outer_launcher.hpp"
 #include "launch/program.hpp"
 #include "tensor/error.hpp"
 #include "trace/writer.hpp"
 
 namespace rankwise {
-namespace {
 
 namespace fs = std::filesystem;
-
-int run_to_end(std::vector<std::string> command, bool keep_stdout_free) {
-  std::vector<char*> argv;
-  argv.reserve(command.size() + 1);
-  for (std::string& word : command) {
-    argv.push_back(word.data());
-  }
-  argv.push_back(nullptr);
-  const pid_t child = ::fork();
-  if (child < 0) {
-    throw_errno("cannot start " + command[0]);
-  }
-  if (child == 0) {
-    ::prctl(PR_SET_PDEATHSIG, SIGKILL);
-    if (keep_stdout_free) {
-      ::dup2(STDERR_FILENO, STDOUT_FILENO);
-    }
-    ::execv(argv[0], argv.data());
-    ::_exit(127);
-  }
-  // The signals' handler only sets a flag, so that the journal is still rolled back.
-  catch_interrupts();
-  int status = 0;
-  try {
-    while (::waitpid(child, &status, WNOHANG) == 0) {
-      throw_if_interrupted();
-      std::this_thread::sleep_for(std::chrono::milliseconds(20));
-    }
-  } catch (const Interrupted&) {
-    ::kill(child, SIGKILL);
-    ::waitpid(child, &status, 0);
-    throw;
-  }
-  return status;
-}
-
-}  // namespace
 
 Report record_rank(const fs::path& python, const std::vector<std::string>& program, RecordSettings settings,
                    bool keep_stdout_free) {
@@ -83,7 +42,8 @@ Report record_rank(const fs::path& python, const std::vector<std::string>& progr
   ::setenv(kSettingsVariable, to_text(settings).c_str(), 1);
   ::setenv("PYTHONHASHSEED", "0", 0);
 
-  const int status = run_to_end(python_command(python, "record", program), keep_stdout_free);
+  const int status =
+      run_child(python_command(python, "record", program), keep_stdout_free ? STDERR_FILENO : STDOUT_FILENO);
   if (WIFEXITED(status) && WEXITSTATUS(status) == kRecorderFailed) {
     throw Error("the recording in " + shown + " is incomplete");
   }

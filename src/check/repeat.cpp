@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "check/pairing.hpp"
+#include "compare/distance.hpp"
 
 namespace rankwise {
 namespace {

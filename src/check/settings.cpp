@@ -32,14 +32,4 @@ std::string to_text(const RecordSettings& settings) {
       .dump();
 }
 
-std::vector<std::string> python_command(const fs::path& python, const std::string& mode,
-                                        const std::vector<std::string>& program) {
-  // With -c Python would look for modules in the current folder, where a script does not.
-  std::vector<std::string> command{
-      python.string(), "-c", "import sys; sys.path[0] or sys.path.pop(0); from rankwise._main import main; main()",
-      mode};
-  command.insert(command.end(), program.begin(), program.end());
-  return command;
-}
-
 }  // namespace rankwise

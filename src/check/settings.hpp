@@ -31,8 +31,4 @@ inline constexpr const char* kSettingsVariable = "RANKWISE_RECORD";
 
 std::string to_text(const RecordSettings& settings);
 
-/// The command that runs the Python side in `mode`, "serve" or "record", on a user's program.
-std::vector<std::string> python_command(const std::filesystem::path& python, const std::string& mode,
-                                        const std::vector<std::string>& program);
-
 }  // namespace rankwise

@@ -199,7 +199,10 @@ Invocation parse_arguments(const Words& words) {
       end = find_program(*command, words);
     }
   }
-  const Words program(end != words.end() && *end == "--" ? end + 1 : end, words.end());
+  Words program(end != words.end() && *end == "--" ? end + 1 : end, words.end());
+  if (!program.empty() && program[0] == "--module") {
+    program[0] = "-m";
+  }
   try {
     app.parse(Words(std::make_reverse_iterator(end), words.rend()));
   } catch (const CLI::Success& request) {

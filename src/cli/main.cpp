@@ -3,7 +3,9 @@
 #include "check/diff.hpp"
 #include "check/record.hpp"
 #include "cli/arguments.hpp"
+#include "cli/python.hpp"
 #include "launch/interrupt.hpp"
+#include "launch/program.hpp"
 #include "run/watch_rank.hpp"
 
 namespace rankwise {
@@ -13,15 +15,19 @@ namespace fs = std::filesystem;
 
 constexpr int kBadUsage = 2;
 
-// An installed script lies beside its environment's Python, except in a user or system prefix.
-fs::path find_python() {
-  const fs::path beside = fs::read_symlink("/proc/self/exe").parent_path() / "python";
-  return fs::exists(beside) ? beside : fs::path(RANKWISE_BUILD_PYTHON);
+// For a program that Rankwise must see inside of.
+fs::path python_to_observe(const std::vector<std::string>& program) {
+  fs::path python = find_python();
+  if (is_python(program)) {
+    require_program(program);
+    require_own_torch(python);
+  }
+  return python;
 }
 
 Report run_check(CheckOptions options) {
+  options.python = python_to_observe((is_python(options.actual.command) ? options.actual : options.reference).command);
   catch_interrupts();
-  options.python = find_python();
   ProgressLine line;
   return check(options, {.progress =
                              [&](const std::string& activity) {
@@ -36,14 +42,17 @@ Report run_check(CheckOptions options) {
 }
 
 Report run_ranks(RunRequest request, const Outputs& outputs) {
-  request.options.python = request.uses_python ? find_python() : fs::path();
+  if (request.uses_python) {
+    request.options.python = request.options.watch ? python_to_observe(request.options.program) : find_python();
+  }
   request.options.output = outputs.json == "-" ? STDERR_FILENO : STDOUT_FILENO;
   return run_job(request.options);
 }
 
 // The output and the exit status are the program's alone, for the outer launcher to act on.
 [[noreturn]] void watch(const RecordOptions& options, const Outputs& outputs) {
-  const WatchedRank rank = watch_rank({options.program, options.settings.out, find_python(), outputs.json == "-"});
+  const WatchedRank rank =
+      watch_rank({options.program, options.settings.out, python_to_observe(options.program), outputs.json == "-"});
   outputs.write_files(rank.report);
   end_like(rank.wait_status);
 }
@@ -57,7 +66,9 @@ int run(const std::vector<std::string>& words) {
   } else if (const auto* job = std::get_if<RunRequest>(&invocation.command)) {
     report = run_ranks(*job, invocation.outputs);
   } else if (const auto* links = std::get_if<LinksOptions>(&invocation.command)) {
-    const std::optional<Report> tested = test_links(*links, find_python());
+    const fs::path python = find_python();
+    require_own_torch(python);
+    const std::optional<Report> tested = test_links(*links, python);
     if (!tested) {
       return 0;
     }
@@ -70,7 +81,7 @@ int run(const std::vector<std::string>& words) {
     if (one->watch) {
       watch(*one, invocation.outputs);
     }
-    report = record_rank(find_python(), one->program, one->settings, invocation.outputs.json == "-");
+    report = record_rank(python_to_observe(one->program), one->program, one->settings, invocation.outputs.json == "-");
   } else {
     return 0;
   }

@@ -65,7 +65,8 @@ inline CLI::App* add_run(CLI::App& app, RunFlags& flags, int most_ranks, const s
   add_torchrun_flags(*command, flags);
   return command->footer("Usage: rankwise run -n N [OPTIONS] PROGRAM [ARGS...]\n" + program_help +
                          "\nAlso accepted, as by torchrun: --standalone, --nnodes 1, --master-addr,\n"
-                         "--master-port, --no-python, --role and --rdzv-*.");
+                         "--master-port, --no-python, --role, --rdzv-*, --node-rank 0, --max-restarts 0,\n"
+                         "--local-addr and --monitor-interval.");
 }
 
 inline RunRequest finish_run(RunFlags flags, std::vector<std::string> program) {
@@ -80,7 +81,6 @@ inline RunRequest finish_run(RunFlags flags, std::vector<std::string> program) {
   if (program.empty()) {
     throw Error("no program was given; name one, as in: rankwise run -n 4 train.py");
   }
-  program[0] = program[0] == "--module" ? "-m" : program[0];
   if (flags.no_python && program[0] == "-m") {
     throw Error("--no-python cannot be combined with -m");
   }

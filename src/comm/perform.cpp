@@ -15,7 +15,7 @@ namespace rankwise::comm {
 namespace {
 
 using Use = Staged::Use;
-using Pieces = c10::SmallVector<Bytes, 8>;
+using FewPieces = c10::SmallVector<Bytes, 8>;
 using StagedSide = c10::SmallVector<Staged, 1>;
 
 /// 8-bit floats are reduced as float32, so that PyTorch's own conversion does the one rounding.
@@ -32,8 +32,8 @@ StagedSide stage(const Side& side, Use use, const Call& call, c10::Device device
   return staged;
 }
 
-Pieces pieces_of(const Side& side, const StagedSide& staged) {
-  Pieces pieces;
+FewPieces pieces_of(const Side& side, const StagedSide& staged) {
+  FewPieces pieces;
   if (side.splits.empty()) {
     std::ranges::transform(staged, std::back_inserter(pieces), &Staged::bytes);
     return pieces;
@@ -54,8 +54,8 @@ bool overlap(Bytes one, Bytes other) {
 }
 
 /// Whether writing the outputs could spoil an input. A rank's own piece may be in place, as FSDP has it.
-bool spoils(const Pieces& outputs, const Pieces& inputs, int rank) {
-  const auto own = [&](const Pieces& pieces) { return &pieces[pieces.size() == 1 ? 0 : rank]; };
+bool spoils(const FewPieces& outputs, const FewPieces& inputs, int rank) {
+  const auto own = [&](const FewPieces& pieces) { return &pieces[pieces.size() == 1 ? 0 : rank]; };
   for (const Bytes& input : inputs) {
     for (const Bytes& output : outputs) {
       if (overlap(input, output) &&
@@ -68,8 +68,8 @@ bool spoils(const Pieces& outputs, const Pieces& inputs, int rank) {
 }
 
 /// One piece for each rank, of which only the root's is there.
-Pieces only_for_root(const Pieces& pieces, int root, int size) {
-  Pieces all(size);
+FewPieces only_for_root(const FewPieces& pieces, int root, int size) {
+  FewPieces all(size);
   if (!pieces.empty()) {
     all[root] = pieces.front();
   }
@@ -81,8 +81,8 @@ void move_pieces(const Plan& plan, Engine& engine, const Request& request) {
   const int size = engine.members().size();
   StagedSide inputs = stage(plan.in, Use::kRead, call, engine.device());
   const StagedSide outputs = stage(plan.out, Use::kWrite, call, engine.device());
-  Pieces in = pieces_of(plan.in, inputs);
-  Pieces out = pieces_of(plan.out, outputs);
+  FewPieces in = pieces_of(plan.in, inputs);
+  FewPieces out = pieces_of(plan.out, outputs);
   if (spoils(out, in, engine.members().rank)) {
     std::ranges::for_each(inputs, [&](Staged& input) { input.detach(engine.device()); });
     in = pieces_of(plan.in, inputs);
@@ -128,7 +128,7 @@ void reduce_sparse(const Plan& plan, Engine& engine, const Request& request) {
   // Dimension `axis` counts the entries.
   const auto gather = [&](const at::Tensor& mine, size_t axis, std::span<const std::int64_t> entries) {
     std::vector<at::Tensor> all;
-    Pieces pieces;
+    FewPieces pieces;
     std::vector<std::int64_t> shape = mine.sizes().vec();
     for (const std::int64_t count : entries) {
       shape[axis] = count;

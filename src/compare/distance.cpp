@@ -173,19 +173,6 @@ void require_inside(std::span<const Span> spans, std::int64_t actual, std::int64
 
 }  // namespace
 
-Distance& Distance::operator+=(const Distance& other) {
-  count += other.count;
-  error2 += other.error2;
-  expected2 += other.expected2;
-  drift += other.drift;
-  row_error2 = std::max(row_error2, other.row_error2);
-  row_expected2 = std::max(row_expected2, other.row_expected2);
-  non_finite += other.non_finite;
-  expected_non_finite += other.expected_non_finite;
-  same_bits = same_bits && other.same_bits;
-  return *this;
-}
-
 Distance distance(const TensorView& actual, const TensorView& expected, std::span<const Span> spans,
                   std::int64_t row_length) {
   if (row_length < 1) {

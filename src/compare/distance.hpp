@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <span>
 
+#include "tensor/distance.hpp"
 #include "tensor/view.hpp"
 
 namespace rankwise {
@@ -14,23 +15,6 @@ struct Span {
   std::int64_t count = 0;
 
   bool operator==(const Span&) const = default;
-};
-
-/// How far an actual tensor is from the expected one. With e = actual - expected, the sums run over the elements at
-/// which both are finite. Elements that are both NaN, or the same infinity, are equal.
-struct Distance {
-  std::int64_t count = 0;
-  double error2 = 0;            ///< Sum of e * e.
-  double expected2 = 0;         ///< Sum of expected * expected.
-  double drift = 0;             ///< Sum of e * expected, so the best factor between the two is 1 + drift / expected2.
-  double row_error2 = 0;        ///< The largest sum of e * e within one row.
-  double row_expected2 = 0;     ///< The largest sum of expected * expected within one row.
-  std::int64_t non_finite = 0;  ///< Unequal elements of which one or both are not finite.
-  std::int64_t expected_non_finite = 0;  ///< Elements of the expected tensor that are not finite, equal or not.
-  bool same_bits = true;                 ///< The dtypes and all compared bytes are equal.
-
-  /// Adds the distance of other elements.
-  Distance& operator+=(const Distance& other);
 };
 
 /// The distance over `spans`, which must lie inside both tensors and be sorted by `expected`. A row is `row_length`

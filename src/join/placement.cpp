@@ -7,20 +7,13 @@
 
 #include "launch/outer_launcher.hpp"
 #include "tensor/error.hpp"
+#include "tensor/host.hpp"
 
 namespace rankwise::comm {
-namespace {
-
-std::string_view variable(const char* name) {
-  const char* value = std::getenv(name);
-  return value == nullptr ? "" : value;
-}
-
-}  // namespace
 
 Placement read_placement() {
   using Way = Placement::Way;
-  const std::string_view engine = variable("RANKWISE_ENGINE");
+  const std::string engine = variable("RANKWISE_ENGINE");
   if (!engine.empty() && engine != "shm" && engine != "mpi") {
     throw Error(fmt::format("join: RANKWISE_ENGINE is \"{}\"; a C++ program can use shm or mpi", engine));
   }
@@ -32,7 +25,7 @@ Placement read_placement() {
   const bool by_srun = !variable("SLURM_STEP_NUM_TASKS").empty();
   // Scripts under mpirun or srun often set RANK themselves. Only torchrun's ranks are not MPI's.
   if (!variable("TORCHELASTIC_RUN_ID").empty() || (!by_mpi && !by_srun)) {
-    const std::string_view here = variable("LOCAL_WORLD_SIZE");
+    const std::string here = variable("LOCAL_WORLD_SIZE");
     if (self.world > 1 && (engine == "mpi" || (!here.empty() && here != size))) {
       throw Error(fmt::format(
           "join: {}; start the {} ranks with mpirun or srun, or make a backend yourself and pass it to "

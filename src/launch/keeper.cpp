@@ -19,8 +19,6 @@
 namespace rankwise {
 namespace {
 
-constexpr int kCannotStart = 127;
-
 // The keeper never calls exec, and its copies of the client's ends would hide their hang-up, for other servers too.
 void close_client_descriptors(const std::vector<int>& kept) {
   for (const int fd : open_descriptors()) {

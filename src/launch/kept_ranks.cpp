@@ -25,7 +25,6 @@
 namespace rankwise {
 namespace {
 
-constexpr int kCannotStart = 127;
 constexpr double kLongestEndSeconds = 10;
 
 struct News {

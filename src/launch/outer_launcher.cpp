@@ -7,6 +7,7 @@
 #include <cstdlib>
 
 #include "tensor/error.hpp"
+#include "tensor/host.hpp"
 
 namespace rankwise {
 namespace {
@@ -35,12 +36,6 @@ std::string job_name() {
 }
 
 }  // namespace
-
-std::string host_name() {
-  std::array<char, 256> host{};
-  ::gethostname(host.data(), host.size() - 1);
-  return host.data();
-}
 
 LaunchedAs launched_as() {
   LaunchedAs self{.rank = number_from({"RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID"}, 0),

@@ -16,6 +16,4 @@ struct LaunchedAs {
 /// Throws Error if the rank is not one of the world's.
 LaunchedAs launched_as();
 
-std::string host_name();
-
 }  // namespace rankwise

@@ -12,10 +12,11 @@ fs::path package_file(const fs::path& relative) {
   const fs::path bin = fs::read_symlink("/proc/self/exe").parent_path();
   const fs::path prefix = bin.parent_path();
   std::error_code absent;
-  for (const fs::path& package : {bin, prefix / "lib" / RANKWISE_PYTHON_NAME / "site-packages/rankwise",
-                                  prefix / "lib64" / RANKWISE_PYTHON_NAME / "site-packages/rankwise",
-                                  prefix / "lib" / RANKWISE_PYTHON_NAME / "dist-packages/rankwise", prefix / "rankwise",
-                                  fs::path(RANKWISE_SOURCE_PACKAGE)}) {
+  for (const fs::path& package :
+       {bin, prefix / kOwnPackages / "rankwise", prefix / "lib" / RANKWISE_PYTHON_NAME / "site-packages/rankwise",
+        prefix / "lib64" / RANKWISE_PYTHON_NAME / "site-packages/rankwise",
+        prefix / "lib" / RANKWISE_PYTHON_NAME / "dist-packages/rankwise", prefix / "rankwise",
+        fs::path(RANKWISE_SOURCE_PACKAGE)}) {
     if (fs::exists(package / relative, absent)) {
       return package / relative;
     }

@@ -7,6 +7,7 @@
 #include <sstream>
 
 #include "tensor/error.hpp"
+#include "tensor/host.hpp"
 
 namespace rankwise {
 namespace {
@@ -47,6 +48,25 @@ void require_program(const std::vector<std::string>& program) {
   } else if (fs::is_directory(name)) {
     throw Error("cannot run " + name + ": it is a folder");
   }
+}
+
+bool is_python(const std::vector<std::string>& program) {
+  return !program.empty() && (program[0] == "-m" || program[0].ends_with(".py"));
+}
+
+std::vector<std::string> python_command(const fs::path& python, const std::string& mode,
+                                        const std::vector<std::string>& program) {
+  // With -c Python would look for modules in the current folder, where a script does not.
+  std::vector<std::string> command{
+      python.string(), "-c", "import sys; sys.path[0] or sys.path.pop(0); from rankwise._main import main; main()",
+      mode};
+  command.insert(command.end(), program.begin(), program.end());
+  return command;
+}
+
+std::string python_path_with(const fs::path& folder) {
+  const std::string others = variable("PYTHONPATH");
+  return folder.string() + (others.empty() ? "" : ":" + others);
 }
 
 void exec_program(std::vector<std::string> command) {

@@ -1,12 +1,26 @@
 #pragma once
 
+#include <filesystem>
 #include <string>
 #include <vector>
 
 namespace rankwise {
 
+/// The exit status of a child whose program could not be started, as in a shell.
+inline constexpr int kCannotStart = 127;
+
 /// Throws an Error that names the cause if `program` cannot be started.
 void require_program(const std::vector<std::string>& program);
+
+/// Whether it is a script, or "-m" and a module.
+bool is_python(const std::vector<std::string>& program);
+
+/// The command that runs the Python side in `mode`; see python/rankwise/_main.py.
+std::vector<std::string> python_command(const std::filesystem::path& python, const std::string& mode,
+                                        const std::vector<std::string>& program);
+
+/// PYTHONPATH with `folder` put first.
+std::string python_path_with(const std::filesystem::path& folder);
 
 /// Replaces the calling process, or throws Error.
 [[noreturn]] void exec_program(std::vector<std::string> command);

@@ -11,7 +11,7 @@
 
 namespace rankwise {
 
-/// What one Python process wrote down. python/rankwise/_evidence.py is the other end, and docs/formats.md has the
+/// What one Python process wrote down. python/rankwise/_witness.py is the other end, and docs/formats.md has the
 /// files.
 struct PythonProcess {
   struct Raised {

@@ -13,7 +13,8 @@
 #include "launch/channel.hpp"
 #include "launch/hang_detector.hpp"
 #include "launch/process_tree.hpp"
-#include "launch/python_evidence.hpp"
+#include "launch/program.hpp"
+#include "launch/python_ranks.hpp"
 #include "launch/rank_environment.hpp"
 #include "launch/sandbox.hpp"
 #include "trace/clock.hpp"
@@ -23,7 +24,6 @@ namespace {
 
 constexpr double kGraceSeconds = 1;
 constexpr int kPollMilliseconds = 50;
-constexpr int kCannotStart = 127;
 
 struct Rank {
   pid_t pid = -1;  // Positive while it runs.

@@ -1,15 +1,13 @@
 #include "links/links.hpp"
 
 #include <fmt/format.h>
-#include <sys/prctl.h>
 #include <sys/wait.h>
 
-#include <csignal>
 #include <cstring>
 #include <fstream>
 #include <nlohmann/json.hpp>
-#include <thread>
 
+#include "launch/child.hpp"
 #include "launch/interrupt.hpp"
 #include "launch/outer_launcher.hpp"
 #include "launch/workspace.hpp"
@@ -44,24 +42,7 @@ LaunchedAs find_place_in_job() {
 }
 
 std::vector<Finding> run_one_rank(std::vector<std::string> command, int rank) {
-  std::vector<char*> argv(command.size() + 1);
-  std::ranges::transform(command, argv.begin(), [](std::string& word) { return word.data(); });
-  const pid_t child = ::fork();
-  if (child < 0) {
-    throw_errno("cannot start " + command[0]);
-  }
-  if (child == 0) {
-    ::prctl(PR_SET_PDEATHSIG, SIGKILL);
-    ::dup2(STDERR_FILENO, STDOUT_FILENO);
-    ::execv(argv[0], argv.data());
-    ::_exit(127);
-  }
-  catch_interrupts();
-  int status = 0;
-  while (::waitpid(child, &status, WNOHANG) == 0) {
-    throw_if_interrupted();
-    std::this_thread::sleep_for(std::chrono::milliseconds(20));
-  }
+  const int status = run_child(std::move(command), STDERR_FILENO);
   if (WIFSIGNALED(status)) {
     return {{.cause = "signal",
              .ranks = {rank},

@@ -2,6 +2,7 @@
 
 #include <torch/csrc/autograd/engine.h>
 #include <torch/csrc/autograd/function.h>
+#include <torch/csrc/autograd/functions/tensor.h>
 #include <torch/csrc/autograd/functions/utils.h>
 
 #include <deque>
@@ -50,13 +51,18 @@ struct Roots {
   }
 
   void run(const Tensors& markers, bool keep_graph) && {
-    // An accelerator's thread starts on the roots while they are still being queued, so the latest go first.
-    for (auto marker = markers.rbegin(); marker != markers.rend(); ++marker) {
-      add(torch::autograd::impl::gradient_edge(*marker), marker->detach());
+    for (const at::Tensor& marker : markers) {
+      add(torch::autograd::impl::gradient_edge(marker), marker.detach());
     }
-    if (!edges.empty()) {
-      torch::autograd::Engine::get_default_engine().execute(edges, gradients, keep_graph, false, true);
+    if (edges.empty()) {
+      return;
     }
+    // An accelerator's thread would start on the first roots while the others are being queued. So it queues them.
+    const NodePtr gate = make_node<Relay>(0, std::exchange(edges, {}));
+    for (const at::Tensor& gradient : gradients) {
+      edges.emplace_back(gate, gate->add_input_metadata(gradient));
+    }
+    torch::autograd::Engine::get_default_engine().execute(edges, gradients, keep_graph, false, true);
   }
 
   edge_list edges;
@@ -113,6 +119,13 @@ std::unordered_map<const Node*, NodePtr> nodes_leading_to(const NodePtr& target,
   return found;
 }
 
+/// An in-place change of a view has an inner node, which must have the same edges but for the first.
+void pass_edges_inward(Node& node) {
+  if (const auto* outer = dynamic_cast<torch::autograd::CopySlices*>(&node); outer != nullptr && outer->fn) {
+    std::copy(node.next_edges().begin() + 1, node.next_edges().end(), outer->fn->next_edges().begin() + 1);
+  }
+}
+
 /// Leaves the node with only its edges to weights, and adds the roots that make it compute their gradients.
 void defer(Fork& fork, Roots& roots) {
   Node& node = *fork.node;
@@ -134,6 +147,7 @@ void defer(Fork& fork, Roots& roots) {
   node.pre_hooks().clear();
   node.retains_grad_hooks().clear();
   node.next_edges() = std::move(fork.to_weights);
+  pass_edges_inward(node);
   for (std::uint32_t i = 0; i < fork.given.size(); ++i) {
     roots.add({fork.node, i}, fork.given[i]);
   }
@@ -201,6 +215,7 @@ Tensors Backward::input_part(const Tensors& gradients, const Tensors& markers) {
       to_weights[i++] = on_the_way.contains(edge.function.get()) ? Edge() : std::exchange(edge, {});
     }
     if (std::ranges::any_of(to_weights, &Edge::is_valid)) {
+      pass_edges_inward(*node);
       node->add_post_hook(std::make_unique<ForkHook>(forks.emplace_back(Fork{node, std::move(to_weights)})));
     }
   }

@@ -7,6 +7,15 @@ namespace {
 
 at::Tensor bytes_of(const at::Tensor& tensor) { return tensor.contiguous().view(-1).view(at::kByte); }
 
+std::int64_t version_of(const at::Tensor& tensor) { return tensor.is_inference() ? 0 : tensor._version(); }
+
+/// Autograd refuses a saved tensor unless it has the version that it had then.
+void set_version(const at::Tensor& tensor, std::int64_t version) {
+  if (version != version_of(tensor)) {
+    c10::VariableVersion(tensor.unsafeGetTensorImpl()->version_counter()).set_version(version);
+  }
+}
+
 }  // namespace
 
 BufferChanges::BufferChanges(Tensors buffers, const Context& mesh) : mesh_(mesh) {
@@ -22,6 +31,7 @@ Tensors BufferChanges::take(std::int64_t microbatch) {
   for (Buffer& buffer : buffers_) {
     const at::Tensor now = buffer.tensor.variable_data();
     const bool changed = !at::equal(bytes_of(now), bytes_of(buffer.first));
+    buffer.versions.emplace(microbatch, version_of(buffer.tensor));
     buffer.results.emplace(microbatch, changed ? now.clone() : buffer.first);
     if (changed) {
       now.copy_(buffer.first);
@@ -35,6 +45,7 @@ Tensors BufferChanges::take(std::int64_t microbatch) {
 void BufferChanges::revisit(std::int64_t microbatch, const std::function<void()>& body) {
   for (const Buffer& buffer : buffers_) {
     buffer.changed ? void(buffer.tensor.variable_data().copy_(buffer.results.at(microbatch))) : void();
+    set_version(buffer.tensor, buffer.versions.at(microbatch));
   }
   body();
   for (const Buffer& buffer : buffers_) {

@@ -30,6 +30,7 @@ class BufferChanges {
     at::Tensor tensor;
     at::Tensor first;
     std::map<std::int64_t, at::Tensor> results{};
+    std::map<std::int64_t, std::int64_t> versions{};
     bool changed = false;
   };
 

@@ -7,14 +7,14 @@ namespace {
 
 using torch::autograd::AutogradContext;
 
-struct Backward final : torch::CustomClassHolder {
+struct BackwardBody final : torch::CustomClassHolder {
   decltype(Computed::backward) run;
 };
 
 struct ByBlocks : torch::autograd::Function<ByBlocks> {
   static Tensors forward(AutogradContext* context, at::TensorList /*inputs*/, const std::function<Computed()>* body) {
     Computed computed = (*body)();
-    auto backward = c10::make_intrusive<Backward>();
+    auto backward = c10::make_intrusive<BackwardBody>();
     backward->run = std::move(computed.backward);
     context->saved_data["backward"] = c10::IValue::make_capsule(std::move(backward));
     context->save_for_backward(std::move(computed.saved));
@@ -24,7 +24,7 @@ struct ByBlocks : torch::autograd::Function<ByBlocks> {
   static Tensors backward(AutogradContext* context, const Tensors& gradients) {
     TORCH_CHECK(!at::GradMode::is_enabled(), "tensor and sequence parallelism have no second derivative");
     const auto held = context->saved_data["backward"].toCapsule();
-    Tensors result = static_cast<Backward&>(*held).run(gradients, context->get_saved_variables());
+    Tensors result = static_cast<BackwardBody&>(*held).run(gradients, context->get_saved_variables());
     result.emplace_back();
     return result;
   }

@@ -38,15 +38,16 @@ Sizes versions_of(const Arguments& arguments) {
 
 class Executor {
  public:
-  /// With no `step`, only forward passes can be run.
+  /// With no `step`, only forward passes can be run, and the microbatches are numbered from `first`.
   Executor(const Wrapper& model, const Schedule& schedule, const StepOfStages* step,
-           std::function<Arguments(std::int64_t)> arguments)
+           std::function<Arguments(std::int64_t)> arguments, std::int64_t first = 0)
       : model_(model),
         mesh_(*model.mesh),
         stages_(*model.stages),
         schedule_(schedule),
         step_(step),
         make_arguments_(std::move(arguments)),
+        first_(first),
         key_(step == nullptr ? mesh_.random_key : step->key) {
     for (const int layer : stages_.layers_on(rank_)) {
       reducers_.try_emplace(layer, stages_.layers[layer].buckets, layer);
@@ -80,7 +81,9 @@ class Executor {
   };
 
   [[nodiscard]] bool is_last(int stage) const { return stage + 1 == schedule_.stages(); }
-  [[nodiscard]] std::int64_t number_of(int turn) const { return step_ == nullptr ? turn : microbatch_at(turn, mesh_); }
+  [[nodiscard]] std::int64_t number_of(int turn) const {
+    return step_ == nullptr ? first_ + turn : microbatch_at(turn, mesh_);
+  }
 
   [[nodiscard]] std::pair<int, int> layers_of(int stage) const {
     const auto [first, end] = std::ranges::equal_range(stages_.stage_of, stage);
@@ -110,11 +113,15 @@ class Executor {
   const Arguments& begin_turn(int turn) {
     mesh_.random_key = subkey(key_, number_of(turn));
     generators_.seed(mesh_.random_key);
-    const Arguments& arguments = arguments_[turn] = make_arguments_(number_of(turn));
+    Arguments& arguments = arguments_[turn] = make_arguments_(number_of(turn));
     const auto wants_gradient = [](const at::Tensor& tensor) { return tensor.defined() && tensor.requires_grad(); };
     TORCH_CHECK_VALUE(step_ == nullptr || std::ranges::none_of(all_of(arguments), wants_gradient),
                       "Pipeline: an argument requires a gradient, which nothing would reduce; detach it, or compute it "
                       "in a layer");
+    // The caller may fill the same tensors for the next microbatch, which some schedules begin before this one ends.
+    for (auto& [name, tensor] : arguments.named) {
+      tensor = tensor.defined() ? tensor.clone() : tensor;
+    }
     return arguments;
   }
 
@@ -151,7 +158,9 @@ class Executor {
         hands_on ? flight.backward.set_outputs(outputs) : void();
       }
       values = hands_on ? parcel_of(outputs) : outputs;
-      hands_on&& step_ != nullptr ? take_buffers(layer, turn) : void();
+      if (hands_on && step_ != nullptr) {
+        take_buffers(layer, turn);
+      }
     }
     return values;
   }
@@ -254,6 +263,7 @@ class Executor {
   const Schedule& schedule_;
   const StepOfStages* step_;
   std::function<Arguments(std::int64_t)> make_arguments_;
+  std::int64_t first_;
   std::uint64_t key_;
   int rank_ = mesh_.pp->getRank();
   int last_own_stage_ = 0;
@@ -279,11 +289,18 @@ std::vector<Arguments> infer_by_stages(const Wrapper& model, const std::vector<A
   Context& mesh = *model.mesh;
   TORCH_CHECK(!mesh.is_in_step, "Pipeline::forward cannot be called from within Trainer::accumulate");
   const at::NoGradGuard no_grad;
-  const auto next_key = c10::make_scope_exit([&, key = subkey(mesh.random_key, -1)] { mesh.random_key = key; });
-  const Schedule schedule = model.stages->schedule.forward_only(static_cast<int>(microbatches.size()));
+  const std::uint64_t key = mesh.random_key;
+  const auto next_key = c10::make_scope_exit([&] { mesh.random_key = subkey(key, -1); });
   std::vector<Arguments> all;
-  for (Tensors& result : Executor(model, schedule, nullptr, [&](auto turn) { return microbatches[turn]; }).run()) {
-    all.push_back({std::move(result)});
+  // In rounds, or the activations of all the microbatches could pile up before a slow stage.
+  constexpr std::int64_t kRound = 64;
+  for (std::int64_t first = 0; first < std::ssize(microbatches); first += kRound) {
+    const auto count = static_cast<int>(std::min(kRound, std::ssize(microbatches) - first));
+    const Schedule schedule = model.stages->schedule.forward_only(count);
+    mesh.random_key = key;
+    for (Tensors& result : Executor(model, schedule, nullptr, [&](auto at) { return microbatches[at]; }, first).run()) {
+      all.push_back({std::move(result)});
+    }
   }
   return all;
 }

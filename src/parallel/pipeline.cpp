@@ -12,7 +12,7 @@ namespace rankwise {
 namespace parallel {
 namespace {
 
-constexpr const char* kOperation = "Pipeline";
+constexpr const char* kPipeline = "Pipeline";
 constexpr int kMostLayers = 1024;
 
 Schedule schedule_for(const PipelineOptions& options, const Context& mesh) {
@@ -23,24 +23,24 @@ Schedule schedule_for(const PipelineOptions& options, const Context& mesh) {
   try {
     Schedule schedule = is_default ? Schedule::one_f_one_b(ranks, turns) : options.schedule(ranks, turns);
     if (schedule.ranks() != ranks || schedule.microbatches() != turns) {
-      mesh.refuse(kOperation, fmt::format("the schedule has {} ranks and {} microbatches, expected {} and {}",
-                                          schedule.ranks(), schedule.microbatches(), ranks, turns));
+      mesh.refuse(kPipeline, fmt::format("the schedule has {} ranks and {} microbatches, expected {} and {}",
+                                         schedule.ranks(), schedule.microbatches(), ranks, turns));
     }
     return schedule;
   } catch (const std::invalid_argument& error) {
-    mesh.refuse(kOperation, error.what());
+    mesh.refuse(kPipeline, error.what());
   }
 }
 
 std::vector<double> costs_of(int layers, const PipelineOptions& options, const Context& mesh) {
   if (layers < mesh.pp->getSize() || layers > kMostLayers) {
-    mesh.refuse(kOperation,
+    mesh.refuse(kPipeline,
                 fmt::format("expected from {} to {} layers, got {}", mesh.pp->getSize(), kMostLayers, layers));
   }
   const std::vector<double>& costs = options.costs;
   const auto is_cost = [](double cost) { return cost >= 0 && std::isfinite(cost); };
   if (!costs.empty() && (std::ssize(costs) != layers || !std::ranges::all_of(costs, is_cost))) {
-    mesh.refuse(kOperation, fmt::format("expected {} finite costs that are not negative, got {}", layers, costs));
+    mesh.refuse(kPipeline, fmt::format("expected {} finite costs that are not negative, got {}", layers, costs));
   }
   return costs.empty() ? std::vector<double>(layers, 1) : costs;
 }
@@ -78,7 +78,7 @@ std::shared_ptr<torch::nn::Module> holder_of(const std::vector<std::shared_ptr<t
 }
 
 /// Leaves the memory of the newest layer's parameters on just the ranks that need it.
-void place(Stages& stages, Context& mesh) {
+void place_newest_layer(Stages& stages, Context& mesh) {
   const int index = static_cast<int>(stages.layers.size()) - 1;
   const int rank = stages.rank_of(index);
   Stages::Layer& layer = stages.layers.back();
@@ -153,13 +153,14 @@ Pipeline::Pipeline(std::shared_ptr<torch::nn::Module> model, const Mesh& mesh, i
   if (context->pp->getSize() > 1 && context->pp->supportsCoalescing()) {
     context->refuse("Pipeline", "the backend along \"pp\" cannot send and receive at once unless the two are batched");
   }
-  Schedule schedule = schedule_for(options, *context);
-  std::vector<int> stage_of = schedule::balanced_stages(costs_of(layers, options, *context), schedule.stages());
+  Schedule schedule = parallel::schedule_for(options, *context);
+  std::vector<int> stage_of =
+      schedule::balanced_stages(parallel::costs_of(layers, options, *context), schedule.stages());
   auto stages = std::make_shared<parallel::Stages>(
       parallel::Stages{mesh, std::move(schedule), std::move(stage_of), options.sharding});
   std::generate_n(std::back_inserter(stages->units), stages->schedule.stages(),
                   [] { return std::make_shared<parallel::Unit>(); });
-  require_same_plan(*stages, *context);
+  parallel::require_same_plan(*stages, *context);
 
   // Unlike other wrappers it moves nothing to the device, which may have room for only some of the layers.
   wrapper_ = parallel::wrapper_of(*model, *context);
@@ -179,10 +180,10 @@ void Pipeline::add_layer(const std::vector<std::shared_ptr<torch::nn::Module>>& 
   if (stages.layers.size() == stages.stage_of.size()) {
     wrapper().mesh->refuse("Pipeline::add", fmt::format("it has all of its {} layers", stages.layers.size()));
   }
-  const AnyParallel holder(holder_of(modules, wrapper()), stages.mesh);
+  const AnyParallel holder(parallel::holder_of(modules, wrapper()), stages.mesh);
   make_unit(holder.wrapper(), stages.sharding, "Pipeline::add");
   stages.layers.push_back({holder.wrapper_, named, std::move(layer), {}});
-  place(stages, *wrapper().mesh);
+  parallel::place_newest_layer(stages, *wrapper().mesh);
 }
 
 std::vector<Arguments> Pipeline::forward(const std::vector<Arguments>& microbatches) const {

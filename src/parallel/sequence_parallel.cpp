@@ -9,7 +9,7 @@ namespace rankwise {
 namespace parallel {
 namespace {
 
-constexpr const char* kOperation = "sequence_parallel";
+constexpr const char* kSequenceParallel = "sequence_parallel";
 
 /// When the sequence is not split, every rank runs all of its blocks. So both ways sum by one tree.
 class SequenceSplit final : public Split {
@@ -50,7 +50,8 @@ class SequenceSplit final : public Split {
       return input.defined() && input.dim() >= 2 && input.size(kSequenceDim) == inputs.front().size(kSequenceDim);
     };
     if (inputs.empty() || !std::ranges::all_of(inputs, fits)) {
-      mesh_.refuse(kOperation, "every tensor argument must be [..., sequence, features], with one sequence length");
+      mesh_.refuse(kSequenceParallel,
+                   "every tensor argument must be [..., sequence, features], with one sequence length");
     }
     require_batched(inputs.front(), mesh_);
     return inputs.front().size(kSequenceDim);
@@ -71,7 +72,7 @@ class SequenceSplit final : public Split {
       for (size_t slot = 0; slot < apart.size(); ++slot) {
         if (apart[slot].dim() < 2 || together[slot].size(kSequenceDim) != 2 * length ||
             !agree(apart[slot], together[slot].narrow(kSequenceDim, length, length))) {
-          mesh_.refuse(kOperation, fmt::format("{} does not treat each token alone", module_->name()));
+          mesh_.refuse(kSequenceParallel, fmt::format("{} does not treat each token alone", module_->name()));
         }
       }
     });
@@ -88,7 +89,7 @@ class SequenceSplit final : public Split {
 
 void sequence_parallel(const AnyParallel& module) {
   Wrapper& wrapper = Wrapper::of(module);
-  wrapper.require_unwrapped(kOperation);
+  wrapper.require_unwrapped(kSequenceParallel);
   wrapper.split = std::make_unique<SequenceSplit>(wrapper);
 }
 

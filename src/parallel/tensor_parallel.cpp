@@ -8,6 +8,15 @@
 #include "rankwise/parallel.hpp"
 
 namespace rankwise::parallel {
+
+struct LinearCut {
+  explicit(false) LinearCut(const Style& style) : by_rows(style.by_rows_), parts(style.parts_), heads(style.heads_) {}
+
+  bool by_rows;
+  std::int64_t parts;
+  std::int64_t heads;
+};
+
 namespace {
 
 constexpr const char* kOperation = "parallelize";
@@ -16,7 +25,7 @@ constexpr const char* kOperation = "parallelize";
 struct Layer {
   std::string name;
   std::shared_ptr<torch::nn::LinearImpl> linear;
-  Style style;
+  LinearCut style;
   std::shared_ptr<Parameter> weight{};
   std::shared_ptr<Parameter> bias{};
 
@@ -191,7 +200,7 @@ class TensorSplit final : public Split {
   std::vector<std::shared_ptr<Parameter>> shared_;
 };
 
-Layer find_layer(const Wrapper& wrapper, const std::string& name, const Style& style) {
+Layer find_layer(const Wrapper& wrapper, const std::string& name, const LinearCut& style) {
   Context& mesh = *wrapper.mesh;
   const auto refuse = [&](const std::string& why) { mesh.refuse(kOperation, fmt::format("\"{}\" {}", name, why)); };
   Layer layer{name, nullptr, style};

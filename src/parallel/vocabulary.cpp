@@ -141,7 +141,7 @@ using parallel::Tensors;
 
 Parallel<torch::nn::EmbeddingImpl> vocabulary_parallel(const torch::nn::Embedding& embedding, const Mesh& mesh) {
   constexpr const char* kOperation = "vocabulary_parallel";
-  Parallel<torch::nn::EmbeddingImpl> result(embedding.ptr(), mesh);
+  auto result = parallel::Maker::make(embedding.ptr(), mesh);
   parallel::Wrapper& wrapper = parallel::Wrapper::of(result);
   parallel::Context& context = *wrapper.mesh;
   wrapper.require_unwrapped(kOperation);

@@ -8,9 +8,9 @@
 namespace rankwise {
 namespace {
 
-class Builder {
+class ActivationBuilder {
  public:
-  explicit Builder(Comparison& comparison) : comparison_(comparison), passes_(comparison) {}
+  explicit ActivationBuilder(Comparison& comparison) : comparison_(comparison), passes_(comparison) {}
 
   void build() {
     for (const Pass& pass : passes_.actual()) {
@@ -122,6 +122,6 @@ class Builder {
 
 }  // namespace
 
-void add_activation_targets(Comparison& comparison) { Builder(comparison).build(); }
+void add_activation_targets(Comparison& comparison) { ActivationBuilder(comparison).build(); }
 
 }  // namespace rankwise

@@ -6,6 +6,7 @@
 #include <cmath>
 #include <set>
 
+#include "compare/distance.hpp"
 #include "parity/location.hpp"
 #include "parity/slices.hpp"
 

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <set>
 
+#include "compare/distance.hpp"
 #include "parity/flat_search.hpp"
 #include "parity/noise.hpp"
 

@@ -29,7 +29,7 @@ std::optional<std::string> excuse_random_data(const Run& run) {
          "batch from a generator that is seeded alike on every rank, and give each rank its part";
 }
 
-std::string describe(const CallEvent& call) {
+std::string describe_module(const CallEvent& call) {
   return call.name.empty() ? call.type : fmt::format("{} ({})", call.name, call.type);
 }
 
@@ -60,7 +60,7 @@ std::optional<std::string> excuse_target(const Comparison& comparison, const Tar
         "{} normalises by the statistics of each rank's own batch, so the ranks compute something else than one "
         "process does; use SyncBatchNorm (torch.nn.SyncBatchNorm.convert_sync_batchnorm) or GroupNorm, or put the "
         "BatchNorm layers in eval mode for the check",
-        describe(*call));
+        describe_module(*call));
   }
   // A call whose output is right has drawn what the reference drew.
   const auto draws_otherwise = [&](const CallEvent& call) {
@@ -73,7 +73,7 @@ std::optional<std::string> excuse_target(const Comparison& comparison, const Tar
     return fmt::format(
         "{} draws random numbers in its forward pass, and they depend on how the work is split; switch that off for "
         "the check (leave out --keep-dropout if it is dropout), or draw them for the global batch and pass them in",
-        describe(*call));
+        describe_module(*call));
   }
   return std::nullopt;
 }

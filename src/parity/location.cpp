@@ -6,6 +6,8 @@
 #include <cmath>
 #include <limits>
 
+#include "compare/distance.hpp"
+
 namespace rankwise {
 namespace {
 

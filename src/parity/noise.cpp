@@ -4,6 +4,8 @@
 #include <cmath>
 #include <limits>
 
+#include "compare/distance.hpp"
+
 namespace rankwise {
 namespace {
 

@@ -45,9 +45,10 @@ std::optional<Composite> value_of(const Source& initial, const TensorEvent* even
   return Composite::whole({.run = initial.run, .log = initial.log, .event = event});
 }
 
-class Builder {
+class ParameterBuilder {
  public:
-  explicit Builder(Comparison& comparison) : comparison_(comparison), holders_(comparison.layout.expected.size()) {
+  explicit ParameterBuilder(Comparison& comparison)
+      : comparison_(comparison), holders_(comparison.layout.expected.size()) {
     for (const RankLayout& rank : comparison.layout.ranks) {
       for (const Holding& holding : rank.holdings) {
         const TensorEvent& event = *holding.initial.event;
@@ -263,7 +264,7 @@ class Builder {
 }  // namespace
 
 void add_parameter_targets(Comparison& comparison) {
-  Builder builder(comparison);
+  ParameterBuilder builder(comparison);
   for (size_t index = 0; index < comparison.layout.expected.size(); ++index) {
     builder.add(index);
   }

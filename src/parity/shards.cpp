@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "compare/distance.hpp"
 #include "parity/flat_search.hpp"
 
 namespace rankwise {
@@ -21,16 +22,16 @@ std::optional<size_t> only_differing_dim(const Shape& actual, const Shape& expec
   return std::nullopt;
 }
 
-struct Holder {
+struct ShardHolder {
   const Holding* holding;
   Link* link;
 };
 
 // Of two ranks that hold the same slices, the one that should hold the missing ones, going by rank order.
-Holder* find_duplicate(std::vector<Holder>& holders, std::int64_t first_missing) {
+ShardHolder* find_duplicate(std::vector<ShardHolder>& holders, std::int64_t first_missing) {
   for (auto later = holders.begin(); later != holders.end(); ++later) {
     const IndexMap& cut = later->link->cut;
-    const auto earlier = std::find_if(holders.begin(), later, [&](const Holder& h) { return h.link->cut == cut; });
+    const auto earlier = std::find_if(holders.begin(), later, [&](const ShardHolder& h) { return h.link->cut == cut; });
     if (earlier != later && count_mapped(cut) > 0) {
       return first_missing < cut.front() ? &*earlier : &*later;
     }
@@ -168,7 +169,7 @@ double ShardFinder::gradient_likeness(const Holding& holding, const Link& link) 
 }
 
 void ShardFinder::hand_out_missing(size_t expected, std::vector<RankLayout>& ranks) const {
-  std::vector<Holder> holders;
+  std::vector<ShardHolder> holders;
   for (RankLayout& rank : ranks) {
     for (Holding& holding : rank.holdings) {
       if (holding.links.size() == 1 && holding.links[0].expected == expected && !holding.links[0].cut.empty() &&
@@ -182,7 +183,7 @@ void ShardFinder::hand_out_missing(size_t expected, std::vector<RankLayout>& ran
   }
   const std::int64_t size = tensors_[expected].shape[holders[0].link->dim];
   std::vector<bool> held(size);
-  for (const Holder& holder : holders) {
+  for (const ShardHolder& holder : holders) {
     for (const std::int64_t index : holder.link->cut) {
       if (index != kNowhere) {
         held[index] = true;
@@ -196,7 +197,7 @@ void ShardFinder::hand_out_missing(size_t expected, std::vector<RankLayout>& ran
     }
     return next < size;
   };
-  const auto fill = [&](const Holder& holder, IndexMap cut) {
+  const auto fill = [&](const ShardHolder& holder, IndexMap cut) {
     for (std::int64_t& index : cut) {
       if (index == kNowhere && has_missing()) {
         index = next++;
@@ -208,7 +209,7 @@ void ShardFinder::hand_out_missing(size_t expected, std::vector<RankLayout>& ran
   // Ranks beyond one set of shards are taken to repeat that set.
   size_t shards = 0;
   for (size_t i = 0; i < holders.size(); ++i) {
-    const Holder& holder = holders[i];
+    const ShardHolder& holder = holders[i];
     const bool repeats = shards > 0 && count_mapped(holder.link->cut) == 0;
     if (repeats && holders[i % shards].link->cut.size() == holder.link->cut.size()) {
       set_cut(*holder.link, *holder.holding, holders[i % shards].link->cut);
@@ -221,7 +222,7 @@ void ShardFinder::hand_out_missing(size_t expected, std::vector<RankLayout>& ran
     }
   }
   while (has_missing()) {
-    const Holder* duplicate = find_duplicate(holders, next);
+    const ShardHolder* duplicate = find_duplicate(holders, next);
     if (duplicate == nullptr) {
       break;
     }

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "compare/distance.hpp"
+
 namespace rankwise {
 namespace {
 

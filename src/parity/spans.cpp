@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "compare/distance.hpp"
+
 namespace rankwise {
 namespace {
 

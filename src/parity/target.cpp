@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <memory>
 
+#include "compare/distance.hpp"
+
 namespace rankwise {
 namespace {
 

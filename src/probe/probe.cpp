@@ -14,16 +14,12 @@
 #include "blame/traceback.hpp"
 #include "probe/calls.hpp"
 #include "tensor/descriptor.hpp"
+#include "tensor/host.hpp"
 
 namespace rankwise::trials {
 namespace {
 
 constexpr std::chrono::milliseconds kLateness{20};
-
-std::string host_name() {
-  std::array<char, 256> name{};
-  return ::gethostname(name.data(), name.size() - 1) == 0 ? name.data() : "unknown";
-}
 
 std::string cpu_affinity() {
   std::array<cpu_set_t, 8> sets{};

@@ -12,14 +12,10 @@
 #include "rankwise/gtest_ranks.hpp"
 #include "suite/disabled_list.hpp"
 #include "tensor/error.hpp"
+#include "tensor/host.hpp"
 
 namespace rankwise {
 namespace {
-
-std::string variable(const char* name) {
-  const char* value = std::getenv(name);
-  return value == nullptr ? "" : value;
-}
 
 // This runs before `main`, so it starts no accelerator, and leaves a wrong name to fail its tests.
 std::set<std::string> device_types() {

@@ -12,6 +12,7 @@
 #define XXH_INLINE_ALL
 #include <xxhash.h>
 
+#include "compare/distance.hpp"
 #include "record/perturb.hpp"
 #include "trace/clock.hpp"
 

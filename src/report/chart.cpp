@@ -56,7 +56,7 @@ std::pair<bool, double> badness(const TensorRow& row) {
   return {row.wrong, row.limit > 0 ? row.error / row.limit : row.error};
 }
 
-std::vector<Column> columns_of(const std::vector<TensorRow>& rows) {
+std::vector<Column> chart_columns(const std::vector<TensorRow>& rows) {
   const size_t count = std::min(rows.size(), kMostColumns);
   std::vector<Column> columns;
   columns.reserve(count);
@@ -193,7 +193,7 @@ std::string render_chart(const Report& report) {
   if (report.tensors.empty()) {
     return {};
   }
-  const std::vector<Column> columns = columns_of(report.tensors);
+  const std::vector<Column> columns = chart_columns(report.tensors);
   const Scale scale = scale_of(report.tensors);
   std::string svg = R"(<svg id="chart" viewBox="0 0 1040 344" role="img" aria-label="Error of each tensor">)";
   svg += fmt::format(R"(<rect class="plot" x="{}" y="{}" width="{}" height="{}"/>)", kLeft, kTop, kRight - kLeft,

@@ -11,9 +11,9 @@
 namespace rankwise {
 namespace {
 
-constexpr double kLeft = 64;
-constexpr double kTop = 26;
-constexpr double kWidth = 780;
+constexpr double kMapLeft = 64;
+constexpr double kMapTop = 26;
+constexpr double kMapWidth = 780;
 constexpr double kLegendLeft = 876;
 constexpr double kLine = 18;
 
@@ -58,7 +58,7 @@ const char* colour_of(double cell, double largest) {
 }
 
 std::string draw_cells(const ErrorMap& map, double height, double largest) {
-  const double cell_width = kWidth / map.grid_columns;
+  const double cell_width = kMapWidth / map.grid_columns;
   const double cell_height = height / map.grid_rows;
   std::string svg = R"(<g shape-rendering="crispEdges">)";
   auto next = map.cells.begin();
@@ -66,7 +66,8 @@ std::string draw_cells(const ErrorMap& map, double height, double largest) {
     for (int column = 0; column < map.grid_columns; ++column) {
       const double cell = *next++;
       // The slight overlap closes the seams that rounded coordinates would leave.
-      const Box box{kLeft + (column * cell_width), kTop + (row * cell_height), cell_width + 0.2, cell_height + 0.2};
+      const Box box{kMapLeft + (column * cell_width), kMapTop + (row * cell_height), cell_width + 0.2,
+                    cell_height + 0.2};
       svg += rect(box, fmt::format(R"(class="cell" fill="{}")", colour_of(cell, largest)),
                   cell < 0 ? "not compared" : describe_number(cell));
     }
@@ -75,14 +76,14 @@ std::string draw_cells(const ErrorMap& map, double height, double largest) {
 }
 
 std::string draw_shards(const ErrorMap& map, double height) {
-  const double per_column = kWidth / static_cast<double>(map.columns);
+  const double per_column = kMapWidth / static_cast<double>(map.columns);
   const double per_row = height / static_cast<double>(map.rows);
   std::string borders;
   std::string labels;
   std::vector<Box> taken;
   for (const ErrorMap::Shard& shard : map.shards) {
-    const Box box{kLeft + (static_cast<double>(shard.column_begin) * per_column),
-                  kTop + (static_cast<double>(shard.row_begin) * per_row),
+    const Box box{kMapLeft + (static_cast<double>(shard.column_begin) * per_column),
+                  kMapTop + (static_cast<double>(shard.row_begin) * per_row),
                   static_cast<double>(shard.column_end - shard.column_begin) * per_column,
                   static_cast<double>(shard.row_end - shard.row_begin) * per_row};
     if (box.width <= 0 || box.height <= 0) {
@@ -112,25 +113,25 @@ std::string draw_shards(const ErrorMap& map, double height) {
 }
 
 std::string draw_axes(const ErrorMap& map, double height) {
-  std::string svg =
-      fmt::format(R"(<rect class="frame" x="{}" y="{}" width="{}" height="{}"/>)", kLeft, kTop, kWidth, height);
+  std::string svg = fmt::format(R"(<rect class="frame" x="{}" y="{}" width="{}" height="{}"/>)", kMapLeft, kMapTop,
+                                kMapWidth, height);
   const auto label = [&](double x, double y, const char* anchor, const std::string& text) {
     svg += fmt::format(R"(<text x="{}" y="{}" text-anchor="{}">{}</text>)", x, y, anchor, text);
   };
-  label(kLeft, kTop - 8, "start", "column 0");
-  label(kLeft - 8, kTop + 12, "end", "row 0");
+  label(kMapLeft, kMapTop - 8, "start", "column 0");
+  label(kMapLeft - 8, kMapTop + 12, "end", "row 0");
   if (map.columns > 1) {
-    label(kLeft + kWidth, kTop - 8, "end", std::to_string(map.columns - 1));
+    label(kMapLeft + kMapWidth, kMapTop - 8, "end", std::to_string(map.columns - 1));
   }
   if (map.rows > 1) {
-    label(kLeft - 8, kTop + height - 2, "end", std::to_string(map.rows - 1));
+    label(kMapLeft - 8, kMapTop + height - 2, "end", std::to_string(map.rows - 1));
   }
   return svg;
 }
 
 std::string draw_legend(double largest) {
   std::string svg;
-  double y = kTop;
+  double y = kMapTop;
   const auto entry = [&](const char* colour, const std::string& text) {
     svg += fmt::format(R"(<rect class="key" x="{}" y="{}" width="14" height="14" fill="{}"/>)"
                        R"(<text x="{}" y="{}">{}</text>)",
@@ -162,7 +163,7 @@ std::string render_heat_map(const ErrorMap& map) {
       R"(<svg id="heat-map" viewBox="0 0 1040 {}" role="img" aria-label="Where the error lies">{}{}{}{}</svg>)"
       "\n<p class=\"caption\">The tensor as a {} &times; {} matrix. A cell shows its largest error over the tensor's "
       "root mean square.{}</p>\n",
-      kTop + height + kLine, draw_cells(map, height, largest), draw_axes(map, height), draw_shards(map, height),
+      kMapTop + height + kLine, draw_cells(map, height, largest), draw_axes(map, height), draw_shards(map, height),
       draw_legend(largest), map.rows, map.columns, map.shards.empty() ? "" : " Outlines bound what each rank holds.");
 }
 

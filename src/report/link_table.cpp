@@ -18,7 +18,7 @@ using Link = LinkTable::Link;
 
 constexpr size_t kMostWithFigures = 8;
 constexpr size_t kMostWithMarks = 64;
-constexpr size_t kWidth = 110;
+constexpr size_t kTableWidth = 110;
 
 std::string microseconds(double seconds) { return fmt::format("{:.0f}", std::max(seconds * 1e6, 1.0)); }
 
@@ -142,8 +142,8 @@ std::string operations(const LinkTable& table) {
       wrong.push_back(fmt::format("{} over a bad link", operation.folded));
     }
     rows.push_back({operation.name, std::to_string(operation.right), "", ""});
-    add(2, wrong, row, kWidth / 3 + 6);
-    add(3, operation.lacking, row, kWidth / 3);
+    add(2, wrong, row, kTableWidth / 3 + 6);
+    add(3, operation.lacking, row, kTableWidth / 3);
   }
   return aligned(rows);
 }

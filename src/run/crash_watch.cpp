@@ -12,6 +12,7 @@
 #include "launch/channel.hpp"
 #include "launch/process_facts.hpp"
 #include "run/crash_notice.hpp"
+#include "tensor/host.hpp"
 
 // The library travels inside the command and is served from memory, so it needs no place that allows execution.
 asm(".pushsection .rodata\n"
@@ -27,11 +28,6 @@ namespace {
 // When many ranks crash together, the first few stacks tell the story, and the rest must not delay it.
 constexpr double kUnwindingSeconds = 0.25;
 constexpr double kBurstSeconds = 2;
-
-std::string variable(const char* name) {
-  const char* value = std::getenv(name);
-  return value == nullptr ? "" : value;
-}
 
 std::string joined(const std::string& first, const std::string& second) {
   return first + (first.empty() || second.empty() ? "" : ":") + second;

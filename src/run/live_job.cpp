@@ -10,7 +10,8 @@
 #include "launch/interrupt.hpp"
 #include "launch/process_facts.hpp"
 #include "launch/process_tree.hpp"
-#include "launch/python_evidence.hpp"
+#include "launch/program.hpp"
+#include "launch/python_ranks.hpp"
 #include "launch/story_of.hpp"
 
 namespace rankwise {
@@ -36,7 +37,7 @@ Job plan_job(const RunOptions& options, const JobFolders& folders, const CrashWa
     };
     return job;
   }
-  if (!options.python.empty() && (job.command[0] == "-m" || job.command[0].ends_with(".py"))) {
+  if (!options.python.empty() && is_python(job.command)) {
     job.command.insert(job.command.begin(), {options.python.string(), "-u"});
   }
   job.environment.merge(evidence_environment(folders.evidence, options.watch));

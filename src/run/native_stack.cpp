@@ -1,5 +1,17 @@
 #include "run/native_stack.hpp"
 
+#ifdef RANKWISE_WITHOUT_LIBDW
+
+namespace rankwise {
+
+NativeStack stack_of(pid_t /*process*/) { return {.obstacle = "Rankwise was built without libdw"}; }
+
+NativeStack stack_at_signal(pid_t process, pid_t /*thread*/) { return stack_of(process); }
+
+}  // namespace rankwise
+
+#else
+
 #include <elfutils/libdwfl.h>
 #include <fmt/format.h>
 #include <sys/ptrace.h>
@@ -120,3 +132,5 @@ NativeStack stack_of(pid_t process) { return read_stack(process, process, false)
 NativeStack stack_at_signal(pid_t process, pid_t thread) { return read_stack(process, thread, true); }
 
 }  // namespace rankwise
+
+#endif

@@ -10,10 +10,12 @@
 #include "launch/interrupt.hpp"
 #include "launch/program.hpp"
 #include "launch/python_evidence.hpp"
+#include "launch/python_ranks.hpp"
 #include "launch/workspace.hpp"
 #include "run/evidence_folder.hpp"
 #include "run/live_job.hpp"
 #include "run/vigil.hpp"
+#include "tensor/host.hpp"
 
 namespace rankwise {
 namespace {

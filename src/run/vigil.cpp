@@ -15,7 +15,7 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
-constexpr int kStepMilliseconds = 25;
+constexpr int kVigilMilliseconds = 25;
 constexpr double kAuditSeconds = 0.05;
 constexpr double kLingerCheckSeconds = 0.25;
 constexpr double kSettledSeconds = 0.1;
@@ -59,7 +59,7 @@ class Vigil {
 
  private:
   void step() {
-    const std::vector<int> printed = job_.step(kStepMilliseconds);
+    const std::vector<int> printed = job_.step(kVigilMilliseconds);
     throw_if_interrupted();
     // Time in which the launcher itself was suspended does not count against the ranks.
     const Clock::time_point before = std::exchange(last_step_, Clock::now());

@@ -23,7 +23,7 @@
 #include "launch/process_facts.hpp"
 #include "launch/process_tree.hpp"
 #include "launch/program.hpp"
-#include "launch/python_evidence.hpp"
+#include "launch/python_ranks.hpp"
 #include "launch/story_of.hpp"
 #include "run/evidence_folder.hpp"
 #include "run/memory_kills.hpp"
@@ -33,7 +33,6 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr int kCannotStart = 127;
 constexpr int kPollMilliseconds = 500;
 constexpr int kEchoMilliseconds = 200;
 constexpr int kMostLastReads = 256;
@@ -119,7 +118,7 @@ class Recorder {
  private:
   void start() {
     std::vector<std::string> command = options_.program;
-    if (command[0] == "-m" || command[0].ends_with(".py")) {
+    if (is_python(command)) {
       command.insert(command.begin(), options_.python);
     }
     const auto environment = evidence_environment(record_.folder, true);

@@ -10,6 +10,7 @@
 #include "blame/traceback.hpp"
 #include "launch/process_facts.hpp"
 #include "launch/python_evidence.hpp"
+#include "launch/python_ranks.hpp"
 #include "run/native_stack.hpp"
 #include "trace/clock.hpp"
 

@@ -9,7 +9,7 @@
 namespace rankwise {
 namespace {
 
-constexpr std::int64_t kMostRanks = 1 << 20;
+constexpr std::int64_t kMostMembers = 1 << 20;
 
 // The order of these fields is the format.
 auto fields(CallLogOwner& x) { return std::tie(x.rank, x.world, x.job, x.watches_data); }
@@ -29,12 +29,12 @@ constexpr Reduction last_of(Reduction /*any*/) { return Reduction::kPremulSum; }
 constexpr Incident::Kind last_of(Incident::Kind /*any*/) { return Incident::Kind::kNan; }
 
 /// Members `first`, `first + step` and so on. The groups of a mesh are one run, however large.
-struct Run {
+struct Progression {
   int first = 0;
   int step = 0;
   int count = 0;
 };
-auto fields(Run& x) { return std::tie(x.first, x.step, x.count); }
+auto fields(Progression& x) { return std::tie(x.first, x.step, x.count); }
 
 struct Encoder {
   std::string bytes;
@@ -50,8 +50,8 @@ struct Encoder {
     put(std::uint64_t{text.size()});
     bytes += text;
   }
-  void put(const Group& group) {
-    std::vector<Run> runs;
+  void put(const CallGroup& group) {
+    std::vector<Progression> runs;
     for (const int member : group.members) {
       if (!runs.empty() && runs.back().count == 1) {
         runs.back().step = member - runs.back().first;
@@ -123,13 +123,13 @@ struct Decoder {
     text = rest.substr(0, count);
     rest.remove_prefix(count);
   }
-  void get(Group& group) {
+  void get(CallGroup& group) {
     get(group.name);
     get(group.epoch);
-    for (const Run& run : next<std::vector<Run>>()) {
-      require(run.count <= kMostRanks - std::ssize(group.members));
+    for (const Progression& run : next<std::vector<Progression>>()) {
+      require(run.count <= kMostMembers - std::ssize(group.members));
       for (std::int64_t i = 0, member = run.first; i < run.count; ++i, member += run.step) {
-        require(member >= 0 && member < kMostRanks);
+        require(member >= 0 && member < kMostMembers);
         group.members.push_back(static_cast<int>(member));
       }
     }
@@ -187,7 +187,7 @@ std::string encode(const Incident& incident) { return record_of('i', incident); 
 CallLogOwner decode_owner(std::string_view record) {
   Decoder::require(record.starts_with('o'));
   auto owner = Decoder{record.substr(1)}.next<CallLogOwner>();
-  Decoder::require(owner.rank >= 0 && owner.rank < owner.world && owner.world <= kMostRanks);
+  Decoder::require(owner.rank >= 0 && owner.rank < owner.world && owner.world <= kMostMembers);
   return owner;
 }
 

@@ -58,7 +58,7 @@ class CallLog {
   std::unique_ptr<CallRing> ring_;
   std::mutex mutex_;
   std::uint64_t calls_ = 0;
-  std::map<Group, GroupState> groups_;
+  std::map<CallGroup, GroupState> groups_;
 };
 
 /// Follows a log, which may still be written to. Throws an Error that names the file if it is damaged.

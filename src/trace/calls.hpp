@@ -42,12 +42,12 @@ inline bool is_point_to_point(Operation operation) { return operation >= Operati
 /// peer: any rank. As a root: none.
 inline constexpr int kEveryone = -1;
 
-struct Group {
+struct CallGroup {
   std::string name;
   int epoch = 0;             ///< How many groups of this name the process had before.
   std::vector<int> members;  ///< Global ranks, in the order of the group's own.
 
-  auto operator<=>(const Group&) const = default;
+  auto operator<=>(const CallGroup&) const = default;
 };
 
 /// Enough of a tensor's values to check a reduction without them. See trace/sketch.hpp.
@@ -76,7 +76,7 @@ struct Call {
   std::uint64_t history = 0;  ///< A hash of what the group's earlier collectives must agree in.
   double time = 0;            ///< Unix seconds.
 
-  Group group{};
+  CallGroup group{};
   std::string backend{};
   Operation operation = Operation::kBarrier;
   Reduction reduction = Reduction::kNone;

@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "compare/distance.hpp"
+#include "tensor/distance.hpp"
 #include "tensor/view.hpp"
 
 namespace rankwise {

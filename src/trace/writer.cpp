@@ -47,7 +47,7 @@ void write_manifest(const fs::path& folder, const Manifest& manifest) {
   }
 }
 
-std::string describe_bytes(std::uintmax_t bytes) {
+std::string describe_space(std::uintmax_t bytes) {
   const double megabytes = static_cast<double>(bytes) / 1e6;
   return megabytes < 1000 ? fmt::format("{:.1f} MB", megabytes) : fmt::format("{:.1f} GB", megabytes / 1000);
 }
@@ -111,7 +111,7 @@ void require_space(const fs::path& folder, std::uintmax_t bytes) {
     throw Error(fmt::format(
         "too little disk space in {}: the recording needs about {} and {} is free; choose another --out, or record "
         "less with --steps, --include or --exclude",
-        folder.string(), describe_bytes(bytes), describe_bytes(free)));
+        folder.string(), describe_space(bytes), describe_space(free)));
   }
 }
 

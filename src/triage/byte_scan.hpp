@@ -10,6 +10,10 @@
 // Searches 16 bytes at a time. The compiler's vectors need no dispatch, which would cost more than a line's search.
 namespace rankwise {
 
+inline constexpr size_t kNone = std::string_view::npos;
+
+inline bool is_digit(char c) { return c >= '0' && c <= '9'; }
+
 using ByteVector [[gnu::vector_size(16)]] = signed char;
 
 inline constexpr size_t kVectorBytes = sizeof(ByteVector);

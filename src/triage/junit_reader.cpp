@@ -8,6 +8,7 @@
 #include <optional>
 #include <utility>
 
+#include "triage/byte_scan.hpp"
 #include "triage/line_splitter.hpp"
 #include "triage/plain_text.hpp"
 #include "triage/xml_repair.hpp"
@@ -15,7 +16,6 @@
 namespace rankwise {
 namespace {
 
-constexpr size_t kNone = std::string_view::npos;
 constexpr size_t kMostHeld = size_t{1} << 20U;
 constexpr size_t kLongestTag = size_t{4} << 20U;
 constexpr int kDeepest = 64;

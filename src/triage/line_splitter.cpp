@@ -10,11 +10,8 @@
 namespace rankwise {
 namespace {
 
-constexpr size_t kNone = std::string_view::npos;
 constexpr size_t kKeptAtEachEnd = LineSplitter::kLongestLine / 2;
 constexpr size_t kLongestLabels = 200;
-
-bool is_digit(char c) { return c >= '0' && c <= '9'; }
 
 std::string_view without_trailing_space(std::string_view text) {
   while (text.ends_with(' ')) {

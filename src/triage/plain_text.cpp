@@ -10,8 +10,6 @@
 namespace rankwise {
 namespace {
 
-constexpr size_t kNone = std::string_view::npos;
-
 // How Python, JSON, shells, pytest's XML, syslog and `cat -v` write the escape character.
 constexpr auto kSpelledEscapes =
     std::to_array<std::string_view>({"\\x1b", "\\x1B", "\\u001b", "\\u001B", "\\033", "\\e", "#x1B", "#033", "^["});
@@ -26,7 +24,6 @@ struct Output {
   [[nodiscard]] std::string_view text() const { return {begin, end}; }
 };
 
-bool is_digit(char c) { return c >= '0' && c <= '9'; }
 bool is_letter(char c) { return (c | 0x20) >= 'a' && (c | 0x20) <= 'z'; }
 
 size_t skip_range(std::string_view text, size_t at, char low, char high) {

@@ -22,7 +22,7 @@ constexpr size_t kMostWriters = 2048;
 constexpr size_t kMostFrames = 48;
 constexpr size_t kMostMessageLines = 16;
 constexpr size_t kMostDumpLines = 400;
-constexpr size_t kLongestLine = 600;
+constexpr size_t kLongestKeptLine = 600;
 constexpr size_t kLongestFrame = 240;
 constexpr int kMostStrays = 24;
 constexpr std::int64_t kPatience = 64;  // Lines, for each writer, after which a silent one is taken to have finished.
@@ -221,12 +221,12 @@ void TracebackReader::raise(Writer& writer, const Utterance& utterance, bool is_
     close_chain(writer);
   }
   writer.is_excused |= !has_traceback && excuses(utterance.text);
-  Fact fact{
-      .who = writer.owner.value_or(utterance.who),
-      .place = utterance.place,
-      .clock = utterance.clock,
-      .text = (utterance.text.starts_with("assert") ? "AssertionError: " : "") + clipped(utterance.text, kLongestLine),
-      .weight = Weight::kLogged};
+  Fact fact{.who = writer.owner.value_or(utterance.who),
+            .place = utterance.place,
+            .clock = utterance.clock,
+            .text = (utterance.text.starts_with("assert") ? "AssertionError: " : "") +
+                    clipped(utterance.text, kLongestKeptLine),
+            .weight = Weight::kLogged};
   if (has_traceback) {
     fact.stack.assign(writer.frames.rbegin(), writer.frames.rend());
   }
@@ -278,7 +278,7 @@ void TracebackReader::read_aftermath(Writer& writer, const Utterance& utterance,
   }
   writer.takes_message &= !is_known && !has(text, kRule) && raised.message.size() < kMostMessageLines;
   if (writer.takes_message) {
-    raised.message.push_back(clipped(text, kLongestLine));
+    raised.message.push_back(clipped(text, kLongestKeptLine));
   }
 }
 

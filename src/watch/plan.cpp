@@ -135,7 +135,7 @@ struct Side {
 };
 
 /// Listed tensors may differ from rank to rank, and so may the two sides of an all-to-all or a message.
-Tensors alike_on_every_rank(const Operator& op, const Arguments& arguments) {
+Tensors alike_on_every_rank(const Operator& op, const OperatorArguments& arguments) {
   switch (op.operation) {
     case Operation::kBroadcast:
     case Operation::kAllReduce:
@@ -155,7 +155,7 @@ Tensors alike_on_every_rank(const Operator& op, const Arguments& arguments) {
 
 std::span<const Operator> c10d_operators() { return kOperators; }
 
-Cargo plan_call(const Operator& op, const Arguments& arguments, int member, bool wants_data, Call& call) {
+Cargo plan_call(const Operator& op, const OperatorArguments& arguments, int member, bool wants_data, Call& call) {
   const Route route = route_of(call, member == call.root);
   const Tensors inputs = route.to == kNobody ? Tensors() : arguments.inputs;
   // Backends may use a reduction's tensor for partial results on every rank.

@@ -28,7 +28,7 @@ struct Operator {
 std::span<const Operator> c10d_operators();
 
 /// An operator's arguments. An operator that works in place has the same tensors on both sides.
-struct Arguments {
+struct OperatorArguments {
   std::vector<at::TensorBase> outputs;  ///< Lists of lists are joined.
   std::vector<at::TensorBase> inputs;
   std::vector<std::int64_t> output_splits;
@@ -53,6 +53,6 @@ struct Cargo {
 
 /// Fills in the dtype, shapes and parcels of `call`, which has its group, operation and root. `member` is this rank's
 /// place in the group. Arguments that the backend will refuse are described as far as they make sense.
-Cargo plan_call(const Operator& op, const Arguments& arguments, int member, bool wants_data, Call& call);
+Cargo plan_call(const Operator& op, const OperatorArguments& arguments, int member, bool wants_data, Call& call);
 
 }  // namespace rankwise

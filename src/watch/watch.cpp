@@ -167,7 +167,7 @@ class Kernel final : public c10::OperatorKernel {
       return nullptr;
     }
     const Membership& membership = group->membership;
-    Arguments arguments;
+    OperatorArguments arguments;
     add_tensors(values[0], arguments.outputs);
     add_tensors(values[group_ - 1], arguments.inputs);
     if (output_splits_ && input_splits_) {

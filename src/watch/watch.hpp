@@ -24,7 +24,7 @@ struct Place {
 
 struct Membership {
   CallLogOwner owner;
-  Group group;
+  CallGroup group;
   std::map<std::string, std::string> backends;  ///< By device type: "cpu" to "gloo".
 };
 

@@ -18,9 +18,9 @@ using Ranks = std::vector<int>;
 using End = RankStory::End;
 using testing::HasSubstr;
 
-const Group kWorld{"0", 0, {0, 1, 2, 3}};
+const CallGroup kWorld{"0", 0, {0, 1, 2, 3}};
 
-Call all_reduce(std::int64_t count = 8, const Group& group = kWorld) {
+Call all_reduce(std::int64_t count = 8, const CallGroup& group = kWorld) {
   return {.group = group,
           .backend = "gloo",
           .operation = Operation::kAllReduce,
@@ -110,7 +110,7 @@ TEST_F(Audit, TheRankWithAnotherShapeIsBlamedWithBothSites) {
 }
 
 TEST_F(Audit, WithNoMajorityEveryMemberIsNamed) {
-  const Group pair{"1", 0, {1, 3}};
+  const CallGroup pair{"1", 0, {1, 3}};
   Call other = all_reduce(8, pair);
   other.reduction = Reduction::kMax;
   wait_in(1, all_reduce(8, pair));
@@ -185,7 +185,7 @@ TEST_F(Audit, AChainOfWaitsEndsAtTheHungRank) {
 
 TEST_F(Audit, GroupsCalledInAnotherOrderAreADeadlock) {
   for (int rank = 0; rank < 4; ++rank) {
-    wait_in(rank, all_reduce(8, rank == 2 ? Group{"1", 0, kWorld.members} : kWorld));
+    wait_in(rank, all_reduce(8, rank == 2 ? CallGroup{"1", 0, kWorld.members} : kWorld));
   }
   EXPECT_EQ(verdict(), is("collective", {2}));
 }

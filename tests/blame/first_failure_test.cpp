@@ -21,7 +21,7 @@ std::string traceback(const std::string& exception, const std::string& prefix = 
          prefix + "    main()\n" + prefix + "  File \"data.py\", line 41, in load\n" + prefix + exception + "\n";
 }
 
-RankExit raised(const std::string& exception, double seconds = 1) {
+RankExit exit_raising(const std::string& exception, double seconds = 1) {
   return {.exit_code = 1, .seconds = seconds, .log_tail = traceback(exception)};
 }
 
@@ -41,8 +41,9 @@ TEST(FirstFailure, ACleanEndIsNoFailureWhateverWasPrinted) {
 }
 
 TEST(FirstFailure, AVictimThatExitsFirstIsNotBlamed) {
-  const Finding failure = blame(
-      {raised(kClosed, 1), killed(), {.exit_code = 1, .seconds = 2, .log_tail = traceback(kCorrupt, "[rank2]: ")}});
+  const Finding failure = blame({exit_raising(kClosed, 1),
+                                 killed(),
+                                 {.exit_code = 1, .seconds = 2, .log_tail = traceback(kCorrupt, "[rank2]: ")}});
   EXPECT_EQ(failure.cause, "exception");
   EXPECT_EQ(failure.ranks, Ranks{2});
   EXPECT_EQ(line_of(failure, "victims"), "ranks 0 and 1");
@@ -52,12 +53,13 @@ TEST(FirstFailure, AVictimThatExitsFirstIsNotBlamed) {
 }
 
 TEST(FirstFailure, EqualFailuresFoldAndTheEarliestLeads) {
-  EXPECT_EQ(blame({raised("KeyError: 1", 3), raised(kCorrupt, 2), killed(traceback(kCorrupt))}).ranks, (Ranks{1, 2}));
+  EXPECT_EQ(blame({exit_raising("KeyError: 1", 3), exit_raising(kCorrupt, 2), killed(traceback(kCorrupt))}).ranks,
+            (Ranks{1, 2}));
 }
 
 TEST(FirstFailure, AThreadsErrorExplainsAHangOnlyOnTheRankThatIsStuck) {
   const auto blame_with_dead_thread_on = [](int rank) {
-    JobStory job = story_of(JobResult{.ranks = {raised(kTimeout), killed()}});
+    JobStory job = story_of(JobResult{.ranks = {exit_raising(kTimeout), killed()}});
     job.ranks[1].rank = 1;
     job.ranks[rank].thread_error = Complaint{.text = kCorrupt};
     return first_failure(job).at(0);
@@ -82,26 +84,26 @@ TEST(FirstFailure, ARankInRpcsShutdownWaitsAndAStackShowsWhatConcernsTheProgram)
 }
 
 TEST(FirstFailure, ASignalIsNamed) {
-  const Finding failure = blame({raised(kClosed), {.signal = SIGSEGV, .seconds = 2}});
+  const Finding failure = blame({exit_raising(kClosed), {.signal = SIGSEGV, .seconds = 2}});
   EXPECT_EQ(failure.cause, "signal");
   EXPECT_EQ(failure.summary, "killed by SIGSEGV");
   EXPECT_EQ(failure.ranks, Ranks{1});
 }
 
 TEST(FirstFailure, ARankThatLingersAfterItsTracebackIsTheCulprit) {
-  EXPECT_EQ(blame({raised(kTimeout), killed(traceback(kCorrupt))}).summary, kCorrupt);
+  EXPECT_EQ(blame({exit_raising(kTimeout), killed(traceback(kCorrupt))}).summary, kCorrupt);
   EXPECT_EQ(blame({killed(), killed(traceback(kCorrupt))}, true).ranks, Ranks{1});
 }
 
 TEST(FirstFailure, ARankThatLeavesEarlyIsTheCulpritOnlyIfItWasMissed) {
-  const Finding failure = blame({raised(kClosed), {.seconds = 2}});
+  const Finding failure = blame({exit_raising(kClosed), {.seconds = 2}});
   EXPECT_EQ(failure.cause, "exit");
   EXPECT_EQ(failure.ranks, Ranks{1});
   EXPECT_EQ(blame({{.exit_code = 3, .seconds = 2}, {}}).ranks, Ranks{0});
 }
 
 TEST(FirstFailure, TheOneSilentRankBehindATimeoutIsHung) {
-  const Finding failure = blame({raised(kTimeout), killed(), raised(kClosed, 2)});
+  const Finding failure = blame({exit_raising(kTimeout), killed(), exit_raising(kClosed, 2)});
   EXPECT_EQ(failure.cause, "hang");
   EXPECT_EQ(failure.ranks, Ranks{1});
 }
@@ -109,18 +111,19 @@ TEST(FirstFailure, TheOneSilentRankBehindATimeoutIsHung) {
 TEST(FirstFailure, NobodyIsNamedWithoutEvidence) {
   EXPECT_EQ(blame({killed(), killed()}, true).cause, "hang");
   EXPECT_EQ(blame({killed(), killed()}, true).ranks, Ranks{});
-  EXPECT_EQ(blame({raised(kClosed), raised(kClosed)}).cause, "unknown");
-  EXPECT_EQ(blame({raised(kClosed), raised(kClosed)}).ranks, Ranks{});
+  EXPECT_EQ(blame({exit_raising(kClosed), exit_raising(kClosed)}).cause, "unknown");
+  EXPECT_EQ(blame({exit_raising(kClosed), exit_raising(kClosed)}).ranks, Ranks{});
 }
 
 TEST(FirstFailure, AWatchdogsAbortIsAConsequence) {
   const RankExit aborted{.signal = SIGABRT, .log_tail = "[ProcessGroupNCCL.cpp:6] caught collective operation timeout"};
-  EXPECT_EQ(blame({aborted, raised(kCorrupt)}).ranks, Ranks{1});
+  EXPECT_EQ(blame({aborted, exit_raising(kCorrupt)}).ranks, Ranks{1});
 }
 
 TEST(FirstFailure, ABrokenDownloadIsTheRanksOwnFailure) {
-  EXPECT_EQ(blame({raised(kClosed), raised("ConnectionResetError: [Errno 104] Connection reset by peer")}).ranks,
-            Ranks{1});
+  EXPECT_EQ(
+      blame({exit_raising(kClosed), exit_raising("ConnectionResetError: [Errno 104] Connection reset by peer")}).ranks,
+      Ranks{1});
 }
 
 TEST(FirstFailure, HandledAndIgnoredExceptionsDoNotCount) {
@@ -162,7 +165,7 @@ TEST(FirstFailure, MemoryIsNamedOnlyOnEvidence) {
   EXPECT_EQ(first_failure({.ranks = {story}}).at(0).cause, "signal");
   story.killed_for_memory = "the kernel's log names it";
   EXPECT_EQ(first_failure({.ranks = {story}}).at(0).cause, "memory");
-  EXPECT_EQ(blame({raised("torch.OutOfMemoryError: CUDA out of memory")}).cause, "memory");
+  EXPECT_EQ(blame({exit_raising("torch.OutOfMemoryError: CUDA out of memory")}).cause, "memory");
 }
 
 TEST(FirstFailure, StacksTellTheStuckRankFromThoseThatWait) {

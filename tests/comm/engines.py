@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from rankwise import _comm
+from rankwise._linked import _comm
 
 BUILD = Path(__file__).parents[2] / "build"
 FORKED = ["shm", "gloo", "passed_in"]

@@ -1,8 +1,7 @@
 add_executable(parallel_tests EXCLUDE_FROM_ALL ${parallel_test_sources})
 target_compile_options(parallel_tests PRIVATE -O0)
+target_compile_definitions(parallel_tests PRIVATE RANKWISE_VERSION_ONE="${PROJECT_SOURCE_DIR}/tests/release/version-1")
 target_include_directories(parallel_tests PRIVATE .. "${PROJECT_SOURCE_DIR}/examples")
-target_precompile_headers(parallel_tests PRIVATE <gmock/gmock.h> <torch/nn/module.h>
-                          <torch/csrc/distributed/c10d/Backend.hpp>)
 target_link_libraries(parallel_tests PRIVATE rankwise::parallel rankwise::gtest GTest::gmock GTest::gtest_main)
 set_target_properties(parallel_tests PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}")
 

@@ -31,19 +31,22 @@ struct Middle : nn::Module {
   explicit Middle(double dropout) : rate(dropout) {}
 
   Tensors forward(const Tensor& x, const Tensor& skip, const Tensor& mask, const Tensor& none, const Tensor& gain) {
-    const Tensor y = at::dropout(norm(linear(x.relu_() * gain)), rate, is_training()).masked_fill(mask, 0);
+    is_training() ? void(level.lerp_(x.detach().abs().mean(), 0.1)) : void();
+    const Tensor y = at::dropout(norm(linear(x.relu_() * gain)) * (rate > 0 ? level : gain), rate, is_training())
+                         .masked_fill(mask, 0);
     return {(y + skip).t().contiguous().t(), skip, mask, none};
   }
 
   double rate;
   nn::Linear linear = register_module("linear", nn::Linear(nn::LinearOptions(kWidth, kWidth).bias(false)));
   nn::BatchNorm1d norm = register_module("norm", nn::BatchNorm1d(kWidth));
+  Tensor level = register_buffer("level", at::ones({}));  ///< Changed in place, and then saved for the backward pass.
   Tensor unused = register_parameter("unused", at::ones({3}));
 };
 
 /// The first, third and last layers share a weight.
-struct Net : nn::Module {
-  explicit Net(double dropout) {
+struct Chain : nn::Module {
+  explicit Chain(double dropout) {
     for (int i = 0; i < 3; ++i) {
       middle.push_back(register_module("middle" + std::to_string(i), std::make_shared<Middle>(dropout)));
     }
@@ -68,13 +71,13 @@ struct Net : nn::Module {
   Tensor bias = last->register_parameter("bias", at::rand({kWidth}));
 };
 
-std::shared_ptr<Net> make_net(double dropout) {
+std::shared_ptr<Chain> make_chain(double dropout) {
   at::manual_seed(0);
-  return std::make_shared<Net>(dropout);
+  return std::make_shared<Chain>(dropout);
 }
 
 Pipeline pipeline_of(const Mesh& mesh, const PipelineOptions& options, double dropout = 0.2) {
-  const auto net = make_net(dropout);
+  const auto net = make_chain(dropout);
   Pipeline pipeline(net, mesh, 5, options);
   pipeline.add(net->first);
   for (const auto& layer : net->middle) {
@@ -91,20 +94,26 @@ Arguments microbatch_of(std::int64_t number) {
   return {{sample(number, {rows, kWidth})}, {{"gain", sample(number + 50, {})}, {"target", sample(7, {rows, kWidth})}}};
 }
 
-Tensor loss_of(const Tensors& results, const Arguments& given) {
+Tensor chain_loss(const Tensors& results, const Arguments& given) {
   return at::mse_loss(results[0], given.named.at("target"));
 }
 
 /// All that three steps and an evaluation give.
-Weights train(const Mesh& mesh, const PipelineOptions& options, std::optional<LossScaling> scaling = std::nullopt) {
+Weights train_chain(const Mesh& mesh, const PipelineOptions& options,
+                    std::optional<LossScaling> scaling = std::nullopt) {
   const Pipeline pipeline = pipeline_of(mesh, options);
   torch::optim::AdamW optimizer(pipeline.parameters(), 1e-2);
   Trainer trainer(pipeline, scaling);
   Weights all;
   while (trainer.steps() < 3) {
     const std::string step = std::to_string(trainer.steps());
-    const double loss =
-        trainer.accumulate([&](auto number) { return microbatch_of((10 * trainer.steps()) + number); }, loss_of);
+    const Tensor reused = at::empty({});
+    const auto arguments = [&](auto number) {
+      Arguments given = microbatch_of((10 * trainer.steps()) + number);
+      given.named["gain"] = reused.copy_(given.named["gain"]);
+      return given;
+    };
+    const double loss = trainer.accumulate(arguments, chain_loss);
     all["loss and norm " + step] = at::tensor({loss, trainer.clip_grad_norm(0.1)}, at::kDouble);
     EXPECT_TRUE(trainer.step(optimizer));
     pipeline->train(trainer.steps() == 3);
@@ -119,30 +128,30 @@ Weights train(const Mesh& mesh, const PipelineOptions& options, std::optional<Lo
   return all;
 }
 
-constexpr MeshOptions kOptions{.microbatches = 6, .threads = 1};
+const MeshOptions kOptions{.microbatches = 6, .threads = 1};
 
 RANKWISE_TEST(Pipeline, EveryScheduleHasTheBitsOfOneRank, 2, 4) {
   const Group world = join();
-  const Weights expected = train(alone(world, kOptions), {});
+  const Weights expected = train_chain(alone(world, kOptions), {});
   const Mesh mesh(world, {{"pp", -1}}, kOptions);
   for (const auto& [name, schedule] : gpt2::kSchedules) {
     SCOPED_TRACE(name);
-    expect_same_bits(train(mesh, {.schedule = schedule}), expected);
-    expect_same_bits(train(alone(world, kOptions), {.schedule = schedule}), expected);
+    expect_same_bits(train_chain(mesh, {.schedule = schedule}), expected);
+    expect_same_bits(train_chain(alone(world, kOptions), {.schedule = schedule}), expected);
   }
-  expect_same_bits(train(mesh, {.costs = {9, 0, 0, 0, 1}, .sharding = {.bucket_bytes = 1}}), expected);
+  expect_same_bits(train_chain(mesh, {.costs = {9, 0, 0, 0, 1}, .sharding = {.bucket_bytes = 1}}), expected);
 }
 
 RANKWISE_TEST(Pipeline, ItComposesWithReplicasShardsAndLossScaling, 4) {
   const Group world = join();
   for (const bool reshards : {true, false}) {
     const ShardOptions sharding{.reshard_after_forward = reshards};
-    const Weights expected = train(alone(world, kOptions), {}, LossScaling{});
+    const Weights expected = train_chain(alone(world, kOptions), {}, LossScaling{});
     for (const char* dimension : {"dp", "fsdp"}) {
       const Mesh mesh(world, {{dimension, 2}, {"pp", 2}}, kOptions);
       for (const auto& [name, schedule] : gpt2::kSchedules) {
         SCOPED_TRACE(name + " with " + dimension);
-        expect_same_bits(train(mesh, {.schedule = schedule, .sharding = sharding}, LossScaling{}), expected);
+        expect_same_bits(train_chain(mesh, {.schedule = schedule, .sharding = sharding}, LossScaling{}), expected);
       }
     }
   }
@@ -165,13 +174,13 @@ RANKWISE_TEST(Pipeline, AScheduleOfTheUsersOwnRuns, 2) {
     return Schedule(lists);
   };
   const Group world = join();
-  expect_same_bits(train(Mesh(world, {{"pp", 2}}, kOptions), {.schedule = v_shaped}),
-                   train(alone(world, kOptions), {}));
+  expect_same_bits(train_chain(Mesh(world, {{"pp", 2}}, kOptions), {.schedule = v_shaped}),
+                   train_chain(alone(world, kOptions), {}));
 }
 
 RANKWISE_TEST(Pipeline, ItsGradientsAndResultsAreThoseOfThePlainModel, 3) {
   const Pipeline pipeline = pipeline_of(Mesh(join(), {{"pp", 3}}, kOptions), {.schedule = Schedule::zero_bubble}, 0);
-  const auto plain = make_net(0);
+  const auto plain = make_chain(0);
   plain->eval();
   pipeline->eval();
   EXPECT_TRUE(same_bits(pipeline.forward({microbatch_of(0)})[0].positional[0], plain->forward(microbatch_of(0))));
@@ -180,11 +189,11 @@ RANKWISE_TEST(Pipeline, ItsGradientsAndResultsAreThoseOfThePlainModel, 3) {
 
   double expected = 0;
   for (int number = 0; number < 6; ++number) {
-    const Tensor loss = loss_of({plain->forward(microbatch_of(number))}, microbatch_of(number)) / 6;
+    const Tensor loss = chain_loss({plain->forward(microbatch_of(number))}, microbatch_of(number)) / 6;
     loss.backward();
     expected += loss.item<double>();
   }
-  EXPECT_NEAR(Trainer(pipeline).accumulate(microbatch_of, loss_of), expected, 1e-6 * expected);
+  EXPECT_NEAR(Trainer(pipeline).accumulate(microbatch_of, chain_loss), expected, 1e-6 * expected);
   expect_close(pipeline.gather_gradients(), gradients_of(*plain), 1e-5);
 }
 
@@ -197,15 +206,25 @@ RANKWISE_TEST(Pipeline, WithNoTiesItHasTheBitsOfTheModelThatIsNoPipeline, 2) {
   };
   const auto whole = replicate(make(), alone(world, kOptions));
   const double expected = Trainer(whole).accumulate(
-      [&](auto number) { return loss_of({whole(microbatch_of(number).positional[0])}, microbatch_of(number)); });
+      [&](auto number) { return chain_loss({whole(microbatch_of(number).positional[0])}, microbatch_of(number)); });
 
   const nn::Sequential model = make();
   Pipeline pipeline(model.ptr(), Mesh(world, {{"pp", 2}}, kOptions), 5);
   for (nn::AnyModule& layer : *model.ptr()) {
     pipeline.add({layer.ptr()}, [&layer](const Tensor& x) { return layer.forward(x); });
   }
-  EXPECT_EQ(Trainer(pipeline).accumulate(microbatch_of, loss_of), expected);
+  EXPECT_EQ(Trainer(pipeline).accumulate(microbatch_of, chain_loss), expected);
   expect_same_bits(pipeline.gather_gradients(), whole.gather_gradients());
+}
+
+RANKWISE_TEST(Pipeline, ALongEvaluationKeepsItsOrderAndDrawsAnewForEachMicrobatch, 2) {
+  const Group world = join();
+  const std::vector<Arguments> all(130, microbatch_of(0));
+  const auto results = pipeline_of(Mesh(world, {{"pp", 2}}, kOptions), {}).forward(all);
+  const auto expected = pipeline_of(alone(world, kOptions), {}).forward(all);
+  ASSERT_EQ(results.size(), 130);
+  EXPECT_TRUE(same_bits(merge_microbatches(results).positional[0], merge_microbatches(expected).positional[0]));
+  EXPECT_FALSE(same_bits(results[0].positional[0], results[64].positional[0]));
 }
 
 RANKWISE_TEST(Pipeline, ActivationMemoryGrowsWithTheMicrobatchesOnlyUnderGpipe, 2) {
@@ -245,7 +264,7 @@ RANKWISE_TEST(Pipeline, ARankThatAddsLayersAsItMakesThemHoldsOnlyItsOwn, 4) {
 RANKWISE_TEST(Pipeline, WhatCannotWorkIsRefusedOnEveryRank, 2) {
   const Mesh mesh(join(), {{"pp", 2}}, kOptions);
   const auto make = [&](int layers, const PipelineOptions& options = {}) {
-    return [=] { Pipeline(make_net(0), mesh, layers, options); };
+    return [=] { Pipeline(make_chain(0), mesh, layers, options); };
   };
   EXPECT_THAT(make(1), Refuses("expected from 2 to 1024 layers, got 1 .mesh: pp=2"));
   EXPECT_THAT(make(2, {.costs = {1, -1}}), Refuses("expected 2 finite costs"));
@@ -255,7 +274,7 @@ RANKWISE_TEST(Pipeline, WhatCannotWorkIsRefusedOnEveryRank, 2) {
   EXPECT_THAT(make(2, {.schedule = stuck}), Refuses("would deadlock"));
   EXPECT_THAT([&] { Trainer(replicate(nn::Linear(2, 2), mesh)); }, Refuses("no Pipeline, so pp must be 1"));
 
-  const auto net = make_net(0);
+  const auto net = make_chain(0);
   Pipeline pipeline(net, mesh, 2);
   pipeline.add(net->first);
   EXPECT_THAT([&] { Trainer{pipeline}; }, Refuses("has 1 of its 2 layers"));
@@ -269,7 +288,7 @@ RANKWISE_TEST(Pipeline, WhatCannotWorkIsRefusedOnEveryRank, 2) {
     changed->named_parameters()["last.bias"].normal_();
   };
   initialise();
-  EXPECT_THAT([&] { Trainer(changed).accumulate(microbatch_of, loss_of); }, Refuses("last.bias was changed"));
+  EXPECT_THAT([&] { Trainer(changed).accumulate(microbatch_of, chain_loss); }, Refuses("last.bias was changed"));
 }
 
 // At some layouts these would seem to work, and give other results.

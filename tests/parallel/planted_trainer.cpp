@@ -1,4 +1,4 @@
-// planted_trainer FAULT: a small data-parallel program for `rankwise check` to judge.
+// planted_trainer FAULT [pipeline]: a small parallel program for `rankwise check` to judge.
 #include <torch/optim/sgd.h>
 
 #include "rankwise/trainer.hpp"
@@ -22,11 +22,38 @@ struct Net : torch::nn::Module {
   rankwise::Parallel<torch::nn::LinearImpl> last;
 };
 
+void train_pipeline(const rankwise::Group& world, const std::string& fault) {
+  const rankwise::Mesh mesh(world, {{"pp", -1}}, {.microbatches = 4, .threads = 1});
+  const int ranks = world->getSize();
+  at::manual_seed(0);
+  const auto net = std::make_shared<Net>(mesh, fault == "slope" && world->getRank() == 1 ? 1.5 : 1);
+  rankwise::Pipeline model(net, mesh, 2, {.schedule = rankwise::Schedule::zero_bubble});
+  model.add(net->first);
+  model.add({net->last.ptr()}, [&](const at::Tensor& x) {
+    TORCH_CHECK(fault != "throws" || ranks == 1, "a planted failure");
+    return net->last(at::tanh(x * net->slope));
+  });
+  torch::optim::SGD optimizer(model.parameters(), 0.1);
+  rankwise::Trainer trainer(model);
+  while (trainer.steps() < 1'000'000) {
+    const std::vector<at::Tensor> batches = at::randn({32, 8}).chunk(4);
+    trainer.accumulate([&](std::int64_t microbatch) { return rankwise::Arguments{{batches[microbatch]}}; },
+                       [&](const std::vector<at::Tensor>& results, const rankwise::Arguments& /*given*/) {
+                         return results[0].square().mean() / (fault == "scale" ? ranks : 1);
+                       });
+    trainer.step(optimizer);
+  }
+}
+
 }  // namespace
 
-int main(int /*count*/, char** arguments) {
+int main(int count, char** arguments) {
   const std::string fault = arguments[1];
   const rankwise::Group world = rankwise::join();
+  if (count > 2) {
+    train_pipeline(world, fault);
+    return 0;
+  }
   const int rank = world->getRank();
   const int ranks = world->getSize();
   // With no fixed number of microbatches, the sums are right but in another order.

@@ -50,6 +50,8 @@ struct Tangled : nn::Module {
       y = Scaled::apply(norm(linear(y).relu_() + x[1]), scale) * scale.exp() + y * scale;
       y.register_hook([](const Tensor& gradient) { return gradient * 0.7; });
     }
+    y = y.clone();
+    y.narrow(1, 0, 4).mul_(scale.narrow(0, 0, 4));
     y = conv(y.masked_fill(x[3], 0).unsqueeze(1)).squeeze(1);
     return {y, x[1], linear->weight.square().sum(), y.argmax(1), y.mm(linear->weight)};
   }

@@ -28,9 +28,11 @@ def test_the_example_is_identical_on_four_ranks(layout):
     assert ("every degree" in outcome.text) == bool(layout)
 
 
-@pytest.mark.parametrize(("fault", "verdict"), [("none", "identical"), ("rounding", "rounding")])
+@pytest.mark.parametrize(
+    ("fault", "verdict"), [("none", "identical"), ("none pipeline", "identical"), ("rounding", "rounding")]
+)
 def test_a_correct_program_passes(fault, verdict):
-    outcome = rankwise("check", "-n", 2, PLANTED, fault)
+    outcome = rankwise("check", "-n", 2, PLANTED, *fault.split())
     assert (outcome.status, outcome.verdict) == (0, verdict), outcome.text
 
 
@@ -42,9 +44,12 @@ def test_a_correct_program_passes(fault, verdict):
         ("one_loss", {"phase": "backward", "ranks": [1]}),
         ("same_data", {"phase": "input"}),
         ("throws", {"cause": "exception", "ranks": [1], "summary": "c10::Error: a planted failure"}),
+        ("slope pipeline", {"phase": "forward", "name": "last", "ranks": [1]}),
+        ("scale pipeline", {"phase": "backward", "cause": "scale"}),
+        ("throws pipeline", {"cause": "exception", "ranks": [1], "summary": "c10::Error: a planted failure"}),
     ],
 )
 def test_a_planted_fault_is_found(fault, expected):
-    outcome = rankwise("check", "-n", 2, PLANTED, fault)
+    outcome = rankwise("check", "-n", 2, PLANTED, *fault.split())
     assert outcome.status == 1, outcome.text
     assert {field: outcome.first[field] for field in expected} == expected, outcome.text

@@ -119,7 +119,10 @@ def test_a_kill_during_a_save_leaves_the_last_checkpoint_whole():
 @pytest.mark.parametrize(
     ("flags", "says"),
     [
-        ("--dp 2 --tp 3", "need 6 ranks, and there are 2 (mesh: pp=1 x dp=2 x fsdp=1 x tp=3; microbatches=12, blocks=4)"),
+        (
+            "--dp 2 --tp 3",
+            "need 6 ranks, and there are 2 (mesh: pp=1 x dp=2 x fsdp=1 x tp=3; microbatches=12, blocks=4)",
+        ),
         ("--tp 2 --blocks 8", "has 4 heads, which is no multiple of blocks (mesh: pp=1 x dp=1 x fsdp=1 x tp=2"),
         ("--text absent.txt", "cannot read absent.txt"),
         ("--context 500", "--context is 500, and the model has 128 positions"),

@@ -356,6 +356,30 @@ RANKWISE_TEST(Checkpoint, EveryOptimizerResumesAtAnotherLayoutWithTheSameBits, 3
   std::filesystem::remove(file);
 }
 
+// The file holds the first two steps of `running`.
+RANKWISE_TEST(Checkpoint, OneOfFormatVersionOneStillResumes, 2) {
+  const Mesh mesh(join(), {{"fsdp", 2}}, {.microbatches = 2, .threads = 1});
+  const auto three_steps = [&](double first_value, double rate, const char* file) {
+    nn::Linear linear(2, 2);
+    nn::init::constant_(linear->weight, first_value);
+    nn::init::constant_(linear->bias, first_value);
+    const auto model = fully_shard(linear, mesh);
+    optim::AdamW optimizer(model.parameters(), rate);
+    Trainer trainer(model);
+    if (file != nullptr) {
+      trainer.load(file, optimizer);
+      EXPECT_EQ(trainer.steps(), 2);
+    }
+    while (trainer.steps() < 3) {
+      trainer.accumulate([&](auto microbatch) { return model(at::arange(2.0) + microbatch).square().sum(); });
+      trainer.step(optimizer);
+    }
+    return model.gather_weights();
+  };
+  const Weights running = three_steps(0.5, 0.2, nullptr);
+  expect_close(three_steps(9, 1e-3, RANKWISE_VERSION_ONE "/checkpoint.safetensors"), running, 1e-4);
+}
+
 RANKWISE_TEST(Checkpoint, AFileThatDoesNotFitIsRefusedOnEveryRankAndChangesNothing, 2) {
   const Mesh mesh(join(), {{"fsdp", 2}});
   const std::filesystem::path file = shared_file(mesh);

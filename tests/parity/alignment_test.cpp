@@ -3,6 +3,7 @@
 
 #include <random>
 
+#include "compare/distance.hpp"
 #include "parity/fit.hpp"
 #include "parity/flat_search.hpp"
 #include "parity/noise.hpp"

@@ -22,7 +22,7 @@ std::string one_case(const std::string& content) {
   return document(R"(<testcase classname="test_a" name="test_b">)" + content + "</testcase>");
 }
 
-std::vector<std::string> lines_of(const std::string& content) {
+std::vector<std::string> junit_lines(const std::string& content) {
   const RecordedLines recorded = record_lines(one_case(content));
   EXPECT_THAT(recorded.notes, IsEmpty());
   EXPECT_EQ(recorded.logs.size(), 1);
@@ -61,12 +61,13 @@ TEST(JunitReader, KnowsTheOutcomeBeforeTheOutput) {
 }
 
 TEST(JunitReader, GivesTheMessageUnlessTheTextRepeatsIt) {
-  EXPECT_THAT(lines_of(R"(<failure message="a&#10;b" type="KeyError"/>)"), ElementsAre("KeyError: a", "b"));
-  EXPECT_THAT(lines_of(R"(<failure message="KeyError: a">E   KeyError: a</failure>)"), ElementsAre("E   KeyError: a"));
+  EXPECT_THAT(junit_lines(R"(<failure message="a&#10;b" type="KeyError"/>)"), ElementsAre("KeyError: a", "b"));
+  EXPECT_THAT(junit_lines(R"(<failure message="KeyError: a">E   KeyError: a</failure>)"),
+              ElementsAre("E   KeyError: a"));
 }
 
 TEST(JunitReader, ReadsBytesThatXmlForbids) {
-  EXPECT_THAT(lines_of("<failure>#x1B[31ma&#27;[0m \x1b[1mb\xff#x07 R&D &lt;&#xe9;&gt; #x41</failure>"),
+  EXPECT_THAT(junit_lines("<failure>#x1B[31ma&#27;[0m \x1b[1mb\xff#x07 R&D &lt;&#xe9;&gt; #x41</failure>"),
               ElementsAre("a b R&D <é> #x41"));
 }
 
@@ -100,7 +101,7 @@ TEST(JunitReader, ReadsDocumentsThatFollowOneAnother) {
 
 TEST(JunitReader, ReadsPastAMessageOfAnyLength) {
   const std::string filler(5'000'000, 'x');
-  EXPECT_THAT(lines_of("<failure message=\"a" + filler + "\">" + filler + "b\nc</failure>"),
+  EXPECT_THAT(junit_lines("<failure message=\"a" + filler + "\">" + filler + "b\nc</failure>"),
               ElementsAre(StartsWith("axx"), EndsWith("xxb"), "c"));
 }
 

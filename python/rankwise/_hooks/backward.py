@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rankwise import _watcher
 from rankwise._hooks.models import Parameter
 from rankwise._hooks.parameters import Parameters
 from rankwise._hooks.patching import never_compiled, replaces
 from rankwise._hooks.tensors import local_data
 from rankwise._hooks.trace import Trace
+from rankwise._linked import _watcher
 
 MOST_ACCUMULATED = 32
 

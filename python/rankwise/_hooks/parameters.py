@@ -5,11 +5,11 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
-from rankwise import _recorder
 from rankwise._hooks import models, randomness
 from rankwise._hooks.models import Parameter
 from rankwise._hooks.tensors import PRECISIONS, Fields
 from rankwise._hooks.trace import Trace
+from rankwise._linked import _recorder
 
 
 def _coarser(first: torch.dtype, second: torch.dtype) -> torch.dtype:

@@ -40,13 +40,13 @@ def _is(tensor: Tensor, module: str, name: str) -> bool:
     return isinstance(tensor, getattr(sys.modules.get(module), name, ()))
 
 
-def _is_dtensor(tensor: Tensor) -> bool:
+def is_dtensor(tensor: Any) -> bool:
     return _is(tensor, "torch.distributed.tensor", "DTensor")
 
 
 def local_data(tensor: Any) -> Tensor | None:
     """This rank's dense values, or None for a tensor that has none to read: meta, fake, nested or freed."""
-    if _is_dtensor(tensor):
+    if is_dtensor(tensor):
         tensor = tensor._local_tensor
     if _is(tensor, "torch.distributed._functional_collectives", "AsyncCollectiveTensor"):
         tensor = tensor.trigger_wait()
@@ -106,7 +106,7 @@ def _describe(tensor: Any) -> Fields | None:
 
 def placement_of(tensor: Any, data: Tensor) -> Fields | None:
     """Where a DTensor says that its local `data` belongs. None if it does not say, or says what cannot be."""
-    if not _is_dtensor(tensor):
+    if not is_dtensor(tensor):
         return None
     key = (tensor.device_mesh, tensor.placements, tensor.shape)
     if key not in _placements:

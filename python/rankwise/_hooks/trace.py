@@ -14,14 +14,13 @@ from typing import Any, NoReturn
 import torch.distributed as dist
 from torch import Tensor
 
-from rankwise import _recorder, _watcher
 from rankwise._hooks.settings import Settings
 from rankwise._hooks.tensors import Fields
+from rankwise._linked import _recorder, _watcher
+from rankwise._witness import LAUNCHERS
 
 # How long a rank that has finished waits for the others. It is below the launcher's default for a hang.
 PATIENCE = timedelta(seconds=100)
-LAUNCHERS = [("RANK", "WORLD_SIZE"), ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"), ("PMI_RANK", "PMI_SIZE")]
-LAUNCHERS += [("SLURM_PROCID", "SLURM_STEP_NUM_TASKS")]
 
 
 def _in_group() -> bool:
@@ -31,7 +30,7 @@ def _in_group() -> bool:
 def rank_and_world() -> tuple[int, int]:
     if _in_group():
         return dist.get_rank(), dist.get_world_size()
-    for rank, world in LAUNCHERS:
+    for rank, world in LAUNCHERS.items():
         if rank in os.environ and world in os.environ:
             return int(os.environ[rank]), int(os.environ[world])
     return 0, 1

@@ -35,11 +35,11 @@ def _bytes(text: str) -> bytes:
 def _run_with_evidence(folder: str, rank: int, target: Callable[..., object], *args: Any, **kwargs: Any) -> None:
     from multiprocessing.connection import Connection
 
-    from rankwise import _evidence
+    from rankwise import _evidence, _witness
 
     # The harness sets no RANK, and the test must not find one.
     theirs = os.environ.get("RANK")
-    os.environ.update({"RANKWISE_EVIDENCE": folder, _evidence.OWNER: "", "RANK": str(rank)})
+    os.environ.update({"RANKWISE_EVIDENCE": folder, _witness.OWNER: "", "RANK": str(rank)})
     _evidence.arm()
     if theirs is None:
         del os.environ["RANK"]

@@ -1,0 +1,51 @@
+# The tests, examples and benchmarks.
+find_package(GTest CONFIG REQUIRED)
+file(GLOB test_sources CONFIGURE_DEPENDS tests/*/*_test.cpp)
+file(GLOB torch_test_sources CONFIGURE_DEPENDS tests/testing/*_test.cpp)
+file(GLOB parallel_test_sources CONFIGURE_DEPENDS tests/parallel/*_test.cpp)
+file(GLOB rpc_test_sources CONFIGURE_DEPENDS tests/rpc/*_test.cpp tests/device/*_test.cpp)
+list(REMOVE_ITEM test_sources ${torch_test_sources} ${parallel_test_sources} ${rpc_test_sources})
+add_executable(rankwise_tests EXCLUDE_FROM_ALL ${test_sources} src/record/perturb.cpp)
+set_target_properties(rankwise_tests PROPERTIES UNITY_BUILD_MODE GROUP)
+foreach(source IN LISTS test_sources)
+  string(REGEX MATCH "([^/]+)/[^/]+$" folder "${source}")
+  set_source_files_properties("${source}" PROPERTIES UNITY_GROUP "${CMAKE_MATCH_1}")
+endforeach()
+target_include_directories(rankwise_tests PRIVATE tests)
+target_compile_options(rankwise_tests PRIVATE -O0)
+target_link_libraries(rankwise_tests PRIVATE rankwise_links rankwise_suite rankwise_check rankwise_triage
+                                             rankwise_shm rankwise_schedule GTest::gmock GTest::gtest_main)
+
+# Apart from the others, which need not load LibTorch.
+add_executable(rankwise_torch_tests EXCLUDE_FROM_ALL ${torch_test_sources})
+target_compile_options(rankwise_torch_tests PRIVATE -O0)
+target_include_directories(rankwise_torch_tests PRIVATE tests)
+target_link_libraries(rankwise_torch_tests PRIVATE rankwise::testing rankwise::gtest GTest::gmock GTest::gtest_main)
+
+add_subdirectory(examples)
+add_subdirectory(tests/ranktest)
+add_subdirectory(tests/shm)
+add_subdirectory(tests/comm)
+add_subdirectory(tests/parallel)
+add_subdirectory(tests/rpc)
+add_custom_target(test_programs DEPENDS rankwise_tests rankwise_torch_tests planted_tests shm_thread_tests comm_probe
+                                        sum_example parallel_tests planted_trainer rpc_tests remote_example rankwise_library)
+
+# `make fuzz` builds these with Clang. This only tells clang-tidy how to read them.
+file(GLOB fuzz_sources CONFIGURE_DEPENDS tests/fuzz/*_fuzz.cpp)
+add_library(fuzz_targets OBJECT EXCLUDE_FROM_ALL ${fuzz_sources})
+set_target_properties(fuzz_targets PROPERTIES UNITY_BUILD OFF)
+target_link_libraries(fuzz_targets PRIVATE rankwise_check rankwise_triage)
+
+find_package(benchmark CONFIG REQUIRED)
+add_executable(distance_bench EXCLUDE_FROM_ALL bench/distance_bench.cpp)
+target_link_libraries(distance_bench PRIVATE rankwise_compare benchmark::benchmark)
+add_executable(training_bench EXCLUDE_FROM_ALL bench/training_bench.cpp)
+target_include_directories(training_bench PRIVATE examples tests)
+target_link_libraries(training_bench PRIVATE rankwise::parallel)
+add_executable(rpc_bench EXCLUDE_FROM_ALL bench/rpc_bench.cpp)
+target_link_libraries(rpc_bench PRIVATE rankwise::rpc)
+if(MPI_CXX_FOUND)
+  add_executable(collectives_bench EXCLUDE_FROM_ALL bench/collectives_bench.cpp)
+  target_link_libraries(collectives_bench PRIVATE rankwise::comm MPI::MPI_CXX benchmark::benchmark)
+endif()

@@ -1,0 +1,4 @@
+# CMake writes this module, from cmake/_built.py.in.
+
+TORCH: str
+SOURCE: str

@@ -1,0 +1,79 @@
+#include "launch/child.hpp"
+
+#include <fcntl.h>
+#include <fmt/format.h>
+#include <sys/prctl.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <array>
+#include <csignal>
+#include <thread>
+
+#include "launch/interrupt.hpp"
+#include "launch/program.hpp"
+#include "tensor/descriptor.hpp"
+#include "tensor/error.hpp"
+
+namespace rankwise {
+namespace {
+
+pid_t start(std::vector<std::string> command, int output) {
+  const pid_t child = ::fork();
+  if (child < 0) {
+    throw_errno("cannot start " + command[0]);
+  }
+  if (child == 0) {
+    ::prctl(PR_SET_PDEATHSIG, SIGKILL);
+    ::dup2(output, STDOUT_FILENO);
+    try {
+      exec_program(std::move(command));
+    } catch (const Error& failure) {
+      fmt::print(stderr, "rankwise: {}\n", failure.what());
+      ::_exit(kCannotStart);
+    }
+  }
+  return child;
+}
+
+}  // namespace
+
+int run_child(std::vector<std::string> command, int output) {
+  const pid_t child = start(std::move(command), output);
+  catch_interrupts();
+  int status = 0;
+  try {
+    while (::waitpid(child, &status, WNOHANG) == 0) {
+      throw_if_interrupted();
+      std::this_thread::sleep_for(std::chrono::milliseconds(20));
+    }
+  } catch (const Interrupted&) {
+    ::kill(child, SIGKILL);
+    ::waitpid(child, &status, 0);
+    throw;
+  }
+  return status;
+}
+
+std::string output_of(std::vector<std::string> command) {
+  const std::string name = command[0];
+  std::array<int, 2> ends{};
+  if (::pipe2(ends.data(), O_CLOEXEC) != 0) {
+    throw_errno("cannot start " + name);
+  }
+  const Descriptor reading(ends[0]);
+  const pid_t child = start(std::move(command), Descriptor(ends[1]).get());
+  std::string text;
+  std::array<char, 4096> piece{};
+  for (ssize_t count = 0; (count = ::read(reading.get(), piece.data(), piece.size())) > 0;) {
+    text.append(piece.data(), static_cast<std::size_t>(count));
+  }
+  int status = 0;
+  ::waitpid(child, &status, 0);
+  if (status != 0) {
+    throw Error(name + " failed");
+  }
+  return text;
+}
+
+}  // namespace rankwise

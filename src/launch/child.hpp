@@ -1,0 +1,15 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+namespace rankwise {
+
+/// Runs one process that dies with the caller, with the descriptor `output` as its standard output, and returns its
+/// wait status. From then on interrupts are caught: one that arrives kills it and is thrown as Interrupted.
+int run_child(std::vector<std::string> command, int output);
+
+/// What a short-lived process prints. Throws Error unless it exits with 0.
+std::string output_of(std::vector<std::string> command);
+
+}  // namespace rankwise

@@ -1,0 +1,114 @@
+#include "launch/python_ranks.hpp"
+
+#include <fmt/format.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <chrono>
+#include <csignal>
+#include <cstdlib>
+#include <fstream>
+#include <sstream>
+#include <thread>
+
+#include "launch/package_file.hpp"
+#include "launch/program.hpp"
+
+namespace rankwise {
+namespace {
+
+namespace fs = std::filesystem;
+using namespace std::chrono_literals;
+
+fs::path boot_folder() { return package_file("_boot/sitecustomize.py").parent_path(); }
+
+std::string first_line(const fs::path& file) {
+  std::string line;
+  std::getline(std::ifstream(file), line);
+  return line;
+}
+
+/// The state in /proc of the very process that wrote this evidence, or 'X' if it is gone or was on another host.
+char state_of(const PythonProcess& process) {
+  constexpr int kFieldsBeforeStart = 18;
+  const std::string stat = first_line(fmt::format("/proc/{}/stat", process.pid));
+  std::istringstream fields(stat.substr(stat.rfind(')') + 1));
+  char state = 'X';
+  std::string start;
+  fields >> state;
+  for (int i = 0; i <= kFieldsBeforeStart; ++i) {
+    fields >> start;
+  }
+  std::error_code absent;
+  const std::string identity = fmt::format("{} {} {}", first_line("/proc/sys/kernel/random/boot_id"),
+                                           fs::read_symlink("/proc/self/ns/pid", absent).string(), start);
+  return identity == process.identity ? state : 'X';
+}
+
+/// Whether it runs, and handles its signal, which would otherwise kill it.
+bool can_answer(const PythonProcess& process) {
+  if (std::string_view("RSDt").find(state_of(process)) == std::string_view::npos || process.signal < SIGRTMIN ||
+      process.signal > SIGRTMAX) {
+    return false;
+  }
+  std::ifstream status(fmt::format("/proc/{}/status", process.pid));
+  for (std::string line; std::getline(status, line);) {
+    if (line.starts_with("SigCgt:")) {
+      return ((std::strtoull(&line[7], nullptr, 16) >> static_cast<unsigned>(process.signal - 1)) & 1U) != 0;
+    }
+  }
+  return false;
+}
+
+std::uintmax_t size_of(const fs::path& file) {
+  std::error_code absent;
+  return fs::file_size(file, absent);
+}
+
+struct Question {
+  const PythonProcess* process;
+  std::uintmax_t events_before;
+  std::uintmax_t stacks_before;
+};
+
+}  // namespace
+
+std::map<std::string, std::string> evidence_environment(const fs::path& folder, bool watch_data) {
+  std::map<std::string, std::string> variables = evidence_settings(folder, watch_data);
+  variables.emplace("PYTHONPATH", python_path_with(boot_folder()));
+  return variables;
+}
+
+std::map<std::string, std::string> evidence_settings(const fs::path& folder, bool watch_data) {
+  return {{"RANKWISE_EVIDENCE", fs::absolute(folder)},
+          {"RANKWISE_EVIDENCE_OWNER", ""},
+          {"RANKWISE_WATCH_DATA", watch_data ? "1" : "0"}};
+}
+
+void ask_python_ranks(const fs::path& folder) {
+  const std::vector<PythonProcess> processes = read_python_processes({folder});
+  std::vector<Question> questions;
+  for (const PythonProcess& process : processes) {
+    if (can_answer(process)) {
+      note_asking(process);
+      questions.push_back({&process, size_of(process.file), size_of(stacks_file(process))});
+      // To the main thread, which alone runs Python's handlers, so that its sleep or wait is the one that ends.
+      ::syscall(SYS_tgkill, process.pid, process.pid, process.signal);
+    }
+  }
+  // Every process dumps its stacks, but one that is blocked in native code never answers.
+  const auto start = std::chrono::steady_clock::now();
+  const auto is_awaited = [&](const Question& question) {
+    const bool dumped = size_of(stacks_file(*question.process)) != question.stacks_before;
+    return size_of(question.process->file) == question.events_before &&
+           std::chrono::steady_clock::now() - start < (dumped ? 150ms : 400ms) && can_answer(*question.process);
+  };
+  while (std::ranges::any_of(questions, is_awaited)) {
+    std::this_thread::sleep_for(5ms);
+  }
+}
+
+bool is_gone(const PythonProcess& process) { return state_of(process) == 'X'; }
+
+}  // namespace rankwise

@@ -1,0 +1,107 @@
+"""The manual's links, and its Python and shell examples."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from driver import PROGRAMS, RANKWISE, rankwise, run_with_tools
+from manual import PAGES, ROOT, blocks, pages_with
+from safetensors.torch import save_file
+
+# These build the project, or need a second host or a backend that is the reader's own.
+OUT_OF_REACH = re.compile(r"^(make|pip|cmake) |--nnodes|triage evidence|my_backend|host-0")
+
+
+def test_every_link_leads_somewhere():
+    for page, text in PAGES.items():
+        folder = ROOT if page == "README" else ROOT / "docs"
+        for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+            target = (folder / file).read_text() if file else text
+            titles = re.findall(r"^#+ (.*)", target, re.M)
+            anchors = [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
+            assert not anchor or anchor in anchors, (page, file, anchor)
+    assert all(f"docs/{page}.md" in PAGES["README"] for page in PAGES if page != "README")
+
+
+def test_assert_close_says_what_the_manual_shows():
+    with pytest.raises(AssertionError) as caught:
+        exec(blocks("comparing", "python")[0], {})
+
+    def rounded(text):
+        return re.sub(r"(\.\d{3})\d+", r"\1", text).strip()
+
+    assert rounded(f"AssertionError: {caught.value}") == rounded(blocks("comparing", "text")[0])
+
+
+def test_triage_says_what_the_manual_shows():
+    command, _, shown = blocks("triage", "text")[0].partition("\n")
+    done = subprocess.run([RANKWISE, *command.split()[2:]], cwd=ROOT, capture_output=True, text=True)
+    assert done.stdout.startswith(shown)
+
+
+def test_the_multi_rank_test_passes():
+    Path("test_it.py").write_text("import pytest, torch, torch.distributed as dist\n" + blocks("testing", "python")[0])
+    assert "3 passed" in run_with_tools(sys.executable, "-m", "pytest", "test_it.py").stdout
+
+
+def test_a_mark_returns_its_tensor():
+    names = {"batch": torch.ones(2), "compute_weights": torch.neg}
+    exec(blocks("checking", "python")[0], names)
+    assert names["weights"].tolist() == [-1, -1]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("index", range(2))
+def test_the_backend_starts(index):
+    start = blocks("backend", "python")[index].replace("ProcessGroupNCCL", "ProcessGroupGloo")
+    Path("start.py").write_text(
+        f"import torch, torch.distributed as dist\n{start}dist.all_reduce(x := torch.ones(1))\nassert x == 2\n"
+    )
+    assert rankwise("run", "-n", 2, "start.py").status == 0
+
+
+def test_no_python_example_is_left_out():
+    assert pages_with("python") == {"backend": 2, "checking": 1, "comparing": 1, "testing": 1}
+
+
+def scripts():
+    for page in PAGES:
+        for index, block in enumerate(blocks(page, "sh|bash|console")):
+            lines = block.replace("\\\n", " ").replace("$ rankwise", "rankwise").splitlines()
+            if script := "\n".join(line for line in lines if not OUT_OF_REACH.search(line)):
+                marks = pytest.mark.download if "gpt2" in script and "--tiny" not in lines[0] else pytest.mark.slow
+                yield pytest.param(script, id=f"{page}-{index}", marks=marks)
+
+
+@pytest.mark.parametrize("script", list(scripts()))
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_the_commands_work(script):
+    for name in ".venv", "build":
+        os.symlink(ROOT / name, name)
+    shutil.copytree(PROGRAMS / "own", ".", dirs_exist_ok=True)
+    train = (PROGRAMS / "small/train.py").read_text().replace("itertools.count()", "range(5)")
+    Path("train.py").write_text(train.replace("parse_args()", "parse_known_args()[0]"))
+    Path("old").mkdir()
+    shutil.copy("train.py", "old")
+    weights = {"weight": torch.ones(4)}
+    save_file(weights, "expected.safetensors")
+    torch.save(weights, "actual.pt")
+    for ranks in 2, 8:
+        dcp.save(weights, checkpoint_id=f"checkpoint-{ranks}-ranks")
+    for name in "before", "after":
+        np.savez(name, weight=np.ones(4))
+
+    done = run_with_tools("bash", "-ec", script)
+    # Stock Gloo does have the fault that the page on links shows.
+    assert done.returncode == 0 or ("rankwise links" in script and done.returncode == 1), done.stdout + done.stderr
+
+
+def test_the_dialect_that_the_manual_shows_is_one_of_the_table():
+    assert blocks("triage", "cpp")[0] in (ROOT / "src/triage/dialects.cpp").read_text()

@@ -1,0 +1,43 @@
+"""What format version 1 wrote must open in every later release. Never write the files in version-1/ again.
+
+tests/parallel/trainer_test.cpp resumes from the checkpoint.
+"""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from driver import rankwise
+from safetensors.torch import load_file, save_file
+
+STORED = Path(__file__).with_name("version-1")
+PROSE = {"summary", "details", "subject", "notes", "neutralised"}
+
+
+def assert_still_holds(old, new):
+    """Fields may be added, and sentences reworded."""
+    if isinstance(old, dict):
+        for field, value in old.items():
+            assert type(new[field]) is type(value), field
+            if field not in PROSE:
+                assert_still_holds(value, new[field])
+    elif isinstance(old, list):
+        for pair in zip(old, new, strict=True):
+            assert_still_holds(*pair)
+    else:
+        assert new == pytest.approx(old, rel=1e-3)
+
+
+def test_the_traces_give_the_stored_report():
+    stored = json.loads((STORED / "report.json").read_text())
+    assert (stored["schema"], stored["verdict"], stored["first"]["cause"]) == (1, "mismatch", "scale")
+    assert_still_holds(stored, rankwise("diff", "one-rank", "two-ranks", cwd=STORED).report)
+
+
+def test_diff_reads_all_of_the_checkpoint():
+    tensors = load_file(STORED / "checkpoint.safetensors")
+    assert (tensors["trainer/version"], tensors["trainer/steps"]) == (1, 2)
+    save_file(tensors | {"AdamW/exp_avg/bias": torch.zeros(2)}, "changed.safetensors")
+    outcome = rankwise("diff", STORED / "checkpoint.safetensors", "changed.safetensors")
+    assert (outcome.first["name"], outcome.report["compared"]) == ("AdamW/exp_avg/bias", len(tensors))
