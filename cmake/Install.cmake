@@ -40,7 +40,10 @@ endif()
 # The archive must meet the very libraries that it was compiled for, so the package names their files.
 install(DIRECTORY "${RANKWISE_LIBRARIES}/lib/" DESTINATION lib/rankwise OPTIONAL FILES_MATCHING PATTERN "*.a"
         PATTERN cmake EXCLUDE PATTERN pkgconfig EXCLUDE)
-set(linked "${TORCH_torch_cpu}" "${TORCH_c10}" $<TARGET_LINKER_FILE:fmt::fmt> $<TARGET_LINKER_FILE:hwy::hwy>
+# conda-forge's are links, and a library that is loaded through one looks for its own dependencies in the wrong folder.
+file(REAL_PATH "${TORCH_torch_cpu}" torch_cpu)
+file(REAL_PATH "${TORCH_c10}" c10)
+set(linked "${torch_cpu}" "${c10}" $<TARGET_LINKER_FILE:fmt::fmt> $<TARGET_LINKER_FILE:hwy::hwy>
            "${ZIP_LIBRARY}" ${ZLIB_LIBRARIES} ${CMAKE_DL_LIBS})
 if(DW_INCLUDE AND DW_LIBRARY)
   list(APPEND linked "${DW_LIBRARY}")

@@ -1,6 +1,8 @@
 #include "parallel/gatherer.hpp"
 
+#include <ATen/SequenceNumber.h>
 #include <c10/util/ScopeExit.h>
+#include <torch/csrc/autograd/function.h>
 
 #include "parallel/unit.hpp"
 
@@ -23,9 +25,10 @@ void hold(const Unit& unit) {
   }
 }
 
-/// A backward pass that no marker has prepared would read freed memory.
-void guard_backward(const at::Tensor& output, const std::shared_ptr<Unit>& unit) {
-  if (output.defined() && output.grad_fn()) {
+/// A backward pass that no marker has prepared would read freed memory. An output from before `first_node` was only
+/// passed through, and gets its gradient after the unit is freed.
+void guard_backward(const at::Tensor& output, const std::shared_ptr<Unit>& unit, std::uint64_t first_node) {
+  if (output.defined() && output.grad_fn() && output.grad_fn()->sequence_nr() >= first_node) {
     output.register_hook([weak = std::weak_ptr(unit)](const at::Tensor& /*gradient*/) {
       const auto alive = weak.lock();
       TORCH_CHECK(alive && std::ranges::all_of(alive->buckets, &Bucket::is_held),
@@ -50,6 +53,7 @@ Tensors Gatherer::call(const std::shared_ptr<Unit>& unit, const std::function<Te
   const auto call = std::make_shared<Call>(Call{unit});
   hold(*unit);
   const bool is_outermost = depth_ == 0;
+  const std::uint64_t first_node = at::sequence_number::peek();
   Tensors outputs;
   try {
     enter(unit);
@@ -67,7 +71,7 @@ Tensors Gatherer::call(const std::shared_ptr<Unit>& unit, const std::function<Te
     if (output.defined() && std::ranges::any_of(unit->buckets, [&](const auto& each) { return each->backs(output); })) {
       output = output.clone();
     }
-    guard_backward(output, unit);
+    guard_backward(output, unit, first_node);
   }
   if (!trains || (unit->reshards_after_forward && !is_outermost)) {
     call->held = false;

@@ -1,10 +1,17 @@
 import pytest
 from driver import arguments_of, assert_as_labelled, load_cases, rankwise
 
-CASES = [*load_cases("parity"), *load_cases("own")]
+
+def cases():
+    """`make test` has each program's first case with each kind of verdict."""
+    seen = set()
+    for case in [*load_cases("own"), *load_cases("parity")]:
+        kind = case.get("script"), case["expect"]
+        yield pytest.param(case, id=case["id"], marks=pytest.mark.slow if kind in seen else ())
+        seen.add(kind)
 
 
-@pytest.mark.parametrize("case", CASES, ids=[case["id"] for case in CASES])
+@pytest.mark.parametrize("case", list(cases()))
 def test_check_gives_the_labelled_answer(case, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(case["folder"]))
     assert_as_labelled(case, rankwise("check", *arguments_of(case)))

@@ -17,7 +17,7 @@ RANKWISE_TEST(Mesh, LaysOutRanksWithTheLastDimensionFastest, 6) {
   mesh.group("stage")->allreduce(ranks)->wait();
   EXPECT_EQ(ranks.front().item<int>(), rank() % 2 == 0 ? 0 + 2 + 4 : 1 + 3 + 5);
   EXPECT_TRUE(mesh.caveats().empty());
-  EXPECT_THAT([&] { return mesh.group("pp"); }, Refuses("no dimension \"pp\".*stage=3 x one=1 x tp=2"));
+  EXPECT_THAT([&] { return mesh.group("ep"); }, Refuses("no dimension \"ep\".*stage=3 x one=1 x tp=2"));
 }
 
 RANKWISE_TEST(Mesh, RefusesWhatCannotWorkAndSaysWhatMayChangeBits, 2) {
