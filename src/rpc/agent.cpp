@@ -130,8 +130,10 @@ void Agent::listen(int peer) {
     }
     if (!message.parcel.bytes.empty()) {
       loss = fmt::format("{}{} has left: {}", kLostPeer, roster_.members().name(peer), message.parcel.bytes);
+      channel.send({.kind = Kind::kLast});
     }
   } catch (const c10::DistBackendError& error) {
+    channel.cut();
     loss = error.what_without_backtrace();
     if (const size_t start = loss.find(kLostPeer); start != std::string::npos) {
       loss.erase(0, start);
@@ -143,11 +145,14 @@ void Agent::listen(int peer) {
     channel.send({.kind = Kind::kLast, .parcel = {loss}});
   }
   if (!loss.empty()) {
-    channel.cut();
     executor_->post([this, peer] { references_->write_off(peer); });
   }
   calls_.lose(peer, loss.empty() ? "the callee has shut down" : loss);
   parting_.hear_last(peer, loss);
+  if (!loss.empty()) {
+    channel.flush(Clock::now() + kLeavingGrace);
+    channel.cut();
+  }
 }
 
 void Agent::dispatch(int peer, Message message) {

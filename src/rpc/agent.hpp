@@ -7,6 +7,9 @@
 
 namespace rankwise::rpc {
 
+/// Workers that part early wait this long for each other's last messages. MPI does not survive an abandoned one.
+inline constexpr std::chrono::seconds kLeavingGrace{1};
+
 /// The inside of a Worker. Thread-safe.
 ///
 /// One thread for each peer listens to it. It runs none of the program's code and waits for nothing but that peer, so

@@ -5,12 +5,6 @@
 #include "shm/doorbell.hpp"
 
 namespace rankwise::rpc {
-namespace {
-
-/// A worker that leaves early waits this long for its peers to hear why.
-constexpr std::chrono::seconds kLeavingGrace{1};
-
-}  // namespace
 
 void Agent::shutdown(Patience timeout) {
   const std::string where = fmt::format(R"({} (worker "{}"))", roster_.members().where("shutdown"), roster_.name());
@@ -80,9 +74,7 @@ void Agent::close(const std::string& why, Clock::time_point deadline) {
     channel.flush(deadline);
   }
   // With every last message heard, nothing is under way when the group closes, and no peer sees an error.
-  if (why.empty()) {
-    parting_.await_silence(deadline);
-  }
+  parting_.await_silence(deadline);
   roster_.group()->abort();
   std::ranges::for_each(listeners_, &std::thread::join);
   executor_->stop();

@@ -10,21 +10,22 @@ PLANTED = BUILD / "tests/parallel/planted_trainer"
 
 
 @pytest.mark.parametrize(
-    "layout",
+    ("layout", "left_out"),
     [
-        "",
-        "--fsdp 4",
-        "--tp 4 --microbatches 2",
-        "--fsdp 2 --tp 2 --sp --dtype bfloat16 --microbatches 4",
-        "--pp 4 --schedule zero-bubble",
-        "--pp 2 --dp 2 --schedule interleaved",
-        "--pp 2 --tp 2 --sp --microbatches 3",
+        ("", 0),
+        ("--fsdp 4", 0),
+        ("--tp 4 --microbatches 2", 0),
+        ("--fsdp 2 --tp 2 --sp --dtype bfloat16 --microbatches 4", 0),
+        # The tied table is called on two ranks, once for each step and microbatch.
+        ("--pp 4 --schedule zero-bubble --microbatches 4", 3 * 4),
+        ("--pp 2 --dp 2 --schedule interleaved --microbatches 4", 3 * 2),
+        ("--pp 2 --tp 2 --sp --microbatches 3", 3 * 3),
     ],
 )
-def test_the_example_is_identical_on_four_ranks(layout):
+def test_the_example_is_identical_on_four_ranks(layout, left_out):
     outcome = rankwise("check", "--exact", "-n", 4, BUILD / "examples/gpt2", "--tiny", *layout.split())
     assert (outcome.status, outcome.verdict) == (0, "identical"), outcome.text
-    assert outcome.report["compared"] > 300 and outcome.report["not_compared"] == 0, outcome.text
+    assert outcome.report["compared"] > 300 and outcome.report["not_compared"] == left_out, outcome.text
     assert ("every degree" in outcome.text) == bool(layout)
 
 

@@ -50,7 +50,8 @@ def every_layout():
     for engine in LAUNCHERS:
         for dtype in "float32", "bfloat16":
             for ranks, layout in LAYOUTS:
-                quick = "--fsdp 2 --tp 2 --sp" in layout or (engine, dtype) == ("shm", "float32")
+                quick = (engine, dtype) == ("shm", "float32") or (engine, dtype, ranks) == ("mpi", "bfloat16", 8)
+                quick &= "--dp 2 --tp 2" not in layout or engine == "shm"
                 yield pytest.param(ranks, layout, dtype, engine, marks=() if quick else pytest.mark.slow)
 
 

@@ -22,7 +22,7 @@ OUT_OF_REACH = re.compile(r"^(make|pip|cmake) |--nnodes|triage evidence|my_backe
 def test_every_link_leads_somewhere():
     for page, text in PAGES.items():
         folder = ROOT if page == "README" else ROOT / "docs"
-        for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+        for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", re.sub(r"(?s)```.*?```", "", text)):
             target = (folder / file).read_text() if file else text
             titles = re.findall(r"^#+ (.*)", target, re.M)
             anchors = [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
