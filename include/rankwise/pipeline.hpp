@@ -28,7 +28,7 @@ class Pipeline : public AnyParallel {
   /// stages' ranks free its parameters.
   void add(const auto& module, const std::vector<std::string>& named = {}) {
     const auto wrapped = parallel::wrap(module, mesh(), [](const AnyParallel& /*wrapper*/) {});
-    const auto call = [wrapped](auto... each) -> std::decay_t<decltype(wrapped->forward(each...))> {
+    const auto call = [wrapped](auto&... each) -> std::decay_t<decltype(wrapped->forward(each...))> {
       return wrapped(each...);
     };
     add({wrapped.ptr()}, call, named);
@@ -55,10 +55,10 @@ class Pipeline : public AnyParallel {
 
   /// Nothing if the function does not take that many tensors.
   template <typename Function, typename... Taken>
-  static std::optional<parallel::Tensors> apply(Function& function, const parallel::Tensors& inputs, Taken... taken) {
+  static std::optional<parallel::Tensors> apply(Function& function, const parallel::Tensors& inputs, Taken&&... taken) {
     if constexpr (sizeof...(taken) < kMostArguments) {
       if (sizeof...(taken) < inputs.size()) {
-        return apply(function, inputs, std::move(taken)..., inputs[sizeof...(taken)]);
+        return apply(function, inputs, taken..., at::Tensor(inputs[sizeof...(taken)]));
       }
     }
     if constexpr (sizeof...(taken) > 0) {

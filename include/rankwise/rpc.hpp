@@ -68,7 +68,7 @@ class Functions {
 
  private:
   friend class Worker;
-  Functions& insert(std::string_view name, rpc::Handler handler);
+  Functions& insert(std::string_view name, rpc::Handler&& handler);
 
   std::map<std::string, rpc::Handler> handlers_;
 };

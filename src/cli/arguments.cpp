@@ -4,7 +4,9 @@
 
 #include <CLI/CLI.hpp>
 #include <algorithm>
+#include <memory>
 
+#include "cli/help.hpp"
 #include "cli/run_flags.hpp"
 #include "tensor/error.hpp"
 
@@ -13,9 +15,6 @@ namespace {
 
 constexpr int kMostRanks = 1024;
 constexpr int kMostSteps = 10000;
-constexpr const char* kProgramHelp =
-    "Options come before PROGRAM; all that follows it is the program's. A PROGRAM that ends in .py, or -m MODULE,\n"
-    "runs under the Python that Rankwise is installed in. Anything else is executed.";
 
 using Words = std::vector<std::string>;
 
@@ -48,10 +47,12 @@ void add_recording_options(CLI::App& command, RecordSettings& settings) {
       ->capture_default_str()
       ->type_name("K");
   command.add_flag("--keep-dropout", settings.keep_dropout, "Leave dropout on");
-  command.add_option("--include", settings.include, "Record only these modules and parameters, such as 'blocks.0*'")
+  command
+      .add_option("--include", settings.include,
+                  "Record only these modules and parameters, such as 'blocks.0*'; repeatable")
       ->allow_extra_args(false)
       ->type_name("PATTERN");
-  command.add_option("--exclude", settings.exclude, "Do not record these")
+  command.add_option("--exclude", settings.exclude, "Do not record these; repeatable")
       ->allow_extra_args(false)
       ->type_name("PATTERN");
 }
@@ -69,7 +70,7 @@ CLI::App* add_check(CLI::App& app, CheckFlags& flags) {
   command->add_option("-n,--nproc-per-node", options.actual.ranks, "Ranks to start. Without it, PROGRAM spawns its own")
       ->check(ranks)
       ->type_name("N");
-  command->add_option("--reference-ranks", options.reference.ranks, "Ranks of the reference (default 1)")
+  command->add_option("--reference-ranks", options.reference.ranks, "Ranks of the reference (default: 1)")
       ->check(ranks)
       ->type_name("M");
   command->add_option("--reference", flags.reference, "Another program as the reference")->type_name("'PROGRAM ARGS'");
@@ -81,7 +82,7 @@ CLI::App* add_check(CLI::App& app, CheckFlags& flags) {
       ->capture_default_str()
       ->type_name("SECONDS");
   command->add_option("--out", flags.out, "Keep the logs and traces in this folder")->type_name("DIR");
-  return command->footer(std::string("Usage: rankwise check -n N [OPTIONS] PROGRAM [ARGS...]\n") + kProgramHelp);
+  return command->footer(std::string(kProgramHelp) + "\n\nExample: rankwise check -n 4 train.py --lr 3e-4");
 }
 
 CLI::App* add_record(CLI::App& app, RecordOptions& options) {
@@ -93,9 +94,12 @@ CLI::App* add_record(CLI::App& app, RecordOptions& options) {
       ->type_name("SEED");
   add_recording_options(*command, settings);
   command
-      ->add_flag("--watch", options.watch, "Record no tensors, but every collective and how the rank ends, for triage")
+      ->add_flag("--watch", options.watch,
+                 "Instead of tensors, record every collective and how the rank ends, for triage")
       ->excludes("--noise", "--steps", "--keep-dropout", "--include", "--exclude");
-  return command->footer(std::string("Usage: rankwise record --out DIR [OPTIONS] PROGRAM [ARGS...]\n") + kProgramHelp);
+  return command->footer(std::string(kProgramHelp) +
+                         "\n\nExample: torchrun --nproc-per-node 4 --no-python \\\n"
+                         "rankwise record --out trace train.py");
 }
 
 CLI::App* add_diff(CLI::App& app, DiffOptions& options) {
@@ -109,10 +113,12 @@ CLI::App* add_diff(CLI::App& app, DiffOptions& options) {
       ->type_name("X");
   command->add_option("--atol", options.strictness.atol, "Absolute tolerance for files (default: the dtype's)")
       ->type_name("X");
-  command->add_flag("--exact", options.strictness.exact, "Demand equal bits")->excludes("--rtol", "--atol");
+  command->add_flag("--exact", options.strictness.exact, "Demand equal bits, with no tolerance")
+      ->excludes("--rtol", "--atol");
   return command->footer(
-      "Files may be .safetensors (or an index of shards), .npy, .npz, torch.save state dicts, or\n"
-      "torch.distributed.checkpoint folders, in any pairing. None of them can run code.");
+      "Files may be .safetensors (or an index of shards), .npy, .npz, torch.save state\n"
+      "dicts, or torch.distributed.checkpoint folders, in any pairing. None of them can\n"
+      "run code.");
 }
 
 CLI::App* add_triage(CLI::App& app, TriageOptions& options) {
@@ -150,7 +156,7 @@ CLI::App* add_links(CLI::App& app, LinksOptions& options) {
       ->check(CLI::Range(0.0, 1e6).description(""))
       ->capture_default_str()
       ->type_name("SECONDS");
-  return command->footer("Usage: rankwise links -n N [OPTIONS]");
+  return command;
 }
 
 CheckOptions finish_check(const CLI::App& command, CheckFlags flags, const Words& program) {
@@ -169,16 +175,17 @@ CheckOptions finish_check(const CLI::App& command, CheckFlags flags, const Words
 Invocation parse_arguments(const Words& words) {
   CLI::App app("Proves that N ranks compute what one process computes, or names the first rank, tensor and cause.",
                "rankwise");
+  app.formatter(std::make_shared<HelpFormatter>());
   app.set_version_flag("--version", "rankwise " RANKWISE_VERSION);
   app.require_subcommand(1);
-  app.footer("Exit status: 0 nothing wrong, 1 something wrong, 2 bad usage or unreadable input, 3 inconclusive.");
+  app.footer("Exit status: 0 nothing wrong, 1 something wrong, 2 bad usage or unreadable\ninput, 3 inconclusive.");
   Invocation invocation;
   CheckFlags check_flags;
   RecordOptions record_options;
   DiffOptions diff_options;
   CLI::App* check = add_check(app, check_flags);
   RunFlags run_flags;
-  CLI::App* run = add_run(app, run_flags, kMostRanks, kProgramHelp);
+  CLI::App* run = add_run(app, run_flags, kMostRanks);
   CLI::App* record = add_record(app, record_options);
   CLI::App* diff = add_diff(app, diff_options);
   TriageOptions triage_options;
@@ -222,7 +229,7 @@ Invocation parse_arguments(const Words& words) {
   } else if (links->parsed()) {
     invocation.command = links_options;
   } else if (record->parsed()) {
-    record_options.program = program;
+    record_options.program = std::move(program);
     // Seed 0 is as good as any to the user, and means "no noise" to the recorder.
     record_options.settings.noise_seed += record->count("--noise") > 0 ? 1 : 0;
     invocation.command = record_options;

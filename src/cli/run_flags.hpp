@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "cli/arguments.hpp"
+#include "cli/help.hpp"
 #include "tensor/error.hpp"
 
 // The options of `rankwise run`, with those of torchrun that make sense on one host. This is a header because each
@@ -49,7 +50,7 @@ inline void add_torchrun_flags(CLI::App& command, RunFlags& flags) {
   }
 }
 
-inline CLI::App* add_run(CLI::App& app, RunFlags& flags, int most_ranks, const std::string& program_help) {
+inline CLI::App* add_run(CLI::App& app, RunFlags& flags, int most_ranks) {
   CLI::App* command = app.add_subcommand("run", "Launch ranks as torchrun does, and name the first point of failure");
   RunOptions& options = flags.request.options;
   command->add_option("-n,--nproc-per-node,--nproc_per_node", options.ranks, "Ranks to start")
@@ -63,8 +64,8 @@ inline CLI::App* add_run(CLI::App& app, RunFlags& flags, int most_ranks, const s
       ->type_name("SECONDS");
   command->add_option("--out", flags.out, "Keep each rank's logs and the evidence in this folder")->type_name("DIR");
   add_torchrun_flags(*command, flags);
-  return command->footer("Usage: rankwise run -n N [OPTIONS] PROGRAM [ARGS...]\n" + program_help +
-                         "\nAlso accepted, as by torchrun: --standalone, --nnodes 1, --master-addr,\n"
+  return command->footer(std::string(kProgramHelp) +
+                         "\n\nAlso accepted, as by torchrun: --standalone, --nnodes 1, --master-addr,\n"
                          "--master-port, --no-python, --role, --rdzv-*, --node-rank 0, --max-restarts 0,\n"
                          "--local-addr and --monitor-interval.");
 }

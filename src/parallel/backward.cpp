@@ -6,6 +6,7 @@
 #include <torch/csrc/autograd/functions/utils.h>
 
 #include <deque>
+#include <unordered_map>
 #include <unordered_set>
 
 namespace rankwise::parallel {
@@ -92,8 +93,15 @@ struct ForkHook final : torch::autograd::FunctionPostHook {
   Fork& fork;
 };
 
+struct NodeSet {
+  [[nodiscard]] bool contains(const Edge& edge) const { return members.contains(edge.function.get()); }
+
+  std::vector<NodePtr> in_order;  ///< As they were found, which does not depend on addresses.
+  std::unordered_set<const Node*> members;
+};
+
 /// The nodes below `roots` from which `target` can be reached, itself included.
-std::unordered_map<const Node*, NodePtr> nodes_leading_to(const NodePtr& target, const edge_list& roots) {
+NodeSet nodes_leading_to(const NodePtr& target, const edge_list& roots) {
   std::unordered_map<const Node*, std::vector<NodePtr>> parents;
   std::unordered_set<const Node*> seen;
   std::vector<NodePtr> pending;
@@ -108,11 +116,12 @@ std::unordered_map<const Node*, NodePtr> nodes_leading_to(const NodePtr& target,
       }
     }
   }
-  std::unordered_map<const Node*, NodePtr> found;
+  NodeSet found;
   for (pending = {target}; !pending.empty();) {
     const NodePtr node = std::move(pending.back());
     pending.pop_back();
-    if (found.emplace(node.get(), node).second) {
+    if (found.members.insert(node.get()).second) {
+      found.in_order.push_back(node);
       std::ranges::copy(parents[node.get()], std::back_inserter(pending));
     }
   }
@@ -199,20 +208,20 @@ Tensors Backward::whole(const Tensors& gradients, const Tensors& markers) {
 
 Tensors Backward::input_part(const Tensors& gradients, const Tensors& markers) {
   const Roots all = graph_->take_roots(gradients);
-  const auto on_the_way = nodes_leading_to(graph_->inlet, all.edges);
+  const NodeSet on_the_way = nodes_leading_to(graph_->inlet, all.edges);
   Roots now;
   for (size_t i = 0; i < all.edges.size(); ++i) {
-    (on_the_way.contains(all.edges[i].function.get()) ? now : graph_->deferred).add(all.edges[i], all.gradients[i]);
+    (on_the_way.contains(all.edges[i]) ? now : graph_->deferred).add(all.edges[i], all.gradients[i]);
   }
   if (!graph_->has_input_part) {
     return graph_->take_gradients();
   }
 
   std::deque<Fork> forks;
-  for (const auto& [address, node] : on_the_way) {
+  for (const NodePtr& node : on_the_way.in_order) {
     edge_list to_weights(node->num_outputs());
     for (size_t i = 0; Edge& edge : node->next_edges()) {
-      to_weights[i++] = on_the_way.contains(edge.function.get()) ? Edge() : std::exchange(edge, {});
+      to_weights[i++] = on_the_way.contains(edge) ? Edge() : std::exchange(edge, {});
     }
     if (std::ranges::any_of(to_weights, &Edge::is_valid)) {
       pass_edges_inward(*node);
@@ -227,8 +236,8 @@ Tensors Backward::input_part(const Tensors& gradients, const Tensors& markers) {
     kept.insert(fork.node.get());
     defer(fork, graph_->deferred);
   }
-  for (const auto& [address, node] : on_the_way) {
-    kept.contains(address) ? void() : node->release_variables();
+  for (const NodePtr& node : on_the_way.in_order) {
+    kept.contains(node.get()) ? void() : node->release_variables();
   }
   return graph_->take_gradients();
 }

@@ -2,7 +2,7 @@
 
 namespace rankwise {
 
-Functions& Functions::insert(std::string_view name, rpc::Handler handler) {
+Functions& Functions::insert(std::string_view name, rpc::Handler&& handler) {
   TORCH_CHECK_VALUE(!name.empty(), "Functions::add: the name is empty");
   const auto [place, is_new] = handlers_.try_emplace(std::string(name), std::move(handler));
   TORCH_CHECK_VALUE(is_new, "Functions::add: \"", name, "\" is registered already, as ", place->second.signature,
@@ -15,6 +15,7 @@ Worker::Worker(const Group& group, const std::string& name, Functions functions,
                     " ms");
   rpc::Roster roster(group, name, functions.handlers_, options.device_maps);
   std::vector<rpc::Handler> handlers;
+  handlers.reserve(functions.handlers_.size());
   for (auto& [function, handler] : functions.handlers_) {
     handlers.push_back(std::move(handler));
   }

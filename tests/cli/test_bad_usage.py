@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import pytest
-from driver import rankwise
+from driver import rankwise, run_with_tools
 from scripts import TRAIN, assert_refused, snapshot, temporary_files
 
 
@@ -52,3 +52,19 @@ def test_a_forgotten_report_name_does_not_cost_the_script():
     Path("train.py").write_text("print('mine')\n")
     assert_refused(rankwise("check", "-n", 2, "--html", "train.py", "config.yaml"), "train.py", "script")
     assert Path("train.py").read_text() == "print('mine')\n"
+
+
+@pytest.mark.parametrize(
+    ("command", "words"),
+    [
+        ("check", " PROGRAM [ARGS...]"),
+        ("run", " PROGRAM [ARGS...]"),
+        ("record", " --out DIR PROGRAM [ARGS...]"),
+        ("diff", " EXPECTED ACTUAL"),
+        ("triage", " [PATH...]"),
+        ("links", ""),
+    ],
+)
+def test_help_has_one_usage_line(command, words):
+    lines = run_with_tools("rankwise", command, "--help").stdout.splitlines()
+    assert [line for line in lines if "[OPTIONS]" in line] == [f"Usage: rankwise {command} [OPTIONS]{words}"]

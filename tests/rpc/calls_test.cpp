@@ -100,9 +100,11 @@ RANKWISE_TEST(Calls, ChainAndComeFromManyThreads, 2) {
     EXPECT_THAT([&] { broken.then([] { ADD_FAILURE(); }).get(); }, Says<std::out_of_range>("in a callback"));
 
     std::vector<std::jthread> threads;
+    threads.reserve(4);
     for (int thread = 0; thread < 4; ++thread) {
       threads.emplace_back([&, thread] {
         std::vector<Future<int>> futures;
+        futures.reserve(500);
         for (int i = 0; i < 500; ++i) {
           futures.push_back(worker.call_async(name_of(i % 2), kAdd, i, 1000 * thread));
         }
@@ -134,6 +136,7 @@ RANKWISE_TEST(Calls, NestDeeplyAndAllAtOnce, 1, 3) {
   });
   Worker worker(join(), name_of(rank()), functions);
   std::vector<Future<int>> chains;
+  chains.reserve(kChains);
   for (int i = 0; i < kChains; ++i) {
     chains.push_back(worker.call_async(worker.name(), kHop, 6, true));
   }

@@ -68,6 +68,7 @@ RANKWISE_TEST(Failures, AnExceptionOrATimeoutNamesTheWorkerAndSpoilsNothing, 2) 
   Functions functions = basics();
   functions.add(kThrow, [](int kind) {
     TORCH_CHECK(kind != 0, "a check");
+    // NOLINTNEXTLINE(bugprone-std-exception-baseclass): a user's function may throw anything.
     kind == 1 ? throw std::logic_error("a standard one") : throw kind;
   });
   functions.add(kForward, [](Worker& self, const std::string& to) { self.call(to, kThrow, 1); });
@@ -141,6 +142,7 @@ RANKWISE_TEST(LostProcess, AFrozenWorkerBlocksNeitherCallersNorShutdown, 1) {
   ASSERT_EQ(waitid(P_ALL, 0, &stopped, WSTOPPED), 0);
 
   std::vector<Future<at::Tensor>> futures;
+  futures.reserve(40);
   for (int i = 0; i < 40; ++i) {
     futures.push_back(worker.call_async({"w1", 50ms}, kEcho, at::zeros({100'000})));
   }

@@ -115,7 +115,8 @@ struct Codec<T> {
   static void put(Parcel& parcel, T value) { parcel.put(&value, sizeof value); }
   static T take(Reader& reader) {
     T value;
-    std::memcpy(&value, reader.bytes(sizeof value).data(), sizeof value);
+    const std::string_view bytes = reader.bytes(sizeof value);
+    std::memcpy(&value, bytes.data(), bytes.size());
     return value;
   }
 };
