@@ -62,12 +62,12 @@ def run_pytorch(name: str, schedule: str, stage_of: list[int]) -> None:
     dist.destroy_process_group()
 
 
-def compare_speed(name: str) -> None:
+def compare_speed(name: str, schedules: list[str]) -> None:
     tokens = MICROBATCHES * ROWS * CONTEXT
     job = *SIZES[name], MICROBATCHES, ROWS, CONTEXT, STEPS[name]
     alone = tokens / figure(1, PROGRAM, "1f1b", *job)
     print(f"\n{name + ', tokens per second':32}{'Rankwise':>10}{'PyTorch':>10}{'ratio':>8}{'ideal':>10}  stages")
-    for schedule in PEERS:
+    for schedule in schedules:
         said = output(2, PROGRAM, schedule, *job)
         idle, stages = re.findall(r"idle (\S+) stages (.*)", said)[0]
         ours = tokens / figure_in(said)
@@ -89,6 +89,7 @@ def compare_memory() -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=["distilgpt2", "memory"], help=f"of {', '.join(SIZES)} and memory")
+    parser.add_argument("--schedules", nargs="+", choices=PEERS, default=list(PEERS), help="to time; may repeat")
     parser.add_argument("--rank-of", nargs="+", help=argparse.SUPPRESS)
     options = parser.parse_args()
     for part in options.parts:
@@ -97,7 +98,7 @@ def main() -> None:
         elif part == "memory":
             compare_memory()
         else:
-            compare_speed(part)
+            compare_speed(part, options.schedules)
 
 
 if __name__ == "__main__":
