@@ -21,6 +21,10 @@ set(CMAKE_COMPILE_WARNING_AS_ERROR ${RANKWISE_DEVELOP})
 set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
 add_compile_options(-Wall -Wextra -Wpedantic -Wshadow -Wconversion -Wno-sign-conversion
                     -Wno-missing-field-initializers)
+# It takes the value of an empty std::optional for one that is read.
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 13)
+  add_compile_options(-Wno-maybe-uninitialized)
+endif()
 if(RANKWISE_SANITIZE)
   add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all -O0 -g1 -U_FORTIFY_SOURCE)
   add_link_options(-fsanitize=address,undefined)

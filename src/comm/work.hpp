@@ -1,6 +1,7 @@
 #pragma once
 
 #include <c10/core/Event.h>
+#include <torch/version.h>
 
 #include <atomic>
 #include <torch/csrc/distributed/c10d/Work.hpp>
@@ -45,7 +46,10 @@ class Work final : public c10d::Work {
   std::vector<at::Tensor> result() override { return outputs_; }
   c10::intrusive_ptr<c10::ivalue::Future> getFuture() override;
   [[nodiscard]] std::uint64_t getSequencenumber() const override { return number_; }
+  [[nodiscard]] Timeout timeout() const { return timeout_; }
+#if TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR >= 14
   [[nodiscard]] Timeout getTimeout() const override { return timeout_; }
+#endif
 
  private:
   /// Returns the job that completes the future, if there is one.

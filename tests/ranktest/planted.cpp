@@ -25,12 +25,12 @@ extern "C" {
 namespace {
 
 // A custom accelerator with one device, which exists only where a run names it.
-class OneDevice : public c10::impl::NoOpDeviceGuardImpl<c10::DeviceType::PrivateUse1> {};
+using OneDevice = c10::impl::NoOpDeviceGuardImpl<c10::DeviceType::PrivateUse1>;
 [[maybe_unused]] const bool kHasDevice = [] {
   if (std::getenv("RANKWISE_TEST_DEVICES") != nullptr) {
     static const OneDevice kDevices;
     c10::register_privateuse1_backend("npu");
-    c10::impl::registerDeviceGuard(c10::DeviceType::PrivateUse1, &kDevices);
+    const c10::impl::DeviceGuardImplRegistrar registered(c10::DeviceType::PrivateUse1, &kDevices);
   }
   return true;
 }();
