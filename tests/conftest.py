@@ -1,6 +1,7 @@
 import hashlib
 import os
 import shutil
+import signal
 import tempfile
 from pathlib import Path
 
@@ -13,6 +14,9 @@ SHORT_ROOT = "RANKWISE_TESTS_TMP"
 
 
 def pytest_configure(config):
+    # A shell's background job ignores Ctrl-C, and so would the programs that the tests interrupt.
+    if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
     if SHORT_ROOT not in os.environ:
         root = os.environ[SHORT_ROOT] = tempfile.mkdtemp(prefix="rw-", dir="/tmp")
         owner = os.getpid()

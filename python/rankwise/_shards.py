@@ -14,7 +14,10 @@ def unwrap(actual: Any, expected: Any) -> tuple[Any, Any]:
     # PyTorch's function imports torch.distributed.tensor, which is slow, so other inputs never reach it.
     to_local = getattr(_comparison, "_unwrap_dtensor_for_comparison", None)
     if to_local is not None and (is_dtensor(actual) or is_dtensor(expected)):
-        actual, expected = to_local(actual, expected)
+        return tuple(to_local(actual, expected))
+    if torch.__version__ < "2.10" and share_a_mesh(actual, expected) and actual.shape == expected.shape:
+        # There PyTorch reads its verdict off a partial result, so it needs no other rank either.
+        return (local(actual), local(expected)) if _are_aligned(actual, expected) else (actual, expected)
     return actual, expected
 
 
@@ -22,13 +25,17 @@ def share_a_mesh(actual: Any, expected: Any) -> bool:
     return is_dtensor(actual) and is_dtensor(expected) and actual.device_mesh == expected.device_mesh
 
 
+def _are_aligned(actual: Any, expected: Any) -> bool:
+    return actual.placements == expected.placements and not any(each.is_partial() for each in actual.placements)
+
+
 def align(actual: Any, expected: Any) -> tuple[Any, Any]:
     """Both in one placement without pending sums. Communicates only if they are not in one already."""
     from torch.distributed.tensor import Replicate
 
-    pairs = list(zip(actual.placements, expected.placements, strict=True))
-    if all(left == right and not left.is_partial() for left, right in pairs):
+    if _are_aligned(actual, expected):
         return actual, expected
+    pairs = zip(actual.placements, expected.placements, strict=True)
     # A replica is cut without communication, so the other side's shards are kept where there are any.
     sharded = ([side for side in pair if not (side.is_partial() or side.is_replicate())] for pair in pairs)
     placements = [sides[0] if sides else Replicate() for sides in sharded]

@@ -7,6 +7,7 @@ import functools
 import threading
 import time
 
+import old_torch  # noqa: F401
 import pytest
 import torch
 import torch.distributed as dist

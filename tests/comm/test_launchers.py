@@ -14,6 +14,11 @@ RANK = [sys.executable, Path(__file__).with_name("launched_rank.py")]
 SUM = BUILD / "examples/sum"
 
 
+@pytest.fixture(autouse=True)
+def helpers_are_importable(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1]))
+
+
 def slow(*values):
     return pytest.param(*values, marks=pytest.mark.slow)
 

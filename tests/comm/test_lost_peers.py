@@ -8,6 +8,7 @@ import lost_peer
 import pytest
 import torch
 import torch.distributed as dist
+from old_torch import IS_OLD
 
 
 def with_a_victim(engine, fault, scene, rank, world, folder):
@@ -73,7 +74,8 @@ def test_a_monitored_barrier_names_every_missing_rank(rank):
     group = dist.new_group()
     if rank == 0:
         with pytest.raises(dist.DistBackendError, match="waiting for ranks 1 and 2"):
-            dist.monitored_barrier(group, timedelta(seconds=0.1))
+            # In 2.9, the function refuses every backend but Gloo.
+            (dist.ProcessGroup if IS_OLD else dist).monitored_barrier(group, timedelta(seconds=0.1))
     dist.barrier()
 
 

@@ -4,6 +4,7 @@ import pytest
 import rankwise
 import torch
 from agreement import assert_agrees, raised_by
+from old_torch import IS_OLD
 from torch.distributed import _functional_collectives as collectives
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
@@ -25,6 +26,8 @@ def test_dtensors_get_torchs_decisions_on_each_of_two_ranks(rank, mesh):
         for inputs in ((actual, expected), ({"w": actual}, {"w": expected})):
             theirs = raised_by(torch.testing.assert_close, *inputs)
             ours = raised_by(rankwise.assert_close, *inputs)
+            if IS_OLD and (type(inputs[0]) is dict or first != second or first.is_partial()):
+                theirs = whole is bad  # There PyTorch overlooks what is wrong on another rank.
             # In a container PyTorch can fail while it words its message, which is still a verdict.
             assert type(ours) is (AssertionError if theirs else type(None)), (first, second, ours, theirs)
         assert bool(rankwise.compare([actual], [expected])) == (whole is good)
@@ -38,8 +41,7 @@ def test_dtensors_get_torchs_decisions_on_each_of_two_ranks(rank, mesh):
     if rank == 1:
         assert result.max_abs_index == (1, 5) and "rank 1's part" in result.message and "[3:5, 0:6]" in result.message
         # Where PyTorch needs no other rank, neither do we.
-        if hasattr(torch.testing._comparison, "_unwrap_dtensor_for_comparison"):
-            assert "[3:5, 0:6]" in assert_agrees(actual, expected).message
+        assert "[3:5, 0:6]" in (rankwise.compare if IS_OLD else assert_agrees)(actual, expected).message
         assert not rankwise.compare([place(bad, Replicate())], [place(good, Replicate())])
 
     def pending():

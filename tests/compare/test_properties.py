@@ -160,7 +160,14 @@ def without_disputed_moduli(actual, expected, options):
     exact = torch.from_numpy(np.hypot(terms.real.numpy(), terms.imag.numpy(), dtype=np.longdouble).astype(float))
     disputed = ((vector != scalar) | (vector != exact.to(vector.dtype))) & ~vector.isnan()
     disputed = disputed.view(3, len(left)).any(0).view(actual.shape)
-    return tuple(torch.where(disputed, torch.zeros_like(x), x) for x in (actual, expected))
+    return tuple(zeroed(x, disputed) for x in (actual, expected))
+
+
+def zeroed(tensor, mask):
+    """PyTorch 2.9 has no `where` for the wider unsigned types."""
+    signed = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
+    values = tensor.view(signed[tensor.dtype]) if tensor.dtype in signed else tensor
+    return torch.where(mask, torch.zeros_like(values), values).view(tensor.dtype)
 
 
 def overflows_int64(actual, expected):

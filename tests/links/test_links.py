@@ -7,7 +7,9 @@ from pathlib import Path
 
 import pytest
 from driver import RANKWISE, TORCHRUN, rankwise
+from old_torch import IS_OLD
 
+needs_a_python_backend = pytest.mark.skipif(IS_OLD, reason="PyTorch 2.9 lets no Python class be a Backend")
 FLIPPING = ["--backend", "flipping", "--import", "flipping_backend"]
 EXCHANGE = """
 import flipping_backend, torch, torch.distributed as dist
@@ -42,6 +44,7 @@ def test_stock_gloo_is_wrong_for_strided_tensors_and_right_for_all_else():
     assert all(link["latency_seconds"] > 0 < link["bytes_per_second"] for link in outcome.report["matrix"]["links"])
 
 
+@needs_a_python_backend
 def test_a_flipped_bit_is_pinned_to_its_link(monkeypatch):
     monkeypatch.setenv("FLIPPED_LINK", "2,1")
     outcome = rankwise("links", "-n", 3, *FLIPPING)
@@ -51,6 +54,7 @@ def test_a_flipped_bit_is_pinned_to_its_link(monkeypatch):
     assert operations(outcome.report)["all_reduce"]["over_bad_links"] > 0
 
 
+@needs_a_python_backend
 def test_without_the_flip_the_backend_passes_under_torchrun():
     command = [*TORCHRUN, "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2", "--no-python", RANKWISE]
     done = subprocess.run([*command, "links", "--json", "-", *FLIPPING], capture_output=True, text=True, timeout=600)
@@ -61,6 +65,7 @@ def test_without_the_flip_the_backend_passes_under_torchrun():
     assert operations(report)["all_to_all"]["lacking"] == ["everything"]
 
 
+@needs_a_python_backend
 def test_watch_pins_a_flipped_bit_to_its_link(monkeypatch):
     monkeypatch.setenv("FLIPPED_LINK", "1,0")
     Path("exchange.py").write_text(EXCHANGE)

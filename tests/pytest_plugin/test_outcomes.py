@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -86,7 +87,7 @@ def test_every_ending_is_reported_once_with_its_culprit():
     assert cases["test_equal_failures"].find("failure").text.count("def test_equal_failures") == 1
 
     talker = cases["test_output"]
-    assert "[rank0]: out 0\n[rank1]: out 1\n" in talker.find("system-out").text
+    assert re.findall(r"\[rank.\]: out .\n", talker.find("system-out").text) == ["[rank0]: out 0\n", "[rank1]: out 1\n"]
     assert "logged 1" in talker.find("system-out").text
     assert "[rank0]: err 0\n[rank1]: err 1\n" in talker.find("system-err").text
     properties = [(child.get("name"), child.get("value")) for child in talker.iter("property")]

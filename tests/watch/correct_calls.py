@@ -3,6 +3,7 @@
 import gc
 import weakref
 
+import old_torch  # noqa: F401
 import pytest
 import torch
 import torch.distributed as dist

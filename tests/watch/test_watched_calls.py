@@ -44,7 +44,8 @@ def is_as_expected(outcome, cause, ranks, says):
     return (first.get("cause"), first.get("ranks")) == (cause, ranks) and re.search(says, text)
 
 
-def test_each_fault_is_named_and_correct_calls_pass(tmp_path):
+def test_each_fault_is_named_and_correct_calls_pass(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(HERE.parent))
     # Each scenario's logs go beside the records of three ranks that ended well.
     assert rankwise("run", "-n", 3, "--out", tmp_path / "ended", "true").status == 0
     names = [scenario.partition(".")[2] for scenario in SCENARIOS]

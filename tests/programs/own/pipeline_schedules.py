@@ -8,6 +8,9 @@ from torch import nn
 from torch.distributed.pipelining import PipelineStage
 from torch.distributed.pipelining.schedules import get_schedule_class
 
+if torch.__version__ < "2.10":  # Its stages greet each other with an int64 where a float32 is awaited, so Gloo aborts.
+    PipelineStage._get_init_p2p_neighbors_ops = lambda _: []
+
 SINGLE = ["GPipe", "1F1B"]
 LOOPED = ["Interleaved1F1B", "LoopedBFS", "InterleavedZeroBubble"]
 V_SHAPED = ["ZBVZeroBubble", "DualPipeV"]

@@ -1,0 +1,12 @@
+"""Importing this lets tests that are written for a current PyTorch run on 2.9."""
+
+import torch
+import torch.distributed as dist
+
+IS_OLD = torch.__version__ < "2.10"
+
+if not hasattr(dist, "all_gather_single"):
+    from torch.distributed import _functional_collectives as functional
+
+    dist.all_gather_single, dist.reduce_scatter_single = dist.all_gather_into_tensor, dist.reduce_scatter_tensor
+    functional.all_gather_single = functional.all_gather_tensor
