@@ -135,10 +135,7 @@ def _load_zip_without_data(window: Window, members: list[zipfile.ZipInfo]) -> tu
             raise NotInPlace
         return window.start + int(start)
 
-    if torch.__version__ >= "2.10":
-        return _load(window, "meta"), locate
-    with torch._subclasses.FakeTensorMode():  # Only in this mode does it note the offsets.
-        return _load(window, "meta"), locate
+    return _load(window, "meta"), locate
 
 
 def _load_legacy_without_data(window: Window) -> tuple[Any, Locator]:

@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from driver import rankwise
+from old_torch import IS_OLD
 from rankwise._checkpoint import write_index
 from safetensors.torch import save_file
 from torch.distributed.tensor import DeviceMesh, DTensor, Replicate, Shard, distribute_tensor
@@ -102,8 +103,9 @@ def test_tensors_are_read_where_they_lie_and_a_cut_file_is_refused(zipped):
     torch.save(GRID[2:], "a.pt", _use_new_zipfile_serialization=zipped)
     entry, _ = index_of("a.pt")
     content = Path("a.pt").read_bytes()
-    assert entry["name"] == "" and Path("spill").stat().st_size == 0
-    assert content[entry["chunks"][0]["offset"] :].startswith(GRID[2:].numpy().tobytes())
+    spill = Path("spill").read_bytes()
+    assert entry["name"] == "" and bool(spill) == (zipped and IS_OLD)  # 2.9 does not tell where a storage lies.
+    assert (spill or content)[entry["chunks"][0]["offset"] :].startswith(GRID[2:].numpy().tobytes())
     Path("a.pt").write_bytes(content[:-30])
     assert "truncated" in index_of("a.pt")[-1]["error"]
 

@@ -3,10 +3,10 @@
 import gc
 import weakref
 
-import old_torch  # noqa: F401
 import pytest
 import torch
 import torch.distributed as dist
+from old_torch import IS_OLD
 from rankwise._watch import unseen
 from torch import nn
 from torch.distributed import ReduceOp
@@ -59,7 +59,8 @@ def movements(rank):
     dist.all_gather_single(whole, mine)
     dist.all_to_all_single(torch.empty_like(whole), whole + rank)
     dist.all_to_all_single(torch.empty(WORLD * rank, 2), values(rank, 3, 2), [rank] * WORLD, [0, 1, 2])
-    dist.all_to_all(gathered, list(values(rank, WORLD, 2, 3)))
+    if not IS_OLD:  # Its Gloo has none.
+        dist.all_to_all(gathered, list(values(rank, WORLD, 2, 3)))
     objects = [None] * WORLD
     dist.all_gather_object(objects, "x" * rank)
     dist.broadcast_object_list(objects, src=1)
