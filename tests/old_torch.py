@@ -10,3 +10,4 @@ if not hasattr(dist, "all_gather_single"):
 
     dist.all_gather_single, dist.reduce_scatter_single = dist.all_gather_into_tensor, dist.reduce_scatter_tensor
     functional.all_gather_single = functional.all_gather_tensor
+    functional.reduce_scatter_single_coalesced = functional.reduce_scatter_tensor_coalesced

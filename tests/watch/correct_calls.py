@@ -206,6 +206,8 @@ def start_ring(rank):
 
 
 def python_backend(rank):
+    if IS_OLD:  # It lets no Python class be a Backend.
+        return
     work, theirs = start_ring(rank)
     work.wait()
     assert torch.equal(theirs, values((rank - 1) % WORLD, 4))

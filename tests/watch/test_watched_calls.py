@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 from driver import rankwise
+from old_torch import IS_OLD
 
 HERE = Path(__file__).parent
 # The cause, the culprits, and what the report must say.
@@ -36,6 +37,8 @@ SCENARIOS = [
     *(f"faulty_calls.{name}" for name in FAULTS),
     *(f"spoiled_calls.{name}" for name in (*SPOILED, "recv")),
 ]
+if IS_OLD:  # These need a Backend that is written in Python.
+    SCENARIOS = [name for name in SCENARIOS if not name.startswith(("spoiled_calls", "faulty_calls.batch_read"))]
 
 
 def is_as_expected(outcome, cause, ranks, says):
