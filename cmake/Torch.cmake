@@ -44,3 +44,15 @@ target_link_libraries(rankwise_torch INTERFACE "${TORCH_c10}" "${TORCH_torch_cpu
 # Only the Python modules link this one, so that a C++ program needs no interpreter.
 add_library(rankwise_torch_python INTERFACE)
 target_link_libraries(rankwise_torch_python INTERFACE rankwise_torch "${TORCH_torch_python}")
+
+# PyTorch's classes, such as a Backend, are known only to a module with the same pybind11. So its own copy comes first.
+if(EXISTS "${TORCH_INCLUDE}/pybind11")
+  file(MAKE_DIRECTORY "${PROJECT_BINARY_DIR}/torch_pybind11")
+  file(CREATE_LINK "${TORCH_INCLUDE}/pybind11" "${PROJECT_BINARY_DIR}/torch_pybind11/pybind11" SYMBOLIC)
+endif()
+
+function(rankwise_torch_module name source)
+  pybind11_add_module(${name} NO_EXTRAS ${source})
+  target_include_directories(${name} SYSTEM BEFORE PRIVATE "${PROJECT_BINARY_DIR}/torch_pybind11")
+  target_link_libraries(${name} PRIVATE ${ARGN} rankwise_torch_python)
+endfunction()

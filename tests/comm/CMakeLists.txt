@@ -1,3 +1,3 @@
-pybind11_add_module(comm_probe NO_EXTRAS EXCLUDE_FROM_ALL probe.cpp)
+rankwise_torch_module(comm_probe probe.cpp rankwise::comm)
+set_target_properties(comm_probe PROPERTIES EXCLUDE_FROM_ALL ON)
 target_compile_options(comm_probe PRIVATE -O0)
-target_link_libraries(comm_probe PRIVATE rankwise::comm rankwise_torch_python)
