@@ -97,7 +97,7 @@ def test_the_fragments_compile_and_pass(prefix):
     cmake += "add_executable(ring_tests ring.cpp)\n" + blocks("testing", "cmake")[0]
     cmake += blocks("comparing", "cmake")[0].replace("my_tests", "ring_tests")
     build(prefix, cmake, ring=source)
-    assert "0 tests failed out of 6" in succeed("ctest", "--test-dir", "out")
+    assert succeed("ctest", "--test-dir", "out").count(" Passed ") == 6
 
 
 def test_no_example_is_left_out():
