@@ -65,13 +65,14 @@ test-slow: mpi all
 	.venv/bin/python -m pytest -m slow
 
 # Leaks are looked for only where LibTorch, which never frees its registries, is not loaded.
+# Some tests plant a crash, which must reach Rankwise's own handler.
 test-sanitized: mpi
 	.venv/bin/cmake -S . -B build-sanitized -G Ninja -DRANKWISE_DEVELOP=ON -DRANKWISE_SANITIZE=ON \
 		-DPython_EXECUTABLE="$(VENV)/bin/python" $(if $(RUN_PATH),-DCMAKE_EXE_LINKER_FLAGS="$(RUN_PATH)")
 	.venv/bin/cmake --build build-sanitized --target rankwise_tests shm_thread_tests $(TORCH_TESTS)
-	build-sanitized/rankwise_tests
+	ASAN_OPTIONS=handle_segv=0:use_sigaltstack=0 build-sanitized/rankwise_tests
 	build-sanitized/shm_thread_tests
-	for program in $(TORCH_TESTS); do ASAN_OPTIONS=detect_leaks=0 build-sanitized/$$program; done
+	for program in $(TORCH_TESTS); do ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 build-sanitized/$$program; done
 
 test-download: all
 	.venv/bin/python -m pytest -m download

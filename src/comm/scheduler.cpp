@@ -133,9 +133,8 @@ WorkPtr Scheduler::collective(std::span<Plan> plans, c10d::OpType type, Timeout 
   // On an accelerator the call must be in the stream before whatever the caller puts there next.
   if (!done && async && !stream) {
     Plans kept(std::move_iterator(plans.begin()), std::move_iterator(plans.end()));
-    const shm::Lane::Ticket ticket = lane_.post([this, kept = std::move(kept), work] {
-      work->complete_in_turn(perform_all(kept, *engine_, work->timeout()));
-    });
+    const shm::Lane::Ticket ticket = lane_.post(
+        [this, kept = std::move(kept), work] { work->complete_in_turn(perform_all(kept, *engine_, work->timeout())); });
     work->set_errand(std::make_shared<LaneErrand>(weak_from_this(), ticket, operation));
   } else if (!done) {
     lane_.run(std::cref(job));

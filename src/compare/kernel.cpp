@@ -22,7 +22,9 @@ constexpr std::int64_t kWidth = kType == DType::kF64 ? 8 : (kType == DType::kF32
 
 template <typename T, typename D>
 HWY_INLINE auto load_as(D /*lanes*/, const std::byte* data) {
-  return hn::LoadU(hn::Rebind<T, D>(), reinterpret_cast<const T*>(data));
+  // As integers, because Highway reads a member of a 16-bit float, and the address may be odd.
+  using Bits = hwy::MakeUnsigned<T>;
+  return hn::BitCast(hn::Rebind<T, D>(), hn::LoadU(hn::Rebind<Bits, D>(), reinterpret_cast<const Bits*>(data)));
 }
 
 // All arithmetic is in double, where the square of any float32 neither underflows nor overflows.

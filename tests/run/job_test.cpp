@@ -11,7 +11,9 @@
 
 // C names, so that the frames are the same under every compiler.
 extern "C" {
-[[gnu::noinline]] void write_nowhere() { *static_cast<volatile int*>(nullptr) = 1; }  // NOLINT
+[[gnu::noinline, gnu::no_sanitize("undefined")]] void write_nowhere() {
+  *static_cast<volatile int*>(nullptr) = 1;  // NOLINT
+}
 
 [[gnu::noinline]] int recurse(int depth) { return depth < 0 ? 0 : recurse(depth + 1) + 1; }
 
@@ -132,11 +134,14 @@ TEST(Run, ASigkillAloneIsNotBlamedOnMemory) {
 }
 
 TEST(Run, ManyRanksPeakMemoryTakesOneLine) {
-  const Report report = shell("[ $RANK != 40 ] || dd if=/dev/zero of=/dev/null bs=200M count=1", 64);
+  rusage own{};  // A child's peak begins at the size of the process that it was forked from.
+  getrusage(RUSAGE_SELF, &own);
+  const std::string size = std::to_string(own.ru_maxrss + (200 << 10));
+  const Report report = shell("[ $RANK != 40 ] || dd if=/dev/zero of=/dev/null count=1 bs=" + size + "K", 64);
   ASSERT_EQ(report.peak_memory.size(), 64);
   EXPECT_GT(report.peak_memory[40], 200 << 20);
   const std::string text = render_text(report, false);
-  EXPECT_THAT(text, AllOf(HasSubstr("64 ranks finished"), HasSubstr("MB (rank 40), median")));
+  EXPECT_THAT(text, AllOf(HasSubstr("64 ranks finished"), HasSubstr("B (rank 40), median")));
   EXPECT_EQ(std::ranges::count(text, '\n'), 2);
 }
 
