@@ -26,14 +26,21 @@ set(TORCH_CONFIGURED "${TORCH_VERSION}" CACHE INTERNAL "")
 
 find_path(TORCH_INCLUDE ATen/ATen.h HINTS "${torch_root}/include" "${torch_prefix}/include" NO_DEFAULT_PATH REQUIRED)
 set(TORCH_INCLUDES "${TORCH_INCLUDE}" "${TORCH_INCLUDE}/torch/csrc/api/include")
+
+# Gives `target` the headers in `includes`/`library` ahead of any others of that name, and nothing else from `includes`.
+function(rankwise_prefer_headers target scope includes library)
+  set(folder "${PROJECT_BINARY_DIR}/preferred_${library}")
+  file(MAKE_DIRECTORY "${folder}")
+  file(CREATE_LINK "${includes}/${library}" "${folder}/${library}" SYMBOLIC)
+  target_include_directories(${target} SYSTEM BEFORE ${scope} "${folder}")
+endfunction()
+
 add_library(rankwise_torch INTERFACE)
 # PyPI's PyTorch has headers of another fmt than the one that is linked, and they would hide those in /usr/include.
 get_target_property(fmt_includes fmt::fmt INTERFACE_INCLUDE_DIRECTORIES)
 list(GET fmt_includes 0 fmt_include)
 if(EXISTS "${TORCH_INCLUDE}/fmt" AND NOT TORCH_INCLUDE STREQUAL fmt_include)
-  file(MAKE_DIRECTORY "${PROJECT_BINARY_DIR}/before_torch")
-  file(CREATE_LINK "${fmt_include}/fmt" "${PROJECT_BINARY_DIR}/before_torch/fmt" SYMBOLIC)
-  target_include_directories(rankwise_torch SYSTEM INTERFACE "${PROJECT_BINARY_DIR}/before_torch")
+  rankwise_prefer_headers(rankwise_torch INTERFACE "${fmt_include}" fmt)
 endif()
 target_include_directories(rankwise_torch SYSTEM INTERFACE ${TORCH_INCLUDES})
 foreach(library c10 torch_cpu torch_python)
@@ -45,14 +52,11 @@ target_link_libraries(rankwise_torch INTERFACE "${TORCH_c10}" "${TORCH_torch_cpu
 add_library(rankwise_torch_python INTERFACE)
 target_link_libraries(rankwise_torch_python INTERFACE rankwise_torch "${TORCH_torch_python}")
 
-# PyTorch's classes, such as a Backend, are known only to a module with the same pybind11. So its own copy comes first.
-if(EXISTS "${TORCH_INCLUDE}/pybind11")
-  file(MAKE_DIRECTORY "${PROJECT_BINARY_DIR}/torch_pybind11")
-  file(CREATE_LINK "${TORCH_INCLUDE}/pybind11" "${PROJECT_BINARY_DIR}/torch_pybind11/pybind11" SYMBOLIC)
-endif()
-
 function(rankwise_torch_module name source)
   pybind11_add_module(${name} NO_EXTRAS ${source})
-  target_include_directories(${name} SYSTEM BEFORE PRIVATE "${PROJECT_BINARY_DIR}/torch_pybind11")
+  # PyTorch's classes, such as a Backend, are known only to a module with the same pybind11.
+  if(EXISTS "${TORCH_INCLUDE}/pybind11")
+    rankwise_prefer_headers(${name} PRIVATE "${TORCH_INCLUDE}" pybind11)
+  endif()
   target_link_libraries(${name} PRIVATE ${ARGN} rankwise_torch_python)
 endfunction()

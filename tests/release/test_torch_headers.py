@@ -1,0 +1,48 @@
+"""PyPI's PyTorch carries its own fmt and pybind11. The build must take its pybind11, and not its fmt."""
+
+import json
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pybind11
+from driver import run_with_tools
+from manual import ROOT
+
+STAND_IN = {
+    "__init__.py": "__version__ = '2.14.1'\ncompiled_with_cxx11_abi = lambda: True\n",
+    "include/ATen/ATen.h": "",
+    "include/torch/headeronly/version.h": "",
+    "include/torch/csrc/distributed/c10d/Backend.hpp": "",
+    "include/fmt/format.h": "fmt of torch\n",
+    "include/pybind11/pybind11.h": "pybind11 of torch\n",
+    **{f"lib/lib{name}.so": "" for name in ("c10", "torch_cpu", "torch_python")},
+}
+
+
+def preprocessed(compilation, header):
+    words = shlex.split(compilation["command"])
+    command = [*words[: words.index("-o")], "-E", "-x", "c++", "-"]
+    return subprocess.run(command, input=f"#include <{header}>", stdout=subprocess.PIPE, text=True, check=True).stdout
+
+
+def test_each_module_gets_the_pybind11_of_pytorch_and_the_fmt_that_is_linked(monkeypatch):
+    for name, text in STAND_IN.items():
+        file = Path("packages/torch", name)
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(text)
+    monkeypatch.setenv("PYTHONPATH", str(Path("packages").absolute()))
+    monkeypatch.setenv("CMAKE_PREFIX_PATH", sys.prefix)
+    # As pip lays it out. In a conda environment it lies in a folder that the compiler searches last anyway.
+    package = shutil.copytree(pybind11.get_cmake_dir(), Path("pybind11/share/cmake/pybind11").absolute())
+    shutil.copytree(Path(pybind11.get_include(), "pybind11"), "pybind11/include/pybind11")
+    options = f"-DPython_EXECUTABLE={sys.executable}", f"-Dpybind11_DIR={package}"
+    done = run_with_tools("cmake", "-S", ROOT, "-B", "out", "-G", "Ninja", *options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    compilations = json.loads(Path("out/compile_commands.json").read_text())
+    for module in "_comm", "_comparer", "_links", "_recorder", "_watcher":
+        [compilation] = [entry for entry in compilations if f"/{module}.dir/" in entry["command"]]
+        assert "pybind11 of torch" in preprocessed(compilation, "pybind11/pybind11.h"), module
+        assert "fmt of torch" not in preprocessed(compilation, "fmt/format.h"), module
