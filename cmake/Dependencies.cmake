@@ -45,8 +45,9 @@ endif()
 
 find_path(XXHASH_INCLUDE xxhash.h)
 if(NOT XXHASH_INCLUDE)
-  rankwise_download(xxhash libxxhash-dev https://github.com/Cyan4973/xxHash/archive/refs/tags/v0.8.3.tar.gz
-                    aae608dfe8213dfd05d909a57718ef82f30722c392344583d3f39050c7f29a80)
+  rankwise_unpack(xxhash libxxhash-dev https://github.com/Cyan4973/xxHash/archive/refs/tags/v0.8.3.tar.gz
+                  aae608dfe8213dfd05d909a57718ef82f30722c392344583d3f39050c7f29a80)
+  file(COPY "${source}/xxhash.h" DESTINATION "${RANKWISE_LIBRARIES}/include")
   find_path(XXHASH_INCLUDE xxhash.h REQUIRED)
 endif()
 add_library(rankwise_xxhash INTERFACE)
