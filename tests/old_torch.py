@@ -11,3 +11,9 @@ if not hasattr(dist, "all_gather_single"):
     dist.all_gather_single, dist.reduce_scatter_single = dist.all_gather_into_tensor, dist.reduce_scatter_tensor
     functional.all_gather_single = functional.all_gather_tensor
     functional.reduce_scatter_single_coalesced = functional.reduce_scatter_tensor_coalesced
+
+if IS_OLD:
+    from torch.distributed.pipelining import PipelineStage
+
+    # Its stages greet each other with an int64 where a float32 is awaited, so Gloo aborts.
+    PipelineStage._get_init_p2p_neighbors_ops = lambda _: []

@@ -6,7 +6,6 @@
 
 #include <algorithm>
 #include <cstdlib>
-#include <cstring>
 
 #include "check/journal.hpp"
 #include "launch/child.hpp"
@@ -50,12 +49,7 @@ Report record_rank(const fs::path& python, const std::vector<std::string>& progr
   Report report{.verdict = Verdict::kOk, .out = shown};
   if (WIFSIGNALED(status) || WEXITSTATUS(status) != 0) {
     report.verdict = Verdict::kFailed;
-    report.findings.push_back(
-        {.cause = WIFSIGNALED(status) ? "signal" : "exit",
-         // With other ranks about, this one may be only a victim.
-         .ranks = world == 1 ? std::vector{rank} : std::vector<int>{},
-         .summary = WIFSIGNALED(status) ? fmt::format("rank {} was killed: {}", rank, ::strsignal(WTERMSIG(status)))
-                                        : fmt::format("rank {} exited with {}", rank, WEXITSTATUS(status))});
+    report.findings.push_back(ending_of(rank, status, world == 1));
   } else if (logs("rank-", ".jsonl") == 0) {
     report.verdict = Verdict::kInconclusive;
     report.reason = "the program called no torch.nn.Module, so nothing was recorded";

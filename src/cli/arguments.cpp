@@ -82,7 +82,7 @@ CLI::App* add_check(CLI::App& app, CheckFlags& flags) {
       ->capture_default_str()
       ->type_name("SECONDS");
   command->add_option("--out", flags.out, "Keep the logs and traces in this folder")->type_name("DIR");
-  return command->footer(std::string(kProgramHelp) + "\n\nExample: rankwise check -n 4 train.py --lr 3e-4");
+  return with_program_help(command, "Example: rankwise check -n 4 train.py --lr 3e-4");
 }
 
 CLI::App* add_record(CLI::App& app, RecordOptions& options) {
@@ -97,9 +97,9 @@ CLI::App* add_record(CLI::App& app, RecordOptions& options) {
       ->add_flag("--watch", options.watch,
                  "Instead of tensors, record every collective and how the rank ends, for triage")
       ->excludes("--noise", "--steps", "--keep-dropout", "--include", "--exclude");
-  return command->footer(std::string(kProgramHelp) +
-                         "\n\nExample: torchrun --nproc-per-node 4 --no-python \\\n"
-                         "rankwise record --out trace train.py");
+  return with_program_help(command,
+                           "Example: torchrun --nproc-per-node 4 --no-python \\\n"
+                           "rankwise record --out trace train.py");
 }
 
 CLI::App* add_diff(CLI::App& app, DiffOptions& options) {

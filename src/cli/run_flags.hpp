@@ -64,10 +64,10 @@ inline CLI::App* add_run(CLI::App& app, RunFlags& flags, int most_ranks) {
       ->type_name("SECONDS");
   command->add_option("--out", flags.out, "Keep each rank's logs and the evidence in this folder")->type_name("DIR");
   add_torchrun_flags(*command, flags);
-  return command->footer(std::string(kProgramHelp) +
-                         "\n\nAlso accepted, as by torchrun: --standalone, --nnodes 1, --master-addr,\n"
-                         "--master-port, --no-python, --role, --rdzv-*, --node-rank 0, --max-restarts 0,\n"
-                         "--local-addr and --monitor-interval.");
+  return with_program_help(command,
+                           "Also accepted, as by torchrun: --standalone, --nnodes 1, --master-addr,\n"
+                           "--master-port, --no-python, --role, --rdzv-*, --node-rank 0, --max-restarts 0,\n"
+                           "--local-addr and --monitor-interval.");
 }
 
 inline RunRequest finish_run(RunFlags flags, std::vector<std::string> program) {

@@ -10,6 +10,7 @@
 #include <csignal>
 #include <thread>
 
+#include "blame/first_failure.hpp"
 #include "launch/interrupt.hpp"
 #include "launch/program.hpp"
 #include "tensor/descriptor.hpp"
@@ -53,6 +54,13 @@ int run_child(std::vector<std::string> command, int output) {
     throw;
   }
   return status;
+}
+
+Finding ending_of(int rank, int status, bool is_culprit) {
+  return {.cause = WIFSIGNALED(status) ? "signal" : "exit",
+          .ranks = is_culprit ? std::vector{rank} : std::vector<int>{},
+          .summary = WIFSIGNALED(status) ? fmt::format("rank {} was killed by {}", rank, signal_name(WTERMSIG(status)))
+                                         : fmt::format("rank {} exited with {}", rank, WEXITSTATUS(status))};
 }
 
 std::string output_of(std::vector<std::string> command) {

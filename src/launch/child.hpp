@@ -3,11 +3,16 @@
 #include <string>
 #include <vector>
 
+#include "report/report.hpp"
+
 namespace rankwise {
 
 /// Runs one process that dies with the caller, with the descriptor `output` as its standard output, and returns its
 /// wait status. From then on interrupts are caught: one that arrives kills it and is thrown as Interrupted.
 int run_child(std::vector<std::string> command, int output);
+
+/// How a rank ended, from a wait status other than 0. Among other ranks it may be only a victim, and no culprit.
+Finding ending_of(int rank, int status, bool is_culprit);
 
 /// What a short-lived process prints. Throws Error unless it exits with 0.
 std::string output_of(std::vector<std::string> command);

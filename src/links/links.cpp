@@ -3,7 +3,6 @@
 #include <fmt/format.h>
 #include <sys/wait.h>
 
-#include <cstring>
 #include <fstream>
 #include <nlohmann/json.hpp>
 
@@ -43,16 +42,8 @@ LaunchedAs find_place_in_job() {
 
 std::vector<Finding> run_one_rank(std::vector<std::string> command, int rank) {
   const int status = run_child(std::move(command), STDERR_FILENO);
-  if (WIFSIGNALED(status)) {
-    return {{.cause = "signal",
-             .ranks = {rank},
-             .summary = fmt::format("rank {} was killed: {}", rank, ::strsignal(WTERMSIG(status)))}};
-  }
-  if (WEXITSTATUS(status) != 0) {
-    // It may have lost the store to another rank's failure, so it is no culprit.
-    return {{.cause = "exit", .summary = fmt::format("rank {} exited with {}", rank, WEXITSTATUS(status))}};
-  }
-  return {};
+  // One that exits may have lost the store to another rank's failure.
+  return status == 0 ? std::vector<Finding>{} : std::vector{ending_of(rank, status, WIFSIGNALED(status))};
 }
 
 }  // namespace

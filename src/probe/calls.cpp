@@ -10,7 +10,7 @@
 #include <limits>
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
-#include "tensor/error.hpp"
+#include "aten/dtype.hpp"
 
 namespace rankwise::trials {
 namespace {
@@ -22,16 +22,6 @@ constexpr int kLatencyRounds = 20;
 constexpr int kBandwidthRounds = 4;
 constexpr std::int64_t kHostBytes = 4 << 20;
 constexpr std::int64_t kAcceleratorBytes = 64 << 20;
-
-at::ScalarType scalar_type(DType dtype) {
-  for (const at::ScalarType type : {at::kFloat, at::kDouble, at::kHalf, at::kBFloat16, at::kLong, at::kInt, at::kShort,
-                                    at::kChar, at::kByte, at::kBool, at::kComplexFloat, at::kFloat8_e4m3fn}) {
-    if (c10::getDtypeNames(type).first == name_of(dtype)) {
-      return type;
-    }
-  }
-  throw Error("there are no trials for " + std::string(name_of(dtype)));
-}
 
 c10d::ReduceOp reduce_op(Reduction reduction) {
   using Op = c10d::ReduceOp;
@@ -161,7 +151,7 @@ void perform(c10d::ProcessGroup& group, const Trial& trial, c10::Device device, 
     for (Buffer& buffer : buffers) {
       // A copy even on the CPU, because a backend that has failed may go on using it.
       copies.emplace_back(&buffer, bytes_of(buffer).to(device, at::kByte, /*non_blocking=*/false, /*copy=*/true));
-      const at::Tensor elements = copies.back().second.view(scalar_type(trial.dtype));
+      const at::Tensor elements = copies.back().second.view(scalar_type_of(trial.dtype));
       views.push_back(as_python_passes(
           elements.as_strided({buffer.rows, buffer.columns}, {buffer.row_stride, buffer.column_stride}, buffer.offset),
           trial));

@@ -12,6 +12,7 @@
 #define XXH_INLINE_ALL
 #include <xxhash.h>
 
+#include "aten/dtype.hpp"
 #include "compare/distance.hpp"
 #include "record/perturb.hpp"
 #include "trace/clock.hpp"
@@ -19,21 +20,12 @@
 namespace rankwise {
 namespace {
 
-using DTypePair = std::pair<DType, at::ScalarType>;
-constexpr std::array<DTypePair, 10> kDTypes{{{DType::kF64, at::kDouble},
-                                             {DType::kF32, at::kFloat},
-                                             {DType::kF16, at::kHalf},
-                                             {DType::kBF16, at::kBFloat16},
-                                             {DType::kI64, at::kLong},
-                                             {DType::kI32, at::kInt},
-                                             {DType::kI16, at::kShort},
-                                             {DType::kI8, at::kChar},
-                                             {DType::kU8, at::kByte},
-                                             {DType::kBool, at::kBool}}};
-
-std::optional<DType> dtype_of(const at::Tensor& tensor) {
-  const auto* found = std::ranges::find(kDTypes, tensor.scalar_type(), &DTypePair::second);
-  return found == kDTypes.end() ? std::nullopt : std::optional(found->first);
+// Empty for a dtype that traces do not hold.
+std::optional<DType> stored_dtype(const at::Tensor& tensor) {
+  using enum DType;
+  constexpr std::array kStored{kF64, kF32, kF16, kBF16, kI64, kI32, kI16, kI8, kU8, kBool};
+  const std::optional<DType> dtype = dtype_of(tensor.scalar_type());
+  return std::ranges::find(kStored, dtype) == kStored.end() ? std::nullopt : dtype;
 }
 
 // Shares no version counter with `tensor`, so a write through it does not trouble autograd.
@@ -45,14 +37,14 @@ at::Tensor real_data(const at::Tensor& tensor) {
 // The copy from an accelerator is ordered after the current stream. Rare dtypes are widened without loss.
 at::Tensor on_host(const at::Tensor& tensor) {
   at::Tensor host = real_data(tensor).cpu().resolve_neg();
-  if (!dtype_of(host)) {
+  if (!stored_dtype(host)) {
     host = host.to(host.is_floating_point() ? at::kBFloat16 : at::kLong);
   }
   return host.contiguous();
 }
 
 TensorView view_of(const at::Tensor& host) {
-  return {.dtype = dtype_of(host).value_or(DType::kU8),
+  return {.dtype = stored_dtype(host).value_or(DType::kU8),
           .shape = host.sizes().vec(),
           .data = static_cast<const std::byte*>(host.const_data_ptr())};
 }
@@ -101,7 +93,7 @@ void Recorder::require_space(std::uintmax_t bytes) const {
 void perturb_tensor(const at::Tensor& tensor, const std::string& precision, const std::string& key, std::int64_t seed,
                     int units) {
   const at::Tensor data = real_data(tensor);
-  const std::optional<DType> dtype = dtype_of(data);
+  const std::optional<DType> dtype = stored_dtype(data);
   if (!dtype || !data.is_non_overlapping_and_dense()) {
     return;
   }
@@ -115,8 +107,7 @@ void perturb_tensor(const at::Tensor& tensor, const std::string& precision, cons
 
 at::Tensor load_tensor(const std::filesystem::path& file) {
   const Tensor stored = open_stored_tensor(file);
-  const at::ScalarType type = std::ranges::find(kDTypes, stored.dtype, &DTypePair::first)->second;
-  at::Tensor tensor = at::empty(stored.shape, at::TensorOptions().dtype(type).device(at::kCPU));
+  at::Tensor tensor = at::empty(stored.shape, at::TensorOptions().dtype(scalar_type_of(stored.dtype)).device(at::kCPU));
   std::copy_n(stored.data, stored.bytes(), static_cast<std::byte*>(tensor.mutable_data_ptr()));
   return tensor;
 }

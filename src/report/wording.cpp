@@ -7,6 +7,7 @@
 #include <string_view>
 
 #include "report/escape.hpp"
+#include "tensor/describe_bytes.hpp"
 
 namespace rankwise {
 namespace {
@@ -49,11 +50,6 @@ std::string describe_size(double error, const std::optional<double>& noise) {
     text += fmt::format("; rounding alone explains up to {}", describe_number(*noise));
   }
   return text;
-}
-
-std::string describe_bytes(std::int64_t bytes) {
-  const double megabytes = static_cast<double>(bytes) / 1e6;
-  return megabytes < 999.5 ? fmt::format("{:.0f} MB", megabytes) : fmt::format("{:.1f} GB", megabytes / 1e3);
 }
 
 std::string describe_memory(const std::vector<std::int64_t>& peaks) {

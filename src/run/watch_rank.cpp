@@ -17,8 +17,8 @@
 #include <random>
 #include <thread>
 
-#include "blame/first_failure.hpp"
 #include "launch/channel.hpp"
+#include "launch/child.hpp"
 #include "launch/kept_ranks.hpp"
 #include "launch/process_facts.hpp"
 #include "launch/process_tree.hpp"
@@ -272,13 +272,8 @@ class Recorder {
 
   [[nodiscard]] Report report_of(int status) const {
     Report report{.verdict = status == 0 ? Verdict::kOk : Verdict::kFailed, .out = options_.out};
-    const int rank = record_.story.rank;
     if (status != 0) {
-      report.findings.push_back(
-          {.cause = WIFSIGNALED(status) ? "signal" : "exit",
-           .ranks = record_.launched.world == 1 ? std::vector{rank} : std::vector<int>{},
-           .summary = WIFSIGNALED(status) ? fmt::format("rank {} was killed by {}", rank, signal_name(WTERMSIG(status)))
-                                          : fmt::format("rank {} exited with {}", rank, WEXITSTATUS(status))});
+      report.findings.push_back(ending_of(record_.story.rank, status, record_.launched.world == 1));
     }
     report.notes.emplace_back("this is one rank's end; rankwise triage judges the job and its calls");
     return report;

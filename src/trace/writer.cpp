@@ -7,6 +7,7 @@
 #include <nlohmann/json.hpp>
 #include <random>
 
+#include "tensor/describe_bytes.hpp"
 #include "trace/clock.hpp"
 #include "trace/events.hpp"
 
@@ -45,11 +46,6 @@ void write_manifest(const fs::path& folder, const Manifest& manifest) {
     ::unlink(draft.c_str());
     throw;
   }
-}
-
-std::string describe_space(std::uintmax_t bytes) {
-  const double megabytes = static_cast<double>(bytes) / 1e6;
-  return megabytes < 1000 ? fmt::format("{:.1f} MB", megabytes) : fmt::format("{:.1f} GB", megabytes / 1000);
 }
 
 }  // namespace
@@ -111,7 +107,7 @@ void require_space(const fs::path& folder, std::uintmax_t bytes) {
     throw Error(fmt::format(
         "too little disk space in {}: the recording needs about {} and {} is free; choose another --out, or record "
         "less with --steps, --include or --exclude",
-        folder.string(), describe_space(bytes), describe_space(free)));
+        folder.string(), describe_bytes(bytes), describe_bytes(free)));
   }
 }
 

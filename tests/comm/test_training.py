@@ -3,6 +3,7 @@
 import copy
 
 import engines
+import old_torch  # noqa: F401
 import pytest
 import torch
 import torch.distributed as dist
@@ -11,9 +12,6 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
-
-if torch.__version__ < "2.10":  # Its stages greet each other with an int64 where a float32 is awaited, so Gloo aborts.
-    PipelineStage._get_init_p2p_neighbors_ops = lambda _: []
 
 
 def model_and_batch():
