@@ -38,12 +38,6 @@ struct Function<Result(Arguments...)> {
                 "std::optional, std::tuple and std::map of those");
 
   std::string_view name;
-
-  static const std::string& signature() {
-    static const std::string kText =
-        rpc::names<rpc::Stored<Result>>() + "(" + rpc::names<rpc::Stored<Arguments>...>() + ")";
-    return kText;
-  }
 };
 
 /// All that a worker will run for its callers. Not thread-safe.
@@ -63,7 +57,7 @@ class Functions {
       auto arguments = rpc::take<std::tuple<rpc::Stored<Arguments>...>>(reader);
       return rpc::Value::returned_by<Result>([&] { return std::apply(invoke, std::move(arguments)); });
     };
-    return insert(function.name, {function.signature(), run});
+    return insert(function.name, {rpc::signature_of<Result, Arguments...>(), run});
   }
 
  private:
@@ -200,14 +194,15 @@ class Worker {
   template <typename Result, typename... Arguments>
   Future<Result> call_async(const Callee& callee, Function<Result(Arguments...)> function,
                             const rpc::Stored<Arguments>&... arguments) {
-    return start<Result>(callee, {function.name, function.signature()}, arguments...);
+    return start<Result>(callee, {function.name, rpc::signature_of<Result, Arguments...>()}, arguments...);
   }
 
   /// The same, but the result stays on the callee.
   template <typename Result, typename... Arguments>
   Future<Remote<Result>> remote(const Callee& callee, Function<Result(Arguments...)> function,
                                 const rpc::Stored<Arguments>&... arguments) {
-    return start<Remote<Result>>(callee, {function.name, function.signature(), {}, true}, arguments...);
+    return start<Remote<Result>>(callee, {function.name, rpc::signature_of<Result, Arguments...>(), {}, true},
+                                 arguments...);
   }
 
   /// Makes this worker the owner of a value. It may be of any type, such as a module.

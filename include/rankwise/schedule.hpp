@@ -38,13 +38,9 @@ class Schedule {
   /// ZB-H1 of Qi et al. (2023): 1F1B whose weight parts are put off to fill two thirds of the idle time.
   static Schedule zero_bubble(int ranks, int microbatches);
 
-  /// The same stages on the same ranks, with no backward pass.
-  [[nodiscard]] Schedule forward_only(int microbatches) const;
-
   [[nodiscard]] int ranks() const { return static_cast<int>(actions_.size()); }
   [[nodiscard]] int stages() const { return static_cast<int>(rank_of_.size()); }
   [[nodiscard]] int microbatches() const { return microbatches_; }
-  [[nodiscard]] bool trains() const { return trains_; }
   [[nodiscard]] int rank_of(int stage) const { return rank_of_.at(stage); }
   [[nodiscard]] const std::vector<Action>& actions(int rank) const { return actions_.at(rank); }
 
@@ -58,7 +54,6 @@ class Schedule {
   std::vector<std::vector<Action>> actions_;
   std::vector<int> rank_of_;
   int microbatches_ = 0;
-  bool trains_ = false;
 };
 
 }  // namespace rankwise

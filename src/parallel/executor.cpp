@@ -11,6 +11,7 @@
 #include "parallel/recording.hpp"
 #include "parallel/reducer.hpp"
 #include "parallel/stages.hpp"
+#include "schedule/inference.hpp"
 
 // Every layer has an autograd graph of its own and gets copies of its inputs, on one rank too, and the state of the
 // random numbers travels with them. So it makes no difference to a layer where the stages begin.
@@ -296,9 +297,9 @@ std::vector<Arguments> infer_by_stages(const Wrapper& model, const std::vector<A
   constexpr std::int64_t kRound = 64;
   for (std::int64_t first = 0; first < std::ssize(microbatches); first += kRound) {
     const auto count = static_cast<int>(std::min(kRound, std::ssize(microbatches) - first));
-    const Schedule schedule = model.stages->schedule.forward_only(count);
+    const Schedule forward = schedule::forward_only(model.stages->schedule, count);
     mesh.random_key = key;
-    for (Tensors& result : Executor(model, schedule, nullptr, [&](auto at) { return microbatches[at]; }, first).run()) {
+    for (Tensors& result : Executor(model, forward, nullptr, [&](auto at) { return microbatches[at]; }, first).run()) {
       all.push_back({std::move(result)});
     }
   }

@@ -17,6 +17,7 @@
 #include "parallel/reducer.hpp"
 #include "parallel/stages.hpp"
 #include "parallel/ties.hpp"
+#include "schedule/inference.hpp"
 
 namespace rankwise {
 
@@ -76,7 +77,7 @@ Trainer::Trainer(const AnyParallel& model, std::optional<LossScaling> scaling) {
   if (stages != nullptr) {
     stages->require_complete(wrapper, "Trainer");
   }
-  if (stages == nullptr ? state.mesh.pp->getSize() > 1 : !stages->schedule.trains()) {
+  if (stages == nullptr ? state.mesh.pp->getSize() > 1 : !schedule::trains(stages->schedule)) {
     state.mesh.refuse("Trainer", stages == nullptr ? "the model is no Pipeline, so pp must be 1"
                                                    : "the pipeline's schedule has no backward passes");
   }

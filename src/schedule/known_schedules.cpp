@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <functional>
 
+#include "schedule/inference.hpp"
 #include "schedule/simulation.hpp"
 
 namespace rankwise {
@@ -85,11 +86,11 @@ Schedule Schedule::zero_bubble(int ranks, int microbatches) {
   });
 }
 
-Schedule Schedule::forward_only(int microbatches) const {
-  return for_each_rank(ranks(), microbatches, (stages() + ranks() - 1) / ranks(), [&](int rank) {
+Schedule schedule::forward_only(const Schedule& like, int microbatches) {
+  return for_each_rank(like.ranks(), microbatches, (like.stages() + like.ranks() - 1) / like.ranks(), [&](int rank) {
     Actions actions;
-    for (int stage = 0; stage < stages(); ++stage) {
-      for (int microbatch = 0; rank_of(stage) == rank && microbatch < microbatches; ++microbatch) {
+    for (int stage = 0; stage < like.stages(); ++stage) {
+      for (int microbatch = 0; like.rank_of(stage) == rank && microbatch < microbatches; ++microbatch) {
         actions.push_back({Kind::kForward, stage, microbatch});
       }
     }

@@ -36,6 +36,7 @@ Schedule::Schedule(std::vector<std::vector<Action>> actions_by_rank) : actions_(
     refuse("it needs a rank, and an action for every rank");
   }
   std::map<int, Progress> stages;
+  bool has_backward = false;
   for (int rank = 0; rank < ranks(); ++rank) {
     for (const Action& action : actions_[rank]) {
       Progress& stage = stages.try_emplace(action.stage, Progress{rank}).first->second;
@@ -55,7 +56,7 @@ Schedule::Schedule(std::vector<std::vector<Action>> actions_by_rank) : actions_(
       if (action.kind == Kind::kBackward || action.kind == Kind::kBackwardWeight) {
         advance(stage.weight, action, rank);
       }
-      trains_ = trains_ || action.kind != Kind::kForward;
+      has_backward = has_backward || action.kind != Kind::kForward;
       microbatches_ = std::max(microbatches_, action.microbatch + 1);
     }
   }
@@ -69,7 +70,7 @@ Schedule::Schedule(std::vector<std::vector<Action>> actions_by_rank) : actions_(
       }
     };
     require_all(stage.forward, Kind::kForward);
-    if (trains_) {
+    if (has_backward) {
       require_all(stage.input, Kind::kBackward);
       require_all(stage.weight, Kind::kBackwardWeight);
     }

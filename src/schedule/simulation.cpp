@@ -8,6 +8,8 @@
 #include <stdexcept>
 #include <utility>
 
+#include "schedule/inference.hpp"
+
 namespace rankwise {
 namespace schedule {
 namespace {
@@ -117,7 +119,7 @@ std::string Schedule::timeline() const {
 }
 
 double Schedule::idle_share() const {
-  const double work = static_cast<double>(stages()) * microbatches() * (trains() ? 3 : 1);
+  const double work = static_cast<double>(stages()) * microbatches() * (schedule::trains(*this) ? 3 : 1);
   return 1 - (work / ranks() / schedule::length_of(*this, schedule::start_times(*this)));
 }
 

@@ -5,6 +5,7 @@
 #include <sstream>
 
 #include "schedule/balance.hpp"
+#include "schedule/inference.hpp"
 
 namespace rankwise {
 namespace {
@@ -57,7 +58,8 @@ TEST(Schedule, TheKnownOnesIdleAsTheirPapersSay) {
       EXPECT_NEAR(Schedule::one_f_one_b(ranks, microbatches).idle_share(), share(ranks - 1), 1e-12);
       EXPECT_NEAR(Schedule::interleaved(ranks, microbatches, 4).idle_share(), share((ranks - 1) / 4.0), 1e-12);
       EXPECT_NEAR(Schedule::zero_bubble(ranks, microbatches).idle_share(), share((ranks - 1) / 3.0), 1e-12);
-      EXPECT_NEAR(Schedule::gpipe(ranks, 1).forward_only(microbatches).idle_share(), share(ranks - 1), 1e-12);
+      EXPECT_NEAR(schedule::forward_only(Schedule::gpipe(ranks, 1), microbatches).idle_share(), share(ranks - 1),
+                  1e-12);
     }
   }
 }
@@ -68,9 +70,10 @@ TEST(Schedule, TheKnownOnesTakeAnyNumberOfMicrobatches) {
       const Schedule interleaved = Schedule::interleaved(ranks, microbatches, 3);
       EXPECT_EQ(interleaved.microbatches(), microbatches);
       EXPECT_EQ(interleaved.stages(), 3 * ranks);
-      EXPECT_FALSE(interleaved.forward_only(microbatches + 1).trains());
+      EXPECT_TRUE(schedule::trains(interleaved));
+      EXPECT_FALSE(schedule::trains(schedule::forward_only(interleaved, microbatches + 1)));
       for (int rank = 0; rank < ranks; ++rank) {
-        EXPECT_EQ(interleaved.forward_only(1).rank_of(ranks + rank), rank);
+        EXPECT_EQ(schedule::forward_only(interleaved, 1).rank_of(ranks + rank), rank);
         EXPECT_EQ(most_in_flight(Schedule::gpipe(ranks, microbatches), rank), microbatches);
         EXPECT_EQ(most_in_flight(Schedule::one_f_one_b(ranks, microbatches), rank),
                   std::min(ranks - rank, microbatches));

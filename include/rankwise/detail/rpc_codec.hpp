@@ -87,6 +87,12 @@ struct Nothing {};
 template <typename T>
 using Stored = std::conditional_t<std::is_void_v<T>, Nothing, std::remove_cvref_t<T>>;
 
+template <typename Result, typename... Arguments>
+const std::string& signature_of() {
+  static const std::string kText = names<Stored<Result>>() + "(" + names<Stored<Arguments>...>() + ")";
+  return kText;
+}
+
 template <>
 struct Codec<Nothing> {
   static std::string name() { return "void"; }
