@@ -70,6 +70,19 @@ void accumulate(const Piece& piece, const TensorView& expected, double typical, 
   }
 }
 
+// Whether all the slices of `dim` that have no error are zero, like the gradient of an embedding's unused rows.
+bool is_zero_where_right(const TensorView& expected, size_t dim, const std::vector<double>& energy) {
+  const std::int64_t run = numel_of(Shape(expected.shape.begin() + dim + 1, expected.shape.end()));
+  for (std::int64_t start = 0, count = expected.numel(); start < count; start += run) {
+    for (std::int64_t i = 0; energy[start / run % expected.shape[dim]] == 0 && i < run; ++i) {
+      if (expected.at(start + i) != 0) {
+        return false;
+      }
+    }
+  }
+  return true;
+}
+
 // The fewest slices of one dimension outside which the tensor is right.
 std::string describe_extent(const Energies& energies, const TensorView& expected, const Limit& limit) {
   std::string text = "spread over the whole tensor";
@@ -89,9 +102,13 @@ std::string describe_extent(const Energies& energies, const TensorView& expected
     const double part = static_cast<double>(wrong.size()) / static_cast<double>(energy.size());
     if (!wrong.empty() && part < smallest && rest < inside / 20) {
       smallest = part;
+      const char* others = "within rounding";
+      if (rest == 0) {
+        others = is_zero_where_right(expected, dim, energy) ? "zero in both runs" : "identical";
+      }
       text = fmt::format("{} {} ({} of {} elements); the rest is {}", slices_noun(dim, energies.size()),
                          describe_indices(wrong), expected.numel() / std::ssize(energy) * std::ssize(wrong),
-                         expected.numel(), rest == 0 ? "identical" : "within rounding");
+                         expected.numel(), others);
     }
   }
   return text;

@@ -13,7 +13,7 @@ std::string slices_noun(size_t dim, size_t dims);
 std::string describe_cut(const Spans& spans, const Shape& shape);
 
 struct Location {
-  std::string text;  ///< Such as "columns 8-15 (80 of 160 elements); the rest is right".
+  std::string text;  ///< Such as "columns 8-15 (80 of 160 elements); the rest is identical".
   ErrorMap map;
 };
 
