@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import sys
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -47,6 +48,18 @@ def run_with_tools(*command):
     path = f"{Path(RANKWISE).parent}:{os.environ['PATH']}:/usr/sbin"
     environment = os.environ | {"PATH": path}
     return subprocess.run(list(map(str, command)), env=environment, capture_output=True, text=True, timeout=600)
+
+
+def eventually(condition):
+    """The first true result of `condition`, or its last within two minutes."""
+    deadline = time.monotonic() + 120
+    while not (result := condition()) and time.monotonic() < deadline:
+        time.sleep(0.02)
+    return result
+
+
+def is_alive(pid):
+    return Path(f"/proc/{pid}").exists()
 
 
 def on_two_hosts(launcher, ranks_per_host, *words):

@@ -4,11 +4,10 @@ import contextlib
 import os
 import signal
 import subprocess
-import time
 from pathlib import Path
 
 import pytest
-from driver import RANKWISE, rankwise
+from driver import RANKWISE, eventually, rankwise
 from scripts import INFER, live_processes, temporary_files, write_script
 
 COLLECTIVES = """
@@ -38,13 +37,6 @@ if os.environ["WORLD_SIZE"] == "2":
 """
 
 
-def eventually(condition):
-    deadline = time.monotonic() + 60
-    while not condition() and time.monotonic() < deadline:
-        time.sleep(0.05)
-    return condition()
-
-
 def assert_failed(outcome, run, cause, ranks):
     assert (outcome.status, outcome.verdict) == (1, "failed"), outcome.text
     assert (outcome.first["run"], outcome.first["cause"], outcome.first["ranks"]) == (run, cause, ranks), outcome.text
@@ -69,10 +61,7 @@ def test_the_rank_that_segfaults_is_named():
 def test_a_hang_is_ended_at_the_timeout_and_the_waiting_rank_is_not_blamed():
     script = write_script(COLLECTIVES.format(fault="time.sleep(3000)"))
     outcome = rankwise("check", "-n", 2, "--hang-timeout", 2, script)
-    assert (outcome.status, outcome.verdict) == (1, "failed"), outcome.text
-    assert (outcome.first["run"], outcome.first["cause"]) == ("actual", "hang"), outcome.text
-    assert outcome.first["ranks"] in ([], [1]), outcome.text
-    assert live_processes() == [] and temporary_files() == []
+    assert_failed(outcome, "actual", "hang", [1])
 
 
 @pytest.mark.parametrize(

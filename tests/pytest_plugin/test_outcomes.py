@@ -7,11 +7,11 @@ import shutil
 import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
+from driver import eventually, is_alive
 
 SUITE = Path(__file__).parents[1] / "programs/suites/marked.py"
 
@@ -25,7 +25,7 @@ EXPECTED = {
     "test_crash_at_exit": ("failure", "signal", [0], "during    its exit"),
     "test_silent_exit": ("failure", "exit", [1], "before the test was over"),
     "test_hang": ("failure", "hang", [1], "rank 0 in all_reduce #1", "in test_hang"),
-    "test_slow_but_not_stuck": ("failure", "hang", [], "still making calls at its time limit of 2 s"),
+    "test_slow_but_not_stuck": ("failure", "hang", [], "still making calls at its time limit of 5 s"),
     "test_missed_collective": ("failure", "exit", [1], "ranks 0 and 2 in all_reduce #1"),
     "test_wrong_collective": ("failure", "collective", [2], "MAX"),
     "test_setup_error": ("error", "exception", [1], "assert 1 != 1"),
@@ -96,10 +96,6 @@ def test_every_ending_is_reported_once_with_its_culprit():
     assert os.listdir(os.environ["TMPDIR"]) == []
 
 
-def is_alive(pid):
-    return Path(f"/proc/{pid}").exists()
-
-
 @pytest.mark.parametrize("number", [signal.SIGINT, pytest.param(signal.SIGKILL, marks=pytest.mark.slow)])
 def test_ending_pytest_leaves_no_process_and_no_file(number):
     source = "import os, pytest, time\n@pytest.mark.ranks(2)\n"
@@ -110,9 +106,6 @@ def test_ending_pytest_leaves_no_process_and_no_file(number):
         assert all(map(is_alive, pids)) and os.listdir(os.environ["TMPDIR"])
         process.send_signal(number)
         process.stdout.read()  # Everything below pytest holds this pipe.
-    deadline = time.monotonic() + 60
-    while any(map(is_alive, pids)) and time.monotonic() < deadline:
-        time.sleep(0.01)
-    assert not any(map(is_alive, pids))
+    assert eventually(lambda: not any(map(is_alive, pids)))
     assert os.listdir(os.environ["TMPDIR"]) == []
     assert process.returncode == (pytest.ExitCode.INTERRUPTED if number == signal.SIGINT else -number)

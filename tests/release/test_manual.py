@@ -100,7 +100,8 @@ def test_the_commands_work(script):
 
     done = run_with_tools("bash", "-ec", script)
     # Stock Gloo does have the fault that the page on links shows.
-    assert done.returncode == 0 or ("rankwise links" in script and done.returncode == 1), done.stdout + done.stderr
+    is_gloos_fault = done.returncode == 1 and "gloo is wrong for strided tensors only" in done.stdout
+    assert done.returncode == 0 or is_gloos_fault, done.stdout + done.stderr
 
 
 def test_the_dialect_that_the_manual_shows_is_one_of_the_table():

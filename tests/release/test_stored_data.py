@@ -12,7 +12,7 @@ from driver import rankwise
 from safetensors.torch import load_file, save_file
 
 STORED = Path(__file__).with_name("version-1")
-PROSE = {"summary", "details", "subject", "notes", "neutralised"}
+PROSE = {"summary", "text", "subject", "notes", "neutralised"}
 
 
 def assert_still_holds(old, new):

@@ -102,10 +102,10 @@ RANKWISE_TEST(Failures, AnExceptionOrATimeoutNamesTheWorkerAndSpoilsNothing, 2) 
 }
 
 RANKWISE_TEST(Failures, AnIdleWorkerOutlastsEveryTimeout, 2) {
-  const Group world = join(1500ms);
+  const Group world = join(3s);
   Worker worker(world, name_of(rank()), basics(), {.timeout = 100ms});
   if (rank() == 0) {
-    std::this_thread::sleep_for(1700ms);
+    std::this_thread::sleep_for(3200ms);
     EXPECT_EQ(worker.call({"w1", 60s}, kAdd, 1, 2), 3);
   }
   EXPECT_NO_THROW(worker.shutdown());

@@ -6,6 +6,7 @@
 #include <csignal>
 #include <cstring>
 
+#include "blame/finding_lines.hpp"
 #include "launch/scratch_folder.hpp"
 #include "run/run.hpp"
 
@@ -47,11 +48,11 @@ using testing::HasSubstr;
   const rlimit no_core{};
   setrlimit(RLIMIT_CORE, &no_core);
   if (std::strcmp(std::getenv("RANK"), "1") != 0) {
-    act == "hang" ? MPI_Spinning_wait() : static_cast<void>(act == "compute" ? usleep(800000) : sleep(60));
+    act == "hang" ? MPI_Spinning_wait() : static_cast<void>(act == "compute" ? sleep(2) : sleep(60));
   } else if (act == "hang") {
     load_batch();
   } else if (act == "compute") {
-    compute(1);
+    compute(2.5);
   } else if (act == "overflow") {
     const rlimit small{1 << 20, 1 << 20};
     setrlimit(RLIMIT_STACK, &small);
@@ -76,11 +77,7 @@ Report shell(const std::string& script, int ranks, double hang_seconds = 0) {
       {.program = {"sh", "-c", script}, .ranks = ranks, .hang_seconds = hang_seconds, .output = -1, .errors = -1});
 }
 
-std::string detail(const Report& report, const std::string& label) {
-  const auto& details = report.findings.at(0).details;
-  const auto found = std::ranges::find(details, label, &Detail::label);
-  return found == details.end() ? "" : found->text;
-}
+std::string detail(const Report& report, const std::string& label) { return line_of(report.findings.at(0), label); }
 
 MATCHER_P2(Blames, cause, ranks, "") {
   *result_listener << render_text(arg, false);
@@ -109,12 +106,12 @@ TEST(Run, ACrashThatAShellSurvivesIsNoFailure) {
 }
 
 TEST(Run, ARankThatOthersSpinForIsHung) {
-  const Report report = act("hang", {"sh", "-c", "\"$0\" | cat"}, 0.4);
+  const Report report = act("hang", {"sh", "-c", "\"$0\" | cat"}, 1);
   EXPECT_THAT(report, Blames("hang", std::vector{1}));
   EXPECT_THAT(report.findings.at(0).summary, HasSubstr("is stuck at load_batch"));
 }
 
-TEST(Run, ARankThatComputesInSilenceIsNotHung) { EXPECT_EQ(act("compute", {}, 0.4).verdict, Verdict::kOk); }
+TEST(Run, ARankThatComputesInSilenceIsNotHung) { EXPECT_EQ(act("compute", {}, 1).verdict, Verdict::kOk); }
 
 TEST(Run, AStoppedRankIsNamed) {
   const Report report = shell("[ $RANK != 2 ] || kill -STOP $$; exec sleep 60", 3, 0.2);

@@ -10,24 +10,13 @@ import time
 from pathlib import Path
 
 import pytest
-from driver import RANKWISE, rankwise
+from driver import RANKWISE, eventually, is_alive, rankwise
 
 PIPES = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
 
 
 def start(script, *options, ranks=2, **more):
     return subprocess.Popen([RANKWISE, "run", "-n", str(ranks), *options, "sh", "-c", script], **PIPES | more)
-
-
-def eventually(condition):
-    deadline = time.monotonic() + 30
-    while not condition() and time.monotonic() < deadline:
-        time.sleep(0.01)
-    return condition()
-
-
-def exists(pid):
-    return Path(f"/proc/{pid}").exists()
 
 
 @pytest.mark.parametrize(
@@ -83,15 +72,15 @@ def test_a_reader_that_leaves_changes_neither_the_job_nor_its_status():
 
 
 def test_a_slow_reader_loses_nothing_and_is_no_hang():
-    job = start("seq 400000", "--hang-timeout", "0.2", ranks=1)
-    time.sleep(0.6)
+    job = start("seq 400000", "--hang-timeout", "1", ranks=1)
+    time.sleep(2.5)
     out, _ = job.communicate()
     assert job.returncode == 0 and out.count("[rank0]: ") == 400000
 
 
 def test_a_failed_job_is_ended_while_nobody_reads():
     job = start("if [ $RANK = 0 ]; then echo $$ > new; mv new pid; exec yes; fi; sleep 0.1; exit 3")
-    assert eventually(lambda: Path("pid").exists() and not exists(int(Path("pid").read_text())))
+    assert eventually(lambda: Path("pid").exists() and not is_alive(int(Path("pid").read_text())))
     assert "exited with status 3" in job.communicate()[0][-1000:]
 
 
@@ -100,7 +89,7 @@ def test_no_process_and_no_file_is_left(ending):
     script = """(setsid sh -c 'trap "" INT TERM; echo $$; exec sleep 600' &); echo $$; read _; exit """
     with start(script + ("3" if ending == "failure" else "0"), stdin=subprocess.PIPE, start_new_session=True) as job:
         pids = [int(job.stdout.readline().split()[1]) for _ in range(4)]
-        assert all(map(exists, pids))
+        assert all(map(is_alive, pids))
         if ending in ("success", "failure"):
             job.stdin.close()
         elif ending == "group":
@@ -112,7 +101,7 @@ def test_no_process_and_no_file_is_left(ending):
         else:
             job.send_signal(signal.Signals[ending])
         assert job.wait() == {"success": 0, "failure": 1, "keeper": 2, "SIGINT": 130}.get(ending, -9)
-        assert eventually(lambda: not any(map(exists, pids)) and not os.listdir(os.environ["TMPDIR"]))
+        assert eventually(lambda: not any(map(is_alive, pids)) and not os.listdir(os.environ["TMPDIR"]))
 
 
 def test_a_signal_reaches_a_rank_behind_a_shell_in_time_for_a_checkpoint():

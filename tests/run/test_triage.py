@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 
 import pytest
-from driver import PROGRAMS, RANKWISE, TORCHRUN, on_two_hosts, rankwise
+from driver import PROGRAMS, RANKWISE, TORCHRUN, eventually, on_two_hosts, rankwise
 
 LOST = "echo 'gloo: Connection closed by peer' >&2; exit 1"
 
@@ -25,14 +25,6 @@ def record(*scripts, out="kept"):
     for rank, script in enumerate(scripts):
         if script is not None:
             start(rank, len(scripts), "sh", "-c", script, out=out).wait()
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 120
-    while not (result := condition()):
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
-    return result
 
 
 def blamed(outcome):
@@ -164,7 +156,7 @@ def test_a_job_is_diagnosed_while_it_hangs():
 
     with subprocess.Popen([*TORCHRUN, "--standalone", "--nproc-per-node=2", "--no-python", *program]) as job:
         try:
-            assert blamed(wait_until(failure)) == ("hang", [1])
+            assert blamed(eventually(failure)) == ("hang", [1])
         finally:
             job.terminate()
     outcome = rankwise("triage", "--hang-timeout", 3, "kept")

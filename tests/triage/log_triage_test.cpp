@@ -8,6 +8,7 @@
 #include <nlohmann/json.hpp>
 #include <sstream>
 
+#include "blame/finding_lines.hpp"
 #include "triage/not_close.hpp"
 #include "triage/triaged.hpp"
 
@@ -87,8 +88,9 @@ TEST(LogTriage, SaysWhenItCannotKeepEverything) {
 }
 
 std::string suggestion(const std::string& message) {
-  const std::vector<Detail> details = read_not_close(message).details;
-  return std::ranges::find(details, "suggests", &Detail::label)->text;
+  Finding finding;
+  finding.details = read_not_close(message).details;
+  return line_of(finding, "suggests");
 }
 
 std::string suggestion(int wrong, const char* absolute, const char* relative, const char* rtol = "1.3e-06") {

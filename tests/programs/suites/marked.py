@@ -70,7 +70,7 @@ def test_hang(rank):
     meet()
 
 
-@pytest.mark.ranks(2, timeout=2)
+@pytest.mark.ranks(2, timeout=5)
 def test_slow_but_not_stuck(rank):
     while True:
         time.sleep(0.02 * rank)
