@@ -1,9 +1,11 @@
 """What format version 1 wrote must open in every later release. Never write the files in version-1/ again.
 
-tests/parallel/trainer_test.cpp resumes from the checkpoint.
+tests/parallel/trainer_test.cpp resumes from the checkpoint. folders.tar.gz has the traces of sharded.py and the
+evidence of faulty.py, with their reports. It is packed because a log of calls is megabytes of zeros.
 """
 
 import json
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -33,6 +35,21 @@ def test_the_traces_give_the_stored_report():
     stored = json.loads((STORED / "report.json").read_text())
     assert (stored["schema"], stored["verdict"], stored["first"]["cause"]) == (1, "mismatch", "scale")
     assert_still_holds(stored, rankwise("diff", "one-rank", "two-ranks", cwd=STORED).report)
+
+
+@pytest.mark.parametrize(
+    ("name", "command", "cause"),
+    [
+        ("sharded", "diff --noise noise-1 reference actual", "scale"),
+        ("raised", "triage raised", "exception"),
+        ("disagreed", "triage disagreed", "collective"),
+    ],
+)
+def test_shards_noise_and_evidence_give_their_stored_reports(name, command, cause):
+    subprocess.run(["tar", "-xzf", STORED / "folders.tar.gz"], check=True)
+    stored = json.loads(Path(f"{name}.json").read_text())
+    assert (stored["first"]["cause"], stored["first"]["ranks"]) == (cause, [1])
+    assert_still_holds(stored, rankwise(*command.split()).report)
 
 
 def test_diff_reads_all_of_the_checkpoint():
