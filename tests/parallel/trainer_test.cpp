@@ -409,7 +409,7 @@ RANKWISE_TEST(Checkpoint, AFileThatDoesNotFitIsRefusedOnEveryRankAndChangesNothi
 
   nn::Linear later(1, 1);
   later->register_buffer("trainer/version", at::full({}, 2, at::kLong));
-  replicate(later, mesh).save_weights(file);
+  fully_shard(later, mesh).save_weights(file);
   EXPECT_THAT([&] { trainer.load(file, optimizer); }, Refuses("has version 2, and this release reads version 1"));
   mesh.group("fsdp")->barrier()->wait();
   std::filesystem::remove(file);
