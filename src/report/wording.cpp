@@ -137,7 +137,7 @@ std::string headline(const Report& report) {
 }
 
 std::string describe_place(const Finding& finding) {
-  std::string tensor = one_line(finding.name);
+  std::string tensor = finding.name.empty() && finding.shape ? "the tensor" : one_line(finding.name);
   append(tensor, " ", finding.shape ? describe_shape(*finding.shape) : "");
   append(tensor, " of ", one_line(finding.model));
 

@@ -60,6 +60,13 @@ def test_one_wrong_element_of_a_large_fortran_array_is_located(version):
     assert "1 of 630000" in outcome.text and "[698, 3]" in outcome.text and "weight" in Path("page.html").read_text()
 
 
+def test_an_array_without_a_name_is_called_the_tensor():
+    np.save("a.npy", np.ones(3))
+    np.save("b.npy", np.zeros(3))
+    outcome = rankwise("diff", "a.npy", "b.npy")
+    assert outcome.text.startswith("MISMATCH  first wrong: the tensor [3]\n"), outcome.text
+
+
 def test_each_tolerance_keeps_the_default_of_the_other():
     ones = np.ones(4, "f4")
     assert diff(ones, ones + 5e-6, "--rtol", 0).verdict == "close"
