@@ -93,15 +93,23 @@ def test_a_script_that_calls_a_module_only_in_the_reference_does_not_pass():
 
 
 @pytest.fixture
-def running_check():
+def running_check(request):
     """A check in a process group of its own, as a shell starts one, once both ranks are under way."""
+    # The tests may themselves run under nohup, whose choice the command would inherit.
+    hangups = getattr(request, "param", signal.SIG_DFL)
 
     def ranks_under_way():
         logs = Path(os.environ["TMPDIR"]).glob("rankwise-*/actual/logs/*")
         return sum("under way" in log.read_text() for log in logs) == 2
 
     command = [RANKWISE, "check", "-n", "2", write_script(STUBBORN)]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, start_new_session=True) as process:
+    with subprocess.Popen(
+        command,
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+        preexec_fn=lambda: signal.signal(signal.SIGHUP, hangups),
+    ) as process:
         try:
             assert eventually(ranks_under_way)
             assert len(live_processes()) >= 5
@@ -118,6 +126,16 @@ def test_an_interrupt_leaves_no_process_and_no_temporary_file(running_check, num
     _, text = running_check.communicate(timeout=60)
     assert running_check.returncode == 128 + number
     assert text.startswith("rankwise: interrupted") and text.count("\n") == 1, text
+    assert live_processes() == [] and temporary_files() == []
+
+
+@pytest.mark.parametrize("running_check", [signal.SIG_IGN], indirect=True, ids=["nohup"])
+def test_a_check_under_nohup_outlives_a_hangup(running_check):
+    os.killpg(running_check.pid, signal.SIGHUP)
+    with pytest.raises(subprocess.TimeoutExpired):
+        running_check.wait(timeout=2)
+    running_check.terminate()
+    assert running_check.wait(timeout=60) == 128 + signal.SIGTERM
     assert live_processes() == [] and temporary_files() == []
 
 
