@@ -12,6 +12,7 @@ from rankwise._program import is_python, search_folder
 # Importing these reads no rank variable, opens no device and leaves no thread that a fork would lose.
 FORK_SAFE = ("torch", "numpy", "transformers")
 # After a statement that mentions one of these, an import may do something else than it would here.
+# Looking up a variable changes nothing, and most programs look up their rank.
 BARRIERS = frozenset({"environ", "putenv", "load_dotenv", "addsitedir", "modules"})
 
 Import = ast.Import | ast.ImportFrom
@@ -22,10 +23,26 @@ def _source_of(module: str, folder: Path) -> Path | None:
     return next((file for file in (stem.with_suffix(".py"), stem / "__init__.py") if file.is_file()), None)
 
 
+def _word(node: ast.AST) -> str | None:
+    return getattr(node, "attr", None) or getattr(node, "id", None)
+
+
+def _looked_into(node: ast.AST) -> ast.expr | None:
+    """The `x` of a read such as `x[key]`, `x.get(key)` or `key in x`."""
+    match node:
+        case ast.Subscript(value=mapping, ctx=ast.Load()) | ast.Attribute(value=mapping, attr="get"):
+            return mapping
+        case ast.Compare(ops=[ast.In() | ast.NotIn()], comparators=[mapping]):
+            return mapping
+    return None
+
+
 def _is_barrier(statement: ast.stmt) -> bool:
     if isinstance(statement, ast.FunctionDef | ast.ClassDef):
         return False
-    words = {getattr(node, "attr", None) or getattr(node, "id", None) for node in ast.walk(statement)}
+    nodes = set(ast.walk(statement))
+    reads = {mapping for mapping in map(_looked_into, nodes) if mapping and _word(mapping) == "environ"}
+    words = {_word(node) for node in nodes - reads}
     return bool(words & BARRIERS) or {"sys", "path"} <= words
 
 
