@@ -47,11 +47,12 @@ def on_one_rank(*flags):
 
 
 def every_layout():
+    """`make test` has each kind of parallelism on two ranks and every mixture, and one mixture on MPI in bfloat16."""
     for engine in LAUNCHERS:
         for dtype in "float32", "bfloat16":
             for ranks, layout in LAYOUTS:
-                quick = (engine, dtype) == ("shm", "float32") or (engine, dtype, ranks) == ("mpi", "bfloat16", 8)
-                quick &= "--dp 2 --tp 2" not in layout or engine == "shm"
+                quick = (engine, dtype) == ("shm", "float32") and " 4" not in layout
+                quick |= (engine, dtype, layout) == ("mpi", "bfloat16", "--fsdp 2 --tp 2 --sp")
                 yield pytest.param(ranks, layout, dtype, engine, marks=() if quick else pytest.mark.slow)
 
 
@@ -73,7 +74,7 @@ def test_twelve_microbatches_have_the_bits_of_one_rank(ranks, layout):
     assert train(ranks, *flags, *layout.split()) == on_one_rank(*flags)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("dtype", ["float32", pytest.param("bfloat16", marks=pytest.mark.slow)])
 def test_a_run_resumes_at_other_layouts_with_the_same_bits(dtype):
     flags = [*SMALL, "--dtype", dtype]
     first, _ = train(4, *flags, "--fsdp", 2, "--tp", 2, "--steps", 7, "--save", "saved")
