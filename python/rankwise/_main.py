@@ -15,7 +15,8 @@ def serve(first_command: list[str], socket_fd: int) -> None:
     from rankwise import _launcher, _preload
 
     _program.hook_torch()
-    _preload.preload(first_command)
+    with _preload.leaving_no_files():
+        _preload.preload(first_command)
     # Otherwise each rank's first collection would touch, and so copy, every page of the imported modules.
     gc.freeze()
     sys.stdout.flush()

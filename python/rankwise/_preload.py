@@ -4,6 +4,8 @@ import ast
 import contextlib
 import os
 import sys
+import tempfile
+import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -65,6 +67,19 @@ def _imports(file: Path, root: Path, seen: set[Path]) -> Iterator[Import | None]
                 yield from _imports(source, root, seen)
         if not own and folder == root and all(name.partition(".")[0] in FORK_SAFE for name in names):
             yield statement
+
+
+@contextlib.contextmanager
+def leaving_no_files() -> Iterator[None]:
+    """The server has no sandbox, and importing torch._dynamo makes a cache folder. Each rank makes its own instead."""
+    variable = "TORCHINDUCTOR_CACHE_DIR"
+    was_set, started = variable in os.environ, time.time()
+    yield
+    if not was_set and (folder := os.environ.pop(variable, None)):
+        with contextlib.suppress(OSError):
+            if os.stat(folder).st_mtime >= started:
+                os.rmdir(folder)
+    tempfile.tempdir = None
 
 
 def preload(command: Sequence[str]) -> None:

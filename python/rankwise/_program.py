@@ -1,7 +1,6 @@
 """Run the user's program in this process, with the recorder waiting for it to import torch."""
 
 import functools
-import json
 import os
 import runpy
 import sys
@@ -36,10 +35,6 @@ def arm() -> None:
 
         begin()
 
-    if folder := json.loads(os.environ["RANKWISE_RECORD"])["journal"]:
-        from rankwise import _journal
-
-        _journal.install(folder)
     hook_torch()
     after_import("torch", begin)
 

@@ -7,12 +7,23 @@
 #include "trace/call_log.hpp"
 
 namespace rankwise {
+namespace {
+
+bool carries_tensors(const Call& call) {
+  const auto is_tensor = [](const Parcel& parcel) { return parcel.count > 1; };
+  return call.group.members.size() > 1 &&
+         (std::ranges::any_of(call.sent, is_tensor) || std::ranges::any_of(call.expected, is_tensor));
+}
+
+}  // namespace
 
 struct CallAudit::State {
   std::vector<std::filesystem::path> folders;
   std::map<std::filesystem::path, CallReader> readers;
   std::map<std::string, CallLedger> jobs;
   std::string latest;  // The job whose log was found last.
+  int world = 0;       // Of that job.
+  std::optional<double> last_exchange;
 };
 
 CallAudit::CallAudit(std::filesystem::path folder) : CallAudit(std::vector{std::move(folder)}) {}
@@ -35,13 +46,20 @@ bool CallAudit::poll() {
   }
   std::ranges::sort(fresh);
   for (const auto& [time, file] : fresh) {
-    state_->latest = state_->readers.emplace(file, CallReader(file)).first->second.owner().job;
+    const CallLogOwner& owner = state_->readers.emplace(file, CallReader(file)).first->second.owner();
+    state_->latest = owner.job;
+    state_->world = owner.world;
   }
   bool moved = false;
   for (auto& [file, reader] : state_->readers) {
     CallLedger& ledger = state_->jobs[reader.owner().job];
     const int rank = reader.owner().rank;
-    moved |= reader.read([&](Happening&& happening) { ledger.add(rank, std::move(happening)); });
+    moved |= reader.read([&](Happening&& happening) {
+      if (const Call* call = std::get_if<Call>(&happening); call != nullptr && carries_tensors(*call)) {
+        state_->last_exchange = std::max(state_->last_exchange.value_or(0), call->time);
+      }
+      ledger.add(rank, std::move(happening));
+    });
     if (reader.has_gap()) {
       ledger.note_gap();
     }
@@ -69,6 +87,10 @@ std::vector<std::pair<int, Wait>> CallAudit::waits() const {
   }
   return {waits.begin(), waits.end()};
 }
+
+int CallAudit::world() const { return state_->world; }
+
+std::optional<double> CallAudit::last_exchange() const { return state_->last_exchange; }
 
 void CallAudit::conclude(JobStory& job) {
   poll();

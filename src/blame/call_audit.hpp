@@ -28,6 +28,12 @@ class CallAudit {
   /// What each rank waits for now, by rank. Ranks that wait for nothing are left out.
   [[nodiscard]] std::vector<std::pair<int, Wait>> waits() const;
 
+  /// The number of ranks of the job whose log was found last, or 0.
+  [[nodiscard]] int world() const;
+
+  /// The Unix time at which ranks last sent each other more than single numbers, if they ever did.
+  [[nodiscard]] std::optional<double> last_exchange() const;
+
   /// Reads the rest, and gives `job` its fault and its ranks their waits. A rank that has a log and no story gets
   /// one. If every rank has exited with 0, a collective that only some of them made is a fault.
   void conclude(JobStory& job);

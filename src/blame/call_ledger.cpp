@@ -15,6 +15,11 @@ constexpr size_t kMostPending = 4096;
 
 bool is_done(const Part& part) { return part.done && part.done->error.empty(); }
 
+// A call on NCCL or XCCL returns once it is queued, and the host waits later, where no hook sees it.
+bool returns_when_queued(const Call& call) {
+  return call.backend != "gloo" && call.backend != "mpi" && call.backend != "rankwise";
+}
+
 double time_of(const std::pair<int, Incident>& incident) { return incident.second.time; }
 
 CallFault describe_races(const std::vector<std::pair<int, Incident>>& races) {
@@ -130,6 +135,10 @@ void CallLedger::complete(int rank, Completion&& completion) {
   } else if (completion.error.empty() && open.part.call.time > state.failed_at) {
     state.failed.reset();
   }
+  if (completion.error.empty() && open.key.sequence >= 0 && returns_when_queued(open.part.call) &&
+      state.queued.size() < kMostPending) {
+    state.queued.push_back(open);
+  }
   if (open.key.sequence >= 0 && completion.sequence < 0 && kind < Complaint::Kind::kLostPeer) {
     withdraw(open);
   } else if (open.key.sequence < 0 && completion.sequence >= 0 && !completion.received.empty()) {
@@ -210,6 +219,9 @@ void CallLedger::settle() {
       meetings_.erase(key);
     }
   }
+  for (auto& [rank, state] : ranks_) {
+    std::erase_if(state.queued, [&](const Open& open) { return absent_from(open, std::nullopt).empty(); });
+  }
   if (meetings_.size() > 2 * kMostPending) {
     forget_oldest();
   }
@@ -285,6 +297,9 @@ std::optional<Wait> CallLedger::wait_of(int rank) const {
   };
   if (state.failed) {
     return wait_in(*state.failed, true, true);
+  }
+  if (!state.queued.empty()) {
+    return wait_in(state.queued.front(), true, false);
   }
   for (const auto& [id, open] : state.open) {
     if (open.blocked) {

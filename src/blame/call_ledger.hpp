@@ -53,6 +53,8 @@ class CallLedger {
 
   struct Rank {
     std::map<std::uint64_t, Open> open;
+    /// Calls that returned as soon as they were queued on a device, and that some peer has not joined yet.
+    std::deque<Open> queued;
     std::optional<Open> failed;
     double failed_at = 0;
     bool timed_out = false;

@@ -45,11 +45,11 @@ std::uintmax_t size_on_disk(const std::filesystem::path& trace) {
 
 class Checker {
  public:
-  Checker(const CheckOptions& options, Workspace& workspace, const Observer& observer)
+  Checker(const CheckOptions& options, Workspace& workspace, const Progress& progress)
       : options_(options),
         workspace_(workspace),
-        observer_(observer),
-        runner_(workspace, options.python, options.actual.command, options.hang_seconds, observer),
+        progress_(progress),
+        runner_(workspace, options.python, options.actual.command, options.hang_seconds, progress),
         settings_(options.recording) {
     settings_.threads = std::max(1, cores() / std::max({1, options.actual.ranks, options.reference.ranks}));
     settings_.neighbours = {workspace.path() / "reference", workspace.path() / "actual"};
@@ -58,6 +58,20 @@ class Checker {
   }
 
   Report run() {
+    Report report;
+    try {
+      report = compare();
+    } catch (Decided& decided) {
+      report = std::move(decided.report);
+    }
+    std::ranges::copy(runner_.notes(), std::back_inserter(report.notes));
+    return report;
+  }
+
+  Report compare() {
+    if (const auto obstacle = runner_.obstacle()) {
+      return {.verdict = Verdict::kInconclusive, .reason = *obstacle};
+    }
     record_reference();
     require_space(workspace_.path(), size_on_disk(workspace_.path() / "reference"));
     record_actual();
@@ -99,9 +113,11 @@ class Checker {
     settings.replay_file = is_reference ? replay_file_ : "";
     Recording recording = runner_.record(name, is_reference ? options_.reference : options_.actual, settings);
     if (!recording.failure) {
-      stop_if_files_leak();
       (is_reference ? reference_calls_ : actual_calls_) = std::move(recording.watched);
       return std::move(recording.runs);
+    }
+    if (recording.excuse) {
+      throw Decided{Report{.verdict = Verdict::kInconclusive, .reason = *recording.excuse}};
     }
     recording.failure->run = is_reference ? "reference" : "actual";
     if (is_reference && replay_.contains("batches")) {
@@ -130,20 +146,8 @@ class Checker {
     actual_ = record("actual", false, settings_);
   }
 
-  // Going on would compare runs that began from different files, and overwrite them with perturbed numbers.
-  void stop_if_files_leak() const {
-    if (const auto& file = runner_.leak()) {
-      throw Decided{
-          Report{.verdict = Verdict::kInconclusive,
-                 .reason = fmt::format("{} was written in a way that cannot be undone without a sandbox, so one run "
-                                       "may have read another's output; switch that write off for the check, or allow "
-                                       "user namespaces",
-                                       file->string())}};
-    }
-  }
-
   Pairing& pairing() {
-    observer_.progress("comparing");
+    progress_("comparing");
     return pairing_ ? *pairing_ : pairing_.emplace(reference_, actual_);
   }
 
@@ -236,7 +240,6 @@ class Checker {
                                        "comparisons from it, or use --exact",
                                        recording.failure->summary)}};
     }
-    stop_if_files_leak();
     pairing().add_noise(recording.runs, std::abs(units));
   }
 
@@ -289,7 +292,7 @@ class Checker {
 
   const CheckOptions& options_;
   Workspace& workspace_;
-  const Observer& observer_;
+  const Progress& progress_;
   Runner runner_;
   RecordSettings settings_;
   Standard standard_;
@@ -305,16 +308,11 @@ class Checker {
 
 }  // namespace
 
-Report check(const CheckOptions& options, const Observer& observer) {
+Report check(const CheckOptions& options, const Progress& progress) {
   require_program(options.actual.command);
   require_program(options.reference.command);
   Workspace workspace(options.out);
-  Report report;
-  try {
-    report = Checker(options, workspace, observer).run();
-  } catch (Decided& decided) {
-    report = std::move(decided.report);
-  }
+  Report report = Checker(options, workspace, progress).run();
   report.out = workspace.is_kept() ? options.out.string() : "";
   report.logs_removed = !workspace.is_kept();
   return report;

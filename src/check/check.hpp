@@ -9,15 +9,16 @@ namespace rankwise {
 struct CheckOptions {
   Subject actual;
   Subject reference;
-  RecordSettings recording;  ///< Only the user's choices: steps, patterns and dropout.
+  bool has_own_reference = false;  ///< The user gave the reference's command.
+  RecordSettings recording;        ///< Only the user's choices: steps, patterns and dropout.
   bool exact = false;
   bool sync_init = false;
-  double hang_seconds = 120;
+  std::optional<double> hang_seconds;
   std::filesystem::path out;  ///< Empty for a temporary folder.
   std::filesystem::path python;
 };
 
 /// Runs both programs, and as many more times as it takes to decide. Throws Error or Interrupted, leaving no process.
-Report check(const CheckOptions& options, const Observer& observer);
+Report check(const CheckOptions& options, const Progress& progress);
 
 }  // namespace rankwise

@@ -7,7 +7,7 @@
 #include <algorithm>
 #include <cstdlib>
 
-#include "check/journal.hpp"
+#include "check/protection.hpp"
 #include "launch/child.hpp"
 #include "launch/outer_launcher.hpp"
 #include "launch/program.hpp"
@@ -35,18 +35,22 @@ Report record_rank(const fs::path& python, const std::vector<std::string>& progr
   if (logs(fmt::format("rank-{}-of-", rank), ".jsonl") > 0) {
     throw Error(fmt::format("{} already holds a recording of rank {}; choose a new folder", shown, rank));
   }
-  // Ranks of another launcher cannot share a sandbox, but those of one host can share a journal.
-  settings.journal = settings.out / fmt::format("journal-{}", host);
-  const Journal journal(settings.journal);
+  const fs::path private_dir = settings.out / "private";
+  const Protection protection(
+      {.out = settings.out, .trials = private_dir, .command = program, .has_outside_peers = true});
+  if (const auto obstacle = protection.obstacle()) {
+    return {.verdict = Verdict::kInconclusive, .reason = *obstacle};
+  }
   ::setenv(kSettingsVariable, to_text(settings).c_str(), 1);
   ::setenv("PYTHONHASHSEED", "0", 0);
 
   const int status =
-      run_child(python_command(python, "record", program), keep_stdout_free ? STDERR_FILENO : STDOUT_FILENO);
+      run_child(python_command(python, "record", program), keep_stdout_free ? STDERR_FILENO : STDOUT_FILENO,
+                [&] { protection.enter(private_dir); });
   if (WIFEXITED(status) && WEXITSTATUS(status) == kRecorderFailed) {
     throw Error("the recording in " + shown + " is incomplete");
   }
-  Report report{.verdict = Verdict::kOk, .out = shown};
+  Report report{.verdict = Verdict::kOk, .notes = protection.notes(private_dir), .out = shown};
   if (WIFSIGNALED(status) || WEXITSTATUS(status) != 0) {
     report.verdict = Verdict::kFailed;
     report.findings.push_back(ending_of(rank, status, world == 1));

@@ -4,16 +4,13 @@
 
 #include <algorithm>
 #include <cstdlib>
-#include <fstream>
 
-#include "blame/call_audit.hpp"
-#include "blame/first_failure.hpp"
-#include "check/journal.hpp"
+#include "check/launched_rank.hpp"
+#include "check/launcher_command.hpp"
+#include "check/run_monitor.hpp"
 #include "launch/program.hpp"
-#include "launch/python_evidence.hpp"
-#include "launch/python_ranks.hpp"
+#include "launch/redirected_files.hpp"
 #include "launch/sandbox.hpp"
-#include "launch/story_of.hpp"
 #include "trace/writer.hpp"
 
 namespace rankwise {
@@ -21,14 +18,25 @@ namespace {
 
 namespace fs = std::filesystem;
 
-fs::path from_variable(const char* name, const fs::path& otherwise = {}) {
-  const char* value = std::getenv(name);
-  return value == nullptr || *value == '\0' ? otherwise : fs::absolute(value);
+constexpr double kIdleSeconds = 120;
+// One rank may prepare data or compile in silence while the others wait. NCCL's own watchdog allows this long.
+constexpr double kBusySeconds = 600;
+constexpr double kLauncherEndingSeconds = 5;
+
+bool uses_srun(const std::vector<std::string>& command) {
+  const std::optional<LauncherCommand> launcher = LauncherCommand::read(command);
+  return launcher && launcher->name() == "srun";
 }
 
-fs::path cache_folder() { return from_variable("XDG_CACHE_HOME", from_variable("HOME", "/") / ".cache"); }
-fs::path hub_cache() {
-  return from_variable("HF_HUB_CACHE", from_variable("HF_HOME", cache_folder() / "huggingface") / "hub");
+// The keeper does this too, in case the check itself has been killed.
+void clean_up(const Workspace& workspace) {
+  std::error_code gone;
+  for (const auto& run : fs::directory_iterator(workspace.path(), gone)) {
+    remove_shared_memory(run.path() / "private");
+  }
+  if (!workspace.is_kept()) {
+    remove_tree(workspace.path());
+  }
 }
 
 std::map<std::string, std::string> server_environment(Workspace& workspace) {
@@ -57,134 +65,75 @@ void throw_if_recorder_failed(const JobResult& result) {
   }
 }
 
-/// Follows the collectives of one run.
-class Lookout {
- public:
-  /// A noise run changes buffers on purpose, so of its calls only the order is kept.
-  Lookout(const fs::path& trace, bool watches_data, Job& job) : folder_(trace / "evidence"), audit_(folder_) {
-    fs::create_directory(folder_);
-    job.evidence = folder_;
-    job.stop_file = folder_ / "stop";
-    job.environment.merge(evidence_environment(folder_, watches_data));
-  }
-
-  // Ranks whose calls disagree would wait until the hang timeout. After any other fault the run goes on, so that the
-  // first wrong tensor can be named.
-  void poll() {
-    constexpr int kPollsForLatecomers = 10;
-    quiet_polls_ = audit_.poll() ? 0 : quiet_polls_ + 1;
-    if (quiet_polls_ == kPollsForLatecomers && audit_.has_fault("collective")) {
-      const std::ofstream created(folder_ / "stop");
-    }
-  }
-
-  Recording conclude(const JobResult& result) {
-    const auto is_clean = [](const RankExit& exit) { return exit.exit_code == 0 && exit.signal == 0; };
-    const bool reached_end = result.ended_on_request || std::ranges::all_of(result.ranks, is_clean);
-    // Ranks that the recorder has stopped did not finish, so their ends are left unknown.
-    JobStory story;
-    if (!reached_end) {
-      story = story_of(result);
-      add_python_evidence(folder_, story);
-    }
-    audit_.conclude(story);
-    if (reached_end && !audit_.has_fault("collective")) {
-      return {.watched = {story.fault, audit_.notes()}};
-    }
-    const std::vector<Finding> findings = first_failure(story);
-    return {.failure = findings.empty() ? first_failure(story_of(result)).at(0) : findings.front()};
-  }
-
- private:
-  fs::path folder_;
-  CallAudit audit_;
-  int quiet_polls_ = 0;
-};
-
 }  // namespace
 
-Runner::Runner(Workspace& workspace, const fs::path& python, const std::vector<std::string>& first, double hang_seconds,
-               Observer observer)
+Runner::Runner(Workspace& workspace, const fs::path& python, const std::vector<std::string>& first,
+               std::optional<double> hang_seconds, Progress progress)
     : workspace_(workspace),
       hang_seconds_(hang_seconds),
-      observer_(std::move(observer)),
-      server_(python_command(python, "serve", first), server_environment(workspace)) {
-  const fs::path trial = workspace.claim("trial");
-  const char* declined = std::getenv("RANKWISE_NO_SANDBOX");
-  unprotected_ = declined != nullptr && std::string_view(declined) == "1" ? "RANKWISE_NO_SANDBOX is set"
-                                                                          : sandbox_obstacle(sandbox_for(trial, first));
-  remove_tree(trial);
-  if (unprotected_) {
-    observer_.warn(fmt::format(
-        "the program cannot be given a private view of your files ({}). Files that it changes through Python, "
-        "torch.save or safetensors are put back after each run; other writes stay.",
-        *unprotected_));
-  }
+      progress_(std::move(progress)),
+      environment_(server_environment(workspace)),
+      server_(python_command(python, "serve", first), environment_, [&] { clean_up(workspace); }),
+      protection_({.out = workspace.path(),
+                   .trials = workspace.claim("trial"),
+                   .command = first,
+                   .has_outside_peers = uses_srun(first)}) {
+  remove_tree(workspace.path() / "trial");
 }
 
-SandboxPlan Runner::sandbox_for(const fs::path& folder, const std::vector<std::string>& command) const {
-  SandboxPlan plan{.private_dir = folder, .shared = {workspace_.path()}, .anchors = {fs::current_path()}};
-  const fs::path home = from_variable("HOME", "/");
-  plan.anchors.push_back(home);
-  plan.anchors.push_back(from_variable("TMPDIR", "/tmp"));
-  for (const std::string& word : command) {
-    std::error_code ignored;
-    const fs::path path = fs::absolute(word.substr(word.find('=') + 1), ignored);
-    plan.anchors.push_back(fs::is_directory(path, ignored) ? path : path.parent_path());
-  }
-  std::erase_if(plan.anchors, [](const fs::path& path) {
-    std::error_code ignored;
-    return !fs::is_directory(path, ignored);
-  });
-  // Downloads are kept, or each run would fetch its model again.
-  plan.shared.push_back(hub_cache());
-  plan.shared.push_back(from_variable("TORCH_HOME", cache_folder() / "torch") / "hub");
-  return plan;
-}
-
-Recording Runner::record(const std::string& name, const Subject& subject, RecordSettings settings) {
+Recording Runner::record(const std::string& name, const Subject& subject, RecordSettings settings,
+                         const std::function<bool(const fs::path&)>& is_enough) {
+  const std::optional<LauncherCommand> launcher = LauncherCommand::read(subject.command);
   settings.out = workspace_.claim(name);
-  settings.spawns = subject.ranks == 0;
+  settings.spawns = subject.ranks == 0 || launcher;
   begin_trace(settings.out, {.command = subject.command, .steps = settings.steps, .noise_seed = settings.noise_seed});
+  const fs::path private_dir = settings.out / "private";
+  const bool uses_daemons = launcher && launcher->uses_daemons();
   Job job{.command = subject.command,
           .ranks = subject.ranks,
+          .environment = protection_.environment(private_dir),
           .log_dir = settings.out / "logs",
-          .hang_seconds = hang_seconds_};
+          .sandbox = protection_.plan(private_dir),
+          // The processor time of ranks that a daemon starts cannot be seen from here.
+          .hang_seconds = uses_daemons ? 0 : hang_seconds_.value_or(kIdleSeconds),
+          .ending_seconds = uses_daemons ? kLauncherEndingSeconds : 0};
   fs::create_directory(job.log_dir);
-  std::optional<Journal> journal;
-  FileTimes before;
-  if (unprotected_) {
-    before = file_times(fs::current_path(), workspace_.path());
-    settings.journal = workspace_.claim("journal");
-    journal.emplace(settings.journal);
-  } else {
-    job.sandbox = sandbox_for(settings.out / "private", subject.command);
-  }
+  job.environment.insert(environment_.begin(), environment_.end());
   job.environment[kSettingsVariable] = to_text(settings);
   job.environment["PYTHONUNBUFFERED"] = "1";
+  RunMonitor monitor(settings.out, settings.noise_seed == 0, hang_seconds_.value_or(kBusySeconds), job);
+  if (uses_daemons) {
+    job.command = launcher->with_wrapper(prepare_launched_ranks(job, settings.out));
+  }
 
   const std::string ranks =
       subject.ranks == 0 ? "" : fmt::format(" on {} rank{}", subject.ranks, subject.ranks == 1 ? "" : "s");
-  Lookout lookout(settings.out, settings.noise_seed == 0, job);
   const JobResult result = server_.run(job, [&] {
-    observer_.progress(fmt::format("running {}{}", name, ranks));
-    lookout.poll();
+    progress_(fmt::format("running {}{}", name, ranks));
+    monitor.poll();
+    if (is_enough && is_enough(settings.out)) {
+      monitor.end_run();
+    }
   });
-  journal.reset();
-  if (unprotected_ && !leak_) {
-    leak_ = first_change(before, file_times(fs::current_path(), workspace_.path()));
+  remove_shared_memory(private_dir);
+  for (const std::string& note : protection_.notes(private_dir)) {
+    if (std::ranges::count(notes_, note) == 0) {
+      notes_.push_back(note);
+    }
   }
   if (settings.noise_seed != 0) {  // Whatever it saved holds perturbed numbers.
-    remove_tree(settings.out / "private");
+    remove_tree(private_dir);
   }
   throw_if_recorder_failed(result);
-  Recording recording = lookout.conclude(result);
-  if (recording.failure) {
-    // The program may have been the first to find the disk full.
-    require_space(workspace_.path(), std::uintmax_t{1} << 16);
-  } else {
+  auto [failure, watched] = monitor.conclude(result);
+  Recording recording{.runs = {}, .failure = std::move(failure), .excuse = {}, .watched = std::move(watched)};
+  if (!recording.failure) {
     recording.runs = read_trace(settings.out);
+    return recording;
   }
+  // The program may have been the first to find the disk full.
+  require_space(workspace_.path(), std::uintmax_t{1} << 16);
+  recording.excuse = protection_.explain_failure(recording.failure->summary);
   return recording;
 }
 

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "check/protection.hpp"
 #include "check/settings.hpp"
 #include "check/watched.hpp"
 #include "launch/fork_server.hpp"
@@ -20,41 +21,44 @@ struct Subject {
   int ranks = 0;
 };
 
-/// Tells the user what is going on.
-struct Observer {
-  std::function<void(const std::string& activity)> progress;  ///< Called about ten times a second.
-  std::function<void(const std::string& warning)> warn;
-};
+/// Tells the user what is going on. It is called about ten times a second.
+using Progress = std::function<void(const std::string& activity)>;
 
 struct Recording {
   std::vector<Run> runs;
   std::optional<Finding> failure;
+  std::optional<std::string> excuse;  ///< Why the failure is not the program's fault, if so.
   Watched watched;
 };
 
 /// Records runs into a workspace, each from the same files and with its writes kept from the user's.
 class Runner {
  public:
-  /// Starts importing the libraries of `first`, the program that it will mostly run.
+  /// Starts importing the libraries of `first`, the program that it will mostly run. Without `hang_seconds`, a run
+  /// that still uses the processor gets longer than one that is idle.
   Runner(Workspace& workspace, const std::filesystem::path& python, const std::vector<std::string>& first,
-         double hang_seconds, Observer observer);
+         std::optional<double> hang_seconds, Progress progress);
 
-  /// Records into the folder `name`, replacing an earlier run of that name. Throws Error when the trouble is not the
-  /// program's: a full disk, or a launcher that could not start it.
-  Recording record(const std::string& name, const Subject& subject, RecordSettings settings);
+  /// Why no run may be started, if so.
+  [[nodiscard]] std::optional<std::string> obstacle() const { return protection_.obstacle(); }
 
-  /// Without a sandbox: a file that a run changed and that could not be put back, which a later run may have read.
-  [[nodiscard]] const std::optional<std::filesystem::path>& leak() const { return leak_; }
+  /// Records into the folder `name`, replacing an earlier run of that name. The run is ended early once `is_enough`
+  /// says so of its folder. Throws Error when the trouble is not the program's: a full disk, or a launcher that could
+  /// not start it.
+  Recording record(const std::string& name, const Subject& subject, RecordSettings settings,
+                   const std::function<bool(const std::filesystem::path&)>& is_enough = {});
+
+  /// What became of the writes of the runs so far, where they were not simply redirected.
+  [[nodiscard]] const std::vector<std::string>& notes() const { return notes_; }
 
  private:
-  SandboxPlan sandbox_for(const std::filesystem::path& folder, const std::vector<std::string>& command) const;
-
   Workspace& workspace_;
-  double hang_seconds_;
-  Observer observer_;
-  std::optional<std::string> unprotected_;
-  std::optional<std::filesystem::path> leak_;
+  std::optional<double> hang_seconds_;
+  Progress progress_;
+  std::map<std::string, std::string> environment_;
   ForkServer server_;
+  Protection protection_;
+  std::vector<std::string> notes_;
 };
 
 }  // namespace rankwise

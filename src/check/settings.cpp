@@ -27,8 +27,7 @@ std::string to_text(const RecordSettings& settings) {
               {"synchronous", settings.synchronous},
               {"loss_scale", settings.loss_scale},
               {"spawns", settings.spawns},
-              {"replay_file", path_or_null(settings.replay_file)},
-              {"journal", path_or_null(settings.journal)}}
+              {"replay_file", path_or_null(settings.replay_file)}}
       .dump();
 }
 

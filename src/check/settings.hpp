@@ -24,7 +24,6 @@ struct RecordSettings {
   double loss_scale = 0;     ///< A cap on a GradScaler's first scale.
   bool spawns = false;
   std::filesystem::path replay_file;
-  std::filesystem::path journal;
 };
 
 inline constexpr const char* kSettingsVariable = "RANKWISE_RECORD";

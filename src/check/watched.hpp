@@ -13,6 +13,7 @@ namespace rankwise {
 struct Watched {
   std::optional<CallFault> fault;
   std::vector<std::string> notes;
+  std::optional<double> last_exchange;  ///< As CallAudit::last_exchange.
 };
 
 /// Whether the fault is proven to have come before the first wrong tensor, and so is taken for its cause. A race is

@@ -67,7 +67,8 @@ CLI::App* add_check(CLI::App& app, CheckFlags& flags) {
   CLI::App* command = app.add_subcommand("check", "Run PROGRAM on one rank and on N, compare, and explain");
   CheckOptions& options = flags.options;
   const auto ranks = CLI::Range(1, kMostRanks).description("");
-  command->add_option("-n,--nproc-per-node", options.actual.ranks, "Ranks to start. Without it, PROGRAM spawns its own")
+  command
+      ->add_option("-n,--nproc-per-node", options.actual.ranks, "Ranks to start. Leave it out if PROGRAM is a launcher")
       ->check(ranks)
       ->type_name("N");
   command->add_option("--reference-ranks", options.reference.ranks, "Ranks of the reference (default: 1)")
@@ -77,9 +78,10 @@ CLI::App* add_check(CLI::App& app, CheckFlags& flags) {
   command->add_flag("--exact", options.exact, "Demand equal bits");
   command->add_flag("--sync-init", options.sync_init, "Start the reference from the ranks' initial weights");
   add_recording_options(*command, options.recording);
-  command->add_option("--hang-timeout", options.hang_seconds, "End a run that is idle and silent for this long")
+  command
+      ->add_option("--hang-timeout", options.hang_seconds,
+                   "End a run that makes no progress for this long (default: 120 if idle, 600 if busy); 0 never")
       ->check(CLI::NonNegativeNumber.description(""))
-      ->capture_default_str()
       ->type_name("SECONDS");
   command->add_option("--out", flags.out, "Keep the logs and traces in this folder")->type_name("DIR");
   return with_program_help(command, "Example: rankwise check -n 4 train.py --lr 3e-4");
@@ -164,6 +166,7 @@ CheckOptions finish_check(const CLI::App& command, CheckFlags flags, const Words
   options.out = flags.out;
   options.actual.command = program;
   options.reference.command = command.count("--reference") > 0 ? split_command(flags.reference) : program;
+  options.has_own_reference = command.count("--reference") > 0;
   if (options.reference.ranks == 0 && options.actual.ranks > 0) {
     options.reference.ranks = 1;
   }
@@ -196,6 +199,9 @@ Invocation parse_arguments(const Words& words) {
     command->add_option("--json", invocation.outputs.json, "Write the report as JSON; - is standard output")
         ->type_name("FILE");
   }
+  for (CLI::App* command : {check, run}) {
+    command->add_flag("--strict", invocation.strict, "Exit with 1 on a warning too");
+  }
   for (CLI::App* command : {check, diff}) {
     command->add_option("--html", invocation.outputs.html, "Write the report as one page")->type_name("FILE");
   }
@@ -220,6 +226,13 @@ Invocation parse_arguments(const Words& words) {
                 (app.get_subcommands().empty() ? "" : app.get_subcommands()[0]->get_name() + " ") + "--help");
   }
 
+  invocation.inputs = {diff_options.expected, diff_options.actual};
+  invocation.inputs.insert(invocation.inputs.end(), triage_options.paths.begin(), triage_options.paths.end());
+  for (const Words& command : {program, split_command(check_flags.reference)}) {
+    for (const std::string& word : command) {
+      invocation.inputs.insert(invocation.inputs.end(), {word, word.substr(word.find('=') + 1)});
+    }
+  }
   if (check->parsed()) {
     invocation.command = finish_check(*check, check_flags, program);
   } else if (run->parsed()) {

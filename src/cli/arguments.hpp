@@ -30,6 +30,8 @@ struct Invocation {
   std::variant<std::monostate, CheckOptions, RunRequest, RecordOptions, DiffOptions, LinksOptions, TriageOptions>
       command;
   Outputs outputs;
+  std::vector<std::string> inputs;  ///< The words that may name a file which the command or its program reads.
+  bool strict = false;
 };
 
 /// `words` follow the name of the executable. Throws Error for bad usage.

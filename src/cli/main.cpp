@@ -1,10 +1,12 @@
 #include <filesystem>
 
 #include "check/diff.hpp"
+#include "check/launched_rank.hpp"
 #include "check/record.hpp"
 #include "cli/arguments.hpp"
 #include "cli/python.hpp"
 #include "launch/interrupt.hpp"
+#include "launch/process_tree.hpp"
 #include "launch/program.hpp"
 #include "run/watch_rank.hpp"
 
@@ -29,16 +31,10 @@ Report run_check(CheckOptions options) {
   options.python = python_to_observe((is_python(options.actual.command) ? options.actual : options.reference).command);
   catch_interrupts();
   ProgressLine line;
-  return check(options, {.progress =
-                             [&](const std::string& activity) {
-                               throw_if_interrupted();
-                               line.show(activity);
-                             },
-                         .warn =
-                             [&](const std::string& warning) {
-                               line.clear();
-                               print_error(warning);
-                             }});
+  return check(options, [&](const std::string& activity) {
+    throw_if_interrupted();
+    line.show(activity);
+  });
 }
 
 Report run_ranks(RunRequest request, const Outputs& outputs) {
@@ -58,8 +54,11 @@ Report run_ranks(RunRequest request, const Outputs& outputs) {
 }
 
 int run(const std::vector<std::string>& words) {
+  if (!words.empty() && words[0] == kLaunchedRankCommand) {
+    become_launched_rank({words.begin() + 1, words.end()});
+  }
   const Invocation invocation = parse_arguments(words);
-  invocation.outputs.require_writable();
+  invocation.outputs.require_writable(invocation.inputs);
   Report report;
   if (const auto* check = std::get_if<CheckOptions>(&invocation.command)) {
     report = run_check(*check);
@@ -91,12 +90,14 @@ int run(const std::vector<std::string>& words) {
     report.command.insert(report.command.begin(), "rankwise");
   }
   // Under another launcher every rank would print the same line.
-  if (report.verdict == Verdict::kOk && std::holds_alternative<RecordOptions>(invocation.command)) {
+  if (report.verdict == Verdict::kOk && report.notes.empty() &&
+      std::holds_alternative<RecordOptions>(invocation.command)) {
     invocation.outputs.write_files(report);
   } else {
     invocation.outputs.write(report);
   }
-  return exit_status(report.verdict);
+  const int status = exit_status(report.verdict);
+  return status == 0 && invocation.strict && !report.warnings.empty() ? 1 : status;
 }
 
 }  // namespace

@@ -2,45 +2,88 @@
 
 #include <fcntl.h>
 #include <fmt/format.h>
+#include <sys/file.h>
 
+#include <algorithm>
 #include <cstdio>
 #include <cstdlib>
 #include <filesystem>
+#include <fstream>
 
 #include "tensor/descriptor.hpp"
 
 namespace rankwise {
 namespace {
 
+namespace fs = std::filesystem;
+
 bool is_terminal(int fd) {
   const char* kind = std::getenv("TERM");
   return ::isatty(fd) == 1 && (kind == nullptr || std::string_view(kind) != "dumb");
 }
 
-void write_file(const std::string& name, const std::string& text) {
-  if (name == "-") {
-    write_all(STDOUT_FILENO, text, "cannot write to standard output");
+// The descriptor that a name such as - or /dev/stderr stands for, or -1. Opening the name would empty a log behind it.
+int stream_named(const std::string& name) {
+  return name == "-" || name == "/dev/stdout" ? STDOUT_FILENO : (name == "/dev/stderr" ? STDERR_FILENO : -1);
+}
+
+// Goes by the beginning, since a full disk may have cut the report off. An empty file has nothing to lose.
+void require_replaceable(const std::string& name) {
+  constexpr size_t kBeginning = 400;
+  std::error_code absent;
+  if (!fs::is_regular_file(name, absent) || fs::is_empty(name, absent)) {
     return;
   }
-  const Descriptor file(::open(name.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666));
+  std::string text(kBeginning, '\0');
+  std::ifstream(name).read(text.data(), kBeginning);
+  std::erase_if(text, [](unsigned char c) { return std::isspace(c) != 0; });
+  const bool is_json = text.starts_with(R"({"schema":1,"verdict":")") && text.find(R"(","reason":)") != text.npos;
+  const bool is_page = text.starts_with("<!doctypehtml>") && text.find("<title>Rankwise:") != text.npos;
+  if (!is_json && !is_page) {
+    throw Error(fmt::format("cannot write the report to {}: that file exists, and is no earlier report", name));
+  }
+}
+
+void write_file(const std::string& name, const std::string& text) {
+  if (const int stream = stream_named(name); stream >= 0) {
+    write_all(stream, text, "cannot write to standard output");
+    return;
+  }
+  const Descriptor file(::open(name.c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666));
   if (!file) {
     throw_errno("cannot write " + name);
   }
+  ::flock(file.get(), LOCK_EX);  // Every rank of `record` may have been given this name.
+  require_replaceable(name);     // The program may have made a file of that name in the meantime.
+  std::error_code not_regular;
+  fs::resize_file(name, 0, not_regular);
   write_all(file.get(), text, "cannot write " + name);
 }
 
 }  // namespace
 
-void Outputs::require_writable() const {
-  namespace fs = std::filesystem;
+void Outputs::require_writable(const std::vector<std::string>& inputs) const {
   for (const std::string& name : {json, html}) {
-    if (name.empty() || name == "-") {
+    if (name.empty() || stream_named(name) >= 0) {
       continue;
     }
     if (fs::is_directory(name) || name.ends_with(".py")) {
       throw Error(
           fmt::format("cannot write the report to {}: it is a {}", name, name.ends_with(".py") ? "script" : "folder"));
     }
+    const auto is_same = [&](const std::string& other) {
+      std::error_code absent;
+      return fs::exists(name) ? fs::is_regular_file(name) && fs::equivalent(name, other, absent)
+                              : fs::weakly_canonical(fs::absolute(name)) ==
+                                    fs::weakly_canonical(fs::absolute(other, absent), absent);
+    };
+    if (std::ranges::any_of(inputs, is_same) || is_same("/dev/stdin")) {
+      throw Error(fmt::format("cannot write the report to {}: the command also reads that file, or names it", name));
+    }
+    if (is_same(json) && is_same(html)) {
+      throw Error("--json and --html both name " + name);
+    }
+    require_replaceable(name);
     if (::access((fs::exists(name) ? fs::path(name) : fs::absolute(name).parent_path()).c_str(), W_OK) != 0) {
       throw_errno("cannot write " + name);
     }

@@ -12,8 +12,8 @@ struct Outputs {
   std::string json;  ///< "-" is standard output, and then the text goes to standard error.
   std::string html;
 
-  /// Throws Error now if a file could not be written later.
-  void require_writable() const;
+  /// Throws Error now if a file could not be written later, is one of `inputs`, or holds anything but a report.
+  void require_writable(const std::vector<std::string>& inputs) const;
   void write_files(const Report& report) const;
   void write(const Report& report) const;
 };

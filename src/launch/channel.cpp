@@ -5,11 +5,14 @@
 
 #include <array>
 #include <cstdint>
+#include <fstream>
 #include <nlohmann/json.hpp>
 
 namespace rankwise {
 
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(SandboxPlan, private_dir, shared, anchors)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(SandboxPlan, private_dir, shared, anchors, overlay, tracer, landlock)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Job, command, ranks, environment, log_dir, hang_seconds, evidence, stop_file,
+                                   end_file, ending_seconds)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RankExit, rank, exit_code, signal, ended_by_launcher, seconds, log_tail)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(JobResult, ranks, hung, ended_on_request, error)
 
@@ -75,6 +78,22 @@ std::optional<nlohmann::json> receive_message(int socket) {
   return nlohmann::json::from_cbor(bytes);
 }
 
+nlohmann::json job_message(const Job& job) {
+  nlohmann::json message = job;
+  if (job.sandbox) {
+    message["sandbox"] = *job.sandbox;
+  }
+  return message;
+}
+
+Job job_in(const nlohmann::json& message) {
+  auto job = message.get<Job>();
+  if (message.contains("sandbox")) {
+    job.sandbox = message.at("sandbox").get<SandboxPlan>();
+  }
+  return job;
+}
+
 }  // namespace
 
 Channel make_pipe() {
@@ -110,36 +129,29 @@ void append_to_tail(std::string& tail, const std::string& bytes) {
   }
 }
 
-bool send_job(int socket, const Job& job) {
-  nlohmann::json message = {{"command", job.command},          {"ranks", job.ranks},
-                            {"environment", job.environment},  {"log_dir", job.log_dir},
-                            {"evidence", job.evidence},        {"stop_file", job.stop_file},
-                            {"hang_seconds", job.hang_seconds}};
-  if (job.sandbox) {
-    message["sandbox"] = *job.sandbox;
+bool send_job(int socket, const Job& job) { return send_message(socket, job_message(job)); }
+
+void save_job(const std::filesystem::path& file, const Job& job) {
+  std::ofstream stream(file, std::ios::binary);
+  nlohmann::json::to_cbor(job_message(job), stream);
+  if (!stream.flush()) {
+    throw_errno("cannot write " + file.string());
   }
-  return send_message(socket, message);
+}
+
+Job load_job(const std::filesystem::path& file) {
+  std::ifstream stream(file, std::ios::binary);
+  if (!stream) {
+    throw_errno("cannot read " + file.string());
+  }
+  return job_in(nlohmann::json::from_cbor(stream));
 }
 
 bool send_result(int socket, const JobResult& result) { return send_message(socket, result); }
 
 std::optional<Job> receive_job(int socket) {
   const auto message = receive_message(socket);
-  if (!message) {
-    return std::nullopt;
-  }
-  Job job;
-  message->at("command").get_to(job.command);
-  message->at("ranks").get_to(job.ranks);
-  message->at("environment").get_to(job.environment);
-  message->at("log_dir").get_to(job.log_dir);
-  message->at("evidence").get_to(job.evidence);
-  message->at("stop_file").get_to(job.stop_file);
-  message->at("hang_seconds").get_to(job.hang_seconds);
-  if (message->contains("sandbox")) {
-    job.sandbox = message->at("sandbox").get<SandboxPlan>();
-  }
-  return job;
+  return message ? std::optional(job_in(*message)) : std::nullopt;
 }
 
 std::optional<JobResult> receive_result(int socket) {

@@ -30,4 +30,8 @@ bool send_result(int socket, const JobResult& result);
 std::optional<Job> receive_job(int socket);
 std::optional<JobResult> receive_result(int socket);
 
+/// For the ranks that another launcher starts. Both throw Error.
+void save_job(const std::filesystem::path& file, const Job& job);
+Job load_job(const std::filesystem::path& file);
+
 }  // namespace rankwise

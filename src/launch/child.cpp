@@ -12,14 +12,16 @@
 
 #include "blame/first_failure.hpp"
 #include "launch/interrupt.hpp"
+#include "launch/process_tree.hpp"
 #include "launch/program.hpp"
+#include "launch/tracer.hpp"
 #include "tensor/descriptor.hpp"
 #include "tensor/error.hpp"
 
 namespace rankwise {
 namespace {
 
-pid_t start(std::vector<std::string> command, int output) {
+pid_t start(std::vector<std::string> command, int output, const std::function<void()>& prepare = [] {}) {
   const pid_t child = ::fork();
   if (child < 0) {
     throw_errno("cannot start " + command[0]);
@@ -28,8 +30,9 @@ pid_t start(std::vector<std::string> command, int output) {
     ::prctl(PR_SET_PDEATHSIG, SIGKILL);
     ::dup2(output, STDOUT_FILENO);
     try {
+      prepare();
       exec_program(std::move(command));
-    } catch (const Error& failure) {
+    } catch (const std::exception& failure) {
       fmt::print(stderr, "rankwise: {}\n", failure.what());
       ::_exit(kCannotStart);
     }
@@ -39,8 +42,8 @@ pid_t start(std::vector<std::string> command, int output) {
 
 }  // namespace
 
-int run_child(std::vector<std::string> command, int output) {
-  const pid_t child = start(std::move(command), output);
+int run_child(std::vector<std::string> command, int output, const std::function<void()>& prepare) {
+  const pid_t child = start(std::move(command), output, prepare);
   catch_interrupts();
   int status = 0;
   try {
@@ -49,10 +52,11 @@ int run_child(std::vector<std::string> command, int output) {
       std::this_thread::sleep_for(std::chrono::milliseconds(20));
     }
   } catch (const Interrupted&) {
-    ::kill(child, SIGKILL);
-    ::waitpid(child, &status, 0);
+    end_traced_or_kill(child);
+    wait_for(child);
     throw;
   }
+  remove_openmp_registration(child);
   return status;
 }
 
@@ -76,9 +80,7 @@ std::string output_of(std::vector<std::string> command) {
   for (ssize_t count = 0; (count = ::read(reading.get(), piece.data(), piece.size())) > 0;) {
     text.append(piece.data(), static_cast<std::size_t>(count));
   }
-  int status = 0;
-  ::waitpid(child, &status, 0);
-  if (status != 0) {
+  if (wait_for(child) != 0) {
     throw Error(name + " failed");
   }
   return text;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <string>
 #include <vector>
 
@@ -9,7 +10,8 @@ namespace rankwise {
 
 /// Runs one process that dies with the caller, with the descriptor `output` as its standard output, and returns its
 /// wait status. From then on interrupts are caught: one that arrives kills it and is thrown as Interrupted.
-int run_child(std::vector<std::string> command, int output);
+/// The child calls `prepare` before it becomes the command.
+int run_child(std::vector<std::string> command, int output, const std::function<void()>& prepare = [] {});
 
 /// How a rank ended, from a wait status other than 0. Among other ranks it may be only a victim, and no culprit.
 Finding ending_of(int rank, int status, bool is_culprit);

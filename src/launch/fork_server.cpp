@@ -35,7 +35,8 @@ JobResult collect_result(pid_t supervisor, int report) {
 
 }  // namespace
 
-ForkServer::ForkServer(std::vector<std::string> argv, const std::map<std::string, std::string>& environment) {
+ForkServer::ForkServer(std::vector<std::string> argv, const std::map<std::string, std::string>& environment,
+                       const std::function<void()>& clean_up) {
   if (argv.empty()) {
     throw Error("the fork server needs a program to start");
   }
@@ -48,7 +49,8 @@ ForkServer::ForkServer(std::vector<std::string> argv, const std::map<std::string
     throw_errno("cannot start " + program_);
   }
   if (keeper_ == 0) {
-    keep_server(std::move(argv), environment, {lifeline.theirs.get(), socket.theirs.get(), output.theirs.get()});
+    keep_server(std::move(argv), environment, {lifeline.theirs.get(), socket.theirs.get(), output.theirs.get()},
+                clean_up);
   }
   socket_ = std::move(socket.ours);
   lifeline_ = std::move(lifeline.ours);

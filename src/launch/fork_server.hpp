@@ -21,7 +21,10 @@ class ForkServer {
  public:
   /// Starts `argv` plus the number of a socket that it must pass to serve_jobs, and does not wait for it to be ready.
   /// `environment` is added to the caller's. Call it before starting threads.
-  explicit ForkServer(std::vector<std::string> argv, const std::map<std::string, std::string>& environment);
+  /// The keeper calls `clean_up` when all is ended, even if the caller has been killed.
+  ForkServer(
+      std::vector<std::string> argv, const std::map<std::string, std::string>& environment,
+      const std::function<void()>& clean_up = [] {});
   /// Returns only when the server and everything below it are gone.
   ~ForkServer();
   ForkServer(const ForkServer&) = delete;
@@ -49,8 +52,6 @@ class ForkServer {
 
 /// The server's loop; takes ownership of the socket. Returns a job's command only in a freshly forked rank, with its
 /// environment, output, signals and sandbox in place. Returns nullopt in the server when the client hangs up.
-///
-/// A rank finds its supervisor's pid in RANKWISE_SUPERVISOR, and may send it SIGUSR1 to end the job on request.
 std::optional<std::vector<std::string>> serve_jobs(int socket_fd);
 
 }  // namespace rankwise

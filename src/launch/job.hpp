@@ -9,7 +9,7 @@
 
 namespace rankwise {
 
-/// Where a run's writes go instead of the user's files.
+/// Where a run's writes go instead of the user's files, and by which means.
 struct SandboxPlan {
   /// A write to /a/b lands at private_dir/files/a/b. Each run needs a folder of its own.
   std::filesystem::path private_dir{};
@@ -17,6 +17,9 @@ struct SandboxPlan {
   std::vector<std::filesystem::path> shared{};
   /// These must be writable in the sandbox even for a user who does not own their parents: cwd, home, script folder.
   std::vector<std::filesystem::path> anchors{};
+  bool overlay = true;    ///< Overlay the file system in a mount namespace.
+  bool tracer = false;    ///< Redirect the system calls that write where there is no overlay.
+  bool landlock = false;  ///< With no overlay: have the kernel forbid any write to a real file.
 };
 
 /// One run of a program on some ranks.
@@ -35,6 +38,10 @@ struct Job {
   std::filesystem::path evidence{};
   /// The job counts as hung once this file exists.
   std::filesystem::path stop_file{};
+  /// The job is ended, with no failure, once this file exists.
+  std::filesystem::path end_file{};
+  /// How long the command has after SIGTERM, for a launcher that must end ranks on other hosts. 0 kills it at once.
+  double ending_seconds = 0;
   /// KeptRanks calls this in each forked rank, if it is set, instead of executing the command. Returns the exit status.
   std::function<int(int rank)> body{};
 };

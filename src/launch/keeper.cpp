@@ -4,6 +4,7 @@
 #include <poll.h>
 #include <sys/prctl.h>
 #include <sys/signalfd.h>
+#include <sys/socket.h>
 #include <sys/wait.h>
 
 #include <algorithm>
@@ -90,7 +91,7 @@ void leave_keeper() {
 }
 
 void keep_server(std::vector<std::string> argv, const std::map<std::string, std::string>& environment,
-                 KeeperDescriptors descriptors) noexcept {
+                 KeeperDescriptors descriptors, const std::function<void()>& clean_up) noexcept {
   try {
     redirect_standard_streams(descriptors.output);
     become_keeper({descriptors.lifeline, descriptors.socket});
@@ -103,8 +104,13 @@ void keep_server(std::vector<std::string> argv, const std::map<std::string, std:
       exec_server(argv, environment, descriptors.socket);
     }
     close(descriptors.socket);
+    prctl(PR_SET_NAME, "rank-keeper");  // So that it outlives `killall -9 rankwise`.
     const int status = watch(server, descriptors.lifeline);
     end_descendants();
+    remove_openmp_registration(server);
+    shutdown(descriptors.lifeline, SHUT_WR);
+    read_some(descriptors.lifeline);
+    clean_up();
     _exit(shell_status(status));
   } catch (const std::exception& error) {
     dprintf(STDERR_FILENO, "%s\n", error.what());

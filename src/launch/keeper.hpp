@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <map>
 #include <string>
 #include <vector>
@@ -23,8 +24,8 @@ struct KeeperDescriptors {
 };
 
 /// The body of a child of the client. Starts the server, waits until it ends or the lifeline hangs up, ends everything
-/// below it, and exits with the server's status as a shell would report it.
+/// below it, calls `clean_up` once the lifeline has hung up, and exits with the server's status as a shell reports it.
 [[noreturn]] void keep_server(std::vector<std::string> argv, const std::map<std::string, std::string>& environment,
-                              KeeperDescriptors descriptors) noexcept;
+                              KeeperDescriptors descriptors, const std::function<void()>& clean_up) noexcept;
 
 }  // namespace rankwise

@@ -140,6 +140,7 @@ class Keeper {
     int status = 0;
     rusage usage{};
     for (pid_t pid = 0; (pid = wait4(-1, &status, WNOHANG, &usage)) > 0;) {
+      remove_openmp_registration(pid);
       if (const auto found = std::ranges::find(running_, pid); found != running_.end()) {
         *found = -1;
         tell({News::Kind::kEnded, static_cast<int>(found - running_.begin()), status, unix_seconds(),
@@ -164,8 +165,7 @@ KeptRanks::KeptRanks(const Job& job, const std::filesystem::path& temporary)
   const std::vector<int> inherited = job.body ? open_descriptors() : std::vector<int>{};
   std::fflush(nullptr);  // Or it would print the caller's buffered output again.
   const rlimit descriptor_limit = allow_many_descriptors();
-  Rendezvous rendezvous = plan_rendezvous();
-  rendezvous.supervisor = 0;
+  const Rendezvous rendezvous = plan_rendezvous();
   std::vector<Streams> streams;
   for (RankProcess& rank : ranks_) {
     Channel output = make_pipe();

@@ -2,6 +2,7 @@
 
 #include <sys/mount.h>
 #include <sys/stat.h>
+#include <sys/vfs.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -22,6 +23,13 @@ constexpr std::uintmax_t kAllCopies = 256U << 20U;
 bool reachable(const fs::path& path) {
   struct stat info = {};
   return lstat(path.c_str(), &info) == 0;
+}
+
+// An overlay mounts on GPFS, and later fails with stale handles.
+bool is_gpfs(const fs::path& path) {
+  constexpr long kMagic = 0x47504653;
+  struct statfs info = {};
+  return statfs(path.c_str(), &info) == 0 && info.f_type == kMagic;
 }
 
 fs::path make_directory(const fs::path& path) {
@@ -160,6 +168,15 @@ std::vector<fs::path> PrivateView::nearest_below(const Path& real, bool with_anc
   return nearest;
 }
 
+void PrivateView::overlay_shared_memory(const Path& root) {
+  const Path upper = make_numbered(memory_);
+  chmod(upper.c_str(), ALLPERMS & ~(S_ISUID | S_ISGID));
+  if (const Path target = make_numbered(staging_);
+      mount_overlay({"/dev/shm", upper, make_numbered(memory_)}, target, privileged_) == 0 && !is_read_only(target)) {
+    move_mount_to(target, root / "dev/shm");
+  }
+}
+
 fs::path PrivateView::stage(const Path& real) {
   std::error_code error;
   const bool directory = fs::is_directory(real, error);
@@ -172,7 +189,8 @@ fs::path PrivateView::stage(const Path& real) {
   // A user namespace may not look under the mounts it inherited, so it cannot overlay a folder that has any. Such a
   // folder is rebuilt entry by entry in a stand-in, which is overlaid instead.
   const bool split = !privileged_ && !table_.below(real).empty();
-  const bool overlay = directory && !is_read_only(real) && access(real.c_str(), split ? R_OK | X_OK : X_OK) == 0;
+  const bool writable = !is_read_only(real) && access(real.c_str(), directory ? X_OK : W_OK) == 0;
+  const bool overlay = directory && writable && (!split || access(real.c_str(), R_OK) == 0) && !is_gpfs(real);
   const Path lower = overlay && split ? make_numbered(memory_) : real;
   const std::vector<Path> parts = overlay && split ? fill_stand_in(real, lower) : nearest_below(real, !overlay);
 
@@ -184,6 +202,10 @@ fs::path PrivateView::stage(const Path& real) {
   }
   if (!overlay || mount_overlay({lower, make_upper(real), make_numbered(work_)}, target, privileged_) != 0) {
     bind_read_only(real, target, table_);
+    if (writable && (directory || fs::is_regular_file(real, error))) {
+      make_upper(directory ? real : real.parent_path());  // An upper layer must not change once it is mounted.
+      read_only_.push_back(real);
+    }
   }
   for (size_t i = 0; i < parts.size(); ++i) {
     move_mount_to(staged[i], target / parts[i].lexically_relative(real));

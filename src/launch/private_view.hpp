@@ -17,6 +17,12 @@ class PrivateView {
   /// Mounts a view of `real` and everything below it at a temporary place, and returns that place.
   std::filesystem::path stage(const std::filesystem::path& real);
 
+  /// Gives /dev/shm in the view `root` an upper layer in memory, if it can, which is gone when the run has ended.
+  void overlay_shared_memory(const std::filesystem::path& root);
+
+  /// The places of the views so far that could not be overlaid, and were made read-only.
+  [[nodiscard]] const std::vector<std::filesystem::path>& read_only_places() const { return read_only_; }
+
  private:
   using Path = std::filesystem::path;
 
@@ -29,6 +35,7 @@ class PrivateView {
 
   MountTable table_;
   std::vector<Path> anchors_;
+  std::vector<Path> read_only_;
   bool privileged_;
   Path staging_;
   Path memory_;

@@ -1,6 +1,7 @@
 #include "launch/process_tree.hpp"
 
 #include <fcntl.h>
+#include <fmt/format.h>
 #include <sys/prctl.h>
 #include <sys/times.h>
 #include <sys/wait.h>
@@ -85,6 +86,7 @@ bool reap_ended(const std::function<void(pid_t, int)>& reaped) {
     if (pid <= 0) {
       return pid == 0;
     }
+    remove_openmp_registration(pid);
     if (reaped) {
       reaped(pid, status);
     }
@@ -145,12 +147,57 @@ int wait_for(pid_t child) noexcept {
   int status = 0;
   while (waitpid(child, &status, 0) < 0 && errno == EINTR) {
   }
+  remove_openmp_registration(child);
   return status;
 }
 
 int shell_status(int wait_status) {
   constexpr int kSignalBase = 128;
   return WIFSIGNALED(wait_status) ? kSignalBase + WTERMSIG(wait_status) : WEXITSTATUS(wait_status);
+}
+
+void end_like(int wait_status) {
+  if (WIFSIGNALED(wait_status)) {
+    prctl(PR_SET_DUMPABLE, 0);  // This process's core would replace the program's.
+    sigset_t set;
+    sigemptyset(&set);
+    sigaddset(&set, WTERMSIG(wait_status));
+    std::signal(WTERMSIG(wait_status), SIG_DFL);
+    std::raise(WTERMSIG(wait_status));
+    sigprocmask(SIG_UNBLOCK, &set, nullptr);
+  }
+  _exit(shell_status(wait_status));
+}
+
+std::optional<std::string> failure_in_child(const std::function<void()>& trial) {
+  Channel pipe = make_pipe();
+  const pid_t child = fork();
+  if (child < 0) {
+    throw_errno("cannot fork");
+  }
+  if (child == 0) {
+    try {
+      trial();
+      _exit(0);
+    } catch (const std::exception& error) {
+      dprintf(pipe.theirs.get(), "%s", error.what());
+      _exit(1);
+    }
+  }
+  pipe.theirs.reset();
+  std::string reason = read_some(pipe.ours.get());
+  const int status = wait_for(child);
+  if (!reason.empty()) {
+    return reason;
+  }
+  if (status != 0) {
+    return "the trial process ended with status " + std::to_string(shell_status(status));
+  }
+  return std::nullopt;
+}
+
+void remove_openmp_registration(pid_t ended) noexcept {
+  unlink(fmt::format("/dev/shm/__KMP_REGISTERED_LIB_{}_{}", ended, getuid()).c_str());
 }
 
 void redirect_standard_streams(int output) {

@@ -4,6 +4,8 @@
 
 #include <functional>
 #include <map>
+#include <optional>
+#include <string>
 #include <vector>
 
 namespace rankwise {
@@ -20,11 +22,20 @@ double descendant_cpu_seconds();
 /// Every process on the host.
 std::map<pid_t, std::vector<pid_t>> children_by_parent();
 
-/// Waits for a child and returns its wait status.
+/// Waits for a child, removes what OpenMP has left of it, and returns its wait status.
 int wait_for(pid_t child) noexcept;
 
 /// The status as a shell reports it: the exit code, or 128 plus the signal.
 int shell_status(int wait_status);
+
+/// Ends the calling process in the way that its child ended, so that its own parent sees no difference.
+[[noreturn]] void end_like(int wait_status);
+
+/// Calls `trial` in a throw-away child. Returns what it threw, or how the child ended if that was not with status 0.
+std::optional<std::string> failure_in_child(const std::function<void()>& trial);
+
+/// Removes the file in /dev/shm that LLVM's and Intel's OpenMP leave when a process ends without its exit handlers.
+void remove_openmp_registration(pid_t ended) noexcept;
 
 /// Points standard input at /dev/null, and standard output and error at `output`.
 void redirect_standard_streams(int output);

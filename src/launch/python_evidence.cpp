@@ -6,6 +6,7 @@
 #include <csignal>
 
 #include "blame/account.hpp"
+#include "blame/first_failure.hpp"
 #include "launch/python_process.hpp"
 #include "launch/python_ranks.hpp"
 #include "tensor/error.hpp"
@@ -177,6 +178,29 @@ std::optional<JobStory> spawned_story(const std::vector<PythonProcess>& all, con
 }
 
 }  // namespace
+
+std::optional<JobStory> crashed_spawned_ranks(const fs::path& folder, int launched) {
+  // PyTorch's distributed tests pass a skip to their parent as an exit status.
+  constexpr int kFirstSkipStatus = 70;
+  constexpr int kLastSkipStatus = 99;
+  const std::vector<PythonProcess> processes = read_python_processes({folder});
+  JobStory job;
+  Processes ranks;
+  for (const PythonProcess& process : processes) {
+    if (process.group_world > 0 && (process.nested || process.group_world > std::max(launched, 1))) {
+      ranks[process.group_rank] = &process;
+      job.world = process.group_world;
+    }
+  }
+  std::erase_if(ranks, [&](const auto& entry) { return entry.second->group_world != job.world; });
+  add_evidence(ranks, job);
+  const bool has_crash = std::ranges::any_of(job.ranks, [](const RankStory& story) {
+    const bool is_skip = story.status >= kFirstSkipStatus && story.status <= kLastSkipStatus;
+    return story.end == End::kExited ? story.status != 0 && !is_skip
+                                     : story.end == End::kSignalled || story.complaint.has_value();
+  });
+  return has_crash && !first_failure(job).empty() ? std::optional(job) : std::nullopt;
+}
 
 void add_python_evidence(const fs::path& folder, JobStory& job) { add_python_evidence(std::vector{folder}, job); }
 

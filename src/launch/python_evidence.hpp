@@ -12,4 +12,8 @@ namespace rankwise {
 void add_python_evidence(const std::filesystem::path& folder, JobStory& job);
 void add_python_evidence(const std::vector<std::filesystem::path>& folders, JobStory& job);
 
+/// For a job whose `launched` processes all exited with 0: the story of the last group of ranks that they spawned, if
+/// one of those died of a signal or an exception, or exited with an error that is no skipped test's.
+std::optional<JobStory> crashed_spawned_ranks(const std::filesystem::path& folder, int launched);
+
 }  // namespace rankwise

@@ -19,7 +19,7 @@ Rendezvous plan_rendezvous() {
   if (!probe || bind(probe.get(), generic, size) != 0 || getsockname(probe.get(), generic, &size) != 0) {
     throw_errno("cannot find a free port");
   }
-  return {ntohs(address.sin_port), "rankwise-" + std::to_string(getpid()), getpid()};
+  return {ntohs(address.sin_port), "rankwise-" + std::to_string(getpid())};
 }
 
 void set_rank_environment(const Job& job, const Rendezvous& rendezvous, int rank) {
@@ -50,9 +50,6 @@ void set_rank_environment(const Job& job, const Rendezvous& rendezvous, int rank
     }
   }
   setenv("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1", 0);
-  if (rendezvous.supervisor != 0) {
-    setenv("RANKWISE_SUPERVISOR", std::to_string(rendezvous.supervisor).c_str(), 1);
-  }
   for (const auto& [name, value] : job.environment) {
     setenv(name.c_str(), value.c_str(), 1);
   }

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <sys/types.h>
-
 #include <string>
 
 #include "launch/job.hpp"
@@ -12,10 +10,9 @@ namespace rankwise {
 struct Rendezvous {
   int port = 0;
   std::string run_id{};
-  pid_t supervisor = 0;  ///< Zero where ranks cannot ask for the job to end.
 };
 
-/// Picks a port that is free now. The caller is the supervisor.
+/// Picks a port that is free now.
 Rendezvous plan_rendezvous();
 
 /// Gives the calling process the variables that torchrun would, then the job's own.

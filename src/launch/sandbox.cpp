@@ -1,14 +1,17 @@
 #include "launch/sandbox.hpp"
 
 #include <sys/stat.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <cstdio>
 #include <cstdlib>
 
-#include "launch/channel.hpp"
+#include "launch/landlock.hpp"
 #include "launch/private_view.hpp"
 #include "launch/process_tree.hpp"
+#include "launch/tracer.hpp"
+#include "tensor/error.hpp"
 
 namespace rankwise {
 namespace {
@@ -46,16 +49,17 @@ void create_folder(const fs::path& path) {
   }
 }
 
-void build_and_enter(const SandboxPlan& plan) {
+// Returns the places that could be written before, and are read-only for want of an overlay.
+std::vector<fs::path> enter_overlay(const SandboxPlan& plan) {
   const fs::path cwd = fs::current_path();
   if (is_kernel_path(cwd) && !is_within(cwd, "/dev/shm")) {
     throw Error("the working directory " + cwd.string() + " cannot be overlaid; start from another");
   }
-  create_folder(plan.private_dir);
   const std::vector<fs::path> shared = existing(plan.shared);
   const bool privileged = enter_mount_namespace();
   PrivateView view(fs::canonical(plan.private_dir), anchor_folders(plan, cwd), privileged);
   const fs::path root = view.stage("/");
+  view.overlay_shared_memory(root);
 
   // A project that happens to lie in /dev/shm or in a cache folder is still the user's.
   bool cwd_exposed = is_kernel_path(cwd);
@@ -75,46 +79,50 @@ void build_and_enter(const SandboxPlan& plan) {
     }
   }
 
-  if (is_read_only(root / cwd.relative_path()) && !is_read_only(cwd)) {
+  if (!plan.tracer && is_read_only(root / cwd.relative_path()) && !is_read_only(cwd)) {
     throw Error("the file system of the working directory " + cwd.string() + " cannot be overlaid");
   }
   switch_root(root);
   drop_namespace_capabilities();
   fs::current_path(cwd);
+  return view.read_only_places();
 }
 
-std::optional<std::string> try_in_child(const SandboxPlan& plan) {
-  Channel pipe = make_pipe();
-  const pid_t child = fork();
-  if (child < 0) {
-    throw_errno("cannot fork");
+// Everything but the kernel's own folders and the shared ones, or only `roots` if there are any.
+RedirectPlan redirection_of(const SandboxPlan& plan, const std::vector<fs::path>& roots) {
+  RedirectPlan redirection{.private_dir = plan.private_dir, .owner = std::to_string(getpid())};
+  if (roots.empty()) {
+    redirection.places = {{"/", true}, {"/proc", false}, {"/sys", false}, {"/dev", false}, {"/dev/shm", true}};
   }
-  if (child == 0) {
-    try {
-      enter_sandbox(plan);
-      _exit(0);
-    } catch (const std::exception& error) {
-      dprintf(pipe.theirs.get(), "%s", error.what());
-      _exit(1);
-    }
+  for (const fs::path& root : roots) {
+    redirection.places[root] = true;
   }
-  pipe.theirs.reset();
-  std::string reason = read_some(pipe.ours.get());
-  const int status = wait_for(child);
-  if (!reason.empty()) {
-    return reason;
+  // A project that happens to lie in a cache folder is still the user's.
+  if (const fs::path cwd = fs::current_path();
+      roots.empty() ? !is_kernel_path(cwd)
+                    : std::ranges::any_of(roots, [&](const fs::path& root) { return is_within(cwd, root); })) {
+    redirection.places[cwd] = true;
   }
-  if (status != 0) {
-    return "the trial process ended with status " + std::to_string(shell_status(status));
+  for (const fs::path& path : existing(plan.shared)) {
+    redirection.places[path] = false;
   }
-  return std::nullopt;
+  return redirection;
 }
 
 }  // namespace
 
 void enter_sandbox(const SandboxPlan& plan) {
   try {
-    build_and_enter(plan);
+    create_folder(plan.private_dir);
+    const std::vector<fs::path> read_only = plan.overlay ? enter_overlay(plan) : std::vector<fs::path>{};
+    if (plan.tracer && (!plan.overlay || !read_only.empty())) {
+      redirect_writes(redirection_of(plan, read_only));
+    }
+    if (plan.landlock && !plan.overlay) {
+      std::vector<fs::path> writable = plan.shared;
+      writable.push_back(plan.private_dir);
+      forbid_writes_outside(writable);
+    }
   } catch (const fs::filesystem_error& error) {
     throw Error(error.what());
   }
@@ -128,11 +136,12 @@ std::optional<std::string> sandbox_obstacle(const SandboxPlan& plan) {
     missing.push_back(path);
   }
   std::optional<std::string> obstacle;
-  SandboxPlan trial{.shared = plan.shared, .anchors = plan.anchors};
+  SandboxPlan trial = plan;
+  trial.private_dir.clear();
   try {
     create_folder(plan.private_dir);
     trial.private_dir = make_unique_directory(plan.private_dir / "trial-");
-    obstacle = try_in_child(trial);
+    obstacle = failure_in_child([&] { enter_sandbox(trial); });
   } catch (const Error& error) {
     obstacle = error.what();
   }

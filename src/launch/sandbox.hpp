@@ -8,9 +8,10 @@
 
 namespace rankwise {
 
-/// Moves the calling process, which must have one thread, into a mount namespace where it sees the user's files but
-/// its writes go to plan.private_dir. /proc, /sys, /dev and plan.shared stay real. A place that cannot be overlaid is
-/// read-only. This guards against accidents, not against a program that tries to get out.
+/// Gives the calling process, which must have one thread, a view of the user's files in which its writes go to
+/// plan.private_dir. /proc, /sys, devices and plan.shared stay real. With neither an overlay nor a tracer, a place is
+/// read-only. This guards against accidents, not against a program that tries to get out. Where the tracer is needed,
+/// it returns in a child: see redirect_writes.
 ///
 /// Throws Error, after which the process's view of the files is undefined and it should exit.
 void enter_sandbox(const SandboxPlan& plan);

@@ -41,11 +41,11 @@ class Supervisor {
   // Returns true in a rank.
   bool start() {
     take_signals();
-    adopt_orphans();
     open_logs();  // Before the sandbox, so that they are real files wherever they lie.
     if (job_.sandbox) {
       enter_sandbox(*job_.sandbox);
     }
+    adopt_orphans();
     const Rendezvous rendezvous = plan_rendezvous();
     for (Rank& rank : ranks_) {
       Channel pipe = make_pipe();
@@ -75,9 +75,10 @@ class Supervisor {
           ranks_[i].output.reset();
         }
       }
-      read_signals();
+      read_requests();
       int status = 0;
       for (pid_t pid = 0; (pid = waitpid(-1, &status, WNOHANG)) > 0;) {
+        remove_openmp_registration(pid);
         note_exit(pid, status, false);
       }
       result_.hung = !deadline_ && (hang_.hung(seconds()) || access(job_.stop_file.c_str(), F_OK) == 0);
@@ -92,8 +93,9 @@ class Supervisor {
     if (!job_.evidence.empty() && (result_.hung || deadline_)) {
       ask_python_ranks(job_.evidence);
     }
+    let_launcher_end();
     end_descendants([this](pid_t pid, int status) { note_exit(pid, status, true); });
-    read_signals();  // A rank may have made its request and exited at once.
+    read_requests();  // A rank may have made its request and exited at once.
     for (Rank& rank : ranks_) {
       while (rank.output && pump(rank)) {
       }
@@ -112,7 +114,6 @@ class Supervisor {
     sigaction(SIGCHLD, &by_default, &server_child_action_);
     sigemptyset(&set);
     sigaddset(&set, SIGCHLD);
-    sigaddset(&set, SIGUSR1);
     signals_ = Descriptor(signalfd(-1, &set, SFD_NONBLOCK | SFD_CLOEXEC));
     if (!signals_) {
       throw_errno("cannot watch for signals");
@@ -168,10 +169,23 @@ class Supervisor {
     return true;
   }
 
-  void read_signals() {
-    signalfd_siginfo info{};
-    while (read(signals_.get(), &info, sizeof info) > 0) {
-      result_.ended_on_request |= info.ssi_signo == SIGUSR1;
+  void read_requests() {
+    read_some(signals_.get());
+    result_.ended_on_request = access(job_.end_file.c_str(), F_OK) == 0;
+  }
+
+  void let_launcher_end() {
+    Rank& launcher = ranks_.front();
+    if (job_.ending_seconds <= 0 || launcher.pid <= 0) {
+      return;
+    }
+    kill(launcher.pid, SIGTERM);
+    for (const double deadline = seconds() + job_.ending_seconds; seconds() < deadline;) {
+      if (waitpid(launcher.pid, nullptr, WNOHANG) > 0) {
+        note_exit(launcher.pid, SIGKILL, true);
+        return;
+      }
+      poll(nullptr, 0, kPollMilliseconds);
     }
   }
 

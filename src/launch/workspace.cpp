@@ -18,6 +18,46 @@ namespace fs = std::filesystem;
 // Lists the entries that a check made, one per line. Nothing else is ever removed.
 constexpr const char* kIndex = ".rankwise-check";
 
+bool is_own_file(const fs::path& file) {
+  const std::string name = file.filename();
+  const std::string folder = file.parent_path().filename();
+  const bool is_of_rank = name.starts_with("rank-");
+  const size_t hexadecimal = std::min(name.find_first_not_of("0123456789abcdef-"), name.size());
+  if (folder == "logs") {
+    return is_of_rank && (name.ends_with(".log") || name.ends_with(".out") || name.ends_with(".err"));
+  }
+  if (folder == "tensors" || folder == "weights") {
+    return name.starts_with('.') || name.substr(hexadecimal).starts_with(".safetensors");
+  }
+  if (folder == "evidence") {
+    return is_of_rank || name.starts_with('.') || name == "stop" || name == "end" || name == "job" ||
+           name.substr(hexadecimal) == ".python" || name.substr(hexadecimal) == ".stacks";
+  }
+  return name == "manifest.json" || name.starts_with(".manifest-") || (is_of_rank && name.ends_with(".jsonl"));
+}
+
+// A folder of an earlier check is replaced only if nothing in it can be the user's.
+void require_own_contents(const fs::path& folder) {
+  const std::string name = folder.filename();
+  if (!fs::is_directory(fs::symlink_status(folder)) || name == "private" || name == "downloads" || name == "trial") {
+    return;
+  }
+  for (const auto& entry : fs::directory_iterator(folder)) {
+    if (name == "journal") {
+      throw Error(fmt::format(
+          "{} holds the originals of files that a check by Rankwise 0.1 changed and did not put back; each .json file "
+          "there names the place of the .file beside it",
+          folder.string()));
+    }
+    if (entry.is_directory() && !entry.is_symlink()) {
+      require_own_contents(entry.path());
+    } else if (!is_own_file(entry.path())) {
+      throw Error(fmt::format("the output folder holds other files, such as {}; choose a new or empty folder",
+                              entry.path().string()));
+    }
+  }
+}
+
 }  // namespace
 
 Workspace::Workspace(const fs::path& out) : kept_(!out.empty()) {
@@ -55,6 +95,7 @@ void Workspace::take_over() {
   for (const auto& entry : fs::directory_iterator(path_)) {
     const std::string name = entry.path().filename();
     if (owned.contains(name)) {
+      require_own_contents(entry.path());
       earlier.push_back(entry.path());
     } else if (name != kIndex) {
       throw Error(fmt::format("the output folder {} holds other files, such as {}; choose a new or empty folder",

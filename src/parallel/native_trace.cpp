@@ -4,6 +4,7 @@
 #include <fmt/format.h>
 #include <fnmatch.h>
 
+#include <fstream>
 #include <iostream>
 
 #include "check/settings.hpp"
@@ -97,6 +98,10 @@ void NativeTrace::perturb(const at::Tensor& data, DType precision, const std::st
 void NativeTrace::stop(const std::function<void()>& meet) {
   event("end", {{"stopped", true}});
   meet();
+  // A launcher such as mpirun takes ranks that leave without their clean-up for failed ones.
+  if (settings_["spawns"]) {
+    const std::ofstream created(settings_["out"].get<std::string>() + "/evidence/end");
+  }
   leave(0);
 }
 

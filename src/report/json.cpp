@@ -42,6 +42,14 @@ Json describe(const Finding& finding) {
   return out;
 }
 
+Json describe(const std::vector<Finding>& findings) {
+  Json out = Json::array();
+  for (const Finding& finding : findings) {
+    out.push_back(describe(finding));
+  }
+  return out;
+}
+
 Json describe(const LinkTable& table) {
   const auto measured = [](double figure) { return figure > 0 ? Json(figure) : Json(); };
   Json out{
@@ -71,10 +79,7 @@ Json describe(const LinkTable& table) {
 }  // namespace
 
 std::string render_json(const Report& report) {
-  Json findings = Json::array();
-  for (const Finding& finding : report.findings) {
-    findings.push_back(describe(finding));
-  }
+  Json findings = describe(report.findings);
   Json out;
   out["schema"] = kSchema;
   out["verdict"] = to_string(report.verdict);
@@ -84,6 +89,12 @@ std::string render_json(const Report& report) {
   out["sensitivity"] = or_null(report.sensitivity);
   out["first"] = findings.empty() ? Json() : findings.front();
   out["findings"] = std::move(findings);
+  out["warnings"] = describe(report.warnings);
+  out["unchecked"] = Json::array();
+  for (const Unchecked& item : report.unchecked) {
+    out["unchecked"].push_back(Json::object({{"name", item.name}, {"why", item.why}}));
+  }
+  out["basis"] = report.basis ? Json(report.basis == Basis::kRepeat ? "repeat" : "reference") : Json();
   out["subject"] = or_null(report.subject);
   out["consequences"] = report.consequences;
   out["neutralised"] = report.neutralised;

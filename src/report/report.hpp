@@ -77,6 +77,17 @@ struct TensorRow {
   bool wrong = false;
 };
 
+/// Something that was not compared, or that the recorded steps never exercised.
+struct Unchecked {
+  std::string name;
+  std::string why;
+
+  bool operator==(const Unchecked&) const = default;
+};
+
+/// What a verdict on a program rests on.
+enum class Basis : std::uint8_t { kReference, kRepeat };
+
 struct Report {
   Verdict verdict = Verdict::kInconclusive;
   std::string reason;    ///< Why it is inconclusive, and what to change.
@@ -86,7 +97,10 @@ struct Report {
   std::int64_t not_compared = 0;
   std::int64_t consequences = 0;  ///< Wrong tensors that are folded under the findings.
   std::optional<double> sensitivity;
-  std::vector<Finding> findings;         ///< The first leads.
+  std::vector<Finding> findings;  ///< The first leads.
+  std::vector<Finding> warnings;  ///< Probably faults, but they may be meant.
+  std::vector<Unchecked> unchecked;
+  std::optional<Basis> basis;
   std::vector<std::string> neutralised;  ///< Legitimate differences that were removed.
   std::vector<std::string> notes;
   std::vector<std::string> command;  ///< The arguments that repeat it.

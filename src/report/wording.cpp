@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <map>
 #include <string_view>
 
 #include "report/escape.hpp"
@@ -66,6 +67,35 @@ std::string describe_memory(const std::vector<std::int64_t>& peaks) {
   };
   return fmt::format("peak from {} to {}, median {}", with_rank(sorted.front()), with_rank(sorted.back()),
                      describe_bytes(sorted[sorted.size() / 2]));
+}
+
+constexpr size_t kReasonsShown = 5;
+
+// One line for each of the first reasons, with the first names that it holds for.
+std::vector<Detail> describe_unchecked(const std::vector<Unchecked>& unchecked, size_t most_reasons) {
+  constexpr size_t kNamesShown = 3;
+  std::vector<std::string> reasons;
+  std::map<std::string, std::vector<std::string>> names;
+  for (const auto& [name, why] : unchecked) {
+    if (!names.contains(why)) {
+      reasons.push_back(why);
+    }
+    names[why].push_back(one_line(name));
+  }
+  std::vector<Detail> lines;
+  for (size_t i = 0; i < std::min(reasons.size(), most_reasons); ++i) {
+    const std::vector<std::string>& all = names[reasons[i]];
+    std::string text;
+    for (size_t shown = 0; shown < std::min(all.size(), kNamesShown); ++shown) {
+      append(text, ", ", all[shown]);
+    }
+    append(text, " ", all.size() > kNamesShown ? fmt::format("and {} more", all.size() - kNamesShown) : "");
+    lines.push_back({"unchecked", text + ": " + reasons[i]});
+  }
+  if (reasons.size() > most_reasons) {
+    lines.back().text += "; --json FILE lists the rest";
+  }
+  return lines;
 }
 
 std::string describe_healthy_job(const Report& report) {
@@ -180,6 +210,12 @@ std::vector<Detail> evidence_of(const Finding& finding) {
 
 std::vector<Detail> context_of(const Report& report) {
   std::vector<Detail> lines;
+  for (const Finding& warning : report.warnings) {
+    std::string text = describe_place(warning);
+    append(text, ": ", describe_cause(warning));
+    lines.push_back({"warning", text});
+    lines.insert(lines.end(), warning.details.begin(), warning.details.end());
+  }
   std::string counts;
   if (report.consequences > 0) {
     counts = fmt::format("{} later {} as a consequence", report.consequences,
@@ -193,6 +229,9 @@ std::vector<Detail> context_of(const Report& report) {
   } else if (!counts.empty()) {
     lines.push_back({report.findings.empty() ? "tensors" : "also", counts});
   }
+  // A finding matters more than what else might have been found.
+  std::ranges::copy(describe_unchecked(report.unchecked, report.findings.empty() ? kReasonsShown : 1),
+                    std::back_inserter(lines));
   if (!report.subject.empty()) {
     lines.push_back({"subject", report.subject});
   }

@@ -70,6 +70,15 @@ std::vector<Finding> gather_findings(LiveJob& job, CallAudit& audit, const fs::p
   return findings;
 }
 
+std::vector<Finding> findings_of_spawned_ranks(const fs::path& evidence, int launched) {
+  const std::optional<JobStory> spawned = crashed_spawned_ranks(evidence, launched);
+  std::vector<Finding> findings = spawned ? first_failure(*spawned) : std::vector<Finding>{};
+  if (!findings.empty()) {
+    findings.front().details.push_back({"then", "the program that spawned the ranks exited with 0 all the same"});
+  }
+  return findings;
+}
+
 // For `rankwise triage`. A full disk must not cost the user the report.
 void keep_records(const JobStory& seen, double started, const fs::path& evidence, Report& report) {
   const std::string job = fmt::format("run {}", getpid());
@@ -104,6 +113,9 @@ Report run_ranks(const RunOptions& options) {
     if (ending == Ending::kFinished && !options.watch) {
       report.findings.clear();
     }
+    if (ending == Ending::kFinished && report.findings.empty() && !options.body) {
+      report.findings = findings_of_spawned_ranks(folders.evidence, options.ranks);
+    }
     // The rank that the others happened to be waiting for is no culprit.
     if (ending == Ending::kOverdue && !report.findings.empty() && report.findings[0].cause == "hang") {
       report.findings[0].ranks.clear();
@@ -131,8 +143,16 @@ Report run_ranks(const RunOptions& options) {
   if (options.watch || report.verdict == Verdict::kFailed) {
     std::ranges::copy(audit.notes(), std::back_inserter(report.notes));
   }
-  if (options.watch && report.verdict == Verdict::kOk && report.compared + report.not_compared == 0) {
-    report.notes.emplace_back("--watch saw no call; it sees those that Python ranks make through torch.distributed");
+  // A multi-rank test is watched whether or not it makes any call.
+  if (options.watch && !options.body && report.verdict == Verdict::kOk && report.compared == 0) {
+    report.verdict = Verdict::kInconclusive;
+    report.reason =
+        "the job finished, but --watch could check no call; it sees those that Python ranks make through "
+        "torch.distributed, so leave it out for any other program";
+  }
+  if (report.not_compared > 0) {
+    report.unchecked.push_back({fmt::format("{} call{}", report.not_compared, report.not_compared == 1 ? "" : "s"),
+                                "a rank's part of the call was never waited for, or is no longer in its log"});
   }
   return report;
 }

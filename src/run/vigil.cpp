@@ -3,12 +3,12 @@
 #include <algorithm>
 #include <chrono>
 
+#include "blame/stall_clock.hpp"
 #include "launch/hang_detector.hpp"
 #include "launch/interrupt.hpp"
 #include "launch/process_facts.hpp"
 #include "launch/python_evidence.hpp"
 #include "run/spin_detector.hpp"
-#include "run/stall_clock.hpp"
 
 namespace rankwise {
 namespace {
@@ -32,7 +32,6 @@ class Vigil {
         audit_(audit),
         evidence_(evidence),
         options_(options),
-        stall_(options.ranks),
         idleness_(options.hang_seconds),
         spinning_(options.hang_seconds) {}
 
@@ -65,7 +64,7 @@ class Vigil {
     const Clock::time_point before = std::exchange(last_step_, Clock::now());
     now_ += std::min(std::chrono::duration<double>(last_step_ - before).count(), kLongestStepSeconds);
     for (const int rank : printed) {
-      stall_.note_output(rank, now_);
+      stall_.note_output(audit_.world() > options_.ranks ? StallClock::kAnyRank : rank, now_);
       idleness_.note_output();
     }
     if (now_ >= next_audit_) {
@@ -75,7 +74,8 @@ class Vigil {
         idleness_.note_output();
       }
       waits_ = audit_.waits();
-      std::erase_if(waits_, [&](const auto& entry) { return !is_running(entry.first); });
+      std::erase_if(waits_,
+                    [&](const auto& entry) { return entry.first < options_.ranks && !is_running(entry.first); });
     }
   }
 

@@ -302,17 +302,4 @@ WatchedRank watch_rank(const WatchOptions& options) {
   return Recorder(options).run();
 }
 
-void end_like(int wait_status) {
-  if (WIFSIGNALED(wait_status)) {
-    ::prctl(PR_SET_DUMPABLE, 0);  // This process's core would replace the program's.
-    sigset_t set;
-    sigemptyset(&set);
-    sigaddset(&set, WTERMSIG(wait_status));
-    std::signal(WTERMSIG(wait_status), SIG_DFL);
-    std::raise(WTERMSIG(wait_status));
-    sigprocmask(SIG_UNBLOCK, &set, nullptr);
-  }
-  ::_exit(shell_status(wait_status));
-}
-
 }  // namespace rankwise

@@ -24,7 +24,4 @@ struct WatchedRank {
 /// passed on to it, and it does not outlive the caller. Leaves those signals blocked.
 WatchedRank watch_rank(const WatchOptions& options);
 
-/// Ends the calling process in the way that its child ended, so that the outer launcher sees no difference.
-[[noreturn]] void end_like(int wait_status);
-
 }  // namespace rankwise

@@ -7,6 +7,7 @@
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 #include <utility>
 
+#include "trace/clock.hpp"
 #include "watch/races.hpp"
 
 namespace rankwise {
@@ -74,6 +75,7 @@ class WatchedWork final : public c10d::Work {
   bool isCompleted() override {
     const Unseen unseen;
     if (!inner_->isCompleted()) {
+      note_poll();
       return false;
     }
     if (const std::exception_ptr error = inner_->exception()) {
@@ -163,6 +165,17 @@ class WatchedWork final : public c10d::Work {
   }
 
  private:
+  // A rank that asks again and again with nothing in between is waiting. One that asks once a step is not.
+  void note_poll() {
+    constexpr double kLongestPause = 0.02;
+    constexpr int kPollsOfAWait = 200;
+    const double now = unix_seconds();
+    quick_polls_ = now - last_poll_.exchange(now) < kLongestPause ? quick_polls_ + 1 : 0;
+    if (quick_polls_ == kPollsOfAWait) {
+      std::ranges::for_each(flights_, &Flight::block);
+    }
+  }
+
   [[nodiscard]] bool is_on_host() const { return flights_[0]->device().is_cpu(); }
 
   [[nodiscard]] int source() const {
@@ -183,6 +196,8 @@ class WatchedWork final : public c10d::Work {
 
   c10::intrusive_ptr<c10d::Work> inner_;
   Flights flights_;
+  std::atomic<double> last_poll_ = 0;
+  std::atomic<int> quick_polls_ = 0;
 };
 
 }  // namespace

@@ -48,11 +48,10 @@ def test_the_programs_output_goes_to_one_log_per_rank():
     assert logs_of("evidence/reference") == ["to stdout from 0\nto stderr from 0\n"]
 
 
-def test_json_on_standard_output_is_all_there_is_on_it(monkeypatch):
-    monkeypatch.setenv("RANKWISE_NO_SANDBOX", "1")
+def test_json_on_standard_output_is_all_there_is_on_it():
     done = plain_check("-n", 2, "--json", "-", write_script(CHATTY))
     assert json.loads(done.stdout)["verdict"] == "inconclusive"
-    assert "INCONCLUSIVE" in done.stderr and "RANKWISE_NO_SANDBOX" in done.stderr
+    assert "INCONCLUSIVE" in done.stderr
 
 
 def test_json_in_a_file_leaves_the_text_on_standard_output():

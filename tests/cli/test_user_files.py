@@ -1,13 +1,27 @@
 """The program runs many times, and the user's files are afterwards what they were before."""
 
+import ctypes
+import os
+import platform
+import signal
 import socket
+import struct
 import subprocess
 from pathlib import Path
 
 import pytest
 import torch
-from driver import PROGRAMS, RANKWISE, TORCHRUN, rankwise
-from scripts import INFER, assert_passed, logs_of, snapshot, temporary_files, write_script
+from driver import PROGRAMS, RANKWISE, TORCHRUN, eventually, rankwise
+from scripts import (
+    INFER,
+    assert_passed,
+    assert_refused,
+    live_processes,
+    logs_of,
+    snapshot,
+    temporary_files,
+    write_script,
+)
 
 
 @pytest.fixture(params=["sandbox", "no sandbox"])
@@ -33,8 +47,8 @@ def test_saving_resuming_deleting_and_renaming_change_no_file(sandboxed, tmp_pat
     assert_passed(outcome)
     for run in ("reference", "actual"):
         assert f"saved {elsewhere} 1" in logs_of(out / run)[0]
-    warning = outcome.text.splitlines()[0]
-    assert ("private view of your files (RANKWISE_NO_SANDBOX is set)" in warning) != sandboxed, outcome.text
+    assert (out / "actual/private/removed").exists() != sandboxed
+    assert (out / "actual/private/files" / here.relative_to("/") / "saved/steps/1.pt").exists()
     assert [snapshot(here), snapshot(elsewhere)] == before
 
 
@@ -62,7 +76,7 @@ def test_a_program_that_writes_and_dies_before_importing_torch_changes_no_file(s
     assert snapshot(Path.cwd()) == before and temporary_files() == []
 
 
-def test_the_sandbox_also_holds_what_other_programs_write():
+def test_what_other_programs_write_changes_no_file(sandboxed):
     before = furnish(Path.cwd())
     outcome = rankwise("check", "-n", 1, "sh", "-ec", "rm -r scratch; echo overwritten > notes.txt; mv runs runs.old")
     assert outcome.verdict == "inconclusive", outcome.text
@@ -72,7 +86,7 @@ def test_the_sandbox_also_holds_what_other_programs_write():
 @pytest.mark.parametrize(
     ("ranks", "options"), [(1, []), (1, ["--noise", 0]), (2, [])], ids=["alone", "noise", "torchrun"]
 )
-def test_record_puts_back_a_checkpoint_that_the_program_overwrites(ranks, options, tmp_path):
+def test_record_keeps_a_checkpoint_that_the_program_overwrites(ranks, options, tmp_path):
     saving = """
         torch.save(model.state_dict(), "last.pt")
         print("overwritten")
@@ -88,3 +102,106 @@ def test_record_puts_back_a_checkpoint_that_the_program_overwrites(ranks, option
     done = subprocess.run([*map(str, command)], capture_output=True, text=True, timeout=600)
     assert (done.returncode, done.stdout.count("overwritten")) == (0, ranks), done.stdout + done.stderr
     assert snapshot(Path.cwd()) == before
+
+
+def test_safetensors_loader_workers_and_a_library_built_on_the_spot_work_when_redirected(monkeypatch):
+    monkeypatch.setenv("RANKWISE_NO_SANDBOX", "1")
+    native = """
+        import ctypes, shutil, _ctypes
+        from safetensors.torch import load_file, save_file
+
+        save_file(model.state_dict(), "notes.txt")
+        assert load_file("notes.txt")["bias"].equal(model.bias)
+        assert sum(torch.utils.data.DataLoader(torch.ones(4), num_workers=2)) == 4
+        ctypes.CDLL(shutil.copy(_ctypes.__file__, "./scratch/built.so"))
+    """
+    script = write_script(INFER.format(width=4), native)
+    before = furnish(Path.cwd())
+    assert_passed(rankwise("check", "-n", 1, script))
+    assert snapshot(Path.cwd()) == before and temporary_files() == []
+
+
+def test_a_killed_check_leaves_no_trace_no_shared_memory_and_every_file(sandboxed, tmp_path):
+    name = f"/dev/shm/rankwise-test-{os.getpid()}"
+    script = write_script(f"""
+        import os, time, torch
+
+        torch.ones(1 << 20).sum()
+        os.open("{name}", os.O_RDWR | os.O_CREAT)
+        torch.save(0, "last.pt")
+        print("ready")
+        time.sleep(600)
+    """)
+    before = furnish(Path.cwd())
+    with subprocess.Popen([RANKWISE, "check", "-n", "1", script], start_new_session=True) as check:
+        logs = Path(os.environ["TMPDIR"]).glob
+        assert eventually(lambda: any("ready" in log.read_text() for log in logs("*/reference/logs/*")))
+        processes = live_processes()
+        os.killpg(check.pid, signal.SIGKILL)
+    assert eventually(lambda: live_processes() == [])
+    assert snapshot(Path.cwd()) == before and temporary_files() == [] and not os.path.exists(name)
+    assert not [file for pid in processes for file in Path("/dev/shm").glob(f"__KMP_REGISTERED_LIB_{pid}_*")]
+
+
+def test_a_cache_folder_that_also_holds_the_users_files_is_not_left_real(sandboxed, monkeypatch, tmp_path):
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "scratch"))
+    before = furnish(tmp_path / "scratch")
+    rankwise("check", "-n", 1, "sh", "-c", 'rm -r "$HF_HUB_CACHE/runs"')
+    assert snapshot(tmp_path / "scratch") == before
+
+
+def without_calls(*numbers):
+    """For `preexec_fn`: a seccomp filter under which these system calls fail, as in a strict container."""
+
+    def install():
+        code = [(0x20, 0, 0, 0)]
+        for number in numbers:
+            code += [(0x15, 0, 1, number), (6, 0, 0, 0x50001)]
+        code = ctypes.create_string_buffer(
+            b"".join(struct.pack("HBBI", *line) for line in [*code, (6, 0, 0, 0x7FFF0000)])
+        )
+        libc = ctypes.CDLL(None)
+        assert libc.prctl(38, 1, 0, 0, 0) == 0
+        assert libc.prctl(22, 2, struct.pack("HP", len(code) // 8, ctypes.addressof(code)), 0, 0) == 0
+
+    return install
+
+
+UNSHARE, PTRACE = {"x86_64": (272, 101), "aarch64": (97, 117)}[platform.machine()]
+LANDLOCK = 444
+
+
+def test_where_writes_can_only_be_forbidden_the_report_says_so_and_blames_no_one():
+    script = write_script("open('notes.txt', 'w')\n")
+    before = furnish(Path.cwd())
+    outcome = rankwise("check", "-n", 1, script, preexec_fn=without_calls(UNSHARE, PTRACE))
+    assert outcome.verdict == "inconclusive" and "forbidden" in outcome.report["reason"], outcome.text
+    assert "neither" in outcome.text and snapshot(Path.cwd()) == before
+
+
+@pytest.mark.parametrize("command", ["check", "record"])
+def test_with_no_means_at_all_the_program_starts_only_on_request(command, monkeypatch, tmp_path):
+    script = write_script("open('made.txt', 'w')\n", INFER.format(width=4))
+    strict = {"preexec_fn": without_calls(UNSHARE, PTRACE, LANDLOCK)}
+    outcome = rankwise(command, "--out", tmp_path / "out", script, **strict)
+    assert outcome.verdict == "inconclusive" and "RANKWISE_REAL_WRITES=1" in outcome.report["reason"], outcome.text
+    assert not Path("made.txt").exists()
+    monkeypatch.setenv("RANKWISE_REAL_WRITES", "1")
+    outcome = rankwise(command, "--out", tmp_path / "out", script, **strict)
+    assert outcome.status == 0 and "real files" in outcome.report["notes"][0] and Path("made.txt").exists()
+
+
+@pytest.mark.parametrize("name", ["actual/notes.txt", "actual/logs/kept.log", "actual/tensors/mine.safetensors"])
+def test_a_file_added_deep_in_an_earlier_checks_folder_is_kept(name):
+    rankwise("check", "-n", 1, "--out", "out", "true")
+    Path("out", name).write_text("mine")
+    assert_refused(rankwise("check", "-n", 1, "--out", "out", "true"), name)
+    assert Path("out", name).read_text() == "mine"
+
+
+def test_originals_that_an_earlier_release_set_aside_are_kept():
+    Path("out/journal").mkdir(parents=True)
+    Path("out/.rankwise-check").write_text("journal\n")
+    Path("out/journal/0a.file").write_text("the only copy")
+    assert_refused(rankwise("check", "-n", 1, "--out", "out", "true"), "originals")
+    assert Path("out/journal/0a.file").exists()

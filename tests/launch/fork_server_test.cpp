@@ -110,8 +110,11 @@ TEST_F(Launch, AFailedRankEndsTheOthers) {
 }
 
 TEST_F(Launch, ARankCanAskForTheEnd) {
-  EXPECT_TRUE(run(job(2, "[ $RANK = 0 ] && kill -USR1 $RANKWISE_SUPERVISOR; sleep 60")).ended_on_request);
-  EXPECT_TRUE(run(job(1, "kill -USR1 $RANKWISE_SUPERVISOR")).ended_on_request);
+  for (Job asking : {job(2, R"([ $RANK = 0 ] && : > "$DIR/end"; sleep 60)"), job(1, R"(: > "$DIR/end")")}) {
+    asking.end_file = dir_ / "end";
+    EXPECT_TRUE(run(asking).ended_on_request);
+    fs::remove(asking.end_file);
+  }
 }
 
 TEST_F(Launch, SilentIdleRanksAreHung) {
@@ -134,7 +137,7 @@ TEST_F(Launch, NoDaemonOutlivesItsJob) {
 
 TEST_F(Launch, AKilledSupervisorIsReportedAndLeavesNothing) {
   ForkServer server = start_server();
-  EXPECT_NE(server.run(job(1, daemon_ + "kill -KILL $RANKWISE_SUPERVISOR; sleep 60"), {}).error, "");
+  EXPECT_NE(server.run(job(1, daemon_ + "kill -KILL $PPID; sleep 60"), {}).error, "");
   EXPECT_TRUE(daemon_gone());
 }
 

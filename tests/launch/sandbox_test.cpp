@@ -1,35 +1,15 @@
 #include "launch/sandbox.hpp"
 
-#include <grp.h>
 #include <gtest/gtest.h>
-#include <sys/prctl.h>
-#include <unistd.h>
 
-#include <cstdio>
-
+#include "in_child.hpp"
 #include "launch/mounts.hpp"
-#include "launch/process_tree.hpp"
 #include "scratch_folder.hpp"
 
 namespace rankwise {
 namespace {
 
 namespace fs = std::filesystem;
-
-constexpr uid_t kNobody = 65534;
-
-// A child prints its own failed expectations, and its exit status carries them to the parent.
-void in_child(const std::function<void()>& body) {
-  std::fflush(nullptr);
-  const pid_t child = fork();
-  ASSERT_GE(child, 0);
-  if (child == 0) {
-    EXPECT_NO_THROW(body());
-    std::fflush(nullptr);
-    _exit(testing::Test::HasFailure() ? 1 : 0);
-  }
-  EXPECT_EQ(wait_for(child), 0);
-}
 
 // The parameter says whether root gives up its privileges first.
 class Sandbox : public testing::TestWithParam<bool> {
@@ -46,20 +26,11 @@ class Sandbox : public testing::TestWithParam<bool> {
       }
       put_text(project_ / "weights", "old");
       if (drop) {
-        become_nobody();
+        become_nobody(dir_);
       }
       fs::current_path(project_);
       body();
     });
-  }
-
-  void become_nobody() const {
-    ASSERT_EQ(chown(dir_.c_str(), kNobody, kNobody), 0);
-    for (const auto& entry : fs::recursive_directory_iterator(dir_)) {
-      ASSERT_EQ(chown(entry.path().c_str(), kNobody, kNobody), 0);
-    }
-    ASSERT_TRUE(setgroups(0, nullptr) == 0 && setgid(kNobody) == 0 && setuid(kNobody) == 0);
-    prctl(PR_SET_DUMPABLE, 1);  // As exec would; until then /proc/self belongs to root.
   }
 
   void sandboxed(const std::function<void()>& body) const {
@@ -141,6 +112,45 @@ TEST_P(Sandbox, NestedMountsAndTheFilesBesideThemAreCovered) {
         fs::create_directory(project_ / "data");
         mount_tmpfs(project_ / "data");
         put_text(project_ / "data/shard", "old");
+      });
+}
+
+TEST_P(Sandbox, SharedMemoryIsPrivateAndGoneAfterwards) {
+  const fs::path old = "/dev/shm" / dir_.filename();
+  const fs::path fresh = old.string() + ".new";
+  as_user([&] {
+    put_text(old, "old");
+    sandboxed([&] { EXPECT_TRUE(text_of(old) == "old" && put_text(old, "new") && put_text(fresh, "new")); });
+    EXPECT_EQ(text_of(old), "old");
+    EXPECT_FALSE(fs::remove(fresh));
+    fs::remove(old);
+  });
+}
+
+// The kernel stacks at most two overlays, so it refuses a third as it refuses one on Lustre.
+TEST_P(Sandbox, AMountThatCannotBeOverlaidIsRedirectedOrElseReadOnly) {
+  as_user(
+      [&] {
+        sandboxed([] { EXPECT_FALSE(put_text("scratch/shard", "new")); });
+        remove_tree(plan_.private_dir);
+        plan_.tracer = true;
+        fs::current_path("scratch");
+        sandboxed([] {
+          EXPECT_TRUE(access(".", W_OK) == 0 && put_text("shard", "new") && put_text("../weights", "new"));
+          EXPECT_TRUE(text_of("shard") == "new" && text_of("../weights") == "new");
+        });
+        EXPECT_TRUE(text_of("shard") == "old" && text_of("../weights") == "old");
+      },
+      [&] {
+        const fs::path layers = dir_ / "layers";
+        fs::create_directory(layers);
+        mount_tmpfs(layers);
+        for (const char* name : {"0", "1", "upper-1", "work-1", "upper-2", "work-2", "../project/scratch"}) {
+          fs::create_directory(layers / name);
+        }
+        ASSERT_EQ(mount_overlay({layers / "0", layers / "upper-1", layers / "work-1"}, layers / "1", false), 0);
+        ASSERT_EQ(mount_overlay({layers / "1", layers / "upper-2", layers / "work-2"}, project_ / "scratch", false), 0);
+        put_text(project_ / "scratch/shard", "old");
       });
 }
 

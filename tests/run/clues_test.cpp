@@ -1,9 +1,9 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
+#include "blame/stall_clock.hpp"
 #include "launch/scratch_folder.hpp"
 #include "run/memory_kills.hpp"
-#include "run/stall_clock.hpp"
 
 namespace rankwise {
 namespace {
@@ -57,7 +57,7 @@ TEST(MemoryKills, TheKernelsLogMustNameTheProcessAfterTheStart) {
 }
 
 TEST(StallClock, OnlyCallsAndTheOutputOfAwaitedRanksAreProgress) {
-  StallClock clock(4);
+  StallClock clock;
   const Waits waits{{0, {.awaited = {1}}}, {1, {.awaited = {2}}}};
   clock.note_call(10);
   for (const int rank : {0, 1, 3}) {

@@ -23,7 +23,6 @@ class Settings:
     loss_scale: float
     spawns: bool
     replay_file: str | None
-    journal: str | None
     replay: dict[str, Any] = field(default_factory=dict)
 
     @staticmethod

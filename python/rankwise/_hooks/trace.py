@@ -4,11 +4,11 @@ import contextlib
 import json
 import multiprocessing
 import os
-import signal
 import sys
 from collections.abc import Iterator
 from datetime import timedelta
 from fnmatch import fnmatchcase
+from pathlib import Path
 from typing import Any, NoReturn
 
 import torch.distributed as dist
@@ -133,5 +133,5 @@ class Trace:
             _meet(self.rank, self.world)
         # A parent that spawned its ranks would go on to wait for results that will never come.
         if self.settings.spawns and self.rank == 0:
-            os.kill(int(os.environ["RANKWISE_SUPERVISOR"]), signal.SIGUSR1)
+            Path(self.settings.out, "evidence", "end").touch()
         _leave(0)

@@ -1,4 +1,4 @@
-#include "run/stall_clock.hpp"
+#include "blame/stall_clock.hpp"
 
 #include <algorithm>
 #include <set>
@@ -15,10 +15,10 @@ double StallClock::stalled_for(const Waits& waits, double now) const {
     }
   }
   double latest = called_;
-  for (int rank = 0; rank < std::ssize(printed_); ++rank) {
+  for (const auto& [rank, time] : printed_) {
     // What a blocked rank prints comes from another of its threads.
-    if ((awaited.empty() || awaited.contains(rank)) && !blocked.contains(rank)) {
-      latest = std::max(latest, printed_[rank]);
+    if (rank == kAnyRank || ((awaited.empty() || awaited.contains(rank)) && !blocked.contains(rank))) {
+      latest = std::max(latest, time);
     }
   }
   return now - latest;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <utility>
 #include <vector>
 
@@ -12,7 +13,8 @@ using Waits = std::vector<std::pair<int, Wait>>;
 /// Tells how long a job has shown no sign of progress. Times are seconds since its start.
 class StallClock {
  public:
-  explicit StallClock(int ranks) : printed_(ranks, 0) {}
+  /// Stands for a rank in output that cannot be told apart, such as that of ranks which the program spawned.
+  static constexpr int kAnyRank = -1;
 
   void note_output(int rank, double now) { printed_[rank] = now; }
   void note_call(double now) { called_ = now; }
@@ -24,7 +26,7 @@ class StallClock {
   [[nodiscard]] double stalled_for(const Waits& waits, double now) const;
 
  private:
-  std::vector<double> printed_;
+  std::map<int, double> printed_;
   double called_ = 0;
 };
 

@@ -1,0 +1,53 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace rankwise {
+
+/// A command that starts its ranks through torchrun, `accelerate launch`, deepspeed, mpirun or srun, or through one of
+/// the last two and then one of the others.
+class LauncherCommand {
+ public:
+  using Words = std::vector<std::string>;
+
+  /// Nothing for any other command. Throws Error for one that must be started on each of several hosts.
+  static std::optional<LauncherCommand> read(const Words& command);
+
+  [[nodiscard]] const std::string& name() const { return steps_.front().name; }
+
+  /// The number of ranks that it asks for, or 0 if it leaves that to the launcher.
+  [[nodiscard]] int ranks() const;
+
+  /// The same command for `count` ranks on one host.
+  [[nodiscard]] Words with_ranks(int count) const;
+
+  /// Whether its ranks may be started by a daemon, outside the launcher's process tree and without its variables.
+  [[nodiscard]] bool uses_daemons() const;
+
+  /// The command with `wrapper` in front of what the first launcher starts.
+  [[nodiscard]] Words with_wrapper(const Words& wrapper) const;
+
+ private:
+  struct Option {
+    std::string name;  ///< Without its dashes, and with underscores as hyphens.
+    std::string value;
+    Words words;
+  };
+
+  /// One launcher: the words that start it, and its own options.
+  struct Step {
+    std::string name;
+    Words start;
+    std::vector<Option> options;
+  };
+
+  static std::optional<Step> read_step(const Words& command, size_t& next);
+  static Words resized(const Step& step, int count);
+
+  std::vector<Step> steps_;
+  Words program_;
+};
+
+}  // namespace rankwise

@@ -1,0 +1,163 @@
+#include "check/protection.hpp"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+
+#include "launch/landlock.hpp"
+#include "launch/mounts.hpp"
+#include "launch/private_view.hpp"
+#include "launch/sandbox.hpp"
+#include "launch/tracer.hpp"
+#include "tensor/host.hpp"
+
+namespace rankwise {
+namespace {
+
+namespace fs = std::filesystem;
+
+fs::path from_variable(const char* name, const fs::path& otherwise = {}) {
+  const std::string value = variable(name);
+  return value.empty() ? otherwise : fs::absolute(value);
+}
+
+fs::path cache_folder() { return from_variable("XDG_CACHE_HOME", from_variable("HOME", "/") / ".cache"); }
+
+// HF_HUB_CACHE may name a folder that has the user's own files as well.
+bool holds_only_downloads(const fs::path& cache) {
+  std::error_code absent;
+  return std::ranges::all_of(fs::directory_iterator(cache, absent), [](const fs::directory_entry& entry) {
+    const std::string name = entry.path().filename();
+    return name.find("s--") != std::string::npos || name.starts_with('.') || name.starts_with("version") ||
+           name.starts_with("tmp") || name == "CACHEDIR.TAG";
+  });
+}
+
+std::vector<fs::path> anchors_of(const std::vector<std::string>& command) {
+  std::vector<fs::path> anchors{fs::current_path(), from_variable("HOME", "/"), from_variable("TMPDIR", "/tmp")};
+  std::error_code ignored;
+  for (const std::string& word : command) {
+    const fs::path path = fs::absolute(word.substr(word.find('=') + 1), ignored);
+    anchors.push_back(fs::is_directory(path, ignored) ? path : path.parent_path());
+  }
+  std::erase_if(anchors, [&](const fs::path& path) { return !fs::is_directory(path, ignored); });
+  return anchors;
+}
+
+// Downloads are kept, or each run would fetch its model again.
+std::vector<fs::path> caches() {
+  std::vector<fs::path> folders{from_variable("TORCH_HOME", cache_folder() / "torch") / "hub"};
+  if (holds_only_downloads(hub_cache())) {
+    folders.push_back(hub_cache());
+  }
+  return folders;
+}
+
+// Where the launcher that started this rank talks to it through files.
+std::vector<fs::path> launcher_folders() {
+  std::vector<fs::path> folders{from_variable("PMIX_SERVER_TMPDIR"), from_variable("TORCHELASTIC_ERROR_FILE")};
+  folders.back() = folders.back().parent_path();
+  std::erase_if(folders, [](const fs::path& folder) {
+    return folder.empty() || std::ranges::any_of(anchors_of({"/tmp"}), [&](const fs::path& anchor) {
+             return is_within(fs::weakly_canonical(anchor), fs::weakly_canonical(folder));
+           });
+  });
+  return folders;
+}
+
+}  // namespace
+
+fs::path hub_cache() {
+  return from_variable("HF_HUB_CACHE", from_variable("HF_HOME", cache_folder() / "huggingface") / "hub");
+}
+
+Protection::Protection(Needs needs) : writes_are_real_(variable("RANKWISE_REAL_WRITES") == "1") {
+  if (writes_are_real_) {
+    return;
+  }
+  plan_ = {.shared = caches(), .anchors = anchors_of(needs.command)};
+  plan_.shared.push_back(needs.out);
+  std::ranges::copy(launcher_folders(), std::back_inserter(plan_.shared));
+
+  fs::create_directories(needs.trials);
+  no_tracer_ = redirection_obstacle(make_unique_directory(needs.trials / "trial-"));
+  plan_.tracer = !no_tracer_;
+  if (needs.has_outside_peers) {
+    no_overlay_ = "its ranks are started apart";
+  } else if (variable("RANKWISE_NO_SANDBOX") == "1") {
+    no_overlay_ = "RANKWISE_NO_SANDBOX is set";
+  } else {
+    plan_.private_dir = needs.trials;
+    no_overlay_ = sandbox_obstacle(plan_);
+  }
+  plan_.overlay = !no_overlay_;
+  plan_.landlock = plan_.tracer ? landlock_version() >= 2 && !needs.has_outside_peers : landlock_version() >= 1;
+}
+
+std::string Protection::lack() const {
+  return fmt::format("no overlay: {}; no tracer: {}", no_overlay_.value_or(""), no_tracer_.value_or(""));
+}
+
+std::optional<std::string> Protection::obstacle() const {
+  if (writes_are_real_ || !only_forbids() || plan_.landlock) {
+    return std::nullopt;
+  }
+  return fmt::format(
+      "the program was not started, because its writes can be neither redirected nor forbidden here ({}; no Landlock); "
+      "allow user namespaces or ptrace, or work in a copy of your files and set RANKWISE_REAL_WRITES=1",
+      lack());
+}
+
+std::optional<SandboxPlan> Protection::plan(const fs::path& private_dir) const {
+  SandboxPlan plan = plan_;
+  plan.private_dir = private_dir;
+  return writes_are_real_ ? std::nullopt : std::optional(plan);
+}
+
+std::map<std::string, std::string> Protection::environment(const fs::path& private_dir) const {
+  if (writes_are_real_ || !only_forbids()) {
+    return {};
+  }
+  fs::create_directories(private_dir / "tmp");
+  return {{"TMPDIR", private_dir / "tmp"}};
+}
+
+void Protection::enter(const fs::path& private_dir) const {
+  for (const auto& [name, value] : environment(private_dir)) {
+    setenv(name.c_str(), value.c_str(), 1);
+  }
+  if (const std::optional<SandboxPlan> sandbox = plan(private_dir)) {
+    enter_sandbox(*sandbox);
+  }
+}
+
+std::vector<std::string> Protection::notes(const fs::path& private_dir) const {
+  if (writes_are_real_) {
+    return {"RANKWISE_REAL_WRITES is set, so every run wrote to your real files, and may have read another's output"};
+  }
+  std::vector<std::string> notes;
+  if (only_forbids()) {
+    notes.push_back(fmt::format(
+        "the program's writes were forbidden, not redirected ({}); writes to /dev/shm and changes of a file's {}mode, "
+        "owner or times could be neither",
+        lack(), landlock_version() < 3 ? "length, " : ""));
+  }
+  if (const std::vector<std::string> calls = refused_calls(private_dir); !calls.empty()) {
+    notes.push_back(fmt::format("the program was refused {}, which cannot be redirected", fmt::join(calls, " and ")));
+  }
+  return notes;
+}
+
+std::optional<std::string> Protection::explain_failure(const std::string& output) const {
+  const char* sign = plan_.overlay ? "Read-only file system" : "Permission denied";
+  if (writes_are_real_ || plan_.tracer || output.find(sign) == std::string::npos) {
+    return std::nullopt;
+  }
+  return fmt::format(
+      "the program failed with \"{}\", and some of its writes had to be forbidden because they could not be redirected "
+      "({}); switch that write off for the check, or allow ptrace",
+      sign, no_tracer_.value_or(""));
+}
+
+}  // namespace rankwise

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <grp.h>
+#include <gtest/gtest.h>
+#include <sys/prctl.h>
+#include <unistd.h>
+
+#include <cstdio>
+#include <filesystem>
+#include <functional>
+
+#include "launch/process_tree.hpp"
+
+namespace rankwise {
+
+/// A child prints its own failed expectations, and its exit status carries them to the parent.
+inline void in_child(const std::function<void()>& body) {
+  std::fflush(nullptr);
+  const pid_t child = fork();
+  ASSERT_GE(child, 0);
+  if (child == 0) {
+    EXPECT_NO_THROW(body());
+    std::fflush(nullptr);
+    _exit(testing::Test::HasFailure() ? 1 : 0);
+  }
+  EXPECT_EQ(wait_for(child), 0);
+}
+
+/// Root gives `folder` to the user nobody, and becomes that user.
+inline void become_nobody(const std::filesystem::path& folder) {
+  constexpr uid_t kNobody = 65534;
+  ASSERT_EQ(chown(folder.c_str(), kNobody, kNobody), 0);
+  for (const auto& entry : std::filesystem::recursive_directory_iterator(folder)) {
+    ASSERT_EQ(lchown(entry.path().c_str(), kNobody, kNobody), 0);
+  }
+  ASSERT_TRUE(setgroups(0, nullptr) == 0 && setgid(kNobody) == 0 && setuid(kNobody) == 0);
+  prctl(PR_SET_DUMPABLE, 1);  // As exec would; until then /proc/self belongs to root.
+}
+
+}  // namespace rankwise
