@@ -1,318 +1,138 @@
 #include "check/check.hpp"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
-#include <cmath>
-#include <fstream>
+#include <numeric>
 
-#include "check/pairing.hpp"
-#include "check/repeat.hpp"
-#include "compare/threads.hpp"
+#include "check/decide.hpp"
+#include "check/launcher_command.hpp"
+#include "check/prepare.hpp"
 #include "launch/program.hpp"
-#include "parity/replay.hpp"
-#include "trace/writer.hpp"
 
 namespace rankwise {
 namespace {
 
-constexpr int kNoiseRuns = 3;
-constexpr int kProbingPairs = 2;
-// How many times a correct program's sensitivity may be its unit roundoff before the reference is asked again.
-constexpr double kSuspectSensitivity = 2e4;
-
-// Ends a check with a report that is already decided.
-struct Decided : std::exception {
-  explicit Decided(Report decided) : report(std::move(decided)) {}
-  Report report;
-};
-
-int cores() { return static_cast<int>(usable_processors()); }
-
-bool is_mismatch(const Judgement& judgement) { return judgement.report.verdict == Verdict::kMismatch; }
-
-bool begins_in(const Judgement& judgement, Phase phase) {
-  return is_mismatch(judgement) && judgement.report.findings.front().phase == phase;
+// A launcher starts the ranks, so the reference is the same command with another number of them.
+CheckOptions with_launchers_resolved(CheckOptions options) {
+  const std::optional<LauncherCommand> launcher = LauncherCommand::read(options.actual.command);
+  if (launcher && options.actual.ranks > 1) {
+    throw Error(fmt::format("{} starts the ranks itself; leave out -n, or give the script alone", launcher->name()));
+  }
+  options.actual.ranks = launcher ? 0 : options.actual.ranks;
+  if (const std::optional<LauncherCommand> other = LauncherCommand::read(options.reference.command)) {
+    const int count = std::max(options.reference.ranks, 1);
+    const bool is_resized = !options.has_own_reference || options.reference.ranks > 1;
+    options.reference.command = is_resized ? other->with_ranks(count) : options.reference.command;
+    // For one process, accelerate sets none of the variables that init_process_group needs.
+    options.reference.ranks = is_resized && count == 1 && other->name() == "accelerate" ? 1 : 0;
+  } else if (launcher) {
+    options.reference.ranks = std::max(options.reference.ranks, 1);
+  }
+  return options;
 }
 
-std::uintmax_t size_on_disk(const std::filesystem::path& trace) {
-  std::uintmax_t bytes = 0;
-  for (const auto& entry : std::filesystem::directory_iterator(trace / "tensors")) {
-    bytes += entry.file_size();
-  }
-  return bytes;
+// The time of the first model call. What ranks send before it, such as initial weights, is no work on a step.
+double start_of_work(const Run& run) {
+  const std::vector<TensorEvent>& tensors = run.ranks.front().tensors;
+  const auto output = std::ranges::find(tensors, Role::kOutput, &TensorEvent::role);
+  return output == tensors.end() ? 0 : output->time;
 }
 
-class Checker {
- public:
-  Checker(const CheckOptions& options, Workspace& workspace, const Progress& progress)
-      : options_(options),
-        workspace_(workspace),
-        progress_(progress),
-        runner_(workspace, options.python, options.actual.command, options.hang_seconds, progress),
-        settings_(options.recording) {
-    settings_.threads = std::max(1, cores() / std::max({1, options.actual.ranks, options.reference.ranks}));
-    settings_.neighbours = {workspace.path() / "reference", workspace.path() / "actual"};
-    standard_.exact = options.exact;
-    standard_.same_program = options.actual.command == options.reference.command;
+// Ranks that all do the whole job agree with the reference whether or not they would work together.
+void add_lack_of_cooperation(CheckRuns& runs, Report& report) {
+  const Comparison* comparison = runs.pairing().only();
+  if (comparison == nullptr || exit_status(report.verdict) != 0 || !comparison->splits_nothing()) {
+    return;
   }
-
-  Report run() {
-    Report report;
-    try {
-      report = compare();
-    } catch (Decided& decided) {
-      report = std::move(decided.report);
-    }
-    std::ranges::copy(runner_.notes(), std::back_inserter(report.notes));
-    return report;
+  const Run& actual = *comparison->actual;
+  const bool are_calls_seen = actual.fact("seed").has_value();  // They are in Python programs only.
+  if (!are_calls_seen || runs.actual_calls.last_exchange >= start_of_work(actual)) {
+    report.unchecked.push_back({"the division of work",
+                                "every rank has all the weights and the same samples, so a missing reduction "
+                                "would not show"});
+    return;
   }
+  Finding warning{.cause = "independent",
+                  .summary = fmt::format("the ranks send each other no tensors, and {}",
+                                         std::ssize(actual.ranks) < actual.world
+                                             ? "some of them call no model"
+                                             : "each does all that one process does, on the same samples"),
+                  .details = {{"advice", "give each rank its own samples, and reduce the gradients, as "
+                                         "DistributedSampler and DistributedDataParallel do"}}};
+  warning.ranks.resize(actual.world);
+  std::iota(warning.ranks.begin(), warning.ranks.end(), 0);
+  report.warnings.push_back(std::move(warning));
+}
 
-  Report compare() {
-    if (const auto obstacle = runner_.obstacle()) {
-      return {.verdict = Verdict::kInconclusive, .reason = *obstacle};
-    }
-    record_reference();
-    require_space(workspace_.path(), size_on_disk(workspace_.path() / "reference"));
-    record_actual();
-    lower_loss_scale();
-    share_seed();
-    sync_initial_weights();
-    join_batches();
-    Judgement judgement = judge_with_noise();
-    if (is_mismatch(judgement) && !explains(actual_calls_, judgement)) {
-      RecordSettings waiting = settings_;
-      waiting.synchronous = true;
-      ask_again(judgement, actual_, standard_.same_program && options_.actual.ranks == options_.reference.ranks,
-                [&](const std::string& name) { return runner_.record(name, options_.actual, waiting); });
-    }
-    // The same fault in both runs is told once.
-    add_watched(actual_calls_.fault ? actual_calls_ : reference_calls_, actual_calls_.fault ? "actual" : "reference",
-                judgement);
-    Report& report = judgement.report;
-    std::ranges::copy(actual_calls_.notes, std::back_inserter(report.notes));
-    if (begins_in(judgement, Phase::kInit) && fact_of(actual_, "meta_init") && !options_.sync_init &&
-        !actual_calls_.fault) {
-      report.findings.front().details.push_back(
-          {"advice",
-           "weights that are initialised after sharding depend on the world size; --sync-init gives the reference "
-           "the ranks' weights and checks the rest"});
-    }
-    if (options_.actual.ranks == 0 && !actual_.empty() && actual_.back().world > 1 &&
-        actual_.back().ranks.front().stopped) {
-      report.notes.emplace_back(
-          "the program was ended with this group of ranks; any that it starts later went unchecked");
-    }
-    add_neutralised(reference_, actual_, report);
-    report.neutralised.insert(report.neutralised.end(), neutralised_.begin(), neutralised_.end());
-    return report;
+void add_what_was_left_out(const CheckRuns& runs, Report& report) {
+  const bool was_stopped = !runs.actual.empty() && runs.actual.back().ranks.front().stopped;
+  if (was_stopped && runs.options.actual.ranks == 0 && runs.actual.back().world > 1 &&
+      !LauncherCommand::read(runs.options.actual.command)) {
+    report.notes.emplace_back("the program was ended with this group of ranks; any that it starts later went unchecked");
   }
-
- private:
-  std::vector<Run> record(const std::string& name, bool is_reference, RecordSettings settings) {
-    settings.replay_file = is_reference ? replay_file_ : "";
-    Recording recording = runner_.record(name, is_reference ? options_.reference : options_.actual, settings);
-    if (!recording.failure) {
-      (is_reference ? reference_calls_ : actual_calls_) = std::move(recording.watched);
-      return std::move(recording.runs);
-    }
-    if (recording.excuse) {
-      throw Decided{Report{.verdict = Verdict::kInconclusive, .reason = *recording.excuse}};
-    }
-    recording.failure->run = is_reference ? "reference" : "actual";
-    if (is_reference && replay_.contains("batches")) {
-      throw Decided{Report{
-          .verdict = Verdict::kInconclusive,
-          .reason = fmt::format("each rank reads batches of its own, and the program fails when given them "
-                                "joined ({}); take the batch size from the batch, or divide it by the world size",
-                                recording.failure->summary)}};
-    }
-    throw Decided{Report{.verdict = Verdict::kFailed, .findings = {*recording.failure}}};
+  if (was_stopped && runs.settings.never_trains) {
+    report.unchecked.push_back({"later model calls", fmt::format("the program does not train, and was stopped after {}; "
+                                                                 "--steps compares more", runs.settings.steps)});
   }
-
-  void record_reference() {
-    pairing_.reset();
-    if (!replay_.empty()) {
-      replay_file_ = workspace_.claim("replay.json");
-      if (!(std::ofstream(replay_file_) << replay_.dump() << std::flush)) {
-        throw_errno("cannot write " + replay_file_.string());
-      }
-    }
-    reference_ = record("reference", true, settings_);
+  if (runs.standard.ignores_unclipped) {
+    report.unchecked.push_back({"gradients before clipping",
+                                "the program's clipping also rescales them; they agreed in a step with no clipping"});
   }
-
-  void record_actual() {
-    pairing_.reset();
-    actual_ = record("actual", false, settings_);
-  }
-
-  Pairing& pairing() {
-    progress_("comparing");
-    return pairing_ ? *pairing_ : pairing_.emplace(reference_, actual_);
-  }
-
-  // A rank's gradient is larger than the whole batch's, so it overflows at a scale that the reference survives.
-  void lower_loss_scale() {
-    for (const auto& scale : {fact_of(reference_, "overflow"), fact_of(actual_, "overflow")}) {
-      if (scale) {
-        const double safe = std::stod(*scale) / 8;
-        settings_.loss_scale = settings_.loss_scale == 0 ? safe : std::min(safe, settings_.loss_scale);
-      }
-    }
-    if (settings_.loss_scale > 0) {
-      neutralised_.push_back(
-          fmt::format("the GradScaler began at {}, so that neither run skips a step", settings_.loss_scale));
-      record_reference();
-      record_actual();
+  for (const auto& [option, patterns] :
+       {std::pair("--exclude", runs.settings.exclude), {"--include", runs.settings.include}}) {
+    if (!patterns.empty()) {
+      report.unchecked.push_back({fmt::format("{}{}", option == std::string_view("--include") ? "all but " : "",
+                                              fmt::join(patterns, ", ")),
+                                  fmt::format("left out by {}", option)});
     }
   }
-
-  // Weights or data that differ because no seed was set are no fault, as long as the ranks agree on shared weights.
-  void share_seed() {
-    const Comparison* comparison = pairing().only();
-    if (comparison == nullptr || !fact_of(actual_, "unseeded")) {
-      return;
-    }
-    const Judgement judgement = pairing().judge({});
-    const bool weights_differ = begins_in(judgement, Phase::kInit) && !options_.sync_init;
-    const bool has_own_data = !comparison->gaps.empty();
-    const bool slices_own_data = has_own_data && comparison->gaps[0].foreign > 0 &&
-                                 comparison->gaps[0].foreign <= comparison->gaps[0].unseen &&
-                                 plan_join(*comparison).replay.is_null();
-    if ((!weights_differ && !slices_own_data) ||
-        (weights_differ && std::ranges::count(judgement.report.findings, "replicas", &Finding::cause) > 0)) {
-      return;
-    }
-    settings_.same_seed = true;
-    neutralised_.emplace_back("every rank had the same seed until the model was first called");
-    if (options_.reference.ranks != 1) {
-      record_reference();
-    }
-    record_actual();
-    // Ranks that now have equal data would pass with no reduction at all.
-    comparison = pairing().only();
-    if (has_own_data && comparison != nullptr && !comparison->batch_is_split && fact_of(actual_, "data_parallel") &&
-        std::ranges::all_of(comparison->gaps, &SampleGap::is_only_waste)) {
-      throw Decided{
-          Report{.verdict = Verdict::kInconclusive,
-                 .reason = "with no seed, each rank draws weights and data of its own; call torch.manual_seed "
-                           "with one seed before the model is built, and split the data with a DistributedSampler"}};
-    }
+  if (runs.settings.steps > runs.options.recording.steps) {
+    report.notes.push_back(fmt::format("{} steps were taken, because the first {} left an optimizer, a gradient or a weight unused",
+                                       runs.settings.steps, runs.options.recording.steps));
   }
+}
 
-  void sync_initial_weights() {
-    if (options_.sync_init && begins_in(pairing().judge({}), Phase::kInit) && pairing().only() != nullptr) {
-      const Comparison& comparison = *pairing().only();
-      standard_.guessed_layout = std::ranges::any_of(comparison.targets, &Target::guessed);
-      replay_["weights"] = assemble_weights(comparison, workspace_.claim("weights"));
-      neutralised_.emplace_back("the reference began from the ranks' weights (--sync-init)");
-      record_reference();
-    }
+Report compare(CheckRuns& runs) {
+  record_comparable_runs(runs);
+  Judgement judgement = decide(runs);
+  // The same fault in both runs is told once.
+  const bool is_in_actual = runs.actual_calls.fault.has_value();
+  add_watched(is_in_actual ? runs.actual_calls : runs.reference_calls, is_in_actual ? "actual" : "reference", judgement);
+  Report& report = judgement.report;
+  std::ranges::copy(runs.actual_calls.notes, std::back_inserter(report.notes));
+  if (is_mismatch(report) && report.findings.front().phase == Phase::kInit && fact_of(runs.actual, "meta_init") &&
+      !runs.options.sync_init && !is_in_actual) {
+    report.findings.front().details.push_back(
+        {"advice",
+         "weights that are initialised after sharding depend on the world size; --sync-init gives the reference "
+         "the ranks' weights and checks the rest"});
   }
-
-  void join_batches() {
-    const Comparison* comparison = pairing().only();
-    if (comparison == nullptr) {
-      return;
-    }
-    const Join join = plan_join(*comparison);
-    standard_.unjoinable = join.obstacle;
-    if (!join.replay.is_null() && !begins_in(pairing().judge({}), Phase::kInit)) {
-      replay_.update(join.replay);
-      neutralised_.emplace_back("each rank reads batches of its own, so the reference ran on them joined");
-      record_reference();
-    }
-  }
-
-  void add_noise(const std::string& name, int seed, int units) {
-    RecordSettings settings = settings_;
-    settings.noise_seed = seed;
-    settings.noise_units = units;
-    settings.baseline = workspace_.path() / "reference";
-    settings.threads = std::max(1, cores() / std::max(1, reference_.front().world));
-    settings.replay_file = replay_file_;
-    const Recording recording = runner_.record(name, options_.reference, settings);
-    if (recording.failure) {
-      throw Decided{
-          Report{.verdict = Verdict::kInconclusive,
-                 .reason = fmt::format("the runs differ, and the program fails when its numbers are moved by a "
-                                       "rounding unit, so rounding cannot be measured ({}); remove exact "
-                                       "comparisons from it, or use --exact",
-                                       recording.failure->summary)}};
-    }
-    pairing().add_noise(recording.runs, std::abs(units));
-  }
-
-  Judgement judge_with_noise() {
-    Judgement judgement = pairing().judge(standard_);
-    const Report& report = judgement.report;
-    const bool needs_no_noise = begins_in(judgement, Phase::kInit) || report.verdict == Verdict::kIdentical ||
-                                (begins_in(judgement, Phase::kInput) && report.findings.front().step == 0);
-    if (options_.exact || needs_no_noise || report.compared == 0) {
-      return judgement;
-    }
-    int seed = 0;
-    while (++seed <= kNoiseRuns) {
-      add_noise(fmt::format("noise-{}", seed), seed, 1);
-    }
-    judgement = pairing().judge(standard_);
-    // A ReLU or a router on its edge flips in one of two runs that are pushed opposite ways.
-    const DType precision = precision_of(reference_.front());
-    for (int pair = 1; pair <= kProbingPairs && may_be_a_flip(judgement); ++pair) {
-      add_noise(fmt::format("probe-{}a", pair), seed + pair, probing_units(precision));
-      add_noise(fmt::format("probe-{}b", pair), seed + pair, -probing_units(precision));
-      judgement = pairing().judge(standard_);
-    }
-    const bool is_coarse = report.verdict == Verdict::kInconclusive ||
-                           report.sensitivity.value_or(0) > kSuspectSensitivity * unit_roundoff(precision);
-    return !is_mismatch(judgement) && is_coarse ? unrepeatable_reference().value_or(judgement) : judgement;
-  }
-
-  static bool may_be_a_flip(const Judgement& judgement) {
-    if (!is_mismatch(judgement) || judgement.first == nullptr) {
-      return false;
-    }
-    const Finding& first = judgement.report.findings.front();
-    // A few numbers, or an error near the limit, fit a pattern by chance.
-    const bool is_slight = numel_of(judgement.first->expected.shape) <= 16 || first.error.value_or(0) < 1e-4;
-    return first.cause == "values" || first.cause == "shard" || is_slight;
-  }
-
-  // Noise runs cannot tell rounding from a reference that differs by itself.
-  std::optional<Judgement> unrepeatable_reference() {
-    const std::vector<Run> again = record("reference-again", true, settings_);
-    Judgement judgement = Pairing(reference_, again).judge({});
-    if (!is_mismatch(judgement)) {
-      return std::nullopt;
-    }
-    judgement.first = nullptr;
-    blame_unrepeatable_reference(judgement.report);
-    return judgement;
-  }
-
-  const CheckOptions& options_;
-  Workspace& workspace_;
-  const Progress& progress_;
-  Runner runner_;
-  RecordSettings settings_;
-  Standard standard_;
-  nlohmann::json replay_ = nlohmann::json::object();
-  std::filesystem::path replay_file_;
-  std::vector<std::string> neutralised_;
-  std::vector<Run> reference_;
-  std::vector<Run> actual_;
-  Watched reference_calls_;
-  Watched actual_calls_;
-  std::optional<Pairing> pairing_;
-};
+  add_basis(runs.reference, runs.actual, runs.standard, report);
+  add_lack_of_cooperation(runs, report);
+  add_what_was_left_out(runs, report);
+  add_neutralised(runs.reference, runs.actual, report);
+  std::ranges::copy(runs.neutralised, std::back_inserter(report.neutralised));
+  return report;
+}
 
 }  // namespace
 
-Report check(const CheckOptions& options, const Progress& progress) {
-  require_program(options.actual.command);
-  require_program(options.reference.command);
+Report check(const CheckOptions& given, const Progress& progress) {
+  require_program(given.actual.command);
+  require_program(given.reference.command);
+  const CheckOptions options = with_launchers_resolved(given);
   Workspace workspace(options.out);
-  Report report = Checker(options, workspace, progress).run();
+  CheckRuns runs(options, workspace, progress);
+  Report report;
+  try {
+    const std::optional<std::string> obstacle = runs.runner.obstacle();
+    report = obstacle ? Report{.verdict = Verdict::kInconclusive, .reason = *obstacle} : compare(runs);
+  } catch (Decided& decided) {
+    report = std::move(decided.report);
+  }
+  std::ranges::copy(runs.runner.notes(), std::back_inserter(report.notes));
   report.out = workspace.is_kept() ? options.out.string() : "";
   report.logs_removed = !workspace.is_kept();
   return report;

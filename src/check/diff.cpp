@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "check/pairing.hpp"
+#include "check/repeat.hpp"
 #include "check/settings.hpp"
 #include "checkpoint/format.hpp"
 #include "checkpoint/open.hpp"
@@ -55,7 +56,7 @@ void require_noise_of(const fs::path& folder, const std::vector<Run>& noise, con
     return first.world == second.world && twin != nullptr &&
            std::ranges::all_of(first.ranks.front().tensors, [&](const TensorEvent& event) {
              const TensorEvent* other = twin->find(event.key);
-             const bool is_start = event.role == Role::kInitial || (event.role == Role::kInput && event.call == 0);
+             const bool is_start = (event.role == Role::kInitial && event.round == 0) || (event.role == Role::kInput && event.call == 0);
              return !is_start || event.model < 0 || (other == nullptr ? !twin->ended : other->hash == event.hash);
            });
   };
@@ -63,6 +64,26 @@ void require_noise_of(const fs::path& folder, const std::vector<Run>& noise, con
     throw Error(fmt::format("{} is no noise run of {}: its ranks, initial weights or first input differ",
                             folder.string(), expected.string()));
   }
+}
+
+// Noise runs are never compiled, so they agree with each other and not with a reference that was compiled wrongly.
+std::optional<Report> compiler_error(const std::vector<Run>& reference, const std::vector<std::vector<Run>>& noise) {
+  const auto has_only_distances = [](const Run& run) {
+    return std::ranges::any_of(run.ranks.front().tensors, [](const TensorEvent& e) { return e.distance.has_value(); });
+  };
+  if (!fact_of(reference, "compiled") || noise.empty() || std::ranges::any_of(noise.front(), has_only_distances)) {
+    return std::nullopt;
+  }
+  Pairing pairing(noise.front(), reference);
+  std::for_each(noise.begin() + 1, noise.end(), [&](const std::vector<Run>& runs) { pairing.add_noise(runs); });
+  Report report = pairing.judge({}).report;
+  if (report.verdict != Verdict::kMismatch) {
+    return std::nullopt;
+  }
+  blame_compiler(report);
+  report.findings.front().run = "reference";
+  report.basis = Basis::kReference;
+  return report;
 }
 
 Report diff_runs(const fs::path& expected, const fs::path& actual, const std::vector<fs::path>& noise, bool exact) {
@@ -79,10 +100,14 @@ Report diff_runs(const fs::path& expected, const fs::path& actual, const std::ve
     }
   }
   Pairing pairing(theirs, mine);
+  std::vector<std::vector<Run>> noise_runs;
   for (const fs::path& folder : noise) {
-    const std::vector<Run> runs = read_trace(folder);
+    const std::vector<Run>& runs = noise_runs.emplace_back(read_trace(folder));
     require_noise_of(folder, runs, expected, theirs);
     pairing.add_noise(runs);
+  }
+  if (auto report = exact ? std::nullopt : compiler_error(theirs, noise_runs)) {
+    return *report;
   }
   Standard standard{.exact = exact, .same_program = read_manifest(expected) == read_manifest(actual)};
   if (const Comparison* comparison = pairing.only()) {
@@ -100,6 +125,7 @@ Report diff_runs(const fs::path& expected, const fs::path& actual, const std::ve
       report.reason = reason;
     }
   }
+  add_basis(theirs, mine, standard, report);
   add_neutralised(theirs, mine, report);
   return report;
 }

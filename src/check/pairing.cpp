@@ -70,16 +70,19 @@ Judgement Pairing::judge(const Standard& standard) const {
   Judgement gravest{.report = {.verdict = Verdict::kInconclusive, .reason = obstacle_}};
   std::int64_t compared = 0;
   std::int64_t not_compared = 0;
+  std::vector<Unchecked> unchecked;
   for (size_t i = 0; i < comparisons_.size(); ++i) {
     Judgement judgement = rankwise::judge(comparisons_[i], noises_[i], standard);
     compared += judgement.report.compared;
     not_compared += judgement.report.not_compared;
+    std::ranges::copy(judgement.report.unchecked, std::back_inserter(unchecked));
     if (i == 0 || gravity(judgement.report.verdict) > gravity(gravest.report.verdict)) {
       gravest = std::move(judgement);
     }
   }
   gravest.report.compared = compared;
   gravest.report.not_compared = not_compared;
+  remove_repeats(gravest.report.unchecked = std::move(unchecked));
   return gravest;
 }
 
@@ -90,6 +93,20 @@ std::optional<std::string> fact_of(const std::vector<Run>& runs, const std::stri
     }
   }
   return std::nullopt;
+}
+
+bool is_repeat(const std::vector<Run>& reference, const std::vector<Run>& actual, const Standard& standard) {
+  return standard.same_program && !actual.empty() && std::ranges::equal(reference, actual, {}, &Run::world, &Run::world);
+}
+
+void add_basis(const std::vector<Run>& reference, const std::vector<Run>& actual, const Standard& standard, Report& report) {
+  report.basis = is_repeat(reference, actual, standard) ? Basis::kRepeat : Basis::kReference;
+  if (report.basis == Basis::kRepeat && exit_status(report.verdict) == 0) {
+    const int world = std::ranges::max_element(actual, {}, &Run::world)->world;
+    report.headline = fmt::format("the run was only repeated, {}; {} ranks were not compared with one",
+                                  report.verdict == Verdict::kIdentical ? "with the same bits" : "and differs little",
+                                  world > 1 ? std::to_string(world) : "several");
+  }
 }
 
 void add_neutralised(const std::vector<Run>& reference, const std::vector<Run>& actual, Report& report) {

@@ -34,10 +34,10 @@ bool repeats(const Judgement& judgement, const std::vector<Run>& actual, const s
   return true;
 }
 
-void change_cause(Report& report, const char* cause, const char* summary) {
+void change_cause(Report& report, const char* cause, const char* summary, const char* label = "this time") {
   report.findings.resize(1);
   Finding& finding = report.findings.front();
-  finding.details.insert(finding.details.begin(), {"this time", finding.summary});
+  finding.details.insert(finding.details.begin(), {label, finding.summary});
   finding.cause = cause;
   finding.summary = summary;
 }
@@ -47,6 +47,12 @@ void change_cause(Report& report, const char* cause, const char* summary) {
 void blame_unrepeatable_reference(Report& report) {
   change_cause(report, "nondeterminism", "differs from run to run of the same program");
   report.findings.front().run = "reference";
+}
+
+void blame_compiler(Report& report) {
+  change_cause(report, "compiler", "it is wrong under torch.compile, and right when nothing is compiled", "compiled");
+  report.findings.front().details.push_back(
+      {"advice", "try the backends eager and aot_eager, to find the stage of the compiler that is at fault"});
 }
 
 void ask_again(Judgement& judgement, const std::vector<Run>& actual, bool is_own_reference, const Repeat& repeat) {

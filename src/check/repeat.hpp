@@ -17,6 +17,9 @@ using Repeat = std::function<Recording(const std::string& name)>;
 /// reference is the same program on the same ranks.
 void ask_again(Judgement& judgement, const std::vector<Run>& actual, bool is_own_reference, const Repeat& repeat);
 
+/// Rewrites a mismatch that is gone when nothing is compiled.
+void blame_compiler(Report& report);
+
 /// Rewrites a mismatch between two runs of the reference's program.
 void blame_unrepeatable_reference(Report& report);
 

@@ -27,6 +27,10 @@ std::string to_text(const RecordSettings& settings) {
               {"synchronous", settings.synchronous},
               {"loss_scale", settings.loss_scale},
               {"spawns", settings.spawns},
+              {"eager", settings.eager},
+              {"scouting", settings.scouting},
+              {"never_trains", settings.never_trains},
+              {"unclipped_round", settings.unclipped_round},
               {"replay_file", path_or_null(settings.replay_file)}}
       .dump();
 }

@@ -23,6 +23,10 @@ struct RecordSettings {
   bool synchronous = false;  ///< Wait for every collective as soon as it is started.
   double loss_scale = 0;     ///< A cap on a GradScaler's first scale.
   bool spawns = false;
+  bool eager = false;         ///< Compile nothing.
+  bool scouting = false;      ///< Keep only what tells when each weight gets a gradient and moves.
+  bool never_trains = false;  ///< The reference ended without training, so stop after `steps` model calls.
+  int unclipped_round = -1;   ///< In this round, no norm is over its limit.
   std::filesystem::path replay_file;
 };
 

@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
+#include "tensor/host.hpp"
 #include "tensor/safetensors_header.hpp"
 
 namespace rankwise {
@@ -93,6 +94,7 @@ bool run_to_success(std::vector<std::string> command, int index, int spill, int 
   int status = -1;
   while (::waitpid(child, &status, 0) < 0 && errno == EINTR) {
   }
+  remove_openmp_registration(child);
   return status == 0;
 }
 

@@ -166,6 +166,7 @@ CheckOptions finish_check(const CLI::App& command, CheckFlags flags, const Words
   options.out = flags.out;
   options.actual.command = program;
   options.reference.command = command.count("--reference") > 0 ? split_command(flags.reference) : program;
+  options.has_own_steps = command.count("--steps") > 0;
   options.has_own_reference = command.count("--reference") > 0;
   if (options.reference.ranks == 0 && options.actual.ranks > 0) {
     options.reference.ranks = 1;

@@ -17,6 +17,7 @@
 #include "launch/tracer.hpp"
 #include "tensor/descriptor.hpp"
 #include "tensor/error.hpp"
+#include "tensor/host.hpp"
 
 namespace rankwise {
 namespace {

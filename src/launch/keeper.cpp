@@ -16,6 +16,7 @@
 #include "launch/channel.hpp"
 #include "launch/process_tree.hpp"
 #include "launch/program.hpp"
+#include "tensor/host.hpp"
 
 namespace rankwise {
 namespace {

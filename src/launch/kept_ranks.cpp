@@ -21,6 +21,7 @@
 #include "launch/program.hpp"
 #include "launch/rank_environment.hpp"
 #include "launch/sandbox.hpp"
+#include "tensor/host.hpp"
 
 namespace rankwise {
 namespace {

@@ -1,7 +1,6 @@
 #include "launch/process_tree.hpp"
 
 #include <fcntl.h>
-#include <fmt/format.h>
 #include <sys/prctl.h>
 #include <sys/times.h>
 #include <sys/wait.h>
@@ -15,6 +14,7 @@
 #include <vector>
 
 #include "launch/channel.hpp"
+#include "tensor/host.hpp"
 
 namespace rankwise {
 namespace {
@@ -194,10 +194,6 @@ std::optional<std::string> failure_in_child(const std::function<void()>& trial) 
     return "the trial process ended with status " + std::to_string(shell_status(status));
   }
   return std::nullopt;
-}
-
-void remove_openmp_registration(pid_t ended) noexcept {
-  unlink(fmt::format("/dev/shm/__KMP_REGISTERED_LIB_{}_{}", ended, getuid()).c_str());
 }
 
 void redirect_standard_streams(int output) {

@@ -34,9 +34,6 @@ int shell_status(int wait_status);
 /// Calls `trial` in a throw-away child. Returns what it threw, or how the child ended if that was not with status 0.
 std::optional<std::string> failure_in_child(const std::function<void()>& trial);
 
-/// Removes the file in /dev/shm that LLVM's and Intel's OpenMP leave when a process ends without its exit handlers.
-void remove_openmp_registration(pid_t ended) noexcept;
-
 /// Points standard input at /dev/null, and standard output and error at `output`.
 void redirect_standard_streams(int output);
 

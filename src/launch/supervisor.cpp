@@ -18,6 +18,7 @@
 #include "launch/rank_environment.hpp"
 #include "launch/sandbox.hpp"
 #include "trace/clock.hpp"
+#include "tensor/host.hpp"
 
 namespace rankwise {
 namespace {

@@ -51,7 +51,8 @@ void NativeTrace::write(const std::function<void(Recorder&)>& action) {
       recorder_.emplace(
           settings_["out"].get<std::string>(), self.rank, self.world,
           std::vector<std::filesystem::path>(neighbours.begin(), neighbours.end()),
-          baseline.is_null() ? std::nullopt : std::optional<std::filesystem::path>(baseline.get<std::string>()));
+          baseline.is_null() ? std::nullopt : std::optional<std::filesystem::path>(baseline.get<std::string>()),
+ settings_["scouting"].get<bool>());
     }
     action(*recorder_);
   } catch (const Error& error) {

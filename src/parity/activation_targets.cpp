@@ -18,28 +18,39 @@ class ActivationBuilder {
     }
     for (auto& [event, target] : targets_) {
       // A reduced loss is the same on every rank, and then it must be the reference's too.
-      const bool agreed = target.pieces.size() == 1 && target.pieces[0].ranks.size() > 1;
-      target.certain = !doubted_.contains(event) || (target.call->mark && per_batch_.contains(event) && agreed);
+      if (target.call->mark && target.pieces.size() == 1 && target.pieces[0].ranks.size() > 1) {
+        target.per_batch = false;
+      }
       target.measure();
       if (!target.pieces.empty()) {
         comparison_.targets.push_back(std::move(target));
       }
     }
-    comparison_.gaps = passes_.gaps();
+    comparison_.gaps = passes_.gaps(false);
+    comparison_.evaluation_gaps = passes_.gaps(true);
     comparison_.inputs_unaligned = passes_.inputs_unaligned();
-    comparison_.not_compared += std::ssize(left_out_);
+    for (auto& [key, item] : left_out_) {
+      comparison_.leave_out(std::move(item.name), std::move(item.why));
+    }
   }
 
  private:
-  void add_tensor(const Source& mine, const Source* theirs, const Share& share, const CallEvent* call,
+  void leave_out(const Pass& pass, const TensorEvent& event, const char* why) {
+    const std::string& name = event.name.empty() ? pass.root().type : event.name;
+    left_out_.try_emplace(event.key, Unchecked{(event.role == Role::kInput ? "the input of " : "the output of ") + name, why});
+  }
+
+  void add_tensor(const Pass& pass, const Source& mine, const Source* theirs, const Share& share, const CallEvent* call,
                   std::vector<KnownCut>& known) {
     const std::optional<Placement>& placement = mine.event->placement;
     for (size_t dim = 0; placement && dim < placement->held.size(); ++dim) {
-      remember(known, {.cut = index_map_of(placement->held[dim]), .whole = placement->whole[dim]});
+      remember(known, {.cut = index_map_of(placement->held[dim]), .whole = placement->whole[dim], .is_declared = true});
     }
     auto fit = theirs == nullptr ? std::nullopt : fit_activation(mine.open(), theirs->open(), share, known);
+    std::ranges::for_each(known, [](KnownCut& cut) { cut.is_declared = false; });
     if (!fit) {
-      left_out_.insert(mine.event->key);
+      leave_out(pass, *mine.event, theirs == nullptr ? "the reference has no call that ends at the same place"
+                                                     : "its shape fits no part of the reference's");
       return;
     }
     const bool is_input = theirs->event->role == Role::kInput;
@@ -57,17 +68,19 @@ class ActivationBuilder {
                        .call = call,
                        .decisive = is_input || call->mark || returns(*share.pass, *theirs)};
     }
-    if (!fit->certain) {
-      doubted_.insert(theirs->event);
+    Target& target = place->second;
+    target.alignment = std::max(target.alignment, fit->alignment);
+    target.contested |= fit->contested;
+    target.per_batch |= fit->per_batch;
+    if (fit->per_batch && count_mapped(share.samples) == std::ssize(share.samples) &&
+        sample_sets_.emplace(theirs->event, share.samples).second) {
+      target.parts.push_back(mine);
     }
-    if (fit->per_batch) {
-      per_batch_.insert(theirs->event);
-    }
-    place->second.add(Composite::of(mine), mine.log->rank, std::move(fit->spans));
+    target.add(Composite::of(mine), mine.log->rank, std::move(fit->spans));
   }
 
   static void remember(std::vector<KnownCut>& known, KnownCut cut) {
-    std::erase(known, cut);
+    std::erase_if(known, [&](const KnownCut& other) { return other.whole == cut.whole && other.cut == cut.cut; });
     known.push_back(std::move(cut));
   }
 
@@ -89,7 +102,7 @@ class ActivationBuilder {
     const std::vector<Share>& shares = passes_.shares_of(pass);
     for (const ModuleCall& call : pass.calls) {
       for (auto output = call.outputs.begin(); shares.empty() && output != call.outputs.end(); ++output) {
-        left_out_.insert(output->event->key);
+        leave_out(pass, *output->event, "no call in the reference had the same samples");
       }
     }
     for (const Share& share : shares) {
@@ -98,14 +111,14 @@ class ActivationBuilder {
       std::vector<KnownCut> known;
       for (const Source& input : passes_.begins_like(pass, other) ? pass.inputs : std::vector<Source>{}) {
         if (!input.event->computed) {
-          add_tensor(input, in_slot(other.inputs, input.event->slot), share, &other.root(), known);
+          add_tensor(pass, input, in_slot(other.inputs, input.event->slot), share, &other.root(), known);
         }
       }
       for (size_t index = 0; index < pass.calls.size(); ++index) {
         const ModuleCall* twin = passes_.counterpart(pass, index, other);
         remember_parameter_cuts(pass, *pass.calls[index].event, known);
         for (const Source& output : pass.calls[index].outputs) {
-          add_tensor(output, twin == nullptr ? nullptr : in_slot(twin->outputs, output.event->slot), share,
+          add_tensor(pass, output, twin == nullptr ? nullptr : in_slot(twin->outputs, output.event->slot), share,
                      twin == nullptr ? nullptr : twin->event, known);
         }
       }
@@ -115,9 +128,8 @@ class ActivationBuilder {
   Comparison& comparison_;
   PassMatcher passes_;
   std::map<const TensorEvent*, Target> targets_;
-  std::set<const TensorEvent*> doubted_;
-  std::set<const TensorEvent*> per_batch_;
-  std::set<std::string> left_out_;
+  std::set<std::pair<const TensorEvent*, IndexMap>> sample_sets_;
+  std::map<std::string, Unchecked> left_out_;
 };
 
 }  // namespace

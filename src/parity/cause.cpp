@@ -9,14 +9,13 @@
 #include "compare/distance.hpp"
 #include "parity/location.hpp"
 #include "parity/slices.hpp"
+#include "parity/tuning.hpp"
 
 namespace rankwise {
 namespace {
 
 using Pieces = std::vector<const Piece*>;
 using Answer = std::optional<Cause>;
-
-constexpr std::int64_t kFewestForPrecision = 8;
 
 std::vector<int> ranks_of(const Pieces& pieces) {
   std::set<int> ranks;
@@ -35,6 +34,9 @@ Spans own_elements(const Piece& piece) {
   return spans;
 }
 
+// Whether one norm is at most `share` of another. Both are given squared.
+bool is_under(double part2, double share, double whole2) { return part2 <= share * share * whole2; }
+
 std::string describe_factor(double factor) {
   const bool is_near_one = std::abs(factor - 1) < 0.005;
   return std::abs(factor) < 0.1 || is_near_one ? fmt::format("{:.6g}", factor) : fmt::format("{:.3f}", factor);
@@ -43,15 +45,14 @@ std::string describe_factor(double factor) {
 class Examiner {
  public:
   Examiner(const Target& target, const Limit& limit, int world)
-      : target_(target), limit_(limit), world_(world), expected_(target.expected.open()), noun_(noun_of(target.phase)) {
+      : target_(target), limit_(limit), world_(world), expected_(target.expected.open()), noun_(target.unclipped ? "gradient before clipping" : noun_of(target.phase)) {
     double worst = 0;
     for (const Piece& piece : target.pieces) {
       worst = std::max(worst, ratio(piece.distance));
     }
-    // Error leaks: a rank whose shard is barely over the limit is no culprit beside one that is far over it.
     for (const Piece& piece : target.pieces) {
       const double over = ratio(piece.distance);
-      if (over >= worst || (over > 1 && (over > worst / 100 || limit.whole == 0))) {
+      if (over >= worst || (over > 1 && (over > worst * tuning::kCulpritShare || limit.whole == 0))) {
         wrong_.push_back(&piece);
       }
     }
@@ -81,8 +82,8 @@ class Examiner {
   }
   // An explanation must leave far less of the error than there was, and not much more than rounding.
   [[nodiscard]] bool explains(double left2, const Distance& before, double slack = 1) const {
-    const double allowed = std::max(slack * limit_.whole, 1e-6 * std::sqrt(before.expected2));
-    return left2 <= allowed * allowed && left2 <= before.error2 / 4;
+    const double allowed = std::max(slack * limit_.whole, tuning::kLeftAtLeast * std::sqrt(before.expected2));
+    return left2 <= allowed * allowed && is_under(left2, tuning::kLeftByExplanation, before.error2);
   }
   [[nodiscard]] bool is_explained_by(const Piece& piece, const TensorView& other, const Spans& spans) const {
     const Distance left = gap(piece, other, spans);
@@ -127,8 +128,8 @@ class Examiner {
       is_mean |= sum.value.weight != 1;
     }
     // Clipping each rank's own gradient leaves the sum a little off.
-    if (explains(combined.error2, target_.total) || unexplained_by_scale2(combined) < target_.total.error2 / 400) {
-      if (wrong_.size() == target_.pieces.size() && unexplained_by_scale2(target_.total) > target_.total.error2 / 100) {
+    if (explains(combined.error2, target_.total) || is_under(unexplained_by_scale2(combined), tuning::kLeftBySum, target_.total.error2)) {
+      if (wrong_.size() == target_.pieces.size() && !is_under(unexplained_by_scale2(target_.total), tuning::kLeftByFactor, target_.total.error2)) {
         return blame("unreduced", fmt::format("each rank has only its own {}: their {} is the reference's, so a "
                                               "reduction is missing",
                                               noun_, is_mean ? "mean" : "sum"));
@@ -196,14 +197,14 @@ class Examiner {
       }
       telling += value != 0 ? 1 : 0;
     }
-    return telling >= std::min(kFewestForPrecision, tensor.numel());
+    return telling >= std::min(tuning::kFewestForPrecision, tensor.numel());
   }
 
   Answer precision() {
     for (const DType dtype : {DType::kBF16, DType::kF16, DType::kF32}) {
       const auto is_rounded = [&](const Piece& piece) {
         const Tensor tensor = piece.value.open();
-        return piece.distance.error2 <= std::pow(32 * unit_roundoff(dtype), 2) * piece.distance.expected2 &&
+        return piece.distance.error2 <= std::pow(tuning::kPrecisionError * unit_roundoff(dtype), 2) * piece.distance.expected2 &&
                (fits_in(dtype, tensor, 1) || fits_in(dtype, tensor, world_));
       };
       if (!fits_in(dtype, expected_, 1) && all_wrong(is_rounded)) {
@@ -233,21 +234,21 @@ class Examiner {
       const Distance distance = of_change(*piece);
       factors.push_back(factor_of(distance));
       const double slack = std::max(1.0, std::abs(factors.back()));
-      if (distance.count < 2 || std::abs(factors.back()) < 1e-6 ||
+      if (distance.count < 2 || std::abs(factors.back()) < tuning::kLeftAtLeast ||
           !explains(unexplained_by_scale2(distance), distance, slack)) {
         return std::nullopt;
       }
     }
     const char* noun = target_.phase == Phase::kUpdate ? "change" : noun_;
     const auto [low, high] = std::ranges::minmax(factors);
-    if (high - low > 0.02 * std::max(std::abs(high - 1), std::abs(low - 1)) + (limit_.along / norm())) {
+    if (high - low > tuning::kSameFactor * std::max(std::abs(high - 1), std::abs(low - 1)) + (limit_.along / norm())) {
       return blame("scale", fmt::format("{} is from {} to {} times the reference's: each rank has a factor of its own",
                                         noun, describe_factor(low), describe_factor(high)));
     }
     std::string why;
-    if (world_ > 1 && std::abs((low / world_) - 1) < 0.02) {
+    if (world_ > 1 && std::abs((low / world_) - 1) < tuning::kSameFactor) {
       why = fmt::format(": summed over {} ranks, not averaged", world_);
-    } else if (world_ > 1 && std::abs((low * world_) - 1) < 0.02) {
+    } else if (world_ > 1 && std::abs((low * world_) - 1) < tuning::kSameFactor) {
       why = fmt::format(": divided by the {} ranks once too often", world_);
     }
     return blame("scale", fmt::format("{} is {} times the reference's{}", noun, describe_factor(low), why));

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <optional>
+#include <set>
 
 namespace rankwise {
 namespace {
@@ -68,24 +69,45 @@ int finished_rounds(const Run& run) {
 }
 
 int Comparison::step_of(int round) const {
-  for (const RankLog& log : reference->ranks) {
-    if (const auto found = std::ranges::find(log.steps, round, &StepEvent::round); found != log.steps.end()) {
-      return found->step;
-    }
-  }
-  return round;
+  const auto found = steps.lower_bound(round);
+  return found != steps.end() ? found->second : (steps.empty() ? round : steps.rbegin()->second + 1);
 }
 
-bool Comparison::same_bits() const {
-  return std::ranges::all_of(targets, [](const Target& target) {
-    return target.total.same_bits || !target.certain || (target.summed && target.summed->error2 == 0);
-  });
+void Comparison::leave_out(std::string name, std::string why) {
+  ++not_compared;
+  unchecked.push_back({std::move(name), std::move(why)});
+}
+
+bool Comparison::splits_nothing() const {
+  const auto is_whole_everywhere = [&](const Target& target) {
+    if (target.pieces.size() != 1 || count_of(target.pieces[0].spans) != numel_of(target.expected.shape)) {
+      return false;
+    }
+    const Piece& piece = target.pieces[0];
+    std::set<std::string> gradients;
+    for (auto rank = piece.ranks.begin(); target.phase == Phase::kForward && rank != piece.ranks.end(); ++rank) {
+      const TensorEvent* gradient = output_gradient(*actual->rank(*rank), *piece.value.terms.front().event);
+      gradients.insert(gradient == nullptr ? "" : gradient->hash);
+    }
+    const bool is_evaluation = target.call != nullptr && !target.call->grad && !forward_only;
+    return gradients.size() <= 1 && (piece.ranks.size() == actual->ranks.size() || is_evaluation || target.call == nullptr);
+  };
+  return actual->world > 1 && !batch_is_split && !targets.empty() && std::ranges::all_of(targets, is_whole_everywhere);
 }
 
 Comparison compare_runs(const Run& reference, const Run& actual) {
   Comparison comparison{.reference = &reference, .actual = &actual, .layout = learn_layout(reference, actual)};
   comparison.rounds = std::min(finished_rounds(reference), finished_rounds(actual));
   comparison.forward_only = comparison.rounds == 0;
+  for (const RankLog& log : reference.ranks) {
+    std::ranges::for_each(log.steps, [&](const StepEvent& step) { comparison.steps.try_emplace(step.round, step.step); });
+  }
+  const auto ran_to_its_end = [](const RankLog& log) { return log.ended && !log.stopped; };
+  const auto calls_later = [&](const RankLog& log) { return !log.calls.empty() && log.calls.back().round == comparison.rounds; };
+  comparison.has_later_calls = !comparison.forward_only && finished_rounds(reference) == finished_rounds(actual) &&
+                               std::ranges::all_of(reference.ranks, ran_to_its_end) &&
+                               std::ranges::all_of(actual.ranks, ran_to_its_end) &&
+                               std::ranges::any_of(actual.ranks, calls_later);
   add_parameter_targets(comparison);
   if (comparison.forward_only) {
     comparison.rounds = std::max(rounds_with_initial_weights(reference), rounds_with_initial_weights(actual));
@@ -94,7 +116,7 @@ Comparison compare_runs(const Run& reference, const Run& actual) {
   // Inputs and outputs interleave when a round has several passes.
   std::ranges::stable_sort(comparison.targets, {}, [](const Target& target) {
     const Phase phase = target.phase == Phase::kInput ? Phase::kForward : target.phase;
-    return std::tuple(target.phase != Phase::kInit, target.round, phase, target.order);
+    return std::tuple(target.round, phase, !target.unclipped, target.order);
   });
   add_gap_if_ranks_repeat_one_another(comparison);
   return comparison;

@@ -17,6 +17,7 @@ struct SampleGap {
   std::int64_t unseen = 0;   ///< Of those, on no rank.
   std::int64_t foreign = 0;  ///< Distinct samples that the reference does not have.
   std::vector<int> foreign_ranks;
+  bool has_mixed_rank = false;  ///< One of those also has some of the reference's samples.
   std::vector<int> repeating_ranks;  ///< They hold samples that a lower rank holds too.
 
   /// The ranks' gradients are the reference's, but only because each does all the work.
@@ -31,14 +32,23 @@ struct Comparison {
   int rounds = 0;               ///< That both runs finished.
   bool forward_only = false;    ///< One run or both computed no gradients.
   std::vector<Target> targets;  ///< In order of execution.
+  bool has_later_calls = false;  ///< Both programs ended by themselves, so the calls after the last step count.
   std::vector<SampleGap> gaps;
+  /// Of passes that trained nothing, where some ranks have as many other samples in place of the reference's.
+  std::vector<SampleGap> evaluation_gaps;
   bool batch_is_split = false;
   bool inputs_unaligned = false;
   std::int64_t not_compared = 0;
+  std::vector<Unchecked> unchecked;    ///< Says why, for each of those.
   std::vector<std::string> obstacles;  ///< Each rules out a pass.
+  std::map<int, int> steps;            ///< By round.
 
+  /// The calls after the last step count as the beginning of the next.
   [[nodiscard]] int step_of(int round) const;
-  [[nodiscard]] bool same_bits() const;
+  void leave_out(std::string name, std::string why);
+
+  /// Whether every rank has all the weights, all the samples and the same loss, so that nothing is split.
+  [[nodiscard]] bool splits_nothing() const;
 };
 
 Comparison compare_runs(const Run& reference, const Run& actual);

@@ -7,14 +7,10 @@
 #include "compare/distance.hpp"
 #include "parity/flat_search.hpp"
 #include "parity/noise.hpp"
+#include "parity/tuning.hpp"
 
 namespace rankwise {
 namespace {
-
-const TensorEvent* gradient_of(const RankLog* log, const TensorEvent& output) {
-  const TensorEvent* gradient = log == nullptr ? nullptr : log->find(output.key + "/gradient");
-  return gradient != nullptr && gradient->shape == output.shape ? gradient : nullptr;
-}
 
 // A rank's loss is the reference's, or a mean over its own share of the samples.
 bool is_natural(const Distance& gap, double share, double tolerance) {
@@ -41,23 +37,20 @@ Spans clipped(const Spans& spans, const Spans& windows) {
 }  // namespace
 
 std::vector<int> ranks_with_wrong_loss(const Comparison& comparison, int round) {
-  const double tolerance = size_of(precision_of(*comparison.reference)) == 2 ? 0.1 : 1e-3;
+  const double tolerance = tuning::loss_tolerance(precision_of(*comparison.reference));
   std::set<int> seen;
   std::set<int> wrong;
   for (const Target& target : comparison.targets) {
-    if (target.round != round || target.phase != Phase::kForward ||
-        !(target.certain || target.expected.shape.empty())) {
+    const bool is_aligned = target.alignment != Alignment::kGuessed && (!target.per_batch || target.expected.shape.empty());
+    if (target.round != round || target.phase != Phase::kForward || !target.decisive || !is_aligned) {
       continue;
     }
-    const TensorEvent* theirs = gradient_of(target.log, *target.expected.terms.front().event);
-    for (auto piece = target.pieces.begin(); theirs != nullptr && piece != target.pieces.end(); ++piece) {
-      for (const int rank : piece->ranks) {
-        if (const TensorEvent* mine = gradient_of(comparison.actual->rank(rank), *piece->value.terms.front().event)) {
-          const Distance gap = distance(comparison.actual->open(*mine), comparison.reference->open(*theirs),
-                                        piece->spans, row_length_of(theirs->shape));
-          const double share = static_cast<double>(gap.count) / static_cast<double>(numel_of(theirs->shape));
+    for (const Piece& piece : target.pieces) {
+      for (const int rank : piece.ranks) {
+        if (const std::optional<Distance> gap = output_gradient_distance(target, piece, rank)) {
+          const double share = static_cast<double>(gap->count) / static_cast<double>(numel_of(target.expected.shape));
           seen.insert(rank);
-          if (!is_natural(gap, share, tolerance)) {
+          if (!is_natural(*gap, share, tolerance)) {
             wrong.insert(rank);
           }
         }

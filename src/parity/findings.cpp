@@ -11,12 +11,10 @@
 #include "parity/cause.hpp"
 #include "parity/culprits.hpp"
 #include "parity/location.hpp"
+#include "parity/tuning.hpp"
 
 namespace rankwise {
 namespace {
-
-// Explaining a tensor reads it several times, and the rest of a long list seldom has a new cause.
-constexpr size_t kMostExplained = 24;
 
 std::string model_name(const Comparison& comparison, const Target& target) {
   std::set<int> models;
@@ -107,12 +105,8 @@ bool is_vague(const std::string& cause) { return cause == "values" || cause == "
 
 }  // namespace
 
-double relative(double size, const Target& target) {
-  if (size == 0) {
-    return 0;
-  }
-  return target.total.expected2 > 0 ? size / std::sqrt(target.total.expected2)
-                                    : std::numeric_limits<double>::infinity();
+std::string activation_name(const Target& target) {
+  return fmt::format("the {} of {}", noun_of(target.phase), display_name(target));
 }
 
 std::string display_name(const Target& target) {
@@ -125,7 +119,7 @@ std::vector<Finding> describe_origins(const Comparison& comparison, const Round&
   std::map<size_t, std::set<int>> wrong_ranks;
   for (size_t i = 0; i < origins.size(); ++i) {
     size_t group = 0;
-    if (i < kMostExplained) {
+    if (i < tuning::kMostExplained) {
       Cause cause = explain(*origins[i]->target, origins[i]->limit, comparison.actual->world);
       group = std::ranges::find(findings, cause.name, &Finding::cause) - findings.begin();
       const std::vector<int> ranks = cause.ranks;
@@ -160,6 +154,37 @@ std::vector<Finding> describe_origins(const Comparison& comparison, const Round&
     }
   }
   return findings;
+}
+
+Finding describe_penalty(const Comparison& comparison, const Judged& judged, double factor) {
+  const Target& target = *judged.target;
+  const double whole = std::abs(factor) >= 1 ? factor : 1 / factor;
+  const bool is_count = std::abs((whole / std::round(whole)) - 1) < tuning::kSameFactor && std::round(whole) != 1;
+  // A penalty that does not depend on the samples, such as one on the weights, shows which ranks have it right.
+  std::set<int> ranks;
+  bool is_any_right = false;
+  for (const Piece& piece : target.pieces) {
+    const bool is_right = judged.limit.ratio(piece.distance) <= 1;
+    is_any_right |= is_right;
+    ranks.insert(piece.ranks.begin(), is_right ? piece.ranks.begin() : piece.ranks.end());
+  }
+  Cause cause{.name = is_any_right ? "replicas" : (is_count ? "scale" : "values"),
+              .summary = fmt::format("the ranks' values, weighted as their losses weight them, come to {:.4g} times the "
+                                     "reference's, and the gradients differ with them",
+                                     factor),
+              .ranks = is_any_right || is_count ? std::vector(ranks.begin(), ranks.end()) : std::vector<int>{}};
+  Finding finding = describe(comparison, judged, std::move(cause));
+  finding.error = std::abs(factor - 1);
+  return finding;
+}
+
+Finding describe_missed_update(const Comparison& comparison, const Judged& judged, const std::vector<int>& ranks) {
+  const bool is_replica = judged.target->copies().size() < judged.target->pieces.size();
+  return describe(comparison, judged,
+                  {.name = is_replica ? "replicas" : "stale",
+                   .summary = fmt::format("it kept its bits on {}, while {} moved: the update is small, but it is missing",
+                                          describe_ranks(ranks), is_replica ? "another rank's copy" : "the reference's"),
+                   .ranks = ranks});
 }
 
 Finding describe_gap(const Comparison& comparison, const SampleGap& gap) {

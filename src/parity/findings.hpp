@@ -9,10 +9,15 @@ std::vector<Finding> describe_origins(const Comparison& comparison, const Round&
 
 Finding describe_gap(const Comparison& comparison, const SampleGap& gap);
 
+/// `factor` is WrongPenalty's.
+Finding describe_penalty(const Comparison& comparison, const Judged& judged, double factor);
+
+Finding describe_missed_update(const Comparison& comparison, const Judged& judged, const std::vector<int>& ranks);
+
 /// The name that a person knows a target by. A model's own inputs and outputs go by its class.
 std::string display_name(const Target& target);
 
-/// `size` over the norm of the target's reference.
-double relative(double size, const Target& target);
+/// "the output of blocks.0.attention".
+std::string activation_name(const Target& target);
 
 }  // namespace rankwise

@@ -7,19 +7,20 @@
 #include <random>
 #include <utility>
 
+#include "parity/tuning.hpp"
+
 namespace rankwise {
 namespace {
 
-constexpr int kProbes = 96;
-constexpr size_t kMostTrials = 4096;
-// Scores. Below the first, the values are the same; below the second, they are at least related.
-constexpr double kSame = 0.1;
-constexpr double kRelated = 0.5;
+constexpr int kProbes = tuning::kProbes;
+constexpr double kSame = tuning::kSameValues;
+constexpr double kRelated = tuning::kRelatedValues;
 
 struct Choice {
   IndexMap map;  ///< Empty for the identity.
   bool known = true;
   bool samples = false;
+  bool borrowed = false;  ///< It is known as another tensor's cut.
 };
 
 // A dimension that is the samples merged with another, with either one outermost.
@@ -52,11 +53,13 @@ std::vector<Choice> choices_for(std::int64_t size, std::int64_t whole, const Sha
   }
   for (auto cut = known.rbegin(); cut != known.rend(); ++cut) {
     if (cut->whole == whole && std::ssize(cut->cut) == size) {
-      choices.push_back({.map = cut->cut});
+      choices.push_back({.map = cut->cut, .borrowed = !cut->is_declared});
     }
   }
   for (IndexMap& cut : common_cuts(size, whole)) {
-    choices.push_back({.map = std::move(cut), .known = false});
+    if (std::ranges::find(choices, cut, &Choice::map) == choices.end()) {
+      choices.push_back({.map = std::move(cut), .known = false});
+    }
   }
   return choices;
 }
@@ -97,6 +100,7 @@ struct Trial {
   double score = std::numeric_limits<double>::infinity();
   bool known = false;
   bool samples = false;
+  double rival = std::numeric_limits<double>::infinity();  ///< The best score of any other trial.
 
   // A guess that fits may only show that the rank took the wrong part, and wrong values fit nothing well. So what is
   // known comes first, unless the values are plainly another cut's.
@@ -112,7 +116,7 @@ Trial best_trial(const TensorView& actual, const TensorView& expected, const std
   Trial best;
   std::vector<size_t> picks(choices.size(), 0);
   bool first = true;
-  for (size_t count = 0; count < kMostTrials; ++count) {
+  for (size_t count = 0; count < tuning::kMostTrials; ++count) {
     Trial trial;
     for (size_t dim = 0; dim < choices.size(); ++dim) {
       trial.choices.push_back(&choices[dim][picks[dim]]);
@@ -122,7 +126,10 @@ Trial best_trial(const TensorView& actual, const TensorView& expected, const std
       trial.known = std::ranges::all_of(trial.choices, &Choice::known);
       trial.score = score_of(actual, expected, trial.choices);
       if (std::exchange(first, false) || trial.rank(is_split) < best.rank(is_split)) {
+        trial.rival = std::min(best.rival, best.score);
         best = trial;
+      } else {
+        best.rival = std::min(best.rival, trial.score);
       }
     }
     size_t dim = choices.size();
@@ -146,7 +153,18 @@ std::optional<Fit> fit_rows(const TensorView& actual, const TensorView& expected
   if (count_mapped(rows) * 2 < std::min(actual.shape[0], expected.shape[0])) {
     return std::nullopt;
   }
-  return Fit{.spans = spans_of(actual.shape, expected.shape, {rows, {}}), .certain = true};
+  return Fit{.spans = spans_of(actual.shape, expected.shape, {rows, {}}), .alignment = Alignment::kProved};
+}
+
+Alignment grade(const Trial& best, std::int64_t elements) {
+  if (best.known) {
+    const auto is_declared = [](const Choice* choice) { return !choice->samples && !choice->borrowed; };
+    return std::ranges::all_of(best.choices, is_declared) ? Alignment::kDeclared : Alignment::kProved;
+  }
+  // A score of kSame or more may be that much plus the angle between the two, so a mere factor is no reason to doubt.
+  const auto residue = [&](double score) { return best.score < kSame ? score : std::max(0.0, score - kSame); };
+  const bool is_unique = residue(best.rival) > tuning::kLeadOfProof * residue(best.score);
+  return best.score < kRelated && is_unique && elements >= tuning::kFewestForProof ? Alignment::kProved : Alignment::kGuessed;
 }
 
 }  // namespace
@@ -167,7 +185,7 @@ std::optional<Fit> fit_activation(const TensorView& actual, const TensorView& ex
   if (auto rows = best.score < kSame ? std::nullopt : fit_rows(actual, expected); rows && !best.samples) {
     return rows;
   }
-  if (best.choices.size() != choices.size() || (best.score >= kRelated && !best.known)) {
+  if (best.choices.size() != choices.size()) {
     return std::nullopt;
   }
   std::vector<IndexMap> maps;
@@ -180,7 +198,8 @@ std::optional<Fit> fit_activation(const TensorView& actual, const TensorView& ex
   }
   const bool per_batch = !share.samples.empty() && !best.samples;
   return Fit{.spans = spans_of(actual.shape, expected.shape, maps),
-             .certain = !per_batch && (best.known || actual.numel() >= kProbes / 4),
+             .alignment = grade(best, actual.numel()),
+             .contested = best.score >= kSame && best.rival < kSame && std::ranges::any_of(best.choices, &Choice::borrowed),
              .per_batch = per_batch};
 }
 

@@ -11,13 +11,13 @@ namespace rankwise {
 struct KnownCut {
   IndexMap cut;
   std::int64_t whole = 0;
-
-  bool operator==(const KnownCut&) const = default;
+  bool is_declared = false;  ///< By the DTensor that is being aligned.
 };
 
 struct Fit {
   Spans spans;
-  bool certain = false;    ///< It would be the alignment even if the values were wrong.
+  Alignment alignment = Alignment::kGuessed;
+  bool contested = false;  ///< The values fit another cut.
   bool per_batch = false;  ///< It has no dimension for the samples, though the batches differ.
 };
 

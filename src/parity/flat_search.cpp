@@ -3,13 +3,12 @@
 #include <algorithm>
 #include <optional>
 
+#include "parity/tuning.hpp"
+
 namespace rankwise {
 namespace {
 
-// Long enough to be unique in bfloat16, whose single values repeat.
-constexpr std::int64_t kWindow = 8;
-// Each miss reads every tensor.
-constexpr int kMostMisses = 8;
+constexpr std::int64_t kWindow = tuning::kFlatWindow;
 
 struct Place {
   size_t tensor = 0;
@@ -23,7 +22,7 @@ class Search {
 
   std::vector<Spans> run() {
     int misses = 0;
-    for (std::int64_t at = 0; at + kWindow <= size_ && misses < kMostMisses;) {
+    for (std::int64_t at = 0; at + kWindow <= size_ && misses < tuning::kMostFlatMisses;) {
       if (!is_telling(at)) {
         ++at;
       } else if (const auto place = locate(at)) {

@@ -6,6 +6,7 @@
 #include <set>
 
 #include "parity/shards.hpp"
+#include "parity/tuning.hpp"
 
 namespace rankwise {
 namespace {
@@ -75,6 +76,7 @@ class Matcher {
   }
 
   void match_all() {
+    find_unnamed_shapes();
     for (RankLayout& rank : layout_.ranks) {
       std::set<std::string> names;
       for (const Holding& holding : rank.holdings) {
@@ -111,6 +113,43 @@ class Matcher {
   [[nodiscard]] std::vector<size_t> called(const std::string& name) const {
     const auto found = by_name_.find(name);
     return found == by_name_.end() ? std::vector<size_t>{} : found->second;
+  }
+
+  // Those of the reference's parameters that `event` has the name of, and whose shape it has or is a cut of.
+  [[nodiscard]] std::vector<size_t> named_alike(const TensorEvent& event) const {
+    std::vector<size_t> found = called(event.name);
+    const Shape& shape = whole_shape(event);
+    std::erase_if(found, [&](size_t i) {
+      const Shape& whole = whole_shape(*layout_.expected[i].event);
+      bool is_cut = false;
+      for (size_t dim = 0; dim < shape.size(); ++dim) {
+        is_cut |= agree_beside(shape, whole, dim);
+      }
+      return shape != whole && !is_cut;
+    });
+    return found;
+  }
+
+  // Stages that number their layers from 0 leave some of the reference's names on no rank.
+  void find_unnamed_shapes() {
+    std::set<size_t> named;
+    for (const RankLayout& rank : layout_.ranks) {
+      for (const Holding& holding : rank.holdings) {
+        std::ranges::copy(named_alike(*holding.initial.event), std::inserter(named, named.end()));
+      }
+    }
+    for (const size_t index : of_models_) {
+      if (!named.contains(index)) {
+        unnamed_shapes_.insert(whole_shape(*layout_.expected[index].event));
+      }
+    }
+  }
+
+  // Stages with one seed draw equal values for different layers, so a name outranks values unless it may be a new one.
+  [[nodiscard]] bool has_trusted_name(const TensorEvent& event) const {
+    const std::vector<size_t> found = named_alike(event);
+    return !found.empty() && !unnamed_shapes_.contains(whole_shape(event)) &&
+           (unnamed_shapes_.empty() || whole_shape(*layout_.expected[found.front()].event) == whole_shape(event));
   }
 
   // The reference's shards of one parameter.
@@ -169,7 +208,7 @@ class Matcher {
       const double likeness = is_predicted ? 0 : finder_.gradient_likeness(holding, link);
       // A gradient that is like none is wrong, and then the first parameter that no other has taken is the best guess.
       const double score = is_predicted     ? static_cast<double>(candidate == predicted)
-                           : likeness > 0.9 ? 2 + likeness + (candidate.second == own.second ? 1e-6 : 0)
+                           : likeness > tuning::kLikeGradient ? 2 + likeness + (candidate.second == own.second ? 1e-6 : 0)
                                             : static_cast<double>(!taken_.contains(candidate)) +
                                                   (candidate.second == own.second ? 0.5 : 0);
       if (score > best_score) {
@@ -202,11 +241,9 @@ class Matcher {
     return links;
   }
 
-  // Each search that fails has read the whole model, and after several the runs have little in common anyway.
   std::vector<Link> search_flat(const Holding& holding, const std::vector<size_t>& named) {
-    constexpr int kMostFailures = 8;
     std::vector<Link> links = finder_.flattened(holding, named);
-    if (links.empty() && failed_searches_ < kMostFailures) {
+    if (links.empty() && failed_searches_ < tuning::kMostFlatMisses) {
       links = finder_.flattened(holding, of_models_);
       failed_searches_ += links.empty() ? 1 : 0;
     }
@@ -217,7 +254,7 @@ class Matcher {
   void match(RankLayout& rank, Holding& holding, bool settle) {
     const TensorEvent& event = *holding.initial.event;
     std::vector<Link> links;
-    if (!rank.has_every_name && event.model >= 0) {
+    if (!rank.has_every_name && event.model >= 0 && !has_trusted_name(event)) {
       links = equal_in_value(rank, holding);
       const auto is_other = [&](const Link& link) { return path(link.expected) != path(links[0].expected); };
       if (std::ranges::any_of(links, is_other)) {
@@ -237,6 +274,9 @@ class Matcher {
     }
     if (is_buffer && links.size() == 1 && !links[0].cut.empty()) {
       links.clear();  // A flat buffer is full of constant runs, which mislead the search for single slices.
+    }
+    if (const auto chunk = is_buffer && links.empty() && named.size() == 1 ? finder_.chunk_of_buffer(holding, named[0]) : std::nullopt) {
+      links = {*chunk};
     }
     if (links.empty() && settle) {
       holding.links = search_flat(holding, named);
@@ -263,6 +303,7 @@ class Matcher {
   ShardFinder finder_;
   std::map<std::string, std::vector<size_t>> by_name_;
   std::set<std::string> names_;
+  std::set<Shape> unnamed_shapes_;
   std::set<Path> taken_;
   int failed_searches_ = 0;
   std::vector<size_t> of_models_;
@@ -270,9 +311,12 @@ class Matcher {
 
 }  // namespace
 
-const TensorEvent* parameter_event(const Source& initial, Role role, int round) {
-  return initial.log->find(fmt::format("{}/{}/{}/{}", round, role == Role::kGradient ? "gradient" : "updated",
-                                       initial.event->model, initial.event->name));
+const TensorEvent* parameter_event(const Source& initial, Role role, int round, bool unclipped) {
+  const auto find = [&](const char* kind) {
+    return initial.log->find(fmt::format("{}/{}/{}/{}", round, kind, initial.event->model, initial.event->name));
+  };
+  const TensorEvent* earlier = unclipped ? find("unclipped") : nullptr;
+  return earlier != nullptr ? earlier : find(role == Role::kGradient ? "gradient" : "updated");
 }
 
 Layout learn_layout(const Run& reference, const Run& actual) {

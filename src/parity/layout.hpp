@@ -41,8 +41,9 @@ struct Layout {
 
 Layout learn_layout(const Run& reference, const Run& actual);
 
-/// The event of `role` in `round` for the parameter whose initial value is `initial`.
-const TensorEvent* parameter_event(const Source& initial, Role role, int round);
+/// The event of `role` in `round` for the parameter whose initial value is `initial`. With `unclipped` it is
+/// the gradient before clipping, which is the gradient itself if it was not clipped.
+const TensorEvent* parameter_event(const Source& initial, Role role, int round, bool unclipped = false);
 
 inline Path path_of(const TensorEvent& event) { return {event.model, event.name}; }
 

@@ -7,13 +7,13 @@
 #include <limits>
 
 #include "compare/distance.hpp"
+#include "parity/tuning.hpp"
 
 namespace rankwise {
 namespace {
 
 constexpr std::int64_t kGrid = 64;
 constexpr size_t kMostRangesNamed = 4;
-constexpr std::int64_t kLongestDimension = std::int64_t{1} << 22;
 
 std::string describe_indices(const std::vector<std::int64_t>& indices) {
   std::string text;
@@ -86,7 +86,7 @@ bool is_zero_where_right(const TensorView& expected, size_t dim, const std::vect
 // The fewest slices of one dimension outside which the tensor is right.
 std::string describe_extent(const Energies& energies, const TensorView& expected, const Limit& limit) {
   std::string text = "spread over the whole tensor";
-  double smallest = 0.8;
+  double smallest = tuning::kMostSlicesNamed;
   for (size_t dim = 0; dim < energies.size(); ++dim) {
     const std::vector<double>& energy = energies[dim];
     const double share = limit.whole * limit.whole / static_cast<double>(std::max<size_t>(1, energy.size()));
@@ -100,7 +100,7 @@ std::string describe_extent(const Energies& energies, const TensorView& expected
       }
     }
     const double part = static_cast<double>(wrong.size()) / static_cast<double>(energy.size());
-    if (!wrong.empty() && part < smallest && rest < inside / 20) {
+    if (!wrong.empty() && part < smallest && rest < inside * tuning::kErrorOutside) {
       smallest = part;
       const char* others = "within rounding";
       if (rest == 0) {
@@ -143,7 +143,7 @@ Location locate_error(const Target& target, const Limit& limit) {
   map.cells.assign(static_cast<size_t>(map.grid_rows) * map.grid_columns, -1);
   Energies energies;
   for (const std::int64_t size : expected.shape) {
-    energies.emplace_back(size <= kLongestDimension ? size : 0);
+    energies.emplace_back(size <= tuning::kLongestDimension ? size : 0);
   }
   const double typical = std::sqrt(target.total.expected2 / static_cast<double>(expected.numel()));
   for (const auto& copies : target.copies()) {

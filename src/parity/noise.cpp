@@ -5,26 +5,10 @@
 #include <limits>
 
 #include "compare/distance.hpp"
+#include "parity/tuning.hpp"
 
 namespace rankwise {
 namespace {
-
-// A noise run moves every value by a whole unit, which is more than rounding does. In 16 bits that is all there is,
-// since kernels add in float32. In 32 and 64 bits the order of a long sum matters as well, and there is room to spare.
-double margin_of(DType precision) { return size_of(precision) == 2 ? 4 : 32; }
-
-double tolerance_of(DType precision) {
-  switch (precision) {
-    case DType::kBF16:
-      return 0.15;
-    case DType::kF16:
-      return 0.05;
-    case DType::kF64:
-      return 1e-9;
-    default:
-      return 1e-4;
-  }
-}
 
 double over(double value, double limit) {
   if (value == 0) {
@@ -33,15 +17,15 @@ double over(double value, double limit) {
   return limit > 0 ? value / limit : std::numeric_limits<double>::infinity();
 }
 
-// The root mean square of a typical gradient, round by round.
-std::map<int, double> typical_gradients(const Comparison& comparison) {
-  std::map<int, std::vector<double>> sizes;
+// The root mean square of a typical gradient, by round and by whether it is from before clipping.
+std::map<std::pair<int, bool>, double> typical_gradients(const Comparison& comparison) {
+  std::map<std::pair<int, bool>, std::vector<double>> sizes;
   for (const Target& target : comparison.targets) {
     if (target.phase == Phase::kBackward) {
-      sizes[target.round].push_back(std::sqrt(target.total.expected2 / static_cast<double>(target.total.count)));
+      sizes[{target.round, target.unclipped}].push_back(std::sqrt(target.total.expected2 / static_cast<double>(target.total.count)));
     }
   }
-  std::map<int, double> typical;
+  std::map<std::pair<int, bool>, double> typical;
   for (auto& [round, list] : sizes) {
     std::ranges::sort(list);
     typical[round] = list[list.size() / 2];
@@ -53,10 +37,10 @@ std::map<int, double> typical_gradients(const Comparison& comparison) {
 class Tolerances {
  public:
   Tolerances(const Comparison& comparison, DType precision)
-      : tolerance_(tolerance_of(precision)), typical_(typical_gradients(comparison)) {}
+      : tolerance_(tuning::tolerance(precision)), typical_(typical_gradients(comparison)) {}
 
   void see(const Target& target) {
-    if (target.phase == Phase::kBackward) {
+    if (target.phase == Phase::kBackward && !target.unclipped) {
       double& doubt = doubts_[{target.model, target.name}];
       doubt = std::max(doubt, over(std::sqrt(target.total.error2), std::sqrt(target.total.expected2)));
     }
@@ -66,24 +50,51 @@ class Tolerances {
     const double norm = std::sqrt(target.total.expected2);
     if (target.phase == Phase::kBackward) {
       // A gradient that is zero in theory is all rounding, and has no size of its own to go by.
-      const double typical = typical_[target.round] * std::sqrt(static_cast<double>(target.total.count));
-      return tolerance_ * std::max(norm, typical / 8);
+      const double typical = typical_[{target.round, target.unclipped}] * std::sqrt(static_cast<double>(target.total.count));
+      return tolerance_ * std::max(norm, typical * tuning::kSmallGradient);
     }
     if (target.phase != Phase::kUpdate || !target.before) {
       return tolerance_ * norm;
     }
-    // Adam turns a relative error e in a gradient into wrong signs for about that share of its elements.
     const Path path{target.model, target.name};
     moved_[path] += std::sqrt(distance(target.before->open(), target.expected.open()).error2);
-    return moved_[path] * std::min(2.0, tolerance_ + (8 * std::sqrt(doubts_[path])));
+    return moved_[path] * std::min(tuning::kOppositeSteps, tolerance_ + (tuning::kSignFlipGrowth * std::sqrt(doubts_[path])));
   }
 
  private:
   double tolerance_;
-  std::map<int, double> typical_;
+  std::map<std::pair<int, bool>, double> typical_;
   std::map<Path, double> doubts_;
   std::map<Path, double> moved_;
 };
+
+// Weights that are copied or averaged from trained ones have the errors that Adam's flipped signs have left in those.
+void allow_inherited_errors(const Comparison& comparison, std::vector<Limit>& limits) {
+  std::map<Shape, double> by_shape;
+  std::map<Path, double> at_start;
+  double of_masters = 0;
+  for (size_t begin = 0, end = 0; begin < limits.size(); begin = end) {
+    const Target& first = comparison.targets[begin];
+    for (; end < limits.size() && comparison.targets[end].round == first.round && comparison.targets[end].phase == first.phase; ++end) {
+      if (const Target& target = comparison.targets[end]; target.phase == Phase::kUpdate && !target.is_copy) {
+        double& error = target.model < 0 ? of_masters : by_shape[target.expected.shape];
+        error = std::max(error, std::sqrt(target.total.error2));
+      }
+    }
+    for (size_t i = begin; i < end && (first.phase == Phase::kInit || first.phase == Phase::kUpdate); ++i) {
+      const Target& target = comparison.targets[i];
+      const bool is_copy = target.phase == Phase::kInit || target.is_copy;
+      const double inherited = tuning::kInheritedError * (is_copy ? std::max(of_masters, by_shape[target.expected.shape])
+                                                                  : at_start[{target.model, target.name}]);
+      if (target.phase == Phase::kInit && !target.is_start()) {
+        at_start[{target.model, target.name}] = std::sqrt(target.total.error2);
+      }
+      for (double* limit : {&limits[i].whole, &limits[i].row, &limits[i].along}) {
+        *limit = std::max(*limit, inherited);
+      }
+    }
+  }
+}
 
 }  // namespace
 
@@ -99,13 +110,11 @@ double Limit::ratio(const Distance& distance, double share) const {
 
 double Limit::ratio(const Target& target) const {
   double worst = ratio(target.total);
-  // Noise is not spread evenly, so a shard's limit shrinks with its size only so far, and an update's not at all.
-  constexpr double kSmallestShare = 0.25;
   for (auto piece = target.pieces.begin(); target.phase != Phase::kUpdate && piece != target.pieces.end(); ++piece) {
     const Distance& part = piece->distance;
     const double by_count = static_cast<double>(part.count) / static_cast<double>(numel_of(target.expected.shape));
     worst = std::max(worst,
-                     ratio(part, std::max({kSmallestShare, by_count, over(part.expected2, target.total.expected2)})));
+                     ratio(part, std::max({tuning::kSmallestShare, by_count, over(part.expected2, target.total.expected2)})));
   }
   return worst;
 }
@@ -123,7 +132,7 @@ DType precision_of(const Run& run) {
   return coarsest;
 }
 
-int probing_units(DType precision) { return static_cast<int>(margin_of(precision) / 2); }
+int probing_units(DType precision) { return static_cast<int>(tuning::margin(precision) / 2); }
 
 void Noise::add(const Run& run, const Run& reference, int units) {
   ++runs_;
@@ -171,28 +180,26 @@ std::vector<Limit> Noise::limits(const Comparison& comparison) const {
     const double norm = std::sqrt(target.total.expected2);
     const double row_norm = std::sqrt(target.total.row_expected2);
     const double unit = unit_roundoff(target.expected.dtype());
-    const std::optional<Sample> sample = target.phase == Phase::kInit ? Sample{} : sample_of(target.expected);
+    const std::optional<Sample> sample = target.is_start() ? Sample{} : sample_of(target.expected);
     Limit& limit = limits.emplace_back();
     if (!sample) {
-      limit.whole = limit.row = limit.along = std::max(tolerances.limit(target), 2 * unit * norm);
+      limit.whole = limit.row = limit.along = std::max(tolerances.limit(target), tuning::kWeightFloor * unit * norm);
       continue;
     }
-    // A few runs say little about the spread of a few numbers.
     const auto count = static_cast<double>(target.total.count);
-    const double margin = margin_of(precision) * std::max(1.0, std::sqrt(32 / count));
-    // Stored weights are rounded once more, by the optimizer. Other tensors may be the end of a long sum.
+    const double margin = tuning::margin(precision) * std::max(1.0, std::sqrt(tuning::kEnoughElements / count));
     const bool is_weight = target.phase == Phase::kInit || target.phase == Phase::kUpdate;
-    const double floor = unit * (is_weight ? 2 : margin_of(target.expected.dtype()) / 2);
+    const double floor = unit * (is_weight ? tuning::kWeightFloor : tuning::margin(target.expected.dtype()) / 2);
     limit.noise = sample->whole;
     limit.whole = std::max(margin * sample->whole, floor * norm);
     limit.row = std::max(margin * sample->row, floor * row_norm);
-    // Adam moves the few elements whose gradient is near zero by a full step either way, in any row.
-    limit.row = target.phase == Phase::kUpdate ? std::max(limit.row, limit.whole / 2) : limit.row;
+    limit.row = target.phase == Phase::kUpdate ? std::max(limit.row, limit.whole * tuning::kUpdateRowShare) : limit.row;
     limit.along = limit.whole;
-    if (!is_weight && norm > 0 && count >= 256) {
-      limit.along = std::max({margin * sample->drift / norm, limit.whole / 3, 4 * unit_roundoff(precision) * norm});
+    if (!is_weight && norm > 0 && count >= tuning::kEnoughForFactor) {
+      limit.along = std::max({margin * sample->drift / norm, limit.whole * tuning::kFactorShare, tuning::kFactorFloor * unit_roundoff(precision) * norm});
     }
   }
+  allow_inherited_errors(comparison, limits);
   return limits;
 }
 

@@ -3,20 +3,23 @@
 #include <algorithm>
 #include <cmath>
 #include <map>
+#include <set>
 #include <utility>
 
 #include "parity/cause.hpp"
+#include "parity/tuning.hpp"
 
 namespace rankwise {
 namespace {
 
-// Well inside the limit: an error that has merely been diluted leaves a tensor nearer to it.
-constexpr double kClean = 0.5;
-// An error this large cannot leave the gradients right, so beside right gradients it is a misalignment.
-constexpr double kGross = 0.3;
+bool is_aligned(const Target& target) { return target.alignment != Alignment::kGuessed && !target.per_batch; }
 
 bool is_suspect(const Judged& judged) {
-  return judged.target->call != nullptr && judged.target->certain && judged.is_wrong();
+  return judged.target->call != nullptr && is_aligned(*judged.target) && judged.is_wrong();
+}
+
+double relative_error(const Target& target) {
+  return target.total.non_finite > 0 ? HUGE_VAL : relative(std::sqrt(target.total.error2), target);
 }
 
 // Follows an error through the reference's calls.
@@ -31,29 +34,35 @@ class Flow {
       const auto [place, is_new] = logs_.try_emplace(target.log);
       Calls& calls = place->second;
       for (auto call = target.log->calls.begin(); is_new && call != target.log->calls.end(); ++call) {
-        calls[call->id].parent = call->parent;
-        for (const int source : call->sources) {
-          calls[source].consumers.push_back(call->id);
+        if (call->round == target.call->round) {
+          calls[call->id].parent = call->parent;
+          std::ranges::for_each(call->sources, [&](int source) { calls[source].consumers.push_back(call->id); });
         }
       }
-      if (target.certain && is_floating(target.expected.dtype())) {
+      if (is_aligned(target) && is_floating(target.expected.dtype())) {
         Node& node = calls[target.call->id];
-        node.worst = std::max(node.worst, judged->ratio);
+        node.ratio = std::max(node.ratio, judged->ratio);
+        node.error = std::max(node.error, relative_error(target));
       }
     }
   }
 
-  /// Whether it reaches the end of its pass through no call that is right.
+  /// Whether its error reaches the end of its pass, through no call that shows it to be gone.
   bool lives_on(const Target& target) {
     Calls& calls = logs_[target.log];
+    // A penalty that the model puts aside goes straight to the loss.
+    if (calls[target.call->id].consumers.empty() && output_gradient(*target.log, *target.expected.terms[0].event)) {
+      return true;
+    }
+    const double error = relative_error(target);
     for (int above = target.call->parent, below = target.call->id; above >= 0 && above < below;
          below = std::exchange(above, calls[above].parent)) {
-      if (calls[above].is_clean()) {
+      if (calls[above].clears(error)) {
         return false;
       }
     }
     std::vector<int> pending{target.call->id};
-    std::map<int, bool> seen;
+    std::set<int> seen;
     while (!pending.empty()) {
       const Node& node = calls[pending.back()];
       pending.pop_back();
@@ -62,7 +71,7 @@ class Flow {
       }
       // With no graph, as under no_grad, all that is known to depend on a call is its parent.
       for (const int next : node.consumers.empty() ? std::vector{node.parent} : node.consumers) {
-        if (!calls[next].is_clean() && !std::exchange(seen[next], true)) {
+        if (!calls[next].clears(error) && seen.insert(next).second) {
           pending.push_back(next);
         }
       }
@@ -74,9 +83,14 @@ class Flow {
   struct Node {
     int parent = -1;
     std::vector<int> consumers;
-    double worst = -1;
+    double ratio = -1;  // Of its worst output. Negative if none was compared.
+    double error = 0;
 
-    [[nodiscard]] bool is_clean() const { return worst >= 0 && worst < kClean; }
+    /// Whether it is right although it was computed from a tensor with the relative error `earlier`.
+    [[nodiscard]] bool clears(double earlier) const {
+      return ratio >= 0 && ratio < tuning::kClean &&
+             (earlier > tuning::kGrossError || earlier > tuning::kMostDilution * error);
+    }
   };
   using Calls = std::map<int, Node>;
   std::map<const RankLog*, Calls> logs_;
@@ -87,60 +101,34 @@ bool has_wrong_gradient(const Round& round) {
                              [](const Judged* j) { return j->target->phase == Phase::kBackward && j->is_wrong(); });
 }
 
-bool raises_alarm(const Judged& judged, bool right_gradients) {
+// An input that changes nothing, such as a mask in another form, is no fault.
+bool has_effect(const Target& input, const Round& round) {
+  bool has_right_result = input.call->grad && gradients_are_right(round);
+  for (const Judged* judged : round) {
+    const Target& result = *judged->target;
+    if (result.call == input.call && result.phase == Phase::kForward && is_aligned(result)) {
+      if (judged->is_wrong() && !judged->is_partial) {
+        return true;
+      }
+      has_right_result = true;
+    }
+  }
+  return !has_right_result || (input.call->grad && has_wrong_gradient(round));
+}
+
+bool raises_alarm(const Judged& judged, const Round& round) {
   const Target& target = *judged.target;
   if (!is_suspect(judged) || !target.decisive || judged.is_partial) {
     return false;
   }
-  if (target.call->mark || !right_gradients || judged.limit.whole == 0) {
-    return true;
-  }
-  const bool is_gross = target.total.error2 > kGross * kGross * target.total.expected2;
-  // An input that changes nothing, such as a mask in another form, is no fault.
-  return target.phase == Phase::kForward && !(is_gross && target.call->grad);
+  return target.phase == Phase::kInput ? has_effect(target, round) : !target.contested || !gradients_are_right(round);
 }
 
-}  // namespace
-
-bool gradients_are_right(const Round& round) {
-  return std::ranges::any_of(round, [](const Judged* j) { return j->target->phase == Phase::kBackward; }) &&
-         !has_wrong_gradient(round);
-}
-
-Round forward_origin(const Round& round) {
-  const bool right_gradients = gradients_are_right(round);
-  const auto alarm = std::ranges::find_if(round, [&](const Judged* j) { return raises_alarm(*j, right_gradients); });
-  if (alarm == round.end() && !has_wrong_gradient(round)) {
-    return {};
-  }
-  Flow flow(round);
-  Round living;
-  for (auto judged = round.begin(); judged != alarm; ++judged) {
-    const Target& target = *(*judged)->target;
-    if (target.phase == Phase::kForward && is_suspect(**judged) && flow.lives_on(target) &&
-        (alarm == round.end() ? target.call->grad
-                              : target.call->pass == (*alarm)->target->call->pass || (*alarm)->target->call->mark)) {
-      living.push_back(*judged);
-    }
-  }
-  if (alarm != round.end()) {
-    living.push_back(*alarm);
-  }
-  const auto whole = std::ranges::find_if(living, [](const Judged* judged) { return !judged->is_partial; });
-  // Partial sums are as they should be if a reduction follows, which makes the copies equal again.
-  if (whole != living.begin() &&
-      (whole == living.end() ? living.back()->target->decisive : copies_disagree(*(*whole)->target, (*whole)->limit))) {
-    return {living.front()};
-  }
-  // With no wrong output to vouch for it, one odd activation is not enough.
-  return whole == living.end() || (alarm == round.end() && living.size() < 2) ? Round{} : Round{*whole};
-}
-
-Round backward_origins(const Round& round) {
+Round origins_among(const Round& round, bool unclipped) {
   Round wrong;
   std::vector<double> factors;
   for (const Judged* judged : round) {
-    if (judged->target->phase == Phase::kBackward) {
+    if (judged->target->phase == Phase::kBackward && judged->target->unclipped == unclipped) {
       factors.push_back(factor_of(judged->target->total));
       if (judged->is_wrong()) {
         wrong.push_back(judged);
@@ -156,13 +144,65 @@ Round backward_origins(const Round& round) {
   Round own = wrong;
   std::erase_if(own, [&](const Judged* judged) {
     const Distance& total = judged->target->total;
-    const double off = (factor_of(total) - common) * std::sqrt(total.expected2);
-    const double left2 = unexplained_by_scale2(total) + (off * off);
+    const double left = std::hypot(std::sqrt(unexplained_by_scale2(total)),
+                                   (factor_of(total) - common) * std::sqrt(total.expected2));
+    const double error = std::sqrt(total.error2);
     const double allowed = judged->limit.whole * std::max(1.0, std::abs(common));
-    return total.non_finite == 0 && left2 < total.error2 / 4 &&
-           (left2 <= allowed * allowed || left2 < total.error2 / 1e4);
+    return total.non_finite == 0 && left < tuning::kLeftByExplanation * error &&
+           (left <= allowed || left < tuning::kLeftByCommonFactor * error);
   });
   return own.empty() ? wrong : own;
+}
+
+}  // namespace
+
+bool gradients_are_right(const Round& round) {
+  return std::ranges::any_of(round, [](const Judged* j) { return j->target->phase == Phase::kBackward; }) &&
+         !has_wrong_gradient(round);
+}
+
+Round forward_origin(const Round& round, InnerAlarm inner) {
+  if (std::ranges::none_of(round, [](const Judged* judged) { return is_suspect(*judged); })) {
+    return {};
+  }
+  const auto alarm = std::ranges::find_if(round, [&](const Judged* j) {
+    return inner == InnerAlarm::kAlways ? is_suspect(*j) && !j->is_partial : raises_alarm(*j, round);
+  });
+  const bool wrong_gradients = has_wrong_gradient(round);
+  if (alarm == round.end() && !wrong_gradients && inner != InnerAlarm::kUnlessCleared) {
+    return {};
+  }
+  Flow flow(round);
+  Round living;
+  for (auto judged = round.begin(); judged != alarm; ++judged) {
+    const Target& target = *(*judged)->target;
+    if (target.phase != Phase::kForward || !is_suspect(**judged) || !flow.lives_on(target)) {
+      continue;
+    }
+    const bool feeds_alarm = alarm != round.end() &&
+                             (target.call->pass == (*alarm)->target->call->pass || (*alarm)->target->call->mark);
+    const bool feeds_gradients = wrong_gradients && target.call->grad;
+    const bool stands_alone = inner == InnerAlarm::kUnlessCleared && !(*judged)->is_partial && !target.contested &&
+                              relative_error(target) <= tuning::kGrossError;
+    if (feeds_alarm || feeds_gradients || stands_alone) {
+      living.push_back(*judged);
+    }
+  }
+  if (alarm != round.end()) {
+    living.push_back(*alarm);
+  }
+  const auto whole = std::ranges::find_if(living, [](const Judged* judged) { return !judged->is_partial; });
+  // Partial sums are as they should be if a reduction follows, which makes the copies equal again.
+  if (whole != living.begin() &&
+      (whole == living.end() ? living.back()->target->decisive : copies_disagree(*(*whole)->target, (*whole)->limit))) {
+    return {living.front()};
+  }
+  return whole == living.end() ? Round{} : Round{*whole};
+}
+
+Round backward_origins(const Round& round) {
+  const Round unclipped = origins_among(round, true);
+  return unclipped.empty() ? origins_among(round, false) : unclipped;
 }
 
 }  // namespace rankwise

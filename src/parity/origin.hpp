@@ -18,10 +18,18 @@ struct Judged {
 
 using Round = std::vector<const Judged*>;
 
-/// The inputs or outputs at which the fault of a round began: one, or none if its forward pass is right.
-Round forward_origin(const Round& round);
+/// When an inner activation may raise the alarm by itself.
+enum class InnerAlarm : std::uint8_t {
+  kNever,         ///< Two programs may give one module's name to different things.
+  kUnlessCleared,  ///< Unless a right result that is computed from it shows that its difference has no effect.
+  kAlways
+};
 
-/// The wrong gradients of a round that are not just others' consequence, earliest first.
+/// The inputs or outputs at which the fault of a round began: one, or none if its forward pass is right.
+Round forward_origin(const Round& round, InnerAlarm inner);
+
+/// The wrong gradients of a round that are not just others' consequence, earliest first. Those from before clipping
+/// come first, since clipping changes or hides a factor.
 Round backward_origins(const Round& round);
 
 /// Whether a round has gradients and they are all right.

@@ -55,10 +55,9 @@ class ParameterBuilder {
         for (const Link& link : holding.links) {
           holders_[link.expected].push_back({&holding, &link});
         }
-        has_masters_ |= event.model < 0;
         const bool placed = std::ranges::any_of(holding.links, [](const Link& link) { return !link.spans.empty(); });
         if (!placed && numel_of(event.shape) > 0) {
-          give_up(fmt::format("{} {} on rank {} matches no parameter of the reference", event.name,
+          give_up(event.name, "it matches no parameter of the reference", fmt::format("{} {} on rank {} matches no parameter of the reference", event.name,
                               describe_shape(event.shape), rank.log->rank));
         }
       }
@@ -68,34 +67,46 @@ class ParameterBuilder {
         first_use_.try_emplace({call.model, call.name}, static_cast<double>(first_use_.size()));
       }
     }
+    for (const Run* run : {comparison.reference, comparison.actual}) {
+      for (const RankLog& log : run->ranks) {
+        for (const TensorEvent& event : log.tensors) {
+          if (event.role == Role::kGradient && event.key.starts_with(fmt::format("{}/unclipped/", event.round))) {
+            clipped_rounds_.insert(event.round);
+          }
+        }
+      }
+    }
     drop_idle_copies();
     copies_late_ = comparison.reference->fact("late_update") || comparison.actual->fact("late_update");
   }
 
   void add(size_t index) {
     const Source& source = comparison_.layout.expected[index];
-    Target initial = begin(index, Phase::kInit, 0, Composite::of(source));
+    Target initial = begin(index, Phase::kInit, source.event->round, Composite::of(source));
     for (const Holder& holder : holders_[index]) {
       initial.add(Composite::of(holder.holding->initial), holder.holding->initial.log->rank, holder.link->spans);
     }
     // The reference's own flat buffer need have no counterpart: the model's weights show its effect.
     if (initial.pieces.empty() && source.event->model < 0 && !comparison_.layout.paired && has_model_parameters()) {
-      ++comparison_.not_compared;
+      comparison_.leave_out(source.event->name, "only the reference's optimizer has this tensor");
       loose_unmatched_ = true;
       return;
     }
     if (!finish(std::move(initial))) {
       return;
     }
-    for (int round = 0; round < comparison_.rounds; ++round) {
-      add_gradient(index, round);
+    for (int round = source.event->round; round < comparison_.rounds; ++round) {
+      if (clipped_rounds_.contains(round)) {
+        add_gradient(index, round, true);
+      }
+      add_gradient(index, round, false);
       add_update(index, round);
     }
   }
 
   void end() {
     if (loose_unmatched_ && !has_gradient_) {
-      give_up("the tensors that the reference's optimizer holds match none of the ranks'");
+      give_up("gradients", "they lie in tensors that could not be matched", "the tensors that the reference's optimizer holds match none of the ranks'");
     }
   }
 
@@ -130,9 +141,9 @@ class ParameterBuilder {
     }
   }
 
-  void give_up(std::string why) {
-    ++comparison_.not_compared;
-    comparison_.obstacles.push_back(std::move(why));
+  void give_up(const std::string& name, const char* why, std::string obstacle) {
+    comparison_.leave_out(name, why);
+    comparison_.obstacles.push_back(std::move(obstacle));
   }
 
   // A parameter's gradient is complete when the backward pass has come back to its first use.
@@ -159,7 +170,16 @@ class ParameterBuilder {
             .name = source.event->name,
             .model = source.event->model,
             .log = source.log,
-            .guessed = std::ranges::any_of(holders_[index], [](const Holder& h) { return h.link->guessed; })};
+            .alignment = alignment_of(index)};
+  }
+
+  [[nodiscard]] Alignment alignment_of(size_t index) const {
+    Alignment weakest = Alignment::kDeclared;
+    for (const auto& [holding, link] : holders_[index]) {
+      const bool is_declared = whole_shape(*holding->initial.event) == whole_shape(*comparison_.layout.expected[index].event);
+      weakest = std::max(weakest, link->guessed ? Alignment::kGuessed : (is_declared ? weakest : Alignment::kProved));
+    }
+    return weakest;
   }
 
   bool finish(Target target) {
@@ -167,7 +187,7 @@ class ParameterBuilder {
     const bool placed = !target.pieces.empty();
     if (!target.covered) {
       const char* what = target.phase == Phase::kBackward ? "the gradient of " : "";
-      give_up(fmt::format("{}{} {} of the reference is {}", what, target.name, describe_shape(target.expected.shape),
+      give_up(target.name, "the ranks do not hold all of it", fmt::format("{}{} {} of the reference is {}", what, target.name, describe_shape(target.expected.shape),
                           placed ? "held only in part by the ranks" : "on no rank"));
     }
     if (placed) {
@@ -188,7 +208,9 @@ class ParameterBuilder {
       for (const Holder& holder : holders_[index]) {
         const Source& source = holder.holding->initial;
         const TensorEvent* mine = pick(source);
-        if ((mine != nullptr && mine->held) != held) {
+        // A rank that did not call this model in the round has not said what its copy is now.
+        const bool is_outdated = target.is_copy && parameter_event(source, Role::kUpdated, target.round) == nullptr;
+        if ((mine != nullptr && mine->held) != held || is_outdated) {
           continue;
         }
         auto value = value_of(source, mine);
@@ -196,28 +218,35 @@ class ParameterBuilder {
                                    theirs.hash.empty() ? initial : theirs, holder, initial);
         if (value && spans) {
           reached.insert(reached.end(), spans->begin(), spans->end());
-          target.add(std::move(*value), source.log->rank, std::move(*spans));
+          const bool unmoved = target.phase == Phase::kUpdate && mine->hash == weights_at(source, target.round - 1).hash;
+          target.add(std::move(*value), source.log->rank, std::move(*spans), unmoved);
         }
       }
     }
   }
 
-  void add_gradient(size_t index, int round) {
+  void add_gradient(size_t index, int round, bool unclipped) {
     const Source& source = comparison_.layout.expected[index];
-    const TensorEvent* theirs = parameter_event(source, Role::kGradient, round);
+    const auto gradient_of = [&](const Source& holder) { return parameter_event(holder, Role::kGradient, round, unclipped); };
+    const TensorEvent* theirs = gradient_of(source);
     const std::optional<Composite> expected = value_of(source, theirs);
     if (theirs == nullptr || !theirs->held || !expected) {
       return;
     }
+    // The update then shows that the step is missing.
+    if (std::ranges::none_of(holders_[index], [&](const Holder& holder) { return gradient_of(holder.holding->initial); })) {
+      comparison_.leave_out("the gradient of " + source.event->name, "no optimizer on the ranks took it in that step");
+      return;
+    }
     Target target = begin(index, Phase::kBackward, round, *expected);
-    add_pieces(target, index, *theirs, false,
-               [&](const Source& mine) { return parameter_event(mine, Role::kGradient, round); });
+    target.unclipped = unclipped;
+    add_pieces(target, index, *theirs, false, gradient_of);
     if (expected->terms.empty() &&
         std::ranges::all_of(target.pieces, [](const Piece& piece) { return piece.value.terms.empty(); })) {
       return;
     }
     for (int earlier = round - 1; earlier >= 0 && !target.before; --earlier) {
-      if (const TensorEvent* event = parameter_event(source, Role::kGradient, earlier)) {
+      if (const TensorEvent* event = parameter_event(source, Role::kGradient, earlier, unclipped)) {
         target.before = value_of(source, event);
       }
     }
@@ -229,15 +258,18 @@ class ParameterBuilder {
     const Source& source = comparison_.layout.expected[index];
     const TensorEvent* stepped = parameter_event(source, Role::kUpdated, round);
     const bool moved_on_a_rank = std::ranges::any_of(holders_[index], [&](const Holder& holder) {
-      return weights_at(holder.holding->initial, round).hash != weights_at(holder.holding->initial, round - 1).hash;
+      const TensorEvent& now = weights_at(holder.holding->initial, round);
+      return now.held && now.hash != weights_at(holder.holding->initial, round - 1).hash;
     });
     if (stepped == nullptr && !moved_on_a_rank) {
       return;
     }
     // The recording ends with the last step, before a sharded optimizer has spread the new weights.
     const bool is_last = round + 1 == comparison_.rounds;
-    if (is_last && (copies_late_ || (has_masters_ && stepped != nullptr && !stepped->held))) {
-      ++comparison_.not_compared;
+    const bool is_copy = stepped != nullptr && !stepped->held;
+    if (is_last && !comparison_.has_later_calls && (copies_late_ || (is_copy && comparison_.actual->ranks.front().stopped))) {
+      comparison_.leave_out("the last update of " + source.event->name,
+                            "the recording ends before the new weights have been copied to their place");
       return;
     }
     const TensorEvent& theirs = weights_at(source, round);
@@ -247,8 +279,13 @@ class ParameterBuilder {
     }
     Target target = begin(index, Phase::kUpdate, round, *expected);
     target.before = value_of(source, &weights_at(source, round - 1));
+    target.is_copy = is_copy;
     add_pieces(target, index, theirs, !is_last || !comparison_.actual->ranks.front().stopped,
                [&](const Source& mine) { return &weights_at(mine, round); });
+    if (is_copy && target.pieces.empty()) {
+      comparison_.leave_out("the update of " + source.event->name, "no rank called its model in that step");
+      return;
+    }
     finish(std::move(target));
   }
 
@@ -256,7 +293,7 @@ class ParameterBuilder {
   std::vector<std::vector<Holder>> holders_;
   std::map<Path, double> first_use_;
   bool copies_late_ = false;
-  bool has_masters_ = false;
+  std::set<int> clipped_rounds_;
   bool loose_unmatched_ = false;
   bool has_gradient_ = false;
 };

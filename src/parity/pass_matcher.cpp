@@ -1,6 +1,9 @@
 #include "parity/pass_matcher.hpp"
 
 #include <algorithm>
+#include <set>
+
+#include "parity/tuning.hpp"
 
 namespace rankwise {
 
@@ -15,10 +18,22 @@ bool returns(const Pass& pass, const Source& output) {
 }
 
 PassMatcher::PassMatcher(const Comparison& comparison)
-    : comparison_(comparison), theirs_(passes_of(*comparison.reference)), mine_(passes_of(*comparison.actual)) {
-  const auto is_late = [&](const Pass& pass) { return pass.root().round >= comparison.rounds; };
-  std::erase_if(theirs_, is_late);
-  std::erase_if(mine_, is_late);
+    : comparison_(comparison) {
+  const auto is_late = [&](const RankLog& /*log*/, const CallEvent& call) {
+    return call.round >= comparison.rounds + (comparison.has_later_calls ? 1 : 0);
+  };
+  theirs_ = passes_of(*comparison.reference, is_late);
+  std::set<std::pair<std::string, std::string>> types;
+  for (const Pass& pass : theirs_) {
+    std::ranges::for_each(pass.calls, [&](const ModuleCall& call) { types.emplace(call.event->name, call.event->type); });
+  }
+  // A pipeline stage may put nn.Identity, or the like, in the place of another stage's layer.
+  mine_ = passes_of(*comparison.actual, [&](const RankLog& log, const CallEvent& call) {
+    const RankLayout& rank = *std::ranges::find(comparison.layout.ranks, &log, &RankLayout::log);
+    const Path path{call.model, call.name};
+    return is_late(log, call) || (call.returns_input && !rank.has_every_name &&
+                                  !types.contains({rank.renames.translate(path).value_or(path).second, call.type}));
+  });
   for (const Pass& pass : mine_) {
     for (const Source& output : pass.calls.back().outputs) {
       producers_.try_emplace(output.event->hash, &pass);
@@ -27,6 +42,26 @@ PassMatcher::PassMatcher(const Comparison& comparison)
 }
 
 int PassMatcher::round_of(const Pass& pass) const { return comparison_.forward_only ? 0 : pass.root().round; }
+
+bool PassMatcher::is_evaluation(const Pass& pass) const {
+  return !comparison_.forward_only && (!pass.is_trained() || pass.root().round >= comparison_.rounds);
+}
+
+std::vector<SampleGap> PassMatcher::gaps(bool of_evaluations) {
+  std::vector<SampleGap> gaps = (of_evaluations ? evaluation_tally_ : tally_).gaps(finder_, theirs_, [&](const Pass& pass, int round) {
+    return is_evaluation(pass) == of_evaluations && round_of(pass) == round;
+  });
+  // Ranks may well evaluate other samples than one process does: random ones, more, fewer, or a first few of their own.
+  const bool is_unsure = comparison_.actual->seeds_differ() || comparison_.actual->fact("evaluations_left_out") ||
+                         comparison_.reference->fact("evaluations_left_out");
+  std::erase_if(gaps, [&](const SampleGap& gap) {
+    const auto follows_draw = [&](const Pass& pass) {
+      return is_evaluation(pass) && round_of(pass) == gap.round && pass.root().follows_draw;
+    };
+    return of_evaluations && (is_unsure || gap.foreign != gap.unseen || gap.has_mixed_rank || std::ranges::any_of(mine_, follows_draw));
+  });
+  return gaps;
+}
 
 const RankLayout& PassMatcher::layout_of(const Pass& pass) const {
   return *std::ranges::find(comparison_.layout.ranks, pass.log, &RankLayout::log);
@@ -115,16 +150,15 @@ std::vector<Share> PassMatcher::shares_by_input(const Pass& pass, const std::vec
     return {};
   }
   const bool is_data = !best_input->event->computed && !producers_.contains(best_input->event->hash);
-  if (is_data && (pass.is_trained() || comparison_.forward_only)) {
+  if (is_data) {
     const Pass& like = best->shares.empty() ? *others.front() : *best->shares[0].pass;
-    tally_.add(round_of(pass), like, best_input->event->slot, pass.log->rank, *best, comparison_.forward_only);
+    (is_evaluation(pass) ? evaluation_tally_ : tally_).add(round_of(pass), like, best_input->event->slot, pass.log->rank, *best);
   }
   return best->shares;
 }
 
 std::vector<Share> PassMatcher::shares_by_output(const Pass& pass, const std::vector<const Pass*>& others) {
-  constexpr size_t kCallsTried = 3;
-  for (size_t index = 0; index < std::min(kCallsTried, pass.calls.size()); ++index) {
+  for (size_t index = 0; index < std::min(tuning::kCallsTried, pass.calls.size()); ++index) {
     for (const Source& output : pass.calls[index].outputs) {
       std::vector<Candidate> candidates;
       for (const Pass* other : others) {

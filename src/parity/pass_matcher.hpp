@@ -32,10 +32,12 @@ class PassMatcher {
   [[nodiscard]] const RankLayout& layout_of(const Pass& pass) const;
 
   /// These hold once every pass has been asked for its shares.
-  std::vector<SampleGap> gaps() { return tally_.gaps(finder_, theirs_); }
+  std::vector<SampleGap> gaps(bool of_evaluations);
   [[nodiscard]] bool inputs_unaligned() const { return inputs_unaligned_; }
 
  private:
+  /// No step has used its gradients.
+  [[nodiscard]] bool is_evaluation(const Pass& pass) const;
   [[nodiscard]] std::optional<Path> translate(const Pass& pass, const Path& path) const;
   [[nodiscard]] std::vector<const Pass*> relatives(const Pass& pass) const;
   std::vector<Share> shares_by_input(const Pass& pass, const std::vector<const Pass*>& others);
@@ -48,6 +50,7 @@ class PassMatcher {
   std::vector<Pass> mine_;
   SampleFinder finder_;
   SampleTally tally_;
+  SampleTally evaluation_tally_;
   std::map<std::string, const Pass*> producers_;
   std::map<const Pass*, std::vector<Share>> shares_;
   bool inputs_unaligned_ = false;

@@ -6,7 +6,7 @@
 namespace rankwise {
 namespace {
 
-void add_passes(const Run& run, const RankLog& log, std::vector<Pass>& passes) {
+void add_passes(const Run& run, const RankLog& log, const CallFilter& is_left_out, std::vector<Pass>& passes) {
   std::map<int, std::vector<Source>> inputs;
   std::map<int, std::vector<Source>> outputs;
   std::set<Path> with_parameters;
@@ -24,6 +24,9 @@ void add_passes(const Run& run, const RankLog& log, std::vector<Pass>& passes) {
   std::map<int, Path> last_inside;
   std::map<Path, int> ordinals;
   for (const CallEvent& event : log.calls) {
+    if (is_left_out(log, event)) {
+      continue;
+    }
     const Path path{event.model, event.name};
     Pass& pass = open[event.pass];
     pass.by_path[path].push_back(pass.calls.size());
@@ -46,10 +49,10 @@ void add_passes(const Run& run, const RankLog& log, std::vector<Pass>& passes) {
 
 }  // namespace
 
-std::vector<Pass> passes_of(const Run& run) {
+std::vector<Pass> passes_of(const Run& run, const CallFilter& is_left_out) {
   std::vector<Pass> passes;
   for (const RankLog& log : run.ranks) {
-    add_passes(run, log, passes);
+    add_passes(run, log, is_left_out, passes);
   }
   return passes;
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <map>
 #include <optional>
 #include <vector>
@@ -30,8 +31,10 @@ struct Pass {
   [[nodiscard]] bool is_trained() const { return log->trained_passes.contains(root().id); }
 };
 
-/// The passes that returned, by rank and then in order.
-std::vector<Pass> passes_of(const Run& run);
+using CallFilter = std::function<bool(const RankLog&, const CallEvent&)>;
+
+/// The passes that returned, by rank and then in order, without the calls that `is_left_out`.
+std::vector<Pass> passes_of(const Run& run, const CallFilter& is_left_out);
 
 /// The samples that a pass of the actual run shares with one pass of the reference.
 struct Share {

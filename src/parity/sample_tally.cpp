@@ -4,14 +4,12 @@
 
 namespace rankwise {
 
-void SampleTally::add(int round, const Pass& like, const std::string& slot, int rank, const SampleMatch& match,
-                      bool forward_only) {
+void SampleTally::add(int round, const Pass& like, const std::string& slot, int rank, const SampleMatch& match) {
   const auto [place, is_new] = counts_.try_emplace({round, {like.root().model, like.root().name}});
   Count& count = place->second;
   if (is_new) {
     count.slot = slot;
     count.dim = match.dim;
-    count.forward_only = forward_only;
   }
   if (match.shares.size() == 1 && match.shares[0].samples.empty()) {
     count.whole_passes.insert(match.shares[0].pass);
@@ -27,9 +25,12 @@ void SampleTally::add(int round, const Pass& like, const std::string& slot, int 
   if (!match.foreign.empty()) {
     count.foreign_ranks.insert(rank);
   }
+  if (!match.found.empty()) {
+    count.matching_ranks.insert(rank);
+  }
 }
 
-std::vector<SampleGap> SampleTally::gaps(SampleFinder& finder, const std::vector<Pass>& reference) const {
+std::vector<SampleGap> SampleTally::gaps(SampleFinder& finder, const std::vector<Pass>& reference, const std::function<bool(const Pass&, int round)>& counts) const {
   std::vector<SampleGap> gaps;
   for (const auto& [where, count] : counts_) {
     SampleGap gap{.round = where.first,
@@ -37,13 +38,13 @@ std::vector<SampleGap> SampleTally::gaps(SampleFinder& finder, const std::vector
                   .foreign = std::ssize(count.foreign),
                   .foreign_ranks = {count.foreign_ranks.begin(), count.foreign_ranks.end()},
                   .repeating_ranks = {count.repeating_ranks.begin(), count.repeating_ranks.end()}};
+    gap.has_mixed_rank = std::ranges::any_of(gap.foreign_ranks, [&](int rank) { return count.matching_ranks.contains(rank); });
     std::set<std::uint64_t> expected;
     for (const Pass& pass : reference) {
       const CallEvent& root = pass.root();
-      const bool counts = count.forward_only || (pass.is_trained() && root.round == where.first);
       for (const Source& input : pass.inputs) {
         const TensorEvent& event = *input.event;
-        if (!counts || Path{root.model, root.name} != where.second || event.slot != count.slot || event.computed ||
+        if (Path{root.model, root.name} != where.second || !counts(pass, where.first) || event.slot != count.slot || event.computed ||
             event.shape.size() <= count.dim) {
           continue;
         }

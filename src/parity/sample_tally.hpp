@@ -15,19 +15,20 @@ namespace rankwise {
 class SampleTally {
  public:
   /// One pass of `rank`, whose input in `slot` was looked for in reference passes such as `like`.
-  void add(int round, const Pass& like, const std::string& slot, int rank, const SampleMatch& match, bool forward_only);
+  void add(int round, const Pass& like, const std::string& slot, int rank, const SampleMatch& match);
 
-  /// Where the ranks' samples are not the reference's.
-  std::vector<SampleGap> gaps(SampleFinder& finder, const std::vector<Pass>& reference) const;
+  /// Where the ranks' samples are not those of the reference's passes that `count` for a round.
+  std::vector<SampleGap> gaps(SampleFinder& finder, const std::vector<Pass>& reference,
+                              const std::function<bool(const Pass&, int round)>& counts) const;
 
  private:
   struct Count {
     std::string slot;
     size_t dim = 0;
-    bool forward_only = false;
     std::map<std::uint64_t, int> first_rank;
     std::set<std::uint64_t> foreign;
     std::set<int> foreign_ranks;
+    std::set<int> matching_ranks;
     std::set<int> repeating_ranks;
     std::set<const Pass*> whole_passes;
   };

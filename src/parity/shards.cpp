@@ -2,16 +2,14 @@
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 #include "compare/distance.hpp"
 #include "parity/flat_search.hpp"
+#include "parity/tuning.hpp"
 
 namespace rankwise {
 namespace {
-
-constexpr std::int64_t kLongestCut = std::int64_t{1} << 22;
-constexpr size_t kMostRunsInVector = 16;
-constexpr int kRoundsSearched = 4;
 
 std::optional<size_t> only_differing_dim(const Shape& actual, const Shape& expected) {
   for (size_t dim = 0; dim < actual.size(); ++dim) {
@@ -86,10 +84,20 @@ std::optional<Link> ShardFinder::learnt(const Holding& holding, size_t expected,
   const Shape& shape = holding.initial.event->shape;
   const Tensor& whole = tensors_[expected];
   const std::optional<size_t> dim = only_differing_dim(shape, whole.shape);
-  if (!dim || whole.shape[*dim] > kLongestCut) {
+  if (!dim || whole.shape[*dim] > tuning::kLongestDimension) {
     return std::nullopt;
   }
   Link link{.expected = expected, .dim = *dim};
+  // A model that is built again from trained weights has no equal bits to go by, and is cut as the first was.
+  for (const Holding& earlier : rank.holdings) {
+    const TensorEvent& event = *earlier.initial.event;
+    if (event.round < holding.initial.event->round && event.name == holding.initial.event->name && event.shape == shape &&
+        earlier.links.size() == 1 && !earlier.links[0].cut.empty() &&
+        tensors_[earlier.links[0].expected].shape == whole.shape) {
+      set_cut(link, holding, earlier.links[0].cut);
+      return link;
+    }
+  }
   if (auto cut = shape.size() == 1 ? cut_beside(holding, expected, rank) : std::nullopt) {
     set_cut(link, holding, std::move(*cut));
     return link;
@@ -98,15 +106,14 @@ std::optional<Link> ShardFinder::learnt(const Holding& holding, size_t expected,
   const IndexMap nowhere(shape[*dim], kNowhere);
   if (count_distinct(theirs) > 1) {
     set_cut(link, holding, match_exactly(hashes_.of(holding.initial, *dim), theirs));
-    // Single values are found by chance.
-    if (shape.size() == 1 && link.spans.size() > kMostRunsInVector) {
+    if (shape.size() == 1 && link.spans.size() > tuning::kMostRunsInVector) {
       set_cut(link, holding, nowhere);
     }
     return link;
   }
   // Every cut of a constant has the right values, but only one has its gradient.
   set_cut(link, holding, nowhere);
-  double best = 0.9;
+  double best = tuning::kLikeGradient;
   for (IndexMap& cut : common_cuts(shape[*dim], whole.shape[*dim])) {
     Link trial = link;
     set_cut(trial, holding, std::move(cut));
@@ -116,6 +123,33 @@ std::optional<Link> ShardFinder::learnt(const Holding& holding, size_t expected,
     }
   }
   return link;
+}
+
+std::optional<Link> ShardFinder::chunk_of_buffer(const Holding& holding, size_t expected) const {
+  const Shape& shape = holding.initial.event->shape;
+  const Shape& whole = tensors_[expected].shape;
+  std::optional<Link> best;
+  double best_score = -1;
+  if (shape.size() != 1 || whole.size() != 1 || whole[0] <= shape[0] || whole[0] / shape[0] > tuning::kMostParts) {
+    return best;
+  }
+  int equal_chunks = 0;
+  const std::int64_t count = (whole[0] + shape[0] - 1) / shape[0];
+  for (std::int64_t chunk = 0; chunk < count; ++chunk) {
+    const std::int64_t start = chunk * shape[0];
+    Link link{.expected = expected, .spans = {{0, start, std::min(shape[0], whole[0] - start)}}};
+    if (is_exact(holding, link)) {
+      ++equal_chunks;
+      const double likeness = gradient_likeness(holding, link);
+      link.guessed = likeness <= tuning::kLikeGradient;
+      const double score = link.guessed ? static_cast<double>(chunk == holding.initial.log->rank % count) : 1 + likeness;
+      best = score > std::exchange(best_score, std::max(score, best_score)) ? std::move(link) : best;
+    }
+  }
+  if (equal_chunks == 1) {
+    best->guessed = false;
+  }
+  return best;
 }
 
 std::vector<Link> ShardFinder::flattened(const Holding& holding, const std::vector<size_t>& candidates) const {
@@ -150,7 +184,7 @@ bool ShardFinder::is_exact(const Holding& holding, const Link& link) const {
 
 double ShardFinder::gradient_likeness(const Holding& holding, const Link& link) const {
   const Source& source = expected_[link.expected];
-  for (int round = 0; round < kRoundsSearched; ++round) {
+  for (int round = source.event->round; round < source.event->round + tuning::kRoundsSearched; ++round) {
     const TensorEvent* mine = parameter_event(holding.initial, Role::kGradient, round);
     const TensorEvent* theirs = parameter_event(source, Role::kGradient, round);
     if (mine == nullptr || theirs == nullptr || mine->hash.empty() || theirs->hash.empty() ||

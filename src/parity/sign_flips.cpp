@@ -4,14 +4,10 @@
 #include <cmath>
 
 #include "compare/distance.hpp"
+#include "parity/tuning.hpp"
 
 namespace rankwise {
 namespace {
-
-// The relative difference from which a gradient's element is more rounding than signal.
-constexpr double kUnsure = 0.1;
-// Opposite steps are two apart, and bias correction and the rounding of the weights add to that.
-constexpr double kStepsApart = 4;
 
 // Calls visit(index in the reference, actual value, expected value).
 template <typename Visit>
@@ -43,13 +39,13 @@ double error_beside_sign_flips(const Comparison& comparison, const Target& updat
   double reach = 0;
   for (const Target& other : comparison.targets) {
     if (other.round > update.round || other.log != update.log || other.model != update.model ||
-        other.name != update.name || numel_of(other.expected.shape) != size) {
+        other.name != update.name || other.unclipped || numel_of(other.expected.shape) != size) {
       continue;
     }
-    reach += other.phase == Phase::kUpdate ? kStepsApart * largest_step(other) : 0;
+    reach += other.phase == Phase::kUpdate ? tuning::kStepsApart * largest_step(other) : 0;
     for (auto piece = other.pieces.begin(); other.phase == Phase::kBackward && piece != other.pieces.end(); ++piece) {
       for_each_element(other, *piece, [&](std::int64_t index, double actual, double expected) {
-        unsure[index] = unsure[index] || std::abs(actual - expected) > kUnsure * std::abs(expected);
+        unsure[index] = unsure[index] || std::abs(actual - expected) > tuning::kUnsureGradient * std::abs(expected);
       });
     }
   }

@@ -10,14 +10,10 @@
 #define XXH_INLINE_ALL
 #include <xxhash.h>
 
+#include "parity/tuning.hpp"
+
 namespace rankwise {
 namespace {
-
-constexpr std::int64_t kSketch = 48;
-constexpr std::int64_t kShortestSlice = 4;
-constexpr std::int64_t kMostPairs = std::int64_t{1} << 23;
-constexpr std::int64_t kMostParts = 128;
-constexpr size_t kMostTies = 256;
 
 struct Slicing {
   std::int64_t outer = 1;
@@ -87,7 +83,7 @@ std::int64_t count_distinct(SliceHashes hashes) {
 IndexMap match_exactly(const SliceHashes& actual, const SliceHashes& expected) {
   std::unordered_map<std::uint64_t, std::vector<size_t>> places;
   for (size_t i = 0; i < expected.size(); ++i) {
-    if (auto& list = places[expected[i]]; list.size() < kMostTies) {
+    if (auto& list = places[expected[i]]; list.size() < tuning::kMostTies) {
       list.push_back(i);
     }
   }
@@ -116,13 +112,13 @@ IndexMap match_exactly(const SliceHashes& actual, const SliceHashes& expected) {
 }
 
 void match_nearly(const TensorView& actual, const std::vector<TensorView>& expected, size_t dim, IndexMap& map) {
-  const std::int64_t width = std::min(Slicing(actual.shape, dim).length(), kSketch);
+  const std::int64_t width = std::min(Slicing(actual.shape, dim).length(), tuning::kSliceElements);
   std::int64_t choices = 0;
   for (const TensorView& tensor : expected) {
     choices += tensor.shape[dim];
   }
   const std::int64_t missing = std::ssize(map) - count_mapped(map);
-  if (!is_floating(actual.dtype) || width < kShortestSlice || missing == 0 || missing * choices > kMostPairs) {
+  if (!is_floating(actual.dtype) || width < tuning::kShortestSlice || missing == 0 || missing * choices > tuning::kMostSlicePairs) {
     return;
   }
   std::vector<double> mine;
@@ -154,8 +150,7 @@ void match_nearly(const TensorView& actual, const std::vector<TensorView>& expec
         second = std::min(second, gap);
       }
     }
-    // Short slices come near each other by chance.
-    const double margin = width < 16 ? 0.002 : 0.1;
+    const double margin = tuning::nearest_share(width);
     if (nearest <= margin * size && nearest <= margin * second) {
       map[slice] = best;
     }
@@ -173,7 +168,7 @@ bool agree_beside(const Shape& first, const Shape& second, size_t dim) {
 
 std::vector<IndexMap> common_cuts(std::int64_t size, std::int64_t whole) {
   std::vector<IndexMap> cuts;
-  if (size == 0 || whole / size > kMostParts) {
+  if (size == 0 || whole / size > tuning::kMostParts) {
     return cuts;
   }
   if (size > whole) {  // Padded.

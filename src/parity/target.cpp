@@ -1,9 +1,11 @@
 #include "parity/target.hpp"
 
 #include <algorithm>
+#include <cmath>
 #include <memory>
 
 #include "compare/distance.hpp"
+#include "parity/tuning.hpp"
 
 namespace rankwise {
 namespace {
@@ -59,20 +61,20 @@ std::string Composite::identity() const {
   return text;
 }
 
-void Target::add(Composite value, int rank, Spans spans) {
+void Target::add(Composite value, int rank, Spans spans, bool unmoved) {
   if (spans.empty()) {
     return;
   }
   const std::string identity = value.identity();
   for (Piece& piece : pieces) {
-    if (piece.spans == spans && piece.value.identity() == identity) {
+    if (piece.spans == spans && piece.value.identity() == identity && piece.unmoved == unmoved) {
       if (std::ranges::find(piece.ranks, rank) == piece.ranks.end()) {
         piece.ranks.push_back(rank);
       }
       return;
     }
   }
-  pieces.push_back({.value = std::move(value), .ranks = {rank}, .spans = std::move(spans), .distance = {}});
+  pieces.push_back({.value = std::move(value), .ranks = {rank}, .spans = std::move(spans), .distance = {}, .unmoved = unmoved});
 }
 
 std::vector<std::vector<const Piece*>> Target::copies() const {
@@ -110,7 +112,7 @@ void Target::measure() {
   }
   const std::int64_t reached = count_covered(std::move(all));
   covered = reached == reference.numel();
-  if (combined.error2 < total.error2 / 25) {
+  if (combined.error2 * std::pow(tuning::kPartialSumGain, 2) < total.error2) {
     summed = combined;
   }
   // Pieces of different layouts may overlap, and each element must count once.
@@ -118,6 +120,29 @@ void Target::measure() {
   total.error2 *= share;
   total.expected2 *= share;
   total.drift *= share;
+}
+
+double relative(double size, const Target& target) {
+  if (size == 0) {
+    return 0;
+  }
+  return target.total.expected2 > 0 ? size / std::sqrt(target.total.expected2) : HUGE_VAL;
+}
+
+const TensorEvent* output_gradient(const RankLog& log, const TensorEvent& output) {
+  const TensorEvent* gradient = log.find(output.key + "/gradient");
+  return gradient != nullptr && gradient->shape == output.shape ? gradient : nullptr;
+}
+
+std::optional<Distance> output_gradient_distance(const Target& target, const Piece& piece, int rank) {
+  const Source& expected = target.expected.terms.front();
+  const Source& actual = piece.value.terms.front();
+  const TensorEvent* theirs = output_gradient(*expected.log, *expected.event);
+  const TensorEvent* mine = output_gradient(*actual.run->rank(rank), *actual.event);
+  if (theirs == nullptr || mine == nullptr) {
+    return std::nullopt;
+  }
+  return distance(actual.run->open(*mine), expected.run->open(*theirs), piece.spans, row_length_of(theirs->shape));
 }
 
 Piece combine(const std::vector<const Piece*>& copies, const TensorView& expected) {
@@ -136,9 +161,7 @@ Piece combine(const std::vector<const Piece*>& copies, const TensorView& expecte
 
 double unexplained_by_scale2(const Distance& distance) {
   const double along = distance.expected2 > 0 ? distance.drift * distance.drift / distance.expected2 : 0;
-  // The difference of two sums is only as exact as the kernel's float32 partial sums.
-  constexpr double kCancellation = 1e-5;
-  return std::max(0.0, (distance.error2 * (1 - kCancellation)) - along);
+  return std::max(0.0, (distance.error2 * (1 - tuning::kCancellation)) - along);
 }
 
 double factor_of(const Distance& distance) {

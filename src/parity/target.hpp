@@ -41,6 +41,14 @@ struct Piece {
   std::vector<int> ranks;
   Spans spans;
   Distance distance;
+  bool unmoved = false;  ///< An updated weight with the bits that it had before the step.
+};
+
+/// What tells which elements of the reference's tensor a rank has, from the surest down.
+enum class Alignment : std::uint8_t {
+  kDeclared,  ///< Equal shapes, or a placement that the program gives.
+  kProved,    ///< Values that match in one way only: of this tensor, or of the samples or weights that it comes from.
+  kGuessed    ///< A difference under a guess is neither a fault nor a pass.
 };
 
 /// One tensor of the reference, with all that corresponds to it in the actual run.
@@ -56,9 +64,13 @@ struct Target {
   int model = -1;
   const RankLog* log = nullptr;     ///< Of the reference.
   const CallEvent* call = nullptr;  ///< In that log, for an input or an output.
-  bool certain = true;              ///< The alignment does not rest on the values being right.
-  bool decisive = true;             ///< It may raise the alarm: it is no inner activation.
-  bool guessed = false;             ///< Nothing confirmed which shard is which.
+  Alignment alignment = Alignment::kDeclared;
+  bool decisive = true;    ///< It is no inner activation.
+  bool contested = false;  ///< Its values fit another cut than the one that its neighbours have.
+  bool per_batch = false;  ///< It has no dimension for the samples, though the batches differ.
+  bool unclipped = false;  ///< A gradient as it was before clipping.
+  bool is_copy = false;    ///< An updated weight that no optimizer holds, such as an average or a master's copy.
+  std::vector<Source> parts;  ///< If `per_batch`: one rank's value for each different set of samples.
 
   std::vector<Piece> pieces;
   Distance total;                  ///< With the worst of each set of copies.
@@ -66,12 +78,23 @@ struct Target {
   bool covered = false;
 
   /// Folds it into an equal piece of another rank, if there is one.
-  void add(Composite value, int rank, Spans spans);
+  void add(Composite value, int rank, Spans spans, bool unmoved = false);
+  /// A weight from before any step. A model that is first called later may have been trained or copied.
+  [[nodiscard]] bool is_start() const { return phase == Phase::kInit && round == 0; }
   /// Sets the pieces' distances and all that follows from them.
   void measure();
   /// The pieces, grouped by the elements that they hold.
   [[nodiscard]] std::vector<std::vector<const Piece*>> copies() const;
 };
+
+/// `size` over the norm of the target's reference.
+double relative(double size, const Target& target);
+
+/// The gradient that reached an output, or null. It is kept for a model's outputs and for scalars.
+const TensorEvent* output_gradient(const RankLog& log, const TensorEvent& output);
+
+/// How far that gradient of a piece on `rank` is from the reference's, if both were kept.
+std::optional<Distance> output_gradient_distance(const Target& target, const Piece& piece, int rank);
 
 /// The nearer to `expected` of the sum and the mean of `copies`. Its weight tells which.
 Piece combine(const std::vector<const Piece*>& copies, const TensorView& expected);

@@ -7,25 +7,30 @@
 #include <map>
 
 #include "parity/cause.hpp"
+#include "parity/coverage.hpp"
 #include "parity/excuses.hpp"
 #include "parity/findings.hpp"
+#include "parity/penalty.hpp"
 #include "parity/sign_flips.hpp"
+#include "parity/tuning.hpp"
+#include "parity/unmoved.hpp"
 
 namespace rankwise {
 namespace {
-
-// Beyond this, a gradient that is half of what it should be would pass.
-constexpr double kCoarsest = 0.5;
-
-std::string count_of(std::int64_t count, const std::string& noun) {
-  return fmt::format("{} {}{}", count, noun, count == 1 ? "" : noun.ends_with('s') ? "es" : "s");
-}
 
 Round wrong_in(const Round& round, Phase phase) {
   Round wrong;
   std::ranges::copy_if(round, std::back_inserter(wrong),
                        [&](const Judged* judged) { return judged->target->phase == phase && judged->is_wrong(); });
   return wrong;
+}
+
+// Starting weights that match no slice of the reference's are wrong under any alignment.
+Round without_guesses(Round origins) {
+  std::erase_if(origins, [](const Judged* judged) {
+    return judged->target->alignment == Alignment::kGuessed && !judged->target->is_start();
+  });
+  return origins;
 }
 
 class Judge {
@@ -38,40 +43,34 @@ class Judge {
       Judged judged{.target = &target, .limit = standard.exact ? Limit{} : limits[i]};
       judged.ratio = standard.exact && !target.total.same_bits ? 2 : judged.limit.ratio(target);
       judged.is_partial = judged.is_wrong() && target.summed && limits[i].ratio(*target.summed) <= 1;
-      judged_.push_back(judged);
+      if (!target.unclipped || !standard.ignores_unclipped) {
+        judged_.push_back(judged);
+      }
     }
     for (const Judged& judged : judged_) {
-      rounds_[judged.target->phase == Phase::kInit ? -1 : judged.target->round].push_back(&judged);
+      rounds_[judged.target->round].push_back(&judged);
     }
     for (const SampleGap& gap : comparison.gaps) {
+      rounds_.try_emplace(gap.round);
+    }
+    for (const SampleGap& gap : comparison.evaluation_gaps) {
       rounds_.try_emplace(gap.round);
     }
   }
 
   Judgement run() {
     Report& report = result_.report;
+    const Sensitivity sensitivity = sensitivity_of(judged_);
     report.subject = subject();
-    report.sensitivity = sensitivity();
+    report.sensitivity = result_.typical_sensitivity = sensitivity.typical;
+    report.unchecked = unrecorded_and_unexercised(comparison_);
     const bool decided =
         std::ranges::any_of(rounds_, [&](const auto& round) { return decide(round.first, round.second); });
     tabulate();
-    if (decided) {
-      return std::move(result_);
+    if (!decided) {
+      conclude(sensitivity);
     }
-    report.reason = obstacle();
-    if (!report.reason.empty()) {
-      report.verdict = Verdict::kInconclusive;
-    } else if (comparison_.same_bits() || standard_.exact) {
-      report.verdict = Verdict::kIdentical;
-      report.sensitivity = 0;
-    } else if (report.sensitivity.value_or(0) >= kCoarsest) {
-      report.verdict = Verdict::kInconclusive;
-      report.reason = fmt::format(
-          "rounding alone moves the results so much that an error of {:.2g} of their size could pass; check in float32",
-          report.sensitivity.value_or(0));
-    } else {
-      report.verdict = measured_ ? Verdict::kRounding : Verdict::kClose;
-    }
+    remove_repeats(report.unchecked);
     return std::move(result_);
   }
 
@@ -79,44 +78,55 @@ class Judge {
   [[nodiscard]] std::string subject() const {
     int steps = 0;
     for (const Target& target : comparison_.targets) {
-      steps = std::max(steps, target.step + 1);
+      steps = std::max(steps, target.round < comparison_.rounds ? target.step + 1 : 0);
     }
     const std::vector<StepEvent>& taken = comparison_.reference->ranks.front().steps;
-    const char* unit = !taken.empty() && taken.front().kind == "backward" ? "backward pass" : "optimizer step";
+    const std::string kind = taken.empty() ? "optimizer" : taken.front().kind;
+    const char* unit = kind == "backward" ? "backward pass" : (kind == "call" ? "update" : "optimizer step");
     return fmt::format("{} against {}, {}", count_of(comparison_.actual->world, "rank"),
                        count_of(comparison_.reference->world, "rank"),
                        count_of(steps, comparison_.forward_only ? "model call" : unit));
   }
 
-  [[nodiscard]] std::optional<double> sensitivity() const {
-    for (const Phase phase : {Phase::kBackward, Phase::kForward}) {
-      std::vector<double> limits;
-      for (const Judged& judged : judged_) {
-        const Target& target = *judged.target;
-        if (target.phase == phase && target.decisive && target.total.expected2 > 0 &&
-            is_floating(target.expected.dtype())) {
-          limits.push_back(relative(judged.limit.whole, target));
-        }
-      }
-      if (!limits.empty()) {
-        std::ranges::sort(limits);
-        return limits[limits.size() / 2];
-      }
+  void conclude(const Sensitivity& sensitivity) {
+    Report& report = result_.report;
+    report.reason = obstacle_to_pass(comparison_, judged_, standard_.same_program);
+    const bool same_bits = std::ranges::all_of(judged_, [](const Judged& judged) {
+      const Target& target = *judged.target;
+      return target.total.same_bits || (target.summed && target.summed->error2 == 0) ||
+             (judged.is_wrong() && (target.per_batch || target.alignment == Alignment::kGuessed));
+    });
+    if (!report.reason.empty()) {
+      report.verdict = Verdict::kInconclusive;
+    } else if (same_bits || standard_.exact) {
+      report.verdict = Verdict::kIdentical;
+      report.sensitivity = 0;
+    } else if (sensitivity.typical.value_or(0) >= tuning::kCoarsestSensitivity) {
+      report.verdict = Verdict::kInconclusive;
+      report.reason = fmt::format(
+          "rounding alone moves the results so much that an error of {:.2g} of their size could pass; check in float32",
+          *sensitivity.typical);
+    } else {
+      report.verdict = measured_ ? Verdict::kRounding : Verdict::kClose;
+      report.sensitivity = sensitivity.largest;
+      std::ranges::copy(sensitivity.outliers, std::back_inserter(report.unchecked));
     }
-    return std::nullopt;
   }
 
   // An activation that differs and has been found harmless was not the same thing in both runs.
   void tabulate() {
     Report& report = result_.report;
     report.not_compared = comparison_.not_compared;
+    std::ranges::copy(comparison_.unchecked, std::back_inserter(report.unchecked));
     for (const Judged& judged : judged_) {
       const Target& target = *judged.target;
-      const bool follows =
-          report.verdict == Verdict::kMismatch && (result_.first == nullptr || &target >= result_.first);
-      const bool wrong = judged.is_wrong() && (!judged.is_partial || &target == result_.first);
-      if (wrong && target.call != nullptr && !(follows && target.certain)) {
+      const bool is_first = &target == result_.first;
+      const bool follows = report.verdict == Verdict::kMismatch && (result_.first == nullptr || &target > result_.first) &&
+                           target.alignment != Alignment::kGuessed && !target.per_batch;
+      const bool wrong = is_first || (judged.is_wrong() && !judged.is_partial);
+      if (wrong && target.call != nullptr && !is_first && !follows) {
         ++report.not_compared;
+        report.unchecked.push_back({activation_name(target), why_not_wrong(target)});
         continue;
       }
       ++report.compared;
@@ -125,7 +135,7 @@ class Judge {
       report.tensors.push_back(
           {.step = target.step,
            .phase = target.phase,
-           .name = display_name(target),
+           .name = display_name(target) + (target.unclipped ? " before clipping" : ""),
            .shape = target.expected.shape,
            .error = distance.non_finite > 0 ? HUGE_VAL : relative(std::sqrt(distance.error2), target),
            .noise = relative(judged.limit.noise, target),
@@ -135,24 +145,30 @@ class Judge {
     report.consequences = std::max<std::int64_t>(0, report.consequences - std::ssize(report.findings));
   }
 
-  void blame(const Round& origins) {
+  void blame(const Judged& first, std::vector<Finding> findings) {
     result_.report.verdict = Verdict::kMismatch;
-    result_.report.findings = describe_origins(comparison_, origins);
-    result_.first = origins.front()->target;
-    result_.first_limit = origins.front()->limit.whole;
+    result_.report.findings = std::move(findings);
+    result_.first = first.target;
+    result_.first_limit = first.limit.whole;
   }
 
   // Copies of a weight or a gradient must agree whatever keeps the reference from being comparable.
   void give_up(std::string reason) {
     for (const Judged& judged : judged_) {
-      if (judged.target->call == nullptr && judged.is_wrong() && copies_disagree(*judged.target, judged.limit)) {
-        blame({&judged});
+      const Target& target = *judged.target;
+      if (target.call == nullptr && !target.unclipped && judged.is_wrong() && copies_disagree(target, judged.limit)) {
+        blame(judged, describe_origins(comparison_, {&judged}));
         result_.report.notes.push_back("the values could not be held against the reference: " + reason);
         return;
       }
     }
     result_.report.verdict = Verdict::kInconclusive;
     result_.report.reason = std::move(reason);
+  }
+
+  void blame_samples(const SampleGap& gap) {
+    result_.report.verdict = Verdict::kMismatch;
+    result_.report.findings = {describe_gap(comparison_, gap)};
   }
 
   bool decide_samples(int number, const Round& round) {
@@ -169,12 +185,16 @@ class Judge {
       } else if (auto excuse = excuse_samples(comparison_, gap)) {
         give_up(*excuse);
       } else {
-        result_.report.verdict = Verdict::kMismatch;
-        result_.report.findings = {describe_gap(comparison_, gap)};
+        blame_samples(gap);
       }
       return true;
     }
-    return false;
+    const auto gap = std::ranges::find(comparison_.evaluation_gaps, number, &SampleGap::round);
+    if (gap == comparison_.evaluation_gaps.end() || !standard_.unjoinable.empty()) {
+      return false;
+    }
+    blame_samples(*gap);
+    return true;
   }
 
   // The round's gradients are right by now, and so is an update that differs only as far as they allow.
@@ -187,69 +207,67 @@ class Judge {
       }
       judged_[judged - judged_.data()].ratio = 1;
     }
-    return wrong_in(round, Phase::kUpdate);
+    return without_guesses(wrong_in(round, Phase::kUpdate));
   }
 
-  bool decide(int number, const Round& round) {
-    if (decide_samples(number, round)) {
-      return true;
+  bool decide_missed_update(const Round& round) {
+    for (const Judged* judged : round) {
+      const Target& target = *judged->target;
+      const std::vector<int> ranks =
+          target.phase == Phase::kUpdate ? ranks_that_missed_update(comparison_, target) : std::vector<int>{};
+      if (!ranks.empty()) {
+        blame(*judged, {describe_missed_update(comparison_, *judged, ranks)});
+        return true;
+      }
     }
-    Round origins = wrong_in(round, Phase::kInit);
-    origins = origins.empty() ? forward_origin(round) : origins;
-    origins = origins.empty() ? backward_origins(round) : origins;
-    origins = origins.empty() ? wrong_updates(round) : origins;
+    return false;
+  }
+
+  bool decide_by(const Round& origins, const Round& round) {
     if (origins.empty()) {
       return false;
     }
     const Target& first = *origins.front()->target;
     if (auto excuse = excuse_target(comparison_, first, round)) {
       give_up(*excuse);
-    } else if (!standard_.unjoinable.empty() && first.phase != Phase::kInit) {
+    } else if (!standard_.unjoinable.empty() && !first.is_start()) {
       give_up(standard_.unjoinable);
     } else if (standard_.guessed_layout) {
       give_up(
           "the shards are plain tensors with initial values of their own, so which rank holds which part is a "
           "guess; draw each whole weight from one seed on every rank, then keep this rank's part");
+    } else if (const auto penalty = first.phase == Phase::kBackward ? wrong_penalty(round) : std::nullopt) {
+      blame(*penalty->judged, {describe_penalty(comparison_, *penalty->judged, penalty->factor)});
     } else {
-      blame(origins);
+      blame(*origins.front(), describe_origins(comparison_, origins));
+      result_.is_hidden_by_clipping = first.unclipped && std::ranges::all_of(wrong_in(round, Phase::kBackward),
+                                                                             [](auto* j) { return j->target->unclipped; });
+      if (result_.is_hidden_by_clipping) {
+        result_.report.findings.front().details.push_back(
+            {"clipping", "it hides this fault for as long as the gradients are over its limit"});
+      }
     }
     return true;
   }
 
-  // What keeps the lack of a finding from being a pass.
-  [[nodiscard]] std::string obstacle() const {
-    for (const auto& [run, name] :
-         {std::pair(comparison_.reference, "reference"), {comparison_.actual, "actual run"}}) {
-      if (const auto passes = run->fact("idle")) {
-        return fmt::format("the {} made {} model calls without finishing a step, and was stopped", name, *passes);
-      }
+  bool decide(int number, const Round& round) {
+    const InnerAlarm inner = standard_.exact          ? InnerAlarm::kAlways
+                             : standard_.same_program ? InnerAlarm::kUnlessCleared
+                                                      : InnerAlarm::kNever;
+    if (decide_by(without_guesses(wrong_in(round, Phase::kInit)), round) || decide_samples(number, round) ||
+        decide_by(forward_origin(round, inner), round) || decide_by(without_guesses(backward_origins(round)), round)) {
+      return true;
     }
-    if (const auto& obstacles = comparison_.obstacles; !obstacles.empty()) {
-      return obstacles.front() +
-             (obstacles.size() > 1 ? fmt::format(", and {} more like it", obstacles.size() - 1) : "");
+    // What follows a weight or a gradient that differs under a guess may be its consequence.
+    const bool is_in_doubt = !wrong_in(round, Phase::kInit).empty() || !wrong_in(round, Phase::kBackward).empty();
+    if (!is_in_doubt && (decide_by(wrong_updates(round), round) || decide_missed_update(round))) {
+      return true;
     }
-    const int theirs = finished_rounds(*comparison_.reference);
-    const int mine = finished_rounds(*comparison_.actual);
-    if (theirs != mine && standard_.same_program) {
-      return fmt::format(
-          "the reference took {} and the ranks took {}; they agree so far, so choose --steps that both reach",
-          count_of(theirs, "step"), mine);
+    if (is_in_doubt || !wrong_in(round, Phase::kUpdate).empty()) {
+      give_up(obstacle_to_pass(comparison_, judged_, standard_.same_program));
+      return true;
     }
-    bool has_result = false;
-    for (const Judged& judged : judged_) {
-      const Target& target = *judged.target;
-      const bool is_result = target.phase == Phase::kBackward || (target.phase == Phase::kForward && target.decisive);
-      if (target.total.expected_non_finite > 0 && target.phase == Phase::kBackward) {
-        return fmt::format("the gradient of {} is NaN or infinite at step {} in both runs; mend that first",
-                           target.name, target.step);
-      }
-      has_result |= is_result && target.total.expected_non_finite < target.total.count &&
-                    (!judged.is_wrong() || judged.is_partial) &&
-                    (target.phase == Phase::kBackward || comparison_.forward_only) && target.covered;
-    }
-    return has_result ? ""
-                      : "no gradient and no whole model output could be compared; check that --include and --exclude "
-                        "leave some, or add a point of comparison with rankwise.mark";
+    return false;
   }
 
   const Comparison& comparison_;

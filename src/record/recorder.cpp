@@ -14,6 +14,7 @@
 
 #include "aten/dtype.hpp"
 #include "compare/distance.hpp"
+#include "parity/tuning.hpp"
 #include "record/perturb.hpp"
 #include "trace/clock.hpp"
 
@@ -49,11 +50,19 @@ TensorView view_of(const at::Tensor& host) {
           .data = static_cast<const std::byte*>(host.const_data_ptr())};
 }
 
+bool is_zero(const TensorView& tensor) {
+  std::int64_t index = 0;
+  for (const std::int64_t count = tensor.numel(); index < count && tensor.at(index) == 0;) {
+    ++index;
+  }
+  return index == tensor.numel();
+}
+
 }  // namespace
 
 Recorder::Recorder(const std::filesystem::path& trace, int rank, int world,
-                   std::vector<std::filesystem::path> neighbours, const std::optional<std::filesystem::path>& baseline)
-    : store_(trace, std::move(neighbours)), log_(trace, rank, world) {
+                   std::vector<std::filesystem::path> neighbours, const std::optional<std::filesystem::path>& baseline, bool scouting)
+    : store_(trace, std::move(neighbours)), log_(trace, rank, world), scouting_(scouting) {
   if (baseline) {
     const auto twin = *baseline / log_.file().filename();
     baseline_.emplace(Run{.store = TensorStore(*baseline), .world = world, .ranks = {}});
@@ -64,24 +73,48 @@ Recorder::Recorder(const std::filesystem::path& trace, int rank, int world,
 void Recorder::add_event(const std::string& fields) { log_.append(nlohmann::json::parse(fields)); }
 
 bool Recorder::add_tensor(const std::string& key, const std::string& fields, const at::Tensor& tensor) {
+  auto event = nlohmann::json::parse(fields);
+  const std::string role = event.at("role");
+  if (scouting_ && role != "initial" && role != "gradient" && role != "updated") {
+    return false;
+  }
   const at::Tensor host = on_host(tensor);
   const TensorView view = view_of(host);
   const std::string hash = hash_of(view);
   if (std::exchange(hash_by_key_[key], hash) == hash) {
     return false;
   }
-  auto event = nlohmann::json::parse(fields);
   event.update({{"event", "tensor"}, {"key", key}, {"dtype", code_of(view.dtype)}, {"shape", view.shape}});
   event["hash"] = hash;
   event["time"] = unix_seconds();
+  if (role == "gradient" && is_zero(view)) {
+    event["zero"] = true;
+  } else if (role == "updated" && !baseline_ && is_still(event, view)) {
+    event["still"] = true;
+  }
   if (!baseline_) {
-    store_.add(hash, view);
+    if (!scouting_ || role == "initial") {
+      store_.add(hash, view);
+    }
   } else if (const TensorEvent* twin = baseline_->ranks.front().find(key);
              twin != nullptr && !twin->hash.empty() && twin->shape == view.shape) {
     event["distance"] = twin->hash == hash ? Distance{} : distance(view, baseline_->open(*twin));
   }
   log_.append(event);
   return true;
+}
+
+bool Recorder::is_still(const nlohmann::json& event, const TensorView& weight) {
+  const std::string key = "initial/" + event.at("model").dump() + "/" + event.at("name").get<std::string>();
+  if (moved_.contains(key) || !hash_by_key_.contains(key)) {
+    return false;
+  }
+  const Tensor initial = store_.open(hash_by_key_[key]);
+  if (initial.shape == weight.shape && !tuning::is_real_change(distance(weight, initial), weight.dtype)) {
+    return true;
+  }
+  moved_.insert(key);
+  return false;
 }
 
 void Recorder::require_space(std::uintmax_t bytes) const {

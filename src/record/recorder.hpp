@@ -5,6 +5,7 @@
 #include <optional>
 #include <string>
 #include <unordered_map>
+#include <unordered_set>
 #include <vector>
 
 #include "trace/reader.hpp"
@@ -19,9 +20,10 @@ namespace rankwise {
 /// Writes one rank's events and tensors to a trace. Not thread-safe. Throws Error when it cannot write.
 class Recorder {
  public:
-  /// With a `baseline` trace it keeps no tensors, only their distances from that trace's.
+  /// With a `baseline` trace it keeps no tensors, only their distances from that trace's. When `scouting` it keeps
+  /// the initial weights, logs gradients and updates without keeping them, and leaves out the rest.
   Recorder(const std::filesystem::path& trace, int rank, int world, std::vector<std::filesystem::path> neighbours,
-           const std::optional<std::filesystem::path>& baseline);
+           const std::optional<std::filesystem::path>& baseline, bool scouting);
 
   /// `fields` is a JSON object.
   void add_event(const std::string& fields);
@@ -32,10 +34,14 @@ class Recorder {
   void require_space(std::uintmax_t bytes) const;
 
  private:
+  bool is_still(const nlohmann::json& event, const TensorView& weight);
+
   TensorStore store_;
   EventLog log_;
   std::optional<Run> baseline_;
+  bool scouting_;
   std::unordered_map<std::string, std::string> hash_by_key_;
+  std::unordered_set<std::string> moved_;
 };
 
 /// Moves a tensor's values by rounding units of `precision` (a safetensors code), unseen by autograd.

@@ -5,8 +5,16 @@
 
 #include <algorithm>
 #include <array>
+#include <set>
 
 namespace rankwise {
+
+void remove_repeats(std::vector<Unchecked>& items) {
+  std::set<std::pair<std::string, std::string>> seen;
+  std::vector<Unchecked> kept;
+  std::ranges::copy_if(items, std::back_inserter(kept), [&](const auto& i) { return seen.emplace(i.name, i.why).second; });
+  items = std::move(kept);
+}
 
 const char* to_string(Verdict verdict) {
   constexpr std::array kNames{"identical", "rounding", "close", "mismatch", "ok", "failed", "inconclusive"};

@@ -111,6 +111,9 @@ struct Report {
   std::vector<std::int64_t> peak_memory;  ///< Resident bytes, by rank. Only the report of a launched job has them.
 };
 
+/// Keeps the first of equal items.
+void remove_repeats(std::vector<Unchecked>& items);
+
 const char* to_string(Verdict verdict);
 const char* to_string(Phase phase);
 

@@ -22,13 +22,7 @@ void append(std::string& text, std::string_view separator, std::string_view part
 
 std::string with_sensitivity(std::string text, const Report& report) {
   if (report.sensitivity && std::isfinite(*report.sensitivity) && *report.sensitivity > 0) {
-    // A run with no backward pass takes its sensitivity from its outputs.
-    bool gradients = report.tensors.empty();
-    for (const TensorRow& row : report.tensors) {
-      gradients = gradients || row.phase == Phase::kBackward;
-    }
-    text += fmt::format("; an error of {} in a typical {} would have been seen", describe_number(*report.sensitivity),
-                        gradients ? "gradient" : "output");
+    text += fmt::format("; a relative error of {} would have been seen", describe_number(*report.sensitivity));
   }
   return text;
 }

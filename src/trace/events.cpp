@@ -99,6 +99,8 @@ void from_json(const json& json, TensorEvent& event) {
   event.slot = json.value("slot", "");
   event.computed = json.value("computed", false);
   event.held = json.value("held", false);
+  event.zero = json.value("zero", false);
+  event.still = json.value("still", false);
   event.hash = json.value("hash", "");
   event.time = json.value("time", 0.0);
   // The hash becomes a file name.
@@ -132,6 +134,9 @@ void from_json(const json& json, CallEvent& event) {
   event.grad = json.value("grad", false);
   event.random = json.value("random", false);
   event.batch_statistics = json.value("batch_statistics", false);
+  event.follows_draw = json.value("follows_draw", false);
+  event.returns_input = json.value("returns_input", event.type == "Identity");
+  event.criterion = json.value("criterion", false);
   event.mark = json.value("mark", false);
   event.staged = json.value("staged", false);
 }

@@ -46,6 +46,8 @@ struct TensorEvent {
   std::string slot;       ///< The position among a call's arguments or results.
   bool computed = false;  ///< An input that has a history in autograd.
   bool held = false;      ///< The optimizer that steps holds this parameter.
+  bool zero = false;      ///< A gradient with no other value.
+  bool still = false;     ///< An updated weight that is too near its initial value for a wrong update to show.
   DType dtype = DType::kF32;
   Shape shape;
   std::string hash;  ///< Empty for a gradient that is None.
@@ -67,6 +69,9 @@ struct CallEvent {
   bool grad = false;
   bool random = false;            ///< Its own code drew random numbers.
   bool batch_statistics = false;  ///< It normalises by the statistics of this rank's batch.
+  bool follows_draw = false;      ///< Random numbers were drawn between the previous pass and this one.
+  bool returns_input = false;     ///< As nn.Identity does.
+  bool criterion = false;         ///< One of torch.nn's losses.
   bool mark = false;
   bool staged = false;  ///< This rank ran some stages of the model, and gives the inputs and outputs of the whole.
 };
@@ -76,6 +81,13 @@ struct StepEvent {
   int step = 0;
   std::string kind;  ///< "optimizer", "backward" or "call".
   std::vector<double> learning_rates;
+};
+
+/// Something that the recorder could not read.
+struct UncheckedEvent {
+  std::string name;
+  std::string why;
+  bool trained = false;  ///< It is a parameter that needs a gradient.
 };
 
 /// One result of a DataLoader's iterator. Its tensors are events whose name is `id`.

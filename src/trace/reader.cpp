@@ -39,6 +39,10 @@ void add_event(RankLog& log, const json& event) {
     log.steps.push_back(event.get<StepEvent>());
   } else if (kind == "batch") {
     log.batches.push_back(event.get<BatchEvent>());
+  } else if (kind == "unchecked") {
+    log.unchecked.push_back({event.at("name"), event.at("why"), event.at("trained")});
+  } else if (kind == "unstepped") {
+    log.unstepped[event.at("step")] = event.at("optimizers").get<std::vector<std::string>>();
   } else if (kind == "model") {
     log.model_types.push_back(event.at("type"));
   } else if (kind == "fact") {

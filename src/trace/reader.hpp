@@ -28,6 +28,9 @@ struct RankLog {
   std::set<int> trained_passes;
   std::vector<StepEvent> steps;
   std::vector<BatchEvent> batches;
+  std::vector<UncheckedEvent> unchecked;
+  /// By step: the optimizers that had never stepped by its end, where that list has changed.
+  std::map<int, std::vector<std::string>> unstepped;
   /// What the recorder noticed about the program, such as "dropout" or "unseeded", with the first detail of each.
   std::map<std::string, std::string> facts;
 

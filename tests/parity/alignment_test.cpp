@@ -119,7 +119,7 @@ TEST(Fit, CombinesShuffledSamplesWithAFeatureShard) {
   const auto fit =
       fit_activation(view(part, {3, 32}), view(whole, {8, 64}), {.samples = {5, 2, 7}, .expected_samples = 8}, known)
           .value_or(Fit{});
-  EXPECT_TRUE(fit.certain);
+  EXPECT_EQ(fit.alignment, Alignment::kProved);
   EXPECT_THAT(fit.spans, ElementsAre(Span{32, 160, 32}, Span{0, 352, 32}, Span{64, 480, 32}));
 }
 
@@ -127,9 +127,12 @@ TEST(Fit, WrongValuesAlignOnlyByACutThatIsKnown) {
   const auto whole = random_values(512, 9);
   const auto wrong = random_values(256, 10);
   std::vector<KnownCut> known;
-  EXPECT_FALSE(fit_activation(view(wrong, {8, 32}), view(whole, {8, 64}), {}, known));
+  const auto grade = [&] { return fit_activation(view(wrong, {8, 32}), view(whole, {8, 64}), {}, known)->alignment; };
+  EXPECT_EQ(grade(), Alignment::kGuessed);
   known.push_back({.cut = index_run(32, 32), .whole = 64});
-  EXPECT_TRUE(fit_activation(view(wrong, {8, 32}), view(whole, {8, 64}), {}, known).value_or(Fit{}).certain);
+  EXPECT_EQ(grade(), Alignment::kProved);
+  known.back().is_declared = true;
+  EXPECT_EQ(grade(), Alignment::kDeclared);
 }
 
 TEST(Limit, OneWrongRowFailsATensorWhoseNormPasses) {

@@ -2,6 +2,7 @@
 
 Nothing tells when its own reductions are done, so a gradient is read at its last moment: as it is cleared, or when the
 next forward pass finds the weights changed. Backward passes with neither between them accumulate into one step.
+Gradients from torch.func or autograd.grad are stored nowhere, so of such a step only the weights are read.
 """
 
 from typing import Any
@@ -12,7 +13,7 @@ from torch import Tensor
 from rankwise._hooks.models import Parameter
 from rankwise._hooks.parameters import Parameters
 from rankwise._hooks.patching import never_compiled, replaces
-from rankwise._hooks.tensors import local_data
+from rankwise._hooks.tensors import local_data, outside_transforms
 from rankwise._hooks.trace import Trace
 from rankwise._linked import _watcher
 
@@ -21,7 +22,7 @@ MOST_ACCUMULATED = 32
 
 def _sample(parameter: Parameter) -> Tensor:
     found = parameter.read(parameter.holder)
-    with _watcher.Unseen():
+    with _watcher.Unseen(), outside_transforms():
         values = found[0].flatten() if found else torch.empty(0)
         return values[:: max(1, len(values) // 64)].clone()
 
@@ -36,6 +37,7 @@ class BackwardSteps:
         self._trained: list[Parameter] = []
         self._unread: list[Parameter] = []
         self._samples: list[Tensor] = []
+        self._samples_at_call: dict[int, list[Tensor]] = {}
 
     def before_backward(self) -> None:
         if len(self._unread) < len(self._trained):
@@ -55,8 +57,31 @@ class BackwardSteps:
         if cleared or moved or self.passes >= MOST_ACCUMULATED:
             self.close_round()
 
+    def before_call(self, model: int, follows_gradient: bool) -> None:
+        """Ends a step if `model` has other weights than at its last call, and no backward() has been seen."""
+        parameters = self._parameters.of_model(model)
+        # Weights that are still being differentiated, as in an inner loop of meta-learning, are no step's result.
+        if any(parameter.holder.grad_fn is not None for parameter in parameters):
+            return
+        before = self._samples_at_call.get(model)
+        samples = self._samples_at_call[model] = [_sample(parameter) for parameter in parameters]
+        with outside_transforms():
+            moved = before is not None and not all(map(torch.equal, before, samples))
+        if follows_gradient and moved:
+            self._end_step(parameters, "call", last=False)
+
+    def _end_step(self, parameters: list[Parameter], kind: str, last: bool) -> None:
+        self._parameters.record_updates(parameters, held=True)
+        self._trace.event("step", step=self.total, kind=kind)
+        self.total += 1
+        if not last and (self.total >= self._trace.settings.steps or self.passes >= MOST_ACCUMULATED):
+            self._trace.stop()
+        self.forget()
+        self._trace.next_round()
+        self._trace.step = self.total
+
     def _read(self, parameters: list[Parameter]) -> None:
-        self._parameters.record_gradients(parameters, {id(p.holder) for p in parameters})
+        self._parameters.record_gradients(parameters, held=True)
         read = set(map(id, parameters))
         self._unread = [p for p in self._unread if id(p) not in read]
 
@@ -64,13 +89,7 @@ class BackwardSteps:
         if not self.passes:
             return
         self._read(self._unread)
-        self._parameters.record_updates(self._trained, {id(p.holder) for p in self._trained})
-        self._trace.event("step", step=self.total, kind="backward")
-        self.total += 1
-        if not last and (self.total >= self._trace.settings.steps or self.passes >= MOST_ACCUMULATED):
-            self._trace.stop()
-        self.forget()
-        self._trace.round += 1
+        self._end_step(self._trained, "backward", last)
 
     def forget(self) -> None:
         self.passes, self._trained, self._unread, self._samples = 0, [], [], []

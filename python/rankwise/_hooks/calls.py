@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from rankwise._hooks import models, randomness
 from rankwise._hooks.parameters import Parameters
 from rankwise._hooks.patching import never_compiled
-from rankwise._hooks.tensors import PRECISIONS, local_data, placement_of, tensors_in
+from rankwise._hooks.tensors import PRECISIONS, local_data, placement_of, tensors_in, why_unreadable
 from rankwise._hooks.trace import Trace
 
 LARGEST_OUTPUT_GRADIENT = 1 << 22
@@ -25,6 +25,7 @@ class Call:
     key: str
     has_children: bool = False
     random: bool = False
+    follows_draw: bool = False
 
 
 def _sources(outputs: list[Tensor], call: int) -> list[int]:
@@ -46,6 +47,10 @@ def _sources(outputs: list[Tensor], call: int) -> list[int]:
     return sorted(found)
 
 
+def _is_scalar(tensor: Tensor) -> bool:
+    return not tensor.is_nested and tensor.numel() == 1
+
+
 def _uses_batch_statistics(module: nn.Module) -> bool:
     per_rank = isinstance(module, nn.modules.batchnorm._BatchNorm) and not isinstance(module, nn.SyncBatchNorm)
     return per_rank and (module.training or module.running_mean is None)
@@ -58,6 +63,7 @@ class Calls:
         self._count = 0
         self._occurrences: Counter[str] = Counter()
         self._generators = randomness.Watch()
+        self.has_had_gradient = False
 
     def _begin(self, model: int, name: str) -> Call:
         stem = f"{self._trace.round}/call/{model}/{name}"
@@ -80,6 +86,8 @@ class Calls:
                     slot=slot,
                     computed=tensor.grad_fn is not None,
                 )
+            elif why := why_unreadable(tensor):
+                self._trace.unchecked(f"the {role} of {call.name or 'the model'}", why)
 
     def _end(self, call: Call, kind: str, outputs: list[tuple[str, Tensor]], record: bool, **traits: bool) -> None:
         if record:
@@ -94,6 +102,7 @@ class Calls:
             sources=_sources([tensor for _, tensor in outputs], call.id),
             grad=torch.is_grad_enabled(),
             random=call.random,
+            follows_draw=call.follows_draw,
             **{"pass": (self.stack or [call])[0].id},
             **traits,
         )
@@ -121,14 +130,17 @@ class Calls:
                 tensor.register_hook(on_gradient)
 
     def _record_gradients(self, call: Call, outputs: list[tuple[str, Tensor]]) -> None:
-        """No reduction has touched these yet, so they tell which rank's loss is the wrong one."""
+        """No reduction has touched these yet, so they tell which rank's loss is wrong, and how it weights a penalty."""
+        is_outermost = not self.stack
         for slot, tensor in outputs:
 
             @never_compiled
             def record(gradient: Tensor | None, key: str = f"{call.key}/output/{slot}/gradient") -> None:
+                self.has_had_gradient = True
                 if gradient is not None and (data := local_data(gradient)) is not None:
-                    self._trace.event("backward", **{"pass": call.id})
-                    if data.numel() <= LARGEST_OUTPUT_GRADIENT:
+                    if is_outermost:
+                        self._trace.event("backward", **{"pass": call.id})
+                    if data.numel() <= LARGEST_OUTPUT_GRADIENT and not self._trace.settings.noise_seed:
                         self._trace.tensor(key, data, role="output_gradient", name=call.name)
 
             if tensor.grad_fn is not None:
@@ -149,6 +161,7 @@ class Calls:
             stack[-1].has_children = True
             stack[-1].random |= drew
         else:
+            call.follows_draw = drew
             if drew:
                 self._trace.notice("draws_data")
             self._record(call, "input", [*tensors_in(args), *tensors_in(kwargs)])
@@ -162,14 +175,17 @@ class Calls:
         outputs = list(tensors_in(result))
         if self._trace.settings.noise_seed and (not call.has_children or module._parameters):
             self._perturb(call, module, (args, kwargs), outputs)
-        if not stack and not self._trace.settings.noise_seed:
-            self._record_gradients(call, outputs)
+        self._record_gradients(call, [(slot, tensor) for slot, tensor in outputs if not stack or _is_scalar(tensor)])
+        if not stack and result is not None and not outputs:
+            self._trace.unchecked(f"the output of {name or 'the model'}", f"it is a {type(result).__name__}")
         # The parts of a compiled model are not seen, so it answers for them.
         parts = [module] if call.has_children else module.modules()
-        statistics = any(map(_uses_batch_statistics, parts))
-        self._end(
-            call, models.type_of(module), outputs, not stack or self._trace.wants(name), batch_statistics=statistics
-        )
+        traits = {
+            "batch_statistics": any(map(_uses_batch_statistics, parts)),
+            "returns_input": not call.has_children and any(result is argument for argument in (*args, *kwargs.values())),
+            "criterion": isinstance(module, nn.modules.loss._Loss),
+        }
+        self._end(call, models.type_of(module), outputs, not stack or self._trace.wants(name), **traits)
         return result
 
     def mark(self, name: str, tensor: Tensor) -> None:

@@ -1,8 +1,10 @@
 """Connect PyTorch to the session of this process."""
 
 import atexit
+import functools
 import multiprocessing.util
 import os
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,7 +16,7 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from rankwise._hooks import models, randomness
 from rankwise._hooks.optimizers import Arguments
-from rankwise._hooks.patching import never_compiled, replaces
+from rankwise._hooks.patching import never_compiled, replaces, starts_no_graph
 from rankwise._hooks.session import Session
 from rankwise._hooks.settings import Settings
 from rankwise._imports import after_import
@@ -27,8 +29,12 @@ _session: Session | None = None
 
 
 @never_compiled
-def _live() -> Session | None:
-    return _session if _session is not None and _session.is_live else None
+def _live(called: nn.Module | None = None) -> Session | None:
+    if _session is None or _session.is_live:
+        return _session
+    if called is not None:
+        _session.note_unseen_call(called)
+    return None
 
 
 def _hook_modules() -> None:
@@ -37,7 +43,9 @@ def _hook_modules() -> None:
     # Global forward hooks would miss keyword arguments, and run before DTensor's own hook has reduced the output.
     @replaces(nn.Module, "__call__")
     def observed(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or get_eval_frame_callback() is not None or (session := _live()) is None:
+        if torch.compiler.is_compiling() or get_eval_frame_callback() is not None:
+            return call(self, *args, **kwargs)
+        if (session := _live(self)) is None:
             return call(self, *args, **kwargs)
         return session.call(self, call, args, kwargs)
 
@@ -49,13 +57,36 @@ def _hook_modules() -> None:
 
 
 def _hook_optimizers() -> None:
-    create, backward = torch.optim.Optimizer.__init__, torch.autograd.backward
+    optimizers, backward = torch.optim.Optimizer, torch.autograd.backward
+    add_group, add_hooks = optimizers.add_param_group, optimizers.profile_hook_step
 
-    @replaces(torch.optim.Optimizer, "__init__")
-    def created(self: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> None:
-        create(self, *args, **kwargs)
+    @replaces(optimizers, "add_param_group")
+    def added(self: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> None:
+        add_group(self, *args, **kwargs)
         if _session is not None:
-            _session.add_optimizer(self)
+            _session.add_group(self)
+
+    @_disable_dynamo
+    def failed(optimizer: torch.optim.Optimizer) -> None:
+        if _session is not None:
+            _session.optimizers.after(optimizer, failed=True)
+
+    # PyTorch calls no hook after a step that raises, and the program may catch the exception and go on.
+    def add_hooks_and_guard(step: Callable[..., Any]) -> Callable[..., Any]:
+        hooked = add_hooks(step)
+
+        @starts_no_graph
+        @functools.wraps(hooked)
+        def guarded(self: torch.optim.Optimizer, /, *args: Any, **kwargs: Any) -> Any:
+            try:
+                return hooked(self, *args, **kwargs)
+            except Exception:
+                failed(self)
+                raise
+
+        return guarded
+
+    optimizers.profile_hook_step = staticmethod(add_hooks_and_guard)  # type: ignore[method-assign, assignment]
 
     @_disable_dynamo
     def before(optimizer: torch.optim.Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
@@ -190,6 +221,8 @@ def _in_forked_child(settings: Settings) -> None:
 
 def _abandon() -> None:
     global _session
+    if _session is not None:
+        _session.trace.watch_clipping(False)
     _session = None
 
 
@@ -203,8 +236,8 @@ def begin() -> None:
         torch.set_num_threads(settings.threads)
     if settings.synchronous:
         _make_collectives_synchronous()
-    if settings.noise_seed:
-        # The modules inside a compiled graph could not be perturbed.
+    # The modules inside a compiled graph could not be perturbed.
+    if settings.noise_seed or settings.eager:
         after_import("torch._dynamo", lambda _: torch.compiler.set_stance("force_eager"))
 
 

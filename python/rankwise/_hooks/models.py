@@ -1,7 +1,7 @@
 """Name modules and parameters as the unwrapped model does."""
 
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -84,7 +84,7 @@ class Parameter:
     model: int
     name: str
     holder: Tensor  # What an optimizer holds: the parameter, or the flat parameter that it is part of.
-    owner: nn.Module | None = None
+    owner: int | None = None  # The id of the module that has it.
     aliases: list[str] = field(default_factory=list)
     part: Callable[[Tensor], Tensor] | None = None
     placement: Fields | None = None
@@ -111,7 +111,7 @@ def _unflatten(model: int, prefix: str, flat: Any) -> Iterator[Parameter]:
             model,
             _join(prefix, name),
             flat._params[index] if flat._params else flat,
-            info.module,
+            id(info.module),
             [
                 _join(prefix, tied.module_name, tied.param_name)
                 for tied in flat._shared_param_infos
@@ -122,12 +122,11 @@ def _unflatten(model: int, prefix: str, flat: Any) -> Iterator[Parameter]:
         )
 
 
-def parameters_of(model: int, root: nn.Module) -> list[Parameter]:
-    """Read afresh each time, since sharding wrappers swap the objects."""
+def parameters_of(model: int, members: Iterable[tuple[str, nn.Module]]) -> list[Parameter]:
     found: dict[int, Parameter] = {}
     unflattened: list[Parameter] = []
     flattened: set[int] = set()
-    for prefix, module in walk(root):
+    for prefix, module in members:
         flat = getattr(module.__dict__.get("_handle"), "flat_param", None)
         if flat is not None and id(flat) not in flattened:
             flattened.update(map(id, [flat, *(flat._params or ()), *(flat._shared_params or ())]))
@@ -138,5 +137,5 @@ def parameters_of(model: int, root: nn.Module) -> list[Parameter]:
             if id(tensor) in found:
                 found[id(tensor)].aliases.append(_join(prefix, key))
             else:
-                found[id(tensor)] = Parameter(model, _join(prefix, key), tensor, module)
+                found[id(tensor)] = Parameter(model, _join(prefix, key), tensor, id(module))
     return [*unflattened, *found.values()]

@@ -20,13 +20,18 @@ def never_compiled(function: Function) -> Function:
     return function
 
 
+def starts_no_graph(function: Function) -> Function:
+    """Run `function` as plain Python. What it calls may still be compiled."""
+    _skip(function, eval_frame._FrameAction.DEFAULT)
+    return function
+
+
 def replaces(owner: Any, name: str) -> Callable[[Function], Function]:
     """Put the decorated function in the place of `owner.name`. It starts no graph of its own."""
 
     def replace(function: Function) -> Function:
         functools.update_wrapper(function, getattr(owner, name))
-        _skip(function, eval_frame._FrameAction.DEFAULT)
-        setattr(owner, name, function)
+        setattr(owner, name, starts_no_graph(function))
         return function
 
     return replace

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 
 from rankwise._hooks.patching import never_compiled, replaces
+from rankwise._hooks.tensors import outside_transforms
 from rankwise._hooks.trace import Trace, rank_and_world
 from rankwise._imports import after_import
 
@@ -99,7 +100,8 @@ class Watch:
         self._states: list[torch.Tensor] = []
 
     def advanced(self) -> bool:
-        before, self._states = self._states, [torch.get_rng_state()]
-        if torch.cuda.is_initialized():
-            self._states.append(torch.cuda.get_rng_state())
-        return not all(map(torch.equal, before, self._states))
+        with outside_transforms():
+            before, self._states = self._states, [torch.get_rng_state()]
+            if torch.cuda.is_initialized():
+                self._states.append(torch.cuda.get_rng_state())
+            return not all(map(torch.equal, before, self._states))

@@ -1,13 +1,9 @@
 """Decide which calls of one process are recorded, and when a program with no optimizer has done enough."""
 
 import contextlib
-import os
-import re
-import sys
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -20,23 +16,12 @@ from rankwise._hooks.optimizers import OptimizerSteps
 from rankwise._hooks.parameters import Parameters
 from rankwise._hooks.patching import never_compiled
 from rankwise._hooks.settings import Settings
-from rankwise._hooks.tensors import local_data, tensors_in
+from rankwise._hooks.tensors import local_data, outside_transforms, tensors_in
 from rankwise._hooks.trace import Trace
+from rankwise._linked import _recorder
 
 MOST_RECORDED_PASSES = 64
 MOST_IDLE_PASSES = 2048
-
-
-def _may_train() -> bool:
-    """Whether the program's own code mentions training, so that its first model calls may be only an evaluation."""
-    folder = os.path.join(sys.path[0], "")
-    files = [file for module in list(sys.modules.values()) if (file := getattr(module, "__dict__", {}).get("__file__"))]
-    own = [
-        Path(file) for file in map(os.path.abspath, files) if file.startswith(folder) and "site-packages" not in file
-    ]
-    return any(
-        re.search(rb"\.backward\(|\.optim\b|\.fit\(|Trainer", file.read_bytes()) for file in own if file.is_file()
-    )
 
 
 class Session:
@@ -51,8 +36,8 @@ class Session:
         self._paused = 0
         self._scheduled = False
         self._backward_in_schedule = False
+        self._has_called_backward = False
         self._passes: Counter[tuple[int, object]] = Counter()
-        self._may_train: bool | None = None
 
     @property
     def is_live(self) -> bool:
@@ -66,8 +51,13 @@ class Session:
         )
 
     @property
-    def _has_optimizer(self) -> bool:
-        return bool(self.optimizers.counts) or self.optimizers.total > 0
+    def _has_trained(self) -> bool:
+        return self.optimizers.exist or bool(self.backward.passes or self.backward.total)
+
+    def note_unseen_call(self, module: nn.Module) -> None:
+        is_other_thread = self._thread not in (None, threading.get_ident()) and torch._C._current_graph_task_id() == -1
+        if is_other_thread and module._parameters and not self.trace.ended:
+            self.trace.notice("other_threads")
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
@@ -88,35 +78,35 @@ class Session:
         self.backward.before_forward()
         count = self._count(what)
         if count > MOST_IDLE_PASSES:
-            self.trace.notice("idle", str(MOST_IDLE_PASSES))
+            self.trace.notice("idle" if self._has_trained else "long_inference", str(MOST_IDLE_PASSES))
             self.trace.stop()
-        if count > self.trace.settings.steps and not (
-            self._has_optimizer or self.backward.passes or self.backward.total
-        ):
-            if self._may_train is None:
-                self._may_train = _may_train()
-            if not self._may_train:
-                self.trace.stop()
+        # Only a run to the end shows that the first calls are not an evaluation before training.
+        if count > self.trace.settings.steps and self.trace.settings.never_trains:
+            self.trace.stop()
 
     def call(self, module: nn.Module, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if self.calls.stack:
             return self.calls.observe(module, run, args, kwargs)
+        self.trace.watch_clipping(False)
         inputs = [tensor for _, tensor in tensors_in((args, kwargs))]
         # A loss or a transform between steps is not the start of the next one. Fake inputs are a tracer's.
         if next(module.parameters(), None) is None and self.parameters.name_of(module) is None:
-            record = not self._has_parameterised_model() and bool(module._modules)
+            record = not self.parameters.exist and bool(module._modules)
         else:
             record = not inputs or any(local_data(tensor) is not None for tensor in inputs)
         if record:
             self._thread = threading.get_ident()
             if not self._scheduled:
                 self._begin_pass(id(module))
-            self.parameters.adopt(module)
+            with outside_transforms():
+                model, _ = self.parameters.adopt(module)
+            if not self.optimizers.exist and not self._has_called_backward and torch.is_grad_enabled():
+                self.backward.before_call(model, self.calls.has_had_gradient)
             training = torch.is_grad_enabled() or self._scheduled
             limit = MOST_RECORDED_PASSES if training else self.trace.settings.steps
             record = self._count((id(module), training)) <= limit
-            if not record and training:
-                self.trace.notice("passes_left_out")
+            if not record:
+                self.trace.notice("passes_left_out" if training else "evaluations_left_out", str(limit))
         try:
             if record:
                 return self.calls.observe(module, run, args, kwargs)
@@ -124,15 +114,14 @@ class Session:
                 return run(module, *args, **kwargs)
         finally:
             self.backward.listening = not self._scheduled
+            # autograd.grad is not hooked, so gradients may be clipped at any time after a forward pass.
+            self.trace.watch_clipping(self._has_trained and torch.is_grad_enabled() and not self._scheduled)
 
     def mark(self, name: str, tensor: torch.Tensor) -> None:
         if not self.calls.stack and not self.optimizers.is_stepping:
             self.optimizers.close_round()
         if self._count(("mark", name)) <= MOST_RECORDED_PASSES:
             self.calls.mark(name, tensor)
-
-    def _has_parameterised_model(self) -> bool:
-        return bool(self.parameters.all())
 
     @contextlib.contextmanager
     def schedule(self, schedule: object) -> Iterator[None]:
@@ -148,23 +137,29 @@ class Session:
             self._scheduled = False
         if self._backward_in_schedule:
             self.after_backward()
+        self.trace.watch_clipping(self._has_trained)
 
     @never_compiled
     def before_backward(self) -> None:
         self.backward.listening = False
+        self._has_called_backward = self.optimizers.has_new_gradients = True
+        self.trace.watch_clipping(False)
         if not self._scheduled:
             self.backward.before_backward()
+        _recorder.forget_clipping()
 
     @never_compiled
     def after_backward(self) -> None:
         if self._scheduled:
             self._backward_in_schedule = True
-        elif not self._has_optimizer and self.trace.is_open:
+            return
+        if not self.optimizers.exist and self.trace.is_open:
             self.backward.after_backward()
             self.backward.listening = True
+        self.trace.watch_clipping(True)
 
-    def add_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
-        self.optimizers.counts[optimizer] = 0
+    def add_group(self, optimizer: torch.optim.Optimizer) -> None:
+        self.optimizers.add_group(optimizer)
         self.backward.forget()
 
     def finish(self) -> None:

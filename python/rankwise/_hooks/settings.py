@@ -22,6 +22,10 @@ class Settings:
     synchronous: bool
     loss_scale: float
     spawns: bool
+    eager: bool
+    scouting: bool
+    never_trains: bool
+    unclipped_round: int
     replay_file: str | None
     replay: dict[str, Any] = field(default_factory=dict)
 

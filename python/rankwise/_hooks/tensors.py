@@ -3,10 +3,12 @@
 import dataclasses
 import sys
 from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import _functorch
 
 Fields = dict[str, Any]
 
@@ -44,25 +46,78 @@ def is_dtensor(tensor: Any) -> bool:
     return _is(tensor, "torch.distributed.tensor", "DTensor")
 
 
-def local_data(tensor: Any) -> Tensor | None:
-    """This rank's dense values, or None for a tensor that has none to read: meta, fake, nested or freed."""
+def outside_transforms() -> AbstractContextManager[object]:
+    """Inside torch.func, an operator on a plain tensor would return a wrapped one."""
+    return nullcontext() if _functorch.peek_interpreter_stack() is None else torch._C._DisableFuncTorch()
+
+
+def _has_own_dispatch(tensor: Any) -> bool:
+    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
+def _is_fake(tensor: Any) -> bool:
+    return bool(tensor.is_meta) or _is(tensor, "torch._subclasses.fake_tensor", "FakeTensor")
+
+
+def _inside_subclass(tensor: Any) -> Tensor | None:
+    """The tensor that has a subclass's values: the only inner one of its shape and dtype, or its own storage."""
+    names = tensor.__tensor_flatten__()[0] if hasattr(tensor, "__tensor_flatten__") else vars(tensor)
+    inner = [part for name in names if isinstance(part := getattr(tensor, name), Tensor)]
+    with torch._C.DisableTorchFunctionSubclass(), torch._C._DisableTorchDispatch():
+        if tensor.layout == torch.strided and torch._C._has_storage(tensor) and Tensor.data_ptr(tensor) != 0:
+            return Tensor.detach(tensor).as_subclass(Tensor)
+        whole = [part for part in inner if part.shape == tensor.shape and part.dtype == tensor.dtype]
+    return whole[0] if len(whole) == 1 else None
+
+
+def _unwrapped(tensor: Any) -> Any:
+    """A plain tensor, or else the innermost wrapper that cannot be seen through."""
+    if _functorch.is_gradtrackingtensor(tensor):
+        return _unwrapped(_functorch.get_unwrapped(tensor))
+    if _functorch.is_batchedtensor(tensor):
+        # The dimensions of enclosing vmaps come first, and this one's follows them.
+        outer = _functorch.get_unwrapped(tensor)
+        inner = _unwrapped(outer)
+        before = inner.dim() - outer.dim()
+        return inner.movedim(before + _functorch.maybe_get_bdim(tensor), before)
     if is_dtensor(tensor):
-        tensor = tensor._local_tensor
+        return _unwrapped(tensor._local_tensor)
     if _is(tensor, "torch.distributed._functional_collectives", "AsyncCollectiveTensor"):
-        tensor = tensor.trigger_wait()
-    if (
-        type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
-        or torch.nn.parameter.is_lazy(tensor)
-        or tensor.is_meta
-        or tensor.is_nested
-        or tensor.is_quantized
-        or torch._C._functorch.is_functorch_wrapped_tensor(tensor)
-    ):
-        return None
-    data: Tensor = tensor.detach()
-    if data.layout != torch.strided:
-        return data.to_dense()
-    return data if data.numel() == 0 or data.untyped_storage().size() > 0 else None
+        return _unwrapped(tensor.trigger_wait())
+    if _has_own_dispatch(tensor) and not _is_fake(tensor) and not tensor.is_nested:
+        inner = _inside_subclass(tensor)
+        return tensor if inner is None else _unwrapped(inner)
+    return tensor
+
+
+def local_data(tensor: Any) -> Tensor | None:
+    """This rank's dense values. None if it has none, being meta, fake or freed, or if they cannot be read."""
+    with outside_transforms():
+        tensor = _unwrapped(tensor)
+        if (
+            _has_own_dispatch(tensor)
+            or torch.nn.parameter.is_lazy(tensor)
+            or tensor.is_meta
+            or tensor.is_nested
+            or tensor._is_zerotensor()
+            or _functorch.is_functorch_wrapped_tensor(tensor)
+        ):
+            return None
+        data: Tensor = tensor.detach()
+        if data.layout != torch.strided or data.is_quantized:
+            return data.dequantize() if data.is_quantized else data.to_dense()
+        return data if data.numel() == 0 or data.untyped_storage().size() > 0 else None
+
+
+def why_unreadable(tensor: Any) -> str | None:
+    """For a tensor that has no `local_data`: why, if it does have values."""
+    with outside_transforms():
+        tensor = _unwrapped(tensor)
+    if tensor.is_nested:
+        return "it is a nested tensor"
+    if _has_own_dispatch(tensor) and not _is_fake(tensor) and not torch.nn.parameter.is_lazy(tensor):
+        return f"the values inside a {type(tensor).__name__} cannot be read"
+    return None
 
 
 def _ranges(indices: Tensor) -> list[tuple[int, int]]:

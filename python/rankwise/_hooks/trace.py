@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from rankwise._hooks.settings import Settings
-from rankwise._hooks.tensors import Fields
+from rankwise._hooks.tensors import Fields, outside_transforms
 from rankwise._linked import _recorder, _watcher
 from rankwise._witness import LAUNCHERS
 
@@ -34,6 +34,11 @@ def rank_and_world() -> tuple[int, int]:
         if rank in os.environ and world in os.environ:
             return int(os.environ[rank]), int(os.environ[world])
     return 0, 1
+
+
+def _has_compiled() -> bool:
+    dynamo = sys.modules.get("torch._dynamo.utils")
+    return dynamo is not None and dynamo.counters["stats"]["unique_graphs"] > 0
 
 
 def _leave(status: int) -> NoReturn:
@@ -64,10 +69,12 @@ class Trace:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.round = 0
+        self.step = 0
         self.rank, self.world = 0, 1
         self.ended = False
         self._recorder: _recorder.Recorder | None = None
         self._facts: dict[str, str] = {}
+        self._unchecked: set[tuple[str, str]] = set()
 
     @property
     def is_open(self) -> bool:
@@ -81,7 +88,7 @@ class Trace:
                 self.rank, self.world = rank_and_world()
                 settings = self.settings
                 self._recorder = _recorder.Recorder(
-                    settings.out, self.rank, self.world, settings.neighbours, settings.baseline
+                    settings.out, self.rank, self.world, settings.neighbours, settings.baseline, settings.scouting
                 )
                 for name, detail in self._facts.items():
                     self.event("fact", name=name, detail=detail)
@@ -98,7 +105,7 @@ class Trace:
         """Returns whether `key` is new or has changed."""
         if placement is not None:
             fields["placement"] = placement
-        with self._writing() as recorder, _watcher.Unseen():
+        with self._writing() as recorder, _watcher.Unseen(), outside_transforms():
             return recorder.add_tensor(key, json.dumps({"round": self.round, **fields}), data)
 
     def notice(self, name: str, detail: str = "") -> None:
@@ -106,6 +113,20 @@ class Trace:
             self._facts[name] = detail
             if self.is_open:
                 self.event("fact", name=name, detail=detail)
+
+    def unchecked(self, name: str, why: str, trained: bool = False) -> None:
+        """Something that is left out of the trace. A `trained` parameter rules out a pass."""
+        if (name, why) not in self._unchecked:
+            self._unchecked.add((name, why))
+            self.event("unchecked", name=name, why=why, trained=trained)
+
+    def next_round(self) -> None:
+        self.round += 1
+        _recorder.forget_clipping()
+
+    def watch_clipping(self, is_on: bool) -> None:
+        _recorder.disable_clipping(self.round == self.settings.unclipped_round)
+        _recorder.watch_clipping(is_on and not self.settings.scouting)
 
     def require_space(self, size: int) -> None:
         with self._writing() as recorder:
@@ -120,10 +141,17 @@ class Trace:
         return (not self.settings.include or matches(self.settings.include)) and not matches(self.settings.exclude)
 
     def perturb(self, data: Tensor, precision: str, key: str) -> None:
-        _recorder.perturb(data, precision, f"{self.round}/{key}", self.settings.noise_seed, self.settings.noise_units)
+        settings = self.settings
+        with outside_transforms():
+            _recorder.perturb(data, precision, f"{self.round}/{key}", settings.noise_seed, settings.noise_units)
 
     def end(self, stopped: bool) -> None:
+        self.watch_clipping(False)
         if self.is_open and not self.ended:
+            if _has_compiled():
+                self.notice("compiled")
+            if _recorder.has_seen_clamp():
+                self.notice("clamped")
             self.event("end", stopped=stopped)
         self.ended = True
 

@@ -1,0 +1,10 @@
+#pragma once
+
+#include "check/runs.hpp"
+
+namespace rankwise {
+
+/// Judges comparable runs, making those further runs that can change the verdict or name its cause. Throws Decided.
+Judgement decide(CheckRuns& runs);
+
+}  // namespace rankwise

@@ -1,0 +1,65 @@
+#pragma once
+
+#include <nlohmann/json.hpp>
+#include <optional>
+
+#include "check/check.hpp"
+#include "check/pairing.hpp"
+
+namespace rankwise {
+
+/// Ends a check with a report that is already decided.
+struct Decided : std::exception {
+  explicit Decided(Report decided) : report(std::move(decided)) {}
+  Report report;
+};
+
+/// The runs of one check, and the settings with which they are recorded. The stages of the check change the settings
+/// and record again. A judgement points into the runs, and is void once either side has been recorded again.
+class CheckRuns {
+ public:
+  CheckRuns(const CheckOptions& given, Workspace& folder, const Progress& progress);
+
+  /// These throw Decided if the run fails.
+  void record_reference();
+  void record_actual();
+  void add_noise(const std::string& name, int seed, int units);
+
+  /// A further run of either side, which replaces nothing.
+  Recording try_reference(const std::string& name, RecordSettings changed,
+                          const std::function<bool(const std::filesystem::path&)>& is_enough = {});
+  Recording try_actual(const std::string& name, const RecordSettings& changed);
+
+  /// Makes an uncompiled run the reference, if the program works that way. Returns the compiled one.
+  std::vector<Run> uncompile_reference();
+
+  Pairing& pairing();
+  Judgement judge() { return pairing().judge(standard); }
+  /// Holds other runs against the reference, by its noise. Only the report is returned, since the pairing ends.
+  [[nodiscard]] Report judge_instead(const std::vector<Run>& others) const;
+
+  const CheckOptions& options;
+  Workspace& workspace;
+  Runner runner;
+  RecordSettings settings;
+  Standard standard;
+  nlohmann::json replay = nlohmann::json::object();  ///< What the reference takes from the ranks.
+  std::vector<std::string> neutralised;
+  std::vector<Run> reference;
+  std::vector<Run> actual;
+  Watched reference_calls;
+  Watched actual_calls;
+
+ private:
+  void require_success(const Recording& recording, const char* side) const;
+
+  const Progress& progress_;
+  std::string reference_name_ = "reference";
+  std::filesystem::path replay_file_;
+  std::vector<std::pair<std::vector<Run>, int>> noise_;  // With the units of each.
+  std::optional<Pairing> pairing_;
+};
+
+inline bool is_mismatch(const Report& report) { return report.verdict == Verdict::kMismatch; }
+
+}  // namespace rankwise

@@ -1,0 +1,29 @@
+#pragma once
+
+#include <optional>
+
+namespace at {
+class Tensor;
+}  // namespace at
+
+// Finds what gradients were before they were clipped, however the program wrote that, by watching ATen's operators.
+//
+// Clipping is a clamp, or a product with a factor that follows a norm or another reduction. A constant such as the
+// world size is no such factor. The earlier values are kept on the host, and follow copies of the result.
+// One thread is watched at a time, and only that thread may call these.
+namespace rankwise {
+
+/// Starts or pauses the watch on the calling thread. What it has found so far stays.
+void watch_clipping(bool is_on);
+void forget_clipping();
+
+/// The values of `gradient` before clipping, on the host. Nothing if it was not clipped.
+std::optional<at::Tensor> unclipped(const at::Tensor& gradient);
+
+/// Whether a result of `unclipped` has come from a clamp, which `disable_clipping` does not affect.
+bool has_seen_clamp();
+
+/// While set, each watched reduction returns a tiny multiple of its result, so that no norm is over a limit.
+void disable_clipping(bool is_disabled);
+
+}  // namespace rankwise
