@@ -128,7 +128,7 @@ class Examiner {
       is_mean |= sum.value.weight != 1;
     }
     // Clipping each rank's own gradient leaves the sum a little off.
-    if (explains(combined.error2, target_.total) || is_under(unexplained_by_scale2(combined), tuning::kLeftBySum, target_.total.error2)) {
+    if (explains(combined.error2, target_.total) || is_under(unexplained_by_scale2(combined), tuning::kNearlyAll, target_.total.error2)) {
       if (wrong_.size() == target_.pieces.size() && !is_under(unexplained_by_scale2(target_.total), tuning::kLeftByFactor, target_.total.error2)) {
         return blame("unreduced", fmt::format("each rank has only its own {}: their {} is the reference's, so a "
                                               "reduction is missing",
@@ -234,8 +234,9 @@ class Examiner {
       const Distance distance = of_change(*piece);
       factors.push_back(factor_of(distance));
       const double slack = std::max(1.0, std::abs(factors.back()));
+      const double left2 = unexplained_by_scale2(distance);
       if (distance.count < 2 || std::abs(factors.back()) < tuning::kLeftAtLeast ||
-          !explains(unexplained_by_scale2(distance), distance, slack)) {
+          !(explains(left2, distance, slack) || is_under(left2, tuning::kNearlyAll, distance.error2))) {
         return std::nullopt;
       }
     }

@@ -161,10 +161,11 @@ Finding describe_penalty(const Comparison& comparison, const Judged& judged, dou
   const double whole = std::abs(factor) >= 1 ? factor : 1 / factor;
   const bool is_count = std::abs((whole / std::round(whole)) - 1) < tuning::kSameFactor && std::round(whole) != 1;
   // A penalty that does not depend on the samples, such as one on the weights, shows which ranks have it right.
+  // In 16 bits a rank's own value is near the reference's too often for that.
   std::set<int> ranks;
   bool is_any_right = false;
   for (const Piece& piece : target.pieces) {
-    const bool is_right = judged.limit.ratio(piece.distance) <= 1;
+    const bool is_right = judged.limit.ratio(piece.distance) <= 1 && size_of(precision_of(*comparison.reference)) > 2;
     is_any_right |= is_right;
     ranks.insert(piece.ranks.begin(), is_right ? piece.ranks.begin() : piece.ranks.end());
   }

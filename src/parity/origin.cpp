@@ -149,7 +149,7 @@ Round origins_among(const Round& round, bool unclipped) {
     const double error = std::sqrt(total.error2);
     const double allowed = judged->limit.whole * std::max(1.0, std::abs(common));
     return total.non_finite == 0 && left < tuning::kLeftByExplanation * error &&
-           (left <= allowed || left < tuning::kLeftByCommonFactor * error);
+           (left <= allowed || left < tuning::kNearlyAll * error);
   });
   return own.empty() ? wrong : own;
 }

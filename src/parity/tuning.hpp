@@ -89,8 +89,6 @@ inline constexpr double kMostDilution = 300;
 inline constexpr double kPartialSumGain = 5;
 /// How near a rank's loss gradient must be to a natural multiple of the reference's.
 inline double loss_tolerance(DType precision) { return size_of(precision) == 2 ? 0.1 : 1e-3; }
-/// Once the common factor of all gradients is taken out, one with this share of its error left has no fault of its own.
-inline constexpr double kLeftByCommonFactor = 0.01;
 
 // ---- Naming the cause
 
@@ -102,8 +100,9 @@ inline constexpr double kLeftAtLeast = 1e-6;
 inline constexpr double kCancellation = 1e-5;
 /// Error leaks between shards, so a rank with under this share of the worst one's is no culprit.
 inline constexpr double kCulpritShare = 0.01;
-/// Clipping each rank's own gradient leaves their sum off by a factor, and by up to this share of their error.
-inline constexpr double kLeftBySum = 0.05;
+/// A factor or a sum that leaves only this share of the error explains it, however far that is over the limit. The rest
+/// may be a rounding to 16 bits inside a module, or each rank's own clipping.
+inline constexpr double kNearlyAll = 0.05;
 /// Unreduced copies are no multiple of the reference: a factor leaves more than this share of their error.
 inline constexpr double kLeftByFactor = 0.1;
 /// Fewer non-zero values fit a narrower dtype by chance.

@@ -1,0 +1,134 @@
+#include "parity/judging.hpp"
+
+namespace rankwise::synthetic {
+namespace {
+
+using Causes = Judging;
+using testing::HasSubstr;
+
+TEST_F(Causes, ASumInPlaceOfAMeanIsAFactorOfN) {
+  split(3);
+  on_all_ranks("gradient", 0, "", scale_by(3));
+  EXPECT_EQ(outcome(), "step 0 backward layers.3.weight scale 0,1,2");
+  EXPECT_THAT(summary(), HasSubstr("summed over 3 ranks"));
+}
+
+TEST_F(Causes, AFactorIsNamedThroughARoundingThatTheNoiseDidNotSee) {
+  on_all_ranks("gradient", 0, "", [](Entry& entry) { entry.values = entry.values.times(1.02).spoilt(2e-4); });
+  EXPECT_EQ(outcome(), "step 0 backward layers.3.weight scale 0,1");
+}
+
+TEST_F(Causes, GradientsWhoseMeanIsRightAreUnreduced) {
+  spoil_by(1)(ranks_[0].at("gradient", 1, "layers.1.bias"));
+  spoil_by(-1)(ranks_[1].at("gradient", 1, "layers.1.bias"));
+  EXPECT_EQ(outcome(), "step 1 backward layers.1.bias unreduced 0,1");
+}
+
+TEST_F(Causes, OneWrongCopyOrShardNamesItsRankAlone) {
+  for (const auto& [is_sharded, cause] : {std::pair(false, "replicas"), {true, "shard"}}) {
+    split(4);
+    is_sharded ? shard(ranks_, "layers", true) : void();
+    spoil_by(0.01)(ranks_[2].at("gradient", 0, "layers.1.weight"));
+    EXPECT_EQ(outcome(), fmt::format("step 0 backward layers.1.weight {} 2", cause));
+  }
+}
+
+TEST_F(Causes, AGradientThatWasNotClearedAndAWeightThatWasNotUpdatedAreStale) {
+  const Values earlier = reference_.at("gradient", 0, "layers.2.weight").values;
+  on_all_ranks("gradient", 1, "layers.2.weight", [&](Entry& entry) { entry.values = entry.values.plus(earlier); });
+  EXPECT_EQ(outcome(), "step 1 backward layers.2.weight stale 0,1");
+  split();
+  on_all_ranks("updated", 1, "layers.2.bias", [&](Entry& e) { e.values = reference_.at("updated", 0, e.name).values; });
+  EXPECT_EQ(outcome(), "step 1 update layers.2.bias stale 0,1");
+}
+
+TEST_F(Causes, ValuesThatFitBFloat16HaveLostPrecision) {
+  on_all_ranks("gradient", 0, "", [](Entry& entry) {
+    std::ranges::for_each(entry.values.data, [](double& value) { value = round_to(DType::kBF16, value); });
+  });
+  EXPECT_EQ(outcome(), "step 0 backward layers.3.weight precision 0,1");
+}
+
+TEST_F(Causes, ExchangedShardsAndReorderedRowsArePermutations) {
+  shard(ranks_, "layers", true);
+  std::swap(ranks_[0].at("initial", 0, "layers.1.weight").values, ranks_[1].at("initial", 0, "layers.1.weight").values);
+  EXPECT_EQ(outcome(), "step 0 init layers.1.weight permutation 0,1");
+  split();
+  on_all_ranks("gradient", 0, "layers.0.weight", [](Entry& e) { e.values = e.values.take(0, index_run(kWidth - 1, kWidth, -1)); });
+  EXPECT_EQ(outcome(), "step 0 backward layers.0.weight permutation 0,1");
+}
+
+TEST_F(Causes, AnotherWeightDecayIsPointedOut) {
+  const Values before = reference_.at("initial", 0, "layers.1.weight").values;
+  on_all_ranks("updated", 0, "layers.1.weight", [&](Entry& entry) { entry.values = entry.values.plus(before, -0.01); });
+  EXPECT_EQ(outcome(), "step 0 update layers.1.weight values 0,1");
+  EXPECT_THAT(summary(), HasSubstr("weight decay"));
+}
+
+TEST_F(Causes, ANaNIsPlacedWhereItFirstAppears) {
+  for (const char* name : {"layers.2", "layers.3", ""}) {
+    ranks_[1].at("output", 1, name).values.data[7] = NAN;
+  }
+  EXPECT_EQ(outcome(), "step 1 forward layers.2 non_finite 1");
+}
+
+TEST_F(Causes, AReducedErrorIsTracedToTheRankWhoseLossIsWrong) {
+  on_all_ranks("gradient", 0, "", spoil_by(0.3));
+  EXPECT_EQ(outcome(), "step 0 backward layers.3.weight values ");
+  Entry& output = ranks_[1].at("output", 0, "");
+  output.gradient = output.gradient->times(1.5);
+  EXPECT_EQ(outcome(), "step 0 backward layers.3.weight values 1");
+}
+
+TEST_F(Causes, RanksThatReadTheSameSamplesAreNamed) {
+  ranks_[1] = ranks_[0];
+  on_all_ranks("gradient", 0, "", spoil_by(0.3));
+  EXPECT_EQ(outcome(), "step 0 input Net shard 1");
+}
+
+class Clipping : public Judging {
+ protected:
+  Clipping() {
+    Script clipped = reference_;
+    clipped.entries.clear();
+    for (const Entry& entry : reference_.entries) {
+      if (entry.kind == "gradient") {
+        clipped.entries.push_back({"unclipped", entry.step, entry.name, entry.values.times(5)});
+      }
+      clipped.entries.push_back(entry);
+    }
+    reference_ = clipped;
+    split();
+  }
+};
+
+TEST_F(Clipping, AFactorThatItHidesIsFoundBeforeIt) {
+  EXPECT_EQ(outcome(), "rounding");
+  on_all_ranks("unclipped", 0, "", scale_by(128));
+  EXPECT_EQ(outcome(), "step 0 backward layers.3.weight scale 0,1");
+  EXPECT_THAT(summary(), HasSubstr("before clipping is 128.000 times"));
+  EXPECT_TRUE(judgement_.is_hidden_by_clipping);
+  EXPECT_EQ(outcome({.ignores_unclipped = true}), "rounding");
+}
+
+TEST_F(Clipping, TheTrueFactorIsGivenWhenOnlyTheRanksClip) {
+  reference_ = one_process();
+  on_all_ranks("gradient", 0, "", scale_by(1.029));
+  EXPECT_EQ(outcome(), "step 0 backward layers.3.weight scale 0,1");
+  EXPECT_THAT(summary(), HasSubstr("5.000 times"));
+  EXPECT_FALSE(judgement_.is_hidden_by_clipping);
+}
+
+TEST_F(Clipping, AFaultOfItsOwnIsFoundAfterIt) {
+  ranks_[1].each("gradient", 0, "", scale_by(1.1));
+  EXPECT_EQ(outcome(), "step 0 backward layers.3.weight replicas 1");
+}
+
+TEST_F(Causes, GradientsThatOnlyFollowAWrongNormAreSetAside) {
+  on_all_ranks("gradient", 0, "", scale_by(0.8));
+  on_all_ranks("gradient", 0, "layers.0.bias", spoil_by(1));
+  EXPECT_THAT(outcome(), testing::StartsWith("step 0 backward layers.0.bias"));
+}
+
+}  // namespace
+}  // namespace rankwise::synthetic

@@ -1,0 +1,122 @@
+#include "parity/judging.hpp"
+
+namespace rankwise::synthetic {
+namespace {
+
+using testing::HasSubstr;
+
+class Layouts : public Judging {
+ protected:
+  // Two stages of two layers. `second_from` is the number that the second gives its first layer.
+  void make_stages(int second_from) {
+    ranks_ = {reference_, reference_};
+    for (int step = 0; step < 2; ++step) {
+      ranks_[0].at("output", step, "").values = ranks_[1].at("input", step, "").values =
+          reference_.at("output", step, "layers.1").values;
+    }
+    for (const int rank : {0, 1}) {
+      std::erase_if(ranks_[rank].entries, [&](const Entry& e) { return !e.name.empty() && (e.name[7] - '0') / 2 != rank; });
+    }
+    ranks_[1].each("", 0, "layers", [&](Entry& e) { e.name[7] = static_cast<char>(e.name[7] - 2 + second_from); });
+  }
+
+  // Gives the model's output the samples and four features of each in its first dimension.
+  void flatten_outputs(const std::function<void(Values&)>& change) {
+    for (Script* script : {&reference_, &ranks_[0], &ranks_[1]}) {
+      Entry& output = script->at("output", 0, "");
+      output.values.shape = {output.values.shape[0] * 4, kWidth / 4};
+      output.gradient.reset();
+      script == &reference_ ? void() : change(output.values);
+    }
+  }
+};
+
+TEST_F(Layouts, PlainShardsArePlacedByTheirInitialValues) {
+  split(3);
+  shard(ranks_, "layers", false);
+  EXPECT_EQ(outcome(), "rounding");
+  scale_by(2)(ranks_[2].at("gradient", 1, "layers.1.bias"));
+  EXPECT_EQ(outcome(), "step 1 backward layers.1.bias scale 2");
+}
+
+TEST_F(Layouts, ARankThatHoldsAnothersRowsIsWrongUnderAnyAlignment) {
+  shard(ranks_, "layers", false);
+  ranks_[1].at("initial", 0, "layers.2.weight").values = ranks_[0].at("initial", 0, "layers.2.weight").values;
+  EXPECT_EQ(outcome(), "step 0 init layers.2.weight shard 1");
+}
+
+TEST_F(Layouts, AConstantIsPlacedByItsGradientAndElseOnlyGuessed) {
+  reference_.at("initial", 0, "layers.1.bias").values = Values::constant({kWidth}, 0);
+  const auto cut = [&](const std::vector<IndexMap>& parts) {
+    split();
+    for (const int rank : {0, 1}) {
+      ranks_[rank].each("", 0, "layers.1.bias", [&](Entry& e) { e.values = e.values.take(0, parts[rank]); });
+    }
+  };
+  cut({index_run(1, 12, 2), index_run(0, 12, 2)});
+  EXPECT_EQ(outcome(), "rounding");
+  cut({index_run(23, 12, -1), index_run(11, 12, -1)});
+  EXPECT_EQ(outcome(), "inconclusive");
+  EXPECT_THAT(report().reason, HasSubstr("only a guess"));
+}
+
+TEST_F(Layouts, RenumberedStagesArePlacedByTheirValues) {
+  make_stages(0);
+  EXPECT_EQ(outcome(), "identical");
+  scale_by(2)(ranks_[1].at("gradient", 0, "layers.0.weight"));
+  EXPECT_EQ(outcome(), "step 0 backward layers.2.weight scale 1");
+}
+
+TEST_F(Layouts, ANameAndAShapeOutrankValuesThatCoincide) {
+  for (const char* end : {".weight", ".bias"}) {
+    reference_.at("initial", 0, std::string("layers.2") + end).values =
+        reference_.at("initial", 0, std::string("layers.1") + end).values;
+  }
+  make_stages(2);
+  EXPECT_EQ(outcome(), "identical");
+  ranks_[1].at("initial", 0, "layers.3.weight").values = reference_.at("initial", 0, "layers.0.weight").values;
+  EXPECT_EQ(outcome(), "step 0 init layers.3.weight values 1");
+}
+
+TEST_F(Layouts, APlaceholderIsNotTheLayerThatItStandsFor) {
+  make_stages(2);
+  ranks_[1].insert_before(ranks_[1].at("output", 0, "layers.2"),
+                          {.kind = "output", .name = "layers.0", .values = ranks_[1].at("input", 0, "").values, .type = "Identity"});
+  on_all_ranks("gradient", 0, "", scale_by(2));
+  EXPECT_EQ(outcome(), "step 0 backward layers.3.weight scale 1");
+}
+
+TEST_F(Layouts, AMasterOfOnesAndZerosIsCutWhereItsGradientFits) {
+  Values master = Values::constant({64}, 0);
+  std::fill_n(master.data.begin(), 16, 1);
+  std::fill_n(master.data.begin() + 32, 16, 1);
+  const Values gradient = Values::random({64}, 1);
+  reference_.entries.push_back({"initial", 0, "optimizer.0", master, -1});
+  reference_.entries.push_back({"gradient", 0, "optimizer.0", gradient, -1});
+  split();
+  shard(ranks_, "optimizer", false);
+  std::swap(ranks_[0].entries.back(), ranks_[1].entries.back());
+  EXPECT_EQ(outcome(), "rounding");
+}
+
+TEST_F(Layouts, AMergedDimensionIsProvedByValuesThatAreRightUpToAFactor) {
+  flatten_outputs([](Values& values) { values = values.times(2); });
+  EXPECT_EQ(outcome(), "step 0 forward Net scale 0,1");
+}
+
+TEST_F(Layouts, AnOutputThatFitsNoCutIsNeitherAFaultNorAPass) {
+  flatten_outputs([](Values& values) { values = values.spoilt(3); });
+  EXPECT_EQ(outcome(), "inconclusive");
+  EXPECT_THAT(report().reason, HasSubstr("output of Net differs at step 0"));
+}
+
+TEST_F(Layouts, AParameterOnNoRankRulesOutAPass) {
+  for (Script& rank : ranks_) {
+    std::erase_if(rank.entries, [](const Entry& entry) { return entry.name == "layers.1.bias"; });
+  }
+  EXPECT_EQ(outcome(), "inconclusive");
+  EXPECT_NE(why_unchecked("layers.1.bias"), "");
+}
+
+}  // namespace
+}  // namespace rankwise::synthetic

@@ -1,0 +1,113 @@
+#include "parity/judging.hpp"
+
+namespace rankwise::synthetic {
+namespace {
+
+using testing::HasSubstr;
+using Limits = Judging;
+
+TEST_F(Limits, RoundingPassesOnAnyNumberOfRanksAndEqualBitsAreIdentical) {
+  for (const int world : {2, 3, 4}) {
+    split(world);
+    EXPECT_EQ(outcome(), "rounding");
+    EXPECT_EQ(report().compared, 8 + (2 * (6 + 8 + 8)));
+    EXPECT_TRUE(report().unchecked.empty());
+  }
+  ranks_ = {reference_};
+  EXPECT_EQ(outcome(), "identical");
+}
+
+TEST_F(Limits, AnErrorJustAboveTheSensitivityIsFoundInEveryGradientAndOutput) {
+  for (const DType dtype : {DType::kF32, DType::kBF16}) {
+    reference_ = one_process(dtype);
+    split();
+    ASSERT_EQ(outcome(), "rounding");
+    const double size = 1.3 * *report().sensitivity;
+    for (const char* name : {"layers.0.bias", "layers.3.weight"}) {
+      split();
+      on_all_ranks("gradient", 1, name, spoil_by(size));
+      EXPECT_THAT(outcome(), testing::StartsWith(fmt::format("step 1 backward {}", name)));
+    }
+    split();
+    on_all_ranks("output", 1, "layers.1", spoil_by(size));
+    on_all_ranks("output", 1, "layers.2", spoil_by(size / 10));
+    on_all_ranks("output", 1, "layers.3", spoil_by(size / 10));
+    std::ranges::for_each(ranks_, [&](Script& rank) { spoil_by(size / 10)(rank.at("output", 1, "")); });
+    EXPECT_THAT(outcome(), testing::StartsWith("step 1 forward layers.1"));
+  }
+}
+
+TEST_F(Limits, AnErrorWellBelowTheSensitivityPasses) {
+  ASSERT_EQ(outcome(), "rounding");
+  on_all_ranks("gradient", 0, "", spoil_by(*report().sensitivity / 4));
+  EXPECT_EQ(outcome(), "rounding");
+}
+
+TEST_F(Limits, ASmallFactorIsFoundBelowTheLimitOnTheWhole) {
+  on_all_ranks("gradient", 0, "layers.2.weight", scale_by(1 + 1.2e-6));
+  EXPECT_THAT(outcome(), testing::StartsWith("step 0 backward layers.2.weight"));
+  EXPECT_LT(*report().findings[0].error, report().sensitivity);
+}
+
+TEST_F(Limits, OneWrongRowIsFoundInBFloat16) {
+  reference_ = one_process(DType::kBF16);
+  split();
+  on_all_ranks("gradient", 0, "layers.2.weight", [](Entry& entry) {
+    std::for_each_n(entry.values.data.begin(), kWidth, [](double& value) { value *= 1.06; });
+  });
+  EXPECT_THAT(outcome(), testing::StartsWith("step 0 backward layers.2.weight"));
+}
+
+TEST_F(Limits, AGradientThatIsMostlyNoiseIsListedAndDoesNotSetTheSensitivity) {
+  ASSERT_EQ(outcome(), "rounding");
+  const double sensitivity = *report().sensitivity;
+  traces_.noisier["layers.1.bias"] = 1e6;
+  EXPECT_EQ(outcome(), "rounding");
+  EXPECT_EQ(report().sensitivity, sensitivity);
+  EXPECT_THAT(why_unchecked("layers.1.bias"), HasSubstr("rounding"));
+}
+
+TEST_F(Limits, NoiseThatCouldHideHalfOfEveryGradientIsNoPass) {
+  reference_.each("gradient", 0, "", [&](Entry& entry) { traces_.noisier[entry.name] = 1e6; });
+  EXPECT_EQ(outcome(), "inconclusive");
+}
+
+TEST_F(Limits, WithoutNoiseAFixedToleranceHolds) {
+  on_all_ranks("gradient", 1, "layers.0.bias", spoil_by(3e-5));
+  EXPECT_EQ(outcome({}, false), "close");
+  on_all_ranks("gradient", 1, "layers.0.bias", spoil_by(3e-4));
+  EXPECT_THAT(outcome({}, false), testing::StartsWith("step 1 backward layers.0.bias"));
+}
+
+TEST_F(Limits, ExactRefusesOneDifferingBitInAnInnerActivation) {
+  ranks_ = {reference_};
+  ranks_[0].at("output", 1, "layers.1").values.data[5] *= 1 + 2e-7;
+  EXPECT_THAT(outcome({.exact = true}), testing::StartsWith("step 1 forward layers.1"));
+  EXPECT_EQ(outcome(), "rounding");
+}
+
+TEST_F(Limits, AdamsStepMayGoEitherWayOnlyWhereTheGradientIsNearZero) {
+  for (const auto& [gradient, expected] : {std::pair(1e-9, "rounding"), {1.0, "step 1 update layers.0.weight"}}) {
+    reference_.at("gradient", 1, "layers.0.weight").values.data[0] = gradient;
+    split();
+    on_all_ranks("gradient", 1, "layers.0.weight", [](Entry& entry) { entry.values.data[0] -= 2e-9; });
+    on_all_ranks("updated", 1, "layers.0.weight", [](Entry& entry) { entry.values.data[0] += 0.1; });
+    EXPECT_THAT(outcome(), testing::StartsWith(expected));
+  }
+}
+
+TEST_F(Limits, AModelBuiltFromTrainedWeightsIsJudgedAtItsOwnStepAndInheritsTheirError) {
+  reference_.at("gradient", 0, "layers.0.weight").values.data[0] = 1e-9;
+  reference_.insert_before(reference_.at("input", 1, ""),
+                           {"initial", 1, "layers.0.weight", reference_.at("updated", 0, "layers.0.weight").values, 1});
+  split();
+  std::ranges::for_each(ranks_, [](Script& rank) { rank.at("gradient", 0, "layers.0.weight").values.data[0] = -1e-9; });
+  on_all_ranks("updated", 0, "layers.0.weight", [](Entry& entry) { entry.values.data[0] += 0.01; });
+  on_all_ranks("initial", 1, "", [](Entry& entry) { entry.values.data[0] += 0.01; });
+  EXPECT_EQ(outcome(), "rounding");
+  on_all_ranks("initial", 1, "", scale_by(2));
+  EXPECT_EQ(outcome(), "step 1 init layers.0.weight scale 0,1");
+}
+
+}  // namespace
+}  // namespace rankwise::synthetic

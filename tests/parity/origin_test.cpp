@@ -1,0 +1,126 @@
+#include "parity/judging.hpp"
+
+namespace rankwise::synthetic {
+namespace {
+
+using testing::HasSubstr;
+using testing::StartsWith;
+
+class Origins : public Judging {
+ protected:
+  // A module inside the model that returns the mean of a quantity whose halves are 1 and 3.
+  void add_penalty(double on_rank_0, double on_rank_1, double weight = 0.1) {
+    const auto add = [](Script& script, double value, double gradient) {
+      script.insert_before(script.at("output", 0, ""), {.kind = "output",
+                                                        .name = "penalty",
+                                                        .values = Values::constant({}, value),
+                                                        .gradient = Values::constant({}, gradient),
+                                                        .is_aside = true});
+    };
+    add(reference_, 2, 0.1);
+    add(ranks_[0], on_rank_0, weight);
+    add(ranks_[1], on_rank_1, weight);
+  }
+};
+
+TEST_F(Origins, AWrongOutputIsTracedToTheFirstActivationThatLeadsToIt) {
+  for (const char* name : {"layers.1", "layers.2", "layers.3", ""}) {
+    spoil_by(0.5)(ranks_[1].at("output", 0, name));
+  }
+  EXPECT_EQ(outcome(), "step 0 forward layers.1 shard 1");
+}
+
+TEST_F(Origins, AnOutputThatTheLossDoesNotUseIsWrongHoweverLargeItsError) {
+  for (const double factor : {1.1, 2.0, 100.0, -1.0}) {
+    split();
+    std::ranges::for_each(ranks_, [&](Script& rank) { scale_by(factor)(rank.at("output", 0, "")); });
+    EXPECT_EQ(outcome(), "step 0 forward Net scale 0,1");
+  }
+}
+
+TEST_F(Origins, AnActivationInAnotherFormIsListedAndNotBlamedForALaterFault) {
+  on_all_ranks("output", 0, "layers.1", spoil_by(1));
+  EXPECT_EQ(outcome(), "rounding");
+  EXPECT_EQ(report().not_compared, 2);
+  EXPECT_THAT(why_unchecked("the output of layers.1"), HasSubstr("computed from it is right"));
+  on_all_ranks("gradient", 1, "layers.0.bias", scale_by(2));
+  EXPECT_EQ(outcome(), "step 1 backward layers.0.bias scale 0,1");
+}
+
+TEST_F(Origins, ASlightDifferenceThatVanishesExactlyIsNoFault) {
+  on_all_ranks("output", 0, "layers.1", spoil_by(0.01));
+  EXPECT_EQ(outcome(), "rounding");
+}
+
+TEST_F(Origins, AFewWrongRowsInBFloat16AreBlamedThoughTheNextLayersDiluteThem) {
+  reference_ = one_process(DType::kBF16);
+  split();
+  for (const char* name : {"layers.1", "layers.2", "layers.3", ""}) {
+    spoil_by(0.003)(ranks_[1].at("output", 0, name));
+  }
+  std::fill_n(ranks_[1].at("output", 0, "layers.0").values.data.begin(), kWidth, 0);
+  EXPECT_EQ(outcome(), "step 0 forward layers.0 shard 1");
+  on_all_ranks("gradient", 0, "layers.1.weight", spoil_by(0.2));
+  EXPECT_EQ(outcome({.same_program = false}), "step 0 forward layers.0 shard 1");
+}
+
+TEST_F(Origins, PartialSumsAreRightUntilTheyReachTheOutput) {
+  ranks_ = {reference_, reference_};
+  const auto make_partial = [&](const char* name) {
+    for (const int rank : {0, 1}) {
+      Values& values = ranks_[rank].at("output", 0, name).values;
+      values = values.times(0.5).spoilt(rank == 0 ? 1 : -1);
+    }
+  };
+  make_partial("layers.2");
+  EXPECT_EQ(outcome(), "rounding");
+  EXPECT_EQ(report().not_compared, 0);
+  spoil_by(1)(ranks_[0].at("output", 0, "layers.3"));
+  spoil_by(1)(ranks_[0].at("output", 0, ""));
+  EXPECT_EQ(outcome(), "step 0 forward layers.2 unreduced 0,1");
+}
+
+TEST_F(Origins, AWrongScalarPenaltyIsBlamedBeforeTheGradientsThatItSpoils) {
+  add_penalty(3, 5);
+  EXPECT_EQ(outcome(), "rounding");
+  EXPECT_THAT(why_unchecked("the output of penalty"), HasSubstr("own samples"));
+  on_all_ranks("gradient", 0, "layers.0", spoil_by(0.1));
+  EXPECT_EQ(outcome(), "step 0 forward penalty scale 0,1");
+}
+
+TEST_F(Origins, APenaltyThatTheLossMakesRightIsNotBlamedForAnotherFault) {
+  add_penalty(3, 9, 0.1 / 3);
+  on_all_ranks("gradient", 0, "layers.0.bias", scale_by(2));
+  EXPECT_EQ(outcome(), "step 0 backward layers.0.bias scale 0,1");
+}
+
+TEST_F(Origins, ASumThatTheRanksAverageIsAWrongPenalty) {
+  add_penalty(0.5, 1.5);
+  on_all_ranks("gradient", 0, "layers.0", spoil_by(0.1));
+  EXPECT_EQ(outcome(), "step 0 forward penalty scale 0,1");
+}
+
+TEST_F(Origins, CallsAfterTheLastStepCountWhenTheProgramEndsByItself) {
+  add_pass(reference_, 2, false);
+  reference_.stopped = false;
+  split();
+  EXPECT_EQ(outcome(), "rounding");
+  EXPECT_THAT(report().subject, HasSubstr("2 optimizer steps"));
+  ranks_[1].each("output", 2, "", scale_by(2));
+  EXPECT_EQ(outcome(), "step 2 forward layers.0 scale 1");
+  ranks_[1].each("input", 2, "", scale_by(100));
+  EXPECT_EQ(outcome(), "step 2 input Net shard 1");
+}
+
+TEST_F(Origins, AnEvaluationOfOtherSamplesIsListedWhereThatMayBeMeant) {
+  add_pass(reference_, 2, false);
+  reference_.stopped = false;
+  split();
+  ranks_[1].each("", 2, "", spoil_by(1));
+  ranks_[1].facts["seed"] = "1";
+  EXPECT_EQ(outcome(), "rounding");
+  EXPECT_THAT(why_unchecked("the output of Net"), HasSubstr("same samples"));
+}
+
+}  // namespace
+}  // namespace rankwise::synthetic
