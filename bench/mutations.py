@@ -48,13 +48,19 @@ def programs() -> list[Program]:
     """The parity programs run on each number of ranks that divides their batches, heads or layers."""
     other_ranks = {"fsdp2_gpt.py": [2, 3, 4], "dtensor-2d-bf16": [4], "pipeline-gpipe-bf16": [2, 4]}
     found = [
-        Program(case["id"], [case["script"], *case["args"]], other_ranks.get(case["id"], other_ranks.get(case["script"], [2, 4])))
+        Program(
+            case["id"],
+            [case["script"], *case["args"]],
+            other_ranks.get(case["id"], other_ranks.get(case["script"], [2, 4])),
+        )
         for case in json.loads((PARITY / "cases.json").read_text())
         if case["expect"] == "match"
     ]
     for model in ("llama", "gpt2", "bert", "vit", "t5"):
         for wrapper in ("ddp", "fsdp"):
-            dtype = "bfloat16" if (model, wrapper) in {("llama", "fsdp"), ("gpt2", "ddp"), ("bert", "ddp")} else "float32"
+            dtype = (
+                "bfloat16" if (model, wrapper) in {("llama", "fsdp"), ("gpt2", "ddp"), ("bert", "ddp")} else "float32"
+            )
             words = ["transformers_models.py", model, wrapper, "--dtype", dtype]
             found.append(Program(f"{model}-{wrapper}-{dtype}", words, [2, 3, 4]))
     return found
@@ -67,7 +73,9 @@ def reseeded(seed: int, folder: Path) -> Path:
         shutil.copytree(source, copy, dirs_exist_ok=True)
     for script in copy.glob("*.py"):
         text = re.sub(r"manual_seed\(([^()]*)\)", rf"manual_seed((\1) + {7919 * seed})", script.read_text())
-        script.write_text(text.replace('if __name__ == "__main__":\n', 'if __name__ == "__main__":\n    import injection\n'))
+        script.write_text(
+            text.replace('if __name__ == "__main__":\n', 'if __name__ == "__main__":\n    import injection\n')
+        )
     return copy
 
 
@@ -75,7 +83,9 @@ def check(trial: Json, folder: Path) -> Json:
     out = folder / trial["id"]
     command = [RANKWISE, "check", "-n", str(trial["ranks"]), "--json", "-", "--out", out, *trial["words"]]
     variables = {"GLOO_SOCKET_IFNAME": "lo", "MUTATION": json.dumps(trial.get("mutation"))}
-    done = subprocess.run(command, cwd=folder / f"seed-{trial['seed']}", capture_output=True, text=True, env=os.environ | variables)
+    done = subprocess.run(
+        command, cwd=folder / f"seed-{trial['seed']}", capture_output=True, text=True, env=os.environ | variables
+    )
     if not done.stdout:
         sys.exit(f"{trial['id']}: {done.stderr}")
     return trial | {"report": json.loads(done.stdout), "planted": planted(trial, out) if "mutation" in trial else None}
@@ -92,8 +102,15 @@ def planted(trial: Json, out: Path) -> Json | None:
     names = next((names for names in tied if done["name"] in names), [done["name"]])
     for role in ROLES[mutation["phase"]]:
         for event in events:
-            if "hash" in event and event["name"] in names and event["round"] == mutation["step"] and f"/{role}/" in event["key"]:
-                norm = load_file(out / "reference" / "tensors" / f"{event['hash']}.safetensors")["tensor"].double().norm()
+            if (
+                "hash" in event
+                and event["name"] in names
+                and event["round"] == mutation["step"]
+                and f"/{role}/" in event["key"]
+            ):
+                norm = (
+                    load_file(out / "reference" / "tensors" / f"{event['hash']}.safetensors")["tensor"].double().norm()
+                )
                 return {"names": names, "error": (done["error"] / norm).item()}
     return None
 
@@ -116,14 +133,21 @@ def mutation_of(base: Json, chance: random.Random) -> Json:
 def is_placed(trial: Json) -> bool:
     first, mutation = trial["report"]["first"] or {}, trial["mutation"]
     place = (first.get("step"), first.get("phase"), first.get("ranks"))
-    return place == (mutation["step"], mutation["phase"], [mutation["rank"]]) and first["name"] in trial["planted"]["names"]
+    return (
+        place == (mutation["step"], mutation["phase"], [mutation["rank"]])
+        and first["name"] in trial["planted"]["names"]
+    )
 
 
 def summarise(correct: list[Json], mutated: list[Json]) -> bool:
     """Prints the tables and each miss. Returns whether the targets are met."""
-    alarms = [run for run in correct if run["report"]["verdict"] not in ("identical", "rounding") or run["report"]["warnings"]]
+    alarms = [
+        run for run in correct if run["report"]["verdict"] not in ("identical", "rounding") or run["report"]["warnings"]
+    ]
     for run in alarms:
-        print(f"no quiet pass: {run['id']}: {run['report']['reason'] or run['report']['first'] or run['report']['warnings']}")
+        print(
+            f"no quiet pass: {run['id']}: {run['report']['reason'] or run['report']['first'] or run['report']['warnings']}"
+        )
     print(f"{len(correct) - len(alarms)} of {len(correct)} correct runs passed with no warning\n")
 
     bases = {run["id"]: run["report"] for run in correct}
@@ -185,7 +209,15 @@ def main() -> None:
             seed, ranks = 1000 * args.seed + turn, program.ranks[(turn + chosen.index(program)) % len(program.ranks)]
             if index % len(chosen) == 0:
                 reseeded(seed, folder)
-            trials.append({"id": f"{program.name}-{seed}", "program": program.name, "words": program.words, "seed": seed, "ranks": ranks})
+            trials.append(
+                {
+                    "id": f"{program.name}-{seed}",
+                    "program": program.name,
+                    "words": program.words,
+                    "seed": seed,
+                    "ranks": ranks,
+                }
+            )
         correct = list(pool.map(run, trials))
         passed = [each for each in correct if each["report"]["verdict"] == "rounding"]
         trials = []

@@ -85,11 +85,14 @@ def assert_as_labelled(case, outcome):
     status, verdicts = VERDICTS[case["expect"]]
     assert outcome.verdict in verdicts and outcome.status == status, outcome.text
     assert re.search(case.get("says", ""), outcome.text), outcome.text
+    assert outcome.report["unchecked"] or not outcome.report["not_compared"], outcome.text
     if case["expect"] == "match":
+        assert outcome.report["warnings"] == [], outcome.text
         assert outcome.report["compared"] > 0 and outcome.first is None, outcome.text
     if case["expect"] in ("mismatch", "failed"):
         first = outcome.first
         for field in ("phase", "cause"):
             assert re.fullmatch(case.get(field) or ".*", first[field] or ""), f"{field}\n{outcome.text}"
         assert re.search(case.get("name", ""), first["name"] or ""), f"name\n{outcome.text}"
+        assert first["step"] == case.get("step", first["step"]), f"step\n{outcome.text}"
         assert first["ranks"] == case.get("culprits", first["ranks"]), f"ranks\n{outcome.text}"

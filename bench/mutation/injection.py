@@ -29,7 +29,9 @@ def spoil(tensor: Tensor, name: str, replacement: Tensor | None) -> None:
     if SPEC["kind"] == "scale":
         change = values * SPEC["size"]
     else:
-        faulty = {"zero": torch.zeros_like(values), "swap": values.roll(len(values) // 2)}.get(SPEC["kind"], replacement)
+        faulty = {"zero": torch.zeros_like(values), "swap": values.roll(len(values) // 2)}.get(
+            SPEC["kind"], replacement
+        )
         if faulty is None or faulty.numel() != len(values):
             return
         start = random.Random(SPEC["seed"]).randrange(len(values))

@@ -103,7 +103,10 @@ class Stall {
     Finding finding{.cause = cause, .ranks = ranks_in(culprits), .summary = summary};
     const auto waits = folded(all_, [&](const RankStory& story) -> std::string {
       if (!story.wait || has_finished(story) || (!story.wait->certain && story.wait->awaited.empty())) {
-        return is_waiting(story) && !is_bereft(story) ? "at " + place_of(story) : "";
+        return (is_waiting(story) || (story.polls && !culprits.empty() && std::ranges::count(culprits, &story) == 0)) &&
+                       !is_bereft(story)
+                   ? "at " + place_of(story)
+                   : "";
       }
       const Wait& wait = *story.wait;
       return fmt::format("in {}{}{}", wait.call, wait.awaited.empty() ? "" : " for " + describe_ranks(wait.awaited),
@@ -174,10 +177,11 @@ class Stall {
   // With no word of who is awaited, the culprit is whoever is not among those that wait.
   [[nodiscard]] Finding read_silence() const {
     const Stories finished = those(all_, has_finished);
-    const Stories waiting =
-        those(all_, [](const RankStory& story) { return !has_finished(story) && is_waiting(story); });
-    const Stories silent =
-        those(all_, [](const RankStory& story) { return !has_finished(story) && !is_waiting(story); });
+    const bool is_any_still = std::ranges::any_of(
+        stories_, [](const RankStory& story) { return !has_finished(story) && !is_waiting(story) && !story.polls; });
+    const auto waits = [&](const RankStory& story) { return is_waiting(story) || (story.polls && is_any_still); };
+    const Stories waiting = those(all_, [&](const RankStory& story) { return !has_finished(story) && waits(story); });
+    const Stories silent = those(all_, [&](const RankStory& story) { return !has_finished(story) && !waits(story); });
     const Stories bereft = those(all_, is_bereft);
     const bool are_seen = std::ranges::all_of(silent, [](const RankStory* story) { return !place_of(*story).empty(); });
     // Exit times do not tell who left first: a rank closes its connections long before its interpreter has shut down.

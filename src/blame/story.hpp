@@ -53,6 +53,7 @@ struct RankStory {
   std::optional<Complaint> thread_error{};
   std::string killed_for_memory{};  ///< The evidence, if there is any.
   bool frozen = false;              ///< Stopped by a signal or a debugger.
+  bool polls = false;               ///< It sleeps and wakes in turns.
   std::optional<Wait> wait{};
   /// Where it was at its signal, its call to exit, or the job's end. Innermost first, as "file:line in function".
   std::vector<std::string> python_stack{};

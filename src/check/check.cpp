@@ -59,8 +59,9 @@ void add_lack_of_cooperation(CheckRuns& runs, Report& report) {
                                          std::ssize(actual.ranks) < actual.world
                                              ? "some of them call no model"
                                              : "each does all that one process does, on the same samples"),
-                  .details = {{"advice", "give each rank its own samples, and reduce the gradients, as "
-                                         "DistributedSampler and DistributedDataParallel do"}}};
+                  .details = {{"advice",
+                               "give each rank its own samples, and reduce the gradients, as "
+                               "DistributedSampler and DistributedDataParallel do"}}};
   warning.ranks.resize(actual.world);
   std::iota(warning.ranks.begin(), warning.ranks.end(), 0);
   report.warnings.push_back(std::move(warning));
@@ -70,11 +71,14 @@ void add_what_was_left_out(const CheckRuns& runs, Report& report) {
   const bool was_stopped = !runs.actual.empty() && runs.actual.back().ranks.front().stopped;
   if (was_stopped && runs.options.actual.ranks == 0 && runs.actual.back().world > 1 &&
       !LauncherCommand::read(runs.options.actual.command)) {
-    report.notes.emplace_back("the program was ended with this group of ranks; any that it starts later went unchecked");
+    report.notes.emplace_back(
+        "the program was ended with this group of ranks; any that it starts later went unchecked");
   }
   if (was_stopped && runs.settings.never_trains) {
-    report.unchecked.push_back({"later model calls", fmt::format("the program does not train, and was stopped after {}; "
-                                                                 "--steps compares more", runs.settings.steps)});
+    report.unchecked.push_back(
+        {"later model calls", fmt::format("the program does not train, and was stopped after {}; "
+                                          "--steps compares more",
+                                          runs.settings.steps)});
   }
   if (runs.standard.ignores_unclipped) {
     report.unchecked.push_back({"gradients before clipping",
@@ -83,14 +87,15 @@ void add_what_was_left_out(const CheckRuns& runs, Report& report) {
   for (const auto& [option, patterns] :
        {std::pair("--exclude", runs.settings.exclude), {"--include", runs.settings.include}}) {
     if (!patterns.empty()) {
-      report.unchecked.push_back({fmt::format("{}{}", option == std::string_view("--include") ? "all but " : "",
-                                              fmt::join(patterns, ", ")),
-                                  fmt::format("left out by {}", option)});
+      report.unchecked.push_back(
+          {fmt::format("{}{}", option == std::string_view("--include") ? "all but " : "", fmt::join(patterns, ", ")),
+           fmt::format("left out by {}", option)});
     }
   }
   if (runs.settings.steps > runs.options.recording.steps) {
-    report.notes.push_back(fmt::format("{} steps were taken, because the first {} left an optimizer, a gradient or a weight unused",
-                                       runs.settings.steps, runs.options.recording.steps));
+    report.notes.push_back(
+        fmt::format("{} steps were taken, because the first {} left an optimizer, a gradient or a weight unused",
+                    runs.settings.steps, runs.options.recording.steps));
   }
 }
 
@@ -99,7 +104,8 @@ Report compare(CheckRuns& runs) {
   Judgement judgement = decide(runs);
   // The same fault in both runs is told once.
   const bool is_in_actual = runs.actual_calls.fault.has_value();
-  add_watched(is_in_actual ? runs.actual_calls : runs.reference_calls, is_in_actual ? "actual" : "reference", judgement);
+  add_watched(is_in_actual ? runs.actual_calls : runs.reference_calls, is_in_actual ? "actual" : "reference",
+              judgement);
   Report& report = judgement.report;
   std::ranges::copy(runs.actual_calls.notes, std::back_inserter(report.notes));
   if (is_mismatch(report) && report.findings.front().phase == Phase::kInit && fact_of(runs.actual, "meta_init") &&

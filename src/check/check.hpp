@@ -11,7 +11,7 @@ struct CheckOptions {
   Subject reference;
   bool has_own_reference = false;  ///< The user gave the reference's command.
   RecordSettings recording;        ///< Only the user's choices: steps, patterns and dropout.
-  bool has_own_steps = false;  ///< The user gave their number, so none is added.
+  bool has_own_steps = false;      ///< The user gave their number, so none is added.
   bool exact = false;
   bool sync_init = false;
   std::optional<double> hang_seconds;

@@ -56,7 +56,8 @@ void require_noise_of(const fs::path& folder, const std::vector<Run>& noise, con
     return first.world == second.world && twin != nullptr &&
            std::ranges::all_of(first.ranks.front().tensors, [&](const TensorEvent& event) {
              const TensorEvent* other = twin->find(event.key);
-             const bool is_start = (event.role == Role::kInitial && event.round == 0) || (event.role == Role::kInput && event.call == 0);
+             const bool is_start =
+                 (event.role == Role::kInitial && event.round == 0) || (event.role == Role::kInput && event.call == 0);
              return !is_start || event.model < 0 || (other == nullptr ? !twin->ended : other->hash == event.hash);
            });
   };

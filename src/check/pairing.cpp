@@ -96,10 +96,12 @@ std::optional<std::string> fact_of(const std::vector<Run>& runs, const std::stri
 }
 
 bool is_repeat(const std::vector<Run>& reference, const std::vector<Run>& actual, const Standard& standard) {
-  return standard.same_program && !actual.empty() && std::ranges::equal(reference, actual, {}, &Run::world, &Run::world);
+  return standard.same_program && !actual.empty() &&
+         std::ranges::equal(reference, actual, {}, &Run::world, &Run::world);
 }
 
-void add_basis(const std::vector<Run>& reference, const std::vector<Run>& actual, const Standard& standard, Report& report) {
+void add_basis(const std::vector<Run>& reference, const std::vector<Run>& actual, const Standard& standard,
+               Report& report) {
   report.basis = is_repeat(reference, actual, standard) ? Basis::kRepeat : Basis::kReference;
   if (report.basis == Basis::kRepeat && exit_status(report.verdict) == 0) {
     const int world = std::ranges::max_element(actual, {}, &Run::world)->world;

@@ -35,7 +35,8 @@ void add_neutralised(const std::vector<Run>& reference, const std::vector<Run>& 
 bool is_repeat(const std::vector<Run>& reference, const std::vector<Run>& actual, const Standard& standard);
 
 /// Sets the report's basis. The headline of a repeat that passes says what it does not show.
-void add_basis(const std::vector<Run>& reference, const std::vector<Run>& actual, const Standard& standard, Report& report);
+void add_basis(const std::vector<Run>& reference, const std::vector<Run>& actual, const Standard& standard,
+               Report& report);
 
 /// The detail of a fact that any of the runs noticed.
 std::optional<std::string> fact_of(const std::vector<Run>& runs, const std::string& name);

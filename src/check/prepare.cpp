@@ -68,7 +68,7 @@ int steps_to_exercise(CheckRuns& runs) {
     return steps_of(so_far) > runs.settings.steps &&
            exercise_of(so_far.back(), finished_rounds(so_far.back())).missing.empty();
   });
-  return scout.runs.empty() ? 0 : exercise_of(scout.runs.back(), INT_MAX).steps;
+  return scout.runs.empty() ? 0 : std::min(exercise_of(scout.runs.back(), INT_MAX).steps, tuning::kMostSteps);
 }
 
 void add_steps(CheckRuns& runs) {
@@ -139,10 +139,10 @@ void share_seed(CheckRuns& runs) {
   comparison = runs.pairing().only();
   if (has_own_data && comparison != nullptr && !comparison->batch_is_split && fact_of(runs.actual, "data_parallel") &&
       std::ranges::all_of(comparison->gaps, &SampleGap::is_only_waste)) {
-    throw Decided{
-        Report{.verdict = Verdict::kInconclusive,
-               .reason = "with no seed, each rank draws weights and data of its own; call torch.manual_seed "
-                         "with one seed before the model is built, and split the data with a DistributedSampler"}};
+    throw Decided{Report{.verdict = Verdict::kInconclusive,
+                         .reason =
+                             "with no seed, each rank draws weights and data of its own; call torch.manual_seed "
+                             "with one seed before the model is built, and split the data with a DistributedSampler"}};
   }
 }
 

@@ -25,11 +25,19 @@ ProcessFacts facts_of(pid_t pid) {
       facts.is_dumping_core = number != 0;
     } else if (name == "VmHWM") {
       facts.peak_memory = number * kKibibyte;
+    } else if (name == "voluntary_ctxt_switches") {
+      facts.pauses = number;
     } else if (name == "SigCgt") {
       facts.handled_signals = std::strtoull(value.c_str(), nullptr, 16);
     }
   }
   return facts;
+}
+
+bool is_asleep(pid_t pid) {
+  std::string function;
+  std::ifstream(fmt::format("/proc/{}/wchan", pid)) >> function;
+  return function.find("nanosleep") != std::string::npos;
 }
 
 std::string executable_of(pid_t pid) {

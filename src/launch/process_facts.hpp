@@ -15,11 +15,15 @@ struct ProcessFacts {
   bool is_running = false;  ///< Its main thread is on a processor, or ready to be.
   bool is_stopped = false;  ///< By a signal or a debugger.
   bool is_dumping_core = false;
+  std::int64_t pauses = 0;            ///< How often its main thread has given up the processor.
   std::int64_t peak_memory = 0;       ///< Resident bytes.
   std::uint64_t handled_signals = 0;  ///< Bit N - 1 for signal N.
 };
 
 ProcessFacts facts_of(pid_t pid);
+
+/// Whether its main thread is in a call of sleep.
+bool is_asleep(pid_t pid);
 
 /// The name of the file that it runs, without the folder.
 std::string executable_of(pid_t pid);

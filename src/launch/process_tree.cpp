@@ -54,30 +54,6 @@ std::map<pid_t, std::vector<Process>> processes_by_parent() {
   return children;
 }
 
-// TensorPipe, which carries RPC, polls in threads that never sleep, whether or not anything is sent.
-clock_t polling_ticks(pid_t pid) {
-  constexpr int kFieldsBeforeTimes = 11;
-  clock_t ticks = 0;
-  std::error_code gone;
-  for (std::filesystem::directory_iterator thread("/proc/" + std::to_string(pid) + "/task", gone), end;
-       !gone && thread != end; thread.increment(gone)) {
-    const Descriptor file(open((thread->path() / "stat").c_str(), O_RDONLY | O_CLOEXEC));
-    const std::string line = read_some(file.get());
-    if (line.find("(TP_SHM_reactor)") != std::string::npos || line.find("(TP_IBV_reactor)") != std::string::npos) {
-      std::istringstream fields(line.substr(line.rfind(')') + 1));
-      std::string skipped;
-      for (int i = 0; i < kFieldsBeforeTimes; ++i) {
-        fields >> skipped;
-      }
-      clock_t user = 0;
-      clock_t system = 0;
-      fields >> user >> system;
-      ticks += user + system;
-    }
-  }
-  return ticks;
-}
-
 // Returns whether any child is left.
 bool reap_ended(const std::function<void(pid_t, int)>& reaped) {
   while (true) {
@@ -116,21 +92,21 @@ void end_descendants(const std::function<void(pid_t, int)>& reaped) {
   }
 }
 
-double descendant_cpu_seconds() {
+std::map<pid_t, clock_t> descendant_ticks() {
   tms own{};
   times(&own);
-  clock_t ticks = own.tms_cutime + own.tms_cstime;
+  std::map<pid_t, clock_t> ticks{{0, own.tms_cutime + own.tms_cstime}};
   auto processes = processes_by_parent();
   std::vector<pid_t> pending{getpid()};
   while (!pending.empty()) {
     const std::vector<Process> children = std::exchange(processes[pending.back()], {});
     pending.pop_back();
     for (const Process& child : children) {
-      ticks += child.ticks - polling_ticks(child.pid);
+      ticks[child.pid] = child.ticks;
       pending.push_back(child.pid);
     }
   }
-  return static_cast<double>(ticks) / static_cast<double>(sysconf(_SC_CLK_TCK));
+  return ticks;
 }
 
 std::map<pid_t, std::vector<pid_t>> children_by_parent() {

@@ -16,8 +16,8 @@ void adopt_orphans();
 /// Kills and reaps all descendants of a caller that adopts orphans. `reaped` gets each pid and wait status.
 void end_descendants(const std::function<void(pid_t, int)>& reaped = {});
 
-/// Processor time of the caller's descendants, living and reaped, without the threads in which RPC polls.
-double descendant_cpu_seconds();
+/// Processor time of each of the caller's descendants, with that of its reaped children. The caller's own are under 0.
+std::map<pid_t, clock_t> descendant_ticks();
 
 /// Every process on the host.
 std::map<pid_t, std::vector<pid_t>> children_by_parent();

@@ -129,6 +129,7 @@ void add_evidence(const Processes& processes, JobStory& job) {
     if (story == job.ranks.end()) {
       story = job.ranks.insert(story, {.rank = rank, .end = process->when_asked ? End::kAlive : End::kUnknown});
     }
+    story->polls = process->polls;
     add_signal(*process, *story);
     add_exception(*process, *story);
   }

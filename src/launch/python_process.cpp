@@ -102,6 +102,7 @@ class Reader {
       process_.at_end.exit = exit_of(event, time);
     } else if (kind == "asked") {
       process_.when_asked = process_.at_end;
+      process_.polls = event.value("polls", false);
     } else if (kind == "answer") {
       take_answer(event, process_.when_asked ? *process_.when_asked : process_.when_asked.emplace(process_.at_end));
     }
@@ -220,8 +221,8 @@ Frames shown_frames(const PythonProcess& process, Frames frames) {
 
 fs::path stacks_file(const PythonProcess& process) { return fs::path(process.file).replace_extension(".stacks"); }
 
-void note_asking(const PythonProcess& process) {
-  std::ofstream(process.file, std::ios::app) << "{\"event\": \"asked\"}\n";
+void note_asking(const PythonProcess& process, bool polls) {
+  std::ofstream(process.file, std::ios::app) << json{{"event", "asked"}, {"polls", polls}}.dump() + "\n";
 }
 
 }  // namespace rankwise

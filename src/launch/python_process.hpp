@@ -47,6 +47,7 @@ struct PythonProcess {
 
   Moment at_end{};
   std::optional<Moment> when_asked{};  ///< What it did afterwards was the launcher's doing.
+  bool polls = false;                  ///< Just before that, it slept and woke in turns.
   std::vector<std::string> stack{};    ///< At the last signal that was not fatal.
   int fatal_signal = 0;
   std::vector<std::string> fatal_stack{};
@@ -62,6 +63,6 @@ std::vector<std::string> shown_frames(const PythonProcess& process, std::vector<
 std::filesystem::path stacks_file(const PythonProcess& process);
 
 /// Adds to the process's file that it is being asked now.
-void note_asking(const PythonProcess& process);
+void note_asking(const PythonProcess& process, bool polls);
 
 }  // namespace rankwise

@@ -9,10 +9,12 @@
 #include <csignal>
 #include <cstdlib>
 #include <fstream>
+#include <set>
 #include <sstream>
 #include <thread>
 
 #include "launch/package_file.hpp"
+#include "launch/process_facts.hpp"
 #include "launch/program.hpp"
 
 namespace rankwise {
@@ -66,6 +68,29 @@ std::uintmax_t size_of(const fs::path& file) {
   return fs::file_size(file, absent);
 }
 
+// The stacks of a rank that sleeps for good and of one that sleeps between two looks at a file or a store are alike.
+std::set<pid_t> polling_among(const std::vector<PythonProcess>& processes) {
+  std::map<pid_t, std::int64_t> sleepers;
+  for (int look = 0; look < 5 && processes.size() > 1; ++look) {
+    for (const PythonProcess& process : processes) {
+      if (is_asleep(process.pid) && can_answer(process)) {
+        sleepers.try_emplace(process.pid, facts_of(process.pid).pauses);
+      }
+    }
+    std::this_thread::sleep_for(1ms);
+  }
+  std::set<pid_t> polling;
+  for (int look = 0; look < 25 && sleepers.size() > 1 && polling.size() < sleepers.size(); ++look) {
+    std::this_thread::sleep_for(50ms);
+    for (const auto& [pid, pauses] : sleepers) {
+      if (facts_of(pid).pauses > pauses) {
+        polling.insert(pid);
+      }
+    }
+  }
+  return polling;
+}
+
 struct Question {
   const PythonProcess* process;
   std::uintmax_t events_before;
@@ -86,12 +111,13 @@ std::map<std::string, std::string> evidence_settings(const fs::path& folder, boo
           {"RANKWISE_WATCH_DATA", watch_data ? "1" : "0"}};
 }
 
-void ask_python_ranks(const fs::path& folder) {
+void ask_python_ranks(const fs::path& folder, bool is_hung) {
   const std::vector<PythonProcess> processes = read_python_processes({folder});
+  const std::set<pid_t> polling = is_hung ? polling_among(processes) : std::set<pid_t>{};
   std::vector<Question> questions;
   for (const PythonProcess& process : processes) {
     if (can_answer(process)) {
-      note_asking(process);
+      note_asking(process, polling.contains(process.pid));
       questions.push_back({&process, size_of(process.file), size_of(stacks_file(process))});
       // To the main thread, which alone runs Python's handlers, so that its sleep or wait is the one that ends.
       ::syscall(SYS_tgkill, process.pid, process.pid, process.signal);

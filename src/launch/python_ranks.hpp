@@ -17,8 +17,9 @@ std::map<std::string, std::string> evidence_environment(const std::filesystem::p
 std::map<std::string, std::string> evidence_settings(const std::filesystem::path& folder, bool watch_data);
 
 /// Asks the Python processes on this host that keep evidence in `folder`, and still live, to write down their stacks
-/// and the exception that they are handling. Waits a fraction of a second for them at most.
-void ask_python_ranks(const std::filesystem::path& folder);
+/// and the exception that they are handling. Waits a fraction of a second for them at most, and in a job that
+/// `is_hung` a second more if several are asleep.
+void ask_python_ranks(const std::filesystem::path& folder, bool is_hung = false);
 
 /// Also true of a process on another host.
 bool is_gone(const PythonProcess& process);

@@ -17,8 +17,8 @@
 #include "launch/python_ranks.hpp"
 #include "launch/rank_environment.hpp"
 #include "launch/sandbox.hpp"
-#include "trace/clock.hpp"
 #include "tensor/host.hpp"
+#include "trace/clock.hpp"
 
 namespace rankwise {
 namespace {
@@ -92,7 +92,7 @@ class Supervisor {
 
   JobResult finish() {
     if (!job_.evidence.empty() && (result_.hung || deadline_)) {
-      ask_python_ranks(job_.evidence);
+      ask_python_ranks(job_.evidence, result_.hung);
     }
     let_launcher_end();
     end_descendants([this](pid_t pid, int status) { note_exit(pid, status, true); });

@@ -52,7 +52,7 @@ void NativeTrace::write(const std::function<void(Recorder&)>& action) {
           settings_["out"].get<std::string>(), self.rank, self.world,
           std::vector<std::filesystem::path>(neighbours.begin(), neighbours.end()),
           baseline.is_null() ? std::nullopt : std::optional<std::filesystem::path>(baseline.get<std::string>()),
- settings_["scouting"].get<bool>());
+          settings_["scouting"].get<bool>());
     }
     action(*recorder_);
   } catch (const Error& error) {

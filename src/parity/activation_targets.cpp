@@ -37,7 +37,8 @@ class ActivationBuilder {
  private:
   void leave_out(const Pass& pass, const TensorEvent& event, const char* why) {
     const std::string& name = event.name.empty() ? pass.root().type : event.name;
-    left_out_.try_emplace(event.key, Unchecked{(event.role == Role::kInput ? "the input of " : "the output of ") + name, why});
+    left_out_.try_emplace(event.key,
+                          Unchecked{(event.role == Role::kInput ? "the input of " : "the output of ") + name, why});
   }
 
   void add_tensor(const Pass& pass, const Source& mine, const Source* theirs, const Share& share, const CallEvent* call,
@@ -49,8 +50,9 @@ class ActivationBuilder {
     auto fit = theirs == nullptr ? std::nullopt : fit_activation(mine.open(), theirs->open(), share, known);
     std::ranges::for_each(known, [](KnownCut& cut) { cut.is_declared = false; });
     if (!fit) {
-      leave_out(pass, *mine.event, theirs == nullptr ? "the reference has no call that ends at the same place"
-                                                     : "its shape fits no part of the reference's");
+      leave_out(pass, *mine.event,
+                theirs == nullptr ? "the reference has no call that ends at the same place"
+                                  : "its shape fits no part of the reference's");
       return;
     }
     const bool is_input = theirs->event->role == Role::kInput;

@@ -45,7 +45,11 @@ std::string describe_factor(double factor) {
 class Examiner {
  public:
   Examiner(const Target& target, const Limit& limit, int world)
-      : target_(target), limit_(limit), world_(world), expected_(target.expected.open()), noun_(target.unclipped ? "gradient before clipping" : noun_of(target.phase)) {
+      : target_(target),
+        limit_(limit),
+        world_(world),
+        expected_(target.expected.open()),
+        noun_(target.unclipped ? "gradient before clipping" : noun_of(target.phase)) {
     double worst = 0;
     for (const Piece& piece : target.pieces) {
       worst = std::max(worst, ratio(piece.distance));
@@ -128,8 +132,10 @@ class Examiner {
       is_mean |= sum.value.weight != 1;
     }
     // Clipping each rank's own gradient leaves the sum a little off.
-    if (explains(combined.error2, target_.total) || is_under(unexplained_by_scale2(combined), tuning::kNearlyAll, target_.total.error2)) {
-      if (wrong_.size() == target_.pieces.size() && !is_under(unexplained_by_scale2(target_.total), tuning::kLeftByFactor, target_.total.error2)) {
+    if (explains(combined.error2, target_.total) ||
+        is_under(unexplained_by_scale2(combined), tuning::kNearlyAll, target_.total.error2)) {
+      if (wrong_.size() == target_.pieces.size() &&
+          !is_under(unexplained_by_scale2(target_.total), tuning::kLeftByFactor, target_.total.error2)) {
         return blame("unreduced", fmt::format("each rank has only its own {}: their {} is the reference's, so a "
                                               "reduction is missing",
                                               noun_, is_mean ? "mean" : "sum"));
@@ -204,7 +210,8 @@ class Examiner {
     for (const DType dtype : {DType::kBF16, DType::kF16, DType::kF32}) {
       const auto is_rounded = [&](const Piece& piece) {
         const Tensor tensor = piece.value.open();
-        return piece.distance.error2 <= std::pow(tuning::kPrecisionError * unit_roundoff(dtype), 2) * piece.distance.expected2 &&
+        return piece.distance.error2 <=
+                   std::pow(tuning::kPrecisionError * unit_roundoff(dtype), 2) * piece.distance.expected2 &&
                (fits_in(dtype, tensor, 1) || fits_in(dtype, tensor, world_));
       };
       if (!fits_in(dtype, expected_, 1) && all_wrong(is_rounded)) {

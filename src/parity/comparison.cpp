@@ -90,7 +90,8 @@ bool Comparison::splits_nothing() const {
       gradients.insert(gradient == nullptr ? "" : gradient->hash);
     }
     const bool is_evaluation = target.call != nullptr && !target.call->grad && !forward_only;
-    return gradients.size() <= 1 && (piece.ranks.size() == actual->ranks.size() || is_evaluation || target.call == nullptr);
+    return gradients.size() <= 1 &&
+           (piece.ranks.size() == actual->ranks.size() || is_evaluation || target.call == nullptr);
   };
   return actual->world > 1 && !batch_is_split && !targets.empty() && std::ranges::all_of(targets, is_whole_everywhere);
 }
@@ -100,10 +101,13 @@ Comparison compare_runs(const Run& reference, const Run& actual) {
   comparison.rounds = std::min(finished_rounds(reference), finished_rounds(actual));
   comparison.forward_only = comparison.rounds == 0;
   for (const RankLog& log : reference.ranks) {
-    std::ranges::for_each(log.steps, [&](const StepEvent& step) { comparison.steps.try_emplace(step.round, step.step); });
+    std::ranges::for_each(log.steps,
+                          [&](const StepEvent& step) { comparison.steps.try_emplace(step.round, step.step); });
   }
   const auto ran_to_its_end = [](const RankLog& log) { return log.ended && !log.stopped; };
-  const auto calls_later = [&](const RankLog& log) { return !log.calls.empty() && log.calls.back().round == comparison.rounds; };
+  const auto calls_later = [&](const RankLog& log) {
+    return !log.calls.empty() && log.calls.back().round == comparison.rounds;
+  };
   comparison.has_later_calls = !comparison.forward_only && finished_rounds(reference) == finished_rounds(actual) &&
                                std::ranges::all_of(reference.ranks, ran_to_its_end) &&
                                std::ranges::all_of(actual.ranks, ran_to_its_end) &&

@@ -17,7 +17,7 @@ struct SampleGap {
   std::int64_t unseen = 0;   ///< Of those, on no rank.
   std::int64_t foreign = 0;  ///< Distinct samples that the reference does not have.
   std::vector<int> foreign_ranks;
-  bool has_mixed_rank = false;  ///< One of those also has some of the reference's samples.
+  bool has_mixed_rank = false;       ///< One of those also has some of the reference's samples.
   std::vector<int> repeating_ranks;  ///< They hold samples that a lower rank holds too.
 
   /// The ranks' gradients are the reference's, but only because each does all the work.
@@ -29,9 +29,9 @@ struct Comparison {
   const Run* reference = nullptr;
   const Run* actual = nullptr;
   Layout layout;
-  int rounds = 0;               ///< That both runs finished.
-  bool forward_only = false;    ///< One run or both computed no gradients.
-  std::vector<Target> targets;  ///< In order of execution.
+  int rounds = 0;                ///< That both runs finished.
+  bool forward_only = false;     ///< One run or both computed no gradients.
+  std::vector<Target> targets;   ///< In order of execution.
   bool has_later_calls = false;  ///< Both programs ended by themselves, so the calls after the last step count.
   std::vector<SampleGap> gaps;
   /// Of passes that trained nothing, where some ranks have as many other samples in place of the reference's.

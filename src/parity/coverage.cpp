@@ -4,10 +4,10 @@
 
 #include <algorithm>
 
+#include "parity/cause.hpp"
 #include "parity/exercise.hpp"
 #include "parity/findings.hpp"
 #include "parity/tuning.hpp"
-#include "parity/cause.hpp"
 
 namespace rankwise {
 namespace {
@@ -22,7 +22,8 @@ std::string obstacle_in_recording(const Run& run, const char* name) {
     return fmt::format("the {} made {} model calls without finishing a step, and was stopped", name, *passes);
   }
   for (const RankLog& log : run.ranks) {
-    if (const auto item = std::ranges::find(log.unchecked, true, &UncheckedEvent::trained); item != log.unchecked.end()) {
+    if (const auto item = std::ranges::find(log.unchecked, true, &UncheckedEvent::trained);
+        item != log.unchecked.end()) {
       return fmt::format("{} is trained, and {}; check with plain tensors, or leave it out with --exclude", item->name,
                          item->why);
     }
@@ -34,15 +35,17 @@ std::string obstacle_in_steps(const Comparison& comparison, bool same_program) {
   const int theirs = finished_rounds(*comparison.reference);
   const int mine = finished_rounds(*comparison.actual);
   if (theirs != mine && same_program) {
-    return fmt::format("the reference took {} and the ranks took {}; they agree so far, so choose --steps that both reach",
-                       count_of(theirs, "step"), mine);
+    return fmt::format(
+        "the reference took {} and the ranks took {}; they agree so far, so choose --steps that both reach",
+        count_of(theirs, "step"), mine);
   }
   const bool never_stepped = mine == 0 && std::ranges::any_of(comparison.actual->ranks, [](const RankLog& log) {
                                return !log.trained_passes.empty() && !log.unstepped.empty();
                              });
-  return never_stepped ? "the program computes gradients, but its optimizer never stepped, so none was compared; give it "
-                         "enough data for one step, or accumulate over fewer batches"
-                       : "";
+  return never_stepped
+             ? "the program computes gradients, but its optimizer never stepped, so none was compared; give it "
+               "enough data for one step, or accumulate over fewer batches"
+             : "";
 }
 
 std::string obstacle_in_results(const Comparison& comparison, const std::vector<Judged>& all) {
@@ -130,10 +133,12 @@ std::vector<Unchecked> unrecorded_and_unexercised(const Comparison& comparison) 
     }
     for (const auto& [fact, name, why] : {
              std::tuple("passes_left_out", "later model calls", "only the first {} of a step are recorded"),
-             {"evaluations_left_out", "later calls without gradients", "only the first {} between two steps are recorded"},
+             {"evaluations_left_out", "later calls without gradients",
+              "only the first {} between two steps are recorded"},
              {"long_inference", "the rest of the program", "it was stopped after {} model calls with no training"},
              {"compiled", "modules inside torch.compile", "only the compiled model's outputs and gradients are seen"},
-             {"other_threads", "module calls in other threads", "only the thread that first called a model is recorded"},
+             {"other_threads", "module calls in other threads",
+              "only the thread that first called a model is recorded"},
          }) {
       if (const std::optional<std::string> detail = run->fact(fact)) {
         items.push_back({name, fmt::format(fmt::runtime(why), *detail)});
@@ -157,9 +162,9 @@ std::string obstacle_to_pass(const Comparison& comparison, const std::vector<Jud
   const std::vector<std::string>& found = comparison.obstacles;
   const std::string more = found.size() > 1 ? fmt::format(", and {} more like it", found.size() - 1) : "";
   for (const std::string& obstacle :
-       {obstacle_in_recording(*comparison.reference, "reference"), obstacle_in_recording(*comparison.actual, "actual run"),
-        found.empty() ? "" : found.front() + more, obstacle_in_steps(comparison, same_program),
-        obstacle_in_results(comparison, judged)}) {
+       {obstacle_in_recording(*comparison.reference, "reference"),
+        obstacle_in_recording(*comparison.actual, "actual run"), found.empty() ? "" : found.front() + more,
+        obstacle_in_steps(comparison, same_program), obstacle_in_results(comparison, judged)}) {
     if (!obstacle.empty()) {
       return obstacle;
     }

@@ -41,7 +41,8 @@ std::vector<int> ranks_with_wrong_loss(const Comparison& comparison, int round) 
   std::set<int> seen;
   std::set<int> wrong;
   for (const Target& target : comparison.targets) {
-    const bool is_aligned = target.alignment != Alignment::kGuessed && (!target.per_batch || target.expected.shape.empty());
+    const bool is_aligned =
+        target.alignment != Alignment::kGuessed && (!target.per_batch || target.expected.shape.empty());
     if (target.round != round || target.phase != Phase::kForward || !target.decisive || !is_aligned) {
       continue;
     }
@@ -62,20 +63,27 @@ std::vector<int> ranks_with_wrong_loss(const Comparison& comparison, int round) 
 
 const TensorEvent* parameter_in_buffer(const Comparison& comparison, const Target& target) {
   std::vector<const TensorEvent*> events;
-  std::vector<Tensor> tensors;
-  std::optional<Tensor> buffer;
-  for (const Source& source : comparison.layout.expected) {
-    if (source.event->model >= 0) {
-      events.push_back(source.event);
-      tensors.push_back(source.open());
-    } else if (source.log == target.log && source.event->name == target.name) {
-      buffer = source.open();
+  std::vector<Spans> windows;
+  // Norms and biases start constant, so they can be told apart only after a step.
+  for (int round = -1; round <= 0 && std::ranges::all_of(windows, &Spans::empty); ++round) {
+    std::vector<Tensor> tensors;
+    std::optional<Tensor> buffer;
+    events.clear();
+    for (const Source& source : comparison.layout.expected) {
+      const TensorEvent* stepped = parameter_event(source, Role::kUpdated, round);
+      const TensorEvent& values = stepped == nullptr ? *source.event : *stepped;
+      if (source.event->model >= 0) {
+        events.push_back(source.event);
+        tensors.push_back(source.run->open(values));
+      } else if (source.log == target.log && source.event->name == target.name) {
+        buffer = source.run->open(values);
+      }
     }
+    if (!buffer) {
+      return nullptr;
+    }
+    windows = find_runs(*buffer, {tensors.begin(), tensors.end()});
   }
-  if (!buffer) {
-    return nullptr;
-  }
-  const std::vector<Spans> windows = find_runs(*buffer, {tensors.begin(), tensors.end()});
   const Tensor expected = target.expected.open();
   const TensorEvent* worst = nullptr;
   double largest = 0;

@@ -53,7 +53,8 @@ Exercise exercise_of(const Run& run, int rounds) {
     for (const auto& [step, names] : log.unstepped) {
       const auto has_stepped = [&](const std::string& name) { return std::ranges::count(names, name) == 0; };
       if (before != nullptr && std::ranges::any_of(*before, has_stepped)) {
-        used_by(step);
+        // A recording's last step ends with the calls that the one before it made, so it would leave this one out.
+        used_by(step + 1);
       }
       before = &names;
     }

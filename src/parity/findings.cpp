@@ -169,11 +169,12 @@ Finding describe_penalty(const Comparison& comparison, const Judged& judged, dou
     is_any_right |= is_right;
     ranks.insert(piece.ranks.begin(), is_right ? piece.ranks.begin() : piece.ranks.end());
   }
-  Cause cause{.name = is_any_right ? "replicas" : (is_count ? "scale" : "values"),
-              .summary = fmt::format("the ranks' values, weighted as their losses weight them, come to {:.4g} times the "
-                                     "reference's, and the gradients differ with them",
-                                     factor),
-              .ranks = is_any_right || is_count ? std::vector(ranks.begin(), ranks.end()) : std::vector<int>{}};
+  Cause cause{
+      .name = is_any_right ? "replicas" : (is_count ? "scale" : "values"),
+      .summary = fmt::format("the ranks' values, weighted as their losses weight them, come to {:.4g} times the "
+                             "reference's, and the gradients differ with them",
+                             factor),
+      .ranks = is_any_right || is_count ? std::vector(ranks.begin(), ranks.end()) : std::vector<int>{}};
   Finding finding = describe(comparison, judged, std::move(cause));
   finding.error = std::abs(factor - 1);
   return finding;
@@ -181,11 +182,12 @@ Finding describe_penalty(const Comparison& comparison, const Judged& judged, dou
 
 Finding describe_missed_update(const Comparison& comparison, const Judged& judged, const std::vector<int>& ranks) {
   const bool is_replica = judged.target->copies().size() < judged.target->pieces.size();
-  return describe(comparison, judged,
-                  {.name = is_replica ? "replicas" : "stale",
-                   .summary = fmt::format("it kept its bits on {}, while {} moved: the update is small, but it is missing",
-                                          describe_ranks(ranks), is_replica ? "another rank's copy" : "the reference's"),
-                   .ranks = ranks});
+  return describe(
+      comparison, judged,
+      {.name = is_replica ? "replicas" : "stale",
+       .summary = fmt::format("it kept its bits on {}, while {} moved: the update is small, but it is missing",
+                              describe_ranks(ranks), is_replica ? "another rank's copy" : "the reference's"),
+       .ranks = ranks});
 }
 
 Finding describe_gap(const Comparison& comparison, const SampleGap& gap) {

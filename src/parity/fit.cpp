@@ -164,7 +164,8 @@ Alignment grade(const Trial& best, std::int64_t elements) {
   // A score of kSame or more may be that much plus the angle between the two, so a mere factor is no reason to doubt.
   const auto residue = [&](double score) { return best.score < kSame ? score : std::max(0.0, score - kSame); };
   const bool is_unique = residue(best.rival) > tuning::kLeadOfProof * residue(best.score);
-  return best.score < kRelated && is_unique && elements >= tuning::kFewestForProof ? Alignment::kProved : Alignment::kGuessed;
+  return best.score < kRelated && is_unique && elements >= tuning::kFewestForProof ? Alignment::kProved
+                                                                                   : Alignment::kGuessed;
 }
 
 }  // namespace
@@ -197,10 +198,11 @@ std::optional<Fit> fit_activation(const TensorView& actual, const TensorView& ex
     }
   }
   const bool per_batch = !share.samples.empty() && !best.samples;
-  return Fit{.spans = spans_of(actual.shape, expected.shape, maps),
-             .alignment = grade(best, actual.numel()),
-             .contested = best.score >= kSame && best.rival < kSame && std::ranges::any_of(best.choices, &Choice::borrowed),
-             .per_batch = per_batch};
+  return Fit{
+      .spans = spans_of(actual.shape, expected.shape, maps),
+      .alignment = grade(best, actual.numel()),
+      .contested = best.score >= kSame && best.rival < kSame && std::ranges::any_of(best.choices, &Choice::borrowed),
+      .per_batch = per_batch};
 }
 
 }  // namespace rankwise

@@ -207,10 +207,11 @@ class Matcher {
       const Path candidate = path(link.expected);
       const double likeness = is_predicted ? 0 : finder_.gradient_likeness(holding, link);
       // A gradient that is like none is wrong, and then the first parameter that no other has taken is the best guess.
-      const double score = is_predicted     ? static_cast<double>(candidate == predicted)
-                           : likeness > tuning::kLikeGradient ? 2 + likeness + (candidate.second == own.second ? 1e-6 : 0)
-                                            : static_cast<double>(!taken_.contains(candidate)) +
-                                                  (candidate.second == own.second ? 0.5 : 0);
+      const double score =
+          is_predicted ? static_cast<double>(candidate == predicted)
+          : likeness > tuning::kLikeGradient
+              ? 2 + likeness + (candidate.second == own.second ? 1e-6 : 0)
+              : static_cast<double>(!taken_.contains(candidate)) + (candidate.second == own.second ? 0.5 : 0);
       if (score > best_score) {
         best_score = score;
         best = candidate;
@@ -275,7 +276,8 @@ class Matcher {
     if (is_buffer && links.size() == 1 && !links[0].cut.empty()) {
       links.clear();  // A flat buffer is full of constant runs, which mislead the search for single slices.
     }
-    if (const auto chunk = is_buffer && links.empty() && named.size() == 1 ? finder_.chunk_of_buffer(holding, named[0]) : std::nullopt) {
+    if (const auto chunk = is_buffer && links.empty() && named.size() == 1 ? finder_.chunk_of_buffer(holding, named[0])
+                                                                           : std::nullopt) {
       links = {*chunk};
     }
     if (links.empty() && settle) {

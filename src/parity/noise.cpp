@@ -22,7 +22,8 @@ std::map<std::pair<int, bool>, double> typical_gradients(const Comparison& compa
   std::map<std::pair<int, bool>, std::vector<double>> sizes;
   for (const Target& target : comparison.targets) {
     if (target.phase == Phase::kBackward) {
-      sizes[{target.round, target.unclipped}].push_back(std::sqrt(target.total.expected2 / static_cast<double>(target.total.count)));
+      sizes[{target.round, target.unclipped}].push_back(
+          std::sqrt(target.total.expected2 / static_cast<double>(target.total.count)));
     }
   }
   std::map<std::pair<int, bool>, double> typical;
@@ -43,6 +44,9 @@ class Tolerances {
     if (target.phase == Phase::kBackward && !target.unclipped) {
       double& doubt = doubts_[{target.model, target.name}];
       doubt = std::max(doubt, over(std::sqrt(target.total.error2), std::sqrt(target.total.expected2)));
+    } else if (target.phase == Phase::kUpdate && target.before) {
+      const double change = distance(target.before->open(), target.expected.open()).error2;
+      moved_[{target.model, target.name}] += std::isfinite(change) ? std::sqrt(change) : 0;
     }
   }
 
@@ -50,16 +54,19 @@ class Tolerances {
     const double norm = std::sqrt(target.total.expected2);
     if (target.phase == Phase::kBackward) {
       // A gradient that is zero in theory is all rounding, and has no size of its own to go by.
-      const double typical = typical_[{target.round, target.unclipped}] * std::sqrt(static_cast<double>(target.total.count));
+      const double typical =
+          typical_[{target.round, target.unclipped}] * std::sqrt(static_cast<double>(target.total.count));
       return tolerance_ * std::max(norm, typical * tuning::kSmallGradient);
     }
     if (target.phase != Phase::kUpdate || !target.before) {
       return tolerance_ * norm;
     }
-    const Path path{target.model, target.name};
-    moved_[path] += std::sqrt(distance(target.before->open(), target.expected.open()).error2);
-    return moved_[path] * std::min(tuning::kOppositeSteps, tolerance_ + (tuning::kSignFlipGrowth * std::sqrt(doubts_[path])));
+    const double doubt = doubts_[{target.model, target.name}];
+    return moved(target) * std::min(tuning::kOppositeSteps, tolerance_ + (tuning::kSignFlipGrowth * std::sqrt(doubt)));
   }
+
+  /// The length of the reference's steps so far.
+  double moved(const Target& target) { return moved_[{target.model, target.name}]; }
 
  private:
   double tolerance_;
@@ -75,7 +82,9 @@ void allow_inherited_errors(const Comparison& comparison, std::vector<Limit>& li
   double of_masters = 0;
   for (size_t begin = 0, end = 0; begin < limits.size(); begin = end) {
     const Target& first = comparison.targets[begin];
-    for (; end < limits.size() && comparison.targets[end].round == first.round && comparison.targets[end].phase == first.phase; ++end) {
+    for (; end < limits.size() && comparison.targets[end].round == first.round &&
+           comparison.targets[end].phase == first.phase;
+         ++end) {
       if (const Target& target = comparison.targets[end]; target.phase == Phase::kUpdate && !target.is_copy) {
         double& error = target.model < 0 ? of_masters : by_shape[target.expected.shape];
         error = std::max(error, std::sqrt(target.total.error2));
@@ -84,8 +93,9 @@ void allow_inherited_errors(const Comparison& comparison, std::vector<Limit>& li
     for (size_t i = begin; i < end && (first.phase == Phase::kInit || first.phase == Phase::kUpdate); ++i) {
       const Target& target = comparison.targets[i];
       const bool is_copy = target.phase == Phase::kInit || target.is_copy;
-      const double inherited = tuning::kInheritedError * (is_copy ? std::max(of_masters, by_shape[target.expected.shape])
-                                                                  : at_start[{target.model, target.name}]);
+      const double inherited =
+          tuning::kInheritedError *
+          (is_copy ? std::max(of_masters, by_shape[target.expected.shape]) : at_start[{target.model, target.name}]);
       if (target.phase == Phase::kInit && !target.is_start()) {
         at_start[{target.model, target.name}] = std::sqrt(target.total.error2);
       }
@@ -113,8 +123,8 @@ double Limit::ratio(const Target& target) const {
   for (auto piece = target.pieces.begin(); target.phase != Phase::kUpdate && piece != target.pieces.end(); ++piece) {
     const Distance& part = piece->distance;
     const double by_count = static_cast<double>(part.count) / static_cast<double>(numel_of(target.expected.shape));
-    worst = std::max(worst,
-                     ratio(part, std::max({tuning::kSmallestShare, by_count, over(part.expected2, target.total.expected2)})));
+    worst = std::max(
+        worst, ratio(part, std::max({tuning::kSmallestShare, by_count, over(part.expected2, target.total.expected2)})));
   }
   return worst;
 }
@@ -193,10 +203,14 @@ std::vector<Limit> Noise::limits(const Comparison& comparison) const {
     limit.noise = sample->whole;
     limit.whole = std::max(margin * sample->whole, floor * norm);
     limit.row = std::max(margin * sample->row, floor * row_norm);
-    limit.row = target.phase == Phase::kUpdate ? std::max(limit.row, limit.whole * tuning::kUpdateRowShare) : limit.row;
+    if (target.phase == Phase::kUpdate) {
+      limit.whole = std::max(limit.whole, tuning::kChangeFloor * tolerances.moved(target));
+      limit.row = std::max(limit.row, limit.whole * tuning::kUpdateRowShare);
+    }
     limit.along = limit.whole;
     if (!is_weight && norm > 0 && count >= tuning::kEnoughForFactor) {
-      limit.along = std::max({margin * sample->drift / norm, limit.whole * tuning::kFactorShare, tuning::kFactorFloor * unit_roundoff(precision) * norm});
+      limit.along = std::max({margin * sample->drift / norm, limit.whole * tuning::kFactorShare,
+                              tuning::kFactorFloor * unit_roundoff(precision) * norm});
     }
   }
   allow_inherited_errors(comparison, limits);

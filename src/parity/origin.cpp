@@ -144,8 +144,8 @@ Round origins_among(const Round& round, bool unclipped) {
   Round own = wrong;
   std::erase_if(own, [&](const Judged* judged) {
     const Distance& total = judged->target->total;
-    const double left = std::hypot(std::sqrt(unexplained_by_scale2(total)),
-                                   (factor_of(total) - common) * std::sqrt(total.expected2));
+    const double left =
+        std::hypot(std::sqrt(unexplained_by_scale2(total)), (factor_of(total) - common) * std::sqrt(total.expected2));
     const double error = std::sqrt(total.error2);
     const double allowed = judged->limit.whole * std::max(1.0, std::abs(common));
     return total.non_finite == 0 && left < tuning::kLeftByExplanation * error &&
@@ -179,8 +179,8 @@ Round forward_origin(const Round& round, InnerAlarm inner) {
     if (target.phase != Phase::kForward || !is_suspect(**judged) || !flow.lives_on(target)) {
       continue;
     }
-    const bool feeds_alarm = alarm != round.end() &&
-                             (target.call->pass == (*alarm)->target->call->pass || (*alarm)->target->call->mark);
+    const bool feeds_alarm =
+        alarm != round.end() && (target.call->pass == (*alarm)->target->call->pass || (*alarm)->target->call->mark);
     const bool feeds_gradients = wrong_gradients && target.call->grad;
     const bool stands_alone = inner == InnerAlarm::kUnlessCleared && !(*judged)->is_partial && !target.contested &&
                               relative_error(target) <= tuning::kGrossError;

@@ -20,7 +20,7 @@ using Round = std::vector<const Judged*>;
 
 /// When an inner activation may raise the alarm by itself.
 enum class InnerAlarm : std::uint8_t {
-  kNever,         ///< Two programs may give one module's name to different things.
+  kNever,          ///< Two programs may give one module's name to different things.
   kUnlessCleared,  ///< Unless a right result that is computed from it shows that its difference has no effect.
   kAlways
 };

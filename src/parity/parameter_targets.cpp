@@ -57,7 +57,8 @@ class ParameterBuilder {
         }
         const bool placed = std::ranges::any_of(holding.links, [](const Link& link) { return !link.spans.empty(); });
         if (!placed && numel_of(event.shape) > 0) {
-          give_up(event.name, "it matches no parameter of the reference", fmt::format("{} {} on rank {} matches no parameter of the reference", event.name,
+          give_up(event.name, "it matches no parameter of the reference",
+                  fmt::format("{} {} on rank {} matches no parameter of the reference", event.name,
                               describe_shape(event.shape), rank.log->rank));
         }
       }
@@ -106,7 +107,8 @@ class ParameterBuilder {
 
   void end() {
     if (loose_unmatched_ && !has_gradient_) {
-      give_up("gradients", "they lie in tensors that could not be matched", "the tensors that the reference's optimizer holds match none of the ranks'");
+      give_up("gradients", "they lie in tensors that could not be matched",
+              "the tensors that the reference's optimizer holds match none of the ranks'");
     }
   }
 
@@ -176,7 +178,8 @@ class ParameterBuilder {
   [[nodiscard]] Alignment alignment_of(size_t index) const {
     Alignment weakest = Alignment::kDeclared;
     for (const auto& [holding, link] : holders_[index]) {
-      const bool is_declared = whole_shape(*holding->initial.event) == whole_shape(*comparison_.layout.expected[index].event);
+      const bool is_declared =
+          whole_shape(*holding->initial.event) == whole_shape(*comparison_.layout.expected[index].event);
       weakest = std::max(weakest, link->guessed ? Alignment::kGuessed : (is_declared ? weakest : Alignment::kProved));
     }
     return weakest;
@@ -187,7 +190,8 @@ class ParameterBuilder {
     const bool placed = !target.pieces.empty();
     if (!target.covered) {
       const char* what = target.phase == Phase::kBackward ? "the gradient of " : "";
-      give_up(target.name, "the ranks do not hold all of it", fmt::format("{}{} {} of the reference is {}", what, target.name, describe_shape(target.expected.shape),
+      give_up(target.name, "the ranks do not hold all of it",
+              fmt::format("{}{} {} of the reference is {}", what, target.name, describe_shape(target.expected.shape),
                           placed ? "held only in part by the ranks" : "on no rank"));
     }
     if (placed) {
@@ -218,7 +222,8 @@ class ParameterBuilder {
                                    theirs.hash.empty() ? initial : theirs, holder, initial);
         if (value && spans) {
           reached.insert(reached.end(), spans->begin(), spans->end());
-          const bool unmoved = target.phase == Phase::kUpdate && mine->hash == weights_at(source, target.round - 1).hash;
+          const bool unmoved =
+              target.phase == Phase::kUpdate && mine->hash == weights_at(source, target.round - 1).hash;
           target.add(std::move(*value), source.log->rank, std::move(*spans), unmoved);
         }
       }
@@ -227,14 +232,17 @@ class ParameterBuilder {
 
   void add_gradient(size_t index, int round, bool unclipped) {
     const Source& source = comparison_.layout.expected[index];
-    const auto gradient_of = [&](const Source& holder) { return parameter_event(holder, Role::kGradient, round, unclipped); };
+    const auto gradient_of = [&](const Source& holder) {
+      return parameter_event(holder, Role::kGradient, round, unclipped);
+    };
     const TensorEvent* theirs = gradient_of(source);
     const std::optional<Composite> expected = value_of(source, theirs);
     if (theirs == nullptr || !theirs->held || !expected) {
       return;
     }
     // The update then shows that the step is missing.
-    if (std::ranges::none_of(holders_[index], [&](const Holder& holder) { return gradient_of(holder.holding->initial); })) {
+    if (std::ranges::none_of(holders_[index],
+                             [&](const Holder& holder) { return gradient_of(holder.holding->initial); })) {
       comparison_.leave_out("the gradient of " + source.event->name, "no optimizer on the ranks took it in that step");
       return;
     }
@@ -267,7 +275,8 @@ class ParameterBuilder {
     // The recording ends with the last step, before a sharded optimizer has spread the new weights.
     const bool is_last = round + 1 == comparison_.rounds;
     const bool is_copy = stepped != nullptr && !stepped->held;
-    if (is_last && !comparison_.has_later_calls && (copies_late_ || (is_copy && comparison_.actual->ranks.front().stopped))) {
+    if (is_last && !comparison_.has_later_calls &&
+        (copies_late_ || (is_copy && comparison_.actual->ranks.front().stopped))) {
       comparison_.leave_out("the last update of " + source.event->name,
                             "the recording ends before the new weights have been copied to their place");
       return;

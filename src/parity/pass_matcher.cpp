@@ -17,15 +17,15 @@ bool returns(const Pass& pass, const Source& output) {
                              [&](const Source& result) { return result.event->hash == output.event->hash; });
 }
 
-PassMatcher::PassMatcher(const Comparison& comparison)
-    : comparison_(comparison) {
+PassMatcher::PassMatcher(const Comparison& comparison) : comparison_(comparison) {
   const auto is_late = [&](const RankLog& /*log*/, const CallEvent& call) {
     return call.round >= comparison.rounds + (comparison.has_later_calls ? 1 : 0);
   };
   theirs_ = passes_of(*comparison.reference, is_late);
   std::set<std::pair<std::string, std::string>> types;
   for (const Pass& pass : theirs_) {
-    std::ranges::for_each(pass.calls, [&](const ModuleCall& call) { types.emplace(call.event->name, call.event->type); });
+    std::ranges::for_each(pass.calls,
+                          [&](const ModuleCall& call) { types.emplace(call.event->name, call.event->type); });
   }
   // A pipeline stage may put nn.Identity, or the like, in the place of another stage's layer.
   mine_ = passes_of(*comparison.actual, [&](const RankLog& log, const CallEvent& call) {
@@ -48,9 +48,10 @@ bool PassMatcher::is_evaluation(const Pass& pass) const {
 }
 
 std::vector<SampleGap> PassMatcher::gaps(bool of_evaluations) {
-  std::vector<SampleGap> gaps = (of_evaluations ? evaluation_tally_ : tally_).gaps(finder_, theirs_, [&](const Pass& pass, int round) {
-    return is_evaluation(pass) == of_evaluations && round_of(pass) == round;
-  });
+  std::vector<SampleGap> gaps =
+      (of_evaluations ? evaluation_tally_ : tally_).gaps(finder_, theirs_, [&](const Pass& pass, int round) {
+        return is_evaluation(pass) == of_evaluations && round_of(pass) == round;
+      });
   // Ranks may well evaluate other samples than one process does: random ones, more, fewer, or a first few of their own.
   const bool is_unsure = comparison_.actual->seeds_differ() || comparison_.actual->fact("evaluations_left_out") ||
                          comparison_.reference->fact("evaluations_left_out");
@@ -58,7 +59,8 @@ std::vector<SampleGap> PassMatcher::gaps(bool of_evaluations) {
     const auto follows_draw = [&](const Pass& pass) {
       return is_evaluation(pass) && round_of(pass) == gap.round && pass.root().follows_draw;
     };
-    return of_evaluations && (is_unsure || gap.foreign != gap.unseen || gap.has_mixed_rank || std::ranges::any_of(mine_, follows_draw));
+    return of_evaluations &&
+           (is_unsure || gap.foreign != gap.unseen || gap.has_mixed_rank || std::ranges::any_of(mine_, follows_draw));
   });
   return gaps;
 }
@@ -152,7 +154,8 @@ std::vector<Share> PassMatcher::shares_by_input(const Pass& pass, const std::vec
   const bool is_data = !best_input->event->computed && !producers_.contains(best_input->event->hash);
   if (is_data) {
     const Pass& like = best->shares.empty() ? *others.front() : *best->shares[0].pass;
-    (is_evaluation(pass) ? evaluation_tally_ : tally_).add(round_of(pass), like, best_input->event->slot, pass.log->rank, *best);
+    (is_evaluation(pass) ? evaluation_tally_ : tally_)
+        .add(round_of(pass), like, best_input->event->slot, pass.log->rank, *best);
   }
   return best->shares;
 }

@@ -30,7 +30,8 @@ void SampleTally::add(int round, const Pass& like, const std::string& slot, int 
   }
 }
 
-std::vector<SampleGap> SampleTally::gaps(SampleFinder& finder, const std::vector<Pass>& reference, const std::function<bool(const Pass&, int round)>& counts) const {
+std::vector<SampleGap> SampleTally::gaps(SampleFinder& finder, const std::vector<Pass>& reference,
+                                         const std::function<bool(const Pass&, int round)>& counts) const {
   std::vector<SampleGap> gaps;
   for (const auto& [where, count] : counts_) {
     SampleGap gap{.round = where.first,
@@ -38,14 +39,15 @@ std::vector<SampleGap> SampleTally::gaps(SampleFinder& finder, const std::vector
                   .foreign = std::ssize(count.foreign),
                   .foreign_ranks = {count.foreign_ranks.begin(), count.foreign_ranks.end()},
                   .repeating_ranks = {count.repeating_ranks.begin(), count.repeating_ranks.end()}};
-    gap.has_mixed_rank = std::ranges::any_of(gap.foreign_ranks, [&](int rank) { return count.matching_ranks.contains(rank); });
+    gap.has_mixed_rank =
+        std::ranges::any_of(gap.foreign_ranks, [&](int rank) { return count.matching_ranks.contains(rank); });
     std::set<std::uint64_t> expected;
     for (const Pass& pass : reference) {
       const CallEvent& root = pass.root();
       for (const Source& input : pass.inputs) {
         const TensorEvent& event = *input.event;
-        if (Path{root.model, root.name} != where.second || !counts(pass, where.first) || event.slot != count.slot || event.computed ||
-            event.shape.size() <= count.dim) {
+        if (Path{root.model, root.name} != where.second || !counts(pass, where.first) || event.slot != count.slot ||
+            event.computed || event.shape.size() <= count.dim) {
           continue;
         }
         gap.shape = event.shape;

@@ -91,8 +91,8 @@ std::optional<Link> ShardFinder::learnt(const Holding& holding, size_t expected,
   // A model that is built again from trained weights has no equal bits to go by, and is cut as the first was.
   for (const Holding& earlier : rank.holdings) {
     const TensorEvent& event = *earlier.initial.event;
-    if (event.round < holding.initial.event->round && event.name == holding.initial.event->name && event.shape == shape &&
-        earlier.links.size() == 1 && !earlier.links[0].cut.empty() &&
+    if (event.round < holding.initial.event->round && event.name == holding.initial.event->name &&
+        event.shape == shape && earlier.links.size() == 1 && !earlier.links[0].cut.empty() &&
         tensors_[earlier.links[0].expected].shape == whole.shape) {
       set_cut(link, holding, earlier.links[0].cut);
       return link;
@@ -142,7 +142,8 @@ std::optional<Link> ShardFinder::chunk_of_buffer(const Holding& holding, size_t 
       ++equal_chunks;
       const double likeness = gradient_likeness(holding, link);
       link.guessed = likeness <= tuning::kLikeGradient;
-      const double score = link.guessed ? static_cast<double>(chunk == holding.initial.log->rank % count) : 1 + likeness;
+      const double score =
+          link.guessed ? static_cast<double>(chunk == holding.initial.log->rank % count) : 1 + likeness;
       best = score > std::exchange(best_score, std::max(score, best_score)) ? std::move(link) : best;
     }
   }

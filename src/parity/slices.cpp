@@ -118,7 +118,8 @@ void match_nearly(const TensorView& actual, const std::vector<TensorView>& expec
     choices += tensor.shape[dim];
   }
   const std::int64_t missing = std::ssize(map) - count_mapped(map);
-  if (!is_floating(actual.dtype) || width < tuning::kShortestSlice || missing == 0 || missing * choices > tuning::kMostSlicePairs) {
+  if (!is_floating(actual.dtype) || width < tuning::kShortestSlice || missing == 0 ||
+      missing * choices > tuning::kMostSlicePairs) {
     return;
   }
   std::vector<double> mine;

@@ -74,7 +74,8 @@ void Target::add(Composite value, int rank, Spans spans, bool unmoved) {
       return;
     }
   }
-  pieces.push_back({.value = std::move(value), .ranks = {rank}, .spans = std::move(spans), .distance = {}, .unmoved = unmoved});
+  pieces.push_back(
+      {.value = std::move(value), .ranks = {rank}, .spans = std::move(spans), .distance = {}, .unmoved = unmoved});
 }
 
 std::vector<std::vector<const Piece*>> Target::copies() const {

@@ -65,11 +65,11 @@ struct Target {
   const RankLog* log = nullptr;     ///< Of the reference.
   const CallEvent* call = nullptr;  ///< In that log, for an input or an output.
   Alignment alignment = Alignment::kDeclared;
-  bool decisive = true;    ///< It is no inner activation.
-  bool contested = false;  ///< Its values fit another cut than the one that its neighbours have.
-  bool per_batch = false;  ///< It has no dimension for the samples, though the batches differ.
-  bool unclipped = false;  ///< A gradient as it was before clipping.
-  bool is_copy = false;    ///< An updated weight that no optimizer holds, such as an average or a master's copy.
+  bool decisive = true;       ///< It is no inner activation.
+  bool contested = false;     ///< Its values fit another cut than the one that its neighbours have.
+  bool per_batch = false;     ///< It has no dimension for the samples, though the batches differ.
+  bool unclipped = false;     ///< A gradient as it was before clipping.
+  bool is_copy = false;       ///< An updated weight that no optimizer holds, such as an average or a master's copy.
   std::vector<Source> parts;  ///< If `per_batch`: one rank's value for each different set of samples.
 
   std::vector<Piece> pieces;

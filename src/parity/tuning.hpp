@@ -35,6 +35,8 @@ inline double margin(DType precision) { return size_of(precision) == 2 ? 4 : 32;
 inline constexpr double kEnoughElements = 32;
 /// In unit roundoffs: an optimizer rounds a stored weight once more.
 inline constexpr double kWeightFloor = 2;
+/// A share of each step's change. A fused or compiled Adam takes 1 - 0.999 in float32, which is off by up to 6e-5.
+inline constexpr double kChangeFloor = 1e-4;
 /// A wrong factor is an error along the reference. From this size on, rounding has next to none in that direction.
 inline constexpr double kEnoughForFactor = 256;
 /// The limit on that error is at least this share of the whole limit, and this many unit roundoffs.
@@ -54,7 +56,8 @@ inline constexpr double kOutlyingLimit = 8;
 
 /// Relative tolerances for when no noise was measured: a few times the largest errors of the correct test programs.
 inline double tolerance(DType precision) {
-  return precision == DType::kBF16 ? 0.15 : (precision == DType::kF16 ? 0.05 : (precision == DType::kF64 ? 1e-9 : 1e-4));
+  return precision == DType::kBF16 ? 0.15
+                                   : (precision == DType::kF16 ? 0.05 : (precision == DType::kF64 ? 1e-9 : 1e-4));
 }
 /// Without noise, a gradient that is zero in theory is measured against this share of a typical one.
 inline constexpr double kSmallGradient = 1.0 / 8;

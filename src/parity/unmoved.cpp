@@ -17,8 +17,8 @@ std::vector<int> ranks_that_missed_update(const Comparison& comparison, const Ta
   for (const Target& other : comparison.targets) {
     if (&other < &update && other.call == nullptr && other.model == update.model && other.name == update.name) {
       had_equal_inputs &= other.copies().size() == other.pieces.size();
-      has_sure_gradient &= other.phase != Phase::kBackward ||
-                           relative(std::sqrt(other.total.error2), other) <= tuning::kUnsureGradient;
+      has_sure_gradient &=
+          other.phase != Phase::kBackward || relative(std::sqrt(other.total.error2), other) <= tuning::kUnsureGradient;
     }
   }
   const Tensor after = update.expected.open();

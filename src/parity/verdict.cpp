@@ -121,7 +121,8 @@ class Judge {
     for (const Judged& judged : judged_) {
       const Target& target = *judged.target;
       const bool is_first = &target == result_.first;
-      const bool follows = report.verdict == Verdict::kMismatch && (result_.first == nullptr || &target > result_.first) &&
+      const bool follows = report.verdict == Verdict::kMismatch &&
+                           (result_.first == nullptr || &target > result_.first) &&
                            target.alignment != Alignment::kGuessed && !target.per_batch;
       const bool wrong = is_first || (judged.is_wrong() && !judged.is_partial);
       if (wrong && target.call != nullptr && !is_first && !follows) {
@@ -240,8 +241,9 @@ class Judge {
       blame(*penalty->judged, {describe_penalty(comparison_, *penalty->judged, penalty->factor)});
     } else {
       blame(*origins.front(), describe_origins(comparison_, origins));
-      result_.is_hidden_by_clipping = first.unclipped && std::ranges::all_of(wrong_in(round, Phase::kBackward),
-                                                                             [](auto* j) { return j->target->unclipped; });
+      result_.is_hidden_by_clipping =
+          first.unclipped &&
+          std::ranges::all_of(wrong_in(round, Phase::kBackward), [](auto* j) { return j->target->unclipped; });
       if (result_.is_hidden_by_clipping) {
         result_.report.findings.front().details.push_back(
             {"clipping", "it hides this fault for as long as the gradients are over its limit"});

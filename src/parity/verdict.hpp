@@ -7,11 +7,11 @@
 namespace rankwise {
 
 struct Standard {
-  bool exact = false;           ///< Any differing bit is a mismatch.
-  bool same_program = true;     ///< So the runs should have taken the same steps.
-  bool guessed_layout = false;  ///< The reference was given the ranks' weights, by a layout that is a guess.
+  bool exact = false;              ///< Any differing bit is a mismatch.
+  bool same_program = true;        ///< So the runs should have taken the same steps.
+  bool guessed_layout = false;     ///< The reference was given the ranks' weights, by a layout that is a guess.
   bool ignores_unclipped = false;  ///< What was taken for clipping has turned out to do more.
-  std::string unjoinable;       ///< Why the ranks' batches could not be joined, if they should have been.
+  std::string unjoinable;          ///< Why the ranks' batches could not be joined, if they should have been.
 };
 
 struct Judgement {

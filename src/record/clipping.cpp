@@ -147,7 +147,8 @@ Tensors tensors_in(const c10::IValue& value) {
 
 // Whether it is a Python number that is a whole number or the reciprocal of one, as a count of ranks or samples is.
 bool is_count(const c10::IValue& factor) {
-  const bool is_number = factor.isTensor() ? factor.toTensor().unsafeGetTensorImpl()->is_wrapped_number() : factor.isScalar();
+  const bool is_number =
+      factor.isTensor() ? factor.toTensor().unsafeGetTensorImpl()->is_wrapped_number() : factor.isScalar();
   if (!is_number) {
     return false;
   }
@@ -223,7 +224,8 @@ bool plan(std::string_view name, Arguments arguments, Pending& pending) {
   } else if (name == "clamp" || name == "clamp_min" || name == "clamp_max") {
     plan_clamp(arguments, pending);
   } else if (name == "copy") {
-    std::ranges::for_each(tensors_in(arguments[1]), [&](const auto& s) { pending.earlier.push_back(watch().earlier.of(s)); });
+    std::ranges::for_each(tensors_in(arguments[1]),
+                          [&](const auto& s) { pending.earlier.push_back(watch().earlier.of(s)); });
   } else if (name == "where" && arguments.size() >= 3 && arguments[1].isTensor() && arguments[2].isTensor()) {
     const auto first = watch().earlier.of(arguments[1].toTensor());
     pending.earlier.push_back(first ? first : watch().earlier.of(arguments[2].toTensor()));
@@ -293,7 +295,8 @@ void leave_operator(const at::RecordFunction& function, at::ObserverContext* con
 
 void watch_clipping(bool is_on) {
   Watch& state = watch();
-  const bool was_on = state.thread.exchange(is_on ? std::this_thread::get_id() : std::thread::id()) != std::thread::id();
+  const bool was_on =
+      state.thread.exchange(is_on ? std::this_thread::get_id() : std::thread::id()) != std::thread::id();
   if (is_on && state.callback == at::INVALID_CALLBACK_HANDLE) {
     state.callback = at::addGlobalCallback(at::RecordFunctionCallback(enter_operator, leave_operator)
                                                .needsInputs(true)

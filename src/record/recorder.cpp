@@ -61,7 +61,8 @@ bool is_zero(const TensorView& tensor) {
 }  // namespace
 
 Recorder::Recorder(const std::filesystem::path& trace, int rank, int world,
-                   std::vector<std::filesystem::path> neighbours, const std::optional<std::filesystem::path>& baseline, bool scouting)
+                   std::vector<std::filesystem::path> neighbours, const std::optional<std::filesystem::path>& baseline,
+                   bool scouting)
     : store_(trace, std::move(neighbours)), log_(trace, rank, world), scouting_(scouting) {
   if (baseline) {
     const auto twin = *baseline / log_.file().filename();

@@ -12,7 +12,8 @@ namespace rankwise {
 void remove_repeats(std::vector<Unchecked>& items) {
   std::set<std::pair<std::string, std::string>> seen;
   std::vector<Unchecked> kept;
-  std::ranges::copy_if(items, std::back_inserter(kept), [&](const auto& i) { return seen.emplace(i.name, i.why).second; });
+  std::ranges::copy_if(items, std::back_inserter(kept),
+                       [&](const auto& i) { return seen.emplace(i.name, i.why).second; });
   items = std::move(kept);
 }
 

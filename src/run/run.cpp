@@ -47,7 +47,7 @@ std::vector<Finding> gather_findings(LiveJob& job, CallAudit& audit, const fs::p
   seen = job.story();
   seen.hung = ending == Ending::kHung || ending == Ending::kOverdue;
   if (!job.all_ended()) {
-    ask_python_ranks(evidence);
+    ask_python_ranks(evidence, seen.hung);
   }
   JobStory story = seen;
   if (ending != Ending::kFinished) {

@@ -257,6 +257,7 @@ TEST_P(Tracer, AStoppedProcessStaysStoppedAndASignalStillKills) {
   traced([] {
     const pid_t child = fork();
     if (child == 0) {
+      signal(SIGTERM, SIG_DFL);
       raise(SIGSTOP);
       _exit(0);
     }

@@ -54,7 +54,8 @@ TEST_F(Causes, ExchangedShardsAndReorderedRowsArePermutations) {
   std::swap(ranks_[0].at("initial", 0, "layers.1.weight").values, ranks_[1].at("initial", 0, "layers.1.weight").values);
   EXPECT_EQ(outcome(), "step 0 init layers.1.weight permutation 0,1");
   split();
-  on_all_ranks("gradient", 0, "layers.0.weight", [](Entry& e) { e.values = e.values.take(0, index_run(kWidth - 1, kWidth, -1)); });
+  on_all_ranks("gradient", 0, "layers.0.weight",
+               [](Entry& e) { e.values = e.values.take(0, index_run(kWidth - 1, kWidth, -1)); });
   EXPECT_EQ(outcome(), "step 0 backward layers.0.weight permutation 0,1");
 }
 

@@ -47,7 +47,7 @@ TEST_F(Exercising, AnOptimizerIsListedUntilItHasStepped) {
   EXPECT_THAT(exercise_of(run, 2).missing, testing::ElementsAre(Unchecked{"optimizer 1 (Adam)", "it never stepped"}));
   run.ranks[0].unstepped[6] = {};
   EXPECT_TRUE(exercise_of(run, 7).missing.empty());
-  EXPECT_EQ(exercise_of(run, 7).steps, 7);
+  EXPECT_EQ(exercise_of(run, 7).steps, 8);
 }
 
 TEST_F(Exercising, ACopyThatMissesATinyUpdateIsFound) {

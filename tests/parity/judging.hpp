@@ -18,7 +18,8 @@ class Judging : public testing::Test {
   /// Derives the ranks again, from a reference that the test has changed or replaced.
   void split(int world = 2) { ranks_ = data_parallel(reference_, world); }
 
-  void on_all_ranks(const std::string& kind, int step, const std::string& prefix, const std::function<void(Entry&)>& change) {
+  void on_all_ranks(const std::string& kind, int step, const std::string& prefix,
+                    const std::function<void(Entry&)>& change) {
     std::ranges::for_each(ranks_, [&](Script& rank) { rank.each(kind, step, prefix, change); });
   }
 

@@ -15,7 +15,8 @@ class Layouts : public Judging {
           reference_.at("output", step, "layers.1").values;
     }
     for (const int rank : {0, 1}) {
-      std::erase_if(ranks_[rank].entries, [&](const Entry& e) { return !e.name.empty() && (e.name[7] - '0') / 2 != rank; });
+      std::erase_if(ranks_[rank].entries,
+                    [&](const Entry& e) { return !e.name.empty() && (e.name[7] - '0') / 2 != rank; });
     }
     ranks_[1].each("", 0, "layers", [&](Entry& e) { e.name[7] = static_cast<char>(e.name[7] - 2 + second_from); });
   }
@@ -80,8 +81,9 @@ TEST_F(Layouts, ANameAndAShapeOutrankValuesThatCoincide) {
 
 TEST_F(Layouts, APlaceholderIsNotTheLayerThatItStandsFor) {
   make_stages(2);
-  ranks_[1].insert_before(ranks_[1].at("output", 0, "layers.2"),
-                          {.kind = "output", .name = "layers.0", .values = ranks_[1].at("input", 0, "").values, .type = "Identity"});
+  ranks_[1].insert_before(
+      ranks_[1].at("output", 0, "layers.2"),
+      {.kind = "output", .name = "layers.0", .values = ranks_[1].at("input", 0, "").values, .type = "Identity"});
   on_all_ranks("gradient", 0, "", scale_by(2));
   EXPECT_EQ(outcome(), "step 0 backward layers.3.weight scale 1");
 }

@@ -125,7 +125,8 @@ inline Script one_process(DType dtype = DType::kF32, int steps = 2) {
   Script script{.entries = {}, .dtype = dtype, .steps = steps};
   std::map<std::string, Values> weights;
   for (const std::string& layer : kLayers) {
-    for (const auto& [name, shape] : {std::pair(layer + ".weight", Shape{kWidth, kWidth}), {layer + ".bias", {kWidth}}}) {
+    for (const auto& [name, shape] :
+         {std::pair(layer + ".weight", Shape{kWidth, kWidth}), {layer + ".bias", {kWidth}}}) {
       script.entries.push_back({"initial", 0, name, weights[name] = Values::random(shape, seed_of(name, -1))});
     }
   }
@@ -142,14 +143,16 @@ inline Script one_process(DType dtype = DType::kF32, int steps = 2) {
 
 using Ranks = std::vector<Script>;
 
-/// Each rank has a chunk of the samples and a loss that is their mean. Gradients differ from the reference's by rounding.
+/// Each rank has a chunk of the samples and a loss that is their mean. Gradients differ from the reference's by
+/// rounding.
 inline Ranks data_parallel(const Script& reference, int world = 2) {
   Ranks ranks(world, reference);
   for (int rank = 0; rank < world; ++rank) {
     for (Entry& entry : ranks[rank].entries) {
       if ((entry.kind == "input" || entry.kind == "output") && !entry.values.shape.empty()) {
         entry.values = entry.values.chunk(0, rank, world);
-        entry.gradient = entry.gradient ? std::optional(entry.gradient->chunk(0, rank, world).times(world)) : std::nullopt;
+        entry.gradient =
+            entry.gradient ? std::optional(entry.gradient->chunk(0, rank, world).times(world)) : std::nullopt;
       } else if (entry.kind == "gradient" || entry.kind == "unclipped") {
         entry.values = entry.values.plus(entry.values.times(unit_roundoff(reference.dtype)));
       }
@@ -248,8 +251,9 @@ class Traces {
       pass = entry.kind == "input" ? calls++ : pass;
       sources.resize(entry.kind == "input" ? 0 : sources.size());
       const int call = !is_of_call ? -1 : (entry.name.empty() ? pass : calls++);
-      const std::string key = fmt::format("{}{}/{}/{}{}", entry.kind == "initial" ? "" : fmt::format("{}/", entry.step),
-                                          entry.kind, entry.model, entry.name, is_of_call ? fmt::format("#{}", call) : "");
+      const std::string key =
+          fmt::format("{}{}/{}/{}{}", entry.kind == "initial" ? "" : fmt::format("{}/", entry.step), entry.kind,
+                      entry.model, entry.name, is_of_call ? fmt::format("#{}", call) : "");
       add({.key = key,
            .role = kRoles.at(entry.kind),
            .round = entry.step,

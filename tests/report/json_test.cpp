@@ -21,9 +21,19 @@ TEST(Json, HasTheContractsFieldsAndNoBulk) {
                           {"label": "called at", "text": "train.py:41 in shard_weight"}]},
     "subject": "4 ranks against 1 rank", "consequences": 57, "neutralised": ["dropout"],
     "notes": ["one thread in every run"], "command": ["rankwise", "check", "-n", "4", "train.py"],
-    "out": "runs/a", "peak_memory": []})json");
+    "out": "runs/a", "peak_memory": [], "basis": null, "warnings": [], "unchecked": []})json");
   expected["findings"] = json::array({expected["first"]});
   EXPECT_EQ(json::parse(render_json(sample_mismatch())), expected);
+}
+
+TEST(Json, AWarningHasTheFormOfAFindingAndEveryUncheckedItemIsListed) {
+  Report report = sample_mismatch();
+  report.warnings = report.findings;
+  report.unchecked.assign(100, {"gate", "its gradient was only zero"});
+  const json written = json::parse(render_json(report));
+  EXPECT_EQ(written.at("warnings"), written.at("findings"));
+  EXPECT_EQ(written.at("unchecked").size(), 100);
+  EXPECT_EQ(written.at("unchecked").back(), json({{"name", "gate"}, {"why", "its gradient was only zero"}}));
 }
 
 TEST(Json, WhatIsAbsentIsNullAndListsStayLists) {

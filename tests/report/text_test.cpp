@@ -39,10 +39,14 @@ TEST(Text, RoundingSaysWhatWouldHaveBeenSeen) {
   Report report = report_of(Verdict::kRounding);
   report.sensitivity = 2.4e-6;
   EXPECT_EQ(render_text(report, false),
-            "ROUNDING  the runs differ by rounding only; an error of 2.4e-6 in a typical gradient would have been "
-            "seen\n");
-  report.tensors = {{0, Phase::kForward, "head", {2}, 0, 0, 0, false}};
-  EXPECT_THAT(render_text(report, false), HasSubstr("in a typical output"));
+            "ROUNDING  the runs differ by rounding only; a relative error of 2.4e-6 would have been seen\n");
+}
+
+TEST(Text, UncheckedItemsAreGroupedByTheirReason) {
+  Report report = report_of(Verdict::kRounding);
+  report.unchecked = {{"a", "it never moved"}, {"b", "it is sparse"}, {"c", "it never moved"}};
+  EXPECT_THAT(render_text(report, false), HasSubstr("a, c: it never moved\n"));
+  EXPECT_THAT(render_text(report, false), HasSubstr("b: it is sparse\n"));
 }
 
 TEST(Text, AFailureSaysWhichRunDiedAndKeepsTheTracebacksLines) {

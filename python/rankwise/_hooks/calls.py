@@ -182,7 +182,8 @@ class Calls:
         parts = [module] if call.has_children else module.modules()
         traits = {
             "batch_statistics": any(map(_uses_batch_statistics, parts)),
-            "returns_input": not call.has_children and any(result is argument for argument in (*args, *kwargs.values())),
+            "returns_input": not call.has_children
+            and any(result is argument for argument in (*args, *kwargs.values())),
             "criterion": isinstance(module, nn.modules.loss._Loss),
         }
         self._end(call, models.type_of(module), outputs, not stack or self._trace.wants(name), **traits)

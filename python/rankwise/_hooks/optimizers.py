@@ -164,7 +164,9 @@ class OptimizerSteps:
             self._read_gradients(optimizer, running)
             return None
         reading = self._reading_after(closure, optimizer, running)
-        return (args, {**kwargs, "closure": reading}) if "closure" in kwargs else ((args[0], reading, *args[2:]), kwargs)
+        return (
+            (args, {**kwargs, "closure": reading}) if "closure" in kwargs else ((args[0], reading, *args[2:]), kwargs)
+        )
 
     def _take_ranks_rates(self, optimizer: Optimizer, running: Running) -> None:
         rates = self._trace.settings.replay.get("learning_rates", [])[self.total : self.total + 1]

@@ -100,7 +100,9 @@ class Parameters:
         return {model for tensor in tensors for model in self._models_by_tensor.get(id(tensor), ())}
 
     def is_in_no_model(self, tensor: Tensor) -> bool:
-        return not isinstance(tensor, nn.Parameter) or not (self.models_holding([tensor]) or models.owners({id(tensor)}))
+        return not isinstance(tensor, nn.Parameter) or not (
+            self.models_holding([tensor]) or models.owners({id(tensor)})
+        )
 
     def adopt_owners(self, tensors: list[Tensor]) -> list[int]:
         """The models that have any of `tensors`, whether or not they have been called."""
