@@ -22,6 +22,7 @@ class NativeTrace {
 
   [[nodiscard]] int steps() const { return settings_["steps"]; }
   [[nodiscard]] bool wants(const std::string& name) const;
+  [[nodiscard]] bool is_unclipped_round() const { return settings_["unclipped_round"] == round; }
   [[nodiscard]] bool adds_noise() const { return settings_["noise_seed"] != 0; }
 
   /// In a noise run, moves the values by rounding units of the dtype `precision`.

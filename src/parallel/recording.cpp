@@ -117,6 +117,22 @@ class Session {
     }
   }
 
+  bool clip(const Wrapper& root) {
+    if (trace_.is_unclipped_round()) {
+      return false;
+    }
+    const int model = adopt(root).model;
+    if (counts_[fmt::format("{}/clippings/{}", trace_.round, model)]++ == 0) {
+      for (const NamedParameter& named : own_parameters(root)) {
+        if (named.parameter->pieces.front().tensor.requires_grad()) {
+          add_parameter(fmt::format("{}/unclipped/{}/{}", trace_.round, model, named.name), named,
+                        named.parameter->gradients(), {{"role", "gradient"}, {"model", model}, {"held", true}});
+        }
+      }
+    }
+    return true;
+  }
+
   void step(const Wrapper& root, const torch::optim::Optimizer& optimizer, const std::function<void()>& update) {
     std::set<const c10::TensorImpl*> held;
     std::vector<double> rates;
@@ -351,6 +367,8 @@ void record_handover(const Tensors& outputs, const Tensors& inputs) {
     session()->hand_over(outputs, inputs);
   }
 }
+
+bool record_clipping(const Wrapper& root) { return session() == nullptr || session()->clip(root); }
 
 void record_step(const Wrapper& root, const torch::optim::Optimizer& optimizer, const std::function<void()>& update) {
   session() == nullptr ? update() : session()->step(root, optimizer, update);

@@ -30,6 +30,9 @@ Tensors record_stage(const Wrapper& root, const StagePlace& place, const Tensors
 /// Notes that a layer's `inputs` are copies of `outputs`, which autograd's graph does not show.
 void record_handover(const Tensors& outputs, const Tensors& inputs);
 
+/// Records the gradients that are about to be clipped. False in a step that the check wants to see without clipping.
+bool record_clipping(const Wrapper& root);
+
 /// Records the gradients before `update` and the parameters after it. It ends the process after the check's last step.
 void record_step(const Wrapper& root, const torch::optim::Optimizer& optimizer, const std::function<void()>& update);
 

@@ -216,7 +216,8 @@ double Trainer::accumulate(const std::function<Arguments(std::int64_t)>& argumen
 double Trainer::clip_grad_norm(double max_norm) {
   TORCH_CHECK_VALUE(max_norm > 0, "Trainer::clip_grad_norm: the limit must be positive, got ", max_norm);
   const double norm = gradient_norm(state_->parameters, state_->mesh);
-  if (const double factor = max_norm / (norm + 1e-6); std::isfinite(norm) && factor < 1) {
+  if (const double factor = max_norm / (norm + 1e-6);
+      std::isfinite(norm) && factor < 1 && record_clipping(state_->wrapper)) {
     for (const NamedParameter& named : state_->parameters) {
       for (const parallel::Piece& piece : named.parameter->pieces) {
         if (piece.tensor.grad().defined()) {

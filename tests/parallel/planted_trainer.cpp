@@ -67,8 +67,11 @@ int main(int count, char** arguments) {
     trainer.accumulate([&](std::int64_t microbatch) {
       TORCH_CHECK(fault != "throws" || rank != 1, "a planted failure");
       const at::Tensor loss = model(batches[fault == "same_data" ? microbatch / ranks : microbatch]).square().mean();
-      return fault == "scale" || (fault == "one_loss" && rank == 1) ? loss / ranks : loss;
+      return fault.ends_with("scale") || (fault == "one_loss" && rank == 1) ? loss / ranks : loss;
     });
+    if (fault.starts_with("clipped")) {
+      trainer.clip_grad_norm(1e-3);
+    }
     trainer.step(optimizer);
   }
 }

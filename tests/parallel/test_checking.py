@@ -30,7 +30,8 @@ def test_the_example_is_identical_on_four_ranks(layout, left_out):
 
 
 @pytest.mark.parametrize(
-    ("fault", "verdict"), [("none", "identical"), ("none pipeline", "identical"), ("rounding", "rounding")]
+    ("fault", "verdict"),
+    [("none", "identical"), ("clipped", "identical"), ("none pipeline", "identical"), ("rounding", "rounding")],
 )
 def test_a_correct_program_passes(fault, verdict):
     outcome = rankwise("check", "-n", 2, PLANTED, *fault.split())
@@ -42,6 +43,7 @@ def test_a_correct_program_passes(fault, verdict):
     [
         ("slope", {"phase": "forward", "name": "hidden", "ranks": [1]}),
         ("scale", {"phase": "backward", "cause": "scale", "ranks": [0, 1]}),
+        ("clipped_scale", {"phase": "backward", "cause": "scale", "ranks": [0, 1]}),
         ("one_loss", {"phase": "backward", "ranks": [1]}),
         ("same_data", {"phase": "input"}),
         ("throws", {"cause": "exception", "ranks": [1], "summary": "c10::Error: a planted failure"}),
