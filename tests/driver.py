@@ -91,8 +91,7 @@ def assert_as_labelled(case, outcome):
         assert outcome.report["compared"] > 0 and outcome.first is None, outcome.text
     if case["expect"] in ("mismatch", "failed"):
         first = outcome.first
-        for field in ("phase", "cause"):
-            assert re.fullmatch(case.get(field) or ".*", first[field] or ""), f"{field}\n{outcome.text}"
-        assert re.search(case.get("name", ""), first["name"] or ""), f"name\n{outcome.text}"
+        assert (first["phase"], first["cause"]) == (case.get("phase"), case["cause"]), outcome.text
+        assert re.search(case.get("name", "^$"), first["name"] or ""), f"name\n{outcome.text}"
         assert first["step"] == case.get("step", first["step"]), f"step\n{outcome.text}"
-        assert first["ranks"] == case.get("culprits", first["ranks"]), f"ranks\n{outcome.text}"
+        assert first["ranks"] == case["culprits"], f"ranks\n{outcome.text}"

@@ -8,7 +8,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from driver import RANKWISE, TORCHRUN, rankwise
+from driver import PROGRAMS, RANKWISE, TORCHRUN, rankwise, run_with_tools
 from scripts import INFER, TRAIN, assert_refused, snapshot, write_script
 
 NOISE = ["--noise", "noise-0", "--noise", "noise-1", "--noise", "noise-2"]
@@ -185,3 +185,14 @@ def test_record_reports_a_program_that_fails_or_records_nothing():
     outcome = rankwise("record", "--out", "failing", write_script("raise SystemExit(7)\n"))
     assert (outcome.status, outcome.verdict, outcome.first["ranks"]) == (1, "failed", [0]), outcome.text
     assert_inconclusive(rankwise("record", "--out", "idle", write_script("pass\n")), "nothing was recorded")
+
+
+@pytest.mark.slow
+def test_diff_does_not_take_a_compilers_error_for_noise():
+    program = [PROGRAMS / "own" / "faulty_compiler.py", "--bug", "always"]
+    noisy = [(f"noise-{seed}", ["--noise", seed]) for seed in range(3)]
+    for out, options in [("one", []), ("other", []), *noisy]:
+        done = run_with_tools(*torchrun(free_port()), *record(out, *options, *program))
+        assert done.returncode == 0, done.stderr
+    outcome = rankwise("diff", *NOISE, "one", "other")
+    assert (outcome.verdict, outcome.first["cause"], outcome.first["run"]) == ("mismatch", "compiler", "reference")
