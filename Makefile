@@ -108,6 +108,7 @@ bench: mpi all
 	.venv/bin/python bench/watch_cost.py
 	.venv/bin/python bench/triage_speed.py
 	.venv/bin/python bench/check_cost.py $(BENCH_ARGS)
+	.venv/bin/python bench/mutations.py
 
 # Needs Clang with libFuzzer; docs/diffing.md lists the packages. For example: make fuzz FUZZ_SECONDS=600
 fuzz: $(STAMP)
