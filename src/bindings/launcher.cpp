@@ -11,6 +11,7 @@
 #include "launch/interrupt.hpp"
 #include "run/run.hpp"
 #include "tensor/error.hpp"
+#include "tensor/host.hpp"
 
 namespace py = pybind11;
 
@@ -97,6 +98,7 @@ PYBIND11_MODULE(_launcher, module) {
   module.def("serve_jobs", &serve_jobs);
   module.def("environment", &environment);
   module.def("run_forks", &run_forks);
+  module.def("remove_openmp_registration", &rankwise::remove_openmp_registration);
   module.def("signal_at_parents_death", [](int number) { prctl(PR_SET_PDEATHSIG, number); });
   py::register_local_exception<rankwise::Error>(module, "Error");
   py::register_local_exception<rankwise::Interrupted>(module, "Interrupted");

@@ -26,5 +26,7 @@ PYBIND11_MODULE(_recorder, module) {
   module.def("unclipped", &rankwise::unclipped);
   module.def("has_seen_clamp", &rankwise::has_seen_clamp);
   module.def("disable_clipping", &rankwise::disable_clipping);
+  module.def("norm_error", [] { return rankwise::norm_rounding().error(); });
+  module.def("add_norm_noise", [](std::optional<double> error) { rankwise::norm_rounding().add_noise(error); });
   module.def("load_tensor", &rankwise::load_tensor);
 }

@@ -80,6 +80,9 @@ void add_what_was_left_out(const CheckRuns& runs, Report& report) {
                                           "--steps compares more",
                                           runs.settings.steps)});
   }
+  if (was_stopped && !runs.settings.never_trains && !runs.has_no_more_calls && exit_status(report.verdict) == 0) {
+    report.unchecked.push_back({"the rest of the program", "it was stopped after these steps; --steps compares more"});
+  }
   if (runs.standard.ignores_unclipped) {
     report.unchecked.push_back({"gradients before clipping",
                                 "the program's clipping also rescales them; they agreed in a step with no clipping"});
@@ -92,10 +95,10 @@ void add_what_was_left_out(const CheckRuns& runs, Report& report) {
            fmt::format("left out by {}", option)});
     }
   }
-  if (runs.settings.steps > runs.options.recording.steps) {
+  if (const int steps = steps_of(runs.reference); steps > runs.options.recording.steps) {
     report.notes.push_back(
-        fmt::format("{} steps were taken, because the first {} left an optimizer, a gradient or a weight unused",
-                    runs.settings.steps, runs.options.recording.steps));
+        fmt::format("{} steps were taken, because the first {} left an optimizer, a gradient or a weight unused", steps,
+                    runs.options.recording.steps));
   }
 }
 

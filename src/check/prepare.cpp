@@ -29,12 +29,32 @@ bool any_log(const std::vector<Run>& runs, const Test& test) {
   return std::ranges::any_of(runs, [&](const Run& run) { return std::ranges::any_of(run.ranks, test); });
 }
 
-int steps_of(const std::vector<Run>& runs) {
-  return runs.empty() || runs.back().ranks.front().steps.empty() ? 0 : runs.back().ranks.front().steps.back().step + 1;
-}
-
 bool begins_in_init(const Judgement& judgement) {
   return is_mismatch(judgement.report) && judgement.report.findings.front().phase == Phase::kInit;
+}
+
+// A program that takes just the steps of a check, evaluates and ends is compared to its end, if it gets there.
+void record_first_reference(CheckRuns& runs) {
+  runs.settings.looks_ahead = !runs.options.has_own_steps;
+  try {
+    runs.record_reference();
+    runs.settings.looks_ahead = false;
+    runs.has_no_more_calls = fact_of(runs.reference, "ends").has_value();
+    if (fact_of(runs.reference, "ends_after_calls")) {
+      ++runs.settings.steps;
+      runs.record_reference();
+    }
+  } catch (const Decided&) {
+    const bool took_steps = any_log(read_trace(runs.workspace.path() / "reference"), [&](const RankLog& log) {
+      return !log.steps.empty() && log.steps.back().step + 1 >= runs.options.recording.steps;
+    });
+    if (runs.options.has_own_steps || !took_steps) {
+      throw;
+    }
+    runs.settings.looks_ahead = false;
+    runs.settings.steps = runs.options.recording.steps;
+    runs.record_reference();
+  }
 }
 
 // The reference has run to its end without training, so every later run can stop after its first model calls.
@@ -72,8 +92,8 @@ int steps_to_exercise(CheckRuns& runs) {
 }
 
 void add_steps(CheckRuns& runs) {
-  if (runs.options.has_own_steps || steps_of(runs.reference) == 0 || !runs.reference.back().ranks.front().stopped ||
-      exercise_of(runs.reference.back(), INT_MAX).missing.empty()) {
+  if (runs.options.has_own_steps || runs.has_no_more_calls || steps_of(runs.reference) == 0 ||
+      !runs.reference.back().ranks.front().stopped || exercise_of(runs.reference.back(), INT_MAX).missing.empty()) {
     return;
   }
   // The disk must hold both sides and a repeat.
@@ -175,7 +195,7 @@ void join_batches(CheckRuns& runs) {
 }  // namespace
 
 void record_comparable_runs(CheckRuns& runs) {
-  runs.record_reference();
+  record_first_reference(runs);
   shorten_inference(runs);
   add_steps(runs);
   require_space(runs.workspace.path(), size_on_disk(runs.workspace.path() / "reference"));

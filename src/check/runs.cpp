@@ -19,6 +19,19 @@ int ranks_of(const Subject& subject) {
   return launcher ? launcher->ranks() : subject.ranks;
 }
 
+// Ranks that each take the norm of the whole gradient round as the reference does, however badly that is.
+double norm_error_between(const std::vector<Run>& reference, const std::vector<Run>& actual) {
+  const double theirs = std::stod(fact_of(reference, "norm_error").value_or("0"));
+  double largest = 0;
+  for (const Run& run : actual) {
+    for (const RankLog& log : run.ranks) {
+      const auto mine = log.facts.find("norm_error");
+      largest = std::max(largest, std::abs((mine == log.facts.end() ? 0 : std::stod(mine->second)) - theirs));
+    }
+  }
+  return largest;
+}
+
 }  // namespace
 
 CheckRuns::CheckRuns(const CheckOptions& given, Workspace& folder, const Progress& progress)
@@ -104,6 +117,7 @@ void CheckRuns::add_noise(const std::string& name, int seed, int units) {
   RecordSettings noisy = settings;
   noisy.noise_seed = seed;
   noisy.noise_units = units;
+  noisy.norm_error = norm_error_between(reference, actual);
   noisy.baseline = workspace.path() / reference_name_;
   noisy.threads = cores_for(reference.front().world);
   Recording recording = try_reference(name, noisy);

@@ -49,6 +49,7 @@ class CheckRuns {
   std::vector<Run> actual;
   Watched reference_calls;
   Watched actual_calls;
+  bool has_no_more_calls = false;  ///< The reference was seen to end after its recorded steps.
 
  private:
   void require_success(const Recording& recording, const char* side) const;
@@ -59,6 +60,11 @@ class CheckRuns {
   std::vector<std::pair<std::vector<Run>, int>> noise_;  // With the units of each.
   std::optional<Pairing> pairing_;
 };
+
+/// Those that the last group of ranks took.
+inline int steps_of(const std::vector<Run>& runs) {
+  return runs.empty() || runs.back().ranks.front().steps.empty() ? 0 : runs.back().ranks.front().steps.back().step + 1;
+}
 
 inline bool is_mismatch(const Report& report) { return report.verdict == Verdict::kMismatch; }
 

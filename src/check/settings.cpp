@@ -17,6 +17,7 @@ std::string to_text(const RecordSettings& settings) {
               {"steps", settings.steps},
               {"noise_seed", settings.noise_seed},
               {"noise_units", settings.noise_units},
+              {"norm_error", settings.norm_error ? json(*settings.norm_error) : json()},
               {"baseline", path_or_null(settings.baseline)},
               {"neighbours", settings.neighbours},
               {"include", settings.include},
@@ -29,6 +30,7 @@ std::string to_text(const RecordSettings& settings) {
               {"spawns", settings.spawns},
               {"eager", settings.eager},
               {"scouting", settings.scouting},
+              {"looks_ahead", settings.looks_ahead},
               {"never_trains", settings.never_trains},
               {"unclipped_round", settings.unclipped_round},
               {"replay_file", path_or_null(settings.replay_file)}}

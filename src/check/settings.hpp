@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -22,9 +23,12 @@ struct RecordSettings {
   bool same_seed = false;    ///< Unseeded ranks draw their weights from one seed.
   bool synchronous = false;  ///< Wait for every collective as soon as it is started.
   double loss_scale = 0;     ///< A cap on a GradScaler's first scale.
+  /// How far rounding sets the two sides' clipping norms apart. Without it, a noise run goes by its own.
+  std::optional<double> norm_error;
   bool spawns = false;
   bool eager = false;         ///< Compile nothing.
   bool scouting = false;      ///< Keep only what tells when each weight gets a gradient and moves.
+  bool looks_ahead = false;   ///< After the last step, run on until training does, to see whether the program ends.
   bool never_trains = false;  ///< The reference ended without training, so stop after `steps` model calls.
   int unclipped_round = -1;   ///< In this round, no norm is over its limit.
   std::filesystem::path replay_file;

@@ -1,3 +1,5 @@
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <set>
 
@@ -36,7 +38,9 @@ class ActivationBuilder {
 
  private:
   void leave_out(const Pass& pass, const TensorEvent& event, const char* why) {
-    const std::string& name = event.name.empty() ? pass.root().type : event.name;
+    // A pipeline's stages may all be of the model's class.
+    const std::string name =
+        event.name.empty() ? fmt::format("{} on rank {}", pass.root().type, pass.log->rank) : event.name;
     left_out_.try_emplace(event.key,
                           Unchecked{(event.role == Role::kInput ? "the input of " : "the output of ") + name, why});
   }

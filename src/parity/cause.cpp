@@ -253,6 +253,12 @@ class Examiner {
       return blame("scale", fmt::format("{} is from {} to {} times the reference's: each rank has a factor of its own",
                                         noun, describe_factor(low), describe_factor(high)));
     }
+    // A shard with small values stays under the limit, and has the factor all the same.
+    for (const Piece& piece : target_.pieces) {
+      if (std::abs(factor_of(of_change(piece)) - low) < tuning::kLeftByFactor * std::abs(low - 1)) {
+        wrong_.push_back(&piece);
+      }
+    }
     std::string why;
     if (world_ > 1 && std::abs((low / world_) - 1) < tuning::kSameFactor) {
       why = fmt::format(": summed over {} ranks, not averaged", world_);

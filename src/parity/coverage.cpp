@@ -8,6 +8,7 @@
 #include "parity/exercise.hpp"
 #include "parity/findings.hpp"
 #include "parity/tuning.hpp"
+#include "report/wording.hpp"
 
 namespace rankwise {
 namespace {
@@ -109,14 +110,17 @@ Sensitivity sensitivity_of(const std::vector<Judged>& all) {
   Sensitivity sensitivity{.typical = chosen[chosen.size() / 2], .largest = 0, .outliers = {}};
   const double bound = std::min(*sensitivity.typical * tuning::kOutlyingLimit,
                                 std::max(*sensitivity.typical, tuning::kCoarsestSensitivity));
+  std::map<Phase, double> worst;
   for (const auto& [limit, target] : limits) {
-    if (limit <= bound) {
-      sensitivity.largest = std::max(*sensitivity.largest, limit);
-    } else {
+    double& largest = limit <= bound ? *sensitivity.largest : worst[target->phase];
+    largest = std::max(largest, limit);
+  }
+  for (const auto& [limit, target] : limits) {
+    if (limit > bound) {
       sensitivity.outliers.push_back(
-          {display_name(*target), fmt::format("rounding moves its {} so much that a larger error than the one given "
-                                              "above could pass",
-                                              noun_of(target->phase))});
+          {display_name(*target),
+           fmt::format("rounding moves its {} so much that a relative error of up to {} could pass",
+                       noun_of(target->phase), describe_number(worst[target->phase]))});
     }
   }
   return sensitivity;

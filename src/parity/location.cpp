@@ -106,7 +106,8 @@ std::string describe_extent(const Energies& energies, const TensorView& expected
       if (rest == 0) {
         others = is_zero_where_right(expected, dim, energy) ? "zero in both runs" : "identical";
       }
-      text = fmt::format("{} {} ({} of {} elements); the rest is {}", slices_noun(dim, energies.size()),
+      const std::string noun = slices_noun(dim, energies.size());
+      text = fmt::format("{}{} {} ({} of {} elements); the rest is {}", noun, std::isdigit(noun.back()) != 0 ? ":" : "",
                          describe_indices(wrong), expected.numel() / std::ssize(energy) * std::ssize(wrong),
                          expected.numel(), others);
     }

@@ -37,6 +37,10 @@ inline constexpr double kEnoughElements = 32;
 inline constexpr double kWeightFloor = 2;
 /// A share of each step's change. A fused or compiled Adam takes 1 - 0.999 in float32, which is off by up to 6e-5.
 inline constexpr double kChangeFloor = 1e-4;
+/// Shorter sums round too little to matter.
+inline constexpr std::int64_t kFewestInLongSum = 1024;
+/// A noise run moves a clipping norm by this share of its known error, which the margin makes eight times that error.
+inline constexpr double kNormNoiseShare = 0.25;
 /// A wrong factor is an error along the reference. From this size on, rounding has next to none in that direction.
 inline constexpr double kEnoughForFactor = 256;
 /// The limit on that error is at least this share of the whole limit, and this many unit roundoffs.

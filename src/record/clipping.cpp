@@ -122,6 +122,7 @@ struct Watch {
   at::CallbackHandle callback = at::INVALID_CALLBACK_HANDLE;
   std::atomic<std::thread::id> thread{};
   EarlierValues earlier;
+  NormRounding rounding;
   bool has_measured = false;
   bool has_seen_clamp = false;
   bool is_disabled = false;
@@ -139,6 +140,7 @@ struct Pending : at::ObserverContext {
   Tensors results;  ///< Empty to take the operator's outputs.
   std::vector<std::optional<EarlierValues::Values>> earlier;
   bool shrinks = false;
+  std::vector<LongSum> sums;  ///< One for each result, or none.
 };
 
 Tensors tensors_in(const c10::IValue& value) {
@@ -217,6 +219,9 @@ bool plan(std::string_view name, Arguments arguments, Pending& pending) {
       return is_plain(input) && !input.requires_grad() && (kNorms.contains(name) || input.numel() > 1);
     });
     watch().has_measured |= pending.shrinks;
+    for (const at::Tensor& input : pending.shrinks ? tensors_in(arguments[0]) : Tensors{}) {
+      pending.sums.push_back(may_be_gradient(input) ? long_sum(name, input, arguments) : LongSum{});
+    }
     return pending.shrinks;
   }
   if (name == "mul" || name == "div") {
@@ -287,6 +292,9 @@ void leave_operator(const at::RecordFunction& function, at::ObserverContext* con
       result.variable_data().mul_(kShrinking);
     } else {
       state.earlier.erase(result);
+      if (i < pending->sums.size() && is_plain(result)) {
+        state.rounding.add(pending->sums[i], result);
+      }
     }
   }
 }
@@ -320,6 +328,8 @@ std::optional<at::Tensor> unclipped(const at::Tensor& gradient) {
 }
 
 bool has_seen_clamp() { return watch().has_seen_clamp; }
+
+NormRounding& norm_rounding() { return watch().rounding; }
 
 void disable_clipping(bool is_disabled) { watch().is_disabled = is_disabled; }
 

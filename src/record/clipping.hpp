@@ -2,9 +2,7 @@
 
 #include <optional>
 
-namespace at {
-class Tensor;
-}  // namespace at
+#include "record/norm_rounding.hpp"
 
 // Finds what gradients were before they were clipped, however the program wrote that, by watching ATen's operators.
 //
@@ -22,6 +20,9 @@ std::optional<at::Tensor> unclipped(const at::Tensor& gradient);
 
 /// Whether a result of `unclipped` has come from a clamp, which `disable_clipping` does not affect.
 bool has_seen_clamp();
+
+/// That of the norms which the watch has seen.
+NormRounding& norm_rounding();
 
 /// While set, each watched reduction returns a tiny multiple of its result, so that no norm is over a limit.
 void disable_clipping(bool is_disabled);

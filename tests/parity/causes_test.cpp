@@ -18,6 +18,15 @@ TEST_F(Causes, AFactorIsNamedThroughARoundingThatTheNoiseDidNotSee) {
   EXPECT_EQ(outcome(), "step 0 backward layers.3.weight scale 0,1");
 }
 
+TEST_F(Causes, AShardTooSmallToExceedTheLimitSharesTheFactor) {
+  std::vector<double>& values = reference_.at("gradient", 0, "layers.2.weight").values.data;
+  std::for_each(values.begin() + (std::ssize(values) / 2), values.end(), [](double& value) { value /= 1024; });
+  split();
+  shard(ranks_, "layers", true);
+  on_all_ranks("gradient", 0, "layers.2.weight", scale_by(1.0001));
+  EXPECT_EQ(outcome(), "step 0 backward layers.2.weight scale 0,1");
+}
+
 TEST_F(Causes, GradientsWhoseMeanIsRightAreUnreduced) {
   spoil_by(1)(ranks_[0].at("gradient", 1, "layers.1.bias"));
   spoil_by(-1)(ranks_[1].at("gradient", 1, "layers.1.bias"));

@@ -119,7 +119,7 @@ TEST_F(Origins, AnEvaluationOfOtherSamplesIsListedWhereThatMayBeMeant) {
   ranks_[1].each("", 2, "", spoil_by(1));
   ranks_[1].facts["seed"] = "1";
   EXPECT_EQ(outcome(), "rounding");
-  EXPECT_THAT(why_unchecked("the output of Net"), HasSubstr("same samples"));
+  EXPECT_THAT(why_unchecked("the output of Net on rank 0"), HasSubstr("same samples"));
 }
 
 }  // namespace

@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from correct_calls import WORLD
-from rankwise import _watch
+from rankwise import _launcher, _watch
 
 
 def run_rank(rank, function, folder):
@@ -23,6 +23,7 @@ def run_rank(rank, function, folder):
     _unfinished = function(rank)  # Gloo must keep a call that cannot end.
     store.set(f"done/{rank}", "")
     store.wait([f"done/{other}" for other in range(WORLD)])
+    _launcher.remove_openmp_registration(os.getpid())
     os._exit(0)
 
 

@@ -74,8 +74,10 @@ class BackwardSteps:
         self._parameters.record_updates(parameters, held=True)
         self._trace.event("step", step=self.total, kind=kind)
         self.total += 1
-        if not last and (self.total >= self._trace.settings.steps or self.passes >= MOST_ACCUMULATED):
+        if not last and self.passes >= MOST_ACCUMULATED:
             self._trace.stop()
+        if not last and self.total >= self._trace.settings.steps:
+            self._trace.end_steps()
         self.forget()
         self._trace.next_round()
         self._trace.step = self.total

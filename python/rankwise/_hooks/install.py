@@ -105,6 +105,8 @@ def _hook_optimizers() -> None:
         session = None if torch.compiler.is_compiling() else _live()
         if session is not None:
             session.before_backward()
+        if not torch.compiler.is_compiling() and _session is not None:
+            _session.trace.stop_if_looking_ahead()
         backward(*args, **kwargs)
         if session is not None:
             session.after_backward()

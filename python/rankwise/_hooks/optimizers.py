@@ -150,6 +150,7 @@ class OptimizerSteps:
         self._step_tensors, self._calls = set(), Counter()
 
     def before(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
+        self._trace.stop_if_looking_ahead()
         self._depth += 1
         self._trace.watch_clipping(False)
         if self._depth > 1:
@@ -205,7 +206,8 @@ class OptimizerSteps:
             self._calls[known.number] += 1
             # Stopping now, not at the next step, lets a later pipeline stage stop too.
             if self._is_step_complete(optimizer, known) and self._trace.step + 1 >= self._trace.settings.steps:
-                self._stop()
+                self.finish()
+                self._trace.end_steps()
 
     def _is_step_complete(self, optimizer: Optimizer, known: Known) -> bool:
         if self._due is None:

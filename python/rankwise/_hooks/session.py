@@ -37,6 +37,7 @@ class Session:
         self._scheduled = False
         self._backward_in_schedule = False
         self._has_called_backward = False
+        self._has_later_calls = False
         self._passes: Counter[tuple[int, object]] = Counter()
 
     @property
@@ -58,6 +59,11 @@ class Session:
         is_other_thread = self._thread not in (None, threading.get_ident()) and torch._C._current_graph_task_id() == -1
         if is_other_thread and module._parameters and not self.trace.ended:
             self.trace.notice("other_threads")
+        if self.trace.is_looking_ahead:
+            self._has_later_calls = True
+            is_training = torch.is_grad_enabled()
+            if self._count((id(module), is_training)) > (MOST_RECORDED_PASSES if is_training else MOST_IDLE_PASSES):
+                self.trace.stop()
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
@@ -107,8 +113,9 @@ class Session:
             record = self._count((id(module), training)) <= limit
             if not record:
                 self.trace.notice("passes_left_out" if training else "evaluations_left_out", str(limit))
+        self._has_later_calls |= self.trace.is_looking_ahead
         try:
-            if record:
+            if record and not self.trace.ended:
                 return self.calls.observe(module, run, args, kwargs)
             with self.paused():
                 return run(module, *args, **kwargs)
@@ -164,6 +171,10 @@ class Session:
 
     def finish(self) -> None:
         """The program ended by itself."""
+        if self.trace.is_looking_ahead:
+            self.trace.is_looking_ahead = False
+            self.trace.notice("ends_after_calls" if self._has_later_calls else "ends")
+            self.trace.stop()
         if not self.trace.ended:
             self.backward.close_round(last=True)
             self.optimizers.finish()

@@ -12,6 +12,7 @@ class Settings:
     steps: int
     noise_seed: int
     noise_units: int
+    norm_error: float | None
     baseline: str | None
     neighbours: list[str]
     include: list[str]
@@ -24,6 +25,7 @@ class Settings:
     spawns: bool
     eager: bool
     scouting: bool
+    looks_ahead: bool
     never_trains: bool
     unclipped_round: int
     replay_file: str | None

@@ -72,9 +72,13 @@ class Trace:
         self.step = 0
         self.rank, self.world = 0, 1
         self.ended = False
+        # The trace has ended, and the program goes on only to show whether it has finished training.
+        self.is_looking_ahead = False
         self._recorder: _recorder.Recorder | None = None
         self._facts: dict[str, str] = {}
         self._unchecked: set[tuple[str, str]] = set()
+        if settings.noise_seed:
+            _recorder.add_norm_noise(settings.norm_error)
 
     @property
     def is_open(self) -> bool:
@@ -98,11 +102,15 @@ class Trace:
             _leave(_recorder.FAILED)
 
     def event(self, kind: str, /, **fields: Any) -> None:
+        if self.is_looking_ahead:
+            return
         with self._writing() as recorder:
             recorder.add_event(json.dumps({"event": kind, "round": self.round, **fields}))
 
     def tensor(self, key: str, data: Tensor, placement: Fields | None = None, **fields: Any) -> bool:
         """Returns whether `key` is new or has changed."""
+        if self.is_looking_ahead:
+            return False
         if placement is not None:
             fields["placement"] = placement
         with self._writing() as recorder, _watcher.Unseen(), outside_transforms():
@@ -126,7 +134,7 @@ class Trace:
 
     def watch_clipping(self, is_on: bool) -> None:
         _recorder.disable_clipping(self.round == self.settings.unclipped_round)
-        _recorder.watch_clipping(is_on and not self.settings.scouting)
+        _recorder.watch_clipping(is_on and not self.settings.scouting and not self.ended)
 
     def require_space(self, size: int) -> None:
         with self._writing() as recorder:
@@ -152,8 +160,21 @@ class Trace:
                 self.notice("compiled")
             if _recorder.has_seen_clamp():
                 self.notice("clamped")
+            if error := _recorder.norm_error():
+                self.notice("norm_error", repr(error))
             self.event("end", stopped=stopped)
         self.ended = True
+
+    def end_steps(self) -> None:
+        """The last step has been recorded."""
+        if self.is_looking_ahead or not self.settings.looks_ahead or self.world > 1:
+            self.stop()
+        self.end(stopped=True)
+        self.is_looking_ahead = True
+
+    def stop_if_looking_ahead(self) -> None:
+        if self.is_looking_ahead:
+            self.stop()
 
     def stop(self) -> NoReturn:
         self.end(stopped=True)

@@ -9,7 +9,7 @@ from multiprocessing.connection import Pipe
 import torch
 import torch.distributed as dist
 
-from rankwise._launcher import Error
+from rankwise._launcher import Error, remove_openmp_registration
 from rankwise._pytest.marker import Job
 
 UNKNOWN = -1
@@ -50,6 +50,7 @@ def _count(kind: str) -> int | str:
         except EOFError:
             count = f"counting the {kind} devices crashed"
     os.waitpid(pid, 0)
+    remove_openmp_registration(pid)
     return count
 
 

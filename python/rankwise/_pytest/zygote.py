@@ -79,6 +79,7 @@ class Zygote:
         with contextlib.suppress(ChildProcessError, ProcessLookupError):
             os.kill(self._pid, signal.SIGHUP)
             os.waitpid(self._pid, 0)
+        _launcher.remove_openmp_registration(self._pid)
 
     def run(self, number: int, job: Job) -> Outcome:
         """Run the item that had this place in `items`."""

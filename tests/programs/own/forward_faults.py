@@ -1,5 +1,7 @@
 """A classifier of token sequences, with faults in its forward pass that its logits hardly show, or not at all."""
 
+import os
+
 import scaffold
 import torch
 import torch.nn.functional as F
@@ -37,13 +39,17 @@ class Classifier(nn.Module):
 
 parser = scaffold.make_parser(__doc__, ["rows", "penalty", "unused_output", "evaluation"])
 parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
+parser.add_argument("--last", choices=["raise", "crash"], help="how the program fails after its evaluation")
 with scaffold.start(parser) as job:
     model = DistributedDataParallel(Classifier().to(getattr(torch, job.args.dtype)))
     optimizer = torch.optim.SGD(model.parameters(), 0.05)
     batches = [job.share(tokens) for tokens, _ in scaffold.token_batches(job.args.seed, VOCABULARY, LENGTH)]
-    for tokens in batches[:2]:
+    for tokens in batches[:3]:
         optimizer.zero_grad()
         (F.cross_entropy(model(tokens)[0].float(), tokens[:, 0] % 4) + 0.01 * model.module.extra).backward()
         optimizer.step()
     with torch.no_grad():
-        model(batches[2].flip(1) if job.bug == "evaluation" else batches[2])
+        model(batches[3].flip(1) if job.bug == "evaluation" else batches[3])
+    if job.args.last == "crash":
+        os.abort()
+    assert job.args.last is None

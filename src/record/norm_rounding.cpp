@@ -1,0 +1,40 @@
+#include "record/norm_rounding.hpp"
+
+#include <cmath>
+
+#include "parity/tuning.hpp"
+
+namespace rankwise {
+
+LongSum long_sum(std::string_view name, const at::Tensor& input, c10::ArrayRef<const c10::IValue> arguments) {
+  if (!input.is_cpu() || input.scalar_type() != at::kFloat || input.numel() < tuning::kFewestInLongSum ||
+      arguments.size() < 2) {
+    return {};
+  }
+  const c10::IValue& second = arguments[1];
+  const bool is_rooted = name.ends_with("norm");
+  const bool adds_squares = name.ends_with("dot")
+                                ? second.isTensor() && second.toTensor().is_alias_of(input)
+                                : (is_rooted || name.ends_with("powsum")) &&
+                                      (second.isNone() || (second.isScalar() && second.toScalar().equal(2)));
+  // ATen's sum adds in a tree, and is right to a unit or two.
+  return adds_squares ? LongSum{input.numel(), input.square().sum().item<double>(), is_rooted} : LongSum{};
+}
+
+void NormRounding::add(const LongSum& exact, const at::Tensor& result) {
+  if (exact.terms == 0 || result.numel() != 1) {
+    return;
+  }
+  const double power = exact.is_rooted ? 2 : 1;
+  const double excess = std::pow(result.item<double>(), power) - exact.value;
+  // No order of adding is further off than this, so a faulty kernel is not excused.
+  if (std::abs(excess) < static_cast<double>(exact.terms) * unit_roundoff(DType::kF32) * exact.value) {
+    exact_ += exact.value;
+    excess_ += excess;
+  }
+  if (adds_noise_) {
+    result.variable_data().mul_(std::pow(1 + (tuning::kNormNoiseShare * given_.value_or(error())), 2 / power));
+  }
+}
+
+}  // namespace rankwise
