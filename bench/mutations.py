@@ -16,6 +16,7 @@ import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -145,13 +146,12 @@ def summarise(correct: list[Json], mutated: list[Json]) -> bool:
         run for run in correct if run["report"]["verdict"] not in ("identical", "rounding") or run["report"]["warnings"]
     ]
     for run in alarms:
-        print(
-            f"no quiet pass: {run['id']}: {run['report']['reason'] or run['report']['first'] or run['report']['warnings']}"
-        )
+        report = run["report"]
+        print(f"no quiet pass: {run['id']}: {report['reason'] or report['first'] or report['warnings']}")
     print(f"{len(correct) - len(alarms)} of {len(correct)} correct runs passed with no warning\n")
 
     bases = {run["id"]: run["report"] for run in correct}
-    bands: dict[tuple[float, float], list[Json]] = {pair: [] for pair in zip(BANDS, BANDS[1:], strict=False)}
+    bands: dict[tuple[float, float], list[Json]] = {pair: [] for pair in pairwise(BANDS)}
     listed, claimed = [], []
     for run in (run for run in mutated if run["planted"]):
         base = bases[run["base"]]

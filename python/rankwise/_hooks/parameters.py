@@ -64,7 +64,7 @@ class Parameters:
             self._members.append([])
             self._trace.event("model", id=model, type=models.type_of(root))
             randomness.models_are_built(self._trace)
-            weakref.finalize(wrappers[-1], self._freed, model).atexit = False
+            weakref.finalize(wrappers[-1], self._freed, model).atexit = False  # type: ignore[misc]
         if any(map(models.is_data_parallel, wrappers)):
             self._trace.notice("data_parallel")
         self._members[model] = [Member(weakref.ref(member), model, prefix) for prefix, member in members]

@@ -16,7 +16,7 @@ class Queue(Backend):
         done.set_result(tensors)
         return _create_work_from_future(done)
 
-    def getBackendName(self):  # noqa: N802
+    def getBackendName(self):
         return "queue"
 
 
