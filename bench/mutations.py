@@ -131,8 +131,13 @@ def mutation_of(base: Json, chance: random.Random) -> Json:
     }
 
 
+def finding(trial: Json) -> Json:
+    """A fault that has no effect on any result is reported as a warning."""
+    return trial["report"]["first"] or next(iter(trial["report"]["warnings"]), {})
+
+
 def is_placed(trial: Json) -> bool:
-    first, mutation = trial["report"]["first"] or {}, trial["mutation"]
+    first, mutation = finding(trial), trial["mutation"]
     place = (first.get("step"), first.get("phase"), first.get("ranks"))
     return (
         place == (mutation["step"], mutation["phase"], [mutation["rank"]])
@@ -164,9 +169,10 @@ def summarise(correct: list[Json], mutated: list[Json]) -> bool:
 
     def counts(runs: list[Json]) -> str:
         found = sum(run["report"]["verdict"] == "mismatch" for run in runs)
-        return f"{len(runs):6} {found:6} {sum(map(is_placed, runs)):6}"
+        warned = sum(map(bool, map(finding, runs))) - found
+        return f"{len(runs):6} {found:6} {warned:6} {sum(map(is_placed, runs)):6}"
 
-    print(f"{'error / sensitivity':28} {'faults':>6} {'found':>6} {'placed':>6}")
+    print(f"{'error / sensitivity':28} {'faults':>6} {'found':>6} {'warned':>6} {'placed':>6}")
     for (low, high), runs in bands.items():
         print(f"{f'{low:g} to {high:g}':28} {counts(runs)}")
     print(f"{'in a tensor listed unchecked':28} {counts(listed)}\n\nAbove the sensitivity:")
@@ -175,11 +181,10 @@ def summarise(correct: list[Json], mutated: list[Json]) -> bool:
             print(f"{value:28} {counts([run for run in claimed if run['mutation'][field] == value])}")
     print(f"{'all':28} {counts(claimed)}\n")
     for run in (run for run in claimed if not is_placed(run)):
-        first = run["report"]["first"] or {}
+        first = finding(run)
         said = [first.get(field) for field in ("step", "phase", "name", "ranks")] if first else run["report"]["verdict"]
         print(f"{run['id']}: {run['mutation']} {run['planted']}: reported {said}")
-    all_found = all(run["report"]["verdict"] == "mismatch" for run in claimed)
-    return not alarms and all_found and sum(map(is_placed, claimed)) >= PLACED_TARGET * len(claimed)
+    return not alarms and all(map(finding, claimed)) and sum(map(is_placed, claimed)) >= PLACED_TARGET * len(claimed)
 
 
 def main() -> None:

@@ -72,7 +72,7 @@ fs::path hub_cache() {
   return from_variable("HF_HUB_CACHE", from_variable("HF_HOME", cache_folder() / "huggingface") / "hub");
 }
 
-Protection::Protection(Needs needs) : writes_are_real_(variable("RANKWISE_REAL_WRITES") == "1") {
+Protection::Protection(const Needs& needs) : writes_are_real_(variable("RANKWISE_REAL_WRITES") == "1") {
   if (writes_are_real_) {
     return;
   }

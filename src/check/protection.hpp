@@ -25,7 +25,7 @@ class Protection {
     bool has_outside_peers = false;
   };
 
-  explicit Protection(Needs needs);
+  explicit Protection(const Needs& needs);
 
   /// Why the program must not be started, if nothing can protect the files.
   [[nodiscard]] std::optional<std::string> obstacle() const;

@@ -34,7 +34,7 @@ void RunMonitor::note_growth(const fs::path& folder, std::string_view extension)
     const std::uintmax_t size = name.starts_with("rank-") && name.ends_with(extension) ? entry.file_size(gone) : 0;
     if (size > 0 && std::exchange(sizes_[entry.path()], size) != size) {
       const bool is_mixed = extension == ".log" && audit_.world() > launched_ranks_;
-      stall_.note_output(is_mixed ? StallClock::kAnyRank : std::atoi(&name[5]), now_);
+      stall_.note_output(is_mixed ? StallClock::kAnyRank : static_cast<int>(std::strtol(&name[5], nullptr, 10)), now_);
     }
   }
 }

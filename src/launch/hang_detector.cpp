@@ -48,7 +48,9 @@ std::vector<Thread> threads_of(pid_t pid) {
     // TensorPipe, which carries RPC, polls whether or not anything is sent. The store's server answers those who poll.
     const bool only_serves = std::ranges::any_of(std::array{"(TP_SHM_reactor)", "(TP_IBV_reactor)", "(pt_tcpstore"},
                                                  [&](const char* name) { return line.find(name) != line.npos; });
-    threads.push_back({.id = std::atoi(line.c_str()), .ticks = user + system, .only_serves = only_serves});
+    threads.push_back({.id = static_cast<pid_t>(std::strtol(line.c_str(), nullptr, 10)),
+                       .ticks = user + system,
+                       .only_serves = only_serves});
   }
   return threads;
 }

@@ -1,14 +1,29 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <cmath>
 #include <set>
 
 #include "parity/comparison.hpp"
 #include "parity/fit.hpp"
 #include "parity/pass_matcher.hpp"
+#include "parity/tuning.hpp"
 
 namespace rankwise {
 namespace {
+
+bool is_same_on_all_ranks(const Target& target) {
+  return target.pieces.size() == 1 && target.pieces[0].ranks.size() > 1;
+}
+
+// Counts and flags can be equal by chance.
+bool is_varied(const TensorView& tensor) {
+  std::set<double> values;
+  for (std::int64_t i = 0; i < tensor.numel() && std::ssize(values) < tuning::kFewestForProof; ++i) {
+    values.insert(std::isfinite(tensor.at(i)) ? tensor.at(i) : 0);
+  }
+  return std::ssize(values) == tuning::kFewestForProof;
+}
 
 class ActivationBuilder {
  public:
@@ -18,9 +33,16 @@ class ActivationBuilder {
     for (const Pass& pass : passes_.actual()) {
       add_pass(pass);
     }
+    std::set<Target::Series> without_samples;
+    for (const auto& [event, target] : targets_) {
+      if (target.per_batch && is_same_on_all_ranks(target) && is_varied(target.pieces[0].value.open())) {
+        without_samples.insert(target.series());
+      }
+    }
     for (auto& [event, target] : targets_) {
-      // A reduced loss is the same on every rank, and then it must be the reference's too.
-      if (target.call->mark && target.pieces.size() == 1 && target.pieces[0].ranks.size() > 1) {
+      // A reduced loss is the same on every rank, and then it must be the reference's too. What was the same for
+      // different samples in one step, as a position bias is, does not depend on them in another.
+      if (is_same_on_all_ranks(target) ? target.call->mark : without_samples.contains(target.series())) {
         target.per_batch = false;
       }
       target.measure();

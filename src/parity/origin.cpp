@@ -154,7 +154,30 @@ Round origins_among(const Round& round, bool unclipped) {
   return own.empty() ? wrong : own;
 }
 
+bool has_right_part(const Judged& judged) {
+  const auto is_right = [&](const Piece* piece) {
+    return piece->distance.expected2 > 0 && judged.limit.ratio(piece->distance) < tuning::kClean;
+  };
+  return std::ranges::any_of(judged.target->copies(),
+                             [&](const auto& copies) { return std::ranges::all_of(copies, is_right); });
+}
+
 }  // namespace
+
+void mark_right_elsewhere(std::vector<Judged>& all) {
+  std::map<Target::Series, int> last_right;
+  for (const Judged& judged : all) {
+    if (judged.target->phase == Phase::kForward && has_right_part(judged)) {
+      int& round = last_right[judged.target->series()];
+      round = std::max(round, judged.target->round);
+    }
+  }
+  for (Judged& judged : all) {
+    const auto right = is_suspect(judged) ? last_right.find(judged.target->series()) : last_right.end();
+    // The first step says little of later ones: an output with a bias and one without agree while it is zero.
+    judged.is_right_elsewhere = right != last_right.end() && (right->second > 0 || judged.target->round == 0);
+  }
+}
 
 bool gradients_are_right(const Round& round) {
   return std::ranges::any_of(round, [](const Judged* j) { return j->target->phase == Phase::kBackward; }) &&
@@ -176,7 +199,7 @@ Round forward_origin(const Round& round, InnerAlarm inner) {
   Round living;
   for (auto judged = round.begin(); judged != alarm; ++judged) {
     const Target& target = *(*judged)->target;
-    if (target.phase != Phase::kForward || !is_suspect(**judged) || !flow.lives_on(target)) {
+    if (target.phase != Phase::kForward || !is_suspect(**judged)) {
       continue;
     }
     const bool feeds_alarm =
@@ -184,7 +207,9 @@ Round forward_origin(const Round& round, InnerAlarm inner) {
     const bool feeds_gradients = wrong_gradients && target.call->grad;
     const bool stands_alone = inner == InnerAlarm::kUnlessCleared && !(*judged)->is_partial && !target.contested &&
                               relative_error(target) <= tuning::kGrossError;
-    if (feeds_alarm || feeds_gradients || stands_alone) {
+    // Normalising or saturating can hide an error from later outputs and leave it in the gradients.
+    if ((feeds_alarm || feeds_gradients) ? (*judged)->is_right_elsewhere || flow.lives_on(target)
+                                         : stands_alone && flow.lives_on(target)) {
       living.push_back(*judged);
     }
   }

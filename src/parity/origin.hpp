@@ -12,11 +12,16 @@ struct Judged {
   Limit limit;
   double ratio = 0;         ///< Above 1 when it is wrong.
   bool is_partial = false;  ///< The copies are wrong one by one, and right added up.
+  /// A wrong output that is right in another step, or for other elements. It is the same quantity in both runs.
+  bool is_right_elsewhere = false;
 
   [[nodiscard]] bool is_wrong() const { return ratio > 1; }
 };
 
 using Round = std::vector<const Judged*>;
+
+/// Sets `is_right_elsewhere`.
+void mark_right_elsewhere(std::vector<Judged>& all);
 
 /// When an inner activation may raise the alarm by itself.
 enum class InnerAlarm : std::uint8_t {

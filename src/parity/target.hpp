@@ -2,6 +2,7 @@
 
 #include <optional>
 #include <string>
+#include <tuple>
 #include <vector>
 
 #include "parity/spans.hpp"
@@ -81,6 +82,9 @@ struct Target {
   void add(Composite value, int rank, Spans spans, bool unmoved = false);
   /// A weight from before any step. A model that is first called later may have been trained or copied.
   [[nodiscard]] bool is_start() const { return phase == Phase::kInit && round == 0; }
+  /// What an input or an output has in common with the same one of other steps.
+  using Series = std::tuple<Phase, int, std::string, std::string, Shape>;
+  [[nodiscard]] Series series() const { return {phase, model, name, slot, expected.shape}; }
   /// Sets the pieces' distances and all that follows from them.
   void measure();
   /// The pieces, grouped by the elements that they hold.

@@ -47,6 +47,7 @@ class Judge {
         judged_.push_back(judged);
       }
     }
+    mark_right_elsewhere(judged_);
     for (const Judged& judged : judged_) {
       rounds_[judged.target->round].push_back(&judged);
     }
@@ -110,6 +111,17 @@ class Judge {
       report.verdict = measured_ ? Verdict::kRounding : Verdict::kClose;
       report.sensitivity = sensitivity.largest;
       std::ranges::copy(sensitivity.outliers, std::back_inserter(report.unchecked));
+      warn_of_error_without_effect();
+    }
+  }
+
+  void warn_of_error_without_effect() {
+    const auto first = std::ranges::find_if(judged_, [](const Judged& judged) {
+      return judged.is_right_elsewhere && !judged.is_partial && !judged.target->contested;
+    });
+    if (first != judged_.end() && standard_.same_program) {
+      Finding& warning = result_.report.warnings.emplace_back(describe_origins(comparison_, {&*first}).front());
+      warning.details.push_back({"effect", "none in these steps, but this output is right on other ranks or steps"});
     }
   }
 

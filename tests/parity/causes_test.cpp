@@ -107,7 +107,7 @@ class Clipping : public Judging {
       }
       clipped.entries.push_back(entry);
     }
-    reference_ = clipped;
+    reference_ = std::move(clipped);
     split();
   }
 };

@@ -50,6 +50,49 @@ TEST_F(Origins, AnActivationInAnotherFormIsListedAndNotBlamedForALaterFault) {
 TEST_F(Origins, ASlightDifferenceThatVanishesExactlyIsNoFault) {
   on_all_ranks("output", 0, "layers.1", spoil_by(0.01));
   EXPECT_EQ(outcome(), "rounding");
+  EXPECT_THAT(report().warnings, testing::IsEmpty());
+}
+
+TEST_F(Origins, AnErrorWithNoEffectIsAWarningIfTheOutputIsRightElsewhere) {
+  spoil_by(0.01)(ranks_[1].at("output", 1, "layers.1"));
+  EXPECT_EQ(outcome(), "rounding");
+  ASSERT_EQ(report().warnings.size(), 1);
+  EXPECT_EQ(outcome_of({.findings = report().warnings}), "step 1 forward layers.1 shard 1");
+}
+
+TEST_F(Origins, AnOutputWithoutItsBiasIsNoWarningThoughItAgreesWhileThatIsZero) {
+  on_all_ranks("output", 1, "layers.1", spoil_by(0.01));
+  EXPECT_EQ(outcome(), "rounding");
+  EXPECT_THAT(report().warnings, testing::IsEmpty());
+}
+
+TEST_F(Origins, AGrossErrorThatOnlyGradientsShowIsBlamedIfTheOutputIsRightElsewhere) {
+  reference_ = one_process(DType::kBF16);
+  split();
+  on_all_ranks("output", 0, "", spoil_by(0.003));
+  on_all_ranks("gradient", 0, "layers.2.weight", spoil_by(0.5));
+  spoil_by(1)(ranks_[1].at("output", 0, "layers.1"));
+  EXPECT_EQ(outcome(), "step 0 forward layers.1 shard 1");
+  spoil_by(1)(ranks_[0].at("output", 0, "layers.1"));
+  on_all_ranks("output", 1, "layers.1", spoil_by(1));
+  EXPECT_THAT(outcome(), StartsWith("step 0 backward layers.2.weight"));
+}
+
+TEST_F(Origins, AnOutputWithoutSamplesIsComparedOnceAStepShowsThatItDoesNotDependOnThem) {
+  const auto add_bias = [](Script& script) {
+    for (const int step : {0, 1}) {
+      script.insert_before(script.at("output", step, "layers.3"),
+                           {.kind = "output", .step = step, .name = "bias", .values = Values::random({7, 7}, step)});
+    }
+  };
+  add_bias(reference_);
+  std::ranges::for_each(ranks_, add_bias);
+  for (const char* name : {"bias", "layers.3", ""}) {
+    spoil_by(0.01)(ranks_[1].at("output", 0, name));
+  }
+  EXPECT_EQ(outcome(), "step 0 forward bias replicas 1");
+  spoil_by(0.01)(ranks_[1].at("output", 1, "bias"));
+  EXPECT_EQ(outcome(), "step 0 forward layers.3 shard 1");
 }
 
 TEST_F(Origins, AFewWrongRowsInBFloat16AreBlamedThoughTheNextLayersDiluteThem) {
@@ -119,7 +162,7 @@ TEST_F(Origins, AnEvaluationOfOtherSamplesIsListedWhereThatMayBeMeant) {
   ranks_[1].each("", 2, "", spoil_by(1));
   ranks_[1].facts["seed"] = "1";
   EXPECT_EQ(outcome(), "rounding");
-  EXPECT_THAT(why_unchecked("the output of Net on rank 0"), HasSubstr("same samples"));
+  EXPECT_THAT(why_unchecked("the output of Net on rank 1"), HasSubstr("same samples"));
 }
 
 }  // namespace

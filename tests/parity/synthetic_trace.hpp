@@ -22,14 +22,16 @@ struct Values {
   Shape shape;
   std::vector<double> data;
 
-  static Values random(Shape shape, unsigned seed) {
+  static Values random(const Shape& shape, unsigned seed) {
     std::mt19937 generator(seed);
     std::normal_distribution<double> normal;
     Values values{shape, std::vector<double>(numel_of(shape))};
     std::ranges::generate(values.data, [&] { return normal(generator); });
     return values;
   }
-  static Values constant(Shape shape, double value) { return {shape, std::vector<double>(numel_of(shape), value)}; }
+  static Values constant(const Shape& shape, double value) {
+    return {shape, std::vector<double>(numel_of(shape), value)};
+  }
 
   [[nodiscard]] Values take(size_t dim, const IndexMap& indices) const {
     Values part{shape, {}};
