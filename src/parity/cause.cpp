@@ -131,17 +131,12 @@ class Examiner {
       combined += sum.distance;
       is_mean |= sum.value.weight != 1;
     }
-    // Clipping each rank's own gradient leaves the sum a little off.
-    if (explains(combined.error2, target_.total) ||
-        is_under(unexplained_by_scale2(combined), tuning::kNearlyAll, target_.total.error2)) {
-      if (wrong_.size() == target_.pieces.size() &&
-          !is_under(unexplained_by_scale2(target_.total), tuning::kLeftByFactor, target_.total.error2)) {
-        return blame("unreduced", fmt::format("each rank has only its own {}: their {} is the reference's, so a "
-                                              "reduction is missing",
-                                              noun_, is_mean ? "mean" : "sum"));
-      }
-    }
     const bool all = wrong_.size() == target_.pieces.size();
+    if (all && explains(combined.error2, target_.total)) {
+      return blame("unreduced", fmt::format("each rank has only its own {}: their {} is the reference's, so a "
+                                            "reduction is missing",
+                                            noun_, is_mean ? "mean" : "sum"));
+    }
     return blame("replicas", fmt::format("replicas disagree, and {}",
                                          all ? "none equals the reference"
                                              : "the copy on " + describe_ranks(ranks_of(wrong_)) + " is wrong"));
@@ -255,7 +250,7 @@ class Examiner {
     }
     // A shard with small values stays under the limit, and has the factor all the same.
     for (const Piece& piece : target_.pieces) {
-      if (std::abs(factor_of(of_change(piece)) - low) < tuning::kLeftByFactor * std::abs(low - 1)) {
+      if (std::abs(factor_of(of_change(piece)) - low) < tuning::kSharedFactor * std::abs(low - 1)) {
         wrong_.push_back(&piece);
       }
     }

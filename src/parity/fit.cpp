@@ -104,15 +104,14 @@ struct Trial {
 
   // A guess that fits may only show that the rank took the wrong part, and wrong values fit nothing well. So what is
   // known comes first, unless the values are plainly another cut's.
-  [[nodiscard]] std::pair<int, double> rank(bool is_split) const {
-    const std::array merits{known && score < kSame, known && samples, score < kSame,
-                            known && !is_split,     score < kRelated, known};
+  [[nodiscard]] std::pair<int, double> rank() const {
+    const std::array merits{known && score < kSame, known && samples, score < kSame, known};
     return {static_cast<int>(std::ranges::find(merits, true) - merits.begin()), score};
   }
 };
 
-Trial best_trial(const TensorView& actual, const TensorView& expected, const std::vector<std::vector<Choice>>& choices,
-                 bool is_split) {
+Trial best_trial(const TensorView& actual, const TensorView& expected,
+                 const std::vector<std::vector<Choice>>& choices) {
   Trial best;
   std::vector<size_t> picks(choices.size(), 0);
   bool first = true;
@@ -125,7 +124,7 @@ Trial best_trial(const TensorView& actual, const TensorView& expected, const std
       trial.samples = uses == 1;
       trial.known = std::ranges::all_of(trial.choices, &Choice::known);
       trial.score = score_of(actual, expected, trial.choices);
-      if (std::exchange(first, false) || trial.rank(is_split) < best.rank(is_split)) {
+      if (std::exchange(first, false) || trial.rank() < best.rank()) {
         trial.rival = std::min(best.rival, best.score);
         best = trial;
       } else {
@@ -182,7 +181,7 @@ std::optional<Fit> fit_activation(const TensorView& actual, const TensorView& ex
       return fit_rows(actual, expected);
     }
   }
-  const Trial best = best_trial(actual, expected, choices, !share.samples.empty());
+  const Trial best = best_trial(actual, expected, choices);
   if (auto rows = best.score < kSame ? std::nullopt : fit_rows(actual, expected); rows && !best.samples) {
     return rows;
   }

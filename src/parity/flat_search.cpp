@@ -119,7 +119,37 @@ class Search {
   Place last_;
 };
 
+// Empty unless `part` has the values of every `count`-th block from the one at `start`. What is left over is padding.
+Spans equal_blocks(const TensorView& part, const TensorView& whole, std::int64_t start, std::int64_t block,
+                   std::int64_t count) {
+  Spans spans;
+  for (std::int64_t at = 0; at < part.numel() && start < whole.numel(); at += block, start += block * count) {
+    spans.push_back({.actual = at, .expected = start, .count = std::min(block, whole.numel() - start)});
+    for (std::int64_t i = 0; i < spans.back().count; ++i) {
+      if (part.at(at + i) != whole.at(start + i)) {
+        return {};
+      }
+    }
+  }
+  return spans;
+}
+
 }  // namespace
+
+Spans find_blocks(const TensorView& part, const TensorView& whole, std::int64_t count) {
+  Spans found;
+  for (std::int64_t block = 1; 2 * block <= part.numel(); ++block) {
+    for (std::int64_t turn = 0; part.numel() % block == 0 && turn < count; ++turn) {
+      if (Spans spans = equal_blocks(part, whole, turn * block, block, count); !spans.empty()) {
+        if (!found.empty()) {
+          return {};
+        }
+        found = std::move(spans);
+      }
+    }
+  }
+  return found;
+}
 
 std::vector<Spans> find_runs(const TensorView& flat, const std::vector<TensorView>& tensors) {
   return tensors.empty() ? std::vector<Spans>{} : Search(flat, tensors).run();

@@ -10,4 +10,8 @@ namespace rankwise {
 /// is placed only next to a run that is found, in the order of `tensors`.
 std::vector<Spans> find_runs(const TensorView& flat, const std::vector<TensorView>& tensors);
 
+/// Where `part` lies in the vector `whole`, if that was dealt out to `count` ranks in equal blocks. Empty unless
+/// exactly one size of block and one turn give its values.
+Spans find_blocks(const TensorView& part, const TensorView& whole, std::int64_t count);
+
 }  // namespace rankwise

@@ -233,12 +233,6 @@ class Matcher {
     if (links.empty()) {
       links = only_exact(holding, place(rank, holding, of_models_));
     }
-    // A few single values are equal by chance.
-    std::erase_if(links, [&](const Link& link) {
-      return count_mapped(link.cut) * 2 <
-             std::min(std::ssize(link.cut),
-                      link.cut.empty() ? 0 : layout_.expected[link.expected].event->shape[link.dim]);
-    });
     return links;
   }
 

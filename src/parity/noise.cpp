@@ -118,17 +118,6 @@ double Limit::ratio(const Distance& distance, double share) const {
                    over(gain, along * part)});
 }
 
-double Limit::ratio(const Target& target) const {
-  double worst = ratio(target.total);
-  for (auto piece = target.pieces.begin(); target.phase != Phase::kUpdate && piece != target.pieces.end(); ++piece) {
-    const Distance& part = piece->distance;
-    const double by_count = static_cast<double>(part.count) / static_cast<double>(numel_of(target.expected.shape));
-    worst = std::max(
-        worst, ratio(part, std::max({tuning::kSmallestShare, by_count, over(part.expected2, target.total.expected2)})));
-  }
-  return worst;
-}
-
 DType precision_of(const Run& run) {
   DType coarsest = DType::kF64;
   for (const RankLog& log : run.ranks) {

@@ -17,9 +17,6 @@ struct Limit {
 
   /// Above 1 when `distance` is over the limit for a tensor of which it covers `share`.
   [[nodiscard]] double ratio(const Distance& distance, double share = 1) const;
-
-  /// The worst of the whole and of each shard.
-  [[nodiscard]] double ratio(const Target& target) const;
 };
 
 /// The coarsest floating-point type that a run computes in.

@@ -4,7 +4,6 @@
 #include <cmath>
 #include <map>
 #include <set>
-#include <utility>
 
 #include "parity/cause.hpp"
 #include "parity/tuning.hpp"
@@ -55,12 +54,6 @@ class Flow {
       return true;
     }
     const double error = relative_error(target);
-    for (int above = target.call->parent, below = target.call->id; above >= 0 && above < below;
-         below = std::exchange(above, calls[above].parent)) {
-      if (calls[above].clears(error)) {
-        return false;
-      }
-    }
     std::vector<int> pending{target.call->id};
     std::set<int> seen;
     while (!pending.empty()) {

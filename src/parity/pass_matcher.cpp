@@ -36,7 +36,7 @@ PassMatcher::PassMatcher(const Comparison& comparison) : comparison_(comparison)
   });
   for (const Pass& pass : mine_) {
     for (const Source& output : pass.calls.back().outputs) {
-      producers_.try_emplace(output.event->hash, &pass);
+      results_.insert(output.event->hash);
     }
   }
 }
@@ -151,7 +151,7 @@ std::vector<Share> PassMatcher::shares_by_input(const Pass& pass, const std::vec
     inputs_unaligned_ |= has_candidates;
     return {};
   }
-  const bool is_data = !best_input->event->computed && !producers_.contains(best_input->event->hash);
+  const bool is_data = !best_input->event->computed && !results_.contains(best_input->event->hash);
   if (is_data) {
     const Pass& like = best->shares.empty() ? *others.front() : *best->shares[0].pass;
     (is_evaluation(pass) ? evaluation_tally_ : tally_)
@@ -234,13 +234,6 @@ const std::vector<Share>& PassMatcher::shares_of(const Pass& pass) {
   }
   const std::vector<const Pass*> others = relatives(pass);
   std::vector<Share> shares = pass.root().mark ? shares_of_mark(pass, others) : shares_by_input(pass, others);
-  // A later pipeline stage has the samples of the stage whose output it is given.
-  for (auto input = pass.inputs.begin(); shares.empty() && input != pass.inputs.end(); ++input) {
-    if (const auto producer = producers_.find(input->event->hash); producer != producers_.end()) {
-      shares = shares_of(*producer->second);
-      std::erase_if(shares, [&](const Share& share) { return std::ranges::count(others, share.pass) == 0; });
-    }
-  }
   shares = shares.empty() ? shares_by_output(pass, others) : shares;
   return place->second = shares.empty() ? shares_by_turn(pass, others) : shares;
 }

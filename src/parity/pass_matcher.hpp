@@ -2,6 +2,7 @@
 
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -51,7 +52,7 @@ class PassMatcher {
   SampleFinder finder_;
   SampleTally tally_;
   SampleTally evaluation_tally_;
-  std::map<std::string, const Pass*> producers_;
+  std::set<std::string> results_;  // The hashes of what the ranks' passes return.
   std::map<const Pass*, std::vector<Share>> shares_;
   bool inputs_unaligned_ = false;
 };

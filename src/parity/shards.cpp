@@ -150,6 +150,9 @@ std::optional<Link> ShardFinder::chunk_of_buffer(const Holding& holding, size_t 
   if (equal_chunks == 1) {
     best->guessed = false;
   }
+  if (Spans blocks = best ? Spans{} : find_blocks(holding.initial.open(), tensors_[expected], count); !blocks.empty()) {
+    return Link{.expected = expected, .spans = std::move(blocks)};
+  }
   return best;
 }
 

@@ -20,8 +20,8 @@ class ShardFinder {
   /// be anywhere, stay unmapped. A vector takes the cut of the matrix beside it in `rank` when that has one.
   std::optional<Link> learnt(const Holding& holding, size_t expected, const RankLayout& rank);
 
-  /// As one of the equal chunks of the reference's flat buffer. Among chunks with equal values, as those of a buffer of
-  /// ones and zeros have, the gradient decides.
+  /// As one of the equal chunks of the reference's flat buffer, or as every n-th block of it. Among chunks with equal
+  /// values, as those of a buffer of ones and zeros have, the gradient decides.
   [[nodiscard]] std::optional<Link> chunk_of_buffer(const Holding& holding, size_t expected) const;
 
   /// As a flat buffer, over several parameters.

@@ -172,11 +172,6 @@ std::vector<IndexMap> common_cuts(std::int64_t size, std::int64_t whole) {
   if (size == 0 || whole / size > tuning::kMostParts) {
     return cuts;
   }
-  if (size > whole) {  // Padded.
-    cuts.push_back(index_run(0, whole));
-    cuts.back().resize(size, kNowhere);
-    return cuts;
-  }
   // Uneven parts are the larger ones first, so each lies a multiple of its size from one end.
   std::set<std::int64_t> starts;
   for (std::int64_t start = 0; start + size <= whole; start += size) {
@@ -185,7 +180,7 @@ std::vector<IndexMap> common_cuts(std::int64_t size, std::int64_t whole) {
   for (const std::int64_t start : starts) {
     cuts.push_back(index_run(start, size));
   }
-  if (const std::int64_t rest = whole % size; rest > 0) {  // The last part, padded.
+  if (const std::int64_t rest = whole % size; rest > 0) {  // The last or only part, padded.
     cuts.push_back(index_run(whole - rest, rest));
     cuts.back().resize(size, kNowhere);
     return cuts;

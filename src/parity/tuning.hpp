@@ -46,8 +46,6 @@ inline constexpr double kEnoughForFactor = 256;
 /// The limit on that error is at least this share of the whole limit, and this many unit roundoffs.
 inline constexpr double kFactorShare = 1.0 / 3;
 inline constexpr double kFactorFloor = 4;
-/// Noise is not spread evenly, so a shard's limit shrinks with its share of the tensor only this far.
-inline constexpr double kSmallestShare = 0.25;
 /// Adam moves the few elements whose gradient is near zero by a full step either way, and they may lie in one row.
 inline constexpr double kUpdateRowShare = 0.5;
 /// A copy or an average of trained weights may have their accepted error, and as much again of its own.
@@ -107,11 +105,11 @@ inline constexpr double kLeftAtLeast = 1e-6;
 inline constexpr double kCancellation = 1e-5;
 /// Error leaks between shards, so a rank with under this share of the worst one's is no culprit.
 inline constexpr double kCulpritShare = 0.01;
-/// A factor or a sum that leaves only this share of the error explains it, however far that is over the limit. The rest
-/// may be a rounding to 16 bits inside a module, or each rank's own clipping.
+/// A factor that leaves only this share of the error explains it, however far that is over the limit. The rest may be a
+/// rounding to 16 bits inside a module.
 inline constexpr double kNearlyAll = 0.05;
-/// Unreduced copies are no multiple of the reference: a factor leaves more than this share of their error.
-inline constexpr double kLeftByFactor = 0.1;
+/// A shard under the limit has the others' factor if its own is nearer to that than this share of the way to 1.
+inline constexpr double kSharedFactor = 0.1;
 /// Fewer non-zero values fit a narrower dtype by chance.
 inline constexpr std::int64_t kFewestForPrecision = 8;
 /// In the narrower dtype's unit roundoffs: a larger error is not its rounding.

@@ -41,7 +41,7 @@ class Judge {
     for (size_t i = 0; i < limits.size(); ++i) {
       const Target& target = comparison.targets[i];
       Judged judged{.target = &target, .limit = standard.exact ? Limit{} : limits[i]};
-      judged.ratio = standard.exact && !target.total.same_bits ? 2 : judged.limit.ratio(target);
+      judged.ratio = standard.exact && !target.total.same_bits ? 2 : judged.limit.ratio(target.total);
       judged.is_partial = judged.is_wrong() && target.summed && limits[i].ratio(*target.summed) <= 1;
       if (!target.unclipped || !standard.ignores_unclipped) {
         judged_.push_back(judged);
@@ -65,6 +65,12 @@ class Judge {
     report.subject = subject();
     report.sensitivity = result_.typical_sensitivity = sensitivity.typical;
     report.unchecked = unrecorded_and_unexercised(comparison_);
+    const std::optional<std::string> excuse = excuse_own_training(*comparison_.actual);
+    if (excuse && !comparison_.layout.paired) {
+      report.verdict = Verdict::kInconclusive;
+      report.reason = *excuse;
+      return std::move(result_);
+    }
     const bool decided =
         std::ranges::any_of(rounds_, [&](const auto& round) { return decide(round.first, round.second); });
     tabulate();

@@ -86,6 +86,16 @@ TEST(Slices, CommonCutsIncludeUnevenInterleavedAndZigzagParts) {
   EXPECT_THAT(common_cuts(4, 8), Contains(IndexMap{0, 1, 6, 7}));
 }
 
+TEST(Slices, CommonCutsIncludeAPaddedWholeAndAPaddedLastPart) {
+  EXPECT_THAT(common_cuts(4, 3), ElementsAre(IndexMap{0, 1, 2, kNowhere}));
+  EXPECT_THAT(common_cuts(3, 10), Contains(IndexMap{9, kNowhere, kNowhere}));
+}
+
+TEST(FlatSearch, BlocksOfAConstantAreNotPlaced) {
+  const std::vector<float> zeros(16, 0);
+  EXPECT_THAT(find_blocks(view(zeros, {8}), view(zeros, {16}), 2), IsEmpty());
+}
+
 TEST(FlatSearch, PlacesConstantRunsBesideTheirNeighbours) {
   const std::vector<float> zeros(6, 0);
   const auto weight = random_values(20, 4);

@@ -140,5 +140,32 @@ TEST_F(Causes, GradientsThatOnlyFollowAWrongNormAreSetAside) {
   EXPECT_THAT(outcome(), testing::StartsWith("step 0 backward layers.0.bias"));
 }
 
+TEST_F(Causes, ARankIntoWhichAnErrorHasOnlyLeakedIsNoCulprit) {
+  shard(ranks_, "layers", true);
+  spoil_by(1)(ranks_[1].at("gradient", 0, "layers.1.weight"));
+  spoil_by(1e-3)(ranks_[0].at("gradient", 0, "layers.1.weight"));
+  EXPECT_EQ(outcome(), "step 0 backward layers.1.weight shard 1");
+}
+
+TEST_F(Causes, AGradientThatIsNoneIsSaidToBeMissing) {
+  ranks_[1].at("gradient", 0, "layers.1.bias").values = {};
+  EXPECT_EQ(outcome(), "step 0 backward layers.1.bias values 1");
+  EXPECT_THAT(summary(), HasSubstr("it has no gradient"));
+}
+
+TEST_F(Causes, GradientsWithNoPatternBehindAWrongOneAreItsConsequence) {
+  on_all_ranks("gradient", 0, "layers.3", scale_by(2));
+  on_all_ranks("gradient", 0, "layers.0", spoil_by(0.3));
+  EXPECT_EQ(outcome(), "step 0 backward layers.3.weight scale 0,1");
+  EXPECT_EQ(report().findings.size(), 1);
+}
+
+TEST_F(Causes, ReplicasMustAgreeThoughTheReferenceCannotBeCompared) {
+  on_all_ranks("gradient", 0, "", spoil_by(0.3));
+  EXPECT_EQ(outcome({.unjoinable = "why"}), "inconclusive");
+  scale_by(2)(ranks_[1].at("gradient", 1, "layers.1.bias"));
+  EXPECT_EQ(outcome({.unjoinable = "why"}), "step 1 backward layers.1.bias replicas 0,1");
+}
+
 }  // namespace
 }  // namespace rankwise::synthetic

@@ -120,5 +120,106 @@ TEST_F(Layouts, AParameterOnNoRankRulesOutAPass) {
   EXPECT_NE(why_unchecked("layers.1.bias"), "");
 }
 
+TEST_F(Layouts, AnUpdateIsNotBlamedAfterAGradientThatDiffersUnderAGuess) {
+  reference_.at("initial", 0, "layers.1.bias").values = Values::constant({kWidth}, 0);
+  split();
+  shard(ranks_, "layers.1.bias", false);
+  on_all_ranks("gradient", 0, "layers.1.bias", spoil_by(3));
+  on_all_ranks("updated", 0, "layers.2.weight", spoil_by(0.01));
+  EXPECT_EQ(outcome(), "inconclusive");
+}
+
+TEST_F(Layouts, AMasterThatIsDealtOutInBlocksIsPlaced) {
+  Values master = Values::random({96}, 2);
+  std::fill_n(master.data.begin() + 40, 30, 0);
+  reference_.entries.push_back({"initial", 0, "optimizer.0", master, -1});
+  reference_.entries.push_back({"gradient", 0, "optimizer.0", Values::random({96}, 1), -1});
+  for (const std::int64_t block : {1, 4, 8}) {
+    split(3);
+    for (const int rank : {0, 1, 2}) {
+      IndexMap held = index_run(0, 96);
+      std::erase_if(held, [&](std::int64_t index) { return index / block % 3 != rank; });
+      ranks_[rank].each("", 0, "optimizer", [&](Entry& entry) { entry.values = entry.values.take(0, held); });
+    }
+    EXPECT_EQ(outcome(), "rounding");
+    scale_by(2)(ranks_[2].entries.back());
+    EXPECT_EQ(outcome(), "step 0 backward optimizer.0 scale 2");
+  }
+}
+
+TEST_F(Layouts, AFlatBufferThatOnlyTheRanksHaveIsFoundInTheModelsWeights) {
+  for (Script& rank : ranks_) {
+    for (const auto& [kind, step] :
+         {std::pair("initial", 0), {"gradient", 0}, {"updated", 0}, {"updated", 1}, {"gradient", 1}}) {
+      Values flat = rank.at(kind, step, "layers.0.bias").values;
+      std::ranges::copy(rank.at(kind, step, "layers.1.weight").values.data, std::back_inserter(flat.data));
+      flat.shape = {std::ssize(flat.data)};
+      rank.entries.push_back({kind, step, "optimizer.0", flat, -1});
+    }
+  }
+  EXPECT_EQ(outcome(), "rounding");
+  ranks_[1].entries.back().values.data.back() += 1;
+  EXPECT_EQ(outcome(), "step 1 backward layers.1.weight replicas 1");
+}
+
+TEST_F(Layouts, AWrongTiedWeightIsKnownByItsOtherName) {
+  on_all_ranks("", 0, "layers.1.bias", [](Entry& entry) {
+    entry.aliases = {std::exchange(entry.name, "shared")};
+    entry.values = entry.values.times(2);
+  });
+  EXPECT_EQ(outcome(), "step 0 init layers.1.bias scale 0,1");
+}
+
+TEST_F(Layouts, EqualLayersOfARenumberedStageAreToldApartByTheirGradients) {
+  for (const char* end : {".weight", ".bias"}) {
+    reference_.at("initial", 0, std::string("layers.3") + end).values =
+        reference_.at("initial", 0, std::string("layers.2") + end).values;
+  }
+  make_stages(0);
+  ranks_[1].each("", 0, "layers",
+                 [](Entry& e) { e.name[7] = (e.name[7] == '0') == (e.kind == "initial") ? '0' : '1'; });
+  EXPECT_EQ(outcome(), "identical");
+}
+
+TEST_F(Layouts, AModelThatIsBuiltAgainIsCutAsTheFirstWas) {
+  reference_.insert_before(reference_.at("input", 1, ""),
+                           {"initial", 1, "layers.0.weight", reference_.at("updated", 0, "layers.0.weight").values, 1});
+  split();
+  shard(ranks_, "layers", false);
+  on_all_ranks("initial", 1, "", scale_by(2));
+  EXPECT_EQ(outcome(), "step 1 init layers.0.weight scale 0,1");
+}
+
+TEST_F(Layouts, AVectorsValuesThatRecurByChanceProveNoCut) {
+  Values scale = Values::random({96}, 3);
+  std::ranges::for_each(scale.data, [](double& value) { value = std::round(4 * value); });
+  reference_.entries.push_back({"initial", 0, "scale", scale});
+  split();
+  shard(ranks_, "scale", false);
+  std::ranges::for_each(ranks_, [](Script& rank) { std::ranges::reverse(rank.entries.back().values.data); });
+  EXPECT_EQ(outcome(), "step 0 init scale values 0,1");
+}
+
+TEST_F(Layouts, ShardsWithValuesOfTheirOwnAreTakenToRepeatAcrossReplicas) {
+  shard(ranks_, "layers.1.weight", false);
+  on_all_ranks("initial", 0, "layers.1.weight", spoil_by(1));
+  ranks_ = {ranks_[0], ranks_[1], ranks_[0], ranks_[1]};
+  EXPECT_EQ(outcome(), "step 0 init layers.1.weight values 0,1,2,3");
+}
+
+TEST_F(Layouts, AnOutputThatFitsAnotherCutThanTheWeightsBesideItIsNoFault) {
+  ranks_ = {ranks_[0], ranks_[0], ranks_[1], ranks_[1]};
+  for (const int rank : {0, 1, 2, 3}) {
+    ranks_[rank].each("", 0, "layers.3", [&](Entry& entry) {
+      entry.values = entry.values.chunk(entry.kind == "output" ? 1 : 0, rank % 2, 2);
+    });
+    Entry& output = ranks_[rank].at("output", 0, "");
+    output.values = output.values.take(1, index_run(rank % 2, kWidth / 2, 2));
+    output.gradient.reset();
+  }
+  EXPECT_EQ(outcome(), "inconclusive");
+  EXPECT_THAT(report().reason, HasSubstr("only a guess"));
+}
+
 }  // namespace
 }  // namespace rankwise::synthetic

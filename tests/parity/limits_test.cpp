@@ -109,5 +109,31 @@ TEST_F(Limits, AModelBuiltFromTrainedWeightsIsJudgedAtItsOwnStepAndInheritsTheir
   EXPECT_EQ(outcome(), "step 1 init layers.0.weight scale 0,1");
 }
 
+TEST_F(Limits, AnErrorOfManyStepsIsNoFlippedSign) {
+  reference_.at("gradient", 1, "layers.0.weight").values.data[0] = 1e-9;
+  split();
+  on_all_ranks("gradient", 1, "layers.0.weight", [](Entry& entry) { entry.values.data[0] -= 2e-9; });
+  on_all_ranks("updated", 1, "layers.0.weight", [](Entry& entry) { entry.values.data[0] += 100; });
+  EXPECT_THAT(outcome(), testing::StartsWith("step 1 update layers.0.weight"));
+}
+
+TEST_F(Limits, AFactorPassesIfAFewRoundingsOrTheTensorsNoiseCanMakeIt) {
+  traces_.noisier["layers.2.weight"] = 100;
+  on_all_ranks("gradient", 0, "layers.2.weight", scale_by(1 + (200 * unit_roundoff(DType::kF32))));
+  EXPECT_EQ(outcome(), "rounding");
+  reference_ = one_process(DType::kBF16);
+  split();
+  on_all_ranks("gradient", 0, "layers.1.weight", scale_by(1 + (1.5 * unit_roundoff(DType::kBF16))));
+  EXPECT_EQ(outcome(), "rounding");
+}
+
+TEST_F(Limits, WithoutNoiseAGradientThatIsZeroInTheoryMayHaveAnySignAndSoMayItsUpdate) {
+  scale_by(1e-8)(reference_.at("gradient", 1, "layers.0.bias"));
+  split();
+  on_all_ranks("gradient", 1, "layers.0.bias", scale_by(-1));
+  on_all_ranks("updated", 1, "layers.0.bias", spoil_by(0.2));
+  EXPECT_EQ(outcome({}, false), "close");
+}
+
 }  // namespace
 }  // namespace rankwise::synthetic

@@ -165,5 +165,47 @@ TEST_F(Origins, AnEvaluationOfOtherSamplesIsListedWhereThatMayBeMeant) {
   EXPECT_THAT(why_unchecked("the output of Net on rank 1"), HasSubstr("same samples"));
 }
 
+TEST_F(Origins, AnInputInAnotherFormIsNoFaultIfItChangesNothing) {
+  ranks_ = {reference_};
+  ranks_[0].at("input", 0, "").values.data[0] += 1;
+  EXPECT_EQ(outcome(), "rounding");
+  spoil_by(0.1)(ranks_[0].at("output", 0, ""));
+  EXPECT_THAT(outcome(), StartsWith("step 0 input Net"));
+}
+
+TEST_F(Origins, APenaltyOfTheWholeBatchIsBlamedThoughTheModelsOutputIsRight) {
+  ranks_ = {reference_, reference_};
+  add_penalty(4, 4);
+  on_all_ranks("gradient", 0, "layers.0", spoil_by(0.1));
+  EXPECT_THAT(outcome(), StartsWith("step 0 forward penalty"));
+}
+
+TEST_F(Origins, InferenceMayBeStoppedBeforeTheRanksHaveSeenAllSamples) {
+  reference_ = one_process(DType::kF32, 0);
+  add_pass(reference_, 0, false);
+  add_pass(reference_, 1, false);
+  reference_.each("", 1, "", [](Entry& entry) { entry.step = 0; });
+  split();
+  for (Script& rank : ranks_) {
+    rank.entries.resize(rank.entries.size() - kLayers.size() - 2);
+  }
+  EXPECT_EQ(outcome(), "identical");
+}
+
+TEST_F(Origins, ARankThatTrainsAModelOfItsOwnFirstIsNotBlamed) {
+  Script trial = one_process(DType::kF32, 1);
+  trial.each("", 0, "", spoil_by(1));
+  for (Script* script : {&reference_, &ranks_[0]}) {
+    script->each("", 0, "", [](Entry& entry) {
+      ++entry.step;
+      ++entry.model;
+    });
+    script->entries.insert(script->entries.begin(), trial.entries.begin(), trial.entries.end());
+    ++script->steps;
+  }
+  EXPECT_EQ(outcome(), "inconclusive");
+  EXPECT_THAT(report().reason, HasSubstr("rank 0 trains a model that rank 1 does not have"));
+}
+
 }  // namespace
 }  // namespace rankwise::synthetic

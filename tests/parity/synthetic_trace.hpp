@@ -62,7 +62,7 @@ struct Entry {
   std::string kind;  ///< initial, input, output, unclipped, gradient or updated.
   int step = 0;
   std::string name;  ///< Empty for the model's own input and output.
-  Values values;
+  Values values;     ///< Empty for a gradient that is None.
   int model = 0;
   std::optional<Placement> placement{};
   std::optional<Values> gradient{};  ///< Of an output.
@@ -70,6 +70,7 @@ struct Entry {
   bool is_aside = false;  ///< An output that the next call does not use.
   bool is_held = true;
   bool has_grad = true;
+  std::vector<std::string> aliases{};
 };
 
 struct Script {
@@ -241,7 +242,9 @@ class Traces {
                                                     {"unclipped", Role::kGradient}, {"updated", Role::kUpdated}};
     RankLog log{.rank = rank, .world = run.world, .ended = true, .stopped = script.stopped, .facts = script.facts};
     const auto add = [&](TensorEvent event, const Values& values) {
-      store(values, script.dtype, run, event);
+      if (!values.data.empty()) {
+        store(values, script.dtype, run, event);
+      }
       log.tensor_by_key[event.key] = log.tensors.size();
       log.tensors.push_back(std::move(event));
     };
@@ -249,6 +252,7 @@ class Traces {
     int pass = 0;
     std::vector<int> sources;
     for (const Entry& entry : script.entries) {
+      log.model_types.resize(std::max<size_t>(log.model_types.size(), entry.model + 1), "Net");
       const bool is_of_call = entry.kind == "input" || entry.kind == "output";
       pass = entry.kind == "input" ? calls++ : pass;
       sources.resize(entry.kind == "input" ? 0 : sources.size());
@@ -261,6 +265,7 @@ class Traces {
            .round = entry.step,
            .model = entry.model,
            .name = entry.name,
+           .aliases = entry.aliases,
            .call = call,
            .held = entry.is_held && entry.kind != "initial",
            .placement = entry.placement},

@@ -37,6 +37,7 @@ class Parameters:
         self._loose: weakref.WeakKeyDictionary[object, dict[int, str]] = weakref.WeakKeyDictionary()
         self._loose_count = 0
         self._begun: set[tuple[int, str]] = set()
+        self._frozen: set[tuple[int, str]] = set()
         self._module_precision: dict[int | None, torch.dtype] = {}
         self._model_precision: dict[int | None, torch.dtype] = {}
         self.exist = False
@@ -169,6 +170,14 @@ class Parameters:
                 self._record_gradient(p, key, data, scale, **fields)
             elif gradient is None and p.holder.requires_grad and local_data(p.holder) is not None:
                 trace.event("tensor", key=key, **fields)
+
+    def record_frozen(self, parameters: Iterable[Parameter]) -> None:
+        """An optimizer holds these, so the program may unfreeze them later. Each is logged once, with no gradient."""
+        for p in self._wanted(parameters):
+            if (p.model, p.name) not in self._frozen:
+                self._frozen.add((p.model, p.name))
+                key = f"{self._trace.round}/frozen/{p.model}/{p.name}"
+                self._trace.event("tensor", key=key, role="gradient", model=p.model, name=p.name, held=True)
 
     def record_updates(self, parameters: Iterable[Parameter], held: bool) -> bool:
         """Returns whether any differs from what this round has recorded for it."""

@@ -27,7 +27,9 @@ class RoundParameters:
         if model in self._models:
             return []
         self._models.add(model)
-        found = [parameter for parameter in self._parameters.of_model(model) if parameter.holder.requires_grad]
+        every = self._parameters.of_model(model)
+        self._parameters.record_frozen(p for p in every if not p.holder.requires_grad and self._holder_of(p.holder))
+        found = [parameter for parameter in every if parameter.holder.requires_grad]
         for parameter in found:
             self._listed.setdefault(id(parameter.holder), []).append(parameter)
         return found
