@@ -3,6 +3,7 @@
 parity      its time over that of the plain one-rank run plus the plain N-rank run, on the parity programs
 distilgpt2  the same ratio for the distilgpt2 example (downloads the model)
 growth      its time and private memory at ten times the parameters, and at up to 16 ranks
+tracer      its time when the tracer redirects writes, over that with an overlay
 """
 
 import argparse
@@ -21,7 +22,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 PARITY = ROOT / "tests" / "programs" / "parity"
 RANKWISE = str(Path(sys.executable).with_name("rankwise"))
-SECTIONS = ("parity", "distilgpt2", "growth")
+SECTIONS = ("parity", "distilgpt2", "growth", "tracer")
 PARITY_TARGET = 1.5
 DISTILGPT2_TARGET = 3.5
 POLL_SECONDS = 0.01
@@ -124,6 +125,18 @@ def growth() -> None:
             )
 
 
+def tracer() -> None:
+    program = str(ROOT / "examples" / "gpt.py")
+    print(f"\n{'examples/gpt.py':28} {'overlay':>9} {'tracer':>9} {'ratio':>6}", flush=True)
+    for launcher in (["-n", "2"], [str(Path(RANKWISE).with_name("torchrun")), "--nproc-per-node=2"]):
+        overlay, traced = (
+            measure([RANKWISE, "check", *launcher, program], 0, {"RANKWISE_NO_SANDBOX": value}).seconds
+            for value in "01"
+        )
+        label = f"{Path(launcher[0]).name} {launcher[1]}"
+        print(f"{label:28} {overlay:7.1f} s {traced:7.1f} s {traced / overlay:6.2f}", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("sections", nargs="*", metavar="SECTION", help="the sections to run (default: all)")
@@ -140,6 +153,8 @@ def main() -> None:
         distilgpt2()
     if "growth" in sections:
         growth()
+    if "tracer" in sections:
+        tracer()
 
 
 if __name__ == "__main__":
