@@ -2,11 +2,14 @@
 
 #include <algorithm>
 #include <fstream>
+#include <set>
 
 #include "blame/first_failure.hpp"
 #include "launch/python_evidence.hpp"
 #include "launch/python_ranks.hpp"
 #include "launch/story_of.hpp"
+#include "trace/reader.hpp"
+#include "trace/writer.hpp"
 
 namespace rankwise {
 
@@ -33,6 +36,7 @@ void RunMonitor::note_growth(const fs::path& folder, std::string_view extension)
     const std::string name = entry.path().filename();
     const std::uintmax_t size = name.starts_with("rank-") && name.ends_with(extension) ? entry.file_size(gone) : 0;
     if (size > 0 && std::exchange(sizes_[entry.path()], size) != size) {
+      still_polls_ = extension == ".log" ? still_polls_ : 0;
       const bool is_mixed = extension == ".log" && audit_.world() > launched_ranks_;
       stall_.note_output(is_mixed ? StallClock::kAnyRank : static_cast<int>(std::strtol(&name[5], nullptr, 10)), now_);
     }
@@ -47,7 +51,19 @@ bool RunMonitor::has_stalled() {
   return stall_seconds_ > 0 && (!waits.empty() || !sees_idleness_) && stall_.stalled_for(waits, now_) >= stall_seconds_;
 }
 
+bool RunMonitor::waits_for_stopped_rank() const {
+  std::set<int> awaited;
+  for (const auto& [rank, wait] : audit_.waits()) {
+    awaited.insert(wait.awaited.begin(), wait.awaited.end());
+  }
+  return !awaited.empty() && std::ranges::all_of(awaited, [&](int rank) {
+    const fs::path file = trace_ / log_name(rank, audit_.world(), 0);
+    return fs::exists(file) && read_log(file).stopped;
+  });
+}
+
 void RunMonitor::poll() {
+  constexpr int kPollsBetweenLooks = 50;
   constexpr int kPollsForLatecomers = 10;
   constexpr double kLongestPause = 1;  // Time in which the check itself was suspended does not count.
   const auto time = std::chrono::steady_clock::now();
@@ -57,9 +73,11 @@ void RunMonitor::poll() {
   if (quiet_polls_ == 0) {
     stall_.note_call(now_);
   }
-  // Ranks whose calls disagree would wait until the hang timeout. After any other fault the run goes on, so that the
-  // first wrong tensor can be named.
-  if (has_stalled() || (quiet_polls_ == kPollsForLatecomers && audit_.has_fault("collective"))) {
+  still_polls_ = quiet_polls_ == 0 ? 0 : still_polls_ + 1;
+  // Ranks whose calls disagree would wait until the hang timeout, and so would one that needs a stopped rank. After
+  // any other fault the run goes on, so that the first wrong tensor can be named.
+  if (has_stalled() || (quiet_polls_ == kPollsForLatecomers && audit_.has_fault("collective")) ||
+      (still_polls_ > 0 && still_polls_ % kPollsBetweenLooks == 0 && waits_for_stopped_rank())) {
     const std::ofstream created(evidence_ / "stop");
   }
 }

@@ -34,6 +34,7 @@ class RunMonitor {
  private:
   void note_growth(const std::filesystem::path& folder, std::string_view extension);
   bool has_stalled();
+  [[nodiscard]] bool waits_for_stopped_rank() const;
 
   std::filesystem::path trace_;
   std::filesystem::path evidence_;
@@ -45,7 +46,8 @@ class RunMonitor {
   std::map<std::filesystem::path, std::uintmax_t> sizes_;
   std::optional<std::chrono::steady_clock::time_point> last_poll_;
   double now_ = 0;
-  int quiet_polls_ = 0;
+  int quiet_polls_ = 0;  // Since the last call.
+  int still_polls_ = 0;  // Since the last call or recorded event.
 };
 
 }  // namespace rankwise

@@ -11,7 +11,6 @@
 #include "launch/program.hpp"
 #include "launch/redirected_files.hpp"
 #include "launch/sandbox.hpp"
-#include "parity/excuses.hpp"
 #include "trace/writer.hpp"
 
 namespace rankwise {
@@ -66,22 +65,14 @@ void throw_if_recorder_failed(const JobResult& result) {
   }
 }
 
-// The recorder stops a rank after its own steps, which may be before the others have done theirs.
-std::optional<std::string> excuse_early_stop(std::vector<Run> runs, const std::vector<int>& culprits) {
-  if (runs.empty()) {
-    return std::nullopt;
-  }
-  Run& run = runs.back();
-  const auto was_stopped = [&](int rank) { return run.rank(rank) != nullptr && run.rank(rank)->stopped; };
-  if (culprits.empty() || !std::ranges::all_of(culprits, was_stopped)) {
-    return std::nullopt;
-  }
-  for (int rank = 0; rank < run.world; ++rank) {
-    if (run.rank(rank) == nullptr) {  // It has called no model yet.
-      run.ranks.insert(run.ranks.begin() + rank, {.rank = rank, .world = run.world});
-    }
-  }
-  return excuse_own_training(run);
+// The run so far, if all the ranks that a failure is blamed on had been stopped by the recorder.
+std::vector<Run> runs_stopped_early(const fs::path& trace, const Finding& failure) {
+  std::vector<Run> runs = failure.cause == "exit" || failure.cause == "hang" ? read_trace(trace) : std::vector<Run>{};
+  const auto was_stopped = [&](int rank) {
+    return !runs.empty() && runs.back().rank(rank) != nullptr && runs.back().rank(rank)->stopped;
+  };
+  return !failure.ranks.empty() && std::ranges::all_of(failure.ranks, was_stopped) ? std::move(runs)
+                                                                                   : std::vector<Run>{};
 }
 
 }  // namespace
@@ -153,9 +144,7 @@ Recording Runner::record(const std::string& name, const Subject& subject, Record
   // The program may have been the first to find the disk full.
   require_space(workspace_.path(), std::uintmax_t{1} << 16);
   recording.excuse = protection_.explain_failure(recording.failure->summary);
-  if (!recording.excuse && (recording.failure->cause == "exit" || recording.failure->cause == "hang")) {
-    recording.excuse = excuse_early_stop(read_trace(settings.out), recording.failure->ranks);
-  }
+  recording.stopped_early = runs_stopped_early(settings.out, *recording.failure);
   return recording;
 }
 

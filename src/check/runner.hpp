@@ -29,6 +29,8 @@ struct Recording {
   std::optional<Finding> failure;
   std::optional<std::string> excuse;  ///< Why the failure is not the program's fault, if so.
   Watched watched;
+  /// What was recorded, if the failure is only that ranks wait for others that have been stopped after their steps.
+  std::vector<Run> stopped_early{};
 };
 
 /// Records runs into a workspace, each from the same files and with its writes kept from the user's.

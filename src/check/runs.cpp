@@ -6,6 +6,8 @@
 
 #include "check/launcher_command.hpp"
 #include "compare/threads.hpp"
+#include "parity/tuning.hpp"
+#include "parity/uneven_steps.hpp"
 
 namespace rankwise {
 namespace {
@@ -30,6 +32,16 @@ double norm_error_between(const std::vector<Run>& reference, const std::vector<R
     }
   }
   return largest;
+}
+
+// A rank that has called no model has no log.
+Run with_every_rank(Run run) {
+  for (int rank = 0; rank < run.world; ++rank) {
+    if (run.rank(rank) == nullptr) {
+      run.ranks.insert(run.ranks.begin() + rank, {.rank = rank, .world = run.world});
+    }
+  }
+  return run;
 }
 
 }  // namespace
@@ -62,7 +74,7 @@ void CheckRuns::require_success(const Recording& recording, const char* side) co
                                      "joined ({}); take the batch size from the batch, or divide it by the world size",
                                      failure.summary)}};
   }
-  if (failure.cause == "hang" && !failure.ranks.empty()) {
+  if (failure.cause == "hang" && !failure.ranks.empty() && recording.stopped_early.empty()) {
     failure.details.push_back({"advice", "if it was only slow, raise --hang-timeout"});
   }
   throw Decided{Report{.verdict = Verdict::kFailed, .findings = {failure}}};
@@ -96,8 +108,25 @@ void CheckRuns::record_reference() {
 void CheckRuns::record_actual() {
   pairing_.reset();
   Recording recording = try_actual("actual", settings);
-  require_success(recording, "actual");
-  actual = std::move(recording.runs);
+  is_actual_cut_short = !recording.stopped_early.empty();
+  if (!is_actual_cut_short) {
+    require_success(recording, "actual");
+    actual = std::move(recording.runs);
+  } else if (const auto excuse = excuse_own_training(with_every_rank(recording.stopped_early.back()))) {
+    throw Decided{Report{.verdict = Verdict::kInconclusive, .reason = *excuse}};
+  } else if (skipped_step(recording.stopped_early.back())) {
+    actual = std::move(recording.stopped_early);
+  } else if (!std::exchange(has_steps_for_waiting_ranks, true)) {
+    // What the waiting call meets in a real job shows whose fault it is.
+    settings.steps += tuning::kStepsAfterWait;
+    record_reference();
+    record_actual();
+    return;
+  } else {
+    recording.failure->summary =
+        "went on through all the steps of the check, and never joined a call that others wait in";
+    require_success(recording, "actual");
+  }
   actual_calls = std::move(recording.watched);
 }
 

@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <functional>
-#include <set>
 
 namespace rankwise {
 namespace {
@@ -34,34 +33,7 @@ std::string describe_module(const CallEvent& call) {
   return call.name.empty() ? call.type : fmt::format("{} ({})", call.name, call.type);
 }
 
-size_t count_trained_models(const RankLog& log) {
-  std::set<int> models;
-  for (const TensorEvent& event : log.tensors) {
-    if (event.role == Role::kUpdated && event.held && event.model >= 0) {
-      models.insert(event.model);
-    }
-  }
-  return models.size();
-}
-
 }  // namespace
-
-std::optional<std::string> excuse_own_training(const Run& run) {
-  const auto last_round = [](const RankLog& log) { return log.steps.empty() ? -1 : log.steps.back().round; };
-  for (const RankLog& leader : run.ranks) {
-    const size_t trained = count_trained_models(leader);
-    for (const RankLog& other : run.ranks) {
-      if (trained > other.model_types.size() && last_round(leader) > last_round(other) &&
-          (!other.steps.empty() || !other.ended)) {
-        return fmt::format(
-            "rank {} trains a model that rank {} does not have, as in a search for a learning rate, so their steps "
-            "cannot be paired; switch that training off for the check, or do it on every rank",
-            leader.rank, other.rank);
-      }
-    }
-  }
-  return std::nullopt;
-}
 
 std::optional<std::string> excuse_samples(const Comparison& comparison, const SampleGap& gap) {
   const std::int64_t seen = gap.expected - gap.unseen + gap.foreign;

@@ -9,9 +9,6 @@ namespace rankwise {
 
 // Each gives the reason why a correct program would show this difference too, and the change that removes it.
 
-/// For a run in which one rank trains more models than another has, and so gets ahead by steps of its own.
-std::optional<std::string> excuse_own_training(const Run& run);
-
 /// For a gap in the samples.
 std::optional<std::string> excuse_samples(const Comparison& comparison, const SampleGap& gap);
 

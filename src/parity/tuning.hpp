@@ -25,6 +25,8 @@ inline constexpr double kSuspectSensitivity = 2e4;
 inline constexpr double kLossScaleRoom = 8;
 /// Long enough for the start of a usual warm-up, and short enough that two correct runs do not drift apart.
 inline constexpr int kMostSteps = 50;
+/// Added when a rank waits for one that has been stopped: one step for its call to be met, and one for the effect.
+inline constexpr int kStepsAfterWait = 2;
 
 // ---- Limits
 

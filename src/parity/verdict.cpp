@@ -13,6 +13,7 @@
 #include "parity/penalty.hpp"
 #include "parity/sign_flips.hpp"
 #include "parity/tuning.hpp"
+#include "parity/uneven_steps.hpp"
 #include "parity/unmoved.hpp"
 
 namespace rankwise {
@@ -36,7 +37,10 @@ Round without_guesses(Round origins) {
 class Judge {
  public:
   Judge(const Comparison& comparison, const Noise& noise, const Standard& standard)
-      : comparison_(comparison), standard_(standard), measured_(noise.is_measured()) {
+      : comparison_(comparison),
+        standard_(standard),
+        measured_(noise.is_measured()),
+        skip_(skipped_step(*comparison.reference) ? std::nullopt : skipped_step(*comparison.actual)) {
     const std::vector<Limit> limits = noise.limits(comparison);
     for (size_t i = 0; i < limits.size(); ++i) {
       const Target& target = comparison.targets[i];
@@ -73,8 +77,9 @@ class Judge {
     }
     const bool decided =
         std::ranges::any_of(rounds_, [&](const auto& round) { return decide(round.first, round.second); });
+    const bool has_skipped = decide_skipped_step();
     tabulate();
-    if (!decided) {
+    if (!decided && !has_skipped) {
       conclude(sensitivity);
     }
     remove_repeats(report.unchecked);
@@ -242,6 +247,22 @@ class Judge {
     return false;
   }
 
+  // From a skipped step on, a rank's rounds are not the reference's. Only a fault before it can still be trusted.
+  bool decide_skipped_step() {
+    Report& report = result_.report;
+    const auto place = [](const Finding& finding) { return std::pair(finding.step, finding.phase > Phase::kForward); };
+    if (!skip_ || (!report.findings.empty() && place(report.findings.front()) < place(*skip_))) {
+      return false;
+    }
+    report.verdict = Verdict::kMismatch;
+    report.findings = {*skip_};
+    report.reason.clear();
+    report.notes.clear();
+    result_.first = nullptr;
+    result_.is_hidden_by_clipping = false;
+    return true;
+  }
+
   bool decide_by(const Round& origins, const Round& round) {
     if (origins.empty()) {
       return false;
@@ -274,8 +295,10 @@ class Judge {
     const InnerAlarm inner = standard_.exact          ? InnerAlarm::kAlways
                              : standard_.same_program ? InnerAlarm::kUnlessCleared
                                                       : InnerAlarm::kNever;
-    if (decide_by(without_guesses(wrong_in(round, Phase::kInit)), round) || decide_samples(number, round) ||
-        decide_by(forward_origin(round, inner), round) || decide_by(without_guesses(backward_origins(round)), round)) {
+    const bool is_skipped = skip_ && comparison_.step_of(number) >= skip_->step;
+    if (decide_by(without_guesses(wrong_in(round, Phase::kInit)), round) ||
+        (!is_skipped && decide_samples(number, round)) || decide_by(forward_origin(round, inner), round) ||
+        decide_by(without_guesses(backward_origins(round)), round)) {
       return true;
     }
     // What follows a weight or a gradient that differs under a guess may be its consequence.
@@ -293,6 +316,7 @@ class Judge {
   const Comparison& comparison_;
   const Standard& standard_;
   bool measured_;
+  std::optional<Finding> skip_;
   std::vector<Judged> judged_;
   std::map<int, Round> rounds_;
   Judgement result_;

@@ -192,6 +192,18 @@ TEST_F(Origins, InferenceMayBeStoppedBeforeTheRanksHaveSeenAllSamples) {
   EXPECT_EQ(outcome(), "identical");
 }
 
+TEST_F(Origins, ASkippedStepIsBlamedUnlessAFaultCameBeforeIt) {
+  reference_ = one_process(DType::kF32, 3);
+  split();
+  std::erase_if(ranks_[1].entries,
+                [](const Entry& e) { return e.step == 1 && (e.kind == "gradient" || e.kind == "updated"); });
+  ranks_[1].each("", 2, "", [](Entry& entry) { --entry.step; });
+  --ranks_[1].steps;
+  EXPECT_EQ(outcome(), "step 1 update layers.0.bias stale 1");
+  scale_by(2)(ranks_[1].at("output", 1, ""));
+  EXPECT_EQ(outcome(), "step 1 forward Net scale 1");
+}
+
 TEST_F(Origins, ARankThatTrainsAModelOfItsOwnFirstIsNotBlamed) {
   Script trial = one_process(DType::kF32, 1);
   trial.each("", 0, "", spoil_by(1));
