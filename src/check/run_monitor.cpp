@@ -104,7 +104,8 @@ RunMonitor::Outcome RunMonitor::conclude(const JobResult& result) {
             .watched = {.fault = story.fault, .notes = audit_.notes(), .last_exchange = audit_.last_exchange()}};
   }
   const std::vector<Finding> findings = first_failure(story);
-  return {.failure = findings.empty() ? first_failure(story_of(result)).at(0) : findings.front(), .watched = {}};
+  return {.failure = findings.empty() ? first_failure(story_of(result)).at(0) : findings.front(),
+          .watched = {.last_exchange = audit_.last_exchange()}};
 }
 
 }  // namespace rankwise

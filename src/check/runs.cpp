@@ -34,6 +34,15 @@ double norm_error_between(const std::vector<Run>& reference, const std::vector<R
   return largest;
 }
 
+std::string waits_in(const Recording& recording) {
+  std::string waits;
+  const Finding failure = recording.failure.value_or(Finding{});
+  for (const Detail& detail : failure.details) {
+    waits += detail.label == "waiting" ? detail.text : "";
+  }
+  return waits;
+}
+
 // A rank that has called no model has no log.
 Run with_every_rank(Run run) {
   for (int rank = 0; rank < run.world; ++rank) {
@@ -74,7 +83,10 @@ void CheckRuns::require_success(const Recording& recording, const char* side) co
                                      "joined ({}); take the batch size from the batch, or divide it by the world size",
                                      failure.summary)}};
   }
-  if (failure.cause == "hang" && !failure.ranks.empty() && recording.stopped_early.empty()) {
+  if (!recording.stopped_early.empty()) {
+    failure.summary = "went on through all the steps of the check, and never joined a call that others wait in";
+    std::erase_if(failure.details, [](const Detail& detail) { return detail.label == "stack"; });
+  } else if (failure.cause == "hang" && !failure.ranks.empty()) {
     failure.details.push_back({"advice", "if it was only slow, raise --hang-timeout"});
   }
   throw Decided{Report{.verdict = Verdict::kFailed, .findings = {failure}}};
@@ -109,24 +121,27 @@ void CheckRuns::record_actual() {
   pairing_.reset();
   Recording recording = try_actual("actual", settings);
   is_actual_cut_short = !recording.stopped_early.empty();
-  if (!is_actual_cut_short) {
-    require_success(recording, "actual");
-    actual = std::move(recording.runs);
-  } else if (const auto excuse = excuse_own_training(with_every_rank(recording.stopped_early.back()))) {
-    throw Decided{Report{.verdict = Verdict::kInconclusive, .reason = *excuse}};
-  } else if (skipped_step(recording.stopped_early.back())) {
-    actual = std::move(recording.stopped_early);
-  } else if (!std::exchange(has_steps_for_waiting_ranks, true)) {
-    // What the waiting call meets in a real job shows whose fault it is.
-    settings.steps += tuning::kStepsAfterWait;
-    record_reference();
-    record_actual();
-    return;
-  } else {
-    recording.failure->summary =
-        "went on through all the steps of the check, and never joined a call that others wait in";
+  if (is_actual_cut_short && !skipped_step(recording.stopped_early.back())) {
+    if (!first_waits) {
+      // What the waiting calls meet in a real job shows whose fault it is.
+      first_waits = waits_in(recording);
+      settings.steps += tuning::kStepsAfterWait;
+      record_reference();
+      record_actual();
+      return;
+    }
+    if (first_waits == waits_in(recording)) {
+      recording.excuse = excuse_own_training(with_every_rank(recording.stopped_early.back()));
+      require_success(recording, "actual");
+    }
+    // The waiting ranks keep pace. Those that take no steps, as a teacher's does not, have done all that was needed.
+    for (RankLog& log : recording.stopped_early.back().ranks) {
+      log.ended = log.stopped = log.ended || log.steps.empty();
+    }
+  } else if (!is_actual_cut_short) {
     require_success(recording, "actual");
   }
+  actual = std::move(is_actual_cut_short ? recording.stopped_early : recording.runs);
   actual_calls = std::move(recording.watched);
 }
 

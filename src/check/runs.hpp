@@ -49,9 +49,10 @@ class CheckRuns {
   std::vector<Run> actual;
   Watched reference_calls;
   Watched actual_calls;
-  bool has_no_more_calls = false;            ///< The reference was seen to end after its recorded steps.
-  bool is_actual_cut_short = false;          ///< Some ranks could not finish their steps, and would not in a repeat.
-  bool has_steps_for_waiting_ranks = false;  ///< Steps were added because a rank waited for a stopped one.
+  bool has_no_more_calls = false;    ///< The reference was seen to end after its recorded steps.
+  bool is_actual_cut_short = false;  ///< Some ranks could not finish their steps, and would not in a repeat.
+  /// The calls in which ranks first waited for stopped ones, for which steps have been added.
+  std::optional<std::string> first_waits;
 
  private:
   void require_success(const Recording& recording, const char* side) const;

@@ -7,12 +7,11 @@ import torch.nn.functional as F
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-parser = scaffold.make_parser(__doc__, ["skip", "extra_call"])
+parser = scaffold.make_parser(__doc__, ["skip", "extra_call", "lone_receive"])
 parser.add_argument("--at", type=int, default=1)
 with scaffold.start(parser) as job:
-    model = DistributedDataParallel(
-        nn.Sequential(nn.Linear(scaffold.FEATURES, 8), nn.Tanh(), nn.Linear(8, scaffold.TARGETS))
-    )
+    model = nn.Sequential(nn.Linear(scaffold.FEATURES, 8), nn.Tanh(), nn.Linear(8, scaffold.TARGETS))
+    model = model if job.bug == "lone_receive" else DistributedDataParallel(model)
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     for step, (x, y) in enumerate([*job.local_batches()] * 2):
         bug = job.bug if (job.rank, step) == (1, job.args.at) else None
@@ -20,5 +19,7 @@ with scaffold.start(parser) as job:
         F.mse_loss(model(x), y).backward()
         if bug == "extra_call":
             dist.barrier()
+        if bug == "lone_receive":
+            dist.recv(torch.zeros(1), 0)
         if bug != "skip":
             optimizer.step()
