@@ -96,9 +96,9 @@ void add_what_was_left_out(const CheckRuns& runs, Report& report) {
     }
   }
   if (const int steps = steps_of(runs.reference); steps > runs.options.recording.steps) {
-    report.notes.push_back(
-        fmt::format("{} steps were taken, because the first {} left {}", steps, runs.options.recording.steps,
-                    runs.first_waits ? "a rank waiting" : "an optimizer, a gradient or a weight unused"));
+    report.notes.push_back(fmt::format(
+        "{} steps were taken, because the first {} left {}", steps, runs.options.recording.steps,
+        runs.has_steps_for_waiting_ranks() ? "a rank waiting" : "an optimizer, a gradient or a weight unused"));
   }
 }
 

@@ -145,7 +145,7 @@ Judgement decide(CheckRuns& runs) {
       return {.report = std::move(report)};
     }
   }
-  if (is_mismatch(judgement.report) && !runs.is_actual_cut_short && !explains(runs.actual_calls, judgement)) {
+  if (is_mismatch(judgement.report) && !explains(runs.actual_calls, judgement)) {
     explain_mismatch(runs, judgement);
   }
   return judgement;

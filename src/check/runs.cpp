@@ -7,7 +7,6 @@
 #include "check/launcher_command.hpp"
 #include "compare/threads.hpp"
 #include "parity/tuning.hpp"
-#include "parity/uneven_steps.hpp"
 
 namespace rankwise {
 namespace {
@@ -32,25 +31,6 @@ double norm_error_between(const std::vector<Run>& reference, const std::vector<R
     }
   }
   return largest;
-}
-
-std::string waits_in(const Recording& recording) {
-  std::string waits;
-  const Finding failure = recording.failure.value_or(Finding{});
-  for (const Detail& detail : failure.details) {
-    waits += detail.label == "waiting" ? detail.text : "";
-  }
-  return waits;
-}
-
-// A rank that has called no model has no log.
-Run with_every_rank(Run run) {
-  for (int rank = 0; rank < run.world; ++rank) {
-    if (run.rank(rank) == nullptr) {
-      run.ranks.insert(run.ranks.begin() + rank, {.rank = rank, .world = run.world});
-    }
-  }
-  return run;
 }
 
 }  // namespace
@@ -83,10 +63,7 @@ void CheckRuns::require_success(const Recording& recording, const char* side) co
                                      "joined ({}); take the batch size from the batch, or divide it by the world size",
                                      failure.summary)}};
   }
-  if (!recording.stopped_early.empty()) {
-    failure.summary = "went on through all the steps of the check, and never joined a call that others wait in";
-    std::erase_if(failure.details, [](const Detail& detail) { return detail.label == "stack"; });
-  } else if (failure.cause == "hang" && !failure.ranks.empty()) {
+  if (failure.cause == "hang" && !failure.ranks.empty() && recording.stopped_early.empty()) {
     failure.details.push_back({"advice", "if it was only slow, raise --hang-timeout"});
   }
   throw Decided{Report{.verdict = Verdict::kFailed, .findings = {failure}}};
@@ -96,11 +73,11 @@ Recording CheckRuns::try_reference(const std::string& name, RecordSettings chang
                                    const std::function<bool(const std::filesystem::path&)>& is_enough) {
   changed.replay_file = replay_file_;
   changed.eager |= reference_name_ == kEagerReference;
-  return runner.record(name, options.reference, std::move(changed), is_enough);
+  return reference_waits_.settle(runner.record(name, options.reference, std::move(changed), is_enough));
 }
 
 Recording CheckRuns::try_actual(const std::string& name, const RecordSettings& changed) {
-  return runner.record(name, options.actual, changed);
+  return actual_waits_.settle(runner.record(name, options.actual, changed));
 }
 
 void CheckRuns::record_reference() {
@@ -112,6 +89,10 @@ void CheckRuns::record_reference() {
     }
   }
   Recording recording = try_reference(reference_name_, settings);
+  if (reference_waits_.are_new(recording)) {
+    settings.steps += tuning::kStepsAfterWait;
+    recording = try_reference(reference_name_, settings);
+  }
   require_success(recording, "reference");
   reference = std::move(recording.runs);
   reference_calls = std::move(recording.watched);
@@ -120,28 +101,13 @@ void CheckRuns::record_reference() {
 void CheckRuns::record_actual() {
   pairing_.reset();
   Recording recording = try_actual("actual", settings);
-  is_actual_cut_short = !recording.stopped_early.empty();
-  if (is_actual_cut_short && !skipped_step(recording.stopped_early.back())) {
-    if (!first_waits) {
-      // What the waiting calls meet in a real job shows whose fault it is.
-      first_waits = waits_in(recording);
-      settings.steps += tuning::kStepsAfterWait;
-      record_reference();
-      record_actual();
-      return;
-    }
-    if (first_waits == waits_in(recording)) {
-      recording.excuse = excuse_own_training(with_every_rank(recording.stopped_early.back()));
-      require_success(recording, "actual");
-    }
-    // The waiting ranks keep pace. Those that take no steps, as a teacher's does not, have done all that was needed.
-    for (RankLog& log : recording.stopped_early.back().ranks) {
-      log.ended = log.stopped = log.ended || log.steps.empty();
-    }
-  } else if (!is_actual_cut_short) {
-    require_success(recording, "actual");
+  if (actual_waits_.are_new(recording)) {
+    settings.steps += tuning::kStepsAfterWait;
+    record_reference();
+    recording = try_actual("actual", settings);
   }
-  actual = std::move(is_actual_cut_short ? recording.stopped_early : recording.runs);
+  require_success(recording, "actual");
+  actual = std::move(recording.runs);
   actual_calls = std::move(recording.watched);
 }
 

@@ -5,6 +5,7 @@
 
 #include "check/check.hpp"
 #include "check/pairing.hpp"
+#include "check/waiting_ranks.hpp"
 
 namespace rankwise {
 
@@ -37,6 +38,9 @@ class CheckRuns {
   Judgement judge() { return pairing().judge(standard); }
   /// Holds other runs against the reference, by its noise. Only the report is returned, since the pairing ends.
   [[nodiscard]] Report judge_instead(const std::vector<Run>& others) const;
+  [[nodiscard]] bool has_steps_for_waiting_ranks() const {
+    return reference_waits_.were_seen() || actual_waits_.were_seen();
+  }
 
   const CheckOptions& options;
   Workspace& workspace;
@@ -49,10 +53,7 @@ class CheckRuns {
   std::vector<Run> actual;
   Watched reference_calls;
   Watched actual_calls;
-  bool has_no_more_calls = false;    ///< The reference was seen to end after its recorded steps.
-  bool is_actual_cut_short = false;  ///< Some ranks could not finish their steps, and would not in a repeat.
-  /// The calls in which ranks first waited for stopped ones, for which steps have been added.
-  std::optional<std::string> first_waits;
+  bool has_no_more_calls = false;  ///< The reference was seen to end after its recorded steps.
 
  private:
   void require_success(const Recording& recording, const char* side) const;
@@ -60,6 +61,8 @@ class CheckRuns {
   const Progress& progress_;
   std::string reference_name_ = "reference";
   std::filesystem::path replay_file_;
+  WaitingRanks reference_waits_;
+  WaitingRanks actual_waits_;
   std::vector<std::pair<std::vector<Run>, int>> noise_;  // With the units of each.
   std::optional<Pairing> pairing_;
 };
