@@ -190,6 +190,7 @@ Round forward_origin(const Round& round, InnerAlarm inner) {
   }
   Flow flow(round);
   Round living;
+  bool has_consequence = alarm != round.end() || wrong_gradients;
   for (auto judged = round.begin(); judged != alarm; ++judged) {
     const Target& target = *(*judged)->target;
     if (target.phase != Phase::kForward || !is_suspect(**judged)) {
@@ -201,10 +202,14 @@ Round forward_origin(const Round& round, InnerAlarm inner) {
     const bool stands_alone = inner == InnerAlarm::kUnlessCleared && !(*judged)->is_partial && !target.contested &&
                               relative_error(target) <= tuning::kGrossError;
     // Normalising or saturating can hide an error from later outputs and leave it in the gradients.
-    if ((feeds_alarm || feeds_gradients) ? (*judged)->is_right_elsewhere || flow.lives_on(target)
-                                         : stands_alone && flow.lives_on(target)) {
+    if (const bool lives_on = flow.lives_on(target);
+        (feeds_alarm || feeds_gradients || stands_alone) && (lives_on || (*judged)->is_right_elsewhere)) {
       living.push_back(*judged);
+      has_consequence |= lives_on;
     }
+  }
+  if (!has_consequence) {
+    return {};
   }
   if (alarm != round.end()) {
     living.push_back(*alarm);

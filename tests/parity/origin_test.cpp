@@ -60,6 +60,14 @@ TEST_F(Origins, AnErrorWithNoEffectIsAWarningIfTheOutputIsRightElsewhere) {
   EXPECT_EQ(outcome_of({.findings = report().warnings}), "step 1 forward layers.1 shard 1");
 }
 
+TEST_F(Origins, AnErrorIsBlamedWhereItBeganThoughOnlyItsDilutedFormIsNotCleared) {
+  spoil_by(1e-3)(ranks_[1].at("output", 1, "layers.1"));
+  spoil_by(1e-5)(ranks_[1].at("output", 1, "layers.2"));
+  spoil_by(3e-7)(ranks_[1].at("output", 1, "layers.3"));
+  spoil_by(3e-7)(ranks_[1].at("output", 1, ""));
+  EXPECT_EQ(outcome(), "step 1 forward layers.1 shard 1");
+}
+
 TEST_F(Origins, AnOutputWithoutItsBiasIsNoWarningThoughItAgreesWhileThatIsZero) {
   on_all_ranks("output", 1, "layers.1", spoil_by(0.01));
   EXPECT_EQ(outcome(), "rounding");
