@@ -3,13 +3,17 @@ from driver import arguments_of, assert_as_labelled, load_cases, rankwise
 
 
 def cases():
-    """`make test` has each program's first case with each kind of verdict."""
-    # These two import PyTorch anew in every run, so they share the kinds between them.
-    seen = {("spawned.py", "mismatch"), ("multiprocess_case.py", "match")}
-    for case in [*load_cases("own"), *load_cases("parity")]:
-        kind = case.get("script"), case["expect"]
-        yield pytest.param(case, id=case["id"], marks=pytest.mark.slow if kind in seen else ())
-        seen.add(kind)
+    """`make test` has each program's first case with a fault, or else its first. Parity programs have one of each."""
+    own, parity = load_cases("own"), load_cases("parity")
+    quick = {}
+    for case in sorted(own, key=lambda case: case["expect"] != "mismatch"):
+        quick.setdefault(case.get("script"), case)
+    # It imports PyTorch anew in every run, as spawned.py does.
+    del quick["multiprocess_case.py"]
+    for case in parity:
+        quick.setdefault((case["script"], case["expect"]), case)
+    for case in [*own, *parity]:
+        yield pytest.param(case, id=case["id"], marks=() if case in quick.values() else pytest.mark.slow)
 
 
 @pytest.mark.parametrize("case", list(cases()))

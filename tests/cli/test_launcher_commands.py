@@ -41,7 +41,9 @@ def command_of(launcher):
     return [TOOLS / "torchrun", "--standalone", "--nproc_per_node=2", TRAIN]
 
 
-@pytest.mark.parametrize("launcher", ["torchrun", "mpirun", pytest.param("accelerate", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "launcher", ["torchrun", *(pytest.param(name, marks=pytest.mark.slow) for name in ("mpirun", "accelerate"))]
+)
 def test_the_reference_is_the_same_command_on_one_rank(launcher):
     outcome = rankwise("check", *command_of(launcher), "--summed", "head.bias")
     assert (outcome.verdict, outcome.report["basis"]) == ("mismatch", "reference"), outcome.text
