@@ -190,9 +190,9 @@ def test_record_reports_a_program_that_fails_or_records_nothing():
 @pytest.mark.slow
 def test_diff_does_not_take_a_compilers_error_for_noise():
     program = [PROGRAMS / "own" / "faulty_compiler.py", "--bug", "always"]
-    noisy = [(f"noise-{seed}", ["--noise", seed]) for seed in range(3)]
-    for out, options in [("one", []), ("other", []), *noisy]:
+    noisy = [(f"compiled-noise-{seed}", ["--noise", seed]) for seed in range(3)]
+    for out, options in [("compiled", []), ("compiled-again", []), *noisy]:
         done = run_with_tools(*torchrun(free_port()), *record(out, *options, *program))
         assert done.returncode == 0, done.stderr
-    outcome = rankwise("diff", *NOISE, "one", "other")
+    outcome = rankwise("diff", *(f"--noise={out}" for out, _ in noisy), "compiled", "compiled-again")
     assert (outcome.verdict, outcome.first["cause"], outcome.first["run"]) == ("mismatch", "compiler", "reference")
