@@ -6,6 +6,7 @@
 #include <cmath>
 
 #include "check/repeat.hpp"
+#include "check/unseen_clipping.hpp"
 #include "parity/findings.hpp"
 #include "parity/tuning.hpp"
 
@@ -147,6 +148,8 @@ Judgement decide(CheckRuns& runs) {
   }
   if (is_mismatch(judgement.report) && !explains(runs.actual_calls, judgement)) {
     explain_mismatch(runs, judgement);
+  } else if (exit_status(judgement.report.verdict) == 0 && !runs.options.exact) {
+    check_unseen_clipping(runs, judgement.report);
   }
   return judgement;
 }

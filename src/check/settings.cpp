@@ -26,6 +26,7 @@ std::string to_text(const RecordSettings& settings) {
               {"keep_dropout", settings.keep_dropout},
               {"same_seed", settings.same_seed},
               {"synchronous", settings.synchronous},
+              {"loss_factor", settings.loss_factor},
               {"loss_scale", settings.loss_scale},
               {"spawns", settings.spawns},
               {"eager", settings.eager},

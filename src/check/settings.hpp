@@ -22,6 +22,7 @@ struct RecordSettings {
   bool keep_dropout = false;
   bool same_seed = false;    ///< Unseeded ranks draw their weights from one seed.
   bool synchronous = false;  ///< Wait for every collective as soon as it is started.
+  double loss_factor = 1;    ///< Multiplies each scalar on which backward() is called.
   double loss_scale = 0;     ///< A cap on a GradScaler's first scale.
   /// How far rounding sets the two sides' clipping norms apart. Without it, a noise run goes by its own.
   std::optional<double> norm_error;

@@ -165,4 +165,9 @@ inline double nearest_share(std::int64_t elements) { return elements < 16 ? 0.00
 /// A stage's first calls may not depend on the samples, as a position embedding does not.
 inline constexpr size_t kCallsTried = 3;
 
+/// Gradients that are clipped in every step keep their norm this closely, in bfloat16 too. Others seldom do.
+inline constexpr double kClippedNormSpread = 0.01;
+/// Takes any gradient below its clipping limit. A power of two changes no rounding.
+inline constexpr double kSmallLossFactor = 0x1p-24;
+
 }  // namespace rankwise::tuning

@@ -101,15 +101,26 @@ def _hook_optimizers() -> None:
     register_optimizer_step_post_hook(after)
 
     @replaces(torch.autograd, "backward")
-    def observed(*args: Any, **kwargs: Any) -> None:
+    def observed(tensors: Any, *args: Any, **kwargs: Any) -> None:
         session = None if torch.compiler.is_compiling() else _live()
         if session is not None:
             session.before_backward()
+            tensors = _scaled_losses(tensors, session.trace.settings.loss_factor)
         if not torch.compiler.is_compiling() and _session is not None:
             _session.trace.stop_if_looking_ahead()
-        backward(*args, **kwargs)
+        backward(tensors, *args, **kwargs)
         if session is not None:
             session.after_backward()
+
+
+def _scaled_losses(roots: Any, factor: float) -> Any:
+    """Only scalars are losses. A pipeline stage's outputs get gradients that have the factor already."""
+    if factor == 1:
+        return roots
+    if isinstance(roots, list | tuple):
+        return [_scaled_losses(root, factor) for root in roots]
+    with torch.enable_grad():
+        return roots * factor if isinstance(roots, torch.Tensor) and roots.numel() == 1 else roots
 
 
 def _hook_scaler(kind: Any) -> None:

@@ -21,6 +21,7 @@ class Settings:
     keep_dropout: bool
     same_seed: bool
     synchronous: bool
+    loss_factor: float
     loss_scale: float
     spawns: bool
     eager: bool

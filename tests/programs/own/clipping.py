@@ -52,10 +52,26 @@ def with_the_division(parameters, divisor):
     torch._foreach_mul_([p.grad for p in parameters], (LIMIT / norm).clamp(max=1) / divisor)
 
 
+def in_numpy(parameters, _):
+    arrays = [p.grad.numpy() for p in parameters]
+    norm = sum((array**2).sum() for array in arrays) ** 0.5
+    for array in arrays:
+        array *= min(1, LIMIT / norm)
+
+
+def in_a_hook(parameters, _):
+    """The hooks have done it."""
+
+
+def reduce_and_clip(gradient):
+    dist.all_reduce(gradient := gradient / divisor)
+    return gradient * (LIMIT / 100 / gradient.norm()).clamp(max=1)
+
+
 STYLES = {
     style.__name__: style
     for style in (with_torch, by_value, in_place, out_of_place, through_a_buffer, by_rows, with_the_division)
-}
+} | {"in_numpy": in_numpy, "in_a_hook": in_a_hook}
 parser = scaffold.make_parser(__doc__, ["gradient_sum"])
 parser.add_argument("style", choices=list(STYLES))
 parser.add_argument("--no-optimizer", action="store_true")
@@ -63,12 +79,15 @@ with scaffold.start(parser) as job:
     model = nn.Sequential(nn.Linear(scaffold.FEATURES, 24), nn.Tanh(), nn.Linear(24, scaffold.TARGETS))
     parameters, divisor = list(model.parameters()), 1 if job.bug else job.world
     optimizer = None if job.args.no_optimizer else torch.optim.SGD(parameters, 0.1)
+    has_hooks = job.args.style == "in_a_hook"
+    for p in parameters if has_hooks else []:
+        p.register_hook(reduce_and_clip)
     for x, y in job.local_batches():
         model.zero_grad()
         output = model(x)
         F.mse_loss(output, y).backward()
         print("error", (output.detach() - y).abs().mean().item())
-        for p in parameters:
+        for p in [] if has_hooks else parameters:
             dist.all_reduce(p.grad)
             p.grad /= 1 if job.args.style == "with_the_division" else divisor
         STYLES[job.args.style](parameters, divisor)
