@@ -83,7 +83,6 @@ lint: mpi all
 	.venv/bin/ruff check
 	.venv/bin/ruff format --check
 	.venv/bin/mypy
-	.venv/bin/python tools/check_layers.py
 	@echo clang-tidy
 	@.venv/bin/python tools/lint_units.py build $(filter %.cpp,$(CXX_FILES)) \
 		| xargs -d '\n' -n 1 -P $(JOBS) .venv/bin/clang-tidy --quiet -p build $(addprefix --extra-arg=,$(TIDY_FLAGS))

@@ -6,8 +6,8 @@
 #include <cstring>
 #include <vector>
 
-#include "compare/distance.hpp"
-#include "compare/threads.hpp"
+#include "base/threads.hpp"
+#include "tensor/compare/distance.hpp"
 
 namespace rankwise {
 namespace {
@@ -15,8 +15,8 @@ namespace {
 constexpr std::int64_t kElements = std::int64_t{64} << 20U;
 
 /// Words that hold normal numbers below 2 in every floating dtype.
-std::vector<std::uint64_t> filled(DType dtype, std::uint64_t seed) {
-  std::vector<std::uint64_t> words(static_cast<size_t>(kElements) * size_of(dtype) / sizeof(std::uint64_t));
+std::vector<std::uint64_t> filled(tensor::DType dtype, std::uint64_t seed) {
+  std::vector<std::uint64_t> words(static_cast<size_t>(kElements) * tensor::size_of(dtype) / sizeof(std::uint64_t));
   for (std::uint64_t& word : words) {
     seed = (seed * 6364136223846793005U) + 1442695040888963407U;
     word = (seed & 0x807F807F807F807FU) | 0x3F803F803F803F80U;
@@ -24,17 +24,17 @@ std::vector<std::uint64_t> filled(DType dtype, std::uint64_t seed) {
   return words;
 }
 
-void count_bytes(benchmark::State& state, DType dtype) {
-  state.SetBytesProcessed(state.iterations() * 2 * kElements * static_cast<std::int64_t>(size_of(dtype)));
+void count_bytes(benchmark::State& state, tensor::DType dtype) {
+  state.SetBytesProcessed(state.iterations() * 2 * kElements * static_cast<std::int64_t>(tensor::size_of(dtype)));
 }
 
 // The C library's memcmp is vectorised for this processor, and reads equal buffers to their end.
-void plain_read(benchmark::State& state, DType dtype) {
+void plain_read(benchmark::State& state, tensor::DType dtype) {
   constexpr size_t kChunkWords = size_t{1} << 17U;
   const std::vector<std::uint64_t> actual = filled(dtype, 1);
   const std::vector<std::uint64_t> expected = filled(dtype, 1);
   for ([[maybe_unused]] auto iteration : state) {
-    for_each_chunk(actual.size() / kChunkWords, [&](size_t i) {
+    base::for_each_chunk(actual.size() / kChunkWords, [&](size_t i) {
       int order =
           std::memcmp(&actual[i * kChunkWords], &expected[i * kChunkWords], kChunkWords * sizeof(std::uint64_t));
       benchmark::DoNotOptimize(order);
@@ -43,22 +43,23 @@ void plain_read(benchmark::State& state, DType dtype) {
   count_bytes(state, dtype);
 }
 
-void measure(benchmark::State& state, DType dtype, std::int64_t row_length, bool equal) {
+void measure(benchmark::State& state, tensor::DType dtype, std::int64_t row_length, bool equal) {
   const std::vector<std::uint64_t> actual = filled(dtype, 1);
   const std::vector<std::uint64_t> expected = filled(dtype, equal ? 1 : 2);
   const auto view_of = [&](const std::vector<std::uint64_t>& words) {
-    return TensorView{dtype, {kElements / row_length, row_length}, reinterpret_cast<const std::byte*>(words.data())};
+    return tensor::TensorView{
+        dtype, {kElements / row_length, row_length}, reinterpret_cast<const std::byte*>(words.data())};
   };
   for ([[maybe_unused]] auto iteration : state) {
-    Distance result = distance(view_of(actual), view_of(expected));
+    tensor::Distance result = tensor::distance(view_of(actual), view_of(expected));
     benchmark::DoNotOptimize(result);
   }
   count_bytes(state, dtype);
 }
 
-void long_rows(benchmark::State& state, DType dtype) { measure(state, dtype, 4096, false); }
-void rows_of_32(benchmark::State& state, DType dtype) { measure(state, dtype, 32, false); }
-void same_bits(benchmark::State& state, DType dtype) { measure(state, dtype, 4096, true); }
+void long_rows(benchmark::State& state, tensor::DType dtype) { measure(state, dtype, 4096, false); }
+void rows_of_32(benchmark::State& state, tensor::DType dtype) { measure(state, dtype, 32, false); }
+void same_bits(benchmark::State& state, tensor::DType dtype) { measure(state, dtype, 4096, true); }
 
 #define RANKWISE_BENCHMARK_DTYPE(name, dtype)                                               \
   BENCHMARK_CAPTURE(plain_read, name, dtype)->UseRealTime()->Unit(benchmark::kMillisecond); \
@@ -66,10 +67,10 @@ void same_bits(benchmark::State& state, DType dtype) { measure(state, dtype, 409
   BENCHMARK_CAPTURE(rows_of_32, name, dtype)->UseRealTime()->Unit(benchmark::kMillisecond); \
   BENCHMARK_CAPTURE(same_bits, name, dtype)->UseRealTime()->Unit(benchmark::kMillisecond)
 
-RANKWISE_BENCHMARK_DTYPE(float32, DType::kF32);
-RANKWISE_BENCHMARK_DTYPE(bfloat16, DType::kBF16);
-RANKWISE_BENCHMARK_DTYPE(float16, DType::kF16);
-RANKWISE_BENCHMARK_DTYPE(float64, DType::kF64);
+RANKWISE_BENCHMARK_DTYPE(float32, tensor::DType::kF32);
+RANKWISE_BENCHMARK_DTYPE(bfloat16, tensor::DType::kBF16);
+RANKWISE_BENCHMARK_DTYPE(float16, tensor::DType::kF16);
+RANKWISE_BENCHMARK_DTYPE(float64, tensor::DType::kF64);
 
 }  // namespace
 }  // namespace rankwise

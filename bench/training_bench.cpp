@@ -7,9 +7,9 @@
 
 #include <iostream>
 
-#include "parallel/peak_memory.hpp"
 #include "parallel/plain_gpt2.hpp"
 #include "rankwise/trainer.hpp"
+#include "runtime/trainer/peak_memory.hpp"
 
 namespace {
 

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from rankwise import _watch
+from rankwise._failure import collectives
 from torch.nn import functional
 from torch.nn.parallel import DistributedDataParallel
 
@@ -28,7 +28,7 @@ SMALL_CALLS = 100
 def serve(mode: str, rank: int, folder: Path, turns: Connection) -> None:
     """Take one step at each turn, and answer with its seconds, its CPU seconds, and those of a small call."""
     if mode != "unwatched":
-        _watch.install(str(folder), data=mode == "run --watch")
+        collectives.install(str(folder), data=mode == "run --watch")
     dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=WORLD)
     alone, _ = dist.new_subgroups(1)
     torch.manual_seed(0)

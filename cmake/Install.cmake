@@ -26,15 +26,17 @@ rankwise_install_modules(lib/rankwise/python/rankwise)
 install(DIRECTORY include/rankwise DESTINATION include)
 
 # One archive, so that the division into layers is no part of the interface.
-set(objects tensor compare report diagnose trace blame launch run suite record aten testing shm comm join schedule
-            parallel rpc)
+set(objects base process process_sandbox report tensor tensor_aten tensor_io tensor_compare tensor_diagnose failure_blame
+            failure_collectives failure_evidence failure_run check_trace check_record testing_assert_close
+            testing_multirank runtime_backend_shm runtime_backend runtime_backend_join runtime_pipeline_schedule
+            runtime_trainer runtime_rpc)
 list(TRANSFORM objects REPLACE ".+" "$<TARGET_OBJECTS:rankwise_\\0>")
 add_library(rankwise_library STATIC ${objects})
 set_target_properties(rankwise_library PROPERTIES OUTPUT_NAME rankwise LINKER_LANGUAGE CXX)
 install(TARGETS rankwise_library DESTINATION lib)
-if(TARGET rankwise_ranktest)
-  set_target_properties(rankwise_ranktest PROPERTIES EXCLUDE_FROM_ALL OFF OUTPUT_NAME rankwise_gtest)
-  install(TARGETS rankwise_ranktest DESTINATION lib)
+if(TARGET rankwise_testing_multirank_gtest)
+  set_target_properties(rankwise_testing_multirank_gtest PROPERTIES EXCLUDE_FROM_ALL OFF OUTPUT_NAME rankwise_gtest)
+  install(TARGETS rankwise_testing_multirank_gtest DESTINATION lib)
 endif()
 
 # The archive must meet the very libraries that it was compiled for, so the package names their files.

@@ -1,6 +1,9 @@
 # Defines rankwise_torch from the torch that Python imports. find_package(Torch) would fail on a CUDA build of
 # PyTorch wherever no CUDA toolkit is installed.
-set(torch_query "import sys, torch
+# No plugin is loaded, since that of an earlier Rankwise may no longer be where it was installed from.
+set(torch_query "import os, sys
+os.environ['TORCH_DEVICE_BACKEND_AUTOLOAD'] = '0'
+import torch
 print(torch.__path__[0], sys.prefix, int(torch.compiled_with_cxx11_abi()), torch.__version__, sep=';')")
 execute_process(COMMAND "${Python_EXECUTABLE}" -c "${torch_query}" WORKING_DIRECTORY "${PROJECT_BINARY_DIR}"
                 OUTPUT_VARIABLE torch_facts OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET RESULT_VARIABLE torch_status)

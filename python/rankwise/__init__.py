@@ -11,16 +11,16 @@ TYPE_CHECKING = False  # Importing typing would slow the start of every Python p
 if TYPE_CHECKING:
     import torch
 
-    from rankwise._closeness import CompareResult, assert_close, compare
+    from rankwise._testing.assert_close import CompareResult, assert_close, compare
 else:
 
     def __getattr__(name):
         # These need torch. Once stored here they are ordinary attributes, so only the first use pays for the import.
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from rankwise import _closeness
+        from rankwise._testing import assert_close
 
-        globals()[name] = getattr(_closeness, name)
+        globals()[name] = getattr(assert_close, name)
         return globals()[name]
 
 
@@ -40,6 +40,6 @@ def mark(name: str, tensor: torch.Tensor) -> torch.Tensor:
 
     if not isinstance(name, str) or not isinstance(tensor, torch.Tensor):
         raise TypeError(f"mark takes a str and a torch.Tensor, got {type(name).__name__} and {type(tensor).__name__}")
-    if not torch.compiler.is_compiling() and (hooks := sys.modules.get("rankwise._hooks.install")):
+    if not torch.compiler.is_compiling() and (hooks := sys.modules.get("rankwise._record.install")):
         hooks.mark(name, tensor)
     return tensor

@@ -1,4 +1,4 @@
-#include "tensor/draft.hpp"
+#include "base/atomic_file.hpp"
 
 #include <fcntl.h>
 #include <fmt/format.h>
@@ -9,12 +9,12 @@
 #include <cstdio>
 #include <utility>
 
-#include "tensor/descriptor.hpp"
-#include "tensor/error.hpp"
+#include "base/descriptor.hpp"
+#include "base/error.hpp"
 
-namespace rankwise {
+namespace rankwise::base {
 
-Draft::Draft(std::filesystem::path file, bool durable)
+AtomicFile::AtomicFile(std::filesystem::path file, bool durable)
     : file_(std::move(file)),
       folder_(file_.has_parent_path() ? file_.parent_path() : "."),
       what_("cannot write " + file_.string()),
@@ -37,7 +37,7 @@ Draft::Draft(std::filesystem::path file, bool durable)
   }
 }
 
-Draft::~Draft() {
+AtomicFile::~AtomicFile() {
   if (fd_ >= 0) {
     ::close(fd_);
   }
@@ -46,9 +46,9 @@ Draft::~Draft() {
   }
 }
 
-void Draft::append(std::string_view bytes) const { write_all(fd_, bytes, what_); }
+void AtomicFile::append(std::string_view bytes) const { write_all(fd_, bytes, what_); }
 
-void Draft::publish() {
+void AtomicFile::publish() {
   if (durable_ && ::fsync(fd_) != 0) {
     throw_errno(what_);
   }
@@ -69,4 +69,4 @@ void Draft::publish() {
   }
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::base

@@ -4,17 +4,17 @@
 #include <string>
 #include <string_view>
 
-namespace rankwise {
+namespace rankwise::base {
 
 /// A file that appears under its name only when it is whole, and is removed unless it is published. Throws Error.
-class Draft {
+class AtomicFile {
  public:
   /// A `durable` one survives a power cut once published. Where the file system allows it, it also has no name before
   /// then, so that a killed writer leaves nothing behind.
-  explicit Draft(std::filesystem::path file, bool durable = false);
-  Draft(const Draft&) = delete;
-  Draft& operator=(const Draft&) = delete;
-  ~Draft();
+  explicit AtomicFile(std::filesystem::path file, bool durable = false);
+  AtomicFile(const AtomicFile&) = delete;
+  AtomicFile& operator=(const AtomicFile&) = delete;
+  ~AtomicFile();
 
   void append(std::string_view bytes) const;
   void publish();
@@ -29,4 +29,4 @@ class Draft {
   int fd_ = -1;
 };
 
-}  // namespace rankwise
+}  // namespace rankwise::base

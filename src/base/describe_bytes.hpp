@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <string>
 
-namespace rankwise {
+namespace rankwise::base {
 
 /// "4.2 MB", "310 MB", "1.5 GB".
 inline std::string describe_bytes(std::uintmax_t bytes) {
@@ -14,4 +14,4 @@ inline std::string describe_bytes(std::uintmax_t bytes) {
                            : fmt::format("{:.1f} GB", megabytes / 1e3);
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::base

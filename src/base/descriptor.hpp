@@ -6,9 +6,9 @@
 #include <string_view>
 #include <utility>
 
-#include "tensor/error.hpp"
+#include "base/error.hpp"
 
-namespace rankwise {
+namespace rankwise::base {
 
 /// Owns a file descriptor. A negative one means none.
 class Descriptor {
@@ -49,4 +49,4 @@ inline void write_all(int fd, std::string_view bytes, const std::string& what) {
   }
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::base

@@ -5,7 +5,7 @@
 #include <string>
 #include <system_error>
 
-namespace rankwise {
+namespace rankwise::base {
 
 /// Bad usage, or a file that cannot be read or written. The message is for the user and names the cause.
 struct Error : std::runtime_error {
@@ -17,4 +17,4 @@ struct Error : std::runtime_error {
   throw Error(what + ": " + std::generic_category().message(code));
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::base

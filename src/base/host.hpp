@@ -6,7 +6,7 @@
 #include <cstdlib>
 #include <string>
 
-namespace rankwise {
+namespace rankwise::base {
 
 /// The value of an environment variable, or "" if it is not set.
 inline std::string variable(const char* name) {
@@ -24,4 +24,4 @@ inline void remove_openmp_registration(pid_t ended) {
   ::unlink(("/dev/shm/__KMP_REGISTERED_LIB_" + std::to_string(ended) + "_" + std::to_string(::getuid())).c_str());
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::base

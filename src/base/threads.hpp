@@ -9,7 +9,7 @@
 #include <thread>
 #include <vector>
 
-namespace rankwise {
+namespace rankwise::base {
 
 /// The processors that the calling thread may run on, which under a scheduler are fewer than the machine's.
 inline size_t usable_processors() {
@@ -54,4 +54,4 @@ void for_each_chunk(size_t chunks, const Work& work) {
   });
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::base

@@ -1,13 +1,13 @@
-#include "comm/backend.hpp"
+#include "runtime/backend/backend.hpp"
 
 #include <pybind11/chrono.h>
 #include <pybind11/pybind11.h>
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/utils/pybind.h>
 
-#include "comm/shm_engine.hpp"
-#include "comm/wire_engine.hpp"
-#include "shm/handover.hpp"
+#include "runtime/backend/shm/handover.hpp"
+#include "runtime/backend/shm_engine.hpp"
+#include "runtime/backend/wire_engine.hpp"
 
 namespace py = pybind11;
 namespace comm = rankwise::comm;

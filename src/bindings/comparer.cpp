@@ -5,8 +5,8 @@
 #include <optional>
 #include <string>
 
-#include "testing/aten_source.hpp"
-#include "testing/values.hpp"
+#include "testing/assert_close/aten_source.hpp"
+#include "testing/assert_close/values.hpp"
 
 namespace py = pybind11;
 
@@ -18,7 +18,7 @@ bool is_readable(const at::Tensor& tensor) {
   constexpr c10::DispatchKeySet kWrapped({c10::DispatchKey::Python, c10::DispatchKey::FuncTorchGradWrapper,
                                           c10::DispatchKey::FuncTorchBatched, c10::DispatchKey::Batched});
   return !tensor.key_set().has_any(kWrapped) && !tensor.is_nested() &&
-         (tensor.is_quantized() || dtype_of(tensor.scalar_type()));
+         (tensor.is_quantized() || tensor::dtype_of(tensor.scalar_type()));
 }
 
 /// The fields of Python's CompareResult.
@@ -36,25 +36,25 @@ py::dict fields_of(const CompareResult& result, bool integers) {
   return fields;
 }
 
-py::object mismatch_of(const at::Tensor& actual, const at::Tensor& expected, const ValueOptions& options) {
+py::object mismatch_of(const at::Tensor& actual, const at::Tensor& expected, const testing::ValueOptions& options) {
   // Taking the GIL back from a busy thread costs milliseconds, far more than a small comparison on the host.
   constexpr std::int64_t kSmall = 1 << 16;
   std::optional<py::gil_scoped_release> released;
   if (actual.numel() > kSmall || !actual.is_cpu() || !expected.is_cpu()) {
     released.emplace();
   }
-  const CompareResult result = compare_values(actual, expected, options);
+  const CompareResult result = testing::compare_values(actual, expected, options);
   released.reset();
   if (result) {
     return py::none();
   }
-  const at::ScalarType type = common_type(actual.scalar_type(), expected.scalar_type());
+  const at::ScalarType type = testing::common_type(actual.scalar_type(), expected.scalar_type());
   return fields_of(result, at::isIntegralType(type, /*includeBool=*/true));
 }
 
 bool is_plain(const at::Tensor& tensor) {
   return is_readable(tensor) && tensor.is_cpu() && tensor.layout() == at::kStrided && !tensor.is_quantized() &&
-         !is_float8(tensor.scalar_type());
+         !testing::is_float8(tensor.scalar_type());
 }
 
 /// Empty unless `number` is a valid tolerance of a built-in type.
@@ -87,7 +87,7 @@ py::object compare_plain(py::handle actual, py::handle expected, py::handle allo
       left.sizes() != right.sizes() || (check_stride.ptr() != Py_False && left.strides() != right.strides())) {
     return declined();
   }
-  ValueOptions options = default_options(left.scalar_type(), right.scalar_type());
+  testing::ValueOptions options = testing::default_options(left.scalar_type(), right.scalar_type());
   options.equal_nan = equal_nan.ptr() == Py_True;
   if (!rtol.is_none() || !atol.is_none()) {
     const std::optional<double> relative = tolerance_of(rtol);

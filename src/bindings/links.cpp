@@ -3,7 +3,7 @@
 
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
-#include "probe/probe.hpp"
+#include "failure/links/probe/probe.hpp"
 
 namespace py = pybind11;
 

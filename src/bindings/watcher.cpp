@@ -3,8 +3,8 @@
 #include <pybind11/stl.h>
 #include <pybind11/stl/filesystem.h>
 
-#include "watch/watch.hpp"
-#include "watch/watched_work.hpp"
+#include "failure/collectives/watch/watch.hpp"
+#include "failure/collectives/watch/watched_work.hpp"
 
 // As torch/csrc/utils/pybind.h declares it.
 PYBIND11_DECLARE_HOLDER_TYPE(T, c10::intrusive_ptr<T>, true)
@@ -19,18 +19,18 @@ std::string text_of(py::handle text) {
   return py::reinterpret_steal<py::bytes>(PyUnicode_AsEncodedString(text.ptr(), "utf-8", "backslashreplace"));
 }
 
-/// Answers from the functions of rankwise._watch_facts. Each method takes the GIL.
+/// Answers from the functions of rankwise._failure.call_context. Each method takes the GIL.
 class Python {
  public:
   explicit Python(py::object facts) : facts_(std::move(facts)) {}
 
-  Place place() {
+  failure::Place place() {
     // A backend's thread has no frames, and might wait for the GIL behind a thread that waits for it.
     if (Py_IsInitialized() == 0 || PyGILState_GetThisThreadState() == nullptr) {
       return {};
     }
     const py::gil_scoped_acquire gil;
-    Place place{.site = site()};
+    failure::Place place{.site = site()};
     py::object type;
     py::object error;
     py::object traceback;
@@ -43,7 +43,7 @@ class Python {
     return place;
   }
 
-  std::optional<Membership> membership(std::int64_t id) const {
+  std::optional<failure::Membership> membership(std::int64_t id) const {
     if (Py_IsInitialized() == 0) {
       return std::nullopt;
     }
@@ -52,13 +52,13 @@ class Python {
     if (found.is_none()) {
       return std::nullopt;
     }
-    return Membership{.owner = {.rank = found.attr("rank").cast<int>(),
-                                .world = found.attr("world").cast<int>(),
-                                .job = text_of(found.attr("job"))},
-                      .group = {.name = text_of(found.attr("name")),
-                                .epoch = found.attr("epoch").cast<int>(),
-                                .members = found.attr("members").cast<std::vector<int>>()},
-                      .backends = found.attr("backends").cast<std::map<std::string, std::string>>()};
+    return failure::Membership{.owner = {.rank = found.attr("rank").cast<int>(),
+                                         .world = found.attr("world").cast<int>(),
+                                         .job = text_of(found.attr("job"))},
+                               .group = {.name = text_of(found.attr("name")),
+                                         .epoch = found.attr("epoch").cast<int>(),
+                                         .members = found.attr("members").cast<std::vector<int>>()},
+                               .backends = found.attr("backends").cast<std::map<std::string, std::string>>()};
   }
 
   bool is_listing() const {
@@ -105,10 +105,10 @@ class Python {
 
 void watch(const std::filesystem::path& folder, bool data, py::object facts) {
   auto* python = new Python(std::move(facts));  // Never freed, since it would outlast the interpreter.
-  watch_calls(folder, data,
-              {.place = [python] { return python->place(); },
-               .membership = [python](std::int64_t id) { return python->membership(id); },
-               .is_listing = [python] { return python->is_listing(); }});
+  failure::watch_calls(folder, data,
+                       {.place = [python] { return python->place(); },
+                        .membership = [python](std::int64_t id) { return python->membership(id); },
+                        .is_listing = [python] { return python->is_listing(); }});
 }
 
 struct Pause {};
@@ -120,12 +120,13 @@ PYBIND11_MODULE(_watcher, module) {
   using rankwise::Pause;
 
   module.def("watch", &rankwise::watch);
-  module.def("begin_batch", &rankwise::begin_batch);
+  module.def("begin_batch", &rankwise::failure::begin_batch);
   module.def("end_batch", [](std::int64_t group, c10d::Work* work) {
-    return rankwise::end_batch(group, c10::intrusive_ptr<c10d::Work>::unsafe_reclaim_from_nonowning(work));
+    return rankwise::failure::end_batch(group, c10::intrusive_ptr<c10d::Work>::unsafe_reclaim_from_nonowning(work));
   });
   py::class_<Pause>(module, "Unseen")
       .def(py::init<>())
-      .def("__enter__", [](const Pause& /*self*/) { rankwise::pause_race_detection(); })
-      .def("__exit__", [](const Pause& /*self*/, const py::args& /*error*/) { rankwise::resume_race_detection(); });
+      .def("__enter__", [](const Pause& /*self*/) { rankwise::failure::pause_race_detection(); })
+      .def("__exit__",
+           [](const Pause& /*self*/, const py::args& /*error*/) { rankwise::failure::resume_race_detection(); });
 }

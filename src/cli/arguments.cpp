@@ -6,11 +6,11 @@
 #include <algorithm>
 #include <memory>
 
+#include "base/error.hpp"
 #include "cli/help.hpp"
 #include "cli/run_flags.hpp"
-#include "tensor/error.hpp"
 
-namespace rankwise {
+namespace rankwise::cli {
 namespace {
 
 constexpr int kMostRanks = 1024;
@@ -22,7 +22,8 @@ using Words = std::vector<std::string>;
 Words split_command(const std::string& text) {
   wordexp_t expansion{};
   if (::wordexp(text.c_str(), &expansion, WRDE_NOCMD) != 0) {
-    throw Error("--reference must be a program and its arguments, with balanced quotes and no | ; < > ( ) { } or `");
+    throw base::Error(
+        "--reference must be a program and its arguments, with balanced quotes and no | ; < > ( ) { } or `");
   }
   Words words(expansion.we_wordv, expansion.we_wordv + expansion.we_wordc);
   ::wordfree(&expansion);
@@ -40,7 +41,7 @@ Words::const_iterator find_program(const CLI::App& command, const Words& words) 
   return word;
 }
 
-void add_recording_options(CLI::App& command, RecordSettings& settings) {
+void add_recording_options(CLI::App& command, check::RecordSettings& settings) {
   command
       .add_option("--steps", settings.steps, "Optimizer steps to compare; backward passes or model calls without one")
       ->check(CLI::Range(1, kMostSteps).description(""))
@@ -58,14 +59,14 @@ void add_recording_options(CLI::App& command, RecordSettings& settings) {
 }
 
 struct CheckFlags {
-  CheckOptions options;
+  check::CheckOptions options;
   std::string reference;
   std::string out;
 };
 
 CLI::App* add_check(CLI::App& app, CheckFlags& flags) {
   CLI::App* command = app.add_subcommand("check", "Run PROGRAM on one rank and on N, compare, and explain");
-  CheckOptions& options = flags.options;
+  check::CheckOptions& options = flags.options;
   const auto ranks = CLI::Range(1, kMostRanks).description("");
   command
       ->add_option("-n,--nproc-per-node", options.actual.ranks, "Ranks to start. Leave it out if PROGRAM is a launcher")
@@ -88,7 +89,7 @@ CLI::App* add_check(CLI::App& app, CheckFlags& flags) {
 }
 
 CLI::App* add_record(CLI::App& app, RecordOptions& options) {
-  RecordSettings& settings = options.settings;
+  check::RecordSettings& settings = options.settings;
   CLI::App* command = app.add_subcommand("record", "Record one rank under another launcher, such as torchrun");
   command->add_option("--out", settings.out, "The folder that all ranks record into")->required()->type_name("DIR");
   command->add_option("--noise", settings.noise_seed, "Make it a noise run, with this seed")
@@ -104,7 +105,7 @@ CLI::App* add_record(CLI::App& app, RecordOptions& options) {
                            "rankwise record --out trace train.py");
 }
 
-CLI::App* add_diff(CLI::App& app, DiffOptions& options) {
+CLI::App* add_diff(CLI::App& app, check::DiffOptions& options) {
   CLI::App* command = app.add_subcommand("diff", "Compare two tensor files, checkpoints or recorded runs");
   command->add_option("EXPECTED", options.expected, "The reference: a file or a folder")->required()->type_name("");
   command->add_option("ACTUAL", options.actual, "What is held against it")->required()->type_name("");
@@ -123,7 +124,7 @@ CLI::App* add_diff(CLI::App& app, DiffOptions& options) {
       "run code.");
 }
 
-CLI::App* add_triage(CLI::App& app, TriageOptions& options) {
+CLI::App* add_triage(CLI::App& app, failure::TriageOptions& options) {
   CLI::App* command = app.add_subcommand("triage", "Name the first point of failure in what a job has left");
   command
       ->add_option("PATH", options.paths,
@@ -141,7 +142,7 @@ CLI::App* add_triage(CLI::App& app, TriageOptions& options) {
   return command;
 }
 
-CLI::App* add_links(CLI::App& app, LinksOptions& options) {
+CLI::App* add_links(CLI::App& app, failure::LinksOptions& options) {
   CLI::App* command = app.add_subcommand("links", "Test every collective and every pair of ranks; print the matrix");
   command
       ->add_option("-n,--nproc-per-node", options.ranks, "Ranks to start. Without it, be one rank of torchrun or srun")
@@ -161,8 +162,8 @@ CLI::App* add_links(CLI::App& app, LinksOptions& options) {
   return command;
 }
 
-CheckOptions finish_check(const CLI::App& command, CheckFlags flags, const Words& program) {
-  CheckOptions& options = flags.options;
+check::CheckOptions finish_check(const CLI::App& command, CheckFlags flags, const Words& program) {
+  check::CheckOptions& options = flags.options;
   options.out = flags.out;
   options.actual.command = program;
   options.reference.command = command.count("--reference") > 0 ? split_command(flags.reference) : program;
@@ -186,15 +187,15 @@ Invocation parse_arguments(const Words& words) {
   Invocation invocation;
   CheckFlags check_flags;
   RecordOptions record_options;
-  DiffOptions diff_options;
+  check::DiffOptions diff_options;
   CLI::App* check = add_check(app, check_flags);
   RunFlags run_flags;
   CLI::App* run = add_run(app, run_flags, kMostRanks);
   CLI::App* record = add_record(app, record_options);
   CLI::App* diff = add_diff(app, diff_options);
-  TriageOptions triage_options;
+  failure::TriageOptions triage_options;
   CLI::App* triage = add_triage(app, triage_options);
-  LinksOptions links_options;
+  failure::LinksOptions links_options;
   CLI::App* links = add_links(app, links_options);
   for (CLI::App* command : {check, run, record, diff, triage, links}) {
     command->add_option("--json", invocation.outputs.json, "Write the report as JSON; - is standard output")
@@ -223,8 +224,8 @@ Invocation parse_arguments(const Words& words) {
     app.exit(request);
     return {};
   } catch (const CLI::ParseError& failure) {
-    throw Error(std::string(failure.what()) + "; see rankwise " +
-                (app.get_subcommands().empty() ? "" : app.get_subcommands()[0]->get_name() + " ") + "--help");
+    throw base::Error(std::string(failure.what()) + "; see rankwise " +
+                      (app.get_subcommands().empty() ? "" : app.get_subcommands()[0]->get_name() + " ") + "--help");
   }
 
   invocation.inputs = {diff_options.expected, diff_options.actual};
@@ -253,4 +254,4 @@ Invocation parse_arguments(const Words& words) {
   return invocation;
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::cli

@@ -5,29 +5,30 @@
 #include <variant>
 #include <vector>
 
-#include "check/check.hpp"
-#include "check/diff.hpp"
+#include "check/driver/check.hpp"
+#include "check/driver/diff.hpp"
 #include "cli/output.hpp"
-#include "links/links.hpp"
-#include "run/run.hpp"
-#include "run/triage.hpp"
+#include "failure/links/links.hpp"
+#include "failure/run/run.hpp"
+#include "failure/run/triage.hpp"
 
-namespace rankwise {
+namespace rankwise::cli {
 
 struct RunRequest {
-  RunOptions options;
+  failure::RunOptions options;
   bool uses_python = true;  ///< Otherwise even a script is executed.
 };
 
 struct RecordOptions {
   std::vector<std::string> program;
-  RecordSettings settings;
+  check::RecordSettings settings;
   bool watch = false;
 };
 
 struct Invocation {
   /// Holds nothing when help or the version has been printed.
-  std::variant<std::monostate, CheckOptions, RunRequest, RecordOptions, DiffOptions, LinksOptions, TriageOptions>
+  std::variant<std::monostate, check::CheckOptions, RunRequest, RecordOptions, check::DiffOptions,
+               failure::LinksOptions, failure::TriageOptions>
       command;
   Outputs outputs;
   std::vector<std::string> inputs;  ///< The words that may name a file which the command or its program reads.
@@ -37,4 +38,4 @@ struct Invocation {
 /// `words` follow the name of the executable. Throws Error for bad usage.
 Invocation parse_arguments(const std::vector<std::string>& words);
 
-}  // namespace rankwise
+}  // namespace rankwise::cli

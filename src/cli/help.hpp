@@ -7,7 +7,7 @@
 
 // How --help is laid out. Later releases of CLI11 wrap a footer at 80 columns and earlier ones do not, so footers are
 // written in lines that are no longer.
-namespace rankwise {
+namespace rankwise::cli {
 
 class HelpFormatter : public CLI::Formatter {
  public:
@@ -49,4 +49,4 @@ inline CLI::App* with_program_help(CLI::App* command, const std::string& footer)
       footer);
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::cli

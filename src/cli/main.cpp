@@ -1,16 +1,16 @@
 #include <filesystem>
 
-#include "check/diff.hpp"
-#include "check/launched_rank.hpp"
-#include "check/record.hpp"
+#include "check/driver/diff.hpp"
+#include "check/driver/launched_rank.hpp"
+#include "check/driver/record.hpp"
 #include "cli/arguments.hpp"
 #include "cli/python.hpp"
-#include "launch/interrupt.hpp"
-#include "launch/process_tree.hpp"
-#include "launch/program.hpp"
-#include "run/watch_rank.hpp"
+#include "failure/run/watch_rank.hpp"
+#include "process/interrupt.hpp"
+#include "process/process_tree.hpp"
+#include "process/program.hpp"
 
-namespace rankwise {
+namespace rankwise::cli {
 namespace {
 
 namespace fs = std::filesystem;
@@ -20,67 +20,69 @@ constexpr int kBadUsage = 2;
 // For a program that Rankwise must see inside of.
 fs::path python_to_observe(const std::vector<std::string>& program) {
   fs::path python = find_python();
-  if (is_python(program)) {
-    require_program(program);
+  if (process::is_python(program)) {
+    process::require_program(program);
     require_own_torch(python);
   }
   return python;
 }
 
-Report run_check(CheckOptions options) {
-  options.python = python_to_observe((is_python(options.actual.command) ? options.actual : options.reference).command);
-  catch_interrupts();
+report::Report run_check(check::CheckOptions options) {
+  options.python =
+      python_to_observe((process::is_python(options.actual.command) ? options.actual : options.reference).command);
+  process::catch_interrupts();
   ProgressLine line;
-  return check(options, [&](const std::string& activity) {
-    throw_if_interrupted();
+  return check::check(options, [&](const std::string& activity) {
+    process::throw_if_interrupted();
     line.show(activity);
   });
 }
 
-Report run_ranks(RunRequest request, const Outputs& outputs) {
+report::Report run_ranks(RunRequest request, const Outputs& outputs) {
   if (request.uses_python) {
     request.options.python = request.options.watch ? python_to_observe(request.options.program) : find_python();
   }
   request.options.output = outputs.json == "-" ? STDERR_FILENO : STDOUT_FILENO;
-  return run_job(request.options);
+  return failure::run_job(request.options);
 }
 
 // The output and the exit status are the program's alone, for the outer launcher to act on.
 [[noreturn]] void watch(const RecordOptions& options, const Outputs& outputs) {
-  const WatchedRank rank =
-      watch_rank({options.program, options.settings.out, python_to_observe(options.program), outputs.json == "-"});
+  const failure::WatchedRank rank = failure::watch_rank(
+      {options.program, options.settings.out, python_to_observe(options.program), outputs.json == "-"});
   outputs.write_files(rank.report);
-  end_like(rank.wait_status);
+  process::end_like(rank.wait_status);
 }
 
 int run(const std::vector<std::string>& words) {
-  if (!words.empty() && words[0] == kLaunchedRankCommand) {
-    become_launched_rank({words.begin() + 1, words.end()});
+  if (!words.empty() && words[0] == check::kLaunchedRankCommand) {
+    check::become_launched_rank({words.begin() + 1, words.end()});
   }
   const Invocation invocation = parse_arguments(words);
   invocation.outputs.require_writable(invocation.inputs);
-  Report report;
-  if (const auto* check = std::get_if<CheckOptions>(&invocation.command)) {
+  report::Report report;
+  if (const auto* check = std::get_if<check::CheckOptions>(&invocation.command)) {
     report = run_check(*check);
   } else if (const auto* job = std::get_if<RunRequest>(&invocation.command)) {
     report = run_ranks(*job, invocation.outputs);
-  } else if (const auto* links = std::get_if<LinksOptions>(&invocation.command)) {
+  } else if (const auto* links = std::get_if<failure::LinksOptions>(&invocation.command)) {
     const fs::path python = find_python();
     require_own_torch(python);
-    const std::optional<Report> tested = test_links(*links, python);
+    const std::optional<report::Report> tested = failure::test_links(*links, python);
     if (!tested) {
       return 0;
     }
     report = *tested;
-  } else if (const auto* remains = std::get_if<TriageOptions>(&invocation.command)) {
-    report = triage(*remains);
-  } else if (const auto* two = std::get_if<DiffOptions>(&invocation.command)) {
-    report = diff(*two, find_python());
+  } else if (const auto* remains = std::get_if<failure::TriageOptions>(&invocation.command)) {
+    report = failure::triage(*remains);
+  } else if (const auto* two = std::get_if<check::DiffOptions>(&invocation.command)) {
+    report = check::diff(*two, find_python());
   } else if (const auto* one = std::get_if<RecordOptions>(&invocation.command)) {
     if (one->watch) {
       watch(*one, invocation.outputs);
     }
-    report = record_rank(python_to_observe(one->program), one->program, one->settings, invocation.outputs.json == "-");
+    report = check::record_rank(python_to_observe(one->program), one->program, one->settings,
+                                invocation.outputs.json == "-");
   } else {
     return 0;
   }
@@ -90,27 +92,27 @@ int run(const std::vector<std::string>& words) {
     report.command.insert(report.command.begin(), "rankwise");
   }
   // Under another launcher every rank would print the same line.
-  if (report.verdict == Verdict::kOk && report.notes.empty() &&
+  if (report.verdict == report::Verdict::kOk && report.notes.empty() &&
       std::holds_alternative<RecordOptions>(invocation.command)) {
     invocation.outputs.write_files(report);
   } else {
     invocation.outputs.write(report);
   }
-  const int status = exit_status(report.verdict);
+  const int status = report::exit_status(report.verdict);
   return status == 0 && invocation.strict && !report.warnings.empty() ? 1 : status;
 }
 
 }  // namespace
-}  // namespace rankwise
+}  // namespace rankwise::cli
 
 int main(int argc, char** argv) {
   try {
-    return rankwise::run({argv + 1, argv + argc});
-  } catch (const rankwise::Interrupted& interruption) {
-    rankwise::print_error("interrupted; the program's processes have been ended");
+    return rankwise::cli::run({argv + 1, argv + argc});
+  } catch (const rankwise::process::Interrupted& interruption) {
+    rankwise::cli::print_error("interrupted; the program's processes have been ended");
     return 128 + interruption.signal;
   } catch (const std::exception& failure) {
-    rankwise::print_error(failure.what());
-    return rankwise::kBadUsage;
+    rankwise::cli::print_error(failure.what());
+    return rankwise::cli::kBadUsage;
   }
 }

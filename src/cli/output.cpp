@@ -10,9 +10,9 @@
 #include <filesystem>
 #include <fstream>
 
-#include "tensor/descriptor.hpp"
+#include "base/descriptor.hpp"
 
-namespace rankwise {
+namespace rankwise::cli {
 namespace {
 
 namespace fs = std::filesystem;
@@ -40,24 +40,24 @@ void require_replaceable(const std::string& name) {
   const bool is_json = text.starts_with(R"({"schema":1,"verdict":")") && text.find(R"(","reason":)") != text.npos;
   const bool is_page = text.starts_with("<!doctypehtml>") && text.find("<title>Rankwise:") != text.npos;
   if (!is_json && !is_page) {
-    throw Error(fmt::format("cannot write the report to {}: that file exists, and is no earlier report", name));
+    throw base::Error(fmt::format("cannot write the report to {}: that file exists, and is no earlier report", name));
   }
 }
 
 void write_file(const std::string& name, const std::string& text) {
   if (const int stream = stream_named(name); stream >= 0) {
-    write_all(stream, text, "cannot write to standard output");
+    base::write_all(stream, text, "cannot write to standard output");
     return;
   }
-  const Descriptor file(::open(name.c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666));
+  const base::Descriptor file(::open(name.c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666));
   if (!file) {
-    throw_errno("cannot write " + name);
+    base::throw_errno("cannot write " + name);
   }
   ::flock(file.get(), LOCK_EX);  // Every rank of `record` may have been given this name.
   require_replaceable(name);     // The program may have made a file of that name in the meantime.
   std::error_code not_regular;
   fs::resize_file(name, 0, not_regular);
-  write_all(file.get(), text, "cannot write " + name);
+  base::write_all(file.get(), text, "cannot write " + name);
 }
 
 }  // namespace
@@ -68,7 +68,7 @@ void Outputs::require_writable(const std::vector<std::string>& inputs) const {
       continue;
     }
     if (fs::is_directory(name) || name.ends_with(".py")) {
-      throw Error(
+      throw base::Error(
           fmt::format("cannot write the report to {}: it is a {}", name, name.ends_with(".py") ? "script" : "folder"));
     }
     const auto is_same = [&](const std::string& other) {
@@ -78,33 +78,34 @@ void Outputs::require_writable(const std::vector<std::string>& inputs) const {
                                     fs::weakly_canonical(fs::absolute(other, absent), absent);
     };
     if (std::ranges::any_of(inputs, is_same) || is_same("/dev/stdin")) {
-      throw Error(fmt::format("cannot write the report to {}: the command also reads that file, or names it", name));
+      throw base::Error(
+          fmt::format("cannot write the report to {}: the command also reads that file, or names it", name));
     }
     if (is_same(json) && is_same(html)) {
-      throw Error("--json and --html both name " + name);
+      throw base::Error("--json and --html both name " + name);
     }
     require_replaceable(name);
     if (::access((fs::exists(name) ? fs::path(name) : fs::absolute(name).parent_path()).c_str(), W_OK) != 0) {
-      throw_errno("cannot write " + name);
+      base::throw_errno("cannot write " + name);
     }
   }
 }
 
-void Outputs::write_files(const Report& report) const {
+void Outputs::write_files(const report::Report& report) const {
   if (!json.empty()) {
-    write_file(json, render_json(report));
+    write_file(json, report::render_json(report));
   }
   if (!html.empty()) {
-    write_file(html, render_html(report));
+    write_file(html, report::render_html(report));
   }
 }
 
-void Outputs::write(const Report& report) const {
+void Outputs::write(const report::Report& report) const {
   const int fd = json == "-" || html == "-" ? STDERR_FILENO : STDOUT_FILENO;
   try {
-    write_all(fd, render_text(report, is_terminal(fd) && std::getenv("NO_COLOR") == nullptr),
-              "cannot write the report");
-  } catch (const Error&) {
+    base::write_all(fd, report::render_text(report, is_terminal(fd) && std::getenv("NO_COLOR") == nullptr),
+                    "cannot write the report");
+  } catch (const base::Error&) {
     // A reader such as `head` may leave early, which changes neither the files nor the exit status.
     if (errno != EPIPE) {
       throw;
@@ -129,6 +130,8 @@ void ProgressLine::clear() {
   }
 }
 
-void print_error(const std::string& message) { std::fputs(("rankwise: " + printable(message) + "\n").c_str(), stderr); }
+void print_error(const std::string& message) {
+  std::fputs(("rankwise: " + report::printable(message) + "\n").c_str(), stderr);
+}
 
-}  // namespace rankwise
+}  // namespace rankwise::cli

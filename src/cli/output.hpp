@@ -5,7 +5,7 @@
 
 #include "report/report.hpp"
 
-namespace rankwise {
+namespace rankwise::cli {
 
 /// Where a command's report goes besides the terminal.
 struct Outputs {
@@ -14,8 +14,8 @@ struct Outputs {
 
   /// Throws Error now if a file could not be written later, is one of `inputs`, or holds anything but a report.
   void require_writable(const std::vector<std::string>& inputs) const;
-  void write_files(const Report& report) const;
-  void write(const Report& report) const;
+  void write_files(const report::Report& report) const;
+  void write(const report::Report& report) const;
 };
 
 /// One line on standard error that is rewritten in place. Silent unless that is a terminal.
@@ -37,4 +37,4 @@ class ProgressLine {
 
 void print_error(const std::string& message);
 
-}  // namespace rankwise
+}  // namespace rankwise::cli

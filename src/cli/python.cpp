@@ -7,20 +7,20 @@
 #include <sstream>
 #include <string>
 
-#include "launch/child.hpp"
-#include "launch/package_file.hpp"
-#include "launch/program.hpp"
-#include "tensor/error.hpp"
-#include "tensor/host.hpp"
+#include "base/error.hpp"
+#include "base/host.hpp"
+#include "process/child.hpp"
+#include "process/package_file.hpp"
+#include "process/program.hpp"
 
-namespace rankwise {
+namespace rankwise::cli {
 
 namespace fs = std::filesystem;
 
 fs::path find_python() {
   const fs::path bin = fs::read_symlink("/proc/self/exe").parent_path();
-  if (const fs::path packages = bin.parent_path() / kOwnPackages; fs::exists(packages)) {
-    ::setenv("PYTHONPATH", python_path_with(packages).c_str(), 1);
+  if (const fs::path packages = bin.parent_path() / process::kOwnPackages; fs::exists(packages)) {
+    ::setenv("PYTHONPATH", process::python_path_with(packages).c_str(), 1);
     return RANKWISE_BUILD_PYTHON;
   }
   // An installed script lies beside its environment's Python, except in a user or system prefix.
@@ -29,7 +29,7 @@ fs::path find_python() {
   if (fs::equivalent(bin / "python", places.front(), absent) || fs::exists(bin.parent_path() / "pyvenv.cfg")) {
     return bin / "python";
   }
-  std::istringstream folders(variable("PATH"));
+  std::istringstream folders(base::variable("PATH"));
   for (std::string folder; std::getline(folders, folder, ':');) {
     places.push_back(fs::absolute(fs::path(folder) / RANKWISE_PYTHON_NAME));
   }
@@ -41,10 +41,10 @@ fs::path find_python() {
 void require_own_torch(const fs::path& python) {
   // What precedes the mark was printed by the user's start-up files.
   constexpr std::string_view kMark = "rankwise cannot load: ";
-  const std::string said = output_of(python_command(python, "obstacle", {std::string(kMark)}));
+  const std::string said = process::output_of(process::python_command(python, "obstacle", {std::string(kMark)}));
   if (const std::size_t at = said.find(kMark); at != std::string::npos) {
-    throw Error(said.substr(at + kMark.size()));
+    throw base::Error(said.substr(at + kMark.size()));
   }
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::cli

@@ -5,13 +5,13 @@
 #include <string>
 #include <vector>
 
+#include "base/error.hpp"
 #include "cli/arguments.hpp"
 #include "cli/help.hpp"
-#include "tensor/error.hpp"
 
 // The options of `rankwise run`, with those of torchrun that make sense on one host. This is a header because each
 // file that includes CLI11 is slow to compile.
-namespace rankwise {
+namespace rankwise::cli {
 
 struct RunFlags {
   RunRequest request;
@@ -52,7 +52,7 @@ inline void add_torchrun_flags(CLI::App& command, RunFlags& flags) {
 
 inline CLI::App* add_run(CLI::App& app, RunFlags& flags, int most_ranks) {
   CLI::App* command = app.add_subcommand("run", "Launch ranks as torchrun does, and name the first point of failure");
-  RunOptions& options = flags.request.options;
+  failure::RunOptions& options = flags.request.options;
   command->add_option("-n,--nproc-per-node,--nproc_per_node", options.ranks, "Ranks to start")
       ->check(CLI::Range(1, most_ranks).description(""))
       ->capture_default_str()
@@ -72,18 +72,18 @@ inline CLI::App* add_run(CLI::App& app, RunFlags& flags, int most_ranks) {
 
 inline RunRequest finish_run(RunFlags flags, std::vector<std::string> program) {
   if ((flags.nodes != "1" && flags.nodes != "1:1") || flags.node_rank != 0) {
-    throw Error(
+    throw base::Error(
         "rankwise run starts ranks on one host. On several, keep torchrun and give it this program: --no-python "
         "rankwise record --watch --out DIR PROGRAM; then read the evidence with rankwise triage DIR");
   }
   if (flags.restarts != 0) {
-    throw Error("--max-restarts must be 0: rankwise run stops at the first failure, to name it");
+    throw base::Error("--max-restarts must be 0: rankwise run stops at the first failure, to name it");
   }
   if (program.empty()) {
-    throw Error("no program was given; name one, as in: rankwise run -n 4 train.py");
+    throw base::Error("no program was given; name one, as in: rankwise run -n 4 train.py");
   }
   if (flags.no_python && program[0] == "-m") {
-    throw Error("--no-python cannot be combined with -m");
+    throw base::Error("--no-python cannot be combined with -m");
   }
   flags.request.options.program = std::move(program);
   flags.request.options.out = flags.out;
@@ -91,4 +91,4 @@ inline RunRequest finish_run(RunFlags flags, std::vector<std::string> program) {
   return flags.request;
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::cli

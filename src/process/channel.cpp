@@ -1,4 +1,4 @@
-#include "launch/channel.hpp"
+#include "process/channel.hpp"
 
 #include <fcntl.h>
 #include <sys/socket.h>
@@ -8,7 +8,7 @@
 #include <fstream>
 #include <nlohmann/json.hpp>
 
-namespace rankwise {
+namespace rankwise::process {
 
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(SandboxPlan, private_dir, shared, anchors, overlay, tracer, landlock)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Job, command, ranks, environment, log_dir, hang_seconds, evidence, stop_file,
@@ -22,17 +22,17 @@ constexpr size_t kReadBytes = 65536;
 constexpr size_t kTailBytes = 8192;
 
 // A command started with a standard stream closed would otherwise lose this descriptor when a child redirects it.
-Descriptor above_standard_streams(Descriptor original) {
-  Descriptor moved(fcntl(original.get(), F_DUPFD_CLOEXEC, STDERR_FILENO + 1));
+base::Descriptor above_standard_streams(base::Descriptor original) {
+  base::Descriptor moved(fcntl(original.get(), F_DUPFD_CLOEXEC, STDERR_FILENO + 1));
   if (!moved) {
-    throw_errno("cannot duplicate a descriptor");
+    base::throw_errno("cannot duplicate a descriptor");
   }
   return moved;
 }
 
 Channel adopt(const std::array<int, 2>& ends) {
-  Descriptor ours(ends[0]);
-  Descriptor theirs(ends[1]);
+  base::Descriptor ours(ends[0]);
+  base::Descriptor theirs(ends[1]);
   return {above_standard_streams(std::move(ours)), above_standard_streams(std::move(theirs))};
 }
 
@@ -99,7 +99,7 @@ Job job_in(const nlohmann::json& message) {
 Channel make_pipe() {
   std::array<int, 2> ends{};
   if (pipe2(ends.data(), O_CLOEXEC) != 0) {
-    throw_errno("cannot create a pipe");
+    base::throw_errno("cannot create a pipe");
   }
   return adopt(ends);
 }
@@ -107,7 +107,7 @@ Channel make_pipe() {
 Channel make_socket_pair() {
   std::array<int, 2> ends{};
   if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) != 0) {
-    throw_errno("cannot create a socket pair");
+    base::throw_errno("cannot create a socket pair");
   }
   return adopt(ends);
 }
@@ -135,14 +135,14 @@ void save_job(const std::filesystem::path& file, const Job& job) {
   std::ofstream stream(file, std::ios::binary);
   nlohmann::json::to_cbor(job_message(job), stream);
   if (!stream.flush()) {
-    throw_errno("cannot write " + file.string());
+    base::throw_errno("cannot write " + file.string());
   }
 }
 
 Job load_job(const std::filesystem::path& file) {
   std::ifstream stream(file, std::ios::binary);
   if (!stream) {
-    throw_errno("cannot read " + file.string());
+    base::throw_errno("cannot read " + file.string());
   }
   return job_in(nlohmann::json::from_cbor(stream));
 }
@@ -159,4 +159,4 @@ std::optional<JobResult> receive_result(int socket) {
   return message ? std::optional(message->get<JobResult>()) : std::nullopt;
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::process

@@ -3,15 +3,15 @@
 #include <optional>
 #include <string>
 
-#include "launch/job.hpp"
-#include "tensor/descriptor.hpp"
+#include "base/descriptor.hpp"
+#include "process/job.hpp"
 
-namespace rankwise {
+namespace rankwise::process {
 
 /// Two connected descriptors, closed on exec and never numbered like a standard stream.
 struct Channel {
-  Descriptor ours;
-  Descriptor theirs;
+  base::Descriptor ours;
+  base::Descriptor theirs;
 };
 
 /// `ours` is the reading end.
@@ -34,4 +34,4 @@ std::optional<JobResult> receive_result(int socket);
 void save_job(const std::filesystem::path& file, const Job& job);
 Job load_job(const std::filesystem::path& file);
 
-}  // namespace rankwise
+}  // namespace rankwise::process

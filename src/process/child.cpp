@@ -1,4 +1,4 @@
-#include "launch/child.hpp"
+#include "process/child.hpp"
 
 #include <fcntl.h>
 #include <fmt/format.h>
@@ -10,22 +10,22 @@
 #include <csignal>
 #include <thread>
 
-#include "blame/first_failure.hpp"
-#include "launch/interrupt.hpp"
-#include "launch/process_tree.hpp"
-#include "launch/program.hpp"
-#include "launch/tracer.hpp"
-#include "tensor/descriptor.hpp"
-#include "tensor/error.hpp"
-#include "tensor/host.hpp"
+#include "base/descriptor.hpp"
+#include "base/error.hpp"
+#include "base/host.hpp"
+#include "failure/blame/first_failure.hpp"
+#include "process/interrupt.hpp"
+#include "process/process_tree.hpp"
+#include "process/program.hpp"
+#include "process/sandbox/tracer.hpp"
 
-namespace rankwise {
+namespace rankwise::process {
 namespace {
 
 pid_t start(std::vector<std::string> command, int output, const std::function<void()>& prepare = [] {}) {
   const pid_t child = ::fork();
   if (child < 0) {
-    throw_errno("cannot start " + command[0]);
+    base::throw_errno("cannot start " + command[0]);
   }
   if (child == 0) {
     ::prctl(PR_SET_PDEATHSIG, SIGKILL);
@@ -57,34 +57,35 @@ int run_child(std::vector<std::string> command, int output, const std::function<
     wait_for(child);
     throw;
   }
-  remove_openmp_registration(child);
+  base::remove_openmp_registration(child);
   return status;
 }
 
-Finding ending_of(int rank, int status, bool is_culprit) {
-  return {.cause = WIFSIGNALED(status) ? "signal" : "exit",
+report::Finding ending_of(int rank, int status, bool is_culprit) {
+  return {.cause = WIFSIGNALED(status) ? report::Cause::kSignal : report::Cause::kExit,
           .ranks = is_culprit ? std::vector{rank} : std::vector<int>{},
-          .summary = WIFSIGNALED(status) ? fmt::format("rank {} was killed by {}", rank, signal_name(WTERMSIG(status)))
-                                         : fmt::format("rank {} exited with {}", rank, WEXITSTATUS(status))};
+          .summary = WIFSIGNALED(status)
+                         ? fmt::format("rank {} was killed by {}", rank, failure::signal_name(WTERMSIG(status)))
+                         : fmt::format("rank {} exited with {}", rank, WEXITSTATUS(status))};
 }
 
 std::string output_of(std::vector<std::string> command) {
   const std::string name = command[0];
   std::array<int, 2> ends{};
   if (::pipe2(ends.data(), O_CLOEXEC) != 0) {
-    throw_errno("cannot start " + name);
+    base::throw_errno("cannot start " + name);
   }
-  const Descriptor reading(ends[0]);
-  const pid_t child = start(std::move(command), Descriptor(ends[1]).get());
+  const base::Descriptor reading(ends[0]);
+  const pid_t child = start(std::move(command), base::Descriptor(ends[1]).get());
   std::string text;
   std::array<char, 4096> piece{};
   for (ssize_t count = 0; (count = ::read(reading.get(), piece.data(), piece.size())) > 0;) {
     text.append(piece.data(), static_cast<std::size_t>(count));
   }
   if (wait_for(child) != 0) {
-    throw Error(name + " failed");
+    throw base::Error(name + " failed");
   }
   return text;
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::process

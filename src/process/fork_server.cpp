@@ -1,4 +1,4 @@
-#include "launch/fork_server.hpp"
+#include "process/fork_server.hpp"
 
 #include <fcntl.h>
 #include <fmt/format.h>
@@ -9,13 +9,13 @@
 #include <chrono>
 #include <cstdio>
 
-#include "launch/channel.hpp"
-#include "launch/interrupt.hpp"
-#include "launch/keeper.hpp"
-#include "launch/process_tree.hpp"
-#include "launch/supervisor.hpp"
+#include "process/channel.hpp"
+#include "process/interrupt.hpp"
+#include "process/keeper.hpp"
+#include "process/process_tree.hpp"
+#include "process/supervisor.hpp"
 
-namespace rankwise {
+namespace rankwise::process {
 namespace {
 
 using Clock = std::chrono::steady_clock;
@@ -38,7 +38,7 @@ JobResult collect_result(pid_t supervisor, int report) {
 ForkServer::ForkServer(std::vector<std::string> argv, const std::map<std::string, std::string>& environment,
                        const std::function<void()>& clean_up) {
   if (argv.empty()) {
-    throw Error("the fork server needs a program to start");
+    throw base::Error("the fork server needs a program to start");
   }
   program_ = argv.front();
   Channel socket = make_socket_pair();
@@ -46,7 +46,7 @@ ForkServer::ForkServer(std::vector<std::string> argv, const std::map<std::string
   Channel output = make_pipe();
   keeper_ = fork();
   if (keeper_ < 0) {
-    throw_errno("cannot start " + program_);
+    base::throw_errno("cannot start " + program_);
   }
   if (keeper_ == 0) {
     keep_server(std::move(argv), environment, {lifeline.theirs.get(), socket.theirs.get(), output.theirs.get()},
@@ -69,7 +69,7 @@ ForkServer::~ForkServer() {
 
 JobResult ForkServer::run(const Job& job, const std::function<void()>& tick) {
   if (keeper_ < 0) {
-    throw Error(program_ + " has been stopped and takes no more jobs");
+    throw base::Error(program_ + " has been stopped and takes no more jobs");
   }
   idle_ = false;
   try {
@@ -122,8 +122,8 @@ void ForkServer::throw_server_died() {
   stop();
   append_to_tail(output_tail_, read_some(output_.get()));
   output_tail_.erase(output_tail_.find_last_not_of('\n') + 1);
-  throw Error(fmt::format("{} ended with status {} before the job was done{}{}", program_, exit_status_,
-                          output_tail_.empty() ? "" : "; it printed:\n", output_tail_));
+  throw base::Error(fmt::format("{} ended with status {} before the job was done{}{}", program_, exit_status_,
+                                output_tail_.empty() ? "" : "; it printed:\n", output_tail_));
 }
 
 void ForkServer::stop() noexcept {
@@ -135,7 +135,7 @@ void ForkServer::stop() noexcept {
 }
 
 std::optional<std::vector<std::string>> serve_jobs(int socket_fd) {
-  const Descriptor client(socket_fd);
+  const base::Descriptor client(socket_fd);
   fcntl(client.get(), F_SETFD, FD_CLOEXEC);
   adopt_orphans();
   while (std::optional<Job> job = receive_job(client.get())) {
@@ -143,7 +143,7 @@ std::optional<std::vector<std::string>> serve_jobs(int socket_fd) {
     std::fflush(nullptr);  // Or every rank would print the server's buffered output again.
     const pid_t supervisor = fork();
     if (supervisor < 0) {
-      throw_errno("cannot fork a supervisor");
+      base::throw_errno("cannot fork a supervisor");
     }
     if (supervisor == 0) {
       report.ours.reset();
@@ -156,4 +156,4 @@ std::optional<std::vector<std::string>> serve_jobs(int socket_fd) {
   return std::nullopt;
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::process

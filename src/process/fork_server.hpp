@@ -8,10 +8,10 @@
 #include <string>
 #include <vector>
 
-#include "launch/job.hpp"
-#include "tensor/descriptor.hpp"
+#include "base/descriptor.hpp"
+#include "process/job.hpp"
 
-namespace rankwise {
+namespace rankwise::process {
 
 /// Owns a process that loads its libraries once and then forks every rank of every run. Not thread-safe.
 ///
@@ -41,9 +41,9 @@ class ForkServer {
   void stop() noexcept;
 
   std::string program_;
-  Descriptor socket_;
-  Descriptor lifeline_;  // Never written: its closing tells the keeper to end everything.
-  Descriptor output_;
+  base::Descriptor socket_;
+  base::Descriptor lifeline_;  // Never written: its closing tells the keeper to end everything.
+  base::Descriptor output_;
   std::string output_tail_;
   pid_t keeper_ = -1;
   int exit_status_ = 0;
@@ -54,4 +54,4 @@ class ForkServer {
 /// environment, output, signals and sandbox in place. Returns nullopt in the server when the client hangs up.
 std::optional<std::vector<std::string>> serve_jobs(int socket_fd);
 
-}  // namespace rankwise
+}  // namespace rankwise::process

@@ -1,4 +1,4 @@
-#include "launch/hang_detector.hpp"
+#include "process/hang_detector.hpp"
 
 #include <fmt/format.h>
 #include <unistd.h>
@@ -12,10 +12,10 @@
 #include <utility>
 #include <vector>
 
-#include "launch/process_facts.hpp"
-#include "launch/process_tree.hpp"
+#include "process/process_facts.hpp"
+#include "process/process_tree.hpp"
 
-namespace rankwise {
+namespace rankwise::process {
 namespace {
 
 // Not zero, because the heartbeat threads of a blocked rank still run.
@@ -87,4 +87,4 @@ bool HangDetector::hung(double now) {
   return now - quiet_since_ >= limit_;
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::process

@@ -4,7 +4,7 @@
 
 #include <map>
 
-namespace rankwise {
+namespace rankwise::process {
 
 /// Decides when the caller's descendants have stopped making progress. Times are seconds since the job's start.
 class HangDetector {
@@ -28,4 +28,4 @@ class HangDetector {
   clock_t polling_ticks_ = 0;
 };
 
-}  // namespace rankwise
+}  // namespace rankwise::process

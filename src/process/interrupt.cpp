@@ -1,10 +1,10 @@
-#include "launch/interrupt.hpp"
+#include "process/interrupt.hpp"
 
 #include <atomic>
 #include <csignal>
 #include <initializer_list>
 
-namespace rankwise {
+namespace rankwise::process {
 namespace {
 
 std::atomic<int> received_signal{0};
@@ -55,4 +55,4 @@ void throw_if_interrupted() {
   }
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::process

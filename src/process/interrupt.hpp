@@ -4,7 +4,7 @@
 #include <exception>
 #include <map>
 
-namespace rankwise {
+namespace rankwise::process {
 
 /// The user asked the command to stop. Thrown so that destructors end processes and remove temporary files.
 struct Interrupted : std::exception {
@@ -39,4 +39,4 @@ int interrupts_received();
 /// Throws Interrupted if one of those signals has arrived.
 void throw_if_interrupted();
 
-}  // namespace rankwise
+}  // namespace rankwise::process

@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-namespace rankwise {
+namespace rankwise::process {
 
 /// Where a run's writes go instead of the user's files, and by which means.
 struct SandboxPlan {
@@ -42,7 +42,7 @@ struct Job {
   std::filesystem::path end_file{};
   /// How long the command has after SIGTERM, for a launcher that must end ranks on other hosts. 0 kills it at once.
   double ending_seconds = 0;
-  /// KeptRanks calls this in each forked rank, if it is set, instead of executing the command. Returns the exit status.
+  /// RankGroup calls this in each forked rank, if it is set, instead of executing the command. Returns the exit status.
   std::function<int(int rank)> body{};
 };
 
@@ -63,4 +63,4 @@ struct JobResult {
       error{};  ///< The launcher's own trouble, such as a sandbox it could not build or a log it could not write.
 };
 
-}  // namespace rankwise
+}  // namespace rankwise::process

@@ -1,4 +1,4 @@
-#include "launch/keeper.hpp"
+#include "process/keeper.hpp"
 
 #include <fcntl.h>
 #include <poll.h>
@@ -13,12 +13,12 @@
 #include <cstdio>
 #include <filesystem>
 
-#include "launch/channel.hpp"
-#include "launch/process_tree.hpp"
-#include "launch/program.hpp"
-#include "tensor/host.hpp"
+#include "base/host.hpp"
+#include "process/channel.hpp"
+#include "process/process_tree.hpp"
+#include "process/program.hpp"
 
-namespace rankwise {
+namespace rankwise::process {
 namespace {
 
 // The keeper never calls exec, and its copies of the client's ends would hide their hang-up, for other servers too.
@@ -48,7 +48,7 @@ int watch(pid_t server, int lifeline) {
   sigset_t child_ended;
   sigemptyset(&child_ended);
   sigaddset(&child_ended, SIGCHLD);
-  const Descriptor signals(signalfd(-1, &child_ended, SFD_NONBLOCK));
+  const base::Descriptor signals(signalfd(-1, &child_ended, SFD_NONBLOCK));
   std::array<pollfd, 2> watched{{{lifeline, POLLIN, 0}, {signals.get(), POLLIN, 0}}};
   int status = 0;
   while (waitpid(server, &status, WNOHANG) == 0 && watched[0].revents == 0) {
@@ -99,7 +99,7 @@ void keep_server(std::vector<std::string> argv, const std::map<std::string, std:
 
     const pid_t server = fork();
     if (server < 0) {
-      throw_errno("cannot fork the server");
+      base::throw_errno("cannot fork the server");
     }
     if (server == 0) {
       exec_server(argv, environment, descriptors.socket);
@@ -108,7 +108,7 @@ void keep_server(std::vector<std::string> argv, const std::map<std::string, std:
     prctl(PR_SET_NAME, "rank-keeper");  // So that it outlives `killall -9 rankwise`.
     const int status = watch(server, descriptors.lifeline);
     end_descendants();
-    remove_openmp_registration(server);
+    base::remove_openmp_registration(server);
     shutdown(descriptors.lifeline, SHUT_WR);
     read_some(descriptors.lifeline);
     clean_up();
@@ -119,4 +119,4 @@ void keep_server(std::vector<std::string> argv, const std::map<std::string, std:
   _exit(kCannotStart);
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::process

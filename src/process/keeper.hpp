@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-namespace rankwise {
+namespace rankwise::process {
 
 /// Those that the calling process has open.
 std::vector<int> open_descriptors();
@@ -28,4 +28,4 @@ struct KeeperDescriptors {
 [[noreturn]] void keep_server(std::vector<std::string> argv, const std::map<std::string, std::string>& environment,
                               KeeperDescriptors descriptors, const std::function<void()>& clean_up) noexcept;
 
-}  // namespace rankwise
+}  // namespace rankwise::process

@@ -1,10 +1,10 @@
-#include "run/line_tagger.hpp"
+#include "process/line_tagger.hpp"
 
 #include <fmt/format.h>
 
 #include <algorithm>
 
-namespace rankwise {
+namespace rankwise::process {
 namespace {
 
 constexpr double kSecondsBetweenStates = 1;
@@ -80,4 +80,4 @@ void LineTagger::end_state(std::string_view rest, double now, std::string& lines
   }
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::process

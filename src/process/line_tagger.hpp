@@ -4,7 +4,7 @@
 #include <string>
 #include <string_view>
 
-namespace rankwise {
+namespace rankwise::process {
 
 /// Turns one stream of one rank into whole lines that begin with "[rank2]: ", in bounded memory.
 ///
@@ -36,4 +36,4 @@ class LineTagger {
   double next_state_ = 0;
 };
 
-}  // namespace rankwise
+}  // namespace rankwise::process

@@ -1,4 +1,4 @@
-#include "launch/outer_launcher.hpp"
+#include "process/outer_launcher.hpp"
 
 #include <fmt/format.h>
 #include <unistd.h>
@@ -6,10 +6,10 @@
 #include <array>
 #include <cstdlib>
 
-#include "tensor/error.hpp"
-#include "tensor/host.hpp"
+#include "base/error.hpp"
+#include "base/host.hpp"
 
-namespace rankwise {
+namespace rankwise::process {
 namespace {
 
 int number_from(std::initializer_list<const char*> variables, int otherwise) {
@@ -41,12 +41,12 @@ LaunchedAs launched_as() {
   LaunchedAs self{.rank = number_from({"RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID"}, 0),
                   .world = number_from({"WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"}, 1),
                   .job = job_name(),
-                  .host = host_name()};
+                  .host = base::host_name()};
   if (self.rank < 0 || self.rank >= self.world) {
-    throw Error(fmt::format("the environment makes this rank {} of {}; set RANK and WORLD_SIZE together", self.rank,
-                            self.world));
+    throw base::Error(fmt::format("the environment makes this rank {} of {}; set RANK and WORLD_SIZE together",
+                                  self.rank, self.world));
   }
   return self;
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::process

@@ -2,7 +2,7 @@
 
 #include <string>
 
-namespace rankwise {
+namespace rankwise::process {
 
 /// What torchrun, mpirun or srun has told this process. With none of them it is rank 0 of 1.
 struct LaunchedAs {
@@ -16,4 +16,4 @@ struct LaunchedAs {
 /// Throws Error if the rank is not one of the world's.
 LaunchedAs launched_as();
 
-}  // namespace rankwise
+}  // namespace rankwise::process

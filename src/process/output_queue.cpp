@@ -1,4 +1,4 @@
-#include "run/output_queue.hpp"
+#include "process/output_queue.hpp"
 
 #include <poll.h>
 #include <unistd.h>
@@ -10,7 +10,7 @@
 #include <mutex>
 #include <string_view>
 
-namespace rankwise {
+namespace rankwise::process {
 namespace {
 
 constexpr size_t kMostBytes = size_t{1} << 20;
@@ -91,4 +91,4 @@ bool OutputQueue::wait_for_room(int milliseconds) { return state_->wait_until_at
 
 bool OutputQueue::wait_until_written(int milliseconds) { return state_->wait_until_at_most(0, milliseconds); }
 
-}  // namespace rankwise
+}  // namespace rankwise::process

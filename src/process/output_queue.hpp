@@ -4,7 +4,7 @@
 #include <string>
 #include <thread>
 
-namespace rankwise {
+namespace rankwise::process {
 
 /// Writes texts in order on a thread of its own, so that a slow reader cannot keep the launcher from watching its
 /// ranks. What is meant for a descriptor whose reader has gone is dropped.
@@ -29,4 +29,4 @@ class OutputQueue {
   std::thread writer_;
 };
 
-}  // namespace rankwise
+}  // namespace rankwise::process

@@ -1,4 +1,4 @@
-#include "run/relay.hpp"
+#include "process/output_relay.hpp"
 
 #include <fcntl.h>
 #include <fmt/format.h>
@@ -9,21 +9,21 @@
 #include <chrono>
 #include <numeric>
 
-#include "launch/channel.hpp"
+#include "process/channel.hpp"
 
-namespace rankwise {
+namespace rankwise::process {
 namespace {
 
-constexpr size_t kReadBytes = 65536;
-constexpr size_t kTailBytes = 8192;
+constexpr size_t kRelayBytes = 65536;
+constexpr size_t kLineTailBytes = 8192;
 constexpr int kWaitMilliseconds = 50;
 
-std::string end_of(const std::string& text) { return text.substr(text.size() - std::min(text.size(), kTailBytes)); }
+std::string end_of(const std::string& text) { return text.substr(text.size() - std::min(text.size(), kLineTailBytes)); }
 
 }  // namespace
 
-Relay::Relay(std::vector<RankProcess>& ranks, int output, int errors, const std::filesystem::path& logs)
-    : tails_(ranks.size()), buffer_(kReadBytes) {
+OutputRelay::OutputRelay(std::vector<RankProcess>& ranks, int output, int errors, const std::filesystem::path& logs)
+    : tails_(ranks.size()), buffer_(kRelayBytes) {
   for (int rank = 0; rank < std::ssize(ranks); ++rank) {
     streams_.push_back({rank, std::move(ranks[rank].output), output, LineTagger(rank)});
     streams_.push_back({rank, std::move(ranks[rank].errors), errors, LineTagger(rank)});
@@ -31,14 +31,14 @@ Relay::Relay(std::vector<RankProcess>& ranks, int output, int errors, const std:
   for (size_t i = 0; i < streams_.size() && !logs.empty(); ++i) {
     Stream& stream = streams_[i];
     stream.log_path = logs / fmt::format("rank-{}.{}", stream.rank, i % 2 == 0 ? "out" : "err");
-    stream.log = Descriptor(open(stream.log_path.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666));
+    stream.log = base::Descriptor(open(stream.log_path.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666));
     if (!stream.log) {
-      throw_errno("cannot write " + stream.log_path);
+      base::throw_errno("cannot write " + stream.log_path);
     }
   }
 }
 
-std::vector<int> Relay::pump(int milliseconds, const std::vector<int>& others) {
+std::vector<int> OutputRelay::pump(int milliseconds, const std::vector<int>& others) {
   std::vector<int> printed;
   if (!queue_.wait_for_room(milliseconds)) {
     printed.resize(tails_.size());
@@ -62,7 +62,7 @@ std::vector<int> Relay::pump(int milliseconds, const std::vector<int>& others) {
   return printed;
 }
 
-void Relay::catch_up() {
+void OutputRelay::catch_up() {
   for (Stream& stream : streams_) {
     // No more than is there now, because a rank may print without end.
     int waiting = 0;
@@ -73,7 +73,7 @@ void Relay::catch_up() {
   }
 }
 
-void Relay::finish(const std::function<bool()>& give_up) {
+void OutputRelay::finish(const std::function<bool()>& give_up) {
   catch_up();
   for (Stream& stream : streams_) {
     std::string lines;
@@ -84,17 +84,17 @@ void Relay::finish(const std::function<bool()>& give_up) {
   }
 }
 
-bool Relay::has_writers() const {
+bool OutputRelay::has_writers() const {
   return std::ranges::any_of(streams_, [](const Stream& stream) { return static_cast<bool>(stream.pipe); });
 }
 
-std::string Relay::tail(int rank) const {
+std::string OutputRelay::tail(int rank) const {
   const size_t first = static_cast<size_t>(rank) * 2;
   return fmt::format("{}{}\n{}", tails_[rank], end_of(streams_[first].tagger.unfinished()),
                      end_of(streams_[first + 1].tagger.unfinished()));
 }
 
-size_t Relay::carry(Stream& stream) {
+size_t OutputRelay::carry(Stream& stream) {
   const ssize_t count = read(stream.pipe.get(), buffer_.data(), buffer_.size());
   std::string lines;
   if (count == 0) {
@@ -104,8 +104,8 @@ size_t Relay::carry(Stream& stream) {
   const std::string_view bytes(buffer_.data(), std::max<ssize_t>(count, 0));
   if (stream.log) {
     try {
-      write_all(stream.log.get(), bytes, "cannot write " + stream.log_path);
-    } catch (const Error& error) {
+      base::write_all(stream.log.get(), bytes, "cannot write " + stream.log_path);
+    } catch (const base::Error& error) {
       stream.log.reset();
       trouble_ = error.what();
     }
@@ -117,9 +117,9 @@ size_t Relay::carry(Stream& stream) {
   return bytes.size();
 }
 
-void Relay::pass_on(const Stream& stream, std::string lines) {
+void OutputRelay::pass_on(const Stream& stream, std::string lines) {
   append_to_tail(tails_[stream.rank], end_of(lines));
   queue_.add(stream.destination, std::move(lines));
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::process

@@ -5,18 +5,18 @@
 #include <string>
 #include <vector>
 
-#include "launch/kept_ranks.hpp"
-#include "run/line_tagger.hpp"
-#include "run/output_queue.hpp"
+#include "process/line_tagger.hpp"
+#include "process/output_queue.hpp"
+#include "process/rank_group.hpp"
 
-namespace rankwise {
+namespace rankwise::process {
 
 /// Carries the ranks' standard output and error to the launcher's, and to files.
-class Relay {
+class OutputRelay {
  public:
   /// Takes the ranks' pipes. If `logs` is not empty, rank-R.out and rank-R.err in it get the bytes as they were
   /// written.
-  Relay(std::vector<RankProcess>& ranks, int output, int errors, const std::filesystem::path& logs);
+  OutputRelay(std::vector<RankProcess>& ranks, int output, int errors, const std::filesystem::path& logs);
 
   /// Waits for at most `milliseconds` until a rank prints or one of `others` is readable, and passes on what there is.
   /// Returns the ranks that printed. While a slow reader holds the ranks up, that is all of them.
@@ -43,11 +43,11 @@ class Relay {
  private:
   struct Stream {
     int rank;
-    Descriptor pipe;
+    base::Descriptor pipe;
     int destination;
     LineTagger tagger;
     std::string log_path{};
-    Descriptor log = Descriptor();
+    base::Descriptor log = base::Descriptor();
   };
 
   size_t carry(Stream& stream);
@@ -60,4 +60,4 @@ class Relay {
   OutputQueue queue_;
 };
 
-}  // namespace rankwise
+}  // namespace rankwise::process

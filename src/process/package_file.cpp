@@ -1,8 +1,8 @@
-#include "launch/package_file.hpp"
+#include "process/package_file.hpp"
 
-#include "tensor/error.hpp"
+#include "base/error.hpp"
 
-namespace rankwise {
+namespace rankwise::process {
 
 namespace fs = std::filesystem;
 
@@ -21,8 +21,8 @@ fs::path package_file(const fs::path& relative) {
       return package / relative;
     }
   }
-  throw Error("cannot find " + relative.string() + " of Rankwise's Python package under " + prefix.string() +
-              "; install Rankwise again");
+  throw base::Error("cannot find " + relative.string() + " of Rankwise's Python package under " + prefix.string() +
+                    "; install Rankwise again");
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::process

@@ -1,4 +1,4 @@
-#include "launch/process_facts.hpp"
+#include "process/process_facts.hpp"
 
 #include <fmt/format.h>
 
@@ -8,7 +8,7 @@
 #include <filesystem>
 #include <fstream>
 
-namespace rankwise {
+namespace rankwise::process {
 
 ProcessFacts facts_of(pid_t pid) {
   constexpr std::int64_t kKibibyte = 1024;
@@ -66,4 +66,4 @@ pid_t working_process(pid_t pid, const std::map<pid_t, std::vector<pid_t>>& chil
   });
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::process

@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-namespace rankwise {
+namespace rankwise::process {
 
 /// What /proc tells of one process. All are zero or false for one that is gone.
 struct ProcessFacts {
@@ -37,4 +37,4 @@ std::vector<pid_t> wrapped_processes(pid_t pid, const std::map<pid_t, std::vecto
 /// The one of those that does a rank's work: the largest that is not a wrapper of others.
 pid_t working_process(pid_t pid, const std::map<pid_t, std::vector<pid_t>>& children);
 
-}  // namespace rankwise
+}  // namespace rankwise::process

@@ -1,4 +1,4 @@
-#include "launch/process_tree.hpp"
+#include "process/process_tree.hpp"
 
 #include <fcntl.h>
 #include <sys/prctl.h>
@@ -13,10 +13,10 @@
 #include <thread>
 #include <vector>
 
-#include "launch/channel.hpp"
-#include "tensor/host.hpp"
+#include "base/host.hpp"
+#include "process/channel.hpp"
 
-namespace rankwise {
+namespace rankwise::process {
 namespace {
 
 struct Process {
@@ -33,7 +33,7 @@ std::map<pid_t, std::vector<Process>> processes_by_parent() {
     if (name.find_first_not_of("0123456789") != std::string::npos) {
       continue;
     }
-    const Descriptor file(open((entry.path() / "stat").c_str(), O_RDONLY | O_CLOEXEC));
+    const base::Descriptor file(open((entry.path() / "stat").c_str(), O_RDONLY | O_CLOEXEC));
     const std::string line = read_some(file.get());
     // The command's name may itself hold spaces and parentheses.
     std::istringstream fields(line.substr(line.rfind(')') + 1));
@@ -62,7 +62,7 @@ bool reap_ended(const std::function<void(pid_t, int)>& reaped) {
     if (pid <= 0) {
       return pid == 0;
     }
-    remove_openmp_registration(pid);
+    base::remove_openmp_registration(pid);
     if (reaped) {
       reaped(pid, status);
     }
@@ -73,7 +73,7 @@ bool reap_ended(const std::function<void(pid_t, int)>& reaped) {
 
 void adopt_orphans() {
   if (prctl(PR_SET_CHILD_SUBREAPER, 1) != 0) {
-    throw_errno("cannot become a child subreaper");
+    base::throw_errno("cannot become a child subreaper");
   }
 }
 
@@ -123,7 +123,7 @@ int wait_for(pid_t child) noexcept {
   int status = 0;
   while (waitpid(child, &status, 0) < 0 && errno == EINTR) {
   }
-  remove_openmp_registration(child);
+  base::remove_openmp_registration(child);
   return status;
 }
 
@@ -149,7 +149,7 @@ std::optional<std::string> failure_in_child(const std::function<void()>& trial) 
   Channel pipe = make_pipe();
   const pid_t child = fork();
   if (child < 0) {
-    throw_errno("cannot fork");
+    base::throw_errno("cannot fork");
   }
   if (child == 0) {
     try {
@@ -174,12 +174,12 @@ std::optional<std::string> failure_in_child(const std::function<void()>& trial) 
 
 void redirect_standard_streams(int output) {
   if (dup2(output, STDOUT_FILENO) < 0 || dup2(output, STDERR_FILENO) < 0) {
-    throw_errno("cannot redirect standard output");
+    base::throw_errno("cannot redirect standard output");
   }
   close(STDIN_FILENO);
   if (open("/dev/null", O_RDONLY) != STDIN_FILENO) {
-    throw_errno("cannot open /dev/null");
+    base::throw_errno("cannot open /dev/null");
   }
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::process

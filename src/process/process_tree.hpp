@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-namespace rankwise {
+namespace rankwise::process {
 
 /// Makes orphaned descendants children of the caller, so that none escapes by a double fork or setsid.
 void adopt_orphans();
@@ -37,4 +37,4 @@ std::optional<std::string> failure_in_child(const std::function<void()>& trial);
 /// Points standard input at /dev/null, and standard output and error at `output`.
 void redirect_standard_streams(int output);
 
-}  // namespace rankwise
+}  // namespace rankwise::process

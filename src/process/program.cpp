@@ -1,4 +1,4 @@
-#include "launch/program.hpp"
+#include "process/program.hpp"
 
 #include <unistd.h>
 
@@ -6,10 +6,10 @@
 #include <filesystem>
 #include <sstream>
 
-#include "tensor/error.hpp"
-#include "tensor/host.hpp"
+#include "base/error.hpp"
+#include "base/host.hpp"
 
-namespace rankwise {
+namespace rankwise::process {
 namespace {
 
 namespace fs = std::filesystem;
@@ -29,24 +29,24 @@ bool is_on_path(const std::string& name) {
 
 void require_program(const std::vector<std::string>& program) {
   if (program.empty() || program[0].empty()) {
-    throw Error("no program was given; name a script, as in: rankwise check -n 4 train.py");
+    throw base::Error("no program was given; name a script, as in: rankwise check -n 4 train.py");
   }
   const std::string& name = program[0];
   if (name == "-m") {
     if (program.size() < 2) {
-      throw Error("-m needs the name of a module");
+      throw base::Error("-m needs the name of a module");
     }
     return;
   }
   const bool is_script = name.ends_with(".py");
   if (!is_script && name.find('/') == std::string::npos) {
     if (!is_on_path(name)) {
-      throw Error("cannot run " + name + ": it is not on PATH, and its name does not end in .py");
+      throw base::Error("cannot run " + name + ": it is not on PATH, and its name does not end in .py");
     }
   } else if (::access(name.c_str(), is_script ? R_OK : X_OK) != 0) {
-    throw_errno("cannot run " + name);
+    base::throw_errno("cannot run " + name);
   } else if (fs::is_directory(name)) {
-    throw Error("cannot run " + name + ": it is a folder");
+    throw base::Error("cannot run " + name + ": it is a folder");
   }
 }
 
@@ -58,14 +58,14 @@ std::vector<std::string> python_command(const fs::path& python, const std::strin
                                         const std::vector<std::string>& program) {
   // With -c Python would look for modules in the current folder, where a script does not.
   std::vector<std::string> command{
-      python.string(), "-c", "import sys; sys.path[0] or sys.path.pop(0); from rankwise._main import main; main()",
-      mode};
+      python.string(), "-c",
+      "import sys; sys.path[0] or sys.path.pop(0); from rankwise._launch.main import main; main()", mode};
   command.insert(command.end(), program.begin(), program.end());
   return command;
 }
 
 std::string python_path_with(const fs::path& folder) {
-  const std::string others = variable("PYTHONPATH");
+  const std::string others = base::variable("PYTHONPATH");
   return folder.string() + (others.empty() ? "" : ":" + others);
 }
 
@@ -77,7 +77,7 @@ void exec_program(std::vector<std::string> command) {
   }
   pointers.push_back(nullptr);
   execvp(pointers[0], pointers.data());
-  throw_errno("cannot start " + command[0]);
+  base::throw_errno("cannot start " + command[0]);
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::process

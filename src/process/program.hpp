@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-namespace rankwise {
+namespace rankwise::process {
 
 /// The exit status of a child whose program could not be started, as in a shell.
 inline constexpr int kCannotStart = 127;
@@ -15,7 +15,7 @@ void require_program(const std::vector<std::string>& program);
 /// Whether it is a script, or "-m" and a module.
 bool is_python(const std::vector<std::string>& program);
 
-/// The command that runs the Python side in `mode`; see python/rankwise/_main.py.
+/// The command that runs the Python side in `mode`; see python/rankwise/_launch/main.py.
 std::vector<std::string> python_command(const std::filesystem::path& python, const std::string& mode,
                                         const std::vector<std::string>& program);
 
@@ -25,4 +25,4 @@ std::string python_path_with(const std::filesystem::path& folder);
 /// Replaces the calling process, or throws Error.
 [[noreturn]] void exec_program(std::vector<std::string> command);
 
-}  // namespace rankwise
+}  // namespace rankwise::process

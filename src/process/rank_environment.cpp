@@ -1,23 +1,23 @@
-#include "launch/rank_environment.hpp"
+#include "process/rank_environment.hpp"
 
 #include <netinet/in.h>
 #include <sys/socket.h>
 
 #include <cstdlib>
 
-#include "tensor/descriptor.hpp"
+#include "base/descriptor.hpp"
 
-namespace rankwise {
+namespace rankwise::process {
 
 Rendezvous plan_rendezvous() {
   // The wildcard address, because that is where rank 0's store will listen.
-  const Descriptor probe(socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0));
+  const base::Descriptor probe(socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0));
   sockaddr_in address{};
   address.sin_family = AF_INET;
   socklen_t size = sizeof address;
   auto* generic = reinterpret_cast<sockaddr*>(&address);
   if (!probe || bind(probe.get(), generic, size) != 0 || getsockname(probe.get(), generic, &size) != 0) {
-    throw_errno("cannot find a free port");
+    base::throw_errno("cannot find a free port");
   }
   return {ntohs(address.sin_port), "rankwise-" + std::to_string(getpid())};
 }
@@ -55,4 +55,4 @@ void set_rank_environment(const Job& job, const Rendezvous& rendezvous, int rank
   }
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::process

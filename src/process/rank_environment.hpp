@@ -2,9 +2,9 @@
 
 #include <string>
 
-#include "launch/job.hpp"
+#include "process/job.hpp"
 
-namespace rankwise {
+namespace rankwise::process {
 
 /// What all ranks of one run have in common.
 struct Rendezvous {
@@ -18,4 +18,4 @@ Rendezvous plan_rendezvous();
 /// Gives the calling process the variables that torchrun would, then the job's own.
 void set_rank_environment(const Job& job, const Rendezvous& rendezvous, int rank);
 
-}  // namespace rankwise
+}  // namespace rankwise::process

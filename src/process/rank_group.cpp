@@ -1,4 +1,4 @@
-#include "launch/kept_ranks.hpp"
+#include "process/rank_group.hpp"
 
 #include <fcntl.h>
 #include <fmt/format.h>
@@ -15,15 +15,15 @@
 #include <csignal>
 #include <cstdio>
 
-#include "launch/channel.hpp"
-#include "launch/keeper.hpp"
-#include "launch/process_tree.hpp"
-#include "launch/program.hpp"
-#include "launch/rank_environment.hpp"
-#include "launch/sandbox.hpp"
-#include "tensor/host.hpp"
+#include "base/host.hpp"
+#include "process/channel.hpp"
+#include "process/keeper.hpp"
+#include "process/process_tree.hpp"
+#include "process/program.hpp"
+#include "process/rank_environment.hpp"
+#include "process/sandbox/sandbox.hpp"
 
-namespace rankwise {
+namespace rankwise::process {
 namespace {
 
 constexpr double kLongestEndSeconds = 10;
@@ -39,8 +39,8 @@ struct News {
 };
 
 struct Streams {
-  Descriptor output;
-  Descriptor errors;
+  base::Descriptor output;
+  base::Descriptor errors;
 };
 
 // Each rank costs the launcher a few descriptors. Returns the limit as it was, which is what the ranks get.
@@ -88,7 +88,7 @@ class Keeper {
     sigset_t child_ended;
     sigemptyset(&child_ended);
     sigaddset(&child_ended, SIGCHLD);
-    const Descriptor signals(signalfd(-1, &child_ended, SFD_NONBLOCK));
+    const base::Descriptor signals(signalfd(-1, &child_ended, SFD_NONBLOCK));
     std::array<pollfd, 2> watched{{{socket_, POLLIN, 0}, {signals.get(), POLLIN, 0}}};
     while (true) {
       poll(watched.data(), watched.size(), -1);
@@ -141,10 +141,10 @@ class Keeper {
     int status = 0;
     rusage usage{};
     for (pid_t pid = 0; (pid = wait4(-1, &status, WNOHANG, &usage)) > 0;) {
-      remove_openmp_registration(pid);
+      base::remove_openmp_registration(pid);
       if (const auto found = std::ranges::find(running_, pid); found != running_.end()) {
         *found = -1;
-        tell({News::Kind::kEnded, static_cast<int>(found - running_.begin()), status, unix_seconds(),
+        tell({News::Kind::kEnded, static_cast<int>(found - running_.begin()), status, base::unix_seconds(),
               usage.ru_maxrss * kKibibyte});
       }
     }
@@ -160,7 +160,7 @@ class Keeper {
 
 }  // namespace
 
-KeptRanks::KeptRanks(const Job& job, const std::filesystem::path& temporary)
+RankGroup::RankGroup(const Job& job, const std::filesystem::path& temporary)
     : program_(job.body ? "a fork" : job.command.at(0)), ranks_(job.ranks) {
   // A forked rank goes on with the caller's objects, and so needs their descriptors.
   const std::vector<int> inherited = job.body ? open_descriptors() : std::vector<int>{};
@@ -180,7 +180,7 @@ KeptRanks::KeptRanks(const Job& job, const std::filesystem::path& temporary)
   Channel socket = make_socket_pair();
   keeper_ = fork();
   if (keeper_ < 0) {
-    throw_errno("cannot start " + program_);
+    base::throw_errno("cannot start " + program_);
   }
   if (keeper_ == 0) {
     Keeper keeper(socket.theirs.get(), descriptor_limit);
@@ -204,12 +204,12 @@ KeptRanks::KeptRanks(const Job& job, const std::filesystem::path& temporary)
   prctl(PR_SET_CHILD_SUBREAPER, 1);
 }
 
-KeptRanks::~KeptRanks() {
+RankGroup::~RankGroup() {
   end();
   prctl(PR_SET_CHILD_SUBREAPER, was_subreaper_);
 }
 
-void KeptRanks::update() {
+void RankGroup::update() {
   News news;
   ssize_t count = 0;
   while ((count = recv(socket_.get(), &news, sizeof news, MSG_DONTWAIT)) == sizeof news) {
@@ -221,31 +221,31 @@ void KeptRanks::update() {
       rank.ended = news.time;
       rank.peak_memory = std::max(rank.peak_memory, news.peak_memory);
     } else {
-      throw Error(fmt::format("cannot start {} as rank {}: {}{}", program_, news.rank,
-                              std::generic_category().message(news.value),
-                              news.value == ENOENT ? " (its interpreter or its loader is missing)" : ""));
+      throw base::Error(fmt::format("cannot start {} as rank {}: {}{}", program_, news.rank,
+                                    std::generic_category().message(news.value),
+                                    news.value == ENOENT ? " (its interpreter or its loader is missing)" : ""));
     }
   }
   if (count == 0 || (count < 0 && errno == ECONNRESET)) {
-    throw Error("the process that keeps the ranks was killed, so the job has been ended");
+    throw base::Error("the process that keeps the ranks was killed, so the job has been ended");
   }
 }
 
-bool KeptRanks::all_ended() const {
+bool RankGroup::all_ended() const {
   return std::ranges::all_of(ranks_, [](const RankProcess& rank) { return rank.status.has_value(); });
 }
 
-void KeptRanks::signal(int number) { send(socket_.get(), &number, sizeof number, MSG_NOSIGNAL); }
+void RankGroup::signal(int number) { send(socket_.get(), &number, sizeof number, MSG_NOSIGNAL); }
 
-bool KeptRanks::end() noexcept {
+bool RankGroup::end() noexcept {
   const pid_t keeper = std::exchange(keeper_, -1);
   if (keeper < 0) {
     return true;
   }
   shutdown(socket_.get(), SHUT_RDWR);
   int status = 0;
-  for (const double deadline = unix_seconds() + kLongestEndSeconds; waitpid(keeper, &status, WNOHANG) == 0;) {
-    if (unix_seconds() > deadline) {
+  for (const double deadline = base::unix_seconds() + kLongestEndSeconds; waitpid(keeper, &status, WNOHANG) == 0;) {
+    if (base::unix_seconds() > deadline) {
       return false;
     }
     usleep(200);
@@ -260,4 +260,4 @@ bool KeptRanks::end() noexcept {
   return true;
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::process

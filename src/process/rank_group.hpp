@@ -6,30 +6,30 @@
 #include <filesystem>
 #include <vector>
 
-#include "launch/job.hpp"
-#include "tensor/descriptor.hpp"
-#include "trace/clock.hpp"
+#include "base/clock.hpp"
+#include "base/descriptor.hpp"
+#include "process/job.hpp"
 
-namespace rankwise {
+namespace rankwise::process {
 
 struct RankProcess {
   pid_t pid = 0;                 ///< Zero until it has started.
   std::optional<int> status{};   ///< Its wait status, once it has ended.
   double ended = 0;              ///< Unix seconds.
   std::int64_t peak_memory = 0;  ///< Resident bytes of the largest process: itself, or a child that it waited for.
-  Descriptor output;             ///< The reading ends of its standard output and error, which do not block.
-  Descriptor errors;
+  base::Descriptor output;       ///< The reading ends of its standard output and error, which do not block.
+  base::Descriptor errors;
 };
 
 /// A job's ranks, executed below a keeper. The keeper times their exits however busy the caller is, and ends all that
 /// they started when this object is destroyed or the caller dies. Create it before starting threads.
-class KeptRanks {
+class RankGroup {
  public:
   /// Uses the job's command or body, ranks and environment. The keeper removes `temporary`, unless empty, at its end.
-  KeptRanks(const Job& job, const std::filesystem::path& temporary);
-  ~KeptRanks();
-  KeptRanks(const KeptRanks&) = delete;
-  KeptRanks& operator=(const KeptRanks&) = delete;
+  RankGroup(const Job& job, const std::filesystem::path& temporary);
+  ~RankGroup();
+  RankGroup(const RankGroup&) = delete;
+  RankGroup& operator=(const RankGroup&) = delete;
 
   /// Readable when `update` has news.
   [[nodiscard]] int descriptor() const { return socket_.get(); }
@@ -49,9 +49,9 @@ class KeptRanks {
  private:
   std::string program_;
   std::vector<RankProcess> ranks_;
-  Descriptor socket_;
+  base::Descriptor socket_;
   pid_t keeper_ = -1;
   int was_subreaper_ = 0;
 };
 
-}  // namespace rankwise
+}  // namespace rankwise::process

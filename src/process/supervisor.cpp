@@ -1,4 +1,4 @@
-#include "launch/supervisor.hpp"
+#include "process/supervisor.hpp"
 
 #include <fcntl.h>
 #include <fmt/format.h>
@@ -10,17 +10,17 @@
 #include <chrono>
 #include <csignal>
 
-#include "launch/channel.hpp"
-#include "launch/hang_detector.hpp"
-#include "launch/process_tree.hpp"
-#include "launch/program.hpp"
-#include "launch/python_ranks.hpp"
-#include "launch/rank_environment.hpp"
-#include "launch/sandbox.hpp"
-#include "tensor/host.hpp"
-#include "trace/clock.hpp"
+#include "base/clock.hpp"
+#include "base/host.hpp"
+#include "failure/evidence/python_ranks.hpp"
+#include "process/channel.hpp"
+#include "process/hang_detector.hpp"
+#include "process/process_tree.hpp"
+#include "process/program.hpp"
+#include "process/rank_environment.hpp"
+#include "process/sandbox/sandbox.hpp"
 
-namespace rankwise {
+namespace rankwise::process {
 namespace {
 
 constexpr double kGraceSeconds = 1;
@@ -28,8 +28,8 @@ constexpr int kPollMilliseconds = 50;
 
 struct Rank {
   pid_t pid = -1;  // Positive while it runs.
-  Descriptor output;
-  Descriptor log;
+  base::Descriptor output;
+  base::Descriptor log;
   std::string log_path;
   RankExit exit;
 };
@@ -52,7 +52,7 @@ class Supervisor {
       Channel pipe = make_pipe();
       rank.pid = fork();
       if (rank.pid < 0) {
-        throw_errno(fmt::format("cannot fork rank {}", rank.exit.rank));
+        base::throw_errno(fmt::format("cannot fork rank {}", rank.exit.rank));
       }
       if (rank.pid == 0) {
         become_rank(rank.exit.rank, rendezvous, pipe.theirs.get());
@@ -79,7 +79,7 @@ class Supervisor {
       read_requests();
       int status = 0;
       for (pid_t pid = 0; (pid = waitpid(-1, &status, WNOHANG)) > 0;) {
-        remove_openmp_registration(pid);
+        base::remove_openmp_registration(pid);
         note_exit(pid, status, false);
       }
       result_.hung = !deadline_ && (hang_.hung(seconds()) || access(job_.stop_file.c_str(), F_OK) == 0);
@@ -92,7 +92,7 @@ class Supervisor {
 
   JobResult finish() {
     if (!job_.evidence.empty() && (result_.hung || deadline_)) {
-      ask_python_ranks(job_.evidence, result_.hung);
+      failure::ask_python_ranks(job_.evidence, result_.hung);
     }
     let_launcher_end();
     end_descendants([this](pid_t pid, int status) { note_exit(pid, status, true); });
@@ -115,15 +115,15 @@ class Supervisor {
     sigaction(SIGCHLD, &by_default, &server_child_action_);
     sigemptyset(&set);
     sigaddset(&set, SIGCHLD);
-    signals_ = Descriptor(signalfd(-1, &set, SFD_NONBLOCK | SFD_CLOEXEC));
+    signals_ = base::Descriptor(signalfd(-1, &set, SFD_NONBLOCK | SFD_CLOEXEC));
     if (!signals_) {
-      throw_errno("cannot watch for signals");
+      base::throw_errno("cannot watch for signals");
     }
   }
 
   void open_logs() {
     if (job_.ranks < 0) {
-      throw Error(fmt::format("cannot start {} ranks", job_.ranks));
+      throw base::Error(fmt::format("cannot start {} ranks", job_.ranks));
     }
     std::error_code reported_by_open;
     std::filesystem::create_directories(job_.log_dir, reported_by_open);
@@ -131,9 +131,9 @@ class Supervisor {
       Rank& rank = ranks_.emplace_back();
       rank.exit.rank = index;
       rank.log_path = job_.log_dir / fmt::format("rank-{}.log", index);
-      rank.log = Descriptor(open(rank.log_path.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666));
+      rank.log = base::Descriptor(open(rank.log_path.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666));
       if (!rank.log) {
-        throw_errno("cannot write " + rank.log_path);
+        base::throw_errno("cannot write " + rank.log_path);
       }
     }
   }
@@ -161,8 +161,8 @@ class Supervisor {
     append_to_tail(rank.exit.log_tail, bytes);
     if (rank.log) {
       try {
-        write_all(rank.log.get(), bytes, "cannot write " + rank.log_path);
-      } catch (const Error& error) {
+        base::write_all(rank.log.get(), bytes, "cannot write " + rank.log_path);
+      } catch (const base::Error& error) {
         rank.log.reset();
         result_.error = error.what();
       }
@@ -199,7 +199,7 @@ class Supervisor {
     rank->exit.exit_code = WIFEXITED(status) ? WEXITSTATUS(status) : 0;
     rank->exit.signal = WIFSIGNALED(status) ? WTERMSIG(status) : 0;
     rank->exit.ended_by_launcher = killing && rank->exit.signal == SIGKILL;
-    rank->exit.seconds = unix_seconds();
+    rank->exit.seconds = base::unix_seconds();
     if (status != 0 && !deadline_) {
       deadline_ = seconds() + kGraceSeconds;
     }
@@ -213,7 +213,7 @@ class Supervisor {
   std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
   HangDetector hang_;
   std::vector<Rank> ranks_;
-  Descriptor signals_;
+  base::Descriptor signals_;
   sigset_t server_mask_{};
   struct sigaction server_child_action_ = {};
   std::optional<double> deadline_;
@@ -239,4 +239,4 @@ void supervise(const Job& job, int client, int report) noexcept {
   _exit(0);
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::process

@@ -1,4 +1,4 @@
-#include "launch/workspace.hpp"
+#include "process/workspace.hpp"
 
 #include <fcntl.h>
 #include <fmt/format.h>
@@ -8,9 +8,9 @@
 #include <fstream>
 #include <set>
 
-#include "launch/sandbox.hpp"
+#include "process/sandbox/sandbox.hpp"
 
-namespace rankwise {
+namespace rankwise::process {
 namespace {
 
 namespace fs = std::filesystem;
@@ -44,7 +44,7 @@ void require_own_contents(const fs::path& folder) {
   }
   for (const auto& entry : fs::directory_iterator(folder)) {
     if (name == "journal") {
-      throw Error(fmt::format(
+      throw base::Error(fmt::format(
           "{} holds the originals of files that a check by Rankwise 0.1 changed and did not put back; each .json file "
           "there names the place of the .file beside it",
           folder.string()));
@@ -52,8 +52,8 @@ void require_own_contents(const fs::path& folder) {
     if (entry.is_directory() && !entry.is_symlink()) {
       require_own_contents(entry.path());
     } else if (!is_own_file(entry.path())) {
-      throw Error(fmt::format("the output folder holds other files, such as {}; choose a new or empty folder",
-                              entry.path().string()));
+      throw base::Error(fmt::format("the output folder holds other files, such as {}; choose a new or empty folder",
+                                    entry.path().string()));
     }
   }
 }
@@ -65,7 +65,7 @@ Workspace::Workspace(const fs::path& out) : kept_(!out.empty()) {
     std::error_code failure;
     fs::create_directories(out, failure);
     if (failure) {
-      throw Error(fmt::format("cannot create the output folder {}: {}", out.string(), failure.message()));
+      throw base::Error(fmt::format("cannot create the output folder {}: {}", out.string(), failure.message()));
     }
     path_ = fs::canonical(out);
     take_over();
@@ -74,7 +74,7 @@ Workspace::Workspace(const fs::path& out) : kept_(!out.empty()) {
   const char* temporary = std::getenv("TMPDIR");
   std::string name = fs::path(temporary == nullptr || *temporary == '\0' ? "/tmp" : temporary) / "rankwise-XXXXXX";
   if (::mkdtemp(name.data()) == nullptr) {
-    throw_errno("cannot create the temporary folder " + name + " (set TMPDIR, or give --out)");
+    base::throw_errno("cannot create the temporary folder " + name + " (set TMPDIR, or give --out)");
   }
   path_ = fs::canonical(name);
 }
@@ -98,31 +98,31 @@ void Workspace::take_over() {
       require_own_contents(entry.path());
       earlier.push_back(entry.path());
     } else if (name != kIndex) {
-      throw Error(fmt::format("the output folder {} holds other files, such as {}; choose a new or empty folder",
-                              path_.string(), name));
+      throw base::Error(fmt::format("the output folder {} holds other files, such as {}; choose a new or empty folder",
+                                    path_.string(), name));
     }
   }
-  index_ = Descriptor(::open((path_ / kIndex).c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666));
+  index_ = base::Descriptor(::open((path_ / kIndex).c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666));
   if (!index_) {
-    throw_errno("cannot write to the output folder " + path_.string());
+    base::throw_errno("cannot write to the output folder " + path_.string());
   }
   if (::flock(index_.get(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
-    throw Error("another check or run is using the output folder " + path_.string());
+    throw base::Error("another check or run is using the output folder " + path_.string());
   }
   for (const fs::path& entry : earlier) {
     remove_tree(entry);
   }
   if (::ftruncate(index_.get(), 0) != 0) {
-    throw_errno("cannot write to the output folder " + path_.string());
+    base::throw_errno("cannot write to the output folder " + path_.string());
   }
 }
 
 fs::path Workspace::claim(const std::string& name) {
   if (index_) {
-    write_all(index_.get(), name + "\n", "cannot write to the output folder " + path_.string());
+    base::write_all(index_.get(), name + "\n", "cannot write to the output folder " + path_.string());
   }
   remove_tree(path_ / name);
   return path_ / name;
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::process

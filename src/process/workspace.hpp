@@ -2,9 +2,9 @@
 
 #include <filesystem>
 
-#include "tensor/descriptor.hpp"
+#include "base/descriptor.hpp"
 
-namespace rankwise {
+namespace rankwise::process {
 
 /// The folder that holds the runs of one check, or the evidence of one job.
 class Workspace {
@@ -27,7 +27,7 @@ class Workspace {
 
   std::filesystem::path path_;
   bool kept_;
-  Descriptor index_;
+  base::Descriptor index_;
 };
 
-}  // namespace rankwise
+}  // namespace rankwise::process

@@ -9,7 +9,7 @@
 #include "report/figures.hpp"
 #include "report/wording.hpp"
 
-namespace rankwise {
+namespace rankwise::report {
 namespace {
 
 constexpr double kLeft = 56;
@@ -214,4 +214,4 @@ std::string render_chart(const Report& report) {
   return svg + "</p>\n";
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::report

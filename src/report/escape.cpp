@@ -8,7 +8,7 @@
 #include "report/report.hpp"
 #include "report/utf8.hpp"
 
-namespace rankwise {
+namespace rankwise::report {
 namespace {
 
 /// The length in bytes of the first character, or zero if that is a control character or not valid UTF-8.
@@ -79,4 +79,4 @@ std::string shell_command(const std::vector<std::string>& arguments) {
   return line;
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::report

@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-namespace rankwise {
+namespace rankwise::report {
 
 /// Like `printable`, with newlines escaped too, so that a name cannot pose as another line of the report.
 std::string one_line(const std::string& text);
@@ -14,4 +14,4 @@ std::string escape_html(const std::string& text);
 /// One printable line that a shell splits back into `arguments`.
 std::string shell_command(const std::vector<std::string>& arguments);
 
-}  // namespace rankwise
+}  // namespace rankwise::report

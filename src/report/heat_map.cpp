@@ -8,7 +8,7 @@
 #include "report/figures.hpp"
 #include "report/wording.hpp"
 
-namespace rankwise {
+namespace rankwise::report {
 namespace {
 
 constexpr double kMapLeft = 64;
@@ -167,4 +167,4 @@ std::string render_heat_map(const ErrorMap& map) {
       draw_legend(largest), map.rows, map.columns, map.shards.empty() ? "" : " Outlines bound what each rank holds.");
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::report

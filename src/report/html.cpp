@@ -10,7 +10,7 @@
 #include "report/report.hpp"
 #include "report/wording.hpp"
 
-namespace rankwise {
+namespace rankwise::report {
 namespace {
 
 constexpr size_t kOpenFindings = 3;
@@ -130,4 +130,4 @@ std::string render_html(const Report& report) {
   return html + "</body></html>\n";
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::report

@@ -3,7 +3,7 @@
 
 #include "report/report.hpp"
 
-namespace rankwise {
+namespace rankwise::report {
 namespace {
 
 using Json = nlohmann::ordered_json;
@@ -17,7 +17,7 @@ Json or_null(const std::optional<double>& number) { return number && std::isfini
 Json describe(const Finding& finding) {
   Json out;
   out["run"] = finding.run;
-  out["cause"] = or_null(finding.cause);
+  out["cause"] = or_null(std::string(to_string(finding.cause)));
   out["ranks"] = finding.ranks;
   out["step"] = finding.step ? Json(*finding.step) : Json();
   out["phase"] = finding.phase ? Json(to_string(*finding.phase)) : Json();
@@ -109,4 +109,4 @@ std::string render_json(const Report& report) {
   return out.dump(2, ' ', /*ensure_ascii=*/true, Json::error_handler_t::replace) + "\n";
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::report

@@ -11,7 +11,7 @@
 #include "report/report.hpp"
 #include "report/wording.hpp"
 
-namespace rankwise {
+namespace rankwise::report {
 namespace {
 
 using Link = LinkTable::Link;
@@ -161,4 +161,4 @@ std::string render_link_table(const LinkTable& table) {
                      world > kMostWithFigures ? ranges(table) : "", operations(table));
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::report

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-namespace rankwise {
+namespace rankwise::report {
 
 /// What `rankwise links` found out about each link and each operation.
 struct LinkTable {
@@ -46,4 +46,4 @@ const char* to_string(LinkTable::Link::State state);
 /// The matrix and the table by operation, each after an empty line.
 std::string render_link_table(const LinkTable& table);
 
-}  // namespace rankwise
+}  // namespace rankwise::report

@@ -2,7 +2,7 @@
 
 #include <string_view>
 
-namespace rankwise {
+namespace rankwise::report {
 
 inline constexpr std::string_view kPageStyle = R"css(
 :root { --ink: #1c2128; --soft: #59636e; --rule: #d8dde3; --bad: #c62828; --good: #1a7f37; --point: #1f5fa8;
@@ -94,4 +94,4 @@ document.getElementById("show-all")?.addEventListener("click", event => {
 });
 )js";
 
-}  // namespace rankwise
+}  // namespace rankwise::report

@@ -7,7 +7,7 @@
 #include <array>
 #include <set>
 
-namespace rankwise {
+namespace rankwise::report {
 
 void remove_repeats(std::vector<Unchecked>& items) {
   std::set<std::pair<std::string, std::string>> seen;
@@ -67,4 +67,4 @@ std::string describe_shape(const std::vector<std::int64_t>& shape) {
   return fmt::format("[{}]", fmt::join(shape, ", "));
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::report

@@ -6,9 +6,10 @@
 #include <string>
 #include <vector>
 
+#include "report/cause.hpp"
 #include "report/link_table.hpp"
 
-namespace rankwise {
+namespace rankwise::report {
 
 enum class Verdict : std::uint8_t { kIdentical, kRounding, kClose, kMismatch, kOk, kFailed, kInconclusive };
 
@@ -44,7 +45,7 @@ struct Detail {
 /// One thing that is wrong: a tensor that differs, or a run that died.
 struct Finding {
   std::string run = "actual";  ///< Or "reference".
-  std::string cause;
+  Cause cause = Cause::kNone;
   std::vector<int> ranks;  ///< Culprits, never victims. Empty when unknown.
   std::optional<int> step;
   std::optional<Phase> phase;
@@ -134,4 +135,4 @@ std::string render_html(const Report& report);
 /// `text` with control characters other than newline escaped, so that it cannot drive a terminal.
 std::string printable(const std::string& text);
 
-}  // namespace rankwise
+}  // namespace rankwise::report

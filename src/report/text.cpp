@@ -7,7 +7,7 @@
 #include "report/report.hpp"
 #include "report/wording.hpp"
 
-namespace rankwise {
+namespace rankwise::report {
 namespace {
 
 constexpr size_t kWidth = 110;
@@ -131,4 +131,4 @@ std::string render_text(const Report& report, bool colour) {
   return report.link_table ? text + render_link_table(*report.link_table) : text;
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::report

@@ -6,7 +6,7 @@
 #include <string>
 #include <string_view>
 
-namespace rankwise {
+namespace rankwise::report {
 
 struct Utf8Character {
   std::uint32_t code = 0;
@@ -57,4 +57,4 @@ inline bool is_control(std::uint32_t code) {
   return code < 0x20 || (code >= 0x7F && code <= 0x9F) || marks_direction || reorders_text || breaks_line;
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::report

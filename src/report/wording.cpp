@@ -7,10 +7,10 @@
 #include <map>
 #include <string_view>
 
+#include "base/describe_bytes.hpp"
 #include "report/escape.hpp"
-#include "tensor/describe_bytes.hpp"
 
-namespace rankwise {
+namespace rankwise::report {
 namespace {
 
 void append(std::string& text, std::string_view separator, std::string_view part) {
@@ -51,16 +51,16 @@ std::string describe_memory(const std::vector<std::int64_t>& peaks) {
   constexpr size_t kMostListed = 8;
   if (peaks.size() <= kMostListed) {
     std::string list;
-    std::ranges::for_each(peaks, [&](std::int64_t peak) { append(list, ", ", describe_bytes(peak)); });
+    std::ranges::for_each(peaks, [&](std::int64_t peak) { append(list, ", ", base::describe_bytes(peak)); });
     return (peaks.size() == 1 ? "peak " : "peak by rank: ") + list;
   }
   std::vector<std::int64_t> sorted = peaks;
   std::ranges::sort(sorted);
   const auto with_rank = [&](std::int64_t peak) {
-    return fmt::format("{} (rank {})", describe_bytes(peak), std::ranges::find(peaks, peak) - peaks.begin());
+    return fmt::format("{} (rank {})", base::describe_bytes(peak), std::ranges::find(peaks, peak) - peaks.begin());
   };
   return fmt::format("peak from {} to {}, median {}", with_rank(sorted.front()), with_rank(sorted.back()),
-                     describe_bytes(sorted[sorted.size() / 2]));
+                     base::describe_bytes(sorted[sorted.size() / 2]));
 }
 
 constexpr size_t kReasonsShown = 5;
@@ -174,7 +174,7 @@ std::string describe_place(const Finding& finding) {
 }
 
 std::string describe_cause(const Finding& finding) {
-  std::string text = finding.cause;
+  std::string text(to_string(finding.cause));
   append(text, ": ", finding.summary);
   return text;
 }
@@ -244,4 +244,4 @@ std::vector<Detail> context_of(const Report& report) {
   return lines;
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::report

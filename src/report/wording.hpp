@@ -6,7 +6,7 @@
 #include "report/report.hpp"
 
 // The sentences that the text and the page share. Each renderer escapes them for its own medium.
-namespace rankwise {
+namespace rankwise::report {
 
 /// Two significant digits: "0.71", "2.4e-6", "inf".
 std::string describe_number(double value);
@@ -29,4 +29,4 @@ std::vector<Detail> evidence_of(const Finding& finding);
 /// What follows the findings, apart from the command.
 std::vector<Detail> context_of(const Report& report);
 
-}  // namespace rankwise
+}  // namespace rankwise::report

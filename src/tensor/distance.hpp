@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cstdint>
 
-namespace rankwise {
+namespace rankwise::tensor {
 
 /// How far an actual tensor is from the expected one. With e = actual - expected, the sums run over the elements at
 /// which both are finite. Elements that are both NaN, or the same infinity, are equal.
@@ -33,4 +33,4 @@ struct Distance {
   }
 };
 
-}  // namespace rankwise
+}  // namespace rankwise::tensor

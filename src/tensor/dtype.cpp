@@ -11,9 +11,9 @@
 #include <string>
 #include <utility>
 
-#include "tensor/error.hpp"
+#include "base/error.hpp"
 
-namespace rankwise {
+namespace rankwise::tensor {
 namespace {
 
 constexpr double kNaN = std::numeric_limits<double>::quiet_NaN();
@@ -136,7 +136,7 @@ DType dtype_from_code(std::string_view code) {
     choices += choices.empty() ? "" : ", ";
     choices += format.code;
   }
-  throw Error(fmt::format("unknown dtype \"{}\"; expected one of {}", code.substr(0, 40), choices));
+  throw base::Error(fmt::format("unknown dtype \"{}\"; expected one of {}", code.substr(0, 40), choices));
 }
 
 double load(DType dtype, const std::byte* data, std::int64_t index) {
@@ -226,4 +226,4 @@ bool representable(DType dtype, double value) {
   return spacing + format.digits <= format.max_exponent && units == std::trunc(units);
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::tensor

@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <string_view>
 
-namespace rankwise {
+namespace rankwise::tensor {
 
 enum class DType : std::uint8_t {
   kF64,
@@ -64,4 +64,4 @@ double round_to(DType dtype, double value);
 /// Whether `value` survives a round trip through a floating `dtype`.
 bool representable(DType dtype, double value);
 
-}  // namespace rankwise
+}  // namespace rankwise::tensor

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-namespace rankwise {
+namespace rankwise::tensor {
 
 Footprint::Footprint(std::int64_t address, std::span<const std::int64_t> shape, std::span<const std::int64_t> strides,
                      std::int64_t width)
@@ -63,4 +63,4 @@ bool Footprint::covers(const Footprint& other) const {
                        : begin_ == other.begin_ && run_ == other.run_ && axes_ == other.axes_;
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::tensor

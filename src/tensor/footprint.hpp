@@ -4,7 +4,7 @@
 #include <span>
 #include <vector>
 
-namespace rankwise {
+namespace rankwise::tensor {
 
 /// The bytes that a strided tensor occupies.
 class Footprint {
@@ -40,4 +40,4 @@ class Footprint {
   std::vector<Axis> axes_;  // How that run repeats, the longest stride first.
 };
 
-}  // namespace rankwise
+}  // namespace rankwise::tensor

@@ -6,7 +6,7 @@
 
 #include "tensor/view.hpp"
 
-namespace rankwise {
+namespace rankwise::tensor {
 
 /// The elements from `origin` on, `extent` of them along each dimension.
 struct Box {
@@ -48,4 +48,4 @@ class TensorSource {
   Shape strides_;
 };
 
-}  // namespace rankwise
+}  // namespace rankwise::tensor

@@ -6,7 +6,7 @@
 #include <span>
 #include <vector>
 
-namespace rankwise {
+namespace rankwise::tensor {
 namespace {
 
 /// One dimension of a copy. Its strides are in bytes.
@@ -137,4 +137,4 @@ const std::byte* StridedSource::read(const Box& box, std::byte* buffer) const {
   return buffer;
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::tensor

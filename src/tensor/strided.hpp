@@ -5,7 +5,7 @@
 
 #include "tensor/source.hpp"
 
-namespace rankwise {
+namespace rankwise::tensor {
 
 Shape row_major_strides(const Shape& shape);
 
@@ -32,4 +32,4 @@ class StridedSource final : public TensorSource {
   const std::byte* data_;
 };
 
-}  // namespace rankwise
+}  // namespace rankwise::tensor

@@ -8,7 +8,7 @@
 
 #include "tensor/dtype.hpp"
 
-namespace rankwise {
+namespace rankwise::tensor {
 
 using Shape = std::vector<std::int64_t>;
 
@@ -30,4 +30,4 @@ struct TensorView {
   }
 };
 
-}  // namespace rankwise
+}  // namespace rankwise::tensor

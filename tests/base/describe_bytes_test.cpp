@@ -1,8 +1,8 @@
-#include "tensor/describe_bytes.hpp"
+#include "base/describe_bytes.hpp"
 
 #include <gtest/gtest.h>
 
-namespace rankwise {
+namespace rankwise::base {
 namespace {
 
 TEST(DescribeBytes, ChangesItsFormWhereRoundingWouldAddADigit) {
@@ -14,4 +14,4 @@ TEST(DescribeBytes, ChangesItsFormWhereRoundingWouldAddADigit) {
 }
 
 }  // namespace
-}  // namespace rankwise
+}  // namespace rankwise::base

@@ -3,10 +3,10 @@
 #include <cstdlib>
 #include <nlohmann/json.hpp>
 
+#include "base/error.hpp"
+#include "failure/logs/line_splitter.hpp"
+#include "failure/logs/log_triage.hpp"
 #include "report/report.hpp"
-#include "tensor/error.hpp"
-#include "triage/line_splitter.hpp"
-#include "triage/log_triage.hpp"
 
 namespace rankwise {
 namespace {
@@ -18,27 +18,27 @@ void require(bool condition) {
 }
 
 /// Holds the reader to what it promises its sink.
-class CheckedTriage : public LogTriage {
+class CheckedTriage : public failure::LogTriage {
  public:
-  void begin(const LogOrigin& origin) override {
-    require(last_number_ == 0 && printable(origin.test) == origin.test);
+  void begin(const failure::LogOrigin& origin) override {
+    require(last_number_ == 0 && report::printable(origin.test) == origin.test);
     last_number_ = 1;
-    LogTriage::begin(origin);
+    failure::LogTriage::begin(origin);
   }
 
   void line(std::string_view text, std::int64_t number) override {
     const std::string exact(text);  // So that ASan sees a read past the end of the line.
     require(last_number_ > 0 && number >= last_number_);
-    require(printable(exact) == exact && exact.find('\n') == std::string::npos && !exact.ends_with(' '));
-    require(exact.size() < 3 * LineSplitter::kLongestLine);
+    require(report::printable(exact) == exact && exact.find('\n') == std::string::npos && !exact.ends_with(' '));
+    require(exact.size() < 3 * failure::LineSplitter::kLongestLine);
     last_number_ = number;
-    LogTriage::line(exact, number);
+    failure::LogTriage::line(exact, number);
   }
 
   void end(bool cut_off) override {
     require(last_number_ > 0);
     last_number_ = 0;
-    LogTriage::end(cut_off);
+    failure::LogTriage::end(cut_off);
   }
 
  private:
@@ -48,15 +48,15 @@ class CheckedTriage : public LogTriage {
 void try_input(std::string_view input) {
   CheckedTriage triage;
   try {
-    read_log_bytes(input, "input.log", triage);
-  } catch (const Error& error) {
+    failure::read_log_bytes(input, "input.log", triage);
+  } catch (const base::Error& error) {
     require(std::string_view(error.what()).starts_with("input.log"));
     return;
   }
-  const Report report = triage.report();
-  const std::string text = render_text(report, false);
-  require(printable(text) == text);
-  require(nlohmann::json::accept(render_json(report)));
+  const report::Report report = triage.report();
+  const std::string text = report::render_text(report, false);
+  require(report::printable(text) == text);
+  require(nlohmann::json::accept(report::render_json(report)));
 }
 
 }  // namespace

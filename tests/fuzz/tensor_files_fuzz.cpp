@@ -3,9 +3,9 @@
 #include <cstdlib>
 #include <fstream>
 
-#include "checkpoint/format.hpp"
-#include "checkpoint/open.hpp"
-#include "checkpoint/pickles.hpp"
+#include "tensor/checkpoint/format.hpp"
+#include "tensor/checkpoint/open.hpp"
+#include "tensor/checkpoint/pickles.hpp"
 
 namespace rankwise {
 namespace {
@@ -32,32 +32,32 @@ struct Folder {
 };
 
 // A few repeated bytes may be a vast tensor, so only a box at each end is read. The buffer is exact, for ASan's sake.
-void read_corners(const StoredTensor& tensor) {
-  if (numel_of(tensor.shape) == 0) {
+void read_corners(const tensor::StoredTensor& tensor) {
+  if (tensor::numel_of(tensor.shape) == 0) {
     return;
   }
-  const StoredSource source(tensor);
-  Box box{Shape(tensor.shape.size(), 0), tensor.shape};
-  while (numel_of(box.extent) > 16384) {
+  const tensor::StoredSource source(tensor);
+  tensor::Box box{tensor::Shape(tensor.shape.size(), 0), tensor.shape};
+  while (tensor::numel_of(box.extent) > 16384) {
     *std::max_element(box.extent.begin(), box.extent.end()) /= 2;
   }
-  std::vector<std::byte> buffer(numel_of(box.extent) * size_of(tensor.dtype));
+  std::vector<std::byte> buffer(tensor::numel_of(box.extent) * tensor::size_of(tensor.dtype));
   source.read(box, buffer.data());
   for (size_t i = 0; i < tensor.shape.size(); ++i) {
     box.extent[i] -= box.extent[i] / 3;
     box.origin[i] = tensor.shape[i] - box.extent[i];
   }
-  source.read(box, std::vector<std::byte>(numel_of(box.extent) * size_of(tensor.dtype)).data());
+  source.read(box, std::vector<std::byte>(tensor::numel_of(box.extent) * tensor::size_of(tensor.dtype)).data());
 }
 
-std::vector<Entries> open_input(std::string_view input, const fs::path& file) {
+std::vector<tensor::Entries> open_input(std::string_view input, const fs::path& file) {
   if (input.starts_with("{\"name\"")) {
-    return parse_pickle_index(input, {file}, file_container(file));
+    return tensor::parse_pickle_index(input, {file}, tensor::file_container(file));
   }
-  if (identify_format(file_container(file)) == FileFormat::kTorch) {
+  if (tensor::identify_format(tensor::file_container(file)) == tensor::FileFormat::kTorch) {
     return {};
   }
-  return open_checkpoints({file}, {"/bin/false"});
+  return tensor::open_checkpoints({file}, {"/bin/false"});
 }
 
 void try_input(std::string_view input) {
@@ -66,14 +66,14 @@ void try_input(std::string_view input) {
   fs::remove(file);  // Some file systems flush a file that is truncated and written again.
   std::ofstream(file, std::ios::binary) << input;
   try {
-    for (const Entries& entries : open_input(input, file)) {
+    for (const tensor::Entries& entries : open_input(input, file)) {
       for (const auto& entry : entries) {
-        if (const auto* tensor = std::get_if<StoredTensor>(&entry.second)) {
+        if (const auto* tensor = std::get_if<tensor::StoredTensor>(&entry.second)) {
           read_corners(*tensor);
         }
       }
     }
-  } catch (const Error& error) {
+  } catch (const base::Error& error) {
     if (std::string_view(error.what()).find(folder.path.string()) == std::string_view::npos) {
       throw;  // Every refusal must name the file.
     }

@@ -1,26 +1,26 @@
-#include "launch/child.hpp"
+#include "process/child.hpp"
 
 #include <gtest/gtest.h>
 #include <sys/wait.h>
 
 #include <csignal>
 
-namespace rankwise {
+namespace rankwise::process {
 namespace {
 
 TEST(EndingOf, NamesTheSignal) {
-  const Finding finding = ending_of(2, W_EXITCODE(0, SIGSEGV), true);
-  EXPECT_EQ(finding.cause, "signal");
+  const report::Finding finding = ending_of(2, W_EXITCODE(0, SIGSEGV), true);
+  EXPECT_EQ(finding.cause, report::Cause::kSignal);
   EXPECT_EQ(finding.ranks, std::vector{2});
   EXPECT_EQ(finding.summary, "rank 2 was killed by SIGSEGV");
 }
 
 TEST(EndingOf, BlamesNoRankThatMayBeAVictim) {
-  const Finding finding = ending_of(1, W_EXITCODE(7, 0), false);
-  EXPECT_EQ(finding.cause, "exit");
+  const report::Finding finding = ending_of(1, W_EXITCODE(7, 0), false);
+  EXPECT_EQ(finding.cause, report::Cause::kExit);
   EXPECT_TRUE(finding.ranks.empty());
   EXPECT_EQ(finding.summary, "rank 1 exited with 7");
 }
 
 }  // namespace
-}  // namespace rankwise
+}  // namespace rankwise::process

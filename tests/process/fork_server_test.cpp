@@ -1,4 +1,4 @@
-#include "launch/fork_server.hpp"
+#include "process/fork_server.hpp"
 
 #include <gtest/gtest.h>
 
@@ -6,11 +6,11 @@
 #include <csignal>
 #include <thread>
 
-#include "launch/interrupt.hpp"
-#include "launch/process_tree.hpp"
+#include "process/interrupt.hpp"
+#include "process/process_tree.hpp"
 #include "scratch_folder.hpp"
 
-namespace rankwise {
+namespace rankwise::process {
 namespace {
 
 namespace fs = std::filesystem;
@@ -169,7 +169,7 @@ TEST_F(Launch, AServerThatDiesEarlyIsQuoted) {
   const auto message = [&](const std::vector<std::string>& argv) {
     try {
       ForkServer(argv, {}).run(job(1, "true"), {});
-    } catch (const Error& error) {
+    } catch (const base::Error& error) {
       return std::string(error.what());
     }
     return std::string();
@@ -201,4 +201,4 @@ TEST_F(Launch, NoRankStartsWhenTheSandboxCannotBeBuilt) {
 }
 
 }  // namespace
-}  // namespace rankwise
+}  // namespace rankwise::process

@@ -9,9 +9,9 @@
 #include <filesystem>
 #include <functional>
 
-#include "launch/process_tree.hpp"
+#include "process/process_tree.hpp"
 
-namespace rankwise {
+namespace rankwise::process {
 
 /// A child prints its own failed expectations, and its exit status carries them to the parent.
 inline void in_child(const std::function<void()>& body) {
@@ -37,4 +37,4 @@ inline void become_nobody(const std::filesystem::path& folder) {
   prctl(PR_SET_DUMPABLE, 1);  // As exec would; until then /proc/self belongs to root.
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::process

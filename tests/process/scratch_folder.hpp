@@ -6,10 +6,10 @@
 #include <sstream>
 #include <string>
 
-#include "launch/private_view.hpp"
-#include "launch/sandbox.hpp"
+#include "process/sandbox/private_view.hpp"
+#include "process/sandbox/sandbox.hpp"
 
-namespace rankwise {
+namespace rankwise::process {
 
 /// Its name holds the characters that mount options and mountinfo treat specially.
 struct ScratchFolder {
@@ -31,4 +31,4 @@ inline bool put_text(const std::filesystem::path& path, const std::string& text)
   return static_cast<bool>(std::ofstream(path) << text << std::flush);
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::process

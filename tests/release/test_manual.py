@@ -105,4 +105,4 @@ def test_the_commands_work(script):
 
 
 def test_the_dialect_that_the_manual_shows_is_one_of_the_table():
-    assert blocks("triage", "cpp")[0] in (ROOT / "src/triage/dialects.cpp").read_text()
+    assert blocks("triage", "cpp")[0] in (ROOT / "src/failure/logs/dialects.cpp").read_text()

@@ -52,7 +52,9 @@ def test_it_trains_on_two_ranks_with_no_python(prefix):
 def test_the_installed_command_has_its_own_python_package(prefix):
     assert (
         "rank 6"
-        in run_with_tools(prefix / "bin/rankwise", "triage", ROOT / "tests/triage/logs/slurm_oom_kill.log").stdout
+        in run_with_tools(
+            prefix / "bin/rankwise", "triage", ROOT / "tests/failure/logs/samples/slurm_oom_kill.log"
+        ).stdout
     )
     Path("where.py").write_text("import sys; print(*sys.path, sep='\\n')")
     assert str(prefix / "lib/rankwise/python") in succeed(prefix / "bin/rankwise", "run", "-n", 1, "where.py")

@@ -1,6 +1,6 @@
 """What format version 1 wrote must open in every later release. Never write the files in version-1/ again.
 
-tests/parallel/trainer_test.cpp resumes from the checkpoint. folders.tar.gz has the traces of sharded.py and the
+tests/runtime/trainer/trainer_test.cpp resumes from the checkpoint. folders.tar.gz has the traces of sharded.py and the
 evidence of faulty.py, with their reports. It is packed because a log of calls is megabytes of zeros.
 """
 

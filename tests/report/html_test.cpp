@@ -6,7 +6,7 @@
 #include "report/report.hpp"
 #include "sample_report.hpp"
 
-namespace rankwise {
+namespace rankwise::report {
 namespace {
 
 using testing::HasSubstr;
@@ -91,4 +91,4 @@ TEST(Page, TheHeatMapDrawsEveryCellAndNamesEachShardsRanks) {
 }
 
 }  // namespace
-}  // namespace rankwise
+}  // namespace rankwise::report

@@ -2,12 +2,12 @@
 
 #include "report/report.hpp"
 
-namespace rankwise {
+namespace rankwise::report {
 
 /// A weight whose right half was delivered wrong.
 inline Report sample_mismatch() {
   Finding finding;
-  finding.cause = "transport";
+  finding.cause = Cause::kTransport;
   finding.ranks = {2, 3};
   finding.step = 0;
   finding.phase = Phase::kInit;
@@ -48,4 +48,4 @@ inline Report sample_filled_with(const std::string& text) {
   return report;
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::report

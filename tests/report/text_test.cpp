@@ -6,7 +6,7 @@
 #include "report/report.hpp"
 #include "sample_report.hpp"
 
-namespace rankwise {
+namespace rankwise::report {
 namespace {
 
 using testing::EndsWith;
@@ -146,4 +146,4 @@ TEST(Verdicts, HaveTheContractsNamesAndExitStatuses) {
 }
 
 }  // namespace
-}  // namespace rankwise
+}  // namespace rankwise::report

@@ -8,9 +8,9 @@
 #include <cstring>
 #include <limits>
 
-#include "tensor/error.hpp"
+#include "base/error.hpp"
 
-namespace rankwise {
+namespace rankwise::tensor {
 namespace {
 
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
@@ -51,7 +51,7 @@ TEST(DType, CodesNamesAndSizesAreThoseOfSafetensorsAndPyTorch) {
 
 TEST(DType, AnUnknownCodeIsAnErrorThatListsTheChoices) {
   EXPECT_THAT([] { dtype_from_code("F8"); },
-              testing::ThrowsMessage<Error>(testing::HasSubstr("\"F8\"; expected one of F64, F32")));
+              testing::ThrowsMessage<base::Error>(testing::HasSubstr("\"F8\"; expected one of F64, F32")));
 }
 
 TEST(DType, LoadsEveryTypeFromAnUnalignedAddress) {
@@ -98,4 +98,4 @@ TEST(DType, ValuesBeyondATypesRangeOrPrecisionAreNotRepresentable) {
 }
 
 }  // namespace
-}  // namespace rankwise
+}  // namespace rankwise::tensor

@@ -8,7 +8,7 @@
 
 #include "tensor/strided.hpp"
 
-namespace rankwise {
+namespace rankwise::tensor {
 namespace {
 
 struct Sample {
@@ -57,4 +57,4 @@ TEST(Footprint, TellsTheColumnsOfAHugeMatrixApartAtOnce) {
 }
 
 }  // namespace
-}  // namespace rankwise
+}  // namespace rankwise::tensor

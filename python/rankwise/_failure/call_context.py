@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import torch
 from torch.distributed import distributed_c10d
 
-from rankwise._hooks.patching import never_compiled
+from rankwise._record.patching import never_compiled
 
-LIBRARIES = tuple(os.path.join(os.path.dirname(file), "") for file in (torch.__file__, __file__))
+LIBRARIES = tuple(os.path.join(os.path.dirname(file), "") for file in (torch.__file__, os.path.dirname(__file__)))
 STANDARD_LIBRARY = (os.path.join(sysconfig.get_path("stdlib"), ""), os.path.join(os.path.dirname(os.__file__), ""))
 CONTROL_FLOW = (StopIteration, StopAsyncIteration, GeneratorExit, SystemExit)
 LONGEST_MESSAGE = 500

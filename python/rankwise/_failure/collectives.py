@@ -24,10 +24,10 @@ def install(folder: str, data: bool) -> None:
     global _is_installed, _wants_data
     if not dist.is_available():
         return
-    from rankwise import _watch_facts
+    from rankwise._failure import call_context
 
     _wants_data = data
-    _watcher.watch(os.path.abspath(folder), data, _watch_facts)
+    _watcher.watch(os.path.abspath(folder), data, call_context)
     if not _is_installed:
         _is_installed = True
         _follow_default_group()
@@ -35,8 +35,8 @@ def install(folder: str, data: bool) -> None:
 
 
 def _follow_default_group() -> None:
-    from rankwise import _watch_facts
-    from rankwise._hooks.patching import replaces
+    from rankwise._failure import call_context
+    from rankwise._record.patching import replaces
 
     c10d = dist.distributed_c10d
     make_group = c10d._new_process_group_helper
@@ -47,21 +47,21 @@ def _follow_default_group() -> None:
     def join_and_make_group(*args: Any, **kwargs: Any) -> Any:
         given = signature.bind(*args, **kwargs).arguments
         if not dist.is_initialized() and "fake" not in str(given["backend"]):
-            _watch_facts.join(given["store"], given["group_rank"], given["group_size"])
+            call_context.join(given["store"], given["group_rank"], given["group_size"])
         made = make_group(*args, **kwargs)
         if _wants_data and isinstance(made[0], dist.ProcessGroup) and type(made[0]) is not dist.ProcessGroup:
             kind = type(made[0]).__name__
             print(f"rankwise: {kind} subclasses ProcessGroup, so its own methods are not watched", file=sys.stderr)
         return made
 
-    os.register_at_fork(after_in_child=_watch_facts.leave)
+    os.register_at_fork(after_in_child=call_context.leave)
     if dist.is_initialized() and "fake" not in dist.get_backend():
-        _watch_facts.join(c10d._get_default_store(), dist.get_rank(), dist.get_world_size())
+        call_context.join(c10d._get_default_store(), dist.get_rank(), dist.get_world_size())
 
 
 def _follow_batches() -> None:
-    from rankwise._hooks.patching import replaces
-    from rankwise._watch_facts import id_of
+    from rankwise._failure.call_context import id_of
+    from rankwise._record.patching import replaces
 
     start, end = dist.ProcessGroup._start_coalescing, dist.ProcessGroup._end_coalescing
 

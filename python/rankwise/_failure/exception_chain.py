@@ -1,4 +1,4 @@
-"""Describe an exception, and the chain behind it, for the evidence. src/launch/python_process.cpp finds its root."""
+"""Describe an exception, and the chain behind it, for the evidence."""
 
 from __future__ import annotations
 

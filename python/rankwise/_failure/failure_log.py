@@ -1,4 +1,4 @@
-"""Write down, as it happens, how this process fails. src/launch/python_process.cpp reads it.
+"""Write down, as it happens, how this process fails. src/failure/evidence/python_process.cpp reads it.
 
 This runs before the program's folder is on sys.path, where a module that it imported would hide the program's own of
 that name. So it keeps to the modules that are built in or loaded anyway, and does without `json`.
@@ -13,7 +13,7 @@ import os
 import sys
 import time
 
-from rankwise import _raised
+from rankwise._failure import exception_chain
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ LAUNCHERS = {
     "PMI_RANK": "PMI_SIZE",
     "SLURM_PROCID": "SLURM_STEP_NUM_TASKS",
 }
-OWN_FILES = (__file__, os.path.join(os.path.dirname(__file__), "_evidence.py"))
+OWN_FILES = (__file__, os.path.join(os.path.dirname(__file__), "hooks.py"))
 ESCAPES = {code: f"\\u{code:04x}" for code in [*range(32), *b'"\\']}
 
 
@@ -111,7 +111,7 @@ class Witness:
                 faulthandler.register(_signal.SIGTERM, self.stacks, all_threads=False, chain=True)
         rank = next((int(os.environ[name]) for name in LAUNCHERS if os.environ.get(name, "").isdigit()), 0)
         process = {"pid": os.getpid(), "identity": _identity(), "signal": QUESTION, "thread": self.thread}
-        folders = {"cwd": os.getcwd(), "package": os.path.dirname(__file__)}
+        folders = {"cwd": os.getcwd(), "package": os.path.dirname(os.path.dirname(__file__))}
         self.file = stem + ".python"
         self.write("start", version=VERSION, rank=rank, nested=nested, **process, **folders)
 
@@ -136,24 +136,28 @@ class Witness:
 
     def surfaced(self, error: BaseException | None) -> None:
         if self.file is not None and error is not None and "exception" not in self.counts:
-            self.write("exception", chain=_raised.chain_of(error))
+            self.write("exception", chain=exception_chain.chain_of(error))
 
     def printing(self) -> None:
         """multiprocessing prints the exception that ends a process, and passes it to no hook."""
-        if self.file is not None and _is_in_multiprocessing(_raised.stack_at(sys._getframe())):
+        if self.file is not None and _is_in_multiprocessing(exception_chain.stack_at(sys._getframe())):
             self.surfaced(sys.exc_info()[1])
 
     def thread_died(self, arguments: Any) -> None:
         if self.file is not None and isinstance(arguments.exc_value, Exception):
-            self.write("thread", chain=_raised.chain_of(arguments.exc_value))
+            self.write("thread", chain=exception_chain.chain_of(arguments.exc_value))
 
     def exit_called(self, code: object = None) -> None:
         """The program may yet catch the SystemExit, so nothing is written until it is seen to leave."""
         if self.file is None or _thread.get_ident() != self.thread:
             return
-        status, stack, handled = _status_of(code), _raised.stack_at(sys._getframe()), sys.exc_info()[1]
+        status, stack, handled = _status_of(code), exception_chain.stack_at(sys._getframe()), sys.exc_info()[1]
         if self.leaving is None or self.leaving["status"] != status or not _is_relayed(handled, stack):
-            chain = _raised.chain_of(handled, in_flight=True) if status != 0 and isinstance(handled, Exception) else []
+            chain = (
+                exception_chain.chain_of(handled, in_flight=True)
+                if status != 0 and isinstance(handled, Exception)
+                else []
+            )
             self.leaving = {"status": status, "stack": stack, "time": time.time(), "chain": chain}
         self.find_outermost()
 
@@ -171,7 +175,11 @@ class Witness:
         """Runs before the interpreter waits for threads and calls the program's atexit functions."""
         outermost, self.outermost = self.outermost, None
         # multiprocessing shuts threading down while the process still runs.
-        if self.file is None or "exit" in self.counts or _is_in_multiprocessing(_raised.stack_at(sys._getframe())):
+        if (
+            self.file is None
+            or "exit" in self.counts
+            or _is_in_multiprocessing(exception_chain.stack_at(sys._getframe()))
+        ):
             return
         if outermost is not None and _has_returned(outermost):
             self.leaving = None
@@ -186,9 +194,11 @@ class Witness:
         handled = sys.exc_info()[1]
         if isinstance(handled, SystemExit):
             exited = self.leaving["time"] if self.leaving else time.time()
-            self.write("answer", status=_status_of(handled.code), stack=_raised.stack_of(handled), exited=exited)
+            self.write(
+                "answer", status=_status_of(handled.code), stack=exception_chain.stack_of(handled), exited=exited
+            )
         else:
-            self.write("answer", chain=_raised.chain_of(handled, in_flight=True) if handled is not None else [])
+            self.write("answer", chain=exception_chain.chain_of(handled, in_flight=True) if handled is not None else [])
 
 
 def _is_in_multiprocessing(stack: list[str]) -> bool:

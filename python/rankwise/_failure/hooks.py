@@ -9,8 +9,8 @@ import faulthandler
 import os
 import sys
 
-from rankwise._imports import after_import
-from rankwise._witness import OWNER, Witness, quietly
+from rankwise._failure.failure_log import OWNER, Witness, quietly
+from rankwise._launch.imports import after_import
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -77,12 +77,12 @@ def _hook_torch(witness: Witness) -> None:
         from rankwise import _build
 
         try:
-            from rankwise import _watch
+            from rankwise._failure import collectives
         except _build.WrongTorch as error:
             if not watches_data and os.environ.get("RANK") == "0":
                 print(f"rankwise: the report will not name collectives. {error}", file=sys.stderr)
             raise
-        _watch.install(os.environ["RANKWISE_EVIDENCE"], watches_data)
+        collectives.install(os.environ["RANKWISE_EVIDENCE"], watches_data)
 
     watches_data = os.environ.get("RANKWISE_WATCH_DATA") == "1"
     after_import("torch", lambda _: witness.find_outermost())

@@ -8,15 +8,16 @@ import gc
 import os
 import sys
 
-from rankwise import _program
+from rankwise._launch import program
 
 
 def serve(first_command: list[str], socket_fd: int) -> None:
-    from rankwise import _launcher, _preload
+    from rankwise import _launcher
+    from rankwise._launch import preload
 
-    _program.hook_torch()
-    with _preload.leaving_no_files():
-        _preload.preload(first_command)
+    program.hook_torch()
+    with preload.leaving_no_files():
+        preload.preload(first_command)
     # Otherwise each rank's first collection would touch, and so copy, every page of the imported modules.
     gc.freeze()
     sys.stdout.flush()
@@ -26,16 +27,16 @@ def serve(first_command: list[str], socket_fd: int) -> None:
     entries = [entry.partition(b"=") for entry in _launcher.environment()]
     os.environb.clear()
     os.environb.update({name: value for name, _, value in entries if name})
-    _program.run([os.fsdecode(word) for word in command])
+    program.run([os.fsdecode(word) for word in command])
 
 
 def main() -> None:
     if sys.argv[1] == "serve":
         serve(sys.argv[2:-1], int(sys.argv[-1]))
     elif sys.argv[1] == "index":
-        from rankwise import _checkpoint
+        from rankwise._tensor_io import checkpoint
 
-        _checkpoint.write_index(int(sys.argv[2]), int(sys.argv[3]), sys.argv[4:])
+        checkpoint.write_index(int(sys.argv[2]), int(sys.argv[3]), sys.argv[4:])
         os._exit(0)  # Unloading PyTorch takes longer than most comparisons.
     elif sys.argv[1] == "obstacle":
         from rankwise import _build
@@ -43,4 +44,4 @@ def main() -> None:
         if obstacle := _build.obstacle():
             print(sys.argv[2] + obstacle, end="")
     else:
-        _program.run(sys.argv[2:])
+        program.run(sys.argv[2:])

@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from rankwise._program import is_python, search_folder
+from rankwise._launch.program import is_python, search_folder
 
 # Importing these reads no rank variable, opens no device and leaves no thread that a fork would lose.
 FORK_SAFE = ("torch", "numpy", "transformers")

@@ -8,10 +8,10 @@ import traceback
 from collections.abc import Sequence
 from types import ModuleType
 
-from rankwise import _evidence
-from rankwise._imports import after_import
+from rankwise._failure import hooks
+from rankwise._launch.imports import after_import
 
-BOOT = os.path.join(os.path.dirname(os.path.abspath(__file__)), "_boot")
+BOOT = os.path.join(os.path.dirname(os.path.abspath(__file__)), "boot")
 
 
 @functools.cache
@@ -19,7 +19,7 @@ def hook_torch() -> None:
     """Install the hooks when torch is imported. They do nothing until `arm`."""
 
     def install(_: ModuleType) -> None:
-        from rankwise._hooks.install import install
+        from rankwise._record.install import install
 
         install()
 
@@ -31,7 +31,7 @@ def arm() -> None:
     """Record this process as RANKWISE_RECORD says, once it has imported torch."""
 
     def begin(_: ModuleType) -> None:
-        from rankwise._hooks.install import begin
+        from rankwise._record.install import begin
 
         begin()
 
@@ -53,7 +53,7 @@ def run(command: Sequence[str]) -> None:
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [BOOT, os.environ.get("PYTHONPATH")]))
     if not is_python(command):
         os.execvp(command[0], list(command))
-    _evidence.arm()
+    hooks.arm()
     sys.path.insert(0, search_folder(command))
     arm()
     try:

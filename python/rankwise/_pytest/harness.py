@@ -35,12 +35,12 @@ def _bytes(text: str) -> bytes:
 def _run_with_evidence(folder: str, rank: int, target: Callable[..., object], *args: Any, **kwargs: Any) -> None:
     from multiprocessing.connection import Connection
 
-    from rankwise import _evidence, _witness
+    from rankwise._failure import failure_log, hooks
 
     # The harness sets no RANK, and the test must not find one.
     theirs = os.environ.get("RANK")
-    os.environ.update({"RANKWISE_EVIDENCE": folder, _witness.OWNER: "", "RANK": str(rank)})
-    _evidence.arm()
+    os.environ.update({"RANKWISE_EVIDENCE": folder, failure_log.OWNER: "", "RANK": str(rank)})
+    hooks.arm()
     if theirs is None:
         del os.environ["RANK"]
     else:
@@ -50,7 +50,7 @@ def _run_with_evidence(folder: str, rank: int, target: Callable[..., object], *a
     # The harness catches a test's exception, and sends its text while it still holds it.
     def note_and_send(message: object) -> None:
         if (error := sys.exc_info()[1]) is not None:
-            _evidence.note_failure(error)
+            hooks.note_failure(error)
         Connection.send(pipe, message)
 
     if pipe is not None:

@@ -28,7 +28,8 @@ import torch.distributed.device_mesh
 from _pytest.runner import runtestprotocol
 from torch._C._distributed_c10d import FileStore
 
-from rankwise import _evidence, _launcher, _watch, _watch_facts  # noqa: F401  The last two would load in each rank.
+from rankwise import _launcher
+from rankwise._failure import call_context, collectives, hooks  # noqa: F401  Or each rank would load them.
 from rankwise._pytest import devices
 from rankwise._pytest.fixtures import PLACE
 from rankwise._pytest.marker import Job
@@ -74,7 +75,7 @@ class Reporter:
             report.raised = "skip"
         elif call.excinfo:
             report.raised, self.status = "failure", 1
-            _evidence.note_failure(call.excinfo.value)
+            hooks.note_failure(call.excinfo.value)
         return report
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
@@ -88,7 +89,7 @@ class Reporter:
         self.tell("report", {**fields, "keywords": {}, "user_properties": properties, "raised": raised})
         if raised == "skip" and self.status == 0:
             self.status = SKIPPED_STATUS
-            _evidence.note_leaving(self.status)  # Its teardown may wait for ranks that wait for it.
+            hooks.note_leaving(self.status)  # Its teardown may wait for ranks that wait for it.
 
     def pytest_warning_recorded(self, warning_message: warnings.WarningMessage) -> None:
         if self.fd >= 0:  # Registering replays those of collection.
@@ -201,7 +202,7 @@ class Ranks(contextlib.ExitStack):
             signal.signal(number, handler or signal.SIG_DFL)
         config = self._item.config
         _release_output(config)
-        _evidence.arm()
+        hooks.arm()
         _share_temporary_folders(config, self._serial)
         _reseed()
         config.stash[PLACE] = rank, self._job
@@ -235,9 +236,9 @@ class Ranks(contextlib.ExitStack):
                 if dist.is_initialized():
                     dist.destroy_process_group()
             self._reporter.tell("finished", list(sys.modules)[known:])
-            _evidence.note_leaving(self._reporter.status)
+            hooks.note_leaving(self._reporter.status)
             atexit._run_exitfuncs()
             return self._reporter.status
         except BaseException as error:
-            _evidence.note_failure(error)
+            hooks.note_failure(error)
             return 1

@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rankwise._hooks.models import Parameter
-from rankwise._hooks.parameters import Parameters
-from rankwise._hooks.patching import never_compiled, replaces
-from rankwise._hooks.tensors import local_data, outside_transforms
-from rankwise._hooks.trace import Trace
 from rankwise._linked import _watcher
+from rankwise._record.models import Parameter
+from rankwise._record.parameters import Parameters
+from rankwise._record.patching import never_compiled, replaces
+from rankwise._record.tensors import local_data, outside_transforms
+from rankwise._record.trace import Trace
 
 MOST_ACCUMULATED = 32
 

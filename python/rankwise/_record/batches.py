@@ -14,10 +14,10 @@ import torch
 from torch import Tensor
 from torch.utils.data import DistributedSampler
 
-from rankwise._hooks import randomness
-from rankwise._hooks.tensors import Fields, child_slot, children
-from rankwise._hooks.trace import Trace
 from rankwise._linked import _recorder
+from rankwise._record import randomness
+from rankwise._record.tensors import Fields, child_slot, children
+from rankwise._record.trace import Trace
 
 MOST_BATCHES = 512
 _LIBRARIES = (os.path.dirname(torch.__file__), os.path.dirname(os.path.dirname(__file__)))

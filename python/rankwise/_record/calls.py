@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rankwise._hooks import models, randomness
-from rankwise._hooks.parameters import Parameters
-from rankwise._hooks.patching import never_compiled
-from rankwise._hooks.tensors import PRECISIONS, local_data, placement_of, tensors_in, why_unreadable
-from rankwise._hooks.trace import Trace
+from rankwise._record import models, randomness
+from rankwise._record.parameters import Parameters
+from rankwise._record.patching import never_compiled
+from rankwise._record.tensors import PRECISIONS, local_data, placement_of, tensors_in, why_unreadable
+from rankwise._record.trace import Trace
 
 LARGEST_OUTPUT_GRADIENT = 1 << 22
 

@@ -14,12 +14,12 @@ from torch._compile import _disable_dynamo
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from rankwise._hooks import models, randomness
-from rankwise._hooks.optimizers import Arguments
-from rankwise._hooks.patching import never_compiled, replaces, starts_no_graph
-from rankwise._hooks.session import Session
-from rankwise._hooks.settings import Settings
-from rankwise._imports import after_import
+from rankwise._launch.imports import after_import
+from rankwise._record import models, randomness
+from rankwise._record.optimizers import Arguments
+from rankwise._record.patching import never_compiled, replaces, starts_no_graph
+from rankwise._record.session import Session
+from rankwise._record.settings import Settings
 
 # The methods of ProcessGroup that every rank calls together, so that waiting at once cannot deadlock.
 COLLECTIVES = ("all", "_all", "broadcast", "gather", "reduce", "_reduce", "scatter")

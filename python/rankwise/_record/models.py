@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from rankwise._hooks.patching import replaces
-from rankwise._hooks.tensors import Fields, local_data, placement_of
+from rankwise._record.patching import replaces
+from rankwise._record.tensors import Fields, local_data, placement_of
 
 WRAPPED = frozenset({"_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod"})
 WRAPPERS = (nn.parallel.DistributedDataParallel, nn.DataParallel)

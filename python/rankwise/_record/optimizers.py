@@ -14,9 +14,9 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from rankwise._hooks.parameters import Parameters
-from rankwise._hooks.round_parameters import RoundParameters
-from rankwise._hooks.trace import Trace
+from rankwise._record.parameters import Parameters
+from rankwise._record.round_parameters import RoundParameters
+from rankwise._record.trace import Trace
 
 # A loss scale that has been halved this often without a finite gradient will not find one.
 MOST_SKIPS = 20

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from rankwise._hooks import models, randomness
-from rankwise._hooks.models import Parameter
-from rankwise._hooks.tensors import PRECISIONS, Fields, local_data, why_unreadable
-from rankwise._hooks.trace import Trace
 from rankwise._linked import _recorder
+from rankwise._record import models, randomness
+from rankwise._record.models import Parameter
+from rankwise._record.tensors import PRECISIONS, Fields, local_data, why_unreadable
+from rankwise._record.trace import Trace
 
 
 def _coarser(first: torch.dtype, second: torch.dtype) -> torch.dtype:

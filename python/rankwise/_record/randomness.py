@@ -9,10 +9,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from rankwise._hooks.patching import never_compiled, replaces
-from rankwise._hooks.tensors import outside_transforms
-from rankwise._hooks.trace import Trace, rank_and_world
-from rankwise._imports import after_import
+from rankwise._launch.imports import after_import
+from rankwise._record.patching import never_compiled, replaces
+from rankwise._record.tensors import outside_transforms
+from rankwise._record.trace import Trace, rank_and_world
 
 # No program picks this seed by chance, so finding it later means that the program set none.
 SEED = 0x52A9_0000

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from torch import Tensor
 from torch.optim import Optimizer
 
-from rankwise._hooks.models import Parameter
-from rankwise._hooks.parameters import Parameters
-from rankwise._hooks.trace import Trace
+from rankwise._record.models import Parameter
+from rankwise._record.parameters import Parameters
+from rankwise._record.trace import Trace
 
 
 class RoundParameters:

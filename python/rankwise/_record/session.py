@@ -9,16 +9,16 @@ from typing import Any
 import torch
 from torch import nn
 
-from rankwise._hooks.backward import BackwardSteps
-from rankwise._hooks.batches import Batches
-from rankwise._hooks.calls import Calls
-from rankwise._hooks.optimizers import OptimizerSteps
-from rankwise._hooks.parameters import Parameters
-from rankwise._hooks.patching import never_compiled
-from rankwise._hooks.settings import Settings
-from rankwise._hooks.tensors import local_data, outside_transforms, tensors_in
-from rankwise._hooks.trace import Trace
 from rankwise._linked import _recorder
+from rankwise._record.backward import BackwardSteps
+from rankwise._record.batches import Batches
+from rankwise._record.calls import Calls
+from rankwise._record.optimizers import OptimizerSteps
+from rankwise._record.parameters import Parameters
+from rankwise._record.patching import never_compiled
+from rankwise._record.settings import Settings
+from rankwise._record.tensors import local_data, outside_transforms, tensors_in
+from rankwise._record.trace import Trace
 
 MOST_RECORDED_PASSES = 64
 MOST_IDLE_PASSES = 2048

@@ -14,10 +14,10 @@ from typing import Any, NoReturn
 import torch.distributed as dist
 from torch import Tensor
 
-from rankwise._hooks.settings import Settings
-from rankwise._hooks.tensors import Fields, outside_transforms
+from rankwise._failure.failure_log import LAUNCHERS
 from rankwise._linked import _recorder, _watcher
-from rankwise._witness import LAUNCHERS
+from rankwise._record.settings import Settings
+from rankwise._record.tensors import Fields, outside_transforms
 
 # How long a rank that has finished waits for the others. It is below the launcher's default for a hang.
 PATIENCE = timedelta(seconds=100)

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING
 import torch
 import torch.distributed as dist
 
-from rankwise import _meeting
 from rankwise._linked import _comm
+from rankwise._runtime import rendezvous
 
 if TYPE_CHECKING:
     from torch._C._distributed_c10d import Backend, Store, _DistributedBackendOptions
@@ -69,7 +69,7 @@ def _meet(store: Store, rank: int, ranks: list[int], timeout: timedelta) -> tupl
     engine = os.environ.get("RANKWISE_ENGINE", "")
     if engine not in ("", *ENGINES):
         raise ValueError(f"RANKWISE_ENGINE is {engine!r}; a Python program can use {' or '.join(ENGINES)}")
-    name, store, cards = _meeting.meet(store, rank, ranks, f"{_comm.host_identity()}\n{engine}", timeout)
+    name, store, cards = rendezvous.meet(store, rank, ranks, f"{_comm.host_identity()}\n{engine}", timeout)
     hosts, engines = zip(*(card.split("\n") for card in cards), strict=True)
     if len(set(engines)) > 1:
         raise ValueError(f"RANKWISE_ENGINE must be the same on all ranks, got {list(engines)}")

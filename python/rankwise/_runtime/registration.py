@@ -8,12 +8,12 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-    from rankwise._backend import Creator
+    from rankwise._runtime.backend import Creator
 
 
 @functools.cache
 def _creator() -> Creator:
-    from rankwise._backend import Creator
+    from rankwise._runtime.backend import Creator
 
     return Creator()
 

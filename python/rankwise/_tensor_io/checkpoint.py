@@ -1,4 +1,4 @@
-"""Says where the tensors of torch.save files and distributed checkpoints lie; src/checkpoint/pickles.cpp reads them.
+"""Says where the tensors of torch.save files and distributed checkpoints lie, for the command to read them.
 
 The index has one JSON object a line: each entry of a file, then {"end"}, or {"error"} and nothing more. A chunk's
 "file" is "" for the file itself, a name beside it, or null for the spill file, which takes what has no place in either.
@@ -16,8 +16,8 @@ from typing import IO, Any
 
 import torch
 
-from rankwise import _pickles
-from rankwise._pickles import Locator, NotInPlace, Refusal, Window
+from rankwise._tensor_io import pickles
+from rankwise._tensor_io.pickles import Locator, NotInPlace, Refusal, Window
 
 _CODES = {
     "float64": "F64", "float32": "F32", "float16": "F16", "bfloat16": "BF16", "bool": "BOOL",
@@ -123,8 +123,8 @@ class _Indexer:
             return [{"name": key} | self._leaf(leaf, file, locate) for key, leaf in leaves]
 
         with contextlib.suppress(NotInPlace):
-            return lines(*_pickles.load_without_data(window))
-        return lines(_pickles.load_whole(window), None)
+            return lines(*pickles.load_without_data(window))
+        return lines(pickles.load_whole(window), None)
 
     def _piece(self, folder: Path, place: Any, name: str) -> list[Line]:
         file = Path(place.relative_path)
@@ -139,7 +139,7 @@ class _Indexer:
             raise Refusal(f"{name!r} in {file}: {_describe(error)}") from error
 
     def distributed(self, path: Path) -> Iterator[Line]:
-        metadata = _pickles.load_metadata(path)
+        metadata = pickles.load_metadata(path)
         places = {
             (index.fqn, tuple(getattr(index, "offset", None) or ())): place
             for index, place in metadata.storage_data.items()
@@ -184,7 +184,7 @@ def _describe(error: Exception) -> str:
         return text
     # PyTorch's own message advises turning the protection off.
     if forbidden := re.search(r"GLOBAL (\S+)", text):
-        return _pickles.forbidden(forbidden[1])
+        return pickles.forbidden(forbidden[1])
     if "TorchScript" in text:
         return "it is a TorchScript archive, which holds code; save its state_dict()"
     detail = text.rpartition("WeightsUnpickler error:")[2].strip().partition("\n")[0]

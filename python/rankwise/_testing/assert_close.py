@@ -6,8 +6,8 @@ from typing import Any
 
 from torch.testing._comparison import ErrorMeta, not_close_error_metas
 
-from rankwise import _shards
-from rankwise._pairs import PAIR_TYPES, Mismatch
+from rankwise._testing import shards
+from rankwise._testing.pairs import PAIR_TYPES, Mismatch
 
 # isort: split
 # After torch, which loads the libraries that it links.
@@ -54,7 +54,7 @@ def _first_failure(actual: Any, expected: Any, counts: list[int], **options: Any
     """Raises by itself, as PyTorch does, when the inputs cannot be paired up."""
     __tracebackhide__ = True
     whole = actual
-    actual, expected = _shards.unwrap(actual, expected)
+    actual, expected = shards.unwrap(actual, expected)
     failures = not_close_error_metas(actual, expected, pair_types=PAIR_TYPES, counts=counts, **options)
     if not failures:
         return None
@@ -63,7 +63,7 @@ def _first_failure(actual: Any, expected: Any, counts: list[int], **options: Any
     failures.clear()
     first.__traceback__ = first.__context__ = None
     if actual is not whole and isinstance(first, Mismatch):
-        first.add_line(_shards.locate(whole))
+        first.add_line(shards.locate(whole))
     return first
 
 

@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.testing import _comparison
 from torch.testing._comparison import ErrorMeta
 
-from rankwise import _shards
 from rankwise._linked import _comparer
+from rankwise._testing import shards
 
 Identifier = str | Callable[[str], str] | None
 
@@ -113,22 +113,22 @@ class TensorLikePair(_Counted, _comparison.TensorLikePair):
         return actual, expected
 
     def _compare_values(self, actual: Tensor, expected: Tensor) -> None:
-        if not _shards.share_a_mesh(actual, expected):
+        if not shards.share_a_mesh(actual, expected):
             return super()._compare_values(actual, expected)
-        actual, expected = _shards.align(actual, expected)
+        actual, expected = shards.align(actual, expected)
         failure = None
         try:
-            super()._compare_values(*(_waited(_shards.local(tensor)) for tensor in (actual, expected)))
+            super()._compare_values(*(_waited(shards.local(tensor)) for tensor in (actual, expected)))
         except Mismatch as mismatch:
             failure = Mismatch(mismatch.msg, mismatch.facts, mismatch.diagnosis)  # The original would form a cycle.
-            failure.add_line(_shards.locate(actual))
-        ranks = _shards.failing_ranks(actual, failure is not None)
+            failure.add_line(shards.locate(actual))
+        ranks = shards.failing_ranks(actual, failure is not None)
         if failure is None and ranks:
             opening = f"Tensor-likes are not {'equal' if self.rtol == 0 and self.atol == 0 else 'close'}!"
             failure = Mismatch(opening, {"cause": "shard"})
         if failure is not None:
             if ranks:
-                failure.add_line(_shards.name_failing(ranks))
+                failure.add_line(shards.name_failing(ranks))
             raise Mismatch(failure.msg, failure.facts, failure.diagnosis, self.id)
 
     def _compare_quantized_values(self, actual: Tensor, expected: Tensor, **tolerance: Any) -> None:

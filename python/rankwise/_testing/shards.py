@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.testing import _comparison
 
-from rankwise._hooks.tensors import is_dtensor, placement_of
+from rankwise._record.tensors import is_dtensor, placement_of
 
 
 def unwrap(actual: Any, expected: Any) -> tuple[Any, Any]:

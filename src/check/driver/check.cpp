@@ -1,4 +1,4 @@
-#include "check/check.hpp"
+#include "check/driver/check.hpp"
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
@@ -6,19 +6,20 @@
 #include <algorithm>
 #include <numeric>
 
-#include "check/decide.hpp"
-#include "check/launcher_command.hpp"
-#include "check/prepare.hpp"
-#include "launch/program.hpp"
+#include "check/driver/decide.hpp"
+#include "check/driver/launcher_command.hpp"
+#include "check/driver/prepare.hpp"
+#include "process/program.hpp"
 
-namespace rankwise {
+namespace rankwise::check {
 namespace {
 
 // A launcher starts the ranks, so the reference is the same command with another number of them.
 CheckOptions with_launchers_resolved(CheckOptions options) {
   const std::optional<LauncherCommand> launcher = LauncherCommand::read(options.actual.command);
   if (launcher && options.actual.ranks > 1) {
-    throw Error(fmt::format("{} starts the ranks itself; leave out -n, or give the script alone", launcher->name()));
+    throw base::Error(
+        fmt::format("{} starts the ranks itself; leave out -n, or give the script alone", launcher->name()));
   }
   options.actual.ranks = launcher ? 0 : options.actual.ranks;
   if (const std::optional<LauncherCommand> other = LauncherCommand::read(options.reference.command)) {
@@ -41,9 +42,9 @@ double start_of_work(const Run& run) {
 }
 
 // Ranks that all do the whole job agree with the reference whether or not they would work together.
-void add_lack_of_cooperation(CheckRuns& runs, Report& report) {
+void add_lack_of_cooperation(CheckRuns& runs, report::Report& report) {
   const Comparison* comparison = runs.pairing().only();
-  if (comparison == nullptr || exit_status(report.verdict) != 0 || !comparison->splits_nothing()) {
+  if (comparison == nullptr || report::exit_status(report.verdict) != 0 || !comparison->splits_nothing()) {
     return;
   }
   const Run& actual = *comparison->actual;
@@ -54,20 +55,20 @@ void add_lack_of_cooperation(CheckRuns& runs, Report& report) {
                                 "would not show"});
     return;
   }
-  Finding warning{.cause = "independent",
-                  .summary = fmt::format("the ranks send each other no tensors, and {}",
-                                         std::ssize(actual.ranks) < actual.world
-                                             ? "some of them call no model"
-                                             : "each does all that one process does, on the same samples"),
-                  .details = {{"advice",
-                               "give each rank its own samples, and reduce the gradients, as "
-                               "DistributedSampler and DistributedDataParallel do"}}};
+  report::Finding warning{.cause = report::Cause::kIndependent,
+                          .summary = fmt::format("the ranks send each other no tensors, and {}",
+                                                 std::ssize(actual.ranks) < actual.world
+                                                     ? "some of them call no model"
+                                                     : "each does all that one process does, on the same samples"),
+                          .details = {{"advice",
+                                       "give each rank its own samples, and reduce the gradients, as "
+                                       "DistributedSampler and DistributedDataParallel do"}}};
   warning.ranks.resize(actual.world);
   std::iota(warning.ranks.begin(), warning.ranks.end(), 0);
   report.warnings.push_back(std::move(warning));
 }
 
-void add_what_was_left_out(const CheckRuns& runs, Report& report) {
+void add_what_was_left_out(const CheckRuns& runs, report::Report& report) {
   const bool was_stopped = !runs.actual.empty() && runs.actual.back().ranks.front().stopped;
   if (was_stopped && runs.options.actual.ranks == 0 && runs.actual.back().world > 1 &&
       !LauncherCommand::read(runs.options.actual.command)) {
@@ -80,7 +81,8 @@ void add_what_was_left_out(const CheckRuns& runs, Report& report) {
                                           "--steps compares more",
                                           runs.settings.steps)});
   }
-  if (was_stopped && !runs.settings.never_trains && !runs.has_no_more_calls && exit_status(report.verdict) == 0) {
+  if (was_stopped && !runs.settings.never_trains && !runs.has_no_more_calls &&
+      report::exit_status(report.verdict) == 0) {
     report.unchecked.push_back({"the rest of the program", "it was stopped after these steps; --steps compares more"});
   }
   if (runs.standard.ignores_unclipped) {
@@ -102,17 +104,17 @@ void add_what_was_left_out(const CheckRuns& runs, Report& report) {
   }
 }
 
-Report compare(CheckRuns& runs) {
+report::Report compare(CheckRuns& runs) {
   record_comparable_runs(runs);
   Judgement judgement = decide(runs);
   // The same fault in both runs is told once.
   const bool is_in_actual = runs.actual_calls.fault.has_value();
   add_watched(is_in_actual ? runs.actual_calls : runs.reference_calls, is_in_actual ? "actual" : "reference",
               judgement);
-  Report& report = judgement.report;
+  report::Report& report = judgement.report;
   std::ranges::copy(runs.actual_calls.notes, std::back_inserter(report.notes));
-  if (is_mismatch(report) && report.findings.front().phase == Phase::kInit && fact_of(runs.actual, "meta_init") &&
-      !runs.options.sync_init && !is_in_actual) {
+  if (is_mismatch(report) && report.findings.front().phase == report::Phase::kInit &&
+      fact_of(runs.actual, "meta_init") && !runs.options.sync_init && !is_in_actual) {
     report.findings.front().details.push_back(
         {"advice",
          "weights that are initialised after sharding depend on the world size; --sync-init gives the reference "
@@ -128,16 +130,16 @@ Report compare(CheckRuns& runs) {
 
 }  // namespace
 
-Report check(const CheckOptions& given, const Progress& progress) {
-  require_program(given.actual.command);
-  require_program(given.reference.command);
+report::Report check(const CheckOptions& given, const Progress& progress) {
+  process::require_program(given.actual.command);
+  process::require_program(given.reference.command);
   const CheckOptions options = with_launchers_resolved(given);
-  Workspace workspace(options.out);
+  process::Workspace workspace(options.out);
   CheckRuns runs(options, workspace, progress);
-  Report report;
+  report::Report report;
   try {
     const std::optional<std::string> obstacle = runs.runner.obstacle();
-    report = obstacle ? Report{.verdict = Verdict::kInconclusive, .reason = *obstacle} : compare(runs);
+    report = obstacle ? report::Report{.verdict = report::Verdict::kInconclusive, .reason = *obstacle} : compare(runs);
   } catch (Decided& decided) {
     report = std::move(decided.report);
   }
@@ -147,4 +149,4 @@ Report check(const CheckOptions& given, const Progress& progress) {
   return report;
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::check

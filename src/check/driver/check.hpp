@@ -2,9 +2,9 @@
 
 #include <filesystem>
 
-#include "check/runner.hpp"
+#include "check/driver/runner.hpp"
 
-namespace rankwise {
+namespace rankwise::check {
 
 struct CheckOptions {
   Subject actual;
@@ -20,6 +20,6 @@ struct CheckOptions {
 };
 
 /// Runs both programs, and as many more times as it takes to decide. Throws Error or Interrupted, leaving no process.
-Report check(const CheckOptions& options, const Progress& progress);
+report::Report check(const CheckOptions& options, const Progress& progress);
 
-}  // namespace rankwise
+}  // namespace rankwise::check

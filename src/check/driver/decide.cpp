@@ -1,33 +1,34 @@
-#include "check/decide.hpp"
+#include "check/driver/decide.hpp"
 
 #include <fmt/format.h>
 
 #include <algorithm>
 #include <cmath>
 
-#include "check/repeat.hpp"
-#include "check/unseen_clipping.hpp"
-#include "parity/findings.hpp"
-#include "parity/tuning.hpp"
+#include "check/driver/repeat.hpp"
+#include "check/driver/unseen_clipping.hpp"
+#include "check/judge/findings.hpp"
+#include "check/judge/tuning.hpp"
 
-namespace rankwise {
+namespace rankwise::check {
 namespace {
 
 bool needs_noise(const CheckRuns& runs, const Judgement& judgement) {
-  const Report& report = judgement.report;
-  const Finding* first = is_mismatch(report) ? &report.findings.front() : nullptr;
+  const report::Report& report = judgement.report;
+  const report::Finding* first = is_mismatch(report) ? &report.findings.front() : nullptr;
   const bool is_wrong_at_start = first != nullptr && ((judgement.first != nullptr && judgement.first->is_start()) ||
-                                                      (first->phase == Phase::kInput && first->step == 0));
-  return !runs.options.exact && report.verdict != Verdict::kIdentical && report.compared > 0 && !is_wrong_at_start;
+                                                      (first->phase == report::Phase::kInput && first->step == 0));
+  return !runs.options.exact && report.verdict != report::Verdict::kIdentical && report.compared > 0 &&
+         !is_wrong_at_start;
 }
 
 bool may_be_a_flip(const Judgement& judgement) {
   if (!is_mismatch(judgement.report) || judgement.first == nullptr) {
     return false;
   }
-  const Finding& first = judgement.report.findings.front();
-  return first.cause == "values" || first.cause == "shard" ||
-         numel_of(judgement.first->expected.shape) <= tuning::kFewElements ||
+  const report::Finding& first = judgement.report.findings.front();
+  return first.cause == report::Cause::kValues || first.cause == report::Cause::kShard ||
+         tensor::numel_of(judgement.first->expected.shape) <= tuning::kFewElements ||
          first.error.value_or(0) < tuning::kSlightError;
 }
 
@@ -39,15 +40,15 @@ bool agree_without_clipping(CheckRuns& runs, const Judgement& judgement) {
   const Recording reference = runs.try_reference("reference-unclipped", unclipped);
   const Recording actual = runs.try_actual("actual-unclipped", unclipped);
   std::map<std::string, double> limits;
-  for (const TensorRow& row : judgement.report.tensors) {
-    if (row.phase == Phase::kBackward && row.step == judgement.first->step) {
+  for (const report::TensorRow& row : judgement.report.tensors) {
+    if (row.phase == report::Phase::kBackward && row.step == judgement.first->step) {
       limits[row.name] = std::max(limits[row.name], row.limit);
     }
   }
   const Pairing pairing(reference.runs, actual.runs);
   bool has_gradients = false;
   for (const Target& target : pairing.only() == nullptr ? std::vector<Target>{} : pairing.only()->targets) {
-    if (target.phase == Phase::kBackward && target.round == unclipped.unclipped_round && !target.unclipped) {
+    if (target.phase == report::Phase::kBackward && target.round == unclipped.unclipped_round && !target.unclipped) {
       has_gradients = true;
       if (target.total.non_finite + target.total.expected_non_finite > 0 ||
           relative(std::sqrt(target.total.error2), target) > limits[display_name(target)]) {
@@ -85,13 +86,14 @@ Judgement judge_with_noise(CheckRuns& runs) {
 }
 
 // Noise runs cannot tell rounding from a reference that differs by itself.
-std::optional<Report> unrepeatable_reference(CheckRuns& runs, const Judgement& judgement) {
-  const double suspect = tuning::kSuspectSensitivity * unit_roundoff(precision_of(runs.reference.front()));
-  if (judgement.report.verdict != Verdict::kInconclusive && judgement.typical_sensitivity.value_or(0) <= suspect) {
+std::optional<report::Report> unrepeatable_reference(CheckRuns& runs, const Judgement& judgement) {
+  const double suspect = tuning::kSuspectSensitivity * tensor::unit_roundoff(precision_of(runs.reference.front()));
+  if (judgement.report.verdict != report::Verdict::kInconclusive &&
+      judgement.typical_sensitivity.value_or(0) <= suspect) {
     return std::nullopt;
   }
   const Recording again = runs.try_reference("reference-again", runs.settings);
-  Report report = Pairing(runs.reference, again.runs).judge({}).report;
+  report::Report report = Pairing(runs.reference, again.runs).judge({}).report;
   if (!is_mismatch(report)) {
     return std::nullopt;
   }
@@ -106,15 +108,16 @@ void explain_mismatch(CheckRuns& runs, Judgement& judgement) {
                                 fact_of(runs.reference, "compiled") == fact_of(runs.actual, "compiled");
   ask_again(judgement, runs.actual, is_own_reference,
             [&](const std::string& name) { return runs.try_actual(name, waiting); });
-  const Finding& first = judgement.report.findings.front();
-  if (first.cause == "race" || first.cause == "nondeterminism" || first.phase <= Phase::kInput ||
-      !fact_of(runs.actual, "compiled") || fact_of(runs.reference, "compiled")) {
+  const report::Finding& first = judgement.report.findings.front();
+  if (first.cause == report::Cause::kRace || first.cause == report::Cause::kNondeterminism ||
+      first.phase <= report::Phase::kInput || !fact_of(runs.actual, "compiled") ||
+      fact_of(runs.reference, "compiled")) {
     return;
   }
   RecordSettings eager = runs.settings;
   eager.eager = true;
   if (const Recording recording = runs.try_actual("actual-eager", eager);
-      !recording.failure && exit_status(runs.judge_instead(recording.runs).verdict) == 0) {
+      !recording.failure && report::exit_status(runs.judge_instead(recording.runs).verdict) == 0) {
     blame_compiler(judgement.report);
   }
 }
@@ -124,7 +127,7 @@ void explain_mismatch(CheckRuns& runs, Judgement& judgement) {
 Judgement decide(CheckRuns& runs) {
   Judgement judgement = runs.judge();
   // Noise runs cannot be compiled, so beside a compiled reference they would take a compiler's error for rounding.
-  const bool is_settled = judgement.report.verdict == Verdict::kIdentical
+  const bool is_settled = judgement.report.verdict == report::Verdict::kIdentical
                               ? is_repeat(runs.reference, runs.actual, runs.standard) || runs.options.exact
                               : !needs_noise(runs, judgement);
   std::vector<Run> compiled;
@@ -140,7 +143,7 @@ Judgement decide(CheckRuns& runs) {
     }
   }
   if (judges_compiled && !is_mismatch(judgement.report)) {
-    if (Report report = runs.judge_instead(compiled); is_mismatch(report)) {
+    if (report::Report report = runs.judge_instead(compiled); is_mismatch(report)) {
       blame_compiler(report);
       report.findings.front().run = "reference";
       return {.report = std::move(report)};
@@ -148,10 +151,10 @@ Judgement decide(CheckRuns& runs) {
   }
   if (is_mismatch(judgement.report) && !explains(runs.actual_calls, judgement)) {
     explain_mismatch(runs, judgement);
-  } else if (exit_status(judgement.report.verdict) == 0 && !runs.options.exact) {
+  } else if (report::exit_status(judgement.report.verdict) == 0 && !runs.options.exact) {
     check_unseen_clipping(runs, judgement.report);
   }
   return judgement;
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::check

@@ -1,10 +1,10 @@
 #pragma once
 
-#include "check/runs.hpp"
+#include "check/driver/runs.hpp"
 
-namespace rankwise {
+namespace rankwise::check {
 
 /// Judges comparable runs, making those further runs that can change the verdict or name its cause. Throws Decided.
 Judgement decide(CheckRuns& runs);
 
-}  // namespace rankwise
+}  // namespace rankwise::check

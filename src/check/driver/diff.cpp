@@ -1,20 +1,20 @@
-#include "check/diff.hpp"
+#include "check/driver/diff.hpp"
 
 #include <fmt/format.h>
 
 #include <algorithm>
 
-#include "check/pairing.hpp"
-#include "check/repeat.hpp"
-#include "check/settings.hpp"
-#include "checkpoint/format.hpp"
-#include "checkpoint/open.hpp"
-#include "launch/program.hpp"
-#include "parity/replay.hpp"
-#include "tensor/error.hpp"
-#include "trace/writer.hpp"
+#include "base/error.hpp"
+#include "check/driver/pairing.hpp"
+#include "check/driver/repeat.hpp"
+#include "check/driver/settings.hpp"
+#include "check/judge/replay.hpp"
+#include "check/trace/writer.hpp"
+#include "process/program.hpp"
+#include "tensor/checkpoint/format.hpp"
+#include "tensor/checkpoint/open.hpp"
 
-namespace rankwise {
+namespace rankwise::check {
 namespace {
 
 namespace fs = std::filesystem;
@@ -30,7 +30,7 @@ std::string missing_ranks(const fs::path& folder, const std::vector<Run>& runs) 
     }
     if (!missing.empty()) {
       return fmt::format("{} has no log of {} of {}; copy every host's recording into one folder", folder.string(),
-                         describe_ranks(missing), run.world);
+                         report::describe_ranks(missing), run.world);
     }
   }
   return "";
@@ -48,7 +48,7 @@ std::string cut_off(const fs::path& folder, const std::vector<Run>& runs) {
 void require_noise_of(const fs::path& folder, const std::vector<Run>& noise, const fs::path& expected,
                       const std::vector<Run>& reference) {
   if (read_manifest(folder).noise_seed == 0) {
-    throw Error(folder.string() + " is no noise run; record the expected run again with --noise SEED");
+    throw base::Error(folder.string() + " is no noise run; record the expected run again with --noise SEED");
   }
   // Only the starting point is free of noise. A run of something else would pass for very large noise.
   const auto starts_alike = [](const Run& first, const Run& second) {
@@ -62,13 +62,14 @@ void require_noise_of(const fs::path& folder, const std::vector<Run>& noise, con
            });
   };
   if (!std::ranges::equal(noise, reference, starts_alike)) {
-    throw Error(fmt::format("{} is no noise run of {}: its ranks, initial weights or first input differ",
-                            folder.string(), expected.string()));
+    throw base::Error(fmt::format("{} is no noise run of {}: its ranks, initial weights or first input differ",
+                                  folder.string(), expected.string()));
   }
 }
 
 // Noise runs are never compiled, so they agree with each other and not with a reference that was compiled wrongly.
-std::optional<Report> compiler_error(const std::vector<Run>& reference, const std::vector<std::vector<Run>>& noise) {
+std::optional<report::Report> compiler_error(const std::vector<Run>& reference,
+                                             const std::vector<std::vector<Run>>& noise) {
   const auto has_only_distances = [](const Run& run) {
     return std::ranges::any_of(run.ranks.front().tensors, [](const TensorEvent& e) { return e.distance.has_value(); });
   };
@@ -77,27 +78,28 @@ std::optional<Report> compiler_error(const std::vector<Run>& reference, const st
   }
   Pairing pairing(noise.front(), reference);
   std::for_each(noise.begin() + 1, noise.end(), [&](const std::vector<Run>& runs) { pairing.add_noise(runs); });
-  Report report = pairing.judge({}).report;
-  if (report.verdict != Verdict::kMismatch) {
+  report::Report report = pairing.judge({}).report;
+  if (report.verdict != report::Verdict::kMismatch) {
     return std::nullopt;
   }
   blame_compiler(report);
   report.findings.front().run = "reference";
-  report.basis = Basis::kReference;
+  report.basis = report::Basis::kReference;
   return report;
 }
 
-Report diff_runs(const fs::path& expected, const fs::path& actual, const std::vector<fs::path>& noise, bool exact) {
+report::Report diff_runs(const fs::path& expected, const fs::path& actual, const std::vector<fs::path>& noise,
+                         bool exact) {
   for (const fs::path& folder : {expected, actual}) {
     if (read_manifest(folder).noise_seed != 0) {
-      throw Error(folder.string() + " is a noise run; give it with --noise");
+      throw base::Error(folder.string() + " is a noise run; give it with --noise");
     }
   }
   const std::vector<Run> theirs = read_trace(expected);
   const std::vector<Run> mine = read_trace(actual);
   for (const std::string& reason : {missing_ranks(expected, theirs), missing_ranks(actual, mine)}) {
     if (!reason.empty()) {
-      return {.verdict = Verdict::kInconclusive, .reason = reason};
+      return {.verdict = report::Verdict::kInconclusive, .reason = reason};
     }
   }
   Pairing pairing(theirs, mine);
@@ -119,10 +121,10 @@ Report diff_runs(const fs::path& expected, const fs::path& actual, const std::ve
             : "each rank reads batches of its own, so the runs saw other samples; use rankwise check, "
               "which joins them, or divide the batch size by the world size";
   }
-  Report report = pairing.judge(standard).report;
+  report::Report report = pairing.judge(standard).report;
   for (const std::string& reason : {cut_off(expected, theirs), cut_off(actual, mine)}) {
-    if (!reason.empty() && report.verdict != Verdict::kMismatch) {
-      report.verdict = Verdict::kInconclusive;
+    if (!reason.empty() && report.verdict != report::Verdict::kMismatch) {
+      report.verdict = report::Verdict::kInconclusive;
       report.reason = reason;
     }
   }
@@ -134,37 +136,39 @@ Report diff_runs(const fs::path& expected, const fs::path& actual, const std::ve
 // Other programs put a manifest.json beside their checkpoints too.
 bool is_recorded_run(const fs::path& path) {
   std::error_code ignored;
-  return fs::exists(path / "manifest.json", ignored) && !leading_file(path);
+  return fs::exists(path / "manifest.json", ignored) && !tensor::leading_file(path);
 }
 
 }  // namespace
 
-Report diff(const DiffOptions& options, const fs::path& python) {
+report::Report diff(const DiffOptions& options, const fs::path& python) {
   const auto& [expected, actual, noise, strictness] = options;
   for (const auto& [name, value] : {std::pair("--rtol", strictness.rtol), std::pair("--atol", strictness.atol)}) {
     if (value && !(*value >= 0)) {
-      throw Error(fmt::format("{} must be zero or more, got {}", name, *value));
+      throw base::Error(fmt::format("{} must be zero or more, got {}", name, *value));
     }
   }
   if (is_recorded_run(expected) || is_recorded_run(actual)) {
     for (const fs::path& path : {expected, actual}) {
-      if (std::error_code ignored; fs::is_regular_file(path, ignored) || leading_file(path)) {
-        throw Error(path.string() + " is not a recorded run, and the other is; give two runs, or two tensor files");
+      if (std::error_code ignored; fs::is_regular_file(path, ignored) || tensor::leading_file(path)) {
+        throw base::Error(path.string() +
+                          " is not a recorded run, and the other is; give two runs, or two tensor files");
       }
     }
     if (strictness.rtol || strictness.atol) {
-      throw Error(
+      throw base::Error(
           "--rtol and --atol are for tensor files; recorded runs are judged by their noise, given with --noise");
     }
     return diff_runs(expected, actual, noise, strictness.exact);
   }
   if (!noise.empty()) {
-    throw Error(
+    throw base::Error(
         fmt::format("--noise is for recorded runs, and {} is not a recorded run; tensor files take --rtol and --atol",
                     expected.string()));
   }
-  const std::vector<Entries> contents = open_checkpoints({expected, actual}, python_command(python, "index", {}));
-  return compare_checkpoints(contents[0], contents[1], strictness);
+  const std::vector<tensor::Entries> contents =
+      tensor::open_checkpoints({expected, actual}, process::python_command(python, "index", {}));
+  return tensor::compare_checkpoints(contents[0], contents[1], strictness);
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::check

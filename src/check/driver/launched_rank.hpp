@@ -4,19 +4,19 @@
 #include <string>
 #include <vector>
 
-#include "launch/job.hpp"
+#include "process/job.hpp"
 
 // A rank that mpirun or srun starts may be on another host, or a child of a daemon. It then has neither the run's
 // variables nor its sandbox, so the launcher is given this command in front of the program.
-namespace rankwise {
+namespace rankwise::check {
 
 /// The first word after `rankwise` in that command. It is private.
 inline constexpr const char* kLaunchedRankCommand = "_launched-rank";
 
 /// Saves what the ranks of `job` need in the folder of its run, and returns the words to put in front of the program.
-std::vector<std::string> prepare_launched_ranks(Job job, const std::filesystem::path& run);
+std::vector<std::string> prepare_launched_ranks(process::Job job, const std::filesystem::path& run);
 
 /// `words` follow kLaunchedRankCommand. Throws Error, before the program is started, if it cannot be protected.
 [[noreturn]] void become_launched_rank(const std::vector<std::string>& words);
 
-}  // namespace rankwise
+}  // namespace rankwise::check

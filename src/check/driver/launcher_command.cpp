@@ -1,4 +1,4 @@
-#include "check/launcher_command.hpp"
+#include "check/driver/launcher_command.hpp"
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
@@ -8,9 +8,9 @@
 #include <map>
 #include <sstream>
 
-#include "tensor/error.hpp"
+#include "base/error.hpp"
 
-namespace rankwise {
+namespace rankwise::check {
 namespace {
 
 using Words = LauncherCommand::Words;
@@ -148,7 +148,7 @@ std::optional<LauncherCommand> LauncherCommand::read(const Words& command) {
   }
   launcher.program_.assign(command.begin() + next, command.end());
   if (launcher.program_.empty()) {
-    throw Error(fmt::format("{} was given no program to start", launcher.name()));
+    throw base::Error(fmt::format("{} was given no program to start", launcher.name()));
   }
   const Step& first = launcher.steps_.front();
   const bool needs_other_hosts = std::ranges::any_of(first.options, [&](const Option& option) {
@@ -157,7 +157,7 @@ std::optional<LauncherCommand> LauncherCommand::read(const Words& command) {
             (is_in(" H hostfile ", option.name) || option.value.find('@') != std::string::npos));
   });
   if (needs_other_hosts || (first.name == "mpirun" && std::ranges::count(launcher.program_, ":") > 0)) {
-    throw Error(
+    throw base::Error(
         fmt::format("check cannot follow this {} command, which starts {}; put rankwise record in front of the "
                     "program, and compare "
                     "the recordings with rankwise diff",
@@ -233,4 +233,4 @@ Words LauncherCommand::with_wrapper(const Words& wrapper) const {
   return words;
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::check

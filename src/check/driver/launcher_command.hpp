@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-namespace rankwise {
+namespace rankwise::check {
 
 /// A command that starts its ranks through torchrun, `accelerate launch`, deepspeed, mpirun or srun, or through one of
 /// the last two and then one of the others.
@@ -50,4 +50,4 @@ class LauncherCommand {
   Words program_;
 };
 
-}  // namespace rankwise
+}  // namespace rankwise::check

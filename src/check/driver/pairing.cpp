@@ -1,10 +1,10 @@
-#include "check/pairing.hpp"
+#include "check/driver/pairing.hpp"
 
 #include <fmt/format.h>
 
 #include <algorithm>
 
-namespace rankwise {
+namespace rankwise::check {
 namespace {
 
 bool has_model(const Run& run) {
@@ -22,13 +22,13 @@ std::vector<const Run*> with_models(const std::vector<Run>& runs) {
   return found;
 }
 
-int gravity(Verdict verdict) {
+int gravity(report::Verdict verdict) {
   switch (verdict) {
-    case Verdict::kIdentical:
+    case report::Verdict::kIdentical:
       return 0;
-    case Verdict::kInconclusive:
+    case report::Verdict::kInconclusive:
       return 2;
-    case Verdict::kMismatch:
+    case report::Verdict::kMismatch:
       return 3;
     default:
       return 1;
@@ -67,12 +67,12 @@ void Pairing::add_noise(const std::vector<Run>& runs, int units) {
 }
 
 Judgement Pairing::judge(const Standard& standard) const {
-  Judgement gravest{.report = {.verdict = Verdict::kInconclusive, .reason = obstacle_}};
+  Judgement gravest{.report = {.verdict = report::Verdict::kInconclusive, .reason = obstacle_}};
   std::int64_t compared = 0;
   std::int64_t not_compared = 0;
-  std::vector<Unchecked> unchecked;
+  std::vector<report::Unchecked> unchecked;
   for (size_t i = 0; i < comparisons_.size(); ++i) {
-    Judgement judgement = rankwise::judge(comparisons_[i], noises_[i], standard);
+    Judgement judgement = check::judge(comparisons_[i], noises_[i], standard);
     compared += judgement.report.compared;
     not_compared += judgement.report.not_compared;
     std::ranges::copy(judgement.report.unchecked, std::back_inserter(unchecked));
@@ -82,7 +82,7 @@ Judgement Pairing::judge(const Standard& standard) const {
   }
   gravest.report.compared = compared;
   gravest.report.not_compared = not_compared;
-  remove_repeats(gravest.report.unchecked = std::move(unchecked));
+  report::remove_repeats(gravest.report.unchecked = std::move(unchecked));
   return gravest;
 }
 
@@ -101,17 +101,18 @@ bool is_repeat(const std::vector<Run>& reference, const std::vector<Run>& actual
 }
 
 void add_basis(const std::vector<Run>& reference, const std::vector<Run>& actual, const Standard& standard,
-               Report& report) {
-  report.basis = is_repeat(reference, actual, standard) ? Basis::kRepeat : Basis::kReference;
-  if (report.basis == Basis::kRepeat && exit_status(report.verdict) == 0) {
+               report::Report& report) {
+  report.basis = is_repeat(reference, actual, standard) ? report::Basis::kRepeat : report::Basis::kReference;
+  if (report.basis == report::Basis::kRepeat && report::exit_status(report.verdict) == 0) {
     const int world = std::ranges::max_element(actual, {}, &Run::world)->world;
-    report.headline = fmt::format("the run was only repeated, {}; {} ranks were not compared with one",
-                                  report.verdict == Verdict::kIdentical ? "with the same bits" : "and differs little",
-                                  world > 1 ? std::to_string(world) : "several");
+    report.headline =
+        fmt::format("the run was only repeated, {}; {} ranks were not compared with one",
+                    report.verdict == report::Verdict::kIdentical ? "with the same bits" : "and differs little",
+                    world > 1 ? std::to_string(world) : "several");
   }
 }
 
-void add_neutralised(const std::vector<Run>& reference, const std::vector<Run>& actual, Report& report) {
+void add_neutralised(const std::vector<Run>& reference, const std::vector<Run>& actual, report::Report& report) {
   for (const auto& [fact, text] : {std::pair("dropout", "dropout was off in both runs (--keep-dropout leaves it on)"),
                                    {"unseeded", "the program sets no seed, so it was given one"},
                                    {"one_rank", "on one rank, every degree of the program's mesh was taken as 1"},
@@ -122,4 +123,4 @@ void add_neutralised(const std::vector<Run>& reference, const std::vector<Run>& 
   }
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::check

@@ -3,9 +3,9 @@
 #include <optional>
 #include <vector>
 
-#include "parity/verdict.hpp"
+#include "check/judge/verdict.hpp"
 
-namespace rankwise {
+namespace rankwise::check {
 
 /// Two traces compared run by run. Most hold one run; a program that spawns ranks several times holds more.
 /// The runs must outlive it.
@@ -29,16 +29,16 @@ class Pairing {
 };
 
 /// Lists the legitimate differences that the recorder removed from either run.
-void add_neutralised(const std::vector<Run>& reference, const std::vector<Run>& actual, Report& report);
+void add_neutralised(const std::vector<Run>& reference, const std::vector<Run>& actual, report::Report& report);
 
 /// Whether one program ran twice on the same number of ranks.
 bool is_repeat(const std::vector<Run>& reference, const std::vector<Run>& actual, const Standard& standard);
 
 /// Sets the report's basis. The headline of a repeat that passes says what it does not show.
 void add_basis(const std::vector<Run>& reference, const std::vector<Run>& actual, const Standard& standard,
-               Report& report);
+               report::Report& report);
 
 /// The detail of a fact that any of the runs noticed.
 std::optional<std::string> fact_of(const std::vector<Run>& runs, const std::string& name);
 
-}  // namespace rankwise
+}  // namespace rankwise::check

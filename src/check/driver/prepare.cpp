@@ -1,4 +1,4 @@
-#include "check/prepare.hpp"
+#include "check/driver/prepare.hpp"
 
 #include <fmt/format.h>
 
@@ -6,12 +6,12 @@
 #include <chrono>
 #include <climits>
 
-#include "parity/exercise.hpp"
-#include "parity/replay.hpp"
-#include "parity/tuning.hpp"
-#include "trace/writer.hpp"
+#include "check/judge/exercise.hpp"
+#include "check/judge/replay.hpp"
+#include "check/judge/tuning.hpp"
+#include "check/trace/writer.hpp"
 
-namespace rankwise {
+namespace rankwise::check {
 namespace {
 
 namespace fs = std::filesystem;
@@ -30,7 +30,7 @@ bool any_log(const std::vector<Run>& runs, const Test& test) {
 }
 
 bool begins_in_init(const Judgement& judgement) {
-  return is_mismatch(judgement.report) && judgement.report.findings.front().phase == Phase::kInit;
+  return is_mismatch(judgement.report) && judgement.report.findings.front().phase == report::Phase::kInit;
 }
 
 // A program that takes just the steps of a check, evaluates and ends is compared to its end, if it gets there.
@@ -146,7 +146,8 @@ void share_seed(CheckRuns& runs) {
                                comparison->gaps[0].foreign <= comparison->gaps[0].unseen &&
                                plan_join(*comparison).replay.is_null();
   if ((!weights_differ && !slices_own_data) ||
-      (weights_differ && std::ranges::count(judgement.report.findings, "replicas", &Finding::cause) > 0)) {
+      (weights_differ &&
+       std::ranges::count(judgement.report.findings, report::Cause::kReplicas, &report::Finding::cause) > 0)) {
     return;
   }
   runs.settings.same_seed = true;
@@ -159,10 +160,10 @@ void share_seed(CheckRuns& runs) {
   comparison = runs.pairing().only();
   if (has_own_data && comparison != nullptr && !comparison->batch_is_split && fact_of(runs.actual, "data_parallel") &&
       std::ranges::all_of(comparison->gaps, &SampleGap::is_only_waste)) {
-    throw Decided{Report{.verdict = Verdict::kInconclusive,
-                         .reason =
-                             "with no seed, each rank draws weights and data of its own; call torch.manual_seed "
-                             "with one seed before the model is built, and split the data with a DistributedSampler"}};
+    throw Decided{report::Report{
+        .verdict = report::Verdict::kInconclusive,
+        .reason = "with no seed, each rank draws weights and data of its own; call torch.manual_seed "
+                  "with one seed before the model is built, and split the data with a DistributedSampler"}};
   }
 }
 
@@ -170,7 +171,7 @@ void sync_initial_weights(CheckRuns& runs) {
   if (runs.options.sync_init && begins_in_init(runs.pairing().judge({})) && runs.pairing().only() != nullptr) {
     const Comparison& comparison = *runs.pairing().only();
     runs.standard.guessed_layout = std::ranges::any_of(comparison.targets, [](const Target& target) {
-      return target.phase == Phase::kInit && target.alignment == Alignment::kGuessed;
+      return target.phase == report::Phase::kInit && target.alignment == Alignment::kGuessed;
     });
     runs.replay["weights"] = assemble_weights(comparison, runs.workspace.claim("weights"));
     runs.neutralised.emplace_back("the reference began from the ranks' weights (--sync-init)");
@@ -207,4 +208,4 @@ void record_comparable_runs(CheckRuns& runs) {
   drop_unreached_steps(runs);
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::check

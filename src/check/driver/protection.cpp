@@ -1,24 +1,24 @@
-#include "check/protection.hpp"
+#include "check/driver/protection.hpp"
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
 #include <algorithm>
 
-#include "launch/landlock.hpp"
-#include "launch/mounts.hpp"
-#include "launch/private_view.hpp"
-#include "launch/sandbox.hpp"
-#include "launch/tracer.hpp"
-#include "tensor/host.hpp"
+#include "base/host.hpp"
+#include "process/sandbox/landlock.hpp"
+#include "process/sandbox/mounts.hpp"
+#include "process/sandbox/private_view.hpp"
+#include "process/sandbox/sandbox.hpp"
+#include "process/sandbox/tracer.hpp"
 
-namespace rankwise {
+namespace rankwise::check {
 namespace {
 
 namespace fs = std::filesystem;
 
 fs::path from_variable(const char* name, const fs::path& otherwise = {}) {
-  const std::string value = variable(name);
+  const std::string value = base::variable(name);
   return value.empty() ? otherwise : fs::absolute(value);
 }
 
@@ -60,7 +60,7 @@ std::vector<fs::path> launcher_folders() {
   folders.back() = folders.back().parent_path();
   std::erase_if(folders, [](const fs::path& folder) {
     return folder.empty() || std::ranges::any_of(anchors_of({"/tmp"}), [&](const fs::path& anchor) {
-             return is_within(fs::weakly_canonical(anchor), fs::weakly_canonical(folder));
+             return process::is_within(fs::weakly_canonical(anchor), fs::weakly_canonical(folder));
            });
   });
   return folders;
@@ -72,7 +72,7 @@ fs::path hub_cache() {
   return from_variable("HF_HUB_CACHE", from_variable("HF_HOME", cache_folder() / "huggingface") / "hub");
 }
 
-Protection::Protection(const Needs& needs) : writes_are_real_(variable("RANKWISE_REAL_WRITES") == "1") {
+Protection::Protection(const Needs& needs) : writes_are_real_(base::variable("RANKWISE_REAL_WRITES") == "1") {
   if (writes_are_real_) {
     return;
   }
@@ -81,18 +81,19 @@ Protection::Protection(const Needs& needs) : writes_are_real_(variable("RANKWISE
   std::ranges::copy(launcher_folders(), std::back_inserter(plan_.shared));
 
   fs::create_directories(needs.trials);
-  no_tracer_ = redirection_obstacle(make_unique_directory(needs.trials / "trial-"));
+  no_tracer_ = process::redirection_obstacle(process::make_unique_directory(needs.trials / "trial-"));
   plan_.tracer = !no_tracer_;
   if (needs.has_outside_peers) {
     no_overlay_ = "its ranks are started apart";
-  } else if (variable("RANKWISE_NO_SANDBOX") == "1") {
+  } else if (base::variable("RANKWISE_NO_SANDBOX") == "1") {
     no_overlay_ = "RANKWISE_NO_SANDBOX is set";
   } else {
     plan_.private_dir = needs.trials;
-    no_overlay_ = sandbox_obstacle(plan_);
+    no_overlay_ = process::sandbox_obstacle(plan_);
   }
   plan_.overlay = !no_overlay_;
-  plan_.landlock = plan_.tracer ? landlock_version() >= 2 && !needs.has_outside_peers : landlock_version() >= 1;
+  plan_.landlock =
+      plan_.tracer ? process::landlock_version() >= 2 && !needs.has_outside_peers : process::landlock_version() >= 1;
 }
 
 std::string Protection::lack() const {
@@ -109,8 +110,8 @@ std::optional<std::string> Protection::obstacle() const {
       lack());
 }
 
-std::optional<SandboxPlan> Protection::plan(const fs::path& private_dir) const {
-  SandboxPlan plan = plan_;
+std::optional<process::SandboxPlan> Protection::plan(const fs::path& private_dir) const {
+  process::SandboxPlan plan = plan_;
   plan.private_dir = private_dir;
   return writes_are_real_ ? std::nullopt : std::optional(plan);
 }
@@ -127,8 +128,8 @@ void Protection::enter(const fs::path& private_dir) const {
   for (const auto& [name, value] : environment(private_dir)) {
     setenv(name.c_str(), value.c_str(), 1);
   }
-  if (const std::optional<SandboxPlan> sandbox = plan(private_dir)) {
-    enter_sandbox(*sandbox);
+  if (const std::optional<process::SandboxPlan> sandbox = plan(private_dir)) {
+    process::enter_sandbox(*sandbox);
   }
 }
 
@@ -141,9 +142,9 @@ std::vector<std::string> Protection::notes(const fs::path& private_dir) const {
     notes.push_back(fmt::format(
         "the program's writes were forbidden, not redirected ({}); writes to /dev/shm and changes of a file's {}mode, "
         "owner or times could be neither",
-        lack(), landlock_version() < 3 ? "length, " : ""));
+        lack(), process::landlock_version() < 3 ? "length, " : ""));
   }
-  if (const std::vector<std::string> calls = refused_calls(private_dir); !calls.empty()) {
+  if (const std::vector<std::string> calls = process::refused_calls(private_dir); !calls.empty()) {
     notes.push_back(fmt::format("the program was refused {}, which cannot be redirected", fmt::join(calls, " and ")));
   }
   return notes;
@@ -160,4 +161,4 @@ std::optional<std::string> Protection::explain_failure(const std::string& output
       sign, no_tracer_.value_or(""));
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::check

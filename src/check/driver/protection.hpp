@@ -6,9 +6,9 @@
 #include <string>
 #include <vector>
 
-#include "launch/job.hpp"
+#include "process/job.hpp"
 
-namespace rankwise {
+namespace rankwise::check {
 
 /// The Hugging Face hub's cache, which need not exist.
 std::filesystem::path hub_cache();
@@ -31,7 +31,7 @@ class Protection {
   [[nodiscard]] std::optional<std::string> obstacle() const;
 
   /// For a run whose writes go to `private_dir`. Nothing when the user has asked for real writes.
-  [[nodiscard]] std::optional<SandboxPlan> plan(const std::filesystem::path& private_dir) const;
+  [[nodiscard]] std::optional<process::SandboxPlan> plan(const std::filesystem::path& private_dir) const;
 
   /// Variables that the run needs under that plan.
   [[nodiscard]] std::map<std::string, std::string> environment(const std::filesystem::path& private_dir) const;
@@ -49,10 +49,10 @@ class Protection {
   [[nodiscard]] bool only_forbids() const { return !plan_.overlay && !plan_.tracer; }
   [[nodiscard]] std::string lack() const;
 
-  SandboxPlan plan_;
+  process::SandboxPlan plan_;
   bool writes_are_real_ = false;
   std::optional<std::string> no_overlay_;
   std::optional<std::string> no_tracer_;
 };
 
-}  // namespace rankwise
+}  // namespace rankwise::check

@@ -1,4 +1,4 @@
-#include "check/record.hpp"
+#include "check/driver/record.hpp"
 
 #include <fmt/format.h>
 #include <sys/wait.h>
@@ -7,21 +7,21 @@
 #include <algorithm>
 #include <cstdlib>
 
-#include "check/protection.hpp"
-#include "launch/child.hpp"
-#include "launch/outer_launcher.hpp"
-#include "launch/program.hpp"
-#include "tensor/error.hpp"
-#include "trace/writer.hpp"
+#include "base/error.hpp"
+#include "check/driver/protection.hpp"
+#include "check/trace/writer.hpp"
+#include "process/child.hpp"
+#include "process/outer_launcher.hpp"
+#include "process/program.hpp"
 
-namespace rankwise {
+namespace rankwise::check {
 
 namespace fs = std::filesystem;
 
-Report record_rank(const fs::path& python, const std::vector<std::string>& program, RecordSettings settings,
-                   bool keep_stdout_free) {
-  require_program(program);
-  const auto [rank, world, job, host] = launched_as();
+report::Report record_rank(const fs::path& python, const std::vector<std::string>& program, RecordSettings settings,
+                           bool keep_stdout_free) {
+  process::require_program(program);
+  const auto [rank, world, job, host] = process::launched_as();
   const std::string shown = settings.out;
   settings.out = fs::absolute(settings.out);
   begin_trace(settings.out, {.command = program, .steps = settings.steps, .noise_seed = settings.noise_seed});
@@ -33,32 +33,32 @@ Report record_rank(const fs::path& python, const std::vector<std::string>& progr
     });
   };
   if (logs(fmt::format("rank-{}-of-", rank), ".jsonl") > 0) {
-    throw Error(fmt::format("{} already holds a recording of rank {}; choose a new folder", shown, rank));
+    throw base::Error(fmt::format("{} already holds a recording of rank {}; choose a new folder", shown, rank));
   }
   const fs::path private_dir = settings.out / "private";
   const Protection protection(
       {.out = settings.out, .trials = private_dir, .command = program, .has_outside_peers = true});
   if (const auto obstacle = protection.obstacle()) {
-    return {.verdict = Verdict::kInconclusive, .reason = *obstacle};
+    return {.verdict = report::Verdict::kInconclusive, .reason = *obstacle};
   }
   ::setenv(kSettingsVariable, to_text(settings).c_str(), 1);
   ::setenv("PYTHONHASHSEED", "0", 0);
 
   const int status =
-      run_child(python_command(python, "record", program), keep_stdout_free ? STDERR_FILENO : STDOUT_FILENO,
-                [&] { protection.enter(private_dir); });
+      process::run_child(process::python_command(python, "record", program),
+                         keep_stdout_free ? STDERR_FILENO : STDOUT_FILENO, [&] { protection.enter(private_dir); });
   if (WIFEXITED(status) && WEXITSTATUS(status) == kRecorderFailed) {
-    throw Error("the recording in " + shown + " is incomplete");
+    throw base::Error("the recording in " + shown + " is incomplete");
   }
-  Report report{.verdict = Verdict::kOk, .notes = protection.notes(private_dir), .out = shown};
+  report::Report report{.verdict = report::Verdict::kOk, .notes = protection.notes(private_dir), .out = shown};
   if (WIFSIGNALED(status) || WEXITSTATUS(status) != 0) {
-    report.verdict = Verdict::kFailed;
-    report.findings.push_back(ending_of(rank, status, world == 1));
+    report.verdict = report::Verdict::kFailed;
+    report.findings.push_back(process::ending_of(rank, status, world == 1));
   } else if (logs("rank-", ".jsonl") == 0) {
-    report.verdict = Verdict::kInconclusive;
+    report.verdict = report::Verdict::kInconclusive;
     report.reason = "the program called no torch.nn.Module, so nothing was recorded";
   }
   return report;
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::check

@@ -4,14 +4,14 @@
 #include <string>
 #include <vector>
 
-#include "check/settings.hpp"
+#include "check/driver/settings.hpp"
 #include "report/report.hpp"
 
-namespace rankwise {
+namespace rankwise::check {
 
 /// Records `program` as the one rank that another launcher started, and reports how it ended. The program keeps this
 /// process's input and output, unless `keep_stdout_free`, and does not outlive it.
-Report record_rank(const std::filesystem::path& python, const std::vector<std::string>& program,
-                   RecordSettings settings, bool keep_stdout_free);
+report::Report record_rank(const std::filesystem::path& python, const std::vector<std::string>& program,
+                           RecordSettings settings, bool keep_stdout_free);
 
-}  // namespace rankwise
+}  // namespace rankwise::check

@@ -1,15 +1,15 @@
-#include "check/repeat.hpp"
+#include "check/driver/repeat.hpp"
 
 #include <cmath>
 
-#include "check/pairing.hpp"
-#include "compare/distance.hpp"
+#include "check/driver/pairing.hpp"
+#include "tensor/compare/distance.hpp"
 
-namespace rankwise {
+namespace rankwise::check {
 namespace {
 
 bool agree(const std::vector<Run>& first, const std::vector<Run>& second) {
-  return Pairing(first, second).judge({}).report.verdict != Verdict::kMismatch;
+  return Pairing(first, second).judge({}).report.verdict != report::Verdict::kMismatch;
 }
 
 // Whether `again` has the tensor of the first finding as the actual run has it.
@@ -25,7 +25,8 @@ bool repeats(const Judgement& judgement, const std::vector<Run>& actual, const s
       if (twin == nullptr || twin->hash.empty() || twin->shape != term.event->shape) {
         return false;
       }
-      const Distance gap = twin->hash == term.event->hash ? Distance{} : distance(run.open(*twin), term.open());
+      const tensor::Distance gap =
+          twin->hash == term.event->hash ? tensor::Distance{} : tensor::distance(run.open(*twin), term.open());
       if (gap.non_finite > 0 || std::sqrt(gap.error2) > judgement.first_limit) {
         return false;
       }
@@ -34,9 +35,9 @@ bool repeats(const Judgement& judgement, const std::vector<Run>& actual, const s
   return true;
 }
 
-void change_cause(Report& report, const char* cause, const char* summary, const char* label = "this time") {
+void change_cause(report::Report& report, report::Cause cause, const char* summary, const char* label = "this time") {
   report.findings.resize(1);
-  Finding& finding = report.findings.front();
+  report::Finding& finding = report.findings.front();
   finding.details.insert(finding.details.begin(), {label, finding.summary});
   finding.cause = cause;
   finding.summary = summary;
@@ -44,19 +45,20 @@ void change_cause(Report& report, const char* cause, const char* summary, const 
 
 }  // namespace
 
-void blame_unrepeatable_reference(Report& report) {
-  change_cause(report, "nondeterminism", "differs from run to run of the same program");
+void blame_unrepeatable_reference(report::Report& report) {
+  change_cause(report, report::Cause::kNondeterminism, "differs from run to run of the same program");
   report.findings.front().run = "reference";
 }
 
-void blame_compiler(Report& report) {
-  change_cause(report, "compiler", "it is wrong under torch.compile, and right when nothing is compiled", "compiled");
+void blame_compiler(report::Report& report) {
+  change_cause(report, report::Cause::kCompiler, "it is wrong under torch.compile, and right when nothing is compiled",
+               "compiled");
   report.findings.front().details.push_back(
       {"advice", "try the backends eager and aot_eager, to find the stage of the compiler that is at fault"});
 }
 
 void ask_again(Judgement& judgement, const std::vector<Run>& actual, bool is_own_reference, const Repeat& repeat) {
-  Report& report = judgement.report;
+  report::Report& report = judgement.report;
   const Recording first = repeat("again");
   if (first.failure) {
     report.notes.push_back("a repeat of the run failed: " + first.failure->summary);
@@ -71,11 +73,12 @@ void ask_again(Judgement& judgement, const std::vector<Run>& actual, bool is_own
   }
   const Recording second = fact_of(first.runs, "asynchronous") ? repeat("again-2") : Recording{};
   if (!second.runs.empty() && agree(first.runs, second.runs)) {
-    change_cause(report, "race",
+    change_cause(report, report::Cause::kRace,
                  "it changes when every collective is waited for at once: a buffer is used before wait()");
   } else {
-    change_cause(report, "nondeterminism", "differs from run to run, even when every collective is waited for at once");
+    change_cause(report, report::Cause::kNondeterminism,
+                 "differs from run to run, even when every collective is waited for at once");
   }
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::check

@@ -4,10 +4,10 @@
 #include <string>
 #include <vector>
 
-#include "check/runner.hpp"
-#include "parity/verdict.hpp"
+#include "check/driver/runner.hpp"
+#include "check/judge/verdict.hpp"
 
-namespace rankwise {
+namespace rankwise::check {
 
 /// Records the actual program again under a name, waiting for every collective at once. That changes nothing unless
 /// the program has a race.
@@ -18,9 +18,9 @@ using Repeat = std::function<Recording(const std::string& name)>;
 void ask_again(Judgement& judgement, const std::vector<Run>& actual, bool is_own_reference, const Repeat& repeat);
 
 /// Rewrites a mismatch that is gone when nothing is compiled.
-void blame_compiler(Report& report);
+void blame_compiler(report::Report& report);
 
 /// Rewrites a mismatch between two runs of the reference's program.
-void blame_unrepeatable_reference(Report& report);
+void blame_unrepeatable_reference(report::Report& report);
 
-}  // namespace rankwise
+}  // namespace rankwise::check

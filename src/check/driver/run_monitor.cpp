@@ -1,21 +1,21 @@
-#include "check/run_monitor.hpp"
+#include "check/driver/run_monitor.hpp"
 
 #include <algorithm>
 #include <fstream>
 #include <set>
 
-#include "blame/first_failure.hpp"
-#include "launch/python_evidence.hpp"
-#include "launch/python_ranks.hpp"
-#include "launch/story_of.hpp"
-#include "trace/reader.hpp"
-#include "trace/writer.hpp"
+#include "check/trace/reader.hpp"
+#include "check/trace/writer.hpp"
+#include "failure/blame/first_failure.hpp"
+#include "failure/evidence/exit_status.hpp"
+#include "failure/evidence/python_evidence.hpp"
+#include "failure/evidence/python_ranks.hpp"
 
-namespace rankwise {
+namespace rankwise::check {
 
 namespace fs = std::filesystem;
 
-RunMonitor::RunMonitor(fs::path trace, bool watches_data, double stall_seconds, Job& job)
+RunMonitor::RunMonitor(fs::path trace, bool watches_data, double stall_seconds, process::Job& job)
     : trace_(std::move(trace)),
       evidence_(trace_ / "evidence"),
       stall_seconds_(stall_seconds),
@@ -26,7 +26,7 @@ RunMonitor::RunMonitor(fs::path trace, bool watches_data, double stall_seconds, 
   job.evidence = evidence_;
   job.stop_file = evidence_ / "stop";
   job.end_file = evidence_ / "end";
-  job.environment.merge(evidence_environment(evidence_, watches_data));
+  job.environment.merge(failure::evidence_environment(evidence_, watches_data));
 }
 
 // A rank's output is in rank-R.log, and its events in rank-R-of-N.jsonl.
@@ -38,7 +38,8 @@ void RunMonitor::note_growth(const fs::path& folder, std::string_view extension)
     if (size > 0 && std::exchange(sizes_[entry.path()], size) != size) {
       still_polls_ = extension == ".log" ? still_polls_ : 0;
       const bool is_mixed = extension == ".log" && audit_.world() > launched_ranks_;
-      stall_.note_output(is_mixed ? StallClock::kAnyRank : static_cast<int>(std::strtol(&name[5], nullptr, 10)), now_);
+      stall_.note_output(
+          is_mixed ? failure::StallClock::kAnyRank : static_cast<int>(std::strtol(&name[5], nullptr, 10)), now_);
     }
   }
 }
@@ -46,7 +47,7 @@ void RunMonitor::note_growth(const fs::path& folder, std::string_view extension)
 bool RunMonitor::has_stalled() {
   note_growth(trace_ / "logs", ".log");
   note_growth(trace_, ".jsonl");
-  Waits waits = audit_.waits();
+  failure::Waits waits = audit_.waits();
   std::erase_if(waits, [](const auto& entry) { return entry.second.failed; });
   return stall_seconds_ > 0 && (!waits.empty() || !sees_idleness_) && stall_.stalled_for(waits, now_) >= stall_seconds_;
 }
@@ -76,7 +77,7 @@ void RunMonitor::poll() {
   still_polls_ = quiet_polls_ == 0 ? 0 : still_polls_ + 1;
   // Ranks whose calls disagree would wait until the hang timeout, and so would one that needs a stopped rank. After
   // any other fault the run goes on, so that the first wrong tensor can be named.
-  if (has_stalled() || (quiet_polls_ == kPollsForLatecomers && audit_.has_fault("collective")) ||
+  if (has_stalled() || (quiet_polls_ == kPollsForLatecomers && audit_.has_fault(report::Cause::kCollective)) ||
       (still_polls_ > 0 && still_polls_ % kPollsBetweenLooks == 0 && waits_for_stopped_rank())) {
     const std::ofstream created(evidence_ / "stop");
   }
@@ -84,28 +85,29 @@ void RunMonitor::poll() {
 
 void RunMonitor::end_run() const { const std::ofstream created(evidence_ / "end"); }
 
-RunMonitor::Outcome RunMonitor::conclude(const JobResult& result) {
-  const auto is_clean = [](const RankExit& exit) { return exit.exit_code == 0 && exit.signal == 0; };
+RunMonitor::Outcome RunMonitor::conclude(const process::JobResult& result) {
+  const auto is_clean = [](const process::RankExit& exit) { return exit.exit_code == 0 && exit.signal == 0; };
   const bool reached_end = result.ended_on_request || std::ranges::all_of(result.ranks, is_clean);
   // Ranks that the recorder has stopped did not finish, so their ends are left unknown.
-  JobStory story;
+  failure::JobStatus story;
   if (!reached_end) {
-    story = story_of(result);
-    add_python_evidence(evidence_, story);
+    story = failure::status_of_exit(result);
+    failure::add_python_evidence(evidence_, story);
   }
   audit_.conclude(story);
   if (reached_end && !result.ended_on_request) {
-    if (const auto spawned = crashed_spawned_ranks(evidence_, launched_ranks_)) {
-      return {.failure = first_failure(*spawned).at(0), .watched = {}};
+    if (const auto spawned = failure::crashed_spawned_ranks(evidence_, launched_ranks_)) {
+      return {.failure = failure::first_failure(*spawned).at(0), .watched = {}};
     }
   }
-  if (reached_end && !audit_.has_fault("collective")) {
+  if (reached_end && !audit_.has_fault(report::Cause::kCollective)) {
     return {.failure = std::nullopt,
             .watched = {.fault = story.fault, .notes = audit_.notes(), .last_exchange = audit_.last_exchange()}};
   }
-  const std::vector<Finding> findings = first_failure(story);
-  return {.failure = findings.empty() ? first_failure(story_of(result)).at(0) : findings.front(),
-          .watched = {.last_exchange = audit_.last_exchange()}};
+  const std::vector<report::Finding> findings = failure::first_failure(story);
+  return {
+      .failure = findings.empty() ? failure::first_failure(failure::status_of_exit(result)).at(0) : findings.front(),
+      .watched = {.last_exchange = audit_.last_exchange()}};
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::check

@@ -1,19 +1,19 @@
-#include "check/runner.hpp"
+#include "check/driver/runner.hpp"
 
 #include <fmt/format.h>
 
 #include <algorithm>
 #include <cstdlib>
 
-#include "check/launched_rank.hpp"
-#include "check/launcher_command.hpp"
-#include "check/run_monitor.hpp"
-#include "launch/program.hpp"
-#include "launch/redirected_files.hpp"
-#include "launch/sandbox.hpp"
-#include "trace/writer.hpp"
+#include "check/driver/launched_rank.hpp"
+#include "check/driver/launcher_command.hpp"
+#include "check/driver/run_monitor.hpp"
+#include "check/trace/writer.hpp"
+#include "process/program.hpp"
+#include "process/sandbox/redirected_files.hpp"
+#include "process/sandbox/sandbox.hpp"
 
-namespace rankwise {
+namespace rankwise::check {
 namespace {
 
 namespace fs = std::filesystem;
@@ -29,17 +29,17 @@ bool uses_srun(const std::vector<std::string>& command) {
 }
 
 // The keeper does this too, in case the check itself has been killed.
-void clean_up(const Workspace& workspace) {
+void clean_up(const process::Workspace& workspace) {
   std::error_code gone;
   for (const auto& run : fs::directory_iterator(workspace.path(), gone)) {
-    remove_shared_memory(run.path() / "private");
+    process::remove_shared_memory(run.path() / "private");
   }
   if (!workspace.is_kept()) {
-    remove_tree(workspace.path());
+    process::remove_tree(workspace.path());
   }
 }
 
-std::map<std::string, std::string> server_environment(Workspace& workspace) {
+std::map<std::string, std::string> server_environment(process::Workspace& workspace) {
   std::map<std::string, std::string> environment;
   // Forked ranks share the server's string hashes. Fixing them makes the order of a set the same in every check.
   if (std::getenv("PYTHONHASHSEED") == nullptr) {
@@ -52,22 +52,24 @@ std::map<std::string, std::string> server_environment(Workspace& workspace) {
   return environment;
 }
 
-void throw_if_recorder_failed(const JobResult& result) {
+void throw_if_recorder_failed(const process::JobResult& result) {
   constexpr std::string_view kLead = "\nrankwise: ";
-  for (const RankExit& exit : result.ranks) {
+  for (const process::RankExit& exit : result.ranks) {
     if (const size_t at = exit.log_tail.rfind(kLead); at != std::string::npos && exit.exit_code == kRecorderFailed) {
       const std::string message = exit.log_tail.substr(at + kLead.size());
-      throw Error(message.substr(0, message.find('\n')));
+      throw base::Error(message.substr(0, message.find('\n')));
     }
   }
   if (!result.error.empty()) {
-    throw Error(result.error);
+    throw base::Error(result.error);
   }
 }
 
 // The run so far, if all the ranks that a failure is blamed on had been stopped by the recorder.
-std::vector<Run> runs_stopped_early(const fs::path& trace, const Finding& failure) {
-  std::vector<Run> runs = failure.cause == "exit" || failure.cause == "hang" ? read_trace(trace) : std::vector<Run>{};
+std::vector<Run> runs_stopped_early(const fs::path& trace, const report::Finding& failure) {
+  std::vector<Run> runs = failure.cause == report::Cause::kExit || failure.cause == report::Cause::kHang
+                              ? read_trace(trace)
+                              : std::vector<Run>{};
   const auto was_stopped = [&](int rank) {
     return !runs.empty() && runs.back().rank(rank) != nullptr && runs.back().rank(rank)->stopped;
   };
@@ -77,18 +79,18 @@ std::vector<Run> runs_stopped_early(const fs::path& trace, const Finding& failur
 
 }  // namespace
 
-Runner::Runner(Workspace& workspace, const fs::path& python, const std::vector<std::string>& first,
+Runner::Runner(process::Workspace& workspace, const fs::path& python, const std::vector<std::string>& first,
                std::optional<double> hang_seconds, Progress progress)
     : workspace_(workspace),
       hang_seconds_(hang_seconds),
       progress_(std::move(progress)),
       environment_(server_environment(workspace)),
-      server_(python_command(python, "serve", first), environment_, [&] { clean_up(workspace); }),
+      server_(process::python_command(python, "serve", first), environment_, [&] { clean_up(workspace); }),
       protection_({.out = workspace.path(),
                    .trials = workspace.claim("trial"),
                    .command = first,
                    .has_outside_peers = uses_srun(first)}) {
-  remove_tree(workspace.path() / "trial");
+  process::remove_tree(workspace.path() / "trial");
 }
 
 Recording Runner::record(const std::string& name, const Subject& subject, RecordSettings settings,
@@ -99,14 +101,14 @@ Recording Runner::record(const std::string& name, const Subject& subject, Record
   begin_trace(settings.out, {.command = subject.command, .steps = settings.steps, .noise_seed = settings.noise_seed});
   const fs::path private_dir = settings.out / "private";
   const bool uses_daemons = launcher && launcher->uses_daemons();
-  Job job{.command = subject.command,
-          .ranks = subject.ranks,
-          .environment = protection_.environment(private_dir),
-          .log_dir = settings.out / "logs",
-          .sandbox = protection_.plan(private_dir),
-          // The processor time of ranks that a daemon starts cannot be seen from here.
-          .hang_seconds = uses_daemons ? 0 : hang_seconds_.value_or(kIdleSeconds),
-          .ending_seconds = uses_daemons ? kLauncherEndingSeconds : 0};
+  process::Job job{.command = subject.command,
+                   .ranks = subject.ranks,
+                   .environment = protection_.environment(private_dir),
+                   .log_dir = settings.out / "logs",
+                   .sandbox = protection_.plan(private_dir),
+                   // The processor time of ranks that a daemon starts cannot be seen from here.
+                   .hang_seconds = uses_daemons ? 0 : hang_seconds_.value_or(kIdleSeconds),
+                   .ending_seconds = uses_daemons ? kLauncherEndingSeconds : 0};
   fs::create_directory(job.log_dir);
   job.environment.insert(environment_.begin(), environment_.end());
   job.environment[kSettingsVariable] = to_text(settings);
@@ -118,21 +120,21 @@ Recording Runner::record(const std::string& name, const Subject& subject, Record
 
   const std::string ranks =
       subject.ranks == 0 ? "" : fmt::format(" on {} rank{}", subject.ranks, subject.ranks == 1 ? "" : "s");
-  const JobResult result = server_.run(job, [&] {
+  const process::JobResult result = server_.run(job, [&] {
     progress_(fmt::format("running {}{}", name, ranks));
     monitor.poll();
     if (is_enough && is_enough(settings.out)) {
       monitor.end_run();
     }
   });
-  remove_shared_memory(private_dir);
+  process::remove_shared_memory(private_dir);
   for (const std::string& note : protection_.notes(private_dir)) {
     if (std::ranges::count(notes_, note) == 0) {
       notes_.push_back(note);
     }
   }
   if (settings.noise_seed != 0) {  // Whatever it saved holds perturbed numbers.
-    remove_tree(private_dir);
+    process::remove_tree(private_dir);
   }
   throw_if_recorder_failed(result);
   auto [failure, watched] = monitor.conclude(result);
@@ -148,4 +150,4 @@ Recording Runner::record(const std::string& name, const Subject& subject, Record
   return recording;
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::check

@@ -5,15 +5,15 @@
 #include <string>
 #include <vector>
 
-#include "check/protection.hpp"
-#include "check/settings.hpp"
-#include "check/watched.hpp"
-#include "launch/fork_server.hpp"
-#include "launch/workspace.hpp"
+#include "check/driver/protection.hpp"
+#include "check/driver/settings.hpp"
+#include "check/driver/watched.hpp"
+#include "check/trace/reader.hpp"
+#include "process/fork_server.hpp"
+#include "process/workspace.hpp"
 #include "report/report.hpp"
-#include "trace/reader.hpp"
 
-namespace rankwise {
+namespace rankwise::check {
 
 /// A program and the number of ranks to start it on. 0 starts it once, to spawn its own.
 struct Subject {
@@ -26,7 +26,7 @@ using Progress = std::function<void(const std::string& activity)>;
 
 struct Recording {
   std::vector<Run> runs;
-  std::optional<Finding> failure;
+  std::optional<report::Finding> failure;
   std::optional<std::string> excuse;  ///< Why the failure is not the program's fault, if so.
   Watched watched;
   /// What was recorded, if the failure is only that ranks wait for others that have been stopped after their steps.
@@ -38,7 +38,7 @@ class Runner {
  public:
   /// Starts importing the libraries of `first`, the program that it will mostly run. Without `hang_seconds`, a run
   /// that still uses the processor gets longer than one that is idle.
-  Runner(Workspace& workspace, const std::filesystem::path& python, const std::vector<std::string>& first,
+  Runner(process::Workspace& workspace, const std::filesystem::path& python, const std::vector<std::string>& first,
          std::optional<double> hang_seconds, Progress progress);
 
   /// Why no run may be started, if so.
@@ -54,13 +54,13 @@ class Runner {
   [[nodiscard]] const std::vector<std::string>& notes() const { return notes_; }
 
  private:
-  Workspace& workspace_;
+  process::Workspace& workspace_;
   std::optional<double> hang_seconds_;
   Progress progress_;
   std::map<std::string, std::string> environment_;
-  ForkServer server_;
+  process::ForkServer server_;
   Protection protection_;
   std::vector<std::string> notes_;
 };
 
-}  // namespace rankwise
+}  // namespace rankwise::check

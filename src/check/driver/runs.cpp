@@ -1,19 +1,19 @@
-#include "check/runs.hpp"
+#include "check/driver/runs.hpp"
 
 #include <fmt/format.h>
 
 #include <fstream>
 
-#include "check/launcher_command.hpp"
-#include "compare/threads.hpp"
-#include "parity/tuning.hpp"
+#include "base/threads.hpp"
+#include "check/driver/launcher_command.hpp"
+#include "check/judge/tuning.hpp"
 
-namespace rankwise {
+namespace rankwise::check {
 namespace {
 
 constexpr const char* kEagerReference = "reference-eager";
 
-int cores_for(int ranks) { return std::max(1, static_cast<int>(usable_processors()) / std::max(1, ranks)); }
+int cores_for(int ranks) { return std::max(1, static_cast<int>(base::usable_processors()) / std::max(1, ranks)); }
 
 int ranks_of(const Subject& subject) {
   const std::optional<LauncherCommand> launcher = LauncherCommand::read(subject.command);
@@ -35,7 +35,7 @@ double norm_error_between(const std::vector<Run>& reference, const std::vector<R
 
 }  // namespace
 
-CheckRuns::CheckRuns(const CheckOptions& given, Workspace& folder, const Progress& progress)
+CheckRuns::CheckRuns(const CheckOptions& given, process::Workspace& folder, const Progress& progress)
     : options(given),
       workspace(folder),
       runner(folder, given.python, given.actual.command, given.hang_seconds, progress),
@@ -52,21 +52,21 @@ void CheckRuns::require_success(const Recording& recording, const char* side) co
     return;
   }
   if (recording.excuse) {
-    throw Decided{Report{.verdict = Verdict::kInconclusive, .reason = *recording.excuse}};
+    throw Decided{report::Report{.verdict = report::Verdict::kInconclusive, .reason = *recording.excuse}};
   }
-  Finding failure = *recording.failure;
+  report::Finding failure = *recording.failure;
   failure.run = side;
   if (failure.run == "reference" && replay.contains("batches")) {
-    throw Decided{
-        Report{.verdict = Verdict::kInconclusive,
-               .reason = fmt::format("each rank reads batches of its own, and the program fails when given them "
-                                     "joined ({}); take the batch size from the batch, or divide it by the world size",
-                                     failure.summary)}};
+    throw Decided{report::Report{
+        .verdict = report::Verdict::kInconclusive,
+        .reason = fmt::format("each rank reads batches of its own, and the program fails when given them "
+                              "joined ({}); take the batch size from the batch, or divide it by the world size",
+                              failure.summary)}};
   }
-  if (failure.cause == "hang" && !failure.ranks.empty() && recording.stopped_early.empty()) {
+  if (failure.cause == report::Cause::kHang && !failure.ranks.empty() && recording.stopped_early.empty()) {
     failure.details.push_back({"advice", "if it was only slow, raise --hang-timeout"});
   }
-  throw Decided{Report{.verdict = Verdict::kFailed, .findings = {failure}}};
+  throw Decided{report::Report{.verdict = report::Verdict::kFailed, .findings = {failure}}};
 }
 
 Recording CheckRuns::try_reference(const std::string& name, RecordSettings changed,
@@ -85,7 +85,7 @@ void CheckRuns::record_reference() {
   if (!replay.empty()) {
     replay_file_ = workspace.claim("replay.json");
     if (!(std::ofstream(replay_file_) << replay.dump() << std::flush)) {
-      throw_errno("cannot write " + replay_file_.string());
+      base::throw_errno("cannot write " + replay_file_.string());
     }
   }
   Recording recording = try_reference(reference_name_, settings);
@@ -132,11 +132,12 @@ void CheckRuns::add_noise(const std::string& name, int seed, int units) {
   noisy.threads = cores_for(reference.front().world);
   Recording recording = try_reference(name, noisy);
   if (recording.failure) {
-    throw Decided{Report{.verdict = Verdict::kInconclusive,
-                         .reason = fmt::format("the runs differ, and the program fails when its numbers are moved by a "
-                                               "rounding unit, so rounding cannot be measured ({}); remove exact "
-                                               "comparisons from it, or use --exact",
-                                               recording.failure->summary)}};
+    throw Decided{
+        report::Report{.verdict = report::Verdict::kInconclusive,
+                       .reason = fmt::format("the runs differ, and the program fails when its numbers are moved by a "
+                                             "rounding unit, so rounding cannot be measured ({}); remove exact "
+                                             "comparisons from it, or use --exact",
+                                             recording.failure->summary)}};
   }
   pairing().add_noise(recording.runs, std::abs(units));
   noise_.emplace_back(std::move(recording.runs), std::abs(units));
@@ -147,7 +148,7 @@ Pairing& CheckRuns::pairing() {
   return pairing_ ? *pairing_ : pairing_.emplace(reference, actual);
 }
 
-Report CheckRuns::judge_instead(const std::vector<Run>& others) const {
+report::Report CheckRuns::judge_instead(const std::vector<Run>& others) const {
   Pairing other(reference, others);
   for (const auto& [runs, units] : noise_) {
     other.add_noise(runs, units);
@@ -155,4 +156,4 @@ Report CheckRuns::judge_instead(const std::vector<Run>& others) const {
   return other.judge(standard).report;
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::check

@@ -3,23 +3,23 @@
 #include <nlohmann/json.hpp>
 #include <optional>
 
-#include "check/check.hpp"
-#include "check/pairing.hpp"
-#include "check/waiting_ranks.hpp"
+#include "check/driver/check.hpp"
+#include "check/driver/pairing.hpp"
+#include "check/driver/waiting_ranks.hpp"
 
-namespace rankwise {
+namespace rankwise::check {
 
 /// Ends a check with a report that is already decided.
 struct Decided : std::exception {
-  explicit Decided(Report decided) : report(std::move(decided)) {}
-  Report report;
+  explicit Decided(report::Report decided) : report(std::move(decided)) {}
+  report::Report report;
 };
 
 /// The runs of one check, and the settings with which they are recorded. The stages of the check change the settings
 /// and record again. A judgement points into the runs, and is void once either side has been recorded again.
 class CheckRuns {
  public:
-  CheckRuns(const CheckOptions& given, Workspace& folder, const Progress& progress);
+  CheckRuns(const CheckOptions& given, process::Workspace& folder, const Progress& progress);
 
   /// These throw Decided if the run fails.
   void record_reference();
@@ -37,13 +37,13 @@ class CheckRuns {
   Pairing& pairing();
   Judgement judge() { return pairing().judge(standard); }
   /// Holds other runs against the reference, by its noise. Only the report is returned, since the pairing ends.
-  [[nodiscard]] Report judge_instead(const std::vector<Run>& others) const;
+  [[nodiscard]] report::Report judge_instead(const std::vector<Run>& others) const;
   [[nodiscard]] bool has_steps_for_waiting_ranks() const {
     return reference_waits_.were_seen() || actual_waits_.were_seen();
   }
 
   const CheckOptions& options;
-  Workspace& workspace;
+  process::Workspace& workspace;
   Runner runner;
   RecordSettings settings;
   Standard standard;
@@ -72,6 +72,6 @@ inline int steps_of(const std::vector<Run>& runs) {
   return runs.empty() || runs.back().ranks.front().steps.empty() ? 0 : runs.back().ranks.front().steps.back().step + 1;
 }
 
-inline bool is_mismatch(const Report& report) { return report.verdict == Verdict::kMismatch; }
+inline bool is_mismatch(const report::Report& report) { return report.verdict == report::Verdict::kMismatch; }
 
-}  // namespace rankwise
+}  // namespace rankwise::check

@@ -1,8 +1,8 @@
-#include "check/settings.hpp"
+#include "check/driver/settings.hpp"
 
 #include <nlohmann/json.hpp>
 
-namespace rankwise {
+namespace rankwise::check {
 namespace {
 
 namespace fs = std::filesystem;
@@ -38,4 +38,4 @@ std::string to_text(const RecordSettings& settings) {
       .dump();
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::check

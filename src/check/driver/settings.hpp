@@ -6,9 +6,9 @@
 #include <string>
 #include <vector>
 
-namespace rankwise {
+namespace rankwise::check {
 
-/// What a recorded process is asked to do. python/rankwise/_hooks/settings.py is the other end.
+/// What a recorded process is asked to do. python/rankwise/_record/settings.py is the other end.
 struct RecordSettings {
   std::filesystem::path out;
   int steps = 3;
@@ -39,4 +39,4 @@ inline constexpr const char* kSettingsVariable = "RANKWISE_RECORD";
 
 std::string to_text(const RecordSettings& settings);
 
-}  // namespace rankwise
+}  // namespace rankwise::check

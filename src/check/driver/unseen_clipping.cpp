@@ -1,22 +1,22 @@
-#include "check/unseen_clipping.hpp"
+#include "check/driver/unseen_clipping.hpp"
 
 #include <algorithm>
 #include <cmath>
 #include <map>
 #include <ranges>
 
-#include "parity/tuning.hpp"
+#include "check/judge/tuning.hpp"
 
-namespace rankwise {
+namespace rankwise::check {
 namespace {
 
 /// The squared norm of each model's gradients in each round, leaving out models whose clipping was seen.
 using GradientNorms = std::map<int, std::map<int, double>>;
 
-GradientNorms gradient_norms(const Comparison& comparison, double (*squared_norm)(const Distance&)) {
+GradientNorms gradient_norms(const Comparison& comparison, double (*squared_norm)(const tensor::Distance&)) {
   GradientNorms norms;
   for (const Target& target : comparison.targets) {
-    if (target.phase == Phase::kBackward) {
+    if (target.phase == report::Phase::kBackward) {
       norms[target.model][target.round] += squared_norm(target.total);
     }
   }
@@ -28,8 +28,10 @@ GradientNorms gradient_norms(const Comparison& comparison, double (*squared_norm
   return norms;
 }
 
-double of_reference(const Distance& distance) { return distance.expected2; }
-double of_actual(const Distance& distance) { return distance.expected2 + (2 * distance.drift) + distance.error2; }
+double of_reference(const tensor::Distance& distance) { return distance.expected2; }
+double of_actual(const tensor::Distance& distance) {
+  return distance.expected2 + (2 * distance.drift) + distance.error2;
+}
 
 bool is_constant(const std::map<int, double>& by_round) {
   const auto [least, most] = std::ranges::minmax(by_round | std::views::values);
@@ -46,7 +48,7 @@ bool has_shrunk(const GradientNorms& before, const GradientNorms& after) {
 
 }  // namespace
 
-void check_unseen_clipping(CheckRuns& runs, Report& report) {
+void check_unseen_clipping(CheckRuns& runs, report::Report& report) {
   const Comparison* comparison = runs.pairing().only();
   GradientNorms clipped = comparison == nullptr ? GradientNorms{} : gradient_norms(*comparison, of_reference);
   std::erase_if(clipped, [](const auto& entry) { return !is_constant(entry.second); });
@@ -65,9 +67,9 @@ void check_unseen_clipping(CheckRuns& runs, Report& report) {
                                 "their norm is the same in every step, as after clipping, and no clipping was seen"});
     return;
   }
-  Report unclipped = pairing.judge(runs.standard).report;
-  if (is_mismatch(unclipped) && unclipped.findings.front().phase == Phase::kBackward &&
-      unclipped.findings.front().cause == "scale") {
+  report::Report unclipped = pairing.judge(runs.standard).report;
+  if (is_mismatch(unclipped) && unclipped.findings.front().phase == report::Phase::kBackward &&
+      unclipped.findings.front().cause == report::Cause::kScale) {
     unclipped.findings.resize(1);
     unclipped.findings.front().details.push_back(
         {"clipping", "it hides this fault, which shows in a step whose loss was made too small to be clipped"});
@@ -75,4 +77,4 @@ void check_unseen_clipping(CheckRuns& runs, Report& report) {
   }
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::check

@@ -1,16 +1,16 @@
-#include "check/waiting_ranks.hpp"
+#include "check/driver/waiting_ranks.hpp"
 
 #include <algorithm>
 
-#include "parity/uneven_steps.hpp"
+#include "check/judge/uneven_steps.hpp"
 
-namespace rankwise {
+namespace rankwise::check {
 namespace {
 
 // Each call is described with its number.
-std::string calls_waited_in(const Finding& failure) {
+std::string calls_waited_in(const report::Finding& failure) {
   std::string calls;
-  for (const Detail& detail : failure.details) {
+  for (const report::Detail& detail : failure.details) {
     calls += detail.label == "waiting" ? detail.text : "";
   }
   return calls;
@@ -40,7 +40,7 @@ Recording WaitingRanks::settle(Recording recording) const {
   if (!recording.failure || recording.stopped_early.empty()) {
     return recording;
   }
-  Finding& failure = *recording.failure;
+  report::Finding& failure = *recording.failure;
   Run& run = recording.stopped_early.back();
   if (skipped_step(run) || (first_calls_ && first_calls_ != calls_waited_in(failure))) {
     // A rank that takes no steps, such as one that only runs a teacher, has done all that was needed.
@@ -55,8 +55,8 @@ Recording WaitingRanks::settle(Recording recording) const {
   }
   recording.excuse = excuse_own_training(with_every_rank(run));
   failure.summary = "went on through all the steps of the check, and never joined a call that others wait in";
-  std::erase_if(failure.details, [](const Detail& detail) { return detail.label == "stack"; });
+  std::erase_if(failure.details, [](const report::Detail& detail) { return detail.label == "stack"; });
   return recording;
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::check

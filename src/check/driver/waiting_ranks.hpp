@@ -3,9 +3,9 @@
 #include <optional>
 #include <string>
 
-#include "check/runner.hpp"
+#include "check/driver/runner.hpp"
 
-namespace rankwise {
+namespace rankwise::check {
 
 /// The recorder stops each rank after its own steps, and others may still need it. This tells, over the runs of one
 /// side of a check, whether their waiting is the program's fault.
@@ -25,4 +25,4 @@ class WaitingRanks {
   std::optional<std::string> first_calls_;
 };
 
-}  // namespace rankwise
+}  // namespace rankwise::check

@@ -1,13 +1,13 @@
-#include "check/watched.hpp"
+#include "check/driver/watched.hpp"
 
 #include <algorithm>
 
-namespace rankwise {
+namespace rankwise::check {
 namespace {
 
-void adopt_cause(const Finding& fault, Finding& finding) {
+void adopt_cause(const report::Finding& fault, report::Finding& finding) {
   // What the values look like is no longer the cause, and neither is the advice that went with it.
-  std::erase_if(finding.details, [](const Detail& detail) { return detail.label == "advice"; });
+  std::erase_if(finding.details, [](const report::Detail& detail) { return detail.label == "advice"; });
   finding.details.insert(finding.details.end(), fault.details.begin(), fault.details.end());
   finding.cause = fault.cause;
   finding.summary = fault.summary;
@@ -18,7 +18,8 @@ void adopt_cause(const Finding& fault, Finding& finding) {
 }  // namespace
 
 bool explains(const Watched& watched, const Judgement& judgement) {
-  if (!watched.fault || watched.fault->finding.cause == "race" || judgement.report.verdict != Verdict::kMismatch) {
+  if (!watched.fault || watched.fault->finding.cause == report::Cause::kRace ||
+      judgement.report.verdict != report::Verdict::kMismatch) {
     return false;
   }
   if (judgement.first == nullptr) {
@@ -31,14 +32,14 @@ bool explains(const Watched& watched, const Judgement& judgement) {
 }
 
 void add_watched(const Watched& watched, const std::string& run, Judgement& judgement) {
-  Report& report = judgement.report;
+  report::Report& report = judgement.report;
   if (!watched.fault) {
     return;
   }
-  Finding fault = watched.fault->finding;
+  report::Finding fault = watched.fault->finding;
   fault.run = run;
-  if (report.verdict != Verdict::kMismatch) {
-    report.verdict = Verdict::kFailed;
+  if (report.verdict != report::Verdict::kMismatch) {
+    report.verdict = report::Verdict::kFailed;
     report.reason.clear();
     report.findings = {fault};
   } else if (run == "actual" && (explains(watched, judgement) || report.findings.front().cause == fault.cause)) {
@@ -48,4 +49,4 @@ void add_watched(const Watched& watched, const std::string& run, Judgement& judg
   }
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::check

@@ -4,14 +4,14 @@
 #include <string>
 #include <vector>
 
-#include "blame/story.hpp"
-#include "parity/verdict.hpp"
+#include "check/judge/verdict.hpp"
+#include "failure/blame/rank_status.hpp"
 
-namespace rankwise {
+namespace rankwise::check {
 
 /// What the collectives of a run that reached its end have shown.
 struct Watched {
-  std::optional<CallFault> fault;
+  std::optional<failure::CallFault> fault;
   std::vector<std::string> notes;
   std::optional<double> last_exchange;  ///< As CallAudit::last_exchange.
 };
@@ -24,4 +24,4 @@ bool explains(const Watched& watched, const Judgement& judgement);
 /// A run with a fault never passes. `run` is "actual" or "reference".
 void add_watched(const Watched& watched, const std::string& run, Judgement& judgement);
 
-}  // namespace rankwise
+}  // namespace rankwise::check

@@ -4,12 +4,12 @@
 #include <cmath>
 #include <set>
 
-#include "parity/comparison.hpp"
-#include "parity/fit.hpp"
-#include "parity/pass_matcher.hpp"
-#include "parity/tuning.hpp"
+#include "check/judge/comparison.hpp"
+#include "check/judge/fit.hpp"
+#include "check/judge/pass_matcher.hpp"
+#include "check/judge/tuning.hpp"
 
-namespace rankwise {
+namespace rankwise::check {
 namespace {
 
 bool is_same_on_all_ranks(const Target& target) {
@@ -17,7 +17,7 @@ bool is_same_on_all_ranks(const Target& target) {
 }
 
 // Counts and flags can be equal by chance.
-bool is_varied(const TensorView& tensor) {
+bool is_varied(const tensor::TensorView& tensor) {
   std::set<double> values;
   for (std::int64_t i = 0; i < tensor.numel() && std::ssize(values) < tuning::kFewestForProof; ++i) {
     values.insert(std::isfinite(tensor.at(i)) ? tensor.at(i) : 0);
@@ -63,8 +63,8 @@ class ActivationBuilder {
     // A pipeline's stages may all be of the model's class.
     const std::string name =
         event.name.empty() ? fmt::format("{} on rank {}", pass.root().type, pass.log->rank) : event.name;
-    left_out_.try_emplace(event.key,
-                          Unchecked{(event.role == Role::kInput ? "the input of " : "the output of ") + name, why});
+    left_out_.try_emplace(
+        event.key, report::Unchecked{(event.role == Role::kInput ? "the input of " : "the output of ") + name, why});
   }
 
   void add_tensor(const Pass& pass, const Source& mine, const Source* theirs, const Share& share, const CallEvent* call,
@@ -85,7 +85,7 @@ class ActivationBuilder {
     const auto [place, is_new] = targets_.try_emplace(theirs->event);
     if (is_new) {
       place->second = {.expected = Composite::of(*theirs),
-                       .phase = is_input ? Phase::kInput : Phase::kForward,
+                       .phase = is_input ? report::Phase::kInput : report::Phase::kForward,
                        .round = passes_.round_of(*share.pass),
                        .step = comparison_.forward_only ? share.pass->ordinal : comparison_.step_of(call->round),
                        .order = static_cast<double>(theirs->event - theirs->log->tensors.data()),
@@ -157,11 +157,11 @@ class ActivationBuilder {
   PassMatcher passes_;
   std::map<const TensorEvent*, Target> targets_;
   std::set<std::pair<const TensorEvent*, IndexMap>> sample_sets_;
-  std::map<std::string, Unchecked> left_out_;
+  std::map<std::string, report::Unchecked> left_out_;
 };
 
 }  // namespace
 
 void add_activation_targets(Comparison& comparison) { ActivationBuilder(comparison).build(); }
 
-}  // namespace rankwise
+}  // namespace rankwise::check

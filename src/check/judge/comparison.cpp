@@ -1,10 +1,10 @@
-#include "parity/comparison.hpp"
+#include "check/judge/comparison.hpp"
 
 #include <algorithm>
 #include <optional>
 #include <set>
 
-namespace rankwise {
+namespace rankwise::check {
 namespace {
 
 // A run that computes gradients and never applies them is comparable with inference for as long as that lasts.
@@ -33,7 +33,7 @@ void add_gap_if_ranks_repeat_one_another(Comparison& comparison) {
   }
   const Target* first = nullptr;
   for (const Target& target : comparison.targets) {
-    if (target.phase == Phase::kInput && target.call->grad) {
+    if (target.phase == report::Phase::kInput && target.call->grad) {
       if (target.pieces.size() > 1 || target.pieces[0].ranks.size() < actual.ranks.size() || !target.covered) {
         return;
       }
@@ -80,12 +80,13 @@ void Comparison::leave_out(std::string name, std::string why) {
 
 bool Comparison::splits_nothing() const {
   const auto is_whole_everywhere = [&](const Target& target) {
-    if (target.pieces.size() != 1 || count_of(target.pieces[0].spans) != numel_of(target.expected.shape)) {
+    if (target.pieces.size() != 1 || count_of(target.pieces[0].spans) != tensor::numel_of(target.expected.shape)) {
       return false;
     }
     const Piece& piece = target.pieces[0];
     std::set<std::string> gradients;
-    for (auto rank = piece.ranks.begin(); target.phase == Phase::kForward && rank != piece.ranks.end(); ++rank) {
+    for (auto rank = piece.ranks.begin(); target.phase == report::Phase::kForward && rank != piece.ranks.end();
+         ++rank) {
       const TensorEvent* gradient = output_gradient(*actual->rank(*rank), *piece.value.terms.front().event);
       gradients.insert(gradient == nullptr ? "" : gradient->hash);
     }
@@ -119,11 +120,11 @@ Comparison compare_runs(const Run& reference, const Run& actual) {
   add_activation_targets(comparison);
   // Inputs and outputs interleave when a round has several passes.
   std::ranges::stable_sort(comparison.targets, {}, [](const Target& target) {
-    const Phase phase = target.phase == Phase::kInput ? Phase::kForward : target.phase;
+    const report::Phase phase = target.phase == report::Phase::kInput ? report::Phase::kForward : target.phase;
     return std::tuple(target.round, phase, !target.unclipped, target.order);
   });
   add_gap_if_ranks_repeat_one_another(comparison);
   return comparison;
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::check

@@ -3,16 +3,16 @@
 #include <string>
 #include <vector>
 
-#include "parity/layout.hpp"
-#include "parity/target.hpp"
+#include "check/judge/layout.hpp"
+#include "check/judge/target.hpp"
 
-namespace rankwise {
+namespace rankwise::check {
 
 /// How the samples that the ranks gave a model in one round differ from the reference's.
 struct SampleGap {
   int round = 0;
-  std::string name;  ///< Of the argument.
-  Shape shape;       ///< The reference's.
+  std::string name;     ///< Of the argument.
+  tensor::Shape shape;  ///< The reference's.
   std::int64_t expected = 0;
   std::int64_t unseen = 0;   ///< Of those, on no rank.
   std::int64_t foreign = 0;  ///< Distinct samples that the reference does not have.
@@ -39,9 +39,9 @@ struct Comparison {
   bool batch_is_split = false;
   bool inputs_unaligned = false;
   std::int64_t not_compared = 0;
-  std::vector<Unchecked> unchecked;    ///< Says why, for each of those.
-  std::vector<std::string> obstacles;  ///< Each rules out a pass.
-  std::map<int, int> steps;            ///< By round.
+  std::vector<report::Unchecked> unchecked;  ///< Says why, for each of those.
+  std::vector<std::string> obstacles;        ///< Each rules out a pass.
+  std::map<int, int> steps;                  ///< By round.
 
   /// The calls after the last step count as the beginning of the next.
   [[nodiscard]] int step_of(int round) const;
@@ -62,4 +62,4 @@ void add_parameter_targets(Comparison& comparison);
 /// Adds the models' inputs and the modules' outputs.
 void add_activation_targets(Comparison& comparison);
 
-}  // namespace rankwise
+}  // namespace rankwise::check

@@ -1,16 +1,16 @@
-#include "parity/coverage.hpp"
+#include "check/judge/coverage.hpp"
 
 #include <fmt/format.h>
 
 #include <algorithm>
 
-#include "parity/cause.hpp"
-#include "parity/exercise.hpp"
-#include "parity/findings.hpp"
-#include "parity/tuning.hpp"
+#include "check/judge/cause.hpp"
+#include "check/judge/exercise.hpp"
+#include "check/judge/findings.hpp"
+#include "check/judge/tuning.hpp"
 #include "report/wording.hpp"
 
-namespace rankwise {
+namespace rankwise::check {
 namespace {
 
 bool has_steps_of_calls(const Run& run) {
@@ -55,8 +55,8 @@ std::string obstacle_in_results(const Comparison& comparison, const std::vector<
   bool has_nonzero_gradient = false;
   for (const Judged& judged : all) {
     const Target& target = *judged.target;
-    const bool is_gradient = target.phase == Phase::kBackward;
-    const bool is_output = target.phase == Phase::kForward && target.decisive;
+    const bool is_gradient = target.phase == report::Phase::kBackward;
+    const bool is_output = target.phase == report::Phase::kForward && target.decisive;
     const bool differs = judged.is_wrong() && !judged.is_partial;
     if (is_gradient && target.total.expected_non_finite > 0) {
       return fmt::format("the gradient of {} is NaN or infinite at step {} in both runs; mend that first", target.name,
@@ -90,12 +90,12 @@ std::string count_of(std::int64_t count, const std::string& noun) {
 }
 
 Sensitivity sensitivity_of(const std::vector<Judged>& all) {
-  std::map<Phase, std::vector<double>> decisive;
+  std::map<report::Phase, std::vector<double>> decisive;
   std::vector<std::pair<double, const Target*>> limits;
   for (const Judged& judged : all) {
     const Target& target = *judged.target;
-    if ((target.phase == Phase::kBackward || target.phase == Phase::kForward) && target.total.expected2 > 0 &&
-        is_floating(target.expected.dtype())) {
+    if ((target.phase == report::Phase::kBackward || target.phase == report::Phase::kForward) &&
+        target.total.expected2 > 0 && tensor::is_floating(target.expected.dtype())) {
       limits.emplace_back(relative(judged.limit.whole, target), &target);
       if (target.decisive) {
         decisive[target.phase].push_back(limits.back().first);
@@ -110,7 +110,7 @@ Sensitivity sensitivity_of(const std::vector<Judged>& all) {
   Sensitivity sensitivity{.typical = chosen[chosen.size() / 2], .largest = 0, .outliers = {}};
   const double bound = std::min(*sensitivity.typical * tuning::kOutlyingLimit,
                                 std::max(*sensitivity.typical, tuning::kCoarsestSensitivity));
-  std::map<Phase, double> worst;
+  std::map<report::Phase, double> worst;
   for (const auto& [limit, target] : limits) {
     double& largest = limit <= bound ? *sensitivity.largest : worst[target->phase];
     largest = std::max(largest, limit);
@@ -120,14 +120,14 @@ Sensitivity sensitivity_of(const std::vector<Judged>& all) {
       sensitivity.outliers.push_back(
           {display_name(*target),
            fmt::format("rounding moves its {} so much that a relative error of up to {} could pass",
-                       noun_of(target->phase), describe_number(worst[target->phase]))});
+                       noun_of(target->phase), report::describe_number(worst[target->phase]))});
     }
   }
   return sensitivity;
 }
 
-std::vector<Unchecked> unrecorded_and_unexercised(const Comparison& comparison) {
-  std::vector<Unchecked> items = exercise_of(*comparison.reference, comparison.rounds).missing;
+std::vector<report::Unchecked> unrecorded_and_unexercised(const Comparison& comparison) {
+  std::vector<report::Unchecked> items = exercise_of(*comparison.reference, comparison.rounds).missing;
   if (has_steps_of_calls(*comparison.reference)) {
     items.push_back({"gradients", "those of torch.func and autograd.grad are seen only in the weights that they give"});
   }
@@ -176,4 +176,4 @@ std::string obstacle_to_pass(const Comparison& comparison, const std::vector<Jud
   return "";
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::check

@@ -4,21 +4,21 @@
 #include <string>
 #include <vector>
 
-#include "parity/origin.hpp"
+#include "check/judge/origin.hpp"
 
 // What a comparison with no finding does and does not show.
-namespace rankwise {
+namespace rankwise::check {
 
 struct Sensitivity {
   std::optional<double> typical;  ///< The median relative limit of the gradients, or else of the models' outputs.
   std::optional<double> largest;  ///< Of all gradients and outputs but the `outliers`.
-  std::vector<Unchecked> outliers;
+  std::vector<report::Unchecked> outliers;
 };
 
 Sensitivity sensitivity_of(const std::vector<Judged>& judged);
 
 /// What was not recorded, and what the compared steps never exercised.
-std::vector<Unchecked> unrecorded_and_unexercised(const Comparison& comparison);
+std::vector<report::Unchecked> unrecorded_and_unexercised(const Comparison& comparison);
 
 /// Why an input or an output that differs has not been called wrong.
 const char* why_not_wrong(const Target& target);
@@ -29,4 +29,4 @@ std::string obstacle_to_pass(const Comparison& comparison, const std::vector<Jud
 /// "3 steps", "1 backward pass".
 std::string count_of(std::int64_t count, const std::string& noun);
 
-}  // namespace rankwise
+}  // namespace rankwise::check

@@ -1,19 +1,19 @@
-#include "parity/culprits.hpp"
+#include "check/judge/culprits.hpp"
 
 #include <algorithm>
 #include <cmath>
 #include <set>
 
-#include "compare/distance.hpp"
-#include "parity/flat_search.hpp"
-#include "parity/noise.hpp"
-#include "parity/tuning.hpp"
+#include "check/judge/flat_search.hpp"
+#include "check/judge/noise.hpp"
+#include "check/judge/tuning.hpp"
+#include "tensor/compare/distance.hpp"
 
-namespace rankwise {
+namespace rankwise::check {
 namespace {
 
 // A rank's loss is the reference's, or a mean over its own share of the samples.
-bool is_natural(const Distance& gap, double share, double tolerance) {
+bool is_natural(const tensor::Distance& gap, double share, double tolerance) {
   const double factor = factor_of(gap);
   return gap.non_finite == 0 && unexplained_by_scale2(gap) <= std::pow(tolerance * factor, 2) * gap.expected2 &&
          (std::abs(factor - 1) < tolerance || std::abs((factor * share) - 1) < tolerance);
@@ -21,8 +21,8 @@ bool is_natural(const Distance& gap, double share, double tolerance) {
 
 Spans clipped(const Spans& spans, const Spans& windows) {
   Spans inside;
-  for (const Span& span : spans) {
-    for (const Span& window : windows) {
+  for (const tensor::Span& span : spans) {
+    for (const tensor::Span& window : windows) {
       const std::int64_t begin = std::max(span.expected, window.actual);
       const std::int64_t end = std::min(span.expected + span.count, window.actual + window.count);
       if (begin < end) {
@@ -43,13 +43,14 @@ std::vector<int> ranks_with_wrong_loss(const Comparison& comparison, int round) 
   for (const Target& target : comparison.targets) {
     const bool is_aligned =
         target.alignment != Alignment::kGuessed && (!target.per_batch || target.expected.shape.empty());
-    if (target.round != round || target.phase != Phase::kForward || !target.decisive || !is_aligned) {
+    if (target.round != round || target.phase != report::Phase::kForward || !target.decisive || !is_aligned) {
       continue;
     }
     for (const Piece& piece : target.pieces) {
       for (const int rank : piece.ranks) {
-        if (const std::optional<Distance> gap = output_gradient_distance(target, piece, rank)) {
-          const double share = static_cast<double>(gap->count) / static_cast<double>(numel_of(target.expected.shape));
+        if (const std::optional<tensor::Distance> gap = output_gradient_distance(target, piece, rank)) {
+          const double share =
+              static_cast<double>(gap->count) / static_cast<double>(tensor::numel_of(target.expected.shape));
           seen.insert(rank);
           if (!is_natural(*gap, share, tolerance)) {
             wrong.insert(rank);
@@ -66,8 +67,8 @@ const TensorEvent* parameter_in_buffer(const Comparison& comparison, const Targe
   std::vector<Spans> windows;
   // Norms and biases start constant, so they can be told apart only after a step.
   for (int round = -1; round <= 0 && std::ranges::all_of(windows, &Spans::empty); ++round) {
-    std::vector<Tensor> tensors;
-    std::optional<Tensor> buffer;
+    std::vector<tensor::Tensor> tensors;
+    std::optional<tensor::Tensor> buffer;
     events.clear();
     for (const Source& source : comparison.layout.expected) {
       const TensorEvent* stepped = parameter_event(source, Role::kUpdated, round);
@@ -84,13 +85,14 @@ const TensorEvent* parameter_in_buffer(const Comparison& comparison, const Targe
     }
     windows = find_runs(*buffer, {tensors.begin(), tensors.end()});
   }
-  const Tensor expected = target.expected.open();
+  const tensor::Tensor expected = target.expected.open();
   const TensorEvent* worst = nullptr;
   double largest = 0;
   for (const Piece& piece : target.pieces) {
-    const Tensor actual = piece.value.open();
+    const tensor::Tensor actual = piece.value.open();
     for (size_t i = 0; i < windows.size(); ++i) {
-      const Distance gap = distance(actual, expected, clipped(piece.spans, windows[i]), expected.numel());
+      const tensor::Distance gap =
+          tensor::distance(actual, expected, clipped(piece.spans, windows[i]), expected.numel());
       if (const double error = gap.non_finite > 0 ? HUGE_VAL : gap.error2; error > largest) {
         largest = error;
         worst = events[i];
@@ -100,4 +102,4 @@ const TensorEvent* parameter_in_buffer(const Comparison& comparison, const Targe
   return worst;
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::check

@@ -2,9 +2,9 @@
 
 #include <vector>
 
-#include "parity/comparison.hpp"
+#include "check/judge/comparison.hpp"
 
-namespace rankwise {
+namespace rankwise::check {
 
 /// The ranks that began the backward pass of `round` wrongly, while the others did not. A reduction spreads their fault
 /// to every rank's gradients, but the gradient of a model's output is still each rank's own. Empty when that shows
@@ -14,4 +14,4 @@ std::vector<int> ranks_with_wrong_loss(const Comparison& comparison, int round);
 /// The model's parameter at which the error lies, for a target that is an optimizer's flat buffer. Null if unknown.
 const TensorEvent* parameter_in_buffer(const Comparison& comparison, const Target& target);
 
-}  // namespace rankwise
+}  // namespace rankwise::check

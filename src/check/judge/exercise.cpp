@@ -1,11 +1,11 @@
-#include "parity/exercise.hpp"
+#include "check/judge/exercise.hpp"
 
 #include <algorithm>
 #include <map>
 
-#include "parity/renames.hpp"
+#include "check/judge/renames.hpp"
 
-namespace rankwise {
+namespace rankwise::check {
 namespace {
 
 /// The first step in which a parameter did each thing on any rank.
@@ -39,7 +39,7 @@ void add_uses(const RankLog& log, int rounds, std::map<Path, Use>& uses) {
 Exercise exercise_of(const Run& run, int rounds) {
   Exercise exercise;
   const auto used_by = [&](int step) { exercise.steps = std::max(exercise.steps, step + 1); };
-  const auto miss = [&](Unchecked item) {
+  const auto miss = [&](report::Unchecked item) {
     if (std::ranges::count(exercise.missing, item) == 0) {
       exercise.missing.push_back(std::move(item));
     }
@@ -79,4 +79,4 @@ Exercise exercise_of(const Run& run, int rounds) {
   return exercise;
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::check

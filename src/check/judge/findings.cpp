@@ -1,4 +1,4 @@
-#include "parity/findings.hpp"
+#include "check/judge/findings.hpp"
 
 #include <fmt/format.h>
 
@@ -8,12 +8,12 @@
 #include <map>
 #include <set>
 
-#include "parity/cause.hpp"
-#include "parity/culprits.hpp"
-#include "parity/location.hpp"
-#include "parity/tuning.hpp"
+#include "check/judge/cause.hpp"
+#include "check/judge/culprits.hpp"
+#include "check/judge/location.hpp"
+#include "check/judge/tuning.hpp"
 
-namespace rankwise {
+namespace rankwise::check {
 namespace {
 
 std::string model_name(const Comparison& comparison, const Target& target) {
@@ -26,31 +26,32 @@ std::string model_name(const Comparison& comparison, const Target& target) {
   return models.size() > 1 && target.model >= 0 && target.model < std::ssize(types) ? types[target.model] : "";
 }
 
-Finding describe(const Comparison& comparison, const Judged& judged, Cause cause) {
+report::Finding describe(const Comparison& comparison, const Judged& judged, Explanation cause) {
   const Target& target = *judged.target;
-  Finding finding{.cause = std::move(cause.name),
-                  .ranks = std::move(cause.ranks),
-                  .step = target.step,
-                  .phase = target.phase,
-                  .name = display_name(target),
-                  .model = model_name(comparison, target),
-                  .shape = whole_shape(target.expected.terms.empty() ? TensorEvent{.shape = target.expected.shape}
-                                                                     : *target.expected.terms.front().event),
-                  .summary = std::move(cause.summary),
-                  .error = target.total.non_finite > 0 ? std::numeric_limits<double>::infinity()
-                                                       : relative(std::sqrt(target.total.error2), target)};
+  report::Finding finding{
+      .cause = cause.cause,
+      .ranks = std::move(cause.ranks),
+      .step = target.step,
+      .phase = target.phase,
+      .name = display_name(target),
+      .model = model_name(comparison, target),
+      .shape = whole_shape(target.expected.terms.empty() ? TensorEvent{.shape = target.expected.shape}
+                                                         : *target.expected.terms.front().event),
+      .summary = std::move(cause.summary),
+      .error = target.total.non_finite > 0 ? std::numeric_limits<double>::infinity()
+                                           : relative(std::sqrt(target.total.error2), target)};
   if (judged.limit.noise > 0) {
     finding.noise = relative(judged.limit.noise, target);
   }
   if (const TensorEvent* part =
           target.model < 0 && target.call == nullptr ? parameter_in_buffer(comparison, target) : nullptr) {
     finding.details.push_back(
-        {"seen in", fmt::format("the optimizer's own tensor of {} elements", numel_of(target.expected.shape))});
+        {"seen in", fmt::format("the optimizer's own tensor of {} elements", tensor::numel_of(target.expected.shape))});
     finding.name = part->name;
     finding.shape = whole_shape(*part);
   }
   if (!target.slot.empty()) {
-    finding.details.push_back({target.phase == Phase::kInput ? "argument" : "result", target.slot});
+    finding.details.push_back({target.phase == report::Phase::kInput ? "argument" : "result", target.slot});
   }
   return finding;
 }
@@ -59,11 +60,11 @@ Finding describe(const Comparison& comparison, const Judged& judged, Cause cause
 std::set<int> ranks_with_empty_shards(const Comparison& comparison, const Target& target) {
   const auto is_empty_shard = [&](const TensorEvent& event) {
     return event.role == Role::kInitial && event.name == target.name && event.placement && event.placement->flat &&
-           numel_of(event.shape) == 0;
+           tensor::numel_of(event.shape) == 0;
   };
   std::set<int> ranks;
   for (const RankLog& log : comparison.actual->ranks) {
-    if (target.phase == Phase::kBackward && std::ranges::any_of(log.tensors, is_empty_shard)) {
+    if (target.phase == report::Phase::kBackward && std::ranges::any_of(log.tensors, is_empty_shard)) {
       ranks.insert(log.rank);
     }
   }
@@ -73,7 +74,7 @@ std::set<int> ranks_with_empty_shards(const Comparison& comparison, const Target
 // When every rank is wrong in no pattern that they all cause, a reduction may have spread one rank's fault.
 // `also_wrong` are the ranks that are wrong in the tensors which go with this one.
 void separate_victims(const Comparison& comparison, const Target& target, const std::set<int>& also_wrong,
-                      Finding& finding) {
+                      report::Finding& finding) {
   std::set<int> holders = ranks_with_empty_shards(comparison, target);
   std::ranges::set_intersection(holders, also_wrong, std::back_inserter(finding.ranks));
   std::ranges::sort(finding.ranks);
@@ -81,27 +82,28 @@ void separate_victims(const Comparison& comparison, const Target& target, const 
   for (const Piece& piece : target.pieces) {
     holders.insert(piece.ranks.begin(), piece.ranks.end());
   }
-  const bool is_reduced = target.phase == Phase::kBackward
+  const bool is_reduced = target.phase == report::Phase::kBackward
                               ? target.copies().size() == target.pieces.size()
-                              : target.phase == Phase::kForward && target.pieces.size() == 1;
+                              : target.phase == report::Phase::kForward && target.pieces.size() == 1;
   if (!is_reduced || holders.size() < 2 || finding.ranks.size() < holders.size()) {
     return;
   }
   const std::vector<int> began =
-      target.phase == Phase::kBackward ? ranks_with_wrong_loss(comparison, target.round) : std::vector<int>{};
+      target.phase == report::Phase::kBackward ? ranks_with_wrong_loss(comparison, target.round) : std::vector<int>{};
   if (!began.empty()) {
-    finding.details.push_back({"ranks", fmt::format("wrong on {}, but the loss differs only on {}",
-                                                    describe_ranks(finding.ranks), describe_ranks(began))});
+    finding.details.push_back(
+        {"ranks", fmt::format("wrong on {}, but the loss differs only on {}", report::describe_ranks(finding.ranks),
+                              report::describe_ranks(began))});
     finding.ranks = began;
-  } else if (finding.cause == "values" || finding.cause == "non_finite") {
+  } else if (finding.cause == report::Cause::kValues || finding.cause == report::Cause::kNonFinite) {
     finding.details.push_back({"ranks", fmt::format("wrong on {}; a reduction hides whether all or one began it",
-                                                    describe_ranks(finding.ranks))});
+                                                    report::describe_ranks(finding.ranks))});
     finding.ranks.clear();
   }
 }
 
 // A small tensor may show too little for the cause that its neighbours prove.
-bool is_vague(const std::string& cause) { return cause == "values" || cause == "shard"; }
+bool is_vague(report::Cause cause) { return cause == report::Cause::kValues || cause == report::Cause::kShard; }
 
 }  // namespace
 
@@ -113,18 +115,18 @@ std::string display_name(const Target& target) {
   return target.name.empty() && target.call != nullptr ? target.call->type : target.name;
 }
 
-std::vector<Finding> describe_origins(const Comparison& comparison, const Round& origins) {
-  std::vector<Finding> findings;
+std::vector<report::Finding> describe_origins(const Comparison& comparison, const Round& origins) {
+  std::vector<report::Finding> findings;
   std::vector<Round> alike;
   std::map<size_t, std::set<int>> wrong_ranks;
   for (size_t i = 0; i < origins.size(); ++i) {
     size_t group = 0;
     if (i < tuning::kMostExplained) {
-      Cause cause = explain(*origins[i]->target, origins[i]->limit, comparison.actual->world);
-      group = std::ranges::find(findings, cause.name, &Finding::cause) - findings.begin();
+      Explanation cause = explain(*origins[i]->target, origins[i]->limit, comparison.actual->world);
+      group = std::ranges::find(findings, cause.cause, &report::Finding::cause) - findings.begin();
       const std::vector<int> ranks = cause.ranks;
       // Behind a wrong gradient, others are wrong as its consequence unless they have a pattern of their own.
-      if (!findings.empty() && is_vague(cause.name) && origins[i]->target->phase == Phase::kBackward) {
+      if (!findings.empty() && is_vague(cause.cause) && origins[i]->target->phase == report::Phase::kBackward) {
         group = 0;
       } else if (group == findings.size()) {
         findings.push_back(describe(comparison, *origins[i], std::move(cause)));
@@ -156,7 +158,7 @@ std::vector<Finding> describe_origins(const Comparison& comparison, const Round&
   return findings;
 }
 
-Finding describe_penalty(const Comparison& comparison, const Judged& judged, double factor) {
+report::Finding describe_penalty(const Comparison& comparison, const Judged& judged, double factor) {
   const Target& target = *judged.target;
   const double whole = std::abs(factor) >= 1 ? factor : 1 / factor;
   const bool is_count = std::abs((whole / std::round(whole)) - 1) < tuning::kSameFactor && std::round(whole) != 1;
@@ -165,51 +167,55 @@ Finding describe_penalty(const Comparison& comparison, const Judged& judged, dou
   std::set<int> ranks;
   bool is_any_right = false;
   for (const Piece& piece : target.pieces) {
-    const bool is_right = judged.limit.ratio(piece.distance) <= 1 && size_of(precision_of(*comparison.reference)) > 2;
+    const bool is_right =
+        judged.limit.ratio(piece.distance) <= 1 && tensor::size_of(precision_of(*comparison.reference)) > 2;
     is_any_right |= is_right;
     ranks.insert(piece.ranks.begin(), is_right ? piece.ranks.begin() : piece.ranks.end());
   }
-  Cause cause{
-      .name = is_any_right ? "replicas" : (is_count ? "scale" : "values"),
+  Explanation cause{
+      .cause = is_any_right ? report::Cause::kReplicas : (is_count ? report::Cause::kScale : report::Cause::kValues),
       .summary = fmt::format("the ranks' values, weighted as their losses weight them, come to {:.4g} times the "
                              "reference's, and the gradients differ with them",
                              factor),
       .ranks = is_any_right || is_count ? std::vector(ranks.begin(), ranks.end()) : std::vector<int>{}};
-  Finding finding = describe(comparison, judged, std::move(cause));
+  report::Finding finding = describe(comparison, judged, std::move(cause));
   finding.error = std::abs(factor - 1);
   return finding;
 }
 
-Finding describe_missed_update(const Comparison& comparison, const Judged& judged, const std::vector<int>& ranks) {
+report::Finding describe_missed_update(const Comparison& comparison, const Judged& judged,
+                                       const std::vector<int>& ranks) {
   const bool is_replica = judged.target->copies().size() < judged.target->pieces.size();
   return describe(
       comparison, judged,
-      {.name = is_replica ? "replicas" : "stale",
+      {.name = is_replica ? report::Cause::kReplicas : report::Cause::kStale,
        .summary = fmt::format("it kept its bits on {}, while {} moved: the update is small, but it is missing",
-                              describe_ranks(ranks), is_replica ? "another rank's copy" : "the reference's"),
+                              report::describe_ranks(ranks), is_replica ? "another rank's copy" : "the reference's"),
        .ranks = ranks});
 }
 
-Finding describe_gap(const Comparison& comparison, const SampleGap& gap) {
-  Finding finding{.step = comparison.step_of(gap.round), .phase = Phase::kInput, .name = gap.name, .shape = gap.shape};
+report::Finding describe_gap(const Comparison& comparison, const SampleGap& gap) {
+  report::Finding finding{
+      .step = comparison.step_of(gap.round), .phase = report::Phase::kInput, .name = gap.name, .shape = gap.shape};
   const std::string unseen = fmt::format("{} of the reference's {} samples are on no rank", gap.unseen, gap.expected);
   const bool all_repeat =
       gap.repeating_ranks.size() + 1 == comparison.actual->ranks.size() && gap.foreign_ranks.size() > 1;
   if (gap.foreign > 0 && !all_repeat) {
-    finding.cause = std::ssize(gap.foreign_ranks) < std::ssize(comparison.actual->ranks) ? "shard" : "values";
+    finding.cause = std::ssize(gap.foreign_ranks) < std::ssize(comparison.actual->ranks) ? report::Cause::kShard
+                                                                                         : report::Cause::kValues;
     finding.ranks = gap.foreign_ranks;
     finding.summary = fmt::format("{} samples are none of the reference's, and {}", gap.foreign, unseen);
   } else if (!gap.repeating_ranks.empty()) {
-    finding.cause = "shard";
+    finding.cause = report::Cause::kShard;
     finding.ranks = gap.repeating_ranks;
     finding.summary = gap.unseen > 0 ? "ranks read the same samples, and " + unseen
                                      : "every data-parallel rank reads the same samples, so all but one work in vain";
     finding.details.push_back({"advice", "give each rank its own part of the data, as a DistributedSampler does"});
   } else {
-    finding.cause = "values";
+    finding.cause = report::Cause::kValues;
     finding.summary = unseen;
   }
   return finding;
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::check

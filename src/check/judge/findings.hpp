@@ -1,18 +1,19 @@
 #pragma once
 
-#include "parity/origin.hpp"
+#include "check/judge/origin.hpp"
 
-namespace rankwise {
+namespace rankwise::check {
 
 /// One finding for each cause among `origins`, which are wrong tensors of one phase. The first has its location.
-std::vector<Finding> describe_origins(const Comparison& comparison, const Round& origins);
+std::vector<report::Finding> describe_origins(const Comparison& comparison, const Round& origins);
 
-Finding describe_gap(const Comparison& comparison, const SampleGap& gap);
+report::Finding describe_gap(const Comparison& comparison, const SampleGap& gap);
 
 /// `factor` is WrongPenalty's.
-Finding describe_penalty(const Comparison& comparison, const Judged& judged, double factor);
+report::Finding describe_penalty(const Comparison& comparison, const Judged& judged, double factor);
 
-Finding describe_missed_update(const Comparison& comparison, const Judged& judged, const std::vector<int>& ranks);
+report::Finding describe_missed_update(const Comparison& comparison, const Judged& judged,
+                                       const std::vector<int>& ranks);
 
 /// The name that a person knows a target by. A model's own inputs and outputs go by its class.
 std::string display_name(const Target& target);
@@ -20,4 +21,4 @@ std::string display_name(const Target& target);
 /// "the output of blocks.0.attention".
 std::string activation_name(const Target& target);
 
-}  // namespace rankwise
+}  // namespace rankwise::check

@@ -1,4 +1,4 @@
-#include "parity/fit.hpp"
+#include "check/judge/fit.hpp"
 
 #include <algorithm>
 #include <array>
@@ -7,9 +7,9 @@
 #include <random>
 #include <utility>
 
-#include "parity/tuning.hpp"
+#include "check/judge/tuning.hpp"
 
-namespace rankwise {
+namespace rankwise::check {
 namespace {
 
 constexpr int kProbes = tuning::kProbes;
@@ -65,7 +65,8 @@ std::vector<Choice> choices_for(std::int64_t size, std::int64_t whole, const Sha
 }
 
 // The relative error on a fixed sample of elements, or less when only a factor is amiss.
-double score_of(const TensorView& actual, const TensorView& expected, const std::vector<const Choice*>& trial) {
+double score_of(const tensor::TensorView& actual, const tensor::TensorView& expected,
+                const std::vector<const Choice*>& trial) {
   std::minstd_rand random;  // NOLINT(bugprone-random-generator-seed): every trial must probe the same elements.
   double error2 = 0;
   double actual2 = 0;
@@ -110,7 +111,7 @@ struct Trial {
   }
 };
 
-Trial best_trial(const TensorView& actual, const TensorView& expected,
+Trial best_trial(const tensor::TensorView& actual, const tensor::TensorView& expected,
                  const std::vector<std::vector<Choice>>& choices) {
   Trial best;
   std::vector<size_t> picks(choices.size(), 0);
@@ -143,7 +144,7 @@ Trial best_trial(const TensorView& actual, const TensorView& expected,
 }
 
 // Rows that a router has sent here in an order of its own.
-std::optional<Fit> fit_rows(const TensorView& actual, const TensorView& expected) {
+std::optional<Fit> fit_rows(const tensor::TensorView& actual, const tensor::TensorView& expected) {
   if (actual.shape.size() != 2 || !agree_beside(actual.shape, expected.shape, 0)) {
     return std::nullopt;
   }
@@ -169,8 +170,8 @@ Alignment grade(const Trial& best, std::int64_t elements) {
 
 }  // namespace
 
-std::optional<Fit> fit_activation(const TensorView& actual, const TensorView& expected, const Share& share,
-                                  std::vector<KnownCut>& known) {
+std::optional<Fit> fit_activation(const tensor::TensorView& actual, const tensor::TensorView& expected,
+                                  const Share& share, std::vector<KnownCut>& known) {
   if (actual.shape.size() != expected.shape.size() || actual.numel() == 0 || expected.numel() == 0) {
     return std::nullopt;
   }
@@ -204,4 +205,4 @@ std::optional<Fit> fit_activation(const TensorView& actual, const TensorView& ex
       .per_batch = per_batch};
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::check

@@ -3,9 +3,9 @@
 #include <optional>
 #include <vector>
 
-#include "parity/passes.hpp"
+#include "check/judge/passes.hpp"
 
-namespace rankwise {
+namespace rankwise::check {
 
 /// A cut that is known to be in use: by a module's parameters, a DTensor, or an earlier activation of the pass.
 struct KnownCut {
@@ -23,7 +23,7 @@ struct Fit {
 
 /// Aligns an activation with the reference's, trying each way to cut its dimensions on a sample of its elements.
 /// Adds the cuts that prove right to `known`.
-std::optional<Fit> fit_activation(const TensorView& actual, const TensorView& expected, const Share& share,
-                                  std::vector<KnownCut>& known);
+std::optional<Fit> fit_activation(const tensor::TensorView& actual, const tensor::TensorView& expected,
+                                  const Share& share, std::vector<KnownCut>& known);
 
-}  // namespace rankwise
+}  // namespace rankwise::check

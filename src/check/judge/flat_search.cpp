@@ -1,11 +1,11 @@
-#include "parity/flat_search.hpp"
+#include "check/judge/flat_search.hpp"
 
 #include <algorithm>
 #include <optional>
 
-#include "parity/tuning.hpp"
+#include "check/judge/tuning.hpp"
 
-namespace rankwise {
+namespace rankwise::check {
 namespace {
 
 constexpr std::int64_t kWindow = tuning::kFlatWindow;
@@ -17,7 +17,7 @@ struct Place {
 
 class Search {
  public:
-  Search(const TensorView& flat, const std::vector<TensorView>& tensors)
+  Search(const tensor::TensorView& flat, const std::vector<tensor::TensorView>& tensors)
       : flat_(flat), size_(flat.numel()), tensors_(tensors), found_(tensors.size()) {}
 
   std::vector<Spans> run() {
@@ -65,7 +65,7 @@ class Search {
     const double first = flat_.at(at);
     for (size_t turn = 0; turn <= tensors_.size(); ++turn) {
       const size_t index = (last_.tensor + turn) % tensors_.size();
-      const TensorView& tensor = tensors_[index];
+      const tensor::TensorView& tensor = tensors_[index];
       const std::int64_t end = tensor.numel() - kWindow;
       for (std::int64_t offset = turn == 0 ? last_.offset : 0; offset <= end; ++offset) {
         if (tensor.at(offset) == first && agreeing(at, {index, offset}, 1, kWindow) == kWindow) {
@@ -111,17 +111,17 @@ class Search {
     return at;
   }
 
-  const TensorView& flat_;
+  const tensor::TensorView& flat_;
   std::int64_t size_;
-  const std::vector<TensorView>& tensors_;
+  const std::vector<tensor::TensorView>& tensors_;
   std::vector<Spans> found_;
   std::int64_t done_ = 0;
   Place last_;
 };
 
 // Empty unless `part` has the values of every `count`-th block from the one at `start`. What is left over is padding.
-Spans equal_blocks(const TensorView& part, const TensorView& whole, std::int64_t start, std::int64_t block,
-                   std::int64_t count) {
+Spans equal_blocks(const tensor::TensorView& part, const tensor::TensorView& whole, std::int64_t start,
+                   std::int64_t block, std::int64_t count) {
   Spans spans;
   for (std::int64_t at = 0; at < part.numel() && start < whole.numel(); at += block, start += block * count) {
     spans.push_back({.actual = at, .expected = start, .count = std::min(block, whole.numel() - start)});
@@ -136,7 +136,7 @@ Spans equal_blocks(const TensorView& part, const TensorView& whole, std::int64_t
 
 }  // namespace
 
-Spans find_blocks(const TensorView& part, const TensorView& whole, std::int64_t count) {
+Spans find_blocks(const tensor::TensorView& part, const tensor::TensorView& whole, std::int64_t count) {
   Spans found;
   for (std::int64_t block = 1; 2 * block <= part.numel(); ++block) {
     for (std::int64_t turn = 0; part.numel() % block == 0 && turn < count; ++turn) {
@@ -151,8 +151,8 @@ Spans find_blocks(const TensorView& part, const TensorView& whole, std::int64_t 
   return found;
 }
 
-std::vector<Spans> find_runs(const TensorView& flat, const std::vector<TensorView>& tensors) {
+std::vector<Spans> find_runs(const tensor::TensorView& flat, const std::vector<tensor::TensorView>& tensors) {
   return tensors.empty() ? std::vector<Spans>{} : Search(flat, tensors).run();
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::check

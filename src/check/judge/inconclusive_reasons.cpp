@@ -1,11 +1,11 @@
-#include "parity/excuses.hpp"
+#include "check/judge/inconclusive_reasons.hpp"
 
 #include <fmt/format.h>
 
 #include <algorithm>
 #include <functional>
 
-namespace rankwise {
+namespace rankwise::check {
 namespace {
 
 // The first call with a trait that began before `target` was computed, in the same round.
@@ -48,10 +48,10 @@ std::optional<std::string> excuse_samples(const Comparison& comparison, const Sa
 }
 
 std::optional<std::string> excuse_target(const Comparison& comparison, const Target& target, const Round& round) {
-  if (target.phase == Phase::kInput && !comparison.layout.paired) {
+  if (target.phase == report::Phase::kInput && !comparison.layout.paired) {
     return excuse_random_data(*comparison.actual);
   }
-  if (target.phase != Phase::kForward && target.phase != Phase::kBackward) {
+  if (target.phase != report::Phase::kForward && target.phase != report::Phase::kBackward) {
     return std::nullopt;
   }
   if (const CallEvent* call = call_before(target, &CallEvent::batch_statistics);
@@ -65,7 +65,7 @@ std::optional<std::string> excuse_target(const Comparison& comparison, const Tar
   // A call whose output is right has drawn what the reference drew.
   const auto draws_otherwise = [&](const CallEvent& call) {
     return call.random && std::ranges::none_of(round, [&](const Judged* judged) {
-             return judged->target->call == &call && judged->target->phase == Phase::kForward &&
+             return judged->target->call == &call && judged->target->phase == report::Phase::kForward &&
                     (!judged->is_wrong() || judged->is_partial);
            });
   };
@@ -78,4 +78,4 @@ std::optional<std::string> excuse_target(const Comparison& comparison, const Tar
   return std::nullopt;
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::check

@@ -3,9 +3,9 @@
 #include <optional>
 #include <string>
 
-#include "parity/origin.hpp"
+#include "check/judge/origin.hpp"
 
-namespace rankwise {
+namespace rankwise::check {
 
 // Each gives the reason why a correct program would show this difference too, and the change that removes it.
 
@@ -15,4 +15,4 @@ std::optional<std::string> excuse_samples(const Comparison& comparison, const Sa
 /// For a first wrong output or gradient.
 std::optional<std::string> excuse_target(const Comparison& comparison, const Target& target, const Round& round);
 
-}  // namespace rankwise
+}  // namespace rankwise::check

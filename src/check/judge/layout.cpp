@@ -1,14 +1,14 @@
-#include "parity/layout.hpp"
+#include "check/judge/layout.hpp"
 
 #include <fmt/format.h>
 
 #include <algorithm>
 #include <set>
 
-#include "parity/shards.hpp"
-#include "parity/tuning.hpp"
+#include "check/judge/shards.hpp"
+#include "check/judge/tuning.hpp"
 
-namespace rankwise {
+namespace rankwise::check {
 namespace {
 
 std::vector<Source> initial_values(const Run& run, const RankLog& log) {
@@ -51,7 +51,7 @@ std::vector<Source> distinct_parameters(const Run& reference, bool keep_copies) 
     }
     for (const Source& source : sources) {
       const bool is_new = seen.insert(source.event->key + contents[parent_of(path_of(*source.event))]).second;
-      if ((is_new || keep_copies) && numel_of(source.event->shape) > 0) {
+      if ((is_new || keep_copies) && tensor::numel_of(source.event->shape) > 0) {
         distinct.push_back(source);
       }
     }
@@ -92,7 +92,8 @@ class Matcher {
         for (RankLayout& rank : layout_.ranks) {
           for (Holding& holding : rank.holdings) {
             const TensorEvent& event = *holding.initial.event;
-            if ((whole_shape(event).size() > 1) == matrices && holding.links.empty() && numel_of(event.shape) > 0) {
+            if ((whole_shape(event).size() > 1) == matrices && holding.links.empty() &&
+                tensor::numel_of(event.shape) > 0) {
               match(rank, holding, settle);
             }
           }
@@ -118,9 +119,9 @@ class Matcher {
   // Those of the reference's parameters that `event` has the name of, and whose shape it has or is a cut of.
   [[nodiscard]] std::vector<size_t> named_alike(const TensorEvent& event) const {
     std::vector<size_t> found = called(event.name);
-    const Shape& shape = whole_shape(event);
+    const tensor::Shape& shape = whole_shape(event);
     std::erase_if(found, [&](size_t i) {
-      const Shape& whole = whole_shape(*layout_.expected[i].event);
+      const tensor::Shape& whole = whole_shape(*layout_.expected[i].event);
       bool is_cut = false;
       for (size_t dim = 0; dim < shape.size(); ++dim) {
         is_cut |= agree_beside(shape, whole, dim);
@@ -299,7 +300,7 @@ class Matcher {
   ShardFinder finder_;
   std::map<std::string, std::vector<size_t>> by_name_;
   std::set<std::string> names_;
-  std::set<Shape> unnamed_shapes_;
+  std::set<tensor::Shape> unnamed_shapes_;
   std::set<Path> taken_;
   int failed_searches_ = 0;
   std::vector<size_t> of_models_;
@@ -329,4 +330,4 @@ Layout learn_layout(const Run& reference, const Run& actual) {
   return layout;
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::check

@@ -3,10 +3,10 @@
 #include <map>
 #include <vector>
 
-#include "parity/renames.hpp"
-#include "parity/target.hpp"
+#include "check/judge/renames.hpp"
+#include "check/judge/target.hpp"
 
-namespace rankwise {
+namespace rankwise::check {
 
 /// Which elements of one of the reference's parameters a rank's parameter holds.
 struct Link {
@@ -47,4 +47,4 @@ const TensorEvent* parameter_event(const Source& initial, Role role, int round, 
 
 inline Path path_of(const TensorEvent& event) { return {event.model, event.name}; }
 
-}  // namespace rankwise
+}  // namespace rankwise::check

@@ -1,4 +1,4 @@
-#include "parity/location.hpp"
+#include "check/judge/location.hpp"
 
 #include <fmt/format.h>
 
@@ -6,10 +6,10 @@
 #include <cmath>
 #include <limits>
 
-#include "compare/distance.hpp"
-#include "parity/tuning.hpp"
+#include "check/judge/tuning.hpp"
+#include "tensor/compare/distance.hpp"
 
-namespace rankwise {
+namespace rankwise::check {
 namespace {
 
 constexpr std::int64_t kGrid = 64;
@@ -33,10 +33,10 @@ std::string describe_indices(const std::vector<std::int64_t>& indices) {
   return text;
 }
 
-ErrorMap::Shard bounding_box(const Piece& piece, std::int64_t columns) {
-  ErrorMap::Shard box{
+report::ErrorMap::Shard bounding_box(const Piece& piece, std::int64_t columns) {
+  report::ErrorMap::Shard box{
       .ranks = piece.ranks, .row_begin = piece.spans.front().expected / columns, .column_begin = columns};
-  for (const Span& span : piece.spans) {
+  for (const tensor::Span& span : piece.spans) {
     const std::int64_t last = span.expected + span.count - 1;
     const bool wraps = last / columns != span.expected / columns;
     box.row_end = std::max(box.row_end, (last / columns) + 1);
@@ -49,9 +49,10 @@ ErrorMap::Shard bounding_box(const Piece& piece, std::int64_t columns) {
 // The squared error in each slice of each dimension.
 using Energies = std::vector<std::vector<double>>;
 
-void accumulate(const Piece& piece, const TensorView& expected, double typical, Energies& energies, ErrorMap& map) {
-  const Tensor actual = piece.value.open();
-  for (const Span& span : piece.spans) {
+void accumulate(const Piece& piece, const tensor::TensorView& expected, double typical, Energies& energies,
+                report::ErrorMap& map) {
+  const tensor::Tensor actual = piece.value.open();
+  for (const tensor::Span& span : piece.spans) {
     for (std::int64_t i = 0; i < span.count; ++i) {
       const double mine = actual.at(span.actual + i);
       const double theirs = expected.at(span.expected + i);
@@ -71,8 +72,8 @@ void accumulate(const Piece& piece, const TensorView& expected, double typical, 
 }
 
 // Whether all the slices of `dim` that have no error are zero, like the gradient of an embedding's unused rows.
-bool is_zero_where_right(const TensorView& expected, size_t dim, const std::vector<double>& energy) {
-  const std::int64_t run = numel_of(Shape(expected.shape.begin() + dim + 1, expected.shape.end()));
+bool is_zero_where_right(const tensor::TensorView& expected, size_t dim, const std::vector<double>& energy) {
+  const std::int64_t run = tensor::numel_of(tensor::Shape(expected.shape.begin() + dim + 1, expected.shape.end()));
   for (std::int64_t start = 0, count = expected.numel(); start < count; start += run) {
     for (std::int64_t i = 0; energy[start / run % expected.shape[dim]] == 0 && i < run; ++i) {
       if (expected.at(start + i) != 0) {
@@ -84,7 +85,7 @@ bool is_zero_where_right(const TensorView& expected, size_t dim, const std::vect
 }
 
 // The fewest slices of one dimension outside which the tensor is right.
-std::string describe_extent(const Energies& energies, const TensorView& expected, const Limit& limit) {
+std::string describe_extent(const Energies& energies, const tensor::TensorView& expected, const Limit& limit) {
   std::string text = "spread over the whole tensor";
   double smallest = tuning::kMostSlicesNamed;
   for (size_t dim = 0; dim < energies.size(); ++dim) {
@@ -127,7 +128,7 @@ std::string slices_noun(size_t dim, size_t dims) {
   return dims == 2 ? "rows" : fmt::format("slices of dimension {}", dim);
 }
 
-std::string describe_cut(const Spans& spans, const Shape& shape) {
+std::string describe_cut(const Spans& spans, const tensor::Shape& shape) {
   if (shape.size() < 2) {
     return "elements";
   }
@@ -135,9 +136,9 @@ std::string describe_cut(const Spans& spans, const Shape& shape) {
 }
 
 Location locate_error(const Target& target, const Limit& limit) {
-  const Tensor expected = target.expected.open();
-  ErrorMap map;
-  map.columns = row_length_of(expected.shape);
+  const tensor::Tensor expected = target.expected.open();
+  report::ErrorMap map;
+  map.columns = tensor::row_length_of(expected.shape);
   map.rows = expected.numel() / map.columns;
   map.grid_rows = static_cast<int>(std::min(kGrid, map.rows));
   map.grid_columns = static_cast<int>(std::min(kGrid, map.columns));
@@ -151,7 +152,7 @@ Location locate_error(const Target& target, const Limit& limit) {
     const Piece& worst =
         **std::ranges::max_element(copies, {}, [&](const Piece* p) { return limit.ratio(p->distance); });
     accumulate(worst, expected, typical > 0 ? typical : 1, energies, map);
-    ErrorMap::Shard& box = map.shards.emplace_back(bounding_box(worst, map.columns));
+    report::ErrorMap::Shard& box = map.shards.emplace_back(bounding_box(worst, map.columns));
     for (const Piece* copy : copies) {
       std::ranges::copy(copy == &worst ? std::vector<int>{} : copy->ranks, std::back_inserter(box.ranks));
     }
@@ -160,4 +161,4 @@ Location locate_error(const Target& target, const Limit& limit) {
   return {.text = describe_extent(energies, expected, limit), .map = std::move(map)};
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::check

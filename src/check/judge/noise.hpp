@@ -4,9 +4,9 @@
 #include <optional>
 #include <string>
 
-#include "parity/comparison.hpp"
+#include "check/judge/comparison.hpp"
 
-namespace rankwise {
+namespace rankwise::check {
 
 /// How far a tensor may be from the reference's and still be right. All are norms, not relative to anything.
 struct Limit {
@@ -16,15 +16,15 @@ struct Limit {
   double along = 0;  ///< For the part of the error that is a multiple of the reference.
 
   /// Above 1 when `distance` is over the limit for a tensor of which it covers `share`.
-  [[nodiscard]] double ratio(const Distance& distance, double share = 1) const;
+  [[nodiscard]] double ratio(const tensor::Distance& distance, double share = 1) const;
 };
 
 /// The coarsest floating-point type that a run computes in.
-DType precision_of(const Run& run);
+tensor::DType precision_of(const Run& run);
 
 /// The rounding units of a noise run that looks for a ReLU or a router on the edge. Such a run moves a smooth tensor
 /// half way to its limit, so it raises a limit only where something jumps.
-int probing_units(DType precision);
+int probing_units(tensor::DType precision);
 
 /// The largest distances of perturbed runs from the reference, tensor by tensor.
 class Noise {
@@ -48,4 +48,4 @@ class Noise {
   int runs_ = 0;
 };
 
-}  // namespace rankwise
+}  // namespace rankwise::check

@@ -1,14 +1,14 @@
-#include "parity/origin.hpp"
+#include "check/judge/origin.hpp"
 
 #include <algorithm>
 #include <cmath>
 #include <map>
 #include <set>
 
-#include "parity/cause.hpp"
-#include "parity/tuning.hpp"
+#include "check/judge/cause.hpp"
+#include "check/judge/tuning.hpp"
 
-namespace rankwise {
+namespace rankwise::check {
 namespace {
 
 bool is_aligned(const Target& target) { return target.alignment != Alignment::kGuessed && !target.per_batch; }
@@ -27,7 +27,7 @@ class Flow {
   explicit Flow(const Round& round) {
     for (const Judged* judged : round) {
       const Target& target = *judged->target;
-      if (target.phase != Phase::kForward) {
+      if (target.phase != report::Phase::kForward) {
         continue;
       }
       const auto [place, is_new] = logs_.try_emplace(target.log);
@@ -38,7 +38,7 @@ class Flow {
           std::ranges::for_each(call->sources, [&](int source) { calls[source].consumers.push_back(call->id); });
         }
       }
-      if (is_aligned(target) && is_floating(target.expected.dtype())) {
+      if (is_aligned(target) && tensor::is_floating(target.expected.dtype())) {
         Node& node = calls[target.call->id];
         node.ratio = std::max(node.ratio, judged->ratio);
         node.error = std::max(node.error, relative_error(target));
@@ -90,8 +90,8 @@ class Flow {
 };
 
 bool has_wrong_gradient(const Round& round) {
-  return std::ranges::any_of(round,
-                             [](const Judged* j) { return j->target->phase == Phase::kBackward && j->is_wrong(); });
+  return std::ranges::any_of(
+      round, [](const Judged* j) { return j->target->phase == report::Phase::kBackward && j->is_wrong(); });
 }
 
 // An input that changes nothing, such as a mask in another form, is no fault.
@@ -99,7 +99,7 @@ bool has_effect(const Target& input, const Round& round) {
   bool has_right_result = input.call->grad && gradients_are_right(round);
   for (const Judged* judged : round) {
     const Target& result = *judged->target;
-    if (result.call == input.call && result.phase == Phase::kForward && is_aligned(result)) {
+    if (result.call == input.call && result.phase == report::Phase::kForward && is_aligned(result)) {
       if (judged->is_wrong() && !judged->is_partial) {
         return true;
       }
@@ -114,14 +114,15 @@ bool raises_alarm(const Judged& judged, const Round& round) {
   if (!is_suspect(judged) || !target.decisive || judged.is_partial) {
     return false;
   }
-  return target.phase == Phase::kInput ? has_effect(target, round) : !target.contested || !gradients_are_right(round);
+  return target.phase == report::Phase::kInput ? has_effect(target, round)
+                                               : !target.contested || !gradients_are_right(round);
 }
 
 Round origins_among(const Round& round, bool unclipped) {
   Round wrong;
   std::vector<double> factors;
   for (const Judged* judged : round) {
-    if (judged->target->phase == Phase::kBackward && judged->target->unclipped == unclipped) {
+    if (judged->target->phase == report::Phase::kBackward && judged->target->unclipped == unclipped) {
       factors.push_back(factor_of(judged->target->total));
       if (judged->is_wrong()) {
         wrong.push_back(judged);
@@ -136,7 +137,7 @@ Round origins_among(const Round& round, bool unclipped) {
   const double common = factors[factors.size() / 2];
   Round own = wrong;
   std::erase_if(own, [&](const Judged* judged) {
-    const Distance& total = judged->target->total;
+    const tensor::Distance& total = judged->target->total;
     const double left =
         std::hypot(std::sqrt(unexplained_by_scale2(total)), (factor_of(total) - common) * std::sqrt(total.expected2));
     const double error = std::sqrt(total.error2);
@@ -160,7 +161,7 @@ bool has_right_part(const Judged& judged) {
 void mark_right_elsewhere(std::vector<Judged>& all) {
   std::map<Target::Series, int> last_right;
   for (const Judged& judged : all) {
-    if (judged.target->phase == Phase::kForward && has_right_part(judged)) {
+    if (judged.target->phase == report::Phase::kForward && has_right_part(judged)) {
       int& round = last_right[judged.target->series()];
       round = std::max(round, judged.target->round);
     }
@@ -173,7 +174,7 @@ void mark_right_elsewhere(std::vector<Judged>& all) {
 }
 
 bool gradients_are_right(const Round& round) {
-  return std::ranges::any_of(round, [](const Judged* j) { return j->target->phase == Phase::kBackward; }) &&
+  return std::ranges::any_of(round, [](const Judged* j) { return j->target->phase == report::Phase::kBackward; }) &&
          !has_wrong_gradient(round);
 }
 
@@ -193,7 +194,7 @@ Round forward_origin(const Round& round, InnerAlarm inner) {
   bool has_consequence = alarm != round.end() || wrong_gradients;
   for (auto judged = round.begin(); judged != alarm; ++judged) {
     const Target& target = *(*judged)->target;
-    if (target.phase != Phase::kForward || !is_suspect(**judged)) {
+    if (target.phase != report::Phase::kForward || !is_suspect(**judged)) {
       continue;
     }
     const bool feeds_alarm =
@@ -228,4 +229,4 @@ Round backward_origins(const Round& round) {
   return unclipped.empty() ? origins_among(round, false) : unclipped;
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::check

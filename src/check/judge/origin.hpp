@@ -2,9 +2,9 @@
 
 #include <vector>
 
-#include "parity/noise.hpp"
+#include "check/judge/noise.hpp"
 
-namespace rankwise {
+namespace rankwise::check {
 
 /// A target with its limit applied.
 struct Judged {
@@ -40,4 +40,4 @@ Round backward_origins(const Round& round);
 /// Whether a round has gradients and they are all right.
 bool gradients_are_right(const Round& round);
 
-}  // namespace rankwise
+}  // namespace rankwise::check

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <set>
 
-#include "parity/comparison.hpp"
+#include "check/judge/comparison.hpp"
 
-namespace rankwise {
+namespace rankwise::check {
 namespace {
 
 struct Holder {
@@ -14,7 +14,7 @@ struct Holder {
 };
 
 bool same_layout(const TensorEvent& event, const TensorEvent& initial) {
-  return numel_of(event.shape) == numel_of(initial.shape) &&
+  return tensor::numel_of(event.shape) == tensor::numel_of(initial.shape) &&
          (!event.placement || !initial.placement || event.placement->held == initial.placement->held);
 }
 
@@ -56,10 +56,10 @@ class ParameterBuilder {
           holders_[link.expected].push_back({&holding, &link});
         }
         const bool placed = std::ranges::any_of(holding.links, [](const Link& link) { return !link.spans.empty(); });
-        if (!placed && numel_of(event.shape) > 0) {
+        if (!placed && tensor::numel_of(event.shape) > 0) {
           give_up(event.name, "it matches no parameter of the reference",
                   fmt::format("{} {} on rank {} matches no parameter of the reference", event.name,
-                              describe_shape(event.shape), rank.log->rank));
+                              report::describe_shape(event.shape), rank.log->rank));
         }
       }
     }
@@ -83,7 +83,7 @@ class ParameterBuilder {
 
   void add(size_t index) {
     const Source& source = comparison_.layout.expected[index];
-    Target initial = begin(index, Phase::kInit, source.event->round, Composite::of(source));
+    Target initial = begin(index, report::Phase::kInit, source.event->round, Composite::of(source));
     for (const Holder& holder : holders_[index]) {
       initial.add(Composite::of(holder.holding->initial), holder.holding->initial.log->rank, holder.link->spans);
     }
@@ -162,13 +162,13 @@ class ParameterBuilder {
     return module.second.empty() ? 1 - tie : -use + (tie / 2) - 1;
   }
 
-  [[nodiscard]] Target begin(size_t index, Phase phase, int round, Composite expected) const {
+  [[nodiscard]] Target begin(size_t index, report::Phase phase, int round, Composite expected) const {
     const Source& source = comparison_.layout.expected[index];
     return {.expected = std::move(expected),
             .phase = phase,
             .round = round,
             .step = comparison_.step_of(round),
-            .order = phase == Phase::kBackward ? backward_order(index) : static_cast<double>(index),
+            .order = phase == report::Phase::kBackward ? backward_order(index) : static_cast<double>(index),
             .name = source.event->name,
             .model = source.event->model,
             .log = source.log,
@@ -189,9 +189,10 @@ class ParameterBuilder {
     target.measure();
     const bool placed = !target.pieces.empty();
     if (!target.covered) {
-      const char* what = target.phase == Phase::kBackward ? "the gradient of " : "";
+      const char* what = target.phase == report::Phase::kBackward ? "the gradient of " : "";
       give_up(target.name, "the ranks do not hold all of it",
-              fmt::format("{}{} {} of the reference is {}", what, target.name, describe_shape(target.expected.shape),
+              fmt::format("{}{} {} of the reference is {}", what, target.name,
+                          report::describe_shape(target.expected.shape),
                           placed ? "held only in part by the ranks" : "on no rank"));
     }
     if (placed) {
@@ -206,7 +207,7 @@ class ParameterBuilder {
     const TensorEvent& initial = *comparison_.layout.expected[index].event;
     Spans reached;
     for (const bool held : {true, false}) {
-      if (!held && !all_copies && count_covered(reached) == numel_of(target.expected.shape)) {
+      if (!held && !all_copies && count_covered(reached) == tensor::numel_of(target.expected.shape)) {
         return;
       }
       for (const Holder& holder : holders_[index]) {
@@ -223,7 +224,7 @@ class ParameterBuilder {
         if (value && spans) {
           reached.insert(reached.end(), spans->begin(), spans->end());
           const bool unmoved =
-              target.phase == Phase::kUpdate && mine->hash == weights_at(source, target.round - 1).hash;
+              target.phase == report::Phase::kUpdate && mine->hash == weights_at(source, target.round - 1).hash;
           target.add(std::move(*value), source.log->rank, std::move(*spans), unmoved);
         }
       }
@@ -246,7 +247,7 @@ class ParameterBuilder {
       comparison_.leave_out("the gradient of " + source.event->name, "no optimizer on the ranks took it in that step");
       return;
     }
-    Target target = begin(index, Phase::kBackward, round, *expected);
+    Target target = begin(index, report::Phase::kBackward, round, *expected);
     target.unclipped = unclipped;
     add_pieces(target, index, *theirs, false, gradient_of);
     if (expected->terms.empty() &&
@@ -286,7 +287,7 @@ class ParameterBuilder {
     if (!expected) {
       return;
     }
-    Target target = begin(index, Phase::kUpdate, round, *expected);
+    Target target = begin(index, report::Phase::kUpdate, round, *expected);
     target.before = value_of(source, &weights_at(source, round - 1));
     target.is_copy = is_copy;
     add_pieces(target, index, theirs, !is_last || !comparison_.actual->ranks.front().stopped,
@@ -317,4 +318,4 @@ void add_parameter_targets(Comparison& comparison) {
   builder.end();
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::check

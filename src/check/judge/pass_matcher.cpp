@@ -1,11 +1,11 @@
-#include "parity/pass_matcher.hpp"
+#include "check/judge/pass_matcher.hpp"
 
 #include <algorithm>
 #include <set>
 
-#include "parity/tuning.hpp"
+#include "check/judge/tuning.hpp"
 
-namespace rankwise {
+namespace rankwise::check {
 
 const Source* in_slot(const std::vector<Source>& sources, const std::string& slot) {
   const auto found = std::ranges::find_if(sources, [&](const Source& source) { return source.event->slot == slot; });
@@ -238,4 +238,4 @@ const std::vector<Share>& PassMatcher::shares_of(const Pass& pass) {
   return place->second = shares.empty() ? shares_by_turn(pass, others) : shares;
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::check

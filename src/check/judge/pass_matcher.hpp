@@ -6,11 +6,11 @@
 #include <string>
 #include <vector>
 
-#include "parity/comparison.hpp"
-#include "parity/passes.hpp"
-#include "parity/sample_tally.hpp"
+#include "check/judge/comparison.hpp"
+#include "check/judge/passes.hpp"
+#include "check/judge/sample_tally.hpp"
 
-namespace rankwise {
+namespace rankwise::check {
 
 const Source* in_slot(const std::vector<Source>& sources, const std::string& slot);
 
@@ -57,4 +57,4 @@ class PassMatcher {
   bool inputs_unaligned_ = false;
 };
 
-}  // namespace rankwise
+}  // namespace rankwise::check

@@ -1,9 +1,9 @@
-#include "parity/passes.hpp"
+#include "check/judge/passes.hpp"
 
 #include <algorithm>
 #include <set>
 
-namespace rankwise {
+namespace rankwise::check {
 namespace {
 
 void add_passes(const Run& run, const RankLog& log, const CallFilter& is_left_out, std::vector<Pass>& passes) {
@@ -72,7 +72,7 @@ std::optional<SampleMatch> SampleFinder::find_along(const Source& actual, std::v
   const SliceHashes& mine = hashes(actual, dim);
   IndexMap map = match_exactly(mine, theirs);
   if (count_mapped(map) < std::ssize(map)) {
-    std::vector<Tensor> tensors;
+    std::vector<tensor::Tensor> tensors;
     tensors.reserve(candidates.size());
     for (const Candidate& candidate : candidates) {
       tensors.push_back(candidate.source.open());
@@ -99,8 +99,8 @@ std::optional<SampleMatch> SampleFinder::find_along(const Source& actual, std::v
 }
 
 std::optional<SampleMatch> SampleFinder::find(const Source& actual, const std::vector<Candidate>& candidates) {
-  const Shape& shape = actual.event->shape;
-  if (shape.empty() || numel_of(shape) == 0) {
+  const tensor::Shape& shape = actual.event->shape;
+  if (shape.empty() || tensor::numel_of(shape) == 0) {
     return std::nullopt;
   }
   for (const Candidate& candidate : candidates) {
@@ -119,4 +119,4 @@ std::optional<SampleMatch> SampleFinder::find(const Source& actual, const std::v
   return best;
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::check

@@ -5,11 +5,11 @@
 #include <optional>
 #include <vector>
 
-#include "parity/renames.hpp"
-#include "parity/slices.hpp"
-#include "parity/target.hpp"
+#include "check/judge/renames.hpp"
+#include "check/judge/slices.hpp"
+#include "check/judge/target.hpp"
 
-namespace rankwise {
+namespace rankwise::check {
 
 struct ModuleCall {
   const CallEvent* event = nullptr;
@@ -71,4 +71,4 @@ class SampleFinder {
   SliceCache hashes_;
 };
 
-}  // namespace rankwise
+}  // namespace rankwise::check

@@ -1,11 +1,11 @@
-#include "parity/penalty.hpp"
+#include "check/judge/penalty.hpp"
 
 #include <algorithm>
 #include <cmath>
 
-#include "compare/distance.hpp"
+#include "tensor/compare/distance.hpp"
 
-namespace rankwise {
+namespace rankwise::check {
 namespace {
 
 // A scalar times its gradient, which is its part in the loss.
@@ -18,12 +18,12 @@ std::optional<double> part_in_loss(const Source& scalar) {
 std::optional<double> multiple_of_losses(const Round& round) {
   for (const Judged* judged : round) {
     const Target& target = *judged->target;
-    if (target.phase != Phase::kForward || !target.decisive || target.per_batch || judged->is_wrong()) {
+    if (target.phase != report::Phase::kForward || !target.decisive || target.per_batch || judged->is_wrong()) {
       continue;
     }
-    Distance total;
+    tensor::Distance total;
     for (const Piece& piece : target.pieces) {
-      total += output_gradient_distance(target, piece, piece.ranks.front()).value_or(Distance{});
+      total += output_gradient_distance(target, piece, piece.ranks.front()).value_or(tensor::Distance{});
     }
     if (total.expected2 > 0) {
       return factor_of(total);
@@ -37,7 +37,7 @@ bool is_penalty(const Target& target) {
   const auto is_computed_input = [&](const TensorEvent& event) {
     return event.role == Role::kInput && event.call == target.call->id && event.computed;
   };
-  return !target.parts.empty() && numel_of(target.expected.shape) == 1 && !target.call->criterion &&
+  return !target.parts.empty() && tensor::numel_of(target.expected.shape) == 1 && !target.call->criterion &&
          (!target.name.empty() || std::ranges::any_of(target.log->tensors, is_computed_input));
 }
 
@@ -70,4 +70,4 @@ std::optional<WrongPenalty> wrong_penalty(const Round& round) {
   return std::nullopt;
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::check

@@ -2,9 +2,9 @@
 
 #include <optional>
 
-#include "parity/origin.hpp"
+#include "check/judge/origin.hpp"
 
-namespace rankwise {
+namespace rankwise::check {
 
 /// A scalar that a module computes from each rank's own samples, and that enters the loss wrongly.
 struct WrongPenalty {
@@ -16,4 +16,4 @@ struct WrongPenalty {
 /// gradient that each value gets tells how they should add up.
 std::optional<WrongPenalty> wrong_penalty(const Round& round);
 
-}  // namespace rankwise
+}  // namespace rankwise::check

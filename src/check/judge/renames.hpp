@@ -5,7 +5,7 @@
 #include <string>
 #include <utility>
 
-namespace rankwise {
+namespace rankwise::check {
 
 /// A module or parameter: its model's index in one log, and its dotted name there.
 using Path = std::pair<int, std::string>;
@@ -50,4 +50,4 @@ class Renames {
   std::map<Path, Path> modules_;
 };
 
-}  // namespace rankwise
+}  // namespace rankwise::check

@@ -1,13 +1,13 @@
-#include "parity/replay.hpp"
+#include "check/judge/replay.hpp"
 
 #include <fmt/format.h>
 
 #include <algorithm>
 #include <set>
 
-#include "parity/slices.hpp"
+#include "check/judge/slices.hpp"
 
-namespace rankwise {
+namespace rankwise::check {
 namespace {
 
 using nlohmann::json;
@@ -76,7 +76,7 @@ bool samplers_partition(const std::vector<Batch>& batches) {
 }
 
 std::optional<size_t> batch_dim(const Source& source, std::int64_t rows) {
-  const Shape& shape = source.event->shape;
+  const tensor::Shape& shape = source.event->shape;
   const auto found = std::ranges::find(shape, rows);
   return found == shape.end() ? std::nullopt : std::optional<size_t>(found - shape.begin());
 }
@@ -126,7 +126,7 @@ std::string join_batch(const std::vector<Batch>& batches, json& plan) {
       const TensorEvent& event = *found->second.event;
       if (dim ? !agree_beside(event.shape, model.event->shape, *dim) : event.hash != model.event->hash) {
         return fmt::format("their field '{}' is {} on one rank and {} on another; pad every batch to one fixed length",
-                           slot, describe_shape(model.event->shape), describe_shape(event.shape));
+                           slot, report::describe_shape(model.event->shape), report::describe_shape(event.shape));
       }
       if (dim) {
         plan["tensors"][slot]["dim"] = *dim;
@@ -191,21 +191,21 @@ json assemble_weights(const Comparison& comparison, const std::filesystem::path&
   std::filesystem::create_directories(folder);
   json files = json::object();
   for (const Target& target : comparison.targets) {
-    if (target.phase != Phase::kInit || target.total.same_bits) {
+    if (target.phase != report::Phase::kInit || target.total.same_bits) {
       continue;
     }
-    const Tensor own = target.expected.open();
+    const tensor::Tensor own = target.expected.open();
     std::vector<std::byte> bytes(own.data, own.data + own.bytes());
-    const size_t width = size_of(own.dtype);
+    const size_t width = tensor::size_of(own.dtype);
     // Backwards, so that the lowest rank's copy stands and the others are held against it.
     for (auto piece = target.pieces.rbegin(); piece != target.pieces.rend(); ++piece) {
-      const Tensor part = piece->value.open();
+      const tensor::Tensor part = piece->value.open();
       for (auto span = piece->spans.begin(); part.dtype == own.dtype && span != piece->spans.end(); ++span) {
         std::copy_n(part.address(span->actual), span->count * width, &bytes[span->expected * width]);
       }
     }
     const auto file = folder / fmt::format("{}.safetensors", &target - comparison.targets.data());
-    write_safetensors(file, "tensor", {.dtype = own.dtype, .shape = own.shape, .data = bytes.data()});
+    tensor::write_safetensors(file, "tensor", {.dtype = own.dtype, .shape = own.shape, .data = bytes.data()});
     const TensorEvent& event = *target.expected.terms.front().event;
     for (const RankLog& log : comparison.reference->ranks) {
       if (const TensorEvent* copy = log.find(event.key); copy != nullptr && copy->hash == event.hash) {
@@ -216,4 +216,4 @@ json assemble_weights(const Comparison& comparison, const std::filesystem::path&
   return files;
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::check

@@ -4,9 +4,9 @@
 #include <nlohmann/json.hpp>
 #include <string>
 
-#include "parity/comparison.hpp"
+#include "check/judge/comparison.hpp"
 
-namespace rankwise {
+namespace rankwise::check {
 
 // What a second reference run takes over from the actual run, in the form that the hooks read.
 
@@ -22,4 +22,4 @@ Join plan_join(const Comparison& comparison);
 /// Writes the ranks' initial weights, assembled as the reference holds them, into `folder`, and lists the files.
 nlohmann::json assemble_weights(const Comparison& comparison, const std::filesystem::path& folder);
 
-}  // namespace rankwise
+}  // namespace rankwise::check

@@ -1,8 +1,8 @@
-#include "parity/sample_tally.hpp"
+#include "check/judge/sample_tally.hpp"
 
 #include <algorithm>
 
-namespace rankwise {
+namespace rankwise::check {
 
 void SampleTally::add(int round, const Pass& like, const std::string& slot, int rank, const SampleMatch& match) {
   const auto [place, is_new] = counts_.try_emplace({round, {like.root().model, like.root().name}});
@@ -66,4 +66,4 @@ std::vector<SampleGap> SampleTally::gaps(SampleFinder& finder, const std::vector
   return gaps;
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::check

@@ -6,10 +6,10 @@
 #include <tuple>
 #include <vector>
 
-#include "parity/comparison.hpp"
-#include "parity/passes.hpp"
+#include "check/judge/comparison.hpp"
+#include "check/judge/passes.hpp"
 
-namespace rankwise {
+namespace rankwise::check {
 
 /// Counts which of the reference's samples the ranks have seen between them, round by round.
 class SampleTally {
@@ -35,4 +35,4 @@ class SampleTally {
   std::map<std::pair<int, Path>, Count> counts_;
 };
 
-}  // namespace rankwise
+}  // namespace rankwise::check

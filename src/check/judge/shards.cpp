@@ -1,17 +1,17 @@
-#include "parity/shards.hpp"
+#include "check/judge/shards.hpp"
 
 #include <algorithm>
 #include <cmath>
 #include <utility>
 
-#include "compare/distance.hpp"
-#include "parity/flat_search.hpp"
-#include "parity/tuning.hpp"
+#include "check/judge/flat_search.hpp"
+#include "check/judge/tuning.hpp"
+#include "tensor/compare/distance.hpp"
 
-namespace rankwise {
+namespace rankwise::check {
 namespace {
 
-std::optional<size_t> only_differing_dim(const Shape& actual, const Shape& expected) {
+std::optional<size_t> only_differing_dim(const tensor::Shape& actual, const tensor::Shape& expected) {
   for (size_t dim = 0; dim < actual.size(); ++dim) {
     if (agree_beside(actual, expected, dim) && actual[dim] != expected[dim]) {
       return dim;
@@ -46,7 +46,7 @@ ShardFinder::ShardFinder(const std::vector<Source>& expected) : expected_(expect
 }
 
 void ShardFinder::set_cut(Link& link, const Holding& holding, IndexMap cut) const {
-  const Shape& shape = holding.initial.event->shape;
+  const tensor::Shape& shape = holding.initial.event->shape;
   std::vector<IndexMap> maps(shape.size());
   maps[link.dim] = link.cut = std::move(cut);
   link.spans = spans_of(shape, tensors_[link.expected].shape, maps);
@@ -81,8 +81,8 @@ std::optional<IndexMap> ShardFinder::cut_beside(const Holding& holding, size_t e
 }
 
 std::optional<Link> ShardFinder::learnt(const Holding& holding, size_t expected, const RankLayout& rank) {
-  const Shape& shape = holding.initial.event->shape;
-  const Tensor& whole = tensors_[expected];
+  const tensor::Shape& shape = holding.initial.event->shape;
+  const tensor::Tensor& whole = tensors_[expected];
   const std::optional<size_t> dim = only_differing_dim(shape, whole.shape);
   if (!dim || whole.shape[*dim] > tuning::kLongestDimension) {
     return std::nullopt;
@@ -126,8 +126,8 @@ std::optional<Link> ShardFinder::learnt(const Holding& holding, size_t expected,
 }
 
 std::optional<Link> ShardFinder::chunk_of_buffer(const Holding& holding, size_t expected) const {
-  const Shape& shape = holding.initial.event->shape;
-  const Shape& whole = tensors_[expected].shape;
+  const tensor::Shape& shape = holding.initial.event->shape;
+  const tensor::Shape& whole = tensors_[expected].shape;
   std::optional<Link> best;
   double best_score = -1;
   if (shape.size() != 1 || whole.size() != 1 || whole[0] <= shape[0] || whole[0] / shape[0] > tuning::kMostParts) {
@@ -157,7 +157,7 @@ std::optional<Link> ShardFinder::chunk_of_buffer(const Holding& holding, size_t 
 }
 
 std::vector<Link> ShardFinder::flattened(const Holding& holding, const std::vector<size_t>& candidates) const {
-  std::vector<TensorView> tensors;
+  std::vector<tensor::TensorView> tensors;
   tensors.reserve(candidates.size());
   for (const size_t index : candidates) {
     tensors.push_back(tensors_[index]);
@@ -179,11 +179,11 @@ bool ShardFinder::is_exact(const Holding& holding, const Link& link) const {
       (!mine.placement && !theirs.placement && mine.shape == theirs.shape && mine.dtype == theirs.dtype)) {
     return !link.spans.empty() && mine.hash == theirs.hash;
   }
-  const Tensor tensor = holding.initial.open();
-  const Tensor& whole = tensors_[link.expected];
-  const Span& first = link.spans.front();
+  const tensor::Tensor tensor = holding.initial.open();
+  const tensor::Tensor& whole = tensors_[link.expected];
+  const tensor::Span& first = link.spans.front();
   return tensor.at(first.actual) == whole.at(first.expected) &&
-         distance(tensor, whole, link.spans, row_length_of(whole.shape)).error2 == 0;
+         tensor::distance(tensor, whole, link.spans, tensor::row_length_of(whole.shape)).error2 == 0;
 }
 
 double ShardFinder::gradient_likeness(const Holding& holding, const Link& link) const {
@@ -195,8 +195,8 @@ double ShardFinder::gradient_likeness(const Holding& holding, const Link& link) 
         mine->shape != holding.initial.event->shape || theirs->shape != source.event->shape) {
       continue;
     }
-    const Distance gap =
-        distance(holding.initial.run->open(*mine), source.run->open(*theirs), link.spans, row_length_of(theirs->shape));
+    const tensor::Distance gap = tensor::distance(holding.initial.run->open(*mine), source.run->open(*theirs),
+                                                  link.spans, tensor::row_length_of(theirs->shape));
     const double along = gap.expected2 + gap.drift;
     const double actual2 = gap.error2 + gap.drift + along;
     if (gap.expected2 > 0 && actual2 > 0) {
@@ -268,4 +268,4 @@ void ShardFinder::hand_out_missing(size_t expected, std::vector<RankLayout>& ran
   }
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::check

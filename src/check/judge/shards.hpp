@@ -3,10 +3,10 @@
 #include <optional>
 #include <vector>
 
-#include "parity/layout.hpp"
-#include "parity/slices.hpp"
+#include "check/judge/layout.hpp"
+#include "check/judge/slices.hpp"
 
-namespace rankwise {
+namespace rankwise::check {
 
 /// Places one rank's parameter in one of the reference's. Keeps what it has read of those.
 class ShardFinder {
@@ -42,8 +42,8 @@ class ShardFinder {
                                                    const RankLayout& rank) const;
 
   const std::vector<Source>& expected_;
-  std::vector<Tensor> tensors_;
+  std::vector<tensor::Tensor> tensors_;
   SliceCache hashes_;
 };
 
-}  // namespace rankwise
+}  // namespace rankwise::check

@@ -1,8 +1,8 @@
 #pragma once
 
-#include "parity/comparison.hpp"
+#include "check/judge/comparison.hpp"
 
-namespace rankwise {
+namespace rankwise::check {
 
 /// The norm of an update's error, without the elements whose gradients were too near zero to have a sure sign.
 ///
@@ -10,4 +10,4 @@ namespace rankwise {
 /// can all miss. The gradients themselves must have been found right.
 double error_beside_sign_flips(const Comparison& comparison, const Target& update);
 
-}  // namespace rankwise
+}  // namespace rankwise::check

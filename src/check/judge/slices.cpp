@@ -1,4 +1,4 @@
-#include "parity/slices.hpp"
+#include "check/judge/slices.hpp"
 
 #include <algorithm>
 #include <cmath>
@@ -10,9 +10,9 @@
 #define XXH_INLINE_ALL
 #include <xxhash.h>
 
-#include "parity/tuning.hpp"
+#include "check/judge/tuning.hpp"
 
-namespace rankwise {
+namespace rankwise::check {
 namespace {
 
 struct Slicing {
@@ -20,7 +20,7 @@ struct Slicing {
   std::int64_t count = 1;
   std::int64_t inner = 1;
 
-  Slicing(const Shape& shape, size_t dim) : count(shape[dim]) {
+  Slicing(const tensor::Shape& shape, size_t dim) : count(shape[dim]) {
     for (size_t other = 0; other < shape.size(); ++other) {
       if (other != dim) {
         (other < dim ? outer : inner) *= shape[other];
@@ -34,7 +34,7 @@ struct Slicing {
   }
 };
 
-void append_sketches(const TensorView& tensor, size_t dim, std::int64_t width, std::vector<double>& sketches) {
+void append_sketches(const tensor::TensorView& tensor, size_t dim, std::int64_t width, std::vector<double>& sketches) {
   const Slicing slicing(tensor.shape, dim);
   for (std::int64_t slice = 0; slice < slicing.count; ++slice) {
     for (std::int64_t i = 0; i < width; ++i) {
@@ -47,7 +47,7 @@ void append_sketches(const TensorView& tensor, size_t dim, std::int64_t width, s
 
 }  // namespace
 
-SliceHashes hash_slices(const TensorView& tensor, size_t dim) {
+SliceHashes hash_slices(const tensor::TensorView& tensor, size_t dim) {
   const Slicing slicing(tensor.shape, dim);
   SliceHashes hashes(slicing.count, 0);
   std::vector<double> values(std::min<std::int64_t>(slicing.inner, 4096));
@@ -111,21 +111,22 @@ IndexMap match_exactly(const SliceHashes& actual, const SliceHashes& expected) {
   return map;
 }
 
-void match_nearly(const TensorView& actual, const std::vector<TensorView>& expected, size_t dim, IndexMap& map) {
+void match_nearly(const tensor::TensorView& actual, const std::vector<tensor::TensorView>& expected, size_t dim,
+                  IndexMap& map) {
   const std::int64_t width = std::min(Slicing(actual.shape, dim).length(), tuning::kSliceElements);
   std::int64_t choices = 0;
-  for (const TensorView& tensor : expected) {
+  for (const tensor::TensorView& tensor : expected) {
     choices += tensor.shape[dim];
   }
   const std::int64_t missing = std::ssize(map) - count_mapped(map);
-  if (!is_floating(actual.dtype) || width < tuning::kShortestSlice || missing == 0 ||
+  if (!tensor::is_floating(actual.dtype) || width < tuning::kShortestSlice || missing == 0 ||
       missing * choices > tuning::kMostSlicePairs) {
     return;
   }
   std::vector<double> mine;
   std::vector<double> theirs;
   append_sketches(actual, dim, width, mine);
-  for (const TensorView& tensor : expected) {
+  for (const tensor::TensorView& tensor : expected) {
     append_sketches(tensor, dim, width, theirs);
   }
   for (std::int64_t slice = 0; slice < std::ssize(map); ++slice) {
@@ -158,11 +159,11 @@ void match_nearly(const TensorView& actual, const std::vector<TensorView>& expec
   }
 }
 
-bool agree_beside(const Shape& first, const Shape& second, size_t dim) {
+bool agree_beside(const tensor::Shape& first, const tensor::Shape& second, size_t dim) {
   if (first.size() != second.size() || dim >= first.size()) {
     return false;
   }
-  Shape resized = first;
+  tensor::Shape resized = first;
   resized[dim] = second[dim];
   return resized == second;
 }
@@ -196,4 +197,4 @@ std::vector<IndexMap> common_cuts(std::int64_t size, std::int64_t whole) {
   return cuts;
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::check

@@ -1,18 +1,18 @@
-#include "parity/spans.hpp"
+#include "check/judge/spans.hpp"
 
 #include <algorithm>
 
-#include "compare/distance.hpp"
+#include "tensor/compare/distance.hpp"
 
-namespace rankwise {
+namespace rankwise::check {
 namespace {
 
-void append(Spans& spans, const Span& span) {
+void append(Spans& spans, const tensor::Span& span) {
   if (span.count == 0) {
     return;
   }
   if (!spans.empty()) {
-    Span& last = spans.back();
+    tensor::Span& last = spans.back();
     if (last.actual + last.count == span.actual && last.expected + last.count == span.expected) {
       last.count += span.count;
       return;
@@ -25,7 +25,7 @@ void append(Spans& spans, const Span& span) {
 Spans spans_in_whole(const TensorEvent& event) {
   Spans spans;
   if (!event.placement) {
-    append(spans, {.actual = 0, .expected = 0, .count = numel_of(event.shape)});
+    append(spans, {.actual = 0, .expected = 0, .count = tensor::numel_of(event.shape)});
   } else if (event.placement->flat) {
     std::int64_t offset = 0;
     for (const Range& range : event.placement->held.front()) {
@@ -67,8 +67,8 @@ IndexMap index_map_of(const std::vector<Range>& ranges) {
 
 std::int64_t count_mapped(const IndexMap& map) { return std::ssize(map) - std::ranges::count(map, kNowhere); }
 
-Spans spans_of(const Shape& actual, const Shape& expected, const std::vector<IndexMap>& maps) {
-  if (numel_of(actual) == 0) {
+Spans spans_of(const tensor::Shape& actual, const tensor::Shape& expected, const std::vector<IndexMap>& maps) {
+  if (tensor::numel_of(actual) == 0) {
     return {};
   }
   // Built from the innermost dimension outwards, so that whole trailing dimensions stay one span.
@@ -82,7 +82,7 @@ Spans spans_of(const Shape& actual, const Shape& expected, const std::vector<Ind
       if (to == kNowhere) {
         continue;
       }
-      for (const Span& inner : spans) {
+      for (const tensor::Span& inner : spans) {
         append(outer, {.actual = inner.actual + (i * actual_stride),
                        .expected = inner.expected + (to * expected_stride),
                        .count = inner.count});
@@ -96,7 +96,9 @@ Spans spans_of(const Shape& actual, const Shape& expected, const std::vector<Ind
   return spans;
 }
 
-const Shape& whole_shape(const TensorEvent& event) { return event.placement ? event.placement->whole : event.shape; }
+const tensor::Shape& whole_shape(const TensorEvent& event) {
+  return event.placement ? event.placement->whole : event.shape;
+}
 
 Spans declared_overlap(const TensorEvent& actual, const TensorEvent& expected) {
   const Spans mine = spans_in_whole(actual);
@@ -117,9 +119,9 @@ Spans declared_overlap(const TensorEvent& actual, const TensorEvent& expected) {
 }
 
 void sort_and_merge(Spans& spans) {
-  std::ranges::stable_sort(spans, {}, &Span::expected);
+  std::ranges::stable_sort(spans, {}, &tensor::Span::expected);
   Spans merged;
-  for (const Span& span : spans) {
+  for (const tensor::Span& span : spans) {
     append(merged, span);
   }
   spans = std::move(merged);
@@ -127,17 +129,17 @@ void sort_and_merge(Spans& spans) {
 
 std::int64_t count_of(const Spans& spans) {
   std::int64_t count = 0;
-  for (const Span& span : spans) {
+  for (const tensor::Span& span : spans) {
     count += span.count;
   }
   return count;
 }
 
 std::int64_t count_covered(Spans spans) {
-  std::ranges::sort(spans, {}, &Span::expected);
+  std::ranges::sort(spans, {}, &tensor::Span::expected);
   std::int64_t count = 0;
   std::int64_t reached = 0;
-  for (const Span& span : spans) {
+  for (const tensor::Span& span : spans) {
     const std::int64_t end = std::max(reached, span.expected + span.count);
     count += end - std::max(reached, span.expected);
     reached = end;
@@ -145,4 +147,4 @@ std::int64_t count_covered(Spans spans) {
   return count;
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::check

@@ -3,13 +3,13 @@
 #include <cstdint>
 #include <vector>
 
-#include "compare/distance.hpp"
-#include "trace/events.hpp"
+#include "check/trace/events.hpp"
+#include "tensor/compare/distance.hpp"
 
-namespace rankwise {
+namespace rankwise::check {
 
 /// Sorted by `expected`.
-using Spans = std::vector<Span>;
+using Spans = std::vector<tensor::Span>;
 
 /// For each index along one dimension of the actual tensor, the expected tensor's index, or kNowhere.
 using IndexMap = std::vector<std::int64_t>;
@@ -21,10 +21,10 @@ IndexMap index_map_of(const std::vector<Range>& ranges);
 std::int64_t count_mapped(const IndexMap& map);
 
 /// The elements that one map per dimension selects. An empty map is the identity.
-Spans spans_of(const Shape& actual, const Shape& expected, const std::vector<IndexMap>& maps);
+Spans spans_of(const tensor::Shape& actual, const tensor::Shape& expected, const std::vector<IndexMap>& maps);
 
 /// The shape of the whole tensor that an event says it is a part of.
-const Shape& whole_shape(const TensorEvent& event);
+const tensor::Shape& whole_shape(const TensorEvent& event);
 
 /// What two parts of one whole have in common, by their declared placements.
 Spans declared_overlap(const TensorEvent& actual, const TensorEvent& expected);
@@ -35,4 +35,4 @@ std::int64_t count_of(const Spans& spans);
 /// How many distinct expected elements the spans reach.
 std::int64_t count_covered(Spans spans);
 
-}  // namespace rankwise
+}  // namespace rankwise::check

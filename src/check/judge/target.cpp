@@ -1,20 +1,20 @@
-#include "parity/target.hpp"
+#include "check/judge/target.hpp"
 
 #include <algorithm>
 #include <cmath>
 #include <memory>
 
-#include "compare/distance.hpp"
-#include "parity/tuning.hpp"
+#include "check/judge/tuning.hpp"
+#include "tensor/compare/distance.hpp"
 
-namespace rankwise {
+namespace rankwise::check {
 namespace {
 
 template <typename Number>
-Tensor add_up(const Composite& value, DType dtype) {
-  auto sum = std::make_shared<std::vector<Number>>(numel_of(value.shape));
+tensor::Tensor add_up(const Composite& value, tensor::DType dtype) {
+  auto sum = std::make_shared<std::vector<Number>>(tensor::numel_of(value.shape));
   for (const Source& term : value.terms) {
-    const Tensor tensor = term.open();
+    const tensor::Tensor tensor = term.open();
     for (std::int64_t i = 0; i < std::ssize(*sum); ++i) {
       (*sum)[i] += static_cast<Number>(tensor.at(i) * value.weight);
     }
@@ -22,7 +22,7 @@ Tensor add_up(const Composite& value, DType dtype) {
   return {{.dtype = dtype, .shape = value.shape, .data = reinterpret_cast<const std::byte*>(sum->data())}, sum};
 }
 
-bool is_worse(const Distance& first, const Distance& second) {
+bool is_worse(const tensor::Distance& first, const tensor::Distance& second) {
   return std::tuple(first.non_finite, first.error2, !first.same_bits) >
          std::tuple(second.non_finite, second.error2, !second.same_bits);
 }
@@ -46,11 +46,12 @@ std::optional<Composite> Composite::whole(const Source& source) {
   return value;
 }
 
-Tensor Composite::open() const {
+tensor::Tensor Composite::open() const {
   if (terms.size() == 1 && weight == 1) {
     return terms.front().open();
   }
-  return dtype() == DType::kF64 ? add_up<double>(*this, DType::kF64) : add_up<float>(*this, DType::kF32);
+  return dtype() == tensor::DType::kF64 ? add_up<double>(*this, tensor::DType::kF64)
+                                        : add_up<float>(*this, tensor::DType::kF32);
 }
 
 std::string Composite::identity() const {
@@ -93,21 +94,22 @@ void Target::measure() {
   if (pieces.empty()) {
     return;
   }
-  const Tensor reference = expected.open();
+  const tensor::Tensor reference = expected.open();
   for (Piece& piece : pieces) {
-    piece.distance = distance(piece.value.open(), reference, piece.spans, row_length_of(reference.shape));
+    piece.distance =
+        tensor::distance(piece.value.open(), reference, piece.spans, tensor::row_length_of(reference.shape));
     // A gradient that is None equals one that is zero, in any dtype.
     if (piece.value.terms.empty() || expected.terms.empty()) {
       piece.distance.same_bits = piece.distance.error2 == 0 && piece.distance.non_finite == 0;
     }
   }
   total = {};
-  Distance combined;
+  tensor::Distance combined;
   Spans all;
   for (const auto& group : copies()) {
     const Piece* worst = *std::ranges::min_element(group, is_worse, &Piece::distance);
     total += worst->distance;
-    const bool may_be_partial = phase == Phase::kForward && group.size() > 1;
+    const bool may_be_partial = phase == report::Phase::kForward && group.size() > 1;
     combined += may_be_partial ? combine(group, reference).distance : worst->distance;
     all.insert(all.end(), worst->spans.begin(), worst->spans.end());
   }
@@ -135,7 +137,7 @@ const TensorEvent* output_gradient(const RankLog& log, const TensorEvent& output
   return gradient != nullptr && gradient->shape == output.shape ? gradient : nullptr;
 }
 
-std::optional<Distance> output_gradient_distance(const Target& target, const Piece& piece, int rank) {
+std::optional<tensor::Distance> output_gradient_distance(const Target& target, const Piece& piece, int rank) {
   const Source& expected = target.expected.terms.front();
   const Source& actual = piece.value.terms.front();
   const TensorEvent* theirs = output_gradient(*expected.log, *expected.event);
@@ -143,10 +145,11 @@ std::optional<Distance> output_gradient_distance(const Target& target, const Pie
   if (theirs == nullptr || mine == nullptr) {
     return std::nullopt;
   }
-  return distance(actual.run->open(*mine), expected.run->open(*theirs), piece.spans, row_length_of(theirs->shape));
+  return tensor::distance(actual.run->open(*mine), expected.run->open(*theirs), piece.spans,
+                          tensor::row_length_of(theirs->shape));
 }
 
-Piece combine(const std::vector<const Piece*>& copies, const TensorView& expected) {
+Piece combine(const std::vector<const Piece*>& copies, const tensor::TensorView& expected) {
   Piece sum{.value = {.terms = {}, .shape = copies.front()->value.shape}, .spans = copies.front()->spans};
   for (const Piece* copy : copies) {
     sum.value.terms.insert(sum.value.terms.end(), copy->value.terms.begin(), copy->value.terms.end());
@@ -155,18 +158,19 @@ Piece combine(const std::vector<const Piece*>& copies, const TensorView& expecte
   Piece mean = sum;
   mean.value.weight = 1.0 / static_cast<double>(copies.size());
   for (Piece* piece : {&sum, &mean}) {
-    piece->distance = distance(piece->value.open(), expected, piece->spans, row_length_of(expected.shape));
+    piece->distance =
+        tensor::distance(piece->value.open(), expected, piece->spans, tensor::row_length_of(expected.shape));
   }
   return is_worse(sum.distance, mean.distance) ? mean : sum;
 }
 
-double unexplained_by_scale2(const Distance& distance) {
+double unexplained_by_scale2(const tensor::Distance& distance) {
   const double along = distance.expected2 > 0 ? distance.drift * distance.drift / distance.expected2 : 0;
   return std::max(0.0, (distance.error2 * (1 - tuning::kCancellation)) - along);
 }
 
-double factor_of(const Distance& distance) {
+double factor_of(const tensor::Distance& distance) {
   return distance.expected2 > 0 ? 1 + (distance.drift / distance.expected2) : 1;
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::check

@@ -5,11 +5,11 @@
 #include <tuple>
 #include <vector>
 
-#include "parity/spans.hpp"
+#include "check/judge/spans.hpp"
+#include "check/trace/reader.hpp"
 #include "report/report.hpp"
-#include "trace/reader.hpp"
 
-namespace rankwise {
+namespace rankwise::check {
 
 /// One recorded tensor. The run must outlive it.
 struct Source {
@@ -17,23 +17,23 @@ struct Source {
   const RankLog* log = nullptr;
   const TensorEvent* event = nullptr;
 
-  [[nodiscard]] Tensor open() const { return run->open(*event); }
+  [[nodiscard]] tensor::Tensor open() const { return run->open(*event); }
 };
 
 /// A recorded tensor, or a weighted sum of several. With no terms it is zero, as for a gradient that is None.
 struct Composite {
   std::vector<Source> terms;
-  Shape shape;
+  tensor::Shape shape;
   double weight = 1;
 
   /// A partial DTensor brings the other ranks' terms with it. Nothing when one of them is missing.
   static std::optional<Composite> whole(const Source& source);
   static Composite of(const Source& source) { return {.terms = {source}, .shape = source.event->shape}; }
 
-  [[nodiscard]] Tensor open() const;
+  [[nodiscard]] tensor::Tensor open() const;
   /// Equal for equal values.
   [[nodiscard]] std::string identity() const;
-  [[nodiscard]] DType dtype() const { return terms.empty() ? DType::kF32 : terms.front().event->dtype; }
+  [[nodiscard]] tensor::DType dtype() const { return terms.empty() ? tensor::DType::kF32 : terms.front().event->dtype; }
 };
 
 /// What some ranks hold of a target, bit for bit the same on each.
@@ -41,7 +41,7 @@ struct Piece {
   Composite value;
   std::vector<int> ranks;
   Spans spans;
-  Distance distance;
+  tensor::Distance distance;
   bool unmoved = false;  ///< An updated weight with the bits that it had before the step.
 };
 
@@ -56,7 +56,7 @@ enum class Alignment : std::uint8_t {
 struct Target {
   Composite expected;
   std::optional<Composite> before;  ///< The reference's value of the same thing one step earlier.
-  Phase phase = Phase::kInit;
+  report::Phase phase = report::Phase::kInit;
   int round = 0;
   int step = 0;
   double order = 0;  ///< Of execution, within its round and phase.
@@ -74,16 +74,17 @@ struct Target {
   std::vector<Source> parts;  ///< If `per_batch`: one rank's value for each different set of samples.
 
   std::vector<Piece> pieces;
-  Distance total;                  ///< With the worst of each set of copies.
-  std::optional<Distance> summed;  ///< When the copies differ and their sum or mean is much nearer than they are.
+  tensor::Distance total;  ///< With the worst of each set of copies.
+  std::optional<tensor::Distance>
+      summed;  ///< When the copies differ and their sum or mean is much nearer than they are.
   bool covered = false;
 
   /// Folds it into an equal piece of another rank, if there is one.
   void add(Composite value, int rank, Spans spans, bool unmoved = false);
   /// A weight from before any step. A model that is first called later may have been trained or copied.
-  [[nodiscard]] bool is_start() const { return phase == Phase::kInit && round == 0; }
+  [[nodiscard]] bool is_start() const { return phase == report::Phase::kInit && round == 0; }
   /// What an input or an output has in common with the same one of other steps.
-  using Series = std::tuple<Phase, int, std::string, std::string, Shape>;
+  using Series = std::tuple<report::Phase, int, std::string, std::string, tensor::Shape>;
   [[nodiscard]] Series series() const { return {phase, model, name, slot, expected.shape}; }
   /// Sets the pieces' distances and all that follows from them.
   void measure();
@@ -98,13 +99,13 @@ double relative(double size, const Target& target);
 const TensorEvent* output_gradient(const RankLog& log, const TensorEvent& output);
 
 /// How far that gradient of a piece on `rank` is from the reference's, if both were kept.
-std::optional<Distance> output_gradient_distance(const Target& target, const Piece& piece, int rank);
+std::optional<tensor::Distance> output_gradient_distance(const Target& target, const Piece& piece, int rank);
 
 /// The nearer to `expected` of the sum and the mean of `copies`. Its weight tells which.
-Piece combine(const std::vector<const Piece*>& copies, const TensorView& expected);
+Piece combine(const std::vector<const Piece*>& copies, const tensor::TensorView& expected);
 
 /// The part of the error that is left once the best common factor is taken out, squared.
-double unexplained_by_scale2(const Distance& distance);
-double factor_of(const Distance& distance);
+double unexplained_by_scale2(const tensor::Distance& distance);
+double factor_of(const tensor::Distance& distance);
 
-}  // namespace rankwise
+}  // namespace rankwise::check

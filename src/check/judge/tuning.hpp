@@ -8,7 +8,7 @@
 #include "tensor/dtype.hpp"
 
 // Every number that decides how runs are aligned and judged. bench/mutations.py measures a change to any of them.
-namespace rankwise::tuning {
+namespace rankwise::check::tuning {
 
 // ---- How many runs and steps
 
@@ -32,7 +32,7 @@ inline constexpr int kStepsAfterWait = 2;
 
 /// A noise run moves every value by a whole unit, which is more than rounding does. In 16 bits that is all there is,
 /// since kernels add in float32. In 32 and 64 bits the order of a long sum matters as well.
-inline double margin(DType precision) { return size_of(precision) == 2 ? 4 : 32; }
+inline double margin(tensor::DType precision) { return tensor::size_of(precision) == 2 ? 4 : 32; }
 /// A few runs say little about the spread of fewer numbers than this, so the margin grows with the root of the ratio.
 inline constexpr double kEnoughElements = 32;
 /// In unit roundoffs: an optimizer rounds a stored weight once more.
@@ -59,9 +59,10 @@ inline constexpr double kCoarsestSensitivity = 0.5;
 inline constexpr double kOutlyingLimit = 8;
 
 /// Relative tolerances for when no noise was measured: a few times the largest errors of the correct test programs.
-inline double tolerance(DType precision) {
-  return precision == DType::kBF16 ? 0.15
-                                   : (precision == DType::kF16 ? 0.05 : (precision == DType::kF64 ? 1e-9 : 1e-4));
+inline double tolerance(tensor::DType precision) {
+  return precision == tensor::DType::kBF16
+             ? 0.15
+             : (precision == tensor::DType::kF16 ? 0.05 : (precision == tensor::DType::kF64 ? 1e-9 : 1e-4));
 }
 /// Without noise, a gradient that is zero in theory is measured against this share of a typical one.
 inline constexpr double kSmallGradient = 1.0 / 8;
@@ -77,9 +78,9 @@ inline constexpr double kStepsApart = 4;
 
 /// Whether a weight's `change` is more than rounding can make or withhold. A 32-bit weight must move by four times the
 /// floor. A 16-bit one may never do that, so it must move as if 16 elements, or a quarter of them, had changed.
-inline bool is_real_change(const Distance& change, DType dtype) {
-  const double unit = kWeightFloor * unit_roundoff(dtype);
-  const double share = size_of(dtype) > 2 ? 16 : std::min(0.25, 16 / static_cast<double>(change.count));
+inline bool is_real_change(const tensor::Distance& change, tensor::DType dtype) {
+  const double unit = kWeightFloor * tensor::unit_roundoff(dtype);
+  const double share = tensor::size_of(dtype) > 2 ? 16 : std::min(0.25, 16 / static_cast<double>(change.count));
   return change.non_finite > 0 || change.error2 > share * unit * unit * change.expected2;
 }
 
@@ -95,7 +96,7 @@ inline constexpr double kMostDilution = 300;
 /// Copies are partial sums only if their sum is this many times nearer to the reference than they are.
 inline constexpr double kPartialSumGain = 5;
 /// How near a rank's loss gradient must be to a natural multiple of the reference's.
-inline double loss_tolerance(DType precision) { return size_of(precision) == 2 ? 0.1 : 1e-3; }
+inline double loss_tolerance(tensor::DType precision) { return tensor::size_of(precision) == 2 ? 0.1 : 1e-3; }
 
 // ---- Naming the cause
 
@@ -170,4 +171,4 @@ inline constexpr double kClippedNormSpread = 0.01;
 /// Takes any gradient below its clipping limit. A power of two changes no rounding.
 inline constexpr double kSmallLossFactor = 0x1p-24;
 
-}  // namespace rankwise::tuning
+}  // namespace rankwise::check::tuning

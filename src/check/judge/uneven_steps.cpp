@@ -1,4 +1,4 @@
-#include "parity/uneven_steps.hpp"
+#include "check/judge/uneven_steps.hpp"
 
 #include <fmt/format.h>
 
@@ -6,7 +6,7 @@
 #include <map>
 #include <set>
 
-namespace rankwise {
+namespace rankwise::check {
 namespace {
 
 int last_stepped_round(const RankLog& log) { return log.steps.empty() ? -1 : log.steps.back().round; }
@@ -61,7 +61,7 @@ std::optional<std::string> excuse_own_training(const Run& run) {
   return std::nullopt;
 }
 
-std::optional<Finding> skipped_step(const Run& run) {
+std::optional<report::Finding> skipped_step(const Run& run) {
   const RankLog& leader = *std::ranges::max_element(run.ranks, {}, last_stepped_round);
   std::map<int, std::vector<int>> skippers;
   for (const RankLog& log : run.ranks) {
@@ -81,16 +81,16 @@ std::optional<Finding> skipped_step(const Run& run) {
   if (step == leader.steps.end() || step->kind != "optimizer") {
     return std::nullopt;
   }
-  return Finding{
-      .cause = "stale",
+  return report::Finding{
+      .cause = report::Cause::kStale,
       .ranks = ranks,
       .step = step->step,
-      .phase = Phase::kUpdate,
+      .phase = report::Phase::kUpdate,
       .name = weight == tensors.end() ? "all weights" : weight->name,
-      .shape = weight == tensors.end() ? Shape{} : whole_shape(*weight),
-      .summary = fmt::format("the optimizer's step was left out on {}, while rank {} took it", describe_ranks(ranks),
-                             leader.rank),
+      .shape = weight == tensors.end() ? tensor::Shape{} : whole_shape(*weight),
+      .summary = fmt::format("the optimizer's step was left out on {}, while rank {} took it",
+                             report::describe_ranks(ranks), leader.rank),
       .details = {{"advice", "a step that is skipped, as on a loss that is not finite, must be skipped by all ranks"}}};
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::check

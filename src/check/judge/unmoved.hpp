@@ -2,9 +2,9 @@
 
 #include <vector>
 
-#include "parity/comparison.hpp"
+#include "check/judge/comparison.hpp"
 
-namespace rankwise {
+namespace rankwise::check {
 
 /// The ranks whose part of a weight kept its very bits in a step that should have changed it. Such an update can be far
 /// below any limit, as in a warm-up in bfloat16. The step's gradients must have been found right.
@@ -13,4 +13,4 @@ namespace rankwise {
 /// changed and the ranks' gradients have had equal bits.
 std::vector<int> ranks_that_missed_update(const Comparison& comparison, const Target& update);
 
-}  // namespace rankwise
+}  // namespace rankwise::check

@@ -1,4 +1,4 @@
-#include "parity/verdict.hpp"
+#include "check/judge/verdict.hpp"
 
 #include <fmt/format.h>
 
@@ -6,20 +6,20 @@
 #include <cmath>
 #include <map>
 
-#include "parity/cause.hpp"
-#include "parity/coverage.hpp"
-#include "parity/excuses.hpp"
-#include "parity/findings.hpp"
-#include "parity/penalty.hpp"
-#include "parity/sign_flips.hpp"
-#include "parity/tuning.hpp"
-#include "parity/uneven_steps.hpp"
-#include "parity/unmoved.hpp"
+#include "check/judge/cause.hpp"
+#include "check/judge/coverage.hpp"
+#include "check/judge/findings.hpp"
+#include "check/judge/inconclusive_reasons.hpp"
+#include "check/judge/penalty.hpp"
+#include "check/judge/sign_flips.hpp"
+#include "check/judge/tuning.hpp"
+#include "check/judge/uneven_steps.hpp"
+#include "check/judge/unmoved.hpp"
 
-namespace rankwise {
+namespace rankwise::check {
 namespace {
 
-Round wrong_in(const Round& round, Phase phase) {
+Round wrong_in(const Round& round, report::Phase phase) {
   Round wrong;
   std::ranges::copy_if(round, std::back_inserter(wrong),
                        [&](const Judged* judged) { return judged->target->phase == phase && judged->is_wrong(); });
@@ -64,14 +64,14 @@ class Judge {
   }
 
   Judgement run() {
-    Report& report = result_.report;
+    report::Report& report = result_.report;
     const Sensitivity sensitivity = sensitivity_of(judged_);
     report.subject = subject();
     report.sensitivity = result_.typical_sensitivity = sensitivity.typical;
     report.unchecked = unrecorded_and_unexercised(comparison_);
     const std::optional<std::string> excuse = excuse_own_training(*comparison_.actual);
     if (excuse && !comparison_.layout.paired) {
-      report.verdict = Verdict::kInconclusive;
+      report.verdict = report::Verdict::kInconclusive;
       report.reason = *excuse;
       return std::move(result_);
     }
@@ -82,7 +82,7 @@ class Judge {
     if (!decided && !has_skipped) {
       conclude(sensitivity);
     }
-    remove_repeats(report.unchecked);
+    report::remove_repeats(report.unchecked);
     return std::move(result_);
   }
 
@@ -101,7 +101,7 @@ class Judge {
   }
 
   void conclude(const Sensitivity& sensitivity) {
-    Report& report = result_.report;
+    report::Report& report = result_.report;
     report.reason = obstacle_to_pass(comparison_, judged_, standard_.same_program);
     const bool same_bits = std::ranges::all_of(judged_, [](const Judged& judged) {
       const Target& target = *judged.target;
@@ -109,17 +109,17 @@ class Judge {
              (judged.is_wrong() && (target.per_batch || target.alignment == Alignment::kGuessed));
     });
     if (!report.reason.empty()) {
-      report.verdict = Verdict::kInconclusive;
+      report.verdict = report::Verdict::kInconclusive;
     } else if (same_bits || standard_.exact) {
-      report.verdict = Verdict::kIdentical;
+      report.verdict = report::Verdict::kIdentical;
       report.sensitivity = 0;
     } else if (sensitivity.typical.value_or(0) >= tuning::kCoarsestSensitivity) {
-      report.verdict = Verdict::kInconclusive;
+      report.verdict = report::Verdict::kInconclusive;
       report.reason = fmt::format(
           "rounding alone moves the results so much that an error of {:.2g} of their size could pass; check in float32",
           *sensitivity.typical);
     } else {
-      report.verdict = measured_ ? Verdict::kRounding : Verdict::kClose;
+      report.verdict = measured_ ? report::Verdict::kRounding : report::Verdict::kClose;
       report.sensitivity = sensitivity.largest;
       std::ranges::copy(sensitivity.outliers, std::back_inserter(report.unchecked));
       warn_of_error_without_effect();
@@ -131,20 +131,20 @@ class Judge {
       return judged.is_right_elsewhere && !judged.is_partial && !judged.target->contested;
     });
     if (first != judged_.end() && standard_.same_program) {
-      Finding& warning = result_.report.warnings.emplace_back(describe_origins(comparison_, {&*first}).front());
+      report::Finding& warning = result_.report.warnings.emplace_back(describe_origins(comparison_, {&*first}).front());
       warning.details.push_back({"effect", "none in these steps, but this output is right on other ranks or steps"});
     }
   }
 
   // An activation that differs and has been found harmless was not the same thing in both runs.
   void tabulate() {
-    Report& report = result_.report;
+    report::Report& report = result_.report;
     report.not_compared = comparison_.not_compared;
     std::ranges::copy(comparison_.unchecked, std::back_inserter(report.unchecked));
     for (const Judged& judged : judged_) {
       const Target& target = *judged.target;
       const bool is_first = &target == result_.first;
-      const bool follows = report.verdict == Verdict::kMismatch &&
+      const bool follows = report.verdict == report::Verdict::kMismatch &&
                            (result_.first == nullptr || &target > result_.first) &&
                            target.alignment != Alignment::kGuessed && !target.per_batch;
       const bool wrong = is_first || (judged.is_wrong() && !judged.is_partial);
@@ -154,8 +154,9 @@ class Judge {
         continue;
       }
       ++report.compared;
-      report.consequences += wrong && report.verdict == Verdict::kMismatch ? 1 : 0;
-      const Distance& distance = judged.is_partial && !wrong ? target.summed.value_or(target.total) : target.total;
+      report.consequences += wrong && report.verdict == report::Verdict::kMismatch ? 1 : 0;
+      const tensor::Distance& distance =
+          judged.is_partial && !wrong ? target.summed.value_or(target.total) : target.total;
       report.tensors.push_back(
           {.step = target.step,
            .phase = target.phase,
@@ -169,8 +170,8 @@ class Judge {
     report.consequences = std::max<std::int64_t>(0, report.consequences - std::ssize(report.findings));
   }
 
-  void blame(const Judged& first, std::vector<Finding> findings) {
-    result_.report.verdict = Verdict::kMismatch;
+  void blame(const Judged& first, std::vector<report::Finding> findings) {
+    result_.report.verdict = report::Verdict::kMismatch;
     result_.report.findings = std::move(findings);
     result_.first = first.target;
     result_.first_limit = first.limit.whole;
@@ -186,12 +187,12 @@ class Judge {
         return;
       }
     }
-    result_.report.verdict = Verdict::kInconclusive;
+    result_.report.verdict = report::Verdict::kInconclusive;
     result_.report.reason = std::move(reason);
   }
 
   void blame_samples(const SampleGap& gap) {
-    result_.report.verdict = Verdict::kMismatch;
+    result_.report.verdict = report::Verdict::kMismatch;
     result_.report.findings = {describe_gap(comparison_, gap)};
   }
 
@@ -223,7 +224,7 @@ class Judge {
 
   // The round's gradients are right by now, and so is an update that differs only as far as they allow.
   Round wrong_updates(const Round& round) {
-    for (const Judged* judged : wrong_in(round, Phase::kUpdate)) {
+    for (const Judged* judged : wrong_in(round, report::Phase::kUpdate)) {
       const Target& target = *judged->target;
       if (standard_.exact || target.total.non_finite > 0 || copies_disagree(target, judged->limit) ||
           error_beside_sign_flips(comparison_, target) > judged->limit.row) {
@@ -231,14 +232,14 @@ class Judge {
       }
       judged_[judged - judged_.data()].ratio = 1;
     }
-    return without_guesses(wrong_in(round, Phase::kUpdate));
+    return without_guesses(wrong_in(round, report::Phase::kUpdate));
   }
 
   bool decide_missed_update(const Round& round) {
     for (const Judged* judged : round) {
       const Target& target = *judged->target;
       const std::vector<int> ranks =
-          target.phase == Phase::kUpdate ? ranks_that_missed_update(comparison_, target) : std::vector<int>{};
+          target.phase == report::Phase::kUpdate ? ranks_that_missed_update(comparison_, target) : std::vector<int>{};
       if (!ranks.empty()) {
         blame(*judged, {describe_missed_update(comparison_, *judged, ranks)});
         return true;
@@ -249,12 +250,14 @@ class Judge {
 
   // From a skipped step on, a rank's rounds are not the reference's. Only a fault before it can still be trusted.
   bool decide_skipped_step() {
-    Report& report = result_.report;
-    const auto place = [](const Finding& finding) { return std::pair(finding.step, finding.phase > Phase::kForward); };
+    report::Report& report = result_.report;
+    const auto place = [](const report::Finding& finding) {
+      return std::pair(finding.step, finding.phase > report::Phase::kForward);
+    };
     if (!skip_ || (!report.findings.empty() && place(report.findings.front()) < place(*skip_))) {
       return false;
     }
-    report.verdict = Verdict::kMismatch;
+    report.verdict = report::Verdict::kMismatch;
     report.findings = {*skip_};
     report.reason.clear();
     report.notes.clear();
@@ -276,13 +279,13 @@ class Judge {
       give_up(
           "the shards are plain tensors with initial values of their own, so which rank holds which part is a "
           "guess; draw each whole weight from one seed on every rank, then keep this rank's part");
-    } else if (const auto penalty = first.phase == Phase::kBackward ? wrong_penalty(round) : std::nullopt) {
+    } else if (const auto penalty = first.phase == report::Phase::kBackward ? wrong_penalty(round) : std::nullopt) {
       blame(*penalty->judged, {describe_penalty(comparison_, *penalty->judged, penalty->factor)});
     } else {
       blame(*origins.front(), describe_origins(comparison_, origins));
       result_.is_hidden_by_clipping =
           first.unclipped &&
-          std::ranges::all_of(wrong_in(round, Phase::kBackward), [](auto* j) { return j->target->unclipped; });
+          std::ranges::all_of(wrong_in(round, report::Phase::kBackward), [](auto* j) { return j->target->unclipped; });
       if (result_.is_hidden_by_clipping) {
         result_.report.findings.front().details.push_back(
             {"clipping", "it hides this fault for as long as the gradients are over its limit"});
@@ -296,17 +299,18 @@ class Judge {
                              : standard_.same_program ? InnerAlarm::kUnlessCleared
                                                       : InnerAlarm::kNever;
     const bool is_skipped = skip_ && comparison_.step_of(number) >= skip_->step;
-    if (decide_by(without_guesses(wrong_in(round, Phase::kInit)), round) ||
+    if (decide_by(without_guesses(wrong_in(round, report::Phase::kInit)), round) ||
         (!is_skipped && decide_samples(number, round)) || decide_by(forward_origin(round, inner), round) ||
         decide_by(without_guesses(backward_origins(round)), round)) {
       return true;
     }
     // What follows a weight or a gradient that differs under a guess may be its consequence.
-    const bool is_in_doubt = !wrong_in(round, Phase::kInit).empty() || !wrong_in(round, Phase::kBackward).empty();
+    const bool is_in_doubt =
+        !wrong_in(round, report::Phase::kInit).empty() || !wrong_in(round, report::Phase::kBackward).empty();
     if (!is_in_doubt && (decide_by(wrong_updates(round), round) || decide_missed_update(round))) {
       return true;
     }
-    if (is_in_doubt || !wrong_in(round, Phase::kUpdate).empty()) {
+    if (is_in_doubt || !wrong_in(round, report::Phase::kUpdate).empty()) {
       give_up(obstacle_to_pass(comparison_, judged_, standard_.same_program));
       return true;
     }
@@ -316,7 +320,7 @@ class Judge {
   const Comparison& comparison_;
   const Standard& standard_;
   bool measured_;
-  std::optional<Finding> skip_;
+  std::optional<report::Finding> skip_;
   std::vector<Judged> judged_;
   std::map<int, Round> rounds_;
   Judgement result_;
@@ -328,4 +332,4 @@ Judgement judge(const Comparison& comparison, const Noise& noise, const Standard
   return Judge(comparison, noise, standard).run();
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::check

@@ -2,9 +2,9 @@
 
 #include <string>
 
-#include "parity/noise.hpp"
+#include "check/judge/noise.hpp"
 
-namespace rankwise {
+namespace rankwise::check {
 
 struct Standard {
   bool exact = false;              ///< Any differing bit is a mismatch.
@@ -15,7 +15,7 @@ struct Standard {
 };
 
 struct Judgement {
-  Report report;
+  report::Report report;
   const Target* first = nullptr;  ///< Of the leading finding, if that is about one tensor.
   double first_limit = 0;
   bool is_hidden_by_clipping = false;  ///< The first finding is about a step whose clipped gradients are right.
@@ -25,4 +25,4 @@ struct Judgement {
 /// The verdict on a comparison, with its findings.
 Judgement judge(const Comparison& comparison, const Noise& noise, const Standard& standard);
 
-}  // namespace rankwise
+}  // namespace rankwise::check

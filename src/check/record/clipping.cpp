@@ -1,4 +1,4 @@
-#include "record/clipping.hpp"
+#include "check/record/clipping.hpp"
 
 #include <ATen/core/Tensor.h>
 #include <ATen/ops/cat.h>
@@ -14,7 +14,7 @@
 #include <string_view>
 #include <thread>
 
-namespace rankwise {
+namespace rankwise::check {
 namespace {
 
 using Tensors = std::vector<at::Tensor>;
@@ -333,4 +333,4 @@ NormRounding& norm_rounding() { return watch().rounding; }
 
 void disable_clipping(bool is_disabled) { watch().is_disabled = is_disabled; }
 
-}  // namespace rankwise
+}  // namespace rankwise::check

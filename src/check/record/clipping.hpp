@@ -2,14 +2,14 @@
 
 #include <optional>
 
-#include "record/norm_rounding.hpp"
+#include "check/record/norm_rounding.hpp"
 
 // Finds what gradients were before they were clipped, however the program wrote that, by watching ATen's operators.
 //
 // Clipping is a clamp, or a product with a factor that follows a norm or another reduction. A constant such as the
 // world size is no such factor. The earlier values are kept on the host, and follow copies of the result.
 // One thread is watched at a time, and only that thread may call these.
-namespace rankwise {
+namespace rankwise::check {
 
 /// Starts or pauses the watch on the calling thread. What it has found so far stays.
 void watch_clipping(bool is_on);
@@ -27,4 +27,4 @@ NormRounding& norm_rounding();
 /// While set, each watched reduction returns a tiny multiple of its result, so that no norm is over a limit.
 void disable_clipping(bool is_disabled);
 
-}  // namespace rankwise
+}  // namespace rankwise::check

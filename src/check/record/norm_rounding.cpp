@@ -1,10 +1,10 @@
-#include "record/norm_rounding.hpp"
+#include "check/record/norm_rounding.hpp"
 
 #include <cmath>
 
-#include "parity/tuning.hpp"
+#include "check/judge/tuning.hpp"
 
-namespace rankwise {
+namespace rankwise::check {
 
 LongSum long_sum(std::string_view name, const at::Tensor& input, c10::ArrayRef<const c10::IValue> arguments) {
   if (!input.is_cpu() || input.scalar_type() != at::kFloat || input.numel() < tuning::kFewestInLongSum ||
@@ -28,7 +28,7 @@ void NormRounding::add(const LongSum& exact, const at::Tensor& result) {
   const double power = exact.is_rooted ? 2 : 1;
   const double excess = std::pow(result.item<double>(), power) - exact.value;
   // No order of adding is further off than this, so a faulty kernel is not excused.
-  if (std::abs(excess) < static_cast<double>(exact.terms) * unit_roundoff(DType::kF32) * exact.value) {
+  if (std::abs(excess) < static_cast<double>(exact.terms) * tensor::unit_roundoff(tensor::DType::kF32) * exact.value) {
     exact_ += exact.value;
     excess_ += excess;
   }
@@ -37,4 +37,4 @@ void NormRounding::add(const LongSum& exact, const at::Tensor& result) {
   }
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::check

@@ -8,7 +8,7 @@
 
 // On a CPU, ATen's float32 norm and dot add their terms one after another, so the result drifts with the length. A
 // sharded gradient then gets another clipping factor than the whole one, which moving its elements does not show.
-namespace rankwise {
+namespace rankwise::check {
 
 /// The exact value of a sum of squares that an operator is about to take.
 struct LongSum {
@@ -41,4 +41,4 @@ class NormRounding {
   std::optional<double> given_;
 };
 
-}  // namespace rankwise
+}  // namespace rankwise::check

@@ -1,14 +1,14 @@
-#include "record/perturb.hpp"
+#include "check/record/perturb.hpp"
 
 #include <algorithm>
 #include <cmath>
 #include <cstdlib>
 #include <limits>
 
-namespace rankwise {
+namespace rankwise::check {
 namespace {
 
-int fraction_bits(DType dtype) { return -std::ilogb(unit_roundoff(dtype)) - 1; }
+int fraction_bits(tensor::DType dtype) { return -std::ilogb(tensor::unit_roundoff(dtype)) - 1; }
 
 // Adding to the bits of a magnitude steps through neighbouring values, whatever the format.
 template <typename Bits>
@@ -35,19 +35,20 @@ void move_bits(std::byte* bytes, std::int64_t count, int fraction, int shift, st
 
 }  // namespace
 
-void perturb(std::byte* data, std::int64_t count, DType dtype, DType precision, std::uint64_t seed, int units) {
-  if (!is_floating(dtype)) {
+void perturb(std::byte* data, std::int64_t count, tensor::DType dtype, tensor::DType precision, std::uint64_t seed,
+             int units) {
+  if (!tensor::is_floating(dtype)) {
     return;
   }
   const int fraction = fraction_bits(dtype);
-  const int shift = is_floating(precision) ? std::max(0, fraction - fraction_bits(precision)) : 0;
-  if (dtype == DType::kF64) {
+  const int shift = tensor::is_floating(precision) ? std::max(0, fraction - fraction_bits(precision)) : 0;
+  if (dtype == tensor::DType::kF64) {
     move_bits<std::uint64_t>(data, count, fraction, shift, seed, units);
-  } else if (dtype == DType::kF32) {
+  } else if (dtype == tensor::DType::kF32) {
     move_bits<std::uint32_t>(data, count, fraction, shift, seed, units);
   } else {
     move_bits<std::uint16_t>(data, count, fraction, shift, seed, units);
   }
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::check

@@ -8,14 +8,14 @@
 #include <unordered_set>
 #include <vector>
 
-#include "trace/reader.hpp"
-#include "trace/writer.hpp"
+#include "check/trace/reader.hpp"
+#include "check/trace/writer.hpp"
 
 namespace at {
 class Tensor;
 }  // namespace at
 
-namespace rankwise {
+namespace rankwise::check {
 
 /// Writes one rank's events and tensors to a trace. Not thread-safe. Throws Error when it cannot write.
 class Recorder {
@@ -34,7 +34,7 @@ class Recorder {
   void require_space(std::uintmax_t bytes) const;
 
  private:
-  bool is_still(const nlohmann::json& event, const TensorView& weight);
+  bool is_still(const nlohmann::json& event, const tensor::TensorView& weight);
 
   TensorStore store_;
   EventLog log_;
@@ -52,4 +52,4 @@ void perturb_tensor(const at::Tensor& tensor, const std::string& precision, cons
 /// A copy, on the CPU, of the tensor in a file of a trace.
 at::Tensor load_tensor(const std::filesystem::path& file);
 
-}  // namespace rankwise
+}  // namespace rankwise::check

@@ -1,4 +1,4 @@
-#include "trace/events.hpp"
+#include "check/trace/events.hpp"
 
 #include <algorithm>
 #include <array>
@@ -6,21 +6,21 @@
 #include <nlohmann/json.hpp>
 #include <string_view>
 
-#include "tensor/error.hpp"
+#include "base/error.hpp"
 
-namespace rankwise {
+namespace rankwise::check {
 namespace {
 
 using nlohmann::json;
 
 constexpr std::int64_t kMostElements = std::int64_t{1} << 48;
 
-Shape read_shape(const json& list) {
-  auto shape = list.get<Shape>();
+tensor::Shape read_shape(const json& list) {
+  auto shape = list.get<tensor::Shape>();
   std::int64_t elements = 1;
   for (const std::int64_t size : shape) {
     if (size < 0 || size > kMostElements / elements) {
-      throw Error("impossible shape " + list.dump());
+      throw base::Error("impossible shape " + list.dump());
     }
     elements *= std::max<std::int64_t>(size, 1);
   }
@@ -32,20 +32,20 @@ Role read_role(const std::string& text) {
                                                    "updated", "batch", "output_gradient"};
   const auto* found = std::ranges::find(kNames, text);
   if (found == kNames.end()) {
-    throw Error("unknown role '" + text + "'");
+    throw base::Error("unknown role '" + text + "'");
   }
   return static_cast<Role>(found - kNames.begin());
 }
 
 // Alignment turns a placement into offsets without looking again, so it must fit both tensors.
-Placement read_placement(const json& object, const Shape& local) {
+Placement read_placement(const json& object, const tensor::Shape& local) {
   Placement placement;
   placement.whole = read_shape(object.at("whole"));
   placement.flat = object.value("flat", false);
   placement.summed_over = object.value("summed_over", std::vector<int>{});
   placement.weight = object.value("weight", 1.0);
-  const Shape outer = placement.flat ? Shape{numel_of(placement.whole)} : placement.whole;
-  const Shape inner = placement.flat ? Shape{numel_of(local)} : local;
+  const tensor::Shape outer = placement.flat ? tensor::Shape{tensor::numel_of(placement.whole)} : placement.whole;
+  const tensor::Shape inner = placement.flat ? tensor::Shape{tensor::numel_of(local)} : local;
   const json& held = object.at("held");
   bool fits = held.size() == outer.size() && inner.size() == outer.size();
   for (size_t dim = 0; fits && dim < outer.size(); ++dim) {
@@ -60,7 +60,7 @@ Placement read_placement(const json& object, const Shape& local) {
     fits = fits && left == 0;
   }
   if (!fits) {
-    throw Error("a placement does not fit its tensor");
+    throw base::Error("a placement does not fit its tensor");
   }
   return placement;
 }
@@ -70,8 +70,8 @@ double read_sum(const json& value) {
   return value.is_null() ? std::numeric_limits<double>::infinity() : value.get<double>();
 }
 
-Distance read_distance(const json& object) {
-  Distance distance;
+tensor::Distance read_distance(const json& object) {
+  tensor::Distance distance;
   distance.error2 = read_sum(object.at("error2"));
   distance.row_error2 = read_sum(object.at("row_error2"));
   distance.drift = read_sum(object.at("drift"));
@@ -81,7 +81,7 @@ Distance read_distance(const json& object) {
 
 }  // namespace
 
-void to_json(json& json, const Distance& distance) {
+void to_json(json& json, const tensor::Distance& distance) {
   json = {{"error2", distance.error2},
           {"row_error2", distance.row_error2},
           {"drift", distance.drift},
@@ -105,13 +105,13 @@ void from_json(const json& json, TensorEvent& event) {
   event.time = json.value("time", 0.0);
   // The hash becomes a file name.
   if (event.hash.find_first_not_of("0123456789abcdef") != std::string::npos) {
-    throw Error("a hash is not hexadecimal");
+    throw base::Error("a hash is not hexadecimal");
   }
   if (event.hash.empty() && event.role != Role::kGradient) {
-    throw Error("a tensor has no hash");
+    throw base::Error("a tensor has no hash");
   }
   if (!event.hash.empty()) {
-    event.dtype = dtype_from_code(json.at("dtype").get<std::string>());
+    event.dtype = tensor::dtype_from_code(json.at("dtype").get<std::string>());
     event.shape = read_shape(json.at("shape"));
     if (json.contains("placement")) {
       event.placement = read_placement(json["placement"], event.shape);
@@ -161,4 +161,4 @@ void from_json(const json& json, BatchEvent& event) {
   }
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::check

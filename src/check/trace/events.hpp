@@ -10,7 +10,7 @@
 #include "tensor/distance.hpp"
 #include "tensor/view.hpp"
 
-namespace rankwise {
+namespace rankwise::check {
 
 inline constexpr int kTraceVersion = 1;
 
@@ -24,7 +24,7 @@ struct Range {
 
 /// Where the program itself says that a tensor belongs, as a DTensor or a flat FSDP parameter does.
 struct Placement {
-  Shape whole;
+  tensor::Shape whole;
   /// For each dimension, the indices held, in local order. One list for all of `whole` when `flat`.
   std::vector<std::vector<Range>> held;
   bool flat = false;
@@ -48,12 +48,12 @@ struct TensorEvent {
   bool held = false;      ///< The optimizer that steps holds this parameter.
   bool zero = false;      ///< A gradient with no other value.
   bool still = false;     ///< An updated weight that is too near its initial value for a wrong update to show.
-  DType dtype = DType::kF32;
-  Shape shape;
+  tensor::DType dtype = tensor::DType::kF32;
+  tensor::Shape shape;
   std::string hash;  ///< Empty for a gradient that is None.
   double time = 0;   ///< Unix seconds.
   std::optional<Placement> placement;
-  std::optional<Distance> distance;  ///< From the reference, in a noise run that keeps no tensors.
+  std::optional<tensor::Distance> distance;  ///< From the reference, in a noise run that keeps no tensors.
 };
 
 /// One call of a module, logged when it returns. A pass is an outermost call with all the calls inside it.
@@ -112,6 +112,6 @@ void from_json(const nlohmann::json& json, TensorEvent& event);
 void from_json(const nlohmann::json& json, CallEvent& event);
 void from_json(const nlohmann::json& json, StepEvent& event);
 void from_json(const nlohmann::json& json, BatchEvent& event);
-void to_json(nlohmann::json& json, const Distance& distance);
+void to_json(nlohmann::json& json, const tensor::Distance& distance);
 
-}  // namespace rankwise
+}  // namespace rankwise::check

@@ -1,15 +1,15 @@
-#include "trace/reader.hpp"
+#include "check/trace/reader.hpp"
 
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <fstream>
 #include <nlohmann/json.hpp>
 
-#include "tensor/error.hpp"
-#include "trace/writer.hpp"
+#include "base/error.hpp"
+#include "base/json_lines.hpp"
+#include "check/trace/writer.hpp"
 
-namespace rankwise {
+namespace rankwise::check {
 namespace {
 
 namespace fs = std::filesystem;
@@ -53,7 +53,7 @@ void add_event(RankLog& log, const json& event) {
     log.job = event.at("job");
     log.started = event.at("time");
     if (log.rank < 0 || log.rank >= log.world || log.world > kMostRanks) {
-      throw Error(fmt::format("there is no rank {} of {}", log.rank, log.world));
+      throw base::Error(fmt::format("there is no rank {} of {}", log.rank, log.world));
     }
   } else if (kind == "end") {
     log.ended = true;
@@ -70,10 +70,10 @@ const TensorEvent* RankLog::find(const std::string& key) const {
   return found == tensor_by_key.end() ? nullptr : &tensors[found->second];
 }
 
-Tensor Run::open(const TensorEvent& event) const {
-  Tensor tensor = store.open(event.hash);
+tensor::Tensor Run::open(const TensorEvent& event) const {
+  tensor::Tensor tensor = store.open(event.hash);
   if (tensor.dtype != event.dtype || tensor.shape != event.shape) {
-    throw Error(store.file_of(event.hash).string() + " does not hold the tensor that the trace describes");
+    throw base::Error(store.file_of(event.hash).string() + " does not hold the tensor that the trace describes");
   }
   return tensor;
 }
@@ -101,20 +101,8 @@ bool Run::seeds_differ() const {
 }
 
 RankLog read_log(const fs::path& file) {
-  std::ifstream stream(file);
-  if (!stream) {
-    throw_errno("cannot read " + file.string());
-  }
   RankLog log;
-  std::string line;
-  // A last line with no newline is an event that a kill cut short.
-  for (int number = 1; std::getline(stream, line) && !stream.eof(); ++number) {
-    try {
-      add_event(log, json::parse(line));
-    } catch (const std::exception& failure) {
-      throw Error(fmt::format("{} is damaged at line {}: {}", file.string(), number, failure.what()));
-    }
-  }
+  base::read_json_lines(file, [&](const json& event) { add_event(log, event); });
   return log;
 }
 
@@ -142,4 +130,4 @@ std::vector<Run> read_trace(const fs::path& folder) {
   return runs;
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::check

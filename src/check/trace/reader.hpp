@@ -8,10 +8,10 @@
 #include <unordered_map>
 #include <vector>
 
-#include "trace/events.hpp"
-#include "trace/store.hpp"
+#include "check/trace/events.hpp"
+#include "check/trace/store.hpp"
 
-namespace rankwise {
+namespace rankwise::check {
 
 /// Everything that one rank logged, up to its last whole event.
 struct RankLog {
@@ -44,7 +44,7 @@ struct Run {
   std::vector<RankLog> ranks;  ///< By rank. A rank that logged nothing is left out.
 
   /// Throws Error if the file is missing, damaged or not what the event describes.
-  [[nodiscard]] Tensor open(const TensorEvent& event) const;
+  [[nodiscard]] tensor::Tensor open(const TensorEvent& event) const;
   [[nodiscard]] const RankLog* rank(int number) const;
 
   /// The detail of a fact that some rank noticed.
@@ -59,4 +59,4 @@ RankLog read_log(const std::filesystem::path& file);
 /// The runs in a trace, in the order in which they began. A program that spawns ranks may hold several.
 std::vector<Run> read_trace(const std::filesystem::path& folder);
 
-}  // namespace rankwise
+}  // namespace rankwise::check

@@ -1,4 +1,4 @@
-#include "trace/store.hpp"
+#include "check/trace/store.hpp"
 
 #include <fmt/format.h>
 #include <unistd.h>
@@ -6,9 +6,9 @@
 #define XXH_INLINE_ALL
 #include <xxhash.h>
 
-#include "tensor/error.hpp"
+#include "base/error.hpp"
 
-namespace rankwise {
+namespace rankwise::check {
 namespace {
 
 constexpr const char* kTensorName = "tensor";
@@ -19,7 +19,7 @@ std::filesystem::path file_in(const std::filesystem::path& trace, const std::str
 
 }  // namespace
 
-std::string hash_of(const TensorView& tensor) {
+std::string hash_of(const tensor::TensorView& tensor) {
   const auto seed = XXH3_64bits_withSeed(tensor.shape.data(), tensor.shape.size() * sizeof(std::int64_t),
                                          static_cast<XXH64_hash_t>(tensor.dtype));
   const auto hash = XXH3_128bits_withSeed(tensor.data, tensor.bytes(), seed);
@@ -28,7 +28,7 @@ std::string hash_of(const TensorView& tensor) {
 
 std::filesystem::path TensorStore::file_of(const std::string& hash) const { return file_in(trace_, hash); }
 
-void TensorStore::add(const std::string& hash, const TensorView& tensor) const {
+void TensorStore::add(const std::string& hash, const tensor::TensorView& tensor) const {
   const auto file = file_of(hash);
   if (::access(file.c_str(), F_OK) == 0) {
     return;
@@ -38,18 +38,18 @@ void TensorStore::add(const std::string& hash, const TensorView& tensor) const {
       return;
     }
   }
-  write_safetensors(file, kTensorName, tensor);
+  tensor::write_safetensors(file, kTensorName, tensor);
 }
 
-Tensor TensorStore::open(const std::string& hash) const { return open_stored_tensor(file_of(hash)); }
+tensor::Tensor TensorStore::open(const std::string& hash) const { return open_stored_tensor(file_of(hash)); }
 
-Tensor open_stored_tensor(const std::filesystem::path& file) {
-  auto tensors = map_safetensors(file);
+tensor::Tensor open_stored_tensor(const std::filesystem::path& file) {
+  auto tensors = tensor::map_safetensors(file);
   const auto found = tensors.find(kTensorName);
   if (found == tensors.end()) {
-    throw Error(file.string() + " holds no tensor named '" + kTensorName + "'");
+    throw base::Error(file.string() + " holds no tensor named '" + kTensorName + "'");
   }
   return std::move(found->second);
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::check

@@ -4,12 +4,12 @@
 #include <string>
 #include <vector>
 
-#include "tensor/safetensors.hpp"
+#include "tensor/io/safetensors.hpp"
 
-namespace rankwise {
+namespace rankwise::check {
 
 /// 128 bits over the dtype, the shape and the bytes, in hexadecimal.
-std::string hash_of(const TensorView& tensor);
+std::string hash_of(const tensor::TensorView& tensor);
 
 /// The tensors of one trace, each in a file named by its hash, so that equal ones are kept once.
 /// Any number of processes may add to it at once.
@@ -19,8 +19,8 @@ class TensorStore {
   explicit TensorStore(std::filesystem::path trace, std::vector<std::filesystem::path> neighbours = {})
       : trace_(std::move(trace)), neighbours_(std::move(neighbours)) {}
 
-  void add(const std::string& hash, const TensorView& tensor) const;
-  [[nodiscard]] Tensor open(const std::string& hash) const;
+  void add(const std::string& hash, const tensor::TensorView& tensor) const;
+  [[nodiscard]] tensor::Tensor open(const std::string& hash) const;
   [[nodiscard]] std::filesystem::path file_of(const std::string& hash) const;
   [[nodiscard]] const std::filesystem::path& trace() const { return trace_; }
 
@@ -30,6 +30,6 @@ class TensorStore {
 };
 
 /// The one tensor in a file of a store.
-Tensor open_stored_tensor(const std::filesystem::path& file);
+tensor::Tensor open_stored_tensor(const std::filesystem::path& file);
 
-}  // namespace rankwise
+}  // namespace rankwise::check

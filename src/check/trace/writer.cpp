@@ -1,4 +1,4 @@
-#include "trace/writer.hpp"
+#include "check/trace/writer.hpp"
 
 #include <fcntl.h>
 #include <fmt/format.h>
@@ -7,11 +7,11 @@
 #include <nlohmann/json.hpp>
 #include <random>
 
-#include "tensor/describe_bytes.hpp"
-#include "trace/clock.hpp"
-#include "trace/events.hpp"
+#include "base/clock.hpp"
+#include "base/describe_bytes.hpp"
+#include "check/trace/events.hpp"
 
-namespace rankwise {
+namespace rankwise::check {
 namespace {
 
 namespace fs = std::filesystem;
@@ -23,16 +23,16 @@ constexpr const char* kDraft = ".manifest-";
 
 std::string line_of(const json& value) { return value.dump(-1, ' ', false, json::error_handler_t::replace) + "\n"; }
 
-Descriptor create(const fs::path& file) {
-  return Descriptor(::open(file.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_APPEND | O_CLOEXEC, 0666));
+base::Descriptor create(const fs::path& file) {
+  return base::Descriptor(::open(file.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_APPEND | O_CLOEXEC, 0666));
 }
 
 // Ranks on several hosts may get here at once. They write the same text, and a rename is atomic.
 void write_manifest(const fs::path& folder, const Manifest& manifest) {
   const fs::path draft = folder / fmt::format("{}{:x}", kDraft, std::random_device()());
-  const Descriptor fd = create(draft);
+  const base::Descriptor fd = create(draft);
   if (!fd) {
-    throw_errno("cannot write to " + folder.string());
+    base::throw_errno("cannot write to " + folder.string());
   }
   try {
     const json text{{"format", kFormat},
@@ -40,7 +40,7 @@ void write_manifest(const fs::path& folder, const Manifest& manifest) {
                     {"command", manifest.command},
                     {"steps", manifest.steps},
                     {"noise_seed", manifest.noise_seed}};
-    write_all(fd.get(), line_of(text), "cannot write to " + folder.string());
+    base::write_all(fd.get(), line_of(text), "cannot write to " + folder.string());
     fs::rename(draft, folder / kManifest);
   } catch (...) {
     ::unlink(draft.c_str());
@@ -54,7 +54,7 @@ void begin_trace(const fs::path& folder, const Manifest& manifest) {
   std::error_code failure;
   fs::create_directories(folder, failure);
   if (failure) {
-    throw Error(fmt::format("cannot create the folder {}: {}", folder.string(), failure.message()));
+    throw base::Error(fmt::format("cannot create the folder {}: {}", folder.string(), failure.message()));
   }
   // Listed before the manifest is looked for: another rank writes it before anything else.
   fs::path other;
@@ -66,12 +66,12 @@ void begin_trace(const fs::path& folder, const Manifest& manifest) {
   if (fs::exists(folder / kManifest)) {
     const Manifest found = read_manifest(folder);
     if (found.steps != manifest.steps || found.noise_seed != manifest.noise_seed) {
-      throw Error(folder.string() + " already holds a recording with other settings; choose a new folder");
+      throw base::Error(folder.string() + " already holds a recording with other settings; choose a new folder");
     }
   } else if (other.empty()) {
     write_manifest(folder, manifest);
   } else {
-    throw Error(
+    throw base::Error(
         fmt::format("{} holds other files, such as {}; choose a new or empty folder", folder.string(), other.string()));
   }
   fs::create_directory(folder / "tensors");
@@ -81,20 +81,20 @@ Manifest read_manifest(const fs::path& folder) {
   const fs::path file = folder / kManifest;
   std::ifstream stream(file);
   if (!stream) {
-    throw_errno(fmt::format("{} is not a recorded run: cannot read {}", folder.string(), file.string()));
+    base::throw_errno(fmt::format("{} is not a recorded run: cannot read {}", folder.string(), file.string()));
   }
   try {
     const json text = json::parse(stream);
     if (text.at("format") != kFormat) {
-      throw Error(file.string() + " is not the manifest of a Rankwise trace");
+      throw base::Error(file.string() + " is not the manifest of a Rankwise trace");
     }
     if (const int version = text.at("version"); version < 1 || version > kTraceVersion) {
-      throw Error(fmt::format("{} has trace version {}, and this Rankwise reads up to {}; upgrade it", file.string(),
-                              version, kTraceVersion));
+      throw base::Error(fmt::format("{} has trace version {}, and this Rankwise reads up to {}; upgrade it",
+                                    file.string(), version, kTraceVersion));
     }
     return {.command = text.at("command"), .steps = text.at("steps"), .noise_seed = text.at("noise_seed")};
   } catch (const json::exception& failure) {
-    throw Error(fmt::format("{} is not the manifest of a Rankwise trace: {}", file.string(), failure.what()));
+    throw base::Error(fmt::format("{} is not the manifest of a Rankwise trace: {}", file.string(), failure.what()));
   }
 }
 
@@ -104,10 +104,10 @@ std::string log_name(int rank, int world, int job) {
 
 void require_space(const fs::path& folder, std::uintmax_t bytes) {
   if (const std::uintmax_t free = fs::space(folder).available; free < bytes) {
-    throw Error(fmt::format(
+    throw base::Error(fmt::format(
         "too little disk space in {}: the recording needs about {} and {} is free; choose another --out, or record "
         "less with --steps, --include or --exclude",
-        folder.string(), describe_bytes(bytes), describe_bytes(free)));
+        folder.string(), base::describe_bytes(bytes), base::describe_bytes(free)));
   }
 }
 
@@ -120,12 +120,14 @@ EventLog::EventLog(const fs::path& folder, int rank, int world) {
       break;
     }
     if (errno != EEXIST) {
-      throw_errno("cannot create " + file_.string());
+      base::throw_errno("cannot create " + file_.string());
     }
   }
-  append({{"event", "start"}, {"rank", rank}, {"world", world}, {"job", job}, {"time", unix_seconds()}});
+  append({{"event", "start"}, {"rank", rank}, {"world", world}, {"job", job}, {"time", base::unix_seconds()}});
 }
 
-void EventLog::append(const json& event) { write_all(fd_.get(), line_of(event), "cannot write " + file_.string()); }
+void EventLog::append(const json& event) {
+  base::write_all(fd_.get(), line_of(event), "cannot write " + file_.string());
+}
 
-}  // namespace rankwise
+}  // namespace rankwise::check

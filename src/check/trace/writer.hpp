@@ -6,9 +6,9 @@
 #include <string>
 #include <vector>
 
-#include "tensor/descriptor.hpp"
+#include "base/descriptor.hpp"
 
-namespace rankwise {
+namespace rankwise::check {
 
 /// The exit status of a rank whose recorder could not write. Its last line of output says why.
 inline constexpr int kRecorderFailed = 86;
@@ -45,7 +45,7 @@ class EventLog {
 
  private:
   std::filesystem::path file_;
-  Descriptor fd_;
+  base::Descriptor fd_;
 };
 
-}  // namespace rankwise
+}  // namespace rankwise::check

@@ -1,11 +1,11 @@
-#include "blame/account.hpp"
+#include "failure/blame/account.hpp"
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
 #include <algorithm>
 
-namespace rankwise {
+namespace rankwise::failure {
 namespace {
 
 constexpr size_t kShownFrames = 6;
@@ -48,26 +48,25 @@ std::string describe_stack(std::vector<std::string> frames, bool is_python) {
 
 }  // namespace
 
-bool has_finished(const RankStory& story) { return story.end == RankStory::End::kExited && story.status == 0; }
+bool has_finished(const RankStatus& story) { return story.end == RankStatus::End::kExited && story.status == 0; }
 
-bool is_bereft(const RankStory& story) {
+bool is_victim(const RankStatus& story) {
   if (has_finished(story) || !story.killed_for_memory.empty()) {
     return false;
   }
   // Whatever a rank raises after a collective has failed under it is a consequence too.
   const bool lost = story.wait && story.wait->failed && !story.wait->awaited.empty();
-  return lost ||
-         (story.complaint ? story.complaint->kind >= Complaint::Kind::kLostPeer : story.wait && story.wait->failed);
+  return lost || (story.error ? story.error->kind >= RankError::Kind::kLostPeer : story.wait && story.wait->failed);
 }
 
-std::vector<int> ranks_in(const std::vector<const RankStory*>& stories) {
+std::vector<int> ranks_in(const std::vector<const RankStatus*>& stories) {
   std::vector<int> ranks(stories.size());
-  std::ranges::transform(stories, ranks.begin(), &RankStory::rank);
+  std::ranges::transform(stories, ranks.begin(), &RankStatus::rank);
   std::ranges::sort(ranks);
   return ranks;
 }
 
-std::string place_of(const RankStory& story) {
+std::string place_of(const RankStatus& story) {
   if (const auto own = std::ranges::find_if(story.python_stack, is_own_frame); own != story.python_stack.end()) {
     return *own;
   }
@@ -83,14 +82,14 @@ std::string place_of(const RankStory& story) {
   return story.native_stack.empty() ? "" : story.native_stack.front();
 }
 
-void add_whereabouts(const RankStory& story, Finding& finding) {
-  const bool raised = story.complaint && !story.complaint->stack.empty() && finding.cause != "hang";
-  const std::vector<std::string>& python = raised ? story.complaint->stack : story.python_stack;
+void add_whereabouts(const RankStatus& story, report::Finding& finding) {
+  const bool raised = story.error && !story.error->stack.empty() && finding.cause != report::Cause::kHang;
+  const std::vector<std::string>& python = raised ? story.error->stack : story.python_stack;
   if (!python.empty()) {
     finding.details.push_back({"stack", describe_stack(python, true)});
   }
   if (!story.native_stack.empty() && !raised &&
-      (finding.cause == "signal" || finding.cause == "hang" || python.empty())) {
+      (finding.cause == report::Cause::kSignal || finding.cause == report::Cause::kHang || python.empty())) {
     finding.details.push_back({"native", describe_stack(story.native_stack, false)});
   }
   const size_t shown = std::min(story.last_lines.size(), python.empty() ? size_t{8} : size_t{2});
@@ -103,17 +102,17 @@ void add_whereabouts(const RankStory& story, Finding& finding) {
   }
 }
 
-void add_victims(const JobStory& job, const std::vector<int>& excepted, Finding& finding) {
+void add_victims(const JobStatus& job, const std::vector<int>& excepted, report::Finding& finding) {
   std::vector<int> victims;
-  for (const RankStory& story : job.ranks) {
-    if ((is_bereft(story) || story.end == RankStory::End::kAlive) &&
+  for (const RankStatus& story : job.ranks) {
+    if ((is_victim(story) || story.end == RankStatus::End::kAlive) &&
         std::ranges::count(finding.ranks, story.rank) == 0 && std::ranges::count(excepted, story.rank) == 0) {
       victims.push_back(story.rank);
     }
   }
   if (!victims.empty()) {
-    finding.details.push_back({"victims", describe_ranks(victims)});
+    finding.details.push_back({"victims", report::describe_ranks(victims)});
   }
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::failure

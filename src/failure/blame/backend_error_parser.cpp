@@ -1,13 +1,13 @@
-#include "blame/testimony.hpp"
+#include "failure/blame/backend_error_parser.hpp"
 
 #include <algorithm>
 #include <charconv>
 #include <limits>
 
-namespace rankwise {
+namespace rankwise::failure {
 namespace {
 
-using Kind = Complaint::Kind;
+using Kind = RankError::Kind;
 
 constexpr std::string_view kDisagree = ": ranks disagree in ";
 constexpr std::string_view kLost = ": lost a peer: ";
@@ -42,8 +42,9 @@ std::vector<int> leading_ranks(std::string_view text) {
 }
 
 /// The ranks of the smallest camps. Two ranks that differ are both named.
-Finding disagreement_in(std::string_view text) {
-  Finding finding{.cause = "collective", .summary = "ranks disagree in " + std::string(after(text, kDisagree))};
+report::Finding disagreement_in(std::string_view text) {
+  report::Finding finding{.cause = report::Cause::kCollective,
+                          .summary = "ranks disagree in " + std::string(after(text, kDisagree))};
   size_t smallest = std::numeric_limits<size_t>::max();
   for (std::string_view rest = after(after(text, kDisagree), ": "); !rest.empty(); rest = after(rest, "; ")) {
     const std::vector<int> camp = leading_ranks(rest);
@@ -81,15 +82,15 @@ std::optional<Kind> kind_of_testimony(std::string_view text) {
   return has(rest, kLost) || has(rest, kDisagree) ? std::optional(Kind::kLostPeer) : std::nullopt;
 }
 
-JobStory with_testimony(JobStory job) {
-  for (RankStory& story : job.ranks) {
-    if (!story.complaint || !kind_of_testimony(story.complaint->text)) {
+JobStatus with_testimony(JobStatus job) {
+  for (RankStatus& story : job.ranks) {
+    if (!story.error || !kind_of_testimony(story.error->text)) {
       continue;
     }
-    const std::string& text = story.complaint->text;
+    const std::string& text = story.error->text;
     if (has(text, kDisagree)) {
       if (!job.fault) {
-        job.fault = {disagreement_in(text), story.complaint->time ? story.complaint->time : story.ended};
+        job.fault = {disagreement_in(text), story.error->time ? story.error->time : story.ended};
       }
     } else if (!story.wait || story.wait->awaited.empty()) {
       story.wait = story.wait.value_or(Wait{.call = call_in(text), .failed = true});
@@ -100,4 +101,4 @@ JobStory with_testimony(JobStory job) {
   return job;
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::failure

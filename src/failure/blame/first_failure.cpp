@@ -1,4 +1,4 @@
-#include "blame/first_failure.hpp"
+#include "failure/blame/first_failure.hpp"
 
 #include <fmt/format.h>
 
@@ -8,14 +8,14 @@
 #include <limits>
 #include <map>
 
-#include "blame/account.hpp"
-#include "blame/stall.hpp"
-#include "blame/testimony.hpp"
+#include "failure/blame/account.hpp"
+#include "failure/blame/backend_error_parser.hpp"
+#include "failure/blame/stall.hpp"
 
-namespace rankwise {
+namespace rankwise::failure {
 namespace {
 
-using End = RankStory::End;
+using End = RankStatus::End;
 
 constexpr double kNever = std::numeric_limits<double>::infinity();
 
@@ -23,47 +23,54 @@ constexpr double kNever = std::numeric_limits<double>::infinity();
 enum class Evidence : std::uint8_t { kCrashed, kLingered, kSilent, kBrokenPipe };
 
 struct Failure {
-  const RankStory* story = nullptr;
+  const RankStatus* story = nullptr;
   Evidence evidence = Evidence::kCrashed;
-  std::string cause;
+  report::Cause cause = report::Cause::kNone;
   std::string summary;
   double time = kNever;
   bool is_timed = false;  // `time` is that of the failure itself, not of the exit that followed it.
 };
 
-std::optional<Failure> own_failure(const RankStory& story) {
-  if (has_finished(story) || is_bereft(story)) {
+std::optional<Failure> own_failure(const RankStatus& story) {
+  if (has_finished(story) || is_victim(story)) {
     return std::nullopt;
   }
   const double ended = story.ended.value_or(kNever);
   if (!story.killed_for_memory.empty()) {
-    return Failure{&story, Evidence::kCrashed, "memory", "killed for memory: " + story.killed_for_memory, ended, true};
+    return Failure{
+        &story, Evidence::kCrashed, report::Cause::kMemory, "killed for memory: " + story.killed_for_memory, ended,
+        true};
   }
-  if (const auto& complaint = story.complaint) {
-    constexpr std::array kCauses{"exception", "memory", "mismatch"};
-    const bool lingered = story.end == End::kAlive && !complaint->time;
+  if (const auto& error = story.error) {
+    constexpr std::array kCauses{report::Cause::kException, report::Cause::kMemory, report::Cause::kMismatch};
+    const bool lingered = story.end == End::kAlive && !error->time;
     return Failure{&story,
                    lingered ? Evidence::kLingered : Evidence::kCrashed,
-                   kCauses.at(static_cast<size_t>(complaint->kind)),
-                   complaint->text,
-                   complaint->time.value_or(ended),
-                   complaint->time.has_value()};
+                   kCauses.at(static_cast<size_t>(error->kind)),
+                   error->text,
+                   error->time.value_or(ended),
+                   error->time.has_value()};
   }
   if (story.end == End::kSignalled) {
     const Evidence evidence = story.status == SIGABRT ? Evidence::kSilent : Evidence::kCrashed;
-    return Failure{&story,   story.status == SIGPIPE ? Evidence::kBrokenPipe : evidence,
-                   "signal", "killed by " + signal_name(story.status),
-                   ended,    true};
+    return Failure{&story,
+                   story.status == SIGPIPE ? Evidence::kBrokenPipe : evidence,
+                   report::Cause::kSignal,
+                   "killed by " + signal_name(story.status),
+                   ended,
+                   true};
   }
   if (story.end == End::kExited) {
-    return Failure{&story, Evidence::kSilent, "exit", fmt::format("exited with status {}", story.status), ended, true};
+    return Failure{
+        &story, Evidence::kSilent, report::Cause::kExit, fmt::format("exited with status {}", story.status), ended,
+        true};
   }
   return std::nullopt;
 }
 
-std::vector<Failure> own_failures(const JobStory& job) {
+std::vector<Failure> own_failures(const JobStatus& job) {
   std::vector<Failure> failures;
-  for (const RankStory& story : job.ranks) {
+  for (const RankStatus& story : job.ranks) {
     if (const auto failure = own_failure(story)) {
       failures.push_back(*failure);
     }
@@ -86,31 +93,30 @@ std::string without_digits(std::string text) {
 
 /// Equal for failures that differ only in the numbers of their messages, such as the rank's.
 std::string likeness_of(const Failure& failure) {
-  const RankStory& story = *failure.story;
-  if (story.complaint && story.killed_for_memory.empty()) {
-    const std::string& where = story.complaint->where;
+  const RankStatus& story = *failure.story;
+  if (story.error && story.killed_for_memory.empty()) {
+    const std::string& where = story.error->where;
     return where + "\n" +
            (where.empty() ? without_digits(failure.summary) : failure.summary.substr(0, failure.summary.find(':')));
   }
   const bool has_words =
       failure.evidence == Evidence::kSilent && story.python_stack.empty() && !story.last_lines.empty();
-  return fmt::format("{}\n{}\n{}", failure.cause == "memory" ? "" : failure.summary,
+  return fmt::format("{}\n{}\n{}", failure.cause == report::Cause::kMemory ? "" : failure.summary,
                      failure.evidence == Evidence::kSilent ? place_of(story) : "",
                      has_words ? without_digits(story.last_lines.back()) : "");
 }
 
-Finding describe(const Failure& failure) {
-  Finding finding{.cause = failure.cause, .summary = failure.summary};
-  if (const auto& complaint = failure.story->complaint;
-      complaint && !complaint->where.empty() && complaint->stack.empty()) {
-    finding.details.push_back({"raised at", complaint->where});
+report::Finding describe(const Failure& failure) {
+  report::Finding finding{.cause = failure.cause, .summary = failure.summary};
+  if (const auto& error = failure.story->error; error && !error->where.empty() && error->stack.empty()) {
+    finding.details.push_back({"raised at", error->where});
   }
   add_whereabouts(*failure.story, finding);
   return finding;
 }
 
-std::vector<Finding> fold(const std::vector<Failure>& failures) {
-  std::vector<Finding> findings;
+std::vector<report::Finding> fold(const std::vector<Failure>& failures) {
+  std::vector<report::Finding> findings;
   std::map<std::string, size_t> places;
   for (const Failure& failure : failures) {
     const std::string likeness = likeness_of(failure);
@@ -128,13 +134,13 @@ std::vector<Finding> fold(const std::vector<Failure>& failures) {
 }
 
 /// Lists under the first finding whatever no finding names.
-void add_aftermath(const JobStory& job, const std::vector<Failure>& failures, std::vector<Finding>& findings) {
+void add_aftermath(const JobStatus& job, const std::vector<Failure>& failures, std::vector<report::Finding>& findings) {
   std::vector<int> named;
   for (size_t i = 1; i < findings.size(); ++i) {
     named.insert(named.end(), findings[i].ranks.begin(), findings[i].ranks.end());
   }
   std::map<std::string, std::vector<int>> later;
-  Finding& first = findings.front();
+  report::Finding& first = findings.front();
   const bool is_own = !failures.empty() && first.cause == failures.front().cause;
   for (const Failure& failure : failures) {
     const int rank = failure.story->rank;
@@ -147,17 +153,18 @@ void add_aftermath(const JobStory& job, const std::vector<Failure>& failures, st
   size_t shown = 0;
   for (const auto& [summary, ranks] : later) {
     if (shown++ < kMostFolded) {
-      first.details.push_back({"then", describe_ranks(ranks) + ": " + summary});
+      first.details.push_back({"then", report::describe_ranks(ranks) + ": " + summary});
     }
   }
-  if (first.cause != "transport") {
+  if (first.cause != report::Cause::kTransport) {
     add_victims(job, named, first);
   }
 }
 
 // A rank that calls a barrier while it cleans up after an exception disagrees with its peers, but that came second.
-Finding describe_cleanup(const CallFault& fault) {
-  Finding finding{.cause = "exception", .ranks = fault.finding.ranks, .summary = fault.handling->text};
+report::Finding describe_cleanup(const CallFault& fault) {
+  report::Finding finding{
+      .cause = report::Cause::kException, .ranks = fault.finding.ranks, .summary = fault.handling->text};
   if (!fault.handling->where.empty()) {
     finding.details.push_back({"raised at", fault.handling->where});
   }
@@ -177,17 +184,17 @@ std::string signal_name(int number) {
   return found != kNames.end() ? found->second : fmt::format("signal {}", number);
 }
 
-std::vector<Finding> first_failure(const JobStory& told) {
-  const JobStory job = with_testimony(told);
+std::vector<report::Finding> first_failure(const JobStatus& told) {
+  const JobStatus job = with_testimony(told);
   const std::vector<Failure> failures = own_failures(job);
-  std::vector<Finding> findings;
+  std::vector<report::Finding> findings;
   const bool fault_leads = job.fault && std::ranges::none_of(failures, [&](const Failure& failure) {
                              return failure.is_timed && job.fault->time && failure.time < *job.fault->time;
                            });
   if (fault_leads) {
     findings = {job.fault->handling ? describe_cleanup(*job.fault) : job.fault->finding};
   } else if (failures.empty()) {
-    const std::optional<Finding> stall = explain_stall(job);
+    const std::optional<report::Finding> stall = explain_stall(job);
     return stall ? std::vector{*stall} : findings;
   } else {
     findings = fold(failures);
@@ -196,4 +203,4 @@ std::vector<Finding> first_failure(const JobStory& told) {
   return findings;
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::failure

@@ -3,15 +3,15 @@
 #include <string>
 #include <vector>
 
-#include "blame/story.hpp"
+#include "failure/blame/rank_status.hpp"
 
-namespace rankwise {
+namespace rankwise::failure {
 
 /// The first point of failure, then any failures that are independent of it. Equal ones are folded together, and
 /// victims are listed under the first. Empty when nothing is wrong.
-std::vector<Finding> first_failure(const JobStory& job);
+std::vector<report::Finding> first_failure(const JobStatus& job);
 
 /// "SIGSEGV".
 std::string signal_name(int number);
 
-}  // namespace rankwise
+}  // namespace rankwise::failure

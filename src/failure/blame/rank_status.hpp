@@ -8,10 +8,10 @@
 #include "report/report.hpp"
 
 // What is known of a job's ranks, whether from live processes or from logs. Times are seconds on one clock.
-namespace rankwise {
+namespace rankwise::failure {
 
 /// An error that a rank raised or printed.
-struct Complaint {
+struct RankError {
   enum class Kind : std::uint8_t {
     kOwn,
     kMemory,      ///< An allocation failed.
@@ -36,7 +36,7 @@ struct Wait {
   bool failed = false;
 };
 
-struct RankStory {
+struct RankStatus {
   enum class End : std::uint8_t {
     kUnknown,
     kAlive,  ///< It was still there when the launcher ended the job.
@@ -48,9 +48,9 @@ struct RankStory {
   End end = End::kUnknown;
   int status = 0;  ///< The exit status or the signal. A rank that has begun to exit counts as exited.
   std::optional<double> ended{};
-  std::optional<Complaint> complaint{};  ///< The error that it died of, or was handling when the job ended.
+  std::optional<RankError> error{};  ///< The error that it died of, or was handling when the job ended.
   /// An error that ended one of its threads. It explains why the rank is stuck, but does not show that it is.
-  std::optional<Complaint> thread_error{};
+  std::optional<RankError> thread_error{};
   std::string killed_for_memory{};  ///< The evidence, if there is any.
   bool frozen = false;              ///< Stopped by a signal or a debugger.
   bool polls = false;               ///< It sleeps and wakes in turns.
@@ -63,16 +63,16 @@ struct RankStory {
 
 /// What a job's collectives prove: `collective`, `transport` or `race`.
 struct CallFault {
-  Finding finding{};
+  report::Finding finding{};
   std::optional<double> time{};
-  std::optional<Complaint> handling{};  ///< An exception that was in flight on the culprits when they made the call.
+  std::optional<RankError> handling{};  ///< An exception that was in flight on the culprits when they made the call.
 };
 
-struct JobStory {
-  std::vector<RankStory> ranks{};  ///< Those of which something is known, in any order.
-  int world = 0;                   ///< Zero when unknown.
-  bool hung = false;               ///< The launcher ended it for making no progress.
+struct JobStatus {
+  std::vector<RankStatus> ranks{};  ///< Those of which something is known, in any order.
+  int world = 0;                    ///< Zero when unknown.
+  bool hung = false;                ///< The launcher ended it for making no progress.
   std::optional<CallFault> fault{};
 };
 
-}  // namespace rankwise
+}  // namespace rankwise::failure

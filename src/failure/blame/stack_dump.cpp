@@ -1,4 +1,4 @@
-#include "blame/stack_dump.hpp"
+#include "failure/blame/stack_dump.hpp"
 
 #include <algorithm>
 #include <charconv>
@@ -8,7 +8,7 @@
 
 #include "report/utf8.hpp"
 
-namespace rankwise {
+namespace rankwise::failure {
 namespace {
 
 constexpr size_t kAbsent = std::string::npos;
@@ -23,7 +23,7 @@ std::string unescaped(std::string_view text) {
     if (length > 0 && length <= text.size() &&
         std::from_chars(&text[2], &text[2] + length - 2, point, 16).ptr == &text[2] + length - 2 &&
         (point < 0xD800 || (point > 0xDFFF && point < 0x110000))) {
-      append_utf8(result, point);
+      report::append_utf8(result, point);
       text.remove_prefix(length);
     } else {
       result += text[0];
@@ -118,4 +118,4 @@ std::vector<std::string> telling_stack(const StackDump& dump, std::uint64_t main
   return threads.empty() ? std::vector<std::string>{} : threads.back().frames;
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::failure

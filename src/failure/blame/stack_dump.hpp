@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-namespace rankwise {
+namespace rankwise::failure {
 
 /// What Python's faulthandler wrote at one signal.
 struct StackDump {
@@ -28,4 +28,4 @@ bool waits_for_peers(const std::vector<std::string>& frames);
 /// one, which is the last unless its id is given.
 std::vector<std::string> telling_stack(const StackDump& dump, std::uint64_t main_thread = 0);
 
-}  // namespace rankwise
+}  // namespace rankwise::failure

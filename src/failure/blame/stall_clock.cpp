@@ -1,9 +1,9 @@
-#include "blame/stall_clock.hpp"
+#include "failure/blame/stall_clock.hpp"
 
 #include <algorithm>
 #include <set>
 
-namespace rankwise {
+namespace rankwise::failure {
 
 double StallClock::stalled_for(const Waits& waits, double now) const {
   std::set<int> awaited;
@@ -24,4 +24,4 @@ double StallClock::stalled_for(const Waits& waits, double now) const {
   return now - latest;
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::failure

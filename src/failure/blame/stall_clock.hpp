@@ -4,9 +4,9 @@
 #include <utility>
 #include <vector>
 
-#include "blame/story.hpp"
+#include "failure/blame/rank_status.hpp"
 
-namespace rankwise {
+namespace rankwise::failure {
 
 using Waits = std::vector<std::pair<int, Wait>>;
 
@@ -30,4 +30,4 @@ class StallClock {
   double called_ = 0;
 };
 
-}  // namespace rankwise
+}  // namespace rankwise::failure

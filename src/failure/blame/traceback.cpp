@@ -1,4 +1,4 @@
-#include "blame/traceback.hpp"
+#include "failure/blame/traceback.hpp"
 
 #include <algorithm>
 #include <cctype>
@@ -6,9 +6,9 @@
 #include <sstream>
 #include <string_view>
 
-#include "blame/testimony.hpp"
+#include "failure/blame/backend_error_parser.hpp"
 
-namespace rankwise {
+namespace rankwise::failure {
 namespace {
 
 constexpr size_t kNone = std::string::npos;
@@ -98,15 +98,15 @@ std::optional<Traceback> last_traceback(const std::vector<std::string>& lines) {
   return last;
 }
 
-Complaint::Kind kind_of(const std::string& text) {
-  if (const std::optional<Complaint::Kind> kind = kind_of_testimony(text)) {
+RankError::Kind kind_of(const std::string& text) {
+  if (const std::optional<RankError::Kind> kind = kind_of_testimony(text)) {
     return *kind;
   }
   // No backend raises these, though a mistake in calling one may well mention "c10d" and "timeout".
   for (const char* type : {"AttributeError", "TypeError", "NameError", "KeyError", "IndexError", "ImportError",
                            "ModuleNotFoundError", "SyntaxError", "UnboundLocalError", "NotImplementedError"}) {
     if (text.starts_with(type)) {
-      return Complaint::Kind::kOwn;
+      return RankError::Kind::kOwn;
     }
   }
   // A data loader's broken download is the rank's own failure, so the wording alone is not enough.
@@ -138,21 +138,21 @@ Complaint::Kind kind_of(const std::string& text) {
        mentions(text, {"timed out", "timeout", "failed to pass monitoredbarrier in"})) ||
       mentions(text, {"runtimeerror: socket timeout", "timed out in _all_gather", "timed out waiting in _all_gather",
                       "watchdog got stuck", "monitored barrier encountered error"})) {
-    return Complaint::Kind::kTimeout;
+    return RankError::Kind::kTimeout;
   }
   if ((from_backend && lost) ||
       mentions(text, {"connection closed by peer", "runtimeerror: connection reset by peer"})) {
-    return Complaint::Kind::kLostPeer;
+    return RankError::Kind::kLostPeer;
   }
   if (mentions(text, {"memoryerror", "out of memory", "can't allocate memory", "std::bad_alloc", "out of shared memory",
                       "out_of_device_memory", "status_alloc_failed"})) {
-    return Complaint::Kind::kMemory;
+    return RankError::Kind::kMemory;
   }
   return mentions(text,
                   {"tensor-likes are not", "scalars are not close", "scalars are not equal",
                    "failed to compare as equal", "tensors are not close", "not equal to tolerance", "arrays are not"})
-             ? Complaint::Kind::kComparison
-             : Complaint::Kind::kOwn;
+             ? RankError::Kind::kComparison
+             : RankError::Kind::kOwn;
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::failure

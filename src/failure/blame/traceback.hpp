@@ -4,12 +4,12 @@
 #include <string>
 #include <vector>
 
-#include "blame/story.hpp"
+#include "failure/blame/rank_status.hpp"
 
-namespace rankwise {
+namespace rankwise::failure {
 
 struct Traceback {
-  Complaint complaint{};
+  RankError error{};
   size_t lines_after = 0;  ///< A program that printed much afterwards had handled the exception.
 };
 
@@ -23,6 +23,6 @@ std::optional<std::string> parse_traceback_frame(const std::string& line);
 std::optional<Traceback> last_traceback(const std::vector<std::string>& lines);
 
 /// What an error's text says of its cause: above all, whether it is a backend's report of a lost peer or a timeout.
-Complaint::Kind kind_of(const std::string& text);
+RankError::Kind kind_of(const std::string& text);
 
-}  // namespace rankwise
+}  // namespace rankwise::failure

@@ -1,12 +1,12 @@
-#include "blame/call_audit.hpp"
+#include "failure/collectives/call_audit.hpp"
 
 #include <algorithm>
 #include <map>
 
-#include "blame/call_ledger.hpp"
-#include "trace/call_log.hpp"
+#include "failure/collectives/call_ledger.hpp"
+#include "failure/collectives/call_log.hpp"
 
-namespace rankwise {
+namespace rankwise::failure {
 namespace {
 
 bool carries_tensors(const Call& call) {
@@ -70,10 +70,10 @@ bool CallAudit::poll() {
   return moved;
 }
 
-bool CallAudit::has_fault(std::string_view cause) const {
+bool CallAudit::has_fault(report::Cause cause) const {
   return std::ranges::any_of(state_->jobs, [&](const auto& job) {
     const auto fault = job.second.fault();
-    return fault && (cause.empty() || fault->finding.cause == cause);
+    return fault && (cause == report::Cause::kNone || fault->finding.cause == cause);
   });
 }
 
@@ -92,18 +92,18 @@ int CallAudit::world() const { return state_->world; }
 
 std::optional<double> CallAudit::last_exchange() const { return state_->last_exchange; }
 
-void CallAudit::conclude(JobStory& job) {
+void CallAudit::conclude(JobStatus& job) {
   poll();
   for (const auto& [file, reader] : state_->readers) {
     const CallLogOwner& owner = reader.owner();
-    if (owner.job == state_->latest && std::ranges::count(job.ranks, owner.rank, &RankStory::rank) == 0) {
+    if (owner.job == state_->latest && std::ranges::count(job.ranks, owner.rank, &RankStatus::rank) == 0) {
       job.ranks.push_back({.rank = owner.rank});
       job.world = std::max(job.world, owner.world);
     }
   }
   const bool all_finished =
-      std::ssize(job.ranks) >= job.world && std::ranges::all_of(job.ranks, [](const RankStory& story) {
-        return story.end == RankStory::End::kExited && story.status == 0;
+      std::ssize(job.ranks) >= job.world && std::ranges::all_of(job.ranks, [](const RankStatus& story) {
+        return story.end == RankStatus::End::kExited && story.status == 0;
       });
   for (auto& [name, ledger] : state_->jobs) {
     ledger.close(all_finished);
@@ -112,7 +112,7 @@ void CallAudit::conclude(JobStory& job) {
     }
   }
   for (auto& [rank, wait] : waits()) {
-    std::ranges::find(job.ranks, rank, &RankStory::rank)->wait = std::move(wait);
+    std::ranges::find(job.ranks, rank, &RankStatus::rank)->wait = std::move(wait);
   }
 }
 
@@ -141,4 +141,4 @@ std::int64_t CallAudit::unchecked() const {
                          [](std::int64_t sum, const auto& job) { return sum + job.second.unchecked(); });
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::failure

@@ -5,9 +5,9 @@
 #include <string>
 #include <vector>
 
-#include "blame/story.hpp"
+#include "failure/blame/rank_status.hpp"
 
-namespace rankwise {
+namespace rankwise::failure {
 
 /// Follows the logs of calls in a folder, which may still be written to, and holds the ranks' calls against each
 /// other in bounded memory. Throws Error for a damaged log.
@@ -23,7 +23,7 @@ class CallAudit {
 
   /// Whether a fault is proven. Ranks that are yet to arrive may still change who is blamed.
   /// With a `cause`, the first fault must have it.
-  [[nodiscard]] bool has_fault(std::string_view cause = {}) const;
+  [[nodiscard]] bool has_fault(report::Cause cause = report::Cause::kNone) const;
 
   /// What each rank waits for now, by rank. Ranks that wait for nothing are left out.
   [[nodiscard]] std::vector<std::pair<int, Wait>> waits() const;
@@ -36,7 +36,7 @@ class CallAudit {
 
   /// Reads the rest, and gives `job` its fault and its ranks their waits. A rank that has a log and no story gets
   /// one. If every rank has exited with 0, a collective that only some of them made is a fault.
-  void conclude(JobStory& job);
+  void conclude(JobStatus& job);
 
   /// After `conclude`: the first NaN that a rank sent, and what could not be checked.
   [[nodiscard]] std::vector<std::string> notes() const;
@@ -48,4 +48,4 @@ class CallAudit {
   std::unique_ptr<State> state_;
 };
 
-}  // namespace rankwise
+}  // namespace rankwise::failure

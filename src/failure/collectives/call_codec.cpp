@@ -1,12 +1,12 @@
-#include "trace/call_codec.hpp"
+#include "failure/collectives/call_codec.hpp"
 
 #include <algorithm>
 #include <bit>
 #include <type_traits>
 
-#include "tensor/error.hpp"
+#include "base/error.hpp"
 
-namespace rankwise {
+namespace rankwise::failure {
 namespace {
 
 constexpr std::int64_t kMostMembers = 1 << 20;
@@ -23,7 +23,7 @@ auto fields(Blocked& x) { return std::tie(x.id); }
 auto fields(Completion& x) { return std::tie(x.id, x.error, x.received, x.time, x.sequence, x.balance); }
 auto fields(Incident& x) { return std::tie(x.kind, x.call, x.what, x.site, x.time); }
 
-constexpr DType last_of(DType /*any*/) { return DType::kC128; }
+constexpr tensor::DType last_of(tensor::DType /*any*/) { return tensor::DType::kC128; }
 constexpr Operation last_of(Operation /*any*/) { return Operation::kRecv; }
 constexpr Reduction last_of(Reduction /*any*/) { return Reduction::kPremulSum; }
 constexpr Incident::Kind last_of(Incident::Kind /*any*/) { return Incident::Kind::kNan; }
@@ -91,7 +91,7 @@ struct Decoder {
 
   static void require(bool condition) {
     if (!condition) {
-      throw Error("a record cannot be decoded");
+      throw base::Error("a record cannot be decoded");
     }
   }
 
@@ -211,4 +211,4 @@ Happening decode_happening(std::string_view record) {
   return decoder.next<Completion>();
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::failure

@@ -3,10 +3,10 @@
 #include <string>
 #include <string_view>
 
-#include "trace/call_log.hpp"
+#include "failure/collectives/call_log.hpp"
 
 // The bytes of the records in a log of calls. docs/formats.md describes them.
-namespace rankwise {
+namespace rankwise::failure {
 
 std::string encode(const CallLogOwner& owner);
 std::string encode(const Call& call);
@@ -18,4 +18,4 @@ std::string encode(const Incident& incident);
 CallLogOwner decode_owner(std::string_view record);
 Happening decode_happening(std::string_view record);
 
-}  // namespace rankwise
+}  // namespace rankwise::failure

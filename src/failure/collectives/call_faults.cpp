@@ -1,4 +1,4 @@
-#include "blame/call_faults.hpp"
+#include "failure/collectives/call_faults.hpp"
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
@@ -6,9 +6,9 @@
 #include <algorithm>
 #include <map>
 
-#include "trace/sketch.hpp"
+#include "failure/collectives/sketch.hpp"
 
-namespace rankwise {
+namespace rankwise::failure {
 namespace {
 
 constexpr size_t kMostLines = 4;
@@ -43,7 +43,7 @@ std::vector<const Part*> minority_of(const Camps& camps) {
   return minority;
 }
 
-CallFault fault_of(const char* cause, const std::vector<const Part*>& culprits, std::string summary) {
+CallFault fault_of(report::Cause cause, const std::vector<const Part*>& culprits, std::string summary) {
   CallFault fault{.finding = {.cause = cause, .ranks = ranks_of(culprits), .summary = std::move(summary)}};
   std::vector<int>& ranks = fault.finding.ranks;
   std::ranges::sort(ranks);
@@ -61,7 +61,7 @@ std::string signature_of(const Call& call) {
     words.push_back(call.dtype);
   }
   for (size_t i = 0; i < std::min(call.shapes.size(), kMostLines) && !words.empty(); ++i) {
-    words[0] += " " + describe_shape(call.shapes[i]);
+    words[0] += " " + report::describe_shape(call.shapes[i]);
   }
   if (call.reduction != Reduction::kNone) {
     words.emplace_back(name_of(call.reduction));
@@ -73,7 +73,7 @@ std::string signature_of(const Call& call) {
   return fmt::format("{}({})", name_of(call.operation), fmt::join(words, ", "));
 }
 
-void add_sites(const std::vector<Part>& parts, bool with_signature, Finding& finding) {
+void add_sites(const std::vector<Part>& parts, bool with_signature, report::Finding& finding) {
   const auto line_of = [&](const Part& part) {
     const std::string& site = part.call.site;
     return with_signature ? signature_of(part.call) + (site.empty() ? "" : " at " + site) : site;
@@ -81,13 +81,13 @@ void add_sites(const std::vector<Part>& parts, bool with_signature, Finding& fin
   const Camps camps = camps_by(parts, line_of);
   for (size_t i = camps.size(), shown = 0; i-- > 0; ++shown) {
     if (const std::string line = line_of(*camps[i][0]); !line.empty() && (shown < kMostLines || i == 0)) {
-      finding.details.push_back({camps.size() == 1 ? "called at" : describe_ranks(ranks_of(camps[i])), line});
+      finding.details.push_back({camps.size() == 1 ? "called at" : report::describe_ranks(ranks_of(camps[i])), line});
     }
   }
 }
 
-std::vector<Shape> squeezed_shapes(const Call& call) {
-  std::vector<Shape> shapes(call.shapes.size());
+std::vector<tensor::Shape> squeezed_shapes(const Call& call) {
+  std::vector<tensor::Shape> shapes(call.shapes.size());
   std::ranges::transform(call.shapes, shapes.begin(), squeezed);
   return shapes;
 }
@@ -104,10 +104,10 @@ std::optional<CallFault> find_other_signature(const std::vector<Part>& parts) {
   }
   const Call& usual = camps.front()[0]->call;
   const auto calls = [](const std::vector<const Part*>& camp) {
-    return fmt::format("{} call{} {}", describe_ranks(ranks_of(camp)), camp.size() == 1 ? "s" : "",
+    return fmt::format("{} call{} {}", report::describe_ranks(ranks_of(camp)), camp.size() == 1 ? "s" : "",
                        signature_of(camp[0]->call));
   };
-  return fault_of("collective", minority_of(camps),
+  return fault_of(report::Cause::kCollective, minority_of(camps),
                   fmt::format("{} where {}, in {}", calls(camps.back()), calls(camps.front()), describe_call(usual)));
 }
 
@@ -161,7 +161,7 @@ bool misfits(const Parcel& sent, const Parcel& expected) {
 }
 
 std::string describe_size(const Parcel& parcel) {
-  return parcel.shape.size() > 1 ? describe_shape(parcel.shape)
+  return parcel.shape.size() > 1 ? report::describe_shape(parcel.shape)
                                  : fmt::format("{} element{}", parcel.count, parcel.count == 1 ? "" : "s");
 }
 
@@ -186,7 +186,7 @@ std::optional<CallFault> find_other_size(const std::vector<Part>& parts) {
     std::ranges::transform(odds, std::back_inserter(culprits), [](const auto& entry) { return entry.first; });
   }
   return fault_of(
-      "collective", culprits,
+      report::Cause::kCollective, culprits,
       fmt::format("rank {} sends {} where rank {} expects {}, in {}", first.from->rank, describe_size(*first.sent),
                   first.to->rank, describe_size(*first.arrived), describe_call(first.to->call)));
 }
@@ -213,9 +213,9 @@ std::optional<CallFault> find_wrong_parcel(const std::vector<Part>& parts) {
     links.push_back({transfer.from->rank, transfer.to->rank});
   }
   CallFault fault =
-      fault_of("transport", receivers,
+      fault_of(report::Cause::kTransport, receivers,
                fmt::format("{} delivered other bytes to {} than {} sent", describe_call(wrong[0].to->call),
-                           describe_ranks(ranks_of(receivers)), describe_ranks(ranks_of(senders))));
+                           report::describe_ranks(ranks_of(receivers)), report::describe_ranks(ranks_of(senders))));
   if (links.size() == 1) {
     fault.finding.details.push_back(
         {"link",
@@ -245,9 +245,9 @@ std::optional<CallFault> find_wrong_reduction(const std::vector<Part>& parts) {
     }
   }
   if (!wrong.empty()) {
-    return fault_of("transport", wrong,
+    return fault_of(report::Cause::kTransport, wrong,
                     fmt::format("{} gave {} a result that is not the {} of the ranks' inputs", describe_call(call),
-                                describe_ranks(ranks_of(wrong)), name_of(call.reduction)));
+                                report::describe_ranks(ranks_of(wrong)), name_of(call.reduction)));
   }
   Camps camps = camps_by(
       parts, [](const Part& part) { return received_by(part).empty() ? std::nullopt : received_by(part)[0].digest; });
@@ -256,9 +256,10 @@ std::optional<CallFault> find_wrong_reduction(const std::vector<Part>& parts) {
   if (call.operation != Operation::kAllReduce || camps.size() < 2) {
     return std::nullopt;
   }
-  return fault_of("transport", minority_of(camps),
-                  fmt::format("{} gave {} other bytes than {}", describe_call(call),
-                              describe_ranks(ranks_of(camps.back())), describe_ranks(ranks_of(camps.front()))));
+  return fault_of(
+      report::Cause::kTransport, minority_of(camps),
+      fmt::format("{} gave {} other bytes than {}", describe_call(call), report::describe_ranks(ranks_of(camps.back())),
+                  report::describe_ranks(ranks_of(camps.front()))));
 }
 
 }  // namespace
@@ -270,13 +271,13 @@ std::string describe_call(const Call& call) {
   if (is_point_to_point(call.operation)) {
     return fmt::format("{}{} {} {} ({}{})", name_of(call.operation), number,
                        call.operation == Operation::kSend ? "to" : "from",
-                       call.root == kEveryone ? "any rank" : describe_ranks({members[call.root]}), call.backend,
+                       call.root == kEveryone ? "any rank" : report::describe_ranks({members[call.root]}), call.backend,
                        call.tag == 0 ? "" : fmt::format(", tag {}", call.tag));
   }
   // The default group is the first, and is named so.
   const bool lists_members = call.group.name != "0" && members.size() <= 8;
   return fmt::format("{}{} ({}, group of {})", name_of(call.operation), number, call.backend,
-                     lists_members ? describe_ranks(members) : std::to_string(members.size()));
+                     lists_members ? report::describe_ranks(members) : std::to_string(members.size()));
 }
 
 std::optional<CallFault> find_disagreement(const std::vector<Part>& parts) {
@@ -289,7 +290,7 @@ std::optional<CallFault> find_disagreement(const std::vector<Part>& parts) {
     if (camps.size() == 2) {
       const auto& handling = camps[camps[0][0]->call.handling.empty() ? 1 : 0];
       fault->finding.ranks = ranks_of(handling);
-      fault->handling = Complaint{.text = handling[0]->call.handling, .where = handling[0]->call.raised_at};
+      fault->handling = RankError{.text = handling[0]->call.handling, .where = handling[0]->call.raised_at};
     }
   }
   return fault;
@@ -317,7 +318,7 @@ std::optional<CallFault> find_other_history(const std::vector<Part>& parts) {
   if (camps.size() < 2) {
     return std::nullopt;
   }
-  return fault_of("collective", minority_of(camps),
+  return fault_of(report::Cause::kCollective, minority_of(camps),
                   fmt::format("the ranks' calls disagreed before {}, further back than the logs reach",
                               describe_call(parts[0].call)));
 }
@@ -333,11 +334,11 @@ std::optional<CallFault> find_imbalance(const std::vector<Part>& parts) {
   if (sum == 0 || parts.size() != parts[0].call.group.members.size()) {
     return std::nullopt;
   }
-  return CallFault{.finding = {.cause = "transport",
+  return CallFault{.finding = {.cause = report::Cause::kTransport,
                                .summary = fmt::format("a collective before {} delivered wrong data, further back than "
                                                       "the logs reach",
                                                       describe_call(parts[0].call))},
                    .time = parts[0].call.time};
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::failure

@@ -4,10 +4,10 @@
 #include <string>
 #include <vector>
 
-#include "blame/story.hpp"
-#include "trace/calls.hpp"
+#include "failure/blame/rank_status.hpp"
+#include "failure/collectives/calls.hpp"
 
-namespace rankwise {
+namespace rankwise::failure {
 
 /// One rank's part in a collective or a message.
 struct Part {
@@ -33,4 +33,4 @@ std::optional<CallFault> find_other_history(const std::vector<Part>& parts);
 /// A `transport` fault if what the whole group has received up to this collective is not what it has sent.
 std::optional<CallFault> find_imbalance(const std::vector<Part>& parts);
 
-}  // namespace rankwise
+}  // namespace rankwise::failure

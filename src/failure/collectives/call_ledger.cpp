@@ -1,13 +1,13 @@
-#include "blame/call_ledger.hpp"
+#include "failure/collectives/call_ledger.hpp"
 
 #include <fmt/format.h>
 
 #include <algorithm>
 #include <utility>
 
-#include "blame/traceback.hpp"
+#include "failure/blame/traceback.hpp"
 
-namespace rankwise {
+namespace rankwise::failure {
 namespace {
 
 // Calls that are never waited for, or whose other parts were overwritten, must not pile up.
@@ -24,10 +24,10 @@ double time_of(const std::pair<int, Incident>& incident) { return incident.secon
 
 CallFault describe_races(const std::vector<std::pair<int, Incident>>& races) {
   const Incident& first = std::ranges::min_element(races, {}, time_of)->second;
-  Finding finding{.cause = "race",
-                  .summary = fmt::format("the buffer of {} is {} before wait(){}", describe_call(first.call),
-                                         first.kind == Incident::Kind::kWrite ? "written" : "read",
-                                         first.what.empty() ? "" : ", by " + first.what)};
+  report::Finding finding{.cause = report::Cause::kRace,
+                          .summary = fmt::format("the buffer of {} is {} before wait(){}", describe_call(first.call),
+                                                 first.kind == Incident::Kind::kWrite ? "written" : "read",
+                                                 first.what.empty() ? "" : ", by " + first.what)};
   for (const auto& [rank, race] : races) {
     if (race.kind == first.kind && race.site == first.site && race.call.site == first.call.site) {
       finding.ranks.push_back(rank);
@@ -35,7 +35,7 @@ CallFault describe_races(const std::vector<std::pair<int, Incident>>& races) {
   }
   std::ranges::sort(finding.ranks);
   finding.details = {{"used at", first.site}, {"called at", first.call.site}};
-  std::erase_if(finding.details, [](const Detail& detail) { return detail.text.empty(); });
+  std::erase_if(finding.details, [](const report::Detail& detail) { return detail.text.empty(); });
   return {.finding = finding, .time = first.time};
 }
 
@@ -126,12 +126,12 @@ void CallLedger::complete(int rank, Completion&& completion) {
   }
   Open& open = node.mapped();
   // A call that is refused at once, or that is made on the way out of another failure, says nothing about peers.
-  const auto kind = completion.error.empty() ? Complaint::Kind::kOwn : kind_of(completion.error);
-  const bool was_let_down = (open.blocked || kind >= Complaint::Kind::kLostPeer) && open.part.call.handling.empty();
+  const auto kind = completion.error.empty() ? RankError::Kind::kOwn : kind_of(completion.error);
+  const bool was_let_down = (open.blocked || kind >= RankError::Kind::kLostPeer) && open.part.call.handling.empty();
   if (!completion.error.empty() && !state.failed && was_let_down) {
     state.failed = open;
     state.failed_at = completion.time;
-    state.timed_out = kind == Complaint::Kind::kTimeout;
+    state.timed_out = kind == RankError::Kind::kTimeout;
   } else if (completion.error.empty() && open.part.call.time > state.failed_at) {
     state.failed.reset();
   }
@@ -139,7 +139,7 @@ void CallLedger::complete(int rank, Completion&& completion) {
       state.queued.size() < kMostPending) {
     state.queued.push_back(open);
   }
-  if (open.key.sequence >= 0 && completion.sequence < 0 && kind < Complaint::Kind::kLostPeer) {
+  if (open.key.sequence >= 0 && completion.sequence < 0 && kind < RankError::Kind::kLostPeer) {
     withdraw(open);
   } else if (open.key.sequence < 0 && completion.sequence >= 0 && !completion.received.empty()) {
     const Key key = key_of(*open.key.group, open.part, completion.received[0].peer, completion.sequence);
@@ -239,10 +239,11 @@ void CallLedger::close(bool all_finished) {
     }
     std::vector<int> present(parts.size());
     std::ranges::transform(parts, present.begin(), &Part::rank);
-    Finding finding{.cause = "collective",
-                    .summary = fmt::format("{} called {}, and {} ended without it", describe_ranks(present),
-                                           describe_call(parts[0].call), describe_ranks(absent)),
-                    .details = {{"called at", parts[0].call.site}}};
+    report::Finding finding{
+        .cause = report::Cause::kCollective,
+        .summary = fmt::format("{} called {}, and {} ended without it", report::describe_ranks(present),
+                               describe_call(parts[0].call), report::describe_ranks(absent)),
+        .details = {{"called at", parts[0].call.site}}};
     finding.ranks =
         present.size() == absent.size() ? key.group->members : (present.size() < absent.size() ? present : absent);
     convict(key, {.finding = finding, .time = parts[0].call.time});
@@ -327,8 +328,8 @@ std::optional<std::string> CallLedger::nan_note() const {
       ranks.push_back(rank);
     }
   }
-  return fmt::format("the first NaN was put into {} by {}{}", describe_call(first), describe_ranks(ranks),
+  return fmt::format("the first NaN was put into {} by {}{}", describe_call(first), report::describe_ranks(ranks),
                      first.site.empty() ? "" : ", at " + first.site);
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::failure

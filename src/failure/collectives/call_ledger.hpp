@@ -6,9 +6,9 @@
 #include <set>
 #include <vector>
 
-#include "blame/call_faults.hpp"
+#include "failure/collectives/call_faults.hpp"
 
-namespace rankwise {
+namespace rankwise::failure {
 
 /// Pairs the calls of one job's ranks, checks each once all its parts are in, and then forgets it.
 class CallLedger {
@@ -87,4 +87,4 @@ class CallLedger {
   std::int64_t unchecked_ = 0;
 };
 
-}  // namespace rankwise
+}  // namespace rankwise::failure

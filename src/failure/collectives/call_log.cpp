@@ -1,4 +1,4 @@
-#include "trace/call_log.hpp"
+#include "failure/collectives/call_log.hpp"
 
 #include <fmt/format.h>
 
@@ -6,12 +6,12 @@
 #include <random>
 #include <utility>
 
-#include "tensor/error.hpp"
-#include "trace/call_codec.hpp"
-#include "trace/call_ring.hpp"
-#include "trace/clock.hpp"
+#include "base/clock.hpp"
+#include "base/error.hpp"
+#include "failure/collectives/call_codec.hpp"
+#include "failure/collectives/call_ring.hpp"
 
-namespace rankwise {
+namespace rankwise::failure {
 namespace {
 
 constexpr size_t kRaceSlot = 1;
@@ -24,7 +24,7 @@ std::uint64_t with_call(std::uint64_t history, const Call& call) {
   mix(call.reduction);
   mix(call.root);
   std::ranges::for_each(call.dtype, mix);
-  for (const Shape& shape : call.shapes) {
+  for (const tensor::Shape& shape : call.shapes) {
     std::ranges::for_each(squeezed(shape), mix);
   }
   return history;
@@ -67,7 +67,7 @@ std::string_view name_of(Reduction reduction) {
   return kNames.at(static_cast<size_t>(reduction));
 }
 
-Shape squeezed(Shape shape) {
+tensor::Shape squeezed(tensor::Shape shape) {
   std::erase(shape, 1);
   return shape;
 }
@@ -90,7 +90,7 @@ void CallLog::enter(Call& call) {
   const std::lock_guard lock(mutex_);
   GroupState& state = groups_[call.group];
   call.id = ++calls_;
-  call.time = unix_seconds();
+  call.time = base::unix_seconds();
   if (is_point_to_point(call.operation)) {
     call.sequence = next_message(state, call, call.root);
   } else {
@@ -109,7 +109,7 @@ void CallLog::complete(const Call& call, Completion completion) {
   const std::lock_guard lock(mutex_);
   GroupState& state = groups_[call.group];
   completion.id = call.id;
-  completion.time = unix_seconds();
+  completion.time = base::unix_seconds();
   completion.sequence = call.sequence;
   if (!is_point_to_point(call.operation)) {
     const auto term = balance_of(call, completion, rank_);
@@ -137,7 +137,8 @@ void CallLog::withdraw(const Call& call, std::string error) {
     complete(call, {.error = std::move(error)});
     return;
   }
-  ring_->append(encode(Completion{.id = call.id, .error = std::move(error), .time = unix_seconds(), .sequence = -1}));
+  ring_->append(
+      encode(Completion{.id = call.id, .error = std::move(error), .time = base::unix_seconds(), .sequence = -1}));
 }
 
 void CallLog::report(Incident incident) {
@@ -149,7 +150,7 @@ void CallLog::report(Incident incident) {
   incident.site.resize(std::min(incident.site.size(), kLongestText));
   incident.call.site.resize(std::min(incident.call.site.size(), kLongestText));
   const std::lock_guard lock(mutex_);
-  incident.time = unix_seconds();
+  incident.time = base::unix_seconds();
   ring_->pin(incident.kind == Incident::Kind::kNan ? kNanSlot : kRaceSlot, encode(incident));
 }
 
@@ -159,8 +160,8 @@ template <typename Decode>
 auto decoded(const std::string& name, std::string_view record, Decode decode) {
   try {
     return decode(record);
-  } catch (const Error& error) {
-    throw Error(fmt::format("{} is damaged: {}", name, error.what()));
+  } catch (const base::Error& error) {
+    throw base::Error(fmt::format("{} is damaged: {}", name, error.what()));
   }
 }
 
@@ -185,4 +186,4 @@ bool CallReader::read(const std::function<void(Happening&&)>& take) {
   return position_ != start;
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::failure

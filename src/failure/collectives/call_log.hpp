@@ -7,9 +7,9 @@
 #include <mutex>
 #include <tuple>
 
-#include "trace/calls.hpp"
+#include "failure/collectives/calls.hpp"
 
-namespace rankwise {
+namespace rankwise::failure {
 
 class CallRing;
 
@@ -85,4 +85,4 @@ class CallReader {
   bool has_gap_ = false;
 };
 
-}  // namespace rankwise
+}  // namespace rankwise::failure

@@ -1,4 +1,4 @@
-#include "trace/call_ring.hpp"
+#include "failure/collectives/call_ring.hpp"
 
 #include <fcntl.h>
 #include <fmt/format.h>
@@ -10,9 +10,9 @@
 #include <atomic>
 #include <cstring>
 
-#include "tensor/descriptor.hpp"
+#include "base/descriptor.hpp"
 
-namespace rankwise {
+namespace rankwise::failure {
 namespace {
 
 constexpr std::array<char, 16> kMagic{"rankwise-calls"};
@@ -36,7 +36,7 @@ struct CallRing::Header {
 void CallRing::map(int fd, size_t size, int protection) {
   void* address = ::mmap(nullptr, size, protection, MAP_SHARED, fd, 0);
   if (address == MAP_FAILED) {
-    throw_errno("cannot map " + name_);
+    base::throw_errno("cannot map " + name_);
   }
   header_ = static_cast<Header*>(address);
   records_ = static_cast<char*>(address) + sizeof(Header);
@@ -45,15 +45,15 @@ void CallRing::map(int fd, size_t size, int protection) {
 
 CallRing::CallRing(const std::filesystem::path& file, size_t bytes, std::string_view first) : name_(file) {
   const std::string draft = name_ + ".new";
-  const Descriptor fd(::open(draft.c_str(), O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0666));
+  const base::Descriptor fd(::open(draft.c_str(), O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0666));
   if (!fd) {
-    throw_errno("cannot write " + name_);
+    base::throw_errno("cannot write " + name_);
   }
   // Reserved, because a store to a mapping that the disk has no room for would kill the program.
   if (const int failure = ::posix_fallocate(fd.get(), 0, static_cast<off_t>(sizeof(Header) + bytes)); failure != 0) {
     ::unlink(draft.c_str());
     errno = failure;
-    throw_errno("cannot write " + name_);
+    base::throw_errno("cannot write " + name_);
   }
   map(fd.get(), sizeof(Header) + bytes, PROT_READ | PROT_WRITE);
   header_->magic = kMagic;
@@ -64,10 +64,10 @@ CallRing::CallRing(const std::filesystem::path& file, size_t bytes, std::string_
 }
 
 CallRing::CallRing(const std::filesystem::path& file) : name_(file) {
-  const Descriptor fd(::open(file.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
+  const base::Descriptor fd(::open(file.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
   struct stat status = {};
   if (!fd || ::fstat(fd.get(), &status) != 0) {
-    throw_errno("cannot read " + name_);
+    base::throw_errno("cannot read " + name_);
   }
   struct {
     std::array<char, 16> magic;
@@ -75,14 +75,15 @@ CallRing::CallRing(const std::filesystem::path& file) : name_(file) {
     std::uint64_t capacity;
   } start{};
   if (::pread(fd.get(), &start, sizeof(start), 0) != sizeof(start) || start.magic != kMagic) {
-    throw Error(name_ + " is no log of calls");
+    throw base::Error(name_ + " is no log of calls");
   }
   if (start.version != kVersion) {
-    throw Error(fmt::format("{} has version {}, and this Rankwise reads version {}", name_, start.version, kVersion));
+    throw base::Error(
+        fmt::format("{} has version {}, and this Rankwise reads version {}", name_, start.version, kVersion));
   }
   const auto size = static_cast<size_t>(status.st_size);
   if (size <= sizeof(Header) + sizeof(Length) || size - sizeof(Header) != start.capacity) {
-    throw Error(name_ + " is cut off; copy it again");
+    throw base::Error(name_ + " is cut off; copy it again");
   }
   map(fd.get(), size, PROT_READ);
 }
@@ -153,10 +154,10 @@ bool CallRing::read(std::uint64_t& position, const std::function<void(std::strin
       position += sizeof(length) + length;
       take(record);
     } else {
-      throw Error(name_ + " is damaged: a record runs past the end of the log");
+      throw base::Error(name_ + " is damaged: a record runs past the end of the log");
     }
   }
   return whole;
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::failure

@@ -6,7 +6,7 @@
 #include <string>
 #include <string_view>
 
-namespace rankwise {
+namespace rankwise::failure {
 
 /// A mapped file of records, of which new ones replace the oldest, and a few slots that are written once. One process
 /// writes it, and any may read it meanwhile.
@@ -46,4 +46,4 @@ class CallRing {
   size_t capacity_ = 0;
 };
 
-}  // namespace rankwise
+}  // namespace rankwise::failure

@@ -11,7 +11,7 @@
 #include "tensor/view.hpp"
 
 // What one process logs about its collectives, sends and receives. A `peer` or `root` is a rank within the group.
-namespace rankwise {
+namespace rankwise::failure {
 
 enum class Operation : std::uint8_t {
   kBarrier,
@@ -34,7 +34,7 @@ std::string_view name_of(Operation operation);
 std::string_view name_of(Reduction reduction);
 
 /// Without its dimensions of size 1, which ranks need not agree in.
-Shape squeezed(Shape shape);
+tensor::Shape squeezed(tensor::Shape shape);
 
 inline bool is_point_to_point(Operation operation) { return operation >= Operation::kSend; }
 
@@ -52,7 +52,7 @@ struct CallGroup {
 
 /// Enough of a tensor's values to check a reduction without them. See trace/sketch.hpp.
 struct Sketch {
-  DType dtype = DType::kF32;
+  tensor::DType dtype = tensor::DType::kF32;
   std::array<std::uint64_t, 4> sums{};  ///< Linear checksums: doubles' bits, or wrapping sums for integers.
   double norm = 0;                      ///< Not finite if an element is not.
   std::array<std::uint64_t, 8> samples{};
@@ -62,7 +62,7 @@ struct Sketch {
 struct Parcel {
   int peer = kEveryone;
   std::int64_t count = 0;
-  Shape shape{};  ///< Empty for a scalar, or where the call does not say.
+  tensor::Shape shape{};  ///< Empty for a scalar, or where the call does not say.
   /// Of the values in row-major order, whatever the strides. Absent unless data is watched.
   std::optional<std::uint64_t> digest{};
   std::optional<Sketch> sketch{};  ///< For the terms and the result of a reduction.
@@ -83,7 +83,7 @@ struct Call {
   int root = kEveryone;  ///< Or the peer of a send or receive.
   int tag = 0;           ///< Zero on a backend that ignores tags.
   std::string dtype{};
-  std::vector<Shape> shapes{};  ///< Only shapes that must be the same on every rank.
+  std::vector<tensor::Shape> shapes{};  ///< Only shapes that must be the same on every rank.
   /// By destination, this rank included. What is the same for all, as in a broadcast, an all-gather or an all-reduce,
   /// is one parcel for kEveryone.
   std::vector<Parcel> sent{};
@@ -131,4 +131,4 @@ struct Incident {
 
 using Happening = std::variant<Call, Blocked, Completion, Incident>;
 
-}  // namespace rankwise
+}  // namespace rankwise::failure

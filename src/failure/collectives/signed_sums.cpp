@@ -1,4 +1,4 @@
-#include "trace/signed_sums.hpp"
+#include "failure/collectives/signed_sums.hpp"
 
 #include <algorithm>
 #include <bit>
@@ -8,13 +8,13 @@
 // Highway includes this file again for each instruction set, and its two headers must come in this order.
 // clang-format off
 #undef HWY_TARGET_INCLUDE
-#define HWY_TARGET_INCLUDE "trace/signed_sums.cpp"
+#define HWY_TARGET_INCLUDE "failure/collectives/signed_sums.cpp"
 #include <hwy/foreach_target.h>
 #include <hwy/highway.h>
 // clang-format on
 
 HWY_BEFORE_NAMESPACE();
-namespace rankwise::HWY_NAMESPACE {
+namespace rankwise::failure::HWY_NAMESPACE {
 namespace {
 
 namespace hn = hwy::HWY_NAMESPACE;
@@ -29,7 +29,8 @@ const std::vector<float>& every_float16() {
     auto* values = new std::vector<float>(size_t{1} << 16U);  // Never freed: backends' threads outlive main().
     for (size_t i = 0; i < values->size(); ++i) {
       const auto bits = static_cast<std::uint16_t>(i);
-      (*values)[i] = static_cast<float>(load(DType::kF16, reinterpret_cast<const std::byte*>(&bits), 0));
+      (*values)[i] =
+          static_cast<float>(tensor::load(tensor::DType::kF16, reinterpret_cast<const std::byte*>(&bits), 0));
     }
     return values;
   }();
@@ -43,25 +44,26 @@ HWY_INLINE T element(const std::byte* data, std::int64_t index) {
   return value;
 }
 
-HWY_INLINE void widen(DType dtype, const std::byte* HWY_RESTRICT data, std::int64_t count, double* HWY_RESTRICT wide) {
-  if (dtype == DType::kF32) {
+HWY_INLINE void widen(tensor::DType dtype, const std::byte* HWY_RESTRICT data, std::int64_t count,
+                      double* HWY_RESTRICT wide) {
+  if (dtype == tensor::DType::kF32) {
     for (std::int64_t i = 0; i < count; ++i) {
       wide[i] = element<float>(data, i);
     }
-  } else if (dtype == DType::kBF16) {
+  } else if (dtype == tensor::DType::kBF16) {
     for (std::int64_t i = 0; i < count; ++i) {
       wide[i] = std::bit_cast<float>(std::uint32_t{element<std::uint16_t>(data, i)} << 16U);
     }
-  } else if (dtype == DType::kF16) {
+  } else if (dtype == tensor::DType::kF16) {
     const float* values = every_float16().data();
     for (std::int64_t i = 0; i < count; ++i) {
       wide[i] = values[element<std::uint16_t>(data, i)];
     }
-  } else if (dtype == DType::kF64) {
+  } else if (dtype == tensor::DType::kF64) {
     std::memcpy(wide, data, count * sizeof(double));
   } else {
     for (std::int64_t i = 0; i < count; ++i) {
-      wide[i] = load(dtype, data, i);
+      wide[i] = tensor::load(dtype, data, i);
     }
   }
 }
@@ -72,10 +74,10 @@ HWY_INLINE void add_with_sign(D d, V values, Bits& signs, V& sum) {
   signs = hn::Add(signs, signs);
 }
 
-void add_blocks(DType dtype, const std::byte* data, std::int64_t position, std::int64_t count, double* totals) {
+void add_blocks(tensor::DType dtype, const std::byte* data, std::int64_t position, std::int64_t count, double* totals) {
   const hn::CappedTag<double, kColumns> d;
   const hn::RebindToUnsigned<decltype(d)> words;
-  const auto width = static_cast<std::int64_t>(size_of(dtype));
+  const auto width = static_cast<std::int64_t>(tensor::size_of(dtype));
   auto first = hn::Zero(d);
   auto second = hn::Zero(d);
   auto third = hn::Zero(d);
@@ -115,18 +117,18 @@ void add_blocks(DType dtype, const std::byte* data, std::int64_t position, std::
 }
 
 }  // namespace
-}  // namespace rankwise::HWY_NAMESPACE
+}  // namespace rankwise::failure::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
-namespace rankwise {
+namespace rankwise::failure {
 
 HWY_EXPORT(add_blocks);
 
-void add_signed_sums(DType dtype, const std::byte* data, std::int64_t position, std::int64_t count,
+void add_signed_sums(tensor::DType dtype, const std::byte* data, std::int64_t position, std::int64_t count,
                      std::array<double, 5>& totals) {
   HWY_DYNAMIC_DISPATCH(add_blocks)(dtype, data, position, count, totals.data());
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::failure
 #endif

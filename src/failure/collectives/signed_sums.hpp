@@ -6,7 +6,7 @@
 
 #include "tensor/dtype.hpp"
 
-namespace rankwise {
+namespace rankwise::failure {
 
 /// SplitMix64's output for `counter`. Part of the format of call logs, since ranks must agree in it.
 constexpr std::uint64_t scrambled(std::uint64_t counter) {
@@ -18,7 +18,7 @@ constexpr std::uint64_t scrambled(std::uint64_t counter) {
 
 /// Adds `count` floating-point numbers, the first of which is at `position` in its tensor, to four sums with signs
 /// that depend on the position alone, and their squares to the fifth.
-void add_signed_sums(DType dtype, const std::byte* data, std::int64_t position, std::int64_t count,
+void add_signed_sums(tensor::DType dtype, const std::byte* data, std::int64_t position, std::int64_t count,
                      std::array<double, 5>& totals);
 
-}  // namespace rankwise
+}  // namespace rankwise::failure

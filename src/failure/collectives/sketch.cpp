@@ -1,4 +1,4 @@
-#include "trace/sketch.hpp"
+#include "failure/collectives/sketch.hpp"
 
 #include <algorithm>
 #include <bit>
@@ -7,9 +7,9 @@
 #include <limits>
 #include <optional>
 
-#include "trace/signed_sums.hpp"
+#include "failure/collectives/signed_sums.hpp"
 
-namespace rankwise {
+namespace rankwise::failure {
 namespace {
 
 // By Hoeffding's inequality, errors with random signs add up to more than this many times their 2-norm with a
@@ -37,9 +37,10 @@ void add_integers(const std::byte* data, std::int64_t position, std::int64_t cou
 }
 
 bool may_be_integer_reduction(Reduction reduction, std::span<const Sketch> terms, const Sketch& result) {
-  const DType dtype = result.dtype;
-  const size_t unused_bits = 64 - (8 * size_of(dtype));
-  const bool is_signed = dtype == DType::kI64 || dtype == DType::kI32 || dtype == DType::kI16 || dtype == DType::kI8;
+  const tensor::DType dtype = result.dtype;
+  const size_t unused_bits = 64 - (8 * tensor::size_of(dtype));
+  const bool is_signed = dtype == tensor::DType::kI64 || dtype == tensor::DType::kI32 || dtype == tensor::DType::kI16 ||
+                         dtype == tensor::DType::kI8;
   const auto place = [&](std::uint64_t bits) { return (bits << unused_bits) ^ (is_signed ? 1ULL << 63U : 0); };
   const auto combined = [&](std::uint64_t a, std::uint64_t b) {
     switch (reduction) {
@@ -74,7 +75,7 @@ bool may_be_integer_reduction(Reduction reduction, std::span<const Sketch> terms
   // Backends differ in how they round an average, and in whether true and true make 1 or 2.
   const auto is_odd_truth = [](const Sketch& term) { return std::ranges::max(term.samples) > 1; };
   if (reduction == Reduction::kAvg ||
-      (dtype == DType::kBool && (reduction == Reduction::kSum || std::ranges::any_of(terms, is_odd_truth)))) {
+      (dtype == tensor::DType::kBool && (reduction == Reduction::kSum || std::ranges::any_of(terms, is_odd_truth)))) {
     return true;
   }
   return agree(&Sketch::samples) && (reduction != Reduction::kSum || agree(&Sketch::sums));
@@ -88,10 +89,10 @@ struct Rounding {
   double least;     ///< The least normal number.
 };
 
-std::optional<Rounding> rounding_of(DType dtype, size_t terms) {
+std::optional<Rounding> rounding_of(tensor::DType dtype, size_t terms) {
   // Each term is rounded once in every addition, and an average may multiply it by a rounded 1 / n.
   const auto steps = static_cast<double>(terms + 1);
-  const double relative = std::expm1(steps * std::log1p(unit_roundoff(dtype)));
+  const double relative = std::expm1(steps * std::log1p(tensor::unit_roundoff(dtype)));
   // Subnormal numbers may be flushed to zero, except those of float16.
   const auto with_range = [&](double lost, double greatest, double least) {
     return Rounding{relative, 2 * steps * lost, greatest / (1 + (2 * relative)), least};
@@ -99,12 +100,12 @@ std::optional<Rounding> rounding_of(DType dtype, size_t terms) {
   constexpr double kLeastFloat = std::numeric_limits<float>::min();
   constexpr double kLeastDouble = std::numeric_limits<double>::min();
   switch (dtype) {
-    case DType::kF64:
+    case tensor::DType::kF64:
       return with_range(kLeastDouble, kGreatestNorm, kLeastDouble);
-    case DType::kF32:
-    case DType::kBF16:
+    case tensor::DType::kF32:
+    case tensor::DType::kBF16:
       return with_range(kLeastFloat, 0x1.FEp127, kLeastFloat);
-    case DType::kF16:
+    case tensor::DType::kF16:
       return with_range(0x1p-24, 65504, 0x1p-14);
     default:
       return std::nullopt;  // Some backends saturate 8-bit floats.
@@ -161,7 +162,7 @@ bool sums_may_fit(std::span<const Sketch> terms, double divisor, const Sketch& r
     return true;
   }
   // The sketches' own sums are random walks of `count` steps, each rounded as a double.
-  const double own = 4 * root * unit_roundoff(DType::kF64);
+  const double own = 4 * root * tensor::unit_roundoff(tensor::DType::kF64);
   const double bound = kDeviations * (((rounding.relative + own) * norms / divisor) + (root * rounding.absolute));
   for (size_t k = 0; k < result.sums.size(); ++k) {
     double sum = 0;
@@ -177,7 +178,7 @@ bool sums_may_fit(std::span<const Sketch> terms, double divisor, const Sketch& r
 
 }  // namespace
 
-Sketcher::Sketcher(DType dtype, std::int64_t count) : sketch_{.dtype = dtype} {
+Sketcher::Sketcher(tensor::DType dtype, std::int64_t count) : sketch_{.dtype = dtype} {
   const auto size = static_cast<std::uint64_t>(std::max<std::int64_t>(count, 1));
   const std::uint64_t last = sampled_.size() - 1;
   for (std::uint64_t i = 0; i <= last; ++i) {
@@ -187,17 +188,17 @@ Sketcher::Sketcher(DType dtype, std::int64_t count) : sketch_{.dtype = dtype} {
 }
 
 void Sketcher::add(const std::byte* data, std::int64_t count) {
-  const DType dtype = sketch_.dtype;
-  const size_t width = size_of(dtype);
+  const tensor::DType dtype = sketch_.dtype;
+  const size_t width = tensor::size_of(dtype);
   for (size_t i = 0; i < sampled_.size(); ++i) {
     const std::int64_t index = sampled_[i] - position_;
-    if (index >= 0 && index < count && is_floating(dtype)) {
-      sketch_.samples[i] = std::bit_cast<std::uint64_t>(load(dtype, data, index));
+    if (index >= 0 && index < count && tensor::is_floating(dtype)) {
+      sketch_.samples[i] = std::bit_cast<std::uint64_t>(tensor::load(dtype, data, index));
     } else if (index >= 0 && index < count) {
       std::memcpy(&sketch_.samples[i], data + (index * width), std::min(width, sizeof(std::uint64_t)));
     }
   }
-  if (is_floating(dtype)) {
+  if (tensor::is_floating(dtype)) {
     add_signed_sums(dtype, data, position_, count, totals_);
   } else if (width == 1) {
     add_integers<std::uint8_t>(data, position_, count, sketch_.sums);
@@ -213,7 +214,7 @@ void Sketcher::add(const std::byte* data, std::int64_t count) {
 
 Sketch Sketcher::sketch() const {
   Sketch sketch = sketch_;
-  if (is_floating(sketch.dtype)) {
+  if (tensor::is_floating(sketch.dtype)) {
     for (size_t k = 0; k < sketch.sums.size(); ++k) {
       sketch.sums[k] = std::bit_cast<std::uint64_t>(totals_[k]);
     }
@@ -223,12 +224,12 @@ Sketch Sketcher::sketch() const {
 }
 
 bool may_be_reduction(Reduction reduction, std::span<const Sketch> terms, const Sketch& result, std::int64_t count) {
-  const DType dtype = result.dtype;
-  if (terms.empty() || count <= 0 || is_complex(dtype) || reduction == Reduction::kNone ||
+  const tensor::DType dtype = result.dtype;
+  if (terms.empty() || count <= 0 || tensor::is_complex(dtype) || reduction == Reduction::kNone ||
       reduction == Reduction::kPremulSum || std::ranges::count(terms, dtype, &Sketch::dtype) != std::ssize(terms)) {
     return true;
   }
-  if (!is_floating(dtype)) {
+  if (!tensor::is_floating(dtype)) {
     return may_be_integer_reduction(reduction, terms, result);
   }
   const std::optional<Rounding> rounding = rounding_of(dtype, terms.size());
@@ -245,4 +246,4 @@ bool may_be_reduction(Reduction reduction, std::span<const Sketch> terms, const 
          sums_may_fit(terms, divisor, result, count, *rounding);
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::failure

@@ -3,9 +3,9 @@
 #include <cstddef>
 #include <span>
 
-#include "trace/calls.hpp"
+#include "failure/collectives/calls.hpp"
 
-namespace rankwise {
+namespace rankwise::failure {
 
 /// Makes the Sketch of `count` real numbers, which may come in pieces of any size and alignment.
 ///
@@ -14,7 +14,7 @@ namespace rankwise {
 /// factors for integers.
 class Sketcher {
  public:
-  Sketcher(DType dtype, std::int64_t count);
+  Sketcher(tensor::DType dtype, std::int64_t count);
 
   void add(const std::byte* data, std::int64_t count);
 
@@ -32,4 +32,4 @@ class Sketcher {
 /// passes, in the dtype's precision or a higher one, and so does whatever the sketches cannot decide.
 bool may_be_reduction(Reduction reduction, std::span<const Sketch> terms, const Sketch& result, std::int64_t count);
 
-}  // namespace rankwise
+}  // namespace rankwise::failure

@@ -3,7 +3,7 @@
 #include <csignal>
 
 // What the launcher and the handler that it preloads into the ranks agree on.
-namespace rankwise {
+namespace rankwise::failure {
 
 /// Names the pipe to which a crashing thread writes its notice.
 inline constexpr const char* kCrashPipeVariable = "RANKWISE_CRASH_PIPE";
@@ -17,4 +17,4 @@ struct CrashNotice {
   int signal;
 };
 
-}  // namespace rankwise
+}  // namespace rankwise::failure

@@ -1,4 +1,4 @@
-#include "run/crash_watch.hpp"
+#include "failure/evidence/crash_watch.hpp"
 
 #include <dlfcn.h>
 #include <fcntl.h>
@@ -9,10 +9,10 @@
 #include <algorithm>
 #include <cstdlib>
 
-#include "launch/channel.hpp"
-#include "launch/process_facts.hpp"
-#include "run/crash_notice.hpp"
-#include "tensor/host.hpp"
+#include "base/host.hpp"
+#include "failure/evidence/crash_notice.hpp"
+#include "process/channel.hpp"
+#include "process/process_facts.hpp"
 
 // The library travels inside the command and is served from memory, so it needs no place that allows execution.
 asm(".pushsection .rodata\n"
@@ -22,7 +22,7 @@ asm(".pushsection .rodata\n"
     ".popsection");
 extern "C" [[gnu::visibility("hidden")]] const char rankwise_crash_handler, rankwise_crash_handler_end;  // NOLINT
 
-namespace rankwise {
+namespace rankwise::failure {
 namespace {
 
 // When many ranks crash together, the first few stacks tell the story, and the rest must not delay it.
@@ -33,23 +33,24 @@ std::string joined(const std::string& first, const std::string& second) {
   return first + (first.empty() || second.empty() ? "" : ":") + second;
 }
 
-std::string path_of(const Descriptor& file) { return fmt::format("/proc/{}/fd/{}", getpid(), file.get()); }
+std::string path_of(const base::Descriptor& file) { return fmt::format("/proc/{}/fd/{}", getpid(), file.get()); }
 
 // Otherwise the loader would complain in every process.
 bool can_be_loaded(const std::string& path) {
-  const Descriptor file(open(path.c_str(), O_RDONLY | O_CLOEXEC));
+  const base::Descriptor file(open(path.c_str(), O_RDONLY | O_CLOEXEC));
   void* mapping = mmap(nullptr, 1, PROT_READ | PROT_EXEC, MAP_PRIVATE, file.get(), 0);
   return mapping != MAP_FAILED && munmap(mapping, 1) == 0;
 }
 
 // A crash of a rank's helper, such as a data loader's worker, is for the rank to judge.
-std::optional<int> rank_of(pid_t process, const std::vector<RankProcess>& ranks) {
+std::optional<int> rank_of(pid_t process, const std::vector<process::RankProcess>& ranks) {
   while (true) {
-    if (const auto rank = std::ranges::find(ranks, process, &RankProcess::pid); rank != ranks.end() && !rank->status) {
+    if (const auto rank = std::ranges::find(ranks, process, &process::RankProcess::pid);
+        rank != ranks.end() && !rank->status) {
       return static_cast<int>(rank - ranks.begin());
     }
-    process = facts_of(process).parent;
-    if (!is_wrapper(process)) {
+    process = process::facts_of(process).parent;
+    if (!process::is_wrapper(process)) {
       return std::nullopt;
     }
   }
@@ -58,22 +59,22 @@ std::optional<int> rank_of(pid_t process, const std::vector<RankProcess>& ranks)
 }  // namespace
 
 CrashWatch::CrashWatch() {
-  Channel pipe = make_pipe();
+  process::Channel pipe = process::make_pipe();
   notices_ = std::move(pipe.ours);
   notices_writer_ = std::move(pipe.theirs);
   fcntl(notices_.get(), F_SETFL, O_NONBLOCK);
-  if (variable("RANKWISE_NO_PRELOAD") == "1") {
+  if (base::variable("RANKWISE_NO_PRELOAD") == "1") {
     return;
   }
-  library_ = Descriptor(memfd_create("rankwise-crash-handler", MFD_CLOEXEC));
+  library_ = base::Descriptor(memfd_create("rankwise-crash-handler", MFD_CLOEXEC));
   const auto size = reinterpret_cast<std::uintptr_t>(&rankwise_crash_handler_end) -
                     reinterpret_cast<std::uintptr_t>(&rankwise_crash_handler);
   if (syscall(SYS_write, library_.get(), &rankwise_crash_handler, size) == static_cast<ssize_t>(size) &&
       can_be_loaded(path_of(library_))) {
-    environment_ = {{"LD_PRELOAD", joined(variable("LD_PRELOAD"), path_of(library_))},
+    environment_ = {{"LD_PRELOAD", joined(base::variable("LD_PRELOAD"), path_of(library_))},
                     {kCrashPipeVariable, path_of(notices_writer_)},
                     // The library defines no symbol, so it may come before AddressSanitizer's.
-                    {"ASAN_OPTIONS", joined("verify_asan_link_order=0", variable("ASAN_OPTIONS"))}};
+                    {"ASAN_OPTIONS", joined("verify_asan_link_order=0", base::variable("ASAN_OPTIONS"))}};
   }
 }
 
@@ -84,9 +85,9 @@ void CrashWatch::load_here() const {
   }
 }
 
-void CrashWatch::update(const std::vector<RankProcess>& ranks) {
+void CrashWatch::update(const std::vector<process::RankProcess>& ranks) {
   for (CrashNotice notice{}; read(notices_.get(), &notice, sizeof notice) == sizeof notice;) {
-    const double now = unix_seconds();
+    const double now = base::unix_seconds();
     const std::optional<int> rank = rank_of(notice.process, ranks);
     // Of several threads that crash together, the first is the one to die of.
     if (rank && (of(*rank) == nullptr || of(*rank)->process != notice.process)) {
@@ -105,4 +106,4 @@ const Crash* CrashWatch::of(int rank) const {
   return found == crashes_.end() ? nullptr : &found->second;
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::failure

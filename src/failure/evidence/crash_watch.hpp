@@ -4,11 +4,11 @@
 #include <string>
 #include <vector>
 
-#include "launch/kept_ranks.hpp"
-#include "run/native_stack.hpp"
-#include "tensor/descriptor.hpp"
+#include "base/descriptor.hpp"
+#include "failure/evidence/native_stack.hpp"
+#include "process/rank_group.hpp"
 
-namespace rankwise {
+namespace rankwise::failure {
 
 struct Crash {
   pid_t process = 0;  ///< The rank's own, or the one below its wrappers.
@@ -32,18 +32,18 @@ class CrashWatch {
   [[nodiscard]] int descriptor() const { return notices_.get(); }
 
   /// Reads the stacks of the threads that wait for it, and lets them die.
-  void update(const std::vector<RankProcess>& ranks);
+  void update(const std::vector<process::RankProcess>& ranks);
 
   /// The rank's latest crash, or null.
   [[nodiscard]] const Crash* of(int rank) const;
 
  private:
-  Descriptor library_;
-  Descriptor notices_;
-  Descriptor notices_writer_;  // Held so that the pipe never reads as closed.
+  base::Descriptor library_;
+  base::Descriptor notices_;
+  base::Descriptor notices_writer_;  // Held so that the pipe never reads as closed.
   std::map<std::string, std::string> environment_;
   std::map<int, Crash> crashes_;
   double busy_since_ = 0;
 };
 
-}  // namespace rankwise
+}  // namespace rankwise::failure

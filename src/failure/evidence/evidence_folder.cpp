@@ -1,4 +1,4 @@
-#include "run/evidence_folder.hpp"
+#include "failure/evidence/evidence_folder.hpp"
 
 #include <fcntl.h>
 #include <fmt/format.h>
@@ -11,9 +11,9 @@
 #include <nlohmann/json.hpp>
 #include <random>
 
-#include "tensor/descriptor.hpp"
+#include "base/descriptor.hpp"
 
-namespace rankwise {
+namespace rankwise::failure {
 namespace {
 
 namespace fs = std::filesystem;
@@ -31,12 +31,12 @@ constexpr std::array<std::string_view, 5> kKinds{"own", "memory", "comparison", 
 void replace_file(const fs::path& file, const json& value) {
   const fs::path draft = file.parent_path() / fmt::format("{}{:x}", kDraft, std::random_device()());
   const std::string what = "cannot write " + file.string();
-  const Descriptor fd(::open(draft.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666));
+  const base::Descriptor fd(::open(draft.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666));
   if (!fd) {
-    throw_errno(what);
+    base::throw_errno(what);
   }
   try {
-    write_all(fd.get(), value.dump(-1, ' ', false, json::error_handler_t::replace) + "\n", what);
+    base::write_all(fd.get(), value.dump(-1, ' ', false, json::error_handler_t::replace) + "\n", what);
     fs::rename(draft, file);
   } catch (...) {
     ::unlink(draft.c_str());
@@ -48,14 +48,14 @@ template <typename Take>
 auto read_file(const fs::path& file, const Take& take) {
   std::ifstream stream(file);
   if (!stream) {
-    throw_errno("cannot read " + file.string());
+    base::throw_errno("cannot read " + file.string());
   }
   try {
     return take(json::parse(stream));
-  } catch (const Error&) {
+  } catch (const base::Error&) {
     throw;
   } catch (const std::exception& failure) {
-    throw Error(fmt::format("{} is damaged: {}", file.string(), failure.what()));
+    throw base::Error(fmt::format("{} is damaged: {}", file.string(), failure.what()));
   }
 }
 
@@ -75,7 +75,7 @@ RankRecord record_from(const json& text) {
                     .hung = text.at("hung"),
                     .peak_memory = text.at("peak_memory"),
                     .story = {.rank = text.at("rank"),
-                              .end = named<RankStory::End>(kEnds, text.at("end")),
+                              .end = named<RankStatus::End>(kEnds, text.at("end")),
                               .status = text.at("status"),
                               .killed_for_memory = text.at("killed_for_memory"),
                               .frozen = text.at("frozen"),
@@ -86,7 +86,7 @@ RankRecord record_from(const json& text) {
     record.story.ended = ended.get<double>();
   }
   if (const json& error = text.at("error"); !error.is_null()) {
-    record.story.complaint = {named<Complaint::Kind>(kKinds, error.at("kind")), error.at("text"), error.at("where")};
+    record.story.error = {named<RankError::Kind>(kKinds, error.at("kind")), error.at("text"), error.at("where")};
   }
   if (const auto& [rank, world, job, host] = record.launched; rank < 0 || rank >= world || world > kMostRanks) {
     throw std::out_of_range(fmt::format("there is no rank {} of {}", rank, world));
@@ -125,7 +125,7 @@ void begin_evidence(const fs::path& folder) {
   std::error_code failure;
   fs::create_directories(folder, failure);
   if (failure) {
-    throw Error(fmt::format("cannot create the folder {}: {}", folder.string(), failure.message()));
+    throw base::Error(fmt::format("cannot create the folder {}: {}", folder.string(), failure.message()));
   }
   // Listed before the manifest is looked for: another rank writes it before anything else.
   std::string other;
@@ -138,7 +138,8 @@ void begin_evidence(const fs::path& folder) {
   if (other.empty()) {
     write_evidence_manifest(folder);
   } else if (!is_evidence_folder(folder)) {
-    throw Error(fmt::format("{} holds other files, such as {}; choose a new or empty folder", folder.string(), other));
+    throw base::Error(
+        fmt::format("{} holds other files, such as {}; choose a new or empty folder", folder.string(), other));
   }
 }
 
@@ -150,16 +151,16 @@ bool is_evidence_folder(const fs::path& path) {
              return false;
            }
            if (const int version = text.at("version"); version != kVersion) {
-             throw Error(fmt::format("{} has version {}, and this Rankwise reads version {}", file.string(), version,
-                                     kVersion));
+             throw base::Error(fmt::format("{} has version {}, and this Rankwise reads version {}", file.string(),
+                                           version, kVersion));
            }
            return true;
          });
 }
 
 void write_rank_record(const RankRecord& record) {
-  const RankStory& story = record.story;
-  const auto& error = story.complaint;
+  const RankStatus& story = record.story;
+  const auto& error = story.error;
   replace_file(record.folder / fmt::format("rank-{}.json", record.launched.rank),
                {{"rank", record.launched.rank},
                 {"world", record.launched.world},
@@ -216,4 +217,4 @@ std::vector<Launch> launches_among(std::vector<RankRecord> records) {
   return launches;
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::failure

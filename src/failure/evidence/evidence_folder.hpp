@@ -5,21 +5,21 @@
 #include <string>
 #include <vector>
 
-#include "blame/story.hpp"
-#include "launch/outer_launcher.hpp"
+#include "failure/blame/rank_status.hpp"
+#include "process/outer_launcher.hpp"
 
 // The folder that `record --watch` and `run --out` keep: a manifest, and subfolders of evidence. See docs/formats.md.
-namespace rankwise {
+namespace rankwise::failure {
 
 /// What the process that started a rank knows of it.
 struct RankRecord {
-  LaunchedAs launched{};
+  process::LaunchedAs launched{};
   double started = 0;
   double seen = 0;    ///< When this was written, which while the rank runs is every few seconds.
   bool hung = false;  ///< The launcher ended the job for making no progress.
   std::int64_t peak_memory = 0;
   /// From its end and its output alone. Python's evidence and the calls are in files of their own.
-  RankStory story{};
+  RankStatus story{};
   std::filesystem::path folder{};  ///< The subfolder that holds those files and this record.
 };
 
@@ -43,4 +43,4 @@ std::vector<RankRecord> read_rank_records(const std::filesystem::path& folder);
 /// Each launch is in the order of its ranks. Of copies of one record, the latest is kept.
 std::vector<std::vector<RankRecord>> launches_among(std::vector<RankRecord> records);
 
-}  // namespace rankwise
+}  // namespace rankwise::failure

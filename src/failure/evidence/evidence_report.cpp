@@ -1,4 +1,4 @@
-#include "run/evidence_report.hpp"
+#include "failure/evidence/evidence_report.hpp"
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
@@ -7,19 +7,19 @@
 #include <map>
 #include <set>
 
-#include "blame/account.hpp"
-#include "blame/call_audit.hpp"
-#include "blame/first_failure.hpp"
-#include "launch/python_evidence.hpp"
-#include "run/evidence_folder.hpp"
-#include "tensor/error.hpp"
-#include "trace/call_log.hpp"
+#include "base/error.hpp"
+#include "failure/blame/account.hpp"
+#include "failure/blame/first_failure.hpp"
+#include "failure/collectives/call_audit.hpp"
+#include "failure/collectives/call_log.hpp"
+#include "failure/evidence/evidence_folder.hpp"
+#include "failure/evidence/python_evidence.hpp"
 
-namespace rankwise {
+namespace rankwise::failure {
 namespace {
 
 namespace fs = std::filesystem;
-using End = RankStory::End;
+using End = RankStatus::End;
 using Launch = std::vector<RankRecord>;
 
 constexpr double kClockSlackSeconds = 120;
@@ -32,7 +32,7 @@ std::vector<fs::path> folders_of(const Launch& launch) {
   return {folders.begin(), folders.end()};
 }
 
-bool has_ended_badly(const RankStory& story) {
+bool has_ended_badly(const RankStatus& story) {
   return story.end == End::kSignalled || (story.end == End::kExited && story.status != 0);
 }
 
@@ -63,7 +63,7 @@ bool was_cancelled(const Launch& launch) {
     }
   }
   return first && std::ranges::all_of(launch, [&](const RankRecord& record) {
-           return !has_ended_badly(record.story) || (is_bereft(record.story) && record.story.ended > first);
+           return !has_ended_badly(record.story) || (is_victim(record.story) && record.story.ended > first);
          });
 }
 
@@ -76,7 +76,7 @@ class Inquest {
       job_.hung |= record.hung;
     }
     for (int rank = 0; rank < job_.world; ++rank) {
-      if (!std::ranges::binary_search(job_.ranks, rank, {}, &RankStory::rank)) {
+      if (!std::ranges::binary_search(job_.ranks, rank, {}, &RankStatus::rank)) {
         missing_.push_back(rank);
       }
     }
@@ -91,38 +91,38 @@ class Inquest {
     }
     audit_.conclude(job_);
     // Nothing shows that a rank with no log stayed away from a call.
-    for (RankStory& story : job_.ranks) {
+    for (RankStatus& story : job_.ranks) {
       if (story.wait) {
         std::erase_if(story.wait->awaited, [&](int rank) { return std::ranges::binary_search(missing_, rank); });
       }
     }
   }
 
-  [[nodiscard]] Report report() const {
-    Report report{.notes = audit_.notes()};
+  [[nodiscard]] report::Report report() const {
+    report::Report report{.notes = audit_.notes()};
     const bool cancelled = was_cancelled(launch_);
-    const bool has_failed = job_.hung || job_.fault || std::ranges::any_of(job_.ranks, [&](const RankStory& story) {
-                              return (has_ended_badly(story) || (story.complaint && !has_finished(story))) &&
-                                     !(cancelled && is_bereft(story));
-                            });
+    const bool has_failed =
+        job_.hung || job_.fault || std::ranges::any_of(job_.ranks, [&](const RankStatus& story) {
+          return (has_ended_badly(story) || (story.error && !has_finished(story))) && !(cancelled && is_victim(story));
+        });
     const std::vector<std::string> gaps = gaps_in_evidence();
     if (has_failed) {
-      report.verdict = Verdict::kFailed;
+      report.verdict = report::Verdict::kFailed;
       report.findings = first_failure(job_);
-      std::ranges::for_each(report.findings, [&](Finding& finding) { add_hosts(finding); });
+      std::ranges::for_each(report.findings, [&](report::Finding& finding) { add_hosts(finding); });
       report.notes.insert(report.notes.end(), gaps.begin(), gaps.end());
       if (job_.hung && idle_) {
         report.notes.push_back(fmt::format(
             "no rank had made a call for {:.0f} s; if a step may take so long, raise --hang-timeout", *idle_));
       }
     } else if (const std::vector<int> stopped = ranks_that_ended(End::kAlive); !stopped.empty() || !gaps.empty()) {
-      report.reason = stopped.empty()
-                          ? gaps.front()
-                          : describe_ranks(stopped) + " had not failed when a signal from outside ended the job";
+      report.reason = stopped.empty() ? gaps.front()
+                                      : report::describe_ranks(stopped) +
+                                            " had not failed when a signal from outside ended the job";
       report.notes.insert(report.notes.end(), gaps.begin() + (stopped.empty() ? 1 : 0), gaps.end());
       add_waits(report.notes);
     } else {
-      report.verdict = Verdict::kOk;
+      report.verdict = report::Verdict::kOk;
       if (audit_.checked() + audit_.unchecked() == 0) {
         report.notes.emplace_back("no call was seen; only those that Python ranks make through torch.distributed are");
       }
@@ -163,11 +163,11 @@ class Inquest {
     std::vector<std::string> gaps;
     if (!missing_.empty()) {
       gaps.push_back(fmt::format("there is no evidence of {} of {}; give the folder of every host",
-                                 describe_ranks(missing_), job_.world));
+                                 report::describe_ranks(missing_), job_.world));
     }
     if (const std::vector<int> open = ranks_that_ended(End::kUnknown); !open.empty()) {
       gaps.push_back(fmt::format("no end is recorded for {}: still running, or killed together with the recorder",
-                                 describe_ranks(open)));
+                                 report::describe_ranks(open)));
     }
     const RankRecord& first = *std::ranges::min_element(launch_, {}, &RankRecord::seen);
     const RankRecord& last = *std::ranges::max_element(launch_, {}, &RankRecord::started);
@@ -181,21 +181,22 @@ class Inquest {
 
   void add_waits(std::vector<std::string>& notes) const {
     std::map<std::string, std::vector<int>> waits;
-    for (const RankStory& story : job_.ranks) {
+    for (const RankStatus& story : job_.ranks) {
       if (story.wait && !story.wait->awaited.empty() && !has_finished(story)) {
-        waits[fmt::format("in {} for {}", story.wait->call, describe_ranks(story.wait->awaited))].push_back(story.rank);
+        waits[fmt::format("in {} for {}", story.wait->call, report::describe_ranks(story.wait->awaited))].push_back(
+            story.rank);
       }
     }
     size_t shown = 0;
     for (const auto& [wait, ranks] : waits) {
       if (idle_ && shown++ < kMostWaits) {
         notes.push_back(fmt::format("{} had waited {:.0f} s {}; a lower --hang-timeout makes that a hang",
-                                    describe_ranks(ranks), *idle_, wait));
+                                    report::describe_ranks(ranks), *idle_, wait));
       }
     }
   }
 
-  void add_hosts(Finding& finding) const {
+  void add_hosts(report::Finding& finding) const {
     std::set<std::string> all;
     std::set<std::string> culprits;
     for (const RankRecord& record : launch_) {
@@ -212,22 +213,23 @@ class Inquest {
 
   const Launch& launch_;
   CallAudit audit_;
-  JobStory job_;
+  JobStatus job_;
   std::vector<int> missing_;
   std::optional<double> idle_;
 };
 
-std::string describe_outcome(const Report& report) {
+std::string describe_outcome(const report::Report& report) {
   if (report.findings.empty()) {
-    return report.verdict == Verdict::kOk ? "finished" : "is inconclusive";
+    return report.verdict == report::Verdict::kOk ? "finished" : "is inconclusive";
   }
-  const Finding& first = report.findings.front();
-  return fmt::format("failed{}: {}", first.ranks.empty() ? "" : " on " + describe_ranks(first.ranks), first.summary);
+  const report::Finding& first = report.findings.front();
+  return fmt::format("failed{}: {}", first.ranks.empty() ? "" : " on " + report::describe_ranks(first.ranks),
+                     first.summary);
 }
 
 }  // namespace
 
-Report report_on_evidence(const TriageOptions& options) {
+report::Report report_on_evidence(const TriageOptions& options) {
   std::vector<RankRecord> records;
   for (const fs::path& folder : options.paths) {
     std::ranges::move(read_rank_records(folder), std::back_inserter(records));
@@ -237,10 +239,10 @@ Report report_on_evidence(const TriageOptions& options) {
     return {.reason = "no rank has left evidence"};
   }
   if (options.launch > std::ssize(launches)) {
-    throw Error(fmt::format("there is no launch {}: the evidence is of {}", options.launch, launches.size()));
+    throw base::Error(fmt::format("there is no launch {}: the evidence is of {}", options.launch, launches.size()));
   }
   const size_t chosen = options.launch == 0 ? launches.size() - 1 : options.launch - 1;
-  Report report = Inquest(launches[chosen], options.hang_seconds).report();
+  report::Report report = Inquest(launches[chosen], options.hang_seconds).report();
   if (launches.size() > 1) {
     report.subject = fmt::format("launch {} of {}; --launch K shows another", chosen + 1, launches.size());
   }
@@ -254,4 +256,4 @@ Report report_on_evidence(const TriageOptions& options) {
   return report;
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::failure

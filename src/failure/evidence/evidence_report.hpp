@@ -1,11 +1,11 @@
 #pragma once
 
-#include "run/triage.hpp"
+#include "failure/run/triage.hpp"
 
-namespace rankwise {
+namespace rankwise::failure {
 
 /// Judges one launch from folders of evidence, which may still be written to. It touches no process. A launch passes
 /// only if every one of its ranks is known to have exited with 0.
-Report report_on_evidence(const TriageOptions& options);
+report::Report report_on_evidence(const TriageOptions& options);
 
-}  // namespace rankwise
+}  // namespace rankwise::failure

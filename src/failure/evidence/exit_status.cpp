@@ -1,19 +1,19 @@
-#include "launch/story_of.hpp"
+#include "failure/evidence/exit_status.hpp"
 
 #include <algorithm>
 #include <csignal>
 
-#include "blame/stack_dump.hpp"
-#include "blame/traceback.hpp"
+#include "failure/blame/stack_dump.hpp"
+#include "failure/blame/traceback.hpp"
 
-namespace rankwise {
+namespace rankwise::failure {
 namespace {
 
 constexpr size_t kKeptLines = 8;
 constexpr size_t kRecentLines = 20;
 
 // What the C++ runtime prints before it aborts. LibTorch's errors go on to say where they were raised.
-std::optional<Complaint> uncaught_exception_in(const std::vector<std::string>& lines) {
+std::optional<RankError> uncaught_exception_in(const std::vector<std::string>& lines) {
   const auto after = [](const std::string& line, std::string_view words) {
     const size_t at = line.find(words);
     return at == std::string::npos ? "" : line.substr(at + words.size());
@@ -24,13 +24,13 @@ std::optional<Complaint> uncaught_exception_in(const std::vector<std::string>& l
       const std::string text = quoted.substr(0, quoted.find('\'')) + ": " + what;
       const std::string place =
           i + 1 < lines.size() ? after(after(lines[i + 1], "Exception raised from "), " at ") : "";
-      return Complaint{.kind = kind_of(text), .text = text, .where = place.substr(0, place.find(" (most recent"))};
+      return RankError{.kind = kind_of(text), .text = text, .where = place.substr(0, place.find(" (most recent"))};
     }
   }
   return std::nullopt;
 }
 
-std::optional<Complaint> complaint_in(const std::vector<std::string>& lines, const RankExit& exit) {
+std::optional<RankError> complaint_in(const std::vector<std::string>& lines, const process::RankExit& exit) {
   // Python exits with 1 on an uncaught exception. After any other end, only a recent traceback is evidence.
   const std::optional<Traceback> traceback = last_traceback(lines);
   const bool is_recent = traceback && (exit.exit_code == 1 || traceback->lines_after <= kRecentLines);
@@ -39,19 +39,19 @@ std::optional<Complaint> complaint_in(const std::vector<std::string>& lines, con
     return std::nullopt;
   }
   if (is_recent) {
-    return traceback->complaint;
+    return traceback->error;
   }
   // A backend's own threads, and C++ programs, report a lost peer with no Python traceback.
   const auto report =
-      std::ranges::find_if(lines, [](const std::string& line) { return kind_of(line) >= Complaint::Kind::kLostPeer; });
+      std::ranges::find_if(lines, [](const std::string& line) { return kind_of(line) >= RankError::Kind::kLostPeer; });
   if (report != lines.end() && !exit.ended_by_launcher) {
-    return Complaint{.kind = kind_of(*report), .text = *report};
+    return RankError{.kind = kind_of(*report), .text = *report};
   }
   return exit.signal == SIGABRT ? uncaught_exception_in(lines) : std::nullopt;
 }
 
 // From a program that has enabled faulthandler for itself.
-std::vector<std::string> crash_stack_in(const std::vector<std::string>& lines, const RankExit& exit) {
+std::vector<std::string> crash_stack_in(const std::vector<std::string>& lines, const process::RankExit& exit) {
   const std::vector<StackDump> dumps = stack_dumps(lines);
   const bool is_of_this_end = !dumps.empty() && exit.signal != 0 && dumps.back().fatal_signal == exit.signal;
   return is_of_this_end ? telling_stack(dumps.back()) : std::vector<std::string>{};
@@ -59,24 +59,24 @@ std::vector<std::string> crash_stack_in(const std::vector<std::string>& lines, c
 
 }  // namespace
 
-RankStory story_of(const RankExit& exit) {
-  using End = RankStory::End;
+RankStatus status_of_exit(const process::RankExit& exit) {
+  using End = RankStatus::End;
   const std::vector<std::string> lines = clean_lines(exit.log_tail);
   return {.rank = exit.rank,
           .end = exit.ended_by_launcher ? End::kAlive : (exit.signal != 0 ? End::kSignalled : End::kExited),
           .status = exit.signal != 0 ? exit.signal : exit.exit_code,
           .ended = exit.seconds,
-          .complaint = complaint_in(lines, exit),
+          .error = complaint_in(lines, exit),
           .python_stack = crash_stack_in(lines, exit),
           .last_lines = {lines.end() - static_cast<std::ptrdiff_t>(std::min(lines.size(), kKeptLines)), lines.end()}};
 }
 
-JobStory story_of(const JobResult& result) {
-  JobStory job{.world = static_cast<int>(result.ranks.size()), .hung = result.hung};
-  for (const RankExit& exit : result.ranks) {
-    job.ranks.push_back(story_of(exit));
+JobStatus status_of_exit(const process::JobResult& result) {
+  JobStatus job{.world = static_cast<int>(result.ranks.size()), .hung = result.hung};
+  for (const process::RankExit& exit : result.ranks) {
+    job.ranks.push_back(status_of_exit(exit));
   }
   return job;
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::failure

@@ -1,13 +1,13 @@
 #pragma once
 
-#include "blame/story.hpp"
-#include "launch/job.hpp"
+#include "failure/blame/rank_status.hpp"
+#include "process/job.hpp"
 
-namespace rankwise {
+namespace rankwise::failure {
 
 /// What a rank's exit and the end of its output tell.
-RankStory story_of(const RankExit& exit);
+RankStatus status_of_exit(const process::RankExit& exit);
 
-JobStory story_of(const JobResult& result);
+JobStatus status_of_exit(const process::JobResult& result);
 
-}  // namespace rankwise
+}  // namespace rankwise::failure

@@ -1,4 +1,4 @@
-#include "run/frames.hpp"
+#include "failure/evidence/frames.hpp"
 
 #include <cxxabi.h>
 #include <fmt/format.h>
@@ -8,7 +8,7 @@
 #include <memory>
 #include <utility>
 
-namespace rankwise {
+namespace rankwise::failure {
 namespace {
 
 constexpr size_t kMostFrames = 24;
@@ -102,4 +102,4 @@ std::vector<std::string> describe_frames(const std::vector<Frame>& frames) {
   return lines;
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::failure

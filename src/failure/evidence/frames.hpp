@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-namespace rankwise {
+namespace rankwise::failure {
 
 /// One native frame, as unwound.
 struct Frame {
@@ -19,4 +19,4 @@ std::vector<Frame> below_signal_handlers(std::vector<Frame> frames);
 /// At most 24 frames as "function (library)", without parameters, start-up code and the Python interpreter's loop.
 std::vector<std::string> describe_frames(const std::vector<Frame>& frames);
 
-}  // namespace rankwise
+}  // namespace rankwise::failure

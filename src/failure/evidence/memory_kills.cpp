@@ -1,4 +1,4 @@
-#include "run/memory_kills.hpp"
+#include "failure/evidence/memory_kills.hpp"
 
 #include <fcntl.h>
 #include <fmt/format.h>
@@ -6,9 +6,9 @@
 #include <cstdlib>
 #include <fstream>
 
-#include "launch/channel.hpp"
+#include "process/channel.hpp"
 
-namespace rankwise {
+namespace rankwise::failure {
 namespace {
 
 namespace fs = std::filesystem;
@@ -62,7 +62,7 @@ void MemoryKills::update(double now) {
   }
   std::erase_if(rises_, [&](double time) { return now - time > kRecentSeconds; });
   constexpr std::string_view kLead = "Killed process ";
-  for (std::string text; kernel_log_ && !(text = read_some(kernel_log_.get())).empty();) {
+  for (std::string text; kernel_log_ && !(text = process::read_some(kernel_log_.get())).empty();) {
     for (size_t at = text.find(kLead); at != std::string::npos; at = text.find(kLead, at + 1)) {
       logged_[static_cast<pid_t>(std::strtol(&text[at + kLead.size()], nullptr, 10))] = now;
     }
@@ -82,4 +82,4 @@ std::string MemoryKills::evidence_for(pid_t pid, double now) {
   return has_risen ? "its cgroup's oom_kill counter rose as it died of SIGKILL" : "";
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::failure

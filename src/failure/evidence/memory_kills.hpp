@@ -8,9 +8,9 @@
 #include <map>
 #include <string>
 
-#include "tensor/descriptor.hpp"
+#include "base/descriptor.hpp"
 
-namespace rankwise {
+namespace rankwise::failure {
 
 /// Follows the kernel's out-of-memory killer from now on, through the caller's cgroup and the kernel's log.
 class MemoryKills {
@@ -31,8 +31,8 @@ class MemoryKills {
   std::filesystem::path counter_file_;
   std::int64_t counted_ = 0;
   std::deque<double> rises_;
-  Descriptor kernel_log_;
+  base::Descriptor kernel_log_;
   std::map<pid_t, double> logged_;
 };
 
-}  // namespace rankwise
+}  // namespace rankwise::failure

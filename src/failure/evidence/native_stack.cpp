@@ -1,14 +1,14 @@
-#include "run/native_stack.hpp"
+#include "failure/evidence/native_stack.hpp"
 
 #ifdef RANKWISE_WITHOUT_LIBDW
 
-namespace rankwise {
+namespace rankwise::failure {
 
 NativeStack stack_of(pid_t /*process*/) { return {.obstacle = "Rankwise was built without libdw"}; }
 
 NativeStack stack_at_signal(pid_t process, pid_t /*thread*/) { return stack_of(process); }
 
-}  // namespace rankwise
+}  // namespace rankwise::failure
 
 #else
 
@@ -23,9 +23,9 @@ NativeStack stack_at_signal(pid_t process, pid_t /*thread*/) { return stack_of(p
 #include <future>
 #include <memory>
 
-#include "run/frames.hpp"
+#include "failure/evidence/frames.hpp"
 
-namespace rankwise {
+namespace rankwise::failure {
 namespace {
 
 using Clock = std::chrono::steady_clock;
@@ -131,6 +131,6 @@ NativeStack stack_of(pid_t process) { return read_stack(process, process, false)
 
 NativeStack stack_at_signal(pid_t process, pid_t thread) { return read_stack(process, thread, true); }
 
-}  // namespace rankwise
+}  // namespace rankwise::failure
 
 #endif

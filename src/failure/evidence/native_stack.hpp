@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-namespace rankwise {
+namespace rankwise::failure {
 
 struct NativeStack {
   std::vector<std::string> frames{};  ///< Innermost first, as "function (library)".
@@ -18,4 +18,4 @@ NativeStack stack_of(pid_t process);
 /// Where a thread that is now in a signal handler was when the signal came.
 NativeStack stack_at_signal(pid_t process, pid_t thread);
 
-}  // namespace rankwise
+}  // namespace rankwise::failure

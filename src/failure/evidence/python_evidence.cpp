@@ -1,34 +1,34 @@
-#include "launch/python_evidence.hpp"
+#include "failure/evidence/python_evidence.hpp"
 
 #include <fmt/format.h>
 
 #include <algorithm>
 #include <csignal>
 
-#include "blame/account.hpp"
-#include "blame/first_failure.hpp"
-#include "launch/python_process.hpp"
-#include "launch/python_ranks.hpp"
-#include "tensor/error.hpp"
+#include "base/error.hpp"
+#include "failure/blame/account.hpp"
+#include "failure/blame/first_failure.hpp"
+#include "failure/evidence/python_process.hpp"
+#include "failure/evidence/python_ranks.hpp"
 
-namespace rankwise {
+namespace rankwise::failure {
 namespace {
 
 namespace fs = std::filesystem;
-using End = RankStory::End;
+using End = RankStatus::End;
 using Processes = std::map<int, const PythonProcess*>;
 
-const PythonProcess::Moment& moment_of(const PythonProcess& process, const RankStory& story) {
+const PythonProcess::Moment& moment_of(const PythonProcess& process, const RankStatus& story) {
   return story.end == End::kAlive && process.when_asked ? *process.when_asked : process.at_end;
 }
 
-void add_signal(const PythonProcess& process, RankStory& story) {
+void add_signal(const PythonProcess& process, RankStatus& story) {
   // A wrapper turns its child's signal into an exit status, or outlives it.
   const bool is_hidden = story.end != End::kSignalled && !has_finished(story) && !process.when_asked;
   if (process.fatal_signal != 0 && is_hidden) {
     story.end = End::kSignalled;
     story.status = process.fatal_signal;
-    story.complaint = story.status == SIGABRT ? story.complaint : std::nullopt;
+    story.error = story.status == SIGABRT ? story.error : std::nullopt;
   }
   const bool crashed = story.end == End::kSignalled && process.fatal_signal != 0;
   if (const auto& stack = crashed ? process.fatal_stack : process.stack; !stack.empty()) {
@@ -38,23 +38,23 @@ void add_signal(const PythonProcess& process, RankStory& story) {
   }
 }
 
-void add_exception(const PythonProcess& process, RankStory& story) {
+void add_exception(const PythonProcess& process, RankStatus& story) {
   const PythonProcess::Moment& moment = moment_of(process, story);
   if (moment.raised_in_thread) {
-    story.thread_error = moment.raised_in_thread->complaint;
+    story.thread_error = moment.raised_in_thread->error;
   }
-  const auto is_consequence = [](const Complaint& complaint) { return complaint.kind >= Complaint::Kind::kLostPeer; };
-  if (moment.raised && (!moment.raised->caught || is_consequence(moment.raised->complaint))) {
-    story.complaint = moment.raised->complaint;
+  const auto is_consequence = [](const RankError& error) { return error.kind >= RankError::Kind::kLostPeer; };
+  if (moment.raised && (!moment.raised->caught || is_consequence(moment.raised->error))) {
+    story.error = moment.raised->error;
   } else if (story.end == End::kAlive && !(moment.exit && moment.exit->status != 0)) {
     // Any traceback that it printed was of an exception that it survived.
-    story.complaint = story.thread_error && is_consequence(*story.thread_error) ? story.thread_error : std::nullopt;
+    story.error = story.thread_error && is_consequence(*story.thread_error) ? story.thread_error : std::nullopt;
   }
 }
 
 // A rank closes its connections long before its interpreter has shut down.
-void add_exits(const Processes& processes, JobStory& job) {
-  const auto exit_of = [&](const RankStory& story) {
+void add_exits(const Processes& processes, JobStatus& job) {
+  const auto exit_of = [&](const RankStatus& story) {
     const auto found = processes.find(story.rank);
     return found == processes.end() ? std::nullopt : moment_of(*found->second, story).exit;
   };
@@ -62,10 +62,10 @@ void add_exits(const Processes& processes, JobStory& job) {
   const bool is_needed = std::ssize(job.ranks) < job.world ||
                          std::ranges::any_of(
                              job.ranks,
-                             [&](const RankStory& story) {
+                             [&](const RankStatus& story) {
                                return !has_finished(story) && (!exit_of(story) || exit_of(story)->status != 0);
                              });
-  for (RankStory& story : job.ranks) {
+  for (RankStatus& story : job.ranks) {
     const std::optional<PythonProcess::Exit> exit = exit_of(story);
     if (!exit || story.end == End::kSignalled) {
       continue;
@@ -82,50 +82,50 @@ void add_exits(const Processes& processes, JobStory& job) {
 }
 
 // The worker lives on after it has sent its exception to the caller.
-void trace_remote_exceptions(const Processes& processes, JobStory& job) {
-  for (RankStory& caller : job.ranks) {
+void trace_remote_exceptions(const Processes& processes, JobStatus& job) {
+  for (RankStatus& caller : job.ranks) {
     const auto found = processes.find(caller.rank);
-    if (found == processes.end() || !caller.complaint || has_finished(caller) || is_bereft(caller)) {
+    if (found == processes.end() || !caller.error || has_finished(caller) || is_victim(caller)) {
       continue;
     }
     const auto& raised = moment_of(*found->second, caller).raised;
     if (!raised || !raised->remote_rank || raised->remote_rank == caller.rank) {
       continue;
     }
-    const auto worker = std::ranges::find(job.ranks, *raised->remote_rank, &RankStory::rank);
+    const auto worker = std::ranges::find(job.ranks, *raised->remote_rank, &RankStatus::rank);
     if (worker == job.ranks.end()) {
-      caller.complaint->text += fmt::format(" (raised on RPC worker {})", *raised->remote_rank);
+      caller.error->text += fmt::format(" (raised on RPC worker {})", *raised->remote_rank);
       continue;
     }
-    if (!worker->complaint || is_bereft(*worker) || has_finished(*worker)) {
-      worker->complaint = caller.complaint;
+    if (!worker->error || is_victim(*worker) || has_finished(*worker)) {
+      worker->error = caller.error;
       worker->end = has_finished(*worker) ? End::kUnknown : worker->end;
     }
-    caller.complaint->kind = Complaint::Kind::kLostPeer;
+    caller.error->kind = RankError::Kind::kLostPeer;
   }
 }
 
 // Programs do ordinary work in except clauses, so a caught exception counts only if nothing else explains a lost peer.
-void add_caught_exceptions(const Processes& processes, JobStory& job) {
-  const auto lost_a_peer = [](const RankStory& story) {
-    return story.complaint && story.complaint->kind == Complaint::Kind::kLostPeer;
+void add_caught_exceptions(const Processes& processes, JobStatus& job) {
+  const auto lost_a_peer = [](const RankStatus& story) {
+    return story.error && story.error->kind == RankError::Kind::kLostPeer;
   };
   const bool is_unexplained = !job.hung && std::ranges::any_of(job.ranks, lost_a_peer) &&
-                              std::ranges::all_of(job.ranks, [&](const RankStory& story) {
-                                return lost_a_peer(story) || (story.end == End::kAlive && !story.complaint);
+                              std::ranges::all_of(job.ranks, [&](const RankStatus& story) {
+                                return lost_a_peer(story) || (story.end == End::kAlive && !story.error);
                               });
-  for (RankStory& story : job.ranks) {
+  for (RankStatus& story : job.ranks) {
     if (const auto found = processes.find(story.rank); is_unexplained && found != processes.end()) {
-      if (const auto& raised = moment_of(*found->second, story).raised; raised && !story.complaint) {
-        story.complaint = raised->complaint;
+      if (const auto& raised = moment_of(*found->second, story).raised; raised && !story.error) {
+        story.error = raised->error;
       }
     }
   }
 }
 
-void add_evidence(const Processes& processes, JobStory& job) {
+void add_evidence(const Processes& processes, JobStatus& job) {
   for (const auto& [rank, process] : processes) {
-    auto story = std::ranges::find(job.ranks, rank, &RankStory::rank);
+    auto story = std::ranges::find(job.ranks, rank, &RankStatus::rank);
     if (story == job.ranks.end()) {
       story = job.ranks.insert(story, {.rank = rank, .end = process->when_asked ? End::kAlive : End::kUnknown});
     }
@@ -154,8 +154,8 @@ Processes launched_ranks(const std::vector<PythonProcess>& all, int world) {
 }
 
 /// The story of the ranks that the launched processes spawned, if it tells more than their own.
-std::optional<JobStory> spawned_story(const std::vector<PythonProcess>& all, const JobStory& job) {
-  JobStory spawned{.hung = job.hung, .fault = job.fault};
+std::optional<JobStatus> spawned_story(const std::vector<PythonProcess>& all, const JobStatus& job) {
+  JobStatus spawned{.hung = job.hung, .fault = job.fault};
   Processes ranks;
   for (const PythonProcess& process : all) {
     if (job.world > 0 && process.group_world > job.world) {
@@ -165,14 +165,14 @@ std::optional<JobStory> spawned_story(const std::vector<PythonProcess>& all, con
   }
   std::erase_if(ranks, [&](const auto& entry) { return entry.second->group_world != spawned.world; });
   add_evidence(ranks, spawned);
-  for (RankStory& story : spawned.ranks) {
-    if (const auto same = std::ranges::find(job.ranks, story.rank, &RankStory::rank); same != job.ranks.end()) {
+  for (RankStatus& story : spawned.ranks) {
+    if (const auto same = std::ranges::find(job.ranks, story.rank, &RankStatus::rank); same != job.ranks.end()) {
       story.wait = same->wait;
     }
   }
-  const bool has_culprit = std::ranges::any_of(spawned.ranks, [](const RankStory& story) {
+  const bool has_culprit = std::ranges::any_of(spawned.ranks, [](const RankStatus& story) {
     const bool ended_badly = story.end == End::kSignalled || (story.end == End::kExited && story.status != 0);
-    return story.complaint ? story.complaint->kind != Complaint::Kind::kLostPeer : ended_badly;
+    return story.error ? story.error->kind != RankError::Kind::kLostPeer : ended_badly;
   });
   const bool passed = std::ranges::all_of(job.ranks, has_finished);
   return !ranks.empty() && !passed && (job.hung || has_culprit) ? std::optional(spawned) : std::nullopt;
@@ -180,12 +180,12 @@ std::optional<JobStory> spawned_story(const std::vector<PythonProcess>& all, con
 
 }  // namespace
 
-std::optional<JobStory> crashed_spawned_ranks(const fs::path& folder, int launched) {
+std::optional<JobStatus> crashed_spawned_ranks(const fs::path& folder, int launched) {
   // PyTorch's distributed tests pass a skip to their parent as an exit status.
   constexpr int kFirstSkipStatus = 70;
   constexpr int kLastSkipStatus = 99;
   const std::vector<PythonProcess> processes = read_python_processes({folder});
-  JobStory job;
+  JobStatus job;
   Processes ranks;
   for (const PythonProcess& process : processes) {
     if (process.group_world > 0 && (process.nested || process.group_world > std::max(launched, 1))) {
@@ -195,21 +195,21 @@ std::optional<JobStory> crashed_spawned_ranks(const fs::path& folder, int launch
   }
   std::erase_if(ranks, [&](const auto& entry) { return entry.second->group_world != job.world; });
   add_evidence(ranks, job);
-  const bool has_crash = std::ranges::any_of(job.ranks, [](const RankStory& story) {
+  const bool has_crash = std::ranges::any_of(job.ranks, [](const RankStatus& story) {
     const bool is_skip = story.status >= kFirstSkipStatus && story.status <= kLastSkipStatus;
     return story.end == End::kExited ? story.status != 0 && !is_skip
-                                     : story.end == End::kSignalled || story.complaint.has_value();
+                                     : story.end == End::kSignalled || story.error.has_value();
   });
   return has_crash && !first_failure(job).empty() ? std::optional(job) : std::nullopt;
 }
 
-void add_python_evidence(const fs::path& folder, JobStory& job) { add_python_evidence(std::vector{folder}, job); }
+void add_python_evidence(const fs::path& folder, JobStatus& job) { add_python_evidence(std::vector{folder}, job); }
 
-void add_python_evidence(const std::vector<fs::path>& folders, JobStory& job) {
+void add_python_evidence(const std::vector<fs::path>& folders, JobStatus& job) {
   std::vector<PythonProcess> processes = read_python_processes(folders);
   // A wrapper that is still there has gone on from a Python which was no member of the job, however that ended.
   std::erase_if(processes, [&](const PythonProcess& process) {
-    const auto story = std::ranges::find(job.ranks, process.rank, &RankStory::rank);
+    const auto story = std::ranges::find(job.ranks, process.rank, &RankStatus::rank);
     return story != job.ranks.end() && story->end == End::kAlive && process.group_world == 0 && !process.when_asked &&
            process.stack.empty() && is_gone(process);
   });
@@ -220,4 +220,4 @@ void add_python_evidence(const std::vector<fs::path>& folders, JobStory& job) {
   }
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::failure

@@ -1,4 +1,4 @@
-#include "launch/python_process.hpp"
+#include "failure/evidence/python_process.hpp"
 
 #include <fmt/format.h>
 
@@ -8,11 +8,12 @@
 #include <nlohmann/json.hpp>
 #include <sstream>
 
-#include "blame/stack_dump.hpp"
-#include "blame/traceback.hpp"
-#include "tensor/error.hpp"
+#include "base/error.hpp"
+#include "base/json_lines.hpp"
+#include "failure/blame/stack_dump.hpp"
+#include "failure/blame/traceback.hpp"
 
-namespace rankwise {
+namespace rankwise::failure {
 namespace {
 
 namespace fs = std::filesystem;
@@ -20,10 +21,10 @@ using nlohmann::json;
 using Frames = std::vector<std::string>;
 using Raised = PythonProcess::Raised;
 
-constexpr int kVersion = 1;
-constexpr int kMostRanks = 1 << 20;
+constexpr int kPythonLogVersion = 1;
+constexpr int kMostPythonRanks = 1 << 20;
 
-bool is_consequence(const Raised& raised) { return raised.complaint.kind >= Complaint::Kind::kLostPeer; }
+bool is_consequence(const Raised& raised) { return raised.error.kind >= RankError::Kind::kLostPeer; }
 
 // The innermost of "On WorkerInfo(id=1, name=trainer1):", with which RPC begins an exception that it passes on.
 std::optional<int> remote_rank_in(const std::string& text) {
@@ -35,7 +36,7 @@ std::optional<int> remote_rank_in(const std::string& text) {
 
 int rank_in(const json& event) {
   const int rank = event.at("rank");
-  if (rank < 0 || rank >= kMostRanks) {
+  if (rank < 0 || rank >= kMostPythonRanks) {
     throw std::out_of_range(fmt::format("there is no rank {}", rank));
   }
   return rank;
@@ -47,24 +48,17 @@ class Reader {
 
   /// Nothing when the process has only just created its file.
   std::optional<PythonProcess> read() {
-    std::ifstream stream(process_.file);
-    if (!stream) {
-      throw_errno("cannot read " + process_.file.string());
-    }
     int number = 0;
-    // A last line with no newline is still being written, or was when the process was killed.
-    for (std::string line; std::getline(stream, line) && !stream.eof();) {
-      try {
-        if (const json event = json::parse(line); ++number == 1) {
-          take_start(event);
-        } else {
-          take(event);
-        }
-      } catch (const Error&) {
-        throw;
-      } catch (const std::exception& failure) {
-        throw Error(fmt::format("{} is damaged: {}", process_.file.string(), failure.what()));
+    int version = kPythonLogVersion;
+    base::read_json_lines(process_.file, [&](const json& event) {
+      version = ++number == 1 ? event.at("version").get<int>() : version;
+      if (version == kPythonLogVersion) {
+        number == 1 ? take_start(event) : take(event);
       }
+    });
+    if (version != kPythonLogVersion) {
+      throw base::Error(fmt::format("{} has version {}, and this Rankwise reads version {}", process_.file.string(),
+                                    version, kPythonLogVersion));
     }
     read_stacks();
     return number == 0 ? std::nullopt : std::optional(process_);
@@ -72,10 +66,6 @@ class Reader {
 
  private:
   void take_start(const json& event) {
-    if (const int version = event.at("version"); version != kVersion) {
-      throw Error(fmt::format("{} has version {}, and this Rankwise reads version {}", process_.file.string(), version,
-                              kVersion));
-    }
     process_.pid = event.at("pid");
     process_.identity = event.at("identity");
     process_.signal = event.at("signal");
@@ -92,7 +82,7 @@ class Reader {
     const double time = event.value("time", 0.0);
     if (kind == "group") {
       process_.group_rank = rank_in(event);
-      process_.group_world = std::min(event.at("world").get<int>(), kMostRanks);
+      process_.group_world = std::min(event.at("world").get<int>(), kMostPythonRanks);
       process_.rank = process_.nested ? process_.group_rank : process_.rank;
     } else if (kind == "exception") {
       process_.at_end.raised = root_of(event.at("chain"), time);
@@ -131,22 +121,22 @@ class Reader {
     Frames lines = clean_lines(text);
     Frames stack = link.at("stack");
     Raised raised;
-    Complaint& complaint = raised.complaint;
+    RankError& error = raised.error;
     // RPC and DataLoader pass on another process's exception with its traceback in the message.
     if (const auto original = last_traceback(lines)) {
       raised.remote_rank = remote_rank_in(text);
-      complaint = original->complaint;
+      error = original->error;
       stack.resize(raised.remote_rank ? 0 : stack.size());
-      stack.insert(stack.begin(), complaint.where);
+      stack.insert(stack.begin(), error.where);
     } else {
       // Some backends give the reason only on a later line, and some messages begin with a line break.
       lines.resize(3);
-      complaint.kind = kind_of(lines[0] + " " + lines[1] + " " + lines[2]);
-      complaint.text = lines[0].ends_with(':') && !lines[1].empty() ? lines[0] + " " + lines[1] : lines[0];
+      error.kind = kind_of(lines[0] + " " + lines[1] + " " + lines[2]);
+      error.text = lines[0].ends_with(':') && !lines[1].empty() ? lines[0] + " " + lines[1] : lines[0];
     }
-    complaint.stack = shown(stack);
-    complaint.where = complaint.stack.empty() ? "" : complaint.stack.front();
-    complaint.time = time;
+    error.stack = shown(stack);
+    error.where = error.stack.empty() ? "" : error.stack.front();
+    error.time = time;
     return raised;
   }
 
@@ -158,7 +148,7 @@ class Reader {
       const Raised link = link_of(entry, time);
       const std::string fate = entry.at("fate");
       dealt_with |= root && fate == "caught";
-      const bool came_first = fate == "cleanup" || link.complaint.kind == Complaint::Kind::kMemory ||
+      const bool came_first = fate == "cleanup" || link.error.kind == RankError::Kind::kMemory ||
                               (fate == "passed" && root && is_consequence(*root));
       if (!root || is_consequence(link) || link.remote_rank || (came_first && !dealt_with)) {
         root = link;
@@ -225,4 +215,4 @@ void note_asking(const PythonProcess& process, bool polls) {
   std::ofstream(process.file, std::ios::app) << json{{"event", "asked"}, {"polls", polls}}.dump() + "\n";
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::failure

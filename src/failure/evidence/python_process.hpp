@@ -7,15 +7,15 @@
 #include <string>
 #include <vector>
 
-#include "blame/story.hpp"
+#include "failure/blame/rank_status.hpp"
 
-namespace rankwise {
+namespace rankwise::failure {
 
-/// What one Python process wrote down. python/rankwise/_witness.py is the other end, and docs/formats.md has the
-/// files.
+/// What one Python process wrote down. python/rankwise/_failure/failure_log.py is the other end, and docs/formats.md
+/// has the files.
 struct PythonProcess {
   struct Raised {
-    Complaint complaint{};
+    RankError error{};
     std::optional<int> remote_rank{};  ///< The RPC worker that raised it. This process only passed it on.
     bool caught = false;               ///< It is in an except clause that does not end in a raise or an exit.
   };
@@ -65,4 +65,4 @@ std::filesystem::path stacks_file(const PythonProcess& process);
 /// Adds to the process's file that it is being asked now.
 void note_asking(const PythonProcess& process, bool polls);
 
-}  // namespace rankwise
+}  // namespace rankwise::failure

@@ -1,4 +1,4 @@
-#include "launch/python_ranks.hpp"
+#include "failure/evidence/python_ranks.hpp"
 
 #include <fmt/format.h>
 #include <sys/syscall.h>
@@ -13,17 +13,17 @@
 #include <sstream>
 #include <thread>
 
-#include "launch/package_file.hpp"
-#include "launch/process_facts.hpp"
-#include "launch/program.hpp"
+#include "process/package_file.hpp"
+#include "process/process_facts.hpp"
+#include "process/program.hpp"
 
-namespace rankwise {
+namespace rankwise::failure {
 namespace {
 
 namespace fs = std::filesystem;
 using namespace std::chrono_literals;
 
-fs::path boot_folder() { return package_file("_boot/sitecustomize.py").parent_path(); }
+fs::path boot_folder() { return process::package_file("_launch/boot/sitecustomize.py").parent_path(); }
 
 std::string first_line(const fs::path& file) {
   std::string line;
@@ -73,8 +73,8 @@ std::set<pid_t> polling_among(const std::vector<PythonProcess>& processes) {
   std::map<pid_t, std::int64_t> sleepers;
   for (int look = 0; look < 5 && processes.size() > 1; ++look) {
     for (const PythonProcess& process : processes) {
-      if (is_asleep(process.pid) && can_answer(process)) {
-        sleepers.try_emplace(process.pid, facts_of(process.pid).pauses);
+      if (process::is_asleep(process.pid) && can_answer(process)) {
+        sleepers.try_emplace(process.pid, process::facts_of(process.pid).pauses);
       }
     }
     std::this_thread::sleep_for(1ms);
@@ -83,7 +83,7 @@ std::set<pid_t> polling_among(const std::vector<PythonProcess>& processes) {
   for (int look = 0; look < 25 && sleepers.size() > 1 && polling.size() < sleepers.size(); ++look) {
     std::this_thread::sleep_for(50ms);
     for (const auto& [pid, pauses] : sleepers) {
-      if (facts_of(pid).pauses > pauses) {
+      if (process::facts_of(pid).pauses > pauses) {
         polling.insert(pid);
       }
     }
@@ -101,7 +101,7 @@ struct Question {
 
 std::map<std::string, std::string> evidence_environment(const fs::path& folder, bool watch_data) {
   std::map<std::string, std::string> variables = evidence_settings(folder, watch_data);
-  variables.emplace("PYTHONPATH", python_path_with(boot_folder()));
+  variables.emplace("PYTHONPATH", process::python_path_with(boot_folder()));
   return variables;
 }
 
@@ -137,4 +137,4 @@ void ask_python_ranks(const fs::path& folder, bool is_hung) {
 
 bool is_gone(const PythonProcess& process) { return state_of(process) == 'X'; }
 
-}  // namespace rankwise
+}  // namespace rankwise::failure

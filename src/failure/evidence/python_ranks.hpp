@@ -4,10 +4,10 @@
 #include <map>
 #include <string>
 
-#include "launch/python_process.hpp"
+#include "failure/evidence/python_process.hpp"
 
 // Dealing with live Python ranks, so that they leave the evidence that python_evidence.hpp reads.
-namespace rankwise {
+namespace rankwise::failure {
 
 /// The variables that make any Python process of a job keep evidence in `folder`, which must exist. With `watch_data`
 /// it also covers the data of calls, and races. It starts no process.
@@ -24,4 +24,4 @@ void ask_python_ranks(const std::filesystem::path& folder, bool is_hung = false)
 /// Also true of a process on another host.
 bool is_gone(const PythonProcess& process);
 
-}  // namespace rankwise
+}  // namespace rankwise::failure

@@ -1,16 +1,16 @@
-#include "links/analysis.hpp"
+#include "failure/links/analysis.hpp"
 
 #include <fmt/format.h>
 
 #include <algorithm>
 
-#include "links/breakdown.hpp"
-#include "links/wrong_data.hpp"
+#include "failure/links/breakdown.hpp"
+#include "failure/links/wrong_data.hpp"
 
-namespace rankwise::trials {
+namespace rankwise::failure::trials {
 namespace {
 
-using Cell = LinkTable::Link;
+using Cell = report::LinkTable::Link;
 
 // A link is slow at this many times the latency, or this fraction of the bandwidth, of the typical one.
 constexpr double kSlowLatency = 10;
@@ -57,7 +57,7 @@ std::vector<Cell> tabulate_links(const Results& results, const WrongData& wrong,
 }
 
 // Links within a host and links between hosts are each held against their own kind.
-std::set<Link> mark_slow_links(LinkTable& table) {
+std::set<Link> mark_slow_links(report::LinkTable& table) {
   std::set<Link> slow;
   for (const bool within_host : {true, false}) {
     std::vector<Cell*> timed;
@@ -87,12 +87,12 @@ std::set<Link> mark_slow_links(LinkTable& table) {
   return slow;
 }
 
-std::vector<LinkTable::Operation> tabulate_operations(const Results& results, const WrongData& wrong,
-                                                      const Breakdown& breakdown) {
-  std::vector<LinkTable::Operation> rows;
+std::vector<report::LinkTable::Operation> tabulate_operations(const Results& results, const WrongData& wrong,
+                                                              const Breakdown& breakdown) {
+  std::vector<report::LinkTable::Operation> rows;
   for (auto entry = results.cases.begin(); entry != results.cases.end();) {
     const Operation operation = entry->first.operation;
-    LinkTable::Operation row{.name = to_string(operation)};
+    report::LinkTable::Operation row{.name = to_string(operation)};
     std::set<Case> faulty;
     std::set<Case> lacking;
     for (; entry != results.cases.end() && entry->first.operation == operation; ++entry) {
@@ -115,7 +115,7 @@ std::vector<LinkTable::Operation> tabulate_operations(const Results& results, co
 }
 
 // Empty where the usual words for a failed run say it.
-std::string headline_of(const LinkTable& table, const WrongData& wrong, const Breakdown& breakdown) {
+std::string headline_of(const report::LinkTable& table, const WrongData& wrong, const Breakdown& breakdown) {
   if (!breakdown.findings.empty()) {
     return "";
   }
@@ -138,12 +138,12 @@ std::string headline_of(const LinkTable& table, const WrongData& wrong, const Br
 
 }  // namespace
 
-Report analyse(std::vector<Journal> journals, std::vector<Finding> of_job) {
+report::Report analyse(std::vector<Journal> journals, std::vector<report::Finding> of_job) {
   const Results results(std::move(journals));
   const WrongData wrong = judge_wrong_data(results);
   const Breakdown breakdown = judge_breakdown(results, std::move(of_job));
 
-  Report report{.findings = breakdown.findings};
+  report::Report report{.findings = breakdown.findings};
   report.findings.insert(report.findings.end(), wrong.findings.begin(), wrong.findings.end());
   int trials = 0;
   for (const auto& [which, result] : results.cases) {
@@ -151,7 +151,7 @@ Report analyse(std::vector<Journal> journals, std::vector<Finding> of_job) {
   }
   const bool is_complete = std::ranges::all_of(results.journals, &Journal::complete);
   if (!report.findings.empty()) {
-    report.verdict = Verdict::kFailed;
+    report.verdict = report::Verdict::kFailed;
   } else if (!is_complete) {
     report.reason = "the ranks ended before the last trial";
   } else if (trials == 0) {
@@ -160,26 +160,26 @@ Report analyse(std::vector<Journal> journals, std::vector<Finding> of_job) {
       report.reason += ": " + results.cases.at(*breakdown.lacking.begin()).refusals.begin()->second.begin()->second;
     }
   } else {
-    report.verdict = Verdict::kOk;
+    report.verdict = report::Verdict::kOk;
   }
   if (results.cases.empty()) {
     return report;
   }
 
-  LinkTable table{.backend = results.backend,
-                  .links = tabulate_links(results, wrong, breakdown),
-                  .operations = tabulate_operations(results, wrong, breakdown)};
+  report::LinkTable table{.backend = results.backend,
+                          .links = tabulate_links(results, wrong, breakdown),
+                          .operations = tabulate_operations(results, wrong, breakdown)};
   for (const Journal& journal : results.journals) {
     table.ranks.push_back({journal.identity.host, journal.identity.device, journal.identity.cpus});
   }
   if (const std::set<Link> slow = mark_slow_links(table); !slow.empty()) {
     report.notes.push_back("much slower than other links of their kind: " + describe_links(slow));
   }
-  table.headline = report.verdict == Verdict::kInconclusive ? "" : headline_of(table, wrong, breakdown);
+  table.headline = report.verdict == report::Verdict::kInconclusive ? "" : headline_of(table, wrong, breakdown);
   report.subject = fmt::format("{} on {} rank{}, {} trials{}", results.backend, results.world,
                                results.world == 1 ? "" : "s", trials, is_complete ? "" : " before it stopped");
   report.link_table = std::move(table);
   return report;
 }
 
-}  // namespace rankwise::trials
+}  // namespace rankwise::failure::trials

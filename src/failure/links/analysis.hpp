@@ -2,12 +2,12 @@
 
 #include <vector>
 
+#include "failure/links/trials/trial_results.hpp"
 #include "report/report.hpp"
-#include "trials/journal.hpp"
 
-namespace rankwise::trials {
+namespace rankwise::failure::trials {
 
 /// The report on one journal for each rank. `of_job` are the launcher's findings on ranks that died or hung.
-Report analyse(std::vector<Journal> journals, std::vector<Finding> of_job);
+report::Report analyse(std::vector<Journal> journals, std::vector<report::Finding> of_job);
 
-}  // namespace rankwise::trials
+}  // namespace rankwise::failure::trials

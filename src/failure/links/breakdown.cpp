@@ -1,11 +1,11 @@
-#include "links/breakdown.hpp"
+#include "failure/links/breakdown.hpp"
 
 #include <fmt/format.h>
 
 #include <algorithm>
 #include <optional>
 
-namespace rankwise::trials {
+namespace rankwise::failure::trials {
 namespace {
 
 using Kind = Outcome::Kind;
@@ -51,9 +51,10 @@ std::set<Link> links_of(const Trial& trial, const std::vector<int>& ranks) {
   return links;
 }
 
-Finding error_finding(const Results& results, size_t index, const std::map<int, std::string>& errors) {
+report::Finding error_finding(const Results& results, size_t index, const std::map<int, std::string>& errors) {
   const Trial& trial = results.plan[index];
-  Finding finding{.cause = "exception", .name = to_string(trial.operation), .summary = errors.begin()->second};
+  report::Finding finding{
+      .cause = report::Cause::kException, .name = to_string(trial.operation), .summary = errors.begin()->second};
   for (const auto& [rank, error] : errors) {
     finding.ranks.push_back(rank);
   }
@@ -64,18 +65,19 @@ Finding error_finding(const Results& results, size_t index, const std::map<int, 
 }
 
 // Ranks that timed out waited for something else, and so are no culprits.
-Finding stall_finding(const Results& results, LastTrial last, bool is_hang) {
+report::Finding stall_finding(const Results& results, LastTrial last, bool is_hang) {
   const Trial& trial = results.plan[last.index];
   const std::vector<int>& gave_up = last.ranks[is_hang ? Kind::kTimedOut : Kind::kLostPeer];
   std::vector<int> affected = last.inside;
   affected.insert(affected.end(), gave_up.begin(), gave_up.end());
   const std::set<Link> links = links_of(trial, affected);
-  Finding finding{.cause = is_hang ? "hang" : "exception",
-                  .name = to_string(trial.operation),
-                  .summary = fmt::format("{}'s {} {} on {}", results.backend, to_string(trial.operation),
-                                         is_hang ? "did not finish" : "lost a connection", describe_ranks(affected)),
-                  .details = {{"trial", describe(trial, affected.front())}},
-                  .links = {links.begin(), links.end()}};
+  report::Finding finding{
+      .cause = is_hang ? report::Cause::kHang : report::Cause::kException,
+      .name = to_string(trial.operation),
+      .summary = fmt::format("{}'s {} {} on {}", results.backend, to_string(trial.operation),
+                             is_hang ? "did not finish" : "lost a connection", report::describe_ranks(affected)),
+      .details = {{"trial", describe(trial, affected.front())}},
+      .links = {links.begin(), links.end()}};
   if (!gave_up.empty()) {
     finding.ranks = last.inside;
     finding.details.push_back({"error", results.journals[gave_up.front()].outcomes.at(last.index).error});
@@ -83,7 +85,7 @@ Finding stall_finding(const Results& results, LastTrial last, bool is_hang) {
   return finding;
 }
 
-std::vector<Finding> explain_end(const Results& results, std::vector<Finding> of_job) {
+std::vector<report::Finding> explain_end(const Results& results, std::vector<report::Finding> of_job) {
   std::optional<LastTrial> last = find_last_trial(results);
   if (!last) {
     if (!of_job.empty()) {
@@ -94,10 +96,10 @@ std::vector<Finding> explain_end(const Results& results, std::vector<Finding> of
     return of_job;
   }
   const Trial& trial = results.plan[last->index];
-  const bool job_hung = !of_job.empty() && of_job[0].cause == "hang" && !last->inside.empty();
+  const bool job_hung = !of_job.empty() && of_job[0].cause == report::Cause::kHang && !last->inside.empty();
   const bool has_died = !of_job.empty() && !job_hung && !last->ranks.contains(Kind::kStuck);
   if (has_died) {
-    Finding& first = of_job[0];
+    report::Finding& first = of_job[0];
     first.name = to_string(trial.operation);
     first.details.insert(first.details.begin(), {"trial", describe(trial, first.ranks.empty() ? -1 : first.ranks[0])});
     return of_job;
@@ -113,7 +115,7 @@ std::vector<Finding> explain_end(const Results& results, std::vector<Finding> of
   if (!is_hang && !last->ranks.contains(Kind::kLostPeer)) {
     return {};
   }
-  Finding finding = stall_finding(results, *last, is_hang);
+  report::Finding finding = stall_finding(results, *last, is_hang);
   // The launcher takes a rank that waits at the store for one that never came, so its stacks may be a victim's.
   if (job_hung && of_job[0].ranks == finding.ranks) {
     finding.details.insert(finding.details.end(), of_job[0].details.begin(), of_job[0].details.end());
@@ -123,7 +125,7 @@ std::vector<Finding> explain_end(const Results& results, std::vector<Finding> of
 
 }  // namespace
 
-Breakdown judge_breakdown(const Results& results, std::vector<Finding> of_job) {
+Breakdown judge_breakdown(const Results& results, std::vector<report::Finding> of_job) {
   Breakdown breakdown{.findings = explain_end(results, std::move(of_job))};
   const std::optional<LastTrial> last = find_last_trial(results);
   std::set<Operation> reported;
@@ -134,15 +136,15 @@ Breakdown judge_breakdown(const Results& results, std::vector<Finding> of_job) {
     if (result.right + result.wrong == 0 && result.tried.empty()) {
       breakdown.lacking.insert(which);
     } else if (reported.insert(which.operation).second) {
-      Finding finding = error_finding(results, result.refusals.begin()->first, result.refusals.begin()->second);
+      report::Finding finding = error_finding(results, result.refusals.begin()->first, result.refusals.begin()->second);
       finding.details.push_back({"yet", "the same call works between other ranks"});
       breakdown.findings.push_back(std::move(finding));
     }
   }
-  for (const Finding& finding : breakdown.findings) {
+  for (const report::Finding& finding : breakdown.findings) {
     breakdown.failed_links.insert(finding.links.begin(), finding.links.end());
   }
   return breakdown;
 }
 
-}  // namespace rankwise::trials
+}  // namespace rankwise::failure::trials

@@ -1,4 +1,4 @@
-#include "links/links.hpp"
+#include "failure/links/links.hpp"
 
 #include <fmt/format.h>
 #include <sys/wait.h>
@@ -6,14 +6,14 @@
 #include <fstream>
 #include <nlohmann/json.hpp>
 
-#include "launch/child.hpp"
-#include "launch/interrupt.hpp"
-#include "launch/outer_launcher.hpp"
-#include "launch/workspace.hpp"
-#include "links/analysis.hpp"
-#include "run/run.hpp"
+#include "failure/links/analysis.hpp"
+#include "failure/run/run.hpp"
+#include "process/child.hpp"
+#include "process/interrupt.hpp"
+#include "process/outer_launcher.hpp"
+#include "process/workspace.hpp"
 
-namespace rankwise {
+namespace rankwise::failure {
 namespace {
 
 namespace fs = std::filesystem;
@@ -21,10 +21,10 @@ namespace fs = std::filesystem;
 // The backend's own timeout comes first, then the launcher's, and last the deadline that each rank keeps.
 constexpr double kLauncherPatience = 1.5;
 
-LaunchedAs find_place_in_job() {
-  LaunchedAs place = launched_as();
+process::LaunchedAs find_place_in_job() {
+  process::LaunchedAs place = process::launched_as();
   if (std::getenv("MASTER_ADDR") == nullptr || std::getenv("MASTER_PORT") == nullptr) {
-    throw Error(
+    throw base::Error(
         place.world == 1
             ? "give the number of ranks, as in: rankwise links -n 4; or start it on each rank with torchrun"
             : "set MASTER_ADDR to rank 0's host and MASTER_PORT to a free port there, so that the ranks can meet");
@@ -40,28 +40,29 @@ LaunchedAs find_place_in_job() {
   return place;
 }
 
-std::vector<Finding> run_one_rank(std::vector<std::string> command, int rank) {
-  const int status = run_child(std::move(command), STDERR_FILENO);
+std::vector<report::Finding> run_one_rank(std::vector<std::string> command, int rank) {
+  const int status = process::run_child(std::move(command), STDERR_FILENO);
   // One that exits may have lost the store to another rank's failure.
-  return status == 0 ? std::vector<Finding>{} : std::vector{ending_of(rank, status, WIFSIGNALED(status))};
+  return status == 0 ? std::vector<report::Finding>{}
+                     : std::vector{process::ending_of(rank, status, WIFSIGNALED(status))};
 }
 
 }  // namespace
 
-std::optional<Report> test_links(const LinksOptions& options, const fs::path& python) {
+std::optional<report::Report> test_links(const LinksOptions& options, const fs::path& python) {
   const bool launches = options.ranks > 0;
-  const LaunchedAs place = launches ? LaunchedAs{.world = options.ranks} : find_place_in_job();
-  const Workspace folder({});
-  // python/rankwise/_links_rank.py is the other end.
+  const process::LaunchedAs place = launches ? process::LaunchedAs{.world = options.ranks} : find_place_in_job();
+  const process::Workspace folder({});
+  // python/rankwise/_failure/links_rank.py is the other end.
   const nlohmann::json settings{{"backend", options.backend},
                                 {"device", options.device},
                                 {"imports", options.imports},
                                 {"hang_seconds", options.hang_seconds},
                                 {"collect", !launches}};
-  std::vector<std::string> program{"-m", "rankwise._links_rank",
+  std::vector<std::string> program{"-m", "rankwise._failure.links_rank",
                                    settings.dump(-1, ' ', true, nlohmann::json::error_handler_t::replace),
                                    folder.path()};
-  std::vector<Finding> of_job;
+  std::vector<report::Finding> of_job;
   if (launches) {
     of_job = run_job({.program = program,
                       .ranks = options.ranks,
@@ -74,7 +75,7 @@ std::optional<Report> test_links(const LinksOptions& options, const fs::path& py
     of_job = run_one_rank(program, place.rank);
   }
   if (std::ifstream usage(folder.path() / "usage"); usage) {
-    throw Error(std::string(std::istreambuf_iterator<char>(usage), {}));
+    throw base::Error(std::string(std::istreambuf_iterator<char>(usage), {}));
   }
   if (place.rank != 0 && of_job.empty()) {
     return std::nullopt;
@@ -87,4 +88,4 @@ std::optional<Report> test_links(const LinksOptions& options, const fs::path& py
   return trials::analyse(std::move(journals), std::move(of_job));
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::failure

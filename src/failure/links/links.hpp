@@ -7,7 +7,7 @@
 
 #include "report/report.hpp"
 
-namespace rankwise {
+namespace rankwise::failure {
 
 struct LinksOptions {
   int ranks = 0;  ///< 0 makes this process one rank of another launcher's job.
@@ -20,6 +20,6 @@ struct LinksOptions {
 /// Tests a backend and its links. Under another launcher, a rank other than 0 has a report only if it failed itself.
 ///
 /// Throws Error for a backend, device or module that is not there.
-std::optional<Report> test_links(const LinksOptions& options, const std::filesystem::path& python);
+std::optional<report::Report> test_links(const LinksOptions& options, const std::filesystem::path& python);
 
-}  // namespace rankwise
+}  // namespace rankwise::failure

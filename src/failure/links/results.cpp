@@ -1,11 +1,11 @@
-#include "links/results.hpp"
+#include "failure/links/results.hpp"
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
 #include <algorithm>
 
-namespace rankwise::trials {
+namespace rankwise::failure::trials {
 namespace {
 
 constexpr size_t kMostLinksNamed = 6;
@@ -32,7 +32,7 @@ std::string trait_of(const Case& which) {
   if (which.layout != Layout::kContiguous) {
     return to_string(which.layout);
   }
-  return which.size != Size::kOdd ? to_string(which.size) : std::string(name_of(which.dtype));
+  return which.size != Size::kOdd ? to_string(which.size) : std::string(tensor::name_of(which.dtype));
 }
 
 }  // namespace
@@ -133,4 +133,4 @@ std::string describe_links(const std::set<Link>& links) {
   return fmt::format("{}{}", fmt::join(names, ", "), more > 0 ? fmt::format(" and {} more", more) : "");
 }
 
-}  // namespace rankwise::trials
+}  // namespace rankwise::failure::trials

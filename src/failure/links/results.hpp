@@ -5,10 +5,10 @@
 #include <string>
 #include <vector>
 
-#include "trials/journal.hpp"
-#include "trials/plan.hpp"
+#include "failure/links/trials/trial_list.hpp"
+#include "failure/links/trials/trial_results.hpp"
 
-namespace rankwise::trials {
+namespace rankwise::failure::trials {
 
 /// Wrong elements on one rank in one trial.
 struct Sighting {
@@ -51,4 +51,4 @@ std::vector<std::string> describe_cases(const std::set<Case>& chosen, const Resu
 /// "0 to 1, 2 to 1 and 5 more".
 std::string describe_links(const std::set<Link>& links);
 
-}  // namespace rankwise::trials
+}  // namespace rankwise::failure::trials

@@ -1,4 +1,4 @@
-#include "links/wrong_data.hpp"
+#include "failure/links/wrong_data.hpp"
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
@@ -7,7 +7,7 @@
 
 #include "report/escape.hpp"
 
-namespace rankwise::trials {
+namespace rankwise::failure::trials {
 namespace {
 
 // A bad link explains a case unless the case has this many times the share of wrong elements that the link has.
@@ -68,7 +68,7 @@ bool is_backends(const Case& which, const CaseResult& result, const std::set<Lin
   });
 }
 
-Detail example(const Sighting& sighting, const Results& results) {
+report::Detail example(const Sighting& sighting, const Results& results) {
   const Damage& damage = sighting.damage;
   const Trial& trial = results.plan[sighting.trial];
   if (damage.kind == Damage::Kind::kEarly) {
@@ -84,7 +84,7 @@ Detail example(const Sighting& sighting, const Results& results) {
 }
 
 // Wrong data from another rank says the most.
-Detail example(const std::set<Case>& cases, const Results& results) {
+report::Detail example(const std::set<Case>& cases, const Results& results) {
   const std::vector<Sighting>& sightings = results.cases.at(*cases.begin()).sightings;
   const auto sent = std::ranges::find_if(sightings, &Sighting::has_link);
   return example(sent != sightings.end() ? *sent : sightings.front(), results);
@@ -100,8 +100,8 @@ std::string names_of(const std::set<Case>& cases) {
   return fmt::to_string(fmt::join(names, ", "));
 }
 
-Finding link_finding(const std::set<Link>& bad, const Sighting& first, const std::set<Case>& folded,
-                     const Results& results) {
+report::Finding link_finding(const std::set<Link>& bad, const Sighting& first, const std::set<Case>& folded,
+                             const Results& results) {
   std::set<int> senders;
   std::set<int> receivers;
   for (const auto& [sender, receiver] : bad) {
@@ -114,11 +114,12 @@ Finding link_finding(const std::set<Link>& bad, const Sighting& first, const std
   std::ranges::copy_if(*bad.begin(), std::back_inserter(shared), [&](int rank) {
     return std::ranges::all_of(bad, [&](const Link& link) { return link[0] == rank || link[1] == rank; });
   });
-  Finding finding{
-      .cause = "transport", .ranks = shared.size() == 1 ? shared : ranks, .links = {bad.begin(), bad.end()}};
+  report::Finding finding{.cause = report::Cause::kTransport,
+                          .ranks = shared.size() == 1 ? shared : ranks,
+                          .links = {bad.begin(), bad.end()}};
   const auto place = [&](int rank) {
     const Identity& identity = results.journals[rank].identity;
-    return fmt::format("rank {} ({}, {})", rank, one_line(identity.host), one_line(identity.device));
+    return fmt::format("rank {} ({}, {})", rank, report::one_line(identity.host), report::one_line(identity.device));
   };
   finding.summary = bad.size() == 1 ? fmt::format("the link from {} to {} delivers wrong data", place(*senders.begin()),
                                                   place(*receivers.begin()))
@@ -132,9 +133,9 @@ Finding link_finding(const std::set<Link>& bad, const Sighting& first, const std
   return finding;
 }
 
-Finding operation_finding(const std::set<Case>& cases, const Results& results) {
+report::Finding operation_finding(const std::set<Case>& cases, const Results& results) {
   const Operation operation = cases.begin()->operation;
-  Finding finding{.cause = "transport", .name = to_string(operation)};
+  report::Finding finding{.cause = report::Cause::kTransport, .name = to_string(operation)};
   finding.summary = operation == Operation::kBarrier
                         ? fmt::format("{}'s barrier does not wait for all ranks", results.backend)
                         : fmt::format("{}'s {} is wrong for {}", results.backend, finding.name,
@@ -148,14 +149,14 @@ Finding operation_finding(const std::set<Case>& cases, const Results& results) {
   return finding;
 }
 
-Finding strides_finding(std::set<Case> cases, const Results& results) {
+report::Finding strides_finding(std::set<Case> cases, const Results& results) {
   const std::string names = names_of(cases);
   // A collective makes the more telling example.
   if (cases.rbegin()->operation != Operation::kSendRecv) {
     std::erase_if(cases, [](const Case& which) { return which.operation == Operation::kSendRecv; });
   }
   return {
-      .cause = "transport",
+      .cause = report::Cause::kTransport,
       .name = to_string(cases.begin()->operation),
       .summary = fmt::format("{} silently mishandles tensors that are not contiguous, in {}", results.backend, names),
       .details = {example(cases, results),
@@ -208,4 +209,4 @@ WrongData judge_wrong_data(const Results& results) {
   return verdict;
 }
 
-}  // namespace rankwise::trials
+}  // namespace rankwise::failure::trials

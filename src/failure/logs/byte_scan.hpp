@@ -8,7 +8,7 @@
 #include <string_view>
 
 // Searches 16 bytes at a time. The compiler's vectors need no dispatch, which would cost more than a line's search.
-namespace rankwise {
+namespace rankwise::failure {
 
 inline constexpr size_t kNone = std::string_view::npos;
 
@@ -64,4 +64,4 @@ inline constexpr auto kIsSuspect = [](ByteVector byte, ByteVector following) {
          ((byte == '%') & (following == '|'));
 };
 
-}  // namespace rankwise
+}  // namespace rankwise::failure

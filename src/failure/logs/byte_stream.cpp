@@ -1,4 +1,4 @@
-#include "triage/byte_stream.hpp"
+#include "failure/logs/byte_stream.hpp"
 
 #include <poll.h>
 #include <unistd.h>
@@ -7,9 +7,9 @@
 #include <new>
 #include <utility>
 
-#include "tensor/error.hpp"
+#include "base/error.hpp"
 
-namespace rankwise {
+namespace rankwise::failure {
 namespace {
 
 // Small enough to stay in the cache between the kernel's copy and our reading of it.
@@ -30,7 +30,7 @@ class DescriptorStream final : public ByteStream {
         pollfd readable{.fd = fd_, .events = POLLIN};
         ::poll(&readable, 1, -1);
       } else if (errno != EINTR) {
-        throw_errno("cannot read " + name_);
+        base::throw_errno("cannot read " + name_);
       }
     }
   }
@@ -147,4 +147,4 @@ std::unique_ptr<ByteStream> gunzipped(std::unique_ptr<ByteStream> compressed) {
   return std::make_unique<GzipStream>(std::move(compressed));
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::failure

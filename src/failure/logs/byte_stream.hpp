@@ -5,7 +5,7 @@
 #include <string>
 #include <string_view>
 
-namespace rankwise {
+namespace rankwise::failure {
 
 /// Bytes that are read once, from front to back, in pieces of any size.
 class ByteStream {
@@ -43,4 +43,4 @@ std::unique_ptr<ByteStream> gunzipped(std::unique_ptr<ByteStream> compressed);
 /// Converts UTF-16 and UTF-32 to UTF-8, and drops a byte order mark. Other bytes pass unchanged.
 std::unique_ptr<ByteStream> as_utf8(std::unique_ptr<ByteStream> text);
 
-}  // namespace rankwise
+}  // namespace rankwise::failure

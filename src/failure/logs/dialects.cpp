@@ -1,8 +1,8 @@
-#include "triage/dialects.hpp"
+#include "failure/logs/dialects.hpp"
 
 #include <array>
 
-namespace rankwise {
+namespace rankwise::failure {
 namespace {
 
 using enum Meaning;
@@ -240,4 +240,4 @@ std::span<const std::string_view> prefixes() { return kPrefixes; }
 
 std::string_view seams() { return kSeams; }
 
-}  // namespace rankwise
+}  // namespace rankwise::failure

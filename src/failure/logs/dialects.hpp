@@ -3,10 +3,10 @@
 #include <span>
 #include <string_view>
 
-#include "triage/fact.hpp"
+#include "failure/logs/fact.hpp"
 
 // All that is known of how launchers, harnesses, backends and CI services write. Patterns are RE2's.
-namespace rankwise {
+namespace rankwise::failure {
 
 /// A message, as it reads once its prefixes and indentation are gone.
 struct Dialect {
@@ -27,4 +27,4 @@ std::span<const std::string_view> prefixes();
 /// What begins a line, so that in the middle of one it shows that two were glued together.
 std::string_view seams();
 
-}  // namespace rankwise
+}  // namespace rankwise::failure

@@ -6,9 +6,9 @@
 #include <string>
 #include <vector>
 
-#include "blame/story.hpp"
+#include "failure/blame/rank_status.hpp"
 
-namespace rankwise {
+namespace rankwise::failure {
 
 /// What a message says. The names in braces are the groups that its pattern may capture. A "process" is any of {rank},
 /// {ranks}, {local} and {pid}, or none; an "end" is {status}, which is negative for a signal, or {signal}.
@@ -77,7 +77,7 @@ struct LogPlace {
 
 /// One thing that a log says.
 struct Fact {
-  /// How surely a complaint ended its process.
+  /// How surely a error ended its process.
   enum class Weight : std::uint8_t {
     kLauncher,   ///< It is the launcher's own.
     kLogged,     ///< The program caught it and printed it, or it ended only a thread.
@@ -96,10 +96,10 @@ struct Fact {
   std::string group{};
   std::vector<int> ranks{};
 
-  Complaint::Kind kind = Complaint::Kind::kOwn;
+  RankError::Kind kind = RankError::Kind::kOwn;
   Weight weight = Weight::kFatal;
   std::vector<std::string> stack{};    ///< Innermost first.
-  std::vector<std::string> message{};  ///< The lines after a complaint's first. The last may be another's.
+  std::vector<std::string> message{};  ///< The lines after a error's first. The last may be another's.
 };
 
 using Facts = std::vector<Fact>;
@@ -109,4 +109,4 @@ inline bool is_harmless(const Fact& fact) {
   return fact.meaning == Meaning::kIdentity || fact.meaning == Meaning::kAside;
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::failure

@@ -1,9 +1,9 @@
-#include "triage/file_kind.hpp"
+#include "failure/logs/file_kind.hpp"
 
 #include <algorithm>
 #include <array>
 
-namespace rankwise {
+namespace rankwise::failure {
 namespace {
 
 using namespace std::string_view_literals;
@@ -79,4 +79,4 @@ bool is_binary(std::string_view head) {
   return odd * 25 > total && in_lines * 50 < total;
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::failure

@@ -3,7 +3,7 @@
 #include <optional>
 #include <string_view>
 
-namespace rankwise {
+namespace rankwise::failure {
 
 /// A kind of file that is not a log.
 struct FileKind {
@@ -17,4 +17,4 @@ std::optional<FileKind> known_format(std::string_view head);
 /// Whether these bytes are something else than text, even text with garbage in it.
 bool is_binary(std::string_view head);
 
-}  // namespace rankwise
+}  // namespace rankwise::failure

@@ -1,4 +1,4 @@
-#include "triage/junit_reader.hpp"
+#include "failure/logs/junit_reader.hpp"
 
 #include <expat.h>
 #include <fmt/format.h>
@@ -8,12 +8,12 @@
 #include <optional>
 #include <utility>
 
-#include "triage/byte_scan.hpp"
-#include "triage/line_splitter.hpp"
-#include "triage/plain_text.hpp"
-#include "triage/xml_repair.hpp"
+#include "failure/logs/byte_scan.hpp"
+#include "failure/logs/line_splitter.hpp"
+#include "failure/logs/plain_text.hpp"
+#include "failure/logs/xml_repair.hpp"
 
-namespace rankwise {
+namespace rankwise::failure {
 namespace {
 
 constexpr size_t kMostHeld = size_t{1} << 20U;
@@ -285,4 +285,4 @@ std::string read_junit(ByteStream& text, const std::filesystem::path& file, LogS
   return {};
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::failure

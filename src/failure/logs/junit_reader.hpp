@@ -4,10 +4,10 @@
 #include <string>
 #include <string_view>
 
-#include "triage/byte_stream.hpp"
-#include "triage/log_reader.hpp"
+#include "failure/logs/byte_stream.hpp"
+#include "failure/logs/log_reader.hpp"
 
-namespace rankwise {
+namespace rankwise::failure {
 
 /// Whether text that begins so is an XML document of test suites.
 bool is_junit(std::string_view head);
@@ -16,4 +16,4 @@ bool is_junit(std::string_view head);
 /// follow one another. Returns why the reading ended early, or nothing.
 std::string read_junit(ByteStream& text, const std::filesystem::path& file, LogSink& sink);
 
-}  // namespace rankwise
+}  // namespace rankwise::failure

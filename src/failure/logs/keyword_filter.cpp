@@ -1,12 +1,12 @@
-#include "triage/keyword_filter.hpp"
+#include "failure/logs/keyword_filter.hpp"
 
 #include <fmt/format.h>
 
 #include <cstring>
 
-#include "tensor/error.hpp"
+#include "base/error.hpp"
 
-namespace rankwise {
+namespace rankwise::failure {
 namespace {
 
 constexpr unsigned kHashBits = 15;
@@ -42,8 +42,8 @@ KeywordFilter::KeywordFilter(const std::vector<std::string_view>& words)
   for (size_t index = 0; index < words.size(); ++index) {
     const std::string_view word = words[index];
     if (word.size() < kShortest || index >= Hits().size()) {
-      throw Error(fmt::format("keyword {} is '{}': expected at most {} keywords of at least {} bytes", index, word,
-                              Hits().size(), kShortest));
+      throw base::Error(fmt::format("keyword {} is '{}': expected at most {} keywords of at least {} bytes", index,
+                                    word, Hits().size(), kShortest));
     }
     // Wherever the word lies in a line, one of two neighbouring offsets is even.
     const size_t stretch = rarest_stretch(word);
@@ -73,4 +73,4 @@ KeywordFilter::Hits KeywordFilter::find(std::string_view line) const {
   return hits;
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::failure

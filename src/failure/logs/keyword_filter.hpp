@@ -5,7 +5,7 @@
 #include <string_view>
 #include <vector>
 
-namespace rankwise {
+namespace rankwise::failure {
 
 /// Finds which of many fixed words occur in a line, at the cost of one table look-up for every second byte.
 class KeywordFilter {
@@ -30,4 +30,4 @@ class KeywordFilter {
   std::vector<std::vector<Candidate>> buckets_;
 };
 
-}  // namespace rankwise
+}  // namespace rankwise::failure

@@ -1,4 +1,4 @@
-#include "triage/line_grammar.hpp"
+#include "failure/logs/line_grammar.hpp"
 
 #include <re2/re2.h>
 
@@ -9,11 +9,11 @@
 #include <deque>
 #include <utility>
 
-#include "blame/first_failure.hpp"
-#include "tensor/error.hpp"
-#include "triage/dialects.hpp"
+#include "base/error.hpp"
+#include "failure/blame/first_failure.hpp"
+#include "failure/logs/dialects.hpp"
 
-namespace rankwise {
+namespace rankwise::failure {
 namespace {
 
 constexpr size_t kLongestText = 600;
@@ -24,7 +24,7 @@ class Pattern {
 
   explicit Pattern(std::string_view source) : regex_(std::string(source)) {
     if (!regex_.ok() || regex_.NumberOfCapturingGroups() >= static_cast<int>(Groups().size())) {
-      throw Error("the pattern " + std::string(source) + " is wrong or has too many groups: " + regex_.error());
+      throw base::Error("the pattern " + std::string(source) + " is wrong or has too many groups: " + regex_.error());
     }
   }
 
@@ -289,4 +289,4 @@ std::vector<Sighting> recognise(const Utterance& utterance, const KeywordFilter:
   return sightings;
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::failure

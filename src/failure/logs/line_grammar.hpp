@@ -5,11 +5,11 @@
 #include <string_view>
 #include <vector>
 
-#include "triage/fact.hpp"
-#include "triage/keyword_filter.hpp"
+#include "failure/logs/fact.hpp"
+#include "failure/logs/keyword_filter.hpp"
 
 // Applies the tables of dialects to one line. The patterns are compiled once, and shared by all threads.
-namespace rankwise {
+namespace rankwise::failure {
 
 /// What one process wrote on a line, without prefixes or indentation.
 struct Utterance {
@@ -51,4 +51,4 @@ std::string clipped(std::string_view text, size_t limit);
 /// Higher numbers are not taken for ranks.
 constexpr int kMostRanks = 1 << 15;
 
-}  // namespace rankwise
+}  // namespace rankwise::failure

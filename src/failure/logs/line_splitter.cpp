@@ -1,13 +1,13 @@
-#include "triage/line_splitter.hpp"
+#include "failure/logs/line_splitter.hpp"
 
 #include <algorithm>
 #include <iterator>
 #include <optional>
 #include <utility>
 
-#include "triage/byte_scan.hpp"
+#include "failure/logs/byte_scan.hpp"
 
-namespace rankwise {
+namespace rankwise::failure {
 namespace {
 
 constexpr size_t kKeptAtEachEnd = LineSplitter::kLongestLine / 2;
@@ -207,4 +207,4 @@ bool ends_lines_with_returns(std::string_view head) {
          std::ranges::count(head, '\r') > 2 * std::ranges::count(head, '%');
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::failure

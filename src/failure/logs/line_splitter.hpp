@@ -4,10 +4,10 @@
 #include <string>
 #include <string_view>
 
-#include "triage/log_reader.hpp"
-#include "triage/plain_text.hpp"
+#include "failure/logs/log_reader.hpp"
+#include "failure/logs/plain_text.hpp"
 
-namespace rankwise {
+namespace rankwise::failure {
 
 /// Cuts one stream of text into the lines that a LogSink takes. How the text comes in pieces makes no difference.
 ///
@@ -50,4 +50,4 @@ class LineSplitter {
 /// Whether text that begins so ends its lines with carriage returns alone, as against redrawing one line.
 bool ends_lines_with_returns(std::string_view head);
 
-}  // namespace rankwise
+}  // namespace rankwise::failure

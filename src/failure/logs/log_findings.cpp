@@ -1,4 +1,4 @@
-#include "triage/log_findings.hpp"
+#include "failure/logs/log_findings.hpp"
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
@@ -9,12 +9,12 @@
 #include <set>
 #include <utility>
 
-#include "blame/first_failure.hpp"
-#include "triage/line_grammar.hpp"
-#include "triage/log_story.hpp"
-#include "triage/not_close.hpp"
+#include "failure/blame/first_failure.hpp"
+#include "failure/logs/line_grammar.hpp"
+#include "failure/logs/log_story.hpp"
+#include "failure/logs/not_close.hpp"
 
-namespace rankwise {
+namespace rankwise::failure {
 namespace {
 
 using enum Meaning;
@@ -79,32 +79,34 @@ bool is_excerpt(const Facts& facts, const std::vector<LogFile>& files) {
           first_with(facts, kComplaint) == nullptr);
 }
 
-void advise(Finding& finding, const Fact* origin) {
-  const auto has = [&](const char* label) { return std::ranges::count(finding.details, label, &Detail::label) > 0; };
+void advise(report::Finding& finding, const Fact* origin) {
+  const auto has = [&](const char* label) {
+    return std::ranges::count(finding.details, label, &report::Detail::label) > 0;
+  };
   const auto add = [&](const char* label, const char* text) { finding.details.push_back({label, text}); };
-  if (finding.cause == "signal" && origin != nullptr &&
+  if (finding.cause == report::Cause::kSignal && origin != nullptr &&
       (origin->status == -SIGKILL || origin->status == 128 + SIGKILL)) {
     add("missing", "who sent the signal is not in this log. Most often it is the kernel, for memory: see dmesg");
-  } else if ((finding.cause == "signal" || finding.cause == "exit") && !has("stack")) {
-    add("missing", finding.cause == "signal"
+  } else if ((finding.cause == report::Cause::kSignal || finding.cause == report::Cause::kExit) && !has("stack")) {
+    add("missing", finding.cause == report::Cause::kSignal
                        ? "what led to the crash is not in this log. Collect the rank's own output with "
                          "PYTHONFAULTHANDLER=1, or repeat it under rankwise run"
                        : "why it left is not in this log. rankwise run shows where a rank calls exit");
-  } else if (finding.cause == "hang" && !has("stack")) {
+  } else if (finding.cause == report::Cause::kHang && !has("stack")) {
     add("missing",
         "where it was stuck is not in this log. rankwise run --hang-timeout SECONDS shows every rank's stack");
-  } else if (finding.cause == "collective" && finding.ranks.empty()) {
+  } else if (finding.cause == report::Cause::kCollective && finding.ranks.empty()) {
     add("missing", "which rank differs is not in this log. rankwise run --watch compares all ranks' calls");
-  } else if (finding.cause == "unknown") {
+  } else if (finding.cause == report::Cause::kUnknown) {
     add("missing",
         "the first failure is not in this log. Collect the whole output of every rank and host (torchrun "
         "--tee 3 --log-dir DIR) and the kernel's (dmesg), or repeat it under rankwise run");
   }
 }
 
-void read_comparison(Finding& finding, const Fact& origin) {
+void read_comparison(report::Finding& finding, const Fact& origin) {
   const NotClose reading = read_not_close(fmt::format("{}\n{}", origin.text, fmt::join(origin.message, "\n")));
-  finding.cause = reading.contradicts_itself ? "race" : finding.cause;
+  finding.cause = reading.contradicts_itself ? report::Cause::kRace : finding.cause;
   finding.details.insert(finding.details.begin(), reading.details.begin(), reading.details.end());
   // The test's own words follow the figures.
   const auto figures = std::ranges::find_if(
@@ -115,7 +117,7 @@ void read_comparison(Finding& finding, const Fact& origin) {
 }
 
 // What is left when no rank is known to have failed.
-std::optional<Finding> last_resort(const Facts& facts, const Fact*& origin) {
+std::optional<report::Finding> last_resort(const Facts& facts, const Fact*& origin) {
   for (const Meaning meaning : {kCancelled, kComplaint, kWaitedIn, kEnded, kFirstEnded, kListed, kTaskEnded, kFailed}) {
     for (const Fact& fact : facts) {
       if (fact.meaning != meaning || (fact.text.empty() && fact.status == 0)) {
@@ -123,43 +125,43 @@ std::optional<Finding> last_resort(const Facts& facts, const Fact*& origin) {
       }
       origin = &fact;
       if (meaning == kComplaint && fact.weight == Fact::Weight::kLauncher) {
-        return Finding{.cause = "exception", .summary = "in the launcher: " + fact.text};
+        return report::Finding{.cause = report::Cause::kException, .summary = "in the launcher: " + fact.text};
       }
       if (meaning == kWaitedIn) {
-        return Finding{.cause = "hang", .summary = "a collective timed out: " + fact.text};
+        return report::Finding{.cause = report::Cause::kHang, .summary = "a collective timed out: " + fact.text};
       }
-      return Finding{
-          .cause = "unknown",
+      return report::Finding{
+          .cause = report::Cause::kUnknown,
           .summary = fact.text.empty() ? fmt::format("a process ended with status {}", fact.status) : fact.text};
     }
   }
   return std::nullopt;
 }
 
-void name_outside_cause(Finding& finding, const Facts& facts, const Fact*& origin) {
+void name_outside_cause(report::Finding& finding, const Facts& facts, const Fact*& origin) {
   const Fact* cancelled = first_with(facts, kCancelled);
-  const auto complaint = std::ranges::find(facts, kComplaint, &Fact::meaning);
-  if (cancelled != nullptr && (complaint == facts.end() || complaint->place.order > cancelled->place.order)) {
+  const auto error = std::ranges::find(facts, kComplaint, &Fact::meaning);
+  if (cancelled != nullptr && (error == facts.end() || error->place.order > cancelled->place.order)) {
     const auto reason = std::ranges::find_if(facts, [](const Fact& fact) {
       return fact.meaning == kCancelled && fact.text.find(" DUE TO ") != std::string::npos;
     });
     origin = reason != facts.end() ? &*reason : cancelled;
-    finding = {.cause = "unknown", .summary = "the job was ended from outside: " + origin->text};
+    finding = {.cause = report::Cause::kUnknown, .summary = "the job was ended from outside: " + origin->text};
     finding.details.push_back({"missing",
                                "no rank reports a failure before that. Whether the job was stuck or only "
                                "slow is not in this log; rankwise run --hang-timeout SECONDS tells"});
   }
 }
 
-std::vector<Finding> explain_attempt(const Facts& facts, const std::vector<LogFile>& files) {
+std::vector<report::Finding> explain_attempt(const Facts& facts, const std::vector<LogFile>& files) {
   const LogStory story = tell_story(facts, is_excerpt(facts, files));
-  std::vector<Finding> findings = first_failure(story.job);
+  std::vector<report::Finding> findings = first_failure(story.job);
   const Fact* fallback = nullptr;
   if (const auto finding = last_resort(facts, fallback);
       finding && (findings.empty() || findings[0].summary == "the ranks were ended from outside")) {
     findings = {*finding};
   }
-  for (Finding& finding : findings) {
+  for (report::Finding& finding : findings) {
     const Fact* origin = nullptr;
     for (const int rank : finding.ranks) {
       const auto found = story.origins.find(rank);
@@ -176,19 +178,19 @@ std::vector<Finding> explain_attempt(const Facts& facts, const std::vector<LogFi
           {"alike", fmt::format("{} processes fail in this way; the log gives no rank for {} of them",
                                 finding.ranks.size() + unnamed, unnamed)});
     }
-    if (finding.cause == "mismatch" && origin != nullptr) {
+    if (finding.cause == report::Cause::kMismatch && origin != nullptr) {
       read_comparison(finding, *origin);
-    } else if (finding.cause == "exception" && origin != nullptr && finding.summary.ends_with(':') &&
+    } else if (finding.cause == report::Cause::kException && origin != nullptr && finding.summary.ends_with(':') &&
                !origin->message.empty()) {
       finding.summary += " " + origin->message.front();
-    } else if (finding.cause == "unknown") {
+    } else if (finding.cause == report::Cause::kUnknown) {
       name_outside_cause(finding, facts, origin);
     }
-    if (std::ranges::count(finding.details, "missing", &Detail::label) == 0) {
+    if (std::ranges::count(finding.details, "missing", &report::Detail::label) == 0) {
       advise(finding, origin);
     }
     for (const Fact& fact : facts) {
-      if (fact.meaning == kAside && std::ranges::count(finding.details, fact.text, &Detail::text) == 0) {
+      if (fact.meaning == kAside && std::ranges::count(finding.details, fact.text, &report::Detail::text) == 0) {
         finding.details.push_back({"aside", fact.text});
       }
     }
@@ -203,13 +205,14 @@ std::vector<Finding> explain_attempt(const Facts& facts, const std::vector<LogFi
 
 }  // namespace
 
-std::vector<Finding> findings_in(Facts facts, const std::vector<LogFile>& files, bool has_failed) {
+std::vector<report::Finding> findings_in(Facts facts, const std::vector<LogFile>& files, bool has_failed) {
   std::ranges::stable_sort(facts, {}, [](const Fact& fact) { return fact.place.order; });
-  std::vector<Finding> findings;
+  std::vector<report::Finding> findings;
   for (const Facts& attempt : split_attempts(std::move(facts), files)) {
-    for (Finding& finding : explain_attempt(attempt, files)) {
-      const bool is_repeat = std::ranges::any_of(findings, [&](const Finding& earlier) {
-        return finding.cause == "unknown" || (earlier.summary == finding.summary && earlier.ranks == finding.ranks);
+    for (report::Finding& finding : explain_attempt(attempt, files)) {
+      const bool is_repeat = std::ranges::any_of(findings, [&](const report::Finding& earlier) {
+        return finding.cause == report::Cause::kUnknown ||
+               (earlier.summary == finding.summary && earlier.ranks == finding.ranks);
       });
       if (!is_repeat) {
         findings.push_back(std::move(finding));
@@ -217,9 +220,11 @@ std::vector<Finding> findings_in(Facts facts, const std::vector<LogFile>& files,
     }
   }
   if (findings.empty() && has_failed) {
-    advise(findings.emplace_back(Finding{.cause = "unknown", .summary = "the test is reported as failed"}), nullptr);
+    advise(findings.emplace_back(
+               report::Finding{.cause = report::Cause::kUnknown, .summary = "the test is reported as failed"}),
+           nullptr);
   }
   return findings;
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::failure

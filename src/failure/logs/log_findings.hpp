@@ -3,10 +3,10 @@
 #include <string>
 #include <vector>
 
+#include "failure/logs/fact.hpp"
 #include "report/report.hpp"
-#include "triage/fact.hpp"
 
-namespace rankwise {
+namespace rankwise::failure {
 
 struct LogFile {
   std::string name{};
@@ -16,6 +16,6 @@ struct LogFile {
 
 /// What went wrong in one test or job. Each of its attempts that failed gives its first failure, and then those that
 /// are independent of it. `has_failed` says that a harness has declared it failed, whatever the facts show.
-std::vector<Finding> findings_in(Facts facts, const std::vector<LogFile>& files, bool has_failed);
+std::vector<report::Finding> findings_in(Facts facts, const std::vector<LogFile>& files, bool has_failed);
 
-}  // namespace rankwise
+}  // namespace rankwise::failure

@@ -1,4 +1,4 @@
-#include "triage/log_reader.hpp"
+#include "failure/logs/log_reader.hpp"
 
 #include <fcntl.h>
 #include <fmt/format.h>
@@ -8,13 +8,13 @@
 #include <optional>
 #include <set>
 
-#include "tensor/descriptor.hpp"
-#include "triage/byte_stream.hpp"
-#include "triage/file_kind.hpp"
-#include "triage/junit_reader.hpp"
-#include "triage/line_splitter.hpp"
+#include "base/descriptor.hpp"
+#include "failure/logs/byte_stream.hpp"
+#include "failure/logs/file_kind.hpp"
+#include "failure/logs/junit_reader.hpp"
+#include "failure/logs/line_splitter.hpp"
 
-namespace rankwise {
+namespace rankwise::failure {
 namespace {
 
 namespace fs = std::filesystem;
@@ -72,8 +72,8 @@ class Reading {
 
   ReadingNotes finish(size_t named) {
     if (!has_text_) {
-      throw Error((named > 1 ? "every log is empty or was skipped" : nothing_found_) +
-                  (notes_.empty() ? "" : ". " + notes_.front()));
+      throw base::Error((named > 1 ? "every log is empty or was skipped" : nothing_found_) +
+                        (notes_.empty() ? "" : ". " + notes_.front()));
     }
     if (more_notes_ > 0) {
       notes_.push_back(fmt::format("{} more files were skipped or are damaged.", more_notes_));
@@ -85,7 +85,7 @@ class Reading {
   // A shell's pattern also names the files of ranks that printed nothing.
   void accept(const std::optional<Refusal>& refusal) {
     if (refusal && !refusal->is_empty) {
-      throw Error(refusal->message);
+      throw base::Error(refusal->message);
     }
     if (refusal) {
       nothing_found_ = refusal->message;
@@ -140,10 +140,10 @@ class Reading {
   }
 
   std::optional<Refusal> read_file(const fs::path& path) {
-    const Descriptor file(::open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NOCTTY));
+    const base::Descriptor file(::open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NOCTTY));
     struct stat facts{};
     if (!file || ::fstat(file.get(), &facts) != 0) {
-      throw_errno("cannot read " + path.string());
+      base::throw_errno("cannot read " + path.string());
     }
     // /dev/zero would never end.
     if ((S_ISCHR(facts.st_mode) && ::isatty(file.get()) == 0) || S_ISBLK(facts.st_mode)) {
@@ -215,4 +215,4 @@ ReadingNotes read_log_bytes(std::string_view bytes, const fs::path& name, LogSin
   return reading.finish(1);
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::failure

@@ -7,7 +7,7 @@
 #include <string_view>
 #include <vector>
 
-namespace rankwise {
+namespace rankwise::failure {
 
 /// One stream of text: a file, standard input, or one test case of a JUnit file.
 struct LogOrigin {
@@ -40,4 +40,4 @@ inline ReadingNotes read_logs(const std::filesystem::path& path, LogSink& sink) 
 /// The same for bytes in memory.
 ReadingNotes read_log_bytes(std::string_view bytes, const std::filesystem::path& name, LogSink& sink);
 
-}  // namespace rankwise
+}  // namespace rankwise::failure

@@ -1,4 +1,4 @@
-#include "triage/log_story.hpp"
+#include "failure/logs/log_story.hpp"
 
 #include <re2/re2.h>
 
@@ -7,15 +7,15 @@
 #include <limits>
 #include <set>
 
-#include "blame/account.hpp"
-#include "triage/logged_calls.hpp"
-#include "triage/story_draft.hpp"
+#include "failure/blame/account.hpp"
+#include "failure/logs/logged_calls.hpp"
+#include "failure/logs/story_draft.hpp"
 
-namespace rankwise {
+namespace rankwise::failure {
 namespace {
 
-using End = RankStory::End;
-using Kind = Complaint::Kind;
+using End = RankStatus::End;
+using Kind = RankError::Kind;
 using Weight = Fact::Weight;
 using enum Meaning;
 
@@ -34,7 +34,7 @@ int status_of(const Fact& fact) {
 }
 
 // How Python and PyTorch's test harness end after an exception.
-bool ends_as_if_raised(const RankStory& story) {
+bool ends_as_if_raised(const RankStatus& story) {
   return story.end == End::kExited && (story.status == 1 || story.status == kTestErrorStatus);
 }
 
@@ -59,8 +59,8 @@ class Teller : StoryDraft {
       const int rank = roster_.rank_of(fact.who);
       if ((fact.meaning == kStopped || fact.meaning == kStackOf) && rank >= 0) {
         stopped_at_.emplace(rank, fact.place.order);
-        story_of(rank).end = End::kAlive;
-        story_of(rank).python_stack = fact.stack.empty() ? story_of(rank).python_stack : fact.stack;
+        status_of_exit(rank).end = End::kAlive;
+        status_of_exit(rank).python_stack = fact.stack.empty() ? status_of_exit(rank).python_stack : fact.stack;
       } else if (fact.meaning == kCancelled || fact.meaning == kTimedOut) {
         cancelled_at_ = std::min(cancelled_at_, fact.place.order);
         hung_ |= fact.meaning == kTimedOut;
@@ -88,7 +88,7 @@ class Teller : StoryDraft {
     });
   }
 
-  void set_end(RankStory& story, const Fact& fact) {
+  void set_end(RankStatus& story, const Fact& fact) {
     const int status = status_of(fact);
     story.end = status < 0 ? End::kSignalled : End::kExited;
     story.status = std::abs(status);
@@ -105,17 +105,17 @@ class Teller : StoryDraft {
       }
       const int rank = roster_.rank_of(fact.who);
       if (is_launchers_doing(fact, rank, swept)) {
-        if (rank >= 0 && story_of(rank).end == End::kUnknown) {
-          story_of(rank).end = End::kAlive;
+        if (rank >= 0 && status_of_exit(rank).end == End::kUnknown) {
+          status_of_exit(rank).end = End::kAlive;
         }
       } else if (rank < 0) {
         unnamed_ends_.push_back(&fact);
-      } else if (RankStory& story = story_of(rank); story.end != End::kSignalled || !fact.stack.empty()) {
+      } else if (RankStatus& story = status_of_exit(rank); story.end != End::kSignalled || !fact.stack.empty()) {
         set_end(story, fact);
       }
     }
     for (const int rank : roster_.departed()) {
-      story_of(rank).end = story_of(rank).end == End::kUnknown ? End::kExited : story_of(rank).end;
+      status_of_exit(rank).end = status_of_exit(rank).end == End::kUnknown ? End::kExited : status_of_exit(rank).end;
     }
   }
 
@@ -136,12 +136,12 @@ class Teller : StoryDraft {
         unnamed_complaints_.push_back(&fact);
         continue;
       }
-      RankStory& story = story_of(rank);
+      RankStatus& story = status_of_exit(rank);
       const bool was_caught = fact.weight == Weight::kLogged && fact.kind < Kind::kLostPeer;
       if (was_caught && (story.end == End::kSignalled || has_finished(story)) && story.status != SIGABRT) {
         continue;
       }
-      const Fact* earlier = story.complaint ? origins.at(rank) : nullptr;
+      const Fact* earlier = story.error ? origins.at(rank) : nullptr;
       if (earlier == nullptr || (earlier->weight == Weight::kLogged && fact.weight > Weight::kLogged)) {
         set_complaint(story, fact);
         story.end = roster_.departed().contains(rank) ? End::kUnknown : story.end;
@@ -152,7 +152,7 @@ class Teller : StoryDraft {
   // One process often prints its exception twice, with its rank and without.
   [[nodiscard]] bool is_echo(const Fact& fact) const {
     return std::ranges::any_of(stories, [&](const auto& entry) {
-      if (entry.first < 0 || !entry.second.complaint) {
+      if (entry.first < 0 || !entry.second.error) {
         return false;
       }
       const Fact& named = *origins.at(entry.first);
@@ -169,11 +169,11 @@ class Teller : StoryDraft {
     std::vector<const Fact*>& loose = unnamed_complaints_;
     loose.resize(std::min(loose.size(), kMostUnnamed));
     std::erase_if(loose, [&](const Fact* fact) { return is_echo(*fact); });
-    const bool has_better =
-        !those(has_own_complaint).empty() ||
-        !those([](const RankStory& s) { return s.end == End::kSignalled && !s.complaint; }).empty() ||
-        std::ranges::any_of(
-            loose, [](const Fact* fact) { return fact->weight > Weight::kLogged && fact->kind < Kind::kLostPeer; });
+    const bool has_better = !those(has_own_complaint).empty() ||
+                            !those([](const RankStatus& s) { return s.end == End::kSignalled && !s.error; }).empty() ||
+                            std::ranges::any_of(loose, [](const Fact* fact) {
+                              return fact->weight > Weight::kLogged && fact->kind < Kind::kLostPeer;
+                            });
     std::erase_if(loose, [&](const Fact* fact) {
       return has_better && fact->weight == Weight::kLogged && fact->kind < Kind::kLostPeer && fact->who.pid < 0;
     });
@@ -184,8 +184,8 @@ class Teller : StoryDraft {
       const auto type = [](const Fact* f) { return f->text.substr(0, f->text.find(':')); };
       return fact->kind == loose[0]->kind && (fact->kind >= Kind::kLostPeer || type(fact) == type(loose[0]));
     });
-    const auto mute = those([&](const RankStory& story) {
-      return !story.complaint && (ends_as_if_raised(story) || (died_of(story, SIGABRT) && loose[0]->stack.empty()));
+    const auto mute = those([&](const RankStatus& story) {
+      return !story.error && (ends_as_if_raised(story) || (died_of(story, SIGABRT) && loose[0]->stack.empty()));
     });
     const auto accounted = are_alike && mute.size() <= loose.size() ? mute.size() : 0;
     for (size_t i = 0; i < loose.size(); ++i) {
@@ -195,18 +195,18 @@ class Teller : StoryDraft {
         set_complaint(unnamed(), *loose[i]);
       }
     }
-    for (RankStory* story : mute) {
-      story->end = story->complaint ? story->end : End::kUnknown;
+    for (RankStatus* story : mute) {
+      story->end = story->error ? story->end : End::kUnknown;
     }
   }
 
   // Device 0 says nothing, because each rank may see only its own device.
-  RankStory& owner_by_device(const Fact& fact) {
+  RankStatus& owner_by_device(const Fact& fact) {
     static const RE2 kDevice(R"(out of memory\..*\bGPU ([1-9]\d?)(?:;| has))");
     int device = 0;
     const int rank =
         RE2::PartialMatch(fact.text, kDevice, &device) ? roster_.rank_of({.local = device, .host = fact.who.host}) : -1;
-    return rank >= 0 && stories.contains(rank) && !stories[rank].complaint ? stories[rank] : unnamed();
+    return rank >= 0 && stories.contains(rank) && !stories[rank].error ? stories[rank] : unnamed();
   }
 
   void place_unnamed_ends() {
@@ -216,33 +216,33 @@ class Teller : StoryDraft {
       if (status == 0 || !statuses.insert(status).second) {
         continue;
       }
-      const auto alike = those([&](const RankStory& story) { return died_of(story, -status); });
+      const auto alike = those([&](const RankStatus& story) { return died_of(story, -status); });
       if (alike.size() == 1 && alike[0]->python_stack.empty()) {
         alike[0]->python_stack = fact->stack;
       }
       const bool follows_complaint = status == 1 || status == -SIGABRT || status == kTestErrorStatus;
-      const auto has_failed = [](const RankStory& story) {
-        return has_own_complaint(story) || (!story.complaint && story.status != 0 && !ends_as_if_raised(story));
+      const auto has_failed = [](const RankStatus& story) {
+        return has_own_complaint(story) || (!story.error && story.status != 0 && !ends_as_if_raised(story));
       };
       if (!alike.empty() || !those(has_failed).empty() ||
-          (follows_complaint && !those([](const RankStory& story) { return story.complaint.has_value(); }).empty())) {
+          (follows_complaint && !those([](const RankStatus& story) { return story.error.has_value(); }).empty())) {
         continue;
       }
       // Whoever did not see a peer die is the one that did.
       std::vector<int> unheard;
       for (int rank = 0; rank < roster_.world(); ++rank) {
-        if (!stories.contains(rank) || !stories[rank].complaint) {
+        if (!stories.contains(rank) || !stories[rank].error) {
           unheard.push_back(rank);
         }
       }
-      set_end(unheard.size() == 1 && roster_.world() > 1 ? story_of(unheard[0]) : unnamed(), *fact);
+      set_end(unheard.size() == 1 && roster_.world() > 1 ? status_of_exit(unheard[0]) : unnamed(), *fact);
     }
   }
 
   void read_memory_kills() {
     const Fact* unplaced = nullptr;
     bool is_placed = false;
-    const auto mark = [&](RankStory& story, const Fact& fact) {
+    const auto mark = [&](RankStatus& story, const Fact& fact) {
       story.killed_for_memory = fact.text;
       story.ended = 0;
       origins[story.rank] = &fact;
@@ -252,8 +252,8 @@ class Teller : StoryDraft {
       if (fact.meaning == kOutOfMemory || fact.meaning == kTaskOutOfMemory) {
         const int rank = roster_.rank_of(fact.who);
         // Slurm marks whichever task ends after the kill, which may be a bystander.
-        if (rank >= 0 && !is_bereft(story_of(rank))) {
-          mark(story_of(rank), fact);
+        if (rank >= 0 && !is_victim(status_of_exit(rank))) {
+          mark(status_of_exit(rank), fact);
         } else if (unplaced == nullptr) {
           unplaced = &fact;
         }
@@ -262,13 +262,12 @@ class Teller : StoryDraft {
     if (unplaced == nullptr || is_placed) {
       return;
     }
-    for (RankStory* story : those([](const RankStory& s) {
-           return s.complaint ? s.complaint->text.find("DataLoader worker (pid") != std::string::npos
-                              : died_of(s, SIGKILL);
+    for (RankStatus* story : those([](const RankStatus& s) {
+           return s.error ? s.error->text.find("DataLoader worker (pid") != std::string::npos : died_of(s, SIGKILL);
          })) {
       mark(*story, *unplaced);
     }
-    const auto has_crashed = [](const RankStory& story) { return story.end == End::kSignalled && !story.complaint; };
+    const auto has_crashed = [](const RankStatus& story) { return story.end == End::kSignalled && !story.error; };
     if (!is_placed && those(has_own_complaint).empty() && those(has_crashed).empty()) {
       mark(unnamed(), *unplaced);
     }
@@ -276,8 +275,8 @@ class Teller : StoryDraft {
 
   LogStory gather() {
     LogStory told{.job = {.world = roster_.world(), .hung = hung_, .fault = find_logged_disagreement(facts_, roster_)}};
-    const bool has_unnamed_victims = !those([](const RankStory& s) { return s.rank < 0 && is_bereft(s); }).empty();
-    const auto witnesses = those([](const RankStory& story) { return story.rank >= 0 && is_bereft(story); });
+    const bool has_unnamed_victims = !those([](const RankStatus& s) { return s.rank < 0 && is_victim(s); }).empty();
+    const auto witnesses = those([](const RankStatus& story) { return story.rank >= 0 && is_victim(story); });
     constexpr size_t kEnoughWitnesses = 3;
     if (told.job.world == 0 && witnesses.size() >= kEnoughWitnesses) {
       told.job.world = stories.rbegin()->first + 1;
@@ -285,13 +284,12 @@ class Teller : StoryDraft {
     const bool silence_tells = !is_excerpt_ && !has_unnamed_victims;
     told.job.world = silence_tells ? told.job.world : 0;
     const bool has_timeouts =
-        !those([](const RankStory& s) { return s.complaint && s.complaint->kind == Kind::kTimeout; }).empty();
+        !those([](const RankStatus& s) { return s.error && s.error->kind == Kind::kTimeout; }).empty();
     // Of several ranks that raised out of the log's sight, any may have been the first.
-    const auto unheard = those([](const RankStory& story) { return !story.complaint && ends_as_if_raised(story); });
+    const auto unheard = those([](const RankStatus& story) { return !story.error && ends_as_if_raised(story); });
     const bool words_are_elsewhere = is_excerpt_ || (unheard.size() > 1 && unheard.size() < stories.size());
     for (auto& [rank, story] : stories) {
-      const bool is_mute =
-          !story.complaint && !story.wait && story.python_stack.empty() && story.killed_for_memory.empty();
+      const bool is_mute = !story.error && !story.wait && story.python_stack.empty() && story.killed_for_memory.empty();
       // Status 10 always follows a traceback, and an abort among timeouts is the watchdog's.
       const bool lost_its_words =
           (ends_as_if_raised(story) && (words_are_elsewhere || story.status == kTestErrorStatus)) ||
@@ -308,24 +306,24 @@ class Teller : StoryDraft {
     return told;
   }
 
-  // The order of lines stands in for time, unless every complaint has a time of its own.
-  void set_times(JobStory& job) const {
+  // The order of lines stands in for time, unless every error has a time of its own.
+  void set_times(JobStatus& job) const {
     std::map<int, double> clocks;
     for (const Fact& fact : facts_) {
       if (fact.meaning == kComplaint && fact.clock) {
         clocks.emplace(roster_.rank_of(fact.who), *fact.clock);
       }
     }
-    const bool has_clocks = !job.fault && std::ranges::all_of(job.ranks, [&](const RankStory& story) {
+    const bool has_clocks = !job.fault && std::ranges::all_of(job.ranks, [&](const RankStatus& story) {
       return !has_own_complaint(story) || (story.rank >= 0 && clocks.contains(story.rank));
     });
-    for (RankStory& story : job.ranks) {
+    for (RankStatus& story : job.ranks) {
       if (has_clocks && has_own_complaint(story)) {
-        story.complaint->time = clocks.at(story.rank);
+        story.error->time = clocks.at(story.rank);
       }
       static const RE2 kDisagrees("mismatch between collectives|DDP expects same model|op.preamble.length");
-      if (job.fault && story.complaint && RE2::PartialMatch(story.complaint->text, kDisagrees)) {
-        story.complaint->kind = Kind::kLostPeer;
+      if (job.fault && story.error && RE2::PartialMatch(story.error->text, kDisagrees)) {
+        story.error->kind = Kind::kLostPeer;
       }
     }
   }
@@ -344,4 +342,4 @@ class Teller : StoryDraft {
 
 LogStory tell_story(const Facts& facts, bool is_excerpt) { return Teller(facts, is_excerpt).tell(); }
 
-}  // namespace rankwise
+}  // namespace rankwise::failure

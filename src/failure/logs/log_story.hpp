@@ -3,13 +3,13 @@
 #include <map>
 #include <string>
 
-#include "blame/story.hpp"
-#include "triage/fact.hpp"
+#include "failure/blame/rank_status.hpp"
+#include "failure/logs/fact.hpp"
 
-namespace rankwise {
+namespace rankwise::failure {
 
 struct LogStory {
-  JobStory job{};                        ///< A process whose rank is unknown has a negative one.
+  JobStatus job{};                       ///< A process whose rank is unknown has a negative one.
   std::map<int, const Fact*> origins{};  ///< By rank, the fact that says most of its failure.
 };
 
@@ -17,4 +17,4 @@ struct LogStory {
 /// beginning is missing, so that a rank's silence shows nothing.
 LogStory tell_story(const Facts& facts, bool is_excerpt);
 
-}  // namespace rankwise
+}  // namespace rankwise::failure

@@ -1,4 +1,4 @@
-#include "triage/log_triage.hpp"
+#include "failure/logs/log_triage.hpp"
 
 #include <fmt/format.h>
 #include <re2/re2.h>
@@ -9,12 +9,12 @@
 #include <map>
 #include <set>
 
-#include "triage/log_findings.hpp"
-#include "triage/repeat_command.hpp"
-#include "triage/test_ledger.hpp"
-#include "triage/traceback_reader.hpp"
+#include "failure/logs/log_findings.hpp"
+#include "failure/logs/repeat_command.hpp"
+#include "failure/logs/test_ledger.hpp"
+#include "failure/logs/traceback_reader.hpp"
 
-namespace rankwise {
+namespace rankwise::failure {
 namespace {
 
 using enum Meaning;
@@ -33,9 +33,9 @@ bool announces_clean_end(std::string_view text) {
 }
 
 /// Equal for tests that fail alike.
-std::string likeness_of(const Finding& finding) {
-  std::string text = finding.cause + finding.summary;
-  for (const Detail& detail : finding.details) {
+std::string likeness_of(const report::Finding& finding) {
+  std::string text = std::string(report::to_string(finding.cause)) + finding.summary;
+  for (const report::Detail& detail : finding.details) {
     text += detail.label == "suggests" ? detail.text : "";
   }
   std::erase_if(text, [](unsigned char c) { return std::isdigit(c) != 0; });
@@ -114,19 +114,19 @@ class LogTriage::Reading {
     }
   }
 
-  Report report() {
-    Report report{.verdict = Verdict::kFailed, .findings = findings()};
+  report::Report report() {
+    report::Report report{.verdict = report::Verdict::kFailed, .findings = findings()};
     report.subject = fmt::format("{} in {}", counted(place_.order, "line"), counted(std::ssize(files_), "log"));
     if (!report.findings.empty()) {
       report.command = report.findings.front().command;
     } else if (place_.order == 0 && !has_clean_end_) {
-      report.verdict = Verdict::kInconclusive;
+      report.verdict = report::Verdict::kInconclusive;
       report.reason = "the log is empty";
     } else if (ledger_.has_overflowed()) {
-      report.verdict = Verdict::kInconclusive;
+      report.verdict = report::Verdict::kInconclusive;
       report.reason = "the log holds more errors than can be kept; split it, and read each part";
     } else {
-      report.verdict = Verdict::kOk;
+      report.verdict = report::Verdict::kOk;
       report.headline = has_clean_end_ ? "the log shows no failure, and ends well"
                                        : "the log shows no failure, but no clean end either: the job may still be "
                                          "running, or have been stuck or killed without a word";
@@ -257,21 +257,22 @@ class LogTriage::Reading {
     }
   }
 
-  std::vector<Finding> findings() {
+  std::vector<report::Finding> findings() {
     const Episode& job = ledger_.job();
     const auto failed = std::ranges::count(ledger_.tests(), true, &Episode::has_failed);
-    std::vector<Finding> all;
+    std::vector<report::Finding> all;
     std::map<std::string, size_t> places;
     for (const Episode& test : ledger_.tests()) {
       const bool ends_the_log = &test == &ledger_.tests().back();
-      std::vector<Finding> found =
-          test.has_failed || ends_the_log ? findings_in(test.facts, files_, test.has_failed) : std::vector<Finding>{};
+      std::vector<report::Finding> found = test.has_failed || ends_the_log
+                                               ? findings_in(test.facts, files_, test.has_failed)
+                                               : std::vector<report::Finding>{};
       // With its output not captured, a test's ranks write before its name is known.
       if (failed == 1 && !found.empty() && found[0].ranks.empty()) {
         Facts joined = test.facts;
         joined.insert(joined.end(), job.facts.begin(), job.facts.end());
-        std::vector<Finding> more = findings_in(std::move(joined), files_, true);
-        found = more[0].ranks.empty() && found[0].cause != "unknown" ? found : more;
+        std::vector<report::Finding> more = findings_in(std::move(joined), files_, true);
+        found = more[0].ranks.empty() && found[0].cause != report::Cause::kUnknown ? found : more;
       }
       if (found.empty()) {
         continue;
@@ -280,15 +281,16 @@ class LogTriage::Reading {
         all[entry->second].alike.push_back(test_id(test));
         continue;
       }
-      for (Finding& finding : found) {
+      for (report::Finding& finding : found) {
         finding.test = test_id(test);
         finding.command = repeat_command(test);
         all.push_back(std::move(finding));
       }
     }
     const bool has_tests = !all.empty();
-    for (Finding& finding : findings_in(job.facts, files_, false)) {
-      if (!has_tests || (failed != 1 && finding.cause != "unknown" && !places.contains(likeness_of(finding)))) {
+    for (report::Finding& finding : findings_in(job.facts, files_, false)) {
+      if (!has_tests ||
+          (failed != 1 && finding.cause != report::Cause::kUnknown && !places.contains(likeness_of(finding)))) {
         finding.command = repeat_command(job);
         all.push_back(std::move(finding));
       }
@@ -337,6 +339,6 @@ void LogTriage::line(std::string_view text, std::int64_t number) { reading_->lin
 
 void LogTriage::end(bool cut_off) { reading_->end(cut_off); }
 
-Report LogTriage::report() { return reading_->report(); }
+report::Report LogTriage::report() { return reading_->report(); }
 
-}  // namespace rankwise
+}  // namespace rankwise::failure

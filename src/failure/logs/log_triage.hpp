@@ -2,10 +2,10 @@
 
 #include <memory>
 
+#include "failure/logs/log_reader.hpp"
 #include "report/report.hpp"
-#include "triage/log_reader.hpp"
 
-namespace rankwise {
+namespace rankwise::failure {
 
 /// Names the first point of failure in the logs that it is given, in constant memory. Logs that hold no tests are taken
 /// for parts of one job, such as a file for each rank or host.
@@ -19,11 +19,11 @@ class LogTriage : public LogSink {
   void end(bool cut_off) override;
 
   /// Call it once, after the last log.
-  Report report();
+  report::Report report();
 
  private:
   class Reading;
   std::unique_ptr<Reading> reading_;
 };
 
-}  // namespace rankwise
+}  // namespace rankwise::failure

@@ -1,10 +1,10 @@
-#include "triage/logged_calls.hpp"
+#include "failure/logs/logged_calls.hpp"
 
 #include <fmt/format.h>
 
 #include <algorithm>
 
-namespace rankwise {
+namespace rankwise::failure {
 namespace {
 
 using Calls = std::map<int, std::string>;
@@ -28,7 +28,7 @@ std::optional<CallFault> blame_minority(const Calls& calls, int world) {
   }
   std::vector<std::pair<std::string, std::vector<int>>> camps(by_call.begin(), by_call.end());
   std::ranges::stable_sort(camps, std::greater{}, [](const auto& camp) { return camp.second.size(); });
-  Finding finding{.cause = "collective", .summary = "the ranks' calls disagree"};
+  report::Finding finding{.cause = report::Cause::kCollective, .summary = "the ranks' calls disagree"};
   const bool has_majority = camps[0].second.size() > camps[1].second.size();
   const bool is_whole = calls.size() >= static_cast<size_t>(std::max(world, calls.rbegin()->first + 1));
   for (size_t i = has_majority ? 1 : 0; i < camps.size() && (has_majority || is_whole); ++i) {
@@ -37,7 +37,7 @@ std::optional<CallFault> blame_minority(const Calls& calls, int world) {
   std::ranges::sort(finding.ranks);
   constexpr size_t kMostShown = 4;
   for (size_t i = std::min(camps.size(), kMostShown); i-- > 0;) {
-    finding.details.push_back({"called", describe_ranks(camps[i].second) + ": " + camps[i].first});
+    finding.details.push_back({"called", report::describe_ranks(camps[i].second) + ": " + camps[i].first});
   }
   return CallFault{.finding = finding};
 }
@@ -115,8 +115,11 @@ std::optional<CallFault> find_logged_disagreement(const Facts& facts, const Rost
   }
   if (!fault) {
     const int rank = roster.rank_of(witness->who);
-    const std::string noticed = fmt::format("by {}: {}", rank < 0 ? "a rank" : describe_ranks({rank}), witness->text);
-    fault = {{.cause = "collective", .summary = "the ranks' calls disagree", .details = {{"noticed", noticed}}}};
+    const std::string noticed =
+        fmt::format("by {}: {}", rank < 0 ? "a rank" : report::describe_ranks({rank}), witness->text);
+    fault = {{.cause = report::Cause::kCollective,
+              .summary = "the ranks' calls disagree",
+              .details = {{"noticed", noticed}}}};
   }
   fault->time = static_cast<double>(witness->place.order);
   return fault;
@@ -156,4 +159,4 @@ std::map<int, Wait> find_logged_waits(const Facts& facts, const Roster& roster) 
   return waits;
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::failure

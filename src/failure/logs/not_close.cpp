@@ -1,4 +1,4 @@
-#include "triage/not_close.hpp"
+#include "failure/logs/not_close.hpp"
 
 #include <fmt/format.h>
 #include <re2/re2.h>
@@ -10,7 +10,7 @@
 
 #include "report/wording.hpp"
 
-namespace rankwise {
+namespace rankwise::failure {
 namespace {
 
 using Figure = std::optional<double>;
@@ -85,10 +85,10 @@ std::string describe_figures(const Figures& figures) {
   if (figures.absolute && std::isfinite(*figures.absolute) && *figures.absolute > 0) {
     text += fmt::format(", by up to {:.3g}", *figures.absolute);
     if (figures.atol > 0) {
-      text += fmt::format(" ({} times atol)", describe_number(*figures.absolute / *figures.atol));
+      text += fmt::format(" ({} times atol)", report::describe_number(*figures.absolute / *figures.atol));
     }
     if (figures.relative && std::isfinite(*figures.relative)) {
-      text += fmt::format(" and {} of a value", describe_number(*figures.relative));
+      text += fmt::format(" and {} of a value", report::describe_number(*figures.relative));
     }
   }
   if (const Precision* precision = precision_of(figures)) {
@@ -190,4 +190,4 @@ NotClose read_not_close(const std::string& message) {
   return reading;
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::failure

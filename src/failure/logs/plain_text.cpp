@@ -1,13 +1,13 @@
-#include "triage/plain_text.hpp"
+#include "failure/logs/plain_text.hpp"
 
 #include <algorithm>
 #include <array>
 #include <cstring>
 
+#include "failure/logs/byte_scan.hpp"
 #include "report/utf8.hpp"
-#include "triage/byte_scan.hpp"
 
-namespace rankwise {
+namespace rankwise::failure {
 namespace {
 
 // How Python, JSON, shells, pytest's XML, syslog and `cat -v` write the escape character.
@@ -82,7 +82,7 @@ int substitute(std::uint32_t code) {
     return '"';
   }
   const bool invisible = code == 0x200B || code == 0x2060 || code == 0xFEFF;
-  return invisible || code == 0xFFFD || is_control(code) ? -1 : 0;
+  return invisible || code == 0xFFFD || report::is_control(code) ? -1 : 0;
 }
 
 /// Each `take_` appends what the beginning of `rest` stands for, and returns how many bytes that was.
@@ -93,7 +93,7 @@ size_t take_invalid(std::string_view rest, Output& plain) {
     plain.add(' ');
   } else if (alone && byte >= 0xC0 && byte <= 0xFC && plain.end != plain.begin && is_letter(plain.end[-1])) {
     std::string letter;
-    append_utf8(letter, byte);  // Within a word, it is most likely a letter of Latin-1.
+    report::append_utf8(letter, byte);  // Within a word, it is most likely a letter of Latin-1.
     plain.add(letter);
   } else {
     return skip_range(rest, 1, '\x80', '\xbf');
@@ -102,7 +102,7 @@ size_t take_invalid(std::string_view rest, Output& plain) {
 }
 
 size_t take_unusual(std::string_view rest, Output& plain) {
-  const auto [code, length] = first_character(rest);
+  const auto [code, length] = report::first_character(rest);
   if (length == 0) {
     return take_invalid(rest, plain);
   }
@@ -200,4 +200,4 @@ std::string_view PlainText::of(std::string_view line) {
   return plain.text();
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::failure

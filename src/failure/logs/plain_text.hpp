@@ -3,7 +3,7 @@
 #include <string>
 #include <string_view>
 
-namespace rankwise {
+namespace rankwise::failure {
 
 /// Makes one line valid UTF-8: without escape sequences, control characters and invalid bytes, and with ASCII in the
 /// place of the spaces and quotation marks that editors and browsers put in.
@@ -17,4 +17,4 @@ class PlainText {
   std::string plain_;
 };
 
-}  // namespace rankwise
+}  // namespace rankwise::failure

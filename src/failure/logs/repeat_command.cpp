@@ -1,10 +1,10 @@
-#include "triage/repeat_command.hpp"
+#include "failure/logs/repeat_command.hpp"
 
 #include <re2/re2.h>
 
 #include <sstream>
 
-namespace rankwise {
+namespace rankwise::failure {
 
 std::vector<std::string> repeat_command(const Episode& episode) {
   static const RE2 kOfTest(R"((?:PYTORCH_\w+=[\w.,-]* )*python [\w./][\w./-]*\.py (?:-k )?\w[\w.]*)");
@@ -33,4 +33,4 @@ std::vector<std::string> repeat_command(const Episode& episode) {
   return {"pytest", "-k", words};
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::failure

@@ -1,10 +1,10 @@
-#include "triage/roster.hpp"
+#include "failure/logs/roster.hpp"
 
 #include <algorithm>
 
-#include "triage/line_grammar.hpp"
+#include "failure/logs/line_grammar.hpp"
 
-namespace rankwise {
+namespace rankwise::failure {
 
 Roster::Roster(const Facts& facts) {
   std::map<std::pair<size_t, std::int64_t>, std::set<std::int64_t>> children;
@@ -138,7 +138,7 @@ void Roster::place_stopped(const Facts& facts, const Fact& first) {
     present.insert(local);
   }
   // An excerpt may have lost the lines that name the stopped ranks, and then being unnamed shows nothing.
-  const bool had_timeouts = std::ranges::count(facts, Complaint::Kind::kTimeout, &Fact::kind) > 0;
+  const bool had_timeouts = std::ranges::count(facts, RankError::Kind::kTimeout, &Fact::kind) > 0;
   const bool lacks_one = *present.rbegin() == count || (base == 0 && world_ == count + 1 && launchers_ == 1);
   if (is_summarised && lacks_one && (has_stopped || !had_timeouts)) {
     for (int local = 0; local <= count; ++local) {
@@ -149,4 +149,4 @@ void Roster::place_stopped(const Facts& facts, const Fact& first) {
   }
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::failure

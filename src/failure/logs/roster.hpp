@@ -3,9 +3,9 @@
 #include <map>
 #include <set>
 
-#include "triage/fact.hpp"
+#include "failure/logs/fact.hpp"
 
-namespace rankwise {
+namespace rankwise::failure {
 
 /// Works out the global rank behind a process id, a local rank or a task's label, from all that one job's logs say.
 class Roster {
@@ -39,4 +39,4 @@ class Roster {
   bool members_are_ranks_ = true;
 };
 
-}  // namespace rankwise
+}  // namespace rankwise::failure

@@ -1,11 +1,11 @@
-#include "triage/test_ledger.hpp"
+#include "failure/logs/test_ledger.hpp"
 
 #include <re2/re2.h>
 
 #include <algorithm>
 #include <utility>
 
-namespace rankwise {
+namespace rankwise::failure {
 namespace {
 
 constexpr size_t kMostTests = 2000;
@@ -190,4 +190,4 @@ void TestLedger::add(Fact fact) {
   episode.facts.push_back(std::move(fact));
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::failure

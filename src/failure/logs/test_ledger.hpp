@@ -5,9 +5,9 @@
 #include <string>
 #include <tuple>
 
-#include "triage/line_grammar.hpp"
+#include "failure/logs/line_grammar.hpp"
 
-namespace rankwise {
+namespace rankwise::failure {
 
 /// What the logs say of one test, or of everything outside tests.
 struct Episode {
@@ -62,4 +62,4 @@ class TestLedger {
 /// As pytest would write it, where the file is known.
 std::string test_id(const Episode& test);
 
-}  // namespace rankwise
+}  // namespace rankwise::failure

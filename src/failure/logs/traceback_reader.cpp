@@ -1,4 +1,4 @@
-#include "triage/traceback_reader.hpp"
+#include "failure/logs/traceback_reader.hpp"
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
@@ -9,13 +9,13 @@
 #include <limits>
 #include <utility>
 
-#include "blame/stack_dump.hpp"
-#include "blame/traceback.hpp"
+#include "failure/blame/stack_dump.hpp"
+#include "failure/blame/traceback.hpp"
 
-namespace rankwise {
+namespace rankwise::failure {
 namespace {
 
-using Kind = Complaint::Kind;
+using Kind = RankError::Kind;
 using Weight = Fact::Weight;
 
 constexpr size_t kMostWriters = 2048;
@@ -311,7 +311,7 @@ void TracebackReader::close_chain(Writer& writer) {
     fact->kind = classify(*fact);
     fact = cause ? join_chain(std::move(*cause), std::move(*fact)) : std::move(*fact);
   } else {
-    fact = std::move(cause);
+    fact = cause;
   }
   const bool is_excused = std::exchange(writer.is_excused, false);
   if (fact && fact->weight == Weight::kLogged && (is_excused || writer.signs_of_life >= 2)) {
@@ -347,4 +347,4 @@ std::optional<Who> TracebackReader::subject_on(size_t host) const {
 
 void TracebackReader::flush() { retire(std::numeric_limits<std::int64_t>::max()); }
 
-}  // namespace rankwise
+}  // namespace rankwise::failure

@@ -6,9 +6,9 @@
 #include <string>
 #include <vector>
 
-#include "triage/line_grammar.hpp"
+#include "failure/logs/line_grammar.hpp"
 
-namespace rankwise {
+namespace rankwise::failure {
 
 /// Puts together what spans lines, for each writer apart: tracebacks with their chains and messages, and dumps of
 /// stacks. Indentation plays no part, because pasted reports lose it. An exception that the program went on from, or
@@ -74,4 +74,4 @@ class TracebackReader {
 /// The line reads like that of a program that is getting on with its work.
 bool shows_progress(std::string_view text);
 
-}  // namespace rankwise
+}  // namespace rankwise::failure

@@ -1,10 +1,10 @@
 #include <array>
 #include <utility>
 
+#include "failure/logs/byte_stream.hpp"
 #include "report/utf8.hpp"
-#include "triage/byte_stream.hpp"
 
-namespace rankwise {
+namespace rankwise::failure {
 namespace {
 
 using namespace std::string_view_literals;
@@ -74,11 +74,11 @@ class WideStream final : public ByteStream {
   void take(std::uint32_t unit) {
     const std::uint32_t high = std::exchange(high_surrogate_, 0);
     if (unit < 0xD800 || (unit > 0xDFFF && unit <= 0x10FFFF && unit != 0xFEFF)) {
-      append_utf8(text_, unit);
+      report::append_utf8(text_, unit);
     } else if (unit < 0xDC00) {
       high_surrogate_ = unit;
     } else if (unit <= 0xDFFF && high != 0) {
-      append_utf8(text_, 0x10000 + ((high - 0xD800) << 10U) + (unit - 0xDC00));
+      report::append_utf8(text_, 0x10000 + ((high - 0xD800) << 10U) + (unit - 0xDC00));
     }
   }
 
@@ -104,4 +104,4 @@ std::unique_ptr<ByteStream> as_utf8(std::unique_ptr<ByteStream> text) {
   return text;
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::failure

@@ -1,4 +1,4 @@
-#include "triage/xml_repair.hpp"
+#include "failure/logs/xml_repair.hpp"
 
 #include <fmt/format.h>
 
@@ -6,10 +6,10 @@
 #include <charconv>
 #include <optional>
 
+#include "failure/logs/byte_scan.hpp"
 #include "report/utf8.hpp"
-#include "triage/byte_scan.hpp"
 
-namespace rankwise {
+namespace rankwise::failure {
 namespace {
 
 constexpr size_t kLongestValue = size_t{64} << 10U;
@@ -51,7 +51,7 @@ size_t take_character(std::string_view rest, std::string& xml) {
   if (rest.front() == '&') {
     return take_reference(rest, xml);
   }
-  const auto [code, length] = first_character(rest);
+  const auto [code, length] = report::first_character(rest);
   const bool declares =
       rest.starts_with("<?") || (rest.starts_with("<!") && !rest.starts_with("<!--") && !rest.starts_with("<![CDATA["));
   if (length > 0 && is_allowed(code) && !declares) {
@@ -121,4 +121,4 @@ std::string_view XmlUnescaper::unescape(std::string_view text, bool is_last) {
   return bytes_;
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::failure

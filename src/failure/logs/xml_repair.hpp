@@ -3,7 +3,7 @@
 #include <string>
 #include <string_view>
 
-namespace rankwise {
+namespace rankwise::failure {
 
 /// Makes what test runners write acceptable to a strict XML parser, as the content of one enclosing element.
 ///
@@ -38,4 +38,4 @@ class XmlUnescaper {
   std::string bytes_;
 };
 
-}  // namespace rankwise
+}  // namespace rankwise::failure

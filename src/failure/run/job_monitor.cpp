@@ -1,16 +1,16 @@
-#include "run/vigil.hpp"
+#include "failure/run/job_monitor.hpp"
 
 #include <algorithm>
 #include <chrono>
 
-#include "blame/stall_clock.hpp"
-#include "launch/hang_detector.hpp"
-#include "launch/interrupt.hpp"
-#include "launch/process_facts.hpp"
-#include "launch/python_evidence.hpp"
-#include "run/spin_detector.hpp"
+#include "failure/blame/stall_clock.hpp"
+#include "failure/evidence/python_evidence.hpp"
+#include "failure/run/spin_detector.hpp"
+#include "process/hang_detector.hpp"
+#include "process/interrupt.hpp"
+#include "process/process_facts.hpp"
 
-namespace rankwise {
+namespace rankwise::failure {
 namespace {
 
 using Clock = std::chrono::steady_clock;
@@ -59,7 +59,7 @@ class Vigil {
  private:
   void step() {
     const std::vector<int> printed = job_.step(kVigilMilliseconds);
-    throw_if_interrupted();
+    process::throw_if_interrupted();
     // Time in which the launcher itself was suspended does not count against the ranks.
     const Clock::time_point before = std::exchange(last_step_, Clock::now());
     now_ += std::min(std::chrono::duration<double>(last_step_ - before).count(), kLongestStepSeconds);
@@ -96,18 +96,18 @@ class Vigil {
       return false;
     }
     next_linger_check_ = now_ + kLingerCheckSeconds;
-    JobStory story{.world = options_.ranks};
+    JobStatus story{.world = options_.ranks};
     for (int rank = 0; rank < options_.ranks; ++rank) {
-      story.ranks.push_back({.rank = rank, .end = RankStory::End::kAlive});
+      story.ranks.push_back({.rank = rank, .end = RankStatus::End::kAlive});
     }
     add_python_evidence(evidence_, story);
     // Another world is that of ranks which the program spawned, and whose failure is for it to judge.
-    return story.world == options_.ranks && std::ranges::any_of(story.ranks, [&](const RankStory& rank) {
-             const bool raised =
-                 rank.complaint && !(rank.thread_error && rank.thread_error->text == rank.complaint->text);
+    return story.world == options_.ranks && std::ranges::any_of(story.ranks, [&](const RankStatus& rank) {
+             const bool raised = rank.error && !(rank.thread_error && rank.thread_error->text == rank.error->text);
              // A program that only started that Python may go on to something else.
              return (raised || rank.status != 0) && is_running(rank.rank) &&
-                    (executable_of(job_.ranks()[rank.rank].pid).starts_with("python") || is_awaited(rank.rank));
+                    (process::executable_of(job_.ranks()[rank.rank].pid).starts_with("python") ||
+                     is_awaited(rank.rank));
            });
   }
 
@@ -159,7 +159,7 @@ class Vigil {
   const std::filesystem::path& evidence_;
   const RunOptions& options_;
   StallClock stall_;
-  HangDetector idleness_;
+  process::HangDetector idleness_;
   SpinDetector spinning_;
   Waits waits_;  // Of the ranks that still run.
   Clock::time_point last_step_ = Clock::now();
@@ -174,4 +174,4 @@ Ending keep_vigil(LiveJob& job, CallAudit& audit, const std::filesystem::path& e
   return Vigil(job, audit, evidence, options).keep();
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::failure

@@ -3,10 +3,10 @@
 #include <cstdint>
 #include <filesystem>
 
-#include "blame/call_audit.hpp"
-#include "run/live_job.hpp"
+#include "failure/collectives/call_audit.hpp"
+#include "failure/run/live_job.hpp"
 
-namespace rankwise {
+namespace rankwise::failure {
 
 /// `kOverdue` has passed its time limit while its ranks were still making calls.
 enum class Ending : std::uint8_t { kFinished, kFailed, kHung, kOverdue };
@@ -15,4 +15,4 @@ enum class Ending : std::uint8_t { kFinished, kFailed, kHung, kOverdue };
 /// moment to show their part in that. It ends no process. Throws Interrupted.
 Ending keep_vigil(LiveJob& job, CallAudit& audit, const std::filesystem::path& evidence, const RunOptions& options);
 
-}  // namespace rankwise
+}  // namespace rankwise::failure

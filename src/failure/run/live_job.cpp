@@ -1,4 +1,4 @@
-#include "run/live_job.hpp"
+#include "failure/run/live_job.hpp"
 
 #include <fmt/format.h>
 #include <sys/wait.h>
@@ -7,14 +7,14 @@
 #include <csignal>
 #include <cstdlib>
 
-#include "launch/interrupt.hpp"
-#include "launch/process_facts.hpp"
-#include "launch/process_tree.hpp"
-#include "launch/program.hpp"
-#include "launch/python_ranks.hpp"
-#include "launch/story_of.hpp"
+#include "failure/evidence/exit_status.hpp"
+#include "failure/evidence/python_ranks.hpp"
+#include "process/interrupt.hpp"
+#include "process/process_facts.hpp"
+#include "process/process_tree.hpp"
+#include "process/program.hpp"
 
-namespace rankwise {
+namespace rankwise::failure {
 namespace {
 
 constexpr int kSignalBase = 128;
@@ -24,8 +24,8 @@ constexpr double kReapingSeconds = 1;
 // `timeout` signals its child and then its whole group, which is one request and not two.
 constexpr double kEchoSeconds = 0.02;
 
-Job plan_job(const RunOptions& options, const JobFolders& folders, const CrashWatch& crashes) {
-  Job job{.command = options.program, .ranks = options.ranks, .environment = options.environment};
+process::Job plan_job(const RunOptions& options, const JobFolders& folders, const CrashWatch& crashes) {
+  process::Job job{.command = options.program, .ranks = options.ranks, .environment = options.environment};
   if (options.ranks > 1 && std::getenv("OMP_NUM_THREADS") == nullptr) {
     job.environment.emplace("OMP_NUM_THREADS", "1");
   }
@@ -37,7 +37,7 @@ Job plan_job(const RunOptions& options, const JobFolders& folders, const CrashWa
     };
     return job;
   }
-  if (!options.python.empty() && is_python(job.command)) {
+  if (!options.python.empty() && process::is_python(job.command)) {
     job.command.insert(job.command.begin(), {options.python.string(), "-u"});
   }
   job.environment.merge(evidence_environment(folders.evidence, options.watch));
@@ -46,11 +46,12 @@ Job plan_job(const RunOptions& options, const JobFolders& folders, const CrashWa
 }
 
 // A wrapper may outlive its program's crash and carry on, or report it as a shell does.
-bool dies_of(const RankProcess& process, const Crash* crash) {
+bool dies_of(const process::RankProcess& process, const Crash* crash) {
   if (crash == nullptr) {
     return false;
   }
-  return process.status ? shell_status(*process.status) == kSignalBase + crash->signal : crash->process == process.pid;
+  return process.status ? process::shell_status(*process.status) == kSignalBase + crash->signal
+                        : crash->process == process.pid;
 }
 
 }  // namespace
@@ -63,11 +64,11 @@ std::vector<int> LiveJob::step(int milliseconds) {
   std::vector<int> printed = relay_.pump(milliseconds, {kept_.descriptor(), crashes_.descriptor()});
   kept_.update();
   crashes_.update(ranks());
-  const double now = unix_seconds();
+  const double now = base::unix_seconds();
   for (int rank = 0; rank < std::ssize(ranks()); ++rank) {
-    const RankProcess& process = ranks()[rank];
+    const process::RankProcess& process = ranks()[rank];
     // As a shell reports it, since a wrapper's child may be the one to be killed.
-    if (process.status && shell_status(*process.status) == kSignalBase + SIGKILL &&
+    if (process.status && process::shell_status(*process.status) == kSignalBase + SIGKILL &&
         !killed_for_memory_.contains(rank)) {
       killed_for_memory_[rank] = memory_kills_.evidence_for(process.pid, now);
     }
@@ -88,21 +89,21 @@ bool LiveJob::has_death() {
   return false;
 }
 
-JobStory LiveJob::story() {
+JobStatus LiveJob::story() {
   step(0);
   relay_.catch_up();
-  const auto children = all_ended() ? std::map<pid_t, std::vector<pid_t>>{} : children_by_parent();
-  JobStory job{.world = static_cast<int>(ranks().size())};
+  const auto children = all_ended() ? std::map<pid_t, std::vector<pid_t>>{} : process::children_by_parent();
+  JobStatus job{.world = static_cast<int>(ranks().size())};
   for (int rank = 0; rank < job.world; ++rank) {
-    job.ranks.push_back(story_of_rank(rank, working_process(ranks()[rank].pid, children)));
+    job.ranks.push_back(story_of_rank(rank, process::working_process(ranks()[rank].pid, children)));
   }
   return job;
 }
 
-RankStory LiveJob::story_of_rank(int rank, pid_t worker) {
-  RankProcess& process = kept_.ranks()[rank];
+RankStatus LiveJob::story_of_rank(int rank, pid_t worker) {
+  process::RankProcess& process = kept_.ranks()[rank];
   const Crash* crash = dies_of(process, crashes_.of(rank)) ? crashes_.of(rank) : nullptr;
-  RankExit exit{.rank = rank, .seconds = process.ended, .log_tail = relay_.tail(rank)};
+  process::RankExit exit{.rank = rank, .seconds = process.ended, .log_tail = relay_.tail(rank)};
   if (crash != nullptr) {
     exit.signal = crash->signal;
     exit.seconds = crash->time;
@@ -111,30 +112,30 @@ RankStory LiveJob::story_of_rank(int rank, pid_t worker) {
     exit.signal = WIFSIGNALED(*process.status) ? WTERMSIG(*process.status) : 0;
   } else {
     exit.ended_by_launcher = true;
-    exit.seconds = unix_seconds();
+    exit.seconds = base::unix_seconds();
   }
-  RankStory story = story_of(exit);
+  RankStatus story = status_of_exit(exit);
   story.killed_for_memory = killed_for_memory_.contains(rank) ? killed_for_memory_[rank] : "";
   if (crash != nullptr) {
     story.native_stack = crash->stack.frames;
     note_obstacle(crash->stack.obstacle);
   } else if (!process.status) {
-    const ProcessFacts facts = facts_of(worker);
-    story.frozen = facts.is_stopped || facts_of(process.pid).is_stopped;
+    const process::ProcessFacts facts = process::facts_of(worker);
+    story.frozen = facts.is_stopped || process::facts_of(process.pid).is_stopped;
     process.peak_memory = facts.peak_memory;  // A wrapper that is killed does not account for its child.
   }
   return story;
 }
 
-void LiveJob::add_native_stacks(JobStory& job, double seconds) {
-  const double deadline = unix_seconds() + seconds;
-  const auto children = children_by_parent();
+void LiveJob::add_native_stacks(JobStatus& job, double seconds) {
+  const double deadline = base::unix_seconds() + seconds;
+  const auto children = process::children_by_parent();
   for (const bool waiting : {false, true}) {
-    for (RankStory& story : job.ranks) {
+    for (RankStatus& story : job.ranks) {
       const bool is_its_turn = (story.wait.has_value() && !story.frozen) == waiting;
-      if (is_its_turn && story.end == RankStory::End::kAlive && story.rank < std::ssize(ranks()) &&
-          unix_seconds() < deadline) {
-        NativeStack stack = stack_of(working_process(ranks()[story.rank].pid, children));
+      if (is_its_turn && story.end == RankStatus::End::kAlive && story.rank < std::ssize(ranks()) &&
+          base::unix_seconds() < deadline) {
+        NativeStack stack = stack_of(process::working_process(ranks()[story.rank].pid, children));
         story.native_stack = std::move(stack.frames);
         note_obstacle(stack.obstacle);
       }
@@ -152,7 +153,8 @@ void LiveJob::note_obstacle(const std::string& obstacle) {
 bool LiveJob::is_dumping_core() {
   for (int rank = 0; rank < std::ssize(ranks()); ++rank) {
     const Crash* crash = crashes_.of(rank);
-    if (!ranks()[rank].status && facts_of(crash != nullptr ? crash->process : ranks()[rank].pid).is_dumping_core) {
+    if (!ranks()[rank].status &&
+        process::facts_of(crash != nullptr ? crash->process : ranks()[rank].pid).is_dumping_core) {
       return true;
     }
   }
@@ -162,33 +164,34 @@ bool LiveJob::is_dumping_core() {
 // A shell dies of the signal at once, while its program may be writing a checkpoint.
 std::vector<pid_t> LiveJob::wrapped_handlers_of(int signal) {
   std::vector<pid_t> handlers;
-  const auto children = children_by_parent();
-  for (const RankProcess& rank : ranks()) {
+  const auto children = process::children_by_parent();
+  for (const process::RankProcess& rank : ranks()) {
     if (rank.pid > 0 && !rank.status) {
-      std::ranges::copy_if(wrapped_processes(rank.pid, children), std::back_inserter(handlers), [&](pid_t pid) {
-        return getpgid(pid) == rank.pid && ((facts_of(pid).handled_signals >> (signal - 1)) & 1U) != 0;
-      });
+      std::ranges::copy_if(
+          process::wrapped_processes(rank.pid, children), std::back_inserter(handlers), [&](pid_t pid) {
+            return getpgid(pid) == rank.pid && ((process::facts_of(pid).handled_signals >> (signal - 1)) & 1U) != 0;
+          });
     }
   }
   return handlers;
 }
 
 void LiveJob::ask_to_end(int signal, double seconds) {
-  const double start = unix_seconds();
-  int interrupts = interrupts_received();
+  const double start = base::unix_seconds();
+  int interrupts = process::interrupts_received();
   const bool was_interrupted = interrupts > 0;
   std::vector<pid_t> handlers = wrapped_handlers_of(signal);
   kept_.signal(signal);
   kept_.signal(SIGCONT);
   bool has_explained = !was_interrupted;
   // SIGKILL would cut a core file off.
-  while ((!all_ended() || !handlers.empty()) && (unix_seconds() < start + seconds || is_dumping_core())) {
+  while ((!all_ended() || !handlers.empty()) && (base::unix_seconds() < start + seconds || is_dumping_core())) {
     step(kStepMilliseconds);
-    std::erase_if(handlers, [](pid_t pid) { return facts_of(pid).parent == 0; });
-    const double waited = unix_seconds() - start;
+    std::erase_if(handlers, [](pid_t pid) { return process::facts_of(pid).parent == 0; });
+    const double waited = base::unix_seconds() - start;
     if (was_interrupted && waited < kEchoSeconds) {
-      interrupts = interrupts_received();
-    } else if (interrupts_received() > interrupts) {
+      interrupts = process::interrupts_received();
+    } else if (process::interrupts_received() > interrupts) {
       return;
     }
     if (waited > 1 && !std::exchange(has_explained, true)) {
@@ -202,19 +205,20 @@ void LiveJob::end(int signal, double seconds) {
     ask_to_end(signal, seconds);
   }
   // A rank's last words may still be on their way through a filter such as tee.
-  for (const double deadline = unix_seconds() + kFilterSeconds;
-       all_ended() && relay_.has_writers() && unix_seconds() < deadline;) {
+  for (const double deadline = base::unix_seconds() + kFilterSeconds;
+       all_ended() && relay_.has_writers() && base::unix_seconds() < deadline;) {
     step(kStepMilliseconds);
   }
   kept_.signal(SIGKILL);
-  for (const double deadline = unix_seconds() + kReapingSeconds; !all_ended() && unix_seconds() < deadline;) {
+  for (const double deadline = base::unix_seconds() + kReapingSeconds;
+       !all_ended() && base::unix_seconds() < deadline;) {
     step(kStepMilliseconds);
   }
   if (!kept_.end()) {
     notes_.emplace_back("a process of the job has outlasted SIGKILL, in a system call that cannot be interrupted");
   }
-  const double patience = unix_seconds() + kReapingSeconds;
-  relay_.finish([&] { return interrupts_received() > 0 && unix_seconds() > patience; });
+  const double patience = base::unix_seconds() + kReapingSeconds;
+  relay_.finish([&] { return process::interrupts_received() > 0 && base::unix_seconds() > patience; });
 }
 
 std::vector<std::string> LiveJob::notes() const {
@@ -225,4 +229,4 @@ std::vector<std::string> LiveJob::notes() const {
   return notes;
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::failure

@@ -8,10 +8,10 @@
 #include <string>
 #include <vector>
 
-#include "blame/story.hpp"
+#include "failure/blame/rank_status.hpp"
 #include "report/report.hpp"
 
-namespace rankwise {
+namespace rankwise::failure {
 
 struct RunOptions {
   /// A script ending in .py, "-m" and a module, or anything executable; then its arguments.
@@ -35,7 +35,7 @@ struct RunOptions {
   double limit_seconds = 0;    ///< The job counts as hung after this long, however busy it is. 0 sets no limit.
   double grace_seconds = 0.4;  ///< After a failure, how long the ranks that are not blocked have to show their part.
   /// Adds what the caller alone knows of the ranks, such as failed assertions, before the first failure is named.
-  std::function<void(JobStory&)> add_evidence{};
+  std::function<void(JobStatus&)> add_evidence{};
 };
 
 /// Runs the program on its ranks and names the first point of failure. Call it before starting threads.
@@ -43,6 +43,6 @@ struct RunOptions {
 /// Throws Error if the job cannot be started, and Interrupted after SIGINT, SIGTERM or SIGHUP, which are passed on to
 /// the ranks. However it ends, even if the caller is killed, no rank and no descendant of one is left.
 /// With a `body` the caller gets its signal handlers back, and may run further jobs, also after Interrupted.
-Report run_job(const RunOptions& options);
+report::Report run_job(const RunOptions& options);
 
-}  // namespace rankwise
+}  // namespace rankwise::failure

@@ -1,15 +1,15 @@
-#include "run/spin_detector.hpp"
+#include "failure/run/spin_detector.hpp"
 
 #include <algorithm>
 #include <ctime>
 #include <utility>
 
-#include "blame/stall.hpp"
-#include "launch/process_facts.hpp"
-#include "launch/process_tree.hpp"
-#include "run/native_stack.hpp"
+#include "failure/blame/stall.hpp"
+#include "failure/evidence/native_stack.hpp"
+#include "process/process_facts.hpp"
+#include "process/process_tree.hpp"
 
-namespace rankwise {
+namespace rankwise::failure {
 namespace {
 
 constexpr double kSamples = 8;
@@ -31,7 +31,7 @@ double cpu_seconds_of(pid_t pid, const std::map<pid_t, std::vector<pid_t>>& chil
 
 }  // namespace
 
-bool SpinDetector::hung(const std::vector<RankProcess>& ranks, double silent_for, double now) {
+bool SpinDetector::hung(const std::vector<process::RankProcess>& ranks, double silent_for, double now) {
   if (silent_for < limit_ / kSamples || now < sampled_ + limit_ / kSamples) {
     return false;
   }
@@ -41,18 +41,18 @@ bool SpinDetector::hung(const std::vector<RankProcess>& ranks, double silent_for
   return std::min(silent_for, now - stuck_since_) >= limit_;
 }
 
-bool SpinDetector::looks_stuck(const std::vector<RankProcess>& ranks, double interval) {
-  const auto children = children_by_parent();
+bool SpinDetector::looks_stuck(const std::vector<process::RankProcess>& ranks, double interval) {
+  const auto children = process::children_by_parent();
   std::vector<pid_t> busy;
   bool is_any_idle = false;
-  for (const RankProcess& rank : ranks) {
+  for (const process::RankProcess& rank : ranks) {
     if (rank.pid <= 0 || rank.status) {
       continue;
     }
     const double total = cpu_seconds_of(rank.pid, children);
     const double used = total - std::exchange(cpu_seconds_[rank.pid], total);
-    const pid_t worker = working_process(rank.pid, children);
-    if (used >= 0 && used < kIdleShare * interval && !facts_of(worker).is_running) {
+    const pid_t worker = process::working_process(rank.pid, children);
+    if (used >= 0 && used < kIdleShare * interval && !process::facts_of(worker).is_running) {
       is_any_idle = true;
     } else {
       busy.push_back(worker);
@@ -62,4 +62,4 @@ bool SpinDetector::looks_stuck(const std::vector<RankProcess>& ranks, double int
          std::ranges::all_of(busy, [](pid_t worker) { return is_communicating(stack_of(worker).frames); });
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::failure

@@ -5,9 +5,9 @@
 #include <map>
 #include <vector>
 
-#include "launch/kept_ranks.hpp"
+#include "process/rank_group.hpp"
 
-namespace rankwise {
+namespace rankwise::failure {
 
 /// Finds the hang that processor time hides: MPI and NCCL wait by spinning. Times are seconds since the job's start.
 ///
@@ -18,10 +18,10 @@ class SpinDetector {
   explicit SpinDetector(double limit_seconds) : limit_(limit_seconds) {}
 
   /// `silent_for` is the time since the last output or call.
-  bool hung(const std::vector<RankProcess>& ranks, double silent_for, double now);
+  bool hung(const std::vector<process::RankProcess>& ranks, double silent_for, double now);
 
  private:
-  bool looks_stuck(const std::vector<RankProcess>& ranks, double interval);
+  bool looks_stuck(const std::vector<process::RankProcess>& ranks, double interval);
 
   double limit_;
   double sampled_ = 0;
@@ -29,4 +29,4 @@ class SpinDetector {
   std::map<pid_t, double> cpu_seconds_;
 };
 
-}  // namespace rankwise
+}  // namespace rankwise::failure

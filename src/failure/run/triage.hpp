@@ -5,7 +5,7 @@
 
 #include "report/report.hpp"
 
-namespace rankwise {
+namespace rankwise::failure {
 
 struct TriageOptions {
   std::vector<std::filesystem::path> paths{};
@@ -15,6 +15,6 @@ struct TriageOptions {
 };
 
 /// Names the first point of failure from what a job has left. Throws Error for input that it cannot read.
-Report triage(const TriageOptions& options);
+report::Report triage(const TriageOptions& options);
 
-}  // namespace rankwise
+}  // namespace rankwise::failure

@@ -1,4 +1,4 @@
-#include "run/watch_rank.hpp"
+#include "failure/run/watch_rank.hpp"
 
 #include <fcntl.h>
 #include <fmt/format.h>
@@ -17,18 +17,18 @@
 #include <random>
 #include <thread>
 
-#include "launch/channel.hpp"
-#include "launch/child.hpp"
-#include "launch/kept_ranks.hpp"
-#include "launch/process_facts.hpp"
-#include "launch/process_tree.hpp"
-#include "launch/program.hpp"
-#include "launch/python_ranks.hpp"
-#include "launch/story_of.hpp"
-#include "run/evidence_folder.hpp"
-#include "run/memory_kills.hpp"
+#include "failure/evidence/evidence_folder.hpp"
+#include "failure/evidence/exit_status.hpp"
+#include "failure/evidence/memory_kills.hpp"
+#include "failure/evidence/python_ranks.hpp"
+#include "process/channel.hpp"
+#include "process/child.hpp"
+#include "process/process_facts.hpp"
+#include "process/process_tree.hpp"
+#include "process/program.hpp"
+#include "process/rank_group.hpp"
 
-namespace rankwise {
+namespace rankwise::failure {
 namespace {
 
 namespace fs = std::filesystem;
@@ -43,20 +43,20 @@ constexpr double kEndingSeconds = 120;
 bool asks_to_end(int signal) { return signal == SIGTERM || signal == SIGINT || signal == SIGHUP || signal == SIGQUIT; }
 
 bool owns_terminal() {
-  const Descriptor terminal(::open("/dev/tty", O_RDONLY | O_NOCTTY | O_CLOEXEC));
+  const base::Descriptor terminal(::open("/dev/tty", O_RDONLY | O_NOCTTY | O_CLOEXEC));
   return terminal && ::tcgetpgrp(terminal.get()) == ::getpgrp();
 }
 
 // A program that wrote to a terminal still finds one, of the same size.
-Channel make_error_channel() {
+process::Channel make_error_channel() {
   winsize size{};
   termios modes{};
-  Descriptor master(::ioctl(STDERR_FILENO, TIOCGWINSZ, &size) == 0 ? ::posix_openpt(O_RDWR | O_NOCTTY | O_CLOEXEC)
-                                                                   : -1);
+  base::Descriptor master(::ioctl(STDERR_FILENO, TIOCGWINSZ, &size) == 0 ? ::posix_openpt(O_RDWR | O_NOCTTY | O_CLOEXEC)
+                                                                         : -1);
   const char* name = master && ::unlockpt(master.get()) == 0 ? ::ptsname(master.get()) : nullptr;
-  Descriptor slave(name == nullptr ? -1 : ::open(name, O_RDWR | O_NOCTTY | O_CLOEXEC));
+  base::Descriptor slave(name == nullptr ? -1 : ::open(name, O_RDWR | O_NOCTTY | O_CLOEXEC));
   if (!slave || ::tcgetattr(slave.get(), &modes) != 0) {
-    return make_pipe();
+    return process::make_pipe();
   }
   ::cfmakeraw(&modes);
   ::tcsetattr(slave.get(), TCSANOW, &modes);
@@ -80,9 +80,9 @@ Channel make_error_channel() {
 
 class Recorder {
  public:
-  explicit Recorder(const WatchOptions& options) : options_(options), record_{.launched = launched_as()} {
+  explicit Recorder(const WatchOptions& options) : options_(options), record_{.launched = process::launched_as()} {
     begin_evidence(options.out);
-    record_.started = record_.seen = unix_seconds();
+    record_.started = record_.seen = base::unix_seconds();
     record_.story.rank = record_.launched.rank;
     record_.folder =
         fs::absolute(options.out) / fmt::format("rank-{}-{:08x}", record_.story.rank, std::random_device()());
@@ -97,9 +97,9 @@ class Recorder {
     while (::wait4(child_, &status, WNOHANG, &usage) == 0) {
       step(kPollMilliseconds);
     }
-    const double ended = unix_seconds();
+    const double ended = base::unix_seconds();
     // Slurm signals every process of a step, so the program may have had its signal first.
-    if (!asked_ && asks_to_end(shell_status(status) - 128)) {
+    if (!asked_ && asks_to_end(process::shell_status(status) - 128)) {
       std::this_thread::sleep_for(std::chrono::milliseconds(kEchoMilliseconds));
     }
     child_has_ended_ = true;
@@ -108,7 +108,7 @@ class Recorder {
     }
     if (guard_ > 0) {
       ::kill(guard_, SIGKILL);
-      wait_for(guard_);
+      process::wait_for(guard_);
     }
     record_.peak_memory = std::int64_t{usage.ru_maxrss} * 1024;
     note_end(status, ended);
@@ -118,16 +118,16 @@ class Recorder {
  private:
   void start() {
     std::vector<std::string> command = options_.program;
-    if (is_python(command)) {
+    if (process::is_python(command)) {
       command.insert(command.begin(), options_.python);
     }
     const auto environment = evidence_environment(record_.folder, true);
-    Channel errors = make_error_channel();
+    process::Channel errors = make_error_channel();
     const sigset_t before = block_signals();
     const pid_t parent = ::getpid();
     child_ = ::fork();
     if (child_ < 0) {
-      throw_errno("cannot start " + command[0]);
+      base::throw_errno("cannot start " + command[0]);
     }
     if (child_ == 0) {
       try {
@@ -140,10 +140,10 @@ class Recorder {
         std::ranges::for_each(environment,
                               [](const auto& entry) { ::setenv(entry.first.c_str(), entry.second.c_str(), 1); });
         sigprocmask(SIG_SETMASK, &before, nullptr);
-        exec_program(command);
+        process::exec_program(command);
       } catch (const std::exception& failure) {
         ::dprintf(STDERR_FILENO, "rankwise: %s\n", failure.what());
-        ::_exit(kCannotStart);
+        ::_exit(process::kCannotStart);
       }
     }
     errors.theirs.reset();
@@ -169,9 +169,9 @@ class Recorder {
         sigaddset(&set, signal);
       }
     }
-    signals_ = Descriptor(signalfd(-1, &set, SFD_NONBLOCK | SFD_CLOEXEC));
+    signals_ = base::Descriptor(signalfd(-1, &set, SFD_NONBLOCK | SFD_CLOEXEC));
     if (!signals_) {
-      throw_errno("cannot watch for signals");
+      base::throw_errno("cannot watch for signals");
     }
     sigaddset(&set, SIGPIPE);
     sigaddset(&set, SIGXFSZ);
@@ -188,7 +188,7 @@ class Recorder {
       errors_.reset();
     }
     take_signals();
-    const double now = unix_seconds();
+    const double now = base::unix_seconds();
     if (asked_ && now > *asked_ + kEndingSeconds) {
       asked_.reset();
       record_.story = {.rank = record_.story.rank};
@@ -201,11 +201,11 @@ class Recorder {
   }
 
   bool pump() {
-    const std::string bytes = errors_ ? read_some(errors_.get()) : "";
-    append_to_tail(tail_, bytes);
+    const std::string bytes = errors_ ? process::read_some(errors_.get()) : "";
+    process::append_to_tail(tail_, bytes);
     try {
-      write_all(STDERR_FILENO, bytes, "cannot write to standard error");
-    } catch (const Error&) {
+      base::write_all(STDERR_FILENO, bytes, "cannot write to standard error");
+    } catch (const base::Error&) {
       // The program learns that its reader has left as it would have without a recorder.
       return errno != EPIPE;
     }
@@ -217,9 +217,9 @@ class Recorder {
     while (::read(signals_.get(), &info, sizeof info) > 0) {
       const int signal = static_cast<int>(info.ssi_signo);
       if (asks_to_end(signal) && !asked_) {
-        asked_ = unix_seconds();
-        record_.story =
-            story_of({.rank = record_.story.rank, .ended_by_launcher = true, .seconds = *asked_, .log_tail = tail_});
+        asked_ = base::unix_seconds();
+        record_.story = status_of_exit(
+            {.rank = record_.story.rank, .ended_by_launcher = true, .seconds = *asked_, .log_tail = tail_});
         observe();
         save();
         quietly([&] { ask_python_ranks(record_.folder); });
@@ -232,22 +232,22 @@ class Recorder {
   }
 
   void observe() {
-    const ProcessFacts facts = facts_of(child_);
+    const process::ProcessFacts facts = process::facts_of(child_);
     record_.story.frozen = facts.is_stopped;
     record_.peak_memory = std::max(record_.peak_memory, facts.peak_memory);
-    record_.seen = unix_seconds();
+    record_.seen = base::unix_seconds();
   }
 
   // How a rank ends once it has been asked to is the launcher's doing, and says nothing of the first failure.
   void note_end(int status, double ended) {
     if (!asked_) {
       record_.seen = ended;
-      record_.story = story_of({.rank = record_.story.rank,
-                                .exit_code = WIFEXITED(status) ? WEXITSTATUS(status) : 0,
-                                .signal = WIFSIGNALED(status) ? WTERMSIG(status) : 0,
-                                .seconds = ended,
-                                .log_tail = tail_});
-      if (shell_status(status) == 128 + SIGKILL) {
+      record_.story = status_of_exit({.rank = record_.story.rank,
+                                      .exit_code = WIFEXITED(status) ? WEXITSTATUS(status) : 0,
+                                      .signal = WIFSIGNALED(status) ? WTERMSIG(status) : 0,
+                                      .seconds = ended,
+                                      .log_tail = tail_});
+      if (process::shell_status(status) == 128 + SIGKILL) {
         record_.story.killed_for_memory = memory_kills_.evidence_for(child_, ended);
       }
     }
@@ -265,15 +265,17 @@ class Recorder {
       action();
     } catch (const std::exception& failure) {
       if (!std::exchange(has_warned_, true)) {
-        ::dprintf(STDERR_FILENO, "rankwise: %s; the evidence is incomplete\n", printable(failure.what()).c_str());
+        ::dprintf(STDERR_FILENO, "rankwise: %s; the evidence is incomplete\n",
+                  report::printable(failure.what()).c_str());
       }
     }
   }
 
-  [[nodiscard]] Report report_of(int status) const {
-    Report report{.verdict = status == 0 ? Verdict::kOk : Verdict::kFailed, .out = options_.out};
+  [[nodiscard]] report::Report report_of(int status) const {
+    report::Report report{.verdict = status == 0 ? report::Verdict::kOk : report::Verdict::kFailed,
+                          .out = options_.out};
     if (status != 0) {
-      report.findings.push_back(ending_of(record_.story.rank, status, record_.launched.world == 1));
+      report.findings.push_back(process::ending_of(record_.story.rank, status, record_.launched.world == 1));
     }
     report.notes.emplace_back("this is one rank's end; rankwise triage judges the job and its calls");
     return report;
@@ -289,8 +291,8 @@ class Recorder {
   bool child_has_ended_ = false;
   bool has_warned_ = false;
   std::optional<double> asked_;
-  Descriptor signals_;
-  Descriptor errors_;
+  base::Descriptor signals_;
+  base::Descriptor errors_;
   std::string tail_;
   MemoryKills memory_kills_;
 };
@@ -298,8 +300,8 @@ class Recorder {
 }  // namespace
 
 WatchedRank watch_rank(const WatchOptions& options) {
-  require_program(options.program);
+  process::require_program(options.program);
   return Recorder(options).run();
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::failure

@@ -6,7 +6,7 @@
 
 #include "report/report.hpp"
 
-namespace rankwise {
+namespace rankwise::failure {
 
 struct WatchOptions {
   std::vector<std::string> program{};
@@ -16,7 +16,7 @@ struct WatchOptions {
 };
 
 struct WatchedRank {
-  Report report;  ///< Of this rank alone, which may be only a victim.
+  report::Report report;  ///< Of this rank alone, which may be only a victim.
   int wait_status = 0;
 };
 
@@ -24,4 +24,4 @@ struct WatchedRank {
 /// passed on to it, and it does not outlive the caller. Leaves those signals blocked.
 WatchedRank watch_rank(const WatchOptions& options);
 
-}  // namespace rankwise
+}  // namespace rankwise::failure

@@ -1,4 +1,4 @@
-#include "launch/call_redirector.hpp"
+#include "process/sandbox/call_redirector.hpp"
 
 #include <dirent.h>
 #include <fcntl.h>
@@ -15,7 +15,7 @@
 #include <random>
 #include <utility>
 
-namespace rankwise {
+namespace rankwise::process {
 namespace {
 
 using Follow = RedirectedFiles::Follow;
@@ -433,4 +433,4 @@ void CallRedirector::forget(pid_t process) {
   listings_.erase(listings_.lower_bound({process, 0}), listings_.lower_bound({process + 1, 0}));
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::process

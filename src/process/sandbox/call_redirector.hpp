@@ -5,11 +5,11 @@
 #include <string>
 #include <vector>
 
-#include "launch/file_calls.hpp"
-#include "launch/redirected_files.hpp"
-#include "launch/tracee.hpp"
+#include "process/sandbox/file_calls.hpp"
+#include "process/sandbox/redirected_files.hpp"
+#include "process/sandbox/tracee.hpp"
 
-namespace rankwise {
+namespace rankwise::process {
 
 /// How a system call is changed. With nothing set, it is made as it is.
 struct CallChange {
@@ -43,4 +43,4 @@ class CallRedirector {
   std::map<std::pair<pid_t, int>, Listing> listings_;  // By process and descriptor, as of the first read.
 };
 
-}  // namespace rankwise
+}  // namespace rankwise::process

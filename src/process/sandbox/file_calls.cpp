@@ -1,10 +1,10 @@
-#include "launch/file_calls.hpp"
+#include "process/sandbox/file_calls.hpp"
 
 #include <sys/syscall.h>
 
 #include <array>
 
-namespace rankwise {
+namespace rankwise::process {
 namespace {
 
 // Calls from 424 on have one number on every architecture, and older headers lack their names.
@@ -99,4 +99,4 @@ constexpr std::array kWithheldCalls{kIoUringSetup, kOpenAt2};
 std::span<const FileCall> file_calls() { return kFileCalls; }
 std::span<const long> withheld_calls() { return kWithheldCalls; }
 
-}  // namespace rankwise
+}  // namespace rankwise::process

@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <span>
 
-namespace rankwise {
+namespace rankwise::process {
 
 /// What a system call does to the file that it names.
 enum class FileAction : std::uint8_t {
@@ -48,4 +48,4 @@ std::span<const FileCall> file_calls();
 std::span<const long> withheld_calls();
 inline constexpr long kNewestCall = 462;
 
-}  // namespace rankwise
+}  // namespace rankwise::process

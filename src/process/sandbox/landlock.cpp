@@ -1,4 +1,4 @@
-#include "launch/landlock.hpp"
+#include "process/sandbox/landlock.hpp"
 
 #include <fcntl.h>
 #include <sys/prctl.h>
@@ -7,9 +7,9 @@
 #include <algorithm>
 #include <cstdint>
 
-#include "tensor/descriptor.hpp"
+#include "base/descriptor.hpp"
 
-namespace rankwise {
+namespace rankwise::process {
 namespace {
 
 // The kernel's interface, which the headers of older systems lack.
@@ -36,21 +36,21 @@ void forbid_writes_outside(std::vector<std::filesystem::path> writable) {
   const int version = landlock_version();
   const std::uint64_t on_files = kWriteFile | (version >= 3 ? kTruncate : 0);
   const std::uint64_t all = on_files | kRemoveAndMake | (version >= 2 ? kMoveBetweenFolders : 0);
-  const Descriptor rules(static_cast<int>(syscall(kCreateRuleset, &all, sizeof all, 0)));
+  const base::Descriptor rules(static_cast<int>(syscall(kCreateRuleset, &all, sizeof all, 0)));
   if (!rules) {
-    throw_errno("this system has no Landlock");
+    base::throw_errno("this system has no Landlock");
   }
   writable.insert(writable.end(), {"/dev", "/proc", "/sys", "/proc/self/fd/1", "/proc/self/fd/2"});
   for (const std::filesystem::path& path : writable) {
     // This fails for a path that does not exist and for a pipe, and neither needs a rule.
-    const Descriptor place(open(path.c_str(), O_PATH | O_CLOEXEC));
+    const base::Descriptor place(open(path.c_str(), O_PATH | O_CLOEXEC));
     std::error_code absent;
     const PathBeneath rule{std::filesystem::is_directory(path, absent) ? all : on_files, place.get()};
     syscall(kAddRule, rules.get(), kPathBeneath, &rule, 0);
   }
   if (prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) != 0 || syscall(kRestrictSelf, rules.get(), 0) != 0) {
-    throw_errno("cannot apply Landlock");
+    base::throw_errno("cannot apply Landlock");
   }
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::process

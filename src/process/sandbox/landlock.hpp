@@ -3,7 +3,7 @@
 #include <filesystem>
 #include <vector>
 
-namespace rankwise {
+namespace rankwise::process {
 
 /// The kernel's version of Landlock, or 0 if it has none. Version 1 forbids every move between folders, and only from
 /// version 3 on can `truncate` be forbidden. No version covers modes, owners and times.
@@ -13,4 +13,4 @@ int landlock_version();
 /// the caller's standard output and error. Throws Error if it cannot.
 void forbid_writes_outside(std::vector<std::filesystem::path> writable);
 
-}  // namespace rankwise
+}  // namespace rankwise::process

@@ -1,4 +1,4 @@
-#include "launch/mounts.hpp"
+#include "process/sandbox/mounts.hpp"
 
 #include <fcntl.h>
 #include <fmt/format.h>
@@ -14,9 +14,9 @@
 #include <fstream>
 #include <sstream>
 
-#include "tensor/descriptor.hpp"
+#include "base/descriptor.hpp"
 
-namespace rankwise {
+namespace rankwise::process {
 namespace {
 
 namespace fs = std::filesystem;
@@ -30,11 +30,11 @@ std::string unescape(std::string text) {
 }
 
 void write_setting(const std::string& path, const std::string& text) {
-  const Descriptor file(open(path.c_str(), O_WRONLY | O_CLOEXEC));
+  const base::Descriptor file(open(path.c_str(), O_WRONLY | O_CLOEXEC));
   if (!file) {
-    throw_errno("cannot open " + path);
+    base::throw_errno("cannot open " + path);
   }
-  write_all(file.get(), text, "cannot write " + path);
+  base::write_all(file.get(), text, "cannot write " + path);
 }
 
 bool in_initial_user_namespace() {
@@ -69,7 +69,7 @@ bool is_read_only(const fs::path& path) {
 MountTable::MountTable() {
   std::ifstream file("/proc/self/mountinfo");
   if (!file) {
-    throw_errno("cannot read /proc/self/mountinfo");
+    base::throw_errno("cannot read /proc/self/mountinfo");
   }
   for (std::string line; std::getline(file, line);) {
     std::istringstream fields(line);
@@ -93,14 +93,14 @@ bool enter_mount_namespace() {
     const uid_t user = geteuid();
     const gid_t group = getegid();
     if (unshare(CLONE_NEWUSER | CLONE_NEWNS) != 0) {
-      throw_errno("this system does not allow a user namespace");
+      base::throw_errno("this system does not allow a user namespace");
     }
     write_setting("/proc/self/setgroups", "deny");
     write_setting("/proc/self/uid_map", fmt::format("{0} {0} 1", user));
     write_setting("/proc/self/gid_map", fmt::format("{0} {0} 1", group));
   }
   if (mount(nullptr, "/", nullptr, MS_REC | MS_PRIVATE, nullptr) != 0) {
-    throw_errno("this system does not allow private mounts");
+    base::throw_errno("this system does not allow private mounts");
   }
   return in_initial_user_namespace();
 }
@@ -109,26 +109,26 @@ void drop_namespace_capabilities() {
   __user_cap_header_struct header{_LINUX_CAPABILITY_VERSION_3, 0};
   std::array<__user_cap_data_struct, _LINUX_CAPABILITY_U32S_3> none{};
   if (geteuid() != 0 && syscall(SYS_capset, &header, none.data()) != 0) {
-    throw_errno("cannot drop capabilities");
+    base::throw_errno("cannot drop capabilities");
   }
 }
 
 void mount_tmpfs(const fs::path& target) {
   if (mount("rankwise", target.c_str(), "tmpfs", 0, "mode=700") != 0) {
-    throw_errno("cannot mount a tmpfs on " + target.string());
+    base::throw_errno("cannot mount a tmpfs on " + target.string());
   }
 }
 
 void bind_tree(const fs::path& source, const fs::path& target) {
   if (mount(source.c_str(), target.c_str(), nullptr, MS_BIND | MS_REC, nullptr) != 0) {
-    throw_errno("cannot bind " + source.string());
+    base::throw_errno("cannot bind " + source.string());
   }
 }
 
 void bind_read_only(const fs::path& source, const fs::path& target, const MountTable& table) {
   bind_tree(source, target);
   if (!is_read_only(target) && !remount_read_only(target)) {
-    throw_errno("cannot make " + source.string() + " read-only");
+    base::throw_errno("cannot make " + source.string() + " read-only");
   }
   for (const fs::path& point : table.below(source)) {
     // This fails for a mount that is hidden or out of reach, which the program cannot write to either.
@@ -138,23 +138,23 @@ void bind_read_only(const fs::path& source, const fs::path& target, const MountT
 
 void move_mount_to(const fs::path& source, const fs::path& target) {
   if (mount(source.c_str(), target.c_str(), nullptr, MS_MOVE, nullptr) != 0) {
-    throw_errno("cannot move a mount to " + target.string());
+    base::throw_errno("cannot move a mount to " + target.string());
   }
 }
 
 void switch_root(const fs::path& root) {
   // pivot_root fails on an initramfs, and after a bare chroot the program could not make user namespaces of its own.
   if (chdir(root.c_str()) != 0 || mount(".", "/", nullptr, MS_MOVE, nullptr) != 0 || chroot(".") != 0) {
-    throw_errno("cannot change to the private root");
+    base::throw_errno("cannot change to the private root");
   }
 }
 
 int mount_overlay(const OverlayLayers& layers, const fs::path& target, bool privileged) {
   // Layers are named by descriptor because commas and colons in a path would be read as separators.
-  const auto open_layer = [](const fs::path& path) { return Descriptor(open(path.c_str(), O_PATH | O_CLOEXEC)); };
-  const Descriptor lower = open_layer(layers.lower);
-  const Descriptor upper = open_layer(layers.upper);
-  const Descriptor work = open_layer(layers.work);
+  const auto open_layer = [](const fs::path& path) { return base::Descriptor(open(path.c_str(), O_PATH | O_CLOEXEC)); };
+  const base::Descriptor lower = open_layer(layers.lower);
+  const base::Descriptor upper = open_layer(layers.upper);
+  const base::Descriptor work = open_layer(layers.work);
   const std::string base =
       fmt::format("lowerdir=/proc/self/fd/{},upperdir=/proc/self/fd/{},workdir=/proc/self/fd/{},index=off,{}",
                   lower.get(), upper.get(), work.get(), privileged ? "redirect_dir=on" : "userxattr");
@@ -167,4 +167,4 @@ int mount_overlay(const OverlayLayers& layers, const fs::path& target, bool priv
   return errno;
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::process

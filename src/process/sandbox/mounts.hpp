@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-namespace rankwise {
+namespace rankwise::process {
 
 /// Whether `path` is `folder` or lies below it. Both must be canonical.
 bool is_within(const std::filesystem::path& path, const std::filesystem::path& folder);
@@ -46,4 +46,4 @@ struct OverlayLayers {
 /// Returns 0, or the errno with which the kernel refused.
 int mount_overlay(const OverlayLayers& layers, const std::filesystem::path& target, bool privileged);
 
-}  // namespace rankwise
+}  // namespace rankwise::process

@@ -1,4 +1,4 @@
-#include "launch/private_view.hpp"
+#include "process/sandbox/private_view.hpp"
 
 #include <sys/mount.h>
 #include <sys/stat.h>
@@ -10,9 +10,9 @@
 #include <fstream>
 #include <utility>
 
-#include "tensor/error.hpp"
+#include "base/error.hpp"
 
-namespace rankwise {
+namespace rankwise::process {
 namespace {
 
 namespace fs = std::filesystem;
@@ -34,7 +34,7 @@ bool is_gpfs(const fs::path& path) {
 
 fs::path make_directory(const fs::path& path) {
   if (mkdir(path.c_str(), S_IRWXU) != 0 && errno != EEXIST) {
-    throw_errno("cannot create " + path.string());
+    base::throw_errno("cannot create " + path.string());
   }
   return path;
 }
@@ -48,7 +48,7 @@ bool is_kernel_path(const fs::path& path) {
 fs::path make_unique_directory(const fs::path& prefix) {
   std::string name = prefix.string() + "XXXXXX";
   if (mkdtemp(name.data()) == nullptr) {
-    throw_errno("cannot create a folder in " + prefix.parent_path().string());
+    base::throw_errno("cannot create a folder in " + prefix.parent_path().string());
   }
   return name;
 }
@@ -62,7 +62,7 @@ PrivateView::PrivateView(const Path& private_dir, std::vector<Path> anchors, boo
   mount_tmpfs(memory_);
   // Or binding the output folder would copy the whole view into itself.
   if (mount(nullptr, staging_.c_str(), nullptr, MS_UNBINDABLE, nullptr) != 0) {
-    throw_errno("cannot make " + staging_.string() + " unbindable");
+    base::throw_errno("cannot make " + staging_.string() + " unbindable");
   }
   choose_upper(private_dir, bookkeeping);
   // A user namespace cannot copy up a folder of another owner, so the way to each anchor must exist beforehand.
@@ -88,7 +88,7 @@ void PrivateView::choose_upper(const Path& private_dir, const Path& bookkeeping)
     }
   }
   errno = refusal;
-  throw_errno("this system does not allow an overlay file system");
+  base::throw_errno("this system does not allow an overlay file system");
 }
 
 // An overlay shows the upper folder's mode and owner in place of the real ones.
@@ -213,4 +213,4 @@ fs::path PrivateView::stage(const Path& real) {
   return target;
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::process

@@ -4,9 +4,9 @@
 #include <filesystem>
 #include <vector>
 
-#include "launch/mounts.hpp"
+#include "process/sandbox/mounts.hpp"
 
-namespace rankwise {
+namespace rankwise::process {
 
 /// Builds copy-on-write views of real folders. The caller must be in a mount namespace of its own. Paths are canonical.
 class PrivateView {
@@ -51,4 +51,4 @@ bool is_kernel_path(const std::filesystem::path& path);
 /// Creates a folder whose name is `prefix` and a random suffix.
 std::filesystem::path make_unique_directory(const std::filesystem::path& prefix);
 
-}  // namespace rankwise
+}  // namespace rankwise::process

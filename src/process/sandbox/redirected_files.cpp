@@ -1,4 +1,4 @@
-#include "launch/redirected_files.hpp"
+#include "process/sandbox/redirected_files.hpp"
 
 #include <dirent.h>
 #include <fcntl.h>
@@ -12,11 +12,11 @@
 #include <random>
 #include <set>
 
-#include "launch/sandbox.hpp"
-#include "tensor/descriptor.hpp"
-#include "tensor/host.hpp"
+#include "base/descriptor.hpp"
+#include "base/host.hpp"
+#include "process/sandbox/sandbox.hpp"
 
-namespace rankwise {
+namespace rankwise::process {
 namespace {
 
 namespace fs = std::filesystem;
@@ -80,7 +80,7 @@ void copy_attributes(const struct stat& info, const std::string& copy) {
   utimensat(AT_FDCWD, copy.c_str(), times.data(), AT_SYMLINK_NOFOLLOW);
 }
 
-fs::path claims_in(const fs::path& private_dir) { return private_dir / "shared-memory" / host_name(); }
+fs::path claims_in(const fs::path& private_dir) { return private_dir / "shared-memory" / base::host_name(); }
 
 }  // namespace
 
@@ -294,7 +294,7 @@ void RedirectedFiles::hide(const FileEntry& entry) const {
     if (S_ISDIR(mode_of(mark))) {
       remove_tree(mark);
     }
-    require_success(Descriptor(open(mark.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC, 0666)).get());
+    require_success(base::Descriptor(open(mark.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC, 0666)).get());
   }
 }
 
@@ -339,4 +339,4 @@ std::vector<std::string> refused_calls(const fs::path& private_dir) {
   return {calls.begin(), calls.end()};
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::process

@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-namespace rankwise {
+namespace rankwise::process {
 
 /// Which writes are redirected, and where to.
 struct RedirectPlan {
@@ -102,4 +102,4 @@ void remove_shared_memory(const std::filesystem::path& private_dir, const std::s
 /// The system calls that were refused because their effect could not be redirected.
 std::vector<std::string> refused_calls(const std::filesystem::path& private_dir);
 
-}  // namespace rankwise
+}  // namespace rankwise::process

@@ -1,4 +1,4 @@
-#include "launch/sandbox.hpp"
+#include "process/sandbox/sandbox.hpp"
 
 #include <sys/stat.h>
 #include <unistd.h>
@@ -7,13 +7,13 @@
 #include <cstdio>
 #include <cstdlib>
 
-#include "launch/landlock.hpp"
-#include "launch/private_view.hpp"
-#include "launch/process_tree.hpp"
-#include "launch/tracer.hpp"
-#include "tensor/error.hpp"
+#include "base/error.hpp"
+#include "process/process_tree.hpp"
+#include "process/sandbox/landlock.hpp"
+#include "process/sandbox/private_view.hpp"
+#include "process/sandbox/tracer.hpp"
 
-namespace rankwise {
+namespace rankwise::process {
 namespace {
 
 namespace fs = std::filesystem;
@@ -45,7 +45,7 @@ std::vector<fs::path> anchor_folders(const SandboxPlan& plan, const fs::path& cw
 void create_folder(const fs::path& path) {
   std::error_code error;
   if (fs::create_directories(path, error); error) {
-    throw Error("cannot create " + path.string() + ": " + error.message());
+    throw base::Error("cannot create " + path.string() + ": " + error.message());
   }
 }
 
@@ -53,7 +53,7 @@ void create_folder(const fs::path& path) {
 std::vector<fs::path> enter_overlay(const SandboxPlan& plan) {
   const fs::path cwd = fs::current_path();
   if (is_kernel_path(cwd) && !is_within(cwd, "/dev/shm")) {
-    throw Error("the working directory " + cwd.string() + " cannot be overlaid; start from another");
+    throw base::Error("the working directory " + cwd.string() + " cannot be overlaid; start from another");
   }
   const std::vector<fs::path> shared = existing(plan.shared);
   const bool privileged = enter_mount_namespace();
@@ -80,7 +80,7 @@ std::vector<fs::path> enter_overlay(const SandboxPlan& plan) {
   }
 
   if (!plan.tracer && is_read_only(root / cwd.relative_path()) && !is_read_only(cwd)) {
-    throw Error("the file system of the working directory " + cwd.string() + " cannot be overlaid");
+    throw base::Error("the file system of the working directory " + cwd.string() + " cannot be overlaid");
   }
   switch_root(root);
   drop_namespace_capabilities();
@@ -124,7 +124,7 @@ void enter_sandbox(const SandboxPlan& plan) {
       forbid_writes_outside(writable);
     }
   } catch (const fs::filesystem_error& error) {
-    throw Error(error.what());
+    throw base::Error(error.what());
   }
 }
 
@@ -142,7 +142,7 @@ std::optional<std::string> sandbox_obstacle(const SandboxPlan& plan) {
     create_folder(plan.private_dir);
     trial.private_dir = make_unique_directory(plan.private_dir / "trial-");
     obstacle = failure_in_child([&] { enter_sandbox(trial); });
-  } catch (const Error& error) {
+  } catch (const base::Error& error) {
     obstacle = error.what();
   }
   remove_tree(trial.private_dir);
@@ -164,4 +164,4 @@ void remove_tree(const fs::path& path) noexcept {
   fs::remove(path, error);
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::process

@@ -4,9 +4,9 @@
 #include <optional>
 #include <string>
 
-#include "launch/job.hpp"
+#include "process/job.hpp"
 
-namespace rankwise {
+namespace rankwise::process {
 
 /// Gives the calling process, which must have one thread, a view of the user's files in which its writes go to
 /// plan.private_dir. /proc, /sys, devices and plan.shared stay real. With neither an overlay nor a tracer, a place is
@@ -22,4 +22,4 @@ std::optional<std::string> sandbox_obstacle(const SandboxPlan& plan);
 /// Like remove_all, but also removes the folders of mode 000 that an overlay leaves. Does not follow symbolic links.
 void remove_tree(const std::filesystem::path& path) noexcept;
 
-}  // namespace rankwise
+}  // namespace rankwise::process

@@ -1,4 +1,4 @@
-#include "launch/tracee.hpp"
+#include "process/sandbox/tracee.hpp"
 
 #include <elf.h>
 #include <linux/audit.h>
@@ -8,7 +8,7 @@
 #include <array>
 #include <climits>
 
-namespace rankwise {
+namespace rankwise::process {
 namespace {
 
 using Word = unsigned long long;
@@ -129,4 +129,4 @@ bool write_memory(pid_t thread, std::uint64_t address, std::string_view bytes) {
   return process_vm_writev(thread, &here, 1, &there, 1, 0) == static_cast<ssize_t>(bytes.size());
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::process

@@ -8,7 +8,7 @@
 #include <string>
 #include <string_view>
 
-namespace rankwise {
+namespace rankwise::process {
 
 /// The value of seccomp_data::arch for the calls that Registers understands.
 extern const std::uint32_t kNativeArchitecture;
@@ -45,4 +45,4 @@ std::optional<std::string> read_memory(pid_t thread, std::uint64_t address, size
 std::optional<std::string> read_text(pid_t thread, std::uint64_t address);
 bool write_memory(pid_t thread, std::uint64_t address, std::string_view bytes);
 
-}  // namespace rankwise
+}  // namespace rankwise::process

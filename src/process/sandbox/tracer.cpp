@@ -1,4 +1,4 @@
-#include "launch/tracer.hpp"
+#include "process/sandbox/tracer.hpp"
 
 #include <fcntl.h>
 #include <linux/filter.h>
@@ -13,15 +13,15 @@
 #include <csignal>
 #include <fstream>
 
-#include "launch/call_redirector.hpp"
-#include "launch/channel.hpp"
-#include "launch/keeper.hpp"
-#include "launch/process_facts.hpp"
-#include "launch/process_tree.hpp"
-#include "launch/sandbox.hpp"
-#include "tensor/host.hpp"
+#include "base/host.hpp"
+#include "process/channel.hpp"
+#include "process/keeper.hpp"
+#include "process/process_facts.hpp"
+#include "process/process_tree.hpp"
+#include "process/sandbox/call_redirector.hpp"
+#include "process/sandbox/sandbox.hpp"
 
-namespace rankwise {
+namespace rankwise::process {
 namespace {
 
 namespace fs = std::filesystem;
@@ -65,7 +65,7 @@ void install_filter() {
   answer(SECCOMP_RET_ALLOW);
   const sock_fprog program{static_cast<unsigned short>(code.size()), code.data()};
   if (prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) != 0 || prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &program) != 0) {
-    throw_errno("this system does not allow a seccomp filter");
+    base::throw_errno("this system does not allow a seccomp filter");
   }
 }
 
@@ -79,7 +79,7 @@ class Tracer {
       int status = 0;
       const pid_t thread = waitpid(-1, &status, __WALL);
       if (thread < 0 && errno != EINTR) {
-        throw_errno("cannot wait for the program");
+        base::throw_errno("cannot wait for the program");
       }
       if (thread > 0 && WIFSTOPPED(status)) {
         resume(thread, status);
@@ -213,7 +213,7 @@ void redirect_writes(const RedirectPlan& plan) {
   const auto on_child_exit = std::signal(SIGCHLD, SIG_DFL);
   const pid_t child = fork();
   if (child < 0) {
-    throw_errno("cannot fork");
+    base::throw_errno("cannot fork");
   }
   if (child == 0) {
     std::signal(SIGCHLD, on_child_exit);
@@ -223,16 +223,16 @@ void redirect_writes(const RedirectPlan& plan) {
     }
     install_filter();
     // LeakSanitizer traces its own process, which then fails.
-    const std::string options = variable("ASAN_OPTIONS");
+    const std::string options = base::variable("ASAN_OPTIONS");
     setenv("ASAN_OPTIONS", (options + (options.empty() ? "" : ":") + "detect_leaks=0").c_str(), 1);
     return;
   }
   constexpr std::intptr_t kOptions = PTRACE_O_TRACESECCOMP | PTRACE_O_TRACESYSGOOD | PTRACE_O_TRACEFORK |
                                      PTRACE_O_TRACEVFORK | PTRACE_O_TRACECLONE | PTRACE_O_TRACEEXEC | PTRACE_O_EXITKILL;
   if (ptrace(PTRACE_SEIZE, child, nullptr, kOptions) != 0) {
-    throw_errno("this system does not allow ptrace, or a debugger is attached");
+    base::throw_errno("this system does not allow ptrace, or a debugger is attached");
   }
-  write_all(ready.theirs.get(), "!", "cannot start the program");
+  base::write_all(ready.theirs.get(), "!", "cannot start the program");
   trace(std::move(redirector), plan, child);
 }
 
@@ -248,7 +248,7 @@ std::optional<std::string> redirection_obstacle(const fs::path& folder) {
   std::optional<std::string> obstacle = failure_in_child([&] {
     redirect_writes({.private_dir = file.parent_path().parent_path(), .places = {{file.parent_path(), true}}});
     if (!(std::ofstream(file) << "trial" << std::flush) || fs::is_empty(file.parent_path())) {
-      throw Error("a redirected write could not be read back");
+      throw base::Error("a redirected write could not be read back");
     }
   });
   if (!obstacle && fs::exists(file)) {
@@ -258,4 +258,4 @@ std::optional<std::string> redirection_obstacle(const fs::path& folder) {
   return obstacle;
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::process

@@ -3,9 +3,9 @@
 #include <optional>
 #include <string>
 
-#include "launch/redirected_files.hpp"
+#include "process/sandbox/redirected_files.hpp"
 
-namespace rankwise {
+namespace rankwise::process {
 
 /// Redirects the file system calls of the caller, which must have one thread, and of all that it starts.
 ///
@@ -22,4 +22,4 @@ void end_traced_or_kill(pid_t process);
 /// Tries it in a throw-away child and says why it cannot be had, if so. `folder` is created, used and removed.
 std::optional<std::string> redirection_obstacle(const std::filesystem::path& folder);
 
-}  // namespace rankwise
+}  // namespace rankwise::process

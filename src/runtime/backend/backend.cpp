@@ -1,4 +1,4 @@
-#include "comm/backend.hpp"
+#include "runtime/backend/backend.hpp"
 
 namespace rankwise::comm {
 namespace {

@@ -3,7 +3,7 @@
 #include <functional>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
-#include "comm/scheduler.hpp"
+#include "runtime/backend/scheduler.hpp"
 
 namespace rankwise::comm {
 

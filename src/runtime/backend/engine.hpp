@@ -6,8 +6,8 @@
 #include <optional>
 #include <span>
 
-#include "shm/collectives.hpp"
-#include "shm/transfer.hpp"
+#include "runtime/backend/shm/collectives.hpp"
+#include "runtime/backend/shm/transfer.hpp"
 
 namespace rankwise::comm {
 

@@ -1,4 +1,4 @@
-#include "comm/excuses.hpp"
+#include "runtime/backend/excuses.hpp"
 
 #include <fmt/format.h>
 

@@ -1,10 +1,10 @@
-#include "comm/fold.hpp"
+#include "runtime/backend/fold.hpp"
 
 #include <ATen/ops/full.h>
 
 #include <limits>
 
-#include "shm/reduce.hpp"
+#include "runtime/backend/shm/reduce.hpp"
 
 namespace rankwise::comm {
 namespace {

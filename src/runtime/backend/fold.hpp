@@ -4,7 +4,7 @@
 
 #include <span>
 
-#include "shm/call.hpp"
+#include "runtime/backend/shm/call.hpp"
 
 namespace rankwise::comm {
 

@@ -1,4 +1,4 @@
-#include "comm/loan.hpp"
+#include "runtime/backend/loan.hpp"
 
 #include <utility>
 

@@ -2,7 +2,7 @@
 
 #include <functional>
 
-#include "comm/threads.hpp"
+#include "runtime/backend/threads.hpp"
 
 // A future's callback may start further collectives, while the main thread starts others. Taken as they arrive, the
 // two would mix differently on each rank. So a call lends its turn to its callbacks: what they start comes directly

@@ -1,6 +1,6 @@
-#include "comm/backend.hpp"
-#include "comm/wire_engine.hpp"
 #include "rankwise/comm.hpp"
+#include "runtime/backend/backend.hpp"
+#include "runtime/backend/wire_engine.hpp"
 
 namespace rankwise {
 

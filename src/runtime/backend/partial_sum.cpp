@@ -1,8 +1,8 @@
-#include "comm/partial_sum.hpp"
+#include "runtime/backend/partial_sum.hpp"
 
 #include <bit>
 
-#include "comm/fold.hpp"
+#include "runtime/backend/fold.hpp"
 
 namespace rankwise::comm {
 namespace {

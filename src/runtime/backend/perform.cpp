@@ -1,4 +1,4 @@
-#include "comm/perform.hpp"
+#include "runtime/backend/perform.hpp"
 
 #include <ATen/ops/_sparse_coo_tensor_unsafe.h>
 #include <ATen/ops/empty.h>
@@ -7,9 +7,9 @@
 #include <algorithm>
 #include <functional>
 
-#include "aten/dtype.hpp"
-#include "comm/fold.hpp"
-#include "comm/staging.hpp"
+#include "runtime/backend/fold.hpp"
+#include "runtime/backend/staging.hpp"
+#include "tensor/aten/dtype.hpp"
 
 namespace rankwise::comm {
 namespace {
@@ -20,8 +20,9 @@ using StagedSide = c10::SmallVector<Staged, 1>;
 
 /// 8-bit floats are reduced as float32, so that PyTorch's own conversion does the one rounding.
 at::ScalarType carried_as(const Call& call, const at::Tensor& tensor) {
-  const bool widens = call.reduction != Reduction::kNone && size_of(call.arithmetic) > size_of(call.dtype);
-  return widens ? scalar_type_of(call.arithmetic) : tensor.scalar_type();
+  const bool widens =
+      call.reduction != Reduction::kNone && tensor::size_of(call.arithmetic) > tensor::size_of(call.dtype);
+  return widens ? tensor::scalar_type_of(call.arithmetic) : tensor.scalar_type();
 }
 
 StagedSide stage(const Side& side, Use use, const Call& call, c10::Device device) {

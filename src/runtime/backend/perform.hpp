@@ -1,6 +1,6 @@
 #pragma once
 
-#include "comm/plan.hpp"
+#include "runtime/backend/plan.hpp"
 
 namespace rankwise::comm {
 

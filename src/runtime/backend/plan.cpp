@@ -1,4 +1,4 @@
-#include "comm/plan.hpp"
+#include "runtime/backend/plan.hpp"
 
 #include <ATen/EmptyTensor.h>
 #include <ATen/MemoryOverlap.h>
@@ -10,17 +10,17 @@
 #include <numeric>
 #include <torch/csrc/distributed/c10d/Types.hpp>
 
-#include "aten/dtype.hpp"
-#include "shm/reduce.hpp"
+#include "runtime/backend/shm/reduce.hpp"
+#include "tensor/aten/dtype.hpp"
 
 namespace rankwise::comm {
 namespace {
 
 /// Packed and quantized types have no DType, and travel as their bytes.
 Call call_for(Operation operation, const at::Tensor& tensor, std::int64_t count) {
-  const std::optional<DType> dtype = dtype_of(tensor.scalar_type());
+  const std::optional<tensor::DType> dtype = tensor::dtype_of(tensor.scalar_type());
   return {.operation = operation,
-          .dtype = dtype.value_or(DType::kU8),
+          .dtype = dtype.value_or(tensor::DType::kU8),
           .count = dtype ? count : count * static_cast<std::int64_t>(tensor.itemsize())};
 }
 
@@ -40,7 +40,7 @@ std::string dtype_name(const at::Tensor& tensor) { return std::string(c10::getDt
 }  // namespace
 
 void Planner::refuse(const std::string& why) const {
-  C10_THROW_ERROR(Error, fmt::format("{}: {}", members_.where(name_of(operation_)), why));
+  C10_THROW_ERROR(base::Error, fmt::format("{}: {}", members_.where(tensor::name_of(operation_)), why));
 }
 
 void Planner::require_count(size_t got, size_t expected, std::string_view what) const {
@@ -124,12 +124,13 @@ void Planner::set_reduction(Plan& plan, const c10d::ReduceOp& op) const {
   Call& call = plan.call;
   const at::Tensor& tensor = plan.tensor();
   call.reduction = kReductions.at(op.op_);
-  call.arithmetic = is_floating(call.dtype) && size_of(call.dtype) == 1 ? DType::kF32 : part_of(call.dtype);
+  call.arithmetic = tensor::is_floating(call.dtype) && tensor::size_of(call.dtype) == 1 ? tensor::DType::kF32
+                                                                                        : tensor::part_of(call.dtype);
   const bool linear = call.reduction == Reduction::kSum || call.reduction == Reduction::kAverage ||
                       call.reduction == Reduction::kPremultipliedSum;
-  if (!dtype_of(tensor.scalar_type()) || !shm::reducible(call.arithmetic, call.reduction) ||
+  if (!tensor::dtype_of(tensor.scalar_type()) || !shm::reducible(call.arithmetic, call.reduction) ||
       ((tensor.is_complex() || tensor.is_sparse()) && !linear)) {
-    refuse(fmt::format("cannot use ReduceOp.{} with {}{} tensors", name_of(call.reduction),
+    refuse(fmt::format("cannot use ReduceOp.{} with {}{} tensors", tensor::name_of(call.reduction),
                        tensor.is_sparse() ? "sparse " : "", dtype_name(tensor)));
   }
   if (call.reduction == Reduction::kPremultipliedSum) {

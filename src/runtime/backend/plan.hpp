@@ -5,7 +5,7 @@
 
 #include <vector>
 
-#include "comm/engine.hpp"
+#include "runtime/backend/engine.hpp"
 
 namespace c10d {
 struct ReduceOp;

@@ -1,11 +1,11 @@
-#include "comm/scheduler.hpp"
+#include "runtime/backend/scheduler.hpp"
 
 #include <c10/core/StreamGuard.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
-#include "comm/loan.hpp"
-#include "comm/perform.hpp"
-#include "comm/staging.hpp"
+#include "runtime/backend/loan.hpp"
+#include "runtime/backend/perform.hpp"
+#include "runtime/backend/staging.hpp"
 
 namespace rankwise::comm {
 namespace {
@@ -92,7 +92,8 @@ Scheduler::Scheduler(std::shared_ptr<Engine> engine, Timeout timeout) : engine_(
 
 c10::intrusive_ptr<Work> Scheduler::new_work(Operation operation, Work::Facts&& facts) {
   const Members& members = engine_->members();
-  TORCH_CHECK(!is_inherited(), members.where(name_of(operation)), ": a forked child cannot use its parent's group");
+  TORCH_CHECK(!is_inherited(), members.where(tensor::name_of(operation)),
+              ": a forked child cannot use its parent's group");
   if (closed_.load()) {
     std::rethrow_exception(as_backend_error(std::make_exception_ptr(group_closed(members, operation))));
   }

@@ -3,9 +3,9 @@
 #include <atomic>
 #include <mutex>
 
-#include "comm/plan.hpp"
-#include "comm/work.hpp"
-#include "shm/lane.hpp"
+#include "runtime/backend/plan.hpp"
+#include "runtime/backend/shm/lane.hpp"
+#include "runtime/backend/work.hpp"
 
 namespace rankwise::comm {
 

@@ -1,7 +1,7 @@
-#include "comm/shm_engine.hpp"
+#include "runtime/backend/shm_engine.hpp"
 
-#include "shm/group.hpp"
-#include "shm/handover.hpp"
+#include "runtime/backend/shm/group.hpp"
+#include "runtime/backend/shm/handover.hpp"
 
 namespace rankwise::comm {
 namespace {

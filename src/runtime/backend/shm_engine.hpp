@@ -2,7 +2,7 @@
 
 #include <string_view>
 
-#include "comm/engine.hpp"
+#include "runtime/backend/engine.hpp"
 
 namespace rankwise::comm {
 

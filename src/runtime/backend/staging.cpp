@@ -1,4 +1,4 @@
-#include "comm/staging.hpp"
+#include "runtime/backend/staging.hpp"
 
 #include <ATen/ops/empty.h>
 #include <ATen/ops/from_blob.h>

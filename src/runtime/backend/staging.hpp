@@ -4,7 +4,7 @@
 #include <ATen/record_function.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
 
-#include "shm/call.hpp"
+#include "runtime/backend/shm/call.hpp"
 
 namespace rankwise::comm {
 

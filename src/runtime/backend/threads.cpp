@@ -1,4 +1,4 @@
-#include "comm/threads.hpp"
+#include "runtime/backend/threads.hpp"
 
 #include <atomic>
 #include <utility>

@@ -8,7 +8,7 @@
 #include <thread>
 #include <vector>
 
-#include "comm/engine.hpp"
+#include "runtime/backend/engine.hpp"
 
 namespace rankwise::comm {
 

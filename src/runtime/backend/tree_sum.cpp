@@ -1,7 +1,7 @@
 #include <fmt/format.h>
 
-#include "comm/partial_sum.hpp"
 #include "rankwise/comm.hpp"
+#include "runtime/backend/partial_sum.hpp"
 
 namespace rankwise {
 

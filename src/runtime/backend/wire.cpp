@@ -1,9 +1,9 @@
-#include "comm/wire.hpp"
+#include "runtime/backend/wire.hpp"
 
 #include <fmt/format.h>
 
-#include "comm/excuses.hpp"
-#include "comm/staging.hpp"
+#include "runtime/backend/excuses.hpp"
+#include "runtime/backend/staging.hpp"
 
 namespace rankwise::comm {
 namespace {

@@ -5,7 +5,7 @@
 #include <set>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
-#include "comm/engine.hpp"
+#include "runtime/backend/engine.hpp"
 
 namespace rankwise::comm {
 

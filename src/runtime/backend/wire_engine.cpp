@@ -1,10 +1,10 @@
-#include "comm/wire_engine.hpp"
+#include "runtime/backend/wire_engine.hpp"
 
-#include "aten/dtype.hpp"
-#include "comm/fold.hpp"
-#include "comm/staging.hpp"
-#include "comm/wire_mail.hpp"
-#include "shm/reduce.hpp"
+#include "runtime/backend/fold.hpp"
+#include "runtime/backend/shm/reduce.hpp"
+#include "runtime/backend/staging.hpp"
+#include "runtime/backend/wire_mail.hpp"
+#include "tensor/aten/dtype.hpp"
 
 namespace rankwise::comm {
 namespace {
@@ -185,7 +185,7 @@ class WireEngine final : public Engine {
       return shm::reduce({call.arithmetic, call.reduction, inputs, factors_}, own.size(), output.data());
     }
     const Unobserved unobserved;
-    const auto typed = [&](Bytes bytes) { return as_tensor(bytes, device(), scalar_type_of(call.arithmetic)); };
+    const auto typed = [&](Bytes bytes) { return as_tensor(bytes, device(), tensor::scalar_type_of(call.arithmetic)); };
     std::vector<at::Tensor> tensors;
     std::ranges::transform(leaves, std::back_inserter(tensors), typed);
     typed(output).copy_(fold(tensors, call.reduction, factors_));

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "comm/wire.hpp"
+#include "runtime/backend/wire.hpp"
 
 namespace rankwise::comm {
 

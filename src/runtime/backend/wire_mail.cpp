@@ -1,4 +1,4 @@
-#include "comm/wire_mail.hpp"
+#include "runtime/backend/wire_mail.hpp"
 
 #include <fmt/format.h>
 
@@ -134,7 +134,7 @@ class WireMail::Delivery final : public Errand, public std::enable_shared_from_t
 };
 
 std::shared_ptr<Errand> WireMail::post(const shm::Letter& letter, shm::Completion completion) {
-  const auto where = [&] { return wire_.members().where(name_of(letter.call.operation)); };
+  const auto where = [&] { return wire_.members().where(tensor::name_of(letter.call.operation)); };
   TORCH_CHECK(!wire_.has_tags() || letter.peer != wire_.members().rank, where(),
               ": a rank can send to itself only in shared memory");
   TORCH_CHECK(letter.tag <= INT_MAX - kFirstUserTag, where(), ": the tag is ", letter.tag,

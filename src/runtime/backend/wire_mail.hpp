@@ -3,8 +3,8 @@
 #include <condition_variable>
 #include <future>
 
-#include "comm/threads.hpp"
-#include "comm/wire.hpp"
+#include "runtime/backend/threads.hpp"
+#include "runtime/backend/wire.hpp"
 
 namespace rankwise::comm {
 

@@ -1,9 +1,9 @@
-#include "comm/work.hpp"
+#include "runtime/backend/work.hpp"
 
 #include <c10/core/impl/VirtualGuardImpl.h>
 
-#include "comm/loan.hpp"
-#include "tensor/error.hpp"
+#include "base/error.hpp"
+#include "runtime/backend/loan.hpp"
 
 namespace rankwise::comm {
 namespace {
@@ -135,7 +135,7 @@ std::exception_ptr as_backend_error(const std::exception_ptr& error) {
     return converted(cause);
   } catch (const shm::Disagreement& cause) {
     return converted(cause);
-  } catch (const Error& cause) {
+  } catch (const base::Error& cause) {
     return converted(cause);
   } catch (...) {
     return error;

@@ -6,9 +6,9 @@
 #include <atomic>
 #include <torch/csrc/distributed/c10d/Work.hpp>
 
-#include "comm/engine.hpp"
-#include "comm/origin.hpp"
-#include "comm/threads.hpp"
+#include "runtime/backend/engine.hpp"
+#include "runtime/backend/origin.hpp"
+#include "runtime/backend/threads.hpp"
 
 namespace rankwise::comm {
 

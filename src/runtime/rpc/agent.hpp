@@ -1,9 +1,9 @@
 #pragma once
 
-#include "rpc/calls.hpp"
-#include "rpc/channel.hpp"
-#include "rpc/parting.hpp"
-#include "rpc/references.hpp"
+#include "runtime/rpc/calls.hpp"
+#include "runtime/rpc/channel.hpp"
+#include "runtime/rpc/parting.hpp"
+#include "runtime/rpc/references.hpp"
 
 namespace rankwise::rpc {
 

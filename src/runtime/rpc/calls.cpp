@@ -1,8 +1,8 @@
-#include "rpc/calls.hpp"
+#include "runtime/rpc/calls.hpp"
 
 #include <fmt/format.h>
 
-#include "shm/doorbell.hpp"
+#include "runtime/backend/shm/doorbell.hpp"
 
 namespace rankwise::rpc {
 

@@ -2,8 +2,8 @@
 
 #include <set>
 
-#include "rpc/outcome.hpp"
-#include "rpc/roster.hpp"
+#include "runtime/rpc/outcome.hpp"
+#include "runtime/rpc/roster.hpp"
 
 namespace rankwise::rpc {
 

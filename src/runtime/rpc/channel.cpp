@@ -1,8 +1,8 @@
-#include "rpc/channel.hpp"
+#include "runtime/rpc/channel.hpp"
 
 #include <ATen/ops/from_blob.h>
 
-#include "comm/staging.hpp"
+#include "runtime/backend/staging.hpp"
 
 namespace rankwise::rpc {
 namespace {

@@ -1,8 +1,8 @@
 #pragma once
 
 #include "rankwise/comm.hpp"
-#include "rpc/executor.hpp"
-#include "rpc/message.hpp"
+#include "runtime/rpc/executor.hpp"
+#include "runtime/rpc/message.hpp"
 
 namespace rankwise::rpc {
 

@@ -1,4 +1,4 @@
-#include "rpc/executor.hpp"
+#include "runtime/rpc/executor.hpp"
 
 #include <algorithm>
 #include <system_error>

@@ -1,4 +1,4 @@
-#include "rpc/message.hpp"
+#include "runtime/rpc/message.hpp"
 
 #include <ATen/ops/empty.h>
 #include <c10/util/safe_numerics.h>

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "rpc/streams.hpp"
+#include "runtime/rpc/streams.hpp"
 
 namespace rankwise::rpc {
 

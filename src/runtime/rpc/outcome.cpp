@@ -1,4 +1,4 @@
-#include "rpc/outcome.hpp"
+#include "runtime/rpc/outcome.hpp"
 
 namespace rankwise::rpc {
 

@@ -3,8 +3,8 @@
 #include <atomic>
 #include <exception>
 
-#include "rpc/executor.hpp"
-#include "rpc/streams.hpp"
+#include "runtime/rpc/executor.hpp"
+#include "runtime/rpc/streams.hpp"
 
 namespace rankwise::rpc {
 

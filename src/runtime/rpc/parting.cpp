@@ -1,4 +1,4 @@
-#include "rpc/parting.hpp"
+#include "runtime/rpc/parting.hpp"
 
 #include <algorithm>
 

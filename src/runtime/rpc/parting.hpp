@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include "rpc/executor.hpp"
+#include "runtime/rpc/executor.hpp"
 
 namespace rankwise::rpc {
 

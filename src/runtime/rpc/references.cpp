@@ -1,4 +1,4 @@
-#include "rpc/references.hpp"
+#include "runtime/rpc/references.hpp"
 
 namespace rankwise::rpc {
 

@@ -2,7 +2,7 @@
 
 #include <mutex>
 
-#include "rpc/message.hpp"
+#include "runtime/rpc/message.hpp"
 
 namespace rankwise::rpc {
 

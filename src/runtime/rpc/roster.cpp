@@ -1,4 +1,4 @@
-#include "rpc/roster.hpp"
+#include "runtime/rpc/roster.hpp"
 
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 #include <fmt/format.h>
@@ -8,8 +8,8 @@
 #include <numeric>
 #include <set>
 
-#include "comm/backend.hpp"
-#include "comm/staging.hpp"
+#include "runtime/backend/backend.hpp"
+#include "runtime/backend/staging.hpp"
 
 namespace rankwise::rpc {
 namespace {
@@ -106,7 +106,7 @@ Roster::Roster(const Group& parent, const std::string& name, const std::map<std:
   }
 
   // Only this worker knows which devices it has.
-  std::string complaint;
+  std::string error;
   try {
     adopt(device_maps);
     for (const auto& [caller, functions, signatures, targets] : greetings) {
@@ -117,9 +117,9 @@ Roster::Roster(const Group& parent, const std::string& name, const std::map<std:
       }
     }
   } catch (const c10::Error& error) {
-    complaint = error.what_without_backtrace();
+    error = error.what_without_backtrace();
   }
-  for (const std::string& each : all_gather(group_, complaint)) {
+  for (const std::string& each : all_gather(group_, error)) {
     TORCH_CHECK_VALUE(each.empty(), "Worker: ", each);
   }
   // A worker may be idle for any time, and across hosts a timeout would end all traffic. Calls keep their own time.

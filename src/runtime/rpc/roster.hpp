@@ -1,8 +1,8 @@
 #pragma once
 
 #include "rankwise/rpc.hpp"
-#include "rpc/streams.hpp"
-#include "shm/members.hpp"
+#include "runtime/backend/shm/members.hpp"
+#include "runtime/rpc/streams.hpp"
 
 namespace rankwise::rpc {
 

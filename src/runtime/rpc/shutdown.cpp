@@ -1,8 +1,8 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
-#include "rpc/agent.hpp"
-#include "shm/doorbell.hpp"
+#include "runtime/backend/shm/doorbell.hpp"
+#include "runtime/rpc/agent.hpp"
 
 namespace rankwise::rpc {
 

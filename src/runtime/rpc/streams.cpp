@@ -1,11 +1,11 @@
-#include "rpc/streams.hpp"
+#include "runtime/rpc/streams.hpp"
 
 #include <ATen/ops/empty_like.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
 #include <algorithm>
 
-#include "comm/staging.hpp"
+#include "runtime/backend/staging.hpp"
 
 namespace rankwise::rpc {
 namespace {
@@ -22,7 +22,7 @@ std::vector<c10::Stream> from_pool(const Devices& devices) {
   return streams;
 }
 
-std::vector<at::Tensor> tensors_in(const Value& value) {
+std::vector<at::Tensor> tensors_in(const tensor::Value& value) {
   Parcel parcel{.skips_bytes = true};
   if (value.put != nullptr) {
     value.put(parcel, value.object.get());
@@ -53,7 +53,7 @@ Ready::Ready(Devices devices, std::span<const at::Tensor> tensors) {
   }
 }
 
-Ready::Ready(Devices devices, const Value& value) : Ready(std::move(devices), tensors_in(value)) {}
+Ready::Ready(Devices devices, const tensor::Value& value) : Ready(std::move(devices), tensors_in(value)) {}
 
 void Ready::order_current_streams() const {
   if (!marks_) {

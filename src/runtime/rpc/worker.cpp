@@ -1,4 +1,4 @@
-#include "rpc/agent.hpp"
+#include "runtime/rpc/agent.hpp"
 
 namespace rankwise {
 

@@ -1,4 +1,4 @@
-#include "parallel/backward.hpp"
+#include "runtime/trainer/backward.hpp"
 
 #include <torch/csrc/autograd/engine.h>
 #include <torch/csrc/autograd/function.h>
@@ -38,8 +38,8 @@ struct Inlet final : Node {
 };
 
 /// Passes on what another node has computed, at that node's place in the order in which autograd adds gradients.
-struct Relay final : Node {
-  Relay(std::uint64_t place, edge_list edges) : Node(place, std::move(edges)) {}
+struct OutputRelay final : Node {
+  OutputRelay(std::uint64_t place, edge_list edges) : Node(place, std::move(edges)) {}
   Tensors apply(Tensors&& given) override { return std::move(given); }
 };
 
@@ -59,7 +59,7 @@ struct Roots {
       return;
     }
     // An accelerator's thread would start on the first roots while the others are being queued. So it queues them.
-    const NodePtr gate = make_node<Relay>(0, std::exchange(edges, {}));
+    const NodePtr gate = make_node<OutputRelay>(0, std::exchange(edges, {}));
     for (const at::Tensor& gradient : gradients) {
       edges.emplace_back(gate, gate->add_input_metadata(gradient));
     }
@@ -144,7 +144,7 @@ void defer(Fork& fork, Roots& roots) {
   }
   if (is_computed) {
     node.release_variables();
-    const NodePtr relay = make_node<Relay>(node.sequence_nr(), std::move(fork.to_weights));
+    const NodePtr relay = make_node<OutputRelay>(node.sequence_nr(), std::move(fork.to_weights));
     for (const at::Tensor& gradient : fork.computed) {
       gradient.defined() ? roots.add({relay, relay->add_input_metadata(gradient)}, gradient)
                          : void(relay->add_input_metadata(Node::undefined_input()));

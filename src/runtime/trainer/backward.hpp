@@ -1,6 +1,6 @@
 #pragma once
 
-#include "parallel/context.hpp"
+#include "runtime/trainer/context.hpp"
 
 namespace rankwise::parallel {
 

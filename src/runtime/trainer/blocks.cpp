@@ -1,11 +1,11 @@
-#include "parallel/blocks.hpp"
+#include "runtime/trainer/blocks.hpp"
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
-#include "comm/partial_sum.hpp"
-#include "parallel/closure.hpp"
-#include "parallel/exchange.hpp"
+#include "runtime/backend/partial_sum.hpp"
+#include "runtime/trainer/closure.hpp"
+#include "runtime/trainer/exchange.hpp"
 
 namespace rankwise::parallel {
 namespace {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "parallel/context.hpp"
+#include "runtime/trainer/context.hpp"
 
 // Differentiable steps between whole tensors and blocks. The ranks of `group` hold equal runs of the blocks, and every
 // sum over blocks, forward or backward, is the one tree. What a block computes with is always contiguous and aligned,

@@ -1,11 +1,11 @@
-#include "parallel/blockwise.hpp"
+#include "runtime/trainer/blockwise.hpp"
 
 #include <c10/util/ScopeExit.h>
 #include <torch/csrc/autograd/function.h>
 
-#include "parallel/blocks.hpp"
-#include "parallel/random.hpp"
-#include "parallel/recording.hpp"
+#include "runtime/trainer/blocks.hpp"
+#include "runtime/trainer/random.hpp"
+#include "runtime/trainer/recording.hpp"
 
 namespace rankwise::parallel {
 

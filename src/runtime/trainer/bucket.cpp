@@ -1,4 +1,4 @@
-#include "parallel/bucket.hpp"
+#include "runtime/trainer/bucket.hpp"
 
 #include <c10/core/InferenceMode.h>
 #include <torch/csrc/autograd/function_hook.h>
@@ -6,7 +6,7 @@
 
 #include <set>
 
-#include "parallel/exchange.hpp"
+#include "runtime/trainer/exchange.hpp"
 
 namespace rankwise::parallel {
 namespace {

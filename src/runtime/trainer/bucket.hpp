@@ -2,8 +2,8 @@
 
 #include <torch/csrc/autograd/function.h>
 
-#include "parallel/parameter.hpp"
-#include "parallel/reduction.hpp"
+#include "runtime/trainer/parameter.hpp"
+#include "runtime/trainer/reduction.hpp"
 
 namespace rankwise::parallel {
 

@@ -1,6 +1,6 @@
-#include "parallel/buffers.hpp"
+#include "runtime/trainer/buffers.hpp"
 
-#include "parallel/exchange.hpp"
+#include "runtime/trainer/exchange.hpp"
 
 namespace rankwise::parallel {
 namespace {

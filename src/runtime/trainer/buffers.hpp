@@ -3,7 +3,7 @@
 #include <map>
 #include <span>
 
-#include "parallel/context.hpp"
+#include "runtime/trainer/context.hpp"
 
 namespace rankwise::parallel {
 

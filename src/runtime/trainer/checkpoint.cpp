@@ -1,9 +1,9 @@
-#include "parallel/checkpoint.hpp"
+#include "runtime/trainer/checkpoint.hpp"
 
 #include <fmt/format.h>
 
-#include "parallel/optimizer_state.hpp"
-#include "parallel/weights.hpp"
+#include "runtime/trainer/optimizer_state.hpp"
+#include "runtime/trainer/weights.hpp"
 
 namespace rankwise::parallel {
 namespace {

@@ -1,4 +1,4 @@
-#include "parallel/closure.hpp"
+#include "runtime/trainer/closure.hpp"
 
 #include <torch/csrc/autograd/custom_function.h>
 

@@ -2,7 +2,7 @@
 
 #include <functional>
 
-#include "parallel/context.hpp"
+#include "runtime/trainer/context.hpp"
 
 namespace rankwise::parallel {
 

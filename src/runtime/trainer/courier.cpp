@@ -1,4 +1,4 @@
-#include "parallel/courier.hpp"
+#include "runtime/trainer/courier.hpp"
 
 // A parcel is the length of its header, the header, and the memory of each tensor that has any. For each tensor the
 // header has its number of dimensions, or -1 if it is undefined; then its dtype, whether it is on the CPU, whether it

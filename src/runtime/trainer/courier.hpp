@@ -4,7 +4,7 @@
 #include <list>
 #include <map>
 
-#include "parallel/context.hpp"
+#include "runtime/trainer/context.hpp"
 
 namespace rankwise::parallel {
 

@@ -3,7 +3,7 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
-#include "parallel/exchange.hpp"
+#include "runtime/trainer/exchange.hpp"
 
 namespace rankwise {
 namespace {

@@ -1,4 +1,4 @@
-#include "parallel/exchange.hpp"
+#include "runtime/trainer/exchange.hpp"
 
 #include <numeric>
 

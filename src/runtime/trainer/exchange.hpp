@@ -1,6 +1,6 @@
 #pragma once
 
-#include "parallel/context.hpp"
+#include "runtime/trainer/context.hpp"
 
 // Blocking collectives on one tensor. They cost nothing in a group of one.
 namespace rankwise::parallel {

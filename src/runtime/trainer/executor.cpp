@@ -1,17 +1,17 @@
-#include "parallel/executor.hpp"
+#include "runtime/trainer/executor.hpp"
 
 #include <c10/util/ScopeExit.h>
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
-#include "parallel/backward.hpp"
-#include "parallel/courier.hpp"
-#include "parallel/gatherer.hpp"
-#include "parallel/random.hpp"
-#include "parallel/recording.hpp"
-#include "parallel/reducer.hpp"
-#include "parallel/stages.hpp"
-#include "schedule/inference.hpp"
+#include "runtime/pipeline/schedule/inference.hpp"
+#include "runtime/trainer/backward.hpp"
+#include "runtime/trainer/courier.hpp"
+#include "runtime/trainer/gatherer.hpp"
+#include "runtime/trainer/random.hpp"
+#include "runtime/trainer/recording.hpp"
+#include "runtime/trainer/reducer.hpp"
+#include "runtime/trainer/stages.hpp"
 
 // Every layer has an autograd graph of its own and gets copies of its inputs, on one rank too, and the state of the
 // random numbers travels with them. So it makes no difference to a layer where the stages begin.

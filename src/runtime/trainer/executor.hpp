@@ -1,8 +1,8 @@
 #pragma once
 
-#include "parallel/buffers.hpp"
-#include "parallel/wrapper.hpp"
 #include "rankwise/microbatch.hpp"
+#include "runtime/trainer/buffers.hpp"
+#include "runtime/trainer/wrapper.hpp"
 
 // Runs this rank's actions of a pipeline's schedule.
 namespace rankwise::parallel {

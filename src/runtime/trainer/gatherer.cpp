@@ -1,10 +1,10 @@
-#include "parallel/gatherer.hpp"
+#include "runtime/trainer/gatherer.hpp"
 
 #include <ATen/SequenceNumber.h>
 #include <c10/util/ScopeExit.h>
 #include <torch/csrc/autograd/function.h>
 
-#include "parallel/unit.hpp"
+#include "runtime/trainer/unit.hpp"
 
 namespace rankwise::parallel {
 namespace {

@@ -3,7 +3,7 @@
 #include <functional>
 #include <unordered_map>
 
-#include "parallel/context.hpp"
+#include "runtime/trainer/context.hpp"
 
 namespace rankwise::parallel {
 

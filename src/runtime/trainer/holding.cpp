@@ -1,4 +1,4 @@
-#include "parallel/holding.hpp"
+#include "runtime/trainer/holding.hpp"
 
 #include <map>
 

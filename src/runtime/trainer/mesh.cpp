@@ -7,12 +7,12 @@
 #include <fstream>
 #include <set>
 
-#include "comm/backend.hpp"
-#include "comm/shm_engine.hpp"
-#include "parallel/exchange.hpp"
-#include "parallel/gatherer.hpp"
-#include "parallel/native_trace.hpp"
-#include "shm/handover.hpp"
+#include "runtime/backend/backend.hpp"
+#include "runtime/backend/shm/handover.hpp"
+#include "runtime/backend/shm_engine.hpp"
+#include "runtime/trainer/exchange.hpp"
+#include "runtime/trainer/gatherer.hpp"
+#include "runtime/trainer/native_trace.hpp"
 
 namespace rankwise {
 namespace {

@@ -1,4 +1,4 @@
-#include "parallel/native_trace.hpp"
+#include "runtime/trainer/native_trace.hpp"
 
 #include <ATen/Parallel.h>
 #include <fmt/format.h>
@@ -7,9 +7,9 @@
 #include <fstream>
 #include <iostream>
 
-#include "check/settings.hpp"
-#include "launch/outer_launcher.hpp"
-#include "tensor/error.hpp"
+#include "base/error.hpp"
+#include "check/driver/settings.hpp"
+#include "process/outer_launcher.hpp"
 
 namespace rankwise::parallel {
 namespace {
@@ -24,7 +24,7 @@ using nlohmann::json;
 }
 
 std::unique_ptr<NativeTrace> from_environment() {
-  const char* settings = std::getenv(kSettingsVariable);
+  const char* settings = std::getenv(check::kSettingsVariable);
   return settings == nullptr ? nullptr : std::make_unique<NativeTrace>(json::parse(settings));
 }
 
@@ -42,10 +42,10 @@ NativeTrace::~NativeTrace() {
   }
 }
 
-void NativeTrace::write(const std::function<void(Recorder&)>& action) {
+void NativeTrace::write(const std::function<void(check::Recorder&)>& action) {
   try {
     if (!recorder_) {
-      const LaunchedAs self = launched_as();
+      const process::LaunchedAs self = process::launched_as();
       const std::vector<std::string> neighbours = settings_["neighbours"];
       const json& baseline = settings_["baseline"];
       recorder_.emplace(
@@ -55,21 +55,23 @@ void NativeTrace::write(const std::function<void(Recorder&)>& action) {
           settings_["scouting"].get<bool>());
     }
     action(*recorder_);
-  } catch (const Error& error) {
+  } catch (const base::Error& error) {
     fmt::print(stderr, "\nrankwise: {}\n", error.what());
-    leave(kRecorderFailed);
+    leave(check::kRecorderFailed);
   }
 }
 
 void NativeTrace::event(const std::string& kind, json fields) {
   fields.update({{"event", kind}, {"round", round}});
-  write([&](Recorder& recorder) { recorder.add_event(fields.dump(-1, ' ', false, json::error_handler_t::replace)); });
+  write([&](check::Recorder& recorder) {
+    recorder.add_event(fields.dump(-1, ' ', false, json::error_handler_t::replace));
+  });
 }
 
 void NativeTrace::tensor(const std::string& key, const at::Tensor& data, json fields) {
   fields["round"] = round;
   const auto valid = [](const json& value) { return value.dump(-1, ' ', false, json::error_handler_t::replace); };
-  write([&](Recorder& recorder) { recorder.add_tensor(json::parse(valid(key)), valid(fields), data); });
+  write([&](check::Recorder& recorder) { recorder.add_tensor(json::parse(valid(key)), valid(fields), data); });
 }
 
 void NativeTrace::notice(const std::string& name, const std::string& detail) {
@@ -89,10 +91,10 @@ bool NativeTrace::wants(const std::string& name) const {
   return (settings_["include"].empty() || matches(settings_["include"])) && !matches(settings_["exclude"]);
 }
 
-void NativeTrace::perturb(const at::Tensor& data, DType precision, const std::string& key) const {
+void NativeTrace::perturb(const at::Tensor& data, tensor::DType precision, const std::string& key) const {
   if (adds_noise()) {
-    perturb_tensor(data, std::string(code_of(precision)), fmt::format("{}/{}", round, key), settings_["noise_seed"],
-                   settings_["noise_units"]);
+    check::perturb_tensor(data, std::string(tensor::code_of(precision)), fmt::format("{}/{}", round, key),
+                          settings_["noise_seed"], settings_["noise_units"]);
   }
 }
 

@@ -3,7 +3,7 @@
 #include <nlohmann/json.hpp>
 #include <set>
 
-#include "record/recorder.hpp"
+#include "check/record/recorder.hpp"
 
 namespace rankwise::parallel {
 
@@ -26,7 +26,7 @@ class NativeTrace {
   [[nodiscard]] bool adds_noise() const { return settings_["noise_seed"] != 0; }
 
   /// In a noise run, moves the values by rounding units of the dtype `precision`.
-  void perturb(const at::Tensor& data, DType precision, const std::string& key) const;
+  void perturb(const at::Tensor& data, tensor::DType precision, const std::string& key) const;
 
   /// Ends the log and, once `meet` has let the other ranks end theirs, the process.
   [[noreturn]] void stop(const std::function<void()>& meet);
@@ -34,10 +34,10 @@ class NativeTrace {
   int round = 0;
 
  private:
-  void write(const std::function<void(Recorder&)>& action);
+  void write(const std::function<void(check::Recorder&)>& action);
 
   nlohmann::json settings_;
-  std::optional<Recorder> recorder_;
+  std::optional<check::Recorder> recorder_;
   std::set<std::string> facts_;
 };
 

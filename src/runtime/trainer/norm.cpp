@@ -1,9 +1,9 @@
-#include "parallel/norm.hpp"
+#include "runtime/trainer/norm.hpp"
 
 #include <fmt/format.h>
 
-#include "comm/fold.hpp"
-#include "parallel/exchange.hpp"
+#include "runtime/backend/fold.hpp"
+#include "runtime/trainer/exchange.hpp"
 
 namespace rankwise::parallel {
 namespace {

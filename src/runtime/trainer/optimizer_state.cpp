@@ -1,4 +1,4 @@
-#include "parallel/optimizer_state.hpp"
+#include "runtime/trainer/optimizer_state.hpp"
 
 #include <torch/optim/adagrad.h>
 #include <torch/optim/adam.h>

@@ -1,4 +1,4 @@
-#include "parallel/parameter.hpp"
+#include "runtime/trainer/parameter.hpp"
 
 #include <fmt/format.h>
 #include <torch/nn/modules/embedding.h>
@@ -6,8 +6,8 @@
 
 #include <numeric>
 
-#include "comm/partial_sum.hpp"
-#include "parallel/exchange.hpp"
+#include "runtime/backend/partial_sum.hpp"
+#include "runtime/trainer/exchange.hpp"
 
 namespace rankwise::parallel {
 namespace {

@@ -3,7 +3,7 @@
 #include <map>
 #include <optional>
 
-#include "parallel/context.hpp"
+#include "runtime/trainer/context.hpp"
 
 namespace rankwise::parallel {
 

@@ -1,12 +1,12 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
-#include "parallel/exchange.hpp"
-#include "parallel/executor.hpp"
-#include "parallel/native_trace.hpp"
-#include "parallel/stages.hpp"
-#include "parallel/unit.hpp"
-#include "schedule/balance.hpp"
+#include "runtime/pipeline/schedule/balance.hpp"
+#include "runtime/trainer/exchange.hpp"
+#include "runtime/trainer/executor.hpp"
+#include "runtime/trainer/native_trace.hpp"
+#include "runtime/trainer/stages.hpp"
+#include "runtime/trainer/unit.hpp"
 
 namespace rankwise {
 namespace parallel {

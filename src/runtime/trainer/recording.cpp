@@ -1,15 +1,15 @@
-#include "parallel/recording.hpp"
+#include "runtime/trainer/recording.hpp"
 
 #include <c10/util/ScopeExit.h>
 #include <fmt/format.h>
 #include <torch/csrc/autograd/function.h>
 #include <torch/optim/optimizer.h>
 
-#include "aten/dtype.hpp"
-#include "parallel/gatherer.hpp"
-#include "parallel/holding.hpp"
-#include "parallel/native_trace.hpp"
 #include "rankwise/mark.hpp"
+#include "runtime/trainer/gatherer.hpp"
+#include "runtime/trainer/holding.hpp"
+#include "runtime/trainer/native_trace.hpp"
+#include "tensor/aten/dtype.hpp"
 
 namespace rankwise {
 namespace parallel {
@@ -290,8 +290,8 @@ class Session {
 
   /// By the coarsest dtype seen so far: under mixed precision a float32 gradient is no more exact than that.
   void perturb(const at::Tensor& data, const std::string& key) {
-    if (const auto own = dtype_of(data.scalar_type()); own && is_floating(*own)) {
-      coarsest_ = unit_roundoff(*own) > unit_roundoff(coarsest_) ? *own : coarsest_;
+    if (const auto own = tensor::dtype_of(data.scalar_type()); own && tensor::is_floating(*own)) {
+      coarsest_ = tensor::unit_roundoff(*own) > tensor::unit_roundoff(coarsest_) ? *own : coarsest_;
       trace_.perturb(data, data.dim() == 0 ? *own : coarsest_, key);
     }
   }
@@ -330,7 +330,7 @@ class Session {
   std::map<int, std::optional<Call>> staged_calls_;
   std::map<int, int> steps_;
   std::vector<int> stack_;
-  DType coarsest_ = DType::kF64;
+  tensor::DType coarsest_ = tensor::DType::kF64;
   int models_ = 0;
   int calls_ = 0;
   bool paused_ = false;

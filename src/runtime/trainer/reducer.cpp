@@ -1,4 +1,4 @@
-#include "parallel/reducer.hpp"
+#include "runtime/trainer/reducer.hpp"
 
 namespace rankwise::parallel {
 

@@ -1,8 +1,8 @@
-#include "parallel/reduction.hpp"
+#include "runtime/trainer/reduction.hpp"
 
 #include <bit>
 
-#include "comm/fold.hpp"
+#include "runtime/backend/fold.hpp"
 
 namespace rankwise::parallel {
 

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "comm/partial_sum.hpp"
-#include "parallel/context.hpp"
+#include "runtime/backend/partial_sum.hpp"
+#include "runtime/trainer/context.hpp"
 
 namespace rankwise::parallel {
 

@@ -1,7 +1,7 @@
 #include <ATen/CPUGeneratorImpl.h>
 
-#include "parallel/random.hpp"
 #include "rankwise/trainer.hpp"
+#include "runtime/trainer/random.hpp"
 
 namespace rankwise {
 

@@ -1,9 +1,9 @@
 #include <fmt/format.h>
 
-#include "comm/partial_sum.hpp"
-#include "parallel/blocks.hpp"
-#include "parallel/blockwise.hpp"
 #include "rankwise/parallel.hpp"
+#include "runtime/backend/partial_sum.hpp"
+#include "runtime/trainer/blocks.hpp"
+#include "runtime/trainer/blockwise.hpp"
 
 namespace rankwise {
 namespace parallel {

@@ -2,9 +2,9 @@
 
 #include <set>
 
-#include "parallel/unit.hpp"
-#include "parallel/wrapper.hpp"
 #include "rankwise/parallel.hpp"
+#include "runtime/trainer/unit.hpp"
+#include "runtime/trainer/wrapper.hpp"
 
 namespace rankwise::parallel {
 namespace {

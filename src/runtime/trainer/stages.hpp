@@ -2,8 +2,8 @@
 
 #include <set>
 
-#include "parallel/wrapper.hpp"
 #include "rankwise/pipeline.hpp"
+#include "runtime/trainer/wrapper.hpp"
 
 namespace rankwise::parallel {
 

@@ -1,11 +1,11 @@
 #include <c10/util/ScopeExit.h>
 #include <fmt/format.h>
 
-#include "comm/partial_sum.hpp"
-#include "parallel/blocks.hpp"
-#include "parallel/blockwise.hpp"
-#include "parallel/exchange.hpp"
 #include "rankwise/parallel.hpp"
+#include "runtime/backend/partial_sum.hpp"
+#include "runtime/trainer/blocks.hpp"
+#include "runtime/trainer/blockwise.hpp"
+#include "runtime/trainer/exchange.hpp"
 
 namespace rankwise::parallel {
 

@@ -1,4 +1,4 @@
-#include "parallel/ties.hpp"
+#include "runtime/trainer/ties.hpp"
 
 #include <set>
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "parallel/parameter.hpp"
+#include "runtime/trainer/parameter.hpp"
 
 namespace rankwise::parallel {
 

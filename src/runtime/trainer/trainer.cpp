@@ -4,20 +4,20 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
-#include "comm/fold.hpp"
-#include "parallel/backward.hpp"
-#include "parallel/buffers.hpp"
-#include "parallel/checkpoint.hpp"
-#include "parallel/exchange.hpp"
-#include "parallel/executor.hpp"
-#include "parallel/gatherer.hpp"
-#include "parallel/norm.hpp"
-#include "parallel/random.hpp"
-#include "parallel/recording.hpp"
-#include "parallel/reducer.hpp"
-#include "parallel/stages.hpp"
-#include "parallel/ties.hpp"
-#include "schedule/inference.hpp"
+#include "runtime/backend/fold.hpp"
+#include "runtime/pipeline/schedule/inference.hpp"
+#include "runtime/trainer/backward.hpp"
+#include "runtime/trainer/buffers.hpp"
+#include "runtime/trainer/checkpoint.hpp"
+#include "runtime/trainer/exchange.hpp"
+#include "runtime/trainer/executor.hpp"
+#include "runtime/trainer/gatherer.hpp"
+#include "runtime/trainer/norm.hpp"
+#include "runtime/trainer/random.hpp"
+#include "runtime/trainer/recording.hpp"
+#include "runtime/trainer/reducer.hpp"
+#include "runtime/trainer/stages.hpp"
+#include "runtime/trainer/ties.hpp"
 
 namespace rankwise {
 

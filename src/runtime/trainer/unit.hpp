@@ -1,6 +1,6 @@
 #pragma once
 
-#include "parallel/bucket.hpp"
+#include "runtime/trainer/bucket.hpp"
 
 namespace rankwise::parallel {
 

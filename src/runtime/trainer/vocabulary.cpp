@@ -1,11 +1,11 @@
 #include <fmt/format.h>
 
-#include "comm/fold.hpp"
-#include "parallel/blocks.hpp"
-#include "parallel/closure.hpp"
-#include "parallel/gatherer.hpp"
-#include "parallel/wrapper.hpp"
 #include "rankwise/parallel.hpp"
+#include "runtime/backend/fold.hpp"
+#include "runtime/trainer/blocks.hpp"
+#include "runtime/trainer/closure.hpp"
+#include "runtime/trainer/gatherer.hpp"
+#include "runtime/trainer/wrapper.hpp"
 
 namespace rankwise {
 namespace parallel {

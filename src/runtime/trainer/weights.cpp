@@ -1,16 +1,16 @@
-#include "parallel/weights.hpp"
+#include "runtime/trainer/weights.hpp"
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
 #include <nlohmann/json.hpp>
 
-#include "aten/dtype.hpp"
-#include "parallel/exchange.hpp"
-#include "parallel/stages.hpp"
-#include "tensor/draft.hpp"
-#include "tensor/error.hpp"
-#include "tensor/safetensors.hpp"
+#include "base/atomic_file.hpp"
+#include "base/error.hpp"
+#include "runtime/trainer/exchange.hpp"
+#include "runtime/trainer/stages.hpp"
+#include "tensor/aten/dtype.hpp"
+#include "tensor/io/safetensors.hpp"
 
 namespace rankwise {
 namespace {
@@ -77,23 +77,23 @@ std::vector<Entry> entries_of(const Wrapper& model) {
 }
 
 void write_entries(const std::filesystem::path& file, const std::vector<Entry>& entries, const Context& mesh) {
-  std::vector<std::pair<std::string, TensorView>> table;
+  std::vector<std::pair<std::string, tensor::TensorView>> table;
   for (const Entry& entry : entries) {
-    const std::optional<DType> dtype = dtype_of(entry.dtype);
+    const std::optional<tensor::DType> dtype = tensor::dtype_of(entry.dtype);
     TORCH_CHECK_VALUE(dtype, "cannot write ", file.string(), ": safetensors has no ", entry.dtype, " for ", entry.name);
-    table.emplace_back(entry.name, TensorView{*dtype, entry.shape});
+    table.emplace_back(entry.name, tensor::TensorView{*dtype, entry.shape});
   }
   // After a failure the writer still takes part in the gathers, or the others would wait for it.
   std::string failure;
-  std::optional<Draft> draft;
+  std::optional<base::AtomicFile> draft;
   const auto write = [&](const std::function<void()>& action) {
     try {
       mesh.is_first_rank() && failure.empty() ? action() : void();
-    } catch (const Error& error) {
+    } catch (const base::Error& error) {
       failure = error.what();
     }
   };
-  write([&] { draft.emplace(file, true).append(safetensors_header(table)); });
+  write([&] { draft.emplace(file, true).append(tensor::safetensors_header(table)); });
   mesh.share_failure(failure);
   for (const Entry& entry : entries) {
     const at::Tensor whole = entry.make();
@@ -145,15 +145,15 @@ std::function<void()> prepare_to_load(const Weights& weights, const Wrapper& mod
 Weights read_safetensors(const std::filesystem::path& file) {
   Weights weights;
   try {
-    for (const auto& [name, tensor] : map_safetensors(file)) {
-      const auto options = at::TensorOptions(scalar_type_of(tensor.dtype));
+    for (const auto& [name, tensor] : tensor::map_safetensors(file)) {
+      const auto options = at::TensorOptions(tensor::scalar_type_of(tensor.dtype));
       // The mapping is read-only. `from_blob` has no way to say so.
       void* data = const_cast<std::byte*>(tensor.data);
       weights[name] = tensor.numel() == 0
                           ? at::empty(tensor.shape, options)
                           : at::from_blob(data, tensor.shape, [owner = tensor.owner](void* /*data*/) {}, options);
     }
-  } catch (const Error& error) {
+  } catch (const base::Error& error) {
     TORCH_CHECK_VALUE(false, error.what());
   }
   return weights;

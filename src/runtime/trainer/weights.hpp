@@ -1,6 +1,6 @@
 #pragma once
 
-#include "parallel/wrapper.hpp"
+#include "runtime/trainer/wrapper.hpp"
 
 namespace rankwise::parallel {
 

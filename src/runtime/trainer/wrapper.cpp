@@ -1,10 +1,10 @@
-#include "parallel/wrapper.hpp"
+#include "runtime/trainer/wrapper.hpp"
 
 #include <fmt/format.h>
 
-#include "parallel/gatherer.hpp"
-#include "parallel/recording.hpp"
-#include "parallel/unit.hpp"
+#include "runtime/trainer/gatherer.hpp"
+#include "runtime/trainer/recording.hpp"
+#include "runtime/trainer/unit.hpp"
 
 namespace rankwise {
 namespace parallel {

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "parallel/parameter.hpp"
 #include "rankwise/wrapper.hpp"
+#include "runtime/trainer/parameter.hpp"
 
 namespace rankwise {
 struct ShardOptions;

@@ -1,10 +1,10 @@
-#include "aten/dtype.hpp"
+#include "tensor/aten/dtype.hpp"
 
 #include <algorithm>
 #include <array>
 #include <utility>
 
-namespace rankwise {
+namespace rankwise::tensor {
 namespace {
 
 using DTypePair = std::pair<c10::ScalarType, DType>;
@@ -39,4 +39,4 @@ std::optional<DType> dtype_of(c10::ScalarType type) {
 
 c10::ScalarType scalar_type_of(DType dtype) { return std::ranges::find(kDTypes, dtype, &DTypePair::second)->first; }
 
-}  // namespace rankwise
+}  // namespace rankwise::tensor

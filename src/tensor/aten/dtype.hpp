@@ -6,11 +6,11 @@
 
 #include "tensor/dtype.hpp"
 
-namespace rankwise {
+namespace rankwise::tensor {
 
 /// Empty for quantized, packed and opaque types.
 std::optional<DType> dtype_of(c10::ScalarType type);
 
 c10::ScalarType scalar_type_of(DType dtype);
 
-}  // namespace rankwise
+}  // namespace rankwise::tensor

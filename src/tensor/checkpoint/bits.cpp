@@ -1,4 +1,4 @@
-#include "checkpoint/bits.hpp"
+#include "tensor/checkpoint/bits.hpp"
 
 #include <algorithm>
 #include <atomic>
@@ -8,10 +8,10 @@
 #include <limits>
 #include <vector>
 
-#include "compare/threads.hpp"
+#include "base/threads.hpp"
 #include "tensor/strided.hpp"
 
-namespace rankwise {
+namespace rankwise::tensor {
 namespace {
 
 constexpr std::int64_t kTileBytes = std::int64_t{256} << 10;  // Two of them stay in a core's cache.
@@ -117,7 +117,7 @@ BitComparison compare_bits(const TensorSource& a, const TensorSource& b) {
     }
   };
   std::exception_ptr failure;
-  on_threads(std::min(threads_for(tiles / kTilesPerMegabyte), kMostThreads), [&] {
+  base::on_threads(std::min(base::threads_for(tiles / kTilesPerMegabyte), kMostThreads), [&] {
     try {
       drain();
     } catch (...) {
@@ -132,4 +132,4 @@ BitComparison compare_bits(const TensorSource& a, const TensorSource& b) {
   return {!differ, nan};
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::tensor

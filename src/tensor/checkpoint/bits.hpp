@@ -2,7 +2,7 @@
 
 #include "tensor/source.hpp"
 
-namespace rankwise {
+namespace rankwise::tensor {
 
 struct BitComparison {
   bool equal = true;
@@ -12,4 +12,4 @@ struct BitComparison {
 /// Whether two thread-safe sources of one shape and dtype hold the same bits. Stops at the first difference.
 BitComparison compare_bits(const TensorSource& a, const TensorSource& b);
 
-}  // namespace rankwise
+}  // namespace rankwise::tensor

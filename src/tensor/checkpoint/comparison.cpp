@@ -1,15 +1,15 @@
-#include "checkpoint/comparison.hpp"
+#include "tensor/checkpoint/comparison.hpp"
 
 #include <fmt/format.h>
 
-#include "checkpoint/bits.hpp"
-#include "checkpoint/keys.hpp"
-#include "checkpoint/promotion.hpp"
-#include "diagnose/diagnosis.hpp"
 #include "report/escape.hpp"
+#include "tensor/checkpoint/bits.hpp"
+#include "tensor/checkpoint/keys.hpp"
+#include "tensor/checkpoint/promotion.hpp"
+#include "tensor/diagnose/diagnosis.hpp"
 #include "tensor/strided.hpp"
 
-namespace rankwise {
+namespace rankwise::tensor {
 namespace {
 
 using Names = std::vector<std::string>;
@@ -17,7 +17,7 @@ using Names = std::vector<std::string>;
 constexpr size_t kListWidth = 120;
 
 std::string shown(const std::string& text) {
-  return text.size() > kListWidth ? one_line(text.substr(0, kListWidth)) + "..." : one_line(text);
+  return text.size() > kListWidth ? report::one_line(text.substr(0, kListWidth)) + "..." : report::one_line(text);
 }
 
 /// As many as fit a line or two.
@@ -41,27 +41,27 @@ Names keys_of(const Entries& entries) {
 
 std::string describe_entry(const Entry& entry) {
   if (const auto* tensor = std::get_if<StoredTensor>(&entry)) {
-    return fmt::format("{} {}", name_of(tensor->dtype), describe_shape(tensor->shape));
+    return fmt::format("{} {}", name_of(tensor->dtype), report::describe_shape(tensor->shape));
   }
   const auto* text = std::get_if<Text>(&entry);
   return shown(text != nullptr ? text->value : std::get<Opaque>(entry).reason);
 }
 
-Finding finding_on(const std::string& name, const Entry& entry, std::string cause, std::string summary) {
+report::Finding finding_on(const std::string& name, const Entry& entry, report::Cause cause, std::string summary) {
   const auto* tensor = std::get_if<StoredTensor>(&entry);
-  return {.cause = std::move(cause),
+  return {.cause = cause,
           .name = name,
           .shape = tensor == nullptr ? std::nullopt : std::optional(tensor->shape),
           .summary = std::move(summary)};
 }
 
-std::vector<Detail> figures_of(const Mismatch& mismatch, const Shape& shape, const Tolerance& tolerance) {
+std::vector<report::Detail> figures_of(const Mismatch& mismatch, const Shape& shape, const Tolerance& tolerance) {
   if (mismatch.wrong == 0) {
     return {};
   }
   const auto at = [&](const Greatest& greatest) {
     return fmt::format("{:.6g}{}", static_cast<double>(greatest.value),
-                       shape.empty() ? "" : " at " + describe_shape(unravel(greatest.index, shape)));
+                       shape.empty() ? "" : " at " + report::describe_shape(unravel(greatest.index, shape)));
   };
   return {{"count",
            fmt::format("{} of {} elements ({:.1f}%) are beyond rtol {:g} and atol {:g}", mismatch.wrong, mismatch.count,
@@ -84,23 +84,24 @@ class Judge {
     }
     const auto* theirs = std::get_if<StoredTensor>(&expected);
     const auto* mine = std::get_if<StoredTensor>(&actual);
-    const auto differs = [&](const char* cause) {
+    const auto differs = [&](report::Cause cause) {
       report_.findings.push_back(finding_on(
           name, expected, cause, fmt::format("expected {}, got {}", describe_entry(expected), describe_entry(actual))));
     };
     if (theirs == nullptr || mine == nullptr) {
       if (theirs != mine || std::get<Text>(expected).value != std::get<Text>(actual).value) {
-        differs("values");
+        differs(report::Cause::kValues);
       }
     } else if (theirs->shape != mine->shape) {
-      differs("shape");
+      differs(report::Cause::kShape);
     } else if (theirs->dtype != mine->dtype && strictness_.exact) {
-      differs("dtype");
+      differs(report::Cause::kDtype);
     } else {
       try {
         compare_tensors(name, *theirs, *mine);
       } catch (const Unrepresentable& error) {
-        report_.findings.push_back(finding_on(name, expected, "values", fmt::format("one holds {}", error.what())));
+        report_.findings.push_back(
+            finding_on(name, expected, report::Cause::kValues, fmt::format("one holds {}", error.what())));
       }
       any_tensor_ = true;
     }
@@ -110,28 +111,28 @@ class Judge {
   void add_unpaired(const Names& names, const Entries& holder, const char* side) {
     for (const std::string& name : names) {
       report_.findings.push_back(
-          finding_on(name, holder.at(name), "missing", fmt::format("only the {} file has it", side)));
+          finding_on(name, holder.at(name), report::Cause::kMissing, fmt::format("only the {} file has it", side)));
     }
     report_.not_compared += std::ssize(names);
     add_note(fmt::format("{} only in the {} file", names.size(), side), names);
   }
 
-  Report finish() && {
+  report::Report finish() && {
     report_.not_compared += std::ssize(skipped_);
     add_note("dtypes differ, and the coarser one sets the default tolerance", promoted_);
     add_note("NaNs in the same places count as equal", with_nan_);
     if (!report_.findings.empty()) {
-      report_.verdict = Verdict::kMismatch;
+      report_.verdict = report::Verdict::kMismatch;
       add_note("not compared", skipped_);
     } else if (!skipped_.empty()) {
       report_.reason = "nothing differs in what was compared, but not " + list_of(skipped_);
     } else if (!any_tensor_) {
       report_.reason = "the files hold no tensor, so nothing was compared";
     } else if (inexact_.empty()) {
-      report_.verdict = Verdict::kIdentical;
+      report_.verdict = report::Verdict::kIdentical;
       report_.sensitivity = 0;
     } else {
-      report_.verdict = Verdict::kClose;
+      report_.verdict = report::Verdict::kClose;
       add_note(fmt::format("{} close but not identical", inexact_.size()), inexact_);
     }
     return std::move(report_);
@@ -174,13 +175,14 @@ class Judge {
       tolerance.equal_nan = true;
       diagnosis = diagnose(wide_mine, wide_theirs, tolerance);
     }
-    Finding finding{.cause = diagnosis.cause, .name = name, .shape = expected.shape, .summary = diagnosis.summary};
+    report::Finding finding{
+        .cause = diagnosis.cause, .name = name, .shape = expected.shape, .summary = diagnosis.summary};
     if (!diagnosis.mismatch.close()) {
       finding.error = diagnosis.error;
       finding.details = figures_of(diagnosis.mismatch, expected.shape, tolerance);
       finding.details.insert(finding.details.end(), diagnosis.details.begin(), diagnosis.details.end());
     } else if (strictness_.exact) {
-      finding.cause = "bits";
+      finding.cause = report::Cause::kBits;
       finding.summary = "the values are equal, but signed zeros or NaNs have other bits";
     } else {
       inexact_.push_back(name);
@@ -190,7 +192,7 @@ class Judge {
   }
 
   Strictness strictness_;
-  Report report_;
+  report::Report report_;
   bool any_tensor_ = false;
   Names skipped_;
   Names promoted_;
@@ -200,7 +202,7 @@ class Judge {
 
 }  // namespace
 
-Report compare_checkpoints(const Entries& expected, const Entries& actual, const Strictness& strictness) {
+report::Report compare_checkpoints(const Entries& expected, const Entries& actual, const Strictness& strictness) {
   const KeyMatch match = match_keys(keys_of(expected), keys_of(actual));
   Judge judge(strictness);
   for (const auto& [theirs, mine] : match.pairs) {
@@ -211,10 +213,10 @@ Report compare_checkpoints(const Entries& expected, const Entries& actual, const
   }
   judge.add_unpaired(match.only_expected, expected, "expected");
   judge.add_unpaired(match.only_actual, actual, "actual");
-  Report report = std::move(judge).finish();
+  report::Report report = std::move(judge).finish();
   report.neutralised = match.stripped;
   report.notes.insert(report.notes.end(), match.doubts.begin(), match.doubts.end());
   return report;
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::tensor

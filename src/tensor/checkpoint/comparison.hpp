@@ -2,10 +2,10 @@
 
 #include <optional>
 
-#include "checkpoint/contents.hpp"
 #include "report/report.hpp"
+#include "tensor/checkpoint/contents.hpp"
 
-namespace rankwise {
+namespace rankwise::tensor {
 
 /// How close two checkpoints must be. A tolerance that is not given is the dtype's default.
 struct Strictness {
@@ -15,6 +15,6 @@ struct Strictness {
 };
 
 /// Throws Error if a file cannot be read to its end.
-Report compare_checkpoints(const Entries& expected, const Entries& actual, const Strictness& strictness);
+report::Report compare_checkpoints(const Entries& expected, const Entries& actual, const Strictness& strictness);
 
-}  // namespace rankwise
+}  // namespace rankwise::tensor

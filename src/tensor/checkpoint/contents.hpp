@@ -4,9 +4,9 @@
 #include <string>
 #include <variant>
 
-#include "tensor/stored.hpp"
+#include "tensor/io/stored.hpp"
 
-namespace rankwise {
+namespace rankwise::tensor {
 
 /// A string, None or the like, as Python prints it.
 struct Text {
@@ -23,4 +23,4 @@ using Entry = std::variant<StoredTensor, Text, Opaque>;
 /// What a tensor file or checkpoint holds, by name. The name of a bare tensor is empty.
 using Entries = std::map<std::string, Entry>;
 
-}  // namespace rankwise
+}  // namespace rankwise::tensor

@@ -1,4 +1,4 @@
-#include "checkpoint/format.hpp"
+#include "tensor/checkpoint/format.hpp"
 
 #include <fmt/format.h>
 
@@ -8,9 +8,9 @@
 #include <string_view>
 #include <vector>
 
-#include "tensor/zip_archive.hpp"
+#include "tensor/io/zip_archive.hpp"
 
-namespace rankwise {
+namespace rankwise::tensor {
 namespace {
 
 namespace fs = std::filesystem;
@@ -34,8 +34,8 @@ FileFormat format_of_zip(const SharedContainer& file) {
     const auto is_pickle = [](const ZipArchive::Member& member) { return member.name.ends_with("/data.pkl"); };
     return std::any_of(archive.members().begin(), archive.members().end(), is_pickle) ? FileFormat::kTorch
                                                                                       : FileFormat::kNpz;
-  } catch (const Error& error) {
-    throw Error(fmt::format("{} is not a valid zip file: {}", file->name, error.what()));
+  } catch (const base::Error& error) {
+    throw base::Error(fmt::format("{} is not a valid zip file: {}", file->name, error.what()));
   }
 }
 
@@ -73,22 +73,22 @@ FileFormat identify_format(const SharedContainer& file) {
   const std::optional<FileFormat> named = format_by_name(file->name);
   if (const std::optional<FileFormat> found = format_by_content(file, start)) {
     if (named && named != found) {
-      throw Error(fmt::format("{} is mislabelled: it is named as {}, but looks like {}", file->name,
-                              describe_format(*named), describe_format(*found)));
+      throw base::Error(fmt::format("{} is mislabelled: it is named as {}, but looks like {}", file->name,
+                                    describe_format(*named), describe_format(*found)));
     }
     return *found;
   }
   if (start.starts_with("version ") && start.find("git-lfs") != std::string::npos) {
-    throw Error(file->name + " is a Git LFS pointer; fetch its content with git lfs pull");
+    throw base::Error(file->name + " is a Git LFS pointer; fetch its content with git lfs pull");
   }
   if (named == FileFormat::kSafetensors || named == FileFormat::kNpy) {
     return *named;  // Their readers say what is wrong.
   }
-  throw Error(fmt::format("{} is {}; expected a safetensors, .npy, .npz or torch.save file, or an index of shards",
-                          file->name,
-                          start.empty()               ? "empty"
-                          : start.starts_with('\x80') ? "a plain pickle, which is never loaded"
-                                                      : "truncated or in an unknown format"));
+  throw base::Error(
+      fmt::format("{} is {}; expected a safetensors, .npy, .npz or torch.save file, or an index of shards", file->name,
+                  start.empty()               ? "empty"
+                  : start.starts_with('\x80') ? "a plain pickle, which is never loaded"
+                                              : "truncated or in an unknown format"));
 }
 
 std::optional<fs::path> leading_file(const fs::path& folder) {
@@ -112,4 +112,4 @@ std::optional<fs::path> leading_file(const fs::path& folder) {
   return std::nullopt;
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::tensor

@@ -4,9 +4,9 @@
 #include <filesystem>
 #include <optional>
 
-#include "tensor/container.hpp"
+#include "tensor/io/container.hpp"
 
-namespace rankwise {
+namespace rankwise::tensor {
 
 enum class FileFormat : std::uint8_t { kSafetensors, kNpy, kNpz, kTorch, kShardIndex };
 
@@ -19,4 +19,4 @@ FileFormat identify_format(const SharedContainer& file);
 /// The file that stands for the checkpoint in `folder`: `.metadata`, an index of shards, or the only tensor file.
 std::optional<std::filesystem::path> leading_file(const std::filesystem::path& folder);
 
-}  // namespace rankwise
+}  // namespace rankwise::tensor

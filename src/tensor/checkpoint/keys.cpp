@@ -1,4 +1,4 @@
-#include "checkpoint/keys.hpp"
+#include "tensor/checkpoint/keys.hpp"
 
 #include <fmt/format.h>
 
@@ -9,9 +9,9 @@
 #include <set>
 #include <string_view>
 
-#include "tensor/container.hpp"
+#include "tensor/io/container.hpp"
 
-namespace rankwise {
+namespace rankwise::tensor {
 namespace {
 
 using Words = std::set<std::string_view>;
@@ -252,4 +252,4 @@ KeyMatch match_keys(const std::vector<std::string>& expected, const std::vector<
   return match;
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::tensor

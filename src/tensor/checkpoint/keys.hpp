@@ -4,7 +4,7 @@
 #include <utility>
 #include <vector>
 
-namespace rankwise {
+namespace rankwise::tensor {
 
 struct KeyMatch {
   std::vector<std::pair<std::string, std::string>> pairs;  ///< Expected, then actual.
@@ -18,4 +18,4 @@ struct KeyMatch {
 /// list of the result is in natural order, with "layers.2" before "layers.10".
 KeyMatch match_keys(const std::vector<std::string>& expected, const std::vector<std::string>& actual);
 
-}  // namespace rankwise
+}  // namespace rankwise::tensor

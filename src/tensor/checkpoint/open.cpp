@@ -1,15 +1,15 @@
-#include "checkpoint/open.hpp"
+#include "tensor/checkpoint/open.hpp"
 
 #include <fmt/format.h>
 
 #include <nlohmann/json.hpp>
 
-#include "checkpoint/format.hpp"
-#include "checkpoint/pickles.hpp"
-#include "tensor/npy.hpp"
-#include "tensor/safetensors_header.hpp"
+#include "tensor/checkpoint/format.hpp"
+#include "tensor/checkpoint/pickles.hpp"
+#include "tensor/io/npy.hpp"
+#include "tensor/io/safetensors_header.hpp"
 
-namespace rankwise {
+namespace rankwise::tensor {
 namespace {
 
 namespace fs = std::filesystem;
@@ -37,10 +37,10 @@ Part open_part(const SharedContainer& file, FileFormat format) {
     } else if (format == FileFormat::kNpz) {
       tensors = index_npz(ZipArchive(file));
     } else if (format == FileFormat::kShardIndex) {
-      throw Error("an index cannot be a shard");
+      throw base::Error("an index cannot be a shard");
     }
-  } catch (const Error& error) {
-    throw Error(fmt::format("cannot read {} as {}: {}", file->name, describe_format(format), error.what()));
+  } catch (const base::Error& error) {
+    throw base::Error(fmt::format("cannot read {} as {}: {}", file->name, describe_format(format), error.what()));
   }
   for (auto& [name, tensor] : tensors) {
     part.entries.emplace(name, std::move(tensor));
@@ -50,21 +50,21 @@ Part open_part(const SharedContainer& file, FileFormat format) {
 
 std::vector<Part> open_shards(const Container& index) {
   if (index.size > kLargestIndex) {
-    throw Error(fmt::format("it has {} bytes, and at most {} are read", index.size, kLargestIndex));
+    throw base::Error(fmt::format("it has {} bytes, and at most {} are read", index.size, kLargestIndex));
   }
   const std::string text = index.text(0, index.size);
   if (nests_deeper(text, kDeepestIndex)) {
-    throw Error("it is nested too deeply");
+    throw base::Error("it is nested too deeply");
   }
   const json top = json::parse(text, nullptr, /*allow_exceptions=*/false);
   const auto map = top.find("weight_map");
   if (map == top.end() || !map->is_object()) {
-    throw Error("it is not a JSON object with a \"weight_map\"");
+    throw base::Error("it is not a JSON object with a \"weight_map\"");
   }
   std::map<std::string, std::vector<std::string>> names_by_file;
   for (const auto& [name, file] : map->get_ref<const json::object_t&>()) {
     if (!file.is_string()) {
-      throw Error(fmt::format("the file of {} is not a string", in_quotes(name)));
+      throw base::Error(fmt::format("the file of {} is not a string", in_quotes(name)));
     }
     names_by_file[file.get<std::string>()].push_back(name);
   }
@@ -80,12 +80,14 @@ std::vector<Part> open_shards(const Container& index) {
 fs::path file_of_folder(const fs::path& folder) {
   const std::optional<fs::path> file = leading_file(folder);
   if (!file) {
-    throw Error(folder.string() +
-                " is not a recorded run or a checkpoint: expected manifest.json, .metadata, one index of shards or "
-                "one .safetensors file in it");
+    throw base::Error(
+        folder.string() +
+        " is not a recorded run or a checkpoint: expected manifest.json, .metadata, one index of shards or "
+        "one .safetensors file in it");
   }
   if (const std::string name = file->filename(); name.ends_with(".safetensors") && name.find("-of-") != name.npos) {
-    throw Error(fmt::format("{} holds the shard {} and no index; the checkpoint is incomplete", folder.string(), name));
+    throw base::Error(
+        fmt::format("{} holds the shard {} and no index; the checkpoint is incomplete", folder.string(), name));
   }
   return *file;
 }
@@ -104,8 +106,8 @@ std::vector<Part> open_parts(const fs::path& path) {
   }
   try {
     return open_shards(*file);
-  } catch (const Error& error) {
-    throw Error(fmt::format("cannot use the index {}: {}", file->name, error.what()));
+  } catch (const base::Error& error) {
+    throw base::Error(fmt::format("cannot use the index {}: {}", file->name, error.what()));
   }
 }
 
@@ -114,13 +116,14 @@ Entries join_parts(std::vector<Part>& parts) {
   for (Part& part : parts) {
     for (const std::string& name : part.promised) {
       if (!part.entries.contains(name)) {
-        throw Error(fmt::format("{} lacks {}, which its index places there", part.file.string(), in_quotes(name)));
+        throw base::Error(
+            fmt::format("{} lacks {}, which its index places there", part.file.string(), in_quotes(name)));
       }
     }
     all.merge(part.entries);
     if (!part.entries.empty()) {
-      throw Error(fmt::format("{} holds {}, and so does another shard", part.file.string(),
-                              in_quotes(part.entries.begin()->first)));
+      throw base::Error(fmt::format("{} holds {}, and so does another shard", part.file.string(),
+                                    in_quotes(part.entries.begin()->first)));
     }
   }
   return all;
@@ -152,4 +155,4 @@ std::vector<Entries> open_checkpoints(const std::vector<fs::path>& paths, const 
   return contents;
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::tensor

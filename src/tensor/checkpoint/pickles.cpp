@@ -1,4 +1,4 @@
-#include "checkpoint/pickles.hpp"
+#include "tensor/checkpoint/pickles.hpp"
 
 #include <fcntl.h>
 #include <fmt/format.h>
@@ -7,10 +7,10 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
-#include "tensor/host.hpp"
-#include "tensor/safetensors_header.hpp"
+#include "base/host.hpp"
+#include "tensor/io/safetensors_header.hpp"
 
-namespace rankwise {
+namespace rankwise::tensor {
 namespace {
 
 namespace fs = std::filesystem;
@@ -21,7 +21,7 @@ constexpr std::int64_t kLogTail = 2000;
 
 std::int64_t integer_of(const json& number) {
   if (!number.is_number_integer()) {
-    throw Error("a size or offset is no 64-bit integer");
+    throw base::Error("a size or offset is no 64-bit integer");
   }
   return number.get<std::int64_t>();
 }
@@ -81,7 +81,7 @@ bool run_to_success(std::vector<std::string> command, int index, int spill, int 
   argv.push_back(nullptr);
   const pid_t child = ::fork();
   if (child < 0) {
-    throw_errno("cannot start " + command[0]);
+    base::throw_errno("cannot start " + command[0]);
   }
   if (child == 0) {
     // The current folder may hold a stranger's modules, and an empty entry in PYTHONPATH would find them.
@@ -94,7 +94,7 @@ bool run_to_success(std::vector<std::string> command, int index, int spill, int 
   int status = -1;
   while (::waitpid(child, &status, 0) < 0 && errno == EINTR) {
   }
-  remove_openmp_registration(child);
+  base::remove_openmp_registration(child);
   return status == 0;
 }
 
@@ -112,7 +112,7 @@ std::vector<Entries> parse_pickle_index(std::string_view lines, const std::vecto
     try {
       const json line = nests_deeper(text, kDeepestLine) ? json() : json::parse(text);
       if (line.contains("error")) {
-        throw Error(line.at("error").get<std::string>());
+        throw base::Error(line.at("error").get<std::string>());
       }
       if (line.contains("end")) {
         ++current;
@@ -121,16 +121,16 @@ std::vector<Entries> parse_pickle_index(std::string_view lines, const std::vecto
       const auto name = line.at("name").get<std::string>();
       place += ": entry " + in_quotes(name);
       if (!contents[current].emplace(name, parser.parse(line, files[current])).second) {
-        throw Error("two entries have this name, once nested keys are joined with dots");
+        throw base::Error("two entries have this name, once nested keys are joined with dots");
       }
-    } catch (const Error& error) {
-      throw Error(fmt::format("{}: {}", place, error.what()));
+    } catch (const base::Error& error) {
+      throw base::Error(fmt::format("{}: {}", place, error.what()));
     } catch (const json::exception& error) {
-      throw Error(fmt::format("{}: {}", place, error.what()));
+      throw base::Error(fmt::format("{}: {}", place, error.what()));
     }
   }
   if (current < files.size()) {
-    throw Error(fmt::format("cannot read {}: Python stopped before its end", name_for(files[current])));
+    throw base::Error(fmt::format("cannot read {}: Python stopped before its end", name_for(files[current])));
   }
   return contents;
 }
@@ -139,9 +139,9 @@ std::vector<Entries> index_pickles(const std::vector<std::string>& python, const
   if (files.empty()) {
     return {};
   }
-  Descriptor index = temporary_file(0);
-  Descriptor spill = temporary_file(0);
-  Descriptor log = temporary_file(0);
+  base::Descriptor index = temporary_file(0);
+  base::Descriptor spill = temporary_file(0);
+  base::Descriptor log = temporary_file(0);
   std::vector<std::string> command = python;
   command.push_back(std::to_string(index.get()));
   command.push_back(std::to_string(spill.get()));
@@ -153,14 +153,14 @@ std::vector<Entries> index_pickles(const std::vector<std::string>& python, const
   try {
     return parse_pickle_index(lines->text(0, lines->size), files,
                               descriptor_container(std::move(spill), "a temporary file"));
-  } catch (const Error& error) {
+  } catch (const base::Error& error) {
     if (succeeded) {
       throw;
     }
     const SharedContainer output = descriptor_container(std::move(log), "a temporary file");
     const std::string tail = output->text(std::max<std::int64_t>(output->size - kLogTail, 0), kLogTail);
-    throw Error(fmt::format("{}; {} failed{}{}", error.what(), command[0], tail.empty() ? "" : ":\n", tail));
+    throw base::Error(fmt::format("{}; {} failed{}{}", error.what(), command[0], tail.empty() ? "" : ":\n", tail));
   }
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::tensor

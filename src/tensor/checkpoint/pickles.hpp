@@ -5,10 +5,10 @@
 #include <string_view>
 #include <vector>
 
-#include "checkpoint/contents.hpp"
+#include "tensor/checkpoint/contents.hpp"
 
-// Files that hold pickles are opened by python/rankwise/_checkpoint.py, which says where their tensors lie.
-namespace rankwise {
+// Files that hold pickles are opened by python/rankwise/_tensor_io/checkpoint.py, which says where their tensors lie.
+namespace rankwise::tensor {
 
 /// What each of `files` holds: torch.save files, or distributed checkpoints' `.metadata`. `python` is the command that
 /// starts the Python side, once for them all. Throws an Error that names the file.
@@ -19,4 +19,4 @@ std::vector<Entries> index_pickles(const std::vector<std::string>& python,
 std::vector<Entries> parse_pickle_index(std::string_view lines, const std::vector<std::filesystem::path>& files,
                                         const SharedContainer& spill);
 
-}  // namespace rankwise
+}  // namespace rankwise::tensor

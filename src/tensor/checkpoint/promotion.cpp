@@ -1,10 +1,10 @@
-#include "checkpoint/promotion.hpp"
+#include "tensor/checkpoint/promotion.hpp"
 
 #include <complex>
 #include <cstring>
 #include <limits>
 
-namespace rankwise {
+namespace rankwise::tensor {
 namespace {
 
 bool is_exact(DType dtype) { return unit_roundoff(dtype) == 0; }
@@ -72,4 +72,4 @@ const std::byte* PromotedSource::read(const Box& box, std::byte* buffer) const {
   return buffer;
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::tensor

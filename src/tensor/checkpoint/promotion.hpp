@@ -1,9 +1,9 @@
 #pragma once
 
-#include "tensor/error.hpp"
+#include "base/error.hpp"
 #include "tensor/source.hpp"
 
-namespace rankwise {
+namespace rankwise::tensor {
 
 /// A dtype that holds the values of both. Unlike PyTorch's, it never rounds an integer to a narrow float.
 DType promote(DType a, DType b);
@@ -12,8 +12,8 @@ DType promote(DType a, DType b);
 DType coarser(DType a, DType b);
 
 /// No dtype holds both a negative integer and a uint64 from 2^63 on.
-struct Unrepresentable : Error {
-  using Error::Error;
+struct Unrepresentable : base::Error {
+  using base::Error::Error;
 };
 
 /// Reads another source, which must outlive it, in a dtype that `promote` gave. May throw Unrepresentable.
@@ -28,4 +28,4 @@ class PromotedSource final : public TensorSource {
   const TensorSource& source_;
 };
 
-}  // namespace rankwise
+}  // namespace rankwise::tensor

@@ -1,11 +1,11 @@
-#include "compare/block_judge.hpp"
+#include "tensor/compare/block_judge.hpp"
 
 #include <algorithm>
 #include <cmath>
 #include <cstring>
 #include <limits>
 
-namespace rankwise {
+namespace rankwise::tensor {
 
 BlockJudge::BlockJudge(DType dtype, const Tolerance& tolerance)
     : dtype_(dtype), width_(size_of(dtype)), tolerance_(tolerance), kernels_(close_kernels_for(part_of(dtype))) {
@@ -105,4 +105,4 @@ Tally BlockJudge::tally(const Block& block, std::uint8_t* wrong, const Tally& so
   return tally_slowly(dtype_, block, tolerance_, wrong);
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::tensor

@@ -4,9 +4,9 @@
 #include <cstdint>
 #include <utility>
 
-#include "compare/close_kernel.hpp"
+#include "tensor/compare/close_kernel.hpp"
 
-namespace rankwise {
+namespace rankwise::tensor {
 
 /// Holds runs of elements of one dtype against a tolerance, by the fastest means that is right. Thread-safe.
 class BlockJudge {
@@ -44,4 +44,4 @@ class BlockJudge {
   double sure_atol_ = 0;
 };
 
-}  // namespace rankwise
+}  // namespace rankwise::tensor

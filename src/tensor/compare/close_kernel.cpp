@@ -1,4 +1,4 @@
-#include "compare/close_kernel.hpp"
+#include "tensor/compare/close_kernel.hpp"
 
 #include <algorithm>
 #include <bit>
@@ -9,13 +9,13 @@
 // Highway includes this file again for each instruction set, and its two headers must come in this order.
 // clang-format off
 #undef HWY_TARGET_INCLUDE
-#define HWY_TARGET_INCLUDE "compare/close_kernel.cpp"
+#define HWY_TARGET_INCLUDE "tensor/compare/close_kernel.cpp"
 #include <hwy/foreach_target.h>
 #include <hwy/highway.h>
 // clang-format on
 
 HWY_BEFORE_NAMESPACE();
-namespace rankwise::HWY_NAMESPACE {
+namespace rankwise::tensor::HWY_NAMESPACE {
 namespace {
 
 namespace hn = hwy::HWY_NAMESPACE;
@@ -378,15 +378,15 @@ CloseKernels choose_close_kernels(DType dtype) {
 }
 
 }  // namespace
-}  // namespace rankwise::HWY_NAMESPACE
+}  // namespace rankwise::tensor::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
-namespace rankwise {
+namespace rankwise::tensor {
 
 HWY_EXPORT(choose_close_kernels);
 
 CloseKernels close_kernels_for(DType dtype) { return HWY_DYNAMIC_DISPATCH(choose_close_kernels)(dtype); }
 
-}  // namespace rankwise
+}  // namespace rankwise::tensor
 #endif

@@ -5,9 +5,9 @@
 #include <cstdint>
 #include <optional>
 
-#include "compare/closeness.hpp"
+#include "tensor/compare/closeness.hpp"
 
-namespace rankwise {
+namespace rankwise::tensor {
 
 /// A private copy of some elements of both tensors, so that all figures about them come from one reading.
 struct Block {
@@ -80,4 +80,4 @@ Tally tally_slowly(DType dtype, const Block& block, const Tolerance& tolerance, 
 /// Whether `value` beats `best` as the greatest difference.
 inline bool exceeds(long double value, long double best) { return !(value <= best) && !std::isnan(best); }
 
-}  // namespace rankwise
+}  // namespace rankwise::tensor

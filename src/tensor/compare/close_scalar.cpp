@@ -3,9 +3,9 @@
 #include <cmath>
 #include <limits>
 
-#include "compare/close_kernel.hpp"
+#include "tensor/compare/close_kernel.hpp"
 
-namespace rankwise {
+namespace rankwise::tensor {
 namespace {
 
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
@@ -166,4 +166,4 @@ Tally tally_slowly(DType dtype, const Block& block, const Tolerance& tolerance, 
   return tally;
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::tensor

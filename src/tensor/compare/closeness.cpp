@@ -1,4 +1,4 @@
-#include "compare/closeness.hpp"
+#include "tensor/compare/closeness.hpp"
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
@@ -8,15 +8,15 @@
 #include <map>
 #include <span>
 
-#include "compare/block_judge.hpp"
-#include "compare/spread.hpp"
-#include "compare/tiling.hpp"
-#include "tensor/error.hpp"
+#include "base/error.hpp"
+#include "tensor/compare/block_judge.hpp"
+#include "tensor/compare/spread.hpp"
+#include "tensor/compare/tiling.hpp"
 #include "tensor/strided.hpp"
 
 // Tensors that are close are read once, by a screen that stops at the first wrong element. Otherwise they are read in
 // full, and that one reading gives the verdict and every figure. A last reading only shows whether they have changed.
-namespace rankwise {
+namespace rankwise::tensor {
 namespace {
 
 constexpr size_t kSamples = 256;
@@ -248,12 +248,13 @@ void read_again(const Tiling& tiling, size_t width, const BlockJudge& judge, std
 
 void require_comparable(const TensorSource& actual, const TensorSource& expected, const Tolerance& tolerance) {
   if (actual.dtype() != expected.dtype() || actual.shape() != expected.shape()) {
-    throw Error(fmt::format("cannot compare {} [{}] with {} [{}] element by element", name_of(actual.dtype()),
-                            fmt::join(actual.shape(), ", "), name_of(expected.dtype()),
-                            fmt::join(expected.shape(), ", ")));
+    throw base::Error(fmt::format("cannot compare {} [{}] with {} [{}] element by element", name_of(actual.dtype()),
+                                  fmt::join(actual.shape(), ", "), name_of(expected.dtype()),
+                                  fmt::join(expected.shape(), ", ")));
   }
   if (!(tolerance.rtol >= 0 && tolerance.atol >= 0)) {
-    throw Error(fmt::format("rtol and atol must be at least zero, got {} and {}", tolerance.rtol, tolerance.atol));
+    throw base::Error(
+        fmt::format("rtol and atol must be at least zero, got {} and {}", tolerance.rtol, tolerance.atol));
   }
 }
 
@@ -301,4 +302,4 @@ Mismatch find_mismatch(const TensorSource& actual, const TensorSource& expected,
   return result;
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::tensor

@@ -8,7 +8,7 @@
 
 #include "tensor/source.hpp"
 
-namespace rankwise {
+namespace rankwise::tensor {
 
 /// An element is close when |actual - expected| <= atol + rtol * |expected|. Each step of that is rounded as
 /// torch.isclose rounds it on a CPU, so that the two agree on the tolerance's edge.
@@ -106,4 +106,4 @@ struct Inquiry {
 Mismatch find_mismatch(const TensorSource& actual, const TensorSource& expected, const Tolerance& tolerance,
                        const Inquiry& inquiry = {});
 
-}  // namespace rankwise
+}  // namespace rankwise::tensor

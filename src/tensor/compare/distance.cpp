@@ -1,4 +1,4 @@
-#include "compare/distance.hpp"
+#include "tensor/compare/distance.hpp"
 
 #include <fmt/format.h>
 
@@ -7,11 +7,11 @@
 #include <cstring>
 #include <vector>
 
-#include "compare/kernel.hpp"
-#include "compare/threads.hpp"
-#include "tensor/error.hpp"
+#include "base/error.hpp"
+#include "base/threads.hpp"
+#include "tensor/compare/kernel.hpp"
 
-namespace rankwise {
+namespace rankwise::tensor {
 namespace {
 
 // A block is still in the cache when its bytes are compared, and is little to repeat when it holds a NaN.
@@ -165,8 +165,9 @@ void require_inside(std::span<const Span> spans, std::int64_t actual, std::int64
   for (const Span& span : spans) {
     if (span.count < 0 || span.actual < 0 || span.expected < 0 || span.count > actual - span.actual ||
         span.count > expected - span.expected) {
-      throw Error(fmt::format("distance: {} elements from {} and {} do not lie inside tensors of {} and {} elements",
-                              span.count, span.actual, span.expected, actual, expected));
+      throw base::Error(
+          fmt::format("distance: {} elements from {} and {} do not lie inside tensors of {} and {} elements",
+                      span.count, span.actual, span.expected, actual, expected));
     }
   }
 }
@@ -176,14 +177,14 @@ void require_inside(std::span<const Span> spans, std::int64_t actual, std::int64
 Distance distance(const TensorView& actual, const TensorView& expected, std::span<const Span> spans,
                   std::int64_t row_length) {
   if (row_length < 1) {
-    throw Error(fmt::format("distance: the row length is {}, expected at least 1", row_length));
+    throw base::Error(fmt::format("distance: the row length is {}, expected at least 1", row_length));
   }
   require_inside(spans, actual.numel(), expected.numel());
   const bool same_dtype = actual.dtype == expected.dtype;
   const Inputs in{&actual, &expected, spans, row_length, same_dtype ? kernel_for(expected.dtype) : nullptr};
   const std::vector<Chunk> chunks = cut_into_chunks(spans, row_length);
   std::vector<Partial> partials(chunks.size());
-  for_each_chunk(chunks.size(), [&](size_t i) { partials[i] = measure_chunk(in, chunks[i]); });
+  base::for_each_chunk(chunks.size(), [&](size_t i) { partials[i] = measure_chunk(in, chunks[i]); });
 
   Distance total;
   total.same_bits = same_dtype;
@@ -200,10 +201,11 @@ Distance distance(const TensorView& actual, const TensorView& expected, std::spa
 
 Distance distance(const TensorView& actual, const TensorView& expected) {
   if (actual.numel() != expected.numel()) {
-    throw Error(fmt::format("distance: the tensor has {} elements, expected {}", actual.numel(), expected.numel()));
+    throw base::Error(
+        fmt::format("distance: the tensor has {} elements, expected {}", actual.numel(), expected.numel()));
   }
   const Span whole{0, 0, expected.numel()};
   return distance(actual, expected, {&whole, 1}, row_length_of(expected.shape));
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::tensor

@@ -6,7 +6,7 @@
 #include "tensor/distance.hpp"
 #include "tensor/view.hpp"
 
-namespace rankwise {
+namespace rankwise::tensor {
 
 /// `count` consecutive elements of the actual tensor that correspond to as many of the expected one.
 struct Span {
@@ -29,4 +29,4 @@ inline std::int64_t row_length_of(const Shape& shape) { return shape.empty() || 
 /// The distance between two tensors of equal size, by the rows of the expected one.
 Distance distance(const TensorView& actual, const TensorView& expected);
 
-}  // namespace rankwise
+}  // namespace rankwise::tensor

@@ -1,4 +1,4 @@
-#include "compare/kernel.hpp"
+#include "tensor/compare/kernel.hpp"
 
 #include <algorithm>
 #include <limits>
@@ -6,13 +6,13 @@
 // Highway includes this file again for each instruction set, and its two headers must come in this order.
 // clang-format off
 #undef HWY_TARGET_INCLUDE
-#define HWY_TARGET_INCLUDE "compare/kernel.cpp"
+#define HWY_TARGET_INCLUDE "tensor/compare/kernel.cpp"
 #include <hwy/foreach_target.h>
 #include <hwy/highway.h>
 // clang-format on
 
 HWY_BEFORE_NAMESPACE();
-namespace rankwise::HWY_NAMESPACE {
+namespace rankwise::tensor::HWY_NAMESPACE {
 namespace {
 
 namespace hn = hwy::HWY_NAMESPACE;
@@ -129,15 +129,15 @@ Kernel choose_kernel(DType dtype) {
 }
 
 }  // namespace
-}  // namespace rankwise::HWY_NAMESPACE
+}  // namespace rankwise::tensor::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
-namespace rankwise {
+namespace rankwise::tensor {
 
 HWY_EXPORT(choose_kernel);
 
 Kernel kernel_for(DType dtype) { return HWY_DYNAMIC_DISPATCH(choose_kernel)(dtype); }
 
-}  // namespace rankwise
+}  // namespace rankwise::tensor
 #endif

@@ -3,10 +3,10 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "compare/distance.hpp"
+#include "tensor/compare/distance.hpp"
 #include "tensor/dtype.hpp"
 
-namespace rankwise {
+namespace rankwise::tensor {
 
 /// Measures `rows` consecutive rows of `length` elements, which need not be aligned. It fills in only the five sums.
 /// An element that is not finite makes `error2` not finite, and the caller must then measure the block another way.
@@ -15,4 +15,4 @@ using Kernel = Distance (*)(const std::byte* actual, const std::byte* expected, 
 /// The best kernel that this processor has for two tensors of `dtype`, or null for integers.
 Kernel kernel_for(DType dtype);
 
-}  // namespace rankwise
+}  // namespace rankwise::tensor

@@ -1,10 +1,10 @@
-#include "compare/spread.hpp"
+#include "tensor/compare/spread.hpp"
 
 #include <algorithm>
 #include <bit>
 #include <cstring>
 
-namespace rankwise {
+namespace rankwise::tensor {
 namespace {
 
 constexpr std::int64_t kMostFlags = 65536;
@@ -81,4 +81,4 @@ void merge_spread(const std::vector<Spread>& part, std::vector<Spread>& whole) {
   }
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::tensor

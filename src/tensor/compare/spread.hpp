@@ -3,9 +3,9 @@
 #include <cstdint>
 #include <vector>
 
-#include "compare/closeness.hpp"
+#include "tensor/compare/closeness.hpp"
 
-namespace rankwise {
+namespace rankwise::tensor {
 
 /// One Spread for each dimension, with no position marked.
 std::vector<Spread> empty_spread(const Shape& shape);
@@ -16,4 +16,4 @@ void mark_wrong(const Box& box, std::uint8_t* wrong, std::vector<Spread>& spread
 
 void merge_spread(const std::vector<Spread>& part, std::vector<Spread>& whole);
 
-}  // namespace rankwise
+}  // namespace rankwise::tensor

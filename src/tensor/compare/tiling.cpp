@@ -1,4 +1,4 @@
-#include "compare/tiling.hpp"
+#include "tensor/compare/tiling.hpp"
 
 #include <algorithm>
 #include <array>
@@ -7,9 +7,9 @@
 #include <exception>
 #include <memory>
 
-#include "compare/threads.hpp"
+#include "base/threads.hpp"
 
-namespace rankwise {
+namespace rankwise::tensor {
 namespace {
 
 using Access = TensorSource::Access;
@@ -87,7 +87,8 @@ Tiling::Tiling(const TensorSource& actual, const TensorSource& expected) : actua
     count_ *= divide_up(expected.shape()[i], extent_[i]);
   }
   groups_ = static_cast<size_t>(std::min(count_, kMostGroups));
-  threads_ = std::min(threads_for(static_cast<size_t>(numel_of(expected.shape()) * width / kMegabyte)), budget.threads);
+  threads_ =
+      std::min(base::threads_for(static_cast<size_t>(numel_of(expected.shape()) * width / kMegabyte)), budget.threads);
 }
 
 void Tiling::locate(std::int64_t number, Tile& tile) const {
@@ -127,7 +128,7 @@ bool Tiling::visit(const std::function<bool(size_t, const Tile&)>& visitor,
       }
     }
   };
-  on_threads(threads_, [&] {
+  base::on_threads(threads_, [&] {
     const size_t thread = next_thread++;
     try {
       drain(thread);
@@ -144,4 +145,4 @@ bool Tiling::visit(const std::function<bool(size_t, const Tile&)>& visitor,
   return !stopped;
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::tensor

@@ -6,7 +6,7 @@
 
 #include "tensor/source.hpp"
 
-namespace rankwise {
+namespace rankwise::tensor {
 
 /// The same box of two tensors, each row-major. Valid until the visitor returns.
 struct Tile {
@@ -47,4 +47,4 @@ class Tiling {
   size_t threads_ = 1;
 };
 
-}  // namespace rankwise
+}  // namespace rankwise::tensor

@@ -1,4 +1,4 @@
-#include "diagnose/diagnosis.hpp"
+#include "tensor/diagnose/diagnosis.hpp"
 
 #include <fmt/format.h>
 
@@ -6,10 +6,10 @@
 #include <cstdlib>
 #include <utility>
 
-#include "diagnose/patterns.hpp"
 #include "report/wording.hpp"
+#include "tensor/diagnose/patterns.hpp"
 
-namespace rankwise {
+namespace rankwise::tensor {
 namespace {
 
 Pattern find_pattern(Evidence& evidence, const Region& region) {
@@ -20,11 +20,12 @@ Pattern find_pattern(Evidence& evidence, const Region& region) {
   found = found ? found : find_factor_or_offset(evidence);
   found = found ? found : find_lost_digits(evidence);
   found = found ? found : find_rounding(evidence, region);
-  if (!region.shards.empty() && (!found || found->cause == "values")) {
-    return {"shard", "the error is confined to " + region.shards};
+  if (!region.shards.empty() && (!found || found->cause == report::Cause::kValues)) {
+    return {report::Cause::kShard, "the error is confined to " + region.shards};
   }
-  return found.value_or(
-      Pattern{"values", evidence.mismatch.wrong == 1 ? "one value differs" : "the values differ in no simple pattern"});
+  return found.value_or(Pattern{report::Cause::kValues, evidence.mismatch.wrong == 1
+                                                            ? "one value differs"
+                                                            : "the values differ in no simple pattern"});
 }
 
 /// The least number of two significant digits that is not below `value`, if there is one.
@@ -47,16 +48,18 @@ std::string describe_size(const Diagnosis& diagnosis, DType dtype) {
   if (!std::isfinite(*diagnosis.error)) {
     return "the expected tensor's norm is zero, so the error has no relative size";
   }
-  std::string text = fmt::format("error {} of the tensor's norm", describe_number(*diagnosis.error));
+  std::string text = fmt::format("error {} of the tensor's norm", report::describe_number(*diagnosis.error));
   if (diagnosis.rounding_units) {
-    text += fmt::format(", or {} rounding units of {}", describe_number(*diagnosis.rounding_units),
+    text += fmt::format(", or {} rounding units of {}", report::describe_number(*diagnosis.rounding_units),
                         name_of(part_of(dtype)));
   }
-  return diagnosis.cause == "non_finite" ? text + ", over the finite elements" : text;
+  return diagnosis.cause == report::Cause::kNonFinite ? text + ", over the finite elements" : text;
 }
 
 std::string describe_passing(const Diagnosis& diagnosis) {
-  const char* lead = diagnosis.cause == "rounding" || diagnosis.cause == "precision" ? "with" : "only with";
+  const char* lead = diagnosis.cause == report::Cause::kRounding || diagnosis.cause == report::Cause::kPrecision
+                         ? "with"
+                         : "only with";
   const auto& atol = diagnosis.passing_atol;
   const auto& rtol = diagnosis.passing_rtol;
   if (atol && rtol) {
@@ -93,7 +96,7 @@ void report_race(Diagnosis& diagnosis) {
   } else if (mismatch.actual_changed) {
     who = "each tensor";
   }
-  diagnosis.cause = "race";
+  diagnosis.cause = report::Cause::kRace;
   diagnosis.summary = fmt::format("{} changed while it was compared, so something is still writing to it", who);
   diagnosis.details = {{"advice", "wait for the collective, stream or thread that writes it, and then compare"}};
 }
@@ -117,17 +120,17 @@ Diagnosis diagnose(const TensorSource& actual, const TensorSource& expected, con
   if (diagnosis.mismatch.close()) {
     return diagnosis;
   }
-  diagnosis.cause = std::move(pattern.cause);
+  diagnosis.cause = pattern.cause;
   diagnosis.summary = std::move(pattern.summary);
   if (diagnosis.mismatch.count > 1) {
     diagnosis.details.push_back({"where", std::move(region.text)});
   }
   add_figures(diagnosis, actual.dtype());
-  if (diagnosis.cause == "rounding" || diagnosis.summary.find("consistent with") != std::string::npos) {
+  if (diagnosis.cause == report::Cause::kRounding || diagnosis.summary.find("consistent with") != std::string::npos) {
     diagnosis.details.push_back(
         {"advice", "two tensors cannot prove that; `rankwise check` measures how much rounding a program has"});
   }
   return diagnosis;
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::tensor

@@ -4,24 +4,25 @@
 #include <string>
 #include <vector>
 
-#include "compare/closeness.hpp"
 #include "report/report.hpp"
+#include "tensor/compare/closeness.hpp"
 
-namespace rankwise {
+namespace rankwise::tensor {
 
 /// The verdict on two tensors, and what their difference looks like.
 struct Diagnosis {
   Mismatch mismatch;
   /// Empty when they are close. Otherwise race, non_finite, scale, offset, zeros, transpose, permutation, precision,
   /// shard, rounding (which only means consistent with it) or values.
-  std::string cause;
+  report::Cause cause = report::Cause::kNone;
   std::string summary;          ///< One line: the cause in words.
   std::optional<double> error;  ///< The norm of the finite differences over the expected tensor's. May be infinite.
   std::optional<double> rounding_units;  ///< `error` over the dtype's unit roundoff.
   /// Each is enough to pass with the other tolerance as it is, and rounded up to be short.
   std::optional<double> passing_atol;
   std::optional<double> passing_rtol;
-  std::vector<Detail> details;  ///< The evidence that follows the summary: "where", "size", "passes" and others.
+  std::vector<report::Detail>
+      details;  ///< The evidence that follows the summary: "where", "size", "passes" and others.
 };
 
 /// Compares two tensors of one shape and dtype, and explains a mismatch. `suspicious` is as in Inquiry.
@@ -35,4 +36,4 @@ std::string describe_mismatch(const Diagnosis& diagnosis, DType dtype, const Sha
                               const std::string& identifier = "", const std::string& rtol_text = "",
                               const std::string& atol_text = "");
 
-}  // namespace rankwise
+}  // namespace rankwise::tensor

@@ -1,4 +1,4 @@
-#include "diagnose/evidence.hpp"
+#include "tensor/diagnose/evidence.hpp"
 
 #include <fmt/format.h>
 
@@ -7,7 +7,7 @@
 #include <numbers>
 #include <utility>
 
-namespace rankwise {
+namespace rankwise::tensor {
 namespace {
 
 constexpr std::int64_t kSurveyRuns = 32;
@@ -123,4 +123,4 @@ std::string Evidence::basis(size_t checked) const {
   return std::cmp_less(checked, mismatch.wrong) ? fmt::format(", judging by {} samples", checked) : "";
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::tensor

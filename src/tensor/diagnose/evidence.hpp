@@ -4,16 +4,17 @@
 #include <string>
 #include <vector>
 
-#include "compare/closeness.hpp"
-#include "diagnose/probe.hpp"
+#include "report/cause.hpp"
+#include "tensor/compare/closeness.hpp"
+#include "tensor/diagnose/probe.hpp"
 
-namespace rankwise {
+namespace rankwise::tensor {
 
 using Elements = std::vector<Element>;
 
 /// A cause that the evidence supports, as in Diagnosis.
 struct Pattern {
-  std::string cause;
+  report::Cause cause = report::Cause::kNone;
   std::string summary;
 };
 
@@ -59,4 +60,4 @@ struct Evidence {
   Elements gross;   ///< Those of `wrong` whose error is beyond `noise`.
 };
 
-}  // namespace rankwise
+}  // namespace rankwise::tensor

@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <cmath>
 
-#include "diagnose/patterns.hpp"
-#include "diagnose/python_repr.hpp"
+#include "tensor/diagnose/patterns.hpp"
+#include "tensor/diagnose/python_repr.hpp"
 
-namespace rankwise {
+namespace rankwise::tensor {
 namespace {
 
 /// The most of the error that an explanation may leave.
@@ -120,16 +120,17 @@ std::optional<Pattern> fit(const Elements& elements, bool whole, const Evidence&
   const std::string place = mismatch.wrong == mismatch.count ? "" : " in the wrong elements";
   const std::string scope = whole ? place : " where the error is large" + evidence.basis(elements.size());
   if (factor.fits && (!offset.fits || 3 * factor.left < offset.left)) {
-    return Pattern{"scale",
+    return Pattern{report::Cause::kScale,
                    fmt::format("actual is {} times expected{}", describe_factor(factor, evidence.unit), scope)};
   }
   if (offset.fits && (!factor.fits || 3 * offset.left < factor.left)) {
-    return Pattern{"offset", fmt::format("actual is expected {}{}", describe_offset(offset, evidence.unit), scope)};
+    return Pattern{report::Cause::kOffset,
+                   fmt::format("actual is expected {}{}", describe_offset(offset, evidence.unit), scope)};
   }
   if (factor.fits) {
-    return Pattern{
-        "values", fmt::format("{} times expected fits as well as expected {}{}", describe_factor(factor, evidence.unit),
-                              describe_offset(offset, evidence.unit), scope)};
+    return Pattern{report::Cause::kValues,
+                   fmt::format("{} times expected fits as well as expected {}{}",
+                               describe_factor(factor, evidence.unit), describe_offset(offset, evidence.unit), scope)};
   }
   return std::nullopt;
 }
@@ -141,7 +142,7 @@ std::optional<Pattern> find_factor_or_offset(const Evidence& evidence) {
   const Elements& gross = evidence.gross;
   const size_t distinct = count_distinct(wrong, &Element::expected);
   if (distinct == 1 && gross.size() >= 3 && count_distinct(wrong, &Element::actual) == 1) {
-    return Pattern{"values",
+    return Pattern{report::Cause::kValues,
                    fmt::format("actual is {} where {} is expected{}", python_item(evidence.dtype, wrong[0].actual),
                                python_item(evidence.dtype, wrong[0].expected), evidence.basis(wrong.size()))};
   }
@@ -161,4 +162,4 @@ std::optional<Pattern> find_factor_or_offset(const Evidence& evidence) {
   return mixed ? fit(gross, false, evidence) : std::nullopt;
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::tensor

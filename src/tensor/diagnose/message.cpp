@@ -3,11 +3,11 @@
 #include <cmath>
 #include <limits>
 
-#include "diagnose/diagnosis.hpp"
-#include "diagnose/python_repr.hpp"
+#include "tensor/diagnose/diagnosis.hpp"
+#include "tensor/diagnose/python_repr.hpp"
 #include "tensor/strided.hpp"
 
-namespace rankwise {
+namespace rankwise::tensor {
 namespace {
 
 /// What follows each difference: " (up to 1e-05 allowed)", or nothing when equality was asked for.
@@ -82,11 +82,11 @@ std::string describe_mismatch(const Diagnosis& diagnosis, DType dtype, const Sha
   }
 
   // Lines are not wrapped, because tests match the text of an exception against patterns.
-  text += fmt::format("\n  {:9} {}: {}", "cause", diagnosis.cause, diagnosis.summary);
-  for (const Detail& detail : diagnosis.details) {
+  text += fmt::format("\n  {:9} {}: {}", "cause", report::to_string(diagnosis.cause), diagnosis.summary);
+  for (const report::Detail& detail : diagnosis.details) {
     text += fmt::format("\n  {:9} {}", detail.label, detail.text);
   }
   return text;
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::tensor

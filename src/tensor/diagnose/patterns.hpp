@@ -2,12 +2,12 @@
 
 #include <optional>
 
-#include "diagnose/evidence.hpp"
-#include "diagnose/region.hpp"
+#include "tensor/diagnose/evidence.hpp"
+#include "tensor/diagnose/region.hpp"
 
 // Each looks for one kind of fault, and answers only if chance would hardly have left the same evidence. All but the
 // first expect every difference to be finite.
-namespace rankwise {
+namespace rankwise::tensor {
 
 std::optional<Pattern> find_non_finite(const Evidence& evidence);
 
@@ -26,4 +26,4 @@ std::optional<Pattern> find_lost_digits(const Evidence& evidence);
 /// An error without structure, of the size of rounding in the dtype or in a narrower one.
 std::optional<Pattern> find_rounding(const Evidence& evidence, const Region& region);
 
-}  // namespace rankwise
+}  // namespace rankwise::tensor

@@ -1,10 +1,10 @@
-#include "diagnose/probe.hpp"
+#include "tensor/diagnose/probe.hpp"
 
 #include <algorithm>
 
 #include "tensor/strided.hpp"
 
-namespace rankwise {
+namespace rankwise::tensor {
 namespace {
 
 constexpr std::int64_t kLargestReadWhole = 16384;
@@ -52,4 +52,4 @@ std::vector<Value> Probe::run(std::int64_t index, std::int64_t most) const {
   return values;
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::tensor

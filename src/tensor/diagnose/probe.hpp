@@ -7,7 +7,7 @@
 
 #include "tensor/source.hpp"
 
-namespace rankwise {
+namespace rankwise::tensor {
 
 /// Reads single elements of a tensor, and only so many: each read may be a system call or a copy from a device.
 class Probe {
@@ -27,4 +27,4 @@ class Probe {
   std::unordered_map<std::int64_t, Value> seen_;
 };
 
-}  // namespace rankwise
+}  // namespace rankwise::tensor

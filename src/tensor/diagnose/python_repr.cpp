@@ -1,11 +1,11 @@
-#include "diagnose/python_repr.hpp"
+#include "tensor/diagnose/python_repr.hpp"
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
 #include <cmath>
 
-namespace rankwise {
+namespace rankwise::tensor {
 namespace {
 
 // fmt and Python agree on the shortest digits and on where exponents begin, but Python gives NaN no sign.
@@ -43,4 +43,4 @@ std::string python_tuple(const Shape& position) {
   return fmt::format("({}{})", fmt::join(position, ", "), position.size() == 1 ? "," : "");
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::tensor

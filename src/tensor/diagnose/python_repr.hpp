@@ -5,7 +5,7 @@
 #include "tensor/view.hpp"
 
 // Values as Python prints them, which is how PyTorch's messages hold them.
-namespace rankwise {
+namespace rankwise::tensor {
 
 /// "2.0", "1e-05", "nan".
 std::string python_float(double value);
@@ -16,4 +16,4 @@ std::string python_item(DType dtype, const Value& value);
 /// "(1,)", "(0, 3)".
 std::string python_tuple(const Shape& position);
 
-}  // namespace rankwise
+}  // namespace rankwise::tensor

@@ -7,10 +7,10 @@
 #include <numeric>
 #include <set>
 
-#include "diagnose/patterns.hpp"
+#include "tensor/diagnose/patterns.hpp"
 #include "tensor/strided.hpp"
 
-namespace rankwise {
+namespace rankwise::tensor {
 namespace {
 
 /// For an index into the actual tensor, the index of the expected element that it holds.
@@ -144,7 +144,7 @@ class Search {
                                [&](const Element& element) { return gap(element, origin(element.index)).has_value(); });
   }
 
-  [[nodiscard]] Pattern claim(const char* cause, const std::string& text) const {
+  [[nodiscard]] Pattern claim(report::Cause cause, const std::string& text) const {
     return {cause, text + evidence_.basis(witnesses_.size())};
   }
 
@@ -165,14 +165,16 @@ class Search {
         };
         if (shape_[first] == shape_[second]) {
           if (explains_all(mirrored)) {
-            return claim("transpose", "actual is expected " + how);
+            return claim(report::Cause::kTranspose, "actual is expected " + how);
           }
         } else if (strides_[first] == shape_[second] * strides_[second]) {
           if (explains_all(exchanged(shape_[first], shape_[second], strides_[second]))) {
-            return claim("transpose", fmt::format("actual is expected {}, then reshaped to its old shape", how));
+            return claim(report::Cause::kTranspose,
+                         fmt::format("actual is expected {}, then reshaped to its old shape", how));
           }
           if (explains_all(exchanged(shape_[second], shape_[first], strides_[second]))) {
-            return claim("transpose", fmt::format("expected is actual {}, then reshaped to its old shape", how));
+            return claim(report::Cause::kTranspose,
+                         fmt::format("expected is actual {}, then reshaped to its old shape", how));
           }
         }
       }
@@ -186,7 +188,7 @@ class Search {
       const std::int64_t outer = evidence_.mismatch.count / strides_[dim - 1];
       for (const std::int64_t parts : {2, 3, 4, 8}) {
         if (outer > 1 && shape_[dim] % parts == 0 && explains_all(exchanged(outer, parts, strides_[dim - 1] / parts))) {
-          return claim("permutation",
+          return claim(report::Cause::kPermutation,
                        fmt::format("actual holds expected's {} shards of dimension {} one after another, "
                                    "as if they were joined along dimension 0",
                                    parts, dim));
@@ -220,7 +222,8 @@ class Search {
             const std::int64_t here = position(index, dim);
             return index + ((((here - shift + size) % size) - here) * strides_[dim]);
           })) {
-        return claim("permutation", fmt::format("actual is expected rolled by {} along dimension {}", shift, dim));
+        return claim(report::Cause::kPermutation,
+                     fmt::format("actual is expected rolled by {} along dimension {}", shift, dim));
       }
     }
     return std::nullopt;
@@ -283,7 +286,7 @@ class Search {
     if (bits < kBitsNeeded || (width * evidence_.mismatch.count == shape_[dim] && !only_reordered)) {
       return std::nullopt;
     }
-    return Pattern{"permutation", describe_moves(moves, dim, shape_, width) + evidence_.basis(checked)};
+    return Pattern{report::Cause::kPermutation, describe_moves(moves, dim, shape_, width) + evidence_.basis(checked)};
   }
 
   Evidence& evidence_;
@@ -298,4 +301,4 @@ std::optional<Pattern> find_rearrangement(Evidence& evidence) {
   return evidence.gross.size() < 2 ? std::nullopt : Search(evidence).run();
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::tensor

@@ -1,4 +1,4 @@
-#include "diagnose/region.hpp"
+#include "tensor/diagnose/region.hpp"
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
@@ -6,10 +6,10 @@
 #include <algorithm>
 #include <cmath>
 
-#include "diagnose/python_repr.hpp"
+#include "tensor/diagnose/python_repr.hpp"
 #include "tensor/strided.hpp"
 
-namespace rankwise {
+namespace rankwise::tensor {
 namespace {
 
 using Runs = std::vector<Interval>;
@@ -288,4 +288,4 @@ Region locate(const Evidence& evidence) {
   return {.text = describe_scatter(mismatch, shape)};
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::tensor

@@ -4,9 +4,9 @@
 #include <string>
 #include <vector>
 
-#include "diagnose/evidence.hpp"
+#include "tensor/diagnose/evidence.hpp"
 
-namespace rankwise {
+namespace rankwise::tensor {
 
 /// Positions `begin` to `end` of one dimension, without `end`.
 struct Interval {
@@ -30,4 +30,4 @@ struct Region {
 
 Region locate(const Evidence& evidence);
 
-}  // namespace rankwise
+}  // namespace rankwise::tensor

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <cmath>
 
-#include "diagnose/patterns.hpp"
+#include "tensor/diagnose/patterns.hpp"
 
-namespace rankwise {
+namespace rankwise::tensor {
 namespace {
 
 /// Fewer elements say nothing about how an error is distributed.
@@ -69,15 +69,16 @@ std::optional<Pattern> find_digits_of(DType narrow, bool in_actual, const Eviden
   // An error far below the narrow dtype's spacing rounds away too, if the narrow side holds round numbers.
   const bool fills_spacing = !all_within(evidence, unit / 16);
   if (is_cast && (uses_all ? varied || narrow == DType::kF32 : varied && digits > most) && fills_spacing) {
-    return Pattern{"precision",
+    return Pattern{report::Cause::kPrecision,
                    fmt::format("{} is {} rounded to {}{}{}", name, other_name, format,
                                digits > most ? " in the wrong elements" : "", evidence.basis(wrong.size()))};
   }
   if (uses_all && other_digits > most && varied && error >= unit / 16 && error <= 8 * unit &&
       all_within(evidence, 32 * unit) && !has_outliers(evidence)) {
-    return Pattern{"precision", fmt::format("{} has only the {} significant bits of {}, {} has {}, and the error is "
-                                            "of that size",
-                                            name, most, format, other_name, other_digits)};
+    return Pattern{report::Cause::kPrecision,
+                   fmt::format("{} has only the {} significant bits of {}, {} has {}, and the error is "
+                               "of that size",
+                               name, most, format, other_name, other_digits)};
   }
   return std::nullopt;
 }
@@ -123,7 +124,7 @@ std::optional<Pattern> find_rounding(const Evidence& evidence, const Region& reg
   const bool last_digits = all_within(evidence, std::min(4 * evidence.unit, 0.25));
   if (*error <= evidence.noise &&
       (last_digits || (!structured && all_within(evidence, many ? 4 * evidence.noise : evidence.noise)))) {
-    return Pattern{"rounding", fmt::format("the error is consistent with rounding in {}", dtype)};
+    return Pattern{report::Cause::kRounding, fmt::format("the error is consistent with rounding in {}", dtype)};
   }
   // Two unrelated tensors with a large mean are as near as this, but not near beside their own variation.
   const bool follows = std::sqrt(mismatch.all.error2 / static_cast<double>(mismatch.count)) <
@@ -131,10 +132,11 @@ std::optional<Pattern> find_rounding(const Evidence& evidence, const Region& reg
   const std::string_view narrow = arithmetic_like(*error);
   if (many && !structured && follows && *error > evidence.noise && !narrow.empty() &&
       all_within(evidence, 32 * *error)) {
-    return Pattern{"precision", fmt::format("the error is too large for {}, and consistent with a step computed in {}",
-                                            dtype, narrow)};
+    return Pattern{
+        report::Cause::kPrecision,
+        fmt::format("the error is too large for {}, and consistent with a step computed in {}", dtype, narrow)};
   }
   return std::nullopt;
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::tensor

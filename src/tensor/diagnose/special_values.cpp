@@ -4,9 +4,9 @@
 #include <algorithm>
 #include <cmath>
 
-#include "diagnose/patterns.hpp"
+#include "tensor/diagnose/patterns.hpp"
 
-namespace rankwise {
+namespace rankwise::tensor {
 namespace {
 
 std::string count_elements(std::int64_t count) { return fmt::format("{} element{}", count, count == 1 ? "" : "s"); }
@@ -54,7 +54,7 @@ std::optional<Pattern> find_non_finite(const Evidence& evidence) {
     parts.push_back(describe_infinities(mismatch));
   }
   mention("finite values differ", mismatch.wrong - count);
-  return Pattern{"non_finite", fmt::format("{}", fmt::join(parts, "; "))};
+  return Pattern{report::Cause::kNonFinite, fmt::format("{}", fmt::join(parts, "; "))};
 }
 
 std::optional<Pattern> find_zeros(const Evidence& evidence, const Region& region) {
@@ -69,7 +69,7 @@ std::optional<Pattern> find_zeros(const Evidence& evidence, const Region& region
       continue;
     }
     if (zeros == mismatch.count && zeros >= 3) {
-      return Pattern{"zeros", fmt::format("{} is all zeros", name)};
+      return Pattern{report::Cause::kZeros, fmt::format("{} is all zeros", name)};
     }
     // In a mask or after a ReLU, every other wrong element is a zero by chance.
     const bool filled = region.block && zeros == mismatch.wrong && count_distinct(gross, other) >= 4;
@@ -77,14 +77,15 @@ std::optional<Pattern> find_zeros(const Evidence& evidence, const Region& region
       continue;
     }
     if (zeros == mismatch.wrong) {
-      return Pattern{"zeros", fmt::format("{} is zero in all {} wrong elements", name, zeros)};
+      return Pattern{report::Cause::kZeros, fmt::format("{} is zero in all {} wrong elements", name, zeros)};
     }
     if (gross.size() < evidence.wrong.size()) {
-      return Pattern{"zeros", fmt::format("{} is zero in {} of the wrong elements, and the other errors are small{}",
-                                          name, zeros, evidence.basis(evidence.wrong.size()))};
+      return Pattern{report::Cause::kZeros,
+                     fmt::format("{} is zero in {} of the wrong elements, and the other errors are small{}", name,
+                                 zeros, evidence.basis(evidence.wrong.size()))};
     }
   }
   return std::nullopt;
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::tensor

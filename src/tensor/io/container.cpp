@@ -1,4 +1,4 @@
-#include "tensor/container.hpp"
+#include "tensor/io/container.hpp"
 
 #include <fcntl.h>
 #include <fmt/format.h>
@@ -10,19 +10,19 @@
 #include <nlohmann/json.hpp>
 #include <tuple>
 
-namespace rankwise {
+namespace rankwise::tensor {
 namespace {
 
 namespace fs = std::filesystem;
 
-Descriptor open_regular(const fs::path& path, struct stat& status) {
+base::Descriptor open_regular(const fs::path& path, struct stat& status) {
   // Without O_NONBLOCK, opening a named pipe would wait for a writer.
-  Descriptor fd(::open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
+  base::Descriptor fd(::open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
   if (!fd || ::fstat(fd.get(), &status) != 0) {
-    throw_errno("cannot read " + path.string());
+    base::throw_errno("cannot read " + path.string());
   }
   if (!S_ISREG(status.st_mode)) {
-    throw Error("cannot read " + path.string() + ": not a regular file");
+    throw base::Error("cannot read " + path.string() + ": not a regular file");
   }
   return fd;
 }
@@ -33,16 +33,16 @@ auto version_of(const struct stat& status) {
 
 }  // namespace
 
-void Container::read(const Descriptor& fd, std::int64_t offset, size_t count, void* out) const {
+void Container::read(const base::Descriptor& fd, std::int64_t offset, size_t count, void* out) const {
   for (size_t filled = 0; filled < count;) {
     const ssize_t got =
         ::pread(fd.get(), static_cast<char*>(out) + filled, count - filled, offset + static_cast<off_t>(filled));
     if (got > 0) {
       filled += static_cast<size_t>(got);
     } else if (got == 0) {
-      throw Error(name + " was truncated while it was being read");
+      throw base::Error(name + " was truncated while it was being read");
     } else if (errno != EINTR) {
-      throw_errno("cannot read " + name);
+      base::throw_errno("cannot read " + name);
     }
   }
 }
@@ -58,41 +58,41 @@ SharedContainer file_container(const fs::path& path) {
   open_regular(path, first);
   const auto reopen = [path, version = version_of(first)] {
     struct stat now = {};
-    Descriptor fd = open_regular(path, now);
+    base::Descriptor fd = open_regular(path, now);
     if (version_of(now) != version) {
-      throw Error(path.string() + " changed while it was being read; wait until it has been written");
+      throw base::Error(path.string() + " changed while it was being read; wait until it has been written");
     }
     return fd;
   };
   return std::make_shared<Container>(Container{path.string(), first.st_size, reopen});
 }
 
-SharedContainer descriptor_container(Descriptor fd, const std::string& name) {
+SharedContainer descriptor_container(base::Descriptor fd, const std::string& name) {
   struct stat status = {};
   if (::fstat(fd.get(), &status) != 0) {
-    throw_errno("cannot read " + name);
+    base::throw_errno("cannot read " + name);
   }
-  const auto duplicate = [name, held = std::make_shared<Descriptor>(std::move(fd))] {
-    Descriptor copy(::fcntl(held->get(), F_DUPFD_CLOEXEC, 0));
+  const auto duplicate = [name, held = std::make_shared<base::Descriptor>(std::move(fd))] {
+    base::Descriptor copy(::fcntl(held->get(), F_DUPFD_CLOEXEC, 0));
     if (!copy) {
-      throw_errno("cannot read " + name);
+      base::throw_errno("cannot read " + name);
     }
     return copy;
   };
   return std::make_shared<Container>(Container{name, status.st_size, duplicate});
 }
 
-Descriptor temporary_file(std::int64_t size) {
+base::Descriptor temporary_file(std::int64_t size) {
   const char* variable = std::getenv("TMPDIR");
   const std::string folder = variable == nullptr || *variable == '\0' ? "/tmp" : variable;
   std::string name = folder + "/rankwise-XXXXXX";
-  Descriptor fd(::mkostemp(name.data(), O_CLOEXEC));
+  base::Descriptor fd(::mkostemp(name.data(), O_CLOEXEC));
   struct statvfs disk = {};
   if (!fd || ::unlink(name.c_str()) != 0 || ::fstatvfs(fd.get(), &disk) != 0) {
-    throw_errno("cannot create a temporary file in " + folder + " (set TMPDIR)");
+    base::throw_errno("cannot create a temporary file in " + folder + " (set TMPDIR)");
   }
   if (const std::uint64_t free = disk.f_bavail * disk.f_frsize; std::cmp_less(free, size)) {
-    throw Error(fmt::format("{} bytes are needed in {}, which has {} free (set TMPDIR)", size, folder, free));
+    throw base::Error(fmt::format("{} bytes are needed in {}, which has {} free (set TMPDIR)", size, folder, free));
   }
   return fd;
 }
@@ -101,7 +101,7 @@ fs::path path_below(const fs::path& folder, const std::string& name) {
   const fs::path relative(name);
   if (name.empty() || name.find('\0') != std::string::npos || relative.is_absolute() ||
       std::any_of(relative.begin(), relative.end(), [](const fs::path& part) { return part == ".."; })) {
-    throw Error(fmt::format("it names the file {}, which is not inside its folder", in_quotes(name)));
+    throw base::Error(fmt::format("it names the file {}, which is not inside its folder", in_quotes(name)));
   }
   return folder / relative;
 }
@@ -111,4 +111,4 @@ std::string in_quotes(std::string_view name) {
   return json(std::string(name.substr(0, 200))).dump(-1, ' ', true, json::error_handler_t::replace);
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::tensor

@@ -1,4 +1,4 @@
-#include "tensor/npy.hpp"
+#include "tensor/io/npy.hpp"
 
 #include <fmt/format.h>
 
@@ -10,7 +10,7 @@
 
 #include "tensor/strided.hpp"
 
-namespace rankwise {
+namespace rankwise::tensor {
 namespace {
 
 constexpr std::string_view kMagic = "\x93NUMPY";
@@ -93,7 +93,7 @@ class Literal {
   }
 
   [[noreturn]] void refuse(std::string_view wanted) const {
-    throw Error(fmt::format("its header has {} where {} belongs", in_quotes(rest_.substr(0, 24)), wanted));
+    throw base::Error(fmt::format("its header has {} where {} belongs", in_quotes(rest_.substr(0, 24)), wanted));
   }
 
  private:
@@ -110,17 +110,18 @@ struct Header {
 
 void parse_type(Literal& literal, Header& header) {
   if (literal.take("[")) {
-    throw Error("it holds a structured array; save each field as an array of its own");
+    throw base::Error("it holds a structured array; save each field as an array of its own");
   }
   const std::string_view description = literal.string();
   const std::string_view code = description.substr(description.find_first_of("<>|=") == 0 ? 1 : 0);
   if (code.starts_with('O')) {
-    throw Error("it holds pickled Python objects, which could run code and are never loaded");
+    throw base::Error("it holds pickled Python objects, which could run code and are never loaded");
   }
   const auto type = std::find_if(kTypes.begin(), kTypes.end(), [&](const auto& entry) { return entry.first == code; });
   if (type == kTypes.end()) {
-    throw Error(fmt::format("its dtype is {}; expected bool, an integer, float16 to float64, complex64 or complex128",
-                            in_quotes(description)));
+    throw base::Error(
+        fmt::format("its dtype is {}; expected bool, an integer, float16 to float64, complex64 or complex128",
+                    in_quotes(description)));
   }
   header.dtype = type->second;
   header.big_endian = description.starts_with('>');
@@ -133,7 +134,7 @@ void parse_fields(std::string_view text, Header& header) {
   while (!missing.empty()) {
     const std::string_view key = literal.string();
     if (std::erase(missing, key) == 0) {
-      throw Error(fmt::format("its header has the key {}, where {} belongs", in_quotes(key), missing.front()));
+      throw base::Error(fmt::format("its header has the key {}, where {} belongs", in_quotes(key), missing.front()));
     }
     literal.expect(":");
     if (key == "descr") {
@@ -155,14 +156,14 @@ void parse_fields(std::string_view text, Header& header) {
 Header parse_header(std::string_view start, std::int64_t size) {
   constexpr size_t kLongestPrefix = 12;
   if (start.size() < kLongestPrefix) {
-    throw Error(fmt::format("it is truncated to {} bytes", size));
+    throw base::Error(fmt::format("it is truncated to {} bytes", size));
   }
   if (!start.starts_with(kMagic)) {
-    throw Error("it does not begin as a NumPy array does");
+    throw base::Error("it does not begin as a NumPy array does");
   }
   const int version = static_cast<unsigned char>(start[6]);
   if (version < 1 || version > 3) {
-    throw Error(fmt::format("it has version {}; expected 1, 2 or 3", version));
+    throw base::Error(fmt::format("it has version {}; expected 1, 2 or 3", version));
   }
   const size_t prefix = version == 1 ? 10 : kLongestPrefix;
   std::uint32_t length = 0;
@@ -170,17 +171,17 @@ Header parse_header(std::string_view start, std::int64_t size) {
   Header header;
   header.size = static_cast<std::int64_t>(prefix + length);
   if (header.size > size) {
-    throw Error(fmt::format("its header claims {} bytes, but it is truncated to {}", header.size, size));
+    throw base::Error(fmt::format("its header claims {} bytes, but it is truncated to {}", header.size, size));
   }
   if (header.size > kLongestStart) {
-    throw Error(fmt::format("its header claims {} bytes, and at most {} are read", header.size, kLongestStart));
+    throw base::Error(fmt::format("its header claims {} bytes, and at most {} are read", header.size, kLongestStart));
   }
   parse_fields(start.substr(prefix, length), header);
   const std::int64_t needed = checked_bytes(header.dtype, header.shape);
   // More data may be further arrays, which must not pass unseen.
   if (const std::int64_t held = size - header.size; held != needed) {
-    throw Error(fmt::format("{} elements of {} need {} bytes, but it {} {}", numel_of(header.shape),
-                            name_of(header.dtype), needed, held < needed ? "is truncated to" : "has", held));
+    throw base::Error(fmt::format("{} elements of {} need {} bytes, but it {} {}", numel_of(header.shape),
+                                  name_of(header.dtype), needed, held < needed ? "is truncated to" : "has", held));
   }
   return header;
 }
@@ -213,13 +214,13 @@ StoredTensors index_npz(const ZipArchive& archive) {
       const auto [container, offset] = archive.locate(member);
       const std::string name = member.name.substr(0, member.name.size() - (member.name.ends_with(".npy") ? 4 : 0));
       if (!tensors.emplace(name, tensor_at(header, container, offset)).second) {
-        throw Error("its name is used twice");
+        throw base::Error("its name is used twice");
       }
-    } catch (const Error& error) {
-      throw Error(fmt::format("member {}: {}", in_quotes(member.name), error.what()));
+    } catch (const base::Error& error) {
+      throw base::Error(fmt::format("member {}: {}", in_quotes(member.name), error.what()));
     }
   }
   return tensors;
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::tensor

@@ -8,7 +8,7 @@
 
 #include "tensor/view.hpp"
 
-namespace rankwise {
+namespace rankwise::tensor {
 
 /// A tensor that keeps its memory alive: a read-only file mapping, or a buffer. Copies share it.
 struct Tensor : TensorView {
@@ -25,4 +25,4 @@ std::string safetensors_header(std::span<const std::pair<std::string, TensorView
 /// the write fails. Several processes may write the same file at once.
 void write_safetensors(const std::filesystem::path& file, const std::string& name, const TensorView& tensor);
 
-}  // namespace rankwise
+}  // namespace rankwise::tensor

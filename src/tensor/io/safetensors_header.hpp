@@ -2,9 +2,9 @@
 
 #include <string_view>
 
-#include "tensor/stored.hpp"
+#include "tensor/io/stored.hpp"
 
-namespace rankwise {
+namespace rankwise::tensor {
 
 /// Reads the header only. Throws an Error that leaves the file's name to the caller.
 StoredTensors index_safetensors(const SharedContainer& file);
@@ -13,4 +13,4 @@ StoredTensors index_safetensors(const SharedContainer& file);
 /// would take it gigabytes to reject.
 bool nests_deeper(std::string_view text, int levels);
 
-}  // namespace rankwise
+}  // namespace rankwise::tensor

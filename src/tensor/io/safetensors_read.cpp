@@ -13,12 +13,12 @@
 #include <utility>
 #include <vector>
 
-#include "tensor/descriptor.hpp"
-#include "tensor/error.hpp"
-#include "tensor/safetensors.hpp"
-#include "tensor/safetensors_header.hpp"
+#include "base/descriptor.hpp"
+#include "base/error.hpp"
+#include "tensor/io/safetensors.hpp"
+#include "tensor/io/safetensors_header.hpp"
 
-namespace rankwise {
+namespace rankwise::tensor {
 namespace {
 
 static_assert(std::endian::native == std::endian::little, "safetensors files are little-endian and used in place");
@@ -48,7 +48,7 @@ Contents copy_contents(int fd, size_t size, const std::string& what) {
     } else if (count == 0) {
       break;
     } else if (errno != EINTR) {
-      throw_errno(what);
+      base::throw_errno(what);
     }
   }
   return {std::shared_ptr<const void>(buffer, buffer->data()), filled};
@@ -57,13 +57,13 @@ Contents copy_contents(int fd, size_t size, const std::string& what) {
 Contents open_contents(const std::filesystem::path& file) {
   const std::string what = "cannot read " + file.string();
   // Without O_NONBLOCK, opening a named pipe would wait for a writer.
-  const Descriptor fd(::open(file.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
+  const base::Descriptor fd(::open(file.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
   struct stat status = {};
   if (!fd || ::fstat(fd.get(), &status) != 0) {
-    throw_errno(what);
+    base::throw_errno(what);
   }
   if (!S_ISREG(status.st_mode)) {
-    throw Error(what + ": not a regular file");
+    throw base::Error(what + ": not a regular file");
   }
   const auto size = static_cast<size_t>(status.st_size);
   if (size <= kLargestCopied) {
@@ -71,7 +71,7 @@ Contents open_contents(const std::filesystem::path& file) {
   }
   void* address = ::mmap(nullptr, size, PROT_READ, MAP_SHARED, fd.get(), 0);
   if (address == MAP_FAILED) {
-    throw_errno(what);
+    base::throw_errno(what);
   }
   return {std::shared_ptr<void>(address, [size](void* mapping) { ::munmap(mapping, size); }), size};
 }
@@ -79,13 +79,13 @@ Contents open_contents(const std::filesystem::path& file) {
 std::vector<std::int64_t> counts_of(const json& entry, const char* key) {
   const auto list = entry.find(key);
   if (list == entry.end() || !list->is_array()) {
-    throw Error(fmt::format("\"{}\" is missing or not a list", key));
+    throw base::Error(fmt::format("\"{}\" is missing or not a list", key));
   }
   std::vector<std::int64_t> counts;
   counts.reserve(list->size());
   for (const json& item : *list) {
     if (!item.is_number_unsigned() || item.get<std::uint64_t>() > kLargestCount) {
-      throw Error(fmt::format("\"{}\" must hold integers from 0 to 2^63 - 1", key));
+      throw base::Error(fmt::format("\"{}\" must hold integers from 0 to 2^63 - 1", key));
     }
     counts.push_back(item.get<std::int64_t>());
   }
@@ -100,20 +100,21 @@ struct Placed {
 Placed parse_tensor(const json& entry, size_t size) {
   const auto code = entry.find("dtype");
   if (code == entry.end() || !code->is_string()) {
-    throw Error("\"dtype\" is missing or not a string");
+    throw base::Error("\"dtype\" is missing or not a string");
   }
   TensorView view{dtype_from_code(code->get_ref<const std::string&>()), counts_of(entry, "shape"), nullptr};
   checked_bytes(view.dtype, view.shape);
   const std::vector<std::int64_t> offsets = counts_of(entry, "data_offsets");
   if (offsets.size() != 2 || offsets[0] > offsets[1]) {
-    throw Error("\"data_offsets\" must be a start and an end, in that order");
+    throw base::Error("\"data_offsets\" must be a start and an end, in that order");
   }
   if (std::cmp_greater(offsets[1], size)) {
-    throw Error(fmt::format("it ends at byte {}, but the file is truncated to {} bytes of data", offsets[1], size));
+    throw base::Error(
+        fmt::format("it ends at byte {}, but the file is truncated to {} bytes of data", offsets[1], size));
   }
   if (std::cmp_not_equal(offsets[1] - offsets[0], view.bytes())) {
-    throw Error(fmt::format("{} elements of {} need {} bytes, but it has {}", view.numel(), name_of(view.dtype),
-                            view.bytes(), offsets[1] - offsets[0]));
+    throw base::Error(fmt::format("{} elements of {} need {} bytes, but it has {}", view.numel(), name_of(view.dtype),
+                                  view.bytes(), offsets[1] - offsets[0]));
   }
   return {view, static_cast<size_t>(offsets[0])};
 }
@@ -130,10 +131,10 @@ void require_exact_cover(const std::map<std::string, Placed>& tensors, size_t si
   size_t covered = 0;
   for (const auto& [begin, bytes] : extents) {
     if (begin < covered) {
-      throw Error(fmt::format("two tensors overlap at byte {} of the data", begin));
+      throw base::Error(fmt::format("two tensors overlap at byte {} of the data", begin));
     }
     if (begin > covered) {
-      throw Error(fmt::format("bytes {}-{} of the data belong to no tensor", covered, begin - 1));
+      throw base::Error(fmt::format("bytes {}-{} of the data belong to no tensor", covered, begin - 1));
     }
     covered += bytes;
   }
@@ -142,15 +143,15 @@ void require_exact_cover(const std::map<std::string, Placed>& tensors, size_t si
 /// `start` is the beginning of a file of `size` bytes.
 size_t header_length(const void* start, size_t size) {
   if (size < kPrefix) {
-    throw Error(fmt::format("it is truncated to {} bytes", size));
+    throw base::Error(fmt::format("it is truncated to {} bytes", size));
   }
   std::uint64_t length = 0;
   std::memcpy(&length, start, kPrefix);
   if (length > kLargestHeader) {
-    throw Error(fmt::format("its header claims {} bytes, and the format allows {}", length, kLargestHeader));
+    throw base::Error(fmt::format("its header claims {} bytes, and the format allows {}", length, kLargestHeader));
   }
   if (length > size - kPrefix) {
-    throw Error(fmt::format("its header claims {} bytes, but the file is truncated to {}", length, size));
+    throw base::Error(fmt::format("its header claims {} bytes, but the file is truncated to {}", length, size));
   }
   return length;
 }
@@ -158,11 +159,11 @@ size_t header_length(const void* start, size_t size) {
 /// `size` bytes of data follow the header.
 std::map<std::string, Placed> parse_header(std::string_view text, size_t size) {
   if (nests_deeper(text, kDeepestHeader)) {
-    throw Error("its header is nested too deeply");
+    throw base::Error("its header is nested too deeply");
   }
   const json header = json::parse(text.begin(), text.end(), nullptr, /*allow_exceptions=*/false);
   if (!header.is_object()) {
-    throw Error("its header is not a JSON object");
+    throw base::Error("its header is not a JSON object");
   }
   std::map<std::string, Placed> tensors;
   for (const auto& [name, entry] : header.get_ref<const json::object_t&>()) {
@@ -171,8 +172,8 @@ std::map<std::string, Placed> parse_header(std::string_view text, size_t size) {
     }
     try {
       tensors.emplace(name, parse_tensor(entry, size));
-    } catch (const Error& error) {
-      throw Error(fmt::format("tensor {}: {}", in_quotes(name), error.what()));
+    } catch (const base::Error& error) {
+      throw base::Error(fmt::format("tensor {}: {}", in_quotes(name), error.what()));
     }
   }
   require_exact_cover(tensors, size);
@@ -224,9 +225,9 @@ std::map<std::string, Tensor> map_safetensors(const std::filesystem::path& file)
   const Contents contents = open_contents(file);
   try {
     return parse_contents(contents);
-  } catch (const Error& error) {
-    throw Error(fmt::format("{} is not a valid safetensors file: {}", file.string(), error.what()));
+  } catch (const base::Error& error) {
+    throw base::Error(fmt::format("{} is not a valid safetensors file: {}", file.string(), error.what()));
   }
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::tensor

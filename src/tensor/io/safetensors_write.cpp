@@ -4,11 +4,11 @@
 #include <nlohmann/json.hpp>
 #include <string_view>
 
-#include "tensor/draft.hpp"
-#include "tensor/error.hpp"
-#include "tensor/safetensors.hpp"
+#include "base/atomic_file.hpp"
+#include "base/error.hpp"
+#include "tensor/io/safetensors.hpp"
 
-namespace rankwise {
+namespace rankwise::tensor {
 namespace {
 
 constexpr size_t kAlignment = 64;
@@ -37,12 +37,12 @@ std::string safetensors_header(std::span<const std::pair<std::string, TensorView
 
 void write_safetensors(const std::filesystem::path& file, const std::string& name, const TensorView& tensor) {
   if (name == "__metadata__") {
-    throw Error("cannot write " + file.string() + ": the format reserves the name __metadata__");
+    throw base::Error("cannot write " + file.string() + ": the format reserves the name __metadata__");
   }
   const std::pair entry(name, tensor);
   std::string header = safetensors_header({&entry, 1});
   const std::string_view data(reinterpret_cast<const char*>(tensor.data), tensor.bytes());
-  Draft draft(file);
+  base::AtomicFile draft(file);
   if (data.size() <= kLargestJoined) {
     draft.append(header.append(data));
   } else {
@@ -52,4 +52,4 @@ void write_safetensors(const std::filesystem::path& file, const std::string& nam
   draft.publish();
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::tensor

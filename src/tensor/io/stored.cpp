@@ -1,4 +1,4 @@
-#include "tensor/stored.hpp"
+#include "tensor/io/stored.hpp"
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
@@ -8,7 +8,7 @@
 
 #include "tensor/strided.hpp"
 
-namespace rankwise {
+namespace rankwise::tensor {
 namespace {
 
 constexpr size_t kMostDimensions = 64;  // NumPy's limit.
@@ -22,12 +22,12 @@ void require_inside(const StoredTensor& tensor, const Chunk& chunk) {
   const size_t rank = tensor.shape.size();
   const auto& [origin, extent] = chunk.box;
   if (origin.size() != rank || extent.size() != rank || chunk.strides.size() != rank) {
-    throw Error(fmt::format("it has {} dimensions, and one of its chunks has another number", rank));
+    throw base::Error(fmt::format("it has {} dimensions, and one of its chunks has another number", rank));
   }
   for (size_t i = 0; i < rank; ++i) {
     if (origin[i] < 0 || extent[i] < 0 || extent[i] > tensor.shape[i] - origin[i]) {
-      throw Error(fmt::format("its chunk [{}] at [{}] lies outside its shape [{}]", fmt::join(extent, ", "),
-                              fmt::join(origin, ", "), fmt::join(tensor.shape, ", ")));
+      throw base::Error(fmt::format("its chunk [{}] at [{}] lies outside its shape [{}]", fmt::join(extent, ", "),
+                                    fmt::join(origin, ", "), fmt::join(tensor.shape, ", ")));
     }
   }
   if (numel_of(extent) == 0) {
@@ -46,11 +46,11 @@ void require_inside(const StoredTensor& tensor, const Chunk& chunk) {
            !__builtin_add_overflow(span, reach, &span);
   }
   if (!fits || span > room) {
-    throw Error(
+    throw base::Error(
         fmt::format("its data does not fit in {}, which is truncated to {} bytes", chunk.container->name, size));
   }
   if (numel_of(extent) > std::max(span, kMostRepeated)) {
-    throw Error(fmt::format("it repeats {} stored elements to make {}", span, numel_of(extent)));
+    throw base::Error(fmt::format("it repeats {} stored elements to make {}", span, numel_of(extent)));
   }
 }
 
@@ -87,7 +87,7 @@ void require_disjoint(std::vector<const Box*> boxes, size_t rank) {
     const std::int64_t end = start(boxes[i]) + (rank == 0 ? 1 : boxes[i]->extent[axis]);
     for (size_t j = i + 1; j < boxes.size() && start(boxes[j]) < end; ++j) {
       if (intersect(*boxes[i], *boxes[j], both)) {
-        throw Error(fmt::format("two of its chunks overlap at [{}]", fmt::join(both.origin, ", ")));
+        throw base::Error(fmt::format("two of its chunks overlap at [{}]", fmt::join(both.origin, ", ")));
       }
     }
   }
@@ -96,7 +96,7 @@ void require_disjoint(std::vector<const Box*> boxes, size_t rank) {
 /// Copies a strided part of a file into memory, halving it until a piece is worth one system call.
 struct Gather {
   const Chunk& chunk;
-  const Descriptor& fd;
+  const base::Descriptor& fd;
   std::int64_t width;
   const Shape& to_strides;
   Shape& extent;
@@ -146,16 +146,16 @@ void swap_bytes(std::byte* data, size_t size) {
 
 std::int64_t checked_bytes(DType dtype, const Shape& shape) {
   if (shape.size() > kMostDimensions) {
-    throw Error(fmt::format("it has {} dimensions, and at most {} are read", shape.size(), kMostDimensions));
+    throw base::Error(fmt::format("it has {} dimensions, and at most {} are read", shape.size(), kMostDimensions));
   }
   // Empty dimensions count as 1, so that no product of some of the dimensions can overflow later.
   auto extent = static_cast<std::int64_t>(size_of(dtype));
   for (const std::int64_t dimension : shape) {
     if (dimension < 0) {
-      throw Error("its shape has a negative dimension");
+      throw base::Error("its shape has a negative dimension");
     }
     if (__builtin_mul_overflow(extent, std::max<std::int64_t>(dimension, 1), &extent)) {
-      throw Error("the size of its shape overflows");
+      throw base::Error("the size of its shape overflows");
     }
   }
   return numel_of(shape) == 0 ? 0 : extent;
@@ -180,7 +180,7 @@ void require_valid(const StoredTensor& tensor) {
     covered += numel_of(box->extent);
   }
   if (covered != numel_of(tensor.shape)) {
-    throw Error(fmt::format("its chunks cover only {} of its {} elements", covered, numel_of(tensor.shape)));
+    throw base::Error(fmt::format("its chunks cover only {} of its {} elements", covered, numel_of(tensor.shape)));
   }
 }
 
@@ -189,7 +189,7 @@ StoredSource::StoredSource(const StoredTensor& tensor)
                    tensor.chunks.size() == 1 ? tensor.chunks[0].strides : row_major_strides(tensor.shape)),
       tensor_(tensor) {}
 
-std::shared_ptr<const Descriptor> StoredSource::descriptor_of(const Container& container) const {
+std::shared_ptr<const base::Descriptor> StoredSource::descriptor_of(const Container& container) const {
   const std::scoped_lock lock(mutex_);
   if (const auto found = open_.find(&container); found != open_.end()) {
     return found->second;
@@ -197,7 +197,7 @@ std::shared_ptr<const Descriptor> StoredSource::descriptor_of(const Container& c
   if (open_.size() == kMostDescriptors) {
     open_.clear();
   }
-  return open_.emplace(&container, std::make_shared<Descriptor>(container.open())).first->second;
+  return open_.emplace(&container, std::make_shared<base::Descriptor>(container.open())).first->second;
 }
 
 const std::byte* StoredSource::read(const Box& box, std::byte* buffer) const {
@@ -226,4 +226,4 @@ const std::byte* StoredSource::read(const Box& box, std::byte* buffer) const {
   return buffer;
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::tensor

@@ -7,10 +7,10 @@
 #include <string>
 #include <vector>
 
-#include "tensor/container.hpp"
+#include "tensor/io/container.hpp"
 #include "tensor/source.hpp"
 
-namespace rankwise {
+namespace rankwise::tensor {
 
 /// A box of a tensor, and where its elements lie.
 struct Chunk {
@@ -48,11 +48,11 @@ class StoredSource final : public TensorSource {
   const std::byte* read(const Box& box, std::byte* buffer) const override;
 
  private:
-  std::shared_ptr<const Descriptor> descriptor_of(const Container& container) const;
+  std::shared_ptr<const base::Descriptor> descriptor_of(const Container& container) const;
 
   const StoredTensor& tensor_;
   mutable std::mutex mutex_;
-  mutable std::map<const Container*, std::shared_ptr<const Descriptor>> open_;
+  mutable std::map<const Container*, std::shared_ptr<const base::Descriptor>> open_;
 };
 
-}  // namespace rankwise
+}  // namespace rankwise::tensor

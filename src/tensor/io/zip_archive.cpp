@@ -1,11 +1,11 @@
-#include "tensor/zip_archive.hpp"
+#include "tensor/io/zip_archive.hpp"
 
 #include <fmt/format.h>
 #include <zip.h>
 
 #include <algorithm>
 
-namespace rankwise {
+namespace rankwise::tensor {
 namespace {
 
 constexpr std::uint64_t kBestRatio = 1032;  // Deflate spends at least two bits on 258 bytes.
@@ -25,7 +25,7 @@ struct ZipArchive::Reader {
       zip_source_free(source);
       const std::string cause = zip_error_strerror(&error);
       zip_error_fini(&error);
-      throw Error(fmt::format("its zip directory cannot be read, so it is truncated or damaged ({})", cause));
+      throw base::Error(fmt::format("its zip directory cannot be read, so it is truncated or damaged ({})", cause));
     }
   }
   ~Reader() {
@@ -72,7 +72,7 @@ struct ZipArchive::Reader {
   [[nodiscard]] OpenMember open(const Member& member) const {
     OpenMember opened(zip_fopen_index(archive, member.index, 0), zip_fclose);
     if (!opened) {
-      throw Error(zip_strerror(archive));
+      throw base::Error(zip_strerror(archive));
     }
     return opened;
   }
@@ -80,29 +80,29 @@ struct ZipArchive::Reader {
   static void read(const OpenMember& member, std::string& bytes) {
     const zip_int64_t count = zip_fread(member.get(), bytes.data(), bytes.size());
     if (std::cmp_not_equal(count, bytes.size())) {
-      throw Error(count < 0 ? zip_file_strerror(member.get()) : "it is shorter than the zip directory says");
+      throw base::Error(count < 0 ? zip_file_strerror(member.get()) : "it is shorter than the zip directory says");
     }
   }
 
-  [[nodiscard]] Descriptor unpack(const Member& member) const {
-    Descriptor out = temporary_file(member.size);
+  [[nodiscard]] base::Descriptor unpack(const Member& member) const {
+    base::Descriptor out = temporary_file(member.size);
     const OpenMember opened = open(member);
     std::string block;
     for (std::int64_t done = 0; done < member.size; done += kBlock) {
       block.resize(std::min(kBlock, member.size - done));
       read(opened, block);
-      write_all(out.get(), block, "cannot write a temporary file");
+      base::write_all(out.get(), block, "cannot write a temporary file");
     }
     // libzip compares the checksum only when it meets the end.
     char beyond = 0;
     if (const zip_int64_t count = zip_fread(opened.get(), &beyond, 1); count != 0) {
-      throw Error(count < 0 ? zip_file_strerror(opened.get()) : "it is longer than the zip directory says");
+      throw base::Error(count < 0 ? zip_file_strerror(opened.get()) : "it is longer than the zip directory says");
     }
     return out;
   }
 
   SharedContainer file;
-  Descriptor fd;
+  base::Descriptor fd;
   std::int64_t position = 0;
   zip_error_t error{};
   zip_t* archive = nullptr;
@@ -115,16 +115,16 @@ ZipArchive::ZipArchive(const SharedContainer& file) : reader_(std::make_shared<R
   for (std::uint64_t i = 0; i < count; ++i) {
     zip_stat_t status;
     if (zip_stat_index(reader_->archive, i, 0, &status) != 0) {
-      throw Error(zip_strerror(reader_->archive));
+      throw base::Error(zip_strerror(reader_->archive));
     }
     const bool deflated = status.comp_method == ZIP_CM_DEFLATE;
     if (status.encryption_method != ZIP_EM_NONE || (!deflated && status.comp_method != ZIP_CM_STORE)) {
-      throw Error(fmt::format("member {} is encrypted, or neither stored nor deflated", in_quotes(status.name)));
+      throw base::Error(fmt::format("member {} is encrypted, or neither stored nor deflated", in_quotes(status.name)));
     }
     if (status.comp_size > room ||
         (deflated ? status.size / kBestRatio > status.comp_size : status.size != status.comp_size)) {
-      throw Error(fmt::format("member {} claims {} bytes packed into {}, which this file cannot hold",
-                              in_quotes(status.name), status.size, status.comp_size));
+      throw base::Error(fmt::format("member {} claims {} bytes packed into {}, which this file cannot hold",
+                                    in_quotes(status.name), status.size, status.comp_size));
     }
     room -= status.comp_size;
     members_.push_back({i, status.name, static_cast<std::int64_t>(status.size), deflated});
@@ -147,11 +147,11 @@ std::pair<SharedContainer, std::int64_t> ZipArchive::locate(const Member& member
   const auto unpack = [reader = reader_, member, name] {
     try {
       return reader->unpack(member);
-    } catch (const Error& error) {
-      throw Error(fmt::format("cannot unpack {}: {}", name, error.what()));
+    } catch (const base::Error& error) {
+      throw base::Error(fmt::format("cannot unpack {}: {}", name, error.what()));
     }
   };
   return {std::make_shared<Container>(Container{name, member.size, unpack}), 0};
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::tensor

@@ -6,9 +6,9 @@
 #include <utility>
 #include <vector>
 
-#include "tensor/container.hpp"
+#include "tensor/io/container.hpp"
 
-namespace rankwise {
+namespace rankwise::tensor {
 
 /// The directory of a zip file. Not thread-safe. Its Errors give the cause and leave the file's name to the caller.
 class ZipArchive {
@@ -38,4 +38,4 @@ class ZipArchive {
   std::vector<Member> members_;
 };
 
-}  // namespace rankwise
+}  // namespace rankwise::tensor

@@ -1,4 +1,4 @@
-#include "testing/aten_source.hpp"
+#include "testing/assert_close/aten_source.hpp"
 
 #include <ATen/EmptyTensor.h>
 #include <ATen/ops/from_blob.h>
@@ -10,7 +10,7 @@
 
 #include "tensor/strided.hpp"
 
-namespace rankwise {
+namespace rankwise::testing {
 namespace {
 
 /// Whether the bytes behind the data pointer are the tensor's values.
@@ -40,15 +40,15 @@ bool can_narrow(const at::Tensor& tensor) {
                                     tensor.qscheme() != at::kPerChannelAffineFloatQParams);
 }
 
-class CopiedSource final : public TensorSource {
+class CopiedSource final : public tensor::TensorSource {
  public:
-  CopiedSource(const at::Tensor& tensor, at::ScalarType type, DType dtype)
-      : TensorSource(dtype, tensor.sizes().vec(), Access::kCallerOnly, tensor.strides().vec()),
+  CopiedSource(const at::Tensor& tensor, at::ScalarType type, tensor::DType dtype)
+      : tensor::TensorSource(dtype, tensor.sizes().vec(), Access::kCallerOnly, tensor.strides().vec()),
         tensor_(can_narrow(tensor) ? tensor.detach() : tensor.dequantize()),
         type_(type) {}
 
   // A blocking copy to the host waits for the calling thread's current stream.
-  const std::byte* read(const Box& box, std::byte* buffer) const override {
+  const std::byte* read(const tensor::Box& box, std::byte* buffer) const override {
     at::Tensor piece = tensor_;
     for (size_t i = 0; i < box.extent.size(); ++i) {
       if (box.extent[i] != shape()[i]) {
@@ -73,8 +73,8 @@ class CopiedSource final : public TensorSource {
 
 }  // namespace
 
-std::unique_ptr<TensorSource> source_of(const at::Tensor& tensor, at::ScalarType type) {
-  const std::optional<DType> dtype = dtype_of(type);
+std::unique_ptr<tensor::TensorSource> source_of(const at::Tensor& tensor, at::ScalarType type) {
+  const std::optional<tensor::DType> dtype = tensor::dtype_of(type);
   if (!dtype) {
     throw std::invalid_argument(fmt::format("cannot compare values of type {}", c10::toString(type)));
   }
@@ -83,10 +83,10 @@ std::unique_ptr<TensorSource> source_of(const at::Tensor& tensor, at::ScalarType
     require_memory(tensor);
   }
   if (direct && tensor.is_cpu() && tensor.scalar_type() == type) {
-    return std::make_unique<StridedSource>(*dtype, tensor.sizes().vec(), tensor.strides().vec(),
-                                           static_cast<const std::byte*>(tensor.const_data_ptr()));
+    return std::make_unique<tensor::StridedSource>(*dtype, tensor.sizes().vec(), tensor.strides().vec(),
+                                                   static_cast<const std::byte*>(tensor.const_data_ptr()));
   }
   return std::make_unique<CopiedSource>(tensor, type, *dtype);
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::testing

@@ -6,7 +6,7 @@
 #include <string_view>
 #include <utility>
 
-#include "testing/values.hpp"
+#include "testing/assert_close/values.hpp"
 
 namespace rankwise {
 namespace {
@@ -90,7 +90,8 @@ Members members_of(const at::Tensor& tensor) {
       {{"ccol_indices", tensor.ccol_indices()}, {"row_indices", tensor.row_indices()}, {"values", tensor.values()}}};
 }
 
-CompareResult compare_sparse(const at::Tensor& actual, const at::Tensor& expected, const ValueOptions& options) {
+CompareResult compare_sparse(const at::Tensor& actual, const at::Tensor& expected,
+                             const testing::ValueOptions& options) {
   const Members left = members_of(actual);
   const Members right = members_of(expected);
   const auto differ = [&](std::string_view what, const auto& first, const auto& second) {
@@ -109,17 +110,18 @@ CompareResult compare_sparse(const at::Tensor& actual, const at::Tensor& expecte
     if (first.sizes() != second.sizes()) {  // The sizes of their blocks differ.
       return differ(fmt::format("shape of the {}", name), c10::str(first.sizes()), c10::str(second.sizes()));
     }
-    ValueOptions member = name == "values" ? options : ValueOptions{.indices = true};
+    testing::ValueOptions member = name == "values" ? options : testing::ValueOptions{.indices = true};
     member.identifier = fmt::format("Sparse {} {}", left.format, name);
-    if (CompareResult result = compare_values(first, second, member); !result) {
+    if (CompareResult result = testing::compare_values(first, second, member); !result) {
       return result;
     }
   }
   return {.count = actual.numel()};
 }
 
-ValueOptions value_options(const at::Tensor& actual, const at::Tensor& expected, const CompareOptions& options) {
-  ValueOptions values = default_options(actual.scalar_type(), expected.scalar_type());
+testing::ValueOptions value_options(const at::Tensor& actual, const at::Tensor& expected,
+                                    const CompareOptions& options) {
+  testing::ValueOptions values = testing::default_options(actual.scalar_type(), expected.scalar_type());
   values.rtol = options.rtol.value_or(values.rtol);
   values.atol = options.atol.value_or(values.atol);
   values.equal_nan = options.equal_nan;
@@ -155,12 +157,12 @@ CompareResult compare(const at::Tensor& actual, const at::Tensor& expected, cons
     return result;
   }
 
-  const ValueOptions values = value_options(actual, expected, options);
+  const testing::ValueOptions values = value_options(actual, expected, options);
   if (actual.layout() == expected.layout() && actual.layout() != at::kStrided) {
     return compare_sparse(actual, expected, values);
   }
-  const at::ScalarType type = common_type(actual.scalar_type(), expected.scalar_type());
-  if (is_float8(type) && (values.rtol != 0 || values.atol != 0)) {
+  const at::ScalarType type = testing::common_type(actual.scalar_type(), expected.scalar_type());
+  if (testing::is_float8(type) && (values.rtol != 0 || values.atol != 0)) {
     return unlike(
         fmt::format("Rtol={} and atol={} are not supported for bitwise comparison of low dimensional floats. "
                     "Please use rtol=0.0 and atol=0.0.",
@@ -170,7 +172,7 @@ CompareResult compare(const at::Tensor& actual, const at::Tensor& expected, cons
   const auto strided = [&](const at::Tensor& tensor) {
     return tensor.layout() == at::kStrided ? tensor : tensor.to(type).to_dense();
   };
-  return compare_values(strided(actual), strided(expected), values);
+  return testing::compare_values(strided(actual), strided(expected), values);
 }
 
 void assert_close(const at::Tensor& actual, const at::Tensor& expected, const CompareOptions& options) {

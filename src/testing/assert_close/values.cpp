@@ -1,4 +1,4 @@
-#include "testing/values.hpp"
+#include "testing/assert_close/values.hpp"
 
 #include <c10/core/DefaultDtype.h>
 #include <fmt/format.h>
@@ -7,11 +7,11 @@
 #include <stdexcept>
 #include <utility>
 
-#include "diagnose/diagnosis.hpp"
+#include "tensor/diagnose/diagnosis.hpp"
 #include "tensor/strided.hpp"
-#include "testing/aten_source.hpp"
+#include "testing/assert_close/aten_source.hpp"
 
-namespace rankwise {
+namespace rankwise::testing {
 namespace {
 
 at::ScalarType dequantized(at::ScalarType type) { return at::isQIntType(type) ? at::kFloat : type; }
@@ -28,18 +28,18 @@ std::uint32_t version_of(const at::Tensor& tensor) {
 }
 
 /// For tensors that were close at the first reading and had settled on other values by the second.
-Diagnosis spoiled(Mismatch mismatch) {
+tensor::Diagnosis spoiled(tensor::Mismatch mismatch) {
   mismatch.changed = true;
   return {.mismatch = std::move(mismatch),
           .cause = "race",
           .summary = "the tensors were close when first read, and one was written to before the comparison ended"};
 }
 
-CompareResult result_of(const Diagnosis& diagnosis, const Shape& shape, std::string message) {
-  const Mismatch& mismatch = diagnosis.mismatch;
+CompareResult result_of(const tensor::Diagnosis& diagnosis, const tensor::Shape& shape, std::string message) {
+  const tensor::Mismatch& mismatch = diagnosis.mismatch;
   CompareResult result{.close = false,
                        .message = std::move(message),
-                       .cause = diagnosis.cause,
+                       .cause = std::string(report::to_string(diagnosis.cause)),
                        .count = mismatch.count,
                        .mismatched = mismatch.wrong,
                        .error = diagnosis.error,
@@ -47,9 +47,9 @@ CompareResult result_of(const Diagnosis& diagnosis, const Shape& shape, std::str
                        .passing_rtol = diagnosis.passing_rtol};
   if (mismatch.wrong > 0) {
     result.max_abs_diff = mismatch.absolute.value;
-    result.max_abs_index = unravel(mismatch.absolute.index, shape);
+    result.max_abs_index = tensor::unravel(mismatch.absolute.index, shape);
     result.max_rel_diff = mismatch.relative.value;
-    result.max_rel_index = unravel(mismatch.relative.index, shape);
+    result.max_rel_index = tensor::unravel(mismatch.relative.index, shape);
   }
   return result;
 }
@@ -61,8 +61,8 @@ bool is_float8(at::ScalarType type) { return at::isFloatingType(type) && at::ele
 ValueOptions default_options(at::ScalarType actual, at::ScalarType expected) {
   ValueOptions options;
   for (const at::ScalarType type : {actual, expected}) {
-    if (const std::optional<DType> dtype = dtype_of(dequantized(type))) {
-      const Tolerance tolerance = default_tolerance(*dtype);
+    if (const std::optional<tensor::DType> dtype = tensor::dtype_of(dequantized(type))) {
+      const tensor::Tolerance tolerance = tensor::default_tolerance(*dtype);
       options.rtol = std::max(options.rtol, tolerance.rtol);
       options.atol = std::max(options.atol, tolerance.atol);
     }
@@ -79,19 +79,19 @@ CompareResult compare_values(const at::Tensor& actual, const at::Tensor& expecte
   const at::ScalarType type = dequantized(common_type(actual.scalar_type(), expected.scalar_type()));
   require_not_negative("rtol", options.rtol);
   require_not_negative("atol", options.atol);
-  const Tolerance tolerance{.rtol = options.rtol,
-                            .atol = options.atol,
-                            .equal_nan = options.equal_nan,
-                            .integer_arithmetic = dtype_of(c10::get_default_dtype_as_scalartype())};
+  const tensor::Tolerance tolerance{.rtol = options.rtol,
+                                    .atol = options.atol,
+                                    .equal_nan = options.equal_nan,
+                                    .integer_arithmetic = tensor::dtype_of(c10::get_default_dtype_as_scalartype())};
 
   const auto versions = [&] { return std::pair(version_of(actual), version_of(expected)); };
   const auto before = versions();
-  const std::unique_ptr<TensorSource> left = source_of(actual, type);
-  const std::unique_ptr<TensorSource> right = source_of(expected, type);
-  Diagnosis diagnosis = diagnose(*left, *right, tolerance);
+  const std::unique_ptr<tensor::TensorSource> left = source_of(actual, type);
+  const std::unique_ptr<tensor::TensorSource> right = source_of(expected, type);
+  tensor::Diagnosis diagnosis = tensor::diagnose(*left, *right, tolerance);
   if (diagnosis.mismatch.close() && versions() != before) {
     // Views share a counter, so the write may have gone elsewhere. Only the values can tell.
-    diagnosis = diagnose(*left, *right, tolerance, /*suspicious=*/true);
+    diagnosis = tensor::diagnose(*left, *right, tolerance, /*suspicious=*/true);
     if (!diagnosis.mismatch.close() && !diagnosis.mismatch.changed) {
       diagnosis = spoiled(std::move(diagnosis.mismatch));
     }
@@ -104,11 +104,11 @@ CompareResult compare_values(const at::Tensor& actual, const at::Tensor& expecte
     diagnosis.passing_atol = diagnosis.passing_rtol = std::nullopt;
   }
   if (options.indices) {
-    std::erase_if(diagnosis.details, [](const Detail& detail) { return detail.label == "passes"; });
+    std::erase_if(diagnosis.details, [](const report::Detail& detail) { return detail.label == "passes"; });
   }
   return result_of(diagnosis, left->shape(),
-                   describe_mismatch(diagnosis, left->dtype(), left->shape(), tolerance, options.identifier,
-                                     options.rtol_text, options.atol_text));
+                   tensor::describe_mismatch(diagnosis, left->dtype(), left->shape(), tolerance, options.identifier,
+                                             options.rtol_text, options.atol_text));
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::testing

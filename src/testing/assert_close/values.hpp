@@ -4,7 +4,7 @@
 
 #include "rankwise/compare.hpp"
 
-namespace rankwise {
+namespace rankwise::testing {
 
 struct ValueOptions {
   double rtol = 0;
@@ -28,4 +28,4 @@ at::ScalarType common_type(at::ScalarType actual, at::ScalarType expected);
 /// Compares the values of two strided tensors of one shape, on any devices and in their common dtype.
 CompareResult compare_values(const at::Tensor& actual, const at::Tensor& expected, const ValueOptions& options);
 
-}  // namespace rankwise
+}  // namespace rankwise::testing

@@ -1,13 +1,13 @@
-#include "suite/disabled_list.hpp"
+#include "testing/multirank/disabled_list.hpp"
 
 #include <fmt/format.h>
 
 #include <fstream>
 
+#include "base/error.hpp"
 #include "report/escape.hpp"
-#include "tensor/error.hpp"
 
-namespace rankwise {
+namespace rankwise::testing {
 namespace {
 
 constexpr std::string_view kBlanks = " \t\r";
@@ -48,12 +48,12 @@ std::vector<DisabledEntry> read_disabled_list(const std::filesystem::path& file)
         entries.emplace_back(DisabledEntry{std::string(trimmed(line.substr(0, mark))),
                                            std::string(trimmed(line.substr(std::min(mark + 1, line.size())))), number});
     if (entry.reason.empty()) {
-      throw Error(fmt::format("{}:{}: {} is disabled with no reason; write the line as \"ID  # REASON\"", file.string(),
-                              number, one_line(entry.id)));
+      throw base::Error(fmt::format("{}:{}: {} is disabled with no reason; write the line as \"ID  # REASON\"",
+                                    file.string(), number, report::one_line(entry.id)));
     }
   }
   if (!stream.eof()) {
-    throw_errno("cannot read the list of disabled tests " + file.string());
+    base::throw_errno("cannot read the list of disabled tests " + file.string());
   }
   return entries;
 }
@@ -77,4 +77,4 @@ const DisabledEntry* find_disabled(const std::vector<DisabledEntry>& entries, st
   return best;
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::testing

@@ -5,7 +5,7 @@
 #include <string_view>
 #include <vector>
 
-namespace rankwise {
+namespace rankwise::testing {
 
 struct DisabledEntry {
   std::string id{};
@@ -24,4 +24,4 @@ const DisabledEntry* find_disabled(const std::vector<DisabledEntry>& entries, st
 /// Whether this one entry does.
 bool covers(const DisabledEntry& entry, std::string_view test);
 
-}  // namespace rankwise
+}  // namespace rankwise::testing

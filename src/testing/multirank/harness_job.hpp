@@ -8,9 +8,9 @@
 #include <string>
 #include <vector>
 
-#include "blame/call_audit.hpp"
+#include "failure/collectives/call_audit.hpp"
 
-namespace rankwise {
+namespace rankwise::testing {
 
 /// What PyTorch's MultiProcessTestCase knows of one of its ranks.
 struct HarnessRank {
@@ -30,11 +30,11 @@ class HarnessJob {
 
   /// Asks the ranks that still run for their stacks, and names the first point of failure. It ends no process. The
   /// `excused` exit codes, such as those of skips, count as 0.
-  Report conclude(const std::vector<HarnessRank>& ranks, const std::set<int>& excused, bool hung);
+  report::Report conclude(const std::vector<HarnessRank>& ranks, const std::set<int>& excused, bool hung);
 
  private:
   std::filesystem::path evidence_;
-  CallAudit audit_;
+  failure::CallAudit audit_;
 };
 
-}  // namespace rankwise
+}  // namespace rankwise::testing

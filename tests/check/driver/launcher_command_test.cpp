@@ -1,4 +1,4 @@
-#include "check/launcher_command.hpp"
+#include "check/driver/launcher_command.hpp"
 
 #include <fmt/ranges.h>
 #include <gtest/gtest.h>
@@ -6,9 +6,9 @@
 #include <iterator>
 #include <sstream>
 
-#include "tensor/error.hpp"
+#include "base/error.hpp"
 
-namespace rankwise {
+namespace rankwise::check {
 namespace {
 
 std::optional<LauncherCommand> read_line(const std::string& line) {
@@ -76,9 +76,9 @@ TEST(LauncherCommand, OneThatCannotBeFollowedIsRefused) {
   for (const char* command :
        {"torchrun --nnodes 2 t.py", "accelerate launch --num_machines=2 t.py", "deepspeed --hostfile hosts t.py",
         "mpirun -n 1 ./a : -n 1 ./b", "torchrun --standalone"}) {
-    EXPECT_THROW(read_line(command), Error) << command;
+    EXPECT_THROW(read_line(command), base::Error) << command;
   }
 }
 
 }  // namespace
-}  // namespace rankwise
+}  // namespace rankwise::check

@@ -6,7 +6,9 @@ from pathlib import Path
 
 import pytest
 
-PROBE = "import sys; from rankwise._preload import preload; preload(['program.py']); print('numpy' in sys.modules)"
+PROBE = (
+    "import sys; from rankwise._launch.preload import preload; preload(['program.py']); print('numpy' in sys.modules)"
+)
 
 
 def is_preloaded_after(statement):

@@ -3,13 +3,13 @@
 
 #include <random>
 
-#include "compare/distance.hpp"
-#include "parity/fit.hpp"
-#include "parity/flat_search.hpp"
-#include "parity/noise.hpp"
-#include "parity/renames.hpp"
+#include "check/judge/fit.hpp"
+#include "check/judge/flat_search.hpp"
+#include "check/judge/noise.hpp"
+#include "check/judge/renames.hpp"
+#include "tensor/compare/distance.hpp"
 
-namespace rankwise {
+namespace rankwise::check {
 namespace {
 
 using testing::Contains;
@@ -24,8 +24,10 @@ std::vector<float> random_values(size_t count, unsigned seed) {
   return values;
 }
 
-TensorView view(const std::vector<float>& values, Shape shape) {
-  return {.dtype = DType::kF32, .shape = std::move(shape), .data = reinterpret_cast<const std::byte*>(values.data())};
+tensor::TensorView view(const std::vector<float>& values, tensor::Shape shape) {
+  return {.dtype = tensor::DType::kF32,
+          .shape = std::move(shape),
+          .data = reinterpret_cast<const std::byte*>(values.data())};
 }
 
 std::vector<float> select(const std::vector<float>& matrix, std::int64_t width, const IndexMap& rows,
@@ -40,19 +42,20 @@ std::vector<float> select(const std::vector<float>& matrix, std::int64_t width, 
 }
 
 TEST(Spans, WholeRowsMergeAndColumnsDoNot) {
-  EXPECT_THAT(spans_of({2, 4}, {6, 4}, {{3, 4}, {}}), ElementsAre(Span{0, 12, 8}));
-  EXPECT_THAT(spans_of({2, 2}, {2, 4}, {{}, {2, 3}}), ElementsAre(Span{0, 2, 2}, Span{2, 6, 2}));
+  EXPECT_THAT(spans_of({2, 4}, {6, 4}, {{3, 4}, {}}), ElementsAre(tensor::Span{0, 12, 8}));
+  EXPECT_THAT(spans_of({2, 2}, {2, 4}, {{}, {2, 3}}), ElementsAre(tensor::Span{0, 2, 2}, tensor::Span{2, 6, 2}));
 }
 
 TEST(Spans, AreSortedByTheReferenceAndLeaveOutPadding) {
-  EXPECT_THAT(spans_of({3, 2}, {2, 2}, {{1, 0, kNowhere}, {}}), ElementsAre(Span{2, 0, 2}, Span{0, 2, 2}));
+  EXPECT_THAT(spans_of({3, 2}, {2, 2}, {{1, 0, kNowhere}, {}}),
+              ElementsAre(tensor::Span{2, 0, 2}, tensor::Span{0, 2, 2}));
 }
 
 TEST(Spans, AFlatShardMeetsAColumnShardWhereTheyOverlap) {
   const TensorEvent flat{.shape = {4}, .placement = Placement{.whole = {2, 4}, .held = {{{3, 4}}}, .flat = true}};
   const TensorEvent columns{.shape = {2, 2}, .placement = Placement{.whole = {2, 4}, .held = {{{0, 2}}, {{2, 2}}}}};
   // The flat shard has elements 3 to 6 of the whole, and the column shard 2, 3, 6 and 7.
-  EXPECT_THAT(declared_overlap(flat, columns), ElementsAre(Span{0, 1, 1}, Span{3, 2, 1}));
+  EXPECT_THAT(declared_overlap(flat, columns), ElementsAre(tensor::Span{0, 1, 1}, tensor::Span{3, 2, 1}));
 }
 
 TEST(Spans, CoverageCountsEachElementOnce) {
@@ -106,8 +109,8 @@ TEST(FlatSearch, PlacesConstantRunsBesideTheirNeighbours) {
   flat.insert(flat.end(), next.begin(), next.begin() + 3);
   const auto found =
       find_runs(view(flat, {33}), {view(zeros, {6}), view(weight, {4, 5}), view(zeros, {6}), view(next, {20})});
-  EXPECT_THAT(found, ElementsAre(ElementsAre(Span{0, 2, 4}), ElementsAre(Span{4, 0, 20}), ElementsAre(Span{24, 0, 6}),
-                                 ElementsAre(Span{30, 0, 3})));
+  EXPECT_THAT(found, ElementsAre(ElementsAre(tensor::Span{0, 2, 4}), ElementsAre(tensor::Span{4, 0, 20}),
+                                 ElementsAre(tensor::Span{24, 0, 6}), ElementsAre(tensor::Span{30, 0, 3})));
 }
 
 TEST(FlatSearch, FindsNothingOfOtherValues) {
@@ -130,7 +133,7 @@ TEST(Fit, CombinesShuffledSamplesWithAFeatureShard) {
       fit_activation(view(part, {3, 32}), view(whole, {8, 64}), {.samples = {5, 2, 7}, .expected_samples = 8}, known)
           .value_or(Fit{});
   EXPECT_EQ(fit.alignment, Alignment::kProved);
-  EXPECT_THAT(fit.spans, ElementsAre(Span{32, 160, 32}, Span{0, 352, 32}, Span{64, 480, 32}));
+  EXPECT_THAT(fit.spans, ElementsAre(tensor::Span{32, 160, 32}, tensor::Span{0, 352, 32}, tensor::Span{64, 480, 32}));
 }
 
 TEST(Fit, WrongValuesAlignOnlyByACutThatIsKnown) {
@@ -147,10 +150,10 @@ TEST(Fit, WrongValuesAlignOnlyByACutThatIsKnown) {
 
 TEST(Limit, OneWrongRowFailsATensorWhoseNormPasses) {
   const Limit limit{.whole = 10, .row = 1, .along = 10};
-  EXPECT_DOUBLE_EQ(limit.ratio(Distance{.error2 = 25, .row_error2 = 0.01}), 0.5);
-  EXPECT_DOUBLE_EQ(limit.ratio(Distance{.error2 = 25, .row_error2 = 25}), 5);
-  EXPECT_GT(limit.ratio(Distance{.non_finite = 1}), 1);
+  EXPECT_DOUBLE_EQ(limit.ratio(tensor::Distance{.error2 = 25, .row_error2 = 0.01}), 0.5);
+  EXPECT_DOUBLE_EQ(limit.ratio(tensor::Distance{.error2 = 25, .row_error2 = 25}), 5);
+  EXPECT_GT(limit.ratio(tensor::Distance{.non_finite = 1}), 1);
 }
 
 }  // namespace
-}  // namespace rankwise
+}  // namespace rankwise::check

@@ -1,6 +1,6 @@
-#include "parity/judging.hpp"
+#include "check/judge/judging.hpp"
 
-namespace rankwise::synthetic {
+namespace rankwise::check::synthetic {
 namespace {
 
 using Causes = Judging;
@@ -34,7 +34,7 @@ TEST_F(Causes, GradientsWhoseMeanIsRightAreUnreduced) {
 }
 
 TEST_F(Causes, OneWrongCopyOrShardNamesItsRankAlone) {
-  for (const auto& [is_sharded, cause] : {std::pair(false, "replicas"), {true, "shard"}}) {
+  for (const auto& [is_sharded, cause] : {std::pair(false, report::Cause::kReplicas), {true, report::Cause::kShard}}) {
     split(4);
     is_sharded ? shard(ranks_, "layers", true) : void();
     spoil_by(0.01)(ranks_[2].at("gradient", 0, "layers.1.weight"));
@@ -53,7 +53,8 @@ TEST_F(Causes, AGradientThatWasNotClearedAndAWeightThatWasNotUpdatedAreStale) {
 
 TEST_F(Causes, ValuesThatFitBFloat16HaveLostPrecision) {
   on_all_ranks("gradient", 0, "", [](Entry& entry) {
-    std::ranges::for_each(entry.values.data, [](double& value) { value = round_to(DType::kBF16, value); });
+    std::ranges::for_each(entry.values.data,
+                          [](double& value) { value = tensor::round_to(tensor::DType::kBF16, value); });
   });
   EXPECT_EQ(outcome(), "step 0 backward layers.3.weight precision 0,1");
 }
@@ -168,4 +169,4 @@ TEST_F(Causes, ReplicasMustAgreeThoughTheReferenceCannotBeCompared) {
 }
 
 }  // namespace
-}  // namespace rankwise::synthetic
+}  // namespace rankwise::check::synthetic

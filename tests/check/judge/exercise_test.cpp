@@ -1,8 +1,8 @@
-#include "parity/exercise.hpp"
+#include "check/judge/exercise.hpp"
 
-#include "parity/judging.hpp"
+#include "check/judge/judging.hpp"
 
-namespace rankwise::synthetic {
+namespace rankwise::check::synthetic {
 namespace {
 
 using testing::HasSubstr;
@@ -11,7 +11,7 @@ class Exercising : public Judging {
  protected:
   // In bfloat16, `count` elements of one weight move by one unit in the second step, and none in the first.
   void warm_up(int count) {
-    reference_ = one_process(DType::kBF16);
+    reference_ = one_process(tensor::DType::kBF16);
     reference_.each("", 0, "layers.0.weight", [](Entry& entry) {
       entry.values = entry.kind == "gradient" ? entry.values : Values::constant(entry.values.shape, 1);
     });
@@ -31,12 +31,13 @@ TEST_F(Exercising, GradientsThatAreAllZeroAreNoPass) {
 }
 
 TEST_F(Exercising, AGradientIsListedUntilItHasBeenOtherThanZero) {
-  reference_ = one_process(DType::kF32, 4);
+  reference_ = one_process(tensor::DType::kF32, 4);
   for (int step = 0; step < 3; ++step) {
     scale_by(0)(reference_.at("gradient", step, "layers.1.bias"));
   }
   const rankwise::Run& run = traces_.add({reference_});
-  EXPECT_THAT(exercise_of(run, 3).missing, testing::ElementsAre(testing::Field(&Unchecked::name, "layers.1.bias")));
+  EXPECT_THAT(exercise_of(run, 3).missing,
+              testing::ElementsAre(testing::Field(&report::Unchecked::name, "layers.1.bias")));
   EXPECT_TRUE(exercise_of(run, 4).missing.empty());
   EXPECT_EQ(exercise_of(run, 4).steps, 4);
 }
@@ -44,7 +45,8 @@ TEST_F(Exercising, AGradientIsListedUntilItHasBeenOtherThanZero) {
 TEST_F(Exercising, AnOptimizerIsListedUntilItHasStepped) {
   rankwise::Run run = traces_.add({reference_});
   run.ranks[0].unstepped[0] = {"optimizer 1 (Adam)"};
-  EXPECT_THAT(exercise_of(run, 2).missing, testing::ElementsAre(Unchecked{"optimizer 1 (Adam)", "it never stepped"}));
+  EXPECT_THAT(exercise_of(run, 2).missing,
+              testing::ElementsAre(report::Unchecked{"optimizer 1 (Adam)", "it never stepped"}));
   run.ranks[0].unstepped[6] = {};
   EXPECT_TRUE(exercise_of(run, 7).missing.empty());
   EXPECT_EQ(exercise_of(run, 7).steps, 8);
@@ -74,4 +76,4 @@ TEST_F(Exercising, AStepThatTheRanksNeverTakeShowsInTheUpdate) {
 }
 
 }  // namespace
-}  // namespace rankwise::synthetic
+}  // namespace rankwise::check::synthetic

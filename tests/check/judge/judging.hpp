@@ -2,9 +2,9 @@
 
 #include <gmock/gmock.h>
 
-#include "parity/synthetic_trace.hpp"
+#include "check/judge/synthetic_trace.hpp"
 
-namespace rankwise::synthetic {
+namespace rankwise::check::synthetic {
 
 /// A correct float32 job on two data-parallel ranks, for a test to change.
 class Judging : public testing::Test {
@@ -23,12 +23,12 @@ class Judging : public testing::Test {
     std::ranges::for_each(ranks_, [&](Script& rank) { rank.each(kind, step, prefix, change); });
   }
 
-  [[nodiscard]] const Report& report() const { return judgement_.report; }
+  [[nodiscard]] const report::Report& report() const { return judgement_.report; }
   [[nodiscard]] const std::string& summary() const { return report().findings.at(0).summary; }
 
   /// Why `name` is listed as unchecked, or "".
   [[nodiscard]] std::string why_unchecked(const std::string& name) const {
-    const auto item = std::ranges::find(report().unchecked, name, &Unchecked::name);
+    const auto item = std::ranges::find(report().unchecked, name, &report::Unchecked::name);
     return item == report().unchecked.end() ? "" : item->why;
   }
 
@@ -46,4 +46,4 @@ inline std::function<void(Entry&)> spoil_by(double size) {
   return [=](Entry& entry) { entry.values = entry.values.spoilt(size); };
 }
 
-}  // namespace rankwise::synthetic
+}  // namespace rankwise::check::synthetic

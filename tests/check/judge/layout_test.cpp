@@ -1,6 +1,6 @@
-#include "parity/judging.hpp"
+#include "check/judge/judging.hpp"
 
-namespace rankwise::synthetic {
+namespace rankwise::check::synthetic {
 namespace {
 
 using testing::HasSubstr;
@@ -222,4 +222,4 @@ TEST_F(Layouts, AnOutputThatFitsAnotherCutThanTheWeightsBesideItIsNoFault) {
 }
 
 }  // namespace
-}  // namespace rankwise::synthetic
+}  // namespace rankwise::check::synthetic

@@ -1,6 +1,6 @@
-#include "parity/judging.hpp"
+#include "check/judge/judging.hpp"
 
-namespace rankwise::synthetic {
+namespace rankwise::check::synthetic {
 namespace {
 
 using testing::HasSubstr;
@@ -18,7 +18,7 @@ TEST_F(Limits, RoundingPassesOnAnyNumberOfRanksAndEqualBitsAreIdentical) {
 }
 
 TEST_F(Limits, AnErrorJustAboveTheSensitivityIsFoundInEveryGradientAndOutput) {
-  for (const DType dtype : {DType::kF32, DType::kBF16}) {
+  for (const tensor::DType dtype : {tensor::DType::kF32, tensor::DType::kBF16}) {
     reference_ = one_process(dtype);
     split();
     ASSERT_EQ(outcome(), "rounding");
@@ -50,7 +50,7 @@ TEST_F(Limits, ASmallFactorIsFoundBelowTheLimitOnTheWhole) {
 }
 
 TEST_F(Limits, OneWrongRowIsFoundInBFloat16) {
-  reference_ = one_process(DType::kBF16);
+  reference_ = one_process(tensor::DType::kBF16);
   split();
   on_all_ranks("gradient", 0, "layers.2.weight", [](Entry& entry) {
     std::for_each_n(entry.values.data.begin(), kWidth, [](double& value) { value *= 1.06; });
@@ -119,11 +119,11 @@ TEST_F(Limits, AnErrorOfManyStepsIsNoFlippedSign) {
 
 TEST_F(Limits, AFactorPassesIfAFewRoundingsOrTheTensorsNoiseCanMakeIt) {
   traces_.noisier["layers.2.weight"] = 100;
-  on_all_ranks("gradient", 0, "layers.2.weight", scale_by(1 + (200 * unit_roundoff(DType::kF32))));
+  on_all_ranks("gradient", 0, "layers.2.weight", scale_by(1 + (200 * tensor::unit_roundoff(tensor::DType::kF32))));
   EXPECT_EQ(outcome(), "rounding");
-  reference_ = one_process(DType::kBF16);
+  reference_ = one_process(tensor::DType::kBF16);
   split();
-  on_all_ranks("gradient", 0, "layers.1.weight", scale_by(1 + (1.5 * unit_roundoff(DType::kBF16))));
+  on_all_ranks("gradient", 0, "layers.1.weight", scale_by(1 + (1.5 * tensor::unit_roundoff(tensor::DType::kBF16))));
   EXPECT_EQ(outcome(), "rounding");
 }
 
@@ -136,4 +136,4 @@ TEST_F(Limits, WithoutNoiseAGradientThatIsZeroInTheoryMayHaveAnySignAndSoMayItsU
 }
 
 }  // namespace
-}  // namespace rankwise::synthetic
+}  // namespace rankwise::check::synthetic

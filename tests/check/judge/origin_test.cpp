@@ -1,6 +1,6 @@
-#include "parity/judging.hpp"
+#include "check/judge/judging.hpp"
 
-namespace rankwise::synthetic {
+namespace rankwise::check::synthetic {
 namespace {
 
 using testing::HasSubstr;
@@ -75,7 +75,7 @@ TEST_F(Origins, AnOutputWithoutItsBiasIsNoWarningThoughItAgreesWhileThatIsZero) 
 }
 
 TEST_F(Origins, AGrossErrorThatOnlyGradientsShowIsBlamedIfTheOutputIsRightElsewhere) {
-  reference_ = one_process(DType::kBF16);
+  reference_ = one_process(tensor::DType::kBF16);
   split();
   on_all_ranks("output", 0, "", spoil_by(0.003));
   on_all_ranks("gradient", 0, "layers.2.weight", spoil_by(0.5));
@@ -104,7 +104,7 @@ TEST_F(Origins, AnOutputWithoutSamplesIsComparedOnceAStepShowsThatItDoesNotDepen
 }
 
 TEST_F(Origins, AFewWrongRowsInBFloat16AreBlamedThoughTheNextLayersDiluteThem) {
-  reference_ = one_process(DType::kBF16);
+  reference_ = one_process(tensor::DType::kBF16);
   split();
   for (const char* name : {"layers.1", "layers.2", "layers.3", ""}) {
     spoil_by(0.003)(ranks_[1].at("output", 0, name));
@@ -189,7 +189,7 @@ TEST_F(Origins, APenaltyOfTheWholeBatchIsBlamedThoughTheModelsOutputIsRight) {
 }
 
 TEST_F(Origins, InferenceMayBeStoppedBeforeTheRanksHaveSeenAllSamples) {
-  reference_ = one_process(DType::kF32, 0);
+  reference_ = one_process(tensor::DType::kF32, 0);
   add_pass(reference_, 0, false);
   add_pass(reference_, 1, false);
   reference_.each("", 1, "", [](Entry& entry) { entry.step = 0; });
@@ -201,7 +201,7 @@ TEST_F(Origins, InferenceMayBeStoppedBeforeTheRanksHaveSeenAllSamples) {
 }
 
 TEST_F(Origins, ASkippedStepIsBlamedUnlessAFaultCameBeforeIt) {
-  reference_ = one_process(DType::kF32, 3);
+  reference_ = one_process(tensor::DType::kF32, 3);
   split();
   std::erase_if(ranks_[1].entries,
                 [](const Entry& e) { return e.step == 1 && (e.kind == "gradient" || e.kind == "updated"); });
@@ -213,7 +213,7 @@ TEST_F(Origins, ASkippedStepIsBlamedUnlessAFaultCameBeforeIt) {
 }
 
 TEST_F(Origins, ARankThatTrainsAModelOfItsOwnFirstIsNotBlamed) {
-  Script trial = one_process(DType::kF32, 1);
+  Script trial = one_process(tensor::DType::kF32, 1);
   trial.each("", 0, "", spoil_by(1));
   for (Script* script : {&reference_, &ranks_[0]}) {
     script->each("", 0, "", [](Entry& entry) {
@@ -228,4 +228,4 @@ TEST_F(Origins, ARankThatTrainsAModelOfItsOwnFirstIsNotBlamed) {
 }
 
 }  // namespace
-}  // namespace rankwise::synthetic
+}  // namespace rankwise::check::synthetic

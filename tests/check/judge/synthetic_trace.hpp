@@ -10,27 +10,27 @@
 #include <functional>
 #include <random>
 
-#include "launch/scratch_folder.hpp"
-#include "parity/verdict.hpp"
+#include "check/judge/verdict.hpp"
+#include "process/scratch_folder.hpp"
 
 // Builds the traces of imagined runs in milliseconds. A test makes a Script for the reference, derives one for each
 // rank, changes what it wants to be wrong, and gets the verdict. Values are random and do not follow from each other.
-namespace rankwise::synthetic {
+namespace rankwise::check::synthetic {
 
 /// A vector, or a matrix whose rows are the samples.
 struct Values {
-  Shape shape;
+  tensor::Shape shape;
   std::vector<double> data;
 
-  static Values random(const Shape& shape, unsigned seed) {
+  static Values random(const tensor::Shape& shape, unsigned seed) {
     std::mt19937 generator(seed);
     std::normal_distribution<double> normal;
-    Values values{shape, std::vector<double>(numel_of(shape))};
+    Values values{shape, std::vector<double>(tensor::numel_of(shape))};
     std::ranges::generate(values.data, [&] { return normal(generator); });
     return values;
   }
-  static Values constant(const Shape& shape, double value) {
-    return {shape, std::vector<double>(numel_of(shape), value)};
+  static Values constant(const tensor::Shape& shape, double value) {
+    return {shape, std::vector<double>(tensor::numel_of(shape), value)};
   }
 
   [[nodiscard]] Values take(size_t dim, const IndexMap& indices) const {
@@ -75,7 +75,7 @@ struct Entry {
 
 struct Script {
   std::vector<Entry> entries;
-  DType dtype = DType::kF32;
+  tensor::DType dtype = tensor::DType::kF32;
   int steps = 2;  ///< Entries of later steps come after the last.
   bool stopped = true;
   std::map<std::string, std::string> facts{};
@@ -124,12 +124,12 @@ inline void add_pass(Script& script, int step, bool has_grad = true) {
 }
 
 /// One process that trains four square layers, each called on the one before.
-inline Script one_process(DType dtype = DType::kF32, int steps = 2) {
+inline Script one_process(tensor::DType dtype = tensor::DType::kF32, int steps = 2) {
   Script script{.entries = {}, .dtype = dtype, .steps = steps};
   std::map<std::string, Values> weights;
   for (const std::string& layer : kLayers) {
     for (const auto& [name, shape] :
-         {std::pair(layer + ".weight", Shape{kWidth, kWidth}), {layer + ".bias", {kWidth}}}) {
+         {std::pair(layer + ".weight", tensor::Shape{kWidth, kWidth}), {layer + ".bias", {kWidth}}}) {
       script.entries.push_back({"initial", 0, name, weights[name] = Values::random(shape, seed_of(name, -1))});
     }
   }
@@ -157,7 +157,7 @@ inline Ranks data_parallel(const Script& reference, int world = 2) {
         entry.gradient =
             entry.gradient ? std::optional(entry.gradient->chunk(0, rank, world).times(world)) : std::nullopt;
       } else if (entry.kind == "gradient" || entry.kind == "unclipped") {
-        entry.values = entry.values.plus(entry.values.times(unit_roundoff(reference.dtype)));
+        entry.values = entry.values.plus(entry.values.times(tensor::unit_roundoff(reference.dtype)));
       }
     }
   }
@@ -169,7 +169,7 @@ inline void shard(Ranks& ranks, const std::string& prefix, bool is_declared) {
   const int world = static_cast<int>(ranks.size());
   for (int rank = 0; rank < world; ++rank) {
     ranks[rank].each("", 0, prefix, [&](Entry& entry) {
-      const Shape whole = entry.values.shape;
+      const tensor::Shape whole = entry.values.shape;
       if (entry.kind == "output") {
         return;
       }
@@ -200,7 +200,7 @@ class Traces {
     const Comparison& comparison = comparisons_.emplace_back(compare_runs(expected, add(ranks)));
     Noise noise;
     if (has_noise) {
-      noise.add(noise_run(expected, unit_roundoff(reference.dtype)), expected);
+      noise.add(noise_run(expected, tensor::unit_roundoff(reference.dtype)), expected);
     }
     return rankwise::judge(comparison, noise, standard);
   }
@@ -212,23 +212,24 @@ class Traces {
   [[nodiscard]] Run noise_run(const Run& reference, double unit) const {
     Run run = reference;
     for (TensorEvent& event : run.ranks[0].tensors) {
-      const Tensor tensor = reference.open(event);
-      const Distance own = distance(tensor, tensor);
+      const tensor::Tensor tensor = reference.open(event);
+      const tensor::Distance own = tensor::distance(tensor, tensor);
       const double size = unit * (noisier.contains(event.name) ? noisier.at(event.name) : 1);
-      event.distance = Distance{.error2 = size * size * own.expected2, .row_error2 = size * size * own.row_expected2};
+      event.distance =
+          tensor::Distance{.error2 = size * size * own.expected2, .row_error2 = size * size * own.row_expected2};
     }
     return run;
   }
 
-  static void store(const Values& values, DType dtype, const Run& run, TensorEvent& event) {
+  static void store(const Values& values, tensor::DType dtype, const Run& run, TensorEvent& event) {
     std::vector<float> wide;
     std::vector<std::uint16_t> narrow;
     for (const double value : values.data) {
-      wide.push_back(static_cast<float>(round_to(dtype, value)));
+      wide.push_back(static_cast<float>(tensor::round_to(dtype, value)));
       narrow.push_back(static_cast<std::uint16_t>(std::bit_cast<std::uint32_t>(wide.back()) >> 16U));
     }
-    const void* data = dtype == DType::kBF16 ? static_cast<const void*>(narrow.data()) : wide.data();
-    const TensorView view{dtype, values.shape, static_cast<const std::byte*>(data)};
+    const void* data = dtype == tensor::DType::kBF16 ? static_cast<const void*>(narrow.data()) : wide.data();
+    const tensor::TensorView view{dtype, values.shape, static_cast<const std::byte*>(data)};
     event.dtype = dtype;
     event.shape = values.shape;
     event.hash = hash_of(view);
@@ -302,13 +303,13 @@ class Traces {
 };
 
 /// "rounding", or "step 1 backward layers.0.bias scale 0,1".
-inline std::string outcome_of(const Report& report) {
+inline std::string outcome_of(const report::Report& report) {
   if (report.findings.empty()) {
-    return to_string(report.verdict);
+    return report::to_string(report.verdict);
   }
-  const Finding& first = report.findings.front();
-  return fmt::format("step {} {} {} {} {}", *first.step, to_string(*first.phase), first.name, first.cause,
+  const report::Finding& first = report.findings.front();
+  return fmt::format("step {} {} {} {} {}", *first.step, report::to_string(*first.phase), first.name, first.cause,
                      fmt::join(first.ranks, ","));
 }
 
-}  // namespace rankwise::synthetic
+}  // namespace rankwise::check::synthetic

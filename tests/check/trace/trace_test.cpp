@@ -5,10 +5,10 @@
 #include <fstream>
 #include <nlohmann/json.hpp>
 
-#include "trace/reader.hpp"
-#include "trace/writer.hpp"
+#include "check/trace/reader.hpp"
+#include "check/trace/writer.hpp"
 
-namespace rankwise {
+namespace rankwise::check {
 namespace {
 
 namespace fs = std::filesystem;
@@ -31,12 +31,13 @@ class Trace : public testing::Test {
   fs::path root_ = fs::temp_directory_path() / ("rankwise-trace-test-" + std::to_string(::getpid()));
   fs::path folder_ = root_ / "first";
   std::array<float, 2> values_{1, 2};
-  TensorView tensor_{.dtype = DType::kF32, .shape = {2}, .data = reinterpret_cast<const std::byte*>(values_.data())};
+  tensor::TensorView tensor_{
+      .dtype = tensor::DType::kF32, .shape = {2}, .data = reinterpret_cast<const std::byte*>(values_.data())};
 };
 
 TEST_F(Trace, TheHashTellsShapesAndDtypesApart) {
-  EXPECT_NE(hash_of(tensor_), hash_of({.dtype = DType::kF32, .shape = {1, 2}, .data = tensor_.data}));
-  EXPECT_NE(hash_of(tensor_), hash_of({.dtype = DType::kI32, .shape = {2}, .data = tensor_.data}));
+  EXPECT_NE(hash_of(tensor_), hash_of({.dtype = tensor::DType::kF32, .shape = {1, 2}, .data = tensor_.data}));
+  EXPECT_NE(hash_of(tensor_), hash_of({.dtype = tensor::DType::kI32, .shape = {2}, .data = tensor_.data}));
 }
 
 TEST_F(Trace, ATensorThatANeighbourHasIsLinkedAndOutlivesIt) {
@@ -78,9 +79,9 @@ TEST_F(Trace, EventsThatWouldReadOutsideATensorOrTheFolderAreRefused) {
                              R"({"placement": {"whole": [8], "held": [[[0, 3]]]}})"}) {
     EventLog log(folder_, 0, 1);
     log.append(tensor_event(json::parse(change)));
-    EXPECT_THAT([&] { read_log(log.file()); }, ThrowsMessage<Error>(HasSubstr("damaged at line 2"))) << change;
+    EXPECT_THAT([&] { read_log(log.file()); }, ThrowsMessage<base::Error>(HasSubstr("damaged at line 2"))) << change;
   }
 }
 
 }  // namespace
-}  // namespace rankwise
+}  // namespace rankwise::check

@@ -1,10 +1,10 @@
 #include <gtest/gtest.h>
 
-#include "shm/call.hpp"
-#include "triage/triaged.hpp"
+#include "failure/logs/triaged.hpp"
+#include "runtime/backend/shm/call.hpp"
 
 // The messages come from the backend's own functions, so that a change of their wording is noticed here.
-namespace rankwise {
+namespace rankwise::failure {
 namespace {
 
 using shm::Members;
@@ -58,4 +58,4 @@ TEST(Testimony, RanksThatLostAPeerAreItsVictims) {
 }
 
 }  // namespace
-}  // namespace rankwise
+}  // namespace rankwise::failure

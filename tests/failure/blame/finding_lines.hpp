@@ -5,12 +5,12 @@
 
 #include "report/report.hpp"
 
-namespace rankwise {
+namespace rankwise::failure {
 
 /// The first detail with this label, or nothing.
-inline std::string line_of(const Finding& finding, const std::string& label) {
-  const auto found = std::ranges::find(finding.details, label, &Detail::label);
+inline std::string line_of(const report::Finding& finding, const std::string& label) {
+  const auto found = std::ranges::find(finding.details, label, &report::Detail::label);
   return found == finding.details.end() ? "" : found->text;
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::failure

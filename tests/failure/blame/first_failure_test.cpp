@@ -1,13 +1,13 @@
-#include "blame/first_failure.hpp"
+#include "failure/blame/first_failure.hpp"
 
 #include <gtest/gtest.h>
 
 #include <csignal>
 
-#include "blame/finding_lines.hpp"
-#include "launch/story_of.hpp"
+#include "failure/blame/finding_lines.hpp"
+#include "failure/evidence/exit_status.hpp"
 
-namespace rankwise {
+namespace rankwise::failure {
 namespace {
 
 using Ranks = std::vector<int>;
@@ -21,30 +21,30 @@ std::string traceback(const std::string& exception, const std::string& prefix = 
          prefix + "    main()\n" + prefix + "  File \"data.py\", line 41, in load\n" + prefix + exception + "\n";
 }
 
-RankExit exit_raising(const std::string& exception, double seconds = 1) {
+process::RankExit exit_raising(const std::string& exception, double seconds = 1) {
   return {.exit_code = 1, .seconds = seconds, .log_tail = traceback(exception)};
 }
 
-RankExit killed(const std::string& log = "") {
+process::RankExit killed(const std::string& log = "") {
   return {.signal = SIGKILL, .ended_by_launcher = true, .seconds = 9, .log_tail = log};
 }
 
-Finding blame(std::vector<RankExit> ranks, bool hung = false) {
+report::Finding blame(std::vector<process::RankExit> ranks, bool hung = false) {
   for (size_t i = 0; i < ranks.size(); ++i) {
     ranks[i].rank = static_cast<int>(i);
   }
-  return first_failure(story_of(JobResult{.ranks = ranks, .hung = hung})).at(0);
+  return first_failure(status_of_exit(process::JobResult{.ranks = ranks, .hung = hung})).at(0);
 }
 
 TEST(FirstFailure, ACleanEndIsNoFailureWhateverWasPrinted) {
-  EXPECT_TRUE(first_failure(story_of(JobResult{.ranks = {{.log_tail = traceback(kCorrupt)}}})).empty());
+  EXPECT_TRUE(first_failure(status_of_exit(process::JobResult{.ranks = {{.log_tail = traceback(kCorrupt)}}})).empty());
 }
 
 TEST(FirstFailure, AVictimThatExitsFirstIsNotBlamed) {
-  const Finding failure = blame({exit_raising(kClosed, 1),
-                                 killed(),
-                                 {.exit_code = 1, .seconds = 2, .log_tail = traceback(kCorrupt, "[rank2]: ")}});
-  EXPECT_EQ(failure.cause, "exception");
+  const report::Finding failure = blame({exit_raising(kClosed, 1),
+                                         killed(),
+                                         {.exit_code = 1, .seconds = 2, .log_tail = traceback(kCorrupt, "[rank2]: ")}});
+  EXPECT_EQ(failure.cause, report::Cause::kException);
   EXPECT_EQ(failure.ranks, Ranks{2});
   EXPECT_EQ(line_of(failure, "victims"), "ranks 0 and 1");
   EXPECT_EQ(failure.summary, kCorrupt);
@@ -59,33 +59,33 @@ TEST(FirstFailure, EqualFailuresFoldAndTheEarliestLeads) {
 
 TEST(FirstFailure, AThreadsErrorExplainsAHangOnlyOnTheRankThatIsStuck) {
   const auto blame_with_dead_thread_on = [](int rank) {
-    JobStory job = story_of(JobResult{.ranks = {exit_raising(kTimeout), killed()}});
+    JobStatus job = status_of_exit(process::JobResult{.ranks = {exit_raising(kTimeout), killed()}});
     job.ranks[1].rank = 1;
-    job.ranks[rank].thread_error = Complaint{.text = kCorrupt};
+    job.ranks[rank].thread_error = RankError{.text = kCorrupt};
     return first_failure(job).at(0);
   };
   EXPECT_EQ(blame_with_dead_thread_on(1).summary, kCorrupt);
   EXPECT_EQ(blame_with_dead_thread_on(1).ranks, Ranks{1});
-  EXPECT_EQ(blame_with_dead_thread_on(0).cause, "hang");
+  EXPECT_EQ(blame_with_dead_thread_on(0).cause, report::Cause::kHang);
   EXPECT_EQ(blame_with_dead_thread_on(0).ranks, Ranks{1});
 }
 
 TEST(FirstFailure, ARankInRpcsShutdownWaitsAndAStackShowsWhatConcernsTheProgram) {
   const std::string wait = "/usr/lib/python3.13/threading.py:359 in wait";
-  const JobStory job{
+  const JobStatus job{
       .ranks = {{.rank = 0,
-                 .end = RankStory::End::kAlive,
+                 .end = RankStatus::End::kAlive,
                  .python_stack = {wait, "torch/distributed/rpc/api.py:1 in f"}},
-                {.rank = 1, .end = RankStory::End::kAlive, .python_stack = {wait, "a.py:2 in g", "<string>:1 in h"}}},
+                {.rank = 1, .end = RankStatus::End::kAlive, .python_stack = {wait, "a.py:2 in g", "<string>:1 in h"}}},
       .hung = true};
-  const Finding failure = first_failure(job).at(0);
+  const report::Finding failure = first_failure(job).at(0);
   EXPECT_EQ(failure.ranks, Ranks{1});
   EXPECT_EQ(line_of(failure, "stack"), "threading.py:359 in wait\na.py:2 in g");
 }
 
 TEST(FirstFailure, ASignalIsNamed) {
-  const Finding failure = blame({exit_raising(kClosed), {.signal = SIGSEGV, .seconds = 2}});
-  EXPECT_EQ(failure.cause, "signal");
+  const report::Finding failure = blame({exit_raising(kClosed), {.signal = SIGSEGV, .seconds = 2}});
+  EXPECT_EQ(failure.cause, report::Cause::kSignal);
   EXPECT_EQ(failure.summary, "killed by SIGSEGV");
   EXPECT_EQ(failure.ranks, Ranks{1});
 }
@@ -96,27 +96,28 @@ TEST(FirstFailure, ARankThatLingersAfterItsTracebackIsTheCulprit) {
 }
 
 TEST(FirstFailure, ARankThatLeavesEarlyIsTheCulpritOnlyIfItWasMissed) {
-  const Finding failure = blame({exit_raising(kClosed), {.seconds = 2}});
-  EXPECT_EQ(failure.cause, "exit");
+  const report::Finding failure = blame({exit_raising(kClosed), {.seconds = 2}});
+  EXPECT_EQ(failure.cause, report::Cause::kExit);
   EXPECT_EQ(failure.ranks, Ranks{1});
   EXPECT_EQ(blame({{.exit_code = 3, .seconds = 2}, {}}).ranks, Ranks{0});
 }
 
 TEST(FirstFailure, TheOneSilentRankBehindATimeoutIsHung) {
-  const Finding failure = blame({exit_raising(kTimeout), killed(), exit_raising(kClosed, 2)});
-  EXPECT_EQ(failure.cause, "hang");
+  const report::Finding failure = blame({exit_raising(kTimeout), killed(), exit_raising(kClosed, 2)});
+  EXPECT_EQ(failure.cause, report::Cause::kHang);
   EXPECT_EQ(failure.ranks, Ranks{1});
 }
 
 TEST(FirstFailure, NobodyIsNamedWithoutEvidence) {
-  EXPECT_EQ(blame({killed(), killed()}, true).cause, "hang");
+  EXPECT_EQ(blame({killed(), killed()}, true).cause, report::Cause::kHang);
   EXPECT_EQ(blame({killed(), killed()}, true).ranks, Ranks{});
-  EXPECT_EQ(blame({exit_raising(kClosed), exit_raising(kClosed)}).cause, "unknown");
+  EXPECT_EQ(blame({exit_raising(kClosed), exit_raising(kClosed)}).cause, report::Cause::kUnknown);
   EXPECT_EQ(blame({exit_raising(kClosed), exit_raising(kClosed)}).ranks, Ranks{});
 }
 
 TEST(FirstFailure, AWatchdogsAbortIsAConsequence) {
-  const RankExit aborted{.signal = SIGABRT, .log_tail = "[ProcessGroupNCCL.cpp:6] caught collective operation timeout"};
+  const process::RankExit aborted{.signal = SIGABRT,
+                                  .log_tail = "[ProcessGroupNCCL.cpp:6] caught collective operation timeout"};
   EXPECT_EQ(blame({aborted, exit_raising(kCorrupt)}).ranks, Ranks{1});
 }
 
@@ -133,7 +134,7 @@ TEST(FirstFailure, HandledAndIgnoredExceptionsDoNotCount) {
   for (int step = 0; step < 30; ++step) {
     log += "step done\n";
   }
-  EXPECT_EQ(blame({killed(log)}, true).cause, "hang");
+  EXPECT_EQ(blame({killed(log)}, true).cause, report::Cause::kHang);
 }
 
 TEST(FirstFailure, ASyntaxErrorHasAPlaceButNoFunction) {
@@ -142,10 +143,11 @@ TEST(FirstFailure, ASyntaxErrorHasAPlaceButNoFunction) {
 }
 
 TEST(FirstFailure, FailuresAtOnePlaceFoldAndOthersStandApart) {
-  const auto findings = first_failure(story_of(JobResult{.ranks = {{0, 1, 0, false, 2, traceback("KeyError: 0")},
-                                                                   {1, 1, 0, false, 1, traceback("KeyError: 1")},
-                                                                   {.rank = 2, .signal = SIGSEGV, .seconds = 3},
-                                                                   {.rank = 3, .exit_code = 2, .seconds = 4}}}));
+  const auto findings =
+      first_failure(status_of_exit(process::JobResult{.ranks = {{0, 1, 0, false, 2, traceback("KeyError: 0")},
+                                                                {1, 1, 0, false, 1, traceback("KeyError: 1")},
+                                                                {.rank = 2, .signal = SIGSEGV, .seconds = 3},
+                                                                {.rank = 3, .exit_code = 2, .seconds = 4}}}));
   ASSERT_EQ(findings.size(), 2U);
   EXPECT_EQ(findings[0].ranks, (Ranks{0, 1}));
   EXPECT_EQ(line_of(findings[0], "then"), "rank 3: exited with status 2");
@@ -153,7 +155,7 @@ TEST(FirstFailure, FailuresAtOnePlaceFoldAndOthersStandApart) {
 }
 
 TEST(FirstFailure, NativeRanksThatGiveUpAfterAPeerAreNotCulprits) {
-  const RankExit follower{.exit_code = 1, .seconds = 1.001, .log_tail = "peer 1 is gone"};
+  const process::RankExit follower{.exit_code = 1, .seconds = 1.001, .log_tail = "peer 1 is gone"};
   EXPECT_EQ(blame({follower, {.exit_code = 1, .seconds = 1, .log_tail = "bad config"}}).ranks, Ranks{1});
   EXPECT_EQ(blame({follower, {.signal = SIGSEGV, .seconds = 1.002}}).ranks, Ranks{1});
   EXPECT_EQ(blame({follower, {.signal = SIGSEGV, .seconds = 1.2}}).ranks, Ranks{0});
@@ -161,19 +163,19 @@ TEST(FirstFailure, NativeRanksThatGiveUpAfterAPeerAreNotCulprits) {
 }
 
 TEST(FirstFailure, MemoryIsNamedOnlyOnEvidence) {
-  RankStory story{.end = RankStory::End::kSignalled, .status = SIGKILL};
-  EXPECT_EQ(first_failure({.ranks = {story}}).at(0).cause, "signal");
+  RankStatus story{.end = RankStatus::End::kSignalled, .status = SIGKILL};
+  EXPECT_EQ(first_failure({.ranks = {story}}).at(0).cause, report::Cause::kSignal);
   story.killed_for_memory = "the kernel's log names it";
-  EXPECT_EQ(first_failure({.ranks = {story}}).at(0).cause, "memory");
-  EXPECT_EQ(blame({exit_raising("torch.OutOfMemoryError: CUDA out of memory")}).cause, "memory");
+  EXPECT_EQ(first_failure({.ranks = {story}}).at(0).cause, report::Cause::kMemory);
+  EXPECT_EQ(blame({exit_raising("torch.OutOfMemoryError: CUDA out of memory")}).cause, report::Cause::kMemory);
 }
 
 TEST(FirstFailure, StacksTellTheStuckRankFromThoseThatWait) {
   const auto alive = [](int rank, const std::string& frame) {
-    return RankStory{.rank = rank, .end = RankStory::End::kAlive, .python_stack = {frame, "train.py:3 in main"}};
+    return RankStatus{.rank = rank, .end = RankStatus::End::kAlive, .python_stack = {frame, "train.py:3 in main"}};
   };
   const std::string joining = "site-packages/torch/distributed/rendezvous.py:9 in _create_c10d_store";
-  JobStory job{.ranks = {alive(0, joining), alive(1, "data.py:7 in scan"), alive(2, joining)}, .hung = true};
+  JobStatus job{.ranks = {alive(0, joining), alive(1, "data.py:7 in scan"), alive(2, joining)}, .hung = true};
   EXPECT_EQ(first_failure(job).at(0).ranks, Ranks{1});
   EXPECT_EQ(first_failure(job).at(0).summary, "is stuck at data.py:7 in scan");
   job.ranks[1] = alive(1, joining);
@@ -183,4 +185,4 @@ TEST(FirstFailure, StacksTellTheStuckRankFromThoseThatWait) {
 }
 
 }  // namespace
-}  // namespace rankwise
+}  // namespace rankwise::failure

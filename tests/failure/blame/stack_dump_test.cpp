@@ -1,12 +1,12 @@
-#include "blame/stack_dump.hpp"
+#include "failure/blame/stack_dump.hpp"
 
 #include <gtest/gtest.h>
 
 #include <csignal>
 
-#include "blame/traceback.hpp"
+#include "failure/blame/traceback.hpp"
 
-namespace rankwise {
+namespace rankwise::failure {
 namespace {
 
 using Frames = std::vector<std::string>;
@@ -37,8 +37,8 @@ TEST(StackDump, AFatalDumpShowsTheThreadThatCrashed) {
 }
 
 TEST(KindOf, KnowsTheWordsOfEachTransport) {
-  using enum Complaint::Kind;
-  for (const auto& [text, kind] : std::vector<std::pair<std::string, Complaint::Kind>>{
+  using enum RankError::Kind;
+  for (const auto& [text, kind] : std::vector<std::pair<std::string, RankError::Kind>>{
            {"RuntimeError: eof (this error originated at tensorpipe/transport/uv/x.cc:132)", kLostPeer},
            {"RuntimeError: RPCErr:1:RPC ran for more than set timeout (60000 ms)", kTimeout},
            {"RuntimeError: [Rank 0]: Rank 1 failed to pass monitoredBarrier in 2000 ms", kTimeout},
@@ -54,9 +54,9 @@ TEST(KindOf, AMistakeInCallingABackendIsTheRanksOwnWhateverItMentions) {
   for (const char* text : {"AttributeError: 'torch._C._distributed_c10d.Backend' object has no attribute 'timeout'",
                            "TypeError: ProcessGroupGloo() got an unexpected keyword argument 'timeout_s'",
                            "KeyError: 'NCCL_TIMEOUT'", "ValueError: the nccl timeout must be positive"}) {
-    EXPECT_EQ(kind_of(text), Complaint::Kind::kOwn) << text;
+    EXPECT_EQ(kind_of(text), RankError::Kind::kOwn) << text;
   }
 }
 
 }  // namespace
-}  // namespace rankwise
+}  // namespace rankwise::failure

@@ -1,21 +1,21 @@
-#include "blame/call_audit.hpp"
+#include "failure/collectives/call_audit.hpp"
 
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
 #include <fstream>
 
-#include "blame/finding_lines.hpp"
-#include "blame/first_failure.hpp"
-#include "launch/scratch_folder.hpp"
-#include "tensor/error.hpp"
-#include "trace/call_log.hpp"
+#include "base/error.hpp"
+#include "failure/blame/finding_lines.hpp"
+#include "failure/blame/first_failure.hpp"
+#include "failure/collectives/call_log.hpp"
+#include "process/scratch_folder.hpp"
 
-namespace rankwise {
+namespace rankwise::failure {
 namespace {
 
 using Ranks = std::vector<int>;
-using End = RankStory::End;
+using End = RankStatus::End;
 using testing::HasSubstr;
 
 const CallGroup kWorld{"0", 0, {0, 1, 2, 3}};
@@ -69,8 +69,8 @@ class Audit : public testing::Test {
     }
   }
 
-  std::vector<Finding> findings(End end = End::kAlive) {
-    for (RankStory& story : job.ranks) {
+  std::vector<report::Finding> findings(End end = End::kAlive) {
+    for (RankStatus& story : job.ranks) {
       story.end = story.end == End::kAlive ? end : story.end;
     }
     job.hung = end == End::kAlive;
@@ -86,8 +86,8 @@ class Audit : public testing::Test {
   ScratchFolder folder;
   std::vector<std::unique_ptr<CallLog>> logs;
   CallAudit audit{folder.path};
-  JobStory job{.world = 4};
-  Finding first;
+  JobStatus job{.world = 4};
+  report::Finding first;
 };
 
 auto is(const std::string& cause, const Ranks& ranks) { return std::pair(cause, ranks); }
@@ -195,7 +195,7 @@ TEST_F(Audit, ARankThatArrivesAfterTheTimeoutIsStillTheOneThatHung) {
     const Call call = wait_in(rank, all_reduce());
     if (rank == 3) {
       logs[0]->complete(call, {.error = "gloo: Timed out waiting 10ms"});
-      job.ranks[0] = {.end = End::kExited, .status = 1, .complaint = Complaint{.kind = Complaint::Kind::kTimeout}};
+      job.ranks[0] = {.end = End::kExited, .status = 1, .error = RankError{.kind = RankError::Kind::kTimeout}};
     }
   }
   EXPECT_EQ(verdict(), is("hang", {2}));
@@ -252,11 +252,11 @@ TEST_F(Audit, ADamagedLogIsRefusedByName) {
   const std::filesystem::path file = std::filesystem::directory_iterator(folder.path)->path();
   const auto size = std::filesystem::file_size(file);
   std::fstream(file).seekp(static_cast<std::streamoff>(size) - (1 << 13) + 6) << std::string(40, '\xff');
-  const auto refused = testing::ThrowsMessage<Error>(HasSubstr(file.filename()));
+  const auto refused = testing::ThrowsMessage<base::Error>(HasSubstr(file.filename()));
   EXPECT_THAT([&] { CallAudit(folder.path).poll(); }, refused);
   std::filesystem::resize_file(file, size / 2);
   EXPECT_THAT([&] { CallAudit(folder.path).poll(); }, refused);
 }
 
 }  // namespace
-}  // namespace rankwise
+}  // namespace rankwise::failure

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from old_torch import IS_OLD
-from rankwise._watch import unseen
+from rankwise._failure.collectives import unseen
 from torch import nn
 from torch.distributed import ReduceOp
 from torch.distributed import _functional_collectives as functional

@@ -13,11 +13,12 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from correct_calls import WORLD
-from rankwise import _launcher, _watch
+from rankwise import _launcher
+from rankwise._failure import collectives
 
 
 def run_rank(rank, function, folder):
-    _watch.install(str(folder), data=True)
+    collectives.install(str(folder), data=True)
     store = dist.FileStore(f"{folder.parent}.store", WORLD)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=WORLD)
     _unfinished = function(rank)  # Gloo must keep a call that cannot end.

@@ -71,11 +71,11 @@ def test_each_fault_is_named_and_correct_calls_pass(tmp_path, monkeypatch):
 
 IN_TURN = """
 import multiprocessing, os, torch, torch.distributed as dist
-from rankwise import _watch
+from rankwise._failure import collectives
 
 def run(rank, size, folder):
     if folder:
-        _watch.install(folder, data=True)
+        collectives.install(folder, data=True)
     dist.init_process_group("gloo", init_method=f"file://{os.getcwd()}/store", rank=rank, world_size=2)
     for _ in range(2):
         dist.all_reduce(torch.ones(size))

@@ -1,11 +1,11 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
-#include "blame/stall_clock.hpp"
-#include "launch/scratch_folder.hpp"
-#include "run/memory_kills.hpp"
+#include "failure/blame/stall_clock.hpp"
+#include "failure/evidence/memory_kills.hpp"
+#include "process/scratch_folder.hpp"
 
-namespace rankwise {
+namespace rankwise::failure {
 namespace {
 
 using testing::HasSubstr;
@@ -70,4 +70,4 @@ TEST(StallClock, OnlyCallsAndTheOutputOfAwaitedRanksAreProgress) {
 }
 
 }  // namespace
-}  // namespace rankwise
+}  // namespace rankwise::failure

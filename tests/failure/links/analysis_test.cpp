@@ -1,13 +1,13 @@
-#include "links/analysis.hpp"
+#include "failure/links/analysis.hpp"
 
 #include <gmock/gmock.h>
 
 #include <algorithm>
 #include <functional>
 
-#include "trials/plan.hpp"
+#include "failure/links/trials/trial_list.hpp"
 
-namespace rankwise::trials {
+namespace rankwise::failure::trials {
 namespace {
 
 using enum Operation;
@@ -16,7 +16,7 @@ using testing::ElementsAre;
 using testing::HasSubstr;
 using testing::IsEmpty;
 using testing::Not;
-using State = LinkTable::Link::State;
+using State = report::LinkTable::Link::State;
 
 /// Changes a rank's outcome. The peer is its sender in a send/recv, its receiver in a timing, and otherwise -1.
 using Fault = std::function<void(const Trial& trial, int rank, int peer, Outcome& outcome)>;
@@ -44,7 +44,7 @@ std::vector<Journal> journals_of(int world, const Fault& fault) {
   return journals;
 }
 
-Report report_on(int world, const Fault& fault) { return analyse(journals_of(world, fault), {}); }
+report::Report report_on(int world, const Fault& fault) { return analyse(journals_of(world, fault), {}); }
 
 void no_fault(const Trial&, int, int, Outcome&) {}
 
@@ -84,40 +84,41 @@ std::vector<Journal> cut_short(Operation operation, const std::vector<int>& insi
 }
 
 TEST(LinksAnalysis, ASoundBackendIsOkAndEightRanksFitOneScreen) {
-  const Report report = report_on(8, no_fault);
-  EXPECT_EQ(report.verdict, Verdict::kOk);
+  const report::Report report = report_on(8, no_fault);
+  EXPECT_EQ(report.verdict, report::Verdict::kOk);
   EXPECT_THAT(report.notes, IsEmpty());
-  const std::string text = render_text(report, false);
+  const std::string text = report::render_text(report, false);
   EXPECT_THAT(text, AllOf(HasSubstr("on every link"), HasSubstr("0     node  cpu     0-3   -     25/2  25/2")));
   EXPECT_LE(std::ranges::count(text, '\n'), 30);
 }
 
 TEST(LinksAnalysis, OneRankHasNoLinksToVouchFor) {
-  const Report report = report_on(1, no_fault);
-  EXPECT_EQ(report.verdict, Verdict::kOk);
-  EXPECT_THAT(render_text(report, false), Not(HasSubstr("link")));
+  const report::Report report = report_on(1, no_fault);
+  EXPECT_EQ(report.verdict, report::Verdict::kOk);
+  EXPECT_THAT(report::render_text(report, false), Not(HasSubstr("link")));
 }
 
 TEST(LinksAnalysis, CollectivesAreFoldedUnderTheBadLinkThatTheyCrossed) {
-  const Report report = report_on(9, flip_from_2_to_1);
+  const report::Report report = report_on(9, flip_from_2_to_1);
   ASSERT_EQ(report.findings.size(), 1);
-  EXPECT_EQ(report.findings[0].cause, "transport");
+  EXPECT_EQ(report.findings[0].cause, report::Cause::kTransport);
   EXPECT_THAT(report.findings[0].links, ElementsAre(Link{2, 1}));
-  EXPECT_THAT(render_text(report, false), AllOf(HasSubstr("all_reduce, all_gather"), HasSubstr(" .X-......\n")));
+  EXPECT_THAT(report::render_text(report, false),
+              AllOf(HasSubstr("all_reduce, all_gather"), HasSubstr(" .X-......\n")));
 }
 
 TEST(LinksAnalysis, AnOperationThatIsWrongOnAllLinksIsTheBackends) {
-  const Report report = report_on(4, scatter_ignores_strides);
-  EXPECT_EQ(report.verdict, Verdict::kFailed);
+  const report::Report report = report_on(4, scatter_ignores_strides);
+  EXPECT_EQ(report.verdict, report::Verdict::kFailed);
   ASSERT_EQ(report.findings.size(), 1);
   EXPECT_EQ(report.findings[0].name, "scatter");
   EXPECT_THAT(report.findings[0].links, IsEmpty());
   EXPECT_THAT(report.findings[0].ranks, IsEmpty());
-  EXPECT_THAT(render_text(report, false), HasSubstr("contiguous tensors and all links are fine"));
+  EXPECT_THAT(report::render_text(report, false), HasSubstr("contiguous tensors and all links are fine"));
 }
 
 TEST(LinksAnalysis, ABadLinkDoesNotHideABadBackend) {
-  const Report report = report_on(4, [](const Trial& trial, int rank, int peer, Outcome& outcome) {
+  const report::Report report = report_on(4, [](const Trial& trial, int rank, int peer, Outcome& outcome) {
     flip_from_2_to_1(trial, rank, peer, outcome);
     scatter_ignores_strides(trial, rank, peer, outcome);
   });
@@ -127,8 +128,8 @@ TEST(LinksAnalysis, ABadLinkDoesNotHideABadBackend) {
 }
 
 TEST(LinksAnalysis, AWrongReductionIsNamed) {
-  const Report report = report_on(2, [](const Trial& trial, int, int, Outcome& outcome) {
-    if (trial.operation == kAllReduce && trial.reduction == Reduction::kMax && trial.dtype == DType::kI8) {
+  const report::Report report = report_on(2, [](const Trial& trial, int, int, Outcome& outcome) {
+    if (trial.operation == kAllReduce && trial.reduction == Reduction::kMax && trial.dtype == tensor::DType::kI8) {
       outcome.damage.push_back(wrong_from(-1, 400));
     }
   });
@@ -138,7 +139,7 @@ TEST(LinksAnalysis, AWrongReductionIsNamed) {
 
 TEST(LinksAnalysis, WithoutSendRecvALinkTakesTwoKindsOfCollectiveToConvict) {
   for (const bool both : {false, true}) {
-    const Report report = report_on(4, [&](const Trial& trial, int rank, int, Outcome& outcome) {
+    const report::Report report = report_on(4, [&](const Trial& trial, int rank, int, Outcome& outcome) {
       if (trial.operation == kSendRecv) {
         outcome.kind = Outcome::Kind::kRefused;
       } else if (rank == 3 &&
@@ -153,35 +154,35 @@ TEST(LinksAnalysis, WithoutSendRecvALinkTakesTwoKindsOfCollectiveToConvict) {
 }
 
 TEST(LinksAnalysis, WhatIsRefusedIsLackingAndNoFailure) {
-  const Report report = report_on(2, [](const Trial& trial, int, int, Outcome& outcome) {
-    if (trial.operation == kGather || trial.dtype == DType::kI16 || trial.reduction == Reduction::kAvg) {
+  const report::Report report = report_on(2, [](const Trial& trial, int, int, Outcome& outcome) {
+    if (trial.operation == kGather || trial.dtype == tensor::DType::kI16 || trial.reduction == Reduction::kAvg) {
       outcome.kind = Outcome::Kind::kRefused;
     }
   });
-  EXPECT_EQ(report.verdict, Verdict::kOk);
+  EXPECT_EQ(report.verdict, report::Verdict::kOk);
   const auto& operations = report.link_table->operations;
   EXPECT_THAT(operations.at(static_cast<size_t>(kGather)).lacking, ElementsAre("everything"));
   EXPECT_THAT(operations.at(static_cast<size_t>(kAllReduce)).lacking, ElementsAre("int16", "avg"));
 }
 
 TEST(LinksAnalysis, ABackendThatRefusesEverythingDoesNotPass) {
-  const Report report = report_on(2, [](const Trial& trial, int, int, Outcome& outcome) {
+  const report::Report report = report_on(2, [](const Trial& trial, int, int, Outcome& outcome) {
     if (trial.operation != kBarrier) {
       outcome = {.kind = Outcome::Kind::kRefused, .error = "no adapter"};
     }
   });
-  EXPECT_EQ(report.verdict, Verdict::kInconclusive);
+  EXPECT_EQ(report.verdict, report::Verdict::kInconclusive);
   EXPECT_THAT(report.reason, HasSubstr("no adapter"));
 }
 
 TEST(LinksAnalysis, AnErrorOnOneLinkIsAFailure) {
-  const Report report = report_on(3, [](const Trial& trial, int rank, int peer, Outcome& outcome) {
+  const report::Report report = report_on(3, [](const Trial& trial, int rank, int peer, Outcome& outcome) {
     if (trial.operation == kSendRecv && rank == 0 && peer == 2) {
       outcome = {.kind = Outcome::Kind::kRefused, .error = "bad checksum"};
     }
   });
   ASSERT_EQ(report.findings.size(), 1);
-  EXPECT_EQ(report.findings[0].cause, "exception");
+  EXPECT_EQ(report.findings[0].cause, report::Cause::kException);
   EXPECT_THAT(report.findings[0].links, ElementsAre(Link{2, 0}));
 }
 
@@ -192,32 +193,32 @@ TEST(LinksAnalysis, ASlowLinkIsOnlyANoteAndIsNotSlowForLeavingTheHost) {
     }
   });
   journals[3].identity.host = "other";
-  const Report report = analyse(journals, {});
-  EXPECT_EQ(report.verdict, Verdict::kOk);
+  const report::Report report = analyse(journals, {});
+  EXPECT_EQ(report.verdict, report::Verdict::kOk);
   EXPECT_THAT(report.notes, ElementsAre(testing::EndsWith(": 0 to 1")));
 }
 
 TEST(LinksAnalysis, ACrashIsReportedWithItsTrial) {
-  const Report report =
-      analyse(cut_short(kBroadcast, {2}, Outcome::Kind::kLostPeer), {{.cause = "signal", .ranks = {2}}});
+  const report::Report report =
+      analyse(cut_short(kBroadcast, {2}, Outcome::Kind::kLostPeer), {{.cause = report::Cause::kSignal, .ranks = {2}}});
   ASSERT_EQ(report.findings.size(), 1);
-  EXPECT_EQ(report.findings[0].cause, "signal");
+  EXPECT_EQ(report.findings[0].cause, report::Cause::kSignal);
   EXPECT_EQ(report.findings[0].details.at(0).text, "broadcast of float32, odd size, contiguous, root 0");
 }
 
 TEST(LinksAnalysis, AHangIsBlamedOnTheRankThatNeverReturnedAndNotOnThoseThatGaveUp) {
-  const Report report =
-      analyse(cut_short(kAllGather, {1}, Outcome::Kind::kTimedOut), {{.cause = "hang", .ranks = {0, 2, 3}}});
+  const report::Report report = analyse(cut_short(kAllGather, {1}, Outcome::Kind::kTimedOut),
+                                        {{.cause = report::Cause::kHang, .ranks = {0, 2, 3}}});
   ASSERT_EQ(report.findings.size(), 1);
-  EXPECT_EQ(report.findings[0].cause, "hang");
+  EXPECT_EQ(report.findings[0].cause, report::Cause::kHang);
   EXPECT_EQ(report.findings[0].name, "all_gather");
   EXPECT_THAT(report.findings[0].ranks, ElementsAre(1));
 }
 
 TEST(LinksAnalysis, RanksThatEndEarlyInSilenceDoNotPass) {
-  EXPECT_EQ(analyse(cut_short(kGather, {}, Outcome::Kind::kDone), {}).verdict, Verdict::kInconclusive);
-  EXPECT_EQ(analyse(std::vector<Journal>(2), {}).verdict, Verdict::kInconclusive);
+  EXPECT_EQ(analyse(cut_short(kGather, {}, Outcome::Kind::kDone), {}).verdict, report::Verdict::kInconclusive);
+  EXPECT_EQ(analyse(std::vector<Journal>(2), {}).verdict, report::Verdict::kInconclusive);
 }
 
 }  // namespace
-}  // namespace rankwise::trials
+}  // namespace rankwise::failure::trials

@@ -1,4 +1,4 @@
-#include "trials/exchange.hpp"
+#include "failure/links/trials/exchange.hpp"
 
 #include <gtest/gtest.h>
 
@@ -6,7 +6,7 @@
 #include <cmath>
 #include <set>
 
-namespace rankwise::trials {
+namespace rankwise::failure::trials {
 namespace {
 
 TEST(TrialPlan, SendsEveryCaseOnceOverEveryLinkAndNeverGivesARankTwoPeers) {
@@ -29,8 +29,9 @@ TEST(TrialPlan, SendsEveryCaseOnceOverEveryLinkAndNeverGivesARankTwoPeers) {
 }
 
 TEST(TrialValues, SumsAndProductsAreExactInEveryDtypeAtAnyWorldSize) {
-  for (const DType dtype :
-       {DType::kF64, DType::kF32, DType::kF16, DType::kBF16, DType::kF8E4M3, DType::kI8, DType::kU8, DType::kI64}) {
+  for (const tensor::DType dtype :
+       {tensor::DType::kF64, tensor::DType::kF32, tensor::DType::kF16, tensor::DType::kBF16, tensor::DType::kF8E4M3,
+        tensor::DType::kI8, tensor::DType::kU8, tensor::DType::kI64}) {
     for (const Reduction reduction : {Reduction::kSum, Reduction::kProduct}) {
       for (const int world : {1, 3, 300}) {
         const Values values({Operation::kAllReduce, reduction, dtype}, world, 5);
@@ -40,14 +41,15 @@ TEST(TrialValues, SumsAndProductsAreExactInEveryDtypeAtAnyWorldSize) {
           double magnitude = 0;
           for (int sender = 0; sender < world; ++sender) {
             values.write_sent(sender, 0, index, element.data());
-            const double operand = load(dtype, element.data(), 0);
+            const double operand = tensor::load(dtype, element.data(), 0);
             result = reduction == Reduction::kSum ? result + operand : result * operand;
             magnitude = reduction == Reduction::kSum ? magnitude + std::abs(operand) : std::abs(result);
           }
           values.write_reduced(0, index, element.data());
-          ASSERT_EQ(load(dtype, element.data(), 0), result) << name_of(dtype);
+          ASSERT_EQ(tensor::load(dtype, element.data(), 0), result) << tensor::name_of(dtype);
           // Every integer up to the bound is representable, and so is every partial result.
-          ASSERT_TRUE(!is_floating(dtype) || magnitude <= 1 / unit_roundoff(dtype)) << name_of(dtype);
+          ASSERT_TRUE(!tensor::is_floating(dtype) || magnitude <= 1 / tensor::unit_roundoff(dtype))
+              << tensor::name_of(dtype);
         }
       }
     }
@@ -101,4 +103,4 @@ TEST_F(ColumnSliceSent, ShowsAChangeToTheInput) {
 }
 
 }  // namespace
-}  // namespace rankwise::trials
+}  // namespace rankwise::failure::trials

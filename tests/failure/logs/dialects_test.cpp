@@ -1,12 +1,12 @@
-#include "triage/dialects.hpp"
+#include "failure/logs/dialects.hpp"
 
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
-#include "triage/line_grammar.hpp"
-#include "triage/triaged.hpp"
+#include "failure/logs/line_grammar.hpp"
+#include "failure/logs/triaged.hpp"
 
-namespace rankwise {
+namespace rankwise::failure {
 namespace {
 
 const std::string kWork = "step 1 loss 0.5\nstep 2 loss 0.4\nstep 3 loss 0.3\nstep 4 loss 0.2\n";
@@ -123,7 +123,7 @@ TEST(Dialects, MpiLaunchersNameTheRank) {
 }
 
 TEST(Dialects, SlurmsTimeLimitBlamesNoRank) {
-  const Report report =
+  const report::Report report =
       triaged(kWork +
               "srun: Job step aborted: Waiting up to 32 seconds\n"
               "slurmstepd: error: *** STEP 5.0 ON a CANCELLED AT 2026-01-01T00:00:00 DUE TO TIME LIMIT ***\n"
@@ -170,9 +170,10 @@ TEST(Dialects, AChainIsJudgedByWhatBeganIt) {
   const std::string link = "[rank1]: \n[rank1]: During handling of the above exception, another exception occurred:\n";
   EXPECT_EQ(verdict_on(raised(1, "KeyError: 3") + link + raised(1, kLost)), "exception [1]");
   EXPECT_EQ(verdict_on(raised(1, kLost) + link + raised(1, "ValueError: step failed")), "unknown []");
-  const Report report = triaged(raised(1, "KeyError: Caught KeyError in DataLoader worker process 0.") +
-                                "[rank1]: Original Traceback (most recent call last):\n[rank1]:   File \"data.py\", "
-                                "line 4, in load\n[rank1]: KeyError: 3\n");
+  const report::Report report =
+      triaged(raised(1, "KeyError: Caught KeyError in DataLoader worker process 0.") +
+              "[rank1]: Original Traceback (most recent call last):\n[rank1]:   File \"data.py\", "
+              "line 4, in load\n[rank1]: KeyError: 3\n");
   EXPECT_EQ(outcome_of(report), "exception [1]");
   EXPECT_EQ(report.findings.at(0).summary, "KeyError: 3");
 }
@@ -231,4 +232,4 @@ TEST(Dialects, ARankFileNamesItsRank) {
 }
 
 }  // namespace
-}  // namespace rankwise
+}  // namespace rankwise::failure

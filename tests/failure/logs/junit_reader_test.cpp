@@ -1,9 +1,9 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
-#include "triage/recorded_lines.hpp"
+#include "failure/logs/recorded_lines.hpp"
 
-namespace rankwise {
+namespace rankwise::failure {
 namespace {
 
 using testing::Contains;
@@ -112,4 +112,4 @@ TEST(JunitReader, LeavesOtherTextWithBracketsToBeALog) {
 }
 
 }  // namespace
-}  // namespace rankwise
+}  // namespace rankwise::failure

@@ -1,4 +1,4 @@
-#include "triage/log_reader.hpp"
+#include "failure/logs/log_reader.hpp"
 
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
@@ -6,11 +6,11 @@
 
 #include <random>
 
-#include "tensor/error.hpp"
-#include "triage/line_splitter.hpp"
-#include "triage/recorded_lines.hpp"
+#include "base/error.hpp"
+#include "failure/logs/line_splitter.hpp"
+#include "failure/logs/recorded_lines.hpp"
 
-namespace rankwise {
+namespace rankwise::failure {
 namespace {
 
 using namespace std::string_literals;
@@ -208,9 +208,9 @@ TEST(LogReader, NamesWhatIsNotALog) {
       {random_bytes(5000), "job.log is binary data"},
   };
   for (const auto& test : cases) {
-    EXPECT_THAT([&] { record_lines(test.first); }, ThrowsMessage<Error>(HasSubstr(test.second)));
+    EXPECT_THAT([&] { record_lines(test.first); }, ThrowsMessage<base::Error>(HasSubstr(test.second)));
   }
 }
 
 }  // namespace
-}  // namespace rankwise
+}  // namespace rankwise::failure

@@ -1,4 +1,4 @@
-#include "triage/log_triage.hpp"
+#include "failure/logs/log_triage.hpp"
 
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
@@ -8,11 +8,11 @@
 #include <nlohmann/json.hpp>
 #include <sstream>
 
-#include "blame/finding_lines.hpp"
-#include "triage/not_close.hpp"
-#include "triage/triaged.hpp"
+#include "failure/blame/finding_lines.hpp"
+#include "failure/logs/not_close.hpp"
+#include "failure/logs/triaged.hpp"
 
-namespace rankwise {
+namespace rankwise::failure {
 namespace {
 
 using testing::ElementsAre;
@@ -52,17 +52,17 @@ TEST(LogTriage, LearnsAPrefixThatNoTableHas) {
 TEST(LogTriage, SaysWhetherAQuietLogEndsWell) {
   EXPECT_THAT(triaged("step 1\ntraining finished\n").headline, HasSubstr("ends well"));
   EXPECT_THAT(triaged("step 1\nstep 2\n").headline, HasSubstr("no clean end"));
-  EXPECT_EQ(LogTriage().report().verdict, Verdict::kInconclusive);
+  EXPECT_EQ(LogTriage().report().verdict, report::Verdict::kInconclusive);
 }
 
 TEST(LogTriage, GroupsTestsThatFailAlike) {
-  const Report report = triaged(
+  const report::Report report = triaged(
       "[gw1] [ 50%] PASSED t.py::T::test_z\n____ T.test_a ____\nE   KeyError: 3\n\nt.py:7: KeyError\n"
       "____ T.test_b ____\nE   assert 1 == 2\n____ T.test_c[2] ____\nE   KeyError: 4\n"
       "==== short test summary info ====\nFAILED t.py::T::test_a - KeyError: 3\nFAILED t.py::T::test_b\n"
       "FAILED t.py::T::test_c[2]\n==== 3 failed, 1 passed in 1.0s ====\n");
   ASSERT_EQ(report.findings.size(), 2);
-  const auto first = nlohmann::json::parse(render_json(report))["first"];
+  const auto first = nlohmann::json::parse(report::render_json(report))["first"];
   EXPECT_EQ(first["test"], "t.py::T::test_a");
   EXPECT_EQ(first["alike"], nlohmann::json::array({"t.py::T::test_c[2]"}));
   EXPECT_EQ(first["log"]["line"], 3);
@@ -88,7 +88,7 @@ TEST(LogTriage, SaysWhenItCannotKeepEverything) {
 }
 
 std::string suggestion(const std::string& message) {
-  Finding finding;
+  report::Finding finding;
   finding.details = read_not_close(message).details;
   return line_of(finding, "suggests");
 }
@@ -138,4 +138,4 @@ TEST(LogTriage, ATracebackAmongTestsThatAllPassIsNoFailure) {
 }
 
 }  // namespace
-}  // namespace rankwise
+}  // namespace rankwise::failure

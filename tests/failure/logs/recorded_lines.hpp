@@ -3,9 +3,9 @@
 #include <string>
 #include <vector>
 
-#include "triage/log_reader.hpp"
+#include "failure/logs/log_reader.hpp"
 
-namespace rankwise {
+namespace rankwise::failure {
 
 /// Keeps all that a reader gives it.
 struct RecordedLines : LogSink {
@@ -33,4 +33,4 @@ inline RecordedLines record_lines(std::string_view bytes) {
   return recorded;
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::failure

@@ -6,19 +6,19 @@
 #include <string>
 #include <vector>
 
-#include "triage/log_triage.hpp"
+#include "failure/logs/log_triage.hpp"
 
-namespace rankwise {
+namespace rankwise::failure {
 
-inline Report triaged(const std::string& log) {
+inline report::Report triaged(const std::string& log) {
   LogTriage triage;
   read_log_bytes(log, "job.log", triage);
   return triage.report();
 }
 
 /// "ok", or "signal [1, 2]".
-inline std::string outcome_of(const Report& report) {
-  return report.findings.empty() ? to_string(report.verdict)
+inline std::string outcome_of(const report::Report& report) {
+  return report.findings.empty() ? report::to_string(report.verdict)
                                  : fmt::format("{} {}", report.findings[0].cause, report.findings[0].ranks);
 }
 
@@ -36,4 +36,4 @@ inline std::string raised(int rank, const std::string& exception) {
 inline const std::string kLost = "RuntimeError: [gloo/transport/tcp/pair.cc:534] Connection closed by peer [::1]:80";
 inline const std::string kWaited = "RuntimeError: [gloo/transport/tcp/unbound_buffer.cc:81] Timed out waiting 900ms";
 
-}  // namespace rankwise
+}  // namespace rankwise::failure

@@ -6,9 +6,9 @@
 #include <csignal>
 #include <cstring>
 
-#include "blame/finding_lines.hpp"
-#include "launch/scratch_folder.hpp"
-#include "run/run.hpp"
+#include "failure/blame/finding_lines.hpp"
+#include "failure/run/run.hpp"
+#include "process/scratch_folder.hpp"
 
 // C names, so that the frames are the same under every compiler.
 extern "C" {
@@ -32,7 +32,7 @@ extern "C" {
 [[gnu::noinline]] void MPI_Spinning_wait() { compute(60); }
 }
 
-namespace rankwise {
+namespace rankwise::failure {
 namespace {
 
 using testing::AllOf;
@@ -65,28 +65,30 @@ using testing::HasSubstr;
   _exit(0);
 }();
 
-Report act(const std::string& what, const std::vector<std::string>& wrapper = {}, double hang_seconds = 0) {
+report::Report act(const std::string& what, const std::vector<std::string>& wrapper = {}, double hang_seconds = 0) {
   RunOptions options{.program = wrapper, .ranks = 2, .hang_seconds = hang_seconds, .output = -1, .errors = -1};
   options.program.push_back(std::filesystem::read_symlink("/proc/self/exe"));
   options.environment["RANKWISE_TEST_ACT"] = what;
   return run_job(options);
 }
 
-Report shell(const std::string& script, int ranks, double hang_seconds = 0) {
+report::Report shell(const std::string& script, int ranks, double hang_seconds = 0) {
   return run_job(
       {.program = {"sh", "-c", script}, .ranks = ranks, .hang_seconds = hang_seconds, .output = -1, .errors = -1});
 }
 
-std::string detail(const Report& report, const std::string& label) { return line_of(report.findings.at(0), label); }
+std::string detail(const report::Report& report, const std::string& label) {
+  return line_of(report.findings.at(0), label);
+}
 
 MATCHER_P2(Blames, cause, ranks, "") {
-  *result_listener << render_text(arg, false);
-  return arg.verdict == Verdict::kFailed && arg.findings.size() == 1 && arg.findings[0].cause == cause &&
+  *result_listener << report::render_text(arg, false);
+  return arg.verdict == report::Verdict::kFailed && arg.findings.size() == 1 && arg.findings[0].cause == cause &&
          arg.findings[0].ranks == ranks;
 }
 
 TEST(Run, ACrashHasItsNativeFramesAndNoneOfTheHandlers) {
-  const Report report = act("crash");
+  const report::Report report = act("crash");
   EXPECT_THAT(report, Blames("signal", std::vector{1}));
   EXPECT_EQ(report.findings.at(0).summary, "killed by SIGSEGV");
   EXPECT_THAT(detail(report, "native"), testing::StartsWith("write_nowhere ("));
@@ -96,31 +98,31 @@ TEST(Run, ACrashHasItsNativeFramesAndNoneOfTheHandlers) {
 TEST(Run, AnOverflowedStackIsStillRead) { EXPECT_THAT(detail(act("overflow"), "native"), HasSubstr("recurse (")); }
 
 TEST(Run, ACrashBehindAShellIsASignal) {
-  const Report report = act("abort", {"sh", "-c", "\"$0\"; exit $?"});
+  const report::Report report = act("abort", {"sh", "-c", "\"$0\"; exit $?"});
   EXPECT_THAT(report, Blames("signal", std::vector{1}));
   EXPECT_THAT(detail(report, "native"), HasSubstr("abort"));
 }
 
 TEST(Run, ACrashThatAShellSurvivesIsNoFailure) {
-  EXPECT_EQ(act("crash", {"sh", "-c", "[ $RANK = 0 ] || \"$0\"; true"}).verdict, Verdict::kOk);
+  EXPECT_EQ(act("crash", {"sh", "-c", "[ $RANK = 0 ] || \"$0\"; true"}).verdict, report::Verdict::kOk);
 }
 
 TEST(Run, ARankThatOthersSpinForIsHung) {
-  const Report report = act("hang", {"sh", "-c", "\"$0\" | cat"}, 1);
+  const report::Report report = act("hang", {"sh", "-c", "\"$0\" | cat"}, 1);
   EXPECT_THAT(report, Blames("hang", std::vector{1}));
   EXPECT_THAT(report.findings.at(0).summary, HasSubstr("is stuck at load_batch"));
 }
 
-TEST(Run, ARankThatComputesInSilenceIsNotHung) { EXPECT_EQ(act("compute", {}, 1).verdict, Verdict::kOk); }
+TEST(Run, ARankThatComputesInSilenceIsNotHung) { EXPECT_EQ(act("compute", {}, 1).verdict, report::Verdict::kOk); }
 
 TEST(Run, AStoppedRankIsNamed) {
-  const Report report = shell("[ $RANK != 2 ] || kill -STOP $$; exec sleep 60", 3, 0.2);
+  const report::Report report = shell("[ $RANK != 2 ] || kill -STOP $$; exec sleep 60", 3, 0.2);
   EXPECT_THAT(report, Blames("hang", std::vector{2}));
   EXPECT_THAT(report.findings.at(0).summary, HasSubstr("stopped"));
 }
 
 TEST(Run, EqualFailuresFoldAndTheDeathsThatItCausesAreNoFailures) {
-  const Report report = shell("trap 'exit 9' TERM; [ $RANK -lt 2 ] || exit 3; sleep 60 & wait", 5);
+  const report::Report report = shell("trap 'exit 9' TERM; [ $RANK -lt 2 ] || exit 3; sleep 60 & wait", 5);
   EXPECT_THAT(report, Blames("exit", (std::vector{2, 3, 4})));
   EXPECT_EQ(detail(report, "victims"), "ranks 0 and 1");
   EXPECT_EQ(detail(report, "then"), "");
@@ -134,13 +136,13 @@ TEST(Run, ManyRanksPeakMemoryTakesOneLine) {
   rusage own{};  // A child's peak begins at the size of the process that it was forked from.
   getrusage(RUSAGE_SELF, &own);
   const std::string size = std::to_string(own.ru_maxrss + (200 << 10));
-  const Report report = shell("[ $RANK != 40 ] || dd if=/dev/zero of=/dev/null count=1 bs=" + size + "K", 64);
+  const report::Report report = shell("[ $RANK != 40 ] || dd if=/dev/zero of=/dev/null count=1 bs=" + size + "K", 64);
   ASSERT_EQ(report.peak_memory.size(), 64);
   EXPECT_GT(report.peak_memory[40], 200 << 20);
-  const std::string text = render_text(report, false);
+  const std::string text = report::render_text(report, false);
   EXPECT_THAT(text, AllOf(HasSubstr("64 ranks finished"), HasSubstr("B (rank 40), median")));
   EXPECT_EQ(std::ranges::count(text, '\n'), 2);
 }
 
 }  // namespace
-}  // namespace rankwise
+}  // namespace rankwise::failure

@@ -1,12 +1,12 @@
-#include "launch/sandbox.hpp"
+#include "process/sandbox/sandbox.hpp"
 
 #include <gtest/gtest.h>
 
 #include "in_child.hpp"
-#include "launch/mounts.hpp"
+#include "process/sandbox/mounts.hpp"
 #include "scratch_folder.hpp"
 
-namespace rankwise {
+namespace rankwise::process {
 namespace {
 
 namespace fs = std::filesystem;
@@ -207,4 +207,4 @@ INSTANTIATE_TEST_SUITE_P(Users, Sandbox, testing::Bool(),
                          [](const auto& user) { return user.param ? "Unprivileged" : "Current"; });
 
 }  // namespace
-}  // namespace rankwise
+}  // namespace rankwise::process

@@ -1,4 +1,4 @@
-#include "launch/tracer.hpp"
+#include "process/sandbox/tracer.hpp"
 
 #include <fcntl.h>
 #include <fmt/format.h>
@@ -16,12 +16,12 @@
 #include <random>
 #include <thread>
 
+#include "base/descriptor.hpp"
 #include "in_child.hpp"
-#include "launch/landlock.hpp"
+#include "process/sandbox/landlock.hpp"
 #include "scratch_folder.hpp"
-#include "tensor/descriptor.hpp"
 
-namespace rankwise {
+namespace rankwise::process {
 namespace {
 
 namespace fs = std::filesystem;
@@ -61,7 +61,7 @@ std::vector<std::string> random_calls(unsigned seed, int count) {
     return path;
   };
   const auto write = [](const std::string& path, int flags) {
-    const Descriptor file(open(path.c_str(), O_WRONLY | flags, 0644));
+    const base::Descriptor file(open(path.c_str(), O_WRONLY | flags, 0644));
     return file ? static_cast<int>(::write(file.get(), "+", 1)) : -1;
   };
   std::vector<std::string> results;
@@ -166,7 +166,7 @@ TEST_P(Tracer, AWriteIsKeptUnderItsOwnPathAndSharedFoldersStayReal) {
 
 TEST_P(Tracer, ADescriptorThatOnlyReadsIsNoWayToTheRealFile) {
   traced([] {
-    const Descriptor file(open("c", O_RDONLY));
+    const base::Descriptor file(open("c", O_RDONLY));
     const std::string link = fmt::format("/proc/self/fd/{}", file.get());
     EXPECT_EQ(fchmod(file.get(), 0600), 0);
     EXPECT_EQ(futimens(file.get(), nullptr), 0);
@@ -210,8 +210,8 @@ TEST_P(Tracer, ASocketWorksHoweverLongItsPrivatePathIs) {
   traced([] {
     const sockaddr_un address{AF_UNIX, "b/socket"};
     const auto* generic = reinterpret_cast<const sockaddr*>(&address);
-    const Descriptor server(socket(AF_UNIX, SOCK_STREAM, 0));
-    const Descriptor client(socket(AF_UNIX, SOCK_STREAM, 0));
+    const base::Descriptor server(socket(AF_UNIX, SOCK_STREAM, 0));
+    const base::Descriptor client(socket(AF_UNIX, SOCK_STREAM, 0));
     ASSERT_TRUE(bind(server.get(), generic, sizeof address) == 0 && listen(server.get(), 1) == 0);
     EXPECT_EQ(connect(client.get(), generic, sizeof address), 0);
     EXPECT_TRUE(fs::is_socket("b/socket"));
@@ -222,7 +222,7 @@ TEST_P(Tracer, NewSharedMemoryIsRealUntilTheEndAndOtherFilesThereAreRedirected) 
   const std::string name = fs::path(shared_memory_).filename();
   traced(
       [&] {
-        EXPECT_TRUE(Descriptor(shm_open((name + "-new").c_str(), O_RDWR | O_CREAT, 0600)));
+        EXPECT_TRUE(base::Descriptor(shm_open((name + "-new").c_str(), O_RDWR | O_CREAT, 0600)));
         sem_post(sem_open(name.c_str(), O_CREAT, 0600, 0));
         EXPECT_EQ(sem_trywait(sem_open(name.c_str(), 0)), 0);
         EXPECT_TRUE(put_text(shared_memory_, "new"));
@@ -292,7 +292,7 @@ TEST_P(Tracer, LandlockAloneForbidsWhatItCannotRedirect) {
   plan_.tracer = false;
   plan_.landlock = true;
   if (landlock_version() == 0) {
-    in_child([&] { EXPECT_THROW(enter_sandbox(plan_), Error); });
+    in_child([&] { EXPECT_THROW(enter_sandbox(plan_), base::Error); });
     return;
   }
   traced([&] {
@@ -312,4 +312,4 @@ INSTANTIATE_TEST_SUITE_P(Users, Tracer, testing::Bool(),
                          [](const auto& user) { return user.param ? "Unprivileged" : "Current"; });
 
 }  // namespace
-}  // namespace rankwise
+}  // namespace rankwise::process

@@ -1,4 +1,4 @@
-"""Multi-rank tests that end in every way, for tests/pytest_plugin/test_outcomes.py to run and judge."""
+"""Multi-rank tests that end in every way, for tests/testing/multirank/test_outcomes.py to run and judge."""
 
 import atexit
 import ctypes

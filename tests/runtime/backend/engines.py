@@ -10,14 +10,14 @@ import torch
 import torch.distributed as dist
 from rankwise._linked import _comm
 
-BUILD = Path(__file__).parents[2] / "build"
+BUILD = Path(__file__).parents[3] / "build"
 FORKED = ["shm", "gloo", "passed_in"]
 LONG = timedelta(seconds=120)
 
 
 @functools.cache
 def probe():
-    (path,) = (BUILD / "tests/comm").glob("comm_probe*.so")
+    (path,) = (BUILD / "tests").glob("comm_probe*.so")
     spec = importlib.util.spec_from_file_location("comm_probe", path)
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)

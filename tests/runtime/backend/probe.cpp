@@ -3,8 +3,8 @@
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/utils/pybind.h>
 
-#include "comm/fold.hpp"
 #include "rankwise/comm.hpp"
+#include "runtime/backend/fold.hpp"
 
 namespace {
 

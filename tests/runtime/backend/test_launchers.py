@@ -16,7 +16,7 @@ SUM = BUILD / "examples/sum"
 
 @pytest.fixture(autouse=True)
 def helpers_are_importable(monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1]))
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]))
 
 
 def slow(*values):

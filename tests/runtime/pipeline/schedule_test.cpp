@@ -4,8 +4,8 @@
 
 #include <sstream>
 
-#include "schedule/balance.hpp"
-#include "schedule/inference.hpp"
+#include "runtime/pipeline/schedule/balance.hpp"
+#include "runtime/pipeline/schedule/inference.hpp"
 
 namespace rankwise {
 namespace {

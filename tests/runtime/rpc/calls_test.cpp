@@ -1,5 +1,5 @@
-#include "rpc/message.hpp"
-#include "rpc/workers.hpp"
+#include "runtime/rpc/message.hpp"
+#include "runtime/rpc/workers.hpp"
 
 namespace rankwise {
 namespace {

@@ -1,7 +1,7 @@
 #include <c10/core/StreamGuard.h>
 
 #include "device/toy_device.hpp"
-#include "rpc/workers.hpp"
+#include "runtime/rpc/workers.hpp"
 
 namespace rankwise {
 namespace {

@@ -4,10 +4,10 @@
 
 #include <csignal>
 
-#include "blame/testimony.hpp"
-#include "rpc/channel.hpp"
-#include "rpc/roster.hpp"
-#include "rpc/workers.hpp"
+#include "failure/blame/backend_error_parser.hpp"
+#include "runtime/rpc/channel.hpp"
+#include "runtime/rpc/roster.hpp"
+#include "runtime/rpc/workers.hpp"
 
 namespace rankwise {
 namespace {
@@ -19,8 +19,8 @@ constexpr Function<void()> kBlock{"block"};
 constexpr Function<void(int)> kRaise{"raise"};
 
 /// `rankwise run` must take the rank that ends with this error for a victim.
-auto IsReadByBlameAs(Complaint::Kind kind) {
-  const auto read = [](const RemoteError& error) { return kind_of_testimony(error.what()); };
+auto IsReadByBlameAs(failure::RankError::Kind kind) {
+  const auto read = [](const RemoteError& error) { return failure::kind_of_testimony(error.what()); };
   return testing::Throws<RemoteError>(testing::ResultOf(read, kind));
 }
 
@@ -124,7 +124,7 @@ RANKWISE_TEST(LostProcess, AKilledWorkerIsNamedAndTheLivingGoOn, 1) {
   const Future<void> blocked = worker.call_async("w1", kBlock);
   EXPECT_THAT([&] { worker.call("w1", kRaise, SIGKILL); }, dead);
   EXPECT_THAT([&] { blocked.get(); }, dead);
-  EXPECT_THAT([&] { blocked.get(); }, IsReadByBlameAs(Complaint::Kind::kLostPeer));
+  EXPECT_THAT([&] { blocked.get(); }, IsReadByBlameAs(failure::RankError::Kind::kLostPeer));
   EXPECT_THAT([&] { stranded.fetch().get(); }, dead);
   EXPECT_THAT([&] { worker.call("w2", kAskAnother, "w1"); }, FailsAt("w2", Cause::kException, "rank 1 is dead"));
   std::this_thread::sleep_for(120ms);  // Ranks that sleep look for the dead anew, and must not fail for them.
@@ -150,7 +150,7 @@ RANKWISE_TEST(LostProcess, AFrozenWorkerBlocksNeitherCallersNorShutdown, 1) {
   for (const Future<at::Tensor>& future : futures) {
     EXPECT_THAT([&] { future.get(); }, FailsAt("w1", Cause::kTimeout, "timed out"));
   }
-  EXPECT_THAT([&] { futures[0].get(); }, IsReadByBlameAs(Complaint::Kind::kTimeout));
+  EXPECT_THAT([&] { futures[0].get(); }, IsReadByBlameAs(failure::RankError::Kind::kTimeout));
   EXPECT_THAT([&] { worker.shutdown(200ms); }, FailsAt("w1", Cause::kTimeout, "timed out after 0.2 s waiting for"));
 }
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from driver import MPIRUN, RANKWISE, on_two_hosts, run_with_tools
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 EXAMPLE = ROOT / "build/examples/remote"
 ON_MPI = [*MPIRUN, "-x", "RANKWISE_ENGINE=mpi"]
 

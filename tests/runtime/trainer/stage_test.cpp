@@ -7,7 +7,7 @@
 #include <set>
 
 #include "expectations.hpp"
-#include "parallel/backward.hpp"
+#include "runtime/trainer/backward.hpp"
 
 namespace rankwise {
 namespace {

@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 from driver import rankwise
 
-BUILD = Path(__file__).parents[2] / "build"
-PLANTED = BUILD / "tests/parallel/planted_trainer"
+BUILD = Path(__file__).parents[3] / "build"
+PLANTED = BUILD / "tests/planted_trainer"
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ import torch
 from driver import MPIRUN, RANKWISE, run_with_tools
 from safetensors.torch import load_file
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 GPT2 = ROOT / "build/examples/gpt2"
 SMALL = ["--tiny", "--context", 16, "--microbatches", 4, "--microbatch-size", 2]
 LAUNCHERS = {"shm": [RANKWISE, "run"], "mpi": [*MPIRUN, "-x", "RANKWISE_ENGINE=mpi"]}

@@ -4,10 +4,10 @@
 
 #include <numeric>
 
-#include "checkpoint/comparison.hpp"
-#include "checkpoint/pickles.hpp"
+#include "tensor/checkpoint/comparison.hpp"
+#include "tensor/checkpoint/pickles.hpp"
 
-namespace rankwise {
+namespace rankwise::tensor {
 namespace {
 
 using ::testing::HasSubstr;
@@ -17,8 +17,8 @@ using ::testing::ThrowsMessage;
 SharedContainer counting_file() {
   std::vector<std::int32_t> values(100'000);
   std::iota(values.begin(), values.end(), 0);
-  Descriptor fd = temporary_file(0);
-  write_all(fd.get(), {reinterpret_cast<const char*>(values.data()), 4 * values.size()}, "cannot write");
+  base::Descriptor fd = temporary_file(0);
+  base::write_all(fd.get(), {reinterpret_cast<const char*>(values.data()), 4 * values.size()}, "cannot write");
   return descriptor_container(std::move(fd), "counting");
 }
 
@@ -43,7 +43,7 @@ TEST(Chunks, ABoxIsAssembledFromChunksWithAnyStrides) {
 TEST(Chunks, MustCoverTheTensorOnceAndLieInTheirFile) {
   const auto refuses = [](const std::string& chunks, const char* reason, const char* shape = "4,4") {
     EXPECT_THAT([&] { parse(chunks, shape); },
-                ThrowsMessage<Error>(::testing::AllOf(HasSubstr("ckpt"), HasSubstr(reason))));
+                ThrowsMessage<base::Error>(::testing::AllOf(HasSubstr("ckpt"), HasSubstr(reason))));
   };
   refuses(chunk("0,0", "3,4"), "cover only 12 of its 16");
   refuses(chunk("0,0", "2,4") + "," + chunk("1,0", "2,4"), "overlap at [1, 0]");
@@ -55,20 +55,20 @@ TEST(Chunks, MustCoverTheTensorOnceAndLieInTheirFile) {
 TEST(Chunks, AFileThatShrinksIsAnError) {
   const SharedContainer file = counting_file();
   const Entries entries{{"w", whole_tensor(DType::kI32, {100'000}, file, 0)}};
-  EXPECT_EQ(compare_checkpoints(entries, entries, {}).verdict, Verdict::kIdentical);
+  EXPECT_EQ(compare_checkpoints(entries, entries, {}).verdict, report::Verdict::kIdentical);
   ASSERT_EQ(::ftruncate(file->open().get(), 1000), 0);
   EXPECT_THAT([&] { compare_checkpoints(entries, entries, {}); },
-              ThrowsMessage<Error>(HasSubstr("counting was truncated")));
+              ThrowsMessage<base::Error>(HasSubstr("counting was truncated")));
 }
 
 TEST(Chunks, AnEntryThatCannotBeReadIsNoPass) {
   Entries entries = parse(chunk("0,0", "4,4"));
   entries.emplace("part", Opaque{"a shard"});
-  const Report report = compare_checkpoints(entries, entries, {});
-  EXPECT_EQ(report.verdict, Verdict::kInconclusive);
+  const report::Report report = compare_checkpoints(entries, entries, {});
+  EXPECT_EQ(report.verdict, report::Verdict::kInconclusive);
   EXPECT_EQ(report.not_compared, 1);
   EXPECT_THAT(report.reason, HasSubstr("part (a shard)"));
 }
 
 }  // namespace
-}  // namespace rankwise
+}  // namespace rankwise::tensor

@@ -1,8 +1,8 @@
-#include "checkpoint/keys.hpp"
+#include "tensor/checkpoint/keys.hpp"
 
 #include <gtest/gtest.h>
 
-namespace rankwise {
+namespace rankwise::tensor {
 namespace {
 
 using Keys = std::vector<std::string>;
@@ -54,4 +54,4 @@ TEST(Keys, AnUnnamedTensorPairsWithAnOnlyTensor) {
 TEST(Keys, NumbersInNamesSortByValue) { EXPECT_EQ(pairs_of({"a.10", "a.2"}, {"a.10", "a.2"}), "a.2=a.2 a.10=a.10"); }
 
 }  // namespace
-}  // namespace rankwise
+}  // namespace rankwise::tensor

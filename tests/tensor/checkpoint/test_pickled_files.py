@@ -13,7 +13,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from driver import rankwise
 from old_torch import IS_OLD
-from rankwise._checkpoint import write_index
+from rankwise._tensor_io.checkpoint import write_index
 from safetensors.torch import save_file
 from torch.distributed.tensor import DeviceMesh, DTensor, Replicate, Shard, distribute_tensor
 

@@ -1,4 +1,4 @@
-#include "compare/closeness.hpp"
+#include "tensor/compare/closeness.hpp"
 
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
@@ -11,11 +11,11 @@
 #include <set>
 #include <thread>
 
-#include "compare/block_judge.hpp"
-#include "tensor/error.hpp"
+#include "base/error.hpp"
+#include "tensor/compare/block_judge.hpp"
 #include "tensor/strided.hpp"
 
-namespace rankwise {
+namespace rankwise::tensor {
 namespace {
 
 constexpr Tolerance kTight{.rtol = 1e-6, .atol = 1e-6};
@@ -286,10 +286,10 @@ TEST(Closeness, ALargeTensorThatIsOverwrittenBehindAPassingReadingIsNotClose) {
 TEST(Closeness, WhatASourceThrowsOnAnyThreadReachesTheCaller) {
   struct Unreadable : TensorSource {
     Unreadable() : TensorSource(DType::kF32, {1 << 22}, Access::kFile) {}
-    const std::byte* read(const Box& /*box*/, std::byte* /*buffer*/) const override { throw Error("disk gone"); }
+    const std::byte* read(const Box& /*box*/, std::byte* /*buffer*/) const override { throw base::Error("disk gone"); }
   };
-  EXPECT_THAT([] { find_mismatch(Unreadable(), Unreadable(), {}); }, testing::ThrowsMessage<Error>("disk gone"));
+  EXPECT_THAT([] { find_mismatch(Unreadable(), Unreadable(), {}); }, testing::ThrowsMessage<base::Error>("disk gone"));
 }
 
 }  // namespace
-}  // namespace rankwise
+}  // namespace rankwise::tensor

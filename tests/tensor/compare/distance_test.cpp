@@ -1,4 +1,4 @@
-#include "compare/distance.hpp"
+#include "tensor/compare/distance.hpp"
 
 #include <gtest/gtest.h>
 #include <hwy/targets.h>
@@ -13,9 +13,9 @@
 #include <random>
 #include <tuple>
 
-#include "tensor/error.hpp"
+#include "base/error.hpp"
 
-namespace rankwise {
+namespace rankwise::tensor {
 namespace {
 
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
@@ -216,10 +216,10 @@ TEST(Distance, EmptyTensorsAreEqual) {
 
 TEST(Distance, RefusesToReadOutsideATensor) {
   const Sample ten(DType::kF32, 10, 1);
-  EXPECT_THROW(distance(ten.view(), Sample(DType::kF32, 9, 1).view()), Error);
-  EXPECT_THROW(distance(ten.view(), ten.view(), std::vector<Span>{{0, 5, 6}}, 1), Error);
-  EXPECT_THROW(distance(ten.view(), ten.view(), std::vector<Span>{{0, 0, 1}}, 0), Error);
+  EXPECT_THROW(distance(ten.view(), Sample(DType::kF32, 9, 1).view()), base::Error);
+  EXPECT_THROW(distance(ten.view(), ten.view(), std::vector<Span>{{0, 5, 6}}, 1), base::Error);
+  EXPECT_THROW(distance(ten.view(), ten.view(), std::vector<Span>{{0, 0, 1}}, 0), base::Error);
 }
 
 }  // namespace
-}  // namespace rankwise
+}  // namespace rankwise::tensor

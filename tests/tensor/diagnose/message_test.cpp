@@ -5,10 +5,10 @@
 #include <atomic>
 #include <limits>
 
-#include "diagnose/tensors.hpp"
+#include "tensor/diagnose/tensors.hpp"
 
 // The opening lines in these tests are torch.testing.assert_close's own output for the same tensors.
-namespace rankwise::diagnose_test {
+namespace rankwise::tensor::diagnose_test {
 namespace {
 
 using enum DType;
@@ -150,7 +150,7 @@ TEST(MismatchMessage, ClaimsNoPatternInATensorThatChanged) {
   EXPECT_THAT(message, HasSubstr("Mismatched elements: 64 / 64"));
   EXPECT_THAT(line_of(message, "cause"), StartsWith("race: actual changed while it was compared"));
   EXPECT_THAT(message, Not(HasSubstr("zero")));
-  EXPECT_EQ(diagnose(WatchedSource({64}, Values(64), Values(64), 1), expected, {}).cause, "zeros");
+  EXPECT_EQ(diagnose(WatchedSource({64}, Values(64), Values(64), 1), expected, {}).cause, report::Cause::kZeros);
 }
 
 TEST(MismatchMessage, NeverCountsZeroMismatchedElements) {
@@ -168,9 +168,9 @@ TEST(MismatchMessage, CostsABoundedNumberOfReads) {
   const Values right = normal(numel_of(shape), 2);
   const WatchedSource actual(shape, left, left, 0);
   const WatchedSource expected(shape, right, right, 0);
-  EXPECT_EQ(diagnose(actual, expected, {}).cause, "values");
+  EXPECT_EQ(diagnose(actual, expected, {}).cause, report::Cause::kValues);
   EXPECT_LT(actual.reads + expected.reads, 500);
 }
 
 }  // namespace
-}  // namespace rankwise::diagnose_test
+}  // namespace rankwise::tensor::diagnose_test

@@ -4,9 +4,9 @@
 #include <functional>
 #include <limits>
 
-#include "diagnose/tensors.hpp"
+#include "tensor/diagnose/tensors.hpp"
 
-namespace rankwise::diagnose_test {
+namespace rankwise::tensor::diagnose_test {
 namespace {
 
 using enum DType;
@@ -62,7 +62,7 @@ TEST(DiagnosedRegion, NamesTheShardsThatAreWrong) {
 TEST(DiagnosedRegion, NamesNoShardOffItsBordersOrMostlyRight) {
   const std::string off = spoiled({10, 16}, [](int64_t i) { return i % 16 >= 7 && i % 16 <= 10; });
   EXPECT_EQ(line_of(off, "where"), "columns 7-10");
-  EXPECT_THAT(line_of(off, "cause"), StartsWith("values"));
+  EXPECT_THAT(line_of(off, "cause"), StartsWith(report::Cause::kValues));
   EXPECT_EQ(line_of(spoiled({70, 16}, [](int64_t i) { return i % 16 >= 8 && i % 5 == 0; }), "where"),
             "columns 8-15; 20% of the elements there");
 }
@@ -98,13 +98,13 @@ TEST(DiagnosedFactor, IsToldFromAnOffset) {
 }
 
 TEST(DiagnosedFactor, NeedsMoreThanAFewElementsOrOneHugeOne) {
-  EXPECT_THAT(cause(kF32, {4}, {2, 4, 3, 4}, {1, 2, 3, 4}), StartsWith("values"));
-  EXPECT_THAT(cause(kF32, {4}, {0, 0, 0, 4}, {1, 2, 3, 4}), StartsWith("values"));
+  EXPECT_THAT(cause(kF32, {4}, {2, 4, 3, 4}, {1, 2, 3, 4}), StartsWith(report::Cause::kValues));
+  EXPECT_THAT(cause(kF32, {4}, {0, 0, 0, 4}, {1, 2, 3, 4}), StartsWith(report::Cause::kValues));
   Values actual = normal(100, 1);
   Values expected = normal(100, 2);
   actual[5] = 2e6;
   expected[5] = 1e6;
-  EXPECT_THAT(cause(kF32, {100}, actual, expected), StartsWith("values"));
+  EXPECT_THAT(cause(kF32, {100}, actual, expected), StartsWith(report::Cause::kValues));
 }
 
 TEST(DiagnosedTranspose, IsFoundInMatricesBatchesAndBuffers) {
@@ -126,8 +126,8 @@ TEST(DiagnosedTranspose, IsFoundInMatricesBatchesAndBuffers) {
     return changed(Values(400), [&](double, int64_t i) { return i % 20 >= (i / 20) + gap; });
   };
   const Values lower = changed(mask(1), [](double x, int64_t) { return 1 - x; });
-  EXPECT_THAT(cause(kBool, {20, 20}, mask(0), lower), StartsWith("transpose"));
-  EXPECT_THAT(cause(kBool, {20, 20}, mask(1), lower), StartsWith("values"));
+  EXPECT_THAT(cause(kBool, {20, 20}, mask(0), lower), StartsWith(report::Cause::kTranspose));
+  EXPECT_THAT(cause(kBool, {20, 20}, mask(1), lower), StartsWith(report::Cause::kValues));
 }
 
 TEST(DiagnosedBlocks, AreFoundSwappedRotatedOrRepeated) {
@@ -163,7 +163,7 @@ TEST(DiagnosedZeros, AreFoundOnEitherSide) {
   EXPECT_EQ(cause(kF32, {10, 16}, Values(160), values), "zeros: actual is all zeros");
   EXPECT_EQ(cause(kBF16, {10, 16}, holed, values), "zeros: actual is zero in all 16 wrong elements");
   EXPECT_EQ(cause(kF32, {10, 16}, values, holed), "zeros: expected is zero in all 16 wrong elements");
-  EXPECT_THAT(cause(kBool, {4}, {0, 0, 1, 1}, {1, 1, 1, 1}), StartsWith("values"));
+  EXPECT_THAT(cause(kBool, {4}, {0, 0, 1, 1}, {1, 1, 1, 1}), StartsWith(report::Cause::kValues));
 }
 
 TEST(DiagnosedNonFinite, SaysWhoseTheyAreAndWhenEqualNanCures) {
@@ -173,7 +173,7 @@ TEST(DiagnosedNonFinite, SaysWhoseTheyAreAndWhenEqualNanCures) {
             "non_finite: only actual is NaN in 2 elements; only expected is infinite in 1 element");
   EXPECT_EQ(line_of(explain(kF32, {2}, {nan, 1}, {nan, 1}), "passes"), "with equal_nan=True");
   EXPECT_EQ(line_of(explain(kF32, {2}, {nan, 1}, {nan, 2}), "passes"), "");
-  EXPECT_THAT(cause(kF32, {2}, {-inf, 1}, {-inf, 2}), StartsWith("values"));
+  EXPECT_THAT(cause(kF32, {2}, {-inf, 1}, {-inf, 2}), StartsWith(report::Cause::kValues));
 }
 
 TEST(DiagnosedPrecision, IsFoundOnEitherSide) {
@@ -192,7 +192,7 @@ TEST(DiagnosedPrecision, IsFoundOnEitherSide) {
   EXPECT_THAT(cause(kF32, {1000}, huge(through(kF16, values)), huge(values)), HasSubstr("bits of TF32"));
   EXPECT_THAT(cause(kF32, {1000}, with_noise(values, 0.003), values),
               HasSubstr("consistent with a step computed in bfloat16"));
-  EXPECT_THAT(cause(kF32, {1000}, through(kBF16, with_noise(values, 0.3)), values), StartsWith("values"));
+  EXPECT_THAT(cause(kF32, {1000}, through(kBF16, with_noise(values, 0.3)), values), StartsWith(report::Cause::kValues));
 }
 
 TEST(DiagnosedRounding, IsOnlyEverConsistentWithTheError) {
@@ -212,13 +212,13 @@ TEST(DiagnosedRounding, IsNotSaidOfALocalErrorOrOfIntegers) {
   Values values = normal(40000, 1);
   Values actual = values;
   actual[77] += 0.1;
-  EXPECT_THAT(cause(kBF16, {200, 200}, actual, values), StartsWith("values"));
+  EXPECT_THAT(cause(kBF16, {200, 200}, actual, values), StartsWith(report::Cause::kValues));
   actual = with_noise(values, 0.001);
   actual[77] += 1;
-  EXPECT_THAT(cause(kBF16, {200, 200}, actual, values), StartsWith("values"));
+  EXPECT_THAT(cause(kBF16, {200, 200}, actual, values), StartsWith(report::Cause::kValues));
   actual[0] = values[0] = -1e9;
-  EXPECT_THAT(cause(kF32, {200, 200}, actual, values), StartsWith("values"));
-  EXPECT_THAT(cause(kI64, {2}, {1e15, 7}, {1e15 + 1, 7}), StartsWith("values"));
+  EXPECT_THAT(cause(kF32, {200, 200}, actual, values), StartsWith(report::Cause::kValues));
+  EXPECT_THAT(cause(kI64, {2}, {1e15, 7}, {1e15 + 1, 7}), StartsWith(report::Cause::kValues));
 }
 
 TEST(DiagnosedValues, IsAllThatUnrelatedTensorsGet) {
@@ -235,7 +235,7 @@ TEST(DiagnosedValues, IsAllThatUnrelatedTensorsGet) {
     for (const Shape& shape : {Shape{5, 4}, {40}, {8, 8}, {4, 4, 12}}) {
       for (unsigned seed = 0; seed < 80; seed += 2) {
         const auto make = [&](unsigned from) { return faulty(normal(numel_of(shape), from), kinds[kind].second); };
-        EXPECT_THAT(cause(kinds[kind].first, shape, make(seed), make(seed + 1)), StartsWith("values"))
+        EXPECT_THAT(cause(kinds[kind].first, shape, make(seed), make(seed + 1)), StartsWith(report::Cause::kValues))
             << "kind " << kind << ", seed " << seed << ", shape " << testing::PrintToString(shape);
       }
     }
@@ -243,4 +243,4 @@ TEST(DiagnosedValues, IsAllThatUnrelatedTensorsGet) {
 }
 
 }  // namespace
-}  // namespace rankwise::diagnose_test
+}  // namespace rankwise::tensor::diagnose_test

@@ -7,10 +7,10 @@
 #include <string>
 #include <vector>
 
-#include "diagnose/diagnosis.hpp"
+#include "tensor/diagnose/diagnosis.hpp"
 #include "tensor/strided.hpp"
 
-namespace rankwise::diagnose_test {
+namespace rankwise::tensor::diagnose_test {
 
 /// Row-major. A complex element takes two.
 using Values = std::vector<double>;
@@ -96,4 +96,4 @@ inline std::string line_of(const std::string& message, const std::string& label)
   return start == std::string::npos ? "" : message.substr(start + 13, message.find('\n', start + 1) - start - 13);
 }
 
-}  // namespace rankwise::diagnose_test
+}  // namespace rankwise::tensor::diagnose_test

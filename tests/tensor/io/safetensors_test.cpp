@@ -1,4 +1,4 @@
-#include "tensor/safetensors.hpp"
+#include "tensor/io/safetensors.hpp"
 
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
@@ -12,9 +12,9 @@
 #include <sstream>
 #include <thread>
 
-#include "tensor/error.hpp"
+#include "base/error.hpp"
 
-namespace rankwise {
+namespace rankwise::tensor {
 namespace {
 
 namespace fs = std::filesystem;
@@ -54,7 +54,7 @@ class Safetensors : public testing::Test {
 
   void expect_refusal(const std::string& reason) const {
     EXPECT_THAT([&] { map_safetensors(file()); },
-                ThrowsMessage<Error>(AllOf(HasSubstr(file().string()), HasSubstr(reason))));
+                ThrowsMessage<base::Error>(AllOf(HasSubstr(file().string()), HasSubstr(reason))));
   }
   void expect_refusal(const std::string& entries, size_t bytes, const std::string& reason) const {
     put(file_of("{" + entries + "}", std::string(bytes, '\0')));
@@ -158,7 +158,7 @@ TEST_F(Safetensors, AWriteThatRunsOutOfRoomGivesTheReasonAndKeepsTheOldFile) {
   std::string message;
   try {
     write_safetensors(file(), "new", view_of(std::vector<float>(10'000)));
-  } catch (const Error& error) {
+  } catch (const base::Error& error) {
     message = error.what();
   }
   ASSERT_EQ(::setrlimit(RLIMIT_FSIZE, &before), 0);
@@ -184,4 +184,4 @@ TEST_F(Safetensors, WritersOfOneFileNeverExposeAPartOfIt) {
 }
 
 }  // namespace
-}  // namespace rankwise
+}  // namespace rankwise::tensor

@@ -10,7 +10,7 @@
 #include <thread>
 
 #include "rankwise/gtest.hpp"
-#include "testing/aten_source.hpp"
+#include "testing/assert_close/aten_source.hpp"
 
 namespace rankwise {
 namespace {
@@ -127,13 +127,13 @@ TEST(Compare, ATensorThatAThreadKeepsWritingIsARace) {
 
 TEST(AtenSource, ReadsAPlainTensorWhereItLies) {
   const at::Tensor tensor = good();
-  const auto source = source_of(tensor, at::kFloat);
+  const auto source = testing::source_of(tensor, at::kFloat);
   EXPECT_EQ(source->read({{0, 0}, {4, 6}}, nullptr), tensor.const_data_ptr());
 }
 
 TEST(AtenSource, CopiesOnlyTheBoxOfAnyOtherOnTheCallersThread) {
-  const auto source = source_of(good().t(), at::kDouble);
-  EXPECT_EQ(source->access(), TensorSource::Access::kCallerOnly);
+  const auto source = testing::source_of(good().t(), at::kDouble);
+  EXPECT_EQ(source->access(), tensor::TensorSource::Access::kCallerOnly);
   std::vector<double> buffer(5, -1);
   source->read({{1, 2}, {2, 2}}, reinterpret_cast<std::byte*>(buffer.data()));
   EXPECT_THAT(buffer, ElementsAre(13, 19, 14, 20, -1));

@@ -1,18 +1,18 @@
-#include "suite/disabled_list.hpp"
+#include "testing/multirank/disabled_list.hpp"
 
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
 #include <fstream>
 
-#include "launch/scratch_folder.hpp"
-#include "tensor/error.hpp"
+#include "base/error.hpp"
+#include "process/scratch_folder.hpp"
 
-namespace rankwise {
+namespace rankwise::testing {
 namespace {
 
-using testing::HasSubstr;
-using testing::ThrowsMessage;
+using ::testing::HasSubstr;
+using ::testing::ThrowsMessage;
 
 std::vector<DisabledEntry> list_of(const std::string& text) {
   const ScratchFolder folder;
@@ -44,15 +44,16 @@ TEST(DisabledList, AnEntryCoversWhatLiesBelowItAndNoLongerName) {
 
 TEST(DisabledList, AnEntryWithNoReasonNamesItsLine) {
   for (const std::string entry : {"a.py::t", "a.py::t  #  ", "a.py::t[x # y]"}) {
-    EXPECT_THAT([&] { list_of("b.py  # fine\n\n" + entry); }, ThrowsMessage<Error>(HasSubstr("list:3: a.py::t")));
+    EXPECT_THAT([&] { list_of("b.py  # fine\n\n" + entry); }, ThrowsMessage<base::Error>(HasSubstr("list:3: a.py::t")));
   }
 }
 
 TEST(DisabledList, AnUnreadableListIsNotAnEmptyOne) {
   const ScratchFolder folder;
-  EXPECT_THAT([&] { read_disabled_list(folder.path / "absent"); }, ThrowsMessage<Error>(HasSubstr("No such file")));
-  EXPECT_THAT([&] { read_disabled_list(folder.path); }, ThrowsMessage<Error>(HasSubstr("Is a directory")));
+  EXPECT_THAT([&] { read_disabled_list(folder.path / "absent"); },
+              ThrowsMessage<base::Error>(HasSubstr("No such file")));
+  EXPECT_THAT([&] { read_disabled_list(folder.path); }, ThrowsMessage<base::Error>(HasSubstr("Is a directory")));
 }
 
 }  // namespace
-}  // namespace rankwise
+}  // namespace rankwise::testing

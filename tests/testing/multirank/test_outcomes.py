@@ -13,7 +13,7 @@ from xml.etree import ElementTree
 import pytest
 from driver import eventually, is_alive
 
-SUITE = Path(__file__).parents[1] / "programs/suites/marked.py"
+SUITE = Path(__file__).parents[2] / "programs/suites/marked.py"
 
 # The outcome, the cause, the culprits, and words that the report must hold.
 EXPECTED = {

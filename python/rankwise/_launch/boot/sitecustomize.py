@@ -23,13 +23,13 @@ def _arm() -> None:
     if package is None or package.origin is None:
         return
     if os.environ.get("RANKWISE_EVIDENCE"):
-        from rankwise import _evidence
+        from rankwise._failure import hooks
 
-        _evidence.arm()
+        hooks.arm()
     if "RANKWISE_RECORD" in os.environ:
-        from rankwise import _program
+        from rankwise._launch import program
 
-        _program.arm()
+        program.arm()
 
 
 try:

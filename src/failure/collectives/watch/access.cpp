@@ -1,4 +1,4 @@
-#include "watch/access.hpp"
+#include "failure/collectives/watch/access.hpp"
 
 #include <ATen/core/dispatch/Dispatcher.h>
 
@@ -6,7 +6,7 @@
 #include <array>
 #include <string_view>
 
-namespace rankwise {
+namespace rankwise::failure {
 namespace {
 
 using namespace std::string_view_literals;
@@ -67,4 +67,4 @@ Access access_of(const at::RecordFunction& function, size_t argument) {
               argument == 0 && (op->hasTag(at::Tag::view_copy) || std::ranges::any_of(kOnSomeElements, is_its_prefix))};
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::failure

@@ -5,7 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 
-namespace rankwise {
+namespace rankwise::failure {
 
 /// What an operator does with the values of one of its tensors.
 struct Access {
@@ -21,4 +21,4 @@ bool is_aten(const at::RecordFunction& function);
 /// Of an ATen operator. kNone also for one that does its work through others.
 Access access_of(const at::RecordFunction& function, size_t argument);
 
-}  // namespace rankwise
+}  // namespace rankwise::failure

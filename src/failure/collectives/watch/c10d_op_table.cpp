@@ -1,9 +1,9 @@
-#include "watch/plan.hpp"
+#include "failure/collectives/watch/c10d_op_table.hpp"
 
 #include <algorithm>
 #include <array>
 
-namespace rankwise {
+namespace rankwise::failure {
 namespace {
 
 using Tensors = std::span<const at::TensorBase>;
@@ -200,4 +200,4 @@ Cargo plan_call(const Operator& op, const OperatorArguments& arguments, int memb
   return cargo;
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::failure

@@ -6,10 +6,10 @@
 #include <string_view>
 #include <vector>
 
-#include "trace/calls.hpp"
-#include "watch/weak_tensor.hpp"
+#include "failure/collectives/calls.hpp"
+#include "failure/collectives/watch/weak_tensor.hpp"
 
-namespace rankwise {
+namespace rankwise::failure {
 
 /// How an operator's tensors are shared out among the ranks.
 enum class Packing : std::uint8_t {
@@ -55,4 +55,4 @@ struct Cargo {
 /// place in the group. Arguments that the backend will refuse are described as far as they make sense.
 Cargo plan_call(const Operator& op, const OperatorArguments& arguments, int member, bool wants_data, Call& call);
 
-}  // namespace rankwise
+}  // namespace rankwise::failure

@@ -1,4 +1,4 @@
-#include "watch/flight.hpp"
+#include "failure/collectives/watch/flight.hpp"
 
 #include <algorithm>
 #include <cmath>
@@ -7,9 +7,9 @@
 #define XXH_INLINE_ALL
 #include <xxhash.h>
 
-#include "trace/sketch.hpp"
+#include "failure/collectives/sketch.hpp"
 
-namespace rankwise {
+namespace rankwise::failure {
 namespace {
 
 constexpr size_t kLongestError = 1000;
@@ -30,13 +30,13 @@ std::optional<Sketcher> sketcher_for(const Cargo& cargo, const std::vector<Stret
   if (sketched == Sketched::kNothing || stretches.empty()) {
     return std::nullopt;
   }
-  const std::optional<DType> dtype = cargo.buffers[stretches[0].buffer].dtype();
-  if (!dtype || is_complex(*dtype) || (sketched == Sketched::kFloats && !is_floating(*dtype))) {
+  const std::optional<tensor::DType> dtype = cargo.buffers[stretches[0].buffer].dtype();
+  if (!dtype || tensor::is_complex(*dtype) || (sketched == Sketched::kFloats && !tensor::is_floating(*dtype))) {
     return std::nullopt;
   }
   std::int64_t count = 0;
   for (const Stretch& stretch : stretches) {
-    if (cargo.buffers[stretch.buffer].width() != size_of(*dtype) ||
+    if (cargo.buffers[stretch.buffer].width() != tensor::size_of(*dtype) ||
         (&stretch != stretches.data() && cargo.buffers[stretch.buffer].dtype() != dtype)) {
       return std::nullopt;
     }
@@ -121,7 +121,7 @@ void Flight::block() {
 void Flight::check_sent_buffers() {
   const std::span<const WeakTensor> results = std::span(cargo_.buffers).subspan(cargo_.send_only);
   const auto is_also_result = [&](const Stretch& stretch) {
-    const Footprint& footprint = cargo_.buffers[stretch.buffer].footprint();
+    const tensor::Footprint& footprint = cargo_.buffers[stretch.buffer].footprint();
     return std::ranges::any_of(results,
                                [&](const WeakTensor& result) { return result.footprint().overlaps(footprint); });
   };
@@ -181,4 +181,4 @@ void Flight::end(Completion completion) {
   over_ = true;
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::failure

@@ -4,10 +4,10 @@
 #include <memory>
 #include <mutex>
 
-#include "trace/call_log.hpp"
-#include "watch/plan.hpp"
+#include "failure/collectives/call_log.hpp"
+#include "failure/collectives/watch/c10d_op_table.hpp"
 
-namespace rankwise {
+namespace rankwise::failure {
 
 /// One call, from before the backend sees it until it is over. Thread-safe.
 class Flight {
@@ -56,4 +56,4 @@ class Flight {
   std::optional<Incident> held_race_;
 };
 
-}  // namespace rankwise
+}  // namespace rankwise::failure

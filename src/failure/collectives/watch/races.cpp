@@ -1,4 +1,4 @@
-#include "watch/races.hpp"
+#include "failure/collectives/watch/races.hpp"
 
 #include <unistd.h>
 
@@ -6,9 +6,9 @@
 #include <thread>
 #include <utility>
 
-#include "watch/access.hpp"
+#include "failure/collectives/watch/access.hpp"
 
-namespace rankwise {
+namespace rankwise::failure {
 namespace {
 
 // Calls that are never waited for must not pile up.
@@ -50,7 +50,7 @@ bool is_gone(const Guarded& entry) {
 }
 
 /// The guarded calls near `footprint`. Other threads than the caller's and the main one may be the backend's own.
-std::vector<Guarded> guarded_near(const Footprint& footprint) {
+std::vector<Guarded> guarded_near(const tensor::Footprint& footprint) {
   std::vector<Guarded> near;
   const std::lock_guard lock(detector->mutex);
   for (const Guarded& entry : detector->guarded) {
@@ -64,7 +64,7 @@ std::vector<Guarded> guarded_near(const Footprint& footprint) {
 
 enum class Clash : std::uint8_t { kNone, kWithInput, kWithResult };
 
-Clash clash_of(const Flight& flight, const Footprint& footprint, c10::Device device, Access access) {
+Clash clash_of(const Flight& flight, const tensor::Footprint& footprint, c10::Device device, Access access) {
   const std::span buffers(flight.cargo().buffers);
   const auto inputs = buffers.first(flight.cargo().send_only);
   const auto is_touched = [&](const WeakTensor& buffer) {
@@ -93,7 +93,7 @@ void examine(const at::RecordFunction& function, size_t argument, const at::Tens
   if (!is_plain(tensor)) {
     return;
   }
-  const Footprint footprint = footprint_of(tensor);
+  const tensor::Footprint footprint = footprint_of(tensor);
   const std::vector<Guarded> near = guarded_near(footprint);
   if (near.empty()) {
     return;
@@ -219,4 +219,4 @@ bool admit(const Call& call, const Cargo& cargo) {
   return is_free;
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::failure

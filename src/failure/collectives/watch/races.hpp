@@ -3,11 +3,11 @@
 #include <functional>
 #include <memory>
 
-#include "watch/flight.hpp"
-#include "watch/watch.hpp"
+#include "failure/collectives/watch/flight.hpp"
+#include "failure/collectives/watch/watch.hpp"
 
 // Catches operators that touch the buffers of a call before it is waited for. All of it is thread-safe.
-namespace rankwise {
+namespace rankwise::failure {
 
 /// Comes before the rest, and again in a forked child, which forgets its parent's calls. `interpreter` must last.
 void start_race_detection(const Interpreter& interpreter);
@@ -22,4 +22,4 @@ void release(const Flight& flight);
 /// Holds a new call's buffers against the guarded ones. False if they are still in another call's hands.
 bool admit(const Call& call, const Cargo& cargo);
 
-}  // namespace rankwise
+}  // namespace rankwise::failure

@@ -1,4 +1,4 @@
-#include "watch/watch.hpp"
+#include "failure/collectives/watch/watch.hpp"
 
 #include <fmt/format.h>
 #include <pthread.h>
@@ -9,10 +9,10 @@
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 #include <utility>
 
-#include "watch/races.hpp"
-#include "watch/watched_work.hpp"
+#include "failure/collectives/watch/races.hpp"
+#include "failure/collectives/watch/watched_work.hpp"
 
-namespace rankwise {
+namespace rankwise::failure {
 namespace {
 
 struct Settings {
@@ -239,4 +239,4 @@ void watch_calls(const std::filesystem::path& folder, bool data, Interpreter int
   }
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::failure

@@ -7,13 +7,13 @@
 #include <optional>
 #include <string>
 
-#include "trace/call_log.hpp"
+#include "failure/collectives/call_log.hpp"
 
 // Logs every c10d call of this process, on the program's own backend.
 //
 // Threads: a call begins on whichever thread makes it, and ends on the one that waits for it or on the backend's. No
 // lock of this layer is held while the Interpreter is asked or a tensor is let go, since both may need the GIL.
-namespace rankwise {
+namespace rankwise::failure {
 
 /// Where the calling thread is, in the terms of the fields of Call.
 struct Place {
@@ -52,4 +52,4 @@ class Unseen {
   Unseen& operator=(const Unseen&) = delete;
 };
 
-}  // namespace rankwise
+}  // namespace rankwise::failure

@@ -1,4 +1,4 @@
-#include "watch/watched_work.hpp"
+#include "failure/collectives/watch/watched_work.hpp"
 
 #include <torch/version.h>
 
@@ -7,10 +7,10 @@
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 #include <utility>
 
-#include "trace/clock.hpp"
-#include "watch/races.hpp"
+#include "base/clock.hpp"
+#include "failure/collectives/watch/races.hpp"
 
-namespace rankwise {
+namespace rankwise::failure {
 namespace {
 
 using Flights = std::vector<std::shared_ptr<Flight>>;
@@ -169,7 +169,7 @@ class WatchedWork final : public c10d::Work {
   void note_poll() {
     constexpr double kLongestPause = 0.02;
     constexpr int kPollsOfAWait = 200;
-    const double now = unix_seconds();
+    const double now = base::unix_seconds();
     quick_polls_ = now - last_poll_.exchange(now) < kLongestPause ? quick_polls_ + 1 : 0;
     if (quick_polls_ == kPollsOfAWait) {
       std::ranges::for_each(flights_, &Flight::block);
@@ -237,4 +237,4 @@ c10::intrusive_ptr<c10d::Work> end_batch(std::int64_t group, c10::intrusive_ptr<
   return watched(std::move(work), batch.mapped());
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::failure

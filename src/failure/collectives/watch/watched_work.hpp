@@ -4,7 +4,7 @@
 #include <torch/csrc/distributed/c10d/Work.hpp>
 #include <vector>
 
-namespace rankwise {
+namespace rankwise::failure {
 
 class Flight;
 
@@ -20,4 +20,4 @@ c10::intrusive_ptr<c10d::Work> end_batch(std::int64_t group, c10::intrusive_ptr<
 /// False if this thread has no batch open on the group.
 bool join_batch(std::int64_t group, const std::shared_ptr<Flight>& flight);
 
-}  // namespace rankwise
+}  // namespace rankwise::failure

@@ -1,4 +1,4 @@
-#include "watch/weak_tensor.hpp"
+#include "failure/collectives/watch/weak_tensor.hpp"
 
 #include <ATen/core/Tensor.h>
 #include <ATen/ops/empty.h>
@@ -10,10 +10,10 @@
 #include <memory>
 #include <numeric>
 
+#include "failure/collectives/watch/watch.hpp"
 #include "tensor/strided.hpp"
-#include "watch/watch.hpp"
 
-namespace rankwise {
+namespace rankwise::failure {
 namespace {
 
 // On the host a piece stays in the cache between its readers. From an accelerator each piece costs a round trip.
@@ -24,8 +24,8 @@ constexpr std::int64_t kDevicePieceBytes = std::int64_t{16} << 20U;
 const void* base_of(c10::StorageImpl& storage) { return storage._mutable_data_ptr_no_checks().get(); }
 
 /// The largest box of at most `limit` elements that continues the row-major order from `origin`.
-Shape extent_from(const Shape& origin, const Shape& shape, std::int64_t limit) {
-  Shape extent(shape.size(), 1);
+tensor::Shape extent_from(const tensor::Shape& origin, const tensor::Shape& shape, std::int64_t limit) {
+  tensor::Shape extent(shape.size(), 1);
   for (size_t i = shape.size(); i-- > 0; limit /= shape[i]) {
     extent[i] = std::min(shape[i] - origin[i], limit);
     if (extent[i] < shape[i]) {
@@ -55,7 +55,7 @@ bool is_plain(const at::TensorBase& tensor) {
          !tensor.unsafeGetTensorImpl()->has_symbolic_sizes_strides();
 }
 
-Footprint footprint_of(const at::TensorBase& tensor) {
+tensor::Footprint footprint_of(const at::TensorBase& tensor) {
   const auto base = reinterpret_cast<std::intptr_t>(base_of(*tensor.storage().unsafeGetStorageImpl()));
   const std::int64_t width = tensor.element_size();
   return {base + (tensor.storage_offset() * width), tensor.sizes(), tensor.strides(), width};
@@ -73,17 +73,17 @@ WeakTensor::WeakTensor(const at::TensorBase& tensor)
     : storage_(tensor.storage().getWeakStorageImpl()),
       base_(base_of(*tensor.storage().unsafeGetStorageImpl())),
       offset_(tensor.storage_offset()),
-      shape_(tensor.is_contiguous() ? Shape{tensor.numel()} : tensor.sizes().vec()),
-      strides_(tensor.is_contiguous() ? Shape{1} : tensor.strides().vec()),
+      shape_(tensor.is_contiguous() ? tensor::Shape{tensor.numel()} : tensor.sizes().vec()),
+      strides_(tensor.is_contiguous() ? tensor::Shape{1} : tensor.strides().vec()),
       type_(tensor.scalar_type()),
       device_(tensor.device()),
       footprint_(footprint_of(tensor)) {}
 
-std::optional<DType> WeakTensor::dtype() const {
+std::optional<tensor::DType> WeakTensor::dtype() const {
   const auto name = c10::getDtypeNames(type_).first;
-  for (int code = 0; code <= static_cast<int>(DType::kC128); ++code) {
-    if (name_of(static_cast<DType>(code)) == name) {
-      return static_cast<DType>(code);
+  for (int code = 0; code <= static_cast<int>(tensor::DType::kC128); ++code) {
+    if (name_of(static_cast<tensor::DType>(code)) == name) {
+      return static_cast<tensor::DType>(code);
     }
   }
   return std::nullopt;
@@ -95,7 +95,8 @@ bool WeakTensor::is_in_place() const {
          footprint_.end() <= reinterpret_cast<std::intptr_t>(base_) + static_cast<std::int64_t>(storage.nbytes());
 }
 
-void WeakTensor::copy(const c10::Storage& storage, std::int64_t offset, const Shape& extent, std::byte* to) const {
+void WeakTensor::copy(const c10::Storage& storage, std::int64_t offset, const tensor::Shape& extent,
+                      std::byte* to) const {
   // The program's dispatch modes and transforms must not see these operators.
   const c10::impl::ForceDispatchKeyGuard bare(c10::default_included_set, c10::default_excluded_set);
   const Unseen unseen;
@@ -109,28 +110,28 @@ bool WeakTensor::read(std::int64_t first, std::int64_t count, const Reader& read
     return true;
   }
   const c10::Storage storage(pin());
-  if (!storage || !is_in_place() || first < 0 || count < 0 || first + count > numel_of(shape_) ||
+  if (!storage || !is_in_place() || first < 0 || count < 0 || first + count > tensor::numel_of(shape_) ||
       is_capturing(device_)) {
     return false;
   }
   const auto size = static_cast<std::int64_t>(width());
   const std::int64_t most = std::min(count, (device_.is_cpu() ? kHostPieceBytes : kDevicePieceBytes) / size);
-  const bool is_direct = device_.is_cpu() && strides_ == Shape{1};
+  const bool is_direct = device_.is_cpu() && strides_ == tensor::Shape{1};
   const auto scratch = is_direct ? nullptr : std::make_unique_for_overwrite<std::byte[]>(most * size);
   for (const std::int64_t end = first + count; first < end;) {
-    const Shape origin = unravel(first, shape_);
-    const Shape extent = extent_from(origin, shape_, std::min(most, end - first));
+    const tensor::Shape origin = tensor::unravel(first, shape_);
+    const tensor::Shape extent = extent_from(origin, shape_, std::min(most, end - first));
     const std::int64_t offset = std::inner_product(origin.begin(), origin.end(), strides_.begin(), offset_);
     const std::byte* data = static_cast<const std::byte*>(base_) + (offset * size);
     if (!device_.is_cpu()) {
       copy(storage, offset, extent, scratch.get());
     } else if (!is_direct) {
-      copy_strided(extent, width(), data, strides_, scratch.get(), row_major_strides(extent));
+      tensor::copy_strided(extent, width(), data, strides_, scratch.get(), tensor::row_major_strides(extent));
     }
-    reader(is_direct ? data : scratch.get(), numel_of(extent));
-    first += numel_of(extent);
+    reader(is_direct ? data : scratch.get(), tensor::numel_of(extent));
+    first += tensor::numel_of(extent);
   }
   return true;
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::failure

@@ -8,13 +8,13 @@
 #include "tensor/footprint.hpp"
 #include "tensor/view.hpp"
 
-namespace rankwise {
+namespace rankwise::failure {
 
 /// Whether the tensor's values lie in its storage, at its strides. False for sparse tensors and wrappers.
 bool is_plain(const at::TensorBase& tensor);
 
 /// Of a plain tensor.
-Footprint footprint_of(const at::TensorBase& tensor);
+tensor::Footprint footprint_of(const at::TensorBase& tensor);
 
 /// Whether the calling thread's stream on `device` records a graph, when nothing may wait for it.
 bool is_capturing(c10::Device device);
@@ -26,10 +26,10 @@ class WeakTensor {
 
   explicit WeakTensor(const at::TensorBase& tensor);
 
-  [[nodiscard]] const Footprint& footprint() const { return footprint_; }
+  [[nodiscard]] const tensor::Footprint& footprint() const { return footprint_; }
   [[nodiscard]] c10::Device device() const { return device_; }
   [[nodiscard]] size_t width() const { return c10::elementSize(type_); }
-  [[nodiscard]] std::optional<DType> dtype() const;
+  [[nodiscard]] std::optional<tensor::DType> dtype() const;
 
   /// False once the memory was freed or moved, as FSDP does under a live tensor.
   [[nodiscard]] bool is_in_place() const;
@@ -42,16 +42,16 @@ class WeakTensor {
   [[nodiscard]] bool read(std::int64_t first, std::int64_t count, const Reader& reader) const;
 
  private:
-  void copy(const c10::Storage& storage, std::int64_t offset, const Shape& extent, std::byte* to) const;
+  void copy(const c10::Storage& storage, std::int64_t offset, const tensor::Shape& extent, std::byte* to) const;
 
   c10::weak_intrusive_ptr<c10::StorageImpl> storage_;
   const void* base_;
   std::int64_t offset_;
-  Shape shape_;
-  Shape strides_;
+  tensor::Shape shape_;
+  tensor::Shape strides_;
   c10::ScalarType type_;
   c10::Device device_;
-  Footprint footprint_;
+  tensor::Footprint footprint_;
 };
 
-}  // namespace rankwise
+}  // namespace rankwise::failure

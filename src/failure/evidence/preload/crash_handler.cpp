@@ -14,9 +14,9 @@
 #include <cstring>
 #include <ctime>
 
-#include "run/crash_notice.hpp"
+#include "failure/evidence/crash_notice.hpp"
 
-namespace rankwise {
+namespace rankwise::failure {
 namespace {
 
 constexpr timespec kLongestWait{2, 0};
@@ -64,4 +64,4 @@ void hold_and_die(int number, siginfo_t* info, void* /*context*/) {
 }
 
 }  // namespace
-}  // namespace rankwise
+}  // namespace rankwise::failure

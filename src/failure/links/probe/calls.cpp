@@ -1,4 +1,4 @@
-#include "probe/calls.hpp"
+#include "failure/links/probe/calls.hpp"
 
 #include <ATen/core/Tensor.h>
 #include <ATen/ops/from_blob.h>
@@ -10,9 +10,9 @@
 #include <limits>
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
-#include "aten/dtype.hpp"
+#include "tensor/aten/dtype.hpp"
 
-namespace rankwise::trials {
+namespace rankwise::failure::trials {
 namespace {
 
 using Tensors = std::vector<at::Tensor>;
@@ -37,7 +37,7 @@ at::Tensor as_python_passes(const at::Tensor& tensor, const Trial& trial) {
       operation != kReduceScatterSingle) {
     return at::view_as_real(tensor);
   }
-  return operation == kBroadcast && trial.dtype == DType::kF8E4M3 ? tensor.view(at::kByte) : tensor;
+  return operation == kBroadcast && trial.dtype == tensor::DType::kF8E4M3 ? tensor.view(at::kByte) : tensor;
 }
 
 // The options of a call without async_op=True. Older PyTorch lacks some fields.
@@ -151,7 +151,7 @@ void perform(c10d::ProcessGroup& group, const Trial& trial, c10::Device device, 
     for (Buffer& buffer : buffers) {
       // A copy even on the CPU, because a backend that has failed may go on using it.
       copies.emplace_back(&buffer, bytes_of(buffer).to(device, at::kByte, /*non_blocking=*/false, /*copy=*/true));
-      const at::Tensor elements = copies.back().second.view(scalar_type_of(trial.dtype));
+      const at::Tensor elements = copies.back().second.view(tensor::scalar_type_of(trial.dtype));
       views.push_back(as_python_passes(
           elements.as_strided({buffer.rows, buffer.columns}, {buffer.row_stride, buffer.column_stride}, buffer.offset),
           trial));
@@ -198,4 +198,4 @@ Outcome time_link(c10d::ProcessGroup& group, Link link, c10::Device device) {
   return sends ? Outcome{.latency_seconds = latency, .bytes_per_second = bandwidth} : Outcome{};
 }
 
-}  // namespace rankwise::trials
+}  // namespace rankwise::failure::trials

@@ -1,4 +1,4 @@
-#include "probe/probe.hpp"
+#include "failure/links/probe/probe.hpp"
 
 #include <c10/util/Exception.h>
 #include <fcntl.h>
@@ -11,12 +11,12 @@
 #include <thread>
 #include <torch/csrc/distributed/c10d/Store.hpp>
 
-#include "blame/traceback.hpp"
-#include "probe/calls.hpp"
-#include "tensor/descriptor.hpp"
-#include "tensor/host.hpp"
+#include "base/descriptor.hpp"
+#include "base/host.hpp"
+#include "failure/blame/traceback.hpp"
+#include "failure/links/probe/calls.hpp"
 
-namespace rankwise::trials {
+namespace rankwise::failure::trials {
 namespace {
 
 constexpr std::chrono::milliseconds kLateness{20};
@@ -40,18 +40,18 @@ std::string cpu_affinity() {
   return text;
 }
 
-Descriptor create(const std::filesystem::path& file) {
-  Descriptor descriptor(::open(file.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_APPEND | O_CLOEXEC, 0666));
+base::Descriptor create(const std::filesystem::path& file) {
+  base::Descriptor descriptor(::open(file.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_APPEND | O_CLOEXEC, 0666));
   if (!descriptor) {
-    throw_errno("cannot write " + file.string());
+    base::throw_errno("cannot write " + file.string());
   }
   return descriptor;
 }
 
 Outcome outcome_of(const std::string& message) {
-  const Complaint::Kind kind = kind_of(message);
-  return {.kind = kind == Complaint::Kind::kTimeout    ? Outcome::Kind::kTimedOut
-                  : kind == Complaint::Kind::kLostPeer ? Outcome::Kind::kLostPeer
+  const RankError::Kind kind = kind_of(message);
+  return {.kind = kind == RankError::Kind::kTimeout    ? Outcome::Kind::kTimedOut
+                  : kind == RankError::Kind::kLostPeer ? Outcome::Kind::kLostPeer
                                                        : Outcome::Kind::kRefused,
           .error = message.substr(0, message.find('\n'))};
 }
@@ -85,7 +85,7 @@ class Prober {
  public:
   Prober(const ProbeSettings& settings, c10d::Store& store)
       : settings_(settings), store_(store), file_(create(journal_path(settings.folder, settings.rank))) {
-    note(identity_line({settings.world, settings.backend, host_name(), settings.device.str(), cpu_affinity()}));
+    note(identity_line({settings.world, settings.backend, base::host_name(), settings.device.str(), cpu_affinity()}));
   }
 
   bool run(const std::function<c10d::ProcessGroup&()>& new_group) {
@@ -126,8 +126,8 @@ class Prober {
       return;
     }
     for (int rank = 1; rank < settings_.world; ++rank) {
-      write_all(create(journal_path(settings_.folder, rank)).get(), store_.get_to_str(key(rank)),
-                "cannot write to " + settings_.folder.string());
+      base::write_all(create(journal_path(settings_.folder, rank)).get(), store_.get_to_str(key(rank)),
+                      "cannot write to " + settings_.folder.string());
     }
   }
 
@@ -143,7 +143,7 @@ class Prober {
  private:
   void note(const std::string& line) {
     text_ += line;
-    write_all(file_.get(), line, "cannot write to " + settings_.folder.string());
+    base::write_all(file_.get(), line, "cannot write to " + settings_.folder.string());
   }
 
   // Leaves out the trials that could end only after a timeout, or that rest on this one.
@@ -236,7 +236,7 @@ class Prober {
 
   const ProbeSettings& settings_;
   c10d::Store& store_;
-  Descriptor file_;
+  base::Descriptor file_;
   std::string text_;
   std::set<Case> left_out_;
   int agreements_ = 0;
@@ -255,4 +255,4 @@ bool run_trials(const ProbeSettings& settings, c10d::Store& store,
   return is_complete;
 }
 
-}  // namespace rankwise::trials
+}  // namespace rankwise::failure::trials

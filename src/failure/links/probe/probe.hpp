@@ -11,7 +11,7 @@ class ProcessGroup;
 class Store;
 }  // namespace c10d
 
-namespace rankwise::trials {
+namespace rankwise::failure::trials {
 
 struct ProbeSettings {
   int rank = 0;
@@ -35,4 +35,4 @@ struct ProbeSettings {
 bool run_trials(const ProbeSettings& settings, c10d::Store& store,
                 const std::function<c10d::ProcessGroup&()>& new_group);
 
-}  // namespace rankwise::trials
+}  // namespace rankwise::failure::trials

@@ -1,4 +1,4 @@
-#include "trials/exchange.hpp"
+#include "failure/links/trials/exchange.hpp"
 
 #include <fmt/format.h>
 
@@ -6,7 +6,7 @@
 #include <array>
 #include <cstring>
 
-namespace rankwise::trials {
+namespace rankwise::failure::trials {
 namespace {
 
 using Block = Buffer::Block;
@@ -61,7 +61,7 @@ void count(Damage& damage, std::int64_t index, const std::byte* expected, const 
 Exchange::Exchange(const Trial& trial, int rank, int world, std::uint64_t seed)
     : case_(trial),
       rank_(rank),
-      element_size_(size_of(trial.dtype)),
+      element_size_(tensor::size_of(trial.dtype)),
       columns_(kColumns.at(static_cast<size_t>(trial.size))),
       values_(trial, world, seed) {
   using enum Operation;
@@ -195,4 +195,4 @@ void Exchange::inspect(const Buffer& buffer, std::vector<Damage>& damage) const 
   damage.push_back(outside);
 }
 
-}  // namespace rankwise::trials
+}  // namespace rankwise::failure::trials

@@ -4,11 +4,11 @@
 #include <cstdint>
 #include <vector>
 
-#include "trials/journal.hpp"
-#include "trials/plan.hpp"
-#include "trials/values.hpp"
+#include "failure/links/trials/trial_list.hpp"
+#include "failure/links/trials/trial_results.hpp"
+#include "failure/links/trials/values.hpp"
 
-namespace rankwise::trials {
+namespace rankwise::failure::trials {
 
 /// A matrix within memory that also holds margins, and gaps between its rows if it is a column slice. A backend that
 /// takes it for contiguous stays within that memory.
@@ -59,4 +59,4 @@ class Exchange {
   Values values_;
 };
 
-}  // namespace rankwise::trials
+}  // namespace rankwise::failure::trials

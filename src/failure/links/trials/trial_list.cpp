@@ -1,35 +1,36 @@
-#include "trials/plan.hpp"
+#include "failure/links/trials/trial_list.hpp"
 
 #include <fmt/format.h>
 
 #include <algorithm>
 
-namespace rankwise::trials {
+namespace rankwise::failure::trials {
 namespace {
 
 // Up to here links are timed one at a time, so that they do not compete for an adapter.
 constexpr int kMostTimedSingly = 8;
 
-constexpr std::array kDTypes{DType::kF32, DType::kF64, DType::kF16, DType::kBF16, DType::kI64, DType::kI32,
-                             DType::kI16, DType::kI8,  DType::kU8,  DType::kBool, DType::kC64, DType::kF8E4M3};
+constexpr std::array kDTypes{tensor::DType::kF32, tensor::DType::kF64,  tensor::DType::kF16, tensor::DType::kBF16,
+                             tensor::DType::kI64, tensor::DType::kI32,  tensor::DType::kI16, tensor::DType::kI8,
+                             tensor::DType::kU8,  tensor::DType::kBool, tensor::DType::kC64, tensor::DType::kF8E4M3};
 
 // Leaves out what has no meaning, and so cannot be lacking.
-bool is_defined(Reduction reduction, DType dtype) {
+bool is_defined(Reduction reduction, tensor::DType dtype) {
   if (reduction >= Reduction::kAnd) {
-    return !is_floating(dtype) && !is_complex(dtype);
+    return !tensor::is_floating(dtype) && !tensor::is_complex(dtype);
   }
   if (reduction == Reduction::kAvg) {
-    return (is_floating(dtype) && size_of(dtype) > 1) || is_complex(dtype);
+    return (tensor::is_floating(dtype) && tensor::size_of(dtype) > 1) || tensor::is_complex(dtype);
   }
-  return reduction <= Reduction::kSum || !is_complex(dtype);
+  return reduction <= Reduction::kSum || !tensor::is_complex(dtype);
 }
 
 std::vector<Case> cases_of(Operation operation, Reduction reduction) {
-  const DType usual = usual_dtype(reduction);
+  const tensor::DType usual = usual_dtype(reduction);
   std::vector<Case> cases{{operation, reduction, usual}};
   const bool in_full = reduction <= Reduction::kSum;
   if (in_full || operation == Operation::kAllReduce) {
-    for (const DType dtype : kDTypes) {
+    for (const tensor::DType dtype : kDTypes) {
       if (dtype != usual && is_defined(reduction, dtype)) {
         cases.push_back({operation, reduction, dtype});
       }
@@ -119,7 +120,9 @@ std::vector<Trial> plan_trials(int world) {
   return plan;
 }
 
-DType usual_dtype(Reduction reduction) { return reduction >= Reduction::kAnd ? DType::kI32 : DType::kF32; }
+tensor::DType usual_dtype(Reduction reduction) {
+  return reduction >= Reduction::kAnd ? tensor::DType::kI32 : tensor::DType::kF32;
+}
 
 bool is_plain(const Case& which) {
   return which == Case{which.operation, which.reduction, usual_dtype(which.reduction)};
@@ -167,7 +170,7 @@ std::string describe(const Trial& trial, int rank) {
     text += fmt::format(" ({})", to_string(trial.reduction));
   }
   if (trial.operation < Operation::kBarrier) {
-    text += fmt::format(" of {}, {}, {}", name_of(trial.dtype), to_string(trial.size), to_string(trial.layout));
+    text += fmt::format(" of {}, {}, {}", tensor::name_of(trial.dtype), to_string(trial.size), to_string(trial.layout));
   }
   if (has_root(trial.operation)) {
     text += fmt::format(", root {}", trial.root);
@@ -180,4 +183,4 @@ std::string describe(const Trial& trial, int rank) {
   return text;
 }
 
-}  // namespace rankwise::trials
+}  // namespace rankwise::failure::trials

@@ -9,7 +9,7 @@
 #include "tensor/dtype.hpp"
 
 // The trials of `rankwise links`. Every rank, and the analysis, derives the same list from the world size alone.
-namespace rankwise::trials {
+namespace rankwise::failure::trials {
 
 enum class Operation : std::uint8_t {
   kSendRecv,
@@ -44,7 +44,7 @@ enum class Layout : std::uint8_t {
 struct Case {
   Operation operation = Operation::kBarrier;
   Reduction reduction = Reduction::kNone;
-  DType dtype = DType::kF32;
+  tensor::DType dtype = tensor::DType::kF32;
   Size size = Size::kOdd;
   Layout layout = Layout::kContiguous;
 
@@ -64,7 +64,7 @@ struct Trial : Case {
 std::vector<Trial> plan_trials(int world);
 
 /// The dtype in which a reduction, or an operation without one, is tried at every size and layout.
-DType usual_dtype(Reduction reduction);
+tensor::DType usual_dtype(Reduction reduction);
 
 bool is_plain(const Case& which);
 bool has_root(Operation operation);
@@ -78,4 +78,4 @@ const char* to_string(Layout layout);
 /// "all_reduce (max) of int8, odd size, contiguous". Of its links, only the one that `rank` is on is named.
 std::string describe(const Trial& trial, int rank);
 
-}  // namespace rankwise::trials
+}  // namespace rankwise::failure::trials

@@ -1,9 +1,10 @@
-#include "trials/journal.hpp"
+#include "failure/links/trials/trial_results.hpp"
 
-#include <fstream>
 #include <nlohmann/json.hpp>
 
-namespace rankwise::trials {
+#include "base/json_lines.hpp"
+
+namespace rankwise::failure::trials {
 
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Identity, world, backend, host, device, cpus)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Damage, kind, sender, wrong, elements, first, expected, actual)
@@ -33,9 +34,10 @@ std::filesystem::path journal_path(const std::filesystem::path& folder, int rank
 
 Journal read_journal(const std::filesystem::path& file) {
   Journal journal;
-  std::ifstream lines(file);
-  for (std::string line; std::getline(lines, line);) {
-    const json event = json::parse(line, nullptr, /*allow_exceptions=*/false);
+  if (!std::filesystem::exists(file)) {
+    return journal;
+  }
+  base::read_json_lines(file, [&](const json& event) {
     if (event.contains("identity")) {
       event.at("identity").get_to(journal.identity);
     } else if (event.contains("begin")) {
@@ -46,8 +48,8 @@ Journal read_journal(const std::filesystem::path& file) {
     } else if (event.contains("end")) {
       journal.complete = true;
     }
-  }
+  });
   return journal;
 }
 
-}  // namespace rankwise::trials
+}  // namespace rankwise::failure::trials

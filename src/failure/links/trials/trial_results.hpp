@@ -8,7 +8,7 @@
 #include <vector>
 
 // What a rank found, as one line of JSON for each event, so that it can be read up to the moment the rank died.
-namespace rankwise::trials {
+namespace rankwise::failure::trials {
 
 struct Identity {
   int world = 0;
@@ -72,4 +72,4 @@ std::filesystem::path journal_path(const std::filesystem::path& folder, int rank
 /// A missing file is an empty journal, and a torn last line is ignored.
 Journal read_journal(const std::filesystem::path& file);
 
-}  // namespace rankwise::trials
+}  // namespace rankwise::failure::trials

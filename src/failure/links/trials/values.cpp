@@ -1,11 +1,11 @@
-#include "trials/values.hpp"
+#include "failure/links/trials/values.hpp"
 
 #include <algorithm>
 #include <bit>
 #include <cmath>
 #include <cstring>
 
-namespace rankwise::trials {
+namespace rankwise::failure::trials {
 namespace {
 
 static_assert(std::endian::native == std::endian::little, "elements are the low bytes of 64-bit words");
@@ -44,10 +44,10 @@ std::int64_t combine(Reduction reduction, std::int64_t left, std::int64_t right)
 
 Values::Values(const Case& which, int world, std::uint64_t seed)
     : reduction_(which.reduction),
-      part_(part_of(which.dtype)),
-      parts_(is_complex(which.dtype) ? 2 : 1),
-      part_size_(size_of(part_)),
-      mantissa_bits_(is_floating(part_) ? -std::ilogb(unit_roundoff(part_)) - 1 : 0),
+      part_(tensor::part_of(which.dtype)),
+      parts_(tensor::is_complex(which.dtype) ? 2 : 1),
+      part_size_(tensor::size_of(part_)),
+      mantissa_bits_(tensor::is_floating(part_) ? -std::ilogb(tensor::unit_roundoff(part_)) - 1 : 0),
       world_(world),
       seed_(mix(seed + 1)) {}
 
@@ -58,14 +58,14 @@ std::uint64_t Values::random(int sender, int block, std::int64_t index) const {
 std::int64_t Values::operand(int sender, int block, std::int64_t index) const {
   const std::uint64_t bits = random(sender, block, index);
   const std::int64_t turn = (index + block + sender) % world_;
-  if (part_ == DType::kBool) {
+  if (part_ == tensor::DType::kBool) {
     // Backends disagree on the byte that true + true leaves.
     const bool contributes = turn < (reduction_ == Reduction::kSum ? 1 : kContributors);
     const bool identity =
         reduction_ == Reduction::kProduct || reduction_ == Reduction::kMin || reduction_ == Reduction::kAnd;
     return contributes ? static_cast<std::int64_t>(bits & 1) : static_cast<std::int64_t>(identity);
   }
-  const bool is_negative = (bits >> 63) != 0 && part_ != DType::kU8 && reduction_ != Reduction::kAvg;
+  const bool is_negative = (bits >> 63) != 0 && part_ != tensor::DType::kU8 && reduction_ != Reduction::kAvg;
   const std::int64_t sign = is_negative ? -1 : 1;
   if (reduction_ == Reduction::kProduct) {
     return turn < kContributors ? sign * static_cast<std::int64_t>(1 + (bits & 1)) : 1;
@@ -100,7 +100,7 @@ void Values::write_sent(int sender, int block, std::int64_t index, std::byte* el
       continue;
     }
     std::uint64_t bits = random(sender, block, index * parts_ + part);
-    if (part_ == DType::kBool) {
+    if (part_ == tensor::DType::kBool) {
       bits &= 1;
     } else if (mantissa_bits_ > 0) {
       // The exponent's first two bits differ.
@@ -135,4 +135,4 @@ bool Values::is_right(const std::byte* expected, const std::byte* actual) const 
   return true;
 }
 
-}  // namespace rankwise::trials
+}  // namespace rankwise::failure::trials

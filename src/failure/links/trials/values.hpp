@@ -3,9 +3,9 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "trials/plan.hpp"
+#include "failure/links/trials/trial_list.hpp"
 
-namespace rankwise::trials {
+namespace rankwise::failure::trials {
 
 /// The numbers of one trial. Data that is only moved has random bits, and is never NaN or subnormal. Data that is
 /// reduced is small integers, chosen so that every partial result is exact in the dtype, in any order.
@@ -28,7 +28,7 @@ class Values {
   void write_number(double number, std::byte* part) const;
 
   Reduction reduction_;
-  DType part_;  ///< A complex element is two parts, each treated as an element of its own.
+  tensor::DType part_;  ///< A complex element is two parts, each treated as an element of its own.
   int parts_;
   size_t part_size_;
   int mantissa_bits_;  ///< Zero for integers.
@@ -36,4 +36,4 @@ class Values {
   std::uint64_t seed_;
 };
 
-}  // namespace rankwise::trials
+}  // namespace rankwise::failure::trials

@@ -1,11 +1,11 @@
-#include "triage/module/entry.hpp"
+#include "failure/logs/module/entry.hpp"
 
-#include "triage/log_reader.hpp"
-#include "triage/log_triage.hpp"
+#include "failure/logs/log_reader.hpp"
+#include "failure/logs/log_triage.hpp"
 
-void rankwise_triage_logs(const std::vector<std::filesystem::path>& paths, rankwise::Report& report) {
-  rankwise::LogTriage triage;
-  const rankwise::ReadingNotes notes = rankwise::read_logs(paths, triage);
+void rankwise_triage_logs(const std::vector<std::filesystem::path>& paths, rankwise::report::Report& report) {
+  rankwise::failure::LogTriage triage;
+  const rankwise::failure::ReadingNotes notes = rankwise::failure::read_logs(paths, triage);
   report = triage.report();
   report.notes.insert(report.notes.end(), notes.begin(), notes.end());
 }

@@ -4,14 +4,14 @@
 #include <map>
 #include <set>
 
-#include "comm/backend.hpp"
-#include "comm/shm_engine.hpp"
-#include "comm/wire_engine.hpp"
-#include "join/mpi.hpp"
-#include "join/placement.hpp"
+#include "base/error.hpp"
 #include "rankwise/comm.hpp"
-#include "shm/handover.hpp"
-#include "tensor/error.hpp"
+#include "runtime/backend/backend.hpp"
+#include "runtime/backend/join/mpi.hpp"
+#include "runtime/backend/join/placement.hpp"
+#include "runtime/backend/shm/handover.hpp"
+#include "runtime/backend/shm_engine.hpp"
+#include "runtime/backend/wire_engine.hpp"
 
 namespace rankwise {
 namespace {
@@ -69,8 +69,9 @@ Origin whole_job() {
   }
   Origin origin{.mpi = comm::mpi_world()};
   if (origin.mpi->getSize() != placement.size) {
-    throw Error(fmt::format("join: the launcher has started {} ranks, and MPI sees {}; under srun, try --mpi=pmix",
-                            placement.size, origin.mpi->getSize()));
+    throw base::Error(
+        fmt::format("join: the launcher has started {} ranks, and MPI sees {}; under srun, try --mpi=pmix",
+                    placement.size, origin.mpi->getSize()));
   }
   origin.members = Members::all(origin.mpi->getRank(), placement.size);
   if (placement.way == comm::Placement::Way::kAskMpi) {

@@ -1,11 +1,11 @@
-#include "join/mpi.hpp"
+#include "runtime/backend/join/mpi.hpp"
 
-#include "tensor/error.hpp"
+#include "base/error.hpp"
 
 #ifndef RANKWISE_WITH_MPI
 
 c10::intrusive_ptr<rankwise::comm::MpiBackend> rankwise::comm::mpi_world() {
-  throw Error("join: this job needs MPI, and Rankwise was built without it; install MPI and build again");
+  throw base::Error("join: this job needs MPI, and Rankwise was built without it; install MPI and build again");
 }
 
 #else
@@ -17,7 +17,7 @@ c10::intrusive_ptr<rankwise::comm::MpiBackend> rankwise::comm::mpi_world() {
 #include <cstdlib>
 #include <thread>
 
-#include "comm/wire.hpp"
+#include "runtime/backend/wire.hpp"
 
 namespace rankwise::comm {
 namespace {
@@ -33,7 +33,7 @@ void check(int status, const char* call) {
     std::string text(MPI_MAX_ERROR_STRING, '\0');
     int length = 0;
     MPI_Error_string(status, text.data(), &length);
-    throw Error(fmt::format("{}: {}", call, text.substr(0, length)));
+    throw base::Error(fmt::format("{}: {}", call, text.substr(0, length)));
   }
 }
 
@@ -45,7 +45,7 @@ bool is_usable() {
 
 void require_usable() {
   if (!is_usable()) {
-    throw Error("MPI has ended, or a transfer was abandoned earlier");
+    throw base::Error("MPI has ended, or a transfer was abandoned earlier");
   }
 }
 
@@ -186,7 +186,8 @@ void start_mpi() {
         nullptr);
   }
   if (level < MPI_THREAD_MULTIPLE) {
-    throw Error("join: MPI must run at MPI_THREAD_MULTIPLE; ask MPI_Init_thread for it, or leave starting MPI to join");
+    throw base::Error(
+        "join: MPI must run at MPI_THREAD_MULTIPLE; ask MPI_Init_thread for it, or leave starting MPI to join");
   }
 }
 

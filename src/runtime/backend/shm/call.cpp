@@ -1,4 +1,4 @@
-#include "shm/call.hpp"
+#include "runtime/backend/shm/call.hpp"
 
 #include <fmt/format.h>
 
@@ -77,7 +77,7 @@ void require_agreement(std::span<const Dealing* const> tables, const Call& call,
       const std::uint64_t sent = tables[sender][receiver].sends;
       const std::uint64_t expected = tables[receiver][sender].expects;
       if (sent != expected) {
-        const size_t width = size_of(call.dtype);
+        const size_t width = tensor::size_of(call.dtype);
         throw disagreement(
             members, call, number,
             fmt::format("{0} called {1} with {2} elements for {3}; {3} called it expecting {4}", members.name(sender),

@@ -9,7 +9,7 @@
 #include <string>
 #include <string_view>
 
-#include "shm/members.hpp"
+#include "runtime/backend/shm/members.hpp"
 #include "tensor/dtype.hpp"
 
 namespace rankwise::shm {
@@ -44,8 +44,9 @@ enum class Reduction : std::uint8_t { kNone, kSum, kAverage, kProduct, kMin, kMa
 struct Call {
   Operation operation = Operation::kBarrier;
   Reduction reduction = Reduction::kNone;
-  DType dtype = DType::kU8;
-  DType arithmetic = DType::kU8;  ///< How a reduction reads the bytes: the parts of a complex number, for one.
+  tensor::DType dtype = tensor::DType::kU8;
+  tensor::DType arithmetic =
+      tensor::DType::kU8;  ///< How a reduction reads the bytes: the parts of a complex number, for one.
   std::int32_t root = -1;
   std::int64_t count = 0;     ///< Elements in one rank's tensor, or in all the pieces of an uneven call.
   std::uint32_t tensors = 1;  ///< Above one in a coalesced call.

@@ -1,4 +1,4 @@
-#include "shm/collectives.hpp"
+#include "runtime/backend/shm/collectives.hpp"
 
 #include <fmt/format.h>
 
@@ -6,7 +6,7 @@
 #include <bit>
 #include <cstring>
 
-#include "shm/reduce.hpp"
+#include "runtime/backend/shm/reduce.hpp"
 
 namespace rankwise::shm {
 namespace {

@@ -4,9 +4,9 @@
 #include <string>
 #include <vector>
 
-#include "shm/call.hpp"
-#include "shm/copy.hpp"
-#include "shm/seat.hpp"
+#include "runtime/backend/shm/call.hpp"
+#include "runtime/backend/shm/copy.hpp"
+#include "runtime/backend/shm/seat.hpp"
 
 namespace rankwise::shm {
 

@@ -1,9 +1,9 @@
-#include "shm/copy.hpp"
+#include "runtime/backend/shm/copy.hpp"
 
 #include <cstdint>
 #include <cstring>
 
-#include "shm/segment.hpp"
+#include "runtime/backend/shm/segment.hpp"
 
 // ThreadSanitizer does not see streaming stores.
 #if defined(__x86_64__) && !defined(__SANITIZE_THREAD__)

@@ -2,7 +2,7 @@
 
 #include <cstddef>
 
-#include "shm/call.hpp"
+#include "runtime/backend/shm/call.hpp"
 
 namespace rankwise::shm {
 

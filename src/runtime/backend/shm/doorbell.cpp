@@ -1,4 +1,4 @@
-#include "shm/doorbell.hpp"
+#include "runtime/backend/shm/doorbell.hpp"
 
 #include <linux/futex.h>
 #include <sys/syscall.h>

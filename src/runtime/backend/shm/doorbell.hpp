@@ -6,7 +6,7 @@
 #include <chrono>
 #include <cstdint>
 
-#include "shm/call.hpp"
+#include "runtime/backend/shm/call.hpp"
 
 namespace rankwise::shm {
 

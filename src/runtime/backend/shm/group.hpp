@@ -2,9 +2,9 @@
 
 #include <memory>
 
-#include "shm/collectives.hpp"
-#include "shm/mailbox.hpp"
-#include "shm/seat.hpp"
+#include "runtime/backend/shm/collectives.hpp"
+#include "runtime/backend/shm/mailbox.hpp"
+#include "runtime/backend/shm/seat.hpp"
 
 namespace rankwise::shm {
 

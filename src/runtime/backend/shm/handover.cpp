@@ -1,4 +1,4 @@
-#include "shm/handover.hpp"
+#include "runtime/backend/shm/handover.hpp"
 
 #include <fmt/format.h>
 #include <poll.h>
@@ -50,21 +50,21 @@ struct Reply {
   msghdr header{.msg_iov = &body, .msg_iovlen = 1, .msg_control = control.data(), .msg_controllen = control.size()};
 };
 
-Descriptor new_socket() {
-  Descriptor socket(::socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
+base::Descriptor new_socket() {
+  base::Descriptor socket(::socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
   if (!socket) {
-    throw_errno("cannot open a socket to share memory");
+    base::throw_errno("cannot open a socket to share memory");
   }
   return socket;
 }
 
-bool is_own_user(const Descriptor& socket) {
+bool is_own_user(const base::Descriptor& socket) {
   ucred peer{};
   socklen_t size = sizeof peer;
   return ::getsockopt(socket.get(), SOL_SOCKET, SO_PEERCRED, &peer, &size) == 0 && peer.uid == ::geteuid();
 }
 
-bool readable_by(const Descriptor& socket, Clock::time_point deadline) {
+bool readable_by(const base::Descriptor& socket, Clock::time_point deadline) {
   pollfd wanted{socket.get(), POLLIN, 0};
   while (::poll(&wanted, 1, static_cast<int>(kWatchPeriod.count())) <= 0) {
     if (Clock::now() > deadline) {
@@ -91,7 +91,7 @@ std::string objection_to(const Greeting& guest, const Members& members, const st
   return std::ranges::count(awaited, guest.rank) == 0 ? fmt::format("two processes are rank {}", guest.rank) : "";
 }
 
-void answer(const Descriptor& guest, const Descriptor& memory, const std::string& objection) {
+void answer(const base::Descriptor& guest, const base::Descriptor& memory, const std::string& objection) {
   Reply reply;
   objection.copy(reply.text.data(), reply.text.size() - 1);
   if (objection.empty()) {
@@ -108,11 +108,12 @@ void answer(const Descriptor& guest, const Descriptor& memory, const std::string
   ::sendmsg(guest.get(), &reply.header, MSG_NOSIGNAL);
 }
 
-void hand_out(const Descriptor& memory, const Address& address, const Members& members, Timeout timeout) {
-  const Descriptor listener = new_socket();
+void hand_out(const base::Descriptor& memory, const Address& address, const Members& members, Timeout timeout) {
+  const base::Descriptor listener = new_socket();
   if (::bind(listener.get(), address.get(), address.size()) != 0 || ::listen(listener.get(), kMaxRanks) != 0) {
-    throw_errno(fmt::format("{}: cannot listen for the others; is another job starting with the same MASTER_PORT?",
-                            members.where(kJoining)));
+    base::throw_errno(
+        fmt::format("{}: cannot listen for the others; is another job starting with the same MASTER_PORT?",
+                    members.where(kJoining)));
   }
   const Clock::time_point deadline = deadline_after(timeout);
   std::vector<int> awaited = Members::all(0, members.size()).in_job;
@@ -121,7 +122,7 @@ void hand_out(const Descriptor& memory, const Address& address, const Members& m
     if (!readable_by(listener, deadline) || Clock::now() > deadline) {
       throw missing(members, timeout, awaited);
     }
-    const Descriptor guest(::accept4(listener.get(), nullptr, nullptr, SOCK_CLOEXEC));
+    const base::Descriptor guest(::accept4(listener.get(), nullptr, nullptr, SOCK_CLOEXEC));
     Greeting greeting{};
     if (!guest || !is_own_user(guest) || !readable_by(guest, deadline) ||
         ::recv(guest.get(), &greeting, sizeof greeting, 0) != sizeof greeting) {
@@ -130,15 +131,15 @@ void hand_out(const Descriptor& memory, const Address& address, const Members& m
     const std::string objection = objection_to(greeting, members, awaited);
     answer(guest, memory, objection);
     if (!objection.empty()) {
-      throw Error(fmt::format("{}: {}", members.where(kJoining), objection));
+      throw base::Error(fmt::format("{}: {}", members.where(kJoining), objection));
     }
     std::erase(awaited, greeting.rank);
   }
 }
 
-Descriptor fetch(const Address& address, const Members& members, Timeout timeout) {
+base::Descriptor fetch(const Address& address, const Members& members, Timeout timeout) {
   const Clock::time_point deadline = deadline_after(timeout);
-  const Descriptor host = new_socket();
+  const base::Descriptor host = new_socket();
   for (std::chrono::microseconds pause(100); ::connect(host.get(), address.get(), address.size()) != 0;
        pause = std::min<std::chrono::microseconds>(2 * pause, std::chrono::milliseconds(10))) {
     if (Clock::now() > deadline) {
@@ -147,7 +148,7 @@ Descriptor fetch(const Address& address, const Members& members, Timeout timeout
     std::this_thread::sleep_for(pause);
   }
   if (!is_own_user(host)) {
-    throw Error(fmt::format("{}: another user's process answers in place of rank 0", members.where(kJoining)));
+    throw base::Error(fmt::format("{}: another user's process answers in place of rank 0", members.where(kJoining)));
   }
   const Greeting greeting{kLayoutVersion, members.rank, members.size()};
   ::send(host.get(), &greeting, sizeof greeting, MSG_NOSIGNAL);
@@ -161,12 +162,12 @@ Descriptor fetch(const Address& address, const Members& members, Timeout timeout
   const cmsghdr* rights = CMSG_FIRSTHDR(&reply.header);
   if (rights == nullptr) {
     reply.text.back() = '\0';
-    throw Error(fmt::format("{}: {}", members.where(kJoining),
-                            reply.text[0] != '\0' ? reply.text.data() : "this process has too many open files"));
+    throw base::Error(fmt::format("{}: {}", members.where(kJoining),
+                                  reply.text[0] != '\0' ? reply.text.data() : "this process has too many open files"));
   }
   int number = -1;
   std::memcpy(&number, CMSG_DATA(rights), sizeof number);
-  return Descriptor(number);
+  return base::Descriptor(number);
 }
 
 }  // namespace
@@ -189,7 +190,8 @@ std::string unique_name() {
 
 std::shared_ptr<Segment> share_segment(std::string_view name, const Members& members, Timeout timeout) {
   const Address address(name);
-  const Descriptor memory = members.rank == 0 ? Segment::create(members.size()) : fetch(address, members, timeout);
+  const base::Descriptor memory =
+      members.rank == 0 ? Segment::create(members.size()) : fetch(address, members, timeout);
   if (members.rank == 0 && members.size() > 1) {
     hand_out(memory, address, members, timeout);
   }

@@ -4,8 +4,8 @@
 #include <string>
 #include <string_view>
 
-#include "shm/members.hpp"
-#include "shm/segment.hpp"
+#include "runtime/backend/shm/members.hpp"
+#include "runtime/backend/shm/segment.hpp"
 
 namespace rankwise::shm {
 

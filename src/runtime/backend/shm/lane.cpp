@@ -1,4 +1,4 @@
-#include "shm/lane.hpp"
+#include "runtime/backend/shm/lane.hpp"
 
 #include <algorithm>
 #include <utility>

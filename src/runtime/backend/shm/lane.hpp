@@ -6,8 +6,8 @@
 #include <functional>
 #include <mutex>
 
-#include "shm/call.hpp"
-#include "shm/standby.hpp"
+#include "runtime/backend/shm/call.hpp"
+#include "runtime/backend/shm/standby.hpp"
 
 namespace rankwise::shm {
 

@@ -1,4 +1,4 @@
-#include "shm/mailbox.hpp"
+#include "runtime/backend/shm/mailbox.hpp"
 
 #include <algorithm>
 

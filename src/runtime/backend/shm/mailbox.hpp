@@ -4,8 +4,8 @@
 #include <mutex>
 #include <optional>
 
-#include "shm/route.hpp"
-#include "shm/standby.hpp"
+#include "runtime/backend/shm/route.hpp"
+#include "runtime/backend/shm/standby.hpp"
 
 namespace rankwise::shm {
 

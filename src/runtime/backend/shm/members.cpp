@@ -1,4 +1,4 @@
-#include "shm/members.hpp"
+#include "runtime/backend/shm/members.hpp"
 
 #include <fmt/format.h>
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
-#include "shm/segment.hpp"
+#include "runtime/backend/shm/segment.hpp"
 
 namespace rankwise::shm {
 

@@ -1,4 +1,4 @@
-#include "shm/reduce.hpp"
+#include "runtime/backend/shm/reduce.hpp"
 
 #include <algorithm>
 #include <array>
@@ -8,8 +8,8 @@
 #include <limits>
 #include <type_traits>
 
-#include "shm/segment.hpp"
-#include "shm/sum_kernel.hpp"
+#include "runtime/backend/shm/segment.hpp"
+#include "runtime/backend/shm/sum_kernel.hpp"
 
 namespace rankwise::shm {
 namespace {
@@ -169,29 +169,29 @@ class BlockReducer {
 void reduce_by_blocks(Operands operands, size_t from, size_t bytes, std::byte* output, std::byte* copy) {
   const auto as = [&]<typename Format>(Format) { BlockReducer<Format>(operands).run(from, bytes, output, copy); };
   switch (operands.dtype) {
-    case DType::kF64:
+    case tensor::DType::kF64:
       return as(Plain<double>());
-    case DType::kF32:
+    case tensor::DType::kF32:
       return as(Plain<float>());
-    case DType::kF16:
+    case tensor::DType::kF16:
       return as(Float16());
-    case DType::kBF16:
+    case tensor::DType::kBF16:
       return as(BFloat16());
-    case DType::kI64:
+    case tensor::DType::kI64:
       return as(Plain<std::int64_t>());
-    case DType::kI32:
+    case tensor::DType::kI32:
       return as(Plain<std::int32_t>());
-    case DType::kI16:
+    case tensor::DType::kI16:
       return as(Plain<std::int16_t>());
-    case DType::kI8:
+    case tensor::DType::kI8:
       return as(Plain<std::int8_t>());
-    case DType::kU64:
+    case tensor::DType::kU64:
       return as(Plain<std::uint64_t>());
-    case DType::kU32:
+    case tensor::DType::kU32:
       return as(Plain<std::uint32_t>());
-    case DType::kU16:
+    case tensor::DType::kU16:
       return as(Plain<std::uint16_t>());
-    case DType::kBool:
+    case tensor::DType::kBool:
       operands.reduction = operands.reduction == Reduction::kSum ? Reduction::kOr : operands.reduction;
       return as(Boolean());
     default:
@@ -225,9 +225,9 @@ class Denormals {
 
 }  // namespace
 
-bool reducible(DType dtype, Reduction reduction) {
-  const bool floating = is_floating(dtype);
-  if (is_complex(dtype) || (floating && size_of(dtype) == 1)) {
+bool reducible(tensor::DType dtype, Reduction reduction) {
+  const bool floating = tensor::is_floating(dtype);
+  if (tensor::is_complex(dtype) || (floating && tensor::size_of(dtype) == 1)) {
     return false;
   }
   switch (reduction) {
@@ -236,7 +236,7 @@ bool reducible(DType dtype, Reduction reduction) {
     case Reduction::kXor:
       return !floating;
     case Reduction::kAverage:
-      return dtype != DType::kBool;
+      return dtype != tensor::DType::kBool;
     case Reduction::kPremultipliedSum:
       return floating;
     default:

@@ -4,7 +4,7 @@
 #include <cstddef>
 #include <span>
 
-#include "shm/call.hpp"
+#include "runtime/backend/shm/call.hpp"
 
 namespace rankwise::shm {
 
@@ -15,14 +15,14 @@ constexpr size_t left_leaves(size_t leaves) { return std::bit_floor(leaves - 1);
 inline constexpr int kMaxLeaves = 1 << 16;
 
 struct Operands {
-  DType dtype = DType::kF32;
+  tensor::DType dtype = tensor::DType::kF32;
   Reduction reduction = Reduction::kSum;
   std::span<const std::byte* const> inputs{};  ///< The leaves, in order: at most kMaxLeaves.
   std::span<const double> factors{};           ///< One for each leaf in PREMUL_SUM.
 };
 
 /// Whether `reduce` is defined for them. It is not for complex and 8-bit floating dtypes, which callers convert.
-bool reducible(DType dtype, Reduction reduction);
+bool reducible(tensor::DType dtype, Reduction reduction);
 
 /// Reduces `bytes` bytes of each input into `output` and, if given, into `copy`. Either may be one of the inputs.
 ///

@@ -1,4 +1,4 @@
-#include "shm/route.hpp"
+#include "runtime/backend/shm/route.hpp"
 
 #include <algorithm>
 #include <cstring>

@@ -6,10 +6,10 @@
 #include <optional>
 #include <vector>
 
-#include "shm/copy.hpp"
-#include "shm/pipe.hpp"
-#include "shm/seat.hpp"
-#include "shm/transfer.hpp"
+#include "runtime/backend/shm/copy.hpp"
+#include "runtime/backend/shm/pipe.hpp"
+#include "runtime/backend/shm/seat.hpp"
+#include "runtime/backend/shm/transfer.hpp"
 
 namespace rankwise::shm {
 

@@ -1,4 +1,4 @@
-#include "shm/seat.hpp"
+#include "runtime/backend/shm/seat.hpp"
 
 #include <fmt/format.h>
 
@@ -14,7 +14,7 @@ Seat::Seat(std::shared_ptr<Segment> segment, Members members)
   pthread_mutexattr_setrobust(&kind, PTHREAD_MUTEX_ROBUST);
   errno = pthread_mutex_init(&own().life, &kind);
   if (errno != 0) {
-    throw_errno("this system has no robust mutexes, by which ranks see each other die");
+    base::throw_errno("this system has no robust mutexes, by which ranks see each other die");
   }
   pthread_mutexattr_destroy(&kind);
   if (sched_getaffinity(0, sizeof(cpu_set_t), &own().cpus) != 0) {

@@ -7,8 +7,8 @@
 #include <span>
 #include <thread>
 
-#include "shm/members.hpp"
-#include "shm/segment.hpp"
+#include "runtime/backend/shm/members.hpp"
+#include "runtime/backend/shm/segment.hpp"
 
 namespace rankwise::shm {
 

@@ -1,4 +1,4 @@
-#include "shm/segment.hpp"
+#include "runtime/backend/shm/segment.hpp"
 
 #include <fcntl.h>
 #include <fmt/format.h>
@@ -23,7 +23,7 @@ size_t whole_pages(size_t bytes) {
 
 Segment::Layout::Layout(int ranks) {
   if (ranks < 1 || ranks > kMaxRanks) {
-    throw Error(fmt::format("a group in shared memory has 1 to {} ranks, not {}", kMaxRanks, ranks));
+    throw base::Error(fmt::format("a group in shared memory has 1 to {} ranks, not {}", kMaxRanks, ranks));
   }
   const auto count = static_cast<size_t>(ranks);
   slot_bytes = 512 * kKiB;
@@ -39,24 +39,24 @@ Segment::Layout::Layout(int ranks) {
   end = pipes + (count * count * pipe_bytes);
 }
 
-Descriptor Segment::create(int ranks) {
+base::Descriptor Segment::create(int ranks) {
   const Layout layout(ranks);
-  Descriptor memory(::memfd_create("rankwise-group", MFD_CLOEXEC | MFD_ALLOW_SEALING));
+  base::Descriptor memory(::memfd_create("rankwise-group", MFD_CLOEXEC | MFD_ALLOW_SEALING));
   if (!memory || ::fchmod(memory.get(), S_IRUSR | S_IWUSR) != 0 ||
       ::ftruncate(memory.get(), static_cast<off_t>(layout.end)) != 0 ||
       ::fcntl(memory.get(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) != 0) {
-    throw_errno(fmt::format("cannot create {} bytes of shared memory for {} ranks", layout.end, ranks));
+    base::throw_errno(fmt::format("cannot create {} bytes of shared memory for {} ranks", layout.end, ranks));
   }
   return memory;
 }
 
-Segment::Segment(const Descriptor& memory, int ranks)
+Segment::Segment(const base::Descriptor& memory, int ranks)
     : ranks_(ranks),
       layout_(ranks),
       base_(
           static_cast<std::byte*>(::mmap(nullptr, layout_.end, PROT_READ | PROT_WRITE, MAP_SHARED, memory.get(), 0))) {
   if (base_ == MAP_FAILED) {
-    throw_errno(fmt::format("cannot map {} bytes of shared memory for {} ranks", layout_.end, ranks));
+    base::throw_errno(fmt::format("cannot map {} bytes of shared memory for {} ranks", layout_.end, ranks));
   }
   // A forked child, such as a DataLoader's worker, is no rank and must not keep the memory alive. A core dump would
   // bring every untouched page into being.

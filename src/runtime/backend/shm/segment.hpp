@@ -8,9 +8,9 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "shm/call.hpp"
-#include "shm/doorbell.hpp"
-#include "tensor/descriptor.hpp"
+#include "base/descriptor.hpp"
+#include "runtime/backend/shm/call.hpp"
+#include "runtime/backend/shm/doorbell.hpp"
 
 namespace rankwise::shm {
 
@@ -65,9 +65,9 @@ struct Channel {
 class Segment {
  public:
   /// A new segment, to be mapped by each of `ranks` ranks.
-  static Descriptor create(int ranks);
+  static base::Descriptor create(int ranks);
 
-  Segment(const Descriptor& memory, int ranks);
+  Segment(const base::Descriptor& memory, int ranks);
   Segment(const Segment&) = delete;
   Segment& operator=(const Segment&) = delete;
   ~Segment();

@@ -1,4 +1,4 @@
-#include "shm/standby.hpp"
+#include "runtime/backend/shm/standby.hpp"
 
 namespace rankwise::shm {
 namespace {

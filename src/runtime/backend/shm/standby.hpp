@@ -5,7 +5,7 @@
 #include <mutex>
 #include <thread>
 
-#include "shm/doorbell.hpp"
+#include "runtime/backend/shm/doorbell.hpp"
 
 namespace rankwise::shm {
 

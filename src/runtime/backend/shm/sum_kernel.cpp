@@ -1,4 +1,4 @@
-#include "shm/sum_kernel.hpp"
+#include "runtime/backend/shm/sum_kernel.hpp"
 
 #include <algorithm>
 #include <array>
@@ -7,7 +7,7 @@
 // Highway includes this file again for each instruction set, and its two headers must come in this order.
 // clang-format off
 #undef HWY_TARGET_INCLUDE
-#define HWY_TARGET_INCLUDE "shm/sum_kernel.cpp"
+#define HWY_TARGET_INCLUDE "runtime/backend/shm/sum_kernel.cpp"
 #include <hwy/foreach_target.h>
 #include <hwy/highway.h>
 // clang-format on
@@ -72,18 +72,18 @@ HWY_INLINE void store(D lanes, hn::Vec<D> values, std::byte* output, std::byte* 
   }
 }
 
-template <DType kType, size_t kLeaves>
+template <tensor::DType kType, size_t kLeaves>
 size_t sum(const Operands& operands, size_t bytes, std::byte* output, std::byte* copy) {
   // Local, so that the compiler need not load the pointers again after each store.
   std::array<const std::byte*, kLeaves> inputs{};
   std::ranges::copy(operands.inputs, inputs.begin());
   const bool average = operands.reduction == Reduction::kAverage;
-  const size_t step = hn::Lanes(Floats()) * (kType == DType::kF16 ? 2 : 4);
+  const size_t step = hn::Lanes(Floats()) * (kType == tensor::DType::kF16 ? 2 : 4);
   size_t offset = 0;
   for (; offset + step <= bytes; offset += step) {
-    if constexpr (kType == DType::kF32) {
+    if constexpr (kType == tensor::DType::kF32) {
       store(Floats(), root<Lanes::kFloat32, kLeaves>(inputs.data(), offset, average), output, copy, offset);
-    } else if constexpr (kType == DType::kF16) {
+    } else if constexpr (kType == tensor::DType::kF16) {
       const auto sums = root<Lanes::kFloat16, kLeaves>(inputs.data(), offset, average);
       store(Halves(), hn::DemoteTo(Halves(), sums), output, copy, offset);
     } else {
@@ -96,7 +96,7 @@ size_t sum(const Operands& operands, size_t bytes, std::byte* output, std::byte*
   return offset;
 }
 
-template <DType kType>
+template <tensor::DType kType>
 size_t sum_any(const Operands& operands, size_t bytes, std::byte* output, std::byte* copy) {
   constexpr std::array kKernels{sum<kType, 2>, sum<kType, 3>, sum<kType, 4>, sum<kType, 5>,
                                 sum<kType, 6>, sum<kType, 7>, sum<kType, 8>};
@@ -106,14 +106,14 @@ size_t sum_any(const Operands& operands, size_t bytes, std::byte* output, std::b
 
 size_t sum_vectors(const Operands& operands, size_t bytes, std::byte* output, std::byte* copy) {
   switch (operands.dtype) {
-    case DType::kF32:
-      return sum_any<DType::kF32>(operands, bytes, output, copy);
-    case DType::kBF16:
-      return sum_any<DType::kBF16>(operands, bytes, output, copy);
+    case tensor::DType::kF32:
+      return sum_any<tensor::DType::kF32>(operands, bytes, output, copy);
+    case tensor::DType::kBF16:
+      return sum_any<tensor::DType::kBF16>(operands, bytes, output, copy);
 #if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2 && !defined(HWY_DISABLE_F16C)
     // Highway's emulated conversions do not keep infinities or round to nearest.
-    case DType::kF16:
-      return sum_any<DType::kF16>(operands, bytes, output, copy);
+    case tensor::DType::kF16:
+      return sum_any<tensor::DType::kF16>(operands, bytes, output, copy);
 #endif
     default:
       return 0;

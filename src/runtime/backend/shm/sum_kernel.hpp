@@ -1,6 +1,6 @@
 #pragma once
 
-#include "shm/reduce.hpp"
+#include "runtime/backend/shm/reduce.hpp"
 
 namespace rankwise::shm {
 

@@ -5,7 +5,7 @@
 #include <functional>
 #include <memory>
 
-#include "shm/call.hpp"
+#include "runtime/backend/shm/call.hpp"
 
 namespace rankwise::shm {
 

@@ -1,4 +1,4 @@
-#include "schedule/balance.hpp"
+#include "runtime/pipeline/schedule/balance.hpp"
 
 #include <algorithm>
 #include <limits>

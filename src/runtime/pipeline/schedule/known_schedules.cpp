@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <functional>
 
-#include "schedule/inference.hpp"
-#include "schedule/simulation.hpp"
+#include "runtime/pipeline/schedule/inference.hpp"
+#include "runtime/pipeline/schedule/simulation.hpp"
 
 namespace rankwise {
 namespace {

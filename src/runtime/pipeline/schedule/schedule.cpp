@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <map>
 
-#include "schedule/simulation.hpp"
+#include "runtime/pipeline/schedule/simulation.hpp"
 
 namespace rankwise {
 namespace {

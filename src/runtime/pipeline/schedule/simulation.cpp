@@ -1,4 +1,4 @@
-#include "schedule/simulation.hpp"
+#include "runtime/pipeline/schedule/simulation.hpp"
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
@@ -8,7 +8,7 @@
 #include <stdexcept>
 #include <utility>
 
-#include "schedule/inference.hpp"
+#include "runtime/pipeline/schedule/inference.hpp"
 
 namespace rankwise {
 namespace schedule {

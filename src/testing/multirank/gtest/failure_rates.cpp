@@ -1,4 +1,4 @@
-#include "ranktest/failure_rates.hpp"
+#include "testing/multirank/gtest/failure_rates.hpp"
 
 #include <fmt/format.h>
 #include <gtest/gtest.h>
@@ -8,10 +8,10 @@
 
 #include "report/escape.hpp"
 
-namespace rankwise {
+namespace rankwise::testing {
 namespace {
 
-class FailureRates : public testing::EmptyTestEventListener {
+class FailureRates : public ::testing::EmptyTestEventListener {
  public:
   void count(const std::string& test, const std::string& cause) {
     Tally& tally = tallies_[test];
@@ -22,9 +22,9 @@ class FailureRates : public testing::EmptyTestEventListener {
     }
     // GoogleTest's XML holds the last run alone.
     if (tally.runs > 1) {
-      testing::Test::RecordProperty("rankwise_runs", tally.runs);
-      testing::Test::RecordProperty("rankwise_failures", tally.failures);
-      testing::Test::RecordProperty("rankwise_flaky", tally.is_flaky() ? "true" : "false");
+      ::testing::Test::RecordProperty("rankwise_runs", tally.runs);
+      ::testing::Test::RecordProperty("rankwise_failures", tally.failures);
+      ::testing::Test::RecordProperty("rankwise_flaky", tally.is_flaky() ? "true" : "false");
     }
   }
 
@@ -37,13 +37,13 @@ class FailureRates : public testing::EmptyTestEventListener {
     std::map<std::string, int> causes;
   };
 
-  void OnTestProgramEnd(const testing::UnitTest& /*tests*/) override {
+  void OnTestProgramEnd(const ::testing::UnitTest& /*tests*/) override {
     for (const auto& [test, tally] : tallies_) {
       if (tally.runs > 1 && tally.failures > 0) {
         fmt::print("{} {}: failed {} of {} runs ({:.3g}%)\n", tally.is_flaky() ? "FLAKY" : "FAILING", test,
                    tally.failures, tally.runs, 100.0 * tally.failures / tally.runs);
         for (const auto& [cause, count] : tally.causes) {
-          fmt::print("  {} x {}\n", count, one_line(cause));
+          fmt::print("  {} x {}\n", count, report::one_line(cause));
         }
       }
     }
@@ -58,10 +58,10 @@ class FailureRates : public testing::EmptyTestEventListener {
 void count_run(const std::string& test, const std::string& cause) {
   static FailureRates* const kRates = [] {
     auto* rates = new FailureRates;
-    testing::UnitTest::GetInstance()->listeners().Append(rates);
+    ::testing::UnitTest::GetInstance()->listeners().Append(rates);
     return rates;
   }();
   kRates->count(test, cause);
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::testing

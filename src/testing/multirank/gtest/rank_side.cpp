@@ -1,4 +1,4 @@
-#include "ranktest/rank_side.hpp"
+#include "testing/multirank/gtest/rank_side.hpp"
 
 #include <gtest/gtest.h>
 #include <stdio_ext.h>
@@ -7,42 +7,42 @@
 #include <cstdio>
 #include <cstdlib>
 
-#include "ranktest/journal.hpp"
+#include "testing/multirank/gtest/test_events.hpp"
 
-namespace rankwise {
+namespace rankwise::testing {
 namespace {
 
 using Kind = TestEvent::Kind;
 
 constexpr useconds_t kStepMicroseconds = 2000;
 
-class JournalWriter : public testing::EmptyTestEventListener {
+class JournalWriter : public ::testing::EmptyTestEventListener {
  public:
   explicit JournalWriter(RankOrders orders) : orders_(std::move(orders)) {}
 
  private:
   // What `main` has printed so far, the parent has printed too. What the test prints must not be lost in a crash.
-  void OnTestProgramStart(const testing::UnitTest& /*tests*/) override {
+  void OnTestProgramStart(const ::testing::UnitTest& /*tests*/) override {
     __fpurge(stdout);
     std::setvbuf(stdout, nullptr, _IONBF, 0);
   }
 
-  void OnTestPartResult(const testing::TestPartResult& part) override {
+  void OnTestPartResult(const ::testing::TestPartResult& part) override {
     if (!part.passed()) {
       write({part.skipped() ? Kind::kSkip : Kind::kFailure, part.file_name() == nullptr ? "" : part.file_name(),
              part.line_number(), part.message()});
     }
   }
 
-  void OnTestEnd(const testing::TestInfo& test) override {
+  void OnTestEnd(const ::testing::TestInfo& test) override {
     for (int i = 0; i < test.result()->test_property_count(); ++i) {
-      const testing::TestProperty& property = test.result()->GetTestProperty(i);
+      const ::testing::TestProperty& property = test.result()->GetTestProperty(i);
       write({.kind = Kind::kProperty, .place = property.key(), .text = property.value()});
     }
     write({.kind = Kind::kEnd});
   }
 
-  void OnTestProgramEnd(const testing::UnitTest& tests) override {
+  void OnTestProgramEnd(const ::testing::UnitTest& tests) override {
     if (tests.Passed() && tests.skipped_test_count() > 0) {
       std::exit(kSkippedStatus);
     }
@@ -67,7 +67,7 @@ std::optional<RankOrders> take_orders() {
                            "TEST_PREMATURE_EXIT_FILE", "TEST_WARNINGS_OUTPUT_FILE"}) {
     unsetenv(name);
   }
-  testing::TestEventListeners& listeners = testing::UnitTest::GetInstance()->listeners();
+  ::testing::TestEventListeners& listeners = ::testing::UnitTest::GetInstance()->listeners();
   delete listeners.Release(listeners.default_result_printer());
   listeners.Append(new JournalWriter(orders));
   return orders;
@@ -89,4 +89,4 @@ void start_together(const RankOrders& orders) {
   }
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::testing

@@ -4,7 +4,7 @@
 #include <optional>
 #include <string>
 
-namespace rankwise {
+namespace rankwise::testing {
 
 /// What a process that was started as a rank of a test is to do.
 struct RankOrders {
@@ -21,4 +21,4 @@ const std::optional<RankOrders>& rank_orders();
 /// Returns when every rank has called it. They take unequal times to load, and equal failures should come together.
 void start_together(const RankOrders& orders);
 
-}  // namespace rankwise
+}  // namespace rankwise::testing

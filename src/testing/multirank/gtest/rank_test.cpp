@@ -6,13 +6,13 @@
 #include <set>
 #include <sstream>
 
-#include "ranktest/failure_rates.hpp"
-#include "ranktest/rank_side.hpp"
-#include "ranktest/results.hpp"
+#include "base/error.hpp"
+#include "base/host.hpp"
 #include "rankwise/gtest_ranks.hpp"
-#include "suite/disabled_list.hpp"
-#include "tensor/error.hpp"
-#include "tensor/host.hpp"
+#include "testing/multirank/disabled_list.hpp"
+#include "testing/multirank/gtest/failure_rates.hpp"
+#include "testing/multirank/gtest/rank_side.hpp"
+#include "testing/multirank/gtest/results.hpp"
 
 namespace rankwise {
 namespace {
@@ -20,7 +20,7 @@ namespace {
 // This runs before `main`, so it starts no accelerator, and leaves a wrong name to fail its tests.
 std::set<std::string> device_types() {
   std::set<std::string> types;
-  std::istringstream names(variable("RANKWISE_TEST_DEVICES"));
+  std::istringstream names(base::variable("RANKWISE_TEST_DEVICES"));
   for (std::string name; std::getline(names >> std::ws, name, ',');) {
     types.insert(name);
   }
@@ -40,7 +40,7 @@ c10::DeviceType type_named(const std::string& name) {
   try {
     return c10::Device(name).type();
   } catch (const c10::Error& error) {
-    throw Error(fmt::format("RANKWISE_TEST_DEVICES names \"{}\": {}", name, error.what_without_backtrace()));
+    throw base::Error(fmt::format("RANKWISE_TEST_DEVICES names \"{}\": {}", name, error.what_without_backtrace()));
   }
 }
 
@@ -61,46 +61,48 @@ std::string lack_of_devices(const std::string& name, int world) {
 
 /// Empty unless the list disables the test.
 std::string reason_to_disable(const std::string& test) {
-  const std::string file = variable("RANKWISE_TEST_DISABLED");
-  const std::vector<DisabledEntry> entries = file.empty() ? std::vector<DisabledEntry>{} : read_disabled_list(file);
-  const DisabledEntry* entry = find_disabled(entries, test);
+  const std::string file = base::variable("RANKWISE_TEST_DISABLED");
+  const std::vector<testing::DisabledEntry> entries =
+      file.empty() ? std::vector<testing::DisabledEntry>{} : testing::read_disabled_list(file);
+  const testing::DisabledEntry* entry = testing::find_disabled(entries, test);
   return entry == nullptr ? "" : "disabled: " + entry->reason;
 }
 
-std::string cause_of(const Report& report) {
+std::string cause_of(const report::Report& report) {
   if (report.findings.empty()) {
     return "unknown";
   }
-  const Finding& first = report.findings.front();
-  const auto place = std::ranges::find(first.details, "raised at", &Detail::label);
-  return place == first.details.end() ? first.cause + ": " + first.summary : first.cause + " at " + place->text;
+  const report::Finding& first = report.findings.front();
+  const auto place = std::ranges::find(first.details, "raised at", &report::Detail::label);
+  return std::string(report::to_string(first.cause)) +
+         (place == first.details.end() ? ": " + first.summary : " at " + place->text);
 }
 
 void run_as_parent(const std::string& test, const std::string& device_type, int world) {
   if (world < 1) {
-    throw Error(fmt::format("{} has a world size of {}; give at least 1", test, world));
+    throw base::Error(fmt::format("{} has a world size of {}; give at least 1", test, world));
   }
   for (const std::string& reason : {reason_to_disable(test), lack_of_devices(device_type, world)}) {
     if (!reason.empty()) {
-      skip_test(reason);
+      testing::skip_test(reason);
       return;
     }
   }
-  const TestRun run = run_test_on_ranks(test, world);
-  publish_results(run);
-  if (!testing::Test::IsSkipped()) {
-    count_run(test, testing::Test::HasFailure() ? cause_of(run.report) : "");
+  const testing::TestRun run = testing::run_test_on_ranks(test, world);
+  testing::publish_results(run);
+  if (!::testing::Test::IsSkipped()) {
+    testing::count_run(test, ::testing::Test::HasFailure() ? cause_of(run.report) : "");
   }
 }
 
 }  // namespace
 
-class RankTestFactory : public testing::internal::TestFactoryBase {
+class RankTestFactory : public ::testing::internal::TestFactoryBase {
  public:
   RankTestFactory(std::unique_ptr<RankTest> (*make)(), std::string device_type, int world_size)
       : make_(make), device_type_(std::move(device_type)), world_size_(world_size) {}
 
-  testing::Test* CreateTest() override {
+  ::testing::Test* CreateTest() override {
     std::unique_ptr<RankTest> test = make_();
     test->device_type_ = device_type_;
     test->world_size_ = world_size_;
@@ -115,29 +117,29 @@ class RankTestFactory : public testing::internal::TestFactoryBase {
 
 bool RankTest::register_instances(const char* suite, const char* name, const char* file, int line,
                                   std::initializer_list<int> world_sizes, std::unique_ptr<RankTest> (*make)()) {
-  rank_orders();
+  testing::rank_orders();
   for (const std::string& type : device_types()) {
     for (const int world : std::set<int>(world_sizes)) {
-      // As TEST registers its own. With testing::RegisterTest, the two kinds could not share a suite.
-      testing::internal::MakeAndRegisterTestInfo(suite, fmt::format("{}/{}_{}", name, type, world).c_str(), nullptr,
-                                                 nullptr, {file, line}, testing::internal::GetTestTypeId(), nullptr,
-                                                 nullptr, new RankTestFactory(make, type, world));
+      // As TEST registers its own. With ::testing::RegisterTest, the two kinds could not share a suite.
+      ::testing::internal::MakeAndRegisterTestInfo(suite, fmt::format("{}/{}_{}", name, type, world).c_str(), nullptr,
+                                                   nullptr, {file, line}, ::testing::internal::GetTestTypeId(), nullptr,
+                                                   nullptr, new RankTestFactory(make, type, world));
     }
   }
   return true;
 }
 
 void RankTest::TestBody() {
-  const testing::TestInfo& info = *testing::UnitTest::GetInstance()->current_test_info();
+  const ::testing::TestInfo& info = *::testing::UnitTest::GetInstance()->current_test_info();
   const std::string test = fmt::format("{}.{}", info.test_suite_name(), info.name());
-  const std::optional<RankOrders>& orders = rank_orders();
+  const std::optional<testing::RankOrders>& orders = testing::rank_orders();
   if (!orders) {
     run_as_parent(test, device_type_, world_size_);
     return;
   }
   ASSERT_EQ(orders->test, test) << "a rank must run one test alone; let `main` leave --gtest_filter as it is given";
   rank_ = orders->rank;
-  start_together(*orders);
+  testing::start_together(*orders);
   if (const c10::DeviceType type = type_named(device_type_); type != c10::kCPU) {
     device_ = c10::Device(type, static_cast<c10::DeviceIndex>(rank_));
     c10::impl::getDeviceGuardImpl(type)->setDevice(device_);

@@ -1,4 +1,4 @@
-#include "ranktest/results.hpp"
+#include "testing/multirank/gtest/results.hpp"
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
@@ -7,13 +7,13 @@
 #include <algorithm>
 #include <map>
 
-#include "blame/traceback.hpp"
+#include "failure/blame/traceback.hpp"
 
-namespace rankwise {
+namespace rankwise::testing {
 namespace {
 
 using Kind = TestEvent::Kind;
-using Part = testing::TestPartResult;
+using Part = ::testing::TestPartResult;
 
 struct Folded {
   TestEvent event;
@@ -43,7 +43,7 @@ std::vector<Folded> fold(const std::vector<TestJournal>& journals, Kind kind) {
 
 // What has no place of its own, such as an exception or a crash, is put at the test's definition.
 void add_part(Part::Type type, const TestEvent& at, const std::string& text) {
-  const testing::TestInfo& test = *testing::UnitTest::GetInstance()->current_test_info();
+  const ::testing::TestInfo& test = *::testing::UnitTest::GetInstance()->current_test_info();
   const bool has_place = !at.place.empty();
   GTEST_MESSAGE_AT_(has_place ? at.place.c_str() : test.file(), has_place ? at.line : test.line(), text.c_str(), type);
 }
@@ -56,19 +56,20 @@ void publish_properties(const std::vector<TestJournal>& journals) {
   for (const auto& [key, values] : by_key) {
     for (const Folded& value : values) {
       for (const int rank : value.ranks) {
-        testing::Test::RecordProperty(values.size() == 1 ? key : fmt::format("{}.rank{}", key, rank), value.event.text);
+        ::testing::Test::RecordProperty(values.size() == 1 ? key : fmt::format("{}.rank{}", key, rank),
+                                        value.event.text);
       }
     }
   }
 }
 
-void publish_report(Report report, std::vector<Folded>& failures, const std::vector<Folded>& skips) {
+void publish_report(report::Report report, std::vector<Folded>& failures, const std::vector<Folded>& skips) {
   TestEvent place;
   if (!report.findings.empty()) {
-    const Finding& first = report.findings.front();
-    testing::Test::RecordProperty("rankwise_cause", first.cause);
-    testing::Test::RecordProperty("rankwise_ranks", fmt::format("{}", first.ranks));
-    testing::Test::RecordProperty("rankwise_summary", first.summary);
+    const report::Finding& first = report.findings.front();
+    ::testing::Test::RecordProperty("rankwise_cause", std::string(report::to_string(first.cause)));
+    ::testing::Test::RecordProperty("rankwise_ranks", fmt::format("{}", first.ranks));
+    ::testing::Test::RecordProperty("rankwise_summary", first.summary);
     const auto told = std::ranges::find_if(failures, [&](const Folded& failure) {
       return message_of(failure.event) == first.summary && std::ranges::includes(first.ranks, failure.ranks);
     });
@@ -78,9 +79,10 @@ void publish_report(Report report, std::vector<Folded>& failures, const std::vec
     }
   }
   for (const Folded& skip : skips) {
-    report.notes.push_back(fmt::format("{} skipped the test: {}", describe_ranks(skip.ranks), message_of(skip.event)));
+    report.notes.push_back(
+        fmt::format("{} skipped the test: {}", report::describe_ranks(skip.ranks), message_of(skip.event)));
   }
-  add_part(Part::kNonFatalFailure, place, render_text(report, false));
+  add_part(Part::kNonFatalFailure, place, report::render_text(report, false));
 }
 
 }  // namespace
@@ -89,24 +91,25 @@ void publish_results(const TestRun& run) {
   publish_properties(run.journals);
   std::vector<Folded> failures = fold(run.journals, Kind::kFailure);
   const std::vector<Folded> skips = fold(run.journals, Kind::kSkip);
-  if (run.report.verdict != Verdict::kOk) {
+  if (run.report.verdict != report::Verdict::kOk) {
     publish_report(run.report, failures, skips);
   }
-  if (run.report.verdict != Verdict::kOk || !skips.empty()) {
+  if (run.report.verdict != report::Verdict::kOk || !skips.empty()) {
     std::erase_if(failures, [](const Folded& failure) {
-      return failure.event.place.empty() && kind_of(failure.event.text) >= Complaint::Kind::kLostPeer;
+      return failure.event.place.empty() && failure::kind_of(failure.event.text) >= failure::RankError::Kind::kLostPeer;
     });
   }
   for (const auto& [event, ranks] : failures) {
-    add_part(Part::kNonFatalFailure, event, fmt::format("On {}: {}", describe_ranks(ranks), message_of(event)));
+    add_part(Part::kNonFatalFailure, event, fmt::format("On {}: {}", report::describe_ranks(ranks), message_of(event)));
   }
-  if (!skips.empty() && !testing::Test::HasFailure()) {
+  if (!skips.empty() && !::testing::Test::HasFailure()) {
     const auto& [event, ranks] = skips.front();
-    const std::string who = ranks.size() == run.journals.size() ? "" : fmt::format("On {}: ", describe_ranks(ranks));
+    const std::string who =
+        ranks.size() == run.journals.size() ? "" : fmt::format("On {}: ", report::describe_ranks(ranks));
     add_part(Part::kSkip, event, who + message_of(event));
   }
 }
 
 void skip_test(const std::string& reason) { add_part(Part::kSkip, {}, reason); }
 
-}  // namespace rankwise
+}  // namespace rankwise::testing

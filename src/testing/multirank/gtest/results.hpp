@@ -2,9 +2,9 @@
 
 #include <string>
 
-#include "ranktest/test_run.hpp"
+#include "testing/multirank/gtest/test_run.hpp"
 
-namespace rankwise {
+namespace rankwise::testing {
 
 /// Makes the ranks' failures, skips and properties those of the test that is running. The first point of failure
 /// leads, equal failures are folded, and those that only follow from another rank's are left out.
@@ -13,4 +13,4 @@ void publish_results(const TestRun& run);
 /// Skips the test that is running, as GTEST_SKIP does at its definition.
 void skip_test(const std::string& reason);
 
-}  // namespace rankwise
+}  // namespace rankwise::testing

@@ -1,10 +1,10 @@
 // Apart from the rest of RankTest, because c10d's headers are slow to compile.
 #include <torch/csrc/distributed/c10d/FileStore.hpp>
 
-#include "ranktest/rank_side.hpp"
 #include "rankwise/gtest_ranks.hpp"
+#include "testing/multirank/gtest/rank_side.hpp"
 
-namespace rankwise {
+namespace rankwise::testing {
 
 c10::intrusive_ptr<c10d::Store> RankTest::store() const {
   // It lasts as long as the process, since a FileStore removes its file once enough of its kind are destroyed.
@@ -13,4 +13,4 @@ c10::intrusive_ptr<c10d::Store> RankTest::store() const {
   return *kStore;
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::testing

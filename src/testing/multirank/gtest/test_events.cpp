@@ -1,16 +1,16 @@
-#include "ranktest/journal.hpp"
+#include "testing/multirank/gtest/test_events.hpp"
 
 #include <fcntl.h>
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <fstream>
 #include <nlohmann/json.hpp>
 
-#include "tensor/descriptor.hpp"
-#include "trace/clock.hpp"
+#include "base/clock.hpp"
+#include "base/descriptor.hpp"
+#include "base/json_lines.hpp"
 
-namespace rankwise {
+namespace rankwise::testing {
 
 using nlohmann::json;
 
@@ -21,20 +21,20 @@ std::filesystem::path test_journal_file(const std::filesystem::path& folder, int
 void append_test_event(const std::filesystem::path& folder, int rank, const TestEvent& event) {
   const std::filesystem::path path = test_journal_file(folder, rank);
   const std::string what = "cannot write " + path.string();
-  const Descriptor file(::open(path.c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666));
+  const base::Descriptor file(::open(path.c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666));
   if (!file) {
-    throw_errno(what);
+    base::throw_errno(what);
   }
-  const json line = json::array({event.kind, event.place, event.line, event.text, unix_seconds()});
-  write_all(file.get(), line.dump(-1, ' ', false, json::error_handler_t::replace) + "\n", what);
+  const json line = json::array({event.kind, event.place, event.line, event.text, base::unix_seconds()});
+  base::write_all(file.get(), line.dump(-1, ' ', false, json::error_handler_t::replace) + "\n", what);
 }
 
 TestJournal read_test_journal(const std::filesystem::path& folder, int rank) {
-  std::ifstream stream(test_journal_file(folder, rank));
   TestJournal journal;
-  for (std::string line; std::getline(stream, line) && !stream.eof();) {
-    const json fields = json::parse(line);
-    journal.push_back({fields.at(0), fields.at(1), fields.at(2), fields.at(3), fields.at(4)});
+  if (const std::filesystem::path file = test_journal_file(folder, rank); std::filesystem::exists(file)) {
+    base::read_json_lines(file, [&](const json& fields) {
+      journal.push_back({fields.at(0), fields.at(1), fields.at(2), fields.at(3), fields.at(4)});
+    });
   }
   return journal;
 }
@@ -44,4 +44,4 @@ const TestEvent* find_event(const TestJournal& journal, TestEvent::Kind kind) {
   return found == journal.end() ? nullptr : &*found;
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::testing

@@ -6,7 +6,7 @@
 #include <vector>
 
 // What a rank of a GoogleTest test writes down as it happens, for the process that started it.
-namespace rankwise {
+namespace rankwise::testing {
 
 /// In a rank's environment: the folder of the journals, and the full name of the test to run.
 inline constexpr const char* kTestFolderVariable = "RANKWISE_TEST_FOLDER";
@@ -38,4 +38,4 @@ TestJournal read_test_journal(const std::filesystem::path& folder, int rank);
 /// The first of its kind, or null.
 const TestEvent* find_event(const TestJournal& journal, TestEvent::Kind kind);
 
-}  // namespace rankwise
+}  // namespace rankwise::testing

@@ -1,4 +1,4 @@
-#include "ranktest/test_run.hpp"
+#include "testing/multirank/gtest/test_run.hpp"
 
 #include <fmt/format.h>
 #include <gtest/gtest.h>
@@ -9,17 +9,17 @@
 #include <cstdlib>
 #include <fstream>
 
-#include "blame/account.hpp"
-#include "blame/traceback.hpp"
-#include "launch/interrupt.hpp"
-#include "launch/workspace.hpp"
-#include "run/run.hpp"
+#include "failure/blame/account.hpp"
+#include "failure/blame/traceback.hpp"
+#include "failure/run/run.hpp"
+#include "process/interrupt.hpp"
+#include "process/workspace.hpp"
 
-namespace rankwise {
+namespace rankwise::testing {
 namespace {
 
 namespace fs = std::filesystem;
-using End = RankStory::End;
+using End = failure::RankStatus::End;
 using Kind = TestEvent::Kind;
 
 constexpr double kDefaultTimeoutSeconds = 300;
@@ -33,7 +33,7 @@ double timeout_seconds() {
   char* end = nullptr;
   const double seconds = std::strtod(text, &end);
   if (*end != '\0' || !(seconds >= 0)) {
-    throw Error(fmt::format("RANKWISE_TEST_TIMEOUT is \"{}\"; give seconds, or 0 to wait for ever", text));
+    throw base::Error(fmt::format("RANKWISE_TEST_TIMEOUT is \"{}\"; give seconds, or 0 to wait for ever", text));
   }
   return seconds;
 }
@@ -56,32 +56,32 @@ std::vector<std::string> command_for(const std::string& test) {
   return command;
 }
 
-Complaint complaint_of(const TestEvent& failure) {
-  Complaint complaint{.kind = kind_of(failure.text), .text = message_of(failure), .time = failure.time};
+failure::RankError complaint_of(const TestEvent& failure) {
+  failure::RankError error{.kind = failure::kind_of(failure.text), .text = message_of(failure), .time = failure.time};
   if (!failure.place.empty()) {
-    complaint.where = fmt::format("{}:{}", failure.place, failure.line);
+    error.where = fmt::format("{}:{}", failure.place, failure.line);
     // An assertion is the rank's own even if it quotes a backend's error, unless that error is what it caught.
     if (failure.text.find("Actual: it throws") == std::string::npos) {
       const bool compares = failure.text.starts_with("Expected") || failure.text.starts_with("Value of") ||
                             failure.text.starts_with("The difference between");
-      complaint.kind = compares ? Complaint::Kind::kComparison : Complaint::Kind::kOwn;
+      error.kind = compares ? failure::RankError::Kind::kComparison : failure::RankError::Kind::kOwn;
     }
   }
-  return complaint;
+  return error;
 }
 
 // A rank goes on after EXPECT has failed. That failure is shown anyway, and must not hide a later crash or hang.
-void add_failures(const std::vector<TestJournal>& journals, JobStory& job) {
-  for (RankStory& story : job.ranks) {
+void add_failures(const std::vector<TestJournal>& journals, failure::JobStatus& job) {
+  for (failure::RankStatus& story : job.ranks) {
     const TestEvent* failure =
         story.rank < std::ssize(journals) ? find_event(journals[story.rank], Kind::kFailure) : nullptr;
     if (failure == nullptr) {
       continue;
     }
-    const Complaint complaint = complaint_of(*failure);
-    const bool is_consequence = complaint.kind >= Complaint::Kind::kLostPeer;
+    const failure::RankError error = complaint_of(*failure);
+    const bool is_consequence = error.kind >= failure::RankError::Kind::kLostPeer;
     if (is_consequence || story.end == End::kExited || (story.end == End::kAlive && !job.hung)) {
-      story.complaint = complaint;
+      story.error = error;
       story.last_lines.clear();
       // A `main` of the user's may drop the result of the tests.
       story.status = story.end == End::kExited && story.status == 0 ? 1 : story.status;
@@ -90,39 +90,40 @@ void add_failures(const std::vector<TestJournal>& journals, JobStory& job) {
 }
 
 /// Counts ranks that skipped as finished. Returns whether there are any, and nothing else went wrong but through them.
-bool excuse_skips(const std::vector<TestJournal>& journals, JobStory& job) {
+bool excuse_skips(const std::vector<TestJournal>& journals, failure::JobStatus& job) {
   bool has_skip = false;
-  for (RankStory& story : job.ranks) {
+  for (failure::RankStatus& story : job.ranks) {
     if (story.end == End::kExited && story.status == kSkippedStatus && story.rank < std::ssize(journals) &&
         find_event(journals[story.rank], Kind::kSkip) != nullptr) {
       story.status = 0;
       has_skip = true;
     }
   }
-  return has_skip && std::ranges::all_of(job.ranks, [](const RankStory& story) {
-           return has_finished(story) || is_bereft(story) || (story.end == End::kAlive && !story.complaint);
+  return has_skip && std::ranges::all_of(job.ranks, [](const failure::RankStatus& story) {
+           return failure::has_finished(story) || failure::is_victim(story) ||
+                  (story.end == End::kAlive && !story.error);
          });
 }
 
 // Exit statuses alone would pass a rank that calls exit(0) in the middle of the test, or never runs it.
 void require_ends(TestRun& run) {
-  Finding finding{.cause = "exit", .summary = "exited with status 0 before the end of the test"};
+  report::Finding finding{.cause = report::Cause::kExit, .summary = "exited with status 0 before the end of the test"};
   for (int rank = 0; rank < std::ssize(run.journals); ++rank) {
     if (find_event(run.journals[rank], Kind::kEnd) == nullptr) {
       finding.ranks.push_back(rank);
     }
   }
-  if (run.report.verdict == Verdict::kOk && !finding.ranks.empty()) {
-    run.report.verdict = Verdict::kFailed;
+  if (run.report.verdict == report::Verdict::kOk && !finding.ranks.empty()) {
+    run.report.verdict = report::Verdict::kFailed;
     run.report.findings = {finding};
   }
 }
 
-Report run_or_pass_on_signal(const RunOptions& options) {
-  const CallersSignals signals;
+report::Report run_or_pass_on_signal(const failure::RunOptions& options) {
+  const process::CallersSignals signals;
   try {
-    return run_job(options);
-  } catch (const Interrupted& interruption) {
+    return failure::run_job(options);
+  } catch (const process::Interrupted& interruption) {
     signals.restore();
     std::error_code ignored;
     fs::remove_all(options.environment.at(kTestFolderVariable), ignored);
@@ -146,24 +147,24 @@ std::string message_of(const TestEvent& failure) {
 }
 
 TestRun run_test_on_ranks(const std::string& test, int world) {
-  const Workspace workspace({});
+  const process::Workspace workspace({});
   TestRun run;
   const double timeout = timeout_seconds();
-  RunOptions options{.program = command_for(test),
-                     .ranks = world,
-                     .hang_seconds = timeout,
-                     .environment = {{kTestFolderVariable, workspace.path()}, {kTestNameVariable, test}},
-                     .limit_seconds = timeout,
-                     .grace_seconds = kGraceSeconds};
+  failure::RunOptions options{.program = command_for(test),
+                              .ranks = world,
+                              .hang_seconds = timeout,
+                              .environment = {{kTestFolderVariable, workspace.path()}, {kTestNameVariable, test}},
+                              .limit_seconds = timeout,
+                              .grace_seconds = kGraceSeconds};
   // These override the GTEST_ variables that the ranks inherit.
   options.program.insert(options.program.end(),
                          {"--gtest_repeat=1", "--gtest_output=", "--gtest_brief=0",
                           "--gtest_stream_result_to=", "--gtest_break_on_failure=0", "--gtest_throw_on_failure=0",
                           fmt::format("--gtest_catch_exceptions={:d}", GTEST_FLAG_GET(catch_exceptions)),
-                          fmt::format("--gtest_random_seed={}", testing::UnitTest::GetInstance()->random_seed())});
+                          fmt::format("--gtest_random_seed={}", ::testing::UnitTest::GetInstance()->random_seed())});
   bool has_hung = false;
   bool is_skipped = false;
-  options.add_evidence = [&](JobStory& job) {
+  options.add_evidence = [&](failure::JobStatus& job) {
     for (int rank = 0; rank < world; ++rank) {
       run.journals.push_back(read_test_journal(workspace.path(), rank));
     }
@@ -174,7 +175,7 @@ TestRun run_test_on_ranks(const std::string& test, int world) {
   std::fflush(nullptr);
   run.report = run_or_pass_on_signal(options);
   if (is_skipped) {
-    run.report = {.verdict = Verdict::kOk};
+    run.report = {.verdict = report::Verdict::kOk};
     return run;
   }
   if (has_hung) {
@@ -186,4 +187,4 @@ TestRun run_test_on_ranks(const std::string& test, int world) {
   return run;
 }
 
-}  // namespace rankwise
+}  // namespace rankwise::testing

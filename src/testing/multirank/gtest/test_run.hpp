@@ -3,13 +3,13 @@
 #include <string>
 #include <vector>
 
-#include "ranktest/journal.hpp"
 #include "report/report.hpp"
+#include "testing/multirank/gtest/test_events.hpp"
 
-namespace rankwise {
+namespace rankwise::testing {
 
 struct TestRun {
-  Report report{};
+  report::Report report{};
   std::vector<TestJournal> journals{};  ///< By rank, as they were before any rank was ended.
 };
 
@@ -20,4 +20,4 @@ TestRun run_test_on_ranks(const std::string& test, int world);
 /// What a failure says, without GoogleTest's words around an exception.
 std::string message_of(const TestEvent& failure);
 
-}  // namespace rankwise
+}  // namespace rankwise::testing

@@ -1,4 +1,4 @@
-#include "shm/copy.hpp"
+#include "runtime/backend/shm/copy.hpp"
 
 #include <gtest/gtest.h>
 

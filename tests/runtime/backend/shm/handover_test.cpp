@@ -1,4 +1,4 @@
-#include "shm/handover.hpp"
+#include "runtime/backend/shm/handover.hpp"
 
 #include <gmock/gmock.h>
 #include <sys/stat.h>
@@ -7,7 +7,7 @@
 #include <csignal>
 #include <future>
 
-#include "shm/group.hpp"
+#include "runtime/backend/shm/group.hpp"
 
 namespace rankwise::shm {
 namespace {
@@ -18,7 +18,7 @@ using testing::HasSubstr;
 using testing::ThrowsMessage;
 
 TEST(Handover, TheSegmentHasNoPathAndOnlyItsOwnerMayOpenIt) {
-  const Descriptor memory = Segment::create(2);
+  const base::Descriptor memory = Segment::create(2);
   struct stat facts{};
   ASSERT_EQ(::fstat(memory.get(), &facts), 0);
   EXPECT_EQ(facts.st_mode & 0777U, 0600U);
@@ -28,7 +28,8 @@ TEST(Handover, TheSegmentHasNoPathAndOnlyItsOwnerMayOpenIt) {
 }
 
 TEST(Handover, TooManyRanksAreRefused) {
-  EXPECT_THAT([] { Segment::create(kMaxRanks + 1); }, ThrowsMessage<Error>(HasSubstr("1 to 1024 ranks, not 1025")));
+  EXPECT_THAT([] { Segment::create(kMaxRanks + 1); },
+              ThrowsMessage<base::Error>(HasSubstr("1 to 1024 ranks, not 1025")));
 }
 
 TEST(Handover, MissingRanksAreNamed) {
@@ -40,7 +41,7 @@ TEST(Handover, MissingRanksAreNamed) {
 
 TEST(Handover, BothSidesHearOfDifferentWorldSizes) {
   const std::string name = unique_name();
-  const auto refused = ThrowsMessage<Error>(HasSubstr("rank 1 has world size 3, and rank 0 has 2"));
+  const auto refused = ThrowsMessage<base::Error>(HasSubstr("rank 1 has world size 3, and rank 0 has 2"));
   const auto guest = std::async(std::launch::async,
                                 [&] { EXPECT_THAT([&] { share_segment(name, Members::all(1, 3), 60s); }, refused); });
   EXPECT_THAT([&] { share_segment(name, Members::all(0, 2), 60s); }, refused);
@@ -52,8 +53,8 @@ TEST(Handover, AKilledRankIsDeadEvenIfItsChildLives) {
   const std::string name = unique_name();
   std::array<int, 2> ends{};
   ASSERT_EQ(::pipe(ends.data()), 0);
-  const Descriptor test_goes_on(ends[0]);
-  Descriptor test_ends(ends[1]);
+  const base::Descriptor test_goes_on(ends[0]);
+  base::Descriptor test_ends(ends[1]);
   const auto join = [&](int rank) {
     return Group(share_segment(name, Members::all(rank, 2), 60s), Members::all(rank, 2), 60s);
   };

@@ -2,6 +2,5 @@
 enable_testing()
 include(GoogleTest)
 add_executable(planted_tests EXCLUDE_FROM_ALL planted.cpp)
-target_compile_options(planted_tests PRIVATE -O0)
 target_link_libraries(planted_tests PRIVATE rankwise::gtest GTest::gtest_main)
 gtest_discover_tests(planted_tests DISCOVERY_TIMEOUT 60)

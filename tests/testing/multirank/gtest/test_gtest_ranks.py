@@ -9,7 +9,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-FOLDER = Path(__file__).parents[2] / "build" / "tests" / "ranktest"
+FOLDER = Path(__file__).parents[4] / "build/tests/testing/multirank/gtest"
 CTEST = shutil.which("ctest", path=f"{Path(sys.executable).parent}:{os.environ['PATH']}")
 
 

@@ -1,6 +1,6 @@
 #include <latch>
 
-#include "shm/threads/thread_ranks.hpp"
+#include "runtime/backend/shm/threads/thread_ranks.hpp"
 
 namespace rankwise::shm {
 namespace {

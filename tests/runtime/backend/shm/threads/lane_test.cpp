@@ -1,9 +1,9 @@
-#include "shm/lane.hpp"
+#include "runtime/backend/shm/lane.hpp"
 
 #include <future>
 #include <latch>
 
-#include "shm/threads/thread_ranks.hpp"
+#include "runtime/backend/shm/threads/thread_ranks.hpp"
 
 namespace rankwise::shm {
 namespace {

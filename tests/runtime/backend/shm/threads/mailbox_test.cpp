@@ -1,7 +1,7 @@
 #include <future>
 #include <latch>
 
-#include "shm/threads/thread_ranks.hpp"
+#include "runtime/backend/shm/threads/thread_ranks.hpp"
 
 namespace rankwise::shm {
 namespace {

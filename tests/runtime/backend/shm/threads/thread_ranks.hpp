@@ -7,7 +7,7 @@
 #include <thread>
 #include <vector>
 
-#include "shm/group.hpp"
+#include "runtime/backend/shm/group.hpp"
 
 namespace rankwise::shm {
 
@@ -43,9 +43,12 @@ inline Bytes bytes_of(Words& words) { return std::as_writable_bytes(std::span(wo
 inline Call call_of(Operation operation, size_t count, int root = -1) {
   const bool reduces =
       operation == Operation::kAllReduce || operation == Operation::kReduce || operation == Operation::kReduceScatter;
-  return {operation,   reduces ? Reduction::kSum : Reduction::kNone,
-          DType::kU32, DType::kU32,
-          root,        static_cast<std::int64_t>(count)};
+  return {operation,
+          reduces ? Reduction::kSum : Reduction::kNone,
+          tensor::DType::kU32,
+          tensor::DType::kU32,
+          root,
+          static_cast<std::int64_t>(count)};
 }
 
 template <typename Exception>

@@ -1,0 +1,1 @@
+"""Evidence of how a rank fails: its exceptions, exits and collectives."""

@@ -1,0 +1,1 @@
+"""`assert_close` and `compare`."""

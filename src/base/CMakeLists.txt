@@ -1,0 +1,1 @@
+rankwise_folder(base fmt::fmt nlohmann_json::nlohmann_json Threads::Threads)

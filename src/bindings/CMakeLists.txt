@@ -1,0 +1,10 @@
+pybind11_add_module(_launcher NO_EXTRAS launcher.cpp)
+target_link_libraries(_launcher PRIVATE rankwise_failure_run)
+pybind11_add_module(_suite NO_EXTRAS suite.cpp)
+target_link_libraries(_suite PRIVATE rankwise_testing_multirank)
+
+rankwise_torch_module(_recorder recorder.cpp rankwise_check_record)
+rankwise_torch_module(_watcher watcher.cpp rankwise_failure_collectives_watch)
+rankwise_torch_module(_comparer comparer.cpp rankwise::testing)
+rankwise_torch_module(_links links.cpp rankwise_failure_links_probe)
+rankwise_torch_module(_comm backend.cpp rankwise_runtime_backend)

@@ -1,0 +1,6 @@
+rankwise_folder(check/trace rankwise_tensor_io rankwise_xxhash)
+rankwise_folder(check/record rankwise_check_trace rankwise_tensor_compare rankwise_tensor_aten)
+rankwise_folder(check/judge rankwise_check_trace rankwise_tensor_diagnose)
+rankwise_folder(check/driver rankwise_check_judge rankwise_tensor_checkpoint rankwise_failure_run)
+
+set_source_files_properties(record/perturb.cpp PROPERTIES COMPILE_OPTIONS -O3)

@@ -1,0 +1,6 @@
+rankwise_folder(process rankwise_base rankwise_process_sandbox rankwise_failure_evidence)
+rankwise_folder(process/sandbox rankwise_process)
+
+set_property(SOURCE package_file.cpp PROPERTY COMPILE_DEFINITIONS
+             RANKWISE_SOURCE_PACKAGE="${PROJECT_SOURCE_DIR}/python/rankwise"
+             RANKWISE_PYTHON_NAME="python${Python_VERSION_MAJOR}.${Python_VERSION_MINOR}")

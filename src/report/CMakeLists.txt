@@ -1,0 +1,1 @@
+rankwise_folder(report rankwise_base)

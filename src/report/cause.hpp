@@ -1,0 +1,50 @@
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+
+namespace rankwise::report {
+
+/// Why a finding is wrong. The manual's tables of causes say what each means. cause.cpp has their names in reports.
+enum class Cause : std::uint8_t {
+  kNone,
+  // Tensors that differ.
+  kNonFinite,
+  kUnreduced,
+  kReplicas,
+  kStale,
+  kPrecision,
+  kScale,
+  kOffset,
+  kZeros,
+  kTranspose,
+  kPermutation,
+  kShard,
+  kRounding,
+  kValues,
+  // Shown by the collectives, or by further runs.
+  kCollective,
+  kTransport,
+  kRace,
+  kNondeterminism,
+  kCompiler,
+  kIndependent,
+  // Tensor files that differ in more than values.
+  kMissing,
+  kShape,
+  kDtype,
+  kBits,
+  // Jobs that fail.
+  kException,
+  kSignal,
+  kExit,
+  kMemory,
+  kHang,
+  kMismatch,
+  kUnknown,
+};
+
+/// The name in reports, such as "non_finite". Empty for kNone.
+std::string_view to_string(Cause cause);
+
+}  // namespace rankwise::report
