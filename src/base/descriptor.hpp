@@ -49,4 +49,17 @@ inline void write_all(int fd, std::string_view bytes, const std::string& what) {
   }
 }
 
+/// Two connected descriptors, closed on exec and never numbered like a standard stream.
+struct Channel {
+  Descriptor parent;  ///< A pipe's reading end.
+  Descriptor child;
+};
+
+/// Both throw Error.
+Channel make_pipe();
+Channel make_socket_pair(int type);
+
+/// One read's worth of bytes. Empty at the end of the stream, and when a read that does not block finds nothing.
+std::string read_some(int fd);
+
 }  // namespace rankwise::base

@@ -3,38 +3,54 @@
 #include <sys/types.h>
 
 #include <cstdint>
+#include <ctime>
 #include <map>
 #include <string>
 #include <vector>
 
-namespace rankwise::process {
+// Readers of /proc. A process that is gone gives the default values, never an error.
+namespace rankwise::base {
 
-/// What /proc tells of one process. All are zero or false for one that is gone.
-struct ProcessFacts {
+/// The file `stat` of a process or a thread.
+struct ProcStat {
+  pid_t id = 0;
+  std::string name{};
+  char state = 'X';
   pid_t parent = 0;
-  bool is_running = false;  ///< Its main thread is on a processor, or ready to be.
-  bool is_stopped = false;  ///< By a signal or a debugger.
-  bool is_dumping_core = false;
-  std::int64_t pauses = 0;            ///< How often its main thread has given up the processor.
-  std::int64_t peak_memory = 0;       ///< Resident bytes.
-  std::uint64_t handled_signals = 0;  ///< Bit N - 1 for signal N.
+  clock_t ticks = 0;         ///< Processor time, in user and kernel mode.
+  clock_t reaped_ticks = 0;  ///< Processor time of the children that it has waited for.
+  std::uint64_t start = 0;   ///< Ticks from the host's boot to its start.
 };
 
-ProcessFacts facts_of(pid_t pid);
+ProcStat stat_of(pid_t pid);
+std::vector<ProcStat> all_processes();
+std::vector<ProcStat> threads_of(pid_t pid);
 
-/// Whether its main thread is in a call of sleep.
+/// The values of a file whose lines are "name: value", such as `status` and those in `fdinfo`.
+std::map<std::string, std::string> proc_fields(const std::string& file);
+
+/// The file `status` of a process.
+struct ProcStatus {
+  pid_t parent = 0;
+  bool is_running = false;  ///< The main thread is on a processor, or ready to be.
+  bool is_stopped = false;  ///< By a signal or a debugger.
+  bool is_dumping_core = false;
+  std::int64_t voluntary_switches = 0;  ///< How often the main thread has given up the processor.
+  std::int64_t peak_memory = 0;         ///< Resident bytes.
+  std::uint64_t handled_signals = 0;
+
+  [[nodiscard]] bool handles(int signal) const { return ((handled_signals >> (signal - 1)) & 1U) != 0; }
+};
+
+ProcStatus status_of(pid_t pid);
+
+/// Whether the main thread of the process is in a call of sleep.
 bool is_asleep(pid_t pid);
 
-/// The name of the file that it runs, without the folder.
+/// The name of the file that the process runs, without its folder.
 std::string executable_of(pid_t pid);
 
-/// Whether it is a shell, or a like program that only starts another and waits for it.
-bool is_wrapper(pid_t pid);
+/// The descriptors that the calling process has open.
+std::vector<int> open_descriptors();
 
-/// `pid`, and all that it has started through wrappers alone.
-std::vector<pid_t> wrapped_processes(pid_t pid, const std::map<pid_t, std::vector<pid_t>>& children);
-
-/// The one of those that does a rank's work: the largest that is not a wrapper of others.
-pid_t working_process(pid_t pid, const std::map<pid_t, std::vector<pid_t>>& children);
-
-}  // namespace rankwise::process
+}  // namespace rankwise::base

@@ -1,7 +1,6 @@
 // A module of its own, so that the fork server need not load LibTorch before a script has set its environment.
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
-#include <sys/prctl.h>
 
 #include <optional>
 #include <string>
@@ -9,31 +8,38 @@
 
 #include "base/error.hpp"
 #include "base/host.hpp"
+#include "failure/evidence/crash_watch.hpp"
 #include "failure/run/run.hpp"
 #include "process/fork_server.hpp"
-#include "process/interrupt.hpp"
 
 namespace py = pybind11;
 
 namespace {
 
+using rankwise::process::JobReceiver;
 using rankwise::report::Finding;
 using rankwise::report::Report;
 using Details = std::vector<std::pair<std::string, std::string>>;
 
-// No Python runs between the two calls, so to the interpreter the whole loop is one fork.
-std::optional<std::vector<py::bytes>> serve_jobs(int socket_fd) {
-  PyOS_BeforeFork();
-  const auto command = rankwise::process::serve_jobs(socket_fd);
-  if (!command) {
-    PyOS_AfterFork_Parent();
-    return std::nullopt;
-  }
-  PyOS_AfterFork_Child();
-  return std::vector<py::bytes>(command->begin(), command->end());
+std::optional<std::vector<py::bytes>> receive(JobReceiver& receiver) {
+  const rankwise::process::Job* job = receiver.receive();
+  return job == nullptr ? std::nullopt
+                        : std::optional(std::vector<py::bytes>(job->command.begin(), job->command.end()));
 }
 
-// os.environ is a copy made at start-up, and the launcher has changed the real one since.
+// No Python runs in the supervisor, so to the interpreter its fork and the rank's are one.
+std::optional<int> fork_ranks(JobReceiver& receiver) {
+  PyOS_BeforeFork();
+  const std::optional<int> rank = receiver.fork_ranks();
+  if (rank) {
+    PyOS_AfterFork_Child();
+    rankwise::failure::load_crash_handler();
+  } else {
+    PyOS_AfterFork_Parent();
+  }
+  return rank;
+}
+
 std::vector<py::bytes> environment() {
   std::vector<py::bytes> entries;
   for (char** entry = environ; *entry != nullptr; ++entry) {
@@ -42,35 +48,50 @@ std::vector<py::bytes> environment() {
   return entries;
 }
 
-report::Report run_forks(const py::function& body, int ranks, bool watch, double timeout, double grace, int output,
-                         int errors) {
-  const rankwise::failure::RunOptions options{.ranks = ranks,
-                                              .watch = watch,
-                                              .hang_seconds = timeout,
-                                              .output = output,
-                                              .errors = errors,
-                                              .body =
-                                                  [&](int rank) {
-                                                    PyOS_AfterFork_Child();
-                                                    return body(rank).cast<int>();
-                                                  },
-                                              .limit_seconds = timeout,
-                                              .grace_seconds = grace};
-  PyOS_BeforeFork();
-  try {
-    report::Report report = rankwise::failure::run_job(options);
-    PyOS_AfterFork_Parent();
-    return report;
-  } catch (...) {
-    PyOS_AfterFork_Parent();
-    throw;
+// A fork server that is a fork of this interpreter.
+class PythonServer {
+ public:
+  PythonServer(const std::string& name, const py::function& serve) {
+    PyOS_BeforeFork();
+    const std::shared_ptr<void> after_fork(nullptr, [](void*) { PyOS_AfterFork_Parent(); });
+    server_.emplace(name, [&](int socket) {
+      PyOS_AfterFork_Child();
+      serve(socket);
+    });
   }
-}
+
+  // Python's signal handlers run meanwhile, and an exception from one ends the job.
+  Report run(const std::string& request, int ranks, bool watch, double timeout, double grace, int output, int errors) {
+    const py::gil_scoped_release released;
+    return rankwise::failure::run_job({.program = {request},
+                                       .ranks = ranks,
+                                       .watch = watch,
+                                       .hang_seconds = timeout,
+                                       .output = output,
+                                       .errors = errors,
+                                       .server = &server_.value(),
+                                       .poll = run_signal_handlers,
+                                       .limit_seconds = timeout,
+                                       .grace_seconds = grace});
+  }
+
+  void close() { server_.reset(); }
+
+ private:
+  static void run_signal_handlers() {
+    const py::gil_scoped_acquire acquired;
+    if (PyErr_CheckSignals() != 0) {
+      throw py::error_already_set();
+    }
+  }
+
+  std::optional<rankwise::process::ForkServer> server_;
+};
 
 // What ranks print need not be UTF-8.
 py::str decoded(const std::string& text) { return py::bytes(text).attr("decode")("utf-8", "replace"); }
 
-py::list details_of(const report::Finding& finding) {
+py::list details_of(const Finding& finding) {
   py::list details;
   for (const auto& [label, text] : finding.details) {
     details.append(py::make_tuple(label, decoded(text)));
@@ -78,14 +99,14 @@ py::list details_of(const report::Finding& finding) {
   return details;
 }
 
-void set_details(report::Finding& finding, const Details& details) {
+void set_details(Finding& finding, const Details& details) {
   finding.details.clear();
   for (const auto& [label, text] : details) {
     finding.details.push_back({label, text});
   }
 }
 
-py::str failure_text(report::Report report) {
+py::str failure_text(Report report) {
   report.verdict = rankwise::report::Verdict::kFailed;
   report.peak_memory.clear();
   report.compared = report.not_compared = 0;
@@ -95,29 +116,37 @@ py::str failure_text(report::Report report) {
 }  // namespace
 
 PYBIND11_MODULE(_launcher, module) {
-  module.def("serve_jobs", &serve_jobs);
   module.def("environment", &environment);
-  module.def("run_forks", &run_forks);
   module.def("remove_openmp_registration", &rankwise::base::remove_openmp_registration);
-  module.def("signal_at_parents_death", [](int number) { prctl(PR_SET_PDEATHSIG, number); });
   py::register_local_exception<rankwise::base::Error>(module, "Error");
-  py::register_local_exception<rankwise::process::Interrupted>(module, "Interrupted");
-  py::class_<report::Finding>(module, "Finding", py::module_local())
-      .def(py::init([](report::Cause cause, const std::vector<int>& ranks, const std::string& summary) {
-        return report::Finding{.cause = cause, .ranks = ranks, .summary = summary};
+
+  py::class_<JobReceiver>(module, "JobReceiver")
+      .def(py::init<int>())
+      .def("receive", &receive)
+      .def("refuse", &JobReceiver::refuse)
+      .def("fork_ranks", &fork_ranks);
+  py::class_<PythonServer>(module, "ForkServer")
+      .def(py::init<std::string, py::function>())
+      .def("run", &PythonServer::run)
+      .def("close", &PythonServer::close);
+
+  py::class_<Finding>(module, "Finding", py::module_local())
+      .def(py::init([](bool has_exited, const std::vector<int>& ranks, const std::string& summary) {
+        using rankwise::report::Cause;
+        return Finding{.cause = has_exited ? Cause::kExit : Cause::kUnknown, .ranks = ranks, .summary = summary};
       }))
-      .def_readonly("cause", &report::Finding::cause)
-      .def_readonly("ranks", &report::Finding::ranks)
-      .def_property_readonly(
-          "label", [](const report::Finding& finding) { return rankwise::report::describe_ranks(finding.ranks); })
-      .def_property_readonly("summary", [](const report::Finding& finding) { return decoded(finding.summary); })
+      .def_property_readonly("cause", [](const Finding& finding) { return to_string(finding.cause); })
+      .def_readonly("ranks", &Finding::ranks)
+      .def_property_readonly("label",
+                             [](const Finding& finding) { return rankwise::report::describe_ranks(finding.ranks); })
+      .def_property_readonly("summary", [](const Finding& finding) { return decoded(finding.summary); })
       .def_property("details", &details_of, &set_details);
-  py::class_<report::Report>(module, "Report", py::module_local())
-      .def_property_readonly(
-          "is_ok", [](const report::Report& report) { return report.verdict == rankwise::report::Verdict::kOk; })
+  py::class_<Report>(module, "Report", py::module_local())
+      .def_property_readonly("is_ok",
+                             [](const Report& report) { return report.verdict == rankwise::report::Verdict::kOk; })
       .def_property(
-          "findings", [](const report::Report& report) { return report.findings; },
-          [](report::Report& report, const std::vector<report::Finding>& findings) { report.findings = findings; })
-      .def_readwrite("command", &report::Report::command)
+          "findings", [](const Report& report) { return report.findings; },
+          [](Report& report, const std::vector<Finding>& findings) { report.findings = findings; })
+      .def_readwrite("command", &Report::command)
       .def("text", &failure_text);
 }

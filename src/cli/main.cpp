@@ -1,5 +1,6 @@
 #include <filesystem>
 
+#include "base/wait_status.hpp"
 #include "check/driver/diff.hpp"
 #include "check/driver/launched_rank.hpp"
 #include "check/driver/record.hpp"
@@ -7,7 +8,6 @@
 #include "cli/python.hpp"
 #include "failure/run/watch_rank.hpp"
 #include "process/interrupt.hpp"
-#include "process/process_tree.hpp"
 #include "process/program.hpp"
 
 namespace rankwise::cli {
@@ -51,7 +51,7 @@ report::Report run_ranks(RunRequest request, const Outputs& outputs) {
   const failure::WatchedRank rank = failure::watch_rank(
       {options.program, options.settings.out, python_to_observe(options.program), outputs.json == "-"});
   outputs.write_files(rank.report);
-  process::end_like(rank.wait_status);
+  base::end_like(rank.wait_status);
 }
 
 int run(const std::vector<std::string>& words) {

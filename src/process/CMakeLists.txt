@@ -1,5 +1,5 @@
-rankwise_folder(process rankwise_base rankwise_process_sandbox rankwise_failure_evidence)
-rankwise_folder(process/sandbox rankwise_process)
+rankwise_folder(process/sandbox rankwise_base)
+rankwise_folder(process rankwise_process_sandbox)
 
 set_property(SOURCE package_file.cpp PROPERTY COMPILE_DEFINITIONS
              RANKWISE_SOURCE_PACKAGE="${PROJECT_SOURCE_DIR}/python/rankwise"

@@ -1,89 +1,86 @@
 #include "process/child.hpp"
 
-#include <fcntl.h>
-#include <fmt/format.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
-#include <unistd.h>
 
-#include <array>
+#include <algorithm>
 #include <csignal>
-#include <thread>
+#include <cstdio>
 
 #include "base/descriptor.hpp"
-#include "base/error.hpp"
 #include "base/host.hpp"
-#include "failure/blame/first_failure.hpp"
+#include "base/wait_status.hpp"
 #include "process/interrupt.hpp"
-#include "process/process_tree.hpp"
-#include "process/program.hpp"
 #include "process/sandbox/tracer.hpp"
 
 namespace rankwise::process {
-namespace {
 
-pid_t start(std::vector<std::string> command, int output, const std::function<void()>& prepare = [] {}) {
-  const pid_t child = ::fork();
-  if (child < 0) {
-    base::throw_errno("cannot start " + command[0]);
-  }
-  if (child == 0) {
-    ::prctl(PR_SET_PDEATHSIG, SIGKILL);
-    ::dup2(output, STDOUT_FILENO);
-    try {
-      prepare();
-      exec_program(std::move(command));
-    } catch (const std::exception& failure) {
-      fmt::print(stderr, "rankwise: {}\n", failure.what());
-      ::_exit(kCannotStart);
-    }
-  }
-  return child;
+void set_up_child(int output, int errors) {
+  prctl(PR_SET_PDEATHSIG, SIGKILL);
+  dup2(output, STDOUT_FILENO);
+  dup2(errors, STDERR_FILENO);
 }
 
-}  // namespace
+int exec_program(std::vector<std::string> command) {
+  std::vector<char*> pointers(command.size() + 1);
+  std::ranges::transform(command, pointers.begin(), [](std::string& word) { return word.data(); });
+  execvp(pointers[0], pointers.data());
+  return errno;
+}
 
-int run_child(std::vector<std::string> command, int output, const std::function<void()>& prepare) {
-  const pid_t child = start(std::move(command), output, prepare);
+int exec_with_default_signals(std::vector<std::string> command) {
+  for (const int signal : {SIGPIPE, SIGXFSZ, SIGINT, SIGTERM, SIGCHLD}) {
+    std::signal(signal, SIG_DFL);
+  }
+  sigset_t none;
+  sigemptyset(&none);
+  sigprocmask(SIG_SETMASK, &none, nullptr);
+  return exec_program(std::move(command));
+}
+
+pid_t start_child(const std::vector<std::string>& command, const ChildOptions& options) {
+  if (const pid_t child = base::fork_child(); child != 0) {
+    return child;
+  }
+  set_up_child(options.output, options.errors);
+  try {
+    if (options.prepare) {
+      options.prepare();
+    }
+    errno = exec_program(command);
+    base::throw_errno("cannot start " + command[0]);
+  } catch (const std::exception& failure) {
+    dprintf(STDERR_FILENO, "rankwise: %s\n", failure.what());
+  }
+  _exit(kCannotStart);
+}
+
+int run_child(const std::vector<std::string>& command, int output, const std::function<void()>& prepare) {
+  const pid_t child = start_child(command, {.output = output, .prepare = prepare});
   catch_interrupts();
   int status = 0;
-  try {
-    while (::waitpid(child, &status, WNOHANG) == 0) {
+  while (waitpid(child, &status, WNOHANG) == 0) {
+    if (interrupts_received() > 0) {
+      end_traced_or_kill(child);
+      base::wait_for(child);
       throw_if_interrupted();
-      std::this_thread::sleep_for(std::chrono::milliseconds(20));
     }
-  } catch (const Interrupted&) {
-    end_traced_or_kill(child);
-    wait_for(child);
-    throw;
+    usleep(20000);
   }
   base::remove_openmp_registration(child);
   return status;
 }
 
-report::Finding ending_of(int rank, int status, bool is_culprit) {
-  return {.cause = WIFSIGNALED(status) ? report::Cause::kSignal : report::Cause::kExit,
-          .ranks = is_culprit ? std::vector{rank} : std::vector<int>{},
-          .summary = WIFSIGNALED(status)
-                         ? fmt::format("rank {} was killed by {}", rank, failure::signal_name(WTERMSIG(status)))
-                         : fmt::format("rank {} exited with {}", rank, WEXITSTATUS(status))};
-}
-
-std::string output_of(std::vector<std::string> command) {
-  const std::string name = command[0];
-  std::array<int, 2> ends{};
-  if (::pipe2(ends.data(), O_CLOEXEC) != 0) {
-    base::throw_errno("cannot start " + name);
-  }
-  const base::Descriptor reading(ends[0]);
-  const pid_t child = start(std::move(command), base::Descriptor(ends[1]).get());
+std::string output_of(const std::vector<std::string>& command) {
+  base::Channel pipe = base::make_pipe();
+  const pid_t child = start_child(command, {.output = pipe.child.get()});
+  pipe.child.reset();
   std::string text;
-  std::array<char, 4096> piece{};
-  for (ssize_t count = 0; (count = ::read(reading.get(), piece.data(), piece.size())) > 0;) {
-    text.append(piece.data(), static_cast<std::size_t>(count));
+  for (std::string bytes; !(bytes = base::read_some(pipe.parent.get())).empty();) {
+    text += bytes;
   }
-  if (wait_for(child) != 0) {
-    throw base::Error(name + " failed");
+  if (base::wait_for(child) != 0) {
+    throw base::Error(command[0] + " failed");
   }
   return text;
 }

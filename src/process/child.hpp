@@ -1,22 +1,41 @@
 #pragma once
 
+#include <unistd.h>
+
 #include <functional>
 #include <string>
 #include <vector>
 
-#include "report/report.hpp"
-
+// Starting one process. The supervisor starts each rank of a job with the same two steps.
 namespace rankwise::process {
 
-/// Runs one process that dies with the caller, with the descriptor `output` as its standard output, and returns its
-/// wait status. From then on interrupts are caught: one that arrives kills it and is thrown as Interrupted.
-/// The child calls `prepare` before it becomes the command.
-int run_child(std::vector<std::string> command, int output, const std::function<void()>& prepare = [] {});
+/// The exit status of a child whose program could not be started, as in a shell.
+inline constexpr int kCannotStart = 127;
 
-/// How a rank ended, from a wait status other than 0. Among other ranks it may be only a victim, and no culprit.
-report::Finding ending_of(int rank, int status, bool is_culprit);
+/// In a freshly forked child: makes it die with its parent, and gives it these as standard output and error.
+void set_up_child(int output, int errors);
+
+/// Replaces the calling process by `command`, which is looked for on PATH. Returns errno if that fails.
+int exec_program(std::vector<std::string> command);
+
+/// As exec_program, after unblocking all signals and undoing `catch_interrupts`, since both would outlast exec.
+int exec_with_default_signals(std::vector<std::string> command);
+
+struct ChildOptions {
+  int output = STDOUT_FILENO;
+  int errors = STDERR_FILENO;
+  /// Runs in the child before the command. If it throws, the child prints why and exits with kCannotStart.
+  std::function<void()> prepare{};
+};
+
+/// Starts `command` in a child that dies with the caller.
+pid_t start_child(const std::vector<std::string>& command, const ChildOptions& options);
+
+/// Starts `command` and returns its wait status. From then on interrupts are caught: one that arrives kills the child
+/// and is thrown as Interrupted.
+int run_child(const std::vector<std::string>& command, int output, const std::function<void()>& prepare = {});
 
 /// What a short-lived process prints. Throws Error unless it exits with 0.
-std::string output_of(std::vector<std::string> command);
+std::string output_of(const std::vector<std::string>& command);
 
 }  // namespace rankwise::process

@@ -5,154 +5,136 @@
 #include <poll.h>
 #include <sys/socket.h>
 
-#include <array>
-#include <chrono>
-#include <cstdio>
+#include <csignal>
 
-#include "process/channel.hpp"
+#include "base/clock.hpp"
+#include "base/wait_status.hpp"
+#include "process/child.hpp"
 #include "process/interrupt.hpp"
-#include "process/keeper.hpp"
+#include "process/output_relay.hpp"
 #include "process/process_tree.hpp"
 #include "process/supervisor.hpp"
 
 namespace rankwise::process {
 namespace {
 
-using Clock = std::chrono::steady_clock;
+constexpr int kServerPollMilliseconds = 100;
+// A server exits by itself when its client has gone, once the supervisor of its last job has cleaned up.
+constexpr int kServerExitSeconds = 2;
 
-constexpr int kTickMilliseconds = 100;
-constexpr int kExitMilliseconds = 2000;
-
-JobResult collect_result(pid_t supervisor, int report) {
-  std::optional<JobResult> result = receive_result(report);
-  const int status = wait_for(supervisor);
-  if (result) {
-    return std::move(*result);
-  }
-  end_descendants();
-  return {.error = fmt::format("the ranks' supervisor ended with status {}", shell_status(status))};
+[[noreturn]] void exec_server(std::vector<std::string> command, int socket) {
+  dup2(base::Descriptor(open("/dev/null", O_RDONLY)).get(), STDIN_FILENO);
+  fcntl(socket, F_SETFD, 0);
+  command.push_back(std::to_string(socket));
+  const int error = exec_with_default_signals(command);
+  dprintf(STDERR_FILENO, "cannot start %s: %s\n", command[0].c_str(), std::generic_category().message(error).c_str());
+  _exit(kCannotStart);
 }
 
 }  // namespace
 
-ForkServer::ForkServer(std::vector<std::string> argv, const std::map<std::string, std::string>& environment,
-                       const std::function<void()>& clean_up) {
-  if (argv.empty()) {
-    throw base::Error("the fork server needs a program to start");
-  }
-  program_ = argv.front();
-  Channel socket = make_socket_pair();
-  Channel lifeline = make_socket_pair();
-  Channel output = make_pipe();
-  keeper_ = fork();
-  if (keeper_ < 0) {
-    base::throw_errno("cannot start " + program_);
-  }
-  if (keeper_ == 0) {
-    keep_server(std::move(argv), environment, {lifeline.theirs.get(), socket.theirs.get(), output.theirs.get()},
-                clean_up);
-  }
-  socket_ = std::move(socket.ours);
-  lifeline_ = std::move(lifeline.ours);
-  output_ = std::move(output.ours);
-  fcntl(output_.get(), F_SETFL, O_NONBLOCK);
+ForkServer::ForkServer(std::vector<std::string> command, const Environment& environment,
+                       const std::function<void()>& clean_up)
+    : ForkServer(command.at(0), [&](int socket) { exec_server(std::move(command), socket); }, environment, clean_up) {}
+
+ForkServer::ForkServer(std::string name, const std::function<void(int socket)>& serve, const Environment& environment,
+                       const std::function<void()>& clean_up)
+    : name_(std::move(name)),
+      socket_(base::make_socket_pair(SOCK_STREAM)),
+      server_({.merges_output = true}, [&](std::vector<base::Descriptor>& descriptors, RankGroup& group) noexcept {
+        if (const pid_t child = group.fork_supervisor(); child != 0) {
+          return child;
+        }
+        socket_.parent.reset();
+        supervise({.ranks = 0, .environment = environment, .merges_output = true, .exit_seconds = kServerExitSeconds},
+                  std::move(descriptors), false, clean_up);
+        serve(socket_.child.get());
+        _exit(kCannotStart);
+      }) {
+  socket_.child.reset();
 }
 
 ForkServer::~ForkServer() {
-  if (idle_) {
-    // An orderly exit lets the server's libraries remove their temporary files.
-    shutdown(socket_.get(), SHUT_RDWR);
-    await_exit(kExitMilliseconds);
+  shutdown(socket_.parent.get(), SHUT_RDWR);
+  if (!is_ready_) {
+    server_.signal(SIGKILL);
   }
-  stop();
 }
 
-JobResult ForkServer::run(const Job& job, const std::function<void()>& tick) {
-  if (keeper_ < 0) {
-    throw base::Error(program_ + " has been stopped and takes no more jobs");
-  }
-  idle_ = false;
-  try {
-    throw_if_interrupted();
-    if (!send_job(socket_.get(), job)) {
+std::unique_ptr<RankGroup> ForkServer::start(const Job& job, const std::function<void()>& poll) {
+  is_ready_ = false;
+  auto group = std::make_unique<RankGroup>(job, [&](const std::vector<base::Descriptor>& descriptors, RankGroup&) {
+    if (!send_job(socket_.parent.get(), job, descriptors)) {
       throw_server_died();
     }
-    JobResult result = await_result(tick);
-    idle_ = true;
-    return result;
+    return 0;
+  });
+  try {
+    for (pollfd answer{group->descriptor(), POLLIN, 0}; group->supervisor() == 0; group->update()) {
+      throw_if_interrupted();
+      if (poll) {
+        poll();
+      }
+      ::poll(&answer, 1, kServerPollMilliseconds);
+      read_output();
+    }
   } catch (...) {
-    stop();
+    if (group->is_disconnected() && group->supervisor() == 0) {
+      throw_server_died();
+    }
     throw;
   }
+  is_ready_ = true;
+  return group;
 }
 
-JobResult ForkServer::await_result(const std::function<void()>& tick) {
-  std::array<pollfd, 2> watched{{{socket_.get(), POLLIN, 0}, {output_.get(), POLLIN, 0}}};
-  for (auto next_tick = Clock::now();;) {
-    throw_if_interrupted();
-    if (tick && Clock::now() >= next_tick) {
-      next_tick = Clock::now() + std::chrono::milliseconds(kTickMilliseconds);
-      tick();
-    }
-    if (poll(watched.data(), watched.size(), kTickMilliseconds) <= 0) {
-      continue;
-    }
-    if (watched[1].revents != 0) {
-      const std::string bytes = read_some(output_.get());
-      append_to_tail(output_tail_, bytes);
-      watched[1].fd = bytes.empty() ? -1 : output_.get();
-    }
-    if (watched[0].revents != 0) {
-      if (std::optional<JobResult> result = receive_result(socket_.get())) {
-        return std::move(*result);
-      }
-      throw_server_died();
-    }
+void ForkServer::read_output() {
+  for (std::string bytes; !(bytes = base::read_some(server_.ranks()[0].pipes[0].get())).empty();) {
+    append_to_tail(output_tail_, bytes);
   }
-}
-
-void ForkServer::await_exit(int milliseconds) noexcept {
-  pollfd keeper_gone{lifeline_.get(), POLLIN, 0};
-  poll(&keeper_gone, 1, milliseconds);
 }
 
 void ForkServer::throw_server_died() {
-  // A server may drop its socket while unwinding, before it has printed why.
-  await_exit(kExitMilliseconds);
-  stop();
-  append_to_tail(output_tail_, read_some(output_.get()));
-  output_tail_.erase(output_tail_.find_last_not_of('\n') + 1);
-  throw base::Error(fmt::format("{} ended with status {} before the job was done{}{}", program_, exit_status_,
-                                output_tail_.empty() ? "" : "; it printed:\n", output_tail_));
-}
-
-void ForkServer::stop() noexcept {
-  if (keeper_ > 0) {
-    // Unlike close, this also works while a child of the client holds a copy.
-    shutdown(lifeline_.get(), SHUT_RDWR);
-    exit_status_ = shell_status(wait_for(std::exchange(keeper_, -1)));
+  // A server may close its socket while unwinding, before it has printed why.
+  pollfd event{server_.descriptor(), POLLIN, 0};
+  for (const double deadline = base::unix_seconds() + kServerExitSeconds;
+       !server_.all_ended() && base::unix_seconds() < deadline; server_.update()) {
+    poll(&event, 1, kServerPollMilliseconds);
   }
+  read_output();
+  const std::string printed = output_tail_.substr(0, output_tail_.find_last_not_of('\n') + 1);
+  throw base::Error(fmt::format("{} ended with status {} before the job was done{}{}", name_,
+                                base::shell_status(server_.ranks()[0].status.value_or(SIGKILL)),
+                                printed.empty() ? "" : "; it printed:\n", printed));
 }
 
-std::optional<std::vector<std::string>> serve_jobs(int socket_fd) {
-  const base::Descriptor client(socket_fd);
-  fcntl(client.get(), F_SETFD, FD_CLOEXEC);
+JobReceiver::JobReceiver(int socket) : socket_(socket) {
+  fcntl(socket, F_SETFD, FD_CLOEXEC);
   adopt_orphans();
-  while (std::optional<Job> job = receive_job(client.get())) {
-    Channel report = make_socket_pair();
-    std::fflush(nullptr);  // Or every rank would print the server's buffered output again.
-    const pid_t supervisor = fork();
-    if (supervisor < 0) {
-      base::throw_errno("cannot fork a supervisor");
-    }
-    if (supervisor == 0) {
-      report.ours.reset();
-      supervise(*job, client.get(), report.theirs.get());
-      return std::move(job->command);
-    }
-    report.theirs.reset();
-    send_result(client.get(), collect_result(supervisor, report.ours.get()));
+}
+
+const Job* JobReceiver::receive() {
+  message_ = receive_job(socket_.get());
+  return message_ ? &message_->job : nullptr;
+}
+
+void JobReceiver::refuse(std::string_view reason) {
+  send_event(message_->descriptors.front().get(), {.kind = SupervisorEvent::Kind::kRefused}, reason);
+  message_.reset();
+}
+
+std::optional<int> JobReceiver::fork_ranks() {
+  const pid_t supervisor = base::fork_child();
+  if (supervisor == 0) {
+    socket_.reset();
+    return supervise(message_->job, std::move(message_->descriptors), false);
   }
+  // The client takes the closing of the control socket to mean that all is gone, so that one stays open until then.
+  message_->descriptors.resize(1);
+  if (base::wait_for(supervisor) != 0) {
+    end_descendants();
+  }
+  message_.reset();
   return std::nullopt;
 }
 

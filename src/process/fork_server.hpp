@@ -1,57 +1,67 @@
 #pragma once
 
-#include <sys/types.h>
+#include <memory>
 
-#include <functional>
-#include <map>
-#include <optional>
-#include <string>
-#include <vector>
+#include "process/job_message.hpp"
+#include "process/rank_group.hpp"
 
-#include "base/descriptor.hpp"
-#include "process/job.hpp"
-
+// A fork server loads its libraries once, and then forks the supervisor of each job:
+//
+//   client > supervisor > server > supervisor of one job > ranks
+//
+// The server has a supervisor of its own because it cannot notice its client's death while it is still importing.
 namespace rankwise::process {
 
-/// Owns a process that loads its libraries once and then forks every rank of every run. Not thread-safe.
-///
-/// The tree is client > keeper > server > supervisor (one per job) > ranks. The keeper exists because a server that is
-/// still importing cannot notice that the client has died, and would not end what its imports have started.
+/// The client's end. Not thread-safe.
 class ForkServer {
  public:
-  /// Starts `argv` plus the number of a socket that it must pass to serve_jobs, and does not wait for it to be ready.
-  /// `environment` is added to the caller's. Call it before starting threads.
-  /// The keeper calls `clean_up` when all is ended, even if the caller has been killed.
-  ForkServer(
-      std::vector<std::string> argv, const std::map<std::string, std::string>& environment,
-      const std::function<void()>& clean_up = [] {});
-  /// Returns only when the server and everything below it are gone.
+  /// Executes `command` plus the number of a socket for a JobReceiver, with no input, and with `environment` added to
+  /// the caller's. `clean_up` runs when all has ended, even if the caller has been killed. Neither constructor waits
+  /// for the server to be ready.
+  ForkServer(std::vector<std::string> command, const Environment& environment,
+             const std::function<void()>& clean_up = {});
+
+  /// The server is a fork of the caller that calls `serve` with that socket. `serve` must not return. `name` is for
+  /// messages.
+  ForkServer(std::string name, const std::function<void(int socket)>& serve, const Environment& environment = {},
+             const std::function<void()>& clean_up = {});
+
+  /// Returns when the server and everything below it are gone.
   ~ForkServer();
   ForkServer(const ForkServer&) = delete;
   ForkServer& operator=(const ForkServer&) = delete;
 
-  /// Runs the job to its end, calling `tick` about every 100 ms. Throws Interrupted, or Error quoting the server's
-  /// output if it has died. After any exception no process is left and the server takes no more jobs.
-  JobResult run(const Job& job, const std::function<void()>& tick);
+  /// Returns once the server has taken the job, and calls `poll`, which may throw, about ten times a second until then.
+  /// Throws JobRefused, Interrupted, or an Error that quotes the server's output if the server has died.
+  std::unique_ptr<RankGroup> start(const Job& job, const std::function<void()>& poll = {});
 
  private:
-  JobResult await_result(const std::function<void()>& tick);
-  void await_exit(int milliseconds) noexcept;
+  void read_output();
   [[noreturn]] void throw_server_died();
-  void stop() noexcept;
 
-  std::string program_;
-  base::Descriptor socket_;
-  base::Descriptor lifeline_;  // Never written: its closing tells the keeper to end everything.
-  base::Descriptor output_;
+  std::string name_;
+  base::Channel socket_;
+  RankGroup server_;
   std::string output_tail_;
-  pid_t keeper_ = -1;
-  int exit_status_ = 0;
-  bool idle_ = false;  // The server has answered its last job, so it will notice a hang-up.
+  bool is_ready_ = false;  // The server has taken its last job, so it will notice a hang-up.
 };
 
-/// The server's loop; takes ownership of the socket. Returns a job's command only in a freshly forked rank, with its
-/// environment, output, signals and sandbox in place. Returns nullopt in the server when the client hangs up.
-std::optional<std::vector<std::string>> serve_jobs(int socket_fd);
+/// The server's end. The caller must have one thread.
+class JobReceiver {
+ public:
+  /// Takes ownership of the socket.
+  explicit JobReceiver(int socket);
+
+  /// Waits for the next job, which the caller must then refuse or fork. Null when the client has hung up.
+  const Job* receive();
+  void refuse(std::string_view reason);
+
+  /// Returns in each rank with its number, as `supervise` does, and in the server with nullopt when the job is over.
+  std::optional<int> fork_ranks();
+
+ private:
+  base::Descriptor socket_;
+  std::optional<JobMessage> message_;
+};
 
 }  // namespace rankwise::process

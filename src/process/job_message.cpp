@@ -1,92 +1,30 @@
-#include "process/channel.hpp"
+#include "process/job_message.hpp"
 
-#include <fcntl.h>
 #include <sys/socket.h>
 
-#include <array>
-#include <cstdint>
+#include <cstring>
 #include <fstream>
 #include <nlohmann/json.hpp>
+
+#include "process/supervisor.hpp"
 
 namespace rankwise::process {
 
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(SandboxPlan, private_dir, shared, anchors, overlay, tracer, landlock)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Job, command, ranks, environment, log_dir, hang_seconds, evidence, stop_file,
-                                   end_file, ending_seconds)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RankExit, rank, exit_code, signal, ended_by_launcher, seconds, log_tail)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(JobResult, ranks, hung, ended_on_request, error)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Job, command, ranks, environment, merges_output, temporary)
 
 namespace {
 
-constexpr size_t kReadBytes = 65536;
-constexpr size_t kTailBytes = 8192;
-
-// A command started with a standard stream closed would otherwise lose this descriptor when a child redirects it.
-base::Descriptor above_standard_streams(base::Descriptor original) {
-  base::Descriptor moved(fcntl(original.get(), F_DUPFD_CLOEXEC, STDERR_FILENO + 1));
-  if (!moved) {
-    base::throw_errno("cannot duplicate a descriptor");
-  }
-  return moved;
-}
-
-Channel adopt(const std::array<int, 2>& ends) {
-  base::Descriptor ours(ends[0]);
-  base::Descriptor theirs(ends[1]);
-  return {above_standard_streams(std::move(ours)), above_standard_streams(std::move(theirs))};
-}
-
-template <typename Transfer>
-bool transfer_all(size_t size, Transfer transfer) {
-  for (size_t done = 0; done < size;) {
-    const ssize_t count = transfer(done);
-    if (count > 0) {
-      done += static_cast<size_t>(count);
-    } else if (count == 0 || errno != EINTR) {
-      return false;
-    }
-  }
-  return true;
-}
-
-bool send_bytes(int socket, const void* data, size_t size) {
-  return transfer_all(size, [&](size_t done) {
-    return send(socket, static_cast<const char*>(data) + done, size - done, MSG_NOSIGNAL);
-  });
-}
-
-bool receive_bytes(int socket, void* data, size_t size) {
-  return transfer_all(size, [&](size_t done) { return recv(socket, static_cast<char*>(data) + done, size - done, 0); });
-}
-
-// CBOR rather than JSON text, because arguments, paths and logs need not be valid UTF-8.
-bool send_message(int socket, const nlohmann::json& message) {
-  const std::vector<uint8_t> bytes = nlohmann::json::to_cbor(message);
-  const size_t size = bytes.size();
-  return send_bytes(socket, &size, sizeof size) && send_bytes(socket, bytes.data(), size);
-}
-
-std::optional<nlohmann::json> receive_message(int socket) {
-  size_t size = 0;
-  if (!receive_bytes(socket, &size, sizeof size)) {
-    return std::nullopt;
-  }
-  std::vector<uint8_t> bytes(size);
-  if (!receive_bytes(socket, bytes.data(), size)) {
-    return std::nullopt;
-  }
-  return nlohmann::json::from_cbor(bytes);
-}
-
-nlohmann::json job_message(const Job& job) {
+// CBOR and not JSON text, because arguments and paths need not be valid UTF-8.
+std::vector<std::uint8_t> encode(const Job& job) {
   nlohmann::json message = job;
   if (job.sandbox) {
     message["sandbox"] = *job.sandbox;
   }
-  return message;
+  return nlohmann::json::to_cbor(message);
 }
 
-Job job_in(const nlohmann::json& message) {
+Job decode(const nlohmann::json& message) {
   auto job = message.get<Job>();
   if (message.contains("sandbox")) {
     job.sandbox = message.at("sandbox").get<SandboxPlan>();
@@ -94,47 +32,77 @@ Job job_in(const nlohmann::json& message) {
   return job;
 }
 
+// `transfer` is send or recv.
+template <typename Transfer>
+bool transfer_all(Transfer transfer, int socket, void* data, size_t size) {
+  for (size_t done = 0; done < size;) {
+    const ssize_t count =
+        TEMP_FAILURE_RETRY(transfer(socket, static_cast<char*>(data) + done, size - done, MSG_NOSIGNAL));
+    if (count <= 0) {
+      return false;
+    }
+    done += static_cast<size_t>(count);
+  }
+  return true;
+}
+
+// One byte, with room for one descriptor beside it.
+struct DescriptorMessage {
+  char byte = 0;
+  iovec data{&byte, 1};
+  alignas(cmsghdr) std::array<char, CMSG_SPACE(sizeof(int))> control{};
+  msghdr header{.msg_iov = &data, .msg_iovlen = 1, .msg_control = control.data(), .msg_controllen = control.size()};
+};
+
+bool send_descriptor(int socket, int descriptor) {
+  DescriptorMessage message;
+  cmsghdr* rights = CMSG_FIRSTHDR(&message.header);
+  rights->cmsg_level = SOL_SOCKET;
+  rights->cmsg_type = SCM_RIGHTS;
+  rights->cmsg_len = CMSG_LEN(sizeof descriptor);
+  std::memcpy(CMSG_DATA(rights), &descriptor, sizeof descriptor);
+  return TEMP_FAILURE_RETRY(sendmsg(socket, &message.header, MSG_NOSIGNAL)) == 1;
+}
+
+base::Descriptor receive_descriptor(int socket) {
+  DescriptorMessage message;
+  int descriptor = -1;
+  if (TEMP_FAILURE_RETRY(recvmsg(socket, &message.header, MSG_CMSG_CLOEXEC)) == 1 &&
+      message.header.msg_controllen > 0) {
+    std::memcpy(&descriptor, CMSG_DATA(CMSG_FIRSTHDR(&message.header)), sizeof descriptor);
+  }
+  return base::Descriptor(descriptor);
+}
+
 }  // namespace
 
-Channel make_pipe() {
-  std::array<int, 2> ends{};
-  if (pipe2(ends.data(), O_CLOEXEC) != 0) {
-    base::throw_errno("cannot create a pipe");
-  }
-  return adopt(ends);
+bool send_job(int socket, const Job& job, const std::vector<base::Descriptor>& descriptors) {
+  std::vector<std::uint8_t> bytes = encode(job);
+  size_t size = bytes.size();
+  return transfer_all(send, socket, &size, sizeof size) && transfer_all(send, socket, bytes.data(), size) &&
+         std::ranges::all_of(descriptors,
+                             [&](const base::Descriptor& fd) { return send_descriptor(socket, fd.get()); });
 }
 
-Channel make_socket_pair() {
-  std::array<int, 2> ends{};
-  if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) != 0) {
-    base::throw_errno("cannot create a socket pair");
+std::optional<JobMessage> receive_job(int socket) {
+  size_t size = 0;
+  std::vector<std::uint8_t> bytes(transfer_all(recv, socket, &size, sizeof size) ? size : 0);
+  if (bytes.empty() || !transfer_all(recv, socket, bytes.data(), size)) {
+    return std::nullopt;
   }
-  return adopt(ends);
-}
-
-std::string read_some(int fd) {
-  std::string bytes(kReadBytes, '\0');
-  ssize_t count = read(fd, bytes.data(), bytes.size());
-  while (count < 0 && errno == EINTR) {
-    count = read(fd, bytes.data(), bytes.size());
+  JobMessage message{decode(nlohmann::json::from_cbor(bytes)), {}};
+  allow_descriptors_for(message.job);
+  while (std::ssize(message.descriptors) <= message.job.processes() * message.job.pipes_per_rank()) {
+    if (!message.descriptors.emplace_back(receive_descriptor(socket))) {
+      return std::nullopt;
+    }
   }
-  bytes.resize(count > 0 ? static_cast<size_t>(count) : 0);
-  return bytes;
+  return message;
 }
-
-void append_to_tail(std::string& tail, const std::string& bytes) {
-  tail += bytes;
-  if (tail.size() > kTailBytes) {
-    tail.erase(0, tail.size() - kTailBytes);
-  }
-}
-
-bool send_job(int socket, const Job& job) { return send_message(socket, job_message(job)); }
 
 void save_job(const std::filesystem::path& file, const Job& job) {
-  std::ofstream stream(file, std::ios::binary);
-  nlohmann::json::to_cbor(job_message(job), stream);
-  if (!stream.flush()) {
+  const std::vector<std::uint8_t> bytes = encode(job);
+  if (!(std::ofstream(file, std::ios::binary) << std::string(bytes.begin(), bytes.end()) << std::flush)) {
     base::throw_errno("cannot write " + file.string());
   }
 }
@@ -144,19 +112,7 @@ Job load_job(const std::filesystem::path& file) {
   if (!stream) {
     base::throw_errno("cannot read " + file.string());
   }
-  return job_in(nlohmann::json::from_cbor(stream));
-}
-
-bool send_result(int socket, const JobResult& result) { return send_message(socket, result); }
-
-std::optional<Job> receive_job(int socket) {
-  const auto message = receive_message(socket);
-  return message ? std::optional(job_in(*message)) : std::nullopt;
-}
-
-std::optional<JobResult> receive_result(int socket) {
-  const auto message = receive_message(socket);
-  return message ? std::optional(message->get<JobResult>()) : std::nullopt;
+  return decode(nlohmann::json::from_cbor(std::vector<std::uint8_t>(std::istreambuf_iterator<char>(stream), {})));
 }
 
 }  // namespace rankwise::process

@@ -1,36 +1,21 @@
 #pragma once
 
-#include <optional>
-#include <string>
-
 #include "base/descriptor.hpp"
 #include "process/job.hpp"
 
+// A job as bytes, for a fork server and for the ranks that another launcher starts.
 namespace rankwise::process {
 
-/// Two connected descriptors, closed on exec and never numbered like a standard stream.
-struct Channel {
-  base::Descriptor ours;
-  base::Descriptor theirs;
+struct JobMessage {
+  Job job;
+  std::vector<base::Descriptor> descriptors;  ///< The supervisor's, as `supervise` takes them.
 };
 
-/// `ours` is the reading end.
-Channel make_pipe();
-Channel make_socket_pair();
+/// Both block on a stream socket. They return false or nullopt when the peer has hung up, and never raise SIGPIPE.
+bool send_job(int socket, const Job& job, const std::vector<base::Descriptor>& descriptors);
+std::optional<JobMessage> receive_job(int socket);
 
-/// Returns one read's worth of bytes, or nothing at the end of the stream or when a non-blocking one is empty.
-std::string read_some(int fd);
-
-/// Appends `bytes` and keeps the last 8 KB.
-void append_to_tail(std::string& tail, const std::string& bytes);
-
-/// These block. They return false or nullopt when the peer has hung up, and never raise SIGPIPE.
-bool send_job(int socket, const Job& job);
-bool send_result(int socket, const JobResult& result);
-std::optional<Job> receive_job(int socket);
-std::optional<JobResult> receive_result(int socket);
-
-/// For the ranks that another launcher starts. Both throw Error.
+/// Both throw Error.
 void save_job(const std::filesystem::path& file, const Job& job);
 Job load_job(const std::filesystem::path& file);
 

@@ -8,6 +8,7 @@
 
 #include "base/error.hpp"
 #include "base/host.hpp"
+#include "base/integers.hpp"
 
 namespace rankwise::process {
 namespace {
@@ -15,7 +16,7 @@ namespace {
 int number_from(std::initializer_list<const char*> variables, int otherwise) {
   for (const char* variable : variables) {
     if (const char* value = std::getenv(variable)) {
-      return static_cast<int>(std::strtol(value, nullptr, 10));
+      return base::leading_integer(value);
     }
   }
   return otherwise;

@@ -9,31 +9,34 @@
 #include <chrono>
 #include <numeric>
 
-#include "process/channel.hpp"
-
 namespace rankwise::process {
 namespace {
 
-constexpr size_t kRelayBytes = 65536;
-constexpr size_t kLineTailBytes = 8192;
+constexpr size_t kReadBytes = 65536;
+constexpr size_t kTailBytes = 8192;
 constexpr int kWaitMilliseconds = 50;
 
-std::string end_of(const std::string& text) { return text.substr(text.size() - std::min(text.size(), kLineTailBytes)); }
+std::string end_of(const std::string& text) { return text.substr(text.size() - std::min(text.size(), kTailBytes)); }
 
 }  // namespace
 
+void append_to_tail(std::string& tail, const std::string& bytes) { tail = end_of(tail + bytes); }
+
 OutputRelay::OutputRelay(std::vector<RankProcess>& ranks, int output, int errors, const std::filesystem::path& logs)
-    : tails_(ranks.size()), buffer_(kRelayBytes) {
+    : tails_(ranks.size()), buffer_(kReadBytes) {
   for (int rank = 0; rank < std::ssize(ranks); ++rank) {
-    streams_.push_back({rank, std::move(ranks[rank].output), output, LineTagger(rank)});
-    streams_.push_back({rank, std::move(ranks[rank].errors), errors, LineTagger(rank)});
-  }
-  for (size_t i = 0; i < streams_.size() && !logs.empty(); ++i) {
-    Stream& stream = streams_[i];
-    stream.log_path = logs / fmt::format("rank-{}.{}", stream.rank, i % 2 == 0 ? "out" : "err");
-    stream.log = base::Descriptor(open(stream.log_path.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666));
-    if (!stream.log) {
-      base::throw_errno("cannot write " + stream.log_path);
+    std::vector<base::Descriptor>& pipes = ranks[rank].pipes;
+    for (size_t i = 0; i < pipes.size(); ++i) {
+      Stream& stream =
+          streams_.emplace_back(Stream{rank, std::move(pipes[i]), i == 0 ? output : errors, LineTagger(rank)});
+      if (logs.empty()) {
+        continue;
+      }
+      stream.log_path = logs / fmt::format("rank-{}.{}", rank, pipes.size() == 1 ? "log" : (i == 0 ? "out" : "err"));
+      stream.log = base::Descriptor(open(stream.log_path.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666));
+      if (!stream.log) {
+        base::throw_errno("cannot write " + stream.log_path);
+      }
     }
   }
 }
@@ -89,9 +92,11 @@ bool OutputRelay::has_writers() const {
 }
 
 std::string OutputRelay::tail(int rank) const {
-  const size_t first = static_cast<size_t>(rank) * 2;
-  return fmt::format("{}{}\n{}", tails_[rank], end_of(streams_[first].tagger.unfinished()),
-                     end_of(streams_[first + 1].tagger.unfinished()));
+  std::string tail = tails_[rank];
+  for (const Stream& stream : streams_) {
+    tail += stream.rank == rank ? end_of(stream.tagger.unfinished()) + "\n" : "";
+  }
+  return tail;
 }
 
 size_t OutputRelay::carry(Stream& stream) {
@@ -107,7 +112,7 @@ size_t OutputRelay::carry(Stream& stream) {
       base::write_all(stream.log.get(), bytes, "cannot write " + stream.log_path);
     } catch (const base::Error& error) {
       stream.log.reset();
-      trouble_ = error.what();
+      log_error_ = error.what();
     }
   }
   lines.reserve(bytes.size() + bytes.size() / 4);

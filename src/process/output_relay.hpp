@@ -11,11 +11,14 @@
 
 namespace rankwise::process {
 
+/// Appends `bytes` and keeps the last 8 KB.
+void append_to_tail(std::string& tail, const std::string& bytes);
+
 /// Carries the ranks' standard output and error to the launcher's, and to files.
 class OutputRelay {
  public:
-  /// Takes the ranks' pipes. If `logs` is not empty, rank-R.out and rank-R.err in it get the bytes as they were
-  /// written.
+  /// Takes the ranks' pipes. If `logs` is not empty, rank-R.out and rank-R.err in it, or rank-R.log for merged output,
+  /// get the bytes as they were written.
   OutputRelay(std::vector<RankProcess>& ranks, int output, int errors, const std::filesystem::path& logs);
 
   /// Waits for at most `milliseconds` until a rank prints or one of `others` is readable, and passes on what there is.
@@ -38,7 +41,7 @@ class OutputRelay {
   [[nodiscard]] std::string tail(int rank) const;
 
   /// Why a log is incomplete, if one is.
-  [[nodiscard]] const std::string& trouble() const { return trouble_; }
+  [[nodiscard]] const std::string& log_error() const { return log_error_; }
 
  private:
   struct Stream {
@@ -56,7 +59,7 @@ class OutputRelay {
   std::vector<Stream> streams_;  // Each rank's output, then its errors.
   std::vector<std::string> tails_;
   std::vector<char> buffer_;
-  std::string trouble_;
+  std::string log_error_;
   OutputQueue queue_;
 };
 

@@ -69,15 +69,4 @@ std::string python_path_with(const fs::path& folder) {
   return folder.string() + (others.empty() ? "" : ":" + others);
 }
 
-void exec_program(std::vector<std::string> command) {
-  std::vector<char*> pointers;
-  pointers.reserve(command.size() + 1);
-  for (std::string& word : command) {
-    pointers.push_back(word.data());
-  }
-  pointers.push_back(nullptr);
-  execvp(pointers[0], pointers.data());
-  base::throw_errno("cannot start " + command[0]);
-}
-
 }  // namespace rankwise::process

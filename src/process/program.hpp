@@ -6,9 +6,6 @@
 
 namespace rankwise::process {
 
-/// The exit status of a child whose program could not be started, as in a shell.
-inline constexpr int kCannotStart = 127;
-
 /// Throws an Error that names the cause if `program` cannot be started.
 void require_program(const std::vector<std::string>& program);
 
@@ -21,8 +18,5 @@ std::vector<std::string> python_command(const std::filesystem::path& python, con
 
 /// PYTHONPATH with `folder` put first.
 std::string python_path_with(const std::filesystem::path& folder);
-
-/// Replaces the calling process, or throws Error.
-[[noreturn]] void exec_program(std::vector<std::string> command);
 
 }  // namespace rankwise::process

@@ -50,7 +50,11 @@ void set_rank_environment(const Job& job, const Rendezvous& rendezvous, int rank
     }
   }
   setenv("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1", 0);
-  for (const auto& [name, value] : job.environment) {
+  set_variables(job.environment);
+}
+
+void set_variables(const Environment& variables) {
+  for (const auto& [name, value] : variables) {
     setenv(name.c_str(), value.c_str(), 1);
   }
 }

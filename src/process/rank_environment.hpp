@@ -18,4 +18,7 @@ Rendezvous plan_rendezvous();
 /// Gives the calling process the variables that torchrun would, then the job's own.
 void set_rank_environment(const Job& job, const Rendezvous& rendezvous, int rank);
 
+/// Adds to the environment of the calling process.
+void set_variables(const Environment& variables);
+
 }  // namespace rankwise::process

@@ -3,55 +3,68 @@
 #include <sys/types.h>
 
 #include <cstdint>
-#include <filesystem>
-#include <vector>
+#include <functional>
 
-#include "base/clock.hpp"
 #include "base/descriptor.hpp"
 #include "process/job.hpp"
 
 namespace rankwise::process {
 
 struct RankProcess {
-  pid_t pid = 0;                 ///< Zero until it has started.
-  std::optional<int> status{};   ///< Its wait status, once it has ended.
-  double ended = 0;              ///< Unix seconds.
-  std::int64_t peak_memory = 0;  ///< Resident bytes of the largest process: itself, or a child that it waited for.
-  base::Descriptor output;       ///< The reading ends of its standard output and error, which do not block.
-  base::Descriptor errors;
+  pid_t pid = 0;                        ///< Zero until the rank has started.
+  std::optional<int> status{};          ///< The wait status, once the rank has ended.
+  double ended = 0;                     ///< Unix seconds.
+  std::int64_t peak_memory = 0;         ///< Resident bytes of the rank, or of its largest child that it waited for.
+  std::vector<base::Descriptor> pipes;  ///< Standard output, then standard error unless merged. Reads do not block.
 };
 
-/// A job's ranks, executed below a keeper. The keeper times their exits however busy the caller is, and ends all that
-/// they started when this object is destroyed or the caller dies. Create it before starting threads.
+/// A fork server would not run a job. The message is the server's reason.
+struct JobRefused : base::Error {
+  using Error::Error;
+};
+
+/// The client's end of a supervisor, and so of a job's ranks. Every job of several processes is one of these. The ranks
+/// and all that they started end when this object is destroyed or the caller dies. Not thread-safe.
 class RankGroup {
  public:
-  /// Uses the job's command or body, ranks and environment. The keeper removes `temporary`, unless empty, at its end.
-  RankGroup(const Job& job, const std::filesystem::path& temporary);
+  /// Gets the supervisor's descriptors, as `supervise` takes them, and sees to it that a supervisor runs with them.
+  /// Returns the supervisor's pid if it is a child of the caller, else 0.
+  using Start = std::function<pid_t(std::vector<base::Descriptor>& descriptors, RankGroup& group)>;
+  RankGroup(const Job& job, const Start& start);
+
+  /// Executes the job's command below a child of the caller. Until this object is destroyed the caller adopts orphans,
+  /// so that it can end them if the supervisor is killed. Create it before starting threads.
+  explicit RankGroup(const Job& job);
+
   ~RankGroup();
   RankGroup(const RankGroup&) = delete;
   RankGroup& operator=(const RankGroup&) = delete;
 
-  /// Readable when `update` has news.
-  [[nodiscard]] int descriptor() const { return socket_.get(); }
+  /// For a `Start`: forks, and in the child closes this group's own descriptors. Returns as fork() does.
+  pid_t fork_supervisor();
 
-  /// Takes note of starts and exits. Throws Error if a rank could not be started or the keeper has died.
+  /// Readable when `update` has work.
+  [[nodiscard]] int descriptor() const { return control_.get(); }
+  /// Takes note of starts and exits. Throws JobRefused, or Error if the job could not start or the supervisor has died.
   void update();
 
+  [[nodiscard]] pid_t supervisor() const { return supervisor_; }  ///< Zero until it is about to fork the ranks.
+  [[nodiscard]] bool is_disconnected() const { return is_disconnected_; }
   [[nodiscard]] std::vector<RankProcess>& ranks() { return ranks_; }
   [[nodiscard]] bool all_ended() const;
 
   /// Signals the process group of each rank that still runs.
   void signal(int number);
-
-  /// Kills every descendant and waits until they are gone. False if one outlasts that, stuck in the kernel.
+  /// Kills every process of the job and waits until they are gone. False if one outlasts that, stuck in the kernel.
   bool end() noexcept;
 
  private:
-  std::string program_;
   std::vector<RankProcess> ranks_;
-  base::Descriptor socket_;
-  pid_t keeper_ = -1;
-  int was_subreaper_ = 0;
+  base::Descriptor control_;
+  pid_t child_ = 0;
+  pid_t supervisor_ = 0;
+  bool is_disconnected_ = false;
+  std::optional<int> was_subreaper_;
 };
 
 }  // namespace rankwise::process

@@ -1,242 +1,201 @@
 #include "process/supervisor.hpp"
 
-#include <fcntl.h>
 #include <fmt/format.h>
 #include <poll.h>
 #include <sys/prctl.h>
+#include <sys/resource.h>
 #include <sys/signalfd.h>
+#include <sys/socket.h>
 #include <sys/wait.h>
 
-#include <chrono>
 #include <csignal>
 
 #include "base/clock.hpp"
 #include "base/host.hpp"
-#include "failure/evidence/python_ranks.hpp"
-#include "process/channel.hpp"
-#include "process/hang_detector.hpp"
+#include "base/proc.hpp"
+#include "base/wait_status.hpp"
+#include "process/child.hpp"
 #include "process/process_tree.hpp"
-#include "process/program.hpp"
 #include "process/rank_environment.hpp"
-#include "process/sandbox/sandbox.hpp"
 
 namespace rankwise::process {
 namespace {
 
-constexpr double kGraceSeconds = 1;
-constexpr int kPollMilliseconds = 50;
+using Kind = SupervisorEvent::Kind;
 
-struct Rank {
-  pid_t pid = -1;  // Positive while it runs.
-  base::Descriptor output;
-  base::Descriptor log;
-  std::string log_path;
-  RankExit exit;
-};
+// The limit as it was before this process first raised it.
+const rlimit& original_descriptor_limit() {
+  static const rlimit kLimit = [] {
+    rlimit limit{};
+    getrlimit(RLIMIT_NOFILE, &limit);
+    return limit;
+  }();
+  return kLimit;
+}
 
-// In a rank, the destructor is what closes the launcher's descriptors.
+// A rank costs its client both ends of two pipes, and two logs.
+bool needs_many_descriptors(const Job& job) {
+  return (rlim_t{6} * job.processes()) + 64 > original_descriptor_limit().rlim_cur;
+}
+
 class Supervisor {
  public:
-  explicit Supervisor(const Job& job) : job_(job), hang_(job.hang_seconds) {}
+  // Every signal is blocked, because one that is meant for the client's process group must leave someone to clean up.
+  Supervisor(const Job& job, const std::vector<base::Descriptor>& descriptors)
+      : job_(job), descriptors_(descriptors), control_(descriptors.front().get()) {
+    setpgid(0, 0);
+    sigset_t all;
+    sigfillset(&all);
+    sigprocmask(SIG_SETMASK, &all, &parent_mask_);
+    const struct sigaction by_default = {};
+    sigaction(SIGCHLD, &by_default, &parent_child_action_);
+    prctl(PR_GET_NAME, parent_name_.data());
+    prctl(PR_SET_NAME, "rank-supervisor");  // So that it outlives `killall -9 rankwise`.
+  }
 
-  // Returns true in a rank.
-  bool start() {
-    take_signals();
-    open_logs();  // Before the sandbox, so that they are real files wherever they lie.
+  // Returns the rank's number in a rank.
+  std::optional<int> start_ranks(bool executes_command) {
     if (job_.sandbox) {
       enter_sandbox(*job_.sandbox);
     }
     adopt_orphans();
     const Rendezvous rendezvous = plan_rendezvous();
-    for (Rank& rank : ranks_) {
-      Channel pipe = make_pipe();
-      rank.pid = fork();
-      if (rank.pid < 0) {
-        base::throw_errno(fmt::format("cannot fork rank {}", rank.exit.rank));
+    send_event(control_, {.kind = Kind::kReady, .value = getpid()});
+    for (int rank = 0; rank < job_.processes(); ++rank) {
+      if (running_.emplace_back(base::fork_child()) == 0) {
+        become_rank(rank, rendezvous, executes_command);
+        return rank;
       }
-      if (rank.pid == 0) {
-        become_rank(rank.exit.rank, rendezvous, pipe.theirs.get());
-        return true;
-      }
-      rank.output = std::move(pipe.ours);
-      fcntl(rank.output.get(), F_SETFL, O_NONBLOCK);
+      send_event(control_, {.kind = Kind::kStarted, .rank = rank, .value = running_.back()});
     }
-    return false;
+    // A copy of a pipe or of the client's sockets in this process would hide the hang-up of their real owners.
+    for (const int fd : base::open_descriptors()) {
+      if (fd > STDERR_FILENO && fd != control_) {
+        close(fd);
+      }
+    }
+    return std::nullopt;
   }
 
-  void watch(int client) {
-    while (std::ranges::any_of(ranks_, [](const Rank& rank) { return rank.pid > 0; })) {
-      std::vector<pollfd> watched{{client, POLLRDHUP, 0}, {signals_.get(), POLLIN, 0}};
-      for (const Rank& rank : ranks_) {
-        watched.push_back({rank.output.get(), POLLIN, 0});
-      }
-      poll(watched.data(), watched.size(), kPollMilliseconds);
-      for (size_t i = 0; i < ranks_.size(); ++i) {
-        if (watched[i + 2].revents != 0 && !pump(ranks_[i])) {
-          ranks_[i].output.reset();
+  // Returns when the client hangs up.
+  void serve() {
+    sigset_t child_ended;
+    sigemptyset(&child_ended);
+    sigaddset(&child_ended, SIGCHLD);
+    const base::Descriptor signals(signalfd(-1, &child_ended, SFD_NONBLOCK));
+    std::array<pollfd, 2> watched{{{control_, POLLIN, 0}, {signals.get(), POLLIN, 0}}};
+    while (true) {
+      poll(watched.data(), watched.size(), -1);
+      base::read_some(signals.get());
+      reap();
+      if (int signal = 0; watched[0].revents != 0) {
+        if (recv(control_, &signal, sizeof signal, 0) != sizeof signal) {
+          return;
         }
-      }
-      read_requests();
-      int status = 0;
-      for (pid_t pid = 0; (pid = waitpid(-1, &status, WNOHANG)) > 0;) {
-        base::remove_openmp_registration(pid);
-        note_exit(pid, status, false);
-      }
-      result_.hung = !deadline_ && (hang_.hung(seconds()) || access(job_.stop_file.c_str(), F_OK) == 0);
-      if (watched[0].revents != 0 || result_.ended_on_request || result_.hung ||
-          (deadline_ && seconds() > *deadline_)) {
-        return;
+        signal_ranks(signal);
       }
     }
   }
 
-  JobResult finish() {
-    if (!job_.evidence.empty() && (result_.hung || deadline_)) {
-      failure::ask_python_ranks(job_.evidence, result_.hung);
+  void await_exits() {
+    const double deadline = base::unix_seconds() + job_.exit_seconds;
+    for (; std::ranges::max(running_) > 0 && base::unix_seconds() < deadline; reap()) {
+      usleep(1000);
     }
-    let_launcher_end();
-    end_descendants([this](pid_t pid, int status) { note_exit(pid, status, true); });
-    read_requests();  // A rank may have made its request and exited at once.
-    for (Rank& rank : ranks_) {
-      while (rank.output && pump(rank)) {
+  }
+
+  void signal_ranks(int signal) const {
+    for (const pid_t pid : running_) {
+      // A rank that has only just been forked has no process group of its own yet.
+      if (pid > 0 && kill(-pid, signal) != 0) {
+        kill(pid, signal);
       }
-      result_.ranks.push_back(rank.exit);
     }
-    return result_;
   }
 
  private:
-  // Every signal is blocked: the server's handlers must not run here, and a failed write must be an error, not death.
-  void take_signals() {
-    sigset_t set;
-    sigfillset(&set);
-    sigprocmask(SIG_SETMASK, &set, &server_mask_);
-    const struct sigaction by_default = {};
-    sigaction(SIGCHLD, &by_default, &server_child_action_);
-    sigemptyset(&set);
-    sigaddset(&set, SIGCHLD);
-    signals_ = base::Descriptor(signalfd(-1, &set, SFD_NONBLOCK | SFD_CLOEXEC));
-    if (!signals_) {
-      base::throw_errno("cannot watch for signals");
+  void become_rank(int rank, const Rendezvous& rendezvous, bool executes_command) const {
+    setsid();  // A rank that signals its own process group must not hit its peers.
+    const int first_pipe = 1 + (rank * job_.pipes_per_rank());
+    set_up_child(descriptors_[first_pipe].get(), descriptors_[first_pipe + job_.pipes_per_rank() - 1].get());
+    if (needs_many_descriptors(job_)) {
+      setrlimit(RLIMIT_NOFILE, &original_descriptor_limit());
     }
-  }
-
-  void open_logs() {
-    if (job_.ranks < 0) {
-      throw base::Error(fmt::format("cannot start {} ranks", job_.ranks));
-    }
-    std::error_code reported_by_open;
-    std::filesystem::create_directories(job_.log_dir, reported_by_open);
-    for (int index = 0; index < std::max(job_.ranks, 1); ++index) {
-      Rank& rank = ranks_.emplace_back();
-      rank.exit.rank = index;
-      rank.log_path = job_.log_dir / fmt::format("rank-{}.log", index);
-      rank.log = base::Descriptor(open(rank.log_path.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666));
-      if (!rank.log) {
-        base::throw_errno("cannot write " + rank.log_path);
-      }
-    }
-  }
-
-  void become_rank(int index, const Rendezvous& rendezvous, int output) const {
-    try {
-      setsid();  // A rank that signals its own group must not hit its peers or the launcher.
-      prctl(PR_SET_PDEATHSIG, SIGKILL);
-      redirect_standard_streams(output);
-      set_rank_environment(job_, rendezvous, index);
-      sigaction(SIGCHLD, &server_child_action_, nullptr);
-      sigprocmask(SIG_SETMASK, &server_mask_, nullptr);
-    } catch (const std::exception& error) {
-      dprintf(output, "%s\n", error.what());
+    set_rank_environment(job_, rendezvous, rank);
+    prctl(PR_SET_NAME, parent_name_.data());
+    sigaction(SIGCHLD, &parent_child_action_, nullptr);
+    sigprocmask(SIG_SETMASK, &parent_mask_, nullptr);
+    if (executes_command) {
+      const int error = exec_with_default_signals(job_.command);
+      send_event(control_, {.kind = Kind::kFailed},
+                 fmt::format("cannot start {} as rank {}: {}{}", job_.command.at(0), rank,
+                             std::generic_category().message(error),
+                             error == ENOENT ? " (its interpreter or its loader is missing)" : ""));
       _exit(kCannotStart);
     }
   }
 
-  bool pump(Rank& rank) {
-    const std::string bytes = read_some(rank.output.get());
-    if (bytes.empty()) {
-      return false;
-    }
-    hang_.note_output();
-    append_to_tail(rank.exit.log_tail, bytes);
-    if (rank.log) {
-      try {
-        base::write_all(rank.log.get(), bytes, "cannot write " + rank.log_path);
-      } catch (const base::Error& error) {
-        rank.log.reset();
-        result_.error = error.what();
+  void reap() {
+    int status = 0;
+    rusage usage{};
+    for (pid_t pid = 0; (pid = wait4(-1, &status, WNOHANG, &usage)) > 0;) {
+      base::remove_openmp_registration(pid);
+      if (const auto found = std::ranges::find(running_, pid); found != running_.end()) {
+        *found = -1;
+        send_event(control_, {Kind::kEnded, static_cast<int>(found - running_.begin()), status, base::unix_seconds(),
+                              std::int64_t{usage.ru_maxrss} * 1024});
       }
     }
-    return true;
-  }
-
-  void read_requests() {
-    read_some(signals_.get());
-    result_.ended_on_request = access(job_.end_file.c_str(), F_OK) == 0;
-  }
-
-  void let_launcher_end() {
-    Rank& launcher = ranks_.front();
-    if (job_.ending_seconds <= 0 || launcher.pid <= 0) {
-      return;
-    }
-    kill(launcher.pid, SIGTERM);
-    for (const double deadline = seconds() + job_.ending_seconds; seconds() < deadline;) {
-      if (waitpid(launcher.pid, nullptr, WNOHANG) > 0) {
-        note_exit(launcher.pid, SIGKILL, true);
-        return;
-      }
-      poll(nullptr, 0, kPollMilliseconds);
-    }
-  }
-
-  void note_exit(pid_t pid, int status, bool killing) {
-    const auto rank = std::ranges::find(ranks_, pid, &Rank::pid);
-    if (rank == ranks_.end()) {
-      return;
-    }
-    rank->pid = -1;
-    rank->exit.exit_code = WIFEXITED(status) ? WEXITSTATUS(status) : 0;
-    rank->exit.signal = WIFSIGNALED(status) ? WTERMSIG(status) : 0;
-    rank->exit.ended_by_launcher = killing && rank->exit.signal == SIGKILL;
-    rank->exit.seconds = base::unix_seconds();
-    if (status != 0 && !deadline_) {
-      deadline_ = seconds() + kGraceSeconds;
-    }
-  }
-
-  [[nodiscard]] double seconds() const {
-    return std::chrono::duration<double>(std::chrono::steady_clock::now() - start_).count();
   }
 
   const Job& job_;
-  std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
-  HangDetector hang_;
-  std::vector<Rank> ranks_;
-  base::Descriptor signals_;
-  sigset_t server_mask_{};
-  struct sigaction server_child_action_ = {};
-  std::optional<double> deadline_;
-  JobResult result_;
+  const std::vector<base::Descriptor>& descriptors_;
+  int control_;
+  std::vector<pid_t> running_;
+  sigset_t parent_mask_{};
+  struct sigaction parent_child_action_ = {};
+  std::array<char, 16> parent_name_{};
 };
 
 }  // namespace
 
-void supervise(const Job& job, int client, int report) noexcept {
-  JobResult result;
-  try {
-    Supervisor supervisor(job);
-    if (supervisor.start()) {
-      return;
-    }
-    supervisor.watch(client);
-    result = supervisor.finish();
-  } catch (const std::exception& error) {
-    end_descendants();
-    result.error = error.what();
+void send_event(int control, const SupervisorEvent& event, std::string_view text) {
+  const std::string packet =
+      std::string(reinterpret_cast<const char*>(&event), sizeof event).append(text.substr(0, 32768));
+  send(control, packet.data(), packet.size(), MSG_NOSIGNAL);
+}
+
+void allow_descriptors_for(const Job& job) {
+  if (needs_many_descriptors(job)) {
+    const rlimit raised{original_descriptor_limit().rlim_max, original_descriptor_limit().rlim_max};
+    setrlimit(RLIMIT_NOFILE, &raised);
   }
-  send_result(report, result);
-  _exit(0);
+}
+
+int supervise(const Job& job, std::vector<base::Descriptor> descriptors, bool executes_command,
+              const std::function<void()>& clean_up) noexcept {
+  Supervisor supervisor(job, descriptors);
+  int status = 0;
+  try {
+    if (const std::optional<int> rank = supervisor.start_ranks(executes_command)) {
+      descriptors.clear();
+      return *rank;
+    }
+    supervisor.serve();
+    supervisor.await_exits();
+  } catch (const std::exception& error) {
+    send_event(descriptors.front().get(), {.kind = Kind::kFailed}, error.what());
+    status = kCannotStart;
+  }
+  supervisor.signal_ranks(SIGKILL);
+  end_descendants();
+  if (!job.temporary.empty()) {
+    remove_tree(job.temporary);
+  }
+  if (clean_up) {
+    clean_up();
+  }
+  _exit(status);
 }
 
 }  // namespace rankwise::process

@@ -4,7 +4,6 @@
 the modules that link LibTorch cannot be loaded, if so.
 """
 
-import gc
 import os
 import sys
 
@@ -12,22 +11,13 @@ from rankwise._launch import program
 
 
 def serve(first_command: list[str], socket_fd: int) -> None:
-    from rankwise import _launcher
-    from rankwise._launch import preload
+    from rankwise._launch import fork_server, preload
 
     program.hook_torch()
     with preload.leaving_no_files():
         preload.preload(first_command)
-    # Otherwise each rank's first collection would touch, and so copy, every page of the imported modules.
-    gc.freeze()
-    sys.stdout.flush()
-    command = _launcher.serve_jobs(socket_fd)
-    if command is None:
-        os._exit(0)
-    entries = [entry.partition(b"=") for entry in _launcher.environment()]
-    os.environb.clear()
-    os.environb.update({name: value for name, _, value in entries if name})
-    program.run([os.fsdecode(word) for word in command])
+    command, _ = fork_server.serve(socket_fd)
+    program.run(command)
 
 
 def main() -> None:

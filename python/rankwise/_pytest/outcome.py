@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import pickle
 import re
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import IO, TYPE_CHECKING, Any, NamedTuple
 
 import pytest
 
@@ -28,6 +30,22 @@ class Told:
     reports: dict[str, dict[str, Any]] = field(default_factory=dict)
     warnings: list[tuple[str, str, str, int]] = field(default_factory=list)
     has_finished: bool = False
+    imported: list[str] = field(default_factory=list)  # Modules that the test was the first to import.
+
+    @classmethod
+    def read(cls, file: IO[bytes]) -> Told:
+        """Read what rank.Reporter wrote, up to where a crash may have cut it off."""
+        told = cls()
+        with contextlib.suppress(EOFError, pickle.UnpicklingError):
+            while True:
+                kind, value = pickle.load(file)
+                if kind == "warning":
+                    told.warnings.append(value)
+                elif kind == "finished":
+                    told.has_finished, told.imported = True, value
+                elif not told.reports.get(value["when"], {}).get("raised"):
+                    told.reports[value["when"]] = value
+        return told
 
     def has_message(self, summary: str) -> bool:
         crashes = (
@@ -148,9 +166,9 @@ def judge(report: Report, told: list[Told], output: str, errors: str) -> Outcome
             outcome.reports = told[0].reports
             return outcome
         findings = [
-            Finding("exit", gone, "exited with status 0 before the test was over")
+            Finding(True, gone, "exited with status 0 before the test was over")
             if report.is_ok
-            else Finding("unknown", gone, "the job failed, and no rank left a reason")
+            else Finding(False, gone, "the job failed, and no rank left a reason")
         ]
 
     suspects = [rank for finding in findings if finding.cause in RAISED for rank in finding.ranks or range(len(told))]

@@ -4,20 +4,17 @@ from __future__ import annotations
 
 import atexit
 import collections
-import contextlib
 import faulthandler
 import io
 import itertools
 import os
 import pickle
 import select
-import signal
 import sys
-import tempfile
 import threading
 import time
 import warnings
-from collections.abc import Generator, Iterable
+from collections.abc import Generator
 from pathlib import Path
 from typing import Any
 
@@ -28,23 +25,15 @@ import torch.distributed.device_mesh
 from _pytest.runner import runtestprotocol
 from torch._C._distributed_c10d import FileStore
 
-from rankwise import _launcher
 from rankwise._failure import call_context, collectives, hooks  # noqa: F401  Or each rank would load them.
 from rankwise._pytest import devices
 from rankwise._pytest.fixtures import PLACE
 from rankwise._pytest.marker import Job
-from rankwise._pytest.outcome import Told
 
 SKIPPED_STATUS = 77
 PARTING_SECONDS = 1
 # Those who listen to these write to the terminal, to files, or to xdist's controller. Only pytest itself may do that.
 SILENCED = ("runtest_logreport", "warning_recorded", "exception_interact", "runtest_logstart", "runtest_logfinish")
-
-
-def read_all(fd: int) -> bytes:
-    with open(fd, "rb", closefd=False) as file:
-        file.seek(0)
-        return file.read()
 
 
 def _portable(value: object) -> object:
@@ -99,7 +88,7 @@ class Reporter:
 
 
 def detach(config: pytest.Config) -> Reporter:
-    """In the zygote: part from the pytest process's terminal, capture and exit handlers."""
+    """In the fork server: part from the pytest process's terminal, capture and exit handlers."""
     for name in SILENCED:
         getattr(config.hook, f"pytest_{name}")._hookimpls.clear()
     config.pluginmanager.register(reporter := Reporter())
@@ -149,36 +138,16 @@ def _reseed() -> None:
         random.seed()
 
 
-class Ranks(contextlib.ExitStack):
-    """What the ranks of one job share. It is made in the zygote, and `live` runs in each fork."""
+class TestRun:
+    """One job of one test. It is made in the fork server, and `run_rank` runs in each rank."""
 
-    def __init__(self, item: pytest.Item, job: Job, serial: int, reporter: Reporter, handlers: dict[Any, Any]) -> None:
-        super().__init__()
-        self._item, self._job, self._serial, self._reporter, self._handlers = item, job, serial, reporter, handlers
-        self._files = [self.nameless_file() for _ in range(job.world_size)]
-        self._arrivals = [os.pipe() for _ in self._files]
+    def __init__(self, item: pytest.Item, job: Job, serial: int, reporter: Reporter, files: list[str]) -> None:
+        self._item, self._job, self._serial, self._reporter, self._files = item, job, serial, reporter, files
+        self._arrivals = [os.pipe() for _ in files]
+
+    def close(self) -> None:
         for fd in itertools.chain(*self._arrivals):
-            self.callback(os.close, fd)
-
-    def nameless_file(self) -> int:
-        return self.enter_context(tempfile.TemporaryFile()).fileno()
-
-    def read(self, modules: Iterable[str]) -> tuple[list[Told], list[str]]:
-        """What each rank told, and which of `modules` any of them imported."""
-        told, imported = [Told() for _ in self._files], set()
-        for its, fd in zip(told, self._files, strict=True):
-            stream = io.BytesIO(read_all(fd))
-            with contextlib.suppress(EOFError, pickle.UnpicklingError):
-                while True:
-                    kind, value = pickle.load(stream)
-                    if kind == "warning":
-                        its.warnings.append(value)
-                    elif kind == "finished":
-                        its.has_finished = True
-                        imported.update(value)
-                    elif not its.reports.get(value["when"], {}).get("raised"):
-                        its.reports[value["when"]] = value
-        return told, [name for name in modules if name in imported]
+            os.close(fd)
 
     def _meet(self, rank: int, seconds: float | None = None) -> None:
         """A barrier that is no collective, and so cannot be matched with one of the test's."""
@@ -193,20 +162,14 @@ class Ranks(contextlib.ExitStack):
             os.read(self._arrivals[rank][0], 1)
 
     def _enter(self, rank: int) -> None:
-        for entry in _launcher.environment():
-            name, _, value = entry.partition(b"=")
-            if name and os.environb.get(name) != value:
-                os.environb[name] = value
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-        for number, handler in self._handlers.items():
-            signal.signal(number, handler or signal.SIG_DFL)
         config = self._item.config
         _release_output(config)
         hooks.arm()
         _share_temporary_folders(config, self._serial)
         _reseed()
         config.stash[PLACE] = rank, self._job
-        self._reporter.fd = self._files[rank]
+        self._reporter.fd = os.open(self._files[rank], os.O_WRONLY | os.O_APPEND)
         if os.environ.get("OMP_NUM_THREADS", "").isdigit():  # OpenMP read it long ago.
             torch.set_num_threads(max(int(os.environ["OMP_NUM_THREADS"]), 1))
         devices.select(self._job, rank)
@@ -217,7 +180,7 @@ class Ranks(contextlib.ExitStack):
         dist.init_process_group(devices.backend_of(self._job), store=store, rank=rank, world_size=len(self._files))
         self._meet(rank)  # A rank that ends at once must not break the connections that others are still making.
 
-    def live(self, rank: int) -> int:
+    def run_rank(self, rank: int) -> int:
         """Returns the exit status."""
         try:
             known, threads = len(sys.modules), set(threading.enumerate())

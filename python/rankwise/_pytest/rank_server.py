@@ -1,26 +1,26 @@
-"""A fork of pytest, made before any test has run, which imports torch once and launches the ranks of each test."""
+"""Run tests on ranks, through a fork server that is a fork of pytest from before any test has run."""
 
 from __future__ import annotations
 
 import contextlib
 import ctypes
-import gc
 import importlib.metadata
+import json
 import os
-import signal
 import sys
+import tempfile
 import time
 import traceback
 import warnings
-from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import IO, Any, NoReturn
 
 import pytest
 
 from rankwise import _launcher
-from rankwise._pytest.marker import Job, given_options
-from rankwise._pytest.outcome import Outcome, judge
+from rankwise._launch import fork_server
+from rankwise._pytest.marker import Job, given_options, jobs_of
+from rankwise._pytest.outcome import Outcome, Told, judge
 
 # Slow to import, safe to fork, and often imported only on first use: the first optimizer imports dynamo.
 LATE_IMPORTS = {
@@ -32,6 +32,7 @@ LATE_IMPORTS = {
 }
 GRACE_SECONDS = 2
 OMP_PAUSE_SOFT = 1
+SKIP = "skip: "  # Begins the server's reason for a refusal that is no error.
 
 
 def _end_openmp_threads() -> None:
@@ -52,122 +53,93 @@ def _list_backends_once() -> None:
     importlib.metadata.entry_points = entry_points
 
 
-class Zygote:
-    """The pytest process's end. The fork, and all below it, ends when this is left or pytest dies."""
+def _import_quietly(modules: list[str]) -> None:
+    for name in modules:
+        with contextlib.suppress(Exception), warnings.catch_warnings(record=True):  # The test will meet it again.
+            importlib.import_module(name)
+
+
+def _serve(config: pytest.Config, items: list[pytest.Item], socket_fd: int) -> NoReturn:
+    """The server. Each job's command is one JSON request from RankServer.run."""
+    status = 1
+    try:
+        from rankwise._pytest import devices, rank
+
+        _list_backends_once()
+        reporter = rank.detach(config)
+        sources = b"".join(file.read_bytes() for file in {item.path for item in items} if file.is_file())
+        _import_quietly([name for name, words in LATE_IMPORTS.items() if any(word in sources for word in words)])
+        device_counts: dict[str, int | str] = {}
+        runs: list[rank.TestRun] = []
+
+        def prepare(command: list[str]) -> str | None:
+            number, job_number, serial, files, modules = json.loads(command[0])
+            job = jobs_of(items[number])[job_number]
+            _import_quietly(modules)
+            try:
+                if (shortage := devices.shortage(job, device_counts)) is not None:
+                    return SKIP + shortage
+            except _launcher.Error as error:
+                return str(error)
+            while runs:
+                runs.pop().close()
+            runs.append(rank.TestRun(items[number], job, serial, reporter, files))
+            return None
+
+        _, own_rank = fork_server.serve(socket_fd, prepare)
+        status = runs[0].run_rank(own_rank)
+    except Exception:
+        os.write(2, traceback.format_exc().encode(errors="backslashreplace"))
+    finally:
+        ctypes.CDLL(None).fflush(None)
+        os._exit(status)
+
+
+class RankServer:
+    """The pytest process's end. The server, and all below it, ends on `close` or when pytest dies."""
 
     def __init__(self, config: pytest.Config, items: list[pytest.Item]) -> None:
+        self._config, self._items = config, items
+        self._serial = 0
+        self._used_modules: set[str] = set()
         if factory := getattr(config, "_tmp_path_factory", None):
             factory.getbasetemp()  # Or each rank would make its own.
         _end_openmp_threads()
         sys.stdout.flush()
         sys.stderr.flush()
-        self._connection, theirs = Pipe()
-        parent = os.getpid()
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", DeprecationWarning)  # About threads such as xdist's, which it never uses.
-            self._pid = os.fork()
-        if self._pid == 0:
-            self._connection.close()
-            _live(theirs, parent, config, items)
-        theirs.close()
+        self._server = _launcher.ForkServer("the fork of pytest", lambda fd: _serve(config, items, fd))
 
-    def __enter__(self) -> Zygote:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._connection.close()
-        with contextlib.suppress(ChildProcessError, ProcessLookupError):
-            os.kill(self._pid, signal.SIGHUP)
-            os.waitpid(self._pid, 0)
-        _launcher.remove_openmp_registration(self._pid)
+    def close(self) -> None:
+        self._server.close()
 
     def run(self, number: int, job: Job) -> Outcome:
         """Run the item that had this place in `items`."""
         try:
-            self._connection.send((number, job))
-            self._await_answer()
-            answer: Outcome | str = self._connection.recv()
-        except (EOFError, OSError):
-            answer = "the process that forks them has died"
-        if isinstance(answer, str):
-            pytest.fail(f"cannot run the test on its ranks: {answer}", pytrace=False)
-        return answer
+            with contextlib.ExitStack() as files:
+                count = job.world_size + 2
+                return self._run(number, job, [files.enter_context(tempfile.TemporaryFile()) for _ in range(count)])
+        except _launcher.Error as error:
+            reason = str(error)
+        if reason.startswith(SKIP):
+            return _skipped(self._items[number], reason.removeprefix(SKIP))
+        pytest.fail(f"cannot run the test on its ranks: {reason}", pytrace=False)
 
-    def _await_answer(self) -> None:
-        try:
-            self._connection.poll(None)
-        except BaseException:  # Ctrl-C, or another plugin's time limit, after which more tests may follow.
-            while not self._connection.poll(0.05):
-                os.kill(self._pid, signal.SIGTERM)
-            with contextlib.suppress(EOFError, OSError):
-                self._connection.recv()
-            raise
-
-
-def _live(connection: Connection, parent: int, config: pytest.Config, items: list[pytest.Item]) -> NoReturn:
-    try:
-        os.setsid()
-        # The launcher has handlers of its own while a job runs, and ends the job on either signal.
-        handlers = {number: signal.signal(number, lambda *_: None) for number in (signal.SIGTERM, signal.SIGHUP)}
-        signal.signal(signal.SIGHUP, signal.SIG_DFL)
-        _launcher.signal_at_parents_death(signal.SIGHUP)
-        launcher = None
-        while os.getppid() == parent:
-            try:
-                launcher = launcher or _Launcher(config, items, handlers)
-                trouble = ""
-            except Exception:
-                trouble = traceback.format_exc()
-            number, job = connection.recv()
-            try:
-                answer = launcher.run(items[number], job) if launcher else trouble
-            except _launcher.Interrupted as interruption:
-                answer = f"the launcher was {interruption}"
-            except _launcher.Error as error:
-                answer = str(error)
-            except Exception:
-                answer = traceback.format_exc()
-            connection.send(answer)
-    finally:
-        os._exit(0)
-
-
-class _Launcher:
-    def __init__(self, config: pytest.Config, items: list[pytest.Item], handlers: dict[Any, Any]) -> None:
-        from rankwise._pytest import rank
-
-        self._config, self._handlers = config, handlers
-        self._is_captured = config.getoption("capture", "no") != "no"
-        self._device_counts: dict[str, int | str] = {}
-        self._serial = 0
-        _list_backends_once()
-        self._reporter = rank.detach(config)
-        sources = b"".join(file.read_bytes() for file in {item.path for item in items} if file.is_file())
-        self._warm([name for name, words in LATE_IMPORTS.items() if any(word in sources for word in words)])
-
-    def _warm(self, modules: list[str]) -> None:
-        for name in modules:
-            with contextlib.suppress(Exception), warnings.catch_warnings(record=True):  # The test will meet it again.
-                importlib.import_module(name)
-        # Otherwise each rank's first collection would touch, and so copy, every page of the imported modules.
-        gc.freeze()
-
-    def run(self, item: pytest.Item, job: Job) -> Outcome | str:
-        from rankwise._pytest import devices, rank
-
-        if (shortage := devices.shortage(job, self._device_counts)) is not None:
-            return _skipped(item, shortage)
+    def _run(self, number: int, job: Job, files: list[IO[bytes]]) -> Outcome:
+        """`files` take the standard output, the standard error, and each rank's reports."""
+        item, start = self._items[number], time.perf_counter()
         self._serial += 1
-        start = time.perf_counter()
-        with rank.Ranks(item, job, self._serial, self._reporter, self._handlers) as ranks:
-            streams = [ranks.nameless_file(), ranks.nameless_file()] if self._is_captured else [1, 2]
-            report = _launcher.run_forks(ranks.live, job.world_size, job.watch, job.timeout, GRACE_SECONDS, *streams)
-            report.command = self._command(item)
-            printed = [rank.read_all(fd).decode(errors="replace") if self._is_captured else "" for fd in streams]
-            told, imported = ranks.read(LATE_IMPORTS)
-            outcome = judge(report, told, *printed)
+        paths = [f"/proc/{os.getpid()}/fd/{file.fileno()}" for file in files[2:]]
+        request = json.dumps([number, jobs_of(item).index(job), self._serial, paths, sorted(self._used_modules)])
+        is_captured = self._config.getoption("capture", "no") != "no"
+        streams = [file.fileno() for file in files[:2]] if is_captured else [1, 2]
+        report = self._server.run(request, job.world_size, job.watch, job.timeout, GRACE_SECONDS, *streams)
+        report.command = self._command(item)
+        for file in files:
+            file.seek(0)
+        told = [Told.read(file) for file in files[2:]]
+        self._used_modules.update(name for its in told for name in its.imported if name in LATE_IMPORTS)
+        outcome = judge(report, told, *(file.read().decode(errors="replace") for file in files[:2]))
         outcome.seconds = time.perf_counter() - start
-        self._warm(imported)
         return outcome
 
     def _command(self, item: pytest.Item) -> list[bytes]:

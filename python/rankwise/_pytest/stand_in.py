@@ -5,6 +5,7 @@ The item goes through the ordinary hooks all the same, so that other plugins see
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import sys
@@ -19,7 +20,7 @@ from rankwise._pytest.marker import BadMarker, jobs_of
 
 if TYPE_CHECKING:
     from rankwise._pytest.outcome import Outcome
-    from rankwise._pytest.zygote import Zygote
+    from rankwise._pytest.rank_server import RankServer
 
 OUTCOME: pytest.StashKey[Outcome] = pytest.StashKey()
 
@@ -33,27 +34,27 @@ def pytest_runtestloop(session: pytest.Session) -> Generator[None, object, objec
     items = [item for item in session.items if item.get_closest_marker("ranks")]
     if not items or session.config.getoption("collectonly") or session.config.getoption("setupplan", False):
         return (yield)
-    from rankwise._pytest.zygote import Zygote
+    from rankwise._pytest.rank_server import RankServer
 
     # Now, before any test has started a thread or a device that a fork would lose.
-    with Zygote(session.config, items) as zygote:
+    with contextlib.closing(RankServer(session.config, items)) as server:
         for number, item in enumerate(items):
             vars(item).update(
-                setup=functools.partial(_run, item, zygote, number),
+                setup=functools.partial(_run, item, server, number),
                 runtest=functools.partial(_replay, item, "call"),
                 teardown=functools.partial(_replay, item, "teardown"),
             )
         return (yield)
 
 
-def _run(item: pytest.Item, zygote: Zygote, number: int) -> None:
+def _run(item: pytest.Item, server: RankServer, number: int) -> None:
     item.stash[xfailed_key] = None  # It must not excuse a test that could not be started.
     try:
         jobs = jobs_of(item)
     except BadMarker as error:
         raise pytest.fail.Exception(f"@pytest.mark.ranks: {error}", pytrace=False) from None
     for job in jobs:
-        outcome = zygote.run(number, job)
+        outcome = server.run(number, job)
         if OUTCOME not in item.stash or not outcome.is_skip:
             item.stash[OUTCOME] = outcome
         for message in itertools.starmap(_warning, outcome.warnings):

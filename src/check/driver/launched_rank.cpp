@@ -2,11 +2,13 @@
 
 #include <fmt/format.h>
 
+#include "base/descriptor.hpp"
 #include "base/host.hpp"
+#include "base/proc.hpp"
 #include "check/driver/protection.hpp"
-#include "process/channel.hpp"
-#include "process/process_facts.hpp"
-#include "process/program.hpp"
+#include "process/child.hpp"
+#include "process/job_message.hpp"
+#include "process/rank_environment.hpp"
 #include "process/sandbox/sandbox.hpp"
 
 namespace rankwise::check {
@@ -21,7 +23,7 @@ std::string identity_of(pid_t process) { return fmt::format("{} {}", base::host_
 bool descends_from(const std::string& identity) {
   pid_t process = getppid();
   while (process > 1 && identity_of(process) != identity) {
-    process = process::facts_of(process).parent;
+    process = base::status_of(process).parent;
   }
   return identity_of(process) == identity;
 }
@@ -41,10 +43,8 @@ void become_launched_rank(const std::vector<std::string>& words) {
                                   base::host_name(), run.string()));
   }
   const process::Job job = process::load_job(run / "evidence" / "job");
-  for (const auto& [name, value] : job.environment) {
-    setenv(name.c_str(), value.c_str(), 1);
-  }
-  std::vector<std::string> program(words.begin() + 1, words.end());
+  process::set_variables(job.environment);
+  const std::vector<std::string> program(words.begin() + 1, words.end());
   if (job.sandbox && !descends_from(job.environment.at(kCheckVariable))) {
     const Protection protection(
         {.out = run.parent_path(), .trials = job.sandbox->private_dir, .command = program, .has_outside_peers = true});
@@ -53,7 +53,8 @@ void become_launched_rank(const std::vector<std::string>& words) {
     }
     protection.enter(job.sandbox->private_dir);
   }
-  process::exec_program(std::move(program));
+  errno = process::exec_program(program);
+  base::throw_errno("cannot start " + program.at(0));
 }
 
 }  // namespace rankwise::check

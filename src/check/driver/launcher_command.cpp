@@ -9,6 +9,7 @@
 #include <sstream>
 
 #include "base/error.hpp"
+#include "base/integers.hpp"
 
 namespace rankwise::check {
 namespace {
@@ -152,7 +153,7 @@ std::optional<LauncherCommand> LauncherCommand::read(const Words& command) {
   }
   const Step& first = launcher.steps_.front();
   const bool needs_other_hosts = std::ranges::any_of(first.options, [&](const Option& option) {
-    return (is_in(kSyntax.at(first.name).hosts, option.name) && std::strtol(option.value.c_str(), nullptr, 10) > 1) ||
+    return (is_in(kSyntax.at(first.name).hosts, option.name) && base::leading_integer(option.value) > 1) ||
            (first.name == "deepspeed" &&
             (is_in(" H hostfile ", option.name) || option.value.find('@') != std::string::npos));
   });
@@ -172,7 +173,7 @@ int LauncherCommand::ranks() const {
     int count = step.name == "torchrun" ? 1 : 0;
     for (const Option& option : step.options) {
       if (is_in(kSyntax.at(step.name).counts, option.name)) {
-        count = static_cast<int>(std::strtol(option.value.c_str(), nullptr, 10));
+        count = base::leading_integer(option.value);
       } else if (step.name == "deepspeed" && is_in(" i include ", option.name)) {
         count = static_cast<int>(slots_in(option.value).size());
       }

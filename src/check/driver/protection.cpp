@@ -6,6 +6,7 @@
 #include <algorithm>
 
 #include "base/host.hpp"
+#include "process/rank_environment.hpp"
 #include "process/sandbox/landlock.hpp"
 #include "process/sandbox/mounts.hpp"
 #include "process/sandbox/private_view.hpp"
@@ -125,9 +126,7 @@ std::map<std::string, std::string> Protection::environment(const fs::path& priva
 }
 
 void Protection::enter(const fs::path& private_dir) const {
-  for (const auto& [name, value] : environment(private_dir)) {
-    setenv(name.c_str(), value.c_str(), 1);
-  }
+  process::set_variables(environment(private_dir));
   if (const std::optional<process::SandboxPlan> sandbox = plan(private_dir)) {
     process::enter_sandbox(*sandbox);
   }

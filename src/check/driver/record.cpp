@@ -10,6 +10,7 @@
 #include "base/error.hpp"
 #include "check/driver/protection.hpp"
 #include "check/trace/writer.hpp"
+#include "failure/evidence/exit_status.hpp"
 #include "process/child.hpp"
 #include "process/outer_launcher.hpp"
 #include "process/program.hpp"
@@ -53,7 +54,7 @@ report::Report record_rank(const fs::path& python, const std::vector<std::string
   report::Report report{.verdict = report::Verdict::kOk, .notes = protection.notes(private_dir), .out = shown};
   if (WIFSIGNALED(status) || WEXITSTATUS(status) != 0) {
     report.verdict = report::Verdict::kFailed;
-    report.findings.push_back(process::ending_of(rank, status, world == 1));
+    report.findings.push_back(failure::ending_of(rank, status, world == 1));
   } else if (logs("rank-", ".jsonl") == 0) {
     report.verdict = report::Verdict::kInconclusive;
     report.reason = "the program called no torch.nn.Module, so nothing was recorded";

@@ -1,13 +1,12 @@
 #include "check/driver/run_monitor.hpp"
 
 #include <algorithm>
-#include <fstream>
 #include <set>
 
+#include "base/integers.hpp"
 #include "check/trace/reader.hpp"
 #include "check/trace/writer.hpp"
 #include "failure/blame/first_failure.hpp"
-#include "failure/evidence/exit_status.hpp"
 #include "failure/evidence/python_evidence.hpp"
 #include "failure/evidence/python_ranks.hpp"
 
@@ -15,46 +14,25 @@ namespace rankwise::check {
 
 namespace fs = std::filesystem;
 
-RunMonitor::RunMonitor(fs::path trace, bool watches_data, double stall_seconds, process::Job& job)
-    : trace_(std::move(trace)),
-      evidence_(trace_ / "evidence"),
-      stall_seconds_(stall_seconds),
-      launched_ranks_(job.ranks),
-      sees_idleness_(job.hang_seconds > 0),
-      audit_(evidence_) {
-  fs::create_directory(evidence_);
-  job.evidence = evidence_;
-  job.stop_file = evidence_ / "stop";
-  job.end_file = evidence_ / "end";
-  job.environment.merge(failure::evidence_environment(evidence_, watches_data));
-}
+RunMonitor::RunMonitor(fs::path trace, failure::LiveJob& job, const failure::MonitorOptions& options)
+    : trace_(std::move(trace)), job_(job), audit_(job.evidence()), monitor_(job, audit_, options) {}
 
-// A rank's output is in rank-R.log, and its events in rank-R-of-N.jsonl.
-void RunMonitor::note_growth(const fs::path& folder, std::string_view extension) {
+void RunMonitor::note_trace_growth() {
+  constexpr std::string_view kPrefix = "rank-";
   std::error_code gone;
-  for (const auto& entry : fs::directory_iterator(folder, gone)) {
+  for (const auto& entry : fs::directory_iterator(trace_, gone)) {
     const std::string name = entry.path().filename();
-    const std::uintmax_t size = name.starts_with("rank-") && name.ends_with(extension) ? entry.file_size(gone) : 0;
-    if (size > 0 && std::exchange(sizes_[entry.path()], size) != size) {
-      still_polls_ = extension == ".log" ? still_polls_ : 0;
-      const bool is_mixed = extension == ".log" && audit_.world() > launched_ranks_;
-      stall_.note_output(
-          is_mixed ? failure::StallClock::kAnyRank : static_cast<int>(std::strtol(&name[5], nullptr, 10)), now_);
+    const std::uintmax_t size = name.starts_with(kPrefix) && name.ends_with(".jsonl") ? entry.file_size(gone) : 0;
+    if (size > 0 && std::exchange(log_sizes_[entry.path()], size) != size) {
+      last_change_ = monitor_.now();
+      monitor_.note_progress(base::leading_integer(name.substr(kPrefix.size())));
     }
   }
 }
 
-bool RunMonitor::has_stalled() {
-  note_growth(trace_ / "logs", ".log");
-  note_growth(trace_, ".jsonl");
-  failure::Waits waits = audit_.waits();
-  std::erase_if(waits, [](const auto& entry) { return entry.second.failed; });
-  return stall_seconds_ > 0 && (!waits.empty() || !sees_idleness_) && stall_.stalled_for(waits, now_) >= stall_seconds_;
-}
-
 bool RunMonitor::waits_for_stopped_rank() const {
   std::set<int> awaited;
-  for (const auto& [rank, wait] : audit_.waits()) {
+  for (const auto& [rank, wait] : monitor_.waits()) {
     awaited.insert(wait.awaited.begin(), wait.awaited.end());
   }
   return !awaited.empty() && std::ranges::all_of(awaited, [&](int rank) {
@@ -63,51 +41,65 @@ bool RunMonitor::waits_for_stopped_rank() const {
   });
 }
 
-void RunMonitor::poll() {
-  constexpr int kPollsBetweenLooks = 50;
-  constexpr int kPollsForLatecomers = 10;
-  constexpr double kLongestPause = 1;  // Time in which the check itself was suspended does not count.
-  const auto time = std::chrono::steady_clock::now();
-  now_ += std::min(std::chrono::duration<double>(time - last_poll_.value_or(time)).count(), kLongestPause);
-  last_poll_ = time;
-  quiet_polls_ = audit_.poll() ? 0 : quiet_polls_ + 1;
-  if (quiet_polls_ == 0) {
-    stall_.note_call(now_);
+// Ranks whose calls disagree would wait until the hang timeout, and so would one that needs a stopped rank. After any
+// other fault the run goes on, so that the first wrong tensor can be named.
+bool RunMonitor::cannot_go_on() {
+  constexpr double kLatecomerSeconds = 1;
+  constexpr double kStillSeconds = 5;
+  note_trace_growth();
+  if (std::min(monitor_.seconds_without_calls(), monitor_.now() - last_change_) >= kStillSeconds) {
+    last_change_ = monitor_.now();
+    return waits_for_stopped_rank();
   }
-  still_polls_ = quiet_polls_ == 0 ? 0 : still_polls_ + 1;
-  // Ranks whose calls disagree would wait until the hang timeout, and so would one that needs a stopped rank. After
-  // any other fault the run goes on, so that the first wrong tensor can be named.
-  if (has_stalled() || (quiet_polls_ == kPollsForLatecomers && audit_.has_fault(report::Cause::kCollective)) ||
-      (still_polls_ > 0 && still_polls_ % kPollsBetweenLooks == 0 && waits_for_stopped_rank())) {
-    const std::ofstream created(evidence_ / "stop");
-  }
+  return monitor_.seconds_without_calls() >= kLatecomerSeconds && audit_.has_fault(report::Cause::kCollective);
 }
 
-void RunMonitor::end_run() const { const std::ofstream created(evidence_ / "end"); }
-
-RunMonitor::Outcome RunMonitor::conclude(const process::JobResult& result) {
-  const auto is_clean = [](const process::RankExit& exit) { return exit.exit_code == 0 && exit.signal == 0; };
-  const bool reached_end = result.ended_on_request || std::ranges::all_of(result.ranks, is_clean);
-  // Ranks that the recorder has stopped did not finish, so their ends are left unknown.
-  failure::JobStatus story;
-  if (!reached_end) {
-    story = failure::status_of_exit(result);
-    failure::add_python_evidence(evidence_, story);
-  }
-  audit_.conclude(story);
-  if (reached_end && !result.ended_on_request) {
-    if (const auto spawned = failure::crashed_spawned_ranks(evidence_, launched_ranks_)) {
-      return {.failure = failure::first_failure(*spawned).at(0), .watched = {}};
+RunMonitor::Outcome RunMonitor::watch(const std::function<bool()>& is_enough) {
+  constexpr double kPollSeconds = 0.1;
+  const fs::path end_request = job_.evidence() / "end";
+  bool has_enough = false;
+  double next_poll = 0;
+  const failure::Ending ending = monitor_.watch([&]() -> std::optional<failure::Ending> {
+    if (monitor_.now() >= next_poll) {
+      next_poll = monitor_.now() + kPollSeconds;
+      has_enough = is_enough();
+      if (cannot_go_on()) {
+        return failure::Ending::kHung;
+      }
     }
+    return has_enough || fs::exists(end_request) ? std::optional(failure::Ending::kFinished) : std::nullopt;
+  });
+  // A rank may have made its request and exited at once, which its parent may take for a failure.
+  return conclude(ending, has_enough || fs::exists(end_request));
+}
+
+RunMonitor::Outcome RunMonitor::conclude(failure::Ending ending, bool was_cut_short) {
+  Outcome outcome{.processes = job_.status()};
+  outcome.processes.hung = ending == failure::Ending::kHung;
+  const bool reached_end = was_cut_short || ending == failure::Ending::kFinished;
+  // Ranks that the recorder has stopped did not finish, so in a run that reached its end their ends stay unknown.
+  failure::JobStatus status;
+  if (!reached_end) {
+    if (!job_.all_ended()) {
+      failure::ask_python_ranks(job_.evidence(), outcome.processes.hung);
+    }
+    failure::add_python_evidence(job_.evidence(), status = outcome.processes);
   }
-  if (reached_end && !audit_.has_fault(report::Cause::kCollective)) {
-    return {.failure = std::nullopt,
-            .watched = {.fault = story.fault, .notes = audit_.notes(), .last_exchange = audit_.last_exchange()}};
+  audit_.conclude(status);
+  outcome.watched.last_exchange = audit_.last_exchange();
+  const auto spawned = reached_end && !was_cut_short
+                           ? failure::crashed_spawned_ranks(job_.evidence(), outcome.processes.world)
+                           : std::nullopt;
+  if (spawned) {
+    outcome.failure = failure::first_failure(*spawned).at(0);
+  } else if (reached_end && !audit_.has_fault(report::Cause::kCollective)) {
+    outcome.watched.fault = status.fault;
+    outcome.watched.notes = audit_.notes();
+  } else {
+    const std::vector<report::Finding> findings = failure::first_failure(status);
+    outcome.failure = findings.empty() ? failure::first_failure(outcome.processes).at(0) : findings.front();
   }
-  const std::vector<report::Finding> findings = failure::first_failure(story);
-  return {
-      .failure = findings.empty() ? failure::first_failure(failure::status_of_exit(result)).at(0) : findings.front(),
-      .watched = {.last_exchange = audit_.last_exchange()}};
+  return outcome;
 }
 
 }  // namespace rankwise::check

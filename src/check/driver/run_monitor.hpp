@@ -1,53 +1,41 @@
 #pragma once
 
-#include <chrono>
 #include <filesystem>
 #include <map>
-#include <optional>
 
 #include "check/driver/watched.hpp"
-#include "failure/blame/stall_clock.hpp"
-#include "failure/collectives/call_audit.hpp"
-#include "process/job.hpp"
+#include "failure/run/job_monitor.hpp"
 
 namespace rankwise::check {
 
-/// Follows the collectives and the progress of one run of a check, and has the run ended when it cannot go on.
+/// What a check adds to the monitoring of any job: a growing trace counts as progress, the recorder may ask for the
+/// run's end, and ranks must not wait for one that the recorder has stopped.
 class RunMonitor {
  public:
-  /// Adds the evidence folder in `trace` to `job`. A noise run changes buffers on purpose, so it has no `watches_data`.
-  /// `stall_seconds` is how long ranks may wait for one that shows no progress, however busy it is. 0 is for ever.
-  RunMonitor(std::filesystem::path trace, bool watches_data, double stall_seconds, process::Job& job);
-
-  /// Call it about ten times a second.
-  void poll();
-
-  /// Ends the run with no failure.
-  void end_run() const;
+  RunMonitor(std::filesystem::path trace, failure::LiveJob& job, const failure::MonitorOptions& options);
 
   struct Outcome {
     std::optional<report::Finding> failure;
     Watched watched;
+    failure::JobStatus processes;  ///< What their exits and output alone tell.
   };
-  Outcome conclude(const process::JobResult& result);
+
+  /// Returns when the run is over, or `is_enough`, which is called about ten times a second, says that it may end.
+  /// It ends no process.
+  Outcome watch(const std::function<bool()>& is_enough);
 
  private:
-  void note_growth(const std::filesystem::path& folder, std::string_view extension);
-  bool has_stalled();
+  void note_trace_growth();
   [[nodiscard]] bool waits_for_stopped_rank() const;
+  bool cannot_go_on();
+  Outcome conclude(failure::Ending ending, bool was_cut_short);
 
   std::filesystem::path trace_;
-  std::filesystem::path evidence_;
-  double stall_seconds_;
-  int launched_ranks_;
-  bool sees_idleness_;
+  failure::LiveJob& job_;
   failure::CallAudit audit_;
-  failure::StallClock stall_;
-  std::map<std::filesystem::path, std::uintmax_t> sizes_;
-  std::optional<std::chrono::steady_clock::time_point> last_poll_;
-  double now_ = 0;
-  int quiet_polls_ = 0;  // Since the last call.
-  int still_polls_ = 0;  // Since the last call or recorded event.
+  failure::JobMonitor monitor_;
+  std::map<std::filesystem::path, std::uintmax_t> log_sizes_;
+  double last_change_ = 0;  // When the trace last grew, or was last searched for stopped ranks.
 };
 
 }  // namespace rankwise::check

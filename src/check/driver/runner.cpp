@@ -3,12 +3,16 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <csignal>
 #include <cstdlib>
+#include <ranges>
 
 #include "check/driver/launched_rank.hpp"
 #include "check/driver/launcher_command.hpp"
 #include "check/driver/run_monitor.hpp"
 #include "check/trace/writer.hpp"
+#include "failure/evidence/python_ranks.hpp"
+#include "process/interrupt.hpp"
 #include "process/program.hpp"
 #include "process/sandbox/redirected_files.hpp"
 #include "process/sandbox/sandbox.hpp"
@@ -21,6 +25,7 @@ namespace fs = std::filesystem;
 constexpr double kIdleSeconds = 120;
 // One rank may prepare data or compile in silence while the others wait. NCCL's own watchdog allows this long.
 constexpr double kBusySeconds = 600;
+constexpr double kFailureGraceSeconds = 1;
 constexpr double kLauncherEndingSeconds = 5;
 
 bool uses_srun(const std::vector<std::string>& command) {
@@ -52,16 +57,14 @@ std::map<std::string, std::string> server_environment(process::Workspace& worksp
   return environment;
 }
 
-void throw_if_recorder_failed(const process::JobResult& result) {
-  constexpr std::string_view kLead = "\nrankwise: ";
-  for (const process::RankExit& exit : result.ranks) {
-    if (const size_t at = exit.log_tail.rfind(kLead); at != std::string::npos && exit.exit_code == kRecorderFailed) {
-      const std::string message = exit.log_tail.substr(at + kLead.size());
-      throw base::Error(message.substr(0, message.find('\n')));
+void throw_if_recorder_failed(const failure::JobStatus& job) {
+  constexpr std::string_view kLead = "rankwise: ";
+  for (const failure::RankStatus& rank : job.ranks) {
+    for (const std::string& line : rank.last_lines | std::views::reverse) {
+      if (rank.end == failure::RankStatus::End::kExited && rank.status == kRecorderFailed && line.starts_with(kLead)) {
+        throw base::Error(line.substr(kLead.size()));
+      }
     }
-  }
-  if (!result.error.empty()) {
-    throw base::Error(result.error);
   }
 }
 
@@ -101,32 +104,50 @@ Recording Runner::record(const std::string& name, const Subject& subject, Record
   begin_trace(settings.out, {.command = subject.command, .steps = settings.steps, .noise_seed = settings.noise_seed});
   const fs::path private_dir = settings.out / "private";
   const bool uses_daemons = launcher && launcher->uses_daemons();
-  process::Job job{.command = subject.command,
-                   .ranks = subject.ranks,
-                   .environment = protection_.environment(private_dir),
-                   .log_dir = settings.out / "logs",
-                   .sandbox = protection_.plan(private_dir),
-                   // The processor time of ranks that a daemon starts cannot be seen from here.
-                   .hang_seconds = uses_daemons ? 0 : hang_seconds_.value_or(kIdleSeconds),
-                   .ending_seconds = uses_daemons ? kLauncherEndingSeconds : 0};
-  fs::create_directory(job.log_dir);
-  job.environment.insert(environment_.begin(), environment_.end());
-  job.environment[kSettingsVariable] = to_text(settings);
-  job.environment["PYTHONUNBUFFERED"] = "1";
-  RunMonitor monitor(settings.out, settings.noise_seed == 0, hang_seconds_.value_or(kBusySeconds), job);
+  const std::string activity =
+      fmt::format("running {}{}", name,
+                  subject.ranks == 0 ? "" : fmt::format(" on {} rank{}", subject.ranks, subject.ranks == 1 ? "" : "s"));
+  failure::JobSetup setup{.job = {.command = subject.command,
+                                  .ranks = subject.ranks,
+                                  .environment = protection_.environment(private_dir),
+                                  .sandbox = protection_.plan(private_dir),
+                                  .merges_output = true},
+                          .server = &server_,
+                          .poll = [&] { progress_(activity); },
+                          .evidence = settings.out / "evidence",
+                          .logs = settings.out / "logs",
+                          .catches_crashes = false};
+  fs::create_directory(setup.evidence);
+  fs::create_directory(setup.logs);
+  process::Environment& environment = setup.job.environment;
+  environment.insert(environment_.begin(), environment_.end());
+  environment[kSettingsVariable] = to_text(settings);
+  environment["PYTHONUNBUFFERED"] = "1";
+  // A noise run changes the buffers of collectives on purpose, so their data is not watched.
+  environment.merge(failure::evidence_environment(setup.evidence, settings.noise_seed == 0));
   if (uses_daemons) {
-    job.command = launcher->with_wrapper(prepare_launched_ranks(job, settings.out));
+    setup.job.command = launcher->with_wrapper(prepare_launched_ranks(setup.job, settings.out));
   }
 
-  const std::string ranks =
-      subject.ranks == 0 ? "" : fmt::format(" on {} rank{}", subject.ranks, subject.ranks == 1 ? "" : "s");
-  const process::JobResult result = server_.run(job, [&] {
-    progress_(fmt::format("running {}{}", name, ranks));
-    monitor.poll();
-    if (is_enough && is_enough(settings.out)) {
-      monitor.end_run();
-    }
-  });
+  failure::LiveJob job(std::move(setup));
+  RunMonitor monitor(settings.out, job,
+                     {.idle_seconds = hang_seconds_.value_or(kIdleSeconds),
+                      .stall_seconds = hang_seconds_.value_or(kBusySeconds),
+                      .grace_seconds = kFailureGraceSeconds,
+                      .sees_ranks = !uses_daemons});
+  // Only the launcher can end the ranks that its daemons have started.
+  const auto end_job = [&] { uses_daemons ? job.end(SIGTERM, kLauncherEndingSeconds) : job.end(SIGKILL, 0); };
+  RunMonitor::Outcome outcome;
+  try {
+    outcome = monitor.watch([&] {
+      progress_(activity);
+      return is_enough && is_enough(settings.out);
+    });
+  } catch (const process::Interrupted&) {
+    end_job();
+    throw;
+  }
+  end_job();
   process::remove_shared_memory(private_dir);
   for (const std::string& note : protection_.notes(private_dir)) {
     if (std::ranges::count(notes_, note) == 0) {
@@ -136,9 +157,11 @@ Recording Runner::record(const std::string& name, const Subject& subject, Record
   if (settings.noise_seed != 0) {  // Whatever it saved holds perturbed numbers.
     process::remove_tree(private_dir);
   }
-  throw_if_recorder_failed(result);
-  auto [failure, watched] = monitor.conclude(result);
-  Recording recording{.runs = {}, .failure = std::move(failure), .excuse = {}, .watched = std::move(watched)};
+  throw_if_recorder_failed(outcome.processes);
+  if (!job.log_error().empty()) {
+    throw base::Error(job.log_error());
+  }
+  Recording recording{.failure = std::move(outcome.failure), .watched = std::move(outcome.watched)};
   if (!recording.failure) {
     recording.runs = read_trace(settings.out);
     return recording;

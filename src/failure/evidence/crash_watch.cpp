@@ -9,10 +9,12 @@
 #include <algorithm>
 #include <cstdlib>
 
+#include "base/clock.hpp"
+#include "base/descriptor.hpp"
 #include "base/host.hpp"
+#include "base/proc.hpp"
 #include "failure/evidence/crash_notice.hpp"
-#include "process/channel.hpp"
-#include "process/process_facts.hpp"
+#include "process/process_tree.hpp"
 
 // The library travels inside the command and is served from memory, so it needs no place that allows execution.
 asm(".pushsection .rodata\n"
@@ -28,6 +30,7 @@ namespace {
 // When many ranks crash together, the first few stacks tell the story, and the rest must not delay it.
 constexpr double kUnwindingSeconds = 0.25;
 constexpr double kBurstSeconds = 2;
+constexpr const char* kCrashLibraryVariable = "RANKWISE_CRASH_LIBRARY";
 
 std::string joined(const std::string& first, const std::string& second) {
   return first + (first.empty() || second.empty() ? "" : ":") + second;
@@ -49,7 +52,7 @@ std::optional<int> rank_of(pid_t process, const std::vector<process::RankProcess
         rank != ranks.end() && !rank->status) {
       return static_cast<int>(rank - ranks.begin());
     }
-    process = process::facts_of(process).parent;
+    process = base::status_of(process).parent;
     if (!process::is_wrapper(process)) {
       return std::nullopt;
     }
@@ -59,9 +62,9 @@ std::optional<int> rank_of(pid_t process, const std::vector<process::RankProcess
 }  // namespace
 
 CrashWatch::CrashWatch() {
-  process::Channel pipe = process::make_pipe();
-  notices_ = std::move(pipe.ours);
-  notices_writer_ = std::move(pipe.theirs);
+  base::Channel pipe = base::make_pipe();
+  notices_ = std::move(pipe.parent);
+  notices_writer_ = std::move(pipe.child);
   fcntl(notices_.get(), F_SETFL, O_NONBLOCK);
   if (base::variable("RANKWISE_NO_PRELOAD") == "1") {
     return;
@@ -69,19 +72,29 @@ CrashWatch::CrashWatch() {
   library_ = base::Descriptor(memfd_create("rankwise-crash-handler", MFD_CLOEXEC));
   const auto size = reinterpret_cast<std::uintptr_t>(&rankwise_crash_handler_end) -
                     reinterpret_cast<std::uintptr_t>(&rankwise_crash_handler);
-  if (syscall(SYS_write, library_.get(), &rankwise_crash_handler, size) == static_cast<ssize_t>(size) &&
-      can_be_loaded(path_of(library_))) {
-    environment_ = {{"LD_PRELOAD", joined(base::variable("LD_PRELOAD"), path_of(library_))},
-                    {kCrashPipeVariable, path_of(notices_writer_)},
-                    // The library defines no symbol, so it may come before AddressSanitizer's.
-                    {"ASAN_OPTIONS", joined("verify_asan_link_order=0", base::variable("ASAN_OPTIONS"))}};
+  if (syscall(SYS_write, library_.get(), &rankwise_crash_handler, size) != static_cast<ssize_t>(size) ||
+      !can_be_loaded(path_of(library_))) {
+    library_.reset();
   }
 }
 
-void CrashWatch::load_here() const {
-  if (const auto pipe = environment_.find(kCrashPipeVariable); pipe != environment_.end()) {
-    setenv(kCrashPipeVariable, pipe->second.c_str(), 1);
-    dlopen(path_of(library_).c_str(), RTLD_NOW);
+process::Environment CrashWatch::environment(bool are_forks) const {
+  if (!library_) {
+    return {};
+  }
+  if (are_forks) {
+    return {{kCrashPipeVariable, path_of(notices_writer_)}, {kCrashLibraryVariable, path_of(library_)}};
+  }
+  return {{kCrashPipeVariable, path_of(notices_writer_)},
+          {"LD_PRELOAD", joined(base::variable("LD_PRELOAD"), path_of(library_))},
+          // The library defines no symbol, so it may come before AddressSanitizer's.
+          {"ASAN_OPTIONS", joined("verify_asan_link_order=0", base::variable("ASAN_OPTIONS"))}};
+}
+
+void load_crash_handler() {
+  if (const std::string library = base::variable(kCrashLibraryVariable); !library.empty()) {
+    unsetenv(kCrashLibraryVariable);
+    dlopen(library.c_str(), RTLD_NOW);
   }
 }
 

@@ -22,11 +22,9 @@ class CrashWatch {
  public:
   CrashWatch();
 
-  /// The variables that preload it. Empty where that cannot be done, or RANKWISE_NO_PRELOAD is 1.
-  [[nodiscard]] const std::map<std::string, std::string>& environment() const { return environment_; }
-
-  /// Loads it into a forked rank, for the fatal signals that have no handler there.
-  void load_here() const;
+  /// The variables that bring the handler into ranks that execute a program, or that are forks of a server. Empty where
+  /// that cannot be done, or RANKWISE_NO_PRELOAD is 1.
+  [[nodiscard]] process::Environment environment(bool are_forks) const;
 
   /// Readable when `update` has work.
   [[nodiscard]] int descriptor() const { return notices_.get(); }
@@ -41,9 +39,11 @@ class CrashWatch {
   base::Descriptor library_;
   base::Descriptor notices_;
   base::Descriptor notices_writer_;  // Held so that the pipe never reads as closed.
-  std::map<std::string, std::string> environment_;
   std::map<int, Crash> crashes_;
   double busy_since_ = 0;
 };
+
+/// In a rank that a server has forked: loads the handler, if the job has one, for the fatal signals that have no other.
+void load_crash_handler();
 
 }  // namespace rankwise::failure

@@ -1,8 +1,12 @@
 #include "failure/evidence/exit_status.hpp"
 
+#include <fmt/format.h>
+#include <sys/wait.h>
+
 #include <algorithm>
 #include <csignal>
 
+#include "failure/blame/first_failure.hpp"
 #include "failure/blame/stack_dump.hpp"
 #include "failure/blame/traceback.hpp"
 
@@ -30,7 +34,7 @@ std::optional<RankError> uncaught_exception_in(const std::vector<std::string>& l
   return std::nullopt;
 }
 
-std::optional<RankError> complaint_in(const std::vector<std::string>& lines, const process::RankExit& exit) {
+std::optional<RankError> error_in(const std::vector<std::string>& lines, const RankExit& exit) {
   // Python exits with 1 on an uncaught exception. After any other end, only a recent traceback is evidence.
   const std::optional<Traceback> traceback = last_traceback(lines);
   const bool is_recent = traceback && (exit.exit_code == 1 || traceback->lines_after <= kRecentLines);
@@ -51,7 +55,7 @@ std::optional<RankError> complaint_in(const std::vector<std::string>& lines, con
 }
 
 // From a program that has enabled faulthandler for itself.
-std::vector<std::string> crash_stack_in(const std::vector<std::string>& lines, const process::RankExit& exit) {
+std::vector<std::string> crash_stack_in(const std::vector<std::string>& lines, const RankExit& exit) {
   const std::vector<StackDump> dumps = stack_dumps(lines);
   const bool is_of_this_end = !dumps.empty() && exit.signal != 0 && dumps.back().fatal_signal == exit.signal;
   return is_of_this_end ? telling_stack(dumps.back()) : std::vector<std::string>{};
@@ -59,24 +63,28 @@ std::vector<std::string> crash_stack_in(const std::vector<std::string>& lines, c
 
 }  // namespace
 
-RankStatus status_of_exit(const process::RankExit& exit) {
+RankStatus status_of_exit(const RankExit& exit) {
   using End = RankStatus::End;
   const std::vector<std::string> lines = clean_lines(exit.log_tail);
   return {.rank = exit.rank,
           .end = exit.ended_by_launcher ? End::kAlive : (exit.signal != 0 ? End::kSignalled : End::kExited),
           .status = exit.signal != 0 ? exit.signal : exit.exit_code,
           .ended = exit.seconds,
-          .error = complaint_in(lines, exit),
+          .error = error_in(lines, exit),
           .python_stack = crash_stack_in(lines, exit),
           .last_lines = {lines.end() - static_cast<std::ptrdiff_t>(std::min(lines.size(), kKeptLines)), lines.end()}};
 }
 
-JobStatus status_of_exit(const process::JobResult& result) {
-  JobStatus job{.world = static_cast<int>(result.ranks.size()), .hung = result.hung};
-  for (const process::RankExit& exit : result.ranks) {
-    job.ranks.push_back(status_of_exit(exit));
-  }
-  return job;
+void RankExit::set_wait_status(int status) {
+  exit_code = WIFEXITED(status) ? WEXITSTATUS(status) : 0;
+  signal = WIFSIGNALED(status) ? WTERMSIG(status) : 0;
+}
+
+report::Finding ending_of(int rank, int status, bool is_culprit) {
+  return {.cause = WIFSIGNALED(status) ? report::Cause::kSignal : report::Cause::kExit,
+          .ranks = is_culprit ? std::vector{rank} : std::vector<int>{},
+          .summary = WIFSIGNALED(status) ? fmt::format("rank {} was killed by {}", rank, signal_name(WTERMSIG(status)))
+                                         : fmt::format("rank {} exited with {}", rank, WEXITSTATUS(status))};
 }
 
 }  // namespace rankwise::failure

@@ -6,7 +6,8 @@
 #include <cstdlib>
 #include <fstream>
 
-#include "process/channel.hpp"
+#include "base/descriptor.hpp"
+#include "base/integers.hpp"
 
 namespace rankwise::failure {
 namespace {
@@ -62,9 +63,9 @@ void MemoryKills::update(double now) {
   }
   std::erase_if(rises_, [&](double time) { return now - time > kRecentSeconds; });
   constexpr std::string_view kLead = "Killed process ";
-  for (std::string text; kernel_log_ && !(text = process::read_some(kernel_log_.get())).empty();) {
+  for (std::string text; kernel_log_ && !(text = base::read_some(kernel_log_.get())).empty();) {
     for (size_t at = text.find(kLead); at != std::string::npos; at = text.find(kLead, at + 1)) {
-      logged_[static_cast<pid_t>(std::strtol(&text[at + kLead.size()], nullptr, 10))] = now;
+      logged_[base::leading_integer(std::string_view(text).substr(at + kLead.size()))] = now;
     }
   }
   std::erase_if(logged_, [&](const auto& entry) { return now - entry.second > kRecentSeconds; });

@@ -9,6 +9,7 @@
 #include <sstream>
 
 #include "base/error.hpp"
+#include "base/integers.hpp"
 #include "base/json_lines.hpp"
 #include "failure/blame/stack_dump.hpp"
 #include "failure/blame/traceback.hpp"
@@ -30,8 +31,9 @@ bool is_consequence(const Raised& raised) { return raised.error.kind >= RankErro
 std::optional<int> remote_rank_in(const std::string& text) {
   constexpr std::string_view kLead = "On WorkerInfo(id=";
   const size_t at = text.rfind(kLead);
-  return at == std::string::npos ? std::nullopt
-                                 : std::optional(static_cast<int>(std::strtol(&text[at + kLead.size()], nullptr, 10)));
+  return at == std::string::npos
+             ? std::nullopt
+             : std::optional(base::leading_integer(std::string_view(text).substr(at + kLead.size())));
 }
 
 int rank_in(const json& event) {

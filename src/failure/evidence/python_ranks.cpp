@@ -13,8 +13,8 @@
 #include <sstream>
 #include <thread>
 
+#include "base/proc.hpp"
 #include "process/package_file.hpp"
-#include "process/process_facts.hpp"
 #include "process/program.hpp"
 
 namespace rankwise::failure {
@@ -25,42 +25,20 @@ using namespace std::chrono_literals;
 
 fs::path boot_folder() { return process::package_file("_launch/boot/sitecustomize.py").parent_path(); }
 
-std::string first_line(const fs::path& file) {
-  std::string line;
-  std::getline(std::ifstream(file), line);
-  return line;
-}
-
-/// The state in /proc of the very process that wrote this evidence, or 'X' if it is gone or was on another host.
+// The state in /proc of the very process that wrote the evidence, or 'X' if it is gone or was on another host.
 char state_of(const PythonProcess& process) {
-  constexpr int kFieldsBeforeStart = 18;
-  const std::string stat = first_line(fmt::format("/proc/{}/stat", process.pid));
-  std::istringstream fields(stat.substr(stat.rfind(')') + 1));
-  char state = 'X';
-  std::string start;
-  fields >> state;
-  for (int i = 0; i <= kFieldsBeforeStart; ++i) {
-    fields >> start;
-  }
+  std::string boot;
+  std::ifstream("/proc/sys/kernel/random/boot_id") >> boot;
+  const base::ProcStat stat = base::stat_of(process.pid);
   std::error_code absent;
-  const std::string identity = fmt::format("{} {} {}", first_line("/proc/sys/kernel/random/boot_id"),
-                                           fs::read_symlink("/proc/self/ns/pid", absent).string(), start);
-  return identity == process.identity ? state : 'X';
+  const std::string pid_namespace = fs::read_symlink("/proc/self/ns/pid", absent);
+  return fmt::format("{} {} {}", boot, pid_namespace, stat.start) == process.identity ? stat.state : 'X';
 }
 
-/// Whether it runs, and handles its signal, which would otherwise kill it.
+// Whether the process runs and handles the signal that asks for its stacks, which would otherwise kill it.
 bool can_answer(const PythonProcess& process) {
-  if (std::string_view("RSDt").find(state_of(process)) == std::string_view::npos || process.signal < SIGRTMIN ||
-      process.signal > SIGRTMAX) {
-    return false;
-  }
-  std::ifstream status(fmt::format("/proc/{}/status", process.pid));
-  for (std::string line; std::getline(status, line);) {
-    if (line.starts_with("SigCgt:")) {
-      return ((std::strtoull(&line[7], nullptr, 16) >> static_cast<unsigned>(process.signal - 1)) & 1U) != 0;
-    }
-  }
-  return false;
+  return std::string_view("RSDt").find(state_of(process)) != std::string_view::npos && process.signal >= SIGRTMIN &&
+         process.signal <= SIGRTMAX && base::status_of(process.pid).handles(process.signal);
 }
 
 std::uintmax_t size_of(const fs::path& file) {
@@ -73,8 +51,8 @@ std::set<pid_t> polling_among(const std::vector<PythonProcess>& processes) {
   std::map<pid_t, std::int64_t> sleepers;
   for (int look = 0; look < 5 && processes.size() > 1; ++look) {
     for (const PythonProcess& process : processes) {
-      if (process::is_asleep(process.pid) && can_answer(process)) {
-        sleepers.try_emplace(process.pid, process::facts_of(process.pid).pauses);
+      if (base::is_asleep(process.pid) && can_answer(process)) {
+        sleepers.try_emplace(process.pid, base::status_of(process.pid).voluntary_switches);
       }
     }
     std::this_thread::sleep_for(1ms);
@@ -83,7 +61,7 @@ std::set<pid_t> polling_among(const std::vector<PythonProcess>& processes) {
   for (int look = 0; look < 25 && sleepers.size() > 1 && polling.size() < sleepers.size(); ++look) {
     std::this_thread::sleep_for(50ms);
     for (const auto& [pid, pauses] : sleepers) {
-      if (process::facts_of(pid).pauses > pauses) {
+      if (base::status_of(pid).voluntary_switches > pauses) {
         polling.insert(pid);
       }
     }

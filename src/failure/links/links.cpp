@@ -6,6 +6,7 @@
 #include <fstream>
 #include <nlohmann/json.hpp>
 
+#include "failure/evidence/exit_status.hpp"
 #include "failure/links/analysis.hpp"
 #include "failure/run/run.hpp"
 #include "process/child.hpp"
@@ -43,8 +44,7 @@ process::LaunchedAs find_place_in_job() {
 std::vector<report::Finding> run_one_rank(std::vector<std::string> command, int rank) {
   const int status = process::run_child(std::move(command), STDERR_FILENO);
   // One that exits may have lost the store to another rank's failure.
-  return status == 0 ? std::vector<report::Finding>{}
-                     : std::vector{process::ending_of(rank, status, WIFSIGNALED(status))};
+  return status == 0 ? std::vector<report::Finding>{} : std::vector{ending_of(rank, status, WIFSIGNALED(status))};
 }
 
 }  // namespace

@@ -1,4 +1,4 @@
-#include "failure/evidence/evidence_report.hpp"
+#include "failure/run/evidence_report.hpp"
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>

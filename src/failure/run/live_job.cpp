@@ -7,42 +7,28 @@
 #include <csignal>
 #include <cstdlib>
 
+#include "base/clock.hpp"
+#include "base/proc.hpp"
+#include "base/wait_status.hpp"
 #include "failure/evidence/exit_status.hpp"
-#include "failure/evidence/python_ranks.hpp"
 #include "process/interrupt.hpp"
-#include "process/process_facts.hpp"
 #include "process/process_tree.hpp"
-#include "process/program.hpp"
 
 namespace rankwise::failure {
 namespace {
 
-constexpr int kSignalBase = 128;
 constexpr int kStepMilliseconds = 10;
 constexpr double kFilterSeconds = 0.05;
 constexpr double kReapingSeconds = 1;
 // `timeout` signals its child and then its whole group, which is one request and not two.
 constexpr double kEchoSeconds = 0.02;
 
-process::Job plan_job(const RunOptions& options, const JobFolders& folders, const CrashWatch& crashes) {
-  process::Job job{.command = options.program, .ranks = options.ranks, .environment = options.environment};
-  if (options.ranks > 1 && std::getenv("OMP_NUM_THREADS") == nullptr) {
-    job.environment.emplace("OMP_NUM_THREADS", "1");
+std::unique_ptr<process::RankGroup> start_ranks(JobSetup& setup, const CrashWatch& crashes) {
+  if (setup.catches_crashes) {
+    setup.job.environment.merge(crashes.environment(setup.server != nullptr));
   }
-  if (options.body) {
-    job.environment.merge(evidence_settings(folders.evidence, options.watch));
-    job.body = [&](int rank) {
-      crashes.load_here();
-      return options.body(rank);
-    };
-    return job;
-  }
-  if (!options.python.empty() && process::is_python(job.command)) {
-    job.command.insert(job.command.begin(), {options.python.string(), "-u"});
-  }
-  job.environment.merge(evidence_environment(folders.evidence, options.watch));
-  job.environment.insert(crashes.environment().begin(), crashes.environment().end());
-  return job;
+  return setup.server != nullptr ? setup.server->start(setup.job, setup.poll)
+                                 : std::make_unique<process::RankGroup>(setup.job);
 }
 
 // A wrapper may outlive its program's crash and carry on, or report it as a shell does.
@@ -50,25 +36,26 @@ bool dies_of(const process::RankProcess& process, const Crash* crash) {
   if (crash == nullptr) {
     return false;
   }
-  return process.status ? process::shell_status(*process.status) == kSignalBase + crash->signal
+  return process.status ? base::shell_status(*process.status) == base::kShellSignalBase + crash->signal
                         : crash->process == process.pid;
 }
 
 }  // namespace
 
-LiveJob::LiveJob(const RunOptions& options, const JobFolders& folders)
-    : kept_(plan_job(options, folders, crashes_), folders.temporary),
-      relay_(kept_.ranks(), options.output, options.errors, folders.logs) {}
+LiveJob::LiveJob(JobSetup setup)
+    : evidence_(setup.evidence),
+      group_(start_ranks(setup, crashes_)),
+      relay_(group_->ranks(), setup.output, setup.errors, setup.logs) {}
 
 std::vector<int> LiveJob::step(int milliseconds) {
-  std::vector<int> printed = relay_.pump(milliseconds, {kept_.descriptor(), crashes_.descriptor()});
-  kept_.update();
+  std::vector<int> printed = relay_.pump(milliseconds, {group_->descriptor(), crashes_.descriptor()});
+  group_->update();
   crashes_.update(ranks());
   const double now = base::unix_seconds();
   for (int rank = 0; rank < std::ssize(ranks()); ++rank) {
     const process::RankProcess& process = ranks()[rank];
     // As a shell reports it, since a wrapper's child may be the one to be killed.
-    if (process.status && process::shell_status(*process.status) == kSignalBase + SIGKILL &&
+    if (process.status && base::shell_status(*process.status) == base::kShellSignalBase + SIGKILL &&
         !killed_for_memory_.contains(rank)) {
       killed_for_memory_[rank] = memory_kills_.evidence_for(process.pid, now);
     }
@@ -89,27 +76,26 @@ bool LiveJob::has_death() {
   return false;
 }
 
-JobStatus LiveJob::story() {
+JobStatus LiveJob::status() {
   step(0);
   relay_.catch_up();
-  const auto children = all_ended() ? std::map<pid_t, std::vector<pid_t>>{} : process::children_by_parent();
+  const auto children = all_ended() ? process::Children{} : process::children_by_parent();
   JobStatus job{.world = static_cast<int>(ranks().size())};
   for (int rank = 0; rank < job.world; ++rank) {
-    job.ranks.push_back(story_of_rank(rank, process::working_process(ranks()[rank].pid, children)));
+    job.ranks.push_back(status_of_rank(rank, process::working_process(ranks()[rank].pid, children)));
   }
   return job;
 }
 
-RankStatus LiveJob::story_of_rank(int rank, pid_t worker) {
-  process::RankProcess& process = kept_.ranks()[rank];
+RankStatus LiveJob::status_of_rank(int rank, pid_t worker) {
+  process::RankProcess& process = group_->ranks()[rank];
   const Crash* crash = dies_of(process, crashes_.of(rank)) ? crashes_.of(rank) : nullptr;
-  process::RankExit exit{.rank = rank, .seconds = process.ended, .log_tail = relay_.tail(rank)};
+  RankExit exit{.rank = rank, .seconds = process.ended, .log_tail = relay_.tail(rank)};
   if (crash != nullptr) {
     exit.signal = crash->signal;
     exit.seconds = crash->time;
   } else if (process.status) {
-    exit.exit_code = WIFEXITED(*process.status) ? WEXITSTATUS(*process.status) : 0;
-    exit.signal = WIFSIGNALED(*process.status) ? WTERMSIG(*process.status) : 0;
+    exit.set_wait_status(*process.status);
   } else {
     exit.ended_by_launcher = true;
     exit.seconds = base::unix_seconds();
@@ -120,8 +106,8 @@ RankStatus LiveJob::story_of_rank(int rank, pid_t worker) {
     story.native_stack = crash->stack.frames;
     note_obstacle(crash->stack.obstacle);
   } else if (!process.status) {
-    const process::ProcessFacts facts = process::facts_of(worker);
-    story.frozen = facts.is_stopped || process::facts_of(process.pid).is_stopped;
+    const base::ProcStatus facts = base::status_of(worker);
+    story.frozen = facts.is_stopped || base::status_of(process.pid).is_stopped;
     process.peak_memory = facts.peak_memory;  // A wrapper that is killed does not account for its child.
   }
   return story;
@@ -154,7 +140,7 @@ bool LiveJob::is_dumping_core() {
   for (int rank = 0; rank < std::ssize(ranks()); ++rank) {
     const Crash* crash = crashes_.of(rank);
     if (!ranks()[rank].status &&
-        process::facts_of(crash != nullptr ? crash->process : ranks()[rank].pid).is_dumping_core) {
+        base::status_of(crash != nullptr ? crash->process : ranks()[rank].pid).is_dumping_core) {
       return true;
     }
   }
@@ -167,10 +153,8 @@ std::vector<pid_t> LiveJob::wrapped_handlers_of(int signal) {
   const auto children = process::children_by_parent();
   for (const process::RankProcess& rank : ranks()) {
     if (rank.pid > 0 && !rank.status) {
-      std::ranges::copy_if(
-          process::wrapped_processes(rank.pid, children), std::back_inserter(handlers), [&](pid_t pid) {
-            return getpgid(pid) == rank.pid && ((process::facts_of(pid).handled_signals >> (signal - 1)) & 1U) != 0;
-          });
+      std::ranges::copy_if(process::wrapped_processes(rank.pid, children), std::back_inserter(handlers),
+                           [&](pid_t pid) { return getpgid(pid) == rank.pid && base::status_of(pid).handles(signal); });
     }
   }
   return handlers;
@@ -181,13 +165,13 @@ void LiveJob::ask_to_end(int signal, double seconds) {
   int interrupts = process::interrupts_received();
   const bool was_interrupted = interrupts > 0;
   std::vector<pid_t> handlers = wrapped_handlers_of(signal);
-  kept_.signal(signal);
-  kept_.signal(SIGCONT);
+  group_->signal(signal);
+  group_->signal(SIGCONT);
   bool has_explained = !was_interrupted;
   // SIGKILL would cut a core file off.
   while ((!all_ended() || !handlers.empty()) && (base::unix_seconds() < start + seconds || is_dumping_core())) {
     step(kStepMilliseconds);
-    std::erase_if(handlers, [](pid_t pid) { return process::facts_of(pid).parent == 0; });
+    std::erase_if(handlers, [](pid_t pid) { return base::status_of(pid).parent == 0; });
     const double waited = base::unix_seconds() - start;
     if (was_interrupted && waited < kEchoSeconds) {
       interrupts = process::interrupts_received();
@@ -209,12 +193,12 @@ void LiveJob::end(int signal, double seconds) {
        all_ended() && relay_.has_writers() && base::unix_seconds() < deadline;) {
     step(kStepMilliseconds);
   }
-  kept_.signal(SIGKILL);
+  group_->signal(SIGKILL);
   for (const double deadline = base::unix_seconds() + kReapingSeconds;
        !all_ended() && base::unix_seconds() < deadline;) {
     step(kStepMilliseconds);
   }
-  if (!kept_.end()) {
+  if (!group_->end()) {
     notes_.emplace_back("a process of the job has outlasted SIGKILL, in a system call that cannot be interrupted");
   }
   const double patience = base::unix_seconds() + kReapingSeconds;
@@ -223,8 +207,8 @@ void LiveJob::end(int signal, double seconds) {
 
 std::vector<std::string> LiveJob::notes() const {
   std::vector<std::string> notes = notes_;
-  if (!relay_.trouble().empty()) {
-    notes.push_back(relay_.trouble());
+  if (!relay_.log_error().empty()) {
+    notes.push_back(relay_.log_error());
   }
   return notes;
 }

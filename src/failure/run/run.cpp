@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <csignal>
 
+#include "base/clock.hpp"
 #include "base/host.hpp"
 #include "failure/blame/first_failure.hpp"
 #include "failure/collectives/call_audit.hpp"
@@ -27,24 +28,38 @@ constexpr double kCheckpointSeconds = 30;  // As long as torchrun gives.
 constexpr double kUnwindingSecondsAtHang = 3;
 constexpr double kUnwindingSecondsAtDeath = 0.3;
 
-JobFolders make_folders(process::Workspace& workspace) {
-  JobFolders folders{.evidence = workspace.claim("evidence")};
-  fs::create_directory(folders.evidence);
+JobSetup set_up_job(const RunOptions& options, process::Workspace& workspace) {
+  JobSetup setup{.job = {.command = options.program, .ranks = options.ranks, .environment = options.environment},
+                 .server = options.server,
+                 .poll = options.poll,
+                 .evidence = workspace.claim("evidence"),
+                 .output = options.output,
+                 .errors = options.errors};
+  fs::create_directory(setup.evidence);
+  process::Job& job = setup.job;
   if (workspace.is_kept()) {
-    folders.logs = workspace.claim("logs");
-    fs::create_directory(folders.logs);
+    setup.logs = workspace.claim("logs");
+    fs::create_directory(setup.logs);
     write_evidence_manifest(workspace.claim("manifest.json").parent_path());
   } else {
-    folders.temporary = workspace.path();
+    job.temporary = workspace.path();
   }
-  return folders;
+  if (options.ranks > 1 && std::getenv("OMP_NUM_THREADS") == nullptr) {
+    job.environment.emplace("OMP_NUM_THREADS", "1");
+  }
+  if (!options.python.empty() && process::is_python(job.command)) {
+    job.command.insert(job.command.begin(), {options.python.string(), "-u"});
+  }
+  job.environment.merge(options.server != nullptr ? evidence_settings(setup.evidence, options.watch)
+                                                  : evidence_environment(setup.evidence, options.watch));
+  return setup;
 }
 
 // All of it is taken while the ranks still run, so that nothing which their ending causes is held against them.
 // `seen` gets what the processes alone tell.
 std::vector<report::Finding> gather_findings(LiveJob& job, CallAudit& audit, const fs::path& evidence, Ending ending,
                                              const RunOptions& options, JobStatus& seen) {
-  seen = job.story();
+  seen = job.status();
   seen.hung = ending == Ending::kHung || ending == Ending::kOverdue;
   if (!job.all_ended()) {
     ask_python_ranks(evidence, seen.hung);
@@ -97,24 +112,44 @@ void keep_records(const JobStatus& seen, double started, const fs::path& evidenc
   }
 }
 
-report::Report run_ranks(const RunOptions& options) {
-  process::catch_interrupts();
+}  // namespace
+
+report::Report run_job(const RunOptions& options) {
+  if (options.ranks < 1) {
+    throw base::Error(fmt::format("cannot start {} ranks; give at least 1", options.ranks));
+  }
+  const bool is_test = options.server != nullptr;
+  if (!is_test) {
+    process::require_program(options.program);
+    process::catch_interrupts();
+  }
   process::Workspace workspace(options.out);
-  const JobFolders folders = make_folders(workspace);
-  CallAudit audit(folders.evidence);
+
   const double started = base::unix_seconds();
-  LiveJob job(options, folders);
+  LiveJob job(set_up_job(options, workspace));
+  CallAudit audit(job.evidence());
+  JobMonitor monitor(job, audit,
+                     {.idle_seconds = options.hang_seconds,
+                      .stall_seconds = options.hang_seconds,
+                      .limit_seconds = options.limit_seconds,
+                      .grace_seconds = options.grace_seconds,
+                      .ends_at_fault = options.watch});
 
   report::Report report{.out = options.out};
   JobStatus seen;
   try {
-    const Ending ending = keep_vigil(job, audit, folders.evidence, options);
-    report.findings = gather_findings(job, audit, folders.evidence, ending, options, seen);
+    const Ending ending = monitor.watch([&] {
+      if (options.poll) {
+        options.poll();
+      }
+      return std::nullopt;
+    });
+    report.findings = gather_findings(job, audit, job.evidence(), ending, options, seen);
     if (ending == Ending::kFinished && !options.watch) {
       report.findings.clear();
     }
-    if (ending == Ending::kFinished && report.findings.empty() && !options.body) {
-      report.findings = findings_of_spawned_ranks(folders.evidence, options.ranks);
+    if (ending == Ending::kFinished && report.findings.empty() && !is_test) {
+      report.findings = findings_of_spawned_ranks(job.evidence(), options.ranks);
     }
     // The rank that the others happened to be waiting for is no culprit.
     if (ending == Ending::kOverdue && !report.findings.empty() && report.findings[0].cause == report::Cause::kHang) {
@@ -125,15 +160,15 @@ report::Report run_ranks(const RunOptions& options) {
         ending == Ending::kFinished && report.findings.empty() ? report::Verdict::kOk : report::Verdict::kFailed;
     job.end(SIGTERM, kTerminationSeconds);
   } catch (const process::Interrupted& interruption) {
-    seen = job.story();
-    job.end(interruption.signal, options.body ? kTerminationSeconds : kCheckpointSeconds);
+    seen = job.status();
+    job.end(interruption.signal, kCheckpointSeconds);
   }
   for (const process::RankProcess& rank : job.ranks()) {
     report.peak_memory.push_back(rank.peak_memory);
   }
   report.notes = job.notes();
   if (workspace.is_kept()) {
-    keep_records(seen, started, folders.evidence, report);
+    keep_records(seen, started, job.evidence(), report);
   }
   process::throw_if_interrupted();
 
@@ -145,7 +180,7 @@ report::Report run_ranks(const RunOptions& options) {
     std::ranges::copy(audit.notes(), std::back_inserter(report.notes));
   }
   // A multi-rank test is watched whether or not it makes any call.
-  if (options.watch && !options.body && report.verdict == report::Verdict::kOk && report.compared == 0) {
+  if (options.watch && !is_test && report.verdict == report::Verdict::kOk && report.compared == 0) {
     report.verdict = report::Verdict::kInconclusive;
     report.reason =
         "the job finished, but --watch could check no call; it sees those that Python ranks make through "
@@ -156,25 +191,6 @@ report::Report run_ranks(const RunOptions& options) {
                                 "a rank's part of the call was never waited for, or is no longer in its log"});
   }
   return report;
-}
-
-}  // namespace
-
-report::Report run_job(const RunOptions& options) {
-  if (options.ranks < 1) {
-    throw base::Error(fmt::format("cannot start {} ranks; give at least 1", options.ranks));
-  }
-  if (!options.body) {
-    process::require_program(options.program);
-    return run_ranks(options);
-  }
-  const process::CallersSignals signals;
-  RunOptions forked = options;
-  forked.body = [&](int rank) {
-    signals.restore();
-    return options.body(rank);
-  };
-  return run_ranks(forked);
 }
 
 }  // namespace rankwise::failure

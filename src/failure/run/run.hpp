@@ -11,6 +11,10 @@
 #include "failure/blame/rank_status.hpp"
 #include "report/report.hpp"
 
+namespace rankwise::process {
+class ForkServer;
+}
+
 namespace rankwise::failure {
 
 struct RunOptions {
@@ -28,10 +32,10 @@ struct RunOptions {
   int errors = STDERR_FILENO;
   /// Keeps the evidence and each rank's logs. Without it they go to a temporary folder that is always removed.
   std::filesystem::path out{};
-  /// Stands in for `program`: each rank is a fork of the caller that calls this, with its variables and output in place
-  /// and the caller's descriptors and signal handlers. It then flushes C's streams and leaves with the returned status,
-  /// without exit handlers. An exception that escapes ends it as one that escapes `main` does.
-  std::function<int(int rank)> body{};
+  /// Forks the ranks, and gets `program` as their job's command. The caller then keeps its signal handlers.
+  process::ForkServer* server = nullptr;
+  std::function<void()>
+      poll{};                  ///< Called several times a second. An exception from it ends the job and passes through.
   double limit_seconds = 0;    ///< The job counts as hung after this long, however busy it is. 0 sets no limit.
   double grace_seconds = 0.4;  ///< After a failure, how long the ranks that are not blocked have to show their part.
   /// Adds what the caller alone knows of the ranks, such as failed assertions, before the first failure is named.
@@ -42,7 +46,6 @@ struct RunOptions {
 ///
 /// Throws Error if the job cannot be started, and Interrupted after SIGINT, SIGTERM or SIGHUP, which are passed on to
 /// the ranks. However it ends, even if the caller is killed, no rank and no descendant of one is left.
-/// With a `body` the caller gets its signal handlers back, and may run further jobs, also after Interrupted.
 report::Report run_job(const RunOptions& options);
 
 }  // namespace rankwise::failure

@@ -4,9 +4,9 @@
 #include <ctime>
 #include <utility>
 
+#include "base/proc.hpp"
 #include "failure/blame/stall.hpp"
 #include "failure/evidence/native_stack.hpp"
-#include "process/process_facts.hpp"
 #include "process/process_tree.hpp"
 
 namespace rankwise::failure {
@@ -15,16 +15,14 @@ namespace {
 constexpr double kSamples = 8;
 constexpr double kIdleShare = 0.005;
 
-// With its living descendants'.
-double cpu_seconds_of(pid_t pid, const std::map<pid_t, std::vector<pid_t>>& children) {
-  clockid_t clock = 0;
-  timespec time{};
-  if (clock_getcpuclockid(pid, &clock) == 0) {
-    clock_gettime(clock, &time);
-  }
-  double seconds = static_cast<double>(time.tv_sec) + static_cast<double>(time.tv_nsec) / 1e9;
-  for (const pid_t child : children.contains(pid) ? children.at(pid) : std::vector<pid_t>{}) {
-    seconds += cpu_seconds_of(child, children);
+// The processor time of a process and its living descendants, to the nanosecond.
+double cpu_seconds_of(pid_t root, const process::Children& children) {
+  double seconds = 0;
+  for (const pid_t pid : process::process_tree(root, children)) {
+    timespec time{};
+    if (clockid_t clock = 0; clock_getcpuclockid(pid, &clock) == 0 && clock_gettime(clock, &time) == 0) {
+      seconds += static_cast<double>(time.tv_sec) + (static_cast<double>(time.tv_nsec) / 1e9);
+    }
   }
   return seconds;
 }
@@ -52,7 +50,7 @@ bool SpinDetector::looks_stuck(const std::vector<process::RankProcess>& ranks, d
     const double total = cpu_seconds_of(rank.pid, children);
     const double used = total - std::exchange(cpu_seconds_[rank.pid], total);
     const pid_t worker = process::working_process(rank.pid, children);
-    if (used >= 0 && used < kIdleShare * interval && !process::facts_of(worker).is_running) {
+    if (used >= 0 && used < kIdleShare * interval && !base::status_of(worker).is_running) {
       is_any_idle = true;
     } else {
       busy.push_back(worker);

@@ -8,8 +8,8 @@
 
 #include "base/error.hpp"
 #include "failure/evidence/evidence_folder.hpp"
-#include "failure/evidence/evidence_report.hpp"
 #include "failure/logs/module/entry.hpp"
+#include "failure/run/evidence_report.hpp"
 #include "process/package_file.hpp"
 
 namespace rankwise::failure {

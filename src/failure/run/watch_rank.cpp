@@ -17,16 +17,18 @@
 #include <random>
 #include <thread>
 
+#include "base/clock.hpp"
+#include "base/descriptor.hpp"
+#include "base/proc.hpp"
+#include "base/wait_status.hpp"
 #include "failure/evidence/evidence_folder.hpp"
 #include "failure/evidence/exit_status.hpp"
 #include "failure/evidence/memory_kills.hpp"
 #include "failure/evidence/python_ranks.hpp"
-#include "process/channel.hpp"
 #include "process/child.hpp"
-#include "process/process_facts.hpp"
-#include "process/process_tree.hpp"
+#include "process/output_relay.hpp"
 #include "process/program.hpp"
-#include "process/rank_group.hpp"
+#include "process/rank_environment.hpp"
 
 namespace rankwise::failure {
 namespace {
@@ -48,7 +50,7 @@ bool owns_terminal() {
 }
 
 // A program that wrote to a terminal still finds one, of the same size.
-process::Channel make_error_channel() {
+base::Channel make_error_channel() {
   winsize size{};
   termios modes{};
   base::Descriptor master(::ioctl(STDERR_FILENO, TIOCGWINSZ, &size) == 0 ? ::posix_openpt(O_RDWR | O_NOCTTY | O_CLOEXEC)
@@ -56,7 +58,7 @@ process::Channel make_error_channel() {
   const char* name = master && ::unlockpt(master.get()) == 0 ? ::ptsname(master.get()) : nullptr;
   base::Descriptor slave(name == nullptr ? -1 : ::open(name, O_RDWR | O_NOCTTY | O_CLOEXEC));
   if (!slave || ::tcgetattr(slave.get(), &modes) != 0) {
-    return process::make_pipe();
+    return base::make_pipe();
   }
   ::cfmakeraw(&modes);
   ::tcsetattr(slave.get(), TCSANOW, &modes);
@@ -99,7 +101,7 @@ class Recorder {
     }
     const double ended = base::unix_seconds();
     // Slurm signals every process of a step, so the program may have had its signal first.
-    if (!asked_ && asks_to_end(process::shell_status(status) - 128)) {
+    if (!asked_ && asks_to_end(base::shell_status(status) - 128)) {
       std::this_thread::sleep_for(std::chrono::milliseconds(kEchoMilliseconds));
     }
     child_has_ended_ = true;
@@ -108,7 +110,7 @@ class Recorder {
     }
     if (guard_ > 0) {
       ::kill(guard_, SIGKILL);
-      process::wait_for(guard_);
+      base::wait_for(guard_);
     }
     record_.peak_memory = std::int64_t{usage.ru_maxrss} * 1024;
     note_end(status, ended);
@@ -122,32 +124,21 @@ class Recorder {
       command.insert(command.begin(), options_.python);
     }
     const auto environment = evidence_environment(record_.folder, true);
-    process::Channel errors = make_error_channel();
+    base::Channel errors = make_error_channel();
     const sigset_t before = block_signals();
     const pid_t parent = ::getpid();
-    child_ = ::fork();
-    if (child_ < 0) {
-      base::throw_errno("cannot start " + command[0]);
-    }
-    if (child_ == 0) {
-      try {
-        ::prctl(PR_SET_PDEATHSIG, SIGKILL);
-        if (is_apart_) {
-          ::setpgid(0, 0);
-        }
-        ::dup2(options_.keep_stdout_free ? STDERR_FILENO : STDOUT_FILENO, STDOUT_FILENO);
-        ::dup2(errors.theirs.get(), STDERR_FILENO);
-        std::ranges::for_each(environment,
-                              [](const auto& entry) { ::setenv(entry.first.c_str(), entry.second.c_str(), 1); });
-        sigprocmask(SIG_SETMASK, &before, nullptr);
-        process::exec_program(command);
-      } catch (const std::exception& failure) {
-        ::dprintf(STDERR_FILENO, "rankwise: %s\n", failure.what());
-        ::_exit(process::kCannotStart);
+    const auto prepare = [&] {
+      if (is_apart_) {
+        ::setpgid(0, 0);
       }
-    }
-    errors.theirs.reset();
-    errors_ = std::move(errors.ours);
+      process::set_variables(environment);
+      sigprocmask(SIG_SETMASK, &before, nullptr);
+    };
+    child_ = process::start_child(command, {.output = options_.keep_stdout_free ? STDERR_FILENO : STDOUT_FILENO,
+                                            .errors = errors.child.get(),
+                                            .prepare = prepare});
+    errors.child.reset();
+    errors_ = std::move(errors.parent);
     ::fcntl(errors_.get(), F_SETFL, O_NONBLOCK);
     if (is_apart_) {
       ::setpgid(child_, child_);
@@ -201,7 +192,7 @@ class Recorder {
   }
 
   bool pump() {
-    const std::string bytes = errors_ ? process::read_some(errors_.get()) : "";
+    const std::string bytes = errors_ ? base::read_some(errors_.get()) : "";
     process::append_to_tail(tail_, bytes);
     try {
       base::write_all(STDERR_FILENO, bytes, "cannot write to standard error");
@@ -232,7 +223,7 @@ class Recorder {
   }
 
   void observe() {
-    const process::ProcessFacts facts = process::facts_of(child_);
+    const base::ProcStatus facts = base::status_of(child_);
     record_.story.frozen = facts.is_stopped;
     record_.peak_memory = std::max(record_.peak_memory, facts.peak_memory);
     record_.seen = base::unix_seconds();
@@ -242,12 +233,10 @@ class Recorder {
   void note_end(int status, double ended) {
     if (!asked_) {
       record_.seen = ended;
-      record_.story = status_of_exit({.rank = record_.story.rank,
-                                      .exit_code = WIFEXITED(status) ? WEXITSTATUS(status) : 0,
-                                      .signal = WIFSIGNALED(status) ? WTERMSIG(status) : 0,
-                                      .seconds = ended,
-                                      .log_tail = tail_});
-      if (process::shell_status(status) == 128 + SIGKILL) {
+      RankExit exit{.rank = record_.story.rank, .seconds = ended, .log_tail = tail_};
+      exit.set_wait_status(status);
+      record_.story = status_of_exit(exit);
+      if (base::shell_status(status) == 128 + SIGKILL) {
         record_.story.killed_for_memory = memory_kills_.evidence_for(child_, ended);
       }
     }
@@ -275,7 +264,7 @@ class Recorder {
     report::Report report{.verdict = status == 0 ? report::Verdict::kOk : report::Verdict::kFailed,
                           .out = options_.out};
     if (status != 0) {
-      report.findings.push_back(process::ending_of(record_.story.rank, status, record_.launched.world == 1));
+      report.findings.push_back(ending_of(record_.story.rank, status, record_.launched.world == 1));
     }
     report.notes.emplace_back("this is one rank's end; rankwise triage judges the job and its calls");
     return report;

@@ -15,6 +15,9 @@
 #include <random>
 #include <utility>
 
+#include "base/integers.hpp"
+#include "base/proc.hpp"
+
 namespace rankwise::process {
 namespace {
 
@@ -34,12 +37,7 @@ std::string descriptor_path(pid_t thread, int descriptor) {
 }
 
 std::int64_t field_in(const std::string& file, const std::string& field) {
-  std::ifstream stream(file);
-  std::int64_t value = 0;
-  for (std::string word; stream >> word && word != field;) {
-  }
-  stream >> value;
-  return value;
+  return base::leading_integer<std::int64_t>(base::proc_fields(file)[field]);
 }
 
 std::string directory_record(const ListedFile& file, std::int64_t next_position) {
@@ -392,8 +390,8 @@ CallChange CallRedirector::list(const Registers& registers) {
   if (!S_ISDIR(folder.mode()) || !files_.has_changes(folder)) {
     return {};
   }
-  const std::pair key(static_cast<pid_t>(field_in(fmt::format("/proc/{}/status", thread), "Tgid:")), descriptor);
-  std::int64_t position = field_in(fmt::format("/proc/{}/fdinfo/{}", thread, descriptor), "pos:");
+  const std::pair key(static_cast<pid_t>(field_in(fmt::format("/proc/{}/status", thread), "Tgid")), descriptor);
+  std::int64_t position = field_in(fmt::format("/proc/{}/fdinfo/{}", thread, descriptor), "pos");
   if (position == 0) {
     std::vector<ListedFile> files = files_.list(folder);
     files.insert(files.begin(), {{".", 1, DT_DIR}, {"..", 1, DT_DIR}});

@@ -7,8 +7,9 @@
 #include <cstdio>
 #include <cstdlib>
 
+#include "base/descriptor.hpp"
 #include "base/error.hpp"
-#include "process/process_tree.hpp"
+#include "base/wait_status.hpp"
 #include "process/sandbox/landlock.hpp"
 #include "process/sandbox/private_view.hpp"
 #include "process/sandbox/tracer.hpp"
@@ -150,6 +151,30 @@ std::optional<std::string> sandbox_obstacle(const SandboxPlan& plan) {
     rmdir(path.c_str());
   }
   return obstacle;
+}
+
+std::optional<std::string> failure_in_child(const std::function<void()>& trial) {
+  base::Channel pipe = base::make_pipe();
+  const pid_t child = base::fork_child();
+  if (child == 0) {
+    try {
+      trial();
+      _exit(0);
+    } catch (const std::exception& error) {
+      dprintf(pipe.child.get(), "%s", error.what());
+      _exit(1);
+    }
+  }
+  pipe.child.reset();
+  std::string reason = base::read_some(pipe.parent.get());
+  const int status = base::wait_for(child);
+  if (!reason.empty()) {
+    return reason;
+  }
+  if (status != 0) {
+    return "the trial process ended with status " + std::to_string(base::shell_status(status));
+  }
+  return std::nullopt;
 }
 
 void remove_tree(const fs::path& path) noexcept {

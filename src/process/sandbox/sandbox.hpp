@@ -1,12 +1,25 @@
 #pragma once
 
 #include <filesystem>
+#include <functional>
 #include <optional>
 #include <string>
-
-#include "process/job.hpp"
+#include <vector>
 
 namespace rankwise::process {
+
+/// Where a run's writes go instead of the user's files, and by which means.
+struct SandboxPlan {
+  /// A write to /a/b lands at private_dir/files/a/b. Each run needs a folder of its own.
+  std::filesystem::path private_dir{};
+  /// These stay real and writable: the output folder, caches. Those that do not exist are skipped.
+  std::vector<std::filesystem::path> shared{};
+  /// These must be writable in the sandbox even for a user who does not own their parents: cwd, home, script folder.
+  std::vector<std::filesystem::path> anchors{};
+  bool overlay = true;    ///< Overlay the file system in a mount namespace.
+  bool tracer = false;    ///< Redirect the system calls that write where there is no overlay.
+  bool landlock = false;  ///< With no overlay: have the kernel forbid any write to a real file.
+};
 
 /// Gives the calling process, which must have one thread, a view of the user's files in which its writes go to
 /// plan.private_dir. /proc, /sys, devices and plan.shared stay real. With neither an overlay nor a tracer, a place is
@@ -18,6 +31,9 @@ void enter_sandbox(const SandboxPlan& plan);
 
 /// Tries the plan in a throw-away child and says why it cannot be had, if so. Leaves no files.
 std::optional<std::string> sandbox_obstacle(const SandboxPlan& plan);
+
+/// Calls `trial` in a throw-away child. Returns what it threw, or how the child ended if that was not with status 0.
+std::optional<std::string> failure_in_child(const std::function<void()>& trial);
 
 /// Like remove_all, but also removes the folders of mode 000 that an overlay leaves. Does not follow symbolic links.
 void remove_tree(const std::filesystem::path& path) noexcept;

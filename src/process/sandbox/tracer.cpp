@@ -13,11 +13,10 @@
 #include <csignal>
 #include <fstream>
 
+#include "base/descriptor.hpp"
 #include "base/host.hpp"
-#include "process/channel.hpp"
-#include "process/keeper.hpp"
-#include "process/process_facts.hpp"
-#include "process/process_tree.hpp"
+#include "base/proc.hpp"
+#include "base/wait_status.hpp"
 #include "process/sandbox/call_redirector.hpp"
 #include "process/sandbox/sandbox.hpp"
 
@@ -182,7 +181,7 @@ pid_t traced_child = 0;
 
 [[noreturn]] void trace(CallRedirector redirector, const RedirectPlan& plan, pid_t child) noexcept {
   // The program's descriptors must close when the program does.
-  for (const int descriptor : open_descriptors()) {
+  for (const int descriptor : base::open_descriptors()) {
     close(descriptor);
   }
   // Where the caller was to die with its parent, the child does, and the tracer cleans up.
@@ -202,23 +201,20 @@ pid_t traced_child = 0;
     kill(child, SIGKILL);
   }
   remove_shared_memory(plan.private_dir, plan.owner);
-  end_like(status);
+  base::end_like(status);
 }
 
 }  // namespace
 
 void redirect_writes(const RedirectPlan& plan) {
   CallRedirector redirector(plan);
-  Channel ready = make_pipe();
+  base::Channel ready = base::make_pipe();
   const auto on_child_exit = std::signal(SIGCHLD, SIG_DFL);
-  const pid_t child = fork();
-  if (child < 0) {
-    base::throw_errno("cannot fork");
-  }
+  const pid_t child = base::fork_child();
   if (child == 0) {
     std::signal(SIGCHLD, on_child_exit);
-    ready.theirs.reset();
-    if (read_some(ready.ours.get()).empty()) {
+    ready.child.reset();
+    if (base::read_some(ready.parent.get()).empty()) {
       _exit(1);
     }
     install_filter();
@@ -232,13 +228,13 @@ void redirect_writes(const RedirectPlan& plan) {
   if (ptrace(PTRACE_SEIZE, child, nullptr, kOptions) != 0) {
     base::throw_errno("this system does not allow ptrace, or a debugger is attached");
   }
-  base::write_all(ready.theirs.get(), "!", "cannot start the program");
+  base::write_all(ready.child.get(), "!", "cannot start the program");
   trace(std::move(redirector), plan, child);
 }
 
 void end_traced_or_kill(pid_t process) {
-  const bool is_tracer = executable_of(process) == executable_of(getpid()) &&
-                         ((facts_of(process).handled_signals >> (SIGRTMIN - 1)) & 1U) != 0;
+  const bool is_tracer =
+      base::executable_of(process) == base::executable_of(getpid()) && base::status_of(process).handles(SIGRTMIN);
   kill(process, is_tracer ? SIGRTMIN : SIGKILL);
 }
 

@@ -2,12 +2,12 @@
 
 #include <fcntl.h>
 #include <fmt/format.h>
-#include <sys/wait.h>
 
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
-#include "base/host.hpp"
+#include "base/wait_status.hpp"
+#include "process/child.hpp"
 #include "tensor/io/safetensors_header.hpp"
 
 namespace rankwise::tensor {
@@ -72,30 +72,14 @@ std::string name_for(const fs::path& file) {
   return file.filename() == ".metadata" && file.has_parent_path() ? file.parent_path().string() : file.string();
 }
 
-bool run_to_success(std::vector<std::string> command, int index, int spill, int log) {
-  std::vector<char*> argv;
-  argv.reserve(command.size() + 1);
-  for (std::string& word : command) {
-    argv.push_back(word.data());
-  }
-  argv.push_back(nullptr);
-  const pid_t child = ::fork();
-  if (child < 0) {
-    base::throw_errno("cannot start " + command[0]);
-  }
-  if (child == 0) {
+bool run_to_success(const std::vector<std::string>& command, int index, int spill, int log) {
+  const auto prepare = [&] {
     // The current folder may hold a stranger's modules, and an empty entry in PYTHONPATH would find them.
-    if (::chdir("/") == 0 && ::dup2(log, STDOUT_FILENO) >= 0 && ::dup2(log, STDERR_FILENO) >= 0 &&
-        ::fcntl(index, F_SETFD, 0) == 0 && ::fcntl(spill, F_SETFD, 0) == 0) {
-      ::execv(argv[0], argv.data());
-    }
-    ::_exit(127);
-  }
-  int status = -1;
-  while (::waitpid(child, &status, 0) < 0 && errno == EINTR) {
-  }
-  base::remove_openmp_registration(child);
-  return status == 0;
+    fs::current_path("/");
+    ::fcntl(index, F_SETFD, 0);
+    ::fcntl(spill, F_SETFD, 0);
+  };
+  return base::wait_for(process::start_child(command, {.output = log, .errors = log, .prepare = prepare})) == 0;
 }
 
 }  // namespace

@@ -7,12 +7,12 @@
 #include <map>
 
 #include "base/clock.hpp"
+#include "base/proc.hpp"
 #include "failure/blame/first_failure.hpp"
 #include "failure/blame/traceback.hpp"
 #include "failure/evidence/native_stack.hpp"
 #include "failure/evidence/python_evidence.hpp"
 #include "failure/evidence/python_ranks.hpp"
-#include "process/process_facts.hpp"
 
 namespace rankwise::testing {
 namespace {
@@ -33,7 +33,7 @@ failure::RankStatus story_in_harness(int rank, const HarnessRank& seen) {
     return story;
   }
   if (!seen.exit_code) {
-    return {.rank = rank, .end = End::kAlive, .frozen = process::facts_of(seen.pid).is_stopped};
+    return {.rank = rank, .end = End::kAlive, .frozen = base::status_of(seen.pid).is_stopped};
   }
   return {.rank = rank,
           .end = *seen.exit_code < 0 ? End::kSignalled : End::kExited,

@@ -21,15 +21,15 @@ std::string traceback(const std::string& exception, const std::string& prefix = 
          prefix + "    main()\n" + prefix + "  File \"data.py\", line 41, in load\n" + prefix + exception + "\n";
 }
 
-process::RankExit exit_raising(const std::string& exception, double seconds = 1) {
+RankExit exit_raising(const std::string& exception, double seconds = 1) {
   return {.exit_code = 1, .seconds = seconds, .log_tail = traceback(exception)};
 }
 
-process::RankExit killed(const std::string& log = "") {
+RankExit killed(const std::string& log = "") {
   return {.signal = SIGKILL, .ended_by_launcher = true, .seconds = 9, .log_tail = log};
 }
 
-report::Finding blame(std::vector<process::RankExit> ranks, bool hung = false) {
+report::Finding blame(std::vector<RankExit> ranks, bool hung = false) {
   for (size_t i = 0; i < ranks.size(); ++i) {
     ranks[i].rank = static_cast<int>(i);
   }
@@ -116,8 +116,7 @@ TEST(FirstFailure, NobodyIsNamedWithoutEvidence) {
 }
 
 TEST(FirstFailure, AWatchdogsAbortIsAConsequence) {
-  const process::RankExit aborted{.signal = SIGABRT,
-                                  .log_tail = "[ProcessGroupNCCL.cpp:6] caught collective operation timeout"};
+  const RankExit aborted{.signal = SIGABRT, .log_tail = "[ProcessGroupNCCL.cpp:6] caught collective operation timeout"};
   EXPECT_EQ(blame({aborted, exit_raising(kCorrupt)}).ranks, Ranks{1});
 }
 
@@ -155,7 +154,7 @@ TEST(FirstFailure, FailuresAtOnePlaceFoldAndOthersStandApart) {
 }
 
 TEST(FirstFailure, NativeRanksThatGiveUpAfterAPeerAreNotCulprits) {
-  const process::RankExit follower{.exit_code = 1, .seconds = 1.001, .log_tail = "peer 1 is gone"};
+  const RankExit follower{.exit_code = 1, .seconds = 1.001, .log_tail = "peer 1 is gone"};
   EXPECT_EQ(blame({follower, {.exit_code = 1, .seconds = 1, .log_tail = "bad config"}}).ranks, Ranks{1});
   EXPECT_EQ(blame({follower, {.signal = SIGSEGV, .seconds = 1.002}}).ranks, Ranks{1});
   EXPECT_EQ(blame({follower, {.signal = SIGSEGV, .seconds = 1.2}}).ranks, Ranks{0});

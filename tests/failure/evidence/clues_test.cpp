@@ -13,10 +13,10 @@ using testing::HasSubstr;
 struct Host {
   void put(const std::string& name, const std::string& text) const {
     std::filesystem::create_directories((root.path / name).parent_path());
-    ASSERT_TRUE(put_text(root.path / name, text));
+    ASSERT_TRUE(process::put_text(root.path / name, text));
   }
 
-  ScratchFolder root;
+  process::ScratchFolder root;
 };
 
 TEST(MemoryKills, OneRiseOfTheCgroupsCounterExplainsOneDeath) {

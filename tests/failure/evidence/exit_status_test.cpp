@@ -1,11 +1,11 @@
-#include "process/child.hpp"
+#include "failure/evidence/exit_status.hpp"
 
 #include <gtest/gtest.h>
 #include <sys/wait.h>
 
 #include <csignal>
 
-namespace rankwise::process {
+namespace rankwise::failure {
 namespace {
 
 TEST(EndingOf, NamesTheSignal) {
@@ -23,4 +23,4 @@ TEST(EndingOf, BlamesNoRankThatMayBeAVictim) {
 }
 
 }  // namespace
-}  // namespace rankwise::process
+}  // namespace rankwise::failure

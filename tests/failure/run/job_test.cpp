@@ -83,8 +83,8 @@ std::string detail(const report::Report& report, const std::string& label) {
 
 MATCHER_P2(Blames, cause, ranks, "") {
   *result_listener << report::render_text(arg, false);
-  return arg.verdict == report::Verdict::kFailed && arg.findings.size() == 1 && arg.findings[0].cause == cause &&
-         arg.findings[0].ranks == ranks;
+  return arg.verdict == report::Verdict::kFailed && arg.findings.size() == 1 &&
+         to_string(arg.findings[0].cause) == cause && arg.findings[0].ranks == ranks;
 }
 
 TEST(Run, ACrashHasItsNativeFramesAndNoneOfTheHandlers) {

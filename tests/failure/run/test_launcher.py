@@ -84,7 +84,7 @@ def test_a_failed_job_is_ended_while_nobody_reads():
     assert "exited with status 3" in job.communicate()[0][-1000:]
 
 
-@pytest.mark.parametrize("ending", ["success", "failure", "SIGINT", "SIGKILL", "group", "keeper"])
+@pytest.mark.parametrize("ending", ["success", "failure", "SIGINT", "SIGKILL", "group", "supervisor"])
 def test_no_process_and_no_file_is_left(ending):
     script = """(setsid sh -c 'trap "" INT TERM; echo $$; exec sleep 600' &); echo $$; read _; exit """
     with start(script + ("3" if ending == "failure" else "0"), stdin=subprocess.PIPE, start_new_session=True) as job:
@@ -94,13 +94,13 @@ def test_no_process_and_no_file_is_left(ending):
             job.stdin.close()
         elif ending == "group":
             os.killpg(job.pid, signal.SIGKILL)
-        elif ending == "keeper":
+        elif ending == "supervisor":
             parents = {int(Path(f"/proc/{pid}/stat").read_text().split()[3]) for pid in pids}
-            (keeper,) = (pid for pid in parents if Path(f"/proc/{pid}/comm").read_text() == "rank-keeper\n")
-            os.kill(keeper, signal.SIGKILL)
+            (supervisor,) = (pid for pid in parents if Path(f"/proc/{pid}/comm").read_text() == "rank-supervisor\n")
+            os.kill(supervisor, signal.SIGKILL)
         else:
             job.send_signal(signal.Signals[ending])
-        assert job.wait() == {"success": 0, "failure": 1, "keeper": 2, "SIGINT": 130}.get(ending, -9)
+        assert job.wait() == {"success": 0, "failure": 1, "supervisor": 2, "SIGINT": 130}.get(ending, -9)
         assert eventually(lambda: not any(map(is_alive, pids)) and not os.listdir(os.environ["TMPDIR"]))
 
 

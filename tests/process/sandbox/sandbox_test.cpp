@@ -4,7 +4,7 @@
 
 #include "in_child.hpp"
 #include "process/sandbox/mounts.hpp"
-#include "scratch_folder.hpp"
+#include "process/scratch_folder.hpp"
 
 namespace rankwise::process {
 namespace {

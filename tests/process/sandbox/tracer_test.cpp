@@ -18,8 +18,9 @@
 
 #include "base/descriptor.hpp"
 #include "in_child.hpp"
+#include "process/process_tree.hpp"
 #include "process/sandbox/landlock.hpp"
-#include "scratch_folder.hpp"
+#include "process/scratch_folder.hpp"
 
 namespace rankwise::process {
 namespace {
@@ -120,7 +121,7 @@ class Tracer : public testing::TestWithParam<bool> {
       execle("/bin/sh", "sh", "-ec", script.c_str(), nullptr, std::array<char*, 1>{}.data());
       _exit(1);
     }
-    return wait_for(child);
+    return base::wait_for(child);
   }
 
   ScratchFolder scratch_;
@@ -265,7 +266,7 @@ TEST_P(Tracer, AStoppedProcessStaysStoppedAndASignalStillKills) {
     EXPECT_TRUE(waitpid(child, &status, WUNTRACED) == child && WIFSTOPPED(status));
     kill(child, SIGTERM);
     kill(child, SIGCONT);
-    EXPECT_EQ(wait_for(child), SIGTERM);
+    EXPECT_EQ(base::wait_for(child), SIGTERM);
   });
 }
 
@@ -282,8 +283,8 @@ TEST_P(Tracer, AProgramThatKillsItsTracerWritesNothing) {
                put_text("c", "lost");
              }
            }
-           EXPECT_EQ(wait_for(tracer), SIGKILL);
-           EXPECT_EQ(wait_for(-1), SIGKILL);
+           EXPECT_EQ(base::wait_for(tracer), SIGKILL);
+           EXPECT_EQ(base::wait_for(-1), SIGKILL);
            EXPECT_EQ(tree_of(project_, true), real);
          });
 }

@@ -9,7 +9,7 @@
 #include <filesystem>
 #include <functional>
 
-#include "process/process_tree.hpp"
+#include "base/wait_status.hpp"
 
 namespace rankwise::process {
 
@@ -23,7 +23,7 @@ inline void in_child(const std::function<void()>& body) {
     std::fflush(nullptr);
     _exit(testing::Test::HasFailure() ? 1 : 0);
   }
-  EXPECT_EQ(wait_for(child), 0);
+  EXPECT_EQ(base::wait_for(child), 0);
 }
 
 /// Root gives `folder` to the user nobody, and becomes that user.
