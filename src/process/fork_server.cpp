@@ -23,7 +23,8 @@ constexpr int kServerPollMilliseconds = 100;
 constexpr int kServerExitSeconds = 2;
 
 [[noreturn]] void exec_server(std::vector<std::string> command, int socket) {
-  dup2(base::Descriptor(open("/dev/null", O_RDONLY)).get(), STDIN_FILENO);
+  close(STDIN_FILENO);
+  open("/dev/null", O_RDONLY);
   fcntl(socket, F_SETFD, 0);
   command.push_back(std::to_string(socket));
   const int error = exec_with_default_signals(command);
@@ -77,6 +78,10 @@ std::unique_ptr<RankGroup> ForkServer::start(const Job& job, const std::function
       }
       ::poll(&answer, 1, kServerPollMilliseconds);
       read_output();
+      // A process that the server started while importing may keep its socket open after its death.
+      if (server_.update(); server_.all_ended()) {
+        throw_server_died();
+      }
     }
   } catch (...) {
     if (group->is_disconnected() && group->supervisor() == 0) {
@@ -114,8 +119,14 @@ JobReceiver::JobReceiver(int socket) : socket_(socket) {
 }
 
 const Job* JobReceiver::receive() {
-  message_ = receive_job(socket_.get());
-  return message_ ? &message_->job : nullptr;
+  while ((message_ = receive_job(socket_.get()))) {
+    // The client may have given up on the job, or died, while this server was importing.
+    if (pollfd hung_up{message_->descriptors.front().get(), POLLRDHUP, 0}; poll(&hung_up, 1, 0) <= 0) {
+      return &message_->job;
+    }
+    remove_tree(message_->job.temporary);
+  }
+  return nullptr;
 }
 
 void JobReceiver::refuse(std::string_view reason) {

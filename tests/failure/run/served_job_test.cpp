@@ -20,12 +20,15 @@ using process::text_of;
 using End = RankStatus::End;
 
 // A fork of the test program, whose ranks run a shell script.
-ForkServer start_server() {
-  return {"the server", [](int socket) {
+ForkServer start_server(useconds_t import_microseconds = 0) {
+  return {"the server", [=](int socket) {
+            usleep(import_microseconds);
             setenv("RANK", "9", 1);
             process::JobReceiver receiver(socket);
             while (const Job* job = receiver.receive()) {
-              if (const std::string script = job->command.front(); script == "refuse") {
+              if (const std::string script = job->command.front(); script == "die") {
+                _exit(1);
+              } else if (script == "refuse") {
                 receiver.refuse("not this one");
               } else if (receiver.fork_ranks()) {
                 execl("/bin/sh", "sh", "-c", script.c_str(), nullptr);
@@ -111,6 +114,12 @@ TEST_F(Launch, OneServerRunsJobAfterJobAndMayRefuseOne) {
   EXPECT_EQ(run_on(server, job(1, "kill -TERM 0")).ranks.at(0).status, SIGTERM);
   EXPECT_THROW(run_on(server, job(1, "refuse")), process::JobRefused);
   EXPECT_EQ(run_on(server, job(2, "true")).ending, Ending::kFinished);
+}
+
+TEST_F(Launch, AJobThatIsAbandonedWhileTheServerLoadsIsNeverTaken) {
+  ForkServer server = start_server(300'000);
+  EXPECT_THROW(server.start(job(1, "die"), [] { throw process::Interrupted(SIGINT); }), process::Interrupted);
+  EXPECT_EQ(run_on(server, job(1, "true")).ending, Ending::kFinished);
 }
 
 TEST_F(Launch, TheLogKeepsEveryByteWhateverItIs) {
@@ -202,7 +211,7 @@ TEST_F(Launch, AServerThatDiesEarlyIsQuoted) {
     }
     return std::string();
   };
-  EXPECT_EQ(message({"sh", "-c", "cat; echo no torch >&2; exit 4"}),
+  EXPECT_EQ(message({"sh", "-c", "cat; sleep 600 & echo no torch >&2; exit 4"}),
             "sh ended with status 4 before the job was done; it printed:\nno torch");
   EXPECT_TRUE(message({dir_ / "absent"}).ends_with("No such file or directory"));
 }
