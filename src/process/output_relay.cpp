@@ -115,6 +115,11 @@ size_t OutputRelay::carry(Stream& stream) {
       log_error_ = error.what();
     }
   }
+  // A tag would hide the one that a launcher's own ranks put on their tracebacks, and one stream needs no interleaving.
+  if (streams_.size() == tails_.size() && stream.destination < 0) {
+    append_to_tail(tails_[stream.rank], std::string(bytes));
+    return bytes.size();
+  }
   lines.reserve(bytes.size() + bytes.size() / 4);
   const std::chrono::duration<double> now = std::chrono::steady_clock::now().time_since_epoch();
   stream.tagger.feed(bytes, now.count(), lines);

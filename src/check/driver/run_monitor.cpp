@@ -6,6 +6,7 @@
 #include "base/integers.hpp"
 #include "check/trace/reader.hpp"
 #include "check/trace/writer.hpp"
+#include "failure/blame/account.hpp"
 #include "failure/blame/first_failure.hpp"
 #include "failure/evidence/python_evidence.hpp"
 #include "failure/evidence/python_ranks.hpp"
@@ -76,7 +77,7 @@ RunMonitor::Outcome RunMonitor::watch(const std::function<bool()>& is_enough) {
 RunMonitor::Outcome RunMonitor::conclude(failure::Ending ending, bool was_cut_short) {
   Outcome outcome{.processes = job_.status()};
   outcome.processes.hung = ending == failure::Ending::kHung;
-  const bool reached_end = was_cut_short || ending == failure::Ending::kFinished;
+  const bool reached_end = was_cut_short || std::ranges::all_of(outcome.processes.ranks, failure::has_finished);
   // Ranks that the recorder has stopped did not finish, so in a run that reached its end their ends stay unknown.
   failure::JobStatus status;
   if (!reached_end) {

@@ -129,7 +129,7 @@ TEST_F(Launch, TheLogKeepsEveryByteWhateverItIs) {
 
 TEST_F(Launch, AFullDiskIsReportedAndTheLastLinesSurvive) {
   fs::create_symlink("/dev/full", dir_ / "rank-0.log");
-  const Result result = run(job(1, "echo kept"));
+  const Result result = run(job(1, "echo '[rank3]: kept'"));
   EXPECT_TRUE(result.log_error.ends_with("No space left on device"));
   EXPECT_EQ(result.ranks.at(0).last_lines, std::vector<std::string>{"kept"});
 }
