@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import importlib.metadata
-import json
 import os
+import pickle
 import sys
 import tempfile
 import time
@@ -19,7 +19,7 @@ import pytest
 
 from rankwise import _launcher
 from rankwise._launch import fork_server
-from rankwise._pytest.marker import Job, given_options, jobs_of
+from rankwise._pytest.marker import Job, given_options
 from rankwise._pytest.outcome import Outcome, Told, judge
 
 # Slow to import, safe to fork, and often imported only on first use: the first optimizer imports dynamo.
@@ -60,8 +60,9 @@ def _import_quietly(modules: list[str]) -> None:
 
 
 def _serve(config: pytest.Config, items: list[pytest.Item], socket_fd: int) -> NoReturn:
-    """The server. Each job's command is one JSON request from RankServer.run."""
-    status = 1
+    """The server. Each job's command is one pickled request from RankServer.run, in hexadecimal."""
+    # A rank patches os._exit, which would log a second exit over the one that run_rank has logged.
+    status, exit_unlogged = 1, os._exit
     try:
         from rankwise._pytest import devices, rank
 
@@ -73,17 +74,16 @@ def _serve(config: pytest.Config, items: list[pytest.Item], socket_fd: int) -> N
         runs: list[rank.TestRun] = []
 
         def prepare(command: list[str]) -> str | None:
-            number, job_number, serial, files, modules = json.loads(command[0])
-            job = jobs_of(items[number])[job_number]
-            _import_quietly(modules)
             try:
+                number, job, serial, files, modules = pickle.loads(bytes.fromhex(command[0]))
+                _import_quietly(modules)
                 if (shortage := devices.shortage(job, device_counts)) is not None:
                     return SKIP + shortage
-            except _launcher.Error as error:
-                return str(error)
-            while runs:
-                runs.pop().close()
-            runs.append(rank.TestRun(items[number], job, serial, reporter, files))
+                while runs:
+                    runs.pop().close()
+                runs.append(rank.TestRun(items[number], job, serial, reporter, files))
+            except Exception as error:  # It fails this test only.
+                return str(error) if isinstance(error, _launcher.Error) else traceback.format_exc()
             return None
 
         _, own_rank = fork_server.serve(socket_fd, prepare)
@@ -92,7 +92,7 @@ def _serve(config: pytest.Config, items: list[pytest.Item], socket_fd: int) -> N
         os.write(2, traceback.format_exc().encode(errors="backslashreplace"))
     finally:
         ctypes.CDLL(None).fflush(None)
-        os._exit(status)
+        exit_unlogged(status)
 
 
 class RankServer:
@@ -129,7 +129,7 @@ class RankServer:
         item, start = self._items[number], time.perf_counter()
         self._serial += 1
         paths = [f"/proc/{os.getpid()}/fd/{file.fileno()}" for file in files[2:]]
-        request = json.dumps([number, jobs_of(item).index(job), self._serial, paths, sorted(self._used_modules)])
+        request = pickle.dumps((number, job, self._serial, paths, sorted(self._used_modules))).hex()
         is_captured = self._config.getoption("capture", "no") != "no"
         streams = [file.fileno() for file in files[:2]] if is_captured else [1, 2]
         report = self._server.run(request, job.world_size, job.watch, job.timeout, GRACE_SECONDS, *streams)
