@@ -57,7 +57,7 @@ def resident_bytes(field: str) -> int:
 
 
 def seconds_and_extra_bytes(work: Callable[[], None]) -> tuple[float, int]:
-    LIBC.malloc_trim(0)  # Or memory freed earlier could be used again unseen.
+    LIBC.malloc_trim(0)  # Memory that was freed earlier must not be reused uncounted.
     Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
     before = resident_bytes("VmRSS")
     return seconds(work), resident_bytes("VmHWM") - before
@@ -79,16 +79,16 @@ def time_large(dtype: str, side: int, repeats: int) -> None:
         read = partial(read_both, pool, expected.clone(), expected)
         for name, actual, close in cases(expected):
             ours = partial(decide, rankwise.assert_close, actual, expected, close)
-            theirs = partial(decide, torch.testing.assert_close, actual, expected, close)
+            stock = partial(decide, torch.testing.assert_close, actual, expected, close)
             _, our_bytes = seconds_and_extra_bytes(ours)
             # In turns, so that a change in the machine's load falls on both.
             our_time, read_time = map(min, zip(*((seconds(ours), seconds(read)) for _ in range(repeats)), strict=True))
-            their_time, their_bytes = seconds_and_extra_bytes(theirs)
-            their_time = min(their_time, seconds(theirs))
+            stock_time, stock_bytes = seconds_and_extra_bytes(stock)
+            stock_time = min(stock_time, seconds(stock))
             print(
-                f"{dtype:9} {name:19} {our_time * 1e3:8.1f} {their_time * 1e3:8.0f} {read_time * 1e3:7.1f}"
-                f" {their_time / our_time:10.1f} {our_time / read_time:9.2f}"
-                f" {our_bytes / MEGABYTE:7.1f} {their_bytes / MEGABYTE:8.0f}",
+                f"{dtype:9} {name:19} {our_time * 1e3:8.1f} {stock_time * 1e3:8.0f} {read_time * 1e3:7.1f}"
+                f" {stock_time / our_time:10.1f} {our_time / read_time:9.2f}"
+                f" {our_bytes / MEGABYTE:7.1f} {stock_bytes / MEGABYTE:8.0f}",
                 flush=True,
             )
 
@@ -96,11 +96,11 @@ def time_large(dtype: str, side: int, repeats: int) -> None:
 def time_small() -> None:
     expected = torch.randn(SMALL)
     actual = torch.nextafter(expected, torch.zeros_like(expected))
-    ours, theirs = (
+    ours, stock = (
         min(timeit.repeat(partial(function, actual, expected), number=1000, repeat=7)) * 1e3
         for function in (rankwise.assert_close, torch.testing.assert_close)
     )
-    print(f"{SMALL} float32 elements, passing: {ours:.2f} us, torch {theirs:.1f} us, torch/ours {theirs / ours:.1f}\n")
+    print(f"{SMALL} float32 elements, passing: {ours:.2f} us, torch {stock:.1f} us, torch/ours {stock / ours:.1f}\n")
 
 
 def main() -> None:

@@ -93,7 +93,7 @@ def check(trial: Json, folder: Path) -> Json:
 
 
 def planted(trial: Json, out: Path) -> Json | None:
-    """The spoilt tensor's names, and its error over the norm of the reference's. None if no value changed."""
+    """The mutated tensor's names, and its error over the norm of the reference's. None if no value changed."""
     mutation = trial["mutation"]
     line = re.search(r"^MUTATED (.*)", (out / "actual" / "logs" / f"rank-{mutation['rank']}.log").read_text(), re.M)
     if line is None or (done := json.loads(line[1]))["error"] == 0:
@@ -116,18 +116,18 @@ def planted(trial: Json, out: Path) -> Json | None:
     return None
 
 
-def mutation_of(base: Json, chance: random.Random) -> Json:
-    phase = chance.choice(list(KINDS))
+def mutation_of(base: Json, rng: random.Random) -> Json:
+    phase = rng.choice(list(KINDS))
     # Only under DDP does a rank's own gradient pass through the tensor that holds the reduced one.
-    kind = chance.choice([kind for kind in KINDS[phase] if kind != "unreduce" or "ddp" in base["program"]])
+    kind = rng.choice([kind for kind in KINDS[phase] if kind != "unreduce" or "ddp" in base["program"]])
     smallest = math.log10(max(base["report"]["sensitivity"] or 0, 1e-6) / 300)
     return {
         "phase": phase,
         "kind": kind,
-        "step": chance.randrange(1 if kind == "stale" else 0, 3),
-        "rank": chance.randrange(base["ranks"]),
-        "size": 10 ** chance.uniform(smallest, 0.5),
-        "seed": chance.randrange(1 << 30),
+        "step": rng.randrange(1 if kind == "stale" else 0, 3),
+        "rank": rng.randrange(base["ranks"]),
+        "size": 10 ** rng.uniform(smallest, 0.5),
+        "seed": rng.randrange(1 << 30),
     }
 
 
@@ -182,8 +182,10 @@ def summarise(correct: list[Json], mutated: list[Json]) -> bool:
     print(f"{'all':28} {counts(claimed)}\n")
     for run in (run for run in claimed if not is_placed(run)):
         first = finding(run)
-        said = [first.get(field) for field in ("step", "phase", "name", "ranks")] if first else run["report"]["verdict"]
-        print(f"{run['id']}: {run['mutation']} {run['planted']}: reported {said}")
+        place = (
+            [first.get(field) for field in ("step", "phase", "name", "ranks")] if first else run["report"]["verdict"]
+        )
+        print(f"{run['id']}: {run['mutation']} {run['planted']}: reported {place}")
     return not alarms and all(map(finding, claimed)) and sum(map(is_placed, claimed)) >= PLACED_TARGET * len(claimed)
 
 
@@ -198,7 +200,7 @@ def main() -> None:
     chosen = [program for program in programs() if re.search(args.programs, program.name)]
     if not chosen or args.correct < 1:
         parser.error("there is no correct run to make")
-    chance = random.Random(args.seed)
+    rng = random.Random(args.seed)
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(os.cpu_count()) as pool:
         folder = (args.keep or Path(scratch)).absolute()
 
@@ -227,8 +229,8 @@ def main() -> None:
         passed = [each for each in correct if each["report"]["verdict"] == "rounding"]
         trials = []
         for index in range(args.mutated if passed else 0):
-            base = chance.choice(passed)
-            trials.append(base | {"id": f"mutation-{index}", "base": base["id"], "mutation": mutation_of(base, chance)})
+            base = rng.choice(passed)
+            trials.append(base | {"id": f"mutation-{index}", "base": base["id"], "mutation": mutation_of(base, rng)})
         mutated = list(pool.map(run, trials))
         (folder / "results.json").write_text(json.dumps({"correct": correct, "mutated": mutated}))
     sys.exit(0 if summarise(correct, mutated) else 1)

@@ -68,13 +68,13 @@ def compare_speed(name: str, schedules: list[str]) -> None:
     alone = tokens / figure(1, PROGRAM, "1f1b", *job)
     print(f"\n{name + ', tokens per second':32}{'Rankwise':>10}{'PyTorch':>10}{'ratio':>8}{'ideal':>10}  stages")
     for schedule in schedules:
-        said = output(2, PROGRAM, schedule, *job)
-        idle, stages = re.findall(r"idle (\S+) stages (.*)", said)[0]
-        ours = tokens / figure_in(said)
-        theirs = tokens / figure(2, __file__, name, "--rank-of", schedule, *stages.split())
+        text = output(2, PROGRAM, schedule, *job)
+        idle, stages = re.findall(r"idle (\S+) stages (.*)", text)[0]
+        ours = tokens / figure_in(text)
+        stock = tokens / figure(2, __file__, name, "--rank-of", schedule, *stages.split())
         ideal = 2 * alone * (1 - float(idle))
         title = f"{schedule} (target 1)"
-        print(f"{title:32}{ours:10.1f}{theirs:10.1f}{ours / theirs:8.2f}{ideal:10.1f}  {stages}", flush=True)
+        print(f"{title:32}{ours:10.1f}{stock:10.1f}{ours / stock:8.2f}{ideal:10.1f}  {stages}", flush=True)
 
 
 def compare_memory() -> None:

@@ -56,5 +56,5 @@ class Gpt2(nn.Module):
         return functional.cross_entropy(logits.flatten(0, 1), targets.flatten())
 
     def layers(self) -> list[nn.Module]:
-        """As `make_pipeline` in the example has them."""
+        """The layers in the order of `make_pipeline` in the example."""
         return [Embeddings(self.wte, self.wpe), *self.blocks, nn.Sequential(self.ln_f, self.head)]

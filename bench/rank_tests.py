@@ -33,7 +33,7 @@ SUITES = {
     ),
 }
 
-# The clock runs from one test's end to the next one's, so that no harness can do its work off the books.
+# A test's time runs from the end of the one before, so that it includes all the harness's work between tests.
 CONFTEST = """
 import json, time
 ends = []

@@ -76,9 +76,9 @@ def main() -> None:
     for number, case in enumerate(CASES):
         commands = (PROGRAM, case.function, case.elements, case.calls), (__file__, "--rank-of", number)
         runs = [[figure(2, *command) for command in commands] for _ in range(options.runs)]
-        ours, theirs = (statistics.median(column) for column in zip(*runs, strict=True))
+        ours, stock = (statistics.median(column) for column in zip(*runs, strict=True))
         title = f"{case.title} (target {case.target})"
-        print(f"{title:44}{ours * 1e6:10.1f}{theirs * 1e6:10.1f}{theirs / ours:8.2f}", flush=True)
+        print(f"{title:44}{ours * 1e6:10.1f}{stock * 1e6:10.1f}{stock / ours:8.2f}", flush=True)
 
 
 if __name__ == "__main__":

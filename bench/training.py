@@ -105,9 +105,9 @@ def compare_speed(name: str) -> None:
     def native(ranks: int, kind: str) -> float:
         return figure(ranks, PROGRAM, kind, *SIZES[name], MICROBATCHES, ROWS, CONTEXT, STEPS[name])
 
-    def row(title: str, ours: float, theirs: float) -> None:
+    def row(title: str, first: float, second: float) -> None:
         tokens = MICROBATCHES * ROWS * CONTEXT
-        print(f"{title:44}{tokens / ours:10.1f}{tokens / theirs:10.1f}{theirs / ours:8.2f}", flush=True)
+        print(f"{title:44}{tokens / first:10.1f}{tokens / second:10.1f}{second / first:8.2f}", flush=True)
 
     print(f"\n{name + ', tokens per second':44}{'first':>10}{'second':>10}{'ratio':>8}")
     peers = {}

@@ -99,7 +99,7 @@ def measure(label: str, block: bytes, size: int = SIZE, encode: Callable[[bytes]
         cat, grep = ("cat", "grep") if encode is bytes else ("zcat", "zgrep")
         runs = [
             ([cat, str(log)], Path("/dev/null"), 0),
-            ([grep, "-c", "Traceback", str(log)], output, 0),  # It would stop at the first match if nobody read it.
+            ([grep, "-c", "Traceback", str(log)], output, 0),  # With /dev/null, grep stops at the first match.
             ([RANKWISE, "triage", "--json", "-", str(log)], output, 1),
         ]
         speeds = [size / MEGABYTE / statistics.median(seconds_of(*run) for _ in range(REPEATS)) for run in runs]

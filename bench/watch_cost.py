@@ -51,12 +51,10 @@ def start_job(mode: str, folder: Path) -> list[Connection]:
     folder.mkdir()
     ends = []
     for rank in range(WORLD):
-        ours, theirs = multiprocessing.Pipe()
-        multiprocessing.get_context("fork").Process(
-            target=serve, args=(mode, rank, folder, theirs), daemon=True
-        ).start()
-        theirs.close()
-        ends.append(ours)
+        parent, child = multiprocessing.Pipe()
+        multiprocessing.get_context("fork").Process(target=serve, args=(mode, rank, folder, child), daemon=True).start()
+        child.close()
+        ends.append(parent)
     return ends
 
 
@@ -87,7 +85,7 @@ def main() -> None:
         times = seconds[mode][WARM_UP:]
         step, _, call = (statistics.median(column) for column in zip(*times, strict=True))
         pairs = list(zip(times, seconds["unwatched"][WARM_UP:], strict=True))
-        ratio, cpu_ratio = (statistics.median(mine[i] / plain[i] for mine, plain in pairs) for i in (0, 1))
+        ratio, cpu_ratio = (statistics.median(timed[i] / plain[i] for timed, plain in pairs) for i in (0, 1))
         print(f"{mode:12} {step * 1e3:6.1f} ms {ratio:6.3f} {cpu_ratio:10.3f} {call * 1e6:23.1f} us")
 
 

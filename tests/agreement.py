@@ -1,4 +1,4 @@
-"""Holds `rankwise.assert_close` and `rankwise.compare` against `torch.testing.assert_close`."""
+"""Compares `rankwise.assert_close` and `rankwise.compare` with `torch.testing.assert_close`."""
 
 import rankwise
 import torch
@@ -13,15 +13,15 @@ def raised_by(function, *inputs, **options):
 
 
 def assert_agrees(actual, expected, **options):
-    """The decision and exception type are PyTorch's, and its whole message opens ours. Returns `compare`'s result."""
-    theirs = raised_by(torch.testing.assert_close, actual, expected, **options)
-    ours = raised_by(rankwise.assert_close, actual, expected, **options)
-    assert type(ours) is type(theirs), f"{ours!r}\nagainst PyTorch's\n{theirs!r}"
-    if theirs is not None:
-        assert f"{ours}\n".startswith(f"{theirs}\n"), f"{ours}\nagainst PyTorch's\n{theirs}"
-    if theirs is not None and type(theirs) is not AssertionError:
-        assert type(raised_by(rankwise.compare, actual, expected, **options)) is type(theirs)
+    """Require PyTorch's decision and exception type, and its message as a prefix. Returns `compare`'s result."""
+    reference = raised_by(torch.testing.assert_close, actual, expected, **options)
+    error = raised_by(rankwise.assert_close, actual, expected, **options)
+    assert type(error) is type(reference), f"{error!r}\nagainst PyTorch's\n{reference!r}"
+    if reference is not None:
+        assert f"{error}\n".startswith(f"{reference}\n"), f"{error}\nagainst PyTorch's\n{reference}"
+    if reference is not None and type(reference) is not AssertionError:
+        assert type(raised_by(rankwise.compare, actual, expected, **options)) is type(reference)
         return None
     result = rankwise.compare(actual, expected, **options)
-    assert (bool(result), result.message) == (ours is None, str(ours or ""))
+    assert (bool(result), result.message) == (error is None, str(error or ""))
     return result

@@ -1,4 +1,4 @@
-"""Runs the `rankwise` command as a user does, and holds its reports against the cases' labels."""
+"""Runs the `rankwise` command as a user does, and compares its reports with the cases' labels."""
 
 import json
 import os

@@ -15,5 +15,5 @@ if not hasattr(dist, "all_gather_single"):
 if IS_OLD:
     from torch.distributed.pipelining import PipelineStage
 
-    # Its stages greet each other with an int64 where a float32 is awaited, so Gloo aborts.
+    # The stages of 2.9 first exchange an int64 where a float32 is expected, which makes Gloo abort.
     PipelineStage._get_init_p2p_neighbors_ops = lambda _: []

@@ -63,7 +63,7 @@ void AtomicFile::publish() {
   }
   named_ = false;
   if (durable_) {
-    // Not every file system can do this for a folder, and the old file or the new one is whole either way.
+    // Some file systems cannot sync a folder. That is no error: either the old or the new file is complete.
     const Descriptor folder(::open(folder_.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
     ::fsync(folder.get());
   }

@@ -6,11 +6,11 @@
 
 namespace rankwise::base {
 
-/// A file that appears under its name only when it is whole, and is removed unless it is published. Throws Error.
+/// A file that gets its name only when it is complete, and is removed unless it is published. Throws Error.
 class AtomicFile {
  public:
-  /// A `durable` one survives a power cut once published. Where the file system allows it, it also has no name before
-  /// then, so that a killed writer leaves nothing behind.
+  /// A `durable` file survives a power cut once published. Where the file system allows, it also has no temporary name,
+  /// so that a killed writer leaves nothing behind.
   explicit AtomicFile(std::filesystem::path file, bool durable = false);
   AtomicFile(const AtomicFile&) = delete;
   AtomicFile& operator=(const AtomicFile&) = delete;
@@ -18,6 +18,9 @@ class AtomicFile {
 
   void append(std::string_view bytes) const;
   void publish();
+
+  /// Whether `name` is that of the temporary file of some AtomicFile.
+  static bool is_temporary(std::string_view name) { return name.size() == 37 && name.ends_with(".tmp"); }
 
  private:
   std::filesystem::path file_;

@@ -10,7 +10,7 @@
 
 namespace rankwise::base {
 
-/// Owns a file descriptor. A negative one means none.
+/// Owns a file descriptor, or none if the number is negative.
 class Descriptor {
  public:
   explicit Descriptor(int fd = -1) : fd_(fd) {}
@@ -51,15 +51,15 @@ inline void write_all(int fd, std::string_view bytes, const std::string& what) {
 
 /// Two connected descriptors, closed on exec and never numbered like a standard stream.
 struct Channel {
-  Descriptor parent;  ///< A pipe's reading end.
+  Descriptor parent;  ///< For a pipe, the reading end.
   Descriptor child;
 };
 
-/// Both throw Error.
+/// These two functions throw Error.
 Channel make_pipe();
 Channel make_socket_pair(int type);
 
-/// One read's worth of bytes. Empty at the end of the stream, and when a read that does not block finds nothing.
+/// The bytes of one read. Empty at the end of the stream, and when a non-blocking read finds nothing.
 std::string read_some(int fd);
 
 }  // namespace rankwise::base

@@ -18,8 +18,8 @@ struct ProcStat {
   char state = 'X';
   pid_t parent = 0;
   clock_t ticks = 0;         ///< Processor time, in user and kernel mode.
-  clock_t reaped_ticks = 0;  ///< Processor time of the children that it has waited for.
-  std::uint64_t start = 0;   ///< Ticks from the host's boot to its start.
+  clock_t reaped_ticks = 0;  ///< Processor time of the children that were waited for.
+  std::uint64_t start = 0;   ///< The start time, in ticks since the host booted.
 };
 
 ProcStat stat_of(pid_t pid);

@@ -22,8 +22,8 @@ inline size_t usable_processors() {
 
 /// How many threads are worth starting for `chunks` pieces of work of about a megabyte.
 inline size_t threads_for(size_t chunks) {
-  constexpr size_t kChunksPerThread = 2;  // Less work than this does not repay a thread's start.
-  constexpr size_t kMostThreads = 32;     // Memory is saturated by then.
+  constexpr size_t kChunksPerThread = 2;  // Less work does not repay the cost of starting a thread.
+  constexpr size_t kMostThreads = 32;     // More threads only compete for memory bandwidth.
   const size_t wanted = std::min(chunks / kChunksPerThread, kMostThreads);
   return wanted > 1 ? std::min(wanted, usable_processors()) : 1;
 }
@@ -37,7 +37,7 @@ void on_threads(size_t count, const Drain& drain) {
     try {
       threads.emplace_back(drain);
     } catch (const std::system_error&) {
-      break;  // At the limit on threads, those that did start take all the work.
+      break;  // At the limit on threads, the ones that did start do all the work.
     }
   }
   drain();

@@ -8,7 +8,7 @@ namespace rankwise::base {
 /// As fork(), but throws Error on failure, and first flushes C's streams so that the child does not print them again.
 pid_t fork_child();
 
-/// Waits for a child, removes the file that OpenMP may have left of it, and returns its wait status.
+/// Waits for a child, removes the file that its OpenMP may have left in /dev/shm, and returns its wait status.
 int wait_for(pid_t child) noexcept;
 
 /// The status as a shell reports it: the exit code, or kShellSignalBase plus the signal.

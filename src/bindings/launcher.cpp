@@ -1,4 +1,5 @@
-// A module of its own, so that the fork server need not load LibTorch before a script has set its environment.
+// The fork server and the job runner for Python. A separate module, so that the server need not load LibTorch before a
+// script has set its environment.
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
@@ -11,6 +12,8 @@
 #include "failure/evidence/crash_watch.hpp"
 #include "failure/run/run.hpp"
 #include "process/fork_server.hpp"
+#include "process/job.hpp"
+#include "report/report.hpp"
 
 namespace py = pybind11;
 
@@ -27,7 +30,7 @@ std::optional<std::vector<py::bytes>> receive(JobReceiver& receiver) {
                         : std::optional(std::vector<py::bytes>(job->command.begin(), job->command.end()));
 }
 
-// No Python runs in the supervisor, so to the interpreter its fork and the rank's are one.
+// No Python runs in the supervisor, so the interpreter treats the supervisor's fork and the rank's as a single fork.
 std::optional<int> fork_ranks(JobReceiver& receiver) {
   PyOS_BeforeFork();
   const std::optional<int> rank = receiver.fork_ranks();
@@ -60,7 +63,7 @@ class PythonServer {
     });
   }
 
-  // Python's signal handlers run meanwhile, and an exception from one ends the job.
+  // Python's signal handlers run during the job, and an exception from a handler kills the job.
   Report run(const std::string& request, int ranks, bool watch, double timeout, double grace, int output, int errors) {
     const py::gil_scoped_release released;
     return rankwise::failure::run_job({.program = {request},

@@ -6,13 +6,13 @@
 #include <string>
 #include <vector>
 
-// Starting one process. The supervisor starts each rank of a job with the same two steps.
+// Starting one child process. The supervisor starts each rank with the same set_up_child and exec functions.
 namespace rankwise::process {
 
 /// The exit status of a child whose program could not be started, as in a shell.
 inline constexpr int kCannotStart = 127;
 
-/// In a freshly forked child: makes it die with its parent, and gives it these as standard output and error.
+/// Makes a freshly forked child die with its parent, and redirects its standard output and error.
 void set_up_child(int output, int errors);
 
 /// Replaces the calling process by `command`, which is looked for on PATH. Returns errno if that fails.

@@ -6,13 +6,17 @@
 #include <sys/socket.h>
 
 #include <csignal>
+#include <cstdio>
 
 #include "base/clock.hpp"
+#include "base/descriptor.hpp"
+#include "base/error.hpp"
 #include "base/wait_status.hpp"
 #include "process/child.hpp"
 #include "process/interrupt.hpp"
 #include "process/output_relay.hpp"
 #include "process/process_tree.hpp"
+#include "process/sandbox/sandbox.hpp"
 #include "process/supervisor.hpp"
 
 namespace rankwise::process {
@@ -140,7 +144,7 @@ std::optional<int> JobReceiver::fork_ranks() {
     socket_.reset();
     return supervise(message_->job, std::move(message_->descriptors), false);
   }
-  // The client takes the closing of the control socket to mean that all is gone, so that one stays open until then.
+  // The client takes the closing of the control socket to mean that all processes are gone, so keep it until then.
   message_->descriptors.resize(1);
   if (base::wait_for(supervisor) != 0) {
     end_descendants();

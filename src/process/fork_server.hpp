@@ -1,7 +1,12 @@
 #pragma once
 
+#include <functional>
 #include <memory>
+#include <optional>
+#include <string>
+#include <vector>
 
+#include "base/descriptor.hpp"
 #include "process/job_message.hpp"
 #include "process/rank_group.hpp"
 
@@ -12,17 +17,17 @@
 // The server has a supervisor of its own because it cannot notice its client's death while it is still importing.
 namespace rankwise::process {
 
-/// The client's end. Not thread-safe.
+/// The client's end of a fork server. Not thread-safe.
 class ForkServer {
  public:
-  /// Executes `command` plus the number of a socket for a JobReceiver, with no input, and with `environment` added to
-  /// the caller's. `clean_up` runs when all has ended, even if the caller has been killed. Neither constructor waits
-  /// for the server to be ready.
+  /// Executes `command` with one more argument, the number of a socket for a JobReceiver. The server has no standard
+  /// input, and `environment` is added to the caller's. `clean_up` runs after all processes have ended, even if the
+  /// caller has been killed. Neither constructor waits for the server to be ready.
   ForkServer(std::vector<std::string> command, const Environment& environment,
              const std::function<void()>& clean_up = {});
 
-  /// The server is a fork of the caller that calls `serve` with that socket. `serve` must not return. `name` is for
-  /// messages.
+  /// Makes the server a fork of the caller, which calls `serve` with the socket. `serve` must not return. Error
+  /// messages call the server `name`.
   ForkServer(std::string name, const std::function<void(int socket)>& serve, const Environment& environment = {},
              const std::function<void()>& clean_up = {});
 
@@ -46,7 +51,7 @@ class ForkServer {
   bool is_ready_ = false;  // The server has taken its last job, so it will notice a hang-up.
 };
 
-/// The server's end. The caller must have one thread.
+/// The server's end of a ForkServer. The calling process must have one thread.
 class JobReceiver {
  public:
   /// Takes ownership of the socket.

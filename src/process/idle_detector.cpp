@@ -14,7 +14,7 @@ namespace {
 
 // The share of one core below which a job is idle. Not zero, because the heartbeat threads of a blocked rank still run.
 constexpr double kIdleShare = 0.03;
-// A loop that sleeps for a millisecond between two looks at a file or a store uses less than this share.
+// A loop that sleeps for a millisecond between two polls of a file or a store uses less than this share.
 constexpr double kPollingShare = 0.15;
 
 // TensorPipe, which carries RPC, polls whether or not anything is sent. The store's server answers the ranks that poll.
@@ -47,7 +47,7 @@ bool IdleDetector::is_idle(pid_t supervisor, double now) {
     return false;
   }
   const double cpu = working_seconds(supervisor, now - std::exchange(sampled_, now));
-  // The total falls when a process ends and nobody accounts for it, which is activity too.
+  // The total falls when a process ends and no parent in the tree reaps it. Such an exit is activity too.
   if (std::exchange(was_active_, false) || std::abs(cpu - cpu_when_quiet_) >= kIdleShare * limit_) {
     quiet_since_ = now;
     cpu_when_quiet_ = cpu;

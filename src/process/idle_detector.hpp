@@ -19,7 +19,7 @@ class IdleDetector {
   bool is_idle(pid_t supervisor, double now);
 
  private:
-  /// The processor time so far, less what went into polling.
+  /// The job's processor time so far, without the time spent in polling.
   double working_seconds(pid_t supervisor, double interval);
 
   double limit_;

@@ -1,7 +1,6 @@
 #include "process/interrupt.hpp"
 
 #include <atomic>
-#include <csignal>
 #include <initializer_list>
 
 namespace rankwise::process {

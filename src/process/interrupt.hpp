@@ -18,7 +18,8 @@ struct Interrupted : std::exception {
 /// SIGXFSZ, so that a failed write is an error that can be reported.
 void catch_interrupts();
 
-/// For a caller with a life of its own: at its end, undoes a later catch_interrupts and forgets what has arrived.
+/// For a host program with signal handlers of its own, such as a test runner. The destructor undoes any later
+/// catch_interrupts and forgets the signals that have arrived.
 class CallersSignals {
  public:
   CallersSignals();
@@ -26,17 +27,17 @@ class CallersSignals {
   CallersSignals(const CallersSignals&) = delete;
   CallersSignals& operator=(const CallersSignals&) = delete;
 
-  /// Does that now, as a fork must that never reaches the destructor.
+  /// Restores the handlers before the destructor would.
   void restore() const;
 
  private:
   std::map<int, struct sigaction> actions_;
 };
 
-/// How many of those signals have arrived.
+/// How many signals have arrived since catch_interrupts.
 int interrupts_received();
 
-/// Throws Interrupted if one of those signals has arrived.
+/// Throws Interrupted if a signal has arrived since catch_interrupts.
 void throw_if_interrupted();
 
 }  // namespace rankwise::process

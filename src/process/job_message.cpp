@@ -2,10 +2,15 @@
 
 #include <sys/socket.h>
 
+#include <algorithm>
+#include <array>
 #include <cstring>
 #include <fstream>
 #include <nlohmann/json.hpp>
 
+#include "base/atomic_file.hpp"
+#include "base/error.hpp"
+#include "process/sandbox/sandbox.hpp"
 #include "process/supervisor.hpp"
 
 namespace rankwise::process {
@@ -46,7 +51,7 @@ bool transfer_all(Transfer transfer, int socket, void* data, size_t size) {
   return true;
 }
 
-// One byte, with room for one descriptor beside it.
+// A message of one byte that carries one descriptor.
 struct DescriptorMessage {
   char byte = 0;
   iovec data{&byte, 1};
@@ -102,9 +107,9 @@ std::optional<JobMessage> receive_job(int socket) {
 
 void save_job(const std::filesystem::path& file, const Job& job) {
   const std::vector<std::uint8_t> bytes = encode(job);
-  if (!(std::ofstream(file, std::ios::binary) << std::string(bytes.begin(), bytes.end()) << std::flush)) {
-    base::throw_errno("cannot write " + file.string());
-  }
+  base::AtomicFile output(file);
+  output.append(std::string(bytes.begin(), bytes.end()));
+  output.publish();
 }
 
 Job load_job(const std::filesystem::path& file) {

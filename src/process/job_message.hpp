@@ -1,5 +1,9 @@
 #pragma once
 
+#include <filesystem>
+#include <optional>
+#include <vector>
+
 #include "base/descriptor.hpp"
 #include "process/job.hpp"
 
@@ -8,14 +12,14 @@ namespace rankwise::process {
 
 struct JobMessage {
   Job job;
-  std::vector<base::Descriptor> descriptors;  ///< The supervisor's, as `supervise` takes them.
+  std::vector<base::Descriptor> descriptors;  ///< The control socket and the ranks' pipes, as `supervise` takes them.
 };
 
-/// Both block on a stream socket. They return false or nullopt when the peer has hung up, and never raise SIGPIPE.
+/// These two block on a stream socket. They return false or nullopt if the peer has hung up, and never raise SIGPIPE.
 bool send_job(int socket, const Job& job, const std::vector<base::Descriptor>& descriptors);
 std::optional<JobMessage> receive_job(int socket);
 
-/// Both throw Error.
+/// A job in a file. These two throw Error.
 void save_job(const std::filesystem::path& file, const Job& job);
 Job load_job(const std::filesystem::path& file);
 

@@ -28,7 +28,7 @@ void LineTagger::feed(std::string_view bytes, double now, std::string& lines) {
   }
   partial_ += bytes.substr(start);
   if (partial_.size() > kLongestLine) {
-    // The last character stays, so that none is cut in two and the line's end has something to end.
+    // Keep the last whole UTF-8 character, so that none is cut in two and a later newline adds no empty line.
     size_t cut = partial_.size() - 1;
     while (cut + 4 > partial_.size() && (static_cast<unsigned char>(partial_[cut]) & 0xC0U) == 0x80) {
       --cut;

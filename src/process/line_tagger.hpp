@@ -8,17 +8,18 @@ namespace rankwise::process {
 
 /// Turns one stream of one rank into whole lines that begin with "[rank2]: ", in bounded memory.
 ///
-/// Text that a carriage return ends is a state of a progress bar. At most one a second becomes a line, and the last.
+/// Text that ends in a carriage return is one state of a progress bar. At most one state a second becomes a line, and
+/// the final state always does.
 class LineTagger {
  public:
-  static constexpr size_t kLongestLine = size_t{1} << 20;  ///< A longer one is passed on in pieces.
+  static constexpr size_t kLongestLine = size_t{1} << 20;  ///< A longer line is passed on in pieces.
 
   explicit LineTagger(int rank);
 
-  /// Appends to `lines` those that `bytes` complete. `now` is in seconds.
+  /// Appends the lines that `bytes` complete to `lines`. `now` is in seconds.
   void feed(std::string_view bytes, double now, std::string& lines);
 
-  /// Appends what is held back, as a line.
+  /// Appends the unfinished line, if there is one.
   void finish(std::string& lines);
 
   /// The line that is still being written.
@@ -31,7 +32,7 @@ class LineTagger {
 
   std::string tag_;
   std::string partial_;
-  std::string bar_;  // The latest state, unless it has been shown.
+  std::string bar_;  // The progress bar's latest state, unless it has been shown.
   bool is_in_bar_ = false;
   double next_state_ = 0;
 };

@@ -35,7 +35,7 @@ struct OutputQueue::State {
   std::mutex mutex;
   std::condition_variable changed;
   std::deque<std::pair<int, std::string>> texts;
-  size_t bytes = 0;  // Those being written too.
+  size_t bytes = 0;  // Includes the text that is being written.
   bool is_closed = false;
 
   void write_until_closed() {

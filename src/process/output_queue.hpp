@@ -6,8 +6,8 @@
 
 namespace rankwise::process {
 
-/// Writes texts in order on a thread of its own, so that a slow reader cannot keep the launcher from watching its
-/// ranks. What is meant for a descriptor whose reader has gone is dropped.
+/// Writes texts in order on a thread of its own, so that a slow reader cannot keep the launcher from monitoring its
+/// ranks. Text for a descriptor whose reader has gone is dropped.
 class OutputQueue {
  public:
   OutputQueue();
@@ -19,7 +19,7 @@ class OutputQueue {
   /// Never blocks. The caller bounds the memory, by adding no more while there is no room.
   void add(int fd, std::string text);
 
-  /// These wait for at most `milliseconds`, and say whether it came about.
+  /// These two wait for at most `milliseconds`, and return false if the time ran out.
   bool wait_for_room(int milliseconds);
   bool wait_until_written(int milliseconds);
 

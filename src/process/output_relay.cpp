@@ -9,6 +9,9 @@
 #include <chrono>
 #include <numeric>
 
+#include "base/descriptor.hpp"
+#include "base/error.hpp"
+
 namespace rankwise::process {
 namespace {
 
@@ -16,11 +19,11 @@ constexpr size_t kReadBytes = 65536;
 constexpr size_t kTailBytes = 8192;
 constexpr int kWaitMilliseconds = 50;
 
-std::string end_of(const std::string& text) { return text.substr(text.size() - std::min(text.size(), kTailBytes)); }
+std::string tail_of(const std::string& text) { return text.substr(text.size() - std::min(text.size(), kTailBytes)); }
 
 }  // namespace
 
-void append_to_tail(std::string& tail, const std::string& bytes) { tail = end_of(tail + bytes); }
+void append_to_tail(std::string& tail, const std::string& bytes) { tail = tail_of(tail + bytes); }
 
 OutputRelay::OutputRelay(std::vector<RankProcess>& ranks, int output, int errors, const std::filesystem::path& logs)
     : tails_(ranks.size()), buffer_(kReadBytes) {
@@ -58,7 +61,7 @@ std::vector<int> OutputRelay::pump(int milliseconds, const std::vector<int>& oth
   }
   poll(watched.data(), watched.size(), milliseconds);
   for (size_t i = 0; i < streams_.size(); ++i) {
-    if (watched[i].revents != 0 && carry(streams_[i]) > 0) {
+    if (watched[i].revents != 0 && read_from(streams_[i]) > 0) {
       printed.push_back(streams_[i].rank);
     }
   }
@@ -67,11 +70,11 @@ std::vector<int> OutputRelay::pump(int milliseconds, const std::vector<int>& oth
 
 void OutputRelay::catch_up() {
   for (Stream& stream : streams_) {
-    // No more than is there now, because a rank may print without end.
+    // Read only the bytes that are in the pipe now, because a rank may print without end.
     int waiting = 0;
     ioctl(stream.pipe.get(), FIONREAD, &waiting);
     for (size_t done = 0, count = 1; count > 0 && done < static_cast<size_t>(waiting); done += count) {
-      count = carry(stream);
+      count = read_from(stream);
     }
   }
 }
@@ -94,12 +97,12 @@ bool OutputRelay::has_writers() const {
 std::string OutputRelay::tail(int rank) const {
   std::string tail = tails_[rank];
   for (const Stream& stream : streams_) {
-    tail += stream.rank == rank ? end_of(stream.tagger.unfinished()) + "\n" : "";
+    tail += stream.rank == rank ? tail_of(stream.tagger.unfinished()) + "\n" : "";
   }
   return tail;
 }
 
-size_t OutputRelay::carry(Stream& stream) {
+size_t OutputRelay::read_from(Stream& stream) {
   const ssize_t count = read(stream.pipe.get(), buffer_.data(), buffer_.size());
   std::string lines;
   if (count == 0) {
@@ -128,7 +131,7 @@ size_t OutputRelay::carry(Stream& stream) {
 }
 
 void OutputRelay::pass_on(const Stream& stream, std::string lines) {
-  append_to_tail(tails_[stream.rank], end_of(lines));
+  append_to_tail(tails_[stream.rank], tail_of(lines));
   queue_.add(stream.destination, std::move(lines));
 }
 

@@ -3,8 +3,10 @@
 #include <filesystem>
 #include <functional>
 #include <string>
+#include <utility>
 #include <vector>
 
+#include "base/descriptor.hpp"
 #include "process/line_tagger.hpp"
 #include "process/output_queue.hpp"
 #include "process/rank_group.hpp"
@@ -14,21 +16,21 @@ namespace rankwise::process {
 /// Appends `bytes` and keeps the last 8 KB.
 void append_to_tail(std::string& tail, const std::string& bytes);
 
-/// Carries the ranks' standard output and error to the launcher's, and to files.
+/// Copies the ranks' standard output and error to the launcher's, tagged by rank, and to log files.
 class OutputRelay {
  public:
-  /// Takes the ranks' pipes. If `logs` is not empty, rank-R.out and rank-R.err in it, or rank-R.log for merged output,
-  /// get the bytes as they were written.
+  /// Takes the ranks' pipes. If `logs` names a folder, the untagged bytes go to rank-R.out and rank-R.err in it, or to
+  /// rank-R.log for merged output.
   OutputRelay(std::vector<RankProcess>& ranks, int output, int errors, const std::filesystem::path& logs);
 
-  /// Waits for at most `milliseconds` until a rank prints or one of `others` is readable, and passes on what there is.
-  /// Returns the ranks that printed. While a slow reader holds the ranks up, that is all of them.
+  /// Waits for at most `milliseconds` until a rank prints or one of `others` is readable, and passes the output on.
+  /// Returns the ranks that printed. While a slow reader blocks the ranks, all of them count as printing.
   std::vector<int> pump(int milliseconds, const std::vector<int>& others);
 
   /// Passes on what the ranks have written so far, however slow the reader.
   void catch_up();
 
-  /// For when the ranks are gone: passes on the rest, and waits for the reader unless `give_up` says so.
+  /// After the ranks have ended: passes on the rest, and waits for the reader until `give_up` returns true.
   void finish(const std::function<bool()>& give_up);
 
   /// Whether any process may still write to a rank's streams.
@@ -40,7 +42,7 @@ class OutputRelay {
   /// The end of what a rank printed on both streams.
   [[nodiscard]] std::string tail(int rank) const;
 
-  /// Why a log is incomplete, if one is.
+  /// The reason why a log is incomplete, or "".
   [[nodiscard]] const std::string& log_error() const { return log_error_; }
 
  private:
@@ -53,7 +55,7 @@ class OutputRelay {
     base::Descriptor log = base::Descriptor();
   };
 
-  size_t carry(Stream& stream);
+  size_t read_from(Stream& stream);
   void pass_on(const Stream& stream, std::string lines);
 
   std::vector<Stream> streams_;  // Each rank's output, then its errors.

@@ -6,8 +6,8 @@ namespace rankwise::process {
 
 namespace fs = std::filesystem;
 
-// Every installation scheme puts packages in one of these places beside `bin`. An editable one leaves them in the
-// source, and a build that is not installed has its modules beside the program.
+// Every installation scheme puts packages in one of these places near `bin`. An editable install leaves them in the
+// source tree, and a build that is not installed has its modules beside the program.
 fs::path package_file(const fs::path& relative) {
   const fs::path bin = fs::read_symlink("/proc/self/exe").parent_path();
   const fs::path prefix = bin.parent_path();

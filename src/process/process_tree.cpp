@@ -46,7 +46,7 @@ void end_descendants() {
   while (reap_ended()) {
     Children children = children_by_parent();
     if (std::ranges::count_if(children[getpid()], [](pid_t child) { return kill(child, SIGKILL) == 0; }) == 0) {
-      return;  // The rest run as another user, and waiting for them could take for ever.
+      return;  // The remaining children run as another user, and might never exit.
     }
     usleep(2000);
   }

@@ -21,13 +21,13 @@ Children children_by_parent();
 /// `pid` and all its descendants.
 std::vector<pid_t> process_tree(pid_t pid, const Children& children);
 
-/// Whether the process is a shell, or a like program that only starts another and waits for it.
+/// Whether the process is a shell, or a similar program that only starts another and waits for it.
 bool is_wrapper(pid_t pid);
 
-/// `pid`, and all that it has started through wrappers alone.
+/// `pid`, and its descendants that have only wrappers between them and `pid`.
 std::vector<pid_t> wrapped_processes(pid_t pid, const Children& children);
 
-/// The wrapped process that does a rank's work: the largest that is not a wrapper of others.
+/// The process that does a rank's work: of the wrapped processes that wrap no other, the one with the most memory.
 pid_t working_process(pid_t pid, const Children& children);
 
 }  // namespace rankwise::process

@@ -2,8 +2,6 @@
 
 #include <unistd.h>
 
-#include <cstdlib>
-#include <filesystem>
 #include <sstream>
 
 #include "base/error.hpp"
@@ -15,8 +13,7 @@ namespace {
 namespace fs = std::filesystem;
 
 bool is_on_path(const std::string& name) {
-  const char* path = std::getenv("PATH");
-  std::istringstream folders(path == nullptr ? "" : path);
+  std::istringstream folders(base::variable("PATH"));
   for (std::string folder; std::getline(folders, folder, ':');) {
     if (::access((fs::path(folder) / name).c_str(), X_OK) == 0) {
       return true;

@@ -6,6 +6,7 @@
 #include <cstdlib>
 
 #include "base/descriptor.hpp"
+#include "base/error.hpp"
 
 namespace rankwise::process {
 

@@ -4,9 +4,10 @@
 
 #include "process/job.hpp"
 
+// The environment variables of a rank.
 namespace rankwise::process {
 
-/// What all ranks of one run have in common.
+/// The settings through which the ranks of one job find each other.
 struct Rendezvous {
   int port = 0;
   std::string run_id{};

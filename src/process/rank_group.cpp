@@ -5,9 +5,11 @@
 #include <sys/prctl.h>
 #include <sys/socket.h>
 
+#include <algorithm>
 #include <cstring>
 
 #include "base/clock.hpp"
+#include "base/error.hpp"
 #include "base/wait_status.hpp"
 #include "process/process_tree.hpp"
 #include "process/supervisor.hpp"
@@ -97,9 +99,9 @@ bool RankGroup::end() noexcept {
   // Unlike close, shutdown also works while a child of the caller holds a copy of the socket.
   shutdown(control.get(), SHUT_WR);
   if (child_ == 0 && supervisor_ == 0) {
-    return true;  // A fork server has yet to take the job, and may be busy importing for long.
+    return true;  // A fork server has not taken the job yet, and may be importing for a long time.
   }
-  // The supervisor's end closes when all the processes are gone. Events are dropped, so that it is never held up.
+  // The supervisor's end closes when all processes are gone. Events are read and dropped, so that it never blocks.
   pollfd readable{control.get(), POLLIN, 0};
   for (const double deadline = base::unix_seconds() + kLongestEndSeconds; control;) {
     if (poll(&readable, 1, 100) > 0 && base::read_some(control.get()).empty()) {

@@ -4,8 +4,11 @@
 
 #include <cstdint>
 #include <functional>
+#include <optional>
+#include <vector>
 
 #include "base/descriptor.hpp"
+#include "base/error.hpp"
 #include "process/job.hpp"
 
 namespace rankwise::process {
@@ -23,12 +26,12 @@ struct JobRefused : base::Error {
   using Error::Error;
 };
 
-/// The client's end of a supervisor, and so of a job's ranks. Every job of several processes is one of these. The ranks
-/// and all that they started end when this object is destroyed or the caller dies. Not thread-safe.
+/// The client's end of a supervisor, through which it controls a job's ranks. The ranks and all their descendants end
+/// when this object is destroyed or the caller dies. Not thread-safe.
 class RankGroup {
  public:
-  /// Gets the supervisor's descriptors, as `supervise` takes them, and sees to it that a supervisor runs with them.
-  /// Returns the supervisor's pid if it is a child of the caller, else 0.
+  /// Starts a supervisor with `descriptors`, which are in the order that `supervise` takes. Returns the supervisor's
+  /// pid if it is a child of the caller, else 0.
   using Start = std::function<pid_t(std::vector<base::Descriptor>& descriptors, RankGroup& group)>;
   RankGroup(const Job& job, const Start& start);
 
@@ -45,17 +48,17 @@ class RankGroup {
 
   /// Readable when `update` has work.
   [[nodiscard]] int descriptor() const { return control_.get(); }
-  /// Takes note of starts and exits. Throws JobRefused, or Error if the job could not start or the supervisor has died.
+  /// Reads the ranks' starts and exits. Throws JobRefused, or Error if the job cannot start or the supervisor has died.
   void update();
 
-  [[nodiscard]] pid_t supervisor() const { return supervisor_; }  ///< Zero until it is about to fork the ranks.
+  [[nodiscard]] pid_t supervisor() const { return supervisor_; }  ///< Zero until the supervisor is ready.
   [[nodiscard]] bool is_disconnected() const { return is_disconnected_; }
   [[nodiscard]] std::vector<RankProcess>& ranks() { return ranks_; }
   [[nodiscard]] bool all_ended() const;
 
   /// Signals the process group of each rank that still runs.
   void signal(int number);
-  /// Kills every process of the job and waits until they are gone. False if one outlasts that, stuck in the kernel.
+  /// Kills every process of the job and waits for that. Returns false if one is stuck in the kernel and survives.
   bool end() noexcept;
 
  private:

@@ -8,6 +8,8 @@
 #include <sys/socket.h>
 #include <sys/wait.h>
 
+#include <algorithm>
+#include <array>
 #include <csignal>
 
 #include "base/clock.hpp"
@@ -17,13 +19,14 @@
 #include "process/child.hpp"
 #include "process/process_tree.hpp"
 #include "process/rank_environment.hpp"
+#include "process/sandbox/sandbox.hpp"
 
 namespace rankwise::process {
 namespace {
 
 using Kind = SupervisorEvent::Kind;
 
-// The limit as it was before this process first raised it.
+// The limit on open descriptors before this process first raised it.
 const rlimit& original_descriptor_limit() {
   static const rlimit kLimit = [] {
     rlimit limit{};
@@ -40,7 +43,7 @@ bool needs_many_descriptors(const Job& job) {
 
 class Supervisor {
  public:
-  // Every signal is blocked, because one that is meant for the client's process group must leave someone to clean up.
+  // Blocks every signal, so that the supervisor survives one that kills its client and can clean up.
   Supervisor(const Job& job, const std::vector<base::Descriptor>& descriptors)
       : job_(job), descriptors_(descriptors), control_(descriptors.front().get()) {
     setpgid(0, 0);
@@ -50,7 +53,7 @@ class Supervisor {
     const struct sigaction by_default = {};
     sigaction(SIGCHLD, &by_default, &parent_child_action_);
     prctl(PR_GET_NAME, parent_name_.data());
-    prctl(PR_SET_NAME, "rank-supervisor");  // So that it outlives `killall -9 rankwise`.
+    prctl(PR_SET_NAME, "rank-supervisor");  // So that `killall -9 rankwise` spares the supervisor.
   }
 
   // Returns the rank's number in a rank.

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <functional>
 #include <string_view>
+#include <vector>
 
 #include "base/descriptor.hpp"
 #include "process/job.hpp"
@@ -30,8 +31,8 @@ void allow_descriptors_for(const Job& job);
 /// Turns a freshly forked child into the supervisor of `job`. `descriptors` are the control socket and then the writing
 /// ends of each rank's pipes. `clean_up` runs when all processes are gone.
 ///
-/// Returns only in the ranks, with the rank's number, and with its variables, output and sandbox in place. Unless
-/// `executes_command` is false, the ranks execute the job's command instead of returning.
+/// With `executes_command` the ranks execute the job's command, and the call never returns. Otherwise it returns in
+/// each rank, with the rank's number, and with its variables, output and sandbox in place.
 int supervise(const Job& job, std::vector<base::Descriptor> descriptors, bool executes_command,
               const std::function<void()>& clean_up = {}) noexcept;
 

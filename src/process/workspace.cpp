@@ -4,10 +4,13 @@
 #include <fmt/format.h>
 #include <sys/file.h>
 
+#include <algorithm>
 #include <cstdlib>
 #include <fstream>
 #include <set>
 
+#include "base/error.hpp"
+#include "base/host.hpp"
 #include "process/sandbox/sandbox.hpp"
 
 namespace rankwise::process {
@@ -15,7 +18,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// Lists the entries that a check made, one per line. Nothing else is ever removed.
+// The file that lists the entries which a check has made, one per line. No other entry is ever removed.
 constexpr const char* kIndex = ".rankwise-check";
 
 bool is_own_file(const fs::path& file) {
@@ -71,8 +74,8 @@ Workspace::Workspace(const fs::path& out) : kept_(!out.empty()) {
     take_over();
     return;
   }
-  const char* temporary = std::getenv("TMPDIR");
-  std::string name = fs::path(temporary == nullptr || *temporary == '\0' ? "/tmp" : temporary) / "rankwise-XXXXXX";
+  const std::string temporary = base::variable("TMPDIR");
+  std::string name = fs::path(temporary.empty() ? "/tmp" : temporary) / "rankwise-XXXXXX";
   if (::mkdtemp(name.data()) == nullptr) {
     base::throw_errno("cannot create the temporary folder " + name + " (set TMPDIR, or give --out)");
   }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <filesystem>
+#include <string>
 
 #include "base/descriptor.hpp"
 
@@ -9,8 +10,8 @@ namespace rankwise::process {
 /// The folder that holds the runs of one check, or the evidence of one job.
 class Workspace {
  public:
-  /// With an empty path it is a temporary folder, removed at the end. Otherwise the folder must be new, empty, or hold
-  /// only an earlier check, which is replaced. Throws Error if it is not, or another check is using it.
+  /// An empty `out` gives a temporary folder, which the destructor removes. Otherwise `out` must be new, empty, or hold
+  /// only the output of an earlier check, which is replaced. Throws Error if it holds anything else or is in use.
   explicit Workspace(const std::filesystem::path& out);
   ~Workspace();
   Workspace(const Workspace&) = delete;

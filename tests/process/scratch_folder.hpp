@@ -11,7 +11,7 @@
 
 namespace rankwise::process {
 
-/// Its name holds the characters that mount options and mountinfo treat specially.
+/// A temporary folder whose name has the characters that mount options and mountinfo treat specially.
 struct ScratchFolder {
   ScratchFolder() = default;
   ScratchFolder(const ScratchFolder&) = delete;

@@ -9,7 +9,7 @@ from rankwise import _launcher
 
 
 def serve(socket_fd: int, prepare: Callable[[list[str]], str | None] = lambda _: None) -> tuple[list[str], int]:
-    """Return only in a freshly forked rank, with its job's command and its number.
+    """Return only in a freshly forked rank, with its job's command and its rank number.
 
     `prepare` gets each command before the fork, and may return a reason to refuse the job.
     """
@@ -19,7 +19,7 @@ def serve(socket_fd: int, prepare: Callable[[list[str]], str | None] = lambda _:
         if (reason := prepare(command)) is not None:
             receiver.refuse(reason.encode(errors="backslashreplace"))
             continue
-        # Otherwise each rank's first collection would touch, and so copy, every page of the imported modules.
+        # Keeps each rank's first garbage collection from touching, and so copying, every page of the imported modules.
         gc.freeze()
         sys.stdout.flush()
         if (rank := receiver.fork_ranks()) is not None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from importlib.util import find_spec
 
-# Every Python process of a job imports this as it starts, and importlib.abc takes longer than the interpreter does.
+# Every Python process of a job imports this module at start-up, where importlib.abc would be the slowest step.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Sequence
@@ -51,7 +51,7 @@ class _Watcher(MetaPathFinder):
         return spec
 
     def _done(self, module: ModuleType) -> None:
-        # Rebound, not changed in place: an outer import may be walking the list.
+        # Make a new list, because an outer import may be iterating over the old one.
         sys.meta_path = [finder for finder in sys.meta_path if finder is not self]
         self._callback(module)
 

@@ -1,7 +1,7 @@
 """What the `rankwise` command starts: `record PROGRAM…`, or `serve PROGRAM… SOCKET` to fork the ranks of a check.
 
-`index INDEX SPILL FILE…` opens pickled checkpoints for `rankwise diff`. `obstacle PREFIX` prints why
-the modules that link LibTorch cannot be loaded, if so.
+`index INDEX SPILL FILE…` opens pickled checkpoints for `rankwise diff`. `torch-mismatch PREFIX` prints why
+the modules that link LibTorch cannot be loaded, if they cannot.
 """
 
 import os
@@ -28,10 +28,10 @@ def main() -> None:
 
         checkpoint.write_index(int(sys.argv[2]), int(sys.argv[3]), sys.argv[4:])
         os._exit(0)  # Unloading PyTorch takes longer than most comparisons.
-    elif sys.argv[1] == "obstacle":
+    elif sys.argv[1] == "torch-mismatch":
         from rankwise import _build
 
-        if obstacle := _build.obstacle():
-            print(sys.argv[2] + obstacle, end="")
+        if reason := _build.obstacle():
+            print(sys.argv[2] + reason, end="")
     else:
         program.run(sys.argv[2:])

@@ -13,8 +13,8 @@ from rankwise._launch.program import is_python, search_folder
 
 # Importing these reads no rank variable, opens no device and leaves no thread that a fork would lose.
 FORK_SAFE = ("torch", "numpy", "transformers")
-# After a statement that mentions one of these, an import may do something else than it would here.
-# Looking up a variable changes nothing, and most programs look up their rank.
+# A statement that mentions one of these names may change what a later import does, so preloading stops at it. Reading a
+# variable is exempt, because most programs read their rank.
 BARRIERS = frozenset({"environ", "putenv", "load_dotenv", "addsitedir", "modules"})
 
 Import = ast.Import | ast.ImportFrom
@@ -25,11 +25,11 @@ def _source_of(module: str, folder: Path) -> Path | None:
     return next((file for file in (stem.with_suffix(".py"), stem / "__init__.py") if file.is_file()), None)
 
 
-def _word(node: ast.AST) -> str | None:
+def _name_of(node: ast.AST) -> str | None:
     return getattr(node, "attr", None) or getattr(node, "id", None)
 
 
-def _looked_into(node: ast.AST) -> ast.expr | None:
+def _mapping_read_by(node: ast.AST) -> ast.expr | None:
     """The `x` of a read such as `x[key]`, `x.get(key)` or `key in x`."""
     match node:
         case ast.Subscript(value=mapping, ctx=ast.Load()) | ast.Attribute(value=mapping, attr="get"):
@@ -43,9 +43,9 @@ def _is_barrier(statement: ast.stmt) -> bool:
     if isinstance(statement, ast.FunctionDef | ast.ClassDef):
         return False
     nodes = set(ast.walk(statement))
-    reads = {mapping for mapping in map(_looked_into, nodes) if mapping and _word(mapping) == "environ"}
-    words = {_word(node) for node in nodes - reads}
-    return bool(words & BARRIERS) or {"sys", "path"} <= words
+    reads = {mapping for mapping in map(_mapping_read_by, nodes) if mapping and _name_of(mapping) == "environ"}
+    names = {_name_of(node) for node in nodes - reads}
+    return bool(names & BARRIERS) or {"sys", "path"} <= names
 
 
 def _imports(file: Path, root: Path, seen: set[Path]) -> Iterator[Import | None]:
@@ -83,7 +83,7 @@ def leaving_no_files() -> Iterator[None]:
 
 
 def preload(command: Sequence[str]) -> None:
-    """Whatever goes wrong here goes wrong again in the ranks, which report it."""
+    """Import the libraries of `command`. Errors are ignored, because the ranks meet them again and report them."""
     if not is_python(command):
         return
     root = Path(search_folder(command))
@@ -100,6 +100,6 @@ def preload(command: Sequence[str]) -> None:
             if statement is None:
                 return
             exec(compile(ast.Module([statement], []), str(main), "exec"), {})
-        # The first optimizer imports this, which takes as long as torch itself.
+        # The first optimizer imports torch._dynamo, which takes as long as importing torch.
         if "torch" in sys.modules and any(b"optim" in file.read_bytes() for file in seen):
             import torch._dynamo  # noqa: F401

@@ -44,12 +44,12 @@ def is_python(command: Sequence[str]) -> bool:
 
 
 def search_folder(command: Sequence[str]) -> str:
-    """What Python itself would put first on sys.path."""
+    """The folder that Python would put first on sys.path for `command`."""
     return os.getcwd() if command[0] == "-m" else os.path.dirname(os.path.realpath(command[0]))
 
 
 def run(command: Sequence[str]) -> None:
-    """Become `command`. Any Python process that it starts is recorded too, through the boot folder."""
+    """Run `command` in place of this process. The boot folder records any Python process that it starts."""
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [BOOT, os.environ.get("PYTHONPATH")]))
     if not is_python(command):
         os.execvp(command[0], list(command))

@@ -1,4 +1,4 @@
-"""Whether a job's devices exist, and how a rank takes its own."""
+"""Check that a job's devices exist, and select each rank's device and backend."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from rankwise._launcher import Error, remove_openmp_registration
 from rankwise._pytest.marker import Job
 
 UNKNOWN = -1
-POISONED = (
+INITIALISED_TOO_EARLY = (
     "{0} was initialised while the tests were collected, so no fork can use it. Move that work into a test or a "
     "fixture. In place of skipif(not torch.{0}.is_available()), give the marker devices={0!r}"
 )
@@ -27,26 +27,26 @@ def _count_here(kind: str) -> int | str:
     if (module := getattr(torch, kind, None)) is None or not hasattr(module, "device_count"):
         return 0
     if getattr(module, "_is_in_bad_fork", bool)():
-        return POISONED.format(kind)
+        return INITIALISED_TOO_EARLY.format(kind)
     return int(module.device_count()) if getattr(module, "is_available", lambda: True)() else 0
 
 
 def _count(kind: str) -> int | str:
-    """In a fork, because even counting may start a driver that later forks could not use. Text is an error."""
-    answers, theirs = Pipe(duplex=False)
+    """The number of devices, or an error. Counts in a fork, because that may start a driver which forks cannot use."""
+    receiver, sender = Pipe(duplex=False)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         if (pid := os.fork()) == 0:
             try:
-                theirs.send(_count_here(kind))
+                sender.send(_count_here(kind))
             except Exception as error:
-                theirs.send(f"counting the {kind} devices raised {error!r}")
+                sender.send(f"counting the {kind} devices raised {error!r}")
             finally:
                 os._exit(0)
-    theirs.close()
-    with answers:
+    sender.close()
+    with receiver:
         try:
-            count: int | str = answers.recv()
+            count: int | str = receiver.recv()
         except EOFError:
             count = f"counting the {kind} devices crashed"
     os.waitpid(pid, 0)
@@ -54,7 +54,7 @@ def _count(kind: str) -> int | str:
     return count
 
 
-def shortage(job: Job, counts: dict[str, int | str]) -> str | None:
+def skip_reason(job: Job, counts: dict[str, int | str]) -> str | None:
     """The reason to skip the job, if there is one. `counts` is the caller's cache."""
     if job.device == "cpu":
         return None

@@ -67,7 +67,7 @@ class _DisabledTests:
             items[:] = [item for item in items if REASON in item.stash]
 
     def find_unmatched(self, items: list[pytest.Item]) -> None:
-        """Of a file that exists and was not collected whole, this run cannot tell."""
+        """Find stale entries. Those for a file that exists but was not collected whole cannot be judged."""
         here = self.config.invocation_params.dir
         in_part = {(here / word.partition("::")[0]).resolve() for word in self.config.args if "::" in word}
         whole = {path.resolve() for path in {item.path for item in items}} - in_part

@@ -22,7 +22,7 @@ def _one_line(text: object) -> str:
 
 @dataclass
 class _Cause:
-    """Failures that differ only in their numbers, or in the ranks that they struck."""
+    """Failures that differ only in their numbers, or in their ranks."""
 
     name: str
     summary: str
@@ -35,10 +35,10 @@ class _Cause:
 
 
 def _cause_of(report: pytest.TestReport) -> _Cause:
-    known = dict(report.user_properties)
-    if "rankwise_cause" in known:
-        ranks = set(map(int, re.findall(r"\d+", str(known.get("rankwise_ranks", "")))))
-        return _Cause(str(known["rankwise_cause"]), _one_line(known.get("rankwise_summary", "")), ranks=ranks)
+    fields = dict(report.user_properties)
+    if "rankwise_cause" in fields:
+        ranks = set(map(int, re.findall(r"\d+", str(fields.get("rankwise_ranks", "")))))
+        return _Cause(str(fields["rankwise_cause"]), _one_line(fields.get("rankwise_summary", "")), ranks=ranks)
     name = "exception" if report.when == "call" else f"exception in {report.when}"
     crash = getattr(report.longrepr, "reprcrash", None)
     if crash is None:
@@ -46,14 +46,13 @@ def _cause_of(report: pytest.TestReport) -> _Cause:
     return _Cause(f"{name} at {_one_line(os.path.basename(crash.path))}:{crash.lineno}", _one_line(crash.message))
 
 
-class Tally:
-    """A run that is skipped, or fails as expected, counts neither way."""
+class RunCounts:
+    """The passes and failures of one test. A run that is skipped, or fails as expected, counts as neither."""
 
     def __init__(self) -> None:
         self.passes = 0
         self.causes: dict[tuple[str, str], _Cause] = {}
-        self.shown: Run = []
-        """The first run that failed, or else the first that passed."""
+        self.shown: Run = []  # The first run that failed, or else the first that passed.
 
     def add(self, run: Run) -> None:
         failure = next((report for report in run if report.failed), None)
@@ -64,8 +63,8 @@ class Tally:
         self.passes += has_passed
         if failure is not None:
             cause = _cause_of(failure)
-            likeness = re.sub(r"0x[0-9a-f]+|-?\d[\d.]*(e[-+]?\d+)?", "", cause.summary)
-            alike = self.causes.setdefault((cause.name, likeness), cause)
+            without_numbers = re.sub(r"0x[0-9a-f]+|-?\d[\d.]*(e[-+]?\d+)?", "", cause.summary)
+            alike = self.causes.setdefault((cause.name, without_numbers), cause)
             alike.count += 1
             alike.ranks |= cause.ranks
 
@@ -94,11 +93,11 @@ class Summary:
         if "rankwise_runs" in dict(report.user_properties):
             self.tests[report.nodeid] = report.user_properties
 
-    def verdict_on(self, known: dict[str, Any]) -> tuple[str, str]:
-        runs, failures = known["rankwise_runs"], known["rankwise_failures"]
+    def verdict_on(self, fields: dict[str, Any]) -> tuple[str, str]:
+        runs, failures = fields["rankwise_runs"], fields["rankwise_failures"]
         counted = f"{runs} run{'s' * (runs != 1)}"
         if failures:
-            word = "FLAKY" if known["rankwise_flaky"] == "true" else "STILL FAILING" if self.is_rerun else "FAILING"
+            word = "FLAKY" if fields["rankwise_flaky"] == "true" else "STILL FAILING" if self.is_rerun else "FAILING"
             return word, f"failed {failures} of {counted} ({100 * failures / runs:.3g}%)"
         if runs == 0:
             return "UNTRIED", "skipped, or expected to fail"
@@ -108,11 +107,12 @@ class Summary:
         terminalreporter.section("disabled tests" if self.is_rerun else "failure rates")
         counts: dict[str, int] = {}
         for test, properties in sorted(self.tests.items()):
-            known = dict(properties)
-            word, rate = self.verdict_on(known)
+            fields = dict(properties)
+            word, rate = self.verdict_on(fields)
             counts[word.lower()] = counts.get(word.lower(), 0) + 1
-            if self.is_rerun or known["rankwise_failures"]:
-                reason = f"; disabled: {_one_line(known['rankwise_disabled'])}" if "rankwise_disabled" in known else ""
+            if self.is_rerun or fields["rankwise_failures"]:
+                disabled = fields.get("rankwise_disabled")
+                reason = "" if disabled is None else f"; disabled: {_one_line(disabled)}"
                 terminalreporter.line(f"{word} {self.config.cwd_relative_nodeid(test)}: {rate}{reason}")
             for name, cause in properties:
                 if name == "rankwise_failed_with":

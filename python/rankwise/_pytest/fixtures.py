@@ -1,4 +1,4 @@
-"""What a rank knows of itself. A rank runs one test, so these have session scope and suit fixtures of any scope."""
+"""Fixtures that describe a rank. A rank runs one test, so they have session scope and suit fixtures of any scope."""
 
 from __future__ import annotations
 
@@ -13,18 +13,18 @@ if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
     from torch.distributed.device_mesh import DeviceMesh
 
-PLACE = pytest.StashKey[tuple[int, Job]]()
+RANK_AND_JOB = pytest.StashKey[tuple[int, Job]]()
 
 
-def _place(request: pytest.FixtureRequest) -> tuple[int, Job]:
-    if PLACE not in request.config.stash:
+def _rank_and_job(request: pytest.FixtureRequest) -> tuple[int, Job]:
+    if RANK_AND_JOB not in request.config.stash:
         advice = "mark the test with @pytest.mark.ranks(N), or define a fixture of that name"
         pytest.fail(f"the fixture {request.fixturename!r} exists only on the ranks of a test; {advice}", pytrace=False)
-    return request.config.stash[PLACE]
+    return request.config.stash[RANK_AND_JOB]
 
 
 def _default_group(request: pytest.FixtureRequest) -> ProcessGroup:
-    _place(request)
+    _rank_and_job(request)
     import torch.distributed as dist
 
     if dist.group.WORLD is None:
@@ -36,19 +36,19 @@ def _default_group(request: pytest.FixtureRequest) -> ProcessGroup:
 @pytest.fixture(scope="session")
 def rank(request: pytest.FixtureRequest) -> int:
     """This process's rank in a test marked `ranks`."""
-    return _place(request)[0]
+    return _rank_and_job(request)[0]
 
 
 @pytest.fixture(scope="session")
 def world_size(request: pytest.FixtureRequest) -> int:
     """The number of ranks of a test marked `ranks`."""
-    return _place(request)[1].world_size
+    return _rank_and_job(request)[1].world_size
 
 
 @pytest.fixture(scope="session")
 def device(request: pytest.FixtureRequest) -> torch.device:
     """This rank's device in a test marked `ranks`."""
-    index, job = _place(request)
+    index, job = _rank_and_job(request)
     import torch
 
     return torch.device("cpu") if job.device == "cpu" else torch.device(job.device, index)
@@ -66,5 +66,5 @@ def mesh(request: pytest.FixtureRequest) -> DeviceMesh:
     _default_group(request)
     from torch.distributed.device_mesh import init_device_mesh
 
-    job = _place(request)[1]
+    job = _rank_and_job(request)[1]
     return init_device_mesh(job.device, job.mesh_shape, mesh_dim_names=job.mesh_names)

@@ -14,10 +14,10 @@ import pytest
 
 HARNESS = "torch.testing._internal.common_distributed"
 STEP_SECONDS = 0.05
-# Time for equal failures to happen on the other ranks.
+# The time after a failure in which the other ranks may fail in the same way.
 GRACE_SECONDS = 2.0
 TERMINATION_SECONDS = 1.0
-HEADLINE = pytest.StashKey[str]()
+SUMMARY_LINE = pytest.StashKey[str]()
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -38,16 +38,16 @@ def _run_with_evidence(folder: str, rank: int, target: Callable[..., object], *a
     from rankwise._failure import failure_log, hooks
 
     # The harness sets no RANK, and the test must not find one.
-    theirs = os.environ.get("RANK")
+    earlier_rank = os.environ.get("RANK")
     os.environ.update({"RANKWISE_EVIDENCE": folder, failure_log.OWNER: "", "RANK": str(rank)})
     hooks.arm()
-    if theirs is None:
+    if earlier_rank is None:
         del os.environ["RANK"]
     else:
-        os.environ["RANK"] = theirs
+        os.environ["RANK"] = earlier_rank
     pipe: Any = next((argument for argument in args if isinstance(argument, Connection)), None)
 
-    # The harness catches a test's exception, and sends its text while it still holds it.
+    # The harness catches a test's exception and sends its text from the except clause, where it can still be logged.
     def note_and_send(message: object) -> None:
         if (error := sys.exc_info()[1]) is not None:
             hooks.note_failure(error)
@@ -58,8 +58,8 @@ def _run_with_evidence(folder: str, rank: int, target: Callable[..., object], *a
     target(*args, **kwargs)
 
 
-class _Watch:
-    """Stands in for the two methods of one test case that start its ranks and wait for them."""
+class _HarnessMonitor:
+    """Replaces the two methods of one test case that start its ranks and wait for them."""
 
     def __init__(self, item: pytest.Function, folder: str) -> None:
         self.item, self.case, self.folder = item, item.instance, folder
@@ -79,17 +79,17 @@ class _Watch:
 
         self.start_stock(make_rank)
 
-    def excused_codes(self, test: object, codes: list[int | None]) -> set[int]:
-        """The harness judges rank 0 alone, so a test that expects an exit code leaves those of the others open."""
+    def allowed_codes(self, test: object, codes: list[int | None]) -> set[int]:
+        """The harness judges rank 0 alone, so in a test that expects an exit code the others may have any."""
         has_own_rule = (
             test in getattr(self.case, "skip_return_code_checks", ())
             or test in getattr(self.case, "special_return_code_checks", ())
             or type(self.case)._check_return_codes is not self.harness.MultiProcessTestCase._check_return_codes
         )
-        allowed = {code for code in codes if code is not None} if has_own_rule else set()
-        return {0, *self.skip_codes, *allowed} - {self.case.TEST_ERROR_EXIT_CODE}
+        expected = {code for code in codes if code is not None} if has_own_rule else set()
+        return {0, *self.skip_codes, *expected} - {self.case.TEST_ERROR_EXIT_CODE}
 
-    def look(self) -> list[int | None]:
+    def poll_ranks(self) -> list[int | None]:
         codes = [process.exitcode for process in self.case.processes]
         for rank, process in enumerate(self.case.processes):
             pipe = self.case.pid_to_pipe[process.pid]
@@ -113,9 +113,9 @@ class _Watch:
         deadline, has_failed = time.monotonic() + timeout, False
         while True:
             job.poll()
-            codes = self.look()
-            excused = self.excused_codes(test, codes)
-            if not has_failed and (self.tracebacks or set(codes) - excused - {None}):
+            codes = self.poll_ranks()
+            allowed = self.allowed_codes(test, codes)
+            if not has_failed and (self.tracebacks or set(codes) - allowed - {None}):
                 deadline, has_failed = time.monotonic() + GRACE_SECONDS, True
             running = [process.sentinel for process, code in zip(processes, codes, strict=True) if code is None]
             if not running or time.monotonic() > deadline:
@@ -132,7 +132,7 @@ class _Watch:
         runner = ["python", "-m", "pytest"] if os.path.basename(sys.argv[0]) == "__main__.py" else ["pytest"]
         command = [*runner, "--rankwise-blame", self.item.config.cwd_relative_nodeid(self.item.nodeid)]
         try:
-            text, findings = job.conclude(ranks, excused, not has_failed, list(map(_bytes, command)))
+            text, findings = job.conclude(ranks, allowed, not has_failed, list(map(_bytes, command)))
         finally:
             self.end_ranks()
         self.fail(text, findings)
@@ -150,13 +150,13 @@ class _Watch:
     def fail(self, text: str, findings: list[tuple[str, list[int], str]]) -> None:
         for cause, ranks, summary in findings[:1]:
             who = f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}: " if ranks else ""
-            self.item.stash[HEADLINE] = who + summary
+            self.item.stash[SUMMARY_LINE] = who + summary
             self.item.user_properties += [
                 ("rankwise_cause", cause),
                 ("rankwise_ranks", ranks),
                 ("rankwise_summary", summary),
             ]
-        # The report has one line of an exception, and that of a failed comparison has its figures on the others.
+        # The report shows one line of an exception, but a failed comparison has its figures on the other lines.
         for _, ranks, _ in findings:
             if ranks and ranks[0] in self.tracebacks:
                 text += f"\nOn rank {ranks[0]}:\n{self.tracebacks[ranks[0]]}"
@@ -169,20 +169,20 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
     if not (harness and isinstance(item, pytest.Function) and isinstance(item.instance, harness.MultiProcessTestCase)):
         return (yield)
     with tempfile.TemporaryDirectory(prefix="rankwise-", ignore_cleanup_errors=True) as folder:
-        watch = _Watch(item, folder)
-        watch.case._start_processes, watch.case._join_processes = watch.start, watch.join
+        monitor = _HarnessMonitor(item, folder)
+        monitor.case._start_processes, monitor.case._join_processes = monitor.start, monitor.join
         try:
             return (yield)
         finally:
-            del watch.case._start_processes, watch.case._join_processes
+            del monitor.case._start_processes, monitor.case._join_processes
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:
-    """The short summary, and JUnit's message, have room for one line."""
+    """Put the one-line summary in pytest's short summary and in JUnit's message."""
     report = yield
-    if HEADLINE in item.stash:
+    if SUMMARY_LINE in item.stash:
         if crash := getattr(report.longrepr, "reprcrash", None):
-            crash.message = item.stash[HEADLINE]
-        del item.stash[HEADLINE]
+            crash.message = item.stash[SUMMARY_LINE]
+        del item.stash[SUMMARY_LINE]
     return report

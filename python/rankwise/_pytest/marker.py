@@ -18,7 +18,7 @@ class Job(NamedTuple):
 
     world_size: int
     device: str
-    is_device_optional: bool  # The test named it, so a machine that lacks its package is no mistake.
+    is_device_optional: bool  # The marker names the device, so a missing package means a skip, not an error.
     backend: str | None
     mesh_shape: tuple[int, ...]
     mesh_names: tuple[str, ...] | None
@@ -117,7 +117,7 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     try:
         jobs = _jobs(mark, metafunc.config)
     except BadMarker:
-        return  # The test's set-up reports it, which leaves the other tests of the file to run.
+        return  # The test's set-up reports the error, so that the other tests of the file still run.
     shows_device = any(job.device != "cpu" for job in jobs)
     shows_count = len({job.world_size for job in jobs}) > 1
     if shows_device or shows_count:
@@ -135,7 +135,7 @@ def jobs_of(item: pytest.Item) -> list[Job]:
 
 
 def given_options(config: pytest.Config) -> list[str]:
-    """Those on the command line that a test needs in order to run again as it did."""
+    """The command-line options that are needed to run a test again in the same way."""
     values = {name: config.getoption(f"rankwise_{name}") for name in ("devices", "timeout")}
     options = [f"--rankwise-{name}={value}" for name, value in values.items() if value]
     return options + ["--rankwise-watch"] * config.getoption("rankwise_watch")

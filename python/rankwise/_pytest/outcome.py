@@ -19,13 +19,13 @@ CRASHED = ("exception", "mismatch", "memory", "signal")
 STACKS = ("stack", "native")
 TAG = re.compile(r"\[rank(\d+)\]")
 RUNNER_FRAME = re.compile(r"(^|/)(_pytest|pluggy)/|\(_launcher\.")
-# PyTorch logs each failed call here, so every victim would tell its story after all.
-VICTIMS_LOG = "c10d_logger.py:"
+# PyTorch logs each failed call from this file. Those lines are dropped, because they repeat the victims' errors.
+FAILED_CALL_LOG = "c10d_logger.py:"
 
 
 @dataclass
-class Told:
-    """What one rank reported before it ended. A report is a serialised TestReport, and `raised` is added to it."""
+class RankResult:
+    """What one rank reported before it ended. A report is a serialised TestReport with the added field `raised`."""
 
     reports: dict[str, dict[str, Any]] = field(default_factory=dict)
     warnings: list[tuple[str, str, str, int]] = field(default_factory=list)
@@ -33,19 +33,19 @@ class Told:
     imported: list[str] = field(default_factory=list)  # Modules that the test was the first to import.
 
     @classmethod
-    def read(cls, file: IO[bytes]) -> Told:
+    def read(cls, file: IO[bytes]) -> RankResult:
         """Read what rank.Reporter wrote, up to where a crash may have cut it off."""
-        told = cls()
+        result = cls()
         with contextlib.suppress(EOFError, pickle.UnpicklingError):
             while True:
                 kind, value = pickle.load(file)
                 if kind == "warning":
-                    told.warnings.append(value)
+                    result.warnings.append(value)
                 elif kind == "finished":
-                    told.has_finished, told.imported = True, value
-                elif not told.reports.get(value["when"], {}).get("raised"):
-                    told.reports[value["when"]] = value
-        return told
+                    result.has_finished, result.imported = True, value
+                elif not result.reports.get(value["when"], {}).get("raised"):
+                    result.reports[value["when"]] = value
+        return result
 
     def has_message(self, summary: str) -> bool:
         crashes = (
@@ -67,9 +67,9 @@ class Failure(NamedTuple):
 
 @dataclass
 class Outcome:
-    reports: dict[str, dict[str, Any]] = field(default_factory=dict)  # By phase, of the rank that decides.
+    reports: dict[str, dict[str, Any]] = field(default_factory=dict)  # By phase, from the deciding rank.
     failure: Failure | None = None
-    account: str = ""  # The whole story of a failure for which no rank has a traceback.
+    failure_text: str = ""  # The whole report of a failure for which no rank has a traceback.
     is_skip: bool = False
     seconds: float = 0
     sections: list[tuple[str, str]] = field(default_factory=list)
@@ -93,9 +93,9 @@ class Outcome:
             return
         self.is_shown = True
         if crash := getattr(report.longrepr, "reprcrash", None):
-            message = failure.summary if self.account else crash.message
+            message = failure.summary if self.failure_text else crash.message
             crash.message = f"{failure.label}: {message}" if failure.ranks else message
-        if self.account:
+        if self.failure_text:
             return
         if add_section := getattr(report.longrepr, "addsection", None):
             add_section("first point of failure", failure.text)
@@ -110,39 +110,39 @@ def _by_rank(lines: str) -> str:
     return "".join(line + "\n" for line in sorted(lines.split("\n")[:-1], key=rank_of))
 
 
-def _gather(told: list[Told], output: str, errors: str) -> Outcome:
+def _gather(results: list[RankResult], output: str, errors: str) -> Outcome:
     outcome = Outcome()
     sections = {"Captured stdout call": _by_rank(output), "Captured stderr call": _by_rank(errors)}
-    for rank, its in enumerate(told):
-        outcome.warnings += [warning for warning in its.warnings if warning not in outcome.warnings]
-        if its.reports:
-            last = list(its.reports.values())[-1]
+    for rank, result in enumerate(results):
+        outcome.warnings += [warning for warning in result.warnings if warning not in outcome.warnings]
+        if result.reports:
+            last = list(result.reports.values())[-1]
             outcome.properties += [pair for pair in last["user_properties"] if pair not in outcome.properties]
             for title, text in last["sections"]:
-                lines = "".join(f"[rank{rank}]: {line}\n" for line in text.splitlines() if VICTIMS_LOG not in line)
+                lines = "".join(f"[rank{rank}]: {line}\n" for line in text.splitlines() if FAILED_CALL_LOG not in line)
                 sections[title] = sections.get(title, "") + lines
     outcome.sections = [(title, text) for title, text in sections.items() if text]
     return outcome
 
 
 def _own_frames(stack: str) -> str:
-    """Without the frames that led from pytest to the test."""
+    """`stack` without the frames that led from pytest to the test."""
     frames = stack.split("\n")
     is_runner = [bool(RUNNER_FRAME.search(frame)) for frame in frames]
     return "\n".join(frames[: next((i for i in range(1, len(frames)) if is_runner[i] > is_runner[i - 1]), None)])
 
 
-def _phase_of(its: Told) -> str:
-    return "its exit" if "teardown" in its.reports else PHASES[len(its.reports)]
+def _phase_of(result: RankResult) -> str:
+    return "its exit" if "teardown" in result.reports else PHASES[len(result.reports)]
 
 
-def _describe(report: Report, findings: list[Finding], told: list[Told], has_traceback: bool) -> Failure:
+def _describe(report: Report, findings: list[Finding], results: list[RankResult], has_traceback: bool) -> Failure:
     first = findings[0]
     if has_traceback:
         first.details = [pair for pair in first.details if pair[0] not in ("stack", "raised at", "log")]
     else:
         details = [(label, _own_frames(text) if label in STACKS else text) for label, text in first.details]
-        phases = {_phase_of(told[rank]) for rank in first.ranks if rank < len(told)}
+        phases = {_phase_of(results[rank]) for rank in first.ranks if rank < len(results)}
         if len(phases) == 1 and phases != {"call"} and first.cause in ("signal", "hang"):
             details.insert(0, ("during", phases.pop()))
         first.details = details
@@ -150,36 +150,38 @@ def _describe(report: Report, findings: list[Finding], told: list[Told], has_tra
     return Failure(first.cause, first.ranks, first.summary, first.label, report.text().rstrip("\n"))
 
 
-def judge(report: Report, told: list[Told], output: str, errors: str) -> Outcome:
+def judge(report: Report, results: list[RankResult], output: str, errors: str) -> Outcome:
     from rankwise._launcher import Finding
 
-    outcome = _gather(told, output, errors)
+    outcome = _gather(results, output, errors)
     findings = report.findings
-    if skipper := next((its for its in told if its.raised("skip")), None):
-        # It leaves the job, and whatever that does to the others is no failure of theirs.
+    if skipped := next((result for result in results if result.raised("skip")), None):
+        # A rank that skips leaves the job, and the errors which that causes on other ranks are no failures.
         findings = [finding for finding in findings if finding.cause in CRASHED]
         if not findings:
-            outcome.reports, outcome.is_skip = skipper.reports, True
+            outcome.reports, outcome.is_skip = skipped.reports, True
             return outcome
     if not findings:
-        if not (gone := [rank for rank, its in enumerate(told) if not its.has_finished]) and report.is_ok:
-            outcome.reports = told[0].reports
+        unfinished = [rank for rank, result in enumerate(results) if not result.has_finished]
+        if not unfinished and report.is_ok:
+            outcome.reports = results[0].reports
             return outcome
         findings = [
-            Finding(True, gone, "exited with status 0 before the test was over")
+            Finding(True, unfinished, "exited with status 0 before the test was over")
             if report.is_ok
-            else Finding(False, gone, "the job failed, and no rank left a reason")
+            else Finding(False, unfinished, "the job failed, and no rank left a reason")
         ]
 
-    suspects = [rank for finding in findings if finding.cause in RAISED for rank in finding.ranks or range(len(told))]
-    raisers = [told[rank] for rank in suspects if rank < len(told) and told[rank].raised("failure")]
-    has_traceback = findings[0].cause in RAISED and bool(raisers)
-    outcome.failure = _describe(report, findings, told, has_traceback)
+    everyone = range(len(results))
+    suspects = [rank for finding in findings if finding.cause in RAISED for rank in finding.ranks or everyone]
+    failed = [results[rank] for rank in suspects if rank in everyone and results[rank].raised("failure")]
+    has_traceback = findings[0].cause in RAISED and bool(failed)
+    outcome.failure = _describe(report, findings, results, has_traceback)
     if has_traceback:
-        raisers.sort(key=lambda its: not its.has_message(findings[0].summary))
+        failed.sort(key=lambda result: not result.has_message(findings[0].summary))
         # An expected failure on one rank must not hide an unexpected one on another.
-        unexpected = (its for its in raisers if any(r["outcome"] == "failed" for r in its.reports.values()))
-        outcome.reports = next(unexpected, raisers[0]).reports
+        unexpected = (result for result in failed if any(r["outcome"] == "failed" for r in result.reports.values()))
+        outcome.reports = next(unexpected, failed[0]).reports
     else:
-        outcome.account = outcome.failure.text
+        outcome.failure_text = outcome.failure.text
     return outcome

@@ -1,6 +1,6 @@
 """In the pytest process, a marked test sets nothing up and runs nothing: each phase reports what its ranks did.
 
-The item goes through the ordinary hooks all the same, so that other plugins see a test like any other.
+The item still goes through the ordinary hooks, so that other plugins see a test like any other.
 """
 
 from __future__ import annotations
@@ -36,7 +36,7 @@ def pytest_runtestloop(session: pytest.Session) -> Generator[None, object, objec
         return (yield)
     from rankwise._pytest.rank_server import RankServer
 
-    # Now, before any test has started a thread or a device that a fork would lose.
+    # Fork the server now, before any test has started a thread or a device that a fork would lose.
     with contextlib.closing(RankServer(session.config, items)) as server:
         for number, item in enumerate(items):
             vars(item).update(
@@ -48,7 +48,7 @@ def pytest_runtestloop(session: pytest.Session) -> Generator[None, object, objec
 
 
 def _run(item: pytest.Item, server: RankServer, number: int) -> None:
-    item.stash[xfailed_key] = None  # It must not excuse a test that could not be started.
+    item.stash[xfailed_key] = None  # An xfail mark must not hide that the test could not be started.
     try:
         jobs = jobs_of(item)
     except BadMarker as error:
@@ -70,14 +70,14 @@ def _warning(text: str, category: str, file: str, line: int) -> warnings.Warning
     module, _, name = category.partition(":")
     if kind := getattr(sys.modules.get(module), name, None):
         return warnings.WarningMessage(text, kind, file, line)
-    return warnings.WarningMessage(f"{name}: {text}", Warning, file, line)  # Only the ranks have imported its module.
+    return warnings.WarningMessage(f"{name}: {text}", Warning, file, line)  # Only the ranks have its module.
 
 
 def _replay(item: pytest.Item, when: str) -> None:
     if (outcome := item.stash.get(OUTCOME, None)) is None:
         return
-    if when == "call" and outcome.account:
-        pytest.fail(outcome.account, pytrace=False)
+    if when == "call" and outcome.failure_text:
+        pytest.fail(outcome.failure_text, pytrace=False)
     if when in outcome.reports and outcome.reports[when]["outcome"] == "failed":
         raise FailedOnRanks(outcome.failure.summary if outcome.failure else "")
 
@@ -88,13 +88,13 @@ def pytest_runtest_makereport(item: pytest.Item, call: pytest.CallInfo[None]) ->
     if call.when == "teardown":
         del item.stash[OUTCOME]
     report = pytest.TestReport.from_item_and_call(item, call)
-    # A rank that has a report had the real exception too, and has applied the mark. Only a crash or a hang is left.
-    item.stash[xfailed_key] = evaluate_xfail_marks(item) if outcome.account and call.when == "call" else None
+    # A rank that wrote a report has applied the xfail mark itself. Apply it here only to a crash or a hang.
+    item.stash[xfailed_key] = evaluate_xfail_marks(item) if outcome.failure_text and call.when == "call" else None
     # Any other exception is this process's own, such as that of an unmarked test's fixture whose scope ends here.
     if call.when in outcome.reports and (call.excinfo is None or call.excinfo.errisinstance(FailedOnRanks)):
-        theirs = pytest.TestReport._from_json(dict(outcome.reports[call.when]))
-        report.outcome, report.longrepr = theirs.outcome, theirs.longrepr
-        if hasattr(theirs, "wasxfail"):
-            report.wasxfail = theirs.wasxfail
+        from_rank = pytest.TestReport._from_json(dict(outcome.reports[call.when]))
+        report.outcome, report.longrepr = from_rank.outcome, from_rank.longrepr
+        if hasattr(from_rank, "wasxfail"):
+            report.wasxfail = from_rank.wasxfail
     outcome.complete(report)
     return report

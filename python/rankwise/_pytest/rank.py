@@ -1,4 +1,4 @@
-"""The life of one rank of a test: join the group, run the test's three phases, and report them."""
+"""One rank of a test: join the group, run the test's three phases, and report them."""
 
 from __future__ import annotations
 
@@ -25,14 +25,14 @@ import torch.distributed.device_mesh
 from _pytest.runner import runtestprotocol
 from torch._C._distributed_c10d import FileStore
 
-from rankwise._failure import call_context, collectives, hooks  # noqa: F401  Or each rank would load them.
+from rankwise._failure import call_context, collectives, hooks  # noqa: F401  Loaded once, before the fork.
 from rankwise._pytest import devices
-from rankwise._pytest.fixtures import PLACE
+from rankwise._pytest.fixtures import RANK_AND_JOB
 from rankwise._pytest.marker import Job
 
 SKIPPED_STATUS = 77
-PARTING_SECONDS = 1
-# Those who listen to these write to the terminal, to files, or to xdist's controller. Only pytest itself may do that.
+EXIT_BARRIER_SECONDS = 1
+# The listeners of these hooks write to the terminal, to files or to xdist's controller, which a rank must not do.
 SILENCED = ("runtest_logreport", "warning_recorded", "exception_interact", "runtest_logstart", "runtest_logfinish")
 
 
@@ -41,13 +41,13 @@ def _portable(value: object) -> object:
 
 
 class Reporter:
-    """A plugin in each rank, which writes down every report at once, so that a later crash loses none."""
+    """A plugin in each rank, which writes every report at once, so that a later crash loses none."""
 
     def __init__(self) -> None:
         self.fd = -1
         self.status = 0
 
-    def tell(self, kind: str, value: object) -> None:
+    def write(self, kind: str, value: object) -> None:
         with open(self.fd, "ab", closefd=False) as file:
             pickle.dump((kind, value), file)
 
@@ -69,26 +69,26 @@ class Reporter:
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         raised = getattr(report, "raised", "")
-        if hasattr(report, "context") and raised != "failure":  # A subtest, which says nothing of the whole.
+        if hasattr(report, "context") and raised != "failure":  # A subtest's report, which does not decide the test.
             return
         fields = pytest.TestReport._to_json(report)
         kept = ("nodeid", "location", "outcome", "longrepr", "when", "sections", "wasxfail")
         properties = [(str(name), _portable(value)) for name, value in report.user_properties]
         fields = {name: fields[name] for name in kept if name in fields}
-        self.tell("report", {**fields, "keywords": {}, "user_properties": properties, "raised": raised})
+        self.write("report", {**fields, "keywords": {}, "user_properties": properties, "raised": raised})
         if raised == "skip" and self.status == 0:
             self.status = SKIPPED_STATUS
-            hooks.note_leaving(self.status)  # Its teardown may wait for ranks that wait for it.
+            hooks.note_leaving(self.status)  # The rank's teardown may block on ranks that wait for it.
 
     def pytest_warning_recorded(self, warning_message: warnings.WarningMessage) -> None:
-        if self.fd >= 0:  # Registering replays those of collection.
+        if self.fd >= 0:  # Registering the plugin replays the warnings of collection.
             where = warning_message.filename, warning_message.lineno
             category = f"{warning_message.category.__module__}:{warning_message.category.__name__}"
-            self.tell("warning", (str(warning_message.message), category, *where))
+            self.write("warning", (str(warning_message.message), category, *where))
 
 
 def detach(config: pytest.Config) -> Reporter:
-    """In the fork server: part from the pytest process's terminal, capture and exit handlers."""
+    """In the fork server: detach from the pytest process's terminal, capture and exit handlers."""
     for name in SILENCED:
         getattr(config.hook, f"pytest_{name}")._hookimpls.clear()
     config.pluginmanager.register(reporter := Reporter())
@@ -98,13 +98,13 @@ def detach(config: pytest.Config) -> Reporter:
 
 
 def _release_output(config: pytest.Config) -> None:
-    """The launcher captures, so that it hears from a rank that crashes. The fixtures capsys and capfd still work."""
+    """Leave capturing to the launcher, so that a crashing rank's output survives. capsys and capfd still work."""
     if (manager := config.pluginmanager.getplugin("capturemanager")) and (shared := manager._global_capturing):
         # Log handlers that were made during collection write to these files.
         for fd, capture in ((1, shared.out), (2, shared.err)):
             if hasattr(capture, "targetfd_save") and hasattr(capture, "tmpfile"):
                 os.dup2(fd, capture.tmpfile.fileno(), inheritable=False)
-        config.add_cleanup(lambda: shared)  # Collecting it would close them.
+        config.add_cleanup(lambda: shared)  # Keeps `shared` alive, since collecting it would close the files.
         manager._global_capturing, manager._method = None, "no"
         manager.start_global_capturing()
     for name, fd in (("stdout", 1), ("stderr", 2)):
@@ -113,7 +113,7 @@ def _release_output(config: pytest.Config) -> None:
 
 
 def _share_temporary_folders(config: pytest.Config, serial: int) -> None:
-    """Every rank's first request for a name gets one folder, every rank's second another, and so on."""
+    """Give all ranks the same folder for their first request of a name, another for their second, and so on."""
     if (factory := getattr(config, "_tmp_path_factory", None)) is None:
         return
     requests: collections.Counter[str] = collections.Counter()
@@ -130,10 +130,10 @@ def _share_temporary_folders(config: pytest.Config, serial: int) -> None:
 
 
 def _reseed() -> None:
-    """Separate processes draw different numbers unless they are seeded, and forks would hide a missing seed."""
+    """Reseed generators that were never seeded. Forks would draw equal numbers, which hides a missing seed."""
     if torch.initial_seed() >= 2**32:
         torch.default_generator.seed()
-    # NumPy begins its state with the seed, or with this bit when it has made one up.
+    # The first word of NumPy's state is the user's seed, or 2**31 if NumPy chose the seed itself.
     if (random := sys.modules.get("numpy.random")) and random.get_state()[1][0] == 2**31:
         random.seed()
 
@@ -149,8 +149,8 @@ class TestRun:
         for fd in itertools.chain(*self._arrivals):
             os.close(fd)
 
-    def _meet(self, rank: int, seconds: float | None = None) -> None:
-        """A barrier that is no collective, and so cannot be matched with one of the test's."""
+    def _barrier(self, rank: int, seconds: float | None = None) -> None:
+        """A barrier over pipes, which unlike a collective cannot be matched with one of the test's calls."""
         for _, fd in self._arrivals:
             os.write(fd, b".")
         deadline = time.monotonic() + (seconds or 0)
@@ -161,44 +161,44 @@ class TestRun:
                 return
             os.read(self._arrivals[rank][0], 1)
 
-    def _enter(self, rank: int) -> None:
+    def _set_up(self, rank: int) -> None:
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
         config = self._item.config
         _release_output(config)
         hooks.arm()
         _share_temporary_folders(config, self._serial)
         _reseed()
-        config.stash[PLACE] = rank, self._job
+        config.stash[RANK_AND_JOB] = rank, self._job
         self._reporter.fd = os.open(self._files[rank], os.O_WRONLY | os.O_APPEND)
-        if os.environ.get("OMP_NUM_THREADS", "").isdigit():  # OpenMP read it long ago.
+        if os.environ.get("OMP_NUM_THREADS", "").isdigit():  # OpenMP read the variable before the fork.
             torch.set_num_threads(max(int(os.environ["OMP_NUM_THREADS"]), 1))
         devices.select(self._job, rank)
 
-    def _join(self, rank: int) -> None:
+    def _join_group(self, rank: int) -> None:
         # A file needs no port, and outlives a rank 0 that ends first. The launcher removes its folder.
         store = FileStore(os.path.join(os.environ["RANKWISE_EVIDENCE"], os.pardir, "store"), -1)
         dist.init_process_group(devices.backend_of(self._job), store=store, rank=rank, world_size=len(self._files))
-        self._meet(rank)  # A rank that ends at once must not break the connections that others are still making.
+        self._barrier(rank)  # A rank that ends at once must not break the connections that others are still making.
 
     def run_rank(self, rank: int) -> int:
         """Returns the exit status."""
         try:
             known, threads = len(sys.modules), set(threading.enumerate())
-            self._enter(rank)
+            self._set_up(rank)
             if self._job.init:
-                self._join(rank)
+                self._join_group(rank)
             self._item.ihook.pytest_runtest_protocol(item=self._item, nextitem=None)
             if self._reporter.status != 0:
-                self._meet(rank, 0)
+                self._barrier(rank, 0)
             else:
-                # Not for long: a rank that waits for this one in a collective learns of its mistake only by the exit.
-                self._meet(rank, PARTING_SECONDS)
+                # Wait only briefly: a rank that waits for this one in a collective fails only when this one exits.
+                self._barrier(rank, EXIT_BARRIER_SECONDS)
                 for thread in set(threading.enumerate()) - threads:
                     if not thread.daemon:
                         thread.join()
                 if dist.is_initialized():
                     dist.destroy_process_group()
-            self._reporter.tell("finished", list(sys.modules)[known:])
+            self._reporter.write("finished", list(sys.modules)[known:])
             hooks.note_leaving(self._reporter.status)
             atexit._run_exitfuncs()
             return self._reporter.status

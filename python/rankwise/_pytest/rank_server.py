@@ -20,9 +20,9 @@ import pytest
 from rankwise import _launcher
 from rankwise._launch import fork_server
 from rankwise._pytest.marker import Job, given_options
-from rankwise._pytest.outcome import Outcome, Told, judge
+from rankwise._pytest.outcome import Outcome, RankResult, judge
 
-# Slow to import, safe to fork, and often imported only on first use: the first optimizer imports dynamo.
+# Modules that are slow to import and safe to fork, with the words in a test file that predict their use.
 LATE_IMPORTS = {
     "torch._dynamo": (b".optim", b"torch.compile"),
     "torch.distributed.tensor": (b"distributed.tensor", b"assert_close"),
@@ -43,7 +43,7 @@ def _end_openmp_threads() -> None:
 
 
 def _list_backends_once() -> None:
-    """For each new group PyTorch reads every package's entry points, which takes longer than connecting does."""
+    """Cache the entry points that PyTorch reads for each new group, which takes longer than connecting does."""
     search, group, path = importlib.metadata.entry_points, "torch.distributed.backends", list(sys.path)
     found = search(group=group)
 
@@ -55,7 +55,7 @@ def _list_backends_once() -> None:
 
 def _import_quietly(modules: list[str]) -> None:
     for name in modules:
-        with contextlib.suppress(Exception), warnings.catch_warnings(record=True):  # The test will meet it again.
+        with contextlib.suppress(Exception), warnings.catch_warnings(record=True):  # The test reports any error.
             importlib.import_module(name)
 
 
@@ -77,8 +77,8 @@ def _serve(config: pytest.Config, items: list[pytest.Item], socket_fd: int) -> N
             try:
                 number, job, serial, files, modules = pickle.loads(bytes.fromhex(command[0]))
                 _import_quietly(modules)
-                if (shortage := devices.shortage(job, device_counts)) is not None:
-                    return SKIP + shortage
+                if (reason := devices.skip_reason(job, device_counts)) is not None:
+                    return SKIP + reason
                 while runs:
                     runs.pop().close()
                 runs.append(rank.TestRun(items[number], job, serial, reporter, files))
@@ -103,7 +103,7 @@ class RankServer:
         self._serial = 0
         self._used_modules: set[str] = set()
         if factory := getattr(config, "_tmp_path_factory", None):
-            factory.getbasetemp()  # Or each rank would make its own.
+            factory.getbasetemp()  # Created before the fork, so that the ranks share it.
         _end_openmp_threads()
         sys.stdout.flush()
         sys.stderr.flush()
@@ -113,7 +113,7 @@ class RankServer:
         self._server.close()
 
     def run(self, number: int, job: Job) -> Outcome:
-        """Run the item that had this place in `items`."""
+        """Run `items[number]` as `job`."""
         try:
             with contextlib.ExitStack() as files:
                 count = job.world_size + 2
@@ -136,9 +136,9 @@ class RankServer:
         report.command = self._command(item)
         for file in files:
             file.seek(0)
-        told = [Told.read(file) for file in files[2:]]
-        self._used_modules.update(name for its in told for name in its.imported if name in LATE_IMPORTS)
-        outcome = judge(report, told, *(file.read().decode(errors="replace") for file in files[:2]))
+        results = [RankResult.read(file) for file in files[2:]]
+        self._used_modules.update(name for result in results for name in result.imported if name in LATE_IMPORTS)
+        outcome = judge(report, results, *(file.read().decode(errors="replace") for file in files[:2]))
         outcome.seconds = time.perf_counter() - start
         return outcome
 

@@ -1,4 +1,4 @@
-"""Run a test several times, or a disabled one again, and report it once. tally.py counts and shows the runs."""
+"""Run a test several times, or a disabled one again, and report it once. failure_rates.py counts the runs."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Any
 
 import pytest
 
-from rankwise._pytest import tally
+from rankwise._pytest import failure_rates
 from rankwise._pytest.disabled import REASON
 
 _IS_REPEATING = pytest.StashKey[bool]()
@@ -34,13 +34,13 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_configure(config: pytest.Config) -> None:
     if config.getoption("rankwise_repeat") or config.getoption("rankwise_rerun_disabled"):
         config.pluginmanager.register(_Repeater())
-        config.pluginmanager.register(tally.Summary(config))
+        config.pluginmanager.register(failure_rates.Summary(config))
 
 
 class _HeldHooks:
-    """A test's hooks, less those that would announce each run and its reports."""
+    """A test's hooks, except that reports are collected and the start and end of a run are not announced."""
 
-    def __init__(self, hooks: Any, reports: tally.Run) -> None:
+    def __init__(self, hooks: Any, reports: failure_rates.Run) -> None:
         self._hooks, self._reports = hooks, reports
 
     def __getattr__(self, name: str) -> Any:
@@ -56,9 +56,9 @@ class _HeldHooks:
 
 
 @contextmanager
-def _one_run(item: pytest.Item) -> Iterator[tally.Run]:
+def _one_run(item: pytest.Item) -> Iterator[failure_rates.Run]:
     """Hold back the reports, whichever plugin runs the test, and then put the item back as it was."""
-    reports: tally.Run = []
+    reports: failure_rates.Run = []
     hooks_for, process = item.session.gethookproxy, os.getpid()
     properties, markers = list(item.user_properties), list(item.own_markers)
 
@@ -76,7 +76,7 @@ def _one_run(item: pytest.Item) -> Iterator[tally.Run]:
         vars(item)["_obj"] = None
 
 
-def _excuse(reports: tally.Run, reason: str) -> None:
+def _mark_as_expected(reports: failure_rates.Run, reason: str) -> None:
     for report in reports:
         if report.failed:
             report.outcome, report.wasxfail = "skipped", f"disabled: {reason}"
@@ -91,25 +91,25 @@ class _Repeater:
     def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
         if item.stash.get(_IS_REPEATING, False) or os.getpid() != self.process:
             return (yield)
-        hooks, runs = item.ihook, tally.Tally()
+        hooks, runs = item.ihook, failure_rates.RunCounts()
         hooks.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
         item.stash[_IS_REPEATING] = True
         try:
             for _ in range((item.config.getoption("rankwise_repeat") or 1) - 1):
                 with _one_run(item) as reports:
-                    # As if a sibling came next: the test's own fixtures end, and those of wider scope stay.
+                    # With the parent as next item, the test's own fixtures end and those of wider scope stay.
                     item.config.hook.pytest_runtest_protocol(item=item, nextitem=item.parent)
                 runs.add(reports)
             with _one_run(item) as reports:
                 result = yield
             runs.add(reports)
         finally:
-            # After an interrupt too, with the runs so far.
+            # Report the runs so far, even after an interrupt.
             item.stash[_IS_REPEATING] = False
             reason = item.stash.get(REASON, None) if item.config.getoption("rankwise_rerun_disabled") else None
             properties = runs.properties(reason)
             if reason is not None:
-                _excuse(runs.shown, reason)
+                _mark_as_expected(runs.shown, reason)
             for report in runs.shown:
                 report.user_properties = [*report.user_properties, *properties]
                 hooks.pytest_runtest_logreport(report=report)

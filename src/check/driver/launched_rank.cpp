@@ -2,14 +2,13 @@
 
 #include <fmt/format.h>
 
-#include "base/descriptor.hpp"
+#include "base/error.hpp"
 #include "base/host.hpp"
 #include "base/proc.hpp"
 #include "check/driver/protection.hpp"
 #include "process/child.hpp"
 #include "process/job_message.hpp"
 #include "process/rank_environment.hpp"
-#include "process/sandbox/sandbox.hpp"
 
 namespace rankwise::check {
 namespace {
@@ -48,8 +47,8 @@ void become_launched_rank(const std::vector<std::string>& words) {
   if (job.sandbox && !descends_from(job.environment.at(kCheckVariable))) {
     const Protection protection(
         {.out = run.parent_path(), .trials = job.sandbox->private_dir, .command = program, .has_outside_peers = true});
-    if (const auto obstacle = protection.obstacle()) {
-      throw base::Error(*obstacle);
+    if (const auto reason = protection.refusal_reason()) {
+      throw base::Error(*reason);
     }
     protection.enter(job.sandbox->private_dir);
   }

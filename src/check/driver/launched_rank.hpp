@@ -6,11 +6,11 @@
 
 #include "process/job.hpp"
 
-// A rank that mpirun or srun starts may be on another host, or a child of a daemon. It then has neither the run's
-// variables nor its sandbox, so the launcher is given this command in front of the program.
+// A rank that mpirun or srun starts may be on another host, or a child of a daemon. Such a rank inherits neither the
+// run's variables nor its sandbox, so the launcher is given a wrapper command that sets both up.
 namespace rankwise::check {
 
-/// The first word after `rankwise` in that command. It is private.
+/// The private subcommand of `rankwise` that is the wrapper.
 inline constexpr const char* kLaunchedRankCommand = "_launched-rank";
 
 /// Saves what the ranks of `job` need in the folder of its run, and returns the words to put in front of the program.

@@ -16,12 +16,12 @@ namespace {
 
 using Words = LauncherCommand::Words;
 
-/// Each list is of option names between spaces.
+/// A launcher's options by their meaning. Each list has a space before and after every name.
 struct Syntax {
-  std::string_view counts;   ///< Give the number of ranks. The first is the one to write.
-  std::string_view layouts;  ///< Would contradict another number.
-  std::string_view hosts;    ///< Give the number of hosts, on each of which the command must be started.
-  std::string_view flags;    ///< Take no value.
+  std::string_view counts;   ///< Options that give the number of ranks. A rewritten command uses the first.
+  std::string_view layouts;  ///< Options that would contradict a changed number of ranks.
+  std::string_view hosts;    ///< Options that give the number of hosts, each of which must run the command.
+  std::string_view flags;    ///< Options that take no value.
 };
 
 const std::map<std::string, Syntax> kSyntax{
@@ -38,14 +38,12 @@ const std::map<std::string, Syntax> kSyntax{
       " quiet "}},
     {"mpirun",
      {" np n c ", " N npernode npersocket ppn perhost pernode ", "",
-      " allow-run-as-root oversubscribe nooversubscribe use-hwthread-cpus report-bindings display-map tag-output q "
-      "quiet"
-      " v verbose l prepend-rank pernode nolocal timestamp-output merge-stderr-to-stdout genvall envall "}},
+      " allow-run-as-root oversubscribe nooversubscribe use-hwthread-cpus report-bindings display-map tag-output q"
+      " quiet v verbose l prepend-rank pernode nolocal timestamp-output merge-stderr-to-stdout genvall envall "}},
     {"srun",
      {" ntasks n ", " N nodes ntasks-per-node tasks-per-node ntasks-per-gpu ntasks-per-socket ", "",
-      " l label u unbuffered v verbose Q quiet exclusive exact overlap O overcommit s oversubscribe K kill-on-bad-exit "
-      "k"
-      " no-kill E preserve-env pty contiguous no-container-mount-home container-writable "}},
+      " l label u unbuffered v verbose Q quiet exclusive exact overlap O overcommit s oversubscribe K kill-on-bad-exit"
+      " k no-kill E preserve-env pty contiguous no-container-mount-home container-writable "}},
 };
 
 bool is_in(std::string_view list, const std::string& name) { return list.find(" " + name + " ") != list.npos; }
@@ -84,7 +82,7 @@ bool is_program(const std::string& word) {
          !launcher_at({word}, 0).first.empty();
 }
 
-// DeepSpeed's "localhost:2,3".
+// The device numbers in DeepSpeed's --include, as in "localhost:2,3".
 Words slots_in(const std::string& include) {
   Words slots;
   std::istringstream list(include.find(':') == std::string::npos ? "" : include.substr(include.find(':') + 1));
@@ -160,8 +158,7 @@ std::optional<LauncherCommand> LauncherCommand::read(const Words& command) {
   if (needs_other_hosts || (first.name == "mpirun" && std::ranges::count(launcher.program_, ":") > 0)) {
     throw base::Error(
         fmt::format("check cannot follow this {} command, which starts {}; put rankwise record in front of the "
-                    "program, and compare "
-                    "the recordings with rankwise diff",
+                    "program, and compare the recordings with rankwise diff",
                     first.name, needs_other_hosts ? "ranks on other hosts" : "several programs"));
   }
   return launcher;

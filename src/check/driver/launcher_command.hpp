@@ -6,24 +6,24 @@
 
 namespace rankwise::check {
 
-/// A command that starts its ranks through torchrun, `accelerate launch`, deepspeed, mpirun or srun, or through one of
-/// the last two and then one of the others.
+/// A command that starts its ranks through torchrun, `accelerate launch`, deepspeed, mpirun or srun. mpirun and srun
+/// may start one of the other three in turn.
 class LauncherCommand {
  public:
   using Words = std::vector<std::string>;
 
-  /// Nothing for any other command. Throws Error for one that must be started on each of several hosts.
+  /// Returns nullopt if `command` has no launcher. Throws Error if it must be started on each of several hosts.
   static std::optional<LauncherCommand> read(const Words& command);
 
   [[nodiscard]] const std::string& name() const { return steps_.front().name; }
 
-  /// The number of ranks that it asks for, or 0 if it leaves that to the launcher.
+  /// The number of ranks that the command asks for, or 0 if it leaves that to the launcher.
   [[nodiscard]] int ranks() const;
 
   /// The same command for `count` ranks on one host.
   [[nodiscard]] Words with_ranks(int count) const;
 
-  /// Whether its ranks may be started by a daemon, outside the launcher's process tree and without its variables.
+  /// Whether a daemon may start the ranks, outside the launcher's process tree and without its variables.
   [[nodiscard]] bool uses_daemons() const;
 
   /// The command with `wrapper` in front of what the first launcher starts.

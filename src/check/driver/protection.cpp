@@ -46,7 +46,7 @@ std::vector<fs::path> anchors_of(const std::vector<std::string>& command) {
   return anchors;
 }
 
-// Downloads are kept, or each run would fetch its model again.
+// Download caches stay real, so that each run need not fetch its model again.
 std::vector<fs::path> caches() {
   std::vector<fs::path> folders{from_variable("TORCH_HOME", cache_folder() / "torch") / "hub"};
   if (holds_only_downloads(hub_cache())) {
@@ -55,7 +55,7 @@ std::vector<fs::path> caches() {
   return folders;
 }
 
-// Where the launcher that started this rank talks to it through files.
+// The folders through which an outer launcher communicates with this rank, unless they hold the user's files.
 std::vector<fs::path> launcher_folders() {
   std::vector<fs::path> folders{from_variable("PMIX_SERVER_TMPDIR"), from_variable("TORCHELASTIC_ERROR_FILE")};
   folders.back() = folders.back().parent_path();
@@ -73,42 +73,42 @@ fs::path hub_cache() {
   return from_variable("HF_HUB_CACHE", from_variable("HF_HOME", cache_folder() / "huggingface") / "hub");
 }
 
-Protection::Protection(const Needs& needs) : writes_are_real_(base::variable("RANKWISE_REAL_WRITES") == "1") {
+Protection::Protection(const Options& options) : writes_are_real_(base::variable("RANKWISE_REAL_WRITES") == "1") {
   if (writes_are_real_) {
     return;
   }
-  plan_ = {.shared = caches(), .anchors = anchors_of(needs.command)};
-  plan_.shared.push_back(needs.out);
+  plan_ = {.shared = caches(), .anchors = anchors_of(options.command)};
+  plan_.shared.push_back(options.out);
   std::ranges::copy(launcher_folders(), std::back_inserter(plan_.shared));
 
-  fs::create_directories(needs.trials);
-  no_tracer_ = process::redirection_obstacle(process::make_unique_directory(needs.trials / "trial-"));
+  fs::create_directories(options.trials);
+  no_tracer_ = process::why_no_tracer(process::make_unique_directory(options.trials / "trial-"));
   plan_.tracer = !no_tracer_;
-  if (needs.has_outside_peers) {
+  if (options.has_outside_peers) {
     no_overlay_ = "its ranks are started apart";
   } else if (base::variable("RANKWISE_NO_SANDBOX") == "1") {
     no_overlay_ = "RANKWISE_NO_SANDBOX is set";
   } else {
-    plan_.private_dir = needs.trials;
-    no_overlay_ = process::sandbox_obstacle(plan_);
+    plan_.private_dir = options.trials;
+    no_overlay_ = process::why_no_sandbox(plan_);
   }
   plan_.overlay = !no_overlay_;
   plan_.landlock =
-      plan_.tracer ? process::landlock_version() >= 2 && !needs.has_outside_peers : process::landlock_version() >= 1;
+      plan_.tracer ? process::landlock_version() >= 2 && !options.has_outside_peers : process::landlock_version() >= 1;
 }
 
-std::string Protection::lack() const {
+std::string Protection::describe_missing_means() const {
   return fmt::format("no overlay: {}; no tracer: {}", no_overlay_.value_or(""), no_tracer_.value_or(""));
 }
 
-std::optional<std::string> Protection::obstacle() const {
+std::optional<std::string> Protection::refusal_reason() const {
   if (writes_are_real_ || !only_forbids() || plan_.landlock) {
     return std::nullopt;
   }
   return fmt::format(
       "the program was not started, because its writes can be neither redirected nor forbidden here ({}; no Landlock); "
       "allow user namespaces or ptrace, or work in a copy of your files and set RANKWISE_REAL_WRITES=1",
-      lack());
+      describe_missing_means());
 }
 
 std::optional<process::SandboxPlan> Protection::plan(const fs::path& private_dir) const {
@@ -141,7 +141,7 @@ std::vector<std::string> Protection::notes(const fs::path& private_dir) const {
     notes.push_back(fmt::format(
         "the program's writes were forbidden, not redirected ({}); writes to /dev/shm and changes of a file's {}mode, "
         "owner or times could be neither",
-        lack(), process::landlock_version() < 3 ? "length, " : ""));
+        describe_missing_means(), process::landlock_version() < 3 ? "length, " : ""));
   }
   if (const std::vector<std::string> calls = process::refused_calls(private_dir); !calls.empty()) {
     notes.push_back(fmt::format("the program was refused {}, which cannot be redirected", fmt::join(calls, " and ")));

@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "process/job.hpp"
+#include "process/sandbox/sandbox.hpp"
 
 namespace rankwise::check {
 
@@ -16,8 +16,8 @@ std::filesystem::path hub_cache();
 /// Chooses, from what this system allows, the means that keep a program's writes from the user's files.
 class Protection {
  public:
-  struct Needs {
-    std::filesystem::path out;     ///< Stays real.
+  struct Options {
+    std::filesystem::path out;     ///< The output folder, which stays real.
     std::filesystem::path trials;  ///< A folder in `out` where the means are tried. It is created, and left empty.
     std::vector<std::string> command;
     /// The job's other ranks, or the daemon that starts them, are outside this process tree. They could not reach each
@@ -25,18 +25,18 @@ class Protection {
     bool has_outside_peers = false;
   };
 
-  explicit Protection(const Needs& needs);
+  explicit Protection(const Options& options);
 
   /// Why the program must not be started, if nothing can protect the files.
-  [[nodiscard]] std::optional<std::string> obstacle() const;
+  [[nodiscard]] std::optional<std::string> refusal_reason() const;
 
-  /// For a run whose writes go to `private_dir`. Nothing when the user has asked for real writes.
+  /// The sandbox of a run whose writes go to `private_dir`, or nullopt if the user has asked for real writes.
   [[nodiscard]] std::optional<process::SandboxPlan> plan(const std::filesystem::path& private_dir) const;
 
-  /// Variables that the run needs under that plan.
+  /// The variables that a run needs in that sandbox.
   [[nodiscard]] std::map<std::string, std::string> environment(const std::filesystem::path& private_dir) const;
 
-  /// Puts the calling process under that plan, with those variables. See enter_sandbox.
+  /// Sets those variables and puts the calling process in that sandbox. See enter_sandbox.
   void enter(const std::filesystem::path& private_dir) const;
 
   /// For the report: what was forbidden, and what could be neither redirected nor forbidden.
@@ -47,7 +47,7 @@ class Protection {
 
  private:
   [[nodiscard]] bool only_forbids() const { return !plan_.overlay && !plan_.tracer; }
-  [[nodiscard]] std::string lack() const;
+  [[nodiscard]] std::string describe_missing_means() const;
 
   process::SandboxPlan plan_;
   bool writes_are_real_ = false;

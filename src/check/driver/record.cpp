@@ -26,7 +26,7 @@ report::Report record_rank(const fs::path& python, const std::vector<std::string
   const std::string shown = settings.out;
   settings.out = fs::absolute(settings.out);
   begin_trace(settings.out, {.command = program, .steps = settings.steps, .noise_seed = settings.noise_seed});
-  // Ranks of this launch may have begun already, but none with this number.
+  // Other ranks of this launch may have written their logs already, but a log of this rank is from an earlier launch.
   const auto logs = [&](const std::string& prefix, const std::string& suffix) {
     return std::ranges::count_if(fs::directory_iterator(settings.out), [&](const fs::directory_entry& entry) {
       const std::string name = entry.path().filename();
@@ -39,8 +39,8 @@ report::Report record_rank(const fs::path& python, const std::vector<std::string
   const fs::path private_dir = settings.out / "private";
   const Protection protection(
       {.out = settings.out, .trials = private_dir, .command = program, .has_outside_peers = true});
-  if (const auto obstacle = protection.obstacle()) {
-    return {.verdict = report::Verdict::kInconclusive, .reason = *obstacle};
+  if (const auto reason = protection.refusal_reason()) {
+    return {.verdict = report::Verdict::kInconclusive, .reason = *reason};
   }
   ::setenv(kSettingsVariable, to_text(settings).c_str(), 1);
   ::setenv("PYTHONHASHSEED", "0", 0);
@@ -54,7 +54,7 @@ report::Report record_rank(const fs::path& python, const std::vector<std::string
   report::Report report{.verdict = report::Verdict::kOk, .notes = protection.notes(private_dir), .out = shown};
   if (WIFSIGNALED(status) || WEXITSTATUS(status) != 0) {
     report.verdict = report::Verdict::kFailed;
-    report.findings.push_back(failure::ending_of(rank, status, world == 1));
+    report.findings.push_back(failure::exit_finding(rank, status, world == 1));
   } else if (logs("rank-", ".jsonl") == 0) {
     report.verdict = report::Verdict::kInconclusive;
     report.reason = "the program called no torch.nn.Module, so nothing was recorded";

@@ -9,8 +9,8 @@
 
 namespace rankwise::check {
 
-/// Records `program` as the one rank that another launcher started, and reports how it ended. The program keeps this
-/// process's input and output, unless `keep_stdout_free`, and does not outlive it.
+/// Records `program` as the one rank that another launcher started, and reports how it ended. The program inherits this
+/// process's streams, with its output sent to standard error if `keep_stdout_free`, and dies with this process.
 report::Report record_rank(const std::filesystem::path& python, const std::vector<std::string>& program,
                            RecordSettings settings, bool keep_stdout_free);
 

@@ -10,6 +10,7 @@
 #include "failure/blame/first_failure.hpp"
 #include "failure/evidence/python_evidence.hpp"
 #include "failure/evidence/python_ranks.hpp"
+#include "report/report.hpp"
 
 namespace rankwise::check {
 
@@ -42,17 +43,17 @@ bool RunMonitor::waits_for_stopped_rank() const {
   });
 }
 
-// Ranks whose calls disagree would wait until the hang timeout, and so would one that needs a stopped rank. After any
+// Ranks whose calls disagree would wait until the hang timeout, and so would a rank that needs a stopped one. After any
 // other fault the run goes on, so that the first wrong tensor can be named.
 bool RunMonitor::cannot_go_on() {
-  constexpr double kLatecomerSeconds = 1;
-  constexpr double kStillSeconds = 5;
+  constexpr double kArrivalSeconds = 1;
+  constexpr double kQuietSeconds = 5;
   note_trace_growth();
-  if (std::min(monitor_.seconds_without_calls(), monitor_.now() - last_change_) >= kStillSeconds) {
+  if (std::min(monitor_.seconds_without_calls(), monitor_.now() - last_change_) >= kQuietSeconds) {
     last_change_ = monitor_.now();
     return waits_for_stopped_rank();
   }
-  return monitor_.seconds_without_calls() >= kLatecomerSeconds && audit_.has_fault(report::Cause::kCollective);
+  return monitor_.seconds_without_calls() >= kArrivalSeconds && audit_.has_fault(report::Cause::kCollective);
 }
 
 RunMonitor::Outcome RunMonitor::watch(const std::function<bool()>& is_enough) {
@@ -70,7 +71,7 @@ RunMonitor::Outcome RunMonitor::watch(const std::function<bool()>& is_enough) {
     }
     return has_enough || fs::exists(end_request) ? std::optional(failure::Ending::kFinished) : std::nullopt;
   });
-  // A rank may have made its request and exited at once, which its parent may take for a failure.
+  // A rank may have requested the end and exited at once, and its parent may have taken that exit for a failure.
   return conclude(ending, has_enough || fs::exists(end_request));
 }
 

@@ -1,10 +1,14 @@
 #pragma once
 
+#include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <map>
+#include <optional>
 
 #include "check/driver/watched.hpp"
 #include "failure/run/job_monitor.hpp"
+#include "report/report.hpp"
 
 namespace rankwise::check {
 
@@ -17,11 +21,11 @@ class RunMonitor {
   struct Outcome {
     std::optional<report::Finding> failure;
     Watched watched;
-    failure::JobStatus processes;  ///< What their exits and output alone tell.
+    failure::JobStatus processes;  ///< From the processes' exits and output alone.
   };
 
-  /// Returns when the run is over, or `is_enough`, which is called about ten times a second, says that it may end.
-  /// It ends no process.
+  /// Returns when the run is over, or when `is_enough`, which is called about ten times a second, returns true. The
+  /// caller ends the processes.
   Outcome watch(const std::function<bool()>& is_enough);
 
  private:

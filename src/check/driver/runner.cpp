@@ -7,12 +7,14 @@
 #include <cstdlib>
 #include <ranges>
 
+#include "base/error.hpp"
 #include "check/driver/launched_rank.hpp"
 #include "check/driver/launcher_command.hpp"
 #include "check/driver/run_monitor.hpp"
 #include "check/trace/writer.hpp"
 #include "failure/evidence/python_ranks.hpp"
 #include "process/interrupt.hpp"
+#include "process/job.hpp"
 #include "process/program.hpp"
 #include "process/sandbox/redirected_files.hpp"
 #include "process/sandbox/sandbox.hpp"
@@ -33,7 +35,7 @@ bool uses_srun(const std::vector<std::string>& command) {
   return launcher && launcher->name() == "srun";
 }
 
-// The keeper does this too, in case the check itself has been killed.
+// Runs in the fork server's supervisor at the end of the check, even if the check has been killed.
 void clean_up(const process::Workspace& workspace) {
   std::error_code gone;
   for (const auto& run : fs::directory_iterator(workspace.path(), gone)) {
@@ -154,7 +156,7 @@ Recording Runner::record(const std::string& name, const Subject& subject, Record
       notes_.push_back(note);
     }
   }
-  if (settings.noise_seed != 0) {  // Whatever it saved holds perturbed numbers.
+  if (settings.noise_seed != 0) {  // A noise run's checkpoints hold perturbed numbers.
     process::remove_tree(private_dir);
   }
   throw_if_recorder_failed(outcome.processes);
@@ -168,7 +170,7 @@ Recording Runner::record(const std::string& name, const Subject& subject, Record
   }
   // The program may have been the first to find the disk full.
   require_space(workspace_.path(), std::uintmax_t{1} << 16);
-  recording.excuse = protection_.explain_failure(recording.failure->summary);
+  recording.inconclusive_reason = protection_.explain_failure(recording.failure->summary);
   recording.stopped_early = runs_stopped_early(settings.out, *recording.failure);
   return recording;
 }

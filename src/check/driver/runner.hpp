@@ -1,6 +1,8 @@
 #pragma once
 
+#include <filesystem>
 #include <functional>
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -21,13 +23,13 @@ struct Subject {
   int ranks = 0;
 };
 
-/// Tells the user what is going on. It is called about ten times a second.
+/// Shows the user the current activity. Called about ten times a second.
 using Progress = std::function<void(const std::string& activity)>;
 
 struct Recording {
   std::vector<Run> runs;
   std::optional<report::Finding> failure;
-  std::optional<std::string> excuse;  ///< Why the failure is not the program's fault, if so.
+  std::optional<std::string> inconclusive_reason;  ///< Set if the failure is not the program's fault.
   Watched watched;
   /// What was recorded, if the failure is only that ranks wait for others that have been stopped after their steps.
   std::vector<Run> stopped_early{};
@@ -36,21 +38,20 @@ struct Recording {
 /// Records runs into a workspace, each from the same files and with its writes kept from the user's.
 class Runner {
  public:
-  /// Starts importing the libraries of `first`, the program that it will mostly run. Without `hang_seconds`, a run
-  /// that still uses the processor gets longer than one that is idle.
+  /// Starts importing the libraries of `first`, the program of most runs. Without `hang_seconds`, a run that still uses
+  /// the processor gets more time than an idle one.
   Runner(process::Workspace& workspace, const std::filesystem::path& python, const std::vector<std::string>& first,
          std::optional<double> hang_seconds, Progress progress);
 
-  /// Why no run may be started, if so.
-  [[nodiscard]] std::optional<std::string> obstacle() const { return protection_.obstacle(); }
+  /// Why no run may be started, if the user's files cannot be protected.
+  [[nodiscard]] std::optional<std::string> refusal_reason() const { return protection_.refusal_reason(); }
 
-  /// Records into the folder `name`, replacing an earlier run of that name. The run is ended early once `is_enough`
-  /// says so of its folder. Throws Error when the trouble is not the program's: a full disk, or a launcher that could
-  /// not start it.
+  /// Records into the folder `name`, replacing an earlier run of that name. The run ends early once `is_enough` returns
+  /// true for its folder. Throws Error for a failure that is not the program's, such as a full disk.
   Recording record(const std::string& name, const Subject& subject, RecordSettings settings,
                    const std::function<bool(const std::filesystem::path&)>& is_enough = {});
 
-  /// What became of the writes of the runs so far, where they were not simply redirected.
+  /// Notes for the report on writes that could not be redirected in the runs so far.
   [[nodiscard]] const std::vector<std::string>& notes() const { return notes_; }
 
  private:

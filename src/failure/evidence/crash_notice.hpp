@@ -2,13 +2,13 @@
 
 #include <csignal>
 
-// What the launcher and the handler that it preloads into the ranks agree on.
+// The protocol between CrashWatch and the crash handler that it preloads into the ranks.
 namespace rankwise::failure {
 
 /// Names the pipe to which a crashing thread writes its notice.
 inline constexpr const char* kCrashPipeVariable = "RANKWISE_CRASH_PIPE";
 
-/// Tells that thread to go on and die. It is ignored by default, so one that comes late does no harm.
+/// Lets the crashing thread die. The signal is ignored by default, so a late one does no harm.
 inline constexpr int kReleaseSignal = SIGURG;
 
 struct CrashNotice {

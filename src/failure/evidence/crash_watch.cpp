@@ -10,13 +10,13 @@
 #include <cstdlib>
 
 #include "base/clock.hpp"
-#include "base/descriptor.hpp"
 #include "base/host.hpp"
 #include "base/proc.hpp"
 #include "failure/evidence/crash_notice.hpp"
+#include "process/job.hpp"
 #include "process/process_tree.hpp"
 
-// The library travels inside the command and is served from memory, so it needs no place that allows execution.
+// The library is embedded in this program and served from memory, so it needs no folder that allows execution.
 asm(".pushsection .rodata\n"
     "rankwise_crash_handler: .incbin \"" RANKWISE_CRASH_HANDLER
     "\"\n"
@@ -27,7 +27,7 @@ extern "C" [[gnu::visibility("hidden")]] const char rankwise_crash_handler, rank
 namespace rankwise::failure {
 namespace {
 
-// When many ranks crash together, the first few stacks tell the story, and the rest must not delay it.
+// When many ranks crash together, the first few stacks are enough, and the rest must not delay the report.
 constexpr double kUnwindingSeconds = 0.25;
 constexpr double kBurstSeconds = 2;
 constexpr const char* kCrashLibraryVariable = "RANKWISE_CRASH_LIBRARY";
@@ -38,14 +38,15 @@ std::string joined(const std::string& first, const std::string& second) {
 
 std::string path_of(const base::Descriptor& file) { return fmt::format("/proc/{}/fd/{}", getpid(), file.get()); }
 
-// Otherwise the loader would complain in every process.
+// Preloading a library that cannot be mapped would make the loader print an error in every process.
 bool can_be_loaded(const std::string& path) {
   const base::Descriptor file(open(path.c_str(), O_RDONLY | O_CLOEXEC));
   void* mapping = mmap(nullptr, 1, PROT_READ | PROT_EXEC, MAP_PRIVATE, file.get(), 0);
   return mapping != MAP_FAILED && munmap(mapping, 1) == 0;
 }
 
-// A crash of a rank's helper, such as a data loader's worker, is for the rank to judge.
+// The rank that `process` is or wraps. The crash of a rank's child, such as a data loader's worker, is left to the
+// rank.
 std::optional<int> rank_of(pid_t process, const std::vector<process::RankProcess>& ranks) {
   while (true) {
     if (const auto rank = std::ranges::find(ranks, process, &process::RankProcess::pid);
@@ -102,7 +103,7 @@ void CrashWatch::update(const std::vector<process::RankProcess>& ranks) {
   for (CrashNotice notice{}; read(notices_.get(), &notice, sizeof notice) == sizeof notice;) {
     const double now = base::unix_seconds();
     const std::optional<int> rank = rank_of(notice.process, ranks);
-    // Of several threads that crash together, the first is the one to die of.
+    // If several threads of a process crash together, the first one counts.
     if (rank && (of(*rank) == nullptr || of(*rank)->process != notice.process)) {
       busy_since_ = now - busy_since_ > kBurstSeconds ? now : busy_since_;
       Crash& crash = crashes_[*rank] = {notice.process, notice.signal, now};

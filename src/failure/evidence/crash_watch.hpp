@@ -1,17 +1,17 @@
 #pragma once
 
 #include <map>
-#include <string>
 #include <vector>
 
 #include "base/descriptor.hpp"
 #include "failure/evidence/native_stack.hpp"
+#include "process/job.hpp"
 #include "process/rank_group.hpp"
 
 namespace rankwise::failure {
 
 struct Crash {
-  pid_t process = 0;  ///< The rank's own, or the one below its wrappers.
+  pid_t process = 0;  ///< The rank's process, or the one below its wrappers.
   int signal = 0;
   double time = 0;  ///< Unix seconds.
   NativeStack stack{};
@@ -22,14 +22,14 @@ class CrashWatch {
  public:
   CrashWatch();
 
-  /// The variables that bring the handler into ranks that execute a program, or that are forks of a server. Empty where
-  /// that cannot be done, or RANKWISE_NO_PRELOAD is 1.
+  /// The variables that load the handler into ranks, which either execute a program or are forks of a server. Empty if
+  /// the handler cannot be loaded here, or RANKWISE_NO_PRELOAD is 1.
   [[nodiscard]] process::Environment environment(bool are_forks) const;
 
   /// Readable when `update` has work.
   [[nodiscard]] int descriptor() const { return notices_.get(); }
 
-  /// Reads the stacks of the threads that wait for it, and lets them die.
+  /// Reads the stacks of the threads that wait in the handler, and lets them die.
   void update(const std::vector<process::RankProcess>& ranks);
 
   /// The rank's latest crash, or null.

@@ -1,6 +1,5 @@
 #include "failure/evidence/evidence_folder.hpp"
 
-#include <fcntl.h>
 #include <fmt/format.h>
 
 #include <algorithm>
@@ -9,9 +8,9 @@
 #include <fstream>
 #include <map>
 #include <nlohmann/json.hpp>
-#include <random>
 
-#include "base/descriptor.hpp"
+#include "base/atomic_file.hpp"
+#include "base/error.hpp"
 
 namespace rankwise::failure {
 namespace {
@@ -22,26 +21,15 @@ using Launch = std::vector<RankRecord>;
 
 constexpr const char* kManifest = "manifest.json";
 constexpr const char* kFormat = "rankwise-evidence";
-constexpr const char* kDraft = ".draft-";
 constexpr int kVersion = 1;
 constexpr int kMostRanks = 1 << 20;
 constexpr std::array<std::string_view, 4> kEnds{"unknown", "alive", "exited", "signalled"};
 constexpr std::array<std::string_view, 5> kKinds{"own", "memory", "comparison", "lost_peer", "timeout"};
 
-void replace_file(const fs::path& file, const json& value) {
-  const fs::path draft = file.parent_path() / fmt::format("{}{:x}", kDraft, std::random_device()());
-  const std::string what = "cannot write " + file.string();
-  const base::Descriptor fd(::open(draft.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666));
-  if (!fd) {
-    base::throw_errno(what);
-  }
-  try {
-    base::write_all(fd.get(), value.dump(-1, ' ', false, json::error_handler_t::replace) + "\n", what);
-    fs::rename(draft, file);
-  } catch (...) {
-    ::unlink(draft.c_str());
-    throw;
-  }
+void write_json(const fs::path& path, const json& value) {
+  base::AtomicFile file(path);
+  file.append(value.dump(-1, ' ', false, json::error_handler_t::replace) + "\n");
+  file.publish();
 }
 
 template <typename Take>
@@ -74,19 +62,19 @@ RankRecord record_from(const json& text) {
                     .seen = text.at("seen"),
                     .hung = text.at("hung"),
                     .peak_memory = text.at("peak_memory"),
-                    .story = {.rank = text.at("rank"),
-                              .end = named<RankStatus::End>(kEnds, text.at("end")),
-                              .status = text.at("status"),
-                              .killed_for_memory = text.at("killed_for_memory"),
-                              .frozen = text.at("frozen"),
-                              .python_stack = text.at("python_stack"),
-                              .native_stack = text.at("native_stack"),
-                              .last_lines = text.at("last_lines")}};
+                    .status = {.rank = text.at("rank"),
+                               .end = named<RankStatus::End>(kEnds, text.at("end")),
+                               .status = text.at("status"),
+                               .killed_for_memory = text.at("killed_for_memory"),
+                               .frozen = text.at("frozen"),
+                               .python_stack = text.at("python_stack"),
+                               .native_stack = text.at("native_stack"),
+                               .last_lines = text.at("last_lines")}};
   if (const json& ended = text.at("ended"); !ended.is_null()) {
-    record.story.ended = ended.get<double>();
+    record.status.ended = ended.get<double>();
   }
   if (const json& error = text.at("error"); !error.is_null()) {
-    record.story.error = {named<RankError::Kind>(kKinds, error.at("kind")), error.at("text"), error.at("where")};
+    record.status.error = {named<RankError::Kind>(kKinds, error.at("kind")), error.at("text"), error.at("where")};
   }
   if (const auto& [rank, world, job, host] = record.launched; rank < 0 || rank >= world || world > kMostRanks) {
     throw std::out_of_range(fmt::format("there is no rank {} of {}", rank, world));
@@ -94,7 +82,8 @@ RankRecord record_from(const json& text) {
   return record;
 }
 
-// The rank that ran most often tells how many launches there were. Hosts' clocks may differ, so order counts first.
+// The rank with the most records gives the number of launches. Hosts' clocks may differ, so the other ranks' records
+// are matched in order first, and by start time second.
 std::vector<Launch> launches_of_one_job(const std::map<int, Launch>& by_rank) {
   const Launch& most =
       std::ranges::max_element(by_rank, {}, [](const auto& entry) { return entry.second.size(); })->second;
@@ -118,7 +107,7 @@ std::vector<Launch> launches_of_one_job(const std::map<int, Launch>& by_rank) {
 }  // namespace
 
 void write_evidence_manifest(const fs::path& folder) {
-  replace_file(folder / kManifest, {{"format", kFormat}, {"version", kVersion}});
+  write_json(folder / kManifest, {{"format", kFormat}, {"version", kVersion}});
 }
 
 void begin_evidence(const fs::path& folder) {
@@ -127,10 +116,10 @@ void begin_evidence(const fs::path& folder) {
   if (failure) {
     throw base::Error(fmt::format("cannot create the folder {}: {}", folder.string(), failure.message()));
   }
-  // Listed before the manifest is looked for: another rank writes it before anything else.
+  // List the folder before looking for the manifest, because another rank writes the manifest before any other file.
   std::string other;
   for (const auto& entry : fs::directory_iterator(folder)) {
-    if (const std::string name = entry.path().filename(); !name.starts_with(kDraft)) {
+    if (const std::string name = entry.path().filename(); !base::AtomicFile::is_temporary(name)) {
       other = name;
       break;
     }
@@ -159,29 +148,29 @@ bool is_evidence_folder(const fs::path& path) {
 }
 
 void write_rank_record(const RankRecord& record) {
-  const RankStatus& story = record.story;
-  const auto& error = story.error;
-  replace_file(record.folder / fmt::format("rank-{}.json", record.launched.rank),
-               {{"rank", record.launched.rank},
-                {"world", record.launched.world},
-                {"job", record.launched.job},
-                {"host", record.launched.host},
-                {"started", record.started},
-                {"seen", record.seen},
-                {"hung", record.hung},
-                {"peak_memory", record.peak_memory},
-                {"end", kEnds.at(static_cast<size_t>(story.end))},
-                {"status", story.status},
-                {"ended", story.ended ? json(*story.ended) : json()},
-                {"error", error ? json{{"kind", kKinds.at(static_cast<size_t>(error->kind))},
-                                       {"text", error->text},
-                                       {"where", error->where}}
-                                : json()},
-                {"killed_for_memory", story.killed_for_memory},
-                {"frozen", story.frozen},
-                {"python_stack", story.python_stack},
-                {"native_stack", story.native_stack},
-                {"last_lines", story.last_lines}});
+  const RankStatus& status = record.status;
+  const auto& error = status.error;
+  write_json(record.folder / fmt::format("rank-{}.json", record.launched.rank),
+             {{"rank", record.launched.rank},
+              {"world", record.launched.world},
+              {"job", record.launched.job},
+              {"host", record.launched.host},
+              {"started", record.started},
+              {"seen", record.seen},
+              {"hung", record.hung},
+              {"peak_memory", record.peak_memory},
+              {"end", kEnds.at(static_cast<size_t>(status.end))},
+              {"status", status.status},
+              {"ended", status.ended ? json(*status.ended) : json()},
+              {"error", error ? json{{"kind", kKinds.at(static_cast<size_t>(error->kind))},
+                                     {"text", error->text},
+                                     {"where", error->where}}
+                              : json()},
+              {"killed_for_memory", status.killed_for_memory},
+              {"frozen", status.frozen},
+              {"python_stack", status.python_stack},
+              {"native_stack", status.native_stack},
+              {"last_lines", status.last_lines}});
 }
 
 std::vector<RankRecord> read_rank_records(const fs::path& folder) {

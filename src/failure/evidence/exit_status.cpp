@@ -9,6 +9,7 @@
 #include "failure/blame/first_failure.hpp"
 #include "failure/blame/stack_dump.hpp"
 #include "failure/blame/traceback.hpp"
+#include "report/report.hpp"
 
 namespace rankwise::failure {
 namespace {
@@ -16,7 +17,7 @@ namespace {
 constexpr size_t kKeptLines = 8;
 constexpr size_t kRecentLines = 20;
 
-// What the C++ runtime prints before it aborts. LibTorch's errors go on to say where they were raised.
+// Parses what the C++ runtime prints before it aborts. LibTorch's errors add a line that says where they were raised.
 std::optional<RankError> uncaught_exception_in(const std::vector<std::string>& lines) {
   const auto after = [](const std::string& line, std::string_view words) {
     const size_t at = line.find(words);
@@ -54,7 +55,7 @@ std::optional<RankError> error_in(const std::vector<std::string>& lines, const R
   return exit.signal == SIGABRT ? uncaught_exception_in(lines) : std::nullopt;
 }
 
-// From a program that has enabled faulthandler for itself.
+// The stack that a program printed through its own faulthandler, if that was for the signal which killed it.
 std::vector<std::string> crash_stack_in(const std::vector<std::string>& lines, const RankExit& exit) {
   const std::vector<StackDump> dumps = stack_dumps(lines);
   const bool is_of_this_end = !dumps.empty() && exit.signal != 0 && dumps.back().fatal_signal == exit.signal;
@@ -80,7 +81,7 @@ void RankExit::set_wait_status(int status) {
   signal = WIFSIGNALED(status) ? WTERMSIG(status) : 0;
 }
 
-report::Finding ending_of(int rank, int status, bool is_culprit) {
+report::Finding exit_finding(int rank, int status, bool is_culprit) {
   return {.cause = WIFSIGNALED(status) ? report::Cause::kSignal : report::Cause::kExit,
           .ranks = is_culprit ? std::vector{rank} : std::vector<int>{},
           .summary = WIFSIGNALED(status) ? fmt::format("rank {} was killed by {}", rank, signal_name(WTERMSIG(status)))

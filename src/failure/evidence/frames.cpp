@@ -35,9 +35,9 @@ std::string function_name(const std::string& versioned) {
     name.append(depth == 0 ? 1 : 0, c);
     depth -= depth > 0 && (c == '>' || c == ')' || c == ']') ? 1 : 0;
   }
-  for (const std::string_view litter : {" const", " &&", " &"}) {
-    for (size_t at = 0; (at = name.find(litter)) != std::string::npos;) {
-      name.erase(at, litter.size());
+  for (const std::string_view qualifier : {" const", " &&", " &"}) {
+    for (size_t at = 0; (at = name.find(qualifier)) != std::string::npos;) {
+      name.erase(at, qualifier.size());
     }
   }
   name.erase(name.find_last_not_of(' ') + 1);
@@ -51,7 +51,7 @@ std::string function_name(const std::string& versioned) {
   return name.starts_with("::") ? name.substr(2) : name;
 }
 
-bool is_plumbing(const Frame& frame) {
+bool is_boilerplate(const Frame& frame) {
   return frame.symbol == "_start" ||
          begins_with_any(frame.symbol, {"__libc_start", "_PyEval_", "PyEval_Eval", "ffi_call", "__pthread_kill",
                                         "__syscall_cancel", "__internal_syscall_cancel"});
@@ -83,13 +83,13 @@ std::vector<std::string> describe_frames(const std::vector<Frame>& frames) {
   std::vector<std::string> lines;
   bool has_met_interpreter = false;
   for (const Frame& frame : frames) {
-    // The interpreter's innermost frame says what it was doing. The Python stack says the rest better.
+    // Keep only the interpreter's innermost frame. The Python stack shows the rest better.
     const bool is_interpreter = begins_with_any(frame.library, {"python", "libpython"});
-    // One that the program itself called, such as a memcpy of which only the debugging symbols know, is worth a line.
+    // A nameless libc frame is kept only if the program called it directly, as with an optimised memcpy.
     const bool is_called_directly =
         &frame == frames.data() && (frames.size() == 1 || frames[1].library != frame.library);
     const bool is_nameless_libc = frame.symbol.empty() && frame.library.starts_with("libc.") && !is_called_directly;
-    if ((is_interpreter && std::exchange(has_met_interpreter, true)) || is_plumbing(frame) || is_nameless_libc) {
+    if ((is_interpreter && std::exchange(has_met_interpreter, true)) || is_boilerplate(frame) || is_nameless_libc) {
       continue;
     }
     std::string line = fmt::format("{} ({}){}{}", frame.symbol.empty() ? "?" : function_name(frame.symbol),

@@ -9,8 +9,8 @@ namespace rankwise::failure {
 struct Frame {
   std::string symbol{};  ///< Mangled; empty when unknown.
   std::string library{};
-  std::string source{};      ///< "file:line", if the library says.
-  bool interrupted = false;  ///< A signal came while it ran, or it is the trampoline of that signal's handler.
+  std::string source{};      ///< "file:line", if the library has line tables.
+  bool interrupted = false;  ///< A signal interrupted this frame, or it is the trampoline of a signal handler.
 };
 
 /// Drops the frames of the handlers that a fatal signal has passed through.

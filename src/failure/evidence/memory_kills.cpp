@@ -3,10 +3,8 @@
 #include <fcntl.h>
 #include <fmt/format.h>
 
-#include <cstdlib>
 #include <fstream>
 
-#include "base/descriptor.hpp"
 #include "base/integers.hpp"
 
 namespace rankwise::failure {

@@ -18,11 +18,11 @@ class MemoryKills {
   /// `root` holds proc/, sys/ and dev/.
   explicit MemoryKills(const std::filesystem::path& root = "/");
 
-  /// Call it every second or so, to tell a recent kill from an old one. `now` is in seconds.
+  /// Must be called about once a second, to tell a recent kill from an old one. `now` is in seconds.
   void update(double now);
 
-  /// What shows that a process which has just died of a SIGKILL was killed for memory, or nothing. One rise of the
-  /// cgroup's counter accounts for one death.
+  /// For a process that has just died of SIGKILL: the evidence that it was killed for memory, or "". One increment of
+  /// the cgroup's counter accounts for one death.
   std::string evidence_for(pid_t pid, double now);
 
  private:

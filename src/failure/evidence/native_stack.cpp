@@ -4,7 +4,7 @@
 
 namespace rankwise::failure {
 
-NativeStack stack_of(pid_t /*process*/) { return {.obstacle = "Rankwise was built without libdw"}; }
+NativeStack stack_of(pid_t /*process*/) { return {.error = "Rankwise was built without libdw"}; }
 
 NativeStack stack_at_signal(pid_t process, pid_t /*thread*/) { return stack_of(process); }
 
@@ -40,7 +40,7 @@ struct Address {
   bool interrupted = false;
 };
 
-// libdw's own search ends at a debuginfod server.
+// Replaces libdw's search for debug information, which may contact a debuginfod server.
 int find_no_debuginfo(Dwfl_Module* /*module*/, void** /*data*/, const char* /*name*/, Dwarf_Addr /*base*/,
                       const char* /*file*/, const char* /*link*/, GElf_Word /*crc*/, char** /*found*/) {
   return -1;
@@ -59,7 +59,7 @@ int note_frame(Dwfl_Frame* frame, void* list) {
   return addresses.size() < kDeepestFrame ? DWARF_CB_OK : DWARF_CB_ABORT;
 }
 
-// Unlike libdw's way of attaching, this sends no SIGSTOP and does not wait for ever.
+// Unlike libdw's way of attaching, this sends no SIGSTOP and has a time limit. Returns an error for the user, or "".
 std::string unwind(Dwfl* session, pid_t thread, std::vector<Address>& addresses) {
   if (ptrace(PTRACE_SEIZE, thread, nullptr, nullptr) != 0) {
     return errno == ESRCH ? "" : "ptrace is forbidden here, or a debugger is attached";
@@ -111,18 +111,18 @@ NativeStack read_stack(pid_t process, pid_t thread, bool is_in_handler) {
   const int failure = session ? dwfl_linux_proc_report(session.get(), process) : -1;
   if (failure != 0 || dwfl_report_end(session.get(), nullptr, nullptr) != 0 ||
       dwfl_linux_proc_attach(session.get(), process, /*assume_ptrace_stopped=*/true) != 0) {
-    return {.obstacle = failure == EACCES || failure == EPERM ? "its memory may not be read" : ""};
+    return {.error = failure == EACCES || failure == EPERM ? "its memory may not be read" : ""};
   }
   std::vector<Address> addresses;
-  // A thread that never stopped cannot be detached from, but the end of the thread that traces it lets it go.
-  std::string obstacle = std::async(std::launch::async, unwind, session.get(), thread, std::ref(addresses)).get();
+  // ptrace cannot detach from a thread that never stopped, but the exit of the tracing thread releases it.
+  std::string error = std::async(std::launch::async, unwind, session.get(), thread, std::ref(addresses)).get();
   std::vector<Frame> frames;
   frames.reserve(addresses.size());
   const auto deadline = Clock::now() + kLongestNaming;
   for (const Address& address : addresses) {
     frames.push_back(frame_at(session.get(), address, Clock::now() < deadline));
   }
-  return {describe_frames(is_in_handler ? below_signal_handlers(frames) : frames), std::move(obstacle)};
+  return {describe_frames(is_in_handler ? below_signal_handlers(frames) : frames), std::move(error)};
 }
 
 }  // namespace

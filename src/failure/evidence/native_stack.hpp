@@ -5,17 +5,18 @@
 #include <string>
 #include <vector>
 
+// Unwinding the native stack of another process, with ptrace and libdw.
 namespace rankwise::failure {
 
 struct NativeStack {
   std::vector<std::string> frames{};  ///< Innermost first, as "function (library)".
-  std::string obstacle{};             ///< Why there are none, if the user should know.
+  std::string error{};                ///< Why there are no frames, if the user should know.
 };
 
-/// Where the main thread of a descendant is. It is stopped for some milliseconds, and then goes on.
+/// The stack of a descendant's main thread, which is stopped for some milliseconds.
 NativeStack stack_of(pid_t process);
 
-/// Where a thread that is now in a signal handler was when the signal came.
+/// The stack that a thread, now in a signal handler, had when the signal came.
 NativeStack stack_at_signal(pid_t process, pid_t thread);
 
 }  // namespace rankwise::failure

@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <csignal>
 
-#include "base/error.hpp"
 #include "failure/blame/account.hpp"
 #include "failure/blame/first_failure.hpp"
 #include "failure/evidence/python_process.hpp"
@@ -18,77 +17,77 @@ namespace fs = std::filesystem;
 using End = RankStatus::End;
 using Processes = std::map<int, const PythonProcess*>;
 
-const PythonProcess::Moment& moment_of(const PythonProcess& process, const RankStatus& story) {
-  return story.end == End::kAlive && process.when_asked ? *process.when_asked : process.at_end;
+const PythonProcess::Snapshot& snapshot_of(const PythonProcess& process, const RankStatus& rank) {
+  return rank.end == End::kAlive && process.when_asked ? *process.when_asked : process.at_end;
 }
 
-void add_signal(const PythonProcess& process, RankStatus& story) {
+void add_signal(const PythonProcess& process, RankStatus& rank) {
   // A wrapper turns its child's signal into an exit status, or outlives it.
-  const bool is_hidden = story.end != End::kSignalled && !has_finished(story) && !process.when_asked;
+  const bool is_hidden = rank.end != End::kSignalled && !has_finished(rank) && !process.when_asked;
   if (process.fatal_signal != 0 && is_hidden) {
-    story.end = End::kSignalled;
-    story.status = process.fatal_signal;
-    story.error = story.status == SIGABRT ? story.error : std::nullopt;
+    rank.end = End::kSignalled;
+    rank.status = process.fatal_signal;
+    rank.error = rank.status == SIGABRT ? rank.error : std::nullopt;
   }
-  const bool crashed = story.end == End::kSignalled && process.fatal_signal != 0;
+  const bool crashed = rank.end == End::kSignalled && process.fatal_signal != 0;
   if (const auto& stack = crashed ? process.fatal_stack : process.stack; !stack.empty()) {
-    story.python_stack = stack;
+    rank.python_stack = stack;
   } else {
-    story.python_stack = shown_frames(process, story.python_stack);
+    rank.python_stack = shown_frames(process, rank.python_stack);
   }
 }
 
-void add_exception(const PythonProcess& process, RankStatus& story) {
-  const PythonProcess::Moment& moment = moment_of(process, story);
-  if (moment.raised_in_thread) {
-    story.thread_error = moment.raised_in_thread->error;
+void add_exception(const PythonProcess& process, RankStatus& rank) {
+  const PythonProcess::Snapshot& snapshot = snapshot_of(process, rank);
+  if (snapshot.raised_in_thread) {
+    rank.thread_error = snapshot.raised_in_thread->error;
   }
   const auto is_consequence = [](const RankError& error) { return error.kind >= RankError::Kind::kLostPeer; };
-  if (moment.raised && (!moment.raised->caught || is_consequence(moment.raised->error))) {
-    story.error = moment.raised->error;
-  } else if (story.end == End::kAlive && !(moment.exit && moment.exit->status != 0)) {
-    // Any traceback that it printed was of an exception that it survived.
-    story.error = story.thread_error && is_consequence(*story.thread_error) ? story.thread_error : std::nullopt;
+  if (snapshot.raised && (!snapshot.raised->caught || is_consequence(snapshot.raised->error))) {
+    rank.error = snapshot.raised->error;
+  } else if (rank.end == End::kAlive && !(snapshot.exit && snapshot.exit->status != 0)) {
+    // The rank still runs, so any traceback in its output is of an exception that it survived.
+    rank.error = rank.thread_error && is_consequence(*rank.thread_error) ? rank.thread_error : std::nullopt;
   }
 }
 
 // A rank closes its connections long before its interpreter has shut down.
 void add_exits(const Processes& processes, JobStatus& job) {
-  const auto exit_of = [&](const RankStatus& story) {
-    const auto found = processes.find(story.rank);
-    return found == processes.end() ? std::nullopt : moment_of(*found->second, story).exit;
+  const auto exit_of = [&](const RankStatus& rank) {
+    const auto found = processes.find(rank.rank);
+    return found == processes.end() ? std::nullopt : snapshot_of(*found->second, rank).exit;
   };
-  // When nobody needs it any more, a rank that does not get through its shutdown hangs there.
+  // If no other rank needs it any more, a rank that is stuck in its shutdown counts as hung, not as exited.
   const bool is_needed = std::ssize(job.ranks) < job.world ||
                          std::ranges::any_of(
                              job.ranks,
-                             [&](const RankStatus& story) {
-                               return !has_finished(story) && (!exit_of(story) || exit_of(story)->status != 0);
+                             [&](const RankStatus& rank) {
+                               return !has_finished(rank) && (!exit_of(rank) || exit_of(rank)->status != 0);
                              });
-  for (RankStatus& story : job.ranks) {
-    const std::optional<PythonProcess::Exit> exit = exit_of(story);
-    if (!exit || story.end == End::kSignalled) {
+  for (RankStatus& rank : job.ranks) {
+    const std::optional<PythonProcess::Exit> exit = exit_of(rank);
+    if (!exit || rank.end == End::kSignalled) {
       continue;
     }
-    if (story.end != End::kExited && exit->status && (exit->status != 0 || is_needed || story.end == End::kUnknown)) {
-      story.end = End::kExited;
-      story.status = *exit->status;
+    if (rank.end != End::kExited && exit->status && (exit->status != 0 || is_needed || rank.end == End::kUnknown)) {
+      rank.end = End::kExited;
+      rank.status = *exit->status;
     }
-    if (story.end == End::kExited && exit->status.value_or(story.status) == story.status) {
-      story.ended = exit->time;
-      story.python_stack = exit->stack;
+    if (rank.end == End::kExited && exit->status.value_or(rank.status) == rank.status) {
+      rank.ended = exit->time;
+      rank.python_stack = exit->stack;
     }
   }
 }
 
-// The worker lives on after it has sent its exception to the caller.
+// Blames an exception that RPC passed on to a caller on the worker that raised it, although that worker lives on.
 void trace_remote_exceptions(const Processes& processes, JobStatus& job) {
   for (RankStatus& caller : job.ranks) {
     const auto found = processes.find(caller.rank);
     if (found == processes.end() || !caller.error || has_finished(caller) || is_victim(caller)) {
       continue;
     }
-    const auto& raised = moment_of(*found->second, caller).raised;
+    const auto& raised = snapshot_of(*found->second, caller).raised;
     if (!raised || !raised->remote_rank || raised->remote_rank == caller.rank) {
       continue;
     }
@@ -107,75 +106,83 @@ void trace_remote_exceptions(const Processes& processes, JobStatus& job) {
 
 // Programs do ordinary work in except clauses, so a caught exception counts only if nothing else explains a lost peer.
 void add_caught_exceptions(const Processes& processes, JobStatus& job) {
-  const auto lost_a_peer = [](const RankStatus& story) {
-    return story.error && story.error->kind == RankError::Kind::kLostPeer;
+  const auto lost_a_peer = [](const RankStatus& rank) {
+    return rank.error && rank.error->kind == RankError::Kind::kLostPeer;
   };
   const bool is_unexplained = !job.hung && std::ranges::any_of(job.ranks, lost_a_peer) &&
-                              std::ranges::all_of(job.ranks, [&](const RankStatus& story) {
-                                return lost_a_peer(story) || (story.end == End::kAlive && !story.error);
+                              std::ranges::all_of(job.ranks, [&](const RankStatus& rank) {
+                                return lost_a_peer(rank) || (rank.end == End::kAlive && !rank.error);
                               });
-  for (RankStatus& story : job.ranks) {
-    if (const auto found = processes.find(story.rank); is_unexplained && found != processes.end()) {
-      if (const auto& raised = moment_of(*found->second, story).raised; raised && !story.error) {
-        story.error = raised->error;
+  for (RankStatus& rank : job.ranks) {
+    if (const auto found = processes.find(rank.rank); is_unexplained && found != processes.end()) {
+      if (const auto& raised = snapshot_of(*found->second, rank).raised; raised && !rank.error) {
+        rank.error = raised->error;
       }
     }
   }
 }
 
 void add_evidence(const Processes& processes, JobStatus& job) {
-  for (const auto& [rank, process] : processes) {
-    auto story = std::ranges::find(job.ranks, rank, &RankStatus::rank);
-    if (story == job.ranks.end()) {
-      story = job.ranks.insert(story, {.rank = rank, .end = process->when_asked ? End::kAlive : End::kUnknown});
+  for (const auto& [number, process] : processes) {
+    auto rank = std::ranges::find(job.ranks, number, &RankStatus::rank);
+    if (rank == job.ranks.end()) {
+      rank = job.ranks.insert(rank, {.rank = number, .end = process->when_asked ? End::kAlive : End::kUnknown});
     }
-    story->polls = process->polls;
-    add_signal(*process, *story);
-    add_exception(*process, *story);
+    rank->polls = process->polls;
+    add_signal(*process, *rank);
+    add_exception(*process, *rank);
   }
   add_exits(processes, job);
   trace_remote_exceptions(processes, job);
   add_caught_exceptions(processes, job);
 }
 
-// Of the processes that a rank runs, the one that joined the job's group is the rank. Failing that, it is the latest.
+// Of the Python processes below a launched rank, the rank is the one that joined the job's group, or else the latest.
 Processes launched_ranks(const std::vector<PythonProcess>& all, int world) {
-  const auto claim = [](const PythonProcess& process) {
+  const auto priority = [](const PythonProcess& process) {
     return process.group_world == 0 ? 0 : (process.nested ? 1 : 2);
   };
   Processes ranks;
   for (const PythonProcess& process : all) {
     if (!process.nested || world == 0 || process.group_world == world) {
       const PythonProcess*& chosen = ranks[process.rank];
-      chosen = chosen == nullptr || claim(process) >= claim(*chosen) ? &process : chosen;
+      chosen = chosen == nullptr || priority(process) >= priority(*chosen) ? &process : chosen;
     }
   }
   return ranks;
 }
 
-/// The story of the ranks that the launched processes spawned, if it tells more than their own.
-std::optional<JobStatus> spawned_story(const std::vector<PythonProcess>& all, const JobStatus& job) {
-  JobStatus spawned{.hung = job.hung, .fault = job.fault};
+// The ranks of the last process group in `all` whose members `is_spawned` accepts.
+JobStatus status_of_last_group(const std::vector<PythonProcess>& all, JobStatus job, const auto& is_spawned) {
   Processes ranks;
   for (const PythonProcess& process : all) {
-    if (job.world > 0 && process.group_world > job.world) {
+    if (is_spawned(process)) {
       ranks[process.group_rank] = &process;
-      spawned.world = process.group_world;
+      job.world = process.group_world;
     }
   }
-  std::erase_if(ranks, [&](const auto& entry) { return entry.second->group_world != spawned.world; });
-  add_evidence(ranks, spawned);
-  for (RankStatus& story : spawned.ranks) {
-    if (const auto same = std::ranges::find(job.ranks, story.rank, &RankStatus::rank); same != job.ranks.end()) {
-      story.wait = same->wait;
+  std::erase_if(ranks, [&](const auto& entry) { return entry.second->group_world != job.world; });
+  add_evidence(ranks, job);
+  return job;
+}
+
+// The status of the ranks that the launched processes spawned, if it explains more than `job` does.
+std::optional<JobStatus> spawned_status(const std::vector<PythonProcess>& all, const JobStatus& job) {
+  const auto is_spawned = [&](const PythonProcess& process) {
+    return job.world > 0 && process.group_world > job.world;
+  };
+  JobStatus spawned = status_of_last_group(all, {.hung = job.hung, .fault = job.fault}, is_spawned);
+  for (RankStatus& rank : spawned.ranks) {
+    if (const auto same = std::ranges::find(job.ranks, rank.rank, &RankStatus::rank); same != job.ranks.end()) {
+      rank.wait = same->wait;
     }
   }
-  const bool has_culprit = std::ranges::any_of(spawned.ranks, [](const RankStatus& story) {
-    const bool ended_badly = story.end == End::kSignalled || (story.end == End::kExited && story.status != 0);
-    return story.error ? story.error->kind != RankError::Kind::kLostPeer : ended_badly;
+  const bool has_culprit = std::ranges::any_of(spawned.ranks, [](const RankStatus& rank) {
+    const bool ended_badly = rank.end == End::kSignalled || (rank.end == End::kExited && rank.status != 0);
+    return rank.error ? rank.error->kind != RankError::Kind::kLostPeer : ended_badly;
   });
   const bool passed = std::ranges::all_of(job.ranks, has_finished);
-  return !ranks.empty() && !passed && (job.hung || has_culprit) ? std::optional(spawned) : std::nullopt;
+  return !spawned.ranks.empty() && !passed && (job.hung || has_culprit) ? std::optional(spawned) : std::nullopt;
 }
 
 }  // namespace
@@ -184,21 +191,13 @@ std::optional<JobStatus> crashed_spawned_ranks(const fs::path& folder, int launc
   // PyTorch's distributed tests pass a skip to their parent as an exit status.
   constexpr int kFirstSkipStatus = 70;
   constexpr int kLastSkipStatus = 99;
-  const std::vector<PythonProcess> processes = read_python_processes({folder});
-  JobStatus job;
-  Processes ranks;
-  for (const PythonProcess& process : processes) {
-    if (process.group_world > 0 && (process.nested || process.group_world > std::max(launched, 1))) {
-      ranks[process.group_rank] = &process;
-      job.world = process.group_world;
-    }
-  }
-  std::erase_if(ranks, [&](const auto& entry) { return entry.second->group_world != job.world; });
-  add_evidence(ranks, job);
-  const bool has_crash = std::ranges::any_of(job.ranks, [](const RankStatus& story) {
-    const bool is_skip = story.status >= kFirstSkipStatus && story.status <= kLastSkipStatus;
-    return story.end == End::kExited ? story.status != 0 && !is_skip
-                                     : story.end == End::kSignalled || story.error.has_value();
+  const JobStatus job = status_of_last_group(read_python_processes({folder}), {}, [&](const PythonProcess& process) {
+    return process.group_world > (process.nested ? 0 : std::max(launched, 1));
+  });
+  const bool has_crash = std::ranges::any_of(job.ranks, [](const RankStatus& rank) {
+    const bool is_skip = rank.status >= kFirstSkipStatus && rank.status <= kLastSkipStatus;
+    return rank.end == End::kExited ? rank.status != 0 && !is_skip
+                                    : rank.end == End::kSignalled || rank.error.has_value();
   });
   return has_crash && !first_failure(job).empty() ? std::optional(job) : std::nullopt;
 }
@@ -207,13 +206,13 @@ void add_python_evidence(const fs::path& folder, JobStatus& job) { add_python_ev
 
 void add_python_evidence(const std::vector<fs::path>& folders, JobStatus& job) {
   std::vector<PythonProcess> processes = read_python_processes(folders);
-  // A wrapper that is still there has gone on from a Python which was no member of the job, however that ended.
+  // Ignore a Python process that has ended without joining the job, if the wrapper that started it still runs.
   std::erase_if(processes, [&](const PythonProcess& process) {
-    const auto story = std::ranges::find(job.ranks, process.rank, &RankStatus::rank);
-    return story != job.ranks.end() && story->end == End::kAlive && process.group_world == 0 && !process.when_asked &&
+    const auto rank = std::ranges::find(job.ranks, process.rank, &RankStatus::rank);
+    return rank != job.ranks.end() && rank->end == End::kAlive && process.group_world == 0 && !process.when_asked &&
            process.stack.empty() && is_gone(process);
   });
-  if (auto spawned = spawned_story(processes, job)) {
+  if (auto spawned = spawned_status(processes, job)) {
     job = std::move(*spawned);
   } else {
     add_evidence(launched_ranks(processes, job.world), job);

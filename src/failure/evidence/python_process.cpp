@@ -3,7 +3,6 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <cstdlib>
 #include <fstream>
 #include <nlohmann/json.hpp>
 #include <sstream>
@@ -27,7 +26,7 @@ constexpr int kMostPythonRanks = 1 << 20;
 
 bool is_consequence(const Raised& raised) { return raised.error.kind >= RankError::Kind::kLostPeer; }
 
-// The innermost of "On WorkerInfo(id=1, name=trainer1):", with which RPC begins an exception that it passes on.
+// RPC begins an exception that it passes on with "On WorkerInfo(id=1, name=trainer1):". Returns the innermost id.
 std::optional<int> remote_rank_in(const std::string& text) {
   constexpr std::string_view kLead = "On WorkerInfo(id=";
   const size_t at = text.rfind(kLead);
@@ -48,7 +47,7 @@ class Reader {
  public:
   explicit Reader(const fs::path& file) { process_.file = file; }
 
-  /// Nothing when the process has only just created its file.
+  /// Returns nullopt if the process has only just created its file.
   std::optional<PythonProcess> read() {
     int number = 0;
     int version = kPythonLogVersion;
@@ -100,16 +99,16 @@ class Reader {
     }
   }
 
-  // An exception in flight has no time: the rank may have lingered over it for long.
-  void take_answer(const json& event, PythonProcess::Moment& moment) const {
-    if (event.contains("chain") && !moment.raised) {
-      moment.raised = root_of(event.at("chain"), std::nullopt);
-      if (moment.raised) {
-        moment.raised->caught = event.at("chain").at(0).at("fate") == "caught";
+  // An exception that is still being handled gets no time, because it may have been raised long ago.
+  void take_answer(const json& event, PythonProcess::Snapshot& snapshot) const {
+    if (event.contains("chain") && !snapshot.raised) {
+      snapshot.raised = root_of(event.at("chain"), std::nullopt);
+      if (snapshot.raised) {
+        snapshot.raised->caught = event.at("chain").at(0).at("fate") == "caught";
       }
     }
-    if (event.contains("status") && !moment.exit) {
-      moment.exit = exit_of(event, event.at("exited"));
+    if (event.contains("status") && !snapshot.exit) {
+      snapshot.exit = exit_of(event, event.at("exited"));
     }
   }
 
@@ -142,7 +141,7 @@ class Reader {
     return raised;
   }
 
-  // The chain runs from the exception that surfaced to the one that began it.
+  // The root cause in a chain, which runs from the exception that surfaced back to the first one raised.
   [[nodiscard]] std::optional<Raised> root_of(const json& chain, std::optional<double> time) const {
     std::optional<Raised> root;
     bool dealt_with = false;
@@ -170,7 +169,7 @@ class Reader {
         process_.fatal_signal = dump.fatal_signal;
         process_.fatal_stack = stack;
       } else if (process_.stack.empty() || dump.threads.front().id != 0) {
-        // The dump at SIGTERM has one thread only, and must not replace that of all.
+        // The dump at SIGTERM has only one thread, and must not replace a dump of all threads.
         process_.stack = stack;
       }
     }
@@ -213,7 +212,7 @@ Frames shown_frames(const PythonProcess& process, Frames frames) {
 
 fs::path stacks_file(const PythonProcess& process) { return fs::path(process.file).replace_extension(".stacks"); }
 
-void note_asking(const PythonProcess& process, bool polls) {
+void log_stack_request(const PythonProcess& process, bool polls) {
   std::ofstream(process.file, std::ios::app) << json{{"event", "asked"}, {"polls", polls}}.dump() + "\n";
 }
 

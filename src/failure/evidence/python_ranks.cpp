@@ -7,10 +7,8 @@
 #include <algorithm>
 #include <chrono>
 #include <csignal>
-#include <cstdlib>
 #include <fstream>
 #include <set>
-#include <sstream>
 #include <thread>
 
 #include "base/proc.hpp"
@@ -46,10 +44,11 @@ std::uintmax_t size_of(const fs::path& file) {
   return fs::file_size(file, absent);
 }
 
-// The stacks of a rank that sleeps for good and of one that sleeps between two looks at a file or a store are alike.
+// A rank that sleeps for ever and one that sleeps between polls of a file or a store have equal stacks, but only the
+// second keeps waking.
 std::set<pid_t> polling_among(const std::vector<PythonProcess>& processes) {
   std::map<pid_t, std::int64_t> sleepers;
-  for (int look = 0; look < 5 && processes.size() > 1; ++look) {
+  for (int sample = 0; sample < 5 && processes.size() > 1; ++sample) {
     for (const PythonProcess& process : processes) {
       if (base::is_asleep(process.pid) && can_answer(process)) {
         sleepers.try_emplace(process.pid, base::status_of(process.pid).voluntary_switches);
@@ -58,10 +57,10 @@ std::set<pid_t> polling_among(const std::vector<PythonProcess>& processes) {
     std::this_thread::sleep_for(1ms);
   }
   std::set<pid_t> polling;
-  for (int look = 0; look < 25 && sleepers.size() > 1 && polling.size() < sleepers.size(); ++look) {
+  for (int sample = 0; sample < 25 && sleepers.size() > 1 && polling.size() < sleepers.size(); ++sample) {
     std::this_thread::sleep_for(50ms);
-    for (const auto& [pid, pauses] : sleepers) {
-      if (base::status_of(pid).voluntary_switches > pauses) {
+    for (const auto& [pid, switches] : sleepers) {
+      if (base::status_of(pid).voluntary_switches > switches) {
         polling.insert(pid);
       }
     }
@@ -69,7 +68,7 @@ std::set<pid_t> polling_among(const std::vector<PythonProcess>& processes) {
   return polling;
 }
 
-struct Question {
+struct StackRequest {
   const PythonProcess* process;
   std::uintmax_t events_before;
   std::uintmax_t stacks_before;
@@ -92,23 +91,23 @@ std::map<std::string, std::string> evidence_settings(const fs::path& folder, boo
 void ask_python_ranks(const fs::path& folder, bool is_hung) {
   const std::vector<PythonProcess> processes = read_python_processes({folder});
   const std::set<pid_t> polling = is_hung ? polling_among(processes) : std::set<pid_t>{};
-  std::vector<Question> questions;
+  std::vector<StackRequest> requests;
   for (const PythonProcess& process : processes) {
     if (can_answer(process)) {
-      note_asking(process, polling.contains(process.pid));
-      questions.push_back({&process, size_of(process.file), size_of(stacks_file(process))});
-      // To the main thread, which alone runs Python's handlers, so that its sleep or wait is the one that ends.
+      log_stack_request(process, polling.contains(process.pid));
+      requests.push_back({&process, size_of(process.file), size_of(stacks_file(process))});
+      // Signal the main thread, which alone runs Python's handlers, so that its sleep or wait is interrupted.
       ::syscall(SYS_tgkill, process.pid, process.pid, process.signal);
     }
   }
   // Every process dumps its stacks, but one that is blocked in native code never answers.
   const auto start = std::chrono::steady_clock::now();
-  const auto is_awaited = [&](const Question& question) {
-    const bool dumped = size_of(stacks_file(*question.process)) != question.stacks_before;
-    return size_of(question.process->file) == question.events_before &&
-           std::chrono::steady_clock::now() - start < (dumped ? 150ms : 400ms) && can_answer(*question.process);
+  const auto is_awaited = [&](const StackRequest& request) {
+    const bool dumped = size_of(stacks_file(*request.process)) != request.stacks_before;
+    return size_of(request.process->file) == request.events_before &&
+           std::chrono::steady_clock::now() - start < (dumped ? 150ms : 400ms) && can_answer(*request.process);
   };
-  while (std::ranges::any_of(questions, is_awaited)) {
+  while (std::ranges::any_of(requests, is_awaited)) {
     std::this_thread::sleep_for(5ms);
   }
 }

@@ -14,6 +14,7 @@
 #include "failure/collectives/call_log.hpp"
 #include "failure/evidence/evidence_folder.hpp"
 #include "failure/evidence/python_evidence.hpp"
+#include "report/report.hpp"
 
 namespace rankwise::failure {
 namespace {
@@ -32,15 +33,15 @@ std::vector<fs::path> folders_of(const Launch& launch) {
   return {folders.begin(), folders.end()};
 }
 
-bool has_ended_badly(const RankStatus& story) {
-  return story.end == End::kSignalled || (story.end == End::kExited && story.status != 0);
+bool has_ended_badly(const RankStatus& rank) {
+  return rank.end == End::kSignalled || (rank.end == End::kExited && rank.status != 0);
 }
 
 double time_of(const Blocked& /*blocked*/) { return 0; }
 double time_of(const Completion& completion) { return completion.error.empty() ? completion.time : 0; }
 double time_of(const auto& happening) { return happening.time; }
 
-/// How long before it was last seen the rank last entered or completed a call, both by its own host's clock.
+/// The time from the rank's last call event to its last record. Both times are from its own host's clock.
 double idle_seconds(const RankRecord& record) {
   double active = record.started;
   for (const auto& entry : fs::directory_iterator(record.folder)) {
@@ -53,26 +54,26 @@ double idle_seconds(const RankRecord& record) {
   return std::max(record.seen - active, 0.0);
 }
 
-/// Whether the first thing to go wrong was a signal from outside. It reaches ranks one by one, and the later ones may
-/// die of a lost peer before it does.
+/// Whether the first event was a signal from outside. Such a signal reaches the ranks one by one, so a later rank may
+/// die of a lost peer before it arrives.
 bool was_cancelled(const Launch& launch) {
   std::optional<double> first;
   for (const RankRecord& record : launch) {
-    if (record.story.end == End::kAlive) {
+    if (record.status.end == End::kAlive) {
       first = std::min(first.value_or(record.seen), record.seen);
     }
   }
   return first && std::ranges::all_of(launch, [&](const RankRecord& record) {
-           return !has_ended_badly(record.story) || (is_victim(record.story) && record.story.ended > first);
+           return !has_ended_badly(record.status) || (is_victim(record.status) && record.status.ended > first);
          });
 }
 
-class Inquest {
+class LaunchDiagnosis {
  public:
-  Inquest(const Launch& launch, double hang_seconds) : launch_(launch), audit_(folders_of(launch)) {
+  LaunchDiagnosis(const Launch& launch, double hang_seconds) : launch_(launch), audit_(folders_of(launch)) {
     job_.world = launch.front().launched.world;
     for (const RankRecord& record : launch) {
-      job_.ranks.push_back(record.story);
+      job_.ranks.push_back(record.status);
       job_.hung |= record.hung;
     }
     for (int rank = 0; rank < job_.world; ++rank) {
@@ -90,10 +91,10 @@ class Inquest {
       add_python_evidence(folders_of(launch), job_);
     }
     audit_.conclude(job_);
-    // Nothing shows that a rank with no log stayed away from a call.
-    for (RankStatus& story : job_.ranks) {
-      if (story.wait) {
-        std::erase_if(story.wait->awaited, [&](int rank) { return std::ranges::binary_search(missing_, rank); });
+    // A rank with no evidence may well have joined a call, so nobody counts as waiting for it.
+    for (RankStatus& rank : job_.ranks) {
+      if (rank.wait) {
+        std::erase_if(rank.wait->awaited, [&](int peer) { return std::ranges::binary_search(missing_, peer); });
       }
     }
   }
@@ -102,8 +103,8 @@ class Inquest {
     report::Report report{.notes = audit_.notes()};
     const bool cancelled = was_cancelled(launch_);
     const bool has_failed =
-        job_.hung || job_.fault || std::ranges::any_of(job_.ranks, [&](const RankStatus& story) {
-          return (has_ended_badly(story) || (story.error && !has_finished(story))) && !(cancelled && is_victim(story));
+        job_.hung || job_.fault || std::ranges::any_of(job_.ranks, [&](const RankStatus& rank) {
+          return (has_ended_badly(rank) || (rank.error && !has_finished(rank))) && !(cancelled && is_victim(rank));
         });
     const std::vector<std::string> gaps = gaps_in_evidence();
     if (has_failed) {
@@ -136,13 +137,13 @@ class Inquest {
   }
 
  private:
-  // A job that makes no calls, such as one of RPC, is not idle for that.
+  // Idleness is measured only if some rank waits in a call, because a job may make none, as with RPC.
   void measure_idleness() {
     if (audit_.waits().empty()) {
       return;
     }
     for (const RankRecord& record : launch_) {
-      if (!has_finished(record.story)) {
+      if (!has_finished(record.status)) {
         const double seconds = idle_seconds(record);
         idle_ = std::min(idle_.value_or(seconds), seconds);
       }
@@ -152,8 +153,8 @@ class Inquest {
   [[nodiscard]] std::vector<int> ranks_that_ended(End end) const {
     std::vector<int> ranks;
     for (const RankRecord& record : launch_) {
-      if (record.story.end == end) {
-        ranks.push_back(record.story.rank);
+      if (record.status.end == end) {
+        ranks.push_back(record.status.rank);
       }
     }
     return ranks;
@@ -174,17 +175,17 @@ class Inquest {
     if (const double gap = last.started - first.seen; gap > kClockSlackSeconds) {
       gaps.push_back(fmt::format(
           "rank {} started {:.0f} s after rank {} was last seen: they are of different jobs, or their clocks differ",
-          last.story.rank, gap, first.story.rank));
+          last.status.rank, gap, first.status.rank));
     }
     return gaps;
   }
 
   void add_waits(std::vector<std::string>& notes) const {
     std::map<std::string, std::vector<int>> waits;
-    for (const RankStatus& story : job_.ranks) {
-      if (story.wait && !story.wait->awaited.empty() && !has_finished(story)) {
-        waits[fmt::format("in {} for {}", story.wait->call, report::describe_ranks(story.wait->awaited))].push_back(
-            story.rank);
+    for (const RankStatus& rank : job_.ranks) {
+      if (rank.wait && !rank.wait->awaited.empty() && !has_finished(rank)) {
+        waits[fmt::format("in {} for {}", rank.wait->call, report::describe_ranks(rank.wait->awaited))].push_back(
+            rank.rank);
       }
     }
     size_t shown = 0;
@@ -201,7 +202,7 @@ class Inquest {
     std::set<std::string> culprits;
     for (const RankRecord& record : launch_) {
       all.insert(record.launched.host);
-      if (std::ranges::count(finding.ranks, record.story.rank) > 0) {
+      if (std::ranges::count(finding.ranks, record.status.rank) > 0) {
         culprits.insert(record.launched.host);
       }
     }
@@ -242,15 +243,15 @@ report::Report report_on_evidence(const TriageOptions& options) {
     throw base::Error(fmt::format("there is no launch {}: the evidence is of {}", options.launch, launches.size()));
   }
   const size_t chosen = options.launch == 0 ? launches.size() - 1 : options.launch - 1;
-  report::Report report = Inquest(launches[chosen], options.hang_seconds).report();
+  report::Report report = LaunchDiagnosis(launches[chosen], options.hang_seconds).report();
   if (launches.size() > 1) {
     report.subject = fmt::format("launch {} of {}; --launch K shows another", chosen + 1, launches.size());
   }
   // The first launch's failure is often what caused the restarts.
   for (size_t i = 0; i < launches.size() && options.launch == 0; ++i) {
     if (i != chosen && (i == 0 || i + kMostOtherLaunches > chosen)) {
-      report.notes.push_back(
-          fmt::format("launch {} {}", i + 1, describe_outcome(Inquest(launches[i], options.hang_seconds).report())));
+      report.notes.push_back(fmt::format(
+          "launch {} {}", i + 1, describe_outcome(LaunchDiagnosis(launches[i], options.hang_seconds).report())));
     }
   }
   return report;

@@ -1,6 +1,9 @@
 #pragma once
 
 #include <chrono>
+#include <cstdint>
+#include <functional>
+#include <optional>
 
 #include "failure/blame/stall_clock.hpp"
 #include "failure/collectives/call_audit.hpp"
@@ -15,15 +18,15 @@ enum class Ending : std::uint8_t { kFinished, kFailed, kHung, kOverdue };
 
 /// When a job counts as hung or failed. A time of 0 means never.
 struct MonitorOptions {
-  double idle_seconds = 0;     ///< With no output, no call and almost no processor time.
-  double stall_seconds = 0;    ///< With ranks waiting for others that show no progress, however busy those are.
-  double limit_seconds = 0;    ///< In all.
-  double grace_seconds = 0;    ///< After a failure, for the ranks that are not blocked to show their part in it.
+  double idle_seconds = 0;     ///< The time with no output, no call and almost no processor use.
+  double stall_seconds = 0;    ///< The time that ranks wait for others which show no progress, busy or not.
+  double limit_seconds = 0;    ///< The job's total time.
+  double grace_seconds = 0;    ///< The time after a failure in which unblocked ranks may still fail or exit.
   bool ends_at_fault = false;  ///< A proven fault in the ranks' calls is a failure.
   bool sees_ranks = true;      ///< False when daemons start the ranks, whose processor time is then unknown.
 };
 
-/// Decides when a job is over, for `check`, `run` and the test plugins. It ends no process.
+/// Decides when a job is over, for `check`, `run` and the test plugins. The caller ends the processes.
 class JobMonitor {
  public:
   JobMonitor(LiveJob& job, CallAudit& audit, const MonitorOptions& options);
@@ -56,7 +59,7 @@ class JobMonitor {
   StallClock stall_;
   process::IdleDetector idleness_;
   SpinDetector spinning_;
-  Waits waits_;  // Of the ranks that still run.
+  Waits waits_;  // The waits of the ranks that still run.
   std::chrono::steady_clock::time_point last_step_ = std::chrono::steady_clock::now();
   double now_ = 0;
   double next_audit_ = 0;

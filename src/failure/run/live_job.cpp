@@ -1,11 +1,9 @@
 #include "failure/run/live_job.hpp"
 
 #include <fmt/format.h>
-#include <sys/wait.h>
 
 #include <algorithm>
 #include <csignal>
-#include <cstdlib>
 
 #include "base/clock.hpp"
 #include "base/proc.hpp"
@@ -21,7 +19,7 @@ constexpr int kStepMilliseconds = 10;
 constexpr double kFilterSeconds = 0.05;
 constexpr double kReapingSeconds = 1;
 // `timeout` signals its child and then its whole group, which is one request and not two.
-constexpr double kEchoSeconds = 0.02;
+constexpr double kDuplicateSignalSeconds = 0.02;
 
 std::unique_ptr<process::RankGroup> start_ranks(JobSetup& setup, const CrashWatch& crashes) {
   if (setup.catches_crashes) {
@@ -31,7 +29,7 @@ std::unique_ptr<process::RankGroup> start_ranks(JobSetup& setup, const CrashWatc
                                  : std::make_unique<process::RankGroup>(setup.job);
 }
 
-// A wrapper may outlive its program's crash and carry on, or report it as a shell does.
+// Whether `crash` ends the rank. A wrapper may survive its program's crash, or exit with 128 plus the signal.
 bool dies_of(const process::RankProcess& process, const Crash* crash) {
   if (crash == nullptr) {
     return false;
@@ -54,7 +52,7 @@ std::vector<int> LiveJob::step(int milliseconds) {
   const double now = base::unix_seconds();
   for (int rank = 0; rank < std::ssize(ranks()); ++rank) {
     const process::RankProcess& process = ranks()[rank];
-    // As a shell reports it, since a wrapper's child may be the one to be killed.
+    // Compare shell statuses, because the killed process may be a wrapper's child.
     if (process.status && base::shell_status(*process.status) == base::kShellSignalBase + SIGKILL &&
         !killed_for_memory_.contains(rank)) {
       killed_for_memory_[rank] = memory_kills_.evidence_for(process.pid, now);
@@ -100,38 +98,38 @@ RankStatus LiveJob::status_of_rank(int rank, pid_t worker) {
     exit.ended_by_launcher = true;
     exit.seconds = base::unix_seconds();
   }
-  RankStatus story = status_of_exit(exit);
-  story.killed_for_memory = killed_for_memory_.contains(rank) ? killed_for_memory_[rank] : "";
+  RankStatus status = status_of_exit(exit);
+  status.killed_for_memory = killed_for_memory_.contains(rank) ? killed_for_memory_[rank] : "";
   if (crash != nullptr) {
-    story.native_stack = crash->stack.frames;
-    note_obstacle(crash->stack.obstacle);
+    status.native_stack = crash->stack.frames;
+    note_missing_stack(crash->stack.error);
   } else if (!process.status) {
-    const base::ProcStatus facts = base::status_of(worker);
-    story.frozen = facts.is_stopped || base::status_of(process.pid).is_stopped;
-    process.peak_memory = facts.peak_memory;  // A wrapper that is killed does not account for its child.
+    const base::ProcStatus proc = base::status_of(worker);
+    status.frozen = proc.is_stopped || base::status_of(process.pid).is_stopped;
+    process.peak_memory = proc.peak_memory;  // A killed wrapper's peak would leave out its child's.
   }
-  return story;
+  return status;
 }
 
 void LiveJob::add_native_stacks(JobStatus& job, double seconds) {
   const double deadline = base::unix_seconds() + seconds;
   const auto children = process::children_by_parent();
   for (const bool waiting : {false, true}) {
-    for (RankStatus& story : job.ranks) {
-      const bool is_its_turn = (story.wait.has_value() && !story.frozen) == waiting;
-      if (is_its_turn && story.end == RankStatus::End::kAlive && story.rank < std::ssize(ranks()) &&
+    for (RankStatus& status : job.ranks) {
+      const bool is_its_turn = (status.wait.has_value() && !status.frozen) == waiting;
+      if (is_its_turn && status.end == RankStatus::End::kAlive && status.rank < std::ssize(ranks()) &&
           base::unix_seconds() < deadline) {
-        NativeStack stack = stack_of(process::working_process(ranks()[story.rank].pid, children));
-        story.native_stack = std::move(stack.frames);
-        note_obstacle(stack.obstacle);
+        NativeStack stack = stack_of(process::working_process(ranks()[status.rank].pid, children));
+        status.native_stack = std::move(stack.frames);
+        note_missing_stack(stack.error);
       }
     }
   }
 }
 
-void LiveJob::note_obstacle(const std::string& obstacle) {
-  const std::string note = "a rank's native frames are missing: " + obstacle;
-  if (!obstacle.empty() && std::ranges::count(notes_, note) == 0) {
+void LiveJob::note_missing_stack(const std::string& reason) {
+  const std::string note = "a rank's native frames are missing: " + reason;
+  if (!reason.empty() && std::ranges::count(notes_, note) == 0) {
     notes_.push_back(note);
   }
 }
@@ -147,7 +145,7 @@ bool LiveJob::is_dumping_core() {
   return false;
 }
 
-// A shell dies of the signal at once, while its program may be writing a checkpoint.
+// The wrapped processes that handle `signal`. Their shell dies of it at once, while they may be writing a checkpoint.
 std::vector<pid_t> LiveJob::wrapped_handlers_of(int signal) {
   std::vector<pid_t> handlers;
   const auto children = process::children_by_parent();
@@ -173,7 +171,7 @@ void LiveJob::ask_to_end(int signal, double seconds) {
     step(kStepMilliseconds);
     std::erase_if(handlers, [](pid_t pid) { return base::status_of(pid).parent == 0; });
     const double waited = base::unix_seconds() - start;
-    if (was_interrupted && waited < kEchoSeconds) {
+    if (was_interrupted && waited < kDuplicateSignalSeconds) {
       interrupts = process::interrupts_received();
     } else if (process::interrupts_received() > interrupts) {
       return;
@@ -188,7 +186,7 @@ void LiveJob::end(int signal, double seconds) {
   if (!all_ended()) {
     ask_to_end(signal, seconds);
   }
-  // A rank's last words may still be on their way through a filter such as tee.
+  // A rank's last output may still be on its way through a filter such as tee.
   for (const double deadline = base::unix_seconds() + kFilterSeconds;
        all_ended() && relay_.has_writers() && base::unix_seconds() < deadline;) {
     step(kStepMilliseconds);
@@ -201,8 +199,8 @@ void LiveJob::end(int signal, double seconds) {
   if (!group_->end()) {
     notes_.emplace_back("a process of the job has outlasted SIGKILL, in a system call that cannot be interrupted");
   }
-  const double patience = base::unix_seconds() + kReapingSeconds;
-  relay_.finish([&] { return process::interrupts_received() > 0 && base::unix_seconds() > patience; });
+  const double deadline = base::unix_seconds() + kReapingSeconds;
+  relay_.finish([&] { return process::interrupts_received() > 0 && base::unix_seconds() > deadline; });
 }
 
 std::vector<std::string> LiveJob::notes() const {

@@ -1,6 +1,9 @@
 #pragma once
 
 #include <filesystem>
+#include <functional>
+#include <map>
+#include <memory>
 #include <string>
 #include <vector>
 
@@ -8,13 +11,14 @@
 #include "failure/evidence/crash_watch.hpp"
 #include "failure/evidence/memory_kills.hpp"
 #include "process/fork_server.hpp"
+#include "process/job.hpp"
 #include "process/output_relay.hpp"
 
 namespace rankwise::failure {
 
 struct JobSetup {
   process::Job job{};
-  process::ForkServer* server = nullptr;  ///< Forks the ranks. Without one they execute the job's command.
+  process::ForkServer* server = nullptr;  ///< Forks the ranks. If null, they execute the command.
   std::function<void()> poll{};           ///< Called while the server is not ready. May throw.
   std::filesystem::path evidence{};       ///< The folder that the job's variables name for Python ranks' evidence.
   std::filesystem::path logs{};           ///< Empty if no logs are kept.
@@ -24,12 +28,12 @@ struct JobSetup {
   bool catches_crashes = true;  ///< Load the handler that takes a crashing rank's native stack.
 };
 
-/// A job's processes and their output: starting them, what they tell of each rank, and ending them.
+/// A running job: starts its processes, relays their output, reports each rank's status, and ends them.
 class LiveJob {
  public:
   explicit LiveJob(JobSetup setup);
 
-  /// Waits for at most `milliseconds` until something happens, and deals with it. Returns the ranks that printed.
+  /// Waits for at most `milliseconds` for output, an exit or a crash, and handles it. Returns the ranks that printed.
   std::vector<int> step(int milliseconds);
 
   [[nodiscard]] const std::vector<process::RankProcess>& ranks() const { return group_->ranks(); }
@@ -41,22 +45,22 @@ class LiveJob {
   /// Whether a rank has crashed, or ended with anything but status 0.
   bool has_death();
 
-  /// What the processes and their output tell now. Those that still run are `kAlive`.
+  /// The status that the processes and their output show now. Ranks that still run are `kAlive`.
   JobStatus status();
 
-  /// Adds the native stacks of ranks that still run, for about `seconds`. Those not known to wait come first.
+  /// Adds the native stacks of running ranks, for about `seconds`. Ranks that are not known to wait come first.
   void add_native_stacks(JobStatus& job, double seconds);
 
   /// Sends `signal` to the ranks that still run, gives them `seconds` to end, and kills all that is left. A further
   /// interrupt cuts the wait short. Then passes on the rest of the output.
   void end(int signal, double seconds);
 
-  /// What the evidence lacks, and why.
+  /// Notes for the report on what the evidence lacks, and why.
   [[nodiscard]] std::vector<std::string> notes() const;
 
  private:
   RankStatus status_of_rank(int rank, pid_t worker);
-  void note_obstacle(const std::string& obstacle);
+  void note_missing_stack(const std::string& reason);
   bool is_dumping_core();
   std::vector<pid_t> wrapped_handlers_of(int signal);
   void ask_to_end(int signal, double seconds);
@@ -65,7 +69,7 @@ class LiveJob {
   CrashWatch crashes_;
   MemoryKills memory_kills_;
   std::unique_ptr<process::RankGroup> group_;
-  process::OutputRelay relay_;  // It starts a thread, so it must come after the fork.
+  process::OutputRelay relay_;  // Declared after group_, because it starts a thread and group_ forks.
   std::map<int, std::string> killed_for_memory_;
   double next_memory_check_ = 0;
   std::vector<std::string> notes_;

@@ -4,8 +4,10 @@
 
 #include <algorithm>
 #include <csignal>
+#include <cstdlib>
 
 #include "base/clock.hpp"
+#include "base/error.hpp"
 #include "base/host.hpp"
 #include "failure/blame/first_failure.hpp"
 #include "failure/collectives/call_audit.hpp"
@@ -15,6 +17,7 @@
 #include "failure/run/job_monitor.hpp"
 #include "failure/run/live_job.hpp"
 #include "process/interrupt.hpp"
+#include "process/job.hpp"
 #include "process/program.hpp"
 #include "process/workspace.hpp"
 
@@ -55,31 +58,31 @@ JobSetup set_up_job(const RunOptions& options, process::Workspace& workspace) {
   return setup;
 }
 
-// All of it is taken while the ranks still run, so that nothing which their ending causes is held against them.
-// `seen` gets what the processes alone tell.
-std::vector<report::Finding> gather_findings(LiveJob& job, CallAudit& audit, const fs::path& evidence, Ending ending,
-                                             const RunOptions& options, JobStatus& seen) {
-  seen = job.status();
-  seen.hung = ending == Ending::kHung || ending == Ending::kOverdue;
+// The evidence is taken while the ranks still run, so that the effects of ending them are not blamed on them.
+// `processes` gets the status from their exits and output alone.
+std::vector<report::Finding> gather_findings(LiveJob& job, CallAudit& audit, Ending ending, const RunOptions& options,
+                                             JobStatus& processes) {
+  processes = job.status();
+  processes.hung = ending == Ending::kHung || ending == Ending::kOverdue;
   if (!job.all_ended()) {
-    ask_python_ranks(evidence, seen.hung);
+    ask_python_ranks(job.evidence(), processes.hung);
   }
-  JobStatus story = seen;
+  JobStatus status = processes;
   if (ending != Ending::kFinished) {
-    add_python_evidence(evidence, story);
+    add_python_evidence(job.evidence(), status);
   }
   if (options.add_evidence) {
-    options.add_evidence(story);
+    options.add_evidence(status);
   }
-  audit.conclude(story);
-  std::vector<report::Finding> findings = first_failure(story);
+  audit.conclude(status);
+  std::vector<report::Finding> findings = first_failure(status);
   // Ranks that the program spawned for itself are not the launcher's processes.
-  if (!findings.empty() && story.world == seen.world &&
-      (story.hung || findings[0].cause == report::Cause::kHang || findings[0].cause == report::Cause::kUnknown)) {
-    job.add_native_stacks(story, story.hung ? kUnwindingSecondsAtHang : kUnwindingSecondsAtDeath);
-    findings = first_failure(story);
-    for (RankStatus& rank : seen.ranks) {
-      rank.native_stack = std::ranges::find(story.ranks, rank.rank, &RankStatus::rank)->native_stack;
+  if (!findings.empty() && status.world == processes.world &&
+      (status.hung || findings[0].cause == report::Cause::kHang || findings[0].cause == report::Cause::kUnknown)) {
+    job.add_native_stacks(status, status.hung ? kUnwindingSecondsAtHang : kUnwindingSecondsAtDeath);
+    findings = first_failure(status);
+    for (RankStatus& rank : processes.ranks) {
+      rank.native_stack = std::ranges::find(status.ranks, rank.rank, &RankStatus::rank)->native_stack;
     }
   }
   return findings;
@@ -94,17 +97,17 @@ std::vector<report::Finding> findings_of_spawned_ranks(const fs::path& evidence,
   return findings;
 }
 
-// For `rankwise triage`. A full disk must not cost the user the report.
-void keep_records(const JobStatus& seen, double started, const fs::path& evidence, report::Report& report) {
+// Writes the records that `rankwise triage` reads. A full disk must not cost the user the report.
+void keep_records(const JobStatus& processes, double started, const fs::path& evidence, report::Report& report) {
   const std::string job = fmt::format("run {}", getpid());
   try {
-    for (const RankStatus& story : seen.ranks) {
-      write_rank_record({.launched = {story.rank, seen.world, job, base::host_name()},
+    for (const RankStatus& status : processes.ranks) {
+      write_rank_record({.launched = {status.rank, processes.world, job, base::host_name()},
                          .started = started,
                          .seen = base::unix_seconds(),
-                         .hung = seen.hung,
-                         .peak_memory = report.peak_memory[story.rank],
-                         .story = story,
+                         .hung = processes.hung,
+                         .peak_memory = report.peak_memory[status.rank],
+                         .status = status,
                          .folder = evidence});
     }
   } catch (const base::Error& error) {
@@ -136,7 +139,7 @@ report::Report run_job(const RunOptions& options) {
                       .ends_at_fault = options.watch});
 
   report::Report report{.out = options.out};
-  JobStatus seen;
+  JobStatus processes;
   try {
     const Ending ending = monitor.watch([&] {
       if (options.poll) {
@@ -144,7 +147,7 @@ report::Report run_job(const RunOptions& options) {
       }
       return std::nullopt;
     });
-    report.findings = gather_findings(job, audit, job.evidence(), ending, options, seen);
+    report.findings = gather_findings(job, audit, ending, options, processes);
     if (ending == Ending::kFinished && !options.watch) {
       report.findings.clear();
     }
@@ -160,7 +163,7 @@ report::Report run_job(const RunOptions& options) {
         ending == Ending::kFinished && report.findings.empty() ? report::Verdict::kOk : report::Verdict::kFailed;
     job.end(SIGTERM, kTerminationSeconds);
   } catch (const process::Interrupted& interruption) {
-    seen = job.status();
+    processes = job.status();
     job.end(interruption.signal, kCheckpointSeconds);
   }
   for (const process::RankProcess& rank : job.ranks()) {
@@ -168,7 +171,7 @@ report::Report run_job(const RunOptions& options) {
   }
   report.notes = job.notes();
   if (workspace.is_kept()) {
-    keep_records(seen, started, job.evidence(), report);
+    keep_records(processes, started, job.evidence(), report);
   }
   process::throw_if_interrupted();
 

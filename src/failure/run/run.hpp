@@ -30,22 +30,21 @@ struct RunOptions {
   /// The descriptors that get the ranks' standard output and error, tagged by rank. A negative one gets nothing.
   int output = STDOUT_FILENO;
   int errors = STDERR_FILENO;
-  /// Keeps the evidence and each rank's logs. Without it they go to a temporary folder that is always removed.
+  /// The folder for the evidence and each rank's logs. If it is empty, a temporary folder is used and always removed.
   std::filesystem::path out{};
   /// Forks the ranks, and gets `program` as their job's command. The caller then keeps its signal handlers.
   process::ForkServer* server = nullptr;
-  std::function<void()>
-      poll{};                  ///< Called several times a second. An exception from it ends the job and passes through.
-  double limit_seconds = 0;    ///< The job counts as hung after this long, however busy it is. 0 sets no limit.
-  double grace_seconds = 0.4;  ///< After a failure, how long the ranks that are not blocked have to show their part.
+  std::function<void()> poll{};  ///< Called several times a second. An exception from it kills the job and propagates.
+  double limit_seconds = 0;      ///< The job counts as hung after this long, however busy it is. 0 sets no limit.
+  double grace_seconds = 0.4;    ///< The time after a failure in which unblocked ranks may still fail or exit.
   /// Adds what the caller alone knows of the ranks, such as failed assertions, before the first failure is named.
   std::function<void(JobStatus&)> add_evidence{};
 };
 
-/// Runs the program on its ranks and names the first point of failure. Call it before starting threads.
+/// Runs the program on its ranks and names the first point of failure. Must be called before starting threads.
 ///
 /// Throws Error if the job cannot be started, and Interrupted after SIGINT, SIGTERM or SIGHUP, which are passed on to
-/// the ranks. However it ends, even if the caller is killed, no rank and no descendant of one is left.
+/// the ranks. However the job ends, even if the caller is killed, no rank and no descendant of one is left.
 report::Report run_job(const RunOptions& options);
 
 }  // namespace rankwise::failure

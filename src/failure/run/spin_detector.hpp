@@ -11,8 +11,8 @@ namespace rankwise::failure {
 
 /// Finds the hang that processor time hides: MPI and NCCL wait by spinning. Times are seconds since the job's start.
 ///
-/// A job is hung when for the whole limit some rank has been idle, and every other has been inside a communication
-/// library whenever it was looked at. If all ranks spin, it cannot be told from one that only communicates.
+/// A job is hung if for the whole limit some rank has been idle, and every other was inside a communication library at
+/// each sample. A job in which all ranks spin cannot be told from one that only communicates.
 class SpinDetector {
  public:
   explicit SpinDetector(double limit_seconds) : limit_(limit_seconds) {}

@@ -18,7 +18,7 @@ namespace {
 namespace fs = std::filesystem;
 
 report::Report report_on_logs(const std::vector<fs::path>& paths) {
-  // It stays loaded, for an exception that it throws needs its code.
+  // The module is never unloaded, because an exception that it throws needs its code.
   void* module = ::dlopen(process::package_file("_triage.so").c_str(), RTLD_LAZY);
   void* entry = module == nullptr ? nullptr : ::dlsym(module, "rankwise_triage_logs");
   if (entry == nullptr) {

@@ -9,12 +9,12 @@ namespace rankwise::failure {
 
 struct TriageOptions {
   std::vector<std::filesystem::path> paths{};
-  /// A job whose ranks wait, and have made no call for this long, hangs. 0 means never.
+  /// A job counts as hung if its ranks wait and have made no call for this long. 0 means never.
   double hang_seconds = 10;
   int launch = 0;  ///< Which of the launches in the folders to report, from 1. 0 is the last.
 };
 
-/// Names the first point of failure from what a job has left. Throws Error for input that it cannot read.
+/// Names the first point of failure from a job's logs or evidence folders. Throws Error for input that it cannot read.
 report::Report triage(const TriageOptions& options);
 
 }  // namespace rankwise::failure

@@ -12,13 +12,16 @@
 
 #include <algorithm>
 #include <array>
+#include <chrono>
 #include <csignal>
+#include <cstdio>
 #include <cstdlib>
 #include <random>
 #include <thread>
 
 #include "base/clock.hpp"
 #include "base/descriptor.hpp"
+#include "base/error.hpp"
 #include "base/proc.hpp"
 #include "base/wait_status.hpp"
 #include "failure/evidence/evidence_folder.hpp"
@@ -36,10 +39,10 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr int kPollMilliseconds = 500;
-constexpr int kEchoMilliseconds = 200;
+constexpr int kLateSignalMilliseconds = 200;
 constexpr int kMostLastReads = 256;
 constexpr double kHeartbeatSeconds = 2;
-// Launchers follow their request with SIGKILL sooner than this. A rank that is still there has carried on.
+// Launchers follow a request to end with SIGKILL sooner than this, so a rank that lives longer has carried on.
 constexpr double kEndingSeconds = 120;
 
 bool asks_to_end(int signal) { return signal == SIGTERM || signal == SIGINT || signal == SIGHUP || signal == SIGQUIT; }
@@ -49,7 +52,7 @@ bool owns_terminal() {
   return terminal && ::tcgetpgrp(terminal.get()) == ::getpgrp();
 }
 
-// A program that wrote to a terminal still finds one, of the same size.
+// The channel for standard error: a pseudo-terminal of the same size if the caller writes to a terminal, else a pipe.
 base::Channel make_error_channel() {
   winsize size{};
   termios modes{};
@@ -66,7 +69,8 @@ base::Channel make_error_channel() {
   return {std::move(master), std::move(slave)};
 }
 
-// The launcher's SIGKILL to the caller's group cannot be passed on, so a member of the program's group waits for that.
+// SIGKILL to the caller cannot be forwarded, so this process joins the program's group and kills it when the caller
+// dies.
 [[noreturn]] void guard_group(pid_t parent, pid_t group) {
   sigset_t all;
   sigfillset(&all);
@@ -80,14 +84,14 @@ base::Channel make_error_channel() {
   ::_exit(0);
 }
 
-class Recorder {
+class RankWatcher {
  public:
-  explicit Recorder(const WatchOptions& options) : options_(options), record_{.launched = process::launched_as()} {
+  explicit RankWatcher(const WatchOptions& options) : options_(options), record_{.launched = process::launched_as()} {
     begin_evidence(options.out);
     record_.started = record_.seen = base::unix_seconds();
-    record_.story.rank = record_.launched.rank;
+    record_.status.rank = record_.launched.rank;
     record_.folder =
-        fs::absolute(options.out) / fmt::format("rank-{}-{:08x}", record_.story.rank, std::random_device()());
+        fs::absolute(options.out) / fmt::format("rank-{}-{:08x}", record_.status.rank, std::random_device()());
     fs::create_directory(record_.folder);
     write_rank_record(record_);
   }
@@ -101,8 +105,8 @@ class Recorder {
     }
     const double ended = base::unix_seconds();
     // Slurm signals every process of a step, so the program may have had its signal first.
-    if (!asked_ && asks_to_end(base::shell_status(status) - 128)) {
-      std::this_thread::sleep_for(std::chrono::milliseconds(kEchoMilliseconds));
+    if (!asked_to_end_ && asks_to_end(base::shell_status(status) - base::kShellSignalBase)) {
+      std::this_thread::sleep_for(std::chrono::milliseconds(kLateSignalMilliseconds));
     }
     child_has_ended_ = true;
     take_signals();
@@ -128,7 +132,7 @@ class Recorder {
     const sigset_t before = block_signals();
     const pid_t parent = ::getpid();
     const auto prepare = [&] {
-      if (is_apart_) {
+      if (has_own_group_) {
         ::setpgid(0, 0);
       }
       process::set_variables(environment);
@@ -140,7 +144,7 @@ class Recorder {
     errors.child.reset();
     errors_ = std::move(errors.parent);
     ::fcntl(errors_.get(), F_SETFL, O_NONBLOCK);
-    if (is_apart_) {
+    if (has_own_group_) {
       ::setpgid(child_, child_);
       if (guard_ = ::fork(); guard_ == 0) {
         errors_.reset();
@@ -149,7 +153,7 @@ class Recorder {
     }
   }
 
-  /// Returns the mask as it was. A signal that the caller ignores is one that the program ignores too.
+  /// Blocks the signals to forward, and returns the earlier mask. Ignored signals stay ignored, in the program too.
   sigset_t block_signals() {
     sigset_t set;
     sigemptyset(&set);
@@ -180,11 +184,11 @@ class Recorder {
     }
     take_signals();
     const double now = base::unix_seconds();
-    if (asked_ && now > *asked_ + kEndingSeconds) {
-      asked_.reset();
-      record_.story = {.rank = record_.story.rank};
+    if (asked_to_end_ && now > *asked_to_end_ + kEndingSeconds) {
+      asked_to_end_.reset();
+      record_.status = {.rank = record_.status.rank};
     }
-    if (!asked_ && now > record_.seen + kHeartbeatSeconds) {
+    if (!asked_to_end_ && now > record_.seen + kHeartbeatSeconds) {
       memory_kills_.update(now);
       observe();
       save();
@@ -197,7 +201,7 @@ class Recorder {
     try {
       base::write_all(STDERR_FILENO, bytes, "cannot write to standard error");
     } catch (const base::Error&) {
-      // The program learns that its reader has left as it would have without a recorder.
+      // Closing the channel gives the program the broken pipe that it would get without Rankwise.
       return errno != EPIPE;
     }
     return !bytes.empty();
@@ -207,49 +211,49 @@ class Recorder {
     signalfd_siginfo info{};
     while (::read(signals_.get(), &info, sizeof info) > 0) {
       const int signal = static_cast<int>(info.ssi_signo);
-      if (asks_to_end(signal) && !asked_) {
-        asked_ = base::unix_seconds();
-        record_.story = status_of_exit(
-            {.rank = record_.story.rank, .ended_by_launcher = true, .seconds = *asked_, .log_tail = tail_});
+      if (asks_to_end(signal) && !asked_to_end_) {
+        asked_to_end_ = base::unix_seconds();
+        record_.status = status_of_exit(
+            {.rank = record_.status.rank, .ended_by_launcher = true, .seconds = *asked_to_end_, .log_tail = tail_});
         observe();
         save();
-        quietly([&] { ask_python_ranks(record_.folder); });
+        try_or_warn([&] { ask_python_ranks(record_.folder); });
       }
-      const bool had_it = !is_apart_ && info.ssi_code == SI_KERNEL;
-      if (signal != SIGCHLD && !had_it && !child_has_ended_) {
-        ::kill(is_apart_ && (asks_to_end(signal) || signal == SIGCONT) ? -child_ : child_, signal);
+      const bool came_from_terminal = !has_own_group_ && info.ssi_code == SI_KERNEL;
+      if (signal != SIGCHLD && !came_from_terminal && !child_has_ended_) {
+        ::kill(has_own_group_ && (asks_to_end(signal) || signal == SIGCONT) ? -child_ : child_, signal);
       }
     }
   }
 
   void observe() {
-    const base::ProcStatus facts = base::status_of(child_);
-    record_.story.frozen = facts.is_stopped;
-    record_.peak_memory = std::max(record_.peak_memory, facts.peak_memory);
+    const base::ProcStatus proc = base::status_of(child_);
+    record_.status.frozen = proc.is_stopped;
+    record_.peak_memory = std::max(record_.peak_memory, proc.peak_memory);
     record_.seen = base::unix_seconds();
   }
 
-  // How a rank ends once it has been asked to is the launcher's doing, and says nothing of the first failure.
+  // After a request to end, the launcher caused the exit, which then says nothing about the first failure.
   void note_end(int status, double ended) {
-    if (!asked_) {
+    if (!asked_to_end_) {
       record_.seen = ended;
-      RankExit exit{.rank = record_.story.rank, .seconds = ended, .log_tail = tail_};
+      RankExit exit{.rank = record_.status.rank, .seconds = ended, .log_tail = tail_};
       exit.set_wait_status(status);
-      record_.story = status_of_exit(exit);
-      if (base::shell_status(status) == 128 + SIGKILL) {
-        record_.story.killed_for_memory = memory_kills_.evidence_for(child_, ended);
+      record_.status = status_of_exit(exit);
+      if (base::shell_status(status) == base::kShellSignalBase + SIGKILL) {
+        record_.status.killed_for_memory = memory_kills_.evidence_for(child_, ended);
       }
     }
     save();
   }
 
   void save() {
-    quietly([&] { write_rank_record(record_); });
+    try_or_warn([&] { write_rank_record(record_); });
   }
 
   // A full or absent disk must not end the job that is being watched.
   template <typename Action>
-  void quietly(const Action& action) {
+  void try_or_warn(const Action& action) {
     try {
       action();
     } catch (const std::exception& failure) {
@@ -264,7 +268,7 @@ class Recorder {
     report::Report report{.verdict = status == 0 ? report::Verdict::kOk : report::Verdict::kFailed,
                           .out = options_.out};
     if (status != 0) {
-      report.findings.push_back(ending_of(record_.story.rank, status, record_.launched.world == 1));
+      report.findings.push_back(exit_finding(record_.status.rank, status, record_.launched.world == 1));
     }
     report.notes.emplace_back("this is one rank's end; rankwise triage judges the job and its calls");
     return report;
@@ -272,14 +276,14 @@ class Recorder {
 
   const WatchOptions& options_;
   RankRecord record_;
-  // torchrun signals a rank's whole group, which would end the program before its stacks were taken. Only a program
-  // that may read from the terminal has to stay in that group.
-  bool is_apart_ = !owns_terminal();
+  // torchrun signals a rank's whole process group, which would end the program before its stacks were taken. So the
+  // program gets a group of its own, unless it may need to read from the terminal.
+  bool has_own_group_ = !owns_terminal();
   pid_t child_ = 0;
   pid_t guard_ = 0;
   bool child_has_ended_ = false;
   bool has_warned_ = false;
-  std::optional<double> asked_;
+  std::optional<double> asked_to_end_;
   base::Descriptor signals_;
   base::Descriptor errors_;
   std::string tail_;
@@ -290,7 +294,7 @@ class Recorder {
 
 WatchedRank watch_rank(const WatchOptions& options) {
   process::require_program(options.program);
-  return Recorder(options).run();
+  return RankWatcher(options).run();
 }
 
 }  // namespace rankwise::failure

@@ -16,7 +16,7 @@ struct WatchOptions {
 };
 
 struct WatchedRank {
-  report::Report report;  ///< Of this rank alone, which may be only a victim.
+  report::Report report;  ///< Covers only this rank, which may be a victim.
   int wait_status = 0;
 };
 

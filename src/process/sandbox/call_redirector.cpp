@@ -9,9 +9,9 @@
 #include <sys/un.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cstdio>
 #include <cstring>
-#include <fstream>
 #include <random>
 #include <utility>
 
@@ -30,7 +30,7 @@ std::string descriptor_link(pid_t thread, int descriptor) {
                                 : fmt::format("/proc/{}/fd/{}", thread, descriptor);
 }
 
-// Empty for a descriptor that is closed.
+// The path of an open file, or "" if the descriptor is closed.
 std::string descriptor_path(pid_t thread, int descriptor) {
   std::error_code closed;
   return std::filesystem::read_symlink(descriptor_link(thread, descriptor), closed);
@@ -62,7 +62,7 @@ class CallRedirector::Request {
         thread_(registers.thread()),
         flags_(call.flags < 0 ? 0 : static_cast<int>(registers.argument(call.flags))) {}
 
-  CallChange answer() {
+  CallChange decide() {
     switch (call_.action) {
       case FileAction::kRead:
         return read(find(call_.first, following(Follow::kToRead)));
@@ -137,14 +137,14 @@ class CallRedirector::Request {
     return entry;
   }
 
-  [[nodiscard]] CallChange pointed_at(const FileEntry& entry, PathArgument argument, CallChange change = {}) const {
+  [[nodiscard]] CallChange redirected_to(const FileEntry& entry, PathArgument argument, CallChange change = {}) const {
     if (entry.needs_rewrite) {
       change.buffers[argument.path] = files_.location(entry) + '\0';
     }
     return change;
   }
 
-  // The entry once it has been copied, or as it will be when it has been created.
+  // The entry as it will be after its private copy has been made, or the file has been created.
   static FileEntry as_private(FileEntry entry) {
     entry.real_mode = entry.is_redirected ? 0 : entry.real_mode;
     entry.needs_rewrite |= entry.is_redirected;
@@ -155,10 +155,10 @@ class CallRedirector::Request {
     if (entry.needs_rewrite && (entry.error != 0 || !entry.exists())) {
       return failure(entry.error != 0 ? entry.error : ENOENT);
     }
-    return pointed_at(entry, call_.first);
+    return redirected_to(entry, call_.first);
   }
 
-  // The real file's permissions hold, but a read-only mount can be written to.
+  // access(2) follows the real file's permissions, but a read-only mount counts as writable.
   [[nodiscard]] CallChange access() const {
     const FileEntry entry = find(call_.first, following(Follow::kToRead));
     const bool asks_to_write = (registers_.argument(call_.first.path + 1) & W_OK) != 0;
@@ -181,7 +181,7 @@ class CallRedirector::Request {
     FileEntry entry = find_to_write(call_.first, follows ? Follow::kToWrite : Follow::kNever, (flags & O_CREAT) == 0);
     const bool is_unnamed = (flags & O_TMPFILE) == O_TMPFILE && S_ISDIR(entry.mode());
     if (!entry.is_redirected) {
-      return pointed_at(entry, call_.first);
+      return redirected_to(entry, call_.first);
     }
     if (!entry.exists()) {
       entry.is_redirected = (flags & O_ACCMODE) != O_RDWR || !files_.claim_shared_memory(entry.path);
@@ -192,20 +192,20 @@ class CallRedirector::Request {
     }
     // The kernel refuses to write a folder or a link, and writing a device or a pipe changes no file.
     if (!is_unnamed && (!writes || !S_ISREG(entry.mode()))) {
-      return pointed_at(entry, call_.first);
+      return redirected_to(entry, call_.first);
     }
     if (entry.private_mode == 0) {
       require_permission(entry.path);
     }
     files_.copy(entry, (flags & O_TRUNC) == 0);
-    return pointed_at(as_private(entry), call_.first);
+    return redirected_to(as_private(entry), call_.first);
   }
 
   [[nodiscard]] CallChange created(const FileEntry& entry, PathArgument argument, CallChange change = {}) const {
     if (entry.is_redirected) {
       files_.prepare_creation(entry);
     }
-    return pointed_at(as_private(entry), argument, std::move(change));
+    return redirected_to(as_private(entry), argument, std::move(change));
   }
 
   [[nodiscard]] CallChange change() const {
@@ -213,10 +213,10 @@ class CallRedirector::Request {
     if (entry.is_redirected) {
       files_.copy(entry);
     }
-    return pointed_at(as_private(entry), call_.first);
+    return redirected_to(as_private(entry), call_.first);
   }
 
-  // The descriptor cannot be pointed at a copy, so a change to a real file is left out.
+  // A descriptor cannot be redirected to a copy, so a change to a real file is skipped and reported as done.
   [[nodiscard]] CallChange change_descriptor() const {
     const FileEntry entry = find(call_.first, Follow::kToWrite, true);
     const std::string path = descriptor_path(thread_, static_cast<int>(registers_.argument(0)));
@@ -229,7 +229,7 @@ class CallRedirector::Request {
     return entry.exists() ? failure(EEXIST) : created(entry, call_.first);
   }
 
-  // The errno with which `entry` refuses to be removed as, or replaced by, a folder or another file.
+  // The errno for removing or replacing `entry` as a folder or as another kind of file, or 0 if that is allowed.
   [[nodiscard]] int removal_error(const FileEntry& entry, bool as_folder) const {
     if (!S_ISDIR(entry.mode())) {
       return as_folder || entry.ends_in_slash ? ENOTDIR : 0;
@@ -249,17 +249,17 @@ class CallRedirector::Request {
   [[nodiscard]] CallChange remove(bool as_folder) const {
     const FileEntry entry = find_to_write(call_.first, Follow::kNever, true);
     if (!entry.is_redirected) {
-      if (!entry.needs_rewrite) {  // A call that is rewritten may be asked about again.
+      if (!entry.needs_rewrite) {  // A rewritten call may be repeated, and then needs the claim.
         files_.release_shared_memory(entry.path);
       }
-      return pointed_at(entry, call_.first);
+      return redirected_to(entry, call_.first);
     }
     if (const int error = removal_error(entry, as_folder)) {
       return failure(error);
     }
     require_removable(entry);
     files_.hide(entry);
-    return entry.private_mode == 0 ? CallChange{.result = 0} : pointed_at(entry, call_.first);
+    return entry.private_mode == 0 ? CallChange{.result = 0} : redirected_to(entry, call_.first);
   }
 
   // Shared memory may be given another name in /dev/shm, as sem_open does.
@@ -279,7 +279,7 @@ class CallRedirector::Request {
       return failure(EXDEV);
     }
     if (!source.is_redirected) {
-      return pointed_at(target, call_.second, pointed_at(source, call_.first));
+      return redirected_to(target, call_.second, redirected_to(source, call_.first));
     }
     if (target.exists() ? (flags_ & RENAME_NOREPLACE) != 0 : exchanges) {
       return failure(exchanges ? ENOENT : EEXIST);
@@ -299,10 +299,10 @@ class CallRedirector::Request {
     if (exchanges || S_ISDIR(target.mode())) {
       files_.detach(target);
     }
-    return pointed_at(as_private(target), call_.second, pointed_at(as_private(source), call_.first));
+    return redirected_to(as_private(target), call_.second, redirected_to(as_private(source), call_.first));
   }
 
-  // The new name is linked to a copy, or a write through it would reach the real file.
+  // The new name is linked to a private copy, because a write through it would otherwise reach the real file.
   [[nodiscard]] CallChange link() const {
     const bool follows = (flags_ & AT_SYMLINK_FOLLOW) != 0;
     const FileEntry source = find_to_write(call_.first, follows ? Follow::kToWrite : Follow::kNever, true);
@@ -316,7 +316,7 @@ class CallRedirector::Request {
     if (source.is_redirected) {
       files_.copy(source);
     }
-    return created(target, call_.second, pointed_at(as_private(source), call_.first));
+    return created(target, call_.second, redirected_to(as_private(source), call_.first));
   }
 
   [[nodiscard]] CallChange current_folder() const {
@@ -421,7 +421,7 @@ CallChange CallRedirector::list(const Registers& registers) {
 
 CallChange CallRedirector::redirect(const FileCall& call, const Registers& registers) {
   try {
-    return call.action == FileAction::kList ? list(registers) : Request(files_, call, registers).answer();
+    return call.action == FileAction::kList ? list(registers) : Request(files_, call, registers).decide();
   } catch (const std::system_error& error) {
     return failure(error.code().value());
   }

@@ -1,8 +1,10 @@
 #pragma once
 
+#include <cstdint>
 #include <map>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "process/sandbox/file_calls.hpp"
@@ -11,9 +13,9 @@
 
 namespace rankwise::process {
 
-/// How a system call is changed. With nothing set, it is made as it is.
+/// How to change a system call. With no field set, the call is made unchanged.
 struct CallChange {
-  std::optional<std::int64_t> result{};    ///< Without a `number`, the call is not made at all.
+  std::optional<std::int64_t> result{};    ///< The call's result. Without a `number`, no call is made.
   std::optional<long> number{};            ///< Another call to make in its place.
   std::map<int, std::string> buffers{};    ///< By position: bytes for the argument to point to.
   std::map<int, std::uint64_t> numbers{};  ///< By position: the argument's new value.
@@ -24,10 +26,10 @@ class CallRedirector {
  public:
   explicit CallRedirector(RedirectPlan plan) : files_(std::move(plan)) {}
 
-  /// Asking again about a call that has not been made gives the same answer. On any trouble, the call fails.
+  /// Repeating this for a call that has not been made gives the same change. Any error makes the call fail.
   CallChange redirect(const FileCall& call, const Registers& registers);
 
-  /// The process has ended.
+  /// Drops the state of a process that has ended.
   void forget(pid_t process);
 
  private:

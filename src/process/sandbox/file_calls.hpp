@@ -10,8 +10,8 @@ enum class FileAction : std::uint8_t {
   kRead,
   kAccess,
   kOpen,
-  kChange,            ///< Its size, mode, owner, times or attributes.
-  kChangeDescriptor,  ///< The same, through a descriptor that may be open for reading only.
+  kChange,            ///< Changes the file's size, mode, owner, times or attributes.
+  kChangeDescriptor,  ///< As kChange, through a descriptor that may be open for reading only.
   kCreate,
   kUnlink,
   kRemoveFolder,
@@ -21,7 +21,7 @@ enum class FileAction : std::uint8_t {
   kCurrentFolder,
   kBind,
   kConnect,
-  kRefuse  ///< It would change what paths mean, or reach a file by no path.
+  kRefuse  ///< The call would change what paths mean, or reach a file without a path.
 };
 
 /// The positions of a path among a call's arguments, and of the descriptor that it is relative to. -1 is none.
@@ -35,16 +35,16 @@ struct FileCall {
   FileAction action = FileAction::kRead;
   PathArgument first{};
   PathArgument second{};  ///< The new name, for kRename and kLink.
-  int flags = -1;         ///< The position of its O_, AT_ or RENAME_ flags.
-  bool follows = true;    ///< A link in the last component, unless the flags say otherwise.
+  int flags = -1;         ///< The position of the O_, AT_ or RENAME_ flags.
+  bool follows = true;    ///< Follows a link in the last component, unless the flags say otherwise.
   const char* name = "";  ///< For kRefuse.
 };
 
 /// Every system call of this architecture that names a file, up to kNewestCall.
 std::span<const FileCall> file_calls();
 
-/// Those that a program can do without, and whose files cannot be seen in their arguments: it is told that the kernel
-/// lacks them, as it is of any call that is newer than the table.
+/// The calls whose arguments do not show their files, and that a program can do without. They fail with ENOSYS, as does
+/// every call that is newer than the table.
 std::span<const long> withheld_calls();
 inline constexpr long kNewestCall = 462;
 

@@ -8,6 +8,7 @@
 #include <cstdint>
 
 #include "base/descriptor.hpp"
+#include "base/error.hpp"
 
 namespace rankwise::process {
 namespace {
@@ -42,7 +43,7 @@ void forbid_writes_outside(std::vector<std::filesystem::path> writable) {
   }
   writable.insert(writable.end(), {"/dev", "/proc", "/sys", "/proc/self/fd/1", "/proc/self/fd/2"});
   for (const std::filesystem::path& path : writable) {
-    // This fails for a path that does not exist and for a pipe, and neither needs a rule.
+    // Adding a rule fails for a missing path and for a pipe, and neither needs one.
     const base::Descriptor place(open(path.c_str(), O_PATH | O_CLOEXEC));
     std::error_code absent;
     const PathBeneath rule{std::filesystem::is_directory(path, absent) ? all : on_files, place.get()};

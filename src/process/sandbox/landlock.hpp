@@ -3,6 +3,7 @@
 #include <filesystem>
 #include <vector>
 
+// Forbidding writes through the kernel's Landlock module, which needs no privileges.
 namespace rankwise::process {
 
 /// The kernel's version of Landlock, or 0 if it has none. Version 1 forbids every move between folders, and only from

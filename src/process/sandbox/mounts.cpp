@@ -10,11 +10,11 @@
 
 #include <algorithm>
 #include <array>
-#include <cstdint>
 #include <fstream>
 #include <sstream>
 
 #include "base/descriptor.hpp"
+#include "base/error.hpp"
 
 namespace rankwise::process {
 namespace {
@@ -131,7 +131,7 @@ void bind_read_only(const fs::path& source, const fs::path& target, const MountT
     base::throw_errno("cannot make " + source.string() + " read-only");
   }
   for (const fs::path& point : table.below(source)) {
-    // This fails for a mount that is hidden or out of reach, which the program cannot write to either.
+    // Remounting fails for a hidden or unreachable mount, which the program cannot write to either.
     remount_read_only(target / point.lexically_relative(source));
   }
 }
@@ -158,7 +158,7 @@ int mount_overlay(const OverlayLayers& layers, const fs::path& target, bool priv
   const std::string base =
       fmt::format("lowerdir=/proc/self/fd/{},upperdir=/proc/self/fd/{},workdir=/proc/self/fd/{},index=off,{}",
                   lower.get(), upper.get(), work.get(), privileged ? "redirect_dir=on" : "userxattr");
-  // Unless it is volatile (Linux 5.10), each overlay flushes the whole upper file system when the run ends.
+  // Without the option "volatile" (Linux 5.10), each overlay flushes the whole upper file system when the run ends.
   for (const std::string& options : {base + ",volatile", base}) {
     if (mount("rankwise", target.c_str(), "overlay", 0, options.c_str()) == 0) {
       return 0;

@@ -2,9 +2,9 @@
 
 #include <filesystem>
 #include <set>
-#include <string>
 #include <vector>
 
+// The mount operations from which PrivateView builds a view of the file system.
 namespace rankwise::process {
 
 /// Whether `path` is `folder` or lies below it. Both must be canonical.
@@ -23,14 +23,14 @@ class MountTable {
   std::set<std::filesystem::path> points_;
 };
 
-/// Moves the caller into a mount namespace of its own, inside a user namespace if it may not have one otherwise.
-/// Returns whether it has the privileges of the machine's root there.
+/// Moves the caller into a new mount namespace, inside a user namespace if it lacks the privilege. Returns whether the
+/// caller has the privileges of the machine's root.
 bool enter_mount_namespace();
 
 /// Gives up the capabilities that a user namespace grants, as exec would.
 void drop_namespace_capabilities();
 
-/// These throw Error.
+/// These five functions throw Error.
 void mount_tmpfs(const std::filesystem::path& target);
 void bind_tree(const std::filesystem::path& source, const std::filesystem::path& target);
 void bind_read_only(const std::filesystem::path& source, const std::filesystem::path& target, const MountTable& table);

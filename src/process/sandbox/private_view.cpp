@@ -60,12 +60,12 @@ PrivateView::PrivateView(const Path& private_dir, std::vector<Path> anchors, boo
   memory_ = make_directory(bookkeeping / "memory");
   mount_tmpfs(staging_);
   mount_tmpfs(memory_);
-  // Or binding the output folder would copy the whole view into itself.
+  // Without this, binding the output folder would copy the whole view into itself.
   if (mount(nullptr, staging_.c_str(), nullptr, MS_UNBINDABLE, nullptr) != 0) {
     base::throw_errno("cannot make " + staging_.string() + " unbindable");
   }
   choose_upper(private_dir, bookkeeping);
-  // A user namespace cannot copy up a folder of another owner, so the way to each anchor must exist beforehand.
+  // A user namespace cannot copy up another owner's folder, so each anchor's parents must exist in the upper layer.
   for (const Path& anchor : anchors_) {
     make_upper(anchor);
   }
@@ -98,7 +98,7 @@ fs::path PrivateView::make_upper(const Path& real) {
   if (!reachable(upper) && stat(real.c_str(), &info) == 0) {
     make_directory(upper);
     if (privileged_) {
-      // Where root is squashed this fails, and the folder is usable all the same.
+      // chown fails where NFS squashes root, and the folder is usable anyway.
       [[maybe_unused]] const int ignored = chown(upper.c_str(), info.st_uid, info.st_gid);
     }
     chmod(upper.c_str(), (info.st_mode & ALLPERMS) | S_IRWXU);
@@ -127,11 +127,11 @@ bool PrivateView::copy_small_file(const Path& real, const Path& copy) {
   return true;
 }
 
-// Returns the entries for which the stand-in has only a mount point.
-std::vector<fs::path> PrivateView::fill_stand_in(const Path& real, const Path& stand_in) {
+// Copies the links and small files of `real`. Returns the other entries, for which `replica` gets only a mount point.
+std::vector<fs::path> PrivateView::fill_replica(const Path& real, const Path& replica) {
   std::vector<Path> parts;
   for (const auto& entry : fs::directory_iterator(real)) {
-    const Path copy = stand_in / entry.path().filename();
+    const Path copy = replica / entry.path().filename();
     std::error_code error;
     const fs::file_status status = fs::symlink_status(entry.path(), error);
     if (error) {
@@ -150,7 +150,7 @@ std::vector<fs::path> PrivateView::fill_stand_in(const Path& real, const Path& s
   return parts;
 }
 
-// The outermost mounts, and perhaps anchors, below `real`. Each takes care of those inside it.
+// The outermost mounts below `real`, and anchors if asked. Staging each of them covers the ones inside it.
 std::vector<fs::path> PrivateView::nearest_below(const Path& real, bool with_anchors) const {
   std::vector<Path> candidates = table_.below(real);
   for (const Path& anchor : anchors_) {
@@ -187,12 +187,12 @@ fs::path PrivateView::stage(const Path& real) {
   }
 
   // A user namespace may not look under the mounts it inherited, so it cannot overlay a folder that has any. Such a
-  // folder is rebuilt entry by entry in a stand-in, which is overlaid instead.
+  // folder is rebuilt entry by entry in a replica, which is overlaid instead.
   const bool split = !privileged_ && !table_.below(real).empty();
   const bool writable = !is_read_only(real) && access(real.c_str(), directory ? X_OK : W_OK) == 0;
   const bool overlay = directory && writable && (!split || access(real.c_str(), R_OK) == 0) && !is_gpfs(real);
   const Path lower = overlay && split ? make_numbered(memory_) : real;
-  const std::vector<Path> parts = overlay && split ? fill_stand_in(real, lower) : nearest_below(real, !overlay);
+  const std::vector<Path> parts = overlay && split ? fill_replica(real, lower) : nearest_below(real, !overlay);
 
   // Inner views first: the kernel complains about an upper folder inside one that is already in use.
   std::vector<Path> staged;

@@ -17,10 +17,10 @@ class PrivateView {
   /// Mounts a view of `real` and everything below it at a temporary place, and returns that place.
   std::filesystem::path stage(const std::filesystem::path& real);
 
-  /// Gives /dev/shm in the view `root` an upper layer in memory, if it can, which is gone when the run has ended.
+  /// Tries to give /dev/shm in the view `root` an upper layer in memory, which disappears when the run ends.
   void overlay_shared_memory(const std::filesystem::path& root);
 
-  /// The places of the views so far that could not be overlaid, and were made read-only.
+  /// The staged paths that could not be overlaid, and were made read-only instead.
   [[nodiscard]] const std::vector<std::filesystem::path>& read_only_places() const { return read_only_; }
 
  private:
@@ -29,7 +29,7 @@ class PrivateView {
   void choose_upper(const Path& private_dir, const Path& bookkeeping);
   Path make_upper(const Path& real);
   Path make_numbered(const Path& parent, bool directory = true);
-  std::vector<Path> fill_stand_in(const Path& real, const Path& stand_in);
+  std::vector<Path> fill_replica(const Path& real, const Path& replica);
   bool copy_small_file(const Path& real, const Path& copy);
   [[nodiscard]] std::vector<Path> nearest_below(const Path& real, bool with_anchors) const;
 

@@ -86,14 +86,14 @@ fs::path claims_in(const fs::path& private_dir) { return private_dir / "shared-m
 
 struct RedirectedFiles::Level {
   FileEntry entry{};
-  // Whether anything below it can have a private copy, be hidden, or be real.
+  // Whether an entry below this one can have a private copy, be hidden, or be real.
   bool has_private = true;
   bool has_removed = true;
   bool has_real = true;
 };
 
 RedirectedFiles::RedirectedFiles(RedirectPlan plan) : plan_(std::move(plan)) {
-  for (const char* name : {"files", "removed", "drafts"}) {
+  for (const char* name : {"files", "removed", "tmp"}) {
     fs::create_directories(plan_.private_dir / name);
   }
   plan_.private_dir = fs::canonical(plan_.private_dir);
@@ -182,7 +182,8 @@ FileEntry RedirectedFiles::find(const std::string& path, Follow follow, pid_t th
     }
     std::error_code failure;
     const std::string text = fs::read_symlink(location(entry), failure);
-    // A link in /proc stands for an open file. It leads to the real one unless that would give new access to it.
+    // A link in /proc stands for an open file. The kernel may follow it, unless that gives new write access to a real
+    // file.
     const bool has_name = text.starts_with('/') && !text.ends_with(" (deleted)");
     const bool is_writable = entry.path.find("/fd/") != std::string::npos && (entry.mode() & S_IWUSR) != 0;
     if (pending.empty() && entry.path.starts_with("/proc/") &&
@@ -251,20 +252,20 @@ void RedirectedFiles::copy(const FileEntry& entry, bool with_contents) const {
   require_success(lstat(entry.path.c_str(), &info));
   // Another tracer may be copying the same file, so the copy gets its name only when it is whole.
   std::random_device random;
-  const std::string draft = plan_.private_dir / "drafts" / (std::to_string(random()) + std::to_string(random()));
+  const std::string temporary = plan_.private_dir / "tmp" / (std::to_string(random()) + std::to_string(random()));
   std::error_code failure;
   if (S_ISLNK(info.st_mode)) {
-    fs::copy_symlink(entry.path, draft, failure);
+    fs::copy_symlink(entry.path, temporary, failure);
   } else if (S_ISREG(info.st_mode) && with_contents) {
-    fs::copy_file(entry.path, draft, failure);
-  } else if (mknod(draft.c_str(), info.st_mode, info.st_rdev) != 0) {
+    fs::copy_file(entry.path, temporary, failure);
+  } else if (mknod(temporary.c_str(), info.st_mode, info.st_rdev) != 0) {
     failure.assign(errno, std::generic_category());
   }
-  copy_attributes(info, draft);
-  if (!failure && link(draft.c_str(), private_path(entry.path).c_str()) != 0 && errno != EEXIST) {
+  copy_attributes(info, temporary);
+  if (!failure && link(temporary.c_str(), private_path(entry.path).c_str()) != 0 && errno != EEXIST) {
     failure.assign(errno, std::generic_category());
   }
-  unlink(draft.c_str());
+  unlink(temporary.c_str());
   if (failure) {
     fail_with(failure.value());
   }
@@ -272,7 +273,7 @@ void RedirectedFiles::copy(const FileEntry& entry, bool with_contents) const {
 
 void RedirectedFiles::copy_tree(const FileEntry& entry) const {
   if (!entry.is_redirected) {
-    fail_with(EBUSY);  // As for a mount point. The folder holds the traces, or a cache.
+    fail_with(EBUSY);  // The folder holds the traces or a cache, and is treated like a mount point.
   }
   copy(entry);
   if (S_ISDIR(entry.mode()) && entry.real_mode != 0) {

@@ -14,7 +14,7 @@ namespace rankwise::process {
 struct RedirectPlan {
   /// A write to /a/b lands at private_dir/files/a/b. Several tracers may share the folder. It must be absolute.
   std::filesystem::path private_dir{};
-  /// Canonical paths, and whether all below each is redirected. The longest match decides. With none, a path is real.
+  /// Canonical paths, and whether their subtrees are redirected. The longest match decides; with none, a path is real.
   std::map<std::string, bool> places{};
   /// Stored with the shared memory that the program creates, so that each tracer removes only its own.
   std::string owner = "rankwise";
@@ -38,13 +38,14 @@ struct FileEntry {
 struct ListedFile {
   std::string name;
   std::uint64_t inode = 0;
-  unsigned char type = 0;  ///< As d_type.
+  unsigned char type = 0;  ///< As dirent::d_type.
 };
 
 /// The program's view of the files: its private copies, over the real files that it has not removed.
 ///
-/// No member changes a real file. Those that prepare a change leave the view as it is, so they may be repeated, and the
-/// program's own system call on `location` makes the change. They throw std::system_error with the errno to give it.
+/// No member function changes a real file. The functions that prepare a change leave the view as it is, so they may be
+/// repeated; the program's own system call on `location` makes the change. They throw std::system_error with the errno
+/// that the call must return.
 class RedirectedFiles {
  public:
   explicit RedirectedFiles(RedirectPlan plan);
@@ -61,19 +62,19 @@ class RedirectedFiles {
 
   /// Whether the program has added to or removed from a folder.
   [[nodiscard]] bool has_changes(const FileEntry& folder) const;
-  /// Without "." and "..".
+  /// The entries of a folder in the view, without "." and "..".
   [[nodiscard]] std::vector<ListedFile> list(const FileEntry& folder) const;
 
   /// Makes the private folder in which `entry` can be created, if the real folder would allow that.
   void prepare_creation(const FileEntry& entry) const;
-  /// Makes a private copy. That of a folder is empty, and the real entries show through it.
+  /// Makes a private copy. A folder's copy is empty, and the real entries show through it.
   void copy(const FileEntry& entry, bool with_contents = true) const;
   /// Copies `entry` and all below it, and hides the real one, so that the copy can be renamed.
   void detach(const FileEntry& entry) const;
-  /// The real file no longer shows. Without a private copy, this removes it from the view.
+  /// Hides the real file. If there is no private copy, that removes the entry from the view.
   void hide(const FileEntry& entry) const;
 
-  /// Lets a new file directly in /dev/shm be real, since devices and other processes map it. False for any other.
+  /// Lets a new file directly in /dev/shm be real, since devices and other processes map it. False for other paths.
   [[nodiscard]] bool claim_shared_memory(const std::string& path) const;
   void release_shared_memory(const std::string& path) const;
 
@@ -96,7 +97,7 @@ class RedirectedFiles {
 /// Throws std::system_error unless the caller may write the real file or folder. A read-only mount does not count.
 void require_permission(const std::string& path);
 
-/// Removes the shared memory that a program has left on this host. An empty `owner` stands for any.
+/// Removes the shared memory that a program has left on this host. An empty `owner` matches every owner.
 void remove_shared_memory(const std::filesystem::path& private_dir, const std::string& owner = "") noexcept;
 
 /// The system calls that were refused because their effect could not be redirected.

@@ -11,6 +11,7 @@
 #include "base/error.hpp"
 #include "base/wait_status.hpp"
 #include "process/sandbox/landlock.hpp"
+#include "process/sandbox/mounts.hpp"
 #include "process/sandbox/private_view.hpp"
 #include "process/sandbox/tracer.hpp"
 
@@ -19,7 +20,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// Canonical, and sorted so that a folder comes before what it holds.
+// The paths that exist, made canonical, and sorted so that a folder comes before its contents.
 std::vector<fs::path> existing(const std::vector<fs::path>& paths) {
   std::vector<fs::path> found;
   for (const fs::path& path : paths) {
@@ -50,7 +51,7 @@ void create_folder(const fs::path& path) {
   }
 }
 
-// Returns the places that could be written before, and are read-only for want of an overlay.
+// Returns the paths that were writable, and are now read-only because they could not be overlaid.
 std::vector<fs::path> enter_overlay(const SandboxPlan& plan) {
   const fs::path cwd = fs::current_path();
   if (is_kernel_path(cwd) && !is_within(cwd, "/dev/shm")) {
@@ -89,7 +90,7 @@ std::vector<fs::path> enter_overlay(const SandboxPlan& plan) {
   return view.read_only_places();
 }
 
-// Everything but the kernel's own folders and the shared ones, or only `roots` if there are any.
+// Redirects `roots`, or with no roots everything except the kernel's folders. Shared paths always stay real.
 RedirectPlan redirection_of(const SandboxPlan& plan, const std::vector<fs::path>& roots) {
   RedirectPlan redirection{.private_dir = plan.private_dir, .owner = std::to_string(getpid())};
   if (roots.empty()) {
@@ -129,28 +130,28 @@ void enter_sandbox(const SandboxPlan& plan) {
   }
 }
 
-std::optional<std::string> sandbox_obstacle(const SandboxPlan& plan) {
+std::optional<std::string> why_no_sandbox(const SandboxPlan& plan) {
   std::error_code ignored;
   std::vector<fs::path> missing;
   for (fs::path path = plan.private_dir; path.has_relative_path() && !fs::exists(fs::symlink_status(path, ignored));
        path = path.parent_path()) {
     missing.push_back(path);
   }
-  std::optional<std::string> obstacle;
+  std::optional<std::string> reason;
   SandboxPlan trial = plan;
   trial.private_dir.clear();
   try {
     create_folder(plan.private_dir);
     trial.private_dir = make_unique_directory(plan.private_dir / "trial-");
-    obstacle = failure_in_child([&] { enter_sandbox(trial); });
+    reason = failure_in_child([&] { enter_sandbox(trial); });
   } catch (const base::Error& error) {
-    obstacle = error.what();
+    reason = error.what();
   }
   remove_tree(trial.private_dir);
   for (const fs::path& path : missing) {
     rmdir(path.c_str());
   }
-  return obstacle;
+  return reason;
 }
 
 std::optional<std::string> failure_in_child(const std::function<void()>& trial) {

@@ -52,7 +52,7 @@ iovec remote(std::uint64_t address, size_t size) {
 
 const std::uint32_t kNativeArchitecture = kArchitecture;
 
-// These calls fail only for a thread that has been killed, which makes no further call.
+// ptrace fails here only for a thread that has been killed, and such a thread makes no further system call.
 Registers::Registers(pid_t thread) : thread_(thread) {
   iovec where{&values_, sizeof values_};
   ptrace(PTRACE_GETREGSET, thread_, NT_PRSTATUS, &where);
@@ -106,7 +106,7 @@ std::optional<std::string> read_memory(pid_t thread, std::uint64_t address, size
 }
 
 std::optional<std::string> read_text(pid_t thread, std::uint64_t address) {
-  constexpr size_t kPiece = 256;  // It divides every page size, so no piece reaches into a page that is not mapped.
+  constexpr size_t kPiece = 256;  // Divides every page size, so no read crosses into an unmapped page.
   std::string text;
   while (text.size() < PATH_MAX) {
     const std::uint64_t next = address + text.size();

@@ -21,10 +21,11 @@ class Registers {
   [[nodiscard]] pid_t thread() const { return thread_; }
   [[nodiscard]] std::uint64_t argument(int index) const;
   void set_argument(int index, std::uint64_t value);
-  /// Valid when the call has returned.
+  /// The system call's result, once it has returned.
   [[nodiscard]] std::int64_t result() const;
 
-  /// Each of these writes the registers to the thread. Before the call: make it, as the call `number` if one is given.
+  /// The next four functions write the registers to the thread.
+  /// Before the call: make it, as the call `number` if one is given.
   void make_call(std::optional<long> number = std::nullopt);
   /// Before the call: return `result` without making it.
   void skip_call(std::int64_t result);
@@ -40,7 +41,7 @@ class Registers {
   user_regs_struct values_{};
 };
 
-/// Nothing if the memory cannot be read. `read_text` reads up to a zero byte, and at most PATH_MAX.
+/// Access to a stopped thread's memory; nullopt or false on failure. `read_text` reads up to a zero byte or PATH_MAX.
 std::optional<std::string> read_memory(pid_t thread, std::uint64_t address, size_t size);
 std::optional<std::string> read_text(pid_t thread, std::uint64_t address);
 bool write_memory(pid_t thread, std::uint64_t address, std::string_view bytes);

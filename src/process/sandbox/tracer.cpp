@@ -11,9 +11,11 @@
 
 #include <climits>
 #include <csignal>
+#include <cstdlib>
 #include <fstream>
 
 #include "base/descriptor.hpp"
+#include "base/error.hpp"
 #include "base/host.hpp"
 #include "base/proc.hpp"
 #include "base/wait_status.hpp"
@@ -29,7 +31,7 @@ constexpr size_t kScratchBytes = 4 * PATH_MAX;  // Two paths, each with the priv
 
 // Stops the caller at each of file_calls(), with the call's index in that table as the message.
 void install_filter() {
-  constexpr std::uint32_t kLacking = SECCOMP_RET_ERRNO | ENOSYS;
+  constexpr std::uint32_t kNoSuchCall = SECCOMP_RET_ERRNO | ENOSYS;
   std::vector<sock_filter> code;
   const auto load = [&](size_t offset) {
     code.push_back(BPF_STMT(BPF_LD | BPF_W | BPF_ABS, static_cast<std::uint32_t>(offset)));
@@ -41,13 +43,13 @@ void install_filter() {
   };
   load(offsetof(seccomp_data, arch));
   branch(BPF_JEQ, kNativeArchitecture, 1, 0);
-  answer(kLacking);
+  answer(kNoSuchCall);
   load(offsetof(seccomp_data, nr));
   branch(BPF_JGT, kNewestCall, 0, 1);
-  answer(kLacking);
+  answer(kNoSuchCall);
   for (const long number : withheld_calls()) {
     branch(BPF_JEQ, number, 0, 1);
-    answer(kLacking);
+    answer(kNoSuchCall);
   }
   std::uint32_t index = 0;
   for (const FileCall& call : file_calls()) {
@@ -93,8 +95,8 @@ class Tracer {
 
  private:
   struct Thread {
-    std::uint64_t scratch = 0;  ///< Where its rewritten arguments go. A goroutine's stack has no room for them.
-    /// From before a call that was changed. Compiled code counts on getting its arguments back.
+    std::uint64_t scratch = 0;  ///< The address for rewritten arguments. A goroutine's stack has no room for them.
+    /// The registers from before a changed call. Compiled code relies on getting its arguments back.
     std::optional<Registers> saved;
     std::optional<std::int64_t> result;
     bool is_mapping_scratch = false;
@@ -116,7 +118,7 @@ class Tracer {
       threads_.erase(static_cast<pid_t>(message_of(thread)));
       threads_.erase(thread);
     } else if (event == PTRACE_EVENT_STOP && WSTOPSIG(status) != SIGTRAP) {
-      ptrace(PTRACE_LISTEN, thread, nullptr, nullptr);  // It stays stopped until SIGCONT.
+      ptrace(PTRACE_LISTEN, thread, nullptr, nullptr);  // The thread stays stopped until SIGCONT.
       return;
     } else if (WSTOPSIG(status) == kCallReturned) {
       end_call(threads_[thread], Registers(thread).result());
@@ -184,7 +186,7 @@ pid_t traced_child = 0;
   for (const int descriptor : base::open_descriptors()) {
     close(descriptor);
   }
-  // Where the caller was to die with its parent, the child does, and the tracer cleans up.
+  // If the caller was to die with its parent, SIGRTMIN kills the child instead, so that the tracer can clean up.
   traced_child = child;
   std::signal(SIGRTMIN, [](int) { kill(traced_child, SIGKILL); });
   sigset_t blocked;
@@ -218,7 +220,7 @@ void redirect_writes(const RedirectPlan& plan) {
       _exit(1);
     }
     install_filter();
-    // LeakSanitizer traces its own process, which then fails.
+    // LeakSanitizer needs to trace its own process, which fails under this tracer.
     const std::string options = base::variable("ASAN_OPTIONS");
     setenv("ASAN_OPTIONS", (options + (options.empty() ? "" : ":") + "detect_leaks=0").c_str(), 1);
     return;
@@ -238,20 +240,20 @@ void end_traced_or_kill(pid_t process) {
   kill(process, is_tracer ? SIGRTMIN : SIGKILL);
 }
 
-std::optional<std::string> redirection_obstacle(const fs::path& folder) {
+std::optional<std::string> why_no_tracer(const fs::path& folder) {
   fs::create_directories(folder / "real");
   const fs::path file = fs::canonical(folder) / "real" / "trial";
-  std::optional<std::string> obstacle = failure_in_child([&] {
+  std::optional<std::string> reason = failure_in_child([&] {
     redirect_writes({.private_dir = file.parent_path().parent_path(), .places = {{file.parent_path(), true}}});
     if (!(std::ofstream(file) << "trial" << std::flush) || fs::is_empty(file.parent_path())) {
       throw base::Error("a redirected write could not be read back");
     }
   });
-  if (!obstacle && fs::exists(file)) {
-    obstacle = "a trial write was not redirected";
+  if (!reason && fs::exists(file)) {
+    reason = "a trial write was not redirected";
   }
   remove_tree(folder);
-  return obstacle;
+  return reason;
 }
 
 }  // namespace rankwise::process

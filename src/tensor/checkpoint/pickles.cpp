@@ -6,6 +6,8 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
+#include "base/descriptor.hpp"
+#include "base/error.hpp"
 #include "base/wait_status.hpp"
 #include "process/child.hpp"
 #include "tensor/io/safetensors_header.hpp"
@@ -67,14 +69,14 @@ struct EntryParser {
   }
 };
 
-// A distributed checkpoint is known by its folder.
+// The name of a file in error messages. A distributed checkpoint is named by its folder.
 std::string name_for(const fs::path& file) {
   return file.filename() == ".metadata" && file.has_parent_path() ? file.parent_path().string() : file.string();
 }
 
 bool run_to_success(const std::vector<std::string>& command, int index, int spill, int log) {
   const auto prepare = [&] {
-    // The current folder may hold a stranger's modules, and an empty entry in PYTHONPATH would find them.
+    // The current folder may hold untrusted modules, and an empty entry in PYTHONPATH would import them.
     fs::current_path("/");
     ::fcntl(index, F_SETFD, 0);
     ::fcntl(spill, F_SETFD, 0);

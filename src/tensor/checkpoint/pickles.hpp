@@ -15,7 +15,7 @@ namespace rankwise::tensor {
 std::vector<Entries> index_pickles(const std::vector<std::string>& python,
                                    const std::vector<std::filesystem::path>& files);
 
-/// Parses what the Python side wrote. Its numbers come from the files, so none is trusted.
+/// Parses the index that the Python side wrote. The numbers in it come from the files, so none is trusted.
 std::vector<Entries> parse_pickle_index(std::string_view lines, const std::vector<std::filesystem::path>& files,
                                         const SharedContainer& spill);
 

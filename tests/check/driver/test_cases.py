@@ -8,7 +8,7 @@ def cases():
     quick = {}
     for case in sorted(own, key=lambda case: case["expect"] != "mismatch"):
         quick.setdefault(case.get("script"), case)
-    # It imports PyTorch anew in every run, as spawned.py does.
+    # This program is slow, since it imports PyTorch anew in every run, and spawned.py covers that.
     del quick["multiprocess_case.py"]
     for case in parity:
         quick.setdefault((case["script"], case["expect"]), case)

@@ -1,8 +1,8 @@
+#include "failure/evidence/memory_kills.hpp"
+
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
-#include "failure/blame/stall_clock.hpp"
-#include "failure/evidence/memory_kills.hpp"
 #include "process/scratch_folder.hpp"
 
 namespace rankwise::failure {
@@ -54,19 +54,6 @@ TEST(MemoryKills, TheKernelsLogMustNameTheProcessAfterTheStart) {
   EXPECT_EQ(kills.evidence_for(41, 0), "");
   EXPECT_EQ(kills.evidence_for(42, 0), "");
   EXPECT_THAT(kills.evidence_for(421, 0), HasSubstr("kernel's log"));
-}
-
-TEST(StallClock, OnlyCallsAndTheOutputOfAwaitedRanksAreProgress) {
-  StallClock clock;
-  const Waits waits{{0, {.awaited = {1}}}, {1, {.awaited = {2}}}};
-  clock.note_call(10);
-  for (const int rank : {0, 1, 3}) {
-    clock.note_output(rank, 50);
-  }
-  EXPECT_EQ(clock.stalled_for(waits, 60), 50);
-  EXPECT_EQ(clock.stalled_for({}, 60), 10);
-  clock.note_output(2, 55);
-  EXPECT_EQ(clock.stalled_for(waits, 60), 5);
 }
 
 }  // namespace

@@ -1,4 +1,4 @@
-"""What Python ranks write down, and that they behave as they would otherwise. No program here imports torch."""
+"""The evidence that Python ranks log, and that logging changes nothing else. No program here imports torch."""
 
 import os
 import subprocess
@@ -111,16 +111,16 @@ def test_a_rank_behind_a_shell_is_found():
         "def f(): raise KeyError(1)\ntry: f()\nfinally: print('cleaned')",
         "import faulthandler, os, sys, threading, signal, sitecustomize\n"
         "print(faulthandler.is_enabled(), len(os.listdir('/proc/self/task')), sys.excepthook is sys.__excepthook__)\n"
-        "print(signal.getsignal(signal.SIGTERM), 'torch' in sys.modules, sitecustomize.THEIRS)",
-        "import json; print(json.MINE)",
+        "print(signal.getsignal(signal.SIGTERM), 'torch' in sys.modules, sitecustomize.FROM_SITE)",
+        "import json; print(json.FROM_CWD)",
         "import os, signal; os.kill(os.getpid(), signal.SIGTERM)",
         "import os; os.abort()",
     ],
 )
 def test_a_watched_program_prints_and_ends_as_it_does_alone(text):
     Path("site").mkdir()
-    write("THEIRS = 1", "site/sitecustomize.py")
-    write("MINE = 1", "json.py")
+    write("FROM_SITE = 1", "site/sitecustomize.py")
+    write("FROM_CWD = 1", "json.py")
     options = {"capture_output": True, "env": os.environ | {"PYTHONPATH": str(Path("site").resolve())}}
     alone = subprocess.run([sys.executable, write(text)], **options)
     watched = subprocess.run([RANKWISE, "record", "--watch", "--out", "kept", "program.py"], **options)

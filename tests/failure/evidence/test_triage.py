@@ -114,11 +114,11 @@ def test_sigkill_to_the_recorders_group_ends_the_programs_children():
 
 
 def test_a_program_that_wrote_errors_to_a_terminal_still_does():
-    ours, theirs = os.openpty()
-    assert start(0, 1, "sh", "-c", "test -t 2 && printf seen >&2", stderr=theirs).wait() == 0
-    assert os.read(ours, 100) == b"seen"
-    os.close(ours)
-    os.close(theirs)
+    master, slave = os.openpty()
+    assert start(0, 1, "sh", "-c", "test -t 2 && printf seen >&2", stderr=slave).wait() == 0
+    assert os.read(master, 100) == b"seen"
+    os.close(master)
+    os.close(slave)
 
 
 @pytest.mark.parametrize("pattern", ["manifest.json", "*/rank-0.json", "*/*.python"])

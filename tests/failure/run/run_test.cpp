@@ -1,3 +1,5 @@
+#include "failure/run/run.hpp"
+
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 #include <sys/resource.h>
@@ -7,7 +9,6 @@
 #include <cstring>
 
 #include "failure/blame/finding_lines.hpp"
-#include "failure/run/run.hpp"
 #include "process/scratch_folder.hpp"
 
 // C names, so that the frames are the same under every compiler.
@@ -38,26 +39,26 @@ namespace {
 using testing::AllOf;
 using testing::HasSubstr;
 
-// Started again with this variable, the test binary is a native rank. Rank 1 does what it says, and the others wait.
-[[maybe_unused]] const bool kActed = []() noexcept {
-  const char* variable = std::getenv("RANKWISE_TEST_ACT");
+// Started with this variable, the test program is a native rank. Rank 1 behaves as it says, and the others wait.
+[[maybe_unused]] const bool kRanAsRank = []() noexcept {
+  const char* variable = std::getenv("RANKWISE_TEST_BEHAVIOUR");
   if (variable == nullptr) {
     return false;
   }
-  const std::string_view act = variable;
+  const std::string_view behaviour = variable;
   const rlimit no_core{};
   setrlimit(RLIMIT_CORE, &no_core);
   if (std::strcmp(std::getenv("RANK"), "1") != 0) {
-    act == "hang" ? MPI_Spinning_wait() : static_cast<void>(act == "compute" ? sleep(2) : sleep(60));
-  } else if (act == "hang") {
+    behaviour == "hang" ? MPI_Spinning_wait() : static_cast<void>(behaviour == "compute" ? sleep(2) : sleep(60));
+  } else if (behaviour == "hang") {
     load_batch();
-  } else if (act == "compute") {
+  } else if (behaviour == "compute") {
     compute(2.5);
-  } else if (act == "overflow") {
+  } else if (behaviour == "overflow") {
     const rlimit small{1 << 20, 1 << 20};
     setrlimit(RLIMIT_STACK, &small);
     recurse(0);
-  } else if (act == "abort") {
+  } else if (behaviour == "abort") {
     std::abort();
   } else {
     write_nowhere();
@@ -65,10 +66,11 @@ using testing::HasSubstr;
   _exit(0);
 }();
 
-report::Report act(const std::string& what, const std::vector<std::string>& wrapper = {}, double hang_seconds = 0) {
+report::Report run_native(const std::string& behaviour, const std::vector<std::string>& wrapper = {},
+                          double hang_seconds = 0) {
   RunOptions options{.program = wrapper, .ranks = 2, .hang_seconds = hang_seconds, .output = -1, .errors = -1};
   options.program.push_back(std::filesystem::read_symlink("/proc/self/exe"));
-  options.environment["RANKWISE_TEST_ACT"] = what;
+  options.environment["RANKWISE_TEST_BEHAVIOUR"] = behaviour;
   return run_job(options);
 }
 
@@ -88,32 +90,36 @@ MATCHER_P2(Blames, cause, ranks, "") {
 }
 
 TEST(Run, ACrashHasItsNativeFramesAndNoneOfTheHandlers) {
-  const report::Report report = act("crash");
+  const report::Report report = run_native("crash");
   EXPECT_THAT(report, Blames("signal", std::vector{1}));
   EXPECT_EQ(report.findings.at(0).summary, "killed by SIGSEGV");
   EXPECT_THAT(detail(report, "native"), testing::StartsWith("write_nowhere ("));
   EXPECT_EQ(detail(report, "victims"), "rank 0");
 }
 
-TEST(Run, AnOverflowedStackIsStillRead) { EXPECT_THAT(detail(act("overflow"), "native"), HasSubstr("recurse (")); }
+TEST(Run, AnOverflowedStackIsStillRead) {
+  EXPECT_THAT(detail(run_native("overflow"), "native"), HasSubstr("recurse ("));
+}
 
 TEST(Run, ACrashBehindAShellIsASignal) {
-  const report::Report report = act("abort", {"sh", "-c", "\"$0\"; exit $?"});
+  const report::Report report = run_native("abort", {"sh", "-c", "\"$0\"; exit $?"});
   EXPECT_THAT(report, Blames("signal", std::vector{1}));
   EXPECT_THAT(detail(report, "native"), HasSubstr("abort"));
 }
 
 TEST(Run, ACrashThatAShellSurvivesIsNoFailure) {
-  EXPECT_EQ(act("crash", {"sh", "-c", "[ $RANK = 0 ] || \"$0\"; true"}).verdict, report::Verdict::kOk);
+  EXPECT_EQ(run_native("crash", {"sh", "-c", "[ $RANK = 0 ] || \"$0\"; true"}).verdict, report::Verdict::kOk);
 }
 
 TEST(Run, ARankThatOthersSpinForIsHung) {
-  const report::Report report = act("hang", {"sh", "-c", "\"$0\" | cat"}, 1);
+  const report::Report report = run_native("hang", {"sh", "-c", "\"$0\" | cat"}, 1);
   EXPECT_THAT(report, Blames("hang", std::vector{1}));
   EXPECT_THAT(report.findings.at(0).summary, HasSubstr("is stuck at load_batch"));
 }
 
-TEST(Run, ARankThatComputesInSilenceIsNotHung) { EXPECT_EQ(act("compute", {}, 1).verdict, report::Verdict::kOk); }
+TEST(Run, ARankThatComputesInSilenceIsNotHung) {
+  EXPECT_EQ(run_native("compute", {}, 1).verdict, report::Verdict::kOk);
+}
 
 TEST(Run, AStoppedRankIsNamed) {
   const report::Report report = shell("[ $RANK != 2 ] || kill -STOP $$; exec sleep 60", 3, 0.2);

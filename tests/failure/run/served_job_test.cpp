@@ -46,7 +46,7 @@ bool eventually(Condition condition) {
   return condition();
 }
 
-class Launch : public testing::Test {
+class ServedJob : public testing::Test {
  protected:
   struct Result {
     Ending ending;
@@ -78,8 +78,7 @@ class Launch : public testing::Test {
   [[nodiscard]] bool daemon_gone() const { return kill(std::stoi(text_of(dir_ / "pid")), 0) != 0; }
 
   void expect_daemon_to_die_with(const std::function<void()>& client_body) const {
-    const pid_t client = fork();
-    ASSERT_GE(client, 0);
+    const pid_t client = base::fork_child();
     if (client == 0) {
       [&]() noexcept { client_body(); }();
       _exit(0);
@@ -97,18 +96,18 @@ class Launch : public testing::Test {
   std::string daemon_ = R"((setsid sleep 60 & echo $! > "$DIR/pid"); )";
 };
 
-TEST_F(Launch, RanksGetTorchrunsVariablesAndALogEach) {
+TEST_F(ServedJob, RanksGetTorchrunsVariablesAndALogEach) {
   EXPECT_EQ(run(job(3, "echo $RANK $LOCAL_RANK $WORLD_SIZE; echo $MASTER_ADDR:$MASTER_PORT >&2")).ranks.size(), 3U);
   EXPECT_TRUE(log_of(2).starts_with("2 2 3\n127.0.0.1:"));
   EXPECT_EQ(log_of(2).substr(6), log_of(0).substr(6));
 }
 
-TEST_F(Launch, ZeroRanksStartsOnceWithoutInheritedRankVariables) {
+TEST_F(ServedJob, ZeroRanksStartsOnceWithoutInheritedRankVariables) {
   EXPECT_EQ(run(job(0, "echo ${RANK-none}")).ranks.size(), 1U);
   EXPECT_EQ(log_of(0), "none\n");
 }
 
-TEST_F(Launch, OneServerRunsJobAfterJobAndMayRefuseOne) {
+TEST_F(ServedJob, OneServerRunsJobAfterJobAndMayRefuseOne) {
   ForkServer server = start_server();
   EXPECT_EQ(run_on(server, job(1, "exit 3")).ranks.at(0).status, 3);
   EXPECT_EQ(run_on(server, job(1, "kill -TERM 0")).ranks.at(0).status, SIGTERM);
@@ -116,25 +115,25 @@ TEST_F(Launch, OneServerRunsJobAfterJobAndMayRefuseOne) {
   EXPECT_EQ(run_on(server, job(2, "true")).ending, Ending::kFinished);
 }
 
-TEST_F(Launch, AJobThatIsAbandonedWhileTheServerLoadsIsNeverTaken) {
+TEST_F(ServedJob, AJobThatIsAbandonedWhileTheServerLoadsIsNeverTaken) {
   ForkServer server = start_server(300'000);
   EXPECT_THROW(server.start(job(1, "die"), [] { throw process::Interrupted(SIGINT); }), process::Interrupted);
   EXPECT_EQ(run_on(server, job(1, "true")).ending, Ending::kFinished);
 }
 
-TEST_F(Launch, TheLogKeepsEveryByteWhateverItIs) {
+TEST_F(ServedJob, TheLogKeepsEveryByteWhateverItIs) {
   run(job(1, R"(head -c 300000 /dev/zero; printf '\377')"));
   EXPECT_EQ(log_of(0), std::string(300000, '\0') + "\377");
 }
 
-TEST_F(Launch, AFullDiskIsReportedAndTheLastLinesSurvive) {
+TEST_F(ServedJob, AFullDiskIsReportedAndTheLastLinesSurvive) {
   fs::create_symlink("/dev/full", dir_ / "rank-0.log");
   const Result result = run(job(1, "echo '[rank3]: kept'"));
   EXPECT_TRUE(result.log_error.ends_with("No space left on device"));
   EXPECT_EQ(result.ranks.at(0).last_lines, std::vector<std::string>{"kept"});
 }
 
-TEST_F(Launch, AFailedRankEndsTheOthers) {
+TEST_F(ServedJob, AFailedRankEndsTheOthers) {
   const Result result = run(job(2, "[ $RANK = 1 ] && exit 7; sleep 60"));
   EXPECT_EQ(result.ending, Ending::kFailed);
   EXPECT_EQ(result.ranks.at(0).end, End::kAlive);
@@ -142,48 +141,48 @@ TEST_F(Launch, AFailedRankEndsTheOthers) {
   EXPECT_EQ(result.ranks.at(1).status, 7);
 }
 
-TEST_F(Launch, TheCallerCanEndTheJob) {
+TEST_F(ServedJob, TheCallerCanEndTheJob) {
   poll_ = [&] { return daemon_started() ? std::optional(Ending::kFinished) : std::nullopt; };
   EXPECT_EQ(run(job(1, daemon_ + "sleep 60")).ending, Ending::kFinished);
   EXPECT_TRUE(daemon_gone());
 }
 
-TEST_F(Launch, SilentIdleRanksAreHung) {
+TEST_F(ServedJob, SilentIdleRanksAreHung) {
   options_.idle_seconds = 0.2;
   EXPECT_EQ(run(job(2, "sleep 60")).ending, Ending::kHung);
 }
 
-TEST_F(Launch, ASilentRankWithABusyChildIsNotHung) {
+TEST_F(ServedJob, ASilentRankWithABusyChildIsNotHung) {
   options_.idle_seconds = 1;
   EXPECT_EQ(run(job(1, "timeout 1.5 sh -c 'while :; do :; done'; true")).ending, Ending::kFinished);
 }
 
-TEST_F(Launch, NoDaemonOutlivesItsJob) {
+TEST_F(ServedJob, NoDaemonOutlivesItsJob) {
   ForkServer server = start_server();
   run_on(server, job(1, daemon_));
   EXPECT_TRUE(daemon_gone());
 }
 
-TEST_F(Launch, AKilledSupervisorIsReportedAndLeavesNothing) {
+TEST_F(ServedJob, AKilledSupervisorIsReportedAndLeavesNothing) {
   ForkServer server = start_server();
   EXPECT_THROW(run_on(server, job(1, daemon_ + "kill -KILL $PPID; sleep 60")), base::Error);
   EXPECT_TRUE(daemon_gone());
 }
 
-TEST_F(Launch, NothingOutlivesAKilledClient) {
+TEST_F(ServedJob, NothingOutlivesAKilledClient) {
   Job leaving = job(1, daemon_ + "sleep 60");
   fs::create_directory(leaving.temporary = dir_ / "temporary");
   expect_daemon_to_die_with([&] { run(leaving); });
   EXPECT_TRUE(eventually([&] { return !fs::exists(leaving.temporary); }));
 }
 
-TEST_F(Launch, NothingOutlivesAClientKilledWhileTheServerLoads) {
+TEST_F(ServedJob, NothingOutlivesAClientKilledWhileTheServerLoads) {
   expect_daemon_to_die_with([&] {
     ForkServer({"sh", "-c", daemon_ + "sleep 60"}, process::Environment{{"DIR", dir_}}).start(job(1, "true"));
   });
 }
 
-TEST_F(Launch, AnInterruptThrowsAfterEndingEverything) {
+TEST_F(ServedJob, AnInterruptThrowsAfterEndingEverything) {
   const pid_t client = fork();
   if (client == 0) {
     process::catch_interrupts();
@@ -202,7 +201,7 @@ TEST_F(Launch, AnInterruptThrowsAfterEndingEverything) {
   EXPECT_EQ(base::wait_for(client), 0);
 }
 
-TEST_F(Launch, AServerThatDiesEarlyIsQuoted) {
+TEST_F(ServedJob, AServerThatDiesEarlyIsQuoted) {
   const auto message = [&](const std::vector<std::string>& command) {
     try {
       ForkServer(command, {}).start(job(1, "true"));
@@ -216,7 +215,7 @@ TEST_F(Launch, AServerThatDiesEarlyIsQuoted) {
   EXPECT_TRUE(message({dir_ / "absent"}).ends_with("No such file or directory"));
 }
 
-TEST_F(Launch, RanksShareOneSandboxAndEachRunStartsAfresh) {
+TEST_F(ServedJob, RanksShareOneSandboxAndEachRunStartsAfresh) {
   ForkServer server = start_server();
   Job writer =
       job(2, R"(cd "$DIR"; [ $RANK = 0 ] && echo run >> note; until [ -s note ]; do sleep .01; done; cat note)");
@@ -229,7 +228,7 @@ TEST_F(Launch, RanksShareOneSandboxAndEachRunStartsAfresh) {
   EXPECT_FALSE(fs::exists(dir_ / "note"));
 }
 
-TEST_F(Launch, NoRankStartsWhenTheSandboxCannotBeBuilt) {
+TEST_F(ServedJob, NoRankStartsWhenTheSandboxCannotBeBuilt) {
   Job writer = job(1, R"(touch "$DIR/note")");
   writer.sandbox = process::SandboxPlan{.private_dir = "/dev/null/private"};
   EXPECT_THROW(run(writer), base::Error);

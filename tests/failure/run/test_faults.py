@@ -6,7 +6,7 @@ import pytest
 from driver import PROGRAMS, load_cases, rankwise
 
 FAULTS = PROGRAMS / "faults"
-# One for each source of evidence, with the fewest ranks that leave a majority where the case needs one.
+# The cases of `make test`: one for each source of evidence, on the fewest ranks that leave a majority if one is needed.
 QUICK = {
     "async_correct": 2,
     "slow_teardown": 2,

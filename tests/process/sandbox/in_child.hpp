@@ -13,11 +13,9 @@
 
 namespace rankwise::process {
 
-/// A child prints its own failed expectations, and its exit status carries them to the parent.
+/// Runs `body` in a child, which prints its failed expectations and passes them to the parent as its exit status.
 inline void in_child(const std::function<void()>& body) {
-  std::fflush(nullptr);
-  const pid_t child = fork();
-  ASSERT_GE(child, 0);
+  const pid_t child = base::fork_child();
   if (child == 0) {
     EXPECT_NO_THROW(body());
     std::fflush(nullptr);
@@ -26,7 +24,7 @@ inline void in_child(const std::function<void()>& body) {
   EXPECT_EQ(base::wait_for(child), 0);
 }
 
-/// Root gives `folder` to the user nobody, and becomes that user.
+/// For root: gives `folder` to the user nobody, and becomes that user.
 inline void become_nobody(const std::filesystem::path& folder) {
   constexpr uid_t kNobody = 65534;
   ASSERT_EQ(chown(folder.c_str(), kNobody, kNobody), 0);

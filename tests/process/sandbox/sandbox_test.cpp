@@ -50,18 +50,18 @@ class Sandbox : public testing::TestWithParam<bool> {
 TEST_P(Sandbox, WritesAnywhereLeaveTheRealFilesAlone) {
   const std::vector<fs::path> fresh = {"new", dir_ / "new", dir_.string() + ".new", "/var/tmp" / dir_.filename()};
   as_user([&] {
-    put_text("doomed", "here");
+    put_text("removed", "here");
     sandboxed([&] {
       EXPECT_EQ(text_of("weights"), "old");
       EXPECT_TRUE(put_text("weights", "new"));
       EXPECT_EQ(text_of(project_ / "weights"), "new");
-      EXPECT_TRUE(fs::remove("doomed"));
+      EXPECT_TRUE(fs::remove("removed"));
       for (const fs::path& path : fresh) {
         EXPECT_TRUE(put_text(path, "new")) << path;
       }
     });
     EXPECT_EQ(text_of("weights"), "old");
-    EXPECT_EQ(text_of("doomed"), "here");
+    EXPECT_EQ(text_of("removed"), "here");
     for (const fs::path& path : fresh) {
       EXPECT_FALSE(fs::remove(path)) << path;
     }
@@ -184,12 +184,12 @@ TEST_P(Sandbox, TheRootFolderCanBeTheWorkingDirectory) {
   });
 }
 
-TEST_P(Sandbox, TheTrialNamesAnObstacleAndLeavesNoFiles) {
+TEST_P(Sandbox, TheTrialGivesItsReasonAndLeavesNoFiles) {
   plan_.private_dir = out_ / "deep/private";
   as_user([&] {
-    EXPECT_EQ(sandbox_obstacle(plan_), std::nullopt);
+    EXPECT_EQ(why_no_sandbox(plan_), std::nullopt);
     fs::current_path("/proc");
-    EXPECT_TRUE(sandbox_obstacle(plan_).value_or("").starts_with("the working directory /proc"));
+    EXPECT_TRUE(why_no_sandbox(plan_).value_or("").starts_with("the working directory /proc"));
     EXPECT_TRUE(fs::is_empty(out_));
   });
 }

@@ -41,7 +41,7 @@ std::map<std::string, std::string> tree_of(const fs::path& folder, bool with_tim
   return tree;
 }
 
-void furnish(const fs::path& folder) {
+void populate(const fs::path& folder) {
   fs::create_directories(folder / "a/a");
   fs::create_directories(folder / "b");
   for (const char* name : {"c", "a/b", "a/a/c"}) {
@@ -99,7 +99,7 @@ class Tracer : public testing::TestWithParam<bool> {
   // Expects the real files to be as they were, down to the times of their last change.
   void traced(const std::function<void()>& body, const std::function<void()>& before = {}) const {
     in_child([&] {
-      furnish(project_);
+      populate(project_);
       fs::create_directory(out_);
       if (GetParam() && geteuid() == 0) {
         become_nobody(dir_);
@@ -138,7 +138,7 @@ TEST_P(Tracer, RandomCallsGiveWhatTheyGiveOnRealFiles) {
     std::vector<std::string> expected;
     traced([&] { EXPECT_EQ(random_calls(seed, 150), expected); },
            [&] {
-             furnish(dir_ / "twin");
+             populate(dir_ / "twin");
              fs::current_path(dir_ / "twin");
              expected = random_calls(seed, 150);
              fs::current_path(project_);
@@ -303,10 +303,10 @@ TEST_P(Tracer, LandlockAloneForbidsWhatItCannotRedirect) {
   });
 }
 
-TEST_P(Tracer, TheTrialFindsNoObstacleHereAndOneUnderAnotherTracer) {
-  EXPECT_EQ(redirection_obstacle(dir_ / "trial"), std::nullopt);
+TEST_P(Tracer, TheTrialPassesHereAndFailsUnderAnotherTracer) {
+  EXPECT_EQ(why_no_tracer(dir_ / "trial"), std::nullopt);
   EXPECT_FALSE(fs::exists(dir_ / "trial"));
-  traced([&] { EXPECT_THAT(redirection_obstacle(out_ / "trial").value_or(""), testing::HasSubstr("ptrace")); });
+  traced([&] { EXPECT_THAT(why_no_tracer(out_ / "trial").value_or(""), testing::HasSubstr("ptrace")); });
 }
 
 INSTANTIATE_TEST_SUITE_P(Users, Tracer, testing::Bool(),

@@ -7,7 +7,7 @@ from importlib.util import find_spec, module_from_spec
 
 
 def _run_hidden() -> None:
-    """Run the sitecustomize that this one hides. Those before it on the path have run already."""
+    """Run the sitecustomize that this one hides. Any that come earlier on the path have run already."""
     folders = [os.path.abspath(folder) for folder in sys.path]
     here = os.path.dirname(os.path.abspath(__file__))
     later = folders[folders.index(here) :] if here in folders else folders
@@ -18,7 +18,7 @@ def _run_hidden() -> None:
 
 
 def _arm() -> None:
-    # A helper that runs under some other Python has no Rankwise, and is left alone.
+    # A child process may run under another Python that has no Rankwise. It is left alone.
     package = find_spec("rankwise")
     if package is None or package.origin is None:
         return

@@ -34,7 +34,7 @@ void hold_and_die(int number, siginfo_t* info, void* /*context*/) {
     }
     syscall(SYS_close, pipe);
   }
-  // It arrives when this handler returns, so a core file shows the registers and the address of the fault itself.
+  // The signal arrives when this handler returns, so a core file shows the registers and the address of the fault.
   sigaction(number, &kByDefault, nullptr);
   if (syscall(SYS_rt_tgsigqueueinfo, notice.process, notice.thread, number, info) != 0) {
     syscall(SYS_tgkill, notice.process, notice.thread, number);
