@@ -9,7 +9,6 @@
 #include <cstdio>
 
 #include "base/clock.hpp"
-#include "base/descriptor.hpp"
 #include "base/error.hpp"
 #include "base/wait_status.hpp"
 #include "process/child.hpp"

@@ -9,7 +9,6 @@
 #include <chrono>
 #include <numeric>
 
-#include "base/descriptor.hpp"
 #include "base/error.hpp"
 
 namespace rankwise::process {

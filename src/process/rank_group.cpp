@@ -9,7 +9,6 @@
 #include <cstring>
 
 #include "base/clock.hpp"
-#include "base/error.hpp"
 #include "base/wait_status.hpp"
 #include "process/process_tree.hpp"
 #include "process/supervisor.hpp"

@@ -10,7 +10,6 @@
 #include "process/sandbox/landlock.hpp"
 #include "process/sandbox/mounts.hpp"
 #include "process/sandbox/private_view.hpp"
-#include "process/sandbox/sandbox.hpp"
 #include "process/sandbox/tracer.hpp"
 
 namespace rankwise::check {

@@ -10,7 +10,6 @@
 #include "failure/blame/first_failure.hpp"
 #include "failure/evidence/python_evidence.hpp"
 #include "failure/evidence/python_ranks.hpp"
-#include "report/report.hpp"
 
 namespace rankwise::check {
 

@@ -13,7 +13,6 @@
 #include "base/host.hpp"
 #include "base/proc.hpp"
 #include "failure/evidence/crash_notice.hpp"
-#include "process/job.hpp"
 #include "process/process_tree.hpp"
 
 // The library is embedded in this program and served from memory, so it needs no folder that allows execution.

@@ -9,7 +9,6 @@
 #include "failure/blame/first_failure.hpp"
 #include "failure/blame/stack_dump.hpp"
 #include "failure/blame/traceback.hpp"
-#include "report/report.hpp"
 
 namespace rankwise::failure {
 namespace {

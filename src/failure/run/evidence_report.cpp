@@ -14,7 +14,6 @@
 #include "failure/collectives/call_log.hpp"
 #include "failure/evidence/evidence_folder.hpp"
 #include "failure/evidence/python_evidence.hpp"
-#include "report/report.hpp"
 
 namespace rankwise::failure {
 namespace {

@@ -13,7 +13,6 @@
 #include <cstdio>
 #include <cstring>
 #include <random>
-#include <utility>
 
 #include "base/integers.hpp"
 #include "base/proc.hpp"
