@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+// torch.testing.assert_close for C++, with a diagnosis of each mismatch. Link rankwise::testing.
 namespace rankwise {
 
 /// The arguments of torch.testing.assert_close, with its defaults.
@@ -21,7 +22,7 @@ struct CompareOptions {
   bool check_stride = false;
 };
 
-/// What a comparison found. When `close`, only `count` is filled in.
+/// The result of a comparison. When `close`, only `count` is filled in.
 struct CompareResult {
   bool close = true;
   std::string message{};  ///< PyTorch's own lines, then the diagnosis.
@@ -36,9 +37,9 @@ struct CompareResult {
   std::optional<long double> max_rel_diff{};
   std::vector<std::int64_t> max_rel_index{};
 
-  std::optional<double> error{};  ///< The norm of the finite differences over the expected tensor's.
+  std::optional<double> error{};  ///< The norm of the finite differences, divided by the norm of `expected`.
 
-  // Each is enough to pass with the other tolerance as it is. Empty where no value is.
+  // Each is enough to pass with the other tolerance unchanged. Empty if no value is enough.
   std::optional<double> passing_atol{};
   std::optional<double> passing_rtol{};
 

@@ -10,8 +10,8 @@
 
 namespace at {
 
-/// Keeps GoogleTest from printing every element of a tensor that failed. It is a template so that a PrintTo of your own
-/// takes precedence.
+/// Keeps GoogleTest from printing every element of a tensor in a failure. This is a template so that a PrintTo of your
+/// own takes precedence.
 template <std::same_as<Tensor> T>
 void PrintTo(const T& tensor, std::ostream* out) {
   if (!tensor.defined()) {
@@ -27,9 +27,9 @@ void PrintTo(const T& tensor, std::ostream* out) {
 
 namespace rankwise {
 
-/// EXPECT_THAT(actual, rankwise::IsCloseTo(expected, {.rtol = 1e-3, .atol = 0}));
+/// A GoogleTest matcher: EXPECT_THAT(actual, rankwise::IsCloseTo(expected, {.rtol = 1e-3, .atol = 0}));
 ///
-/// Shares `expected`'s memory. Decides and throws as `compare` does.
+/// The matcher shares `expected`'s memory, and decides and throws as `compare` does.
 class IsCloseTo {
  public:
   using is_gtest_matcher = void;

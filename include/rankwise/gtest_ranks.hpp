@@ -28,16 +28,16 @@ class Store;
 
 namespace rankwise {
 
-/// What the body of a RANKWISE_TEST can call, from any of its threads.
+/// The base class of a RANKWISE_TEST. The test's body may call these functions from any of its threads.
 class RankTest : public ::testing::Test {
  protected:
   [[nodiscard]] int rank() const { return rank_; }
   [[nodiscard]] int world_size() const { return world_size_; }
 
-  /// The CPU, or the accelerator whose index is the rank, which is then the current one.
+  /// The CPU, or the accelerator whose index is the rank. That accelerator is also the current device.
   [[nodiscard]] c10::Device device() const { return device_; }
 
-  /// Shared by the ranks of this one run, and empty at its start. To use it, include c10d's Store.hpp.
+  /// A store that the ranks of this one run share, and that starts empty. To use it, include c10d's Store.hpp.
   [[nodiscard]] c10::intrusive_ptr<c10d::Store> store() const;
 
   static bool register_instances(const char* suite, const char* name, const char* file, int line,

@@ -1,4 +1,4 @@
-"""Rankwise proves that N ranks compute what one process computes. Most of it is the `rankwise` command.
+"""Rankwise checks that N ranks compute what one process computes. Most of it is the `rankwise` command.
 
 PYTEST_DONT_REWRITE: pytest would warn whenever this package is imported before it loads the plugin.
 """
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name):
-        # These need torch. Once stored here they are ordinary attributes, so only the first use pays for the import.
+        # These names need torch. Each is stored in the module, so only its first use comes here.
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         from rankwise._testing import assert_close

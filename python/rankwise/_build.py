@@ -12,7 +12,7 @@ class WrongTorch(ImportError):
 
 
 def mismatch(installed: str) -> str | None:
-    """Say what is wrong, if anything. Builds of one release for different accelerators share their interface."""
+    """The error message if the versions differ. Builds of one release for different accelerators are compatible."""
     if installed.partition("+")[0] == _built.TORCH.partition("+")[0]:
         return None
     return (
@@ -21,15 +21,15 @@ def mismatch(installed: str) -> str | None:
     )
 
 
-def obstacle() -> str | None:
-    """As `mismatch`, without the seconds that importing torch takes."""
+def installed_mismatch() -> str | None:
+    """As `mismatch` for the installed PyTorch, without the seconds that importing it takes."""
     package = find_spec("torch")
     if package is None or package.origin is None:
         return f"PyTorch is not installed for {sys.executable}. Rankwise was built for PyTorch {_built.TORCH}."
-    facts: dict[str, object] = {}
+    variables: dict[str, object] = {}
     with open(os.path.join(os.path.dirname(package.origin), "version.py"), encoding="utf-8") as file:
-        exec(file.read(), facts)
-    return mismatch(str(facts["__version__"]))
+        exec(file.read(), variables)
+    return mismatch(str(variables["__version__"]))
 
 
 def _rebuild_command() -> str:
@@ -39,7 +39,7 @@ def _rebuild_command() -> str:
     import shlex
     from urllib.parse import unquote, urlsplit
 
-    # What pip was given: https://packaging.python.org/specifications/direct-url-data-structure/
+    # The source that pip installed from: https://packaging.python.org/specifications/direct-url-data-structure/
     try:
         origin = json.loads(importlib.metadata.distribution("rankwise").read_text("direct_url.json") or "{}")
     except importlib.metadata.PackageNotFoundError:

@@ -10,10 +10,11 @@
 
 namespace py = pybind11;
 
+// The C++ side of rankwise.assert_close and rankwise.compare.
 namespace rankwise {
 namespace {
 
-/// False for what only PyTorch's own operators can make sense of, such as wrapper subclasses and packed dtypes.
+/// False for tensors that only PyTorch's own operators can read, such as wrapper subclasses and packed dtypes.
 bool is_readable(const at::Tensor& tensor) {
   constexpr c10::DispatchKeySet kWrapped({c10::DispatchKey::Python, c10::DispatchKey::FuncTorchGradWrapper,
                                           c10::DispatchKey::FuncTorchBatched, c10::DispatchKey::Batched});
@@ -38,9 +39,9 @@ py::dict fields_of(const CompareResult& result, bool integers) {
 
 py::object mismatch_of(const at::Tensor& actual, const at::Tensor& expected, const testing::ValueOptions& options) {
   // Taking the GIL back from a busy thread costs milliseconds, far more than a small comparison on the host.
-  constexpr std::int64_t kSmall = 1 << 16;
+  constexpr std::int64_t kMaxElementsWithGil = 1 << 16;
   std::optional<py::gil_scoped_release> released;
-  if (actual.numel() > kSmall || !actual.is_cpu() || !expected.is_cpu()) {
+  if (actual.numel() > kMaxElementsWithGil || !actual.is_cpu() || !expected.is_cpu()) {
     released.emplace();
   }
   const CompareResult result = testing::compare_values(actual, expected, options);
@@ -67,12 +68,13 @@ std::optional<double> tolerance_of(py::handle number) {
   return value >= 0 ? std::optional(value) : std::nullopt;
 }
 
-/// PyTorch prints the caller's own object, so the int 0 stays "0".
+/// A tolerance as PyTorch's message prints it, so that the int 0 stays "0". Empty for a float.
 std::string text_of(py::handle tolerance) {
   return PyFloat_CheckExact(tolerance.ptr()) != 0 ? "" : std::string(py::str("{}").format(tolerance));
 }
 
-/// Takes only the calls in which none of PyTorch's checks could object, so that it has no decision of its own to make.
+/// The fast path, for plain CPU tensors that pass all of PyTorch's attribute checks. Returns None if they are close,
+/// the result's fields if not, and NotImplemented for any other call.
 py::object compare_plain(py::handle actual, py::handle expected, py::handle allow_subclasses, py::handle rtol,
                          py::handle atol, py::handle equal_nan, py::handle check_stride) {
   const auto declined = [] { return py::reinterpret_borrow<py::object>(Py_NotImplemented); };
@@ -81,13 +83,15 @@ py::object compare_plain(py::handle actual, py::handle expected, py::handle allo
       PyBool_Check(equal_nan.ptr()) == 0) {
     return declined();
   }
-  const at::Tensor& left = THPVariable_Unpack(actual.ptr());
-  const at::Tensor& right = THPVariable_Unpack(expected.ptr());
-  if (!is_plain(left) || !is_plain(right) || left.scalar_type() != right.scalar_type() ||
-      left.sizes() != right.sizes() || (check_stride.ptr() != Py_False && left.strides() != right.strides())) {
+  const at::Tensor& actual_tensor = THPVariable_Unpack(actual.ptr());
+  const at::Tensor& expected_tensor = THPVariable_Unpack(expected.ptr());
+  if (!is_plain(actual_tensor) || !is_plain(expected_tensor) ||
+      actual_tensor.scalar_type() != expected_tensor.scalar_type() ||
+      actual_tensor.sizes() != expected_tensor.sizes() ||
+      (check_stride.ptr() != Py_False && actual_tensor.strides() != expected_tensor.strides())) {
     return declined();
   }
-  testing::ValueOptions options = testing::default_options(left.scalar_type(), right.scalar_type());
+  testing::ValueOptions options = testing::default_options(actual_tensor.scalar_type(), expected_tensor.scalar_type());
   options.equal_nan = equal_nan.ptr() == Py_True;
   if (!rtol.is_none() || !atol.is_none()) {
     const std::optional<double> relative = tolerance_of(rtol);
@@ -100,7 +104,7 @@ py::object compare_plain(py::handle actual, py::handle expected, py::handle allo
     options.rtol_text = text_of(rtol);
     options.atol_text = text_of(atol);
   }
-  return mismatch_of(left, right, options);
+  return mismatch_of(actual_tensor, expected_tensor, options);
 }
 
 py::object compare_strided(const at::Tensor& actual, const at::Tensor& expected, py::handle rtol, py::handle atol,
@@ -119,7 +123,7 @@ py::object compare_strided(const at::Tensor& actual, const at::Tensor& expected,
 }  // namespace rankwise
 
 PYBIND11_MODULE(_comparer, module) {
-  // The general path turns every unforeseen exception into a RuntimeError, as PyTorch does. The fast one must agree.
+  // The general path turns every unexpected exception into a RuntimeError, as PyTorch does. The fast path must agree.
   py::register_local_exception<std::invalid_argument>(module, "Error", PyExc_RuntimeError);
   module.def("is_readable", &rankwise::is_readable);
   module.def("compare_plain", &rankwise::compare_plain);

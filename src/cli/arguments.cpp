@@ -7,18 +7,17 @@
 #include <memory>
 
 #include "base/error.hpp"
-#include "cli/help.hpp"
-#include "cli/run_flags.hpp"
 
+// CLI11 is slow to compile, so only this file includes it.
 namespace rankwise::cli {
 namespace {
 
-constexpr int kMostRanks = 1024;
-constexpr int kMostSteps = 10000;
+constexpr int kMaxRanks = 1024;
+constexpr int kMaxSteps = 10000;
 
 using Words = std::vector<std::string>;
 
-// Splits as a shell does, but runs no command.
+// Splits `text` into words as a shell does, without command substitution.
 Words split_command(const std::string& text) {
   wordexp_t expansion{};
   if (::wordexp(text.c_str(), &expansion, WRDE_NOCMD) != 0) {
@@ -41,21 +40,71 @@ Words::const_iterator find_program(const CLI::App& command, const Words& words) 
   return word;
 }
 
+class HelpFormatter : public CLI::Formatter {
+ public:
+  /// `unparsed` ends the usage line, and names the arguments that are not passed to CLI11.
+  explicit HelpFormatter(std::string unparsed = "") : unparsed_(std::move(unparsed)) {}
+
+  std::string make_usage(const CLI::App* app, std::string name) const override {
+    std::string usage = "\nUsage: " + name + (app->get_parent() == nullptr ? " SUBCOMMAND" : "") + " [OPTIONS]";
+    for (const CLI::Option* option : app->get_options()) {
+      if (option->get_positional()) {
+        usage += " " + make_option_usage(option);
+      } else if (option->get_required()) {
+        usage += " " + option->get_name() + " " + option->get_type_name();
+      }
+    }
+    return usage + unparsed_ + "\n";
+  }
+
+  std::string make_option_opts(const CLI::Option* option) const override {
+    return option->get_type_name().empty() ? "" : " " + option->get_type_name();
+  }
+
+  std::string make_option_desc(const CLI::Option* option) const override {
+    const std::string value = option->get_default_str();
+    return option->get_description() + (value.empty() ? "" : " (default: " + value + ")");
+  }
+
+ private:
+  std::string unparsed_;
+};
+
+/// Sets the help of a command that ends in a program and its arguments. Only some releases of CLI11 wrap a footer at 80
+/// columns, so every footer is written in lines that are no longer.
+CLI::App* with_program_help(CLI::App* command, const std::string& footer) {
+  command->formatter(std::make_shared<HelpFormatter>(" PROGRAM [ARGS...]"));
+  return command->footer(
+      "Options come before PROGRAM; all that follows it is the program's. A PROGRAM\n"
+      "that ends in .py, or -m MODULE, runs under the Python that Rankwise is installed\n"
+      "in. Anything else is executed.\n\n" +
+      footer);
+}
+
+/// An integer option. Its range is checked, but not shown in the help.
+CLI::Option* add_integer(CLI::App& command, const char* names, auto& value, const char* help, int min, int max) {
+  return command.add_option(names, value, help)->check(CLI::Range(min, max).description(""));
+}
+
+CLI::Option* add_hang_timeout(CLI::App& command, auto& seconds, const char* help,
+                              const CLI::Validator& range = CLI::NonNegativeNumber) {
+  return command.add_option("--hang-timeout", seconds, help)->check(range.description(""))->type_name("SECONDS");
+}
+
+/// An option that takes one value and may be repeated.
+void add_repeatable(CLI::App& command, const char* name, auto& values, const char* help, const char* type) {
+  command.add_option(name, values, help)->allow_extra_args(false)->type_name(type);
+}
+
 void add_recording_options(CLI::App& command, check::RecordSettings& settings) {
-  command
-      .add_option("--steps", settings.steps, "Optimizer steps to compare; backward passes or model calls without one")
-      ->check(CLI::Range(1, kMostSteps).description(""))
+  add_integer(command, "--steps", settings.steps,
+              "Optimizer steps to compare; backward passes or model calls without one", 1, kMaxSteps)
       ->capture_default_str()
       ->type_name("K");
   command.add_flag("--keep-dropout", settings.keep_dropout, "Leave dropout on");
-  command
-      .add_option("--include", settings.include,
-                  "Record only these modules and parameters, such as 'blocks.0*'; repeatable")
-      ->allow_extra_args(false)
-      ->type_name("PATTERN");
-  command.add_option("--exclude", settings.exclude, "Do not record these; repeatable")
-      ->allow_extra_args(false)
-      ->type_name("PATTERN");
+  add_repeatable(command, "--include", settings.include,
+                 "Record only these modules and parameters, such as 'blocks.0*'; repeatable", "PATTERN");
+  add_repeatable(command, "--exclude", settings.exclude, "Do not record these; repeatable", "PATTERN");
 }
 
 struct CheckFlags {
@@ -67,33 +116,82 @@ struct CheckFlags {
 CLI::App* add_check(CLI::App& app, CheckFlags& flags) {
   CLI::App* command = app.add_subcommand("check", "Run PROGRAM on one rank and on N, compare, and explain");
   check::CheckOptions& options = flags.options;
-  const auto ranks = CLI::Range(1, kMostRanks).description("");
-  command
-      ->add_option("-n,--nproc-per-node", options.actual.ranks, "Ranks to start. Leave it out if PROGRAM is a launcher")
-      ->check(ranks)
+  add_integer(*command, "-n,--nproc-per-node", options.actual.ranks,
+              "Ranks to start. Leave it out if PROGRAM is a launcher", 1, kMaxRanks)
       ->type_name("N");
-  command->add_option("--reference-ranks", options.reference.ranks, "Ranks of the reference (default: 1)")
-      ->check(ranks)
+  add_integer(*command, "--reference-ranks", options.reference.ranks, "Ranks of the reference (default: 1)", 1,
+              kMaxRanks)
       ->type_name("M");
   command->add_option("--reference", flags.reference, "Another program as the reference")->type_name("'PROGRAM ARGS'");
   command->add_flag("--exact", options.exact, "Demand equal bits");
   command->add_flag("--sync-init", options.sync_init, "Start the reference from the ranks' initial weights");
   add_recording_options(*command, options.recording);
-  command
-      ->add_option("--hang-timeout", options.hang_seconds,
-                   "End a run that makes no progress for this long (default: 120 if idle, 600 if busy); 0 never")
-      ->check(CLI::NonNegativeNumber.description(""))
-      ->type_name("SECONDS");
+  add_hang_timeout(*command, options.hang_seconds,
+                   "End a run that makes no progress for this long (default: 120 if idle, 600 if busy); 0 never");
   command->add_option("--out", flags.out, "Keep the logs and traces in this folder")->type_name("DIR");
   return with_program_help(command, "Example: rankwise check -n 4 train.py --lr 3e-4");
+}
+
+struct RunFlags {
+  RunRequest request;
+  std::string out;
+  std::string nodes = "1";
+  int node_rank = 0;
+  int restarts = 0;
+  bool no_python = false;
+};
+
+/// The options of torchrun that make sense on one host. Only the footer of the help lists them.
+void add_torchrun_flags(CLI::App& command, RunFlags& flags) {
+  constexpr int kMaxPort = 65535;
+  const auto spellings = [](const std::string& name) {
+    std::string underscored = name;
+    std::ranges::replace(underscored, '-', '_');
+    return "--" + name + (underscored == name ? "" : ",--" + underscored);
+  };
+  const auto add_variable = [&](const char* name, const char* variable) {
+    const auto set = [&flags, variable](const std::string& value) {
+      flags.request.options.environment[variable] = value;
+    };
+    return command.add_option_function<std::string>(spellings(name), set)->group("");
+  };
+  add_variable("master-addr", "MASTER_ADDR");
+  add_variable("master-port", "MASTER_PORT")->check(CLI::Range(1, kMaxPort));
+  add_variable("rdzv-id", "TORCHELASTIC_RUN_ID");
+  add_variable("role", "ROLE_NAME");
+  command.add_option(spellings("nnodes"), flags.nodes)->group("");
+  command.add_option(spellings("node-rank"), flags.node_rank)->group("");
+  command.add_option(spellings("max-restarts"), flags.restarts)->group("");
+  command.add_flag(spellings("no-python"), flags.no_python)->group("");
+  command.add_flag(spellings("standalone"))->group("");
+  // These configure torchrun's agents. `rankwise run` has none, so it accepts and ignores them.
+  for (const char* name : {"rdzv-backend", "rdzv-endpoint", "rdzv-conf", "local-addr", "monitor-interval"}) {
+    command.add_option(spellings(name))->expected(1)->group("");
+  }
+}
+
+CLI::App* add_run(CLI::App& app, RunFlags& flags) {
+  CLI::App* command = app.add_subcommand("run", "Launch ranks as torchrun does, and name the first point of failure");
+  failure::RunOptions& options = flags.request.options;
+  add_integer(*command, "-n,--nproc-per-node,--nproc_per_node", options.ranks, "Ranks to start", 1, kMaxRanks)
+      ->capture_default_str()
+      ->type_name("N");
+  command->add_flag("--watch", options.watch, "Check every collective: its arguments, its data, and races");
+  add_hang_timeout(*command, options.hang_seconds, "End a job that makes no progress for this long; 0 never")
+      ->capture_default_str();
+  command->add_option("--out", flags.out, "Keep each rank's logs and the evidence in this folder")->type_name("DIR");
+  add_torchrun_flags(*command, flags);
+  return with_program_help(command,
+                           "Also accepted, as by torchrun: --standalone, --nnodes 1, --master-addr,\n"
+                           "--master-port, --no-python, --role, --rdzv-*, --node-rank 0, --max-restarts 0,\n"
+                           "--local-addr and --monitor-interval.");
 }
 
 CLI::App* add_record(CLI::App& app, RecordOptions& options) {
   check::RecordSettings& settings = options.settings;
   CLI::App* command = app.add_subcommand("record", "Record one rank under another launcher, such as torchrun");
   command->add_option("--out", settings.out, "The folder that all ranks record into")->required()->type_name("DIR");
-  command->add_option("--noise", settings.noise_seed, "Make it a noise run, with this seed")
-      ->check(CLI::Range(0, INT32_MAX).description(""))
+  add_integer(*command, "--noise", settings.noise_seed, "Make it a noise run, with this seed", 0, INT32_MAX)
       ->type_name("SEED");
   add_recording_options(*command, settings);
   command
@@ -109,9 +207,7 @@ CLI::App* add_diff(CLI::App& app, check::DiffOptions& options) {
   CLI::App* command = app.add_subcommand("diff", "Compare two tensor files, checkpoints or recorded runs");
   command->add_option("EXPECTED", options.expected, "The reference: a file or a folder")->required()->type_name("");
   command->add_option("ACTUAL", options.actual, "What is held against it")->required()->type_name("");
-  command->add_option("--noise", options.noise, "A noise run of EXPECTED; give about three")
-      ->allow_extra_args(false)
-      ->type_name("DIR");
+  add_repeatable(*command, "--noise", options.noise, "A noise run of EXPECTED; give about three", "DIR");
   command->add_option("--rtol", options.strictness.rtol, "Relative tolerance for files (default: the dtype's)")
       ->type_name("X");
   command->add_option("--atol", options.strictness.atol, "Absolute tolerance for files (default: the dtype's)")
@@ -131,34 +227,28 @@ CLI::App* add_triage(CLI::App& app, failure::TriageOptions& options) {
                    "Logs, JUnit XML, gzip of either, folders of them, or - for standard input (the default). Or "
                    "folders of record --watch or run --out: one for each host, or one for all")
       ->type_name("");
-  command
-      ->add_option("--hang-timeout", options.hang_seconds, "Ranks that wait, with no call for this long, hang; 0 never")
-      ->check(CLI::NonNegativeNumber.description(""))
-      ->capture_default_str()
-      ->type_name("SECONDS");
-  command->add_option("--launch", options.launch, "Which restart or job in the folder, from 1 (default: the last)")
-      ->check(CLI::Range(1, INT32_MAX).description(""))
+  add_hang_timeout(*command, options.hang_seconds, "Ranks that wait, with no call for this long, hang; 0 never")
+      ->capture_default_str();
+  add_integer(*command, "--launch", options.launch, "Which restart or job in the folder, from 1 (default: the last)", 1,
+              INT32_MAX)
       ->type_name("K");
   return command;
 }
 
 CLI::App* add_links(CLI::App& app, failure::LinksOptions& options) {
   CLI::App* command = app.add_subcommand("links", "Test every collective and every pair of ranks; print the matrix");
-  command
-      ->add_option("-n,--nproc-per-node", options.ranks, "Ranks to start. Without it, be one rank of torchrun or srun")
-      ->check(CLI::Range(1, kMostRanks).description(""))
+  add_integer(*command, "-n,--nproc-per-node", options.ranks,
+              "Ranks to start. Without it, be one rank of torchrun or srun", 1, kMaxRanks)
       ->type_name("N");
   command->add_option("--backend", options.backend, "The backend to test (default: the device's)")->type_name("NAME");
   command
       ->add_option("--device", options.device, "cpu, cuda, xpu... (default: the accelerator, if the backend serves it)")
       ->type_name("TYPE");
-  command->add_option("--import", options.imports, "Import this module first, for a backend that it registers")
-      ->allow_extra_args(false)
-      ->type_name("MODULE");
-  command->add_option("--hang-timeout", options.hang_seconds, "Give up on a call after this long; 0 waits for ever")
-      ->check(CLI::Range(0.0, 1e6).description(""))
-      ->capture_default_str()
-      ->type_name("SECONDS");
+  add_repeatable(*command, "--import", options.imports, "Import this module first, for a backend that it registers",
+                 "MODULE");
+  add_hang_timeout(*command, options.hang_seconds, "Give up on a call after this long; 0 waits for ever",
+                   CLI::Range(0.0, 1e6))
+      ->capture_default_str();
   return command;
 }
 
@@ -175,10 +265,31 @@ check::CheckOptions finish_check(const CLI::App& command, CheckFlags flags, cons
   return options;
 }
 
+RunRequest finish_run(RunFlags flags, Words program) {
+  if ((flags.nodes != "1" && flags.nodes != "1:1") || flags.node_rank != 0) {
+    throw base::Error(
+        "rankwise run starts ranks on one host. On several, keep torchrun and give it this program: --no-python "
+        "rankwise record --watch --out DIR PROGRAM; then read the evidence with rankwise triage DIR");
+  }
+  if (flags.restarts != 0) {
+    throw base::Error("--max-restarts must be 0: rankwise run stops at the first failure, to name it");
+  }
+  if (program.empty()) {
+    throw base::Error("no program was given; name one, as in: rankwise run -n 4 train.py");
+  }
+  if (flags.no_python && program[0] == "-m") {
+    throw base::Error("--no-python cannot be combined with -m");
+  }
+  flags.request.options.program = std::move(program);
+  flags.request.options.out = flags.out;
+  flags.request.uses_python = !flags.no_python;
+  return flags.request;
+}
+
 }  // namespace
 
 Invocation parse_arguments(const Words& words) {
-  CLI::App app("Proves that N ranks compute what one process computes, or names the first rank, tensor and cause.",
+  CLI::App app("Checks that N ranks compute what one process computes, or names the first rank, tensor and cause.",
                "rankwise");
   app.formatter(std::make_shared<HelpFormatter>());
   app.set_version_flag("--version", "rankwise " RANKWISE_VERSION);
@@ -188,14 +299,14 @@ Invocation parse_arguments(const Words& words) {
   CheckFlags check_flags;
   RecordOptions record_options;
   check::DiffOptions diff_options;
-  CLI::App* check = add_check(app, check_flags);
   RunFlags run_flags;
-  CLI::App* run = add_run(app, run_flags, kMostRanks);
+  failure::TriageOptions triage_options;
+  failure::LinksOptions links_options;
+  CLI::App* check = add_check(app, check_flags);
+  CLI::App* run = add_run(app, run_flags);
   CLI::App* record = add_record(app, record_options);
   CLI::App* diff = add_diff(app, diff_options);
-  failure::TriageOptions triage_options;
   CLI::App* triage = add_triage(app, triage_options);
-  failure::LinksOptions links_options;
   CLI::App* links = add_links(app, links_options);
   for (CLI::App* command : {check, run, record, diff, triage, links}) {
     command->add_option("--json", invocation.outputs.json, "Write the report as JSON; - is standard output")
@@ -223,8 +334,8 @@ Invocation parse_arguments(const Words& words) {
   } catch (const CLI::Success& request) {
     app.exit(request);
     return {};
-  } catch (const CLI::ParseError& failure) {
-    throw base::Error(std::string(failure.what()) + "; see rankwise " +
+  } catch (const CLI::ParseError& error) {
+    throw base::Error(std::string(error.what()) + "; see rankwise " +
                       (app.get_subcommands().empty() ? "" : app.get_subcommands()[0]->get_name() + " ") + "--help");
   }
 
@@ -245,7 +356,7 @@ Invocation parse_arguments(const Words& words) {
     invocation.command = links_options;
   } else if (record->parsed()) {
     record_options.program = std::move(program);
-    // Seed 0 is as good as any to the user, and means "no noise" to the recorder.
+    // The user may give seed 0, but to the recorder 0 means no noise, so seeds are shifted by one.
     record_options.settings.noise_seed += record->count("--noise") > 0 ? 1 : 0;
     invocation.command = record_options;
   } else {

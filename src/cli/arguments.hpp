@@ -1,6 +1,5 @@
 #pragma once
 
-#include <cstdint>
 #include <string>
 #include <variant>
 #include <vector>
@@ -12,11 +11,12 @@
 #include "failure/run/run.hpp"
 #include "failure/run/triage.hpp"
 
+// Parsing of the command line.
 namespace rankwise::cli {
 
 struct RunRequest {
   failure::RunOptions options;
-  bool uses_python = true;  ///< Otherwise even a script is executed.
+  bool uses_python = true;  ///< If false, even a .py script is executed directly.
 };
 
 struct RecordOptions {
@@ -31,11 +31,11 @@ struct Invocation {
                failure::LinksOptions, failure::TriageOptions>
       command;
   Outputs outputs;
-  std::vector<std::string> inputs;  ///< The words that may name a file which the command or its program reads.
+  std::vector<std::string> inputs;  ///< The arguments that may name a file which the command or its program reads.
   bool strict = false;
 };
 
-/// `words` follow the name of the executable. Throws Error for bad usage.
+/// `words` are the arguments after the executable's name. Throws Error for bad usage.
 Invocation parse_arguments(const std::vector<std::string>& words);
 
 }  // namespace rankwise::cli

@@ -17,7 +17,7 @@ namespace fs = std::filesystem;
 
 constexpr int kBadUsage = 2;
 
-// For a program that Rankwise must see inside of.
+// The interpreter for a program that is recorded or watched, which needs the PyTorch that Rankwise was built for.
 fs::path python_to_observe(const std::vector<std::string>& program) {
   fs::path python = find_python();
   if (process::is_python(program)) {
@@ -46,7 +46,7 @@ report::Report run_ranks(RunRequest request, const Outputs& outputs) {
   return failure::run_job(request.options);
 }
 
-// The output and the exit status are the program's alone, for the outer launcher to act on.
+// `record --watch` passes on the program's output and exit status unchanged, for the outer launcher to act on.
 [[noreturn]] void watch(const RecordOptions& options, const Outputs& outputs) {
   const failure::WatchedRank rank = failure::watch_rank(
       {options.program, options.settings.out, python_to_observe(options.program), outputs.json == "-"});
@@ -73,20 +73,20 @@ int run(const std::vector<std::string>& words) {
       return 0;
     }
     report = *tested;
-  } else if (const auto* remains = std::get_if<failure::TriageOptions>(&invocation.command)) {
-    report = failure::triage(*remains);
-  } else if (const auto* two = std::get_if<check::DiffOptions>(&invocation.command)) {
-    report = check::diff(*two, find_python());
-  } else if (const auto* one = std::get_if<RecordOptions>(&invocation.command)) {
-    if (one->watch) {
-      watch(*one, invocation.outputs);
+  } else if (const auto* triage = std::get_if<failure::TriageOptions>(&invocation.command)) {
+    report = failure::triage(*triage);
+  } else if (const auto* diff = std::get_if<check::DiffOptions>(&invocation.command)) {
+    report = check::diff(*diff, find_python());
+  } else if (const auto* record = std::get_if<RecordOptions>(&invocation.command)) {
+    if (record->watch) {
+      watch(*record, invocation.outputs);
     }
-    report = check::record_rank(python_to_observe(one->program), one->program, one->settings,
+    report = check::record_rank(python_to_observe(record->program), record->program, record->settings,
                                 invocation.outputs.json == "-");
   } else {
     return 0;
   }
-  // A log may show the command that repeats its failure, which is worth more than the one that reads it again.
+  // `triage` may have found the command that reproduces a log's failure. That is more useful than our own command line.
   if (report.command.empty()) {
     report.command = words;
     report.command.insert(report.command.begin(), "rankwise");
@@ -111,8 +111,8 @@ int main(int argc, char** argv) {
   } catch (const rankwise::process::Interrupted& interruption) {
     rankwise::cli::print_error("interrupted; the program's processes have been ended");
     return 128 + interruption.signal;
-  } catch (const std::exception& failure) {
-    rankwise::cli::print_error(failure.what());
+  } catch (const std::exception& error) {
+    rankwise::cli::print_error(error.what());
     return rankwise::cli::kBadUsage;
   }
 }

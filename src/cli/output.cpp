@@ -11,31 +11,31 @@
 #include <fstream>
 
 #include "base/descriptor.hpp"
+#include "base/host.hpp"
 
 namespace rankwise::cli {
 namespace {
 
 namespace fs = std::filesystem;
 
-bool is_terminal(int fd) {
-  const char* kind = std::getenv("TERM");
-  return ::isatty(fd) == 1 && (kind == nullptr || std::string_view(kind) != "dumb");
-}
+bool is_terminal(int fd) { return ::isatty(fd) == 1 && base::variable("TERM") != "dumb"; }
 
-// The descriptor that a name such as - or /dev/stderr stands for, or -1. Opening the name would empty a log behind it.
+// The descriptor that a name such as - or /dev/stderr stands for, or -1. Reopening the name would truncate a log to
+// which the stream is redirected.
 int stream_named(const std::string& name) {
   return name == "-" || name == "/dev/stdout" ? STDOUT_FILENO : (name == "/dev/stderr" ? STDERR_FILENO : -1);
 }
 
-// Goes by the beginning, since a full disk may have cut the report off. An empty file has nothing to lose.
+// Throws unless the file is absent, empty or an earlier report. Only its beginning is tested, since a full disk may
+// have truncated the report.
 void require_replaceable(const std::string& name) {
-  constexpr size_t kBeginning = 400;
-  std::error_code absent;
-  if (!fs::is_regular_file(name, absent) || fs::is_empty(name, absent)) {
+  constexpr size_t kSniffedBytes = 400;
+  std::error_code ignored;
+  if (!fs::is_regular_file(name, ignored) || fs::is_empty(name, ignored)) {
     return;
   }
-  std::string text(kBeginning, '\0');
-  std::ifstream(name).read(text.data(), kBeginning);
+  std::string text(kSniffedBytes, '\0');
+  std::ifstream(name).read(text.data(), kSniffedBytes);
   std::erase_if(text, [](unsigned char c) { return std::isspace(c) != 0; });
   const bool is_json = text.starts_with(R"({"schema":1,"verdict":")") && text.find(R"(","reason":)") != text.npos;
   const bool is_page = text.starts_with("<!doctypehtml>") && text.find("<title>Rankwise:") != text.npos;
@@ -72,10 +72,10 @@ void Outputs::require_writable(const std::vector<std::string>& inputs) const {
           fmt::format("cannot write the report to {}: it is a {}", name, name.ends_with(".py") ? "script" : "folder"));
     }
     const auto is_same = [&](const std::string& other) {
-      std::error_code absent;
-      return fs::exists(name) ? fs::is_regular_file(name) && fs::equivalent(name, other, absent)
+      std::error_code ignored;
+      return fs::exists(name) ? fs::is_regular_file(name) && fs::equivalent(name, other, ignored)
                               : fs::weakly_canonical(fs::absolute(name)) ==
-                                    fs::weakly_canonical(fs::absolute(other, absent), absent);
+                                    fs::weakly_canonical(fs::absolute(other, ignored), ignored);
     };
     if (std::ranges::any_of(inputs, is_same) || is_same("/dev/stdin")) {
       throw base::Error(
@@ -124,8 +124,8 @@ void ProgressLine::show(const std::string& activity) {
   }
 }
 
-void ProgressLine::clear() {
-  if (std::exchange(is_shown_, false)) {
+ProgressLine::~ProgressLine() {
+  if (is_shown_) {
     std::fputs("\r\x1b[K", stderr);
   }
 }

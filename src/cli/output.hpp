@@ -5,6 +5,7 @@
 
 #include "report/report.hpp"
 
+// Everything that the command writes: reports, progress and errors.
 namespace rankwise::cli {
 
 /// Where a command's report goes besides the terminal.
@@ -12,9 +13,11 @@ struct Outputs {
   std::string json;  ///< "-" is standard output, and then the text goes to standard error.
   std::string html;
 
-  /// Throws Error now if a file could not be written later, is one of `inputs`, or holds anything but a report.
+  /// Called before the command runs. Throws Error if a report file is not writable, is one of `inputs`, or holds
+  /// anything but an earlier report.
   void require_writable(const std::vector<std::string>& inputs) const;
   void write_files(const report::Report& report) const;
+  /// Prints the text report, then writes the files.
   void write(const report::Report& report) const;
 };
 
@@ -22,12 +25,11 @@ struct Outputs {
 class ProgressLine {
  public:
   ProgressLine();
-  ~ProgressLine() { clear(); }
+  ~ProgressLine();
   ProgressLine(const ProgressLine&) = delete;
   ProgressLine& operator=(const ProgressLine&) = delete;
 
   void show(const std::string& activity);
-  void clear();
 
  private:
   bool is_terminal_;

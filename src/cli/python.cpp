@@ -23,27 +23,27 @@ fs::path find_python() {
     ::setenv("PYTHONPATH", process::python_path_with(packages).c_str(), 1);
     return RANKWISE_BUILD_PYTHON;
   }
-  // An installed script lies beside its environment's Python, except in a user or system prefix.
-  std::vector<fs::path> places{bin / RANKWISE_PYTHON_NAME, RANKWISE_BUILD_PYTHON};
-  std::error_code absent;
-  if (fs::equivalent(bin / "python", places.front(), absent) || fs::exists(bin.parent_path() / "pyvenv.cfg")) {
+  // The installed command lies beside its environment's Python, except in a user or system prefix.
+  std::vector<fs::path> candidates{bin / RANKWISE_PYTHON_NAME, RANKWISE_BUILD_PYTHON};
+  std::error_code ignored;
+  if (fs::equivalent(bin / "python", candidates.front(), ignored) || fs::exists(bin.parent_path() / "pyvenv.cfg")) {
     return bin / "python";
   }
   std::istringstream folders(base::variable("PATH"));
   for (std::string folder; std::getline(folders, folder, ':');) {
-    places.push_back(fs::absolute(fs::path(folder) / RANKWISE_PYTHON_NAME));
+    candidates.push_back(fs::absolute(fs::path(folder) / RANKWISE_PYTHON_NAME));
   }
-  const auto found =
-      std::ranges::find_if(places, [](const fs::path& place) { return ::access(place.c_str(), X_OK) == 0; });
-  return found == places.end() ? places.front() : *found;
+  const auto found = std::ranges::find_if(
+      candidates, [](const fs::path& candidate) { return ::access(candidate.c_str(), X_OK) == 0; });
+  return found == candidates.end() ? candidates.front() : *found;
 }
 
 void require_own_torch(const fs::path& python) {
-  // What precedes the mark was printed by the user's start-up files.
-  constexpr std::string_view kMark = "rankwise cannot load: ";
-  const std::string said = process::output_of(process::python_command(python, "obstacle", {std::string(kMark)}));
-  if (const std::size_t at = said.find(kMark); at != std::string::npos) {
-    throw base::Error(said.substr(at + kMark.size()));
+  // Output before the marker comes from the user's start-up files, and is ignored.
+  constexpr std::string_view kMarker = "rankwise cannot load: ";
+  const std::string output = process::output_of(process::python_command(python, "obstacle", {std::string(kMarker)}));
+  if (const std::size_t at = output.find(kMarker); at != std::string::npos) {
+    throw base::Error(output.substr(at + kMarker.size()));
   }
 }
 

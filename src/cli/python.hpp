@@ -2,12 +2,13 @@
 
 #include <filesystem>
 
+// The Python interpreter that the command runs programs with.
 namespace rankwise::cli {
 
-/// The interpreter that Rankwise is installed for. Also lets it find a package that `cmake --install` put in place.
+/// The interpreter that Rankwise is installed for. After `cmake --install`, also adds the package to PYTHONPATH.
 std::filesystem::path find_python();
 
-/// Throws an Error with the command that rebuilds, unless `python` has the PyTorch that Rankwise was built for.
+/// Unless `python` has the PyTorch that Rankwise was built for, throws an Error that says how to rebuild.
 void require_own_torch(const std::filesystem::path& python);
 
 }  // namespace rankwise::cli

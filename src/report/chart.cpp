@@ -5,10 +5,11 @@
 #include <limits>
 #include <utility>
 
+#include "report/describe.hpp"
 #include "report/escape.hpp"
 #include "report/figures.hpp"
-#include "report/wording.hpp"
 
+// The chart of each tensor's error in order of execution.
 namespace rankwise::report {
 namespace {
 
@@ -20,7 +21,7 @@ constexpr double kScaleTop = 62;
 constexpr double kScaleBottom = 282;
 constexpr double kZeroLine = 306;
 constexpr double kBottom = 320;
-constexpr size_t kMostColumns = 480;
+constexpr size_t kMaxColumns = 480;
 
 /// Whole decades on a logarithmic axis. Zero and infinity have lines of their own outside it.
 struct Scale {
@@ -38,7 +39,7 @@ struct Scale {
   }
 };
 
-/// Neighbouring tensors that share a place on the axis, drawn as the worst of them.
+/// Neighbouring tensors that share one position on the x axis. Only the worst of them is drawn.
 struct Column {
   const TensorRow* worst;
   double left;
@@ -49,7 +50,7 @@ double x_of(size_t index, size_t count) {
   return kLeft + ((kRight - kLeft) * static_cast<double>(index) / static_cast<double>(count));
 }
 
-std::pair<bool, double> badness(const TensorRow& row) {
+std::pair<bool, double> severity(const TensorRow& row) {
   if (!std::isfinite(row.error)) {
     return {row.wrong, std::numeric_limits<double>::infinity()};
   }
@@ -57,36 +58,33 @@ std::pair<bool, double> badness(const TensorRow& row) {
 }
 
 std::vector<Column> chart_columns(const std::vector<TensorRow>& rows) {
-  const size_t count = std::min(rows.size(), kMostColumns);
+  const size_t count = std::min(rows.size(), kMaxColumns);
   std::vector<Column> columns;
   columns.reserve(count);
   for (size_t i = 0; i < count; ++i) {
     const size_t begin = i * rows.size() / count;
     const size_t end = (i + 1) * rows.size() / count;
-    const TensorRow* worst = &rows[begin];
-    for (size_t j = begin + 1; j < end; ++j) {
-      worst = badness(rows[j]) > badness(*worst) ? &rows[j] : worst;
-    }
-    columns.push_back({worst, x_of(begin, rows.size()), x_of(end, rows.size())});
+    const auto worst = std::ranges::max_element(rows.begin() + begin, rows.begin() + end, {}, severity);
+    columns.push_back({&*worst, x_of(begin, rows.size()), x_of(end, rows.size())});
   }
   return columns;
 }
 
 Scale scale_of(const std::vector<TensorRow>& rows) {
-  double least = std::numeric_limits<double>::infinity();
-  double most = 0;
+  double smallest = std::numeric_limits<double>::infinity();
+  double largest = 0;
   for (const TensorRow& row : rows) {
     for (const double value : {row.error, row.noise, row.limit}) {
       if (std::isfinite(value) && value > 0) {
-        least = std::min(least, value);
-        most = std::max(most, value);
+        smallest = std::min(smallest, value);
+        largest = std::max(largest, value);
       }
     }
   }
-  if (most == 0) {
+  if (largest == 0) {
     return {};
   }
-  return {static_cast<int>(std::floor(std::log10(least))), static_cast<int>(std::floor(std::log10(most))) + 1};
+  return {static_cast<int>(std::floor(std::log10(smallest))), static_cast<int>(std::floor(std::log10(largest))) + 1};
 }
 
 std::string grid_line(double y, const std::string& label) {
@@ -104,15 +102,15 @@ std::string draw_axis(const Scale& scale) {
 }
 
 std::string draw_steps(const std::vector<TensorRow>& rows) {
-  constexpr double kLabelRoom = 64;
+  constexpr double kLabelWidth = 64;
   std::string svg;
-  double free = 0;
+  double label_end = 0;
   for (size_t i = 0; i < rows.size(); ++i) {
     const double x = x_of(i, rows.size());
-    if ((i == 0 || rows[i].step != rows[i - 1].step) && x >= free) {
+    if ((i == 0 || rows[i].step != rows[i - 1].step) && x >= label_end) {
       svg += fmt::format(R"(<path class="step" d="M{:.1f} 6V{}"/><text x="{:.1f}" y="17">step {}</text>)", x, kBottom,
                          x + 5, rows[i].step);
-      free = x + kLabelRoom;
+      label_end = x + kLabelWidth;
     }
   }
   return svg;
@@ -180,7 +178,7 @@ std::string draw_first_finding(const Report& report, const Scale& scale) {
   const auto index = static_cast<size_t>(row - report.tensors.begin());
   const double x = x_of((2 * index) + 1, 2 * report.tensors.size());
   const double y = scale.y_of(row->error);
-  // Consequences crowd the right of the first finding, so its label goes to the left where there is room.
+  // The points after the first finding are usually wrong too, so its label goes on the left if there is room.
   const bool leftwards = x > kLeft + 90;
   return fmt::format(R"(<circle id="first-wrong" cx="{:.1f}" cy="{:.1f}" r="7"/>)"
                      R"(<text class="callout" x="{:.1f}" y="{:.1f}" text-anchor="{}">first wrong</text>)",

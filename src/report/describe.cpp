@@ -1,4 +1,4 @@
-#include "report/wording.hpp"
+#include "report/describe.hpp"
 
 #include <fmt/format.h>
 
@@ -20,6 +20,14 @@ void append(std::string& text, std::string_view separator, std::string_view part
   }
 }
 
+std::string join_first(const std::vector<std::string>& names, size_t count, std::string_view separator) {
+  std::string text;
+  for (size_t i = 0; i < std::min(names.size(), count); ++i) {
+    append(text, separator, one_line(names[i]));
+  }
+  return text;
+}
+
 std::string with_sensitivity(std::string text, const Report& report) {
   if (report.sensitivity && std::isfinite(*report.sensitivity) && *report.sensitivity > 0) {
     text += fmt::format("; a relative error of {} would have been seen", describe_number(*report.sensitivity));
@@ -27,15 +35,15 @@ std::string with_sensitivity(std::string text, const Report& report) {
   return text;
 }
 
-std::string at_place(std::string_view lead, const Finding& finding) {
+std::string at_place(std::string_view prefix, const Finding& finding) {
   const std::string place = describe_place(finding);
   if (place.empty()) {
-    return std::string(lead);
+    return std::string(prefix);
   }
   if (finding.step || finding.phase) {
-    return fmt::format("{} at {}", lead, place);
+    return fmt::format("{} at {}", prefix, place);
   }
-  return fmt::format("{}{} {}", lead, place.starts_with("on rank") ? "" : ":", place);
+  return fmt::format("{}{} {}", prefix, place.starts_with("on rank") ? "" : ":", place);
 }
 
 std::string describe_size(double error, const std::optional<double>& noise) {
@@ -48,8 +56,8 @@ std::string describe_size(double error, const std::optional<double>& noise) {
 }
 
 std::string describe_memory(const std::vector<std::int64_t>& peaks) {
-  constexpr size_t kMostListed = 8;
-  if (peaks.size() <= kMostListed) {
+  constexpr size_t kMaxListed = 8;
+  if (peaks.size() <= kMaxListed) {
     std::string list;
     std::ranges::for_each(peaks, [&](std::int64_t peak) { append(list, ", ", base::describe_bytes(peak)); });
     return (peaks.size() == 1 ? "peak " : "peak by rank: ") + list;
@@ -65,8 +73,8 @@ std::string describe_memory(const std::vector<std::int64_t>& peaks) {
 
 constexpr size_t kReasonsShown = 5;
 
-// One line for each of the first reasons, with the first names that it holds for.
-std::vector<Detail> describe_unchecked(const std::vector<Unchecked>& unchecked, size_t most_reasons) {
+// One line for each of the first `max_reasons` reasons, with the first few names to which it applies.
+std::vector<Detail> describe_unchecked(const std::vector<Unchecked>& unchecked, size_t max_reasons) {
   constexpr size_t kNamesShown = 3;
   std::vector<std::string> reasons;
   std::map<std::string, std::vector<std::string>> names;
@@ -74,19 +82,16 @@ std::vector<Detail> describe_unchecked(const std::vector<Unchecked>& unchecked, 
     if (!names.contains(why)) {
       reasons.push_back(why);
     }
-    names[why].push_back(one_line(name));
+    names[why].push_back(name);
   }
   std::vector<Detail> lines;
-  for (size_t i = 0; i < std::min(reasons.size(), most_reasons); ++i) {
+  for (size_t i = 0; i < std::min(reasons.size(), max_reasons); ++i) {
     const std::vector<std::string>& all = names[reasons[i]];
-    std::string text;
-    for (size_t shown = 0; shown < std::min(all.size(), kNamesShown); ++shown) {
-      append(text, ", ", all[shown]);
-    }
+    std::string text = join_first(all, kNamesShown, ", ");
     append(text, " ", all.size() > kNamesShown ? fmt::format("and {} more", all.size() - kNamesShown) : "");
     lines.push_back({"unchecked", text + ": " + reasons[i]});
   }
-  if (reasons.size() > most_reasons) {
+  if (reasons.size() > max_reasons) {
     lines.back().text += "; --json FILE lists the rest";
   }
   return lines;
@@ -119,7 +124,7 @@ std::string describe_number(double value) {
   return fmt::format("{}e{}", text.substr(0, mark), std::stoi(text.substr(mark + 1)));
 }
 
-std::string capitals(Verdict verdict) {
+std::string verdict_label(Verdict verdict) {
   std::string text = to_string(verdict);
   for (char& c : text) {
     c = static_cast<char>(c - 'a' + 'A');
@@ -179,20 +184,17 @@ std::string describe_cause(const Finding& finding) {
   return text;
 }
 
-std::vector<Detail> evidence_of(const Finding& finding) {
+std::vector<Detail> finding_details(const Finding& finding) {
   std::vector<Detail> lines{{"cause", describe_cause(finding)}};
   lines.insert(lines.end(), finding.details.begin(), finding.details.end());
   if (finding.error && std::ranges::find(lines, "size", &Detail::label) == lines.end()) {
     lines.push_back({"size", describe_size(*finding.error, finding.noise)});
   }
   if (!finding.alike.empty()) {
-    constexpr size_t kMostNamed = 3;
-    std::string names;
-    for (size_t i = 0; i < std::min(finding.alike.size(), kMostNamed); ++i) {
-      append(names, "\n", one_line(finding.alike[i]));
-    }
-    if (finding.alike.size() > kMostNamed) {
-      names += fmt::format("\nand {} more tests", finding.alike.size() - kMostNamed);
+    constexpr size_t kMaxNamed = 3;
+    std::string names = join_first(finding.alike, kMaxNamed, "\n");
+    if (finding.alike.size() > kMaxNamed) {
+      names += fmt::format("\nand {} more tests", finding.alike.size() - kMaxNamed);
     }
     lines.push_back({"same in", names});
   }
@@ -202,7 +204,7 @@ std::vector<Detail> evidence_of(const Finding& finding) {
   return lines;
 }
 
-std::vector<Detail> context_of(const Report& report) {
+std::vector<Detail> context_details(const Report& report) {
   std::vector<Detail> lines;
   for (const Finding& warning : report.warnings) {
     std::string text = describe_place(warning);
@@ -223,7 +225,7 @@ std::vector<Detail> context_of(const Report& report) {
   } else if (!counts.empty()) {
     lines.push_back({report.findings.empty() ? "tensors" : "also", counts});
   }
-  // A finding matters more than what else might have been found.
+  // Beside a finding, the unchecked items matter less and get a single line.
   std::ranges::copy(describe_unchecked(report.unchecked, report.findings.empty() ? kReasonsShown : 1),
                     std::back_inserter(lines));
   if (!report.subject.empty()) {

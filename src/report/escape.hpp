@@ -3,6 +3,7 @@
 #include <string>
 #include <vector>
 
+// Escaping of users' text for each place where a report shows it.
 namespace rankwise::report {
 
 /// Like `printable`, with newlines escaped too, so that a name cannot pose as another line of the report.

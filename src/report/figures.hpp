@@ -4,7 +4,7 @@
 
 #include "report/report.hpp"
 
-// The page's figures, as inline SVG that takes its colours from the page's style sheet.
+// The HTML page's figures, as inline SVG that takes its colours from the page's style sheet.
 namespace rankwise::report {
 
 /// Each tensor's error against its noise and its limit, in order of execution. Empty when there are no tensors.

@@ -5,9 +5,10 @@
 #include <cmath>
 #include <utility>
 
+#include "report/describe.hpp"
 #include "report/figures.hpp"
-#include "report/wording.hpp"
 
+// The heat map of where in a tensor the error lies.
 namespace rankwise::report {
 namespace {
 
@@ -17,7 +18,7 @@ constexpr double kMapWidth = 780;
 constexpr double kLegendLeft = 876;
 constexpr double kLine = 18;
 
-// One shade a decade, down from the largest error. The last takes everything smaller.
+// One shade for each decade below the largest error. The last shade also covers everything smaller.
 constexpr std::array kShades{"#a51d1d", "#e0552f", "#f59b55", "#fbcf93", "#fdeed6"};
 constexpr const char* kNotFinite = "#3b0a57";
 constexpr const char* kEqual = "#ffffff";

@@ -4,12 +4,13 @@
 #include <cmath>
 #include <string_view>
 
+#include "report/describe.hpp"
 #include "report/escape.hpp"
 #include "report/figures.hpp"
 #include "report/page_assets.hpp"
 #include "report/report.hpp"
-#include "report/wording.hpp"
 
+// The report as one self-contained HTML page.
 namespace rankwise::report {
 namespace {
 
@@ -18,7 +19,7 @@ constexpr size_t kShownRows = 1000;  // A browser takes many seconds to lay out 
 
 struct Heading {
   std::string_view title;
-  std::string_view sort;  ///< What the first click puts on top: "smallest", "largest" or the first "text".
+  std::string_view sort;  ///< What the first click sorts to the top: "smallest", "largest" or the first "text".
   std::string_view width;
 };
 
@@ -56,13 +57,13 @@ std::string findings_section(const Report& report) {
       html += fmt::format("<h3>{}{}</h3>", escape_html(describe_place(finding)),
                           finding.run == "reference" ? " (reference run)" : "");
     }
-    html += fmt::format("<dl>{}</dl></section>\n", definitions(evidence_of(finding)));
+    html += fmt::format("<dl>{}</dl></section>\n", definitions(finding_details(finding)));
   }
   return html + (report.findings.size() > kOpenFindings ? "</details></div>\n" : "</div>\n");
 }
 
 std::string context_section(const Report& report) {
-  std::string html = R"(<dl id="context">)" + definitions(context_of(report));
+  std::string html = R"(<dl id="context">)" + definitions(context_details(report));
   if (!report.command.empty()) {
     html += fmt::format(R"(<dt>again</dt><dd><code id="command">{}</code></dd>)",
                         escape_html(shell_command(report.command)));
@@ -113,7 +114,7 @@ std::string render_html(const Report& report) {
 <title>Rankwise: {0}</title><style>{1}</style></head><body>
 <h1><span id="verdict" class="{0}">{2}</span> <span id="headline">{3}</span></h1>
 )",
-      to_string(report.verdict), kPageStyle, capitals(report.verdict), escape_html(headline(report)));
+      to_string(report.verdict), kPageStyle, verdict_label(report.verdict), escape_html(headline(report)));
   html += findings_section(report) + context_section(report);
   if (!report.tensors.empty()) {
     html += "<h2>Error in order of execution</h2>\n" + render_chart(report);

@@ -3,6 +3,7 @@
 
 #include "report/report.hpp"
 
+// The report as JSON. Field names are a released format.
 namespace rankwise::report {
 namespace {
 
@@ -14,7 +15,7 @@ Json or_null(const std::string& text) { return text.empty() ? Json() : Json(text
 
 Json or_null(const std::optional<double>& number) { return number && std::isfinite(*number) ? Json(*number) : Json(); }
 
-Json describe(const Finding& finding) {
+Json to_json_value(const Finding& finding) {
   Json out;
   out["run"] = finding.run;
   out["cause"] = or_null(std::string(to_string(finding.cause)));
@@ -42,15 +43,15 @@ Json describe(const Finding& finding) {
   return out;
 }
 
-Json describe(const std::vector<Finding>& findings) {
+Json to_json_value(const std::vector<Finding>& findings) {
   Json out = Json::array();
   for (const Finding& finding : findings) {
-    out.push_back(describe(finding));
+    out.push_back(to_json_value(finding));
   }
   return out;
 }
 
-Json describe(const LinkTable& table) {
+Json to_json_value(const LinkTable& table) {
   const auto measured = [](double figure) { return figure > 0 ? Json(figure) : Json(); };
   Json out{
       {"backend", table.backend}, {"ranks", Json::array()}, {"links", Json::array()}, {"operations", Json::array()}};
@@ -69,7 +70,7 @@ Json describe(const LinkTable& table) {
   for (const LinkTable::Operation& operation : table.operations) {
     out["operations"].push_back({{"name", operation.name},
                                  {"right", operation.right},
-                                 {"over_bad_links", operation.folded},
+                                 {"over_bad_links", operation.over_bad_links},
                                  {"wrong", operation.wrong},
                                  {"lacking", operation.lacking}});
   }
@@ -79,7 +80,7 @@ Json describe(const LinkTable& table) {
 }  // namespace
 
 std::string render_json(const Report& report) {
-  Json findings = describe(report.findings);
+  Json findings = to_json_value(report.findings);
   Json out;
   out["schema"] = kSchema;
   out["verdict"] = to_string(report.verdict);
@@ -89,7 +90,7 @@ std::string render_json(const Report& report) {
   out["sensitivity"] = or_null(report.sensitivity);
   out["first"] = findings.empty() ? Json() : findings.front();
   out["findings"] = std::move(findings);
-  out["warnings"] = describe(report.warnings);
+  out["warnings"] = to_json_value(report.warnings);
   out["unchecked"] = Json::array();
   for (const Unchecked& item : report.unchecked) {
     out["unchecked"].push_back(Json::object({{"name", item.name}, {"why", item.why}}));
@@ -103,9 +104,9 @@ std::string render_json(const Report& report) {
   out["out"] = or_null(report.out);
   out["peak_memory"] = report.peak_memory;
   if (report.link_table) {
-    out["matrix"] = describe(*report.link_table);
+    out["matrix"] = to_json_value(*report.link_table);
   }
-  // ASCII only, so that it reads the same in any locale and cannot drive a terminal.
+  // The output is ASCII only, so that it reads the same in any locale and cannot send control sequences to a terminal.
   return out.dump(2, ' ', /*ensure_ascii=*/true, Json::error_handler_t::replace) + "\n";
 }
 

@@ -7,17 +7,17 @@
 #include <array>
 #include <map>
 
+#include "report/describe.hpp"
 #include "report/escape.hpp"
 #include "report/report.hpp"
-#include "report/wording.hpp"
 
 namespace rankwise::report {
 namespace {
 
 using Link = LinkTable::Link;
 
-constexpr size_t kMostWithFigures = 8;
-constexpr size_t kMostWithMarks = 64;
+constexpr size_t kMaxRanksWithFigures = 8;
+constexpr size_t kMaxRanksWithMarks = 64;
 constexpr size_t kTableWidth = 110;
 
 std::string microseconds(double seconds) { return fmt::format("{:.0f}", std::max(seconds * 1e6, 1.0)); }
@@ -60,7 +60,7 @@ std::string aligned(const std::vector<std::vector<std::string>>& rows) {
 
 std::string matrix(const LinkTable& table) {
   const size_t world = table.ranks.size();
-  const bool has_figures = world <= kMostWithFigures;
+  const bool has_figures = world <= kMaxRanksWithFigures;
   std::vector<std::vector<std::string>> rows{{"rank", "host", "device", "cpus"}};
   for (size_t rank = 0; rank < world; ++rank) {
     const LinkTable::Rank& place = table.ranks[rank];
@@ -125,10 +125,10 @@ std::string ranges(const LinkTable& table) {
 
 std::string operations(const LinkTable& table) {
   std::vector<std::vector<std::string>> rows{{"operation", "right", "wrong", "lacking"}};
-  const auto add = [&](size_t column, const std::vector<std::string>& items, size_t first_row, size_t room) {
+  const auto add = [&](size_t column, const std::vector<std::string>& items, size_t first_row, size_t width) {
     size_t row = first_row;
     for (size_t i = 0; i < items.size(); ++i) {
-      row += !rows[row][column].empty() && rows[row][column].size() + items[i].size() + 2 > room ? 1 : 0;
+      row += !rows[row][column].empty() && rows[row][column].size() + items[i].size() + 2 > width ? 1 : 0;
       if (row == rows.size()) {
         rows.emplace_back(rows.front().size());
       }
@@ -138,8 +138,8 @@ std::string operations(const LinkTable& table) {
   for (const LinkTable::Operation& operation : table.operations) {
     const size_t row = rows.size();
     std::vector<std::string> wrong = operation.wrong;
-    if (operation.folded > 0) {
-      wrong.push_back(fmt::format("{} over a bad link", operation.folded));
+    if (operation.over_bad_links > 0) {
+      wrong.push_back(fmt::format("{} over a bad link", operation.over_bad_links));
     }
     rows.push_back({operation.name, std::to_string(operation.right), "", ""});
     add(2, wrong, row, kTableWidth / 3 + 6);
@@ -157,8 +157,8 @@ const char* to_string(Link::State state) {
 
 std::string render_link_table(const LinkTable& table) {
   const size_t world = table.ranks.size();
-  return fmt::format("\n{}{}\n{}", world <= kMostWithMarks ? matrix(table) : hosts(table),
-                     world > kMostWithFigures ? ranges(table) : "", operations(table));
+  return fmt::format("\n{}{}\n{}", world <= kMaxRanksWithMarks ? matrix(table) : hosts(table),
+                     world > kMaxRanksWithFigures ? ranges(table) : "", operations(table));
 }
 
 }  // namespace rankwise::report

@@ -6,7 +6,7 @@
 
 namespace rankwise::report {
 
-/// What `rankwise links` found out about each link and each operation.
+/// The results of `rankwise links`, for each link and each operation.
 struct LinkTable {
   struct Rank {
     std::string host;
@@ -25,11 +25,11 @@ struct LinkTable {
     bool slow = false;
   };
 
-  /// The lists hold dtypes, sizes, layouts and reductions, or "everything".
+  /// `wrong` and `lacking` (unsupported) list dtypes, sizes, layouts and reductions, or hold "everything".
   struct Operation {
     std::string name;
-    int right = 0;   ///< Trials.
-    int folded = 0;  ///< Trials that went wrong through a bad link.
+    int right = 0;           ///< The number of trials that passed.
+    int over_bad_links = 0;  ///< The number of trials that failed because of a bad link.
     std::vector<std::string> wrong;
     std::vector<std::string> lacking;
   };
@@ -43,7 +43,7 @@ struct LinkTable {
 
 const char* to_string(LinkTable::Link::State state);
 
-/// The matrix and the table by operation, each after an empty line.
+/// The link matrix and the table of operations as text, each after an empty line.
 std::string render_link_table(const LinkTable& table);
 
 }  // namespace rankwise::report

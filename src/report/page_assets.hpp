@@ -2,6 +2,7 @@
 
 #include <string_view>
 
+// The style sheet and the script that are embedded in the HTML page.
 namespace rankwise::report {
 
 inline constexpr std::string_view kPageStyle = R"css(
@@ -58,7 +59,7 @@ tr > :nth-child(-n+2), tr > :nth-child(n+6):nth-child(-n+8) { text-align: right;
 tr.wrong { background: #fdf1f0; } tr.wrong td:last-child { color: var(--bad); font-weight: 600; }
 )css";
 
-// Rows are sorted from their first order each time, so that ties stay in order of execution.
+// Each sort starts from the original order of the rows, so that ties stay in order of execution.
 inline constexpr std::string_view kPageScript = R"js(
 const table = document.getElementById("tensors");
 const body = table.tBodies[0];

@@ -11,10 +11,7 @@ namespace rankwise::report {
 
 void remove_repeats(std::vector<Unchecked>& items) {
   std::set<std::pair<std::string, std::string>> seen;
-  std::vector<Unchecked> kept;
-  std::ranges::copy_if(items, std::back_inserter(kept),
-                       [&](const auto& i) { return seen.emplace(i.name, i.why).second; });
-  items = std::move(kept);
+  std::erase_if(items, [&](const Unchecked& item) { return !seen.emplace(item.name, item.why).second; });
 }
 
 const char* to_string(Verdict verdict) {

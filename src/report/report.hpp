@@ -9,6 +9,7 @@
 #include "report/cause.hpp"
 #include "report/link_table.hpp"
 
+// The result of every command, and its rendering as text, JSON and HTML.
 namespace rankwise::report {
 
 enum class Verdict : std::uint8_t { kIdentical, kRounding, kClose, kMismatch, kOk, kFailed, kInconclusive };
@@ -22,10 +23,10 @@ struct ErrorMap {
   std::int64_t columns = 0;
   int grid_rows = 0;
   int grid_columns = 0;
-  /// Row-major. A cell's largest error over the tensor's root mean square; negative where nothing was compared.
+  /// Row-major. Each is the cell's largest error divided by the tensor's root mean square, or negative if not compared.
   std::vector<double> cells;
 
-  /// The bounding box of what some ranks hold, with exclusive ends.
+  /// The bounding box of the shard that some ranks hold, with exclusive ends.
   struct Shard {
     std::vector<int> ranks;
     std::int64_t row_begin = 0;
@@ -54,15 +55,15 @@ struct Finding {
   std::optional<std::vector<std::int64_t>> shape;
   std::string summary;          ///< One line: the cause in words.
   std::optional<double> error;  ///< Relative to the reference's norm. May be infinite.
-  std::optional<double> noise;  ///< What rounding alone moved it by, likewise.
+  std::optional<double> noise;  ///< The error that rounding alone causes, relative to the same norm.
   std::vector<Detail> details;
   std::optional<ErrorMap> map;
   std::vector<std::array<int, 2>> links;  ///< For `transport`: each sender and receiver between which data went wrong.
 
-  std::string test;                  ///< The failed test, if it is one's.
+  std::string test;                  ///< The failed test, if the finding comes from one.
   std::vector<std::string> alike;    ///< Other tests that fail in the same way.
-  std::vector<std::string> command;  ///< The arguments that repeat just this.
-  std::string log_file;              ///< The saved log that shows it, if it comes from one.
+  std::vector<std::string> command;  ///< The command that reproduces this finding alone.
+  std::string log_file;              ///< The log file in which the finding was seen, if any.
   std::int64_t log_line = 0;
 };
 
@@ -86,25 +87,25 @@ struct Unchecked {
   bool operator==(const Unchecked&) const = default;
 };
 
-/// What a verdict on a program rests on.
+/// What a program was compared with: a reference run, or only a repeat of itself.
 enum class Basis : std::uint8_t { kReference, kRepeat };
 
 struct Report {
   Verdict verdict = Verdict::kInconclusive;
-  std::string reason;    ///< Why it is inconclusive, and what to change.
+  std::string reason;    ///< Why the verdict is inconclusive, and what to change.
   std::string headline;  ///< Replaces the usual words after the verdict.
   std::string subject;   ///< What was compared, such as "4 ranks against 1 rank, 3 optimizer steps".
   std::int64_t compared = 0;
   std::int64_t not_compared = 0;
-  std::int64_t consequences = 0;  ///< Wrong tensors that are folded under the findings.
+  std::int64_t consequences = 0;  ///< Wrong tensors that follow from the findings, and are not listed.
   std::optional<double> sensitivity;
-  std::vector<Finding> findings;  ///< The first leads.
-  std::vector<Finding> warnings;  ///< Probably faults, but they may be meant.
+  std::vector<Finding> findings;  ///< The first is the headline.
+  std::vector<Finding> warnings;  ///< Probably faults, but possibly intended.
   std::vector<Unchecked> unchecked;
   std::optional<Basis> basis;
   std::vector<std::string> neutralised;  ///< Legitimate differences that were removed.
   std::vector<std::string> notes;
-  std::vector<std::string> command;  ///< The arguments that repeat it.
+  std::vector<std::string> command;  ///< The command that reproduces the report.
   std::string out;                   ///< The folder that keeps the logs and traces, if any.
   bool logs_removed = false;
   std::vector<TensorRow> tensors;  ///< In order of execution.
@@ -112,7 +113,7 @@ struct Report {
   std::vector<std::int64_t> peak_memory;  ///< Resident bytes, by rank. Only the report of a launched job has them.
 };
 
-/// Keeps the first of equal items.
+/// Removes duplicates, keeping the first of each.
 void remove_repeats(std::vector<Unchecked>& items);
 
 const char* to_string(Verdict verdict);
@@ -124,15 +125,16 @@ int exit_status(Verdict verdict);
 /// "rank 2", "ranks 2 and 3", "ranks 0-7 and 9". A negative rank stands for a process that a log does not name.
 std::string describe_ranks(const std::vector<int>& ranks);
 
-/// "[10, 16]".
+/// A shape as in "[10, 16]".
 std::string describe_shape(const std::vector<std::int64_t>& shape);
 
-/// One screen, verdict first. Control characters in users' text are made visible.
+/// The report for a terminal: about one screen, verdict first, with users' text made `printable`.
 std::string render_text(const Report& report, bool colour);
 std::string render_json(const Report& report);
 std::string render_html(const Report& report);
 
-/// `text` with control characters other than newline escaped, so that it cannot drive a terminal.
+/// `text` with each byte of a control character, a bidirectional override or invalid UTF-8 written as \xNN, so that it
+/// cannot send commands to a terminal. Newlines are kept.
 std::string printable(const std::string& text);
 
 }  // namespace rankwise::report

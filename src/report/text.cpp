@@ -3,25 +3,27 @@
 #include <algorithm>
 #include <string_view>
 
+#include "report/describe.hpp"
 #include "report/escape.hpp"
 #include "report/report.hpp"
-#include "report/wording.hpp"
 
+// The report as text for a terminal.
 namespace rankwise::report {
 namespace {
 
 constexpr size_t kWidth = 110;
-constexpr size_t kNarrowestLabel = 9;
-constexpr size_t kWidestLabel = 20;
-constexpr size_t kFurtherFindings = 4;
+constexpr size_t kMinLabelWidth = 9;
+constexpr size_t kMaxLabelWidth = 20;
+constexpr size_t kMaxFurtherFindings = 4;
 
 size_t columns_of(std::string_view text) {
   return static_cast<size_t>(
       std::ranges::count_if(text, [](char c) { return (static_cast<unsigned char>(c) & 0xC0U) != 0x80; }));
 }
 
-/// Where to break `line` so that it fits `room`, or its size. A long word stays whole, so that paths can be copied.
-size_t break_point(std::string_view line, size_t room) {
+/// The space at which to break `line` so that it fits in `width` columns, or the line's size if there is no need. A
+/// long word stays whole, so that paths can be copied.
+size_t break_point(std::string_view line, size_t width) {
   size_t best = line.size();
   size_t columns = 0;
   for (size_t i = 0; i < line.size(); ++i) {
@@ -29,14 +31,14 @@ size_t break_point(std::string_view line, size_t room) {
       best = i;
     }
     columns += columns_of(line.substr(i, 1));
-    if (columns > room && best < line.size()) {
+    if (columns > width && best < line.size()) {
       return best;
     }
   }
   return line.size();
 }
 
-/// `text` for a cursor at column `start`. Its own line breaks and indentation are kept, for tracebacks.
+/// Wraps `text`, which begins at column `start`. Its own line breaks and indentation are kept, for tracebacks.
 std::string wrapped(const std::string& text, size_t start, size_t indent) {
   const std::string safe = printable(text);
   std::string_view rest(safe.data(), safe.find_last_not_of(" \n") + 1);
@@ -58,12 +60,12 @@ std::string wrapped(const std::string& text, size_t start, size_t indent) {
 
 /// `line` cut between words so that it fits beside a label of the usual width.
 std::string shortened(const std::string& line) {
-  constexpr size_t kRoom = kWidth - kNarrowestLabel - 3;
-  const size_t cut = break_point(line, kRoom - 4);
-  return columns_of(line) <= kRoom || cut == line.size() ? line : line.substr(0, cut) + " ...";
+  constexpr size_t kTextWidth = kWidth - kMinLabelWidth - 3;
+  const size_t cut = break_point(line, kTextWidth - 4);
+  return columns_of(line) <= kTextWidth || cut == line.size() ? line : line.substr(0, cut) + " ...";
 }
 
-std::string painted(std::string_view text, std::string_view style, bool colour) {
+std::string styled(std::string_view text, std::string_view style, bool colour) {
   return colour ? fmt::format("\x1b[{}m{}\x1b[0m", style, text) : std::string(text);
 }
 
@@ -79,21 +81,21 @@ std::vector<Detail> finding_lines(const Report& report) {
     return {};
   }
   const Finding& first = report.findings.front();
-  std::vector<Detail> lines = evidence_of(first);
+  std::vector<Detail> lines = finding_details(first);
   const bool in_headline = exit_status(report.verdict) == 1;
   if (const std::string place = describe_place(first); !in_headline && !place.empty()) {
     lines.insert(lines.begin(), {"at", place});
   }
   const size_t further = report.findings.size() - 1;
-  for (size_t i = 1; i <= std::min(further, kFurtherFindings); ++i) {
+  for (size_t i = 1; i <= std::min(further, kMaxFurtherFindings); ++i) {
     const Finding& finding = report.findings[i];
     const std::string place = describe_place(finding);
     const std::string line = fmt::format("{}{}{}{}", finding.run == "reference" ? "in the reference run, " : "", place,
                                          place.empty() ? "" : ": ", one_line(describe_cause(finding)));
     lines.push_back({"and", shortened(line)});
   }
-  if (further > kFurtherFindings) {
-    const size_t hidden = further - kFurtherFindings;
+  if (further > kMaxFurtherFindings) {
+    const size_t hidden = further - kMaxFurtherFindings;
     lines.push_back({"and", fmt::format("{} more finding{}; --json FILE lists all", hidden, hidden == 1 ? "" : "s")});
   }
   return lines;
@@ -103,23 +105,23 @@ std::vector<Detail> finding_lines(const Report& report) {
 
 std::string render_text(const Report& report, bool colour) {
   std::vector<Detail> lines = finding_lines(report);
-  const std::vector<Detail> context = context_of(report);
+  const std::vector<Detail> context = context_details(report);
   lines.insert(lines.end(), context.begin(), context.end());
 
-  size_t label_width = kNarrowestLabel;
+  size_t label_width = kMinLabelWidth;
   for (Detail& line : lines) {
     line.label = one_line(line.label);
-    label_width = std::max(label_width, std::min(columns_of(line.label), kWidestLabel));
+    label_width = std::max(label_width, std::min(columns_of(line.label), kMaxLabelWidth));
   }
   const size_t indent = label_width + 3;
   const auto labelled = [&](std::string_view label, const std::string& text) {
     const std::string padding(label_width - std::min(columns_of(label), label_width), ' ');
-    return fmt::format("  {}{} {}\n", painted(label, "2", colour), padding, text);
+    return fmt::format("  {}{} {}\n", styled(label, "2", colour), padding, text);
   };
 
-  const std::string verdict = capitals(report.verdict);
+  const std::string verdict = verdict_label(report.verdict);
   const size_t start = verdict.size() + 2;
-  std::string text = fmt::format("{}  {}\n", painted(verdict, style_of(report.verdict), colour),
+  std::string text = fmt::format("{}  {}\n", styled(verdict, style_of(report.verdict), colour),
                                  wrapped(headline(report), start, start));
   for (const Detail& line : lines) {
     text += labelled(line.label, wrapped(line.text, indent, indent));

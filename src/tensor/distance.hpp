@@ -18,7 +18,7 @@ struct Distance {
   std::int64_t expected_non_finite = 0;  ///< Elements of the expected tensor that are not finite, equal or not.
   bool same_bits = true;                 ///< The dtypes and all compared bytes are equal.
 
-  /// Adds the distance of other elements.
+  /// Merges in the distance over a disjoint set of elements.
   Distance& operator+=(const Distance& other) {
     count += other.count;
     error2 += other.error2;

@@ -8,6 +8,7 @@
 #include <cmath>
 #include <cstring>
 #include <limits>
+#include <optional>
 #include <string>
 #include <utility>
 
@@ -18,18 +19,19 @@ namespace {
 
 constexpr double kNaN = std::numeric_limits<double>::quiet_NaN();
 
-struct Format {
+struct DTypeInfo {
   std::string_view name;
   std::string_view code;
   size_t size = 0;
-  int digits = 0;  ///< Bits of the significand, the implicit one included. Zero unless it is floating.
+  int digits = 0;  ///< Bits of the significand, the implicit one included. Zero for integer and complex dtypes.
   /// The range of normal numbers, as std::frexp counts exponents.
   int min_exponent = 0;
   int max_exponent = 0;
+  std::optional<DType> part{};  ///< For a complex dtype only.
 };
 
 // In the order of DType.
-constexpr std::array<Format, 21> kFormats{{
+constexpr std::array<DTypeInfo, 21> kDTypeInfos{{
     {"float64", "F64", 8, 53, -1021, 1024},
     {"float32", "F32", 4, 24, -125, 128},
     {"float16", "F16", 2, 11, -13, 16},
@@ -48,12 +50,12 @@ constexpr std::array<Format, 21> kFormats{{
     {"float8_e4m3fnuz", "F8_E4M3FNUZ", 1, 4, -6, 8},
     {"float8_e5m2fnuz", "F8_E5M2FNUZ", 1, 3, -14, 16},
     {"float8_e8m0fnu", "F8_E8M0", 1, 1, -126, 128},
-    {"complex32", "C32", 4},
-    {"complex64", "C64", 8},
-    {"complex128", "C128", 16},
+    {.name = "complex32", .code = "C32", .size = 4, .part = DType::kF16},
+    {.name = "complex64", .code = "C64", .size = 8, .part = DType::kF32},
+    {.name = "complex128", .code = "C128", .size = 16, .part = DType::kF64},
 }};
 
-const Format& format_of(DType dtype) { return kFormats[static_cast<size_t>(dtype)]; }
+const DTypeInfo& info_of(DType dtype) { return kDTypeInfos[static_cast<size_t>(dtype)]; }
 
 template <typename T>
 T element(const std::byte* data, std::int64_t index) {
@@ -76,65 +78,52 @@ double from_float16(std::uint32_t bits) {
   return (bits & 0x8000U) != 0 ? -magnitude : magnitude;
 }
 
-// For the signed formats that have no infinity, once their NaN has been told apart.
+// Decodes the signed float8 formats that have no infinity. The caller has already handled NaN.
 double from_float8(DType dtype, std::uint32_t bits) {
-  const Format& format = format_of(dtype);
-  const std::uint32_t implicit = 1U << (format.digits - 1);
+  const DTypeInfo& info = info_of(dtype);
+  const std::uint32_t implicit = 1U << (info.digits - 1);
   const auto exponent = static_cast<int>((bits & 0x7FU) / implicit);
   const std::uint32_t significand = (bits % implicit) + (exponent == 0 ? 0 : implicit);
-  const double magnitude = std::ldexp(significand, std::max(exponent, 1) - 1 + format.min_exponent - format.digits);
+  const double magnitude = std::ldexp(significand, std::max(exponent, 1) - 1 + info.min_exponent - info.digits);
   return (bits & 0x80U) != 0 ? -magnitude : magnitude;
 }
 
-/// `value` in units of the spacing of `format` around it, and the exponent of that spacing.
-std::pair<double, int> in_units(const Format& format, double value) {
+/// `value` in units in the last place (ulps) of `info`, and the exponent of one ulp.
+std::pair<double, int> in_ulps(const DTypeInfo& info, double value) {
   int exponent = 0;
   std::frexp(value, &exponent);
   // Subnormal numbers keep the spacing of the smallest normal ones.
-  const int spacing = std::max(exponent, format.min_exponent) - format.digits;
+  const int spacing = std::max(exponent, info.min_exponent) - info.digits;
   return {std::ldexp(value, -spacing), spacing};
 }
 
 }  // namespace
 
-size_t size_of(DType dtype) { return format_of(dtype).size; }
+size_t size_of(DType dtype) { return info_of(dtype).size; }
 
-bool is_floating(DType dtype) { return format_of(dtype).digits > 0; }
+bool is_floating(DType dtype) { return info_of(dtype).digits > 0; }
 
 bool is_complex(DType dtype) { return part_of(dtype) != dtype; }
 
-DType part_of(DType dtype) {
-  switch (dtype) {
-    case DType::kC32:
-      return DType::kF16;
-    case DType::kC64:
-      return DType::kF32;
-    case DType::kC128:
-      return DType::kF64;
-    default:
-      return dtype;
-  }
-}
+DType part_of(DType dtype) { return info_of(dtype).part.value_or(dtype); }
 
 double unit_roundoff(DType dtype) {
-  const int digits = format_of(part_of(dtype)).digits;
+  const int digits = info_of(part_of(dtype)).digits;
   return digits > 0 ? std::ldexp(1.0, -digits) : 0.0;
 }
 
-std::string_view name_of(DType dtype) { return format_of(dtype).name; }
+std::string_view name_of(DType dtype) { return info_of(dtype).name; }
 
-std::string_view code_of(DType dtype) { return format_of(dtype).code; }
+std::string_view code_of(DType dtype) { return info_of(dtype).code; }
 
 DType dtype_from_code(std::string_view code) {
-  for (size_t i = 0; i < kFormats.size(); ++i) {
-    if (kFormats[i].code == code) {
-      return static_cast<DType>(i);
-    }
+  if (const auto* found = std::ranges::find(kDTypeInfos, code, &DTypeInfo::code); found != kDTypeInfos.end()) {
+    return static_cast<DType>(found - kDTypeInfos.begin());
   }
   std::string choices;
-  for (const Format& format : kFormats) {
+  for (const DTypeInfo& info : kDTypeInfos) {
     choices += choices.empty() ? "" : ", ";
-    choices += format.code;
+    choices += info.code;
   }
   throw base::Error(fmt::format("unknown dtype \"{}\"; expected one of {}", code.substr(0, 40), choices));
 }
@@ -207,10 +196,10 @@ double round_to(DType dtype, double value) {
   if (dtype == DType::kF32 || !std::isfinite(single)) {
     return single;
   }
-  const Format& format = format_of(dtype);
-  const auto [units, spacing] = in_units(format, single);
-  const double nearest = std::ldexp(std::nearbyint(units), spacing);
-  const bool overflows = std::abs(nearest) >= std::ldexp(1.0, format.max_exponent);
+  const DTypeInfo& info = info_of(dtype);
+  const auto [ulps, spacing] = in_ulps(info, single);
+  const double nearest = std::ldexp(std::nearbyint(ulps), spacing);
+  const bool overflows = std::abs(nearest) >= std::ldexp(1.0, info.max_exponent);
   return overflows ? std::copysign(std::numeric_limits<double>::infinity(), nearest) : nearest;
 }
 
@@ -221,9 +210,9 @@ bool representable(DType dtype, double value) {
   if (!std::isfinite(value) || value == 0) {
     return true;
   }
-  const Format& format = format_of(dtype);
-  const auto [units, spacing] = in_units(format, value);
-  return spacing + format.digits <= format.max_exponent && units == std::trunc(units);
+  const DTypeInfo& info = info_of(dtype);
+  const auto [ulps, spacing] = in_ulps(info, value);
+  return spacing + info.digits <= info.max_exponent && ulps == std::trunc(ulps);
 }
 
 }  // namespace rankwise::tensor

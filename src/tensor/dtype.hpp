@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <string_view>
 
+// Element types, and how to read and round their values without LibTorch.
 namespace rankwise::tensor {
 
 enum class DType : std::uint8_t {
@@ -35,7 +36,7 @@ size_t size_of(DType dtype);
 bool is_floating(DType dtype);  ///< False for complex dtypes, as in PyTorch.
 bool is_complex(DType dtype);
 
-/// The dtype of a complex number's two parts. Any other dtype is its own.
+/// The dtype of a complex number's real and imaginary parts. A real dtype maps to itself.
 DType part_of(DType dtype);
 
 /// Half the distance from 1 to the next value: the largest relative error of one rounding. Zero for integers.
@@ -58,7 +59,7 @@ double load(DType dtype, const std::byte* data, std::int64_t index);
 using Value = std::complex<long double>;
 Value load_exact(DType dtype, const std::byte* data, std::int64_t index);
 
-/// The nearest value of float64, float32, float16 or bfloat16. As in PyTorch, the last two are reached through float32.
+/// Rounds to float64, float32, float16 or bfloat16. As in PyTorch, the last two are rounded to float32 first.
 double round_to(DType dtype, double value);
 
 /// Whether `value` survives a round trip through a floating `dtype`.

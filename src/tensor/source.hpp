@@ -8,7 +8,7 @@
 
 namespace rankwise::tensor {
 
-/// The elements from `origin` on, `extent` of them along each dimension.
+/// A rectangular part of a tensor: `extent` elements along each dimension, starting at `origin`.
 struct Box {
   Shape origin;
   Shape extent;
@@ -17,7 +17,7 @@ struct Box {
 /// A tensor that is read one box at a time, so that no copy of the whole is ever needed.
 class TensorSource {
  public:
-  /// What a read costs, which decides the size of the boxes and who asks for them.
+  /// The cost of a read, which decides the size of the boxes and the number of threads that read them.
   enum class Access : std::uint8_t {
     kInPlace,    ///< Contiguous in memory: `read` needs no buffer for a box that is one run of elements. Thread-safe.
     kGathered,   ///< In memory with other strides. Thread-safe.
@@ -37,8 +37,8 @@ class TensorSource {
   [[nodiscard]] Access access() const { return access_; }
   [[nodiscard]] const Shape& strides() const { return strides_; }
 
-  /// The elements of a box that is not empty, row-major and in this machine's byte order. They lie either in `buffer`,
-  /// which has room for them, or in the tensor itself. May throw.
+  /// Returns the elements of a non-empty box, row-major and in this machine's byte order. The result points either into
+  /// `buffer`, which must have room for the box, or into the tensor itself. May throw.
   virtual const std::byte* read(const Box& box, std::byte* buffer) const = 0;
 
  private:

@@ -16,19 +16,20 @@ struct Axis {
   std::int64_t to = 0;
 };
 
-// Square tiles, so that a transposed origin is read by whole cache lines, whatever its stride does to the cache's sets.
+// Copies in square tiles, so that a transposed source is read by whole cache lines even if its stride maps every row to
+// the same cache set.
 template <size_t kWidth>
 void copy_plane(const Axis& outer, const Axis& inner, const std::byte* from, std::byte* to) {
   constexpr std::int64_t kTile = 8;
   constexpr auto kStep = static_cast<std::int64_t>(kWidth);
-  const bool runs = inner.from == kStep && inner.to == kStep && inner.size >= kTile;
+  const bool is_contiguous = inner.from == kStep && inner.to == kStep && inner.size >= kTile;
   const std::int64_t tile = std::abs(outer.from) < std::abs(inner.from) ? kTile : inner.size;
-  for (std::int64_t start = 0; start < inner.size; start += runs ? inner.size : tile) {
+  for (std::int64_t start = 0; start < inner.size; start += is_contiguous ? inner.size : tile) {
     const std::int64_t count = std::min(tile, inner.size - start);
     for (std::int64_t row = 0; row < outer.size; ++row) {
       const std::byte* source = from + (row * outer.from) + (start * inner.from);
       std::byte* target = to + (row * outer.to) + (start * inner.to);
-      if (runs) {
+      if (is_contiguous) {
         std::memcpy(target, source, inner.size * kWidth);
         continue;
       }
@@ -42,7 +43,7 @@ void copy_plane(const Axis& outer, const Axis& inner, const std::byte* from, std
 template <size_t kWidth>
 void copy_axes(std::span<const Axis> axes, const std::byte* from, std::byte* to) {
   if (axes.size() == 2) {
-    // By value, because a store through std::byte could otherwise change them, and they would be loaded at each step.
+    // The axes are copied to locals: a store through std::byte may alias them, which would force a reload at each step.
     const Axis outer = axes[0];
     const Axis inner = axes[1];
     copy_plane<kWidth>(outer, inner, from, to);
@@ -53,7 +54,8 @@ void copy_axes(std::span<const Axis> axes, const std::byte* from, std::byte* to)
   }
 }
 
-/// At least two axes. The last is the destination's last, and the one before it the origin's fastest of the others.
+/// Merges and orders the dimensions of a copy into at least two axes. The last is the destination's innermost, and the
+/// one before it has the smallest source stride of the rest.
 std::vector<Axis> plan_axes(const Shape& extent, std::int64_t width, const Shape& from, const Shape& to) {
   std::vector<Axis> axes;
   for (size_t i = 0; i < extent.size(); ++i) {

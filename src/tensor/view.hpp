@@ -16,7 +16,7 @@ inline std::int64_t numel_of(const Shape& shape) {
   return std::accumulate(shape.begin(), shape.end(), std::int64_t{1}, std::multiplies<>());
 }
 
-/// A contiguous, row-major tensor in memory that someone else owns.
+/// A non-owning view of a contiguous, row-major tensor.
 struct TensorView {
   DType dtype = DType::kF32;
   Shape shape;

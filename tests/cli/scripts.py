@@ -2,11 +2,13 @@
 
 import contextlib
 import os
+import socket
 import stat
+import subprocess
 import textwrap
 from pathlib import Path
 
-from driver import PROGRAMS
+from driver import PROGRAMS, RANKWISE, TORCHRUN
 
 TRAIN = PROGRAMS / "small" / "train.py"
 # The cheapest program that has something to compare: every rank calls the same layer on the same input.
@@ -26,6 +28,21 @@ def write_script(*parts, name="program.py"):
     return path
 
 
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def torchrun(port, *options):
+    return [*TORCHRUN, "--master-port", port, *options, "--no-python"]
+
+
+def run_command(*words, **options):
+    """Runs `rankwise` without the `--json -` that `driver.rankwise` adds."""
+    return subprocess.run([RANKWISE, *map(str, words)], capture_output=True, text=True, timeout=600, **options)
+
+
 def snapshot(folder):
     """The mode of everything below `folder`, and each file's bytes."""
     return {
@@ -43,7 +60,7 @@ def temporary_files():
 
 
 def live_processes():
-    """What the current test has started and is still running: only those inherit its own temporary folder."""
+    """The running processes that the current test started. Only those inherit its TMPDIR."""
     mark = os.fsencode(f"TMPDIR={os.environ['TMPDIR']}")
     found = []
     for environ in Path("/proc").glob("[0-9]*/environ"):

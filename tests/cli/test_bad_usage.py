@@ -1,4 +1,4 @@
-"""What is refused before any program starts."""
+"""Bad usage, which is refused before any program starts."""
 
 from pathlib import Path
 
@@ -40,15 +40,15 @@ def test_a_file_is_no_output_folder(command, out):
 @pytest.mark.parametrize("command", ["check", "record"])
 @pytest.mark.parametrize("name", ["thesis.tex", "reference/thesis.tex", "manifest.json"])
 def test_a_folder_with_other_files_is_refused_and_left_intact(command, name):
-    theirs = Path("evidence", name)
-    theirs.parent.mkdir(parents=True)
-    theirs.write_text('{"mine": true}')
+    file = Path("evidence", name)
+    file.parent.mkdir(parents=True)
+    file.write_text('{"mine": true}')
     before = snapshot(".")
     assert_refused(rankwise(command, "--out", "evidence", TRAIN), "evidence", Path(name).parts[0])
     assert snapshot(".") == before
 
 
-def test_a_forgotten_report_name_does_not_cost_the_script():
+def test_a_forgotten_report_name_does_not_overwrite_the_script():
     Path("train.py").write_text("print('mine')\n")
     assert_refused(rankwise("check", "-n", 2, "--html", "train.py", "config.yaml"), "train.py", "script")
     assert Path("train.py").read_text() == "print('mine')\n"

@@ -24,8 +24,8 @@ for step in range(3):
         {fault}
     dist.all_reduce(torch.ones(1))
 """
-# On two ranks, each starts a child in a session of its own, and all four ignore polite signals.
-STUBBORN = """
+# On two ranks, each starts a child in a session of its own, and all four processes ignore SIGINT and SIGTERM.
+IGNORES_SIGNALS = """
 import os, signal, subprocess, time
 
 if os.environ["WORLD_SIZE"] == "2":
@@ -73,7 +73,7 @@ def test_a_hang_is_ended_at_the_timeout_and_the_waiting_rank_is_not_blamed():
     ],
     ids=["assertion", "syntax error", "exit status"],
 )
-def test_a_death_on_one_rank_is_laid_to_the_reference(source, cause, phrase):
+def test_a_failure_on_one_rank_is_attributed_to_the_reference(source, cause, phrase):
     outcome = rankwise("check", "-n", 2, write_script(source))
     assert_failed(outcome, "reference", cause, [0])
     assert phrase in outcome.first["summary"] and "reference" in outcome.text
@@ -95,14 +95,14 @@ def test_a_script_that_calls_a_module_only_in_the_reference_does_not_pass():
 @pytest.fixture
 def running_check(request):
     """A check in a process group of its own, as a shell starts one, once both ranks are under way."""
-    # The tests may themselves run under nohup, whose choice the command would inherit.
+    # SIGHUP is set explicitly, because the tests may run under nohup and the command would inherit that.
     hangups = getattr(request, "param", signal.SIG_DFL)
 
     def ranks_under_way():
         logs = Path(os.environ["TMPDIR"]).glob("rankwise-*/actual/logs/*")
         return sum("under way" in log.read_text() for log in logs) == 2
 
-    command = [RANKWISE, "check", "-n", "2", write_script(STUBBORN)]
+    command = [RANKWISE, "check", "-n", "2", write_script(IGNORES_SIGNALS)]
     with subprocess.Popen(
         command,
         stderr=subprocess.PIPE,

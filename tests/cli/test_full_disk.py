@@ -1,4 +1,4 @@
-"""A recording that does not fit is the command's trouble (status 2), never the program's failure or a verdict."""
+"""A recording that does not fit is the command's error (status 2), never the program's failure or a verdict."""
 
 import json
 import os
@@ -9,9 +9,9 @@ import subprocess
 from driver import RANKWISE, Outcome, rankwise
 from scripts import INFER, assert_refused, live_processes, temporary_files, write_script
 
-# Its weight takes 4.2 MB.
+# A program whose weight takes 4.2 MB.
 LARGE = INFER.format(width=1024)
-# Its weight is tiny, so nothing foretells the 2 MB that each call's input and output take.
+# A program with a tiny weight, so that no estimate predicts the 2 MB of each call's input and output.
 LONG_BATCHES = """
 import torch
 
@@ -19,7 +19,7 @@ model = torch.nn.Linear(4, 4)
 for _ in range(3):
     model(torch.randn(65536, 4))
 """
-# The disk ends with the namespace, so what is left on it is listed from inside.
+# The tmpfs disappears with the namespace, so its remaining files are listed from inside.
 ON_SMALL_DISK = """
 mount -t tmpfs -o size="$0" tmpfs "$TMPDIR" || exit
 "$@"

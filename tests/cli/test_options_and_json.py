@@ -7,15 +7,14 @@ import pytest
 from driver import rankwise
 from scripts import TRAIN, assert_passed, logs_of, write_script
 
-NOTHING = type(None)
 REPORT_TYPES = {
     "schema": int,
     "verdict": str,
-    "reason": (str, NOTHING),
+    "reason": str | None,
     "compared": int,
     "not_compared": int,
-    "sensitivity": (float, NOTHING),
-    "first": (dict, NOTHING),
+    "sensitivity": float | None,
+    "first": dict | None,
     "findings": list,
 }
 # On several ranks, the layer computes something else from its fourth call on.
@@ -32,7 +31,7 @@ for call in range(9):
 """
 
 
-def assert_follows_contract(report):
+def assert_follows_schema(report):
     for field, kinds in REPORT_TYPES.items():
         assert isinstance(report[field], kinds), field
     assert report["schema"] == 1
@@ -49,7 +48,7 @@ def recorded_events(run):
 def test_steps_sets_how_far_training_goes():
     outcome = rankwise("check", "-n", 2, "--steps", 5, "--out", "evidence", TRAIN, "--dropout", 0.5)
     assert_passed(outcome)
-    assert_follows_contract(outcome.report)
+    assert_follows_schema(outcome.report)
     assert 1e-8 < outcome.report["sensitivity"] < 1e-4
     assert any("dropout" in note for note in outcome.report["neutralised"])
     assert sum(event["event"] == "step" for event in recorded_events("evidence/reference")) == 5
@@ -74,7 +73,7 @@ def test_kept_dropout_that_depends_on_the_split_is_inconclusive():
 def test_a_bug_in_an_included_place_is_found():
     outcome = rankwise("check", "-n", 2, "--include", "body*", "--out", "evidence", TRAIN, "--summed", "body.weight")
     assert (outcome.status, outcome.verdict) == (1, "mismatch"), outcome.text
-    assert_follows_contract(outcome.report)
+    assert_follows_schema(outcome.report)
     expected = {
         "run": "actual",
         "cause": "scale",
@@ -105,4 +104,4 @@ def test_leaving_out_everything_is_never_a_pass(narrowing):
 def test_a_report_with_no_comparison_has_every_field(source, verdict):
     outcome = rankwise("check", "-n", 2, write_script(source))
     assert (outcome.verdict, outcome.report["compared"], outcome.report["sensitivity"]) == (verdict, 0, None)
-    assert_follows_contract(outcome.report)
+    assert_follows_schema(outcome.report)

@@ -3,29 +3,18 @@
 import json
 import os
 import shutil
-import socket
 import subprocess
 from pathlib import Path
 
 import pytest
-from driver import PROGRAMS, RANKWISE, TORCHRUN, rankwise, run_with_tools
-from scripts import INFER, TRAIN, assert_refused, snapshot, write_script
+from driver import PROGRAMS, RANKWISE, rankwise, run_with_tools
+from scripts import INFER, TRAIN, assert_refused, free_port, snapshot, torchrun, write_script
 
 NOISE = ["--noise", "noise-0", "--noise", "noise-1", "--noise", "noise-2"]
 
 
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
-
-
 def record(out, *words):
     return [RANKWISE, "record", "--out", out, *words]
-
-
-def torchrun(port, *options):
-    return [*TORCHRUN, "--master-port", port, *options, "--no-python"]
 
 
 @pytest.fixture(scope="module")
@@ -142,11 +131,11 @@ def test_a_damaged_line_is_named(damage):
 
 
 @pytest.mark.parametrize(
-    "spoil", [lambda file: os.truncate(file, file.stat().st_size - 1), Path.unlink], ids=["truncated", "lost"]
+    "damage", [lambda file: os.truncate(file, file.stat().st_size - 1), Path.unlink], ids=["truncated", "lost"]
 )
-def test_a_spoilt_tensor_file_is_named(spoil):
+def test_a_damaged_tensor_file_is_named(damage):
     for file in list(Path("two/tensors").iterdir()):
-        spoil(file)
+        damage(file)
     assert_refused(rankwise("diff", "alone", "two"), "two/tensors/", ".safetensors")
 
 

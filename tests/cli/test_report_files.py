@@ -8,11 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from driver import RANKWISE
-from scripts import snapshot
-
-
-def run(*words, **options):
-    return subprocess.run([RANKWISE, *words], capture_output=True, text=True, timeout=600, **options)
+from scripts import run_command, snapshot
 
 
 @pytest.fixture(autouse=True)
@@ -42,32 +38,30 @@ def files(isolated):
 )
 def test_an_input_or_a_file_that_is_no_report_is_refused(command):
     before = snapshot(".")
-    done = run(*command.split())
-    assert (
-        done.returncode == 2
-        and command.split("--json " if "--json" in command else "--html ")[1].split()[0] in done.stderr
-    )
+    done = run_command(*command.split())
+    report = command.split("--json " if "--json" in command else "--html ")[1].split()[0]
+    assert done.returncode == 2 and report in done.stderr
     assert snapshot(".") == before
 
 
 def test_an_earlier_report_or_an_empty_file_is_replaced_unless_it_is_read():
     Path("report").touch()
     for _ in range(2):
-        assert run("diff", "--json", "report", "--html", "page", "a.npy", "a.npy").returncode == 0
+        assert run_command("diff", "--json", "report", "--html", "page", "a.npy", "a.npy").returncode == 0
     assert json.loads(Path("report").read_text())["verdict"] == "identical"
     assert Path("page").read_text().count("<!doctype") == 1
-    assert run("triage", "--json", "report", "report").returncode == 2
+    assert run_command("triage", "--json", "report", "report").returncode == 2
     with open("report") as report:
-        assert run("triage", "--json", "report", stdin=report).returncode == 2
+        assert run_command("triage", "--json", "report", stdin=report).returncode == 2
 
 
 def test_a_file_that_the_job_makes_under_the_reports_name_is_kept():
-    done = run("run", "--json", "results.json", "sh", "-c", "echo 0.93 > results.json")
+    done = run_command("run", "--json", "results.json", "sh", "-c", "echo 0.93 > results.json")
     assert (done.returncode, Path("results.json").read_text()) == (2, "0.93\n")
     assert done.stdout.startswith("OK")
 
 
-def test_a_log_behind_standard_output_is_added_to():
+def test_a_log_that_standard_output_is_redirected_to_is_appended_to():
     with open("rank0.log", "a") as log:
         subprocess.run([RANKWISE, "diff", "--json", "/dev/stdout", "a.npy", "a.npy"], stdout=log, check=True)
     assert Path("rank0.log").read_text().startswith("Segmentation fault\n")

@@ -16,12 +16,13 @@ from scripts import (
     assert_refused,
     live_processes,
     logs_of,
+    run_command,
     snapshot,
     temporary_files,
     write_script,
 )
 
-CHATTY = """
+PRINTS_TO_BOTH_STREAMS = """
 import os, sys
 
 print("to stdout from", os.environ["RANK"])
@@ -29,12 +30,8 @@ print("to stderr from", os.environ["RANK"], file=sys.stderr)
 """
 
 
-def plain_check(*words):
-    return subprocess.run([RANKWISE, "check", *map(str, words)], capture_output=True, text=True, timeout=600)
-
-
 def test_endless_training_is_stopped_and_nothing_is_left():
-    done = plain_check("-n", 2, TRAIN)
+    done = run_command("check", "-n", 2, TRAIN)
     assert (done.returncode, done.stderr) == (0, "")
     assert done.stdout.startswith("ROUNDING") and len(done.stdout.splitlines()) <= 24, done.stdout
     assert "finished step" not in done.stdout and "\x1b" not in done.stdout
@@ -42,27 +39,27 @@ def test_endless_training_is_stopped_and_nothing_is_left():
 
 
 def test_the_programs_output_goes_to_one_log_per_rank():
-    done = plain_check("-n", 2, "--out", "evidence", write_script(CHATTY))
+    done = run_command("check", "-n", 2, "--out", "evidence", write_script(PRINTS_TO_BOTH_STREAMS))
     assert "to std" not in done.stdout + done.stderr
     assert logs_of("evidence/actual") == [f"to stdout from {rank}\nto stderr from {rank}\n" for rank in (0, 1)]
     assert logs_of("evidence/reference") == ["to stdout from 0\nto stderr from 0\n"]
 
 
 def test_json_on_standard_output_is_all_there_is_on_it():
-    done = plain_check("-n", 2, "--json", "-", write_script(CHATTY))
+    done = run_command("check", "-n", 2, "--json", "-", write_script(PRINTS_TO_BOTH_STREAMS))
     assert json.loads(done.stdout)["verdict"] == "inconclusive"
     assert "INCONCLUSIVE" in done.stderr
 
 
 def test_json_in_a_file_leaves_the_text_on_standard_output():
-    done = plain_check("-n", 2, "--json", "report.json", write_script(CHATTY))
+    done = run_command("check", "-n", 2, "--json", "report.json", write_script(PRINTS_TO_BOTH_STREAMS))
     assert json.loads(Path("report.json").read_text())["verdict"] == "inconclusive"
     assert done.stdout.startswith("INCONCLUSIVE") and done.stderr == ""
 
 
 def test_progress_shows_on_a_terminal_and_is_erased_before_the_verdict(monkeypatch):
     monkeypatch.setenv("TERM", "xterm")
-    script = write_script(CHATTY, "import time\ntime.sleep(0.5)\n")
+    script = write_script(PRINTS_TO_BOTH_STREAMS, "import time\ntime.sleep(0.5)\n")
     screen, terminal = pty.openpty()
     shown = b""
     with subprocess.Popen([RANKWISE, "check", "-n", "2", script], stdout=terminal, stderr=terminal) as process:

@@ -4,22 +4,23 @@ import ctypes
 import os
 import platform
 import signal
-import socket
 import struct
 import subprocess
 from pathlib import Path
 
 import pytest
 import torch
-from driver import PROGRAMS, RANKWISE, TORCHRUN, eventually, rankwise
+from driver import PROGRAMS, RANKWISE, eventually, rankwise
 from scripts import (
     INFER,
     assert_passed,
     assert_refused,
+    free_port,
     live_processes,
     logs_of,
     snapshot,
     temporary_files,
+    torchrun,
     write_script,
 )
 
@@ -31,7 +32,7 @@ def sandboxed(request, monkeypatch):
     return request.param == "sandbox"
 
 
-def furnish(folder):
+def create_user_files(folder):
     for name in ("stale.txt", "notes.txt", "draft.txt", "final.txt", "history.log", "scratch/a/b.txt", "runs/1/c.txt"):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(f"the user's {name}\n")
@@ -42,7 +43,7 @@ def furnish(folder):
 
 def test_saving_resuming_deleting_and_renaming_change_no_file(sandboxed, tmp_path):
     here, elsewhere, out = Path.cwd(), tmp_path / "elsewhere", tmp_path / "evidence"
-    before = [furnish(here), furnish(elsewhere)]
+    before = [create_user_files(here), create_user_files(elsewhere)]
     outcome = rankwise("check", "-n", 2, "--out", out, PROGRAMS / "small" / "checkpointing.py", elsewhere)
     assert_passed(outcome)
     for run in ("reference", "actual"):
@@ -54,7 +55,7 @@ def test_saving_resuming_deleting_and_renaming_change_no_file(sandboxed, tmp_pat
 
 def test_a_private_folder_that_the_program_deletes_is_still_private(sandboxed):
     script = write_script("import shutil\nimport torch\nshutil.rmtree('scratch')\n")
-    furnish(Path.cwd())
+    create_user_files(Path.cwd())
     Path("scratch").chmod(0o700)
     before = snapshot(Path.cwd())
     assert rankwise("check", "-n", 1, script).verdict == "inconclusive"
@@ -70,14 +71,14 @@ def test_a_program_that_writes_and_dies_before_importing_torch_changes_no_file(s
         os.remove("stale.txt")
         os.kill(os.getpid(), signal.SIGKILL)
     """)
-    before = furnish(Path.cwd())
+    before = create_user_files(Path.cwd())
     outcome = rankwise("check", "-n", 2, script)
     assert (outcome.status, outcome.verdict) == (1, "failed"), outcome.text
     assert snapshot(Path.cwd()) == before and temporary_files() == []
 
 
 def test_what_other_programs_write_changes_no_file(sandboxed):
-    before = furnish(Path.cwd())
+    before = create_user_files(Path.cwd())
     outcome = rankwise("check", "-n", 1, "sh", "-ec", "rm -r scratch; echo overwritten > notes.txt; mv runs runs.old")
     assert outcome.verdict == "inconclusive", outcome.text
     assert snapshot(Path.cwd()) == before
@@ -92,19 +93,16 @@ def test_record_keeps_a_checkpoint_that_the_program_overwrites(ranks, options, t
         print("overwritten")
     """
     script = write_script(INFER.format(width=4), saving)
-    before = furnish(Path.cwd())
+    before = create_user_files(Path.cwd())
     command = [RANKWISE, "record", "--out", tmp_path / "recording", *options, script]
     if ranks > 1:
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            port = probe.getsockname()[1]
-        command = [*TORCHRUN, "--master-port", port, "--nproc-per-node", ranks, "--no-python", *command]
+        command = [*torchrun(free_port(), "--nproc-per-node", ranks), *command]
     done = subprocess.run([*map(str, command)], capture_output=True, text=True, timeout=600)
     assert (done.returncode, done.stdout.count("overwritten")) == (0, ranks), done.stdout + done.stderr
     assert snapshot(Path.cwd()) == before
 
 
-def test_safetensors_loader_workers_and_a_library_built_on_the_spot_work_when_redirected(monkeypatch):
+def test_safetensors_loader_workers_and_a_library_built_at_run_time_work_when_redirected(monkeypatch):
     monkeypatch.setenv("RANKWISE_NO_SANDBOX", "1")
     native = """
         import ctypes, shutil, _ctypes
@@ -116,7 +114,7 @@ def test_safetensors_loader_workers_and_a_library_built_on_the_spot_work_when_re
         ctypes.CDLL(shutil.copy(_ctypes.__file__, "./scratch/built.so"))
     """
     script = write_script(INFER.format(width=4), native)
-    before = furnish(Path.cwd())
+    before = create_user_files(Path.cwd())
     assert_passed(rankwise("check", "-n", 1, script))
     assert snapshot(Path.cwd()) == before and temporary_files() == []
 
@@ -132,7 +130,7 @@ def test_a_killed_check_leaves_no_trace_no_shared_memory_and_every_file(sandboxe
         print("ready")
         time.sleep(600)
     """)
-    before = furnish(Path.cwd())
+    before = create_user_files(Path.cwd())
     with subprocess.Popen([RANKWISE, "check", "-n", "1", script], start_new_session=True) as check:
         logs = Path(os.environ["TMPDIR"]).glob
         assert eventually(lambda: any("ready" in log.read_text() for log in logs("*/reference/logs/*")))
@@ -143,9 +141,9 @@ def test_a_killed_check_leaves_no_trace_no_shared_memory_and_every_file(sandboxe
     assert not [file for pid in processes for file in Path("/dev/shm").glob(f"__KMP_REGISTERED_LIB_{pid}_*")]
 
 
-def test_a_cache_folder_that_also_holds_the_users_files_is_not_left_real(sandboxed, monkeypatch, tmp_path):
+def test_a_cache_folder_that_also_holds_the_users_files_is_still_protected(sandboxed, monkeypatch, tmp_path):
     monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "scratch"))
-    before = furnish(tmp_path / "scratch")
+    before = create_user_files(tmp_path / "scratch")
     rankwise("check", "-n", 1, "sh", "-c", 'rm -r "$HF_HUB_CACHE/runs"')
     assert snapshot(tmp_path / "scratch") == before
 
@@ -173,14 +171,14 @@ LANDLOCK = 444
 
 def test_where_writes_can_only_be_forbidden_the_report_says_so_and_blames_no_one():
     script = write_script("open('notes.txt', 'w')\n")
-    before = furnish(Path.cwd())
+    before = create_user_files(Path.cwd())
     outcome = rankwise("check", "-n", 1, script, preexec_fn=without_calls(UNSHARE, PTRACE))
     assert outcome.verdict == "inconclusive" and "forbidden" in outcome.report["reason"], outcome.text
     assert "neither" in outcome.text and snapshot(Path.cwd()) == before
 
 
 @pytest.mark.parametrize("command", ["check", "record"])
-def test_with_no_means_at_all_the_program_starts_only_on_request(command, monkeypatch, tmp_path):
+def test_with_no_protection_available_the_program_starts_only_on_request(command, monkeypatch, tmp_path):
     script = write_script("open('made.txt', 'w')\n", INFER.format(width=4))
     strict = {"preexec_fn": without_calls(UNSHARE, PTRACE, LANDLOCK)}
     outcome = rankwise(command, "--out", tmp_path / "out", script, **strict)

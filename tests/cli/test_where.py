@@ -29,7 +29,7 @@ optimizer.step()
         (5, ":0", ":4", "rows 0-3 (32 of 128 elements); the rest is identical"),
     ],
 )
-def test_zeros_are_not_offered_as_a_part_that_is_right(used_rows, unused_columns, wrong, expected):
+def test_zeros_are_not_reported_as_a_correct_part(used_rows, unused_columns, wrong, expected):
     program = write_script(TRIPLES.format(used_rows=used_rows, unused_columns=unused_columns, wrong=wrong))
     outcome = rankwise("check", "-n", 2, "--steps", 1, program)
     assert outcome.verdict == "mismatch", outcome.text

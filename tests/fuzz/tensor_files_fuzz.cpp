@@ -1,4 +1,4 @@
-// Opens each input as `rankwise diff` would, then reads every tensor. Only an Error may come of it.
+// Opens each input as `rankwise diff` would, then reads every tensor. The only failure allowed is an Error.
 #include <algorithm>
 #include <cstdlib>
 #include <fstream>
@@ -12,7 +12,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-/// Holds the input, and a shard for indexes to name.
+/// A temporary folder for the input, and for a shard that an index can name.
 struct Folder {
   Folder() {
     std::string name = fs::temp_directory_path() / "rankwise-fuzz-XXXXXX";
@@ -31,7 +31,8 @@ struct Folder {
   fs::path path;
 };
 
-// A few repeated bytes may be a vast tensor, so only a box at each end is read. The buffer is exact, for ASan's sake.
+// With strides of zero a small file may hold a huge tensor, so only a box at each end is read. The buffer has the exact
+// size, so that ASan sees an overrun.
 void read_corners(const tensor::StoredTensor& tensor) {
   if (tensor::numel_of(tensor.shape) == 0) {
     return;
@@ -52,9 +53,9 @@ void read_corners(const tensor::StoredTensor& tensor) {
 
 std::vector<tensor::Entries> open_input(std::string_view input, const fs::path& file) {
   if (input.starts_with("{\"name\"")) {
-    return tensor::parse_pickle_index(input, {file}, tensor::file_container(file));
+    return tensor::parse_pickle_index(input, {file}, tensor::input_file(file));
   }
-  if (tensor::identify_format(tensor::file_container(file)) == tensor::FileFormat::kTorch) {
+  if (tensor::identify_format(tensor::input_file(file)) == tensor::FileFormat::kTorch) {
     return {};
   }
   return tensor::open_checkpoints({file}, {"/bin/false"});

@@ -3,7 +3,6 @@
 
 #include <limits>
 
-#include "report/report.hpp"
 #include "sample_report.hpp"
 
 namespace rankwise::report {
@@ -20,8 +19,8 @@ size_t occurrences(const std::string& text, const std::string& part) {
   return count;
 }
 
-/// How far down the chart each tensor's point lies.
-std::vector<double> depths(const std::string& page) {
+/// The y coordinate of each tensor's point in the chart. It grows downwards.
+std::vector<double> point_ys(const std::string& page) {
   std::vector<double> result;
   for (size_t at = page.find("<circle class"); at != std::string::npos; at = page.find("<circle class", at + 1)) {
     result.push_back(std::stod(page.substr(page.find("cy=\"", at) + 4, 10)));
@@ -29,7 +28,7 @@ std::vector<double> depths(const std::string& page) {
   return result;
 }
 
-TEST(Page, HoldsEveryPartAndLoadsNothing) {
+TEST(Html, HoldsEveryPartAndLoadsNothing) {
   const std::string page = render_html(sample_mismatch());
   for (const std::string id : {"verdict", "findings", "command", "chart", "first-wrong", "heat-map", "tensors"}) {
     EXPECT_EQ(occurrences(page, " id=\"" + id + '"'), 1U) << id;
@@ -39,7 +38,7 @@ TEST(Page, HoldsEveryPartAndLoadsNothing) {
   }
 }
 
-TEST(Page, LeavesOutFiguresThatHaveNoData) {
+TEST(Html, LeavesOutFiguresThatHaveNoData) {
   const std::string page = render_html(Report{});
   EXPECT_THAT(page, HasSubstr(">INCONCLUSIVE<"));
   EXPECT_THAT(page, Not(HasSubstr("<svg")));
@@ -48,7 +47,7 @@ TEST(Page, LeavesOutFiguresThatHaveNoData) {
   EXPECT_THAT(render_html(report), Not(HasSubstr("id=\"heat-map\"")));
 }
 
-TEST(Page, UsersTextAddsNoMarkup) {
+TEST(Html, UsersTextAddsNoMarkup) {
   const std::string plain = render_html(sample_filled_with("name"));
   const std::string marked = render_html(sample_filled_with("</script><img onerror=\"f()\">{}\xff"));
   for (const char* character : {"<", ">", "\"", "\xff"}) {
@@ -57,12 +56,12 @@ TEST(Page, UsersTextAddsNoMarkup) {
   EXPECT_THAT(marked, HasSubstr("&#60;/script&#62;&#60;img"));
 }
 
-TEST(Page, TheChartIsLogarithmicWithZeroBelowAndInfinityAbove) {
+TEST(Html, TheChartIsLogarithmicWithZeroBelowAndInfinityAbove) {
   Report report;
   for (const double error : {0.0, 1e-9, 1e-6, 1e-3, std::numeric_limits<double>::infinity()}) {
     report.tensors.push_back({0, Phase::kForward, "x", {}, error, 0, 0, false});
   }
-  const std::vector<double> y = depths(render_html(report));
+  const std::vector<double> y = point_ys(render_html(report));
   ASSERT_EQ(y.size(), 5U);
   EXPECT_GT(y[0], y[1]);
   EXPECT_GT(y[1], y[2]);
@@ -71,18 +70,18 @@ TEST(Page, TheChartIsLogarithmicWithZeroBelowAndInfinityAbove) {
   EXPECT_GT(y[4], 0);
 }
 
-TEST(Page, OneWrongTensorAmongThousandsStaysVisible) {
+TEST(Html, OneWrongTensorAmongThousandsStaysVisible) {
   Report report;
   report.tensors.assign(20'000, {0, Phase::kForward, "x", {4}, 1e-3, 1e-3, 1e-2, false});
   report.tensors[12'345] = {0, Phase::kForward, "culprit", {4}, 1e-5, 1e-7, 1e-6, true};
   const std::string page = render_html(report);
-  EXPECT_LT(depths(page).size(), 1000U);
+  EXPECT_LT(point_ys(page).size(), 1000U);
   EXPECT_EQ(occurrences(page, "<circle class=\"wrong\""), 1U);
   EXPECT_EQ(occurrences(page, "<tr"), 20'001U);
   EXPECT_EQ(occurrences(page, " hidden>"), 19'000U);
 }
 
-TEST(Page, TheHeatMapDrawsEveryCellAndNamesEachShardsRanks) {
+TEST(Html, TheHeatMapDrawsEveryCellAndNamesEachShardsRanks) {
   const std::string page = render_html(sample_mismatch());
   EXPECT_EQ(occurrences(page, "class=\"cell\""), 4U);
   EXPECT_EQ(occurrences(page, "class=\"shard\""), 2U);

@@ -3,7 +3,6 @@
 #include <limits>
 #include <nlohmann/json.hpp>
 
-#include "report/report.hpp"
 #include "sample_report.hpp"
 
 namespace rankwise::report {
@@ -11,10 +10,10 @@ namespace {
 
 using nlohmann::json;
 
-TEST(Json, HasTheContractsFieldsAndNoBulk) {
+TEST(Json, HasTheReleasedFieldsAndOmitsTensorRowsAndErrorMaps) {
   json expected = json::parse(R"json({
     "schema": 1, "verdict": "mismatch", "reason": null, "compared": 412, "not_compared": 3, "sensitivity": 2.4e-6,
-    "first": {"run": "actual", "cause": Cause::kTransport, "ranks": [2, 3], "step": 0, "phase": "init",
+    "first": {"run": "actual", "cause": "transport", "ranks": [2, 3], "step": 0, "phase": "init",
               "name": "proj.weight", "summary": "scatter #1 delivered other bytes than rank 0 sent",
               "model": null, "shape": [10, 16], "error": 0.71, "noise": 1.2e-7, "links": [],
               "details": [{"label": "where", "text": "columns 8-15 (80 of 160 elements)"},

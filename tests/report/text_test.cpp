@@ -3,7 +3,6 @@
 
 #include <tuple>
 
-#include "report/report.hpp"
 #include "sample_report.hpp"
 
 namespace rankwise::report {
@@ -13,12 +12,6 @@ using testing::EndsWith;
 using testing::HasSubstr;
 using testing::Not;
 using testing::StartsWith;
-
-Report report_of(Verdict verdict) {
-  Report report;
-  report.verdict = verdict;
-  return report;
-}
 
 TEST(Text, AMismatchLeadsWithThePlaceAndAlignsItsEvidence) {
   EXPECT_EQ(render_text(sample_mismatch(), false),
@@ -36,22 +29,20 @@ TEST(Text, AMismatchLeadsWithThePlaceAndAlignsItsEvidence) {
 }
 
 TEST(Text, RoundingSaysWhatWouldHaveBeenSeen) {
-  Report report = report_of(Verdict::kRounding);
-  report.sensitivity = 2.4e-6;
+  Report report{.verdict = Verdict::kRounding, .sensitivity = 2.4e-6};
   EXPECT_EQ(render_text(report, false),
             "ROUNDING  the runs differ by rounding only; a relative error of 2.4e-6 would have been seen\n");
 }
 
 TEST(Text, UncheckedItemsAreGroupedByTheirReason) {
-  Report report = report_of(Verdict::kRounding);
-  report.unchecked = {{"a", "it never moved"}, {"b", "it is sparse"}, {"c", "it never moved"}};
+  Report report{.verdict = Verdict::kRounding,
+                .unchecked = {{"a", "it never moved"}, {"b", "it is sparse"}, {"c", "it never moved"}}};
   EXPECT_THAT(render_text(report, false), HasSubstr("a, c: it never moved\n"));
   EXPECT_THAT(render_text(report, false), HasSubstr("b: it is sparse\n"));
 }
 
 TEST(Text, AFailureSaysWhichRunDiedAndKeepsTheTracebacksLines) {
-  Report report = report_of(Verdict::kFailed);
-  report.logs_removed = true;
+  Report report{.verdict = Verdict::kFailed, .logs_removed = true};
   Finding& finding = report.findings.emplace_back();
   finding.ranks = {1};
   finding.details = {{"log", "Traceback:\n  File \"a.py\"\nValueError\n"}};
@@ -63,13 +54,12 @@ TEST(Text, AFailureSaysWhichRunDiedAndKeepsTheTracebacksLines) {
 }
 
 TEST(Text, InconclusiveLeadsWithTheReason) {
-  Report report = report_of(Verdict::kInconclusive);
-  report.reason = "no module was called";
+  Report report{.verdict = Verdict::kInconclusive, .reason = "no module was called"};
   EXPECT_THAT(render_text(report, false), StartsWith("INCONCLUSIVE  no module was called\n"));
 }
 
 TEST(Text, SuggestsKeepingLogsOnlyWhenSomethingIsWrong) {
-  Report report = report_of(Verdict::kMismatch);
+  Report report{.verdict = Verdict::kMismatch};
   EXPECT_THAT(render_text(report, false), Not(HasSubstr("--out")));
   report.logs_removed = true;
   EXPECT_THAT(render_text(report, false), HasSubstr("--out DIR"));
@@ -91,7 +81,7 @@ TEST(Text, ListsFourFurtherFindingsAndCountsTheRest) {
 }
 
 TEST(Text, WrapsProseWithoutLosingAWordButNeverTheCommand) {
-  Report report = report_of(Verdict::kOk);
+  Report report{.verdict = Verdict::kOk};
   std::string words = "word";
   for (int i = 1; i < 30; ++i) {
     words += " word";
@@ -104,8 +94,7 @@ TEST(Text, WrapsProseWithoutLosingAWordButNeverTheCommand) {
 }
 
 TEST(Text, QuotesTheCommandForAShell) {
-  Report report = report_of(Verdict::kOk);
-  report.command = {"--lr=3e-4", "", "a b", "it's", "$HOME", "a\n'b\\"};
+  Report report{.verdict = Verdict::kOk, .command = {"--lr=3e-4", "", "a b", "it's", "$HOME", "a\n'b\\"}};
   EXPECT_THAT(render_text(report, false), EndsWith(R"(--lr=3e-4 '' 'a b' 'it'\''s' '$HOME' $'a\n\'b\\')"
                                                    "\n"));
 }
@@ -125,6 +114,12 @@ TEST(Printable, KeepsValidTextAndEscapesBrokenBytes) {
   EXPECT_EQ(printable("\xff \xc0\xaf \xed\xa0\x80 \xe5\xb1"), R"(\xff \xc0\xaf \xed\xa0\x80 \xe5\xb1)");
 }
 
+TEST(Printable, EscapesControlsAndBidirectionalOverridesAndNotTheirNeighbours) {
+  EXPECT_EQ(printable("\t\x7f\u009f\u061c\u200f\u2028\u202e\u2069\xf4\x90\x80\x80"),
+            R"(\x09\x7f\xc2\x9f\xd8\x9c\xe2\x80\x8f\xe2\x80\xa8\xe2\x80\xae\xe2\x81\xa9\xf4\x90\x80\x80)");
+  EXPECT_EQ(printable("~\u00a0\u200d\u2027\u202f\u206a\ufffd"), "~\u00a0\u200d\u2027\u202f\u206a\ufffd");
+}
+
 TEST(Ranks, RunsOfThreeOrMoreBecomeRanges) {
   EXPECT_EQ(describe_ranks({2}), "rank 2");
   EXPECT_EQ(describe_ranks({3, 2, 3}), "ranks 2 and 3");
@@ -132,7 +127,7 @@ TEST(Ranks, RunsOfThreeOrMoreBecomeRanges) {
   EXPECT_EQ(describe_ranks({0, 1, 4, 5, 6}), "ranks 0, 1 and 4-6");
 }
 
-TEST(Verdicts, HaveTheContractsNamesAndExitStatuses) {
+TEST(Verdicts, HaveTheReleasedNamesAndExitStatuses) {
   for (const auto& [verdict, name, status] : {std::tuple{Verdict::kIdentical, "identical", 0},
                                               {Verdict::kRounding, "rounding", 0},
                                               {Verdict::kClose, "close", 0},

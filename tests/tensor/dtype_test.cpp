@@ -7,6 +7,7 @@
 #include <cmath>
 #include <cstring>
 #include <limits>
+#include <tuple>
 
 #include "base/error.hpp"
 
@@ -23,29 +24,22 @@ double load_unaligned(DType dtype, T value) {
 }
 
 TEST(DType, CodesNamesAndSizesAreThoseOfSafetensorsAndPyTorch) {
-  struct Case {
-    DType dtype;
-    const char* code;
-    const char* name;
-    size_t size;
-    double roundoff;
-  };
-  for (const Case& known : {Case{DType::kF64, "F64", "float64", 8, 0x1p-53},
-                            {DType::kF32, "F32", "float32", 4, 0x1p-24},
-                            {DType::kF16, "F16", "float16", 2, 0x1p-11},
-                            {DType::kBF16, "BF16", "bfloat16", 2, 0x1p-8},
-                            {DType::kI64, "I64", "int64", 8, 0},
-                            {DType::kI32, "I32", "int32", 4, 0},
-                            {DType::kI16, "I16", "int16", 2, 0},
-                            {DType::kI8, "I8", "int8", 1, 0},
-                            {DType::kU8, "U8", "uint8", 1, 0},
-                            {DType::kBool, "BOOL", "bool", 1, 0}}) {
-    EXPECT_EQ(code_of(known.dtype), known.code);
-    EXPECT_EQ(dtype_from_code(known.code), known.dtype);
-    EXPECT_EQ(name_of(known.dtype), known.name);
-    EXPECT_EQ(size_of(known.dtype), known.size);
-    EXPECT_EQ(unit_roundoff(known.dtype), known.roundoff);
-    EXPECT_EQ(is_floating(known.dtype), known.roundoff > 0);
+  for (const auto& [dtype, code, name, size, roundoff] : {std::tuple{DType::kF64, "F64", "float64", size_t{8}, 0x1p-53},
+                                                          {DType::kF32, "F32", "float32", 4, 0x1p-24},
+                                                          {DType::kF16, "F16", "float16", 2, 0x1p-11},
+                                                          {DType::kBF16, "BF16", "bfloat16", 2, 0x1p-8},
+                                                          {DType::kI64, "I64", "int64", 8, 0},
+                                                          {DType::kI32, "I32", "int32", 4, 0},
+                                                          {DType::kI16, "I16", "int16", 2, 0},
+                                                          {DType::kI8, "I8", "int8", 1, 0},
+                                                          {DType::kU8, "U8", "uint8", 1, 0},
+                                                          {DType::kBool, "BOOL", "bool", 1, 0}}) {
+    EXPECT_EQ(code_of(dtype), code);
+    EXPECT_EQ(dtype_from_code(code), dtype);
+    EXPECT_EQ(name_of(dtype), name);
+    EXPECT_EQ(size_of(dtype), size);
+    EXPECT_EQ(unit_roundoff(dtype), roundoff);
+    EXPECT_EQ(is_floating(dtype), roundoff > 0);
   }
 }
 

@@ -1,7 +1,8 @@
-"""Says where the tensors of torch.save files and distributed checkpoints lie, for the command to read them.
+"""Writes an index of where the tensors of torch.save files and distributed checkpoints lie, for the command to read.
 
 The index has one JSON object a line: each entry of a file, then {"end"}, or {"error"} and nothing more. A chunk's
-"file" is "" for the file itself, a name beside it, or null for the spill file, which takes what has no place in either.
+"file" is "" for the file itself, a name beside it, or null for the spill file, which holds values that cannot be read
+in place.
 """
 
 import argparse
@@ -17,7 +18,7 @@ from typing import IO, Any
 import torch
 
 from rankwise._tensor_io import pickles
-from rankwise._tensor_io.pickles import Locator, NotInPlace, Refusal, Window
+from rankwise._tensor_io.pickles import FileError, FileSlice, Locator, NotInPlace
 
 _CODES = {
     "float64": "F64", "float32": "F32", "float16": "F16", "bfloat16": "BF16", "bool": "BOOL",
@@ -27,17 +28,17 @@ _CODES = {
     "float8_e5m2": "F8_E5M2", "float8_e5m2fnuz": "F8_E5M2FNUZ",
     "complex32": "C32", "complex64": "C64", "complex128": "C128",
 }  # fmt: skip
-_DEEPEST = 64
-# A pickle can refer to one list many times over, so a few bytes can unfold into any number of entries.
-_MOST_ENTRIES = 100_000
-_LARGEST_DENSE = 1 << 26
-_PIECE = 1 << 20
+_MAX_DEPTH = 64
+# A pickle can refer to one list many times, so a few bytes can expand into any number of entries.
+_MAX_ENTRIES = 100_000
+_MAX_DENSE_ELEMENTS = 1 << 26
+_BLOCK_ELEMENTS = 1 << 20
 
 Line = dict[str, Any]
 
 
-def _leaves(value: Any, name: str, most: int) -> list[tuple[str, Any]]:
-    """Nested keys are joined with dots, as torch.distributed.checkpoint joins them."""
+def _leaves(value: Any, name: str, limit: int) -> list[tuple[str, Any]]:
+    """The values that are not containers. Nested keys are joined with dots, as in torch.distributed.checkpoint."""
     leaves = []
     pending = [(name, value, 0)]
     while pending:
@@ -46,9 +47,9 @@ def _leaves(value: Any, name: str, most: int) -> list[tuple[str, Any]]:
         if not isinstance(value, (Mapping, list, tuple)):
             leaves.append((name, value))
             continue
-        most -= len(value)
-        if depth == _DEEPEST or most < 0:
-            raise Refusal("it is nested too deeply, or unfolds into more entries than it has bytes")
+        limit -= len(value)
+        if depth == _MAX_DEPTH or limit < 0:
+            raise FileError("it is nested too deeply, or unfolds into more entries than it has bytes")
         items = value.items() if isinstance(value, Mapping) else enumerate(value)
         pending += [(f"{name}.{key}" if name else str(key), item, depth + 1) for key, item in items]
     return leaves
@@ -63,14 +64,14 @@ class _Indexer:
     def __init__(self, spill: IO[bytes]) -> None:
         self._spill = spill
 
-    def _spilled(self, tensor: torch.Tensor) -> Line:
-        """Writes the stretch of storage that the tensor views, so that a repeated element is written once."""
+    def _spill_tensor(self, tensor: torch.Tensor) -> Line:
+        """Spills the range of storage that the tensor views, so that a repeated element is written once."""
         start = self._spill.tell()
         if tensor.numel() > 0:
             span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-            for piece in tensor.detach().as_strided([span], [1]).split(_PIECE):
-                buffer = bytearray(piece.numel() * piece.element_size())
-                torch.frombuffer(buffer, dtype=piece.dtype).copy_(piece)
+            for block in tensor.detach().as_strided([span], [1]).split(_BLOCK_ELEMENTS):
+                buffer = bytearray(block.numel() * block.element_size())
+                torch.frombuffer(buffer, dtype=block.dtype).copy_(block)
                 self._spill.write(buffer)
         return _chunk(None, start, tensor)
 
@@ -82,7 +83,7 @@ class _Indexer:
             tensor = local
         if tensor.is_nested:
             return {"opaque": "a nested tensor"}
-        if tensor.layout != torch.strided and tensor.numel() > _LARGEST_DENSE:
+        if tensor.layout != torch.strided and tensor.numel() > _MAX_DENSE_ELEMENTS:
             return {"opaque": "a sparse tensor too large to make dense"}
         if locate and (tensor.layout != torch.strided or tensor.is_quantized or tensor.is_conj() or tensor.is_neg()):
             raise NotInPlace
@@ -97,7 +98,7 @@ class _Indexer:
             offset = locate(tensor.untyped_storage()) + tensor.storage_offset() * tensor.element_size()
             chunk = _chunk(file, offset, tensor)
         else:
-            chunk = self._spilled(tensor)
+            chunk = self._spill_tensor(tensor)
         return {"dtype": code, "shape": tensor.shape, "chunks": [chunk]}
 
     def _leaf(self, value: Any, file: str, locate: Locator | None) -> Line:
@@ -115,44 +116,44 @@ class _Indexer:
             return {"text": "{" + ", ".join(sorted(map(repr, value))) + "}"}
         return {"opaque": f"an object of type {type(value).__name__}"}
 
-    def saved(self, window: Window, name: str = "", file: str = "") -> list[Line]:
-        """The entries of what one call of torch.save wrote."""
+    def _saved_entries(self, source: FileSlice, name: str = "", file: str = "") -> list[Line]:
+        """The entries of the output of one call of torch.save."""
 
         def lines(value: Any, locate: Locator | None) -> list[Line]:
-            leaves = _leaves(value, name, _MOST_ENTRIES + window.length)
+            leaves = _leaves(value, name, _MAX_ENTRIES + source.length)
             return [{"name": key} | self._leaf(leaf, file, locate) for key, leaf in leaves]
 
         with contextlib.suppress(NotInPlace):
-            return lines(*pickles.load_without_data(window))
-        return lines(pickles.load_whole(window), None)
+            return lines(*pickles.load_without_data(source))
+        return lines(pickles.load_whole(source), None)
 
-    def _piece(self, folder: Path, place: Any, name: str) -> list[Line]:
-        file = Path(place.relative_path)
+    def _stored_item(self, folder: Path, location: Any, name: str) -> list[Line]:
+        file = Path(location.relative_path)
         if file.is_absolute() or ".." in file.parts:
-            raise Refusal(f"it names the file {str(file)!r}, which is not inside its folder")
-        if getattr(place, "transform_descriptors", None):
-            raise Refusal(f"it was written through {place.transform_descriptors}; save it without extensions")
+            raise FileError(f"it names the file {str(file)!r}, which is not inside its folder")
+        if getattr(location, "transform_descriptors", None):
+            raise FileError(f"it was written through {location.transform_descriptors}; save it without extensions")
         try:
-            with Window(folder / file, place.offset, place.length) as window:
-                return self.saved(window, name, str(file))
+            with FileSlice(folder / file, location.offset, location.length) as source:
+                return self._saved_entries(source, name, str(file))
         except Exception as error:
-            raise Refusal(f"{name!r} in {file}: {_describe(error)}") from error
+            raise FileError(f"{name!r} in {file}: {_describe(error)}") from error
 
-    def distributed(self, path: Path) -> Iterator[Line]:
+    def _distributed_entries(self, path: Path) -> Iterator[Line]:
         metadata = pickles.load_metadata(path)
-        places = {
-            (index.fqn, tuple(getattr(index, "offset", None) or ())): place
-            for index, place in metadata.storage_data.items()
+        locations = {
+            (index.fqn, tuple(getattr(index, "offset", None) or ())): location
+            for index, location in metadata.storage_data.items()
         }
 
-        def piece(name: str, origin: tuple[int, ...]) -> list[Line]:
-            if (name, origin) not in places:
-                raise Refusal(f"its metadata does not say where {name!r} at {list(origin)} is stored")
-            return self._piece(path.parent, places[name, origin], name)
+        def entries_at(name: str, origin: tuple[int, ...]) -> list[Line]:
+            if (name, origin) not in locations:
+                raise FileError(f"its metadata does not say where {name!r} at {list(origin)} is stored")
+            return self._stored_item(path.parent, locations[name, origin], name)
 
         for name, item in metadata.state_dict_metadata.items():
             if not hasattr(item, "chunks"):
-                yield from piece(name, ())
+                yield from entries_at(name, ())
                 continue
             dtype = item.properties.state[0] if hasattr(item.properties, "state") else item.properties.dtype
             code = _CODES.get(str(dtype).removeprefix("torch."))
@@ -164,27 +165,29 @@ class _Indexer:
             for origin, extent in dict.fromkeys((tuple(chunk.offsets), tuple(chunk.sizes)) for chunk in item.chunks):
                 if 0 in extent:
                     continue
-                found = piece(name, origin)
+                found = entries_at(name, origin)
                 if [(line.get("dtype"), line.get("shape")) for line in found] != [(code, extent)]:
-                    raise Refusal(f"the chunk of {name!r} at {list(origin)} is not the {dtype} {list(extent)} promised")
+                    raise FileError(
+                        f"the chunk of {name!r} at {list(origin)} is not the {dtype} {list(extent)} promised"
+                    )
                 chunks.append(found[0]["chunks"][0] | {"origin": origin})
             yield {"name": name, "dtype": code, "shape": item.size, "chunks": chunks}
 
     def entries(self, path: Path) -> Iterator[Line]:
         if path.name == ".metadata":
-            yield from self.distributed(path)
+            yield from self._distributed_entries(path)
             return
-        with Window(path, 0, path.stat().st_size) as window:
-            yield from self.saved(window)
+        with FileSlice(path, 0, path.stat().st_size) as source:
+            yield from self._saved_entries(source)
 
 
 def _describe(error: Exception) -> str:
     text = str(error)
-    if isinstance(error, Refusal):
+    if isinstance(error, FileError):
         return text
     # PyTorch's own message advises turning the protection off.
-    if forbidden := re.search(r"GLOBAL (\S+)", text):
-        return pickles.forbidden(forbidden[1])
+    if found := re.search(r"GLOBAL (\S+)", text):
+        return pickles.describe_forbidden(found[1])
     if "TorchScript" in text:
         return "it is a TorchScript archive, which holds code; save its state_dict()"
     detail = text.rpartition("WeightsUnpickler error:")[2].strip().partition("\n")[0]
@@ -192,12 +195,12 @@ def _describe(error: Exception) -> str:
 
 
 def _write(index: IO[bytes], line: Line) -> None:
-    # A lone surrogate is no valid JSON, so it is spelled out.
-    spelled = {
+    # A lone surrogate is not valid JSON, so it is escaped.
+    escaped = {
         key: value.encode(errors="backslashreplace").decode() if isinstance(value, str) else value
         for key, value in line.items()
     }
-    index.write(json.dumps(spelled).encode() + b"\n")
+    index.write(json.dumps(escaped).encode() + b"\n")
 
 
 def write_index(index_fd: int, spill_fd: int, files: list[str]) -> None:

@@ -18,31 +18,31 @@ import torch
 Locator = Callable[[Any], int]
 """Gives the position of a storage in its file, or raises NotInPlace."""
 
-_LARGEST_PICKLE = 1 << 28
+_MAX_PICKLE_BYTES = 1 << 28
 _LOCAL_HEADER = struct.Struct("<26xHH")
 
 
-class Refusal(Exception):
+class FileError(Exception):
     """Why a file cannot be read, for the user."""
 
 
 class NotInPlace(Exception):
-    """The values are not simply bytes of the file."""
+    """The values cannot be read as a range of the file's bytes, so the file must be loaded whole."""
 
 
-def forbidden(name: str) -> str:
+def describe_forbidden(name: str) -> str:
     return f"its pickle asks for {name[:200]}, which could run code; only tensors and plain containers are loaded"
 
 
-class Window(io.RawIOBase):
-    """A stretch of a file. A distributed checkpoint puts the output of many calls of torch.save into one."""
+class FileSlice(io.RawIOBase):
+    """A byte range of a file. A distributed checkpoint stores the output of many calls of torch.save in one file."""
 
     def __init__(self, path: Path, start: int, length: int) -> None:
         self.start, self.length, self._position, self._fd = start, length, 0, -1
         # Without O_NONBLOCK, opening a named pipe would wait for a writer.
         self._fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
         if not 0 <= start <= start + length <= (size := os.fstat(self._fd).st_size):
-            raise Refusal(f"it ends at byte {start + length}, but the file is truncated to {size}")
+            raise FileError(f"it ends at byte {start + length}, but the file is truncated to {size}")
 
     def close(self) -> None:
         if not self.closed and self._fd >= 0:
@@ -67,14 +67,14 @@ class Window(io.RawIOBase):
             self._position += count
         return filled
 
-    def at(self, offset: int, size: int) -> bytes:
+    def read_at(self, offset: int, size: int) -> bytes:
         self.seek(offset)
         return self.read(size) or b""
 
 
 @contextlib.contextmanager
 def _bounded_memory(pickle_size: int) -> Iterator[None]:
-    """Five bytes of a pickle can ask for a table or a bytearray of many gigabytes."""
+    """Limits the heap, since five bytes of a pickle can ask for a table or a bytearray of many gigabytes."""
     before = resource.getrlimit(resource.RLIMIT_DATA)
     in_use = int(Path("/proc/self/statm").read_text().split()[5]) * resource.getpagesize()
     limit = in_use + (1 << 30) + 100 * pickle_size
@@ -83,103 +83,104 @@ def _bounded_memory(pickle_size: int) -> Iterator[None]:
     try:
         yield
     except MemoryError as error:
-        raise Refusal("its pickle asks for far more memory than its size explains") from error
+        raise FileError("its pickle asks for far more memory than its size explains") from error
     finally:
         resource.setrlimit(resource.RLIMIT_DATA, before)
 
 
-def _load(window: Window, location: Any) -> Any:
+def _load(source: FileSlice, location: Any) -> Any:
     def attempt() -> Any:
-        window.seek(0)
-        # A load that failed leaves its sparse tensors here, where they would fail the next one.
+        source.seek(0)
+        # A failed load leaves its sparse tensors in this list, where they would fail the next load.
         getattr(torch._utils, "_sparse_tensors_to_validate", []).clear()
-        with _bounded_memory(window.length), torch.serialization.safe_globals([argparse.Namespace]):
-            return torch.load(cast(IO[bytes], window), map_location=location, weights_only=True, mmap=False)
+        with _bounded_memory(source.length), torch.serialization.safe_globals([argparse.Namespace]):
+            return torch.load(cast(IO[bytes], source), map_location=location, weights_only=True, mmap=False)
 
     try:
         return attempt()
     except pickle.UnpicklingError as error:
         if "torch.distributed.tensor" not in str(error):
             raise
-    # This adds DTensor to PyTorch's list, and takes too long to do for every file.
+    # This import adds DTensor to PyTorch's safe globals, and is too slow to do for every file.
     importlib.import_module("torch.distributed.tensor")
     return attempt()
 
 
-def _directory(window: Window) -> list[zipfile.ZipInfo] | None:
-    if window.at(0, 4) != b"PK\3\4":
+def _zip_members(source: FileSlice) -> list[zipfile.ZipInfo] | None:
+    if source.read_at(0, 4) != b"PK\3\4":
         return None
-    with zipfile.ZipFile(window) as archive:
+    with zipfile.ZipFile(source) as archive:
         members = archive.infolist()
     for member in members:
-        if member.filename.split("/")[1:2] != ["data"] and member.file_size > _LARGEST_PICKLE:
-            raise Refusal(f"its member {member.filename!r} claims {member.file_size} bytes")
+        if member.filename.split("/")[1:2] != ["data"] and member.file_size > _MAX_PICKLE_BYTES:
+            raise FileError(f"its member {member.filename!r} claims {member.file_size} bytes")
     return members
 
 
-def _load_zip_without_data(window: Window, members: list[zipfile.ZipInfo]) -> tuple[Any, Locator]:
+def _load_zip_without_data(source: FileSlice, members: list[zipfile.ZipInfo]) -> tuple[Any, Locator]:
     sizes = {}
     for member in members:
         start = member.header_offset + _LOCAL_HEADER.size
-        start += sum(_LOCAL_HEADER.unpack(window.at(member.header_offset, _LOCAL_HEADER.size)))
+        start += sum(_LOCAL_HEADER.unpack(source.read_at(member.header_offset, _LOCAL_HEADER.size)))
         if member.compress_type != zipfile.ZIP_STORED:
             raise NotInPlace
-        if member.filename.endswith("/byteorder") and window.at(start, member.file_size) != b"little":
+        if member.filename.endswith("/byteorder") and source.read_at(start, member.file_size) != b"little":
             raise NotInPlace
         sizes[start] = member.file_size
 
     def locate(storage: Any) -> int:
-        # PyTorch works the offset out from how it would have written the file, and lets a view grow a meta storage.
+        # The offset is verified, because PyTorch computes it from how it would have written the file, and lets a view
+        # grow a meta storage.
         start = getattr(storage, "_checkpoint_offset", None)
         if start is None or sizes.get(start) != storage.nbytes():
             raise NotInPlace
-        return window.start + int(start)
+        return source.start + int(start)
 
-    return _load(window, "meta"), locate
+    return _load(source, "meta"), locate
 
 
-def _load_legacy_without_data(window: Window) -> tuple[Any, Locator]:
-    """Each storage is allocated but never touched: where PyTorch would fill it, its position is noted instead."""
-    places = {}
+def _load_legacy_without_data(source: FileSlice) -> tuple[Any, Locator]:
+    """Allocates each storage but never touches it: where PyTorch would fill it, its position is recorded instead."""
+    offsets = {}
 
-    def divert(storage: Any, _location: str) -> Any:
+    def map_location(storage: Any, _location: str) -> Any:
         def skip(_file: Any, _offset: Any, _direct: bool, width: int) -> None:
-            size = width * int.from_bytes(window.read(8) or b"", "little")
-            if size != storage.nbytes() or window.tell() + size > window.length:
-                raise Refusal(f"it is truncated or damaged: a storage of {storage.nbytes()} bytes is not all there")
-            places[storage.data_ptr(), size] = window.tell()
-            window.seek(size, os.SEEK_CUR)
+            size = width * int.from_bytes(source.read(8) or b"", "little")
+            if size != storage.nbytes() or source.tell() + size > source.length:
+                raise FileError(f"it is truncated or damaged: a storage of {storage.nbytes()} bytes is not all there")
+            offsets[storage.data_ptr(), size] = source.tell()
+            source.seek(size, os.SEEK_CUR)
 
         storage._set_from_file = skip
         return storage
 
     def locate(storage: Any) -> int:
-        if (storage.data_ptr(), storage.nbytes()) not in places:
+        if (storage.data_ptr(), storage.nbytes()) not in offsets:
             raise NotInPlace
-        return window.start + places[storage.data_ptr(), storage.nbytes()]
+        return source.start + offsets[storage.data_ptr(), storage.nbytes()]
 
-    return _load(window, divert), locate
+    return _load(source, map_location), locate
 
 
-def load_without_data(window: Window) -> tuple[Any, Locator]:
-    """What torch.save wrote, with tensors that have shapes and strides but no values."""
-    members = _directory(window)
+def load_without_data(source: FileSlice) -> tuple[Any, Locator]:
+    """Loads the output of torch.save, with tensors that have shapes and strides but no values."""
+    members = _zip_members(source)
     # Quantized and sparse tensors cannot be rebuilt without their values. A damaged file fails again in load_whole.
     with contextlib.suppress(RuntimeError):
-        return _load_legacy_without_data(window) if members is None else _load_zip_without_data(window, members)
+        return _load_legacy_without_data(source) if members is None else _load_zip_without_data(source, members)
     raise NotInPlace
 
 
-def load_whole(window: Window) -> Any:
-    members = _directory(window)
-    size = window.length if members is None else sum(member.file_size for member in members)
+def load_whole(source: FileSlice) -> Any:
+    members = _zip_members(source)
+    size = source.length if members is None else sum(member.file_size for member in members)
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    if size > min(memory // 2, max(100 * window.length, _LARGEST_PICKLE)):
-        raise Refusal(f"it can only be loaded whole, and {size} bytes are too many for its size or for this machine")
-    return _load(window, "cpu")
+    if size > min(memory // 2, max(100 * source.length, _MAX_PICKLE_BYTES)):
+        raise FileError(f"it can only be loaded whole, and {size} bytes are too many for its size or for this machine")
+    return _load(source, "cpu")
 
 
-class _Record:
+class _Stub:
     """Stands in for the classes of a distributed checkpoint's metadata, and only keeps their fields."""
 
     def __init__(self, *_arguments: Any) -> None:
@@ -189,7 +190,7 @@ class _Record:
         vars(self).update(state if isinstance(state, dict) else {"state": state})
 
 
-_RECORDS = {
+_STUBBED_CLASSES = {
     "torch.distributed.checkpoint.metadata": {
         "BytesStorageMetadata",
         "ChunkStorageMetadata",
@@ -210,13 +211,13 @@ _RECORDS = {
 
 class _MetadataUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
-        if name in _RECORDS.get(module, ()):
-            return _Record
+        if name in _STUBBED_CLASSES.get(module, ()):
+            return _Stub
         if module == "torch" and (name == "Size" or isinstance(vars(torch).get(name), torch.dtype)):
             return vars(torch)[name]
         if (module, name) == ("collections", "OrderedDict"):
             return dict
-        raise Refusal(forbidden(f"{module}.{name}"))
+        raise FileError(describe_forbidden(f"{module}.{name}"))
 
 
 def load_metadata(path: Path) -> Any:

@@ -1,1 +1,1 @@
-"""`assert_close` and `compare`."""
+"""A drop-in for `torch.testing.assert_close` that diagnoses a mismatch."""

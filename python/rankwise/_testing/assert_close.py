@@ -10,7 +10,7 @@ from rankwise._testing import shards
 from rankwise._testing.pairs import PAIR_TYPES, Mismatch
 
 # isort: split
-# After torch, which loads the libraries that it links.
+# Imported after torch, which loads the libraries that the extension links.
 from rankwise._linked._comparer import compare_plain
 
 
@@ -35,9 +35,9 @@ class CompareResult:
     max_rel_diff: float | None = None
     max_rel_index: tuple[int, ...] | None = None
     error: float | None = None
-    """The norm of the finite differences over the expected tensor's."""
+    """The norm of the finite differences, divided by the norm of `expected`."""
     passing_atol: float | None = None
-    """Enough for the item to pass with `rtol` as it is. `passing_rtol` is the converse."""
+    """An `atol` with which the item passes, with `rtol` unchanged. `passing_rtol` is the same for `rtol`."""
     passing_rtol: float | None = None
 
     def __bool__(self) -> bool:
@@ -45,25 +45,27 @@ class CompareResult:
 
 
 def _message_of(failure: ErrorMeta) -> str:
-    """PyTorch's whole message, the item's path included, comes before anything of ours."""
+    """PyTorch's whole message, including the item's path, followed by the diagnosis."""
     diagnosis = failure.diagnosis if isinstance(failure, Mismatch) else ""
     return f"{failure.to_error()}\n\n{diagnosis}" if diagnosis else str(failure.to_error())
 
 
-def _first_failure(actual: Any, expected: Any, counts: list[int], **options: Any) -> ErrorMeta | None:
-    """Raises by itself, as PyTorch does, when the inputs cannot be paired up."""
+def _first_failure(actual: Any, expected: Any, fields: Any, counts: list[int], **options: Any) -> ErrorMeta | None:
+    """`fields` is the result of the fast path. Raises, as PyTorch does, when the inputs cannot be paired up."""
     __tracebackhide__ = True
+    if fields is not NotImplemented:
+        return Mismatch.of_values(fields)
     whole = actual
     actual, expected = shards.unwrap(actual, expected)
     failures = not_close_error_metas(actual, expected, pair_types=PAIR_TYPES, counts=counts, **options)
     if not failures:
         return None
     first = failures[0]
-    # Their tracebacks lead back to these frames, and that cycle would keep the tensors alive.
+    # The failures' tracebacks refer to these frames, and that cycle would keep the tensors alive.
     failures.clear()
     first.__traceback__ = first.__context__ = None
     if actual is not whole and isinstance(first, Mismatch):
-        first.add_line(shards.locate(whole))
+        first.add_line(shards.describe_shard(whole))
     return first
 
 
@@ -89,23 +91,20 @@ def assert_close(
     fields = compare_plain(actual, expected, allow_subclasses, rtol, atol, equal_nan, check_stride)
     if fields is None:
         return
-    failure: ErrorMeta | None
-    if isinstance(fields, dict):
-        failure = Mismatch.of_values(fields)
-    else:
-        failure = _first_failure(
-            actual,
-            expected,
-            [],
-            allow_subclasses=allow_subclasses,
-            rtol=rtol,
-            atol=atol,
-            equal_nan=equal_nan,
-            check_device=check_device,
-            check_dtype=check_dtype,
-            check_layout=check_layout,
-            check_stride=check_stride,
-        )
+    failure = _first_failure(
+        actual,
+        expected,
+        fields,
+        [],
+        allow_subclasses=allow_subclasses,
+        rtol=rtol,
+        atol=atol,
+        equal_nan=equal_nan,
+        check_device=check_device,
+        check_dtype=check_dtype,
+        check_layout=check_layout,
+        check_stride=check_stride,
+    )
     if failure is not None:
         message = _message_of(failure)
         raise failure.type(msg if isinstance(msg, str) else msg(message) if callable(msg) else message)
@@ -130,33 +129,30 @@ def compare(
     if fields is None:
         return CompareResult(close=True, count=actual.numel())
     counts: list[int] = []
-    failure: ErrorMeta | None
-    if isinstance(fields, dict):
-        failure = Mismatch.of_values(fields)
-    else:
-        try:
-            failure = _first_failure(
-                actual,
-                expected,
-                counts,
-                allow_subclasses=allow_subclasses,
-                rtol=rtol,
-                atol=atol,
-                equal_nan=equal_nan,
-                check_device=check_device,
-                check_dtype=check_dtype,
-                check_layout=check_layout,
-                check_stride=check_stride,
-            )
-        except AssertionError as error:
-            # The traversal's own record of the failure, which holds the path, is the context. DTensors have none.
-            unpaired = error.__context__
-            if isinstance(unpaired, ErrorMeta):
-                return CompareResult(close=False, message=str(error), cause="structure", path=unpaired.id)
-            return CompareResult(close=False, message=str(error), cause="attributes")
+    try:
+        failure = _first_failure(
+            actual,
+            expected,
+            fields,
+            counts,
+            allow_subclasses=allow_subclasses,
+            rtol=rtol,
+            atol=atol,
+            equal_nan=equal_nan,
+            check_device=check_device,
+            check_dtype=check_dtype,
+            check_layout=check_layout,
+            check_stride=check_stride,
+        )
+    except AssertionError as error:
+        # The error's context is PyTorch's ErrorMeta, which holds the path. Errors about DTensors have no context.
+        unpaired = error.__context__
+        if isinstance(unpaired, ErrorMeta):
+            return CompareResult(close=False, message=str(error), cause="structure", path=unpaired.id)
+        return CompareResult(close=False, message=str(error), cause="attributes")
     if failure is None:
         return CompareResult(close=True, count=sum(counts))
     if failure.type is not AssertionError:
         raise failure.to_error()
-    facts = failure.facts if isinstance(failure, Mismatch) else {"cause": "values"}
-    return CompareResult(close=False, message=_message_of(failure), path=failure.id, **facts)
+    fields = failure.fields if isinstance(failure, Mismatch) else {"cause": "values"}
+    return CompareResult(close=False, message=_message_of(failure), path=failure.id, **fields)

@@ -1,4 +1,4 @@
-"""PyTorch's comparison pairs, with our reading of the values. Every other decision stays the installed PyTorch's."""
+"""PyTorch's comparison pairs, with values compared in C++. The installed PyTorch makes every other decision."""
 
 import math
 import re
@@ -20,21 +20,21 @@ Identifier = str | Callable[[str], str] | None
 class Mismatch(ErrorMeta):
     """A failure with the fields of a CompareResult, and the text to put below PyTorch's."""
 
-    def __init__(self, opening: str, facts: dict[str, Any], diagnosis: str = "", id: tuple[Any, ...] = ()) -> None:
-        super().__init__(AssertionError, opening, id=id)
-        self.facts = facts
+    def __init__(self, header: str, fields: dict[str, Any], diagnosis: str = "", id: tuple[Any, ...] = ()) -> None:
+        super().__init__(AssertionError, header, id=id)
+        self.fields = fields
         self.diagnosis = diagnosis
 
     @classmethod
     def of_values(cls, fields: dict[str, Any], id: tuple[Any, ...] = ()) -> "Mismatch":
-        opening, _, diagnosis = fields.pop("message").rpartition("\n\n")
-        return cls(opening, fields, diagnosis, id)
+        header, _, diagnosis = fields.pop("message").rpartition("\n\n")
+        return cls(header, fields, diagnosis, id)
 
     def add_line(self, line: str) -> None:
         self.diagnosis = f"{self.diagnosis}\n{line}" if self.diagnosis else line
 
 
-def _waited(tensor: Tensor) -> Tensor:
+def _wait_if_async(tensor: Tensor) -> Tensor:
     pending = getattr(sys.modules.get("torch.distributed._functional_collectives"), "AsyncCollectiveTensor", None)
     return tensor.trigger_wait() if type(tensor) is pending else tensor  # type: ignore[attr-defined]
 
@@ -47,11 +47,11 @@ def _is_readable(tensor: Tensor) -> bool:
 
 
 class _Counted(_comparison.Pair):
-    """Adds the size of what passed to the caller's `counts`, and gives each failure a cause."""
+    """Appends the number of elements that passed to the caller's `counts`, and gives each failure a cause."""
 
     def __init__(self, actual: Any, expected: Any, *, id: tuple[Any, ...], counts: list[int], **options: Any) -> None:
         super().__init__(actual, expected, id=id, **options)
-        self.id = id  # BooleanPair drops it.
+        self.id = id  # BooleanPair's constructor drops the id.
         self.counts = counts
 
     def compare(self) -> None:
@@ -62,13 +62,13 @@ class _Counted(_comparison.Pair):
         except ErrorMeta as failure:
             if failure.type is not AssertionError:
                 raise
-            raise Mismatch(failure.msg, self._facts(), id=self.id) from None
+            raise Mismatch(failure.msg, self._fields(), id=self.id) from None
         self.counts.append(self._count())
 
     def _count(self) -> int:
         return 1
 
-    def _facts(self) -> dict[str, Any]:
+    def _fields(self) -> dict[str, Any]:
         return {"cause": "values", "count": 1, "mismatched": 1}
 
 
@@ -76,7 +76,7 @@ class NonePair(_Counted, _comparison.NonePair):
     def _count(self) -> int:
         return 0
 
-    def _facts(self) -> dict[str, Any]:
+    def _fields(self) -> dict[str, Any]:
         return {"cause": "structure"}
 
 
@@ -85,27 +85,27 @@ class BooleanPair(_Counted, _comparison.BooleanPair):
 
 
 class NumberPair(_Counted, _comparison.NumberPair):
-    def _facts(self) -> dict[str, Any]:
+    def _fields(self) -> dict[str, Any]:
         if self.check_dtype and type(self.actual) is not type(self.expected):
             return {"cause": "attributes"}
         absolute = abs(self.actual - self.expected)
         relative = absolute / abs(self.expected) if self.expected != 0 else math.inf
         differences = {"max_abs_diff": absolute, "max_abs_index": (), "max_rel_diff": relative, "max_rel_index": ()}
-        return super()._facts() | differences
+        return super()._fields() | differences
 
 
 class TensorLikePair(_Counted, _comparison.TensorLikePair):
     def _count(self) -> int:
         return 0 if self.actual.is_meta or self.expected.is_meta else int(self.actual.numel())
 
-    def _facts(self) -> dict[str, Any]:
+    def _fields(self) -> dict[str, Any]:
         return {"cause": "attributes"}
 
     def _equalize_attributes(self, actual: Tensor, expected: Tensor) -> tuple[Tensor, Tensor]:
-        actual, expected = _waited(actual), _waited(expected)
+        actual, expected = _wait_if_async(actual), _wait_if_async(expected)
         if actual.layout != expected.layout or not (_is_readable(actual) and _is_readable(expected)):
             return super()._equalize_attributes(actual, expected)
-        # Moving and promoting are left to each piece. Only the refusal of a promotion must come now.
+        # Tensors are moved and promoted later, one tile at a time. Only an impossible promotion must raise here.
         if actual.dtype != expected.dtype and any(
             x.is_floating_point() and x.itemsize == 1 for x in (actual, expected)
         ):
@@ -118,33 +118,33 @@ class TensorLikePair(_Counted, _comparison.TensorLikePair):
         actual, expected = shards.align(actual, expected)
         failure = None
         try:
-            super()._compare_values(*(_waited(shards.local(tensor)) for tensor in (actual, expected)))
+            super()._compare_values(*(_wait_if_async(shards.local(tensor)) for tensor in (actual, expected)))
         except Mismatch as mismatch:
-            failure = Mismatch(mismatch.msg, mismatch.facts, mismatch.diagnosis)  # The original would form a cycle.
-            failure.add_line(shards.locate(actual))
+            failure = Mismatch(mismatch.msg, mismatch.fields, mismatch.diagnosis)  # A copy, to avoid a cycle.
+            failure.add_line(shards.describe_shard(actual))
         ranks = shards.failing_ranks(actual, failure is not None)
         if failure is None and ranks:
-            opening = f"Tensor-likes are not {'equal' if self.rtol == 0 and self.atol == 0 else 'close'}!"
-            failure = Mismatch(opening, {"cause": "shard"})
+            header = f"Tensor-likes are not {'equal' if self.rtol == 0 and self.atol == 0 else 'close'}!"
+            failure = Mismatch(header, {"cause": "shard"})
         if failure is not None:
             if ranks:
-                failure.add_line(shards.name_failing(ranks))
-            raise Mismatch(failure.msg, failure.facts, failure.diagnosis, self.id)
+                failure.add_line(shards.describe_failing_ranks(ranks))
+            raise Mismatch(failure.msg, failure.fields, failure.diagnosis, self.id)
 
     def _compare_quantized_values(self, actual: Tensor, expected: Tensor, **tolerance: Any) -> None:
         if not (_is_readable(actual) and _is_readable(expected)):
             return super()._compare_quantized_values(actual, expected, **tolerance)
-        self._read(actual, expected, identifier=lambda default: f"Quantized {default.lower()}", **tolerance)
+        self._run_comparer(actual, expected, identifier=lambda default: f"Quantized {default.lower()}", **tolerance)
 
     def _compare_regular_values_equal(
         self, actual: Tensor, expected: Tensor, *, equal_nan: bool = False, identifier: Identifier = None
     ) -> None:
-        self._read(actual, expected, rtol=0, atol=0, equal_nan=equal_nan, identifier=identifier, indices=True)
+        self._run_comparer(actual, expected, rtol=0, atol=0, equal_nan=equal_nan, identifier=identifier, indices=True)
 
     def _compare_regular_values_close(self, actual: Tensor, expected: Tensor, **options: Any) -> None:
-        self._read(actual, expected, **options)
+        self._run_comparer(actual, expected, **options)
 
-    def _read(
+    def _run_comparer(
         self,
         actual: Tensor,
         expected: Tensor,
@@ -161,7 +161,7 @@ class TensorLikePair(_Counted, _comparison.TensorLikePair):
                     actual, expected, rtol=rtol, atol=atol, equal_nan=equal_nan, identifier=identifier
                 )
             except ErrorMeta as failure:
-                raise Mismatch(failure.msg, _facts_in(failure.msg), id=self.id) from None
+                raise Mismatch(failure.msg, _parse_counts(failure.msg), id=self.id) from None
         if callable(identifier):
             identifier = identifier("Tensor-likes" if actual.dim() else "Scalars")
         fields = _comparer.compare_values(actual, expected, rtol, atol, equal_nan, identifier or "", indices)
@@ -169,8 +169,8 @@ class TensorLikePair(_Counted, _comparison.TensorLikePair):
             raise Mismatch.of_values(fields, self.id)
 
 
-def _facts_in(message: str) -> dict[str, Any]:
-    """The counts of a comparison that PyTorch made. A scalar's message has none."""
+def _parse_counts(message: str) -> dict[str, Any]:
+    """The counts in a message from PyTorch's own comparison. A scalar's message has none."""
     found = re.search(r"Mismatched elements: (\d+) / (\d+)", message)
     mismatched, count = map(int, found.groups()) if found else (1, 1)
     return {"cause": "values", "count": count, "mismatched": mismatched}

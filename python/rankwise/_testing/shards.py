@@ -16,7 +16,7 @@ def unwrap(actual: Any, expected: Any) -> tuple[Any, Any]:
     if to_local is not None and (is_dtensor(actual) or is_dtensor(expected)):
         return tuple(to_local(actual, expected))
     if torch.__version__ < "2.10" and share_a_mesh(actual, expected) and actual.shape == expected.shape:
-        # There PyTorch reads its verdict off a partial result, so it needs no other rank either.
+        # Before 2.10, PyTorch decides from the local shard alone, so no other rank may be needed here either.
         return (local(actual), local(expected)) if _are_aligned(actual, expected) else (actual, expected)
     return actual, expected
 
@@ -30,13 +30,13 @@ def _are_aligned(actual: Any, expected: Any) -> bool:
 
 
 def align(actual: Any, expected: Any) -> tuple[Any, Any]:
-    """Both in one placement without pending sums. Communicates only if they are not in one already."""
+    """Redistributes both to one placement with no Partial. Communicates only if they are not aligned already."""
     from torch.distributed.tensor import Replicate
 
     if _are_aligned(actual, expected):
         return actual, expected
     pairs = zip(actual.placements, expected.placements, strict=True)
-    # A replica is cut without communication, so the other side's shards are kept where there are any.
+    # Sharding a replica needs no communication, so a sharded placement on either side is kept.
     sharded = ([side for side in pair if not (side.is_partial() or side.is_replicate())] for pair in pairs)
     placements = [sides[0] if sides else Replicate() for sides in sharded]
     return actual.detach().redistribute(placements=placements), expected.detach().redistribute(placements=placements)
@@ -48,7 +48,7 @@ def local(tensor: Any) -> Tensor:
 
 
 def failing_ranks(tensor: Any, failed: bool) -> list[int]:
-    """The ranks that failed, among those that hold this rank's copy of the whole. Empty if nothing is sharded."""
+    """The ranks whose shards differ, among those that share one replica with this rank. Empty if nothing is sharded."""
     from torch.distributed.tensor import DTensor, Partial
 
     mesh = tensor.device_mesh
@@ -67,12 +67,12 @@ def _line(label: str, text: str) -> str:
     return f"  {label:9} {text}"
 
 
-def name_failing(ranks: list[int]) -> str:
+def describe_failing_ranks(ranks: list[int]) -> str:
     return _line("ranks", f"the shards that differ are on rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}")
 
 
-def locate(tensor: Any) -> str:
-    """Whose shard was compared, and where it lies in the whole."""
+def describe_shard(tensor: Any) -> str:
+    """The message's line on whose shard was compared, and where it lies in the whole tensor."""
     text = f"rank {tensor.device_mesh.get_rank()}'s part of a {list(tensor.shape)} DTensor placed {tensor.placements}"
     if placement := placement_of(tensor, local(tensor)):
         held = ("+".join(f"{begin}:{begin + size}" for begin, size in ranges) or "0:0" for ranges in placement["held"])

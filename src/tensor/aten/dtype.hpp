@@ -6,6 +6,7 @@
 
 #include "tensor/dtype.hpp"
 
+// Conversion between DType and LibTorch's ScalarType.
 namespace rankwise::tensor {
 
 /// Empty for quantized, packed and opaque types.

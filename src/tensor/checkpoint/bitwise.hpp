@@ -6,10 +6,10 @@ namespace rankwise::tensor {
 
 struct BitComparison {
   bool equal = true;
-  bool has_nan = false;  ///< Known only when they are equal.
+  bool has_nan = false;  ///< Set only if `equal`.
 };
 
-/// Whether two thread-safe sources of one shape and dtype hold the same bits. Stops at the first difference.
-BitComparison compare_bits(const TensorSource& a, const TensorSource& b);
+/// Tests two thread-safe sources of one shape and dtype for equal bits. Stops at the first difference.
+BitComparison compare_bits(const TensorSource& actual, const TensorSource& expected);
 
 }  // namespace rankwise::tensor

@@ -3,7 +3,7 @@
 #include <fmt/format.h>
 
 #include "report/escape.hpp"
-#include "tensor/checkpoint/bits.hpp"
+#include "tensor/checkpoint/bitwise.hpp"
 #include "tensor/checkpoint/keys.hpp"
 #include "tensor/checkpoint/promotion.hpp"
 #include "tensor/diagnose/diagnosis.hpp"
@@ -16,16 +16,16 @@ using Names = std::vector<std::string>;
 
 constexpr size_t kListWidth = 120;
 
-std::string shown(const std::string& text) {
+std::string abbreviated(const std::string& text) {
   return text.size() > kListWidth ? report::one_line(text.substr(0, kListWidth)) + "..." : report::one_line(text);
 }
 
-/// As many as fit a line or two.
+/// Joins as many names as fit in a line or two, and counts the rest.
 std::string list_of(const Names& names) {
   std::string text;
   size_t listed = 0;
   for (; listed < names.size() && (listed == 0 || text.size() + names[listed].size() < kListWidth); ++listed) {
-    text += (listed == 0 ? "" : ", ") + (names[listed].empty() ? "the unnamed tensor" : shown(names[listed]));
+    text += (listed == 0 ? "" : ", ") + (names[listed].empty() ? "the unnamed tensor" : abbreviated(names[listed]));
   }
   return listed == names.size() ? text : fmt::format("{} and {} more", text, names.size() - listed);
 }
@@ -44,7 +44,7 @@ std::string describe_entry(const Entry& entry) {
     return fmt::format("{} {}", name_of(tensor->dtype), report::describe_shape(tensor->shape));
   }
   const auto* text = std::get_if<Text>(&entry);
-  return shown(text != nullptr ? text->value : std::get<Opaque>(entry).reason);
+  return abbreviated(text != nullptr ? text->value : std::get<Opaque>(entry).reason);
 }
 
 report::Finding finding_on(const std::string& name, const Entry& entry, report::Cause cause, std::string summary) {
@@ -55,13 +55,13 @@ report::Finding finding_on(const std::string& name, const Entry& entry, report::
           .summary = std::move(summary)};
 }
 
-std::vector<report::Detail> figures_of(const Mismatch& mismatch, const Shape& shape, const Tolerance& tolerance) {
+std::vector<report::Detail> mismatch_details(const Mismatch& mismatch, const Shape& shape, const Tolerance& tolerance) {
   if (mismatch.wrong == 0) {
     return {};
   }
-  const auto at = [&](const Greatest& greatest) {
-    return fmt::format("{:.6g}{}", static_cast<double>(greatest.value),
-                       shape.empty() ? "" : " at " + report::describe_shape(unravel(greatest.index, shape)));
+  const auto at = [&](const MaxDifference& difference) {
+    return fmt::format("{:.6g}{}", static_cast<double>(difference.value),
+                       shape.empty() ? "" : " at " + report::describe_shape(unravel(difference.index, shape)));
   };
   return {{"count",
            fmt::format("{} of {} elements ({:.1f}%) are beyond rtol {:g} and atol {:g}", mismatch.wrong, mismatch.count,
@@ -71,9 +71,9 @@ std::vector<report::Detail> figures_of(const Mismatch& mismatch, const Shape& sh
                                    at(mismatch.relative))}};
 }
 
-class Judge {
+class CheckpointComparer {
  public:
-  explicit Judge(const Strictness& strictness) : strictness_(strictness) {}
+  explicit CheckpointComparer(const ToleranceOptions& options) : options_(options) {}
 
   void add_pair(const std::string& name, const Entry& expected, const Entry& actual) {
     for (const Entry* entry : {&expected, &actual}) {
@@ -82,23 +82,23 @@ class Judge {
         return;
       }
     }
-    const auto* theirs = std::get_if<StoredTensor>(&expected);
-    const auto* mine = std::get_if<StoredTensor>(&actual);
+    const auto* expected_tensor = std::get_if<StoredTensor>(&expected);
+    const auto* actual_tensor = std::get_if<StoredTensor>(&actual);
     const auto differs = [&](report::Cause cause) {
       report_.findings.push_back(finding_on(
           name, expected, cause, fmt::format("expected {}, got {}", describe_entry(expected), describe_entry(actual))));
     };
-    if (theirs == nullptr || mine == nullptr) {
-      if (theirs != mine || std::get<Text>(expected).value != std::get<Text>(actual).value) {
+    if (expected_tensor == nullptr || actual_tensor == nullptr) {
+      if (expected_tensor != actual_tensor || std::get<Text>(expected).value != std::get<Text>(actual).value) {
         differs(report::Cause::kValues);
       }
-    } else if (theirs->shape != mine->shape) {
+    } else if (expected_tensor->shape != actual_tensor->shape) {
       differs(report::Cause::kShape);
-    } else if (theirs->dtype != mine->dtype && strictness_.exact) {
+    } else if (expected_tensor->dtype != actual_tensor->dtype && options_.exact) {
       differs(report::Cause::kDtype);
     } else {
       try {
-        compare_tensors(name, *theirs, *mine);
+        compare_tensors(name, *expected_tensor, *actual_tensor);
       } catch (const Unrepresentable& error) {
         report_.findings.push_back(
             finding_on(name, expected, report::Cause::kValues, fmt::format("one holds {}", error.what())));
@@ -108,10 +108,10 @@ class Judge {
     ++report_.compared;
   }
 
-  void add_unpaired(const Names& names, const Entries& holder, const char* side) {
+  void add_unpaired(const Names& names, const Entries& entries, const char* side) {
     for (const std::string& name : names) {
       report_.findings.push_back(
-          finding_on(name, holder.at(name), report::Cause::kMissing, fmt::format("only the {} file has it", side)));
+          finding_on(name, entries.at(name), report::Cause::kMissing, fmt::format("only the {} file has it", side)));
     }
     report_.not_compared += std::ssize(names);
     add_note(fmt::format("{} only in the {} file", names.size(), side), names);
@@ -139,49 +139,49 @@ class Judge {
   }
 
  private:
-  void add_note(const std::string& lead, const Names& names) {
+  void add_note(const std::string& label, const Names& names) {
     if (!names.empty()) {
-      report_.notes.push_back(lead + ": " + list_of(names));
+      report_.notes.push_back(label + ": " + list_of(names));
     }
   }
 
   [[nodiscard]] Tolerance tolerance_for(DType dtype) const {
-    const Tolerance usual = strictness_.exact ? Tolerance{} : default_tolerance(dtype);
-    return {.rtol = strictness_.rtol.value_or(usual.rtol),
-            .atol = strictness_.atol.value_or(usual.atol),
+    const Tolerance defaults = options_.exact ? Tolerance{} : default_tolerance(dtype);
+    return {.rtol = options_.rtol.value_or(defaults.rtol),
+            .atol = options_.atol.value_or(defaults.atol),
             .integer_arithmetic = std::nullopt};
   }
 
   void compare_tensors(const std::string& name, const StoredTensor& expected, const StoredTensor& actual) {
-    const StoredSource theirs(expected);
-    const StoredSource mine(actual);
+    const StoredSource expected_source(expected);
+    const StoredSource actual_source(actual);
     if (expected.dtype != actual.dtype) {
       promoted_.push_back(fmt::format("{}{}({} against {})", name, name.empty() ? "" : " ", name_of(expected.dtype),
                                       name_of(actual.dtype)));
-    } else if (const BitComparison bits = compare_bits(theirs, mine); bits.equal) {
+    } else if (const BitComparison bits = compare_bits(actual_source, expected_source); bits.equal) {
       if (bits.has_nan) {
         with_nan_.push_back(name);
       }
       return;
     }
     const DType dtype = promote(expected.dtype, actual.dtype);
-    const PromotedSource wide_theirs(theirs, dtype);
-    const PromotedSource wide_mine(mine, dtype);
+    const PromotedSource wide_expected(expected_source, dtype);
+    const PromotedSource wide_actual(actual_source, dtype);
     Tolerance tolerance = tolerance_for(coarser(expected.dtype, actual.dtype));
-    Diagnosis diagnosis = diagnose(wide_mine, wide_theirs, tolerance);
-    // Starting with equal_nan would hide that there are any.
+    Diagnosis diagnosis = diagnose(wide_actual, wide_expected, tolerance);
+    // The first pass runs without equal_nan, so that the report can say which tensors hold NaNs.
     if (diagnosis.mismatch.both_nan > 0) {
       with_nan_.push_back(name);
       tolerance.equal_nan = true;
-      diagnosis = diagnose(wide_mine, wide_theirs, tolerance);
+      diagnosis = diagnose(wide_actual, wide_expected, tolerance);
     }
     report::Finding finding{
         .cause = diagnosis.cause, .name = name, .shape = expected.shape, .summary = diagnosis.summary};
     if (!diagnosis.mismatch.close()) {
       finding.error = diagnosis.error;
-      finding.details = figures_of(diagnosis.mismatch, expected.shape, tolerance);
+      finding.details = mismatch_details(diagnosis.mismatch, expected.shape, tolerance);
       finding.details.insert(finding.details.end(), diagnosis.details.begin(), diagnosis.details.end());
-    } else if (strictness_.exact) {
+    } else if (options_.exact) {
       finding.cause = report::Cause::kBits;
       finding.summary = "the values are equal, but signed zeros or NaNs have other bits";
     } else {
@@ -191,7 +191,7 @@ class Judge {
     report_.findings.push_back(std::move(finding));
   }
 
-  Strictness strictness_;
+  ToleranceOptions options_;
   report::Report report_;
   bool any_tensor_ = false;
   Names skipped_;
@@ -202,20 +202,20 @@ class Judge {
 
 }  // namespace
 
-report::Report compare_checkpoints(const Entries& expected, const Entries& actual, const Strictness& strictness) {
+report::Report compare_checkpoints(const Entries& expected, const Entries& actual, const ToleranceOptions& options) {
   const KeyMatch match = match_keys(keys_of(expected), keys_of(actual));
-  Judge judge(strictness);
-  for (const auto& [theirs, mine] : match.pairs) {
+  CheckpointComparer comparer(options);
+  for (const auto& [expected_key, actual_key] : match.pairs) {
     // Of two names that differ by wrappers, the shorter is the model's own.
-    const bool use_mine =
-        theirs.empty() || (!mine.empty() && theirs.size() > mine.size() && theirs != "arr_0" && mine != "arr_0");
-    judge.add_pair(use_mine ? mine : theirs, expected.at(theirs), actual.at(mine));
+    const bool use_actual = expected_key.empty() || (!actual_key.empty() && expected_key.size() > actual_key.size() &&
+                                                     expected_key != "arr_0" && actual_key != "arr_0");
+    comparer.add_pair(use_actual ? actual_key : expected_key, expected.at(expected_key), actual.at(actual_key));
   }
-  judge.add_unpaired(match.only_expected, expected, "expected");
-  judge.add_unpaired(match.only_actual, actual, "actual");
-  report::Report report = std::move(judge).finish();
+  comparer.add_unpaired(match.only_expected, expected, "expected");
+  comparer.add_unpaired(match.only_actual, actual, "actual");
+  report::Report report = std::move(comparer).finish();
   report.neutralised = match.stripped;
-  report.notes.insert(report.notes.end(), match.doubts.begin(), match.doubts.end());
+  report.notes.insert(report.notes.end(), match.ambiguities.begin(), match.ambiguities.end());
   return report;
 }
 

@@ -4,23 +4,24 @@
 #include <string>
 #include <variant>
 
-#include "tensor/io/stored.hpp"
+#include "tensor/io/stored_tensor.hpp"
 
+// The contents of a tensor file or checkpoint, in a form that is the same for every format.
 namespace rankwise::tensor {
 
-/// A string, None or the like, as Python prints it.
+/// A value that is not a tensor, such as a string or None, as Python's repr prints it.
 struct Text {
   std::string value;
 };
 
-/// Something whose values cannot be read, such as one rank's shard.
+/// An entry whose values cannot be read, such as one rank's shard of a DTensor.
 struct Opaque {
   std::string reason;
 };
 
 using Entry = std::variant<StoredTensor, Text, Opaque>;
 
-/// What a tensor file or checkpoint holds, by name. The name of a bare tensor is empty.
+/// By name. A file that holds one bare tensor gives it the empty name.
 using Entries = std::map<std::string, Entry>;
 
 }  // namespace rankwise::tensor

@@ -15,7 +15,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr std::int64_t kSniffed = 64;
+constexpr std::int64_t kSniffedBytes = 64;
 constexpr std::string_view kLegacyMagic = "\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19";
 
 std::optional<FileFormat> format_by_name(const fs::path& path) {
@@ -28,19 +28,18 @@ std::optional<FileFormat> format_by_name(const fs::path& path) {
   return found == formats.end() ? std::nullopt : std::optional(found->second);
 }
 
-FileFormat format_of_zip(const SharedContainer& file) {
+FileFormat format_of_zip(const SharedFile& file) {
   try {
     const ZipArchive archive(file);
     const auto is_pickle = [](const ZipArchive::Member& member) { return member.name.ends_with("/data.pkl"); };
-    return std::any_of(archive.members().begin(), archive.members().end(), is_pickle) ? FileFormat::kTorch
-                                                                                      : FileFormat::kNpz;
+    return std::ranges::any_of(archive.members(), is_pickle) ? FileFormat::kTorch : FileFormat::kNpz;
   } catch (const base::Error& error) {
     throw base::Error(fmt::format("{} is not a valid zip file: {}", file->name, error.what()));
   }
 }
 
-std::optional<FileFormat> format_by_content(const SharedContainer& file, std::string_view start) {
-  // This comes first, because a header's length may begin with any bytes.
+std::optional<FileFormat> format_by_content(const SharedFile& file, std::string_view start) {
+  // Safetensors is tested first: it begins with a length, whose bytes may look like another format's magic number.
   if (start.size() > 8 && start.substr(4, 5) == std::string_view("\0\0\0\0{", 5)) {
     return FileFormat::kSafetensors;
   }
@@ -68,8 +67,8 @@ const char* describe_format(FileFormat format) {
   return kNames.at(static_cast<size_t>(format));
 }
 
-FileFormat identify_format(const SharedContainer& file) {
-  const std::string start = file->text(0, kSniffed);
+FileFormat identify_format(const SharedFile& file) {
+  const std::string start = file->read_string(0, kSniffedBytes);
   const std::optional<FileFormat> named = format_by_name(file->name);
   if (const std::optional<FileFormat> found = format_by_content(file, start)) {
     if (named && named != found) {
@@ -82,7 +81,7 @@ FileFormat identify_format(const SharedContainer& file) {
     throw base::Error(file->name + " is a Git LFS pointer; fetch its content with git lfs pull");
   }
   if (named == FileFormat::kSafetensors || named == FileFormat::kNpy) {
-    return *named;  // Their readers say what is wrong.
+    return *named;  // The format's reader gives a more precise error.
   }
   throw base::Error(
       fmt::format("{} is {}; expected a safetensors, .npy, .npz or torch.save file, or an index of shards", file->name,
@@ -91,22 +90,19 @@ FileFormat identify_format(const SharedContainer& file) {
                                               : "truncated or in an unknown format"));
 }
 
-std::optional<fs::path> leading_file(const fs::path& folder) {
-  std::error_code failure;
-  if (fs::exists(folder / ".metadata", failure)) {
+std::optional<fs::path> main_file(const fs::path& folder) {
+  std::error_code ignored;
+  if (fs::exists(folder / ".metadata", ignored)) {
     return folder / ".metadata";
   }
-  std::vector<fs::path> files;
-  for (const auto& entry : fs::directory_iterator(folder, failure)) {
-    files.push_back(entry.path());
-  }
-  // In the order that transformers prefers, with files such as optimizer.safetensors beside the model left alone.
-  for (const std::string_view ending :
+  const std::vector<fs::path> files(fs::directory_iterator(folder, ignored), fs::directory_iterator{});
+  // The order is the one that transformers prefers, so that optimizer.safetensors beside a model is ignored.
+  for (const std::string_view suffix :
        {"/model.safetensors", "/model.safetensors.index.json", ".safetensors.index.json", ".safetensors",
         ".bin.index.json", "/pytorch_model.bin"}) {
-    const auto fits = [&](const fs::path& file) { return file.string().ends_with(ending); };
-    if (std::count_if(files.begin(), files.end(), fits) == 1) {
-      return *std::find_if(files.begin(), files.end(), fits);
+    const auto matches = [&](const fs::path& file) { return file.string().ends_with(suffix); };
+    if (std::ranges::count_if(files, matches) == 1) {
+      return *std::ranges::find_if(files, matches);
     }
   }
   return std::nullopt;

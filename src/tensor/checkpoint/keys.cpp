@@ -8,26 +8,27 @@
 #include <map>
 #include <set>
 #include <string_view>
+#include <utility>
 
-#include "tensor/io/container.hpp"
+#include "tensor/io/untrusted_input.hpp"
 
 namespace rankwise::tensor {
 namespace {
 
 using Words = std::set<std::string_view>;
 
-// What DDP, torch.compile, FSDP and activation checkpointing put into a name, at any depth.
+// Name components that DDP, torch.compile, FSDP and activation checkpointing insert, at any depth.
 const Words kWrappers{"module.", "_orig_mod.", "_fsdp_wrapped_module.", "_checkpoint_wrapped_module.", "_fpw_module."};
-// What training scripts nest a state dict under. Unlike "encoder.", these say nothing of which tensor it is.
+// Keys under which training scripts nest a state dict. Unlike "encoder.", they do not identify a tensor.
 const Words kNestings{"app.", "base_model.", "checkpoint.", "model.", "model_state.", "model_state_dict.",
                       "net.", "network.",    "params.",     "state.", "state_dict.",  "weights."};
-constexpr size_t kDeepestPrefix = 8;
-constexpr int kMostRounds = 4;
+constexpr size_t kMaxPrefixDepth = 8;
+constexpr int kMaxIterations = 4;
 constexpr std::array kSides{"expected", "actual"};
 
-/// One side's keys that are still unpaired, by the name under which they seek a partner.
-using Pool = std::map<std::string, std::string>;
-using Pools = std::array<Pool, 2>;
+/// One side's unpaired keys: the name to match, which may have had its wrappers removed, and the original key.
+using UnpairedKeys = std::map<std::string, std::string>;
+using UnpairedSides = std::array<UnpairedKeys, 2>;
 using Prefixes = std::array<std::string, 2>;
 
 std::string without_wrappers(std::string_view key, Words& dropped) {
@@ -44,20 +45,21 @@ std::string without_wrappers(std::string_view key, Words& dropped) {
   return name.append(key);
 }
 
-/// Calls `visit(prefix, rest, is_nesting)` for each way to cut `name` after a dot, and for the empty prefix.
+/// Calls `visit(prefix, rest, is_nesting)` for each split of `name` after a dot, and for the empty prefix. `is_nesting`
+/// says that the prefix consists only of kNestings and kWrappers.
 template <typename Visit>
-void for_each_cut(std::string_view name, const Visit& visit) {
+void for_each_split(std::string_view name, const Visit& visit) {
   bool nesting = true;
-  size_t cut = 0;
-  for (size_t depth = 0; depth <= kDeepestPrefix; ++depth) {
-    visit(name.substr(0, cut), name.substr(cut), nesting);
-    const size_t dot = name.find('.', cut);
+  size_t split = 0;
+  for (size_t depth = 0; depth <= kMaxPrefixDepth; ++depth) {
+    visit(name.substr(0, split), name.substr(split), nesting);
+    const size_t dot = name.find('.', split);
     if (dot == std::string_view::npos) {
       return;
     }
-    const std::string_view word = name.substr(cut, dot + 1 - cut);
+    const std::string_view word = name.substr(split, dot + 1 - split);
     nesting = nesting && (kNestings.contains(word) || kWrappers.contains(word));
-    cut = dot + 1;
+    split = dot + 1;
   }
 }
 
@@ -66,42 +68,43 @@ struct Candidate {
   size_t count = 0;
 };
 
-/// The prefixes whose removal pairs keys, best first. Any prefix may go if that accounts for a whole side, and for more
-/// keys than are `paired` without it. The other side's must be mere nesting, or "encoder." would match "decoder.".
-std::vector<Candidate> find_prefixes(const Pools& pools, size_t paired) {
+/// The pairs of prefixes whose removal pairs keys, best first. An arbitrary prefix is accepted only if removing it
+/// matches all of one side's remaining keys, and more than the `paired` ones so far. The other side's prefix must then
+/// be only nesting, or "encoder." would match "decoder.".
+std::vector<Candidate> find_prefixes(const UnpairedSides& sides, size_t paired) {
   std::map<Prefixes, size_t> accepted;
   for (size_t side = 0; side < 2; ++side) {
-    const Pool& other = pools[1 - side];
+    const UnpairedKeys& other = sides[1 - side];
     std::multimap<std::string_view, std::string_view> nestings_by_rest;
     for (const auto& entry : other) {
-      for_each_cut(entry.first, [&](std::string_view prefix, std::string_view rest, bool nesting) {
+      for_each_split(entry.first, [&](std::string_view prefix, std::string_view rest, bool nesting) {
         if (nesting) {
           nestings_by_rest.emplace(rest, prefix);
         }
       });
     }
     std::map<std::pair<std::string_view, std::string_view>, std::pair<size_t, bool>> counts;
-    for (const auto& entry : pools[side]) {
-      for_each_cut(entry.first, [&](std::string_view prefix, std::string_view rest, bool nesting) {
+    for (const auto& entry : sides[side]) {
+      for_each_split(entry.first, [&](std::string_view prefix, std::string_view rest, bool nesting) {
         for (auto [at, end] = nestings_by_rest.equal_range(rest); at != end; ++at) {
-          auto& tally = counts[{prefix, at->second}];
-          tally = {tally.first + 1, nesting};
+          auto& matches = counts[{prefix, at->second}];
+          matches = {matches.first + 1, nesting};
         }
       });
     }
-    for (const auto& [cut, tally] : counts) {
-      const auto [count, nesting] = tally;
-      if (nesting || (count > paired && (count == other.size() || count == pools[side].size()))) {
+    for (const auto& [split, matches] : counts) {
+      const auto [count, nesting] = matches;
+      if (nesting || (count > paired && (count == other.size() || count == sides[side].size()))) {
         Prefixes prefixes;
-        prefixes[side] = cut.first;
-        prefixes[1 - side] = cut.second;
+        prefixes[side] = split.first;
+        prefixes[1 - side] = split.second;
         accepted[prefixes] = count;
       }
     }
   }
   std::vector<Candidate> candidates;
   for (const auto& [prefixes, count] : accepted) {
-    // "a.model." against "model." is only "a." against nothing, cut later.
+    // Drop pairs with a common last component: "a.model." against "model." repeats "a." against "".
     const auto last_word = [](std::string_view prefix) {
       return prefix.substr(prefix.rfind('.', prefix.size() - 2) + 1);
     };
@@ -109,8 +112,7 @@ std::vector<Candidate> find_prefixes(const Pools& pools, size_t paired) {
       candidates.push_back({prefixes, count});
     }
   }
-  std::stable_sort(candidates.begin(), candidates.end(),
-                   [](const auto& a, const auto& b) { return a.count > b.count; });
+  std::ranges::stable_sort(candidates, std::greater<>(), &Candidate::count);
   return candidates;
 }
 
@@ -125,12 +127,12 @@ std::string describe_prefixes(const Prefixes& prefixes) {
   return text;
 }
 
-class Matcher {
+class KeyMatcher {
  public:
-  Matcher(const std::vector<std::string>& expected, const std::vector<std::string>& actual) {
+  KeyMatcher(const std::vector<std::string>& expected, const std::vector<std::string>& actual) {
     for (size_t side = 0; side < 2; ++side) {
       for (const std::string& key : side == 0 ? expected : actual) {
-        pools_[side].emplace(key, key);
+        sides_[side].emplace(key, key);
       }
     }
   }
@@ -139,10 +141,10 @@ class Matcher {
     pair_all_or_equal();
     unwrap();
     pair_all_or_equal();
-    for (int round = 0; round < kMostRounds && pair_by_best_prefixes(); ++round) {
+    for (int iteration = 0; iteration < kMaxIterations && pair_by_best_prefixes(); ++iteration) {
     }
     for (size_t side = 0; side < 2; ++side) {
-      for (const auto& entry : pools_[side]) {
+      for (const auto& entry : sides_[side]) {
         unpaired(side).push_back(entry.second);
       }
       for (const std::string_view wrapper : dropped_[side]) {
@@ -156,34 +158,35 @@ class Matcher {
   std::vector<std::string>& unpaired(size_t side) { return side == 0 ? match_.only_expected : match_.only_actual; }
 
   void pair_by(const Prefixes& prefixes) {
-    for (auto mine = pools_[0].begin(); mine != pools_[0].end();) {
-      const auto theirs = mine->first.starts_with(prefixes[0])
-                              ? pools_[1].find(prefixes[1] + mine->first.substr(prefixes[0].size()))
-                              : pools_[1].end();
-      if (theirs == pools_[1].end()) {
-        ++mine;
+    for (auto expected = sides_[0].begin(); expected != sides_[0].end();) {
+      const auto actual = expected->first.starts_with(prefixes[0])
+                              ? sides_[1].find(prefixes[1] + expected->first.substr(prefixes[0].size()))
+                              : sides_[1].end();
+      if (actual == sides_[1].end()) {
+        ++expected;
         continue;
       }
       if (unwrapped_) {
-        without_wrappers(mine->second, dropped_[0]);
-        without_wrappers(theirs->second, dropped_[1]);
+        without_wrappers(expected->second, dropped_[0]);
+        without_wrappers(actual->second, dropped_[1]);
       }
-      match_.pairs.emplace_back(mine->second, theirs->second);
-      pools_[1].erase(theirs);
-      mine = pools_[0].erase(mine);
+      match_.pairs.emplace_back(expected->second, actual->second);
+      sides_[1].erase(actual);
+      expected = sides_[0].erase(expected);
     }
     if (prefixes != Prefixes{}) {
       match_.stripped.push_back(describe_prefixes(prefixes));
     }
   }
 
-  // A prefix that pairs every key beats equal names: "model.w" may be one side's "w" and also a key of its own.
+  // A prefix that pairs every key wins over equal names, because "model.w" may be the other side's "w" even if that
+  // side has a "model.w" too.
   void pair_all_or_equal() {
     const auto same_name = [](const auto& a, const auto& b) { return a.first == b.first; };
-    if (pools_[0].size() == pools_[1].size() && match_.pairs.empty() &&
-        !std::equal(pools_[0].begin(), pools_[0].end(), pools_[1].begin(), same_name)) {
-      const std::vector<Candidate> candidates = find_prefixes(pools_, 0);
-      if (!candidates.empty() && candidates[0].count == pools_[0].size()) {
+    if (sides_[0].size() == sides_[1].size() && match_.pairs.empty() &&
+        !std::equal(sides_[0].begin(), sides_[0].end(), sides_[1].begin(), same_name)) {
+      const std::vector<Candidate> candidates = find_prefixes(sides_, 0);
+      if (!candidates.empty() && candidates[0].count == sides_[0].size()) {
         pair_by(candidates[0].prefixes);
       }
     }
@@ -194,18 +197,18 @@ class Matcher {
     for (size_t side = 0; side < 2; ++side) {
       std::map<std::string, std::vector<std::string>> keys_by_name;
       Words ignored;
-      for (const auto& entry : std::exchange(pools_[side], {})) {
+      for (const auto& entry : std::exchange(sides_[side], {})) {
         keys_by_name[without_wrappers(entry.second, ignored)].push_back(entry.second);
       }
       for (const auto& [name, keys] : keys_by_name) {
         if (keys.size() == 1) {
-          pools_[side].emplace(name, keys[0]);
+          sides_[side].emplace(name, keys[0]);
           continue;
         }
         unpaired(side).insert(unpaired(side).end(), keys.begin(), keys.end());
-        if (match_.doubts.empty()) {
-          match_.doubts.push_back(fmt::format("{} and {} differ only by wrappers, so neither was paired",
-                                              in_quotes(keys[0]), in_quotes(keys[1])));
+        if (match_.ambiguities.empty()) {
+          match_.ambiguities.push_back(fmt::format("{} and {} differ only by wrappers, so neither was paired",
+                                                   in_quotes(keys[0]), in_quotes(keys[1])));
         }
       }
     }
@@ -213,21 +216,21 @@ class Matcher {
   }
 
   bool pair_by_best_prefixes() {
-    const std::vector<Candidate> candidates = find_prefixes(pools_, match_.pairs.size());
+    const std::vector<Candidate> candidates = find_prefixes(sides_, match_.pairs.size());
     if (candidates.empty()) {
       return false;
     }
     if (candidates.size() > 1 && candidates[0].count == candidates[1].count) {
-      match_.doubts.push_back(fmt::format("keys pair equally well without {} and without {}, so neither was removed",
-                                          describe_prefixes(candidates[0].prefixes),
-                                          describe_prefixes(candidates[1].prefixes)));
+      match_.ambiguities.push_back(
+          fmt::format("keys pair equally well without {} and without {}, so neither was removed",
+                      describe_prefixes(candidates[0].prefixes), describe_prefixes(candidates[1].prefixes)));
       return false;
     }
     pair_by(candidates[0].prefixes);
     return true;
   }
 
-  Pools pools_;
+  UnpairedSides sides_;
   bool unwrapped_ = false;
   std::array<Words, 2> dropped_;
   KeyMatch match_;
@@ -244,11 +247,10 @@ KeyMatch match_keys(const std::vector<std::string>& expected, const std::vector<
   if (expected.size() == 1 && actual.size() == 1 && (is_unnamed(expected[0]) || is_unnamed(actual[0]))) {
     return {.pairs = {{expected[0], actual[0]}}};
   }
-  KeyMatch match = Matcher(expected, actual).run();
-  std::stable_sort(match.pairs.begin(), match.pairs.end(),
-                   [](const auto& a, const auto& b) { return comes_before(a.first, b.first); });
-  std::stable_sort(match.only_expected.begin(), match.only_expected.end(), comes_before);
-  std::stable_sort(match.only_actual.begin(), match.only_actual.end(), comes_before);
+  KeyMatch match = KeyMatcher(expected, actual).run();
+  std::ranges::stable_sort(match.pairs, comes_before, &std::pair<std::string, std::string>::first);
+  std::ranges::stable_sort(match.only_expected, comes_before);
+  std::ranges::stable_sort(match.only_actual, comes_before);
   return match;
 }
 

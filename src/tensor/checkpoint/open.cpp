@@ -7,7 +7,8 @@
 #include "tensor/checkpoint/format.hpp"
 #include "tensor/checkpoint/pickles.hpp"
 #include "tensor/io/npy.hpp"
-#include "tensor/io/safetensors_header.hpp"
+#include "tensor/io/safetensors.hpp"
+#include "tensor/io/untrusted_input.hpp"
 
 namespace rankwise::tensor {
 namespace {
@@ -15,18 +16,18 @@ namespace {
 namespace fs = std::filesystem;
 using nlohmann::json;
 
-constexpr std::int64_t kLargestIndex = 100'000'000;
-constexpr int kDeepestIndex = 16;
+constexpr std::int64_t kMaxIndexBytes = 100'000'000;
+constexpr int kMaxIndexDepth = 16;
 
 /// One file of a checkpoint.
 struct Part {
   fs::path file;
   bool pickled = false;
   Entries entries{};
-  std::vector<std::string> promised{};  ///< The names that an index says it holds.
+  std::vector<std::string> indexed_names{};  ///< The tensors that the index of shards places in this file.
 };
 
-Part open_part(const SharedContainer& file, FileFormat format) {
+Part open_part(const SharedFile& file, FileFormat format) {
   Part part{file->name, format == FileFormat::kTorch};
   StoredTensors tensors;
   try {
@@ -42,18 +43,16 @@ Part open_part(const SharedContainer& file, FileFormat format) {
   } catch (const base::Error& error) {
     throw base::Error(fmt::format("cannot read {} as {}: {}", file->name, describe_format(format), error.what()));
   }
-  for (auto& [name, tensor] : tensors) {
-    part.entries.emplace(name, std::move(tensor));
-  }
+  part.entries.insert(std::make_move_iterator(tensors.begin()), std::make_move_iterator(tensors.end()));
   return part;
 }
 
-std::vector<Part> open_shards(const Container& index) {
-  if (index.size > kLargestIndex) {
-    throw base::Error(fmt::format("it has {} bytes, and at most {} are read", index.size, kLargestIndex));
+std::vector<Part> open_shards(const InputFile& index) {
+  if (index.size > kMaxIndexBytes) {
+    throw base::Error(fmt::format("it has {} bytes, and at most {} are read", index.size, kMaxIndexBytes));
   }
-  const std::string text = index.text(0, index.size);
-  if (nests_deeper(text, kDeepestIndex)) {
+  const std::string text = index.read_string(0, index.size);
+  if (nests_deeper(text, kMaxIndexDepth)) {
     throw base::Error("it is nested too deeply");
   }
   const json top = json::parse(text, nullptr, /*allow_exceptions=*/false);
@@ -70,15 +69,15 @@ std::vector<Part> open_shards(const Container& index) {
   }
   std::vector<Part> parts;
   for (auto& [name, names] : names_by_file) {
-    const SharedContainer shard = file_container(path_below(fs::path(index.name).parent_path(), name));
+    const SharedFile shard = input_file(path_below(fs::path(index.name).parent_path(), name));
     parts.push_back(open_part(shard, identify_format(shard)));
-    parts.back().promised = std::move(names);
+    parts.back().indexed_names = std::move(names);
   }
   return parts;
 }
 
 fs::path file_of_folder(const fs::path& folder) {
-  const std::optional<fs::path> file = leading_file(folder);
+  const std::optional<fs::path> file = main_file(folder);
   if (!file) {
     throw base::Error(
         folder.string() +
@@ -94,15 +93,13 @@ fs::path file_of_folder(const fs::path& folder) {
 
 std::vector<Part> open_parts(const fs::path& path) {
   std::error_code ignored;
-  const fs::path leader = fs::is_directory(path, ignored) ? file_of_folder(path) : path;
-  const SharedContainer file = file_container(leader);
-  if (leader.filename() == ".metadata") {
-    return {Part{leader, true}};
+  const fs::path main_path = fs::is_directory(path, ignored) ? file_of_folder(path) : path;
+  const SharedFile file = input_file(main_path);
+  if (main_path.filename() == ".metadata") {
+    return {Part{main_path, true}};
   }
-  std::vector<Part> parts;
   if (const FileFormat format = identify_format(file); format != FileFormat::kShardIndex) {
-    parts.push_back(open_part(file, format));
-    return parts;
+    return {open_part(file, format)};
   }
   try {
     return open_shards(*file);
@@ -114,7 +111,7 @@ std::vector<Part> open_parts(const fs::path& path) {
 Entries join_parts(std::vector<Part>& parts) {
   Entries all;
   for (Part& part : parts) {
-    for (const std::string& name : part.promised) {
+    for (const std::string& name : part.indexed_names) {
       if (!part.entries.contains(name)) {
         throw base::Error(
             fmt::format("{} lacks {}, which its index places there", part.file.string(), in_quotes(name)));

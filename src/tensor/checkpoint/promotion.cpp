@@ -9,7 +9,7 @@ namespace {
 
 bool is_exact(DType dtype) { return unit_roundoff(dtype) == 0; }
 
-// Backwards, because the wider elements may take the place of the narrow ones.
+// Runs backwards, because `to` may be the buffer that holds the narrow elements.
 template <typename To, typename Load>
 void widen(std::int64_t count, std::byte* to, const Load& element) {
   for (std::int64_t i = count; i-- > 0;) {

@@ -1,4 +1,4 @@
-#include "tensor/compare/block_judge.hpp"
+#include "tensor/compare/block_comparer.hpp"
 
 #include <algorithm>
 #include <cmath>
@@ -7,43 +7,43 @@
 
 namespace rankwise::tensor {
 
-BlockJudge::BlockJudge(DType dtype, const Tolerance& tolerance)
+BlockComparer::BlockComparer(DType dtype, const Tolerance& tolerance)
     : dtype_(dtype), width_(size_of(dtype)), tolerance_(tolerance), kernels_(close_kernels_for(part_of(dtype))) {
-  if (kernels_.screen == nullptr) {
+  if (kernels_.all_within == nullptr) {
     return;
   }
   rounded_atol_ = round_to(part_of(dtype), tolerance.atol);
-  // Two parts that are each within half of the tolerance leave room for the rounding of their modulus. Only among
-  // subnormal numbers might they not, and a normal atol covers those.
+  // The fast test uses a share of the tolerance, as a margin for rounding. If both parts of a complex number are within
+  // half, so is the rounded modulus, except among subnormal numbers, which a normal atol covers.
   const bool covers_subnormals = tolerance.atol >= (dtype == DType::kC32 ? 1e-6 : 1e-30);
   const double share = is_complex(dtype) ? (covers_subnormals ? 0.5 : 0) : 1 - (8 * unit_roundoff(dtype));
   if (!overflows(tolerance.rtol)) {
-    sure_rtol_ = std::min(tolerance.rtol * share, kModestRtol);
-    sure_atol_ = std::min(rounded_atol_ * share, kModestAtol);
+    fast_rtol_ = std::min(tolerance.rtol * share, kMaxFastRtol);
+    fast_atol_ = std::min(rounded_atol_ * share, kMaxFastAtol);
   }
 }
 
-// An rtol that PyTorch rounds to infinity makes the tolerance NaN where zero is expected.
-bool BlockJudge::overflows(double rtol) const {
+// An rtol that PyTorch rounds to infinity makes the tolerance NaN where the expected value is zero.
+bool BlockComparer::overflows(double rtol) const {
   const bool keeps_dtype = dtype_ == DType::kC32 || part_of(dtype_) == DType::kF64;
   return std::isinf(round_to(keeps_dtype ? part_of(dtype_) : DType::kF32, rtol));
 }
 
-std::pair<double, double> BlockJudge::passing_tolerances(const Tally& total) const {
+std::pair<double, double> BlockComparer::passing_tolerances(const ErrorStats& total) const {
   constexpr double kNone = std::numeric_limits<double>::infinity();
-  constexpr double kRoomToShorten = 1.1;
+  constexpr double kPrintingMargin = 1.1;
   const bool is_integer = unit_roundoff(dtype_) == 0;
   const DType floating = width_ == 1 ? DType::kF32 : dtype_;
   const double unit = unit_roundoff(is_integer ? tolerance_.integer_arithmetic.value_or(DType::kF64) : floating);
-  const double allowance = 1 + ((is_complex(dtype_) ? 6 : 3) * unit);
-  const double rtol = total.needed_rtol * allowance;
-  return {overflows(tolerance_.rtol) && total.expected_zero > 0 && !is_integer ? kNone : total.needed_atol * allowance,
-          overflows(rtol * kRoomToShorten) ? kNone : rtol};
+  const double margin = 1 + ((is_complex(dtype_) ? 6 : 3) * unit);
+  const double rtol = total.needed_rtol * margin;
+  return {overflows(tolerance_.rtol) && total.expected_zero > 0 && !is_integer ? kNone : total.needed_atol * margin,
+          overflows(rtol * kPrintingMargin) ? kNone : rtol};
 }
 
-bool BlockJudge::surely_close(const std::byte* actual, const std::byte* expected, std::int64_t count) const {
-  if (kernels_.screen != nullptr) {
-    return kernels_.screen(actual, expected, is_complex(dtype_) ? 2 * count : count, sure_rtol_, sure_atol_);
+bool BlockComparer::passes_fast_test(const std::byte* actual, const std::byte* expected, std::int64_t count) const {
+  if (kernels_.all_within != nullptr) {
+    return kernels_.all_within(actual, expected, is_complex(dtype_) ? 2 * count : count, fast_rtol_, fast_atol_);
   }
   if (std::memcmp(actual, expected, count * width_) != 0) {
     return false;
@@ -60,18 +60,18 @@ bool BlockJudge::surely_close(const std::byte* actual, const std::byte* expected
   });
 }
 
-bool BlockJudge::all_close(const std::byte* actual, const std::byte* expected, std::int64_t count) const {
+bool BlockComparer::all_close(const std::byte* actual, const std::byte* expected, std::int64_t count) const {
   constexpr std::int64_t kRun = 4 * Block::kCapacity;
   for (std::int64_t start = 0; start < count; start += kRun) {
     const std::int64_t end = std::min(start + kRun, count);
-    if (surely_close(actual + (start * width_), expected + (start * width_), end - start)) {
+    if (passes_fast_test(actual + (start * width_), expected + (start * width_), end - start)) {
       continue;
     }
     Block block;
     std::array<std::uint8_t, Block::kCapacity> wrong;
     for (std::int64_t offset = start; offset < end; offset += Block::kCapacity) {
       fill(block, actual, expected, offset, end);
-      if (tally(block, wrong.data()).wrong > 0) {
+      if (stats(block, wrong.data()).wrong > 0) {
         return false;
       }
     }
@@ -79,12 +79,12 @@ bool BlockJudge::all_close(const std::byte* actual, const std::byte* expected, s
   return true;
 }
 
-void BlockJudge::fill(Block& block, const std::byte* actual, const std::byte* expected, std::int64_t offset,
-                      std::int64_t end) const {
+void BlockComparer::fill(Block& block, const std::byte* actual, const std::byte* expected, std::int64_t offset,
+                         std::int64_t end) const {
   block.count = std::min(end - offset, Block::kCapacity);
   const size_t bytes = block.count * width_;
   const std::int64_t next = std::min(offset + Block::kCapacity, end - block.count);
-  block.ahead = {actual + (next * width_), expected + (next * width_)};
+  block.next = {actual + (next * width_), expected + (next * width_)};
   const size_t padding = (Block::kCapacity - block.count) % Block::kPadding * width_;
   std::memcpy(block.actual.data(), actual + (offset * width_), bytes);
   std::memcpy(block.expected.data(), expected + (offset * width_), bytes);
@@ -92,17 +92,20 @@ void BlockJudge::fill(Block& block, const std::byte* actual, const std::byte* ex
   std::fill_n(block.expected.begin() + bytes, padding, std::byte{0});
 }
 
-Tally BlockJudge::tally(const Block& block, std::uint8_t* wrong, const Tally& so_far, std::int64_t index) const {
-  if (kernels_.tally != nullptr && !is_complex(dtype_)) {
-    // Of equal differences the first counts.
-    const auto bar = [&](const Greatest& best) { return best.value * (best.index < index ? 1 + 0x1p-60L : 1); };
-    const Criterion criterion{tolerance_.rtol, rounded_atol_, tolerance_.equal_nan, bar(so_far.absolute),
-                              bar(so_far.relative)};
-    if (const auto fast = kernels_.tally(block, criterion, wrong)) {
+ErrorStats BlockComparer::stats(const Block& block, std::uint8_t* wrong, const ErrorStats& so_far,
+                                std::int64_t index) const {
+  if (kernels_.stats != nullptr && !is_complex(dtype_)) {
+    // Among equal differences, the one with the smallest index wins.
+    const auto threshold = [&](const MaxDifference& best) {
+      return best.value * (best.index < index ? 1 + 0x1p-60L : 1);
+    };
+    const KernelOptions options{tolerance_.rtol, rounded_atol_, tolerance_.equal_nan, threshold(so_far.absolute),
+                                threshold(so_far.relative)};
+    if (const auto fast = kernels_.stats(block, options, wrong)) {
       return *fast;
     }
   }
-  return tally_slowly(dtype_, block, tolerance_, wrong);
+  return scalar_stats(dtype_, block, tolerance_, wrong);
 }
 
 }  // namespace rankwise::tensor

@@ -71,7 +71,7 @@ struct Arithmetic {
 
   static HWY_INLINE V magnitude(V value) { return rounded(hn::Abs(value)); }
 
-  /// A value that is not negative, rounded to the dtype.
+  /// Rounds a non-negative value to the dtype.
   static HWY_INLINE V rounded(V exact) {
     if constexpr (kType == DType::kBF16) {
       // A NaN here came from a bfloat16 or from the processor, so its low bits are clear and cannot carry.
@@ -93,7 +93,7 @@ struct Arithmetic {
 };
 
 template <DType kType>
-bool screen(const std::byte* actual, const std::byte* expected, std::int64_t count, double rtol, double atol) {
+bool all_within(const std::byte* actual, const std::byte* expected, std::int64_t count, double rtol, double atol) {
   using A = Arithmetic<kType>;
   const typename A::D d;
   const auto lanes = static_cast<std::int64_t>(hn::Lanes(d));
@@ -106,7 +106,7 @@ bool screen(const std::byte* actual, const std::byte* expected, std::int64_t cou
 
   auto reference = A::load(tail.data(), Block::kPadding);
   auto error = hn::Sub(A::load(tail.data(), 0), reference);
-  // An infinity or a NaN on either side leaves one on the left, so no test of its own is needed.
+  // An infinity or a NaN in either tensor makes the left side infinite or NaN, so no separate test is needed.
   auto close = hn::Le(hn::NegMulAdd(hn::Abs(reference), relative, hn::Abs(error)), absolute);
   for (std::int64_t i = 0; i < whole; i += lanes) {
     prefetch(actual + (i * A::kWidth));
@@ -131,16 +131,16 @@ HWY_INLINE void accumulate(V error, V reference, V& errors, V& error2, V& expect
   drift = hn::MulAdd(error, reference, drift);
 }
 
-/// With `kWild` false it is faster, and right only for a block that turns out to have no infinity or NaN.
-template <DType kType, bool kWild>
-class Tallies : Arithmetic<kType> {
+/// Computes a block's ErrorStats. Without `kNonFinite` it is faster, but gives up on a block with an infinity or a NaN.
+template <DType kType, bool kNonFinite>
+class BlockStats : Arithmetic<kType> {
   using A = Arithmetic<kType>;
   using A::bits, A::integer, A::kInfinity, A::kNanBits, A::kWidth, A::load, A::magnitude, A::splat;
   using typename A::Bits, typename A::D, typename A::DI, typename A::T, typename A::V;
   using M = hn::Mask<D>;
   using VI = hn::Vec<DI>;
 
-  /// For a wrong element, the bits of a difference, which order as integers with NaN on top. Otherwise -1.
+  /// For each wrong element, the bits of its difference, which order as integers with NaN largest. -1 for a close one.
   using Keys = std::array<Bits, Block::kCapacity>;
 
   static HWY_INLINE std::int64_t lanes() { return static_cast<std::int64_t>(hn::Lanes(D())); }
@@ -149,17 +149,17 @@ class Tallies : Arithmetic<kType> {
   static HWY_INLINE std::int64_t total_of(VI minus_ones) { return -hn::GetLane(hn::SumOfLanes(DI(), minus_ones)); }
   static HWY_INLINE std::int64_t count_of(M mask) { return static_cast<std::int64_t>(hn::CountTrue(D(), mask)); }
 
-  // Every NaN that arithmetic makes is quiet, so the least of them stands for all.
+  // Arithmetic makes only quiet NaNs, so clamping to the smallest quiet NaN gives them all one key.
   static HWY_INLINE VI key_of(VI close, V difference) {
-    return hn::Or(close, kWild ? hn::Min(bits(difference), integer(kNanBits)) : bits(difference));
+    return hn::Or(close, kNonFinite ? hn::Min(bits(difference), integer(kNanBits)) : bits(difference));
   }
 
-  /// The first key that is greatest once rounded. Its index is left at the block's end if it falls short of `bar`.
-  static HWY_INLINE Greatest greatest(VI largest, const Keys& keys, std::int64_t count, long double bar) {
+  /// The first key that is largest once rounded. If it is below `so_far`, the search for its index is skipped.
+  static HWY_INLINE MaxDifference greatest(VI largest, const Keys& keys, std::int64_t count, long double so_far) {
     const DI di;
     const VI best = bits(magnitude(hn::BitCast(D(), hn::MaxOfLanes(di, largest))));
-    Greatest found{std::bit_cast<T>(hn::GetLane(best)), count - 1};
-    for (std::int64_t i = 0; i < count && !exceeds(bar, found.value); i += lanes()) {
+    MaxDifference found{std::bit_cast<T>(hn::GetLane(best)), count - 1};
+    for (std::int64_t i = 0; i < count && !exceeds(so_far, found.value); i += lanes()) {
       const VI key = hn::LoadU(di, &keys[i]);
       const VI rounded = bits(magnitude(hn::BitCast(D(), hn::Max(key, hn::Zero(di)))));
       if (const auto lane = hn::FindFirstTrue(di, hn::And(hn::Eq(rounded, best), hn::Gt(key, integer(-1))));
@@ -170,7 +170,7 @@ class Tallies : Arithmetic<kType> {
     return found;
   }
 
-  /// The union of the magnitudes' bits.
+  /// The bitwise OR of all lanes' magnitudes.
   static HWY_INLINE Bits any_bits(V values) {
     std::array<Bits, Block::kPadding> each;
     hn::StoreU(bits(hn::Abs(values)), DI(), each.data());
@@ -182,16 +182,16 @@ class Tallies : Arithmetic<kType> {
     return kDigits - std::countr_zero(static_cast<std::uint64_t>(any) | (std::uint64_t{1} << (kDigits - 1)));
   }
 
-  static void describe_wrong(const Block& block, const Criterion& criterion, const Keys& absolute, Tally& tally) {
+  static void measure_wrong(const Block& block, const KernelOptions& options, const Keys& absolute, ErrorStats& stats) {
     const D d;
     const DI di;
-    const V rtol = splat(static_cast<T>(criterion.rtol * (1 - (3 * unit_roundoff(kType)))));
-    const V atol = splat(static_cast<T>(criterion.atol));
+    const V rtol = splat(static_cast<T>(options.rtol * (1 - (3 * unit_roundoff(kType)))));
+    const V atol = splat(static_cast<T>(options.atol));
     Keys relative;
     V needed_atol = hn::Zero(d);
     V needed_rtol = hn::Zero(d);
-    VI most_absolute = integer(-1);
-    VI most_relative = integer(-1);
+    VI max_absolute = integer(-1);
+    VI max_relative = integer(-1);
     VI actual_zeros = hn::Zero(di);
     VI expected_zeros = hn::Zero(di);
     for (std::int64_t i = 0, count = block.count; i < count; i += lanes()) {
@@ -202,24 +202,24 @@ class Tallies : Arithmetic<kType> {
       const V difference = hn::BitCast(d, key);
       const VI ratio = key_of(close, hn::Abs(hn::Div(difference, expected)));
       hn::StoreU(ratio, di, &relative[i]);
-      most_absolute = hn::Max(most_absolute, key);
-      most_relative = hn::Max(most_relative, ratio);
+      max_absolute = hn::Max(max_absolute, key);
+      max_relative = hn::Max(max_relative, ratio);
       actual_zeros = hn::Add(actual_zeros, hn::AndNot(close, ones_where(hn::Eq(actual, hn::Zero(d)))));
       expected_zeros = hn::Add(expected_zeros, hn::AndNot(close, ones_where(hn::Eq(expected, hn::Zero(d)))));
-      const V skip = hn::BitCast(d, kWild ? ones_where(hn::Not(is_finite(difference))) : close);
+      const V skip = hn::BitCast(d, kNonFinite ? ones_where(hn::Not(is_finite(difference))) : close);
       needed_atol = hn::Max(needed_atol, hn::AndNot(skip, hn::NegMulAdd(expected, rtol, difference)));
       needed_rtol = hn::Max(needed_rtol, hn::AndNot(skip, hn::Div(hn::Sub(difference, atol), expected)));
     }
-    tally.absolute = greatest(most_absolute, absolute, block.count, criterion.absolute_bar);
-    tally.relative = greatest(most_relative, relative, block.count, criterion.relative_bar);
-    tally.actual_zero = total_of(actual_zeros);
-    tally.expected_zero = total_of(expected_zeros);
-    const bool hopeless = !std::isfinite(tally.absolute.value);
-    tally.needed_atol = hopeless ? kInfinity : hn::GetLane(hn::MaxOfLanes(d, needed_atol));
-    tally.needed_rtol = hopeless ? kInfinity : hn::GetLane(hn::MaxOfLanes(d, needed_rtol));
+    stats.absolute = greatest(max_absolute, absolute, block.count, options.max_absolute);
+    stats.relative = greatest(max_relative, relative, block.count, options.max_relative);
+    stats.actual_zero = total_of(actual_zeros);
+    stats.expected_zero = total_of(expected_zeros);
+    const bool cannot_pass = !std::isfinite(stats.absolute.value);
+    stats.needed_atol = cannot_pass ? kInfinity : hn::GetLane(hn::MaxOfLanes(d, needed_atol));
+    stats.needed_rtol = cannot_pass ? kInfinity : hn::GetLane(hn::MaxOfLanes(d, needed_rtol));
   }
 
-  static void sum_wrong(const Block& block, const Keys& keys, Tally& tally) {
+  static void sum_wrong(const Block& block, const Keys& keys, ErrorStats& stats) {
     const D d;
     const V zero = hn::Zero(d);
     V errors = zero, error2 = zero, expected2 = zero, drift = zero;
@@ -229,44 +229,45 @@ class Tallies : Arithmetic<kType> {
       const V actual = load(block.actual.data(), i);
       const V expected = load(block.expected.data(), i);
       const V error = hn::Sub(actual, expected);
-      if constexpr (kWild) {
+      if constexpr (kNonFinite) {
         const M actual_nan = hn::AndNot(hn::Eq(actual, actual), summed);
         const M expected_nan = hn::AndNot(hn::Eq(expected, expected), summed);
-        tally.actual_nan += count_of(actual_nan);
-        tally.expected_nan += count_of(expected_nan);
-        tally.both_nan += count_of(hn::And(actual_nan, expected_nan));
-        tally.infinite += count_of(hn::And(summed, hn::Eq(magnitude(error), splat(kInfinity))));
+        stats.actual_nan += count_of(actual_nan);
+        stats.expected_nan += count_of(expected_nan);
+        stats.both_nan += count_of(hn::And(actual_nan, expected_nan));
+        stats.infinite += count_of(hn::And(summed, hn::Eq(magnitude(error), splat(kInfinity))));
         skipped += count_of(hn::AndNot(is_finite(error), summed));
         summed = hn::And(summed, is_finite(error));
       }
       accumulate(hn::IfThenElseZero(summed, error), hn::IfThenElseZero(summed, expected), errors, error2, expected2,
                  drift);
     }
-    tally.of_wrong = {tally.wrong - skipped, sum_of(d, errors), sum_of(d, error2), sum_of(d, expected2),
+    stats.of_wrong = {stats.wrong - skipped, sum_of(d, errors), sum_of(d, error2), sum_of(d, expected2),
                       sum_of(d, drift)};
   }
 
-  /// Fills in the keys, the count of wrong elements and all that concerns every element. Says whether the sums hold.
-  static bool decide(const Block& block, const Criterion& criterion, Keys& keys, Tally& tally) {
+  /// Fills in the keys, the count of wrong elements, and the statistics over all elements. Returns false if a sum
+  /// overflowed or underflowed.
+  static bool classify(const Block& block, const KernelOptions& options, Keys& keys, ErrorStats& stats) {
     const D d;
-    const V rtol = splat(static_cast<T>(criterion.rtol));
-    const V atol = splat(static_cast<T>(criterion.atol));
-    const M nan_passes = hn::FirstN(d, criterion.equal_nan ? hn::Lanes(d) : 0);
+    const V rtol = splat(static_cast<T>(options.rtol));
+    const V atol = splat(static_cast<T>(options.atol));
+    const M nan_passes = hn::FirstN(d, options.equal_nan ? hn::Lanes(d) : 0);
     const V zero = hn::Zero(d);
     V errors = zero, error2 = zero, expected2 = zero, drift = zero, actual_bits = zero, expected_bits = zero;
     VI passed = hn::Zero(DI());
     std::int64_t skipped = 0;
     std::int64_t i = 0;
-    const auto ahead = block.ahead;
+    const auto next = block.next;
     for (const std::int64_t count = block.count; i < count; i += lanes()) {
-      __builtin_prefetch(ahead[0] + (i * kWidth), 0, 2);
-      __builtin_prefetch(ahead[1] + (i * kWidth), 0, 2);
+      __builtin_prefetch(next[0] + (i * kWidth), 0, 2);
+      __builtin_prefetch(next[1] + (i * kWidth), 0, 2);
       V actual = load(block.actual.data(), i);
       V expected = load(block.expected.data(), i);
       V error = hn::Sub(actual, expected);
       const V difference = magnitude(error);
       M close = hn::Le(difference, A::rounded(hn::Add(atol, magnitude(hn::Mul(expected, rtol)))));
-      if constexpr (kWild) {
+      if constexpr (kNonFinite) {
         const M both_nan = hn::AndNot(hn::Or(hn::Eq(actual, actual), hn::Eq(expected, expected)), nan_passes);
         close = hn::Or(hn::And(close, is_finite(difference)), hn::Or(hn::Eq(actual, expected), both_nan));
         const M finite = is_finite(error);
@@ -282,52 +283,53 @@ class Tallies : Arithmetic<kType> {
       expected_bits = hn::Or(expected_bits, expected);
       accumulate(error, expected, errors, error2, expected2, drift);
     }
-    tally.wrong = i - total_of(passed);
-    tally.all = {block.count - skipped, sum_of(d, errors), sum_of(d, error2), sum_of(d, expected2), sum_of(d, drift)};
-    tally.actual_digits = digits_of(any_bits(actual_bits));
-    tally.expected_digits = digits_of(any_bits(expected_bits));
+    stats.wrong = i - total_of(passed);
+    stats.all = {block.count - skipped, sum_of(d, errors), sum_of(d, error2), sum_of(d, expected2), sum_of(d, drift)};
+    stats.actual_digits = digits_of(any_bits(actual_bits));
+    stats.expected_digits = digits_of(any_bits(expected_bits));
     constexpr double kTiny = 1e-30;
-    const bool vanished = (tally.all.error2 < kTiny && tally.wrong > skipped) ||
-                          (tally.all.expected2 < kTiny && skipped == 0 && any_bits(expected_bits) != 0);
-    const bool in_range = std::isfinite(tally.all.error2 + tally.all.expected2);
-    return std::is_same_v<T, double> ? in_range || kWild : in_range && !vanished;
+    const bool underflowed = (stats.all.error2 < kTiny && stats.wrong > skipped) ||
+                             (stats.all.expected2 < kTiny && skipped == 0 && any_bits(expected_bits) != 0);
+    const bool in_range = std::isfinite(stats.all.error2 + stats.all.expected2);
+    return std::is_same_v<T, double> ? in_range || kNonFinite : in_range && !underflowed;
   }
 
  public:
-  static std::optional<Tally> of(const Block& block, const Criterion& criterion, std::uint8_t* flags) {
+  static std::optional<ErrorStats> of(const Block& block, const KernelOptions& options, std::uint8_t* flags) {
     Keys keys;
-    Tally tally;
-    if (!decide(block, criterion, keys, tally)) {
+    ErrorStats stats;
+    if (!classify(block, options, keys, stats)) {
       return std::nullopt;
     }
     const std::int64_t count = block.count;
-    const bool is_mixed = tally.wrong > 0 && tally.wrong < count;
-    std::memset(flags, tally.wrong > 0 ? 1 : 0, count);
+    const bool is_mixed = stats.wrong > 0 && stats.wrong < count;
+    std::memset(flags, stats.wrong > 0 ? 1 : 0, count);
     for (std::int64_t i = 0; is_mixed && i < count; ++i) {
       flags[i] = keys[i] >= 0 ? 1 : 0;
     }
-    if (tally.wrong == 0) {
-      return tally;
+    if (stats.wrong == 0) {
+      return stats;
     }
-    describe_wrong(block, criterion, keys, tally);
-    if (kWild || is_mixed) {
-      sum_wrong(block, keys, tally);
+    measure_wrong(block, options, keys, stats);
+    if (kNonFinite || is_mixed) {
+      sum_wrong(block, keys, stats);
     } else {
-      tally.of_wrong = tally.all;
+      stats.of_wrong = stats.all;
     }
-    return kWild || std::isfinite(tally.absolute.value) ? std::optional(tally) : std::nullopt;
+    return kNonFinite || std::isfinite(stats.absolute.value) ? std::optional(stats) : std::nullopt;
   }
 };
 
 template <DType kType>
-std::optional<Tally> tally_block(const Block& block, const Criterion& criterion, std::uint8_t* flags) {
-  // Under a larger tolerance, finite values could overflow it.
-  const bool is_modest = criterion.rtol <= kModestRtol && criterion.atol <= kModestAtol;
-  const std::optional<Tally> tame = is_modest ? Tallies<kType, false>::of(block, criterion, flags) : std::nullopt;
-  return tame ? tame : Tallies<kType, true>::of(block, criterion, flags);
+std::optional<ErrorStats> block_stats(const Block& block, const KernelOptions& options, std::uint8_t* flags) {
+  // With a larger rtol or atol, the tolerance of a finite value could be infinite.
+  const bool is_bounded = options.rtol <= kMaxFastRtol && options.atol <= kMaxFastAtol;
+  const std::optional<ErrorStats> finite =
+      is_bounded ? BlockStats<kType, false>::of(block, options, flags) : std::nullopt;
+  return finite ? finite : BlockStats<kType, true>::of(block, options, flags);
 }
 
-// The rotation carries the top bit of a word down, so that an even number of changed signs cannot cancel.
+// The rotation moves each word's top bit down, so that an even number of flipped signs cannot cancel.
 std::uint64_t checksum(const std::byte* data, size_t bytes) {
   const hn::CappedTag<std::uint64_t, 8> d;
   const size_t step = hn::Lanes(d) * sizeof(std::uint64_t);
@@ -359,7 +361,7 @@ std::uint64_t checksum(const std::byte* data, size_t bytes) {
 
 template <DType kType>
 CloseKernels kernels_of() {
-  return {&screen<kType>, &tally_block<kType>, &checksum};
+  return {&all_within<kType>, &block_stats<kType>, &checksum};
 }
 
 CloseKernels choose_close_kernels(DType dtype) {

@@ -12,8 +12,8 @@ constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
 /// The terms of one element's test, each rounded as PyTorch rounds it.
 struct Terms {
-  long double difference = 0;  ///< As it is held against the tolerance.
-  long double shown = 0;       ///< As the message gives it. For integers that is exact.
+  long double difference = 0;  ///< The value that is tested against the tolerance.
+  long double reported = 0;    ///< The value in the message, which for integers is exact.
   long double magnitude = 0;   ///< |expected|
   long double scaled = 0;      ///< rtol * |expected|
   long double atol = 0;
@@ -28,7 +28,7 @@ Terms exact_terms(long double actual, long double expected, const Tolerance& tol
   return {difference, difference, magnitude, scaled, tolerance.atol, tolerance.atol + scaled, difference / magnitude};
 }
 
-// One operation in double, rounded to a narrower dtype, is that operation in the narrower dtype.
+// One operation in double, rounded to a narrower dtype, gives the same result as that operation in the narrower dtype.
 Terms rounded_terms(DType dtype, double actual, double expected, const Tolerance& tolerance) {
   const auto rounded = [&](double value) { return round_to(dtype, value); };
   // PyTorch multiplies a half-precision tensor by a float32 scalar, but rounds the scalar before it adds one.
@@ -40,14 +40,14 @@ Terms rounded_terms(DType dtype, double actual, double expected, const Tolerance
   return {difference, difference, magnitude, scaled, atol, rounded(atol + scaled), rounded(difference / magnitude)};
 }
 
-// PyTorch makes each real factor complex first, the -1 of a subtraction included. So a zero meets each part, which
-// turns an infinite one into NaN.
+// PyTorch converts a real factor to complex first, even the -1 of a subtraction. So each part is multiplied by a zero,
+// which turns an infinite part into NaN.
 std::complex<double> times(double factor, std::complex<double> value) {
   return {(factor * value.real()) - (0 * value.imag()), (factor * value.imag()) + (0 * value.real())};
 }
 
-// PyTorch's last bit of a modulus depends on where the element lies: its vector and scalar kernels differ. The vector
-// one, which takes most elements, rounds all but correctly.
+// PyTorch's vector and scalar kernels differ in the last bit of a modulus. This follows the vector kernel, which
+// handles most elements and almost always rounds correctly.
 Terms complex_terms(DType part, std::complex<double> actual, std::complex<double> expected,
                     const Tolerance& tolerance) {
   const auto rounded = [&](double value) { return round_to(part, value); };
@@ -70,8 +70,8 @@ Terms integer_terms(long double actual, long double expected, const Tolerance& t
     return dtype == DType::kF64 ? static_cast<double>(value) : round_to(dtype, static_cast<float>(value));
   };
   Terms terms = rounded_terms(dtype, converted(actual), converted(expected), tolerance);
-  terms.shown = std::abs(actual - expected);
-  terms.relative = round_to(dtype, converted(terms.shown) / std::abs(converted(expected)));
+  terms.reported = std::abs(actual - expected);
+  terms.relative = round_to(dtype, converted(terms.reported) / std::abs(converted(expected)));
   return terms;
 }
 
@@ -106,38 +106,38 @@ void add(long double actual, long double expected, Sums& sums) {
   }
 }
 
-void add_wrong(std::int64_t index, const Value& actual, const Value& expected, const Terms& terms, Tally& tally) {
-  tally.wrong += 1;
-  if (exceeds(terms.shown, tally.absolute.value)) {
-    tally.absolute = {terms.shown, index};
+void add_wrong(std::int64_t index, const Value& actual, const Value& expected, const Terms& terms, ErrorStats& stats) {
+  stats.wrong += 1;
+  if (exceeds(terms.reported, stats.absolute.value)) {
+    stats.absolute = {terms.reported, index};
   }
-  if (exceeds(terms.relative, tally.relative.value)) {
-    tally.relative = {terms.relative, index};
+  if (exceeds(terms.relative, stats.relative.value)) {
+    stats.relative = {terms.relative, index};
   }
-  tally.actual_zero += actual == Value{} ? 1 : 0;
-  tally.expected_zero += expected == Value{} ? 1 : 0;
-  tally.actual_nan += is_nan(actual) ? 1 : 0;
-  tally.expected_nan += is_nan(expected) ? 1 : 0;
-  tally.both_nan += is_nan(actual) && is_nan(expected) ? 1 : 0;
+  stats.actual_zero += actual == Value{} ? 1 : 0;
+  stats.expected_zero += expected == Value{} ? 1 : 0;
+  stats.actual_nan += is_nan(actual) ? 1 : 0;
+  stats.expected_nan += is_nan(expected) ? 1 : 0;
+  stats.both_nan += is_nan(actual) && is_nan(expected) ? 1 : 0;
   if (!std::isfinite(terms.difference)) {
-    tally.infinite += is_nan(actual) || is_nan(expected) ? 0 : 1;
-    tally.needed_atol = tally.needed_rtol = kInfinity;
+    stats.infinite += is_nan(actual) || is_nan(expected) ? 0 : 1;
+    stats.needed_atol = stats.needed_rtol = kInfinity;
     return;
   }
-  const long double difference = std::max(terms.difference, terms.shown);
+  const long double difference = std::max(terms.difference, terms.reported);
   // An infinite rtol times zero is NaN, and stays so whatever is added to it.
   const double atol = std::isnan(terms.scaled) ? kInfinity : static_cast<double>(difference - terms.scaled);
-  tally.needed_atol = std::max(tally.needed_atol, atol);
-  tally.needed_rtol = std::max(tally.needed_rtol, static_cast<double>((difference - terms.atol) / terms.magnitude));
+  stats.needed_atol = std::max(stats.needed_atol, atol);
+  stats.needed_rtol = std::max(stats.needed_rtol, static_cast<double>((difference - terms.atol) / terms.magnitude));
 }
 
 }  // namespace
 
-Tally tally_slowly(DType dtype, const Block& block, const Tolerance& tolerance, std::uint8_t* wrong) {
+ErrorStats scalar_stats(DType dtype, const Block& block, const Tolerance& tolerance, std::uint8_t* wrong) {
   const bool complex = is_complex(dtype);
   const bool inexact = unit_roundoff(dtype) > 0;
-  const bool lenient = tolerance.rtol != 0 || tolerance.atol != 0;
-  Tally tally;
+  const bool has_tolerance = tolerance.rtol != 0 || tolerance.atol != 0;
+  ErrorStats stats;
   for (std::int64_t i = 0; i < block.count; ++i) {
     const Value actual = load_exact(dtype, block.actual.data(), i);
     const Value expected = load_exact(dtype, block.expected.data(), i);
@@ -147,23 +147,23 @@ Tally tally_slowly(DType dtype, const Block& block, const Tolerance& tolerance, 
         add(actual.imag(), expected.imag(), sums);
       }
     };
-    add_to(tally.all);
+    add_to(stats.all);
     if (inexact) {
-      tally.actual_digits = std::max({tally.actual_digits, digits_of(actual.real()), digits_of(actual.imag())});
-      tally.expected_digits = std::max({tally.expected_digits, digits_of(expected.real()), digits_of(expected.imag())});
+      stats.actual_digits = std::max({stats.actual_digits, digits_of(actual.real()), digits_of(actual.imag())});
+      stats.expected_digits = std::max({stats.expected_digits, digits_of(expected.real()), digits_of(expected.imag())});
     }
     wrong[i] = 0;
     if (actual == expected || (tolerance.equal_nan && is_nan(actual) && is_nan(expected))) {
       continue;
     }
     const Terms terms = terms_of(dtype, actual, expected, tolerance);
-    if (!(lenient && std::isfinite(terms.difference) && terms.difference <= terms.allowed)) {
+    if (!(has_tolerance && std::isfinite(terms.difference) && terms.difference <= terms.allowed)) {
       wrong[i] = 1;
-      add_to(tally.of_wrong);
-      add_wrong(i, actual, expected, terms, tally);
+      add_to(stats.of_wrong);
+      add_wrong(i, actual, expected, terms, stats);
     }
   }
-  return tally;
+  return stats;
 }
 
 }  // namespace rankwise::tensor

@@ -5,56 +5,59 @@
 
 #include <algorithm>
 #include <array>
+#include <limits>
 #include <map>
 #include <span>
 
 #include "base/error.hpp"
-#include "tensor/compare/block_judge.hpp"
-#include "tensor/compare/spread.hpp"
+#include "tensor/compare/axis_mask.hpp"
+#include "tensor/compare/block_comparer.hpp"
 #include "tensor/compare/tiling.hpp"
 #include "tensor/strided.hpp"
 
-// Tensors that are close are read once, by a screen that stops at the first wrong element. Otherwise they are read in
-// full, and that one reading gives the verdict and every figure. A last reading only shows whether they have changed.
+// A comparison makes up to three passes. The first stops at the first wrong element, so close tensors are read once.
+// The second gives the verdict and all statistics. The third compares checksums with the second, to detect a concurrent
+// write.
 namespace rankwise::tensor {
 namespace {
 
 constexpr size_t kSamples = 256;
-constexpr std::int64_t kReadTwice = 1 << 22;  // Up to this many elements, the last reading covers all.
+constexpr std::int64_t kMaxRereadElements = 1 << 22;  // Up to this many elements, the third pass covers them all.
 
-std::uint64_t scramble(std::uint64_t value) {
-  for (int round = 0; round < 2; ++round) {
+std::uint64_t mix_bits(std::uint64_t value) {
+  for (int iteration = 0; iteration < 2; ++iteration) {
     value = (value ^ (value >> 31U)) * 0x9E3779B97F4A7C15U;
   }
   return value ^ (value >> 29U);
 }
 
-/// What one reading saw of a group of tiles.
-struct Reading {
-  Tally tally;
-  std::array<std::uint64_t, 2> prints{};  ///< Checksums of the actual and the expected tensor.
+/// The second pass's result for one group of tiles.
+struct GroupResult {
+  ErrorStats stats;
+  std::array<std::uint64_t, 2> checksums{};  ///< Of the actual tensor, then the expected one.
 };
 
-std::uint64_t print_of(const BlockJudge& judge, const std::byte* data, std::int64_t count, std::int64_t index) {
-  return scramble(judge.checksum(data, count) + static_cast<std::uint64_t>(index));
+std::uint64_t indexed_checksum(const BlockComparer& comparer, const std::byte* data, std::int64_t count,
+                               std::int64_t index) {
+  return mix_bits(comparer.checksum(data, count) + static_cast<std::uint64_t>(index));
 }
 
-/// A checksum of a few elements from all over a large tensor: enough to notice most writers at no cost.
-std::uint64_t glance(const TensorSource& source, const BlockJudge& judge) {
+/// A checksum of a few elements from all over a large tensor, which detects most concurrent writes at almost no cost.
+std::uint64_t sampled_checksum(const TensorSource& source, const BlockComparer& comparer) {
   const std::int64_t count = numel_of(source.shape());
   if (count < (1 << 20) || source.access() == TensorSource::Access::kFile) {
     return 0;
   }
-  const std::int64_t places = source.access() == TensorSource::Access::kCallerOnly ? 4 : 64;
+  const std::int64_t positions = source.access() == TensorSource::Access::kCallerOnly ? 4 : 64;
   Box box{.extent = Shape(source.shape().size(), 1)};
   alignas(16) std::array<std::byte, 16> buffer{};
-  std::uint64_t print = 0;
-  for (std::int64_t i = 0; i < places; ++i) {
-    const std::int64_t index = (count / places * i) + static_cast<std::int64_t>(scramble(i) % (count / places));
+  std::uint64_t sum = 0;
+  for (std::int64_t i = 0; i < positions; ++i) {
+    const std::int64_t index = (count / positions * i) + static_cast<std::int64_t>(mix_bits(i) % (count / positions));
     box.origin = unravel(index, source.shape());
-    print += print_of(judge, source.read(box, buffer.data()), 1, index);
+    sum += indexed_checksum(comparer, source.read(box, buffer.data()), 1, index);
   }
-  return print;
+  return sum;
 }
 
 void add(const Sums& part, Sums& whole) {
@@ -65,13 +68,13 @@ void add(const Sums& part, Sums& whole) {
   whole.drift += part.drift;
 }
 
-void keep_greater(const Greatest& part, Greatest& whole) {
+void keep_max(const MaxDifference& part, MaxDifference& whole) {
   if (exceeds(part.value, whole.value) || (!exceeds(whole.value, part.value) && part.index < whole.index)) {
     whole = part;
   }
 }
 
-void add(const Tally& part, Tally& whole) {
+void add(const ErrorStats& part, ErrorStats& whole) {
   add(part.all, whole.all);
   whole.actual_digits = std::max(whole.actual_digits, part.actual_digits);
   whole.expected_digits = std::max(whole.expected_digits, part.expected_digits);
@@ -79,8 +82,8 @@ void add(const Tally& part, Tally& whole) {
     return;
   }
   whole.wrong += part.wrong;
-  keep_greater(part.absolute, whole.absolute);
-  keep_greater(part.relative, whole.relative);
+  keep_max(part.absolute, whole.absolute);
+  keep_max(part.relative, whole.relative);
   add(part.of_wrong, whole.of_wrong);
   whole.actual_zero += part.actual_zero;
   whole.expected_zero += part.expected_zero;
@@ -92,21 +95,21 @@ void add(const Tally& part, Tally& whole) {
   whole.needed_rtol = std::max(whole.needed_rtol, part.needed_rtol);
 }
 
-/// The wrong elements with the least keys. A key begins with the element's turn in its block, so every block gives
-/// one before any gives two, and the choice does not depend on the order of reading.
+/// Samples the wrong elements that have the smallest keys. A key is the element's ordinal within its block, then the
+/// block's hash. So every block gives one sample before any gives two, whatever the order in which blocks are read.
 class Sampler {
  public:
   void offer(DType dtype, const Tile& tile, std::int64_t offset, const Block& block, const std::uint8_t* wrong,
              std::int64_t wrong_count) {
     constexpr std::int64_t kStep = 5413;  // A prime above the capacity, so the walk visits each element once.
-    const std::uint64_t luck = scramble(tile.index_of(offset) + 1);
-    auto at = static_cast<std::int64_t>(luck % block.count);
-    for (std::int64_t turn = 0; turn < wrong_count && wants({turn, luck}); ++turn) {
+    const std::uint64_t hash = mix_bits(tile.index_of(offset) + 1);
+    auto at = static_cast<std::int64_t>(hash % block.count);
+    for (std::int64_t ordinal = 0; ordinal < wrong_count && wants({ordinal, hash}); ++ordinal) {
       do {
         at = (at + kStep) % block.count;
       } while (wrong[at] == 0);
-      keep({turn, luck}, {tile.index_of(offset + at), load_exact(dtype, block.actual.data(), at),
-                          load_exact(dtype, block.expected.data(), at)});
+      keep({ordinal, hash}, {tile.index_of(offset + at), load_exact(dtype, block.actual.data(), at),
+                             load_exact(dtype, block.expected.data(), at)});
     }
   }
 
@@ -141,108 +144,98 @@ class Sampler {
   std::map<Key, Element> kept_;
 };
 
-/// What one thread has found that needs no fixed order.
-struct Notes {
+/// One thread's results that can be merged in any order.
+struct ThreadResult {
   std::vector<std::uint8_t> wrong;
-  std::vector<Spread> spread;
+  std::vector<AxisMask> masks;
   Sampler sampler;
   std::int64_t first = std::numeric_limits<std::int64_t>::max();
 };
 
-void read_tile(DType dtype, const BlockJudge& judge, const Tile& tile, Notes& notes, Reading& reading) {
-  auto [total, prints] = reading;
+void measure_tile(DType dtype, const BlockComparer& comparer, const Tile& tile, ThreadResult& thread,
+                  GroupResult& result) {
+  auto [total, checksums] = result;
   const std::int64_t wrong_before = total.wrong;
   Block block;
   for (std::int64_t offset = 0; offset < tile.count; offset += Block::kCapacity) {
-    judge.fill(block, tile.actual, tile.expected, offset, tile.count);
+    comparer.fill(block, tile.actual, tile.expected, offset, tile.count);
     const std::int64_t index = tile.index_of(offset);
-    prints[0] += print_of(judge, block.actual.data(), block.count, index);
-    prints[1] += print_of(judge, block.expected.data(), block.count, index);
-    std::uint8_t* wrong = &notes.wrong[offset];
-    Tally tally = judge.tally(block, wrong, total, index);
-    if (tally.wrong > 0) {
-      tally.absolute.index = tile.index_of(offset + tally.absolute.index);
-      tally.relative.index = tile.index_of(offset + tally.relative.index);
-      notes.sampler.offer(dtype, tile, offset, block, wrong, tally.wrong);
-      if (index < notes.first) {
-        notes.first = std::min(notes.first, tile.index_of(offset + (std::find(wrong, wrong + block.count, 1) - wrong)));
+    checksums[0] += indexed_checksum(comparer, block.actual.data(), block.count, index);
+    checksums[1] += indexed_checksum(comparer, block.expected.data(), block.count, index);
+    std::uint8_t* wrong = &thread.wrong[offset];
+    ErrorStats stats = comparer.stats(block, wrong, total, index);
+    if (stats.wrong > 0) {
+      stats.absolute.index = tile.index_of(offset + stats.absolute.index);
+      stats.relative.index = tile.index_of(offset + stats.relative.index);
+      thread.sampler.offer(dtype, tile, offset, block, wrong, stats.wrong);
+      if (index < thread.first) {
+        thread.first =
+            std::min(thread.first, tile.index_of(offset + (std::find(wrong, wrong + block.count, 1) - wrong)));
       }
     }
-    add(tally, total);
+    add(stats, total);
   }
-  reading = {total, prints};
+  result = {total, checksums};
   if (total.wrong > wrong_before) {
-    mark_wrong(tile.box, notes.wrong.data(), notes.spread);
+    mark_wrong(tile.box, thread.wrong.data(), thread.masks);
   }
 }
 
-Mismatch read_in_full(const Tiling& tiling, const TensorSource& expected, const BlockJudge& judge,
-                      std::vector<Reading>& readings) {
+Mismatch measure_all(const Tiling& tiling, const TensorSource& expected, const BlockComparer& comparer,
+                     std::vector<GroupResult>& groups) {
   const DType dtype = expected.dtype();
-  std::vector<Notes> notes(tiling.threads(), {.wrong = std::vector<std::uint8_t>(tiling.largest()),
-                                              .spread = empty_spread(expected.shape())});
+  std::vector<ThreadResult> per_thread(
+      tiling.threads(),
+      {.wrong = std::vector<std::uint8_t>(tiling.max_tile_elements()), .masks = empty_masks(expected.shape())});
   tiling.visit([&](size_t thread, const Tile& tile) {
-    read_tile(dtype, judge, tile, notes[thread], readings[tile.group]);
+    measure_tile(dtype, comparer, tile, per_thread[thread], groups[tile.group]);
     return true;
   });
-  Tally total;
-  for (const Reading& reading : readings) {
-    add(reading.tally, total);
+  ErrorStats total;
+  for (const GroupResult& group : groups) {
+    add(group.stats, total);
   }
+  Mismatch result;
+  result.count = numel_of(expected.shape());
   if (total.wrong == 0) {
-    return {.count = numel_of(expected.shape())};
+    return result;
   }
-  Notes& all = notes.front();
-  for (size_t i = 1; i < notes.size(); ++i) {
-    merge_spread(notes[i].spread, all.spread);
-    all.sampler.merge(notes[i].sampler);
-    all.first = std::min(all.first, notes[i].first);
+  ThreadResult& all = per_thread.front();
+  for (size_t i = 1; i < per_thread.size(); ++i) {
+    merge_masks(per_thread[i].masks, all.masks);
+    all.sampler.merge(per_thread[i].sampler);
+    all.first = std::min(all.first, per_thread[i].first);
   }
-  const auto [passing_atol, passing_rtol] = judge.passing_tolerances(total);
-  return {.count = numel_of(expected.shape()),
-          .wrong = total.wrong,
-          .first = all.first,
-          .absolute = total.absolute,
-          .relative = total.relative,
-          .all = total.all,
-          .of_wrong = total.of_wrong,
-          .actual_zero = total.actual_zero,
-          .expected_zero = total.expected_zero,
-          .actual_nan = total.actual_nan,
-          .expected_nan = total.expected_nan,
-          .both_nan = total.both_nan,
-          .infinite = total.infinite,
-          .passing_atol = passing_atol,
-          .passing_rtol = passing_rtol,
-          .actual_digits = total.actual_digits,
-          .expected_digits = total.expected_digits,
-          .spread = std::move(all.spread),
-          .samples = all.sampler.by_index()};
+  static_cast<ErrorStats&>(result) = total;
+  result.first = all.first;
+  std::tie(result.passing_atol, result.passing_rtol) = comparer.passing_tolerances(total);
+  result.masks = std::move(all.masks);
+  result.samples = all.sampler.by_index();
+  return result;
 }
 
-// A writer that is still at work shows in or beside the wrong elements, so of a large tensor only those are read.
-void read_again(const Tiling& tiling, size_t width, const BlockJudge& judge, std::vector<Reading>& readings, bool whole,
-                Mismatch& result) {
-  const auto is_suspect = [&](size_t group) {
-    const auto near =
-        std::span(readings).first(std::min(group + 2, readings.size())).subspan(group > 0 ? group - 1 : 0);
-    return whole || std::ranges::any_of(near, [](const Reading& reading) { return reading.tally.wrong > 0; });
+// A concurrent write shows in or beside the wrong elements, so unless `whole` only those groups are read again.
+void detect_changes(const Tiling& tiling, size_t width, const BlockComparer& comparer, std::vector<GroupResult>& groups,
+                    bool whole, Mismatch& result) {
+  const auto is_reread = [&](size_t group) {
+    const auto near = std::span(groups).first(std::min(group + 2, groups.size())).subspan(group > 0 ? group - 1 : 0);
+    return whole || std::ranges::any_of(near, [](const GroupResult& neighbour) { return neighbour.stats.wrong > 0; });
   };
   tiling.visit(
       [&](size_t /*thread*/, const Tile& tile) {
-        std::array<std::uint64_t, 2> prints = readings[tile.group].prints;
+        std::array<std::uint64_t, 2> checksums = groups[tile.group].checksums;
         for (std::int64_t offset = 0; offset < tile.count; offset += Block::kCapacity) {
           const std::int64_t count = std::min(tile.count - offset, Block::kCapacity);
-          prints[0] -= print_of(judge, tile.actual + (offset * width), count, tile.index_of(offset));
-          prints[1] -= print_of(judge, tile.expected + (offset * width), count, tile.index_of(offset));
+          checksums[0] -= indexed_checksum(comparer, tile.actual + (offset * width), count, tile.index_of(offset));
+          checksums[1] -= indexed_checksum(comparer, tile.expected + (offset * width), count, tile.index_of(offset));
         }
-        readings[tile.group].prints = prints;
+        groups[tile.group].checksums = checksums;
         return true;
       },
-      is_suspect);
-  for (size_t group = 0; group < readings.size(); ++group) {
-    result.actual_changed |= is_suspect(group) && readings[group].prints[0] != 0;
-    result.expected_changed |= is_suspect(group) && readings[group].prints[1] != 0;
+      is_reread);
+  for (size_t group = 0; group < groups.size(); ++group) {
+    result.actual_changed |= is_reread(group) && groups[group].checksums[0] != 0;
+    result.expected_changed |= is_reread(group) && groups[group].checksums[1] != 0;
   }
 }
 
@@ -276,28 +269,29 @@ Tolerance default_tolerance(DType dtype) {
 }
 
 Mismatch find_mismatch(const TensorSource& actual, const TensorSource& expected, const Tolerance& tolerance,
-                       const Inquiry& inquiry) {
+                       const MismatchOptions& options) {
   require_comparable(actual, expected, tolerance);
-  Mismatch result{.count = numel_of(expected.shape())};
+  Mismatch result;
+  result.count = numel_of(expected.shape());
   if (result.count == 0) {
     return result;
   }
-  const BlockJudge judge(expected.dtype(), tolerance);
+  const BlockComparer comparer(expected.dtype(), tolerance);
   const Tiling tiling(actual, expected);
-  const std::array glances{glance(actual, judge), glance(expected, judge)};
+  const std::array checksums_before{sampled_checksum(actual, comparer), sampled_checksum(expected, comparer)};
   const bool passed = tiling.visit(
-      [&](size_t /*thread*/, const Tile& tile) { return judge.all_close(tile.actual, tile.expected, tile.count); });
-  if (!passed || inquiry.suspicious) {
-    std::vector<Reading> readings(tiling.groups());
-    result = read_in_full(tiling, expected, judge, readings);
-    if (result.wrong > 0 && inquiry.examine) {
-      inquiry.examine(result);
+      [&](size_t /*thread*/, const Tile& tile) { return comparer.all_close(tile.actual, tile.expected, tile.count); });
+  if (!passed || options.always_reread) {
+    std::vector<GroupResult> groups(tiling.groups());
+    result = measure_all(tiling, expected, comparer, groups);
+    if (result.wrong > 0 && options.on_mismatch) {
+      options.on_mismatch(result);
     }
-    read_again(tiling, size_of(expected.dtype()), judge, readings, inquiry.suspicious || result.count <= kReadTwice,
-               result);
+    detect_changes(tiling, size_of(expected.dtype()), comparer, groups,
+                   options.always_reread || result.count <= kMaxRereadElements, result);
   }
-  result.actual_changed |= glances[0] != glance(actual, judge);
-  result.expected_changed |= glances[1] != glance(expected, judge);
+  result.actual_changed |= checksums_before[0] != sampled_checksum(actual, comparer);
+  result.expected_changed |= checksums_before[1] != sampled_checksum(expected, comparer);
   result.changed = result.actual_changed || result.expected_changed || passed != (result.wrong == 0);
   return result;
 }

@@ -9,12 +9,12 @@
 
 #include "base/error.hpp"
 #include "base/threads.hpp"
-#include "tensor/compare/kernel.hpp"
+#include "tensor/compare/distance_kernel.hpp"
 
 namespace rankwise::tensor {
 namespace {
 
-// A block is still in the cache when its bytes are compared, and is little to repeat when it holds a NaN.
+// A block is small enough to be in the cache still when its bytes are compared, and cheap to redo if it holds a NaN.
 constexpr std::int64_t kBlock = 2048;
 constexpr std::int64_t kChunk = 128 * kBlock;
 
@@ -23,10 +23,10 @@ struct Inputs {
   const TensorView* expected;
   std::span<const Span> spans;
   std::int64_t row_length;
-  Kernel kernel;
+  DistanceKernel kernel;
 };
 
-/// `count` elements of the spans, starting `offset` elements into one of them.
+/// One thread's unit of work: `count` elements of the spans, starting `offset` elements into span number `span`.
 struct Chunk {
   size_t span = 0;
   std::int64_t offset = 0;
@@ -40,7 +40,8 @@ struct Row {
   double expected2 = 0;
 };
 
-/// Adds `part` to the open row, or opens its row. Sums only grow, so an unfinished row may count towards the maxima.
+/// Adds `part` to the `open` row, or starts a new row. Sums only grow, so an unfinished row may count towards the
+/// maxima.
 void extend(Row& open, const Row& part, Distance& total) {
   if (part.index != open.index) {
     open = Row{part.index};
@@ -52,25 +53,22 @@ void extend(Row& open, const Row& part, Distance& total) {
 }
 
 /// A chunk's distance, and the rows that it may share with its neighbours.
-struct Partial {
+struct ChunkResult {
   Distance total;
   Row first;
   Row last;
 };
 
-long double load_wide(const TensorView& tensor, std::int64_t index) {
-  return load_exact(tensor.dtype, tensor.data, index).real();
-}
-
-Distance measure_row_slowly(const TensorView& actual, const TensorView& expected, const Span& row) {
+Distance measure_row_scalar(const TensorView& actual, const TensorView& expected, const Span& row) {
   const bool wide = actual.dtype == DType::kI64 || expected.dtype == DType::kI64;
+  const auto exact = [](const TensorView& tensor, std::int64_t i) { return load_exact(tensor.dtype, tensor.data, i); };
   Distance result;
   for (std::int64_t i = 0; i < row.count; ++i) {
     const double value = actual.at(row.actual + i);
     const double reference = expected.at(row.expected + i);
     if (std::isfinite(value) && std::isfinite(reference)) {
       const double error =
-          wide ? static_cast<double>(load_wide(actual, row.actual + i) - load_wide(expected, row.expected + i))
+          wide ? static_cast<double>((exact(actual, row.actual + i) - exact(expected, row.expected + i)).real())
                : value - reference;
       result.error2 += error * error;
       result.expected2 += reference * reference;
@@ -96,19 +94,19 @@ Distance measure_block(const Inputs& in, const Span& block, std::int64_t length)
   }
   Distance result;
   for (std::int64_t i = 0; i < block.count; i += length) {
-    result += measure_row_slowly(*in.actual, *in.expected, {block.actual + i, block.expected + i, length});
+    result += measure_row_scalar(*in.actual, *in.expected, {block.actual + i, block.expected + i, length});
   }
   return result;
 }
 
 /// Measures the first block of `rest`, which is either whole rows or a part of one, and returns its size.
-std::int64_t add_block(const Inputs& in, const Span& rest, Partial& partial) {
+std::int64_t add_block(const Inputs& in, const Span& rest, ChunkResult& partial) {
   const std::int64_t row = rest.expected / in.row_length;
   const std::int64_t column = rest.expected % in.row_length;
-  const std::int64_t most = std::min(rest.count, kBlock);
-  const std::int64_t length = std::min(most, in.row_length - column);
+  const std::int64_t limit = std::min(rest.count, kBlock);
+  const std::int64_t length = std::min(limit, in.row_length - column);
   const bool whole_rows = length == in.row_length;
-  const Span block{rest.actual, rest.expected, whole_rows ? most / length * length : length};
+  const Span block{rest.actual, rest.expected, whole_rows ? limit / length * length : length};
 
   Distance result = measure_block(in, block, length);
   result.count = block.count;
@@ -125,8 +123,8 @@ std::int64_t add_block(const Inputs& in, const Span& rest, Partial& partial) {
   return block.count;
 }
 
-Partial measure_chunk(const Inputs& in, Chunk chunk) {
-  Partial partial;
+ChunkResult measure_chunk(const Inputs& in, Chunk chunk) {
+  ChunkResult partial;
   partial.total.same_bits = in.actual->dtype == in.expected->dtype;
   while (chunk.count > 0) {
     const Span& span = in.spans[chunk.span];
@@ -144,7 +142,7 @@ Partial measure_chunk(const Inputs& in, Chunk chunk) {
   return partial;
 }
 
-// The cuts depend on the input alone, so the order of every sum is the same on any number of threads.
+// The chunks depend only on the input, so the order of every sum is the same on any number of threads.
 std::vector<Chunk> cut_into_chunks(std::span<const Span> spans, std::int64_t row_length) {
   const std::int64_t size = row_length < kChunk ? kChunk / row_length * row_length : kChunk;
   std::vector<Chunk> chunks;
@@ -181,15 +179,15 @@ Distance distance(const TensorView& actual, const TensorView& expected, std::spa
   }
   require_inside(spans, actual.numel(), expected.numel());
   const bool same_dtype = actual.dtype == expected.dtype;
-  const Inputs in{&actual, &expected, spans, row_length, same_dtype ? kernel_for(expected.dtype) : nullptr};
+  const Inputs in{&actual, &expected, spans, row_length, same_dtype ? distance_kernel_for(expected.dtype) : nullptr};
   const std::vector<Chunk> chunks = cut_into_chunks(spans, row_length);
-  std::vector<Partial> partials(chunks.size());
+  std::vector<ChunkResult> partials(chunks.size());
   base::for_each_chunk(chunks.size(), [&](size_t i) { partials[i] = measure_chunk(in, chunks[i]); });
 
   Distance total;
   total.same_bits = same_dtype;
   Row open;
-  for (const Partial& partial : partials) {
+  for (const ChunkResult& partial : partials) {
     total += partial.total;
     extend(open, partial.first, total);
     if (partial.last.index != partial.first.index) {

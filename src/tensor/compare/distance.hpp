@@ -6,6 +6,7 @@
 #include "tensor/distance.hpp"
 #include "tensor/view.hpp"
 
+// Measures the Distance between two tensors in memory, or between corresponding parts of them.
 namespace rankwise::tensor {
 
 /// `count` consecutive elements of the actual tensor that correspond to as many of the expected one.
@@ -23,10 +24,10 @@ struct Span {
 Distance distance(const TensorView& actual, const TensorView& expected, std::span<const Span> spans,
                   std::int64_t row_length);
 
-/// The length of the rows by which a tensor is judged: its last dimension, or the whole of a vector.
+/// The length of a tensor's rows, which is its last dimension.
 inline std::int64_t row_length_of(const Shape& shape) { return shape.empty() || shape.back() == 0 ? 1 : shape.back(); }
 
-/// The distance between two tensors of equal size, by the rows of the expected one.
+/// The distance between two tensors with equally many elements, using the rows of `expected`.
 Distance distance(const TensorView& actual, const TensorView& expected);
 
 }  // namespace rankwise::tensor

@@ -1,4 +1,4 @@
-#include "tensor/compare/kernel.hpp"
+#include "tensor/compare/distance_kernel.hpp"
 
 #include <algorithm>
 #include <limits>
@@ -6,7 +6,7 @@
 // Highway includes this file again for each instruction set, and its two headers must come in this order.
 // clang-format off
 #undef HWY_TARGET_INCLUDE
-#define HWY_TARGET_INCLUDE "tensor/compare/kernel.cpp"
+#define HWY_TARGET_INCLUDE "tensor/compare/distance_kernel.cpp"
 #include <hwy/foreach_target.h>
 #include <hwy/highway.h>
 // clang-format on
@@ -22,7 +22,7 @@ constexpr std::int64_t kWidth = kType == DType::kF64 ? 8 : (kType == DType::kF32
 
 template <typename T, typename D>
 HWY_INLINE auto load_as(D /*lanes*/, const std::byte* data) {
-  // As integers, because Highway reads a member of a 16-bit float, and the address may be odd.
+  // Loaded as integers: Highway reads a 16-bit float through a struct member, which needs an aligned address.
   using Bits = hwy::MakeUnsigned<T>;
   return hn::BitCast(hn::Rebind<T, D>(), hn::LoadU(hn::Rebind<Bits, D>(), reinterpret_cast<const Bits*>(data)));
 }
@@ -71,7 +71,7 @@ Distance measure(const std::byte* actual, const std::byte* expected, std::int64_
   const hn::CappedTag<double, 1> one;
   const auto lanes = static_cast<std::int64_t>(hn::Lanes(d));
   Distance result;
-  // No row needs its own drift, which spares short rows a third of their sums across lanes.
+  // The drift is summed over all rows at once, which saves short rows a third of their sums across lanes.
   auto drift = hn::Zero(d);
   auto odd_drift = hn::Zero(d);
   auto tail_drift = hn::Zero(one);
@@ -113,7 +113,7 @@ Distance measure(const std::byte* actual, const std::byte* expected, std::int64_
   return result;
 }
 
-Kernel choose_kernel(DType dtype) {
+DistanceKernel choose_distance_kernel(DType dtype) {
   switch (dtype) {
     case DType::kF64:
       return &measure<DType::kF64>;
@@ -135,9 +135,9 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace rankwise::tensor {
 
-HWY_EXPORT(choose_kernel);
+HWY_EXPORT(choose_distance_kernel);
 
-Kernel kernel_for(DType dtype) { return HWY_DYNAMIC_DISPATCH(choose_kernel)(dtype); }
+DistanceKernel distance_kernel_for(DType dtype) { return HWY_DYNAMIC_DISPATCH(choose_distance_kernel)(dtype); }
 
 }  // namespace rankwise::tensor
 #endif

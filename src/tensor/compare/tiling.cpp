@@ -14,16 +14,11 @@ namespace {
 
 using Access = TensorSource::Access;
 
-constexpr std::int64_t kMostGroups = 256;
+constexpr std::int64_t kMaxGroups = 256;
 constexpr std::int64_t kMegabyte = 1 << 20;
 
-struct Budget {
-  std::int64_t bytes;  ///< Of one tile of one tensor.
-  size_t threads;
-};
-
 // A thread holds two tiles and a byte for each element, and all threads together stay well under 16 MB.
-Budget budget_for(Access access) {
+TileBudget budget_for(Access access) {
   switch (access) {
     case Access::kInPlace:
       return {kMegabyte / 8, 32};
@@ -38,7 +33,7 @@ Budget budget_for(Access access) {
 }
 
 /// The dimension that `source` is cheapest to read along, among those that `extent` does not yet span.
-size_t cheapest_open(const TensorSource& source, const Shape& extent) {
+size_t cheapest_dimension(const TensorSource& source, const Shape& extent) {
   const Shape& strides = source.strides();
   size_t best = extent.size();
   for (size_t i = extent.size(); i-- > 0;) {
@@ -48,16 +43,17 @@ size_t cheapest_open(const TensorSource& source, const Shape& extent) {
   return best;
 }
 
-// The tensors take turns to double the box. Where they agree that gives runs, and where one is transposed, squares.
-Shape extent_for(const std::array<const TensorSource*, 2>& sources, std::int64_t most) {
+// The two tensors take turns to double the tile along their cheapest dimension. That gives long runs if their strides
+// agree, and squares if one is transposed.
+Shape extent_for(const std::array<const TensorSource*, 2>& sources, std::int64_t max_elements) {
   const Shape& shape = sources[0]->shape();
-  if (numel_of(shape) <= most) {
+  if (numel_of(shape) <= max_elements) {
     return shape;
   }
   Shape extent(shape.size(), 1);
   for (size_t turn = 0;; ++turn) {
-    const size_t dim = cheapest_open(*sources[turn % 2], extent);
-    const std::int64_t grown = std::min({2 * extent[dim], shape[dim], most / (numel_of(extent) / extent[dim])});
+    const size_t dim = cheapest_dimension(*sources[turn % 2], extent);
+    const std::int64_t grown = std::min({2 * extent[dim], shape[dim], max_elements / (numel_of(extent) / extent[dim])});
     if (grown == extent[dim]) {
       return extent;
     }
@@ -79,16 +75,16 @@ std::int64_t Tile::index_of(std::int64_t offset) const {
   return index;
 }
 
-Tiling::Tiling(const TensorSource& actual, const TensorSource& expected) : actual_(actual), expected_(expected) {
+Tiling::Tiling(const TensorSource& actual, const TensorSource& expected, std::optional<TileBudget> budget)
+    : actual_(actual), expected_(expected) {
   const auto width = static_cast<std::int64_t>(size_of(expected.dtype()));
-  const Budget budget = budget_for(std::max(actual.access(), expected.access()));
-  extent_ = extent_for({&expected, &actual}, budget.bytes / std::max<std::int64_t>(width, 2));
+  const auto [bytes, threads] = budget.value_or(budget_for(std::max(actual.access(), expected.access())));
+  extent_ = extent_for({&expected, &actual}, bytes / std::max<std::int64_t>(width, 2));
   for (size_t i = 0; i < extent_.size(); ++i) {
     count_ *= divide_up(expected.shape()[i], extent_[i]);
   }
-  groups_ = static_cast<size_t>(std::min(count_, kMostGroups));
-  threads_ =
-      std::min(base::threads_for(static_cast<size_t>(numel_of(expected.shape()) * width / kMegabyte)), budget.threads);
+  groups_ = static_cast<size_t>(std::min(count_, kMaxGroups));
+  threads_ = std::min(base::threads_for(static_cast<size_t>(numel_of(expected.shape()) * width / kMegabyte)), threads);
 }
 
 void Tiling::locate(std::int64_t number, Tile& tile) const {
@@ -107,11 +103,11 @@ bool Tiling::visit(const std::function<bool(size_t, const Tile&)>& visitor,
   std::atomic<size_t> next_thread{0};
   std::atomic<size_t> next_group{0};
   std::atomic<bool> stopped{false};
-  std::vector<std::exception_ptr> failures(threads_);
+  std::vector<std::exception_ptr> errors(threads_);
   const auto start_of = [&](size_t group) { return count_ * static_cast<std::int64_t>(group) / std::int64_t(groups_); };
-  const auto drain = [&](size_t thread) {
-    const size_t bytes = static_cast<size_t>(largest()) * size_of(expected_.dtype());
-    // Left untouched, and so never resident, for a tensor that is read in place.
+  const auto visit_groups = [&](size_t thread) {
+    const size_t bytes = static_cast<size_t>(max_tile_elements()) * size_of(expected_.dtype());
+    // Uninitialised, so that the buffer of a tensor that is read in place never becomes resident.
     const auto buffers = std::make_unique_for_overwrite<std::byte[]>(2 * bytes);
     Tile tile{.shape = &expected_.shape(), .box = {extent_, extent_}};
     while ((tile.group = next_group++) < groups_) {
@@ -131,15 +127,15 @@ bool Tiling::visit(const std::function<bool(size_t, const Tile&)>& visitor,
   base::on_threads(threads_, [&] {
     const size_t thread = next_thread++;
     try {
-      drain(thread);
+      visit_groups(thread);
     } catch (...) {
-      failures[thread] = std::current_exception();
+      errors[thread] = std::current_exception();
       stopped = true;
     }
   });
-  for (const std::exception_ptr& failure : failures) {
-    if (failure) {
-      std::rethrow_exception(failure);
+  for (const std::exception_ptr& error : errors) {
+    if (error) {
+      std::rethrow_exception(error);
     }
   }
   return !stopped;

@@ -1,21 +1,25 @@
-#include "tensor/io/container.hpp"
+#include "tensor/io/input_file.hpp"
 
 #include <fcntl.h>
 #include <fmt/format.h>
-#include <sys/stat.h>
 #include <sys/statvfs.h>
 
 #include <algorithm>
 #include <cstdlib>
-#include <nlohmann/json.hpp>
 #include <tuple>
+
+#include "base/host.hpp"
 
 namespace rankwise::tensor {
 namespace {
 
-namespace fs = std::filesystem;
+auto version_of(const struct stat& status) {
+  return std::make_tuple(status.st_size, status.st_mtim.tv_sec, status.st_mtim.tv_nsec);
+}
 
-base::Descriptor open_regular(const fs::path& path, struct stat& status) {
+}  // namespace
+
+base::Descriptor open_regular(const std::filesystem::path& path, struct stat& status) {
   // Without O_NONBLOCK, opening a named pipe would wait for a writer.
   base::Descriptor fd(::open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
   if (!fd || ::fstat(fd.get(), &status) != 0) {
@@ -27,33 +31,35 @@ base::Descriptor open_regular(const fs::path& path, struct stat& status) {
   return fd;
 }
 
-auto version_of(const struct stat& status) {
-  return std::make_tuple(status.st_size, status.st_mtim.tv_sec, status.st_mtim.tv_nsec);
-}
-
-}  // namespace
-
-void Container::read(const base::Descriptor& fd, std::int64_t offset, size_t count, void* out) const {
-  for (size_t filled = 0; filled < count;) {
+size_t read_up_to(const base::Descriptor& fd, std::int64_t offset, size_t count, void* out, const std::string& name) {
+  size_t filled = 0;
+  while (filled < count) {
     const ssize_t got =
         ::pread(fd.get(), static_cast<char*>(out) + filled, count - filled, offset + static_cast<off_t>(filled));
     if (got > 0) {
       filled += static_cast<size_t>(got);
     } else if (got == 0) {
-      throw base::Error(name + " was truncated while it was being read");
+      break;
     } else if (errno != EINTR) {
       base::throw_errno("cannot read " + name);
     }
   }
+  return filled;
 }
 
-std::string Container::text(std::int64_t offset, std::int64_t most) const {
-  std::string bytes(static_cast<size_t>(std::clamp<std::int64_t>(size - offset, 0, most)), '\0');
+void InputFile::read(const base::Descriptor& fd, std::int64_t offset, size_t count, void* out) const {
+  if (read_up_to(fd, offset, count, out, name) < count) {
+    throw base::Error(name + " was truncated while it was being read");
+  }
+}
+
+std::string InputFile::read_string(std::int64_t offset, std::int64_t limit) const {
+  std::string bytes(static_cast<size_t>(std::clamp<std::int64_t>(size - offset, 0, limit)), '\0');
   read(open(), offset, bytes.size(), bytes.data());
   return bytes;
 }
 
-SharedContainer file_container(const fs::path& path) {
+SharedFile input_file(const std::filesystem::path& path) {
   struct stat first = {};
   open_regular(path, first);
   const auto reopen = [path, version = version_of(first)] {
@@ -64,10 +70,10 @@ SharedContainer file_container(const fs::path& path) {
     }
     return fd;
   };
-  return std::make_shared<Container>(Container{path.string(), first.st_size, reopen});
+  return std::make_shared<InputFile>(InputFile{path.string(), first.st_size, reopen});
 }
 
-SharedContainer descriptor_container(base::Descriptor fd, const std::string& name) {
+SharedFile input_file(base::Descriptor fd, const std::string& name) {
   struct stat status = {};
   if (::fstat(fd.get(), &status) != 0) {
     base::throw_errno("cannot read " + name);
@@ -79,12 +85,12 @@ SharedContainer descriptor_container(base::Descriptor fd, const std::string& nam
     }
     return copy;
   };
-  return std::make_shared<Container>(Container{name, status.st_size, duplicate});
+  return std::make_shared<InputFile>(InputFile{name, status.st_size, duplicate});
 }
 
 base::Descriptor temporary_file(std::int64_t size) {
-  const char* variable = std::getenv("TMPDIR");
-  const std::string folder = variable == nullptr || *variable == '\0' ? "/tmp" : variable;
+  const std::string variable = base::variable("TMPDIR");
+  const std::string folder = variable.empty() ? "/tmp" : variable;
   std::string name = folder + "/rankwise-XXXXXX";
   base::Descriptor fd(::mkostemp(name.data(), O_CLOEXEC));
   struct statvfs disk = {};
@@ -95,20 +101,6 @@ base::Descriptor temporary_file(std::int64_t size) {
     throw base::Error(fmt::format("{} bytes are needed in {}, which has {} free (set TMPDIR)", size, folder, free));
   }
   return fd;
-}
-
-fs::path path_below(const fs::path& folder, const std::string& name) {
-  const fs::path relative(name);
-  if (name.empty() || name.find('\0') != std::string::npos || relative.is_absolute() ||
-      std::any_of(relative.begin(), relative.end(), [](const fs::path& part) { return part == ".."; })) {
-    throw base::Error(fmt::format("it names the file {}, which is not inside its folder", in_quotes(name)));
-  }
-  return folder / relative;
-}
-
-std::string in_quotes(std::string_view name) {
-  using nlohmann::json;
-  return json(std::string(name.substr(0, 200))).dump(-1, ' ', true, json::error_handler_t::replace);
 }
 
 }  // namespace rankwise::tensor

@@ -1,47 +1,46 @@
 #pragma once
 
-#include <cstddef>
+#include <sys/stat.h>
+
 #include <cstdint>
 #include <filesystem>
 #include <functional>
 #include <memory>
 #include <string>
-#include <string_view>
 
 #include "base/descriptor.hpp"
 
 namespace rankwise::tensor {
 
-/// Bytes that tensors lie in: a file, or something that can be unpacked into one. It holds no descriptor of a named
-/// file, because a checkpoint may have more files than a process may open.
-struct Container {
-  std::string name;  ///< For messages.
+/// A file that holds tensors, or a zip member that can be unpacked into one. A named file is reopened on demand,
+/// because a checkpoint may have more files than a process may keep open.
+struct InputFile {
+  std::string name;  ///< For error messages.
   std::int64_t size = 0;
   std::function<base::Descriptor()> open;
 
-  /// Fills `out` from `fd`, which `open` gave, or throws an Error that names the file. Thread-safe.
+  /// Reads exactly `count` bytes from `fd`, a result of `open`, or throws an Error that names the file. Thread-safe.
   void read(const base::Descriptor& fd, std::int64_t offset, size_t count, void* out) const;
 
-  /// Up to `most` bytes from `offset` on.
-  [[nodiscard]] std::string text(std::int64_t offset, std::int64_t most) const;
+  /// Up to `limit` bytes from `offset` on.
+  [[nodiscard]] std::string read_string(std::int64_t offset, std::int64_t limit) const;
 };
 
-using SharedContainer = std::shared_ptr<const Container>;
+using SharedFile = std::shared_ptr<const InputFile>;
 
-/// Throws Error unless `path` is a readable, regular file. Opening it later throws if it has changed since.
-SharedContainer file_container(const std::filesystem::path& path);
+/// Throws Error unless `path` is a readable, regular file. The result's `open` throws if the file has changed since.
+SharedFile input_file(const std::filesystem::path& path);
 
-/// Takes over a file that has no name.
-SharedContainer descriptor_container(base::Descriptor fd, const std::string& name);
+/// Takes ownership of an unlinked file.
+SharedFile input_file(base::Descriptor fd, const std::string& name);
+
+/// Opens `path` for reading and fills in `status`. Throws Error unless it is a regular file.
+base::Descriptor open_regular(const std::filesystem::path& path, struct stat& status);
+
+/// Reads `count` bytes, or fewer at the end of the file, and returns how many. Errors name the file as `name`.
+size_t read_up_to(const base::Descriptor& fd, std::int64_t offset, size_t count, void* out, const std::string& name);
 
 /// An empty, unlinked file in TMPDIR. Throws Error unless `size` bytes are free there.
 base::Descriptor temporary_file(std::int64_t size);
-
-/// `name`, which came from a file, as a path below `folder`. Throws Error if it is absolute or holds "..". Links are
-/// followed, because a Hugging Face cache consists of them.
-std::filesystem::path path_below(const std::filesystem::path& folder, const std::string& name);
-
-/// A name from a file, shortened, quoted and with control characters escaped.
-std::string in_quotes(std::string_view name);
 
 }  // namespace rankwise::tensor

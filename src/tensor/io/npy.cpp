@@ -8,14 +8,15 @@
 #include <cstring>
 #include <string_view>
 
+#include "tensor/io/untrusted_input.hpp"
 #include "tensor/strided.hpp"
 
 namespace rankwise::tensor {
 namespace {
 
 constexpr std::string_view kMagic = "\x93NUMPY";
-// NumPy itself refuses a header of more than 10,000 bytes, and one of 64 dimensions needs under 2,000.
-constexpr std::int64_t kLongestStart = 16384;
+// NumPy itself refuses a header of more than 10,000 bytes, and a header for 64 dimensions needs under 2,000.
+constexpr std::int64_t kMaxHeaderBytes = 16384;
 
 constexpr std::array<std::pair<std::string_view, DType>, 14> kTypes{{
     {"b1", DType::kBool},
@@ -34,10 +35,10 @@ constexpr std::array<std::pair<std::string_view, DType>, 14> kTypes{{
     {"c16", DType::kC128},
 }};
 
-/// Takes the pieces of a Python literal from the front of a text.
-class Literal {
+/// A tokenizer for the Python dict literal in a header. Each call consumes from the front of the text.
+class LiteralParser {
  public:
-  explicit Literal(std::string_view text) : rest_(text) {}
+  explicit LiteralParser(std::string_view text) : rest_(text) {}
 
   bool at_end() {
     rest_.remove_prefix(std::min(rest_.find_first_not_of(" \t\r\n"), rest_.size()));
@@ -52,14 +53,14 @@ class Literal {
 
   void expect(std::string_view word) {
     if (!take(word)) {
-      refuse(word);
+      fail(word);
     }
   }
 
   std::string_view string() {
     const size_t end = take("'") ? rest_.find('\'') : take("\"") ? rest_.find('"') : std::string_view::npos;
     if (end == std::string_view::npos) {
-      refuse("a string");
+      fail("a string");
     }
     const std::string_view text = rest_.substr(0, end);
     rest_.remove_prefix(end + 1);
@@ -78,12 +79,12 @@ class Literal {
     expect("(");
     Shape numbers;
     while (!take(")")) {
-      const auto [end, failure] = std::from_chars(rest_.data(), rest_.data() + rest_.size(), numbers.emplace_back());
-      if (failure != std::errc()) {
-        refuse("a dimension below 2^63");
+      const auto [end, error] = std::from_chars(rest_.data(), rest_.data() + rest_.size(), numbers.emplace_back());
+      if (error != std::errc()) {
+        fail("a dimension below 2^63");
       }
       rest_.remove_prefix(end - rest_.data());
-      take("L");  // Python 2 wrote this.
+      take("L");  // Python 2's suffix for a long integer.
       if (!take(",")) {
         expect(")");
         break;
@@ -92,7 +93,7 @@ class Literal {
     return numbers;
   }
 
-  [[noreturn]] void refuse(std::string_view wanted) const {
+  [[noreturn]] void fail(std::string_view wanted) const {
     throw base::Error(fmt::format("its header has {} where {} belongs", in_quotes(rest_.substr(0, 24)), wanted));
   }
 
@@ -108,16 +109,16 @@ struct Header {
   std::int64_t size = 0;  ///< In bytes, the magic string included.
 };
 
-void parse_type(Literal& literal, Header& header) {
-  if (literal.take("[")) {
+void parse_type(LiteralParser& parser, Header& header) {
+  if (parser.take("[")) {
     throw base::Error("it holds a structured array; save each field as an array of its own");
   }
-  const std::string_view description = literal.string();
+  const std::string_view description = parser.string();
   const std::string_view code = description.substr(description.find_first_of("<>|=") == 0 ? 1 : 0);
   if (code.starts_with('O')) {
     throw base::Error("it holds pickled Python objects, which could run code and are never loaded");
   }
-  const auto type = std::find_if(kTypes.begin(), kTypes.end(), [&](const auto& entry) { return entry.first == code; });
+  const auto type = std::ranges::find_if(kTypes, [&](const auto& entry) { return entry.first == code; });
   if (type == kTypes.end()) {
     throw base::Error(
         fmt::format("its dtype is {}; expected bool, an integer, float16 to float64, complex64 or complex128",
@@ -128,34 +129,34 @@ void parse_type(Literal& literal, Header& header) {
 }
 
 void parse_fields(std::string_view text, Header& header) {
-  Literal literal(text);
+  LiteralParser parser(text);
   std::vector<std::string_view> missing{"descr", "fortran_order", "shape"};
-  literal.expect("{");
+  parser.expect("{");
   while (!missing.empty()) {
-    const std::string_view key = literal.string();
+    const std::string_view key = parser.string();
     if (std::erase(missing, key) == 0) {
       throw base::Error(fmt::format("its header has the key {}, where {} belongs", in_quotes(key), missing.front()));
     }
-    literal.expect(":");
+    parser.expect(":");
     if (key == "descr") {
-      parse_type(literal, header);
+      parse_type(parser, header);
     } else if (key == "shape") {
-      header.shape = literal.tuple();
+      header.shape = parser.tuple();
     } else {
-      header.fortran_order = literal.boolean();
+      header.fortran_order = parser.boolean();
     }
-    literal.take(",");
+    parser.take(",");
   }
-  literal.expect("}");
-  if (!literal.at_end()) {
-    literal.refuse("its end");
+  parser.expect("}");
+  if (!parser.at_end()) {
+    parser.fail("its end");
   }
 }
 
-/// `start` holds the first bytes of an array of `size` bytes.
+/// `start` holds the first bytes of a .npy file whose whole length is `size`.
 Header parse_header(std::string_view start, std::int64_t size) {
-  constexpr size_t kLongestPrefix = 12;
-  if (start.size() < kLongestPrefix) {
+  constexpr size_t kMaxPrefixBytes = 12;
+  if (start.size() < kMaxPrefixBytes) {
     throw base::Error(fmt::format("it is truncated to {} bytes", size));
   }
   if (!start.starts_with(kMagic)) {
@@ -165,7 +166,7 @@ Header parse_header(std::string_view start, std::int64_t size) {
   if (version < 1 || version > 3) {
     throw base::Error(fmt::format("it has version {}; expected 1, 2 or 3", version));
   }
-  const size_t prefix = version == 1 ? 10 : kLongestPrefix;
+  const size_t prefix = version == 1 ? 10 : kMaxPrefixBytes;
   std::uint32_t length = 0;
   std::memcpy(&length, start.data() + 8, prefix - 8);
   Header header;
@@ -173,21 +174,22 @@ Header parse_header(std::string_view start, std::int64_t size) {
   if (header.size > size) {
     throw base::Error(fmt::format("its header claims {} bytes, but it is truncated to {}", header.size, size));
   }
-  if (header.size > kLongestStart) {
-    throw base::Error(fmt::format("its header claims {} bytes, and at most {} are read", header.size, kLongestStart));
+  if (header.size > kMaxHeaderBytes) {
+    throw base::Error(fmt::format("its header claims {} bytes, and at most {} are read", header.size, kMaxHeaderBytes));
   }
   parse_fields(start.substr(prefix, length), header);
   const std::int64_t needed = checked_bytes(header.dtype, header.shape);
-  // More data may be further arrays, which must not pass unseen.
-  if (const std::int64_t held = size - header.size; held != needed) {
+  // Trailing bytes may be further arrays, which would otherwise go uncompared.
+  if (const std::int64_t available = size - header.size; available != needed) {
     throw base::Error(fmt::format("{} elements of {} need {} bytes, but it {} {}", numel_of(header.shape),
-                                  name_of(header.dtype), needed, held < needed ? "is truncated to" : "has", held));
+                                  name_of(header.dtype), needed, available < needed ? "is truncated to" : "has",
+                                  available));
   }
   return header;
 }
 
-StoredTensor tensor_at(const Header& header, const SharedContainer& container, std::int64_t offset) {
-  StoredTensor tensor = whole_tensor(header.dtype, header.shape, container, offset + header.size);
+StoredTensor tensor_at(const Header& header, const SharedFile& file, std::int64_t offset) {
+  StoredTensor tensor = whole_tensor(header.dtype, header.shape, file, offset + header.size);
   tensor.big_endian = header.big_endian;
   if (header.fortran_order) {
     const Shape backwards = row_major_strides(Shape(header.shape.rbegin(), header.shape.rend()));
@@ -199,8 +201,8 @@ StoredTensor tensor_at(const Header& header, const SharedContainer& container, s
 
 }  // namespace
 
-StoredTensor index_npy(const SharedContainer& file) {
-  return tensor_at(parse_header(file->text(0, kLongestStart), file->size), file, 0);
+StoredTensor index_npy(const SharedFile& file) {
+  return tensor_at(parse_header(file->read_string(0, kMaxHeaderBytes), file->size), file, 0);
 }
 
 StoredTensors index_npz(const ZipArchive& archive) {
@@ -210,10 +212,10 @@ StoredTensors index_npz(const ZipArchive& archive) {
       continue;
     }
     try {
-      const Header header = parse_header(archive.start_of(member, kLongestStart), member.size);
-      const auto [container, offset] = archive.locate(member);
+      const Header header = parse_header(archive.read_prefix(member, kMaxHeaderBytes), member.size);
+      const auto [file, offset] = archive.locate(member);
       const std::string name = member.name.substr(0, member.name.size() - (member.name.ends_with(".npy") ? 4 : 0));
-      if (!tensors.emplace(name, tensor_at(header, container, offset)).second) {
+      if (!tensors.emplace(name, tensor_at(header, file, offset)).second) {
         throw base::Error("its name is used twice");
       }
     } catch (const base::Error& error) {

@@ -1,12 +1,12 @@
 #pragma once
 
-#include "tensor/io/stored.hpp"
+#include "tensor/io/stored_tensor.hpp"
 #include "tensor/io/zip_archive.hpp"
 
-// NumPy's files. Both functions read headers only, and throw an Error that leaves the file's name to the caller.
+// Readers of NumPy's files. Both read headers only. Their Errors do not name the file; the caller adds that.
 namespace rankwise::tensor {
 
-StoredTensor index_npy(const SharedContainer& file);
+StoredTensor index_npy(const SharedFile& file);
 
 /// The arrays by name, without ".npy".
 StoredTensors index_npz(const ZipArchive& archive);

@@ -1,8 +1,5 @@
-#include <fcntl.h>
 #include <fmt/format.h>
 #include <sys/mman.h>
-#include <sys/stat.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <bit>
@@ -13,10 +10,9 @@
 #include <utility>
 #include <vector>
 
-#include "base/descriptor.hpp"
 #include "base/error.hpp"
 #include "tensor/io/safetensors.hpp"
-#include "tensor/io/safetensors_header.hpp"
+#include "tensor/io/untrusted_input.hpp"
 
 namespace rankwise::tensor {
 namespace {
@@ -25,53 +21,30 @@ static_assert(std::endian::native == std::endian::little, "safetensors files are
 
 using nlohmann::json;
 
-constexpr size_t kPrefix = sizeof(std::uint64_t);
-constexpr std::uint64_t kLargestHeader = 100'000'000;  // The format's own limit.
-constexpr int kDeepestHeader = 3;                      // The header, a tensor, its shape.
-constexpr std::uint64_t kLargestCount = std::numeric_limits<std::int64_t>::max();
+constexpr size_t kPrefixBytes = sizeof(std::uint64_t);
+constexpr std::uint64_t kMaxJsonBytes = 100'000'000;  // The format's own limit.
+constexpr int kMaxHeaderDepth = 3;                    // The header, a tensor, its shape.
+constexpr std::uint64_t kMaxCount = std::numeric_limits<std::int64_t>::max();
 
 // Reading a small file costs less than mapping it, and a process may hold only about 65,000 mappings.
-constexpr size_t kLargestCopied = size_t{16} << 10U;
+constexpr size_t kMaxCopiedBytes = size_t{16} << 10U;
 
 struct Contents {
   std::shared_ptr<const void> owner;
   size_t size = 0;
 };
 
-Contents copy_contents(int fd, size_t size, const std::string& what) {
-  const auto buffer = std::make_shared<std::vector<std::byte>>(size);
-  size_t filled = 0;
-  while (filled < size) {
-    const ssize_t count = ::read(fd, buffer->data() + filled, size - filled);
-    if (count > 0) {
-      filled += static_cast<size_t>(count);
-    } else if (count == 0) {
-      break;
-    } else if (errno != EINTR) {
-      base::throw_errno(what);
-    }
-  }
-  return {std::shared_ptr<const void>(buffer, buffer->data()), filled};
-}
-
 Contents open_contents(const std::filesystem::path& file) {
-  const std::string what = "cannot read " + file.string();
-  // Without O_NONBLOCK, opening a named pipe would wait for a writer.
-  const base::Descriptor fd(::open(file.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
   struct stat status = {};
-  if (!fd || ::fstat(fd.get(), &status) != 0) {
-    base::throw_errno(what);
-  }
-  if (!S_ISREG(status.st_mode)) {
-    throw base::Error(what + ": not a regular file");
-  }
+  const base::Descriptor fd = open_regular(file, status);
   const auto size = static_cast<size_t>(status.st_size);
-  if (size <= kLargestCopied) {
-    return copy_contents(fd.get(), size, what);
+  if (size <= kMaxCopiedBytes) {
+    const auto buffer = std::make_shared<std::vector<std::byte>>(size);
+    return {std::shared_ptr<const void>(buffer, buffer->data()), read_up_to(fd, 0, size, buffer->data(), file)};
   }
   void* address = ::mmap(nullptr, size, PROT_READ, MAP_SHARED, fd.get(), 0);
   if (address == MAP_FAILED) {
-    base::throw_errno(what);
+    base::throw_errno("cannot read " + file.string());
   }
   return {std::shared_ptr<void>(address, [size](void* mapping) { ::munmap(mapping, size); }), size};
 }
@@ -84,7 +57,7 @@ std::vector<std::int64_t> counts_of(const json& entry, const char* key) {
   std::vector<std::int64_t> counts;
   counts.reserve(list->size());
   for (const json& item : *list) {
-    if (!item.is_number_unsigned() || item.get<std::uint64_t>() > kLargestCount) {
+    if (!item.is_number_unsigned() || item.get<std::uint64_t>() > kMaxCount) {
       throw base::Error(fmt::format("\"{}\" must hold integers from 0 to 2^63 - 1", key));
     }
     counts.push_back(item.get<std::int64_t>());
@@ -92,12 +65,12 @@ std::vector<std::int64_t> counts_of(const json& entry, const char* key) {
   return counts;
 }
 
-struct Placed {
+struct HeaderEntry {
   TensorView view;    ///< Without data.
   size_t offset = 0;  ///< From the end of the header.
 };
 
-Placed parse_tensor(const json& entry, size_t size) {
+HeaderEntry parse_tensor(const json& entry, size_t size) {
   const auto code = entry.find("dtype");
   if (code == entry.end() || !code->is_string()) {
     throw base::Error("\"dtype\" is missing or not a string");
@@ -119,8 +92,8 @@ Placed parse_tensor(const json& entry, size_t size) {
   return {view, static_cast<size_t>(offsets[0])};
 }
 
-// This also exposes a name that is used twice: the parser keeps one entry, and the other's bytes are left over.
-void require_exact_cover(const std::map<std::string, Placed>& tensors, size_t size) {
+// Also catches a name that is used twice: the JSON parser keeps one entry, which leaves the other's bytes unclaimed.
+void require_exact_cover(const std::map<std::string, HeaderEntry>& tensors, size_t size) {
   std::vector<std::pair<size_t, size_t>> extents;
   extents.reserve(tensors.size() + 1);
   for (const auto& [name, tensor] : tensors) {
@@ -142,30 +115,30 @@ void require_exact_cover(const std::map<std::string, Placed>& tensors, size_t si
 
 /// `start` is the beginning of a file of `size` bytes.
 size_t header_length(const void* start, size_t size) {
-  if (size < kPrefix) {
+  if (size < kPrefixBytes) {
     throw base::Error(fmt::format("it is truncated to {} bytes", size));
   }
   std::uint64_t length = 0;
-  std::memcpy(&length, start, kPrefix);
-  if (length > kLargestHeader) {
-    throw base::Error(fmt::format("its header claims {} bytes, and the format allows {}", length, kLargestHeader));
+  std::memcpy(&length, start, kPrefixBytes);
+  if (length > kMaxJsonBytes) {
+    throw base::Error(fmt::format("its header claims {} bytes, and the format allows {}", length, kMaxJsonBytes));
   }
-  if (length > size - kPrefix) {
+  if (length > size - kPrefixBytes) {
     throw base::Error(fmt::format("its header claims {} bytes, but the file is truncated to {}", length, size));
   }
   return length;
 }
 
-/// `size` bytes of data follow the header.
-std::map<std::string, Placed> parse_header(std::string_view text, size_t size) {
-  if (nests_deeper(text, kDeepestHeader)) {
+/// `size` is the number of data bytes after the header.
+std::map<std::string, HeaderEntry> parse_header(std::string_view text, size_t size) {
+  if (nests_deeper(text, kMaxHeaderDepth)) {
     throw base::Error("its header is nested too deeply");
   }
   const json header = json::parse(text.begin(), text.end(), nullptr, /*allow_exceptions=*/false);
   if (!header.is_object()) {
     throw base::Error("its header is not a JSON object");
   }
-  std::map<std::string, Placed> tensors;
+  std::map<std::string, HeaderEntry> tensors;
   for (const auto& [name, entry] : header.get_ref<const json::object_t&>()) {
     if (name == "__metadata__") {
       continue;
@@ -182,41 +155,23 @@ std::map<std::string, Placed> parse_header(std::string_view text, size_t size) {
 
 std::map<std::string, Tensor> parse_contents(const Contents& contents) {
   const size_t length = header_length(contents.owner.get(), contents.size);
-  const std::string_view text(static_cast<const char*>(contents.owner.get()) + kPrefix, length);
-  const std::byte* data = static_cast<const std::byte*>(contents.owner.get()) + kPrefix + length;
+  const std::string_view text(static_cast<const char*>(contents.owner.get()) + kPrefixBytes, length);
+  const std::byte* data = static_cast<const std::byte*>(contents.owner.get()) + kPrefixBytes + length;
   std::map<std::string, Tensor> tensors;
-  for (const auto& [name, placed] : parse_header(text, contents.size - kPrefix - length)) {
-    tensors.emplace(name, Tensor{{placed.view.dtype, placed.view.shape, data + placed.offset}, contents.owner});
+  for (const auto& [name, entry] : parse_header(text, contents.size - kPrefixBytes - length)) {
+    tensors.emplace(name, Tensor{{entry.view.dtype, entry.view.shape, data + entry.offset}, contents.owner});
   }
   return tensors;
 }
 
 }  // namespace
 
-bool nests_deeper(std::string_view text, int levels) {
-  std::int64_t depth = 0;
-  bool quoted = false;
-  for (size_t i = 0; i < text.size() && depth <= levels; ++i) {
-    const char c = text[i];
-    if (c == '"') {
-      quoted = !quoted;
-    } else if (quoted) {
-      i += c == '\\' ? 1 : 0;
-    } else if (c == '{' || c == '[') {
-      ++depth;
-    } else if (c == '}' || c == ']') {
-      --depth;
-    }
-  }
-  return depth > levels;
-}
-
-StoredTensors index_safetensors(const SharedContainer& file) {
-  const size_t length = header_length(file->text(0, kPrefix).data(), file->size);
-  const size_t start = kPrefix + length;
+StoredTensors index_safetensors(const SharedFile& file) {
+  const size_t length = header_length(file->read_string(0, kPrefixBytes).data(), file->size);
+  const size_t start = kPrefixBytes + length;
   StoredTensors tensors;
-  for (const auto& [name, placed] : parse_header(file->text(kPrefix, length), file->size - start)) {
-    tensors.emplace(name, whole_tensor(placed.view.dtype, placed.view.shape, file, start + placed.offset));
+  for (const auto& [name, entry] : parse_header(file->read_string(kPrefixBytes, length), file->size - start)) {
+    tensors.emplace(name, whole_tensor(entry.view.dtype, entry.view.shape, file, start + entry.offset));
   }
   return tensors;
 }

@@ -14,7 +14,7 @@ namespace {
 constexpr size_t kAlignment = 64;
 
 // Up to this size, copying the data behind the header costs less than a second system call.
-constexpr size_t kLargestJoined = size_t{16} << 10U;
+constexpr size_t kMaxJoinedBytes = size_t{16} << 10U;
 
 }  // namespace
 
@@ -42,14 +42,14 @@ void write_safetensors(const std::filesystem::path& file, const std::string& nam
   const std::pair entry(name, tensor);
   std::string header = safetensors_header({&entry, 1});
   const std::string_view data(reinterpret_cast<const char*>(tensor.data), tensor.bytes());
-  base::AtomicFile draft(file);
-  if (data.size() <= kLargestJoined) {
-    draft.append(header.append(data));
+  base::AtomicFile output(file);
+  if (data.size() <= kMaxJoinedBytes) {
+    output.append(header.append(data));
   } else {
-    draft.append(header);
-    draft.append(data);
+    output.append(header);
+    output.append(data);
   }
-  draft.publish();
+  output.publish();
 }
 
 }  // namespace rankwise::tensor

@@ -1,4 +1,4 @@
-#include "tensor/io/stored.hpp"
+#include "tensor/io/stored_tensor.hpp"
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
@@ -11,20 +11,20 @@
 namespace rankwise::tensor {
 namespace {
 
-constexpr size_t kMostDimensions = 64;  // NumPy's limit.
-constexpr size_t kMostDescriptors = 64;
-constexpr std::int64_t kLargestScratch = std::int64_t{64} << 10;
+constexpr size_t kMaxDimensions = 64;  // NumPy's limit.
+constexpr size_t kMaxDescriptors = 64;
+constexpr std::int64_t kMaxScratchBytes = std::int64_t{64} << 10;
 constexpr std::int64_t kBytesPerCall = 2048;  // Reading this much more costs about as much as another system call.
-// A stride of zero lets four bytes claim more elements than could be compared in a lifetime.
-constexpr std::int64_t kMostRepeated = std::int64_t{1} << 32;
+// With a stride of zero, four stored bytes can claim more elements than could ever be compared.
+constexpr std::int64_t kMaxRepeatedElements = std::int64_t{1} << 32;
 
 void require_inside(const StoredTensor& tensor, const Chunk& chunk) {
-  const size_t rank = tensor.shape.size();
+  const size_t ndim = tensor.shape.size();
   const auto& [origin, extent] = chunk.box;
-  if (origin.size() != rank || extent.size() != rank || chunk.strides.size() != rank) {
-    throw base::Error(fmt::format("it has {} dimensions, and one of its chunks has another number", rank));
+  if (origin.size() != ndim || extent.size() != ndim || chunk.strides.size() != ndim) {
+    throw base::Error(fmt::format("it has {} dimensions, and one of its chunks has another number", ndim));
   }
-  for (size_t i = 0; i < rank; ++i) {
+  for (size_t i = 0; i < ndim; ++i) {
     if (origin[i] < 0 || extent[i] < 0 || extent[i] > tensor.shape[i] - origin[i]) {
       throw base::Error(fmt::format("its chunk [{}] at [{}] lies outside its shape [{}]", fmt::join(extent, ", "),
                                     fmt::join(origin, ", "), fmt::join(tensor.shape, ", ")));
@@ -33,28 +33,28 @@ void require_inside(const StoredTensor& tensor, const Chunk& chunk) {
   if (numel_of(extent) == 0) {
     return;
   }
-  const std::int64_t size = chunk.container->size;
-  const std::int64_t room = chunk.offset < 0 || chunk.offset > size
-                                ? 0
-                                : (size - chunk.offset) / static_cast<std::int64_t>(size_of(tensor.dtype));
+  const std::int64_t size = chunk.file->size;
+  const std::int64_t capacity = chunk.offset < 0 || chunk.offset > size
+                                    ? 0
+                                    : (size - chunk.offset) / static_cast<std::int64_t>(size_of(tensor.dtype));
   std::int64_t span = 1;
   bool fits = true;
-  for (size_t i = 0; i < rank && fits; ++i) {
-    std::int64_t reach = 0;
-    fits = chunk.strides[i] >= 0 && chunk.strides[i] <= room &&
-           !__builtin_mul_overflow(extent[i] - 1, chunk.strides[i], &reach) &&
-           !__builtin_add_overflow(span, reach, &span);
+  for (size_t i = 0; i < ndim && fits; ++i) {
+    std::int64_t last_offset = 0;
+    fits = chunk.strides[i] >= 0 && chunk.strides[i] <= capacity &&
+           !__builtin_mul_overflow(extent[i] - 1, chunk.strides[i], &last_offset) &&
+           !__builtin_add_overflow(span, last_offset, &span);
   }
-  if (!fits || span > room) {
+  if (!fits || span > capacity) {
     throw base::Error(
-        fmt::format("its data does not fit in {}, which is truncated to {} bytes", chunk.container->name, size));
+        fmt::format("its data does not fit in {}, which is truncated to {} bytes", chunk.file->name, size));
   }
-  if (numel_of(extent) > std::max(span, kMostRepeated)) {
+  if (numel_of(extent) > std::max(span, kMaxRepeatedElements)) {
     throw base::Error(fmt::format("it repeats {} stored elements to make {}", span, numel_of(extent)));
   }
 }
 
-/// The elements in both boxes. Returns whether there are any.
+/// Sets `both` to the intersection of two boxes, and returns whether it is non-empty.
 bool intersect(const Box& a, const Box& b, Box& both) {
   both.origin.resize(a.origin.size());
   both.extent.resize(a.origin.size());
@@ -68,23 +68,23 @@ bool intersect(const Box& a, const Box& b, Box& both) {
   return true;
 }
 
-// Sweeps along the dimension that is cut most often, so that thousands of shards need not meet in pairs.
-void require_disjoint(std::vector<const Box*> boxes, size_t rank) {
+// Sweeps along the dimension with the most distinct origins, which avoids testing every pair of thousands of chunks.
+void require_disjoint(std::vector<const Box*> boxes, size_t ndim) {
   size_t axis = 0;
-  size_t most_cuts = 0;
-  for (size_t i = 0; i < rank; ++i) {
-    std::set<std::int64_t> cuts;
+  size_t max_origins = 0;
+  for (size_t i = 0; i < ndim; ++i) {
+    std::set<std::int64_t> origins;
     for (const Box* box : boxes) {
-      cuts.insert(box->origin[i]);
+      origins.insert(box->origin[i]);
     }
-    axis = cuts.size() > most_cuts ? i : axis;
-    most_cuts = std::max(most_cuts, cuts.size());
+    axis = origins.size() > max_origins ? i : axis;
+    max_origins = std::max(max_origins, origins.size());
   }
-  const auto start = [&](const Box* box) { return rank == 0 ? 0 : box->origin[axis]; };
+  const auto start = [&](const Box* box) { return ndim == 0 ? 0 : box->origin[axis]; };
   std::sort(boxes.begin(), boxes.end(), [&](const Box* a, const Box* b) { return start(a) < start(b); });
   Box both;
   for (size_t i = 0; i < boxes.size(); ++i) {
-    const std::int64_t end = start(boxes[i]) + (rank == 0 ? 1 : boxes[i]->extent[axis]);
+    const std::int64_t end = start(boxes[i]) + (ndim == 0 ? 1 : boxes[i]->extent[axis]);
     for (size_t j = i + 1; j < boxes.size() && start(boxes[j]) < end; ++j) {
       if (intersect(*boxes[i], *boxes[j], both)) {
         throw base::Error(fmt::format("two of its chunks overlap at [{}]", fmt::join(both.origin, ", ")));
@@ -93,7 +93,7 @@ void require_disjoint(std::vector<const Box*> boxes, size_t rank) {
   }
 }
 
-/// Copies a strided part of a file into memory, halving it until a piece is worth one system call.
+/// Copies a strided box of a chunk into memory, halving the box until each part is worth reading with one system call.
 struct Gather {
   const Chunk& chunk;
   const base::Descriptor& fd;
@@ -106,7 +106,7 @@ struct Gather {
     const Shape& strides = chunk.strides;
     const std::int64_t count = numel_of(extent);
     if (is_row_major(extent, strides) && is_row_major(extent, to_strides)) {
-      chunk.container->read(fd, offset, count * width, to);
+      chunk.file->read(fd, offset, count * width, to);
       return;
     }
     std::int64_t span = width;
@@ -119,9 +119,9 @@ struct Gather {
         slowest = i;
       }
     }
-    if (span <= std::min(kLargestScratch, (count * width) + (runs * kBytesPerCall))) {
+    if (span <= std::min(kMaxScratchBytes, (count * width) + (runs * kBytesPerCall))) {
       scratch.resize(std::max<size_t>(scratch.size(), span));
-      chunk.container->read(fd, offset, span, scratch.data());
+      chunk.file->read(fd, offset, span, scratch.data());
       copy_strided(extent, width, scratch.data(), strides, to, to_strides);
       return;
     }
@@ -145,8 +145,8 @@ void swap_bytes(std::byte* data, size_t size) {
 }  // namespace
 
 std::int64_t checked_bytes(DType dtype, const Shape& shape) {
-  if (shape.size() > kMostDimensions) {
-    throw base::Error(fmt::format("it has {} dimensions, and at most {} are read", shape.size(), kMostDimensions));
+  if (shape.size() > kMaxDimensions) {
+    throw base::Error(fmt::format("it has {} dimensions, and at most {} are read", shape.size(), kMaxDimensions));
   }
   // Empty dimensions count as 1, so that no product of some of the dimensions can overflow later.
   auto extent = static_cast<std::int64_t>(size_of(dtype));
@@ -161,8 +161,8 @@ std::int64_t checked_bytes(DType dtype, const Shape& shape) {
   return numel_of(shape) == 0 ? 0 : extent;
 }
 
-StoredTensor whole_tensor(DType dtype, const Shape& shape, const SharedContainer& container, std::int64_t offset) {
-  return {dtype, shape, {Chunk{container, offset, {Shape(shape.size(), 0), shape}, row_major_strides(shape)}}};
+StoredTensor whole_tensor(DType dtype, const Shape& shape, const SharedFile& file, std::int64_t offset) {
+  return {dtype, shape, {Chunk{file, offset, {Shape(shape.size(), 0), shape}, row_major_strides(shape)}}};
 }
 
 void require_valid(const StoredTensor& tensor) {
@@ -175,6 +175,7 @@ void require_valid(const StoredTensor& tensor) {
     }
   }
   require_disjoint(boxes, tensor.shape.size());
+  // The chunks are disjoint, so the sum of their sizes cannot overflow.
   std::int64_t covered = 0;
   for (const Box* box : boxes) {
     covered += numel_of(box->extent);
@@ -189,15 +190,15 @@ StoredSource::StoredSource(const StoredTensor& tensor)
                    tensor.chunks.size() == 1 ? tensor.chunks[0].strides : row_major_strides(tensor.shape)),
       tensor_(tensor) {}
 
-std::shared_ptr<const base::Descriptor> StoredSource::descriptor_of(const Container& container) const {
+std::shared_ptr<const base::Descriptor> StoredSource::descriptor_of(const InputFile& file) const {
   const std::scoped_lock lock(mutex_);
-  if (const auto found = open_.find(&container); found != open_.end()) {
+  if (const auto found = open_.find(&file); found != open_.end()) {
     return found->second;
   }
-  if (open_.size() == kMostDescriptors) {
+  if (open_.size() == kMaxDescriptors) {
     open_.clear();
   }
-  return open_.emplace(&container, std::make_shared<base::Descriptor>(container.open())).first->second;
+  return open_.emplace(&file, std::make_shared<base::Descriptor>(file.open())).first->second;
 }
 
 const std::byte* StoredSource::read(const Box& box, std::byte* buffer) const {
@@ -215,7 +216,7 @@ const std::byte* StoredSource::read(const Box& box, std::byte* buffer) const {
       from += (part.origin[i] - chunk.box.origin[i]) * chunk.strides[i];
       to += (part.origin[i] - box.origin[i]) * to_strides[i];
     }
-    const auto fd = descriptor_of(*chunk.container);
+    const auto fd = descriptor_of(*chunk.file);
     Gather{chunk, *fd, width, to_strides, part.extent, scratch}.copy(chunk.offset + (from * width),
                                                                      buffer + (to * width));
   }

@@ -5,27 +5,30 @@
 
 #include <algorithm>
 
+#include "tensor/io/untrusted_input.hpp"
+
 namespace rankwise::tensor {
 namespace {
 
-constexpr std::uint64_t kBestRatio = 1032;  // Deflate spends at least two bits on 258 bytes.
+constexpr std::uint64_t kMaxCompressionRatio = 1032;  // Deflate spends at least two bits on 258 bytes.
 constexpr std::int64_t kBlock = std::int64_t{128} << 10;
 
 using OpenMember = std::unique_ptr<zip_file_t, int (*)(zip_file_t*)>;
 
 }  // namespace
 
-/// libzip has no call that says where a member's data begins, so it reads through this, which sees the position.
+/// libzip has no call that says where a member's data begins, so it reads through this custom source, which tracks the
+/// file position.
 struct ZipArchive::Reader {
-  explicit Reader(SharedContainer from) : file(std::move(from)), fd(file->open()) {
+  explicit Reader(SharedFile from) : file(std::move(from)), fd(file->open()) {
     zip_error_init(&error);
-    zip_source_t* source = zip_source_function_create(serve, this, &error);
+    zip_source_t* source = zip_source_function_create(source_callback, this, &error);
     archive = source == nullptr ? nullptr : zip_open_from_source(source, ZIP_RDONLY, &error);
     if (archive == nullptr) {
       zip_source_free(source);
-      const std::string cause = zip_error_strerror(&error);
+      const std::string reason = zip_error_strerror(&error);
       zip_error_fini(&error);
-      throw base::Error(fmt::format("its zip directory cannot be read, so it is truncated or damaged ({})", cause));
+      throw base::Error(fmt::format("its zip directory cannot be read, so it is truncated or damaged ({})", reason));
     }
   }
   ~Reader() {
@@ -35,7 +38,7 @@ struct ZipArchive::Reader {
   Reader(const Reader&) = delete;
   Reader& operator=(const Reader&) = delete;
 
-  static zip_int64_t serve(void* state, void* data, zip_uint64_t length, zip_source_cmd_t command) {
+  static zip_int64_t source_callback(void* state, void* data, zip_uint64_t length, zip_source_cmd_t command) {
     Reader& self = *static_cast<Reader*>(state);
     switch (command) {
       case ZIP_SOURCE_SUPPORTS:
@@ -93,7 +96,7 @@ struct ZipArchive::Reader {
       read(opened, block);
       base::write_all(out.get(), block, "cannot write a temporary file");
     }
-    // libzip compares the checksum only when it meets the end.
+    // libzip verifies the checksum only on a read past the end.
     char beyond = 0;
     if (const zip_int64_t count = zip_fread(opened.get(), &beyond, 1); count != 0) {
       throw base::Error(count < 0 ? zip_file_strerror(opened.get()) : "it is longer than the zip directory says");
@@ -101,16 +104,16 @@ struct ZipArchive::Reader {
     return out;
   }
 
-  SharedContainer file;
+  SharedFile file;
   base::Descriptor fd;
   std::int64_t position = 0;
   zip_error_t error{};
   zip_t* archive = nullptr;
 };
 
-ZipArchive::ZipArchive(const SharedContainer& file) : reader_(std::make_shared<Reader>(file)) {
-  // Members that share their bytes, as a zip bomb's do, run out of room together.
-  auto room = static_cast<std::uint64_t>(file->size);
+ZipArchive::ZipArchive(const SharedFile& file) : reader_(std::make_shared<Reader>(file)) {
+  // The packed sizes must add up to at most the file's size, which rejects a zip bomb whose members share their bytes.
+  auto remaining = static_cast<std::uint64_t>(file->size);
   const auto count = static_cast<std::uint64_t>(zip_get_num_entries(reader_->archive, 0));
   for (std::uint64_t i = 0; i < count; ++i) {
     zip_stat_t status;
@@ -121,23 +124,23 @@ ZipArchive::ZipArchive(const SharedContainer& file) : reader_(std::make_shared<R
     if (status.encryption_method != ZIP_EM_NONE || (!deflated && status.comp_method != ZIP_CM_STORE)) {
       throw base::Error(fmt::format("member {} is encrypted, or neither stored nor deflated", in_quotes(status.name)));
     }
-    if (status.comp_size > room ||
-        (deflated ? status.size / kBestRatio > status.comp_size : status.size != status.comp_size)) {
+    if (status.comp_size > remaining ||
+        (deflated ? status.size / kMaxCompressionRatio > status.comp_size : status.size != status.comp_size)) {
       throw base::Error(fmt::format("member {} claims {} bytes packed into {}, which this file cannot hold",
                                     in_quotes(status.name), status.size, status.comp_size));
     }
-    room -= status.comp_size;
+    remaining -= status.comp_size;
     members_.push_back({i, status.name, static_cast<std::int64_t>(status.size), deflated});
   }
 }
 
-std::string ZipArchive::start_of(const Member& member, std::int64_t most) const {
-  std::string bytes(std::min(member.size, most), '\0');
+std::string ZipArchive::read_prefix(const Member& member, std::int64_t limit) const {
+  std::string bytes(std::min(member.size, limit), '\0');
   Reader::read(reader_->open(member), bytes);
   return bytes;
 }
 
-std::pair<SharedContainer, std::int64_t> ZipArchive::locate(const Member& member) const {
+std::pair<SharedFile, std::int64_t> ZipArchive::locate(const Member& member) const {
   if (!member.deflated) {
     std::string first(1, '\0');
     Reader::read(reader_->open(member), first);
@@ -151,7 +154,7 @@ std::pair<SharedContainer, std::int64_t> ZipArchive::locate(const Member& member
       throw base::Error(fmt::format("cannot unpack {}: {}", name, error.what()));
     }
   };
-  return {std::make_shared<Container>(Container{name, member.size, unpack}), 0};
+  return {std::make_shared<InputFile>(InputFile{name, member.size, unpack}), 0};
 }
 
 }  // namespace rankwise::tensor

@@ -6,31 +6,31 @@
 #include <utility>
 #include <vector>
 
-#include "tensor/io/container.hpp"
+#include "tensor/io/input_file.hpp"
 
 namespace rankwise::tensor {
 
-/// The directory of a zip file. Not thread-safe. Its Errors give the cause and leave the file's name to the caller.
+/// The directory of a zip file. Not thread-safe. Its Errors do not name the file; the caller adds that.
 class ZipArchive {
  public:
   struct Member {
     std::uint64_t index = 0;
     std::string name;
-    std::int64_t size = 0;  ///< Unpacked.
+    std::int64_t size = 0;  ///< When unpacked.
     bool deflated = false;
   };
 
   /// Throws Error if the directory is missing, or claims more than the file could hold.
-  explicit ZipArchive(const SharedContainer& file);
+  explicit ZipArchive(const SharedFile& file);
 
   [[nodiscard]] const std::vector<Member>& members() const { return members_; }
 
-  /// Up to `most` of a member's first bytes.
-  [[nodiscard]] std::string start_of(const Member& member, std::int64_t most) const;
+  /// The first `limit` bytes of a member, or all if it is shorter.
+  [[nodiscard]] std::string read_prefix(const Member& member, std::int64_t limit) const;
 
-  /// A container, which may outlive this object, and the member's offset in it. A deflated member is unpacked into a
-  /// temporary file whenever its container is opened, and only one of an archive's may be opened at a time.
-  [[nodiscard]] std::pair<SharedContainer, std::int64_t> locate(const Member& member) const;
+  /// The file that holds the member, which may outlive this object, and the member's offset in it. A deflated member is
+  /// unpacked into a temporary file at each `open`, and two members of one archive must not be opened concurrently.
+  [[nodiscard]] std::pair<SharedFile, std::int64_t> locate(const Member& member) const;
 
  private:
   struct Reader;

@@ -4,9 +4,7 @@
 #include <ATen/ops/from_blob.h>
 #include <fmt/format.h>
 
-#include <algorithm>
 #include <stdexcept>
-#include <utility>
 
 #include "tensor/strided.hpp"
 
@@ -14,7 +12,7 @@ namespace rankwise::testing {
 namespace {
 
 /// Whether the bytes behind the data pointer are the tensor's values.
-bool holds_its_values(const at::Tensor& tensor) {
+bool is_directly_readable(const at::Tensor& tensor) {
   constexpr c10::DispatchKeySet kIndirect({c10::DispatchKey::Conjugate, c10::DispatchKey::Negative,
                                            c10::DispatchKey::ZeroTensor, c10::DispatchKey::Functionalize,
                                            c10::DispatchKey::Python, c10::DispatchKey::FuncTorchGradWrapper,
@@ -49,20 +47,21 @@ class CopiedSource final : public tensor::TensorSource {
 
   // A blocking copy to the host waits for the calling thread's current stream.
   const std::byte* read(const tensor::Box& box, std::byte* buffer) const override {
-    at::Tensor piece = tensor_;
+    at::Tensor slice = tensor_;
     for (size_t i = 0; i < box.extent.size(); ++i) {
       if (box.extent[i] != shape()[i]) {
-        piece = piece.narrow(static_cast<std::int64_t>(i), box.origin[i], box.extent[i]);
+        slice = slice.narrow(static_cast<std::int64_t>(i), box.origin[i], box.extent[i]);
       }
     }
-    if (piece.is_quantized()) {
-      piece = piece.dequantize();
+    if (slice.is_quantized()) {
+      slice = slice.dequantize();
     }
-    if (piece.scalar_type() != type_) {
-      // Not every device has every dtype, so the host converts. ATen can lose a lazy negation while it does.
-      piece = piece.cpu().resolve_neg();
+    if (slice.scalar_type() != type_) {
+      // The host converts, because not every device has every dtype. A lazy negation is resolved first, because ATen
+      // can lose it in the conversion.
+      slice = slice.cpu().resolve_neg();
     }
-    at::from_blob(buffer, box.extent, at::TensorOptions().dtype(type_).device(at::kCPU)).copy_(piece);
+    at::from_blob(buffer, box.extent, at::TensorOptions().dtype(type_).device(at::kCPU)).copy_(slice);
     return buffer;
   }
 
@@ -78,7 +77,7 @@ std::unique_ptr<tensor::TensorSource> source_of(const at::Tensor& tensor, at::Sc
   if (!dtype) {
     throw std::invalid_argument(fmt::format("cannot compare values of type {}", c10::toString(type)));
   }
-  const bool direct = holds_its_values(tensor);
+  const bool direct = is_directly_readable(tensor);
   if (direct && (tensor.is_cpu() || tensor.is_cuda())) {
     require_memory(tensor);
   }

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include <map>
 #include <string_view>
 #include <utility>
 
@@ -12,32 +13,23 @@ namespace rankwise {
 namespace {
 
 std::string_view layout_name(const at::Tensor& tensor) {
-  switch (tensor.layout()) {
-    case at::kStrided:
-      return "torch.strided";
-    case at::kSparse:
-      return "torch.sparse_coo";
-    case at::kSparseCsr:
-      return "torch.sparse_csr";
-    case at::kSparseCsc:
-      return "torch.sparse_csc";
-    case at::kSparseBsr:
-      return "torch.sparse_bsr";
-    case at::kSparseBsc:
-      return "torch.sparse_bsc";
-    default:
-      throw std::invalid_argument(c10::str("Unsupported tensor layout ", tensor.layout()));
+  static const std::map<at::Layout, std::string_view> kNames{
+      {at::kStrided, "torch.strided"},      {at::kSparse, "torch.sparse_coo"},    {at::kSparseCsr, "torch.sparse_csr"},
+      {at::kSparseCsc, "torch.sparse_csc"}, {at::kSparseBsr, "torch.sparse_bsr"}, {at::kSparseBsc, "torch.sparse_bsc"}};
+  if (!kNames.contains(tensor.layout())) {
+    throw std::invalid_argument(c10::str("Unsupported tensor layout ", tensor.layout()));
   }
+  return kNames.at(tensor.layout());
 }
 
-CompareResult unlike(std::string message) {
+CompareResult attribute_mismatch(std::string message) {
   return {.close = false, .message = std::move(message), .cause = "attributes"};
 }
 
-/// The checks come in PyTorch's order, and print the attributes as Python does.
+/// Checks the attributes in PyTorch's order, and prints them as Python does.
 CompareResult compare_attributes(const at::Tensor& actual, const at::Tensor& expected, const CompareOptions& options) {
   const auto differ = [&](std::string_view name, const auto& print) {
-    return unlike(
+    return attribute_mismatch(
         fmt::format("The values for attribute '{}' do not match: {} != {}.", name, print(actual), print(expected)));
   };
   using Tensor = const at::Tensor&;
@@ -69,13 +61,13 @@ CompareResult compare_attributes(const at::Tensor& actual, const at::Tensor& exp
   return {};
 }
 
-/// A sparse tensor's strided members under PyTorch's names for them, the values last.
-struct Members {
+/// A sparse tensor's strided components under PyTorch's names for them, the values last.
+struct SparseComponents {
   std::string_view format;
   std::vector<std::pair<std::string_view, at::Tensor>> tensors;
 };
 
-Members members_of(const at::Tensor& tensor) {
+SparseComponents components_of(const at::Tensor& tensor) {
   const at::Layout layout = tensor.layout();
   if (layout == at::kSparse) {
     return {"COO", {{"indices", tensor._indices()}, {"values", tensor._values()}}};
@@ -92,11 +84,11 @@ Members members_of(const at::Tensor& tensor) {
 
 CompareResult compare_sparse(const at::Tensor& actual, const at::Tensor& expected,
                              const testing::ValueOptions& options) {
-  const Members left = members_of(actual);
-  const Members right = members_of(expected);
+  const SparseComponents actual_parts = components_of(actual);
+  const SparseComponents expected_parts = components_of(expected);
   const auto differ = [&](std::string_view what, const auto& first, const auto& second) {
-    return unlike(
-        fmt::format("The {} in sparse {} tensors does not match: {} != {}", what, left.format, first, second));
+    return attribute_mismatch(
+        fmt::format("The {} in sparse {} tensors does not match: {} != {}", what, actual_parts.format, first, second));
   };
   if (actual.is_sparse() && actual.sparse_dim() != expected.sparse_dim()) {
     return differ("number of sparse dimensions", actual.sparse_dim(), expected.sparse_dim());
@@ -104,15 +96,15 @@ CompareResult compare_sparse(const at::Tensor& actual, const at::Tensor& expecte
   if (actual._nnz() != expected._nnz()) {
     return differ("number of specified values", actual._nnz(), expected._nnz());
   }
-  for (size_t i = 0; i < left.tensors.size(); ++i) {
-    const auto& [name, first] = left.tensors[i];
-    const at::Tensor& second = right.tensors[i].second;
-    if (first.sizes() != second.sizes()) {  // The sizes of their blocks differ.
+  for (size_t i = 0; i < actual_parts.tensors.size(); ++i) {
+    const auto& [name, first] = actual_parts.tensors[i];
+    const at::Tensor& second = expected_parts.tensors[i].second;
+    if (first.sizes() != second.sizes()) {  // The block sizes differ.
       return differ(fmt::format("shape of the {}", name), c10::str(first.sizes()), c10::str(second.sizes()));
     }
-    testing::ValueOptions member = name == "values" ? options : testing::ValueOptions{.indices = true};
-    member.identifier = fmt::format("Sparse {} {}", left.format, name);
-    if (CompareResult result = testing::compare_values(first, second, member); !result) {
+    testing::ValueOptions component_options = name == "values" ? options : testing::ValueOptions{.indices = true};
+    component_options.identifier = fmt::format("Sparse {} {}", actual_parts.format, name);
+    if (CompareResult result = testing::compare_values(first, second, component_options); !result) {
       return result;
     }
   }
@@ -148,7 +140,8 @@ CompareResult compare(const at::Tensor& actual, const at::Tensor& expected, cons
   if (!actual.defined() || !expected.defined()) {
     return actual.defined() == expected.defined()
                ? CompareResult{}
-               : unlike(fmt::format("Only the {} tensor is defined.", actual.defined() ? "actual" : "expected"));
+               : attribute_mismatch(
+                     fmt::format("Only the {} tensor is defined.", actual.defined() ? "actual" : "expected"));
   }
   require_supported(actual);
   require_supported(expected);
@@ -163,7 +156,7 @@ CompareResult compare(const at::Tensor& actual, const at::Tensor& expected, cons
   }
   const at::ScalarType type = testing::common_type(actual.scalar_type(), expected.scalar_type());
   if (testing::is_float8(type) && (values.rtol != 0 || values.atol != 0)) {
-    return unlike(
+    return attribute_mismatch(
         fmt::format("Rtol={} and atol={} are not supported for bitwise comparison of low dimensional floats. "
                     "Please use rtol=0.0 and atol=0.0.",
                     values.rtol, values.atol));

@@ -27,11 +27,11 @@ std::uint32_t version_of(const at::Tensor& tensor) {
   return counter.enabled() ? counter.current_version() : 0;  // Inference tensors have none.
 }
 
-/// For tensors that were close at the first reading and had settled on other values by the second.
-tensor::Diagnosis spoiled(tensor::Mismatch mismatch) {
+/// The diagnosis of tensors that were close in the first comparison, and stable but different in the second.
+tensor::Diagnosis race_diagnosis(tensor::Mismatch mismatch) {
   mismatch.changed = true;
   return {.mismatch = std::move(mismatch),
-          .cause = "race",
+          .cause = report::Cause::kRace,
           .summary = "the tensors were close when first read, and one was written to before the comparison ended"};
 }
 
@@ -86,14 +86,14 @@ CompareResult compare_values(const at::Tensor& actual, const at::Tensor& expecte
 
   const auto versions = [&] { return std::pair(version_of(actual), version_of(expected)); };
   const auto before = versions();
-  const std::unique_ptr<tensor::TensorSource> left = source_of(actual, type);
-  const std::unique_ptr<tensor::TensorSource> right = source_of(expected, type);
-  tensor::Diagnosis diagnosis = tensor::diagnose(*left, *right, tolerance);
+  const std::unique_ptr<tensor::TensorSource> actual_source = source_of(actual, type);
+  const std::unique_ptr<tensor::TensorSource> expected_source = source_of(expected, type);
+  tensor::Diagnosis diagnosis = tensor::diagnose(*actual_source, *expected_source, tolerance);
   if (diagnosis.mismatch.close() && versions() != before) {
-    // Views share a counter, so the write may have gone elsewhere. Only the values can tell.
-    diagnosis = tensor::diagnose(*left, *right, tolerance, /*suspicious=*/true);
+    // Views share a version counter, so the write may have gone to other elements. Only the values can tell.
+    diagnosis = tensor::diagnose(*actual_source, *expected_source, tolerance, /*suspicious=*/true);
     if (!diagnosis.mismatch.close() && !diagnosis.mismatch.changed) {
-      diagnosis = spoiled(std::move(diagnosis.mismatch));
+      diagnosis = race_diagnosis(std::move(diagnosis.mismatch));
     }
   }
   if (diagnosis.mismatch.close()) {
@@ -106,9 +106,9 @@ CompareResult compare_values(const at::Tensor& actual, const at::Tensor& expecte
   if (options.indices) {
     std::erase_if(diagnosis.details, [](const report::Detail& detail) { return detail.label == "passes"; });
   }
-  return result_of(diagnosis, left->shape(),
-                   tensor::describe_mismatch(diagnosis, left->dtype(), left->shape(), tolerance, options.identifier,
-                                             options.rtol_text, options.atol_text));
+  return result_of(diagnosis, actual_source->shape(),
+                   tensor::describe_mismatch(diagnosis, actual_source->dtype(), actual_source->shape(), tolerance,
+                                             options.identifier, options.rtol_text, options.atol_text));
 }
 
 }  // namespace rankwise::testing

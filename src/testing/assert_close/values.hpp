@@ -4,6 +4,7 @@
 
 #include "rankwise/compare.hpp"
 
+// The comparison of two tensors' values, after their attributes have been checked in C++ or in Python.
 namespace rankwise::testing {
 
 struct ValueOptions {
@@ -12,17 +13,17 @@ struct ValueOptions {
   bool equal_nan = false;
   std::string identifier;  ///< Replaces "Tensor-likes" or "Scalars" unless it is empty.
   bool indices = false;    ///< The values are a sparse tensor's indices, to which no tolerance would apply.
-  std::string rtol_text;   ///< How the message spells each tolerance, if not as a float.
+  std::string rtol_text;   ///< How the message prints each tolerance. If empty, it is printed as a float.
   std::string atol_text;
 };
 
-/// PyTorch compares these bit for bit, and refuses any tolerance for them.
+/// PyTorch compares float8 tensors bit for bit, and refuses any tolerance for them.
 bool is_float8(at::ScalarType type);
 
 /// The looser of the two dtypes' default tolerances.
 ValueOptions default_options(at::ScalarType actual, at::ScalarType expected);
 
-/// The dtype to which torch.testing.assert_close would promote both. Throws c10::Error if there is none.
+/// The dtype to which torch.testing.assert_close would promote both. Throws c10::Error if there is no such dtype.
 at::ScalarType common_type(at::ScalarType actual, at::ScalarType expected);
 
 /// Compares the values of two strided tensors of one shape, on any devices and in their common dtype.

@@ -18,13 +18,14 @@ std::string_view trimmed(std::string_view text) {
   return text.substr(0, text.find_last_not_of(kBlanks) + 1);
 }
 
-// Parameters may hold a "#" of their own, and pytest's always end the id.
+// The "#" that starts the reason, or the line's size. A test's parameters may hold a "#" too, so an id with an opening
+// bracket must end in a closing one.
 size_t start_of_reason(std::string_view line) {
   for (size_t mark = line.find('#'); mark != std::string_view::npos; mark = line.find('#', mark + 1)) {
     const std::string_view id = trimmed(line.substr(0, mark));
     const size_t name = id.find("::");
-    const bool is_whole = id.find('[', name) == std::string_view::npos || id.ends_with(']');
-    if (id.size() < mark && is_whole) {
+    const bool is_complete = id.find('[', name) == std::string_view::npos || id.ends_with(']');
+    if (id.size() < mark && is_complete) {
       return mark;
     }
   }
@@ -33,13 +34,13 @@ size_t start_of_reason(std::string_view line) {
 
 }  // namespace
 
-std::vector<DisabledEntry> read_disabled_list(const std::filesystem::path& file) {
+std::vector<DisabledEntry> read_disabled_list(const std::string& file) {
   std::ifstream stream(file);
   std::vector<DisabledEntry> entries;
   int number = 0;
   for (std::string text; std::getline(stream, text);) {
-    const bool is_marked = ++number == 1 && text.starts_with(kByteOrderMark);
-    const std::string_view line = trimmed(std::string_view(text).substr(is_marked ? kByteOrderMark.size() : 0));
+    const bool has_bom = ++number == 1 && text.starts_with(kByteOrderMark);
+    const std::string_view line = trimmed(std::string_view(text).substr(has_bom ? kByteOrderMark.size() : 0));
     if (line.empty() || line.starts_with('#')) {
       continue;
     }
@@ -48,12 +49,12 @@ std::vector<DisabledEntry> read_disabled_list(const std::filesystem::path& file)
         entries.emplace_back(DisabledEntry{std::string(trimmed(line.substr(0, mark))),
                                            std::string(trimmed(line.substr(std::min(mark + 1, line.size())))), number});
     if (entry.reason.empty()) {
-      throw base::Error(fmt::format("{}:{}: {} is disabled with no reason; write the line as \"ID  # REASON\"",
-                                    file.string(), number, report::one_line(entry.id)));
+      throw base::Error(fmt::format("{}:{}: {} is disabled with no reason; write the line as \"ID  # REASON\"", file,
+                                    number, report::one_line(entry.id)));
     }
   }
   if (!stream.eof()) {
-    base::throw_errno("cannot read the list of disabled tests " + file.string());
+    base::throw_errno("cannot read the list of disabled tests " + file);
   }
   return entries;
 }

@@ -1,10 +1,10 @@
 #pragma once
 
-#include <filesystem>
 #include <string>
 #include <string_view>
 #include <vector>
 
+// The list of disabled tests, which pytest and GoogleTest suites share.
 namespace rankwise::testing {
 
 struct DisabledEntry {
@@ -13,15 +13,14 @@ struct DisabledEntry {
   int line = 0;
 };
 
-/// Reads lines of the form "ID  # REASON". Blank lines and those that begin with "#" are passed over. Throws an Error
-/// that names the line of an entry with no reason.
-std::vector<DisabledEntry> read_disabled_list(const std::filesystem::path& file);
+/// Reads lines of the form "ID  # REASON", skipping blank lines and those that begin with "#". Throws an Error that
+/// names the line of an entry with no reason.
+std::vector<DisabledEntry> read_disabled_list(const std::string& file);
 
-/// The most specific entry that covers the test, or null. An entry covers the test that it names, that test with any
-/// parameters, and all tests of a class, a file or a folder.
-const DisabledEntry* find_disabled(const std::vector<DisabledEntry>& entries, std::string_view test);
-
-/// Whether this one entry does.
+/// An entry covers the test that it names, that test with any parameters, and all tests of a class, a file or a folder.
 bool covers(const DisabledEntry& entry, std::string_view test);
+
+/// The most specific entry that covers the test, or null.
+const DisabledEntry* find_disabled(const std::vector<DisabledEntry>& entries, std::string_view test);
 
 }  // namespace rankwise::testing

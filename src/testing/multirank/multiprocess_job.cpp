@@ -1,4 +1,4 @@
-#include "testing/multirank/harness_job.hpp"
+#include "testing/multirank/multiprocess_job.hpp"
 
 #include <fmt/format.h>
 
@@ -22,33 +22,34 @@ using End = failure::RankStatus::End;
 constexpr int kErrorStatus = 10;  // MultiProcessTestCase.TEST_ERROR_EXIT_CODE.
 constexpr double kUnwindingSeconds = 3;
 
-failure::RankStatus story_in_harness(int rank, const HarnessRank& seen) {
-  // A rank that has sent its traceback is on its way out, however long its shutdown takes and however that ends.
-  if (!seen.traceback.empty()) {
-    failure::RankStatus story{.rank = rank, .end = End::kExited, .status = kErrorStatus, .ended = seen.ended};
-    if (const auto traceback = failure::last_traceback(failure::clean_lines(seen.traceback))) {
-      story.error = traceback->error;
-      story.error->time = seen.ended;
+failure::RankStatus status_of_process(int rank, const MultiProcessRank& observed) {
+  // A rank that has sent its traceback counts as exited, however long its shutdown takes and however that ends.
+  if (!observed.traceback.empty()) {
+    failure::RankStatus status{.rank = rank, .end = End::kExited, .status = kErrorStatus, .ended = observed.ended};
+    if (const auto traceback = failure::last_traceback(failure::clean_lines(observed.traceback))) {
+      status.error = traceback->error;
+      status.error->time = observed.ended;
     }
-    return story;
+    return status;
   }
-  if (!seen.exit_code) {
-    return {.rank = rank, .end = End::kAlive, .frozen = process::facts_of(seen.pid).is_stopped};
+  if (!observed.exit_code) {
+    return {.rank = rank, .end = End::kAlive, .frozen = process::facts_of(observed.pid).is_stopped};
   }
   return {.rank = rank,
-          .end = *seen.exit_code < 0 ? End::kSignalled : End::kExited,
-          .status = std::abs(*seen.exit_code),
-          .ended = seen.ended};
+          .end = *observed.exit_code < 0 ? End::kSignalled : End::kExited,
+          .status = std::abs(*observed.exit_code),
+          .ended = observed.ended};
 }
 
-std::vector<std::string> excuse(failure::JobStatus& job, const std::set<int>& codes) {
+/// Rewrites exits with one of `codes` as successes, and returns a note for each such code.
+std::vector<std::string> ignore_exit_codes(failure::JobStatus& job, const std::set<int>& codes) {
   std::map<int, std::vector<int>> ranks_by_code;
-  for (failure::RankStatus& story : job.ranks) {
-    const int code = story.end == End::kSignalled ? -story.status : story.status;
+  for (failure::RankStatus& status : job.ranks) {
+    const int code = status.end == End::kSignalled ? -status.status : status.status;
     if (code != 0 && codes.contains(code)) {
-      ranks_by_code[code].push_back(story.rank);
-      story.end = End::kExited;
-      story.status = 0;
+      ranks_by_code[code].push_back(status.rank);
+      status.end = End::kExited;
+      status.status = 0;
     }
   }
   std::vector<std::string> notes;
@@ -62,25 +63,26 @@ std::vector<std::string> excuse(failure::JobStatus& job, const std::set<int>& co
 
 }  // namespace
 
-report::Report HarnessJob::conclude(const std::vector<HarnessRank>& ranks, const std::set<int>& excused, bool hung) {
+report::Report MultiProcessJob::diagnose(const std::vector<MultiProcessRank>& ranks, const std::set<int>& ignored_codes,
+                                         bool hung) {
   failure::JobStatus job{.world = static_cast<int>(ranks.size()), .hung = hung};
   for (int rank = 0; rank < job.world; ++rank) {
-    job.ranks.push_back(story_in_harness(rank, ranks[rank]));
+    job.ranks.push_back(status_of_process(rank, ranks[rank]));
   }
   failure::ask_python_ranks(evidence_);
   failure::add_python_evidence(evidence_, job);
-  // Where a rank that has raised is now, on its way out, says nothing.
-  for (failure::RankStatus& story : job.ranks) {
-    if (story.error && story.end == End::kExited) {
-      story.python_stack.clear();
+  // After an exception, a rank's current stack shows only its shutdown.
+  for (failure::RankStatus& status : job.ranks) {
+    if (status.error && status.end == End::kExited) {
+      status.python_stack.clear();
     }
   }
-  report::Report report{.verdict = report::Verdict::kFailed, .notes = excuse(job, excused)};
+  report::Report report{.verdict = report::Verdict::kFailed, .notes = ignore_exit_codes(job, ignored_codes)};
   audit_.conclude(job);
   const double deadline = base::unix_seconds() + kUnwindingSeconds;
-  for (failure::RankStatus& story : job.ranks) {
-    if (hung && story.end == End::kAlive && story.rank < std::ssize(ranks) && base::unix_seconds() < deadline) {
-      story.native_stack = failure::stack_of(ranks[story.rank].pid).frames;
+  for (failure::RankStatus& status : job.ranks) {
+    if (hung && status.end == End::kAlive && status.rank < std::ssize(ranks) && base::unix_seconds() < deadline) {
+      status.native_stack = failure::stack_of(ranks[status.rank].pid).frames;
     }
   }
   report.findings = failure::first_failure(job);

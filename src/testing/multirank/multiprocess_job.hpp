@@ -13,24 +13,24 @@
 namespace rankwise::testing {
 
 /// What PyTorch's MultiProcessTestCase knows of one of its ranks.
-struct HarnessRank {
+struct MultiProcessRank {
   pid_t pid = 0;
   std::optional<int> exit_code{};  ///< Negative for a signal, as in multiprocessing. Absent while it runs.
-  std::optional<double> ended{};   ///< When that or its traceback was first seen, in Unix seconds.
-  std::string traceback{};         ///< What it sent through its pipe.
+  std::optional<double> ended{};   ///< When its exit or traceback was first seen, in Unix seconds.
+  std::string traceback{};         ///< The traceback that the rank sent through its pipe, if any.
 };
 
-/// Ranks that such a harness has started, and that keep evidence in a folder.
-class HarnessJob {
+/// The ranks that a MultiProcessTestCase has started, which write their evidence to one folder.
+class MultiProcessJob {
  public:
-  explicit HarnessJob(const std::filesystem::path& evidence) : evidence_(evidence), audit_(evidence) {}
+  explicit MultiProcessJob(const std::filesystem::path& evidence) : evidence_(evidence), audit_(evidence) {}
 
-  /// Follows the ranks' calls. Call it several times a second.
+  /// Reads the ranks' newly logged collectives. Call it several times a second.
   void poll() { audit_.poll(); }
 
-  /// Asks the ranks that still run for their stacks, and names the first point of failure. It ends no process. The
-  /// `excused` exit codes, such as those of skips, count as 0.
-  report::Report conclude(const std::vector<HarnessRank>& ranks, const std::set<int>& excused, bool hung);
+  /// Asks the ranks that still run for their stacks, and names the first point of failure. Ends no process. Exit codes
+  /// in `ignored_codes`, such as those of skips, count as 0.
+  report::Report diagnose(const std::vector<MultiProcessRank>& ranks, const std::set<int>& ignored_codes, bool hung);
 
  private:
   std::filesystem::path evidence_;

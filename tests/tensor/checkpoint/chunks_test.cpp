@@ -2,10 +2,13 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
+#include <cmath>
 #include <numeric>
 
+#include "tensor/checkpoint/bitwise.hpp"
 #include "tensor/checkpoint/comparison.hpp"
 #include "tensor/checkpoint/pickles.hpp"
+#include "tensor/strided.hpp"
 
 namespace rankwise::tensor {
 namespace {
@@ -13,13 +16,13 @@ namespace {
 using ::testing::HasSubstr;
 using ::testing::ThrowsMessage;
 
-/// Holds the int32 values 0, 1, 2 and so on.
-SharedContainer counting_file() {
+/// A file that holds the int32 values 0, 1, 2 and so on.
+SharedFile counting_file() {
   std::vector<std::int32_t> values(100'000);
   std::iota(values.begin(), values.end(), 0);
   base::Descriptor fd = temporary_file(0);
   base::write_all(fd.get(), {reinterpret_cast<const char*>(values.data()), 4 * values.size()}, "cannot write");
-  return descriptor_container(std::move(fd), "counting");
+  return input_file(std::move(fd), "counting");
 }
 
 std::string chunk(const char* origin, const char* extent, const char* strides = "4,1", int offset = 0) {
@@ -53,12 +56,23 @@ TEST(Chunks, MustCoverTheTensorOnceAndLieInTheirFile) {
 }
 
 TEST(Chunks, AFileThatShrinksIsAnError) {
-  const SharedContainer file = counting_file();
+  const SharedFile file = counting_file();
   const Entries entries{{"w", whole_tensor(DType::kI32, {100'000}, file, 0)}};
   EXPECT_EQ(compare_checkpoints(entries, entries, {}).verdict, report::Verdict::kIdentical);
   ASSERT_EQ(::ftruncate(file->open().get(), 1000), 0);
   EXPECT_THAT([&] { compare_checkpoints(entries, entries, {}); },
               ThrowsMessage<base::Error>(HasSubstr("counting was truncated")));
+}
+
+TEST(Bitwise, FindsANanAndADifferenceInTheLastTile) {
+  std::vector<float> actual(2'000'001);
+  actual.back() = NAN;
+  std::vector<float> expected = actual;
+  const StridedSource first({DType::kF32, {3, 666'667}, reinterpret_cast<const std::byte*>(actual.data())});
+  const StridedSource second({DType::kF32, {3, 666'667}, reinterpret_cast<const std::byte*>(expected.data())});
+  EXPECT_THAT(compare_bits(first, second), ::testing::FieldsAre(true, true));
+  expected.back() = -NAN;
+  EXPECT_FALSE(compare_bits(first, second).equal);
 }
 
 TEST(Chunks, AnEntryThatCannotBeReadIsNoPass) {

@@ -12,8 +12,8 @@ std::string pairs_of(const Keys& expected, const Keys& actual) {
   EXPECT_EQ(match.pairs.size() + match.only_expected.size(), expected.size());
   EXPECT_EQ(match.pairs.size() + match.only_actual.size(), actual.size());
   std::string text;
-  for (const auto& [theirs, mine] : match.pairs) {
-    text += (text.empty() ? "" : " ") + theirs + "=" + mine;
+  for (const auto& [expected_key, actual_key] : match.pairs) {
+    text += (text.empty() ? "" : " ") + expected_key + "=" + actual_key;
   }
   return text;
 }
@@ -43,7 +43,7 @@ TEST(Keys, DoesNotTakeAModulesNameForAPrefix) {
 TEST(Keys, PairsNothingThatHasTwoPartners) {
   EXPECT_EQ(pairs_of({"w"}, {"student.w", "teacher.w"}), "");
   EXPECT_EQ(pairs_of({"a.w"}, {"module.a.w", "a.module.w"}), "");
-  EXPECT_EQ(match_keys({"w"}, {"student.w", "teacher.w"}).doubts.size(), 1U);
+  EXPECT_EQ(match_keys({"w"}, {"student.w", "teacher.w"}).ambiguities.size(), 1U);
 }
 
 TEST(Keys, AnUnnamedTensorPairsWithAnOnlyTensor) {

@@ -18,15 +18,15 @@ from safetensors.torch import save_file
 from torch.distributed.tensor import DeviceMesh, DTensor, Replicate, Shard, distribute_tensor
 
 GRID = torch.arange(35.0).reshape(5, 7)
-# On three ranks the first is cut unevenly, and the last leaves a rank with nothing.
+# On three ranks "rows" is sharded unevenly, and "short" leaves one rank with an empty shard.
 WEIGHTS = {"rows": (GRID, Shard(0)), "columns": (-GRID, Shard(1)), "whole": (GRID + 1, Replicate())}
 WEIGHTS["short"] = (GRID[:2].bfloat16(), Shard(0))
 EXTRAS = {"step": 7, "groups": [{"lr": 0.1, "betas": (0.9, 0.99), "fused": None}]}
 
 
-class Trap:
+class RunsCodeWhenUnpickled:
     def __reduce__(self):
-        return os.mkdir, ("sprung",)
+        return os.mkdir, ("executed",)
 
 
 def index_of(file):
@@ -79,7 +79,7 @@ def test_checkpoints_of_any_world_size_compare_with_one_file(saved, rank):
 
 @pytest.mark.filterwarnings("ignore:torch.quantize_per_tensor")
 def test_views_and_special_tensors_in_shards_of_both_formats_have_their_values():
-    views = {"shifted": GRID[1:, 2::2], "turned": GRID.t(), "spread": GRID[3].expand(4, 7), "none": GRID[:0]}
+    views = {"shifted": GRID[1:, 2::2], "transposed": GRID.t(), "expanded": GRID[3].expand(4, 7), "none": GRID[:0]}
     special = {
         "sparse": GRID.to_sparse(),
         "quantized": torch.quantize_per_tensor(GRID, 0.5, 0, torch.qint8),
@@ -99,7 +99,7 @@ def test_views_and_special_tensors_in_shards_of_both_formats_have_their_values()
 
 
 @pytest.mark.parametrize("zipped", [True, False])
-def test_tensors_are_read_where_they_lie_and_a_cut_file_is_refused(zipped):
+def test_tensors_are_read_in_place_and_a_truncated_file_is_refused(zipped):
     torch.save(GRID[2:], "a.pt", _use_new_zipfile_serialization=zipped)
     entry, _ = index_of("a.pt")
     content = Path("a.pt").read_bytes()
@@ -123,17 +123,17 @@ def test_a_file_that_another_program_zipped_again_keeps_its_values(method):
 
 
 def test_no_pickle_runs_code():
-    torch.save({"w": GRID, "trap": Trap()}, "zip.pt")
-    torch.save(Trap(), "legacy.pt", _use_new_zipfile_serialization=False)
-    Path(".metadata").write_bytes(pickle.dumps(Trap()))
+    torch.save({"w": GRID, "trap": RunsCodeWhenUnpickled()}, "zip.pt")
+    torch.save(RunsCodeWhenUnpickled(), "legacy.pt", _use_new_zipfile_serialization=False)
+    Path(".metadata").write_bytes(pickle.dumps(RunsCodeWhenUnpickled()))
     for file in ("zip.pt", "legacy.pt", ".metadata"):
         assert "mkdir, which could run code" in index_of(file)[-1]["error"]
-    assert not Path("sprung").exists()
+    assert not Path("executed").exists()
     pickle.loads(Path(".metadata").read_bytes())
-    assert Path("sprung").exists()
+    assert Path("executed").exists()
 
 
-def test_a_list_that_unfolds_without_end_is_refused():
+def test_a_list_that_expands_exponentially_is_refused():
     value = [1]
     for _ in range(50):
         value = [value, value]

@@ -102,11 +102,11 @@ def test_other_dtypes_take_the_coarser_tolerance_and_integers_stay_exact():
 
 
 def test_missing_keys_and_shapes_are_findings_and_many_fit_one_screen():
-    expected = {f"layers.{i}.w": CUBE for i in range(300)} | {"gone": CUBE, "bent": CUBE}
-    actual = {f"module.layers.{i}.w": 2 * CUBE for i in range(300)} | {"new": CUBE, "bent": CUBE.T}
+    expected = {f"layers.{i}.w": CUBE for i in range(300)} | {"gone": CUBE, "reshaped": CUBE}
+    actual = {f"module.layers.{i}.w": 2 * CUBE for i in range(300)} | {"new": CUBE, "reshaped": CUBE.T}
     outcome = diff(expected, actual)
     scaled = {f"layers.{i}.w": "scale" for i in range(300)}
-    assert causes(outcome) == scaled | {"gone": "missing", "new": "missing", "bent": "shape"}
+    assert causes(outcome) == scaled | {"gone": "missing", "new": "missing", "reshaped": "shape"}
     assert outcome.text.count("\n") <= 24 and all(word in outcome.text for word in ("gone", "new", "module."))
 
 
@@ -139,7 +139,7 @@ def test_more_shards_than_descriptors_compare_with_one_file(path):
         ({"w1": "model-0-of-2.safetensors"}, 'lacks "w1"'),
     ],
 )
-def test_an_index_that_misleads_is_refused(shards, phrase):
+def test_a_wrong_index_is_refused(shards, phrase):
     write_shards(2)
     Path("model/model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
     assert_refused("model", phrase)

@@ -1,8 +1,6 @@
 #include "tensor/compare/distance.hpp"
 
 #include <gtest/gtest.h>
-#include <hwy/targets.h>
-#include <sched.h>
 
 #include <algorithm>
 #include <bit>
@@ -14,6 +12,7 @@
 #include <tuple>
 
 #include "base/error.hpp"
+#include "tensor/compare/processor.hpp"
 
 namespace rankwise::tensor {
 namespace {
@@ -27,9 +26,9 @@ TensorView view_of(DType dtype, const std::vector<T>& values) {
 }
 
 /// Random values between 1/8 and 2 in magnitude, at an odd address.
-class Sample {
+class RandomTensor {
  public:
-  Sample(DType dtype, std::int64_t count, unsigned seed)
+  RandomTensor(DType dtype, std::int64_t count, unsigned seed)
       : dtype_(dtype), count_(count), bytes_(1 + (static_cast<size_t>(count) * size_of(dtype))) {
     std::minstd_rand random(seed);
     std::uniform_real_distribution<double> magnitude(0.125, 2);
@@ -38,7 +37,7 @@ class Sample {
     }
   }
 
-  /// Truncates. For float16 the value must be zero, normal or not finite.
+  /// Stores `value`, truncated to the dtype. For float16 it must be zero, normal or not finite.
   void set(std::int64_t index, double value) {
     const auto single = std::bit_cast<std::uint32_t>(static_cast<float>(value));
     std::uint64_t bits = dtype_ == DType::kF64 ? std::bit_cast<std::uint64_t>(value) : single;
@@ -81,7 +80,7 @@ Distance scalar_loop(const TensorView& actual, const TensorView& expected, const
   return total;
 }
 
-Distance expect_scalar_sums(const Sample& actual, const Sample& expected, const std::vector<Span>& spans,
+Distance expect_scalar_sums(const RandomTensor& actual, const RandomTensor& expected, const std::vector<Span>& spans,
                             std::int64_t row_length) {
   SCOPED_TRACE(testing::Message() << name_of(expected.view().dtype) << ", rows of " << row_length);
   const Distance got = distance(actual.view(), expected.view(), spans, row_length);
@@ -94,19 +93,13 @@ Distance expect_scalar_sums(const Sample& actual, const Sample& expected, const 
   return got;
 }
 
-class EveryTarget : public testing::TestWithParam<std::int64_t> {
- protected:
-  void SetUp() override { hwy::SetSupportedTargetsForTest(GetParam()); }
-  void TearDown() override { hwy::SetSupportedTargetsForTest(0); }
-};
+using DistanceKernels = OnEveryTarget;
+INSTANTIATE_TEST_SUITE_P(Targets, DistanceKernels, OnEveryTarget::targets(), OnEveryTarget::name);
 
-INSTANTIATE_TEST_SUITE_P(Distance, EveryTarget, testing::ValuesIn(hwy::SupportedAndGeneratedTargets()),
-                         [](const auto& target) { return std::string(hwy::TargetName(target.param)); });
-
-TEST_P(EveryTarget, AgreesWithAScalarLoopForAnyRowsAndSpans) {
+TEST_P(DistanceKernels, AgreesWithAScalarLoopForAnyRowsAndSpans) {
   for (const DType dtype : {DType::kF64, DType::kF32, DType::kF16, DType::kBF16}) {
-    const Sample actual(dtype, 7001, 1);
-    const Sample expected(dtype, 7001, 2);
+    const RandomTensor actual(dtype, 7001, 1);
+    const RandomTensor expected(dtype, 7001, 2);
     for (const std::int64_t row_length : {1, 3, 8, 31, 32, 100, 2048, 2049, 7001}) {
       expect_scalar_sums(actual, expected, {{0, 0, 7001}}, row_length);
       expect_scalar_sums(actual, expected, {{900, 1, 1}, {5, 2, 20}, {0, 25, 0}, {40, 27, 4500}, {7, 6000, 1001}},
@@ -115,7 +108,7 @@ TEST_P(EveryTarget, AgreesWithAScalarLoopForAnyRowsAndSpans) {
   }
 }
 
-TEST_P(EveryTarget, CountsNonFiniteElementsAndSumsTheRest) {
+TEST_P(DistanceKernels, CountsNonFiniteElementsAndSumsTheRest) {
   for (const DType dtype : {DType::kF64, DType::kF32, DType::kF16, DType::kBF16}) {
     for (const auto& [value, reference, unequal, in_expected] : {std::tuple{kNaN, kNaN, 0, 1},
                                                                  {kInfinity, kInfinity, 0, 1},
@@ -123,8 +116,8 @@ TEST_P(EveryTarget, CountsNonFiniteElementsAndSumsTheRest) {
                                                                  {kNaN, kInfinity, 1, 1},
                                                                  {1.0, kNaN, 1, 1},
                                                                  {-kInfinity, 1.0, 1, 0}}) {
-      Sample actual(dtype, 3300, 1);
-      Sample expected(dtype, 3300, 2);
+      RandomTensor actual(dtype, 3300, 1);
+      RandomTensor expected(dtype, 3300, 2);
       for (const std::int64_t index : {5, 3299}) {
         actual.set(index, value);
         expected.set(index, reference);
@@ -136,7 +129,7 @@ TEST_P(EveryTarget, CountsNonFiniteElementsAndSumsTheRest) {
   }
 }
 
-TEST_P(EveryTarget, ReadsEveryFiniteFloat16) {
+TEST_P(DistanceKernels, ReadsEveryFiniteFloat16) {
   std::vector<std::uint16_t> bits(0x7C00);
   std::iota(bits.begin(), bits.end(), std::uint16_t{0});
   const TensorView view = view_of(DType::kF16, bits);
@@ -146,7 +139,7 @@ TEST_P(EveryTarget, ReadsEveryFiniteFloat16) {
   }
 }
 
-TEST_P(EveryTarget, TinyAndHugeValuesKeepTheirRelativeError) {
+TEST_P(DistanceKernels, TinyAndHugeValuesKeepTheirRelativeError) {
   for (const float size : {1e-44F, 1e-30F, 3e38F}) {
     const std::vector<float> expected(100, size);
     const std::vector<float> actual(100, -size);
@@ -158,8 +151,8 @@ TEST_P(EveryTarget, TinyAndHugeValuesKeepTheirRelativeError) {
 }
 
 TEST(Distance, SameBitsNeedsEqualBytesNotEqualValues) {
-  Sample actual(DType::kF32, 5000, 1);
-  Sample expected(DType::kF32, 5000, 1);
+  RandomTensor actual(DType::kF32, 5000, 1);
+  RandomTensor expected(DType::kF32, 5000, 1);
   actual.set(7, kNaN);
   expected.set(7, kNaN);
   EXPECT_TRUE(distance(actual.view(), expected.view()).same_bits);
@@ -172,7 +165,7 @@ TEST(Distance, SameBitsNeedsEqualBytesNotEqualValues) {
 }
 
 TEST(Distance, ComparesDifferentFloatingTypes) {
-  expect_scalar_sums(Sample(DType::kBF16, 5000, 1), Sample(DType::kF32, 5000, 1), {{0, 0, 5000}}, 50);
+  expect_scalar_sums(RandomTensor(DType::kBF16, 5000, 1), RandomTensor(DType::kF32, 5000, 1), {{0, 0, 5000}}, 50);
 }
 
 TEST(Distance, IntegerDifferencesAreExactBeyondDoublePrecision) {
@@ -186,26 +179,21 @@ TEST(Distance, IntegerDifferencesAreExactBeyondDoublePrecision) {
 }
 
 TEST(Distance, RowsThatCrossChunksAreSummedWhole) {
-  const Sample actual(DType::kBF16, 900'000, 1);
-  const Sample expected(DType::kBF16, 900'000, 2);
+  const RandomTensor actual(DType::kBF16, 900'000, 1);
+  const RandomTensor expected(DType::kBF16, 900'000, 2);
   expect_scalar_sums(actual, expected, {{0, 0, 900'000}}, 900'000);
   expect_scalar_sums(actual, expected, {{0, 7, 400'000}, {400'000, 400'100, 499'900}}, 200'000);
 }
 
 TEST(Distance, TheResultIsTheSameOnOneProcessorAndOnAll) {
-  const Sample actual(DType::kF32, 1'500'000, 1);
-  const Sample expected(DType::kF32, 1'500'000, 2);
-  const Distance many = distance(actual.view(), expected.view());
-  cpu_set_t all;
-  cpu_set_t one;
-  ASSERT_EQ(::sched_getaffinity(0, sizeof(all), &all), 0);
-  CPU_ZERO(&one);
-  CPU_SET(static_cast<size_t>(::sched_getcpu()), &one);
-  ASSERT_EQ(::sched_setaffinity(0, sizeof(one), &one), 0);
-  const Distance single = distance(actual.view(), expected.view());
-  ASSERT_EQ(::sched_setaffinity(0, sizeof(all), &all), 0);
-  EXPECT_EQ(std::tie(many.count, many.error2, many.expected2, many.drift, many.row_error2),
-            std::tie(single.count, single.error2, single.expected2, single.drift, single.row_error2));
+  const RandomTensor actual(DType::kF32, 1'500'000, 1);
+  const RandomTensor expected(DType::kF32, 1'500'000, 2);
+  const auto sums = [&] {
+    const Distance got = distance(actual.view(), expected.view());
+    return std::tuple(got.count, got.error2, got.expected2, got.drift, got.row_error2);
+  };
+  const auto on_all = sums();
+  on_one_cpu([&] { EXPECT_EQ(sums(), on_all); });
 }
 
 TEST(Distance, EmptyTensorsAreEqual) {
@@ -215,8 +203,8 @@ TEST(Distance, EmptyTensorsAreEqual) {
 }
 
 TEST(Distance, RefusesToReadOutsideATensor) {
-  const Sample ten(DType::kF32, 10, 1);
-  EXPECT_THROW(distance(ten.view(), Sample(DType::kF32, 9, 1).view()), base::Error);
+  const RandomTensor ten(DType::kF32, 10, 1);
+  EXPECT_THROW(distance(ten.view(), RandomTensor(DType::kF32, 9, 1).view()), base::Error);
   EXPECT_THROW(distance(ten.view(), ten.view(), std::vector<Span>{{0, 5, 6}}, 1), base::Error);
   EXPECT_THROW(distance(ten.view(), ten.view(), std::vector<Span>{{0, 0, 1}}, 0), base::Error);
 }

@@ -6,13 +6,12 @@
 #include <sys/stat.h>
 
 #include <csignal>
-#include <cstdlib>
 #include <fstream>
 #include <numeric>
-#include <sstream>
 #include <thread>
 
 #include "base/error.hpp"
+#include "process/scratch_folder.hpp"
 
 namespace rankwise::tensor {
 namespace {
@@ -41,15 +40,8 @@ TensorView view_of(const std::vector<float>& values) {
 
 class Safetensors : public testing::Test {
  protected:
-  void SetUp() override {
-    std::string pattern = testing::TempDir() + "safetensors-XXXXXX";
-    ASSERT_NE(::mkdtemp(pattern.data()), nullptr);
-    folder_ = pattern;
-  }
-  void TearDown() override { fs::remove_all(folder_); }
-
-  [[nodiscard]] fs::path file() const { return folder_ / "t.safetensors"; }
-  [[nodiscard]] auto files() const { return std::distance(fs::directory_iterator(folder_), {}); }
+  [[nodiscard]] fs::path file() const { return folder_.path / "t.safetensors"; }
+  [[nodiscard]] auto files() const { return std::distance(fs::directory_iterator(folder_.path), {}); }
   void put(const std::string& bytes) const { std::ofstream(file(), std::ios::binary) << bytes; }
 
   void expect_refusal(const std::string& reason) const {
@@ -62,7 +54,7 @@ class Safetensors : public testing::Test {
   }
 
  private:
-  fs::path folder_;
+  process::ScratchFolder folder_;
 };
 
 TEST_F(Safetensors, ReadsSeveralTensorsWithMetadataAndUnalignedData) {
@@ -78,11 +70,9 @@ TEST_F(Safetensors, ReadsSeveralTensorsWithMetadataAndUnalignedData) {
 
 TEST_F(Safetensors, WritesTheHeaderPaddedSoThatTheDataIsAligned) {
   write_safetensors(file(), "w", view_of({1.5F}));
-  std::ostringstream bytes;
-  bytes << std::ifstream(file(), std::ios::binary).rdbuf();
   std::string header = R"({"w":{"dtype":"F32","shape":[1],"data_offsets":[0,4]}})";
   header.resize(64 - 8, ' ');
-  EXPECT_EQ(bytes.str(), file_of(header, std::string("\x00\x00\xC0\x3F", 4)));
+  EXPECT_EQ(process::text_of(file()), file_of(header, std::string("\x00\x00\xC0\x3F", 4)));
 }
 
 TEST_F(Safetensors, ATensorOfAnySizeOutlivesItsFile) {
@@ -155,15 +145,13 @@ TEST_F(Safetensors, AWriteThatRunsOutOfRoomGivesTheReasonAndKeepsTheOldFile) {
   const rlimit small{1000, before.rlim_max};
   const auto handler = std::signal(SIGXFSZ, SIG_IGN);
   ASSERT_EQ(::setrlimit(RLIMIT_FSIZE, &small), 0);
-  std::string message;
-  try {
-    write_safetensors(file(), "new", view_of(std::vector<float>(10'000)));
-  } catch (const base::Error& error) {
+  EXPECT_THAT([&] { write_safetensors(file(), "new", view_of(std::vector<float>(10'000))); },
+              ThrowsMessage<base::Error>("cannot write " + file().string() + ": File too large"));
+  catch (const base::Error& error) {
     message = error.what();
   }
   ASSERT_EQ(::setrlimit(RLIMIT_FSIZE, &before), 0);
   ASSERT_NE(std::signal(SIGXFSZ, handler), SIG_ERR);
-  EXPECT_EQ(message, "cannot write " + file().string() + ": File too large");
   EXPECT_EQ(files(), 1);
   EXPECT_TRUE(map_safetensors(file()).contains("old"));
 }

@@ -37,7 +37,7 @@ void make_calls(failure::CallLog& log, int world) {
   }
 }
 
-// The last rank's part is played by a child, because a rank that is killed fails its test.
+// A child process makes the last rank's calls, because a rank that is killed would fail the test.
 void make_calls_and_get_killed(const std::filesystem::path& folder, int world) {
   const pid_t child = fork();
   ASSERT_GE(child, 0);
@@ -53,7 +53,7 @@ void make_calls_and_get_killed(const std::filesystem::path& folder, int world) {
 
 RANKWISE_TEST(CallsAcrossRanks, LogsThatAreReadWhileWrittenNameTheRankThatWasKilled, 2, 4) {
   const int last = world_size() - 1;
-  std::optional<ScratchFolder> scratch;
+  std::optional<process::ScratchFolder> scratch;
   if (rank() == 0) {
     store()->set("folder", scratch.emplace().path.string());
   }

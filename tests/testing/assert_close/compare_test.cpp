@@ -32,7 +32,7 @@ at::Tensor bad() {
 at::Tensor quantized(const at::Tensor& tensor) { return at::quantize_per_tensor(tensor, 0.25, 3, at::kQUInt8); }
 
 // The expected messages are what torch.testing.assert_close says of the same tensors.
-TEST(Compare, GivesTheFactsAndPyTorchsLines) {
+TEST(Compare, GivesTheStatisticsAndPyTorchsMessage) {
   const CompareResult result = compare(bad(), good());
   EXPECT_FALSE(result);
   EXPECT_EQ(result.count, 24);
@@ -50,17 +50,17 @@ TEST(Compare, AssertCloseThrowsTheMessageOnlyOnAMismatch) {
 }
 
 TEST(Compare, NamesTheAttributeThatDiffers) {
-  const auto says = [](const at::Tensor& actual, const std::string& name, const std::string& values) {
+  const auto expect_message = [](const at::Tensor& actual, const std::string& name, const std::string& values) {
     const CompareResult result = compare(actual, good(), {.check_stride = true});
     EXPECT_EQ(result.cause, "attributes");
     EXPECT_EQ(result.message, "The values for attribute '" + name + "' do not match: " + values + ".");
   };
-  says(good().t(), "shape", "torch.Size([6, 4]) != torch.Size([4, 6])");
-  says(quantized(good()), "is_quantized", "True != False");
-  says(good().to_sparse(), "layout", "torch.sparse_coo != torch.strided");
-  says(good().t().contiguous().t(), "stride()", "(1, 4) != (6, 1)");
-  says(good().to(at::kMeta), "device", "meta != cpu");
-  says(good().to(at::kBFloat16), "dtype", "torch.bfloat16 != torch.float32");
+  expect_message(good().t(), "shape", "torch.Size([6, 4]) != torch.Size([4, 6])");
+  expect_message(quantized(good()), "is_quantized", "True != False");
+  expect_message(good().to_sparse(), "layout", "torch.sparse_coo != torch.strided");
+  expect_message(good().t().contiguous().t(), "stride()", "(1, 4) != (6, 1)");
+  expect_message(good().to(at::kMeta), "device", "meta != cpu");
+  expect_message(good().to(at::kBFloat16), "dtype", "torch.bfloat16 != torch.float32");
 }
 
 TEST(Compare, WithACheckOffTheValuesDecide) {
@@ -71,7 +71,7 @@ TEST(Compare, WithACheckOffTheValuesDecide) {
   EXPECT_TRUE(compare(bad().to(at::kMeta), good(), {.check_device = false}));
 }
 
-TEST(Compare, TakesSparseTensorsApart) {
+TEST(Compare, ComparesSparseTensorsByComponent) {
   EXPECT_TRUE(compare(good().to_sparse_csc(), good().to_sparse_csc()));
   EXPECT_THAT(compare(bad().to_sparse(), good().to_sparse()).message, StartsWith("Sparse COO values are not close!"));
   EXPECT_THAT(compare(good().flip(1).to_sparse_csr(), good().to_sparse_csr(), {.rtol = 0, .atol = 99}).message,
@@ -109,7 +109,7 @@ TEST(Compare, RefusesALoneOrNegativeTolerance) {
   EXPECT_THROW(assert_close(good(), good(), {.rtol = 0, .atol = -1}), std::invalid_argument);
 }
 
-// Any one comparison may fall between two writes, so they repeat until one meets a write.
+// One comparison may fall between two writes, so the test repeats until one overlaps a write.
 TEST(Compare, ATensorThatAThreadKeepsWritingIsARace) {
   const at::Tensor expected = at::full({1 << 20}, -1.0);
   const at::Tensor actual = at::ones({1 << 20});
@@ -125,7 +125,7 @@ TEST(Compare, ATensorThatAThreadKeepsWritingIsARace) {
   EXPECT_EQ(cause, "race");
 }
 
-TEST(AtenSource, ReadsAPlainTensorWhereItLies) {
+TEST(AtenSource, ReadsAPlainTensorInPlace) {
   const at::Tensor tensor = good();
   const auto source = testing::source_of(tensor, at::kFloat);
   EXPECT_EQ(source->read({{0, 0}, {4, 6}}, nullptr), tensor.const_data_ptr());

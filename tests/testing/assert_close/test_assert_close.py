@@ -103,7 +103,7 @@ def test_each_kind_of_input_gets_torchs_answer(kind, options):
     assert_agrees(make(B), make(A), **options)
 
 
-UNLIKE = {
+DIFFERENT_ATTRIBUTES = {
     "shape": (A, A[:2]),
     "dtype": (B.bfloat16(), A.half()),
     "float8 and float32": (A.to(torch.float8_e5m2), A),
@@ -126,11 +126,11 @@ UNLIKE = {
 SWITCHES = [{name: False} for name in ("allow_subclasses", "check_device", "check_dtype", "check_layout")]
 
 
-@pytest.mark.parametrize("pair", UNLIKE)
+@pytest.mark.parametrize("pair", DIFFERENT_ATTRIBUTES)
 def test_each_check_and_its_switch_get_torchs_answer(pair):
     for options in [{}, {"check_stride": True}, *SWITCHES]:
-        assert_agrees(*UNLIKE[pair], **options)
-        assert_agrees(*reversed(UNLIKE[pair]), **options)
+        assert_agrees(*DIFFERENT_ATTRIBUTES[pair], **options)
+        assert_agrees(*reversed(DIFFERENT_ATTRIBUTES[pair]), **options)
 
 
 @pytest.mark.parametrize(
@@ -185,7 +185,7 @@ def test_a_failure_leaves_no_cycle_that_holds_the_tensors():
         gc.enable()
 
 
-def test_compare_gives_the_facts_of_the_first_item_that_differs():
+def test_compare_gives_the_statistics_of_the_first_item_that_differs():
     result = rankwise.compare({"w": [A, B], "x": B}, {"w": [A, A], "x": A})
     assert (result.close, result.path, result.count, result.mismatched) == (False, ("w", 1), 24, 1)
     assert (result.max_abs_diff, result.max_abs_index, result.max_rel_index) == (1, (2, 3), (2, 3))
@@ -244,8 +244,8 @@ def test_freed_memory_is_refused():
         rankwise.assert_close(freed, A)
 
 
-class Watch(TorchDispatchMode):
-    """Notes the largest tensor that an operator fills, and calls `after_copy` whenever a piece has been read."""
+class OperatorSpy(TorchDispatchMode):
+    """Notes the largest tensor that an operator fills, and calls `after_copy` whenever a tile has been read."""
 
     def __init__(self, after_copy=lambda: None):
         super().__init__()
@@ -261,7 +261,7 @@ class Watch(TorchDispatchMode):
         return result
 
 
-PIECEWISE = {
+COPIED_BY_TILE = {
     "promoted": (torch.Tensor.bfloat16, torch.Tensor.half),
     "negated": (lambda x: torch._neg_view(-x), torch.clone),
     "quantized": (KINDS["quantized"],) * 2,
@@ -269,21 +269,21 @@ PIECEWISE = {
 }
 
 
-@pytest.mark.parametrize("kind", PIECEWISE)
-def test_what_cannot_be_read_in_place_is_copied_in_bounded_pieces(kind):
+@pytest.mark.parametrize("kind", COPIED_BY_TILE)
+def test_what_cannot_be_read_in_place_is_copied_in_bounded_tiles(kind):
     expected = (torch.arange(3001 * 1001) % 13).float().view(3001, 1001)
     actual = expected.clone()
     actual[-1, -2] += 4
-    first, second = PIECEWISE[kind]
+    first, second = COPIED_BY_TILE[kind]
     actual, expected = first(actual), second(expected)
-    with Watch() as watch:
+    with OperatorSpy() as spy:
         result = rankwise.compare(actual, expected, check_dtype=False)
     assert (result.mismatched, result.max_abs_index) == (1, (3000, 999))
-    assert 0 < watch.largest <= 4 << 20
+    assert 0 < spy.largest <= 4 << 20
 
 
 def compare_while_a_thread_writes(actual, expected, write):
-    """The thread writes once, after the first piece of `actual` was read."""
+    """The thread writes once, after the first tile of `actual` was read."""
     writer = threading.Thread(target=write)
 
     def write_once():
@@ -291,17 +291,17 @@ def compare_while_a_thread_writes(actual, expected, write):
             writer.start()
             writer.join()
 
-    with Watch(write_once):
+    with OperatorSpy(write_once):
         return rankwise.compare(actual, expected, check_dtype=False)
 
 
-def test_a_write_that_mends_the_tensor_during_the_comparison_is_a_race():
+def test_a_write_that_corrects_the_tensor_during_the_comparison_is_a_race():
     actual, expected = torch.zeros(100), torch.ones(100, dtype=torch.float64)
     result = compare_while_a_thread_writes(actual, expected, lambda: actual.fill_(1))
     assert result.cause == "race" and "Mismatched elements: 0" not in result.message
 
 
-def test_a_write_that_spoils_what_was_already_read_does_not_pass():
+def test_a_write_that_corrupts_what_was_already_read_does_not_pass():
     actual, expected = torch.ones(100), torch.ones(100, dtype=torch.float64)
     assert compare_while_a_thread_writes(actual, expected, lambda: actual.fill_(2)).cause == "race"
 

@@ -24,12 +24,12 @@ def test_dtensors_get_torchs_decisions_on_each_of_two_ranks(rank, mesh):
     for first, second, whole in ((a, b, c) for a in placements for b in placements for c in (good, bad)):
         actual, expected = place(whole, first), place(good, second)
         for inputs in ((actual, expected), ({"w": actual}, {"w": expected})):
-            theirs = raised_by(torch.testing.assert_close, *inputs)
-            ours = raised_by(rankwise.assert_close, *inputs)
+            torch_error = raised_by(torch.testing.assert_close, *inputs)
+            error = raised_by(rankwise.assert_close, *inputs)
             if IS_OLD and (type(inputs[0]) is dict or first != second or first.is_partial()):
-                theirs = whole is bad  # There PyTorch overlooks what is wrong on another rank.
-            # In a container PyTorch can fail while it words its message, which is still a verdict.
-            assert type(ours) is (AssertionError if theirs else type(None)), (first, second, ours, theirs)
+                torch_error = whole is bad  # Old PyTorch misses a mismatch on another rank.
+            # In a container, PyTorch can raise another error while it formats its message. That still means not close.
+            assert type(error) is (AssertionError if torch_error else type(None)), (first, second, error, torch_error)
         assert bool(rankwise.compare([actual], [expected])) == (whole is good)
 
     actual, expected = place(bad, Shard(0)), place(good, Shard(0))
@@ -40,7 +40,7 @@ def test_dtensors_get_torchs_decisions_on_each_of_two_ranks(rank, mesh):
     assert result.path == ("w",) and "differ are on rank 1" in result.message
     if rank == 1:
         assert result.max_abs_index == (1, 5) and "rank 1's part" in result.message and "[3:5, 0:6]" in result.message
-        # Where PyTorch needs no other rank, neither do we.
+        # Only rank 1 makes these calls: where PyTorch needs no other rank, Rankwise must not either.
         assert "[3:5, 0:6]" in (rankwise.compare if IS_OLD else assert_agrees)(actual, expected).message
         assert not rankwise.compare([place(bad, Replicate())], [place(good, Replicate())])
 

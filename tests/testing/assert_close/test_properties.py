@@ -1,4 +1,4 @@
-"""Seeded random cases, each held against torch.testing.assert_close."""
+"""Seeded random cases, each checked against torch.testing.assert_close."""
 
 import functools
 import math
@@ -23,9 +23,9 @@ CASES = (
 )
 PROMOTED_CASES = 1500
 TOLERANCES = [0.0, 0, 1, 1e-45, 1e-30, 1e-8, 1e-5, 1e-3, 0.016, 0.1, 0.5, 1.0, 3.0, 1e3, 7e4, 1e30, 1e300, math.inf]
-# Around the widths of a vector, a block and a piece.
-BORDERS = [4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096]
-LARGE_BORDERS = [1 << 13, 1 << 14, 1 << 15, 1 << 16, 1 << 17, 1 << 18]
+# Around the widths of a vector, a block and a tile.
+BOUNDARIES = [4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096]
+LARGE_BOUNDARIES = [1 << 13, 1 << 14, 1 << 15, 1 << 16, 1 << 17, 1 << 18]
 
 
 pytestmark = pytest.mark.filterwarnings("ignore:ComplexHalf support is experimental", "ignore:overflow encountered")
@@ -48,7 +48,7 @@ def draw_shape(rng):
         return rng.choice([(0,), (3, 0), (0, 2, 5)])
     if kind < 0.70:
         return tuple(rng.randint(1, 7) for _ in range(rng.randint(1, 4)))
-    size = rng.choice(BORDERS if kind < 0.99 else LARGE_BORDERS) + rng.randint(-1, 1)
+    size = rng.choice(BOUNDARIES if kind < 0.99 else LARGE_BOUNDARIES) + rng.randint(-1, 1)
     side = math.isqrt(size)
     return rng.choice([(size,), (size,), (2, size), (size, 3), (side + 1, side + 2)])
 
@@ -65,7 +65,7 @@ def pick(values, count):
     return values[torch.randint(len(values), (count,))]
 
 
-def sprinkle(rng, tensor, others):
+def mix_in(rng, tensor, others):
     """`tensor`, with none, a few or all of its elements taken from `others`."""
     share = rng.choice([0, 1.5 / max(len(tensor), 1), 1.5 / max(len(tensor), 1), 0.3, 1])
     return torch.where(torch.rand(len(tensor)) < share, others, tensor)
@@ -77,7 +77,7 @@ def specials(dtype, count):
     return pick(torch.tensor([sign * size for size in sizes for sign in (1, -1)], dtype=dtype), count)
 
 
-def nudge(tensor):
+def shift_by_one_ulp(tensor):
     """Each element, or its neighbour on either side."""
     direction = pick(torch.tensor([-math.inf, math.inf], dtype=tensor.dtype), len(tensor))
     return torch.where(torch.rand(len(tensor)) < 0.34, tensor, torch.nextafter(tensor, direction))
@@ -91,32 +91,32 @@ def draw_floats(rng, dtype, count, rtol, atol):
     join = (lambda flat: torch.view_as_complex(flat.view(-1, 2))) if dtype.is_complex else (lambda flat: flat)
     expected = (torch.randn(count * parts, dtype=torch.float64) * scale).to(real)
     if rng.random() < 0.25:
-        expected = sprinkle(rng, expected, specials(real, count * parts))
+        expected = mix_in(rng, expected, specials(real, count * parts))
     wide = join(expected.double())
     step = torch.randn_like(wide).sgn() * (atol + rtol * wide.abs())
     step = torch.view_as_real(step).flatten() if dtype.is_complex else step
     actual = (expected + step * 0.4).to(real) if rng.random() < 0.3 else expected.clone()
-    actual = sprinkle(rng, actual, nudge((expected + step).to(real)))
+    actual = mix_in(rng, actual, shift_by_one_ulp((expected + step).to(real)))
     if rng.random() < 0.15:
-        actual = sprinkle(rng, actual, specials(real, count * parts))
+        actual = mix_in(rng, actual, specials(real, count * parts))
     if rng.random() < 0.1:
-        actual = sprinkle(rng, actual, rng.choice([-expected, expected * 2, expected + 1]))
+        actual = mix_in(rng, actual, rng.choice([-expected, expected * 2, expected + 1]))
     return join(actual), join(expected)
 
 
 def draw_integers(rng, dtype, count, rtol, atol):
     if dtype == torch.bool:
         expected = torch.rand(count) < 0.5
-        return sprinkle(rng, expected, ~expected), expected
+        return mix_in(rng, expected, ~expected), expected
     # Conversion wraps, so the narrow dtypes get their whole range.
     bound = 1 << rng.choice([2, 7, 15, 24, 31, 53, 62])
     expected = torch.randint(-bound if dtype.is_signed or rng.random() < 0.2 else 0, bound, (count,))
     if rng.random() < 0.15:
         top = 1 << (8 * dtype.itemsize - 1)
-        expected = sprinkle(rng, expected, pick(torch.tensor([0, -1, 1, top - 1, -top]), count))
+        expected = mix_in(rng, expected, pick(torch.tensor([0, -1, 1, top - 1, -top]), count))
     step = (atol + rtol * expected.to(dtype).double().abs()).nan_to_num(0).clamp(max=2.0**61).long()
     edge = expected + (step + torch.randint(-1, 2, (count,))) * pick(torch.tensor([-1, 1]), count)
-    return sprinkle(rng, expected, edge).to(dtype), expected.to(dtype)
+    return mix_in(rng, expected, edge).to(dtype), expected.to(dtype)
 
 
 def draw_values(rng, dtype, count, options):
@@ -139,12 +139,12 @@ def lay_out(rng, tensor):
         return torch._neg_view(-tensor)
     order = rng.sample(range(tensor.dim()), tensor.dim())
     steps = [rng.choice([1, 1, 2]) for _ in order]
-    room = torch.empty([tensor.shape[d] * step + 1 for d, step in zip(order, steps, strict=True)], dtype=tensor.dtype)
-    view = room[tuple(slice(1, None, step) for step in steps)].permute([order.index(d) for d in range(tensor.dim())])
+    base = torch.empty([tensor.shape[d] * step + 1 for d, step in zip(order, steps, strict=True)], dtype=tensor.dtype)
+    view = base[tuple(slice(1, None, step) for step in steps)].permute([order.index(d) for d in range(tensor.dim())])
     return view.copy_(tensor)
 
 
-def without_disputed_moduli(actual, expected, options):
+def without_ambiguous_moduli(actual, expected, options):
     """Zeroes the complex elements whose moduli PyTorch's vector and scalar kernels do not both round correctly."""
     if not (actual.is_complex() or expected.is_complex()):
         return actual, expected
@@ -158,9 +158,9 @@ def without_disputed_moduli(actual, expected, options):
     vector = torch.cat([terms, terms.new_zeros(32)]).abs()[: len(terms)]
     scalar = torch.stack([terms, terms], 1)[:, 0].abs()
     exact = torch.from_numpy(np.hypot(terms.real.numpy(), terms.imag.numpy(), dtype=np.longdouble).astype(float))
-    disputed = ((vector != scalar) | (vector != exact.to(vector.dtype))) & ~vector.isnan()
-    disputed = disputed.view(3, len(left)).any(0).view(actual.shape)
-    return tuple(zeroed(x, disputed) for x in (actual, expected))
+    ambiguous = ((vector != scalar) | (vector != exact.to(vector.dtype))) & ~vector.isnan()
+    ambiguous = ambiguous.view(3, len(left)).any(0).view(actual.shape)
+    return tuple(zeroed(x, ambiguous) for x in (actual, expected))
 
 
 def zeroed(tensor, mask):
@@ -171,7 +171,7 @@ def zeroed(tensor, mask):
 
 
 def overflows_int64(actual, expected):
-    """Then PyTorch prints a wrapped difference, and we print the exact one."""
+    """Whether a difference overflows int64. PyTorch then prints a wrapped one, and Rankwise the exact one."""
     if any(x.is_floating_point() or x.is_complex() for x in (actual, expected)):
         return False
     left, right = actual.double(), expected.double()
@@ -180,19 +180,19 @@ def overflows_int64(actual, expected):
 
 def check_case(actual, expected, options):
     """Returns whether the tensors are close."""
-    theirs = raised_by(torch.testing.assert_close, actual, expected, **options)
-    ours = raised_by(rankwise.assert_close, actual, expected, **options)
-    assert type(ours) is type(theirs), f"{ours!r}\nagainst PyTorch's\n{theirs!r}"
-    if type(theirs) is not AssertionError:
-        return theirs is None
-    lines = str(theirs).splitlines()
+    torch_error = raised_by(torch.testing.assert_close, actual, expected, **options)
+    error = raised_by(rankwise.assert_close, actual, expected, **options)
+    assert type(error) is type(torch_error), f"{error!r}\nagainst PyTorch's\n{torch_error!r}"
+    if type(torch_error) is not AssertionError:
+        return torch_error is None
+    lines = str(torch_error).splitlines()
     if overflows_int64(actual, expected) and actual.dim() > 0:
         lines = lines[:3]
-    assert str(ours).splitlines()[: len(lines)] == lines
+    assert str(error).splitlines()[: len(lines)] == lines
 
     result = rankwise.compare(actual, expected, **options)
-    assert not result and result.message == str(ours) and result.cause != "race"
-    if counts := re.search(r"Mismatched elements: (\d+) / (\d+)", str(theirs)):
+    assert not result and result.message == str(error) and result.cause != "race"
+    if counts := re.search(r"Mismatched elements: (\d+) / (\d+)", str(torch_error)):
         assert (str(result.mismatched), str(result.count)) == counts.groups()
     if len(lines) == 5 and actual.dim() > 0:
         assert f": {result.max_abs_diff} at index {result.max_abs_index}" in lines[3]
@@ -210,7 +210,7 @@ def run_cases(name, count, draw_case):
         rng = random.Random(f"{name} {number}")
         torch.default_generator.manual_seed(rng.getrandbits(32))
         actual, expected, options = draw_case(rng)
-        actual, expected = without_disputed_moduli(actual, expected, options)
+        actual, expected = without_ambiguous_moduli(actual, expected, options)
         try:
             close += check_case(lay_out(rng, actual), lay_out(rng, expected), options)
         except AssertionError as error:

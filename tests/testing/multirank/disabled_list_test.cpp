@@ -15,7 +15,7 @@ using ::testing::HasSubstr;
 using ::testing::ThrowsMessage;
 
 std::vector<DisabledEntry> list_of(const std::string& text) {
-  const ScratchFolder folder;
+  const process::ScratchFolder folder;
   std::ofstream(folder.path / "list") << text;
   return read_disabled_list(folder.path / "list");
 }
@@ -26,7 +26,7 @@ std::string reason_for(const std::string& text, const std::string& test) {
   return entry == nullptr ? "" : entry->reason;
 }
 
-TEST(DisabledList, IdsMayHoldBracketsSpacesAndTheMarkOfAReason) {
+TEST(DisabledList, IdsMayHoldBracketsSpacesAndHashSigns) {
   EXPECT_EQ(reason_for("a.py::t[x # y-[1, 2]]  # see [3] #4\r\n", "a.py::t[x # y-[1, 2]]"), "see [3] #4");
   EXPECT_EQ(reason_for("\xEF\xBB\xBFmy [old] tests/c#.py\t# slow", "my [old] tests/c#.py::t"), "slow");
 }
@@ -49,7 +49,7 @@ TEST(DisabledList, AnEntryWithNoReasonNamesItsLine) {
 }
 
 TEST(DisabledList, AnUnreadableListIsNotAnEmptyOne) {
-  const ScratchFolder folder;
+  const process::ScratchFolder folder;
   EXPECT_THAT([&] { read_disabled_list(folder.path / "absent"); },
               ThrowsMessage<base::Error>(HasSubstr("No such file")));
   EXPECT_THAT([&] { read_disabled_list(folder.path); }, ThrowsMessage<base::Error>(HasSubstr("Is a directory")));

@@ -18,6 +18,10 @@ class Case:
     def properties(self):
         return dict(self.pairs)
 
+    @property
+    def blame(self):
+        return self.outcome, self.properties.get("rankwise_cause"), self.properties.get("rankwise_ranks")
+
 
 def cases_in(file):
     cases = {}

@@ -1,4 +1,4 @@
-"""What a passing test can count on. These tests run on ranks themselves."""
+"""What the `ranks` marker gives a test. These tests themselves run on ranks."""
 
 import os
 import random

@@ -1,3 +1,5 @@
+"""--rankwise-repeat and the list of disabled tests."""
+
 from pathlib import Path
 
 import pytest

@@ -14,22 +14,22 @@ namespace {
 class FailureRates : public ::testing::EmptyTestEventListener {
  public:
   void count(const std::string& test, const std::string& cause) {
-    Tally& tally = tallies_[test];
-    ++tally.runs;
+    RunCounts& counts = counts_[test];
+    ++counts.runs;
     if (!cause.empty()) {
-      ++tally.failures;
-      ++tally.causes[cause];
+      ++counts.failures;
+      ++counts.causes[cause];
     }
-    // GoogleTest's XML holds the last run alone.
-    if (tally.runs > 1) {
-      ::testing::Test::RecordProperty("rankwise_runs", tally.runs);
-      ::testing::Test::RecordProperty("rankwise_failures", tally.failures);
-      ::testing::Test::RecordProperty("rankwise_flaky", tally.is_flaky() ? "true" : "false");
+    // GoogleTest's XML holds only the last run, so each run records the totals so far.
+    if (counts.runs > 1) {
+      ::testing::Test::RecordProperty("rankwise_runs", counts.runs);
+      ::testing::Test::RecordProperty("rankwise_failures", counts.failures);
+      ::testing::Test::RecordProperty("rankwise_flaky", counts.is_flaky() ? "true" : "false");
     }
   }
 
  private:
-  struct Tally {
+  struct RunCounts {
     [[nodiscard]] bool is_flaky() const { return failures > 0 && failures < runs; }
 
     int runs = 0;
@@ -38,11 +38,11 @@ class FailureRates : public ::testing::EmptyTestEventListener {
   };
 
   void OnTestProgramEnd(const ::testing::UnitTest& /*tests*/) override {
-    for (const auto& [test, tally] : tallies_) {
-      if (tally.runs > 1 && tally.failures > 0) {
-        fmt::print("{} {}: failed {} of {} runs ({:.3g}%)\n", tally.is_flaky() ? "FLAKY" : "FAILING", test,
-                   tally.failures, tally.runs, 100.0 * tally.failures / tally.runs);
-        for (const auto& [cause, count] : tally.causes) {
+    for (const auto& [test, counts] : counts_) {
+      if (counts.runs > 1 && counts.failures > 0) {
+        fmt::print("{} {}: failed {} of {} runs ({:.3g}%)\n", counts.is_flaky() ? "FLAKY" : "FAILING", test,
+                   counts.failures, counts.runs, 100.0 * counts.failures / counts.runs);
+        for (const auto& [cause, count] : counts.causes) {
           fmt::print("  {} x {}\n", count, report::one_line(cause));
         }
       }
@@ -50,7 +50,7 @@ class FailureRates : public ::testing::EmptyTestEventListener {
     std::fflush(stdout);
   }
 
-  std::map<std::string, Tally> tallies_;
+  std::map<std::string, RunCounts> counts_;
 };
 
 }  // namespace

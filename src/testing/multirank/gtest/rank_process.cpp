@@ -1,4 +1,4 @@
-#include "testing/multirank/gtest/rank_side.hpp"
+#include "testing/multirank/gtest/rank_process.hpp"
 
 #include <gtest/gtest.h>
 #include <stdio_ext.h>
@@ -14,14 +14,15 @@ namespace {
 
 using Kind = TestEvent::Kind;
 
-constexpr useconds_t kStepMicroseconds = 2000;
+constexpr useconds_t kPollMicroseconds = 2000;
 
-class JournalWriter : public ::testing::EmptyTestEventListener {
+class EventWriter : public ::testing::EmptyTestEventListener {
  public:
-  explicit JournalWriter(RankOrders orders) : orders_(std::move(orders)) {}
+  explicit EventWriter(RankSettings settings) : settings_(std::move(settings)) {}
 
  private:
-  // What `main` has printed so far, the parent has printed too. What the test prints must not be lost in a crash.
+  // Drops what `main` has printed so far, which the parent has printed too. Then stops buffering, so that a crash loses
+  // none of the test's output.
   void OnTestProgramStart(const ::testing::UnitTest& /*tests*/) override {
     __fpurge(stdout);
     std::setvbuf(stdout, nullptr, _IONBF, 0);
@@ -48,12 +49,12 @@ class JournalWriter : public ::testing::EmptyTestEventListener {
     }
   }
 
-  void write(const TestEvent& event) const { append_test_event(orders_.folder, orders_.rank, event); }
+  void write(const TestEvent& event) const { append_test_event(settings_.folder, settings_.rank, event); }
 
-  RankOrders orders_;
+  RankSettings settings_;
 };
 
-std::optional<RankOrders> take_orders() {
+std::optional<RankSettings> set_up_rank() {
   const char* folder = std::getenv(kTestFolderVariable);
   const char* test = std::getenv(kTestNameVariable);
   const char* rank = std::getenv("RANK");
@@ -61,30 +62,30 @@ std::optional<RankOrders> take_orders() {
   if (folder == nullptr || test == nullptr || rank == nullptr || world == nullptr) {
     return std::nullopt;
   }
-  RankOrders orders{folder, test, std::stoi(rank), std::stoi(world)};
-  // These are the parent's business, and no flag overrides them.
+  RankSettings settings{folder, test, std::stoi(rank), std::stoi(world)};
+  // These variables are meant for the parent only, and no flag can override them.
   for (const char* name : {"GTEST_TOTAL_SHARDS", "GTEST_SHARD_INDEX", "GTEST_SHARD_STATUS_FILE",
                            "TEST_PREMATURE_EXIT_FILE", "TEST_WARNINGS_OUTPUT_FILE"}) {
     unsetenv(name);
   }
   ::testing::TestEventListeners& listeners = ::testing::UnitTest::GetInstance()->listeners();
   delete listeners.Release(listeners.default_result_printer());
-  listeners.Append(new JournalWriter(orders));
-  return orders;
+  listeners.Append(new EventWriter(settings));
+  return settings;
 }
 
 }  // namespace
 
-const std::optional<RankOrders>& rank_orders() {
-  static const std::optional<RankOrders> kOrders = take_orders();
-  return kOrders;
+const std::optional<RankSettings>& rank_settings() {
+  static const std::optional<RankSettings> kSettings = set_up_rank();
+  return kSettings;
 }
 
-void start_together(const RankOrders& orders) {
-  append_test_event(orders.folder, orders.rank, {.kind = Kind::kStart});
-  for (int rank = 0; rank < orders.world; ++rank) {
-    while (!std::filesystem::exists(test_journal_file(orders.folder, rank))) {
-      usleep(kStepMicroseconds);
+void wait_for_all_ranks(const RankSettings& settings) {
+  append_test_event(settings.folder, settings.rank, {.kind = Kind::kStart});
+  for (int rank = 0; rank < settings.world; ++rank) {
+    while (!std::filesystem::exists(test_events_file(settings.folder, rank))) {
+      usleep(kPollMicroseconds);
     }
   }
 }

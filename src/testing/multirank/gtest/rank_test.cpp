@@ -2,7 +2,6 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <cstdlib>
 #include <set>
 #include <sstream>
 
@@ -11,13 +10,13 @@
 #include "rankwise/gtest_ranks.hpp"
 #include "testing/multirank/disabled_list.hpp"
 #include "testing/multirank/gtest/failure_rates.hpp"
-#include "testing/multirank/gtest/rank_side.hpp"
+#include "testing/multirank/gtest/rank_process.hpp"
 #include "testing/multirank/gtest/results.hpp"
 
 namespace rankwise {
 namespace {
 
-// This runs before `main`, so it starts no accelerator, and leaves a wrong name to fail its tests.
+// Runs before `main`, so it initialises no accelerator and validates no name. An unknown name fails its tests later.
 std::set<std::string> device_types() {
   std::set<std::string> types;
   std::istringstream names(base::variable("RANKWISE_TEST_DEVICES"));
@@ -44,23 +43,22 @@ c10::DeviceType type_named(const std::string& name) {
   }
 }
 
-/// Empty if there are enough.
-std::string lack_of_devices(const std::string& name, int world) {
+/// Why the test must be skipped for lack of devices, or empty if there are enough.
+std::string device_skip_reason(const std::string& name, int world) {
   const c10::DeviceType type = type_named(name);
   if (type == c10::kCPU) {
     return "";
   }
+  const std::string needs = fmt::format("needs {} {} device{}", world, name, world == 1 ? "" : "s");
   if (!c10::impl::hasDeviceGuardImpl(type)) {
-    return fmt::format("needs {} {} device{}, and this program is not linked with support for {}", world, name,
-                       world == 1 ? "" : "s", name);
+    return fmt::format("{}, and this program is not linked with support for {}", needs, name);
   }
   const int count = static_cast<std::uint8_t>(c10::impl::getDeviceGuardImpl(type)->deviceCount());
-  return count >= world ? ""
-                        : fmt::format("needs {} {} device{}, and found {}", world, name, world == 1 ? "" : "s", count);
+  return count >= world ? "" : fmt::format("{}, and found {}", needs, count);
 }
 
-/// Empty unless the list disables the test.
-std::string reason_to_disable(const std::string& test) {
+/// Why the disabled list skips the test, or empty if it does not.
+std::string disabled_reason(const std::string& test) {
   const std::string file = base::variable("RANKWISE_TEST_DISABLED");
   const std::vector<testing::DisabledEntry> entries =
       file.empty() ? std::vector<testing::DisabledEntry>{} : testing::read_disabled_list(file);
@@ -82,14 +80,14 @@ void run_as_parent(const std::string& test, const std::string& device_type, int 
   if (world < 1) {
     throw base::Error(fmt::format("{} has a world size of {}; give at least 1", test, world));
   }
-  for (const std::string& reason : {reason_to_disable(test), lack_of_devices(device_type, world)}) {
+  for (const std::string& reason : {disabled_reason(test), device_skip_reason(device_type, world)}) {
     if (!reason.empty()) {
       testing::skip_test(reason);
       return;
     }
   }
   const testing::TestRun run = testing::run_test_on_ranks(test, world);
-  testing::publish_results(run);
+  testing::report_results(run);
   if (!::testing::Test::IsSkipped()) {
     testing::count_run(test, ::testing::Test::HasFailure() ? cause_of(run.report) : "");
   }
@@ -117,10 +115,10 @@ class RankTestFactory : public ::testing::internal::TestFactoryBase {
 
 bool RankTest::register_instances(const char* suite, const char* name, const char* file, int line,
                                   std::initializer_list<int> world_sizes, std::unique_ptr<RankTest> (*make)()) {
-  testing::rank_orders();
+  testing::rank_settings();
   for (const std::string& type : device_types()) {
     for (const int world : std::set<int>(world_sizes)) {
-      // As TEST registers its own. With ::testing::RegisterTest, the two kinds could not share a suite.
+      // This is how TEST registers. With ::testing::RegisterTest, a TEST and a RANKWISE_TEST could not share a suite.
       ::testing::internal::MakeAndRegisterTestInfo(suite, fmt::format("{}/{}_{}", name, type, world).c_str(), nullptr,
                                                    nullptr, {file, line}, ::testing::internal::GetTestTypeId(), nullptr,
                                                    nullptr, new RankTestFactory(make, type, world));
@@ -132,14 +130,14 @@ bool RankTest::register_instances(const char* suite, const char* name, const cha
 void RankTest::TestBody() {
   const ::testing::TestInfo& info = *::testing::UnitTest::GetInstance()->current_test_info();
   const std::string test = fmt::format("{}.{}", info.test_suite_name(), info.name());
-  const std::optional<testing::RankOrders>& orders = testing::rank_orders();
-  if (!orders) {
+  const std::optional<testing::RankSettings>& settings = testing::rank_settings();
+  if (!settings) {
     run_as_parent(test, device_type_, world_size_);
     return;
   }
-  ASSERT_EQ(orders->test, test) << "a rank must run one test alone; let `main` leave --gtest_filter as it is given";
-  rank_ = orders->rank;
-  testing::start_together(*orders);
+  ASSERT_EQ(settings->test, test) << "a rank must run one test alone; let `main` leave --gtest_filter as it is given";
+  rank_ = settings->rank;
+  testing::wait_for_all_ranks(*settings);
   if (const c10::DeviceType type = type_named(device_type_); type != c10::kCPU) {
     device_ = c10::Device(type, static_cast<c10::DeviceIndex>(rank_));
     c10::impl::getDeviceGuardImpl(type)->setDevice(device_);

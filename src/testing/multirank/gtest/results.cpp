@@ -15,46 +15,46 @@ namespace {
 using Kind = TestEvent::Kind;
 using Part = ::testing::TestPartResult;
 
-struct Folded {
+struct EventGroup {
   TestEvent event;
   std::vector<int> ranks;
 };
 
-/// In the order in which they first happened.
-std::vector<Folded> fold(const std::vector<TestJournal>& journals, Kind kind) {
-  std::vector<Folded> folded;
+/// Groups the equal events of one kind across ranks, in the order in which each first happened.
+std::vector<EventGroup> group_events(const std::vector<TestEvents>& events, Kind kind) {
+  std::vector<EventGroup> groups;
   std::map<std::tuple<std::string, int, std::string>, size_t> places;
-  for (int rank = 0; rank < std::ssize(journals); ++rank) {
-    for (const TestEvent& event : journals[rank]) {
+  for (int rank = 0; rank < std::ssize(events); ++rank) {
+    for (const TestEvent& event : events[rank]) {
       if (event.kind != kind) {
         continue;
       }
-      const auto [place, is_new] = places.try_emplace({event.place, event.line, event.text}, folded.size());
-      Folded& alike = is_new ? folded.emplace_back(Folded{event, {}}) : folded[place->second];
-      alike.event.time = std::min(alike.event.time, event.time);
-      if (is_new || alike.ranks.back() != rank) {
-        alike.ranks.push_back(rank);
+      const auto [place, is_new] = places.try_emplace({event.place, event.line, event.text}, groups.size());
+      EventGroup& group = is_new ? groups.emplace_back(EventGroup{event, {}}) : groups[place->second];
+      group.event.time = std::min(group.event.time, event.time);
+      if (is_new || group.ranks.back() != rank) {
+        group.ranks.push_back(rank);
       }
     }
   }
-  std::ranges::stable_sort(folded, {}, [](const Folded& alike) { return alike.event.time; });
-  return folded;
+  std::ranges::stable_sort(groups, {}, [](const EventGroup& group) { return group.event.time; });
+  return groups;
 }
 
-// What has no place of its own, such as an exception or a crash, is put at the test's definition.
+// An event with no source line, such as an exception or a crash, is reported at the test's definition.
 void add_part(Part::Type type, const TestEvent& at, const std::string& text) {
   const ::testing::TestInfo& test = *::testing::UnitTest::GetInstance()->current_test_info();
   const bool has_place = !at.place.empty();
   GTEST_MESSAGE_AT_(has_place ? at.place.c_str() : test.file(), has_place ? at.line : test.line(), text.c_str(), type);
 }
 
-void publish_properties(const std::vector<TestJournal>& journals) {
-  std::map<std::string, std::vector<Folded>> by_key;
-  for (const Folded& property : fold(journals, Kind::kProperty)) {
+void record_properties(const std::vector<TestEvents>& events) {
+  std::map<std::string, std::vector<EventGroup>> by_key;
+  for (const EventGroup& property : group_events(events, Kind::kProperty)) {
     by_key[property.event.place].push_back(property);
   }
   for (const auto& [key, values] : by_key) {
-    for (const Folded& value : values) {
+    for (const EventGroup& value : values) {
       for (const int rank : value.ranks) {
         ::testing::Test::RecordProperty(values.size() == 1 ? key : fmt::format("{}.rank{}", key, rank),
                                         value.event.text);
@@ -63,22 +63,23 @@ void publish_properties(const std::vector<TestJournal>& journals) {
   }
 }
 
-void publish_report(report::Report report, std::vector<Folded>& failures, const std::vector<Folded>& skips) {
+void report_first_failure(report::Report report, std::vector<EventGroup>& failures,
+                          const std::vector<EventGroup>& skips) {
   TestEvent place;
   if (!report.findings.empty()) {
     const report::Finding& first = report.findings.front();
     ::testing::Test::RecordProperty("rankwise_cause", std::string(report::to_string(first.cause)));
     ::testing::Test::RecordProperty("rankwise_ranks", fmt::format("{}", first.ranks));
     ::testing::Test::RecordProperty("rankwise_summary", first.summary);
-    const auto told = std::ranges::find_if(failures, [&](const Folded& failure) {
+    const auto reported = std::ranges::find_if(failures, [&](const EventGroup& failure) {
       return message_of(failure.event) == first.summary && std::ranges::includes(first.ranks, failure.ranks);
     });
-    if (told != failures.end()) {
-      place = told->event;
-      failures.erase(told);
+    if (reported != failures.end()) {
+      place = reported->event;
+      failures.erase(reported);
     }
   }
-  for (const Folded& skip : skips) {
+  for (const EventGroup& skip : skips) {
     report.notes.push_back(
         fmt::format("{} skipped the test: {}", report::describe_ranks(skip.ranks), message_of(skip.event)));
   }
@@ -87,15 +88,15 @@ void publish_report(report::Report report, std::vector<Folded>& failures, const 
 
 }  // namespace
 
-void publish_results(const TestRun& run) {
-  publish_properties(run.journals);
-  std::vector<Folded> failures = fold(run.journals, Kind::kFailure);
-  const std::vector<Folded> skips = fold(run.journals, Kind::kSkip);
+void report_results(const TestRun& run) {
+  record_properties(run.events);
+  std::vector<EventGroup> failures = group_events(run.events, Kind::kFailure);
+  const std::vector<EventGroup> skips = group_events(run.events, Kind::kSkip);
   if (run.report.verdict != report::Verdict::kOk) {
-    publish_report(run.report, failures, skips);
+    report_first_failure(run.report, failures, skips);
   }
   if (run.report.verdict != report::Verdict::kOk || !skips.empty()) {
-    std::erase_if(failures, [](const Folded& failure) {
+    std::erase_if(failures, [](const EventGroup& failure) {
       return failure.event.place.empty() && failure::kind_of(failure.event.text) >= failure::RankError::Kind::kLostPeer;
     });
   }
@@ -105,7 +106,7 @@ void publish_results(const TestRun& run) {
   if (!skips.empty() && !::testing::Test::HasFailure()) {
     const auto& [event, ranks] = skips.front();
     const std::string who =
-        ranks.size() == run.journals.size() ? "" : fmt::format("On {}: ", report::describe_ranks(ranks));
+        ranks.size() == run.events.size() ? "" : fmt::format("On {}: ", report::describe_ranks(ranks));
     add_part(Part::kSkip, event, who + message_of(event));
   }
 }

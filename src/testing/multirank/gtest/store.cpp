@@ -1,16 +1,16 @@
-// Apart from the rest of RankTest, because c10d's headers are slow to compile.
+// A file of its own, because c10d's headers are slow to compile.
 #include <torch/csrc/distributed/c10d/FileStore.hpp>
 
 #include "rankwise/gtest_ranks.hpp"
-#include "testing/multirank/gtest/rank_side.hpp"
+#include "testing/multirank/gtest/rank_process.hpp"
 
-namespace rankwise::testing {
+namespace rankwise {
 
 c10::intrusive_ptr<c10d::Store> RankTest::store() const {
-  // It lasts as long as the process, since a FileStore removes its file once enough of its kind are destroyed.
+  // The store is never destroyed, because a FileStore removes its file once enough instances have been.
   static const auto* const kStore = new c10::intrusive_ptr<c10d::Store>(
-      c10::make_intrusive<c10d::FileStore>(rank_orders()->folder / "store", world_size()));
+      c10::make_intrusive<c10d::FileStore>(testing::rank_settings()->folder / "store", world_size()));
   return *kStore;
 }
 
-}  // namespace rankwise::testing
+}  // namespace rankwise

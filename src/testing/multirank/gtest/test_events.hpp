@@ -5,14 +5,15 @@
 #include <string>
 #include <vector>
 
-// What a rank of a GoogleTest test writes down as it happens, for the process that started it.
+// The events that each rank of a RANKWISE_TEST appends to a file as they happen, for the parent process to read.
 namespace rankwise::testing {
 
-/// In a rank's environment: the folder of the journals, and the full name of the test to run.
+/// Variables in a rank's environment: the folder of the event files, and the full name of the test to run.
 inline constexpr const char* kTestFolderVariable = "RANKWISE_TEST_FOLDER";
 inline constexpr const char* kTestNameVariable = "RANKWISE_TEST_NAME";
 
-/// A rank that has skipped exits with this, which ends the job, since other ranks may be waiting for it.
+/// The exit status of a rank that skipped. A nonzero status ends the job, whose other ranks may be waiting for this
+/// one.
 inline constexpr int kSkippedStatus = 77;
 
 struct TestEvent {
@@ -22,20 +23,20 @@ struct TestEvent {
   std::string place{};  ///< A source file, which is empty for an exception, or a property's key.
   int line = -1;
   std::string text{};
-  double time = 0;  ///< Unix seconds. Set when it is written.
+  double time = 0;  ///< Unix seconds. append_test_event sets it.
 };
 
-using TestJournal = std::vector<TestEvent>;
+using TestEvents = std::vector<TestEvent>;
 
-std::filesystem::path test_journal_file(const std::filesystem::path& folder, int rank);
+std::filesystem::path test_events_file(const std::filesystem::path& folder, int rank);
 
-/// Throws Error if it cannot be written.
+/// Throws Error if the event cannot be written.
 void append_test_event(const std::filesystem::path& folder, int rank, const TestEvent& event);
 
-/// Up to the last whole event. Empty for a rank that has not begun.
-TestJournal read_test_journal(const std::filesystem::path& folder, int rank);
+/// The complete events so far. Empty for a rank that has not started.
+TestEvents read_test_events(const std::filesystem::path& folder, int rank);
 
-/// The first of its kind, or null.
-const TestEvent* find_event(const TestJournal& journal, TestEvent::Kind kind);
+/// The first event of that kind, or null.
+const TestEvent* find_event(const TestEvents& events, TestEvent::Kind kind);
 
 }  // namespace rankwise::testing

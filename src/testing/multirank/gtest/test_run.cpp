@@ -9,6 +9,8 @@
 #include <cstdlib>
 #include <fstream>
 
+#include "base/error.hpp"
+#include "base/host.hpp"
 #include "failure/blame/account.hpp"
 #include "failure/blame/traceback.hpp"
 #include "failure/run/run.hpp"
@@ -26,19 +28,19 @@ constexpr double kDefaultTimeoutSeconds = 300;
 constexpr double kGraceSeconds = 1;
 
 double timeout_seconds() {
-  const char* text = std::getenv("RANKWISE_TEST_TIMEOUT");
-  if (text == nullptr || *text == '\0') {
+  const std::string text = base::variable("RANKWISE_TEST_TIMEOUT");
+  if (text.empty()) {
     return kDefaultTimeoutSeconds;
   }
   char* end = nullptr;
-  const double seconds = std::strtod(text, &end);
+  const double seconds = std::strtod(text.c_str(), &end);
   if (*end != '\0' || !(seconds >= 0)) {
     throw base::Error(fmt::format("RANKWISE_TEST_TIMEOUT is \"{}\"; give seconds, or 0 to wait for ever", text));
   }
   return seconds;
 }
 
-// With the arguments that a `main` of the user's may need.
+// The command that runs one test. It keeps the arguments that are not GoogleTest's, which a user's `main` may need.
 std::vector<std::string> command_for(const std::string& test) {
   std::vector<std::string> command{fs::read_symlink("/proc/self/exe")};
   std::ifstream words("/proc/self/cmdline");
@@ -56,11 +58,12 @@ std::vector<std::string> command_for(const std::string& test) {
   return command;
 }
 
-failure::RankError complaint_of(const TestEvent& failure) {
+failure::RankError error_of(const TestEvent& failure) {
   failure::RankError error{.kind = failure::kind_of(failure.text), .text = message_of(failure), .time = failure.time};
   if (!failure.place.empty()) {
     error.where = fmt::format("{}:{}", failure.place, failure.line);
-    // An assertion is the rank's own even if it quotes a backend's error, unless that error is what it caught.
+    // A failed assertion is the rank's own error even if it quotes a backend's, unless it caught the backend's
+    // exception.
     if (failure.text.find("Actual: it throws") == std::string::npos) {
       const bool compares = failure.text.starts_with("Expected") || failure.text.starts_with("Value of") ||
                             failure.text.starts_with("The difference between");
@@ -70,46 +73,47 @@ failure::RankError complaint_of(const TestEvent& failure) {
   return error;
 }
 
-// A rank goes on after EXPECT has failed. That failure is shown anyway, and must not hide a later crash or hang.
-void add_failures(const std::vector<TestJournal>& journals, failure::JobStatus& job) {
-  for (failure::RankStatus& story : job.ranks) {
+// Makes each rank's first failure its error. A rank continues after a failed EXPECT, so that failure, which is shown
+// anyway, must not replace a later crash or hang.
+void add_failures(const std::vector<TestEvents>& events, failure::JobStatus& job) {
+  for (failure::RankStatus& status : job.ranks) {
     const TestEvent* failure =
-        story.rank < std::ssize(journals) ? find_event(journals[story.rank], Kind::kFailure) : nullptr;
+        status.rank < std::ssize(events) ? find_event(events[status.rank], Kind::kFailure) : nullptr;
     if (failure == nullptr) {
       continue;
     }
-    const failure::RankError error = complaint_of(*failure);
+    const failure::RankError error = error_of(*failure);
     const bool is_consequence = error.kind >= failure::RankError::Kind::kLostPeer;
-    if (is_consequence || story.end == End::kExited || (story.end == End::kAlive && !job.hung)) {
-      story.error = error;
-      story.last_lines.clear();
-      // A `main` of the user's may drop the result of the tests.
-      story.status = story.end == End::kExited && story.status == 0 ? 1 : story.status;
+    if (is_consequence || status.end == End::kExited || (status.end == End::kAlive && !job.hung)) {
+      status.error = error;
+      status.last_lines.clear();
+      // A user's `main` may return 0 whatever the tests' result.
+      status.status = status.end == End::kExited && status.status == 0 ? 1 : status.status;
     }
   }
 }
 
-/// Counts ranks that skipped as finished. Returns whether there are any, and nothing else went wrong but through them.
-bool excuse_skips(const std::vector<TestJournal>& journals, failure::JobStatus& job) {
+/// Counts ranks that skipped as finished. Returns whether any did, and every other failure follows from the skips.
+bool clear_skip_statuses(const std::vector<TestEvents>& events, failure::JobStatus& job) {
   bool has_skip = false;
-  for (failure::RankStatus& story : job.ranks) {
-    if (story.end == End::kExited && story.status == kSkippedStatus && story.rank < std::ssize(journals) &&
-        find_event(journals[story.rank], Kind::kSkip) != nullptr) {
-      story.status = 0;
+  for (failure::RankStatus& status : job.ranks) {
+    if (status.end == End::kExited && status.status == kSkippedStatus && status.rank < std::ssize(events) &&
+        find_event(events[status.rank], Kind::kSkip) != nullptr) {
+      status.status = 0;
       has_skip = true;
     }
   }
-  return has_skip && std::ranges::all_of(job.ranks, [](const failure::RankStatus& story) {
-           return failure::has_finished(story) || failure::is_victim(story) ||
-                  (story.end == End::kAlive && !story.error);
+  return has_skip && std::ranges::all_of(job.ranks, [](const failure::RankStatus& status) {
+           return failure::has_finished(status) || failure::is_victim(status) ||
+                  (status.end == End::kAlive && !status.error);
          });
 }
 
 // Exit statuses alone would pass a rank that calls exit(0) in the middle of the test, or never runs it.
-void require_ends(TestRun& run) {
+void require_end_events(TestRun& run) {
   report::Finding finding{.cause = report::Cause::kExit, .summary = "exited with status 0 before the end of the test"};
-  for (int rank = 0; rank < std::ssize(run.journals); ++rank) {
-    if (find_event(run.journals[rank], Kind::kEnd) == nullptr) {
+  for (int rank = 0; rank < std::ssize(run.events); ++rank) {
+    if (find_event(run.events[rank], Kind::kEnd) == nullptr) {
       finding.ranks.push_back(rank);
     }
   }
@@ -119,7 +123,7 @@ void require_ends(TestRun& run) {
   }
 }
 
-report::Report run_or_pass_on_signal(const failure::RunOptions& options) {
+report::Report run_and_forward_signal(const failure::RunOptions& options) {
   const process::CallersSignals signals;
   try {
     return failure::run_job(options);
@@ -135,13 +139,13 @@ report::Report run_or_pass_on_signal(const failure::RunOptions& options) {
 }  // namespace
 
 std::string message_of(const TestEvent& failure) {
-  constexpr std::string_view kLead = "C++ exception with description \"";
+  constexpr std::string_view kPrefix = "C++ exception with description \"";
   const std::string& text = failure.text;
   const size_t end = text.rfind("\" thrown in ");
-  if (failure.place.empty() && text.starts_with(kLead) && end != std::string::npos) {
-    // c10::Error goes on with its own backtrace, of dozens of lines.
+  if (failure.place.empty() && text.starts_with(kPrefix) && end != std::string::npos) {
+    // c10::Error appends a backtrace of dozens of lines, which is cut off.
     const size_t frames = std::min(end, text.find("\nframe #0: "));
-    return text.substr(kLead.size(), frames - kLead.size());
+    return text.substr(kPrefix.size(), frames - kPrefix.size());
   }
   return text.substr(0, text.find_last_not_of('\n') + 1);
 }
@@ -156,7 +160,7 @@ TestRun run_test_on_ranks(const std::string& test, int world) {
                               .environment = {{kTestFolderVariable, workspace.path()}, {kTestNameVariable, test}},
                               .limit_seconds = timeout,
                               .grace_seconds = kGraceSeconds};
-  // These override the GTEST_ variables that the ranks inherit.
+  // These flags override the GTEST_ variables that the ranks inherit.
   options.program.insert(options.program.end(),
                          {"--gtest_repeat=1", "--gtest_output=", "--gtest_brief=0",
                           "--gtest_stream_result_to=", "--gtest_break_on_failure=0", "--gtest_throw_on_failure=0",
@@ -166,14 +170,14 @@ TestRun run_test_on_ranks(const std::string& test, int world) {
   bool is_skipped = false;
   options.add_evidence = [&](failure::JobStatus& job) {
     for (int rank = 0; rank < world; ++rank) {
-      run.journals.push_back(read_test_journal(workspace.path(), rank));
+      run.events.push_back(read_test_events(workspace.path(), rank));
     }
-    add_failures(run.journals, job);
-    is_skipped = excuse_skips(run.journals, job);
+    add_failures(run.events, job);
+    is_skipped = clear_skip_statuses(run.events, job);
     has_hung = job.hung;
   };
   std::fflush(nullptr);
-  run.report = run_or_pass_on_signal(options);
+  run.report = run_and_forward_signal(options);
   if (is_skipped) {
     run.report = {.verdict = report::Verdict::kOk};
     return run;
@@ -183,7 +187,7 @@ TestRun run_test_on_ranks(const std::string& test, int world) {
   }
   run.report.peak_memory.clear();
   run.report.command = command_for(test);
-  require_ends(run);
+  require_end_events(run);
   return run;
 }
 

@@ -37,7 +37,7 @@ using OneDevice = c10::impl::NoOpDeviceGuardImpl<c10::DeviceType::PrivateUse1>;
 
 std::mutex held;
 
-// A fork would inherit the lock without the thread, as it does the locks of OpenMP's pool.
+// If ranks were forks, they would inherit this lock without its thread, as they would the locks of OpenMP's pool.
 TEST(Planted, LeavesAThreadWithALock) {
   std::thread([] {
     held.lock();
@@ -54,7 +54,7 @@ RANKWISE_TEST(Planted, Passes, 1, 2) {
   EXPECT_EQ(std::to_string(rank()), std::getenv("RANK"));
   EXPECT_EQ(std::to_string(world_size()), std::getenv("WORLD_SIZE"));
   RecordProperty("device", device().str());
-  RecordProperty("mine", rank());
+  RecordProperty("own", rank());
 }
 
 RANKWISE_TEST(Planted, FailsAlike, 3) {

@@ -54,7 +54,7 @@ def test_failures_reach_the_parent_once_with_their_places_and_culprits():
     done, cases = run_planted("*Thread*:*Passes/cpu_2:*Alike*:*Throws*:*Skips*:*Early*", RANKWISE_TEST_DEVICES="cpu")
     assert done.returncode == 1 and done.stdout.count("[ RUN ") == 6 and done.stdout.count("Running main") == 1
     assert not failures_of(cases["Passes/cpu_2"])
-    assert properties_of(cases["Passes/cpu_2"]) == {"device": "cpu", "mine.rank0": "0", "mine.rank1": "1"}
+    assert properties_of(cases["Passes/cpu_2"]) == {"device": "cpu", "own.rank0": "0", "own.rank1": "1"}
 
     lines = Path(__file__).with_name("planted.cpp").read_text().splitlines()
     line = next(number for number, text in enumerate(lines, 1) if "first of two" in text)
