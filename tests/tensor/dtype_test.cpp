@@ -14,7 +14,7 @@
 namespace rankwise::tensor {
 namespace {
 
-constexpr double kInfinity = std::numeric_limits<double>::infinity();
+constexpr double kInf = std::numeric_limits<double>::infinity();
 
 template <typename T>
 double load_unaligned(DType dtype, T value) {
@@ -66,7 +66,7 @@ TEST(DType, LoadsTheSpecialValuesOfFloat16) {
   EXPECT_EQ(half(0x7BFF), 65504);
   EXPECT_EQ(half(0x0400), 0x1p-14);
   EXPECT_EQ(half(0x8001), -0x1p-24);
-  EXPECT_EQ(half(0xFC00), -kInfinity);
+  EXPECT_EQ(half(0xFC00), -kInf);
   EXPECT_TRUE(std::isnan(half(0x7E00)));
 }
 
@@ -88,7 +88,7 @@ TEST(DType, ValuesBeyondATypesRangeOrPrecisionAreNotRepresentable) {
   EXPECT_FALSE(representable(DType::kF32, 0.1));
   EXPECT_TRUE(representable(DType::kF32, 0.1F));
   EXPECT_TRUE(representable(DType::kF64, std::numeric_limits<double>::denorm_min()));
-  EXPECT_TRUE(representable(DType::kF16, kInfinity));
+  EXPECT_TRUE(representable(DType::kF16, kInf));
 }
 
 }  // namespace

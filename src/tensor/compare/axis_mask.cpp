@@ -1,8 +1,8 @@
 #include "tensor/compare/axis_mask.hpp"
 
-#include < algorithm>
-#include < bit>
-#include < cstring>
+#include <algorithm>
+#include <bit>
+#include <cstring>
 
 namespace rankwise::tensor {
 namespace {

@@ -91,7 +91,7 @@ CompareResult compare_values(const at::Tensor& actual, const at::Tensor& expecte
   tensor::Diagnosis diagnosis = tensor::diagnose(*actual_source, *expected_source, tolerance);
   if (diagnosis.mismatch.close() && versions() != before) {
     // Views share a version counter, so the write may have gone to other elements. Only the values can tell.
-    diagnosis = tensor::diagnose(*actual_source, *expected_source, tolerance, /*suspicious=*/true);
+    diagnosis = tensor::diagnose(*actual_source, *expected_source, tolerance, /*always_reread=*/true);
     if (!diagnosis.mismatch.close() && !diagnosis.mismatch.changed) {
       diagnosis = race_diagnosis(std::move(diagnosis.mismatch));
     }

@@ -147,9 +147,6 @@ TEST_F(Safetensors, AWriteThatRunsOutOfRoomGivesTheReasonAndKeepsTheOldFile) {
   ASSERT_EQ(::setrlimit(RLIMIT_FSIZE, &small), 0);
   EXPECT_THAT([&] { write_safetensors(file(), "new", view_of(std::vector<float>(10'000))); },
               ThrowsMessage<base::Error>("cannot write " + file().string() + ": File too large"));
-  catch (const base::Error& error) {
-    message = error.what();
-  }
   ASSERT_EQ(::setrlimit(RLIMIT_FSIZE, &before), 0);
   ASSERT_NE(std::signal(SIGXFSZ, handler), SIG_ERR);
   EXPECT_EQ(files(), 1);
