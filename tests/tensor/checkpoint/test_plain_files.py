@@ -102,11 +102,11 @@ def test_other_dtypes_take_the_coarser_tolerance_and_integers_stay_exact():
 
 
 def test_missing_keys_and_shapes_are_findings_and_many_fit_one_screen():
-    expected = {f"layers.{i}.w": CUBE for i in range(300)} | {"gone": CUBE, "reshaped": CUBE}
-    actual = {f"module.layers.{i}.w": 2 * CUBE for i in range(300)} | {"new": CUBE, "reshaped": CUBE.T}
+    expected = {f"layers.{i}.w": CUBE for i in range(300)} | {"gone": CUBE, "flipped": CUBE}
+    actual = {f"module.layers.{i}.w": 2 * CUBE for i in range(300)} | {"new": CUBE, "flipped": CUBE.T}
     outcome = diff(expected, actual)
     scaled = {f"layers.{i}.w": "scale" for i in range(300)}
-    assert causes(outcome) == scaled | {"gone": "missing", "new": "missing", "reshaped": "shape"}
+    assert causes(outcome) == scaled | {"gone": "missing", "new": "missing", "flipped": "shape"}
     assert outcome.text.count("\n") <= 24 and all(word in outcome.text for word in ("gone", "new", "module."))
 
 

@@ -86,14 +86,11 @@ def test_every_ending_is_reported_once_with_its_culprit():
     assert "closed by peer" not in output and "pluggy/" not in output
     assert cases["test_equal_failures"].find("failure").text.count("def test_equal_failures") == 1
 
-    printing = cases["test_output"]
-    assert re.findall(r"\[rank.\]: out .\n", printing.find("system-out").text) == [
-        "[rank0]: out 0\n",
-        "[rank1]: out 1\n",
-    ]
-    assert "logged 1" in printing.find("system-out").text
-    assert "[rank0]: err 0\n[rank1]: err 1\n" in printing.find("system-err").text
-    properties = [(child.get("name"), child.get("value")) for child in printing.iter("property")]
+    prints = cases["test_output"]
+    assert re.findall(r"\[rank.\]: out .\n", prints.find("system-out").text) == ["[rank0]: out 0\n", "[rank1]: out 1\n"]
+    assert "logged 1" in prints.find("system-out").text
+    assert "[rank0]: err 0\n[rank1]: err 1\n" in prints.find("system-err").text
+    properties = [(child.get("name"), child.get("value")) for child in prints.iter("property")]
     assert properties == [("shared", "5"), ("own", "0"), ("own", "1")]
     assert output.count("FutureWarning: said by both") == 1
     assert os.listdir(os.environ["TMPDIR"]) == []
