@@ -1,32 +1,138 @@
-#include "check/record/recorder.hpp"
+// rankwise._linked._recorder, whose types are in _recorder.pyi.
 
-#include <pybind11/pybind11.h>
+#include <pybind11/functional.h>
 #include <pybind11/stl.h>
 #include <pybind11/stl/filesystem.h>
 #include <torch/csrc/utils/pybind.h>
 
+#include "check/record/aten_tensors.hpp"
 #include "check/record/clipping.hpp"
 
 namespace py = pybind11;
 
-PYBIND11_MODULE(_recorder, module) {
-  using rankwise::check::Recorder;
-  using Path = std::filesystem::path;
+namespace rankwise::check {
+namespace {
 
-  module.attr("FAILED") = rankwise::check::kRecorderFailed;
-  py::register_local_exception<rankwise::base::Error>(module, "Error");
-  py::class_<check::Recorder>(module, "Recorder")
-      .def(py::init<const Path&, int, int, std::vector<Path>, const std::optional<Path>&, bool>())
-      .def("add_event", &check::Recorder::add_event)
-      .def("add_tensor", &check::Recorder::add_tensor)
-      .def("require_space", &check::Recorder::require_space);
-  module.def("perturb", &rankwise::check::perturb_tensor);
-  module.def("watch_clipping", &rankwise::check::watch_clipping);
-  module.def("forget_clipping", &rankwise::check::forget_clipping);
-  module.def("unclipped", &rankwise::check::unclipped);
-  module.def("has_seen_clamp", &rankwise::check::has_seen_clamp);
-  module.def("disable_clipping", &rankwise::check::disable_clipping);
-  module.def("norm_error", [] { return rankwise::check::norm_rounding().error(); });
-  module.def("add_norm_noise", [](std::optional<double> error) { rankwise::check::norm_rounding().add_noise(error); });
-  module.def("load_tensor", &rankwise::check::load_tensor);
+// The fields of rankwise._record.layout.Placement, in order.
+using PlacementFields = std::tuple<tensor::Shape, std::vector<std::vector<std::pair<std::int64_t, std::int64_t>>>, bool,
+                                   std::vector<int>, double>;
+
+LocalTensor placed_tensor(const at::Tensor& data, const std::optional<PlacementFields>& fields) {
+  if (!fields) {
+    return local_tensor(data);
+  }
+  const auto& [whole, held, flat, summed_over, weight] = *fields;
+  Placement placement{.whole = whole, .flat = flat, .summed_over = summed_over, .weight = weight};
+  std::ranges::transform(held, std::back_inserter(placement.held), ranges_of);
+  return local_tensor(data, std::move(placement));
 }
+
+void bind_values(py::module_& module) {
+  py::class_<RecordSettings>(module, "Settings")
+      .def(py::init(&parse_record_settings))
+      .def_readonly("steps", &RecordSettings::steps)
+      .def_readonly("noise_seed", &RecordSettings::noise_seed)
+      .def_readonly("noise_units", &RecordSettings::noise_units)
+      .def_readonly("norm_error", &RecordSettings::norm_error)
+      .def_readonly("threads", &RecordSettings::threads)
+      .def_readonly("keep_dropout", &RecordSettings::keep_dropout)
+      .def_readonly("same_seed", &RecordSettings::same_seed)
+      .def_readonly("synchronous", &RecordSettings::synchronous)
+      .def_readonly("loss_factor", &RecordSettings::loss_factor)
+      .def_readonly("loss_scale", &RecordSettings::loss_scale)
+      .def_readonly("eager", &RecordSettings::eager)
+      .def_readonly("scouting", &RecordSettings::scouting)
+      .def_readonly("looks_ahead", &RecordSettings::looks_ahead)
+      .def_property_readonly("replay_file", [](const RecordSettings& self) { return self.replay_file.string(); });
+  py::class_<ActiveCall>(module, "Call")
+      .def_readonly("id", &ActiveCall::id)
+      .def_readonly("model", &ActiveCall::model)
+      .def_readonly("name", &ActiveCall::name)
+      .def_readwrite("has_children", &ActiveCall::has_children)
+      .def_readwrite("random", &ActiveCall::random)
+      .def_readwrite("follows_draw", &ActiveCall::follows_draw)
+      .def_readwrite("batch_statistics", &ActiveCall::batch_statistics)
+      .def_readwrite("returns_input", &ActiveCall::returns_input)
+      .def_readwrite("criterion", &ActiveCall::criterion);
+  py::class_<LocalTensor>(module, "LocalTensor")
+      .def(py::init(&placed_tensor), py::arg("data"), py::arg("placement") = py::none());
+  py::class_<BatchEvent::Sampler>(module, "Sampler").def(py::init<int, int, std::int64_t>());
+  py::class_<Role>(module, "Role").def(py::init(&Role::named));
+  py::implicitly_convertible<py::str, Role>();
+}
+
+void bind_recorder(py::module_& module) {
+  py::class_<Recorder>(module, "Recorder")
+      .def(py::init([](const RecordSettings& settings, decltype(Frontend::rank_and_world) rank_and_world,
+                       decltype(Frontend::fail) fail) {
+        return std::make_unique<Recorder>(settings, Frontend{true, std::move(rank_and_world), std::move(fail)});
+      }))
+      .def_readwrite("is_looking_ahead", &Recorder::is_looking_ahead)
+      .def_property_readonly("rank", &Recorder::rank)
+      .def_property_readonly("world", &Recorder::world)
+      .def_property_readonly("is_open", &Recorder::is_open)
+      .def_property_readonly("has_ended", &Recorder::has_ended)
+      .def_property_readonly("iteration", &Recorder::iteration)
+      .def_property_readonly("is_unclipped_iteration", &Recorder::is_unclipped_iteration)
+      .def_property_readonly("step", &Recorder::step)
+      .def_property_readonly("is_last_step", &Recorder::is_last_step)
+      .def("next_iteration", &Recorder::next_iteration)
+      .def("next_step", [](Recorder& self) { self.next_step(); })
+      .def("selects", &Recorder::selects)
+      .def("selects_outputs", &Recorder::selects_outputs)
+      .def("admit_pass", &Recorder::admit_pass)
+      .def("admit_batch", &Recorder::admit_batch)
+      .def("stops_at_pass", &Recorder::stops_at_pass)
+      .def("stops_looking_ahead", &Recorder::stops_looking_ahead)
+      .def("require_space", &Recorder::require_space)
+      .def("record_model", &Recorder::record_model)
+      .def("begin_call", &Recorder::begin_call)
+      .def("end_call", &Recorder::end_call)
+      .def("record_activation", &Recorder::record_activation)
+      .def("record_backward", &Recorder::record_backward)
+      .def("record_output_gradient", &Recorder::record_output_gradient)
+      .def("record_initial_weight", &Recorder::record_initial_weight)
+      .def("replay_key", &Recorder::replay_key)
+      .def("record_gradient", &Recorder::record_gradient)
+      .def("record_frozen", &Recorder::record_frozen)
+      .def("record_state", &Recorder::record_state)
+      .def("record_step", [](Recorder& self, const std::string& kind,
+                             const std::optional<std::vector<double>>& rates) { self.record_step(kind, rates); })
+      .def("record_unstepped", &Recorder::record_unstepped)
+      .def("record_batch_tensor", &Recorder::record_batch_tensor)
+      .def("record_batch",
+           [](Recorder& self, const std::string& id, std::int64_t rows, bool random,
+              const decltype(BatchEvent::lists)& lists, bool opaque, std::optional<BatchEvent::Sampler> sampler) {
+             self.record_batch(
+                 {.id = id, .rows = rows, .random = random, .lists = lists, .opaque = opaque, .sampler = sampler});
+           })
+      .def("record_epoch_end", &Recorder::record_epoch_end)
+      .def("note_fact", &Recorder::note_fact, py::arg("name"), py::arg("detail") = "")
+      .def("note_unchecked", &Recorder::note_unchecked)
+      .def("end", &Recorder::end)
+      .def("request_job_end", &Recorder::request_job_end)
+      .def("output_seed", &Recorder::output_seed)
+      .def("gradient_seed", &Recorder::gradient_seed);
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_recorder, module) {
+  module.attr("FAILED") = kRecorderFailed;
+  py::register_local_exception<base::Error>(module, "Error");
+  bind_values(module);
+  bind_recorder(module);
+  module.def("load_tensor", &load_tensor);
+  module.def("perturb", [](const at::Tensor& data, const std::string& precision, std::uint64_t seed, int units) {
+    perturb_tensor(data, tensor::dtype_from_code(precision), seed, units);
+  });
+  module.def("watch_clipping", &watch_clipping);
+  module.def("forget_clipping", &forget_clipping);
+  module.def("unclipped", &unclipped);
+  module.def("has_seen_clamp", &has_seen_clamp);
+  module.def("disable_clipping", &disable_clipping);
+  module.def("norm_error", [] { return norm_rounding().error(); });
+  module.def("add_norm_noise", [](std::optional<double> error) { norm_rounding().add_noise(error); });
+}
+
+}  // namespace rankwise::check

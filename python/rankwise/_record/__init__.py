@@ -1,1 +1,1 @@
-"""The hooks that observe a PyTorch program. They name and hand over tensors; the C++ side does the rest."""
+"""The hooks that observe a PyTorch program. They find and name its tensors, and pass them to the C++ recorder."""

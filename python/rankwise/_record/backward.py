@@ -1,7 +1,7 @@
 """The steps of a program that has no optimizer.
 
-Nothing tells when its own reductions are done, so a gradient is read at its last moment: as it is cleared, or when the
-next forward pass finds the weights changed. Backward passes with neither between them accumulate into one step.
+Nothing signals that the program's own reductions are done, so a gradient is read as late as possible: when it is
+cleared, or when the next forward pass finds the weights changed. Until then, backward passes accumulate into one step.
 Gradients from torch.func or autograd.grad are stored nowhere, so of such a step only the weights are read.
 """
 
@@ -10,19 +10,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rankwise._linked import _watcher
-from rankwise._record.models import Parameter
+from rankwise._record.adapters.func import outside_transforms
+from rankwise._record.layout import Parameter
+from rankwise._record.models import read_parameter
 from rankwise._record.parameters import Parameters
 from rankwise._record.patching import never_compiled, replaces
-from rankwise._record.tensors import local_data, outside_transforms
-from rankwise._record.trace import Trace
+from rankwise._record.tensors import local_data
+from rankwise._record.trace import Trace, unobserved
 
-MOST_ACCUMULATED = 32
+# A program that accumulates this many backward passes is stopped, since it may never apply them.
+MAX_ACCUMULATED = 32
 
 
 def _sample(parameter: Parameter) -> Tensor:
-    found = parameter.read(parameter.holder)
-    with _watcher.Unseen(), outside_transforms():
+    """A few of the parameter's values, enough to tell later whether it has changed."""
+    found = read_parameter(parameter, parameter.holder)
+    with unobserved():
         values = found[0].flatten() if found else torch.empty(0)
         return values[:: max(1, len(values) // 64)].clone()
 
@@ -30,7 +33,7 @@ def _sample(parameter: Parameter) -> Tensor:
 class BackwardSteps:
     def __init__(self, trace: Trace, parameters: Parameters) -> None:
         self._trace, self._parameters = trace, parameters
-        self.total = 0
+        self.has_stepped = False
         self.passes = 0
         self.listening = False
         self._patched = False
@@ -41,10 +44,10 @@ class BackwardSteps:
 
     def before_backward(self) -> None:
         if len(self._unread) < len(self._trained):
-            self.close_round()
+            self.close_iteration()
 
     def after_backward(self) -> None:
-        self._watch_clearing()
+        self._hook_clearing()
         self.passes += 1
         self._trained = [p for p in self._parameters.all() if p.holder.requires_grad]
         self._parameters.record_initial(self._trained)
@@ -54,13 +57,13 @@ class BackwardSteps:
     def before_forward(self) -> None:
         cleared = len(self._unread) < len(self._trained)
         moved = not all(map(torch.equal, self._samples, map(_sample, self._trained)))
-        if cleared or moved or self.passes >= MOST_ACCUMULATED:
-            self.close_round()
+        if cleared or moved or self.passes >= MAX_ACCUMULATED:
+            self.close_iteration()
 
     def before_call(self, model: int, follows_gradient: bool) -> None:
         """Ends a step if `model` has other weights than at its last call, and no backward() has been seen."""
         parameters = self._parameters.of_model(model)
-        # Weights that are still being differentiated, as in an inner loop of meta-learning, are no step's result.
+        # Weights that are still being differentiated, as in an inner loop of meta-learning, are not a step's result.
         if any(parameter.holder.grad_fn is not None for parameter in parameters):
             return
         before = self._samples_at_call.get(model)
@@ -72,22 +75,22 @@ class BackwardSteps:
 
     def _end_step(self, parameters: list[Parameter], kind: str, last: bool) -> None:
         self._parameters.record_updates(parameters, held=True)
-        self._trace.event("step", step=self.total, kind=kind)
-        self.total += 1
-        if not last and self.passes >= MOST_ACCUMULATED:
+        self._trace.record_step(kind, None)
+        self.has_stepped = True
+        if not last and self.passes >= MAX_ACCUMULATED:
             self._trace.stop()
-        if not last and self.total >= self._trace.settings.steps:
+        if not last and self._trace.is_last_step:
             self._trace.end_steps()
         self.forget()
-        self._trace.next_round()
-        self._trace.step = self.total
+        self._trace.next_iteration()
+        self._trace.next_step()
 
     def _read(self, parameters: list[Parameter]) -> None:
         self._parameters.record_gradients(parameters, held=True)
         read = set(map(id, parameters))
         self._unread = [p for p in self._unread if id(p) not in read]
 
-    def close_round(self, last: bool = False) -> None:
+    def close_iteration(self, last: bool = False) -> None:
         if not self.passes:
             return
         self._read(self._unread)
@@ -97,7 +100,7 @@ class BackwardSteps:
         self.passes, self._trained, self._unread, self._samples = 0, [], [], []
 
     @never_compiled
-    def _clearing(self, holder: Tensor | None, gradient: Tensor | None) -> None:
+    def _read_before_clearing(self, holder: Tensor | None, gradient: Tensor | None) -> None:
         if not self.listening or not self._unread:
             return
 
@@ -108,7 +111,7 @@ class BackwardSteps:
         target = address(gradient)
         self._read([p for p in self._unread if p.holder is holder or (target and address(p.holder.grad) == target)])
 
-    def _watch_clearing(self) -> None:
+    def _hook_clearing(self) -> None:
         if self._patched:
             return
         self._patched = True
@@ -117,13 +120,13 @@ class BackwardSteps:
         @replaces(Tensor, "zero_")
         def zero_after_reading(tensor: Tensor) -> Tensor:
             if not torch.compiler.is_compiling():
-                self._clearing(None, tensor)
+                self._read_before_clearing(None, tensor)
             return zero_(tensor)
 
         @never_compiled
         def assign(tensor: Tensor, value: Any = None) -> None:
             if value is None:
-                self._clearing(tensor, None)
+                self._read_before_clearing(tensor, None)
             slot.__set__(tensor, value)
 
         Tensor.grad = property(slot.__get__, assign, assign)  # type: ignore[assignment]

@@ -1,4 +1,4 @@
-"""Record what each DataLoader yields, and give the reference the ranks' batches joined when asked to."""
+"""Record what each DataLoader yields, and in a replay give the reference the ranks' batches, concatenated."""
 
 import copy
 import json
@@ -16,10 +16,9 @@ from torch.utils.data import DistributedSampler
 
 from rankwise._linked import _recorder
 from rankwise._record import randomness
-from rankwise._record.tensors import Fields, child_slot, children
-from rankwise._record.trace import Trace
+from rankwise._record.tensors import child_slot, children
+from rankwise._record.trace import Trace, unobserved
 
-MOST_BATCHES = 512
 _LIBRARIES = (os.path.dirname(torch.__file__), os.path.dirname(os.path.dirname(__file__)))
 
 
@@ -46,12 +45,12 @@ def _map_leaves(value: Any, slot: str, change: Callable[[str, Any], Any]) -> Any
     return result
 
 
-def _sampler_of(iterator: Any) -> Fields | None:
+def _sampler_of(iterator: Any) -> _recorder.Sampler | None:
     sampler = getattr(iterator._index_sampler, "sampler", iterator._index_sampler)
     if not isinstance(sampler, DistributedSampler):
         return None
     seed = (sampler.seed + sampler.epoch) % 2**63 if sampler.shuffle else 0
-    return {"replicas": sampler.num_replicas, "rank": sampler.rank, "seed": seed}
+    return _recorder.Sampler(sampler.num_replicas, sampler.rank, seed)
 
 
 def _other_generators() -> object:
@@ -63,7 +62,6 @@ class Batches:
     def __init__(self, trace: Trace) -> None:
         self._trace = trace
         self._iterators: Counter[str] = Counter()
-        self._count = 0
 
     def _next_id(self, iterator: Any) -> str:
         """Ranks may read different loaders, so an iterator is known by where the program first reads from it."""
@@ -82,7 +80,9 @@ class Batches:
 
         def record(slot: str, leaf: Any) -> Any:
             if isinstance(leaf, Tensor) and leaf.layout == torch.strided and not leaf.is_nested:
-                self._trace.tensor(f"batch/{name}/{slot}", leaf.detach(), role="batch", name=name, slot=slot)
+                values = _recorder.LocalTensor(leaf.detach())
+                with unobserved():
+                    self._trace.record_batch_tensor(name, slot, values)
                 shapes.append(list(leaf.shape))
             elif isinstance(leaf, list | tuple):
                 lists[slot] = [json.dumps(item) for item in leaf]
@@ -94,35 +94,33 @@ class Batches:
         _map_leaves(batch, "", record)
         shape = next((shape for shape in shapes if shape), [1])
         size = getattr(iterator._index_sampler, "batch_size", None)
-        fields = {"sampler": sampler} if (sampler := _sampler_of(iterator)) else {}
-        rows = size if size in shape else shape[0]
-        self._trace.event("batch", id=name, rows=rows, random=drew, lists=lists, opaque=bool(opaque), **fields)
+        rows = shape[shape.index(size) if size in shape else 0]
+        self._trace.record_batch(name, rows, drew, lists, bool(opaque), _sampler_of(iterator))
 
     @staticmethod
-    def _joined(batch: Any, plan: Fields) -> Any:
+    def _joined(batch: Any, replay: dict[str, Any]) -> Any:
         def join(slot: str, leaf: Any) -> Any:
-            if parts := plan["tensors"].get(slot):
+            if parts := replay["tensors"].get(slot):
                 return torch.cat([_recorder.load_tensor(file) for file in parts["files"]], parts["dim"]).to(leaf)
-            return type(leaf)(map(json.loads, plan["lists"][slot])) if slot in plan["lists"] else leaf
+            return type(leaf)(map(json.loads, replay["lists"][slot])) if slot in replay["lists"] else leaf
 
         return _map_leaves(batch, "", join)
 
     def observe(self, iterator: Any, fetch: Callable[[Any], Any]) -> Any:
-        self._count += 1
-        if self._count > MOST_BATCHES:
+        if not self._trace.admit_batch():
             return fetch(iterator)
         name = self._next_id(iterator)
-        plan = self._trace.settings.replay.get("batches", {}).get(name, {})
-        if plan is None:
+        replay = self._trace.replay.get("batches", {}).get(name, {})
+        if replay is None:
             raise StopIteration
-        watch, others = randomness.Watch(), _other_generators()
-        watch.advanced()
+        generators, others = randomness.DrawDetector(), _other_generators()
+        generators.advanced()
         try:
             batch = fetch(iterator)
         except StopIteration:
-            self._trace.event("batch", id=name, rows=0)
+            self._trace.record_epoch_end(name)
             raise
-        # A worker's generators cannot be seen from here.
-        drew = watch.advanced() or others != _other_generators() or iterator._num_workers > 0
+        # A worker's generators cannot be seen from this process.
+        drew = generators.advanced() or others != _other_generators() or iterator._num_workers > 0
         self._record(name, batch, iterator, drew)
-        return self._joined(batch, plan) if plan else batch
+        return self._joined(batch, replay) if replay else batch

@@ -14,12 +14,13 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
+from rankwise._record.adapters import amp
+from rankwise._record.iteration_parameters import IterationParameters
 from rankwise._record.parameters import Parameters
-from rankwise._record.round_parameters import RoundParameters
 from rankwise._record.trace import Trace
 
 # A loss scale that has been halved this often without a finite gradient will not find one.
-MOST_SKIPS = 20
+MAX_SKIPS = 20
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -29,24 +30,22 @@ def _tensors(optimizer: Optimizer) -> list[Tensor]:
 
 
 @dataclass
-class Known:
-    """What is known of one optimizer."""
-
+class OptimizerState:
     number: int
     made_after: int  # Calls of step() on any optimizer before this one was made.
     groups: int = 0
     has_stepped: bool = False
-    # In this round: the ids of the tensors that its step() held, and of those that had a gradient.
+    # In this iteration: the ids of the tensors that its step() held, and of those that had a gradient.
     held: set[int] = field(default_factory=set)
     moved: set[int] = field(default_factory=set)
-    round: int = -1
+    iteration: int = -1
 
 
 @dataclass
-class Running:
+class RunningStep:
     """The outermost call of step() that has not returned."""
 
-    known: Known
+    state: OptimizerState
     held: set[int]
     moved: set[int] | None = None  # None until its gradients have been read.
     own_rates: list[Any] = field(default_factory=list)
@@ -55,15 +54,15 @@ class Running:
 class OptimizerSteps:
     def __init__(self, trace: Trace, parameters: Parameters) -> None:
         self._trace, self._parameters = trace, parameters
-        self._known: weakref.WeakKeyDictionary[Optimizer, Known] = weakref.WeakKeyDictionary()
+        self._states: weakref.WeakKeyDictionary[Optimizer, OptimizerState] = weakref.WeakKeyDictionary()
         self._holders: weakref.WeakValueDictionary[int, Optimizer] = weakref.WeakValueDictionary()
         self._numbers = itertools.count()
-        self._round = RoundParameters(trace, parameters, self._holder_of)
+        self._iteration = IterationParameters(trace, parameters, self._holder_of)
         self._holdings: dict[int, set[int]] = {}
         self.total = 0
         self.has_new_gradients = False
         self._depth = 0
-        self._running: Running | None = None
+        self._running: RunningStep | None = None
         self._step_tensors: set[int] = set()
         self._ever_stepped: set[int] = set()
         self._calls: Counter[int] = Counter()
@@ -74,19 +73,19 @@ class OptimizerSteps:
 
     @property
     def exist(self) -> bool:
-        return bool(self._known) or self.total > 0
+        return bool(self._states) or self.total > 0
 
     @property
     def is_stepping(self) -> bool:
         return self._depth > 0
 
-    def _know(self, optimizer: Optimizer) -> Known:
-        if optimizer not in self._known:
-            self._known[optimizer] = Known(next(self._numbers), self.total)
-        return self._known[optimizer]
+    def _state_of(self, optimizer: Optimizer) -> OptimizerState:
+        if optimizer not in self._states:
+            self._states[optimizer] = OptimizerState(next(self._numbers), self.total)
+        return self._states[optimizer]
 
     def add_group(self, optimizer: Optimizer) -> None:
-        self._know(optimizer).groups += 1
+        self._state_of(optimizer).groups += 1
         self._holders.update(dict.fromkeys(map(id, optimizer.param_groups[-1]["params"]), optimizer))
 
     def _holder_of(self, tensor: Tensor) -> Optimizer | None:
@@ -96,22 +95,23 @@ class OptimizerSteps:
             self._holdings[id(optimizer)] = set(map(id, _tensors(optimizer)))
         return optimizer if optimizer is not None and id(tensor) in self._holdings[id(optimizer)] else None
 
-    def close_round(self) -> None:
-        """Before the next forward pass."""
-        if self._round.has_steps:
-            self._round.close()
+    def close_iteration(self) -> None:
+        """End the iteration if an optimizer has stepped in it. Called before each forward pass."""
+        if self._iteration.has_steps:
+            self._iteration.close()
             self._holdings.clear()
-            self._trace.next_round()
+            self._trace.next_iteration()
 
-    def _read_gradients(self, optimizer: Optimizer, running: Running) -> None:
+    def _read_gradients(self, optimizer: Optimizer, running: RunningStep) -> None:
         tensors = _tensors(optimizer)
         running.moved = {id(tensor) for tensor in tensors if tensor.grad is not None}
-        # An earlier call in this round may have taken the gradients that are None now.
-        tensors = [tensor for tensor in tensors if tensor.grad is not None or id(tensor) not in running.known.moved]
-        # A GradScaler leaves the unscaling to a fused optimizer.
-        self._round.read_gradients(optimizer, tensors, getattr(optimizer, "grad_scale", None))
+        # An earlier call in this iteration may have taken the gradients that are None now.
+        tensors = [tensor for tensor in tensors if tensor.grad is not None or id(tensor) not in running.state.moved]
+        self._iteration.read_gradients(optimizer, tensors, amp.pending_scale(optimizer))
 
-    def _reading_after(self, closure: Callable[[], Any], optimizer: Optimizer, running: Running) -> Callable[[], Any]:
+    def _reading_after(
+        self, closure: Callable[[], Any], optimizer: Optimizer, running: RunningStep
+    ) -> Callable[[], Any]:
         def first_evaluation_is_read() -> Any:
             loss = closure()
             if running.moved is None:
@@ -122,30 +122,30 @@ class OptimizerSteps:
         return first_evaluation_is_read
 
     def _changes_nothing(self, optimizer: Optimizer) -> bool:
-        """A fused optimizer is stepped on overflow too, and `get_state_dict` steps one only to make its state."""
+        """True on overflow, and for the dummy step with which `get_state_dict` creates an optimizer's state."""
         is_dummy = not self.has_new_gradients and all(group.get("lr", 1) == 0 for group in optimizer.param_groups)
-        return (is_dummy and not self._round.has_steps) or bool(getattr(optimizer, "found_inf", None))
+        return (is_dummy and not self._iteration.has_steps) or amp.has_overflowed(optimizer)
 
-    def _begin(self, optimizer: Optimizer, has_closure: bool) -> Running:
-        known, tensors = self._know(optimizer), _tensors(optimizer)
+    def _begin(self, optimizer: Optimizer, has_closure: bool) -> RunningStep:
+        state, tensors = self._state_of(optimizer), _tensors(optimizer)
         held = set(map(id, tensors))
         moved = held if has_closure else {id(tensor) for tensor in tensors if tensor.grad is not None}
-        repeats = not known.moved.isdisjoint(moved) if moved else not known.held.isdisjoint(held)
-        if known.round == self._trace.round and repeats:
-            self.close_round()
-        takes_over = not known.has_stepped and 0 < known.made_after == self.total
-        if not self._round.has_steps and (takes_over or not self._step_tensors.isdisjoint(held)):
+        repeats = not state.moved.isdisjoint(moved) if moved else not state.held.isdisjoint(held)
+        if state.iteration == self._trace.iteration and repeats:
+            self.close_iteration()
+        takes_over = not state.has_stepped and 0 < state.made_after == self.total
+        if not self._iteration.has_steps and (takes_over or not self._step_tensors.isdisjoint(held)):
             self._next_step()
-        if known.round != self._trace.round:
-            known.round, known.held, known.moved = self._trace.round, set(), set()
-        return Running(known, held)
+        if state.iteration != self._trace.iteration:
+            state.iteration, state.held, state.moved = self._trace.iteration, set(), set()
+        return RunningStep(state, held)
 
     def _next_step(self) -> None:
         self._note_unstepped()
-        if self._trace.step + 1 >= self._trace.settings.steps:
+        if self._trace.is_last_step:
             self._stop()
-        self._trace.step += 1
-        alive = {known.number for known in self._known.values()}
+        self._trace.next_step()
+        alive = {state.number for state in self._states.values()}
         self._due = Counter({number: count for number, count in self._calls.items() if number in alive})
         self._step_tensors, self._calls = set(), Counter()
 
@@ -154,13 +154,13 @@ class OptimizerSteps:
         self._depth += 1
         self._trace.watch_clipping(False)
         if self._depth > 1:
-            self._know(optimizer).has_stepped = True
+            self._state_of(optimizer).has_stepped = True
             return None
         if self._changes_nothing(optimizer):
             return None
         closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
         running = self._running = self._begin(optimizer, callable(closure))
-        self._take_ranks_rates(optimizer, running)
+        self._replay_rates(optimizer, running)
         if not callable(closure):
             self._read_gradients(optimizer, running)
             return None
@@ -169,12 +169,12 @@ class OptimizerSteps:
             (args, {**kwargs, "closure": reading}) if "closure" in kwargs else ((args[0], reading, *args[2:]), kwargs)
         )
 
-    def _take_ranks_rates(self, optimizer: Optimizer, running: Running) -> None:
-        rates = self._trace.settings.replay.get("learning_rates", [])[self.total : self.total + 1]
+    def _replay_rates(self, optimizer: Optimizer, running: RunningStep) -> None:
+        rates = self._trace.replay.get("learning_rates", [])[self.total : self.total + 1]
         own = [group.get("lr", 0.0) for group in optimizer.param_groups]
         if rates and len(rates[0]) == len(own) and rates[0] != [float(rate or 0) for rate in own]:
             detail = f"at step {self._trace.step}, {rates[0][0]:g} in place of {float(own[0] or 0):g}"
-            self._trace.notice("learning_rate", detail)
+            self._trace.note_fact("learning_rate", detail)
             running.own_rates = own
             self._set_rates(optimizer, rates[0])
 
@@ -188,11 +188,11 @@ class OptimizerSteps:
         self._depth = max(0, self._depth - 1)
         if self._depth > 0 or (running := self._running) is None:
             return
-        self._running, known = None, running.known
+        self._running, state = None, running.state
         rates = [float(group.get("lr") or 0.0) for group in optimizer.param_groups]
         self._set_rates(optimizer, running.own_rates)
-        self._round.read_updates(running.held)
-        self._trace.event("step", step=self._trace.step, kind="optimizer", learning_rates=rates)
+        self._iteration.read_updates(running.held)
+        self._trace.record_step("optimizer", rates)
         self._step_tensors |= running.held
         self._ever_stepped |= running.held
         self.total += 1
@@ -200,59 +200,59 @@ class OptimizerSteps:
         # The program may scale the next group's gradients by a norm that it has taken already.
         self._trace.watch_clipping(True)
         if not failed:
-            known.has_stepped = True
-            known.held |= running.held
-            known.moved |= running.moved or set()
-            self._calls[known.number] += 1
-            # Stopping now, not at the next step, lets a later pipeline stage stop too.
-            if self._is_step_complete(optimizer, known) and self._trace.step + 1 >= self._trace.settings.steps:
+            state.has_stepped = True
+            state.held |= running.held
+            state.moved |= running.moved or set()
+            self._calls[state.number] += 1
+            # A later pipeline stage would wait for the next step's inputs, so every stage must stop here.
+            if self._is_step_complete(optimizer, state) and self._trace.is_last_step:
                 self.finish()
                 self._trace.end_steps()
 
-    def _is_step_complete(self, optimizer: Optimizer, known: Known) -> bool:
+    def _is_step_complete(self, optimizer: Optimizer, state: OptimizerState) -> bool:
         if self._due is None:
             if self._trace.settings.steps > 1:
                 return False
             self._due = Counter(other.number for other in self._never_stepped().values())
-        self._due[known.number] -= 1
-        if self._due[known.number] <= 0:
-            del self._due[known.number]
+        self._due[state.number] -= 1
+        if self._due[state.number] <= 0:
+            del self._due[state.number]
         if self._due or self._trace.step > 0:
             return not self._due
         masters = [id(tensor) for tensor in _tensors(optimizer) if self._parameters.is_in_no_model(tensor)]
-        return known.moved.issuperset(masters) and (
-            len(optimizer.param_groups) >= known.groups or self._calls[known.number] >= known.groups
+        return state.moved.issuperset(masters) and (
+            len(optimizer.param_groups) >= state.groups or self._calls[state.number] >= state.groups
         )
 
-    def _never_stepped(self) -> dict[Optimizer, Known]:
+    def _never_stepped(self) -> dict[Optimizer, OptimizerState]:
         def trains_others(optimizer: Optimizer) -> bool:
             trained = [id(tensor) for tensor in _tensors(optimizer) if tensor.requires_grad]
             return bool(trained) and self._ever_stepped.isdisjoint(trained)
 
-        return {each: known for each, known in self._known.items() if not known.has_stepped and trains_others(each)}
+        return {each: state for each, state in self._states.items() if not state.has_stepped and trains_others(each)}
 
     def _note_unstepped(self) -> None:
-        names = [f"optimizer {known.number} ({type(each).__name__})" for each, known in self._never_stepped().items()]
+        names = [f"optimizer {state.number} ({type(each).__name__})" for each, state in self._never_stepped().items()]
         if names != self._unstepped and self._trace.is_open:
             self._unstepped = names
-            self._trace.event("unstepped", optimizers=names, step=self._trace.step)
+            self._trace.record_unstepped(names)
 
     def skipped(self, optimizer: Optimizer, scale: float) -> None:
-        """A GradScaler found an overflow and left the step out."""
+        """Count a step that a GradScaler skipped on overflow."""
         self._skips += 1
         self._lowest_scale = min(scale, self._lowest_scale or scale)
-        if self._skips >= MOST_SKIPS:
+        if self._skips >= MAX_SKIPS:
             self._lowest_scale = None
             self._read_gradients(optimizer, self._begin(optimizer, False))
-            self._trace.event("step", step=self._trace.step, kind="optimizer")
+            self._trace.record_step("optimizer", None)
             self._stop()
 
     def finish(self) -> None:
-        """Records the weights that no optimizer here holds, as far as they have arrived from other ranks."""
-        self._round.read_followed_updates()
+        """Records the weights that no optimizer of this rank holds, as far as other ranks have sent them."""
+        self._iteration.read_unheld_updates()
         self._note_unstepped()
         if self._lowest_scale is not None:
-            self._trace.notice("overflow", repr(self._lowest_scale))
+            self._trace.note_fact("overflow", repr(self._lowest_scale))
 
     def _stop(self) -> None:
         self.finish()

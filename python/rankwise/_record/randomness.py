@@ -10,13 +10,13 @@ import torch
 import torch.nn.functional as F
 
 from rankwise._launch.imports import after_import
+from rankwise._record.adapters.func import outside_transforms
 from rankwise._record.patching import never_compiled, replaces
-from rankwise._record.tensors import outside_transforms
 from rankwise._record.trace import Trace, rank_and_world
 
 # No program picks this seed by chance, so finding it later means that the program set none.
 SEED = 0x52A9_0000
-# Each function's probability: its position, and its name.
+# The position and keyword of each function's dropout probability.
 DROPOUTS = dict.fromkeys(
     ["dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout"], (1, "p")
 ) | {"scaled_dot_product_attention": (4, "dropout_p"), "multi_head_attention_forward": (10, "dropout_p")}
@@ -25,7 +25,7 @@ _on_dropout: Callable[[], None] | None = None
 
 
 def _rank() -> int:
-    """A process that was spawned knows no rank yet, but is numbered from 1."""
+    """A spawned process has no rank yet, but multiprocessing numbers its name from 1."""
     rank, world = rank_and_world()
     number = re.search(r"-(\d+)$", multiprocessing.current_process().name)
     return int(number[1]) - 1 if world == 1 and number else rank
@@ -39,19 +39,20 @@ def _seed_numpy(module: Any, seed: int) -> None:
 
 def begin(trace: Trace) -> None:
     global _on_dropout
-    _on_dropout = None if trace.settings.keep_dropout else lambda: trace.notice("dropout")
+    _on_dropout = None if trace.settings.keep_dropout else lambda: trace.note_fact("dropout")
     seed = SEED + (0 if trace.settings.same_seed else _rank())
     torch.manual_seed(seed)
     random.seed(seed)
     after_import("numpy.random", lambda module: _seed_numpy(module, seed))
 
 
-def models_are_built(trace: Trace) -> None:
+def note_seed(trace: Trace) -> None:
+    """Called once a model is built. Ranks that shared a seed for their weights go on with seeds of their own."""
     if 0 <= torch.initial_seed() - SEED < 1 << 16:
-        trace.notice("unseeded")
+        trace.note_fact("unseeded")
         if trace.settings.same_seed and trace.rank > 0 and torch.initial_seed() == SEED:
             torch.manual_seed(SEED + trace.rank)
-    trace.notice("seed", str(torch.initial_seed()))
+    trace.note_fact("seed", str(torch.initial_seed()))
 
 
 @never_compiled
@@ -84,7 +85,7 @@ def install() -> None:
         _without_dropout(name, position, keyword)
     check_input = torch.nn.RNNBase.check_input
 
-    # Recurrent layers hand their attribute straight to the kernel.
+    # Recurrent layers pass their `dropout` attribute straight to the kernel.
     @replaces(torch.nn.RNNBase, "check_input")
     def without_dropout(self: torch.nn.RNNBase, *args: Any, **kwargs: Any) -> None:
         if _on_dropout is not None and self.dropout:
@@ -93,8 +94,8 @@ def install() -> None:
         check_input(self, *args, **kwargs)
 
 
-class Watch:
-    """Tells whether PyTorch's global generators were drawn from."""
+class DrawDetector:
+    """Tells whether PyTorch's global generators have advanced since the previous call of `advanced`."""
 
     def __init__(self) -> None:
         self._states: list[torch.Tensor] = []

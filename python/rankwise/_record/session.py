@@ -2,7 +2,6 @@
 
 import contextlib
 import threading
-from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -10,22 +9,19 @@ import torch
 from torch import nn
 
 from rankwise._linked import _recorder
+from rankwise._record.adapters.func import outside_transforms
 from rankwise._record.backward import BackwardSteps
 from rankwise._record.batches import Batches
 from rankwise._record.calls import Calls
 from rankwise._record.optimizers import OptimizerSteps
 from rankwise._record.parameters import Parameters
 from rankwise._record.patching import never_compiled
-from rankwise._record.settings import Settings
-from rankwise._record.tensors import local_data, outside_transforms, tensors_in
+from rankwise._record.tensors import local_data, tensors_in
 from rankwise._record.trace import Trace
-
-MOST_RECORDED_PASSES = 64
-MOST_IDLE_PASSES = 2048
 
 
 class Session:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: _recorder.Settings) -> None:
         self.trace = Trace(settings)
         self.parameters = Parameters(self.trace)
         self.calls = Calls(self.trace, self.parameters)
@@ -34,18 +30,17 @@ class Session:
         self.batches = Batches(self.trace)
         self._thread: int | None = None
         self._paused = 0
-        self._scheduled = False
+        self._in_schedule = False
         self._backward_in_schedule = False
         self._has_called_backward = False
         self._has_later_calls = False
-        self._passes: Counter[tuple[int, object]] = Counter()
 
     @property
     def is_live(self) -> bool:
-        """Not in a loader's worker, a recomputation during backward, or another thread than the one that trains."""
+        """False in a loader's worker, in a recomputation during backward, and off the thread that trains."""
         return (
             not self._paused
-            and not self.trace.ended
+            and not self.trace.has_ended
             and self._thread in (None, threading.get_ident())
             and torch._C._current_graph_task_id() == -1
             and torch.utils.data.get_worker_info() is None
@@ -53,16 +48,15 @@ class Session:
 
     @property
     def _has_trained(self) -> bool:
-        return self.optimizers.exist or bool(self.backward.passes or self.backward.total)
+        return self.optimizers.exist or bool(self.backward.passes or self.backward.has_stepped)
 
     def note_unseen_call(self, module: nn.Module) -> None:
         is_other_thread = self._thread not in (None, threading.get_ident()) and torch._C._current_graph_task_id() == -1
-        if is_other_thread and module._parameters and not self.trace.ended:
-            self.trace.notice("other_threads")
+        if is_other_thread and module._parameters and not self.trace.has_ended:
+            self.trace.note_fact("other_threads")
         if self.trace.is_looking_ahead:
             self._has_later_calls = True
-            is_training = torch.is_grad_enabled()
-            if self._count((id(module), is_training)) > (MOST_RECORDED_PASSES if is_training else MOST_IDLE_PASSES):
+            if self.trace.stops_looking_ahead(id(module), torch.is_grad_enabled()):
                 self.trace.stop()
 
     @contextlib.contextmanager
@@ -73,21 +67,12 @@ class Session:
         finally:
             self._paused -= 1
 
-    def _count(self, what: object) -> int:
-        self._passes[self.trace.round, what] += 1
-        return self._passes[self.trace.round, what]
-
-    def _begin_pass(self, what: object) -> None:
+    def _begin_pass(self, owner: int) -> None:
         if not self.optimizers.is_stepping:
-            self.optimizers.close_round()
+            self.optimizers.close_iteration()
         self.backward.listening = False
         self.backward.before_forward()
-        count = self._count(what)
-        if count > MOST_IDLE_PASSES:
-            self.trace.notice("idle" if self._has_trained else "long_inference", str(MOST_IDLE_PASSES))
-            self.trace.stop()
-        # Only a run to the end shows that the first calls are not an evaluation before training.
-        if count > self.trace.settings.steps and self.trace.settings.never_trains:
+        if self.trace.stops_at_pass(owner, self._has_trained):
             self.trace.stop()
 
     def call(self, module: nn.Module, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -95,53 +80,49 @@ class Session:
             return self.calls.observe(module, run, args, kwargs)
         self.trace.watch_clipping(False)
         inputs = [tensor for _, tensor in tensors_in((args, kwargs))]
-        # A loss or a transform between steps is not the start of the next one. Fake inputs are a tracer's.
+        # A loss or a transform that runs between steps starts no pass, and nor does a tracer's call with fake inputs.
         if next(module.parameters(), None) is None and self.parameters.name_of(module) is None:
             record = not self.parameters.exist and bool(module._modules)
         else:
             record = not inputs or any(local_data(tensor) is not None for tensor in inputs)
         if record:
             self._thread = threading.get_ident()
-            if not self._scheduled:
+            if not self._in_schedule:
                 self._begin_pass(id(module))
             with outside_transforms():
-                model, _ = self.parameters.adopt(module)
+                model, _ = self.parameters.register(module)
             if not self.optimizers.exist and not self._has_called_backward and torch.is_grad_enabled():
                 self.backward.before_call(model, self.calls.has_had_gradient)
-            training = torch.is_grad_enabled() or self._scheduled
-            limit = MOST_RECORDED_PASSES if training else self.trace.settings.steps
-            record = self._count((id(module), training)) <= limit
-            if not record:
-                self.trace.notice("passes_left_out" if training else "evaluations_left_out", str(limit))
+            record = self.trace.admit_pass(id(module), "", torch.is_grad_enabled() or self._in_schedule)
         self._has_later_calls |= self.trace.is_looking_ahead
         try:
-            if record and not self.trace.ended:
+            if record and not self.trace.has_ended:
                 return self.calls.observe(module, run, args, kwargs)
             with self.paused():
                 return run(module, *args, **kwargs)
         finally:
-            self.backward.listening = not self._scheduled
+            self.backward.listening = not self._in_schedule
             # autograd.grad is not hooked, so gradients may be clipped at any time after a forward pass.
-            self.trace.watch_clipping(self._has_trained and torch.is_grad_enabled() and not self._scheduled)
+            self.trace.watch_clipping(self._has_trained and torch.is_grad_enabled() and not self._in_schedule)
 
     def mark(self, name: str, tensor: torch.Tensor) -> None:
         if not self.calls.stack and not self.optimizers.is_stepping:
-            self.optimizers.close_round()
-        if self._count(("mark", name)) <= MOST_RECORDED_PASSES:
+            self.optimizers.close_iteration()
+        if self.trace.admit_pass(-1, name, True):
             self.calls.mark(name, tensor)
 
     @contextlib.contextmanager
     def schedule(self, schedule: object) -> Iterator[None]:
         """All the microbatches of a pipeline schedule count as one pass."""
-        if self._scheduled:
+        if self._in_schedule:
             yield
             return
         self._begin_pass(id(schedule))
-        self._scheduled, self._backward_in_schedule = True, False
+        self._in_schedule, self._backward_in_schedule = True, False
         try:
             yield
         finally:
-            self._scheduled = False
+            self._in_schedule = False
         if self._backward_in_schedule:
             self.after_backward()
         self.trace.watch_clipping(self._has_trained)
@@ -151,13 +132,13 @@ class Session:
         self.backward.listening = False
         self._has_called_backward = self.optimizers.has_new_gradients = True
         self.trace.watch_clipping(False)
-        if not self._scheduled:
+        if not self._in_schedule:
             self.backward.before_backward()
         _recorder.forget_clipping()
 
     @never_compiled
     def after_backward(self) -> None:
-        if self._scheduled:
+        if self._in_schedule:
             self._backward_in_schedule = True
             return
         if not self.optimizers.exist and self.trace.is_open:
@@ -170,12 +151,12 @@ class Session:
         self.backward.forget()
 
     def finish(self) -> None:
-        """The program ended by itself."""
+        """End the trace of a program that has ended by itself."""
         if self.trace.is_looking_ahead:
             self.trace.is_looking_ahead = False
-            self.trace.notice("ends_after_calls" if self._has_later_calls else "ends")
+            self.trace.note_fact("ends_after_calls" if self._has_later_calls else "ends")
             self.trace.stop()
-        if not self.trace.ended:
-            self.backward.close_round(last=True)
+        if not self.trace.has_ended:
+            self.backward.close_iteration(last=True)
             self.optimizers.finish()
             self.trace.end(stopped=False)

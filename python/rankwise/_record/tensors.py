@@ -3,14 +3,15 @@
 import dataclasses
 import sys
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._C import _functorch
 
-Fields = dict[str, Any]
+from rankwise._record import adapters
+from rankwise._record.adapters.func import outside_transforms
+from rankwise._record.layout import Placement
 
 PRECISIONS = {torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
 
@@ -38,25 +39,13 @@ def tensors_in(value: object, slot: str = "", depth: int = 4) -> Iterator[tuple[
             yield from tensors_in(item, child_slot(slot, key), depth - 1)
 
 
-def _is(tensor: Tensor, module: str, name: str) -> bool:
-    return isinstance(tensor, getattr(sys.modules.get(module), name, ()))
-
-
-def is_dtensor(tensor: Any) -> bool:
-    return _is(tensor, "torch.distributed.tensor", "DTensor")
-
-
-def outside_transforms() -> AbstractContextManager[object]:
-    """Inside torch.func, an operator on a plain tensor would return a wrapped one."""
-    return nullcontext() if _functorch.peek_interpreter_stack() is None else torch._C._DisableFuncTorch()
-
-
 def _has_own_dispatch(tensor: Any) -> bool:
     return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
 def _is_fake(tensor: Any) -> bool:
-    return bool(tensor.is_meta) or _is(tensor, "torch._subclasses.fake_tensor", "FakeTensor")
+    fake = getattr(sys.modules.get("torch._subclasses.fake_tensor"), "FakeTensor", ())
+    return bool(tensor.is_meta) or isinstance(tensor, fake)
 
 
 def _inside_subclass(tensor: Any) -> Tensor | None:
@@ -71,19 +60,10 @@ def _inside_subclass(tensor: Any) -> Tensor | None:
 
 
 def _unwrapped(tensor: Any) -> Any:
-    """A plain tensor, or else the innermost wrapper that cannot be seen through."""
-    if _functorch.is_gradtrackingtensor(tensor):
-        return _unwrapped(_functorch.get_unwrapped(tensor))
-    if _functorch.is_batchedtensor(tensor):
-        # The dimensions of enclosing vmaps come first, and this one's follows them.
-        outer = _functorch.get_unwrapped(tensor)
-        inner = _unwrapped(outer)
-        before = inner.dim() - outer.dim()
-        return inner.movedim(before + _functorch.maybe_get_bdim(tensor), before)
-    if is_dtensor(tensor):
-        return _unwrapped(tensor._local_tensor)
-    if _is(tensor, "torch.distributed._functional_collectives", "AsyncCollectiveTensor"):
-        return _unwrapped(tensor.trigger_wait())
+    """The plain tensor inside any wrappers, or the first wrapper that cannot be opened."""
+    for unwrap in adapters.UNWRAPPERS:
+        if (inner := unwrap(tensor, _unwrapped)) is not None:
+            return inner
     if _has_own_dispatch(tensor) and not _is_fake(tensor) and not tensor.is_nested:
         inner = _inside_subclass(tensor)
         return tensor if inner is None else _unwrapped(inner)
@@ -110,7 +90,7 @@ def local_data(tensor: Any) -> Tensor | None:
 
 
 def why_unreadable(tensor: Any) -> str | None:
-    """For a tensor that has no `local_data`: why, if it does have values."""
+    """Why a tensor has no `local_data`. None if the reason is that it has no values."""
     with outside_transforms():
         tensor = _unwrapped(tensor)
     if tensor.is_nested:
@@ -120,52 +100,6 @@ def why_unreadable(tensor: Any) -> str | None:
     return None
 
 
-def _ranges(indices: Tensor) -> list[tuple[int, int]]:
-    if indices.numel() == 0:
-        return []
-    begins = [0, *((indices.diff() != 1).nonzero().flatten() + 1).tolist()]
-    return [(int(indices[begin]), end - begin) for begin, end in zip(begins, [*begins[1:], len(indices)], strict=True)]
-
-
-_placements: dict[object, Fields | None] = {}
-
-
-def _describe(tensor: Any) -> Fields | None:
-    mesh, whole = tensor.device_mesh, list(tensor.shape)
-    coordinate = mesh.get_coordinate()
-    if coordinate is None:
-        return None
-    # Each placement splits the indices as it split the data, which covers strided shards with no rule of ours.
-    indices = [torch.arange(size, device="cpu") for size in whole]
-    summed: list[int | slice] = list(coordinate)
-    weight = 1.0
-    for axis, placement in enumerate(tensor.placements):
-        if placement.is_partial():
-            if placement.reduce_op not in ("sum", "avg"):
-                return None
-            summed[axis] = slice(None)
-            weight /= mesh.size(axis) if placement.reduce_op == "avg" else 1
-        elif not placement.is_replicate():
-            dim = placement.dim
-            column = indices[dim].view([-1 if other == dim else 1 for other in range(len(whole))])
-            parts, _ = placement._split_tensor(column, mesh.size(axis), with_padding=False)
-            indices[dim] = parts[coordinate[axis]].flatten()
-    peers = mesh.mesh[tuple(summed)].flatten().tolist()
-    return {
-        "whole": whole,
-        "held": [_ranges(held) for held in indices],
-        "summed_over": peers if len(peers) > 1 else [],
-        "weight": weight,
-    }
-
-
-def placement_of(tensor: Any, data: Tensor) -> Fields | None:
-    """Where a DTensor says that its local `data` belongs. None if it does not say, or says what cannot be."""
-    if not is_dtensor(tensor):
-        return None
-    key = (tensor.device_mesh, tensor.placements, tensor.shape)
-    if key not in _placements:
-        _placements[key] = _describe(tensor)
-    found = _placements[key]
-    fits = found is not None and [sum(count for _, count in held) for held in found["held"]] == list(data.shape)
-    return found if fits and not data.is_complex() else None
+def placement_of(tensor: Tensor, data: Tensor) -> Placement | None:
+    """Where `tensor` declares that its local `data` belongs."""
+    return next(filter(None, (read(tensor, data) for read in adapters.PLACEMENT_READERS)), None)

@@ -14,13 +14,13 @@
 #include <string_view>
 #include <thread>
 
+#include "check/record/tuning.hpp"
+
 namespace rankwise::check {
 namespace {
 
 using Tensors = std::vector<at::Tensor>;
 using Arguments = c10::ArrayRef<const c10::IValue>;
-
-constexpr double kShrinking = 0x1p-30;
 
 bool is_plain(const at::Tensor& tensor) {
   constexpr c10::DispatchKeySet kWrappers({c10::DispatchKey::Python, c10::DispatchKey::Functionalize,
@@ -35,37 +35,37 @@ bool may_be_gradient(const at::Tensor& tensor) {
 
 at::Tensor in_memory_order(const at::Tensor& dense) { return dense.as_strided({dense.numel()}, {1}); }
 
-/// The values that stretches of memory had before they were clipped.
-class EarlierValues {
- public:
-  struct Values {
-    at::Tensor tensor;
-    bool is_clamped = false;
-  };
+struct Unclipped {
+  at::Tensor tensor;
+  bool is_clamped = false;
+};
 
-  /// A copy of `tensor` on the host, with the earlier values where there are any. Nothing if there are none.
-  [[nodiscard]] std::optional<Values> of(const at::Tensor& tensor) const {
+/// The values that segments of storage had before they were clipped.
+class UnclippedCache {
+ public:
+  /// A copy of `tensor` on the host, with unclipped values where they are known. Empty if none are known.
+  [[nodiscard]] std::optional<Unclipped> of(const at::Tensor& tensor) const {
     const auto storage = may_be_gradient(tensor) ? storages_.find(key_of(tensor)) : storages_.end();
-    std::optional<Values> found;
-    for (const Stretch& stretch : storage == storages_.end() ? kNone : storage->second.stretches) {
-      const std::int64_t begin = std::max(stretch.begin, tensor.storage_offset());
-      if (const std::int64_t count = overlap(stretch, tensor); count > 0) {
-        found = found ? found : Values{copy_like(tensor, tensor)};
-        found->is_clamped |= stretch.values.is_clamped;
+    std::optional<Unclipped> found;
+    for (const Segment& segment : storage == storages_.end() ? kNone : storage->second.segments) {
+      const std::int64_t begin = std::max(segment.begin, tensor.storage_offset());
+      if (const std::int64_t count = overlap(segment, tensor); count > 0) {
+        found = found ? found : Unclipped{copy_like(tensor, tensor)};
+        found->is_clamped |= segment.values.is_clamped;
         in_memory_order(found->tensor)
             .narrow(0, begin - tensor.storage_offset(), count)
-            .copy_(stretch.values.tensor.narrow(0, begin - stretch.begin, count));
+            .copy_(segment.values.tensor.narrow(0, begin - segment.begin, count));
       }
     }
     return found;
   }
 
-  [[nodiscard]] Values of_or_present(const at::Tensor& tensor) const {
-    const std::optional<Values> earlier = of(tensor);
-    return earlier ? *earlier : Values{copy_like(tensor, tensor)};
+  [[nodiscard]] Unclipped of_or_current(const at::Tensor& tensor) const {
+    const std::optional<Unclipped> known = of(tensor);
+    return known ? *known : Unclipped{copy_like(tensor, tensor)};
   }
 
-  void set(const at::Tensor& tensor, Values values) {
+  void set(const at::Tensor& tensor, Unclipped values) {
     if (!may_be_gradient(tensor) || values.tensor.sizes() != tensor.sizes()) {
       return;
     }
@@ -76,70 +76,71 @@ class EarlierValues {
     }
     values.tensor = in_memory_order(copy_like(tensor, values.tensor));
     storages_.try_emplace(key_of(tensor), Storage{tensor.storage().getWeakStorageImpl(), {}})
-        .first->second.stretches.push_back({tensor.storage_offset(), std::move(values)});
+        .first->second.segments.push_back({tensor.storage_offset(), std::move(values)});
   }
 
   void erase(const at::Tensor& tensor) {
     if (const auto storage = is_plain(tensor) ? storages_.find(key_of(tensor)) : storages_.end();
         storage != storages_.end()) {
-      // Of a larger stretch, the rest still holds, and a later stretch is laid over it.
-      std::erase_if(storage->second.stretches,
-                    [&](const Stretch& stretch) { return overlap(stretch, tensor) == stretch.values.tensor.numel(); });
+      // A segment that is only partly overwritten stays. `of` applies later segments on top of it.
+      std::erase_if(storage->second.segments,
+                    [&](const Segment& segment) { return overlap(segment, tensor) == segment.values.tensor.numel(); });
     }
   }
 
   void clear() { storages_.clear(); }
 
  private:
-  struct Stretch {
+  struct Segment {
     std::int64_t begin = 0;
-    Values values;
+    Unclipped values;
   };
   struct Storage {
-    c10::weak_intrusive_ptr<c10::StorageImpl> owner;  ///< Keeps its address from being used again.
-    std::vector<Stretch> stretches;
+    c10::weak_intrusive_ptr<c10::StorageImpl>
+        owner;  ///< Keeps the storage's address, the map's key, from being reused.
+    std::vector<Segment> segments;
   };
-  inline static const std::vector<Stretch> kNone{};
+  inline static const std::vector<Segment> kNone{};
 
   static const c10::StorageImpl* key_of(const at::Tensor& tensor) { return tensor.storage().unsafeGetStorageImpl(); }
 
-  static std::int64_t overlap(const Stretch& stretch, const at::Tensor& tensor) {
+  static std::int64_t overlap(const Segment& segment, const at::Tensor& tensor) {
     const std::int64_t end =
-        std::min(stretch.begin + stretch.values.tensor.numel(), tensor.storage_offset() + tensor.numel());
-    const bool is_alike = stretch.values.tensor.scalar_type() == tensor.scalar_type();
-    return is_alike ? end - std::max(stretch.begin, tensor.storage_offset()) : 0;
+        std::min(segment.begin + segment.values.tensor.numel(), tensor.storage_offset() + tensor.numel());
+    const bool has_same_dtype = segment.values.tensor.scalar_type() == tensor.scalar_type();
+    return has_same_dtype ? end - std::max(segment.begin, tensor.storage_offset()) : 0;
   }
 
-  static at::Tensor copy_like(const at::Tensor& model, const at::Tensor& values) {
-    return at::empty_strided(model.sizes(), model.strides(), model.options().device(at::kCPU)).copy_(values);
+  static at::Tensor copy_like(const at::Tensor& like, const at::Tensor& values) {
+    return at::empty_strided(like.sizes(), like.strides(), like.options().device(at::kCPU)).copy_(values);
   }
 
   std::map<const c10::StorageImpl*, Storage> storages_;
   size_t purge_at_ = 1;
 };
 
-struct Watch {
+struct ClippingState {
   at::CallbackHandle callback = at::INVALID_CALLBACK_HANDLE;
   std::atomic<std::thread::id> thread{};
-  EarlierValues earlier;
+  UnclippedCache cache;
   NormRounding rounding;
-  bool has_measured = false;
+  bool has_seen_reduction = false;
   bool has_seen_clamp = false;
   bool is_disabled = false;
-  bool is_inside = false;  ///< An operator that has been dealt with, so the ones that it calls are not.
+  bool is_inside = false;  ///< A tracked operator is running, so the operators that it calls are ignored.
 };
 
 // Never destroyed, since its tensors must not outlive LibTorch's allocator.
-Watch& watch() {
-  static Watch& instance = *new Watch;
+ClippingState& clipping_state() {
+  static ClippingState& instance = *new ClippingState;
   return instance;
 }
 
-/// What to do when an operator has returned.
+/// What `enter_operator` leaves for `leave_operator`.
 struct Pending : at::ObserverContext {
   Tensors results;  ///< Empty to take the operator's outputs.
-  std::vector<std::optional<EarlierValues::Values>> earlier;
-  bool shrinks = false;
+  std::vector<std::optional<Unclipped>> unclipped;
+  bool is_reduction = false;
   std::vector<LongSum> sums;  ///< One for each result, or none.
 };
 
@@ -147,7 +148,8 @@ Tensors tensors_in(const c10::IValue& value) {
   return value.isTensorList() ? value.toTensorVector() : (value.isTensor() ? Tensors{value.toTensor()} : Tensors{});
 }
 
-// Whether it is a Python number that is a whole number or the reciprocal of one, as a count of ranks or samples is.
+// Whether `factor` is a Python number that is a whole number or the reciprocal of one, as a count of ranks or samples
+// is.
 bool is_count(const c10::IValue& factor) {
   const bool is_number =
       factor.isTensor() ? factor.toTensor().unsafeGetTensorImpl()->is_wrapped_number() : factor.isScalar();
@@ -159,15 +161,16 @@ bool is_count(const c10::IValue& factor) {
   return std::abs(whole - std::round(whole)) <= 1e-9 * std::abs(whole);
 }
 
-std::optional<EarlierValues::Values> before_product(const at::Tensor& source, const c10::IValue& factor) {
+// The unclipped values of the product of `source` and `factor`. Empty unless the product clips or follows clipping.
+std::optional<Unclipped> before_product(const at::Tensor& source, const c10::IValue& factor) {
   if (!may_be_gradient(source)) {
     return std::nullopt;
   }
-  const std::optional<EarlierValues::Values> earlier = watch().earlier.of(source);
-  if (earlier) {
-    return earlier->is_clamped && is_count(factor) ? std::nullopt : earlier;
+  const std::optional<Unclipped> known = clipping_state().cache.of(source);
+  if (known) {
+    return known->is_clamped && is_count(factor) ? std::nullopt : known;
   }
-  if (!watch().has_measured || is_count(factor)) {
+  if (!clipping_state().has_seen_reduction || is_count(factor)) {
     return std::nullopt;
   }
   if (factor.isTensor()) {
@@ -176,66 +179,66 @@ std::optional<EarlierValues::Values> before_product(const at::Tensor& source, co
       return std::nullopt;
     }
   }
-  return watch().earlier.of_or_present(source);
+  return clipping_state().cache.of_or_current(source);
 }
 
-void plan_product(std::string_view name, Arguments arguments, Pending& pending) {
+void track_product(std::string_view name, Arguments arguments, Pending& pending) {
   const bool is_swapped = name == "mul" && arguments[1].isTensor() &&
                           arguments[1].toTensor().dim() > arguments[0].toTensor().dim() &&
                           arguments[1].toTensor().numel() >= arguments[0].toTensor().numel();
   const c10::IValue& factor = arguments[is_swapped ? 0 : 1];
   for (const at::Tensor& source : tensors_in(arguments[is_swapped ? 1 : 0])) {
-    pending.earlier.push_back(
-        before_product(source, factor.isList() ? factor.toListRef()[pending.earlier.size()] : factor));
+    pending.unclipped.push_back(
+        before_product(source, factor.isList() ? factor.toListRef()[pending.unclipped.size()] : factor));
   }
 }
 
-void plan_clamp(Arguments arguments, Pending& pending) {
+void track_clamp(Arguments arguments, Pending& pending) {
   for (const at::Tensor& source : tensors_in(arguments[0])) {
-    auto& earlier = pending.earlier.emplace_back();
+    auto& known = pending.unclipped.emplace_back();
     if (may_be_gradient(source)) {
-      earlier = {watch().earlier.of_or_present(source).tensor, true};
+      known = {clipping_state().cache.of_or_current(source).tensor, true};
     }
   }
 }
 
-void plan_join(Arguments arguments, Pending& pending) {
+void track_cat(Arguments arguments, Pending& pending) {
   Tensors parts = tensors_in(arguments[0]);
-  const auto is_clipped = [](const at::Tensor& part) { return watch().earlier.of(part).has_value(); };
+  const auto is_clipped = [](const at::Tensor& part) { return clipping_state().cache.of(part).has_value(); };
   if (std::ranges::any_of(parts, is_clipped) && std::ranges::all_of(parts, is_plain)) {
     std::ranges::for_each(parts, [](at::Tensor& part) {
-      part = may_be_gradient(part) ? watch().earlier.of_or_present(part).tensor : part.detach().cpu();
+      part = may_be_gradient(part) ? clipping_state().cache.of_or_current(part).tensor : part.detach().cpu();
     });
-    pending.earlier.emplace_back(EarlierValues::Values{at::cat(parts, arguments[1].toInt())});
+    pending.unclipped.emplace_back(Unclipped{at::cat(parts, arguments[1].toInt())});
   }
 }
 
-// Returns whether the operator is one that matters. `name` lacks the namespace, "_foreach_" and a final underscore.
-bool plan(std::string_view name, Arguments arguments, Pending& pending) {
+// Returns whether the operator is tracked. `name` lacks the namespace, "_foreach_" and a final underscore.
+bool track(std::string_view name, Arguments arguments, Pending& pending) {
   static const std::set<std::string_view> kNorms{"norm", "linalg_vector_norm", "linalg__powsum", "powsum"};
   static const std::set<std::string_view> kReductions{"sum", "mean", "dot", "vdot", "max", "amax", "std", "var"};
   if (kNorms.contains(name) || kReductions.contains(name)) {
-    pending.shrinks = std::ranges::any_of(tensors_in(arguments[0]), [&](const at::Tensor& input) {
+    pending.is_reduction = std::ranges::any_of(tensors_in(arguments[0]), [&](const at::Tensor& input) {
       return is_plain(input) && !input.requires_grad() && (kNorms.contains(name) || input.numel() > 1);
     });
-    watch().has_measured |= pending.shrinks;
-    for (const at::Tensor& input : pending.shrinks ? tensors_in(arguments[0]) : Tensors{}) {
+    clipping_state().has_seen_reduction |= pending.is_reduction;
+    for (const at::Tensor& input : pending.is_reduction ? tensors_in(arguments[0]) : Tensors{}) {
       pending.sums.push_back(may_be_gradient(input) ? long_sum(name, input, arguments) : LongSum{});
     }
-    return pending.shrinks;
+    return pending.is_reduction;
   }
   if (name == "mul" || name == "div") {
-    plan_product(name, arguments, pending);
+    track_product(name, arguments, pending);
   } else if (name == "clamp" || name == "clamp_min" || name == "clamp_max") {
-    plan_clamp(arguments, pending);
+    track_clamp(arguments, pending);
   } else if (name == "copy") {
     std::ranges::for_each(tensors_in(arguments[1]),
-                          [&](const auto& s) { pending.earlier.push_back(watch().earlier.of(s)); });
+                          [&](const auto& s) { pending.unclipped.push_back(clipping_state().cache.of(s)); });
   } else if (name == "where" && arguments.size() >= 3 && arguments[1].isTensor() && arguments[2].isTensor()) {
-    const auto first = watch().earlier.of(arguments[1].toTensor());
-    pending.earlier.push_back(first ? first : watch().earlier.of(arguments[2].toTensor()));
+    const auto first = clipping_state().cache.of(arguments[1].toTensor());
+    pending.unclipped.push_back(first ? first : clipping_state().cache.of(arguments[2].toTensor()));
   } else if (name == "cat") {
-    plan_join(arguments, pending);
+    track_cat(arguments, pending);
   } else if (name != "zero" && name != "fill") {
     return false;
   }
@@ -243,7 +246,7 @@ bool plan(std::string_view name, Arguments arguments, Pending& pending) {
 }
 
 std::unique_ptr<at::ObserverContext> enter_operator(const at::RecordFunction& function) {
-  Watch& state = watch();
+  ClippingState& state = clipping_state();
   if (state.thread != std::this_thread::get_id() || state.is_inside || function.inputs().empty() ||
       c10::impl::TorchDispatchModeTLS::any_modes_set()) {
     return nullptr;
@@ -251,10 +254,10 @@ std::unique_ptr<at::ObserverContext> enter_operator(const at::RecordFunction& fu
   const at::DisableRecordFunctionGuard unobserved;
   const Arguments arguments = function.inputs();
   std::string_view name = function.name();
-  // What a rank clipped before a reduction is its own gradient, which the reference has no equal of.
+  // A gradient that is clipped before a collective is the rank's local one, which has no counterpart in the reference.
   if (name.starts_with("c10d::")) {
     for (const c10::IValue& argument : arguments) {
-      std::ranges::for_each(tensors_in(argument), [&](const at::Tensor& tensor) { state.earlier.erase(tensor); });
+      std::ranges::for_each(tensors_in(argument), [&](const at::Tensor& tensor) { state.cache.erase(tensor); });
     }
   }
   const Tensors first = tensors_in(arguments[0]);
@@ -269,7 +272,7 @@ std::unique_ptr<at::ObserverContext> enter_operator(const at::RecordFunction& fu
     name.remove_suffix(1);
     pending->results = first;
   }
-  state.is_inside = plan(name, arguments, *pending);
+  state.is_inside = track(name, arguments, *pending);
   return state.is_inside ? std::move(pending) : nullptr;
 }
 
@@ -278,7 +281,7 @@ void leave_operator(const at::RecordFunction& function, at::ObserverContext* con
   if (pending == nullptr) {
     return;
   }
-  Watch& state = watch();
+  ClippingState& state = clipping_state();
   state.is_inside = false;
   const at::DisableRecordFunctionGuard unobserved;
   if (pending->results.empty() && !function.outputs().empty()) {
@@ -286,12 +289,12 @@ void leave_operator(const at::RecordFunction& function, at::ObserverContext* con
   }
   for (size_t i = 0; i < pending->results.size(); ++i) {
     const at::Tensor& result = pending->results[i];
-    if (i < pending->earlier.size() && pending->earlier[i]) {
-      state.earlier.set(result, std::move(*pending->earlier[i]));
-    } else if (pending->shrinks && state.is_disabled && is_plain(result)) {
-      result.variable_data().mul_(kShrinking);
+    if (i < pending->unclipped.size() && pending->unclipped[i]) {
+      state.cache.set(result, std::move(*pending->unclipped[i]));
+    } else if (pending->is_reduction && state.is_disabled && is_plain(result)) {
+      result.variable_data().mul_(tuning::kUnclippedNormFactor);
     } else {
-      state.earlier.erase(result);
+      state.cache.erase(result);
       if (i < pending->sums.size() && is_plain(result)) {
         state.rounding.add(pending->sums[i], result);
       }
@@ -302,7 +305,7 @@ void leave_operator(const at::RecordFunction& function, at::ObserverContext* con
 }  // namespace
 
 void watch_clipping(bool is_on) {
-  Watch& state = watch();
+  ClippingState& state = clipping_state();
   const bool was_on =
       state.thread.exchange(is_on ? std::this_thread::get_id() : std::thread::id()) != std::thread::id();
   if (is_on && state.callback == at::INVALID_CALLBACK_HANDLE) {
@@ -316,21 +319,21 @@ void watch_clipping(bool is_on) {
 }
 
 void forget_clipping() {
-  watch().earlier.clear();
-  watch().has_measured = false;
+  clipping_state().cache.clear();
+  clipping_state().has_seen_reduction = false;
 }
 
 std::optional<at::Tensor> unclipped(const at::Tensor& gradient) {
   const at::DisableRecordFunctionGuard unobserved;
-  const std::optional<EarlierValues::Values> earlier = watch().earlier.of(gradient);
-  watch().has_seen_clamp |= earlier && earlier->is_clamped;
-  return earlier ? std::optional(earlier->tensor) : std::nullopt;
+  const std::optional<Unclipped> known = clipping_state().cache.of(gradient);
+  clipping_state().has_seen_clamp |= known && known->is_clamped;
+  return known ? std::optional(known->tensor) : std::nullopt;
 }
 
-bool has_seen_clamp() { return watch().has_seen_clamp; }
+bool has_seen_clamp() { return clipping_state().has_seen_clamp; }
 
-NormRounding& norm_rounding() { return watch().rounding; }
+NormRounding& norm_rounding() { return clipping_state().rounding; }
 
-void disable_clipping(bool is_disabled) { watch().is_disabled = is_disabled; }
+void disable_clipping(bool is_disabled) { clipping_state().is_disabled = is_disabled; }
 
 }  // namespace rankwise::check

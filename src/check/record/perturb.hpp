@@ -5,6 +5,7 @@
 
 #include "tensor/dtype.hpp"
 
+// The rounding noise of a noise run.
 namespace rankwise::check {
 
 /// Moves each element `units` rounding units of `precision` up or down, as `seed` and its index decide. Negating

@@ -1,150 +1,373 @@
 #include "check/record/recorder.hpp"
 
-#include <ATen/core/Tensor.h>
-#include <ATen/ops/empty.h>
-#include <ATen/ops/view_as_real.h>
+#include <fmt/format.h>
+#include <fnmatch.h>
 
 #include <algorithm>
-#include <array>
-#include <cstring>
+#include <cstdlib>
+#include <fstream>
 #include <nlohmann/json.hpp>
 
 #define XXH_INLINE_ALL
 #include <xxhash.h>
 
 #include "base/clock.hpp"
-#include "check/judge/tuning.hpp"
-#include "check/record/perturb.hpp"
-#include "tensor/aten/dtype.hpp"
+#include "check/record/tuning.hpp"
+#include "check/trace/weight_change.hpp"
 #include "tensor/compare/distance.hpp"
 
 namespace rankwise::check {
 namespace {
 
-// Empty for a dtype that traces do not hold.
-std::optional<tensor::DType> stored_dtype(const at::Tensor& tensor) {
-  using enum tensor::DType;
-  constexpr std::array kStored{kF64, kF32, kF16, kBF16, kI64, kI32, kI16, kI8, kU8, kBool};
-  const std::optional<tensor::DType> dtype = tensor::dtype_of(tensor.scalar_type());
-  return std::ranges::find(kStored, dtype) == kStored.end() ? std::nullopt : dtype;
-}
+using nlohmann::json;
 
-// Shares no version counter with `tensor`, so a write through it does not trouble autograd.
-at::Tensor real_data(const at::Tensor& tensor) {
-  const at::Tensor data = tensor.variable_data();
-  return data.is_complex() ? at::view_as_real(data.resolve_conj()) : data;
-}
-
-// The copy from an accelerator is ordered after the current stream. Rare dtypes are widened without loss.
-at::Tensor on_host(const at::Tensor& tensor) {
-  at::Tensor host = real_data(tensor).cpu().resolve_neg();
-  if (!stored_dtype(host)) {
-    host = host.to(host.is_floating_point() ? at::kBFloat16 : at::kLong);
-  }
-  return host.contiguous();
-}
-
-tensor::TensorView view_of(const at::Tensor& host) {
-  return {.dtype = stored_dtype(host).value_or(tensor::DType::kU8),
-          .shape = host.sizes().vec(),
-          .data = static_cast<const std::byte*>(host.const_data_ptr())};
-}
-
-bool is_zero(const tensor::TensorView& tensor) {
+bool is_zero(const tensor::TensorView& values) {
   std::int64_t index = 0;
-  for (const std::int64_t count = tensor.numel(); index < count && tensor.at(index) == 0;) {
+  for (const std::int64_t count = values.numel(); index < count && values.at(index) == 0;) {
     ++index;
   }
-  return index == tensor.numel();
+  return index == values.numel();
 }
+
+// A key as it reads back from a log, where bytes that are not UTF-8 have been replaced.
+std::string as_logged(const std::string& key) {
+  return json::parse(json(key).dump(-1, ' ', false, json::error_handler_t::replace));
+}
+
+// Python's fnmatch has no escapes, no "[^" and no classes such as "[:digit:]", so their characters are quoted.
+std::string posix_glob_of(const std::string& python_glob) {
+  std::string glob;
+  for (const char letter : python_glob) {
+    glob.append(std::string_view("\\^:=.").find(letter) == std::string_view::npos ? "" : "\\").push_back(letter);
+  }
+  return glob;
+}
+
+std::string initial_weight_key(int model, const std::string& name) { return fmt::format("initial/{}/{}", model, name); }
 
 }  // namespace
 
-Recorder::Recorder(const std::filesystem::path& trace, int rank, int world,
-                   std::vector<std::filesystem::path> neighbours, const std::optional<std::filesystem::path>& baseline,
-                   bool scouting)
-    : store_(trace, std::move(neighbours)), log_(trace, rank, world), scouting_(scouting) {
-  if (baseline) {
-    const auto twin = *baseline / log_.file().filename();
-    baseline_.emplace(Run{.store = TensorStore(*baseline), .world = world, .ranks = {}});
-    baseline_->ranks.push_back(std::filesystem::exists(twin) ? read_log(twin) : RankLog{});
-  }
+Recorder::Recorder(RecordSettings settings, Frontend frontend)
+    : settings_(std::move(settings)),
+      frontend_(std::move(frontend)),
+      store_(settings_.out, {settings_.neighbours.begin(), settings_.neighbours.end()}) {}
+
+std::unique_ptr<Recorder> Recorder::from_environment(Frontend frontend) {
+  const char* text = std::getenv(kSettingsVariable);
+  return text == nullptr ? nullptr : std::make_unique<Recorder>(parse_record_settings(text), std::move(frontend));
 }
 
-void Recorder::add_event(const std::string& fields) { log_.append(nlohmann::json::parse(fields)); }
+// ---- Writing
 
-bool Recorder::add_tensor(const std::string& key, const std::string& fields, const at::Tensor& tensor) {
-  auto event = nlohmann::json::parse(fields);
-  const std::string role = event.at("role");
-  if (scouting_ && role != "initial" && role != "gradient" && role != "updated") {
-    return false;
-  }
-  const at::Tensor host = on_host(tensor);
-  const tensor::TensorView view = view_of(host);
-  const std::string hash = hash_of(view);
-  if (std::exchange(hash_by_key_[key], hash) == hash) {
-    return false;
-  }
-  event.update({{"event", "tensor"}, {"key", key}, {"dtype", tensor::code_of(view.dtype)}, {"shape", view.shape}});
-  event["hash"] = hash;
-  event["time"] = base::unix_seconds();
-  if (role == "gradient" && is_zero(view)) {
-    event["zero"] = true;
-  } else if (role == "updated" && !baseline_ && is_still(event, view)) {
-    event["still"] = true;
-  }
-  if (!baseline_) {
-    if (!scouting_ || role == "initial") {
-      store_.add(hash, view);
+template <typename Action>
+auto Recorder::with_log(const Action& action) {
+  try {
+    if (!log_) {
+      open();
     }
-  } else if (const TensorEvent* twin = baseline_->ranks.front().find(key);
-             twin != nullptr && !twin->hash.empty() && twin->shape == view.shape) {
-    event["distance"] = twin->hash == hash ? tensor::Distance{} : tensor::distance(view, baseline_->open(*twin));
+    return action();
+  } catch (const base::Error& error) {
+    frontend_.fail(error.what());
+    throw;
   }
-  log_.append(event);
-  return true;
 }
 
-bool Recorder::is_still(const nlohmann::json& event, const tensor::TensorView& weight) {
-  const std::string key = "initial/" + event.at("model").dump() + "/" + event.at("name").get<std::string>();
-  if (moved_.contains(key) || !hash_by_key_.contains(key)) {
+void Recorder::open() {
+  std::tie(rank_, world_) = frontend_.rank_and_world();
+  log_.emplace(settings_.out, rank_, world_);
+  if (!settings_.baseline.empty()) {
+    const auto baseline_log = settings_.baseline / log_->file().filename();
+    baseline_.emplace(Run{.store = TensorStore(settings_.baseline), .world = world_, .ranks = {}});
+    baseline_->ranks.push_back(std::filesystem::exists(baseline_log) ? read_log(baseline_log) : RankLog{});
+  }
+  for (const auto& [name, detail] : early_facts_) {
+    append("fact", {{"name", name}, {"detail", detail}});
+  }
+}
+
+void Recorder::append(const char* kind, json fields) {
+  if (!is_looking_ahead) {
+    fields.update({{"event", kind}, {"round", iteration_}});
+    with_log([&] { log_->append(fields); });
+  }
+}
+
+bool Recorder::append_tensor(Role role, const std::string& key, json fields, const LocalTensor& values) {
+  return !is_looking_ahead && with_log([&] {
+    if (settings_.scouting && role != Role::kInitial && role != Role::kGradient && role != Role::kUpdated) {
+      return false;
+    }
+    const tensor::TensorView view = values.to_host();
+    const std::string hash = hash_of(view);
+    const std::string logged_key = as_logged(key);
+    if (std::exchange(hash_by_key_[logged_key], hash) == hash) {
+      return false;
+    }
+    fields.update({{"key", key}, {"role", role.name()}, {"time", base::unix_seconds()}});
+    fields.update({{"dtype", tensor::code_of(view.dtype)}, {"shape", view.shape}, {"hash", hash}});
+    if (values.placement) {
+      fields["placement"] = *values.placement;
+    }
+    if (role == Role::kGradient && is_zero(view)) {
+      fields["zero"] = true;
+    } else if (role == Role::kUpdated && !baseline_ &&
+               is_still(as_logged(initial_weight_key(fields.at("model"), fields.at("name"))), view)) {
+      fields["still"] = true;
+    }
+    if (!baseline_) {
+      if (!settings_.scouting || role == Role::kInitial) {
+        store_.add(hash, view);
+      }
+    } else if (const TensorEvent* reference = baseline_->ranks.front().find(logged_key);
+               reference != nullptr && !reference->hash.empty() && reference->shape == view.shape) {
+      fields["distance"] = distance_fields(
+          reference->hash == hash ? tensor::Distance{} : tensor::distance(view, baseline_->open(*reference)));
+    }
+    append("tensor", std::move(fields));
+    return true;
+  });
+}
+
+// Whether an updated weight is still within rounding of its initial value. One that has moved is not compared again.
+bool Recorder::is_still(const std::string& initial_key, const tensor::TensorView& weight) {
+  if (moved_weights_.contains(initial_key) || !hash_by_key_.contains(initial_key)) {
     return false;
   }
-  const Tensor initial = store_.open(hash_by_key_[key]);
+  const auto initial = store_.open(hash_by_key_[initial_key]);
   if (initial.shape == weight.shape && !tuning::is_real_change(tensor::distance(weight, initial), weight.dtype)) {
     return true;
   }
-  moved_.insert(key);
+  moved_weights_.insert(initial_key);
   return false;
 }
 
-void Recorder::require_space(std::uintmax_t bytes) const {
-  if (!baseline_) {
-    rankwise::require_space(store_.trace(), bytes);
+// ---- Iterations, globs and caps
+
+void Recorder::next_iteration() {
+  ++iteration_;
+  counts_.clear();
+}
+
+bool Recorder::has_all_steps() const {
+  return std::ranges::all_of(steps_, [&](const auto& entry) { return entry.second >= settings_.steps; });
+}
+
+bool Recorder::selects(const std::string& name, const std::vector<std::string>& aliases) const {
+  const auto matches = [&](const std::string& pattern) {
+    const std::string glob = frontend_.is_python ? posix_glob_of(pattern) : pattern;
+    return ::fnmatch(glob.c_str(), name.c_str(), 0) == 0 || ::fnmatch((glob + ".*").c_str(), name.c_str(), 0) == 0;
+  };
+  const bool is_included = settings_.include.empty() || std::ranges::any_of(settings_.include, matches);
+  return (is_included && std::ranges::none_of(settings_.exclude, matches)) ||
+         std::ranges::any_of(aliases, [&](const std::string& alias) { return selects(alias); });
+}
+
+bool Recorder::selects_outputs(const ActiveCall& call) const {
+  return call.parent < 0 || call.mark || selects(call.name);
+}
+
+int Recorder::count(Counter counter, std::int64_t owner, const std::string& name) {
+  return ++counts_[{counter, owner, name}];
+}
+
+bool Recorder::admit_pass(std::int64_t owner, const std::string& name, bool training) {
+  const int limit = training ? tuning::kMaxRecordedPasses : settings_.steps;
+  if (count(training ? Counter::kTraining : Counter::kEvaluation, owner, name) <= limit) {
+    return true;
+  }
+  // Python reports dropped passes but not dropped marks. C++ reports both, but not dropped evaluations.
+  if (frontend_.is_python ? owner >= 0 : training) {
+    note_fact(training ? "passes_left_out" : "evaluations_left_out", frontend_.is_python ? std::to_string(limit) : "");
+  }
+  return false;
+}
+
+bool Recorder::admit_batch() {
+  batches_ = std::min(batches_, tuning::kMaxBatches) + 1;
+  return batches_ <= tuning::kMaxBatches;
+}
+
+bool Recorder::stops_at_pass(std::int64_t owner, bool has_trained) {
+  const int passes = count(Counter::kPass, owner);
+  if (passes > tuning::kMaxIdlePasses) {
+    note_fact(has_trained ? "idle" : "long_inference", std::to_string(tuning::kMaxIdlePasses));
+    return true;
+  }
+  // The first passes may be an evaluation before training, unless the reference ran to its end without a step.
+  return settings_.never_trains && passes > settings_.steps;
+}
+
+bool Recorder::stops_looking_ahead(std::int64_t owner, bool training) {
+  return training ? count(Counter::kTraining, owner) > tuning::kMaxRecordedPasses
+                  : count(Counter::kEvaluation, owner) > tuning::kMaxIdlePasses;
+}
+
+void Recorder::require_space(std::uintmax_t bytes, std::uintmax_t trained_bytes) {
+  with_log([&] {
+    if (!baseline_) {
+      // Each step stores a gradient and an updated weight.
+      check::require_space(settings_.out, bytes + (settings_.scouting ? 0 : 2 * trained_bytes * settings_.steps));
+    }
+  });
+}
+
+// ---- Observations
+
+std::string Recorder::key_of(std::string_view kind, int model, const std::string& name) const {
+  return fmt::format("{}/{}/{}/{}", iteration_, kind, model, name);
+}
+
+void Recorder::record_model(int model, const std::string& type) { append("model", {{"id", model}, {"type", type}}); }
+
+ActiveCall Recorder::begin_call(int model, const std::string& name, const ActiveCall* parent) {
+  const int id = calls_++;
+  return {{.id = id,
+           .parent = parent == nullptr ? -1 : parent->id,
+           .pass = parent == nullptr ? id : parent->pass,
+           .model = model,
+           .name = name,
+           .mark = model < 0},
+          fmt::format("{}#{}", key_of("call", model, name), count(Counter::kCall, model, name) - 1)};
+}
+
+void Recorder::end_call(const ActiveCall& call, const std::string& type, const std::set<int>& sources, bool grad) {
+  json fields{{"id", call.id},     {"parent", call.parent}, {"pass", call.pass},  {"model", call.model},
+              {"name", call.name}, {"type", type},          {"sources", sources}, {"grad", grad}};
+  // A flag that the frontend cannot observe is left out, so that the reader applies its default.
+  if (!frontend_.is_python) {
+    fields.update({{"staged", call.staged}, {"mark", call.mark}});
+  } else if (call.mark) {
+    fields.update({{"random", call.random}, {"follows_draw", call.follows_draw}, {"mark", true}});
+  } else {
+    fields.update({{"random", call.random}, {"follows_draw", call.follows_draw}, {"criterion", call.criterion}});
+    fields.update({{"batch_statistics", call.batch_statistics}, {"returns_input", call.returns_input}});
+  }
+  append("call", std::move(fields));
+}
+
+void Recorder::record_activation(Role role, const ActiveCall& call, const std::string& slot, const LocalTensor& values,
+                                 bool computed) {
+  append_tensor(role, fmt::format("{}/{}/{}", call.key, role.name(), slot),
+                {{"model", call.model}, {"name", call.name}, {"call", call.id}, {"slot", slot}, {"computed", computed}},
+                values);
+}
+
+void Recorder::record_backward(const ActiveCall& call) {
+  if (call.parent < 0) {
+    append("backward", {{"pass", call.id}});
   }
 }
 
-void perturb_tensor(const at::Tensor& tensor, const std::string& precision, const std::string& key, std::int64_t seed,
-                    int units) {
-  const at::Tensor data = real_data(tensor);
-  const std::optional<tensor::DType> dtype = stored_dtype(data);
-  if (!dtype || !data.is_non_overlapping_and_dense()) {
+void Recorder::record_output_gradient(const ActiveCall& call, const std::string& slot, const LocalTensor& values) {
+  if (values.elements <= tuning::kMaxOutputGradientElements && settings_.noise_seed == 0) {
+    append_tensor(Role::kOutputGradient, fmt::format("{}/output/{}/gradient", call.key, slot), {{"name", call.name}},
+                  values);
+  }
+}
+
+void Recorder::record_initial_weight(int model, const std::string& name, const std::vector<std::string>& aliases,
+                                     const LocalTensor& values) {
+  append_tensor(Role::kInitial, initial_weight_key(model, name),
+                {{"model", model}, {"name", name}, {"aliases", aliases}}, values);
+}
+
+std::string Recorder::replay_key(int model, const std::string& name) const {
+  return fmt::format("{}/{}", rank_, initial_weight_key(model, name));
+}
+
+void Recorder::record_gradient(int model, const std::string& name, bool held, bool unclipped,
+                               const std::optional<LocalTensor>& values) {
+  const std::string key = key_of(unclipped ? "unclipped" : "gradient", model, name);
+  if (values) {
+    append_tensor(Role::kGradient, key, {{"model", model}, {"name", name}, {"held", held}}, *values);
+  } else {
+    append("tensor", {{"key", key}, {"role", "gradient"}, {"model", model}, {"name", name}, {"held", held}});
+  }
+}
+
+void Recorder::record_frozen(int model, const std::string& name) {
+  if (logged_once_.insert({"frozen", std::to_string(model), name}).second) {
+    const std::string key = key_of("frozen", model, name);
+    append("tensor", {{"key", key}, {"role", "gradient"}, {"model", model}, {"name", name}, {"held", true}});
+  }
+}
+
+bool Recorder::record_state(Role role, int model, const std::string& name, bool held, const LocalTensor& values) {
+  return append_tensor(role, key_of(role.name(), model, name), {{"model", model}, {"name", name}, {"held", held}},
+                       values);
+}
+
+void Recorder::record_step(const std::string& kind, const std::optional<std::vector<double>>& learning_rates,
+                           int model) {
+  json fields{{"step", steps_[model]}, {"kind", kind}};
+  if (learning_rates) {
+    fields["learning_rates"] = *learning_rates;
+  }
+  append("step", std::move(fields));
+}
+
+void Recorder::record_unstepped(const std::vector<std::string>& optimizers) {
+  append("unstepped", {{"optimizers", optimizers}, {"step", step()}});
+}
+
+void Recorder::record_batch_tensor(const std::string& batch, const std::string& slot, const LocalTensor& values) {
+  append_tensor(Role::kBatch, fmt::format("batch/{}/{}", batch, slot), {{"name", batch}, {"slot", slot}}, values);
+}
+
+void Recorder::record_batch(const BatchEvent& batch) {
+  json fields{{"id", batch.id}, {"rows", batch.rows}, {"random", batch.random}, {"opaque", batch.opaque}};
+  fields["lists"] = batch.lists;
+  if (const auto& sampler = batch.sampler) {
+    fields["sampler"] = {{"replicas", sampler->replicas}, {"rank", sampler->rank}, {"seed", sampler->seed}};
+  }
+  append("batch", std::move(fields));
+}
+
+void Recorder::record_epoch_end(const std::string& batch) { append("batch", {{"id", batch}, {"rows", 0}}); }
+
+void Recorder::note_fact(const std::string& name, const std::string& detail) {
+  if (!logged_once_.insert(std::vector<std::string>{"fact", name}).second) {
     return;
   }
-  const at::Tensor host = data.cpu();
-  perturb(static_cast<std::byte*>(host.mutable_data_ptr()), host.numel(), *dtype, tensor::dtype_from_code(precision),
-          XXH3_64bits_withSeed(key.data(), key.size(), static_cast<XXH64_hash_t>(seed)), units);
-  if (!data.is_cpu()) {
-    data.copy_(host);
+  if (frontend_.is_python && !log_) {
+    early_facts_.emplace_back(name, detail);
+  } else {
+    append("fact", {{"name", name}, {"detail", detail}});
   }
 }
 
-at::Tensor load_tensor(const std::filesystem::path& file) {
-  const Tensor stored = open_stored_tensor(file);
-  at::Tensor tensor =
-      at::empty(stored.shape, at::TensorOptions().dtype(tensor::scalar_type_of(stored.dtype)).device(at::kCPU));
-  std::copy_n(stored.data, stored.bytes(), static_cast<std::byte*>(tensor.mutable_data_ptr()));
-  return tensor;
+void Recorder::note_unchecked(const std::string& name, const std::string& reason, bool trained) {
+  if (logged_once_.insert({"unchecked", name, reason}).second) {
+    append("unchecked", {{"name", name}, {"why", reason}, {"trained", trained}});
+  }
+}
+
+void Recorder::end(bool stopped) {
+  if (!std::exchange(has_ended_, true) && log_) {
+    append("end", {{"stopped", stopped}});
+  }
+}
+
+void Recorder::request_job_end() const {
+  if (settings_.spawns) {
+    const std::ofstream created(settings_.out / "evidence" / "end");
+  }
+}
+
+// ---- Noise
+
+std::uint64_t Recorder::seed_of(const std::string& key) const {
+  const std::string text = fmt::format("{}/{}", iteration_, key);
+  return XXH3_64bits_withSeed(text.data(), text.size(), static_cast<XXH64_hash_t>(settings_.noise_seed));
+}
+
+std::uint64_t Recorder::output_seed(const ActiveCall& call, const std::string& slot, bool of_gradient) const {
+  return seed_of(fmt::format("{}/{}/{}{}", call.model, call.name, slot, of_gradient ? "/gradient" : ""));
+}
+
+std::uint64_t Recorder::gradient_seed(int model, const std::string& name, bool unclipped,
+                                      std::optional<std::int64_t> block) const {
+  return seed_of(key_of(unclipped ? "unclipped" : "gradient", model, name) + (block ? fmt::format("#{}", *block) : ""));
 }
 
 }  // namespace rankwise::check

@@ -1,10 +1,10 @@
 #include "check/trace/events.hpp"
 
 #include <algorithm>
-#include <array>
 #include <limits>
+#include <mutex>
 #include <nlohmann/json.hpp>
-#include <string_view>
+#include <set>
 
 #include "base/error.hpp"
 
@@ -13,13 +13,13 @@ namespace {
 
 using nlohmann::json;
 
-constexpr std::int64_t kMostElements = std::int64_t{1} << 48;
+constexpr std::int64_t kMaxElements = std::int64_t{1} << 48;
 
 tensor::Shape read_shape(const json& list) {
   auto shape = list.get<tensor::Shape>();
   std::int64_t elements = 1;
   for (const std::int64_t size : shape) {
-    if (size < 0 || size > kMostElements / elements) {
+    if (size < 0 || size > kMaxElements / elements) {
       throw base::Error("impossible shape " + list.dump());
     }
     elements *= std::max<std::int64_t>(size, 1);
@@ -27,17 +27,7 @@ tensor::Shape read_shape(const json& list) {
   return shape;
 }
 
-Role read_role(const std::string& text) {
-  constexpr std::array<std::string_view, 7> kNames{"initial", "input", "output",         "gradient",
-                                                   "updated", "batch", "output_gradient"};
-  const auto* found = std::ranges::find(kNames, text);
-  if (found == kNames.end()) {
-    throw base::Error("unknown role '" + text + "'");
-  }
-  return static_cast<Role>(found - kNames.begin());
-}
-
-// Alignment turns a placement into offsets without looking again, so it must fit both tensors.
+// The judge turns a placement into offsets with no bounds checks, so it must fit both the local and the whole shape.
 Placement read_placement(const json& object, const tensor::Shape& local) {
   Placement placement;
   placement.whole = read_shape(object.at("whole"));
@@ -81,8 +71,35 @@ tensor::Distance read_distance(const json& object) {
 
 }  // namespace
 
-void to_json(json& json, const tensor::Distance& distance) {
-  json = {{"error2", distance.error2},
+std::vector<Range> ranges_of(const std::vector<std::pair<std::int64_t, std::int64_t>>& starts_and_counts) {
+  std::vector<Range> ranges;
+  std::ranges::transform(starts_and_counts, std::back_inserter(ranges),
+                         [](const auto& pair) { return Range{pair.first, pair.second}; });
+  return ranges;
+}
+
+Role Role::named(const std::string& name) {
+  static std::mutex mutex;
+  static std::set<std::string> names;
+  const std::scoped_lock lock(mutex);
+  Role role = kInitial;
+  role.name_ = *names.insert(name).first;
+  return role;
+}
+
+void to_json(json& json, const Range& range) { json = {range.start, range.count}; }
+
+void to_json(json& json, const Placement& placement) {
+  json = {{"whole", placement.whole}, {"held", placement.held}};
+  if (placement.flat) {
+    json["flat"] = true;
+  } else {
+    json.update({{"summed_over", placement.summed_over}, {"weight", placement.weight}});
+  }
+}
+
+json distance_fields(const tensor::Distance& distance) {
+  return {{"error2", distance.error2},
           {"row_error2", distance.row_error2},
           {"drift", distance.drift},
           {"non_finite", distance.non_finite}};
@@ -90,8 +107,8 @@ void to_json(json& json, const tensor::Distance& distance) {
 
 void from_json(const json& json, TensorEvent& event) {
   event.key = json.at("key");
-  event.role = read_role(json.at("role"));
-  event.round = json.at("round");
+  event.role = Role::named(json.at("role"));
+  event.iteration = json.at("round");
   event.model = json.value("model", -1);
   event.name = json.at("name");
   event.aliases = json.value("aliases", std::vector<std::string>{});
@@ -126,7 +143,7 @@ void from_json(const json& json, CallEvent& event) {
   event.id = json.at("id");
   event.parent = json.at("parent");
   event.pass = json.at("pass");
-  event.round = json.at("round");
+  event.iteration = json.at("round");
   event.model = json.at("model");
   event.name = json.at("name");
   event.type = json.at("type");
@@ -142,7 +159,7 @@ void from_json(const json& json, CallEvent& event) {
 }
 
 void from_json(const json& json, StepEvent& event) {
-  event.round = json.at("round");
+  event.iteration = json.at("round");
   event.step = json.at("step");
   event.kind = json.at("kind");
   event.learning_rates = json.value("learning_rates", std::vector<double>{});
@@ -150,7 +167,7 @@ void from_json(const json& json, StepEvent& event) {
 
 void from_json(const json& json, BatchEvent& event) {
   event.id = json.at("id");
-  event.round = json.at("round");
+  event.iteration = json.at("round");
   event.rows = json.at("rows");
   event.random = json.value("random", false);
   event.opaque = json.value("opaque", false);

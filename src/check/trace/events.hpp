@@ -5,11 +5,14 @@
 #include <nlohmann/json_fwd.hpp>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "tensor/distance.hpp"
 #include "tensor/view.hpp"
 
+// The events of a rank's log, which docs/formats.md describes. An iteration, stored as "round", is one or more forward
+// passes and the update that follows them.
 namespace rankwise::check {
 
 inline constexpr int kTraceVersion = 1;
@@ -22,23 +25,47 @@ struct Range {
   bool operator==(const Range&) const = default;
 };
 
+std::vector<Range> ranges_of(const std::vector<std::pair<std::int64_t, std::int64_t>>& starts_and_counts);
+
 /// Where the program itself says that a tensor belongs, as a DTensor or a flat FSDP parameter does.
 struct Placement {
   tensor::Shape whole;
   /// For each dimension, the indices held, in local order. One list for all of `whole` when `flat`.
   std::vector<std::vector<Range>> held;
   bool flat = false;
-  std::vector<int> summed_over;  ///< The ranks whose values add up to the real one. Empty when it is not partial.
+  std::vector<int> summed_over;  ///< The ranks whose values add up to the whole. Empty unless the tensor is partial.
   double weight = 1;             ///< The factor on that sum.
 };
 
-enum class Role : std::uint8_t { kInitial, kInput, kOutput, kGradient, kUpdated, kBatch, kOutputGradient };
+/// The kind of an observation. The set is open: a trace may hold kinds that have no constant here.
+class Role {
+ public:
+  static const Role kInitial, kInput, kOutput, kOutputGradient, kGradient, kUpdated, kBatch;
 
-/// One tensor as one rank saw it. A round is a forward pass or several, with the update that follows them.
+  consteval explicit Role(const char* name) : name_(name) {}
+  /// Keeps one copy of each distinct name for the life of the process. Thread-safe.
+  static Role named(const std::string& name);
+
+  [[nodiscard]] constexpr std::string_view name() const { return name_; }
+  auto operator<=>(const Role&) const = default;
+
+ private:
+  std::string_view name_;
+};
+
+inline constexpr Role Role::kInitial{"initial"};
+inline constexpr Role Role::kInput{"input"};
+inline constexpr Role Role::kOutput{"output"};
+inline constexpr Role Role::kOutputGradient{"output_gradient"};
+inline constexpr Role Role::kGradient{"gradient"};
+inline constexpr Role Role::kUpdated{"updated"};
+inline constexpr Role Role::kBatch{"batch"};
+
+/// An observation: one tensor as one rank saw it, with its kind, name, iteration and layout.
 struct TensorEvent {
   std::string key;  ///< Names the same tensor in every run of one program. A later event replaces an earlier one.
   Role role = Role::kInitial;
-  int round = 0;
+  int iteration = 0;
   int model = -1;  ///< -1 for a parameter that only an optimizer knows.
   std::string name;
   std::vector<std::string> aliases;  ///< The other names of a tied parameter.
@@ -46,7 +73,7 @@ struct TensorEvent {
   std::string slot;       ///< The position among a call's arguments or results.
   bool computed = false;  ///< An input that has a history in autograd.
   bool held = false;      ///< The optimizer that steps holds this parameter.
-  bool zero = false;      ///< A gradient with no other value.
+  bool zero = false;      ///< A gradient whose elements are all zero.
   bool still = false;     ///< An updated weight that is too near its initial value for a wrong update to show.
   tensor::DType dtype = tensor::DType::kF32;
   tensor::Shape shape;
@@ -61,23 +88,24 @@ struct CallEvent {
   int id = 0;
   int parent = -1;
   int pass = 0;
-  int round = 0;
+  int iteration = 0;
   int model = -1;
   std::string name;
   std::string type;
   std::vector<int> sources;  ///< The nearest calls whose results this one's depend on, by autograd's graph.
   bool grad = false;
-  bool random = false;            ///< Its own code drew random numbers.
-  bool batch_statistics = false;  ///< It normalises by the statistics of this rank's batch.
+  bool random = false;            ///< The module drew random numbers outside its children.
+  bool batch_statistics = false;  ///< The module normalises by the statistics of this rank's batch.
   bool follows_draw = false;      ///< Random numbers were drawn between the previous pass and this one.
-  bool returns_input = false;     ///< As nn.Identity does.
-  bool criterion = false;         ///< One of torch.nn's losses.
-  bool mark = false;
+  bool returns_input = false;     ///< The result is one of the arguments, as with nn.Identity.
+  bool criterion = false;         ///< The module is one of torch.nn's losses.
+  bool mark = false;              ///< The event stands for a call of rankwise.mark.
   bool staged = false;  ///< This rank ran some stages of the model, and gives the inputs and outputs of the whole.
 };
 
+/// One update of the weights. With several optimizers, several events have the same `step`.
 struct StepEvent {
-  int round = 0;
+  int iteration = 0;
   int step = 0;
   std::string kind;  ///< "optimizer", "backward" or "call".
   std::vector<double> learning_rates;
@@ -87,31 +115,34 @@ struct StepEvent {
 struct UncheckedEvent {
   std::string name;
   std::string why;
-  bool trained = false;  ///< It is a parameter that needs a gradient.
+  bool trained = false;  ///< The subject is a parameter that needs a gradient.
 };
 
 /// One result of a DataLoader's iterator. Its tensors are events whose name is `id`.
 struct BatchEvent {
-  std::string id;  ///< The same in every run: where the iterator was made, which one of those, and which batch.
-  int round = 0;
+  std::string id;  ///< The same in every run: the iterator's source line, its number there, and the batch's number.
+  int iteration = 0;
   std::int64_t rows = 0;                                  ///< 0 at the end of an epoch.
-  bool random = false;                                    ///< Making it drew random numbers, or may have.
-  std::map<std::string, std::vector<std::string>> lists;  ///< Leaves that are no tensors, as JSON texts.
-  bool opaque = false;                                    ///< It holds something that was not recorded.
+  bool random = false;                                    ///< Loading the batch may have drawn random numbers.
+  std::map<std::string, std::vector<std::string>> lists;  ///< Leaves that are not tensors, as JSON texts.
+  bool opaque = false;                                    ///< Some leaf of the batch was not recorded.
 
   struct Sampler {
     int replicas = 1;
     int rank = 0;
-    std::int64_t seed = 0;  ///< With the epoch added; 0 when it does not shuffle.
+    std::int64_t seed = 0;  ///< Includes the epoch. 0 for a sampler that does not shuffle.
   };
   std::optional<Sampler> sampler;
 };
 
-// These throw Error or nlohmann::json::exception for a malformed event.
+// The readers throw Error or nlohmann::json::exception for a malformed event.
 void from_json(const nlohmann::json& json, TensorEvent& event);
 void from_json(const nlohmann::json& json, CallEvent& event);
 void from_json(const nlohmann::json& json, StepEvent& event);
 void from_json(const nlohmann::json& json, BatchEvent& event);
-void to_json(nlohmann::json& json, const tensor::Distance& distance);
+void to_json(nlohmann::json& json, const Placement& placement);
+
+/// The fields of a distance that a log holds.
+nlohmann::json distance_fields(const tensor::Distance& distance);
 
 }  // namespace rankwise::check

@@ -15,7 +15,7 @@ namespace {
 namespace fs = std::filesystem;
 using nlohmann::json;
 
-constexpr int kMostRanks = 1 << 20;
+constexpr int kMaxWorldSize = 1 << 20;
 
 void add_tensor(RankLog& log, TensorEvent event) {
   const auto [place, is_new] = log.tensor_by_key.try_emplace(event.key, log.tensors.size());
@@ -26,7 +26,7 @@ void add_tensor(RankLog& log, TensorEvent event) {
   }
 }
 
-// Events of an unknown kind are passed over, so that a later release may add some.
+// Events of an unknown kind are skipped, so that a later release may add some.
 void add_event(RankLog& log, const json& event) {
   const std::string kind = event.at("event");
   if (kind == "tensor") {
@@ -52,7 +52,7 @@ void add_event(RankLog& log, const json& event) {
     log.world = event.at("world");
     log.job = event.at("job");
     log.started = event.at("time");
-    if (log.rank < 0 || log.rank >= log.world || log.world > kMostRanks) {
+    if (log.rank < 0 || log.rank >= log.world || log.world > kMaxWorldSize) {
       throw base::Error(fmt::format("there is no rank {} of {}", log.rank, log.world));
     }
   } else if (kind == "end") {

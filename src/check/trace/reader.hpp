@@ -11,15 +11,16 @@
 #include "check/trace/events.hpp"
 #include "check/trace/store.hpp"
 
+// Reads the logs of a trace. Tensors stay on disk until they are opened.
 namespace rankwise::check {
 
-/// Everything that one rank logged, up to its last whole event.
+/// Everything that one rank logged, up to its last complete event.
 struct RankLog {
   int rank = 0;
   int world = 1;
   int job = 0;
   double started = 0;
-  bool ended = false;    ///< It was not cut off.
+  bool ended = false;    ///< The log has its end event, so it was not cut off.
   bool stopped = false;  ///< The recorder ended the program, which would have gone on.
   std::vector<std::string> model_types;
   std::vector<TensorEvent> tensors;
@@ -47,13 +48,14 @@ struct Run {
   [[nodiscard]] tensor::Tensor open(const TensorEvent& event) const;
   [[nodiscard]] const RankLog* rank(int number) const;
 
-  /// The detail of a fact that some rank noticed.
+  /// The detail of a fact, from the lowest rank that noted it.
   [[nodiscard]] std::optional<std::string> fact(const std::string& name) const;
 
   /// Whether the ranks' global generators had different seeds when the model was first called.
   [[nodiscard]] bool seeds_differ() const;
 };
 
+/// Throws Error for a malformed event. Skips events of an unknown kind, and keeps tensors of an unknown role.
 RankLog read_log(const std::filesystem::path& file);
 
 /// The runs in a trace, in the order in which they began. A program that spawns ranks may hold several.

@@ -1,41 +1,37 @@
-#include "check/driver/settings.hpp"
+#include "check/trace/settings.hpp"
 
 #include <nlohmann/json.hpp>
 
 namespace rankwise::check {
-namespace {
 
-namespace fs = std::filesystem;
 using nlohmann::json;
 
-json path_or_null(const fs::path& path) { return path.empty() ? json() : json(path.string()); }
-
-}  // namespace
+// The fields that JSON holds as they are. The others may be null, or are stored under another name.
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RecordSettings, out, steps, noise_seed, noise_units, neighbours, include, exclude,
+                                   threads, keep_dropout, same_seed, synchronous, loss_factor, loss_scale, spawns,
+                                   eager, scouting, looks_ahead, never_trains)
 
 std::string to_text(const RecordSettings& settings) {
-  return json{{"out", settings.out.string()},
-              {"steps", settings.steps},
-              {"noise_seed", settings.noise_seed},
-              {"noise_units", settings.noise_units},
-              {"norm_error", settings.norm_error ? json(*settings.norm_error) : json()},
-              {"baseline", path_or_null(settings.baseline)},
-              {"neighbours", settings.neighbours},
-              {"include", settings.include},
-              {"exclude", settings.exclude},
-              {"threads", settings.threads},
-              {"keep_dropout", settings.keep_dropout},
-              {"same_seed", settings.same_seed},
-              {"synchronous", settings.synchronous},
-              {"loss_factor", settings.loss_factor},
-              {"loss_scale", settings.loss_scale},
-              {"spawns", settings.spawns},
-              {"eager", settings.eager},
-              {"scouting", settings.scouting},
-              {"looks_ahead", settings.looks_ahead},
-              {"never_trains", settings.never_trains},
-              {"unclipped_round", settings.unclipped_round},
-              {"replay_file", path_or_null(settings.replay_file)}}
-      .dump();
+  const auto path_or_null = [](const std::filesystem::path& path) { return path.empty() ? json() : json(path); };
+  json fields = settings;
+  fields["baseline"] = path_or_null(settings.baseline);
+  fields["replay_file"] = path_or_null(settings.replay_file);
+  fields["norm_error"] = settings.norm_error ? json(*settings.norm_error) : json();
+  fields["unclipped_round"] = settings.unclipped_iteration;
+  return fields.dump();
+}
+
+RecordSettings parse_record_settings(const std::string& text) {
+  const json fields = json::parse(text);
+  const auto path_or_empty = [](const json& value) { return value.is_null() ? "" : value.get<std::string>(); };
+  auto settings = fields.get<RecordSettings>();
+  settings.baseline = path_or_empty(fields.at("baseline"));
+  settings.replay_file = path_or_empty(fields.at("replay_file"));
+  if (const json& error = fields.at("norm_error"); !error.is_null()) {
+    settings.norm_error = error.get<double>();
+  }
+  settings.unclipped_iteration = fields.at("unclipped_round");
+  return settings;
 }
 
 }  // namespace rankwise::check

@@ -8,14 +8,14 @@
 
 namespace rankwise::check {
 
-/// What a recorded process is asked to do. python/rankwise/_record/settings.py is the other end.
+/// What the driver asks of a recorded process, which receives it as the text of `kSettingsVariable`.
 struct RecordSettings {
   std::filesystem::path out;
   int steps = 3;
-  std::int64_t noise_seed = 0;  ///< 0 when it is no noise run.
+  std::int64_t noise_seed = 0;  ///< 0 outside a noise run.
   int noise_units = 1;
-  std::filesystem::path baseline;  ///< Keep only the distances from this trace.
-  std::vector<std::string> neighbours;
+  std::filesystem::path baseline;       ///< If set, store no tensors, only their distances from this trace's.
+  std::vector<std::string> neighbours;  ///< Traces whose tensor files are hard-linked instead of written again.
   std::vector<std::string> include;
   std::vector<std::string> exclude;
   int threads = 0;  ///< 0 leaves PyTorch's choice.
@@ -24,19 +24,20 @@ struct RecordSettings {
   bool synchronous = false;  ///< Wait for every collective as soon as it is started.
   double loss_factor = 1;    ///< Multiplies each scalar on which backward() is called.
   double loss_scale = 0;     ///< A cap on a GradScaler's first scale.
-  /// How far rounding sets the two sides' clipping norms apart. Without it, a noise run goes by its own.
+  /// The relative rounding difference between the two runs' clipping norms. If unset, a noise run measures its own.
   std::optional<double> norm_error;
-  bool spawns = false;
-  bool eager = false;         ///< Compile nothing.
-  bool scouting = false;      ///< Keep only what tells when each weight gets a gradient and moves.
-  bool looks_ahead = false;   ///< After the last step, run on until training does, to see whether the program ends.
-  bool never_trains = false;  ///< The reference ended without training, so stop after `steps` model calls.
-  int unclipped_round = -1;   ///< In this round, no norm is over its limit.
+  bool spawns = false;           ///< The ranks are children of the program or of its launcher.
+  bool eager = false;            ///< Disable torch.compile.
+  bool scouting = false;         ///< Store initial weights, log gradients and updates without values, drop the rest.
+  bool looks_ahead = false;      ///< After the last step, run on unrecorded until the program trains again or ends.
+  bool never_trains = false;     ///< The reference ended without training, so stop after `steps` model calls.
+  int unclipped_iteration = -1;  ///< Clipping by norm is disabled in this iteration.
   std::filesystem::path replay_file;
 };
 
 inline constexpr const char* kSettingsVariable = "RANKWISE_RECORD";
 
 std::string to_text(const RecordSettings& settings);
+RecordSettings parse_record_settings(const std::string& text);
 
 }  // namespace rankwise::check

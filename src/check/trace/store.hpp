@@ -6,9 +6,10 @@
 
 #include "tensor/io/safetensors.hpp"
 
+// The content-addressed tensor files of a trace.
 namespace rankwise::check {
 
-/// 128 bits over the dtype, the shape and the bytes, in hexadecimal.
+/// A 128-bit hash of the dtype, the shape and the bytes, in hexadecimal.
 std::string hash_of(const tensor::TensorView& tensor);
 
 /// The tensors of one trace, each in a file named by its hash, so that equal ones are kept once.
@@ -22,7 +23,6 @@ class TensorStore {
   void add(const std::string& hash, const tensor::TensorView& tensor) const;
   [[nodiscard]] tensor::Tensor open(const std::string& hash) const;
   [[nodiscard]] std::filesystem::path file_of(const std::string& hash) const;
-  [[nodiscard]] const std::filesystem::path& trace() const { return trace_; }
 
  private:
   std::filesystem::path trace_;

@@ -19,7 +19,7 @@ using nlohmann::json;
 
 constexpr const char* kFormat = "rankwise-trace";
 constexpr const char* kManifest = "manifest.json";
-constexpr const char* kDraft = ".manifest-";
+constexpr const char* kTemporaryPrefix = ".manifest-";
 
 std::string line_of(const json& value) { return value.dump(-1, ' ', false, json::error_handler_t::replace) + "\n"; }
 
@@ -27,10 +27,10 @@ base::Descriptor create(const fs::path& file) {
   return base::Descriptor(::open(file.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_APPEND | O_CLOEXEC, 0666));
 }
 
-// Ranks on several hosts may get here at once. They write the same text, and a rename is atomic.
+// Ranks on several hosts may write the manifest at once. They write the same text, and a rename is atomic.
 void write_manifest(const fs::path& folder, const Manifest& manifest) {
-  const fs::path draft = folder / fmt::format("{}{:x}", kDraft, std::random_device()());
-  const base::Descriptor fd = create(draft);
+  const fs::path temporary = folder / fmt::format("{}{:x}", kTemporaryPrefix, std::random_device()());
+  const base::Descriptor fd = create(temporary);
   if (!fd) {
     base::throw_errno("cannot write to " + folder.string());
   }
@@ -41,9 +41,9 @@ void write_manifest(const fs::path& folder, const Manifest& manifest) {
                     {"steps", manifest.steps},
                     {"noise_seed", manifest.noise_seed}};
     base::write_all(fd.get(), line_of(text), "cannot write to " + folder.string());
-    fs::rename(draft, folder / kManifest);
+    fs::rename(temporary, folder / kManifest);
   } catch (...) {
-    ::unlink(draft.c_str());
+    ::unlink(temporary.c_str());
     throw;
   }
 }
@@ -51,15 +51,15 @@ void write_manifest(const fs::path& folder, const Manifest& manifest) {
 }  // namespace
 
 void begin_trace(const fs::path& folder, const Manifest& manifest) {
-  std::error_code failure;
-  fs::create_directories(folder, failure);
-  if (failure) {
-    throw base::Error(fmt::format("cannot create the folder {}: {}", folder.string(), failure.message()));
+  std::error_code error;
+  fs::create_directories(folder, error);
+  if (error) {
+    throw base::Error(fmt::format("cannot create the folder {}: {}", folder.string(), error.message()));
   }
-  // Listed before the manifest is looked for: another rank writes it before anything else.
+  // List the files before looking for the manifest: any file of another rank is then sure to have a manifest beside it.
   fs::path other;
   for (const auto& entry : fs::directory_iterator(folder)) {
-    if (!entry.path().filename().string().starts_with(kDraft)) {
+    if (!entry.path().filename().string().starts_with(kTemporaryPrefix)) {
       other = entry.path().filename();
     }
   }
@@ -93,8 +93,8 @@ Manifest read_manifest(const fs::path& folder) {
                                     file.string(), version, kTraceVersion));
     }
     return {.command = text.at("command"), .steps = text.at("steps"), .noise_seed = text.at("noise_seed")};
-  } catch (const json::exception& failure) {
-    throw base::Error(fmt::format("{} is not the manifest of a Rankwise trace: {}", file.string(), failure.what()));
+  } catch (const json::exception& error) {
+    throw base::Error(fmt::format("{} is not the manifest of a Rankwise trace: {}", file.string(), error.what()));
   }
 }
 

@@ -8,6 +8,7 @@
 
 #include "base/descriptor.hpp"
 
+// Creates a trace's folder, its manifest and its ranks' logs.
 namespace rankwise::check {
 
 /// The exit status of a rank whose recorder could not write. Its last line of output says why.
@@ -17,7 +18,7 @@ inline constexpr int kRecorderFailed = 86;
 struct Manifest {
   std::vector<std::string> command;
   int steps = 0;
-  std::int64_t noise_seed = 0;  ///< 0 when it is not a noise run.
+  std::int64_t noise_seed = 0;  ///< 0 outside a noise run.
 
   bool operator==(const Manifest&) const = default;
 };
@@ -26,7 +27,7 @@ struct Manifest {
 /// recording with other settings.
 void begin_trace(const std::filesystem::path& folder, const Manifest& manifest);
 
-/// Throws Error if `folder` is no trace, or one of a later version.
+/// Throws Error if `folder` is not a trace, or is one of a later version.
 Manifest read_manifest(const std::filesystem::path& folder);
 
 /// The log of `rank` in the `job`-th group of `world` ranks that a program started.
@@ -35,7 +36,7 @@ std::string log_name(int rank, int world, int job);
 /// Throws an Error that gives both sizes unless `bytes` are free in `folder`.
 void require_space(const std::filesystem::path& folder, std::uintmax_t bytes);
 
-/// One rank's append-only log. Each event is one line and one write, so a killed rank loses at most its last.
+/// One rank's append-only log. Each event is one line and one write, so a killed rank loses at most one event.
 class EventLog {
  public:
   EventLog(const std::filesystem::path& folder, int rank, int world);

@@ -5,6 +5,7 @@
 #include <torch/csrc/autograd/function.h>
 #include <torch/optim/optimizer.h>
 
+#include "check/record/aten_tensors.hpp"
 #include "rankwise/mark.hpp"
 #include "runtime/trainer/gatherer.hpp"
 #include "runtime/trainer/holding.hpp"
@@ -15,23 +16,13 @@ namespace rankwise {
 namespace parallel {
 namespace {
 
-using nlohmann::json;
-
-constexpr int kMostPasses = 64;
-constexpr std::int64_t kLargestOutputGradient = 1 << 22;
+using check::ActiveCall;
 
 thread_local std::optional<std::int64_t> current_block;
 
 struct Name {
   int model = -1;
   std::string path{};
-};
-
-struct Call {
-  int id = 0;
-  Name name{};
-  std::string key{};
-  bool is_staged = false;
 };
 
 using Nodes = std::vector<const torch::autograd::Node*>;
@@ -56,37 +47,38 @@ std::string type_of(const torch::nn::Module& module) {
   return last.ends_with("Impl") ? last.substr(0, last.size() - 4) : last;
 }
 
-std::vector<NamedParameter> own_parameters(const Wrapper& root) {
-  std::vector<NamedParameter> all = parameters_of(*root.module, *root.mesh);
-  std::erase_if(all, [&](const NamedParameter& named) { return !named.parameter->is_on(*root.mesh); });
-  return all;
+check::LocalTensor local_part(const NamedParameter& named, const Tensors& locals) {
+  const Holding holding(*named.parameter, locals);
+  const check::Placement flat{.whole = named.parameter->shape, .held = {check::ranges_of(holding.runs)}, .flat = true};
+  return check::local_tensor(holding.data, holding.is_whole ? std::nullopt : std::optional(flat));
 }
 
+/// Names the modules of a C++ program, follows its calls, and passes its tensors to the recorder.
 class Session {
  public:
-  explicit Session(NativeTrace& trace) : trace_(trace) {}
+  explicit Session(check::Recorder& recorder) : recorder_(recorder) {}
 
-  const Name& adopt(const Wrapper& root) {
+  /// The model and path of `root`. A model that is seen for the first time has its initial weights recorded.
+  const Name& register_model(const Wrapper& root) {
     const auto known = names_.find(root.module.get());
     if (known != names_.end() && !known->second.first.expired()) {
       return known->second.second;
     }
     const int model = models_++;
-    trace_.event("model", {{"id", model}, {"type", type_of(*root.module)}});
+    recorder_.record_model(model, type_of(*root.module));
     for (const auto& [path, module] : modules_of(root.module)) {
       if (auto& entry = names_[module.get()]; entry.first.expired()) {
         entry = {module, {model, path}};
       }
     }
-    for (const NamedParameter& named : own_parameters(root)) {
-      add_parameter(fmt::format("initial/{}/{}", model, named.name), named, named.parameter->values(),
-                    {{"role", "initial"}, {"model", model}, {"aliases", named.aliases}});
+    for (const NamedParameter& named : selected_parameters(root, /*trained_only=*/false)) {
+      recorder_.record_initial_weight(model, named.name, named.aliases, local_part(named, named.parameter->values()));
     }
     return names_[root.module.get()].second;
   }
 
   Tensors call(const Wrapper& wrapper, const Tensors& inputs, const std::function<Tensors()>& run) {
-    const std::optional<Call> call = open(wrapper, wrapper.mesh->gatherer->is_training(), inputs);
+    const std::optional<ActiveCall> call = open(wrapper, wrapper.mesh->gatherer->is_training(), inputs);
     Tensors outputs = within(call, run);
     close(call, wrapper, outputs);
     return outputs;
@@ -94,7 +86,7 @@ class Session {
 
   Tensors stage(const Wrapper& root, const StagePlace& place, const Tensors& arguments,
                 const std::function<Tensors()>& run) {
-    std::optional<Call>& call = staged_calls_[place.turn];
+    std::optional<ActiveCall>& call = staged_calls_[place.turn];
     call = place.is_first_here ? open(root, place.trains, arguments) : call;
     Tensors outputs = within(call, run);
     if (Tensors none; place.is_last_here) {
@@ -111,23 +103,19 @@ class Session {
   void mark(const std::string& name, const at::Tensor& tensor) {
     if (!paused_ && current_block != MarksIn::kTrial) {
       const Name full{-1, current_block ? fmt::format("{} (block {})", name, *current_block) : name};
-      if (has_room_for(full, true)) {
-        end(begin(full), "mark", {tensor}, true);
+      if (recorder_.admit_pass(full.model, full.path, /*training=*/true)) {
+        end(begin(full), "mark", {tensor});
       }
     }
   }
 
   bool clip(const Wrapper& root) {
-    if (trace_.is_unclipped_round()) {
+    if (recorder_.is_unclipped_iteration()) {
       return false;
     }
-    const int model = adopt(root).model;
-    if (counts_[fmt::format("{}/clippings/{}", trace_.round, model)]++ == 0) {
-      for (const NamedParameter& named : own_parameters(root)) {
-        if (named.parameter->pieces.front().tensor.requires_grad()) {
-          add_parameter(fmt::format("{}/unclipped/{}/{}", trace_.round, model, named.name), named,
-                        named.parameter->gradients(), {{"role", "gradient"}, {"model", model}, {"held", true}});
-        }
+    if (const int model = register_model(root).model; clipped_models_.insert(model).second) {
+      for (const NamedParameter& named : selected_parameters(root, /*trained_only=*/true)) {
+        add_gradient(model, named, /*held=*/true, /*unclipped=*/true);
       }
     }
     return true;
@@ -140,102 +128,94 @@ class Session {
       std::ranges::transform(group.params(), std::inserter(held, held.end()), &at::Tensor::unsafeGetTensorImpl);
       rates.push_back(group.options().get_lr());
     }
-    const int model = adopt(root).model;
-    const auto add_all = [&](const std::string& role, Tensors (Parameter::*read)() const) {
-      for (const NamedParameter& named : own_parameters(root)) {
-        if (const at::Tensor& first = named.parameter->pieces.front().tensor; first.requires_grad()) {
-          add_parameter(fmt::format("{}/{}/{}/{}", trace_.round, role, model, named.name), named,
-                        (*named.parameter.*read)(),
-                        {{"role", role}, {"model", model}, {"held", held.contains(first.unsafeGetTensorImpl())}});
-        }
-      }
+    const auto is_held = [&](const NamedParameter& named) {
+      return held.contains(named.parameter->pieces.front().tensor.unsafeGetTensorImpl());
     };
-    add_all("gradient", &Parameter::gradients);
+    const int model = register_model(root).model;
+    const std::vector<NamedParameter> trained = selected_parameters(root, /*trained_only=*/true);
+    for (const NamedParameter& named : trained) {
+      add_gradient(model, named, is_held(named), /*unclipped=*/false);
+    }
     update();
-    add_all("updated", &Parameter::values);
-    trace_.event("step", {{"step", steps_[model]}, {"kind", "optimizer"}, {"learning_rates", rates}});
-    ++steps_[model];
-    ++trace_.round;
+    for (const NamedParameter& named : trained) {
+      recorder_.record_state(check::Role::kUpdated, model, named.name, is_held(named),
+                             local_part(named, named.parameter->values()));
+    }
+    recorder_.record_step("optimizer", rates, model);
+    recorder_.next_step(model);
+    recorder_.next_iteration();
     producers_.clear();
-    if (std::ranges::all_of(steps_, [&](const auto& each) { return each.second >= trace_.steps(); })) {
-      trace_.stop([&] { root.mesh->all_reduce(at::zeros({1}), c10d::ReduceOp::SUM); });
+    clipped_models_.clear();
+    if (recorder_.has_all_steps()) {
+      recorder_.end(/*stopped=*/true);
+      // No rank may exit before every rank has ended its log.
+      root.mesh->all_reduce(at::zeros({1}), c10d::ReduceOp::SUM);
+      recorder_.request_job_end();
+      exit_without_cleanup(0);
     }
   }
 
  private:
-  /// Nothing for a call that is not to be recorded.
-  std::optional<Call> open(const Wrapper& wrapper, bool training, const Tensors& inputs) {
-    const Name& name = adopt(wrapper);
-    if (paused_ || (stack_.empty() && !has_room_for(name, training))) {
+  /// The parameters of `root` that are on this rank and that the globs select.
+  [[nodiscard]] std::vector<NamedParameter> selected_parameters(const Wrapper& root, bool trained_only) const {
+    std::vector<NamedParameter> all = parameters_of(*root.module, *root.mesh);
+    std::erase_if(all, [&](const NamedParameter& named) {
+      return !named.parameter->is_on(*root.mesh) || !recorder_.selects(named.name, named.aliases) ||
+             (trained_only && !named.parameter->pieces.front().tensor.requires_grad());
+    });
+    return all;
+  }
+
+  /// Empty for a call that is not to be recorded.
+  std::optional<ActiveCall> open(const Wrapper& wrapper, bool training, const Tensors& inputs) {
+    const Name& name = register_model(wrapper);
+    if (paused_ || (stack_.empty() && !recorder_.admit_pass(name.model, name.path, training))) {
       return std::nullopt;
     }
-    Call call = begin(name);
-    call.is_staged = wrapper.stages != nullptr;
+    ActiveCall call = begin(name);
+    call.staged = wrapper.stages != nullptr;
     if (stack_.empty()) {
-      add_tensors(call, "input", inputs);
+      add_activations(check::Role::kInput, call, inputs);
     }
     return call;
   }
 
-  Tensors within(const std::optional<Call>& call, const std::function<Tensors()>& run) {
+  Tensors within(const std::optional<ActiveCall>& call, const std::function<Tensors()>& run) {
     if (!call) {
       const auto resume = c10::make_scope_exit([&, was = std::exchange(paused_, true)] { paused_ = was; });
       return run();
     }
-    stack_.push_back(call->id);
+    stack_.push_back(*call);
     const auto pop = c10::make_scope_exit([&] { stack_.pop_back(); });
     return run();
   }
 
-  void close(const std::optional<Call>& call, const Wrapper& wrapper, Tensors& outputs) {
+  void close(const std::optional<ActiveCall>& call, const Wrapper& wrapper, Tensors& outputs) {
     if (!call) {
       return;
     }
-    for (size_t slot = 0; slot < outputs.size(); ++slot) {
-      if (is_recordable(outputs[slot]) && outputs[slot].is_floating_point()) {
-        trace_.adds_noise() ? add_noise(*call, slot, outputs[slot]) : follow_gradient(*call, slot, outputs[slot]);
+    for (size_t i = 0; i < outputs.size(); ++i) {
+      if (is_recordable(outputs[i]) && outputs[i].is_floating_point()) {
+        const std::string slot = std::to_string(i);
+        adds_noise() ? add_noise(*call, slot, outputs[i]) : hook_output_gradient(*call, slot, outputs[i]);
       }
     }
-    end(*call, type_of(*wrapper.module), outputs, stack_.empty() || trace_.wants(call->name.path));
+    end(*call, type_of(*wrapper.module), outputs);
   }
 
-  bool has_room_for(const Name& name, bool training) {
-    const int count = ++counts_[fmt::format("{}/passes/{}/{}/{}", trace_.round, name.model, name.path, training)];
-    if (training && count > kMostPasses) {
-      trace_.notice("passes_left_out");
+  ActiveCall begin(const Name& name) {
+    return recorder_.begin_call(name.model, name.path, stack_.empty() ? nullptr : &stack_.back());
+  }
+
+  void end(const ActiveCall& call, const std::string& type, const Tensors& outputs) {
+    if (recorder_.selects_outputs(call)) {
+      add_activations(check::Role::kOutput, call, outputs);
     }
-    return count <= (training ? kMostPasses : trace_.steps());
+    recorder_.end_call(call, type, nearest_calls(nodes_of(outputs)), at::GradMode::is_enabled());
+    std::ranges::for_each(nodes_of(outputs), [&](const auto* node) { producers_[node->sequence_nr()] = {call.id}; });
   }
 
-  Call begin(const Name& name) {
-    const std::string stem = fmt::format("{}/call/{}/{}", trace_.round, name.model, name.path);
-    return {calls_++, name, fmt::format("{}#{}", stem, counts_[stem]++)};
-  }
-
-  void end(const Call& call, const std::string& type, const Tensors& outputs, bool keeps_outputs) {
-    if (keeps_outputs) {
-      add_tensors(call, "output", outputs);
-    }
-    trace_.event("call", {{"id", call.id},
-                          {"parent", stack_.empty() ? -1 : stack_.back()},
-                          {"pass", stack_.empty() ? call.id : stack_.front()},
-                          {"model", call.name.model},
-                          {"name", call.name.path},
-                          {"type", type},
-                          {"sources", sources_of(outputs, call.id)},
-                          {"grad", at::GradMode::is_enabled()},
-                          {"staged", call.is_staged},
-                          {"mark", call.name.model < 0}});
-  }
-
-  /// Later walks end at this call.
-  std::set<int> sources_of(const Tensors& outputs, int call) {
-    std::set<int> found = nearest_calls(nodes_of(outputs));
-    std::ranges::for_each(nodes_of(outputs), [&](const auto* node) { producers_[node->sequence_nr()] = {call}; });
-    return found;
-  }
-
-  /// Those that the nodes depend on.
+  /// The nearest recorded calls on which the `pending` nodes depend.
   [[nodiscard]] std::set<int> nearest_calls(Nodes pending) const {
     std::set<const torch::autograd::Node*> seen{nullptr};
     std::set<int> found;
@@ -254,85 +234,67 @@ class Session {
     return found;
   }
 
-  void add_tensors(const Call& call, const std::string& role, const Tensors& tensors) {
+  void add_activations(check::Role role, const ActiveCall& call, const Tensors& tensors) {
     for (size_t slot = 0; slot < tensors.size(); ++slot) {
       if (is_recordable(tensors[slot])) {
-        trace_.tensor(fmt::format("{}/{}/{}", call.key, role, slot), tensors[slot],
-                      {{"role", role},
-                       {"model", call.name.model},
-                       {"name", call.name.path},
-                       {"call", call.id},
-                       {"slot", std::to_string(slot)},
-                       {"computed", static_cast<bool>(tensors[slot].grad_fn())}});
+        recorder_.record_activation(role, call, std::to_string(slot), check::local_tensor(tensors[slot]),
+                                    static_cast<bool>(tensors[slot].grad_fn()));
       }
     }
   }
 
-  void add_parameter(const std::string& key, const NamedParameter& named, const Tensors& locals, json fields) {
-    const auto wanted = [&](const std::string& name) { return trace_.wants(name); };
-    if (!wanted(named.name) && std::ranges::none_of(named.aliases, wanted)) {
-      return;
+  void add_gradient(int model, const NamedParameter& named, bool held, bool unclipped) {
+    const Tensors locals = named.parameter->gradients();
+    for (size_t i = 0; i < locals.size() && adds_noise(); ++i) {
+      perturb(locals[i], recorder_.gradient_seed(model, named.name, unclipped, named.parameter->pieces[i].block));
     }
-    fields["name"] = named.name;
-    if (locals.empty()) {
-      fields["key"] = key;
-      return trace_.event("tensor", fields);
-    }
-    for (size_t i = 0; i < locals.size() && fields["role"] == "gradient"; ++i) {
-      perturb(locals[i], fmt::format("{}#{}", key, named.parameter->pieces[i].block));
-    }
-    const Holding holding(*named.parameter, locals);
-    if (!holding.is_whole) {
-      fields["placement"] = {{"whole", named.parameter->shape}, {"flat", true}, {"held", json::array({holding.runs})}};
-    }
-    trace_.tensor(key, holding.data, fields);
+    recorder_.record_gradient(model, named.name, held, unclipped,
+                              locals.empty() ? std::nullopt : std::optional(local_part(named, locals)));
   }
 
-  /// By the coarsest dtype seen so far: under mixed precision a float32 gradient is no more exact than that.
-  void perturb(const at::Tensor& data, const std::string& key) {
+  [[nodiscard]] bool adds_noise() const { return recorder_.settings().noise_seed != 0; }
+
+  /// The noise has the size of the coarsest dtype so far: under mixed precision a float32 gradient is no more exact.
+  void perturb(const at::Tensor& data, std::uint64_t seed) {
     if (const auto own = tensor::dtype_of(data.scalar_type()); own && tensor::is_floating(*own)) {
       coarsest_ = tensor::unit_roundoff(*own) > tensor::unit_roundoff(coarsest_) ? *own : coarsest_;
-      trace_.perturb(data, data.dim() == 0 ? *own : coarsest_, key);
+      check::perturb_tensor(data, data.dim() == 0 ? *own : coarsest_, seed, recorder_.settings().noise_units);
     }
   }
 
-  void add_noise(const Call& call, size_t slot, at::Tensor& output) {
-    const std::string key = fmt::format("{}/{}/{}", call.name.model, call.name.path, slot);
-    // It may be a view of something older, which is not ours to change.
+  void add_noise(const ActiveCall& call, const std::string& slot, at::Tensor& output) {
+    // The output may be a view of an input or a weight, which must not change.
     output = output.clone();
-    perturb(output, key);
+    perturb(output, recorder_.output_seed(call, slot, /*of_gradient=*/false));
     if (output.grad_fn()) {
-      output.register_hook([this, key](const at::Tensor& gradient) {
+      output.register_hook([this, call, slot](const at::Tensor& gradient) {
         at::Tensor moved = gradient.defined() ? gradient.clone() : gradient;
-        moved.defined() ? perturb(moved, key + "/gradient") : void();
+        moved.defined() ? perturb(moved, recorder_.output_seed(call, slot, /*of_gradient=*/true)) : void();
         return moved;
       });
     }
   }
 
   /// No reduction has touched the gradient of a model's output, so it tells which rank's loss is the wrong one.
-  void follow_gradient(const Call& call, size_t slot, const at::Tensor& output) {
+  void hook_output_gradient(const ActiveCall& call, const std::string& slot, const at::Tensor& output) {
     if (stack_.empty() && output.grad_fn()) {
       output.register_hook([this, call, slot](const at::Tensor& gradient) {
-        trace_.event("backward", {{"pass", call.id}});
-        if (is_recordable(gradient) && gradient.numel() <= kLargestOutputGradient) {
-          trace_.tensor(fmt::format("{}/output/{}/gradient", call.key, slot), gradient,
-                        {{"role", "output_gradient"}, {"name", call.name.path}});
+        recorder_.record_backward(call);
+        if (is_recordable(gradient)) {
+          recorder_.record_output_gradient(call, slot, check::local_tensor(gradient));
         }
       });
     }
   }
 
-  NativeTrace& trace_;
+  check::Recorder& recorder_;
   std::map<const torch::nn::Module*, std::pair<std::weak_ptr<torch::nn::Module>, Name>> names_;
-  std::map<std::string, int> counts_;
   std::map<std::uint64_t, std::set<int>> producers_;  ///< From a node's sequence number to the calls that made it.
-  std::map<int, std::optional<Call>> staged_calls_;
-  std::map<int, int> steps_;
-  std::vector<int> stack_;
+  std::map<int, std::optional<ActiveCall>> staged_calls_;
+  std::set<int> clipped_models_;  ///< Of this iteration.
+  std::vector<ActiveCall> stack_;
   tensor::DType coarsest_ = tensor::DType::kF64;
   int models_ = 0;
-  int calls_ = 0;
   bool paused_ = false;
 };
 
@@ -349,7 +311,7 @@ MarksIn::~MarksIn() { current_block = outer_; }
 
 void record_model(const Wrapper& root) {
   if (session() != nullptr) {
-    session()->adopt(root);
+    session()->register_model(root);
   }
 }
 

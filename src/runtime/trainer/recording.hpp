@@ -6,7 +6,7 @@ namespace torch::optim {
 class Optimizer;
 }  // namespace torch::optim
 
-// What `rankwise check` sees of a C++ program. Outside a check these only call the function that they are given.
+// What `rankwise check` sees of a C++ program. Outside a check, these functions only run the callback.
 namespace rankwise::parallel {
 
 /// Names the modules below `root` and records their parameters, unless that has been done.
@@ -14,7 +14,7 @@ void record_model(const Wrapper& root);
 
 Tensors record_call(const Wrapper& wrapper, const Tensors& inputs, const std::function<Tensors()>& call);
 
-/// Where a stage lies in one microbatch's way through this rank.
+/// The position of a stage among those that one microbatch passes through on this rank.
 struct StagePlace {
   int turn;
   bool trains;
@@ -36,7 +36,7 @@ bool record_clipping(const Wrapper& root);
 /// Records the gradients before `update` and the parameters after it. It ends the process after the check's last step.
 void record_step(const Wrapper& root, const torch::optim::Optimizer& optimizer, const std::function<void()>& update);
 
-/// While it lives, marks are those of one block, or are dropped.
+/// Within its scope, marks carry the number of `block` in their names. With `kTrial` they are dropped.
 class MarksIn {
  public:
   static constexpr std::int64_t kTrial = -1;

@@ -6,6 +6,7 @@
 #include <nlohmann/json.hpp>
 
 #include "check/trace/reader.hpp"
+#include "check/trace/settings.hpp"
 #include "check/trace/writer.hpp"
 
 namespace rankwise::check {
@@ -13,10 +14,10 @@ namespace {
 
 namespace fs = std::filesystem;
 using nlohmann::json;
-using testing::HasSubstr;
-using testing::ThrowsMessage;
+using ::testing::HasSubstr;
+using ::testing::ThrowsMessage;
 
-class Trace : public testing::Test {
+class Trace : public ::testing::Test {
  protected:
   void SetUp() override { begin_trace(folder_, {.command = {"train.py"}, .steps = 3}); }
   void TearDown() override { fs::remove_all(root_); }
@@ -67,20 +68,30 @@ TEST_F(Trace, ASecondGroupOfRanksIsARunOfItsOwn) {
   for (const int rank : {0, 1, 1, 0}) {
     const EventLog log(folder_, rank, 2);
   }
-  const std::vector<rankwise::Run> runs = read_trace(folder_);
+  const auto runs = read_trace(folder_);
   ASSERT_EQ(runs.size(), 2U);
   EXPECT_EQ(runs[1].ranks.size(), 2U);
   EXPECT_EQ(runs[1].ranks[0].job, 1);
 }
 
-TEST_F(Trace, EventsThatWouldReadOutsideATensorOrTheFolderAreRefused) {
-  for (const char* change : {R"({"hash": "../../x"})", R"({"shape": [-1]})", R"({"shape": [4294967296, 4294967296]})",
-                             R"({"placement": {"whole": [3], "held": [[[2, 2]]]}})",
-                             R"({"placement": {"whole": [8], "held": [[[0, 3]]]}})"}) {
+TEST_F(Trace, MalformedEventsAndThoseThatWouldReadOutsideATensorOrTheFolderAreRefused) {
+  for (const char* change :
+       {R"({"hash": "../../x"})", R"({"role": "loss", "hash": ""})", R"({"role": 3})", R"({"shape": [-1]})",
+        R"({"shape": [4294967296, 4294967296]})", R"({"placement": {"whole": [3], "held": [[[2, 2]]]}})",
+        R"({"placement": {"whole": [8], "held": [[[0, 3]]]}})"}) {
     EventLog log(folder_, 0, 1);
     log.append(tensor_event(json::parse(change)));
     EXPECT_THAT([&] { read_log(log.file()); }, ThrowsMessage<base::Error>(HasSubstr("damaged at line 2"))) << change;
   }
+}
+
+TEST(RecordSettingsText, ReadsBackWithAndWithoutTheOptionalFields) {
+  const RecordSettings full{
+      .out = "a", .baseline = "b", .norm_error = 0.5, .unclipped_iteration = 2, .replay_file = "c"};
+  for (const RecordSettings& settings : {RecordSettings{}, full}) {
+    EXPECT_EQ(to_text(parse_record_settings(to_text(settings))), to_text(settings));
+  }
+  EXPECT_THAT(to_text(full), HasSubstr(R"("unclipped_round":2)"));
 }
 
 }  // namespace

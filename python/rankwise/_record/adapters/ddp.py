@@ -1,0 +1,14 @@
+"""DistributedDataParallel and DataParallel."""
+
+from torch import nn
+
+WRAPPERS = (nn.parallel.DistributedDataParallel, nn.DataParallel)
+
+
+def has_peers(wrapper: nn.Module) -> bool:
+    group = getattr(wrapper, "process_group", None)
+    return group is not None and group.size() > 1
+
+
+def is_data_parallel(module: nn.Module) -> bool:
+    return isinstance(module, nn.parallel.DistributedDataParallel) and has_peers(module)

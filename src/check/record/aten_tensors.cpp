@@ -1,0 +1,68 @@
+#include "check/record/aten_tensors.hpp"
+
+#include <ATen/ops/empty.h>
+#include <ATen/ops/view_as_real.h>
+
+#include <algorithm>
+#include <array>
+
+#include "check/record/perturb.hpp"
+#include "tensor/aten/dtype.hpp"
+
+namespace rankwise::check {
+namespace {
+
+// Empty for a dtype that traces do not hold.
+std::optional<tensor::DType> stored_dtype(const at::Tensor& data) {
+  using enum tensor::DType;
+  constexpr std::array kStored{kF64, kF32, kF16, kBF16, kI64, kI32, kI16, kI8, kU8, kBool};
+  const std::optional<tensor::DType> dtype = tensor::dtype_of(data.scalar_type());
+  return std::ranges::find(kStored, dtype) == kStored.end() ? std::nullopt : dtype;
+}
+
+// A real view that shares no version counter with `source`, so autograd does not notice a write through it.
+at::Tensor real_data(const at::Tensor& source) {
+  const at::Tensor data = source.variable_data();
+  return data.is_complex() ? at::view_as_real(data.resolve_conj()) : data;
+}
+
+}  // namespace
+
+LocalTensor local_tensor(at::Tensor data, std::optional<Placement> placement) {
+  const std::int64_t elements = data.numel();
+  auto to_host = [data = std::move(data), host = at::Tensor()]() mutable {
+    // The copy from an accelerator is ordered after the current stream.
+    host = real_data(data).cpu().resolve_neg();
+    if (!stored_dtype(host)) {
+      host = host.to(host.is_floating_point() ? at::kBFloat16 : at::kLong);
+    }
+    host = host.contiguous();
+    return tensor::TensorView{.dtype = stored_dtype(host).value_or(tensor::DType::kU8),
+                              .shape = host.sizes().vec(),
+                              .data = static_cast<const std::byte*>(host.const_data_ptr())};
+  };
+  return {std::move(to_host), elements, std::move(placement)};
+}
+
+void perturb_tensor(const at::Tensor& target, tensor::DType precision, std::uint64_t seed, int units) {
+  const at::Tensor data = real_data(target);
+  const std::optional<tensor::DType> dtype = stored_dtype(data);
+  if (!dtype || !data.is_non_overlapping_and_dense()) {
+    return;
+  }
+  const at::Tensor host = data.cpu();
+  perturb(static_cast<std::byte*>(host.mutable_data_ptr()), host.numel(), *dtype, precision, seed, units);
+  if (!data.is_cpu()) {
+    data.copy_(host);
+  }
+}
+
+at::Tensor load_tensor(const std::filesystem::path& file) {
+  const auto stored = open_stored_tensor(file);
+  at::Tensor copy =
+      at::empty(stored.shape, at::TensorOptions().dtype(tensor::scalar_type_of(stored.dtype)).device(at::kCPU));
+  std::copy_n(stored.data, stored.bytes(), static_cast<std::byte*>(copy.mutable_data_ptr()));
+  return copy;
+}
+
+}  // namespace rankwise::check

@@ -1,0 +1,24 @@
+#pragma once
+
+#include <cstdint>
+
+// The numbers that bound a recording and size its noise.
+namespace rankwise::check::tuning {
+
+/// Training passes recorded per module and iteration: room for gradient accumulation and pipeline microbatches.
+inline constexpr int kMaxRecordedPasses = 64;
+/// A program that calls one module this often without a step is stopped, since it may never take one.
+inline constexpr int kMaxIdlePasses = 2048;
+/// Batches recorded per process, so that a scan of the whole data set does not fill the disk.
+inline constexpr int kMaxBatches = 512;
+/// An output's gradient only helps to name a cause, so a larger one, such as that of logits, is left out.
+inline constexpr std::int64_t kMaxOutputGradientElements = 1 << 22;
+
+/// A sum of fewer squares rounds too little to matter.
+inline constexpr std::int64_t kMinLongSumTerms = 1024;
+/// A noise run moves a clipping norm by this share of its known error, which the margin makes eight times that error.
+inline constexpr double kNormNoiseShare = 0.25;
+/// Scales a norm to below any clipping limit. A power of two changes no rounding.
+inline constexpr double kUnclippedNormFactor = 0x1p-30;
+
+}  // namespace rankwise::check::tuning
