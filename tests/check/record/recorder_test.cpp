@@ -64,7 +64,8 @@ TEST_F(RecorderTest, WritesTheKeysAndFieldsOfTraceVersionOne) {
     {"event": "call", "round": 1, "id": 1, "parent": -1, "pass": 1, "model": 0, "name": "", "type": "Net",
      "sources": [0], "grad": true, "staged": false, "mark": false},
     {"event": "tensor", "round": 1, "key": "1/call/0/#1/output/0/gradient", "role": "output_gradient", "name": ""},
-    {"event": "tensor", "round": 1, "key": "1/unclipped/0/w", "role": "gradient", "model": 0, "name": "w", "held": true},
+    {"event": "tensor", "round": 1, "key": "1/unclipped/0/w", "role": "gradient", "model": 0, "name": "w",
+     "held": true},
     {"event": "tensor", "round": 1, "key": "1/updated/0/w", "role": "updated", "model": 0, "name": "w", "held": true,
      "still": true},
     {"event": "step", "round": 1, "step": 0, "kind": "optimizer", "learning_rates": [0.5]}])"));
