@@ -188,7 +188,7 @@ report::Finding describe_missed_update(const Comparison& comparison, const Judge
   const bool is_replica = judged.target->copies().size() < judged.target->pieces.size();
   return describe(
       comparison, judged,
-      {.name = is_replica ? report::Cause::kReplicas : report::Cause::kStale,
+      {.cause = is_replica ? report::Cause::kReplicas : report::Cause::kStale,
        .summary = fmt::format("it kept its bits on {}, while {} moved: the update is small, but it is missing",
                               report::describe_ranks(ranks), is_replica ? "another rank's copy" : "the reference's"),
        .ranks = ranks});

@@ -34,7 +34,7 @@ TEST_F(Causes, GradientsWhoseMeanIsRightAreUnreduced) {
 }
 
 TEST_F(Causes, OneWrongCopyOrShardNamesItsRankAlone) {
-  for (const auto& [is_sharded, cause] : {std::pair(false, report::Cause::kReplicas), {true, report::Cause::kShard}}) {
+  for (const auto& [is_sharded, cause] : {std::pair(false, "replicas"), {true, "shard"}}) {
     split(4);
     is_sharded ? shard(ranks_, "layers", true) : void();
     spoil_by(0.01)(ranks_[2].at("gradient", 0, "layers.1.weight"));

@@ -35,7 +35,7 @@ TEST_F(Exercising, AGradientIsListedUntilItHasBeenOtherThanZero) {
   for (int step = 0; step < 3; ++step) {
     scale_by(0)(reference_.at("gradient", step, "layers.1.bias"));
   }
-  const rankwise::Run& run = traces_.add({reference_});
+  const check::Run& run = traces_.add({reference_});
   EXPECT_THAT(exercise_of(run, 3).missing,
               testing::ElementsAre(testing::Field(&report::Unchecked::name, "layers.1.bias")));
   EXPECT_TRUE(exercise_of(run, 4).missing.empty());
@@ -43,7 +43,7 @@ TEST_F(Exercising, AGradientIsListedUntilItHasBeenOtherThanZero) {
 }
 
 TEST_F(Exercising, AnOptimizerIsListedUntilItHasStepped) {
-  rankwise::Run run = traces_.add({reference_});
+  check::Run run = traces_.add({reference_});
   run.ranks[0].unstepped[0] = {"optimizer 1 (Adam)"};
   EXPECT_THAT(exercise_of(run, 2).missing,
               testing::ElementsAre(report::Unchecked{"optimizer 1 (Adam)", "it never stepped"}));

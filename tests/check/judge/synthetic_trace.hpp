@@ -202,7 +202,7 @@ class Traces {
     if (has_noise) {
       noise.add(noise_run(expected, tensor::unit_roundoff(reference.dtype)), expected);
     }
-    return rankwise::judge(comparison, noise, standard);
+    return check::judge(comparison, noise, standard);
   }
 
   /// The noise of tensors with this name is that many times larger.
@@ -297,7 +297,7 @@ class Traces {
     return log;
   }
 
-  ScratchFolder scratch_;
+  process::ScratchFolder scratch_;
   std::deque<Run> runs_;
   std::deque<Comparison> comparisons_;
 };
@@ -308,7 +308,7 @@ inline std::string outcome_of(const report::Report& report) {
     return report::to_string(report.verdict);
   }
   const report::Finding& first = report.findings.front();
-  return fmt::format("step {} {} {} {} {}", *first.step, report::to_string(*first.phase), first.name, first.cause,
+  return fmt::format("step {} {} {} {} {}", *first.step, report::to_string(*first.phase), first.name, report::to_string(first.cause),
                      fmt::join(first.ranks, ","));
 }
 
