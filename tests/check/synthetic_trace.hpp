@@ -4,17 +4,15 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
-#include <bit>
-#include <cmath>
 #include <deque>
 #include <functional>
-#include <random>
 
-#include "check/judge/verdict.hpp"
+#include "check/explain/findings.hpp"
 #include "process/scratch_folder.hpp"
+#include "tensor/diagnose/tensors.hpp"
 
-// Builds the traces of imagined runs in milliseconds. A test makes a Script for the reference, derives one for each
-// rank, changes what it wants to be wrong, and gets the verdict. Values are random and do not follow from each other.
+// Builds synthetic traces in milliseconds. A test makes a RankSpec for the reference, derives one for each rank, plants
+// a fault, and gets the verdict. The values are random, and are not computed from each other.
 namespace rankwise::check::synthetic {
 
 /// A vector, or a matrix whose rows are the samples.
@@ -23,11 +21,7 @@ struct Values {
   std::vector<double> data;
 
   static Values random(const tensor::Shape& shape, unsigned seed) {
-    std::mt19937 generator(seed);
-    std::normal_distribution<double> normal;
-    Values values{shape, std::vector<double>(tensor::numel_of(shape))};
-    std::ranges::generate(values.data, [&] { return normal(generator); });
-    return values;
+    return {shape, tensor::diagnose_test::normal(tensor::numel_of(shape), seed)};
   }
   static Values constant(const tensor::Shape& shape, double value) {
     return {shape, std::vector<double>(tensor::numel_of(shape), value)};
@@ -37,15 +31,15 @@ struct Values {
     Values part{shape, {}};
     part.shape[dim] = std::ssize(indices);
     const std::int64_t width = shape.size() == 2 ? shape[1] : 1;
-    for (const std::int64_t row : dim == 0 ? indices : index_run(0, shape[0])) {
-      for (const std::int64_t column : dim == 1 ? indices : index_run(0, width)) {
+    for (const std::int64_t row : dim == 0 ? indices : index_range(0, shape[0])) {
+      for (const std::int64_t column : dim == 1 ? indices : index_range(0, width)) {
         part.data.push_back(data[(row * width) + column]);
       }
     }
     return part;
   }
   [[nodiscard]] Values chunk(size_t dim, int index, int count) const {
-    return take(dim, index_run(shape[dim] / count * index, shape[dim] / count));
+    return take(dim, index_range(shape[dim] / count * index, shape[dim] / count));
   }
   [[nodiscard]] Values plus(const Values& other, double factor = 1) const {
     Values sum = *this;
@@ -53,8 +47,8 @@ struct Values {
     return sum;
   }
   [[nodiscard]] Values times(double factor) const { return plus(*this, factor - 1); }
-  /// With an unrelated error of about `size` times its norm.
-  [[nodiscard]] Values spoilt(double size, unsigned seed = 99) const { return plus(random(shape, seed), size); }
+  /// A copy with a random error of about `size` times the norm of unit normal values.
+  [[nodiscard]] Values with_error(double size, unsigned seed = 99) const { return plus(random(shape, seed), size); }
 };
 
 /// One tensor that a rank records. An output stands for its call as well.
@@ -67,25 +61,24 @@ struct Entry {
   std::optional<Placement> placement{};
   std::optional<Values> gradient{};  ///< Of an output.
   std::string type = "Linear";
-  bool is_aside = false;  ///< An output that the next call does not use.
-  bool is_held = true;
+  bool is_unused = false;  ///< An output that the next call does not use.
+
   bool has_grad = true;
   std::vector<std::string> aliases{};
 };
 
-struct Script {
+struct RankSpec {
   std::vector<Entry> entries;
   tensor::DType dtype = tensor::DType::kF32;
   int steps = 2;  ///< Entries of later steps come after the last.
   bool stopped = true;
   std::map<std::string, std::string> facts{};
 
-  /// `nth` counts entries that are alike in all three.
-  Entry& at(const std::string& kind, int step, const std::string& name, int nth = 0) {
-    return *std::ranges::find_if(
-        entries, [&](const Entry& e) { return e.kind == kind && e.step == step && e.name == name && nth-- == 0; });
+  Entry& at(const std::string& kind, int step, const std::string& name) {
+    return *std::ranges::find_if(entries,
+                                 [&](const Entry& e) { return e.kind == kind && e.step == step && e.name == name; });
   }
-  /// Every entry of a kind from `step` on whose name begins with `prefix`. An empty kind is any.
+  /// Changes every entry of `kind` from `step` on whose name begins with `prefix`. An empty kind matches all.
   void each(const std::string& kind, int step, const std::string& prefix, const std::function<void(Entry&)>& change) {
     for (Entry& entry : entries) {
       if ((kind.empty() || entry.kind == kind) && entry.step >= step && entry.name.starts_with(prefix)) {
@@ -106,49 +99,49 @@ inline unsigned seed_of(const std::string& name, int step) {
   return static_cast<unsigned>(std::hash<std::string>()(name)) + static_cast<unsigned>(step);
 }
 
-inline void add_pass(Script& script, int step, bool has_grad = true) {
+inline void add_pass(RankSpec& spec, int step, bool has_grad = true) {
   const auto add = [&](const char* kind, const std::string& name, const std::string& like) {
-    script.entries.push_back({.kind = kind,
-                              .step = step,
-                              .name = name,
-                              .values = Values::random({kSamples, kWidth}, seed_of(like, step)),
-                              .type = name.empty() ? "Net" : "Linear",
-                              .has_grad = has_grad});
+    spec.entries.push_back({.kind = kind,
+                            .step = step,
+                            .name = name,
+                            .values = Values::random({kSamples, kWidth}, seed_of(like, step)),
+                            .type = name.empty() ? "Net" : "Linear",
+                            .has_grad = has_grad});
   };
   add("input", "", "input");
   std::ranges::for_each(kLayers, [&](const std::string& layer) { add("output", layer, layer); });
   add("output", "", kLayers.back());
   if (has_grad) {
-    script.entries.back().gradient = Values::random({kSamples, kWidth}, seed_of("loss", step));
+    spec.entries.back().gradient = Values::random({kSamples, kWidth}, seed_of("loss", step));
   }
 }
 
 /// One process that trains four square layers, each called on the one before.
-inline Script one_process(tensor::DType dtype = tensor::DType::kF32, int steps = 2) {
-  Script script{.entries = {}, .dtype = dtype, .steps = steps};
+inline RankSpec one_process(tensor::DType dtype = tensor::DType::kF32, int steps = 2) {
+  RankSpec spec{.entries = {}, .dtype = dtype, .steps = steps};
   std::map<std::string, Values> weights;
   for (const std::string& layer : kLayers) {
     for (const auto& [name, shape] :
          {std::pair(layer + ".weight", tensor::Shape{kWidth, kWidth}), {layer + ".bias", {kWidth}}}) {
-      script.entries.push_back({"initial", 0, name, weights[name] = Values::random(shape, seed_of(name, -1))});
+      spec.entries.push_back({"initial", 0, name, weights[name] = Values::random(shape, seed_of(name, -1))});
     }
   }
   for (int step = 0; step < steps; ++step) {
-    add_pass(script, step);
+    add_pass(spec, step);
     for (auto& [name, weight] : weights) {
       const Values gradient = Values::random(weight.shape, seed_of(name, step));
-      script.entries.push_back({"gradient", step, name, gradient});
-      script.entries.push_back({"updated", step, name, weight = weight.plus(gradient, -0.2)});
+      spec.entries.push_back({"gradient", step, name, gradient});
+      spec.entries.push_back({"updated", step, name, weight = weight.plus(gradient, -0.2)});
     }
   }
-  return script;
+  return spec;
 }
 
-using Ranks = std::vector<Script>;
+using Ranks = std::vector<RankSpec>;
 
 /// Each rank has a chunk of the samples and a loss that is their mean. Gradients differ from the reference's by
 /// rounding.
-inline Ranks data_parallel(const Script& reference, int world = 2) {
+inline Ranks data_parallel(const RankSpec& reference, int world = 2) {
   Ranks ranks(world, reference);
   for (int rank = 0; rank < world; ++rank) {
     for (Entry& entry : ranks[rank].entries) {
@@ -164,7 +157,7 @@ inline Ranks data_parallel(const Script& reference, int world = 2) {
   return ranks;
 }
 
-/// Cuts the parameters that begin with `prefix`, and their gradients, into chunks of rows.
+/// Splits the parameters whose names begin with `prefix`, and their gradients, into chunks of rows.
 inline void shard(Ranks& ranks, const std::string& prefix, bool is_declared) {
   const int world = static_cast<int>(ranks.size());
   for (int rank = 0; rank < world; ++rank) {
@@ -181,28 +174,31 @@ inline void shard(Ranks& ranks, const std::string& prefix, bool is_declared) {
   }
 }
 
-/// Holds the traces, which a judgement points into.
+/// Owns the runs and comparisons that a judgement points into.
 class Traces {
  public:
   Traces() { std::filesystem::create_directory(scratch_.path / "tensors"); }
 
   const Run& add(const Ranks& ranks) {
     Run& run = runs_.emplace_back(Run{TensorStore(scratch_.path), static_cast<int>(ranks.size()), {}});
-    for (const Script& script : ranks) {
-      run.ranks.push_back(log_of(script, static_cast<int>(run.ranks.size()), run));
+    for (const RankSpec& spec : ranks) {
+      run.ranks.push_back(log_of(spec, static_cast<int>(run.ranks.size()), run));
     }
     return run;
   }
 
   /// Every tensor of the reference gets a noise of one unit roundoff, unless `has_noise` is false.
-  Judgement judge(const Script& reference, const Ranks& ranks, const Standard& standard = {}, bool has_noise = true) {
-    const Run& expected = add({reference});
-    const Comparison& comparison = comparisons_.emplace_back(compare_runs(expected, add(ranks)));
+  Judgement judge(const RankSpec& reference, const Ranks& ranks, const JudgeOptions& options = {},
+                  bool has_noise = true) {
+    const Run& run = add({reference});
+    const Comparison& comparison = comparisons_.emplace_back(compare_runs(run, add(ranks)));
     Noise noise;
     if (has_noise) {
-      noise.add(noise_run(expected, tensor::unit_roundoff(reference.dtype)), expected);
+      noise.add(noise_run(run, tensor::unit_roundoff(reference.dtype)), run);
     }
-    return check::judge(comparison, noise, standard);
+    Judgement judgement = check::judge(comparison, noise, options);
+    explain(comparison, judgement);
+    return judgement;
   }
 
   /// The noise of tensors with this name is that many times larger.
@@ -222,29 +218,23 @@ class Traces {
   }
 
   static void store(const Values& values, tensor::DType dtype, const Run& run, TensorEvent& event) {
-    std::vector<float> wide;
-    std::vector<std::uint16_t> narrow;
-    for (const double value : values.data) {
-      wide.push_back(static_cast<float>(tensor::round_to(dtype, value)));
-      narrow.push_back(static_cast<std::uint16_t>(std::bit_cast<std::uint32_t>(wide.back()) >> 16U));
-    }
-    const void* data = dtype == tensor::DType::kBF16 ? static_cast<const void*>(narrow.data()) : wide.data();
-    const tensor::TensorView view{dtype, values.shape, static_cast<const std::byte*>(data)};
+    const std::vector<std::byte> bytes = tensor::diagnose_test::encode(dtype, values.data);
+    const tensor::TensorView view{dtype, values.shape, bytes.data()};
     event.dtype = dtype;
     event.shape = values.shape;
     event.hash = hash_of(view);
-    event.zero = event.role == Role::kGradient && std::ranges::count(wide, 0) == std::ssize(wide);
+    event.zero = event.role == Role::kGradient && std::ranges::count(values.data, 0) == std::ssize(values.data);
     run.store.add(event.hash, view);
   }
 
-  static RankLog log_of(const Script& script, int rank, const Run& run) {
+  static RankLog log_of(const RankSpec& spec, int rank, const Run& run) {
     static const std::map<std::string, Role> kRoles{{"initial", Role::kInitial},    {"input", Role::kInput},
                                                     {"output", Role::kOutput},      {"gradient", Role::kGradient},
                                                     {"unclipped", Role::kGradient}, {"updated", Role::kUpdated}};
-    RankLog log{.rank = rank, .world = run.world, .ended = true, .stopped = script.stopped, .facts = script.facts};
+    RankLog log{.rank = rank, .world = run.world, .ended = true, .stopped = spec.stopped, .facts = spec.facts};
     const auto add = [&](TensorEvent event, const Values& values) {
       if (!values.data.empty()) {
-        store(values, script.dtype, run, event);
+        store(values, spec.dtype, run, event);
       }
       log.tensor_by_key[event.key] = log.tensors.size();
       log.tensors.push_back(std::move(event));
@@ -252,7 +242,7 @@ class Traces {
     int calls = 0;
     int pass = 0;
     std::vector<int> sources;
-    for (const Entry& entry : script.entries) {
+    for (const Entry& entry : spec.entries) {
       log.model_types.resize(std::max<size_t>(log.model_types.size(), entry.model + 1), "Net");
       const bool is_of_call = entry.kind == "input" || entry.kind == "output";
       pass = entry.kind == "input" ? calls++ : pass;
@@ -263,36 +253,36 @@ class Traces {
                       entry.model, entry.name, is_of_call ? fmt::format("#{}", call) : "");
       add({.key = key,
            .role = kRoles.at(entry.kind),
-           .round = entry.step,
+           .iteration = entry.step,
            .model = entry.model,
            .name = entry.name,
            .aliases = entry.aliases,
            .call = call,
-           .held = entry.is_held && entry.kind != "initial",
+           .held = entry.kind != "initial",
            .placement = entry.placement},
           entry.values);
       if (entry.gradient) {
-        add({.key = key + "/gradient", .role = Role::kOutputGradient, .round = entry.step}, *entry.gradient);
+        add({.key = key + "/gradient", .role = Role::kOutputGradient, .iteration = entry.step}, *entry.gradient);
       }
       if (entry.kind == "output") {
         log.calls.push_back({.id = call,
                              .parent = call == pass ? -1 : pass,
                              .pass = pass,
-                             .round = entry.step,
+                             .iteration = entry.step,
                              .model = entry.model,
                              .name = entry.name,
                              .type = entry.type,
                              .sources = sources,
                              .grad = entry.has_grad,
                              .returns_input = entry.type == "Identity"});
-        sources = entry.is_aside ? sources : std::vector{call};
+        sources = entry.is_unused ? sources : std::vector{call};
         if (call == pass && entry.has_grad) {
           log.trained_passes.insert(pass);
         }
       }
     }
-    for (int step = 0; step < script.steps; ++step) {
-      log.steps.push_back({.round = step, .step = step, .kind = "optimizer"});
+    for (int step = 0; step < spec.steps; ++step) {
+      log.steps.push_back({.iteration = step, .step = step, .kind = "optimizer"});
     }
     return log;
   }
@@ -308,8 +298,8 @@ inline std::string outcome_of(const report::Report& report) {
     return report::to_string(report.verdict);
   }
   const report::Finding& first = report.findings.front();
-  return fmt::format("step {} {} {} {} {}", *first.step, report::to_string(*first.phase), first.name, report::to_string(first.cause),
-                     fmt::join(first.ranks, ","));
+  return fmt::format("step {} {} {} {} {}", *first.step, report::to_string(*first.phase), first.name,
+                     report::to_string(first.cause), fmt::join(first.ranks, ","));
 }
 
 }  // namespace rankwise::check::synthetic

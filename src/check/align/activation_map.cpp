@@ -1,4 +1,4 @@
-#include "check/judge/fit.hpp"
+#include "check/align/activation_map.hpp"
 
 #include <algorithm>
 #include <array>
@@ -7,36 +7,36 @@
 #include <random>
 #include <utility>
 
-#include "check/judge/tuning.hpp"
+#include "check/align/tuning.hpp"
 
 namespace rankwise::check {
 namespace {
 
-constexpr int kProbes = tuning::kProbes;
-constexpr double kSame = tuning::kSameValues;
-constexpr double kRelated = tuning::kRelatedValues;
+using tuning::kProbes;
+using tuning::kSameValues;
 
+// One way to map a dimension.
 struct Choice {
   IndexMap map;  ///< Empty for the identity.
   bool known = true;
   bool samples = false;
-  bool borrowed = false;  ///< It is known as another tensor's cut.
+  bool inherited = false;  ///< The split is known from another tensor.
 };
 
-// A dimension that is the samples merged with another, with either one outermost.
-std::vector<Choice> sample_choices(std::int64_t size, std::int64_t whole, const Share& share) {
-  const std::int64_t count = std::ssize(share.samples);
-  if (count == 0 || size % count != 0 || size / count * share.expected_samples != whole) {
+// The maps of a sample dimension, which may be merged with another dimension in either order.
+std::vector<Choice> sample_choices(std::int64_t size, std::int64_t whole, const SampleMap& sample_map) {
+  const std::int64_t count = std::ssize(sample_map.samples);
+  if (count == 0 || size % count != 0 || size / count * sample_map.reference_samples != whole) {
     return {};
   }
   const std::int64_t each = size / count;
   IndexMap outer(size);
   IndexMap inner(size);
   for (std::int64_t i = 0; i < size; ++i) {
-    const std::int64_t first = share.samples[i / each];
-    const std::int64_t second = share.samples[i % count];
-    outer[i] = first == kNowhere ? kNowhere : (first * each) + (i % each);
-    inner[i] = second == kNowhere ? kNowhere : (i / count * share.expected_samples) + second;
+    const std::int64_t first = sample_map.samples[i / each];
+    const std::int64_t second = sample_map.samples[i % count];
+    outer[i] = first == kUnmapped ? kUnmapped : (first * each) + (i % each);
+    inner[i] = second == kUnmapped ? kUnmapped : (i / count * sample_map.reference_samples) + second;
   }
   if (each == 1) {
     return {{.map = outer, .known = true, .samples = true}};
@@ -44,56 +44,56 @@ std::vector<Choice> sample_choices(std::int64_t size, std::int64_t whole, const 
   return {{.map = outer, .known = false, .samples = true}, {.map = inner, .known = false, .samples = true}};
 }
 
-std::vector<Choice> choices_for(std::int64_t size, std::int64_t whole, const Share& share,
-                                const std::vector<KnownCut>& known) {
-  std::vector<Choice> choices = sample_choices(size, whole, share);
+std::vector<Choice> choices_for(std::int64_t size, std::int64_t whole, const SampleMap& sample_map,
+                                const std::vector<KnownSplit>& known) {
+  std::vector<Choice> choices = sample_choices(size, whole, sample_map);
   if (size == whole) {
     choices.emplace_back();
     return choices;
   }
-  for (auto cut = known.rbegin(); cut != known.rend(); ++cut) {
-    if (cut->whole == whole && std::ssize(cut->cut) == size) {
-      choices.push_back({.map = cut->cut, .borrowed = !cut->is_declared});
+  for (auto split = known.rbegin(); split != known.rend(); ++split) {
+    if (split->whole == whole && std::ssize(split->indices) == size) {
+      choices.push_back({.map = split->indices, .inherited = !split->is_declared});
     }
   }
-  for (IndexMap& cut : common_cuts(size, whole)) {
-    if (std::ranges::find(choices, cut, &Choice::map) == choices.end()) {
-      choices.push_back({.map = std::move(cut), .known = false});
+  for (IndexMap& indices : common_splits(size, whole)) {
+    if (std::ranges::find(choices, indices, &Choice::map) == choices.end()) {
+      choices.push_back({.map = std::move(indices), .known = false});
     }
   }
   return choices;
 }
 
-// The relative error on a fixed sample of elements, or less when only a factor is amiss.
-double score_of(const tensor::TensorView& actual, const tensor::TensorView& expected,
+// The relative error on a fixed sample of elements. Values that differ only by a factor score just over kSameValues.
+double score_of(const tensor::TensorView& actual, const tensor::TensorView& reference,
                 const std::vector<const Choice*>& trial) {
   std::minstd_rand random;  // NOLINT(bugprone-random-generator-seed): every trial must probe the same elements.
   double error2 = 0;
   double actual2 = 0;
-  double expected2 = 0;
+  double reference2 = 0;
   int probes = 0;
   for (int attempt = 0; probes < kProbes && attempt < kProbes * 64; ++attempt) {
-    std::int64_t mine = 0;
-    std::int64_t theirs = 0;
-    for (size_t dim = 0; dim < trial.size() && theirs != kNowhere; ++dim) {
+    std::int64_t at_actual = 0;
+    std::int64_t at_reference = 0;
+    for (size_t dim = 0; dim < trial.size() && at_reference != kUnmapped; ++dim) {
       const auto index = static_cast<std::int64_t>(random() % actual.shape[dim]);
       const std::int64_t to = trial[dim]->map.empty() ? index : trial[dim]->map[index];
-      mine = (mine * actual.shape[dim]) + index;
-      theirs = to == kNowhere ? kNowhere : (theirs * expected.shape[dim]) + to;
+      at_actual = (at_actual * actual.shape[dim]) + index;
+      at_reference = to == kUnmapped ? kUnmapped : (at_reference * reference.shape[dim]) + to;
     }
-    if (theirs != kNowhere && std::isfinite(actual.at(mine)) && std::isfinite(expected.at(theirs))) {
-      error2 += std::pow(actual.at(mine) - expected.at(theirs), 2);
-      actual2 += std::pow(actual.at(mine), 2);
-      expected2 += std::pow(expected.at(theirs), 2);
+    if (at_reference != kUnmapped && std::isfinite(actual.at(at_actual)) && std::isfinite(reference.at(at_reference))) {
+      error2 += std::pow(actual.at(at_actual) - reference.at(at_reference), 2);
+      actual2 += std::pow(actual.at(at_actual), 2);
+      reference2 += std::pow(reference.at(at_reference), 2);
       ++probes;
     }
   }
-  if (probes == 0 || actual2 == 0 || expected2 == 0) {
+  if (probes == 0 || actual2 == 0 || reference2 == 0) {
     return probes > 0 && error2 == 0 ? 0 : 2;
   }
-  const double along = (actual2 + expected2 - error2) / 2;
-  const double angle = std::sqrt(std::max(0.0, 1 - (along * along / (actual2 * expected2))));
-  return std::min(std::sqrt(error2 / expected2), kSame + angle);
+  const double along = (actual2 + reference2 - error2) / 2;
+  const double angle = std::sqrt(std::max(0.0, 1 - (along * along / (actual2 * reference2))));
+  return std::min(std::sqrt(error2 / reference2), kSameValues + angle);
 }
 
 struct Trial {
@@ -101,22 +101,22 @@ struct Trial {
   double score = std::numeric_limits<double>::infinity();
   bool known = false;
   bool samples = false;
-  double rival = std::numeric_limits<double>::infinity();  ///< The best score of any other trial.
+  double runner_up = std::numeric_limits<double>::infinity();  ///< The best score of any other trial.
 
-  // A guess that fits may only show that the rank took the wrong part, and wrong values fit nothing well. So what is
-  // known comes first, unless the values are plainly another cut's.
-  [[nodiscard]] std::pair<int, double> rank() const {
-    const std::array merits{known && score < kSame, known && samples, score < kSame, known};
-    return {static_cast<int>(std::ranges::find(merits, true) - merits.begin()), score};
+  // Lower is better. Prefer a known split unless the values plainly fit another: the best-fitting split would hide a
+  // wrong-shard bug.
+  [[nodiscard]] std::pair<int, double> priority() const {
+    const std::array tiers{known && score < kSameValues, known && samples, score < kSameValues, known};
+    return {static_cast<int>(std::ranges::find(tiers, true) - tiers.begin()), score};
   }
 };
 
-Trial best_trial(const tensor::TensorView& actual, const tensor::TensorView& expected,
+Trial best_trial(const tensor::TensorView& actual, const tensor::TensorView& reference,
                  const std::vector<std::vector<Choice>>& choices) {
   Trial best;
   std::vector<size_t> picks(choices.size(), 0);
   bool first = true;
-  for (size_t count = 0; count < tuning::kMostTrials; ++count) {
+  for (size_t count = 0; count < tuning::kMaxTrials; ++count) {
     Trial trial;
     for (size_t dim = 0; dim < choices.size(); ++dim) {
       trial.choices.push_back(&choices[dim][picks[dim]]);
@@ -124,12 +124,12 @@ Trial best_trial(const tensor::TensorView& actual, const tensor::TensorView& exp
     if (const auto uses = std::ranges::count(trial.choices, true, &Choice::samples); uses <= 1) {
       trial.samples = uses == 1;
       trial.known = std::ranges::all_of(trial.choices, &Choice::known);
-      trial.score = score_of(actual, expected, trial.choices);
-      if (std::exchange(first, false) || trial.rank() < best.rank()) {
-        trial.rival = std::min(best.rival, best.score);
+      trial.score = score_of(actual, reference, trial.choices);
+      if (std::exchange(first, false) || trial.priority() < best.priority()) {
+        trial.runner_up = std::min(best.runner_up, best.score);
         best = trial;
       } else {
-        best.rival = std::min(best.rival, trial.score);
+        best.runner_up = std::min(best.runner_up, trial.score);
       }
     }
     size_t dim = choices.size();
@@ -143,47 +143,52 @@ Trial best_trial(const tensor::TensorView& actual, const tensor::TensorView& exp
   return best;
 }
 
-// Rows that a router has sent here in an order of its own.
-std::optional<Fit> fit_rows(const tensor::TensorView& actual, const tensor::TensorView& expected) {
-  if (actual.shape.size() != 2 || !agree_beside(actual.shape, expected.shape, 0)) {
+// Matches rows that a mixture-of-experts router has sent to this rank in its own order.
+std::optional<ActivationMap> match_routed_rows(const tensor::TensorView& actual, const tensor::TensorView& reference) {
+  if (actual.shape.size() != 2 || !agree_except(actual.shape, reference.shape, 0)) {
     return std::nullopt;
   }
-  IndexMap rows(actual.shape[0], kNowhere);
-  match_nearly(actual, {expected}, 0, rows);
-  if (count_mapped(rows) * 2 < std::min(actual.shape[0], expected.shape[0])) {
+  IndexMap rows(actual.shape[0], kUnmapped);
+  match_nearly(actual, {reference}, 0, rows);
+  if (count_mapped(rows) * 2 < std::min(actual.shape[0], reference.shape[0])) {
     return std::nullopt;
   }
-  return Fit{.spans = spans_of(actual.shape, expected.shape, {rows, {}}), .alignment = Alignment::kProved};
+  return ActivationMap{.spans = spans_of(actual.shape, reference.shape, {rows, {}}), .alignment = Alignment::kProved};
 }
 
-Alignment grade(const Trial& best, std::int64_t elements) {
+Alignment alignment_of(const Trial& best, std::int64_t elements) {
   if (best.known) {
-    const auto is_declared = [](const Choice* choice) { return !choice->samples && !choice->borrowed; };
+    const auto is_declared = [](const Choice* choice) { return !choice->samples && !choice->inherited; };
     return std::ranges::all_of(best.choices, is_declared) ? Alignment::kDeclared : Alignment::kProved;
   }
-  // A score of kSame or more may be that much plus the angle between the two, so a mere factor is no reason to doubt.
-  const auto residue = [&](double score) { return best.score < kSame ? score : std::max(0.0, score - kSame); };
-  const bool is_unique = residue(best.rival) > tuning::kLeadOfProof * residue(best.score);
-  return best.score < kRelated && is_unique && elements >= tuning::kFewestForProof ? Alignment::kProved
-                                                                                   : Alignment::kGuessed;
+  // A score of kSameValues or more is that much plus an angle. Comparing only the angles lets a scaled tensor be
+  // proved.
+  const auto residual = [&](double score) {
+    return best.score < kSameValues ? score : std::max(0.0, score - kSameValues);
+  };
+  const bool is_unique = residual(best.runner_up) > tuning::kProofRatio * residual(best.score);
+  return best.score < tuning::kRelatedValues && is_unique && elements >= tuning::kMinElementsForProof
+             ? Alignment::kProved
+             : Alignment::kGuessed;
 }
 
 }  // namespace
 
-std::optional<Fit> fit_activation(const tensor::TensorView& actual, const tensor::TensorView& expected,
-                                  const Share& share, std::vector<KnownCut>& known) {
-  if (actual.shape.size() != expected.shape.size() || actual.numel() == 0 || expected.numel() == 0) {
+std::optional<ActivationMap> align_activation(const tensor::TensorView& actual, const tensor::TensorView& reference,
+                                              const SampleMap& sample_map, std::vector<KnownSplit>& known) {
+  if (actual.shape.size() != reference.shape.size() || actual.numel() == 0 || reference.numel() == 0) {
     return std::nullopt;
   }
   std::vector<std::vector<Choice>> choices;
   for (size_t dim = 0; dim < actual.shape.size(); ++dim) {
-    choices.push_back(choices_for(actual.shape[dim], expected.shape[dim], share, known));
+    choices.push_back(choices_for(actual.shape[dim], reference.shape[dim], sample_map, known));
     if (choices.back().empty()) {
-      return fit_rows(actual, expected);
+      return match_routed_rows(actual, reference);
     }
   }
-  const Trial best = best_trial(actual, expected, choices);
-  if (auto rows = best.score < kSame ? std::nullopt : fit_rows(actual, expected); rows && !best.samples) {
+  const Trial best = best_trial(actual, reference, choices);
+  if (auto rows = best.score < kSameValues ? std::nullopt : match_routed_rows(actual, reference);
+      rows && !best.samples) {
     return rows;
   }
   if (best.choices.size() != choices.size()) {
@@ -193,16 +198,16 @@ std::optional<Fit> fit_activation(const tensor::TensorView& actual, const tensor
   for (size_t dim = 0; dim < choices.size(); ++dim) {
     const Choice& choice = *best.choices[dim];
     maps.push_back(choice.map);
-    if (!choice.known && !choice.samples && best.score < kSame && actual.numel() >= kProbes) {
-      known.push_back({.cut = choice.map, .whole = expected.shape[dim]});
+    if (!choice.known && !choice.samples && best.score < kSameValues && actual.numel() >= kProbes) {
+      known.push_back({.indices = choice.map, .whole = reference.shape[dim]});
     }
   }
-  const bool per_batch = !share.samples.empty() && !best.samples;
-  return Fit{
-      .spans = spans_of(actual.shape, expected.shape, maps),
-      .alignment = grade(best, actual.numel()),
-      .contested = best.score >= kSame && best.rival < kSame && std::ranges::any_of(best.choices, &Choice::borrowed),
-      .per_batch = per_batch};
+
+  return ActivationMap{.spans = spans_of(actual.shape, reference.shape, maps),
+                       .alignment = alignment_of(best, actual.numel()),
+                       .is_ambiguous = best.score >= kSameValues && best.runner_up < kSameValues &&
+                                       std::ranges::any_of(best.choices, &Choice::inherited),
+                       .per_batch = !sample_map.samples.empty() && !best.samples};
 }
 
 }  // namespace rankwise::check

@@ -3,27 +3,27 @@
 #include <optional>
 #include <vector>
 
-#include "check/judge/passes.hpp"
+#include "check/align/samples.hpp"
 
+// Finds which elements of the reference's activation a rank's activation holds.
 namespace rankwise::check {
 
-/// A cut that is known to be in use: by a module's parameters, a DTensor, or an earlier activation of the pass.
-struct KnownCut {
-  IndexMap cut;
+/// A split of one dimension that a module's parameters, a DTensor, or an earlier activation of the pass has.
+struct KnownSplit {
+  IndexMap indices;
   std::int64_t whole = 0;
-  bool is_declared = false;  ///< By the DTensor that is being aligned.
+  bool is_declared = false;  ///< The split is that of the DTensor that is being aligned.
 };
 
-struct Fit {
+struct ActivationMap {
   Spans spans;
   Alignment alignment = Alignment::kGuessed;
-  bool contested = false;  ///< The values fit another cut.
-  bool per_batch = false;  ///< It has no dimension for the samples, though the batches differ.
+  bool is_ambiguous = false;  ///< As in TensorPair.
+  bool per_batch = false;     ///< As in TensorPair.
 };
 
-/// Aligns an activation with the reference's, trying each way to cut its dimensions on a sample of its elements.
-/// Adds the cuts that prove right to `known`.
-std::optional<Fit> fit_activation(const tensor::TensorView& actual, const tensor::TensorView& expected,
-                                  const Share& share, std::vector<KnownCut>& known);
+/// Tries each way to split the dimensions on a sample of the elements. Adds the splits that prove right to `known`.
+std::optional<ActivationMap> align_activation(const tensor::TensorView& actual, const tensor::TensorView& reference,
+                                              const SampleMap& sample_map, std::vector<KnownSplit>& known);
 
 }  // namespace rankwise::check

@@ -1,15 +1,17 @@
-#include "check/judge/comparison.hpp"
+#include "check/align/comparison.hpp"
 
 #include <algorithm>
 #include <optional>
 #include <set>
 
+#include "check/align/facts.hpp"
+
 namespace rankwise::check {
 namespace {
 
 // A run that computes gradients and never applies them is comparable with inference for as long as that lasts.
-int rounds_with_initial_weights(const Run& run) {
-  int rounds = std::max(1, finished_rounds(run));
+int iterations_with_initial_weights(const Run& run) {
+  int iterations = std::max(1, finished_iterations(run));
   for (const RankLog& log : run.ranks) {
     for (const TensorEvent& event : log.tensors) {
       if (event.role != Role::kUpdated) {
@@ -17,113 +19,108 @@ int rounds_with_initial_weights(const Run& run) {
       }
       const TensorEvent* initial = log.find("initial/" + std::to_string(event.model) + "/" + event.name);
       if (initial == nullptr || initial->hash != event.hash) {
-        rounds = std::min(rounds, event.round + 1);
+        iterations = std::min(iterations, event.iteration + 1);
       }
     }
   }
-  return rounds;
+  return iterations;
 }
 
-// Tests often give every rank one input on purpose. Nobody means a DataLoader to.
-void add_gap_if_ranks_repeat_one_another(Comparison& comparison) {
+// Equal inputs on all data-parallel ranks are a fault only if they come from a DataLoader: tests do it on purpose.
+void find_duplicated_batches(Comparison& comparison) {
   const Run& actual = *comparison.actual;
-  if (!comparison.gaps.empty() || comparison.layout.paired || !actual.fact("data_parallel") ||
+  if (!comparison.sample_mismatches.empty() || comparison.layout.paired || !actual.fact(facts::kDataParallel) ||
       actual.ranks.front().batches.empty() || comparison.batch_is_split) {
     return;
   }
-  const Target* first = nullptr;
-  for (const Target& target : comparison.targets) {
-    if (target.phase == report::Phase::kInput && target.call->grad) {
-      if (target.pieces.size() > 1 || target.pieces[0].ranks.size() < actual.ranks.size() || !target.covered) {
+  const TensorPair* first = nullptr;
+  for (const TensorPair& pair : comparison.pairs) {
+    if (pair.phase == Phase::kInput && pair.call->grad) {
+      if (pair.shards.size() > 1 || pair.shards[0].ranks.size() < actual.ranks.size() || !pair.covered) {
         return;
       }
-      first = first == nullptr ? &target : first;
+      first = first == nullptr ? &pair : first;
     }
   }
   if (first != nullptr && !comparison.inputs_unaligned) {
-    const std::vector<int>& ranks = first->pieces[0].ranks;
-    comparison.gaps.push_back({.round = first->round,
-                               .name = first->name.empty() ? first->call->type : first->name,
-                               .shape = first->expected.shape,
-                               .repeating_ranks = {ranks.begin() + 1, ranks.end()}});
+    const std::vector<int>& ranks = first->shards[0].ranks;
+    comparison.sample_mismatches.push_back({.iteration = first->iteration,
+                                            .name = first->display_name(),
+                                            .shape = first->reference.shape,
+                                            .repeating_ranks = {ranks.begin() + 1, ranks.end()}});
   }
 }
 
 }  // namespace
 
-int finished_rounds(const Run& run) {
-  std::optional<int> rounds;
+int finished_iterations(const Run& run) {
+  std::optional<int> iterations;
   for (const RankLog& log : run.ranks) {
     if (log.steps.empty() && log.ended) {
       continue;
     }
-    int finished = log.steps.empty() ? 0 : log.steps.back().round + 1;
-    // A log that is cut off may lack a second optimizer's step, unless it has gone on to the next round.
-    if (!log.ended && (log.tensors.empty() || log.tensors.back().round < finished)) {
+    int finished = count_steps(log).iterations;
+    // A truncated log may lack a second optimizer's step, unless it has gone on to the next iteration.
+    if (!log.ended && (log.tensors.empty() || log.tensors.back().iteration < finished)) {
       --finished;
     }
     finished = std::clamp(finished, 0, static_cast<int>(log.steps.size()));
-    rounds = std::min(rounds.value_or(finished), finished);
+    iterations = std::min(iterations.value_or(finished), finished);
   }
-  return rounds.value_or(0);
+  return iterations.value_or(0);
 }
 
-int Comparison::step_of(int round) const {
-  const auto found = steps.lower_bound(round);
-  return found != steps.end() ? found->second : (steps.empty() ? round : steps.rbegin()->second + 1);
-}
-
-void Comparison::leave_out(std::string name, std::string why) {
-  ++not_compared;
-  unchecked.push_back({std::move(name), std::move(why)});
+int Comparison::step_of(int iteration) const {
+  const auto found = steps.lower_bound(iteration);
+  return found != steps.end() ? found->second : (steps.empty() ? iteration : steps.rbegin()->second + 1);
 }
 
 bool Comparison::splits_nothing() const {
-  const auto is_whole_everywhere = [&](const Target& target) {
-    if (target.pieces.size() != 1 || count_of(target.pieces[0].spans) != tensor::numel_of(target.expected.shape)) {
+  const auto is_whole_everywhere = [&](const TensorPair& pair) {
+    if (pair.shards.size() != 1 || count_elements(pair.shards[0].spans) != tensor::numel_of(pair.reference.shape)) {
       return false;
     }
-    const Piece& piece = target.pieces[0];
+    const Shard& shard = pair.shards[0];
     std::set<std::string> gradients;
-    for (auto rank = piece.ranks.begin(); target.phase == report::Phase::kForward && rank != piece.ranks.end();
-         ++rank) {
-      const TensorEvent* gradient = output_gradient(*actual->rank(*rank), *piece.value.terms.front().event);
+    for (auto rank = shard.ranks.begin(); pair.phase == Phase::kForward && rank != shard.ranks.end(); ++rank) {
+      const TensorEvent* gradient = output_gradient(*actual->rank(*rank), *shard.value.terms.front().event);
       gradients.insert(gradient == nullptr ? "" : gradient->hash);
     }
-    const bool is_evaluation = target.call != nullptr && !target.call->grad && !forward_only;
+    const bool is_evaluation = pair.call != nullptr && !pair.call->grad && !forward_only;
     return gradients.size() <= 1 &&
-           (piece.ranks.size() == actual->ranks.size() || is_evaluation || target.call == nullptr);
+           (shard.ranks.size() == actual->ranks.size() || is_evaluation || pair.call == nullptr);
   };
-  return actual->world > 1 && !batch_is_split && !targets.empty() && std::ranges::all_of(targets, is_whole_everywhere);
+  return actual->world > 1 && !batch_is_split && !pairs.empty() && std::ranges::all_of(pairs, is_whole_everywhere);
 }
 
 Comparison compare_runs(const Run& reference, const Run& actual) {
-  Comparison comparison{.reference = &reference, .actual = &actual, .layout = learn_layout(reference, actual)};
-  comparison.rounds = std::min(finished_rounds(reference), finished_rounds(actual));
-  comparison.forward_only = comparison.rounds == 0;
+  Comparison comparison{.reference = &reference, .actual = &actual, .layout = infer_layout(reference, actual)};
+  comparison.iterations = std::min(finished_iterations(reference), finished_iterations(actual));
+  comparison.forward_only = comparison.iterations == 0;
   for (const RankLog& log : reference.ranks) {
     std::ranges::for_each(log.steps,
-                          [&](const StepEvent& step) { comparison.steps.try_emplace(step.round, step.step); });
+                          [&](const StepEvent& step) { comparison.steps.try_emplace(step.iteration, step.step); });
   }
   const auto ran_to_its_end = [](const RankLog& log) { return log.ended && !log.stopped; };
   const auto calls_later = [&](const RankLog& log) {
-    return !log.calls.empty() && log.calls.back().round == comparison.rounds;
+    return !log.calls.empty() && log.calls.back().iteration == comparison.iterations;
   };
-  comparison.has_later_calls = !comparison.forward_only && finished_rounds(reference) == finished_rounds(actual) &&
-                               std::ranges::all_of(reference.ranks, ran_to_its_end) &&
-                               std::ranges::all_of(actual.ranks, ran_to_its_end) &&
-                               std::ranges::any_of(actual.ranks, calls_later);
-  add_parameter_targets(comparison);
+  comparison.has_later_calls =
+      !comparison.forward_only && finished_iterations(reference) == finished_iterations(actual) &&
+      std::ranges::all_of(reference.ranks, ran_to_its_end) && std::ranges::all_of(actual.ranks, ran_to_its_end) &&
+      std::ranges::any_of(actual.ranks, calls_later);
+  add_parameter_pairs(comparison);
   if (comparison.forward_only) {
-    comparison.rounds = std::max(rounds_with_initial_weights(reference), rounds_with_initial_weights(actual));
+    comparison.iterations =
+        std::max(iterations_with_initial_weights(reference), iterations_with_initial_weights(actual));
   }
-  add_activation_targets(comparison);
-  // Inputs and outputs interleave when a round has several passes.
-  std::ranges::stable_sort(comparison.targets, {}, [](const Target& target) {
-    const report::Phase phase = target.phase == report::Phase::kInput ? report::Phase::kForward : target.phase;
-    return std::tuple(target.round, phase, !target.unclipped, target.order);
+  add_activation_pairs(comparison);
+  // Inputs and outputs interleave when an iteration has several passes.
+  std::ranges::stable_sort(comparison.pairs, {}, [](const TensorPair& pair) {
+    const Phase phase = pair.phase == Phase::kInput ? Phase::kForward : pair.phase;
+    return std::tuple(pair.iteration, phase, !pair.unclipped, pair.order);
   });
-  add_gap_if_ranks_repeat_one_another(comparison);
+  find_duplicated_batches(comparison);
   return comparison;
 }
 

@@ -1,33 +1,33 @@
-#include "check/judge/flat_search.hpp"
+#include "check/align/flat_search.hpp"
 
 #include <algorithm>
 #include <optional>
 
-#include "check/judge/tuning.hpp"
+#include "check/align/tuning.hpp"
 
 namespace rankwise::check {
 namespace {
 
 constexpr std::int64_t kWindow = tuning::kFlatWindow;
 
-struct Place {
+struct Position {
   size_t tensor = 0;
   std::int64_t offset = 0;
 };
 
-class Search {
+class RunSearch {
  public:
-  Search(const tensor::TensorView& flat, const std::vector<tensor::TensorView>& tensors)
+  RunSearch(const tensor::TensorView& flat, const std::vector<tensor::TensorView>& tensors)
       : flat_(flat), size_(flat.numel()), tensors_(tensors), found_(tensors.size()) {}
 
   std::vector<Spans> run() {
     int misses = 0;
-    for (std::int64_t at = 0; at + kWindow <= size_ && misses < tuning::kMostFlatMisses;) {
-      if (!is_telling(at)) {
+    for (std::int64_t at = 0; at + kWindow <= size_ && misses < tuning::kMaxFlatMisses;) {
+      if (!is_distinctive(at)) {
         ++at;
-      } else if (const auto place = locate(at)) {
-        extend_back(at, *place);
-        at = done_ = extend(at, *place);
+      } else if (const auto position = locate(at)) {
+        extend_back(at, *position);
+        at = done_ = extend_forward(at, *position);
         misses = 0;
       } else {  // The window may straddle two tensors.
         at += kWindow;
@@ -41,7 +41,7 @@ class Search {
   }
 
  private:
-  [[nodiscard]] bool is_telling(std::int64_t at) const {
+  [[nodiscard]] bool is_distinctive(std::int64_t at) const {
     for (std::int64_t i = 1; i < kWindow; ++i) {
       if (flat_.at(at + i) == flat_.at(at + i - 1)) {
         return false;
@@ -50,63 +50,64 @@ class Search {
     return true;
   }
 
-  // How many elements agree, going in `direction` from the two starts, up to `most`.
-  [[nodiscard]] std::int64_t agreeing(std::int64_t at, Place place, int direction, std::int64_t most) const {
+  // The number of equal elements in `direction` from `at` and `position`, up to `max_count`.
+  [[nodiscard]] std::int64_t count_equal(std::int64_t at, Position position, int direction,
+                                         std::int64_t max_count) const {
     std::int64_t count = 0;
-    while (count < most &&
-           flat_.at(at + (direction * count)) == tensors_[place.tensor].at(place.offset + (direction * count))) {
+    while (count < max_count &&
+           flat_.at(at + (direction * count)) == tensors_[position.tensor].at(position.offset + (direction * count))) {
       ++count;
     }
     return count;
   }
 
-  // Starts where the last run ended, since the next is seldom far.
-  std::optional<Place> locate(std::int64_t at) {
+  // Searches from the end of the previous match, since the next match is seldom far from it.
+  std::optional<Position> locate(std::int64_t at) {
     const double first = flat_.at(at);
-    for (size_t turn = 0; turn <= tensors_.size(); ++turn) {
-      const size_t index = (last_.tensor + turn) % tensors_.size();
+    for (size_t nth = 0; nth <= tensors_.size(); ++nth) {
+      const size_t index = (last_.tensor + nth) % tensors_.size();
       const tensor::TensorView& tensor = tensors_[index];
       const std::int64_t end = tensor.numel() - kWindow;
-      for (std::int64_t offset = turn == 0 ? last_.offset : 0; offset <= end; ++offset) {
-        if (tensor.at(offset) == first && agreeing(at, {index, offset}, 1, kWindow) == kWindow) {
-          return Place{index, offset};
+      for (std::int64_t offset = nth == 0 ? last_.offset : 0; offset <= end; ++offset) {
+        if (tensor.at(offset) == first && count_equal(at, {index, offset}, 1, kWindow) == kWindow) {
+          return Position{index, offset};
         }
       }
     }
     return std::nullopt;
   }
 
-  void extend_back(std::int64_t at, Place place) {
+  void extend_back(std::int64_t at, Position position) {
     for (bool inside = true;; inside = false) {
-      const std::int64_t most = std::min(at - done_, place.offset);
-      const std::int64_t count = agreeing(at - 1, {place.tensor, place.offset - 1}, -1, most);
-      if (count < most && !inside) {
+      const std::int64_t max_count = std::min(at - done_, position.offset);
+      const std::int64_t count = count_equal(at - 1, {position.tensor, position.offset - 1}, -1, max_count);
+      if (count < max_count && !inside) {
         return;
       }
       at -= count;
-      found_[place.tensor].push_back({.actual = at, .expected = place.offset - count, .count = count});
-      if (count < place.offset || place.tensor == 0) {
+      found_[position.tensor].push_back({.actual = at, .expected = position.offset - count, .count = count});
+      if (count < position.offset || position.tensor == 0) {
         return;
       }
-      place = {place.tensor - 1, tensors_[place.tensor - 1].numel()};
+      position = {position.tensor - 1, tensors_[position.tensor - 1].numel()};
     }
   }
 
-  std::int64_t extend(std::int64_t at, Place place) {
-    for (bool inside = true; place.tensor < tensors_.size(); inside = false) {
-      const std::int64_t left = tensors_[place.tensor].numel() - place.offset;
-      const std::int64_t most = std::min(size_ - at, left);
-      const std::int64_t count = agreeing(at, place, 1, most);
-      if (count < most && !inside) {
+  std::int64_t extend_forward(std::int64_t at, Position position) {
+    for (bool inside = true; position.tensor < tensors_.size(); inside = false) {
+      const std::int64_t left = tensors_[position.tensor].numel() - position.offset;
+      const std::int64_t max_count = std::min(size_ - at, left);
+      const std::int64_t count = count_equal(at, position, 1, max_count);
+      if (count < max_count && !inside) {
         break;
       }
-      found_[place.tensor].push_back({.actual = at, .expected = place.offset, .count = count});
+      found_[position.tensor].push_back({.actual = at, .expected = position.offset, .count = count});
       at += count;
-      last_ = {place.tensor, place.offset + count};
+      last_ = {position.tensor, position.offset + count};
       if (count < left) {
         break;
       }
-      place = {place.tensor + 1, 0};
+      position = {position.tensor + 1, 0};
     }
     return at;
   }
@@ -116,10 +117,10 @@ class Search {
   const std::vector<tensor::TensorView>& tensors_;
   std::vector<Spans> found_;
   std::int64_t done_ = 0;
-  Place last_;
+  Position last_;
 };
 
-// Empty unless `part` has the values of every `count`-th block from the one at `start`. What is left over is padding.
+// The spans of every `count`-th block from `start`, or none if `part` has other values. The rest of it is padding.
 Spans equal_blocks(const tensor::TensorView& part, const tensor::TensorView& whole, std::int64_t start,
                    std::int64_t block, std::int64_t count) {
   Spans spans;
@@ -139,8 +140,8 @@ Spans equal_blocks(const tensor::TensorView& part, const tensor::TensorView& who
 Spans find_blocks(const tensor::TensorView& part, const tensor::TensorView& whole, std::int64_t count) {
   Spans found;
   for (std::int64_t block = 1; 2 * block <= part.numel(); ++block) {
-    for (std::int64_t turn = 0; part.numel() % block == 0 && turn < count; ++turn) {
-      if (Spans spans = equal_blocks(part, whole, turn * block, block, count); !spans.empty()) {
+    for (std::int64_t nth = 0; part.numel() % block == 0 && nth < count; ++nth) {
+      if (Spans spans = equal_blocks(part, whole, nth * block, block, count); !spans.empty()) {
         if (!found.empty()) {
           return {};
         }
@@ -152,7 +153,7 @@ Spans find_blocks(const tensor::TensorView& part, const tensor::TensorView& whol
 }
 
 std::vector<Spans> find_runs(const tensor::TensorView& flat, const std::vector<tensor::TensorView>& tensors) {
-  return tensors.empty() ? std::vector<Spans>{} : Search(flat, tensors).run();
+  return tensors.empty() ? std::vector<Spans>{} : RunSearch(flat, tensors).run();
 }
 
 }  // namespace rankwise::check

@@ -5,40 +5,41 @@
 #include <string>
 #include <utility>
 
+// Translates a rank's module names into the reference's. They differ when a pipeline stage renumbers its layers.
 namespace rankwise::check {
 
 /// A module or parameter: its model's index in one log, and its dotted name there.
-using Path = std::pair<int, std::string>;
+using ModulePath = std::pair<int, std::string>;
 
-inline Path parent_of(const Path& path) {
+inline ModulePath parent_of(const ModulePath& path) {
   const size_t dot = path.second.rfind('.');
   return {path.first, dot == std::string::npos ? "" : path.second.substr(0, dot)};
 }
 
-inline std::string last_word(const Path& path) { return path.second.substr(path.second.rfind('.') + 1); }
+inline std::string last_component(const ModulePath& path) { return path.second.substr(path.second.rfind('.') + 1); }
 
-/// What one rank's modules are called in the reference, as far as their parameters tell.
-class Renames {
+/// One rank's module names in the reference, as far as the matched parameters show them.
+class NameMap {
  public:
-  /// Two names of one parameter. Their modules are the same, and so are the parents while the names end alike.
-  void learn(Path actual, Path expected) {
+  /// Takes two names of one parameter, and pairs their modules, then each parent while the last components agree.
+  void learn(ModulePath actual, ModulePath reference) {
     bool alike = true;
-    while (alike && !actual.second.empty() && !expected.second.empty()) {
+    while (alike && !actual.second.empty() && !reference.second.empty()) {
       actual = parent_of(actual);
-      expected = parent_of(expected);
-      modules_.try_emplace(actual, expected);
-      alike = last_word(actual) == last_word(expected);
+      reference = parent_of(reference);
+      modules_.try_emplace(actual, reference);
+      alike = last_component(actual) == last_component(reference);
     }
   }
 
-  /// By the nearest enclosing module whose name is known.
-  [[nodiscard]] std::optional<Path> translate(const Path& path) const {
-    for (Path above = path;; above = parent_of(above)) {
+  /// Translates `path` through the nearest enclosing module that has been paired.
+  [[nodiscard]] std::optional<ModulePath> translate(const ModulePath& path) const {
+    for (ModulePath above = path;; above = parent_of(above)) {
       if (const auto found = modules_.find(above); found != modules_.end()) {
         const auto& [model, prefix] = found->second;
         std::string rest = path.second.substr(above.second.size());
         rest.erase(0, rest.starts_with('.') ? 1 : 0);
-        return Path{model, prefix + (prefix.empty() || rest.empty() ? "" : ".") + rest};
+        return ModulePath{model, prefix + (prefix.empty() || rest.empty() ? "" : ".") + rest};
       }
       if (above.second.empty()) {
         return std::nullopt;
@@ -47,7 +48,7 @@ class Renames {
   }
 
  private:
-  std::map<Path, Path> modules_;
+  std::map<ModulePath, ModulePath> modules_;
 };
 
 }  // namespace rankwise::check

@@ -1,18 +1,18 @@
-#include "check/judge/layout.hpp"
+#include "check/align/parameter_layout.hpp"
 
 #include <fmt/format.h>
 
 #include <algorithm>
 #include <set>
 
-#include "check/judge/shards.hpp"
-#include "check/judge/tuning.hpp"
+#include "check/align/shard_finder.hpp"
+#include "check/align/tuning.hpp"
 
 namespace rankwise::check {
 namespace {
 
-std::vector<Source> initial_values(const Run& run, const RankLog& log) {
-  std::vector<Source> sources;
+std::vector<RecordedTensor> initial_values(const Run& run, const RankLog& log) {
+  std::vector<RecordedTensor> sources;
   for (const TensorEvent& event : log.tensors) {
     if (event.role == Role::kInitial) {
       sources.push_back({.run = &run, .log = &log, .event = &event});
@@ -30,26 +30,27 @@ bool same_place(const TensorEvent& first, const TensorEvent& second) {
 bool have_one_layout(const Run& reference, const Run& actual) {
   return std::ranges::equal(reference.ranks, actual.ranks, [&](const RankLog& first, const RankLog& second) {
     return first.rank == second.rank &&
-           std::ranges::equal(initial_values(reference, first), initial_values(actual, second),
-                              [](const Source& a, const Source& b) { return same_place(*a.event, *b.event); });
+           std::ranges::equal(
+               initial_values(reference, first), initial_values(actual, second),
+               [](const RecordedTensor& a, const RecordedTensor& b) { return same_place(*a.event, *b.event); });
   });
 }
 
-// Two ranks' shards of a constant have equal values, so a module's parameters are told apart all together.
-std::vector<Source> distinct_parameters(const Run& reference, bool keep_copies) {
-  std::vector<Source> distinct;
+// Two ranks' shards of a constant have equal values, so copies are told from shards by all of a module's parameters.
+std::vector<RecordedTensor> distinct_parameters(const Run& reference, bool keep_copies) {
+  std::vector<RecordedTensor> distinct;
   std::set<std::string> seen;
   for (const RankLog& log : reference.ranks) {
-    const std::vector<Source> sources = initial_values(reference, log);
-    std::map<Path, std::string> contents;
-    for (const Source& source : sources) {
+    const std::vector<RecordedTensor> sources = initial_values(reference, log);
+    std::map<ModulePath, std::string> contents;
+    for (const RecordedTensor& source : sources) {
       std::string& content = contents[parent_of(path_of(*source.event))];
       content += source.event->hash;
       for (const auto& ranges : source.event->placement.value_or(Placement{}).held) {
         content += fmt::format("@{}", ranges.empty() ? -1 : ranges.front().start);
       }
     }
-    for (const Source& source : sources) {
+    for (const RecordedTensor& source : sources) {
       const bool is_new = seen.insert(source.event->key + contents[parent_of(path_of(*source.event))]).second;
       if ((is_new || keep_copies) && tensor::numel_of(source.event->shape) > 0) {
         distinct.push_back(source);
@@ -59,18 +60,18 @@ std::vector<Source> distinct_parameters(const Run& reference, bool keep_copies) 
   return distinct;
 }
 
-class Matcher {
+class ParameterMatcher {
  public:
-  explicit Matcher(Layout& layout) : layout_(layout), finder_(layout.expected) {
-    for (size_t i = 0; i < layout.expected.size(); ++i) {
-      const TensorEvent& event = *layout.expected[i].event;
+  explicit ParameterMatcher(ParameterLayout& layout) : layout_(layout), finder_(layout.reference) {
+    for (size_t i = 0; i < layout.reference.size(); ++i) {
+      const TensorEvent& event = *layout.reference[i].event;
       by_name_[event.name].push_back(i);
       for (const std::string& alias : event.aliases) {
         by_name_[alias].push_back(i);
       }
       if (event.model >= 0) {
         names_.insert(event.name);
-        of_models_.push_back(i);
+        model_parameters_.push_back(i);
       }
     }
   }
@@ -79,54 +80,54 @@ class Matcher {
     find_unnamed_shapes();
     for (RankLayout& rank : layout_.ranks) {
       std::set<std::string> names;
-      for (const Holding& holding : rank.holdings) {
-        if (holding.initial.event->model >= 0) {
-          names.insert(holding.initial.event->name);
+      for (const LocalParameter& parameter : rank.parameters) {
+        if (parameter.initial.event->model >= 0) {
+          names.insert(parameter.initial.event->name);
         }
       }
       rank.has_every_name = layout_.paired || names == names_;
     }
-    // Matrices first: a vector takes its cut from the matrix beside it.
+    // Matrices come first, because a vector takes its split from a matrix of the same module.
     for (const bool matrices : {true, false}) {
-      for (const bool settle : {false, true}) {
+      for (const bool is_last_pass : {false, true}) {
         for (RankLayout& rank : layout_.ranks) {
-          for (Holding& holding : rank.holdings) {
-            const TensorEvent& event = *holding.initial.event;
-            if ((whole_shape(event).size() > 1) == matrices && holding.links.empty() &&
+          for (LocalParameter& parameter : rank.parameters) {
+            const TensorEvent& event = *parameter.initial.event;
+            if ((whole_shape(event).size() > 1) == matrices && parameter.mappings.empty() &&
                 tensor::numel_of(event.shape) > 0) {
-              match(rank, holding, settle);
+              match(rank, parameter, is_last_pass);
             }
           }
         }
       }
-      for (size_t i = 0; i < layout_.expected.size(); ++i) {
-        const TensorEvent& event = *layout_.expected[i].event;
-        if ((event.shape.size() > 1) == matrices && variants(i).size() == 1) {
-          finder_.hand_out_missing(i, layout_.ranks);
+      for (size_t i = 0; i < layout_.reference.size(); ++i) {
+        const TensorEvent& event = *layout_.reference[i].event;
+        if ((event.shape.size() > 1) == matrices && shards_of(i).size() == 1) {
+          finder_.assign_missing_slices(i, layout_.ranks);
         }
       }
     }
   }
 
  private:
-  [[nodiscard]] Path path(size_t expected) const { return path_of(*layout_.expected[expected].event); }
+  [[nodiscard]] ModulePath path(size_t index) const { return path_of(*layout_.reference[index].event); }
 
-  [[nodiscard]] std::vector<size_t> called(const std::string& name) const {
+  [[nodiscard]] std::vector<size_t> with_name(const std::string& name) const {
     const auto found = by_name_.find(name);
     return found == by_name_.end() ? std::vector<size_t>{} : found->second;
   }
 
-  // Those of the reference's parameters that `event` has the name of, and whose shape it has or is a cut of.
-  [[nodiscard]] std::vector<size_t> named_alike(const TensorEvent& event) const {
-    std::vector<size_t> found = called(event.name);
+  // The reference's parameters that have the name of `event`, and its shape in all dimensions but at most one.
+  [[nodiscard]] std::vector<size_t> with_name_and_shape(const TensorEvent& event) const {
+    std::vector<size_t> found = with_name(event.name);
     const tensor::Shape& shape = whole_shape(event);
     std::erase_if(found, [&](size_t i) {
-      const tensor::Shape& whole = whole_shape(*layout_.expected[i].event);
-      bool is_cut = false;
+      const tensor::Shape& whole = whole_shape(*layout_.reference[i].event);
+      bool is_split = false;
       for (size_t dim = 0; dim < shape.size(); ++dim) {
-        is_cut |= agree_beside(shape, whole, dim);
+        is_split |= agree_except(shape, whole, dim);
       }
-      return shape != whole && !is_cut;
+      return shape != whole && !is_split;
     });
     return found;
   }
@@ -135,37 +136,37 @@ class Matcher {
   void find_unnamed_shapes() {
     std::set<size_t> named;
     for (const RankLayout& rank : layout_.ranks) {
-      for (const Holding& holding : rank.holdings) {
-        std::ranges::copy(named_alike(*holding.initial.event), std::inserter(named, named.end()));
+      for (const LocalParameter& parameter : rank.parameters) {
+        std::ranges::copy(with_name_and_shape(*parameter.initial.event), std::inserter(named, named.end()));
       }
     }
-    for (const size_t index : of_models_) {
+    for (const size_t index : model_parameters_) {
       if (!named.contains(index)) {
-        unnamed_shapes_.insert(whole_shape(*layout_.expected[index].event));
+        unnamed_shapes_.insert(whole_shape(*layout_.reference[index].event));
       }
     }
   }
 
-  // Stages with one seed draw equal values for different layers, so a name outranks values unless it may be a new one.
+  // Stages with one seed draw equal values for different layers, so a name outranks values unless it may be renumbered.
   [[nodiscard]] bool has_trusted_name(const TensorEvent& event) const {
-    const std::vector<size_t> found = named_alike(event);
+    const std::vector<size_t> found = with_name_and_shape(event);
     return !found.empty() && !unnamed_shapes_.contains(whole_shape(event)) &&
-           (unnamed_shapes_.empty() || whole_shape(*layout_.expected[found.front()].event) == whole_shape(event));
+           (unnamed_shapes_.empty() || whole_shape(*layout_.reference[found.front()].event) == whole_shape(event));
   }
 
   // The reference's shards of one parameter.
-  [[nodiscard]] std::vector<size_t> variants(size_t expected) const {
-    std::vector<size_t> all = called(path(expected).second);
-    std::erase_if(all, [&](size_t other) { return path(other) != path(expected); });
+  [[nodiscard]] std::vector<size_t> shards_of(size_t index) const {
+    std::vector<size_t> all = with_name(path(index).second);
+    std::erase_if(all, [&](size_t other) { return path(other) != path(index); });
     return all;
   }
 
-  [[nodiscard]] std::vector<size_t> namesakes(const RankLayout& rank, const Holding& holding) const {
-    const TensorEvent& event = *holding.initial.event;
-    const Path guess = rank.renames.translate(path_of(event)).value_or(path_of(event));
-    std::vector<size_t> found = called(guess.second);
+  [[nodiscard]] std::vector<size_t> find_by_name(const RankLayout& rank, const LocalParameter& parameter) const {
+    const TensorEvent& event = *parameter.initial.event;
+    const ModulePath guess = rank.name_map.translate(path_of(event)).value_or(path_of(event));
+    std::vector<size_t> found = with_name(guess.second);
     for (auto alias = event.aliases.begin(); found.empty() && alias != event.aliases.end(); ++alias) {
-      found = called(*alias);
+      found = with_name(*alias);
     }
     const auto narrow = [&](const auto& keep) {
       if (std::ranges::any_of(found, keep)) {
@@ -174,159 +175,163 @@ class Matcher {
     };
     narrow([&](size_t i) { return path(i).first == guess.first; });
     if (layout_.paired) {
-      narrow([&](size_t i) { return layout_.expected[i].log->rank == rank.log->rank; });
+      narrow([&](size_t i) { return layout_.reference[i].log->rank == rank.log->rank; });
     }
     return found;
   }
 
-  std::vector<Link> place(const RankLayout& rank, const Holding& holding, const std::vector<size_t>& candidates) {
-    std::vector<Link> links;
-    for (const size_t expected : candidates) {
-      std::optional<Link> link = finder_.declared(holding, expected);
-      link = link ? link : finder_.learnt(holding, expected, rank);
-      if (link && (!link->spans.empty() || candidates.size() == 1)) {
-        links.push_back(std::move(*link));
+  std::vector<ShardMap> map_to(const RankLayout& rank, const LocalParameter& parameter,
+                               const std::vector<size_t>& candidates) {
+    std::vector<ShardMap> mappings;
+    for (const size_t index : candidates) {
+      std::optional<ShardMap> mapping = finder_.by_placement(parameter, index);
+      mapping = mapping ? mapping : finder_.by_slices(parameter, index, rank);
+      if (mapping && (!mapping->spans.empty() || candidates.size() == 1)) {
+        mappings.push_back(std::move(*mapping));
       }
     }
-    return links;
+    return mappings;
   }
 
-  [[nodiscard]] std::vector<Link> only_exact(const Holding& holding, std::vector<Link> links) const {
-    std::erase_if(links, [&](const Link& link) { return !finder_.is_exact(holding, link); });
-    return links;
+  [[nodiscard]] std::vector<ShardMap> only_exact(const LocalParameter& parameter,
+                                                 std::vector<ShardMap> mappings) const {
+    std::erase_if(mappings, [&](const ShardMap& mapping) { return !finder_.is_exact(parameter, mapping); });
+    return mappings;
   }
 
-  // The links to one parameter, out of several with equal values: by its neighbours' names, else by its gradient.
-  [[nodiscard]] std::vector<Link> choose(const RankLayout& rank, const Holding& holding,
-                                         std::vector<Link> links) const {
-    const Path own = path_of(*holding.initial.event);
-    const std::optional<Path> predicted = rank.renames.translate(own);
-    const bool is_predicted = std::ranges::any_of(links, [&](const Link& l) { return path(l.expected) == predicted; });
-    Path best;
+  // Picks one of several parameters with equal values: by the neighbours' names, or else by the gradient.
+  [[nodiscard]] std::vector<ShardMap> choose_among_equal(const RankLayout& rank, const LocalParameter& parameter,
+                                                         std::vector<ShardMap> mappings) const {
+    const ModulePath own = path_of(*parameter.initial.event);
+    const std::optional<ModulePath> predicted = rank.name_map.translate(own);
+    const bool is_predicted =
+        std::ranges::any_of(mappings, [&](const ShardMap& m) { return path(m.index) == predicted; });
+    ModulePath best;
     double best_score = -1;
-    for (const Link& link : links) {
-      const Path candidate = path(link.expected);
-      const double likeness = is_predicted ? 0 : finder_.gradient_likeness(holding, link);
-      // A gradient that is like none is wrong, and then the first parameter that no other has taken is the best guess.
+    for (const ShardMap& mapping : mappings) {
+      const ModulePath candidate = path(mapping.index);
+      const double similarity = is_predicted ? 0 : finder_.gradient_similarity(parameter, mapping);
+      // A gradient that resembles no candidate's is wrong. The best guess is then the first candidate that is not
+      // taken.
       const double score =
           is_predicted ? static_cast<double>(candidate == predicted)
-          : likeness > tuning::kLikeGradient
-              ? 2 + likeness + (candidate.second == own.second ? 1e-6 : 0)
+          : similarity > tuning::kMinGradientCosine
+              ? 2 + similarity + (candidate.second == own.second ? 1e-6 : 0)
               : static_cast<double>(!taken_.contains(candidate)) + (candidate.second == own.second ? 0.5 : 0);
       if (score > best_score) {
         best_score = score;
         best = candidate;
       }
     }
-    std::erase_if(links, [&](const Link& link) { return path(link.expected) != best; });
-    return links;
+    std::erase_if(mappings, [&](const ShardMap& mapping) { return path(mapping.index) != best; });
+    return mappings;
   }
 
-  // Looking for a shard in every parameter is slow, so it is done only if no whole one is equal.
-  std::vector<Link> equal_in_value(const RankLayout& rank, const Holding& holding) {
-    const std::vector<size_t> named = namesakes(rank, holding);
-    std::vector<size_t> likely = of_models_;
+  // Searching every parameter for a shard is slow, so that is done only if no whole parameter is equal.
+  std::vector<ShardMap> equal_in_value(const RankLayout& rank, const LocalParameter& parameter) {
+    const std::vector<size_t> named = find_by_name(rank, parameter);
+    std::vector<size_t> likely = model_parameters_;
     std::erase_if(likely, [&](size_t i) {
-      return whole_shape(*layout_.expected[i].event) != whole_shape(*holding.initial.event) &&
+      return whole_shape(*layout_.reference[i].event) != whole_shape(*parameter.initial.event) &&
              std::ranges::count(named, i) == 0;
     });
-    std::vector<Link> links = only_exact(holding, place(rank, holding, likely));
-    if (links.empty()) {
-      links = only_exact(holding, place(rank, holding, of_models_));
+    std::vector<ShardMap> mappings = only_exact(parameter, map_to(rank, parameter, likely));
+    if (mappings.empty()) {
+      mappings = only_exact(parameter, map_to(rank, parameter, model_parameters_));
     }
-    return links;
+    return mappings;
   }
 
-  std::vector<Link> search_flat(const Holding& holding, const std::vector<size_t>& named) {
-    std::vector<Link> links = finder_.flattened(holding, named);
-    if (links.empty() && failed_searches_ < tuning::kMostFlatMisses) {
-      links = finder_.flattened(holding, of_models_);
-      failed_searches_ += links.empty() ? 1 : 0;
+  std::vector<ShardMap> search_flat(const LocalParameter& parameter, const std::vector<size_t>& named) {
+    std::vector<ShardMap> mappings = finder_.by_flat_search(parameter, named);
+    if (mappings.empty() && failed_searches_ < tuning::kMaxFlatMisses) {
+      mappings = finder_.by_flat_search(parameter, model_parameters_);
+      failed_searches_ += mappings.empty() ? 1 : 0;
     }
-    return links;
+    return mappings;
   }
 
-  // Until `settle`, it links only what the values leave in no doubt, which teaches the renames for the rest.
-  void match(RankLayout& rank, Holding& holding, bool settle) {
-    const TensorEvent& event = *holding.initial.event;
-    std::vector<Link> links;
+  // The first pass maps only parameters whose values are unambiguous, which fills the name map for the last pass.
+  void match(RankLayout& rank, LocalParameter& parameter, bool is_last_pass) {
+    const TensorEvent& event = *parameter.initial.event;
+    std::vector<ShardMap> mappings;
     if (!rank.has_every_name && event.model >= 0 && !has_trusted_name(event)) {
-      links = equal_in_value(rank, holding);
-      const auto is_other = [&](const Link& link) { return path(link.expected) != path(links[0].expected); };
-      if (std::ranges::any_of(links, is_other)) {
-        links = settle ? choose(rank, holding, std::move(links)) : std::vector<Link>{};
+      mappings = equal_in_value(rank, parameter);
+      const auto is_other = [&](const ShardMap& mapping) { return path(mapping.index) != path(mappings[0].index); };
+      if (std::ranges::any_of(mappings, is_other)) {
+        mappings = is_last_pass ? choose_among_equal(rank, parameter, std::move(mappings)) : std::vector<ShardMap>{};
       }
-      if (links.empty() && !settle) {
+      if (mappings.empty() && !is_last_pass) {
         return;
       }
     }
-    const std::vector<size_t> named = namesakes(rank, holding);
+    const std::vector<size_t> named = find_by_name(rank, parameter);
     const bool is_buffer = event.model < 0 && !layout_.paired;
-    if (links.empty()) {
-      links = place(rank, holding, named);
-      if (auto exact = only_exact(holding, links); (links.size() > 1 && !exact.empty()) || is_buffer) {
-        links = std::move(exact);
+    if (mappings.empty()) {
+      mappings = map_to(rank, parameter, named);
+      if (auto exact = only_exact(parameter, mappings); (mappings.size() > 1 && !exact.empty()) || is_buffer) {
+        mappings = std::move(exact);
       }
     }
-    if (is_buffer && links.size() == 1 && !links[0].cut.empty()) {
-      links.clear();  // A flat buffer is full of constant runs, which mislead the search for single slices.
+    if (is_buffer && mappings.size() == 1 && !mappings[0].indices.empty()) {
+      mappings.clear();  // A flat buffer is full of constant runs, which mislead the search for single slices.
     }
-    if (const auto chunk = is_buffer && links.empty() && named.size() == 1 ? finder_.chunk_of_buffer(holding, named[0])
-                                                                           : std::nullopt) {
-      links = {*chunk};
+    if (const auto chunk =
+            is_buffer && mappings.empty() && named.size() == 1 ? finder_.by_chunk(parameter, named[0]) : std::nullopt) {
+      mappings = {*chunk};
     }
-    if (links.empty() && settle) {
-      holding.links = search_flat(holding, named);
-      holding.links = holding.links.empty() ? place(rank, holding, named) : holding.links;
-    } else if (!links.empty()) {
-      holding.links = std::move(links);
-      taken_.insert(path(holding.links[0].expected));
-      learn_names(rank, holding);
-    }
-  }
-
-  void learn_names(RankLayout& rank, const Holding& holding) const {
-    const TensorEvent& event = *holding.initial.event;
-    const TensorEvent& expected = *layout_.expected[holding.links[0].expected].event;
-    const bool is_alias = std::ranges::find(expected.aliases, event.name) != expected.aliases.end();
-    if (is_alias || event.name == expected.name) {
-      rank.renames.learn(path_of(event), {expected.model, event.name});
-    } else if (event.aliases.empty() && expected.aliases.empty()) {  // A tied weight could be any of its modules.
-      rank.renames.learn(path_of(event), path_of(expected));
+    if (mappings.empty() && is_last_pass) {
+      parameter.mappings = search_flat(parameter, named);
+      parameter.mappings = parameter.mappings.empty() ? map_to(rank, parameter, named) : parameter.mappings;
+    } else if (!mappings.empty()) {
+      parameter.mappings = std::move(mappings);
+      taken_.insert(path(parameter.mappings[0].index));
+      learn_names(rank, parameter);
     }
   }
 
-  Layout& layout_;
+  void learn_names(RankLayout& rank, const LocalParameter& parameter) const {
+    const TensorEvent& event = *parameter.initial.event;
+    const TensorEvent& reference = *layout_.reference[parameter.mappings[0].index].event;
+    const bool is_alias = std::ranges::find(reference.aliases, event.name) != reference.aliases.end();
+    if (is_alias || event.name == reference.name) {
+      rank.name_map.learn(path_of(event), {reference.model, event.name});
+    } else if (event.aliases.empty() && reference.aliases.empty()) {  // A tied weight could be any of its modules.
+      rank.name_map.learn(path_of(event), path_of(reference));
+    }
+  }
+
+  ParameterLayout& layout_;
   ShardFinder finder_;
   std::map<std::string, std::vector<size_t>> by_name_;
   std::set<std::string> names_;
   std::set<tensor::Shape> unnamed_shapes_;
-  std::set<Path> taken_;
+  std::set<ModulePath> taken_;
   int failed_searches_ = 0;
-  std::vector<size_t> of_models_;
+  std::vector<size_t> model_parameters_;
 };
 
 }  // namespace
 
-const TensorEvent* parameter_event(const Source& initial, Role role, int round, bool unclipped) {
+const TensorEvent* parameter_event(const RecordedTensor& initial, Role role, int iteration, bool unclipped) {
   const auto find = [&](const char* kind) {
-    return initial.log->find(fmt::format("{}/{}/{}/{}", round, kind, initial.event->model, initial.event->name));
+    return initial.log->find(fmt::format("{}/{}/{}/{}", iteration, kind, initial.event->model, initial.event->name));
   };
   const TensorEvent* earlier = unclipped ? find("unclipped") : nullptr;
   return earlier != nullptr ? earlier : find(role == Role::kGradient ? "gradient" : "updated");
 }
 
-Layout learn_layout(const Run& reference, const Run& actual) {
-  Layout layout;
+ParameterLayout infer_layout(const Run& reference, const Run& actual) {
+  ParameterLayout layout;
   layout.paired = have_one_layout(reference, actual);
-  layout.expected = distinct_parameters(reference, layout.paired);
+  layout.reference = distinct_parameters(reference, layout.paired);
   for (const RankLog& log : actual.ranks) {
     RankLayout& rank = layout.ranks.emplace_back(RankLayout{.log = &log});
-    for (const Source& source : initial_values(actual, log)) {
-      rank.holdings.push_back({.initial = source});
+    for (const RecordedTensor& source : initial_values(actual, log)) {
+      rank.parameters.push_back({.initial = source});
     }
   }
-  Matcher(layout).match_all();
+  ParameterMatcher(layout).match_all();
   return layout;
 }
 

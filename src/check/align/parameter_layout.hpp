@@ -1,50 +1,49 @@
 #pragma once
 
-#include <map>
 #include <vector>
 
-#include "check/judge/renames.hpp"
-#include "check/judge/target.hpp"
+#include "check/align/name_map.hpp"
+#include "check/align/tensor_pair.hpp"
 
+// Where each rank's parameters lie in the reference's, inferred from placements, names and initial values.
 namespace rankwise::check {
 
 /// Which elements of one of the reference's parameters a rank's parameter holds.
-struct Link {
-  size_t expected = 0;  ///< An index into Layout::expected.
+struct ShardMap {
+  size_t index = 0;  ///< Into ParameterLayout::reference.
   Spans spans;
-  /// When it is a cut along one dimension: which, and the indices.
+  /// For a split along one dimension: that dimension, and the reference's index of each slice.
   size_t dim = 0;
-  IndexMap cut;
+  IndexMap indices;
   bool guessed = false;
 };
 
 /// One parameter of one rank of the actual run.
-struct Holding {
-  Source initial;
-  std::vector<Link> links;
+struct LocalParameter {
+  RecordedTensor initial;
+  std::vector<ShardMap> mappings;
 };
 
 struct RankLayout {
   const RankLog* log = nullptr;
-  std::vector<Holding> holdings;
-  Renames renames;
-  bool has_every_name = false;  ///< Its parameters are named as all of the reference's are, so none was renamed.
+  std::vector<LocalParameter> parameters;
+  NameMap name_map;
+  bool has_every_name = false;  ///< The rank has exactly the reference's parameter names, so none was renamed.
 };
 
-/// How the actual run's parameters lie in the reference's, learnt from the initial values.
-struct Layout {
+struct ParameterLayout {
   /// The reference's parameters or shards, each once however many ranks have a copy.
-  std::vector<Source> expected;
+  std::vector<RecordedTensor> reference;
   std::vector<RankLayout> ranks;
-  bool paired = false;  ///< The runs have one layout, and each rank is compared with its namesake.
+  bool paired = false;  ///< The runs have one layout, so each rank is compared with the same rank of the reference.
 };
 
-Layout learn_layout(const Run& reference, const Run& actual);
+ParameterLayout infer_layout(const Run& reference, const Run& actual);
 
-/// The event of `role` in `round` for the parameter whose initial value is `initial`. With `unclipped` it is
-/// the gradient before clipping, which is the gradient itself if it was not clipped.
-const TensorEvent* parameter_event(const Source& initial, Role role, int round, bool unclipped = false);
+/// The event of `role` in `iteration` for the parameter whose initial value is `initial`. With `unclipped`, the
+/// gradient before clipping, which is the gradient itself if nothing was clipped.
+const TensorEvent* parameter_event(const RecordedTensor& initial, Role role, int iteration, bool unclipped = false);
 
-inline Path path_of(const TensorEvent& event) { return {event.model, event.name}; }
+inline ModulePath path_of(const TensorEvent& event) { return {event.model, event.name}; }
 
 }  // namespace rankwise::check

@@ -3,14 +3,15 @@
 #include <algorithm>
 #include <set>
 
-#include "check/judge/comparison.hpp"
+#include "check/align/comparison.hpp"
+#include "check/align/facts.hpp"
 
 namespace rankwise::check {
 namespace {
 
-struct Holder {
-  const Holding* holding;
-  const Link* link;
+struct MappedParameter {
+  const LocalParameter* parameter;
+  const ShardMap* mapping;
 };
 
 bool same_layout(const TensorEvent& event, const TensorEvent& initial) {
@@ -19,18 +20,19 @@ bool same_layout(const TensorEvent& event, const TensorEvent& initial) {
 }
 
 // A DTensor's gradient need not be placed as its parameter is.
-std::optional<Spans> spans_between(const TensorEvent& mine, const TensorEvent& theirs, const Holder& holder,
-                                   const TensorEvent& expected_initial) {
-  if (same_layout(mine, *holder.holding->initial.event) && same_layout(theirs, expected_initial)) {
-    return holder.link->spans;
+std::optional<Spans> spans_between(const TensorEvent& actual, const TensorEvent& reference,
+                                   const MappedParameter& mapped, const TensorEvent& reference_initial) {
+  if (same_layout(actual, *mapped.parameter->initial.event) && same_layout(reference, reference_initial)) {
+    return mapped.mapping->spans;
   }
-  return whole_shape(mine) == whole_shape(theirs) ? std::optional(declared_overlap(mine, theirs)) : std::nullopt;
+  return whole_shape(actual) == whole_shape(reference) ? std::optional(declared_overlap(actual, reference))
+                                                       : std::nullopt;
 }
 
-// The last recorded weights before `round` ends.
-const TensorEvent& weights_at(const Source& initial, int round) {
-  for (; round >= 0; --round) {
-    if (const TensorEvent* event = parameter_event(initial, Role::kUpdated, round)) {
+// The last weights that were recorded up to the end of `iteration`.
+const TensorEvent& weights_at(const RecordedTensor& initial, int iteration) {
+  for (; iteration >= 0; --iteration) {
+    if (const TensorEvent* event = parameter_event(initial, Role::kUpdated, iteration)) {
       return *event;
     }
   }
@@ -38,28 +40,29 @@ const TensorEvent& weights_at(const Source& initial, int round) {
 }
 
 // A gradient that is None stands for zeros, laid out as its parameter.
-std::optional<Composite> value_of(const Source& initial, const TensorEvent* event) {
+std::optional<TensorSum> value_of(const RecordedTensor& initial, const TensorEvent* event) {
   if (event == nullptr || event->hash.empty()) {
-    return Composite{.terms = {}, .shape = initial.event->shape};
+    return TensorSum{.terms = {}, .shape = initial.event->shape};
   }
-  return Composite::whole({.run = initial.run, .log = initial.log, .event = event});
+  return TensorSum::reduced({.run = initial.run, .log = initial.log, .event = event});
 }
 
-class ParameterBuilder {
+class ParameterPairBuilder {
  public:
-  explicit ParameterBuilder(Comparison& comparison)
-      : comparison_(comparison), holders_(comparison.layout.expected.size()) {
+  explicit ParameterPairBuilder(Comparison& comparison)
+      : comparison_(comparison), mapped_(comparison.layout.reference.size()) {
     for (const RankLayout& rank : comparison.layout.ranks) {
-      for (const Holding& holding : rank.holdings) {
-        const TensorEvent& event = *holding.initial.event;
-        for (const Link& link : holding.links) {
-          holders_[link.expected].push_back({&holding, &link});
+      for (const LocalParameter& parameter : rank.parameters) {
+        const TensorEvent& event = *parameter.initial.event;
+        for (const ShardMap& mapping : parameter.mappings) {
+          mapped_[mapping.index].push_back({&parameter, &mapping});
         }
-        const bool placed = std::ranges::any_of(holding.links, [](const Link& link) { return !link.spans.empty(); });
+        const bool placed =
+            std::ranges::any_of(parameter.mappings, [](const ShardMap& mapping) { return !mapping.spans.empty(); });
         if (!placed && tensor::numel_of(event.shape) > 0) {
-          give_up(event.name, "it matches no parameter of the reference",
-                  fmt::format("{} {} on rank {} matches no parameter of the reference", event.name,
-                              report::describe_shape(event.shape), rank.log->rank));
+          rule_out_pass(event.name, "it matches no parameter of the reference",
+                        fmt::format("{} {} on rank {} matches no parameter of the reference", event.name,
+                                    report::describe_shape(event.shape), rank.log->rank));
         }
       }
     }
@@ -71,104 +74,105 @@ class ParameterBuilder {
     for (const Run* run : {comparison.reference, comparison.actual}) {
       for (const RankLog& log : run->ranks) {
         for (const TensorEvent& event : log.tensors) {
-          if (event.role == Role::kGradient && event.key.starts_with(fmt::format("{}/unclipped/", event.round))) {
-            clipped_rounds_.insert(event.round);
+          if (event.role == Role::kGradient && event.key.starts_with(fmt::format("{}/unclipped/", event.iteration))) {
+            clipped_iterations_.insert(event.iteration);
           }
         }
       }
     }
     drop_idle_copies();
-    copies_late_ = comparison.reference->fact("late_update") || comparison.actual->fact("late_update");
+    copies_late_ = comparison.reference->fact(facts::kLateUpdate) || comparison.actual->fact(facts::kLateUpdate);
   }
 
   void add(size_t index) {
-    const Source& source = comparison_.layout.expected[index];
-    Target initial = begin(index, report::Phase::kInit, source.event->round, Composite::of(source));
-    for (const Holder& holder : holders_[index]) {
-      initial.add(Composite::of(holder.holding->initial), holder.holding->initial.log->rank, holder.link->spans);
+    const RecordedTensor& source = comparison_.layout.reference[index];
+    TensorPair initial = new_pair(index, Phase::kInit, source.event->iteration, TensorSum::of(source));
+    for (const MappedParameter& mapped : mapped_[index]) {
+      initial.add(TensorSum::of(mapped.parameter->initial), mapped.parameter->initial.log->rank, mapped.mapping->spans);
     }
-    // The reference's own flat buffer need have no counterpart: the model's weights show its effect.
-    if (initial.pieces.empty() && source.event->model < 0 && !comparison_.layout.paired && has_model_parameters()) {
-      comparison_.leave_out(source.event->name, "only the reference's optimizer has this tensor");
-      loose_unmatched_ = true;
+    // A flat buffer of the reference's optimizer needs no counterpart, because the model's weights show its effect.
+    if (initial.shards.empty() && source.event->model < 0 && !comparison_.layout.paired && has_model_parameters()) {
+      comparison_.unchecked.push_back({source.event->name, "only the reference's optimizer has this tensor"});
+      has_unmatched_buffer_ = true;
       return;
     }
-    if (!finish(std::move(initial))) {
+    if (!measure_and_add(std::move(initial))) {
       return;
     }
-    for (int round = source.event->round; round < comparison_.rounds; ++round) {
-      if (clipped_rounds_.contains(round)) {
-        add_gradient(index, round, true);
+    for (int iteration = source.event->iteration; iteration < comparison_.iterations; ++iteration) {
+      if (clipped_iterations_.contains(iteration)) {
+        add_gradient(index, iteration, true);
       }
-      add_gradient(index, round, false);
-      add_update(index, round);
+      add_gradient(index, iteration, false);
+      add_update(index, iteration);
     }
   }
 
-  void end() {
-    if (loose_unmatched_ && !has_gradient_) {
-      give_up("gradients", "they lie in tensors that could not be matched",
-              "the tensors that the reference's optimizer holds match none of the ranks'");
+  void finish() {
+    if (has_unmatched_buffer_ && !has_gradient_) {
+      rule_out_pass("gradients", "they lie in tensors that could not be matched",
+                    "the tensors that the reference's optimizer holds match none of the ranks'");
     }
   }
 
  private:
   [[nodiscard]] bool has_model_parameters() const {
-    return std::ranges::any_of(comparison_.layout.expected, [](const Source& s) { return s.event->model >= 0; });
+    return std::ranges::any_of(comparison_.layout.reference,
+                               [](const RecordedTensor& s) { return s.event->model >= 0; });
   }
 
-  // A pipeline stage may keep the whole model and run only its own layers. The rest are no replicas.
+  // A pipeline stage may keep the whole model and run only its own layers. Its unused layers are not replicas.
   void drop_idle_copies() {
-    std::map<const RankLog*, std::set<Path>> called;
+    std::map<const RankLog*, std::set<ModulePath>> called;
     for (const RankLog& log : comparison_.actual->ranks) {
       for (const CallEvent& call : log.calls) {
         called[&log].insert({call.model, call.name});
       }
     }
-    const auto is_idle = [&](const Holder& holder) {
-      const Source& source = holder.holding->initial;
-      for (int round = 0; round < comparison_.rounds; ++round) {
-        const TensorEvent* gradient = parameter_event(source, Role::kGradient, round);
+    const auto is_idle = [&](const MappedParameter& mapped) {
+      const RecordedTensor& source = mapped.parameter->initial;
+      for (int iteration = 0; iteration < comparison_.iterations; ++iteration) {
+        const TensorEvent* gradient = parameter_event(source, Role::kGradient, iteration);
         if (gradient != nullptr && !gradient->hash.empty()) {
           return false;
         }
       }
       return source.event->aliases.empty() && !called[source.log].contains(parent_of(path_of(*source.event)));
     };
-    for (size_t index = 0; index < holders_.size(); ++index) {
-      const bool is_called = first_use_.contains(parent_of(path_of(*comparison_.layout.expected[index].event)));
-      if (is_called && !std::ranges::all_of(holders_[index], is_idle)) {
-        std::erase_if(holders_[index], is_idle);
+    for (size_t index = 0; index < mapped_.size(); ++index) {
+      const bool is_called = first_use_.contains(parent_of(path_of(*comparison_.layout.reference[index].event)));
+      if (is_called && !std::ranges::all_of(mapped_[index], is_idle)) {
+        std::erase_if(mapped_[index], is_idle);
       }
     }
   }
 
-  void give_up(const std::string& name, const char* why, std::string obstacle) {
-    comparison_.leave_out(name, why);
-    comparison_.obstacles.push_back(std::move(obstacle));
+  void rule_out_pass(const std::string& name, const char* why, std::string reason) {
+    comparison_.unchecked.push_back({name, why});
+    comparison_.inconclusive_reasons.push_back(std::move(reason));
   }
 
   // A parameter's gradient is complete when the backward pass has come back to its first use.
   [[nodiscard]] double backward_order(size_t index) const {
-    const TensorEvent& event = *comparison_.layout.expected[index].event;
-    Path module = parent_of(path_of(event));
+    const TensorEvent& event = *comparison_.layout.reference[index].event;
+    ModulePath module = parent_of(path_of(event));
     while (!first_use_.contains(module) && !module.second.empty()) {
       module = parent_of(module);
     }
     const double use = first_use_.contains(module) ? first_use_.at(module) : 0;
-    // The root returns last, but parameters of its own are as a rule used first. Among a compiled model's parameters,
-    // whose uses are not seen, the order of definition stands in.
-    const double tie = static_cast<double>(index) / static_cast<double>(holders_.size());
+    // The root module returns last, but its own parameters are usually used first. The calls inside a compiled model
+    // are not recorded, so its parameters are ordered by definition.
+    const double tie = static_cast<double>(index) / static_cast<double>(mapped_.size());
     return module.second.empty() ? 1 - tie : -use + (tie / 2) - 1;
   }
 
-  [[nodiscard]] Target begin(size_t index, report::Phase phase, int round, Composite expected) const {
-    const Source& source = comparison_.layout.expected[index];
-    return {.expected = std::move(expected),
+  [[nodiscard]] TensorPair new_pair(size_t index, Phase phase, int iteration, TensorSum reference) const {
+    const RecordedTensor& source = comparison_.layout.reference[index];
+    return {.reference = std::move(reference),
             .phase = phase,
-            .round = round,
-            .step = comparison_.step_of(round),
-            .order = phase == report::Phase::kBackward ? backward_order(index) : static_cast<double>(index),
+            .iteration = iteration,
+            .step = comparison_.step_of(iteration),
+            .order = phase == Phase::kBackward ? backward_order(index) : static_cast<double>(index),
             .name = source.event->name,
             .model = source.event->model,
             .log = source.log,
@@ -177,145 +181,148 @@ class ParameterBuilder {
 
   [[nodiscard]] Alignment alignment_of(size_t index) const {
     Alignment weakest = Alignment::kDeclared;
-    for (const auto& [holding, link] : holders_[index]) {
+    for (const auto& [parameter, mapping] : mapped_[index]) {
       const bool is_declared =
-          whole_shape(*holding->initial.event) == whole_shape(*comparison_.layout.expected[index].event);
-      weakest = std::max(weakest, link->guessed ? Alignment::kGuessed : (is_declared ? weakest : Alignment::kProved));
+          whole_shape(*parameter->initial.event) == whole_shape(*comparison_.layout.reference[index].event);
+      weakest =
+          std::max(weakest, mapping->guessed ? Alignment::kGuessed : (is_declared ? weakest : Alignment::kProved));
     }
     return weakest;
   }
 
-  bool finish(Target target) {
-    target.measure();
-    const bool placed = !target.pieces.empty();
-    if (!target.covered) {
-      const char* what = target.phase == report::Phase::kBackward ? "the gradient of " : "";
-      give_up(target.name, "the ranks do not hold all of it",
-              fmt::format("{}{} {} of the reference is {}", what, target.name,
-                          report::describe_shape(target.expected.shape),
-                          placed ? "held only in part by the ranks" : "on no rank"));
+  bool measure_and_add(TensorPair pair) {
+    pair.measure();
+    const bool placed = !pair.shards.empty();
+    if (!pair.covered) {
+      const char* what = pair.phase == Phase::kBackward ? "the gradient of " : "";
+      rule_out_pass(
+          pair.name, "the ranks do not hold all of it",
+          fmt::format("{}{} {} of the reference is {}", what, pair.name, report::describe_shape(pair.reference.shape),
+                      placed ? "held only in part by the ranks" : "on no rank"));
     }
     if (placed) {
-      comparison_.targets.push_back(std::move(target));
+      comparison_.pairs.push_back(std::move(pair));
     }
     return placed;
   }
 
-  // Copies that an optimizer holds come first. The others count if those leave a part out, or if `all_copies`.
+  // Adds the copies that an optimizer holds, and then the others if those leave a part out or `all_copies` is set.
   template <typename Pick>
-  void add_pieces(Target& target, size_t index, const TensorEvent& theirs, bool all_copies, const Pick& pick) const {
-    const TensorEvent& initial = *comparison_.layout.expected[index].event;
+  void add_shards(TensorPair& pair, size_t index, const TensorEvent& reference, bool all_copies,
+                  const Pick& pick) const {
+    const TensorEvent& initial = *comparison_.layout.reference[index].event;
     Spans reached;
     for (const bool held : {true, false}) {
-      if (!held && !all_copies && count_covered(reached) == tensor::numel_of(target.expected.shape)) {
+      if (!held && !all_copies && count_covered(reached) == tensor::numel_of(pair.reference.shape)) {
         return;
       }
-      for (const Holder& holder : holders_[index]) {
-        const Source& source = holder.holding->initial;
-        const TensorEvent* mine = pick(source);
-        // A rank that did not call this model in the round has not said what its copy is now.
-        const bool is_outdated = target.is_copy && parameter_event(source, Role::kUpdated, target.round) == nullptr;
-        if ((mine != nullptr && mine->held) != held || is_outdated) {
+      for (const MappedParameter& mapped : mapped_[index]) {
+        const RecordedTensor& source = mapped.parameter->initial;
+        const TensorEvent* actual = pick(source);
+        // A rank that did not call the model in this iteration has not recorded its copy's current value.
+        const bool is_outdated = pair.is_copy && parameter_event(source, Role::kUpdated, pair.iteration) == nullptr;
+        if ((actual != nullptr && actual->held) != held || is_outdated) {
           continue;
         }
-        auto value = value_of(source, mine);
-        auto spans = spans_between(mine == nullptr || mine->hash.empty() ? *source.event : *mine,
-                                   theirs.hash.empty() ? initial : theirs, holder, initial);
+        auto value = value_of(source, actual);
+        auto spans = spans_between(actual == nullptr || actual->hash.empty() ? *source.event : *actual,
+                                   reference.hash.empty() ? initial : reference, mapped, initial);
         if (value && spans) {
           reached.insert(reached.end(), spans->begin(), spans->end());
-          const bool unmoved =
-              target.phase == report::Phase::kUpdate && mine->hash == weights_at(source, target.round - 1).hash;
-          target.add(std::move(*value), source.log->rank, std::move(*spans), unmoved);
+          const bool unchanged =
+              pair.phase == Phase::kUpdate && actual->hash == weights_at(source, pair.iteration - 1).hash;
+          pair.add(std::move(*value), source.log->rank, std::move(*spans), unchanged);
         }
       }
     }
   }
 
-  void add_gradient(size_t index, int round, bool unclipped) {
-    const Source& source = comparison_.layout.expected[index];
-    const auto gradient_of = [&](const Source& holder) {
-      return parameter_event(holder, Role::kGradient, round, unclipped);
+  void add_gradient(size_t index, int iteration, bool unclipped) {
+    const RecordedTensor& source = comparison_.layout.reference[index];
+    const auto gradient_of = [&](const RecordedTensor& initial) {
+      return parameter_event(initial, Role::kGradient, iteration, unclipped);
     };
-    const TensorEvent* theirs = gradient_of(source);
-    const std::optional<Composite> expected = value_of(source, theirs);
-    if (theirs == nullptr || !theirs->held || !expected) {
+    const TensorEvent* reference = gradient_of(source);
+    const std::optional<TensorSum> value = value_of(source, reference);
+    if (reference == nullptr || !reference->held || !value) {
       return;
     }
-    // The update then shows that the step is missing.
-    if (std::ranges::none_of(holders_[index],
-                             [&](const Holder& holder) { return gradient_of(holder.holding->initial); })) {
-      comparison_.leave_out("the gradient of " + source.event->name, "no optimizer on the ranks took it in that step");
+    // If no rank has the gradient, the comparison of the update shows that the step is missing.
+    if (std::ranges::none_of(mapped_[index],
+                             [&](const MappedParameter& mapped) { return gradient_of(mapped.parameter->initial); })) {
+      comparison_.unchecked.push_back(
+          {"the gradient of " + source.event->name, "no optimizer on the ranks took it in that step"});
       return;
     }
-    Target target = begin(index, report::Phase::kBackward, round, *expected);
-    target.unclipped = unclipped;
-    add_pieces(target, index, *theirs, false, gradient_of);
-    if (expected->terms.empty() &&
-        std::ranges::all_of(target.pieces, [](const Piece& piece) { return piece.value.terms.empty(); })) {
+    TensorPair pair = new_pair(index, Phase::kBackward, iteration, *value);
+    pair.unclipped = unclipped;
+    add_shards(pair, index, *reference, false, gradient_of);
+    if (value->terms.empty() &&
+        std::ranges::all_of(pair.shards, [](const Shard& shard) { return shard.value.terms.empty(); })) {
       return;
     }
-    for (int earlier = round - 1; earlier >= 0 && !target.before; --earlier) {
+    for (int earlier = iteration - 1; earlier >= 0 && !pair.previous; --earlier) {
       if (const TensorEvent* event = parameter_event(source, Role::kGradient, earlier, unclipped)) {
-        target.before = value_of(source, event);
+        pair.previous = value_of(source, event);
       }
     }
     has_gradient_ = true;
-    finish(std::move(target));
+    measure_and_add(std::move(pair));
   }
 
-  void add_update(size_t index, int round) {
-    const Source& source = comparison_.layout.expected[index];
-    const TensorEvent* stepped = parameter_event(source, Role::kUpdated, round);
-    const bool moved_on_a_rank = std::ranges::any_of(holders_[index], [&](const Holder& holder) {
-      const TensorEvent& now = weights_at(holder.holding->initial, round);
-      return now.held && now.hash != weights_at(holder.holding->initial, round - 1).hash;
+  void add_update(size_t index, int iteration) {
+    const RecordedTensor& source = comparison_.layout.reference[index];
+    const TensorEvent* stepped = parameter_event(source, Role::kUpdated, iteration);
+    const bool moved_on_a_rank = std::ranges::any_of(mapped_[index], [&](const MappedParameter& mapped) {
+      const TensorEvent& now = weights_at(mapped.parameter->initial, iteration);
+      return now.held && now.hash != weights_at(mapped.parameter->initial, iteration - 1).hash;
     });
     if (stepped == nullptr && !moved_on_a_rank) {
       return;
     }
     // The recording ends with the last step, before a sharded optimizer has spread the new weights.
-    const bool is_last = round + 1 == comparison_.rounds;
+    const bool is_last = iteration + 1 == comparison_.iterations;
     const bool is_copy = stepped != nullptr && !stepped->held;
     if (is_last && !comparison_.has_later_calls &&
         (copies_late_ || (is_copy && comparison_.actual->ranks.front().stopped))) {
-      comparison_.leave_out("the last update of " + source.event->name,
-                            "the recording ends before the new weights have been copied to their place");
+      comparison_.unchecked.push_back({"the last update of " + source.event->name,
+                                       "the recording ends before the new weights have been copied to their place"});
       return;
     }
-    const TensorEvent& theirs = weights_at(source, round);
-    const std::optional<Composite> expected = value_of(source, &theirs);
-    if (!expected) {
+    const TensorEvent& reference = weights_at(source, iteration);
+    const std::optional<TensorSum> value = value_of(source, &reference);
+    if (!value) {
       return;
     }
-    Target target = begin(index, report::Phase::kUpdate, round, *expected);
-    target.before = value_of(source, &weights_at(source, round - 1));
-    target.is_copy = is_copy;
-    add_pieces(target, index, theirs, !is_last || !comparison_.actual->ranks.front().stopped,
-               [&](const Source& mine) { return &weights_at(mine, round); });
-    if (is_copy && target.pieces.empty()) {
-      comparison_.leave_out("the update of " + source.event->name, "no rank called its model in that step");
+    TensorPair pair = new_pair(index, Phase::kUpdate, iteration, *value);
+    pair.previous = value_of(source, &weights_at(source, iteration - 1));
+    pair.is_copy = is_copy;
+    add_shards(pair, index, reference, !is_last || !comparison_.actual->ranks.front().stopped,
+               [&](const RecordedTensor& actual) { return &weights_at(actual, iteration); });
+    if (is_copy && pair.shards.empty()) {
+      comparison_.unchecked.push_back({"the update of " + source.event->name, "no rank called its model in that step"});
       return;
     }
-    finish(std::move(target));
+    measure_and_add(std::move(pair));
   }
 
   Comparison& comparison_;
-  std::vector<std::vector<Holder>> holders_;
-  std::map<Path, double> first_use_;
+  std::vector<std::vector<MappedParameter>> mapped_;
+  std::map<ModulePath, double> first_use_;
   bool copies_late_ = false;
-  std::set<int> clipped_rounds_;
-  bool loose_unmatched_ = false;
+  std::set<int> clipped_iterations_;
+  bool has_unmatched_buffer_ = false;
   bool has_gradient_ = false;
 };
 
 }  // namespace
 
-void add_parameter_targets(Comparison& comparison) {
-  ParameterBuilder builder(comparison);
-  for (size_t index = 0; index < comparison.layout.expected.size(); ++index) {
+void add_parameter_pairs(Comparison& comparison) {
+  ParameterPairBuilder builder(comparison);
+  for (size_t index = 0; index < comparison.layout.reference.size(); ++index) {
     builder.add(index);
   }
-  builder.end();
+  builder.finish();
 }
 
 }  // namespace rankwise::check

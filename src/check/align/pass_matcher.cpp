@@ -1,92 +1,94 @@
-#include "check/judge/pass_matcher.hpp"
+#include "check/align/pass_matcher.hpp"
 
 #include <algorithm>
-#include <set>
 
-#include "check/judge/tuning.hpp"
+#include "check/align/facts.hpp"
+#include "check/align/tuning.hpp"
 
 namespace rankwise::check {
 
-const Source* in_slot(const std::vector<Source>& sources, const std::string& slot) {
-  const auto found = std::ranges::find_if(sources, [&](const Source& source) { return source.event->slot == slot; });
+const RecordedTensor* find_slot(const std::vector<RecordedTensor>& sources, const std::string& slot) {
+  const auto found =
+      std::ranges::find_if(sources, [&](const RecordedTensor& source) { return source.event->slot == slot; });
   return found == sources.end() ? nullptr : &*found;
 }
 
-bool returns(const Pass& pass, const Source& output) {
+bool returns(const Pass& pass, const RecordedTensor& output) {
   return std::ranges::any_of(pass.calls.back().outputs,
-                             [&](const Source& result) { return result.event->hash == output.event->hash; });
+                             [&](const RecordedTensor& result) { return result.event->hash == output.event->hash; });
 }
 
 PassMatcher::PassMatcher(const Comparison& comparison) : comparison_(comparison) {
   const auto is_late = [&](const RankLog& /*log*/, const CallEvent& call) {
-    return call.round >= comparison.rounds + (comparison.has_later_calls ? 1 : 0);
+    return call.iteration >= comparison.iterations + (comparison.has_later_calls ? 1 : 0);
   };
-  theirs_ = passes_of(*comparison.reference, is_late);
+  reference_ = passes_of(*comparison.reference, is_late);
   std::set<std::pair<std::string, std::string>> types;
-  for (const Pass& pass : theirs_) {
+  for (const Pass& pass : reference_) {
     std::ranges::for_each(pass.calls,
                           [&](const ModuleCall& call) { types.emplace(call.event->name, call.event->type); });
   }
-  // A pipeline stage may put nn.Identity, or the like, in the place of another stage's layer.
-  mine_ = passes_of(*comparison.actual, [&](const RankLog& log, const CallEvent& call) {
+  // A pipeline stage may put a placeholder such as nn.Identity in the place of another stage's layer.
+  actual_ = passes_of(*comparison.actual, [&](const RankLog& log, const CallEvent& call) {
     const RankLayout& rank = *std::ranges::find(comparison.layout.ranks, &log, &RankLayout::log);
-    const Path path{call.model, call.name};
+    const ModulePath path{call.model, call.name};
     return is_late(log, call) || (call.returns_input && !rank.has_every_name &&
-                                  !types.contains({rank.renames.translate(path).value_or(path).second, call.type}));
+                                  !types.contains({rank.name_map.translate(path).value_or(path).second, call.type}));
   });
-  for (const Pass& pass : mine_) {
-    for (const Source& output : pass.calls.back().outputs) {
+  for (const Pass& pass : actual_) {
+    for (const RecordedTensor& output : pass.calls.back().outputs) {
       results_.insert(output.event->hash);
     }
   }
 }
 
-int PassMatcher::round_of(const Pass& pass) const { return comparison_.forward_only ? 0 : pass.root().round; }
+int PassMatcher::iteration_of(const Pass& pass) const { return comparison_.forward_only ? 0 : pass.root().iteration; }
 
 bool PassMatcher::is_evaluation(const Pass& pass) const {
-  return !comparison_.forward_only && (!pass.is_trained() || pass.root().round >= comparison_.rounds);
+  return !comparison_.forward_only && (!pass.is_trained() || pass.root().iteration >= comparison_.iterations);
 }
 
-std::vector<SampleGap> PassMatcher::gaps(bool of_evaluations) {
-  std::vector<SampleGap> gaps =
-      (of_evaluations ? evaluation_tally_ : tally_).gaps(finder_, theirs_, [&](const Pass& pass, int round) {
-        return is_evaluation(pass) == of_evaluations && round_of(pass) == round;
-      });
-  // Ranks may well evaluate other samples than one process does: random ones, more, fewer, or a first few of their own.
-  const bool is_unsure = comparison_.actual->seeds_differ() || comparison_.actual->fact("evaluations_left_out") ||
-                         comparison_.reference->fact("evaluations_left_out");
-  std::erase_if(gaps, [&](const SampleGap& gap) {
+std::vector<SampleMismatch> PassMatcher::sample_mismatches(bool of_evaluations) {
+  std::vector<SampleMismatch> found =
+      (of_evaluations ? evaluation_tally_ : tally_)
+          .sample_mismatches(finder_, reference_, [&](const Pass& pass, int iteration) {
+            return is_evaluation(pass) == of_evaluations && iteration_of(pass) == iteration;
+          });
+  // A correct program may evaluate other samples on the ranks than in one process: random ones, more, or fewer.
+  const bool may_differ = comparison_.actual->seeds_differ() || comparison_.actual->fact(facts::kEvaluationsLeftOut) ||
+                          comparison_.reference->fact(facts::kEvaluationsLeftOut);
+  std::erase_if(found, [&](const SampleMismatch& mismatch) {
     const auto follows_draw = [&](const Pass& pass) {
-      return is_evaluation(pass) && round_of(pass) == gap.round && pass.root().follows_draw;
+      return is_evaluation(pass) && iteration_of(pass) == mismatch.iteration && pass.root().follows_draw;
     };
-    return of_evaluations &&
-           (is_unsure || gap.foreign != gap.unseen || gap.has_mixed_rank || std::ranges::any_of(mine_, follows_draw));
+    return of_evaluations && (may_differ || mismatch.extra != mismatch.missing || mismatch.has_mixed_rank ||
+                              std::ranges::any_of(actual_, follows_draw));
   });
-  return gaps;
+  return found;
 }
 
 const RankLayout& PassMatcher::layout_of(const Pass& pass) const {
   return *std::ranges::find(comparison_.layout.ranks, pass.log, &RankLayout::log);
 }
 
-std::optional<Path> PassMatcher::translate(const Pass& pass, const Path& path) const {
+std::optional<ModulePath> PassMatcher::translate(const Pass& pass, const ModulePath& path) const {
   const RankLayout& rank = layout_of(pass);
-  const std::optional<Path> found = path.first < 0 ? path : rank.renames.translate(path);
+  const std::optional<ModulePath> found = path.first < 0 ? path : rank.name_map.translate(path);
   return found || !rank.has_every_name ? found : path;
 }
 
-// The reference's passes that this one could be a part of, the likeliest first.
-std::vector<const Pass*> PassMatcher::relatives(const Pass& pass) const {
-  std::vector<Path> paths;
+// The reference's passes that `pass` could be a part of, the likeliest first.
+std::vector<const Pass*> PassMatcher::candidate_passes(const Pass& pass) const {
+  std::vector<ModulePath> paths;
   for (const auto& [path, calls] : pass.by_path) {
     if (const auto translated = translate(pass, path)) {
       paths.push_back(*translated);
     }
   }
   std::vector<const Pass*> found;
-  for (const Pass& other : theirs_) {
-    if (round_of(other) == round_of(pass) &&
-        std::ranges::any_of(paths, [&](const Path& path) { return other.by_path.contains(path); })) {
+  for (const Pass& other : reference_) {
+    if (iteration_of(other) == iteration_of(pass) &&
+        std::ranges::any_of(paths, [&](const ModulePath& path) { return other.by_path.contains(path); })) {
       found.push_back(&other);
     }
   }
@@ -97,53 +99,55 @@ std::vector<const Pass*> PassMatcher::relatives(const Pass& pass) const {
   return found;
 }
 
-const ModuleCall* PassMatcher::counterpart(const Pass& pass, size_t index, const Pass& other) const {
+const ModuleCall* PassMatcher::find_counterpart(const Pass& pass, size_t index, const Pass& other) const {
   const ModuleCall& call = pass.calls[index];
-  const Path path{call.event->model, call.event->name};
-  const std::optional<Path> translated = translate(pass, path);
+  const ModulePath path{call.event->model, call.event->name};
+  const std::optional<ModulePath> translated = translate(pass, path);
   const auto found = translated ? other.by_path.find(*translated) : other.by_path.end();
-  const std::vector<size_t>& turns = pass.by_path.at(path);
-  if (found == other.by_path.end() || found->second.size() != turns.size()) {
+  const std::vector<size_t>& repeats = pass.by_path.at(path);
+  if (found == other.by_path.end() || found->second.size() != repeats.size()) {
     return nullptr;
   }
-  const ModuleCall& twin = other.calls[found->second[std::ranges::find(turns, index) - turns.begin()]];
+  const ModuleCall& counterpart = other.calls[found->second[std::ranges::find(repeats, index) - repeats.begin()]];
   // A stage keeps the names of the model and its containers, but ends earlier.
-  const bool ends_alike = call.last_inside && twin.last_inside ? translate(pass, *call.last_inside) == twin.last_inside
-                                                               : !twin.last_inside || layout_of(pass).has_every_name;
-  const bool is_tail = std::ranges::any_of(call.outputs, [&](const Source& out) { return returns(pass, out); });
-  return ends_alike || !is_tail || pass.root().staged ? &twin : nullptr;
+  const bool ends_alike = call.last_inside && counterpart.last_inside
+                              ? translate(pass, *call.last_inside) == counterpart.last_inside
+                              : !counterpart.last_inside || layout_of(pass).has_every_name;
+  const bool is_tail = std::ranges::any_of(call.outputs, [&](const RecordedTensor& out) { return returns(pass, out); });
+  return ends_alike || !is_tail || pass.root().staged ? &counterpart : nullptr;
 }
 
-bool PassMatcher::begins_like(const Pass& pass, const Pass& other) const {
+bool PassMatcher::starts_at_same_module(const Pass& pass, const Pass& other) const {
   if (layout_of(pass).has_every_name || pass.root().staged) {
-    return translate(pass, {pass.root().model, pass.root().name}) == Path{other.root().model, other.root().name};
+    return translate(pass, {pass.root().model, pass.root().name}) == ModulePath{other.root().model, other.root().name};
   }
   const CallEvent& first = *pass.calls.front().event;
-  const CallEvent& theirs = *other.calls.front().event;
-  return translate(pass, {first.model, first.name}) == Path{theirs.model, theirs.name};
+  const CallEvent& other_first = *other.calls.front().event;
+  return translate(pass, {first.model, first.name}) == ModulePath{other_first.model, other_first.name};
 }
 
-// By the input that tells its samples apart best: token ids rather than a mask.
-std::vector<Share> PassMatcher::shares_by_input(const Pass& pass, const std::vector<const Pass*>& others) {
+// Matches by the input whose samples are most distinct, such as token ids rather than a mask.
+std::vector<SampleMap> PassMatcher::match_by_input(const Pass& pass, const std::vector<const Pass*>& others) {
   std::optional<SampleMatch> best;
-  const Source* best_input = nullptr;
-  std::pair<bool, std::int64_t> best_merit;
+  const RecordedTensor* best_input = nullptr;
+  std::pair<bool, std::int64_t> best_score;
   bool has_candidates = false;
-  for (const Source& input : pass.inputs) {
+  for (const RecordedTensor& input : pass.inputs) {
     std::vector<Candidate> candidates;
     for (const Pass* other : others) {
-      if (const Source* twin = begins_like(pass, *other) ? in_slot(other->inputs, input.event->slot) : nullptr) {
-        candidates.push_back({other, *twin});
+      if (const RecordedTensor* counterpart =
+              starts_at_same_module(pass, *other) ? find_slot(other->inputs, input.event->slot) : nullptr) {
+        candidates.push_back({other, *counterpart});
         has_candidates = true;
       }
     }
     if (auto match = finder_.find(input, candidates)) {
-      const bool differs = match->shares.empty() || !match->shares[0].samples.empty();
-      const std::pair merit(differs, count_distinct(finder_.hashes(input, match->dim)));
-      if (!best || merit > best_merit) {
+      const bool differs = match->sample_maps.empty() || !match->sample_maps[0].samples.empty();
+      const std::pair score(differs, count_distinct(finder_.hashes(input, match->dim)));
+      if (!best || score > best_score) {
         best = std::move(match);
         best_input = &input;
-        best_merit = merit;
+        best_score = score;
       }
     }
   }
@@ -153,89 +157,91 @@ std::vector<Share> PassMatcher::shares_by_input(const Pass& pass, const std::vec
   }
   const bool is_data = !best_input->event->computed && !results_.contains(best_input->event->hash);
   if (is_data) {
-    const Pass& like = best->shares.empty() ? *others.front() : *best->shares[0].pass;
+    const Pass& like = best->sample_maps.empty() ? *others.front() : *best->sample_maps[0].pass;
     (is_evaluation(pass) ? evaluation_tally_ : tally_)
-        .add(round_of(pass), like, best_input->event->slot, pass.log->rank, *best);
+        .add(iteration_of(pass), like, best_input->event->slot, pass.log->rank, *best);
   }
-  return best->shares;
+  return best->sample_maps;
 }
 
-std::vector<Share> PassMatcher::shares_by_output(const Pass& pass, const std::vector<const Pass*>& others) {
+std::vector<SampleMap> PassMatcher::match_by_output(const Pass& pass, const std::vector<const Pass*>& others) {
   for (size_t index = 0; index < std::min(tuning::kCallsTried, pass.calls.size()); ++index) {
-    for (const Source& output : pass.calls[index].outputs) {
+    for (const RecordedTensor& output : pass.calls[index].outputs) {
       std::vector<Candidate> candidates;
       for (const Pass* other : others) {
-        const ModuleCall* twin = counterpart(pass, index, *other);
-        if (const Source* source = twin == nullptr ? nullptr : in_slot(twin->outputs, output.event->slot)) {
+        const ModuleCall* counterpart = find_counterpart(pass, index, *other);
+        if (const RecordedTensor* source =
+                counterpart == nullptr ? nullptr : find_slot(counterpart->outputs, output.event->slot)) {
           candidates.push_back({other, *source});
         }
       }
       // An output that is the same in every pass, such as a position embedding, says nothing about the samples.
       const auto match = finder_.find(output, candidates);
-      if (match && !match->shares.empty() && (!match->shares[0].samples.empty() || others.size() == 1)) {
-        return match->shares;
+      if (match && !match->sample_maps.empty() && (!match->sample_maps[0].samples.empty() || others.size() == 1)) {
+        return match->sample_maps;
       }
     }
   }
   return {};
 }
 
-// A mark outside the model has the samples of the round's pass before it, or else of the one after it.
-std::vector<Share> PassMatcher::shares_of_mark(const Pass& mark, const std::vector<const Pass*>& others) {
+// A mark outside the model has the samples of the iteration's last pass before it, or else of the first after it.
+std::vector<SampleMap> PassMatcher::match_mark(const Pass& mark, const std::vector<const Pass*>& others) {
   const auto model_beside = [](const Pass* pass, const std::vector<Pass>& all) {
     const Pass* found = nullptr;
     for (const Pass& other : all) {
-      const bool is_beside = other.log == pass->log && other.root().round == pass->root().round;
+      const bool is_beside = other.log == pass->log && other.root().iteration == pass->root().iteration;
       found = is_beside && !other.root().mark && (found == nullptr || &other < pass) ? &other : found;
     }
     return found;
   };
-  std::vector<Share> shares;
-  if (const Pass* model = model_beside(&mark, mine_)) {
-    for (Share share : shares_of(*model)) {
-      const auto twin =
-          std::ranges::find_if(others, [&](const Pass* other) { return model_beside(other, theirs_) == share.pass; });
-      if (twin != others.end()) {
-        share.pass = *twin;
-        shares.push_back(std::move(share));
+  std::vector<SampleMap> sample_maps;
+  if (const Pass* model = model_beside(&mark, actual_)) {
+    for (SampleMap sample_map : sample_maps_of(*model)) {
+      const auto counterpart = std::ranges::find_if(
+          others, [&](const Pass* other) { return model_beside(other, reference_) == sample_map.pass; });
+      if (counterpart != others.end()) {
+        sample_map.pass = *counterpart;
+        sample_maps.push_back(std::move(sample_map));
       }
     }
   }
-  if (shares.empty() && !others.empty() && others.front()->ordinal == mark.ordinal) {
-    shares.push_back({.pass = others.front()});
+  if (sample_maps.empty() && !others.empty() && others.front()->ordinal == mark.ordinal) {
+    sample_maps.push_back({.pass = others.front()});
   }
-  return shares;
+  return sample_maps;
 }
 
-// A later stage whose input is wrong shows no sample. Stages take microbatches in one order, so the first stage tells.
-std::vector<Share> PassMatcher::shares_by_turn(const Pass& pass, const std::vector<const Pass*>& others) {
-  std::vector<Share> shares;
-  if (others.empty() || begins_like(pass, *others.front())) {
-    return shares;
+// A later pipeline stage with a wrong input matches no sample. Every stage takes the microbatches in the same order, so
+// it gets the samples of the first stage's pass with the same ordinal.
+std::vector<SampleMap> PassMatcher::match_by_order(const Pass& pass, const std::vector<const Pass*>& others) {
+  std::vector<SampleMap> sample_maps;
+  if (others.empty() || starts_at_same_module(pass, *others.front())) {
+    return sample_maps;
   }
-  for (const Pass& first : mine_) {
-    if (first.log == pass.log || first.ordinal != pass.ordinal || round_of(first) != round_of(pass) ||
-        first.root().mark || !begins_like(first, *others.front())) {
+  for (const Pass& first : actual_) {
+    if (first.log == pass.log || first.ordinal != pass.ordinal || iteration_of(first) != iteration_of(pass) ||
+        first.root().mark || !starts_at_same_module(first, *others.front())) {
       continue;
     }
-    const std::vector<Share>& theirs = shares_of(first);
-    if (!shares.empty() && shares != theirs) {
+    const std::vector<SampleMap>& of_first_stage = sample_maps_of(first);
+    if (!sample_maps.empty() && sample_maps != of_first_stage) {
       return {};
     }
-    shares = theirs;
+    sample_maps = of_first_stage;
   }
-  return shares;
+  return sample_maps;
 }
 
-const std::vector<Share>& PassMatcher::shares_of(const Pass& pass) {
-  const auto [place, is_new] = shares_.try_emplace(&pass);
+const std::vector<SampleMap>& PassMatcher::sample_maps_of(const Pass& pass) {
+  const auto [place, is_new] = sample_maps_.try_emplace(&pass);
   if (!is_new) {
     return place->second;
   }
-  const std::vector<const Pass*> others = relatives(pass);
-  std::vector<Share> shares = pass.root().mark ? shares_of_mark(pass, others) : shares_by_input(pass, others);
-  shares = shares.empty() ? shares_by_output(pass, others) : shares;
-  return place->second = shares.empty() ? shares_by_turn(pass, others) : shares;
+  const std::vector<const Pass*> others = candidate_passes(pass);
+  std::vector<SampleMap> sample_maps = pass.root().mark ? match_mark(pass, others) : match_by_input(pass, others);
+  sample_maps = sample_maps.empty() ? match_by_output(pass, others) : sample_maps;
+  return place->second = sample_maps.empty() ? match_by_order(pass, others) : sample_maps;
 }
 
 }  // namespace rankwise::check

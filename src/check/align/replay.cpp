@@ -1,11 +1,11 @@
-#include "check/judge/replay.hpp"
+#include "check/align/replay.hpp"
 
 #include <fmt/format.h>
 
 #include <algorithm>
 #include <set>
 
-#include "check/judge/slices.hpp"
+#include "check/align/slices.hpp"
 
 namespace rankwise::check {
 namespace {
@@ -14,7 +14,7 @@ using nlohmann::json;
 
 struct Batch {
   const BatchEvent* event = nullptr;
-  std::map<std::string, Source> tensors;
+  std::map<std::string, RecordedTensor> tensors;
 
   [[nodiscard]] std::string identity() const {
     std::string text = json(event->lists).dump(-1, ' ', false, json::error_handler_t::replace);
@@ -75,28 +75,28 @@ bool samplers_partition(const std::vector<Batch>& batches) {
   return first && std::ssize(parts) == first->replicas;
 }
 
-std::optional<size_t> batch_dim(const Source& source, std::int64_t rows) {
+std::optional<size_t> batch_dim(const RecordedTensor& source, std::int64_t rows) {
   const tensor::Shape& shape = source.event->shape;
   const auto found = std::ranges::find(shape, rows);
   return found == shape.end() ? std::nullopt : std::optional<size_t>(found - shape.begin());
 }
 
-// With such samplers and no randomness, the reference's first samples are among the ranks' first, bit for bit.
-bool contains_own_samples(const Batch& own, const std::vector<Batch>& batches) {
+// With DistributedSamplers and no randomness, the reference's first samples are among the ranks', bit for bit.
+bool has_reference_samples(const Batch& own, const std::vector<Batch>& batches) {
   if (!own.event->sampler || !batches.front().event->sampler) {
     return true;
   }
   for (const auto& [slot, source] : own.tensors) {
     const std::optional<size_t> dim = batch_dim(source, own.event->rows);
-    SliceHashes theirs;
+    SliceHashes on_ranks;
     for (const Batch& batch : batches) {
       const auto part = batch.tensors.find(slot);
-      if (!dim || part == batch.tensors.end() || !agree_beside(part->second.event->shape, source.event->shape, *dim)) {
+      if (!dim || part == batch.tensors.end() || !agree_except(part->second.event->shape, source.event->shape, *dim)) {
         return true;
       }
-      std::ranges::copy(hash_slices(part->second.open(), *dim), std::back_inserter(theirs));
+      std::ranges::copy(hash_slices(part->second.open(), *dim), std::back_inserter(on_ranks));
     }
-    const IndexMap found = match_exactly(hash_slices(source.open(), dim.value_or(0)), theirs);
+    const IndexMap found = match_exactly(hash_slices(source.open(), dim.value_or(0)), on_ranks);
     if (count_mapped(found) < std::ssize(found)) {
       return false;
     }
@@ -104,7 +104,7 @@ bool contains_own_samples(const Batch& own, const std::vector<Batch>& batches) {
   return true;
 }
 
-// Returns why it cannot be joined, if so.
+// Fills `plan` for one batch. Returns why the ranks' batches cannot be joined, or "".
 std::string join_batch(const std::vector<Batch>& batches, json& plan) {
   const Batch& first = batches.front();
   plan = {{"tensors", json::object()}, {"lists", json::object()}};
@@ -117,16 +117,16 @@ std::string join_batch(const std::vector<Batch>& batches, json& plan) {
         plan["lists"][slot].push_back(*item);
       }
     }
-    for (const auto& [slot, model] : first.tensors) {
+    for (const auto& [slot, example] : first.tensors) {
       const auto found = batch.tensors.find(slot);
-      const std::optional<size_t> dim = batch_dim(model, first.event->rows);
+      const std::optional<size_t> dim = batch_dim(example, first.event->rows);
       if (found == batch.tensors.end()) {
         return fmt::format("only some have '{}'; give every batch the same fields", slot);
       }
       const TensorEvent& event = *found->second.event;
-      if (dim ? !agree_beside(event.shape, model.event->shape, *dim) : event.hash != model.event->hash) {
+      if (dim ? !agree_except(event.shape, example.event->shape, *dim) : event.hash != example.event->hash) {
         return fmt::format("their field '{}' is {} on one rank and {} on another; pad every batch to one fixed length",
-                           slot, report::describe_shape(model.event->shape), report::describe_shape(event.shape));
+                           slot, report::describe_shape(example.event->shape), report::describe_shape(event.shape));
       }
       if (dim) {
         plan["tensors"][slot]["dim"] = *dim;
@@ -137,7 +137,7 @@ std::string join_batch(const std::vector<Batch>& batches, json& plan) {
   return "";
 }
 
-// A schedule may count the batches in an epoch, or scale with the world size, as it should for a larger batch.
+// The reference takes the ranks' learning rates, since a schedule may depend on the epoch's length or the world size.
 json learning_rates(const Run& run) {
   json rates = json::array();
   for (const StepEvent& step : run.ranks.front().steps) {
@@ -148,22 +148,22 @@ json learning_rates(const Run& run) {
 
 }  // namespace
 
-Join plan_join(const Comparison& comparison) {
-  if (comparison.gaps.empty() && !comparison.inputs_unaligned) {
+JoinPlan plan_join(const Comparison& comparison) {
+  if (comparison.sample_mismatches.empty() && !comparison.inputs_unaligned) {
     return {};
   }
-  const Batches theirs = batches_of(*comparison.reference);
-  const Batches mine = batches_of(*comparison.actual);
+  const Batches reference = batches_of(*comparison.reference);
+  const Batches actual = batches_of(*comparison.actual);
   bool is_needed = false;
-  for (const auto& [id, batches] : mine) {
-    const auto own = theirs.find(id);
-    if (own == theirs.end() || rows_of(own->second) == 0 || rows_of(batches) == 0) {
+  for (const auto& [id, batches] : actual) {
+    const auto own = reference.find(id);
+    if (own == reference.end() || rows_of(own->second) == 0 || rows_of(batches) == 0) {
       continue;
     }
     const Batch& first = own->second.front();
-    // With a seed of its own, a rank may have made up its whole dataset.
+    // A rank with a seed of its own may have generated a different dataset.
     const bool is_random = first.event->random || comparison.actual->seeds_differ();
-    if (!samplers_partition(batches) || (id.ends_with("/0") && !is_random && !contains_own_samples(first, batches))) {
+    if (!samplers_partition(batches) || (id.ends_with("/0") && !is_random && !has_reference_samples(first, batches))) {
       return {};
     }
     const bool is_augmented = is_random && first.event->sampler && batches.size() > 1;
@@ -172,41 +172,34 @@ Join plan_join(const Comparison& comparison) {
   if (!is_needed) {
     return {};
   }
-  constexpr const char* kLead = "each rank reads batches of its own, which cannot be joined for the reference: ";
+  constexpr const char* kPrefix = "each rank reads batches of its own, which cannot be joined for the reference: ";
   if (comparison.reference->world > 1) {
-    return {.obstacle = std::string(kLead) + "it has several ranks; leave out --reference-ranks"};
+    return {.failure = std::string(kPrefix) + "it has several ranks; leave out --reference-ranks"};
   }
   json plans = json::object();
-  for (const auto& [id, batches] : mine) {
+  for (const auto& [id, batches] : actual) {
     if (rows_of(batches) == 0) {
       plans[id] = nullptr;
-    } else if (const std::string obstacle = join_batch(batches, plans[id]); !obstacle.empty()) {
-      return {.obstacle = kLead + obstacle};
+    } else if (const std::string failure = join_batch(batches, plans[id]); !failure.empty()) {
+      return {.failure = kPrefix + failure};
     }
   }
-  return {.replay = {{"batches", plans}, {"learning_rates", learning_rates(*comparison.actual)}}};
+  return {.replay = {{kReplayedBatches, plans}, {"learning_rates", learning_rates(*comparison.actual)}}};
 }
 
 json assemble_weights(const Comparison& comparison, const std::filesystem::path& folder) {
   std::filesystem::create_directories(folder);
   json files = json::object();
-  for (const Target& target : comparison.targets) {
-    if (target.phase != report::Phase::kInit || target.total.same_bits) {
+  for (const TensorPair& pair : comparison.pairs) {
+    if (pair.phase != Phase::kInit || pair.total.same_bits) {
       continue;
     }
-    const tensor::Tensor own = target.expected.open();
-    std::vector<std::byte> bytes(own.data, own.data + own.bytes());
-    const size_t width = tensor::size_of(own.dtype);
-    // Backwards, so that the lowest rank's copy stands and the others are held against it.
-    for (auto piece = target.pieces.rbegin(); piece != target.pieces.rend(); ++piece) {
-      const tensor::Tensor part = piece->value.open();
-      for (auto span = piece->spans.begin(); part.dtype == own.dtype && span != piece->spans.end(); ++span) {
-        std::copy_n(part.address(span->actual), span->count * width, &bytes[span->expected * width]);
-      }
-    }
-    const auto file = folder / fmt::format("{}.safetensors", &target - comparison.targets.data());
-    tensor::write_safetensors(file, "tensor", {.dtype = own.dtype, .shape = own.shape, .data = bytes.data()});
-    const TensorEvent& event = *target.expected.terms.front().event;
+    // Of differing copies the reference takes the lowest rank's, so the others are then compared with that one.
+    Shards shards;
+    std::ranges::for_each(pair.shards, [&](const Shard& shard) { shards.push_back(&shard); });
+    const auto file = folder / fmt::format("{}.safetensors", &pair - comparison.pairs.data());
+    tensor::write_safetensors(file, "tensor", pair.assemble(shards));
+    const TensorEvent& event = *pair.reference.terms.front().event;
     for (const RankLog& log : comparison.reference->ranks) {
       if (const TensorEvent* copy = log.find(event.key); copy != nullptr && copy->hash == event.hash) {
         files[fmt::format("{}/{}", log.rank, event.key)] = file.string();

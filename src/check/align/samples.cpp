@@ -1,69 +1,134 @@
-#include "check/judge/sample_tally.hpp"
+#include "check/align/samples.hpp"
 
 #include <algorithm>
 
 namespace rankwise::check {
 
-void SampleTally::add(int round, const Pass& like, const std::string& slot, int rank, const SampleMatch& match) {
-  const auto [place, is_new] = counts_.try_emplace({round, {like.root().model, like.root().name}});
+std::optional<SampleMatch> SampleFinder::find_along(const RecordedTensor& actual, std::vector<Candidate> candidates,
+                                                    size_t dim) {
+  std::erase_if(candidates, [&](const Candidate& candidate) {
+    return !agree_except(actual.event->shape, candidate.source.event->shape, dim);
+  });
+  if (candidates.empty()) {
+    return std::nullopt;
+  }
+  SliceHashes reference_hashes;
+  for (const Candidate& candidate : candidates) {
+    std::ranges::copy(hashes(candidate.source, dim), std::back_inserter(reference_hashes));
+  }
+  const SliceHashes& actual_hashes = hashes(actual, dim);
+  IndexMap map = match_exactly(actual_hashes, reference_hashes);
+  if (count_mapped(map) < std::ssize(map)) {
+    std::vector<tensor::Tensor> tensors;
+    tensors.reserve(candidates.size());
+    for (const Candidate& candidate : candidates) {
+      tensors.push_back(candidate.source.open());
+    }
+    match_nearly(actual.open(), {tensors.begin(), tensors.end()}, dim, map);
+  }
+
+  SampleMatch match{.dim = dim};
+  for (size_t i = 0; i < map.size(); ++i) {
+    (map[i] == kUnmapped ? match.extra : match.found)
+        .push_back(map[i] == kUnmapped ? actual_hashes[i] : reference_hashes[map[i]]);
+  }
+  std::int64_t begin = 0;
+  for (const Candidate& candidate : candidates) {
+    SampleMap sample_map{
+        .pass = candidate.pass, .samples = map, .reference_samples = candidate.source.event->shape[dim]};
+    for (std::int64_t& index : sample_map.samples) {
+      index = index >= begin && index < begin + sample_map.reference_samples ? index - begin : kUnmapped;
+    }
+    begin += sample_map.reference_samples;
+    if (count_mapped(sample_map.samples) > 0) {
+      match.sample_maps.push_back(std::move(sample_map));
+    }
+  }
+  return match;
+}
+
+std::optional<SampleMatch> SampleFinder::find(const RecordedTensor& actual, const std::vector<Candidate>& candidates) {
+  const tensor::Shape& shape = actual.event->shape;
+  if (shape.empty() || tensor::numel_of(shape) == 0) {
+    return std::nullopt;
+  }
+  for (const Candidate& candidate : candidates) {
+    if (candidate.source.event->hash == actual.event->hash) {
+      return SampleMatch{.sample_maps = {{.pass = candidate.pass}}, .found = hashes(actual, 0)};
+    }
+  }
+  std::optional<SampleMatch> best;
+  for (size_t dim = 0; dim < shape.size() && !(best && best->extra.empty()); ++dim) {
+    auto match = find_along(actual, candidates, dim);
+    // Beyond the first dimension, a few equal slices are more likely padding than samples.
+    if (match && (!best || (best->found.empty() && match->found.size() > match->extra.size()))) {
+      best = std::move(match);
+    }
+  }
+  return best;
+}
+
+void SampleTally::add(int iteration, const Pass& like, const std::string& slot, int rank, const SampleMatch& match) {
+  const auto [place, is_new] = counts_.try_emplace({iteration, {like.root().model, like.root().name}});
   Count& count = place->second;
   if (is_new) {
     count.slot = slot;
     count.dim = match.dim;
   }
-  if (match.shares.size() == 1 && match.shares[0].samples.empty()) {
-    count.whole_passes.insert(match.shares[0].pass);
+  if (match.sample_maps.size() == 1 && match.sample_maps[0].samples.empty()) {
+    count.whole_passes.insert(match.sample_maps[0].pass);
   }
-  for (const SliceHashes* samples : {&match.found, &match.foreign}) {
+  for (const SliceHashes* samples : {&match.found, &match.extra}) {
     for (const std::uint64_t sample : *samples) {
       if (count.first_rank.try_emplace(sample, rank).first->second != rank) {
         count.repeating_ranks.insert(rank);
       }
     }
   }
-  count.foreign.insert(match.foreign.begin(), match.foreign.end());
-  if (!match.foreign.empty()) {
-    count.foreign_ranks.insert(rank);
+  count.extra.insert(match.extra.begin(), match.extra.end());
+  if (!match.extra.empty()) {
+    count.ranks_with_extra.insert(rank);
   }
   if (!match.found.empty()) {
     count.matching_ranks.insert(rank);
   }
 }
 
-std::vector<SampleGap> SampleTally::gaps(SampleFinder& finder, const std::vector<Pass>& reference,
-                                         const std::function<bool(const Pass&, int round)>& counts) const {
-  std::vector<SampleGap> gaps;
+std::vector<SampleMismatch> SampleTally::sample_mismatches(
+    SampleFinder& finder, const std::vector<Pass>& reference,
+    const std::function<bool(const Pass&, int iteration)>& counts) const {
+  std::vector<SampleMismatch> found;
   for (const auto& [where, count] : counts_) {
-    SampleGap gap{.round = where.first,
-                  .name = where.second.second,
-                  .foreign = std::ssize(count.foreign),
-                  .foreign_ranks = {count.foreign_ranks.begin(), count.foreign_ranks.end()},
-                  .repeating_ranks = {count.repeating_ranks.begin(), count.repeating_ranks.end()}};
-    gap.has_mixed_rank =
-        std::ranges::any_of(gap.foreign_ranks, [&](int rank) { return count.matching_ranks.contains(rank); });
-    std::set<std::uint64_t> expected;
+    SampleMismatch mismatch{.iteration = where.first,
+                            .name = where.second.second,
+                            .extra = std::ssize(count.extra),
+                            .ranks_with_extra = {count.ranks_with_extra.begin(), count.ranks_with_extra.end()},
+                            .repeating_ranks = {count.repeating_ranks.begin(), count.repeating_ranks.end()}};
+    mismatch.has_mixed_rank =
+        std::ranges::any_of(mismatch.ranks_with_extra, [&](int rank) { return count.matching_ranks.contains(rank); });
+    std::set<std::uint64_t> distinct;
     for (const Pass& pass : reference) {
       const CallEvent& root = pass.root();
-      for (const Source& input : pass.inputs) {
+      for (const RecordedTensor& input : pass.inputs) {
         const TensorEvent& event = *input.event;
-        if (Path{root.model, root.name} != where.second || !counts(pass, where.first) || event.slot != count.slot ||
-            event.computed || event.shape.size() <= count.dim) {
+        if (ModulePath{root.model, root.name} != where.second || !counts(pass, where.first) ||
+            event.slot != count.slot || event.computed || event.shape.size() <= count.dim) {
           continue;
         }
-        gap.shape = event.shape;
-        gap.name = root.name.empty() ? root.type : root.name;
+        mismatch.shape = event.shape;
+        mismatch.name = root.name.empty() ? root.type : root.name;
         for (const std::uint64_t sample : finder.hashes(input, count.dim)) {
           const bool seen = count.whole_passes.contains(&pass) || count.first_rank.contains(sample);
-          gap.unseen += expected.insert(sample).second && !seen ? 1 : 0;
+          mismatch.missing += distinct.insert(sample).second && !seen ? 1 : 0;
         }
       }
     }
-    gap.expected = std::ssize(expected);
-    if (gap.expected > 0 && (gap.unseen > 0 || gap.foreign > 0)) {
-      gaps.push_back(std::move(gap));
+    mismatch.reference_samples = std::ssize(distinct);
+    if (mismatch.reference_samples > 0 && (mismatch.missing > 0 || mismatch.extra > 0)) {
+      found.push_back(std::move(mismatch));
     }
   }
-  return gaps;
+  return found;
 }
 
 }  // namespace rankwise::check

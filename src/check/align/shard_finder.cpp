@@ -1,37 +1,37 @@
-#include "check/judge/shards.hpp"
+#include "check/align/shard_finder.hpp"
 
 #include <algorithm>
 #include <cmath>
 #include <utility>
 
-#include "check/judge/flat_search.hpp"
-#include "check/judge/tuning.hpp"
-#include "tensor/compare/distance.hpp"
+#include "check/align/flat_search.hpp"
+#include "check/align/tuning.hpp"
 
 namespace rankwise::check {
 namespace {
 
-std::optional<size_t> only_differing_dim(const tensor::Shape& actual, const tensor::Shape& expected) {
+std::optional<size_t> only_differing_dim(const tensor::Shape& actual, const tensor::Shape& reference) {
   for (size_t dim = 0; dim < actual.size(); ++dim) {
-    if (agree_beside(actual, expected, dim) && actual[dim] != expected[dim]) {
+    if (agree_except(actual, reference, dim) && actual[dim] != reference[dim]) {
       return dim;
     }
   }
   return std::nullopt;
 }
 
-struct ShardHolder {
-  const Holding* holding;
-  Link* link;
+struct SplitShard {
+  const LocalParameter* parameter;
+  ShardMap* mapping;
 };
 
-// Of two ranks that hold the same slices, the one that should hold the missing ones, going by rank order.
-ShardHolder* find_duplicate(std::vector<ShardHolder>& holders, std::int64_t first_missing) {
-  for (auto later = holders.begin(); later != holders.end(); ++later) {
-    const IndexMap& cut = later->link->cut;
-    const auto earlier = std::find_if(holders.begin(), later, [&](const ShardHolder& h) { return h.link->cut == cut; });
-    if (earlier != later && count_mapped(cut) > 0) {
-      return first_missing < cut.front() ? &*earlier : &*later;
+// Of two ranks that hold the same slices, the one that by rank order should hold the missing slices instead.
+SplitShard* find_duplicate(std::vector<SplitShard>& shards, std::int64_t first_missing) {
+  for (auto later = shards.begin(); later != shards.end(); ++later) {
+    const IndexMap& indices = later->mapping->indices;
+    const auto earlier =
+        std::find_if(shards.begin(), later, [&](const SplitShard& other) { return other.mapping->indices == indices; });
+    if (earlier != later && count_mapped(indices) > 0) {
+      return first_missing < indices.front() ? &*earlier : &*later;
     }
   }
   return nullptr;
@@ -39,192 +39,195 @@ ShardHolder* find_duplicate(std::vector<ShardHolder>& holders, std::int64_t firs
 
 }  // namespace
 
-ShardFinder::ShardFinder(const std::vector<Source>& expected) : expected_(expected) {
-  for (const Source& source : expected) {
+ShardFinder::ShardFinder(const std::vector<RecordedTensor>& reference) : reference_(reference) {
+  for (const RecordedTensor& source : reference) {
     tensors_.push_back(source.open());
   }
 }
 
-void ShardFinder::set_cut(Link& link, const Holding& holding, IndexMap cut) const {
-  const tensor::Shape& shape = holding.initial.event->shape;
+void ShardFinder::set_indices(ShardMap& mapping, const LocalParameter& parameter, IndexMap indices) const {
+  const tensor::Shape& shape = parameter.initial.event->shape;
   std::vector<IndexMap> maps(shape.size());
-  maps[link.dim] = link.cut = std::move(cut);
-  link.spans = spans_of(shape, tensors_[link.expected].shape, maps);
+  maps[mapping.dim] = mapping.indices = std::move(indices);
+  mapping.spans = spans_of(shape, tensors_[mapping.index].shape, maps);
 }
 
-std::optional<Link> ShardFinder::declared(const Holding& holding, size_t expected) const {
-  const TensorEvent& mine = *holding.initial.event;
-  const TensorEvent& theirs = *expected_[expected].event;
-  if (whole_shape(mine) != whole_shape(theirs)) {
+std::optional<ShardMap> ShardFinder::by_placement(const LocalParameter& parameter, size_t index) const {
+  const TensorEvent& actual = *parameter.initial.event;
+  const TensorEvent& reference = *reference_[index].event;
+  if (whole_shape(actual) != whole_shape(reference)) {
     return std::nullopt;
   }
-  return Link{.expected = expected, .spans = declared_overlap(mine, theirs)};
+  return ShardMap{.index = index, .spans = declared_overlap(actual, reference)};
 }
 
-std::optional<IndexMap> ShardFinder::cut_beside(const Holding& holding, size_t expected, const RankLayout& rank) const {
-  const Path module = parent_of(path_of(*holding.initial.event));
-  const Source& target = expected_[expected];
-  for (const Holding& sibling : rank.holdings) {
+std::optional<IndexMap> ShardFinder::indices_of_sibling(const LocalParameter& parameter, size_t index,
+                                                        const RankLayout& rank) const {
+  const ModulePath module = parent_of(path_of(*parameter.initial.event));
+  const RecordedTensor& whole = reference_[index];
+  for (const LocalParameter& sibling : rank.parameters) {
     if (sibling.initial.event->shape.size() < 2 || parent_of(path_of(*sibling.initial.event)) != module) {
       continue;
     }
-    for (const Link& link : sibling.links) {
-      const Source& other = expected_[link.expected];
-      if (other.log == target.log && parent_of(path_of(*other.event)) == parent_of(path_of(*target.event)) &&
-          std::ssize(link.cut) == holding.initial.event->shape[0] && !link.cut.empty() &&
-          other.event->shape[link.dim] == target.event->shape[0]) {
-        return link.cut;
+    for (const ShardMap& mapping : sibling.mappings) {
+      const RecordedTensor& other = reference_[mapping.index];
+      if (other.log == whole.log && parent_of(path_of(*other.event)) == parent_of(path_of(*whole.event)) &&
+          std::ssize(mapping.indices) == parameter.initial.event->shape[0] && !mapping.indices.empty() &&
+          other.event->shape[mapping.dim] == whole.event->shape[0]) {
+        return mapping.indices;
       }
     }
   }
   return std::nullopt;
 }
 
-std::optional<Link> ShardFinder::learnt(const Holding& holding, size_t expected, const RankLayout& rank) {
-  const tensor::Shape& shape = holding.initial.event->shape;
-  const tensor::Tensor& whole = tensors_[expected];
+std::optional<ShardMap> ShardFinder::by_slices(const LocalParameter& parameter, size_t index, const RankLayout& rank) {
+  const tensor::Shape& shape = parameter.initial.event->shape;
+  const tensor::Tensor& whole = tensors_[index];
   const std::optional<size_t> dim = only_differing_dim(shape, whole.shape);
-  if (!dim || whole.shape[*dim] > tuning::kLongestDimension) {
+  if (!dim || whole.shape[*dim] > tuning::kMaxHashedDimension) {
     return std::nullopt;
   }
-  Link link{.expected = expected, .dim = *dim};
-  // A model that is built again from trained weights has no equal bits to go by, and is cut as the first was.
-  for (const Holding& earlier : rank.holdings) {
+  ShardMap mapping{.index = index, .dim = *dim};
+  // A model that is rebuilt from trained weights has no equal bits to match, so it takes the first model's split.
+  for (const LocalParameter& earlier : rank.parameters) {
     const TensorEvent& event = *earlier.initial.event;
-    if (event.round < holding.initial.event->round && event.name == holding.initial.event->name &&
-        event.shape == shape && earlier.links.size() == 1 && !earlier.links[0].cut.empty() &&
-        tensors_[earlier.links[0].expected].shape == whole.shape) {
-      set_cut(link, holding, earlier.links[0].cut);
-      return link;
+    if (event.iteration < parameter.initial.event->iteration && event.name == parameter.initial.event->name &&
+        event.shape == shape && earlier.mappings.size() == 1 && !earlier.mappings[0].indices.empty() &&
+        tensors_[earlier.mappings[0].index].shape == whole.shape) {
+      set_indices(mapping, parameter, earlier.mappings[0].indices);
+      return mapping;
     }
   }
-  if (auto cut = shape.size() == 1 ? cut_beside(holding, expected, rank) : std::nullopt) {
-    set_cut(link, holding, std::move(*cut));
-    return link;
+  if (auto indices = shape.size() == 1 ? indices_of_sibling(parameter, index, rank) : std::nullopt) {
+    set_indices(mapping, parameter, std::move(*indices));
+    return mapping;
   }
-  const SliceHashes& theirs = hashes_.of(expected_[expected], *dim);
-  const IndexMap nowhere(shape[*dim], kNowhere);
-  if (count_distinct(theirs) > 1) {
-    set_cut(link, holding, match_exactly(hashes_.of(holding.initial, *dim), theirs));
-    if (shape.size() == 1 && link.spans.size() > tuning::kMostRunsInVector) {
-      set_cut(link, holding, nowhere);
+  const SliceHashes& reference = hashes_.of(reference_[index], *dim);
+  const IndexMap nowhere(shape[*dim], kUnmapped);
+  if (count_distinct(reference) > 1) {
+    set_indices(mapping, parameter, match_exactly(hashes_.of(parameter.initial, *dim), reference));
+    if (shape.size() == 1 && mapping.spans.size() > tuning::kMaxRunsInVector) {
+      set_indices(mapping, parameter, nowhere);
     }
-    return link;
+    return mapping;
   }
-  // Every cut of a constant has the right values, but only one has its gradient.
-  set_cut(link, holding, nowhere);
-  double best = tuning::kLikeGradient;
-  for (IndexMap& cut : common_cuts(shape[*dim], whole.shape[*dim])) {
-    Link trial = link;
-    set_cut(trial, holding, std::move(cut));
-    if (const double likeness = gradient_likeness(holding, trial); likeness > best) {
-      best = likeness;
-      link = std::move(trial);
+  // Every split of a constant tensor has the right values, but only one has the right gradient.
+  set_indices(mapping, parameter, nowhere);
+  double best = tuning::kMinGradientCosine;
+  for (IndexMap& indices : common_splits(shape[*dim], whole.shape[*dim])) {
+    ShardMap trial = mapping;
+    set_indices(trial, parameter, std::move(indices));
+    if (const double similarity = gradient_similarity(parameter, trial); similarity > best) {
+      best = similarity;
+      mapping = std::move(trial);
     }
   }
-  return link;
+  return mapping;
 }
 
-std::optional<Link> ShardFinder::chunk_of_buffer(const Holding& holding, size_t expected) const {
-  const tensor::Shape& shape = holding.initial.event->shape;
-  const tensor::Shape& whole = tensors_[expected].shape;
-  std::optional<Link> best;
+std::optional<ShardMap> ShardFinder::by_chunk(const LocalParameter& parameter, size_t index) const {
+  const tensor::Shape& shape = parameter.initial.event->shape;
+  const tensor::Shape& whole = tensors_[index].shape;
+  std::optional<ShardMap> best;
   double best_score = -1;
-  if (shape.size() != 1 || whole.size() != 1 || whole[0] <= shape[0] || whole[0] / shape[0] > tuning::kMostParts) {
+  if (shape.size() != 1 || whole.size() != 1 || whole[0] <= shape[0] || whole[0] / shape[0] > tuning::kMaxParts) {
     return best;
   }
   int equal_chunks = 0;
   const std::int64_t count = (whole[0] + shape[0] - 1) / shape[0];
   for (std::int64_t chunk = 0; chunk < count; ++chunk) {
     const std::int64_t start = chunk * shape[0];
-    Link link{.expected = expected, .spans = {{0, start, std::min(shape[0], whole[0] - start)}}};
-    if (is_exact(holding, link)) {
+    ShardMap mapping{.index = index, .spans = {{0, start, std::min(shape[0], whole[0] - start)}}};
+    if (is_exact(parameter, mapping)) {
       ++equal_chunks;
-      const double likeness = gradient_likeness(holding, link);
-      link.guessed = likeness <= tuning::kLikeGradient;
+      const double similarity = gradient_similarity(parameter, mapping);
+      mapping.guessed = similarity <= tuning::kMinGradientCosine;
       const double score =
-          link.guessed ? static_cast<double>(chunk == holding.initial.log->rank % count) : 1 + likeness;
-      best = score > std::exchange(best_score, std::max(score, best_score)) ? std::move(link) : best;
+          mapping.guessed ? static_cast<double>(chunk == parameter.initial.log->rank % count) : 1 + similarity;
+      best = score > std::exchange(best_score, std::max(score, best_score)) ? std::move(mapping) : best;
     }
   }
   if (equal_chunks == 1) {
     best->guessed = false;
   }
-  if (Spans blocks = best ? Spans{} : find_blocks(holding.initial.open(), tensors_[expected], count); !blocks.empty()) {
-    return Link{.expected = expected, .spans = std::move(blocks)};
+  if (Spans blocks = best ? Spans{} : find_blocks(parameter.initial.open(), tensors_[index], count); !blocks.empty()) {
+    return ShardMap{.index = index, .spans = std::move(blocks)};
   }
   return best;
 }
 
-std::vector<Link> ShardFinder::flattened(const Holding& holding, const std::vector<size_t>& candidates) const {
+std::vector<ShardMap> ShardFinder::by_flat_search(const LocalParameter& parameter,
+                                                  const std::vector<size_t>& candidates) const {
   std::vector<tensor::TensorView> tensors;
   tensors.reserve(candidates.size());
   for (const size_t index : candidates) {
     tensors.push_back(tensors_[index]);
   }
-  std::vector<Spans> found = find_runs(holding.initial.open(), tensors);
-  std::vector<Link> links;
+  std::vector<Spans> found = find_runs(parameter.initial.open(), tensors);
+  std::vector<ShardMap> mappings;
   for (size_t i = 0; i < found.size(); ++i) {
     if (!found[i].empty()) {
-      links.push_back({.expected = candidates[i], .spans = std::move(found[i])});
+      mappings.push_back({.index = candidates[i], .spans = std::move(found[i])});
     }
   }
-  return links;
+  return mappings;
 }
 
-bool ShardFinder::is_exact(const Holding& holding, const Link& link) const {
-  const TensorEvent& mine = *holding.initial.event;
-  const TensorEvent& theirs = *expected_[link.expected].event;
-  if (link.spans.empty() ||
-      (!mine.placement && !theirs.placement && mine.shape == theirs.shape && mine.dtype == theirs.dtype)) {
-    return !link.spans.empty() && mine.hash == theirs.hash;
+bool ShardFinder::is_exact(const LocalParameter& parameter, const ShardMap& mapping) const {
+  const TensorEvent& actual = *parameter.initial.event;
+  const TensorEvent& reference = *reference_[mapping.index].event;
+  if (mapping.spans.empty() || (!actual.placement && !reference.placement && actual.shape == reference.shape &&
+                                actual.dtype == reference.dtype)) {
+    return !mapping.spans.empty() && actual.hash == reference.hash;
   }
-  const tensor::Tensor tensor = holding.initial.open();
-  const tensor::Tensor& whole = tensors_[link.expected];
-  const tensor::Span& first = link.spans.front();
-  return tensor.at(first.actual) == whole.at(first.expected) &&
-         tensor::distance(tensor, whole, link.spans, tensor::row_length_of(whole.shape)).error2 == 0;
+  const tensor::Tensor tensor = parameter.initial.open();
+  const tensor::Tensor& whole = tensors_[mapping.index];
+  const tensor::Span& first = mapping.spans.front();
+  return tensor.at(first.actual) == whole.at(first.expected) && distance_over(tensor, whole, mapping.spans).error2 == 0;
 }
 
-double ShardFinder::gradient_likeness(const Holding& holding, const Link& link) const {
-  const Source& source = expected_[link.expected];
-  for (int round = source.event->round; round < source.event->round + tuning::kRoundsSearched; ++round) {
-    const TensorEvent* mine = parameter_event(holding.initial, Role::kGradient, round);
-    const TensorEvent* theirs = parameter_event(source, Role::kGradient, round);
-    if (mine == nullptr || theirs == nullptr || mine->hash.empty() || theirs->hash.empty() ||
-        mine->shape != holding.initial.event->shape || theirs->shape != source.event->shape) {
+double ShardFinder::gradient_similarity(const LocalParameter& parameter, const ShardMap& mapping) const {
+  const RecordedTensor& source = reference_[mapping.index];
+  for (int iteration = source.event->iteration; iteration < source.event->iteration + tuning::kIterationsSearched;
+       ++iteration) {
+    const TensorEvent* actual = parameter_event(parameter.initial, Role::kGradient, iteration);
+    const TensorEvent* reference = parameter_event(source, Role::kGradient, iteration);
+    if (actual == nullptr || reference == nullptr || actual->hash.empty() || reference->hash.empty() ||
+        actual->shape != parameter.initial.event->shape || reference->shape != source.event->shape) {
       continue;
     }
-    const tensor::Distance gap = tensor::distance(holding.initial.run->open(*mine), source.run->open(*theirs),
-                                                  link.spans, tensor::row_length_of(theirs->shape));
-    const double along = gap.expected2 + gap.drift;
-    const double actual2 = gap.error2 + gap.drift + along;
-    if (gap.expected2 > 0 && actual2 > 0) {
-      return std::max(0.0, along) / std::sqrt(gap.expected2 * actual2);
+    const tensor::Distance error =
+        distance_over(parameter.initial.run->open(*actual), source.run->open(*reference), mapping.spans);
+    const double along = error.expected2 + error.drift;
+    const double actual2 = error.error2 + error.drift + along;
+    if (error.expected2 > 0 && actual2 > 0) {
+      return std::max(0.0, along) / std::sqrt(error.expected2 * actual2);
     }
   }
   return 0;
 }
 
-void ShardFinder::hand_out_missing(size_t expected, std::vector<RankLayout>& ranks) const {
-  std::vector<ShardHolder> holders;
+void ShardFinder::assign_missing_slices(size_t index, std::vector<RankLayout>& ranks) const {
+  std::vector<SplitShard> shards;
   for (RankLayout& rank : ranks) {
-    for (Holding& holding : rank.holdings) {
-      if (holding.links.size() == 1 && holding.links[0].expected == expected && !holding.links[0].cut.empty() &&
-          (holders.empty() || holders[0].link->dim == holding.links[0].dim)) {
-        holders.push_back({&holding, holding.links.data()});
+    for (LocalParameter& parameter : rank.parameters) {
+      if (parameter.mappings.size() == 1 && parameter.mappings[0].index == index &&
+          !parameter.mappings[0].indices.empty() &&
+          (shards.empty() || shards[0].mapping->dim == parameter.mappings[0].dim)) {
+        shards.push_back({&parameter, parameter.mappings.data()});
       }
     }
   }
-  if (holders.empty()) {
+  if (shards.empty()) {
     return;
   }
-  const std::int64_t size = tensors_[expected].shape[holders[0].link->dim];
+  const std::int64_t size = tensors_[index].shape[shards[0].mapping->dim];
   std::vector<bool> held(size);
-  for (const ShardHolder& holder : holders) {
-    for (const std::int64_t index : holder.link->cut) {
-      if (index != kNowhere) {
-        held[index] = true;
+  for (const SplitShard& shard : shards) {
+    for (const std::int64_t slice : shard.mapping->indices) {
+      if (slice != kUnmapped) {
+        held[slice] = true;
       }
     }
   }
@@ -235,36 +238,36 @@ void ShardFinder::hand_out_missing(size_t expected, std::vector<RankLayout>& ran
     }
     return next < size;
   };
-  const auto fill = [&](const ShardHolder& holder, IndexMap cut) {
-    for (std::int64_t& index : cut) {
-      if (index == kNowhere && has_missing()) {
-        index = next++;
-        holder.link->guessed = true;
+  const auto fill = [&](const SplitShard& shard, IndexMap indices) {
+    for (std::int64_t& slice : indices) {
+      if (slice == kUnmapped && has_missing()) {
+        slice = next++;
+        shard.mapping->guessed = true;
       }
     }
-    set_cut(*holder.link, *holder.holding, std::move(cut));
+    set_indices(*shard.mapping, *shard.parameter, std::move(indices));
   };
   // Ranks beyond one set of shards are taken to repeat that set.
-  size_t shards = 0;
-  for (size_t i = 0; i < holders.size(); ++i) {
-    const ShardHolder& holder = holders[i];
-    const bool repeats = shards > 0 && count_mapped(holder.link->cut) == 0;
-    if (repeats && holders[i % shards].link->cut.size() == holder.link->cut.size()) {
-      set_cut(*holder.link, *holder.holding, holders[i % shards].link->cut);
-      holder.link->guessed = true;
+  size_t set_size = 0;
+  for (size_t i = 0; i < shards.size(); ++i) {
+    const SplitShard& shard = shards[i];
+    const bool repeats = set_size > 0 && count_mapped(shard.mapping->indices) == 0;
+    if (repeats && shards[i % set_size].mapping->indices.size() == shard.mapping->indices.size()) {
+      set_indices(*shard.mapping, *shard.parameter, shards[i % set_size].mapping->indices);
+      shard.mapping->guessed = true;
     } else {
-      fill(holder, holder.link->cut);
+      fill(shard, shard.mapping->indices);
     }
-    if (shards == 0 && (i + 1) * holders[0].link->cut.size() >= static_cast<size_t>(size)) {
-      shards = i + 1;
+    if (set_size == 0 && (i + 1) * shards[0].mapping->indices.size() >= static_cast<size_t>(size)) {
+      set_size = i + 1;
     }
   }
   while (has_missing()) {
-    const ShardHolder* duplicate = find_duplicate(holders, next);
+    const SplitShard* duplicate = find_duplicate(shards, next);
     if (duplicate == nullptr) {
       break;
     }
-    fill(*duplicate, IndexMap(duplicate->link->cut.size(), kNowhere));
+    fill(*duplicate, IndexMap(duplicate->mapping->indices.size(), kUnmapped));
   }
 }
 

@@ -3,45 +3,47 @@
 #include <optional>
 #include <vector>
 
-#include "check/judge/layout.hpp"
-#include "check/judge/slices.hpp"
+#include "check/align/parameter_layout.hpp"
+#include "check/align/slices.hpp"
 
+// The ways to find a rank's parameter inside a parameter of the reference.
 namespace rankwise::check {
 
-/// Places one rank's parameter in one of the reference's. Keeps what it has read of those.
+/// Each `index` is that of a parameter in `reference`, whose tensors and slice hashes the finder caches.
 class ShardFinder {
  public:
-  explicit ShardFinder(const std::vector<Source>& expected);
+  explicit ShardFinder(const std::vector<RecordedTensor>& reference);
 
-  /// By placements, or by having the same shape. The values may differ.
-  [[nodiscard]] std::optional<Link> declared(const Holding& holding, size_t expected) const;
+  /// Matches declared placements or equal shapes. The values may differ.
+  [[nodiscard]] std::optional<ShardMap> by_placement(const LocalParameter& parameter, size_t index) const;
 
-  /// By bit-equal rows or columns, when the shapes differ in one dimension. Slices that are not found, or that could
-  /// be anywhere, stay unmapped. A vector takes the cut of the matrix beside it in `rank` when that has one.
-  std::optional<Link> learnt(const Holding& holding, size_t expected, const RankLayout& rank);
+  /// Matches bit-equal rows or columns, when the shapes differ in one dimension. Slices that are not found, or that
+  /// could be anywhere, stay unmapped. A vector takes the split of a matrix of the same module, if there is one.
+  std::optional<ShardMap> by_slices(const LocalParameter& parameter, size_t index, const RankLayout& rank);
 
-  /// As one of the equal chunks of the reference's flat buffer, or as every n-th block of it. Among chunks with equal
-  /// values, as those of a buffer of ones and zeros have, the gradient decides.
-  [[nodiscard]] std::optional<Link> chunk_of_buffer(const Holding& holding, size_t expected) const;
+  /// Matches one of the equal chunks of the reference's flat buffer, or every n-th block of it. Among chunks with equal
+  /// values, as in a buffer of ones and zeros, the gradient decides.
+  [[nodiscard]] std::optional<ShardMap> by_chunk(const LocalParameter& parameter, size_t index) const;
 
-  /// As a flat buffer, over several parameters.
-  [[nodiscard]] std::vector<Link> flattened(const Holding& holding, const std::vector<size_t>& candidates) const;
+  /// Matches a flat buffer with runs of several parameters.
+  [[nodiscard]] std::vector<ShardMap> by_flat_search(const LocalParameter& parameter,
+                                                     const std::vector<size_t>& candidates) const;
 
-  /// Whether the linked elements have equal values, and there are some.
-  [[nodiscard]] bool is_exact(const Holding& holding, const Link& link) const;
+  /// Whether some elements are mapped, and all of them have equal values.
+  [[nodiscard]] bool is_exact(const LocalParameter& parameter, const ShardMap& mapping) const;
 
-  /// How alike the first gradients are over the linked elements, from 0 to 1.
-  [[nodiscard]] double gradient_likeness(const Holding& holding, const Link& link) const;
+  /// The cosine between the first non-zero gradients over the mapped elements, or 0 if it is negative or unknown.
+  [[nodiscard]] double gradient_similarity(const LocalParameter& parameter, const ShardMap& mapping) const;
 
-  /// Gives the slices of `expected` that no rank was found to hold to the ranks that should have held them.
-  void hand_out_missing(size_t expected, std::vector<RankLayout>& ranks) const;
+  /// Assigns the reference's slices that no rank was found to hold to the ranks that should hold them, as a guess.
+  void assign_missing_slices(size_t index, std::vector<RankLayout>& ranks) const;
 
  private:
-  void set_cut(Link& link, const Holding& holding, IndexMap cut) const;
-  [[nodiscard]] std::optional<IndexMap> cut_beside(const Holding& holding, size_t expected,
-                                                   const RankLayout& rank) const;
+  void set_indices(ShardMap& mapping, const LocalParameter& parameter, IndexMap indices) const;
+  [[nodiscard]] std::optional<IndexMap> indices_of_sibling(const LocalParameter& parameter, size_t index,
+                                                           const RankLayout& rank) const;
 
-  const std::vector<Source>& expected_;
+  const std::vector<RecordedTensor>& reference_;
   std::vector<tensor::Tensor> tensors_;
   SliceCache hashes_;
 };

@@ -1,7 +1,6 @@
-#include "check/judge/slices.hpp"
+#include "check/align/slices.hpp"
 
 #include <algorithm>
-#include <cmath>
 #include <limits>
 #include <set>
 #include <unordered_map>
@@ -10,7 +9,7 @@
 #define XXH_INLINE_ALL
 #include <xxhash.h>
 
-#include "check/judge/tuning.hpp"
+#include "check/align/tuning.hpp"
 
 namespace rankwise::check {
 namespace {
@@ -34,13 +33,13 @@ struct Slicing {
   }
 };
 
-void append_sketches(const tensor::TensorView& tensor, size_t dim, std::int64_t width, std::vector<double>& sketches) {
+void append_probes(const tensor::TensorView& tensor, size_t dim, std::int64_t width, std::vector<double>& probes) {
   const Slicing slicing(tensor.shape, dim);
   for (std::int64_t slice = 0; slice < slicing.count; ++slice) {
     for (std::int64_t i = 0; i < width; ++i) {
       // The added i keeps an even stride from landing on one feature every time.
       const std::int64_t stride = slicing.length() / width;
-      sketches.push_back(tensor.at(slicing.offset(slice, (i * stride) + (i % stride))));
+      probes.push_back(tensor.at(slicing.offset(slice, (i * stride) + (i % stride))));
     }
   }
 }
@@ -67,7 +66,7 @@ SliceHashes hash_slices(const tensor::TensorView& tensor, size_t dim) {
   return hashes;
 }
 
-const SliceHashes& SliceCache::of(const Source& source, size_t dim) {
+const SliceHashes& SliceCache::of(const RecordedTensor& source, size_t dim) {
   const auto [place, is_new] = hashes_.try_emplace({source.event->hash, dim});
   if (is_new) {
     place->second = hash_slices(source.open(), dim);
@@ -80,21 +79,21 @@ std::int64_t count_distinct(SliceHashes hashes) {
   return std::ranges::unique(hashes).begin() - hashes.begin();
 }
 
-IndexMap match_exactly(const SliceHashes& actual, const SliceHashes& expected) {
+IndexMap match_exactly(const SliceHashes& actual, const SliceHashes& reference) {
   std::unordered_map<std::uint64_t, std::vector<size_t>> places;
-  for (size_t i = 0; i < expected.size(); ++i) {
-    if (auto& list = places[expected[i]]; list.size() < tuning::kMostTies) {
+  for (size_t i = 0; i < reference.size(); ++i) {
+    if (auto& list = places[reference[i]]; list.size() < tuning::kMaxTies) {
       list.push_back(i);
     }
   }
-  IndexMap map(actual.size(), kNowhere);
+  IndexMap map(actual.size(), kUnmapped);
   for (size_t i = 0; i < actual.size();) {
     size_t start = 0;
     size_t longest = 0;
     if (const auto found = places.find(actual[i]); found != places.end()) {
       for (const size_t place : found->second) {
         size_t run = 1;
-        while (i + run < actual.size() && place + run < expected.size() && actual[i + run] == expected[place + run]) {
+        while (i + run < actual.size() && place + run < reference.size() && actual[i + run] == reference[place + run]) {
           ++run;
         }
         if (run > longest) {
@@ -111,55 +110,55 @@ IndexMap match_exactly(const SliceHashes& actual, const SliceHashes& expected) {
   return map;
 }
 
-void match_nearly(const tensor::TensorView& actual, const std::vector<tensor::TensorView>& expected, size_t dim,
+void match_nearly(const tensor::TensorView& actual, const std::vector<tensor::TensorView>& reference, size_t dim,
                   IndexMap& map) {
   const std::int64_t width = std::min(Slicing(actual.shape, dim).length(), tuning::kSliceElements);
   std::int64_t choices = 0;
-  for (const tensor::TensorView& tensor : expected) {
+  for (const tensor::TensorView& tensor : reference) {
     choices += tensor.shape[dim];
   }
   const std::int64_t missing = std::ssize(map) - count_mapped(map);
-  if (!tensor::is_floating(actual.dtype) || width < tuning::kShortestSlice || missing == 0 ||
-      missing * choices > tuning::kMostSlicePairs) {
+  if (!tensor::is_floating(actual.dtype) || width < tuning::kMinSliceElements || missing == 0 ||
+      missing * choices > tuning::kMaxSlicePairs) {
     return;
   }
-  std::vector<double> mine;
-  std::vector<double> theirs;
-  append_sketches(actual, dim, width, mine);
-  for (const tensor::TensorView& tensor : expected) {
-    append_sketches(tensor, dim, width, theirs);
+  std::vector<double> actual_probes;
+  std::vector<double> reference_probes;
+  append_probes(actual, dim, width, actual_probes);
+  for (const tensor::TensorView& tensor : reference) {
+    append_probes(tensor, dim, width, reference_probes);
   }
   for (std::int64_t slice = 0; slice < std::ssize(map); ++slice) {
-    if (map[slice] != kNowhere) {
+    if (map[slice] != kUnmapped) {
       continue;
     }
-    const double* values = &mine[slice * width];
+    const double* values = &actual_probes[slice * width];
     const double size = std::inner_product(values, values + width, values, 0.0);
     double nearest = std::numeric_limits<double>::infinity();
     double second = nearest;
-    std::int64_t best = kNowhere;
+    std::int64_t best = kUnmapped;
     for (std::int64_t choice = 0; choice < choices; ++choice) {
-      double gap = 0;
+      double error2 = 0;
       for (std::int64_t i = 0; i < width; ++i) {
-        const double difference = values[i] - theirs[(choice * width) + i];
-        gap += difference * difference;
+        const double difference = values[i] - reference_probes[(choice * width) + i];
+        error2 += difference * difference;
       }
-      // An equal gap is a copy of the nearest slice, not a rival.
-      if (gap < nearest) {
-        second = std::exchange(nearest, gap);
+      // An equal distance comes from a copy of the nearest slice, which does not make the match ambiguous.
+      if (error2 < nearest) {
+        second = std::exchange(nearest, error2);
         best = choice;
-      } else if (gap > nearest) {
-        second = std::min(second, gap);
+      } else if (error2 > nearest) {
+        second = std::min(second, error2);
       }
     }
-    const double margin = tuning::nearest_share(width);
+    const double margin = tuning::nearest_slice_ratio(width);
     if (nearest <= margin * size && nearest <= margin * second) {
       map[slice] = best;
     }
   }
 }
 
-bool agree_beside(const tensor::Shape& first, const tensor::Shape& second, size_t dim) {
+bool agree_except(const tensor::Shape& first, const tensor::Shape& second, size_t dim) {
   if (first.size() != second.size() || dim >= first.size()) {
     return false;
   }
@@ -168,33 +167,33 @@ bool agree_beside(const tensor::Shape& first, const tensor::Shape& second, size_
   return resized == second;
 }
 
-std::vector<IndexMap> common_cuts(std::int64_t size, std::int64_t whole) {
-  std::vector<IndexMap> cuts;
-  if (size == 0 || whole / size > tuning::kMostParts) {
-    return cuts;
+std::vector<IndexMap> common_splits(std::int64_t size, std::int64_t whole) {
+  std::vector<IndexMap> splits;
+  if (size == 0 || whole / size > tuning::kMaxParts) {
+    return splits;
   }
-  // Uneven parts are the larger ones first, so each lies a multiple of its size from one end.
+  // In an uneven split the larger parts come first, so each part lies a multiple of its size from one end.
   std::set<std::int64_t> starts;
   for (std::int64_t start = 0; start + size <= whole; start += size) {
     starts.insert({start, whole - size - start});
   }
   for (const std::int64_t start : starts) {
-    cuts.push_back(index_run(start, size));
+    splits.push_back(index_range(start, size));
   }
   if (const std::int64_t rest = whole % size; rest > 0) {  // The last or only part, padded.
-    cuts.push_back(index_run(whole - rest, rest));
-    cuts.back().resize(size, kNowhere);
-    return cuts;
+    splits.push_back(index_range(whole - rest, rest));
+    splits.back().resize(size, kUnmapped);
+    return splits;
   }
   const std::int64_t parts = whole / size;
   for (std::int64_t part = 0; size > 1 && parts > 1 && part < parts; ++part) {
-    cuts.push_back(index_run(part, size, parts));
+    splits.push_back(index_range(part, size, parts));
     if (const std::int64_t half = size / 2; size % 2 == 0) {
-      cuts.push_back(index_run(part * half, half));
-      std::ranges::copy(index_run(whole - ((part + 1) * half), half), std::back_inserter(cuts.back()));
+      splits.push_back(index_range(part * half, half));
+      std::ranges::copy(index_range(whole - ((part + 1) * half), half), std::back_inserter(splits.back()));
     }
   }
-  return cuts;
+  return splits;
 }
 
 }  // namespace rankwise::check

@@ -1,8 +1,6 @@
-#include "check/judge/spans.hpp"
+#include "check/align/spans.hpp"
 
 #include <algorithm>
-
-#include "tensor/compare/distance.hpp"
 
 namespace rankwise::check {
 namespace {
@@ -21,7 +19,7 @@ void append(Spans& spans, const tensor::Span& span) {
   spans.push_back(span);
 }
 
-// From an event's own elements to those of the whole.
+// Maps the elements of a shard to those of the whole tensor.
 Spans spans_in_whole(const TensorEvent& event) {
   Spans spans;
   if (!event.placement) {
@@ -47,7 +45,7 @@ Spans spans_in_whole(const TensorEvent& event) {
 
 }  // namespace
 
-IndexMap index_run(std::int64_t start, std::int64_t count, std::int64_t stride) {
+IndexMap index_range(std::int64_t start, std::int64_t count, std::int64_t stride) {
   IndexMap map(count);
   for (std::int64_t i = 0; i < count; ++i) {
     map[i] = start + (i * stride);
@@ -65,32 +63,32 @@ IndexMap index_map_of(const std::vector<Range>& ranges) {
   return map;
 }
 
-std::int64_t count_mapped(const IndexMap& map) { return std::ssize(map) - std::ranges::count(map, kNowhere); }
+std::int64_t count_mapped(const IndexMap& map) { return std::ssize(map) - std::ranges::count(map, kUnmapped); }
 
-Spans spans_of(const tensor::Shape& actual, const tensor::Shape& expected, const std::vector<IndexMap>& maps) {
+Spans spans_of(const tensor::Shape& actual, const tensor::Shape& reference, const std::vector<IndexMap>& maps) {
   if (tensor::numel_of(actual) == 0) {
     return {};
   }
   // Built from the innermost dimension outwards, so that whole trailing dimensions stay one span.
   Spans spans{{.actual = 0, .expected = 0, .count = 1}};
   std::int64_t actual_stride = 1;
-  std::int64_t expected_stride = 1;
+  std::int64_t reference_stride = 1;
   for (size_t dim = actual.size(); dim-- > 0;) {
     Spans outer;
     for (std::int64_t i = 0; i < actual[dim]; ++i) {
       const std::int64_t to = maps[dim].empty() ? i : maps[dim][i];
-      if (to == kNowhere) {
+      if (to == kUnmapped) {
         continue;
       }
       for (const tensor::Span& inner : spans) {
         append(outer, {.actual = inner.actual + (i * actual_stride),
-                       .expected = inner.expected + (to * expected_stride),
+                       .expected = inner.expected + (to * reference_stride),
                        .count = inner.count});
       }
     }
     spans = std::move(outer);
     actual_stride *= actual[dim];
-    expected_stride *= expected[dim];
+    reference_stride *= reference[dim];
   }
   sort_and_merge(spans);
   return spans;
@@ -100,11 +98,11 @@ const tensor::Shape& whole_shape(const TensorEvent& event) {
   return event.placement ? event.placement->whole : event.shape;
 }
 
-Spans declared_overlap(const TensorEvent& actual, const TensorEvent& expected) {
-  const Spans mine = spans_in_whole(actual);
-  const Spans theirs = spans_in_whole(expected);
+Spans declared_overlap(const TensorEvent& actual, const TensorEvent& reference) {
+  const Spans of_actual = spans_in_whole(actual);
+  const Spans of_reference = spans_in_whole(reference);
   Spans both;
-  for (auto a = mine.begin(), b = theirs.begin(); a != mine.end() && b != theirs.end();) {
+  for (auto a = of_actual.begin(), b = of_reference.begin(); a != of_actual.end() && b != of_reference.end();) {
     const std::int64_t begin = std::max(a->expected, b->expected);
     const std::int64_t end = std::min(a->expected + a->count, b->expected + b->count);
     if (begin < end) {
@@ -127,7 +125,7 @@ void sort_and_merge(Spans& spans) {
   spans = std::move(merged);
 }
 
-std::int64_t count_of(const Spans& spans) {
+std::int64_t count_elements(const Spans& spans) {
   std::int64_t count = 0;
   for (const tensor::Span& span : spans) {
     count += span.count;

@@ -6,33 +6,40 @@
 #include "check/trace/events.hpp"
 #include "tensor/compare/distance.hpp"
 
+// Which elements of a rank's tensor correspond to which of the reference's: by dimension, or as flat spans.
 namespace rankwise::check {
 
-/// Sorted by `expected`.
+/// Sorted by their position in the reference's tensor.
 using Spans = std::vector<tensor::Span>;
 
-/// For each index along one dimension of the actual tensor, the expected tensor's index, or kNowhere.
+/// For each index along one dimension of the actual tensor, the reference's index, or kUnmapped.
 using IndexMap = std::vector<std::int64_t>;
-inline constexpr std::int64_t kNowhere = -1;
+inline constexpr std::int64_t kUnmapped = -1;
 
 /// `count` indices from `start`, `stride` apart.
-IndexMap index_run(std::int64_t start, std::int64_t count, std::int64_t stride = 1);
+IndexMap index_range(std::int64_t start, std::int64_t count, std::int64_t stride = 1);
 IndexMap index_map_of(const std::vector<Range>& ranges);
 std::int64_t count_mapped(const IndexMap& map);
 
 /// The elements that one map per dimension selects. An empty map is the identity.
-Spans spans_of(const tensor::Shape& actual, const tensor::Shape& expected, const std::vector<IndexMap>& maps);
+Spans spans_of(const tensor::Shape& actual, const tensor::Shape& reference, const std::vector<IndexMap>& maps);
 
 /// The shape of the whole tensor that an event says it is a part of.
 const tensor::Shape& whole_shape(const TensorEvent& event);
 
-/// What two parts of one whole have in common, by their declared placements.
-Spans declared_overlap(const TensorEvent& actual, const TensorEvent& expected);
+/// The elements that two shards of one tensor have in common, by their declared placements.
+Spans declared_overlap(const TensorEvent& actual, const TensorEvent& reference);
 
 void sort_and_merge(Spans& spans);
-std::int64_t count_of(const Spans& spans);
+std::int64_t count_elements(const Spans& spans);
 
-/// How many distinct expected elements the spans reach.
+/// How many distinct elements of the reference the spans cover.
 std::int64_t count_covered(Spans spans);
+
+/// The distance over `spans`, measured by the rows of the reference.
+inline tensor::Distance distance_over(const tensor::TensorView& actual, const tensor::TensorView& reference,
+                                      const Spans& spans) {
+  return tensor::distance(actual, reference, spans, tensor::row_length_of(reference.shape));
+}
 
 }  // namespace rankwise::check

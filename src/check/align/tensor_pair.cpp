@@ -1,19 +1,18 @@
-#include "check/judge/target.hpp"
+#include "check/align/tensor_pair.hpp"
 
 #include <algorithm>
 #include <cmath>
 #include <memory>
 
-#include "check/judge/tuning.hpp"
-#include "tensor/compare/distance.hpp"
+#include "check/align/tuning.hpp"
 
 namespace rankwise::check {
 namespace {
 
 template <typename Number>
-tensor::Tensor add_up(const Composite& value, tensor::DType dtype) {
+tensor::Tensor add_up(const TensorSum& value, tensor::DType dtype) {
   auto sum = std::make_shared<std::vector<Number>>(tensor::numel_of(value.shape));
-  for (const Source& term : value.terms) {
+  for (const RecordedTensor& term : value.terms) {
     const tensor::Tensor tensor = term.open();
     for (std::int64_t i = 0; i < std::ssize(*sum); ++i) {
       (*sum)[i] += static_cast<Number>(tensor.at(i) * value.weight);
@@ -29,24 +28,30 @@ bool is_worse(const tensor::Distance& first, const tensor::Distance& second) {
 
 }  // namespace
 
-std::optional<Composite> Composite::whole(const Source& source) {
+std::optional<RecordedTensor> RecordedTensor::find_in(const Run& other, int rank) const {
+  const RankLog* other_log = other.rank(rank);
+  const TensorEvent* found = other_log == nullptr ? nullptr : other_log->find(event->key);
+  const bool is_comparable = found != nullptr && !found->hash.empty() && found->shape == event->shape;
+  return is_comparable ? std::optional(RecordedTensor{&other, other_log, found}) : std::nullopt;
+}
+
+std::optional<TensorSum> TensorSum::reduced(const RecordedTensor& source) {
   const auto& placement = source.event->placement;
   if (!placement || placement->summed_over.empty()) {
     return of(source);
   }
-  Composite value{.terms = {}, .shape = source.event->shape, .weight = placement->weight};
+  TensorSum value{.terms = {}, .shape = source.event->shape, .weight = placement->weight};
   for (const int rank : placement->summed_over) {
-    const RankLog* log = source.run->rank(rank);
-    const TensorEvent* term = log == nullptr ? nullptr : log->find(source.event->key);
-    if (term == nullptr || term->hash.empty() || term->shape != value.shape) {
+    const std::optional<RecordedTensor> term = source.find_in(*source.run, rank);
+    if (!term) {
       return std::nullopt;
     }
-    value.terms.push_back({.run = source.run, .log = log, .event = term});
+    value.terms.push_back(*term);
   }
   return value;
 }
 
-tensor::Tensor Composite::open() const {
+tensor::Tensor TensorSum::open() const {
   if (terms.size() == 1 && weight == 1) {
     return terms.front().open();
   }
@@ -54,82 +59,120 @@ tensor::Tensor Composite::open() const {
                                         : add_up<float>(*this, tensor::DType::kF32);
 }
 
-std::string Composite::identity() const {
+std::string TensorSum::identity() const {
   std::string text = std::to_string(weight);
-  for (const Source& term : terms) {
+  for (const RecordedTensor& term : terms) {
     text += term.event->hash;
   }
   return text;
 }
 
-void Target::add(Composite value, int rank, Spans spans, bool unmoved) {
+void TensorPair::add(TensorSum value, int rank, Spans spans, bool unchanged) {
   if (spans.empty()) {
     return;
   }
   const std::string identity = value.identity();
-  for (Piece& piece : pieces) {
-    if (piece.spans == spans && piece.value.identity() == identity && piece.unmoved == unmoved) {
-      if (std::ranges::find(piece.ranks, rank) == piece.ranks.end()) {
-        piece.ranks.push_back(rank);
+  for (Shard& shard : shards) {
+    if (shard.spans == spans && shard.value.identity() == identity && shard.unchanged == unchanged) {
+      if (std::ranges::find(shard.ranks, rank) == shard.ranks.end()) {
+        shard.ranks.push_back(rank);
       }
       return;
     }
   }
-  pieces.push_back(
-      {.value = std::move(value), .ranks = {rank}, .spans = std::move(spans), .distance = {}, .unmoved = unmoved});
+  shards.push_back(
+      {.value = std::move(value), .ranks = {rank}, .spans = std::move(spans), .distance = {}, .unchanged = unchanged});
 }
 
-std::vector<std::vector<const Piece*>> Target::copies() const {
-  std::vector<std::vector<const Piece*>> groups;
-  for (const Piece& piece : pieces) {
+std::vector<Shards> TensorPair::copies() const {
+  std::vector<Shards> groups;
+  for (const Shard& shard : shards) {
     const auto same = std::ranges::find_if(groups, [&](const auto& group) {
-      return group.front()->spans == piece.spans && group.front()->value.shape == piece.value.shape;
+      return group.front()->spans == shard.spans && group.front()->value.shape == shard.value.shape;
     });
-    (same == groups.end() ? groups.emplace_back() : *same).push_back(&piece);
+    (same == groups.end() ? groups.emplace_back() : *same).push_back(&shard);
   }
   return groups;
 }
 
-void Target::measure() {
-  if (pieces.empty()) {
+void TensorPair::measure() {
+  if (shards.empty()) {
     return;
   }
-  const tensor::Tensor reference = expected.open();
-  for (Piece& piece : pieces) {
-    piece.distance =
-        tensor::distance(piece.value.open(), reference, piece.spans, tensor::row_length_of(reference.shape));
+  const tensor::Tensor whole = reference.open();
+  for (Shard& shard : shards) {
+    shard.distance = distance_over(shard.value.open(), whole, shard.spans);
     // A gradient that is None equals one that is zero, in any dtype.
-    if (piece.value.terms.empty() || expected.terms.empty()) {
-      piece.distance.same_bits = piece.distance.error2 == 0 && piece.distance.non_finite == 0;
+    if (shard.value.terms.empty() || reference.terms.empty()) {
+      shard.distance.same_bits = shard.distance.error2 == 0 && shard.distance.non_finite == 0;
     }
   }
   total = {};
   tensor::Distance combined;
   Spans all;
   for (const auto& group : copies()) {
-    const Piece* worst = *std::ranges::min_element(group, is_worse, &Piece::distance);
+    const Shard* worst = *std::ranges::min_element(group, is_worse, &Shard::distance);
     total += worst->distance;
-    const bool may_be_partial = phase == report::Phase::kForward && group.size() > 1;
-    combined += may_be_partial ? combine(group, reference).distance : worst->distance;
+    const bool may_be_partial = phase == Phase::kForward && group.size() > 1;
+    combined += may_be_partial ? reduce_copies(group, whole).distance : worst->distance;
     all.insert(all.end(), worst->spans.begin(), worst->spans.end());
   }
   const std::int64_t reached = count_covered(std::move(all));
-  covered = reached == reference.numel();
+  covered = reached == whole.numel();
   if (combined.error2 * std::pow(tuning::kPartialSumGain, 2) < total.error2) {
     summed = combined;
   }
-  // Pieces of different layouts may overlap, and each element must count once.
-  const double share = static_cast<double>(reached) / static_cast<double>(total.count);
-  total.error2 *= share;
-  total.expected2 *= share;
-  total.drift *= share;
+  // Shards of different layouts may overlap, and each element must count once.
+  const double fraction = static_cast<double>(reached) / static_cast<double>(total.count);
+  total.error2 *= fraction;
+  total.expected2 *= fraction;
+  total.drift *= fraction;
 }
 
-double relative(double size, const Target& target) {
+double TensorPair::relative(double size) const {
   if (size == 0) {
     return 0;
   }
-  return target.total.expected2 > 0 ? size / std::sqrt(target.total.expected2) : HUGE_VAL;
+  return total.expected2 > 0 ? size / std::sqrt(total.expected2) : HUGE_VAL;
+}
+
+double TensorPair::relative_error(const tensor::Distance& error) const {
+  return error.non_finite > 0 ? HUGE_VAL : relative(std::sqrt(error.error2));
+}
+
+tensor::Distance TensorPair::reference_change(const Shard& shard) const {
+  Spans in_place = shard.spans;
+  std::ranges::for_each(in_place, [](tensor::Span& span) { span.actual = span.expected; });
+  return distance_over(reference.open(), previous->open(), in_place);
+}
+
+tensor::Tensor TensorPair::assemble(const Shards& parts) const {
+  const tensor::Tensor whole = reference.open();
+  const auto bytes = std::make_shared<std::vector<std::byte>>(whole.data, whole.data + whole.bytes());
+  const size_t width = tensor::size_of(whole.dtype);
+  for (auto part = parts.rbegin(); part != parts.rend(); ++part) {
+    const tensor::Tensor values = (*part)->value.open();
+    for (auto span = (*part)->spans.begin(); values.dtype == whole.dtype && span != (*part)->spans.end(); ++span) {
+      std::copy_n(values.address(span->actual), span->count * width, &(*bytes)[span->expected * width]);
+    }
+  }
+  return {{.dtype = whole.dtype, .shape = whole.shape, .data = bytes->data()}, bytes};
+}
+
+const char* noun_of(Phase phase) {
+  switch (phase) {
+    case Phase::kInit:
+      return "initial value";
+    case Phase::kInput:
+      return "input";
+    case Phase::kForward:
+      return "output";
+    case Phase::kBackward:
+      return "gradient";
+    case Phase::kUpdate:
+      break;
+  }
+  return "updated value";
 }
 
 const TensorEvent* output_gradient(const RankLog& log, const TensorEvent& output) {
@@ -137,40 +180,29 @@ const TensorEvent* output_gradient(const RankLog& log, const TensorEvent& output
   return gradient != nullptr && gradient->shape == output.shape ? gradient : nullptr;
 }
 
-std::optional<tensor::Distance> output_gradient_distance(const Target& target, const Piece& piece, int rank) {
-  const Source& expected = target.expected.terms.front();
-  const Source& actual = piece.value.terms.front();
-  const TensorEvent* theirs = output_gradient(*expected.log, *expected.event);
-  const TensorEvent* mine = output_gradient(*actual.run->rank(rank), *actual.event);
-  if (theirs == nullptr || mine == nullptr) {
+std::optional<tensor::Distance> output_gradient_distance(const TensorPair& pair, const Shard& shard, int rank) {
+  const RecordedTensor& reference = pair.reference.terms.front();
+  const RecordedTensor& actual = shard.value.terms.front();
+  const TensorEvent* of_reference = output_gradient(*reference.log, *reference.event);
+  const TensorEvent* of_actual = output_gradient(*actual.run->rank(rank), *actual.event);
+  if (of_reference == nullptr || of_actual == nullptr) {
     return std::nullopt;
   }
-  return tensor::distance(actual.run->open(*mine), expected.run->open(*theirs), piece.spans,
-                          tensor::row_length_of(theirs->shape));
+  return distance_over(actual.run->open(*of_actual), reference.run->open(*of_reference), shard.spans);
 }
 
-Piece combine(const std::vector<const Piece*>& copies, const tensor::TensorView& expected) {
-  Piece sum{.value = {.terms = {}, .shape = copies.front()->value.shape}, .spans = copies.front()->spans};
-  for (const Piece* copy : copies) {
+Shard reduce_copies(const Shards& copies, const tensor::TensorView& reference) {
+  Shard sum{.value = {.terms = {}, .shape = copies.front()->value.shape}, .spans = copies.front()->spans};
+  for (const Shard* copy : copies) {
     sum.value.terms.insert(sum.value.terms.end(), copy->value.terms.begin(), copy->value.terms.end());
     sum.ranks.insert(sum.ranks.end(), copy->ranks.begin(), copy->ranks.end());
   }
-  Piece mean = sum;
+  Shard mean = sum;
   mean.value.weight = 1.0 / static_cast<double>(copies.size());
-  for (Piece* piece : {&sum, &mean}) {
-    piece->distance =
-        tensor::distance(piece->value.open(), expected, piece->spans, tensor::row_length_of(expected.shape));
+  for (Shard* shard : {&sum, &mean}) {
+    shard->distance = distance_over(shard->value.open(), reference, shard->spans);
   }
   return is_worse(sum.distance, mean.distance) ? mean : sum;
-}
-
-double unexplained_by_scale2(const tensor::Distance& distance) {
-  const double along = distance.expected2 > 0 ? distance.drift * distance.drift / distance.expected2 : 0;
-  return std::max(0.0, (distance.error2 * (1 - tuning::kCancellation)) - along);
-}
-
-double factor_of(const tensor::Distance& distance) {
-  return distance.expected2 > 0 ? 1 + (distance.drift / distance.expected2) : 1;
 }
 
 }  // namespace rankwise::check

@@ -5,107 +5,121 @@
 #include <tuple>
 #include <vector>
 
-#include "check/judge/spans.hpp"
+#include "check/align/spans.hpp"
 #include "check/trace/reader.hpp"
 #include "report/report.hpp"
 
+// The unit that is measured and judged: one tensor of the reference, with the ranks' shards of it.
 namespace rankwise::check {
 
-/// One recorded tensor. The run must outlive it.
-struct Source {
+using report::Cause;
+using report::Phase;
+using report::Verdict;
+
+/// One tensor in a trace. The run must outlive it.
+struct RecordedTensor {
   const Run* run = nullptr;
   const RankLog* log = nullptr;
   const TensorEvent* event = nullptr;
 
   [[nodiscard]] tensor::Tensor open() const { return run->open(*event); }
+  /// The tensor with the same key and shape on `rank` of `other`, if it has values.
+  [[nodiscard]] std::optional<RecordedTensor> find_in(const Run& other, int rank) const;
 };
 
-/// A recorded tensor, or a weighted sum of several. With no terms it is zero, as for a gradient that is None.
-struct Composite {
-  std::vector<Source> terms;
+/// A recorded tensor, or a weighted sum of partial ones. With no terms it is zero, as for a gradient that is None.
+struct TensorSum {
+  std::vector<RecordedTensor> terms;
   tensor::Shape shape;
   double weight = 1;
 
-  /// A partial DTensor brings the other ranks' terms with it. Nothing when one of them is missing.
-  static std::optional<Composite> whole(const Source& source);
-  static Composite of(const Source& source) { return {.terms = {source}, .shape = source.event->shape}; }
+  static TensorSum of(const RecordedTensor& source) { return {.terms = {source}, .shape = source.event->shape}; }
+  /// `source`, plus the other ranks' terms if it is a partial DTensor. Nothing if one of those terms is missing.
+  static std::optional<TensorSum> reduced(const RecordedTensor& source);
 
   [[nodiscard]] tensor::Tensor open() const;
-  /// Equal for equal values.
+  /// A key that is equal for equal values.
   [[nodiscard]] std::string identity() const;
   [[nodiscard]] tensor::DType dtype() const { return terms.empty() ? tensor::DType::kF32 : terms.front().event->dtype; }
 };
 
-/// What some ranks hold of a target, bit for bit the same on each.
-struct Piece {
-  Composite value;
+/// The part of a tensor that some ranks hold, with the same bits on each. It may be the whole tensor.
+struct Shard {
+  TensorSum value;
   std::vector<int> ranks;
   Spans spans;
   tensor::Distance distance;
-  bool unmoved = false;  ///< An updated weight with the bits that it had before the step.
+  bool unchanged = false;  ///< An updated weight with the bits that it had before the step.
 };
+using Shards = std::vector<const Shard*>;
 
-/// What tells which elements of the reference's tensor a rank has, from the surest down.
+/// How it is known which of the reference's elements a rank has, from the most certain down.
 enum class Alignment : std::uint8_t {
   kDeclared,  ///< Equal shapes, or a placement that the program gives.
   kProved,    ///< Values that match in one way only: of this tensor, or of the samples or weights that it comes from.
   kGuessed    ///< A difference under a guess is neither a fault nor a pass.
 };
 
-/// One tensor of the reference, with all that corresponds to it in the actual run.
-struct Target {
-  Composite expected;
-  std::optional<Composite> before;  ///< The reference's value of the same thing one step earlier.
-  report::Phase phase = report::Phase::kInit;
-  int round = 0;
+struct TensorPair {
+  TensorSum reference;
+  std::optional<TensorSum> previous;  ///< The reference's value of the same tensor one step earlier.
+  Phase phase = Phase::kInit;
+  int iteration = 0;
   int step = 0;
-  double order = 0;  ///< Of execution, within its round and phase.
+  double order = 0;  ///< The position in execution, within the iteration and the phase.
   std::string name;
   std::string slot;
   int model = -1;
-  const RankLog* log = nullptr;     ///< Of the reference.
-  const CallEvent* call = nullptr;  ///< In that log, for an input or an output.
+  const RankLog* log = nullptr;     ///< The reference's log.
+  const CallEvent* call = nullptr;  ///< The call in that log, for an input or an output.
   Alignment alignment = Alignment::kDeclared;
-  bool decisive = true;       ///< It is no inner activation.
-  bool contested = false;     ///< Its values fit another cut than the one that its neighbours have.
-  bool per_batch = false;     ///< It has no dimension for the samples, though the batches differ.
+  bool is_top_level = true;   ///< False for the output of an inner module.
+  bool is_ambiguous = false;  ///< The values fit another split than that of the neighbouring tensors.
+  bool per_batch = false;     ///< The tensor has no sample dimension, though the ranks' batches differ.
   bool unclipped = false;     ///< A gradient as it was before clipping.
   bool is_copy = false;       ///< An updated weight that no optimizer holds, such as an average or a master's copy.
-  std::vector<Source> parts;  ///< If `per_batch`: one rank's value for each different set of samples.
+  std::vector<RecordedTensor> per_batch_values;  ///< If `per_batch`: one rank's value for each distinct set of samples.
 
-  std::vector<Piece> pieces;
-  tensor::Distance total;  ///< With the worst of each set of copies.
-  std::optional<tensor::Distance>
-      summed;  ///< When the copies differ and their sum or mean is much nearer than they are.
-  bool covered = false;
+  std::vector<Shard> shards;
+  tensor::Distance total;  ///< The sum over the worst shard of each set of copies.
+  /// The distance of the copies' sum or mean, if that is much nearer to the reference than the copies are.
+  std::optional<tensor::Distance> summed;
+  bool covered = false;  ///< The shards cover every element of the reference.
 
-  /// Folds it into an equal piece of another rank, if there is one.
-  void add(Composite value, int rank, Spans spans, bool unmoved = false);
-  /// A weight from before any step. A model that is first called later may have been trained or copied.
-  [[nodiscard]] bool is_start() const { return phase == report::Phase::kInit && round == 0; }
-  /// What an input or an output has in common with the same one of other steps.
-  using Series = std::tuple<report::Phase, int, std::string, std::string, tensor::Shape>;
-  [[nodiscard]] Series series() const { return {phase, model, name, slot, expected.shape}; }
-  /// Sets the pieces' distances and all that follows from them.
+  /// Adds a rank's shard, merging it with an equal shard of another rank.
+  void add(TensorSum value, int rank, Spans spans, bool unchanged = false);
+  /// Sets the shards' distances, `total`, `summed` and `covered`.
   void measure();
-  /// The pieces, grouped by the elements that they hold.
-  [[nodiscard]] std::vector<std::vector<const Piece*>> copies() const;
+
+  /// A weight from before any step. A model that is first called later may have been trained or copied.
+  [[nodiscard]] bool is_initial_weight() const { return phase == Phase::kInit && iteration == 0; }
+  /// A key that one input or output has in every step.
+  using Series = std::tuple<Phase, int, std::string, std::string, tensor::Shape>;
+  [[nodiscard]] Series series() const { return {phase, model, name, slot, reference.shape}; }
+  /// The name in reports. A model's own inputs and outputs go by its class.
+  [[nodiscard]] std::string display_name() const { return name.empty() && call != nullptr ? call->type : name; }
+  /// The shards, grouped by the elements that they hold.
+  [[nodiscard]] std::vector<Shards> copies() const;
+  /// `size` over the norm of the reference.
+  [[nodiscard]] double relative(double size) const;
+  /// The norm of `error` over that of the reference. Infinite if elements are not finite in one run only.
+  [[nodiscard]] double relative_error(const tensor::Distance& error) const;
+  /// The reference's distance from `previous`, over the elements of `shard`.
+  [[nodiscard]] tensor::Distance reference_change(const Shard& shard) const;
+  /// A copy of the reference with `parts` written over it. The first part wins, and parts of another dtype are skipped.
+  [[nodiscard]] tensor::Tensor assemble(const Shards& parts) const;
 };
 
-/// `size` over the norm of the target's reference.
-double relative(double size, const Target& target);
+/// "gradient", "output" and so on.
+const char* noun_of(Phase phase);
 
-/// The gradient that reached an output, or null. It is kept for a model's outputs and for scalars.
+/// The gradient that reached an output, or null. The recorder keeps it for a model's outputs and for scalars.
 const TensorEvent* output_gradient(const RankLog& log, const TensorEvent& output);
 
-/// How far that gradient of a piece on `rank` is from the reference's, if both were kept.
-std::optional<tensor::Distance> output_gradient_distance(const Target& target, const Piece& piece, int rank);
+/// The distance between the output gradients of `shard` on `rank` and of the reference, if both were kept.
+std::optional<tensor::Distance> output_gradient_distance(const TensorPair& pair, const Shard& shard, int rank);
 
-/// The nearer to `expected` of the sum and the mean of `copies`. Its weight tells which.
-Piece combine(const std::vector<const Piece*>& copies, const tensor::TensorView& expected);
-
-/// The part of the error that is left once the best common factor is taken out, squared.
-double unexplained_by_scale2(const tensor::Distance& distance);
-double factor_of(const tensor::Distance& distance);
+/// The sum or the mean of `copies`, whichever is nearer to `reference`. The result's weight tells which.
+Shard reduce_copies(const Shards& copies, const tensor::TensorView& reference);
 
 }  // namespace rankwise::check

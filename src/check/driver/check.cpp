@@ -6,15 +6,15 @@
 #include <algorithm>
 #include <numeric>
 
-#include "check/driver/decide.hpp"
+#include "check/align/facts.hpp"
 #include "check/driver/launcher_command.hpp"
-#include "check/driver/prepare.hpp"
+#include "check/driver/stages.hpp"
 #include "process/program.hpp"
 
 namespace rankwise::check {
 namespace {
 
-// A launcher starts the ranks, so the reference is the same command with another number of them.
+// If a launcher such as torchrun starts the ranks, the reference is the same command with another number of ranks.
 CheckOptions with_launchers_resolved(CheckOptions options) {
   const std::optional<LauncherCommand> launcher = LauncherCommand::read(options.actual.command);
   if (launcher && options.actual.ranks > 1) {
@@ -34,7 +34,7 @@ CheckOptions with_launchers_resolved(CheckOptions options) {
   return options;
 }
 
-// The time of the first model call. What ranks send before it, such as initial weights, is no work on a step.
+// The time of the first model call. Earlier collectives, such as a broadcast of weights, are no work on a step.
 double start_of_work(const Run& run) {
   const std::vector<TensorEvent>& tensors = run.ranks.front().tensors;
   const auto output = std::ranges::find(tensors, Role::kOutput, &TensorEvent::role);
@@ -42,20 +42,20 @@ double start_of_work(const Run& run) {
 }
 
 // Ranks that all do the whole job agree with the reference whether or not they would work together.
-void add_lack_of_cooperation(CheckRuns& runs, report::Report& report) {
-  const Comparison* comparison = runs.pairing().only();
-  if (comparison == nullptr || report::exit_status(report.verdict) != 0 || !comparison->splits_nothing()) {
+void warn_of_independent_ranks(CheckRuns& runs, report::Report& report) {
+  const Comparison* comparison = runs.comparison();
+  if (comparison == nullptr || !is_pass(report) || !comparison->splits_nothing()) {
     return;
   }
   const Run& actual = *comparison->actual;
-  const bool are_calls_seen = actual.fact("seed").has_value();  // They are in Python programs only.
-  if (!are_calls_seen || runs.actual_calls.last_exchange >= start_of_work(actual)) {
+  const bool is_python = actual.fact(facts::kSeed).has_value();  // Collectives are watched in Python programs only.
+  if (!is_python || runs.actual_calls.last_exchange >= start_of_work(actual)) {
     report.unchecked.push_back({"the division of work",
                                 "every rank has all the weights and the same samples, so a missing reduction "
                                 "would not show"});
     return;
   }
-  report::Finding warning{.cause = report::Cause::kIndependent,
+  report::Finding warning{.cause = Cause::kIndependent,
                           .summary = fmt::format("the ranks send each other no tensors, and {}",
                                                  std::ssize(actual.ranks) < actual.world
                                                      ? "some of them call no model"
@@ -68,7 +68,7 @@ void add_lack_of_cooperation(CheckRuns& runs, report::Report& report) {
   report.warnings.push_back(std::move(warning));
 }
 
-void add_what_was_left_out(const CheckRuns& runs, report::Report& report) {
+void add_unchecked_parts(const CheckRuns& runs, report::Report& report) {
   const bool was_stopped = !runs.actual.empty() && runs.actual.back().ranks.front().stopped;
   if (was_stopped && runs.options.actual.ranks == 0 && runs.actual.back().world > 1 &&
       !LauncherCommand::read(runs.options.actual.command)) {
@@ -81,11 +81,10 @@ void add_what_was_left_out(const CheckRuns& runs, report::Report& report) {
                                           "--steps compares more",
                                           runs.settings.steps)});
   }
-  if (was_stopped && !runs.settings.never_trains && !runs.has_no_more_calls &&
-      report::exit_status(report.verdict) == 0) {
+  if (was_stopped && !runs.settings.never_trains && !runs.has_no_more_calls && is_pass(report)) {
     report.unchecked.push_back({"the rest of the program", "it was stopped after these steps; --steps compares more"});
   }
-  if (runs.standard.ignores_unclipped) {
+  if (runs.judge_options.ignores_unclipped) {
     report.unchecked.push_back({"gradients before clipping",
                                 "the program's clipping also rescales them; they agreed in a step with no clipping"});
   }
@@ -97,32 +96,39 @@ void add_what_was_left_out(const CheckRuns& runs, report::Report& report) {
            fmt::format("left out by {}", option)});
     }
   }
-  if (const int steps = steps_of(runs.reference); steps > runs.options.recording.steps) {
+  if (const int steps = steps_taken(runs.reference); steps > runs.options.recording.steps) {
     report.notes.push_back(fmt::format(
         "{} steps were taken, because the first {} left {}", steps, runs.options.recording.steps,
         runs.has_steps_for_waiting_ranks() ? "a rank waiting" : "an optimizer, a gradient or a weight unused"));
   }
 }
 
-report::Report compare(CheckRuns& runs) {
-  record_comparable_runs(runs);
-  Judgement judgement = decide(runs);
-  // The same fault in both runs is told once.
-  const bool is_in_actual = runs.actual_calls.fault.has_value();
-  add_watched(is_in_actual ? runs.actual_calls : runs.reference_calls, is_in_actual ? "actual" : "reference",
-              judgement);
-  report::Report& report = judgement.report;
-  std::ranges::copy(runs.actual_calls.notes, std::back_inserter(report.notes));
-  if (is_mismatch(report) && report.findings.front().phase == report::Phase::kInit &&
-      fact_of(runs.actual, "meta_init") && !runs.options.sync_init && !is_in_actual) {
+// A fault in the collectives of both runs is reported once, for the actual run.
+void add_collective_faults(const CheckRuns& runs, Judgement& judgement) {
+  const Side side = runs.actual_calls.fault ? Side::kActual : Side::kReference;
+  add_watched(side == Side::kActual ? runs.actual_calls : runs.reference_calls, side, judgement);
+  std::ranges::copy(runs.actual_calls.notes, std::back_inserter(judgement.report.notes));
+}
+
+void advise_sync_init(const CheckRuns& runs, report::Report& report) {
+  if (begins_in_init(report) && fact_of(runs.actual, facts::kMetaInit) && !runs.options.sync_init &&
+      !runs.actual_calls.fault) {
     report.findings.front().details.push_back(
         {"advice",
          "weights that are initialised after sharding depend on the world size; --sync-init gives the reference "
          "the ranks' weights and checks the rest"});
   }
-  add_basis(runs.reference, runs.actual, runs.standard, report);
-  add_lack_of_cooperation(runs, report);
-  add_what_was_left_out(runs, report);
+}
+
+report::Report run_stages(CheckRuns& runs) {
+  record_comparable_runs(runs);
+  Judgement judgement = decide(runs);
+  add_collective_faults(runs, judgement);
+  report::Report& report = judgement.report;
+  advise_sync_init(runs, report);
+  add_basis(runs.reference, runs.actual, runs.judge_options, report);
+  warn_of_independent_ranks(runs, report);
+  add_unchecked_parts(runs, report);
   add_neutralised(runs.reference, runs.actual, report);
   std::ranges::copy(runs.neutralised, std::back_inserter(report.neutralised));
   return report;
@@ -138,10 +144,10 @@ report::Report check(const CheckOptions& given, const Progress& progress) {
   CheckRuns runs(options, workspace, progress);
   report::Report report;
   try {
-    const std::optional<std::string> obstacle = runs.runner.obstacle();
-    report = obstacle ? report::Report{.verdict = report::Verdict::kInconclusive, .reason = *obstacle} : compare(runs);
-  } catch (Decided& decided) {
-    report = std::move(decided.report);
+    const std::optional<std::string> reason = runs.runner.obstacle();
+    report = reason ? inconclusive(*reason) : run_stages(runs);
+  } catch (EarlyVerdict& early) {
+    report = std::move(early.report);
   }
   std::ranges::copy(runs.runner.notes(), std::back_inserter(report.notes));
   report.out = workspace.is_kept() ? options.out.string() : "";

@@ -4,14 +4,15 @@
 
 #include "check/driver/runner.hpp"
 
+// `rankwise check`: runs a program on N ranks and on one, and reports where they first differ.
 namespace rankwise::check {
 
 struct CheckOptions {
   Subject actual;
   Subject reference;
   bool has_own_reference = false;  ///< The user gave the reference's command.
-  RecordSettings recording;        ///< Only the user's choices: steps, patterns and dropout.
-  bool has_own_steps = false;      ///< The user gave their number, so none is added.
+  RecordSettings recording;        ///< The user's choices of steps, patterns and dropout.
+  bool has_own_steps = false;      ///< The user gave --steps, so no step is added.
   bool exact = false;
   bool sync_init = false;
   std::optional<double> hang_seconds;
@@ -19,7 +20,7 @@ struct CheckOptions {
   std::filesystem::path python;
 };
 
-/// Runs both programs, and as many more times as it takes to decide. Throws Error or Interrupted, leaving no process.
+/// Runs both programs as many times as it takes to decide. Throws Error or Interrupted, and leaves no process behind.
 report::Report check(const CheckOptions& options, const Progress& progress);
 
 }  // namespace rankwise::check

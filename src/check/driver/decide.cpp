@@ -1,160 +1,105 @@
-#include "check/driver/decide.hpp"
-
 #include <fmt/format.h>
 
-#include <algorithm>
-#include <cmath>
+#include <utility>
 
-#include "check/driver/repeat.hpp"
-#include "check/driver/unseen_clipping.hpp"
-#include "check/judge/findings.hpp"
-#include "check/judge/tuning.hpp"
+#include "check/align/facts.hpp"
+#include "check/align/tuning.hpp"
+#include "check/driver/stages.hpp"
 
 namespace rankwise::check {
 namespace {
 
+// Rounding cannot explain a difference in the initial weights or the first input.
 bool needs_noise(const CheckRuns& runs, const Judgement& judgement) {
   const report::Report& report = judgement.report;
   const report::Finding* first = is_mismatch(report) ? &report.findings.front() : nullptr;
-  const bool is_wrong_at_start = first != nullptr && ((judgement.first != nullptr && judgement.first->is_start()) ||
-                                                      (first->phase == report::Phase::kInput && first->step == 0));
-  return !runs.options.exact && report.verdict != report::Verdict::kIdentical && report.compared > 0 &&
-         !is_wrong_at_start;
+  const bool is_wrong_at_start =
+      first != nullptr && ((judgement.first() != nullptr && judgement.first()->is_initial_weight()) ||
+                           (first->phase == Phase::kInput && first->step == 0));
+  return !runs.options.exact && report.verdict != Verdict::kIdentical && report.compared > 0 && !is_wrong_at_start;
 }
 
-bool may_be_a_flip(const Judgement& judgement) {
-  if (!is_mismatch(judgement.report) || judgement.first == nullptr) {
+// Whether a ReLU or a router that rounding tips the other way could have caused the first finding.
+bool may_be_borderline(const Judgement& judgement) {
+  if (!is_mismatch(judgement.report) || judgement.first() == nullptr) {
     return false;
   }
   const report::Finding& first = judgement.report.findings.front();
-  return first.cause == report::Cause::kValues || first.cause == report::Cause::kShard ||
-         tensor::numel_of(judgement.first->expected.shape) <= tuning::kFewElements ||
+  return first.cause == Cause::kValues || first.cause == Cause::kShard ||
+         tensor::numel_of(judgement.first()->reference.shape) <= tuning::kFewElements ||
          first.error.value_or(0) < tuning::kSlightError;
 }
 
-// Ranks may fold their division by N into the clipping factor. Then the gradients also agree when nothing is clipped.
-bool agree_without_clipping(CheckRuns& runs, const Judgement& judgement) {
-  RecordSettings unclipped = runs.settings;
-  unclipped.unclipped_round = judgement.first->round;
-  unclipped.steps = judgement.first->step + 1;
-  const Recording reference = runs.try_reference("reference-unclipped", unclipped);
-  const Recording actual = runs.try_actual("actual-unclipped", unclipped);
-  std::map<std::string, double> limits;
-  for (const report::TensorRow& row : judgement.report.tensors) {
-    if (row.phase == report::Phase::kBackward && row.step == judgement.first->step) {
-      limits[row.name] = std::max(limits[row.name], row.limit);
-    }
-  }
-  const Pairing pairing(reference.runs, actual.runs);
-  bool has_gradients = false;
-  for (const Target& target : pairing.only() == nullptr ? std::vector<Target>{} : pairing.only()->targets) {
-    if (target.phase == report::Phase::kBackward && target.round == unclipped.unclipped_round && !target.unclipped) {
-      has_gradients = true;
-      if (target.total.non_finite + target.total.expected_non_finite > 0 ||
-          relative(std::sqrt(target.total.error2), target) > limits[display_name(target)]) {
-        return false;
-      }
-    }
-  }
-  return has_gradients;
-}
-
-Judgement judge_with_clipping_confirmed(CheckRuns& runs, bool& has_asked) {
+Judgement judge_with_clipping_confirmed(CheckRuns& runs, bool& has_tried_unclipped) {
   Judgement judgement = runs.judge();
-  if (judgement.is_hidden_by_clipping && !runs.options.exact && !std::exchange(has_asked, true) &&
-      !fact_of(runs.actual, "clamped") && agree_without_clipping(runs, judgement)) {
-    runs.standard.ignores_unclipped = true;
+  if (judgement.is_hidden_by_clipping && !runs.options.exact && !std::exchange(has_tried_unclipped, true) &&
+      !fact_of(runs.actual, facts::kClamped) && agree_without_clipping(runs, judgement)) {
+    runs.judge_options.ignores_unclipped = true;
     return runs.judge();
   }
   return judgement;
 }
 
-Judgement judge_with_noise(CheckRuns& runs) {
-  for (int seed = 1; seed <= tuning::kNoiseRuns; ++seed) {
-    runs.add_noise(fmt::format("noise-{}", seed), seed, 1);
-  }
-  bool has_asked = false;
-  Judgement judgement = judge_with_clipping_confirmed(runs, has_asked);
-  // A ReLU or a router on its edge flips in one of two runs that are pushed opposite ways.
-  const int units = probing_units(precision_of(runs.reference.front()));
-  for (int pair = 1; pair <= tuning::kProbingPairs && may_be_a_flip(judgement); ++pair) {
-    runs.add_noise(fmt::format("probe-{}a", pair), tuning::kNoiseRuns + 1 + pair, units);
-    runs.add_noise(fmt::format("probe-{}b", pair), tuning::kNoiseRuns + 1 + pair, -units);
-    judgement = judge_with_clipping_confirmed(runs, has_asked);
-  }
-  return judgement;
-}
-
-// Noise runs cannot tell rounding from a reference that differs by itself.
-std::optional<report::Report> unrepeatable_reference(CheckRuns& runs, const Judgement& judgement) {
-  const double suspect = tuning::kSuspectSensitivity * tensor::unit_roundoff(precision_of(runs.reference.front()));
-  if (judgement.report.verdict != report::Verdict::kInconclusive &&
-      judgement.typical_sensitivity.value_or(0) <= suspect) {
-    return std::nullopt;
-  }
-  const Recording again = runs.try_reference("reference-again", runs.settings);
-  report::Report report = Pairing(runs.reference, again.runs).judge({}).report;
-  if (!is_mismatch(report)) {
-    return std::nullopt;
-  }
-  blame_unrepeatable_reference(report);
-  return report;
-}
-
-void explain_mismatch(CheckRuns& runs, Judgement& judgement) {
-  RecordSettings waiting = runs.settings;
-  waiting.synchronous = true;
-  const bool is_own_reference = is_repeat(runs.reference, runs.actual, runs.standard) &&
-                                fact_of(runs.reference, "compiled") == fact_of(runs.actual, "compiled");
-  ask_again(judgement, runs.actual, is_own_reference,
-            [&](const std::string& name) { return runs.try_actual(name, waiting); });
-  const report::Finding& first = judgement.report.findings.front();
-  if (first.cause == report::Cause::kRace || first.cause == report::Cause::kNondeterminism ||
-      first.phase <= report::Phase::kInput || !fact_of(runs.actual, "compiled") ||
-      fact_of(runs.reference, "compiled")) {
+// Noise runs cannot be compiled, so against a compiled reference they would take a compiler's error for rounding.
+void use_eager_reference(CheckRuns& runs, Decision& decision) {
+  const bool is_settled = decision.judgement.report.verdict == Verdict::kIdentical
+                              ? runs.is_repeat() || runs.options.exact
+                              : !needs_noise(runs, decision.judgement);
+  if (is_settled || !fact_of(runs.reference, facts::kCompiled)) {
     return;
   }
-  RecordSettings eager = runs.settings;
-  eager.eager = true;
-  if (const Recording recording = runs.try_actual("actual-eager", eager);
-      !recording.failure && report::exit_status(runs.judge_instead(recording.runs).verdict) == 0) {
-    blame_compiler(judgement.report);
+  std::vector<Run> compiled = runs.make_reference_eager();
+  decision.judgement = runs.judge();
+  if (!fact_of(runs.actual, facts::kCompiled)) {
+    decision.compiled_reference = std::move(compiled);
+  }
+}
+
+void measure_noise(CheckRuns& runs, Decision& decision) {
+  if (!needs_noise(runs, decision.judgement) && decision.compiled_reference.empty()) {
+    return;
+  }
+  for (int seed = 1; seed <= tuning::kNoiseRuns; ++seed) {
+    runs.add_noise(fmt::format("{}-{}", run_names::kNoise, seed), seed, 1);
+  }
+  bool has_tried_unclipped = false;
+  decision.judgement = judge_with_clipping_confirmed(runs, has_tried_unclipped);
+  // A borderline ReLU or router flips in one of two runs that are perturbed in opposite directions.
+  const int units = probing_units(precision_of(runs.reference.front()));
+  for (int probe = 1; probe <= tuning::kProbingPairs && may_be_borderline(decision.judgement); ++probe) {
+    runs.add_noise(fmt::format("{}-{}a", run_names::kProbe, probe), tuning::kNoiseRuns + 1 + probe, units);
+    runs.add_noise(fmt::format("{}-{}b", run_names::kProbe, probe), tuning::kNoiseRuns + 1 + probe, -units);
+    decision.judgement = judge_with_clipping_confirmed(runs, has_tried_unclipped);
+  }
+}
+
+void check_compiled_reference(CheckRuns& runs, Decision& decision) {
+  if (decision.compiled_reference.empty() || is_mismatch(decision.judgement.report)) {
+    return;
+  }
+  if (report::Report report = runs.judge_against_reference(decision.compiled_reference); is_mismatch(report)) {
+    blame_compiler(report, Side::kReference);
+    decision = {.judgement = {.report = std::move(report)}, .is_final = true};
   }
 }
 
 }  // namespace
 
 Judgement decide(CheckRuns& runs) {
-  Judgement judgement = runs.judge();
-  // Noise runs cannot be compiled, so beside a compiled reference they would take a compiler's error for rounding.
-  const bool is_settled = judgement.report.verdict == report::Verdict::kIdentical
-                              ? is_repeat(runs.reference, runs.actual, runs.standard) || runs.options.exact
-                              : !needs_noise(runs, judgement);
-  std::vector<Run> compiled;
-  if (!is_settled && fact_of(runs.reference, "compiled")) {
-    compiled = runs.uncompile_reference();
-    judgement = runs.judge();
-  }
-  const bool judges_compiled = !compiled.empty() && !fact_of(runs.actual, "compiled");
-  if (needs_noise(runs, judgement) || judges_compiled) {
-    judgement = judge_with_noise(runs);
-    if (auto report = is_mismatch(judgement.report) ? std::nullopt : unrepeatable_reference(runs, judgement)) {
-      return {.report = std::move(*report)};
+  Decision decision{.judgement = runs.judge()};
+  for (const auto stage : {
+           use_eager_reference,
+           measure_noise,
+           check_reference_repeats,
+           check_compiled_reference,
+           repeat_mismatch,
+           check_hidden_scale,
+       }) {
+    if (!decision.is_final) {
+      stage(runs, decision);
     }
   }
-  if (judges_compiled && !is_mismatch(judgement.report)) {
-    if (report::Report report = runs.judge_instead(compiled); is_mismatch(report)) {
-      blame_compiler(report);
-      report.findings.front().run = "reference";
-      return {.report = std::move(report)};
-    }
-  }
-  if (is_mismatch(judgement.report) && !explains(runs.actual_calls, judgement)) {
-    explain_mismatch(runs, judgement);
-  } else if (report::exit_status(judgement.report.verdict) == 0 && !runs.options.exact) {
-    check_unseen_clipping(runs, judgement.report);
-  }
-  return judgement;
+  return std::move(decision.judgement);
 }
 
 }  // namespace rankwise::check

@@ -5,10 +5,9 @@
 #include <algorithm>
 
 #include "base/error.hpp"
-#include "check/driver/pairing.hpp"
-#include "check/driver/repeat.hpp"
-#include "check/driver/settings.hpp"
-#include "check/judge/replay.hpp"
+#include "check/align/facts.hpp"
+#include "check/align/replay.hpp"
+#include "check/driver/trace_comparison.hpp"
 #include "check/trace/writer.hpp"
 #include "process/program.hpp"
 #include "tensor/checkpoint/format.hpp"
@@ -19,7 +18,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// A rank whose log is missing would look like one that holds nothing, which is a finding.
+// A rank whose log is missing would look like a rank that holds nothing, and be reported as a fault.
 std::string missing_ranks(const fs::path& folder, const std::vector<Run>& runs) {
   for (const Run& run : runs) {
     std::vector<int> missing;
@@ -36,7 +35,7 @@ std::string missing_ranks(const fs::path& folder, const std::vector<Run>& runs) 
   return "";
 }
 
-std::string cut_off(const fs::path& folder, const std::vector<Run>& runs) {
+std::string truncated_log(const fs::path& folder, const std::vector<Run>& runs) {
   for (const Run& run : runs) {
     if (const auto log = std::ranges::find(run.ranks, false, &RankLog::ended); log != run.ranks.end()) {
       return fmt::format("the log of rank {} in {} is cut off; the runs agree up to there", log->rank, folder.string());
@@ -50,15 +49,16 @@ void require_noise_of(const fs::path& folder, const std::vector<Run>& noise, con
   if (read_manifest(folder).noise_seed == 0) {
     throw base::Error(folder.string() + " is no noise run; record the expected run again with --noise SEED");
   }
-  // Only the starting point is free of noise. A run of something else would pass for very large noise.
+  // Only the initial weights and the first input are unperturbed. A run of another program would pass for huge noise.
   const auto starts_alike = [](const Run& first, const Run& second) {
-    const RankLog* twin = second.rank(first.ranks.front().rank);
-    return first.world == second.world && twin != nullptr &&
+    const RankLog* counterpart = second.rank(first.ranks.front().rank);
+    return first.world == second.world && counterpart != nullptr &&
            std::ranges::all_of(first.ranks.front().tensors, [&](const TensorEvent& event) {
-             const TensorEvent* other = twin->find(event.key);
-             const bool is_start =
-                 (event.role == Role::kInitial && event.round == 0) || (event.role == Role::kInput && event.call == 0);
-             return !is_start || event.model < 0 || (other == nullptr ? !twin->ended : other->hash == event.hash);
+             const TensorEvent* other = counterpart->find(event.key);
+             const bool is_start = (event.role == Role::kInitial && event.iteration == 0) ||
+                                   (event.role == Role::kInput && event.call == 0);
+             return !is_start || event.model < 0 ||
+                    (other == nullptr ? !counterpart->ended : other->hash == event.hash);
            });
   };
   if (!std::ranges::equal(noise, reference, starts_alike)) {
@@ -73,17 +73,17 @@ std::optional<report::Report> compiler_error(const std::vector<Run>& reference,
   const auto has_only_distances = [](const Run& run) {
     return std::ranges::any_of(run.ranks.front().tensors, [](const TensorEvent& e) { return e.distance.has_value(); });
   };
-  if (!fact_of(reference, "compiled") || noise.empty() || std::ranges::any_of(noise.front(), has_only_distances)) {
+  if (!fact_of(reference, facts::kCompiled) || noise.empty() ||
+      std::ranges::any_of(noise.front(), has_only_distances)) {
     return std::nullopt;
   }
-  Pairing pairing(noise.front(), reference);
-  std::for_each(noise.begin() + 1, noise.end(), [&](const std::vector<Run>& runs) { pairing.add_noise(runs); });
-  report::Report report = pairing.judge({}).report;
-  if (report.verdict != report::Verdict::kMismatch) {
+  TraceComparison traces(noise.front(), reference);
+  std::for_each(noise.begin() + 1, noise.end(), [&](const std::vector<Run>& runs) { traces.add_noise(runs); });
+  report::Report report = traces.judge({}).report;
+  if (!is_mismatch(report)) {
     return std::nullopt;
   }
-  blame_compiler(report);
-  report.findings.front().run = "reference";
+  blame_compiler(report, Side::kReference);
   report.basis = report::Basis::kReference;
   return report;
 }
@@ -95,41 +95,41 @@ report::Report diff_runs(const fs::path& expected, const fs::path& actual, const
       throw base::Error(folder.string() + " is a noise run; give it with --noise");
     }
   }
-  const std::vector<Run> theirs = read_trace(expected);
-  const std::vector<Run> mine = read_trace(actual);
-  for (const std::string& reason : {missing_ranks(expected, theirs), missing_ranks(actual, mine)}) {
+  const std::vector<Run> reference_runs = read_trace(expected);
+  const std::vector<Run> actual_runs = read_trace(actual);
+  for (const std::string& reason : {missing_ranks(expected, reference_runs), missing_ranks(actual, actual_runs)}) {
     if (!reason.empty()) {
-      return {.verdict = report::Verdict::kInconclusive, .reason = reason};
+      return inconclusive(reason);
     }
   }
-  Pairing pairing(theirs, mine);
+  TraceComparison traces(reference_runs, actual_runs);
   std::vector<std::vector<Run>> noise_runs;
   for (const fs::path& folder : noise) {
     const std::vector<Run>& runs = noise_runs.emplace_back(read_trace(folder));
-    require_noise_of(folder, runs, expected, theirs);
-    pairing.add_noise(runs);
+    require_noise_of(folder, runs, expected, reference_runs);
+    traces.add_noise(runs);
   }
-  if (auto report = exact ? std::nullopt : compiler_error(theirs, noise_runs)) {
+  if (auto report = exact ? std::nullopt : compiler_error(reference_runs, noise_runs)) {
     return *report;
   }
-  Standard standard{.exact = exact, .same_program = read_manifest(expected) == read_manifest(actual)};
-  if (const Comparison* comparison = pairing.only()) {
-    const Join join = plan_join(*comparison);
-    standard.unjoinable =
+  JudgeOptions options{.exact = exact, .same_program = read_manifest(expected) == read_manifest(actual)};
+  if (const Comparison* comparison = traces.only()) {
+    const JoinPlan join = plan_join(*comparison);
+    options.join_failure =
         join.replay.is_null()
-            ? join.obstacle
+            ? join.failure
             : "each rank reads batches of its own, so the runs saw other samples; use rankwise check, "
               "which joins them, or divide the batch size by the world size";
   }
-  report::Report report = pairing.judge(standard).report;
-  for (const std::string& reason : {cut_off(expected, theirs), cut_off(actual, mine)}) {
-    if (!reason.empty() && report.verdict != report::Verdict::kMismatch) {
-      report.verdict = report::Verdict::kInconclusive;
+  report::Report report = traces.judge(options).report;
+  for (const std::string& reason : {truncated_log(expected, reference_runs), truncated_log(actual, actual_runs)}) {
+    if (!reason.empty() && !is_mismatch(report)) {
+      report.verdict = Verdict::kInconclusive;
       report.reason = reason;
     }
   }
-  add_basis(theirs, mine, standard, report);
-  add_neutralised(theirs, mine, report);
+  add_basis(reference_runs, actual_runs, options, report);
+  add_neutralised(reference_runs, actual_runs, report);
   return report;
 }
 

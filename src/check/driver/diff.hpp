@@ -6,6 +6,7 @@
 #include "report/report.hpp"
 #include "tensor/checkpoint/comparison.hpp"
 
+// `rankwise diff`: compares two recorded runs, or two tensor files or checkpoints.
 namespace rankwise::check {
 
 struct DiffOptions {
@@ -15,8 +16,7 @@ struct DiffOptions {
   tensor::Strictness strictness;
 };
 
-/// Compares two recorded runs, or two tensor files or checkpoints. `python` opens those that hold pickles. Throws Error
-/// for input that cannot be read, and for options that do not suit it.
+/// `python` opens files that hold pickles. Throws Error for input that cannot be read, or options that do not suit it.
 report::Report diff(const DiffOptions& options, const std::filesystem::path& python);
 
 }  // namespace rankwise::check

@@ -1,33 +1,31 @@
-#include "check/driver/repeat.hpp"
-
 #include <cmath>
 
-#include "check/driver/pairing.hpp"
-#include "tensor/compare/distance.hpp"
+#include "check/align/facts.hpp"
+#include "check/align/tuning.hpp"
+#include "check/driver/stages.hpp"
 
 namespace rankwise::check {
 namespace {
 
 bool agree(const std::vector<Run>& first, const std::vector<Run>& second) {
-  return Pairing(first, second).judge({}).report.verdict != report::Verdict::kMismatch;
+  return !is_mismatch(TraceComparison(first, second).judge({}).report);
 }
 
-// Whether `again` has the tensor of the first finding as the actual run has it.
+// Whether `again` has the same values as `actual` in the tensor of the first finding, within its limit.
 bool repeats(const Judgement& judgement, const std::vector<Run>& actual, const std::vector<Run>& again) {
-  if (judgement.first == nullptr || again.size() != actual.size()) {
+  if (judgement.first() == nullptr || again.size() != actual.size()) {
     return agree(actual, again);
   }
-  for (const Piece& piece : judgement.first->pieces) {
-    for (const Source& term : piece.value.terms) {
-      const Run& run = again[term.run - actual.data()];
-      const RankLog* log = run.rank(term.log->rank);
-      const TensorEvent* twin = log == nullptr ? nullptr : log->find(term.event->key);
-      if (twin == nullptr || twin->hash.empty() || twin->shape != term.event->shape) {
+  for (const Shard& shard : judgement.first()->shards) {
+    for (const RecordedTensor& term : shard.value.terms) {
+      const auto repeated = term.find_in(again[term.run - actual.data()], term.log->rank);
+      if (!repeated) {
         return false;
       }
-      const tensor::Distance gap =
-          twin->hash == term.event->hash ? tensor::Distance{} : tensor::distance(run.open(*twin), term.open());
-      if (gap.non_finite > 0 || std::sqrt(gap.error2) > judgement.first_limit) {
+      const tensor::Distance error = repeated->event->hash == term.event->hash
+                                         ? tensor::Distance{}
+                                         : tensor::distance(repeated->open(), term.open());
+      if (error.non_finite > 0 || std::sqrt(error.error2) > judgement.origins.front().limit.whole) {
         return false;
       }
     }
@@ -35,49 +33,75 @@ bool repeats(const Judgement& judgement, const std::vector<Run>& actual, const s
   return true;
 }
 
-void change_cause(report::Report& report, report::Cause cause, const char* summary, const char* label = "this time") {
-  report.findings.resize(1);
-  report::Finding& finding = report.findings.front();
-  finding.details.insert(finding.details.begin(), {label, finding.summary});
-  finding.cause = cause;
-  finding.summary = summary;
-}
-
-}  // namespace
-
 void blame_unrepeatable_reference(report::Report& report) {
-  change_cause(report, report::Cause::kNondeterminism, "differs from run to run of the same program");
-  report.findings.front().run = "reference";
+  replace_cause(report, Cause::kNondeterminism, "differs from run to run of the same program");
+  report.findings.front().run = name_of(Side::kReference);
 }
 
-void blame_compiler(report::Report& report) {
-  change_cause(report, report::Cause::kCompiler, "it is wrong under torch.compile, and right when nothing is compiled",
-               "compiled");
-  report.findings.front().details.push_back(
-      {"advice", "try the backends eager and aot_eager, to find the stage of the compiler that is at fault"});
-}
-
-void ask_again(Judgement& judgement, const std::vector<Run>& actual, bool is_own_reference, const Repeat& repeat) {
+// Waiting for every collective as soon as it starts changes nothing, unless the program has a race.
+void repeat_synchronously(CheckRuns& runs, Judgement& judgement) {
   report::Report& report = judgement.report;
-  const Recording first = repeat("again");
+  RecordSettings synchronous = runs.settings;
+  synchronous.synchronous = true;
+  const Recording first = runs.try_actual(run_names::kActualAgain, synchronous);
   if (first.failure) {
     report.notes.push_back("a repeat of the run failed: " + first.failure->summary);
     return;
   }
-  if (repeats(judgement, actual, first.runs)) {
-    // Of three runs of one program, the reference is the odd one.
-    if (is_own_reference) {
+  if (repeats(judgement, runs.actual, first.runs)) {
+    // If the reference is a third run of the same program, it is the one that differs.
+    if (runs.is_repeat() && fact_of(runs.reference, facts::kCompiled) == fact_of(runs.actual, facts::kCompiled)) {
       blame_unrepeatable_reference(report);
     }
     return;
   }
-  const Recording second = fact_of(first.runs, "asynchronous") ? repeat("again-2") : Recording{};
+  const Recording second =
+      fact_of(first.runs, facts::kAsynchronous) ? runs.try_actual(run_names::kActualAgain2, synchronous) : Recording{};
   if (!second.runs.empty() && agree(first.runs, second.runs)) {
-    change_cause(report, report::Cause::kRace,
-                 "it changes when every collective is waited for at once: a buffer is used before wait()");
+    replace_cause(report, Cause::kRace,
+                  "it changes when every collective is waited for at once: a buffer is used before wait()");
   } else {
-    change_cause(report, report::Cause::kNondeterminism,
-                 "differs from run to run, even when every collective is waited for at once");
+    replace_cause(report, Cause::kNondeterminism,
+                  "differs from run to run, even when every collective is waited for at once");
+  }
+}
+
+void repeat_eagerly(CheckRuns& runs, report::Report& report) {
+  const report::Finding& first = report.findings.front();
+  if (first.cause == Cause::kRace || first.cause == Cause::kNondeterminism || first.phase <= Phase::kInput ||
+      !fact_of(runs.actual, facts::kCompiled) || fact_of(runs.reference, facts::kCompiled)) {
+    return;
+  }
+  RecordSettings eager = runs.settings;
+  eager.eager = true;
+  if (const Recording recording = runs.try_actual(run_names::kActualEager, eager);
+      !recording.failure && is_pass(runs.judge_against_reference(recording.runs))) {
+    blame_compiler(report, Side::kActual);
+  }
+}
+
+}  // namespace
+
+void check_reference_repeats(CheckRuns& runs, Decision& decision) {
+  const Judgement& judgement = decision.judgement;
+  if (!runs.has_noise() || is_mismatch(judgement.report)) {
+    return;
+  }
+  const double suspect = tuning::kSuspectSensitivity * tensor::unit_roundoff(precision_of(runs.reference.front()));
+  if (judgement.report.verdict != Verdict::kInconclusive && judgement.typical_sensitivity.value_or(0) <= suspect) {
+    return;
+  }
+  const Recording again = runs.try_reference(run_names::kReferenceAgain, runs.settings);
+  if (report::Report report = TraceComparison(runs.reference, again.runs).judge({}).report; is_mismatch(report)) {
+    blame_unrepeatable_reference(report);
+    decision = {.judgement = {.report = std::move(report)}, .is_final = true};
+  }
+}
+
+void repeat_mismatch(CheckRuns& runs, Decision& decision) {
+  if (is_mismatch(decision.judgement.report) && !explains(runs.actual_calls, decision.judgement)) {
+    repeat_synchronously(runs, decision.judgement);
+    repeat_eagerly(runs, decision.judgement.report);
   }
 }
 

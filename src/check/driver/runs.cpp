@@ -5,13 +5,13 @@
 #include <fstream>
 
 #include "base/threads.hpp"
+#include "check/align/facts.hpp"
+#include "check/align/replay.hpp"
+#include "check/align/tuning.hpp"
 #include "check/driver/launcher_command.hpp"
-#include "check/judge/tuning.hpp"
 
 namespace rankwise::check {
 namespace {
-
-constexpr const char* kEagerReference = "reference-eager";
 
 int cores_for(int ranks) { return std::max(1, static_cast<int>(base::usable_processors()) / std::max(1, ranks)); }
 
@@ -20,14 +20,16 @@ int ranks_of(const Subject& subject) {
   return launcher ? launcher->ranks() : subject.ranks;
 }
 
-// Ranks that each take the norm of the whole gradient round as the reference does, however badly that is.
+// The largest difference between a rank's rounding error in the clipping norm and the reference's. It is zero if each
+// rank takes the norm of the whole gradient, however badly that rounds.
 double norm_error_between(const std::vector<Run>& reference, const std::vector<Run>& actual) {
-  const double theirs = std::stod(fact_of(reference, "norm_error").value_or("0"));
+  const double of_reference = std::stod(fact_of(reference, facts::kNormError).value_or("0"));
   double largest = 0;
   for (const Run& run : actual) {
     for (const RankLog& log : run.ranks) {
-      const auto mine = log.facts.find("norm_error");
-      largest = std::max(largest, std::abs((mine == log.facts.end() ? 0 : std::stod(mine->second)) - theirs));
+      const auto of_rank = log.facts.find(facts::kNormError);
+      largest =
+          std::max(largest, std::abs((of_rank == log.facts.end() ? 0 : std::stod(of_rank->second)) - of_reference));
     }
   }
   return largest;
@@ -42,46 +44,45 @@ CheckRuns::CheckRuns(const CheckOptions& given, process::Workspace& folder, cons
       settings(given.recording),
       progress_(progress) {
   settings.threads = cores_for(std::max(ranks_of(options.actual), ranks_of(options.reference)));
-  settings.neighbours = {workspace.path() / "reference", workspace.path() / "actual"};
-  standard.exact = options.exact;
-  standard.same_program = !options.has_own_reference || options.actual.command == options.reference.command;
+  settings.neighbours = {workspace.path() / run_names::kReference, workspace.path() / run_names::kActual};
+  judge_options.exact = options.exact;
+  judge_options.same_program = !options.has_own_reference || options.actual.command == options.reference.command;
 }
 
-void CheckRuns::require_success(const Recording& recording, const char* side) const {
+void CheckRuns::require_success(const Recording& recording, Side side) const {
   if (!recording.failure) {
     return;
   }
-  if (recording.excuse) {
-    throw Decided{report::Report{.verdict = report::Verdict::kInconclusive, .reason = *recording.excuse}};
+  if (recording.inconclusive_reason) {
+    throw EarlyVerdict{inconclusive(*recording.inconclusive_reason)};
   }
   report::Finding failure = *recording.failure;
-  failure.run = side;
-  if (failure.run == "reference" && replay.contains("batches")) {
-    throw Decided{report::Report{
-        .verdict = report::Verdict::kInconclusive,
-        .reason = fmt::format("each rank reads batches of its own, and the program fails when given them "
-                              "joined ({}); take the batch size from the batch, or divide it by the world size",
-                              failure.summary)}};
+  failure.run = name_of(side);
+  if (side == Side::kReference && replay.contains(kReplayedBatches)) {
+    throw EarlyVerdict{
+        inconclusive(fmt::format("each rank reads batches of its own, and the program fails when given them "
+                                 "joined ({}); take the batch size from the batch, or divide it by the world size",
+                                 failure.summary))};
   }
-  if (failure.cause == report::Cause::kHang && !failure.ranks.empty() && recording.stopped_early.empty()) {
+  if (failure.cause == Cause::kHang && !failure.ranks.empty() && recording.stopped_early.empty()) {
     failure.details.push_back({"advice", "if it was only slow, raise --hang-timeout"});
   }
-  throw Decided{report::Report{.verdict = report::Verdict::kFailed, .findings = {failure}}};
+  throw EarlyVerdict{report::Report{.verdict = Verdict::kFailed, .findings = {failure}}};
 }
 
 Recording CheckRuns::try_reference(const std::string& name, RecordSettings changed,
                                    const std::function<bool(const std::filesystem::path&)>& is_enough) {
   changed.replay_file = replay_file_;
-  changed.eager |= reference_name_ == kEagerReference;
-  return reference_waits_.settle(runner.record(name, options.reference, std::move(changed), is_enough));
+  changed.eager |= reference_name_ == run_names::kReferenceEager;
+  return reference_waits_.resolve(runner.record(name, options.reference, std::move(changed), is_enough));
 }
 
 Recording CheckRuns::try_actual(const std::string& name, const RecordSettings& changed) {
-  return actual_waits_.settle(runner.record(name, options.actual, changed));
+  return actual_waits_.resolve(runner.record(name, options.actual, changed));
 }
 
 void CheckRuns::record_reference() {
-  pairing_.reset();
+  traces_.reset();
   if (!replay.empty()) {
     replay_file_ = workspace.claim("replay.json");
     if (!(std::ofstream(replay_file_) << replay.dump() << std::flush)) {
@@ -89,37 +90,37 @@ void CheckRuns::record_reference() {
     }
   }
   Recording recording = try_reference(reference_name_, settings);
-  if (reference_waits_.are_new(recording)) {
+  if (reference_waits_.is_first_wait(recording)) {
     settings.steps += tuning::kStepsAfterWait;
     recording = try_reference(reference_name_, settings);
   }
-  require_success(recording, "reference");
+  require_success(recording, Side::kReference);
   reference = std::move(recording.runs);
   reference_calls = std::move(recording.watched);
 }
 
 void CheckRuns::record_actual() {
-  pairing_.reset();
-  Recording recording = try_actual("actual", settings);
-  if (actual_waits_.are_new(recording)) {
+  traces_.reset();
+  Recording recording = try_actual(run_names::kActual, settings);
+  if (actual_waits_.is_first_wait(recording)) {
     settings.steps += tuning::kStepsAfterWait;
     record_reference();
-    recording = try_actual("actual", settings);
+    recording = try_actual(run_names::kActual, settings);
   }
-  require_success(recording, "actual");
+  require_success(recording, Side::kActual);
   actual = std::move(recording.runs);
   actual_calls = std::move(recording.watched);
 }
 
-std::vector<Run> CheckRuns::uncompile_reference() {
+std::vector<Run> CheckRuns::make_reference_eager() {
   RecordSettings eager = settings;
   eager.eager = true;
-  Recording recording = try_reference(kEagerReference, eager);
+  Recording recording = try_reference(run_names::kReferenceEager, eager);
   if (recording.failure) {
     return {};
   }
-  pairing_.reset();
-  reference_name_ = kEagerReference;
+  traces_.reset();
+  reference_name_ = run_names::kReferenceEager;
   return std::exchange(reference, std::move(recording.runs));
 }
 
@@ -132,28 +133,27 @@ void CheckRuns::add_noise(const std::string& name, int seed, int units) {
   noisy.threads = cores_for(reference.front().world);
   Recording recording = try_reference(name, noisy);
   if (recording.failure) {
-    throw Decided{
-        report::Report{.verdict = report::Verdict::kInconclusive,
-                       .reason = fmt::format("the runs differ, and the program fails when its numbers are moved by a "
-                                             "rounding unit, so rounding cannot be measured ({}); remove exact "
-                                             "comparisons from it, or use --exact",
-                                             recording.failure->summary)}};
+    throw EarlyVerdict{
+        inconclusive(fmt::format("the runs differ, and the program fails when its numbers are moved by a "
+                                 "rounding unit, so rounding cannot be measured ({}); remove exact "
+                                 "comparisons from it, or use --exact",
+                                 recording.failure->summary))};
   }
-  pairing().add_noise(recording.runs, std::abs(units));
+  traces().add_noise(recording.runs, std::abs(units));
   noise_.emplace_back(std::move(recording.runs), std::abs(units));
 }
 
-Pairing& CheckRuns::pairing() {
+TraceComparison& CheckRuns::traces() {
   progress_("comparing");
-  return pairing_ ? *pairing_ : pairing_.emplace(reference, actual);
+  return traces_ ? *traces_ : traces_.emplace(reference, actual);
 }
 
-report::Report CheckRuns::judge_instead(const std::vector<Run>& others) const {
-  Pairing other(reference, others);
+report::Report CheckRuns::judge_against_reference(const std::vector<Run>& others) const {
+  TraceComparison other(reference, others);
   for (const auto& [runs, units] : noise_) {
     other.add_noise(runs, units);
   }
-  return other.judge(standard).report;
+  return other.judge(judge_options).report;
 }
 
 }  // namespace rankwise::check

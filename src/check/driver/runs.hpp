@@ -4,40 +4,61 @@
 #include <optional>
 
 #include "check/driver/check.hpp"
-#include "check/driver/pairing.hpp"
+#include "check/driver/trace_comparison.hpp"
 #include "check/driver/waiting_ranks.hpp"
 
+// The state that the stages of a check share: its recorded runs, and the settings for the next ones.
 namespace rankwise::check {
 
-/// Ends a check with a report that is already decided.
-struct Decided : std::exception {
-  explicit Decided(report::Report decided) : report(std::move(decided)) {}
+/// The names of a check's runs, which are also their folders in its workspace.
+namespace run_names {
+inline constexpr const char* kReference = "reference";
+inline constexpr const char* kActual = "actual";
+inline constexpr const char* kScout = "scout";
+inline constexpr const char* kNoise = "noise";  ///< Followed by a number.
+inline constexpr const char* kProbe = "probe";  ///< Followed by a number and a letter.
+inline constexpr const char* kReferenceEager = "reference-eager";
+inline constexpr const char* kActualEager = "actual-eager";
+inline constexpr const char* kReferenceAgain = "reference-again";
+inline constexpr const char* kActualAgain = "again";
+inline constexpr const char* kActualAgain2 = "again-2";
+inline constexpr const char* kReferenceUnclipped = "reference-unclipped";
+inline constexpr const char* kActualUnclipped = "actual-unclipped";
+inline constexpr const char* kReferenceSmallLoss = "reference-small-loss";
+inline constexpr const char* kActualSmallLoss = "actual-small-loss";
+}  // namespace run_names
+
+/// Thrown to end a check before its runs can be judged.
+struct EarlyVerdict : std::exception {
+  explicit EarlyVerdict(report::Report verdict) : report(std::move(verdict)) {}
   report::Report report;
 };
 
-/// The runs of one check, and the settings with which they are recorded. The stages of the check change the settings
-/// and record again. A judgement points into the runs, and is void once either side has been recorded again.
+/// A judgement points into the runs, so it is invalid once either side has been recorded again.
 class CheckRuns {
  public:
   CheckRuns(const CheckOptions& given, process::Workspace& folder, const Progress& progress);
 
-  /// These throw Decided if the run fails.
+  /// The next three throw EarlyVerdict if the run fails.
   void record_reference();
   void record_actual();
   void add_noise(const std::string& name, int seed, int units);
 
-  /// A further run of either side, which replaces nothing.
+  /// The next two record an additional run, which replaces neither side and may fail.
   Recording try_reference(const std::string& name, RecordSettings changed,
                           const std::function<bool(const std::filesystem::path&)>& is_enough = {});
   Recording try_actual(const std::string& name, const RecordSettings& changed);
 
-  /// Makes an uncompiled run the reference, if the program works that way. Returns the compiled one.
-  std::vector<Run> uncompile_reference();
+  /// Replaces the reference with an uncompiled run and returns the compiled one. Empty if the uncompiled run fails.
+  std::vector<Run> make_reference_eager();
 
-  Pairing& pairing();
-  Judgement judge() { return pairing().judge(standard); }
-  /// Holds other runs against the reference, by its noise. Only the report is returned, since the pairing ends.
-  [[nodiscard]] report::Report judge_instead(const std::vector<Run>& others) const;
+  TraceComparison& traces();
+  const Comparison* comparison() { return traces().only(); }
+  Judgement judge() { return traces().judge(judge_options); }
+  /// Judges `others` in place of the actual runs. It returns no Judgement, whose pointers would not outlive the call.
+  [[nodiscard]] report::Report judge_against_reference(const std::vector<Run>& others) const;
+  [[nodiscard]] bool has_noise() const { return !noise_.empty(); }
+  [[nodiscard]] bool is_repeat() const { return check::is_repeat(reference, actual, judge_options); }
   [[nodiscard]] bool has_steps_for_waiting_ranks() const {
     return reference_waits_.were_seen() || actual_waits_.were_seen();
   }
@@ -46,7 +67,7 @@ class CheckRuns {
   process::Workspace& workspace;
   Runner runner;
   RecordSettings settings;
-  Standard standard;
+  JudgeOptions judge_options;
   nlohmann::json replay = nlohmann::json::object();  ///< What the reference takes from the ranks.
   std::vector<std::string> neutralised;
   std::vector<Run> reference;
@@ -56,22 +77,24 @@ class CheckRuns {
   bool has_no_more_calls = false;  ///< The reference was seen to end after its recorded steps.
 
  private:
-  void require_success(const Recording& recording, const char* side) const;
+  void require_success(const Recording& recording, Side side) const;
 
   const Progress& progress_;
-  std::string reference_name_ = "reference";
+  std::string reference_name_ = run_names::kReference;
   std::filesystem::path replay_file_;
   WaitingRanks reference_waits_;
   WaitingRanks actual_waits_;
   std::vector<std::pair<std::vector<Run>, int>> noise_;  // With the units of each.
-  std::optional<Pairing> pairing_;
+  std::optional<TraceComparison> traces_;
 };
 
-/// Those that the last group of ranks took.
-inline int steps_of(const std::vector<Run>& runs) {
-  return runs.empty() || runs.back().ranks.front().steps.empty() ? 0 : runs.back().ranks.front().steps.back().step + 1;
+/// The steps that the last group of ranks took.
+inline int steps_taken(const std::vector<Run>& runs) {
+  return runs.empty() ? 0 : count_steps(runs.back().ranks.front()).steps;
 }
 
-inline bool is_mismatch(const report::Report& report) { return report.verdict == report::Verdict::kMismatch; }
+inline bool begins_in_init(const report::Report& report) {
+  return is_mismatch(report) && report.findings.front().phase == Phase::kInit;
+}
 
 }  // namespace rankwise::check

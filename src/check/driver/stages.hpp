@@ -2,9 +2,40 @@
 
 #include "check/driver/runs.hpp"
 
+// The stages of a check. Their order is listed at the ends of check.cpp, prepare.cpp and decide.cpp. Any stage that
+// records a run may throw EarlyVerdict.
 namespace rankwise::check {
 
-/// Judges comparable runs, making those further runs that can change the verdict or name its cause. Throws Decided.
+/// Records both sides, as often as it takes to exercise the program and to remove the differences that are no fault.
+void record_comparable_runs(CheckRuns& runs);
+
+/// Judges comparable runs, and makes the further runs that can change the verdict or name its cause.
 Judgement decide(CheckRuns& runs);
+
+/// The state that the stages of decide() pass on.
+struct Decision {
+  Judgement judgement;
+  std::vector<Run> compiled_reference;  ///< The reference before it was made eager, if it has yet to be judged.
+  bool is_final = false;                ///< The fault is the reference's, so the remaining stages are skipped.
+};
+
+// repeat.cpp
+
+/// If noise runs gave no verdict or a suspiciously large noise, tests whether the reference differs from itself.
+void check_reference_repeats(CheckRuns& runs, Decision& decision);
+
+/// Repeats the actual run of a mismatch, to see whether its cause is a race, nondeterminism or the compiler.
+void repeat_mismatch(CheckRuns& runs, Decision& decision);
+
+// hidden_scale.cpp
+
+/// Whether the first wrong gradient's step is right when nothing is clipped. It is if the ranks fold their division by
+/// the world size into the clipping factor.
+bool agree_without_clipping(CheckRuns& runs, const Judgement& judgement);
+
+/// Looks for a wrong factor behind clipping that the recorder cannot see: in the backward pass, a compiled kernel or
+/// NumPy. If a passing reference's gradients have the same norm in every step, both sides take one step with a loss so
+/// small that nothing is clipped.
+void check_hidden_scale(CheckRuns& runs, Decision& decision);
 
 }  // namespace rankwise::check

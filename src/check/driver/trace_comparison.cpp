@@ -1,34 +1,33 @@
-#include "check/driver/pairing.hpp"
+#include "check/driver/trace_comparison.hpp"
 
 #include <fmt/format.h>
 
 #include <algorithm>
 
+#include "check/align/facts.hpp"
+#include "check/explain/findings.hpp"
+
 namespace rankwise::check {
 namespace {
-
-bool has_model(const Run& run) {
-  return std::ranges::any_of(run.ranks,
-                             [](const RankLog& log) { return !log.calls.empty() || !log.model_types.empty(); });
-}
 
 std::vector<const Run*> with_models(const std::vector<Run>& runs) {
   std::vector<const Run*> found;
   for (const Run& run : runs) {
-    if (has_model(run)) {
+    if (std::ranges::any_of(run.ranks,
+                            [](const RankLog& log) { return !log.calls.empty() || !log.model_types.empty(); })) {
       found.push_back(&run);
     }
   }
   return found;
 }
 
-int gravity(report::Verdict verdict) {
+int severity(Verdict verdict) {
   switch (verdict) {
-    case report::Verdict::kIdentical:
+    case Verdict::kIdentical:
       return 0;
-    case report::Verdict::kInconclusive:
+    case Verdict::kInconclusive:
       return 2;
-    case report::Verdict::kMismatch:
+    case Verdict::kMismatch:
       return 3;
     default:
       return 1;
@@ -37,25 +36,27 @@ int gravity(report::Verdict verdict) {
 
 }  // namespace
 
-Pairing::Pairing(const std::vector<Run>& reference, const std::vector<Run>& actual) {
-  const std::vector<const Run*> theirs = with_models(reference);
-  const std::vector<const Run*> mine = with_models(actual);
-  if (theirs.empty() || mine.empty()) {
-    obstacle_ = fmt::format(
+TraceComparison::TraceComparison(const std::vector<Run>& reference, const std::vector<Run>& actual) {
+  const std::vector<const Run*> reference_runs = with_models(reference);
+  const std::vector<const Run*> actual_runs = with_models(actual);
+  if (reference_runs.empty() || actual_runs.empty()) {
+    unpaired_reason_ = fmt::format(
         "{} called no torch.nn.Module, so there is nothing to compare; call the model as model(x), or add a point of "
         "comparison with rankwise.mark",
-        theirs.empty() && mine.empty() ? "the program" : (theirs.empty() ? "the reference" : "the actual run"));
-  } else if (theirs.size() != mine.size()) {
-    obstacle_ = fmt::format("the reference started {} groups of ranks and the actual run {}, so they cannot be paired",
-                            theirs.size(), mine.size());
+        reference_runs.empty() && actual_runs.empty() ? "the program"
+                                                      : (reference_runs.empty() ? "the reference" : "the actual run"));
+  } else if (reference_runs.size() != actual_runs.size()) {
+    unpaired_reason_ =
+        fmt::format("the reference started {} groups of ranks and the actual run {}, so they cannot be paired",
+                    reference_runs.size(), actual_runs.size());
   }
-  for (size_t i = 0; obstacle_.empty() && i < mine.size(); ++i) {
-    comparisons_.push_back(compare_runs(*theirs[i], *mine[i]));
+  for (size_t i = 0; unpaired_reason_.empty() && i < actual_runs.size(); ++i) {
+    comparisons_.push_back(compare_runs(*reference_runs[i], *actual_runs[i]));
   }
   noises_.resize(comparisons_.size());
 }
 
-void Pairing::add_noise(const std::vector<Run>& runs, int units) {
+void TraceComparison::add_noise(const std::vector<Run>& runs, int units) {
   for (size_t i = 0; i < comparisons_.size(); ++i) {
     const Run& reference = *comparisons_[i].reference;
     for (const Run& run : runs) {
@@ -66,24 +67,25 @@ void Pairing::add_noise(const std::vector<Run>& runs, int units) {
   }
 }
 
-Judgement Pairing::judge(const Standard& standard) const {
-  Judgement gravest{.report = {.verdict = report::Verdict::kInconclusive, .reason = obstacle_}};
+Judgement TraceComparison::judge(const JudgeOptions& options) const {
+  Judgement worst{.report = inconclusive(unpaired_reason_)};
   std::int64_t compared = 0;
   std::int64_t not_compared = 0;
   std::vector<report::Unchecked> unchecked;
   for (size_t i = 0; i < comparisons_.size(); ++i) {
-    Judgement judgement = check::judge(comparisons_[i], noises_[i], standard);
+    Judgement judgement = check::judge(comparisons_[i], noises_[i], options);
     compared += judgement.report.compared;
     not_compared += judgement.report.not_compared;
     std::ranges::copy(judgement.report.unchecked, std::back_inserter(unchecked));
-    if (i == 0 || gravity(judgement.report.verdict) > gravity(gravest.report.verdict)) {
-      gravest = std::move(judgement);
+    if (i == 0 || severity(judgement.report.verdict) > severity(worst.report.verdict)) {
+      explain(comparisons_[i], judgement);
+      worst = std::move(judgement);
     }
   }
-  gravest.report.compared = compared;
-  gravest.report.not_compared = not_compared;
-  report::remove_repeats(gravest.report.unchecked = std::move(unchecked));
-  return gravest;
+  worst.report.compared = compared;
+  worst.report.not_compared = not_compared;
+  report::remove_repeats(worst.report.unchecked = std::move(unchecked));
+  return worst;
 }
 
 std::optional<std::string> fact_of(const std::vector<Run>& runs, const std::string& name) {
@@ -95,32 +97,47 @@ std::optional<std::string> fact_of(const std::vector<Run>& runs, const std::stri
   return std::nullopt;
 }
 
-bool is_repeat(const std::vector<Run>& reference, const std::vector<Run>& actual, const Standard& standard) {
-  return standard.same_program && !actual.empty() &&
-         std::ranges::equal(reference, actual, {}, &Run::world, &Run::world);
+bool is_repeat(const std::vector<Run>& reference, const std::vector<Run>& actual, const JudgeOptions& options) {
+  return options.same_program && !actual.empty() && std::ranges::equal(reference, actual, {}, &Run::world, &Run::world);
 }
 
-void add_basis(const std::vector<Run>& reference, const std::vector<Run>& actual, const Standard& standard,
+void add_basis(const std::vector<Run>& reference, const std::vector<Run>& actual, const JudgeOptions& options,
                report::Report& report) {
-  report.basis = is_repeat(reference, actual, standard) ? report::Basis::kRepeat : report::Basis::kReference;
-  if (report.basis == report::Basis::kRepeat && report::exit_status(report.verdict) == 0) {
+  report.basis = is_repeat(reference, actual, options) ? report::Basis::kRepeat : report::Basis::kReference;
+  if (report.basis == report::Basis::kRepeat && is_pass(report)) {
     const int world = std::ranges::max_element(actual, {}, &Run::world)->world;
-    report.headline =
-        fmt::format("the run was only repeated, {}; {} ranks were not compared with one",
-                    report.verdict == report::Verdict::kIdentical ? "with the same bits" : "and differs little",
-                    world > 1 ? std::to_string(world) : "several");
+    report.headline = fmt::format("the run was only repeated, {}; {} ranks were not compared with one",
+                                  report.verdict == Verdict::kIdentical ? "with the same bits" : "and differs little",
+                                  world > 1 ? std::to_string(world) : "several");
   }
 }
 
 void add_neutralised(const std::vector<Run>& reference, const std::vector<Run>& actual, report::Report& report) {
-  for (const auto& [fact, text] : {std::pair("dropout", "dropout was off in both runs (--keep-dropout leaves it on)"),
-                                   {"unseeded", "the program sets no seed, so it was given one"},
-                                   {"one_rank", "on one rank, every degree of the program's mesh was taken as 1"},
-                                   {"learning_rate", "the reference took the ranks' learning rates"}}) {
+  for (const auto& [fact, text] :
+       {std::pair(facts::kDropout, "dropout was off in both runs (--keep-dropout leaves it on)"),
+        {facts::kUnseeded, "the program sets no seed, so it was given one"},
+        {facts::kOneRank, "on one rank, every degree of the program's mesh was taken as 1"},
+        {facts::kLearningRate, "the reference took the ranks' learning rates"}}) {
     if (const auto detail = fact_of(reference, fact) ? fact_of(reference, fact) : fact_of(actual, fact)) {
       report.neutralised.push_back(detail->empty() ? text : fmt::format("{}: {}", text, *detail));
     }
   }
+}
+
+void replace_cause(report::Report& report, Cause cause, const char* summary, const char* label) {
+  report.findings.resize(1);
+  report::Finding& finding = report.findings.front();
+  finding.details.insert(finding.details.begin(), {label, finding.summary});
+  finding.cause = cause;
+  finding.summary = summary;
+}
+
+void blame_compiler(report::Report& report, Side side) {
+  replace_cause(report, Cause::kCompiler, "it is wrong under torch.compile, and right when nothing is compiled",
+                "compiled");
+  report.findings.front().run = name_of(side);
+  report.findings.front().details.push_back(
+      {"advice", "try the backends eager and aot_eager, to find the stage of the compiler that is at fault"});
 }
 
 }  // namespace rankwise::check

@@ -1,13 +1,12 @@
 #include "check/driver/waiting_ranks.hpp"
 
-#include <algorithm>
-
-#include "check/judge/uneven_steps.hpp"
+#include "check/judge/inconclusive_reasons.hpp"
+#include "check/judge/updates.hpp"
 
 namespace rankwise::check {
 namespace {
 
-// Each call is described with its number.
+// The collectives that ranks wait in. Their text includes each call's number, so it changes when a rank gets further.
 std::string calls_waited_in(const report::Finding& failure) {
   std::string calls;
   for (const report::Detail& detail : failure.details) {
@@ -16,7 +15,7 @@ std::string calls_waited_in(const report::Finding& failure) {
   return calls;
 }
 
-// A rank that has called no model has no log.
+// Adds an empty log for each rank that called no model.
 Run with_every_rank(Run run) {
   for (int rank = 0; rank < run.world; ++rank) {
     if (run.rank(rank) == nullptr) {
@@ -28,7 +27,7 @@ Run with_every_rank(Run run) {
 
 }  // namespace
 
-bool WaitingRanks::are_new(const Recording& recording) {
+bool WaitingRanks::is_first_wait(const Recording& recording) {
   if (first_calls_ || !recording.failure || recording.stopped_early.empty()) {
     return false;
   }
@@ -36,13 +35,13 @@ bool WaitingRanks::are_new(const Recording& recording) {
   return true;
 }
 
-Recording WaitingRanks::settle(Recording recording) const {
+Recording WaitingRanks::resolve(Recording recording) const {
   if (!recording.failure || recording.stopped_early.empty()) {
     return recording;
   }
   report::Finding& failure = *recording.failure;
   Run& run = recording.stopped_early.back();
-  if (skipped_step(run) || (first_calls_ && first_calls_ != calls_waited_in(failure))) {
+  if (find_skipped_step(run) || (first_calls_ && first_calls_ != calls_waited_in(failure))) {
     // A rank that takes no steps, such as one that only runs a teacher, has done all that was needed.
     for (RankLog& log : run.ranks) {
       log.stopped |= !log.ended && log.steps.empty();
@@ -50,10 +49,10 @@ Recording WaitingRanks::settle(Recording recording) const {
     }
     return {.runs = std::move(recording.stopped_early),
             .failure = {},
-            .excuse = {},
+            .inconclusive_reason = {},
             .watched = std::move(recording.watched)};
   }
-  recording.excuse = excuse_own_training(with_every_rank(run));
+  recording.inconclusive_reason = reason_for_unequal_models(with_every_rank(run));
   failure.summary = "went on through all the steps of the check, and never joined a call that others wait in";
   std::erase_if(failure.details, [](const report::Detail& detail) { return detail.label == "stack"; });
   return recording;

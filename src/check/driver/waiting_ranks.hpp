@@ -5,19 +5,19 @@
 
 #include "check/driver/runner.hpp"
 
+// The recorder stops each rank after its own steps, while other ranks may still wait for it in a collective. This
+// tells, over the runs of one side of a check, whether that waiting is the program's fault.
 namespace rankwise::check {
 
-/// The recorder stops each rank after its own steps, and others may still need it. This tells, over the runs of one
-/// side of a check, whether their waiting is the program's fault.
 class WaitingRanks {
  public:
-  /// Whether ranks wait in `recording` for the first time. It must then be made again with more steps, which shows
-  /// what their calls meet.
-  bool are_new(const Recording& recording);
+  /// Whether `recording` is the first in which ranks wait. If so, it must be repeated with more steps, which shows
+  /// whether their collectives complete.
+  bool is_first_wait(const Recording& recording);
 
-  /// Takes the failure from a recording in which the waiting ranks have skipped a step, or have got further than the
-  /// first time. Its runs can be compared.
-  [[nodiscard]] Recording settle(Recording recording) const;
+  /// Clears the failure if the waiting ranks have skipped a step or have got further than the first time, so that the
+  /// runs can be compared. Otherwise rewords it.
+  [[nodiscard]] Recording resolve(Recording recording) const;
 
   [[nodiscard]] bool were_seen() const { return first_calls_.has_value(); }
 

@@ -4,24 +4,25 @@
 #include <string>
 #include <vector>
 
-#include "check/judge/verdict.hpp"
+#include "check/driver/trace_comparison.hpp"
 #include "failure/blame/rank_status.hpp"
 
+// Merges what a run's collectives have shown with the judgement on its tensors.
 namespace rankwise::check {
 
-/// What the collectives of a run that reached its end have shown.
+/// What the collectives showed in a run that reached its end.
 struct Watched {
   std::optional<failure::CallFault> fault;
   std::vector<std::string> notes;
   std::optional<double> last_exchange;  ///< As CallAudit::last_exchange.
 };
 
-/// Whether the fault is proven to have come before the first wrong tensor, and so is taken for its cause. A race is
-/// not: a repeat with every call waited for decides that.
+/// Whether the fault in the collectives came before the first wrong tensor, and so counts as its cause. A race never
+/// does: a repeat that waits for every collective decides that.
 bool explains(const Watched& watched, const Judgement& judgement);
 
-/// Gives the first finding its cause where the fault explains it, and otherwise adds the fault as a finding of its own.
-/// A run with a fault never passes. `run` is "actual" or "reference".
-void add_watched(const Watched& watched, const std::string& run, Judgement& judgement);
+/// Makes the fault the first finding's cause if it explains that, and otherwise a finding of its own. A run with a
+/// fault in its collectives never passes.
+void add_watched(const Watched& watched, Side side, Judgement& judgement);
 
 }  // namespace rankwise::check

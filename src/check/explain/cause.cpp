@@ -1,4 +1,4 @@
-#include "check/judge/cause.hpp"
+#include "check/explain/cause.hpp"
 
 #include <fmt/format.h>
 
@@ -6,257 +6,220 @@
 #include <cmath>
 #include <set>
 
-#include "check/judge/location.hpp"
-#include "check/judge/slices.hpp"
-#include "check/judge/tuning.hpp"
-#include "tensor/compare/distance.hpp"
+#include "check/align/slices.hpp"
+#include "check/align/tuning.hpp"
+#include "tensor/diagnose/aligned_values.hpp"
+#include "tensor/diagnose/error_profile.hpp"
 
 namespace rankwise::check {
 namespace {
 
-using Pieces = std::vector<const Piece*>;
 using Answer = std::optional<Explanation>;
 
-std::vector<int> ranks_of(const Pieces& pieces) {
+std::vector<int> ranks_of(const Shards& shards) {
   std::set<int> ranks;
-  for (const Piece* piece : pieces) {
-    ranks.insert(piece->ranks.begin(), piece->ranks.end());
+  for (const Shard* shard : shards) {
+    ranks.insert(shard->ranks.begin(), shard->ranks.end());
   }
   return {ranks.begin(), ranks.end()};
 }
 
-Spans own_elements(const Piece& piece) {
-  Spans spans = piece.spans;
-  for (tensor::Span& span : spans) {
-    span.expected = span.actual;
-  }
-  sort_and_merge(spans);
-  return spans;
+// What kind of part of a tensor of `shape` the spans are.
+const char* part_noun(const Spans& spans, const tensor::Shape& shape) {
+  return shape.size() < 2 ? "elements" : (spans.front().count % shape.back() == 0 ? "rows" : "columns");
 }
-
-// Whether one norm is at most `share` of another. Both are given squared.
-bool is_under(double part2, double share, double whole2) { return part2 <= share * share * whole2; }
 
 std::string describe_factor(double factor) {
   const bool is_near_one = std::abs(factor - 1) < 0.005;
   return std::abs(factor) < 0.1 || is_near_one ? fmt::format("{:.6g}", factor) : fmt::format("{:.3f}", factor);
 }
 
-class Examiner {
+class CauseClassifier {
  public:
-  Examiner(const Target& target, const Limit& limit, int world)
-      : target_(target),
-        limit_(limit),
+  CauseClassifier(const JudgedPair& judged, int world, bool finds_pattern)
+      : judged_(judged),
+        pair_(*judged.pair),
+        limit_(judged.limit),
         world_(world),
-        expected_(target.expected.open()),
-        noun_(target.unclipped ? "gradient before clipping" : noun_of(target.phase)) {
+        finds_pattern_(finds_pattern),
+        reference_(pair_.reference.open()),
+        noun_(pair_.unclipped ? "gradient before clipping" : noun_of(pair_.phase)) {
     double worst = 0;
-    for (const Piece& piece : target.pieces) {
-      worst = std::max(worst, ratio(piece.distance));
+    for (const Shard& shard : pair_.shards) {
+      worst = std::max(worst, ratio(shard.distance));
     }
-    for (const Piece& piece : target.pieces) {
-      const double over = ratio(piece.distance);
-      if (over >= worst || (over > 1 && (over > worst * tuning::kCulpritShare || limit.whole == 0))) {
-        wrong_.push_back(&piece);
+    for (const Shard& shard : pair_.shards) {
+      const double own_ratio = ratio(shard.distance);
+      if (own_ratio >= worst ||
+          (own_ratio > 1 && (own_ratio > worst * tuning::kCulpritFraction || limit_.whole == 0))) {
+        wrong_.push_back(&shard);
       }
     }
   }
 
   Explanation run() {
-    for (const auto test :
-         {&Examiner::non_finite, &Examiner::absent, &Examiner::replicas, &Examiner::stale, &Examiner::precision,
-          &Examiner::scale, &Examiner::misplaced, &Examiner::reordered, &Examiner::decay}) {
-      if (Answer answer = (this->*test)()) {
-        return *answer;
+    // The first test that answers wins, so the more specific causes come first.
+    for (const auto test : {&CauseClassifier::non_finite, &CauseClassifier::absent, &CauseClassifier::replicas,
+                            &CauseClassifier::stale, &CauseClassifier::precision, &CauseClassifier::scale,
+                            &CauseClassifier::misplaced, &CauseClassifier::reordered, &CauseClassifier::decay}) {
+      if (Answer found = (this->*test)()) {
+        return *found;
       }
     }
-    if (wrong_.size() < target_.pieces.size()) {
-      return *blame(report::Cause::kShard, fmt::format("the part of the {} on {} is wrong, and the rest is right",
-                                                       noun_, report::describe_ranks(ranks_of(wrong_))));
+    if (wrong_.size() < pair_.shards.size()) {
+      return *answer(Cause::kShard, fmt::format("the part of the {} on {} is wrong, and the rest is right{}", noun_,
+                                                report::describe_ranks(ranks_of(wrong_)), pattern(": ")));
     }
-    return *blame(report::Cause::kValues, fmt::format("{} differs from the reference's in no simple pattern", noun_));
+    const std::string summary = pattern("");
+    const std::string no_pattern = fmt::format("{} differs from the reference's in no simple pattern", noun_);
+    return *answer(Cause::kValues, summary.empty() ? no_pattern : summary);
   }
 
  private:
   [[nodiscard]] double ratio(const tensor::Distance& distance) const {
-    return limit_.ratio(distance, static_cast<double>(distance.count) / static_cast<double>(expected_.numel()));
+    return limit_.ratio(distance, static_cast<double>(distance.count) / static_cast<double>(reference_.numel()));
   }
-  [[nodiscard]] tensor::Distance gap(const Piece& piece, const tensor::TensorView& other, const Spans& spans) const {
-    return tensor::distance(piece.value.open(), other, spans, tensor::row_length_of(other.shape));
+  [[nodiscard]] bool is_explained_by(const Shard& shard, const tensor::TensorView& other, const Spans& spans) const {
+    const tensor::Distance residual = distance_over(shard.value.open(), other, spans);
+    return residual.non_finite == 0 && tensor::explains_error(residual.error2, shard.distance, limit_.whole);
   }
-  // An explanation must leave far less of the error than there was, and not much more than rounding.
-  [[nodiscard]] bool explains(double left2, const tensor::Distance& before, double slack = 1) const {
-    const double allowed = std::max(slack * limit_.whole, tuning::kLeftAtLeast * std::sqrt(before.expected2));
-    return left2 <= allowed * allowed && is_under(left2, tuning::kLeftByExplanation, before.error2);
+  [[nodiscard]] double multiple_in_error(const Shard& shard, const tensor::TensorView& other) const {
+    return tensor::find_multiple(shard.value.open(), reference_, shard.spans, shard.distance, other, limit_.whole);
   }
-  [[nodiscard]] bool is_explained_by(const Piece& piece, const tensor::TensorView& other, const Spans& spans) const {
-    const tensor::Distance left = gap(piece, other, spans);
-    return left.non_finite == 0 && explains(left.error2, piece.distance);
+  // `prefix` and the pattern that the wrong shards make in the whole tensor, or "" if there is none.
+  [[nodiscard]] std::string pattern(const char* prefix) const {
+    const std::string text =
+        finds_pattern_ ? tensor::describe_pattern(pair_.assemble(wrong_), reference_, norm(), limit_.whole, noun_) : "";
+    return text.empty() ? "" : prefix + text;
   }
+  [[nodiscard]] double norm() const { return std::sqrt(std::max(pair_.total.expected2, 1e-300)); }
   template <typename Test>
   [[nodiscard]] bool all_wrong(const Test& test) const {
-    return std::ranges::all_of(wrong_, [&](const Piece* piece) { return test(*piece); });
+    return std::ranges::all_of(wrong_, [&](const Shard* shard) { return test(*shard); });
   }
-  [[nodiscard]] Answer blame(report::Cause cause, std::string summary) const {
+  [[nodiscard]] Answer answer(Cause cause, std::string summary) const {
     return Explanation{.cause = cause, .summary = std::move(summary), .ranks = ranks_of(wrong_)};
   }
 
-  Answer non_finite() {
-    if (target_.total.non_finite == 0) {
+  [[nodiscard]] Answer non_finite() const {
+    if (pair_.total.non_finite == 0) {
       return std::nullopt;
     }
     const char* whose =
-        target_.total.expected_non_finite > 0 ? "in one run and not the other" : "and the reference's are not";
-    return blame(report::Cause::kNonFinite,
-                 fmt::format("{} elements of the {} are NaN or infinite {}", target_.total.non_finite, noun_, whose));
+        pair_.total.expected_non_finite > 0 ? "in one run and not the other" : "and the reference's are not";
+    return answer(Cause::kNonFinite,
+                  fmt::format("{} elements of the {} are NaN or infinite {}", pair_.total.non_finite, noun_, whose));
   }
 
-  Answer absent() {
-    if (target_.expected.terms.empty()) {
-      return blame(report::Cause::kValues, "it has a gradient, and in the reference it has none");
+  [[nodiscard]] Answer absent() const {
+    if (pair_.reference.terms.empty()) {
+      return answer(Cause::kValues, "it has a gradient, and in the reference it has none");
     }
-    return all_wrong([](const Piece& piece) { return piece.value.terms.empty(); })
-               ? blame(report::Cause::kValues, "it has no gradient, and in the reference it has one")
+    return all_wrong([](const Shard& shard) { return shard.value.terms.empty(); })
+               ? answer(Cause::kValues, "it has no gradient, and in the reference it has one")
                : std::nullopt;
   }
 
-  Answer replicas() {
-    if (!copies_disagree(target_, limit_)) {
+  [[nodiscard]] Answer replicas() const {
+    if (!judged_.copies_disagree()) {
       return std::nullopt;
     }
     tensor::Distance combined;
     bool is_mean = false;
-    for (const Pieces& copies : target_.copies()) {
-      const Piece sum = combine(copies, expected_);
+    for (const Shards& copies : pair_.copies()) {
+      const Shard sum = reduce_copies(copies, reference_);
       combined += sum.distance;
       is_mean |= sum.value.weight != 1;
     }
-    const bool all = wrong_.size() == target_.pieces.size();
-    if (all && explains(combined.error2, target_.total)) {
-      return blame(report::Cause::kUnreduced,
-                   fmt::format("each rank has only its own {}: their {} is the reference's, so a "
-                               "reduction is missing",
-                               noun_, is_mean ? "mean" : "sum"));
+    const bool all = wrong_.size() == pair_.shards.size();
+    if (all && tensor::explains_error(combined.error2, pair_.total, limit_.whole)) {
+      return answer(Cause::kUnreduced, fmt::format("each rank has only its own {}: their {} is the reference's, so a "
+                                                   "reduction is missing",
+                                                   noun_, is_mean ? "mean" : "sum"));
     }
-    return blame(report::Cause::kReplicas,
-                 fmt::format("replicas disagree, and {}",
-                             all ? "none equals the reference"
-                                 : "the copy on " + report::describe_ranks(ranks_of(wrong_)) + " is wrong"));
+    return answer(Cause::kReplicas, fmt::format("replicas disagree, and {}",
+                                                all ? "none equals the reference"
+                                                    : "the copy on " + report::describe_ranks(ranks_of(wrong_)) +
+                                                          " is wrong" + (wrong_.size() == 1 ? pattern(": ") : "")));
   }
 
-  Answer stale() {
-    if (!target_.before || target_.before->shape != expected_.shape) {
+  [[nodiscard]] Answer stale() const {
+    if (!pair_.previous || pair_.previous->shape != reference_.shape) {
       return std::nullopt;
     }
-    const tensor::Tensor before = target_.before->open();
-    if (all_wrong([&](const Piece& piece) { return is_explained_by(piece, before, piece.spans); })) {
-      return blame(report::Cause::kStale, target_.phase == report::Phase::kUpdate
-                                              ? "equals the previous step's value: the optimizer did not move it"
-                                              : "gradient equals the previous step's value");
+    const tensor::Tensor previous = pair_.previous->open();
+    if (all_wrong([&](const Shard& shard) { return is_explained_by(shard, previous, shard.spans); })) {
+      return answer(Cause::kStale, pair_.phase == Phase::kUpdate
+                                       ? "equals the previous step's value: the optimizer did not move it"
+                                       : "gradient equals the previous step's value");
     }
-    const bool has_leftover = all_wrong([&](const Piece& piece) { return multiple_in_error(piece, before) > 0; });
-    return has_leftover && target_.phase == report::Phase::kBackward && !scale()
-               ? blame(report::Cause::kStale,
-                       fmt::format("gradient has {} times the previous step's added: it was not cleared",
-                                   describe_factor(multiple_in_error(*wrong_.front(), before))))
+    const bool has_leftover = all_wrong([&](const Shard& shard) { return multiple_in_error(shard, previous) > 0; });
+    return has_leftover && pair_.phase == Phase::kBackward && !scale()
+               ? answer(Cause::kStale,
+                        fmt::format("gradient has {} times the previous step's added: it was not cleared",
+                                    describe_factor(multiple_in_error(*wrong_.front(), previous))))
                : std::nullopt;
   }
 
-  // The c for which the error is c times `other`, or 0 if there is none.
-  [[nodiscard]] double multiple_in_error(const Piece& piece, const tensor::Tensor& other) const {
-    const tensor::Tensor actual = piece.value.open();
-    double product = 0;
-    double other2 = 0;
-    for (const tensor::Span& span : piece.spans) {
-      for (std::int64_t i = 0; i < span.count; ++i) {
-        const double value = other.at(span.expected + i);
-        product += (actual.at(span.actual + i) - expected_.at(span.expected + i)) * value;
-        other2 += value * value;
-      }
-    }
-    const tensor::Distance along{.error2 = piece.distance.error2, .expected2 = other2, .drift = product};
-    return other2 > 0 && piece.distance.count > 2 && explains(unexplained_by_scale2(along), piece.distance)
-               ? product / other2
-               : 0;
-  }
-
-  Answer decay() {
-    if (target_.phase != report::Phase::kUpdate || !target_.before) {
+  [[nodiscard]] Answer decay() const {
+    if (pair_.phase != Phase::kUpdate || !pair_.previous) {
       return std::nullopt;
     }
-    const double multiple = multiple_in_error(*wrong_.front(), target_.before->open());
+    const double multiple = multiple_in_error(*wrong_.front(), pair_.previous->open());
     return multiple == 0
                ? std::nullopt
-               : blame(wrong_.size() < target_.pieces.size() ? report::Cause::kShard : report::Cause::kValues,
-                       fmt::format("the error is {:.3g} times the weights, as from another weight decay", multiple));
+               : answer(wrong_.size() < pair_.shards.size() ? Cause::kShard : Cause::kValues,
+                        fmt::format("the error is {:.3g} times the weights, as from another weight decay", multiple));
   }
 
-  // A mean of rounded values is rounded values over the number of ranks.
-  static bool fits_in(tensor::DType dtype, const tensor::TensorView& tensor, double factor) {
-    std::int64_t telling = 0;
-    for (std::int64_t i = 0; i < tensor.numel(); ++i) {
-      const double value = factor == 1 ? tensor.at(i) : static_cast<float>(tensor.at(i) * factor);
-      if (!tensor::representable(dtype, value)) {
-        return false;
-      }
-      telling += value != 0 ? 1 : 0;
-    }
-    return telling >= std::min(tuning::kFewestForPrecision, tensor.numel());
-  }
-
-  Answer precision() {
+  [[nodiscard]] Answer precision() const {
     for (const tensor::DType dtype : {tensor::DType::kBF16, tensor::DType::kF16, tensor::DType::kF32}) {
-      const auto is_rounded = [&](const Piece& piece) {
-        const tensor::Tensor tensor = piece.value.open();
-        return piece.distance.error2 <=
-                   std::pow(tuning::kPrecisionError * tensor::unit_roundoff(dtype), 2) * piece.distance.expected2 &&
-               (fits_in(dtype, tensor, 1) || fits_in(dtype, tensor, world_));
+      const auto is_rounded = [&](const Shard& shard) {
+        return tensor::is_rounded_to(dtype, shard.value.open(), shard.distance, world_);
       };
-      if (!fits_in(dtype, expected_, 1) && all_wrong(is_rounded)) {
-        return blame(report::Cause::kPrecision,
-                     fmt::format("{} was rounded to {}, and the reference's has the precision of {}", noun_,
-                                 tensor::name_of(dtype), tensor::name_of(expected_.dtype)));
+      if (!tensor::fits_dtype(reference_, dtype) && all_wrong(is_rounded)) {
+        return answer(Cause::kPrecision,
+                      fmt::format("{} was rounded to {}, and the reference's has the precision of {}", noun_,
+                                  tensor::name_of(dtype), tensor::name_of(reference_.dtype)));
       }
     }
     return std::nullopt;
   }
 
-  // For an update it is the change that is scaled: three distances give the product of its error with it.
-  [[nodiscard]] tensor::Distance of_change(const Piece& piece) const {
-    tensor::Distance distance = piece.distance;
-    if (target_.phase == report::Phase::kUpdate && target_.before) {
-      const tensor::Tensor before = target_.before->open();
-      Spans same = piece.spans;
-      std::ranges::for_each(same, [](tensor::Span& span) { span.actual = span.expected; });
-      distance.expected2 = tensor::distance(expected_, before, same, tensor::row_length_of(before.shape)).error2;
-      distance.drift = (gap(piece, before, piece.spans).error2 - distance.error2 - distance.expected2) / 2;
+  // The error of `shard`, which for an update is measured against the reference's change, since a wrong factor scales
+  // that. The product of the error and the change follows from three squared distances.
+  [[nodiscard]] tensor::Distance error_for_factor(const Shard& shard) const {
+    tensor::Distance error = shard.distance;
+    if (pair_.phase == Phase::kUpdate && pair_.previous) {
+      const double actual_change2 = distance_over(shard.value.open(), pair_.previous->open(), shard.spans).error2;
+      error.expected2 = pair_.reference_change(shard).error2;
+      error.drift = (actual_change2 - error.error2 - error.expected2) / 2;
     }
-    return distance;
+    return error;
   }
 
-  Answer scale() {
+  [[nodiscard]] Answer scale() const {
     std::vector<double> factors;
-    for (const Piece* piece : wrong_) {
-      const tensor::Distance distance = of_change(*piece);
-      factors.push_back(factor_of(distance));
-      const double slack = std::max(1.0, std::abs(factors.back()));
-      const double left2 = unexplained_by_scale2(distance);
-      if (distance.count < 2 || std::abs(factors.back()) < tuning::kLeftAtLeast ||
-          !(explains(left2, distance, slack) || is_under(left2, tuning::kNearlyAll, distance.error2))) {
+    for (const Shard* shard : wrong_) {
+      const std::optional<double> factor = tensor::find_factor(error_for_factor(*shard), limit_.whole);
+      if (!factor) {
         return std::nullopt;
       }
+      factors.push_back(*factor);
     }
-    const char* noun = target_.phase == report::Phase::kUpdate ? "change" : noun_;
+    const char* noun = pair_.phase == Phase::kUpdate ? "change" : noun_;
     const auto [low, high] = std::ranges::minmax(factors);
     if (high - low > tuning::kSameFactor * std::max(std::abs(high - 1), std::abs(low - 1)) + (limit_.along / norm())) {
-      return blame(report::Cause::kScale,
-                   fmt::format("{} is from {} to {} times the reference's: each rank has a factor of its own", noun,
-                               describe_factor(low), describe_factor(high)));
+      return answer(Cause::kScale,
+                    fmt::format("{} is from {} to {} times the reference's: each rank has a factor of its own", noun,
+                                describe_factor(low), describe_factor(high)));
     }
-    // A shard with small values stays under the limit, and has the factor all the same.
-    for (const Piece& piece : target_.pieces) {
-      if (std::abs(factor_of(of_change(piece)) - low) < tuning::kSharedFactor * std::abs(low - 1)) {
-        wrong_.push_back(&piece);
+    // A shard with small values stays under its limit, and has the factor all the same.
+    Shards scaled = wrong_;
+    for (const Shard& shard : pair_.shards) {
+      if (std::ranges::count(wrong_, &shard) == 0 &&
+          std::abs(tensor::best_factor(error_for_factor(shard)) - low) < tuning::kSharedFactor * std::abs(low - 1)) {
+        scaled.push_back(&shard);
       }
     }
     std::string why;
@@ -265,98 +228,68 @@ class Examiner {
     } else if (world_ > 1 && std::abs((low * world_) - 1) < tuning::kSameFactor) {
       why = fmt::format(": divided by the {} ranks once too often", world_);
     }
-    return blame(report::Cause::kScale,
-                 fmt::format("{} is {} times the reference's{}", noun, describe_factor(low), why));
+    return Explanation{Cause::kScale, fmt::format("{} is {} times the reference's{}", noun, describe_factor(low), why),
+                       ranks_of(scaled)};
   }
 
-  [[nodiscard]] double norm() const { return std::sqrt(std::max(target_.total.expected2, 1e-300)); }
-
-  Answer misplaced() {
+  [[nodiscard]] Answer misplaced() const {
     std::string evidence;
     bool is_exchange = true;
-    for (const Piece* piece : wrong_) {
-      const auto owner = std::ranges::find_if(target_.pieces, [&](const Piece& other) {
-        return other.spans != piece->spans && other.value.shape == piece->value.shape &&
-               is_explained_by(*piece, expected_, other.spans);
+    for (const Shard* shard : wrong_) {
+      const auto owner = std::ranges::find_if(pair_.shards, [&](const Shard& other) {
+        return other.spans != shard->spans && other.value.shape == shard->value.shape &&
+               is_explained_by(*shard, reference_, other.spans);
       });
-      if (owner == target_.pieces.end()) {
+      if (owner == pair_.shards.end()) {
         return std::nullopt;
       }
       is_exchange &= std::ranges::count(wrong_, &*owner) > 0;
       if (evidence.empty()) {
-        evidence = fmt::format("rank {} holds rank {}'s {}", piece->ranks[0], owner->ranks[0],
-                               describe_cut(owner->spans, expected_.shape));
+        evidence = fmt::format("rank {} holds rank {}'s {}", shard->ranks[0], owner->ranks[0],
+                               part_noun(owner->spans, reference_.shape));
       }
     }
-    return is_exchange ? blame(report::Cause::kPermutation, "shards are exchanged: " + evidence)
-                       : blame(report::Cause::kShard, evidence);
+    return is_exchange ? answer(Cause::kPermutation, "shards are exchanged: " + evidence)
+                       : answer(Cause::kShard, evidence);
   }
 
-  Answer reordered() {
-    const Piece& piece = *wrong_.front();
-    const tensor::Tensor actual = piece.value.open();
-    if (actual.shape.size() != expected_.shape.size()) {
+  [[nodiscard]] Answer reordered() const {
+    const Shard& shard = *wrong_.front();
+    const tensor::Tensor actual = shard.value.open();
+    if (actual.shape.size() != reference_.shape.size()) {
       return std::nullopt;
     }
     for (size_t dim = 0; dim < actual.shape.size(); ++dim) {
-      if (!agree_beside(actual.shape, expected_.shape, dim)) {
+      if (!agree_except(actual.shape, reference_.shape, dim)) {
         continue;
       }
       std::vector<IndexMap> maps(actual.shape.size());
-      IndexMap& map = maps[dim] = match_exactly(hash_slices(actual, dim), hash_slices(expected_, dim));
-      match_nearly(actual, {expected_}, dim, map);
+      IndexMap& map = maps[dim] = match_exactly(hash_slices(actual, dim), hash_slices(reference_, dim));
+      match_nearly(actual, {reference_}, dim, map);
       const std::set<std::int64_t> distinct(map.begin(), map.end());
-      if (!distinct.contains(kNowhere) && distinct.size() == map.size() &&
-          is_explained_by(piece, expected_, spans_of(actual.shape, expected_.shape, maps))) {
-        return blame(report::Cause::kPermutation, fmt::format("{} has the reference's {} in another order", noun_,
-                                                              slices_noun(dim, actual.shape.size())));
+      if (!distinct.contains(kUnmapped) && distinct.size() == map.size() &&
+          is_explained_by(shard, reference_, spans_of(actual.shape, reference_.shape, maps))) {
+        return answer(Cause::kPermutation, fmt::format("{} has the reference's {} in another order{}", noun_,
+                                                       tensor::slices_noun(dim, actual.shape.size()), pattern(": ")));
       }
     }
     return std::nullopt;
   }
 
-  const Target& target_;
+  const JudgedPair& judged_;
+  const TensorPair& pair_;
   const Limit& limit_;
   int world_;
-  tensor::Tensor expected_;
+  bool finds_pattern_;
+  tensor::Tensor reference_;
   const char* noun_;
-  Pieces wrong_;
+  Shards wrong_;  // The shards over their limit, without those into which the error has only leaked.
 };
 
 }  // namespace
 
-const char* noun_of(report::Phase phase) {
-  switch (phase) {
-    case report::Phase::kInit:
-      return "initial value";
-    case report::Phase::kInput:
-      return "input";
-    case report::Phase::kForward:
-      return "output";
-    case report::Phase::kBackward:
-      return "gradient";
-    case report::Phase::kUpdate:
-      break;
-  }
-  return "updated value";
-}
-
-bool copies_disagree(const Target& target, const Limit& limit) {
-  for (const Pieces& copies : target.copies()) {
-    for (size_t i = 1; i < copies.size(); ++i) {
-      const tensor::Tensor first = copies[0]->value.open();
-      const tensor::Distance gap =
-          tensor::distance(copies[i]->value.open(), first, own_elements(*copies[0]), first.numel());
-      if (gap.non_finite > 0 || std::sqrt(gap.error2) > std::min(limit.row, limit.whole / 2)) {
-        return true;
-      }
-    }
-  }
-  return false;
-}
-
-Explanation explain(const Target& target, const Limit& limit, int world) {
-  return Examiner(target, limit, world).run();
+Explanation classify_cause(const JudgedPair& judged, int world, bool finds_pattern) {
+  return CauseClassifier(judged, world, finds_pattern).run();
 }
 
 }  // namespace rankwise::check

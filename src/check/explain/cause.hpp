@@ -3,23 +3,19 @@
 #include <string>
 #include <vector>
 
-#include "check/judge/noise.hpp"
+#include "check/judge/judged_pair.hpp"
 
+// Names the cause of a wrong tensor. The tests here need ranks or earlier steps; tensor/diagnose has those on values.
 namespace rankwise::check {
 
 struct Explanation {
-  report::Cause cause = report::Cause::kValues;
+  Cause cause = Cause::kValues;
   std::string summary;
   std::vector<int> ranks;
 };
 
-/// Why a target that is over its limit is so. It is plain "values" unless a test on the tensors shows more.
-Explanation explain(const Target& target, const Limit& limit, int world);
-
-/// Whether two ranks' copies of the same elements differ by more than the limit.
-bool copies_disagree(const Target& target, const Limit& limit);
-
-/// "gradient", "output" and so on.
-const char* noun_of(report::Phase phase);
+/// The cause is `values` unless a test shows more. With `finds_pattern`, the summary also gives any pattern that
+/// assert_close would name, which costs a copy of the tensor and never changes the cause.
+Explanation classify_cause(const JudgedPair& judged, int world, bool finds_pattern);
 
 }  // namespace rankwise::check

@@ -1,25 +1,27 @@
-#include "check/judge/culprits.hpp"
+#include "check/explain/culprits.hpp"
+
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <cmath>
-#include <set>
 
-#include "check/judge/flat_search.hpp"
-#include "check/judge/noise.hpp"
-#include "check/judge/tuning.hpp"
-#include "tensor/compare/distance.hpp"
+#include "check/align/flat_search.hpp"
+#include "check/align/tuning.hpp"
+#include "check/noise/noise.hpp"
+#include "tensor/diagnose/aligned_values.hpp"
 
 namespace rankwise::check {
 namespace {
 
-// A rank's loss is the reference's, or a mean over its own share of the samples.
-bool is_natural(const tensor::Distance& gap, double share, double tolerance) {
-  const double factor = factor_of(gap);
-  return gap.non_finite == 0 && unexplained_by_scale2(gap) <= std::pow(tolerance * factor, 2) * gap.expected2 &&
-         (std::abs(factor - 1) < tolerance || std::abs((factor * share) - 1) < tolerance);
+// A correct rank's loss is the reference's, or a mean over the rank's own `fraction` of the samples.
+bool is_correct_loss_gradient(const tensor::Distance& error, double fraction, double tolerance) {
+  const double factor = tensor::best_factor(error);
+  return error.non_finite == 0 &&
+         tensor::residual2_after_factor(error) <= std::pow(tolerance * factor, 2) * error.expected2 &&
+         (std::abs(factor - 1) < tolerance || std::abs((factor * fraction) - 1) < tolerance);
 }
 
-Spans clipped(const Spans& spans, const Spans& windows) {
+Spans intersect(const Spans& spans, const Spans& windows) {
   Spans inside;
   for (const tensor::Span& span : spans) {
     for (const tensor::Span& window : windows) {
@@ -34,25 +36,24 @@ Spans clipped(const Spans& spans, const Spans& windows) {
   return inside;
 }
 
-}  // namespace
-
-std::vector<int> ranks_with_wrong_loss(const Comparison& comparison, int round) {
+// The ranks whose loss is wrong, if the others' is right. A reduction spreads such a fault to every rank's parameter
+// gradients, but the gradient of a model's output is still each rank's own.
+std::vector<int> ranks_with_wrong_loss(const Comparison& comparison, int iteration) {
   const double tolerance = tuning::loss_tolerance(precision_of(*comparison.reference));
   std::set<int> seen;
   std::set<int> wrong;
-  for (const Target& target : comparison.targets) {
-    const bool is_aligned =
-        target.alignment != Alignment::kGuessed && (!target.per_batch || target.expected.shape.empty());
-    if (target.round != round || target.phase != report::Phase::kForward || !target.decisive || !is_aligned) {
+  for (const TensorPair& pair : comparison.pairs) {
+    const bool is_aligned = pair.alignment != Alignment::kGuessed && (!pair.per_batch || pair.reference.shape.empty());
+    if (pair.iteration != iteration || pair.phase != Phase::kForward || !pair.is_top_level || !is_aligned) {
       continue;
     }
-    for (const Piece& piece : target.pieces) {
-      for (const int rank : piece.ranks) {
-        if (const std::optional<tensor::Distance> gap = output_gradient_distance(target, piece, rank)) {
-          const double share =
-              static_cast<double>(gap->count) / static_cast<double>(tensor::numel_of(target.expected.shape));
+    for (const Shard& shard : pair.shards) {
+      for (const int rank : shard.ranks) {
+        if (const std::optional<tensor::Distance> error = output_gradient_distance(pair, shard, rank)) {
+          const double fraction =
+              static_cast<double>(error->count) / static_cast<double>(tensor::numel_of(pair.reference.shape));
           seen.insert(rank);
-          if (!is_natural(*gap, share, tolerance)) {
+          if (!is_correct_loss_gradient(*error, fraction, tolerance)) {
             wrong.insert(rank);
           }
         }
@@ -62,21 +63,66 @@ std::vector<int> ranks_with_wrong_loss(const Comparison& comparison, int round) 
   return wrong.size() < seen.size() ? std::vector<int>(wrong.begin(), wrong.end()) : std::vector<int>{};
 }
 
-const TensorEvent* parameter_in_buffer(const Comparison& comparison, const Target& target) {
+// Under flat sharding, a rank that computes a gradient may hold none of its elements.
+std::set<int> ranks_with_empty_shards(const Comparison& comparison, const TensorPair& pair) {
+  const auto is_empty_shard = [&](const TensorEvent& event) {
+    return event.role == Role::kInitial && event.name == pair.name && event.placement && event.placement->flat &&
+           tensor::numel_of(event.shape) == 0;
+  };
+  std::set<int> ranks;
+  for (const RankLog& log : comparison.actual->ranks) {
+    if (pair.phase == Phase::kBackward && std::ranges::any_of(log.tensors, is_empty_shard)) {
+      ranks.insert(log.rank);
+    }
+  }
+  return ranks;
+}
+
+}  // namespace
+
+void separate_victims(const Comparison& comparison, const TensorPair& pair, const std::set<int>& also_wrong,
+                      report::Finding& finding) {
+  std::set<int> holders = ranks_with_empty_shards(comparison, pair);
+  std::ranges::set_intersection(holders, also_wrong, std::back_inserter(finding.ranks));
+  std::ranges::sort(finding.ranks);
+  finding.ranks.erase(std::ranges::unique(finding.ranks).begin(), finding.ranks.end());
+  for (const Shard& shard : pair.shards) {
+    holders.insert(shard.ranks.begin(), shard.ranks.end());
+  }
+  const bool is_reduced = pair.phase == Phase::kBackward ? pair.copies().size() == pair.shards.size()
+                                                         : pair.phase == Phase::kForward && pair.shards.size() == 1;
+  if (!is_reduced || holders.size() < 2 || finding.ranks.size() < holders.size()) {
+    return;
+  }
+  const std::vector<int> culprits =
+      pair.phase == Phase::kBackward ? ranks_with_wrong_loss(comparison, pair.iteration) : std::vector<int>{};
+  if (!culprits.empty()) {
+    finding.details.push_back(
+        {"ranks", fmt::format("wrong on {}, but the loss differs only on {}", report::describe_ranks(finding.ranks),
+                              report::describe_ranks(culprits))});
+    finding.ranks = culprits;
+  } else if (finding.cause == Cause::kValues || finding.cause == Cause::kNonFinite) {
+    finding.details.push_back({"ranks", fmt::format("wrong on {}; a reduction hides whether all or one began it",
+                                                    report::describe_ranks(finding.ranks))});
+    finding.ranks.clear();
+  }
+}
+
+const TensorEvent* parameter_in_buffer(const Comparison& comparison, const TensorPair& pair) {
   std::vector<const TensorEvent*> events;
   std::vector<Spans> windows;
   // Norms and biases start constant, so they can be told apart only after a step.
-  for (int round = -1; round <= 0 && std::ranges::all_of(windows, &Spans::empty); ++round) {
+  for (int iteration = -1; iteration <= 0 && std::ranges::all_of(windows, &Spans::empty); ++iteration) {
     std::vector<tensor::Tensor> tensors;
     std::optional<tensor::Tensor> buffer;
     events.clear();
-    for (const Source& source : comparison.layout.expected) {
-      const TensorEvent* stepped = parameter_event(source, Role::kUpdated, round);
+    for (const RecordedTensor& source : comparison.layout.reference) {
+      const TensorEvent* stepped = parameter_event(source, Role::kUpdated, iteration);
       const TensorEvent& values = stepped == nullptr ? *source.event : *stepped;
       if (source.event->model >= 0) {
         events.push_back(source.event);
         tensors.push_back(source.run->open(values));
-      } else if (source.log == target.log && source.event->name == target.name) {
+      } else if (source.log == pair.log && source.event->name == pair.name) {
         buffer = source.run->open(values);
       }
     }
@@ -85,16 +131,16 @@ const TensorEvent* parameter_in_buffer(const Comparison& comparison, const Targe
     }
     windows = find_runs(*buffer, {tensors.begin(), tensors.end()});
   }
-  const tensor::Tensor expected = target.expected.open();
+  const tensor::Tensor reference = pair.reference.open();
   const TensorEvent* worst = nullptr;
   double largest = 0;
-  for (const Piece& piece : target.pieces) {
-    const tensor::Tensor actual = piece.value.open();
+  for (const Shard& shard : pair.shards) {
+    const tensor::Tensor actual = shard.value.open();
     for (size_t i = 0; i < windows.size(); ++i) {
-      const tensor::Distance gap =
-          tensor::distance(actual, expected, clipped(piece.spans, windows[i]), expected.numel());
-      if (const double error = gap.non_finite > 0 ? HUGE_VAL : gap.error2; error > largest) {
-        largest = error;
+      const tensor::Distance error =
+          tensor::distance(actual, reference, intersect(shard.spans, windows[i]), reference.numel());
+      if (const double size = error.non_finite > 0 ? HUGE_VAL : error.error2; size > largest) {
+        largest = size;
         worst = events[i];
       }
     }

@@ -1,17 +1,19 @@
 #pragma once
 
-#include <vector>
+#include <set>
 
-#include "check/judge/comparison.hpp"
+#include "check/align/comparison.hpp"
 
+// Narrows a finding to the ranks, and to the parameter, at which its fault began.
 namespace rankwise::check {
 
-/// The ranks that began the backward pass of `round` wrongly, while the others did not. A reduction spreads their fault
-/// to every rank's gradients, but the gradient of a model's output is still each rank's own. Empty when that shows
-/// none.
-std::vector<int> ranks_with_wrong_loss(const Comparison& comparison, int round);
+/// If every rank is wrong in a reduced tensor, the reduction may have spread one rank's fault. Leaves in `finding` only
+/// the ranks whose loss differs, or none if that is unknown and the cause is no pattern that all ranks make.
+/// `also_wrong` are the ranks that are wrong in the other tensors of the finding.
+void separate_victims(const Comparison& comparison, const TensorPair& pair, const std::set<int>& also_wrong,
+                      report::Finding& finding);
 
-/// The model's parameter at which the error lies, for a target that is an optimizer's flat buffer. Null if unknown.
-const TensorEvent* parameter_in_buffer(const Comparison& comparison, const Target& target);
+/// The model's parameter with the largest error inside `pair`, which is an optimizer's flat buffer. Null if unknown.
+const TensorEvent* parameter_in_buffer(const Comparison& comparison, const TensorPair& pair);
 
 }  // namespace rankwise::check

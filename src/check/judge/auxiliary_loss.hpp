@@ -2,18 +2,19 @@
 
 #include <optional>
 
-#include "check/judge/origin.hpp"
+#include "check/judge/judged_pair.hpp"
 
+// Judges auxiliary losses, such as a router's load-balancing term: scalars that each rank computes from its own
+// samples.
 namespace rankwise::check {
 
-/// A scalar that a module computes from each rank's own samples, and that enters the loss wrongly.
-struct WrongPenalty {
-  const Judged* judged = nullptr;
+struct WrongAuxiliaryLoss {
+  JudgedPair judged;
   double factor = 1;  ///< The ranks' values, weighted as their losses weight them, over the reference's.
 };
 
-/// The first such scalar of a round whose gradients are wrong. No rank's value need equal the reference's, so the
-/// gradient that each value gets tells how they should add up.
-std::optional<WrongPenalty> wrong_penalty(const Round& round);
+/// The first auxiliary loss that enters the loss wrongly, in an iteration whose gradients are wrong. No rank's value
+/// need equal the reference's, so the values are weighted by their gradients and added up.
+std::optional<WrongAuxiliaryLoss> find_wrong_auxiliary_loss(const JudgedPairs& iteration);
 
 }  // namespace rankwise::check

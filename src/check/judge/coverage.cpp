@@ -3,131 +3,133 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <map>
 
-#include "check/judge/cause.hpp"
-#include "check/judge/exercise.hpp"
-#include "check/judge/findings.hpp"
-#include "check/judge/tuning.hpp"
+#include "check/align/facts.hpp"
+#include "check/align/name_map.hpp"
+#include "check/align/tuning.hpp"
 #include "report/wording.hpp"
 
 namespace rankwise::check {
 namespace {
 
-bool has_steps_of_calls(const Run& run) {
-  return std::ranges::any_of(
-      run.ranks, [](const RankLog& log) { return std::ranges::count(log.steps, "call", &StepEvent::kind) > 0; });
-}
+/// The first step in which a parameter had a non-zero gradient, and in which it moved, on any rank.
+struct Use {
+  bool is_held = false;
+  std::optional<int> gradient;
+  std::optional<int> moved;
+};
 
-std::string obstacle_in_recording(const Run& run, const char* name) {
-  if (const auto passes = run.fact("idle")) {
-    return fmt::format("the {} made {} model calls without finishing a step, and was stopped", name, *passes);
-  }
-  for (const RankLog& log : run.ranks) {
-    if (const auto item = std::ranges::find(log.unchecked, true, &UncheckedEvent::trained);
-        item != log.unchecked.end()) {
-      return fmt::format("{} is trained, and {}; check with plain tensors, or leave it out with --exclude", item->name,
-                         item->why);
+void keep_earliest(std::optional<int>& first, int step) { first = std::min(first.value_or(step), step); }
+
+void add_uses(const RankLog& log, int iterations, std::map<ModulePath, Use>& uses) {
+  std::map<int, const StepEvent*> steps;
+  std::ranges::for_each(log.steps, [&](const StepEvent& step) { steps.try_emplace(step.iteration, &step); });
+  for (const TensorEvent& event : log.tensors) {
+    const auto step = steps.find(event.iteration);
+    if ((event.role != Role::kGradient && event.role != Role::kUpdated) || event.iteration >= iterations ||
+        step == steps.end() || step->second->kind == step_kinds::kCall) {
+      continue;
+    }
+    Use& use = uses[{event.model, event.name}];
+    use.is_held |= event.held;
+    if (!event.hash.empty() && !event.zero && !event.still) {
+      keep_earliest(event.role == Role::kGradient ? use.gradient : use.moved, step->second->step);
     }
   }
-  return "";
-}
-
-std::string obstacle_in_steps(const Comparison& comparison, bool same_program) {
-  const int theirs = finished_rounds(*comparison.reference);
-  const int mine = finished_rounds(*comparison.actual);
-  if (theirs != mine && same_program) {
-    return fmt::format(
-        "the reference took {} and the ranks took {}; they agree so far, so choose --steps that both reach",
-        count_of(theirs, "step"), mine);
-  }
-  const bool never_stepped = mine == 0 && std::ranges::any_of(comparison.actual->ranks, [](const RankLog& log) {
-                               return !log.trained_passes.empty() && !log.unstepped.empty();
-                             });
-  return never_stepped
-             ? "the program computes gradients, but its optimizer never stepped, so none was compared; give it "
-               "enough data for one step, or accumulate over fewer batches"
-             : "";
-}
-
-std::string obstacle_in_results(const Comparison& comparison, const std::vector<Judged>& all) {
-  const bool has_no_gradients = comparison.forward_only || has_steps_of_calls(*comparison.reference);
-  bool has_result = false;
-  bool has_nonzero_gradient = false;
-  for (const Judged& judged : all) {
-    const Target& target = *judged.target;
-    const bool is_gradient = target.phase == report::Phase::kBackward;
-    const bool is_output = target.phase == report::Phase::kForward && target.decisive;
-    const bool differs = judged.is_wrong() && !judged.is_partial;
-    if (is_gradient && target.total.expected_non_finite > 0) {
-      return fmt::format("the gradient of {} is NaN or infinite at step {} in both runs; mend that first", target.name,
-                         target.step);
-    }
-    if (differs && !target.per_batch && (is_output || target.call == nullptr)) {
-      return fmt::format(
-          "the {} of {} differs at step {}, but which part of the reference's each rank holds is only a guess; {}",
-          noun_of(target.phase), display_name(target), target.step,
-          is_output ? "return it as a DTensor, or with the samples in a dimension of their own"
-                    : "make it a DTensor, or give it initial values that are not all equal");
-    }
-    has_nonzero_gradient |= is_gradient && target.total.expected2 > 0;
-    has_result |= (is_gradient || (is_output && has_no_gradients)) && !differs && target.covered &&
-                  target.total.expected_non_finite < target.total.count;
-  }
-  if (!has_result) {
-    return "no gradient and no whole model output could be compared; check that --include and --exclude leave some, or "
-           "add a point of comparison with rankwise.mark";
-  }
-  return has_nonzero_gradient || has_no_gradients
-             ? ""
-             : "every gradient is zero, so no fault in the backward pass could show; check with a loss that depends on "
-               "the weights";
 }
 
 }  // namespace
 
-std::string count_of(std::int64_t count, const std::string& noun) {
-  return fmt::format("{} {}{}", count, noun, count == 1 ? "" : noun.ends_with('s') ? "es" : "s");
+TrainingCoverage training_coverage(const Run& run, int iterations) {
+  TrainingCoverage coverage;
+  const auto used_by = [&](int step) { coverage.steps = std::max(coverage.steps, step + 1); };
+  const auto miss = [&](report::Unchecked item) {
+    if (std::ranges::count(coverage.missing, item) == 0) {
+      coverage.missing.push_back(std::move(item));
+    }
+  };
+  std::map<ModulePath, Use> uses;
+  bool has_optimizer = false;
+  for (const RankLog& log : run.ranks) {
+    add_uses(log, iterations, uses);
+    has_optimizer |= std::ranges::count(log.steps, step_kinds::kOptimizer, &StepEvent::kind) > 0;
+    const std::vector<std::string>* before = nullptr;
+    for (const auto& [step, names] : log.unstepped) {
+      const auto has_stepped = [&](const std::string& name) { return std::ranges::count(names, name) == 0; };
+      if (before != nullptr && std::ranges::any_of(*before, has_stepped)) {
+        // A recording's last step ends after as many optimizer calls as the step before it made. An optimizer that
+        // first steps there would be left out, so one more step is needed.
+        used_by(step + 1);
+      }
+      before = &names;
+    }
+    for (const std::string& name : before == nullptr ? std::vector<std::string>{} : *before) {
+      miss({name, "it never stepped"});
+    }
+  }
+  const bool has_masters = !uses.empty() && uses.begin()->first.first < 0;
+  for (const auto& [path, use] : uses) {
+    if (use.is_held && !use.gradient) {
+      coverage.missing.push_back({path.second, "its gradient was only zero or None"});
+    } else if (use.is_held) {
+      used_by(*use.gradient);
+    }
+    // A program with no optimizer may only compute gradients.
+    if (use.gradient && has_optimizer && (use.is_held || has_masters) && !use.moved) {
+      coverage.missing.push_back({path.second, "it hardly moved, so a wrong update would not show"});
+    } else if (use.moved && (use.is_held || has_masters)) {
+      used_by(*use.moved);
+    }
+  }
+  return coverage;
 }
 
-Sensitivity sensitivity_of(const std::vector<Judged>& all) {
-  std::map<report::Phase, std::vector<double>> decisive;
-  std::vector<std::pair<double, const Target*>> limits;
-  for (const Judged& judged : all) {
-    const Target& target = *judged.target;
-    if ((target.phase == report::Phase::kBackward || target.phase == report::Phase::kForward) &&
-        target.total.expected2 > 0 && tensor::is_floating(target.expected.dtype())) {
-      limits.emplace_back(relative(judged.limit.whole, target), &target);
-      if (target.decisive) {
-        decisive[target.phase].push_back(limits.back().first);
+bool has_steps_of_calls(const Run& run) {
+  return std::ranges::any_of(run.ranks, [](const RankLog& log) {
+    return std::ranges::count(log.steps, step_kinds::kCall, &StepEvent::kind) > 0;
+  });
+}
+
+Sensitivity sensitivity_of(const std::vector<JudgedPair>& all) {
+  std::map<Phase, std::vector<double>> top_level;
+  std::vector<std::pair<double, const TensorPair*>> limits;
+  for (const JudgedPair& judged : all) {
+    const TensorPair& pair = *judged.pair;
+    if ((pair.phase == Phase::kBackward || pair.phase == Phase::kForward) && pair.total.expected2 > 0 &&
+        tensor::is_floating(pair.reference.dtype())) {
+      limits.emplace_back(pair.relative(judged.limit.whole), &pair);
+      if (pair.is_top_level) {
+        top_level[pair.phase].push_back(limits.back().first);
       }
     }
   }
-  if (decisive.empty()) {
+  if (top_level.empty()) {
     return {};
   }
-  std::vector<double>& chosen = decisive.rbegin()->second;
+  std::vector<double>& chosen = top_level.rbegin()->second;
   std::ranges::sort(chosen);
   Sensitivity sensitivity{.typical = chosen[chosen.size() / 2], .largest = 0, .outliers = {}};
-  const double bound = std::min(*sensitivity.typical * tuning::kOutlyingLimit,
-                                std::max(*sensitivity.typical, tuning::kCoarsestSensitivity));
-  std::map<report::Phase, double> worst;
-  for (const auto& [limit, target] : limits) {
-    double& largest = limit <= bound ? *sensitivity.largest : worst[target->phase];
+  const double bound =
+      std::min(*sensitivity.typical * tuning::kOutlyingLimit, std::max(*sensitivity.typical, tuning::kMaxSensitivity));
+  std::map<Phase, double> worst;
+  for (const auto& [limit, pair] : limits) {
+    double& largest = limit <= bound ? *sensitivity.largest : worst[pair->phase];
     largest = std::max(largest, limit);
   }
-  for (const auto& [limit, target] : limits) {
+  for (const auto& [limit, pair] : limits) {
     if (limit > bound) {
       sensitivity.outliers.push_back(
-          {display_name(*target),
+          {pair->display_name(),
            fmt::format("rounding moves its {} so much that a relative error of up to {} could pass",
-                       noun_of(target->phase), report::describe_number(worst[target->phase]))});
+                       noun_of(pair->phase), report::describe_number(worst[pair->phase]))});
     }
   }
   return sensitivity;
 }
 
-std::vector<report::Unchecked> unrecorded_and_unexercised(const Comparison& comparison) {
-  std::vector<report::Unchecked> items = exercise_of(*comparison.reference, comparison.rounds).missing;
+std::vector<report::Unchecked> unchecked_features(const Comparison& comparison) {
+  std::vector<report::Unchecked> items = training_coverage(*comparison.reference, comparison.iterations).missing;
   if (has_steps_of_calls(*comparison.reference)) {
     items.push_back({"gradients", "those of torch.func and autograd.grad are seen only in the weights that they give"});
   }
@@ -136,12 +138,13 @@ std::vector<report::Unchecked> unrecorded_and_unexercised(const Comparison& comp
       std::ranges::for_each(log.unchecked, [&](const UncheckedEvent& e) { items.push_back({e.name, e.why}); });
     }
     for (const auto& [fact, name, why] : {
-             std::tuple("passes_left_out", "later model calls", "only the first {} of a step are recorded"),
-             {"evaluations_left_out", "later calls without gradients",
+             std::tuple(facts::kPassesLeftOut, "later model calls", "only the first {} of a step are recorded"),
+             {facts::kEvaluationsLeftOut, "later calls without gradients",
               "only the first {} between two steps are recorded"},
-             {"long_inference", "the rest of the program", "it was stopped after {} model calls with no training"},
-             {"compiled", "modules inside torch.compile", "only the compiled model's outputs and gradients are seen"},
-             {"other_threads", "module calls in other threads",
+             {facts::kLongInference, "the rest of the program", "it was stopped after {} model calls with no training"},
+             {facts::kCompiled, "modules inside torch.compile",
+              "only the compiled model's outputs and gradients are seen"},
+             {facts::kOtherThreads, "module calls in other threads",
               "only the thread that first called a model is recorded"},
          }) {
       if (const std::optional<std::string> detail = run->fact(fact)) {
@@ -152,28 +155,14 @@ std::vector<report::Unchecked> unrecorded_and_unexercised(const Comparison& comp
   return items;
 }
 
-const char* why_not_wrong(const Target& target) {
-  if (target.per_batch) {
+const char* why_not_wrong(const TensorPair& pair) {
+  if (pair.per_batch) {
     return "it is computed from each rank's own samples, and neither the ranks' sum nor their mean is the reference's";
   }
-  if (target.alignment == Alignment::kGuessed || target.contested) {
+  if (pair.alignment == Alignment::kGuessed || pair.is_ambiguous) {
     return "it differs, but its alignment with the reference's is only a guess";
   }
   return "it differs, but what is computed from it is right";
-}
-
-std::string obstacle_to_pass(const Comparison& comparison, const std::vector<Judged>& judged, bool same_program) {
-  const std::vector<std::string>& found = comparison.obstacles;
-  const std::string more = found.size() > 1 ? fmt::format(", and {} more like it", found.size() - 1) : "";
-  for (const std::string& obstacle :
-       {obstacle_in_recording(*comparison.reference, "reference"),
-        obstacle_in_recording(*comparison.actual, "actual run"), found.empty() ? "" : found.front() + more,
-        obstacle_in_steps(comparison, same_program), obstacle_in_results(comparison, judged)}) {
-    if (!obstacle.empty()) {
-      return obstacle;
-    }
-  }
-  return "";
 }
 
 }  // namespace rankwise::check

@@ -1,32 +1,41 @@
 #pragma once
 
 #include <optional>
-#include <string>
 #include <vector>
 
-#include "check/judge/origin.hpp"
+#include "check/judge/judged_pair.hpp"
+#include "check/trace/reader.hpp"
+#include "report/report.hpp"
 
-// What a comparison with no finding does and does not show.
+// What a passing verdict covers: the smallest error that it would have found, and what was not checked.
 namespace rankwise::check {
+
+/// Which optimizers, gradients and weights a run has exercised. A fault in any other cannot show.
+struct TrainingCoverage {
+  /// Optimizers that never stepped, gradients that were only zero or None, and trained weights that did not move.
+  std::vector<report::Unchecked> missing;
+  /// The number of steps by which all the others had been used.
+  int steps = 0;
+};
+
+/// Considers the first `iterations`. It reads no tensor, so `run` may be a scouting run.
+TrainingCoverage training_coverage(const Run& run, int iterations);
+
+/// Whether some steps have no backward pass or optimizer, as under torch.func, so that no gradient is recorded.
+bool has_steps_of_calls(const Run& run);
 
 struct Sensitivity {
   std::optional<double> typical;  ///< The median relative limit of the gradients, or else of the models' outputs.
-  std::optional<double> largest;  ///< Of all gradients and outputs but the `outliers`.
+  std::optional<double> largest;  ///< The largest relative limit of any gradient or output but the `outliers`.
   std::vector<report::Unchecked> outliers;
 };
 
-Sensitivity sensitivity_of(const std::vector<Judged>& judged);
+Sensitivity sensitivity_of(const std::vector<JudgedPair>& judged);
 
 /// What was not recorded, and what the compared steps never exercised.
-std::vector<report::Unchecked> unrecorded_and_unexercised(const Comparison& comparison);
+std::vector<report::Unchecked> unchecked_features(const Comparison& comparison);
 
 /// Why an input or an output that differs has not been called wrong.
-const char* why_not_wrong(const Target& target);
-
-/// What keeps the lack of a finding from being a pass, or "". `same_program` runs should have taken the same steps.
-std::string obstacle_to_pass(const Comparison& comparison, const std::vector<Judged>& judged, bool same_program);
-
-/// "3 steps", "1 backward pass".
-std::string count_of(std::int64_t count, const std::string& noun);
+const char* why_not_wrong(const TensorPair& pair);
 
 }  // namespace rankwise::check

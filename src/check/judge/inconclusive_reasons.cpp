@@ -4,25 +4,29 @@
 
 #include <algorithm>
 #include <functional>
+#include <set>
+
+#include "check/align/facts.hpp"
+#include "check/judge/coverage.hpp"
 
 namespace rankwise::check {
 namespace {
 
-// The first call with a trait that began before `target` was computed, in the same round.
+// The first call with `trait` that began before `pair` was computed, in the same iteration.
 template <typename Trait>
-const CallEvent* call_before(const Target& target, const Trait& trait) {
-  for (const CallEvent& call : target.log->calls) {
+const CallEvent* call_before(const TensorPair& pair, const Trait& trait) {
+  for (const CallEvent& call : pair.log->calls) {
     // Calls are numbered as they begin, and logged as they return.
-    const bool is_earlier = target.call == nullptr || call.id <= target.call->id || &call <= target.call;
-    if (call.round == target.round && is_earlier && std::invoke(trait, call)) {
+    const bool is_earlier = pair.call == nullptr || call.id <= pair.call->id || &call <= pair.call;
+    if (call.iteration == pair.iteration && is_earlier && std::invoke(trait, call)) {
       return &call;
     }
   }
   return nullptr;
 }
 
-std::optional<std::string> excuse_random_data(const Run& run) {
-  if (!run.fact("draws_data") || !run.seeds_differ()) {
+std::optional<std::string> reason_for_random_data(const Run& run) {
+  if (!run.fact(facts::kDrawsData) || !run.seeds_differ()) {
     return std::nullopt;
   }
   return "each rank draws random data from a seed of its own, so no one process sees the same; draw for the global "
@@ -33,28 +37,104 @@ std::string describe_module(const CallEvent& call) {
   return call.name.empty() ? call.type : fmt::format("{} ({})", call.name, call.type);
 }
 
+size_t count_trained_models(const RankLog& log) {
+  std::set<int> models;
+  for (const TensorEvent& event : log.tensors) {
+    if (event.role == Role::kUpdated && event.held && event.model >= 0) {
+      models.insert(event.model);
+    }
+  }
+  return models.size();
+}
+
+std::string reason_in_recording(const Run& run, const char* name) {
+  if (const auto passes = run.fact(facts::kIdle)) {
+    return fmt::format("the {} made {} model calls without finishing a step, and was stopped", name, *passes);
+  }
+  for (const RankLog& log : run.ranks) {
+    if (const auto item = std::ranges::find(log.unchecked, true, &UncheckedEvent::trained);
+        item != log.unchecked.end()) {
+      return fmt::format("{} is trained, and {}; check with plain tensors, or leave it out with --exclude", item->name,
+                         item->why);
+    }
+  }
+  return "";
+}
+
+std::string reason_in_steps(const Comparison& comparison, bool same_program) {
+  const int reference_steps = finished_iterations(*comparison.reference);
+  const int actual_steps = finished_iterations(*comparison.actual);
+  if (reference_steps != actual_steps && same_program) {
+    return fmt::format(
+        "the reference took {} and the ranks took {}; they agree so far, so choose --steps that both reach",
+        count_with_noun(reference_steps, "step"), actual_steps);
+  }
+  const bool never_stepped = actual_steps == 0 && std::ranges::any_of(comparison.actual->ranks, [](const RankLog& log) {
+                               return !log.trained_passes.empty() && !log.unstepped.empty();
+                             });
+  return never_stepped
+             ? "the program computes gradients, but its optimizer never stepped, so none was compared; give it "
+               "enough data for one step, or accumulate over fewer batches"
+             : "";
+}
+
+std::string reason_in_results(const Comparison& comparison, const std::vector<JudgedPair>& all) {
+  const bool has_no_gradients = comparison.forward_only || has_steps_of_calls(*comparison.reference);
+  bool has_result = false;
+  bool has_nonzero_gradient = false;
+  for (const JudgedPair& judged : all) {
+    const TensorPair& pair = *judged.pair;
+    const bool is_gradient = pair.phase == Phase::kBackward;
+    const bool is_output = pair.phase == Phase::kForward && pair.is_top_level;
+    const bool differs = judged.is_wrong() && !judged.is_partial;
+    if (is_gradient && pair.total.expected_non_finite > 0) {
+      return fmt::format("the gradient of {} is NaN or infinite at step {} in both runs; mend that first", pair.name,
+                         pair.step);
+    }
+    if (differs && !pair.per_batch && (is_output || pair.call == nullptr)) {
+      return fmt::format(
+          "the {} of {} differs at step {}, but which part of the reference's each rank holds is only a guess; {}",
+          noun_of(pair.phase), pair.display_name(), pair.step,
+          is_output ? "return it as a DTensor, or with the samples in a dimension of their own"
+                    : "make it a DTensor, or give it initial values that are not all equal");
+    }
+    has_nonzero_gradient |= is_gradient && pair.total.expected2 > 0;
+    has_result |= (is_gradient || (is_output && has_no_gradients)) && !differs && pair.covered &&
+                  pair.total.expected_non_finite < pair.total.count;
+  }
+  if (!has_result) {
+    return "no gradient and no whole model output could be compared; check that --include and --exclude leave some, or "
+           "add a point of comparison with rankwise.mark";
+  }
+  return has_nonzero_gradient || has_no_gradients
+             ? ""
+             : "every gradient is zero, so no fault in the backward pass could show; check with a loss that depends on "
+               "the weights";
+}
+
 }  // namespace
 
-std::optional<std::string> excuse_samples(const Comparison& comparison, const SampleGap& gap) {
-  const std::int64_t seen = gap.expected - gap.unseen + gap.foreign;
-  if (seen > gap.expected) {
+std::optional<std::string> reason_for_samples(const Comparison& comparison, const SampleMismatch& mismatch) {
+  const std::int64_t seen = mismatch.reference_samples - mismatch.missing + mismatch.extra;
+  if (seen > mismatch.reference_samples) {
     return fmt::format(
         "at step {} the ranks see {} samples between them and the reference sees {}, and their batches cannot be "
         "joined; read them from a DataLoader, or make one global batch that does not depend on the world size and "
         "give each rank its part",
-        comparison.step_of(gap.round), seen, gap.expected);
+        comparison.step_of(mismatch.iteration), seen, mismatch.reference_samples);
   }
-  return gap.foreign > 0 ? excuse_random_data(*comparison.actual) : std::nullopt;
+  return mismatch.extra > 0 ? reason_for_random_data(*comparison.actual) : std::nullopt;
 }
 
-std::optional<std::string> excuse_target(const Comparison& comparison, const Target& target, const Round& round) {
-  if (target.phase == report::Phase::kInput && !comparison.layout.paired) {
-    return excuse_random_data(*comparison.actual);
+std::optional<std::string> reason_for_difference(const Comparison& comparison, const TensorPair& pair,
+                                                 const JudgedPairs& iteration) {
+  if (pair.phase == Phase::kInput && !comparison.layout.paired) {
+    return reason_for_random_data(*comparison.actual);
   }
-  if (target.phase != report::Phase::kForward && target.phase != report::Phase::kBackward) {
+  if (pair.phase != Phase::kForward && pair.phase != Phase::kBackward) {
     return std::nullopt;
   }
-  if (const CallEvent* call = call_before(target, &CallEvent::batch_statistics);
+  if (const CallEvent* call = call_before(pair, &CallEvent::batch_statistics);
       call != nullptr && comparison.batch_is_split) {
     return fmt::format(
         "{} normalises by the statistics of each rank's own batch, so the ranks compute something else than one "
@@ -64,18 +144,53 @@ std::optional<std::string> excuse_target(const Comparison& comparison, const Tar
   }
   // A call whose output is right has drawn what the reference drew.
   const auto draws_otherwise = [&](const CallEvent& call) {
-    return call.random && std::ranges::none_of(round, [&](const Judged* judged) {
-             return judged->target->call == &call && judged->target->phase == report::Phase::kForward &&
+    return call.random && std::ranges::none_of(iteration, [&](const JudgedPair* judged) {
+             return judged->pair->call == &call && judged->pair->phase == Phase::kForward &&
                     (!judged->is_wrong() || judged->is_partial);
            });
   };
-  if (const CallEvent* call = call_before(target, draws_otherwise); call != nullptr && !comparison.layout.paired) {
+  if (const CallEvent* call = call_before(pair, draws_otherwise); call != nullptr && !comparison.layout.paired) {
     return fmt::format(
         "{} draws random numbers in its forward pass, and they depend on how the work is split; switch that off for "
         "the check (leave out --keep-dropout if it is dropout), or draw them for the global batch and pass them in",
         describe_module(*call));
   }
   return std::nullopt;
+}
+
+std::optional<std::string> reason_for_unequal_models(const Run& run) {
+  for (const RankLog& leader : run.ranks) {
+    const size_t trained = count_trained_models(leader);
+    for (const RankLog& other : run.ranks) {
+      if (trained > other.model_types.size() && count_steps(leader).iterations > count_steps(other).iterations &&
+          (!other.steps.empty() || !other.ended)) {
+        return fmt::format(
+            "rank {} trains a model that rank {} does not have, as in a search for a learning rate, so their steps "
+            "cannot be paired; switch that training off for the check, or do it on every rank",
+            leader.rank, other.rank);
+      }
+    }
+  }
+  return std::nullopt;
+}
+
+std::string reason_against_pass(const Comparison& comparison, const std::vector<JudgedPair>& judged,
+                                bool same_program) {
+  const std::vector<std::string>& found = comparison.inconclusive_reasons;
+  const std::string more = found.size() > 1 ? fmt::format(", and {} more like it", found.size() - 1) : "";
+  for (const std::string& reason :
+       {reason_in_recording(*comparison.reference, "reference"), reason_in_recording(*comparison.actual, "actual run"),
+        found.empty() ? "" : found.front() + more, reason_in_steps(comparison, same_program),
+        reason_in_results(comparison, judged)}) {
+    if (!reason.empty()) {
+      return reason;
+    }
+  }
+  return "";
+}
+
+std::string count_with_noun(std::int64_t count, const std::string& noun) {
+  return fmt::format("{} {}{}", count, noun, count == 1 ? "" : noun.ends_with('s') ? "es" : "s");
 }
 
 }  // namespace rankwise::check

@@ -3,16 +3,25 @@
 #include <optional>
 #include <string>
 
-#include "check/judge/origin.hpp"
+#include "check/judge/judged_pair.hpp"
 
+// Every reason for the verdict `inconclusive` that the traces can give. Each text says what to change.
 namespace rankwise::check {
 
-// Each gives the reason why a correct program would show this difference too, and the change that removes it.
+/// Why a correct program would have these other samples too, if it would.
+std::optional<std::string> reason_for_samples(const Comparison& comparison, const SampleMismatch& mismatch);
 
-/// For a gap in the samples.
-std::optional<std::string> excuse_samples(const Comparison& comparison, const SampleGap& gap);
+/// Why a correct program would differ in `pair` too, if it would. `pair` is the first wrong one of `iteration`.
+std::optional<std::string> reason_for_difference(const Comparison& comparison, const TensorPair& pair,
+                                                 const JudgedPairs& iteration);
 
-/// For a first wrong output or gradient.
-std::optional<std::string> excuse_target(const Comparison& comparison, const Target& target, const Round& round);
+/// Why the ranks' steps cannot be paired, if one rank trains more models than another has.
+std::optional<std::string> reason_for_unequal_models(const Run& run);
+
+/// Why a comparison with no fault is still no pass, or "". Runs of the `same_program` must take the same steps.
+std::string reason_against_pass(const Comparison& comparison, const std::vector<JudgedPair>& judged, bool same_program);
+
+/// "3 steps", "1 backward pass".
+std::string count_with_noun(std::int64_t count, const std::string& noun);
 
 }  // namespace rankwise::check

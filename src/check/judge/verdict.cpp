@@ -3,63 +3,56 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <cmath>
 #include <map>
 
-#include "check/judge/cause.hpp"
+#include "check/align/facts.hpp"
+#include "check/align/tuning.hpp"
 #include "check/judge/coverage.hpp"
-#include "check/judge/findings.hpp"
 #include "check/judge/inconclusive_reasons.hpp"
-#include "check/judge/penalty.hpp"
-#include "check/judge/sign_flips.hpp"
-#include "check/judge/tuning.hpp"
-#include "check/judge/uneven_steps.hpp"
-#include "check/judge/unmoved.hpp"
+#include "check/judge/origin.hpp"
 
 namespace rankwise::check {
 namespace {
 
-Round wrong_in(const Round& round, report::Phase phase) {
-  Round wrong;
-  std::ranges::copy_if(round, std::back_inserter(wrong),
-                       [&](const Judged* judged) { return judged->target->phase == phase && judged->is_wrong(); });
-  return wrong;
-}
-
-// Starting weights that match no slice of the reference's are wrong under any alignment.
-Round without_guesses(Round origins) {
-  std::erase_if(origins, [](const Judged* judged) {
-    return judged->target->alignment == Alignment::kGuessed && !judged->target->is_start();
+// Drops pairs whose alignment is a guess, except initial weights: if those match no slice of the reference's, they are
+// wrong under any alignment.
+JudgedPairs without_guesses(JudgedPairs origins) {
+  std::erase_if(origins, [](const JudgedPair* judged) {
+    return judged->pair->alignment == Alignment::kGuessed && !judged->pair->is_initial_weight();
   });
   return origins;
 }
 
+std::vector<JudgedPair> apply_limits(const Comparison& comparison, const Noise& noise, const JudgeOptions& options) {
+  const std::vector<Limit> limits = limits_of(comparison, noise);
+  std::vector<JudgedPair> all;
+  for (size_t i = 0; i < limits.size(); ++i) {
+    const TensorPair& pair = comparison.pairs[i];
+    JudgedPair judged{.pair = &pair, .limit = options.exact ? Limit{} : limits[i]};
+    judged.ratio = options.exact && !pair.total.same_bits ? 2 : judged.limit.ratio(pair.total);
+    judged.is_partial = judged.is_wrong() && pair.summed && limits[i].ratio(*pair.summed) <= 1;
+    if (!pair.unclipped || !options.ignores_unclipped) {
+      all.push_back(judged);
+    }
+  }
+  return all;
+}
+
 class Judge {
  public:
-  Judge(const Comparison& comparison, const Noise& noise, const Standard& standard)
+  Judge(const Comparison& comparison, const Noise& noise, const JudgeOptions& options)
       : comparison_(comparison),
-        standard_(standard),
+        options_(options),
         measured_(noise.is_measured()),
-        skip_(skipped_step(*comparison.reference) ? std::nullopt : skipped_step(*comparison.actual)) {
-    const std::vector<Limit> limits = noise.limits(comparison);
-    for (size_t i = 0; i < limits.size(); ++i) {
-      const Target& target = comparison.targets[i];
-      Judged judged{.target = &target, .limit = standard.exact ? Limit{} : limits[i]};
-      judged.ratio = standard.exact && !target.total.same_bits ? 2 : judged.limit.ratio(target.total);
-      judged.is_partial = judged.is_wrong() && target.summed && limits[i].ratio(*target.summed) <= 1;
-      if (!target.unclipped || !standard.ignores_unclipped) {
-        judged_.push_back(judged);
-      }
+        skipped_(find_skipped_step(*comparison.reference) ? std::nullopt : find_skipped_step(*comparison.actual)),
+        judged_(apply_limits(comparison, noise, options)),
+        flow_(judged_) {
+    for (const JudgedPair& judged : judged_) {
+      iterations_[judged.pair->iteration].push_back(&judged);
     }
-    mark_right_elsewhere(judged_);
-    for (const Judged& judged : judged_) {
-      rounds_[judged.target->round].push_back(&judged);
-    }
-    for (const SampleGap& gap : comparison.gaps) {
-      rounds_.try_emplace(gap.round);
-    }
-    for (const SampleGap& gap : comparison.evaluation_gaps) {
-      rounds_.try_emplace(gap.round);
+    for (const auto* mismatches : {&comparison.sample_mismatches, &comparison.evaluation_mismatches}) {
+      std::ranges::for_each(*mismatches,
+                            [&](const SampleMismatch& mismatch) { iterations_.try_emplace(mismatch.iteration); });
     }
   }
 
@@ -68,19 +61,19 @@ class Judge {
     const Sensitivity sensitivity = sensitivity_of(judged_);
     report.subject = subject();
     report.sensitivity = result_.typical_sensitivity = sensitivity.typical;
-    report.unchecked = unrecorded_and_unexercised(comparison_);
-    const std::optional<std::string> excuse = excuse_own_training(*comparison_.actual);
-    if (excuse && !comparison_.layout.paired) {
-      report.verdict = report::Verdict::kInconclusive;
-      report.reason = *excuse;
+    report.unchecked = unchecked_features(comparison_);
+    const std::optional<std::string> reason = reason_for_unequal_models(*comparison_.actual);
+    if (reason && !comparison_.layout.paired) {
+      report.verdict = Verdict::kInconclusive;
+      report.reason = *reason;
       return std::move(result_);
     }
-    const bool decided =
-        std::ranges::any_of(rounds_, [&](const auto& round) { return decide(round.first, round.second); });
+    const bool decided = std::ranges::any_of(
+        iterations_, [&](const auto& iteration) { return decide_iteration(iteration.first, iteration.second); });
     const bool has_skipped = decide_skipped_step();
     tabulate();
     if (!decided && !has_skipped) {
-      conclude(sensitivity);
+      decide_pass(sensitivity);
     }
     report::remove_repeats(report.unchecked);
     return std::move(result_);
@@ -89,247 +82,244 @@ class Judge {
  private:
   [[nodiscard]] std::string subject() const {
     int steps = 0;
-    for (const Target& target : comparison_.targets) {
-      steps = std::max(steps, target.round < comparison_.rounds ? target.step + 1 : 0);
+    for (const TensorPair& pair : comparison_.pairs) {
+      steps = std::max(steps, pair.iteration < comparison_.iterations ? pair.step + 1 : 0);
     }
     const std::vector<StepEvent>& taken = comparison_.reference->ranks.front().steps;
-    const std::string kind = taken.empty() ? "optimizer" : taken.front().kind;
-    const char* unit = kind == "backward" ? "backward pass" : (kind == "call" ? "update" : "optimizer step");
-    return fmt::format("{} against {}, {}", count_of(comparison_.actual->world, "rank"),
-                       count_of(comparison_.reference->world, "rank"),
-                       count_of(steps, comparison_.forward_only ? "model call" : unit));
+    const std::string kind = taken.empty() ? step_kinds::kOptimizer : taken.front().kind;
+    const char* unit =
+        kind == step_kinds::kBackward ? "backward pass" : (kind == step_kinds::kCall ? "update" : "optimizer step");
+    return fmt::format("{} against {}, {}", count_with_noun(comparison_.actual->world, "rank"),
+                       count_with_noun(comparison_.reference->world, "rank"),
+                       count_with_noun(steps, comparison_.forward_only ? "model call" : unit));
   }
 
-  void conclude(const Sensitivity& sensitivity) {
+  void decide_pass(const Sensitivity& sensitivity) {
     report::Report& report = result_.report;
-    report.reason = obstacle_to_pass(comparison_, judged_, standard_.same_program);
-    const bool same_bits = std::ranges::all_of(judged_, [](const Judged& judged) {
-      const Target& target = *judged.target;
-      return target.total.same_bits || (target.summed && target.summed->error2 == 0) ||
-             (judged.is_wrong() && (target.per_batch || target.alignment == Alignment::kGuessed));
+    report.reason = reason_against_pass(comparison_, judged_, options_.same_program);
+    const bool same_bits = std::ranges::all_of(judged_, [](const JudgedPair& judged) {
+      const TensorPair& pair = *judged.pair;
+      return pair.total.same_bits || (pair.summed && pair.summed->error2 == 0) ||
+             (judged.is_wrong() && (pair.per_batch || pair.alignment == Alignment::kGuessed));
     });
     if (!report.reason.empty()) {
-      report.verdict = report::Verdict::kInconclusive;
-    } else if (same_bits || standard_.exact) {
-      report.verdict = report::Verdict::kIdentical;
+      report.verdict = Verdict::kInconclusive;
+    } else if (same_bits || options_.exact) {
+      report.verdict = Verdict::kIdentical;
       report.sensitivity = 0;
-    } else if (sensitivity.typical.value_or(0) >= tuning::kCoarsestSensitivity) {
-      report.verdict = report::Verdict::kInconclusive;
+    } else if (sensitivity.typical.value_or(0) >= tuning::kMaxSensitivity) {
+      report.verdict = Verdict::kInconclusive;
       report.reason = fmt::format(
           "rounding alone moves the results so much that an error of {:.2g} of their size could pass; check in float32",
           *sensitivity.typical);
     } else {
-      report.verdict = measured_ ? report::Verdict::kRounding : report::Verdict::kClose;
+      report.verdict = measured_ ? Verdict::kRounding : Verdict::kClose;
       report.sensitivity = sensitivity.largest;
       std::ranges::copy(sensitivity.outliers, std::back_inserter(report.unchecked));
-      warn_of_error_without_effect();
+      find_harmless_error();
     }
   }
 
-  void warn_of_error_without_effect() {
-    const auto first = std::ranges::find_if(judged_, [](const Judged& judged) {
-      return judged.is_right_elsewhere && !judged.is_partial && !judged.target->contested;
+  void find_harmless_error() {
+    const auto first = std::ranges::find_if(judged_, [&](const JudgedPair& judged) {
+      return flow_.is_right_elsewhere(judged) && !judged.is_partial && !judged.pair->is_ambiguous;
     });
-    if (first != judged_.end() && standard_.same_program) {
-      report::Finding& warning = result_.report.warnings.emplace_back(describe_origins(comparison_, {&*first}).front());
-      warning.details.push_back({"effect", "none in these steps, but this output is right on other ranks or steps"});
+    if (first != judged_.end() && options_.same_program) {
+      result_.harmless_error = *first;
     }
   }
 
-  // An activation that differs and has been found harmless was not the same thing in both runs.
+  // Fills in the report's counts and table. An activation that differs harmlessly is not the same quantity in both
+  // runs, so it counts as not compared.
   void tabulate() {
     report::Report& report = result_.report;
-    report.not_compared = comparison_.not_compared;
+    report.not_compared = std::ssize(comparison_.unchecked);
     std::ranges::copy(comparison_.unchecked, std::back_inserter(report.unchecked));
-    for (const Judged& judged : judged_) {
-      const Target& target = *judged.target;
-      const bool is_first = &target == result_.first;
-      const bool follows = report.verdict == report::Verdict::kMismatch &&
-                           (result_.first == nullptr || &target > result_.first) &&
-                           target.alignment != Alignment::kGuessed && !target.per_batch;
+    for (const JudgedPair& judged : judged_) {
+      const TensorPair& pair = *judged.pair;
+      const bool is_first = &pair == result_.first();
+      const bool follows = is_mismatch(report) && (result_.first() == nullptr || &pair > result_.first()) &&
+                           pair.alignment != Alignment::kGuessed && !pair.per_batch;
       const bool wrong = is_first || (judged.is_wrong() && !judged.is_partial);
-      if (wrong && target.call != nullptr && !is_first && !follows) {
+      if (wrong && pair.call != nullptr && !is_first && !follows) {
         ++report.not_compared;
-        report.unchecked.push_back({activation_name(target), why_not_wrong(target)});
+        report.unchecked.push_back(
+            {fmt::format("the {} of {}", noun_of(pair.phase), pair.display_name()), why_not_wrong(pair)});
         continue;
       }
       ++report.compared;
-      report.consequences += wrong && report.verdict == report::Verdict::kMismatch ? 1 : 0;
-      const tensor::Distance& distance =
-          judged.is_partial && !wrong ? target.summed.value_or(target.total) : target.total;
-      report.tensors.push_back(
-          {.step = target.step,
-           .phase = target.phase,
-           .name = display_name(target) + (target.unclipped ? " before clipping" : ""),
-           .shape = target.expected.shape,
-           .error = distance.non_finite > 0 ? HUGE_VAL : relative(std::sqrt(distance.error2), target),
-           .noise = relative(judged.limit.noise, target),
-           .limit = relative(judged.limit.whole, target),
-           .wrong = wrong});
+      report.consequences += wrong && is_mismatch(report) ? 1 : 0;
+      const tensor::Distance& distance = judged.is_partial && !wrong ? pair.summed.value_or(pair.total) : pair.total;
+      report.tensors.push_back({.step = pair.step,
+                                .phase = pair.phase,
+                                .name = pair.display_name() + (pair.unclipped ? " before clipping" : ""),
+                                .shape = pair.reference.shape,
+                                .error = pair.relative_error(distance),
+                                .noise = pair.relative(judged.limit.noise),
+                                .limit = pair.relative(judged.limit.whole),
+                                .wrong = wrong});
     }
-    report.consequences = std::max<std::int64_t>(0, report.consequences - std::ssize(report.findings));
   }
 
-  void blame(const Judged& first, std::vector<report::Finding> findings) {
-    result_.report.verdict = report::Verdict::kMismatch;
-    result_.report.findings = std::move(findings);
-    result_.first = first.target;
-    result_.first_limit = first.limit.whole;
+  void set_fault(Fault fault, const JudgedPairs& origins = {}) {
+    result_.report.verdict = Verdict::kMismatch;
+    result_.fault = std::move(fault);
+    result_.origins.clear();
+    std::ranges::for_each(origins, [&](const JudgedPair* origin) { result_.origins.push_back(*origin); });
   }
 
-  // Copies of a weight or a gradient must agree whatever keeps the reference from being comparable.
-  void give_up(std::string reason) {
-    for (const Judged& judged : judged_) {
-      const Target& target = *judged.target;
-      if (target.call == nullptr && !target.unclipped && judged.is_wrong() && copies_disagree(target, judged.limit)) {
-        blame(judged, describe_origins(comparison_, {&judged}));
+  // Sets the verdict to inconclusive, unless the ranks' copies of a weight or a gradient disagree: that is a fault even
+  // when the reference is not comparable.
+  void set_inconclusive(std::string reason) {
+    for (const JudgedPair& judged : judged_) {
+      const TensorPair& pair = *judged.pair;
+      if (pair.call == nullptr && !pair.unclipped && judged.is_wrong() && judged.copies_disagree()) {
+        set_fault(WrongValues{}, {&judged});
         result_.report.notes.push_back("the values could not be held against the reference: " + reason);
         return;
       }
     }
-    result_.report.verdict = report::Verdict::kInconclusive;
+    result_.report.verdict = Verdict::kInconclusive;
     result_.report.reason = std::move(reason);
   }
 
-  void blame_samples(const SampleGap& gap) {
-    result_.report.verdict = report::Verdict::kMismatch;
-    result_.report.findings = {describe_gap(comparison_, gap)};
-  }
-
-  bool decide_samples(int number, const Round& round) {
-    for (const SampleGap& gap : comparison_.gaps) {
+  bool decide_samples(int number, const JudgedPairs& iteration) {
+    for (const SampleMismatch& mismatch : comparison_.sample_mismatches) {
       // A recording of inference may end before ranks that take smaller batches have seen everything.
-      const bool is_cut_short =
-          comparison_.forward_only && (gap.unseen == 0 || (gap.foreign == 0 && gap.repeating_ranks.empty()));
-      if (gap.round != number || (gradients_are_right(round) && !gap.is_only_waste()) || is_cut_short ||
-          comparison_.actual->fact("passes_left_out") || comparison_.reference->fact("passes_left_out")) {
+      const bool is_cut_short = comparison_.forward_only &&
+                                (mismatch.missing == 0 || (mismatch.extra == 0 && mismatch.repeating_ranks.empty()));
+      if (mismatch.iteration != number || (gradients_are_right(iteration) && !mismatch.is_only_duplication()) ||
+          is_cut_short || comparison_.actual->fact(facts::kPassesLeftOut) ||
+          comparison_.reference->fact(facts::kPassesLeftOut)) {
         continue;
       }
-      if (!standard_.unjoinable.empty()) {
-        give_up(standard_.unjoinable);
-      } else if (auto excuse = excuse_samples(comparison_, gap)) {
-        give_up(*excuse);
+      if (!options_.join_failure.empty()) {
+        set_inconclusive(options_.join_failure);
+      } else if (auto reason = reason_for_samples(comparison_, mismatch)) {
+        set_inconclusive(*reason);
       } else {
-        blame_samples(gap);
+        set_fault(mismatch);
       }
       return true;
     }
-    const auto gap = std::ranges::find(comparison_.evaluation_gaps, number, &SampleGap::round);
-    if (gap == comparison_.evaluation_gaps.end() || !standard_.unjoinable.empty()) {
+    const auto mismatch = std::ranges::find(comparison_.evaluation_mismatches, number, &SampleMismatch::iteration);
+    if (mismatch == comparison_.evaluation_mismatches.end() || !options_.join_failure.empty()) {
       return false;
     }
-    blame_samples(*gap);
+    set_fault(*mismatch);
     return true;
   }
 
-  // The round's gradients are right by now, and so is an update that differs only as far as they allow.
-  Round wrong_updates(const Round& round) {
-    for (const Judged* judged : wrong_in(round, report::Phase::kUpdate)) {
-      const Target& target = *judged->target;
-      if (standard_.exact || target.total.non_finite > 0 || copies_disagree(target, judged->limit) ||
-          error_beside_sign_flips(comparison_, target) > judged->limit.row) {
+  // The iteration's gradients are right at this point, so an update that differs only by flipped signs is right too.
+  JudgedPairs wrong_updates(const JudgedPairs& iteration) {
+    for (const JudgedPair* judged : wrong_in(iteration, Phase::kUpdate)) {
+      const TensorPair& pair = *judged->pair;
+      if (options_.exact || pair.total.non_finite > 0 || judged->copies_disagree() ||
+          error_without_sign_flips(comparison_, pair) > judged->limit.row) {
         break;
       }
       judged_[judged - judged_.data()].ratio = 1;
     }
-    return without_guesses(wrong_in(round, report::Phase::kUpdate));
+    return without_guesses(wrong_in(iteration, Phase::kUpdate));
   }
 
-  bool decide_missed_update(const Round& round) {
-    for (const Judged* judged : round) {
-      const Target& target = *judged->target;
+  bool decide_missed_update(const JudgedPairs& iteration) {
+    for (const JudgedPair* judged : iteration) {
+      const TensorPair& pair = *judged->pair;
       const std::vector<int> ranks =
-          target.phase == report::Phase::kUpdate ? ranks_that_missed_update(comparison_, target) : std::vector<int>{};
+          pair.phase == Phase::kUpdate ? ranks_that_missed_update(comparison_, pair) : std::vector<int>{};
       if (!ranks.empty()) {
-        blame(*judged, {describe_missed_update(comparison_, *judged, ranks)});
+        set_fault(MissedUpdate{ranks}, {judged});
         return true;
       }
     }
     return false;
   }
 
-  // From a skipped step on, a rank's rounds are not the reference's. Only a fault before it can still be trusted.
+  [[nodiscard]] bool has_fault_before_backward_of(int step) const {
+    if (const auto* samples = std::get_if<SampleMismatch>(&result_.fault)) {
+      return comparison_.step_of(samples->iteration) <= step;
+    }
+    const TensorPair* first = result_.first();
+    return first != nullptr && std::pair(first->step, first->phase) < std::pair(step, Phase::kBackward);
+  }
+
+  // From a skipped step on, a rank's iterations are not the reference's. Only an earlier fault can still be trusted.
   bool decide_skipped_step() {
-    report::Report& report = result_.report;
-    const auto place = [](const report::Finding& finding) {
-      return std::pair(finding.step, finding.phase > report::Phase::kForward);
-    };
-    if (!skip_ || (!report.findings.empty() && place(report.findings.front()) < place(*skip_))) {
+    if (!skipped_ || has_fault_before_backward_of(skipped_->step)) {
       return false;
     }
-    report.verdict = report::Verdict::kMismatch;
-    report.findings = {*skip_};
-    report.reason.clear();
-    report.notes.clear();
-    result_.first = nullptr;
+    set_fault(*skipped_);
+    result_.report.reason.clear();
+    result_.report.notes.clear();
     result_.is_hidden_by_clipping = false;
     return true;
   }
 
-  bool decide_by(const Round& origins, const Round& round) {
+  bool decide_origins(const JudgedPairs& origins, const JudgedPairs& iteration) {
     if (origins.empty()) {
       return false;
     }
-    const Target& first = *origins.front()->target;
-    if (auto excuse = excuse_target(comparison_, first, round)) {
-      give_up(*excuse);
-    } else if (!standard_.unjoinable.empty() && !first.is_start()) {
-      give_up(standard_.unjoinable);
-    } else if (standard_.guessed_layout) {
-      give_up(
+    const TensorPair& first = *origins.front()->pair;
+    if (auto reason = reason_for_difference(comparison_, first, iteration)) {
+      set_inconclusive(*reason);
+    } else if (!options_.join_failure.empty() && !first.is_initial_weight()) {
+      set_inconclusive(options_.join_failure);
+    } else if (options_.guessed_layout) {
+      set_inconclusive(
           "the shards are plain tensors with initial values of their own, so which rank holds which part is a "
           "guess; draw each whole weight from one seed on every rank, then keep this rank's part");
-    } else if (const auto penalty = first.phase == report::Phase::kBackward ? wrong_penalty(round) : std::nullopt) {
-      blame(*penalty->judged, {describe_penalty(comparison_, *penalty->judged, penalty->factor)});
+    } else if (const auto loss =
+                   first.phase == Phase::kBackward ? find_wrong_auxiliary_loss(iteration) : std::nullopt) {
+      set_fault(*loss, {&loss->judged});
     } else {
-      blame(*origins.front(), describe_origins(comparison_, origins));
+      set_fault(WrongValues{}, origins);
       result_.is_hidden_by_clipping =
           first.unclipped &&
-          std::ranges::all_of(wrong_in(round, report::Phase::kBackward), [](auto* j) { return j->target->unclipped; });
-      if (result_.is_hidden_by_clipping) {
-        result_.report.findings.front().details.push_back(
-            {"clipping", "it hides this fault for as long as the gradients are over its limit"});
-      }
+          std::ranges::all_of(wrong_in(iteration, Phase::kBackward), [](auto* j) { return j->pair->unclipped; });
     }
     return true;
   }
 
-  bool decide(int number, const Round& round) {
-    const InnerAlarm inner = standard_.exact          ? InnerAlarm::kAlways
-                             : standard_.same_program ? InnerAlarm::kUnlessCleared
-                                                      : InnerAlarm::kNever;
-    const bool is_skipped = skip_ && comparison_.step_of(number) >= skip_->step;
-    if (decide_by(without_guesses(wrong_in(round, report::Phase::kInit)), round) ||
-        (!is_skipped && decide_samples(number, round)) || decide_by(forward_origin(round, inner), round) ||
-        decide_by(without_guesses(backward_origins(round)), round)) {
+  // The decide_ functions return whether they have set the verdict. They are tried in order of execution.
+  bool decide_iteration(int number, const JudgedPairs& iteration) {
+    const InnerFaults inner = options_.exact          ? InnerFaults::kAlways
+                              : options_.same_program ? InnerFaults::kUnlessCleared
+                                                      : InnerFaults::kNever;
+    const bool is_skipped = skipped_ && comparison_.step_of(number) >= skipped_->step;
+    if (decide_origins(without_guesses(wrong_in(iteration, Phase::kInit)), iteration) ||
+        (!is_skipped && decide_samples(number, iteration)) ||
+        decide_origins(forward_origin(iteration, inner, flow_), iteration) ||
+        decide_origins(without_guesses(backward_origins(iteration)), iteration)) {
       return true;
     }
     // What follows a weight or a gradient that differs under a guess may be its consequence.
     const bool is_in_doubt =
-        !wrong_in(round, report::Phase::kInit).empty() || !wrong_in(round, report::Phase::kBackward).empty();
-    if (!is_in_doubt && (decide_by(wrong_updates(round), round) || decide_missed_update(round))) {
+        !wrong_in(iteration, Phase::kInit).empty() || !wrong_in(iteration, Phase::kBackward).empty();
+    if (!is_in_doubt && (decide_origins(wrong_updates(iteration), iteration) || decide_missed_update(iteration))) {
       return true;
     }
-    if (is_in_doubt || !wrong_in(round, report::Phase::kUpdate).empty()) {
-      give_up(obstacle_to_pass(comparison_, judged_, standard_.same_program));
+    if (is_in_doubt || !wrong_in(iteration, Phase::kUpdate).empty()) {
+      set_inconclusive(reason_against_pass(comparison_, judged_, options_.same_program));
       return true;
     }
     return false;
   }
 
   const Comparison& comparison_;
-  const Standard& standard_;
+  const JudgeOptions& options_;
   bool measured_;
-  std::optional<report::Finding> skip_;
-  std::vector<Judged> judged_;
-  std::map<int, Round> rounds_;
+  std::optional<SkippedStep> skipped_;
+  std::vector<JudgedPair> judged_;
+  ErrorFlow flow_;
+  std::map<int, JudgedPairs> iterations_;
   Judgement result_;
 };
 
 }  // namespace
 
-Judgement judge(const Comparison& comparison, const Noise& noise, const Standard& standard) {
-  return Judge(comparison, noise, standard).run();
+Judgement judge(const Comparison& comparison, const Noise& noise, const JudgeOptions& options) {
+  return Judge(comparison, noise, options).run();
 }
 
 }  // namespace rankwise::check

@@ -1,28 +1,44 @@
 #pragma once
 
 #include <string>
+#include <variant>
 
-#include "check/judge/noise.hpp"
+#include "check/judge/auxiliary_loss.hpp"
+#include "check/judge/updates.hpp"
 
+// Decides the verdict on a comparison, and for a mismatch which fault came first. check/explain says why.
 namespace rankwise::check {
 
-struct Standard {
+struct JudgeOptions {
   bool exact = false;              ///< Any differing bit is a mismatch.
-  bool same_program = true;        ///< So the runs should have taken the same steps.
+  bool same_program = true;        ///< The runs should have the same modules and take the same steps.
   bool guessed_layout = false;     ///< The reference was given the ranks' weights, by a layout that is a guess.
-  bool ignores_unclipped = false;  ///< What was taken for clipping has turned out to do more.
-  std::string unjoinable;          ///< Why the ranks' batches could not be joined, if they should have been.
+  bool ignores_unclipped = false;  ///< The program's clipping also rescales, so gradients before it may differ.
+  std::string join_failure;        ///< Why the ranks' batches could not be joined, if they should have been.
 };
 
+/// The fault is in the values of Judgement::origins.
+struct WrongValues {};
+struct MissedUpdate {
+  std::vector<int> ranks;
+};
+using Fault = std::variant<WrongValues, WrongAuxiliaryLoss, MissedUpdate, SampleMismatch, SkippedStep>;
+
+/// Points into the comparison that was judged.
 struct Judgement {
-  report::Report report;
-  const Target* first = nullptr;  ///< Of the leading finding, if that is about one tensor.
-  double first_limit = 0;
-  bool is_hidden_by_clipping = false;  ///< The first finding is about a step whose clipped gradients are right.
+  report::Report report;            ///< Has no findings or warnings until explain() adds them.
+  Fault fault;                      ///< Meaningful only for a mismatch.
+  std::vector<JudgedPair> origins;  ///< The tensors at which the fault began, if it is in tensors. All have one phase.
+  std::optional<JudgedPair> harmless_error;  ///< In a pass: an output that is wrong and has had no effect.
+  bool is_hidden_by_clipping = false;        ///< The gradients of the faulty step are right after clipping.
   std::optional<double> typical_sensitivity;
+
+  [[nodiscard]] const TensorPair* first() const { return origins.empty() ? nullptr : origins.front().pair; }
 };
 
-/// The verdict on a comparison, with its findings.
-Judgement judge(const Comparison& comparison, const Noise& noise, const Standard& standard);
+Judgement judge(const Comparison& comparison, const Noise& noise, const JudgeOptions& options);
+
+inline bool is_mismatch(const report::Report& report) { return report.verdict == Verdict::kMismatch; }
+inline bool is_pass(const report::Report& report) { return report::exit_status(report.verdict) == 0; }
 
 }  // namespace rankwise::check

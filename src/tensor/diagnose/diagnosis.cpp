@@ -13,12 +13,7 @@ namespace rankwise::tensor {
 namespace {
 
 Pattern find_pattern(Evidence& evidence, const Region& region) {
-  std::optional<Pattern> found = find_non_finite(evidence);
-  found = found ? found : find_zeros(evidence, region);
-  // Before the offset, which a block of a ramp such as torch.arange also fits when it is out of place.
-  found = found ? found : find_rearrangement(evidence);
-  found = found ? found : find_factor_or_offset(evidence);
-  found = found ? found : find_lost_digits(evidence);
+  std::optional<Pattern> found = find_structure(evidence, region);
   found = found ? found : find_rounding(evidence, region);
   if (!region.shards.empty() && (!found || found->cause == report::Cause::kValues)) {
     return {report::Cause::kShard, "the error is confined to " + region.shards};
@@ -33,7 +28,7 @@ std::optional<double> rounded_up(double value) {
   if (!std::isfinite(value)) {
     return std::nullopt;
   }
-  // Through text, so that the result is the very number that a user gets by typing it.
+  // The rounding goes through text, so that the result is exactly the number that a user gets by typing it.
   const std::string nearest = fmt::format("{:.1e}", value);
   const int exponent = std::stoi(nearest.substr(4)) - 1;
   for (int digits = (10 * (nearest[0] - '0')) + (nearest[2] - '0');; ++digits) {
@@ -79,7 +74,7 @@ void add_figures(Diagnosis& diagnosis, DType dtype) {
   if (dtype != DType::kBool && diagnosis.error.value_or(0) > 0) {
     diagnosis.details.push_back({"size", describe_size(diagnosis, dtype)});
   }
-  // PyTorch allows float8 no tolerance, and one that lets a bool pass lets everything pass.
+  // PyTorch allows float8 no tolerance, and a tolerance that lets one wrong bool pass lets every bool pass.
   const bool tolerant = dtype != DType::kBool && !(is_floating(dtype) && size_of(dtype) == 1);
   if (mismatch.both_nan == mismatch.wrong) {
     diagnosis.details.push_back({"passes", "with equal_nan=True"});
@@ -102,6 +97,15 @@ void report_race(Diagnosis& diagnosis) {
 }
 
 }  // namespace
+
+std::optional<Pattern> find_structure(Evidence& evidence, const Region& region) {
+  std::optional<Pattern> found = find_non_finite(evidence);
+  found = found ? found : find_zeros(evidence, region);
+  // Rearrangements come before offsets: a misplaced block of a ramp such as torch.arange also fits an offset.
+  found = found ? found : find_rearrangement(evidence);
+  found = found ? found : find_factor_or_offset(evidence);
+  return found ? found : find_lost_precision(evidence);
+}
 
 Diagnosis diagnose(const TensorSource& actual, const TensorSource& expected, const Tolerance& tolerance,
                    bool suspicious) {

@@ -7,22 +7,20 @@
 #include "report/report.hpp"
 #include "tensor/compare/closeness.hpp"
 
+// Compares two tensors element by element, and says what their difference looks like.
 namespace rankwise::tensor {
 
-/// The verdict on two tensors, and what their difference looks like.
 struct Diagnosis {
   Mismatch mismatch;
-  /// Empty when they are close. Otherwise race, non_finite, scale, offset, zeros, transpose, permutation, precision,
-  /// shard, rounding (which only means consistent with it) or values.
+  /// kNone if the tensors are close. kRounding means only that the error is consistent with rounding.
   report::Cause cause = report::Cause::kNone;
   std::string summary;          ///< One line: the cause in words.
   std::optional<double> error;  ///< The norm of the finite differences over the expected tensor's. May be infinite.
   std::optional<double> rounding_units;  ///< `error` over the dtype's unit roundoff.
-  /// Each is enough to pass with the other tolerance as it is, and rounded up to be short.
+  /// Each is enough to pass with the other tolerance unchanged, and is rounded up to two digits.
   std::optional<double> passing_atol;
   std::optional<double> passing_rtol;
-  std::vector<report::Detail>
-      details;  ///< The evidence that follows the summary: "where", "size", "passes" and others.
+  std::vector<report::Detail> details;  ///< The lines after the summary, such as "where", "size" and "passes".
 };
 
 /// Compares two tensors of one shape and dtype, and explains a mismatch. `suspicious` is as in Inquiry.

@@ -1,23 +1,36 @@
 #pragma once
 
+#include <span>
 #include <string>
+#include <vector>
 
-#include "check/judge/noise.hpp"
+#include "report/report.hpp"
+#include "tensor/compare/distance.hpp"
 
-namespace rankwise::check {
+// Where the error of a sharded tensor lies, measured by its norm in each slice. region.hpp counts elements instead.
+namespace rankwise::tensor {
 
-/// "rows", "columns", or "slices along dimension 1".
+/// "elements", "rows", "columns", or "slices of dimension 1".
 std::string slices_noun(size_t dim, size_t dims);
 
-/// What kind of part of a tensor of `shape` the spans are: "rows", "columns" or "elements".
-std::string describe_cut(const Spans& spans, const tensor::Shape& shape);
+class ErrorProfile {
+ public:
+  /// `reference` must outlive the profile. `reference2` is its squared norm.
+  ErrorProfile(const TensorView& reference, double reference2);
 
-struct Location {
-  std::string text;  ///< Such as "columns 8-15 (80 of 160 elements); the rest is identical".
-  report::ErrorMap map;
+  /// Adds the error of the shard that `ranks` hold.
+  void add(const TensorView& actual, std::span<const Span> spans, std::vector<int> ranks);
+
+  /// The fewest slices of one dimension outside which the tensor is within its part of `limit`, such as "columns 8-15
+  /// (80 of 160 elements); the rest is identical".
+  [[nodiscard]] std::string describe(double limit) const;
+  [[nodiscard]] const report::ErrorMap& map() const { return map_; }
+
+ private:
+  const TensorView& reference_;
+  double typical_;
+  std::vector<std::vector<double>> errors2_;  // The squared error in each slice of each dimension.
+  report::ErrorMap map_;
 };
 
-/// Where in a wrong tensor the error lies.
-Location locate_error(const Target& target, const Limit& limit);
-
-}  // namespace rankwise::check
+}  // namespace rankwise::tensor

@@ -7,11 +7,16 @@
 #include <numbers>
 #include <utility>
 
+#include "tensor/strided.hpp"
+
 namespace rankwise::tensor {
 namespace {
 
-constexpr std::int64_t kSurveyRuns = 32;
-constexpr std::int64_t kSurveyRunLength = 8;
+constexpr std::int64_t kMaxReadWhole = 16384;
+constexpr size_t kMaxReads = 600;
+
+constexpr std::int64_t kUniformRuns = 32;
+constexpr std::int64_t kUniformRunLength = 8;
 
 // Wide dtypes accumulate in themselves, so their error grows with the length of a sum. Narrow ones accumulate in
 // float32, and are rounded once for each operation.
@@ -19,36 +24,36 @@ double noise_of(double unit) { return std::min(0.04, std::max(8 * unit, std::min
 
 bool is_finite(const Element& element) { return std::isfinite(error_of(element)); }
 
-Elements take_survey(const Probe& actual, const Probe& expected, std::int64_t count) {
-  Elements survey;
+Elements sample_uniformly(const ElementReader& actual, const ElementReader& expected, std::int64_t count) {
+  Elements uniform;
   const auto take = [&](std::int64_t index, std::int64_t most) {
-    const std::vector<Value> mine = actual.run(index, most);
-    const std::vector<Value> theirs = expected.run(index, most);
-    for (std::int64_t i = 0; i < std::ssize(mine); ++i) {
-      survey.push_back({index + i, mine[i], theirs[i]});
+    const std::vector<Value> actual_run = actual.run(index, most);
+    const std::vector<Value> expected_run = expected.run(index, most);
+    for (std::int64_t i = 0; i < std::ssize(actual_run); ++i) {
+      uniform.push_back({index + i, actual_run[i], expected_run[i]});
     }
   };
-  if (count <= kSurveyRuns * kSurveyRunLength) {
-    while (std::ssize(survey) < count) {
-      take(std::ssize(survey), count);
+  if (count <= kUniformRuns * kUniformRunLength) {
+    while (std::ssize(uniform) < count) {
+      take(std::ssize(uniform), count);
     }
   } else {
-    // One run in each stretch, at an irrational step, so that the runs do not line up in the same columns.
-    const std::int64_t stretch = count / kSurveyRuns;
-    for (std::int64_t run = 0; run < kSurveyRuns; ++run) {
+    // One run in each stretch, at an irrational offset so that the runs do not fall in the same columns.
+    const std::int64_t stretch = count / kUniformRuns;
+    for (std::int64_t run = 0; run < kUniformRuns; ++run) {
       const double part = std::fmod(static_cast<double>(run * run) * std::numbers::phi, 1.0);
-      const auto offset = static_cast<std::int64_t>(part * static_cast<double>(stretch - kSurveyRunLength));
-      take((run * stretch) + offset, kSurveyRunLength);
+      const auto offset = static_cast<std::int64_t>(part * static_cast<double>(stretch - kUniformRunLength));
+      take((run * stretch) + offset, kUniformRunLength);
     }
   }
-  std::erase_if(survey, [](const Element& element) { return !is_finite(element); });
-  return survey;
+  std::erase_if(uniform, [](const Element& element) { return !is_finite(element); });
+  return uniform;
 }
 
-// The root mean square, unless huge elements such as a mask's -1e9 make that far larger than most.
-long double typical_of(const Elements& survey, const Sums& all) {
+// The root mean square, capped so that huge elements such as a mask's -1e9 do not dominate it.
+long double typical_of(const Elements& uniform, const Sums& all) {
   std::vector<long double> sizes;
-  for (const Element& element : survey) {
+  for (const Element& element : uniform) {
     if (element.expected != Value{}) {
       sizes.push_back(magnitude(element.expected));
     }
@@ -62,6 +67,46 @@ long double typical_of(const Elements& survey, const Sums& all) {
 }
 
 }  // namespace
+
+ElementReader::ElementReader(const TensorSource& source) : source_(source) {
+  const Shape& shape = source.shape();
+  if (const std::int64_t count = numel_of(shape); count <= kMaxReadWhole) {
+    buffer_.resize(count * size_of(source.dtype()));
+    whole_ = source.read({Shape(shape.size()), shape}, buffer_.data());
+  }
+}
+
+std::optional<Value> ElementReader::at(std::int64_t index) {
+  if (whole_ != nullptr) {
+    return load_exact(source_.dtype(), whole_, index);
+  }
+  if (const auto known = seen_.find(index); known != seen_.end()) {
+    return known->second;
+  }
+  if (seen_.size() == kMaxReads) {
+    return std::nullopt;
+  }
+  return seen_[index] = run(index, 1).front();
+}
+
+std::vector<Value> ElementReader::run(std::int64_t index, std::int64_t most) const {
+  const Shape& shape = source_.shape();
+  const std::int64_t count = shape.empty() ? 1 : std::min(most, shape.back() - (index % shape.back()));
+  const std::byte* data = whole_;
+  std::vector<std::byte> buffer;
+  if (whole_ == nullptr) {
+    Box box{unravel(index, shape), Shape(shape.size(), 1)};
+    box.extent.back() = count;
+    buffer.resize(count * size_of(source_.dtype()));
+    data = source_.read(box, buffer.data());
+    index = 0;
+  }
+  std::vector<Value> values(count);
+  for (std::int64_t i = 0; i < count; ++i) {
+    values[i] = load_exact(source_.dtype(), data, index + i);
+  }
+  return values;
+}
 
 size_t count_distinct(const Elements& elements, Value Element::* side) {
   std::vector<std::pair<long double, long double>> values;
@@ -104,9 +149,9 @@ Evidence::Evidence(const TensorSource& actual_source, const TensorSource& expect
       expected(expected_source),
       unit(unit_roundoff(dtype)),
       noise(noise_of(unit)),
-      survey(take_survey(actual, expected, found.count)),
+      uniform(sample_uniformly(actual, expected, found.count)),
       wrong(found.samples) {
-  typical = typical_of(survey, found.all);
+  typical = typical_of(uniform, found.all);
   for (const std::int64_t index : {found.first, found.absolute.index}) {
     const auto place = std::ranges::lower_bound(wrong, index, {}, &Element::index);
     if (place == wrong.end() || place->index != index) {
@@ -114,12 +159,12 @@ Evidence::Evidence(const TensorSource& actual_source, const TensorSource& expect
     }
   }
   std::erase_if(wrong, [](const Element& element) { return !is_finite(element); });
-  std::ranges::copy_if(wrong, std::back_inserter(gross), [&](const Element& element) { return is_gross(element); });
+  std::ranges::copy_if(wrong, std::back_inserter(large), [&](const Element& element) { return is_large(element); });
 }
 
 long double Evidence::scale_of(const Element& element) const { return std::max(magnitude(element.expected), typical); }
 
-std::string Evidence::basis(size_t checked) const {
+std::string Evidence::sample_note(size_t checked) const {
   return std::cmp_less(checked, mismatch.wrong) ? fmt::format(", judging by {} samples", checked) : "";
 }
 

@@ -1,14 +1,35 @@
 #pragma once
 
+#include <cstdint>
 #include <optional>
 #include <string>
+#include <unordered_map>
 #include <vector>
 
 #include "report/cause.hpp"
 #include "tensor/compare/closeness.hpp"
-#include "tensor/diagnose/probe.hpp"
+#include "tensor/source.hpp"
 
+// The samples and statistics of a mismatch on which the detectors of patterns work.
 namespace rankwise::tensor {
+
+/// Reads a bounded number of single elements, since each read may be a system call or a copy from a device.
+class ElementReader {
+ public:
+  explicit ElementReader(const TensorSource& source);
+
+  /// The element at a row-major index, or nothing once the budget of reads is spent.
+  std::optional<Value> at(std::int64_t index);
+
+  /// Up to `most` elements from `index` on, as far as the end of its row. This does not count against the budget.
+  [[nodiscard]] std::vector<Value> run(std::int64_t index, std::int64_t most) const;
+
+ private:
+  const TensorSource& source_;
+  std::vector<std::byte> buffer_;
+  const std::byte* whole_ = nullptr;  ///< A small tensor is read once.
+  std::unordered_map<std::int64_t, Value> seen_;
+};
 
 using Elements = std::vector<Element>;
 
@@ -33,31 +54,33 @@ long double deviation_of(const Elements& elements, Value Element::* side);
 /// The norm of the finite differences over the expected tensor's, unless the sums cannot tell.
 std::optional<double> relative_error(const Mismatch& mismatch);
 
-/// What is known of two tensors that differ. It refers to its arguments, and lives only within Inquiry::examine.
+/// Refers to its arguments, so it is valid only within Inquiry::examine.
 struct Evidence {
   Evidence(const TensorSource& actual_source, const TensorSource& expected_source, const Mismatch& found);
 
-  /// The magnitude that an element's rounding error goes with: a small result is often a sum of ordinary terms.
+  /// The magnitude with which an element's rounding error scales. A small result is often a sum of ordinary terms.
   [[nodiscard]] long double scale_of(const Element& element) const;
 
-  [[nodiscard]] bool is_gross(const Element& element) const { return error_of(element) > noise * scale_of(element); }
+  [[nodiscard]] bool is_large(const Element& element) const { return error_of(element) > noise * scale_of(element); }
 
   /// ", judging by 32 samples", or nothing if `checked` is every wrong element.
-  [[nodiscard]] std::string basis(size_t checked) const;
+  [[nodiscard]] std::string sample_note(size_t checked) const;
 
   const Mismatch& mismatch;
   DType dtype;
   const Shape& shape;
-  Probe actual;
-  Probe expected;
+  ElementReader actual;
+  ElementReader expected;
+  std::string actual_name = "actual";  ///< What summaries call each tensor.
+  std::string expected_name = "expected";
 
   double unit = 0;          ///< The dtype's unit roundoff.
   double noise = 0;         ///< The greatest relative error that rounding in the dtype plausibly adds up to.
   long double typical = 0;  ///< The magnitude of an ordinary expected element.
 
-  Elements survey;  ///< Finite elements from all over the tensors, wrong or not.
-  Elements wrong;   ///< The finite samples, with the first wrong element and the worst, by index.
-  Elements gross;   ///< Those of `wrong` whose error is beyond `noise`.
+  Elements uniform;  ///< Finite elements from all over the tensors, wrong or not.
+  Elements wrong;    ///< The finite wrong samples, including the first and the worst, sorted by index.
+  Elements large;    ///< The elements of `wrong` whose error is beyond `noise`.
 };
 
 }  // namespace rankwise::tensor

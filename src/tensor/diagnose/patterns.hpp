@@ -5,8 +5,8 @@
 #include "tensor/diagnose/evidence.hpp"
 #include "tensor/diagnose/region.hpp"
 
-// Each looks for one kind of fault, and answers only if chance would hardly have left the same evidence. All but the
-// first expect every difference to be finite.
+// The detectors of patterns in a difference. Each answers only if chance would hardly have left the same evidence. All
+// but find_non_finite need every difference to be finite.
 namespace rankwise::tensor {
 
 std::optional<Pattern> find_non_finite(const Evidence& evidence);
@@ -21,9 +21,12 @@ std::optional<Pattern> find_factor_or_offset(const Evidence& evidence);
 std::optional<Pattern> find_rearrangement(Evidence& evidence);
 
 /// One side has fewer digits than the other, and the error is of the size that this explains.
-std::optional<Pattern> find_lost_digits(const Evidence& evidence);
+std::optional<Pattern> find_lost_precision(const Evidence& evidence);
 
 /// An error without structure, of the size of rounding in the dtype or in a narrower one.
 std::optional<Pattern> find_rounding(const Evidence& evidence, const Region& region);
+
+/// The first answer of the detectors above, apart from find_rounding, in the order in which they are reliable.
+std::optional<Pattern> find_structure(Evidence& evidence, const Region& region);
 
 }  // namespace rankwise::tensor

@@ -4,7 +4,7 @@
 
 #include "tensor/view.hpp"
 
-// Values as Python prints them, which is how PyTorch's messages hold them.
+// Formats values as Python prints them, to reproduce PyTorch's messages.
 namespace rankwise::tensor {
 
 /// "2.0", "1e-05", "nan".

@@ -14,17 +14,17 @@ namespace rankwise::tensor {
 namespace {
 
 /// For an index into the actual tensor, the index of the expected element that it holds.
-using Origin = std::function<std::int64_t(std::int64_t)>;
+using SourceIndex = std::function<std::int64_t(std::int64_t)>;
 
-/// For each block that is wrong, the expected block that it holds.
+/// For each wrong block, the block of the expected tensor that it holds.
 using Moves = std::map<std::int64_t, std::int64_t>;
 
-constexpr size_t kWitnesses = 40;
-constexpr std::int64_t kMostBlocksSearched = 32;
-/// A claim needs a coincidence of less than one in 2 to this power.
+constexpr size_t kSamplesChecked = 40;
+constexpr std::int64_t kMaxBlocksSearched = 32;
+/// A pattern is reported only if chance would produce it less than once in 2 to this power.
 constexpr double kBitsNeeded = 20;
 
-Elements thinned(const Elements& elements, size_t most) {
+Elements subsample(const Elements& elements, size_t most) {
   Elements kept;
   const size_t count = std::min(most, elements.size());
   for (size_t i = 0; i < count; ++i) {
@@ -33,16 +33,16 @@ Elements thinned(const Elements& elements, size_t most) {
   return kept;
 }
 
-/// The origin in a buffer of shape (..., rows, columns, inner) whose rows and columns were exchanged in memory.
-Origin exchanged(std::int64_t rows, std::int64_t columns, std::int64_t inner) {
+/// The source index in a buffer of shape (..., rows, columns, inner) whose rows and columns were transposed in memory.
+SourceIndex transposed_buffer(std::int64_t rows, std::int64_t columns, std::int64_t inner) {
   return [=](std::int64_t index) {
     const std::int64_t cell = index / inner % (rows * columns);
     return index + (((cell % rows * columns) + (cell / rows) - cell) * inner);
   };
 }
 
-std::string describe_moves(const Moves& moves, size_t dim, const Shape& shape, std::int64_t width) {
-  const std::int64_t blocks = (shape[dim] + width - 1) / width;
+std::string describe_moves(const Moves& moves, size_t dim, const Evidence& evidence, std::int64_t width) {
+  const std::int64_t blocks = (evidence.shape[dim] + width - 1) / width;
   const char* noun = width == 1 ? "position" : "block";
   const auto [block, source] = *moves.begin();
   const auto step = [&](const auto& move) { return (move.first - move.second + blocks) % blocks; };
@@ -60,22 +60,22 @@ std::string describe_moves(const Moves& moves, size_t dim, const Shape& shape, s
   } else if (moves.size() == 2) {
     rest = ", and one more is out of place";
   }
-  return fmt::format("{} {} of {} along dimension {} holds expected's {} {}{}", noun, block, blocks, dim, noun, source,
-                     rest);
+  return fmt::format("{} {} of {} along dimension {} holds {}'s {} {}{}", noun, block, blocks, dim,
+                     evidence.expected_name, noun, source, rest);
 }
 
-class Search {
+class RearrangementSearch {
  public:
-  explicit Search(Evidence& evidence)
+  explicit RearrangementSearch(Evidence& evidence)
       : evidence_(evidence),
         shape_(evidence.shape),
         strides_(row_major_strides(shape_)),
-        witnesses_(thinned(evidence.gross, kWitnesses)) {}
+        samples_(subsample(evidence.large, kSamplesChecked)) {}
 
   std::optional<Pattern> run() {
     std::optional<Pattern> pattern = transposed();
     // Blocks of masks, one-hot rows and the like equal one another by chance.
-    if (count_distinct(evidence_.gross, &Element::actual) < 4) {
+    if (count_distinct(evidence_.large, &Element::actual) < 4) {
       return pattern;
     }
     pattern = pattern ? pattern : gathered();
@@ -86,66 +86,69 @@ class Search {
   }
 
  private:
-  /// How far `element` lies from the expected one at `origin`, if that is near enough to be the same but for rounding.
-  std::optional<long double> gap(const Element& element, std::int64_t origin) {
-    const std::optional<Value> there = evidence_.expected.at(origin);
-    if (!there) {
+  /// The distance of `element` from the expected element at `source`, if rounding can account for it.
+  std::optional<long double> error_from(const Element& element, std::int64_t source) {
+    const std::optional<Value> value = evidence_.expected.at(source);
+    if (!value) {
       return std::nullopt;
     }
-    const Element moved{origin, element.actual, *there};
+    const Element moved{source, element.actual, *value};
     const long double scale = evidence_.scale_of(moved);
     const long double allowed = std::max(evidence_.noise * scale, std::min(0.02L * scale, error_of(element) / 8));
     const long double found = error_of(moved);
     return found <= (evidence_.unit > 0 ? allowed : 0) ? std::optional(found) : std::nullopt;
   }
 
-  /// How surprising it is, in bits, that all the witnesses equal their origins. Nothing if they do not.
-  std::optional<double> support(const Elements& witnesses, const Origin& origin) {
+  /// How unlikely it is, in bits, that all the samples equal their sources by chance. Nothing if one does not.
+  std::optional<double> bits_of_evidence(const Elements& samples, const SourceIndex& source_of) {
     long double widest = 0;
-    long double left = 0;
+    long double residual = 0;
     long double error = 0;
-    for (const Element& element : witnesses) {
-      const std::optional<long double> found = gap(element, origin(element.index));
+    for (const Element& element : samples) {
+      const std::optional<long double> found = error_from(element, source_of(element.index));
       if (!found) {
         return std::nullopt;
       }
       widest = std::max(widest, *found);
-      left += *found;
+      residual += *found;
       error += error_of(element);
     }
-    if (left > error / 8) {
+    if (residual > error / 8) {
       return std::nullopt;
     }
-    const auto surveyed = static_cast<double>(evidence_.survey.size());
+    const auto sampled = static_cast<double>(evidence_.uniform.size());
     const double exact = evidence_.mismatch.expected_digits > 11 ? 12 : 7;
     double bits = 0;
-    for (const Element& element : witnesses) {
-      const auto alike = std::ranges::count_if(evidence_.survey, [&](const Element& other) {
+    for (const Element& element : samples) {
+      const auto alike = std::ranges::count_if(evidence_.uniform, [&](const Element& other) {
         return std::abs(other.expected.real() - element.actual.real()) <= widest;
       });
-      bits += alike <= 1 && widest == 0 ? exact : std::log2(surveyed / std::max(1.0, static_cast<double>(alike)));
+      bits += alike <= 1 && widest == 0 ? exact : std::log2(sampled / std::max(1.0, static_cast<double>(alike)));
     }
     return bits;
   }
 
-  bool holds_at(std::int64_t index, const Origin& origin) {
+  bool holds_at(std::int64_t index, const SourceIndex& source_of) {
     const std::optional<Value> actual = evidence_.actual.at(index);
     const std::optional<Value> expected = evidence_.expected.at(index);
     return actual && expected &&
-           (evidence_.expected.at(origin(index)) == actual || gap({index, *actual, *expected}, origin(index)));
+           (evidence_.expected.at(source_of(index)) == actual ||
+            error_from({index, *actual, *expected}, source_of(index)));
   }
 
-  /// Whether `origin` explains the whole tensor, the elements that are right included.
-  bool explains_all(const Origin& origin) {
-    const bool complete = std::ssize(witnesses_) == evidence_.mismatch.wrong;
-    return support(witnesses_, origin).value_or(0) >= (complete ? 14 : kBitsNeeded) &&
-           holds_at(evidence_.mismatch.count - 1, origin) && holds_at(evidence_.mismatch.absolute.index, origin) &&
-           std::ranges::all_of(thinned(evidence_.survey, kWitnesses),
-                               [&](const Element& element) { return gap(element, origin(element.index)).has_value(); });
+  /// Whether `source_of` explains the whole tensor, including the elements that are right.
+  bool explains_all(const SourceIndex& source_of) {
+    const bool complete = std::ssize(samples_) == evidence_.mismatch.wrong;
+    return bits_of_evidence(samples_, source_of).value_or(0) >= (complete ? 14 : kBitsNeeded) &&
+           holds_at(evidence_.mismatch.count - 1, source_of) &&
+           holds_at(evidence_.mismatch.absolute.index, source_of) &&
+           std::ranges::all_of(subsample(evidence_.uniform, kSamplesChecked), [&](const Element& element) {
+             return error_from(element, source_of(element.index)).has_value();
+           });
   }
 
-  [[nodiscard]] Pattern claim(report::Cause cause, const std::string& text) const {
-    return {cause, text + evidence_.basis(witnesses_.size())};
+  [[nodiscard]] Pattern make_pattern(report::Cause cause, const std::string& text) const {
+    return {cause, text + evidence_.sample_note(samples_.size())};
   }
 
   [[nodiscard]] std::int64_t position(std::int64_t index, size_t dim) const {
@@ -160,21 +163,21 @@ class Search {
         }
         const std::string how =
             shape_.size() == 2 ? "transposed" : fmt::format("with dimensions {} and {} transposed", first, second);
-        const Origin mirrored = [&](std::int64_t index) {
+        const SourceIndex mirrored = [&](std::int64_t index) {
           return index + ((position(index, second) - position(index, first)) * (strides_[first] - strides_[second]));
         };
         if (shape_[first] == shape_[second]) {
           if (explains_all(mirrored)) {
-            return claim(report::Cause::kTranspose, "actual is expected " + how);
+            return make_pattern(report::Cause::kTranspose, fmt::format("{} is {} {}", actual_, expected_, how));
           }
         } else if (strides_[first] == shape_[second] * strides_[second]) {
-          if (explains_all(exchanged(shape_[first], shape_[second], strides_[second]))) {
-            return claim(report::Cause::kTranspose,
-                         fmt::format("actual is expected {}, then reshaped to its old shape", how));
+          if (explains_all(transposed_buffer(shape_[first], shape_[second], strides_[second]))) {
+            return make_pattern(report::Cause::kTranspose,
+                                fmt::format("{} is {} {}, then reshaped to its old shape", actual_, expected_, how));
           }
-          if (explains_all(exchanged(shape_[second], shape_[first], strides_[second]))) {
-            return claim(report::Cause::kTranspose,
-                         fmt::format("expected is actual {}, then reshaped to its old shape", how));
+          if (explains_all(transposed_buffer(shape_[second], shape_[first], strides_[second]))) {
+            return make_pattern(report::Cause::kTranspose,
+                                fmt::format("{} is {} {}, then reshaped to its old shape", expected_, actual_, how));
           }
         }
       }
@@ -182,16 +185,17 @@ class Search {
     return std::nullopt;
   }
 
-  // An all-gather into one buffer joins shards along dimension 0, whichever dimension they were cut from.
+  // An all-gather into one buffer joins shards along dimension 0, whichever dimension they were split along.
   std::optional<Pattern> gathered() {
     for (size_t dim = 1; dim < shape_.size(); ++dim) {
       const std::int64_t outer = evidence_.mismatch.count / strides_[dim - 1];
       for (const std::int64_t parts : {2, 3, 4, 8}) {
-        if (outer > 1 && shape_[dim] % parts == 0 && explains_all(exchanged(outer, parts, strides_[dim - 1] / parts))) {
-          return claim(report::Cause::kPermutation,
-                       fmt::format("actual holds expected's {} shards of dimension {} one after another, "
-                                   "as if they were joined along dimension 0",
-                                   parts, dim));
+        if (outer > 1 && shape_[dim] % parts == 0 &&
+            explains_all(transposed_buffer(outer, parts, strides_[dim - 1] / parts))) {
+          return make_pattern(report::Cause::kPermutation,
+                              fmt::format("{} holds {}'s {} shards of dimension {} one after another, "
+                                          "as if they were joined along dimension 0",
+                                          actual_, expected_, parts, dim));
         }
       }
     }
@@ -222,20 +226,20 @@ class Search {
             const std::int64_t here = position(index, dim);
             return index + ((((here - shift + size) % size) - here) * strides_[dim]);
           })) {
-        return claim(report::Cause::kPermutation,
-                     fmt::format("actual is expected rolled by {} along dimension {}", shift, dim));
+        return make_pattern(report::Cause::kPermutation,
+                            fmt::format("{} is {} rolled by {} along dimension {}", actual_, expected_, shift, dim));
       }
     }
     return std::nullopt;
   }
 
-  /// The blocks to look in: all of a few, and otherwise the wrong ones, if those are few.
+  /// The candidate source blocks: all if there are few, or else the wrong ones if those are few.
   static Shape sources_for(const std::vector<Interval>& runs, std::int64_t size, std::int64_t width) {
-    const bool few = size <= kMostBlocksSearched * width;
+    const bool few = size <= kMaxBlocksSearched * width;
     Shape sources;
     for (const Interval& run : few ? std::vector<Interval>{{0, size}} : runs) {
       for (std::int64_t block = run.begin / width; block * width < run.end; ++block) {
-        if (std::ssize(sources) == kMostBlocksSearched) {
+        if (std::ssize(sources) == kMaxBlocksSearched) {
           return {};
         }
         sources.push_back(block);
@@ -249,7 +253,7 @@ class Search {
       return std::nullopt;
     }
     std::map<std::int64_t, Elements> by_block;
-    for (const Element& element : evidence_.gross) {
+    for (const Element& element : evidence_.large) {
       by_block[position(element.index, dim) / width].push_back(element);
     }
     const auto length = [&](std::int64_t block) { return std::min(width, shape_[dim] - (block * width)); };
@@ -258,17 +262,17 @@ class Search {
     double bits = 0;
     size_t checked = 0;
     for (const auto& [block, elements] : by_block) {
-      const Elements witnesses = thinned(elements, std::max<size_t>(4, kWitnesses / by_block.size()));
+      const Elements samples = subsample(elements, std::max<size_t>(4, kSamplesChecked / by_block.size()));
       // The wrong elements may be only a part of the block, so its two far corners are tried as well.
       const std::int64_t low = block * width * strides_[dim];
       const std::int64_t high =
           evidence_.mismatch.count - 1 - ((shape_[dim] - (block * width) - length(block)) * strides_[dim]);
       for (const std::int64_t source : sources) {
         const std::int64_t shift = (source - block) * width * strides_[dim];
-        const Origin origin = [shift](std::int64_t index) { return index + shift; };
+        const SourceIndex source_of = [shift](std::int64_t index) { return index + shift; };
         const auto found =
-            source != block && length(source) >= length(block) ? support(witnesses, origin) : std::nullopt;
-        if (found && holds_at(low, origin) && holds_at(high, origin)) {
+            source != block && length(source) >= length(block) ? bits_of_evidence(samples, source_of) : std::nullopt;
+        if (found && holds_at(low, source_of) && holds_at(high, source_of)) {
           moves[block] = source;
           used.insert(source);
           bits += *found - std::log2(static_cast<double>(sources.size() - 1));
@@ -278,27 +282,30 @@ class Search {
       if (!moves.contains(block)) {
         return std::nullopt;
       }
-      checked += witnesses.size();
+      checked += samples.size();
     }
-    // A single element is found somewhere else too easily, unless all of them only changed places.
+    // A single element equals some other too easily, so blocks of one element must form a permutation.
     const bool only_reordered = used.size() == moves.size() &&
                                 std::ranges::all_of(used, [&](std::int64_t source) { return moves.contains(source); });
     if (bits < kBitsNeeded || (width * evidence_.mismatch.count == shape_[dim] && !only_reordered)) {
       return std::nullopt;
     }
-    return Pattern{report::Cause::kPermutation, describe_moves(moves, dim, shape_, width) + evidence_.basis(checked)};
+    return Pattern{report::Cause::kPermutation,
+                   describe_moves(moves, dim, evidence_, width) + evidence_.sample_note(checked)};
   }
 
   Evidence& evidence_;
+  const std::string& actual_ = evidence_.actual_name;
+  const std::string& expected_ = evidence_.expected_name;
   const Shape& shape_;
   Shape strides_;
-  Elements witnesses_;
+  Elements samples_;
 };
 
 }  // namespace
 
 std::optional<Pattern> find_rearrangement(Evidence& evidence) {
-  return evidence.gross.size() < 2 ? std::nullopt : Search(evidence).run();
+  return evidence.large.size() < 2 ? std::nullopt : RearrangementSearch(evidence).run();
 }
 
 }  // namespace rankwise::tensor

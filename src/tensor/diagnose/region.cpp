@@ -12,26 +12,15 @@
 namespace rankwise::tensor {
 namespace {
 
-using Runs = std::vector<Interval>;
-
-constexpr size_t kMostNamed = 4;
-constexpr double kFewestInShards = 8;  // Fewer wrong elements, or right ones, fill some shard by chance.
+constexpr double kMinInShards = 8;  // Fewer wrong or right elements fill some shard by chance.
 
 /// The positions of one dimension outside which nothing is wrong.
 struct Band {
   size_t dim = 0;
   Runs runs;
-  std::int64_t slack = 0;  ///< How far a border may lie from where the fault's does.
-  bool rough = false;      ///< The inner borders are rounded.
+  std::int64_t slack = 0;       ///< How far a border may lie from that of the fault.
+  bool is_approximate = false;  ///< The inner borders are rounded.
 };
-
-std::int64_t length_of(const Runs& runs) {
-  std::int64_t length = 0;
-  for (const Interval& run : runs) {
-    length += run.end - run.begin;
-  }
-  return length;
-}
 
 double ratio(std::int64_t part, std::int64_t whole) { return static_cast<double>(part) / static_cast<double>(whole); }
 
@@ -49,9 +38,8 @@ std::int64_t period_of(const Runs& runs, std::int64_t size) {
   return runs[0].end <= period && runs.back().begin + period >= size ? period : 0;
 }
 
-// Elements that are scattered at random also miss some positions. The runs tell something only if chance would hardly
-// keep `count` elements within any runs as few as these.
-bool is_telling(const Runs& runs, std::int64_t size, std::int64_t count) {
+// Whether chance would hardly keep `count` randomly scattered elements within so few runs of this total length.
+bool is_significant(const Runs& runs, std::int64_t size, std::int64_t count) {
   const double borders = period_of(runs, size) > 0 ? 3 : 2 * static_cast<double>(runs.size());
   return static_cast<double>(count) * std::log(ratio(size, length_of(runs))) > (borders * std::log(size)) + 5;
 }
@@ -63,25 +51,23 @@ std::string describe_run(const Interval& run) {
 std::string describe_band(const Band& band, const Shape& shape) {
   const Runs& runs = band.runs;
   const std::int64_t period = period_of(runs, shape[band.dim]);
-  const std::int64_t length = length_of(runs);
-  const std::string noun =
-      fmt::format("{}{}", name_positions(band.dim, shape.size(), length > 1), band.rough ? " near" : "");
+  std::string noun = fmt::format("dimension {}, position", band.dim);
+  if (shape.size() <= 2) {
+    noun = shape.size() == 1 ? "element" : (band.dim == 0 ? "row" : "column");
+  }
+  noun += fmt::format("{}{}", length_of(runs) > 1 ? "s" : "", band.is_approximate ? " near" : "");
   if (period > 0) {
     return fmt::format("{} {}, {} and so on, every {}", noun, describe_run(runs[0]), describe_run(runs[1]), period);
   }
-  std::vector<std::string> named;
-  for (size_t i = 0; i < std::min(runs.size(), kMostNamed); ++i) {
-    named.push_back(describe_run(runs[i]));
-  }
-  const size_t more = runs.size() - named.size();
-  return fmt::format("{} {}{}", noun, fmt::join(named, ", "),
+  const size_t more = runs.size() - std::min(runs.size(), kMaxNamed);
+  return fmt::format("{} {}{}", noun, name_first_runs(runs),
                      more == 0 ? "" : fmt::format(" and {} more up to {}", more, runs.back().end - 1));
 }
 
-/// The pieces of torch.chunk(`parts`) that the band consists of, or none if it does not lie on their borders.
+/// The shards of torch.chunk(`parts`) that the band consists of, or none if it does not lie on their borders.
 Shape shards_in(const Band& band, std::int64_t size, std::int64_t parts) {
   const std::int64_t width = (size + parts - 1) / parts;
-  // With enough ways to cut, any run lies on somebody's borders.
+  // Only usual numbers of parts are tried, since any run lies on the borders of some split.
   const bool usual = size % parts == 0 || parts <= 4 || parts == 8;
   if (!usual || width < (parts > 8 ? 8 : 2) || width * (parts - 1) >= size) {
     return {};
@@ -109,7 +95,7 @@ std::string name_shards(const Shape& shards, std::int64_t parts) {
   return fmt::format("shards {} and {} of {}", fmt::join(shards.begin(), shards.end() - 1, ", "), shards.back(), parts);
 }
 
-// The tensors do not say how many ranks there were, so the next finer cut is named too.
+// The tensors do not say how many ranks there were, so the next finer split is named too.
 std::string describe_shards(const Band& band, std::int64_t size) {
   for (const std::int64_t parts : {2, 4, 3, 8, 6, 5, 7, 16, 32, 64}) {
     if (const Shape shards = shards_in(band, size, parts); !shards.empty()) {
@@ -134,11 +120,11 @@ std::vector<Band> flagged_bands(const Mismatch& mismatch, const Shape& shape) {
       continue;
     }
     const Runs hull{{spread.first, spread.last + 1}};
-    const bool simple = runs[dim].size() <= kMostNamed || period_of(runs[dim], shape[dim]) > 0;
-    const bool gaps_tell = is_telling(runs[dim], length_of(hull), mismatch.wrong);
-    if ((simple && volume == mismatch.wrong) || gaps_tell) {
+    const bool simple = runs[dim].size() <= kMaxNamed || period_of(runs[dim], shape[dim]) > 0;
+    const bool gaps_are_significant = is_significant(runs[dim], length_of(hull), mismatch.wrong);
+    if ((simple && volume == mismatch.wrong) || gaps_are_significant) {
       bands.push_back({dim, runs[dim], spread.grain - 1, spread.grain > 1 && runs[dim].size() > 1});
-    } else if (is_telling(hull, shape[dim], mismatch.wrong)) {
+    } else if (is_significant(hull, shape[dim], mismatch.wrong)) {
       // Where only most elements are wrong, the outermost of a shard may be right by chance.
       const bool holes = mismatch.wrong < length_of(hull);
       bands.push_back({dim, hull, holes ? 8 : 0});
@@ -147,25 +133,25 @@ std::vector<Band> flagged_bands(const Mismatch& mismatch, const Shape& shape) {
   return bands;
 }
 
-// Under a tight tolerance, rounding puts wrong elements everywhere. The gross errors may still keep to some shards.
+// Under a tight tolerance, rounding puts wrong elements everywhere, but the large errors may still lie in a few shards.
 std::optional<Band> sampled_band(const Evidence& evidence) {
   const Shape& shape = evidence.shape;
   const Shape strides = row_major_strides(shape);
-  Elements gross = evidence.gross;
-  std::ranges::copy_if(evidence.survey, std::back_inserter(gross),
-                       [&](const Element& element) { return evidence.is_gross(element); });
+  Elements large = evidence.large;
+  std::ranges::copy_if(evidence.uniform, std::back_inserter(large),
+                       [&](const Element& element) { return evidence.is_large(element); });
   std::optional<Band> best;
   double smallest = 1;
   for (size_t dim = 0; dim < shape.size(); ++dim) {
     for (const std::int64_t parts : {2, 3, 4, 8}) {
       const std::int64_t width = (shape[dim] + parts - 1) / parts;
       Interval run{shape[dim], 0};
-      for (const Element& element : gross) {
+      for (const Element& element : large) {
         const std::int64_t begin = element.index / strides[dim] % shape[dim] / width * width;
         run = {std::min(run.begin, begin), std::max(run.end, std::min(shape[dim], begin + width))};
       }
       const double share = ratio(run.end - run.begin, shape[dim]);
-      if (share < smallest && is_telling({run}, shape[dim], std::ssize(evidence.gross))) {
+      if (share < smallest && is_significant({run}, shape[dim], std::ssize(evidence.large))) {
         smallest = share;
         best = Band{dim, {run}};
       }
@@ -174,20 +160,20 @@ std::optional<Band> sampled_band(const Evidence& evidence) {
   return best;
 }
 
-// By the survey, since the samples favour the parts of a tensor where few elements are wrong.
-double estimate_gross(const Band& band, const Evidence& evidence) {
+// Estimates the number of large errors from the uniform sample. The wrong samples favour parts with few errors.
+double estimate_large(const Band& band, const Evidence& evidence) {
   const std::int64_t stride = row_major_strides(evidence.shape)[band.dim];
   const std::int64_t size = evidence.shape[band.dim];
   std::int64_t inside = 0;
-  std::int64_t gross = 0;
-  for (const Element& element : evidence.survey) {
+  std::int64_t large = 0;
+  for (const Element& element : evidence.uniform) {
     const std::int64_t position = element.index / stride % size;
     inside += position >= band.runs[0].begin && position < band.runs[0].end ? 1 : 0;
-    gross += evidence.is_gross(element) ? 1 : 0;
+    large += evidence.is_large(element) ? 1 : 0;
   }
   return inside == 0
              ? 0
-             : ratio(gross, inside) * ratio(length_of(band.runs), size) * static_cast<double>(evidence.mismatch.count);
+             : ratio(large, inside) * ratio(length_of(band.runs), size) * static_cast<double>(evidence.mismatch.count);
 }
 
 Region describe_bands(const std::vector<Band>& bands, const Shape& shape, double wrong) {
@@ -196,11 +182,11 @@ Region describe_bands(const std::vector<Band>& bands, const Shape& shape, double
   bool single = true;
   for (const Band& band : bands) {
     volume *= ratio(length_of(band.runs), shape[band.dim]);
-    simple = simple && (band.runs.size() <= kMostNamed || period_of(band.runs, shape[band.dim]) > 0);
+    simple = simple && (band.runs.size() <= kMaxNamed || period_of(band.runs, shape[band.dim]) > 0);
     single = single && band.runs.size() == 1;
   }
   Region region{.solid = simple && wrong > volume / 2, .block = single && wrong > volume - 0.5};
-  const bool enough = std::min(wrong, static_cast<double>(numel_of(shape)) - volume) >= kFewestInShards;
+  const bool enough = std::min(wrong, static_cast<double>(numel_of(shape)) - volume) >= kMinInShards;
   std::vector<std::string> places;
   std::vector<std::string> cuts;
   for (const Band& band : bands) {
@@ -221,7 +207,7 @@ Region describe_bands(const std::vector<Band>& bands, const Shape& shape, double
 }
 
 std::string describe_scatter(const Mismatch& mismatch, const Shape& shape) {
-  if (mismatch.wrong == std::ssize(mismatch.samples) && mismatch.samples.size() <= kMostNamed) {
+  if (mismatch.wrong == std::ssize(mismatch.samples) && mismatch.samples.size() <= kMaxNamed) {
     std::vector<std::string> places;
     places.reserve(mismatch.samples.size());
     for (const Element& element : mismatch.samples) {
@@ -235,7 +221,7 @@ std::string describe_scatter(const Mismatch& mismatch, const Shape& shape) {
 
 }  // namespace
 
-std::vector<Interval> runs_of(const Spread& spread) {
+Runs runs_of(const Spread& spread) {
   Runs runs;
   const std::vector<std::uint8_t>& flags = spread.flags;
   for (auto end = flags.begin();;) {
@@ -249,14 +235,20 @@ std::vector<Interval> runs_of(const Spread& spread) {
   }
 }
 
-std::string name_positions(size_t dim, size_t dims, bool plural) {
-  std::string noun = fmt::format("dimension {}, position", dim);
-  if (dims == 1) {
-    noun = "element";
-  } else if (dims == 2) {
-    noun = dim == 0 ? "row" : "column";
+std::int64_t length_of(std::span<const Interval> runs) {
+  std::int64_t length = 0;
+  for (const Interval& run : runs) {
+    length += run.end - run.begin;
   }
-  return plural ? noun + "s" : noun;
+  return length;
+}
+
+std::string name_first_runs(const Runs& runs) {
+  std::string text;
+  for (size_t i = 0; i < std::min(runs.size(), kMaxNamed); ++i) {
+    text += (i > 0 ? ", " : "") + describe_run(runs[i]);
+  }
+  return text;
 }
 
 Region locate(const Evidence& evidence) {
@@ -272,12 +264,12 @@ Region locate(const Evidence& evidence) {
   if (const std::vector<Band> bands = flagged_bands(mismatch, shape); !bands.empty()) {
     return describe_bands(bands, shape, wrong);
   }
-  const bool mixed = evidence.gross.size() >= 16 && evidence.gross.size() < evidence.wrong.size();
+  const bool mixed = evidence.large.size() >= 16 && evidence.large.size() < evidence.wrong.size();
   if (const std::optional<Band> band = mixed ? sampled_band(evidence) : std::nullopt) {
-    if (Region region = describe_bands({*band}, shape, estimate_gross(*band, evidence)); !region.shards.empty()) {
+    if (Region region = describe_bands({*band}, shape, estimate_large(*band, evidence)); !region.shards.empty()) {
       region.text = fmt::format("the large errors among the samples lie in {}; small ones lie elsewhere too",
                                 region.text.substr(0, region.text.find(';')));
-      region.shards += evidence.basis(evidence.gross.size());
+      region.shards += evidence.sample_note(evidence.large.size());
       region.block = false;
       return region;
     }

@@ -1,11 +1,13 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 #include <string>
 #include <vector>
 
 #include "tensor/diagnose/evidence.hpp"
 
+// Describes where the wrong elements of a mismatch lie, and whether they fill shards of the tensor.
 namespace rankwise::tensor {
 
 /// Positions `begin` to `end` of one dimension, without `end`.
@@ -13,19 +15,22 @@ struct Interval {
   std::int64_t begin = 0;
   std::int64_t end = 0;
 };
+using Runs = std::vector<Interval>;
 
-/// Where a dimension holds wrong elements. All borders but the outer two are good only to the spread's grain.
-std::vector<Interval> runs_of(const Spread& spread);
+/// The positions of a dimension that hold wrong elements. Inner borders are as coarse as the flags.
+Runs runs_of(const Spread& spread);
 
-/// "rows", "column", "elements" or "dimension 2, positions", to be followed by numbers.
-std::string name_positions(size_t dim, size_t dims, bool plural);
+std::int64_t length_of(std::span<const Interval> runs);
 
-/// Where the wrong elements lie.
+/// The first kMaxNamed runs, as "0-3, 7".
+inline constexpr size_t kMaxNamed = 4;
+std::string name_first_runs(const Runs& runs);
+
 struct Region {
   std::string text;
-  std::string shards;  ///< "shard 1 of 4 along dimension 0", if they fill most of some shards and lie in no other.
-  bool solid = false;  ///< They fill most of a part of the tensor that has a simple description.
-  bool block = false;  ///< They fill one box, which may be the whole tensor.
+  std::string shards;  ///< "shard 1 of 4 along dimension 0", if the wrong elements mostly fill just those shards.
+  bool solid = false;  ///< The wrong elements fill most of a part that has a simple description.
+  bool block = false;  ///< The wrong elements fill one box, which may be the whole tensor.
 };
 
 Region locate(const Evidence& evidence);

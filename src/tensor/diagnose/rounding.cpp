@@ -9,7 +9,7 @@ namespace rankwise::tensor {
 namespace {
 
 /// Fewer elements say nothing about how an error is distributed.
-constexpr std::int64_t kFewestForStatistics = 16;
+constexpr std::int64_t kMinForStatistics = 16;
 
 bool all_within(const Evidence& evidence, double relative) {
   return std::ranges::all_of(evidence.wrong, [&](const Element& element) {
@@ -40,20 +40,20 @@ bool is_rounded(const Value& narrow, const Value& wide, DType dtype) {
          narrow.imag() == round_to(dtype, static_cast<double>(wide.imag()));
 }
 
-std::optional<Pattern> find_digits_of(DType narrow, bool in_actual, const Evidence& evidence) {
+std::optional<Pattern> find_precision_of(DType narrow, bool in_actual, const Evidence& evidence) {
   const Mismatch& mismatch = evidence.mismatch;
   const Elements& wrong = evidence.wrong;
   const auto side = in_actual ? &Element::actual : &Element::expected;
   const auto other = in_actual ? &Element::expected : &Element::actual;
-  const char* name = in_actual ? "actual" : "expected";
-  const char* other_name = in_actual ? "expected" : "actual";
+  const std::string& name = in_actual ? evidence.actual_name : evidence.expected_name;
+  const std::string& other_name = in_actual ? evidence.expected_name : evidence.actual_name;
   const int digits = in_actual ? mismatch.actual_digits : mismatch.expected_digits;
   const int other_digits = in_actual ? mismatch.expected_digits : mismatch.actual_digits;
   const double unit = unit_roundoff(narrow);
   const int most = -std::ilogb(unit);
   const double error = relative_error(mismatch).value_or(0);
   const bool varied = count_distinct(wrong, side) >= 6;
-  // Round numbers have few digits in any dtype, so the narrow side must use about all that the narrow dtype has.
+  // Round numbers have few digits in any dtype, so the narrow side must use nearly all the digits of the narrow dtype.
   const bool uses_all = digits <= most && digits >= most - (narrow == DType::kF32 ? 6 : 1);
   const bool in_range = std::ranges::all_of(wrong, [&](const Element& element) {
     return representable(narrow, static_cast<double>((element.*side).real()));
@@ -66,12 +66,13 @@ std::optional<Pattern> find_digits_of(DType narrow, bool in_actual, const Eviden
 
   const bool is_cast = std::ranges::all_of(
       wrong, [&](const Element& element) { return is_rounded(element.*side, element.*other, narrow); });
-  // An error far below the narrow dtype's spacing rounds away too, if the narrow side holds round numbers.
+  // If the narrow side holds round numbers, any tiny error rounds away too, so some errors must be of the spacing's
+  // size.
   const bool fills_spacing = !all_within(evidence, unit / 16);
   if (is_cast && (uses_all ? varied || narrow == DType::kF32 : varied && digits > most) && fills_spacing) {
     return Pattern{report::Cause::kPrecision,
                    fmt::format("{} is {} rounded to {}{}{}", name, other_name, format,
-                               digits > most ? " in the wrong elements" : "", evidence.basis(wrong.size()))};
+                               digits > most ? " in the wrong elements" : "", evidence.sample_note(wrong.size()))};
   }
   if (uses_all && other_digits > most && varied && error >= unit / 16 && error <= 8 * unit &&
       all_within(evidence, 32 * unit) && !has_outliers(evidence)) {
@@ -98,11 +99,11 @@ std::string_view arithmetic_like(double error) {
 
 }  // namespace
 
-std::optional<Pattern> find_lost_digits(const Evidence& evidence) {
+std::optional<Pattern> find_lost_precision(const Evidence& evidence) {
   for (const DType narrow : {DType::kBF16, DType::kF16, DType::kF32}) {
     for (const bool in_actual : {true, false}) {
       if (evidence.unit > 0 && evidence.unit < unit_roundoff(narrow)) {
-        if (std::optional<Pattern> pattern = find_digits_of(narrow, in_actual, evidence)) {
+        if (std::optional<Pattern> pattern = find_precision_of(narrow, in_actual, evidence)) {
           return pattern;
         }
       }
@@ -118,7 +119,7 @@ std::optional<Pattern> find_rounding(const Evidence& evidence, const Region& reg
     return std::nullopt;
   }
   const std::string_view dtype = name_of(part_of(evidence.dtype));
-  const bool many = mismatch.count >= kFewestForStatistics;
+  const bool many = mismatch.count >= kMinForStatistics;
   const bool structured = many && (region.solid || has_outliers(evidence) || is_biased(mismatch.all));
   // The last digit or two may differ anywhere, in any pattern. In float8, two would be most of the value.
   const bool last_digits = all_within(evidence, std::min(4 * evidence.unit, 0.25));
@@ -126,9 +127,9 @@ std::optional<Pattern> find_rounding(const Evidence& evidence, const Region& reg
       (last_digits || (!structured && all_within(evidence, many ? 4 * evidence.noise : evidence.noise)))) {
     return Pattern{report::Cause::kRounding, fmt::format("the error is consistent with rounding in {}", dtype)};
   }
-  // Two unrelated tensors with a large mean are as near as this, but not near beside their own variation.
+  // Two unrelated tensors with a large mean are relatively near too, so the error must be small beside their variation.
   const bool follows = std::sqrt(mismatch.all.error2 / static_cast<double>(mismatch.count)) <
-                       deviation_of(evidence.survey, &Element::expected) / 16;
+                       deviation_of(evidence.uniform, &Element::expected) / 16;
   const std::string_view narrow = arithmetic_like(*error);
   if (many && !structured && follows && *error > evidence.noise && !narrow.empty() &&
       all_within(evidence, 32 * *error)) {

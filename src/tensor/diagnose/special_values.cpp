@@ -13,7 +13,8 @@ std::string count_elements(std::int64_t count) { return fmt::format("{} element{
 
 bool is_infinite(const Value& value) { return std::isinf(value.real()) || std::isinf(value.imag()); }
 
-// The count does not say whose infinities they are, and two finite values can also differ by more than the dtype holds.
+// Mismatch::infinite does not say which tensor is infinite, and it counts differences that overflow, so the samples
+// decide.
 std::string describe_infinities(const Mismatch& mismatch) {
   std::int64_t in_actual = 0;
   std::int64_t in_expected = 0;
@@ -59,30 +60,30 @@ std::optional<Pattern> find_non_finite(const Evidence& evidence) {
 
 std::optional<Pattern> find_zeros(const Evidence& evidence, const Region& region) {
   const Mismatch& mismatch = evidence.mismatch;
-  const Elements& gross = evidence.gross;
+  const Elements& large = evidence.large;
   for (const bool in_actual : {true, false}) {
     const auto side = in_actual ? &Element::actual : &Element::expected;
     const auto other = in_actual ? &Element::expected : &Element::actual;
-    const char* name = in_actual ? "actual" : "expected";
+    const std::string& name = in_actual ? evidence.actual_name : evidence.expected_name;
     const std::int64_t zeros = in_actual ? mismatch.actual_zero : mismatch.expected_zero;
-    if (!std::ranges::all_of(gross, [&](const Element& element) { return element.*side == Value{}; })) {
+    if (!std::ranges::all_of(large, [&](const Element& element) { return element.*side == Value{}; })) {
       continue;
     }
     if (zeros == mismatch.count && zeros >= 3) {
       return Pattern{report::Cause::kZeros, fmt::format("{} is all zeros", name)};
     }
-    // In a mask or after a ReLU, every other wrong element is a zero by chance.
-    const bool filled = region.block && zeros == mismatch.wrong && count_distinct(gross, other) >= 4;
-    if (gross.size() < 20 && !filled) {
+    // In a mask or after a ReLU, half of the wrong elements are zeros by chance.
+    const bool filled = region.block && zeros == mismatch.wrong && count_distinct(large, other) >= 4;
+    if (large.size() < 20 && !filled) {
       continue;
     }
     if (zeros == mismatch.wrong) {
       return Pattern{report::Cause::kZeros, fmt::format("{} is zero in all {} wrong elements", name, zeros)};
     }
-    if (gross.size() < evidence.wrong.size()) {
+    if (large.size() < evidence.wrong.size()) {
       return Pattern{report::Cause::kZeros,
                      fmt::format("{} is zero in {} of the wrong elements, and the other errors are small{}", name,
-                                 zeros, evidence.basis(evidence.wrong.size()))};
+                                 zeros, evidence.sample_note(evidence.wrong.size()))};
     }
   }
   return std::nullopt;

@@ -1,11 +1,9 @@
-#include "check/judge/judging.hpp"
+#include "check/synthetic_job.hpp"
 
 namespace rankwise::check::synthetic {
 namespace {
 
-using testing::HasSubstr;
-
-class Layouts : public Judging {
+class Layouts : public SyntheticJob {
  protected:
   // Two stages of two layers. `second_from` is the number that the second gives its first layer.
   void make_stages(int second_from) {
@@ -23,11 +21,11 @@ class Layouts : public Judging {
 
   // Gives the model's output the samples and four features of each in its first dimension.
   void flatten_outputs(const std::function<void(Values&)>& change) {
-    for (Script* script : {&reference_, &ranks_[0], &ranks_[1]}) {
-      Entry& output = script->at("output", 0, "");
+    for (RankSpec* spec : {&reference_, &ranks_[0], &ranks_[1]}) {
+      Entry& output = spec->at("output", 0, "");
       output.values.shape = {output.values.shape[0] * 4, kWidth / 4};
       output.gradient.reset();
-      script == &reference_ ? void() : change(output.values);
+      spec == &reference_ ? void() : change(output.values);
     }
   }
 };
@@ -48,15 +46,15 @@ TEST_F(Layouts, ARankThatHoldsAnothersRowsIsWrongUnderAnyAlignment) {
 
 TEST_F(Layouts, AConstantIsPlacedByItsGradientAndElseOnlyGuessed) {
   reference_.at("initial", 0, "layers.1.bias").values = Values::constant({kWidth}, 0);
-  const auto cut = [&](const std::vector<IndexMap>& parts) {
+  const auto split_into = [&](const std::vector<IndexMap>& parts) {
     split();
     for (const int rank : {0, 1}) {
       ranks_[rank].each("", 0, "layers.1.bias", [&](Entry& e) { e.values = e.values.take(0, parts[rank]); });
     }
   };
-  cut({index_run(1, 12, 2), index_run(0, 12, 2)});
+  split_into({index_range(1, 12, 2), index_range(0, 12, 2)});
   EXPECT_EQ(outcome(), "rounding");
-  cut({index_run(23, 12, -1), index_run(11, 12, -1)});
+  split_into({index_range(23, 12, -1), index_range(11, 12, -1)});
   EXPECT_EQ(outcome(), "inconclusive");
   EXPECT_THAT(report().reason, HasSubstr("only a guess"));
 }
@@ -88,7 +86,7 @@ TEST_F(Layouts, APlaceholderIsNotTheLayerThatItStandsFor) {
   EXPECT_EQ(outcome(), "step 0 backward layers.3.weight scale 1");
 }
 
-TEST_F(Layouts, AMasterOfOnesAndZerosIsCutWhereItsGradientFits) {
+TEST_F(Layouts, AMasterOfOnesAndZerosIsSplitWhereItsGradientFits) {
   Values master = Values::constant({64}, 0);
   std::fill_n(master.data.begin(), 16, 1);
   std::fill_n(master.data.begin() + 32, 16, 1);
@@ -106,14 +104,14 @@ TEST_F(Layouts, AMergedDimensionIsProvedByValuesThatAreRightUpToAFactor) {
   EXPECT_EQ(outcome(), "step 0 forward Net scale 0,1");
 }
 
-TEST_F(Layouts, AnOutputThatFitsNoCutIsNeitherAFaultNorAPass) {
-  flatten_outputs([](Values& values) { values = values.spoilt(3); });
+TEST_F(Layouts, AnOutputThatFitsNoSplitIsNeitherAFaultNorAPass) {
+  flatten_outputs([](Values& values) { values = values.with_error(3); });
   EXPECT_EQ(outcome(), "inconclusive");
   EXPECT_THAT(report().reason, HasSubstr("output of Net differs at step 0"));
 }
 
 TEST_F(Layouts, AParameterOnNoRankRulesOutAPass) {
-  for (Script& rank : ranks_) {
+  for (RankSpec& rank : ranks_) {
     std::erase_if(rank.entries, [](const Entry& entry) { return entry.name == "layers.1.bias"; });
   }
   EXPECT_EQ(outcome(), "inconclusive");
@@ -124,12 +122,12 @@ TEST_F(Layouts, AnUpdateIsNotBlamedAfterAGradientThatDiffersUnderAGuess) {
   reference_.at("initial", 0, "layers.1.bias").values = Values::constant({kWidth}, 0);
   split();
   shard(ranks_, "layers.1.bias", false);
-  on_all_ranks("gradient", 0, "layers.1.bias", spoil_by(3));
-  on_all_ranks("updated", 0, "layers.2.weight", spoil_by(0.01));
+  on_all_ranks("gradient", 0, "layers.1.bias", add_error(3));
+  on_all_ranks("updated", 0, "layers.2.weight", add_error(0.01));
   EXPECT_EQ(outcome(), "inconclusive");
 }
 
-TEST_F(Layouts, AMasterThatIsDealtOutInBlocksIsPlaced) {
+TEST_F(Layouts, AMasterThatIsSplitBlockCyclicallyIsPlaced) {
   Values master = Values::random({96}, 2);
   std::fill_n(master.data.begin() + 40, 30, 0);
   reference_.entries.push_back({"initial", 0, "optimizer.0", master, -1});
@@ -137,7 +135,7 @@ TEST_F(Layouts, AMasterThatIsDealtOutInBlocksIsPlaced) {
   for (const std::int64_t block : {1, 4, 8}) {
     split(3);
     for (const int rank : {0, 1, 2}) {
-      IndexMap held = index_run(0, 96);
+      IndexMap held = index_range(0, 96);
       std::erase_if(held, [&](std::int64_t index) { return index / block % 3 != rank; });
       ranks_[rank].each("", 0, "optimizer", [&](Entry& entry) { entry.values = entry.values.take(0, held); });
     }
@@ -148,7 +146,7 @@ TEST_F(Layouts, AMasterThatIsDealtOutInBlocksIsPlaced) {
 }
 
 TEST_F(Layouts, AFlatBufferThatOnlyTheRanksHaveIsFoundInTheModelsWeights) {
-  for (Script& rank : ranks_) {
+  for (RankSpec& rank : ranks_) {
     for (const auto& [kind, step] :
          {std::pair("initial", 0), {"gradient", 0}, {"updated", 0}, {"updated", 1}, {"gradient", 1}}) {
       Values flat = rank.at(kind, step, "layers.0.bias").values;
@@ -181,7 +179,7 @@ TEST_F(Layouts, EqualLayersOfARenumberedStageAreToldApartByTheirGradients) {
   EXPECT_EQ(outcome(), "identical");
 }
 
-TEST_F(Layouts, AModelThatIsBuiltAgainIsCutAsTheFirstWas) {
+TEST_F(Layouts, AModelThatIsBuiltAgainIsSplitAsTheFirstWas) {
   reference_.insert_before(reference_.at("input", 1, ""),
                            {"initial", 1, "layers.0.weight", reference_.at("updated", 0, "layers.0.weight").values, 1});
   split();
@@ -190,31 +188,31 @@ TEST_F(Layouts, AModelThatIsBuiltAgainIsCutAsTheFirstWas) {
   EXPECT_EQ(outcome(), "step 1 init layers.0.weight scale 0,1");
 }
 
-TEST_F(Layouts, AVectorsValuesThatRecurByChanceProveNoCut) {
+TEST_F(Layouts, AVectorsValuesThatRecurByChanceProveNoSplit) {
   Values scale = Values::random({96}, 3);
   std::ranges::for_each(scale.data, [](double& value) { value = std::round(4 * value); });
   reference_.entries.push_back({"initial", 0, "scale", scale});
   split();
   shard(ranks_, "scale", false);
-  std::ranges::for_each(ranks_, [](Script& rank) { std::ranges::reverse(rank.entries.back().values.data); });
+  std::ranges::for_each(ranks_, [](RankSpec& rank) { std::ranges::reverse(rank.entries.back().values.data); });
   EXPECT_EQ(outcome(), "step 0 init scale values 0,1");
 }
 
 TEST_F(Layouts, ShardsWithValuesOfTheirOwnAreTakenToRepeatAcrossReplicas) {
   shard(ranks_, "layers.1.weight", false);
-  on_all_ranks("initial", 0, "layers.1.weight", spoil_by(1));
+  on_all_ranks("initial", 0, "layers.1.weight", add_error(1));
   ranks_ = {ranks_[0], ranks_[1], ranks_[0], ranks_[1]};
   EXPECT_EQ(outcome(), "step 0 init layers.1.weight values 0,1,2,3");
 }
 
-TEST_F(Layouts, AnOutputThatFitsAnotherCutThanTheWeightsBesideItIsNoFault) {
+TEST_F(Layouts, AnOutputThatFitsAnotherSplitThanTheWeightsBesideItIsNoFault) {
   ranks_ = {ranks_[0], ranks_[0], ranks_[1], ranks_[1]};
   for (const int rank : {0, 1, 2, 3}) {
     ranks_[rank].each("", 0, "layers.3", [&](Entry& entry) {
       entry.values = entry.values.chunk(entry.kind == "output" ? 1 : 0, rank % 2, 2);
     });
     Entry& output = ranks_[rank].at("output", 0, "");
-    output.values = output.values.take(1, index_run(rank % 2, kWidth / 2, 2));
+    output.values = output.values.take(1, index_range(rank % 2, kWidth / 2, 2));
     output.gradient.reset();
   }
   EXPECT_EQ(outcome(), "inconclusive");

@@ -1,10 +1,9 @@
-#include "check/judge/judging.hpp"
+#include "check/synthetic_job.hpp"
 
 namespace rankwise::check::synthetic {
 namespace {
 
-using Causes = Judging;
-using testing::HasSubstr;
+using Causes = SyntheticJob;
 
 TEST_F(Causes, ASumInPlaceOfAMeanIsAFactorOfN) {
   split(3);
@@ -14,7 +13,7 @@ TEST_F(Causes, ASumInPlaceOfAMeanIsAFactorOfN) {
 }
 
 TEST_F(Causes, AFactorIsNamedThroughARoundingThatTheNoiseDidNotSee) {
-  on_all_ranks("gradient", 0, "", [](Entry& entry) { entry.values = entry.values.times(1.02).spoilt(2e-4); });
+  on_all_ranks("gradient", 0, "", [](Entry& entry) { entry.values = entry.values.times(1.02).with_error(2e-4); });
   EXPECT_EQ(outcome(), "step 0 backward layers.3.weight scale 0,1");
 }
 
@@ -28,8 +27,8 @@ TEST_F(Causes, AShardTooSmallToExceedTheLimitSharesTheFactor) {
 }
 
 TEST_F(Causes, GradientsWhoseMeanIsRightAreUnreduced) {
-  spoil_by(1)(ranks_[0].at("gradient", 1, "layers.1.bias"));
-  spoil_by(-1)(ranks_[1].at("gradient", 1, "layers.1.bias"));
+  add_error(1)(ranks_[0].at("gradient", 1, "layers.1.bias"));
+  add_error(-1)(ranks_[1].at("gradient", 1, "layers.1.bias"));
   EXPECT_EQ(outcome(), "step 1 backward layers.1.bias unreduced 0,1");
 }
 
@@ -37,7 +36,7 @@ TEST_F(Causes, OneWrongCopyOrShardNamesItsRankAlone) {
   for (const auto& [is_sharded, cause] : {std::pair(false, "replicas"), {true, "shard"}}) {
     split(4);
     is_sharded ? shard(ranks_, "layers", true) : void();
-    spoil_by(0.01)(ranks_[2].at("gradient", 0, "layers.1.weight"));
+    add_error(0.01)(ranks_[2].at("gradient", 0, "layers.1.weight"));
     EXPECT_EQ(outcome(), fmt::format("step 0 backward layers.1.weight {} 2", cause));
   }
 }
@@ -65,7 +64,7 @@ TEST_F(Causes, ExchangedShardsAndReorderedRowsArePermutations) {
   EXPECT_EQ(outcome(), "step 0 init layers.1.weight permutation 0,1");
   split();
   on_all_ranks("gradient", 0, "layers.0.weight",
-               [](Entry& e) { e.values = e.values.take(0, index_run(kWidth - 1, kWidth, -1)); });
+               [](Entry& e) { e.values = e.values.take(0, index_range(kWidth - 1, kWidth, -1)); });
   EXPECT_EQ(outcome(), "step 0 backward layers.0.weight permutation 0,1");
 }
 
@@ -84,7 +83,7 @@ TEST_F(Causes, ANaNIsPlacedWhereItFirstAppears) {
 }
 
 TEST_F(Causes, AReducedErrorIsTracedToTheRankWhoseLossIsWrong) {
-  on_all_ranks("gradient", 0, "", spoil_by(0.3));
+  on_all_ranks("gradient", 0, "", add_error(0.3));
   EXPECT_EQ(outcome(), "step 0 backward layers.3.weight values ");
   Entry& output = ranks_[1].at("output", 0, "");
   output.gradient = output.gradient->times(1.5);
@@ -93,14 +92,69 @@ TEST_F(Causes, AReducedErrorIsTracedToTheRankWhoseLossIsWrong) {
 
 TEST_F(Causes, RanksThatReadTheSameSamplesAreNamed) {
   ranks_[1] = ranks_[0];
-  on_all_ranks("gradient", 0, "", spoil_by(0.3));
+  on_all_ranks("gradient", 0, "", add_error(0.3));
   EXPECT_EQ(outcome(), "step 0 input Net shard 1");
 }
 
-class Clipping : public Judging {
+class Patterns : public SyntheticJob {
+ protected:
+  static constexpr const char* kName = "layers.1.weight";
+
+  // Sets element i of one gradient to fault(right values, i) before the ranks shard it, and returns the summary.
+  std::string summary_with(const std::function<double(const std::vector<double>&, std::int64_t)>& fault,
+                           const std::string& cause) {
+    split();
+    on_all_ranks("gradient", 1, kName, [&](Entry& entry) {
+      const std::vector<double> right = entry.values.data;
+      std::ranges::transform(index_range(0, std::ssize(right)), entry.values.data.begin(),
+                             [&](std::int64_t i) { return fault(right, i); });
+    });
+    shard(ranks_, "layers", true);
+    EXPECT_THAT(outcome(), StartsWith(fmt::format("step 1 backward {} {} ", kName, cause)));
+    return summary();
+  }
+  static std::int64_t transposed(std::int64_t i) { return (i % kWidth * kWidth) + (i / kWidth); }
+};
+
+TEST_F(Patterns, ATransposeZerosAndAnOffsetAreNamedUnderTheCauseValues) {
+  for (const tensor::DType dtype : {tensor::DType::kF32, tensor::DType::kBF16}) {
+    reference_ = one_process(dtype);
+    EXPECT_THAT(summary_with([](auto& x, auto i) { return x[transposed(i)]; }, "values"),
+                StartsWith("the gradient is the reference transposed"));
+    EXPECT_THAT(summary_with([](auto&, auto) { return 0; }, "values"),
+                testing::ContainsRegex("^the gradient is (all zeros|zero in all)"));
+    EXPECT_THAT(summary_with([](auto& x, auto i) { return x[i] + 0.5; }, "values"),
+                StartsWith("the gradient is the reference plus 0.5"));
+  }
+}
+
+TEST_F(Patterns, AreAddedToTheCausesShardPermutationAndReplicas) {
+  EXPECT_THAT(summary_with([](auto& x, auto i) { return i < 2 * kWidth ? 0 : x[i]; }, "shard"),
+              HasSubstr("the rest is right: the gradient is zero in all 48 wrong elements"));
+  EXPECT_THAT(summary_with([](auto& x, auto i) { return x[i / kWidth * kWidth + ((i + 12) % kWidth)]; }, "values"),
+              HasSubstr("block 0 of 2 along dimension 1 holds the reference's block 1: the two are swapped"));
+  split();
+  on_all_ranks("gradient", 1, kName,
+               [](Entry& e) { std::ranges::rotate(e.values.data, e.values.data.end() - kWidth); });
+  EXPECT_EQ(outcome(), "step 1 backward layers.1.weight permutation 0,1");
+  EXPECT_THAT(summary(), HasSubstr("rows in another order: position 0 of 24 along dimension 0 holds the reference's"));
+  split();
+  scale_by(0)(ranks_[1].at("gradient", 1, kName));
+  EXPECT_EQ(outcome(), "step 1 backward layers.1.weight replicas 1");
+  EXPECT_THAT(summary(), HasSubstr("the copy on rank 1 is wrong: the gradient is all zeros"));
+}
+
+TEST_F(Patterns, AreNotNamedWhereTheyOnlyNearlyHold) {
+  const std::string none = "gradient differs from the reference's in no simple pattern";
+  EXPECT_EQ(summary_with([](auto& x, auto i) { return x[transposed(i)] + std::sin(i * i); }, "values"), none);
+  EXPECT_EQ(summary_with([](auto& x, auto i) { return i % 2 == 0 ? 0 : std::cos(x[i]); }, "values"), none);
+  EXPECT_EQ(summary_with([](auto& x, auto i) { return x[i] + 0.5 + (0.3 * std::sin(i * i)); }, "values"), none);
+}
+
+class Clipping : public SyntheticJob {
  protected:
   Clipping() {
-    Script clipped = reference_;
+    RankSpec clipped = reference_;
     clipped.entries.clear();
     for (const Entry& entry : reference_.entries) {
       if (entry.kind == "gradient") {
@@ -113,7 +167,7 @@ class Clipping : public Judging {
   }
 };
 
-TEST_F(Clipping, AFactorThatItHidesIsFoundBeforeIt) {
+TEST_F(Clipping, AHiddenFactorIsFoundInTheUnclippedGradients) {
   EXPECT_EQ(outcome(), "rounding");
   on_all_ranks("unclipped", 0, "", scale_by(128));
   EXPECT_EQ(outcome(), "step 0 backward layers.3.weight scale 0,1");
@@ -130,21 +184,21 @@ TEST_F(Clipping, TheTrueFactorIsGivenWhenOnlyTheRanksClip) {
   EXPECT_FALSE(judgement_.is_hidden_by_clipping);
 }
 
-TEST_F(Clipping, AFaultOfItsOwnIsFoundAfterIt) {
+TEST_F(Clipping, AFaultInTheClippingIsFoundInTheClippedGradients) {
   ranks_[1].each("gradient", 0, "", scale_by(1.1));
   EXPECT_EQ(outcome(), "step 0 backward layers.3.weight replicas 1");
 }
 
 TEST_F(Causes, GradientsThatOnlyFollowAWrongNormAreSetAside) {
   on_all_ranks("gradient", 0, "", scale_by(0.8));
-  on_all_ranks("gradient", 0, "layers.0.bias", spoil_by(1));
-  EXPECT_THAT(outcome(), testing::StartsWith("step 0 backward layers.0.bias"));
+  on_all_ranks("gradient", 0, "layers.0.bias", add_error(1));
+  EXPECT_THAT(outcome(), StartsWith("step 0 backward layers.0.bias"));
 }
 
 TEST_F(Causes, ARankIntoWhichAnErrorHasOnlyLeakedIsNoCulprit) {
   shard(ranks_, "layers", true);
-  spoil_by(1)(ranks_[1].at("gradient", 0, "layers.1.weight"));
-  spoil_by(1e-3)(ranks_[0].at("gradient", 0, "layers.1.weight"));
+  add_error(1)(ranks_[1].at("gradient", 0, "layers.1.weight"));
+  add_error(1e-3)(ranks_[0].at("gradient", 0, "layers.1.weight"));
   EXPECT_EQ(outcome(), "step 0 backward layers.1.weight shard 1");
 }
 
@@ -156,16 +210,16 @@ TEST_F(Causes, AGradientThatIsNoneIsSaidToBeMissing) {
 
 TEST_F(Causes, GradientsWithNoPatternBehindAWrongOneAreItsConsequence) {
   on_all_ranks("gradient", 0, "layers.3", scale_by(2));
-  on_all_ranks("gradient", 0, "layers.0", spoil_by(0.3));
+  on_all_ranks("gradient", 0, "layers.0", add_error(0.3));
   EXPECT_EQ(outcome(), "step 0 backward layers.3.weight scale 0,1");
   EXPECT_EQ(report().findings.size(), 1);
 }
 
 TEST_F(Causes, ReplicasMustAgreeThoughTheReferenceCannotBeCompared) {
-  on_all_ranks("gradient", 0, "", spoil_by(0.3));
-  EXPECT_EQ(outcome({.unjoinable = "why"}), "inconclusive");
+  on_all_ranks("gradient", 0, "", add_error(0.3));
+  EXPECT_EQ(outcome({.join_failure = "why"}), "inconclusive");
   scale_by(2)(ranks_[1].at("gradient", 1, "layers.1.bias"));
-  EXPECT_EQ(outcome({.unjoinable = "why"}), "step 1 backward layers.1.bias replicas 0,1");
+  EXPECT_EQ(outcome({.join_failure = "why"}), "step 1 backward layers.1.bias replicas 0,1");
 }
 
 }  // namespace

@@ -1,21 +1,18 @@
-#include "check/judge/judging.hpp"
+#include "check/synthetic_job.hpp"
 
 namespace rankwise::check::synthetic {
 namespace {
 
-using testing::HasSubstr;
-using testing::StartsWith;
-
-class Origins : public Judging {
+class Origins : public SyntheticJob {
  protected:
   // A module inside the model that returns the mean of a quantity whose halves are 1 and 3.
-  void add_penalty(double on_rank_0, double on_rank_1, double weight = 0.1) {
-    const auto add = [](Script& script, double value, double gradient) {
-      script.insert_before(script.at("output", 0, ""), {.kind = "output",
-                                                        .name = "penalty",
-                                                        .values = Values::constant({}, value),
-                                                        .gradient = Values::constant({}, gradient),
-                                                        .is_aside = true});
+  void add_auxiliary_loss(double on_rank_0, double on_rank_1, double weight = 0.1) {
+    const auto add = [](RankSpec& spec, double value, double gradient) {
+      spec.insert_before(spec.at("output", 0, ""), {.kind = "output",
+                                                    .name = "penalty",
+                                                    .values = Values::constant({}, value),
+                                                    .gradient = Values::constant({}, gradient),
+                                                    .is_unused = true});
     };
     add(reference_, 2, 0.1);
     add(ranks_[0], on_rank_0, weight);
@@ -25,7 +22,7 @@ class Origins : public Judging {
 
 TEST_F(Origins, AWrongOutputIsTracedToTheFirstActivationThatLeadsToIt) {
   for (const char* name : {"layers.1", "layers.2", "layers.3", ""}) {
-    spoil_by(0.5)(ranks_[1].at("output", 0, name));
+    add_error(0.5)(ranks_[1].at("output", 0, name));
   }
   EXPECT_EQ(outcome(), "step 0 forward layers.1 shard 1");
 }
@@ -33,13 +30,13 @@ TEST_F(Origins, AWrongOutputIsTracedToTheFirstActivationThatLeadsToIt) {
 TEST_F(Origins, AnOutputThatTheLossDoesNotUseIsWrongHoweverLargeItsError) {
   for (const double factor : {1.1, 2.0, 100.0, -1.0}) {
     split();
-    std::ranges::for_each(ranks_, [&](Script& rank) { scale_by(factor)(rank.at("output", 0, "")); });
+    std::ranges::for_each(ranks_, [&](RankSpec& rank) { scale_by(factor)(rank.at("output", 0, "")); });
     EXPECT_EQ(outcome(), "step 0 forward Net scale 0,1");
   }
 }
 
 TEST_F(Origins, AnActivationInAnotherFormIsListedAndNotBlamedForALaterFault) {
-  on_all_ranks("output", 0, "layers.1", spoil_by(1));
+  on_all_ranks("output", 0, "layers.1", add_error(1));
   EXPECT_EQ(outcome(), "rounding");
   EXPECT_EQ(report().not_compared, 2);
   EXPECT_THAT(why_unchecked("the output of layers.1"), HasSubstr("computed from it is right"));
@@ -48,70 +45,68 @@ TEST_F(Origins, AnActivationInAnotherFormIsListedAndNotBlamedForALaterFault) {
 }
 
 TEST_F(Origins, ASlightDifferenceThatVanishesExactlyIsNoFault) {
-  on_all_ranks("output", 0, "layers.1", spoil_by(0.01));
+  on_all_ranks("output", 0, "layers.1", add_error(0.01));
   EXPECT_EQ(outcome(), "rounding");
   EXPECT_THAT(report().warnings, testing::IsEmpty());
 }
 
 TEST_F(Origins, AnErrorWithNoEffectIsAWarningIfTheOutputIsRightElsewhere) {
-  spoil_by(0.01)(ranks_[1].at("output", 1, "layers.1"));
+  add_error(0.01)(ranks_[1].at("output", 1, "layers.1"));
   EXPECT_EQ(outcome(), "rounding");
   ASSERT_EQ(report().warnings.size(), 1);
   EXPECT_EQ(outcome_of({.findings = report().warnings}), "step 1 forward layers.1 shard 1");
 }
 
 TEST_F(Origins, AnErrorIsBlamedWhereItBeganThoughOnlyItsDilutedFormIsNotCleared) {
-  spoil_by(1e-3)(ranks_[1].at("output", 1, "layers.1"));
-  spoil_by(1e-5)(ranks_[1].at("output", 1, "layers.2"));
-  spoil_by(3e-7)(ranks_[1].at("output", 1, "layers.3"));
-  spoil_by(3e-7)(ranks_[1].at("output", 1, ""));
+  add_error(1e-3)(ranks_[1].at("output", 1, "layers.1"));
+  add_error(1e-5)(ranks_[1].at("output", 1, "layers.2"));
+  add_error(3e-7)(ranks_[1].at("output", 1, "layers.3"));
+  add_error(3e-7)(ranks_[1].at("output", 1, ""));
   EXPECT_EQ(outcome(), "step 1 forward layers.1 shard 1");
 }
 
 TEST_F(Origins, AnOutputWithoutItsBiasIsNoWarningThoughItAgreesWhileThatIsZero) {
-  on_all_ranks("output", 1, "layers.1", spoil_by(0.01));
+  on_all_ranks("output", 1, "layers.1", add_error(0.01));
   EXPECT_EQ(outcome(), "rounding");
   EXPECT_THAT(report().warnings, testing::IsEmpty());
 }
 
-TEST_F(Origins, AGrossErrorThatOnlyGradientsShowIsBlamedIfTheOutputIsRightElsewhere) {
-  reference_ = one_process(tensor::DType::kBF16);
-  split();
-  on_all_ranks("output", 0, "", spoil_by(0.003));
-  on_all_ranks("gradient", 0, "layers.2.weight", spoil_by(0.5));
-  spoil_by(1)(ranks_[1].at("output", 0, "layers.1"));
+TEST_F(Origins, ALargeErrorThatOnlyGradientsShowIsBlamedIfTheOutputIsRightElsewhere) {
+  use_bfloat16();
+  on_all_ranks("output", 0, "", add_error(0.003));
+  on_all_ranks("gradient", 0, "layers.2.weight", add_error(0.5));
+  add_error(1)(ranks_[1].at("output", 0, "layers.1"));
   EXPECT_EQ(outcome(), "step 0 forward layers.1 shard 1");
-  spoil_by(1)(ranks_[0].at("output", 0, "layers.1"));
-  on_all_ranks("output", 1, "layers.1", spoil_by(1));
+  add_error(1)(ranks_[0].at("output", 0, "layers.1"));
+  on_all_ranks("output", 1, "layers.1", add_error(1));
   EXPECT_THAT(outcome(), StartsWith("step 0 backward layers.2.weight"));
 }
 
 TEST_F(Origins, AnOutputWithoutSamplesIsComparedOnceAStepShowsThatItDoesNotDependOnThem) {
-  const auto add_bias = [](Script& script) {
+  const auto add_bias = [](RankSpec& spec) {
     for (const int step : {0, 1}) {
-      script.insert_before(script.at("output", step, "layers.3"),
-                           {.kind = "output", .step = step, .name = "bias", .values = Values::random({7, 7}, step)});
+      spec.insert_before(spec.at("output", step, "layers.3"),
+                         {.kind = "output", .step = step, .name = "bias", .values = Values::random({7, 7}, step)});
     }
   };
   add_bias(reference_);
   std::ranges::for_each(ranks_, add_bias);
   for (const char* name : {"bias", "layers.3", ""}) {
-    spoil_by(0.01)(ranks_[1].at("output", 0, name));
+    add_error(0.01)(ranks_[1].at("output", 0, name));
   }
   EXPECT_EQ(outcome(), "step 0 forward bias replicas 1");
-  spoil_by(0.01)(ranks_[1].at("output", 1, "bias"));
+  add_error(0.01)(ranks_[1].at("output", 1, "bias"));
   EXPECT_EQ(outcome(), "step 0 forward layers.3 shard 1");
 }
 
 TEST_F(Origins, AFewWrongRowsInBFloat16AreBlamedThoughTheNextLayersDiluteThem) {
-  reference_ = one_process(tensor::DType::kBF16);
-  split();
+  use_bfloat16();
   for (const char* name : {"layers.1", "layers.2", "layers.3", ""}) {
-    spoil_by(0.003)(ranks_[1].at("output", 0, name));
+    add_error(0.003)(ranks_[1].at("output", 0, name));
   }
   std::fill_n(ranks_[1].at("output", 0, "layers.0").values.data.begin(), kWidth, 0);
   EXPECT_EQ(outcome(), "step 0 forward layers.0 shard 1");
-  on_all_ranks("gradient", 0, "layers.1.weight", spoil_by(0.2));
+  on_all_ranks("gradient", 0, "layers.1.weight", add_error(0.2));
   EXPECT_EQ(outcome({.same_program = false}), "step 0 forward layers.0 shard 1");
 }
 
@@ -120,34 +115,34 @@ TEST_F(Origins, PartialSumsAreRightUntilTheyReachTheOutput) {
   const auto make_partial = [&](const char* name) {
     for (const int rank : {0, 1}) {
       Values& values = ranks_[rank].at("output", 0, name).values;
-      values = values.times(0.5).spoilt(rank == 0 ? 1 : -1);
+      values = values.times(0.5).with_error(rank == 0 ? 1 : -1);
     }
   };
   make_partial("layers.2");
   EXPECT_EQ(outcome(), "rounding");
   EXPECT_EQ(report().not_compared, 0);
-  spoil_by(1)(ranks_[0].at("output", 0, "layers.3"));
-  spoil_by(1)(ranks_[0].at("output", 0, ""));
+  add_error(1)(ranks_[0].at("output", 0, "layers.3"));
+  add_error(1)(ranks_[0].at("output", 0, ""));
   EXPECT_EQ(outcome(), "step 0 forward layers.2 unreduced 0,1");
 }
 
-TEST_F(Origins, AWrongScalarPenaltyIsBlamedBeforeTheGradientsThatItSpoils) {
-  add_penalty(3, 5);
+TEST_F(Origins, AWrongScalarAuxiliaryLossIsBlamedBeforeTheGradientsThatItChanges) {
+  add_auxiliary_loss(3, 5);
   EXPECT_EQ(outcome(), "rounding");
   EXPECT_THAT(why_unchecked("the output of penalty"), HasSubstr("own samples"));
-  on_all_ranks("gradient", 0, "layers.0", spoil_by(0.1));
+  on_all_ranks("gradient", 0, "layers.0", add_error(0.1));
   EXPECT_EQ(outcome(), "step 0 forward penalty scale 0,1");
 }
 
-TEST_F(Origins, APenaltyThatTheLossMakesRightIsNotBlamedForAnotherFault) {
-  add_penalty(3, 9, 0.1 / 3);
+TEST_F(Origins, AnAuxiliaryLossThatTheLossMakesRightIsNotBlamedForAnotherFault) {
+  add_auxiliary_loss(3, 9, 0.1 / 3);
   on_all_ranks("gradient", 0, "layers.0.bias", scale_by(2));
   EXPECT_EQ(outcome(), "step 0 backward layers.0.bias scale 0,1");
 }
 
-TEST_F(Origins, ASumThatTheRanksAverageIsAWrongPenalty) {
-  add_penalty(0.5, 1.5);
-  on_all_ranks("gradient", 0, "layers.0", spoil_by(0.1));
+TEST_F(Origins, ASumThatTheRanksAverageIsAWrongAuxiliaryLoss) {
+  add_auxiliary_loss(0.5, 1.5);
+  on_all_ranks("gradient", 0, "layers.0", add_error(0.1));
   EXPECT_EQ(outcome(), "step 0 forward penalty scale 0,1");
 }
 
@@ -167,7 +162,7 @@ TEST_F(Origins, AnEvaluationOfOtherSamplesIsListedWhereThatMayBeMeant) {
   add_pass(reference_, 2, false);
   reference_.stopped = false;
   split();
-  ranks_[1].each("", 2, "", spoil_by(1));
+  ranks_[1].each("", 2, "", add_error(1));
   ranks_[1].facts["seed"] = "1";
   EXPECT_EQ(outcome(), "rounding");
   EXPECT_THAT(why_unchecked("the output of Net on rank 1"), HasSubstr("same samples"));
@@ -177,14 +172,14 @@ TEST_F(Origins, AnInputInAnotherFormIsNoFaultIfItChangesNothing) {
   ranks_ = {reference_};
   ranks_[0].at("input", 0, "").values.data[0] += 1;
   EXPECT_EQ(outcome(), "rounding");
-  spoil_by(0.1)(ranks_[0].at("output", 0, ""));
+  add_error(0.1)(ranks_[0].at("output", 0, ""));
   EXPECT_THAT(outcome(), StartsWith("step 0 input Net"));
 }
 
-TEST_F(Origins, APenaltyOfTheWholeBatchIsBlamedThoughTheModelsOutputIsRight) {
+TEST_F(Origins, AnAuxiliaryLossOfTheWholeBatchIsBlamedThoughTheModelsOutputIsRight) {
   ranks_ = {reference_, reference_};
-  add_penalty(4, 4);
-  on_all_ranks("gradient", 0, "layers.0", spoil_by(0.1));
+  add_auxiliary_loss(4, 4);
+  on_all_ranks("gradient", 0, "layers.0", add_error(0.1));
   EXPECT_THAT(outcome(), StartsWith("step 0 forward penalty"));
 }
 
@@ -194,7 +189,7 @@ TEST_F(Origins, InferenceMayBeStoppedBeforeTheRanksHaveSeenAllSamples) {
   add_pass(reference_, 1, false);
   reference_.each("", 1, "", [](Entry& entry) { entry.step = 0; });
   split();
-  for (Script& rank : ranks_) {
+  for (RankSpec& rank : ranks_) {
     rank.entries.resize(rank.entries.size() - kLayers.size() - 2);
   }
   EXPECT_EQ(outcome(), "identical");
@@ -213,15 +208,15 @@ TEST_F(Origins, ASkippedStepIsBlamedUnlessAFaultCameBeforeIt) {
 }
 
 TEST_F(Origins, ARankThatTrainsAModelOfItsOwnFirstIsNotBlamed) {
-  Script trial = one_process(tensor::DType::kF32, 1);
-  trial.each("", 0, "", spoil_by(1));
-  for (Script* script : {&reference_, &ranks_[0]}) {
-    script->each("", 0, "", [](Entry& entry) {
+  RankSpec trial = one_process(tensor::DType::kF32, 1);
+  trial.each("", 0, "", add_error(1));
+  for (RankSpec* spec : {&reference_, &ranks_[0]}) {
+    spec->each("", 0, "", [](Entry& entry) {
       ++entry.step;
       ++entry.model;
     });
-    script->entries.insert(script->entries.begin(), trial.entries.begin(), trial.entries.end());
-    ++script->steps;
+    spec->entries.insert(spec->entries.begin(), trial.entries.begin(), trial.entries.end());
+    ++spec->steps;
   }
   EXPECT_EQ(outcome(), "inconclusive");
   EXPECT_THAT(report().reason, HasSubstr("rank 0 trains a model that rank 1 does not have"));

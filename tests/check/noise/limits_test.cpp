@@ -1,10 +1,16 @@
-#include "check/judge/judging.hpp"
+#include "check/synthetic_job.hpp"
 
 namespace rankwise::check::synthetic {
 namespace {
 
-using testing::HasSubstr;
-using Limits = Judging;
+using Limits = SyntheticJob;
+
+TEST(Limit, OneWrongRowFailsATensorWhoseNormPasses) {
+  const Limit limit{.whole = 10, .row = 1, .along = 10};
+  EXPECT_DOUBLE_EQ(limit.ratio(tensor::Distance{.error2 = 25, .row_error2 = 0.01}), 0.5);
+  EXPECT_DOUBLE_EQ(limit.ratio(tensor::Distance{.error2 = 25, .row_error2 = 25}), 5);
+  EXPECT_GT(limit.ratio(tensor::Distance{.non_finite = 1}), 1);
+}
 
 TEST_F(Limits, RoundingPassesOnAnyNumberOfRanksAndEqualBitsAreIdentical) {
   for (const int world : {2, 3, 4}) {
@@ -25,37 +31,36 @@ TEST_F(Limits, AnErrorJustAboveTheSensitivityIsFoundInEveryGradientAndOutput) {
     const double size = 1.3 * *report().sensitivity;
     for (const char* name : {"layers.0.bias", "layers.3.weight"}) {
       split();
-      on_all_ranks("gradient", 1, name, spoil_by(size));
-      EXPECT_THAT(outcome(), testing::StartsWith(fmt::format("step 1 backward {}", name)));
+      on_all_ranks("gradient", 1, name, add_error(size));
+      EXPECT_THAT(outcome(), StartsWith(fmt::format("step 1 backward {}", name)));
     }
     split();
-    on_all_ranks("output", 1, "layers.1", spoil_by(size));
-    on_all_ranks("output", 1, "layers.2", spoil_by(size / 10));
-    on_all_ranks("output", 1, "layers.3", spoil_by(size / 10));
-    std::ranges::for_each(ranks_, [&](Script& rank) { spoil_by(size / 10)(rank.at("output", 1, "")); });
-    EXPECT_THAT(outcome(), testing::StartsWith("step 1 forward layers.1"));
+    on_all_ranks("output", 1, "layers.1", add_error(size));
+    on_all_ranks("output", 1, "layers.2", add_error(size / 10));
+    on_all_ranks("output", 1, "layers.3", add_error(size / 10));
+    std::ranges::for_each(ranks_, [&](RankSpec& rank) { add_error(size / 10)(rank.at("output", 1, "")); });
+    EXPECT_THAT(outcome(), StartsWith("step 1 forward layers.1"));
   }
 }
 
 TEST_F(Limits, AnErrorWellBelowTheSensitivityPasses) {
   ASSERT_EQ(outcome(), "rounding");
-  on_all_ranks("gradient", 0, "", spoil_by(*report().sensitivity / 4));
+  on_all_ranks("gradient", 0, "", add_error(*report().sensitivity / 4));
   EXPECT_EQ(outcome(), "rounding");
 }
 
 TEST_F(Limits, ASmallFactorIsFoundBelowTheLimitOnTheWhole) {
   on_all_ranks("gradient", 0, "layers.2.weight", scale_by(1 + 1.2e-6));
-  EXPECT_THAT(outcome(), testing::StartsWith("step 0 backward layers.2.weight"));
+  EXPECT_THAT(outcome(), StartsWith("step 0 backward layers.2.weight"));
   EXPECT_LT(*report().findings[0].error, report().sensitivity);
 }
 
 TEST_F(Limits, OneWrongRowIsFoundInBFloat16) {
-  reference_ = one_process(tensor::DType::kBF16);
-  split();
+  use_bfloat16();
   on_all_ranks("gradient", 0, "layers.2.weight", [](Entry& entry) {
     std::for_each_n(entry.values.data.begin(), kWidth, [](double& value) { value *= 1.06; });
   });
-  EXPECT_THAT(outcome(), testing::StartsWith("step 0 backward layers.2.weight"));
+  EXPECT_THAT(outcome(), StartsWith("step 0 backward layers.2.weight"));
 }
 
 TEST_F(Limits, AGradientThatIsMostlyNoiseIsListedAndDoesNotSetTheSensitivity) {
@@ -73,16 +78,16 @@ TEST_F(Limits, NoiseThatCouldHideHalfOfEveryGradientIsNoPass) {
 }
 
 TEST_F(Limits, WithoutNoiseAFixedToleranceHolds) {
-  on_all_ranks("gradient", 1, "layers.0.bias", spoil_by(3e-5));
+  on_all_ranks("gradient", 1, "layers.0.bias", add_error(3e-5));
   EXPECT_EQ(outcome({}, false), "close");
-  on_all_ranks("gradient", 1, "layers.0.bias", spoil_by(3e-4));
-  EXPECT_THAT(outcome({}, false), testing::StartsWith("step 1 backward layers.0.bias"));
+  on_all_ranks("gradient", 1, "layers.0.bias", add_error(3e-4));
+  EXPECT_THAT(outcome({}, false), StartsWith("step 1 backward layers.0.bias"));
 }
 
 TEST_F(Limits, ExactRefusesOneDifferingBitInAnInnerActivation) {
   ranks_ = {reference_};
   ranks_[0].at("output", 1, "layers.1").values.data[5] *= 1 + 2e-7;
-  EXPECT_THAT(outcome({.exact = true}), testing::StartsWith("step 1 forward layers.1"));
+  EXPECT_THAT(outcome({.exact = true}), StartsWith("step 1 forward layers.1"));
   EXPECT_EQ(outcome(), "rounding");
 }
 
@@ -92,7 +97,7 @@ TEST_F(Limits, AdamsStepMayGoEitherWayOnlyWhereTheGradientIsNearZero) {
     split();
     on_all_ranks("gradient", 1, "layers.0.weight", [](Entry& entry) { entry.values.data[0] -= 2e-9; });
     on_all_ranks("updated", 1, "layers.0.weight", [](Entry& entry) { entry.values.data[0] += 0.1; });
-    EXPECT_THAT(outcome(), testing::StartsWith(expected));
+    EXPECT_THAT(outcome(), StartsWith(expected));
   }
 }
 
@@ -101,7 +106,8 @@ TEST_F(Limits, AModelBuiltFromTrainedWeightsIsJudgedAtItsOwnStepAndInheritsTheir
   reference_.insert_before(reference_.at("input", 1, ""),
                            {"initial", 1, "layers.0.weight", reference_.at("updated", 0, "layers.0.weight").values, 1});
   split();
-  std::ranges::for_each(ranks_, [](Script& rank) { rank.at("gradient", 0, "layers.0.weight").values.data[0] = -1e-9; });
+  std::ranges::for_each(ranks_,
+                        [](RankSpec& rank) { rank.at("gradient", 0, "layers.0.weight").values.data[0] = -1e-9; });
   on_all_ranks("updated", 0, "layers.0.weight", [](Entry& entry) { entry.values.data[0] += 0.01; });
   on_all_ranks("initial", 1, "", [](Entry& entry) { entry.values.data[0] += 0.01; });
   EXPECT_EQ(outcome(), "rounding");
@@ -114,15 +120,14 @@ TEST_F(Limits, AnErrorOfManyStepsIsNoFlippedSign) {
   split();
   on_all_ranks("gradient", 1, "layers.0.weight", [](Entry& entry) { entry.values.data[0] -= 2e-9; });
   on_all_ranks("updated", 1, "layers.0.weight", [](Entry& entry) { entry.values.data[0] += 100; });
-  EXPECT_THAT(outcome(), testing::StartsWith("step 1 update layers.0.weight"));
+  EXPECT_THAT(outcome(), StartsWith("step 1 update layers.0.weight"));
 }
 
 TEST_F(Limits, AFactorPassesIfAFewRoundingsOrTheTensorsNoiseCanMakeIt) {
   traces_.noisier["layers.2.weight"] = 100;
   on_all_ranks("gradient", 0, "layers.2.weight", scale_by(1 + (200 * tensor::unit_roundoff(tensor::DType::kF32))));
   EXPECT_EQ(outcome(), "rounding");
-  reference_ = one_process(tensor::DType::kBF16);
-  split();
+  use_bfloat16();
   on_all_ranks("gradient", 0, "layers.1.weight", scale_by(1 + (1.5 * tensor::unit_roundoff(tensor::DType::kBF16))));
   EXPECT_EQ(outcome(), "rounding");
 }
@@ -131,7 +136,7 @@ TEST_F(Limits, WithoutNoiseAGradientThatIsZeroInTheoryMayHaveAnySignAndSoMayItsU
   scale_by(1e-8)(reference_.at("gradient", 1, "layers.0.bias"));
   split();
   on_all_ranks("gradient", 1, "layers.0.bias", scale_by(-1));
-  on_all_ranks("updated", 1, "layers.0.bias", spoil_by(0.2));
+  on_all_ranks("updated", 1, "layers.0.bias", add_error(0.2));
   EXPECT_EQ(outcome({}, false), "close");
 }
 

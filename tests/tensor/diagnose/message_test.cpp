@@ -123,9 +123,9 @@ TEST(MismatchMessage, OffersShortTolerancesThatPass) {
 }
 
 /// Counts its reads, and from read `change_at` on shows other values.
-class WatchedSource final : public TensorSource {
+class ChangingSource final : public TensorSource {
  public:
-  WatchedSource(const Shape& shape, const Values& before, const Values& after, int change_at)
+  ChangingSource(const Shape& shape, const Values& before, const Values& after, int change_at)
       : TensorSource(kF32, shape, Access::kCallerOnly),
         bytes_{encode(kF32, before), encode(kF32, after)},
         change_at_(change_at) {}
@@ -143,31 +143,31 @@ class WatchedSource final : public TensorSource {
 
 TEST(MismatchMessage, ClaimsNoPatternInATensorThatChanged) {
   const Values values = normal(64, 1);
-  const WatchedSource expected({64}, values, values, 0);
-  // The first reading finds that something is wrong, and the second what.
-  const Diagnosis found = diagnose(WatchedSource({64}, Values(64), values, 2), expected, {});
+  const ChangingSource expected({64}, values, values, 0);
+  // The first read finds that the tensors differ, and the second measures the difference.
+  const Diagnosis found = diagnose(ChangingSource({64}, Values(64), values, 2), expected, {});
   const std::string message = describe_mismatch(found, kF32, {64}, {});
   EXPECT_THAT(message, HasSubstr("Mismatched elements: 64 / 64"));
   EXPECT_THAT(line_of(message, "cause"), StartsWith("race: actual changed while it was compared"));
   EXPECT_THAT(message, Not(HasSubstr("zero")));
-  EXPECT_EQ(diagnose(WatchedSource({64}, Values(64), Values(64), 1), expected, {}).cause, report::Cause::kZeros);
+  EXPECT_EQ(diagnose(ChangingSource({64}, Values(64), Values(64), 1), expected, {}).cause, report::Cause::kZeros);
 }
 
 TEST(MismatchMessage, NeverCountsZeroMismatchedElements) {
   const Values values = normal(64, 1);
-  const WatchedSource expected({64}, values, values, 0);
-  const Diagnosis found = diagnose(WatchedSource({64}, Values(64), values, 1), expected, {});
+  const ChangingSource expected({64}, values, values, 0);
+  const Diagnosis found = diagnose(ChangingSource({64}, Values(64), values, 1), expected, {});
   EXPECT_THAT(describe_mismatch(found, kF32, {64}, {}),
               StartsWith("Tensor-likes are not equal!\n\n  cause     race: "));
-  EXPECT_EQ(diagnose(expected, expected, {}, true).cause, "");
+  EXPECT_EQ(diagnose(expected, expected, {}, true).cause, report::Cause::kNone);
 }
 
 TEST(MismatchMessage, CostsABoundedNumberOfReads) {
   const Shape shape{8, 8, 8, 8, 8, 8};
   const Values left = normal(numel_of(shape), 1);
   const Values right = normal(numel_of(shape), 2);
-  const WatchedSource actual(shape, left, left, 0);
-  const WatchedSource expected(shape, right, right, 0);
+  const ChangingSource actual(shape, left, left, 0);
+  const ChangingSource expected(shape, right, right, 0);
   EXPECT_EQ(diagnose(actual, expected, {}).cause, report::Cause::kValues);
   EXPECT_LT(actual.reads + expected.reads, 500);
 }

@@ -26,7 +26,7 @@ Values faulty(const Values& values, const Fault& fault) {
   return changed(values, [&](double, int64_t i) { return fault(values, i); });
 }
 
-/// In each floating dtype, with and without rounding noise on top.
+/// Expects the cause in each floating dtype, with and without rounding noise added.
 void expect_cause(const Shape& shape, const Fault& fault, const std::string& start) {
   const Values expected = normal(numel_of(shape), 7);
   const Values actual = faulty(expected, fault);
@@ -38,7 +38,7 @@ void expect_cause(const Shape& shape, const Fault& fault, const std::string& sta
   }
 }
 
-std::string spoiled(const Shape& shape, const std::function<bool(int64_t)>& is_wrong) {
+std::string with_wrong_elements(const Shape& shape, const std::function<bool(int64_t)>& is_wrong) {
   const Values expected = normal(numel_of(shape), 1);
   const Values other = normal(numel_of(shape), 2);
   return explain(kF32, shape, changed(expected, [&](double x, int64_t i) { return is_wrong(i) ? other[i] : x; }),
@@ -46,13 +46,14 @@ std::string spoiled(const Shape& shape, const std::function<bool(int64_t)>& is_w
 }
 
 TEST(DiagnosedRegion, NamesTheShardsThatAreWrong) {
-  const std::string columns = spoiled({10, 16}, [](int64_t i) { return i % 16 >= 8; });
+  const std::string columns = with_wrong_elements({10, 16}, [](int64_t i) { return i % 16 >= 8; });
   EXPECT_EQ(line_of(columns, "where"), "columns 8-15 (shard 1 of 2, or shards 2 and 3 of 4)");
   EXPECT_EQ(line_of(columns, "cause"), "shard: the error is confined to shard 1 of 2 along dimension 1");
-  EXPECT_EQ(line_of(spoiled({10, 16}, [](int64_t i) { return i / 16 == 9; }), "where"), "row 9 (shard 3 of 4)");
-  EXPECT_EQ(line_of(spoiled({4, 16, 5}, [](int64_t i) { return i / 5 % 8 >= 4; }), "where"),
+  EXPECT_EQ(line_of(with_wrong_elements({10, 16}, [](int64_t i) { return i / 16 == 9; }), "where"),
+            "row 9 (shard 3 of 4)");
+  EXPECT_EQ(line_of(with_wrong_elements({4, 16, 5}, [](int64_t i) { return i / 5 % 8 >= 4; }), "where"),
             "dimension 1, positions 4-7, 12-15 (shards 1 and 3 of 4)");
-  EXPECT_THAT(line_of(spoiled({150000}, [](int64_t i) { return i / 50000 == 1; }), "where"),
+  EXPECT_THAT(line_of(with_wrong_elements({150000}, [](int64_t i) { return i / 50000 == 1; }), "where"),
               StartsWith("elements 50000-99999 (shard 1 of 3"));
   expect_cause(
       {64, 64}, [](const Values& x, int64_t i) { return i % 64 / 16 == 2 ? std::sin(i) : x[i]; },
@@ -60,21 +61,23 @@ TEST(DiagnosedRegion, NamesTheShardsThatAreWrong) {
 }
 
 TEST(DiagnosedRegion, NamesNoShardOffItsBordersOrMostlyRight) {
-  const std::string off = spoiled({10, 16}, [](int64_t i) { return i % 16 >= 7 && i % 16 <= 10; });
+  const std::string off = with_wrong_elements({10, 16}, [](int64_t i) { return i % 16 >= 7 && i % 16 <= 10; });
   EXPECT_EQ(line_of(off, "where"), "columns 7-10");
-  EXPECT_THAT(line_of(off, "cause"), StartsWith(report::Cause::kValues));
-  EXPECT_EQ(line_of(spoiled({70, 16}, [](int64_t i) { return i % 16 >= 8 && i % 5 == 0; }), "where"),
+  EXPECT_THAT(line_of(off, "cause"), StartsWith("values"));
+  EXPECT_EQ(line_of(with_wrong_elements({70, 16}, [](int64_t i) { return i % 16 >= 8 && i % 5 == 0; }), "where"),
             "columns 8-15; 20% of the elements there");
 }
 
 TEST(DiagnosedRegion, DescribesStridesSingleElementsAndScatter) {
-  EXPECT_EQ(line_of(spoiled({10, 32}, [](int64_t i) { return i % 2 == 1; }), "where"),
+  EXPECT_EQ(line_of(with_wrong_elements({10, 32}, [](int64_t i) { return i % 2 == 1; }), "where"),
             "columns 1, 3 and so on, every 2");
-  EXPECT_THAT(line_of(spoiled({10, 16}, [](int64_t i) { return i == 35; }), "where"),
+  EXPECT_THAT(line_of(with_wrong_elements({10, 16}, [](int64_t i) { return i == 35; }), "where"),
               StartsWith("one element, at (2, 3)"));
-  EXPECT_EQ(line_of(spoiled({10, 16}, [](int64_t i) { return i == 35 || i == 70; }), "where"), "at (2, 3), (4, 6)");
-  const Values luck = normal(10000, 3);
-  EXPECT_THAT(line_of(spoiled({100, 100}, [&](int64_t i) { return luck[i] > 2.5; }), "where"), StartsWith("scattered"));
+  EXPECT_EQ(line_of(with_wrong_elements({10, 16}, [](int64_t i) { return i == 35 || i == 70; }), "where"),
+            "at (2, 3), (4, 6)");
+  const Values draws = normal(10000, 3);
+  EXPECT_THAT(line_of(with_wrong_elements({100, 100}, [&](int64_t i) { return draws[i] > 2.5; }), "where"),
+              StartsWith("scattered"));
 }
 
 TEST(DiagnosedFactor, IsFoundEverywhereOrOnOneShard) {
@@ -98,13 +101,13 @@ TEST(DiagnosedFactor, IsToldFromAnOffset) {
 }
 
 TEST(DiagnosedFactor, NeedsMoreThanAFewElementsOrOneHugeOne) {
-  EXPECT_THAT(cause(kF32, {4}, {2, 4, 3, 4}, {1, 2, 3, 4}), StartsWith(report::Cause::kValues));
-  EXPECT_THAT(cause(kF32, {4}, {0, 0, 0, 4}, {1, 2, 3, 4}), StartsWith(report::Cause::kValues));
+  EXPECT_THAT(cause(kF32, {4}, {2, 4, 3, 4}, {1, 2, 3, 4}), StartsWith("values"));
+  EXPECT_THAT(cause(kF32, {4}, {0, 0, 0, 4}, {1, 2, 3, 4}), StartsWith("values"));
   Values actual = normal(100, 1);
   Values expected = normal(100, 2);
   actual[5] = 2e6;
   expected[5] = 1e6;
-  EXPECT_THAT(cause(kF32, {100}, actual, expected), StartsWith(report::Cause::kValues));
+  EXPECT_THAT(cause(kF32, {100}, actual, expected), StartsWith("values"));
 }
 
 TEST(DiagnosedTranspose, IsFoundInMatricesBatchesAndBuffers) {
@@ -126,8 +129,8 @@ TEST(DiagnosedTranspose, IsFoundInMatricesBatchesAndBuffers) {
     return changed(Values(400), [&](double, int64_t i) { return i % 20 >= (i / 20) + gap; });
   };
   const Values lower = changed(mask(1), [](double x, int64_t) { return 1 - x; });
-  EXPECT_THAT(cause(kBool, {20, 20}, mask(0), lower), StartsWith(report::Cause::kTranspose));
-  EXPECT_THAT(cause(kBool, {20, 20}, mask(1), lower), StartsWith(report::Cause::kValues));
+  EXPECT_THAT(cause(kBool, {20, 20}, mask(0), lower), StartsWith("transpose"));
+  EXPECT_THAT(cause(kBool, {20, 20}, mask(1), lower), StartsWith("values"));
 }
 
 TEST(DiagnosedBlocks, AreFoundSwappedRotatedOrRepeated) {
@@ -163,17 +166,17 @@ TEST(DiagnosedZeros, AreFoundOnEitherSide) {
   EXPECT_EQ(cause(kF32, {10, 16}, Values(160), values), "zeros: actual is all zeros");
   EXPECT_EQ(cause(kBF16, {10, 16}, holed, values), "zeros: actual is zero in all 16 wrong elements");
   EXPECT_EQ(cause(kF32, {10, 16}, values, holed), "zeros: expected is zero in all 16 wrong elements");
-  EXPECT_THAT(cause(kBool, {4}, {0, 0, 1, 1}, {1, 1, 1, 1}), StartsWith(report::Cause::kValues));
+  EXPECT_THAT(cause(kBool, {4}, {0, 0, 1, 1}, {1, 1, 1, 1}), StartsWith("values"));
 }
 
-TEST(DiagnosedNonFinite, SaysWhoseTheyAreAndWhenEqualNanCures) {
+TEST(DiagnosedNonFinite, NamesTheSideAndSaysWhenEqualNanPasses) {
   const double nan = std::numeric_limits<double>::quiet_NaN();
   const double inf = std::numeric_limits<double>::infinity();
   EXPECT_EQ(cause(kF32, {3}, {nan, nan, 1}, {1, 2, inf}),
             "non_finite: only actual is NaN in 2 elements; only expected is infinite in 1 element");
   EXPECT_EQ(line_of(explain(kF32, {2}, {nan, 1}, {nan, 1}), "passes"), "with equal_nan=True");
   EXPECT_EQ(line_of(explain(kF32, {2}, {nan, 1}, {nan, 2}), "passes"), "");
-  EXPECT_THAT(cause(kF32, {2}, {-inf, 1}, {-inf, 2}), StartsWith(report::Cause::kValues));
+  EXPECT_THAT(cause(kF32, {2}, {-inf, 1}, {-inf, 2}), StartsWith("values"));
 }
 
 TEST(DiagnosedPrecision, IsFoundOnEitherSide) {
@@ -192,7 +195,7 @@ TEST(DiagnosedPrecision, IsFoundOnEitherSide) {
   EXPECT_THAT(cause(kF32, {1000}, huge(through(kF16, values)), huge(values)), HasSubstr("bits of TF32"));
   EXPECT_THAT(cause(kF32, {1000}, with_noise(values, 0.003), values),
               HasSubstr("consistent with a step computed in bfloat16"));
-  EXPECT_THAT(cause(kF32, {1000}, through(kBF16, with_noise(values, 0.3)), values), StartsWith(report::Cause::kValues));
+  EXPECT_THAT(cause(kF32, {1000}, through(kBF16, with_noise(values, 0.3)), values), StartsWith("values"));
 }
 
 TEST(DiagnosedRounding, IsOnlyEverConsistentWithTheError) {
@@ -212,13 +215,13 @@ TEST(DiagnosedRounding, IsNotSaidOfALocalErrorOrOfIntegers) {
   Values values = normal(40000, 1);
   Values actual = values;
   actual[77] += 0.1;
-  EXPECT_THAT(cause(kBF16, {200, 200}, actual, values), StartsWith(report::Cause::kValues));
+  EXPECT_THAT(cause(kBF16, {200, 200}, actual, values), StartsWith("values"));
   actual = with_noise(values, 0.001);
   actual[77] += 1;
-  EXPECT_THAT(cause(kBF16, {200, 200}, actual, values), StartsWith(report::Cause::kValues));
+  EXPECT_THAT(cause(kBF16, {200, 200}, actual, values), StartsWith("values"));
   actual[0] = values[0] = -1e9;
-  EXPECT_THAT(cause(kF32, {200, 200}, actual, values), StartsWith(report::Cause::kValues));
-  EXPECT_THAT(cause(kI64, {2}, {1e15, 7}, {1e15 + 1, 7}), StartsWith(report::Cause::kValues));
+  EXPECT_THAT(cause(kF32, {200, 200}, actual, values), StartsWith("values"));
+  EXPECT_THAT(cause(kI64, {2}, {1e15, 7}, {1e15 + 1, 7}), StartsWith("values"));
 }
 
 TEST(DiagnosedValues, IsAllThatUnrelatedTensorsGet) {
@@ -235,7 +238,7 @@ TEST(DiagnosedValues, IsAllThatUnrelatedTensorsGet) {
     for (const Shape& shape : {Shape{5, 4}, {40}, {8, 8}, {4, 4, 12}}) {
       for (unsigned seed = 0; seed < 80; seed += 2) {
         const auto make = [&](unsigned from) { return faulty(normal(numel_of(shape), from), kinds[kind].second); };
-        EXPECT_THAT(cause(kinds[kind].first, shape, make(seed), make(seed + 1)), StartsWith(report::Cause::kValues))
+        EXPECT_THAT(cause(kinds[kind].first, shape, make(seed), make(seed + 1)), StartsWith("values"))
             << "kind " << kind << ", seed " << seed << ", shape " << testing::PrintToString(shape);
       }
     }

@@ -10,6 +10,7 @@
 #include "tensor/diagnose/diagnosis.hpp"
 #include "tensor/strided.hpp"
 
+// Builds tensors from doubles and returns assert_close's message for them.
 namespace rankwise::tensor::diagnose_test {
 
 /// Row-major. A complex element takes two.
@@ -83,14 +84,14 @@ inline std::string explain_bytes(DType dtype, const Shape& shape, const void* ac
   return describe_mismatch(diagnose(left, right, tolerance), dtype, shape, tolerance);
 }
 
-/// The whole message.
+/// The whole message, under the dtype's default tolerance unless one is given.
 inline std::string explain(DType dtype, const Shape& shape, const Values& actual, const Values& expected,
                            const std::optional<Tolerance>& tolerance = std::nullopt) {
   return explain_bytes(dtype, shape, encode(dtype, actual).data(), encode(dtype, expected).data(),
                        tolerance.value_or(default_tolerance(dtype)));
 }
 
-/// The text beside `label`, or nothing.
+/// The text of the message's line `label`, or "".
 inline std::string line_of(const std::string& message, const std::string& label) {
   const size_t start = message.find("\n  " + label + " ");
   return start == std::string::npos ? "" : message.substr(start + 13, message.find('\n', start + 1) - start - 13);

@@ -1,0 +1,37 @@
+#pragma once
+
+// The names under which the recorder logs what it noticed about a program (Run::fact). Some facts carry a detail.
+namespace rankwise::check::facts {
+
+inline constexpr const char* kAsynchronous = "asynchronous";  ///< A collective was started without waiting for it.
+inline constexpr const char* kClamped = "clamped";            ///< Gradients were clipped by value.
+inline constexpr const char* kCompiled = "compiled";
+inline constexpr const char* kDataParallel = "data_parallel";
+inline constexpr const char* kDrawsData = "draws_data";
+inline constexpr const char* kDropout = "dropout";
+inline constexpr const char* kEnds = "ends";                        ///< The program ends after the recorded steps.
+inline constexpr const char* kEndsAfterCalls = "ends_after_calls";  ///< The program only evaluates after them.
+inline constexpr const char* kEvaluationsLeftOut = "evaluations_left_out";
+inline constexpr const char* kIdle = "idle";               ///< Detail: the number of model calls that finished no step.
+inline constexpr const char* kLateUpdate = "late_update";  ///< Weights were copied into place after step().
+inline constexpr const char* kLearningRate = "learning_rate";
+inline constexpr const char* kLongInference = "long_inference";
+inline constexpr const char* kMetaInit = "meta_init";
+inline constexpr const char* kNormError = "norm_error";  ///< Detail: the rounding error of the clipping norm.
+inline constexpr const char* kOneRank = "one_rank";
+inline constexpr const char* kOtherThreads = "other_threads";
+inline constexpr const char* kOverflow = "overflow";  ///< Detail: the loss scale at which a GradScaler overflowed.
+inline constexpr const char* kPassesLeftOut = "passes_left_out";
+inline constexpr const char* kSeed = "seed";  ///< Logged by Python programs only.
+inline constexpr const char* kUnseeded = "unseeded";
+
+}  // namespace rankwise::check::facts
+
+// The values of StepEvent::kind: what the recorder took for the end of a step.
+namespace rankwise::check::step_kinds {
+
+inline constexpr const char* kOptimizer = "optimizer";
+inline constexpr const char* kBackward = "backward";
+inline constexpr const char* kCall = "call";
+
+}  // namespace rankwise::check::step_kinds
