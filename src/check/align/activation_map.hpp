@@ -1,0 +1,29 @@
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "check/align/samples.hpp"
+
+// Finds which elements of the reference's activation a rank's activation holds.
+namespace rankwise::check {
+
+/// A split of one dimension that a module's parameters, a DTensor, or an earlier activation of the pass has.
+struct KnownSplit {
+  IndexMap indices;
+  std::int64_t whole = 0;
+  bool is_declared = false;  ///< The split is that of the DTensor that is being aligned.
+};
+
+struct ActivationMap {
+  Spans spans;
+  Alignment alignment = Alignment::kGuessed;
+  bool is_ambiguous = false;  ///< As in TensorPair.
+  bool per_batch = false;     ///< As in TensorPair.
+};
+
+/// Tries each way to split the dimensions on a sample of the elements. Adds the splits that prove right to `known`.
+std::optional<ActivationMap> align_activation(const tensor::TensorView& actual, const tensor::TensorView& reference,
+                                              const SampleMap& sample_map, std::vector<KnownSplit>& known);
+
+}  // namespace rankwise::check

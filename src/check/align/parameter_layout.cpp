@@ -1,0 +1,338 @@
+#include "check/align/parameter_layout.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <set>
+
+#include "check/align/shard_finder.hpp"
+#include "check/align/tuning.hpp"
+
+namespace rankwise::check {
+namespace {
+
+std::vector<RecordedTensor> initial_values(const Run& run, const RankLog& log) {
+  std::vector<RecordedTensor> sources;
+  for (const TensorEvent& event : log.tensors) {
+    if (event.role == Role::kInitial) {
+      sources.push_back({.run = &run, .log = &log, .event = &event});
+    }
+  }
+  return sources;
+}
+
+bool same_place(const TensorEvent& first, const TensorEvent& second) {
+  return first.key == second.key && first.shape == second.shape && whole_shape(first) == whole_shape(second) &&
+         first.placement.has_value() == second.placement.has_value() &&
+         (!first.placement || first.placement->held == second.placement->held);
+}
+
+bool have_one_layout(const Run& reference, const Run& actual) {
+  return std::ranges::equal(reference.ranks, actual.ranks, [&](const RankLog& first, const RankLog& second) {
+    return first.rank == second.rank &&
+           std::ranges::equal(
+               initial_values(reference, first), initial_values(actual, second),
+               [](const RecordedTensor& a, const RecordedTensor& b) { return same_place(*a.event, *b.event); });
+  });
+}
+
+// Two ranks' shards of a constant have equal values, so copies are told from shards by all of a module's parameters.
+std::vector<RecordedTensor> distinct_parameters(const Run& reference, bool keep_copies) {
+  std::vector<RecordedTensor> distinct;
+  std::set<std::string> seen;
+  for (const RankLog& log : reference.ranks) {
+    const std::vector<RecordedTensor> sources = initial_values(reference, log);
+    std::map<ModulePath, std::string> contents;
+    for (const RecordedTensor& source : sources) {
+      std::string& content = contents[parent_of(path_of(*source.event))];
+      content += source.event->hash;
+      for (const auto& ranges : source.event->placement.value_or(Placement{}).held) {
+        content += fmt::format("@{}", ranges.empty() ? -1 : ranges.front().start);
+      }
+    }
+    for (const RecordedTensor& source : sources) {
+      const bool is_new = seen.insert(source.event->key + contents[parent_of(path_of(*source.event))]).second;
+      if ((is_new || keep_copies) && tensor::numel_of(source.event->shape) > 0) {
+        distinct.push_back(source);
+      }
+    }
+  }
+  return distinct;
+}
+
+class ParameterMatcher {
+ public:
+  explicit ParameterMatcher(ParameterLayout& layout) : layout_(layout), finder_(layout.reference) {
+    for (size_t i = 0; i < layout.reference.size(); ++i) {
+      const TensorEvent& event = *layout.reference[i].event;
+      by_name_[event.name].push_back(i);
+      for (const std::string& alias : event.aliases) {
+        by_name_[alias].push_back(i);
+      }
+      if (event.model >= 0) {
+        names_.insert(event.name);
+        model_parameters_.push_back(i);
+      }
+    }
+  }
+
+  void match_all() {
+    find_unnamed_shapes();
+    for (RankLayout& rank : layout_.ranks) {
+      std::set<std::string> names;
+      for (const LocalParameter& parameter : rank.parameters) {
+        if (parameter.initial.event->model >= 0) {
+          names.insert(parameter.initial.event->name);
+        }
+      }
+      rank.has_every_name = layout_.paired || names == names_;
+    }
+    // Matrices come first, because a vector takes its split from a matrix of the same module.
+    for (const bool matrices : {true, false}) {
+      for (const bool is_last_pass : {false, true}) {
+        for (RankLayout& rank : layout_.ranks) {
+          for (LocalParameter& parameter : rank.parameters) {
+            const TensorEvent& event = *parameter.initial.event;
+            if ((whole_shape(event).size() > 1) == matrices && parameter.mappings.empty() &&
+                tensor::numel_of(event.shape) > 0) {
+              match(rank, parameter, is_last_pass);
+            }
+          }
+        }
+      }
+      for (size_t i = 0; i < layout_.reference.size(); ++i) {
+        const TensorEvent& event = *layout_.reference[i].event;
+        if ((event.shape.size() > 1) == matrices && shards_of(i).size() == 1) {
+          finder_.assign_missing_slices(i, layout_.ranks);
+        }
+      }
+    }
+  }
+
+ private:
+  [[nodiscard]] ModulePath path(size_t index) const { return path_of(*layout_.reference[index].event); }
+
+  [[nodiscard]] std::vector<size_t> with_name(const std::string& name) const {
+    const auto found = by_name_.find(name);
+    return found == by_name_.end() ? std::vector<size_t>{} : found->second;
+  }
+
+  // The reference's parameters that have the name of `event`, and its shape in all dimensions but at most one.
+  [[nodiscard]] std::vector<size_t> with_name_and_shape(const TensorEvent& event) const {
+    std::vector<size_t> found = with_name(event.name);
+    const tensor::Shape& shape = whole_shape(event);
+    std::erase_if(found, [&](size_t i) {
+      const tensor::Shape& whole = whole_shape(*layout_.reference[i].event);
+      bool is_split = false;
+      for (size_t dim = 0; dim < shape.size(); ++dim) {
+        is_split |= agree_except(shape, whole, dim);
+      }
+      return shape != whole && !is_split;
+    });
+    return found;
+  }
+
+  // Stages that number their layers from 0 leave some of the reference's names on no rank.
+  void find_unnamed_shapes() {
+    std::set<size_t> named;
+    for (const RankLayout& rank : layout_.ranks) {
+      for (const LocalParameter& parameter : rank.parameters) {
+        std::ranges::copy(with_name_and_shape(*parameter.initial.event), std::inserter(named, named.end()));
+      }
+    }
+    for (const size_t index : model_parameters_) {
+      if (!named.contains(index)) {
+        unnamed_shapes_.insert(whole_shape(*layout_.reference[index].event));
+      }
+    }
+  }
+
+  // Stages with one seed draw equal values for different layers, so a name outranks values unless it may be renumbered.
+  [[nodiscard]] bool has_trusted_name(const TensorEvent& event) const {
+    const std::vector<size_t> found = with_name_and_shape(event);
+    return !found.empty() && !unnamed_shapes_.contains(whole_shape(event)) &&
+           (unnamed_shapes_.empty() || whole_shape(*layout_.reference[found.front()].event) == whole_shape(event));
+  }
+
+  // The reference's shards of one parameter.
+  [[nodiscard]] std::vector<size_t> shards_of(size_t index) const {
+    std::vector<size_t> all = with_name(path(index).second);
+    std::erase_if(all, [&](size_t other) { return path(other) != path(index); });
+    return all;
+  }
+
+  [[nodiscard]] std::vector<size_t> find_by_name(const RankLayout& rank, const LocalParameter& parameter) const {
+    const TensorEvent& event = *parameter.initial.event;
+    const ModulePath guess = rank.name_map.translate(path_of(event)).value_or(path_of(event));
+    std::vector<size_t> found = with_name(guess.second);
+    for (auto alias = event.aliases.begin(); found.empty() && alias != event.aliases.end(); ++alias) {
+      found = with_name(*alias);
+    }
+    const auto narrow = [&](const auto& keep) {
+      if (std::ranges::any_of(found, keep)) {
+        std::erase_if(found, std::not_fn(keep));
+      }
+    };
+    narrow([&](size_t i) { return path(i).first == guess.first; });
+    if (layout_.paired) {
+      narrow([&](size_t i) { return layout_.reference[i].log->rank == rank.log->rank; });
+    }
+    return found;
+  }
+
+  std::vector<ShardMap> map_to(const RankLayout& rank, const LocalParameter& parameter,
+                               const std::vector<size_t>& candidates) {
+    std::vector<ShardMap> mappings;
+    for (const size_t index : candidates) {
+      std::optional<ShardMap> mapping = finder_.by_placement(parameter, index);
+      mapping = mapping ? mapping : finder_.by_slices(parameter, index, rank);
+      if (mapping && (!mapping->spans.empty() || candidates.size() == 1)) {
+        mappings.push_back(std::move(*mapping));
+      }
+    }
+    return mappings;
+  }
+
+  [[nodiscard]] std::vector<ShardMap> only_exact(const LocalParameter& parameter,
+                                                 std::vector<ShardMap> mappings) const {
+    std::erase_if(mappings, [&](const ShardMap& mapping) { return !finder_.is_exact(parameter, mapping); });
+    return mappings;
+  }
+
+  // Picks one of several parameters with equal values: by the neighbours' names, or else by the gradient.
+  [[nodiscard]] std::vector<ShardMap> choose_among_equal(const RankLayout& rank, const LocalParameter& parameter,
+                                                         std::vector<ShardMap> mappings) const {
+    const ModulePath own = path_of(*parameter.initial.event);
+    const std::optional<ModulePath> predicted = rank.name_map.translate(own);
+    const bool is_predicted =
+        std::ranges::any_of(mappings, [&](const ShardMap& m) { return path(m.index) == predicted; });
+    ModulePath best;
+    double best_score = -1;
+    for (const ShardMap& mapping : mappings) {
+      const ModulePath candidate = path(mapping.index);
+      const double similarity = is_predicted ? 0 : finder_.gradient_similarity(parameter, mapping);
+      // A gradient that resembles no candidate's is wrong. The best guess is then the first candidate that is not
+      // taken.
+      const double score =
+          is_predicted ? static_cast<double>(candidate == predicted)
+          : similarity > tuning::kMinGradientCosine
+              ? 2 + similarity + (candidate.second == own.second ? 1e-6 : 0)
+              : static_cast<double>(!taken_.contains(candidate)) + (candidate.second == own.second ? 0.5 : 0);
+      if (score > best_score) {
+        best_score = score;
+        best = candidate;
+      }
+    }
+    std::erase_if(mappings, [&](const ShardMap& mapping) { return path(mapping.index) != best; });
+    return mappings;
+  }
+
+  // Searching every parameter for a shard is slow, so that is done only if no whole parameter is equal.
+  std::vector<ShardMap> equal_in_value(const RankLayout& rank, const LocalParameter& parameter) {
+    const std::vector<size_t> named = find_by_name(rank, parameter);
+    std::vector<size_t> likely = model_parameters_;
+    std::erase_if(likely, [&](size_t i) {
+      return whole_shape(*layout_.reference[i].event) != whole_shape(*parameter.initial.event) &&
+             std::ranges::count(named, i) == 0;
+    });
+    std::vector<ShardMap> mappings = only_exact(parameter, map_to(rank, parameter, likely));
+    if (mappings.empty()) {
+      mappings = only_exact(parameter, map_to(rank, parameter, model_parameters_));
+    }
+    return mappings;
+  }
+
+  std::vector<ShardMap> search_flat(const LocalParameter& parameter, const std::vector<size_t>& named) {
+    std::vector<ShardMap> mappings = finder_.by_flat_search(parameter, named);
+    if (mappings.empty() && failed_searches_ < tuning::kMaxFlatMisses) {
+      mappings = finder_.by_flat_search(parameter, model_parameters_);
+      failed_searches_ += mappings.empty() ? 1 : 0;
+    }
+    return mappings;
+  }
+
+  // The first pass maps only parameters whose values are unambiguous, which fills the name map for the last pass.
+  void match(RankLayout& rank, LocalParameter& parameter, bool is_last_pass) {
+    const TensorEvent& event = *parameter.initial.event;
+    std::vector<ShardMap> mappings;
+    if (!rank.has_every_name && event.model >= 0 && !has_trusted_name(event)) {
+      mappings = equal_in_value(rank, parameter);
+      const auto is_other = [&](const ShardMap& mapping) { return path(mapping.index) != path(mappings[0].index); };
+      if (std::ranges::any_of(mappings, is_other)) {
+        mappings = is_last_pass ? choose_among_equal(rank, parameter, std::move(mappings)) : std::vector<ShardMap>{};
+      }
+      if (mappings.empty() && !is_last_pass) {
+        return;
+      }
+    }
+    const std::vector<size_t> named = find_by_name(rank, parameter);
+    const bool is_buffer = event.model < 0 && !layout_.paired;
+    if (mappings.empty()) {
+      mappings = map_to(rank, parameter, named);
+      if (auto exact = only_exact(parameter, mappings); (mappings.size() > 1 && !exact.empty()) || is_buffer) {
+        mappings = std::move(exact);
+      }
+    }
+    if (is_buffer && mappings.size() == 1 && !mappings[0].indices.empty()) {
+      mappings.clear();  // A flat buffer is full of constant runs, which mislead the search for single slices.
+    }
+    if (const auto chunk =
+            is_buffer && mappings.empty() && named.size() == 1 ? finder_.by_chunk(parameter, named[0]) : std::nullopt) {
+      mappings = {*chunk};
+    }
+    if (mappings.empty() && is_last_pass) {
+      parameter.mappings = search_flat(parameter, named);
+      parameter.mappings = parameter.mappings.empty() ? map_to(rank, parameter, named) : parameter.mappings;
+    } else if (!mappings.empty()) {
+      parameter.mappings = std::move(mappings);
+      taken_.insert(path(parameter.mappings[0].index));
+      learn_names(rank, parameter);
+    }
+  }
+
+  void learn_names(RankLayout& rank, const LocalParameter& parameter) const {
+    const TensorEvent& event = *parameter.initial.event;
+    const TensorEvent& reference = *layout_.reference[parameter.mappings[0].index].event;
+    const bool is_alias = std::ranges::find(reference.aliases, event.name) != reference.aliases.end();
+    if (is_alias || event.name == reference.name) {
+      rank.name_map.learn(path_of(event), {reference.model, event.name});
+    } else if (event.aliases.empty() && reference.aliases.empty()) {  // A tied weight could be any of its modules.
+      rank.name_map.learn(path_of(event), path_of(reference));
+    }
+  }
+
+  ParameterLayout& layout_;
+  ShardFinder finder_;
+  std::map<std::string, std::vector<size_t>> by_name_;
+  std::set<std::string> names_;
+  std::set<tensor::Shape> unnamed_shapes_;
+  std::set<ModulePath> taken_;
+  int failed_searches_ = 0;
+  std::vector<size_t> model_parameters_;
+};
+
+}  // namespace
+
+const TensorEvent* parameter_event(const RecordedTensor& initial, Role role, int iteration, bool unclipped) {
+  const auto find = [&](const char* kind) {
+    return initial.log->find(fmt::format("{}/{}/{}/{}", iteration, kind, initial.event->model, initial.event->name));
+  };
+  const TensorEvent* earlier = unclipped ? find("unclipped") : nullptr;
+  return earlier != nullptr ? earlier : find(role == Role::kGradient ? "gradient" : "updated");
+}
+
+ParameterLayout infer_layout(const Run& reference, const Run& actual) {
+  ParameterLayout layout;
+  layout.paired = have_one_layout(reference, actual);
+  layout.reference = distinct_parameters(reference, layout.paired);
+  for (const RankLog& log : actual.ranks) {
+    RankLayout& rank = layout.ranks.emplace_back(RankLayout{.log = &log});
+    for (const RecordedTensor& source : initial_values(actual, log)) {
+      rank.parameters.push_back({.initial = source});
+    }
+  }
+  ParameterMatcher(layout).match_all();
+  return layout;
+}
+
+}  // namespace rankwise::check

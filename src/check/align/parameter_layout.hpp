@@ -1,0 +1,49 @@
+#pragma once
+
+#include <vector>
+
+#include "check/align/name_map.hpp"
+#include "check/align/tensor_pair.hpp"
+
+// Where each rank's parameters lie in the reference's, inferred from placements, names and initial values.
+namespace rankwise::check {
+
+/// Which elements of one of the reference's parameters a rank's parameter holds.
+struct ShardMap {
+  size_t index = 0;  ///< Into ParameterLayout::reference.
+  Spans spans;
+  /// For a split along one dimension: that dimension, and the reference's index of each slice.
+  size_t dim = 0;
+  IndexMap indices;
+  bool guessed = false;
+};
+
+/// One parameter of one rank of the actual run.
+struct LocalParameter {
+  RecordedTensor initial;
+  std::vector<ShardMap> mappings;
+};
+
+struct RankLayout {
+  const RankLog* log = nullptr;
+  std::vector<LocalParameter> parameters;
+  NameMap name_map;
+  bool has_every_name = false;  ///< The rank has exactly the reference's parameter names, so none was renamed.
+};
+
+struct ParameterLayout {
+  /// The reference's parameters or shards, each once however many ranks have a copy.
+  std::vector<RecordedTensor> reference;
+  std::vector<RankLayout> ranks;
+  bool paired = false;  ///< The runs have one layout, so each rank is compared with the same rank of the reference.
+};
+
+ParameterLayout infer_layout(const Run& reference, const Run& actual);
+
+/// The event of `role` in `iteration` for the parameter whose initial value is `initial`. With `unclipped`, the
+/// gradient before clipping, which is the gradient itself if nothing was clipped.
+const TensorEvent* parameter_event(const RecordedTensor& initial, Role role, int iteration, bool unclipped = false);
+
+inline ModulePath path_of(const TensorEvent& event) { return {event.model, event.name}; }
+
+}  // namespace rankwise::check

@@ -1,0 +1,274 @@
+#include "check/align/shard_finder.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <utility>
+
+#include "check/align/flat_search.hpp"
+#include "check/align/tuning.hpp"
+
+namespace rankwise::check {
+namespace {
+
+std::optional<size_t> only_differing_dim(const tensor::Shape& actual, const tensor::Shape& reference) {
+  for (size_t dim = 0; dim < actual.size(); ++dim) {
+    if (agree_except(actual, reference, dim) && actual[dim] != reference[dim]) {
+      return dim;
+    }
+  }
+  return std::nullopt;
+}
+
+struct SplitShard {
+  const LocalParameter* parameter;
+  ShardMap* mapping;
+};
+
+// Of two ranks that hold the same slices, the one that by rank order should hold the missing slices instead.
+SplitShard* find_duplicate(std::vector<SplitShard>& shards, std::int64_t first_missing) {
+  for (auto later = shards.begin(); later != shards.end(); ++later) {
+    const IndexMap& indices = later->mapping->indices;
+    const auto earlier =
+        std::find_if(shards.begin(), later, [&](const SplitShard& other) { return other.mapping->indices == indices; });
+    if (earlier != later && count_mapped(indices) > 0) {
+      return first_missing < indices.front() ? &*earlier : &*later;
+    }
+  }
+  return nullptr;
+}
+
+}  // namespace
+
+ShardFinder::ShardFinder(const std::vector<RecordedTensor>& reference) : reference_(reference) {
+  for (const RecordedTensor& source : reference) {
+    tensors_.push_back(source.open());
+  }
+}
+
+void ShardFinder::set_indices(ShardMap& mapping, const LocalParameter& parameter, IndexMap indices) const {
+  const tensor::Shape& shape = parameter.initial.event->shape;
+  std::vector<IndexMap> maps(shape.size());
+  maps[mapping.dim] = mapping.indices = std::move(indices);
+  mapping.spans = spans_of(shape, tensors_[mapping.index].shape, maps);
+}
+
+std::optional<ShardMap> ShardFinder::by_placement(const LocalParameter& parameter, size_t index) const {
+  const TensorEvent& actual = *parameter.initial.event;
+  const TensorEvent& reference = *reference_[index].event;
+  if (whole_shape(actual) != whole_shape(reference)) {
+    return std::nullopt;
+  }
+  return ShardMap{.index = index, .spans = declared_overlap(actual, reference)};
+}
+
+std::optional<IndexMap> ShardFinder::indices_of_sibling(const LocalParameter& parameter, size_t index,
+                                                        const RankLayout& rank) const {
+  const ModulePath module = parent_of(path_of(*parameter.initial.event));
+  const RecordedTensor& whole = reference_[index];
+  for (const LocalParameter& sibling : rank.parameters) {
+    if (sibling.initial.event->shape.size() < 2 || parent_of(path_of(*sibling.initial.event)) != module) {
+      continue;
+    }
+    for (const ShardMap& mapping : sibling.mappings) {
+      const RecordedTensor& other = reference_[mapping.index];
+      if (other.log == whole.log && parent_of(path_of(*other.event)) == parent_of(path_of(*whole.event)) &&
+          std::ssize(mapping.indices) == parameter.initial.event->shape[0] && !mapping.indices.empty() &&
+          other.event->shape[mapping.dim] == whole.event->shape[0]) {
+        return mapping.indices;
+      }
+    }
+  }
+  return std::nullopt;
+}
+
+std::optional<ShardMap> ShardFinder::by_slices(const LocalParameter& parameter, size_t index, const RankLayout& rank) {
+  const tensor::Shape& shape = parameter.initial.event->shape;
+  const tensor::Tensor& whole = tensors_[index];
+  const std::optional<size_t> dim = only_differing_dim(shape, whole.shape);
+  if (!dim || whole.shape[*dim] > tuning::kMaxHashedDimension) {
+    return std::nullopt;
+  }
+  ShardMap mapping{.index = index, .dim = *dim};
+  // A model that is rebuilt from trained weights has no equal bits to match, so it takes the first model's split.
+  for (const LocalParameter& earlier : rank.parameters) {
+    const TensorEvent& event = *earlier.initial.event;
+    if (event.iteration < parameter.initial.event->iteration && event.name == parameter.initial.event->name &&
+        event.shape == shape && earlier.mappings.size() == 1 && !earlier.mappings[0].indices.empty() &&
+        tensors_[earlier.mappings[0].index].shape == whole.shape) {
+      set_indices(mapping, parameter, earlier.mappings[0].indices);
+      return mapping;
+    }
+  }
+  if (auto indices = shape.size() == 1 ? indices_of_sibling(parameter, index, rank) : std::nullopt) {
+    set_indices(mapping, parameter, std::move(*indices));
+    return mapping;
+  }
+  const SliceHashes& reference = hashes_.of(reference_[index], *dim);
+  const IndexMap nowhere(shape[*dim], kUnmapped);
+  if (count_distinct(reference) > 1) {
+    set_indices(mapping, parameter, match_exactly(hashes_.of(parameter.initial, *dim), reference));
+    if (shape.size() == 1 && mapping.spans.size() > tuning::kMaxRunsInVector) {
+      set_indices(mapping, parameter, nowhere);
+    }
+    return mapping;
+  }
+  // Every split of a constant tensor has the right values, but only one has the right gradient.
+  set_indices(mapping, parameter, nowhere);
+  double best = tuning::kMinGradientCosine;
+  for (IndexMap& indices : common_splits(shape[*dim], whole.shape[*dim])) {
+    ShardMap trial = mapping;
+    set_indices(trial, parameter, std::move(indices));
+    if (const double similarity = gradient_similarity(parameter, trial); similarity > best) {
+      best = similarity;
+      mapping = std::move(trial);
+    }
+  }
+  return mapping;
+}
+
+std::optional<ShardMap> ShardFinder::by_chunk(const LocalParameter& parameter, size_t index) const {
+  const tensor::Shape& shape = parameter.initial.event->shape;
+  const tensor::Shape& whole = tensors_[index].shape;
+  std::optional<ShardMap> best;
+  double best_score = -1;
+  if (shape.size() != 1 || whole.size() != 1 || whole[0] <= shape[0] || whole[0] / shape[0] > tuning::kMaxParts) {
+    return best;
+  }
+  int equal_chunks = 0;
+  const std::int64_t count = (whole[0] + shape[0] - 1) / shape[0];
+  for (std::int64_t chunk = 0; chunk < count; ++chunk) {
+    const std::int64_t start = chunk * shape[0];
+    ShardMap mapping{.index = index, .spans = {{0, start, std::min(shape[0], whole[0] - start)}}};
+    if (is_exact(parameter, mapping)) {
+      ++equal_chunks;
+      const double similarity = gradient_similarity(parameter, mapping);
+      mapping.guessed = similarity <= tuning::kMinGradientCosine;
+      const double score =
+          mapping.guessed ? static_cast<double>(chunk == parameter.initial.log->rank % count) : 1 + similarity;
+      best = score > std::exchange(best_score, std::max(score, best_score)) ? std::move(mapping) : best;
+    }
+  }
+  if (equal_chunks == 1) {
+    best->guessed = false;
+  }
+  if (Spans blocks = best ? Spans{} : find_blocks(parameter.initial.open(), tensors_[index], count); !blocks.empty()) {
+    return ShardMap{.index = index, .spans = std::move(blocks)};
+  }
+  return best;
+}
+
+std::vector<ShardMap> ShardFinder::by_flat_search(const LocalParameter& parameter,
+                                                  const std::vector<size_t>& candidates) const {
+  std::vector<tensor::TensorView> tensors;
+  tensors.reserve(candidates.size());
+  for (const size_t index : candidates) {
+    tensors.push_back(tensors_[index]);
+  }
+  std::vector<Spans> found = find_runs(parameter.initial.open(), tensors);
+  std::vector<ShardMap> mappings;
+  for (size_t i = 0; i < found.size(); ++i) {
+    if (!found[i].empty()) {
+      mappings.push_back({.index = candidates[i], .spans = std::move(found[i])});
+    }
+  }
+  return mappings;
+}
+
+bool ShardFinder::is_exact(const LocalParameter& parameter, const ShardMap& mapping) const {
+  const TensorEvent& actual = *parameter.initial.event;
+  const TensorEvent& reference = *reference_[mapping.index].event;
+  if (mapping.spans.empty() || (!actual.placement && !reference.placement && actual.shape == reference.shape &&
+                                actual.dtype == reference.dtype)) {
+    return !mapping.spans.empty() && actual.hash == reference.hash;
+  }
+  const tensor::Tensor tensor = parameter.initial.open();
+  const tensor::Tensor& whole = tensors_[mapping.index];
+  const tensor::Span& first = mapping.spans.front();
+  return tensor.at(first.actual) == whole.at(first.expected) && distance_over(tensor, whole, mapping.spans).error2 == 0;
+}
+
+double ShardFinder::gradient_similarity(const LocalParameter& parameter, const ShardMap& mapping) const {
+  const RecordedTensor& source = reference_[mapping.index];
+  for (int iteration = source.event->iteration; iteration < source.event->iteration + tuning::kIterationsSearched;
+       ++iteration) {
+    const TensorEvent* actual = parameter_event(parameter.initial, Role::kGradient, iteration);
+    const TensorEvent* reference = parameter_event(source, Role::kGradient, iteration);
+    if (actual == nullptr || reference == nullptr || actual->hash.empty() || reference->hash.empty() ||
+        actual->shape != parameter.initial.event->shape || reference->shape != source.event->shape) {
+      continue;
+    }
+    const tensor::Distance error =
+        distance_over(parameter.initial.run->open(*actual), source.run->open(*reference), mapping.spans);
+    const double along = error.expected2 + error.drift;
+    const double actual2 = error.error2 + error.drift + along;
+    if (error.expected2 > 0 && actual2 > 0) {
+      return std::max(0.0, along) / std::sqrt(error.expected2 * actual2);
+    }
+  }
+  return 0;
+}
+
+void ShardFinder::assign_missing_slices(size_t index, std::vector<RankLayout>& ranks) const {
+  std::vector<SplitShard> shards;
+  for (RankLayout& rank : ranks) {
+    for (LocalParameter& parameter : rank.parameters) {
+      if (parameter.mappings.size() == 1 && parameter.mappings[0].index == index &&
+          !parameter.mappings[0].indices.empty() &&
+          (shards.empty() || shards[0].mapping->dim == parameter.mappings[0].dim)) {
+        shards.push_back({&parameter, parameter.mappings.data()});
+      }
+    }
+  }
+  if (shards.empty()) {
+    return;
+  }
+  const std::int64_t size = tensors_[index].shape[shards[0].mapping->dim];
+  std::vector<bool> held(size);
+  for (const SplitShard& shard : shards) {
+    for (const std::int64_t slice : shard.mapping->indices) {
+      if (slice != kUnmapped) {
+        held[slice] = true;
+      }
+    }
+  }
+  std::int64_t next = 0;
+  const auto has_missing = [&] {
+    while (next < size && held[next]) {
+      ++next;
+    }
+    return next < size;
+  };
+  const auto fill = [&](const SplitShard& shard, IndexMap indices) {
+    for (std::int64_t& slice : indices) {
+      if (slice == kUnmapped && has_missing()) {
+        slice = next++;
+        shard.mapping->guessed = true;
+      }
+    }
+    set_indices(*shard.mapping, *shard.parameter, std::move(indices));
+  };
+  // Ranks beyond one set of shards are taken to repeat that set.
+  size_t set_size = 0;
+  for (size_t i = 0; i < shards.size(); ++i) {
+    const SplitShard& shard = shards[i];
+    const bool repeats = set_size > 0 && count_mapped(shard.mapping->indices) == 0;
+    if (repeats && shards[i % set_size].mapping->indices.size() == shard.mapping->indices.size()) {
+      set_indices(*shard.mapping, *shard.parameter, shards[i % set_size].mapping->indices);
+      shard.mapping->guessed = true;
+    } else {
+      fill(shard, shard.mapping->indices);
+    }
+    if (set_size == 0 && (i + 1) * shards[0].mapping->indices.size() >= static_cast<size_t>(size)) {
+      set_size = i + 1;
+    }
+  }
+  while (has_missing()) {
+    const SplitShard* duplicate = find_duplicate(shards, next);
+    if (duplicate == nullptr) {
+      break;
+    }
+    fill(*duplicate, IndexMap(duplicate->mapping->indices.size(), kUnmapped));
+  }
+}
+
+}  // namespace rankwise::check

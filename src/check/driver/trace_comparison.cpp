@@ -1,0 +1,143 @@
+#include "check/driver/trace_comparison.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "check/align/facts.hpp"
+#include "check/explain/findings.hpp"
+
+namespace rankwise::check {
+namespace {
+
+std::vector<const Run*> with_models(const std::vector<Run>& runs) {
+  std::vector<const Run*> found;
+  for (const Run& run : runs) {
+    if (std::ranges::any_of(run.ranks,
+                            [](const RankLog& log) { return !log.calls.empty() || !log.model_types.empty(); })) {
+      found.push_back(&run);
+    }
+  }
+  return found;
+}
+
+int severity(Verdict verdict) {
+  switch (verdict) {
+    case Verdict::kIdentical:
+      return 0;
+    case Verdict::kInconclusive:
+      return 2;
+    case Verdict::kMismatch:
+      return 3;
+    default:
+      return 1;
+  }
+}
+
+}  // namespace
+
+TraceComparison::TraceComparison(const std::vector<Run>& reference, const std::vector<Run>& actual) {
+  const std::vector<const Run*> reference_runs = with_models(reference);
+  const std::vector<const Run*> actual_runs = with_models(actual);
+  if (reference_runs.empty() || actual_runs.empty()) {
+    unpaired_reason_ = fmt::format(
+        "{} called no torch.nn.Module, so there is nothing to compare; call the model as model(x), or add a point of "
+        "comparison with rankwise.mark",
+        reference_runs.empty() && actual_runs.empty() ? "the program"
+                                                      : (reference_runs.empty() ? "the reference" : "the actual run"));
+  } else if (reference_runs.size() != actual_runs.size()) {
+    unpaired_reason_ =
+        fmt::format("the reference started {} groups of ranks and the actual run {}, so they cannot be paired",
+                    reference_runs.size(), actual_runs.size());
+  }
+  for (size_t i = 0; unpaired_reason_.empty() && i < actual_runs.size(); ++i) {
+    comparisons_.push_back(compare_runs(*reference_runs[i], *actual_runs[i]));
+  }
+  noises_.resize(comparisons_.size());
+}
+
+void TraceComparison::add_noise(const std::vector<Run>& runs, int units) {
+  for (size_t i = 0; i < comparisons_.size(); ++i) {
+    const Run& reference = *comparisons_[i].reference;
+    for (const Run& run : runs) {
+      if (run.world == reference.world && run.ranks.front().job == reference.ranks.front().job) {
+        noises_[i].add(run, reference, units);
+      }
+    }
+  }
+}
+
+Judgement TraceComparison::judge(const JudgeOptions& options) const {
+  Judgement worst{.report = inconclusive(unpaired_reason_)};
+  std::int64_t compared = 0;
+  std::int64_t not_compared = 0;
+  std::vector<report::Unchecked> unchecked;
+  for (size_t i = 0; i < comparisons_.size(); ++i) {
+    Judgement judgement = check::judge(comparisons_[i], noises_[i], options);
+    compared += judgement.report.compared;
+    not_compared += judgement.report.not_compared;
+    std::ranges::copy(judgement.report.unchecked, std::back_inserter(unchecked));
+    if (i == 0 || severity(judgement.report.verdict) > severity(worst.report.verdict)) {
+      explain(comparisons_[i], judgement);
+      worst = std::move(judgement);
+    }
+  }
+  worst.report.compared = compared;
+  worst.report.not_compared = not_compared;
+  report::remove_repeats(worst.report.unchecked = std::move(unchecked));
+  return worst;
+}
+
+std::optional<std::string> fact_of(const std::vector<Run>& runs, const std::string& name) {
+  for (const Run& run : runs) {
+    if (auto detail = run.fact(name)) {
+      return detail;
+    }
+  }
+  return std::nullopt;
+}
+
+bool is_repeat(const std::vector<Run>& reference, const std::vector<Run>& actual, const JudgeOptions& options) {
+  return options.same_program && !actual.empty() && std::ranges::equal(reference, actual, {}, &Run::world, &Run::world);
+}
+
+void add_basis(const std::vector<Run>& reference, const std::vector<Run>& actual, const JudgeOptions& options,
+               report::Report& report) {
+  report.basis = is_repeat(reference, actual, options) ? report::Basis::kRepeat : report::Basis::kReference;
+  if (report.basis == report::Basis::kRepeat && is_pass(report)) {
+    const int world = std::ranges::max_element(actual, {}, &Run::world)->world;
+    report.headline = fmt::format("the run was only repeated, {}; {} ranks were not compared with one",
+                                  report.verdict == Verdict::kIdentical ? "with the same bits" : "and differs little",
+                                  world > 1 ? std::to_string(world) : "several");
+  }
+}
+
+void add_neutralised(const std::vector<Run>& reference, const std::vector<Run>& actual, report::Report& report) {
+  for (const auto& [fact, text] :
+       {std::pair(facts::kDropout, "dropout was off in both runs (--keep-dropout leaves it on)"),
+        {facts::kUnseeded, "the program sets no seed, so it was given one"},
+        {facts::kOneRank, "on one rank, every degree of the program's mesh was taken as 1"},
+        {facts::kLearningRate, "the reference took the ranks' learning rates"}}) {
+    if (const auto detail = fact_of(reference, fact) ? fact_of(reference, fact) : fact_of(actual, fact)) {
+      report.neutralised.push_back(detail->empty() ? text : fmt::format("{}: {}", text, *detail));
+    }
+  }
+}
+
+void replace_cause(report::Report& report, Cause cause, const char* summary, const char* label) {
+  report.findings.resize(1);
+  report::Finding& finding = report.findings.front();
+  finding.details.insert(finding.details.begin(), {label, finding.summary});
+  finding.cause = cause;
+  finding.summary = summary;
+}
+
+void blame_compiler(report::Report& report, Side side) {
+  replace_cause(report, Cause::kCompiler, "it is wrong under torch.compile, and right when nothing is compiled",
+                "compiled");
+  report.findings.front().run = name_of(side);
+  report.findings.front().details.push_back(
+      {"advice", "try the backends eager and aot_eager, to find the stage of the compiler that is at fault"});
+}
+
+}  // namespace rankwise::check

@@ -1,0 +1,223 @@
+#include "check/explain/findings.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cmath>
+#include <map>
+#include <set>
+
+#include "check/align/tuning.hpp"
+#include "check/explain/cause.hpp"
+#include "check/explain/culprits.hpp"
+#include "tensor/diagnose/error_profile.hpp"
+
+namespace rankwise::check {
+namespace {
+
+using Origins = std::vector<JudgedPair>;
+using Findings = std::vector<report::Finding>;
+
+std::string model_name(const Comparison& comparison, const TensorPair& pair) {
+  std::set<int> models;
+  for (const RecordedTensor& source : comparison.layout.reference) {
+    models.insert(source.event->model);
+  }
+  models.erase(-1);
+  const auto& types = pair.log->model_types;
+  return models.size() > 1 && pair.model >= 0 && pair.model < std::ssize(types) ? types[pair.model] : "";
+}
+
+report::Finding finding_at(const Comparison& comparison, const JudgedPair& judged, Explanation explanation) {
+  const TensorPair& pair = *judged.pair;
+  report::Finding finding{.cause = explanation.cause,
+                          .ranks = std::move(explanation.ranks),
+                          .step = pair.step,
+                          .phase = pair.phase,
+                          .name = pair.display_name(),
+                          .model = model_name(comparison, pair),
+                          .shape = whole_shape(pair.reference.terms.empty() ? TensorEvent{.shape = pair.reference.shape}
+                                                                            : *pair.reference.terms.front().event),
+                          .summary = std::move(explanation.summary),
+                          .error = pair.relative_error(pair.total)};
+  if (judged.limit.noise > 0) {
+    finding.noise = pair.relative(judged.limit.noise);
+  }
+  if (const TensorEvent* part =
+          pair.model < 0 && pair.call == nullptr ? parameter_in_buffer(comparison, pair) : nullptr) {
+    finding.details.push_back(
+        {"seen in", fmt::format("the optimizer's own tensor of {} elements", tensor::numel_of(pair.reference.shape))});
+    finding.name = part->name;
+    finding.shape = whole_shape(*part);
+  }
+  if (!pair.slot.empty()) {
+    finding.details.push_back({pair.phase == Phase::kInput ? "argument" : "result", pair.slot});
+  }
+  return finding;
+}
+
+// Whether `cause` only says that values differ. A small tensor may show too little for the cause that its neighbours
+// have.
+bool is_vague(Cause cause) { return cause == Cause::kValues || cause == Cause::kShard; }
+
+void add_location(const JudgedPair& judged, report::Finding& finding) {
+  const tensor::Tensor reference = judged.pair->reference.open();
+  tensor::ErrorProfile profile(reference, judged.pair->total.expected2);
+  for (const Shards& copies : judged.pair->copies()) {
+    std::vector<int> ranks;
+    for (const Shard* copy : copies) {
+      ranks.insert(ranks.end(), copy->ranks.begin(), copy->ranks.end());
+    }
+    std::ranges::sort(ranks);
+    const Shard* worst =
+        std::ranges::max(copies, {}, [&](const Shard* copy) { return judged.limit.ratio(copy->distance); });
+    profile.add(worst->value.open(), worst->spans, std::move(ranks));
+  }
+  finding.details.push_back({"where", profile.describe(judged.limit.whole)});
+  finding.map = profile.map();
+}
+
+// Names the tensors of a group after its first, which the finding is about.
+void add_companions(const JudgedPairs& group, report::Finding& finding) {
+  constexpr size_t kNamed = 3;
+  std::string names;
+  for (size_t i = 1; i < std::min(group.size(), kNamed + 1); ++i) {
+    names += (i > 1 ? ", " : "") + group[i]->pair->name;
+  }
+  if (group.size() > kNamed + 1) {
+    names += fmt::format(" and {} more", group.size() - kNamed - 1);
+  }
+  if (!names.empty()) {
+    finding.details.push_back({"with it", names});
+  }
+}
+
+// describe() has an overload for each kind of Fault.
+
+// One finding for each cause among `origins`. Only the first pays for the search for a pattern and a location.
+Findings describe(const Comparison& comparison, const Origins& origins, WrongValues /*fault*/) {
+  Findings findings;
+  std::vector<JudgedPairs> groups;
+  std::map<size_t, std::set<int>> wrong_ranks;
+  for (size_t i = 0; i < origins.size(); ++i) {
+    size_t group = 0;
+    if (i < tuning::kMaxExplained) {
+      const Explanation explanation = classify_cause(origins[i], comparison.actual->world, i == 0);
+      group = std::ranges::find(findings, explanation.cause, &report::Finding::cause) - findings.begin();
+      // Gradients that follow a wrong one are its consequence, unless they have a specific cause of their own.
+      if (!findings.empty() && is_vague(explanation.cause) && origins[i].pair->phase == Phase::kBackward) {
+        group = 0;
+      } else if (group == findings.size()) {
+        findings.push_back(finding_at(comparison, origins[i], explanation));
+        groups.emplace_back();
+      }
+      wrong_ranks[group].insert(explanation.ranks.begin(), explanation.ranks.end());
+    }
+    groups[group].push_back(&origins[i]);
+  }
+  for (size_t group = 0; group < findings.size(); ++group) {
+    separate_victims(comparison, *groups[group].front()->pair, wrong_ranks[group], findings[group]);
+    if (group == 0) {
+      add_location(origins.front(), findings.front());
+    }
+    add_companions(groups[group], findings[group]);
+  }
+  return findings;
+}
+
+Findings describe(const Comparison& comparison, const Origins& /*origins*/, const WrongAuxiliaryLoss& loss) {
+  const auto& [judged, factor] = loss;
+  const double whole = std::abs(factor) >= 1 ? factor : 1 / factor;
+  const bool is_count = std::abs((whole / std::round(whole)) - 1) < tuning::kSameFactor && std::round(whole) != 1;
+  // A term that does not depend on the samples, such as a penalty on the weights, shows which ranks have it right. In
+  // 16 bits a rank's own value is near the reference's too often for that.
+  std::set<int> ranks;
+  bool is_any_right = false;
+  for (const Shard& shard : judged.pair->shards) {
+    const bool is_right =
+        judged.limit.ratio(shard.distance) <= 1 && tensor::size_of(precision_of(*comparison.reference)) > 2;
+    is_any_right |= is_right;
+    ranks.insert(shard.ranks.begin(), is_right ? shard.ranks.begin() : shard.ranks.end());
+  }
+  Explanation cause{
+      .cause = is_any_right ? Cause::kReplicas : (is_count ? Cause::kScale : Cause::kValues),
+      .summary = fmt::format("the ranks' values, weighted as their losses weight them, come to {:.4g} times the "
+                             "reference's, and the gradients differ with them",
+                             factor),
+      .ranks = is_any_right || is_count ? std::vector(ranks.begin(), ranks.end()) : std::vector<int>{}};
+  report::Finding finding = finding_at(comparison, judged, std::move(cause));
+  finding.error = std::abs(factor - 1);
+  return {finding};
+}
+
+Findings describe(const Comparison& comparison, const Origins& origins, const MissedUpdate& missed) {
+  const bool is_replica = origins[0].pair->copies().size() < origins[0].pair->shards.size();
+  const std::string summary =
+      fmt::format("it kept its bits on {}, while {} moved: the update is small, but it is missing",
+                  report::describe_ranks(missed.ranks), is_replica ? "another rank's copy" : "the reference's");
+  return {finding_at(comparison, origins[0], {is_replica ? Cause::kReplicas : Cause::kStale, summary, missed.ranks})};
+}
+
+Findings describe(const Comparison& comparison, const Origins& /*origins*/, const SampleMismatch& mismatch) {
+  report::Finding finding{.step = comparison.step_of(mismatch.iteration),
+                          .phase = Phase::kInput,
+                          .name = mismatch.name,
+                          .shape = mismatch.shape};
+  const std::string missing =
+      fmt::format("{} of the reference's {} samples are on no rank", mismatch.missing, mismatch.reference_samples);
+  const bool all_repeat =
+      mismatch.repeating_ranks.size() + 1 == comparison.actual->ranks.size() && mismatch.ranks_with_extra.size() > 1;
+  if (mismatch.extra > 0 && !all_repeat) {
+    finding.cause =
+        std::ssize(mismatch.ranks_with_extra) < std::ssize(comparison.actual->ranks) ? Cause::kShard : Cause::kValues;
+    finding.ranks = mismatch.ranks_with_extra;
+    finding.summary = fmt::format("{} samples are none of the reference's, and {}", mismatch.extra, missing);
+  } else if (!mismatch.repeating_ranks.empty()) {
+    finding.cause = Cause::kShard;
+    finding.ranks = mismatch.repeating_ranks;
+    finding.summary = mismatch.missing > 0
+                          ? "ranks read the same samples, and " + missing
+                          : "every data-parallel rank reads the same samples, so all but one work in vain";
+    finding.details.push_back({"advice", "give each rank its own part of the data, as a DistributedSampler does"});
+  } else {
+    finding.cause = Cause::kValues;
+    finding.summary = missing;
+  }
+  return {finding};
+}
+
+Findings describe(const Comparison& /*comparison*/, const Origins& /*origins*/, const SkippedStep& skipped) {
+  return {report::Finding{
+      .cause = Cause::kStale,
+      .ranks = skipped.ranks,
+      .step = skipped.step,
+      .phase = Phase::kUpdate,
+      .name = skipped.weight == nullptr ? "all weights" : skipped.weight->name,
+      .shape = skipped.weight == nullptr ? tensor::Shape{} : whole_shape(*skipped.weight),
+      .summary = fmt::format("the optimizer's step was left out on {}, while rank {} took it",
+                             report::describe_ranks(skipped.ranks), skipped.leader),
+      .details = {
+          {"advice", "a step that is skipped, as on a loss that is not finite, must be skipped by all ranks"}}}};
+}
+
+}  // namespace
+
+void explain(const Comparison& comparison, Judgement& judgement) {
+  report::Report& report = judgement.report;
+  if (is_mismatch(report)) {
+    report.findings =
+        std::visit([&](const auto& fault) { return describe(comparison, judgement.origins, fault); }, judgement.fault);
+    report.consequences = std::max<std::int64_t>(0, report.consequences - std::ssize(report.findings));
+  }
+  if (judgement.is_hidden_by_clipping) {
+    report.findings.front().details.push_back(
+        {"clipping", "it hides this fault for as long as the gradients are over its limit"});
+  }
+  if (judgement.harmless_error) {
+    report.warnings = describe(comparison, {*judgement.harmless_error}, WrongValues{});
+    report.warnings.front().details.push_back(
+        {"effect", "none in these steps, but this output is right on other ranks or steps"});
+  }
+}
+
+}  // namespace rankwise::check

@@ -1,0 +1,156 @@
+#include "check/noise/limits.hpp"
+
+#include <algorithm>
+#include <cmath>
+
+#include "check/align/tuning.hpp"
+
+namespace rankwise::check {
+namespace {
+
+double ratio_to(double value, double limit) {
+  if (value == 0) {
+    return 0;
+  }
+  return limit > 0 ? value / limit : HUGE_VAL;
+}
+
+// The median root mean square of the gradients, by iteration and by whether they are from before clipping.
+std::map<std::pair<int, bool>, double> typical_gradients(const Comparison& comparison) {
+  std::map<std::pair<int, bool>, std::vector<double>> sizes;
+  for (const TensorPair& pair : comparison.pairs) {
+    if (pair.phase == Phase::kBackward) {
+      sizes[{pair.iteration, pair.unclipped}].push_back(
+          std::sqrt(pair.total.expected2 / static_cast<double>(pair.total.count)));
+    }
+  }
+  std::map<std::pair<int, bool>, double> typical;
+  for (auto& [iteration, list] : sizes) {
+    std::ranges::sort(list);
+    typical[iteration] = list[list.size() / 2];
+  }
+  return typical;
+}
+
+// The limits for tensors whose noise was not measured. add() must be given every pair, in order of execution.
+class FallbackLimits {
+ public:
+  FallbackLimits(const Comparison& comparison, tensor::DType precision)
+      : tolerance_(tuning::tolerance(precision)), typical_(typical_gradients(comparison)) {}
+
+  void add(const TensorPair& pair) {
+    if (pair.phase == Phase::kBackward && !pair.unclipped) {
+      double& gradient_error = gradient_errors_[{pair.model, pair.name}];
+      gradient_error =
+          std::max(gradient_error, ratio_to(std::sqrt(pair.total.error2), std::sqrt(pair.total.expected2)));
+    } else if (pair.phase == Phase::kUpdate && pair.previous) {
+      const double change = tensor::distance(pair.previous->open(), pair.reference.open()).error2;
+      total_changes_[{pair.model, pair.name}] += std::isfinite(change) ? std::sqrt(change) : 0;
+    }
+  }
+
+  double limit(const TensorPair& pair) {
+    const double norm = std::sqrt(pair.total.expected2);
+    if (pair.phase == Phase::kBackward) {
+      // A gradient that is zero in theory holds only rounding, so its own norm cannot scale its limit.
+      const double typical =
+          typical_[{pair.iteration, pair.unclipped}] * std::sqrt(static_cast<double>(pair.total.count));
+      return tolerance_ * std::max(norm, typical * tuning::kSmallGradient);
+    }
+    if (pair.phase != Phase::kUpdate || !pair.previous) {
+      return tolerance_ * norm;
+    }
+    const double gradient_error = gradient_errors_[{pair.model, pair.name}];
+    return total_change(pair) *
+           std::min(tuning::kOppositeSteps, tolerance_ + (tuning::kSignFlipGrowth * std::sqrt(gradient_error)));
+  }
+
+  /// The summed norms of the reference's updates of this weight so far.
+  double total_change(const TensorPair& pair) { return total_changes_[{pair.model, pair.name}]; }
+
+ private:
+  double tolerance_;
+  std::map<std::pair<int, bool>, double> typical_;
+  std::map<ModulePath, double> gradient_errors_;
+  std::map<ModulePath, double> total_changes_;
+};
+
+// Weights that are copied or averaged from trained ones inherit the errors that Adam's flipped signs left there.
+void allow_inherited_errors(const Comparison& comparison, std::vector<Limit>& limits) {
+  std::map<tensor::Shape, double> by_shape;
+  std::map<ModulePath, double> at_start;
+  double of_masters = 0;
+  for (size_t begin = 0, end = 0; begin < limits.size(); begin = end) {
+    const TensorPair& first = comparison.pairs[begin];
+    for (; end < limits.size() && comparison.pairs[end].iteration == first.iteration &&
+           comparison.pairs[end].phase == first.phase;
+         ++end) {
+      if (const TensorPair& pair = comparison.pairs[end]; pair.phase == Phase::kUpdate && !pair.is_copy) {
+        double& error = pair.model < 0 ? of_masters : by_shape[pair.reference.shape];
+        error = std::max(error, std::sqrt(pair.total.error2));
+      }
+    }
+    for (size_t i = begin; i < end && (first.phase == Phase::kInit || first.phase == Phase::kUpdate); ++i) {
+      const TensorPair& pair = comparison.pairs[i];
+      const bool is_copy = pair.phase == Phase::kInit || pair.is_copy;
+      const double inherited = tuning::kInheritedError * (is_copy ? std::max(of_masters, by_shape[pair.reference.shape])
+                                                                  : at_start[{pair.model, pair.name}]);
+      if (pair.phase == Phase::kInit && !pair.is_initial_weight()) {
+        at_start[{pair.model, pair.name}] = std::sqrt(pair.total.error2);
+      }
+      for (double* limit : {&limits[i].whole, &limits[i].row, &limits[i].along}) {
+        *limit = std::max(*limit, inherited);
+      }
+    }
+  }
+}
+
+}  // namespace
+
+double Limit::ratio(const tensor::Distance& distance, double fraction) const {
+  if (distance.non_finite > 0) {
+    return HUGE_VAL;
+  }
+  const double part = std::sqrt(std::min(fraction, 1.0));
+  const double gain = distance.expected2 > 0 ? std::abs(distance.drift) / std::sqrt(distance.expected2) : 0;
+  return std::max({ratio_to(std::sqrt(distance.error2), whole * part), ratio_to(std::sqrt(distance.row_error2), row),
+                   ratio_to(gain, along * part)});
+}
+
+std::vector<Limit> limits_of(const Comparison& comparison, const Noise& noise) {
+  const tensor::DType precision = precision_of(*comparison.reference);
+  FallbackLimits fallback(comparison, precision);
+  std::vector<Limit> limits;
+  for (const TensorPair& pair : comparison.pairs) {
+    fallback.add(pair);
+    const double norm = std::sqrt(pair.total.expected2);
+    const double row_norm = std::sqrt(pair.total.row_expected2);
+    const double unit = tensor::unit_roundoff(pair.reference.dtype());
+    const std::optional<Noise::Size> measured = pair.is_initial_weight() ? Noise::Size{} : noise.of(pair.reference);
+    Limit& limit = limits.emplace_back();
+    if (!measured) {
+      limit.whole = limit.row = limit.along = std::max(fallback.limit(pair), tuning::kWeightFloor * unit * norm);
+      continue;
+    }
+    const auto count = static_cast<double>(pair.total.count);
+    const double margin = tuning::margin(precision) * std::max(1.0, std::sqrt(tuning::kMinElementsForMargin / count));
+    const bool is_weight = pair.phase == Phase::kInit || pair.phase == Phase::kUpdate;
+    const double floor = unit * (is_weight ? tuning::kWeightFloor : tuning::margin(pair.reference.dtype()) / 2);
+    limit.noise = measured->whole;
+    limit.whole = std::max(margin * measured->whole, floor * norm);
+    limit.row = std::max(margin * measured->row, floor * row_norm);
+    if (pair.phase == Phase::kUpdate) {
+      limit.whole = std::max(limit.whole, tuning::kChangeFloor * fallback.total_change(pair));
+      limit.row = std::max(limit.row, limit.whole * tuning::kUpdateRowFraction);
+    }
+    limit.along = limit.whole;
+    if (!is_weight && norm > 0 && count >= tuning::kMinElementsForFactor) {
+      limit.along = std::max({margin * measured->drift / norm, limit.whole * tuning::kFactorFraction,
+                              tuning::kFactorFloor * tensor::unit_roundoff(precision) * norm});
+    }
+  }
+  allow_inherited_errors(comparison, limits);
+  return limits;
+}
+
+}  // namespace rankwise::check
