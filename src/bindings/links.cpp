@@ -13,13 +13,13 @@ bool run_trials(c10d::Store& store, const py::function& new_group, int rank, int
                 const std::string& device, const std::string& folder, bool collect, double timeout_seconds) {
   py::list groups;
   const py::gil_scoped_release release;
-  return rankwise::trials::run_trials({rank, world, backend, c10::Device(device), folder, collect, timeout_seconds},
-                                      store, [&]() -> c10d::ProcessGroup& {
-                                        const py::gil_scoped_acquire acquire;
-                                        const py::object group = new_group();
-                                        groups.append(group);
-                                        return group.cast<c10d::ProcessGroup&>();
-                                      });
+  return rankwise::failure::run_trials({rank, world, backend, c10::Device(device), folder, collect, timeout_seconds},
+                                       store, [&]() -> c10d::ProcessGroup& {
+                                         const py::gil_scoped_acquire acquire;
+                                         const py::object group = new_group();
+                                         groups.append(group);
+                                         return group.cast<c10d::ProcessGroup&>();
+                                       });
 }
 
 }  // namespace

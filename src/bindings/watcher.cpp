@@ -11,7 +11,7 @@ PYBIND11_DECLARE_HOLDER_TYPE(T, c10::intrusive_ptr<T>, true)
 
 namespace py = pybind11;
 
-namespace rankwise {
+namespace rankwise::failure {
 namespace {
 
 std::string text_of(py::handle text) {
@@ -19,46 +19,47 @@ std::string text_of(py::handle text) {
   return py::reinterpret_steal<py::bytes>(PyUnicode_AsEncodedString(text.ptr(), "utf-8", "backslashreplace"));
 }
 
-/// Answers from the functions of rankwise._failure.call_context. Each method takes the GIL.
+/// Implements failure::Interpreter with the functions of rankwise._failure.call_context. Each method takes the GIL.
 class Python {
  public:
-  explicit Python(py::object facts) : facts_(std::move(facts)) {}
+  explicit Python(py::object context) : context_(std::move(context)) {}
 
-  failure::Place place() {
-    // A backend's thread has no frames, and might wait for the GIL behind a thread that waits for it.
+  CallSite call_site() {
+    // A backend's thread has no Python frames, and taking the GIL could deadlock with a thread that waits for the
+    // backend.
     if (Py_IsInitialized() == 0 || PyGILState_GetThisThreadState() == nullptr) {
       return {};
     }
     const py::gil_scoped_acquire gil;
-    failure::Place place{.site = site()};
+    CallSite call_site{.site = site()};
     py::object type;
     py::object error;
     py::object traceback;
     PyErr_GetExcInfo(&type.ptr(), &error.ptr(), &traceback.ptr());
     if (error && !error.is_none()) {
-      const py::tuple words = facts_.attr("describe_exception")(error);
-      place.handling = text_of(words[0]);
-      place.raised_at = text_of(words[1]);
+      const py::tuple words = context_.attr("describe_exception")(error);
+      call_site.handling = text_of(words[0]);
+      call_site.raised_at = text_of(words[1]);
     }
-    return place;
+    return call_site;
   }
 
-  std::optional<failure::Membership> membership(std::int64_t id) const {
+  std::optional<Membership> membership(std::int64_t id) const {
     if (Py_IsInitialized() == 0) {
       return std::nullopt;
     }
     const py::gil_scoped_acquire gil;
-    const py::object found = facts_.attr("membership")(id);
+    const py::object found = context_.attr("membership")(id);
     if (found.is_none()) {
       return std::nullopt;
     }
-    return failure::Membership{.owner = {.rank = found.attr("rank").cast<int>(),
-                                         .world = found.attr("world").cast<int>(),
-                                         .job = text_of(found.attr("job"))},
-                               .group = {.name = text_of(found.attr("name")),
-                                         .epoch = found.attr("epoch").cast<int>(),
-                                         .members = found.attr("members").cast<std::vector<int>>()},
-                               .backends = found.attr("backends").cast<std::map<std::string, std::string>>()};
+    return Membership{.owner = {.rank = found.attr("rank").cast<int>(),
+                                .world = found.attr("world").cast<int>(),
+                                .job = text_of(found.attr("job"))},
+                      .group = {.name = text_of(found.attr("name")),
+                                .epoch = found.attr("epoch").cast<int>(),
+                                .members = found.attr("members").cast<std::vector<int>>()},
+                      .backends = found.attr("backends").cast<std::map<std::string, std::string>>()};
   }
 
   bool is_listing() const {
@@ -67,11 +68,11 @@ class Python {
     }
     const py::gil_scoped_acquire gil;
     const py::handle frame = reinterpret_cast<PyObject*>(PyEval_GetFrame());
-    return frame && facts_.attr("is_listing")(frame).cast<bool>();
+    return frame && context_.attr("is_listing")(frame).cast<bool>();
   }
 
  private:
-  // Walked here, since running Python code for every frame of every call would cost more than the rest together.
+  // The stack is walked in C++, since Python code for every frame of every call would cost more than all the rest.
   std::string site() {
     auto held = py::reinterpret_borrow<py::object>(reinterpret_cast<PyObject*>(PyEval_GetFrame()));
     while (held) {
@@ -94,39 +95,37 @@ class Python {
     if (paths_.size() >= kMostFiles) {
       paths_.clear();
     }
-    py::object path = facts_.attr("own_path")(file);
+    py::object path = context_.attr("own_path")(file);
     paths_[file] = path;
     return path;
   }
 
-  py::object facts_;
+  py::object context_;
   py::dict paths_;
 };
 
-void watch(const std::filesystem::path& folder, bool data, py::object facts) {
-  auto* python = new Python(std::move(facts));  // Never freed, since it would outlast the interpreter.
-  failure::watch_calls(folder, data,
-                       {.place = [python] { return python->place(); },
-                        .membership = [python](std::int64_t id) { return python->membership(id); },
-                        .is_listing = [python] { return python->is_listing(); }});
+void watch(const std::filesystem::path& folder, bool data, py::object context) {
+  auto* python = new Python(std::move(context));  // Never freed, since its destructor would run after Python's end.
+  watch_calls(folder, data,
+              {.call_site = [python] { return python->call_site(); },
+               .membership = [python](std::int64_t id) { return python->membership(id); },
+               .is_listing = [python] { return python->is_listing(); }});
 }
 
 struct Pause {};
 
 }  // namespace
-}  // namespace rankwise
+}  // namespace rankwise::failure
 
 PYBIND11_MODULE(_watcher, module) {
-  using rankwise::Pause;
-
-  module.def("watch", &rankwise::watch);
-  module.def("begin_batch", &rankwise::failure::begin_batch);
+  using namespace rankwise::failure;
+  module.def("watch", &watch);
+  module.def("begin_batch", &begin_batch);
   module.def("end_batch", [](std::int64_t group, c10d::Work* work) {
-    return rankwise::failure::end_batch(group, c10::intrusive_ptr<c10d::Work>::unsafe_reclaim_from_nonowning(work));
+    return end_batch(group, c10::intrusive_ptr<c10d::Work>::unsafe_reclaim_from_nonowning(work));
   });
-  py::class_<Pause>(module, "Unseen")
+  py::class_<Pause>(module, "RaceDetectionPause")
       .def(py::init<>())
-      .def("__enter__", [](const Pause& /*self*/) { rankwise::failure::pause_race_detection(); })
-      .def("__exit__",
-           [](const Pause& /*self*/, const py::args& /*error*/) { rankwise::failure::resume_race_detection(); });
+      .def("__enter__", [](const Pause& /*self*/) { pause_race_detection(); })
+      .def("__exit__", [](const Pause& /*self*/, const py::args& /*error*/) { resume_race_detection(); });
 }

@@ -1,10 +1,10 @@
-// Reads each input as `rankwise triage` would, and renders the report. Only an Error that names the file may come of
-// it.
+// Reads each input as `rankwise triage` would, and renders the report. The only failure allowed is an Error that names
+// the file.
 #include <cstdlib>
 #include <nlohmann/json.hpp>
 
 #include "base/error.hpp"
-#include "failure/logs/line_splitter.hpp"
+#include "failure/logs/input/line_splitter.hpp"
 #include "failure/logs/log_triage.hpp"
 #include "report/report.hpp"
 
@@ -17,7 +17,7 @@ void require(bool condition) {
   }
 }
 
-/// Holds the reader to what it promises its sink.
+/// Checks the guarantees that LogSink documents.
 class CheckedTriage : public failure::LogTriage {
  public:
   void begin(const failure::LogOrigin& origin) override {

@@ -1,4 +1,4 @@
-"""What the watcher asks Python: where the program is, and who belongs to a group."""
+"""What the watcher of collectives asks Python: where the program is, and who belongs to a group."""
 
 import dis
 import os
@@ -12,14 +12,14 @@ from torch.distributed import distributed_c10d
 
 from rankwise._record.patching import never_compiled
 
-LIBRARIES = tuple(os.path.join(os.path.dirname(file), "") for file in (torch.__file__, os.path.dirname(__file__)))
+LIBRARIES = tuple(os.path.join(os.path.dirname(path), "") for path in (torch.__file__, os.path.dirname(__file__)))
 STANDARD_LIBRARY = (os.path.join(sysconfig.get_path("stdlib"), ""), os.path.join(os.path.dirname(os.__file__), ""))
 CONTROL_FLOW = (StopIteration, StopAsyncIteration, GeneratorExit, SystemExit)
 LONGEST_MESSAGE = 500
 
 
 class Job(NamedTuple):
-    """The same on every rank of one default group."""
+    """Identifies one default group. It is the same on all of the group's ranks."""
 
     store: str
     name: str
@@ -42,7 +42,7 @@ job: Job | None = None
 def join(store: Any, rank: int, world: int) -> None:
     """Learn the job of a default group that meets at `store`, without waiting for any other rank.
 
-    An address would not do: hosts spell it differently, and groups that are spawned in turn use the same one.
+    The store's address cannot name the job: hosts spell it differently, and successive groups reuse it.
     """
     global job
     # torchrun's store outlives a restart, which not every rank may have reached. Hosts count restarts separately.
@@ -64,7 +64,7 @@ def leave() -> None:
 
 @never_compiled
 def membership(group_id: int) -> Membership | None:
-    """None for a group that torch.distributed did not make, since its ranks have no global numbers."""
+    """Describe a group. One that torch.distributed did not make gives None, since its ranks have no global numbers."""
     world: Any = distributed_c10d._world
     for group, ranks in list(world.pg_group_ranks.items()):
         if job is None or not isinstance(group, distributed_c10d.ProcessGroup) or id_of(group) != group_id:
@@ -85,7 +85,7 @@ def id_of(group: Any) -> int:
 
 @never_compiled
 def own_path(file: str) -> str | None:
-    """How to show a file of the program's own. None for those of PyTorch, Rankwise and Python."""
+    """The path to show for one of the program's own files. None for a file of PyTorch, Rankwise or Python."""
     if file.startswith("<"):
         return file if file in ("<string>", "<stdin>") else None
     is_standard = file.startswith(STANDARD_LIBRARY) and "-packages/" not in file
@@ -99,7 +99,7 @@ def own_path(file: str) -> str | None:
 
 @never_compiled
 def describe_exception(error: BaseException) -> tuple[str, str]:
-    """Its type and first line, and where it was raised."""
+    """The exception's type and first line, and where it was raised."""
     if isinstance(error, CONTROL_FLOW):
         return "", ""
     try:

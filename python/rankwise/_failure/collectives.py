@@ -1,4 +1,4 @@
-"""Log this process's collectives, sends and receives. The work is done in src/watch."""
+"""Log this process's collectives, sends and receives. The work is done in src/failure/collectives/watch."""
 
 import inspect
 import os
@@ -8,19 +8,13 @@ from typing import Any
 import torch.distributed as dist
 
 from rankwise._linked import _watcher
-from rankwise._linked._watcher import Unseen as unseen
-
-__all__ = ["install", "unseen"]
 
 _is_installed = False
 _wants_data = False
 
 
 def install(folder: str, data: bool) -> None:
-    """Log every call from now on in `folder`, in forked children too. With `data`, look at its tensors and for races.
-
-    What a thread does to tensors inside `with unseen():` is never a race.
-    """
+    """Log every call from now on in `folder`, in forked children too. With `data`, check tensors and look for races."""
     global _is_installed, _wants_data
     if not dist.is_available():
         return
@@ -42,7 +36,7 @@ def _follow_default_group() -> None:
     make_group = c10d._new_process_group_helper
     signature = inspect.signature(make_group)
 
-    # Before the backend connects: after that, rank 0 may end at any moment, and its store with it.
+    # Join before the backend connects: after that, rank 0 may end at any moment, and its store with it.
     @replaces(c10d, "_new_process_group_helper")
     def join_and_make_group(*args: Any, **kwargs: Any) -> Any:
         given = signature.bind(*args, **kwargs).arguments

@@ -14,8 +14,8 @@ MOST_LINKS = 8
 MOST_CHARACTERS = 4000
 
 
-def _shown(places: list[tuple[FrameType, int]]) -> list[str]:
-    return [f"{frame.f_code.co_filename}:{line} in {frame.f_code.co_name}" for frame, line in places[:MOST_FRAMES]]
+def _format_frames(frames: list[tuple[FrameType, int]]) -> list[str]:
+    return [f"{frame.f_code.co_filename}:{line} in {frame.f_code.co_name}" for frame, line in frames[:MOST_FRAMES]]
 
 
 def _entries(entry: TracebackType | None) -> Iterator[TracebackType]:
@@ -25,22 +25,22 @@ def _entries(entry: TracebackType | None) -> Iterator[TracebackType]:
 
 
 def _callers(frame: FrameType | None) -> list[tuple[FrameType, int]]:
-    places = []
+    frames = []
     while frame is not None:
-        places.append((frame, frame.f_lineno))
+        frames.append((frame, frame.f_lineno))
         frame = frame.f_back
-    return places
+    return frames
 
 
 def stack_at(frame: FrameType | None) -> list[str]:
-    """Innermost first, as "file:line in function"."""
-    return _shown(_callers(frame))
+    """The stack from `frame` outwards, as "file:line in function"."""
+    return _format_frames(_callers(frame))
 
 
 def stack_of(error: BaseException) -> list[str]:
-    """Where it was raised. The traceback of an exception in flight ends where it is handled, so the rest is added."""
-    places = [(entry.tb_frame, entry.tb_lineno) for entry in _entries(error.__traceback__)]
-    return _shown(places[::-1] + (_callers(places[0][0].f_back) if places else []))
+    """Where `error` was raised. Its traceback ends at the frame that handles it, so that frame's callers are added."""
+    frames = [(entry.tb_frame, entry.tb_lineno) for entry in _entries(error.__traceback__)]
+    return _format_frames(frames[::-1] + (_callers(frames[0][0].f_back) if frames else []))
 
 
 def _text_of(error: BaseException) -> str:
@@ -52,17 +52,17 @@ def _text_of(error: BaseException) -> str:
         message = str(error)
     except Exception:
         message = "<exception str() failed>"
-    # A message that holds another process's traceback has its point at the end.
+    # A message that holds another process's traceback has the important part at the end.
     if len(message) > MOST_CHARACTERS:
         message = f"{message[: MOST_CHARACTERS // 8]} ...\n{message[-MOST_CHARACTERS * 7 // 8 :]}"
     return f"{name}: {message}" if message else name
 
 
-def _fate(error: BaseException, successor: BaseException | None) -> str:
-    """What the code that holds `error` means to do with it.
+def _handling_of(error: BaseException, successor: BaseException | None) -> str:
+    """Tell from the source what the code that is handling `error` means to do with it.
 
     "cleanup" is a finally block or a context manager, "passed" an except clause that raises or exits, and "caught" any
-    other. Without the source it is "caught", which accuses nobody.
+    other. Without the source it is "caught", which blames no rank.
     """
     if error.__traceback__ is None:
         return "caught"
@@ -97,14 +97,14 @@ def _fate(error: BaseException, successor: BaseException | None) -> str:
 def chain_of(error: BaseException, in_flight: bool = False) -> list[dict[str, object]]:
     """From `error` back to the exception that began it. Control flow, such as GeneratorExit, is left out."""
     links: list[dict[str, object]] = []
-    fate = _fate(error, None) if in_flight else "surfaced"
+    handling = _handling_of(error, None) if in_flight else "surfaced"
     for _ in range(MOST_LINKS):
-        if fate == "surfaced" or (isinstance(error, Exception) and not isinstance(error, StopIteration)):
-            links.append({"text": _text_of(error), "stack": stack_of(error), "fate": fate})
-        # `from None` hides a lost peer from the reader, and it is a lost peer all the same.
+        if handling == "surfaced" or (isinstance(error, Exception) and not isinstance(error, StopIteration)):
+            links.append({"text": _text_of(error), "stack": stack_of(error), "fate": handling})
+        # `from None` hides the context from a traceback, but the context may be a lost peer, so it is still followed.
         earlier = error.__context__ if error.__cause__ is None else error.__cause__
         if earlier is None:
             break
-        fate = "wrapped" if error.__suppress_context__ else _fate(earlier, error)
+        handling = "wrapped" if error.__suppress_context__ else _handling_of(earlier, error)
         error = earlier
     return links

@@ -1,7 +1,7 @@
-"""Write down, as it happens, how this process fails. src/failure/evidence/python_process.cpp reads it.
+"""Log how this process fails, as it happens. src/failure/evidence reads the log.
 
-This runs before the program's folder is on sys.path, where a module that it imported would hide the program's own of
-that name. So it keeps to the modules that are built in or loaded anyway, and does without `json`.
+This runs before the program's folder is on sys.path, so a module imported here would hide the program's own module of
+that name. It therefore imports only modules that are built in or loaded anyway, and does without `json`.
 """
 
 from __future__ import annotations
@@ -22,8 +22,8 @@ if TYPE_CHECKING:
     from typing import Any
 
 VERSION = 1
-QUESTION = _signal.SIGRTMIN + 9
-MOST_OF_A_KIND = 8
+STATUS_SIGNAL = _signal.SIGRTMIN + 9
+MOST_EVENTS_OF_A_KIND = 8
 OWNER = "RANKWISE_EVIDENCE_OWNER"
 LAUNCHERS = {
     "RANK": "WORLD_SIZE",
@@ -45,8 +45,8 @@ def _encode(value: object) -> str:
     return "null" if value is None else str(value).lower()
 
 
-def quietly(action: Callable[..., object], *arguments: object) -> None:
-    """A full disk, or a lack of memory, must lose only evidence, and never change how the program fails."""
+def ignore_errors(action: Callable[..., object], *arguments: object) -> None:
+    """Call `action`. A full disk or a lack of memory may lose evidence, but must not change how the program fails."""
     try:
         action(*arguments)
     except Exception:
@@ -69,21 +69,21 @@ def _has_returned(frame: FrameType) -> bool:
     return "RETURN" in opname[frame.f_code.co_code[frame.f_lasti]]
 
 
-class Witness:
-    """One for each interpreter. It writes only between `open` and a fork, so that helpers of a rank leave nothing."""
+class FailureLog:
+    """One interpreter's log. It writes only between `open` and a fork, so a rank's worker processes write nothing."""
 
     def __init__(self) -> None:
         self.stacks = os.open(os.devnull, os.O_WRONLY)
         self.stacks_status = os.fstat(self.stacks)
         self.user_has_faulthandler = faulthandler.is_enabled()
-        self.forget()
+        self.reset()
 
-    def forget(self) -> None:
+    def reset(self) -> None:
         self.file: str | None = None
         self.thread = _thread.get_ident()
         self.counts: dict[str, int] = {}
         self.outermost: FrameType | None = None
-        self.leaving: dict[str, Any] | None = None
+        self.pending_exit: dict[str, Any] | None = None
 
     def dump_stacks_to(self, file: str) -> None:
         # The program may have closed the descriptor, and have a file of its own under that number.
@@ -93,35 +93,35 @@ class Witness:
             os.close(opened)
             self.stacks_status = os.fstat(self.stacks)
 
-    def forked(self) -> None:
-        self.forget()
-        quietly(self.dump_stacks_to, os.devnull)
+    def on_fork(self) -> None:
+        self.reset()
+        ignore_errors(self.dump_stacks_to, os.devnull)
 
     def open(self, nested: bool) -> None:
         stem = os.path.join(os.environ["RANKWISE_EVIDENCE"], f"{os.getpid()}-{os.urandom(4).hex()}")
         self.dump_stacks_to(stem + ".stacks")
         if not self.user_has_faulthandler:
             _enable_faulthandler(self.stacks)
-        if _thread.get_ident() == self.thread and _signal.getsignal(QUESTION) == _signal.SIG_DFL:
-            _signal.signal(QUESTION, lambda *_: quietly(self.answer))
-            faulthandler.register(QUESTION, self.stacks, chain=True)
-            _signal.siginterrupt(QUESTION, True)  # Or a wait for a lock would go on without the Python handler.
-            # Slurm and torch.multiprocessing send this to the rank itself, with no question first.
+        if _thread.get_ident() == self.thread and _signal.getsignal(STATUS_SIGNAL) == _signal.SIG_DFL:
+            _signal.signal(STATUS_SIGNAL, lambda *_: ignore_errors(self.on_status_signal))
+            faulthandler.register(STATUS_SIGNAL, self.stacks, chain=True)
+            _signal.siginterrupt(STATUS_SIGNAL, True)  # Otherwise a wait for a lock resumes without the handler.
+            # Slurm and torch.multiprocessing send SIGTERM straight to the rank, without asking for its status.
             if _signal.getsignal(_signal.SIGTERM) == _signal.SIG_DFL:
                 faulthandler.register(_signal.SIGTERM, self.stacks, all_threads=False, chain=True)
         rank = next((int(os.environ[name]) for name in LAUNCHERS if os.environ.get(name, "").isdigit()), 0)
-        process = {"pid": os.getpid(), "identity": _identity(), "signal": QUESTION, "thread": self.thread}
+        process = {"pid": os.getpid(), "identity": _identity(), "signal": STATUS_SIGNAL, "thread": self.thread}
         folders = {"cwd": os.getcwd(), "package": os.path.dirname(os.path.dirname(__file__))}
         self.file = stem + ".python"
         self.write("start", version=VERSION, rank=rank, nested=nested, **process, **folders)
 
     def write(self, event: str, **fields: object) -> None:
         self.counts[event] = self.counts.get(event, 0) + 1
-        if self.file is not None and self.counts[event] <= MOST_OF_A_KIND:
+        if self.file is not None and self.counts[event] <= MOST_EVENTS_OF_A_KIND:
             with open(self.file, "ab", buffering=0) as file:
                 file.write(_encode({"event": event, "time": time.time(), **fields}).encode() + b"\n")
 
-    def joined(self, rank: int, world: int) -> None:
+    def on_group_joined(self, rank: int, world: int) -> None:
         if self.file is None:
             self.open(nested=True)
         self.write("group", rank=rank, world=world)
@@ -134,44 +134,44 @@ class Witness:
                 frame = frame.f_back
             self.outermost = frame
 
-    def surfaced(self, error: BaseException | None) -> None:
+    def log_uncaught(self, error: BaseException | None) -> None:
         if self.file is not None and error is not None and "exception" not in self.counts:
             self.write("exception", chain=exception_chain.chain_of(error))
 
-    def printing(self) -> None:
+    def on_print_exc(self) -> None:
         """multiprocessing prints the exception that ends a process, and passes it to no hook."""
         if self.file is not None and _is_in_multiprocessing(exception_chain.stack_at(sys._getframe())):
-            self.surfaced(sys.exc_info()[1])
+            self.log_uncaught(sys.exc_info()[1])
 
-    def thread_died(self, arguments: Any) -> None:
+    def on_thread_error(self, arguments: Any) -> None:
         if self.file is not None and isinstance(arguments.exc_value, Exception):
             self.write("thread", chain=exception_chain.chain_of(arguments.exc_value))
 
-    def exit_called(self, code: object = None) -> None:
-        """The program may yet catch the SystemExit, so nothing is written until it is seen to leave."""
+    def on_exit_call(self, code: object = None) -> None:
+        """The program may yet catch the SystemExit, so nothing is written until the process really exits."""
         if self.file is None or _thread.get_ident() != self.thread:
             return
         status, stack, handled = _status_of(code), exception_chain.stack_at(sys._getframe()), sys.exc_info()[1]
-        if self.leaving is None or self.leaving["status"] != status or not _is_relayed(handled, stack):
+        if self.pending_exit is None or self.pending_exit["status"] != status or not _is_relayed(handled, stack):
             chain = (
                 exception_chain.chain_of(handled, in_flight=True)
                 if status != 0 and isinstance(handled, Exception)
                 else []
             )
-            self.leaving = {"status": status, "stack": stack, "time": time.time(), "chain": chain}
+            self.pending_exit = {"status": status, "stack": stack, "time": time.time(), "chain": chain}
         self.find_outermost()
 
-    def left(self, status: int | None = None) -> None:
-        leaving = dict(self.leaving or {"status": status, "stack": [], "time": time.time()})
-        if (chain := leaving.pop("chain", None)) and "exception" not in self.counts:
-            self.write("exception", chain=chain, time=leaving["time"])
-        self.write("exit", **leaving)
+    def log_exit(self, status: int | None = None) -> None:
+        pending_exit = dict(self.pending_exit or {"status": status, "stack": [], "time": time.time()})
+        if (chain := pending_exit.pop("chain", None)) and "exception" not in self.counts:
+            self.write("exception", chain=chain, time=pending_exit["time"])
+        self.write("exit", **pending_exit)
 
-    def vanishing(self, code: object) -> None:
-        self.exit_called(code)
-        self.left(_status_of(code))
+    def on_immediate_exit(self, code: object) -> None:
+        self.on_exit_call(code)
+        self.log_exit(_status_of(code))
 
-    def shutting_down(self) -> None:
+    def on_shutdown(self) -> None:
         """Runs before the interpreter waits for threads and calls the program's atexit functions."""
         outermost, self.outermost = self.outermost, None
         # multiprocessing shuts threading down while the process still runs.
@@ -182,18 +182,19 @@ class Witness:
         ):
             return
         if outermost is not None and _has_returned(outermost):
-            self.leaving = None
-            self.left(0)
+            self.pending_exit = None
+            self.log_exit(0)
         elif getattr(sys, "last_value", None) is not None:
-            self.surfaced(sys.last_value)  # The program may have replaced sys.excepthook.
+            self.log_uncaught(sys.last_value)  # The program may have replaced sys.excepthook.
         else:
-            self.left()
+            self.log_exit()
 
-    def answer(self) -> None:
-        _signal.siginterrupt(QUESTION, True)
+    def on_status_signal(self) -> None:
+        """Answer the launcher's signal with the exception or exit that the main thread is handling, if any."""
+        _signal.siginterrupt(STATUS_SIGNAL, True)
         handled = sys.exc_info()[1]
         if isinstance(handled, SystemExit):
-            exited = self.leaving["time"] if self.leaving else time.time()
+            exited = self.pending_exit["time"] if self.pending_exit else time.time()
             self.write(
                 "answer", status=_status_of(handled.code), stack=exception_chain.stack_of(handled), exited=exited
             )
@@ -207,7 +208,7 @@ def _is_in_multiprocessing(stack: list[str]) -> bool:
 
 
 def _is_relayed(handled: BaseException | None, stack: list[str]) -> bool:
-    """Whether a call to exit only passes on the status of an earlier one, whose place says more."""
+    """Whether a call to exit only passes on the status of an earlier call, whose stack is more informative."""
     return isinstance(handled, SystemExit) or (handled is None and _is_in_multiprocessing(stack))
 
 

@@ -1,4 +1,4 @@
-"""Hook the interpreter and PyTorch, so that a Witness hears how this process fails. Imports are as few as there."""
+"""Hook the interpreter and PyTorch to feed this process's FailureLog. Imports are kept few, as in failure_log."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import faulthandler
 import os
 import sys
 
-from rankwise._failure.failure_log import OWNER, Witness, quietly
+from rankwise._failure.failure_log import OWNER, FailureLog, ignore_errors
 from rankwise._launch.imports import after_import
 
 TYPE_CHECKING = False
@@ -19,15 +19,15 @@ if TYPE_CHECKING:
     from typing import Any
 
 
-_witness: Witness | None = None
+_log: FailureLog | None = None
 
 
-def _precede(owner: object, name: str, note: Callable[..., object]) -> None:
+def _call_before(owner: object, name: str, note: Callable[..., object]) -> None:
     """Call `note` with the arguments of every call to the function `name` of `owner`."""
     original = getattr(owner, name)
 
     def noted(*arguments: Any, **options: Any) -> Any:
-        quietly(note, *arguments)
+        ignore_errors(note, *arguments)
         return original(*arguments, **options)
 
     noted.__name__ = noted.__qualname__ = name
@@ -38,40 +38,41 @@ def _precede(owner: object, name: str, note: Callable[..., object]) -> None:
         setattr(owner, f"__{name}__", noted)
 
 
-def _share_faulthandler(witness: Witness) -> None:
-    """A program that enables faulthandler takes it over, and one that asks first is told that it is free."""
+def _share_faulthandler(log: FailureLog) -> None:
+    """Let the program take over faulthandler: it appears disabled until the program enables it."""
     is_enabled = faulthandler.is_enabled
-    _precede(faulthandler, "enable", lambda *_: setattr(witness, "user_has_faulthandler", True))
-    faulthandler.is_enabled = lambda: witness.user_has_faulthandler and is_enabled()
+    _call_before(faulthandler, "enable", lambda *_: setattr(log, "user_has_faulthandler", True))
+    faulthandler.is_enabled = lambda: log.user_has_faulthandler and is_enabled()
 
 
-def _hook_interpreter(witness: Witness) -> None:
+def _hook_interpreter(log: FailureLog) -> None:
     def hook_threading(threading: ModuleType) -> None:
-        _precede(threading, "excepthook", witness.thread_died)
-        threading._register_atexit(quietly, witness.shutting_down)
+        _call_before(threading, "excepthook", log.on_thread_error)
+        threading._register_atexit(ignore_errors, log.on_shutdown)
 
-    _share_faulthandler(witness)
-    _precede(sys, "excepthook", lambda _, error, __: witness.surfaced(error))
-    _precede(sys, "exit", witness.exit_called)
-    _precede(_sitebuiltins.Quitter, "__call__", lambda _, code=None: witness.exit_called(code))
-    _precede(os, "_exit", witness.vanishing)
-    after_import("threading", lambda threading: quietly(hook_threading, threading))
-    atexit.register(quietly, witness.shutting_down)
-    # That runs after the program's own atexit functions. Only threading's hook runs before them.
-    _precede(atexit, "register", lambda *_: _thread.get_ident() == witness.thread and __import__("threading"))
+    _share_faulthandler(log)
+    _call_before(sys, "excepthook", lambda _, error, __: log.log_uncaught(error))
+    _call_before(sys, "exit", log.on_exit_call)
+    _call_before(_sitebuiltins.Quitter, "__call__", lambda _, code=None: log.on_exit_call(code))
+    _call_before(os, "_exit", log.on_immediate_exit)
+    after_import("threading", lambda threading: ignore_errors(hook_threading, threading))
+    atexit.register(ignore_errors, log.on_shutdown)
+    # Our atexit function runs after the program's. Only threading's hook runs before them, so import threading then.
+    _call_before(atexit, "register", lambda *_: _thread.get_ident() == log.thread and __import__("threading"))
     after_import(
-        "traceback", lambda traceback: quietly(_precede, traceback, "print_exc", lambda *_: witness.printing())
+        "traceback",
+        lambda traceback: ignore_errors(_call_before, traceback, "print_exc", lambda *_: log.on_print_exc()),
     )
-    os.register_at_fork(after_in_child=witness.forked)
+    os.register_at_fork(after_in_child=log.on_fork)
 
 
-def _hook_torch(witness: Witness) -> None:
+def _hook_torch(log: FailureLog) -> None:
     def group_joined(group: Any) -> None:
         if group is not None:
-            witness.joined(group.rank(), group.size())
+            log.on_group_joined(group.rank(), group.size())
 
     def rpc_joined(agent: Any) -> None:
-        witness.joined(agent.get_worker_info().id, len(agent.get_worker_infos()))
+        log.on_group_joined(agent.get_worker_info().id, len(agent.get_worker_infos()))
 
     def watch(_: ModuleType) -> None:
         from rankwise import _build
@@ -85,26 +86,29 @@ def _hook_torch(witness: Witness) -> None:
         collectives.install(os.environ["RANKWISE_EVIDENCE"], watches_data)
 
     watches_data = os.environ.get("RANKWISE_WATCH_DATA") == "1"
-    after_import("torch", lambda _: witness.find_outermost())
+    after_import("torch", lambda _: log.find_outermost())
     after_import(
-        "torch.distributed.distributed_c10d", lambda c10d: quietly(_precede, c10d, "_update_default_pg", group_joined)
+        "torch.distributed.distributed_c10d",
+        lambda c10d: ignore_errors(_call_before, c10d, "_update_default_pg", group_joined),
     )
-    after_import("torch.distributed.rpc.api", lambda api: quietly(_precede, api, "_init_rpc_states", rpc_joined))
-    # A job that was to be checked must not pass unchecked. Any other runs as well without its log of calls.
-    after_import("torch", watch if watches_data else lambda torch: quietly(watch, torch))
+    after_import(
+        "torch.distributed.rpc.api", lambda api: ignore_errors(_call_before, api, "_init_rpc_states", rpc_joined)
+    )
+    # A job that was to be checked must not pass unchecked. Any other job can run without its call log.
+    after_import("torch", watch if watches_data else lambda torch: ignore_errors(watch, torch))
 
 
 def note_failure(error: BaseException) -> None:
-    """This rank has failed with `error`, although a test runner has caught it and goes on to clean up."""
-    if _witness is not None:
-        quietly(_witness.surfaced, error)
+    """Log that this rank has failed with `error`, although a test runner has caught it and goes on to clean up."""
+    if _log is not None:
+        ignore_errors(_log.log_uncaught, error)
 
 
 def note_leaving(status: int) -> None:
-    """This rank has only its cleaning up left, and will then exit with `status`."""
-    if _witness is not None and "exit" not in _witness.counts:
-        _witness.leaving = None
-        quietly(_witness.left, status)
+    """Log that this rank has only its clean-up left, and will then exit with `status`."""
+    if _log is not None and "exit" not in _log.counts:
+        _log.pending_exit = None
+        ignore_errors(_log.log_exit, status)
 
 
 def arm() -> None:
@@ -112,13 +116,13 @@ def arm() -> None:
 
     The first Python process below the launcher is the rank. One that it starts counts once it joins a process group.
     """
-    global _witness
+    global _log
     if not os.environ.get("RANKWISE_EVIDENCE"):
         return
-    if _witness is None:
-        _witness = Witness()
-        _hook_interpreter(_witness)
-        _hook_torch(_witness)
-    if _witness.file is None and os.environ.get(OWNER, "") in ("", str(os.getpid())):
+    if _log is None:
+        _log = FailureLog()
+        _hook_interpreter(_log)
+        _hook_torch(_log)
+    if _log.file is None and os.environ.get(OWNER, "") in ("", str(os.getpid())):
         os.environ[OWNER] = str(os.getpid())
-        quietly(_witness.open, False)
+        ignore_errors(_log.open, False)

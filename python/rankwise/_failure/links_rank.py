@@ -76,18 +76,18 @@ def main() -> None:
         backend, kind = choose(settings["backend"].lower(), settings["device"])
         device = take_device(kind)
     except UsageError as error:
-        draft = folder / f"usage-{rank}"
-        draft.write_text(str(error), errors="replace")
-        draft.replace(folder / "usage")
+        temporary = folder / f"usage-{rank}"
+        temporary.write_text(str(error), errors="replace")
+        temporary.replace(folder / "usage")
         sys.exit(2)
 
     torch.set_num_threads(1)
     seconds = settings["hang_seconds"]
     timeout = timedelta(seconds=seconds) if seconds else timedelta(days=365)
-    # Ranks start at different times, and wait here for one that waits out the backend's timeout.
-    patience = 3 * timeout + timedelta(minutes=5)
-    store, _, _ = next(rendezvous("env://", rank, world, timeout=patience))
-    store.set_timeout(patience)
+    # The store's timeout is long: ranks start at different times, and one may be waiting out the backend's timeout.
+    store_timeout = 3 * timeout + timedelta(minutes=5)
+    store, _, _ = next(rendezvous("env://", rank, world, timeout=store_timeout))
+    store.set_timeout(store_timeout)
     steps = PrefixStore("rankwise/links", store)
     steps.set(f"started/{rank}", "")
     steps.wait([f"started/{peer}" for peer in range(world)])
@@ -95,16 +95,16 @@ def main() -> None:
     def new_group() -> dist.ProcessGroup:
         if dist.is_initialized():
             return cast(dist.ProcessGroup, dist.new_group(timeout=timeout))
-        # A connection of its own, because a backend may change the timeout or block on it.
+        # The backend gets its own connection to the store, because it may change the timeout or block on it.
         own = PrefixStore("backend", store.clone() if hasattr(store, "clone") else store)
         dist.init_process_group(backend, store=own, rank=rank, world_size=world, timeout=timeout)
         return cast(dist.ProcessGroup, dist.group.WORLD)
 
-    place = os.fsencode(folder)
-    if _links.run_trials(steps, new_group, rank, world, backend, str(device), place, settings["collect"], seconds):
+    path = os.fsencode(folder)
+    if _links.run_trials(steps, new_group, rank, world, backend, str(device), path, settings["collect"], seconds):
         dist.destroy_process_group()
     sys.stdout.flush()
-    os._exit(0)  # The journal says how it went, and a broken group may never finish closing.
+    os._exit(0)  # The results are on disk, and a broken group may never finish closing.
 
 
 if __name__ == "__main__":

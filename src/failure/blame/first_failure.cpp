@@ -3,82 +3,77 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <cctype>
 #include <csignal>
 #include <limits>
 #include <map>
 
-#include "failure/blame/account.hpp"
 #include "failure/blame/backend_error_parser.hpp"
+#include "failure/blame/rank_details.hpp"
 #include "failure/blame/stall.hpp"
 
 namespace rankwise::failure {
 namespace {
 
+using report::Cause;
 using End = RankStatus::End;
 
 constexpr double kNever = std::numeric_limits<double>::infinity();
 
-// How surely a failure is the rank's own. A silent exit or abort is also how a program may react to a lost peer.
-enum class Evidence : std::uint8_t { kCrashed, kLingered, kSilent, kBrokenPipe };
+// How surely a failure is the rank's own, surest first. A program may also react to a lost peer by exiting or aborting
+// without a message.
+enum class Certainty : std::uint8_t { kCrashed, kStillRunning, kSilent, kBrokenPipe };
 
 struct Failure {
-  const RankStatus* story = nullptr;
-  Evidence evidence = Evidence::kCrashed;
-  report::Cause cause = report::Cause::kNone;
+  const RankStatus* status = nullptr;
+  Certainty certainty = Certainty::kCrashed;
+  Cause cause = Cause::kNone;
   std::string summary;
   double time = kNever;
-  bool is_timed = false;  // `time` is that of the failure itself, not of the exit that followed it.
+  bool is_timed = true;  // `time` is that of the failure itself, not of the exit that followed it.
 };
 
-std::optional<Failure> own_failure(const RankStatus& story) {
-  if (has_finished(story) || is_victim(story)) {
+std::optional<Failure> own_failure(const RankStatus& status) {
+  if (has_finished(status) || is_victim(status)) {
     return std::nullopt;
   }
-  const double ended = story.ended.value_or(kNever);
-  if (!story.killed_for_memory.empty()) {
-    return Failure{
-        &story, Evidence::kCrashed, report::Cause::kMemory, "killed for memory: " + story.killed_for_memory, ended,
-        true};
+  const double ended = status.ended.value_or(kNever);
+  if (!status.killed_for_memory.empty()) {
+    return Failure{&status, Certainty::kCrashed, Cause::kMemory, "killed for memory: " + status.killed_for_memory,
+                   ended};
   }
-  if (const auto& error = story.error) {
-    constexpr std::array kCauses{report::Cause::kException, report::Cause::kMemory, report::Cause::kMismatch};
-    const bool lingered = story.end == End::kAlive && !error->time;
-    return Failure{&story,
-                   lingered ? Evidence::kLingered : Evidence::kCrashed,
+  if (const auto& error = status.error) {
+    constexpr std::array kCauses{Cause::kException, Cause::kMemory, Cause::kMismatch};
+    const bool still_running = status.end == End::kAlive && !error->time;
+    return Failure{&status,
+                   still_running ? Certainty::kStillRunning : Certainty::kCrashed,
                    kCauses.at(static_cast<size_t>(error->kind)),
                    error->text,
                    error->time.value_or(ended),
                    error->time.has_value()};
   }
-  if (story.end == End::kSignalled) {
-    const Evidence evidence = story.status == SIGABRT ? Evidence::kSilent : Evidence::kCrashed;
-    return Failure{&story,
-                   story.status == SIGPIPE ? Evidence::kBrokenPipe : evidence,
-                   report::Cause::kSignal,
-                   "killed by " + signal_name(story.status),
-                   ended,
-                   true};
+  if (status.end == End::kSignalled) {
+    const Certainty certainty = status.status == SIGABRT ? Certainty::kSilent : Certainty::kCrashed;
+    return Failure{&status, status.status == SIGPIPE ? Certainty::kBrokenPipe : certainty, Cause::kSignal,
+                   "killed by " + signal_name(status.status), ended};
   }
-  if (story.end == End::kExited) {
-    return Failure{
-        &story, Evidence::kSilent, report::Cause::kExit, fmt::format("exited with status {}", story.status), ended,
-        true};
+  if (status.end == End::kExited) {
+    return Failure{&status, Certainty::kSilent, Cause::kExit, fmt::format("exited with status {}", status.status),
+                   ended};
   }
   return std::nullopt;
 }
 
 std::vector<Failure> own_failures(const JobStatus& job) {
   std::vector<Failure> failures;
-  for (const RankStatus& story : job.ranks) {
-    if (const auto failure = own_failure(story)) {
+  for (const RankStatus& status : job.ranks) {
+    if (const auto failure = own_failure(status)) {
       failures.push_back(*failure);
     }
   }
-  std::ranges::stable_sort(failures, {}, [](const Failure& f) { return std::pair(f.evidence, f.time); });
-  // A peer can notice a death a moment before the launcher does, but not by this much.
+  std::ranges::stable_sort(failures, {}, [](const Failure& f) { return std::pair(f.certainty, f.time); });
+  // A peer can notice a death slightly before the launcher does, but not this many seconds before.
   constexpr double kClearLead = 0.02;
-  const auto silent = std::ranges::find(failures, Evidence::kSilent, &Failure::evidence);
+  const auto silent = std::ranges::find(failures, Certainty::kSilent, &Failure::certainty);
   if (silent != failures.end() && failures[0].is_timed && failures[0].time != kNever &&
       silent->time + kClearLead < failures[0].time) {
     std::rotate(failures.begin(), silent, silent + 1);
@@ -86,55 +81,51 @@ std::vector<Failure> own_failures(const JobStatus& job) {
   return failures;
 }
 
-std::string without_digits(std::string text) {
-  std::erase_if(text, [](unsigned char c) { return std::isdigit(c) != 0; });
-  return text;
-}
-
 /// Equal for failures that differ only in the numbers of their messages, such as the rank's.
-std::string likeness_of(const Failure& failure) {
-  const RankStatus& story = *failure.story;
-  if (story.error && story.killed_for_memory.empty()) {
-    const std::string& where = story.error->where;
+std::string grouping_key(const Failure& failure) {
+  const RankStatus& status = *failure.status;
+  if (status.error && status.killed_for_memory.empty()) {
+    const std::string& where = status.error->where;
     return where + "\n" +
            (where.empty() ? without_digits(failure.summary) : failure.summary.substr(0, failure.summary.find(':')));
   }
-  const bool has_words =
-      failure.evidence == Evidence::kSilent && story.python_stack.empty() && !story.last_lines.empty();
-  return fmt::format("{}\n{}\n{}", failure.cause == report::Cause::kMemory ? "" : failure.summary,
-                     failure.evidence == Evidence::kSilent ? place_of(story) : "",
-                     has_words ? without_digits(story.last_lines.back()) : "");
+  const bool has_output =
+      failure.certainty == Certainty::kSilent && status.python_stack.empty() && !status.last_lines.empty();
+  return fmt::format("{}\n{}\n{}", failure.cause == Cause::kMemory ? "" : failure.summary,
+                     failure.certainty == Certainty::kSilent ? place_of(status) : "",
+                     has_output ? without_digits(status.last_lines.back()) : "");
 }
 
 report::Finding describe(const Failure& failure) {
   report::Finding finding{.cause = failure.cause, .summary = failure.summary};
-  if (const auto& error = failure.story->error; error && !error->where.empty() && error->stack.empty()) {
+  if (const auto& error = failure.status->error; error && !error->where.empty() && error->stack.empty()) {
     finding.details.push_back({"raised at", error->where});
   }
-  add_whereabouts(*failure.story, finding);
+  add_stack_details(*failure.status, finding);
   return finding;
 }
 
-std::vector<report::Finding> fold(const std::vector<Failure>& failures) {
+std::vector<report::Finding> merge_equal(const std::vector<Failure>& failures) {
   std::vector<report::Finding> findings;
-  std::map<std::string, size_t> places;
+  std::map<std::string, size_t> indices;
   for (const Failure& failure : failures) {
-    const std::string likeness = likeness_of(failure);
-    if (!places.contains(likeness)) {
-      if (!findings.empty() && failure.evidence >= Evidence::kSilent) {
+    const std::string key = grouping_key(failure);
+    if (!indices.contains(key)) {
+      if (!findings.empty() && failure.certainty >= Certainty::kSilent) {
         continue;
       }
-      places[likeness] = findings.size();
+      indices[key] = findings.size();
       findings.push_back(describe(failure));
     }
-    std::vector<int>& ranks = findings[places[likeness]].ranks;
-    ranks.insert(std::ranges::upper_bound(ranks, failure.story->rank), failure.story->rank);
+    std::vector<int>& ranks = findings[indices[key]].ranks;
+    ranks.insert(std::ranges::upper_bound(ranks, failure.status->rank), failure.status->rank);
   }
   return findings;
 }
 
-/// Lists under the first finding whatever no finding names.
-void add_aftermath(const JobStatus& job, const std::vector<Failure>& failures, std::vector<report::Finding>& findings) {
+/// Lists, under the first finding, the failures and victims that no finding names.
+void add_consequences(const JobStatus& job, const std::vector<Failure>& failures,
+                      std::vector<report::Finding>& findings) {
   std::vector<int> named;
   for (size_t i = 1; i < findings.size(); ++i) {
     named.insert(named.end(), findings[i].ranks.begin(), findings[i].ranks.end());
@@ -143,7 +134,7 @@ void add_aftermath(const JobStatus& job, const std::vector<Failure>& failures, s
   report::Finding& first = findings.front();
   const bool is_own = !failures.empty() && first.cause == failures.front().cause;
   for (const Failure& failure : failures) {
-    const int rank = failure.story->rank;
+    const int rank = failure.status->rank;
     if (std::ranges::count(named, rank) == 0 && (!is_own || std::ranges::count(first.ranks, rank) == 0)) {
       later[failure.summary].push_back(rank);
       named.push_back(rank);
@@ -156,15 +147,15 @@ void add_aftermath(const JobStatus& job, const std::vector<Failure>& failures, s
       first.details.push_back({"then", report::describe_ranks(ranks) + ": " + summary});
     }
   }
-  if (first.cause != report::Cause::kTransport) {
+  if (first.cause != Cause::kTransport) {
     add_victims(job, named, first);
   }
 }
 
-// A rank that calls a barrier while it cleans up after an exception disagrees with its peers, but that came second.
+// A rank that calls a barrier while cleaning up after an exception disagrees with its peers, but the exception came
+// first.
 report::Finding describe_cleanup(const CallFault& fault) {
-  report::Finding finding{
-      .cause = report::Cause::kException, .ranks = fault.finding.ranks, .summary = fault.handling->text};
+  report::Finding finding{.cause = Cause::kException, .ranks = fault.finding.ranks, .summary = fault.handling->text};
   if (!fault.handling->where.empty()) {
     finding.details.push_back({"raised at", fault.handling->where});
   }
@@ -184,8 +175,8 @@ std::string signal_name(int number) {
   return found != kNames.end() ? found->second : fmt::format("signal {}", number);
 }
 
-std::vector<report::Finding> first_failure(const JobStatus& told) {
-  const JobStatus job = with_testimony(told);
+std::vector<report::Finding> first_failure(const JobStatus& reported) {
+  const JobStatus job = with_testimony(reported);
   const std::vector<Failure> failures = own_failures(job);
   std::vector<report::Finding> findings;
   const bool fault_leads = job.fault && std::ranges::none_of(failures, [&](const Failure& failure) {
@@ -197,9 +188,9 @@ std::vector<report::Finding> first_failure(const JobStatus& told) {
     const std::optional<report::Finding> stall = explain_stall(job);
     return stall ? std::vector{*stall} : findings;
   } else {
-    findings = fold(failures);
+    findings = merge_equal(failures);
   }
-  add_aftermath(job, failures, findings);
+  add_consequences(job, failures, findings);
   return findings;
 }
 

@@ -1,4 +1,4 @@
-#include "failure/blame/account.hpp"
+#include "failure/blame/rank_details.hpp"
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
@@ -7,6 +7,8 @@
 
 namespace rankwise::failure {
 namespace {
+
+using report::Cause;
 
 constexpr size_t kShownFrames = 6;
 
@@ -21,15 +23,18 @@ std::string without_library_folder(const std::string& frame) {
   return folder == std::string::npos ? frame : frame.substr(frame.find('/', folder + sizeof("/lib")) + 1);
 }
 
-// A deep stack of library frames must not push the program's own out of sight.
+// Elides library frames, so that a deep stack of them does not hide the program's own.
 std::string describe_stack(std::vector<std::string> frames, bool is_python) {
-  // What called the program's outermost frame only started it.
+  // The frames outside the program's outermost one only started the program.
   if (const auto last = std::find_if(frames.rbegin(), frames.rend(), is_own_frame);
       is_python && last != frames.rend()) {
     frames.erase(last.base(), frames.end());
   }
   const auto own = is_python ? std::ranges::find_if(frames, is_own_frame) : frames.end();
   const size_t resume = own == frames.end() ? 0 : static_cast<size_t>(own - frames.begin());
+  if (is_python) {
+    std::ranges::transform(frames, frames.begin(), without_library_folder);
+  }
   std::vector<std::string> lines;
   size_t i = 0;
   for (; i < frames.size() && lines.size() < kShownFrames; ++i) {
@@ -37,77 +42,76 @@ std::string describe_stack(std::vector<std::string> frames, bool is_python) {
       lines.push_back(fmt::format("... {} frames", resume - i));
       i = resume;
     }
-    lines.push_back(is_python ? without_library_folder(frames[i]) : frames[i]);
+    lines.push_back(frames[i]);
   }
   if (i < frames.size()) {
-    lines.push_back(i + 1 == frames.size() ? (is_python ? without_library_folder(frames[i]) : frames[i])
-                                           : fmt::format("... {} frames", frames.size() - i));
+    lines.push_back(i + 1 == frames.size() ? frames[i] : fmt::format("... {} frames", frames.size() - i));
   }
   return fmt::format("{}", fmt::join(lines, "\n"));
 }
 
 }  // namespace
 
-bool has_finished(const RankStatus& story) { return story.end == RankStatus::End::kExited && story.status == 0; }
+bool has_finished(const RankStatus& status) { return status.end == RankStatus::End::kExited && status.status == 0; }
 
-bool is_victim(const RankStatus& story) {
-  if (has_finished(story) || !story.killed_for_memory.empty()) {
+bool is_victim(const RankStatus& status) {
+  if (has_finished(status) || !status.killed_for_memory.empty()) {
     return false;
   }
-  // Whatever a rank raises after a collective has failed under it is a consequence too.
-  const bool lost = story.wait && story.wait->failed && !story.wait->awaited.empty();
-  return lost || (story.error ? story.error->kind >= RankError::Kind::kLostPeer : story.wait && story.wait->failed);
+  // Any error that a rank raises after one of its collectives has failed is a consequence too.
+  const bool lost = status.wait && status.wait->failed && !status.wait->awaited.empty();
+  return lost || (status.error ? status.error->kind >= RankError::Kind::kLostPeer : status.wait && status.wait->failed);
 }
 
-std::vector<int> ranks_in(const std::vector<const RankStatus*>& stories) {
-  std::vector<int> ranks(stories.size());
-  std::ranges::transform(stories, ranks.begin(), &RankStatus::rank);
+std::vector<int> ranks_in(const std::vector<const RankStatus*>& statuses) {
+  std::vector<int> ranks(statuses.size());
+  std::ranges::transform(statuses, ranks.begin(), &RankStatus::rank);
   std::ranges::sort(ranks);
   return ranks;
 }
 
-std::string place_of(const RankStatus& story) {
-  if (const auto own = std::ranges::find_if(story.python_stack, is_own_frame); own != story.python_stack.end()) {
+std::string place_of(const RankStatus& status) {
+  if (const auto own = std::ranges::find_if(status.python_stack, is_own_frame); own != status.python_stack.end()) {
     return *own;
   }
-  if (!story.python_stack.empty()) {
-    return story.python_stack.front();
+  if (!status.python_stack.empty()) {
+    return status.python_stack.front();
   }
-  // The C library's frames say how it waits, and not where.
+  // The C library's frames show how the rank waits, but not where.
   const auto caller = std::ranges::find_if(
-      story.native_stack, [](const std::string& frame) { return frame.find("(libc.") == std::string::npos; });
-  if (caller != story.native_stack.end()) {
+      status.native_stack, [](const std::string& frame) { return frame.find("(libc.") == std::string::npos; });
+  if (caller != status.native_stack.end()) {
     return *caller;
   }
-  return story.native_stack.empty() ? "" : story.native_stack.front();
+  return status.native_stack.empty() ? "" : status.native_stack.front();
 }
 
-void add_whereabouts(const RankStatus& story, report::Finding& finding) {
-  const bool raised = story.error && !story.error->stack.empty() && finding.cause != report::Cause::kHang;
-  const std::vector<std::string>& python = raised ? story.error->stack : story.python_stack;
+void add_stack_details(const RankStatus& status, report::Finding& finding) {
+  const bool raised = status.error && !status.error->stack.empty() && finding.cause != Cause::kHang;
+  const std::vector<std::string>& python = raised ? status.error->stack : status.python_stack;
   if (!python.empty()) {
     finding.details.push_back({"stack", describe_stack(python, true)});
   }
-  if (!story.native_stack.empty() && !raised &&
-      (finding.cause == report::Cause::kSignal || finding.cause == report::Cause::kHang || python.empty())) {
-    finding.details.push_back({"native", describe_stack(story.native_stack, false)});
+  if (!status.native_stack.empty() && !raised &&
+      (finding.cause == Cause::kSignal || finding.cause == Cause::kHang || python.empty())) {
+    finding.details.push_back({"native", describe_stack(status.native_stack, false)});
   }
-  const size_t shown = std::min(story.last_lines.size(), python.empty() ? size_t{8} : size_t{2});
-  // Python's warnings end in the line of source that caused them. They are long, and seldom to the point.
-  const bool is_warning = shown == 2 && !python.empty() && story.last_lines.back().starts_with("  ") &&
-                          story.last_lines.end()[-2].find("Warning: ") != std::string::npos;
+  const size_t shown = std::min(status.last_lines.size(), python.empty() ? size_t{8} : size_t{2});
+  // A Python warning, which ends in the line of source that caused it, is long and seldom relevant.
+  const bool is_warning = shown == 2 && !python.empty() && status.last_lines.back().starts_with("  ") &&
+                          status.last_lines.end()[-2].find("Warning: ") != std::string::npos;
   if (shown > 0 && !raised && !is_warning) {
-    finding.details.push_back({"log", fmt::format("{}", fmt::join(story.last_lines.end() - std::ptrdiff_t(shown),
-                                                                  story.last_lines.end(), "\n"))});
+    finding.details.push_back({"log", fmt::format("{}", fmt::join(status.last_lines.end() - std::ptrdiff_t(shown),
+                                                                  status.last_lines.end(), "\n"))});
   }
 }
 
-void add_victims(const JobStatus& job, const std::vector<int>& excepted, report::Finding& finding) {
+void add_victims(const JobStatus& job, const std::vector<int>& excluded, report::Finding& finding) {
   std::vector<int> victims;
-  for (const RankStatus& story : job.ranks) {
-    if ((is_victim(story) || story.end == RankStatus::End::kAlive) &&
-        std::ranges::count(finding.ranks, story.rank) == 0 && std::ranges::count(excepted, story.rank) == 0) {
-      victims.push_back(story.rank);
+  for (const RankStatus& status : job.ranks) {
+    if ((is_victim(status) || status.end == RankStatus::End::kAlive) &&
+        std::ranges::count(finding.ranks, status.rank) == 0 && std::ranges::count(excluded, status.rank) == 0) {
+      victims.push_back(status.rank);
     }
   }
   if (!victims.empty()) {

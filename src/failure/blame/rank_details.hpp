@@ -5,24 +5,30 @@
 
 #include "failure/blame/rank_status.hpp"
 
-// What all findings about a failed job read from a rank's story, and how they show it.
+// Questions about a rank's status, and the details that every finding about a failed job shows.
 namespace rankwise::failure {
 
-/// It exited with status 0.
-bool has_finished(const RankStatus& story);
+/// Whether the rank exited with status 0.
+bool has_finished(const RankStatus& status);
 
-/// It failed because of another rank: it lost a peer, or gave up waiting for one.
-bool is_victim(const RankStatus& story);
+/// Whether the rank failed because of another: it lost a peer, or gave up waiting for one.
+bool is_victim(const RankStatus& status);
 
-std::vector<int> ranks_in(const std::vector<const RankStatus*>& stories);
+std::vector<int> ranks_in(const std::vector<const RankStatus*>& statuses);
+
+/// Makes messages equal that differ only in numbers, such as a rank or a step.
+inline std::string without_digits(std::string text) {
+  std::erase_if(text, [](char c) { return c >= '0' && c <= '9'; });
+  return text;
+}
 
 /// The innermost Python frame that is the program's own rather than a library's, or else the innermost of any kind.
-std::string place_of(const RankStatus& story);
+std::string place_of(const RankStatus& status);
 
-/// Adds the rank's stacks, or where it has none its last lines, cut to fit a screen.
-void add_whereabouts(const RankStatus& story, report::Finding& finding);
+/// Adds the rank's stacks and its last lines of output, cut to fit a screen.
+void add_stack_details(const RankStatus& status, report::Finding& finding);
 
-/// Adds the ranks, other than the finding's and the `excepted`, that lost a peer or were ended by the launcher.
-void add_victims(const JobStatus& job, const std::vector<int>& excepted, report::Finding& finding);
+/// Adds the ranks, other than the finding's and the `excluded`, that lost a peer or were ended by the launcher.
+void add_victims(const JobStatus& job, const std::vector<int>& excluded, report::Finding& finding);
 
 }  // namespace rankwise::failure

@@ -15,31 +15,31 @@ struct RankError {
   enum class Kind : std::uint8_t {
     kOwn,
     kMemory,      ///< An allocation failed.
-    kComparison,  ///< A failed comparison. Its cause is `mismatch`.
+    kComparison,  ///< A failed comparison of tensors, reported with the cause `mismatch`.
     kLostPeer,    ///< A consequence: a connection closed, or a peer's failure was passed on.
-    kTimeout      ///< A consequence: it waited for other ranks until the backend gave up.
+    kTimeout      ///< A consequence: the backend gave up waiting for other ranks.
   };
 
   Kind kind = Kind::kOwn;
   std::string text{};                ///< One line, such as "ValueError: bad record".
   std::string where{};               ///< The innermost frame, as "file:line in function".
-  std::vector<std::string> stack{};  ///< Likewise, innermost first.
+  std::vector<std::string> stack{};  ///< All frames in that form, innermost first.
   std::optional<double> time{};
 };
 
-/// A call that a rank is in, or that failed under it.
+/// A call that a rank is waiting in, or that failed while the rank waited.
 struct Wait {
   std::string call{};  ///< "all_reduce #7 (gloo, group of 4)".
   std::string site{};
-  std::vector<int> awaited{};  ///< Ranks that never joined it. Empty when that is unknown, or all did.
-  bool certain = true;         ///< Otherwise the call is only under way, and the rank may be busy elsewhere.
+  std::vector<int> awaited{};  ///< Ranks that never joined the call. Empty if all did, or if unknown.
+  bool certain = true;         ///< If false, the call is only under way, and the rank may be busy elsewhere.
   bool failed = false;
 };
 
 struct RankStatus {
   enum class End : std::uint8_t {
     kUnknown,
-    kAlive,  ///< It was still there when the launcher ended the job.
+    kAlive,  ///< The rank was still running when the launcher ended the job.
     kExited,
     kSignalled
   };
@@ -48,20 +48,20 @@ struct RankStatus {
   End end = End::kUnknown;
   int status = 0;  ///< The exit status or the signal. A rank that has begun to exit counts as exited.
   std::optional<double> ended{};
-  std::optional<RankError> error{};  ///< The error that it died of, or was handling when the job ended.
-  /// An error that ended one of its threads. It explains why the rank is stuck, but does not show that it is.
+  std::optional<RankError> error{};  ///< The error that the rank died of, or was handling when the job ended.
+  /// An error that ended one of the rank's threads. It can explain a hang, but is no evidence of one.
   std::optional<RankError> thread_error{};
-  std::string killed_for_memory{};  ///< The evidence, if there is any.
+  std::string killed_for_memory{};  ///< The evidence of a kill for memory, or empty.
   bool frozen = false;              ///< Stopped by a signal or a debugger.
-  bool polls = false;               ///< It sleeps and wakes in turns.
+  bool polls = false;               ///< The rank sleeps and wakes in turns, as a polling loop does.
   std::optional<Wait> wait{};
-  /// Where it was at its signal, its call to exit, or the job's end. Innermost first, as "file:line in function".
+  /// The stack at the rank's signal, its call to exit, or the job's end. Innermost first, as "file:line in function".
   std::vector<std::string> python_stack{};
   std::vector<std::string> native_stack{};  ///< Innermost first, as "function (library)".
   std::vector<std::string> last_lines{};
 };
 
-/// What a job's collectives prove: `collective`, `transport` or `race`.
+/// A fault that the job's logged calls show. Its cause is `collective`, `transport` or `race`.
 struct CallFault {
   report::Finding finding{};
   std::optional<double> time{};
@@ -69,9 +69,9 @@ struct CallFault {
 };
 
 struct JobStatus {
-  std::vector<RankStatus> ranks{};  ///< Those of which something is known, in any order.
+  std::vector<RankStatus> ranks{};  ///< The ranks of which something is known, in any order.
   int world = 0;                    ///< Zero when unknown.
-  bool hung = false;                ///< The launcher ended it for making no progress.
+  bool hung = false;                ///< The launcher ended the job for making no progress.
   std::optional<CallFault> fault{};
 };
 

@@ -3,10 +3,9 @@
 #include <algorithm>
 #include <charconv>
 #include <csignal>
-#include <map>
+#include <cstring>
+#include <filesystem>
 #include <optional>
-
-#include "report/utf8.hpp"
 
 namespace rankwise::failure {
 namespace {
@@ -23,7 +22,7 @@ std::string unescaped(std::string_view text) {
     if (length > 0 && length <= text.size() &&
         std::from_chars(&text[2], &text[2] + length - 2, point, 16).ptr == &text[2] + length - 2 &&
         (point < 0xD800 || (point > 0xDFFF && point < 0x110000))) {
-      report::append_utf8(result, point);
+      result += std::filesystem::path(std::u32string(1, point)).string();  // A path converts UTF-32 to UTF-8.
       text.remove_prefix(length);
     } else {
       result += text[0];
@@ -33,7 +32,7 @@ std::string unescaped(std::string_view text) {
   return result;
 }
 
-// From `  File "train.py", line 41 in step`.
+// "train.py:41 in step" from `  File "train.py", line 41 in step`.
 std::optional<std::string> parse_frame(const std::string& line) {
   constexpr std::string_view kFile = "  File \"";
   constexpr std::string_view kLine = "\", line ";
@@ -45,16 +44,15 @@ std::optional<std::string> parse_frame(const std::string& line) {
 }
 
 int fatal_signal_in(const std::string& line) {
-  static const std::map<std::string, int> kSignals = {{"Segmentation fault", SIGSEGV},
-                                                      {"Aborted", SIGABRT},
-                                                      {"Bus error", SIGBUS},
-                                                      {"Illegal instruction", SIGILL},
-                                                      {"Floating point exception", SIGFPE},
-                                                      {"Floating-point exception", SIGFPE}};
   constexpr std::string_view kLead = "Fatal Python error: ";
   const size_t at = line.find(kLead);
-  const auto found = at == kAbsent ? kSignals.end() : kSignals.find(line.substr(at + kLead.size()));
-  return found == kSignals.end() ? 0 : found->second;
+  const std::string_view text = at == kAbsent ? "" : std::string_view(line).substr(at + kLead.size());
+  for (const int signal : {SIGSEGV, SIGABRT, SIGBUS, SIGILL, SIGFPE}) {
+    if (text == strsignal(signal)) {
+      return signal;
+    }
+  }
+  return text == "Floating-point exception" ? SIGFPE : 0;
 }
 
 std::optional<StackDump::Thread> parse_heading(const std::string& line) {
@@ -82,11 +80,11 @@ std::vector<StackDump> stack_dumps(const std::vector<std::string>& lines) {
     if (const int signal = fatal_signal_in(line); signal != 0) {
       dumps.push_back({.fatal_signal = signal});
     } else if (const auto thread = parse_heading(line)) {
-      // Only fatal dumps have a title, so the next is known by a thread that comes again.
-      const auto comes_again = [&](const StackDump::Thread& earlier) {
+      // Only fatal dumps have a title, so a thread that appears again marks the start of the next dump.
+      const auto is_repeated = [&](const StackDump::Thread& earlier) {
         return earlier.id == thread->id || earlier.id == 0 || thread->id == 0;
       };
-      if (dumps.empty() || std::ranges::any_of(dumps.back().threads, comes_again)) {
+      if (dumps.empty() || std::ranges::any_of(dumps.back().threads, is_repeated)) {
         dumps.emplace_back();
       }
       dumps.back().threads.push_back(*thread);
@@ -105,7 +103,7 @@ bool waits_for_peers(const std::vector<std::string>& frames) {
          (caller->find("torch/distributed/") != kAbsent || caller->find("torch/futures/") != kAbsent);
 }
 
-std::vector<std::string> telling_stack(const StackDump& dump, std::uint64_t main_thread) {
+std::vector<std::string> relevant_stack(const StackDump& dump, std::uint64_t main_thread) {
   const auto& threads = dump.threads;
   auto chosen = dump.fatal_signal != 0 ? std::ranges::find_if(threads, &StackDump::Thread::took_the_signal)
                                        : std::ranges::find_if(threads, serves_a_call);

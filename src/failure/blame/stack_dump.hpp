@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+// Reads the stacks that Python's faulthandler prints.
 namespace rankwise::failure {
 
 /// What Python's faulthandler wrote at one signal.
@@ -24,8 +25,8 @@ std::vector<StackDump> stack_dumps(const std::vector<std::string>& lines);
 /// Whether a thread with these frames, innermost first, is blocked in torch.distributed.
 bool waits_for_peers(const std::vector<std::string>& frames);
 
-/// The thread that says most about the process: the one that crashed, one that serves a remote call, or else the main
-/// one, which is the last unless its id is given.
-std::vector<std::string> telling_stack(const StackDump& dump, std::uint64_t main_thread = 0);
+/// The frames of the thread that crashed, or of one that serves a remote call, or else of the main thread. Without
+/// `main_thread`, the last thread of the dump is taken for the main one.
+std::vector<std::string> relevant_stack(const StackDump& dump, std::uint64_t main_thread = 0);
 
 }  // namespace rankwise::failure

@@ -4,10 +4,10 @@
 
 #include "failure/blame/rank_status.hpp"
 
+// Explains a job in which ranks waited for each other, and none failed by itself.
 namespace rankwise::failure {
 
-/// Whom the ranks were waiting for, in a job in which none failed by itself: a rank that left early or hangs, or a
-/// deadlock. Nothing when no rank was in trouble.
+/// Names a rank that left early or hangs, or a deadlock. Returns nothing if no rank waited in vain.
 std::optional<report::Finding> explain_stall(const JobStatus& job);
 
 /// Whether any of the frames is of a communication library, such as Gloo, NCCL or MPI.

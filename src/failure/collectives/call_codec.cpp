@@ -14,7 +14,7 @@ constexpr std::int64_t kMostMembers = 1 << 20;
 // The order of these fields is the format.
 auto fields(CallLogOwner& x) { return std::tie(x.rank, x.world, x.job, x.watches_data); }
 auto fields(Sketch& x) { return std::tie(x.dtype, x.sums, x.norm, x.samples); }
-auto fields(Parcel& x) { return std::tie(x.peer, x.count, x.shape, x.digest, x.sketch); }
+auto fields(Payload& x) { return std::tie(x.peer, x.count, x.shape, x.digest, x.sketch); }
 auto fields(Call& x) {
   return std::tie(x.id, x.sequence, x.history, x.time, x.group, x.backend, x.operation, x.reduction, x.root, x.tag,
                   x.dtype, x.shapes, x.sent, x.expected, x.site, x.strided, x.handling, x.raised_at);
@@ -28,7 +28,7 @@ constexpr Operation last_of(Operation /*any*/) { return Operation::kRecv; }
 constexpr Reduction last_of(Reduction /*any*/) { return Reduction::kPremulSum; }
 constexpr Incident::Kind last_of(Incident::Kind /*any*/) { return Incident::Kind::kNan; }
 
-/// Members `first`, `first + step` and so on. The groups of a mesh are one run, however large.
+/// A run of members `first`, `first + step` and so on. A mesh's group is one run, however large.
 struct Progression {
   int first = 0;
   int step = 0;
@@ -169,11 +169,11 @@ std::string record_of(char kind, const T& value) {
   return std::move(encoder.bytes);
 }
 
-// Readers index a group's members by these numbers.
-void require_sound(const Call& call) {
+// Readers use a call's root and peers as indices into its group's members, so they must be in range.
+void require_valid(const Call& call) {
   const auto is_peer = [&](int peer) { return peer >= kEveryone && peer < std::ssize(call.group.members); };
-  Decoder::require(is_peer(call.root) && std::ranges::all_of(call.sent, is_peer, &Parcel::peer) &&
-                   std::ranges::all_of(call.expected, is_peer, &Parcel::peer));
+  Decoder::require(is_peer(call.root) && std::ranges::all_of(call.sent, is_peer, &Payload::peer) &&
+                   std::ranges::all_of(call.expected, is_peer, &Payload::peer));
 }
 
 }  // namespace
@@ -191,17 +191,17 @@ CallLogOwner decode_owner(std::string_view record) {
   return owner;
 }
 
-Happening decode_happening(std::string_view record) {
+CallEvent decode_event(std::string_view record) {
   Decoder::require(!record.empty());
   Decoder decoder{record.substr(1)};
   if (record[0] == 'c') {
     Call call = decoder.next<Call>();
-    require_sound(call);
+    require_valid(call);
     return call;
   }
   if (record[0] == 'i') {
     auto incident = decoder.next<Incident>();
-    require_sound(incident.call);
+    require_valid(incident.call);
     return incident;
   }
   if (record[0] == 'b') {

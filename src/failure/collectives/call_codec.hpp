@@ -5,7 +5,7 @@
 
 #include "failure/collectives/call_log.hpp"
 
-// The bytes of the records in a log of calls. docs/formats.md describes them.
+// Encodes and decodes the records of a call log. The manual's page on formats describes the bytes.
 namespace rankwise::failure {
 
 std::string encode(const CallLogOwner& owner);
@@ -14,8 +14,8 @@ std::string encode(const Blocked& blocked);
 std::string encode(const Completion& completion);
 std::string encode(const Incident& incident);
 
-/// These throw Error for bytes that `encode` cannot have made.
+/// Both decoders throw Error for bytes that `encode` cannot have made.
 CallLogOwner decode_owner(std::string_view record);
-Happening decode_happening(std::string_view record);
+CallEvent decode_event(std::string_view record);
 
 }  // namespace rankwise::failure

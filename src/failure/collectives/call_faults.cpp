@@ -5,7 +5,9 @@
 
 #include <algorithm>
 #include <map>
+#include <numeric>
 
+#include "failure/blame/vote.hpp"
 #include "failure/collectives/sketch.hpp"
 
 namespace rankwise::failure {
@@ -13,42 +15,24 @@ namespace {
 
 constexpr size_t kMostLines = 4;
 
-using Camps = std::vector<std::vector<const Part*>>;
-
-/// The parts by their `key`, the largest camp first.
-template <typename Key>
-Camps camps_by(const std::vector<Part>& parts, const Key& key) {
-  std::map<decltype(key(parts[0])), size_t> places;
-  Camps camps;
-  for (const Part& part : parts) {
-    const auto [place, is_new] = places.emplace(key(part), camps.size());
-    camps.resize(camps.size() + (is_new ? 1 : 0));
-    camps[place->second].push_back(&part);
-  }
-  std::ranges::stable_sort(camps, std::greater<>(), [](const auto& camp) { return camp.size(); });
-  return camps;
+std::vector<const CallPart*> pointers_to(const std::vector<CallPart>& parts) {
+  std::vector<const CallPart*> pointers(parts.size());
+  std::iota(pointers.begin(), pointers.end(), parts.data());
+  return pointers;
 }
 
-std::vector<int> ranks_of(const std::vector<const Part*>& camp) {
-  std::vector<int> ranks(camp.size());
-  std::ranges::transform(camp, ranks.begin(), &Part::rank);
+std::vector<int> ranks_of(const std::vector<const CallPart*>& group) {
+  std::vector<int> ranks(group.size());
+  std::ranges::transform(group, ranks.begin(), &CallPart::rank);
   return ranks;
 }
 
-std::vector<const Part*> minority_of(const Camps& camps) {
-  std::vector<const Part*> minority;
-  for (size_t i = camps[0].size() > camps[1].size() ? 1 : 0; i < camps.size(); ++i) {
-    minority.insert(minority.end(), camps[i].begin(), camps[i].end());
-  }
-  return minority;
-}
-
-CallFault fault_of(report::Cause cause, const std::vector<const Part*>& culprits, std::string summary) {
+CallFault fault_of(report::Cause cause, const std::vector<const CallPart*>& culprits, std::string summary) {
   CallFault fault{.finding = {.cause = cause, .ranks = ranks_of(culprits), .summary = std::move(summary)}};
   std::vector<int>& ranks = fault.finding.ranks;
   std::ranges::sort(ranks);
   ranks.erase(std::unique(ranks.begin(), ranks.end()), ranks.end());
-  for (const Part* part : culprits) {
+  for (const CallPart* part : culprits) {
     fault.time = std::min(fault.time.value_or(part->call.time), part->call.time);
   }
   return fault;
@@ -73,15 +57,15 @@ std::string signature_of(const Call& call) {
   return fmt::format("{}({})", name_of(call.operation), fmt::join(words, ", "));
 }
 
-void add_sites(const std::vector<Part>& parts, bool with_signature, report::Finding& finding) {
-  const auto line_of = [&](const Part& part) {
-    const std::string& site = part.call.site;
-    return with_signature ? signature_of(part.call) + (site.empty() ? "" : " at " + site) : site;
+void add_sites(const std::vector<CallPart>& parts, bool with_signature, report::Finding& finding) {
+  const auto line_of = [&](const CallPart* part) {
+    const std::string& site = part->call.site;
+    return with_signature ? signature_of(part->call) + (site.empty() ? "" : " at " + site) : site;
   };
-  const Camps camps = camps_by(parts, line_of);
-  for (size_t i = camps.size(), shown = 0; i-- > 0; ++shown) {
-    if (const std::string line = line_of(*camps[i][0]); !line.empty() && (shown < kMostLines || i == 0)) {
-      finding.details.push_back({camps.size() == 1 ? "called at" : report::describe_ranks(ranks_of(camps[i])), line});
+  const auto groups = Vote(pointers_to(parts), line_of).groups;
+  for (size_t i = groups.size(), shown = 0; i-- > 0; ++shown) {
+    if (const std::string line = line_of(groups[i][0]); !line.empty() && (shown < kMostLines || i == 0)) {
+      finding.details.push_back({groups.size() == 1 ? "called at" : report::describe_ranks(ranks_of(groups[i])), line});
     }
   }
 }
@@ -92,59 +76,60 @@ std::vector<tensor::Shape> squeezed_shapes(const Call& call) {
   return shapes;
 }
 
-std::optional<CallFault> find_other_signature(const std::vector<Part>& parts) {
+std::optional<CallFault> find_other_signature(const std::vector<CallPart>& parts) {
   const bool is_message = is_point_to_point(parts[0].call.operation);
-  const Camps camps = camps_by(parts, [&](const Part& part) {
-    const Call& call = part.call;
+  const Vote vote(pointers_to(parts), [&](const CallPart* part) {
+    const Call& call = part->call;
     return std::tuple(is_message ? Operation::kSend : call.operation, call.reduction, is_message ? 0 : call.root,
                       call.operation == Operation::kBarrier ? "" : call.dtype, squeezed_shapes(call));
   });
-  if (camps.size() < 2) {
+  if (vote.is_unanimous()) {
     return std::nullopt;
   }
-  const Call& usual = camps.front()[0]->call;
-  const auto calls = [](const std::vector<const Part*>& camp) {
-    return fmt::format("{} call{} {}", report::describe_ranks(ranks_of(camp)), camp.size() == 1 ? "s" : "",
-                       signature_of(camp[0]->call));
+  const Call& usual = vote.groups.front()[0]->call;
+  const auto calls = [](const std::vector<const CallPart*>& group) {
+    return fmt::format("{} call{} {}", report::describe_ranks(ranks_of(group)), group.size() == 1 ? "s" : "",
+                       signature_of(group[0]->call));
   };
-  return fault_of(report::Cause::kCollective, minority_of(camps),
-                  fmt::format("{} where {}, in {}", calls(camps.back()), calls(camps.front()), describe_call(usual)));
+  return fault_of(
+      report::Cause::kCollective, vote.minority(),
+      fmt::format("{} where {}, in {}", calls(vote.groups.back()), calls(vote.groups.front()), describe_call(usual)));
 }
 
-const Parcel* parcel_for(const Part& sender, int member) {
-  const std::vector<Parcel>& sent = sender.call.sent;
+const Payload* payload_for(const CallPart& sender, int member) {
+  const std::vector<Payload>& sent = sender.call.sent;
   if (member < std::ssize(sent) && sent[member].peer == member) {
     return &sent[member];
   }
   const auto found =
-      std::ranges::find_if(sent, [&](const Parcel& p) { return p.peer == member || p.peer == kEveryone; });
+      std::ranges::find_if(sent, [&](const Payload& p) { return p.peer == member || p.peer == kEveryone; });
   return found == sent.end() ? nullptr : &*found;
 }
 
-/// A parcel as it left one part and as another expected or received it.
+/// A payload as one rank sent it, and as another expected or received it.
 struct Transfer {
-  const Part* from;
-  const Part* to;
-  const Parcel* sent;
-  const Parcel* arrived;
+  const CallPart* from;
+  const CallPart* to;
+  const Payload* sent;
+  const Payload* arrived;
 };
 
 template <typename Arrivals, typename IsWrong>
-std::vector<Transfer> wrong_transfers(const std::vector<Part>& parts, const Arrivals& arrivals,
+std::vector<Transfer> wrong_transfers(const std::vector<CallPart>& parts, const Arrivals& arrivals,
                                       const IsWrong& is_wrong) {
-  std::map<int, const Part*> senders;
-  for (const Part& part : parts) {
+  std::map<int, const CallPart*> senders;
+  for (const CallPart& part : parts) {
     if (!part.call.sent.empty()) {
       senders[part.member] = &part;
     }
   }
   std::vector<Transfer> wrong;
-  for (const Part& to : parts) {
-    for (const Parcel& arrived : arrivals(to)) {
+  for (const CallPart& to : parts) {
+    for (const Payload& arrived : arrivals(to)) {
       const auto [first, last] =
           arrived.peer == kEveryone ? std::pair(senders.begin(), senders.end()) : senders.equal_range(arrived.peer);
       for (auto from = first; from != last; ++from) {
-        if (const Parcel* sent = parcel_for(*from->second, to.member); sent != nullptr && is_wrong(*sent, arrived)) {
+        if (const Payload* sent = payload_for(*from->second, to.member); sent != nullptr && is_wrong(*sent, arrived)) {
           wrong.push_back({from->second, &to, sent, &arrived});
         }
       }
@@ -154,36 +139,36 @@ std::vector<Transfer> wrong_transfers(const std::vector<Part>& parts, const Arri
 }
 
 // A flat buffer may stand for any shape.
-bool misfits(const Parcel& sent, const Parcel& expected) {
-  const auto is_shaped = [](const Parcel& parcel) { return squeezed(parcel.shape).size() > 1; };
+bool sizes_differ(const Payload& sent, const Payload& expected) {
+  const auto is_shaped = [](const Payload& payload) { return squeezed(payload.shape).size() > 1; };
   return sent.count != expected.count || (sent.shape != expected.shape && is_shaped(sent) && is_shaped(expected) &&
                                           squeezed(sent.shape) != squeezed(expected.shape));
 }
 
-std::string describe_size(const Parcel& parcel) {
-  return parcel.shape.size() > 1 ? report::describe_shape(parcel.shape)
-                                 : fmt::format("{} element{}", parcel.count, parcel.count == 1 ? "" : "s");
+std::string describe_size(const Payload& payload) {
+  return payload.shape.size() > 1 ? report::describe_shape(payload.shape)
+                                  : fmt::format("{} element{}", payload.count, payload.count == 1 ? "" : "s");
 }
 
-std::optional<CallFault> find_other_size(const std::vector<Part>& parts) {
-  const auto expected = [](const Part& part) -> const auto& { return part.call.expected; };
-  std::vector<Transfer> wrong = wrong_transfers(parts, expected, misfits);
+std::optional<CallFault> find_other_size(const std::vector<CallPart>& parts) {
+  const auto expected = [](const CallPart& part) -> const auto& { return part.call.expected; };
+  std::vector<Transfer> wrong = wrong_transfers(parts, expected, sizes_differ);
   if (wrong.empty()) {
     return std::nullopt;
   }
   const Transfer first = wrong.front();
-  // Whoever is at odds with the most others is to blame, until every misfit has a culprit.
-  std::vector<const Part*> culprits;
+  // Blames the ranks that are in the most mismatched transfers, and repeats until every such transfer has a culprit.
+  std::vector<const CallPart*> culprits;
   while (!wrong.empty()) {
-    std::map<const Part*, int> odds;
+    std::map<const CallPart*, int> mismatches;
     int most = 0;
     for (const Transfer& transfer : wrong) {
-      most = std::max(most, ++odds[transfer.from]);
-      most = std::max(most, ++odds[transfer.to]);
+      most = std::max(most, ++mismatches[transfer.from]);
+      most = std::max(most, ++mismatches[transfer.to]);
     }
-    std::erase_if(odds, [&](const auto& entry) { return entry.second < most; });
-    std::erase_if(wrong, [&](const Transfer& t) { return odds.contains(t.from) || odds.contains(t.to); });
-    std::ranges::transform(odds, std::back_inserter(culprits), [](const auto& entry) { return entry.first; });
+    std::erase_if(mismatches, [&](const auto& entry) { return entry.second < most; });
+    std::erase_if(wrong, [&](const Transfer& t) { return mismatches.contains(t.from) || mismatches.contains(t.to); });
+    std::ranges::transform(mismatches, std::back_inserter(culprits), [](const auto& entry) { return entry.first; });
   }
   return fault_of(
       report::Cause::kCollective, culprits,
@@ -191,21 +176,21 @@ std::optional<CallFault> find_other_size(const std::vector<Part>& parts) {
                   first.to->rank, describe_size(*first.arrived), describe_call(first.to->call)));
 }
 
-const std::vector<Parcel>& received_by(const Part& part) {
-  static const std::vector<Parcel> kNothing;
+const std::vector<Payload>& received_by(const CallPart& part) {
+  static const std::vector<Payload> kNothing;
   return part.done && part.done->error.empty() ? part.done->received : kNothing;
 }
 
-std::optional<CallFault> find_wrong_parcel(const std::vector<Part>& parts) {
+std::optional<CallFault> find_wrong_payload(const std::vector<CallPart>& parts) {
   const std::vector<Transfer> wrong =
-      wrong_transfers(parts, received_by, [](const Parcel& sent, const Parcel& arrived) {
+      wrong_transfers(parts, received_by, [](const Payload& sent, const Payload& arrived) {
         return sent.digest && arrived.digest && sent.digest != arrived.digest;
       });
   if (wrong.empty()) {
     return std::nullopt;
   }
-  std::vector<const Part*> receivers;
-  std::vector<const Part*> senders;
+  std::vector<const CallPart*> receivers;
+  std::vector<const CallPart*> senders;
   std::vector<std::array<int, 2>> links;
   for (const Transfer& transfer : wrong) {
     receivers.push_back(transfer.to);
@@ -225,17 +210,17 @@ std::optional<CallFault> find_wrong_parcel(const std::vector<Part>& parts) {
   return fault;
 }
 
-std::optional<CallFault> find_wrong_reduction(const std::vector<Part>& parts) {
+std::optional<CallFault> find_wrong_reduction(const std::vector<CallPart>& parts) {
   const Call& call = parts[0].call;
-  std::vector<const Part*> wrong;
-  for (const Part& to : parts) {
+  std::vector<const CallPart*> wrong;
+  for (const CallPart& to : parts) {
     if (received_by(to).empty()) {
       continue;
     }
-    const Parcel& result = received_by(to)[0];
+    const Payload& result = received_by(to)[0];
     std::vector<Sketch> terms;
-    for (const Part& from : parts) {
-      if (const Parcel* term = parcel_for(from, to.member); term != nullptr && term->sketch) {
+    for (const CallPart& from : parts) {
+      if (const Payload* term = payload_for(from, to.member); term != nullptr && term->sketch) {
         terms.push_back(*term->sketch);
       }
     }
@@ -249,17 +234,17 @@ std::optional<CallFault> find_wrong_reduction(const std::vector<Part>& parts) {
                     fmt::format("{} gave {} a result that is not the {} of the ranks' inputs", describe_call(call),
                                 report::describe_ranks(ranks_of(wrong)), name_of(call.reduction)));
   }
-  Camps camps = camps_by(
-      parts, [](const Part& part) { return received_by(part).empty() ? std::nullopt : received_by(part)[0].digest; });
-  std::erase_if(camps,
-                [](const auto& camp) { return received_by(*camp[0]).empty() || !received_by(*camp[0])[0].digest; });
-  if (call.operation != Operation::kAllReduce || camps.size() < 2) {
+  std::vector<const CallPart*> digested = pointers_to(parts);
+  std::erase_if(digested,
+                [](const CallPart* part) { return received_by(*part).empty() || !received_by(*part)[0].digest; });
+  const Vote vote(digested, [](const CallPart* part) { return *received_by(*part)[0].digest; });
+  if (call.operation != Operation::kAllReduce || vote.is_unanimous()) {
     return std::nullopt;
   }
-  return fault_of(
-      report::Cause::kTransport, minority_of(camps),
-      fmt::format("{} gave {} other bytes than {}", describe_call(call), report::describe_ranks(ranks_of(camps.back())),
-                  report::describe_ranks(ranks_of(camps.front()))));
+  return fault_of(report::Cause::kTransport, vote.minority(),
+                  fmt::format("{} gave {} other bytes than {}", describe_call(call),
+                              report::describe_ranks(ranks_of(vote.groups.back())),
+                              report::describe_ranks(ranks_of(vote.groups.front()))));
 }
 
 }  // namespace
@@ -274,21 +259,21 @@ std::string describe_call(const Call& call) {
                        call.root == kEveryone ? "any rank" : report::describe_ranks({members[call.root]}), call.backend,
                        call.tag == 0 ? "" : fmt::format(", tag {}", call.tag));
   }
-  // The default group is the first, and is named so.
+  // The default group is named "0", and its members go without saying.
   const bool lists_members = call.group.name != "0" && members.size() <= 8;
   return fmt::format("{}{} ({}, group of {})", name_of(call.operation), number, call.backend,
                      lists_members ? report::describe_ranks(members) : std::to_string(members.size()));
 }
 
-std::optional<CallFault> find_disagreement(const std::vector<Part>& parts) {
+std::optional<CallFault> find_disagreement(const std::vector<CallPart>& parts) {
   std::optional<CallFault> fault = find_other_signature(parts);
   fault = fault ? fault : find_other_size(parts);
   if (fault) {
     add_sites(parts, true, fault->finding);
-    // Ranks that are cleaning up after an exception have left the common path, however many they are.
-    const Camps camps = camps_by(parts, [](const Part& part) { return part.call.handling.empty(); });
-    if (camps.size() == 2) {
-      const auto& handling = camps[camps[0][0]->call.handling.empty() ? 1 : 0];
+    // Ranks that are cleaning up after an exception are the ones that diverged, even if they are the majority.
+    std::vector<const CallPart*> handling = pointers_to(parts);
+    if (std::erase_if(handling, [](const CallPart* part) { return part->call.handling.empty(); }) > 0 &&
+        !handling.empty()) {
       fault->finding.ranks = ranks_of(handling);
       fault->handling = RankError{.text = handling[0]->call.handling, .where = handling[0]->call.raised_at};
     }
@@ -296,15 +281,15 @@ std::optional<CallFault> find_disagreement(const std::vector<Part>& parts) {
   return fault;
 }
 
-std::optional<CallFault> find_wrong_data(const std::vector<Part>& parts) {
+std::optional<CallFault> find_wrong_data(const std::vector<CallPart>& parts) {
   std::optional<CallFault> fault =
-      parts[0].call.reduction == Reduction::kNone ? find_wrong_parcel(parts) : find_wrong_reduction(parts);
+      parts[0].call.reduction == Reduction::kNone ? find_wrong_payload(parts) : find_wrong_reduction(parts);
   if (fault) {
-    for (const Part& part : parts) {
+    for (const CallPart& part : parts) {
       fault->time = std::max(*fault->time, part.done ? part.done->time : 0);
     }
     add_sites(parts, false, fault->finding);
-    const bool strided = std::ranges::any_of(parts, [](const Part& part) { return part.call.strided; });
+    const bool strided = std::ranges::any_of(parts, [](const CallPart& part) { return part.call.strided; });
     fault->finding.details.push_back(
         {"advice", strided ? "a tensor of this call is not contiguous, which backends such as Gloo mishandle in "
                              "silence; pass tensor.contiguous()"
@@ -313,19 +298,19 @@ std::optional<CallFault> find_wrong_data(const std::vector<Part>& parts) {
   return fault;
 }
 
-std::optional<CallFault> find_other_history(const std::vector<Part>& parts) {
-  const Camps camps = camps_by(parts, [](const Part& part) { return part.call.history; });
-  if (camps.size() < 2) {
+std::optional<CallFault> find_other_history(const std::vector<CallPart>& parts) {
+  const Vote vote(pointers_to(parts), [](const CallPart* part) { return part->call.history; });
+  if (vote.is_unanimous()) {
     return std::nullopt;
   }
-  return fault_of(report::Cause::kCollective, minority_of(camps),
+  return fault_of(report::Cause::kCollective, vote.minority(),
                   fmt::format("the ranks' calls disagreed before {}, further back than the logs reach",
                               describe_call(parts[0].call)));
 }
 
-std::optional<CallFault> find_imbalance(const std::vector<Part>& parts) {
+std::optional<CallFault> find_imbalance(const std::vector<CallPart>& parts) {
   std::uint64_t sum = 0;
-  for (const Part& part : parts) {
+  for (const CallPart& part : parts) {
     if (!part.done || !part.done->balance) {
       return std::nullopt;
     }

@@ -7,10 +7,11 @@
 #include "failure/blame/rank_status.hpp"
 #include "failure/collectives/calls.hpp"
 
+// Checks the ranks' parts of one call against each other.
 namespace rankwise::failure {
 
 /// One rank's part in a collective or a message.
-struct Part {
+struct CallPart {
   int rank = 0;    ///< Global.
   int member = 0;  ///< Within the group.
   Call call{};
@@ -21,16 +22,16 @@ struct Part {
 std::string describe_call(const Call& call);
 
 /// A `collective` fault if the parts of one collective, or a send and its receive, do not fit together. The minority is
-/// blamed, and where there is none, everybody.
-std::optional<CallFault> find_disagreement(const std::vector<Part>& parts);
+/// blamed, or in a tie every rank.
+std::optional<CallFault> find_disagreement(const std::vector<CallPart>& parts);
 
-/// A `transport` fault if parts that fit together, and have completed, received other data than was sent.
-std::optional<CallFault> find_wrong_data(const std::vector<Part>& parts);
+/// A `transport` fault if completed parts that fit together received other data than was sent.
+std::optional<CallFault> find_wrong_data(const std::vector<CallPart>& parts);
 
-/// A `collective` fault if ranks of one group have made other calls before this one.
-std::optional<CallFault> find_other_history(const std::vector<Part>& parts);
+/// A `collective` fault if the ranks of one group made different calls before this one.
+std::optional<CallFault> find_other_history(const std::vector<CallPart>& parts);
 
 /// A `transport` fault if what the whole group has received up to this collective is not what it has sent.
-std::optional<CallFault> find_imbalance(const std::vector<Part>& parts);
+std::optional<CallFault> find_imbalance(const std::vector<CallPart>& parts);
 
 }  // namespace rankwise::failure

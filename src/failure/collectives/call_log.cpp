@@ -9,7 +9,6 @@
 #include "base/clock.hpp"
 #include "base/error.hpp"
 #include "failure/collectives/call_codec.hpp"
-#include "failure/collectives/call_ring.hpp"
 
 namespace rankwise::failure {
 namespace {
@@ -30,28 +29,36 @@ std::uint64_t with_call(std::uint64_t history, const Call& call) {
   return history;
 }
 
-/// This rank's term of a sum over the group that is zero when every parcel arrived as it was sent.
+/// This rank's term of a sum over the group, which is zero if every payload arrived as it was sent.
 std::optional<std::uint64_t> balance_of(const Call& call, const Completion& completion, int rank) {
   const std::uint64_t size = call.group.members.size();
   std::uint64_t balance = 0;
   bool known = completion.error.empty();
-  const auto add = [&](const Parcel& parcel, std::uint64_t times) {
-    known = known && parcel.digest;
-    balance += parcel.digest.value_or(0) * times;
+  const auto add = [&](const Payload& payload, std::uint64_t times) {
+    known = known && payload.digest;
+    balance += payload.digest.value_or(0) * times;
   };
   if (call.operation == Operation::kAllReduce) {
-    for (const Parcel& parcel : completion.received) {
-      add(parcel, (call.group.members[0] == rank ? size : 0) - 1);
+    for (const Payload& payload : completion.received) {
+      add(payload, (call.group.members[0] == rank ? size : 0) - 1);
     }
   } else if (call.reduction == Reduction::kNone) {
-    for (const Parcel& parcel : call.sent) {
-      add(parcel, parcel.peer == kEveryone ? size : 1);
+    for (const Payload& payload : call.sent) {
+      add(payload, payload.peer == kEveryone ? size : 1);
     }
-    for (const Parcel& parcel : completion.received) {
-      add(parcel, ~std::uint64_t{0});
+    for (const Payload& payload : completion.received) {
+      add(payload, ~std::uint64_t{0});
     }
   }
   return known ? std::optional(balance) : std::nullopt;
+}
+
+auto decoded(const std::string& name, std::string_view record, auto decode) {
+  try {
+    return decode(record);
+  } catch (const base::Error& error) {
+    throw base::Error(fmt::format("{} is damaged: {}", name, error.what()));
+  }
 }
 
 }  // namespace
@@ -72,13 +79,10 @@ tensor::Shape squeezed(tensor::Shape shape) {
   return shape;
 }
 
-// Hosts that share a folder may repeat a process id, so the name is drawn by chance.
+// Hosts that share a folder may have equal process ids, so the file's name is random.
 CallLog::CallLog(const std::filesystem::path& folder, const CallLogOwner& owner, size_t bytes)
     : rank_(owner.rank),
-      ring_(std::make_unique<CallRing>(folder / fmt::format("rank-{}-{:08x}.calls", owner.rank, std::random_device()()),
-                                       bytes, encode(owner))) {}
-
-CallLog::~CallLog() = default;
+      ring_(folder / fmt::format("rank-{}-{:08x}.calls", owner.rank, std::random_device()()), bytes, encode(owner)) {}
 
 std::int64_t CallLog::next_message(GroupState& state, const Call& call, int peer) {
   const std::tuple channel{call.operation, peer, call.tag};
@@ -97,12 +101,12 @@ void CallLog::enter(Call& call) {
     call.sequence = state.entered++;
     call.history = std::exchange(state.history, with_call(state.history, call));
   }
-  ring_->append(encode(call));
+  ring_.append(encode(call));
 }
 
 void CallLog::block(std::uint64_t id) {
   const std::lock_guard lock(mutex_);
-  ring_->append(encode(Blocked{id}));
+  ring_.append(encode(Blocked{id}));
 }
 
 void CallLog::complete(const Call& call, Completion completion) {
@@ -119,7 +123,7 @@ void CallLog::complete(const Call& call, Completion completion) {
   } else if (call.root == kEveryone && !completion.received.empty()) {
     completion.sequence = next_message(state, call, completion.received[0].peer);
   }
-  ring_->append(encode(completion));
+  ring_.append(encode(completion));
 }
 
 void CallLog::withdraw(const Call& call, std::string error) {
@@ -132,17 +136,17 @@ void CallLog::withdraw(const Call& call, std::string error) {
     state.history = call.history;
   } else if (is_message && channel != state.messages.end() && channel->second == call.sequence + 1) {
     channel->second -= 1;
-  } else {  // It has no sequence, or another thread has made the next call already.
+  } else {  // The call has no sequence number, or another thread has made the next call already.
     lock.unlock();
     complete(call, {.error = std::move(error)});
     return;
   }
-  ring_->append(
+  ring_.append(
       encode(Completion{.id = call.id, .error = std::move(error), .time = base::unix_seconds(), .sequence = -1}));
 }
 
 void CallLog::report(Incident incident) {
-  // A slot is small, and an incident needs only the call's name and place.
+  // A slot is small, and an incident needs only the call's name and site.
   constexpr size_t kLongestText = 2000;
   incident.call.sent = incident.call.expected = {};
   incident.call.shapes = {};
@@ -151,36 +155,20 @@ void CallLog::report(Incident incident) {
   incident.call.site.resize(std::min(incident.call.site.size(), kLongestText));
   const std::lock_guard lock(mutex_);
   incident.time = base::unix_seconds();
-  ring_->pin(incident.kind == Incident::Kind::kNan ? kNanSlot : kRaceSlot, encode(incident));
+  ring_.pin(incident.kind == Incident::Kind::kNan ? kNanSlot : kRaceSlot, encode(incident));
 }
-
-namespace {
-
-template <typename Decode>
-auto decoded(const std::string& name, std::string_view record, Decode decode) {
-  try {
-    return decode(record);
-  } catch (const base::Error& error) {
-    throw base::Error(fmt::format("{} is damaged: {}", name, error.what()));
-  }
-}
-
-}  // namespace
 
 CallReader::CallReader(const std::filesystem::path& file)
-    : name_(file), ring_(std::make_unique<CallRing>(file)), owner_(decoded(name_, ring_->pinned(0), decode_owner)) {}
+    : name_(file), ring_(file), owner_(decoded(name_, ring_.pinned(0), decode_owner)) {}
 
-CallReader::CallReader(CallReader&&) noexcept = default;
-CallReader::~CallReader() = default;
-
-bool CallReader::read(const std::function<void(Happening&&)>& take) {
+bool CallReader::read(const std::function<void(CallEvent&&)>& take) {
   const std::uint64_t start = position_;
-  has_gap_ |= !ring_->read(position_, [&](std::string_view record) { take(decoded(name_, record, decode_happening)); });
-  // After the records, so that a race is known by the time that its call's completion is.
+  has_gap_ |= !ring_.read(position_, [&](std::string_view record) { take(decoded(name_, record, decode_event)); });
+  // The slots are read last, so that a race is known by the time its call's completion is.
   for (const size_t slot : {kRaceSlot, kNanSlot}) {
-    if (const std::string record = pins_read_[slot - 1] ? "" : ring_->pinned(slot); !record.empty()) {
+    if (const std::string record = pins_read_[slot - 1] ? "" : ring_.pinned(slot); !record.empty()) {
       pins_read_[slot - 1] = true;
-      take(decoded(name_, record, decode_happening));
+      take(decoded(name_, record, decode_event));
     }
   }
   return position_ != start;

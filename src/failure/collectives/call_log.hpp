@@ -3,15 +3,14 @@
 #include <filesystem>
 #include <functional>
 #include <map>
-#include <memory>
 #include <mutex>
 #include <tuple>
 
+#include "failure/collectives/call_ring.hpp"
 #include "failure/collectives/calls.hpp"
 
+// Writes and reads one process's log of collectives, sends and receives.
 namespace rankwise::failure {
-
-class CallRing;
 
 /// Which process wrote a log.
 struct CallLogOwner {
@@ -30,17 +29,16 @@ class CallLog {
 
   /// Creates a file of a new name that ends in ".calls" in `folder`, with its space reserved, or throws Error.
   CallLog(const std::filesystem::path& folder, const CallLogOwner& owner, size_t bytes = kDefaultBytes);
-  ~CallLog();
 
-  /// Fills in the fields that are the log's.
+  /// Logs the start of `call`, and sets its id, sequence, history and time.
   void enter(Call& call);
   void block(std::uint64_t id);
-  /// At most once for a call.
+  /// Logs the end of `call`. Call it at most once for a call.
   void complete(const Call& call, Completion completion);
-  /// In place of `complete`, for a call that the backend would not start. The next call takes its sequence, since no
-  /// peer has seen this one.
+  /// Replaces `complete` for a call that the backend would not start. The next call reuses its sequence number, since
+  /// no peer has seen this one.
   void withdraw(const Call& call, std::string error);
-  /// Only the first race and the first NaN are kept, and those are never replaced.
+  /// Keeps only the first race and the first NaN, in slots that are never overwritten.
   void report(Incident incident);
 
  private:
@@ -55,7 +53,7 @@ class CallLog {
   static std::int64_t next_message(GroupState& state, const Call& call, int peer);
 
   int rank_;
-  std::unique_ptr<CallRing> ring_;
+  CallRing ring_;
   std::mutex mutex_;
   std::uint64_t calls_ = 0;
   std::map<CallGroup, GroupState> groups_;
@@ -65,20 +63,18 @@ class CallLog {
 class CallReader {
  public:
   explicit CallReader(const std::filesystem::path& file);
-  CallReader(CallReader&&) noexcept;
-  ~CallReader();
 
   [[nodiscard]] const CallLogOwner& owner() const { return owner_; }
 
   /// Passes on the events since the last call, and says whether there were any.
-  bool read(const std::function<void(Happening&&)>& take);
+  bool read(const std::function<void(CallEvent&&)>& take);
 
   /// Whether events were replaced before they could be read.
   [[nodiscard]] bool has_gap() const { return has_gap_; }
 
  private:
   std::string name_;
-  std::unique_ptr<CallRing> ring_;
+  CallRing ring_;
   CallLogOwner owner_;
   std::uint64_t position_ = 0;
   std::array<bool, 2> pins_read_{};

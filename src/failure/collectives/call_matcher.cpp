@@ -1,11 +1,12 @@
-#include "failure/collectives/call_ledger.hpp"
+#include "failure/collectives/call_matcher.hpp"
 
 #include <fmt/format.h>
 
 #include <algorithm>
 #include <utility>
 
-#include "failure/blame/traceback.hpp"
+#include "failure/blame/error_kind.hpp"
+#include "failure/blame/vote.hpp"
 
 namespace rankwise::failure {
 namespace {
@@ -13,7 +14,7 @@ namespace {
 // Calls that are never waited for, or whose other parts were overwritten, must not pile up.
 constexpr size_t kMostPending = 4096;
 
-bool is_done(const Part& part) { return part.done && part.done->error.empty(); }
+bool is_done(const CallPart& part) { return part.done && part.done->error.empty(); }
 
 // A call on NCCL or XCCL returns once it is queued, and the host waits later, where no hook sees it.
 bool returns_when_queued(const Call& call) {
@@ -41,7 +42,7 @@ CallFault describe_races(const std::vector<std::pair<int, Incident>>& races) {
 
 }  // namespace
 
-CallLedger::Key CallLedger::key_of(const CallGroup& group, const Part& part, int peer, std::int64_t sequence) {
+CallMatcher::Key CallMatcher::key_of(const CallGroup& group, const CallPart& part, int peer, std::int64_t sequence) {
   if (!is_point_to_point(part.call.operation)) {
     return {.group = &group, .sequence = sequence};
   }
@@ -49,26 +50,26 @@ CallLedger::Key CallLedger::key_of(const CallGroup& group, const Part& part, int
   return {&group, sends ? part.member : peer, sends ? peer : part.member, part.call.tag, sequence};
 }
 
-void CallLedger::add(int rank, Happening&& happening) {
-  if (auto* call = std::get_if<Call>(&happening)) {
+void CallMatcher::add(int rank, CallEvent&& event) {
+  if (auto* call = std::get_if<Call>(&event)) {
     enter(rank, std::move(*call));
-  } else if (auto* completion = std::get_if<Completion>(&happening)) {
+  } else if (auto* completion = std::get_if<Completion>(&event)) {
     complete(rank, std::move(*completion));
-  } else if (auto* incident = std::get_if<Incident>(&happening)) {
+  } else if (auto* incident = std::get_if<Incident>(&event)) {
     (incident->kind == Incident::Kind::kNan ? nans_ : races_).emplace_back(rank, std::move(*incident));
-  } else if (auto& open = ranks_[rank].open; open.contains(std::get<Blocked>(happening).id)) {
-    open[std::get<Blocked>(happening).id].blocked = true;
+  } else if (auto& open = ranks_[rank].open; open.contains(std::get<Blocked>(event).id)) {
+    open[std::get<Blocked>(event).id].blocked = true;
   }
 }
 
-void CallLedger::enter(int rank, Call&& call) {
+void CallMatcher::enter(int rank, Call&& call) {
   const CallGroup& group = *groups_.insert(call.group).first;
   const auto member = std::ranges::find(group.members, rank);
   if (member == group.members.end()) {
     return;
   }
   Rank& state = ranks_[rank];
-  const Part part{rank, static_cast<int>(member - group.members.begin()), std::move(call)};
+  const CallPart part{rank, static_cast<int>(member - group.members.begin()), std::move(call)};
   const Key key = key_of(group, part, part.call.root, part.call.sequence);
   state.open[part.call.id] = {key, part};
   if (state.open.size() > kMostPending) {
@@ -82,27 +83,27 @@ void CallLedger::enter(int rank, Call&& call) {
     wildcards_.emplace(&group, part.member);
   } else if (key.sequence < 0) {
     unchecked_ += 1;
-  } else if (!state.failed) {  // What a rank calls while it copes with a lost peer is no disagreement.
+  } else if (!state.failed) {  // Calls made after losing a peer are no disagreement.
     join(key, part);
   }
 }
 
-void CallLedger::join(const Key& key, Part part) {
+void CallMatcher::join(const Key& key, CallPart part) {
   // A rank's sends and receives count apart, since it may send to itself.
   Key channel = key.channel();
   channel.sequence = part.call.operation == Operation::kRecv ? 1 : 0;
   ranks_[part.rank].made[channel] = key.sequence;
-  meetings_[key].push_back(std::move(part));
+  pending_[key].push_back(std::move(part));
   touched_.insert(key);
 }
 
-// The program may catch the refusal and call again, and it is that call which its peers meet.
-void CallLedger::withdraw(const Open& open) {
-  const auto meeting = meetings_.find(open.key);
-  const auto is_mine = [&](const Part& part) {
+// The program may catch the backend's refusal and call again. Its peers' call then matches the second attempt.
+void CallMatcher::withdraw(const OpenCall& open) {
+  const auto pending = pending_.find(open.key);
+  const auto is_same_part = [&](const CallPart& part) {
     return part.rank == open.part.rank && part.call.id == open.part.call.id;
   };
-  if (meeting == meetings_.end() || std::erase_if(meeting->second, is_mine) == 0) {
+  if (pending == pending_.end() || std::erase_if(pending->second, is_same_part) == 0) {
     return;
   }
   Key channel = open.key.channel();
@@ -112,23 +113,23 @@ void CallLedger::withdraw(const Open& open) {
   channel.sequence = open.part.call.operation == Operation::kRecv ? 1 : 0;
   ranks_[open.part.rank].made[channel] = open.key.sequence - 1;
   touched_.insert(open.key);
-  if (meeting->second.empty()) {
-    meetings_.erase(meeting);
+  if (pending->second.empty()) {
+    pending_.erase(pending);
     touched_.erase(open.key);
   }
 }
 
-void CallLedger::complete(int rank, Completion&& completion) {
+void CallMatcher::complete(int rank, Completion&& completion) {
   Rank& state = ranks_[rank];
   auto node = state.open.extract(completion.id);
   if (node.empty()) {
     return;
   }
-  Open& open = node.mapped();
-  // A call that is refused at once, or that is made on the way out of another failure, says nothing about peers.
+  OpenCall& open = node.mapped();
+  // A call that is refused at once, or made while handling another exception, says nothing about peers.
   const auto kind = completion.error.empty() ? RankError::Kind::kOwn : kind_of(completion.error);
-  const bool was_let_down = (open.blocked || kind >= RankError::Kind::kLostPeer) && open.part.call.handling.empty();
-  if (!completion.error.empty() && !state.failed && was_let_down) {
+  const bool peer_failed = (open.blocked || kind >= RankError::Kind::kLostPeer) && open.part.call.handling.empty();
+  if (!completion.error.empty() && !state.failed && peer_failed) {
     state.failed = open;
     state.failed_at = completion.time;
     state.timed_out = kind == RankError::Kind::kTimeout;
@@ -145,25 +146,27 @@ void CallLedger::complete(int rank, Completion&& completion) {
     const Key key = key_of(*open.key.group, open.part, completion.received[0].peer, completion.sequence);
     open.part.done = std::move(completion);
     join(key, std::move(open.part));
-  } else if (const auto meeting = meetings_.find(open.key); meeting != meetings_.end()) {
-    const auto is_mine = [&](const Part& part) { return part.rank == rank && part.call.id == open.part.call.id; };
-    if (const auto part = std::ranges::find_if(meeting->second, is_mine); part != meeting->second.end()) {
+  } else if (const auto pending = pending_.find(open.key); pending != pending_.end()) {
+    const auto is_same_part = [&](const CallPart& part) {
+      return part.rank == rank && part.call.id == open.part.call.id;
+    };
+    if (const auto part = std::ranges::find_if(pending->second, is_same_part); part != pending->second.end()) {
       part->done = std::move(completion);
       touched_.insert(open.key);
     }
   }
 }
 
-void CallLedger::convict(const Key& key, CallFault fault) {
+void CallMatcher::record_fault(const Key& key, CallFault fault) {
   const auto known = faults_.find(key.channel());
   if (known == faults_.end() || key.sequence <= known->second.first) {
     faults_[key.channel()] = {key.sequence, std::move(fault)};
   }
 }
 
-// A race explains wrong data. So may the order in which receives from any rank were waited for.
-bool CallLedger::is_excused(const Key& key, const std::vector<Part>& parts) const {
-  return std::ranges::any_of(parts, [&](const Part& part) {
+// Wrong data is no transport fault if a race explains it, or the order in which receives from any rank were waited for.
+bool CallMatcher::is_explained(const Key& key, const std::vector<CallPart>& parts) const {
+  return std::ranges::any_of(parts, [&](const CallPart& part) {
     const auto is_its_race = [&](const auto& race) {
       return race.first == part.rank && race.second.call.id == part.call.id;
     };
@@ -173,9 +176,9 @@ bool CallLedger::is_excused(const Key& key, const std::vector<Part>& parts) cons
   });
 }
 
-/// Says whether the call is done with.
-bool CallLedger::examine(const Key& key, std::vector<Part>& parts, bool is_last_chance) {
-  std::ranges::stable_sort(parts, {}, &Part::rank);
+/// Returns whether all parts of the call are complete, so that it can be forgotten.
+bool CallMatcher::check_call(const Key& key, std::vector<CallPart>& parts, bool is_final) {
+  std::ranges::stable_sort(parts, {}, &CallPart::rank);
   const bool is_collective = key.to == kEveryone;
   const bool is_whole =
       parts.size() >= (is_collective ? key.group->members.size() : 2) && std::ranges::all_of(parts, is_done);
@@ -183,74 +186,76 @@ bool CallLedger::examine(const Key& key, std::vector<Part>& parts, bool is_last_
   if (!wildcards_.contains({key.group, key.to})) {
     fault = find_disagreement(parts);
   }
-  if (!fault && (is_whole || is_last_chance)) {
+  if (!fault && (is_whole || is_final)) {
     fault = find_wrong_data(parts);
-    fault = fault && is_excused(key, parts) ? std::nullopt : fault;
+    fault = fault && is_explained(key, parts) ? std::nullopt : fault;
   }
   if (!fault && has_gap_ && is_collective && is_whole) {
     fault = find_other_history(parts);
     fault = fault || !races_.empty() ? fault : find_imbalance(parts);
   }
   if (fault) {
-    convict(key, std::move(*fault));
+    record_fault(key, std::move(*fault));
   }
   checked_ += is_whole ? 1 : 0;
-  unchecked_ += !is_whole && is_last_chance ? 1 : 0;
+  unchecked_ += !is_whole && is_final ? 1 : 0;
   return is_whole;
 }
 
-void CallLedger::forget_oldest() {
+void CallMatcher::forget_oldest() {
   std::vector<std::pair<double, Key>> ages;
-  ages.reserve(meetings_.size());
-  for (const auto& [key, parts] : meetings_) {
+  ages.reserve(pending_.size());
+  for (const auto& [key, parts] : pending_) {
     ages.emplace_back(parts[0].call.time, key);
   }
   std::ranges::sort(ages);
   ages.resize(ages.size() - kMostPending);
   for (const auto& [time, key] : ages) {
-    examine(key, meetings_[key], true);
-    meetings_.erase(key);
+    check_call(key, pending_[key], true);
+    pending_.erase(key);
   }
 }
 
-void CallLedger::settle() {
+void CallMatcher::check_ready() {
   for (const Key& key : std::exchange(touched_, {})) {
-    if (examine(key, meetings_[key], false)) {
-      meetings_.erase(key);
+    if (check_call(key, pending_[key], false)) {
+      pending_.erase(key);
     }
   }
   for (auto& [rank, state] : ranks_) {
-    std::erase_if(state.queued, [&](const Open& open) { return absent_from(open, std::nullopt).empty(); });
+    std::erase_if(state.queued, [&](const OpenCall& open) { return absent_from(open, std::nullopt).empty(); });
   }
-  if (meetings_.size() > 2 * kMostPending) {
+  if (pending_.size() > 2 * kMostPending) {
     forget_oldest();
   }
 }
 
-void CallLedger::close(bool all_finished) {
-  settle();
-  for (auto& [key, parts] : meetings_) {
-    examine(key, parts, true);
+void CallMatcher::close(bool all_finished) {
+  check_ready();
+  for (auto& [key, parts] : pending_) {
+    check_call(key, parts, true);
     const std::vector<int> absent = absent_from({key, parts[0]}, std::nullopt);
-    const auto failed = [](const Part& part) { return part.done && !part.done->error.empty(); };
+    const auto failed = [](const CallPart& part) { return part.done && !part.done->error.empty(); };
     if (!all_finished || key.to != kEveryone || absent.empty() || faults_.contains(key.channel()) ||
-        std::ranges::any_of(meetings_, [&](const auto& other) { return std::ranges::any_of(other.second, failed); })) {
+        std::ranges::any_of(pending_, [&](const auto& other) { return std::ranges::any_of(other.second, failed); })) {
       continue;
     }
     std::vector<int> present(parts.size());
-    std::ranges::transform(parts, present.begin(), &Part::rank);
+    std::ranges::transform(parts, present.begin(), &CallPart::rank);
     report::Finding finding{
         .cause = report::Cause::kCollective,
         .summary = fmt::format("{} called {}, and {} ended without it", report::describe_ranks(present),
                                describe_call(parts[0].call), report::describe_ranks(absent)),
         .details = {{"called at", parts[0].call.site}}};
-    finding.ranks =
-        present.size() == absent.size() ? key.group->members : (present.size() < absent.size() ? present : absent);
-    convict(key, {.finding = finding, .time = parts[0].call.time});
+    std::vector<int> ranks = present;
+    ranks.insert(ranks.end(), absent.begin(), absent.end());
+    const Vote vote(ranks, [&](int rank) { return std::ranges::binary_search(present, rank); });
+    finding.ranks = vote.is_tied() ? key.group->members : vote.minority();
+    record_fault(key, {.finding = finding, .time = parts[0].call.time});
   }
 }
 
-std::optional<CallFault> CallLedger::fault() const {
+std::optional<CallFault> CallMatcher::fault() const {
   std::optional<CallFault> first = races_.empty() ? std::nullopt : std::optional(describe_races(races_));
   for (const auto& [channel, entry] : faults_) {
     if (!first || entry.second.time < first->time) {
@@ -261,21 +266,21 @@ std::optional<CallFault> CallLedger::fault() const {
 }
 
 /// The ranks that have not joined a call, or that joined it only after `deadline`.
-std::vector<int> CallLedger::absent_from(const Open& open, std::optional<double> deadline) const {
+std::vector<int> CallMatcher::absent_from(const OpenCall& open, std::optional<double> deadline) const {
   const Key& key = open.key;
   const std::vector<int>& members = key.group->members;
   const Call& call = open.part.call;
   const bool has_one_peer = is_point_to_point(call.operation) && call.root != kEveryone;
   Key channel = key.channel();
   channel.sequence = call.operation == Operation::kSend ? 1 : 0;
-  const auto meeting = meetings_.find(key);
+  const auto pending = pending_.find(key);
   std::vector<int> absent;
   for (const int rank : has_one_peer ? std::vector{members[call.root]} : members) {
     const auto state = ranks_.find(rank);
     const bool joined = key.sequence >= 0 && state != ranks_.end() && state->second.made.contains(channel) &&
                         state->second.made.at(channel) >= key.sequence;
     const bool late =
-        deadline && meeting != meetings_.end() && std::ranges::any_of(meeting->second, [&](const Part& part) {
+        deadline && pending != pending_.end() && std::ranges::any_of(pending->second, [&](const CallPart& part) {
           return part.rank == rank && part.call.time > *deadline;
         });
     if (rank != open.part.rank && (!joined || late)) {
@@ -285,13 +290,13 @@ std::vector<int> CallLedger::absent_from(const Open& open, std::optional<double>
   return absent;
 }
 
-std::optional<Wait> CallLedger::wait_of(int rank) const {
+std::optional<Wait> CallMatcher::wait_of(int rank) const {
   const auto found = ranks_.find(rank);
   if (found == ranks_.end()) {
     return std::nullopt;
   }
   const Rank& state = found->second;
-  const auto wait_in = [&](const Open& open, bool certain, bool failed) {
+  const auto wait_in = [&](const OpenCall& open, bool certain, bool failed) {
     return Wait{describe_call(open.part.call), open.part.call.site,
                 absent_from(open, failed && state.timed_out ? std::optional(state.failed_at) : std::nullopt), certain,
                 failed};
@@ -316,7 +321,7 @@ std::optional<Wait> CallLedger::wait_of(int rank) const {
   return std::nullopt;
 }
 
-std::optional<std::string> CallLedger::nan_note() const {
+std::optional<std::string> CallMatcher::nan_note() const {
   if (nans_.empty()) {
     return std::nullopt;
   }

@@ -10,17 +10,17 @@
 
 namespace rankwise::failure {
 
-/// Pairs the calls of one job's ranks, checks each once all its parts are in, and then forgets it.
-class CallLedger {
+/// Matches up the calls of one job's ranks, checks each call once all its parts are in, and then forgets it.
+class CallMatcher {
  public:
-  /// A rank's events come in its own order. Those of different ranks may come in any.
-  void add(int rank, Happening&& happening);
+  /// Each rank's events must come in order. The events of different ranks may be interleaved in any way.
+  void add(int rank, CallEvent&& event);
 
-  /// The rank's earlier calls will never be added.
+  /// Notes that some calls were overwritten in a log, and will never be added.
   void note_gap() { has_gap_ = true; }
 
-  /// Checks what is ready. Call it when every rank's log has been read to its end.
-  void settle();
+  /// Checks the calls that have new parts. Call it when every rank's log has been read to its end.
+  void check_ready();
 
   /// Checks the calls of which parts are missing. With `all_finished`, a missing part of a collective is a fault.
   void close(bool all_finished);
@@ -45,42 +45,42 @@ class CallLedger {
     [[nodiscard]] Key channel() const { return {group, from, to, tag}; }
   };
 
-  struct Open {
+  struct OpenCall {
     Key key;
-    Part part;
+    CallPart part;
     bool blocked = false;
   };
 
   struct Rank {
-    std::map<std::uint64_t, Open> open;
+    std::map<std::uint64_t, OpenCall> open;
     /// Calls that returned as soon as they were queued on a device, and that some peer has not joined yet.
-    std::deque<Open> queued;
-    std::optional<Open> failed;
+    std::deque<OpenCall> queued;
+    std::optional<OpenCall> failed;
     double failed_at = 0;
     bool timed_out = false;
-    std::map<Key, std::int64_t> made;  ///< The sequence of its latest call on each channel.
+    std::map<Key, std::int64_t> made;  ///< The sequence number of the rank's latest call on each channel.
   };
 
-  [[nodiscard]] static Key key_of(const CallGroup& group, const Part& part, int peer, std::int64_t sequence);
+  [[nodiscard]] static Key key_of(const CallGroup& group, const CallPart& part, int peer, std::int64_t sequence);
   void enter(int rank, Call&& call);
   void complete(int rank, Completion&& completion);
-  void join(const Key& key, Part part);
-  void withdraw(const Open& open);
-  bool examine(const Key& key, std::vector<Part>& parts, bool is_last_chance);
-  [[nodiscard]] bool is_excused(const Key& key, const std::vector<Part>& parts) const;
+  void join(const Key& key, CallPart part);
+  void withdraw(const OpenCall& open);
+  bool check_call(const Key& key, std::vector<CallPart>& parts, bool is_final);
+  [[nodiscard]] bool is_explained(const Key& key, const std::vector<CallPart>& parts) const;
   void forget_oldest();
-  void convict(const Key& key, CallFault fault);
-  [[nodiscard]] std::vector<int> absent_from(const Open& open, std::optional<double> deadline) const;
+  void record_fault(const Key& key, CallFault fault);
+  [[nodiscard]] std::vector<int> absent_from(const OpenCall& open, std::optional<double> deadline) const;
 
   std::set<CallGroup> groups_;
   std::map<int, Rank> ranks_;
-  std::map<Key, std::vector<Part>> meetings_;
+  std::map<Key, std::vector<CallPart>> pending_;
   std::set<Key> touched_;
   std::set<std::pair<const CallGroup*, int>> wildcards_;  ///< Members that have received from any rank.
   std::deque<std::uint64_t> recently_sent_;
   std::vector<std::pair<int, Incident>> races_;
   std::vector<std::pair<int, Incident>> nans_;
-  /// The first of each channel, with its sequence. Later calls on that channel are its consequences.
+  /// The first fault on each channel, with its sequence number. Later faults on that channel are its consequences.
   std::map<Key, std::pair<std::int64_t, CallFault>> faults_;
   bool has_gap_ = false;
   std::int64_t checked_ = 0;

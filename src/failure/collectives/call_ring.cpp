@@ -44,14 +44,14 @@ void CallRing::map(int fd, size_t size, int protection) {
 }
 
 CallRing::CallRing(const std::filesystem::path& file, size_t bytes, std::string_view first) : name_(file) {
-  const std::string draft = name_ + ".new";
-  const base::Descriptor fd(::open(draft.c_str(), O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0666));
+  const std::string temporary = name_ + ".new";
+  const base::Descriptor fd(::open(temporary.c_str(), O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0666));
   if (!fd) {
     base::throw_errno("cannot write " + name_);
   }
-  // Reserved, because a store to a mapping that the disk has no room for would kill the program.
+  // The space is reserved now, because a store to a mapping on a full disk would kill the program.
   if (const int failure = ::posix_fallocate(fd.get(), 0, static_cast<off_t>(sizeof(Header) + bytes)); failure != 0) {
-    ::unlink(draft.c_str());
+    ::unlink(temporary.c_str());
     errno = failure;
     base::throw_errno("cannot write " + name_);
   }
@@ -60,7 +60,7 @@ CallRing::CallRing(const std::filesystem::path& file, size_t bytes, std::string_
   header_->version = kVersion;
   header_->capacity = bytes;
   pin(0, first);
-  std::filesystem::rename(draft, file);
+  std::filesystem::rename(temporary, file);
 }
 
 CallRing::CallRing(const std::filesystem::path& file) : name_(file) {
@@ -141,8 +141,8 @@ bool CallRing::read(std::uint64_t& position, const std::function<void(std::strin
   while (position < end) {
     Length length = 0;
     copy_out(position, &length, sizeof(length));
-    const bool sound = end - position <= capacity_ && sizeof(length) + length <= end - position;
-    if (sound) {
+    const bool is_valid = end - position <= capacity_ && sizeof(length) + length <= end - position;
+    if (is_valid) {
       record.resize(length);
       copy_out(position + sizeof(length), record.data(), length);
     }
@@ -150,7 +150,7 @@ bool CallRing::read(std::uint64_t& position, const std::function<void(std::strin
     if (const std::uint64_t oldest = header_->oldest.load(std::memory_order_relaxed); oldest > position) {
       position = oldest;
       whole = false;
-    } else if (sound) {
+    } else if (is_valid) {
       position += sizeof(length) + length;
       take(record);
     } else {

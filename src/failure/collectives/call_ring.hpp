@@ -15,9 +15,9 @@ class CallRing {
   static constexpr size_t kSlots = 3;
   static constexpr size_t kSlotBytes = 8192;
 
-  /// Creates `file`, with `first` in slot 0 and room for `bytes` of records. It appears only when it is whole.
+  /// Creates `file` atomically, with `first` in slot 0 and room for `bytes` of records.
   CallRing(const std::filesystem::path& file, size_t bytes, std::string_view first);
-  /// Opens it to read, or throws an Error that names it.
+  /// Opens `file` to read, or throws an Error that names it.
   explicit CallRing(const std::filesystem::path& file);
   ~CallRing();
   CallRing(const CallRing&) = delete;

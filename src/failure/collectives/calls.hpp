@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 #include <optional>
@@ -33,24 +34,45 @@ enum class Reduction : std::uint8_t { kNone, kSum, kAvg, kProduct, kMin, kMax, k
 std::string_view name_of(Operation operation);
 std::string_view name_of(Reduction reduction);
 
-/// Without its dimensions of size 1, which ranks need not agree in.
+/// `shape` without its dimensions of size 1, in which ranks need not agree.
 tensor::Shape squeezed(tensor::Shape shape);
 
 inline bool is_point_to_point(Operation operation) { return operation >= Operation::kSend; }
 
-/// As a parcel's peer: every rank of the group, or for a reduction's result, all of them together. As a receive's
+/// One step of a reduction of integers, which `order` maps to values that compare as they do. An average is a sum here.
+template <typename Integer, typename Order = std::identity>
+Integer reduce_pair(Reduction reduction, Integer left, Integer right, Order order = {}) {
+  switch (reduction) {
+    case Reduction::kProduct:
+      return left * right;
+    case Reduction::kMin:
+      return std::ranges::min(left, right, {}, order);
+    case Reduction::kMax:
+      return std::ranges::max(left, right, {}, order);
+    case Reduction::kAnd:
+      return left & right;
+    case Reduction::kOr:
+      return left | right;
+    case Reduction::kXor:
+      return left ^ right;
+    default:
+      return left + right;
+  }
+}
+
+/// As a payload's peer: every rank of the group, or for a reduction's result, all of them together. As a receive's
 /// peer: any rank. As a root: none.
 inline constexpr int kEveryone = -1;
 
 struct CallGroup {
   std::string name;
   int epoch = 0;             ///< How many groups of this name the process had before.
-  std::vector<int> members;  ///< Global ranks, in the order of the group's own.
+  std::vector<int> members;  ///< Global ranks, indexed by rank within the group.
 
   auto operator<=>(const CallGroup&) const = default;
 };
 
-/// Enough of a tensor's values to check a reduction without them. See trace/sketch.hpp.
+/// Enough of a tensor's values to check a reduction without them. Sketcher makes it.
 struct Sketch {
   tensor::DType dtype = tensor::DType::kF32;
   std::array<std::uint64_t, 4> sums{};  ///< Linear checksums: doubles' bits, or wrapping sums for integers.
@@ -59,11 +81,11 @@ struct Sketch {
 };
 
 /// The data that one call moves between this rank and one peer.
-struct Parcel {
+struct Payload {
   int peer = kEveryone;
   std::int64_t count = 0;
   tensor::Shape shape{};  ///< Empty for a scalar, or where the call does not say.
-  /// Of the values in row-major order, whatever the strides. Absent unless data is watched.
+  /// A hash of the values in row-major order, whatever the strides. Absent unless data is watched.
   std::optional<std::uint64_t> digest{};
   std::optional<Sketch> sketch{};  ///< For the terms and the result of a reduction.
 };
@@ -71,7 +93,8 @@ struct Parcel {
 /// Logged before the backend sees the call.
 struct Call {
   std::uint64_t id = 0;  ///< Set by CallLog, like the next three.
-  /// Among the group's collectives, or the messages with this peer, direction and tag. Negative when unknown.
+  /// The call's number among the group's collectives, or among the messages with this peer, direction and tag. Negative
+  /// when unknown.
   std::int64_t sequence = 0;
   std::uint64_t history = 0;  ///< A hash of what the group's earlier collectives must agree in.
   double time = 0;            ///< Unix seconds.
@@ -80,16 +103,16 @@ struct Call {
   std::string backend{};
   Operation operation = Operation::kBarrier;
   Reduction reduction = Reduction::kNone;
-  int root = kEveryone;  ///< Or the peer of a send or receive.
+  int root = kEveryone;  ///< The root of a collective, or the peer of a send or receive.
   int tag = 0;           ///< Zero on a backend that ignores tags.
   std::string dtype{};
   std::vector<tensor::Shape> shapes{};  ///< Only shapes that must be the same on every rank.
-  /// By destination, this rank included. What is the same for all, as in a broadcast, an all-gather or an all-reduce,
-  /// is one parcel for kEveryone.
-  std::vector<Parcel> sent{};
+  /// By destination, this rank included. Data that is the same for all, as in a broadcast, an all-gather or an
+  /// all-reduce, is one payload for kEveryone.
+  std::vector<Payload> sent{};
   /// By source, this rank included (so a broadcast's root expects one too), with no digests. A reduction's result is
-  /// one parcel from kEveryone.
-  std::vector<Parcel> expected{};
+  /// one payload from kEveryone.
+  std::vector<Payload> expected{};
   std::string site{};    ///< The program's own innermost frame: "train.py:41 in shard_weight".
   bool strided = false;  ///< Some tensor is not contiguous.
   /// The exception in flight, if the call is made from an except or finally block: "ValueError: bad record". One that
@@ -106,15 +129,15 @@ struct Blocked {
 /// The call is over, and its results may be read.
 struct Completion {
   std::uint64_t id = 0;
-  std::string error{};             ///< Not empty if it failed.
-  std::vector<Parcel> received{};  ///< As `expected`, with digests. A receive from any rank names the one it had.
+  std::string error{};              ///< Not empty if the call failed.
+  std::vector<Payload> received{};  ///< Like Call::expected, with digests. A receive from any rank names its sender.
 
   // Set by CallLog.
   double time = 0;
-  /// The call's, which for a receive from any rank is known only now. Negative if the call was withdrawn.
+  /// The call's sequence number, which for a receive from any rank is known only now. Negative if it was withdrawn.
   std::int64_t sequence = 0;
-  /// Over all of the group's collectives up to this one, the digests sent less those received. The members' sum to
-  /// zero. Absent while calls overlap or when data is not watched.
+  /// The digests sent minus those received, over the group's collectives up to this one. The members' balances add up
+  /// to zero. Absent while calls overlap or when data is not watched.
   std::optional<std::uint64_t> balance{};
 };
 
@@ -125,10 +148,10 @@ struct Incident {
   Kind kind = Kind::kWrite;
   Call call{};
   std::string what{};  ///< The operator that touched the buffer, such as "aten::zero_". May be empty.
-  std::string site{};  ///< Where it did. May be empty.
+  std::string site{};  ///< Where the program did so. May be empty.
   double time = 0;
 };
 
-using Happening = std::variant<Call, Blocked, Completion, Incident>;
+using CallEvent = std::variant<Call, Blocked, Completion, Incident>;
 
 }  // namespace rankwise::failure

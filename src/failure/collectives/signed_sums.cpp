@@ -89,7 +89,7 @@ void add_blocks(tensor::DType dtype, const std::byte* data, std::int64_t positio
     const std::int64_t skipped = position % kBlock;
     const std::int64_t taken = std::min(kBlock - skipped, end - position);
     for (std::int64_t column = 0; column < kColumns; ++column) {
-      random[column] = scrambled((position / kBlock * kColumns) + column);
+      random[column] = splitmix64((position / kBlock * kColumns) + column);
     }
     if (taken < kBlock) {
       block.fill(0);

@@ -6,10 +6,11 @@
 
 #include "tensor/dtype.hpp"
 
+// The vectorised kernel of Sketcher for floating-point numbers.
 namespace rankwise::failure {
 
-/// SplitMix64's output for `counter`. Part of the format of call logs, since ranks must agree in it.
-constexpr std::uint64_t scrambled(std::uint64_t counter) {
+/// SplitMix64's output for `counter`. It is part of the call logs' format, since all ranks must use the same.
+constexpr std::uint64_t splitmix64(std::uint64_t counter) {
   std::uint64_t bits = (counter + 1) * 0x9E3779B97F4A7C15U;
   bits = (bits ^ (bits >> 30U)) * 0xBF58476D1CE4E5B9U;
   bits = (bits ^ (bits >> 27U)) * 0x94D049BB133111EBU;

@@ -12,6 +12,8 @@
 namespace rankwise::failure {
 namespace {
 
+using tensor::DType;
+
 // By Hoeffding's inequality, errors with random signs add up to more than this many times their 2-norm with a
 // probability below 2 exp(-8^2 / 2) = 2.5e-14.
 constexpr double kDeviations = 8;
@@ -28,7 +30,7 @@ void add_integers(const std::byte* data, std::int64_t position, std::int64_t cou
   for (std::int64_t i = 0; i < count; ++i) {
     T value;
     std::memcpy(&value, data + (i * sizeof(T)), sizeof(T));
-    const std::uint64_t random = scrambled(position + i);
+    const std::uint64_t random = splitmix64(position + i);
     for (int k = 0; k < std::ssize(sums); ++k) {
       sums[k] += value * (std::rotr(random, 16 * k) | 1U);
     }
@@ -39,43 +41,24 @@ void add_integers(const std::byte* data, std::int64_t position, std::int64_t cou
 bool may_be_integer_reduction(Reduction reduction, std::span<const Sketch> terms, const Sketch& result) {
   const tensor::DType dtype = result.dtype;
   const size_t unused_bits = 64 - (8 * tensor::size_of(dtype));
-  const bool is_signed = dtype == tensor::DType::kI64 || dtype == tensor::DType::kI32 || dtype == tensor::DType::kI16 ||
-                         dtype == tensor::DType::kI8;
-  const auto place = [&](std::uint64_t bits) { return (bits << unused_bits) ^ (is_signed ? 1ULL << 63U : 0); };
-  const auto combined = [&](std::uint64_t a, std::uint64_t b) {
-    switch (reduction) {
-      case Reduction::kProduct:
-        return a * b;
-      case Reduction::kMin:
-        return place(a) < place(b) ? a : b;
-      case Reduction::kMax:
-        return place(a) < place(b) ? b : a;
-      case Reduction::kAnd:
-        return a & b;
-      case Reduction::kOr:
-        return a | b;
-      case Reduction::kXor:
-        return a ^ b;
-      default:
-        return a + b;
-    }
-  };
+  const bool is_signed = dtype == DType::kI64 || dtype == DType::kI32 || dtype == DType::kI16 || dtype == DType::kI8;
+  const auto order = [&](std::uint64_t bits) { return (bits << unused_bits) ^ (is_signed ? 1ULL << 63U : 0); };
   const auto agree = [&](auto field) {
     for (size_t i = 0; i < (result.*field).size(); ++i) {
       std::uint64_t expected = (terms[0].*field)[i];
       for (const Sketch& term : terms.subspan(1)) {
-        expected = combined(expected, (term.*field)[i]);
+        expected = reduce_pair(reduction, expected, (term.*field)[i], order);
       }
-      if (place(expected) != place((result.*field)[i])) {
+      if (order(expected) != order((result.*field)[i])) {
         return false;
       }
     }
     return true;
   };
   // Backends differ in how they round an average, and in whether true and true make 1 or 2.
-  const auto is_odd_truth = [](const Sketch& term) { return std::ranges::max(term.samples) > 1; };
+  const auto is_not_zero_or_one = [](const Sketch& term) { return std::ranges::max(term.samples) > 1; };
   if (reduction == Reduction::kAvg ||
-      (dtype == tensor::DType::kBool && (reduction == Reduction::kSum || std::ranges::any_of(terms, is_odd_truth)))) {
+      (dtype == DType::kBool && (reduction == Reduction::kSum || std::ranges::any_of(terms, is_not_zero_or_one)))) {
     return true;
   }
   return agree(&Sketch::samples) && (reduction != Reduction::kSum || agree(&Sketch::sums));
@@ -83,7 +66,7 @@ bool may_be_integer_reduction(Reduction reduction, std::span<const Sketch> terms
 
 /// What rounding can do to one element of a reduction.
 struct Rounding {
-  double relative;  ///< Of the sum of the terms' magnitudes.
+  double relative;  ///< As a fraction of the sum of the terms' magnitudes.
   double absolute;  ///< From underflow.
   double greatest;  ///< Nothing overflows below this.
   double least;     ///< The least normal number.
@@ -100,12 +83,12 @@ std::optional<Rounding> rounding_of(tensor::DType dtype, size_t terms) {
   constexpr double kLeastFloat = std::numeric_limits<float>::min();
   constexpr double kLeastDouble = std::numeric_limits<double>::min();
   switch (dtype) {
-    case tensor::DType::kF64:
+    case DType::kF64:
       return with_range(kLeastDouble, kGreatestNorm, kLeastDouble);
-    case tensor::DType::kF32:
-    case tensor::DType::kBF16:
+    case DType::kF32:
+    case DType::kBF16:
       return with_range(kLeastFloat, 0x1.FEp127, kLeastFloat);
-    case tensor::DType::kF16:
+    case DType::kF16:
       return with_range(0x1p-24, 65504, 0x1p-14);
     default:
       return std::nullopt;  // Some backends saturate 8-bit floats.
@@ -162,7 +145,7 @@ bool sums_may_fit(std::span<const Sketch> terms, double divisor, const Sketch& r
     return true;
   }
   // The sketches' own sums are random walks of `count` steps, each rounded as a double.
-  const double own = 4 * root * tensor::unit_roundoff(tensor::DType::kF64);
+  const double own = 4 * root * tensor::unit_roundoff(DType::kF64);
   const double bound = kDeviations * (((rounding.relative + own) * norms / divisor) + (root * rounding.absolute));
   for (size_t k = 0; k < result.sums.size(); ++k) {
     double sum = 0;

@@ -5,6 +5,7 @@
 
 #include "failure/collectives/calls.hpp"
 
+// Checks the result of a reduction from small summaries of its terms.
 namespace rankwise::failure {
 
 /// Makes the Sketch of `count` real numbers, which may come in pieces of any size and alignment.
@@ -18,7 +19,7 @@ class Sketcher {
 
   void add(const std::byte* data, std::int64_t count);
 
-  /// Its norm is NaN exactly if an element is.
+  /// The sketch's norm is NaN if and only if an element is.
   [[nodiscard]] Sketch sketch() const;
 
  private:

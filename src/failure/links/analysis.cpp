@@ -3,11 +3,12 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <ranges>
 
-#include "failure/links/breakdown.hpp"
+#include "failure/links/failed_calls.hpp"
 #include "failure/links/wrong_data.hpp"
 
-namespace rankwise::failure::trials {
+namespace rankwise::failure {
 namespace {
 
 using Cell = report::LinkTable::Link;
@@ -16,7 +17,7 @@ using Cell = report::LinkTable::Link;
 constexpr double kSlowLatency = 10;
 constexpr double kSlowBandwidth = 0.2;
 
-std::vector<Cell> tabulate_links(const Results& results, const WrongData& wrong, const Breakdown& breakdown) {
+std::vector<Cell> tabulate_links(const AllResults& results, const WrongData& wrong, const FailedCalls& failed) {
   std::map<Link, Cell> cells;
   for (int sender = 0; sender < results.world; ++sender) {
     for (int receiver = 0; receiver < results.world; ++receiver) {
@@ -25,38 +26,33 @@ std::vector<Cell> tabulate_links(const Results& results, const WrongData& wrong,
       }
     }
   }
-  // Unless it is singled out, one operation that is right on a link shows that the link works.
+  // One operation that is right on a link shows that the link works, unless the link is found bad below.
   for (const auto& [which, result] : results.cases) {
-    const std::set<Link> spoilt = result.wrong_links();
-    for (const Link& link : is_plain(which) ? result.tried : std::set<Link>{}) {
+    const std::set<Link> wrong_links = result.wrong_links();
+    for (const Link& link : is_basic_case(which) ? result.tried : std::set<Link>{}) {
       Cell::State& state = cells[link].state;
-      state = state == Cell::State::kOk || !spoilt.contains(link) ? Cell::State::kOk : Cell::State::kWrong;
+      state = state == Cell::State::kOk || !wrong_links.contains(link) ? Cell::State::kOk : Cell::State::kWrong;
     }
   }
-  for (const Link& link : breakdown.failed_links) {
+  for (const Link& link : failed.failed_links) {
     cells[link].state = Cell::State::kFailed;
   }
   for (const Link& link : wrong.bad_links) {
     cells[link].state = Cell::State::kWrong;
   }
-  for (size_t index = 0; index < results.plan.size(); ++index) {
-    for (const Link& link : results.plan[index].links) {
-      const auto& outcomes = results.journals[link[0]].outcomes;
+  for (size_t index = 0; index < results.trial_list.size(); ++index) {
+    for (const Link& link : results.trial_list[index].links) {
+      const auto& outcomes = results.by_rank[link[0]].outcomes;
       if (const auto found = outcomes.find(index); found != outcomes.end() && found->second.latency_seconds > 0) {
         cells[link].latency_seconds = found->second.latency_seconds;
         cells[link].bytes_per_second = found->second.bytes_per_second;
       }
     }
   }
-  std::vector<Cell> links;
-  links.reserve(cells.size());
-  for (const auto& [link, cell] : cells) {
-    links.push_back(cell);
-  }
-  return links;
+  return {std::views::values(cells).begin(), std::views::values(cells).end()};
 }
 
-// Links within a host and links between hosts are each held against their own kind.
+// Links within a host are compared with each other, and so are links between hosts.
 std::set<Link> mark_slow_links(report::LinkTable& table) {
   std::set<Link> slow;
   for (const bool within_host : {true, false}) {
@@ -70,7 +66,7 @@ std::set<Link> mark_slow_links(report::LinkTable& table) {
     if (timed.empty()) {
       continue;
     }
-    // The best third, because one slow rank of three has four of the six links.
+    // The typical link is taken from the best third, because one slow rank of three is on four of the six links.
     const size_t typical = (timed.size() - 1) / 3;
     std::ranges::sort(timed, {}, &Cell::latency_seconds);
     const double latency = timed[typical]->latency_seconds;
@@ -87,14 +83,14 @@ std::set<Link> mark_slow_links(report::LinkTable& table) {
   return slow;
 }
 
-std::vector<report::LinkTable::Operation> tabulate_operations(const Results& results, const WrongData& wrong,
-                                                              const Breakdown& breakdown) {
+std::vector<report::LinkTable::Operation> tabulate_operations(const AllResults& results, const WrongData& wrong,
+                                                              const FailedCalls& failed) {
   std::vector<report::LinkTable::Operation> rows;
   for (auto entry = results.cases.begin(); entry != results.cases.end();) {
-    const Operation operation = entry->first.operation;
+    const TrialOperation operation = entry->first.operation;
     report::LinkTable::Operation row{.name = to_string(operation)};
-    std::set<Case> faulty;
-    std::set<Case> lacking;
+    std::set<TrialCase> faulty;
+    std::set<TrialCase> lacking;
     for (; entry != results.cases.end() && entry->first.operation == operation; ++entry) {
       const auto& [which, result] = *entry;
       row.right += result.right;
@@ -103,7 +99,7 @@ std::vector<report::LinkTable::Operation> tabulate_operations(const Results& res
       } else {
         row.folded += result.wrong;
       }
-      if (breakdown.lacking.contains(which)) {
+      if (failed.lacking.contains(which)) {
         lacking.insert(which);
       }
     }
@@ -114,9 +110,9 @@ std::vector<report::LinkTable::Operation> tabulate_operations(const Results& res
   return rows;
 }
 
-// Empty where the usual words for a failed run say it.
-std::string headline_of(const report::LinkTable& table, const WrongData& wrong, const Breakdown& breakdown) {
-  if (!breakdown.findings.empty()) {
+// Empty if the usual headline for a failed run applies.
+std::string headline_of(const report::LinkTable& table, const WrongData& wrong, const FailedCalls& failed) {
+  if (!failed.findings.empty()) {
     return "";
   }
   if (!wrong.bad_links.empty()) {
@@ -129,7 +125,8 @@ std::string headline_of(const report::LinkTable& table, const WrongData& wrong, 
   if (wrong.of_backend.empty()) {
     return fmt::format("every operation that {} has is right{}", table.backend, links_work ? ", on every link" : "");
   }
-  if (std::ranges::none_of(wrong.of_backend, [](const Case& which) { return which.layout == Layout::kContiguous; })) {
+  if (std::ranges::none_of(wrong.of_backend,
+                           [](const TrialCase& which) { return which.layout == TrialLayout::kContiguous; })) {
     return fmt::format("{} is wrong for strided tensors only; contiguous tensors{} are fine", table.backend,
                        links_work ? " and all links" : "");
   }
@@ -138,26 +135,26 @@ std::string headline_of(const report::LinkTable& table, const WrongData& wrong, 
 
 }  // namespace
 
-report::Report analyse(std::vector<Journal> journals, std::vector<report::Finding> of_job) {
-  const Results results(std::move(journals));
+report::Report analyse_links(std::vector<RankResults> by_rank, std::vector<report::Finding> of_job) {
+  const AllResults results(std::move(by_rank));
   const WrongData wrong = judge_wrong_data(results);
-  const Breakdown breakdown = judge_breakdown(results, std::move(of_job));
+  const FailedCalls failed = judge_failed_calls(results, std::move(of_job));
 
-  report::Report report{.findings = breakdown.findings};
+  report::Report report{.findings = failed.findings};
   report.findings.insert(report.findings.end(), wrong.findings.begin(), wrong.findings.end());
   int trials = 0;
   for (const auto& [which, result] : results.cases) {
-    trials += which.operation == Operation::kBarrier && trials == 0 ? 0 : result.right + result.wrong;
+    trials += which.operation == TrialOperation::kBarrier && trials == 0 ? 0 : result.right + result.wrong;
   }
-  const bool is_complete = std::ranges::all_of(results.journals, &Journal::complete);
+  const bool is_complete = std::ranges::all_of(results.by_rank, &RankResults::complete);
   if (!report.findings.empty()) {
     report.verdict = report::Verdict::kFailed;
   } else if (!is_complete) {
     report.reason = "the ranks ended before the last trial";
   } else if (trials == 0) {
     report.reason = "the backend refused every operation on tensors";
-    if (!breakdown.lacking.empty()) {
-      report.reason += ": " + results.cases.at(*breakdown.lacking.begin()).refusals.begin()->second.begin()->second;
+    if (!failed.lacking.empty()) {
+      report.reason += ": " + results.cases.at(*failed.lacking.begin()).refusals.begin()->second.begin()->second;
     }
   } else {
     report.verdict = report::Verdict::kOk;
@@ -167,19 +164,19 @@ report::Report analyse(std::vector<Journal> journals, std::vector<report::Findin
   }
 
   report::LinkTable table{.backend = results.backend,
-                          .links = tabulate_links(results, wrong, breakdown),
-                          .operations = tabulate_operations(results, wrong, breakdown)};
-  for (const Journal& journal : results.journals) {
-    table.ranks.push_back({journal.identity.host, journal.identity.device, journal.identity.cpus});
+                          .links = tabulate_links(results, wrong, failed),
+                          .operations = tabulate_operations(results, wrong, failed)};
+  for (const RankResults& of_rank : results.by_rank) {
+    table.ranks.push_back({of_rank.identity.host, of_rank.identity.device, of_rank.identity.cpus});
   }
   if (const std::set<Link> slow = mark_slow_links(table); !slow.empty()) {
     report.notes.push_back("much slower than other links of their kind: " + describe_links(slow));
   }
-  table.headline = report.verdict == report::Verdict::kInconclusive ? "" : headline_of(table, wrong, breakdown);
+  table.headline = report.verdict == report::Verdict::kInconclusive ? "" : headline_of(table, wrong, failed);
   report.subject = fmt::format("{} on {} rank{}, {} trials{}", results.backend, results.world,
                                results.world == 1 ? "" : "s", trials, is_complete ? "" : " before it stopped");
   report.link_table = std::move(table);
   return report;
 }
 
-}  // namespace rankwise::failure::trials
+}  // namespace rankwise::failure

@@ -5,9 +5,10 @@
 #include "failure/links/trials/trial_results.hpp"
 #include "report/report.hpp"
 
-namespace rankwise::failure::trials {
+namespace rankwise::failure {
 
-/// The report on one journal for each rank. `of_job` are the launcher's findings on ranks that died or hung.
-report::Report analyse(std::vector<Journal> journals, std::vector<report::Finding> of_job);
+/// Makes the report of `rankwise links` from each rank's results. `of_job` are the launcher's findings on ranks that
+/// died or hung.
+report::Report analyse_links(std::vector<RankResults> by_rank, std::vector<report::Finding> of_job);
 
-}  // namespace rankwise::failure::trials
+}  // namespace rankwise::failure

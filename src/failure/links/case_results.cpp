@@ -1,18 +1,18 @@
-#include "failure/links/results.hpp"
+#include "failure/links/case_results.hpp"
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
 #include <algorithm>
 
-namespace rankwise::failure::trials {
+namespace rankwise::failure {
 namespace {
 
 constexpr size_t kMostLinksNamed = 6;
 
 // Broadcasts, all-gathers and reductions may pass data on through other ranks.
 std::vector<Link> direct_links(const Trial& trial, int world) {
-  using enum Operation;
+  using enum TrialOperation;
   std::vector<Link> links = trial.links;
   const bool from_all = trial.operation == kAllToAll || trial.operation == kAllToAllSingle;
   if (!from_all && trial.operation != kScatter && trial.operation != kGather) {
@@ -28,57 +28,57 @@ std::vector<Link> direct_links(const Trial& trial, int world) {
   return links;
 }
 
-std::string trait_of(const Case& which) {
-  if (which.layout != Layout::kContiguous) {
+std::string trait_of(const TrialCase& which) {
+  if (which.layout != TrialLayout::kContiguous) {
     return to_string(which.layout);
   }
-  return which.size != Size::kOdd ? to_string(which.size) : std::string(tensor::name_of(which.dtype));
+  return which.size != TrialSize::kOdd ? to_string(which.size) : std::string(tensor::name_of(which.dtype));
 }
 
 }  // namespace
 
 std::set<Link> CaseResult::wrong_links() const {
   std::set<Link> links;
-  for (const Sighting& sighting : sightings) {
-    if (sighting.has_link()) {
-      links.insert(sighting.link());
+  for (const DamageRecord& record : records) {
+    if (record.has_link()) {
+      links.insert(record.link());
     }
   }
   return links;
 }
 
-Results::Results(std::vector<Journal> of_ranks)
-    : journals(std::move(of_ranks)), world(static_cast<int>(journals.size())), plan(plan_trials(world)) {
-  for (const Journal& journal : journals) {
-    backend = backend.empty() ? journal.identity.backend : backend;
+AllResults::AllResults(std::vector<RankResults> of_ranks)
+    : by_rank(std::move(of_ranks)), world(static_cast<int>(by_rank.size())), trial_list(list_trials(world)) {
+  for (const RankResults& of_rank : by_rank) {
+    backend = backend.empty() ? of_rank.identity.backend : backend;
   }
-  for (size_t index = 0; index < plan.size(); ++index) {
-    const Trial& trial = plan[index];
+  for (size_t index = 0; index < trial_list.size(); ++index) {
+    const Trial& trial = trial_list[index];
     std::set<int> done;
-    std::vector<Sighting> sightings;
+    std::vector<DamageRecord> records;
     std::map<int, std::string> refusals;
     for (int rank = 0; rank < world; ++rank) {
-      const auto found = journals[rank].outcomes.find(index);
-      if (found == journals[rank].outcomes.end()) {
+      const auto found = by_rank[rank].outcomes.find(index);
+      if (found == by_rank[rank].outcomes.end()) {
         continue;
       }
-      const Outcome& outcome = found->second;
-      if (outcome.kind == Outcome::Kind::kDone) {
+      const TrialOutcome& outcome = found->second;
+      if (outcome.kind == TrialOutcome::Kind::kDone) {
         done.insert(rank);
-      } else if (outcome.kind == Outcome::Kind::kRefused) {
+      } else if (outcome.kind == TrialOutcome::Kind::kRefused) {
         refusals[rank] = outcome.error;
       }
       for (const Damage& damage : outcome.damage) {
-        sightings.push_back({index, rank, damage});
+        records.push_back({index, rank, damage});
       }
     }
-    if (trial.operation == Operation::kTiming || (done.empty() && refusals.empty())) {
+    if (trial.operation == TrialOperation::kTiming || (done.empty() && refusals.empty())) {
       continue;
     }
     CaseResult& result = cases[trial];
     if (!refusals.empty()) {
       result.refusals[index] = std::move(refusals);
-      // What the others hold after a collective that one rank refused means nothing.
+      // After a collective that one rank refused, the other ranks' buffers mean nothing.
       if (trial.links.empty()) {
         continue;
       }
@@ -88,33 +88,33 @@ Results::Results(std::vector<Journal> of_ranks)
         result.tried.insert(link);
       }
     }
-    const size_t takers = trial.links.empty() ? world : 2 * trial.links.size();
-    result.wrong += sightings.empty() ? 0 : 1;
-    result.right += sightings.empty() && done.size() == takers ? 1 : 0;
-    result.sightings.insert(result.sightings.end(), sightings.begin(), sightings.end());
+    const size_t participants = trial.links.empty() ? world : 2 * trial.links.size();
+    result.wrong += records.empty() ? 0 : 1;
+    result.right += records.empty() && done.size() == participants ? 1 : 0;
+    result.records.insert(result.records.end(), records.begin(), records.end());
   }
 }
 
-std::vector<std::string> describe_cases(const std::set<Case>& chosen, const Results& results) {
+std::vector<std::string> describe_cases(const std::set<TrialCase>& chosen, const AllResults& results) {
   if (chosen.empty()) {
     return {};
   }
-  // An empty tensor cannot be wrong, and is often let through unseen.
-  std::set<Case> spared;
+  // Empty tensors are ignored, because they cannot be wrong and backends often accept them unchecked.
+  std::set<TrialCase> others;
   for (const auto& [which, result] : results.cases) {
-    if (which.operation == chosen.begin()->operation && which.size != Size::kEmpty && !chosen.contains(which)) {
-      spared.insert(which);
+    if (which.operation == chosen.begin()->operation && which.size != TrialSize::kEmpty && !chosen.contains(which)) {
+      others.insert(which);
     }
   }
-  if (spared.empty()) {
+  if (others.empty()) {
     return {"everything"};
   }
   std::vector<std::string> words;
-  for (const Case& which : chosen) {
+  for (const TrialCase& which : chosen) {
     std::string word = trait_of(which);
-    if (std::ranges::none_of(spared, [&](const Case& other) { return other.reduction == which.reduction; })) {
+    if (std::ranges::none_of(others, [&](const TrialCase& other) { return other.reduction == which.reduction; })) {
       word = to_string(which.reduction);
-    } else if (std::ranges::any_of(spared, [&](const Case& other) { return trait_of(other) == word; })) {
+    } else if (std::ranges::any_of(others, [&](const TrialCase& other) { return trait_of(other) == word; })) {
       word = fmt::format("{} of {}", to_string(which.reduction), word);
     }
     if (std::ranges::find(words, word) == words.end()) {
@@ -133,4 +133,4 @@ std::string describe_links(const std::set<Link>& links) {
   return fmt::format("{}{}", fmt::join(names, ", "), more > 0 ? fmt::format(" and {} more", more) : "");
 }
 
-}  // namespace rankwise::failure::trials
+}  // namespace rankwise::failure

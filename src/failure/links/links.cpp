@@ -1,6 +1,5 @@
 #include "failure/links/links.hpp"
 
-#include <fmt/format.h>
 #include <sys/wait.h>
 
 #include <fstream>
@@ -18,8 +17,8 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// The backend's own timeout comes first, then the launcher's, and last the deadline that each rank keeps.
-constexpr double kLauncherPatience = 1.5;
+// The backend's timeout expires first, then the launcher's (this multiple of it), and last each rank's own deadline.
+constexpr double kLauncherTimeoutFactor = 1.5;
 
 process::LaunchedAs find_place_in_job() {
   process::LaunchedAs place = process::launched_as();
@@ -29,7 +28,7 @@ process::LaunchedAs find_place_in_job() {
             ? "give the number of ranks, as in: rankwise links -n 4; or start it on each rank with torchrun"
             : "set MASTER_ADDR to rank 0's host and MASTER_PORT to a free port there, so that the ranks can meet");
   }
-  // The rank knows only torchrun's names.
+  // The rank's Python program reads only torchrun's variables.
   ::setenv("RANK", std::to_string(place.rank).c_str(), 1);
   ::setenv("WORLD_SIZE", std::to_string(place.world).c_str(), 1);
   for (const char* name : {"OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "SLURM_LOCALID"}) {
@@ -42,7 +41,7 @@ process::LaunchedAs find_place_in_job() {
 
 std::vector<report::Finding> run_one_rank(std::vector<std::string> command, int rank) {
   const int status = process::run_child(std::move(command), STDERR_FILENO);
-  // One that exits may have lost the store to another rank's failure.
+  // A rank that exits may only have lost the store through another rank's failure.
   return status == 0 ? std::vector<report::Finding>{}
                      : std::vector{process::ending_of(rank, status, WIFSIGNALED(status))};
 }
@@ -53,7 +52,7 @@ std::optional<report::Report> test_links(const LinksOptions& options, const fs::
   const bool launches = options.ranks > 0;
   const process::LaunchedAs place = launches ? process::LaunchedAs{.world = options.ranks} : find_place_in_job();
   const process::Workspace folder({});
-  // python/rankwise/_failure/links_rank.py is the other end.
+  // python/rankwise/_failure/links_rank.py reads these settings.
   const nlohmann::json settings{{"backend", options.backend},
                                 {"device", options.device},
                                 {"imports", options.imports},
@@ -66,7 +65,7 @@ std::optional<report::Report> test_links(const LinksOptions& options, const fs::
   if (launches) {
     of_job = run_job({.program = program,
                       .ranks = options.ranks,
-                      .hang_seconds = kLauncherPatience * options.hang_seconds,
+                      .hang_seconds = kLauncherTimeoutFactor * options.hang_seconds,
                       .python = python,
                       .output = STDERR_FILENO})
                  .findings;
@@ -80,12 +79,12 @@ std::optional<report::Report> test_links(const LinksOptions& options, const fs::
   if (place.rank != 0 && of_job.empty()) {
     return std::nullopt;
   }
-  std::vector<trials::Journal> journals;
-  journals.reserve(place.world);
+  std::vector<RankResults> by_rank;
+  by_rank.reserve(place.world);
   for (int rank = 0; rank < place.world; ++rank) {
-    journals.push_back(trials::read_journal(trials::journal_path(folder.path(), rank)));
+    by_rank.push_back(read_results(results_path(folder.path(), rank)));
   }
-  return trials::analyse(std::move(journals), std::move(of_job));
+  return analyse_links(std::move(by_rank), std::move(of_job));
 }
 
 }  // namespace rankwise::failure

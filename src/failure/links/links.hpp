@@ -7,12 +7,13 @@
 
 #include "report/report.hpp"
 
+// The command `rankwise links`, which tests a backend and the links between ranks with known data.
 namespace rankwise::failure {
 
 struct LinksOptions {
   int ranks = 0;  ///< 0 makes this process one rank of another launcher's job.
   std::string backend{};
-  std::string device{};  ///< A type of device, such as "cuda". It or the backend, when empty, follows the other.
+  std::string device{};  ///< A device type, such as "cuda". If it or the backend is empty, the other decides it.
   std::vector<std::string> imports{};
   double hang_seconds = 60;  ///< 0 waits for ever.
 };

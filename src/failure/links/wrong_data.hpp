@@ -3,18 +3,19 @@
 #include <set>
 #include <vector>
 
-#include "failure/links/results.hpp"
+#include "failure/links/case_results.hpp"
 #include "report/report.hpp"
 
-namespace rankwise::failure::trials {
+// Decides whether wrong data is the fault of particular links or of the backend.
+namespace rankwise::failure {
 
 /// Every case with wrong data is either the backend's fault or explained by the bad links.
 struct WrongData {
   std::set<Link> bad_links{};
-  std::set<Case> of_backend{};
-  std::vector<report::Finding> findings{};  ///< The links' first.
+  std::set<TrialCase> of_backend{};
+  std::vector<report::Finding> findings{};  ///< The finding about bad links comes first.
 };
 
-WrongData judge_wrong_data(const Results& results);
+WrongData judge_wrong_data(const AllResults& results);
 
-}  // namespace rankwise::failure::trials
+}  // namespace rankwise::failure

@@ -1,4 +1,4 @@
-#include "failure/logs/not_close.hpp"
+#include "failure/logs/comparison_message.hpp"
 
 #include <fmt/format.h>
 #include <re2/re2.h>
@@ -38,7 +38,7 @@ constexpr std::array<Precision, 4> kPrecisions{{{"float16", 1e-3, 1e-5, true},
                                                 {"float32", 1.3e-6, 1e-5, false},
                                                 {"float64", 1e-7, 1e-7, false}}};
 
-// The first of the patterns that matches. In each, # is the number to read.
+// The number captured by the first pattern that matches. In each pattern, # stands for the number.
 Figure figure(const std::string& message, std::initializer_list<std::string> patterns) {
   for (std::string pattern : patterns) {
     pattern.replace(pattern.find('#'), 1, R"((-?(?:nan|inf|\d+\.?\d*(?:e[-+]?\d+)?)))");
@@ -97,8 +97,9 @@ std::string describe_figures(const Figures& figures) {
   return text;
 }
 
-// "1/2", if just that share of the elements is wrong. Of a few elements, any count is some simple share.
-std::string share_of(const Figures& figures) {
+// "1/2", if exactly that fraction of the elements is wrong. Small tensors are left out, since any count fits some
+// fraction of them.
+std::string fraction_of(const Figures& figures) {
   constexpr double kFewest = 4;
   for (const int parts : {2, 3, 4, 6, 8, 16}) {
     const double part = figures.total.value_or(0) / parts;
@@ -111,11 +112,11 @@ std::string share_of(const Figures& figures) {
 }
 
 std::string describe_fault(const Figures& figures) {
-  if (const std::string share = share_of(figures); !share.empty()) {
+  if (const std::string fraction = fraction_of(figures); !fraction.empty()) {
     return fmt::format(
         "a fault, very likely: the error is far beyond rounding, and exactly {} of the elements are wrong, which is "
         "the size of whole shards. The message does not show whether they lie together",
-        share);
+        fraction);
   }
   const char* lead = "a fault, very likely: the error is far beyond rounding";
   for (int factor = 2; factor <= 8 && figures.wrong == figures.total && figures.relative; ++factor) {
@@ -153,11 +154,11 @@ std::string interpret(const Figures& figures) {
 
 }  // namespace
 
-NotClose read_not_close(const std::string& message) {
+ComparisonMessage read_comparison_message(const std::string& message) {
   const Figures figures = read_figures(message);
-  NotClose reading;
+  ComparisonMessage comparison;
   if (figures.wrong || figures.absolute) {
-    reading.details.push_back({"figures", describe_figures(figures)});
+    comparison.details.push_back({"figures", describe_figures(figures)});
   }
   const bool is_within =
       figures.wrong && figures.absolute && (*figures.absolute == 0 || figures.atol > 2 * *figures.absolute);
@@ -171,7 +172,7 @@ NotClose read_not_close(const std::string& message) {
   } else if (figures.has_non_finite) {
     suggestion = "a fault or an overflow, surely not rounding: one side holds NaN or an infinity";
   } else if (figures.wrong == 0 || is_within) {
-    reading.contradicts_itself = true;
+    comparison.contradicts_itself = true;
     suggestion =
         "a race, very likely: the comparison failed, and then found no difference that would fail it. So the "
         "tensor changed while it was compared, as when a transfer or another stream is still writing it";
@@ -185,9 +186,9 @@ NotClose read_not_close(const std::string& message) {
   } else {
     suggestion = interpret(figures);
   }
-  reading.details.push_back({"suggests", suggestion});
-  reading.details.push_back({"next", next});
-  return reading;
+  comparison.details.push_back({"suggests", suggestion});
+  comparison.details.push_back({"next", next});
+  return comparison;
 }
 
 }  // namespace rankwise::failure

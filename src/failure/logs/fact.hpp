@@ -7,69 +7,24 @@
 #include <vector>
 
 #include "failure/blame/rank_status.hpp"
+#include "failure/logs/dialects/dialects.hpp"
 
+// What is kept of a log once its lines have been parsed.
 namespace rankwise::failure {
 
-/// What a message says. The names in braces are the groups that its pattern may capture. A "process" is any of {rank},
-/// {ranks}, {local} and {pid}, or none; an "end" is {status}, which is negative for a signal, or {signal}.
-enum class Meaning : std::uint8_t {
-  kTraceback,  ///< No pattern: the line may belong to a traceback.
-
-  kIdentity,  ///< A process has these names. {world} is the number of ranks.
-  kHint,      ///< The same in a program's own words, which may be on every line.
-
-  kEnded,         ///< A process came to an end.
-  kFirstEnded,    ///< Likewise, and torchrun stops the others because of it.
-  kTaskEnded,     ///< Likewise for a task, which is a rank unless it runs a launcher.
-  kSubject,       ///< The lines that follow are about this process.
-  kListed,        ///< The subject's end, in torchrun's summary.
-  kSubjectEnded,  ///< The subject's end, in any other launcher's words.
-  kSwept,         ///< Likewise, from a launcher that does not tell its own SIGKILL from another's.
-  kCrashed,       ///< The writer of the line died of a {signal}.
-  kStopped,       ///< The launcher ended this process.
-  kOutOfMemory,   ///< This process was killed for memory.
-  kTaskOutOfMemory,
-  kCancelled,  ///< The job was ended from outside, as {text} says.
-  kTimedOut,   ///< A harness gave up waiting.
-  kFailed,     ///< Something failed, and {text} is all that is said.
-
-  kAside,  ///< It looks like a cause and is none, as {text} explains.
-
-  kRaisedBy,   ///< The next traceback is this process's.
-  kStackOf,    ///< The next dump of stacks is this process's.
-  kRelayed,    ///< The exception on this line only passes on another process's failure.
-  kComplaint,  ///< The writer, or the {member} of a group, fails with {text}.
-  kGrumble,    ///< Likewise, but it may survive.
-
-  kWaitedIn,     ///< The writer timed out in call {number}, which {text} describes.
-  kEnqueued,     ///< The writer has made {number} calls in {group}.
-  kCalled,       ///< The writer, as {member}, made the call {text}, and another rank did not.
-  kOtherCalled,  ///< The first {member} that differs from the writer made the call {text}.
-  kAbsent,       ///< The writer waited in vain for {ranks}.
-  kDisagreed,    ///< Calls differ, as {text} says, and who differs is not known.
-
-  kTestBegins,   ///< {test} of {suite} in {file}, perhaps with its {outcome}.
-  kTestOutcome,  ///< {outcome} of that test, or else of the current one, with {text} as its reason.
-  kTestReport,   ///< The account of that test's failure follows.
-  kSection,      ///< pytest's section {text} follows.
-  kSessionEnds,
-  kTestCommand,  ///< {text} repeats the test.
-  kJobCommand,   ///< {text} started the job.
-};
-
-/// Whatever a line says of who a process is. Each number is -1 where it is unknown.
-struct Who {
+/// The names by which a line refers to a process. Each number is -1 where it is unknown.
+struct ProcessRef {
   int rank = -1;
-  int local = -1;   ///< Among the ranks of one host.
+  int local = -1;   ///< The rank within its host.
   int label = -1;   ///< The task of srun or mpirun.
-  int member = -1;  ///< Within some process group.
+  int member = -1;  ///< The rank within some process group.
   std::int64_t pid = -1;
   size_t host = 0;  ///< Equal for lines that may come from one host.
 
-  auto operator<=>(const Who&) const = default;
+  auto operator<=>(const ProcessRef&) const = default;
 };
 
-struct LogPlace {
+struct LogPosition {
   int file = 0;
   std::int64_t line = 0;
   std::int64_t order = 0;  ///< Counts the lines of all files.
@@ -77,17 +32,17 @@ struct LogPlace {
 
 /// One thing that a log says.
 struct Fact {
-  /// How surely a error ended its process.
-  enum class Weight : std::uint8_t {
-    kLauncher,   ///< It is the launcher's own.
-    kLogged,     ///< The program caught it and printed it, or it ended only a thread.
-    kOutermost,  ///< It reached the program's outermost frame.
-    kFatal       ///< A hook, a harness or the C++ runtime says so.
+  /// How surely an error ended its process.
+  enum class Severity : std::uint8_t {
+    kLauncher,   ///< The error is the launcher's own.
+    kLogged,     ///< The program caught and printed the error, or it ended only a thread.
+    kOutermost,  ///< The error reached the program's outermost frame.
+    kFatal       ///< A hook, a test runner or the C++ runtime says that the error was fatal.
   };
 
-  Meaning meaning = Meaning::kComplaint;
-  Who who{};
-  LogPlace place{};
+  Meaning meaning = Meaning::kError;
+  ProcessRef process{};
+  LogPosition position{};
   std::int64_t writer = -1;  ///< The id of the process that wrote the line.
   std::optional<double> clock{};
   int status = 0;  ///< Negative for a signal.
@@ -97,16 +52,16 @@ struct Fact {
   std::vector<int> ranks{};
 
   RankError::Kind kind = RankError::Kind::kOwn;
-  Weight weight = Weight::kFatal;
+  Severity severity = Severity::kFatal;
   std::vector<std::string> stack{};    ///< Innermost first.
-  std::vector<std::string> message{};  ///< The lines after a error's first. The last may be another's.
+  std::vector<std::string> message{};  ///< The lines after an error's first. The last may be another process's.
 };
 
 using Facts = std::vector<Fact>;
 
-/// A job in good health may say it too.
+/// Whether a healthy job may log this fact too.
 inline bool is_harmless(const Fact& fact) {
-  return fact.meaning == Meaning::kIdentity || fact.meaning == Meaning::kAside;
+  return fact.meaning == Meaning::kIdentity || fact.meaning == Meaning::kMisleading;
 }
 
 }  // namespace rankwise::failure

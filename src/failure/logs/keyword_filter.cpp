@@ -17,8 +17,8 @@ size_t hash_at(const char* bytes) {
   return (four * 0x9E3779B1U) >> (32 - kHashBits);
 }
 
-// The stretch of a word that ordinary text is least likely to hold.
-size_t rarest_stretch(std::string_view word) {
+// The offset of the substring of `word` that ordinary text is least likely to hold.
+size_t rarest_substring(std::string_view word) {
   constexpr std::string_view kCommonFirst = " etaorinsl:cdpmu";
   size_t best = 0;
   size_t best_score = 0;
@@ -45,9 +45,9 @@ KeywordFilter::KeywordFilter(const std::vector<std::string_view>& words)
       throw base::Error(fmt::format("keyword {} is '{}': expected at most {} keywords of at least {} bytes", index,
                                     word, Hits().size(), kShortest));
     }
-    // Wherever the word lies in a line, one of two neighbouring offsets is even.
-    const size_t stretch = rarest_stretch(word);
-    for (const size_t offset : {stretch, stretch + 1}) {
+    // `find` probes even positions only. Wherever the word lies, one of two neighbouring offsets falls on one.
+    const size_t start = rarest_substring(word);
+    for (const size_t offset : {start, start + 1}) {
       std::uint16_t& bucket = bucket_of_[hash_at(&word[offset])];
       if (bucket == 0) {
         bucket = static_cast<std::uint16_t>(buckets_.size());

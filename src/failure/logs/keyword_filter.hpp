@@ -13,7 +13,7 @@ class KeywordFilter {
   static constexpr size_t kShortest = 5;
   using Hits = std::bitset<192>;
 
-  /// The words must outlive it. Throws an Error if one is too short, or there are too many.
+  /// The words must outlive the filter. Throws an Error if one is too short, or there are too many.
   explicit KeywordFilter(const std::vector<std::string_view>& words);
 
   /// Bit i is set if word i occurs.
@@ -23,7 +23,7 @@ class KeywordFilter {
   struct Candidate {
     std::string_view word;
     size_t index = 0;
-    size_t offset = 0;  // Of the four bytes that led here.
+    size_t offset = 0;  // Where in the word the four hashed bytes lie.
   };
 
   std::vector<std::uint16_t> bucket_of_;  // By hash. Bucket 0 is empty.

@@ -1,4 +1,4 @@
-#include "failure/logs/line_grammar.hpp"
+#include "failure/logs/line_parser.hpp"
 
 #include <re2/re2.h>
 
@@ -6,12 +6,12 @@
 #include <array>
 #include <charconv>
 #include <csignal>
+#include <cstring>
 #include <deque>
 #include <utility>
 
 #include "base/error.hpp"
 #include "failure/blame/first_failure.hpp"
-#include "failure/logs/dialects.hpp"
 
 namespace rankwise::failure {
 namespace {
@@ -51,13 +51,13 @@ std::vector<std::string_view> keywords() {
 
 struct Grammar {
   Grammar() {
-    std::ranges::for_each(prefixes(), [&](std::string_view source) { before.emplace_back(source); });
+    std::ranges::for_each(prefix_patterns(), [&](std::string_view source) { prefixes.emplace_back(source); });
     std::ranges::for_each(dialects(), [&](const Dialect& dialect) { messages.emplace_back(dialect.pattern); });
   }
 
   KeywordFilter filter{keywords()};
-  Pattern seam{seams()};
-  std::deque<Pattern> before;
+  Pattern line_start{line_start_pattern()};
+  std::deque<Pattern> prefixes;
   std::deque<Pattern> messages;
 };
 
@@ -76,12 +76,12 @@ void read_rank(std::string_view text, int& rank) {
   rank = rank < kMostRanks ? rank : -1;
 }
 
-void read_names(const Pattern& pattern, const Pattern::Groups& groups, Who& who) {
-  read_rank(pattern.group(groups, "rank"), who.rank);
-  read_rank(pattern.group(groups, "local"), who.local);
-  read_rank(pattern.group(groups, "label"), who.label);
-  read_rank(pattern.group(groups, "member"), who.member);
-  read_number(pattern.group(groups, "pid"), who.pid);
+void read_names(const Pattern& pattern, const Pattern::Groups& groups, ProcessRef& process) {
+  read_rank(pattern.group(groups, "rank"), process.rank);
+  read_rank(pattern.group(groups, "local"), process.local);
+  read_rank(pattern.group(groups, "label"), process.label);
+  read_rank(pattern.group(groups, "member"), process.member);
+  read_number(pattern.group(groups, "pid"), process.pid);
 }
 
 // "0-1,3", "0 2" or "1, 2".
@@ -100,25 +100,12 @@ std::vector<int> read_ranks(std::string_view text) {
   return ranks;
 }
 
-// A number, a name, or the beginning of strsignal's words.
+// `text` is a number, a name such as "SIGSEGV", or the beginning of strsignal's description.
 int read_signal(std::string_view text) {
-  constexpr std::array<std::pair<std::string_view, int>, 10> kWords{{{"Segm", SIGSEGV},
-                                                                     {"Abort", SIGABRT},
-                                                                     {"Bus", SIGBUS},
-                                                                     {"Illeg", SIGILL},
-                                                                     {"Float", SIGFPE},
-                                                                     {"Killed", SIGKILL},
-                                                                     {"Termin", SIGTERM},
-                                                                     {"Broken", SIGPIPE},
-                                                                     {"Hangup", SIGHUP},
-                                                                     {"Interr", SIGINT}}};
-  for (const auto& [word, number] : kWords) {
-    if (text.starts_with(word)) {
-      return number;
-    }
-  }
+  constexpr size_t kDistinctBytes = 4;
   for (int number = 1; number < NSIG; ++number) {
-    if (text == signal_name(number) || text == std::to_string(number)) {
+    if (text == signal_name(number) || text == std::to_string(number) ||
+        text.substr(0, kDistinctBytes) == std::string_view(strsignal(number)).substr(0, kDistinctBytes)) {
       return number;
     }
   }
@@ -139,7 +126,7 @@ std::string_view trimmed(std::string_view text) {
   return text.substr(0, text.find_last_not_of(" \t`") + 1);
 }
 
-bool peel_learned(std::string_view learned, std::string_view& text) {
+bool strip_learned_prefix(std::string_view learned, std::string_view& text) {
   if (learned.empty()) {
     return false;
   }
@@ -158,25 +145,25 @@ bool peel_learned(std::string_view learned, std::string_view& text) {
   return learned.empty();
 }
 
-bool peel_one(Utterance& utterance) {
+bool strip_prefix(LineSegment& segment) {
   Pattern::Groups groups;
-  for (const Pattern& prefix : grammar().before) {
-    if (!prefix.match(utterance.text, 0, RE2::ANCHOR_START, groups)) {
+  for (const Pattern& prefix : grammar().prefixes) {
+    if (!prefix.match(segment.text, 0, RE2::ANCHOR_START, groups)) {
       continue;
     }
-    Who& who = utterance.who;
-    const int label = who.label;
-    read_names(prefix, groups, who);
-    who.label = label >= 0 ? label : who.label;
-    who.host += (who.label - label) + std::hash<std::string_view>()(prefix.group(groups, "host")) -
-                std::hash<std::string_view>()("");
+    ProcessRef& process = segment.process;
+    const int label = process.label;
+    read_names(prefix, groups, process);
+    process.label = label >= 0 ? label : process.label;
+    process.host += (process.label - label) + std::hash<std::string_view>()(prefix.group(groups, "host")) -
+                    std::hash<std::string_view>()("");
     if (const std::string_view clock = prefix.group(groups, "clock"); !clock.empty()) {
-      utterance.clock = read_clock(clock);
+      segment.clock = read_clock(clock);
     }
-    const std::string_view rest = utterance.text.substr(groups[0].size());
-    utterance.is_hooked |= !prefix.group(groups, "rank").empty() && rest.starts_with(' ');
-    utterance.is_marked |= trimmed(utterance.text.substr(0, groups[0].size())) == "E";
-    utterance.text = trimmed(rest);
+    const std::string_view rest = segment.text.substr(groups[0].size());
+    segment.is_hooked |= !prefix.group(groups, "rank").empty() && rest.starts_with(' ');
+    segment.is_marked |= trimmed(segment.text.substr(0, groups[0].size())) == "E";
+    segment.text = trimmed(rest);
     return true;
   }
   return false;
@@ -184,28 +171,28 @@ bool peel_one(Utterance& utterance) {
 
 bool is_about_its_writer(Meaning meaning) {
   using enum Meaning;
-  constexpr std::array kOwn{kCrashed, kComplaint, kGrumble, kWaitedIn, kEnqueued, kCalled, kAbsent, kDisagreed};
+  constexpr std::array kOwn{kCrashed, kError, kLoggedError, kWaitedIn, kEnqueued, kCalled, kAbsent, kDisagreed};
   return std::ranges::count(kOwn, meaning) > 0;
 }
 
-Sighting read_sighting(const Utterance& utterance, const Dialect& dialect, const Pattern& pattern,
-                       const Pattern::Groups& groups) {
+DialectMatch read_match(const LineSegment& segment, const Dialect& dialect, const Pattern& pattern,
+                        const Pattern::Groups& groups) {
   const auto group = [&](const char* name) { return pattern.group(groups, name); };
   Fact fact{.meaning = dialect.meaning,
-            .who = {.rank = dialect.rank, .host = utterance.who.host},
-            .place = utterance.place,
-            .writer = utterance.who.pid,
-            .clock = utterance.clock,
+            .process = {.rank = dialect.rank, .host = segment.process.host},
+            .position = segment.position,
+            .writer = segment.process.pid,
+            .clock = segment.clock,
             .status = dialect.status,
             .text = clipped(dialect.remark.empty() ? group("text") : dialect.remark, kLongestText),
             .group = clipped(group("group"), 40),
             .ranks = read_ranks(group("ranks"))};
   if (is_about_its_writer(dialect.meaning)) {
-    fact.who = utterance.who;
-  } else if (utterance.text.starts_with("exiting process")) {
-    fact.who.pid = utterance.who.pid;
+    fact.process = segment.process;
+  } else if (segment.text.starts_with("exiting process")) {
+    fact.process.pid = segment.process.pid;
   }
-  read_names(pattern, groups, fact.who);
+  read_names(pattern, groups, fact.process);
   read_number(group("number"), fact.number);
   read_number(group("world"), fact.number);
   read_number(group("status"), fact.status);
@@ -238,55 +225,56 @@ KeywordFilter::Hits dialects_that_mean(Meaning meaning) {
   return chosen;
 }
 
-std::vector<Utterance> untangle(std::string_view line, const Who& source, const LogPlace& place,
-                                std::string_view learned) {
+std::vector<LineSegment> split_line(std::string_view line, const ProcessRef& source, const LogPosition& position,
+                                    std::string_view learned) {
   constexpr size_t kMostParts = 64;
   constexpr int kMostPrefixes = 12;
-  std::vector<Utterance> parts;
-  Utterance next{.who = source, .place = place, .text = trimmed(line)};
+  std::vector<LineSegment> parts;
+  LineSegment next{.process = source, .position = position, .text = trimmed(line)};
   while (parts.size() < kMostParts) {
-    Utterance& part = parts.emplace_back(next);
-    for (int peeled = 0; peeled < kMostPrefixes && (peel_one(part) || peel_learned(learned, part.text));) {
-      ++peeled;
+    LineSegment& part = parts.emplace_back(next);
+    for (int stripped = 0;
+         stripped < kMostPrefixes && (strip_prefix(part) || strip_learned_prefix(learned, part.text));) {
+      ++stripped;
     }
     Pattern::Groups groups;
     const size_t from = part.text.starts_with("Original T") ? 10 : 1;
-    if (part.text.size() <= from || !grammar().seam.match(part.text, from, RE2::UNANCHORED, groups)) {
+    if (part.text.size() <= from || !grammar().line_start.match(part.text, from, RE2::UNANCHORED, groups)) {
       break;
     }
-    const auto seam = static_cast<size_t>(groups[0].data() - part.text.data());
+    const auto boundary = static_cast<size_t>(groups[0].data() - part.text.data());
     next = part;
-    next.text = part.text.substr(seam);
-    part.text = trimmed(part.text.substr(0, seam));
-    next.lead = part.text;
+    next.text = part.text.substr(boundary);
+    part.text = trimmed(part.text.substr(0, boundary));
+    next.preceding = part.text;
     if (next.text.starts_with('[')) {
-      next.who = {.label = next.text.starts_with("[r") ? part.who.label : -1, .host = part.who.host};
+      next.process = {.label = next.text.starts_with("[r") ? part.process.label : -1, .host = part.process.host};
       next.is_hooked = false;
     }
   }
   return parts;
 }
 
-std::vector<Sighting> recognise(const Utterance& utterance, const KeywordFilter::Hits& candidates) {
-  std::vector<Sighting> sightings;
+std::vector<DialectMatch> match_dialects(const LineSegment& segment, const KeywordFilter::Hits& candidates) {
+  std::vector<DialectMatch> matches;
   Pattern::Groups groups;
   for (size_t i = 0; i < dialects().size(); ++i) {
     const Dialect& dialect = dialects()[i];
     if (!candidates[i] || dialect.pattern.empty() ||
-        !grammar().messages[i].match(utterance.text, 0, RE2::UNANCHORED, groups)) {
+        !grammar().messages[i].match(segment.text, 0, RE2::UNANCHORED, groups)) {
       continue;
     }
-    Sighting sighting = read_sighting(utterance, dialect, grammar().messages[i], groups);
-    if (sighting.fact.ranks.empty() || dialect.meaning == Meaning::kAbsent) {
-      sightings.push_back(std::move(sighting));
+    DialectMatch match = read_match(segment, dialect, grammar().messages[i], groups);
+    if (match.fact.ranks.empty() || dialect.meaning == Meaning::kAbsent) {
+      matches.push_back(std::move(match));
       continue;
     }
-    for (const int rank : std::exchange(sighting.fact.ranks, {})) {
-      (dialect.meaning == Meaning::kEnded ? sighting.fact.who.rank : sighting.fact.who.label) = rank;
-      sightings.push_back(sighting);
+    for (const int rank : std::exchange(match.fact.ranks, {})) {
+      (dialect.meaning == Meaning::kEnded ? match.fact.process.rank : match.fact.process.label) = rank;
+      matches.push_back(match);
     }
   }
-  return sightings;
+  return matches;
 }
 
 }  // namespace rankwise::failure

@@ -12,18 +12,18 @@
 namespace rankwise::failure {
 
 /// What one process wrote on a line, without prefixes or indentation.
-struct Utterance {
-  Who who{};
-  LogPlace place{};
+struct LineSegment {
+  ProcessRef process{};
+  LogPosition position{};
   std::optional<double> clock{};
   std::string_view text{};
-  std::string_view lead{};  ///< What stood before it, if it was glued to other text.
-  bool is_hooked = false;   ///< It has the prefix that PyTorch gives to uncaught exceptions.
-  bool is_marked = false;   ///< pytest marks it as part of an exception.
+  std::string_view preceding{};  ///< The text before this segment, if two writers' output ran together.
+  bool is_hooked = false;        ///< The segment has the prefix that PyTorch gives to uncaught exceptions.
+  bool is_marked = false;        ///< pytest's "E" marks the segment as part of an exception.
 };
 
-/// A message that the table knows. The views are into the line.
-struct Sighting {
+/// A message that a dialect matched. The views point into the line.
+struct DialectMatch {
   Fact fact{};
   std::string_view file{};
   std::string_view suite{};
@@ -37,13 +37,13 @@ KeywordFilter::Hits keywords_in(std::string_view line);
 /// The dialects that have this meaning.
 KeywordFilter::Hits dialects_that_mean(Meaning meaning);
 
-/// The parts of a line. `source` is who wrote the file. `learned` is a prefix that no table has, in which any digits
-/// may stand for others.
-std::vector<Utterance> untangle(std::string_view line, const Who& source, const LogPlace& place,
-                                std::string_view learned);
+/// Splits a line by writer, and strips the prefixes. `source` is the process that wrote the file. `learned` is a prefix
+/// that no table has, in which any number matches any other.
+std::vector<LineSegment> split_line(std::string_view line, const ProcessRef& source, const LogPosition& position,
+                                    std::string_view learned);
 
-/// What the dialects among `candidates` make of it. A list of ranks that ended gives one sighting for each.
-std::vector<Sighting> recognise(const Utterance& utterance, const KeywordFilter::Hits& candidates);
+/// Matches the dialects among `candidates`. A message that lists several ended ranks gives one match for each.
+std::vector<DialectMatch> match_dialects(const LineSegment& segment, const KeywordFilter::Hits& candidates);
 
 /// At most `limit` bytes, cut between characters, and " ..." if there were more.
 std::string clipped(std::string_view text, size_t limit);

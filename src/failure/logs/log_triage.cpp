@@ -5,14 +5,14 @@
 
 #include <algorithm>
 #include <array>
-#include <cctype>
 #include <map>
 #include <set>
 
+#include "failure/blame/rank_details.hpp"
+#include "failure/logs/error_collector.hpp"
 #include "failure/logs/log_findings.hpp"
 #include "failure/logs/repeat_command.hpp"
-#include "failure/logs/test_ledger.hpp"
-#include "failure/logs/traceback_reader.hpp"
+#include "failure/logs/test_tracker.hpp"
 
 namespace rankwise::failure {
 namespace {
@@ -33,13 +33,12 @@ bool announces_clean_end(std::string_view text) {
 }
 
 /// Equal for tests that fail alike.
-std::string likeness_of(const report::Finding& finding) {
+std::string grouping_key(const report::Finding& finding) {
   std::string text = std::string(report::to_string(finding.cause)) + finding.summary;
   for (const report::Detail& detail : finding.details) {
     text += detail.label == "suggests" ? detail.text : "";
   }
-  std::erase_if(text, [](unsigned char c) { return std::isdigit(c) != 0; });
-  return text;
+  return without_digits(text);
 }
 
 std::string counted(std::int64_t count, const char* noun) {
@@ -48,7 +47,7 @@ std::string counted(std::int64_t count, const char* noun) {
 
 }  // namespace
 
-class LogTriage::Reading {
+class LogTriage::Impl {
  public:
   void begin(const LogOrigin& origin) {
     static const RE2 kOfTorchrun(R"(attempt_(\d{1,4})/(\d{1,4})/[^/]*$)");
@@ -63,13 +62,13 @@ class LogTriage::Reading {
     if (files_.size() < kMostFiles && (files_.empty() || files_.back().name != file.name)) {
       files_.push_back(file);
     }
-    place_ = {.file = static_cast<int>(files_.size()) - 1, .order = place_.order};
-    first_order_ = place_.order + 1;
-    tracebacks_.emplace([this](Fact fact) { keep(std::move(fact)); });
+    position_ = {.file = static_cast<int>(files_.size()) - 1, .order = position_.order};
+    first_order_ = position_.order + 1;
+    errors_.emplace([this](Fact fact) { keep(std::move(fact)); });
     learned_.clear();
 
     if (source_.local >= 0 || source_.rank >= 0) {
-      keep({.meaning = kIdentity, .who = source_, .place = place_});
+      keep({.meaning = kIdentity, .process = source_, .position = position_});
     }
     is_test_case_ = !origin.test.empty();
     is_passed_case_ = is_test_case_ && !origin.test_failed;
@@ -77,52 +76,52 @@ class LogTriage::Reading {
       const std::string_view id = origin.test;
       const size_t file_end = id.find(".py::");
       const bool has_file = file_end != std::string_view::npos;
-      ledger_.turn({.fact = {.meaning = kTestBegins, .place = place_},
-                    .file = has_file ? id.substr(0, file_end + 3) : "",
-                    .test = has_file ? id.substr(file_end + 5) : id,
-                    .outcome = origin.test_failed ? "FAILED" : "PASSED"});
+      tracker_.follow({.fact = {.meaning = kTestBegins, .position = position_},
+                       .file = has_file ? id.substr(0, file_end + 3) : "",
+                       .test = has_file ? id.substr(file_end + 5) : id,
+                       .outcome = origin.test_failed ? "FAILED" : "PASSED"});
     }
   }
 
   void line(std::string_view text, std::int64_t number) {
-    place_.line = number;
-    place_.order += 1;
-    const KeywordFilter::Hits hits = keywords_in(text) & heeded_;
-    if ((hits.any() || tracebacks_->is_busy() || ledger_.is_in_report()) && !is_passed_case_) {
+    position_.line = number;
+    position_.order += 1;
+    const KeywordFilter::Hits hits = keywords_in(text) & enabled_;
+    if ((hits.any() || errors_->is_busy() || tracker_.is_in_report()) && !is_passed_case_) {
       read(text, hits);
     }
-    recent(place_.order).assign(text.substr(text.size() - std::min(text.size(), kLongestRemembered)));
+    recent(position_.order).assign(text.substr(text.size() - std::min(text.size(), kLongestRemembered)));
   }
 
   void end(bool cut_off) {
-    tracebacks_->flush();
-    ledger_.leave_test();
-    survived_ += tracebacks_->survived();
-    files_.back().is_excerpt |= tracebacks_->began_midway();
+    errors_->flush();
+    tracker_.leave_test();
+    survived_ += errors_->survived();
+    files_.back().is_excerpt |= errors_->began_midway();
     is_cut_off_ |= cut_off;
     bool ends_cleanly = is_passed_case_;
-    int signs_of_life = 0;
-    const std::int64_t oldest = std::max({first_order_, last_trouble_ + 1, place_.order + 1 - std::ssize(recent_)});
-    for (std::int64_t order = oldest; order <= place_.order; ++order) {
+    int progress_lines = 0;
+    const std::int64_t oldest = std::max({first_order_, last_error_ + 1, position_.order + 1 - std::ssize(recent_)});
+    for (std::int64_t order = oldest; order <= position_.order; ++order) {
       ends_cleanly |= announces_clean_end(recent(order));
-      signs_of_life += shows_progress(recent(order)) ? 1 : 0;
+      progress_lines += shows_progress(recent(order)) ? 1 : 0;
     }
     has_clean_end_ |= ends_cleanly;
     forget_distant_errors();
     if (ends_cleanly) {
-      forgive(signs_of_life >= 2);
+      drop_survived_errors(progress_lines >= 2);
     }
   }
 
   report::Report report() {
     report::Report report{.verdict = report::Verdict::kFailed, .findings = findings()};
-    report.subject = fmt::format("{} in {}", counted(place_.order, "line"), counted(std::ssize(files_), "log"));
+    report.subject = fmt::format("{} in {}", counted(position_.order, "line"), counted(std::ssize(files_), "log"));
     if (!report.findings.empty()) {
       report.command = report.findings.front().command;
-    } else if (place_.order == 0 && !has_clean_end_) {
+    } else if (position_.order == 0 && !has_clean_end_) {
       report.verdict = report::Verdict::kInconclusive;
       report.reason = "the log is empty";
-    } else if (ledger_.has_overflowed()) {
+    } else if (tracker_.has_overflowed()) {
       report.verdict = report::Verdict::kInconclusive;
       report.reason = "the log holds more errors than can be kept; split it, and read each part";
     } else {
@@ -140,47 +139,48 @@ class LogTriage::Reading {
 
   void keep(Fact fact) {
     if (!is_harmless(fact)) {
-      last_trouble_ = std::max(last_trouble_, fact.place.order);
+      last_error_ = std::max(last_error_, fact.position.order);
     }
-    ledger_.add(std::move(fact));
+    tracker_.add(std::move(fact));
   }
 
   void read(std::string_view text, const KeywordFilter::Hits& hits) {
-    // A long line's message is at its beginning, or glued to its end.
+    // A long line's message is at its beginning, or was appended to its end by another writer.
     const std::string cut =
         text.size() <= 2 * kLongestLine
             ? ""
             : clipped(text, kLongestLine) + " " +
                   std::string(text.substr(std::min(text.find(' ', text.size() - kLongestLine), text.size())));
-    for (const Utterance& utterance : untangle(cut.empty() ? text : cut, source_, place_, learned_)) {
+    for (const LineSegment& segment : split_line(cut.empty() ? text : cut, source_, position_, learned_)) {
       constexpr size_t kLongestPrefix = 120;
-      if (utterance.text.starts_with("Traceback") && !utterance.lead.empty() &&
-          utterance.lead.size() < kLongestPrefix && !utterance.lead.starts_with("traceback")) {
-        learned_ = utterance.lead;
+      if (segment.text.starts_with("Traceback") && !segment.preceding.empty() &&
+          segment.preceding.size() < kLongestPrefix && !segment.preceding.starts_with("traceback")) {
+        learned_ = segment.preceding;
       }
-      std::vector<Sighting> sightings = hits.any() ? recognise(utterance, hits) : std::vector<Sighting>{};
-      tracebacks_->read(utterance, sightings, recent(place_.order - 1));
-      for (Sighting& sighting : sightings) {
-        follow(sighting);
+      std::vector<DialectMatch> matches = hits.any() ? match_dialects(segment, hits) : std::vector<DialectMatch>{};
+      errors_->read(segment, matches, recent(position_.order - 1));
+      for (DialectMatch& match : matches) {
+        follow(match);
       }
     }
   }
 
-  void follow(Sighting& sighting) {
-    Fact& fact = sighting.fact;
+  void follow(DialectMatch& match) {
+    Fact& fact = match.fact;
     if (is_about_tests(fact.meaning)) {
-      follow_tests(sighting);
+      follow_tests(match);
     } else if (fact.meaning == kSubject) {
-      tracebacks_->set_subject(fact.who);
-    } else if (fact.meaning == kListed || fact.meaning == kSubjectEnded || fact.meaning == kSwept) {
-      if (const auto subject = tracebacks_->subject_on(fact.who.host)) {
-        const std::int64_t pid = fact.who.pid;
-        fact.who = *subject;
-        fact.who.pid = std::max(pid, fact.who.pid);
+      errors_->set_subject(fact.process);
+    } else if (fact.meaning == kListed || fact.meaning == kSubjectEnded || fact.meaning == kSubjectKilled) {
+      if (const auto subject = errors_->subject_on(fact.process.host)) {
+        const std::int64_t pid = fact.process.pid;
+        fact.process = *subject;
+        fact.process.pid = std::max(pid, fact.process.pid);
         keep(std::move(fact));
       }
-    } else if (fact.meaning == kHint) {
-      heeded_ &= ++hints_ < kMostHints ? heeded_ : ~dialects_that_mean(kHint);
+    } else if (fact.meaning == kIdentityHint) {
+      // A program may print its identity on every line, and parsing them all would be slow.
+      enabled_ &= ++hints_ < kMostHints ? enabled_ : ~dialects_that_mean(kIdentityHint);
       fact.meaning = kIdentity;
       keep(std::move(fact));
     } else {
@@ -188,21 +188,21 @@ class LogTriage::Reading {
     }
   }
 
-  void follow_tests(const Sighting& sighting) {
-    const bool is_command = sighting.fact.meaning >= kTestCommand;
+  void follow_tests(const DialectMatch& match) {
+    const bool is_command = match.fact.meaning >= kTestCommand;
     if (is_test_case_ && !is_command) {
       return;
     }
     if (!is_command) {
-      tracebacks_->flush();
+      errors_->flush();
     }
-    session_ended_ = sighting.fact.meaning == kSessionEnds ? place_.order : session_ended_;
-    ledger_.turn(sighting);
-    // pytest's summary may be all that there is of a failure.
-    if (sighting.fact.meaning == kTestOutcome && !sighting.fact.text.empty() && ledger_.is_current_blank()) {
-      const Utterance reason{.who = source_, .place = place_, .text = sighting.fact.text, .is_marked = true};
-      std::vector<Sighting> none;
-      tracebacks_->read(reason, none, "");
+    session_ended_ = match.fact.meaning == kSessionEnds ? position_.order : session_ended_;
+    tracker_.follow(match);
+    // pytest's summary line may be the only record of a failure.
+    if (match.fact.meaning == kTestOutcome && !match.fact.text.empty() && tracker_.is_current_blank()) {
+      const LineSegment reason{.process = source_, .position = position_, .text = match.fact.text, .is_marked = true};
+      std::vector<DialectMatch> none;
+      errors_->read(reason, none, "");
     }
   }
 
@@ -210,39 +210,39 @@ class LogTriage::Reading {
   void forget_distant_errors() {
     constexpr std::int64_t kMuchOutput = 300;
     const auto was_caught = [](const Fact& fact) {
-      return fact.meaning == kComplaint && fact.weight == Fact::Weight::kLogged;
+      return fact.meaning == kError && fact.severity == Fact::Severity::kLogged;
     };
-    Facts& facts = ledger_.job().facts;
+    Facts& facts = tracker_.job().facts;
     const auto here = first_fact_of_file();
-    std::set<std::int64_t> troubles{place_.order};
+    std::set<std::int64_t> errors{position_.order};
     std::for_each(here, facts.end(), [&](const Fact& fact) {
       if (!was_caught(fact) && !is_harmless(fact)) {
-        troubles.insert(fact.place.order);
+        errors.insert(fact.position.order);
       }
     });
     const auto kept = std::remove_if(here, facts.end(), [&](const Fact& fact) {
-      return was_caught(fact) && *troubles.lower_bound(fact.place.order) - fact.place.order > kMuchOutput;
+      return was_caught(fact) && *errors.lower_bound(fact.position.order) - fact.position.order > kMuchOutput;
     });
     survived_ += facts.end() - kept;
     facts.erase(kept, facts.end());
   }
 
   Facts::iterator first_fact_of_file() {
-    return std::ranges::partition_point(ledger_.job().facts,
-                                        [&](const Fact& fact) { return fact.place.order < first_order_; });
+    return std::ranges::partition_point(tracker_.job().facts,
+                                        [&](const Fact& fact) { return fact.position.order < first_order_; });
   }
 
-  // A log that ends well has survived its caught exceptions, and if work went on, also a failed attempt.
-  void forgive(bool work_went_on) {
-    Facts& facts = ledger_.job().facts;
+  // If a log ends well, the program survived its caught exceptions. If work went on, it also survived a failed attempt.
+  void drop_survived_errors(bool work_went_on) {
+    Facts& facts = tracker_.job().facts;
     const auto here = first_fact_of_file();
     const auto has = [&](auto test) { return std::any_of(here, facts.end(), test); };
     const bool restarted = work_went_on && has([](const Fact& fact) { return fact.meaning == kFirstEnded; });
     const bool is_final = has([&](const Fact& fact) {
-      if (fact.meaning == kComplaint) {
+      if (fact.meaning == kError) {
         // Tests provoke errors on purpose, and their runner has said which of them failed.
-        const bool was_caught = fact.weight == Fact::Weight::kLogged || fact.place.order < session_ended_;
-        return !restarted && !was_caught && !(work_went_on && fact.weight == Fact::Weight::kOutermost);
+        const bool was_caught = fact.severity == Fact::Severity::kLogged || fact.position.order < session_ended_;
+        return !restarted && !was_caught && !(work_went_on && fact.severity == Fact::Severity::kOutermost);
       }
       const bool is_past =
           is_harmless(fact) || fact.meaning == kEnqueued || (fact.meaning == kOutOfMemory && work_went_on);
@@ -250,24 +250,23 @@ class LogTriage::Reading {
     });
     if (!is_final) {
       restarts_ += std::count_if(here, facts.end(), [](const Fact& fact) { return fact.meaning == kFirstEnded; });
-      survived_ +=
-          restarted ? 0 : std::count_if(here, facts.end(), [](const Fact& f) { return f.meaning == kComplaint; });
+      survived_ += restarted ? 0 : std::count_if(here, facts.end(), [](const Fact& f) { return f.meaning == kError; });
       facts.erase(std::remove_if(here, facts.end(), [](const Fact& fact) { return fact.meaning != kIdentity; }),
                   facts.end());
     }
   }
 
   std::vector<report::Finding> findings() {
-    const Episode& job = ledger_.job();
-    const auto failed = std::ranges::count(ledger_.tests(), true, &Episode::has_failed);
+    const LogScope& job = tracker_.job();
+    const auto failed = std::ranges::count(tracker_.tests(), true, &LogScope::has_failed);
     std::vector<report::Finding> all;
-    std::map<std::string, size_t> places;
-    for (const Episode& test : ledger_.tests()) {
-      const bool ends_the_log = &test == &ledger_.tests().back();
+    std::map<std::string, size_t> indices;
+    for (const LogScope& test : tracker_.tests()) {
+      const bool ends_the_log = &test == &tracker_.tests().back();
       std::vector<report::Finding> found = test.has_failed || ends_the_log
                                                ? findings_in(test.facts, files_, test.has_failed)
                                                : std::vector<report::Finding>{};
-      // With its output not captured, a test's ranks write before its name is known.
+      // When output is not captured, a test's ranks print before the test's name appears.
       if (failed == 1 && !found.empty() && found[0].ranks.empty()) {
         Facts joined = test.facts;
         joined.insert(joined.end(), job.facts.begin(), job.facts.end());
@@ -277,7 +276,7 @@ class LogTriage::Reading {
       if (found.empty()) {
         continue;
       }
-      if (const auto [entry, is_new] = places.emplace(likeness_of(found[0]), all.size()); !is_new) {
+      if (const auto [entry, is_new] = indices.emplace(grouping_key(found[0]), all.size()); !is_new) {
         all[entry->second].alike.push_back(test_id(test));
         continue;
       }
@@ -290,7 +289,7 @@ class LogTriage::Reading {
     const bool has_tests = !all.empty();
     for (report::Finding& finding : findings_in(job.facts, files_, false)) {
       if (!has_tests ||
-          (failed != 1 && finding.cause != report::Cause::kUnknown && !places.contains(likeness_of(finding)))) {
+          (failed != 1 && finding.cause != report::Cause::kUnknown && !indices.contains(grouping_key(finding)))) {
         finding.command = repeat_command(job);
         all.push_back(std::move(finding));
       }
@@ -302,23 +301,23 @@ class LogTriage::Reading {
     const auto note = [&](bool holds, const std::string& text) { notes.insert(notes.end(), holds ? 1 : 0, text); };
     note(survived_ > 0, fmt::format("the program went on after {}", counted(survived_, "logged error")));
     note(restarts_ > 0, fmt::format("torchrun restarted the job after {}", counted(restarts_, "failed attempt")));
-    note(ledger_.flaky() > 0, fmt::format("{} passed only when run again", counted(ledger_.flaky(), "test")));
+    note(tracker_.flaky() > 0, fmt::format("{} passed only when run again", counted(tracker_.flaky(), "test")));
     note(std::ranges::any_of(files_, &LogFile::is_excerpt), "the log begins in the middle of a traceback");
     note(is_cut_off_, "the log's end is cut off");
-    note(ledger_.has_overflowed(), "the log holds more errors than can be kept; the later ones were not read");
+    note(tracker_.has_overflowed(), "the log holds more errors than can be kept; the later ones were not read");
   }
 
-  TestLedger ledger_;
-  std::optional<TracebackReader> tracebacks_;
+  TestTracker tracker_;
+  std::optional<ErrorCollector> errors_;
   std::vector<LogFile> files_;
-  Who source_;
-  LogPlace place_;
+  ProcessRef source_;
+  LogPosition position_;
 
   std::string learned_;
   std::array<std::string, 16> recent_;
-  KeywordFilter::Hits heeded_ = KeywordFilter::Hits().set();
+  KeywordFilter::Hits enabled_ = KeywordFilter::Hits().set();
   std::int64_t first_order_ = 0;
-  std::int64_t last_trouble_ = 0;
+  std::int64_t last_error_ = 0;
   std::int64_t session_ended_ = 0;
   std::int64_t survived_ = 0;
   std::int64_t restarts_ = 0;
@@ -329,16 +328,16 @@ class LogTriage::Reading {
   bool is_cut_off_ = false;
 };
 
-LogTriage::LogTriage() : reading_(std::make_unique<Reading>()) {}
+LogTriage::LogTriage() : impl_(std::make_unique<Impl>()) {}
 
 LogTriage::~LogTriage() = default;
 
-void LogTriage::begin(const LogOrigin& origin) { reading_->begin(origin); }
+void LogTriage::begin(const LogOrigin& origin) { impl_->begin(origin); }
 
-void LogTriage::line(std::string_view text, std::int64_t number) { reading_->line(text, number); }
+void LogTriage::line(std::string_view text, std::int64_t number) { impl_->line(text, number); }
 
-void LogTriage::end(bool cut_off) { reading_->end(cut_off); }
+void LogTriage::end(bool cut_off) { impl_->end(cut_off); }
 
-report::Report LogTriage::report() { return reading_->report(); }
+report::Report LogTriage::report() { return impl_->report(); }
 
 }  // namespace rankwise::failure

@@ -2,7 +2,7 @@
 
 #include <memory>
 
-#include "failure/logs/log_reader.hpp"
+#include "failure/logs/input/log_reader.hpp"
 #include "report/report.hpp"
 
 namespace rankwise::failure {
@@ -22,8 +22,8 @@ class LogTriage : public LogSink {
   report::Report report();
 
  private:
-  class Reading;
-  std::unique_ptr<Reading> reading_;
+  class Impl;
+  std::unique_ptr<Impl> impl_;
 };
 
 }  // namespace rankwise::failure

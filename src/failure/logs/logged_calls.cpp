@@ -3,6 +3,9 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <ranges>
+
+#include "failure/blame/vote.hpp"
 
 namespace rankwise::failure {
 namespace {
@@ -10,10 +13,10 @@ namespace {
 using Calls = std::map<int, std::string>;
 using FactsByRank = std::map<int, const Fact*>;
 
-FactsByRank first_of_each_rank(const Facts& facts, Meaning meaning, const Roster& roster) {
+FactsByRank first_of_each_rank(const Facts& facts, Meaning meaning, const RankResolver& resolver) {
   FactsByRank found;
   for (const Fact& fact : facts) {
-    if (const int rank = fact.meaning == meaning ? roster.rank_of(fact.who) : -1; rank >= 0) {
+    if (const int rank = fact.meaning == meaning ? resolver.rank_of(fact.process) : -1; rank >= 0) {
       found.emplace(rank, &fact);
     }
   }
@@ -21,37 +24,36 @@ FactsByRank first_of_each_rank(const Facts& facts, Meaning meaning, const Roster
 }
 
 std::optional<CallFault> blame_minority(const Calls& calls, int world) {
-  std::map<std::string, std::vector<int>> by_call;
-  std::ranges::for_each(calls, [&](const auto& entry) { by_call[entry.second].push_back(entry.first); });
-  if (by_call.size() < 2) {
+  const auto call_of = [&](int rank) { return calls.at(rank); };
+  std::vector<int> ranks(std::views::keys(calls).begin(), std::views::keys(calls).end());
+  std::ranges::stable_sort(ranks, {}, call_of);  // Groups of equal size are shown in order of their calls' text.
+  const Vote vote(ranks, call_of);
+  if (vote.is_unanimous()) {
     return std::nullopt;
   }
-  std::vector<std::pair<std::string, std::vector<int>>> camps(by_call.begin(), by_call.end());
-  std::ranges::stable_sort(camps, std::greater{}, [](const auto& camp) { return camp.second.size(); });
   report::Finding finding{.cause = report::Cause::kCollective, .summary = "the ranks' calls disagree"};
-  const bool has_majority = camps[0].second.size() > camps[1].second.size();
-  const bool is_whole = calls.size() >= static_cast<size_t>(std::max(world, calls.rbegin()->first + 1));
-  for (size_t i = has_majority ? 1 : 0; i < camps.size() && (has_majority || is_whole); ++i) {
-    finding.ranks.insert(finding.ranks.end(), camps[i].second.begin(), camps[i].second.end());
+  if (!vote.is_tied() || std::ssize(calls) >= std::max(world, calls.rbegin()->first + 1)) {
+    finding.ranks = vote.minority();
+    std::ranges::sort(finding.ranks);
   }
-  std::ranges::sort(finding.ranks);
   constexpr size_t kMostShown = 4;
-  for (size_t i = std::min(camps.size(), kMostShown); i-- > 0;) {
-    finding.details.push_back({"called", report::describe_ranks(camps[i].second) + ": " + camps[i].first});
+  for (size_t i = std::min(vote.groups.size(), kMostShown); i-- > 0;) {
+    finding.details.push_back({"called", report::describe_ranks(vote.groups[i]) + ": " + call_of(vote.groups[i][0])});
   }
   return CallFault{.finding = finding};
 }
 
-std::optional<CallFault> compare_fingerprints(const Facts& facts, const Roster& roster) {
+std::optional<CallFault> compare_fingerprints(const Facts& facts, const RankResolver& resolver) {
   Calls calls;
-  const FactsByRank own = first_of_each_rank(facts, Meaning::kCalled, roster);
+  const FactsByRank own = first_of_each_rank(facts, Meaning::kCalled, resolver);
   std::ranges::for_each(own, [&](const auto& entry) { calls[entry.first] = entry.second->text; });
-  // A rank's account of another's call has crossed the network, and some versions garble it.
+  // A rank's description of another rank's call has crossed the network, and some versions garble it, so each rank's
+  // own description takes precedence.
   const Fact* writer = nullptr;
-  int agreed = 0;  // A rank names the first that differs from it, so those before that one do not.
+  int agreed = 0;  // A rank names the first rank that differs from it, so all earlier ranks agree with it.
   for (const Fact& fact : facts) {
     writer = fact.meaning == Meaning::kCalled ? &fact : writer;
-    if (const int other = fact.meaning == Meaning::kOtherCalled ? roster.rank_of(fact.who) : -1;
+    if (const int other = fact.meaning == Meaning::kOtherCalled ? resolver.rank_of(fact.process) : -1;
         other >= 0 && writer != nullptr) {
       calls.emplace(other, fact.text);
       for (; agreed < other; ++agreed) {
@@ -59,7 +61,7 @@ std::optional<CallFault> compare_fingerprints(const Facts& facts, const Roster& 
       }
     }
   }
-  return blame_minority(calls, roster.world());
+  return blame_minority(calls, resolver.world());
 }
 
 std::string group_of(int rank, const FactsByRank& enqueued) {
@@ -67,7 +69,8 @@ std::string group_of(int rank, const FactsByRank& enqueued) {
   return found == enqueued.end() ? "" : found->second->group;
 }
 
-// What must be equal on all ranks. Empty for messages between two ranks, which are numbered apart.
+// The part of a call's description that must be equal on all ranks. Empty for sends and receives, which are numbered
+// separately.
 std::string common_part(const std::string& call) {
   const auto is_any = [&](std::initializer_list<const char*> names) {
     return std::ranges::any_of(names, [&](const char* name) { return call.find(name) != std::string::npos; });
@@ -78,23 +81,23 @@ std::string common_part(const std::string& call) {
   return is_any({"=ALLTOALL", "=GATHER", "=SCATTER"}) ? call.substr(0, call.find(',')) : call;
 }
 
-std::optional<CallFault> compare_timeouts(const Facts& facts, const Roster& roster) {
-  const FactsByRank enqueued = first_of_each_rank(facts, Meaning::kEnqueued, roster);
+std::optional<CallFault> compare_timeouts(const Facts& facts, const RankResolver& resolver) {
+  const FactsByRank enqueued = first_of_each_rank(facts, Meaning::kEnqueued, resolver);
   std::map<std::pair<std::string, std::int64_t>, Calls> by_number;
   std::map<std::pair<std::string, std::int64_t>, std::set<int>> members;
-  const FactsByRank waited = first_of_each_rank(facts, Meaning::kWaitedIn, roster);
+  const FactsByRank waited = first_of_each_rank(facts, Meaning::kWaitedIn, resolver);
   const bool groups_are_known =
       std::ranges::all_of(waited, [&](const auto& entry) { return enqueued.contains(entry.first); });
   for (const auto& [rank, fact] : waited) {
     const std::pair key(groups_are_known ? group_of(rank, enqueued) : "", fact->number);
     if (const std::string call = common_part(fact->text); !call.empty() && fact->number > 0) {
       by_number[key][rank] = fmt::format("SeqNum={}, {}", fact->number, call);
-      members[key].insert(fact->who.member < 0 ? rank : fact->who.member);
+      members[key].insert(fact->process.member < 0 ? rank : fact->process.member);
     }
   }
   for (const auto& [key, calls] : by_number) {
-    // Two ranks with one number within their group are in different groups.
-    if (auto fault = members[key].size() == calls.size() ? blame_minority(calls, roster.world()) : std::nullopt) {
+    // Two ranks with the same number within their group must be in different groups.
+    if (auto fault = members[key].size() == calls.size() ? blame_minority(calls, resolver.world()) : std::nullopt) {
       return fault;
     }
   }
@@ -103,31 +106,31 @@ std::optional<CallFault> compare_timeouts(const Facts& facts, const Roster& rost
 
 }  // namespace
 
-std::optional<CallFault> find_logged_disagreement(const Facts& facts, const Roster& roster) {
-  auto fault = compare_fingerprints(facts, roster);
-  fault = fault ? fault : compare_timeouts(facts, roster);
-  const auto witness = std::ranges::find_if(facts, [&](const Fact& fact) {
+std::optional<CallFault> find_logged_disagreement(const Facts& facts, const RankResolver& resolver) {
+  auto fault = compare_fingerprints(facts, resolver);
+  fault = fault ? fault : compare_timeouts(facts, resolver);
+  const auto first_report = std::ranges::find_if(facts, [&](const Fact& fact) {
     return fact.meaning == Meaning::kCalled || fact.meaning == Meaning::kDisagreed ||
            (fault && fact.meaning == Meaning::kWaitedIn);
   });
-  if (witness == facts.end()) {
+  if (first_report == facts.end()) {
     return std::nullopt;
   }
   if (!fault) {
-    const int rank = roster.rank_of(witness->who);
+    const int rank = resolver.rank_of(first_report->process);
     const std::string noticed =
-        fmt::format("by {}: {}", rank < 0 ? "a rank" : report::describe_ranks({rank}), witness->text);
+        fmt::format("by {}: {}", rank < 0 ? "a rank" : report::describe_ranks({rank}), first_report->text);
     fault = {{.cause = report::Cause::kCollective,
               .summary = "the ranks' calls disagree",
               .details = {{"noticed", noticed}}}};
   }
-  fault->time = static_cast<double>(witness->place.order);
+  fault->time = static_cast<double>(first_report->position.order);
   return fault;
 }
 
-std::map<int, Wait> find_logged_waits(const Facts& facts, const Roster& roster) {
-  const FactsByRank waited = first_of_each_rank(facts, Meaning::kWaitedIn, roster);
-  const FactsByRank enqueued = first_of_each_rank(facts, Meaning::kEnqueued, roster);
+std::map<int, Wait> find_logged_waits(const Facts& facts, const RankResolver& resolver) {
+  const FactsByRank waited = first_of_each_rank(facts, Meaning::kWaitedIn, resolver);
+  const FactsByRank enqueued = first_of_each_rank(facts, Meaning::kEnqueued, resolver);
   std::map<std::pair<std::string, std::int64_t>, std::vector<int>> behind;
   std::map<int, Wait> waits;
   for (const auto& [rank, fact] : waited) {
@@ -140,7 +143,7 @@ std::map<int, Wait> find_logged_waits(const Facts& facts, const Roster& roster) 
       }
       if (progress.number >= fact->number) {
         waits[other->first] = {.call = fmt::format("call #{}", fact->number)};
-      } else if (!group.empty() || fact->who.member == rank) {
+      } else if (!group.empty() || fact->process.member == rank) {
         constexpr size_t kMostAwaited = 256;
         entry->second.resize(std::min(entry->second.size(), kMostAwaited));
         entry->second.push_back(other->first);
@@ -148,10 +151,10 @@ std::map<int, Wait> find_logged_waits(const Facts& facts, const Roster& roster) 
     }
     waits[rank] = {.call = fmt::format("call #{} ({})", fact->number, fact->text), .awaited = entry->second};
   }
-  for (const auto& [rank, fact] : first_of_each_rank(facts, Meaning::kAbsent, roster)) {
+  for (const auto& [rank, fact] : first_of_each_rank(facts, Meaning::kAbsent, resolver)) {
     Wait& wait = waits.try_emplace(rank, Wait{.call = "a monitored barrier"}).first->second;
     for (const int member : fact->ranks) {
-      if (const int absent = roster.rank_of({.member = member}); absent >= 0) {
+      if (const int absent = resolver.rank_of({.member = member}); absent >= 0) {
         wait.awaited.push_back(absent);
       }
     }

@@ -1,29 +1,29 @@
-#include "failure/logs/log_story.hpp"
+#include "failure/logs/logged_status.hpp"
 
 #include <re2/re2.h>
 
 #include <algorithm>
 #include <csignal>
 #include <limits>
+#include <ranges>
 #include <set>
 
-#include "failure/blame/account.hpp"
+#include "failure/blame/rank_details.hpp"
 #include "failure/logs/logged_calls.hpp"
-#include "failure/logs/story_draft.hpp"
 
 namespace rankwise::failure {
 namespace {
 
 using End = RankStatus::End;
 using Kind = RankError::Kind;
-using Weight = Fact::Weight;
+using Severity = Fact::Severity;
 using enum Meaning;
 
 constexpr size_t kMostUnnamed = 256;
 constexpr int kTestErrorStatus = 10;
 
 bool is_end(Meaning meaning) {
-  constexpr std::array kEnds{kEnded, kFirstEnded, kTaskEnded, kListed, kSubjectEnded, kSwept, kCrashed};
+  constexpr std::array kEnds{kEnded, kFirstEnded, kTaskEnded, kListed, kSubjectEnded, kSubjectKilled, kCrashed};
   return std::ranges::count(kEnds, meaning) > 0;
 }
 
@@ -33,313 +33,389 @@ int status_of(const Fact& fact) {
   return std::ranges::count(kSignals, fact.status - 128) > 0 ? 128 - fact.status : fact.status;
 }
 
-// How Python and PyTorch's test harness end after an exception.
-bool ends_as_if_raised(const RankStatus& story) {
-  return story.end == End::kExited && (story.status == 1 || story.status == kTestErrorStatus);
+// Whether the rank ended as Python and PyTorch's test harness do after an exception.
+bool ends_as_if_raised(const RankStatus& status) {
+  return status.end == End::kExited && (status.status == 1 || status.status == kTestErrorStatus);
 }
 
-class Teller : StoryDraft {
- public:
-  Teller(const Facts& facts, bool is_excerpt) : facts_(facts), roster_(facts), is_excerpt_(is_excerpt) {}
+bool has_own_error(const RankStatus& status) { return status.error && status.error->kind < Kind::kLostPeer; }
 
-  LogStory tell() {
+bool died_of(const RankStatus& status, int signal) { return status.end == End::kSignalled && status.status == signal; }
+
+bool died_silently(const RankStatus& status) { return status.end == End::kSignalled && !status.error; }
+
+class StatusBuilder {
+ public:
+  StatusBuilder(const Facts& facts, bool is_excerpt) : facts_(facts), resolver_(facts), is_excerpt_(is_excerpt) {}
+
+  LoggedStatus build() {
     read_stops();
     read_ends();
-    read_complaints();
-    place_unnamed_complaints();
-    place_unnamed_ends();
+    read_errors();
+    assign_unnamed_errors();
+    assign_unnamed_ends();
     read_memory_kills();
-    mark_bystanders(facts_, roster_, *this);
-    return gather();
+    demote_backend_errors();
+    read_waits();
+    return finish();
   }
 
  private:
+  RankStatus& entry(int rank) { return statuses_.try_emplace(rank, RankStatus{.rank = rank}).first->second; }
+
+  RankStatus& unnamed() { return entry(std::min(statuses_.empty() ? 0 : statuses_.begin()->first, 0) - 1); }
+
+  std::vector<RankStatus*> select(const auto& test) {
+    std::vector<RankStatus*> chosen;
+    for (auto& [rank, status] : statuses_) {
+      if (test(status)) {
+        chosen.push_back(&status);
+      }
+    }
+    return chosen;
+  }
+
+  bool any(const auto& test) const { return std::ranges::any_of(statuses_ | std::views::values, test); }
+
+  void set_error(RankStatus& status, const Fact& fact) {
+    status.error = {fact.kind, fact.text, fact.stack.empty() ? "" : fact.stack.front(), fact.stack,
+                    static_cast<double>(fact.position.order)};
+    origins_[status.rank] = &fact;
+  }
+
   void read_stops() {
     for (const Fact& fact : facts_) {
-      const int rank = roster_.rank_of(fact.who);
+      const int rank = resolver_.rank_of(fact.process);
       if ((fact.meaning == kStopped || fact.meaning == kStackOf) && rank >= 0) {
-        stopped_at_.emplace(rank, fact.place.order);
-        status_of_exit(rank).end = End::kAlive;
-        status_of_exit(rank).python_stack = fact.stack.empty() ? status_of_exit(rank).python_stack : fact.stack;
+        stopped_at_.emplace(rank, fact.position.order);
+        entry(rank).end = End::kAlive;
+        entry(rank).python_stack = fact.stack.empty() ? entry(rank).python_stack : fact.stack;
       } else if (fact.meaning == kCancelled || fact.meaning == kTimedOut) {
-        cancelled_at_ = std::min(cancelled_at_, fact.place.order);
+        cancelled_at_ = std::min(cancelled_at_, fact.position.order);
         hung_ |= fact.meaning == kTimedOut;
       }
     }
   }
 
-  [[nodiscard]] bool is_launchers_doing(const Fact& fact, int rank, size_t swept) const {
-    const int status = status_of(fact);
-    const bool was_stopped = stopped_at_.contains(rank) || fact.place.order > cancelled_at_;
-    if (fact.meaning == kSwept && status == -SIGKILL) {
-      return swept > 1;
+  [[nodiscard]] bool is_caused_by_launcher(const Fact& fact, int rank, size_t killed_subjects) const {
+    const int code = status_of(fact);
+    const bool was_stopped = stopped_at_.contains(rank) || fact.position.order > cancelled_at_;
+    if (fact.meaning == kSubjectKilled && code == -SIGKILL) {
+      return killed_subjects > 1;
     }
-    if (status == -SIGTERM || status == -SIGHUP || status == -SIGINT) {
+    if (code == -SIGTERM || code == -SIGHUP || code == -SIGINT) {
       const bool is_first = fact.meaning == kFirstEnded || (fact.meaning != kListed && !has_other_end(fact));
       return was_stopped || !is_first;
     }
-    return was_stopped && (status == -SIGKILL || (status == 1 && fact.meaning == kListed));
+    return was_stopped && (code == -SIGKILL || (code == 1 && fact.meaning == kListed));
   }
 
   [[nodiscard]] bool has_other_end(const Fact& fact) const {
     return std::ranges::any_of(facts_, [&](const Fact& other) {
       return other.meaning == kTaskOutOfMemory ||
-             (is_end(other.meaning) && other.status != 0 && other.place.order != fact.place.order);
+             (is_end(other.meaning) && other.status != 0 && other.position.order != fact.position.order);
     });
   }
 
-  void set_end(RankStatus& story, const Fact& fact) {
-    const int status = status_of(fact);
-    story.end = status < 0 ? End::kSignalled : End::kExited;
-    story.status = std::abs(status);
-    story.python_stack = fact.stack.empty() ? story.python_stack : fact.stack;
-    origins.emplace(story.rank, &fact);
+  void set_end(RankStatus& status, const Fact& fact) {
+    const int code = status_of(fact);
+    status.end = code < 0 ? End::kSignalled : End::kExited;
+    status.status = std::abs(code);
+    status.python_stack = fact.stack.empty() ? status.python_stack : fact.stack;
+    origins_.emplace(status.rank, &fact);
   }
 
   void read_ends() {
-    const auto swept = static_cast<size_t>(std::ranges::count(facts_, kSwept, &Fact::meaning));
+    const auto killed_subjects = static_cast<size_t>(std::ranges::count(facts_, kSubjectKilled, &Fact::meaning));
     for (const Fact& fact : facts_) {
-      const bool is_of_task = fact.meaning == kTaskEnded || fact.meaning == kSubjectEnded || fact.meaning == kSwept;
-      if (!is_end(fact.meaning) || (is_of_task && roster_.tasks_are_launchers())) {
+      const bool is_of_task =
+          fact.meaning == kTaskEnded || fact.meaning == kSubjectEnded || fact.meaning == kSubjectKilled;
+      if (!is_end(fact.meaning) || (is_of_task && resolver_.tasks_are_launchers())) {
         continue;
       }
-      const int rank = roster_.rank_of(fact.who);
-      if (is_launchers_doing(fact, rank, swept)) {
-        if (rank >= 0 && status_of_exit(rank).end == End::kUnknown) {
-          status_of_exit(rank).end = End::kAlive;
+      const int rank = resolver_.rank_of(fact.process);
+      if (is_caused_by_launcher(fact, rank, killed_subjects)) {
+        if (rank >= 0 && entry(rank).end == End::kUnknown) {
+          entry(rank).end = End::kAlive;
         }
       } else if (rank < 0) {
         unnamed_ends_.push_back(&fact);
-      } else if (RankStatus& story = status_of_exit(rank); story.end != End::kSignalled || !fact.stack.empty()) {
-        set_end(story, fact);
+      } else if (RankStatus& status = entry(rank); status.end != End::kSignalled || !fact.stack.empty()) {
+        set_end(status, fact);
       }
     }
-    for (const int rank : roster_.departed()) {
-      status_of_exit(rank).end = status_of_exit(rank).end == End::kUnknown ? End::kExited : status_of_exit(rank).end;
+    for (const int rank : resolver_.exited_early()) {
+      entry(rank).end = entry(rank).end == End::kUnknown ? End::kExited : entry(rank).end;
     }
   }
 
-  void read_complaints() {
-    static const RE2 kAnswersSignal("KeyboardInterrupt|killed by signal: Terminated|SIGTERMException");
+  void read_errors() {
+    static const RE2 kReactsToSignal("KeyboardInterrupt|killed by signal: Terminated|SIGTERMException");
     for (const Fact& fact : facts_) {
-      if (fact.meaning != kComplaint || fact.weight == Weight::kLauncher) {
+      if (fact.meaning != kError || fact.severity == Severity::kLauncher) {
         continue;
       }
-      const int rank = roster_.rank_of(fact.who);
+      const int rank = resolver_.rank_of(fact.process);
       const auto stop = stopped_at_.find(rank);
       const bool is_late =
-          fact.place.order > cancelled_at_ || (stop != stopped_at_.end() && fact.place.order > stop->second);
-      if (is_late && RE2::PartialMatch(fact.text, kAnswersSignal)) {
+          fact.position.order > cancelled_at_ || (stop != stopped_at_.end() && fact.position.order > stop->second);
+      if (is_late && RE2::PartialMatch(fact.text, kReactsToSignal)) {
         continue;
       }
       if (rank < 0) {
-        unnamed_complaints_.push_back(&fact);
+        unnamed_errors_.push_back(&fact);
         continue;
       }
-      RankStatus& story = status_of_exit(rank);
-      const bool was_caught = fact.weight == Weight::kLogged && fact.kind < Kind::kLostPeer;
-      if (was_caught && (story.end == End::kSignalled || has_finished(story)) && story.status != SIGABRT) {
+      RankStatus& status = entry(rank);
+      const bool was_caught = fact.severity == Severity::kLogged && fact.kind < Kind::kLostPeer;
+      if (was_caught && (status.end == End::kSignalled || has_finished(status)) && status.status != SIGABRT) {
         continue;
       }
-      const Fact* earlier = story.error ? origins.at(rank) : nullptr;
-      if (earlier == nullptr || (earlier->weight == Weight::kLogged && fact.weight > Weight::kLogged)) {
-        set_complaint(story, fact);
-        story.end = roster_.departed().contains(rank) ? End::kUnknown : story.end;
+      const Fact* earlier = status.error ? origins_.at(rank) : nullptr;
+      if (earlier == nullptr || (earlier->severity == Severity::kLogged && fact.severity > Severity::kLogged)) {
+        set_error(status, fact);
+        status.end = resolver_.exited_early().contains(rank) ? End::kUnknown : status.end;
       }
     }
   }
 
   // One process often prints its exception twice, with its rank and without.
-  [[nodiscard]] bool is_echo(const Fact& fact) const {
-    return std::ranges::any_of(stories, [&](const auto& entry) {
+  [[nodiscard]] bool is_duplicate(const Fact& fact) const {
+    return std::ranges::any_of(statuses_, [&](const auto& entry) {
       if (entry.first < 0 || !entry.second.error) {
         return false;
       }
-      const Fact& named = *origins.at(entry.first);
-      const auto words = [](const Fact& f) {
+      const Fact& named = *origins_.at(entry.first);
+      const auto ending = [](const Fact& f) {
         return f.text.substr(f.text.size() - std::min<size_t>(f.text.size(), 60));
       };
-      const bool is_another = fact.who.pid >= 0 && named.who.pid >= 0 && fact.who.pid != named.who.pid;
-      return !is_another && (words(named) == words(fact) || (fact.stack.empty() && fact.kind == named.kind));
+      const bool is_another = fact.process.pid >= 0 && named.process.pid >= 0 && fact.process.pid != named.process.pid;
+      return !is_another && (ending(named) == ending(fact) || (fact.stack.empty() && fact.kind == named.kind));
     });
   }
 
-  // Before PyTorch 2.3 tracebacks name no rank. They can be matched to the ranks that ended only if all are alike.
-  void place_unnamed_complaints() {
-    std::vector<const Fact*>& loose = unnamed_complaints_;
-    loose.resize(std::min(loose.size(), kMostUnnamed));
-    std::erase_if(loose, [&](const Fact* fact) { return is_echo(*fact); });
-    const bool has_better = !those(has_own_complaint).empty() ||
-                            !those([](const RankStatus& s) { return s.end == End::kSignalled && !s.error; }).empty() ||
-                            std::ranges::any_of(loose, [](const Fact* fact) {
-                              return fact->weight > Weight::kLogged && fact->kind < Kind::kLostPeer;
-                            });
-    std::erase_if(loose, [&](const Fact* fact) {
-      return has_better && fact->weight == Weight::kLogged && fact->kind < Kind::kLostPeer && fact->who.pid < 0;
+  // Before PyTorch 2.3, tracebacks name no rank. They can be assigned to the ranks that ended only if all are alike.
+  void assign_unnamed_errors() {
+    std::vector<const Fact*>& errors = unnamed_errors_;
+    errors.resize(std::min(errors.size(), kMostUnnamed));
+    std::erase_if(errors, [&](const Fact* fact) { return is_duplicate(*fact); });
+    const auto is_own = [](const Fact* fact) {
+      return fact->severity > Severity::kLogged && fact->kind < Kind::kLostPeer;
+    };
+    const bool has_better = any(has_own_error) || any(died_silently) || std::ranges::any_of(errors, is_own);
+    std::erase_if(errors, [&](const Fact* fact) {
+      return has_better && fact->severity == Severity::kLogged && fact->kind < Kind::kLostPeer && fact->process.pid < 0;
     });
-    if (loose.empty()) {
+    if (errors.empty()) {
       return;
     }
-    const bool are_alike = std::ranges::all_of(loose, [&](const Fact* fact) {
+    const bool are_alike = std::ranges::all_of(errors, [&](const Fact* fact) {
       const auto type = [](const Fact* f) { return f->text.substr(0, f->text.find(':')); };
-      return fact->kind == loose[0]->kind && (fact->kind >= Kind::kLostPeer || type(fact) == type(loose[0]));
+      return fact->kind == errors[0]->kind && (fact->kind >= Kind::kLostPeer || type(fact) == type(errors[0]));
     });
-    const auto mute = those([&](const RankStatus& story) {
-      return !story.error && (ends_as_if_raised(story) || (died_of(story, SIGABRT) && loose[0]->stack.empty()));
+    const auto silent = select([&](const RankStatus& status) {
+      return !status.error && (ends_as_if_raised(status) || (died_of(status, SIGABRT) && errors[0]->stack.empty()));
     });
-    const auto accounted = are_alike && mute.size() <= loose.size() ? mute.size() : 0;
-    for (size_t i = 0; i < loose.size(); ++i) {
-      if (i < accounted || accounted == 0) {
-        set_complaint(i < accounted ? *mute[i] : owner_by_device(*loose[i]), *loose[i]);
-      } else if (loose[i]->kind >= Kind::kLostPeer) {
-        set_complaint(unnamed(), *loose[i]);
+    const auto assigned = are_alike && silent.size() <= errors.size() ? silent.size() : 0;
+    for (size_t i = 0; i < errors.size(); ++i) {
+      if (i < assigned || assigned == 0) {
+        set_error(i < assigned ? *silent[i] : owner_by_device(*errors[i]), *errors[i]);
+      } else if (errors[i]->kind >= Kind::kLostPeer) {
+        set_error(unnamed(), *errors[i]);
       }
     }
-    for (RankStatus* story : mute) {
-      story->end = story->error ? story->end : End::kUnknown;
+    for (RankStatus* status : silent) {
+      status->end = status->error ? status->end : End::kUnknown;
     }
   }
 
-  // Device 0 says nothing, because each rank may see only its own device.
+  // The rank whose GPU ran out of memory. GPU 0 identifies no rank, because each rank may see only its own device.
   RankStatus& owner_by_device(const Fact& fact) {
     static const RE2 kDevice(R"(out of memory\..*\bGPU ([1-9]\d?)(?:;| has))");
     int device = 0;
-    const int rank =
-        RE2::PartialMatch(fact.text, kDevice, &device) ? roster_.rank_of({.local = device, .host = fact.who.host}) : -1;
-    return rank >= 0 && stories.contains(rank) && !stories[rank].error ? stories[rank] : unnamed();
+    const int rank = RE2::PartialMatch(fact.text, kDevice, &device)
+                         ? resolver_.rank_of({.local = device, .host = fact.process.host})
+                         : -1;
+    return rank >= 0 && statuses_.contains(rank) && !statuses_[rank].error ? statuses_[rank] : unnamed();
   }
 
-  void place_unnamed_ends() {
-    std::set<int> statuses;
+  void assign_unnamed_ends() {
+    std::set<int> codes;
     for (const Fact* fact : unnamed_ends_) {
-      const int status = status_of(*fact);
-      if (status == 0 || !statuses.insert(status).second) {
+      const int code = status_of(*fact);
+      if (code == 0 || !codes.insert(code).second) {
         continue;
       }
-      const auto alike = those([&](const RankStatus& story) { return died_of(story, -status); });
+      const auto alike = select([&](const RankStatus& status) { return died_of(status, -code); });
       if (alike.size() == 1 && alike[0]->python_stack.empty()) {
         alike[0]->python_stack = fact->stack;
       }
-      const bool follows_complaint = status == 1 || status == -SIGABRT || status == kTestErrorStatus;
-      const auto has_failed = [](const RankStatus& story) {
-        return has_own_complaint(story) || (!story.error && story.status != 0 && !ends_as_if_raised(story));
+      const bool follows_error = code == 1 || code == -SIGABRT || code == kTestErrorStatus;
+      const auto has_failed = [](const RankStatus& status) {
+        return has_own_error(status) || (!status.error && status.status != 0 && !ends_as_if_raised(status));
       };
-      if (!alike.empty() || !those(has_failed).empty() ||
-          (follows_complaint && !those([](const RankStatus& story) { return story.error.has_value(); }).empty())) {
+      if (!alike.empty() || any(has_failed) ||
+          (follows_error && any([](const RankStatus& status) { return status.error.has_value(); }))) {
         continue;
       }
-      // Whoever did not see a peer die is the one that did.
-      std::vector<int> unheard;
-      for (int rank = 0; rank < roster_.world(); ++rank) {
-        if (!stories.contains(rank) || !stories[rank].error) {
-          unheard.push_back(rank);
+      // The only rank that reported no error is the one that died.
+      std::vector<int> without_error;
+      for (int rank = 0; rank < resolver_.world(); ++rank) {
+        if (!statuses_.contains(rank) || !statuses_[rank].error) {
+          without_error.push_back(rank);
         }
       }
-      set_end(unheard.size() == 1 && roster_.world() > 1 ? status_of_exit(unheard[0]) : unnamed(), *fact);
+      set_end(without_error.size() == 1 && resolver_.world() > 1 ? entry(without_error[0]) : unnamed(), *fact);
     }
   }
 
   void read_memory_kills() {
-    const Fact* unplaced = nullptr;
-    bool is_placed = false;
-    const auto mark = [&](RankStatus& story, const Fact& fact) {
-      story.killed_for_memory = fact.text;
-      story.ended = 0;
-      origins[story.rank] = &fact;
-      is_placed = true;
+    const Fact* unassigned = nullptr;
+    bool is_assigned = false;
+    const auto mark = [&](RankStatus& status, const Fact& fact) {
+      status.killed_for_memory = fact.text;
+      status.ended = 0;
+      origins_[status.rank] = &fact;
+      is_assigned = true;
     };
     for (const Fact& fact : facts_) {
       if (fact.meaning == kOutOfMemory || fact.meaning == kTaskOutOfMemory) {
-        const int rank = roster_.rank_of(fact.who);
-        // Slurm marks whichever task ends after the kill, which may be a bystander.
-        if (rank >= 0 && !is_victim(status_of_exit(rank))) {
-          mark(status_of_exit(rank), fact);
-        } else if (unplaced == nullptr) {
-          unplaced = &fact;
+        const int rank = resolver_.rank_of(fact.process);
+        // Slurm marks whichever task ends after the kill, which may be a victim.
+        if (rank >= 0 && !is_victim(entry(rank))) {
+          mark(entry(rank), fact);
+        } else if (unassigned == nullptr) {
+          unassigned = &fact;
         }
       }
     }
-    if (unplaced == nullptr || is_placed) {
+    if (unassigned == nullptr || is_assigned) {
       return;
     }
-    for (RankStatus* story : those([](const RankStatus& s) {
+    for (RankStatus* status : select([](const RankStatus& s) {
            return s.error ? s.error->text.find("DataLoader worker (pid") != std::string::npos : died_of(s, SIGKILL);
          })) {
-      mark(*story, *unplaced);
+      mark(*status, *unassigned);
     }
-    const auto has_crashed = [](const RankStatus& story) { return story.end == End::kSignalled && !story.error; };
-    if (!is_placed && those(has_own_complaint).empty() && those(has_crashed).empty()) {
-      mark(unnamed(), *unplaced);
+    if (!is_assigned && !any(has_own_error) && !any(died_silently)) {
+      mark(unnamed(), *unassigned);
     }
   }
 
-  LogStory gather() {
-    LogStory told{.job = {.world = roster_.world(), .hung = hung_, .fault = find_logged_disagreement(facts_, roster_)}};
-    const bool has_unnamed_victims = !those([](const RankStatus& s) { return s.rank < 0 && is_victim(s); }).empty();
-    const auto witnesses = those([](const RankStatus& story) { return story.rank >= 0 && is_victim(story); });
-    constexpr size_t kEnoughWitnesses = 3;
-    if (told.job.world == 0 && witnesses.size() >= kEnoughWitnesses) {
-      told.job.world = stories.rbegin()->first + 1;
+  // Backends report a lost peer in too many ways to list, so a backend's error is a cause only if nothing else is.
+  void demote_backend_errors() {
+    static const RE2 kBackend(R"(Dist\w+Error|NCCL (?:error|Error)|CCL_ERROR|oneCCL|ccl::|gloo/transport|\bsocket\b)");
+    const auto is_doubtful = [](const RankStatus& status) {
+      return status.error && status.error->kind == Kind::kOwn && RE2::PartialMatch(status.error->text, kBackend);
+    };
+    const bool has_sure = any([&](const RankStatus& status) {
+      return !status.killed_for_memory.empty() || (has_own_error(status) && !is_doubtful(status)) ||
+             (died_silently(status) && status.status != SIGABRT);
+    });
+    const auto doubtful = select(is_doubtful);
+    const auto is_fatal = [&](const RankStatus* status) {
+      return origins_.at(status->rank)->severity > Severity::kLogged;
+    };
+    const bool has_fatal = std::ranges::any_of(doubtful, is_fatal);
+    for (RankStatus* status : doubtful) {
+      if (has_sure || (has_fatal && !is_fatal(status))) {
+        status->error->kind = Kind::kLostPeer;
+      }
     }
-    const bool silence_tells = !is_excerpt_ && !has_unnamed_victims;
-    told.job.world = silence_tells ? told.job.world : 0;
-    const bool has_timeouts =
-        !those([](const RankStatus& s) { return s.error && s.error->kind == Kind::kTimeout; }).empty();
-    // Of several ranks that raised out of the log's sight, any may have been the first.
-    const auto unheard = those([](const RankStatus& story) { return !story.error && ends_as_if_raised(story); });
-    const bool words_are_elsewhere = is_excerpt_ || (unheard.size() > 1 && unheard.size() < stories.size());
-    for (auto& [rank, story] : stories) {
-      const bool is_mute = !story.error && !story.wait && story.python_stack.empty() && story.killed_for_memory.empty();
+  }
+
+  void read_waits() {
+    for (auto& [rank, wait] : find_logged_waits(facts_, resolver_)) {
+      entry(rank).wait = std::move(wait);
+    }
+    for (const Fact& fact : facts_) {
+      const int rank = fact.meaning == kWaitedIn ? resolver_.rank_of(fact.process) : -1;
+      if (rank >= 0 && !entry(rank).error) {
+        set_error(statuses_[rank], fact);
+        statuses_[rank].error->kind = Kind::kTimeout;
+        statuses_[rank].error->text = "the watchdog saw a collective time out: " + fact.text;
+      }
+    }
+    // A dump of Python's stacks cannot show the wait for DDP's gradients, which is in C++.
+    for (RankStatus* status : select([](const RankStatus& s) { return !s.wait && s.end == End::kAlive; })) {
+      if (!status->python_stack.empty() && status->python_stack[0].find("torch/autograd/") != std::string::npos) {
+        status->wait = Wait{.call = "a backward pass", .site = place_of(*status)};
+      }
+    }
+  }
+
+  LoggedStatus finish() {
+    LoggedStatus result{
+        .job = {.world = resolver_.world(), .hung = hung_, .fault = find_logged_disagreement(facts_, resolver_)}};
+    const bool has_unnamed_victims = any([](const RankStatus& s) { return s.rank < 0 && is_victim(s); });
+    const auto victims = select([](const RankStatus& status) { return status.rank >= 0 && is_victim(status); });
+    constexpr size_t kEnoughVictims = 3;
+    if (result.job.world == 0 && victims.size() >= kEnoughVictims) {
+      result.job.world = statuses_.rbegin()->first + 1;
+    }
+    const bool silence_is_evidence = !is_excerpt_ && !has_unnamed_victims;
+    result.job.world = silence_is_evidence ? result.job.world : 0;
+    const bool has_timeouts = any([](const RankStatus& s) { return s.error && s.error->kind == Kind::kTimeout; });
+    // If the tracebacks of several ranks are missing from the log, any of those ranks may have failed first.
+    const auto without_error =
+        select([](const RankStatus& status) { return !status.error && ends_as_if_raised(status); });
+    const bool tracebacks_are_missing =
+        is_excerpt_ || (without_error.size() > 1 && without_error.size() < statuses_.size());
+    for (auto& [rank, status] : statuses_) {
+      const bool is_silent =
+          !status.error && !status.wait && status.python_stack.empty() && status.killed_for_memory.empty();
       // Status 10 always follows a traceback, and an abort among timeouts is the watchdog's.
-      const bool lost_its_words =
-          (ends_as_if_raised(story) && (words_are_elsewhere || story.status == kTestErrorStatus)) ||
-          (died_of(story, SIGABRT) && has_timeouts);
-      if (is_mute && lost_its_words && has_timeouts) {
-        story.wait = Wait{.call = "a call that the log does not name", .failed = true};
-      } else if (is_mute && (lost_its_words || (!silence_tells && !origins.contains(rank)))) {
+      const bool lacks_traceback =
+          (ends_as_if_raised(status) && (tracebacks_are_missing || status.status == kTestErrorStatus)) ||
+          (died_of(status, SIGABRT) && has_timeouts);
+      if (is_silent && lacks_traceback && has_timeouts) {
+        status.wait = Wait{.call = "a call that the log does not name", .failed = true};
+      } else if (is_silent && (lacks_traceback || (!silence_is_evidence && !origins_.contains(rank)))) {
         continue;
       }
-      told.job.ranks.push_back(story);
+      result.job.ranks.push_back(status);
     }
-    set_times(told.job);
-    told.origins = std::move(origins);
-    return told;
+    set_times(result.job);
+    result.origins = std::move(origins_);
+    return result;
   }
 
   // The order of lines stands in for time, unless every error has a time of its own.
   void set_times(JobStatus& job) const {
     std::map<int, double> clocks;
     for (const Fact& fact : facts_) {
-      if (fact.meaning == kComplaint && fact.clock) {
-        clocks.emplace(roster_.rank_of(fact.who), *fact.clock);
+      if (fact.meaning == kError && fact.clock) {
+        clocks.emplace(resolver_.rank_of(fact.process), *fact.clock);
       }
     }
-    const bool has_clocks = !job.fault && std::ranges::all_of(job.ranks, [&](const RankStatus& story) {
-      return !has_own_complaint(story) || (story.rank >= 0 && clocks.contains(story.rank));
+    const bool has_clocks = !job.fault && std::ranges::all_of(job.ranks, [&](const RankStatus& status) {
+      return !has_own_error(status) || (status.rank >= 0 && clocks.contains(status.rank));
     });
-    for (RankStatus& story : job.ranks) {
-      if (has_clocks && has_own_complaint(story)) {
-        story.error->time = clocks.at(story.rank);
+    for (RankStatus& status : job.ranks) {
+      if (has_clocks && has_own_error(status)) {
+        status.error->time = clocks.at(status.rank);
       }
       static const RE2 kDisagrees("mismatch between collectives|DDP expects same model|op.preamble.length");
-      if (job.fault && story.error && RE2::PartialMatch(story.error->text, kDisagrees)) {
-        story.error->kind = Kind::kLostPeer;
+      if (job.fault && status.error && RE2::PartialMatch(status.error->text, kDisagrees)) {
+        status.error->kind = Kind::kLostPeer;
       }
     }
   }
 
   const Facts& facts_;
-  Roster roster_;
+  RankResolver resolver_;
   bool is_excerpt_;
+  std::map<int, RankStatus> statuses_;
+  std::map<int, const Fact*> origins_;
   bool hung_ = false;
   std::map<int, std::int64_t> stopped_at_;
   std::int64_t cancelled_at_ = std::numeric_limits<std::int64_t>::max();
   std::vector<const Fact*> unnamed_ends_;
-  std::vector<const Fact*> unnamed_complaints_;
+  std::vector<const Fact*> unnamed_errors_;
 };
 
 }  // namespace
 
-LogStory tell_story(const Facts& facts, bool is_excerpt) { return Teller(facts, is_excerpt).tell(); }
+LoggedStatus status_from_facts(const Facts& facts, bool is_excerpt) { return StatusBuilder(facts, is_excerpt).build(); }
 
 }  // namespace rankwise::failure

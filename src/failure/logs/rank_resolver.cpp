@@ -1,33 +1,33 @@
-#include "failure/logs/roster.hpp"
+#include "failure/logs/rank_resolver.hpp"
 
 #include <algorithm>
 
-#include "failure/logs/line_grammar.hpp"
+#include "failure/logs/line_parser.hpp"
 
 namespace rankwise::failure {
 
-Roster::Roster(const Facts& facts) {
+RankResolver::RankResolver(const Facts& facts) {
   std::map<std::pair<size_t, std::int64_t>, std::set<std::int64_t>> children;
   std::set<int> started;
   for (const Fact& fact : facts) {
-    const Who& who = fact.who;
+    const ProcessRef& process = fact.process;
     const bool from_launcher = fact.meaning == Meaning::kFirstEnded || fact.meaning == Meaning::kStopped;
-    tasks_are_launchers_ |= from_launcher || fact.meaning == Meaning::kListed || who.local >= 0;
+    tasks_are_launchers_ |= from_launcher || fact.meaning == Meaning::kListed || process.local >= 0;
     if (fact.meaning == Meaning::kIdentity && fact.number <= kMostRanks) {
       world_ = std::max(world_, static_cast<int>(fact.number));
     }
-    if (fact.meaning == Meaning::kIdentity && std::max(who.rank, who.local) >= 0) {
-      started.insert(std::max(who.rank, who.local));
+    if (fact.meaning == Meaning::kIdentity && std::max(process.rank, process.local) >= 0) {
+      started.insert(std::max(process.rank, process.local));
     }
     if (from_launcher) {
-      children[{who.host, fact.writer}].insert(who.pid);
+      children[{process.host, fact.writer}].insert(process.pid);
     }
-    if (who.rank >= 0) {
-      seen_.insert(who.rank);
-      tasks_are_launchers_ |= who.label >= 0 && who.label != who.rank;
-      members_are_ranks_ &= who.member < 0 || who.member == who.rank;
-      if (who.local >= 0 && who.local <= who.rank) {
-        first_ranks_[who.host].insert(who.rank - who.local);
+    if (process.rank >= 0) {
+      seen_.insert(process.rank);
+      tasks_are_launchers_ |= process.label >= 0 && process.label != process.rank;
+      members_are_ranks_ &= process.member < 0 || process.member == process.rank;
+      if (process.local >= 0 && process.local <= process.rank) {
+        first_ranks_[process.host].insert(process.rank - process.local);
       }
     }
   }
@@ -38,29 +38,30 @@ Roster::Roster(const Facts& facts) {
   for (const auto& [launcher, pids] : children) {
     per_host_ = std::max(per_host_, static_cast<int>(pids.size()));
   }
-  // A rank that is stated outranks one that is worked out.
+  // A rank that a line states takes precedence over one that is inferred.
   for (const bool stated : {true, false}) {
     for (const Fact& fact : facts) {
-      if (const int rank = rank_of(fact.who); fact.who.pid >= 0 && rank >= 0 && (fact.who.rank >= 0) == stated) {
-        by_pid_[fact.who.pid].emplace(fact.who.host, rank);
+      if (const int rank = rank_of(fact.process);
+          fact.process.pid >= 0 && rank >= 0 && (fact.process.rank >= 0) == stated) {
+        by_pid_[fact.process.pid].emplace(fact.process.host, rank);
       }
     }
   }
-  int placed = 0;
+  int assigned = 0;
   for (const Fact& fact : facts) {
     constexpr int kMostLaunchers = 512;
-    if (fact.meaning == Meaning::kFirstEnded && placed++ < kMostLaunchers) {
-      place_stopped(facts, fact);
+    if (fact.meaning == Meaning::kFirstEnded && assigned++ < kMostLaunchers) {
+      resolve_stopped(facts, fact);
     }
   }
 }
 
-int Roster::rank_of(const Who& who) const {
-  if (who.rank >= 0) {
-    return who.rank;
+int RankResolver::rank_of(const ProcessRef& process) const {
+  if (process.rank >= 0) {
+    return process.rank;
   }
-  if (const auto hosts = by_pid_.find(who.pid); hosts != by_pid_.end()) {
-    if (const auto found = hosts->second.find(who.host); found != hosts->second.end()) {
+  if (const auto hosts = by_pid_.find(process.pid); hosts != by_pid_.end()) {
+    if (const auto found = hosts->second.find(process.host); found != hosts->second.end()) {
       return found->second;
     }
     // Containers on different hosts hand out the same ids.
@@ -68,82 +69,84 @@ int Roster::rank_of(const Who& who) const {
       return hosts->second.begin()->second;
     }
   }
-  if (who.local >= 0) {
-    return rank_of_local(who);
+  if (process.local >= 0) {
+    return rank_of_local(process);
   }
-  if (who.label >= 0 && !tasks_are_launchers_) {
-    return who.label;
+  if (process.label >= 0 && !tasks_are_launchers_) {
+    return process.label;
   }
-  return members_are_ranks_ ? who.member : -1;
+  return members_are_ranks_ ? process.member : -1;
 }
 
-int Roster::rank_of_local(const Who& who) const {
-  if (const auto firsts = first_ranks_.find(who.host); firsts != first_ranks_.end()) {
+int RankResolver::rank_of_local(const ProcessRef& process) const {
+  if (const auto firsts = first_ranks_.find(process.host); firsts != first_ranks_.end()) {
     return firsts->second.size() == 1 && (launchers_ <= 1 || first_ranks_.size() > 1)
-               ? *firsts->second.begin() + who.local
+               ? *firsts->second.begin() + process.local
                : -1;
   }
   if (launchers_ > 1) {
     return -1;
   }
-  const bool is_one_of_several = per_host_ > std::max(who.local, 1) && !seen_.empty() && *seen_.begin() > per_host_;
+  const bool is_one_of_several = per_host_ > std::max(process.local, 1) && !seen_.empty() && *seen_.begin() > per_host_;
   if (!is_one_of_several) {
-    return who.local;
+    return process.local;
   }
   const int host = *seen_.begin() / per_host_;
-  return *seen_.rbegin() / per_host_ == host ? host * per_host_ + who.local : -1;
+  return *seen_.rbegin() / per_host_ == host ? host * per_host_ + process.local : -1;
 }
 
-// torchrun starts its workers in order of rank, so their ids rise with it, and most often by one.
-void Roster::place_stopped(const Facts& facts, const Fact& first) {
-  const int first_rank = rank_of(first.who);
-  if (first_rank < first.who.local) {
+// Assigns ranks to the process ids that torchrun stopped. It starts its workers in order of rank, so their ids rise
+// with the rank, most often by one.
+void RankResolver::resolve_stopped(const Facts& facts, const Fact& first) {
+  const int first_rank = rank_of(first.process);
+  if (first_rank < first.process.local) {
     return;
   }
-  const int base = first_rank - first.who.local;
-  std::map<std::int64_t, int> locals{{first.who.pid, first.who.local}};
+  const int base = first_rank - first.process.local;
+  std::map<std::int64_t, int> locals{{first.process.pid, first.process.local}};
   bool is_summarised = false;
   bool has_stopped = false;
   for (const Fact& fact : facts) {
-    if (fact.who.host == first.who.host && fact.meaning == Meaning::kStopped && fact.writer == first.writer) {
-      locals.emplace(fact.who.pid, -1);
+    if (fact.process.host == first.process.host && fact.meaning == Meaning::kStopped && fact.writer == first.writer) {
+      locals.emplace(fact.process.pid, -1);
       has_stopped = true;
-    } else if (fact.meaning == Meaning::kListed && fact.who.rank - fact.who.local == base) {
-      locals[fact.who.pid] = fact.who.local;
-      is_summarised |= fact.who.pid == first.who.pid;
+    } else if (fact.meaning == Meaning::kListed && fact.process.rank - fact.process.local == base) {
+      locals[fact.process.pid] = fact.process.local;
+      is_summarised |= fact.process.pid == first.process.pid;
     }
   }
   const int count = static_cast<int>(locals.size());
-  const auto place = [&](const auto& local_of) {
-    std::map<std::int64_t, int> placed;
+  const auto assign = [&](const auto& local_of) {
+    std::map<std::int64_t, int> assigned;
     for (const auto& [pid, known] : locals) {
-      const std::int64_t local = local_of(pid, known, static_cast<int>(placed.size()));
+      const std::int64_t local = local_of(pid, known, static_cast<int>(assigned.size()));
       if (local < 0 || local > count || (known >= 0 && known != local)) {
         return false;
       }
-      placed[pid] = static_cast<int>(local);
+      assigned[pid] = static_cast<int>(local);
     }
-    locals = std::move(placed);
+    locals = std::move(assigned);
     return true;
   };
-  const bool is_placed = place([](std::int64_t, int known, int) { return known; }) ||
-                         place([&](std::int64_t pid, int, int) { return first.who.local + (pid - first.who.pid); }) ||
-                         (world_ % count == 0 && place([](std::int64_t, int, int index) { return index; }));
-  if (!is_placed) {
+  const bool is_assigned =
+      assign([](std::int64_t, int known, int) { return known; }) ||
+      assign([&](std::int64_t pid, int, int) { return first.process.local + (pid - first.process.pid); }) ||
+      (world_ % count == 0 && assign([](std::int64_t, int, int index) { return index; }));
+  if (!is_assigned) {
     return;
   }
   std::set<int> present;
   for (const auto& [pid, local] : locals) {
-    by_pid_[pid].emplace(first.who.host, base + local);
+    by_pid_[pid].emplace(first.process.host, base + local);
     present.insert(local);
   }
-  // An excerpt may have lost the lines that name the stopped ranks, and then being unnamed shows nothing.
+  // An excerpt may have lost the lines that name the stopped ranks. Then a rank that is not named need not have exited.
   const bool had_timeouts = std::ranges::count(facts, RankError::Kind::kTimeout, &Fact::kind) > 0;
   const bool lacks_one = *present.rbegin() == count || (base == 0 && world_ == count + 1 && launchers_ == 1);
   if (is_summarised && lacks_one && (has_stopped || !had_timeouts)) {
     for (int local = 0; local <= count; ++local) {
       if (!present.contains(local)) {
-        departed_.insert(base + local);
+        exited_early_.insert(base + local);
       }
     }
   }

@@ -1,4 +1,4 @@
-#include "failure/logs/test_ledger.hpp"
+#include "failure/logs/test_tracker.hpp"
 
 #include <re2/re2.h>
 
@@ -22,30 +22,30 @@ size_t size_of(const Fact& fact) {
 }
 
 // pytest writes "Suite::test" and "Suite.test"; unittest "test (module.Suite)" and "test (module.Suite.test)".
-Episode name_test(const Sighting& sighting) {
-  Episode test{.file = clipped(sighting.file, kLongestName), .place = sighting.fact.place};
-  const std::string_view bare = sighting.test.substr(0, sighting.test.find('['));
+LogScope name_test(const DialectMatch& match) {
+  LogScope test{.file = clipped(match.file, kLongestName), .position = match.fact.position};
+  const std::string_view bare = match.test.substr(0, match.test.find('['));
   std::string name(bare);
   static const RE2 kColons("::");
   RE2::GlobalReplace(&name, kColons, ".");
-  if (std::string_view suite = sighting.suite; !suite.empty()) {
+  if (std::string_view suite = match.suite; !suite.empty()) {
     suite.remove_suffix(suite.ends_with("." + name) ? name.size() + 1 : 0);
     const size_t dot = suite.rfind('.');
     test.module = dot == std::string_view::npos ? "" : clipped(suite.substr(0, dot), kLongestName);
     name = std::string(suite.substr(dot + 1)) + "." + name;
   }
-  test.name = clipped(name.append(sighting.test.substr(bare.size())), kLongestName);
+  test.name = clipped(name.append(match.test.substr(bare.size())), kLongestName);
   return test;
 }
 
 // Reports give a test's file from different folders, or not at all.
-bool is_same_test(const Episode& one, const Episode& other) {
+bool is_same_test(const LogScope& one, const LogScope& other) {
   return one.name == other.name && (one.file.ends_with(other.file) || other.file.ends_with(one.file));
 }
 
 }  // namespace
 
-std::string test_id(const Episode& test) {
+std::string test_id(const LogScope& test) {
   if (test.file.empty()) {
     return test.name;
   }
@@ -57,9 +57,9 @@ std::string test_id(const Episode& test) {
   return id + test.name.substr(parameters);
 }
 
-Episode& TestLedger::find(const Sighting& sighting) {
-  Episode wanted = name_test(sighting);
-  for (Episode& test : tests_) {
+LogScope& TestTracker::find(const DialectMatch& match) {
+  LogScope wanted = name_test(match);
+  for (LogScope& test : tests_) {
     if (is_same_test(test, wanted)) {
       if (test.file.empty()) {
         test.file = std::move(wanted.file);
@@ -68,40 +68,40 @@ Episode& TestLedger::find(const Sighting& sighting) {
     }
   }
   if (tests_.size() >= kMostTests) {
-    const auto idle = std::ranges::find(tests_, false, &Episode::has_failed);
+    const auto idle = std::ranges::find(tests_, false, &LogScope::has_failed);
     if (idle == tests_.end()) {
       has_overflowed_ = true;
-      return spill_;
+      return discarded_;
     }
     forget(*idle);
   }
   return tests_.emplace_back(std::move(wanted));
 }
 
-void TestLedger::forget(const Episode& test) {
+void TestTracker::forget(const LogScope& test) {
   bytes_ -= test.bytes;
-  current_ = current_ == &test ? &spill_ : current_;
-  tests_.remove_if([&](const Episode& other) { return &other == &test; });
+  current_ = current_ == &test ? &discarded_ : current_;
+  tests_.remove_if([&](const LogScope& other) { return &other == &test; });
 }
 
-std::int64_t TestLedger::forget_if(bool (*is_over)(const Episode&)) {
+std::int64_t TestTracker::forget_if(bool (*is_over)(const LogScope&)) {
   current_ = &job_;
-  return static_cast<std::int64_t>(tests_.remove_if([&](const Episode& test) {
+  return static_cast<std::int64_t>(tests_.remove_if([&](const LogScope& test) {
     bytes_ -= is_over(test) ? test.bytes : 0;
     return is_over(test);
   }));
 }
 
-void TestLedger::leave_test() {
-  if (!current_->has_failed && current_->facts.empty() && current_ != &job_ && current_ != &spill_) {
+void TestTracker::leave_test() {
+  if (!current_->has_failed && current_->facts.empty() && current_ != &job_ && current_ != &discarded_) {
     forget(*current_);
   }
   current_ = &job_;
   is_in_report_ = false;
 }
 
-void TestLedger::conclude(Episode& test, std::string_view outcome) {
-  if (outcome.empty() || &test == &job_ || &test == &spill_) {
+void TestTracker::conclude(LogScope& test, std::string_view outcome) {
+  if (outcome.empty() || &test == &job_ || &test == &discarded_) {
     return;
   }
   if (outcome.starts_with("FAIL") || outcome == "ERROR") {
@@ -110,7 +110,7 @@ void TestLedger::conclude(Episode& test, std::string_view outcome) {
     last_rerun_ = test.name;
     bytes_ -= std::exchange(test.bytes, 0);
     test.facts.clear();
-    test.said.clear();
+    test.seen.clear();
   } else if (!test.has_failed) {
     flaky_ += test.name == last_rerun_ ? 1 : 0;
     forget(test);
@@ -119,32 +119,32 @@ void TestLedger::conclude(Episode& test, std::string_view outcome) {
   }
 }
 
-void TestLedger::turn(const Sighting& sighting) {
-  const std::string& text = sighting.fact.text;
-  switch (sighting.fact.meaning) {
+void TestTracker::follow(const DialectMatch& match) {
+  const std::string& text = match.fact.text;
+  switch (match.fact.meaning) {
     case Meaning::kTestBegins:
       leave_test();
-      current_ = &find(sighting);
-      conclude(*current_, sighting.outcome);
+      current_ = &find(match);
+      conclude(*current_, match.outcome);
       break;
     case Meaning::kTestOutcome:
-      if (sighting.outcome.starts_with("succe")) {
+      if (match.outcome.starts_with("succe")) {
         // PyTorch's CI runs a failed test again in a new process, and then counts it as passed.
-        flaky_ += forget_if([](const Episode& test) { return test.passed_later; });
+        flaky_ += forget_if([](const LogScope& test) { return test.passed_later; });
         std::erase_if(job_.facts, [](const Fact& fact) { return fact.meaning == Meaning::kFailed; });
         break;
       }
-      if (!sighting.test.empty()) {
+      if (!match.test.empty()) {
         leave_test();
-        current_ = &find(sighting);
+        current_ = &find(match);
       }
-      conclude(*current_, sighting.outcome);
+      conclude(*current_, match.outcome);
       break;
     case Meaning::kTestReport:
       leave_test();
-      current_ = reports_are_failures_ ? &find(sighting) : &spill_;
+      current_ = reports_are_failures_ ? &find(match) : &discarded_;
       current_->has_failed = true;
-      is_in_report_ = sighting.suite.empty();
+      is_in_report_ = match.suite.empty();
       break;
     case Meaning::kSection:
       is_in_report_ = false;
@@ -156,22 +156,22 @@ void TestLedger::turn(const Sighting& sighting) {
     case Meaning::kSessionEnds:
       leave_test();
       reports_are_failures_ = true;
-      forget_if([](const Episode& test) { return !test.has_failed; });
+      forget_if([](const LogScope& test) { return !test.has_failed; });
       break;
     default:
-      if (Episode& episode = sighting.fact.meaning == Meaning::kJobCommand ? job_ : *current_;
-          episode.command.empty() || episode.facts.empty()) {
-        episode.command = text;
+      if (LogScope& scope = match.fact.meaning == Meaning::kJobCommand ? job_ : *current_;
+          scope.command.empty() || scope.facts.empty()) {
+        scope.command = text;
       }
   }
 }
 
-void TestLedger::add(Fact fact) {
-  // What is said after a test has passed may still be the job's end.
+void TestTracker::add(Fact fact) {
+  // Output after a test has passed may still describe the job's end.
   const bool is_of_job = fact.meaning == Meaning::kFailed || fact.meaning == Meaning::kCancelled ||
-                         (current_ == &spill_ && reports_are_failures_ && !has_overflowed_);
-  Episode& episode = is_of_job && !current_->has_failed ? job_ : *current_;
-  if (&episode == &spill_) {
+                         (current_ == &discarded_ && reports_are_failures_ && !has_overflowed_);
+  LogScope& scope = is_of_job && !current_->has_failed ? job_ : *current_;
+  if (&scope == &discarded_) {
     return;
   }
   if (bytes_ > kBytesWithStacks) {
@@ -182,12 +182,12 @@ void TestLedger::add(Fact fact) {
     has_overflowed_ = true;
     return;
   }
-  if (is_harmless(fact) && !episode.said.emplace(fact.who, fact.number, fact.text).second) {
+  if (is_harmless(fact) && !scope.seen.emplace(fact.process, fact.number, fact.text).second) {
     return;
   }
-  episode.bytes += size_of(fact);
+  scope.bytes += size_of(fact);
   bytes_ += size_of(fact);
-  episode.facts.push_back(std::move(fact));
+  scope.facts.push_back(std::move(fact));
 }
 
 }  // namespace rankwise::failure

@@ -10,6 +10,7 @@
 namespace rankwise::failure {
 namespace {
 
+using report::Cause;
 using Ranks = std::vector<int>;
 
 constexpr const char* kCorrupt = "ValueError: batch holds a corrupt record";
@@ -44,7 +45,7 @@ TEST(FirstFailure, AVictimThatExitsFirstIsNotBlamed) {
   const report::Finding failure = blame({exit_raising(kClosed, 1),
                                          killed(),
                                          {.exit_code = 1, .seconds = 2, .log_tail = traceback(kCorrupt, "[rank2]: ")}});
-  EXPECT_EQ(failure.cause, report::Cause::kException);
+  EXPECT_EQ(failure.cause, Cause::kException);
   EXPECT_EQ(failure.ranks, Ranks{2});
   EXPECT_EQ(line_of(failure, "victims"), "ranks 0 and 1");
   EXPECT_EQ(failure.summary, kCorrupt);
@@ -66,7 +67,7 @@ TEST(FirstFailure, AThreadsErrorExplainsAHangOnlyOnTheRankThatIsStuck) {
   };
   EXPECT_EQ(blame_with_dead_thread_on(1).summary, kCorrupt);
   EXPECT_EQ(blame_with_dead_thread_on(1).ranks, Ranks{1});
-  EXPECT_EQ(blame_with_dead_thread_on(0).cause, report::Cause::kHang);
+  EXPECT_EQ(blame_with_dead_thread_on(0).cause, Cause::kHang);
   EXPECT_EQ(blame_with_dead_thread_on(0).ranks, Ranks{1});
 }
 
@@ -85,33 +86,33 @@ TEST(FirstFailure, ARankInRpcsShutdownWaitsAndAStackShowsWhatConcernsTheProgram)
 
 TEST(FirstFailure, ASignalIsNamed) {
   const report::Finding failure = blame({exit_raising(kClosed), {.signal = SIGSEGV, .seconds = 2}});
-  EXPECT_EQ(failure.cause, report::Cause::kSignal);
+  EXPECT_EQ(failure.cause, Cause::kSignal);
   EXPECT_EQ(failure.summary, "killed by SIGSEGV");
   EXPECT_EQ(failure.ranks, Ranks{1});
 }
 
-TEST(FirstFailure, ARankThatLingersAfterItsTracebackIsTheCulprit) {
+TEST(FirstFailure, ARankStillRunningAfterItsTracebackIsTheCulprit) {
   EXPECT_EQ(blame({exit_raising(kTimeout), killed(traceback(kCorrupt))}).summary, kCorrupt);
   EXPECT_EQ(blame({killed(), killed(traceback(kCorrupt))}, true).ranks, Ranks{1});
 }
 
-TEST(FirstFailure, ARankThatLeavesEarlyIsTheCulpritOnlyIfItWasMissed) {
+TEST(FirstFailure, ARankThatExitsEarlyIsTheCulpritOnlyIfAPeerNeededIt) {
   const report::Finding failure = blame({exit_raising(kClosed), {.seconds = 2}});
-  EXPECT_EQ(failure.cause, report::Cause::kExit);
+  EXPECT_EQ(failure.cause, Cause::kExit);
   EXPECT_EQ(failure.ranks, Ranks{1});
   EXPECT_EQ(blame({{.exit_code = 3, .seconds = 2}, {}}).ranks, Ranks{0});
 }
 
 TEST(FirstFailure, TheOneSilentRankBehindATimeoutIsHung) {
   const report::Finding failure = blame({exit_raising(kTimeout), killed(), exit_raising(kClosed, 2)});
-  EXPECT_EQ(failure.cause, report::Cause::kHang);
+  EXPECT_EQ(failure.cause, Cause::kHang);
   EXPECT_EQ(failure.ranks, Ranks{1});
 }
 
 TEST(FirstFailure, NobodyIsNamedWithoutEvidence) {
-  EXPECT_EQ(blame({killed(), killed()}, true).cause, report::Cause::kHang);
+  EXPECT_EQ(blame({killed(), killed()}, true).cause, Cause::kHang);
   EXPECT_EQ(blame({killed(), killed()}, true).ranks, Ranks{});
-  EXPECT_EQ(blame({exit_raising(kClosed), exit_raising(kClosed)}).cause, report::Cause::kUnknown);
+  EXPECT_EQ(blame({exit_raising(kClosed), exit_raising(kClosed)}).cause, Cause::kUnknown);
   EXPECT_EQ(blame({exit_raising(kClosed), exit_raising(kClosed)}).ranks, Ranks{});
 }
 
@@ -134,7 +135,7 @@ TEST(FirstFailure, HandledAndIgnoredExceptionsDoNotCount) {
   for (int step = 0; step < 30; ++step) {
     log += "step done\n";
   }
-  EXPECT_EQ(blame({killed(log)}, true).cause, report::Cause::kHang);
+  EXPECT_EQ(blame({killed(log)}, true).cause, Cause::kHang);
 }
 
 TEST(FirstFailure, ASyntaxErrorHasAPlaceButNoFunction) {
@@ -163,11 +164,11 @@ TEST(FirstFailure, NativeRanksThatGiveUpAfterAPeerAreNotCulprits) {
 }
 
 TEST(FirstFailure, MemoryIsNamedOnlyOnEvidence) {
-  RankStatus story{.end = RankStatus::End::kSignalled, .status = SIGKILL};
-  EXPECT_EQ(first_failure({.ranks = {story}}).at(0).cause, report::Cause::kSignal);
-  story.killed_for_memory = "the kernel's log names it";
-  EXPECT_EQ(first_failure({.ranks = {story}}).at(0).cause, report::Cause::kMemory);
-  EXPECT_EQ(blame({exit_raising("torch.OutOfMemoryError: CUDA out of memory")}).cause, report::Cause::kMemory);
+  RankStatus status{.end = RankStatus::End::kSignalled, .status = SIGKILL};
+  EXPECT_EQ(first_failure({.ranks = {status}}).at(0).cause, Cause::kSignal);
+  status.killed_for_memory = "the kernel's log names it";
+  EXPECT_EQ(first_failure({.ranks = {status}}).at(0).cause, Cause::kMemory);
+  EXPECT_EQ(blame({exit_raising("torch.OutOfMemoryError: CUDA out of memory")}).cause, Cause::kMemory);
 }
 
 TEST(FirstFailure, StacksTellTheStuckRankFromThoseThatWait) {

@@ -24,8 +24,8 @@ TEST(StackDump, AThreadThatServesARemoteCallIsPreferredUnlessItWaitsForAnother) 
   const auto dumps =
       stack_dumps(clean_lines(worker_in("server.py") + kMain + worker_in("torch/distributed/rpc/api.py") + kMain));
   ASSERT_EQ(dumps.size(), 2U);
-  EXPECT_EQ(telling_stack(dumps[0], 0xa0).at(0), "server.py:7 in work");
-  EXPECT_EQ(telling_stack(dumps[1], 0xa0), Frames{"déjà.py:3 in main"});
+  EXPECT_EQ(relevant_stack(dumps[0], 0xa0).at(0), "server.py:7 in work");
+  EXPECT_EQ(relevant_stack(dumps[1], 0xa0), Frames{"déjà.py:3 in main"});
 }
 
 TEST(StackDump, AFatalDumpShowsTheThreadThatCrashed) {
@@ -33,10 +33,10 @@ TEST(StackDump, AFatalDumpShowsTheThreadThatCrashed) {
       stack_dumps(clean_lines(std::string("Fatal Python error: Bus error\n\n") + kMain + worker_in("a")));
   ASSERT_EQ(dumps.size(), 1U);
   EXPECT_EQ(dumps[0].fatal_signal, SIGBUS);
-  EXPECT_EQ(telling_stack(dumps[0], 0xb0), Frames{"déjà.py:3 in main"});
+  EXPECT_EQ(relevant_stack(dumps[0], 0xb0), Frames{"déjà.py:3 in main"});
 }
 
-TEST(KindOf, KnowsTheWordsOfEachTransport) {
+TEST(KindOf, KnowsTheMessagesOfEachTransport) {
   using enum RankError::Kind;
   for (const auto& [text, kind] : std::vector<std::pair<std::string, RankError::Kind>>{
            {"RuntimeError: eof (this error originated at tensorpipe/transport/uv/x.cc:132)", kLostPeer},

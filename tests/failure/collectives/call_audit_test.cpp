@@ -8,7 +8,6 @@
 #include "base/error.hpp"
 #include "failure/blame/finding_lines.hpp"
 #include "failure/blame/first_failure.hpp"
-#include "failure/collectives/call_log.hpp"
 #include "process/scratch_folder.hpp"
 
 namespace rankwise::failure {
@@ -62,6 +61,12 @@ class Audit : public testing::Test {
     logs[rank]->complete(wait_in(rank, call), completion);
   }
 
+  void all_finish_with_other_bytes_on(int odd_rank) {
+    for (int rank = 0; rank < 4; ++rank) {
+      finish(rank, all_reduce(), rank == odd_rank ? 8 : 7);
+    }
+  }
+
   void all_finish(int times, const std::function<void()>& between = [] {}) {
     for (int i = 0; i < 4 * times; ++i) {
       finish(i % 4, all_reduce());
@@ -70,8 +75,8 @@ class Audit : public testing::Test {
   }
 
   std::vector<report::Finding> findings(End end = End::kAlive) {
-    for (RankStatus& story : job.ranks) {
-      story.end = story.end == End::kAlive ? end : story.end;
+    for (RankStatus& status : job.ranks) {
+      status.end = status.end == End::kAlive ? end : status.end;
     }
     job.hung = end == End::kAlive;
     audit.conclude(job);
@@ -80,10 +85,10 @@ class Audit : public testing::Test {
 
   std::pair<std::string, Ranks> verdict(End end = End::kAlive) {
     first = findings(end).at(0);
-    return {first.cause, first.ranks};
+    return {std::string(report::to_string(first.cause)), first.ranks};
   }
 
-  ScratchFolder folder;
+  process::ScratchFolder folder;
   std::vector<std::unique_ptr<CallLog>> logs;
   CallAudit audit{folder.path};
   JobStatus job{.world = 4};
@@ -118,7 +123,7 @@ TEST_F(Audit, WithNoMajorityEveryMemberIsNamed) {
   EXPECT_EQ(verdict(), is("collective", {1, 3}));
 }
 
-TEST_F(Audit, AnUnevenExchangeBlamesTheRankAtOddsWithTheOthers) {
+TEST_F(Audit, AnUnevenExchangeBlamesTheRankThatDisagreesWithTheOthers) {
   for (int rank = 0; rank < 4; ++rank) {
     Call call{.group = kWorld, .operation = Operation::kAllToAll};
     for (int peer = 0; peer < 4; ++peer) {
@@ -138,9 +143,7 @@ TEST_F(Audit, ABarrierOnTheWayOutOfAnExceptionComesSecond) {
 }
 
 TEST_F(Audit, OneRankWithOtherBytesAfterAnAllReduceIsATransportFault) {
-  for (int rank = 0; rank < 4; ++rank) {
-    finish(rank, all_reduce(), rank == 3 ? 8 : 7);
-  }
+  all_finish_with_other_bytes_on(3);
   EXPECT_EQ(verdict(End::kExited), is("transport", {3}));
 }
 
@@ -219,9 +222,7 @@ TEST_F(Audit, OverwrittenCallsRaiseNoAlarmByThemselves) {
 }
 
 TEST_F(Audit, WrongDataIsSeenAfterItsCallIsOverwritten) {
-  for (int rank = 0; rank < 4; ++rank) {
-    finish(rank, all_reduce(), rank == 3 ? 8 : 7);
-  }
+  all_finish_with_other_bytes_on(3);
   all_finish(300);
   EXPECT_EQ(verdict(End::kExited), is("transport", {}));
 }

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from old_torch import IS_OLD
-from rankwise._failure.collectives import unseen
+from rankwise._linked._watcher import RaceDetectionPause
 from torch import nn
 from torch.distributed import ReduceOp
 from torch.distributed import _functional_collectives as functional
@@ -21,7 +21,7 @@ def values(rank, *shape, dtype=torch.float32):
     return (torch.randn(shape, generator=torch.Generator().manual_seed(rank)) * 5).to(dtype)
 
 
-def everyones(*shape):
+def all_values(*shape):
     return torch.stack([values(rank, *shape) for rank in range(WORLD)])
 
 
@@ -38,28 +38,28 @@ def reductions(rank):
     dist.reduce(values(rank, 7), dst=1)
     transposed = values(rank, 300, 200).t()
     dist.all_reduce(transposed)
-    torch.testing.assert_close(transposed, everyones(300, 200).sum(0).t())
-    share = torch.empty(2)
-    dist.reduce_scatter(share, list(values(rank, WORLD, 2)))
-    dist.reduce_scatter_single(share, values(rank, WORLD * 2))
-    torch.testing.assert_close(share, everyones(WORLD * 2).sum(0).chunk(WORLD)[rank])
+    torch.testing.assert_close(transposed, all_values(300, 200).sum(0).t())
+    shard = torch.empty(2)
+    dist.reduce_scatter(shard, list(values(rank, WORLD, 2)))
+    dist.reduce_scatter_single(shard, values(rank, WORLD * 2))
+    torch.testing.assert_close(shard, all_values(WORLD * 2).sum(0).chunk(WORLD)[rank])
 
 
 def movements(rank):
-    mine, gathered = values(rank, 2, 3), [torch.empty(2, 3) for _ in range(WORLD)]
-    dist.broadcast(mine.clone() if rank == 2 else torch.full((2, 3), torch.nan), src=2)
-    dist.all_gather(gathered, mine)
-    dist.gather(mine, gathered if rank == 1 else None, dst=1)
-    dist.scatter(mine, gathered if rank == 1 else None, src=1)
-    assert torch.equal(mine, values(rank, 2, 3))
+    local, gathered = values(rank, 2, 3), [torch.empty(2, 3) for _ in range(WORLD)]
+    dist.broadcast(local.clone() if rank == 2 else torch.full((2, 3), torch.nan), src=2)
+    dist.all_gather(gathered, local)
+    dist.gather(local, gathered if rank == 1 else None, dst=1)
+    dist.scatter(local, gathered if rank == 1 else None, src=1)
+    assert torch.equal(local, values(rank, 2, 3))
     if rank == 1:
         with pytest.raises(RuntimeError, match="expected length"):
-            dist.all_gather(gathered[1:], mine)
+            dist.all_gather(gathered[1:], local)
     whole = torch.empty(WORLD * 2, 3)
-    dist.all_gather_single(whole, mine)
+    dist.all_gather_single(whole, local)
     dist.all_to_all_single(torch.empty_like(whole), whole + rank)
     dist.all_to_all_single(torch.empty(WORLD * rank, 2), values(rank, 3, 2), [rank] * WORLD, [0, 1, 2])
-    if not IS_OLD:  # Its Gloo has none.
+    if not IS_OLD:  # Older Gloo has no all_to_all.
         dist.all_to_all(gathered, list(values(rank, WORLD, 2, 3)))
     objects = [None] * WORLD
     dist.all_gather_object(objects, "x" * rank)
@@ -68,11 +68,11 @@ def movements(rank):
     dist.monitored_barrier()
     pair = dist.new_group([0, 2])
     if rank != 1:
-        dist.broadcast(mine, src=2, group=pair)
+        dist.broadcast(local, src=2, group=pair)
 
 
 def coalesced(rank):
-    terms = [values(rank, 3), values(rank, 2, 3)]
+    world, terms = dist.group.WORLD, [values(rank, 3), values(rank, 2, 3)]
     with dist._coalescing_manager():
         for term in terms:
             dist.all_reduce(term)
@@ -80,25 +80,21 @@ def coalesced(rank):
         for term in terms:
             dist.all_gather_single(torch.empty(WORLD * term.numel()), term.flatten() + rank)
     manager.wait()
-    (
-        functional.reduce_scatter_single_coalesced([values(rank, 3), values(rank, 6)], "sum", [0, 0], dist.group.WORLD)[
-            0
-        ]
-        + 1
-    )
-    dist.group.WORLD.allgather_coalesced(
+    shards = functional.reduce_scatter_single_coalesced([values(rank, 3), values(rank, 6)], "sum", [0, 0], world)
+    shards[0] + 1
+    world.allgather_coalesced(
         [[torch.empty(3), torch.empty(6)] for _ in range(WORLD)], [values(rank, 3), values(rank, 6)]
     ).wait()
 
 
 def messages(rank):
     after, before = (rank + 1) % WORLD, (rank - 1) % WORLD
-    mine, theirs = values(rank, 4), torch.empty(4)
-    works = dist.batch_isend_irecv([dist.P2POp(dist.isend, mine, after), dist.P2POp(dist.irecv, theirs, before)])
-    mine.sum()
+    local, received = values(rank, 4), torch.empty(4)
+    works = dist.batch_isend_irecv([dist.P2POp(dist.isend, local, after), dist.P2POp(dist.irecv, received, before)])
+    local.sum()
     for work in works:
         work.wait()
-    assert torch.equal(theirs, values(before, 4))
+    assert torch.equal(received, values(before, 4))
     for size in (3, 4) if rank == 1 else ():
         with pytest.raises(RuntimeError, match="contiguous"):
             dist.send(values(rank, size, 2)[:, 0], 2)
@@ -106,10 +102,10 @@ def messages(rank):
     for size in (3, 4) if rank == 2 else ():
         dist.recv(torch.empty(size), 1)
     if rank == 0:
-        assert {dist.recv(theirs, tag=7), dist.recv(theirs, tag=7)} == {1, 2}
+        assert {dist.recv(received, tag=7), dist.recv(received, tag=7)} == {1, 2}
     else:
-        dist.send(mine, 0, tag=7)
-    mine.zero_()
+        dist.send(local, 0, tag=7)
+    local.zero_()
 
 
 def overlapping_work(rank):
@@ -117,7 +113,7 @@ def overlapping_work(rank):
     work = dist.all_reduce(flat[4:8], async_op=True)
     flat[:4].zero_(), flat[8:].sum(), flat[torch.tensor([0, 9])], flat.view(3, 4).t().detach(), flat.numpy()
     torch.zeros_like(flat), flat.new_empty(3), flat.to(torch.float32), flat.contiguous(), flat[:4].tolist()
-    with unseen():
+    with RaceDetectionPause():
         flat.sum()
     work.wait()
     flat.zero_()
@@ -163,7 +159,7 @@ def training(rank):
 
 
 class Batching(torch._C._distributed_c10d.Backend):
-    """Gloo with two habits of NCCL: a synchronous call has no Work, and a batch starts its messages at its end."""
+    """Gloo with two traits of NCCL: a synchronous call has no Work, and a batch starts its messages at its end."""
 
     supports_coalescing = True
 
@@ -198,19 +194,19 @@ class Batch(dist.Work):
 
 def start_ring(rank):
     dist.Backend.register_backend("batching", Batching, devices=["cpu"])
-    group, theirs = dist.new_group(backend="batching"), torch.zeros(4)
+    group, received = dist.new_group(backend="batching"), torch.zeros(4)
     dist.all_reduce(values(rank, 4), group=group)
     send = dist.P2POp(dist.isend, values(rank, 4), (rank + 1) % WORLD, group)
-    (work,) = dist.batch_isend_irecv([send, dist.P2POp(dist.irecv, theirs, (rank - 1) % WORLD, group)])
-    return work, theirs
+    (work,) = dist.batch_isend_irecv([send, dist.P2POp(dist.irecv, received, (rank - 1) % WORLD, group)])
+    return work, received
 
 
 def python_backend(rank):
-    if IS_OLD:  # It lets no Python class be a Backend.
+    if IS_OLD:  # Older PyTorch lets no Python class be a Backend.
         return
-    work, theirs = start_ring(rank)
+    work, received = start_ring(rank)
     work.wait()
-    assert torch.equal(theirs, values((rank - 1) % WORLD, 4))
+    assert torch.equal(received, values((rank - 1) % WORLD, 4))
 
 
 def lifetimes(rank):

@@ -1,11 +1,11 @@
-"""Each kind of call over a backend that spoils the last element which rank 1 receives."""
+"""Each kind of call over a backend that corrupts the last element which rank 1 receives."""
 
 import torch
 import torch.distributed as dist
 from correct_calls import WORLD, values
 
 
-class Spoiling(torch._C._distributed_c10d.Backend):
+class Corrupting(torch._C._distributed_c10d.Backend):
     def __init__(self, store, rank, size, timeout):
         super().__init__(rank, size)
         self.gloo = dist.ProcessGroupGloo(store, rank, size, timeout)
@@ -14,7 +14,7 @@ class Spoiling(torch._C._distributed_c10d.Backend):
         self.gloo.send(*arguments).wait()
 
 
-def _spoil(method):
+def _corrupt(method):
     def run(self, outputs, *arguments):
         getattr(self.gloo, method)(outputs, *arguments).wait()
         while isinstance(outputs, list):
@@ -22,14 +22,14 @@ def _spoil(method):
         if dist.get_rank() == 1 and outputs is not None:
             outputs.view(-1)[-1] += 1
 
-    setattr(Spoiling, method, run)
+    setattr(Corrupting, method, run)
 
 
 def _case(method, call):
     def run(rank):
-        _spoil(method)
-        dist.Backend.register_backend("spoiling", Spoiling, devices=["cpu"])
-        call(dist.new_group(backend="spoiling"), values(rank, 4), values(rank, WORLD, 4))
+        _corrupt(method)
+        dist.Backend.register_backend("corrupting", Corrupting, devices=["cpu"])
+        call(dist.new_group(backend="corrupting"), values(rank, 4), values(rank, WORLD, 4))
 
     return run
 

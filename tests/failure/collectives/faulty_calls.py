@@ -1,4 +1,4 @@
-"""Faults that Gloo lets pass in silence, on three ranks. In each, rank 1 is the odd one."""
+"""Faults that Gloo does not report, on three ranks. In each, rank 1 differs from the others."""
 
 import torch
 import torch.distributed as dist
@@ -60,7 +60,7 @@ def sent_buffer_overwritten_by_numpy(rank):
 def _reduce(rank, meanwhile):
     total = torch.ones(4)
     work = dist.all_reduce(total, async_op=True)
-    dist.all_reduce(torch.ones(4))  # The first has most likely finished by the end of this one.
+    dist.all_reduce(torch.ones(4))  # The first call has most likely finished by the end of this one.
     if rank == 1:
         meanwhile(total)
     work.wait()
@@ -108,17 +108,17 @@ def result_sent_on(rank):
 
 
 def gathered_input_overwritten(rank):
-    mine = torch.ones(4)
-    work = dist.all_gather_single(torch.empty(4 * WORLD), mine, async_op=True)
+    local = torch.ones(4)
+    work = dist.all_gather_single(torch.empty(4 * WORLD), local, async_op=True)
     if rank == 1:
-        mine.zero_()
+        local.zero_()
     work.wait()
 
 
 def batch_read(rank):
-    work, theirs = start_ring(rank)
+    work, received = start_ring(rank)
     if rank == 1:
-        theirs.sum()
+        received.sum()
     work.wait()
 
 

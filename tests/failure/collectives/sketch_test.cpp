@@ -13,6 +13,7 @@
 namespace rankwise::failure {
 namespace {
 
+using tensor::DType;
 constexpr std::int64_t kCount = 1000;
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
@@ -57,13 +58,11 @@ TEST(Sketch, PassesRoundedSumsAtEveryScale) {
   for (const size_t ranks : {1, 2, 7, 64}) {
     for (const double scale : {1e-43, 1e-20, 1.0, 1e38 / 4}) {
       const auto terms = random_terms<float>(ranks, scale, 0.5);
-      EXPECT_TRUE(passes(Reduction::kSum, tensor::DType::kF32, terms, fold(terms, std::plus())))
-          << ranks << " " << scale;
+      EXPECT_TRUE(passes(Reduction::kSum, DType::kF32, terms, fold(terms, std::plus()))) << ranks << " " << scale;
     }
     for (const double scale : {1e-320, 1e-160, 1.0, 1e160}) {
       const auto terms = random_terms<double>(ranks, scale, 0.5);
-      EXPECT_TRUE(passes(Reduction::kSum, tensor::DType::kF64, terms, fold(terms, std::plus())))
-          << ranks << " " << scale;
+      EXPECT_TRUE(passes(Reduction::kSum, DType::kF64, terms, fold(terms, std::plus()))) << ranks << " " << scale;
     }
   }
 }
@@ -74,8 +73,8 @@ TEST(Sketch, PassesABfloat16SumThatLosesEverySmallTerm) {
   };
   std::vector terms(16, filled(1));
   terms[0] = filled(256);
-  EXPECT_TRUE(passes(Reduction::kSum, tensor::DType::kBF16, terms, filled(256)));
-  EXPECT_FALSE(passes(Reduction::kSum, tensor::DType::kBF16, terms, filled(128)));
+  EXPECT_TRUE(passes(Reduction::kSum, DType::kBF16, terms, filled(256)));
+  EXPECT_FALSE(passes(Reduction::kSum, DType::kBF16, terms, filled(128)));
 }
 
 TEST(Sketch, CatchesOneWrongElementAndTwoSwappedOnes) {
@@ -84,11 +83,11 @@ TEST(Sketch, CatchesOneWrongElementAndTwoSwappedOnes) {
   for (const float error : {0.01F, kInfinity, std::nanf("")}) {
     std::vector<float> wrong = sum;
     wrong[501] += error;
-    EXPECT_FALSE(passes(Reduction::kSum, tensor::DType::kF32, terms, wrong)) << error;
+    EXPECT_FALSE(passes(Reduction::kSum, DType::kF32, terms, wrong)) << error;
   }
   std::vector<float> swapped = sum;
   std::swap_ranges(&swapped[10], &swapped[20], &swapped[20]);
-  EXPECT_FALSE(passes(Reduction::kSum, tensor::DType::kF32, terms, swapped));
+  EXPECT_FALSE(passes(Reduction::kSum, DType::kF32, terms, swapped));
 }
 
 TEST(Sketch, TellsTheReductionsApart) {
@@ -103,10 +102,9 @@ TEST(Sketch, TellsTheReductionsApart) {
       {Reduction::kMax, fold(terms, std::ranges::max)}};
   for (const auto& [made, result] : results) {
     for (const auto& [asked, unused] : results) {
-      EXPECT_EQ(passes(asked, tensor::DType::kF32, terms, result), asked == made)
-          << name_of(asked) << " " << name_of(made);
+      EXPECT_EQ(passes(asked, DType::kF32, terms, result), asked == made) << name_of(asked) << " " << name_of(made);
     }
-    EXPECT_TRUE(passes(Reduction::kPremulSum, tensor::DType::kF32, terms, result));
+    EXPECT_TRUE(passes(Reduction::kPremulSum, DType::kF32, terms, result));
   }
 }
 
@@ -119,42 +117,40 @@ TEST(Sketch, ChecksIntegersExactlyAsTheyWrap) {
       {Reduction::kXor, fold(terms, std::bit_xor())}};
   for (const auto& [made, result] : results) {
     for (const auto& [asked, unused] : results) {
-      EXPECT_EQ(passes(asked, tensor::DType::kI16, terms, result), asked == made)
-          << name_of(asked) << " " << name_of(made);
+      EXPECT_EQ(passes(asked, DType::kI16, terms, result), asked == made) << name_of(asked) << " " << name_of(made);
     }
-    EXPECT_TRUE(passes(Reduction::kAvg, tensor::DType::kI16, terms, result));
+    EXPECT_TRUE(passes(Reduction::kAvg, DType::kI16, terms, result));
   }
   for (const int bit : {0, 15}) {
     std::vector<std::int16_t> wrong = results[0].second;
     wrong[501] = static_cast<std::int16_t>(wrong[501] ^ (1 << bit));
-    EXPECT_FALSE(passes(Reduction::kSum, tensor::DType::kI16, terms, wrong)) << bit;
+    EXPECT_FALSE(passes(Reduction::kSum, DType::kI16, terms, wrong)) << bit;
   }
 }
 
 TEST(Sketch, PassesWhatItCannotDecide) {
-  EXPECT_TRUE(
-      passes<float>(Reduction::kSum, tensor::DType::kF32, {{kInfinity, 1}, {-kInfinity, 1}}, {std::nanf(""), 2}));
-  EXPECT_TRUE(passes<float>(Reduction::kMax, tensor::DType::kF32, {{std::nanf("")}, {1}}, {1}));
-  EXPECT_TRUE(passes<float>(Reduction::kProduct, tensor::DType::kF32, {{1e-30F}, {1e-30F}, {1e30F}}, {0}));
+  EXPECT_TRUE(passes<float>(Reduction::kSum, DType::kF32, {{kInfinity, 1}, {-kInfinity, 1}}, {std::nanf(""), 2}));
+  EXPECT_TRUE(passes<float>(Reduction::kMax, DType::kF32, {{std::nanf("")}, {1}}, {1}));
+  EXPECT_TRUE(passes<float>(Reduction::kProduct, DType::kF32, {{1e-30F}, {1e-30F}, {1e30F}}, {0}));
   // In float16: 65504 + 65504 - 65504 is infinite in this order.
-  EXPECT_TRUE(passes<std::uint16_t>(Reduction::kSum, tensor::DType::kF16, {{0x7BFF}, {0x7BFF}, {0xFBFF}}, {0x7C00}));
-  EXPECT_TRUE(passes<std::uint8_t>(Reduction::kSum, tensor::DType::kBool, {{1, 1}, {1, 1}}, {1, 2}));
+  EXPECT_TRUE(passes<std::uint16_t>(Reduction::kSum, DType::kF16, {{0x7BFF}, {0x7BFF}, {0xFBFF}}, {0x7C00}));
+  EXPECT_TRUE(passes<std::uint8_t>(Reduction::kSum, DType::kBool, {{1, 1}, {1, 1}}, {1, 2}));
 }
 
 TEST(Sketch, HasANanNormOnlyForANan) {
-  EXPECT_TRUE(std::isnan(sketch_of<std::uint16_t>(tensor::DType::kF16, {0x3C00, 0x7E00}).norm));
-  EXPECT_EQ(sketch_of<std::uint16_t>(tensor::DType::kF16, {0xFC00, 0x7C00}).norm, kInfinity);
+  EXPECT_TRUE(std::isnan(sketch_of<std::uint16_t>(DType::kF16, {0x3C00, 0x7E00}).norm));
+  EXPECT_EQ(sketch_of<std::uint16_t>(DType::kF16, {0xFC00, 0x7C00}).norm, kInfinity);
 }
 
 TEST(Sketch, IsTheSameOnEveryInstructionSetAndInAnyPieces) {
   std::vector<float> whole_numbers(kCount);
   std::iota(whole_numbers.begin(), whole_numbers.end(), 0.0F);
-  const Sketch expected = sketch_of(tensor::DType::kF32, whole_numbers);
+  const Sketch expected = sketch_of(DType::kF32, whole_numbers);
   EXPECT_DOUBLE_EQ(expected.norm, std::sqrt(999.0 * 1000 * 1999 / 6));
   for (const std::int64_t target : hwy::SupportedAndGeneratedTargets()) {
     hwy::SetSupportedTargetsForTest(target);
-    EXPECT_EQ(sketch_of(tensor::DType::kF32, whole_numbers, 131).sums, expected.sums) << hwy::TargetName(target);
-    EXPECT_EQ(sketch_of(tensor::DType::kF32, whole_numbers, 1).samples, expected.samples);
+    EXPECT_EQ(sketch_of(DType::kF32, whole_numbers, 131).sums, expected.sums) << hwy::TargetName(target);
+    EXPECT_EQ(sketch_of(DType::kF32, whole_numbers, 1).samples, expected.samples);
   }
   hwy::SetSupportedTargetsForTest(0);
 }

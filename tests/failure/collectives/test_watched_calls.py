@@ -30,15 +30,23 @@ FAULTS = {
     "never_waited_for": ("race", [1], "read before"),
     "batch_read": ("race", [1], "recv #1.*read before"),
 }
-SPOILED = ("reduce", "gather", "all_gather", "all_gather_flat", "reduce_scatter", "all_to_all", "all_reduce_coalesced")
+CORRUPTED = (
+    "reduce",
+    "gather",
+    "all_gather",
+    "all_gather_flat",
+    "reduce_scatter",
+    "all_to_all",
+    "all_reduce_coalesced",
+)
 SCENARIOS = [
     "correct_calls.every_call",
     "faulty_calls.nan_sent",
     *(f"faulty_calls.{name}" for name in FAULTS),
-    *(f"spoiled_calls.{name}" for name in (*SPOILED, "recv")),
+    *(f"corrupted_calls.{name}" for name in (*CORRUPTED, "recv")),
 ]
 if IS_OLD:  # These need a Backend that is written in Python.
-    SCENARIOS = [name for name in SCENARIOS if not name.startswith(("spoiled_calls", "faulty_calls.batch_read"))]
+    SCENARIOS = [name for name in SCENARIOS if not name.startswith(("corrupted_calls", "faulty_calls.batch_read"))]
 
 
 def is_as_expected(outcome, cause, ranks, says):
@@ -48,7 +56,7 @@ def is_as_expected(outcome, cause, ranks, says):
 
 
 def test_each_fault_is_named_and_correct_calls_pass(tmp_path, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(HERE.parent))
+    monkeypatch.setenv("PYTHONPATH", str(HERE.parents[1]))
     # Each scenario's logs go beside the records of three ranks that ended well.
     assert rankwise("run", "-n", 3, "--out", tmp_path / "ended", "true").status == 0
     names = [scenario.partition(".")[2] for scenario in SCENARIOS]
@@ -64,7 +72,7 @@ def test_each_fault_is_named_and_correct_calls_pass(tmp_path, monkeypatch):
     wrong = [
         f"{name}:\n{outcome.text}"
         for name, outcome in outcomes.items()
-        if not is_as_expected(outcome, *FAULTS.get(name, ("transport", [1], "spoiling")))
+        if not is_as_expected(outcome, *FAULTS.get(name, ("transport", [1], "corrupting")))
     ]
     assert not wrong, "\n".join(wrong)
 
@@ -94,6 +102,6 @@ def test_groups_that_are_forked_in_turn_are_kept_apart_and_a_log_that_cannot_be_
     Path("in_turn.py").write_text(IN_TURN)
     done = rankwise("run", "-n", 1, "--watch", "--out", "kept", "in_turn.py")
     assert done.verdict == "ok" and len(re.findall("are not watched: .*missing", done.text)) == 2, done.text
-    # Read all at once, the calls of the two groups would meet if they were taken for one job.
+    # Read all at once, the calls of the two groups would be compared if they were taken for one job.
     kept = rankwise("triage", "kept")
     assert (kept.verdict, kept.report["compared"]) == ("ok", 4), kept.text

@@ -7,10 +7,10 @@
 
 #include "failure/links/trials/trial_list.hpp"
 
-namespace rankwise::failure::trials {
+namespace rankwise::failure {
 namespace {
 
-using enum Operation;
+using enum TrialOperation;
 using testing::AllOf;
 using testing::ElementsAre;
 using testing::HasSubstr;
@@ -19,38 +19,38 @@ using testing::Not;
 using State = report::LinkTable::Link::State;
 
 /// Changes a rank's outcome. The peer is its sender in a send/recv, its receiver in a timing, and otherwise -1.
-using Fault = std::function<void(const Trial& trial, int rank, int peer, Outcome& outcome)>;
+using Fault = std::function<void(const Trial& trial, int rank, int peer, TrialOutcome& outcome)>;
 
-std::vector<Journal> journals_of(int world, const Fault& fault) {
-  const std::vector<Trial> plan = plan_trials(world);
-  std::vector<Journal> journals(world);
+std::vector<RankResults> results_of(int world, const Fault& fault) {
+  const std::vector<Trial> trial_list = list_trials(world);
+  std::vector<RankResults> by_rank(world);
   for (int rank = 0; rank < world; ++rank) {
-    journals[rank] = {.identity = {world, "fabric", "node", "cpu", "0-3"}, .complete = true};
-    for (size_t index = 0; index < plan.size(); ++index) {
-      const Trial& trial = plan[index];
+    by_rank[rank] = {.identity = {world, "fabric", "node", "cpu", "0-3"}, .complete = true};
+    for (size_t index = 0; index < trial_list.size(); ++index) {
+      const Trial& trial = trial_list[index];
       const auto link = std::ranges::find_if(trial.links, [&](Link one) { return one[0] == rank || one[1] == rank; });
       if (!trial.links.empty() && link == trial.links.end()) {
         continue;
       }
       const int end = trial.operation == kTiming ? 1 : 0;
       const int peer = trial.links.empty() || (*link)[end] == rank ? -1 : (*link)[end];
-      Outcome& outcome = journals[rank].outcomes[index];
+      TrialOutcome& outcome = by_rank[rank].outcomes[index];
       if (trial.operation == kTiming && peer >= 0) {
         outcome = {.latency_seconds = 25e-6, .bytes_per_second = 2e9};
       }
       fault(trial, rank, peer, outcome);
     }
   }
-  return journals;
+  return by_rank;
 }
 
-report::Report report_on(int world, const Fault& fault) { return analyse(journals_of(world, fault), {}); }
+report::Report report_on(int world, const Fault& fault) { return analyse_links(results_of(world, fault), {}); }
 
-void no_fault(const Trial&, int, int, Outcome&) {}
+void no_fault(const Trial&, int, int, TrialOutcome&) {}
 
 Damage wrong_from(int sender, int elements = 1) { return {.sender = sender, .wrong = elements, .elements = 1000}; }
 
-void flip_from_2_to_1(const Trial& trial, int rank, int peer, Outcome& outcome) {
+void flip_from_2_to_1(const Trial& trial, int rank, int peer, TrialOutcome& outcome) {
   if (trial.operation == kSendRecv && peer == 2 && rank == 1) {
     outcome.damage.push_back(wrong_from(2));
   } else if (trial.operation == kAllGather && rank == 0) {
@@ -60,30 +60,32 @@ void flip_from_2_to_1(const Trial& trial, int rank, int peer, Outcome& outcome) 
   }
 }
 
-void scatter_ignores_strides(const Trial& trial, int, int, Outcome& outcome) {
-  if (trial.operation == kScatter && trial.layout == Layout::kColumns) {
+void scatter_ignores_strides(const Trial& trial, int, int, TrialOutcome& outcome) {
+  if (trial.operation == kScatter && trial.layout == TrialLayout::kColumns) {
     outcome.damage.push_back(wrong_from(trial.root, 900));
   }
 }
 
-/// The journals of a run that ended in the first trial of `operation`, which `inside` never left.
-std::vector<Journal> cut_short(Operation operation, const std::vector<int>& inside, Outcome::Kind of_others) {
-  const std::vector<Trial> plan = plan_trials(4);
-  const auto index = static_cast<size_t>(std::ranges::find(plan, operation, &Trial::operation) - plan.begin());
-  std::vector<Journal> journals = journals_of(4, no_fault);
-  for (Journal& journal : journals) {
-    journal.complete = false;
-    journal.outcomes.erase(journal.outcomes.upper_bound(index), journal.outcomes.end());
-    journal.outcomes[index] = {.kind = of_others, .error = "gave up"};
+/// The results of a run that ended in the first trial of `operation`, which the ranks `inside` never left.
+std::vector<RankResults> cut_short(TrialOperation operation, const std::vector<int>& inside,
+                                   TrialOutcome::Kind of_others) {
+  const std::vector<Trial> trial_list = list_trials(4);
+  const auto index =
+      static_cast<size_t>(std::ranges::find(trial_list, operation, &Trial::operation) - trial_list.begin());
+  std::vector<RankResults> by_rank = results_of(4, no_fault);
+  for (RankResults& of_rank : by_rank) {
+    of_rank.complete = false;
+    of_rank.outcomes.erase(of_rank.outcomes.upper_bound(index), of_rank.outcomes.end());
+    of_rank.outcomes[index] = {.kind = of_others, .error = "gave up"};
   }
   for (const int rank : inside) {
-    journals[rank].outcomes.erase(index);
-    journals[rank].unfinished = index;
+    by_rank[rank].outcomes.erase(index);
+    by_rank[rank].unfinished = index;
   }
-  return journals;
+  return by_rank;
 }
 
-TEST(LinksAnalysis, ASoundBackendIsOkAndEightRanksFitOneScreen) {
+TEST(LinksAnalysis, ACorrectBackendIsOkAndEightRanksFitOneScreen) {
   const report::Report report = report_on(8, no_fault);
   EXPECT_EQ(report.verdict, report::Verdict::kOk);
   EXPECT_THAT(report.notes, IsEmpty());
@@ -92,7 +94,7 @@ TEST(LinksAnalysis, ASoundBackendIsOkAndEightRanksFitOneScreen) {
   EXPECT_LE(std::ranges::count(text, '\n'), 30);
 }
 
-TEST(LinksAnalysis, OneRankHasNoLinksToVouchFor) {
+TEST(LinksAnalysis, OneRankHasNoLinksToReport) {
   const report::Report report = report_on(1, no_fault);
   EXPECT_EQ(report.verdict, report::Verdict::kOk);
   EXPECT_THAT(report::render_text(report, false), Not(HasSubstr("link")));
@@ -118,7 +120,7 @@ TEST(LinksAnalysis, AnOperationThatIsWrongOnAllLinksIsTheBackends) {
 }
 
 TEST(LinksAnalysis, ABadLinkDoesNotHideABadBackend) {
-  const report::Report report = report_on(4, [](const Trial& trial, int rank, int peer, Outcome& outcome) {
+  const report::Report report = report_on(4, [](const Trial& trial, int rank, int peer, TrialOutcome& outcome) {
     flip_from_2_to_1(trial, rank, peer, outcome);
     scatter_ignores_strides(trial, rank, peer, outcome);
   });
@@ -128,7 +130,7 @@ TEST(LinksAnalysis, ABadLinkDoesNotHideABadBackend) {
 }
 
 TEST(LinksAnalysis, AWrongReductionIsNamed) {
-  const report::Report report = report_on(2, [](const Trial& trial, int, int, Outcome& outcome) {
+  const report::Report report = report_on(2, [](const Trial& trial, int, int, TrialOutcome& outcome) {
     if (trial.operation == kAllReduce && trial.reduction == Reduction::kMax && trial.dtype == tensor::DType::kI8) {
       outcome.damage.push_back(wrong_from(-1, 400));
     }
@@ -137,11 +139,11 @@ TEST(LinksAnalysis, AWrongReductionIsNamed) {
   EXPECT_EQ(report.findings[0].summary, "fabric's all_reduce is wrong for max of int8");
 }
 
-TEST(LinksAnalysis, WithoutSendRecvALinkTakesTwoKindsOfCollectiveToConvict) {
+TEST(LinksAnalysis, WithoutSendRecvALinkTakesTwoKindsOfCollectiveToBeBlamed) {
   for (const bool both : {false, true}) {
-    const report::Report report = report_on(4, [&](const Trial& trial, int rank, int, Outcome& outcome) {
+    const report::Report report = report_on(4, [&](const Trial& trial, int rank, int, TrialOutcome& outcome) {
       if (trial.operation == kSendRecv) {
-        outcome.kind = Outcome::Kind::kRefused;
+        outcome.kind = TrialOutcome::Kind::kRefused;
       } else if (rank == 3 &&
                  ((trial.operation == kScatter && trial.root == 0) || (both && trial.operation == kAllToAll))) {
         outcome.damage.push_back(wrong_from(0));
@@ -154,9 +156,9 @@ TEST(LinksAnalysis, WithoutSendRecvALinkTakesTwoKindsOfCollectiveToConvict) {
 }
 
 TEST(LinksAnalysis, WhatIsRefusedIsLackingAndNoFailure) {
-  const report::Report report = report_on(2, [](const Trial& trial, int, int, Outcome& outcome) {
+  const report::Report report = report_on(2, [](const Trial& trial, int, int, TrialOutcome& outcome) {
     if (trial.operation == kGather || trial.dtype == tensor::DType::kI16 || trial.reduction == Reduction::kAvg) {
-      outcome.kind = Outcome::Kind::kRefused;
+      outcome.kind = TrialOutcome::Kind::kRefused;
     }
   });
   EXPECT_EQ(report.verdict, report::Verdict::kOk);
@@ -166,9 +168,9 @@ TEST(LinksAnalysis, WhatIsRefusedIsLackingAndNoFailure) {
 }
 
 TEST(LinksAnalysis, ABackendThatRefusesEverythingDoesNotPass) {
-  const report::Report report = report_on(2, [](const Trial& trial, int, int, Outcome& outcome) {
+  const report::Report report = report_on(2, [](const Trial& trial, int, int, TrialOutcome& outcome) {
     if (trial.operation != kBarrier) {
-      outcome = {.kind = Outcome::Kind::kRefused, .error = "no adapter"};
+      outcome = {.kind = TrialOutcome::Kind::kRefused, .error = "no adapter"};
     }
   });
   EXPECT_EQ(report.verdict, report::Verdict::kInconclusive);
@@ -176,9 +178,9 @@ TEST(LinksAnalysis, ABackendThatRefusesEverythingDoesNotPass) {
 }
 
 TEST(LinksAnalysis, AnErrorOnOneLinkIsAFailure) {
-  const report::Report report = report_on(3, [](const Trial& trial, int rank, int peer, Outcome& outcome) {
+  const report::Report report = report_on(3, [](const Trial& trial, int rank, int peer, TrialOutcome& outcome) {
     if (trial.operation == kSendRecv && rank == 0 && peer == 2) {
-      outcome = {.kind = Outcome::Kind::kRefused, .error = "bad checksum"};
+      outcome = {.kind = TrialOutcome::Kind::kRefused, .error = "bad checksum"};
     }
   });
   ASSERT_EQ(report.findings.size(), 1);
@@ -187,28 +189,28 @@ TEST(LinksAnalysis, AnErrorOnOneLinkIsAFailure) {
 }
 
 TEST(LinksAnalysis, ASlowLinkIsOnlyANoteAndIsNotSlowForLeavingTheHost) {
-  std::vector<Journal> journals = journals_of(4, [](const Trial& trial, int rank, int peer, Outcome& outcome) {
+  std::vector<RankResults> by_rank = results_of(4, [](const Trial& trial, int rank, int peer, TrialOutcome& outcome) {
     if (trial.operation == kTiming && (rank == 3 || peer == 3 || (rank == 0 && peer == 1))) {
       outcome.bytes_per_second /= 20;
     }
   });
-  journals[3].identity.host = "other";
-  const report::Report report = analyse(journals, {});
+  by_rank[3].identity.host = "other";
+  const report::Report report = analyse_links(by_rank, {});
   EXPECT_EQ(report.verdict, report::Verdict::kOk);
   EXPECT_THAT(report.notes, ElementsAre(testing::EndsWith(": 0 to 1")));
 }
 
 TEST(LinksAnalysis, ACrashIsReportedWithItsTrial) {
-  const report::Report report =
-      analyse(cut_short(kBroadcast, {2}, Outcome::Kind::kLostPeer), {{.cause = report::Cause::kSignal, .ranks = {2}}});
+  const report::Report report = analyse_links(cut_short(kBroadcast, {2}, TrialOutcome::Kind::kLostPeer),
+                                              {{.cause = report::Cause::kSignal, .ranks = {2}}});
   ASSERT_EQ(report.findings.size(), 1);
   EXPECT_EQ(report.findings[0].cause, report::Cause::kSignal);
   EXPECT_EQ(report.findings[0].details.at(0).text, "broadcast of float32, odd size, contiguous, root 0");
 }
 
 TEST(LinksAnalysis, AHangIsBlamedOnTheRankThatNeverReturnedAndNotOnThoseThatGaveUp) {
-  const report::Report report = analyse(cut_short(kAllGather, {1}, Outcome::Kind::kTimedOut),
-                                        {{.cause = report::Cause::kHang, .ranks = {0, 2, 3}}});
+  const report::Report report = analyse_links(cut_short(kAllGather, {1}, TrialOutcome::Kind::kTimedOut),
+                                              {{.cause = report::Cause::kHang, .ranks = {0, 2, 3}}});
   ASSERT_EQ(report.findings.size(), 1);
   EXPECT_EQ(report.findings[0].cause, report::Cause::kHang);
   EXPECT_EQ(report.findings[0].name, "all_gather");
@@ -216,9 +218,10 @@ TEST(LinksAnalysis, AHangIsBlamedOnTheRankThatNeverReturnedAndNotOnThoseThatGave
 }
 
 TEST(LinksAnalysis, RanksThatEndEarlyInSilenceDoNotPass) {
-  EXPECT_EQ(analyse(cut_short(kGather, {}, Outcome::Kind::kDone), {}).verdict, report::Verdict::kInconclusive);
-  EXPECT_EQ(analyse(std::vector<Journal>(2), {}).verdict, report::Verdict::kInconclusive);
+  EXPECT_EQ(analyse_links(cut_short(kGather, {}, TrialOutcome::Kind::kDone), {}).verdict,
+            report::Verdict::kInconclusive);
+  EXPECT_EQ(analyse_links(std::vector<RankResults>(2), {}).verdict, report::Verdict::kInconclusive);
 }
 
 }  // namespace
-}  // namespace rankwise::failure::trials
+}  // namespace rankwise::failure

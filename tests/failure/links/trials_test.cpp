@@ -1,18 +1,18 @@
-#include "failure/links/trials/exchange.hpp"
-
 #include <gtest/gtest.h>
 
 #include <algorithm>
 #include <cmath>
 #include <set>
 
-namespace rankwise::failure::trials {
+#include "failure/links/trials/trial_buffers.hpp"
+
+namespace rankwise::failure {
 namespace {
 
-TEST(TrialPlan, SendsEveryCaseOnceOverEveryLinkAndNeverGivesARankTwoPeers) {
+TEST(TrialList, SendsEveryCaseOnceOverEveryLinkAndNeverGivesARankTwoPeers) {
   for (const int world : {2, 3, 4, 7}) {
-    std::map<Case, std::multiset<Link>> used;
-    for (const Trial& trial : plan_trials(world)) {
+    std::map<TrialCase, std::multiset<Link>> used;
+    for (const Trial& trial : list_trials(world)) {
       std::set<int> ranks;
       for (const Link& link : trial.links) {
         used[trial].insert(link);
@@ -20,7 +20,7 @@ TEST(TrialPlan, SendsEveryCaseOnceOverEveryLinkAndNeverGivesARankTwoPeers) {
       }
       EXPECT_EQ(ranks.size(), 2 * trial.links.size());
     }
-    ASSERT_TRUE(used.contains({Operation::kSendRecv}));
+    ASSERT_TRUE(used.contains({TrialOperation::kSendRecv}));
     for (const auto& [which, links] : used) {
       EXPECT_EQ(links.size(), world * (world - 1));
       EXPECT_EQ(std::set(links.begin(), links.end()).size(), links.size());
@@ -29,12 +29,11 @@ TEST(TrialPlan, SendsEveryCaseOnceOverEveryLinkAndNeverGivesARankTwoPeers) {
 }
 
 TEST(TrialValues, SumsAndProductsAreExactInEveryDtypeAtAnyWorldSize) {
-  for (const tensor::DType dtype :
-       {tensor::DType::kF64, tensor::DType::kF32, tensor::DType::kF16, tensor::DType::kBF16, tensor::DType::kF8E4M3,
-        tensor::DType::kI8, tensor::DType::kU8, tensor::DType::kI64}) {
+  using enum tensor::DType;
+  for (const tensor::DType dtype : {kF64, kF32, kF16, kBF16, kF8E4M3, kI8, kU8, kI64}) {
     for (const Reduction reduction : {Reduction::kSum, Reduction::kProduct}) {
       for (const int world : {1, 3, 300}) {
-        const Values values({Operation::kAllReduce, reduction, dtype}, world, 5);
+        const TrialValues values({TrialOperation::kAllReduce, reduction, dtype}, world, 5);
         std::array<std::byte, 8> element{};
         for (int index = 0; index < 20; ++index) {
           double result = reduction == Reduction::kSum ? 0 : 1;
@@ -65,11 +64,11 @@ class ColumnSliceSent : public testing::Test {
     }
   }
 
-  Trial trial{{.operation = Operation::kSendRecv, .layout = Layout::kColumns}, 0, {{1, 0}}};
-  Exchange sender{trial, 1, 2, 9};
-  Exchange receiver{trial, 0, 2, 9};
-  Buffer& from = sender.inputs.at(0);
-  Buffer& to = receiver.outputs.at(0);
+  Trial trial{{.operation = TrialOperation::kSendRecv, .layout = TrialLayout::kColumns}, 0, {{1, 0}}};
+  TrialBuffers sender{trial, 1, 2, 9};
+  TrialBuffers receiver{trial, 0, 2, 9};
+  TrialBuffer& from = sender.inputs.at(0);
+  TrialBuffer& to = receiver.outputs.at(0);
 };
 
 TEST_F(ColumnSliceSent, IsWrongUntilItArrives) {
@@ -103,4 +102,4 @@ TEST_F(ColumnSliceSent, ShowsAChangeToTheInput) {
 }
 
 }  // namespace
-}  // namespace rankwise::failure::trials
+}  // namespace rankwise::failure

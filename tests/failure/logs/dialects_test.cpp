@@ -1,9 +1,9 @@
-#include "failure/logs/dialects.hpp"
+#include "failure/logs/dialects/dialects.hpp"
 
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
-#include "failure/logs/line_grammar.hpp"
+#include "failure/logs/line_parser.hpp"
 #include "failure/logs/triaged.hpp"
 
 namespace rankwise::failure {
@@ -178,7 +178,7 @@ TEST(Dialects, AChainIsJudgedByWhatBeganIt) {
   EXPECT_EQ(report.findings.at(0).summary, "KeyError: 3");
 }
 
-TEST(Dialects, GluedLinesAreTakenApart) {
+TEST(Dialects, LinesThatRanTogetherAreSplit) {
   EXPECT_EQ(verdict_on("[rank0]: Traceback (most recent call last):[rank1]: Traceback (most recent call last):\n"
                        "[rank0]:   File \"a.py\", line 1, in <module>[rank1]:   File \"a.py\", line 2, in <module>\n"
                        "[rank0]: " +

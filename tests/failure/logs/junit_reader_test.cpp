@@ -71,6 +71,14 @@ TEST(JunitReader, ReadsBytesThatXmlForbids) {
               ElementsAre("a b R&D <é> #x41"));
 }
 
+TEST(JunitReader, ReadsCharactersAndEscapesThatStraddlePieces) {
+  std::string content;
+  for (int i = 0; i < 50'000; ++i) {
+    content += "&amp;é#x07&#x65e5;caf\xe9 &#55357;\n";
+  }
+  EXPECT_THAT(junit_lines("<failure>" + content + "</failure>"), testing::Each("&é日café &#55357;"));
+}
+
 TEST(JunitReader, ExpandsNoEntities) {
   const RecordedLines recorded =
       record_lines(R"(<!DOCTYPE testsuite [<!ENTITY a "aaaa"><!ENTITY b "&a;&a;"><!ENTITY c SYSTEM "other.txt">]>)"

@@ -1,4 +1,4 @@
-#include "failure/logs/log_reader.hpp"
+#include "failure/logs/input/log_reader.hpp"
 
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
@@ -7,7 +7,7 @@
 #include <random>
 
 #include "base/error.hpp"
-#include "failure/logs/line_splitter.hpp"
+#include "failure/logs/input/line_splitter.hpp"
 #include "failure/logs/recorded_lines.hpp"
 
 namespace rankwise::failure {
@@ -175,7 +175,7 @@ TEST(LogReader, ReadsEveryGzipMemberAndWhatFollows) {
   EXPECT_THAT(recorded.notes, IsEmpty());
 }
 
-TEST(LogReader, KeepsTheSoundPartOfDamagedGzip) {
+TEST(LogReader, KeepsTheIntactPartOfDamagedGzip) {
   const std::string packed = gzip(numbered_lines(1000));
   std::string wrong_sum = packed;
   wrong_sum[packed.size() - 6] ^= 1;

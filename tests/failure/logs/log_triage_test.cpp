@@ -9,7 +9,7 @@
 #include <sstream>
 
 #include "failure/blame/finding_lines.hpp"
-#include "failure/logs/not_close.hpp"
+#include "failure/logs/comparison_message.hpp"
 #include "failure/logs/triaged.hpp"
 
 namespace rankwise::failure {
@@ -20,7 +20,7 @@ using testing::HasSubstr;
 
 std::string fixture(const std::string& name) {
   std::ostringstream text;
-  text << std::ifstream(std::filesystem::path(__FILE__).parent_path() / "logs" / name).rdbuf();
+  text << std::ifstream(std::filesystem::path(__FILE__).parent_path() / "samples" / name).rdbuf();
   return text.str();
 }
 
@@ -89,7 +89,7 @@ TEST(LogTriage, SaysWhenItCannotKeepEverything) {
 
 std::string suggestion(const std::string& message) {
   report::Finding finding;
-  finding.details = read_not_close(message).details;
+  finding.details = read_comparison_message(message).details;
   return line_of(finding, "suggests");
 }
 
@@ -100,7 +100,7 @@ std::string suggestion(int wrong, const char* absolute, const char* relative, co
       wrong, absolute, relative, rtol));
 }
 
-TEST(NotClose, TellsSizesApart) {
+TEST(ComparisonMessages, TellsSizesApart) {
   EXPECT_THAT(suggestion(3, "2e-05", "0.01"), HasSubstr("rounding, probably"));
   EXPECT_THAT(suggestion(24, "0.9", "3.5"), HasSubstr("exactly 1/4"));
   EXPECT_EQ(suggestion(25, "0.9", "3.5"), "a fault, very likely: the error is far beyond rounding");
@@ -110,14 +110,14 @@ TEST(NotClose, TellsSizesApart) {
   EXPECT_THAT(suggestion(5, "nan", "nan"), HasSubstr("NaN"));
 }
 
-TEST(NotClose, ReadsNumPyAndRankwise) {
+TEST(ComparisonMessages, ReadsNumPyAndRankwise) {
   EXPECT_THAT(suggestion("Not equal to tolerance rtol=1e-07, atol=0\nMismatched elements: 8 / 16 (50%)\n"
                          "Max absolute difference among violations: 2.\nMax relative difference among violations: 0.7"),
               HasSubstr("exactly 1/2"));
   EXPECT_THAT(suggestion("Mismatched elements: 1 / 4\ncause     shard: rows 0-3"), HasSubstr("shard: rows 0-3"));
 }
 
-TEST(NotClose, AFailureWithNoDifferenceIsARace) {
+TEST(ComparisonMessages, AFailureWithNoDifferenceIsARace) {
   const auto verdict = [](int wrong, const char* difference) {
     return outcome_of(triaged(
         raised(2, fmt::format("AssertionError: Tensor-likes are not close!\n[rank2]: Mismatched elements: {} / 9 (0%)\n"

@@ -3,11 +3,11 @@
 #include <string>
 #include <vector>
 
-#include "failure/logs/log_reader.hpp"
+#include "failure/logs/input/log_reader.hpp"
 
 namespace rankwise::failure {
 
-/// Keeps all that a reader gives it.
+/// A sink that records everything that the log reader gives it.
 struct RecordedLines : LogSink {
   struct Log {
     LogOrigin origin;
@@ -24,7 +24,7 @@ struct RecordedLines : LogSink {
   void end(bool cut_off) override { logs.back().cut_off = cut_off; }
 
   std::vector<Log> logs;
-  ReadingNotes notes;
+  InputNotes notes;
 };
 
 inline RecordedLines record_lines(std::string_view bytes) {

@@ -64,8 +64,8 @@ def test_standard_input_is_read(words):
 
 
 def test_a_terminal_is_not_waited_for():
-    ours, theirs = pty.openpty()
-    with open(ours), open(theirs) as terminal:
+    controller, device = pty.openpty()
+    with open(controller), open(device) as terminal:
         outcome = rankwise("triage", stdin=terminal)
     assert outcome.status == 2 and "name a log" in outcome.text
 

@@ -4,7 +4,6 @@
 #include <fmt/ranges.h>
 
 #include <string>
-#include <vector>
 
 #include "failure/logs/log_triage.hpp"
 
@@ -18,8 +17,9 @@ inline report::Report triaged(const std::string& log) {
 
 /// "ok", or "signal [1, 2]".
 inline std::string outcome_of(const report::Report& report) {
-  return report.findings.empty() ? report::to_string(report.verdict)
-                                 : fmt::format("{} {}", report.findings[0].cause, report.findings[0].ranks);
+  return report.findings.empty()
+             ? report::to_string(report.verdict)
+             : fmt::format("{} {}", report::to_string(report.findings[0].cause), report.findings[0].ranks);
 }
 
 /// A traceback from the outermost frame, with `prefix` on each line.

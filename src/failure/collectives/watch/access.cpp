@@ -13,7 +13,7 @@ using namespace std::string_view_literals;
 
 constexpr std::string_view kNamespace = "aten::";
 
-// Their schemas do not show that they leave the values alone.
+// Operators that touch only metadata, although their schemas do not show it.
 constexpr std::array kOnMetadata{"_has_same_storage_numel"sv,
                                  "_new_zeros_with_same_feature_meta"sv,
                                  "_assert_tensor_metadata"sv,

@@ -32,7 +32,7 @@ constexpr std::array<Operator, 21> kOperators{{
     {"recv_any_source_", Operation::kRecv},
 }};
 
-// In the place of a peer: a parcel for each rank, or none at all.
+// Special peers: one payload for each rank, and no payload at all.
 constexpr int kEach = -2;
 constexpr int kNobody = -3;
 
@@ -42,30 +42,21 @@ struct Route {
 };
 
 Route route_of(const Call& call, bool is_root) {
-  switch (call.operation) {
-    case Operation::kBroadcast:
-      return {is_root ? kEveryone : kNobody, call.root};
-    case Operation::kAllReduce:
-      return {kEveryone, kEveryone};
-    case Operation::kReduce:
-      return {call.root, is_root ? kEveryone : kNobody};
-    case Operation::kAllGather:
-      return {kEveryone, kEach};
-    case Operation::kGather:
-      return {call.root, is_root ? kEach : kNobody};
-    case Operation::kScatter:
-      return {is_root ? kEach : kNobody, call.root};
-    case Operation::kReduceScatter:
-      return {kEach, kEveryone};
-    case Operation::kAllToAll:
-      return {kEach, kEach};
-    case Operation::kSend:
-      return {call.root, kNobody};
-    case Operation::kRecv:
-      return {kNobody, call.root};
-    default:
-      return {kNobody, kNobody};
-  }
+  const auto on_root = [&](int peer) { return is_root ? peer : kNobody; };
+  const std::array<Route, 11> by_operation{{
+      {kNobody, kNobody},               // barrier
+      {on_root(kEveryone), call.root},  // broadcast
+      {kEveryone, kEveryone},           // all_reduce
+      {call.root, on_root(kEveryone)},  // reduce
+      {kEveryone, kEach},               // all_gather
+      {call.root, on_root(kEach)},      // gather
+      {on_root(kEach), call.root},      // scatter
+      {kEach, kEveryone},               // reduce_scatter
+      {kEach, kEach},                   // all_to_all
+      {call.root, kNobody},             // send
+      {kNobody, call.root},             // recv
+  }};
+  return by_operation.at(static_cast<size_t>(call.operation));
 }
 
 /// The sending or the receiving half of a call.
@@ -73,30 +64,30 @@ struct Side {
   Tensors tensors;
   std::span<const std::int64_t> splits;
   size_t first_buffer;
-  std::vector<Parcel>& parcels;
-  std::vector<std::vector<Stretch>>* stretches;  // Null if the data is not looked at.
+  std::vector<Payload>& payloads;
+  std::vector<std::vector<BufferRange>>* peer_ranges;  // Null if data is not watched.
 
   void open(int peer) const {
-    parcels.push_back({.peer = peer});
-    if (stretches != nullptr) {
-      stretches->emplace_back();
+    payloads.push_back({.peer = peer});
+    if (peer_ranges != nullptr) {
+      peer_ranges->emplace_back();
     }
   }
 
-  void add(size_t parcel, size_t tensor, std::int64_t first, std::int64_t count) const {
-    parcels[parcel].count += count;
-    if (stretches != nullptr) {
-      (*stretches)[parcel].push_back({first_buffer + tensor, first, count});
+  void add(size_t payload, size_t tensor, std::int64_t first, std::int64_t count) const {
+    payloads[payload].count += count;
+    if (peer_ranges != nullptr) {
+      (*peer_ranges)[payload].push_back({first_buffer + tensor, first, count});
     }
   }
 
   void pack_whole(int peer, size_t first, size_t count) const {
     open(peer);
     for (size_t i = first; i < first + count; ++i) {
-      add(parcels.size() - 1, i, 0, tensors[i].numel());
+      add(payloads.size() - 1, i, 0, tensors[i].numel());
     }
-    if (count == 1 && parcels.back().count > 0) {
-      parcels.back().shape = tensors[first].sizes().vec();
+    if (count == 1 && payloads.back().count > 0) {
+      payloads.back().shape = tensors[first].sizes().vec();
     }
   }
 
@@ -134,7 +125,7 @@ struct Side {
   }
 };
 
-/// Listed tensors may differ from rank to rank, and so may the two sides of an all-to-all or a message.
+/// The tensors whose shapes must agree on all ranks. Listed tensors need not, nor those of an all-to-all or a message.
 Tensors alike_on_every_rank(const Operator& op, const OperatorArguments& arguments) {
   switch (op.operation) {
     case Operation::kBroadcast:
@@ -155,7 +146,8 @@ Tensors alike_on_every_rank(const Operator& op, const OperatorArguments& argumen
 
 std::span<const Operator> c10d_operators() { return kOperators; }
 
-Cargo plan_call(const Operator& op, const OperatorArguments& arguments, int member, bool wants_data, Call& call) {
+CallBuffers describe_buffers(const Operator& op, const OperatorArguments& arguments, int member, bool wants_data,
+                             Call& call) {
   const Route route = route_of(call, member == call.root);
   const Tensors inputs = route.to == kNobody ? Tensors() : arguments.inputs;
   // Backends may use a reduction's tensor for partial results on every rank.
@@ -169,7 +161,7 @@ Cargo plan_call(const Operator& op, const OperatorArguments& arguments, int memb
   for (const at::TensorBase& tensor : alike_on_every_rank(op, arguments)) {
     call.shapes.push_back(tensor.sizes().vec());
   }
-  // Otherwise several tensors stand for several devices of one rank, which PyTorch has given up.
+  // Unless coalesced, extra tensors stand for several devices of one rank, which PyTorch no longer supports.
   const bool is_single = (route.to == kEach || inputs.size() <= 1) && (route.from == kEach || outputs.size() <= 1);
   if (!is_single && !op.is_coalesced) {
     return {};
@@ -181,23 +173,23 @@ Cargo plan_call(const Operator& op, const OperatorArguments& arguments, int memb
     }
   }
 
-  Cargo cargo;
+  CallBuffers memory;
   const bool is_in_place = op.operation == Operation::kBroadcast || op.operation == Operation::kAllReduce ||
                            op.operation == Operation::kReduce;
   if (wants_data) {
-    cargo.buffers = std::vector<WeakTensor>(inputs.begin(), inputs.end());
+    memory.buffers = std::vector<WeakTensor>(inputs.begin(), inputs.end());
     if (!is_in_place || inputs.empty()) {
-      std::ranges::for_each(outputs, [&](const at::TensorBase& tensor) { cargo.buffers.emplace_back(tensor); });
+      std::ranges::for_each(outputs, [&](const at::TensorBase& tensor) { memory.buffers.emplace_back(tensor); });
     }
-    cargo.send_only = is_in_place && op.operation != Operation::kBroadcast ? 0 : inputs.size();
+    memory.send_only = is_in_place && op.operation != Operation::kBroadcast ? 0 : inputs.size();
   }
   const auto size = static_cast<int>(call.group.members.size());
-  Side{inputs, arguments.input_splits, 0, call.sent, wants_data ? &cargo.sent : nullptr}.pack(route.to, op.packing,
-                                                                                              size);
+  Side{inputs, arguments.input_splits, 0, call.sent, wants_data ? &memory.sent : nullptr}.pack(route.to, op.packing,
+                                                                                               size);
   Side{outputs, arguments.output_splits, is_in_place ? 0 : inputs.size(), call.expected,
-       wants_data ? &cargo.expected : nullptr}
+       wants_data ? &memory.expected : nullptr}
       .pack(route.from, op.packing, size);
-  return cargo;
+  return memory;
 }
 
 }  // namespace rankwise::failure

@@ -9,19 +9,20 @@
 #include "failure/collectives/calls.hpp"
 #include "failure/collectives/watch/weak_tensor.hpp"
 
+// The c10d operators, and how each one's arguments map to the data that ranks send and receive.
 namespace rankwise::failure {
 
 /// How an operator's tensors are shared out among the ranks.
 enum class Packing : std::uint8_t {
-  kListed,  ///< Where a side differs by peer, it has a tensor for each.
-  kFlat,    ///< Each tensor of such a side holds a stretch for every peer.
+  kListed,  ///< Inputs or outputs that differ by peer have one tensor for each peer.
+  kFlat,    ///< Inputs or outputs that differ by peer are tensors with one range for each peer.
 };
 
 struct Operator {
   std::string_view name;
   Operation operation;
   Packing packing = Packing::kListed;
-  bool is_coalesced = false;  ///< Its lists hold the tensors of several calls, which are logged as one.
+  bool is_coalesced = false;  ///< The operator's lists hold the tensors of several calls, which are logged as one.
 };
 
 /// The c10d operators that communicate.
@@ -36,23 +37,24 @@ struct OperatorArguments {
 };
 
 /// `count` elements of a buffer from number `first`, in row-major order.
-struct Stretch {
+struct BufferRange {
   size_t buffer;
   std::int64_t first;
   std::int64_t count;
 };
 
-/// The memory behind a call's parcels. All is empty if the data is not looked at.
-struct Cargo {
-  std::vector<WeakTensor> buffers;  ///< First those that are only sent, then those that the backend may write.
+/// The memory behind a call's payloads. Everything is empty if data is not watched.
+struct CallBuffers {
+  std::vector<WeakTensor> buffers;  ///< The first `send_only` are only sent. The backend may write the rest.
   size_t send_only = 0;
-  bool is_lent = false;  ///< The program runs on while the backend has the buffers.
-  std::vector<std::vector<Stretch>> sent;
-  std::vector<std::vector<Stretch>> expected;
+  bool is_async = false;  ///< The program runs on while the backend has the buffers.
+  std::vector<std::vector<BufferRange>> sent;
+  std::vector<std::vector<BufferRange>> expected;
 };
 
-/// Fills in the dtype, shapes and parcels of `call`, which has its group, operation and root. `member` is this rank's
-/// place in the group. Arguments that the backend will refuse are described as far as they make sense.
-Cargo plan_call(const Operator& op, const OperatorArguments& arguments, int member, bool wants_data, Call& call);
+/// Fills in the dtype, shapes and payloads of `call`, which must have its group, operation and root. `member` is this
+/// rank within the group. Arguments that the backend will refuse are described as far as they make sense.
+CallBuffers describe_buffers(const Operator& op, const OperatorArguments& arguments, int member, bool wants_data,
+                             Call& call);
 
 }  // namespace rankwise::failure

@@ -15,10 +15,10 @@ namespace {
 constexpr size_t kMostGuarded = 4096;
 
 struct Guarded {
-  std::shared_ptr<Flight> flight;
+  std::shared_ptr<WatchedCall> watched;
   std::function<bool()> is_running;
   std::thread::id caller;
-  std::int64_t begin;  // Of all its buffers together.
+  std::int64_t begin;  // The range of addresses that spans all of the call's buffers.
   std::int64_t end;
 };
 
@@ -46,10 +46,11 @@ void listen_if_needed() {
 }
 
 bool is_gone(const Guarded& entry) {
-  return std::ranges::none_of(entry.flight->cargo().buffers, &WeakTensor::is_in_place);
+  return std::ranges::none_of(entry.watched->memory().buffers, &WeakTensor::is_in_place);
 }
 
-/// The guarded calls near `footprint`. Other threads than the caller's and the main one may be the backend's own.
+/// The guarded calls whose address range overlaps `footprint`. Only the calling thread of a call and the main thread
+/// can race with it, since any other may be the backend's own.
 std::vector<Guarded> guarded_near(const tensor::Footprint& footprint) {
   std::vector<Guarded> near;
   const std::lock_guard lock(detector->mutex);
@@ -62,11 +63,12 @@ std::vector<Guarded> guarded_near(const tensor::Footprint& footprint) {
   return near;
 }
 
-enum class Clash : std::uint8_t { kNone, kWithInput, kWithResult };
+enum class Conflict : std::uint8_t { kNone, kWithInput, kWithResult };
 
-Clash clash_of(const Flight& flight, const tensor::Footprint& footprint, c10::Device device, Access access) {
-  const std::span buffers(flight.cargo().buffers);
-  const auto inputs = buffers.first(flight.cargo().send_only);
+Conflict conflict_of(const WatchedCall& watched, const tensor::Footprint& footprint, c10::Device device,
+                     Access access) {
+  const std::span buffers(watched.memory().buffers);
+  const auto inputs = buffers.first(watched.memory().send_only);
   const auto is_touched = [&](const WeakTensor& buffer) {
     return buffer.device() == device && buffer.footprint().overlaps(footprint) && buffer.is_in_place() &&
            (!access.is_partial || buffer.footprint().covers(footprint));
@@ -74,22 +76,22 @@ Clash clash_of(const Flight& flight, const tensor::Footprint& footprint, c10::De
   const bool writes = access.kind == Access::Kind::kWrite;
   // A gather in place leaves this rank's share of the result as it is.
   const bool gathers =
-      flight.call().operation == Operation::kAllGather || flight.call().operation == Operation::kGather;
+      watched.call().operation == Operation::kAllGather || watched.call().operation == Operation::kGather;
   const auto holds_it = [&](const WeakTensor& buffer) { return buffer.footprint().covers(footprint); };
   if (!writes && gathers && std::ranges::any_of(inputs, holds_it)) {
-    return Clash::kNone;
+    return Conflict::kNone;
   }
   if (std::ranges::any_of(buffers.subspan(inputs.size()), is_touched)) {
-    return Clash::kWithResult;
+    return Conflict::kWithResult;
   }
-  return writes && std::ranges::any_of(inputs, is_touched) ? Clash::kWithInput : Clash::kNone;
+  return writes && std::ranges::any_of(inputs, is_touched) ? Conflict::kWithInput : Conflict::kNone;
 }
 
 Incident::Kind kind_of(Access access) {
   return access.kind == Access::Kind::kWrite ? Incident::Kind::kWrite : Incident::Kind::kRead;
 }
 
-void examine(const at::RecordFunction& function, size_t argument, const at::TensorBase& tensor) {
+void check_access(const at::RecordFunction& function, size_t argument, const at::TensorBase& tensor) {
   if (!is_plain(tensor)) {
     return;
   }
@@ -98,8 +100,8 @@ void examine(const at::RecordFunction& function, size_t argument, const at::Tens
   if (near.empty()) {
     return;
   }
-  const Unseen unseen;
-  // This is all that the dispatcher sees of tolist(), and also of numpy(), which only makes a view.
+  const RaceDetectionPause pause;
+  // aten::resolve_neg is all that the dispatcher sees of tolist(), and also of numpy(), which only makes a view.
   const bool lists =
       depth == 1 && function.name() == std::string_view("aten::resolve_neg") && detector->interpreter->is_listing();
   const Access access = lists ? Access{Access::Kind::kRead} : access_of(function, argument);
@@ -107,16 +109,16 @@ void examine(const at::RecordFunction& function, size_t argument, const at::Tens
     return;
   }
   for (const Guarded& entry : near) {
-    Flight& flight = *entry.flight;
-    const Clash clash = clash_of(flight, footprint, tensor.device(), access);
-    if (clash == Clash::kNone) {
+    WatchedCall& watched = *entry.watched;
+    const Conflict conflict = conflict_of(watched, footprint, tensor.device(), access);
+    if (conflict == Conflict::kNone) {
       continue;
     }
-    if (flight.device().is_cpu() || (!is_capturing(flight.device()) && entry.is_running())) {
-      flight.report_race(kind_of(access), lists ? "tolist()" : outermost, detector->interpreter->place().site,
-                         clash == Clash::kWithResult);
+    if (watched.device().is_cpu() || (!is_capturing(watched.device()) && entry.is_running())) {
+      watched.report_race(kind_of(access), lists ? "tolist()" : outermost, detector->interpreter->call_site().site,
+                          conflict == Conflict::kWithResult);
     } else {
-      flight.expose();
+      watched.invalidate_data();
     }
   }
 }
@@ -134,11 +136,11 @@ std::unique_ptr<at::ObserverContext> enter_operator(const at::RecordFunction& fu
   const c10::ArrayRef<const c10::IValue> arguments = function.inputs();
   for (size_t i = 0; i < arguments.size(); ++i) {
     if (arguments[i].isTensor()) {
-      examine(function, i, arguments[i].toTensor());
+      check_access(function, i, arguments[i].toTensor());
     } else if (arguments[i].isList()) {
       for (const c10::IValue& element : arguments[i].toListRef()) {
         if (element.isTensor()) {
-          examine(function, i, element.toTensor());
+          check_access(function, i, element.toTensor());
         }
       }
     }
@@ -159,12 +161,12 @@ void start_race_detection(const Interpreter& interpreter) {
   detector = new Detector{.interpreter = &interpreter, .listens = detector != nullptr && detector->listens};
 }
 
-void guard(const std::shared_ptr<Flight>& flight, std::function<bool()> is_running) {
-  const std::vector<WeakTensor>& buffers = flight->cargo().buffers;
+void guard_buffers(const std::shared_ptr<WatchedCall>& watched, std::function<bool()> is_running) {
+  const std::vector<WeakTensor>& buffers = watched->memory().buffers;
   if (buffers.empty() || pauses > 0) {
     return;
   }
-  Guarded entry{flight, std::move(is_running), std::this_thread::get_id(), buffers[0].footprint().begin(), 0};
+  Guarded entry{watched, std::move(is_running), std::this_thread::get_id(), buffers[0].footprint().begin(), 0};
   for (const WeakTensor& buffer : buffers) {
     entry.begin = std::min(entry.begin, buffer.footprint().begin());
     entry.end = std::max(entry.end, buffer.footprint().end());
@@ -178,41 +180,41 @@ void guard(const std::shared_ptr<Flight>& flight, std::function<bool()> is_runni
   }
   std::vector<Guarded>& guarded = detector->guarded;
   if (guarded.size() == kMostGuarded) {
-    guarded.front().flight->expose();
+    guarded.front().watched->invalidate_data();
     guarded.erase(guarded.begin());
   }
   guarded.push_back(std::move(entry));
   listen_if_needed();
 }
 
-void release(const Flight& flight) {
+void release_buffers(const WatchedCall& watched) {
   // An accelerator's stream runs a group's calls in order.
-  const bool ends_earlier = flight.call().operation == Operation::kBarrier || !flight.device().is_cpu();
+  const bool ends_earlier = watched.call().operation == Operation::kBarrier || !watched.device().is_cpu();
   const std::lock_guard lock(detector->mutex);
   std::erase_if(detector->guarded, [&](const Guarded& entry) {
-    if (ends_earlier && entry.flight->call().id < flight.call().id && entry.flight->shares_group(flight)) {
-      entry.flight->expose();
+    if (ends_earlier && entry.watched->call().id < watched.call().id && entry.watched->shares_group(watched)) {
+      entry.watched->invalidate_data();
       return true;
     }
-    return entry.flight.get() == &flight || is_gone(entry);
+    return entry.watched.get() == &watched || is_gone(entry);
   });
   listen_if_needed();
 }
 
-bool admit(const Call& call, const Cargo& cargo) {
+bool check_new_call(const Call& call, const CallBuffers& memory) {
   bool is_free = true;
-  for (size_t i = 0; i < cargo.buffers.size() && pauses == 0; ++i) {
-    const WeakTensor& buffer = cargo.buffers[i];
-    const Access access{i < cargo.send_only ? Access::Kind::kRead : Access::Kind::kWrite};
+  for (size_t i = 0; i < memory.buffers.size() && pauses == 0; ++i) {
+    const WeakTensor& buffer = memory.buffers[i];
+    const Access access{i < memory.send_only ? Access::Kind::kRead : Access::Kind::kWrite};
     for (const Guarded& entry : guarded_near(buffer.footprint())) {
-      const Clash clash = clash_of(*entry.flight, buffer.footprint(), buffer.device(), access);
-      is_free = is_free && clash == Clash::kNone;
-      // On an accelerator, the order of a stream may make this sound.
-      if (clash != Clash::kNone && buffer.device().is_cpu()) {
-        entry.flight->report_race(kind_of(access), std::string(name_of(call.operation)), call.site,
-                                  clash == Clash::kWithResult);
-      } else if (clash != Clash::kNone) {
-        entry.flight->expose();
+      const Conflict conflict = conflict_of(*entry.watched, buffer.footprint(), buffer.device(), access);
+      is_free = is_free && conflict == Conflict::kNone;
+      // On an accelerator, stream order may make this use correct.
+      if (conflict != Conflict::kNone && buffer.device().is_cpu()) {
+        entry.watched->report_race(kind_of(access), std::string(name_of(call.operation)), call.site,
+                                   conflict == Conflict::kWithResult);
+      } else if (conflict != Conflict::kNone) {
+        entry.watched->invalidate_data();
       }
     }
   }

@@ -25,23 +25,23 @@ struct WatchedGroup {
   c10::weak_intrusive_ptr<c10d::ProcessGroup> handle;  // Keeps another group from taking this one's address.
   Membership membership;
   int member;
-  std::shared_ptr<CallLog> log;  // Null if it cannot be written.
+  std::shared_ptr<CallLog> log;  // Null if the log cannot be written.
 };
 
-/// What a forked child must not take over.
+/// The state that a forked child must not inherit.
 struct Process {
   std::mutex mutex;
   std::map<const c10d::ProcessGroup*, std::shared_ptr<const WatchedGroup>> groups;
   std::optional<std::pair<std::string, int>> job_and_rank;
   std::shared_ptr<CallLog> log;
-  bool has_complained = false;
+  bool has_warned = false;
 };
 
 // Never freed, since calls may still be made while the process exits.
 const Settings* settings = nullptr;
 Process* process = nullptr;
 
-void start_afresh() {
+void reset_process_state() {
   process = new Process;
   start_race_detection(settings->interpreter);
 }
@@ -55,7 +55,7 @@ std::shared_ptr<CallLog> log_for(const CallLogOwner& owner) {
     process->log = std::make_shared<CallLog>(settings->folder, owner);
   } catch (const std::exception& error) {
     process->log = nullptr;
-    if (!std::exchange(process->has_complained, true)) {
+    if (!std::exchange(process->has_warned, true)) {
       std::fputs(
           fmt::format("rankwise: the collectives of rank {} are not watched: {}\n", owner.rank, error.what()).c_str(),
           stderr);
@@ -78,7 +78,7 @@ std::shared_ptr<const WatchedGroup> watched_group(const c10::intrusive_ptr<c10d:
   membership->owner.watches_data = settings->data;
   const std::vector<int>& members = membership->group.members;
   const auto member = static_cast<int>(std::ranges::find(members, membership->owner.rank) - members.begin());
-  std::vector<std::shared_ptr<const WatchedGroup>> destroyed;  // Let go after the lock.
+  std::vector<std::shared_ptr<const WatchedGroup>> destroyed;  // Released after the lock.
   const std::lock_guard lock(process->mutex);
   std::erase_if(process->groups, [&](const auto& entry) {
     return entry.second->handle.expired() && destroyed.emplace_back(entry.second);
@@ -128,40 +128,41 @@ class Kernel final : public c10::OperatorKernel {
     const auto values = torch::jit::last(*stack, arguments_);
     const auto group = values[group_].toCustomClass<c10d::ProcessGroup>();
     const bool is_async = is_async_ ? values[*is_async_].toBool() : returns_work_;
-    const auto flight =
+    const auto watched =
         group && !keys.has_backend(c10::BackendComponent::MetaBit) ? begin(group, values, is_async) : nullptr;
-    if (!flight) {
+    if (!watched) {
       op.redispatchBoxed(keys, stack);
       return;
     }
     if (!returns_work_) {
-      flight->block();
+      watched->block();
     }
     try {
-      const Unseen unseen;
+      const RaceDetectionPause pause;
       op.redispatchBoxed(keys, stack);
     } catch (const std::exception& error) {
-      returns_work_ ? flight->withdraw(error.what()) : flight->fail(error.what());
+      returns_work_ ? watched->withdraw(error.what()) : watched->fail(error.what());
       throw;
     }
-    if (join_batch(group->getID(), flight)) {
+    if (join_batch(group->getID(), watched)) {
       return;
     }
     if (auto work = returns_work_ ? stack->back().toCustomClass<c10d::Work>() : c10::intrusive_ptr<c10d::Work>()) {
-      stack->back() = watched(std::move(work), {flight});
+      stack->back() = watch_work(std::move(work), {watched});
       return;
     }
-    // A synchronous call is on the current stream by now. An asynchronous one waits in a batch that C++ code opened.
-    if (is_async && !flight->device().is_cpu()) {
-      flight->expose();
+    // There is no Work. A synchronous call is on the current stream by now, and an asynchronous one is in a batch that
+    // C++ code opened.
+    if (is_async && !watched->device().is_cpu()) {
+      watched->invalidate_data();
     }
-    release(*flight);
-    flight->land();
+    release_buffers(*watched);
+    watched->complete();
   }
 
  private:
-  [[nodiscard]] std::shared_ptr<Flight> begin(const c10::intrusive_ptr<c10d::ProcessGroup>& handle,
-                                              c10::ArrayRef<c10::IValue> values, bool is_async) const {
+  [[nodiscard]] std::shared_ptr<WatchedCall> begin(const c10::intrusive_ptr<c10d::ProcessGroup>& handle,
+                                                   c10::ArrayRef<c10::IValue> values, bool is_async) const {
     const std::shared_ptr<const WatchedGroup> group = watched_group(handle);
     if (!group || !group->log) {
       return nullptr;
@@ -181,26 +182,26 @@ class Kernel final : public c10::OperatorKernel {
     }
     const c10::Device device = tensors[0].device();
     const auto backend = membership.backends.find(c10::DeviceTypeName(device.type(), /*lower_case=*/true));
-    Place place = settings->interpreter.place();
+    CallSite call_site = settings->interpreter.call_site();
     Call call{
         .group = membership.group,
         .backend = backend == membership.backends.end() ? "no backend" : backend->second,
         .operation = op_.operation,
         .reduction = reduction_ ? reduction_of(*values[*reduction_].toCustomClass<c10d::ReduceOp>()) : Reduction::kNone,
         .root = static_cast<int>(root),
-        .site = std::move(place.site),
-        .handling = std::move(place.handling),
-        .raised_at = std::move(place.raised_at)};
+        .site = std::move(call_site.site),
+        .handling = std::move(call_site.handling),
+        .raised_at = std::move(call_site.raised_at)};
     if (tag_ && !call.backend.starts_with("nccl") && call.backend != "xccl") {
       call.tag = static_cast<int>(values[*tag_].toInt());
     }
-    Cargo cargo =
-        plan_call(op_, arguments, group->member, membership.owner.watches_data && !is_capturing(device), call);
-    cargo.is_lent = is_async;
-    if (!admit(call, cargo)) {
-      cargo = {};
+    CallBuffers memory =
+        describe_buffers(op_, arguments, group->member, membership.owner.watches_data && !is_capturing(device), call);
+    memory.is_async = is_async;
+    if (!check_new_call(call, memory)) {
+      memory = {};
     }
-    return std::make_shared<Flight>(group->log, std::move(call), std::move(cargo), device);
+    return std::make_shared<WatchedCall>(group->log, std::move(call), std::move(memory), device);
   }
 
   Operator op_;
@@ -217,7 +218,7 @@ class Kernel final : public c10::OperatorKernel {
 };
 
 void register_kernels() {
-  // At this key autograd, tensor subclasses and dispatch modes have had their turn, whatever the device.
+  // At this dispatch key, autograd, tensor subclasses and dispatch modes have already run, whatever the device.
   auto* library = new torch::Library(torch::Library::IMPL, "c10d", c10::DispatchKey::BackendSelect, __FILE__, __LINE__);
   for (const Operator& op : c10d_operators()) {
     const std::string name = fmt::format("c10d::{}", op.name);
@@ -233,8 +234,8 @@ void register_kernels() {
 void watch_calls(const std::filesystem::path& folder, bool data, Interpreter interpreter) {
   const bool is_first = std::exchange(settings, new Settings{folder, data, std::move(interpreter)}) == nullptr;
   if (is_first) {
-    start_afresh();
-    pthread_atfork(nullptr, nullptr, start_afresh);
+    reset_process_state();
+    pthread_atfork(nullptr, nullptr, reset_process_state);
     register_kernels();
   }
 }

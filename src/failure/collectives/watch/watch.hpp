@@ -12,11 +12,11 @@
 // Logs every c10d call of this process, on the program's own backend.
 //
 // Threads: a call begins on whichever thread makes it, and ends on the one that waits for it or on the backend's. No
-// lock of this layer is held while the Interpreter is asked or a tensor is let go, since both may need the GIL.
+// lock of this layer is held while the Interpreter is asked or a tensor is released, since both may need the GIL.
 namespace rankwise::failure {
 
-/// Where the calling thread is, in the terms of the fields of Call.
-struct Place {
+/// Where the calling thread is in the program. The fields are those of Call.
+struct CallSite {
   std::string site;
   std::string handling;
   std::string raised_at;
@@ -25,13 +25,13 @@ struct Place {
 struct Membership {
   CallLogOwner owner;
   CallGroup group;
-  std::map<std::string, std::string> backends;  ///< By device type: "cpu" to "gloo".
+  std::map<std::string, std::string> backends;  ///< The backend for each device type, such as "gloo" for "cpu".
 };
 
 /// What only the program's interpreter knows. Any thread may ask, also while the process exits.
 struct Interpreter {
-  std::function<Place()> place;
-  /// Of the ProcessGroup with this ID. Nothing for one that is not to be watched.
+  std::function<CallSite()> call_site;
+  /// Looks up a ProcessGroup by its ID. Returns nothing for a group that is not to be watched.
   std::function<std::optional<Membership>(std::int64_t)> membership;
   /// Whether the calling thread is in Tensor.tolist(), which reads a tensor through no operator.
   std::function<bool()> is_listing;
@@ -40,16 +40,16 @@ struct Interpreter {
 /// Watches until the process ends, in forked children too. Calling it again changes the settings for new groups.
 void watch_calls(const std::filesystem::path& folder, bool data, Interpreter interpreter);
 
-/// Between these two, which nest, nothing that the calling thread does to a tensor is a race.
+/// Between these two calls, which nest, nothing that the calling thread does to a tensor counts as a race.
 void pause_race_detection();
 void resume_race_detection();
 
-class Unseen {
+class RaceDetectionPause {
  public:
-  Unseen() { pause_race_detection(); }
-  ~Unseen() { resume_race_detection(); }
-  Unseen(const Unseen&) = delete;
-  Unseen& operator=(const Unseen&) = delete;
+  RaceDetectionPause() { pause_race_detection(); }
+  ~RaceDetectionPause() { resume_race_detection(); }
+  RaceDetectionPause(const RaceDetectionPause&) = delete;
+  RaceDetectionPause& operator=(const RaceDetectionPause&) = delete;
 };
 
 }  // namespace rankwise::failure

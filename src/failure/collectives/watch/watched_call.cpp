@@ -1,4 +1,4 @@
-#include "failure/collectives/watch/flight.hpp"
+#include "failure/collectives/watch/watched_call.hpp"
 
 #include <algorithm>
 #include <cmath>
@@ -19,40 +19,42 @@ std::string first_line(std::string_view error) {
   return error.empty() ? "failed" : std::string(error.substr(0, std::min(error.find('\n'), kLongestError)));
 }
 
-struct Look {
+struct DataSummary {
   std::optional<std::uint64_t> digest{};
   std::optional<Sketch> sketch{};
 };
 
 enum class Sketched : std::uint8_t { kNothing, kFloats, kAll };
 
-std::optional<Sketcher> sketcher_for(const Cargo& cargo, const std::vector<Stretch>& stretches, Sketched sketched) {
-  if (sketched == Sketched::kNothing || stretches.empty()) {
+std::optional<Sketcher> sketcher_for(const CallBuffers& memory, const std::vector<BufferRange>& peer_ranges,
+                                     Sketched sketched) {
+  if (sketched == Sketched::kNothing || peer_ranges.empty()) {
     return std::nullopt;
   }
-  const std::optional<tensor::DType> dtype = cargo.buffers[stretches[0].buffer].dtype();
+  const std::optional<tensor::DType> dtype = memory.buffers[peer_ranges[0].buffer].dtype();
   if (!dtype || tensor::is_complex(*dtype) || (sketched == Sketched::kFloats && !tensor::is_floating(*dtype))) {
     return std::nullopt;
   }
   std::int64_t count = 0;
-  for (const Stretch& stretch : stretches) {
-    if (cargo.buffers[stretch.buffer].width() != tensor::size_of(*dtype) ||
-        (&stretch != stretches.data() && cargo.buffers[stretch.buffer].dtype() != dtype)) {
+  for (const BufferRange& range : peer_ranges) {
+    if (memory.buffers[range.buffer].width() != tensor::size_of(*dtype) ||
+        (&range != peer_ranges.data() && memory.buffers[range.buffer].dtype() != dtype)) {
       return std::nullopt;
     }
-    count += stretch.count;
+    count += range.count;
   }
   return Sketcher(*dtype, count);
 }
 
-Look look_at(const Cargo& cargo, const std::vector<Stretch>& stretches, bool digested, Sketched sketched) {
-  std::optional<Sketcher> sketcher = sketcher_for(cargo, stretches, sketched);
+DataSummary summarise(const CallBuffers& memory, const std::vector<BufferRange>& peer_ranges, bool digested,
+                      Sketched sketched) {
+  std::optional<Sketcher> sketcher = sketcher_for(memory, peer_ranges, sketched);
   XXH3_state_t hash;
   XXH3_INITSTATE(&hash);
   XXH3_64bits_reset(&hash);
   try {
-    for (const Stretch& stretch : stretches) {
-      const WeakTensor& buffer = cargo.buffers[stretch.buffer];
+    for (const BufferRange& range : peer_ranges) {
+      const WeakTensor& buffer = memory.buffers[range.buffer];
       const auto take = [&](const std::byte* data, std::int64_t count) {
         if (digested) {
           XXH3_64bits_update(&hash, data, count * buffer.width());
@@ -61,12 +63,12 @@ Look look_at(const Cargo& cargo, const std::vector<Stretch>& stretches, bool dig
           sketcher->add(data, count);
         }
       };
-      if (!buffer.read(stretch.first, stretch.count, take)) {
+      if (!buffer.read(range.first, range.count, take)) {
         return {};
       }
     }
   } catch (const c10::Error&) {
-    return {};  // A device that has failed will tell the program so itself.
+    return {};  // The program will get the device's error from its own next call.
   }
   return {digested ? std::optional<std::uint64_t>(XXH3_64bits_digest(&hash)) : std::nullopt,
           sketcher ? std::optional(sketcher->sketch()) : std::nullopt};
@@ -74,16 +76,16 @@ Look look_at(const Cargo& cargo, const std::vector<Stretch>& stretches, bool dig
 
 }  // namespace
 
-Flight::Flight(std::shared_ptr<CallLog> log, Call call, Cargo cargo, c10::Device device)
-    : log_(std::move(log)), call_(std::move(call)), cargo_(std::move(cargo)), device_(device) {
+WatchedCall::WatchedCall(std::shared_ptr<CallLog> log, Call call, CallBuffers memory, c10::Device device)
+    : log_(std::move(log)), call_(std::move(call)), memory_(std::move(memory)), device_(device) {
   const bool reduces = call_.reduction != Reduction::kNone;
   bool sends_nan = false;
-  for (size_t i = 0; i < cargo_.sent.size(); ++i) {
-    const Look look =
-        look_at(cargo_, cargo_.sent[i], cargo_.send_only > 0, reduces ? Sketched::kAll : Sketched::kFloats);
-    call_.sent[i].digest = look.digest;
-    call_.sent[i].sketch = reduces ? look.sketch : std::nullopt;
-    sends_nan |= look.sketch && std::isnan(look.sketch->norm);
+  for (size_t i = 0; i < memory_.sent.size(); ++i) {
+    const DataSummary summary =
+        summarise(memory_, memory_.sent[i], memory_.send_only > 0, reduces ? Sketched::kAll : Sketched::kFloats);
+    call_.sent[i].digest = summary.digest;
+    call_.sent[i].sketch = reduces ? summary.sketch : std::nullopt;
+    sends_nan |= summary.sketch && std::isnan(summary.sketch->norm);
   }
   log_->enter(call_);
   if (sends_nan) {
@@ -91,45 +93,46 @@ Flight::Flight(std::shared_ptr<CallLog> log, Call call, Cargo cargo, c10::Device
   }
 }
 
-void Flight::report_race(Incident::Kind kind, std::string what, std::string site, bool touches_result) {
-  expose();
+void WatchedCall::report_race(Incident::Kind kind, std::string what, std::string site, bool touches_result) {
+  invalidate_data();
   Incident race{.kind = kind, .call = call_, .what = std::move(what), .site = std::move(site)};
   if (touches_result || is_point_to_point(call_.operation)) {
     log_->report(std::move(race));
     return;
   }
-  // A functional collective whose result is not used is never waited for, and its input may be updated for ever after.
+  // A functional collective whose result is unused is never waited for, and its input may then be updated freely. So
+  // this race is reported only if the call is completed.
   const std::lock_guard lock(mutex_);
   if (!held_race_) {
     held_race_ = std::move(race);
   }
 }
 
-void Flight::report_held_race() {
+void WatchedCall::report_held_race() {
   if (held_race_) {
     log_->report(*std::exchange(held_race_, std::nullopt));
   }
 }
 
-void Flight::block() {
+void WatchedCall::block() {
   if (!over_) {
     log_->block(call_.id);
   }
 }
 
-// NumPy and other extensions write through no operator.
-void Flight::check_sent_buffers() {
-  const std::span<const WeakTensor> results = std::span(cargo_.buffers).subspan(cargo_.send_only);
-  const auto is_also_result = [&](const Stretch& stretch) {
-    const tensor::Footprint& footprint = cargo_.buffers[stretch.buffer].footprint();
+// Finds writes that went through no operator, such as NumPy's, by hashing the sent buffers again.
+void WatchedCall::check_sent_buffers() {
+  const std::span<const WeakTensor> results = std::span(memory_.buffers).subspan(memory_.send_only);
+  const auto is_also_result = [&](const BufferRange& range) {
+    const tensor::Footprint& footprint = memory_.buffers[range.buffer].footprint();
     return std::ranges::any_of(results,
                                [&](const WeakTensor& result) { return result.footprint().overlaps(footprint); });
   };
-  for (size_t i = 0; i < cargo_.sent.size(); ++i) {
-    if (!call_.sent[i].digest || std::ranges::any_of(cargo_.sent[i], is_also_result)) {
+  for (size_t i = 0; i < memory_.sent.size(); ++i) {
+    if (!call_.sent[i].digest || std::ranges::any_of(memory_.sent[i], is_also_result)) {
       continue;
     }
-    const auto digest = look_at(cargo_, cargo_.sent[i], true, Sketched::kNothing).digest;
+    const auto digest = summarise(memory_, memory_.sent[i], true, Sketched::kNothing).digest;
     if (digest && digest != call_.sent[i].digest) {
       log_->report({.kind = Incident::Kind::kWrite, .call = call_});
       return;
@@ -137,7 +140,7 @@ void Flight::check_sent_buffers() {
   }
 }
 
-void Flight::land(int source) {
+void WatchedCall::complete(int source) {
   if (over_) {
     return;
   }
@@ -149,32 +152,33 @@ void Flight::land(int source) {
   end(std::move(completion));
 }
 
-void Flight::fail(std::string_view error) {
-  expose();
+void WatchedCall::fail(std::string_view error) {
+  invalidate_data();
   end({.error = first_line(error)});
 }
 
-void Flight::withdraw(std::string_view error) { log_->withdraw(call_, first_line(error)); }
+void WatchedCall::withdraw(std::string_view error) { log_->withdraw(call_, first_line(error)); }
 
-void Flight::end(Completion completion) {
-  // Declared before the lock, so that they are let go after it.
-  std::vector<c10::intrusive_ptr<c10::StorageImpl>> pins(cargo_.buffers.size());
-  std::ranges::transform(cargo_.buffers, pins.begin(), &WeakTensor::pin);
+void WatchedCall::end(Completion completion) {
+  // Declared before the lock, so that they are released after it: releasing a storage may need the GIL.
+  std::vector<c10::intrusive_ptr<c10::StorageImpl>> pins(memory_.buffers.size());
+  std::ranges::transform(memory_.buffers, pins.begin(), &WeakTensor::pin);
   const std::lock_guard lock(mutex_);
   if (over_) {
     return;
   }
   report_held_race();
-  if (wants_look()) {
-    if (cargo_.is_lent) {
+  if (will_read_data()) {
+    if (memory_.is_async) {
       check_sent_buffers();
     }
     const bool reduces = call_.reduction != Reduction::kNone;
     for (size_t i = 0; i < completion.received.size(); ++i) {
-      const Look look = look_at(cargo_, cargo_.expected[i], !reduces || call_.operation == Operation::kAllReduce,
-                                reduces ? Sketched::kAll : Sketched::kNothing);
-      completion.received[i].digest = look.digest;
-      completion.received[i].sketch = look.sketch;
+      const DataSummary summary =
+          summarise(memory_, memory_.expected[i], !reduces || call_.operation == Operation::kAllReduce,
+                    reduces ? Sketched::kAll : Sketched::kNothing);
+      completion.received[i].digest = summary.digest;
+      completion.received[i].sketch = summary.sketch;
     }
   }
   log_->complete(call_, std::move(completion));

@@ -10,35 +10,35 @@
 namespace rankwise::failure {
 
 /// One call, from before the backend sees it until it is over. Thread-safe.
-class Flight {
+class WatchedCall {
  public:
-  /// Looks at what is sent, and logs the call.
-  Flight(std::shared_ptr<CallLog> log, Call call, Cargo cargo, c10::Device device);
+  /// Summarises the data that is sent, and logs the call.
+  WatchedCall(std::shared_ptr<CallLog> log, Call call, CallBuffers memory, c10::Device device);
 
   [[nodiscard]] const Call& call() const { return call_; }
-  [[nodiscard]] const Cargo& cargo() const { return cargo_; }
+  [[nodiscard]] const CallBuffers& memory() const { return memory_; }
   [[nodiscard]] c10::Device device() const { return device_; }
-  [[nodiscard]] bool shares_group(const Flight& other) const {
+  [[nodiscard]] bool shares_group(const WatchedCall& other) const {
     return log_ == other.log_ && call_.group == other.call_.group;
   }
 
-  /// Whether the end of the call has data to look at.
-  [[nodiscard]] bool wants_look() const { return !cargo_.buffers.empty() && !exposed_ && !over_; }
+  /// Whether completing the call will read its buffers.
+  [[nodiscard]] bool will_read_data() const { return !memory_.buffers.empty() && !is_data_invalid_ && !over_; }
 
-  /// From now on the program may have changed the buffers, so what they hold says nothing about the backend.
-  void expose() { exposed_ = true; }
+  /// Notes that the program may change the buffers from now on, so that their contents say nothing about the backend.
+  void invalidate_data() { is_data_invalid_ = true; }
 
   /// `touches_result` is false for a write to a buffer that is only sent.
   void report_race(Incident::Kind kind, std::string what, std::string site, bool touches_result);
 
   void block();
 
-  /// The results may be read. `source` is the peer of a receive from any rank. Only the first of this and `fail`
-  /// counts, and neither returns before that one has finished with the buffers.
-  void land(int source = kEveryone);
+  /// Logs that the results may be read. `source` is the peer of a receive from any rank. Only the first call to this or
+  /// to `fail` counts, and no later one returns before the first has finished with the buffers.
+  void complete(int source = kEveryone);
   void fail(std::string_view error);
 
-  /// In place of either, when the backend throws instead of starting the call.
+  /// Replaces `complete` and `fail` when the backend throws instead of starting the call.
   void withdraw(std::string_view error);
 
  private:
@@ -48,9 +48,9 @@ class Flight {
 
   std::shared_ptr<CallLog> log_;
   Call call_;
-  Cargo cargo_;
+  CallBuffers memory_;
   c10::Device device_;
-  std::atomic<bool> exposed_ = false;
+  std::atomic<bool> is_data_invalid_ = false;
   std::atomic<bool> over_ = false;
   std::mutex mutex_;
   std::optional<Incident> held_race_;

@@ -13,24 +13,24 @@
 namespace rankwise::failure {
 namespace {
 
-using Flights = std::vector<std::shared_ptr<Flight>>;
+using WatchedCalls = std::vector<std::shared_ptr<WatchedCall>>;
 using Future = c10::ivalue::Future;
 
-thread_local std::map<std::int64_t, Flights> batches;
+thread_local std::map<std::int64_t, WatchedCalls> batches;
 
-void land(const Flights& flights, int source = kEveryone) {
-  for (const auto& flight : flights) {
-    release(*flight);
-    flight->land(source);
+void complete(const WatchedCalls& calls, int source = kEveryone) {
+  for (const auto& watched : calls) {
+    release_buffers(*watched);
+    watched->complete(source);
   }
 }
 
-void land_unseen(const Flights& flights) {
-  std::ranges::for_each(flights, &Flight::expose);
-  land(flights);
+void complete_unchecked(const WatchedCalls& calls) {
+  std::ranges::for_each(calls, &WatchedCall::invalidate_data);
+  complete(calls);
 }
 
-void fail(const Flights& flights, const std::exception_ptr& error) {
+void fail(const WatchedCalls& calls, const std::exception_ptr& error) {
   std::string text;
   try {
     std::rethrow_exception(error);
@@ -39,60 +39,60 @@ void fail(const Flights& flights, const std::exception_ptr& error) {
   } catch (...) {
     text = "an exception of unknown type";
   }
-  for (const auto& flight : flights) {
-    release(*flight);
-    flight->fail(text);
+  for (const auto& watched : calls) {
+    release_buffers(*watched);
+    watched->fail(text);
   }
 }
 
-void end_with(const Flights& flights, const Future& future) {
-  future.hasError() ? fail(flights, future.exception_ptr()) : land(flights);
+void end_with(const WatchedCalls& calls, const Future& future) {
+  future.hasError() ? fail(calls, future.exception_ptr()) : complete(calls);
 }
 
 class WatchedWork final : public c10d::Work {
  public:
-  WatchedWork(c10::intrusive_ptr<c10d::Work> inner, Flights flights)
-      : c10d::Work(-1, inner->retrieveOpType()), inner_(std::move(inner)), flights_(std::move(flights)) {}
+  WatchedWork(c10::intrusive_ptr<c10d::Work> inner, WatchedCalls calls)
+      : c10d::Work(-1, inner->retrieveOpType()), inner_(std::move(inner)), calls_(std::move(calls)) {}
 
   bool wait(std::chrono::milliseconds timeout) override {
-    const Unseen unseen;  // Gloo copies some results into place here.
-    std::ranges::for_each(flights_, &Flight::block);
+    const RaceDetectionPause pause;  // Gloo copies some results into place here.
+    std::ranges::for_each(calls_, &WatchedCall::block);
     bool is_done = false;
     try {
       is_done = inner_->wait(timeout);
     } catch (const std::exception&) {
-      fail(flights_, std::current_exception());
+      fail(calls_, std::current_exception());
       throw;
     }
     if (!is_done) {
-      std::ranges::for_each(flights_, &Flight::expose);
+      std::ranges::for_each(calls_, &WatchedCall::invalidate_data);
     }
-    land(flights_, source());
+    complete(calls_, source());
     unregister();
     return is_done;
   }
 
   bool isCompleted() override {
-    const Unseen unseen;
+    const RaceDetectionPause pause;
     if (!inner_->isCompleted()) {
       note_poll();
       return false;
     }
     if (const std::exception_ptr error = inner_->exception()) {
-      fail(flights_, error);
-    } else if ((flights_[0]->call().backend == "gloo" || flights_[0]->call().backend == "rankwise") && is_on_host()) {
-      land(flights_, source());
+      fail(calls_, error);
+    } else if ((calls_[0]->call().backend == "gloo" || calls_[0]->call().backend == "rankwise") && is_on_host()) {
+      complete(calls_, source());
     } else {
-      land_unseen(flights_);  // Another backend may put the results in place only in wait().
+      complete_unchecked(calls_);  // Another backend may put the results in place only in wait().
     }
     return true;
   }
 
   void synchronize() override {
-    const Unseen unseen;
+    const RaceDetectionPause pause;
     inner_->synchronize();
-    if (!is_on_host()) {  // On the host it waits for nothing.
-      land_unseen(flights_);
+    if (!is_on_host()) {  // On the host, synchronize() waits for nothing.
+      complete_unchecked(calls_);
     }
     unregister();
   }
@@ -100,7 +100,7 @@ class WatchedWork final : public c10d::Work {
 #if TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR >= 9
   void blockCurrentStream() override {
     inner_->blockCurrentStream();
-    land_unseen(flights_);
+    complete_unchecked(calls_);
   }
 #endif
 
@@ -109,20 +109,21 @@ class WatchedWork final : public c10d::Work {
     if (!future) {
       return future;
     }
-    // A look makes the host wait, and the message may depend on a call that the host is yet to make.
-    if (!is_on_host() && is_point_to_point(flights_[0]->call().operation)) {
-      std::ranges::for_each(flights_, &Flight::expose);
+    // Reading a device's buffer blocks the host, and the message may depend on a call that the host has yet to make.
+    if (!is_on_host() && is_point_to_point(calls_[0]->call().operation)) {
+      std::ranges::for_each(calls_, &WatchedCall::invalidate_data);
     }
-    const bool looks = std::ranges::any_of(flights_, &Flight::wants_look);
+    const bool reads_data = std::ranges::any_of(calls_, &WatchedCall::will_read_data);
     if (future->completed()) {
-      future->addCallback([&](Future& done) { end_with(flights_, done); }, looks);
+      future->addCallback([&](Future& done) { end_with(calls_, done); }, reads_data);
       return future;
     }
-    // A future wakes its waiters before it runs its callbacks, so the program gets one that completes after the look.
+    // A future wakes its waiters before it runs its callbacks, so the program gets another future, which completes only
+    // after the buffers have been read.
     c10::intrusive_ptr<Future> later = future->createInstance(future->elementType());
-    future->addCallback([flights = flights_, later](Future& done) {
-      end_with(flights, done);
-      const Unseen unseen;  // The program's callbacks run on a thread that also does the backend's work.
+    future->addCallback([calls = calls_, later](Future& done) {
+      end_with(calls, done);
+      const RaceDetectionPause pause;  // The program's callbacks run on a thread that also does the backend's work.
       done.hasError() ? later->setError(done.exception_ptr()) : later->markCompleted(done.value(), done.storages());
     });
     return later;
@@ -130,18 +131,18 @@ class WatchedWork final : public c10d::Work {
 
   c10::intrusive_ptr<Future> getFutureResult() override {
     c10::intrusive_ptr<Future> future = inner_->getFutureResult();
-    for (const auto& flight : flights_) {
-      flight->expose();
-      release(*flight);
+    for (const auto& watched : calls_) {
+      watched->invalidate_data();
+      release_buffers(*watched);
     }
     return future;
   }
 
   std::vector<at::Tensor> result() override {
-    const Unseen unseen;
+    const RaceDetectionPause pause;
     std::vector<at::Tensor> tensors = inner_->result();
-    if (flights_[0]->call().backend == "gloo" && is_on_host()) {
-      isCompleted();  // Gloo gives a result only then.
+    if (calls_[0]->call().backend == "gloo" && is_on_host()) {
+      isCompleted();  // Gloo gives a result only once the call is complete.
     }
     return tensors;
   }
@@ -161,25 +162,25 @@ class WatchedWork final : public c10d::Work {
   // A weak pointer to this must not keep the backend's Work, and with it the tensors, alive.
   void release_resources() override {
     inner_.reset();
-    flights_.clear();
+    calls_.clear();
   }
 
  private:
-  // A rank that asks again and again with nothing in between is waiting. One that asks once a step is not.
+  // A rank that polls many times in quick succession is waiting. One that polls once a step is not.
   void note_poll() {
     constexpr double kLongestPause = 0.02;
     constexpr int kPollsOfAWait = 200;
     const double now = base::unix_seconds();
     quick_polls_ = now - last_poll_.exchange(now) < kLongestPause ? quick_polls_ + 1 : 0;
     if (quick_polls_ == kPollsOfAWait) {
-      std::ranges::for_each(flights_, &Flight::block);
+      std::ranges::for_each(calls_, &WatchedCall::block);
     }
   }
 
-  [[nodiscard]] bool is_on_host() const { return flights_[0]->device().is_cpu(); }
+  [[nodiscard]] bool is_on_host() const { return calls_[0]->device().is_cpu(); }
 
   [[nodiscard]] int source() const {
-    const Call& call = flights_[0]->call();
+    const Call& call = calls_[0]->call();
     try {
       return call.operation == Operation::kRecv && call.root == kEveryone ? inner_->sourceRank() : kEveryone;
     } catch (const c10::Error&) {
@@ -187,7 +188,7 @@ class WatchedWork final : public c10d::Work {
     }
   }
 
-  // The backend's Work takes itself out of this registry, but it is this one that was put in.
+  // The backend's Work removes itself from c10d's registry, but this wrapper is what was registered.
   void unregister() {
     if (c10d::allow_inflight_collective_as_graph_input()) {
       c10d::unregister_work(c10::intrusive_ptr<c10d::Work>::unsafe_reclaim_from_nonowning(this));
@@ -195,18 +196,18 @@ class WatchedWork final : public c10d::Work {
   }
 
   c10::intrusive_ptr<c10d::Work> inner_;
-  Flights flights_;
+  WatchedCalls calls_;
   std::atomic<double> last_poll_ = 0;
   std::atomic<int> quick_polls_ = 0;
 };
 
 }  // namespace
 
-c10::intrusive_ptr<c10d::Work> watched(c10::intrusive_ptr<c10d::Work> work, const Flights& flights) {
-  auto outer = c10::make_intrusive<WatchedWork>(std::move(work), flights);
-  for (const auto& flight : flights) {
-    if (flight->cargo().is_lent) {
-      guard(flight, [weak = c10::weak_intrusive_ptr<WatchedWork>(outer)] {
+c10::intrusive_ptr<c10d::Work> watch_work(c10::intrusive_ptr<c10d::Work> work, const WatchedCalls& calls) {
+  auto outer = c10::make_intrusive<WatchedWork>(std::move(work), calls);
+  for (const auto& watched : calls) {
+    if (watched->memory().is_async) {
+      guard_buffers(watched, [weak = c10::weak_intrusive_ptr<WatchedWork>(outer)] {
         const auto held = weak.lock();
         return held && held->is_running();
       });
@@ -217,10 +218,10 @@ c10::intrusive_ptr<c10d::Work> watched(c10::intrusive_ptr<c10d::Work> work, cons
 
 void begin_batch(std::int64_t group) { batches[group].clear(); }
 
-bool join_batch(std::int64_t group, const std::shared_ptr<Flight>& flight) {
+bool join_batch(std::int64_t group, const std::shared_ptr<WatchedCall>& watched) {
   const auto batch = batches.find(group);
   if (batch != batches.end()) {
-    batch->second.push_back(flight);
+    batch->second.push_back(watched);
   }
   return batch != batches.end();
 }
@@ -231,10 +232,10 @@ c10::intrusive_ptr<c10d::Work> end_batch(std::int64_t group, c10::intrusive_ptr<
     return work;
   }
   if (!work) {
-    land_unseen(batch.mapped());
+    complete_unchecked(batch.mapped());
     return work;
   }
-  return watched(std::move(work), batch.mapped());
+  return watch_work(std::move(work), batch.mapped());
 }
 
 }  // namespace rankwise::failure

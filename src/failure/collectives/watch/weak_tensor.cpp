@@ -35,7 +35,7 @@ tensor::Shape extent_from(const tensor::Shape& origin, const tensor::Shape& shap
   return extent;
 }
 
-// Older versions of PyTorch cannot tell.
+// Older versions of PyTorch cannot tell, so a capture is assumed.
 template <typename Stream>
 bool records_graph(const Stream& stream) {
   if constexpr (requires { stream.is_capturing(); }) {
@@ -65,7 +65,7 @@ bool is_capturing(c10::Device device) {
   try {
     return !device.is_cpu() && records_graph(c10::impl::VirtualGuardImpl(device.type()).getStream(device));
   } catch (const c10::Error&) {
-    return false;  // A device that has no graphs need not answer.
+    return false;  // A device without graphs may not implement the query.
   }
 }
 
@@ -79,16 +79,6 @@ WeakTensor::WeakTensor(const at::TensorBase& tensor)
       device_(tensor.device()),
       footprint_(footprint_of(tensor)) {}
 
-std::optional<tensor::DType> WeakTensor::dtype() const {
-  const auto name = c10::getDtypeNames(type_).first;
-  for (int code = 0; code <= static_cast<int>(tensor::DType::kC128); ++code) {
-    if (name_of(static_cast<tensor::DType>(code)) == name) {
-      return static_cast<tensor::DType>(code);
-    }
-  }
-  return std::nullopt;
-}
-
 bool WeakTensor::is_in_place() const {
   c10::StorageImpl& storage = *storage_._unsafe_get_target();
   return !storage_.expired() && base_of(storage) == base_ &&
@@ -99,7 +89,7 @@ void WeakTensor::copy(const c10::Storage& storage, std::int64_t offset, const te
                       std::byte* to) const {
   // The program's dispatch modes and transforms must not see these operators.
   const c10::impl::ForceDispatchKeyGuard bare(c10::default_included_set, c10::default_excluded_set);
-  const Unseen unseen;
+  const RaceDetectionPause pause;
   const at::TensorOptions options = at::TensorOptions().dtype(type_);
   const at::Tensor piece = at::empty({0}, options.device(device_)).set_(storage, offset, extent, strides_);
   at::from_blob(to, extent, options.device(at::kCPU)).copy_(piece);

@@ -5,18 +5,20 @@
 #include <functional>
 #include <optional>
 
+#include "tensor/aten/dtype.hpp"
 #include "tensor/footprint.hpp"
 #include "tensor/view.hpp"
 
+// Reads a tensor's memory later, without keeping it alive.
 namespace rankwise::failure {
 
 /// Whether the tensor's values lie in its storage, at its strides. False for sparse tensors and wrappers.
 bool is_plain(const at::TensorBase& tensor);
 
-/// Of a plain tensor.
+/// `tensor` must be plain.
 tensor::Footprint footprint_of(const at::TensorBase& tensor);
 
-/// Whether the calling thread's stream on `device` records a graph, when nothing may wait for it.
+/// Whether the calling thread's stream on `device` is capturing a graph. Nothing may wait for the stream meanwhile.
 bool is_capturing(c10::Device device);
 
 /// The memory of a plain tensor, which it does not keep alive.
@@ -29,16 +31,16 @@ class WeakTensor {
   [[nodiscard]] const tensor::Footprint& footprint() const { return footprint_; }
   [[nodiscard]] c10::Device device() const { return device_; }
   [[nodiscard]] size_t width() const { return c10::elementSize(type_); }
-  [[nodiscard]] std::optional<tensor::DType> dtype() const;
+  [[nodiscard]] std::optional<tensor::DType> dtype() const { return tensor::dtype_of(type_); }
 
   /// False once the memory was freed or moved, as FSDP does under a live tensor.
   [[nodiscard]] bool is_in_place() const;
 
-  /// Keeps the memory alive. Letting go of it may need the GIL.
+  /// Keeps the memory alive. Releasing the result may need the GIL.
   [[nodiscard]] c10::intrusive_ptr<c10::StorageImpl> pin() const { return storage_.lock(); }
 
-  /// Passes on `count` values from number `first`, in row-major order and in pieces of bounded size, and says
-  /// whether they were there. An accelerator's are copied on the current stream, which the host waits for.
+  /// Passes on `count` values from index `first`, in row-major order and in pieces of bounded size. Returns false if
+  /// they are gone. An accelerator's values are copied on the current stream, which the host waits for.
   [[nodiscard]] bool read(std::int64_t first, std::int64_t count, const Reader& reader) const;
 
  private:

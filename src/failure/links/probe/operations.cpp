@@ -1,4 +1,4 @@
-#include "failure/links/probe/calls.hpp"
+#include "failure/links/probe/operations.hpp"
 
 #include <ATen/core/Tensor.h>
 #include <ATen/ops/from_blob.h>
@@ -12,14 +12,14 @@
 
 #include "tensor/aten/dtype.hpp"
 
-namespace rankwise::failure::trials {
+namespace rankwise::failure {
 namespace {
 
 using Tensors = std::vector<at::Tensor>;
 using Work = c10::intrusive_ptr<c10d::Work>;
 
-constexpr int kLatencyRounds = 20;
-constexpr int kBandwidthRounds = 4;
+constexpr int kLatencyIterations = 20;
+constexpr int kBandwidthIterations = 4;
 constexpr std::int64_t kHostBytes = 4 << 20;
 constexpr std::int64_t kAcceleratorBytes = 64 << 20;
 
@@ -31,8 +31,8 @@ c10d::ReduceOp reduce_op(Reduction reduction) {
 
 // Python passes complex tensors to reduce, gather and reduce_scatter as they are.
 at::Tensor as_python_passes(const at::Tensor& tensor, const Trial& trial) {
-  using enum Operation;
-  const Operation operation = trial.operation;
+  using enum TrialOperation;
+  const TrialOperation operation = trial.operation;
   if (tensor.is_complex() && operation != kReduce && operation != kGather && operation != kReduceScatter &&
       operation != kReduceScatterSingle) {
     return at::view_as_real(tensor);
@@ -56,10 +56,10 @@ Options options_for(const Trial& trial) {
   return options;
 }
 
-std::vector<std::int64_t> splits_of(const Buffer& buffer, const Trial& trial) {
+std::vector<std::int64_t> splits_of(const TrialBuffer& buffer, const Trial& trial) {
   std::vector<std::int64_t> splits;
-  if (trial.operation == Operation::kAllToAllUneven) {
-    for (const Buffer::Block& block : buffer.blocks) {
+  if (trial.operation == TrialOperation::kAllToAllUneven) {
+    for (const TrialBuffer::Block& block : buffer.blocks) {
       splits.push_back(block.rows);
     }
   }
@@ -68,20 +68,21 @@ std::vector<std::int64_t> splits_of(const Buffer& buffer, const Trial& trial) {
 
 // A template, so that it can use the names that the installed PyTorch has.
 template <typename Group>
-Work start_single(Group& group, const Trial& trial, const Exchange& exchange, at::Tensor& input, at::Tensor& output) {
+Work start_single(Group& group, const Trial& trial, const TrialBuffers& tensors, at::Tensor& input,
+                  at::Tensor& output) {
   const auto gather = options_for<c10d::AllgatherOptions>(trial);
   const auto reduce = options_for<c10d::ReduceScatterOptions>(trial);
   const auto spread = options_for<c10d::AllToAllOptions>(trial);
-  auto sent = splits_of(exchange.inputs[0], trial);
-  auto received = splits_of(exchange.outputs[0], trial);
-  if (trial.operation == Operation::kAllGatherSingle) {
+  auto sent = splits_of(tensors.inputs[0], trial);
+  auto received = splits_of(tensors.outputs[0], trial);
+  if (trial.operation == TrialOperation::kAllGatherSingle) {
     if constexpr (requires { group.all_gather_single(output, input, gather); }) {
       return group.all_gather_single(output, input, gather);
     } else {
       return group._allgather_base(output, input, gather);
     }
   }
-  if (trial.operation == Operation::kReduceScatterSingle) {
+  if (trial.operation == TrialOperation::kReduceScatterSingle) {
     if constexpr (requires { group.reduce_scatter_single(output, input, reduce); }) {
       return group.reduce_scatter_single(output, input, reduce);
     } else {
@@ -95,35 +96,36 @@ Work start_single(Group& group, const Trial& trial, const Exchange& exchange, at
   }
 }
 
-Work start(c10d::ProcessGroup& group, const Trial& trial, const Exchange& exchange, Tensors inputs, Tensors outputs) {
+Work start(c10d::ProcessGroup& group, const Trial& trial, const TrialBuffers& tensors, Tensors inputs,
+           Tensors outputs) {
   // The ranks that are not the root pass no list at all.
   std::vector<Tensors> input_lists(inputs.empty() ? 0 : 1, inputs);
   std::vector<Tensors> output_lists(outputs.empty() ? 0 : 1, outputs);
   switch (trial.operation) {
-    case Operation::kSendRecv:
+    case TrialOperation::kSendRecv:
       if (inputs.empty()) {
-        return group.recv(outputs, exchange.outputs[0].blocks[0].sender, 0);
+        return group.recv(outputs, tensors.outputs[0].blocks[0].sender, 0);
       }
       return group.send(inputs,
                         (*std::ranges::find(trial.links, group.getRank(), [](Link link) { return link[0]; }))[1], 0);
-    case Operation::kScatter:
+    case TrialOperation::kScatter:
       return group.scatter(outputs, input_lists, options_for<c10d::ScatterOptions>(trial));
-    case Operation::kGather:
+    case TrialOperation::kGather:
       return group.gather(output_lists, inputs, options_for<c10d::GatherOptions>(trial));
-    case Operation::kBroadcast:
+    case TrialOperation::kBroadcast:
       return group.broadcast(inputs.empty() ? outputs : inputs, options_for<c10d::BroadcastOptions>(trial));
-    case Operation::kReduce:
+    case TrialOperation::kReduce:
       return group.reduce(outputs, options_for<c10d::ReduceOptions>(trial));
-    case Operation::kAllReduce:
+    case TrialOperation::kAllReduce:
       return group.allreduce(outputs, options_for<c10d::AllreduceOptions>(trial));
-    case Operation::kAllGather:
+    case TrialOperation::kAllGather:
       return group.allgather(output_lists, inputs, options_for<c10d::AllgatherOptions>(trial));
-    case Operation::kReduceScatter:
+    case TrialOperation::kReduceScatter:
       return group.reduce_scatter(outputs, input_lists, options_for<c10d::ReduceScatterOptions>(trial));
-    case Operation::kAllToAll:
+    case TrialOperation::kAllToAll:
       return group.alltoall(outputs, inputs, options_for<c10d::AllToAllOptions>(trial));
     default:
-      return start_single(group, trial, exchange, inputs[0], outputs[0]);
+      return start_single(group, trial, tensors, inputs[0], outputs[0]);
   }
 }
 
@@ -138,18 +140,18 @@ void finish(const Work& work, c10::Device device) {
   }
 }
 
-at::Tensor bytes_of(Buffer& buffer) {
+at::Tensor bytes_of(TrialBuffer& buffer) {
   return at::from_blob(buffer.memory.data(), {static_cast<std::int64_t>(buffer.memory.size())}, at::kByte);
 }
 
 }  // namespace
 
-void perform(c10d::ProcessGroup& group, const Trial& trial, c10::Device device, Exchange& exchange) {
-  std::vector<std::pair<Buffer*, at::Tensor>> copies;
-  const auto place = [&](std::vector<Buffer>& buffers) {
+void run_operation(c10d::ProcessGroup& group, const Trial& trial, c10::Device device, TrialBuffers& tensors) {
+  std::vector<std::pair<TrialBuffer*, at::Tensor>> copies;
+  const auto place = [&](std::vector<TrialBuffer>& buffers) {
     Tensors views;
-    for (Buffer& buffer : buffers) {
-      // A copy even on the CPU, because a backend that has failed may go on using it.
+    for (TrialBuffer& buffer : buffers) {
+      // The buffer is copied even on the CPU, because a backend that has failed may go on using its tensors.
       copies.emplace_back(&buffer, bytes_of(buffer).to(device, at::kByte, /*non_blocking=*/false, /*copy=*/true));
       const at::Tensor elements = copies.back().second.view(tensor::scalar_type_of(trial.dtype));
       views.push_back(as_python_passes(
@@ -158,15 +160,15 @@ void perform(c10d::ProcessGroup& group, const Trial& trial, c10::Device device, 
     }
     return views;
   };
-  const Tensors inputs = place(exchange.inputs);
-  const Tensors outputs = place(exchange.outputs);
-  finish(start(group, trial, exchange, inputs, outputs), device);
+  const Tensors inputs = place(tensors.inputs);
+  const Tensors outputs = place(tensors.outputs);
+  finish(start(group, trial, tensors, inputs, outputs), device);
   for (const auto& [buffer, copy] : copies) {
     bytes_of(*buffer).copy_(copy);
   }
 }
 
-void barrier(c10d::ProcessGroup& group, c10::Device device) {
+void run_barrier(c10d::ProcessGroup& group, c10::Device device) {
   auto options = options_for<c10d::BarrierOptions>({});
   options.device = device;
   if (device.has_index()) {
@@ -175,16 +177,16 @@ void barrier(c10d::ProcessGroup& group, c10::Device device) {
   finish(group.barrier(options), device);
 }
 
-Outcome time_link(c10d::ProcessGroup& group, Link link, c10::Device device) {
+TrialOutcome time_link(c10d::ProcessGroup& group, Link link, c10::Device device) {
   const bool sends = group.getRank() == link[0];
   const int peer = link[sends ? 1 : 0];
   const auto floats = at::TensorOptions(at::kFloat).device(device);
   Tensors reply{at::zeros({1}, floats)};
-  // The best round, because the others also measure what else the machine was doing.
-  const auto round_trip = [&](std::int64_t bytes, int rounds) {
+  // The fastest iteration counts, because the others also measure what else the machine was doing.
+  const auto round_trip = [&](std::int64_t bytes, int iterations) {
     Tensors message{at::zeros({bytes / 4}, floats)};
     double best = std::numeric_limits<double>::infinity();
-    for (int round = 0; round < rounds; ++round) {
+    for (int iteration = 0; iteration < iterations; ++iteration) {
       const auto begin = std::chrono::steady_clock::now();
       finish(sends ? group.send(message, peer, 0) : group.recv(message, peer, 0), device);
       finish(sends ? group.recv(reply, peer, 0) : group.send(reply, peer, 0), device);
@@ -192,10 +194,10 @@ Outcome time_link(c10d::ProcessGroup& group, Link link, c10::Device device) {
     }
     return best;
   };
-  const double latency = round_trip(4, kLatencyRounds) / 2;
+  const double latency = round_trip(4, kLatencyIterations) / 2;
   const std::int64_t bytes = device.is_cpu() ? kHostBytes : kAcceleratorBytes;
-  const double bandwidth = static_cast<double>(bytes) / round_trip(bytes, kBandwidthRounds);
-  return sends ? Outcome{.latency_seconds = latency, .bytes_per_second = bandwidth} : Outcome{};
+  const double bandwidth = static_cast<double>(bytes) / round_trip(bytes, kBandwidthIterations);
+  return sends ? TrialOutcome{.latency_seconds = latency, .bytes_per_second = bandwidth} : TrialOutcome{};
 }
 
-}  // namespace rankwise::failure::trials
+}  // namespace rankwise::failure

@@ -13,10 +13,10 @@
 
 #include "base/descriptor.hpp"
 #include "base/host.hpp"
-#include "failure/blame/traceback.hpp"
-#include "failure/links/probe/calls.hpp"
+#include "failure/blame/error_kind.hpp"
+#include "failure/links/probe/operations.hpp"
 
-namespace rankwise::failure::trials {
+namespace rankwise::failure {
 namespace {
 
 constexpr std::chrono::milliseconds kLateness{20};
@@ -48,11 +48,11 @@ base::Descriptor create(const std::filesystem::path& file) {
   return descriptor;
 }
 
-Outcome outcome_of(const std::string& message) {
+TrialOutcome outcome_of(const std::string& message) {
   const RankError::Kind kind = kind_of(message);
-  return {.kind = kind == RankError::Kind::kTimeout    ? Outcome::Kind::kTimedOut
-                  : kind == RankError::Kind::kLostPeer ? Outcome::Kind::kLostPeer
-                                                       : Outcome::Kind::kRefused,
+  return {.kind = kind == RankError::Kind::kTimeout    ? TrialOutcome::Kind::kTimedOut
+                  : kind == RankError::Kind::kLostPeer ? TrialOutcome::Kind::kLostPeer
+                                                       : TrialOutcome::Kind::kRefused,
           .error = message.substr(0, message.find('\n'))};
 }
 
@@ -81,37 +81,38 @@ struct Tally {
   std::int64_t stalled = 0;
 };
 
-class Prober {
+class TrialRunner {
  public:
-  Prober(const ProbeSettings& settings, c10d::Store& store)
-      : settings_(settings), store_(store), file_(create(journal_path(settings.folder, settings.rank))) {
+  TrialRunner(const ProbeSettings& settings, c10d::Store& store)
+      : settings_(settings), store_(store), file_(create(results_path(settings.folder, settings.rank))) {
     note(identity_line({settings.world, settings.backend, base::host_name(), settings.device.str(), cpu_affinity()}));
   }
 
   bool run(const std::function<c10d::ProcessGroup&()>& new_group) {
     c10d::ProcessGroup* group = &new_group();
-    const std::vector<Trial> plan = plan_trials(settings_.world);
-    std::optional<size_t> proven;
-    for (size_t index = 0; index < plan.size(); ++index) {
-      const Trial& trial = plan[index];
-      if (left_out_.contains(trial)) {
+    const std::vector<Trial> trial_list = list_trials(settings_.world);
+    std::optional<size_t> working;
+    for (size_t index = 0; index < trial_list.size(); ++index) {
+      const Trial& trial = trial_list[index];
+      if (skipped_.contains(trial)) {
         continue;
       }
       const Tally tally = agree(attempt(*group, trial, index));
       const bool is_divided = tally.refused > 0 && tally.done + tally.stalled > 0;
-      // A backend has no grounds to refuse the plainest tensors on some ranks only.
-      if (tally.stalled > 0 && (tally.refused == 0 || (is_plain(trial) && trial.reduction <= Reduction::kSum))) {
+      // A backend that refuses the basic case on some ranks only has failed, and is not merely lacking a feature.
+      if (tally.stalled > 0 && (tally.refused == 0 || (is_basic_case(trial) && trial.reduction <= Reduction::kSum))) {
         return false;
       }
       if (tally.refused > 0) {
-        leave_out_after(trial, is_divided);
+        skip_after(trial, is_divided);
       }
-      if (!proven && tally.done == settings_.world && trial.links.empty()) {
-        proven = index;
+      if (!working && tally.done == settings_.world && trial.links.empty()) {
+        working = index;
       }
-      // An error may also leave the group unusable, and then all that follows would seem to be lacking.
-      if (is_divided || (tally.refused > 0 && proven &&
-                         agree(call(*group, plan[*proven], *proven, {}).kind).done < settings_.world)) {
+      // An error may leave the group unusable, and every later case would then seem unsupported. Repeating a trial that
+      // has worked tests for that.
+      if (is_divided || (tally.refused > 0 && working &&
+                         agree(call(*group, trial_list[*working], *working, {}).kind).done < settings_.world)) {
         group = &new_group();
       }
     }
@@ -119,19 +120,19 @@ class Prober {
     return true;
   }
 
-  void send_journal_to_rank_0() {
-    const auto key = [](int rank) { return fmt::format("journal/{}", rank); };
+  void send_results_to_rank_0() {
+    const auto key = [](int rank) { return fmt::format("results/{}", rank); };
     if (settings_.rank != 0) {
       store_.set(key(settings_.rank), text_);
       return;
     }
     for (int rank = 1; rank < settings_.world; ++rank) {
-      base::write_all(create(journal_path(settings_.folder, rank)).get(), store_.get_to_str(key(rank)),
+      base::write_all(create(results_path(settings_.folder, rank)).get(), store_.get_to_str(key(rank)),
                       "cannot write to " + settings_.folder.string());
     }
   }
 
-  /// Rank 0 may hold the store, and so must be the last to need it.
+  /// Rank 0 may host the store, so it waits until no other rank needs it.
   void leave() {
     if (store_.add("left", 1) == settings_.world && settings_.rank != 0) {
       store_.set("all left", std::string());
@@ -146,50 +147,50 @@ class Prober {
     base::write_all(file_.get(), line, "cannot write to " + settings_.folder.string());
   }
 
-  // Leaves out the trials that could end only after a timeout, or that rest on this one.
-  void leave_out_after(const Case& refused, bool is_divided) {
+  // Skips the trials that could end only in a timeout, or that depend on the refused one.
+  void skip_after(const TrialCase& refused, bool is_divided) {
     if (is_divided) {
-      left_out_.insert(refused);
+      skipped_.insert(refused);
     }
-    if (refused.layout == Layout::kTransposed) {
-      Case mixed = refused;
-      mixed.layout = Layout::kMixed;
-      left_out_.insert(mixed);
+    if (refused.layout == TrialLayout::kTransposed) {
+      TrialCase mixed = refused;
+      mixed.layout = TrialLayout::kMixed;
+      skipped_.insert(mixed);
     }
-    if (refused == Case{Operation::kSendRecv}) {
-      left_out_.insert({Operation::kTiming});
+    if (refused == TrialCase{TrialOperation::kSendRecv}) {
+      skipped_.insert({TrialOperation::kTiming});
     }
   }
 
-  /// Nothing when this rank has no part in the trial.
-  std::optional<Outcome::Kind> attempt(c10d::ProcessGroup& group, const Trial& trial, size_t index) {
+  /// Returns nothing if this rank has no part in the trial.
+  std::optional<TrialOutcome::Kind> attempt(c10d::ProcessGroup& group, const Trial& trial, size_t index) {
     const auto link = std::ranges::find_if(
         trial.links, [&](const Link& one) { return one[0] == settings_.rank || one[1] == settings_.rank; });
     if (!trial.links.empty() && link == trial.links.end()) {
       return std::nullopt;
     }
     note(begin_line(index));
-    const Outcome outcome = call(group, trial, index, link == trial.links.end() ? Link{} : *link);
+    const TrialOutcome outcome = call(group, trial, index, link == trial.links.end() ? Link{} : *link);
     note(outcome_line(index, outcome));
     return outcome.kind;
   }
 
-  Outcome call(c10d::ProcessGroup& group, const Trial& trial, size_t index, Link link) {
+  TrialOutcome call(c10d::ProcessGroup& group, const Trial& trial, size_t index, Link link) {
     const auto begin = std::chrono::steady_clock::now();
-    Outcome outcome;
+    TrialOutcome outcome;
     try {
       const Deadline deadline(2 * settings_.timeout_seconds, [&] {
-        note(outcome_line(index, {.kind = Outcome::Kind::kStuck}));
+        note(outcome_line(index, {.kind = TrialOutcome::Kind::kStuck}));
         std::_Exit(1);
       });
-      if (trial.operation == Operation::kTiming) {
+      if (trial.operation == TrialOperation::kTiming) {
         outcome = time_link(group, link, settings_.device);
-      } else if (trial.operation == Operation::kBarrier) {
+      } else if (trial.operation == TrialOperation::kBarrier) {
         outcome = try_barrier(group, trial.root);
       } else {
-        Exchange exchange(trial, settings_.rank, settings_.world, index);
-        perform(group, trial, settings_.device, exchange);
-        outcome.damage = exchange.inspect();
+        TrialBuffers tensors(trial, settings_.rank, settings_.world, index);
+        run_operation(group, trial, settings_.device, tensors);
+        outcome.damage = tensors.inspect();
       }
     } catch (const c10::Error& failure) {
       outcome = outcome_of(failure.what_without_backtrace());
@@ -198,32 +199,33 @@ class Prober {
     }
     // A timeout must not pass for a refusal, in whatever words the backend reports it.
     const std::chrono::duration<double> spent = std::chrono::steady_clock::now() - begin;
-    if (outcome.kind == Outcome::Kind::kRefused && settings_.timeout_seconds > 0 &&
+    if (outcome.kind == TrialOutcome::Kind::kRefused && settings_.timeout_seconds > 0 &&
         spent.count() > 0.9 * settings_.timeout_seconds) {
-      outcome.kind = Outcome::Kind::kTimedOut;
+      outcome.kind = TrialOutcome::Kind::kTimedOut;
     }
     return outcome;
   }
 
-  Outcome try_barrier(c10d::ProcessGroup& group, int late) {
+  TrialOutcome try_barrier(c10d::ProcessGroup& group, int late) {
     const std::string key = fmt::format("came/{}", late);
     if (settings_.rank == late) {
       std::this_thread::sleep_for(kLateness);
       store_.add(key, 1);
     }
-    barrier(group, settings_.device);
+    run_barrier(group, settings_.device);
     if (store_.add(key, 0) == 0) {
       return {.damage = {{.kind = Damage::Kind::kEarly, .wrong = 1, .elements = 1}}};
     }
     return {};
   }
 
-  // One counter holds four numbers. The last rank to add to it publishes them.
-  Tally agree(std::optional<Outcome::Kind> kind) {
+  // Counts the ranks' outcomes. One counter in the store packs four counts, and the last rank to add to it publishes
+  // it.
+  Tally agree(std::optional<TrialOutcome::Kind> kind) {
     const int index = agreements_++;
     constexpr int kBits = 15;
     const auto field = [](std::int64_t sum, int place) { return sum >> (kBits * place) & ((1 << kBits) - 1); };
-    const int place = kind == Outcome::Kind::kDone ? 1 : kind == Outcome::Kind::kRefused ? 2 : 3;
+    const int place = kind == TrialOutcome::Kind::kDone ? 1 : kind == TrialOutcome::Kind::kRefused ? 2 : 3;
     std::int64_t sum = store_.add(fmt::format("count/{}", index), 1 + (kind ? std::int64_t{1} << (kBits * place) : 0));
     const std::string key = fmt::format("tally/{}", index);
     if (field(sum, 0) == settings_.world) {
@@ -238,7 +240,7 @@ class Prober {
   c10d::Store& store_;
   base::Descriptor file_;
   std::string text_;
-  std::set<Case> left_out_;
+  std::set<TrialCase> skipped_;
   int agreements_ = 0;
 };
 
@@ -246,13 +248,13 @@ class Prober {
 
 bool run_trials(const ProbeSettings& settings, c10d::Store& store,
                 const std::function<c10d::ProcessGroup&()>& new_group) {
-  Prober prober(settings, store);
-  const bool is_complete = prober.run(new_group);
+  TrialRunner runner(settings, store);
+  const bool is_complete = runner.run(new_group);
   if (settings.collect) {
-    prober.send_journal_to_rank_0();
+    runner.send_results_to_rank_0();
   }
-  prober.leave();
+  runner.leave();
   return is_complete;
 }
 
-}  // namespace rankwise::failure::trials
+}  // namespace rankwise::failure

@@ -1,4 +1,4 @@
-#include "failure/links/trials/exchange.hpp"
+#include "failure/links/trials/trial_buffers.hpp"
 
 #include <fmt/format.h>
 
@@ -6,30 +6,32 @@
 #include <array>
 #include <cstring>
 
-namespace rankwise::failure::trials {
+namespace rankwise::failure {
 namespace {
 
-using Block = Buffer::Block;
+using Block = TrialBuffer::Block;
 using Element = std::array<std::byte, 16>;
 
 constexpr std::int64_t kMargin = 16;
 constexpr std::int64_t kGap = 5;
-// By Size. A large float32 tensor has just over 4 MiB, more than backends send in one piece.
+// Indexed by TrialSize. A large float32 tensor has just over 4 MiB, more than backends send in one piece.
 constexpr std::array<std::int64_t, 4> kRows{17, 0, 1, 1031};
 constexpr std::array<std::int64_t, 4> kColumns{59, 3, 1, 1021};
 
-bool is_in_place(Operation operation) { return operation == Operation::kReduce || operation == Operation::kAllReduce; }
+bool is_in_place(TrialOperation operation) {
+  return operation == TrialOperation::kReduce || operation == TrialOperation::kAllReduce;
+}
 
-// Where a rank holds a block for every rank, the blocks together are large. So are all that a rank sends, one by one.
-std::int64_t block_rows(const Case& which, int world) {
+// In a large case with one block for each rank, the blocks together are large, rather than each of them.
+std::int64_t block_rows(const TrialCase& which, int world) {
   const std::int64_t rows = kRows.at(static_cast<size_t>(which.size));
-  const bool is_whole = is_in_place(which.operation) || which.operation == Operation::kBroadcast;
-  return which.size == Size::kLarge && !is_whole ? rows / world + 1 : rows;
+  const bool is_whole = is_in_place(which.operation) || which.operation == TrialOperation::kBroadcast;
+  return which.size == TrialSize::kLarge && !is_whole ? rows / world + 1 : rows;
 }
 
 // Calls visit(block, index within the block, position in memory in elements).
 template <typename Visit>
-void for_each_element(const Buffer& buffer, Visit visit) {
+void for_each_element(const TrialBuffer& buffer, Visit visit) {
   std::int64_t start = buffer.offset;
   for (const Block& block : buffer.blocks) {
     for (std::int64_t row = 0; row < block.rows; ++row, start += buffer.row_stride) {
@@ -58,26 +60,26 @@ void count(Damage& damage, std::int64_t index, const std::byte* expected, const 
 
 }  // namespace
 
-Exchange::Exchange(const Trial& trial, int rank, int world, std::uint64_t seed)
+TrialBuffers::TrialBuffers(const Trial& trial, int rank, int world, std::uint64_t seed)
     : case_(trial),
       rank_(rank),
       element_size_(tensor::size_of(trial.dtype)),
       columns_(kColumns.at(static_cast<size_t>(trial.size))),
       values_(trial, world, seed) {
-  using enum Operation;
-  const Operation operation = trial.operation;
+  using enum TrialOperation;
+  const TrialOperation operation = trial.operation;
   const std::int64_t rows = block_rows(trial, world);
   const bool is_root = rank == trial.root;
   // Uneven splits differ by direction, and some are empty.
   const auto rows_between = [&](int sender, int receiver) {
     return operation == kAllToAllUneven ? rows * ((2 * sender + receiver + 1) % 3) : rows;
   };
-  const bool is_personal = operation == kScatter || operation >= kReduceScatter;
+  const bool differs_by_receiver = operation == kScatter || operation >= kReduceScatter;
   std::vector<Block> to_all;
   std::vector<Block> from_all;
   for (int peer = 0; peer < world; ++peer) {
     to_all.push_back({rank, peer, rows_between(rank, peer)});
-    from_all.push_back({peer, is_personal ? rank : 0, rows_between(peer, rank)});
+    from_all.push_back({peer, differs_by_receiver ? rank : 0, rows_between(peer, rank)});
   }
   const Block own{rank, 0, rows};
 
@@ -98,10 +100,10 @@ Exchange::Exchange(const Trial& trial, int rank, int world, std::uint64_t seed)
     sent.push_back(own);
     received = operation != kGather || is_root ? from_all : received;
   } else if (is_in_place(operation)) {
-    received.push_back({operation == kReduce && !is_root ? Buffer::kUnspecified : Buffer::kReduced, 0, rows});
+    received.push_back({operation == kReduce && !is_root ? TrialBuffer::kUnspecified : TrialBuffer::kReduced, 0, rows});
   } else if (operation == kReduceScatter || operation == kReduceScatterSingle) {
     sent = to_all;
-    received.push_back({Buffer::kReduced, rank, rows});
+    received.push_back({TrialBuffer::kReduced, rank, rows});
   } else {
     sent = to_all;
     received = from_all;
@@ -122,17 +124,17 @@ Exchange::Exchange(const Trial& trial, int rank, int world, std::uint64_t seed)
   }
 }
 
-Buffer Exchange::make_buffer(std::vector<Block> blocks, bool is_input) const {
-  Buffer buffer{.blocks = std::move(blocks), .is_input = is_input, .columns = columns_, .offset = kMargin};
+TrialBuffer TrialBuffers::make_buffer(std::vector<Block> blocks, bool is_input) const {
+  TrialBuffer buffer{.blocks = std::move(blocks), .is_input = is_input, .columns = columns_, .offset = kMargin};
   for (const Block& block : buffer.blocks) {
     buffer.rows += block.rows;
   }
   const bool leads = is_in_place(case_.operation) ? rank_ % 2 == 0 : is_input;
-  const bool is_transposed = case_.layout == Layout::kTransposed || (case_.layout == Layout::kMixed && leads);
-  const std::int64_t width = columns_ + (case_.layout == Layout::kColumns ? kGap : 0);
+  const bool is_transposed = case_.layout == TrialLayout::kTransposed || (case_.layout == TrialLayout::kMixed && leads);
+  const std::int64_t width = columns_ + (case_.layout == TrialLayout::kColumns ? kGap : 0);
   buffer.row_stride = is_transposed ? 1 : width;
   buffer.column_stride = is_transposed ? buffer.rows : 1;
-  // Differs by rank and role, so that a gap copied onto a gap shows.
+  // The filler differs by rank and role, so that a gap copied onto a gap shows.
   buffer.filler = static_cast<std::byte>((is_input ? 0x21 : 0x41) + rank_ % 31);
   buffer.memory.assign((buffer.rows * width + 2 * kMargin) * element_size_, buffer.filler);
   if (is_input || is_in_place(case_.operation)) {
@@ -141,16 +143,16 @@ Buffer Exchange::make_buffer(std::vector<Block> blocks, bool is_input) const {
   return buffer;
 }
 
-void Exchange::fill(Buffer& buffer) const {
+void TrialBuffers::fill(TrialBuffer& buffer) const {
   for_each_element(buffer, [&](const Block& block, std::int64_t index, std::int64_t position) {
     values_.write_sent(rank_, block.number, index, &buffer.memory[position * element_size_]);
   });
 }
 
-std::vector<Damage> Exchange::inspect() const {
+std::vector<Damage> TrialBuffers::inspect() const {
   std::vector<Damage> damage;
-  for (const std::vector<Buffer>* buffers : {&outputs, &inputs}) {
-    for (const Buffer& buffer : *buffers) {
+  for (const std::vector<TrialBuffer>* buffers : {&outputs, &inputs}) {
+    for (const TrialBuffer& buffer : *buffers) {
       inspect(buffer, damage);
     }
   }
@@ -158,7 +160,7 @@ std::vector<Damage> Exchange::inspect() const {
   return damage;
 }
 
-void Exchange::inspect(const Buffer& buffer, std::vector<Damage>& damage) const {
+void TrialBuffers::inspect(const TrialBuffer& buffer, std::vector<Damage>& damage) const {
   const size_t first_block = damage.size();
   for (const Block& block : buffer.blocks) {
     damage.push_back({.kind = buffer.is_input ? Damage::Kind::kInput : Damage::Kind::kData,
@@ -170,10 +172,10 @@ void Exchange::inspect(const Buffer& buffer, std::vector<Damage>& damage) const 
   Element expected{};
   for_each_element(buffer, [&](const Block& block, std::int64_t index, std::int64_t position) {
     is_inside[position] = true;
-    if (block.sender == Buffer::kUnspecified) {
+    if (block.sender == TrialBuffer::kUnspecified) {
       return;
     }
-    if (block.sender == Buffer::kReduced) {
+    if (block.sender == TrialBuffer::kReduced) {
       values_.write_reduced(block.number, index, expected.data());
     } else {
       values_.write_sent(block.sender, block.number, index, expected.data());
@@ -195,4 +197,4 @@ void Exchange::inspect(const Buffer& buffer, std::vector<Damage>& damage) const 
   damage.push_back(outside);
 }
 
-}  // namespace rankwise::failure::trials
+}  // namespace rankwise::failure

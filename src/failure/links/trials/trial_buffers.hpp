@@ -6,26 +6,27 @@
 
 #include "failure/links/trials/trial_list.hpp"
 #include "failure/links/trials/trial_results.hpp"
-#include "failure/links/trials/values.hpp"
+#include "failure/links/trials/trial_values.hpp"
 
-namespace rankwise::failure::trials {
+// The memory of one trial on one rank: filled with known data before the call, and checked after it.
+namespace rankwise::failure {
 
-/// A matrix within memory that also holds margins, and gaps between its rows if it is a column slice. A backend that
-/// takes it for contiguous stays within that memory.
-struct Buffer {
+/// A matrix in memory that also holds margins, and gaps between its rows if it is a column slice. A backend that
+/// mistakes the matrix for contiguous still stays within that memory.
+struct TrialBuffer {
   static constexpr int kReduced = -1;
   static constexpr int kUnspecified = -2;  ///< What a reduce leaves on the ranks that are not its root.
 
   /// Some rows that come from one rank, or from a reduction.
   struct Block {
     int sender = 0;
-    int number = 0;  ///< Tells apart what one rank sends to different ones.
+    int number = 0;  ///< Tells apart the blocks that one rank sends to different ranks.
     std::int64_t rows = 0;
   };
 
   std::vector<Block> blocks{};
   bool is_input = false;
-  /// In elements.
+  /// The sizes, the offset and the strides are in elements.
   std::int64_t rows = 0;
   std::int64_t columns = 0;
   std::int64_t offset = 0;
@@ -36,27 +37,27 @@ struct Buffer {
 };
 
 /// One rank's tensors for one trial. An operation in place has one output, which starts with the rank's own data.
-class Exchange {
+class TrialBuffers {
  public:
   /// All ranks must pass the same `seed`.
-  Exchange(const Trial& trial, int rank, int world, std::uint64_t seed);
+  TrialBuffers(const Trial& trial, int rank, int world, std::uint64_t seed);
 
-  std::vector<Buffer> inputs;
-  std::vector<Buffer> outputs;
+  std::vector<TrialBuffer> inputs;
+  std::vector<TrialBuffer> outputs;
 
-  /// Holds the buffers' memory, as the operation left it, against the known answers.
+  /// Compares the buffers, as the operation left them, with the known answers.
   [[nodiscard]] std::vector<Damage> inspect() const;
 
  private:
-  [[nodiscard]] Buffer make_buffer(std::vector<Buffer::Block> blocks, bool is_input) const;
-  void fill(Buffer& buffer) const;
-  void inspect(const Buffer& buffer, std::vector<Damage>& damage) const;
+  [[nodiscard]] TrialBuffer make_buffer(std::vector<TrialBuffer::Block> blocks, bool is_input) const;
+  void fill(TrialBuffer& buffer) const;
+  void inspect(const TrialBuffer& buffer, std::vector<Damage>& damage) const;
 
-  Case case_;
+  TrialCase case_;
   int rank_;
   size_t element_size_;
   std::int64_t columns_;
-  Values values_;
+  TrialValues values_;
 };
 
-}  // namespace rankwise::failure::trials
+}  // namespace rankwise::failure

@@ -4,17 +4,13 @@
 
 #include <algorithm>
 
-namespace rankwise::failure::trials {
+namespace rankwise::failure {
 namespace {
 
-// Up to here links are timed one at a time, so that they do not compete for an adapter.
+// Up to this world size, links are timed one at a time, so that they do not compete for an adapter.
 constexpr int kMostTimedSingly = 8;
 
-constexpr std::array kDTypes{tensor::DType::kF32, tensor::DType::kF64,  tensor::DType::kF16, tensor::DType::kBF16,
-                             tensor::DType::kI64, tensor::DType::kI32,  tensor::DType::kI16, tensor::DType::kI8,
-                             tensor::DType::kU8,  tensor::DType::kBool, tensor::DType::kC64, tensor::DType::kF8E4M3};
-
-// Leaves out what has no meaning, and so cannot be lacking.
+// Combinations with no meaning, such as a bitwise AND of floats, are not tried, so they are never reported as lacking.
 bool is_defined(Reduction reduction, tensor::DType dtype) {
   if (reduction >= Reduction::kAnd) {
     return !tensor::is_floating(dtype) && !tensor::is_complex(dtype);
@@ -25,31 +21,32 @@ bool is_defined(Reduction reduction, tensor::DType dtype) {
   return reduction <= Reduction::kSum || !tensor::is_complex(dtype);
 }
 
-std::vector<Case> cases_of(Operation operation, Reduction reduction) {
+std::vector<TrialCase> cases_of(TrialOperation operation, Reduction reduction) {
   const tensor::DType usual = usual_dtype(reduction);
-  std::vector<Case> cases{{operation, reduction, usual}};
+  std::vector<TrialCase> cases{{operation, reduction, usual}};
   const bool in_full = reduction <= Reduction::kSum;
-  if (in_full || operation == Operation::kAllReduce) {
-    for (const tensor::DType dtype : kDTypes) {
+  if (in_full || operation == TrialOperation::kAllReduce) {
+    using enum tensor::DType;
+    for (const tensor::DType dtype : {kF32, kF64, kF16, kBF16, kI64, kI32, kI16, kI8, kU8, kBool, kC64, kF8E4M3}) {
       if (dtype != usual && is_defined(reduction, dtype)) {
         cases.push_back({operation, reduction, dtype});
       }
     }
   }
   if (in_full) {
-    for (const Size size : {Size::kEmpty, Size::kTiny, Size::kLarge}) {
+    for (const TrialSize size : {TrialSize::kEmpty, TrialSize::kTiny, TrialSize::kLarge}) {
       cases.push_back({operation, reduction, usual, size});
     }
-    for (const Layout layout : {Layout::kColumns, Layout::kTransposed, Layout::kMixed}) {
-      cases.push_back({operation, reduction, usual, Size::kOdd, layout});
+    for (const TrialLayout layout : {TrialLayout::kColumns, TrialLayout::kTransposed, TrialLayout::kMixed}) {
+      cases.push_back({operation, reduction, usual, TrialSize::kOdd, layout});
     }
   }
   return cases;
 }
 
-// Ranks whose numbers have the same sum, modulo the world size, meet in the same round.
-std::vector<std::vector<Link>> rounds_of(int world) {
-  std::vector<std::vector<Link>> rounds;
+// Covers all links with sets that share no rank. Pairs whose ranks have the same sum, modulo `world`, are in one set.
+std::vector<std::vector<Link>> disjoint_link_sets(int world) {
+  std::vector<std::vector<Link>> link_sets;
   for (int sum = 0; sum < world; ++sum) {
     std::vector<Link> up;
     std::vector<Link> down;
@@ -60,77 +57,80 @@ std::vector<std::vector<Link>> rounds_of(int world) {
       }
     }
     if (!up.empty()) {
-      rounds.push_back(std::move(up));
-      rounds.push_back(std::move(down));
+      link_sets.push_back(std::move(up));
+      link_sets.push_back(std::move(down));
     }
   }
-  return rounds;
+  return link_sets;
 }
 
-void add_collective(Operation operation, Reduction reduction, int world, std::vector<Trial>& plan) {
-  for (const Case& which : cases_of(operation, reduction)) {
-    const bool every_root = which.dtype == usual_dtype(reduction) && which.size == Size::kOdd;
+void add_collective(TrialOperation operation, Reduction reduction, int world, std::vector<Trial>& trial_list) {
+  for (const TrialCase& which : cases_of(operation, reduction)) {
+    const bool every_root = which.dtype == usual_dtype(reduction) && which.size == TrialSize::kOdd;
     if (!has_root(operation)) {
-      plan.push_back({which});
+      trial_list.push_back({which});
     } else if (every_root && reduction <= Reduction::kSum) {
       for (int root = 0; root < world; ++root) {
-        plan.push_back({which, root});
+        trial_list.push_back({which, root});
       }
     } else {
-      plan.push_back({which, static_cast<int>(plan.size() % world)});
+      trial_list.push_back({which, static_cast<int>(trial_list.size() % world)});
     }
   }
 }
 
 }  // namespace
 
-std::vector<Trial> plan_trials(int world) {
-  using enum Operation;
-  std::vector<Trial> plan;
-  const auto rounds = rounds_of(world);
-  for (const Case& which : cases_of(kSendRecv, Reduction::kNone)) {
-    for (const std::vector<Link>& links : rounds) {
-      plan.push_back({which, 0, links});
+std::vector<Trial> list_trials(int world) {
+  using enum TrialOperation;
+  std::vector<Trial> trial_list;
+  const auto link_sets = disjoint_link_sets(world);
+  for (const TrialCase& which : cases_of(kSendRecv, Reduction::kNone)) {
+    for (const std::vector<Link>& links : link_sets) {
+      trial_list.push_back({which, 0, links});
     }
   }
-  for (const std::vector<Link>& links : rounds) {
+  for (const std::vector<Link>& links : link_sets) {
     if (world > kMostTimedSingly) {
-      plan.push_back({{kTiming}, 0, links});
+      trial_list.push_back({{kTiming}, 0, links});
       continue;
     }
     for (const Link& link : links) {
-      plan.push_back({{kTiming}, 0, {link}});
+      trial_list.push_back({{kTiming}, 0, {link}});
     }
   }
-  for (const Operation operation :
+  for (const TrialOperation operation :
        {kScatter, kGather, kBroadcast, kAllGather, kAllGatherSingle, kAllToAll, kAllToAllSingle, kAllToAllUneven}) {
-    add_collective(operation, Reduction::kNone, world, plan);
+    add_collective(operation, Reduction::kNone, world, trial_list);
   }
-  for (const Operation operation : {kReduce, kAllReduce, kReduceScatter, kReduceScatterSingle}) {
+  for (const TrialOperation operation : {kReduce, kAllReduce, kReduceScatter, kReduceScatterSingle}) {
     for (int code = static_cast<int>(Reduction::kSum); code <= static_cast<int>(Reduction::kXor); ++code) {
-      add_collective(operation, static_cast<Reduction>(code), world, plan);
+      add_collective(operation, static_cast<Reduction>(code), world, trial_list);
     }
   }
   for (int late = 0; late < world; ++late) {
-    plan.push_back({{kBarrier}, late});
+    trial_list.push_back({{kBarrier}, late});
   }
-  // A backend is likeliest to die of an unusual tensor, and what has been learnt by then is kept.
-  std::ranges::stable_partition(
-      plan, [](const Trial& trial) { return trial.layout == Layout::kContiguous && trial.size != Size::kEmpty; });
-  return plan;
+  // Unusual tensors come last: they are likeliest to crash a backend, and the results up to then are kept.
+  std::ranges::stable_partition(trial_list, [](const Trial& trial) {
+    return trial.layout == TrialLayout::kContiguous && trial.size != TrialSize::kEmpty;
+  });
+  return trial_list;
 }
 
 tensor::DType usual_dtype(Reduction reduction) {
   return reduction >= Reduction::kAnd ? tensor::DType::kI32 : tensor::DType::kF32;
 }
 
-bool is_plain(const Case& which) {
-  return which == Case{which.operation, which.reduction, usual_dtype(which.reduction)};
+bool is_basic_case(const TrialCase& which) {
+  return which == TrialCase{which.operation, which.reduction, usual_dtype(which.reduction)};
 }
 
-bool has_root(Operation operation) { return operation >= Operation::kScatter && operation <= Operation::kReduce; }
+bool has_root(TrialOperation operation) {
+  return operation >= TrialOperation::kScatter && operation <= TrialOperation::kReduce;
+}
 
-const char* to_string(Operation operation) {
+const char* to_string(TrialOperation operation) {
   constexpr std::array kNames{"send/recv",
                               "scatter",
                               "gather",
@@ -154,22 +154,22 @@ const char* to_string(Reduction reduction) {
   return kNames.at(static_cast<size_t>(reduction));
 }
 
-const char* to_string(Size size) {
+const char* to_string(TrialSize size) {
   constexpr std::array kNames{"odd size", "empty", "one element", "large"};
   return kNames.at(static_cast<size_t>(size));
 }
 
-const char* to_string(Layout layout) {
+const char* to_string(TrialLayout layout) {
   constexpr std::array kNames{"contiguous", "column slices", "transposed", "mixed strides"};
   return kNames.at(static_cast<size_t>(layout));
 }
 
-std::string describe(const Trial& trial, int rank) {
+std::string describe_trial(const Trial& trial, int rank) {
   std::string text = to_string(trial.operation);
   if (trial.reduction != Reduction::kNone) {
     text += fmt::format(" ({})", to_string(trial.reduction));
   }
-  if (trial.operation < Operation::kBarrier) {
+  if (trial.operation < TrialOperation::kBarrier) {
     text += fmt::format(" of {}, {}, {}", tensor::name_of(trial.dtype), to_string(trial.size), to_string(trial.layout));
   }
   if (has_root(trial.operation)) {
@@ -183,4 +183,4 @@ std::string describe(const Trial& trial, int rank) {
   return text;
 }
 
-}  // namespace rankwise::failure::trials
+}  // namespace rankwise::failure

@@ -6,12 +6,12 @@
 #include <string>
 #include <vector>
 
-#include "tensor/dtype.hpp"
+#include "failure/collectives/calls.hpp"
 
 // The trials of `rankwise links`. Every rank, and the analysis, derives the same list from the world size alone.
-namespace rankwise::failure::trials {
+namespace rankwise::failure {
 
-enum class Operation : std::uint8_t {
+enum class TrialOperation : std::uint8_t {
   kSendRecv,
   kScatter,
   kGather,
@@ -29,53 +29,52 @@ enum class Operation : std::uint8_t {
   kTiming
 };
 
-enum class Reduction : std::uint8_t { kNone, kSum, kAvg, kProduct, kMin, kMax, kAnd, kOr, kXor };
+enum class TrialSize : std::uint8_t { kOdd, kEmpty, kTiny, kLarge };
 
-enum class Size : std::uint8_t { kOdd, kEmpty, kTiny, kLarge };
-
-enum class Layout : std::uint8_t {
+enum class TrialLayout : std::uint8_t {
   kContiguous,
   kColumns,     ///< Every tensor is some columns of a wider matrix.
-  kTransposed,  ///< Every tensor is transposed, so that copying its memory as it lies happens to be right.
-  kMixed        ///< Senders' tensors are transposed and receivers' are not. In a reduction in place, even ranks' are.
+  kTransposed,  ///< Every tensor is transposed, so that a plain copy of its memory happens to be right.
+  kMixed        ///< Only senders' tensors are transposed. In a reduction in place, only even ranks' are.
 };
 
-/// What a backend may refuse or get wrong as a whole, whichever ranks take which part.
-struct Case {
-  Operation operation = Operation::kBarrier;
+/// A kind of call that a backend may refuse or get wrong as a whole, whichever ranks take which part.
+struct TrialCase {
+  TrialOperation operation = TrialOperation::kBarrier;
   Reduction reduction = Reduction::kNone;
   tensor::DType dtype = tensor::DType::kF32;
-  Size size = Size::kOdd;
-  Layout layout = Layout::kContiguous;
+  TrialSize size = TrialSize::kOdd;
+  TrialLayout layout = TrialLayout::kContiguous;
 
-  auto operator<=>(const Case&) const = default;
+  auto operator<=>(const TrialCase&) const = default;
 };
 
 /// A sender and a receiver.
 using Link = std::array<int, 2>;
 
-struct Trial : Case {
-  int root = 0;  ///< Of a barrier, the rank that comes late.
+struct Trial : TrialCase {
+  int root = 0;  ///< In a barrier, the rank that comes late.
   /// For send/recv and timing: links that share no rank, and so can be used at once.
   std::vector<Link> links{};
 };
 
-/// An operation's plainest case comes first, and kTransposed before kMixed.
-std::vector<Trial> plan_trials(int world);
+/// An operation's basic case comes first, and kTransposed before kMixed.
+std::vector<Trial> list_trials(int world);
 
 /// The dtype in which a reduction, or an operation without one, is tried at every size and layout.
 tensor::DType usual_dtype(Reduction reduction);
 
-bool is_plain(const Case& which);
-bool has_root(Operation operation);
+/// Whether the case is an operation's basic one: the usual dtype, an odd size, and contiguous.
+bool is_basic_case(const TrialCase& which);
+bool has_root(TrialOperation operation);
 
 /// The name in torch.distributed.
-const char* to_string(Operation operation);
+const char* to_string(TrialOperation operation);
 const char* to_string(Reduction reduction);
-const char* to_string(Size size);
-const char* to_string(Layout layout);
+const char* to_string(TrialSize size);
+const char* to_string(TrialLayout layout);
 
-/// "all_reduce (max) of int8, odd size, contiguous". Of its links, only the one that `rank` is on is named.
-std::string describe(const Trial& trial, int rank);
+/// "all_reduce (max) of int8, odd size, contiguous". Names only the link that `rank` is on.
+std::string describe_trial(const Trial& trial, int rank);
 
-}  // namespace rankwise::failure::trials
+}  // namespace rankwise::failure

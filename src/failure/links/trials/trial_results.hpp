@@ -7,10 +7,11 @@
 #include <string>
 #include <vector>
 
-// What a rank found, as one line of JSON for each event, so that it can be read up to the moment the rank died.
-namespace rankwise::failure::trials {
+// One rank's results, written as a line of JSON for each event, so that they can be read up to the moment the rank
+// died.
+namespace rankwise::failure {
 
-struct Identity {
+struct RankIdentity {
   int world = 0;
   std::string backend{};
   std::string host{};
@@ -37,7 +38,7 @@ struct Damage {
   std::string actual{};
 };
 
-struct Outcome {
+struct TrialOutcome {
   enum class Kind : std::uint8_t {
     kDone,
     kRefused,  ///< The backend raised an error of its own.
@@ -49,27 +50,27 @@ struct Outcome {
   Kind kind = Kind::kDone;
   std::string error{};
   std::vector<Damage> damage{};
-  /// Of a timing, on the sender.
+  /// Set by the sender of a timed trial.
   double latency_seconds = 0;
   double bytes_per_second = 0;
 };
 
-struct Journal {
-  Identity identity{};
-  /// By index in the plan. Lacks the trials in which the rank had no part, and those that were left out.
-  std::map<size_t, Outcome> outcomes{};
-  std::optional<size_t> unfinished{};  ///< The trial that it entered and never left.
+struct RankResults {
+  RankIdentity identity{};
+  /// By index in the list of trials. Lacks the trials in which the rank had no part, and those that were skipped.
+  std::map<size_t, TrialOutcome> outcomes{};
+  std::optional<size_t> unfinished{};  ///< The trial that the rank entered and never left.
   bool complete = false;
 };
 
-std::string identity_line(const Identity& identity);
+std::string identity_line(const RankIdentity& identity);
 std::string begin_line(size_t trial);
-std::string outcome_line(size_t trial, const Outcome& outcome);
+std::string outcome_line(size_t trial, const TrialOutcome& outcome);
 std::string end_line();
 
-std::filesystem::path journal_path(const std::filesystem::path& folder, int rank);
+std::filesystem::path results_path(const std::filesystem::path& folder, int rank);
 
-/// A missing file is an empty journal, and a torn last line is ignored.
-Journal read_journal(const std::filesystem::path& file);
+/// A missing file gives empty results, and an incomplete last line is ignored.
+RankResults read_results(const std::filesystem::path& file);
 
-}  // namespace rankwise::failure::trials
+}  // namespace rankwise::failure

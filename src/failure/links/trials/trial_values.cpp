@@ -1,16 +1,17 @@
-#include "failure/links/trials/values.hpp"
+#include "failure/links/trials/trial_values.hpp"
 
 #include <algorithm>
 #include <bit>
 #include <cmath>
 #include <cstring>
 
-namespace rankwise::failure::trials {
+namespace rankwise::failure {
 namespace {
 
 static_assert(std::endian::native == std::endian::little, "elements are the low bytes of 64-bit words");
 
-// So many ranks give an element something other than the identity, whatever the world size.
+// Only this many ranks give an element a value other than the reduction's identity, so that results stay exact at any
+// world size.
 constexpr int kContributors = 4;
 // Each contributor's share of an average may be rounded, and so may each sum of them.
 constexpr std::uint64_t kAverageUlps = 2 * kContributors;
@@ -21,28 +22,9 @@ std::uint64_t mix(std::uint64_t word) {
   return word ^ (word >> 32);
 }
 
-std::int64_t combine(Reduction reduction, std::int64_t left, std::int64_t right) {
-  switch (reduction) {
-    case Reduction::kProduct:
-      return left * right;
-    case Reduction::kMin:
-      return std::min(left, right);
-    case Reduction::kMax:
-      return std::max(left, right);
-    case Reduction::kAnd:
-      return left & right;
-    case Reduction::kOr:
-      return left | right;
-    case Reduction::kXor:
-      return left ^ right;
-    default:
-      return left + right;
-  }
-}
-
 }  // namespace
 
-Values::Values(const Case& which, int world, std::uint64_t seed)
+TrialValues::TrialValues(const TrialCase& which, int world, std::uint64_t seed)
     : reduction_(which.reduction),
       part_(tensor::part_of(which.dtype)),
       parts_(tensor::is_complex(which.dtype) ? 2 : 1),
@@ -51,11 +33,11 @@ Values::Values(const Case& which, int world, std::uint64_t seed)
       world_(world),
       seed_(mix(seed + 1)) {}
 
-std::uint64_t Values::random(int sender, int block, std::int64_t index) const {
+std::uint64_t TrialValues::random(int sender, int block, std::int64_t index) const {
   return mix(seed_ + (static_cast<std::uint64_t>(sender) << 48) + (static_cast<std::uint64_t>(block) << 32) + index);
 }
 
-std::int64_t Values::operand(int sender, int block, std::int64_t index) const {
+std::int64_t TrialValues::operand(int sender, int block, std::int64_t index) const {
   const std::uint64_t bits = random(sender, block, index);
   const std::int64_t turn = (index + block + sender) % world_;
   if (part_ == tensor::DType::kBool) {
@@ -70,7 +52,7 @@ std::int64_t Values::operand(int sender, int block, std::int64_t index) const {
   if (reduction_ == Reduction::kProduct) {
     return turn < kContributors ? sign * static_cast<std::int64_t>(1 + (bits & 1)) : 1;
   }
-  // As wide as is exact, so that a backend that reduces in a narrower type shows. Results pass through a double.
+  // Operands are as wide as stays exact, so that reducing in a narrower type shows. Results pass through a double.
   const int exact_bits = mantissa_bits_ > 0 ? mantissa_bits_ + 1 : std::min(static_cast<int>(8 * part_size_) - 1, 53);
   const std::int64_t number = sign * static_cast<std::int64_t>(bits & ((std::uint64_t{1} << (exact_bits - 2)) - 1));
   if (turn < kContributors || reduction_ == Reduction::kMin || reduction_ == Reduction::kMax) {
@@ -79,7 +61,7 @@ std::int64_t Values::operand(int sender, int block, std::int64_t index) const {
   return reduction_ == Reduction::kAnd ? -1 : 0;
 }
 
-void Values::write_number(double number, std::byte* part) const {
+void TrialValues::write_number(double number, std::byte* part) const {
   std::uint64_t bits = 0;
   if (mantissa_bits_ == 0) {
     bits = static_cast<std::uint64_t>(static_cast<std::int64_t>(number));
@@ -93,7 +75,7 @@ void Values::write_number(double number, std::byte* part) const {
   std::memcpy(part, &bits, part_size_);
 }
 
-void Values::write_sent(int sender, int block, std::int64_t index, std::byte* element) const {
+void TrialValues::write_sent(int sender, int block, std::int64_t index, std::byte* element) const {
   for (int part = 0; part < parts_; ++part, element += part_size_) {
     if (reduction_ != Reduction::kNone) {
       write_number(static_cast<double>(operand(sender, block, index * parts_ + part)), element);
@@ -103,7 +85,7 @@ void Values::write_sent(int sender, int block, std::int64_t index, std::byte* el
     if (part_ == tensor::DType::kBool) {
       bits &= 1;
     } else if (mantissa_bits_ > 0) {
-      // The exponent's first two bits differ.
+      // Making the exponent's top two bits differ rules out NaN, infinities and subnormal numbers.
       const std::uint64_t second = std::uint64_t{1} << (8 * part_size_ - 3);
       bits = (bits & ~second) | (~bits >> 1 & second);
     }
@@ -111,17 +93,17 @@ void Values::write_sent(int sender, int block, std::int64_t index, std::byte* el
   }
 }
 
-void Values::write_reduced(int block, std::int64_t index, std::byte* element) const {
+void TrialValues::write_reduced(int block, std::int64_t index, std::byte* element) const {
   for (int part = 0; part < parts_; ++part, element += part_size_) {
     std::int64_t result = operand(0, block, index * parts_ + part);
     for (int sender = 1; sender < world_; ++sender) {
-      result = combine(reduction_, result, operand(sender, block, index * parts_ + part));
+      result = reduce_pair(reduction_, result, operand(sender, block, index * parts_ + part));
     }
     write_number(static_cast<double>(result) / (reduction_ == Reduction::kAvg ? world_ : 1), element);
   }
 }
 
-bool Values::is_right(const std::byte* expected, const std::byte* actual) const {
+bool TrialValues::is_right(const std::byte* expected, const std::byte* actual) const {
   const bool is_rounded = reduction_ == Reduction::kAvg && !std::has_single_bit(static_cast<unsigned>(world_));
   for (int part = 0; part < parts_; ++part) {
     std::uint64_t one = 0;
@@ -135,4 +117,4 @@ bool Values::is_right(const std::byte* expected, const std::byte* actual) const 
   return true;
 }
 
-}  // namespace rankwise::failure::trials
+}  // namespace rankwise::failure

@@ -5,13 +5,13 @@
 
 #include "failure/links/trials/trial_list.hpp"
 
-namespace rankwise::failure::trials {
+namespace rankwise::failure {
 
 /// The numbers of one trial. Data that is only moved has random bits, and is never NaN or subnormal. Data that is
 /// reduced is small integers, chosen so that every partial result is exact in the dtype, in any order.
-class Values {
+class TrialValues {
  public:
-  Values(const Case& which, int world, std::uint64_t seed);
+  TrialValues(const TrialCase& which, int world, std::uint64_t seed);
 
   /// Writes element `index` of what `sender` puts into the block numbered `block`.
   void write_sent(int sender, int block, std::int64_t index, std::byte* element) const;
@@ -19,7 +19,8 @@ class Values {
   /// Writes the reduction of that element over all senders.
   void write_reduced(int block, std::int64_t index, std::byte* element) const;
 
-  /// Equal bits, but for an average over a number of ranks that is no power of two, which backends round variously.
+  /// Requires equal bits, except for an average over a world size that is no power of two, which backends round in
+  /// different ways.
   [[nodiscard]] bool is_right(const std::byte* expected, const std::byte* actual) const;
 
  private:
@@ -36,4 +37,4 @@ class Values {
   std::uint64_t seed_;
 };
 
-}  // namespace rankwise::failure::trials
+}  // namespace rankwise::failure

@@ -1,6 +1,6 @@
-#include "failure/logs/dialects.hpp"
-
 #include <array>
+
+#include "failure/logs/dialects/dialects.hpp"
 
 namespace rankwise::failure {
 namespace {
@@ -9,42 +9,6 @@ using enum Meaning;
 
 // A table reads best with one entry to a line, or two.
 // clang-format off
-constexpr auto kPrefixes = std::to_array<std::string_view>({
-    // PyTorch's hooks and rankwise run; torchrun --tee; Open MPI; MPICH and Intel MPI; srun -l.
-    R"(\[rank ?(?P<rank>\d+)\]:)",
-    R"(\[(?:default|trainer|worker)_?(?P<local>\d+)(?:\|\d+)?\]:)",
-    R"(\[[\w.@-]+,(?P<label>\d+)\](?:\[[\w.:-]+\])? ?<std(?:err|out)>:)",
-    R"(\[(?P<label>\d{1,4})\](?: |$))",
-    R"((?P<label>\d{1,5}):(?: |$))",
-    // PyTorch's loggers in Python, in C++ and before 2.3; oneCCL; NCCL; Ray.
-    R"([DIWEFCV]\d{4} (?P<clock>[\d:.]{8,}) +(?P<pid>\d+) \S+:\d+\])",
-    R"(\[[IWEF](?:\d{3,4} [\d:.]+)? \S+:\d+\])",
-    R"(torch\.[\w.]+: \[[A-Z]+\])",
-    R"((?:DEBUG|INFO|WARNING|ERROR|CRITICAL):[\w.]+:)",
-    R"((?:DEBUG|INFO|WARNING|ERROR|CRITICAL) +[\w.]+:\w+\.py:\d+ )",
-    R"(\d{4}:\d\d:\d\d-[\d:]{8}:\( *(?P<pid>\d+)\))",
-    R"([\w.-]*[a-z][\w.-]*:(?P<pid>\d+):\d+ \[\d+\] )",
-    R"(\(\w+ pid=(?P<pid>\d+)(?:, ip=(?P<host>[\d.]+))?\))",
-    // GitHub Actions, with the job and step that gh adds, GitLab and Python's logging; CircleCI and syslog; Jenkins.
-    R"((?:[^\t]+\t[^\t]+\t)?\x{FEFF}?\[?\d{4}[-/]\d\d[-/]\d\d[T _]\d\d:\d\d:\d\d(?:[.,]\d+)?)"
-    R"((?:Z|[+-]\d\d:?\d\d)?\]?:?(?: \d\d[OE]\+?)?(?: |$))",
-    R"([A-Z][a-z]{2} [ \d]?\d \d\d:\d\d:\d\d(?: |$))",
-    R"(\[?\d\d:\d\d:\d\d(?:\.\d+)?\]?(?: |$))",
-    // Docker Compose; kubectl logs --prefix; pdsh, as DeepSpeed uses it; Accelerate's test runner.
-    R"(std(?:out|err):(?: |$))",
-    R"((?P<host>[a-zA-Z][\w.-]*[-_]\d+) +\|(?: |$))",
-    R"(\[pod/(?P<host>[^\]]+)\])",
-    R"((?P<host>[a-z][\w.-]*\d|\d+\.\d+\.\d+\.\d+):(?: |$))",
-    // Markdown's quotations and fences; pytest's mark on an exception's lines; an exception group's margin.
-    R"(>+(?: |$)|`+)",
-    R"(E(?: |$))",
-    R"([|+] (?:Exception Group )?)",
-});
-
-constexpr std::string_view kSeams =
-    R"(\[rank\d+\]:|\[default\d+\]:|\[\d+,\d+\]<std|[IWEF]\d{4} \d\d:\d\d:\d\d\.\d+ +\d+ |)"
-    R"((?:Original )?Traceback \(most recent call last\)|File "[^"]+", line \d|Fatal Python error: |terminate called )";
-
 constexpr auto kDialects = std::to_array<Dialect>({
     // Python, the C++ runtime, the shell and the kernel.
     {kTraceback, "most recent call"},
@@ -53,7 +17,7 @@ constexpr auto kDialects = std::to_array<Dialect>({
     {kTraceback, "Exception:"},
     {kCrashed, "Fatal Python error",
      R"(^Fatal Python error: (?P<signal>Segm.*|Aborted|Bus error|Illegal.*|Floating.*))"},
-    {kComplaint, "what():", R"(what\(\): +(?P<text>(?:\[(?:PG [^\]]*)?Rank (?P<member>\d+)\])?.*))"},
+    {kError, "what():", R"(what\(\): +(?P<text>(?:\[(?:PG [^\]]*)?Rank (?P<member>\d+)\])?.*))"},
     {kEnded, "), PID: ", R"(^(?P<signal>SIG[A-Z]+)\(\d+\), PID: (?P<pid>\d+))"},
     {kEnded, "core dumped",
      R"((?:^|: +(?P<pid>\d+) )(?P<signal>Segmentation fault|Aborted|Bus error|Illegal instruction|Floating point)"
@@ -63,11 +27,11 @@ constexpr auto kDialects = std::to_array<Dialect>({
     {kOutOfMemory, "of memory: Kill", R"((?P<text>[Oo]ut of memory: Kill(?:ed)? process (?P<pid>\d+)(?: \([^)]*\))?))"},
     {kOutOfMemory, "oom-kill:", R"((?P<text>oom-kill):.*,pid=(?P<pid>\d+))"},
     {kOutOfMemory, "OOMKilled", R"([Rr]eason\W+(?P<text>OOMKilled))"},
-    {kHint, "world_size", R"((?:^|[ (,\['"]|dist_)world_size['"]? ?[=:] ?(?P<world>\d+))"},
-    {kHint, "WORLD_SIZE", R"(\bWORLD_SIZE ?[=:] ?(?P<world>\d+))"},
-    {kHint, " pid ",
+    {kIdentityHint, "world_size", R"((?:^|[ (,\['"]|dist_)world_size['"]? ?[=:] ?(?P<world>\d+))"},
+    {kIdentityHint, "WORLD_SIZE", R"(\bWORLD_SIZE ?[=:] ?(?P<world>\d+))"},
+    {kIdentityHint, " pid ",
      R"((?i)(?:^|[^l] |\[)rank[ =](?P<rank>\d+)(?:(?: of |/)(?P<world>\d+))?\b[^:]{0,60} pid (?P<pid>\d+))"},
-    {kHint, " pid=",
+    {kIdentityHint, " pid=",
      R"((?i)(?:^|[^l] |\[)rank[ =](?P<rank>\d+)(?:(?: of |/)(?P<world>\d+))?\b[^:]{0,60} pid=(?P<pid>\d+))"},
 
     // torchrun, which Accelerate uses too.
@@ -88,7 +52,7 @@ constexpr auto kDialects = std::to_array<Dialect>({
     {kRaisedBy, "with the following error", R"(Process (?P<local>\d+) terminated with the following error)"},
     {kEnded, "terminated with signal", R"(process (?P<local>\d+) terminated with signal (?P<signal>SIG\w+))"},
     {kEnded, "terminated with exit code", R"(process (?P<local>\d+) terminated with exit code (?P<status>\d+))"},
-    {.meaning = kAside, .keyword = "RPC agent for", .pattern = R"(encountered error when .*(?:EOF|eof|pipe closed))",
+    {.meaning = kMisleading, .keyword = "RPC agent for", .pattern = R"(encountered error when .*(?:EOF|eof|pipe closed))",
      .remark = "the RPC agent's warning of an EOF is a consequence of a worker's end"},
     {kRaisedBy, "On WorkerInfo(", R"(On WorkerInfo\(id=(?P<rank>\d+), name=[^)]*\):$)"},
 
@@ -112,7 +76,7 @@ constexpr auto kDialects = std::to_array<Dialect>({
     {kEnded, "] Signal: ", R"(\[[\w.-]+:0*(?P<pid>\d+)\] Signal: .*\((?P<signal>\d+)\))"},
     {kFailed, "Primary job ", R"((?P<text>\d+ process(?:es)? returned)$)"},
     {kSubject, "RUNNING AT", R"(^= +(?:RANK (?P<label>\d+) )?PID (?P<pid>\d+) RUNNING AT)"},
-    {kSwept, "KILLED BY SIGNAL", R"(^= +KILLED BY SIGNAL: (?P<signal>\d+))"},
+    {kSubjectKilled, "KILLED BY SIGNAL", R"(^= +KILLED BY SIGNAL: (?P<signal>\d+))"},
     {kSubjectEnded, "EXIT STATUS: ", R"(^= +EXIT STATUS: (?P<status>\d+))"},
     {kSubjectEnded, "EXIT CODE: ", R"(^= +EXIT CODE: (?:(?P<signal>6|9|11|15)|(?P<status>\d+))$)"},
     {kTaskEnded, "died from signal", R"(rank (?P<label>\d+) died from signal (?P<signal>\d+))"},
@@ -142,7 +106,7 @@ constexpr auto kDialects = std::to_array<Dialect>({
     {kEnded, "exit code to match", R"(exit code to match Process (?P<rank>0) exit code of (?P<status>-?\d+))"},
     {kEnded, " for pid: ",
      R"(Expected (?:zero )?exit code (?:-?\d+ )?but got (?P<status>-?\d+) for pid: (?P<pid>\d+))", 0, 0},
-    {.meaning = kAside, .keyword = "exit code ", .pattern = R"(^Expect.* exit code .*but got -?\d)",
+    {.meaning = kMisleading, .keyword = "exit code ", .pattern = R"(^Expect.* exit code .*but got -?\d)",
      .remark = "an assertion that scalars are not equal is only the harness comparing exit codes"},
     {kStackOf, "timed out with traceback", R"(Process (?P<rank>\d+) timed out with traceback)"},
     {kTimedOut, "Timing out after", R"((?P<text>Timing out after \d+ seconds) and killing)"},
@@ -158,12 +122,12 @@ constexpr auto kDialects = std::to_array<Dialect>({
     {kEnqueued, "ast enqueued",
      R"(\[(?:PG (?:ID \d+ PG GUID )?(?P<group>\w+)[^\]]*)?Rank (?P<member>\d+)\].*[Ll]ast enqueued (?:NCCL)"
      R"( )?work: (?P<number>-?\d+))"},
-    {kComplaint, "terminated with exception",
+    {kError, "terminated with exception",
      R"(^(?:\[(?:PG [^\]]*)?Rank (?P<member>\d+)\] )?(?P<text>(?:NCCL|Process group) watchdog thread terminated)"
      R"( with exception: .*))"},
-    {kComplaint, "watchdog got stuck",
+    {kError, "watchdog got stuck",
      R"(^\[(?:PG [^\]]*)?Rank (?P<member>\d+)\] (?P<text>ProcessGroupNCCL's watchdog got stuck for \d+ seconds))"},
-    {kGrumble, "NCCL WARN", R"((?P<text>NCCL WARN .*(?:Connection closed by remote|Connection reset by peer).*))"},
+    {kLoggedError, "NCCL WARN", R"((?P<text>NCCL WARN .*(?:Connection closed by remote|Connection reset by peer).*))"},
     {kAbsent, "but didn't join", R"(\[(?P<ranks>[\d, ]+)\] finished collective #\d+, but didn't join)"},
     {kAbsent, "failed to pass monitored", R"(Ranks? (?P<ranks>\d[\d, ]*) failed to pass monitoredBarrier)"},
     {kCalled, "mismatch between collectives",
@@ -175,9 +139,9 @@ constexpr auto kDialects = std::to_array<Dialect>({
     {kCalled, "DDP expects same model", R"(but Rank (?P<member>\d+) has (?P<text>\d+ params))"},
     {kOtherCalled, "DDP expects same model", R"(while rank (?P<member>\d+) has inconsistent (?P<text>\d+ params))"},
     {kDisagreed, "op.preamble.length", R"((?P<text>op\.preamble\.length <= op\.nbytes\. \d+ vs \d+))"},
-    {.meaning = kAside, .keyword = "CCL_WARN", .pattern = R"(\|CCL_WARN\| (?:did not find|could not get|value of))",
+    {.meaning = kMisleading, .keyword = "CCL_WARN", .pattern = R"(\|CCL_WARN\| (?:did not find|could not get|value of))",
      .remark = "the CCL_WARN lines about oneCCL's settings are routine"},
-    {kGrumble, "CCL_ERROR", R"((?P<text>\|CCL_ERROR\| .*))"},
+    {kLoggedError, "CCL_ERROR", R"((?P<text>\|CCL_ERROR\| .*))"},
 
     // pytest, with xdist and its plug-ins for reruns and timeouts; unittest; GoogleTest.
     {kTestBegins, ".py::",
@@ -235,9 +199,5 @@ constexpr auto kDialects = std::to_array<Dialect>({
 }  // namespace
 
 std::span<const Dialect> dialects() { return kDialects; }
-
-std::span<const std::string_view> prefixes() { return kPrefixes; }
-
-std::string_view seams() { return kSeams; }
 
 }  // namespace rankwise::failure

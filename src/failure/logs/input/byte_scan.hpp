@@ -56,9 +56,9 @@ template <typename Test>
   return std::min(at + first_lane(test(last, following)), text.size());
 }
 
-/// Whether a byte may need more than copying: one that is not printable ASCII, the last letter of an escape character
-/// that was spelled out, the end of a colour reset, or the beginning of a progress bar.
-inline constexpr auto kIsSuspect = [](ByteVector byte, ByteVector following) {
+/// Flags the bytes that PlainText cannot simply copy: one that is not printable ASCII, the last letter of a spelled-out
+/// escape character, the end of a colour reset, or the beginning of a progress bar.
+inline constexpr auto kIsSpecial = [](ByteVector byte, ByteVector following) {
   const ByteVector spelled = ((byte | 0x20) == 'b') | (byte == '3') | (byte == 'e') | (byte == '^');
   return (byte < ' ') | (byte == 0x7F) | (spelled & (following == '[')) | ((byte == '0') & (following == 'm')) |
          ((byte == '%') & (following == '|'));

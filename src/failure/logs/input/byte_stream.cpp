@@ -1,9 +1,12 @@
-#include "failure/logs/byte_stream.hpp"
+#include "failure/logs/input/byte_stream.hpp"
 
+#include <iconv.h>
 #include <poll.h>
 #include <unistd.h>
 #include <zlib.h>
 
+#include <algorithm>
+#include <array>
 #include <new>
 #include <utility>
 
@@ -69,15 +72,15 @@ class GzipStream final : public ByteStream {
   [[nodiscard]] std::string damage() const override { return damage_.empty() ? compressed_->damage() : damage_; }
 
  private:
-  enum class Place : std::uint8_t { kInMember, kBetweenMembers, kPastMembers };
+  enum class State : std::uint8_t { kInMember, kBetweenMembers, kPastMembers };
 
   std::string_view produce() override {
     while (damage_.empty()) {
-      if (place_ == Place::kBetweenMembers) {
-        place_ = compressed_->peek(kGzipMagic.size()).starts_with(kGzipMagic) ? Place::kInMember : Place::kPastMembers;
+      if (state_ == State::kBetweenMembers) {
+        state_ = compressed_->peek(kGzipMagic.size()).starts_with(kGzipMagic) ? State::kInMember : State::kPastMembers;
         inflateReset(&zlib_);
       }
-      if (place_ == Place::kPastMembers) {
+      if (state_ == State::kPastMembers) {
         return compressed_->next();
       }
       if (const size_t count = inflate_some(); count > 0) {
@@ -96,7 +99,7 @@ class GzipStream final : public ByteStream {
     const int status = inflate(&zlib_, Z_NO_FLUSH);
     compressed_->skip(input.size() - zlib_.avail_in);
     if (status == Z_STREAM_END) {
-      place_ = Place::kBetweenMembers;
+      state_ = State::kBetweenMembers;
     } else if (status == Z_BUF_ERROR) {
       damage_ = "its gzip data is cut off";
     } else if (status != Z_OK) {
@@ -107,10 +110,74 @@ class GzipStream final : public ByteStream {
 
   std::unique_ptr<ByteStream> compressed_;
   z_stream zlib_{};
-  Place place_ = Place::kInMember;
+  State state_ = State::kInMember;
   std::string damage_;
   std::string buffer_ = std::string(kPieceBytes, '\0');
 };
+
+struct WideEncoding {
+  const char* name;
+  const char* built_in_name;  // Built into glibc, for containers without its conversion modules. Lacks surrogates.
+  std::string_view mark;      // Its size is that of a code unit.
+};
+
+// UTF-32 comes first, because its little-endian mark begins with UTF-16's.
+constexpr std::array<WideEncoding, 4> kWideEncodings{{{"UTF-32LE", "UCS-4LE", {"\xff\xfe\0\0", 4}},
+                                                      {"UTF-32BE", "UCS-4BE", {"\0\0\xfe\xff", 4}},
+                                                      {"UTF-16LE", "UCS-2LE", "\xff\xfe"},
+                                                      {"UTF-16BE", "UCS-2BE", "\xfe\xff"}}};
+
+/// Converts to UTF-8 with iconv, and drops invalid code units.
+class IconvStream final : public ByteStream {
+ public:
+  IconvStream(std::unique_ptr<ByteStream> wide, const WideEncoding& encoding)
+      : wide_(std::move(wide)), unit_bytes_(encoding.mark.size()) {
+    for (const char* name : {encoding.name, encoding.built_in_name}) {
+      if (const iconv_t opened = iconv_open("UTF-8", name); reinterpret_cast<std::intptr_t>(opened) != -1) {
+        converter_.reset(opened);
+        return;
+      }
+    }
+    base::throw_errno(std::string("cannot convert from ") + encoding.name);
+  }
+
+  [[nodiscard]] std::string damage() const override { return wide_->damage(); }
+
+ private:
+  std::string_view produce() override {
+    constexpr size_t kLongestCharacter = 4;
+    char* out = buffer_.data();
+    while (out == buffer_.data() && wide_->peek(kLongestCharacter).size() >= unit_bytes_) {
+      const std::string_view input = wide_->peek(kLongestCharacter);
+      char* in = const_cast<char*>(input.data());
+      size_t unread = input.size();
+      size_t room = buffer_.size();
+      iconv(converter_.get(), &in, &unread, &out, &room);
+      wide_->skip(unread < input.size() ? input.size() - unread : unit_bytes_);
+    }
+    return {buffer_.data(), out};
+  }
+
+  std::unique_ptr<ByteStream> wide_;
+  size_t unit_bytes_;
+  std::unique_ptr<void, decltype(&iconv_close)> converter_{nullptr, iconv_close};
+  std::string buffer_ = std::string(kPieceBytes, '\0');
+};
+
+// A mark alone is not enough, since stray bytes can look like one. Much of any log is ASCII, so that decides.
+bool is_encoded_in(std::string_view head, const WideEncoding& encoding) {
+  const bool is_marked = head.starts_with(encoding.mark);
+  if (!is_marked && head.find('\0') == std::string_view::npos) {
+    return false;
+  }
+  head.remove_prefix(is_marked ? encoding.mark.size() : 0);
+  IconvStream decoded(stream_of_bytes(head), encoding);
+  const std::string_view text = decoded.peek(2 * head.size());
+  const size_t units = head.size() / encoding.mark.size() - std::ranges::count(text, '\0');
+  const size_t ascii =
+      std::ranges::count_if(text, [](char c) { return c == '\n' || c == '\r' || (c >= ' ' && c <= '~'); });
+  return is_marked ? ascii * 20 >= units : ascii * 3 > units;
+}
 
 }  // namespace
 
@@ -145,6 +212,19 @@ std::unique_ptr<ByteStream> stream_of_bytes(std::string_view bytes) { return std
 
 std::unique_ptr<ByteStream> gunzipped(std::unique_ptr<ByteStream> compressed) {
   return std::make_unique<GzipStream>(std::move(compressed));
+}
+
+std::unique_ptr<ByteStream> as_utf8(std::unique_ptr<ByteStream> text) {
+  constexpr size_t kSampleBytes = 8192;
+  const std::string_view head = text->peek(kSampleBytes).substr(0, kSampleBytes);
+  const auto wide = std::ranges::find_if(kWideEncodings, [&](const auto& each) { return is_encoded_in(head, each); });
+  if (wide != kWideEncodings.end()) {
+    text = std::make_unique<IconvStream>(std::move(text), *wide);
+  }
+  if (constexpr std::string_view kMark = "\xef\xbb\xbf"; text->peek(kMark.size()).starts_with(kMark)) {
+    text->skip(kMark.size());
+  }
+  return text;
 }
 
 }  // namespace rankwise::failure

@@ -5,6 +5,7 @@
 #include <string>
 #include <string_view>
 
+// Streams of bytes, and the decompression and decoding that are stacked on them.
 namespace rankwise::failure {
 
 /// Bytes that are read once, from front to back, in pieces of any size.
@@ -14,7 +15,7 @@ class ByteStream {
 
   /// The next piece, which lasts until the next call. Empty at the end.
   std::string_view next();
-  /// What is to come: at least `count` bytes unless the stream ends sooner. It lasts until the next call.
+  /// The unread bytes: at least `count` unless the stream ends sooner. The view lasts until the next call.
   std::string_view peek(size_t count);
   /// Drops bytes that `peek` has shown.
   void skip(size_t count) { unread_.remove_prefix(count); }
@@ -28,16 +29,16 @@ class ByteStream {
 
   std::string held_;
   std::string_view unread_;
-  bool ended_ = false;  ///< A terminal would be read again after its end.
+  bool ended_ = false;  ///< Without this, a terminal would be read again after its end.
 };
 
-/// Neither owns what it reads. `name` is for the Error that a failed read throws.
+/// Neither stream owns its source. `name` is for the Error that a failed read throws.
 std::unique_ptr<ByteStream> stream_of_descriptor(int fd, std::string name);
 std::unique_ptr<ByteStream> stream_of_bytes(std::string_view bytes);
 
 inline constexpr std::string_view kGzipMagic = "\x1f\x8b";
 
-/// Inflates every member, as far as the data is sound. Bytes that follow the last member pass unchanged.
+/// Inflates every gzip member, up to any damage. Bytes that follow the last member pass unchanged.
 std::unique_ptr<ByteStream> gunzipped(std::unique_ptr<ByteStream> compressed);
 
 /// Converts UTF-16 and UTF-32 to UTF-8, and drops a byte order mark. Other bytes pass unchanged.

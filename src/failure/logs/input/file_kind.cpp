@@ -1,4 +1,4 @@
-#include "failure/logs/file_kind.hpp"
+#include "failure/logs/input/file_kind.hpp"
 
 #include <algorithm>
 #include <array>
@@ -17,7 +17,7 @@ struct Signature {
 constexpr std::string_view kUnpack = "unpack it, and name the folder";
 
 constexpr auto kSignatures = std::to_array<Signature>({
-    // torch.save stores its members plainly and without dates, which sets them apart from an archive of logs.
+    // torch.save stores its members uncompressed and without dates, which sets its files apart from an archive of logs.
     {0, "PK\x03\x04\0\0\x08\x08\0\0\0\0\0\0"sv, {"a PyTorch checkpoint"}},
     {0, "PK\x03\x04", {"a zip archive", kUnpack}},
     {0, "PK\x05\x06", {"a zip archive", kUnpack}},
@@ -53,30 +53,30 @@ std::optional<FileKind> known_format(std::string_view head) {
 }
 
 bool is_binary(std::string_view head) {
-  constexpr size_t kTellingLine = 24;
+  constexpr size_t kShortestTextLine = 24;
   size_t total = 0;
-  size_t odd = 0;
+  size_t controls = 0;
   size_t in_lines = 0;
   size_t run = 0;
   for (const char c : head) {
     const auto byte = static_cast<unsigned char>(c);
-    if (byte == 0) {  // A hole in a file is no sign either way.
+    if (byte == 0) {  // Zeros may be a hole in a text file, so they do not count.
       run = 0;
       continue;
     }
     ++total;
     if (byte == '\n' || byte == '\r') {
-      in_lines += run >= kTellingLine ? run : 0;
+      in_lines += run >= kShortestTextLine ? run : 0;
       run = 0;
     } else if (byte < ' ' && byte != '\x1b' && (byte < '\a' || byte > '\r')) {
-      ++odd;
+      ++controls;
       run = 0;
     } else {
       run = byte < 0x80 ? run + 1 : 0;
     }
   }
-  // Of random bytes, 9% are odd.
-  return odd * 25 > total && in_lines * 50 < total;
+  // About 9% of random bytes are control characters that text lacks.
+  return controls * 25 > total && in_lines * 50 < total;
 }
 
 }  // namespace rankwise::failure

@@ -3,6 +3,7 @@
 #include <optional>
 #include <string_view>
 
+// Recognises files that are not logs by their first bytes.
 namespace rankwise::failure {
 
 /// A kind of file that is not a log.
@@ -14,7 +15,7 @@ struct FileKind {
 /// The well-known format that begins with these bytes.
 std::optional<FileKind> known_format(std::string_view head);
 
-/// Whether these bytes are something else than text, even text with garbage in it.
+/// Whether these bytes are binary data. Text with some garbage in it is not.
 bool is_binary(std::string_view head);
 
 }  // namespace rankwise::failure

@@ -1,17 +1,17 @@
-#include "failure/logs/junit_reader.hpp"
+#include "failure/logs/input/junit_reader.hpp"
 
 #include <expat.h>
 #include <fmt/format.h>
+#include <re2/re2.h>
 
 #include <algorithm>
 #include <exception>
 #include <optional>
 #include <utility>
 
-#include "failure/logs/byte_scan.hpp"
-#include "failure/logs/line_splitter.hpp"
-#include "failure/logs/plain_text.hpp"
-#include "failure/logs/xml_repair.hpp"
+#include "base/integers.hpp"
+#include "failure/logs/input/line_splitter.hpp"
+#include "failure/logs/input/plain_text.hpp"
 
 namespace rankwise::failure {
 namespace {
@@ -20,10 +20,47 @@ constexpr size_t kMostHeld = size_t{1} << 20U;
 constexpr size_t kLongestTag = size_t{4} << 20U;
 constexpr int kDeepest = 64;
 
+/// expat stops at the first byte that XML forbids, and test runners write many: control characters, invalid UTF-8, bare
+/// ampersands. This writes each as "#xNN", as pytest does. Declarations are escaped too, so no entity can be expanded.
+std::string escape_forbidden(std::string_view xml) {
+  static const RE2 kAllowed(
+      R"((?:[\t\n\r -%'-;=-\x{D7FF}\x{E000}-\x{FFFD}\x{10000}-\x{10FFFF}])"
+      R"(|<(?:[\w/:\x{C0}-\x{D7FF}]|!--|!\[CDATA\[|$)|&(?:[lg]t|amp|quot|apos|#9|#1[03]|#x0?[9AD]);)*)");
+  static const RE2 kDecimal(R"(&#(\d{1,13});)");
+  static const RE2 kHexadecimal("&#x([[:xdigit:]]{1,12});");
+  std::string escaped;
+  for (re2::StringPiece rest(xml.data(), xml.size()); !rest.empty();) {
+    const char* begin = rest.data();
+    unsigned code = 0;
+    if (RE2::Consume(&rest, kAllowed) && rest.data() != begin) {
+      escaped.append(begin, rest.data());
+    } else if (RE2::Consume(&rest, kDecimal, &code) || RE2::Consume(&rest, kHexadecimal, RE2::Hex(&code))) {
+      const bool is_character = code < 0xD800 || (code > 0xDFFF && code <= 0x10FFFF && (code | 1U) != 0xFFFF);
+      escaped += code < ' ' ? fmt::format("#x{:02X}", code)
+                            : (is_character ? "&" : "#x26") + std::string(begin + 1, rest.data());
+    } else {
+      escaped += *begin == 0 ? "" : fmt::format("#x{:02X}", static_cast<unsigned char>(*begin));
+      rest.remove_prefix(1);
+    }
+  }
+  return escaped;
+}
+
+/// Turns "#xNN" back into the byte, whether `escape_forbidden` or pytest wrote it.
+std::string unescape(std::string_view text) {
+  static const RE2 kEscape("#x(?i:[0189a-f][[:xdigit:]]|7f|26|3c)");
+  std::string bytes;
+  for (re2::StringPiece found; kEscape.Match({text.data(), text.size()}, 0, text.size(), RE2::UNANCHORED, &found, 1);) {
+    bytes.append(text.data(), found.data()) += static_cast<char>(base::leading_integer({found.data() + 2, 2}, 16));
+    text.remove_prefix(found.data() + found.size() - text.data());
+  }
+  return bytes.append(text);
+}
+
 std::string attribute(const XML_Char** attributes, std::string_view name) {
   for (; *attributes != nullptr; attributes += 2) {
     if (name == attributes[0]) {
-      return std::string(XmlUnescaper().unescape(attributes[1], true));
+      return unescape(attributes[1]);
     }
   }
   return {};
@@ -58,7 +95,8 @@ std::string test_id(const std::string& classname, const std::string& name, const
   return path + "::" + name;
 }
 
-/// The text of one case, or of a suite's output. It is held back while the outcome, which must come first, is unknown.
+/// The text of one test case, or of a suite's output. The sink needs the outcome first, so text is held back until
+/// then.
 class CaseText {
  public:
   CaseText(LogOrigin origin, LogSink& sink) : origin_(std::move(origin)), sink_(sink) {}
@@ -123,7 +161,7 @@ class JunitParser {
     if (failure_) {
       std::rethrow_exception(failure_);
     }
-    if (is_last) {  // The enclosing element is never closed, so the parser always objects.
+    if (is_last) {  // The enclosing <documents> is never closed, so expat always reports an error here.
       const XML_Error error = XML_GetErrorCode(expat_.get());
       if (error == XML_ERROR_NO_ELEMENTS || error == XML_ERROR_UNCLOSED_TOKEN ||
           error == XML_ERROR_UNCLOSED_CDATA_SECTION) {
@@ -179,7 +217,7 @@ class JunitParser {
       case_.emplace(std::move(origin), sink_);
       case_depth_ = depth_;
     }
-    // Deeper down lies the output of attempts that were run again.
+    // More deeply nested text is the output of attempts that were run again.
     if (has_text && text_depth_ == 0 && depth_ <= case_depth_ + 1) {
       text_depth_ = depth_;
       if (is_failure) {
@@ -194,9 +232,13 @@ class JunitParser {
     if (text_depth_ == 0) {
       return;
     }
-    text_ += unescaper_.unescape({text, static_cast<size_t>(length)}, false);
+    text_.append(text, length);
     if (text_.size() > kMostHeld) {
-      give_text();
+      // An escape may continue in the next call.
+      std::string unfinished = text_.substr(std::min(text_.find('#', text_.size() - 3), text_.size()));
+      text_.resize(text_.size() - unfinished.size());
+      emit_text();
+      text_ = std::move(unfinished);
     }
   }
 
@@ -211,11 +253,13 @@ class JunitParser {
   }
 
   // Most runners repeat the message in the text, and one failure must not look like two.
-  void give_text() {
+  void emit_text() {
+    text_ = unescape(text_);
     std::string_view message = message_;
     message = message.substr(0, message.find_last_not_of(" \r\n") + 1);
     const std::string_view last_line = message.substr(message.rfind('\n') + 1);
-    if (text_.find(last_line.substr(std::min(last_line.find_first_not_of(' '), last_line.size()))) == kNone) {
+    if (text_.find(last_line.substr(std::min(last_line.find_first_not_of(' '), last_line.size()))) ==
+        std::string::npos) {
       case_->add(type_.empty() || message.starts_with(type_) ? "" : type_ + ": ");
       case_->add(message);
       case_->end_line();
@@ -227,8 +271,7 @@ class JunitParser {
 
   void end_text() {
     if (std::exchange(text_depth_, 0) != 0) {
-      text_ += unescaper_.unescape("", true);
-      give_text();
+      emit_text();
       case_->end_line();
     }
   }
@@ -244,7 +287,6 @@ class JunitParser {
   bool has_document_ = false;
   bool by_pytest_ = false;
   std::optional<CaseText> case_;
-  XmlUnescaper unescaper_;
   std::string message_;
   std::string type_;
   std::string text_;
@@ -259,8 +301,8 @@ bool is_junit(std::string_view head) {
                                     : head.starts_with("<!--")      ? "-->"
                                     : head.starts_with("<!DOCTYPE") ? (head.find('[') < head.find('>') ? "]>" : ">")
                                                                     : "";
-    const size_t end = closer.empty() ? kNone : head.find(closer);
-    if (end == kNone) {
+    const size_t end = closer.empty() ? std::string::npos : head.find(closer);
+    if (end == std::string::npos) {
       return head.starts_with("<testsuite") || head.starts_with("<testcase ");
     }
     head.remove_prefix(end + closer.size());
@@ -268,18 +310,29 @@ bool is_junit(std::string_view head) {
 }
 
 std::string read_junit(ByteStream& text, const std::filesystem::path& file, LogSink& sink) {
+  static const RE2 kOpenMessage(R"(<(?:failure|error|skipped) (?:[^"'>]|"[^"]*"|'[^']*')*("[^"]*|'[^']*))",
+                                RE2::Latin1);
+  constexpr size_t kLongestMessage = size_t{64} << 10U;
+  constexpr size_t kLongestReference = 16;
   JunitParser parser(file, sink);
-  XmlRepair repair;
-  std::string xml;
   for (bool is_last = false; !is_last;) {
-    const std::string_view input = text.peek(2 * XmlRepair::kLookahead);
-    is_last = input.size() < 2 * XmlRepair::kLookahead;
-    xml.clear();
-    const size_t taken = repair.repair(input, is_last, xml);
-    text.skip(taken);
-    if (std::string fault = parser.parse(xml, is_last); !fault.empty()) {
+    std::string_view piece = text.peek(kLongestMessage).substr(0, kLongestMessage);
+    is_last = piece.size() < kLongestMessage;
+    // A piece must not end within markup or a reference, whose beginning would then look forbidden.
+    if (const size_t tag = piece.rfind('<'); !is_last) {
+      piece = piece.substr(0, tag != 0 && tag != piece.npos ? tag : piece.find('&', piece.size() - kLongestReference));
+    }
+    if (std::string fault = parser.parse(escape_forbidden(piece), is_last); !fault.empty()) {
       parser.cut_off();
       return fault;
+    }
+    text.skip(piece.size());
+    // expat holds a whole tag in memory, so the rest of a very long message is skipped.
+    if (std::string value; piece.size() + kLongestReference >= kLongestMessage && !is_last &&
+                           RE2::FullMatch({piece.data(), piece.size()}, kOpenMessage, &value)) {
+      for (piece = text.peek(1); !piece.empty() && piece[0] != value[0]; piece = text.peek(1)) {
+        text.skip(std::min(piece.find(value[0]), piece.size()));
+      }
     }
   }
   return {};

@@ -4,12 +4,13 @@
 #include <string>
 #include <string_view>
 
-#include "failure/logs/byte_stream.hpp"
-#include "failure/logs/log_reader.hpp"
+#include "failure/logs/input/byte_stream.hpp"
+#include "failure/logs/input/log_reader.hpp"
 
+// Reads JUnit XML reports as logs.
 namespace rankwise::failure {
 
-/// Whether text that begins so is an XML document of test suites.
+/// Whether `head` is the beginning of an XML document of test suites.
 bool is_junit(std::string_view head);
 
 /// Gives `sink` each test case as an origin of its own, and likewise the output of each suite. Several documents may

@@ -1,17 +1,17 @@
-#include "failure/logs/line_splitter.hpp"
+#include "failure/logs/input/line_splitter.hpp"
 
 #include <algorithm>
 #include <iterator>
 #include <optional>
 #include <utility>
 
-#include "failure/logs/byte_scan.hpp"
+#include "failure/logs/input/byte_scan.hpp"
 
 namespace rankwise::failure {
 namespace {
 
 constexpr size_t kKeptAtEachEnd = LineSplitter::kLongestLine / 2;
-constexpr size_t kLongestLabels = 200;
+constexpr size_t kLongestPrefix = 200;
 
 std::string_view without_trailing_space(std::string_view text) {
   while (text.ends_with(' ')) {
@@ -65,19 +65,19 @@ std::optional<Bar> find_bar(std::string_view text, bool redrawn) {
   return figures == 0 ? std::nullopt : std::optional(Bar{begin, space + 1 + figures});
 }
 
-/// Whether `text` ends as a label does.
-bool may_be_labels(std::string_view text) {
+/// Whether `text` ends as a launcher's or CI service's prefix does.
+bool may_be_prefix(std::string_view text) {
   text = without_trailing_space(text);
   return text.ends_with(':') || text.ends_with(']') || text.ends_with('Z');
 }
 
 /// The length of the leading words that look like "3:", "[default0]:" or a time, with the space after each.
-size_t labels_length(std::string_view text) {
+size_t prefix_length(std::string_view text) {
   size_t length = 0;
   while (length < text.size()) {
     const size_t begin = std::min(text.find_first_not_of(' ', length), text.size());
     const std::string_view word = text.substr(begin, text.find(' ', begin) - begin);
-    if (!may_be_labels(word) || std::ranges::none_of(word, is_digit)) {
+    if (!may_be_prefix(word) || std::ranges::none_of(word, is_digit)) {
       break;
     }
     length = std::min(begin + word.size() + 1, text.size());
@@ -89,9 +89,9 @@ size_t labels_length(std::string_view text) {
 
 void LineSplitter::feed(std::string_view text) {
   while (!text.empty()) {
-    const size_t suspect = find_first(text, kIsSuspect);
-    const bool ordinary = suspect < text.size() && (text[suspect] == '\n' || text[suspect] == '\r');
-    const size_t end = ordinary ? suspect : suspect + find_line_end(text.substr(suspect));
+    const size_t special = find_first(text, kIsSpecial);
+    const bool ordinary = special < text.size() && (text[special] == '\n' || text[special] == '\r');
+    const size_t end = ordinary ? special : special + find_line_end(text.substr(special));
     const std::string_view part = text.substr(0, end);
     if (end == text.size()) {
       hold(part);
@@ -101,7 +101,7 @@ void LineSplitter::feed(std::string_view text) {
       hold(part);
       release_held();
     } else if (ordinary && !after_return_ && (text[end] == '\n' || text.substr(end).starts_with("\r\n"))) {
-      give(part);
+      emit(part);
     } else if (!part.empty()) {
       take_part(part);
     }
@@ -116,7 +116,7 @@ void LineSplitter::feed(std::string_view text) {
 bool LineSplitter::finish() {
   release_held();
   if (!has_text_) {
-    give(std::exchange(labels_, {}));
+    emit(std::exchange(prefix_, {}));
   }
   return has_text_;
 }
@@ -144,7 +144,7 @@ void LineSplitter::release_held() {
 }
 
 void LineSplitter::take_part(std::string_view raw) {
-  // Most of some logs is one bar that is drawn again and again, and that is not worth cleaning.
+  // Some logs are mostly one progress bar drawn again and again, so a redrawn bar is dropped before it is cleaned.
   if (const std::optional<Bar> bar = after_return_ ? find_bar(raw, true) : std::nullopt;
       bar && bar->end == without_trailing_space(raw).size() &&
       without_trailing_space(raw.substr(0, bar->begin)) == last_bar_title_) {
@@ -155,34 +155,34 @@ void LineSplitter::take_part(std::string_view raw) {
   bool is_first = !after_return_;
   while (const std::optional<Bar> bar = find_bar(text, after_return_)) {
     const std::string_view before = text.substr(0, bar->begin);
-    const size_t labels = is_first ? labels_length(before.substr(0, kLongestLabels)) : 0;
-    const std::string_view title = without_trailing_space(before.substr(labels));
+    const size_t prefix = is_first ? prefix_length(before.substr(0, kLongestPrefix)) : 0;
+    const std::string_view title = without_trailing_space(before.substr(prefix));
     has_text_ = true;
-    // A title is given once, for it may be the end of a message that the bar has broken into.
+    // A bar's title is passed on once, because it may be the end of a message that the bar interrupted.
     if (!title.empty() && title != last_bar_title_) {
       last_bar_title_ = title;
-      give(text.substr(0, bar->end));
+      emit(text.substr(0, bar->end));
     }
     if (std::exchange(is_first, false)) {
-      labels_ = before.substr(0, labels);
+      prefix_ = before.substr(0, prefix);
     }
     text.remove_prefix(bar->end);
   }
-  if (is_first && text.size() <= kLongestLabels && may_be_labels(text) && labels_length(text) == text.size()) {
-    labels_ = text;  // Whether they stand alone or lead a bar shows only later.
+  if (is_first && text.size() <= kLongestPrefix && may_be_prefix(text) && prefix_length(text) == text.size()) {
+    prefix_ = text;  // Only later text shows whether these prefixes stand alone or precede a bar.
   } else {
-    give(text);
+    emit(text);
   }
 }
 
-void LineSplitter::give(std::string_view text) {
+void LineSplitter::emit(std::string_view text) {
   text = without_trailing_space(text);
   if (text.empty()) {
     return;
   }
-  if (!labels_.empty() && labels_length(text) == 0) {
-    labelled_.assign(labels_).append(text);
-    text = labelled_;
+  if (!prefix_.empty() && prefix_length(text) == 0) {
+    prefixed_.assign(prefix_).append(text);
+    text = prefixed_;
   }
   has_text_ = true;
   sink_.line(text, number_);
@@ -194,11 +194,11 @@ void LineSplitter::end_part(char terminator) {
     after_return_ = true;
   } else if (terminator == '\r' || previous != '\r' || !returns_end_lines_) {
     if (!has_text_) {
-      sink_.line(without_trailing_space(labels_), number_);
+      sink_.line(without_trailing_space(prefix_), number_);
     }
     ++number_;
     after_return_ = has_text_ = false;
-    labels_.clear();
+    prefix_.clear();
   }
 }
 

@@ -4,18 +4,18 @@
 #include <string>
 #include <string_view>
 
-#include "failure/logs/log_reader.hpp"
-#include "failure/logs/plain_text.hpp"
+#include "failure/logs/input/log_reader.hpp"
+#include "failure/logs/input/plain_text.hpp"
 
 namespace rankwise::failure {
 
-/// Cuts one stream of text into the lines that a LogSink takes. How the text comes in pieces makes no difference.
+/// Cuts one stream of text into the lines that a LogSink takes, however the text is divided into pieces.
 ///
-/// Nothing is overwritten as it would be on a terminal. What a carriage return sets apart, and what follows a progress
-/// bar, is a line of its own with the same number. Only redrawn bars are left out.
+/// Unlike on a terminal, nothing is overwritten: text after a carriage return or a progress bar is a line of its own
+/// with the same number. Only redrawn bars are left out.
 class LineSplitter {
  public:
-  /// Of a longer line, the beginning and the end are kept.
+  /// A longer line loses its middle.
   static constexpr size_t kLongestLine = size_t{32} << 10U;
 
   /// `returns_end_lines`: a carriage return counts as a newline.
@@ -23,14 +23,14 @@ class LineSplitter {
       : sink_(sink), returns_end_lines_(returns_end_lines) {}
 
   void feed(std::string_view text);
-  /// Gives the last line. Returns whether it was unfinished.
+  /// Passes on the last line. Returns whether it was unfinished.
   bool finish();
 
  private:
   void hold(std::string_view text);
   void release_held();
   void take_part(std::string_view raw);
-  void give(std::string_view text);
+  void emit(std::string_view text);
   void end_part(char terminator);
 
   LogSink& sink_;
@@ -42,12 +42,12 @@ class LineSplitter {
   char last_terminator_ = '\n';
   std::string held_;  ///< The raw beginning of a part that the next piece continues.
   PlainText plain_;
-  std::string labels_;  ///< What a launcher or CI put before this line's first bar. It holds for the whole line.
-  std::string labelled_;
+  std::string prefix_;  ///< The prefixes before this line's first progress bar. They apply to the whole line.
+  std::string prefixed_;
   std::string last_bar_title_;
 };
 
-/// Whether text that begins so ends its lines with carriage returns alone, as against redrawing one line.
+/// Whether the text that begins with `head` ends its lines with carriage returns alone, rather than redrawing one line.
 bool ends_lines_with_returns(std::string_view head);
 
 }  // namespace rankwise::failure

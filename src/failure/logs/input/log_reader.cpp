@@ -1,4 +1,4 @@
-#include "failure/logs/log_reader.hpp"
+#include "failure/logs/input/log_reader.hpp"
 
 #include <fcntl.h>
 #include <fmt/format.h>
@@ -9,10 +9,10 @@
 #include <set>
 
 #include "base/descriptor.hpp"
-#include "failure/logs/byte_stream.hpp"
-#include "failure/logs/file_kind.hpp"
-#include "failure/logs/junit_reader.hpp"
-#include "failure/logs/line_splitter.hpp"
+#include "failure/logs/input/byte_stream.hpp"
+#include "failure/logs/input/file_kind.hpp"
+#include "failure/logs/input/junit_reader.hpp"
+#include "failure/logs/input/line_splitter.hpp"
 
 namespace rankwise::failure {
 namespace {
@@ -29,20 +29,20 @@ std::string name_of(const fs::path& path) { return path == "-" ? "standard input
 std::string_view head_of(ByteStream& stream) { return stream.peek(kHeadBytes).substr(0, kHeadBytes); }
 
 /// Why a file was not read.
-struct Refusal {
+struct SkipReason {
   std::string message;
   bool is_empty = false;
   bool may_hold_logs = true;
 };
 
-Refusal refusal_of(const FileKind& kind, const std::string& name) {
+SkipReason reason_for(const FileKind& kind, const std::string& name) {
   const std::string rest = kind.advice.empty() ? ", not a log" : fmt::format("; {}", kind.advice);
   return {.message = fmt::format("{} is {}{}", name, kind.name, rest), .may_hold_logs = !kind.advice.empty()};
 }
 
-// A log that is truncated while its writer keeps its place begins with a hole.
+// A log that was truncated while its writer kept its offset begins with zeros.
 void skip_hole(ByteStream& stream) {
-  constexpr size_t kStep = 1024;  // Whole units of any encoding.
+  constexpr size_t kStep = 1024;  // A whole number of code units in any encoding.
   for (std::string_view head = stream.peek(kStep); head.size() >= kStep; head = stream.peek(kStep)) {
     const size_t zeros = std::min(head.find_first_not_of('\0'), head.size());
     if (zeros < kStep) {
@@ -52,9 +52,9 @@ void skip_hole(ByteStream& stream) {
   }
 }
 
-class Reading {
+class LogReader {
  public:
-  explicit Reading(LogSink& sink) : sink_(sink) {}
+  explicit LogReader(LogSink& sink) : sink_(sink) {}
 
   void read_named(const fs::path& path) {
     std::error_code absent;
@@ -70,7 +70,7 @@ class Reading {
 
   void read_bytes(std::string_view bytes, const fs::path& name) { accept(read_stream(stream_of_bytes(bytes), name)); }
 
-  ReadingNotes finish(size_t named) {
+  InputNotes finish(size_t named) {
     if (!has_text_) {
       throw base::Error((named > 1 ? "every log is empty or was skipped" : nothing_found_) +
                         (notes_.empty() ? "" : ". " + notes_.front()));
@@ -82,13 +82,13 @@ class Reading {
   }
 
  private:
-  // A shell's pattern also names the files of ranks that printed nothing.
-  void accept(const std::optional<Refusal>& refusal) {
-    if (refusal && !refusal->is_empty) {
-      throw base::Error(refusal->message);
+  // An empty file is no error, because a shell pattern also names the files of ranks that printed nothing.
+  void accept(const std::optional<SkipReason>& reason) {
+    if (reason && !reason->is_empty) {
+      throw base::Error(reason->message);
     }
-    if (refusal) {
-      nothing_found_ = refusal->message;
+    if (reason) {
+      nothing_found_ = reason->message;
     }
   }
 
@@ -102,7 +102,7 @@ class Reading {
 
   void skipped(const std::string& why) { note("Skipped: " + why + "."); }
 
-  bool is_new(const struct stat& facts) { return seen_.emplace(facts.st_dev, facts.st_ino).second; }
+  bool is_new(const struct stat& info) { return seen_.emplace(info.st_dev, info.st_ino).second; }
 
   void read_folder(const fs::path& folder) {
     std::vector<fs::path> entries;
@@ -133,44 +133,44 @@ class Reading {
       const std::error_code error = unknown ? unknown : std::error_code(errno, std::generic_category());
       skipped(fmt::format("cannot read {}: {}", path.string(), error.message()));
     } else if (fs::is_regular_file(status)) {
-      if (const std::optional<Refusal> refusal = read_file(path); refusal && refusal->may_hold_logs) {
-        skipped(refusal->message);
+      if (const std::optional<SkipReason> reason = read_file(path); reason && reason->may_hold_logs) {
+        skipped(reason->message);
       }
     }
   }
 
-  std::optional<Refusal> read_file(const fs::path& path) {
+  std::optional<SkipReason> read_file(const fs::path& path) {
     const base::Descriptor file(::open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NOCTTY));
-    struct stat facts{};
-    if (!file || ::fstat(file.get(), &facts) != 0) {
+    struct stat info{};
+    if (!file || ::fstat(file.get(), &info) != 0) {
       base::throw_errno("cannot read " + path.string());
     }
     // /dev/zero would never end.
-    if ((S_ISCHR(facts.st_mode) && ::isatty(file.get()) == 0) || S_ISBLK(facts.st_mode)) {
-      return refusal_of({"a device"}, path.string());
+    if ((S_ISCHR(info.st_mode) && ::isatty(file.get()) == 0) || S_ISBLK(info.st_mode)) {
+      return reason_for({"a device"}, path.string());
     }
     // A link such as latest.log must not make one failure look like two.
-    return is_new(facts) ? read_stream(stream_of_descriptor(file.get(), path.string()), path) : std::nullopt;
+    return is_new(info) ? read_stream(stream_of_descriptor(file.get(), path.string()), path) : std::nullopt;
   }
 
-  std::optional<Refusal> read_stream(std::unique_ptr<ByteStream> stream, const fs::path& path) {
+  std::optional<SkipReason> read_stream(std::unique_ptr<ByteStream> stream, const fs::path& path) {
     const std::string name = name_of(path);
     for (int layer = 0; layer < kMostGzipLayers && head_of(*stream).starts_with(kGzipMagic); ++layer) {
       stream = gunzipped(std::move(stream));
     }
     if (const std::optional<FileKind> kind = known_format(head_of(*stream))) {
-      return refusal_of(*kind, name);
+      return reason_for(*kind, name);
     }
     skip_hole(*stream);
     stream = as_utf8(std::move(stream));
     const std::string_view head = head_of(*stream);
     if (head.size() < kHeadBytes && head.find_first_not_of(" \t\r\n\0"sv) == std::string_view::npos) {
       const std::string damage = stream->damage();
-      return damage.empty() ? Refusal{.message = name + " is empty", .is_empty = true, .may_hold_logs = false}
-                            : Refusal{.message = fmt::format("{} has no text: {}", name, damage)};
+      return damage.empty() ? SkipReason{.message = name + " is empty", .is_empty = true, .may_hold_logs = false}
+                            : SkipReason{.message = fmt::format("{} has no text: {}", name, damage)};
     }
     if (is_binary(head)) {
-      return Refusal{.message = name + " is binary data, not a log"};
+      return SkipReason{.message = name + " is binary data, not a log"};
     }
     has_text_ = true;
     const std::string fault = is_junit(head) ? read_junit(*stream, path, sink_) : read_lines(*stream, path);
@@ -192,7 +192,7 @@ class Reading {
   }
 
   LogSink& sink_;
-  ReadingNotes notes_;
+  InputNotes notes_;
   size_t more_notes_ = 0;
   bool has_text_ = false;
   std::string nothing_found_;
@@ -201,18 +201,18 @@ class Reading {
 
 }  // namespace
 
-ReadingNotes read_logs(std::span<const fs::path> paths, LogSink& sink) {
-  Reading reading(sink);
+InputNotes read_logs(std::span<const fs::path> paths, LogSink& sink) {
+  LogReader reader(sink);
   for (const fs::path& path : paths) {
-    reading.read_named(path);
+    reader.read_named(path);
   }
-  return reading.finish(paths.size());
+  return reader.finish(paths.size());
 }
 
-ReadingNotes read_log_bytes(std::string_view bytes, const fs::path& name, LogSink& sink) {
-  Reading reading(sink);
-  reading.read_bytes(bytes, name);
-  return reading.finish(1);
+InputNotes read_log_bytes(std::string_view bytes, const fs::path& name, LogSink& sink) {
+  LogReader reader(sink);
+  reader.read_bytes(bytes, name);
+  return reader.finish(1);
 }
 
 }  // namespace rankwise::failure

@@ -1,11 +1,12 @@
-#include "failure/logs/plain_text.hpp"
+#include "failure/logs/input/plain_text.hpp"
 
 #include <algorithm>
 #include <array>
 #include <cstring>
+#include <filesystem>
+#include <locale>
 
-#include "failure/logs/byte_scan.hpp"
-#include "report/utf8.hpp"
+#include "failure/logs/input/byte_scan.hpp"
 
 namespace rankwise::failure {
 namespace {
@@ -14,7 +15,7 @@ namespace {
 constexpr auto kSpelledEscapes =
     std::to_array<std::string_view>({"\\x1b", "\\x1B", "\\u001b", "\\u001B", "\\033", "\\e", "#x1B", "#033", "^["});
 
-/// Writes to memory that is known to suffice, for a string's checks would take half the time.
+/// Writes to memory that is known to be large enough. std::string's checks would take half the time.
 struct Output {
   char* begin;
   char* end;
@@ -33,8 +34,9 @@ size_t skip_range(std::string_view text, size_t at, char low, char high) {
   return at;
 }
 
-/// The length of the "[31m" or "[2K" that `text` begins with, or zero. Strict, for where no escape character vouches.
-size_t evident_code_length(std::string_view text) {
+/// The length of the "[31m" or "[2K" that `text` begins with, or zero. It accepts only common codes, because it is used
+/// where no real escape character precedes them.
+size_t common_code_length(std::string_view text) {
   if (!text.starts_with('[')) {
     return 0;
   }
@@ -67,9 +69,9 @@ size_t sequence_length(std::string_view text) {
   return std::string_view("\\78=>M").find(text.front()) != kNone ? 1 : 0;
 }
 
-/// The ASCII that stands for a character: itself if 0, and nothing if -1.
+/// The ASCII character that replaces `code`, or 0 to keep it, or -1 to drop it.
 int substitute(std::uint32_t code) {
-  if (code > 0x2069 && code < 0x3000) {  // Bars and boxes, by far the commonest.
+  if (code > 0x2069 && code < 0x3000) {  // Progress bars and boxes, which are by far the commonest.
     return 0;
   }
   if (code == '\t' || code == 0xA0 || (code >= 0x2000 && code <= 0x200A) || code == 0x202F || code == 0x3000) {
@@ -81,20 +83,22 @@ int substitute(std::uint32_t code) {
   if (code == 0x201C || code == 0x201D) {
     return '"';
   }
-  const bool invisible = code == 0x200B || code == 0x2060 || code == 0xFEFF;
-  return invisible || code == 0xFFFD || report::is_control(code) ? -1 : 0;
+  const bool is_invisible = code == 0x200B || code == 0x2060 || code == 0xFEFF;
+  const bool is_invalid = code == 0xFFFD || (code >= 0xD800 && code <= 0xDFFF);
+  const bool moves_text = code == 0x061C || code == 0x200E || code == 0x200F || (code >= 0x2028 && code <= 0x202E) ||
+                          (code >= 0x2066 && code <= 0x2069);
+  return code < 0xA0 || is_invisible || is_invalid || moves_text ? -1 : 0;
 }
 
-/// Each `take_` appends what the beginning of `rest` stands for, and returns how many bytes that was.
+/// Each `take_` function appends the clean form of what `rest` begins with, and returns the number of bytes consumed.
 size_t take_invalid(std::string_view rest, Output& plain) {
   const auto byte = static_cast<unsigned char>(rest.front());
   const bool alone = rest.size() == 1 || static_cast<unsigned char>(rest[1]) < 0x80;
   if (byte == 0xA0) {
     plain.add(' ');
   } else if (alone && byte >= 0xC0 && byte <= 0xFC && plain.end != plain.begin && is_letter(plain.end[-1])) {
-    std::string letter;
-    report::append_utf8(letter, byte);  // Within a word, it is most likely a letter of Latin-1.
-    plain.add(letter);
+    // Within a word, the byte is most likely a letter of Latin-1. A path converts UTF-32 to UTF-8.
+    plain.add(std::filesystem::path(std::u32string(1, byte)).string());
   } else {
     return skip_range(rest, 1, '\x80', '\xbf');
   }
@@ -102,13 +106,20 @@ size_t take_invalid(std::string_view rest, Output& plain) {
 }
 
 size_t take_unusual(std::string_view rest, Output& plain) {
-  const auto [code, length] = report::first_character(rest);
+  static const auto& codec = std::use_facet<std::codecvt<char32_t, char8_t, std::mbstate_t>>(std::locale::classic());
+  const auto* begin = reinterpret_cast<const char8_t*>(rest.data());
+  const char8_t* next = begin;
+  std::mbstate_t state{};
+  char32_t code = 0;
+  char32_t* written = nullptr;
+  codec.in(state, begin, begin + rest.size(), next, &code, &code + 1, written);
+  const auto length = static_cast<size_t>(next - begin);
   if (length == 0) {
     return take_invalid(rest, plain);
   }
   // What browsers and consoles show for the escape character.
   if (code == 0xFFFD || code == 0x241B || code == 0x2190) {
-    if (const size_t colour = evident_code_length(rest.substr(length)); colour > 0) {
+    if (const size_t colour = common_code_length(rest.substr(length)); colour > 0) {
       return length + colour;
     }
   }
@@ -121,7 +132,7 @@ size_t take_unusual(std::string_view rest, Output& plain) {
   size_t end = length;
   while (end + 3 <= rest.size() && rest[end] == '\xe2' && rest[end + 1] >= '\x94' && rest[end + 1] <= '\x96' &&
          (rest[end + 2] & 0xC0) == 0x80) {
-    end += 3;  // The rest of a bar.
+    end += 3;  // Copies the rest of a progress bar without decoding it.
   }
   plain.add(rest.substr(0, end));
   return end;
@@ -130,7 +141,7 @@ size_t take_unusual(std::string_view rest, Output& plain) {
 size_t take_ascii(std::string_view rest, Output& plain) {
   const size_t taken = rest.starts_with("^[") ? 2 : 1;
   plain.add(rest.substr(0, taken));
-  if (const size_t colour = evident_code_length(rest.substr(taken)); colour > 0) {
+  if (const size_t colour = common_code_length(rest.substr(taken)); colour > 0) {
     for (const std::string_view spelling : kSpelledEscapes) {
       if (plain.text().ends_with(spelling)) {
         plain.end -= spelling.size();
@@ -151,7 +162,7 @@ void drop_bare_codes(Output& plain) {
   }
   plain.end = plain.begin;
   while (!rest.empty()) {
-    const size_t colour = evident_code_length(rest);
+    const size_t colour = common_code_length(rest);
     const bool is_colour = colour > 0 && is_digit(rest[1]) && rest[colour - 1] == 'm';
     if (!is_colour) {
       plain.add(rest.front());
@@ -175,7 +186,7 @@ std::string_view PlainText::of(std::string_view line) {
   while (true) {
     const char* here = &padded_[line.size() - rest.size()];
     const ByteVector bytes = load_bytes(here);
-    const size_t ordinary = first_lane(kIsSuspect(bytes, load_bytes(here + 1)));
+    const size_t ordinary = first_lane(kIsSpecial(bytes, load_bytes(here + 1)));
     std::memcpy(plain.end, &bytes, kVectorBytes);
     plain.end += ordinary;
     rest.remove_prefix(ordinary);

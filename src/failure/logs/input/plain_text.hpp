@@ -5,8 +5,8 @@
 
 namespace rankwise::failure {
 
-/// Makes one line valid UTF-8: without escape sequences, control characters and invalid bytes, and with ASCII in the
-/// place of the spaces and quotation marks that editors and browsers put in.
+/// Makes one line printable UTF-8. Drops escape sequences, control characters and invalid bytes, and puts ASCII in
+/// place of the spaces and quotation marks that editors and browsers substitute.
 class PlainText {
  public:
   /// The result lasts until the next call.

@@ -1,0 +1,58 @@
+#include "failure/blame/error_kind.hpp"
+
+#include <algorithm>
+#include <cctype>
+
+#include "failure/blame/backend_error_parser.hpp"
+
+namespace rankwise::failure {
+
+RankError::Kind kind_of(const std::string& text) {
+  if (const std::optional<RankError::Kind> kind = kind_of_testimony(text)) {
+    return *kind;
+  }
+  // No backend raises these types, though a mistake in calling a backend may well mention "c10d" and "timeout".
+  for (const char* type : {"AttributeError", "TypeError", "NameError", "KeyError", "IndexError", "ImportError",
+                           "ModuleNotFoundError", "SyntaxError", "UnboundLocalError", "NotImplementedError"}) {
+    if (text.starts_with(type)) {
+      return RankError::Kind::kOwn;
+    }
+  }
+  std::string lower = text;
+  std::ranges::transform(text, lower.begin(), [](unsigned char c) { return static_cast<char>(std::tolower(c)); });
+  const auto mentions = [&](std::initializer_list<std::string_view> phrases) {
+    return std::ranges::any_of(phrases, [&](std::string_view phrase) { return lower.find(phrase) != lower.npos; });
+  };
+  // A data loader's broken download is the rank's own failure, so a network error counts only if it names a backend.
+  const bool from_backend =
+      mentions({"gloo", "nccl", "tcpstore", "c10d", "distnetworkerror", "diststoreerror", "distbackenderror", "pair.cc",
+                "unbound_buffer.cc", "oneccl", "xccl", "tensorpipe", "rpcerr:", "monitoredbarrier",
+                "store based barrier", "ccl_error", "ccl::"});
+  const bool lost_connection =
+      mentions({"connection closed", "connection reset", "connection refused", "broken pipe", "socket closed",
+                "socket unexpectedly closed", "failed to recv", "econnreset", "econnrefused", "epipe", "pipe closed",
+                "endpoint is not connected", "connectfullmesh"});
+  const bool blames_peer =
+      mentions({"remote process", "ncclremoteerror", "communicator was aborted", "remote peer",
+                "this error originated at", "remote rank", "successfully reached monitoredbarrier"});
+  if ((from_backend && !text.starts_with("ValueError") &&
+       mentions({"timed out", "timeout", "failed to pass monitoredbarrier in"})) ||
+      mentions({"runtimeerror: socket timeout", "timed out in _all_gather", "timed out waiting in _all_gather",
+                "watchdog got stuck", "monitored barrier encountered error"})) {
+    return RankError::Kind::kTimeout;
+  }
+  if ((from_backend && (lost_connection || blames_peer)) ||
+      mentions({"connection closed by peer", "runtimeerror: connection reset by peer"})) {
+    return RankError::Kind::kLostPeer;
+  }
+  if (mentions({"memoryerror", "out of memory", "can't allocate memory", "std::bad_alloc", "out of shared memory",
+                "out_of_device_memory", "status_alloc_failed"})) {
+    return RankError::Kind::kMemory;
+  }
+  const bool is_comparison =
+      mentions({"tensor-likes are not", "scalars are not close", "scalars are not equal", "failed to compare as equal",
+                "tensors are not close", "not equal to tolerance", "arrays are not"});
+  return is_comparison ? RankError::Kind::kComparison : RankError::Kind::kOwn;
+}
+
+}  // namespace rankwise::failure
