@@ -21,7 +21,8 @@ RankError::Kind kind_of(const std::string& text) {
   std::string lower = text;
   std::ranges::transform(text, lower.begin(), [](unsigned char c) { return static_cast<char>(std::tolower(c)); });
   const auto mentions = [&](std::initializer_list<std::string_view> phrases) {
-    return std::ranges::any_of(phrases, [&](std::string_view phrase) { return lower.find(phrase) != lower.npos; });
+    return std::ranges::any_of(phrases,
+                               [&](std::string_view phrase) { return lower.find(phrase) != std::string::npos; });
   };
   // A data loader's broken download is the rank's own failure, so a network error counts only if it names a backend.
   const bool from_backend =

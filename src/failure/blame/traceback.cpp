@@ -86,7 +86,10 @@ bool looks_like_exception(std::string_view line, std::string_view name, bool is_
 }  // namespace
 
 void TracebackParser::begin() {
-  open_ = syntax_ == Syntax::kLoose ? open_ + 1 : 1;
+  if (syntax_ == Syntax::kExact && is_open()) {
+    return;  // Another thread's header interrupts a traceback, whose exception may still follow.
+  }
+  open_ += 1;
   lines_since_frame_ = 0;
   frames_.clear();
   source_.clear();

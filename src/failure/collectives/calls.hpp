@@ -118,7 +118,7 @@ struct Call {
   /// The exception in flight, if the call is made from an except or finally block: "ValueError: bad record". One that
   /// is ordinary control flow, such as StopIteration or SystemExit, is left out.
   std::string handling{};
-  std::string raised_at{};  ///< That exception's innermost frame.
+  std::string raised_at{};  ///< The innermost frame of the exception in `handling`.
 };
 
 /// The rank begins to wait for a call.

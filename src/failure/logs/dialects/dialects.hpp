@@ -59,7 +59,7 @@ enum class Meaning : std::uint8_t {
 struct Dialect {
   Meaning meaning;
   std::string_view keyword;    ///< At least five bytes. The pattern is tried only on lines that hold the keyword.
-  std::string_view pattern{};  ///< Its named groups are those that the meaning lists.
+  std::string_view pattern{};  ///< The named groups are those that the meaning lists.
   int status = 0;              ///< The {status}, where the pattern captures none.
   int rank = -1;               ///< The {rank}, where the pattern captures none.
   std::string_view remark{};   ///< A fixed {text}.

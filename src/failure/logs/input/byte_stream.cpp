@@ -118,7 +118,7 @@ class GzipStream final : public ByteStream {
 struct WideEncoding {
   const char* name;
   const char* built_in_name;  // Built into glibc, for containers without its conversion modules. Lacks surrogates.
-  std::string_view mark;      // Its size is that of a code unit.
+  std::string_view mark;      // The byte order mark, which is one code unit.
 };
 
 // UTF-32 comes first, because its little-endian mark begins with UTF-16's.

@@ -10,6 +10,7 @@
 #include <utility>
 
 #include "base/integers.hpp"
+#include "failure/logs/input/byte_scan.hpp"
 #include "failure/logs/input/line_splitter.hpp"
 #include "failure/logs/input/plain_text.hpp"
 
@@ -24,15 +25,18 @@ constexpr int kDeepest = 64;
 /// ampersands. This writes each as "#xNN", as pytest does. Declarations are escaped too, so no entity can be expanded.
 std::string escape_forbidden(std::string_view xml) {
   static const RE2 kAllowed(
-      R"((?:[\t\n\r -%'-;=-\x{D7FF}\x{E000}-\x{FFFD}\x{10000}-\x{10FFFF}])"
-      R"(|<(?:[\w/:\x{C0}-\x{D7FF}]|!--|!\[CDATA\[|$)|&(?:[lg]t|amp|quot|apos|#9|#1[03]|#x0?[9AD]);)*)");
+      R"([\x{80}-\x{D7FF}\x{E000}-\x{FFFD}\x{10000}-\x{10FFFF}]+)"
+      R"(|<(?:[\w/:\x{C0}-\x{D7FF}]|!--|!\[CDATA\[|$)|&(?:[lg]t|amp|quot|apos|#9|#1[03]|#x0?[9AD]);)");
   static const RE2 kDecimal(R"(&#(\d{1,13});)");
   static const RE2 kHexadecimal("&#x([[:xdigit:]]{1,12});");
   std::string escaped;
   for (re2::StringPiece rest(xml.data(), xml.size()); !rest.empty();) {
     const char* begin = rest.data();
     unsigned code = 0;
-    if (RE2::Consume(&rest, kAllowed) && rest.data() != begin) {
+    rest.remove_prefix(find_first({begin, rest.size()}, [](ByteVector byte, ByteVector) {
+      return ((byte < ' ') & (byte != '\n') & (byte != '\r') & (byte != '\t')) | (byte == '<') | (byte == '&');
+    }));
+    if (rest.data() != begin || RE2::Consume(&rest, kAllowed)) {
       escaped.append(begin, rest.data());
     } else if (RE2::Consume(&rest, kDecimal, &code) || RE2::Consume(&rest, kHexadecimal, RE2::Hex(&code))) {
       const bool is_character = code < 0xD800 || (code > 0xDFFF && code <= 0x10FFFF && (code | 1U) != 0xFFFF);
@@ -301,8 +305,8 @@ bool is_junit(std::string_view head) {
                                     : head.starts_with("<!--")      ? "-->"
                                     : head.starts_with("<!DOCTYPE") ? (head.find('[') < head.find('>') ? "]>" : ">")
                                                                     : "";
-    const size_t end = closer.empty() ? std::string::npos : head.find(closer);
-    if (end == std::string::npos) {
+    const size_t end = closer.empty() ? kNone : head.find(closer);
+    if (end == kNone) {
       return head.starts_with("<testsuite") || head.starts_with("<testcase ");
     }
     head.remove_prefix(end + closer.size());
@@ -320,7 +324,7 @@ std::string read_junit(ByteStream& text, const std::filesystem::path& file, LogS
     is_last = piece.size() < kLongestMessage;
     // A piece must not end within markup or a reference, whose beginning would then look forbidden.
     if (const size_t tag = piece.rfind('<'); !is_last) {
-      piece = piece.substr(0, tag != 0 && tag != piece.npos ? tag : piece.find('&', piece.size() - kLongestReference));
+      piece = piece.substr(0, tag != 0 && tag != kNone ? tag : piece.find('&', piece.size() - kLongestReference));
     }
     if (std::string fault = parser.parse(escape_forbidden(piece), is_last); !fault.empty()) {
       parser.cut_off();
