@@ -1,5 +1,5 @@
 # The development environment that `make` creates in .venv/ when a conda client is on PATH.
-# The Python tools come from requirements/dev.txt on either route, so that both judge alike.
+# This is enough for `make demo`. Other targets add requirements/mpi.yml and requirements/dev.txt.
 channels:
   - conda-forge
   - nodefaults
@@ -22,7 +22,6 @@ dependencies:
   - libhwy=1.4
   - libzip=1.12
   - nlohmann_json=3.12
-  - openmpi=5.0
   - re2=2025.11
   - xxhash=0.8
   - zlib=1.3

@@ -2,19 +2,39 @@
 string(HEX "${PROJECT_SOURCE_DIR}" source_in_hex)
 configure_file(cmake/_built.py.in _built.py @ONLY)
 
+set(modules _launcher _suite _triage)
+set(torch_modules _comm _comparer _links _recorder _watcher)
+set(own_package lib/rankwise/python/rankwise)
+
+# Unpacked libraries are installed in the Python package. The command looks for them wherever it looks for the package.
+rankwise_linked_files(linked rankwise ${modules} ${torch_modules})
+rankwise_take_unpacked(linked bundled)
+if(bundled)
+  set(python "python${Python_VERSION_MAJOR}.${Python_VERSION_MINOR}")
+  set(packages ${own_package} lib/${python}/site-packages/rankwise lib64/${python}/site-packages/rankwise
+               lib/${python}/dist-packages/rankwise rankwise)
+  list(TRANSFORM packages REPLACE ".+" "$ORIGIN/../\\0/_libraries")
+  set_property(TARGET rankwise APPEND PROPERTY INSTALL_RPATH ${packages})
+  set_property(TARGET ${modules} APPEND PROPERTY INSTALL_RPATH "$ORIGIN/_libraries")
+  set_property(TARGET ${torch_modules} APPEND PROPERTY INSTALL_RPATH "$ORIGIN/../_libraries")
+endif()
+
 # Further arguments are those of install().
 function(rankwise_install_modules package)
   install(FILES "${PROJECT_BINARY_DIR}/_built.py" DESTINATION "${package}" ${ARGN})
-  install(TARGETS _launcher _suite _triage DESTINATION "${package}" ${ARGN})
-  install(TARGETS _comm _comparer _links _recorder _watcher DESTINATION "${package}/_linked" ${ARGN})
+  install(TARGETS ${modules} DESTINATION "${package}" ${ARGN})
+  install(TARGETS ${torch_modules} DESTINATION "${package}/_linked" ${ARGN})
+  rankwise_install_unpacked("${bundled}" DESTINATION "${package}/_libraries" ${ARGN})
 endfunction()
 
 if(SKBUILD)
-  rankwise_install_modules(rankwise COMPONENT wheel EXCLUDE_FROM_ALL)
-  install(TARGETS rankwise DESTINATION "${SKBUILD_SCRIPTS_DIR}" COMPONENT wheel EXCLUDE_FROM_ALL)
+  set(wheel COMPONENT wheel EXCLUDE_FROM_ALL)
+  install(TARGETS rankwise DESTINATION "${SKBUILD_SCRIPTS_DIR}" ${wheel})
   if(SKBUILD_STATE STREQUAL "editable")
-    install(FILES cmake/rankwise_editable.pth DESTINATION . COMPONENT wheel EXCLUDE_FROM_ALL)
+    install(FILES cmake/rankwise_editable.pth DESTINATION . ${wheel})
+    list(APPEND wheel OPTIONAL) # `make demo` builds only some of the modules.
   endif()
+  rankwise_install_modules(rankwise ${wheel})
   if(NOT RANKWISE_DEVELOP)
     return()
   endif()
@@ -22,44 +42,48 @@ endif()
 
 install(TARGETS rankwise DESTINATION bin)
 install(DIRECTORY python/rankwise DESTINATION lib/rankwise/python PATTERN __pycache__ EXCLUDE)
-rankwise_install_modules(lib/rankwise/python/rankwise)
+rankwise_install_modules(${own_package})
 install(DIRECTORY include/rankwise DESTINATION include)
 
-# One archive, so that the division into layers is no part of the interface.
-set(objects base process process_sandbox report tensor tensor_aten tensor_io tensor_compare tensor_diagnose failure_blame
-            failure_collectives failure_evidence failure_run check_trace check_record testing_assert_close
-            testing_multirank runtime_backend_shm runtime_backend runtime_backend_join runtime_pipeline_schedule
-            runtime_trainer runtime_rpc)
-list(TRANSFORM objects REPLACE ".+" "$<TARGET_OBJECTS:rankwise_\\0>")
-add_library(rankwise_library STATIC ${objects})
-set_target_properties(rankwise_library PROPERTIES OUTPUT_NAME rankwise LINKER_LANGUAGE CXX)
-install(TARGETS rankwise_library DESTINATION lib)
-if(TARGET rankwise_testing_multirank_gtest)
-  set_target_properties(rankwise_testing_multirank_gtest PROPERTIES EXCLUDE_FROM_ALL OFF OUTPUT_NAME rankwise_gtest)
-  install(TARGETS rankwise_testing_multirank_gtest DESTINATION lib)
+# One archive holds the public targets and all that they link, so that the folders are no part of the interface.
+add_library(rankwise_public_targets INTERFACE)
+target_link_libraries(rankwise_public_targets INTERFACE rankwise::comm rankwise::parallel rankwise::rpc rankwise::testing)
+if(TARGET rankwise::gtest)
+  # rankwise::gtest has an archive of its own, since only tests link GoogleTest.
+  get_target_property(gtest_target rankwise::gtest ALIASED_TARGET)
+  set_target_properties(${gtest_target} PROPERTIES EXCLUDE_FROM_ALL OFF OUTPUT_NAME rankwise_gtest)
+  install(TARGETS ${gtest_target} DESTINATION lib)
+  get_target_property(gtest_links ${gtest_target} LINK_LIBRARIES)
+  list(REMOVE_ITEM gtest_links GTest::gtest)
+  target_link_libraries(rankwise_public_targets INTERFACE ${gtest_links})
 endif()
+add_library(rankwise_library STATIC)
+set_target_properties(rankwise_library PROPERTIES OUTPUT_NAME rankwise LINKER_LANGUAGE CXX)
+rankwise_link_closure(closure rankwise_public_targets)
+get_property(folder_targets GLOBAL PROPERTY RANKWISE_FOLDER_TARGETS)
+foreach(target IN LISTS folder_targets)
+  if(target IN_LIST closure)
+    target_sources(rankwise_library PRIVATE $<TARGET_OBJECTS:${target}>)
+  endif()
+endforeach()
+install(TARGETS rankwise_library DESTINATION lib)
 
 # The archive must meet the very libraries that it was compiled for, so the package names their files.
-install(DIRECTORY "${RANKWISE_LIBRARIES}/lib/" DESTINATION lib/rankwise OPTIONAL FILES_MATCHING PATTERN "*.a"
-        PATTERN cmake EXCLUDE PATTERN pkgconfig EXCLUDE)
-# conda-forge's are links, and a library that is loaded through one looks for its own dependencies in the wrong folder.
-file(REAL_PATH "${TORCH_torch_cpu}" torch_cpu)
-file(REAL_PATH "${TORCH_c10}" c10)
-set(linked "${torch_cpu}" "${c10}" $<TARGET_LINKER_FILE:fmt::fmt> $<TARGET_LINKER_FILE:hwy::hwy>
-           "${ZIP_LIBRARY}" ${ZLIB_LIBRARIES} ${CMAKE_DL_LIBS})
-if(DW_INCLUDE AND DW_LIBRARY)
-  list(APPEND linked "${DW_LIBRARY}")
-endif()
-if(MPI_CXX_FOUND)
-  list(APPEND linked ${MPI_CXX_LIBRARIES})
-endif()
+rankwise_linked_files(linked rankwise_public_targets)
+rankwise_take_unpacked(linked unpacked)
+list(TRANSFORM unpacked REPLACE ".*/" "")
+# conda-forge's LibTorch is a link, and a library that is loaded through one looks for its dependencies beside the link.
+foreach(file IN ITEMS "${TORCH_c10}" "${TORCH_torch_cpu}")
+  list(REMOVE_ITEM linked "${file}")
+  file(REAL_PATH "${file}" file)
+  list(PREPEND linked "${file}")
+endforeach()
 execute_process(COMMAND "${CMAKE_CXX_COMPILER}" -print-file-name=libstdc++.so OUTPUT_VARIABLE standard_library
                 OUTPUT_STRIP_TRAILING_WHITESPACE)
 file(REAL_PATH "${standard_library}" standard_library)
 find_file(TORCH_VERSION_HEADER version.h PATHS "${TORCH_INCLUDE}/torch" PATH_SUFFIXES headeronly csrc/api/include/torch
           NO_DEFAULT_PATH REQUIRED)
-configure_file(cmake/rankwiseConfig.cmake.in rankwiseConfig.cmake.in @ONLY)
-file(GENERATE OUTPUT rankwiseConfig.cmake INPUT "${PROJECT_BINARY_DIR}/rankwiseConfig.cmake.in")
+configure_file(cmake/rankwiseConfig.cmake.in rankwiseConfig.cmake @ONLY)
 
 include(CMakePackageConfigHelpers)
 write_basic_package_version_file(rankwiseConfigVersion.cmake COMPATIBILITY AnyNewerVersion)

@@ -1,26 +1,26 @@
 # Defines rankwise_torch from the torch that Python imports. find_package(Torch) would fail on a CUDA build of
 # PyTorch wherever no CUDA toolkit is installed.
-# No plugin is loaded, since that of an earlier Rankwise may no longer be where it was installed from.
+# The query loads no plugins, because the plugin of an earlier Rankwise may be an editable install whose source is gone.
 set(torch_query "import os, sys
 os.environ['TORCH_DEVICE_BACKEND_AUTOLOAD'] = '0'
 import torch
 print(torch.__path__[0], sys.prefix, int(torch.compiled_with_cxx11_abi()), torch.__version__, sep=';')")
 execute_process(COMMAND "${Python_EXECUTABLE}" -c "${torch_query}" WORKING_DIRECTORY "${PROJECT_BINARY_DIR}"
-                OUTPUT_VARIABLE torch_facts OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET RESULT_VARIABLE torch_status)
+                OUTPUT_VARIABLE torch_answer OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET RESULT_VARIABLE torch_status)
 # pip hides the user's packages from a build by means of environment variables, which -E ignores.
 if(NOT torch_status EQUAL 0)
   execute_process(COMMAND "${Python_EXECUTABLE}" -E -c "${torch_query}" WORKING_DIRECTORY "${PROJECT_BINARY_DIR}"
-                  OUTPUT_VARIABLE torch_facts OUTPUT_STRIP_TRAILING_WHITESPACE RESULT_VARIABLE torch_status)
+                  OUTPUT_VARIABLE torch_answer OUTPUT_STRIP_TRAILING_WHITESPACE RESULT_VARIABLE torch_status)
 endif()
 if(NOT torch_status EQUAL 0)
   message(FATAL_ERROR "${Python_EXECUTABLE} cannot import torch. Install PyTorch first: Rankwise is built for the one "
                       "that you use. With an installer other than pip, also pass --no-build-isolation.")
 endif()
-list(POP_FRONT torch_facts torch_root torch_prefix torch_abi TORCH_VERSION)
+list(POP_FRONT torch_answer torch_root torch_prefix torch_abi TORCH_VERSION)
 if(TORCH_VERSION VERSION_LESS 2.9 OR NOT torch_abi)
   message(FATAL_ERROR "Rankwise needs PyTorch 2.9 or later with the C++11 ABI, and found ${TORCH_VERSION}.")
 endif()
-# Installers keep the headers' old times, so nothing would be compiled again.
+# Installers keep the old times of PyTorch's headers, so Ninja would compile nothing again.
 if(DEFINED CACHE{TORCH_CONFIGURED} AND NOT TORCH_CONFIGURED STREQUAL TORCH_VERSION)
   message(FATAL_ERROR "${PROJECT_BINARY_DIR} was built for PyTorch ${TORCH_CONFIGURED}, and ${TORCH_VERSION} is now "
                       "installed. Remove that folder, as `make clean` does.")
@@ -51,7 +51,7 @@ foreach(library c10 torch_cpu torch_python)
 endforeach()
 target_link_libraries(rankwise_torch INTERFACE "${TORCH_c10}" "${TORCH_torch_cpu}")
 
-# Only the Python modules link this one, so that a C++ program needs no interpreter.
+# Only the Python modules link libtorch_python, so that a C++ program needs no interpreter.
 add_library(rankwise_torch_python INTERFACE)
 target_link_libraries(rankwise_torch_python INTERFACE rankwise_torch "${TORCH_torch_python}")
 

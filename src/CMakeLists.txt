@@ -5,3 +5,15 @@ set(CMAKE_LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}")
 foreach(folder base process report tensor failure check testing runtime cli bindings)
   add_subdirectory(${folder})
 endforeach()
+
+# What `rankwise check` needs for a Python program.
+add_custom_target(checker DEPENDS rankwise _launcher _recorder _watcher)
+
+# Code that runs once for each job compiles in 60% of the time at -Og, and code that waits for the kernel or for Python
+# in 80% at -O1. Code that loops over tensor elements or trace events, or parses logs, must stay out of these lists.
+if(CMAKE_BUILD_TYPE STREQUAL "Release" AND NOT RANKWISE_SANITIZE)
+  set_property(TARGET rankwise rankwise_check_driver rankwise_failure_links rankwise_failure_run _launcher _suite
+               APPEND PROPERTY COMPILE_OPTIONS -Og)
+  set_property(TARGET rankwise_failure_evidence rankwise_process rankwise_process_sandbox rankwise_report _recorder _watcher
+               APPEND PROPERTY COMPILE_OPTIONS -O1)
+endif()

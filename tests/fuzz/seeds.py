@@ -46,7 +46,7 @@ def logs(folder):
     # The tests' logs, in files or raw strings, show the dialects.
     tests = Path(__file__).parents[1]
     samples = [file.read_bytes() for file in sorted(tests.rglob("*.log"))]
-    for file in sorted(tests.glob("triage/*_test.cpp")):
+    for file in sorted(tests.glob("failure/logs/*_test.cpp")):
         samples += [text for _, text in re.findall(rb'R"(\w*)\((.*?)\)\1"', file.read_bytes(), re.DOTALL)]
     for number, sample in enumerate(samples):
         for start in range(0, len(sample), 4096):

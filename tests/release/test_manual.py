@@ -15,8 +15,8 @@ from driver import PROGRAMS, RANKWISE, rankwise, run_with_tools
 from manual import PAGES, ROOT, blocks, pages_with
 from safetensors.torch import save_file
 
-# These build the project, or need a second host or a backend that is the reader's own.
-OUT_OF_REACH = re.compile(r"^(make|pip|cmake) |--nnodes|triage evidence|my_backend|host-0")
+# Commands that build the project, or need a second host or a backend that is the reader's own.
+NOT_RUN = re.compile(r"^(make|pip|cmake|ctest|requirements/\S+)( |$)|--nnodes|triage evidence|my_backend|host-0")
 
 
 def test_every_link_leads_somewhere():
@@ -75,7 +75,7 @@ def scripts():
     for page in PAGES:
         for index, block in enumerate(blocks(page, "sh|bash|console")):
             lines = block.replace("\\\n", " ").replace("$ rankwise", "rankwise").splitlines()
-            if script := "\n".join(line for line in lines if not OUT_OF_REACH.search(line)):
+            if script := "\n".join(line for line in lines if not NOT_RUN.search(line)):
                 marks = pytest.mark.download if "gpt2" in script and "--tiny" not in lines[0] else pytest.mark.slow
                 yield pytest.param(script, id=f"{page}-{index}", marks=marks)
 

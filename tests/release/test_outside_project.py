@@ -5,28 +5,21 @@ import subprocess
 from pathlib import Path
 
 import pytest
+from cmake_project import configure, succeed, write_files
 from driver import run_with_tools
 from manual import ROOT, blocks, pages_with
 
 
-def succeed(*command):
-    done = run_with_tools(*command)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
-
-
 @pytest.fixture
 def prefix():
-    """Moved after it was installed, and with a space in its name."""
+    """An installation that was then moved to a folder with a space in its name."""
     succeed("cmake", "--install", ROOT / "build", "--prefix", "first")
     return Path("first").rename("a prefix").absolute()
 
 
 def build(prefix, cmake, **sources):
-    Path("CMakeLists.txt").write_text(cmake)
-    for name, text in sources.items():
-        Path(f"{name}.cpp").write_text(text)
-    succeed("cmake", "-S", ".", "-B", "out", "-G", "Ninja", f"-DCMAKE_PREFIX_PATH={prefix}")
+    write_files({"CMakeLists.txt": cmake} | {f"{name}.cpp": text for name, text in sources.items()})
+    configure(".", f"-DCMAKE_PREFIX_PATH={prefix}")
     succeed("cmake", "--build", "out")
 
 
@@ -50,12 +43,8 @@ def test_it_trains_on_two_ranks_with_no_python(prefix):
 
 
 def test_the_installed_command_has_its_own_python_package(prefix):
-    assert (
-        "rank 6"
-        in run_with_tools(
-            prefix / "bin/rankwise", "triage", ROOT / "tests/failure/logs/samples/slurm_oom_kill.log"
-        ).stdout
-    )
+    log = ROOT / "tests/failure/logs/samples/slurm_oom_kill.log"
+    assert "rank 6" in run_with_tools(prefix / "bin/rankwise", "triage", log).stdout
     Path("where.py").write_text("import sys; print(*sys.path, sep='\\n')")
     assert str(prefix / "lib/rankwise/python") in succeed(prefix / "bin/rankwise", "run", "-n", 1, "where.py")
 
@@ -103,7 +92,7 @@ def test_the_fragments_compile_and_pass(prefix):
 
 
 def test_no_example_is_left_out():
-    """That of remote-calls is examples/remote.cpp, which tests/rpc runs."""
+    """The example in remote-calls is examples/remote.cpp, which tests/runtime/rpc runs."""
     counts = {"backend": 1, "comparing": 1, "pipelines": 1, "remote-calls": 1, "testing": 1, "training": 2, "triage": 1}
     assert pages_with("cpp") == counts
     assert pages_with("cmake") == {"comparing": 1, "installing": 1, "testing": 1}

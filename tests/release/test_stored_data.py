@@ -17,16 +17,16 @@ STORED = Path(__file__).with_name("version-1")
 PROSE = {"summary", "text", "subject", "notes", "neutralised"}
 
 
-def assert_still_holds(old, new):
+def assert_compatible(old, new):
     """Fields may be added, and sentences reworded."""
     if isinstance(old, dict):
         for field, value in old.items():
             assert type(new[field]) is type(value), field
             if field not in PROSE:
-                assert_still_holds(value, new[field])
+                assert_compatible(value, new[field])
     elif isinstance(old, list):
         for pair in zip(old, new, strict=True):
-            assert_still_holds(*pair)
+            assert_compatible(*pair)
     else:
         assert new == pytest.approx(old, rel=1e-3)
 
@@ -34,7 +34,7 @@ def assert_still_holds(old, new):
 def test_the_traces_give_the_stored_report():
     stored = json.loads((STORED / "report.json").read_text())
     assert (stored["schema"], stored["verdict"], stored["first"]["cause"]) == (1, "mismatch", "scale")
-    assert_still_holds(stored, rankwise("diff", "one-rank", "two-ranks", cwd=STORED).report)
+    assert_compatible(stored, rankwise("diff", "one-rank", "two-ranks", cwd=STORED).report)
 
 
 @pytest.mark.parametrize(
@@ -49,7 +49,7 @@ def test_shards_noise_and_evidence_give_their_stored_reports(name, command, caus
     subprocess.run(["tar", "-xzf", STORED / "folders.tar.gz"], check=True)
     stored = json.loads(Path(f"{name}.json").read_text())
     assert (stored["first"]["cause"], stored["first"]["ranks"]) == (cause, [1])
-    assert_still_holds(stored, rankwise(*command.split()).report)
+    assert_compatible(stored, rankwise(*command.split()).report)
 
 
 def test_diff_reads_all_of_the_checkpoint():

@@ -8,10 +8,10 @@ import sys
 from pathlib import Path
 
 import pybind11
-from driver import run_with_tools
+from cmake_project import configure, write_files
 from manual import ROOT
 
-STAND_IN = {
+FAKE_TORCH = {
     "__init__.py": "__version__ = '2.14.1'\ncompiled_with_cxx11_abi = lambda: True\n",
     "include/ATen/ATen.h": "",
     "include/torch/headeronly/version.h": "",
@@ -29,18 +29,14 @@ def preprocessed(compilation, header):
 
 
 def test_each_module_gets_the_pybind11_of_pytorch_and_the_fmt_that_is_linked(monkeypatch):
-    for name, text in STAND_IN.items():
-        file = Path("packages/torch", name)
-        file.parent.mkdir(parents=True, exist_ok=True)
-        file.write_text(text)
+    write_files(FAKE_TORCH, "packages/torch")
     monkeypatch.setenv("PYTHONPATH", str(Path("packages").absolute()))
     monkeypatch.setenv("CMAKE_PREFIX_PATH", sys.prefix)
-    # As pip lays it out. In a conda environment it lies in a folder that the compiler searches last anyway.
+    # pybind11 in pip's layout. A conda environment has it in a folder that the compiler searches last anyway.
     package = shutil.copytree(pybind11.get_cmake_dir(), Path("pybind11/share/cmake/pybind11").absolute())
     shutil.copytree(Path(pybind11.get_include(), "pybind11"), "pybind11/include/pybind11")
-    options = f"-DPython_EXECUTABLE={sys.executable}", f"-Dpybind11_DIR={package}"
-    done = run_with_tools("cmake", "-S", ROOT, "-B", "out", "-G", "Ninja", *options)
-    assert done.returncode == 0, done.stdout + done.stderr
+    downloads = f"-DRANKWISE_DOWNLOADS={ROOT}/build/downloads"
+    configure(ROOT, f"-DPython_EXECUTABLE={sys.executable}", f"-Dpybind11_DIR={package}", downloads)
     compilations = json.loads(Path("out/compile_commands.json").read_text())
     for module in "_comm", "_comparer", "_links", "_recorder", "_watcher":
         [compilation] = [entry for entry in compilations if f"/{module}.dir/" in entry["command"]]
