@@ -8,7 +8,7 @@ FLAGS := -std=c++20 -O1 -gline-tables-only -fsanitize=address,undefined -fno-san
 # One line for each target, with the folders of src/ that it links. NAME_fuzz.cpp is its entry point, and seeds.py writes
 # its first inputs.
 FOLDERS_tensor_files := base process process/sandbox tensor tensor/checkpoint tensor/io
-FOLDERS_logs := base failure/blame failure/logs report
+FOLDERS_logs := base failure/blame failure/logs failure/logs/* report
 
 FUZZ_TARGETS ?= $(patsubst FOLDERS_%,%,$(filter FOLDERS_%,$(.VARIABLES)))
 objects_of = $(patsubst %.cpp,$(OUT)/%.o,$(wildcard $(patsubst %,src/%/*.cpp,$(FOLDERS_$(1)))))
@@ -34,4 +34,4 @@ $(OUT)/%.o: %.cpp
 	@mkdir -p $(@D)
 	$(FUZZ_CXX) $(FLAGS) -fsanitize=fuzzer-no-link -MMD -MP -c $< -o $@
 
--include $(wildcard $(OUT)/*/*/*.d $(OUT)/*/*/*/*.d)
+-include $(wildcard $(addprefix $(OUT)/,*/*/*.d */*/*/*.d */*/*/*/*.d))

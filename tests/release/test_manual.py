@@ -105,4 +105,5 @@ def test_the_commands_work(script):
 
 
 def test_the_dialect_that_the_manual_shows_is_one_of_the_table():
-    assert blocks("triage", "cpp")[0] in (ROOT / "src/failure/logs/dialects.cpp").read_text()
+    sources = (ROOT / "src/failure/logs/dialects").glob("*.cpp")
+    assert any(blocks("triage", "cpp")[0] in source.read_text() for source in sources)
