@@ -1,10 +1,14 @@
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}")
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}")
 
-# Each uses only those before it.
+# A folder links only its own subfolders and the folders before it.
 foreach(folder base process report tensor failure check testing runtime cli bindings)
   add_subdirectory(${folder})
+  rankwise_check_order()
 endforeach()
+
+rankwise_folder_headers(rankwise PRIVATE cli)
+rankwise_check_standalone(rankwise)
 
 # What `rankwise check` needs for a Python program.
 add_custom_target(checker DEPENDS rankwise _launcher _recorder _watcher)
