@@ -8,7 +8,6 @@
 #include <chrono>
 #include <cstring>
 #include <functional>
-#include <string>
 #include <vector>
 
 #include "rankwise/comm.hpp"
@@ -19,8 +18,8 @@ using Step = std::function<void()>;
 
 struct Case {
   const char* operation;
-  Step ours;
-  Step theirs;  ///< Empty where MPI has no such call: it cannot add bfloat16.
+  Step backend;
+  Step mpi;  ///< Empty where MPI has no such call: it cannot add bfloat16.
   int trips = 1;
 };
 
@@ -41,13 +40,11 @@ double time_batch(const rankwise::Group& group, const Step& step, int calls) {
   return slowest.front().item<double>();
 }
 
-/// The steps take turns, so that a slow spell of the machine falls on all alike.
+/// The steps alternate, so that a slow period of the machine affects all of them equally.
 std::vector<double> median_seconds(const rankwise::Group& group, const std::vector<Step>& steps) {
-  std::vector<int> calls;
-  calls.reserve(steps.size());
-  for (const Step& step : steps) {
-    calls.push_back(step ? std::clamp(static_cast<int>(kBatchSeconds / time_batch(group, step, 3)), 2, 20'000) : 0);
-  }
+  const std::vector<int> calls = c10::fmap(steps, [&](const Step& step) {
+    return step ? std::clamp(static_cast<int>(kBatchSeconds / time_batch(group, step, 3)), 2, 20'000) : 0;
+  });
   std::vector<std::array<double, kBatches>> seconds(steps.size());
   for (int batch = 0; batch < kBatches; ++batch) {
     for (size_t i = 0; i < steps.size(); ++i) {
@@ -110,14 +107,14 @@ void measure(const rankwise::Group& group, at::ScalarType dtype, std::int64_t by
        there_and_back([&] { MPI_Send(first, count, type, peer, 0, MPI_COMM_WORLD); },
                       [&] { MPI_Recv(first, count, type, peer, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE); }),
        2}};
-  // One rank copies while the others rest, which is the hardest limit.
+  // The baseline: one rank copies while the others are idle.
   const Step copy_alone = [&, to = copy.data_ptr()] {
     if (rank == 0) {
       benchmark::DoNotOptimize(std::memcpy(to, first, bytes));
     }
   };
   for (const Case& each : cases) {
-    const std::vector<double> seconds = median_seconds(group, {each.ours, each.theirs, copy_alone});
+    const std::vector<double> seconds = median_seconds(group, {each.backend, each.mpi, copy_alone});
     if (rank == 0) {
       fmt::print("{} {} {} {:.3f} {:.3f} {:.3f}\n", each.operation, c10::getDtypeNames(dtype).first, bytes,
                  1e6 * seconds[0] / each.trips, 1e6 * seconds[1] / each.trips, 1e6 * seconds[2]);

@@ -32,11 +32,11 @@ void count_bytes(benchmark::State& state, tensor::DType dtype) {
 void plain_read(benchmark::State& state, tensor::DType dtype) {
   constexpr size_t kChunkWords = size_t{1} << 17U;
   const std::vector<std::uint64_t> actual = filled(dtype, 1);
-  const std::vector<std::uint64_t> expected = filled(dtype, 1);
+  const std::vector<std::uint64_t> reference = filled(dtype, 1);
   for ([[maybe_unused]] auto iteration : state) {
     base::for_each_chunk(actual.size() / kChunkWords, [&](size_t i) {
       int order =
-          std::memcmp(&actual[i * kChunkWords], &expected[i * kChunkWords], kChunkWords * sizeof(std::uint64_t));
+          std::memcmp(&actual[i * kChunkWords], &reference[i * kChunkWords], kChunkWords * sizeof(std::uint64_t));
       benchmark::DoNotOptimize(order);
     });
   }
@@ -45,13 +45,13 @@ void plain_read(benchmark::State& state, tensor::DType dtype) {
 
 void measure(benchmark::State& state, tensor::DType dtype, std::int64_t row_length, bool equal) {
   const std::vector<std::uint64_t> actual = filled(dtype, 1);
-  const std::vector<std::uint64_t> expected = filled(dtype, equal ? 1 : 2);
+  const std::vector<std::uint64_t> reference = filled(dtype, equal ? 1 : 2);
   const auto view_of = [&](const std::vector<std::uint64_t>& words) {
     return tensor::TensorView{
         dtype, {kElements / row_length, row_length}, reinterpret_cast<const std::byte*>(words.data())};
   };
   for ([[maybe_unused]] auto iteration : state) {
-    tensor::Distance result = tensor::distance(view_of(actual), view_of(expected));
+    tensor::Distance result = tensor::distance(view_of(actual), view_of(reference));
     benchmark::DoNotOptimize(result);
   }
   count_bytes(state, dtype);

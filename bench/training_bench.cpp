@@ -1,15 +1,15 @@
 // The C++ half of training.py and pipeline.py:
-//   training_bench KIND VOCABULARY WIDTH HEADS LAYERS MICROBATCHES ROWS CONTEXT STEPS
-// KIND is plain, dp, fsdp, tp or a pipeline's schedule. Prints the median seconds of a step, or with no STEPS the peak
+//   training_bench Kind VOCABULARY WIDTH HEADS LAYERS MICROBATCHES ROWS CONTEXT STEPS
+// Kind is plain, dp, fsdp, tp or a pipeline's schedule. Prints the median seconds of a step, or with no STEPS the peak
 // bytes of all tensors.
 #include <torch/nn/utils/clip_grad.h>
 #include <torch/optim/adamw.h>
 
 #include <iostream>
 
-#include "parallel/plain_gpt2.hpp"
 #include "rankwise/trainer.hpp"
 #include "runtime/trainer/peak_memory.hpp"
+#include "runtime/trainer/plain_gpt2.hpp"
 
 namespace {
 
@@ -28,15 +28,20 @@ Step plain_step(const gpt2::Config& config, const at::Tensor& tokens) {
   };
 }
 
-Step parallel_step(const gpt2::Config& config, const at::Tensor& tokens, const rankwise::Mesh& mesh) {
-  const auto model = fully_shard(std::make_shared<gpt2::Gpt2>(config, mesh, rankwise::ShardOptions{}), mesh);
+template <typename Microbatch>
+Step trainer_step(const rankwise::AnyParallel& model, const Microbatch& microbatch) {
   const auto optimizer = std::make_shared<torch::optim::AdamW>(model.parameters());
   const auto trainer = std::make_shared<rankwise::Trainer>(model);
   return [=] {
-    trainer->accumulate([&](std::int64_t microbatch) { return model(tokens[microbatch], tokens[microbatch]); });
+    trainer->accumulate(microbatch);
     trainer->clip_grad_norm(1.0);
     trainer->step(*optimizer);
   };
+}
+
+Step parallel_step(const gpt2::Config& config, const at::Tensor& tokens, const rankwise::Mesh& mesh) {
+  const auto model = fully_shard(std::make_shared<gpt2::Gpt2>(config, mesh, rankwise::ShardOptions{}), mesh);
+  return trainer_step(model, [=](std::int64_t microbatch) { return model(tokens[microbatch], tokens[microbatch]); });
 }
 
 Step pipeline_step(const gpt2::Config& config, const at::Tensor& tokens, const rankwise::Mesh& mesh,
@@ -47,15 +52,9 @@ Step pipeline_step(const gpt2::Config& config, const at::Tensor& tokens, const r
     std::cout << ' ' << model.stage_of(layer);
   }
   std::cout << '\n';
-  const auto optimizer = std::make_shared<torch::optim::AdamW>(model.parameters());
-  const auto trainer = std::make_shared<rankwise::Trainer>(model);
-  return [=] {
-    trainer->accumulate([&](std::int64_t microbatch) {
-      return rankwise::Arguments{{tokens[microbatch]}, {{"targets", tokens[microbatch]}}};
-    });
-    trainer->clip_grad_norm(1.0);
-    trainer->step(*optimizer);
-  };
+  return trainer_step(model, [=](std::int64_t microbatch) {
+    return rankwise::Arguments{{tokens[microbatch]}, {{"targets", tokens[microbatch]}}};
+  });
 }
 
 double median_seconds(const Step& step, std::int64_t steps) {

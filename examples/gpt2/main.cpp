@@ -40,8 +40,8 @@ void train(const Flags& flags) {
                              .sequence_parallel = flags.sequence_parallel,
                              .threads = flags.threads,
                              .device = device});
-  const bool speaks = world->getRank() == 0;
-  for (const std::string& caveat : speaks ? mesh.caveats() : std::vector<std::string>()) {
+  const bool is_first_rank = world->getRank() == 0;
+  for (const std::string& caveat : is_first_rank ? mesh.caveats() : std::vector<std::string>()) {
     std::printf("Another layout may give other bits: %s\n", caveat.c_str());
   }
 
@@ -58,7 +58,7 @@ void train(const Flags& flags) {
   at::manual_seed(0);
   const rankwise::Pipeline model =
       make_pipeline(config, mesh, {.schedule = kSchedules.at(flags.schedule), .sharding = sharding});
-  if (speaks && flags.timeline) {
+  if (is_first_rank && flags.timeline) {
     std::fputs(model.schedule().timeline().c_str(), stdout);
   }
   if (!flags.tiny) {
@@ -80,7 +80,7 @@ void train(const Flags& flags) {
     });
     const double norm = trainer.clip_grad_norm(1.0);
     trainer.step(optimizer);
-    if (speaks) {
+    if (is_first_rank) {
       std::printf("step %ld  loss %.17g  gradient norm %.17g\n", trainer.steps(), loss, norm);
       std::fflush(stdout);
     }
@@ -96,7 +96,7 @@ void train(const Flags& flags) {
     model->eval();
     const rankwise::Arguments start{{examples.slice(0, 0, 1).slice(1, 0, -1)}, {{"targets", Tensor()}}};
     const Tensor logits = model.forward({start}).front().positional.front();
-    speaks ? write_floats(flags.logits, logits) : void();
+    is_first_rank ? write_floats(flags.logits, logits) : void();
   }
 }
 

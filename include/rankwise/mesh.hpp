@@ -9,19 +9,19 @@
 #include "rankwise/comm.hpp"
 
 namespace rankwise {
-namespace parallel {
-struct Context;
-}  // namespace parallel
+namespace runtime {
+struct MeshContext;
+}  // namespace runtime
 
-/// What decides the bits of a training run. Keep it the same at every layout, and so are the results.
+/// The options that decide the bits of a training run. With the same options, every layout gives the same results.
 struct MeshOptions {
-  /// In one step, over all ranks. A multiple of dp x fsdp; 0 means that product.
+  /// The number in one step, over all ranks. A multiple of dp x fsdp; 0 means that product.
   std::int64_t microbatches = 0;
   /// Into how many blocks tensor parallelism cuts an axis. A multiple of tp; 0 means tp.
   std::int64_t blocks = 0;
   /// Whether the activations between tensor-parallel layers are split along the sequence. This changes no bit.
   bool sequence_parallel = false;
-  /// The key of dropout and of the sampler.
+  /// Seeds dropout and the Sampler.
   std::uint64_t seed = 0;
   /// Passed to at::set_num_threads. 0 leaves the launcher's choice, which varies with the number of ranks.
   int threads = 0;
@@ -42,7 +42,7 @@ class Mesh {
   /// Throws c10::ValueError, on every rank and with every degree, for a layout that cannot work.
   Mesh(const Group& world, std::vector<Dimension> dimensions, MeshOptions options = {});
 
-  /// From this rank's group along each dimension. Those of another backend are put under `ordered`.
+  /// Takes this rank's group along each dimension. A group of another backend is wrapped in `ordered`.
   explicit Mesh(const std::vector<std::pair<std::string, Group>>& groups, MeshOptions options = {});
 
   [[nodiscard]] const std::vector<Dimension>& dimensions() const;
@@ -51,12 +51,12 @@ class Mesh {
   [[nodiscard]] int size(std::string_view dimension) const { return group(dimension)->getSize(); }
   [[nodiscard]] int rank(std::string_view dimension) const { return group(dimension)->getRank(); }
 
-  /// The reasons for which another layout might give other bits. Empty when it will not.
+  /// The reasons for which another layout might give other bits. Empty if there are none.
   [[nodiscard]] const std::vector<std::string>& caveats() const;
 
  private:
-  friend struct parallel::Context;
-  std::shared_ptr<parallel::Context> context_;
+  friend struct runtime::MeshContext;
+  std::shared_ptr<runtime::MeshContext> context_;
 };
 
 }  // namespace rankwise

@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+// Splits a batch into microbatches, and merges them.
 namespace rankwise {
 
 /// The tensors of one call, or its results.
@@ -30,7 +31,7 @@ struct ChunkSpec {
 [[nodiscard]] std::vector<Arguments> split_microbatches(const Arguments& batch, std::int64_t count,
                                                         const ChunkSpec& spec = {});
 
-/// The reverse. A replicated argument must be equal in all microbatches.
+/// The inverse of `split_microbatches`. A replicated argument must be equal in all microbatches.
 [[nodiscard]] Arguments merge_microbatches(const std::vector<Arguments>& microbatches, const ChunkSpec& spec = {});
 
 }  // namespace rankwise

@@ -13,8 +13,8 @@ namespace rankwise {
 
 /// Mixed precision. The optimizer keeps the dtype that the parameters were made with.
 struct Precision {
-  std::optional<at::ScalarType> parameters{};  ///< Of the forward and backward passes, and of floating inputs.
-  std::optional<at::ScalarType> reduction{};   ///< In which a microbatch's gradient travels. Sums are float32 or wider.
+  std::optional<at::ScalarType> parameters{};  ///< The dtype of both passes, and of floating inputs.
+  std::optional<at::ScalarType> reduction{};   ///< The dtype in which gradients are sent. Sums are float32 or wider.
   std::optional<at::ScalarType> buffers{};
 };
 
@@ -22,26 +22,26 @@ struct ShardOptions {
   Precision precision{};
   /// If false, the parameters stay gathered until the backward pass.
   bool reshard_after_forward = true;
-  /// Small parameters travel together, in buckets of about this size.
+  /// Small parameters are gathered and reduced together, in buckets of about this size.
   std::int64_t bucket_bytes = std::int64_t{1} << 20U;
 };
 
-namespace parallel {
+namespace runtime {
 struct LinearCut;
 }
 
 /// How `parallelize` cuts one torch::nn::Linear.
 class Style {
  public:
-  /// By output features. A fused layer, such as gate and up, has several `parts`, each of which is cut.
+  /// Cuts by output features. A fused layer, such as gate and up, has several `parts`, each of which is cut.
   static Style columnwise(std::int64_t parts = 1) { return {false, parts, 0}; }
-  /// By whole heads. Fused query, key and value are three `parts`.
+  /// Cuts by whole heads. Fused query, key and value are three `parts`.
   static Style by_heads(std::int64_t heads, std::int64_t parts = 1) { return {false, parts, heads}; }
-  /// By input features.
+  /// Cuts by input features.
   static Style rowwise() { return {true, 1, 0}; }
 
  private:
-  friend struct parallel::LinearCut;
+  friend struct LinearCut;
   Style(bool by_rows, std::int64_t parts, std::int64_t heads) : by_rows_(by_rows), parts_(parts), heads_(heads) {}
 
   bool by_rows_;
@@ -49,17 +49,17 @@ class Style {
   std::int64_t heads_;
 };
 
-/// By the layers' names within the module, whose own name is "".
+/// The style of each layer, by its name within the module. The module's own name is "".
 using Plan = std::map<std::string, Style>;
 
-namespace parallel {
+namespace runtime {
 
 void replicate(const AnyParallel& module, const ShardOptions& options);
 void fully_shard(const AnyParallel& module, const ShardOptions& options);
 void parallelize(const AnyParallel& module, const Plan& plan);
 void sequence_parallel(const AnyParallel& module);
 
-struct Maker {
+struct ParallelFactory {
   template <typename Module>
   static Parallel<Module> make(const std::shared_ptr<Module>& module, const Mesh& mesh) {
     return {module, mesh};
@@ -71,51 +71,50 @@ auto wrap(const Holder& module, const Mesh& mesh, Apply apply, const Options&...
   if constexpr (requires { module.ptr(); }) {
     return wrap(module.ptr(), mesh, apply, options...);
   } else {
-    auto wrapped = Maker::make(module, mesh);
+    auto wrapped = ParallelFactory::make(module, mesh);
     apply(wrapped, options...);
     return wrapped;
   }
 }
 
-}  // namespace parallel
+}  // namespace runtime
 
 /// Data parallelism: every rank along "dp" has the whole model. Train it with a Trainer.
 [[nodiscard]] auto replicate(const auto& model, const Mesh& mesh, const ShardOptions& options = {}) {
-  return parallel::wrap(model, mesh, parallel::replicate, options);
+  return runtime::wrap(model, mesh, runtime::replicate, options);
 }
 
 /// Shards along "fsdp", and replicates along "dp", the parameters that no inner wrapper has sharded. They are whole
 /// only during this wrapper's calls, and otherwise shards of shape [n, 1, ...]. Wrap each layer, then the model.
 [[nodiscard]] auto fully_shard(const auto& module, const Mesh& mesh, const ShardOptions& options = {}) {
-  return parallel::wrap(module, mesh, parallel::fully_shard, options);
+  return runtime::wrap(module, mesh, runtime::fully_shard, options);
 }
 
 /// Tensor parallelism along "tp". The module's `forward` runs once for each of this rank's blocks, with that block's
 /// weights in the planned layers. It must return the row-wise layer's result, which is summed over the blocks; with no
 /// such layer, the results are joined along the last dimension. The first call tests that the module can be cut so.
 [[nodiscard]] auto parallelize(const auto& module, const Mesh& mesh, const Plan& plan) {
-  return parallel::wrap(module, mesh, parallel::parallelize, plan);
+  return runtime::wrap(module, mesh, runtime::parallelize, plan);
 }
 
-/// For a module that treats each token alone, such as LayerNorm or Dropout. It runs once for each block of the
-/// sequence, which is the dimension before the last.
+/// Wraps a module that treats each token alone, such as LayerNorm or Dropout. The module runs once for each block of
+/// the sequence, which is the dimension before the last.
 [[nodiscard]] auto sequence_parallel(const auto& module, const Mesh& mesh) {
-  return parallel::wrap(module, mesh, parallel::sequence_parallel);
+  return runtime::wrap(module, mesh, runtime::sequence_parallel);
 }
 
-/// Cuts the table by its rows.
+/// Cuts the embedding table by rows along "tp".
 [[nodiscard]] Parallel<torch::nn::EmbeddingImpl> vocabulary_parallel(const torch::nn::Embedding& embedding,
                                                                      const Mesh& mesh);
 
-// `head` is a column-wise Linear, or a vocabulary-parallel Embedding whose table serves as one. Their results are
-// whole.
+// In the next two, `head` is a column-wise Linear or a vocabulary-parallel Embedding. Their results are not split.
 
 /// The mean loss over the targets that are not `ignore_index`. No rank ever has all the logits.
 [[nodiscard]] at::Tensor cross_entropy(const AnyParallel& head, const at::Tensor& hidden, const at::Tensor& targets,
                                        std::int64_t ignore_index = -100);
 [[nodiscard]] at::Tensor logits(const AnyParallel& head, const at::Tensor& hidden);
 
-// From a whole sequence to this rank's part, and back. Both do nothing without MeshOptions::sequence_parallel.
+// Convert a whole sequence to this rank's part, and back. Both do nothing without MeshOptions::sequence_parallel.
 [[nodiscard]] at::Tensor split_sequence(const at::Tensor& whole, const Mesh& mesh);
 [[nodiscard]] at::Tensor gather_sequence(const at::Tensor& part, const Mesh& mesh);
 

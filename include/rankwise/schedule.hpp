@@ -17,7 +17,7 @@ struct Action {
 
   Kind kind = Kind::kForward;
   int stage = 0;
-  int microbatch = 0;  ///< Among those that go through this pipeline.
+  int microbatch = 0;  ///< The index among the microbatches that go through this pipeline.
 
   bool operator==(const Action&) const = default;
 };
@@ -31,11 +31,11 @@ class Schedule {
 
   /// All forward passes, then all backward passes.
   static Schedule gpipe(int ranks, int microbatches);
-  /// As fast, but a rank keeps the activations of at most `ranks` microbatches.
+  /// As fast as GPipe, but a rank keeps the activations of at most `ranks` microbatches.
   static Schedule one_f_one_b(int ranks, int microbatches);
-  /// 1F1B with the stages dealt out in rotation, which divides the idle time by `stages_per_rank`.
+  /// 1F1B with the stages assigned round-robin, which divides the idle time by `stages_per_rank`.
   static Schedule interleaved(int ranks, int microbatches, int stages_per_rank);
-  /// ZB-H1 of Qi et al. (2023): 1F1B whose weight parts are put off to fill two thirds of the idle time.
+  /// ZB-H1 of Qi et al. (2023): 1F1B whose weight parts are delayed to fill two thirds of the idle time.
   static Schedule zero_bubble(int ranks, int microbatches);
 
   [[nodiscard]] int ranks() const { return static_cast<int>(actions_.size()); }
@@ -44,7 +44,7 @@ class Schedule {
   [[nodiscard]] int rank_of(int stage) const { return rank_of_.at(stage); }
   [[nodiscard]] const std::vector<Action>& actions(int rank) const { return actions_.at(rank); }
 
-  // Both take a forward pass, an input part and a weight part as equally long, and messages as instant.
+  // The next two count a forward pass, an input part and a weight part as equally long, and messages as instant.
   /// A line for each rank. "2F0" is the forward pass of microbatch 0 through stage 2; the other kinds are B, I and W.
   [[nodiscard]] std::string timeline() const;
   /// The share of the ranks' time that is spent waiting.

@@ -25,7 +25,7 @@ class Trainer {
   /// Meanwhile the default generators are seeded by step and microbatch, so dropout does not depend on the rank.
   double accumulate(const std::function<at::Tensor(std::int64_t microbatch)>& loss);
 
-  /// The same for a Pipeline. Every stage's rank calls `arguments` once for each microbatch. `loss` is given the last
+  /// The form for a Pipeline. Every stage's rank calls `arguments` once for each microbatch. `loss` is given the last
   /// layer's results and those arguments; with no such function, the last layer's first result is the loss.
   double accumulate(const std::function<Arguments(std::int64_t microbatch)>& arguments,
                     const std::function<at::Tensor(const std::vector<at::Tensor>&, const Arguments&)>& loss = {});
@@ -33,14 +33,14 @@ class Trainer {
   /// Returns the 2-norm of the whole model's gradient, from before it was clipped.
   double clip_grad_norm(double max_norm);
 
-  /// Returns false if loss scaling left the update out. The step counts either way.
+  /// Returns false if loss scaling skipped the update. The step counts either way.
   bool step(torch::optim::Optimizer& optimizer);
 
   [[nodiscard]] std::int64_t steps() const;
   [[nodiscard]] double loss_scale() const;
 
-  /// One safetensors file with the model, the optimizer's state and learning rates, the step and the loss scale. It
-  /// loads at any layout. The mesh's first rank writes it, and it replaces an older one only when it is whole.
+  /// Writes one safetensors file with the model, the optimizer's state and learning rates, the step and the loss scale.
+  /// The file loads at any layout. The mesh's first rank writes it, and replaces an older file atomically.
   void save(const std::filesystem::path& file, const torch::optim::Optimizer& optimizer) const;
 
   /// Every rank reads its own part. A file that does not fit changes nothing.
@@ -51,12 +51,12 @@ class Trainer {
   std::unique_ptr<State> state_;
 };
 
-/// Deals out the examples of a data set, shuffled anew in each epoch. It has no state to save.
+/// Assigns the examples of a data set to microbatches, reshuffled in each epoch. There is no state to save.
 class Sampler {
  public:
   Sampler(std::int64_t examples, std::int64_t microbatch_size, const Mesh& mesh, bool shuffle = true);
 
-  /// The int64 indices of one microbatch. It may span the end of an epoch, so no example is dropped or repeated.
+  /// The int64 indices of one microbatch, which may span two epochs, so that no example is dropped or repeated.
   [[nodiscard]] at::Tensor operator()(std::int64_t step, std::int64_t microbatch);
 
  private:

@@ -11,14 +11,14 @@
 #include "rankwise/mesh.hpp"
 
 namespace rankwise {
-namespace parallel {
+namespace runtime {
 
-struct Maker;
+struct ParallelFactory;
 struct Wrapper;
 using Tensors = std::vector<at::Tensor>;
 using Forward = std::function<Tensors(const Tensors&)>;
 
-Tensors call(Wrapper& wrapper, Tensors inputs, const Forward& forward);
+Tensors call_wrapped(Wrapper& wrapper, Tensors inputs, const Forward& forward);
 
 /// Visits a tensor, or those in an optional, a vector or a tuple, at any depth.
 template <typename Value, typename Visit>
@@ -41,7 +41,7 @@ Tensors tensors_in(Value& value) {
   return tensors;
 }
 
-}  // namespace parallel
+}  // namespace runtime
 
 /// Whole tensors by the names that the unwrapped model gives them.
 using Weights = std::map<std::string, at::Tensor>;
@@ -49,11 +49,11 @@ using Weights = std::map<std::string, at::Tensor>;
 /// Maps a safetensors file. The tensors are read-only, and take memory only as they are read.
 [[nodiscard]] Weights read_safetensors(const std::filesystem::path& file);
 
-/// What all wrappers of parallel.hpp have. Copies share one wrapper, which must live for as long as its module is used.
-/// Every rank of the mesh must make the same calls, except to `parameters`.
+/// The base of all wrappers of parallel.hpp. Copies share one wrapper, which must live for as long as its module is
+/// used. Every rank of the mesh must make the same calls, except to `parameters`.
 class AnyParallel {
  public:
-  /// What this rank's optimizer is to hold: its blocks and shards, and a tied one once.
+  /// The tensors for this rank's optimizer: its blocks and shards, with a tied weight listed once.
   [[nodiscard]] std::vector<at::Tensor> parameters() const;
 
   /// Copies of the parameters and buffers, on every rank.
@@ -63,7 +63,7 @@ class AnyParallel {
   /// Takes every parameter and buffer from `weights`, or none if one is missing or has another shape.
   void load_weights(const Weights& weights) const;
 
-  /// The mesh's first rank writes one safetensors file, a tensor at a time. It appears only when it is whole.
+  /// The mesh's first rank writes one safetensors file, a tensor at a time, and publishes it atomically.
   void save_weights(const std::filesystem::path& file) const;
 
  protected:
@@ -71,14 +71,14 @@ class AnyParallel {
   AnyParallel(std::shared_ptr<torch::nn::Module> module, const Mesh& mesh);
 
  private:
-  friend struct parallel::Wrapper;
+  friend struct runtime::Wrapper;
   friend class Pipeline;
   template <typename>
   friend class Parallel;
 
-  [[nodiscard]] parallel::Wrapper& wrapper() const;
+  [[nodiscard]] runtime::Wrapper& wrapper() const;
 
-  std::shared_ptr<parallel::Wrapper> wrapper_;
+  std::shared_ptr<runtime::Wrapper> wrapper_;
 };
 
 /// A module under some kinds of parallelism. Call it in place of the module's `forward`.
@@ -97,12 +97,12 @@ class Parallel : public AnyParallel {
     const auto forward = [&](auto&... each) { return module_->forward(each...); };
     std::tuple<Arguments...> given(std::move(arguments)...);
     std::optional<decltype(std::apply(forward, given))> result;
-    const parallel::Tensors outputs =
-        parallel::call(wrapper(), parallel::tensors_in(given), [&](const parallel::Tensors& inputs) {
+    const runtime::Tensors outputs =
+        runtime::call_wrapped(wrapper(), runtime::tensors_in(given), [&](const runtime::Tensors& inputs) {
           replace_in(given, inputs);
-          return parallel::tensors_in(result.emplace(std::apply(forward, given)));
+          return runtime::tensors_in(result.emplace(std::apply(forward, given)));
         });
-    // An embedding's own `forward` is never called.
+    // `result` is not used for a single tensor, because an embedding's own `forward` is never called.
     if constexpr (std::is_same_v<decltype(result), std::optional<at::Tensor>>) {
       return outputs.front();
     } else {
@@ -112,13 +112,13 @@ class Parallel : public AnyParallel {
   }
 
  private:
-  friend struct parallel::Maker;
+  friend struct runtime::ParallelFactory;
   Parallel(std::shared_ptr<Module> module, const Mesh& mesh) : AnyParallel(module, mesh), module_(std::move(module)) {}
 
   template <typename Value>
-  static void replace_in(Value& value, const parallel::Tensors& tensors) {
+  static void replace_in(Value& value, const runtime::Tensors& tensors) {
     auto next = tensors.begin();
-    parallel::for_each_tensor(value, [&](at::Tensor& tensor) { tensor = *next++; });
+    runtime::for_each_tensor(value, [&](at::Tensor& tensor) { tensor = *next++; });
   }
 
   std::shared_ptr<Module> module_;

@@ -10,7 +10,7 @@
 namespace rankwise {
 namespace {
 
-/// Holds the current stream up until some thread waits for it, or the test is over.
+/// Blocks the current stream until some thread waits for it, or the test is over.
 class Lag {
  public:
   explicit Lag(c10::Device device) : stream_(toy::new_stream(device)), guard_(stream_) {}
@@ -23,8 +23,6 @@ class Lag {
     });
   }
 
-  Lag(const Lag&) = delete;
-  Lag& operator=(const Lag&) = delete;
   ~Lag() { stream_.synchronize(); }
 
  private:
@@ -53,7 +51,7 @@ TEST(ToyDevice, AStreamRunsBehindItsCallerAndApartFromOthers) {
   EXPECT_TRUE(tensor.cpu().equal(at::ones({4})));
 }
 
-TEST(ToyDevice, FreedMemoryIsSpoiledUnlessItsReaderWasRecorded) {
+TEST(ToyDevice, FreedMemoryIsOverwrittenUnlessItsReaderWasRecorded) {
   for (const bool recorded : {true, false}) {
     at::Tensor tensor = at::ones({4}).to(toy::device(0));
     const c10::Stream side = toy::new_stream(toy::device(0));
@@ -72,7 +70,7 @@ TEST(ToyDevice, FreedMemoryIsSpoiledUnlessItsReaderWasRecorded) {
 }
 
 TEST(CompareOnDevice, ReadsAfterTheCurrentStream) {
-  // The larger one would be shared among threads if it lay on the CPU, and those have other current streams.
+  // The larger tensor would be split among threads if it were on the CPU, and those have other current streams.
   for (const std::int64_t size : {8, 3'000'000}) {
     Lag lag(toy::device(1));
     const at::Tensor actual = at::zeros({size}).to(toy::device(1));
@@ -83,27 +81,27 @@ TEST(CompareOnDevice, ReadsAfterTheCurrentStream) {
 }
 
 TEST(CompareOnDevice, ExplainsAMismatchAsOnTheCpu) {
-  const at::Tensor expected = at::arange(600.0).view({20, 30}).t();
-  const at::Tensor actual = expected * 2;
-  const CompareResult result = compare(actual.to(toy::device(0)), expected.to(toy::device(0)));
+  const at::Tensor reference = at::arange(600.0).view({20, 30}).t();
+  const at::Tensor actual = reference * 2;
+  const CompareResult result = compare(actual.to(toy::device(0)), reference.to(toy::device(0)));
   EXPECT_EQ(result.cause, "scale");
-  EXPECT_EQ(result.message, compare(actual, expected).message);
+  EXPECT_EQ(result.message, compare(actual, reference).message);
   EXPECT_EQ(compare(actual.to(toy::device(0)), actual.to(toy::device(1))).cause, "attributes");
 }
 
 TEST(CompareOnDevice, ReadsInBoundedPieces) {
-  const at::Tensor expected = at::ones({4096, 4096});
-  const at::Tensor actual = expected.to(toy::device(0));
+  const at::Tensor reference = at::ones({4096, 4096});
+  const at::Tensor actual = reference.to(toy::device(0));
   std::vector<size_t> reads;
   toy::observe_reads([&](size_t bytes) { reads.push_back(bytes); });
-  EXPECT_TRUE(compare(actual.t(), expected, {.check_device = false}));
+  EXPECT_TRUE(compare(actual.t(), reference, {.check_device = false}));
   toy::observe_reads(nullptr);
   EXPECT_GE(std::reduce(reads.begin(), reads.end()), actual.nbytes());
   EXPECT_LE(std::ranges::max(reads), actual.nbytes() / 4);
 }
 
 TEST(CompareOnDevice, AWriteByAnotherStreamIsARaceWhicheverReadItFollows) {
-  const at::Tensor expected = at::full({1000}, 2.0);
+  const at::Tensor reference = at::full({1000}, 2.0);
   const c10::Stream writer = toy::new_stream(toy::device(0));
   int races = 0;
   for (int turn = 1, reads = 1; turn <= reads; ++turn) {
@@ -116,7 +114,7 @@ TEST(CompareOnDevice, AWriteByAnotherStreamIsARaceWhicheverReadItFollows) {
         writer.synchronize();
       }
     });
-    const CompareResult result = compare(actual, expected, {.check_device = false});
+    const CompareResult result = compare(actual, reference, {.check_device = false});
     toy::observe_reads(nullptr);
     races += result.cause == "race" ? 1 : 0;
     // A write after the last read cannot be seen.
@@ -148,7 +146,7 @@ RANKWISE_TEST(GroupOnDevice, CallsFollowTheCallersStream, 2) {
     world->barrier()->wait();
   } else {
     const auto work = world->recv(tensors, 0, 0);
-    // The message comes while this thread is elsewhere, so one with other current streams takes it in.
+    // The message arrives during the barriers, so a thread with other current streams receives it.
     world->barrier()->wait();
     world->barrier()->wait();
     work->wait();

@@ -32,7 +32,7 @@ Queue& queue_of(c10::Stream stream) {
   return queues[stream];
 }
 
-/// Kernels keep the bytes, so a use after free reads NaNs and harms nothing.
+/// Kernels share ownership of the bytes, so a use after free reads NaNs and does not crash.
 struct Block {
   std::shared_ptr<std::vector<std::uint8_t>> bytes;
   std::mutex mutex{};
@@ -40,9 +40,9 @@ struct Block {
 
   static void free(void* context) {
     const std::unique_ptr<Block> block(static_cast<Block*>(context));
-    const std::shared_ptr<void> spoiler(nullptr, [bytes = block->bytes](void*) { std::ranges::fill(*bytes, 0xFF); });
+    const std::shared_ptr<void> poisoner(nullptr, [bytes = block->bytes](void*) { std::ranges::fill(*bytes, 0xFF); });
     for (Queue* user : block->users) {
-      user->push([spoiler] {});
+      user->push([poisoner] {});
     }
   }
 
@@ -87,7 +87,7 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
   }
   void destroyEvent(void* event, c10::DeviceIndex) const noexcept override { delete static_cast<Mark*>(event); }
   void block(void* event, const c10::Stream& stream) const override {
-    queue_of(stream).stand_at(static_cast<Mark*>(event)->reached);
+    queue_of(stream).wait_for(static_cast<Mark*>(event)->reached);
   }
   bool queryEvent(void* event) const override { return Queue::has_passed(static_cast<Mark*>(event)->reached); }
   void synchronizeEvent(void* event) const override { static_cast<Mark*>(event)->synchronize(); }
@@ -127,13 +127,13 @@ at::Tensor empty(at::IntArrayRef sizes, std::optional<at::ScalarType> dtype, std
 at::Tensor copy_from(const at::Tensor& from, const at::Tensor& to, bool non_blocking) {
   Queue& copier = queue_of(current_stream(from.is_cpu() ? to.device() : from.device()));
   Queue& target = to.is_cpu() ? copier : queue_of(current_stream(to.device()));
-  copier.stand_at(target.mark().reached);
+  copier.wait_for(target.mark().reached);
   copier.push([source = from.is_cpu() ? from.detach().clone() : on_host(from), sink = to.is_cpu() ? to : on_host(to)] {
     const c10::InferenceMode no_autograd;
     sink.copy_(source);
   });
   const Queue::Mark copied = copier.mark();
-  target.stand_at(copied.reached);
+  target.wait_for(copied.reached);
   if (to.is_cpu() || (from.is_cpu() && !non_blocking)) {
     copied.synchronize();
   }
@@ -184,7 +184,7 @@ void launch(const at::Tensor& tensor, std::function<void(const at::Tensor&)> ker
 
 void settle(c10::Stream stream) { queue_of(stream).settle(); }
 
-void Gate::hold(c10::Stream stream) const { queue_of(stream).stand_at(opened_); }
+void Gate::hold(c10::Stream stream) const { queue_of(stream).wait_for(opened_); }
 
 void await_waiter(c10::Stream stream) { queue_of(stream).await_waiter(); }
 

@@ -20,16 +20,16 @@ c10::Stream current_stream(c10::Device device);
 /// Neither the default stream nor one of the pool.
 c10::Stream new_stream(c10::Device device);
 
-/// Those that getStreamFromGlobalPool hands out in turn.
+/// The streams that getStreamFromGlobalPool returns round-robin.
 std::vector<c10::Stream> pool(c10::Device device);
 
 /// Gives the tensor's current stream a kernel, which sees the tensor's memory as a CPU tensor.
 void launch(const at::Tensor& tensor, std::function<void(const at::Tensor&)> kernel);
 
-/// Waits until the stream has nothing to do, or stands at a gate or at an event.
+/// Waits until the stream is idle, or blocked at a gate or an event.
 void settle(c10::Stream stream);
 
-/// Holds up the streams that it is put into until it is opened or destroyed.
+/// Blocks the streams that it holds until it is opened or destroyed.
 class Gate {
  public:
   Gate() = default;

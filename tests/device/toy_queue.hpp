@@ -9,10 +9,10 @@
 
 namespace rankwise::toy {
 
-/// A thread that does what it is given, in order. It is never destroyed. Thread-safe.
+/// A stream: a thread that runs steps in order. Never destroyed. Thread-safe.
 class Queue {
  public:
-  /// A point in a queue: what a recorded event is.
+  /// A position in a queue, which implements a recorded event.
   struct Mark {
     Queue* queue;
     std::shared_future<void> reached;
@@ -39,16 +39,16 @@ class Queue {
     return mark;
   }
 
-  void stand_at(const std::shared_future<void>& point) {
+  void wait_for(const std::shared_future<void>& point) {
     push([this, point] {
-      change([&] { standing_at_ = point; });
+      change([&] { waiting_for_ = point; });
       point.wait();
-      change([&] { standing_at_ = {}; });
+      change([&] { waiting_for_ = {}; });
     });
   }
 
   void settle() {
-    await([&] { return steps_.empty() || (standing_at_.valid() && !has_passed(standing_at_)); });
+    await([&] { return steps_.empty() || (waiting_for_.valid() && !has_passed(waiting_for_)); });
   }
 
   void await_waiter() {
@@ -86,7 +86,7 @@ class Queue {
   std::mutex mutex_;
   std::condition_variable changed_;
   std::deque<std::function<void()>> steps_;
-  std::shared_future<void> standing_at_;
+  std::shared_future<void> waiting_for_;
   int waiters_ = 0;
 };
 

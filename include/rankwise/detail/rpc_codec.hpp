@@ -1,6 +1,6 @@
 #pragma once
 
-// What the templates of rpc.hpp are made of. Nothing here is for direct use.
+// The serialisation and type erasure behind the templates of rpc.hpp. Not for direct use.
 
 #include <ATen/core/Tensor.h>
 #include <c10/util/Type.h>
@@ -21,18 +21,18 @@ namespace rankwise {
 class Worker;
 }  // namespace rankwise
 
-namespace rankwise::rpc {
+namespace rankwise::runtime {
 
 class Agent;
-class Outcome;
+class FutureState;
 struct Reference;
 
-/// Values on their way. Tensors and references stay apart from the bytes, so that they need no copy and no type.
-struct Parcel {
+/// Serialised values. Tensors and references are kept apart from the bytes, so that they need no copy and no type.
+struct Payload {
   std::string bytes{};
   std::vector<at::Tensor> tensors{};
   std::vector<std::shared_ptr<Reference>> references{};
-  bool skips_bytes = false;  ///< For one who only looks for the tensors.
+  bool skips_bytes = false;  ///< Set by a caller that only wants to list the tensors.
 
   void put(const void* data, size_t size) {
     if (!skips_bytes && size > 0) {
@@ -41,23 +41,23 @@ struct Parcel {
   }
 };
 
-/// Takes values out of a parcel in the order in which they were put in. Throws c10::Error if it holds too few.
-class Reader {
+/// Reads the values of a payload in the order in which they were put. Throws c10::Error if it holds too few.
+class PayloadReader {
  public:
-  explicit Reader(Parcel& parcel) : parcel_(parcel) {}
+  explicit PayloadReader(Payload& payload) : payload_(payload) {}
 
   std::string_view bytes(size_t count, size_t width = 1);
   at::Tensor tensor();
   std::shared_ptr<Reference> reference();
 
  private:
-  Parcel& parcel_;
+  Payload& payload_;
   size_t bytes_ = 0;
   size_t tensors_ = 0;
   size_t references_ = 0;
 };
 
-/// For a type that can travel: `name()`, which is the same under every compiler, `put` and `take`.
+/// Specialised for each sendable type, with `put`, `take`, and a `name()` that is the same under every compiler.
 template <typename T>
 struct Codec {};
 
@@ -65,23 +65,23 @@ template <typename T>
 concept Sendable = requires { Codec<T>::name(); };
 
 template <typename... T>
-void put(Parcel& parcel, const T&... values) {
-  (Codec<T>::put(parcel, values), ...);
+void put(Payload& payload, const T&... values) {
+  (Codec<T>::put(payload, values), ...);
 }
 
 template <typename T>
-T take(Reader& reader) {
+T take(PayloadReader& reader) {
   return Codec<T>::take(reader);
 }
 
 template <typename... T>
-std::string names() {
+std::string type_names() {
   std::string text;
   ((text += (text.empty() ? "" : ", ") + Codec<T>::name()), ...);
   return text;
 }
 
-/// Stands for void.
+/// The stored form of void.
 struct Nothing {};
 
 template <typename T>
@@ -89,22 +89,22 @@ using Stored = std::conditional_t<std::is_void_v<T>, Nothing, std::remove_cvref_
 
 template <typename Result, typename... Arguments>
 const std::string& signature_of() {
-  static const std::string kText = names<Stored<Result>>() + "(" + names<Stored<Arguments>...>() + ")";
+  static const std::string kText = type_names<Stored<Result>>() + "(" + type_names<Stored<Arguments>...>() + ")";
   return kText;
 }
 
 template <>
 struct Codec<Nothing> {
   static std::string name() { return "void"; }
-  static void put(Parcel& /*parcel*/, Nothing /*value*/) {}
-  static Nothing take(Reader& /*reader*/) { return {}; }
+  static void put(Payload& /*payload*/, Nothing /*value*/) {}
+  static Nothing take(PayloadReader& /*reader*/) { return {}; }
 };
 
 template <>
 struct Codec<bool> {
   static std::string name() { return "bool"; }
-  static void put(Parcel& parcel, bool value) { parcel.put(value ? "1" : "0", 1); }
-  static bool take(Reader& reader) { return reader.bytes(1) == "1"; }
+  static void put(Payload& payload, bool value) { payload.put(value ? "1" : "0", 1); }
+  static bool take(PayloadReader& reader) { return reader.bytes(1) == "1"; }
 };
 
 template <typename T>
@@ -118,8 +118,8 @@ struct Codec<T> {
                                         : "uint") +
            std::to_string(8 * sizeof(T));
   }
-  static void put(Parcel& parcel, T value) { parcel.put(&value, sizeof value); }
-  static T take(Reader& reader) {
+  static void put(Payload& payload, T value) { payload.put(&value, sizeof value); }
+  static T take(PayloadReader& reader) {
     T value;
     const std::string_view bytes = reader.bytes(sizeof value);
     std::memcpy(&value, bytes.data(), bytes.size());
@@ -130,51 +130,51 @@ struct Codec<T> {
 template <>
 struct Codec<std::string> {
   static std::string name() { return "string"; }
-  static void put(Parcel& parcel, std::string_view text) {
-    rpc::put(parcel, text.size());
-    parcel.put(text.data(), text.size());
+  static void put(Payload& payload, std::string_view text) {
+    runtime::put(payload, text.size());
+    payload.put(text.data(), text.size());
   }
-  static std::string take(Reader& reader) { return std::string(reader.bytes(rpc::take<size_t>(reader))); }
+  static std::string take(PayloadReader& reader) { return std::string(reader.bytes(runtime::take<size_t>(reader))); }
 };
 
 template <>
 struct Codec<at::Tensor> {
   static std::string name() { return "Tensor"; }
-  static void put(Parcel& parcel, const at::Tensor& tensor) {
-    rpc::put(parcel, tensor.defined());
+  static void put(Payload& payload, const at::Tensor& tensor) {
+    runtime::put(payload, tensor.defined());
     if (tensor.defined()) {
-      parcel.tensors.push_back(tensor);
+      payload.tensors.push_back(tensor);
     }
   }
-  static at::Tensor take(Reader& reader) { return rpc::take<bool>(reader) ? reader.tensor() : at::Tensor(); }
+  static at::Tensor take(PayloadReader& reader) { return runtime::take<bool>(reader) ? reader.tensor() : at::Tensor(); }
 };
 
 template <Sendable T>
 struct Codec<std::optional<T>> {
-  static std::string name() { return "optional<" + names<T>() + ">"; }
-  static void put(Parcel& parcel, const std::optional<T>& value) {
-    value ? rpc::put(parcel, true, *value) : rpc::put(parcel, false);
+  static std::string name() { return "optional<" + type_names<T>() + ">"; }
+  static void put(Payload& payload, const std::optional<T>& value) {
+    value ? runtime::put(payload, true, *value) : runtime::put(payload, false);
   }
-  static std::optional<T> take(Reader& reader) {
-    return rpc::take<bool>(reader) ? std::optional<T>(std::in_place, rpc::take<T>(reader)) : std::nullopt;
+  static std::optional<T> take(PayloadReader& reader) {
+    return runtime::take<bool>(reader) ? std::optional<T>(std::in_place, runtime::take<T>(reader)) : std::nullopt;
   }
 };
 
 template <Sendable T>
 struct Codec<std::vector<T>> {
-  static std::string name() { return "vector<" + names<T>() + ">"; }
-  static void put(Parcel& parcel, const std::vector<T>& values) {
-    rpc::put(parcel, values.size());
+  static std::string name() { return "vector<" + type_names<T>() + ">"; }
+  static void put(Payload& payload, const std::vector<T>& values) {
+    runtime::put(payload, values.size());
     if constexpr (Number<T>) {
-      parcel.put(values.data(), values.size() * sizeof(T));
+      payload.put(values.data(), values.size() * sizeof(T));
     } else {
       for (const T& value : values) {
-        rpc::put(parcel, value);
+        runtime::put(payload, value);
       }
     }
   }
-  static std::vector<T> take(Reader& reader) {
-    const auto count = rpc::take<size_t>(reader);
+  static std::vector<T> take(PayloadReader& reader) {
+    const auto count = runtime::take<size_t>(reader);
     std::vector<T> values;
     if constexpr (Number<T>) {
       const std::string_view bytes = reader.bytes(count, sizeof(T));
@@ -182,7 +182,7 @@ struct Codec<std::vector<T>> {
       bytes.copy(reinterpret_cast<char*>(values.data()), bytes.size());
     }
     while (values.size() < count) {
-      values.push_back(rpc::take<T>(reader));
+      values.push_back(runtime::take<T>(reader));
     }
     return values;
   }
@@ -190,49 +190,51 @@ struct Codec<std::vector<T>> {
 
 template <Sendable... T>
 struct Codec<std::tuple<T...>> {
-  static std::string name() { return "tuple<" + names<T...>() + ">"; }
-  static void put(Parcel& parcel, const std::tuple<T...>& values) {
-    std::apply([&](const T&... each) { rpc::put(parcel, each...); }, values);
+  static std::string name() { return "tuple<" + type_names<T...>() + ">"; }
+  static void put(Payload& payload, const std::tuple<T...>& values) {
+    std::apply([&](const T&... each) { runtime::put(payload, each...); }, values);
   }
-  // Only braces evaluate from left to right.
-  static std::tuple<T...> take([[maybe_unused]] Reader& reader) { return std::tuple<T...>{rpc::take<T>(reader)...}; }
+  // Braces, because only they evaluate their elements from left to right.
+  static std::tuple<T...> take([[maybe_unused]] PayloadReader& reader) {
+    return std::tuple<T...>{runtime::take<T>(reader)...};
+  }
 };
 
 template <Sendable Key, Sendable T>
 struct Codec<std::map<Key, T>> {
-  static std::string name() { return "map<" + names<Key, T>() + ">"; }
-  static void put(Parcel& parcel, const std::map<Key, T>& values) {
-    rpc::put(parcel, values.size());
+  static std::string name() { return "map<" + type_names<Key, T>() + ">"; }
+  static void put(Payload& payload, const std::map<Key, T>& values) {
+    runtime::put(payload, values.size());
     for (const auto& [key, value] : values) {
-      rpc::put(parcel, key, value);
+      runtime::put(payload, key, value);
     }
   }
-  static std::map<Key, T> take(Reader& reader) {
+  static std::map<Key, T> take(PayloadReader& reader) {
     std::map<Key, T> values;
-    for (auto count = rpc::take<size_t>(reader); count > 0; --count) {
-      Key key = rpc::take<Key>(reader);
-      values.emplace(std::move(key), rpc::take<T>(reader));
+    for (auto count = runtime::take<size_t>(reader); count > 0; --count) {
+      Key key = runtime::take<Key>(reader);
+      values.emplace(std::move(key), runtime::take<T>(reader));
     }
     return values;
   }
 };
 
-/// An object whose type only the templates know.
-struct Value {
+/// A type-erased object.
+struct AnyValue {
   std::shared_ptr<void> object{};
-  void (*put)(Parcel&, const void*) = nullptr;  ///< Null if the type cannot travel.
+  void (*put)(Payload&, const void*) = nullptr;  ///< Null if the type is not sendable.
 
   template <typename T>
-  static Value of(T object) {
-    Value value{std::make_shared<T>(std::move(object))};
+  static AnyValue of(T object) {
+    AnyValue value{std::make_shared<T>(std::move(object))};
     if constexpr (Sendable<T>) {
-      value.put = [](Parcel& parcel, const void* each) { rpc::put(parcel, *static_cast<const T*>(each)); };
+      value.put = [](Payload& payload, const void* each) { runtime::put(payload, *static_cast<const T*>(each)); };
     }
     return value;
   }
 
   template <typename T, typename Body>
-  static Value returned_by(const Body& body) {
+  static AnyValue returned_by(const Body& body) {
     if constexpr (std::is_void_v<T>) {
       body();
       return of(Nothing());
@@ -242,7 +244,7 @@ struct Value {
   }
 
   template <typename T>
-  static Value taken(Reader& reader) {
+  static AnyValue taken(PayloadReader& reader) {
     return of(take<Stored<T>>(reader));
   }
 
@@ -252,28 +254,29 @@ struct Value {
   }
 };
 
-using Take = Value (*)(Reader&);
-using Patience = std::optional<std::chrono::milliseconds>;
+using Decoder = AnyValue (*)(PayloadReader&);
+using OptionalTimeout = std::optional<std::chrono::milliseconds>;
 
 struct Handler {
   std::string signature;
-  std::function<Value(Worker&, Reader&)> run;
+  std::function<AnyValue(Worker&, PayloadReader&)> run;
 };
 
-struct Request {
+struct RpcRequest {
   std::string_view function;
   std::string_view signature;
-  Parcel arguments{};
+  Payload arguments{};
   bool keeps = false;  ///< The callee keeps the result, and answers with a reference.
-  Take take = nullptr;
+  Decoder take = nullptr;
 };
 
-const Value& await(Outcome& outcome);
-bool has_ended(const Outcome& outcome);
-std::shared_ptr<Outcome> chain(const std::shared_ptr<Outcome>& outcome, std::function<Value(const Value&)> next);
+const AnyValue& await(FutureState& state);
+bool has_ended(const FutureState& state);
+std::shared_ptr<FutureState> chain(const std::shared_ptr<FutureState>& state,
+                                   std::function<AnyValue(const AnyValue&)> next);
 
 const std::string& owner_of(const Reference& reference);
-const Value& local_value(const Reference& reference);
-std::shared_ptr<Outcome> fetch(const std::shared_ptr<Reference>& reference, Take take, Patience timeout);
+const AnyValue& local_value(const Reference& reference);
+std::shared_ptr<FutureState> fetch(const std::shared_ptr<Reference>& reference, Decoder take, OptionalTimeout timeout);
 
-}  // namespace rankwise::rpc
+}  // namespace rankwise::runtime

@@ -1,4 +1,4 @@
-"""PyTorch calls these through the package's entry points. They load nothing until the backend is used."""
+"""The entry points through which PyTorch finds the backend. They load nothing until the backend is used."""
 
 from __future__ import annotations
 
@@ -8,18 +8,18 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-    from rankwise._runtime.backend import Creator
+    from rankwise._runtime.backend import BackendFactory
 
 
 @functools.cache
-def _creator() -> Creator:
-    from rankwise._runtime.backend import Creator
+def _factory() -> BackendFactory:
+    from rankwise._runtime.backend import BackendFactory
 
-    return Creator()
+    return BackendFactory()
 
 
 def _create(group: Any, options: Any) -> Any:
-    return _creator()(group, options)
+    return _factory()(group, options)
 
 
 def register() -> None:

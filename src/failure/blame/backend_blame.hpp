@@ -1,17 +1,16 @@
 #pragma once
 
-#include <optional>
 #include <string_view>
 
 #include "failure/blame/rank_status.hpp"
 
-// The errors of Rankwise's own backend name the peers at fault. src/runtime/backend/shm/call.cpp has their wording.
+// Turns the errors of Rankwise's own backend into evidence about a job.
 namespace rankwise::failure {
 
-/// Empty for any other text. A disagreement counts as a lost peer, since every rank raises it.
-std::optional<RankError::Kind> kind_of_testimony(std::string_view text);
+/// Empty unless the text is such an error. A disagreement counts as a lost peer, since every rank raises it.
+std::optional<RankError::Kind> kind_of_backend_error(std::string_view text);
 
-/// Adds what those errors say to what is known already: who waited for whom, and whose call differed.
-JobStatus with_testimony(JobStatus job);
+/// Adds what the ranks' errors say: who waited for whom, and whose call differed.
+JobStatus with_backend_errors(JobStatus job);
 
 }  // namespace rankwise::failure

@@ -1,25 +1,21 @@
 #pragma once
 
-#include <functional>
-#include <torch/csrc/distributed/c10d/Backend.hpp>
-
+#include "runtime/backend/blocking_collectives.hpp"
 #include "runtime/backend/scheduler.hpp"
 
-namespace rankwise::comm {
+namespace rankwise::runtime {
 
-/// c10d's interface on an Engine. Of two names for one call it overrides the older, to which the newer forwards.
+/// Implements c10d::Backend on an Engine. Where c10d has two names for a call, the newer forwards to the one here.
 class Backend : public c10d::Backend {
  public:
-  using Tensors = std::vector<at::Tensor>;
   using TensorLists = std::vector<Tensors>;
-  using Sizes = std::vector<std::int64_t>;
 
   Backend(std::shared_ptr<Engine> engine, Timeout timeout);
   Backend(const Backend&) = delete;
   Backend& operator=(const Backend&) = delete;
   ~Backend() override;
 
-  /// What the destructor does: calls that nobody has waited for get a moment to end.
+  /// Leaves the group, as the destructor does. Calls that nobody has waited for get two seconds to end.
   void leave();
 
   [[nodiscard]] const Members& members() const { return scheduler_->engine().members(); }
@@ -73,19 +69,21 @@ class Backend : public c10d::Backend {
   WorkPtr recvAnysource(Tensors& tensors, int tag) override;
 
  private:
-  [[nodiscard]] Planner planner(Operation operation) const { return {members(), operation}; }
+  [[nodiscard]] OpBuilder builder_for(Operation operation) const { return {members(), operation}; }
+
+  WorkPtr transfer(c10d::OpType type, const Tensors& tensors, std::optional<int> peer, int tag);
 
   template <typename CallOptions>
-  WorkPtr start(Plans&& plans, c10d::OpType type, const CallOptions& options) {
-    return scheduler_->collective(plans, type, options.timeout, options.asyncOp);
+  WorkPtr start(CollectiveOps&& ops, c10d::OpType type, const CallOptions& options) {
+    return scheduler_->collective(ops, type, options.timeout, options.asyncOp);
   }
 
   template <typename CallOptions>
-  WorkPtr start(Plan&& plan, c10d::OpType type, const CallOptions& options) {
-    return scheduler_->collective({&plan, 1}, type, options.timeout, options.asyncOp);
+  WorkPtr start(CollectiveOp&& op, c10d::OpType type, const CallOptions& options) {
+    return scheduler_->collective({&op, 1}, type, options.timeout, options.asyncOp);
   }
 
   std::shared_ptr<Scheduler> scheduler_;
 };
 
-}  // namespace rankwise::comm
+}  // namespace rankwise::runtime

@@ -7,52 +7,50 @@
 
 #include "runtime/backend/engine.hpp"
 
-namespace rankwise::comm {
+namespace rankwise::runtime {
 
-/// Bytes over another c10d::Backend, with errors that name the peer. Thread-safe.
-class Wire {
+/// Moves bytes over another c10d::Backend, with errors that name the peer. Thread-safe.
+class BackendTransport {
  public:
   struct Setup {
     c10::intrusive_ptr<c10d::Backend> backend{};
     Members members{};
     c10::Device device = c10::kCPU;
-    /// Optional. A rank that fails leaves the cause here, for those who would otherwise blame that rank.
+    /// Optional. A rank that fails records the cause here, so that its peers do not blame it.
     c10::intrusive_ptr<c10d::Store> store{};
   };
 
-  /// A call on the backend, or the reason that it could not be made.
-  struct Leg {
-    int peer = shm::kAnySource;
+  /// A call on the backend, or the error with which posting it failed.
+  struct PostedWork {
+    int peer = kAnySource;
     c10::intrusive_ptr<c10d::Work> work{};
-    std::exception_ptr refusal{};
+    std::exception_ptr post_error{};
   };
 
-  /// The waits of one call, which another thread can end.
-  class Flight {
+  /// Does the waiting of one call, and lets another thread abort it.
+  class Waiter {
    public:
-    Flight(Wire& wire, Operation operation);
-    Flight(const Flight&) = delete;
-    Flight& operator=(const Flight&) = delete;
-    ~Flight();
+    Waiter(BackendTransport& transport, Operation operation);
+    ~Waiter();
 
-    /// Throws shm::PeerError, or on a wire without tags the backend's own error.
-    void await(const Leg& leg, Timeout timeout, shm::Clock::time_point deadline);
+    /// Throws PeerError or, if the backend has no tags, the backend's own error.
+    void await(const PostedWork& posted, Timeout timeout, Clock::time_point deadline);
 
-    /// Makes `await` throw: that it has timed out, or without a timeout that the group is closed.
+    /// Makes `await` throw: a timeout error or, without `timeout`, that the group is closed.
     void abort(std::optional<Timeout> timeout);
 
    private:
     void throw_if_aborted();
 
-    Wire& wire_;
+    BackendTransport& transport_;
     Operation operation_;
     std::mutex mutex_;
-    Leg current_;
+    PostedWork current_;
     bool aborted_ = false;
-    std::optional<Timeout> overdue_;
+    std::optional<Timeout> exceeded_timeout_;
   };
 
-  explicit Wire(Setup setup);
+  explicit BackendTransport(Setup setup);
 
   [[nodiscard]] const Members& members() const { return setup_.members; }
   [[nodiscard]] c10::Device device() const { return setup_.device; }
@@ -62,38 +60,38 @@ class Wire {
   /// messages, and a failure has one peer. Any other backend, such as NCCL, gets an all-to-all for each exchange.
   [[nodiscard]] bool has_tags() const { return has_tags_; }
 
-  Leg send(Bytes bytes, int peer, int tag);
-  Leg receive(Bytes bytes, int peer, int tag);
+  PostedWork send(Bytes bytes, int peer, int tag);
+  PostedWork receive(Bytes bytes, int peer, int tag);
 
-  /// Sends `to[r]` to each rank r, this one included, and takes `from[r]` from it. Both sides must know the sizes. The
-  /// pieces lie on `place`.
+  /// Sends `to[r]` to each rank r, this one included, and receives `from[r]` from it. Both sides must know the sizes.
+  /// `place` is the device of the pieces.
   void exchange(const Request& request, std::span<const Bytes> to, std::span<const Bytes> from, c10::Device place);
 
   [[nodiscard]] std::optional<int> awaited() const;
 
-  /// Throws shm::PeerError after any timeout, since a backend cannot take back what was posted.
+  /// Throws PeerError after any earlier timeout, since a backend cannot cancel what was posted.
   void require_in_step(Operation operation);
 
-  /// Aborts every Flight, now and later.
+  /// Aborts every Waiter, now and later.
   void close();
 
-  /// Tags below this one are the exchanges'.
+  /// Lower tags are reserved for `exchange`.
   static constexpr int kFirstFreeTag = 1;
 
   /// MPI counts the bytes of a message in an int.
-  static constexpr size_t kLongestLeg = size_t{1} << 30U;
+  static constexpr size_t kMaxMessageBytes = size_t{1} << 30U;
 
  private:
   void exchange_packed(const Request& request, std::span<const Bytes> to, std::span<const Bytes> from,
                        c10::Device place);
-  shm::PeerError late(Operation operation, Timeout timeout, int peer);
-  shm::PeerError lost(Operation operation, int peer, std::string_view detail);
+  PeerError timeout_error(Operation operation, Timeout timeout, int peer);
+  PeerError lost_error(Operation operation, int peer, std::string_view detail);
 
   Setup setup_;
   bool has_tags_;
-  std::atomic<int> awaited_{shm::kAnySource};
+  std::atomic<int> awaited_{kAnySource};
   std::mutex mutex_;
-  std::set<Flight*> flights_;
+  std::set<Waiter*> waiters_;
   bool closed_ = false;
   std::string timeout_;  ///< The error of the first call that timed out.
 };
@@ -101,4 +99,8 @@ class Wire {
 /// The name of the backend in mpi.hpp.
 inline constexpr const char* kMpiBackendName = "rankwise-mpi";
 
-}  // namespace rankwise::comm
+/// An engine that uses another backend only to move bytes. A reduction is an all-to-all and then a local sum by the
+/// tree, so its bits are those of shared memory. Each collective begins with an exchange of the ranks' calls.
+std::shared_ptr<Engine> make_transport_engine(BackendTransport::Setup setup);
+
+}  // namespace rankwise::runtime

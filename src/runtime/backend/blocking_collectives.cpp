@@ -1,8 +1,8 @@
-#include "runtime/trainer/exchange.hpp"
+#include "runtime/backend/blocking_collectives.hpp"
 
 #include <numeric>
 
-namespace rankwise::parallel {
+namespace rankwise::runtime {
 
 void broadcast(const Group& group, const at::Tensor& tensor, int root) {
   if (Tensors tensors{tensor}; group->getSize() > 1) {
@@ -45,34 +45,10 @@ Sizes all_gather(const Group& group, const Sizes& own) {
 std::vector<std::string> all_gather(const Group& group, const std::string& own) {
   const Sizes lengths = all_gather(group, Sizes{std::ssize(own)});
   const at::Tensor all = all_gather(group, at::tensor(std::vector<std::uint8_t>(own.begin(), own.end())), 0, lengths);
-  std::vector<std::string> texts;
-  for (const at::Tensor& text : all.split_with_sizes(lengths)) {
+  return c10::fmap(all.split_with_sizes(lengths), [](const at::Tensor& text) {
     const auto* bytes = text.const_data_ptr<std::uint8_t>();
-    texts.emplace_back(bytes, bytes + text.numel());
-  }
-  return texts;
+    return std::string(bytes, bytes + text.numel());
+  });
 }
 
-void Context::broadcast(const at::Tensor& tensor) const {
-  for (const Group& group : groups) {
-    parallel::broadcast(group, tensor);
-  }
-}
-
-void Context::all_reduce(const at::Tensor& tensor, c10d::ReduceOp::RedOpType op) const {
-  for (const Group& group : groups) {
-    parallel::all_reduce(group, tensor, op);
-  }
-}
-
-void Context::share_failure(const std::string& failure) const {
-  std::string first = failure;
-  for (const Group& group : groups) {
-    for (const std::string& text : all_gather(group, first)) {
-      first = first.empty() ? text : first;
-    }
-  }
-  TORCH_CHECK(first.empty(), first);
-}
-
-}  // namespace rankwise::parallel
+}  // namespace rankwise::runtime

@@ -1,65 +1,67 @@
-#include "runtime/backend/loan.hpp"
+#include "runtime/backend/callback_order.hpp"
 
 #include <utility>
 
-namespace rankwise::comm::loan {
+namespace rankwise::runtime {
 namespace {
 
-constexpr std::chrono::seconds kPatience{1};
+constexpr std::chrono::seconds kIdleLimit{1};
 
-struct Loan {
-  const Threads* lender = nullptr;
-  std::mutex mutex;  ///< Held during a borrowed call, so that the turn is never taken back in the middle of one.
+struct Reservation {
+  const ThreadPool* pool = nullptr;
+  std::mutex mutex;  ///< Held during a call, so that the reservation never expires in the middle of one.
   std::condition_variable ended;
   bool open = true;
-  shm::Clock::time_point due = shm::Clock::now() + kPatience;
+  Clock::time_point due = Clock::now() + kIdleLimit;
 };
 
-thread_local Loan* held = nullptr;
+thread_local Reservation* current = nullptr;
 
-Loan* held_from(const Threads& threads) { return held != nullptr && held->lender == &threads ? held : nullptr; }
+Reservation* reservation_in(const ThreadPool& pool) {
+  return current != nullptr && current->pool == &pool ? current : nullptr;
+}
 
-void end(Loan& loan) {
-  const std::scoped_lock lock(loan.mutex);
-  loan.open = false;
-  loan.ended.notify_one();
+void end(Reservation& reservation) {
+  const std::scoped_lock lock(reservation.mutex);
+  reservation.open = false;
+  reservation.ended.notify_one();
 }
 
 }  // namespace
 
-void lend(Threads& threads, std::function<void()> callbacks) {
-  const auto loan = std::make_shared<Loan>();
-  loan->lender = &threads;
-  threads.post([loan, callbacks = std::move(callbacks)] {
-    Loan* const outer = std::exchange(held, loan.get());
+void run_with_reservation(ThreadPool& pool, std::function<void()> callbacks) {
+  const auto reservation = std::make_shared<Reservation>();
+  reservation->pool = &pool;
+  pool.post([reservation, callbacks = std::move(callbacks)] {
+    Reservation* const outer = std::exchange(current, reservation.get());
     callbacks();
-    held = outer;
-    end(*loan);
+    current = outer;
+    end(*reservation);
   });
-  std::unique_lock lock(loan->mutex);
-  while (loan->open && shm::Clock::now() < loan->due) {
-    loan->ended.wait_until(lock, shm::Clock::time_point(loan->due));
+  std::unique_lock lock(reservation->mutex);
+  while (reservation->open && Clock::now() < reservation->due) {
+    reservation->ended.wait_until(lock, Clock::time_point(reservation->due));
   }
-  loan->open = false;
+  reservation->open = false;
 }
 
-bool borrow(const Threads& threads, const std::function<void()>& call) {
-  Loan* const loan = held_from(threads);
-  if (loan == nullptr) {
+bool use_reservation(const ThreadPool& pool, const std::function<void()>& call) {
+  Reservation* const reservation = reservation_in(pool);
+  if (reservation == nullptr) {
     return false;
   }
-  const std::scoped_lock lock(loan->mutex);
-  if (loan->open) {
+  const std::scoped_lock lock(reservation->mutex);
+  if (reservation->open) {
     call();
-    loan->due = shm::Clock::now() + kPatience;
+    reservation->due = Clock::now() + kIdleLimit;
   }
-  return loan->open;
+  return reservation->open;
 }
 
-void give_back(const Threads& threads) {
-  if (Loan* const loan = held_from(threads)) {
-    end(*loan);
+void end_reservation(const ThreadPool& pool) {
+  if (Reservation* const reservation = reservation_in(pool)) {
+    end(*reservation);
   }
 }
 
-}  // namespace rankwise::comm::loan
+}  // namespace rankwise::runtime

@@ -2,21 +2,21 @@
 
 #include <functional>
 
-#include "runtime/backend/threads.hpp"
+#include "runtime/backend/thread_pool.hpp"
 
-// A future's callback may start further collectives, while the main thread starts others. Taken as they arrive, the
-// two would mix differently on each rank. So a call lends its turn to its callbacks: what they start comes directly
-// after it, which is also the order when the callback runs at once on a future that has already completed.
-namespace rankwise::comm::loan {
+// A future's callback may start collectives while the main thread starts others. In order of arrival, the two would
+// interleave differently on each rank. So the queue position after a call is reserved for its callbacks. That is also
+// the order when a callback runs at once, on a future that has already completed.
+namespace rankwise::runtime {
 
-/// Runs `callbacks` on one of `threads`, and waits for them. Since they may in turn be waiting for a later call, it
-/// returns as well once they have gone a second without borrowing.
-void lend(Threads& threads, std::function<void()> callbacks);
+/// Runs `callbacks` in `pool` and waits for them. Since they may be waiting for a later call, the reservation expires
+/// and the wait ends once they have not used it for a second.
+void run_with_reservation(ThreadPool& pool, std::function<void()> callbacks);
 
-/// Runs `call` if this thread is one of `threads` and has the turn. Returns whether it did.
-bool borrow(const Threads& threads, const std::function<void()>& call);
+/// Runs `call` if this thread holds a reservation in `pool`. Returns whether it did.
+bool use_reservation(const ThreadPool& pool, const std::function<void()>& call);
 
-/// Ends this thread's loan, if it has one.
-void give_back(const Threads& threads);
+/// Ends this thread's reservation, if it has one.
+void end_reservation(const ThreadPool& pool);
 
-}  // namespace rankwise::comm::loan
+}  // namespace rankwise::runtime

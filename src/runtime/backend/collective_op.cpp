@@ -1,4 +1,4 @@
-#include "runtime/backend/plan.hpp"
+#include "runtime/backend/collective_op.hpp"
 
 #include <ATen/EmptyTensor.h>
 #include <ATen/MemoryOverlap.h>
@@ -13,25 +13,25 @@
 #include "runtime/backend/shm/reduce.hpp"
 #include "tensor/aten/dtype.hpp"
 
-namespace rankwise::comm {
+namespace rankwise::runtime {
 namespace {
 
-/// Packed and quantized types have no DType, and travel as their bytes.
-Call call_for(Operation operation, const at::Tensor& tensor, std::int64_t count) {
+/// Packed and quantized types have no DType, and are sent as bytes.
+CallSpec call_for(Operation operation, const at::Tensor& tensor, std::int64_t count) {
   const std::optional<tensor::DType> dtype = tensor::dtype_of(tensor.scalar_type());
   return {.operation = operation,
           .dtype = dtype.value_or(tensor::DType::kU8),
           .count = dtype ? count : count * static_cast<std::int64_t>(tensor.itemsize())};
 }
 
-/// Never zero, which stands for no hash.
-std::uint32_t mixed(std::uint32_t hash, std::int64_t value) {
+/// Never returns zero, which means "no hash".
+std::uint32_t hash_combine(std::uint32_t hash, std::int64_t value) {
   return static_cast<std::uint32_t>(
              c10::twang_mix64((std::uint64_t{hash} << 32U) ^ static_cast<std::uint64_t>(value))) |
          1U;
 }
 
-std::int64_t size_of_piece(const Side& side, int rank) {
+std::int64_t size_of_piece(const OpTensors& side, int rank) {
   return side.splits.empty() ? side.tensors[rank].numel() : side.splits[rank];
 }
 
@@ -39,24 +39,24 @@ std::string dtype_name(const at::Tensor& tensor) { return std::string(c10::getDt
 
 }  // namespace
 
-void Planner::refuse(const std::string& why) const {
-  C10_THROW_ERROR(base::Error, fmt::format("{}: {}", members_.where(tensor::name_of(operation_)), why));
+void OpBuilder::refuse(const std::string& why) const {
+  C10_THROW_ERROR(Error, fmt::format("{}: {}", members_.where(name_of(operation_)), why));
 }
 
-void Planner::require_count(size_t got, size_t expected, std::string_view what) const {
-  if (got != expected) {
-    refuse(fmt::format("expected {}, got {} {}", expected, got, what));
+void OpBuilder::require_count(size_t actual, size_t expected, std::string_view what) const {
+  if (actual != expected) {
+    refuse(fmt::format("expected {}, got {} {}", expected, actual, what));
   }
 }
 
-int Planner::rank_named(std::int64_t rank, std::string_view role) const {
+int OpBuilder::checked_rank(std::int64_t rank, std::string_view role) const {
   if (rank < 0 || rank >= members_.size()) {
     refuse(fmt::format("the {} is {}, and the group's ranks are 0 to {}", role, rank, members_.size() - 1));
   }
   return static_cast<int>(rank);
 }
 
-void Planner::require_usable(const at::Tensor& tensor, bool written) const {
+void OpBuilder::require_usable(const at::Tensor& tensor, bool written) const {
   if (!tensor.defined() || tensor.layout() != at::kStrided || tensor.is_nested() || tensor.is_meta() ||
       !tensor.has_storage()) {
     refuse(fmt::format("expected a dense tensor with data, got {}", tensor.defined() ? tensor.toString() : "none"));
@@ -79,21 +79,21 @@ void Planner::require_usable(const at::Tensor& tensor, bool written) const {
   }
 }
 
-void Planner::set_call(Plan& plan, const at::Tensor& model, std::optional<std::int64_t> root) const {
-  for (const Side* side : {&plan.in, &plan.out}) {
+void OpBuilder::set_call(CollectiveOp& op, const at::Tensor& like, std::optional<std::int64_t> root) const {
+  for (const OpTensors* side : {&op.in, &op.out}) {
     for (const at::Tensor& tensor : side->tensors) {
-      require_usable(tensor, side == &plan.out);
-      if (tensor.scalar_type() != model.scalar_type()) {
-        refuse(fmt::format("all tensors must have one dtype, got {} and {}", dtype_name(model), dtype_name(tensor)));
+      require_usable(tensor, side == &op.out);
+      if (tensor.scalar_type() != like.scalar_type()) {
+        refuse(fmt::format("all tensors must have one dtype, got {} and {}", dtype_name(like), dtype_name(tensor)));
       }
     }
   }
-  plan.call = call_for(operation_, model, model.numel());
-  plan.call.root = root ? rank_named(*root, "root") : -1;
+  op.call = call_for(operation_, like, like.numel());
+  op.call.root = root ? checked_rank(*root, "root") : -1;
 }
 
-void Planner::set_sizes(Plan& plan, const Side& pieces, const at::Tensor& own) const {
-  const bool rooted = plan.call.root >= 0;
+void OpBuilder::set_sizes(CollectiveOp& op, const OpTensors& pieces, const at::Tensor& own) const {
+  const bool rooted = op.call.root >= 0;
   std::int64_t total = 0;
   std::uint32_t hash = 0;
   bool even = true;
@@ -105,113 +105,115 @@ void Planner::set_sizes(Plan& plan, const Side& pieces, const at::Tensor& own) c
     }
     even = even && size == own.numel();
     total += size;
-    hash = mixed(hash, size);
+    hash = hash_combine(hash, size);
   }
   if (!even) {
-    plan.call.count = total;
-    plan.call.sizes = hash;
+    op.call.count = total;
+    op.call.sizes = hash;
   }
 }
 
-void Planner::set_reduction(Plan& plan, const c10d::ReduceOp& op) const {
+void OpBuilder::set_reduction(CollectiveOp& op, const c10d::ReduceOp& reduce_op) const {
   // In the order of c10d's RedOpType.
   constexpr std::array kReductions{Reduction::kSum, Reduction::kAverage, Reduction::kProduct,
                                    Reduction::kMin, Reduction::kMax,     Reduction::kAnd,
                                    Reduction::kOr,  Reduction::kXor,     Reduction::kPremultipliedSum};
-  if (op.op_ >= kReductions.size()) {
-    refuse(fmt::format("{} is no reduction", static_cast<int>(op.op_)));
+  if (reduce_op.op_ >= kReductions.size()) {
+    refuse(fmt::format("{} is no reduction", static_cast<int>(reduce_op.op_)));
   }
-  Call& call = plan.call;
-  const at::Tensor& tensor = plan.tensor();
-  call.reduction = kReductions.at(op.op_);
+  CallSpec& call = op.call;
+  const at::Tensor& tensor = op.tensor();
+  call.reduction = kReductions.at(reduce_op.op_);
   call.arithmetic = tensor::is_floating(call.dtype) && tensor::size_of(call.dtype) == 1 ? tensor::DType::kF32
                                                                                         : tensor::part_of(call.dtype);
   const bool linear = call.reduction == Reduction::kSum || call.reduction == Reduction::kAverage ||
                       call.reduction == Reduction::kPremultipliedSum;
-  if (!tensor::dtype_of(tensor.scalar_type()) || !shm::reducible(call.arithmetic, call.reduction) ||
+  if (!tensor::dtype_of(tensor.scalar_type()) || !reducible(call.arithmetic, call.reduction) ||
       ((tensor.is_complex() || tensor.is_sparse()) && !linear)) {
-    refuse(fmt::format("cannot use ReduceOp.{} with {}{} tensors", tensor::name_of(call.reduction),
+    refuse(fmt::format("cannot use ReduceOp.{} with {}{} tensors", name_of(call.reduction),
                        tensor.is_sparse() ? "sparse " : "", dtype_name(tensor)));
   }
   if (call.reduction == Reduction::kPremultipliedSum) {
-    const auto* given = dynamic_cast<const c10d::NCCLPreMulSumSupplement*>(op.supplement_.get());
+    const auto* given = dynamic_cast<const c10d::NCCLPreMulSumSupplement*>(reduce_op.supplement_.get());
     if (given == nullptr) {
       refuse("PREMUL_SUM has no factor");
     }
-    plan.factor = given->tensor_factor.defined() ? given->tensor_factor.item<double>() : given->double_factor;
+    op.factor = given->tensor_factor.defined() ? given->tensor_factor.item<double>() : given->double_factor;
   }
 }
 
-Plan Planner::broadcast(const at::Tensor& tensor, std::int64_t root) const {
-  Plan plan;
-  (root == members_.rank ? plan.in : plan.out).tensors.push_back(tensor);
-  set_call(plan, tensor, root);
-  return plan;
+CollectiveOp OpBuilder::broadcast(const at::Tensor& tensor, std::int64_t root) const {
+  CollectiveOp op;
+  (root == members_.rank ? op.in : op.out).tensors.push_back(tensor);
+  set_call(op, tensor, root);
+  return op;
 }
 
-Plan Planner::all_reduce(const at::Tensor& tensor, const c10d::ReduceOp& op, std::optional<std::int64_t> root) const {
-  Plan plan;
-  (root.value_or(members_.rank) == members_.rank ? plan.out : plan.in).tensors.push_back(tensor);
+CollectiveOp OpBuilder::all_reduce(const at::Tensor& tensor, const c10d::ReduceOp& reduce_op,
+                                   std::optional<std::int64_t> root) const {
+  CollectiveOp op;
+  (root.value_or(members_.rank) == members_.rank ? op.out : op.in).tensors.push_back(tensor);
   if (tensor.defined() && tensor.is_sparse() && !root) {
-    plan.call = call_for(Operation::kSparseAllReduce, tensor, tensor.numel());
-    plan.call.sizes =
-        std::accumulate(tensor.sizes().begin(), tensor.sizes().end(), mixed(0, tensor.sparse_dim()), mixed);
+    op.call = call_for(Operation::kSparseAllReduce, tensor, tensor.numel());
+    op.call.sizes = std::accumulate(tensor.sizes().begin(), tensor.sizes().end(), hash_combine(0, tensor.sparse_dim()),
+                                    hash_combine);
   } else {
-    set_call(plan, tensor, root);
+    set_call(op, tensor, root);
   }
-  set_reduction(plan, op);
-  return plan;
+  set_reduction(op, reduce_op);
+  return op;
 }
 
-Plan Planner::all_gather(Side outputs, const at::Tensor& input, std::optional<std::int64_t> root) const {
-  Plan plan{.in = {{input}}, .out = std::move(outputs)};
-  set_call(plan, input, root);
-  if (!plan.out.tensors.empty()) {
-    set_sizes(plan, plan.out, input);
+CollectiveOp OpBuilder::all_gather(OpTensors outputs, const at::Tensor& input, std::optional<std::int64_t> root) const {
+  CollectiveOp op{.in = {{input}}, .out = std::move(outputs)};
+  set_call(op, input, root);
+  if (!op.out.tensors.empty()) {
+    set_sizes(op, op.out, input);
   }
-  return plan;
+  return op;
 }
 
-Plan Planner::scatter(const at::Tensor& output, Side inputs, std::int64_t root) const {
-  Plan plan{.in = std::move(inputs), .out = {{output}}};
-  set_call(plan, output, root);
-  if (!plan.in.tensors.empty()) {
-    set_sizes(plan, plan.in, output);
+CollectiveOp OpBuilder::scatter(const at::Tensor& output, OpTensors inputs, std::int64_t root) const {
+  CollectiveOp op{.in = std::move(inputs), .out = {{output}}};
+  set_call(op, output, root);
+  if (!op.in.tensors.empty()) {
+    set_sizes(op, op.in, output);
   }
-  return plan;
+  return op;
 }
 
-Plan Planner::reduce_scatter(const at::Tensor& output, Side inputs, const c10d::ReduceOp& op) const {
-  Plan plan{.in = std::move(inputs), .out = {{output}}};
-  set_call(plan, output);
-  set_sizes(plan, plan.in, output);
-  set_reduction(plan, op);
-  return plan;
+CollectiveOp OpBuilder::reduce_scatter(const at::Tensor& output, OpTensors inputs,
+                                       const c10d::ReduceOp& reduce_op) const {
+  CollectiveOp op{.in = std::move(inputs), .out = {{output}}};
+  set_call(op, output);
+  set_sizes(op, op.in, output);
+  set_reduction(op, reduce_op);
+  return op;
 }
 
-Plan Planner::all_to_all(Side outputs, Side inputs) const {
-  Plan plan{.in = std::move(inputs), .out = std::move(outputs)};
-  set_call(plan, plan.in.tensors.front());
-  plan.call.count = 0;  // The engine compares the sizes pair by pair.
-  return plan;
+CollectiveOp OpBuilder::all_to_all(OpTensors outputs, OpTensors inputs) const {
+  CollectiveOp op{.in = std::move(inputs), .out = std::move(outputs)};
+  set_call(op, op.in.tensors.front());
+  op.call.count = 0;  // The engine compares the sizes pair by pair.
+  return op;
 }
 
-shm::Letter Planner::letter(const at::Tensor& tensor, std::optional<int> peer, int tag) const {
+TransferRequest OpBuilder::transfer_request(const at::Tensor& tensor, std::optional<int> peer, int tag) const {
   require_usable(tensor, operation_ == Operation::kReceive);
   if (tag < 0) {
     refuse(fmt::format("the tag is {}, and must not be negative", tag));
   }
   return {.call = call_for(operation_, tensor, tensor.numel()),
-          .peer = peer ? rank_named(*peer, "peer") : shm::kAnySource,
+          .peer = peer ? checked_rank(*peer, "peer") : kAnySource,
           .tag = tag};
 }
 
-Side Planner::list(const std::vector<at::Tensor>& tensors) const {
+OpTensors OpBuilder::list(const std::vector<at::Tensor>& tensors) const {
   require_count(tensors.size(), members_.size(), "tensors in the list; give one for each rank");
   return {{tensors.begin(), tensors.end()}};
 }
 
-Side Planner::stack(const at::Tensor& whole, const at::Tensor& piece) const {
+OpTensors OpBuilder::stack(const at::Tensor& whole, const at::Tensor& piece) const {
   if (whole.numel() != members_.size() * piece.numel()) {
     refuse(
         fmt::format("the whole tensor has {} elements, expected {} x {} = {}; size it as world_size times one rank's",
@@ -220,7 +222,7 @@ Side Planner::stack(const at::Tensor& whole, const at::Tensor& piece) const {
   return {{whole}, std::vector(members_.size(), piece.numel())};
 }
 
-Side Planner::rows(const at::Tensor& whole, const std::vector<std::int64_t>& rows) const {
+OpTensors OpBuilder::rows(const at::Tensor& whole, const std::vector<std::int64_t>& rows) const {
   if (whole.dim() == 0) {
     refuse("a tensor of no dimensions has no rows to split");
   }
@@ -240,18 +242,19 @@ Side Planner::rows(const at::Tensor& whole, const std::vector<std::int64_t>& row
   return {{whole}, std::move(splits)};
 }
 
-void Planner::coalesce(Plans& plans) const {
-  if (plans.empty()) {
+void OpBuilder::coalesce(CollectiveOps& ops) const {
+  if (ops.empty()) {
     refuse("the list of tensors is empty");
   }
-  if (plans.size() > 1) {
+  if (ops.size() > 1) {
     std::uint32_t hash = 0;
-    for (const Plan& plan : plans) {
-      hash = mixed(mixed(mixed(hash, plan.call.count), plan.call.sizes), static_cast<std::int64_t>(plan.call.dtype));
+    for (const CollectiveOp& op : ops) {
+      hash = hash_combine(hash_combine(hash_combine(hash, op.call.count), op.call.sizes),
+                          static_cast<std::int64_t>(op.call.dtype));
     }
-    plans.front().call.tensors = static_cast<std::uint32_t>(plans.size());
-    plans.front().call.sizes = hash;
+    ops.front().call.tensors = static_cast<std::uint32_t>(ops.size());
+    ops.front().call.sizes = hash;
   }
 }
 
-}  // namespace rankwise::comm
+}  // namespace rankwise::runtime

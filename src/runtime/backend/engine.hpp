@@ -6,33 +6,26 @@
 #include <optional>
 #include <span>
 
+#include "runtime/backend/shm/call.hpp"
 #include "runtime/backend/shm/collectives.hpp"
-#include "runtime/backend/shm/transfer.hpp"
 
-namespace rankwise::comm {
+// The interface between the c10d backend and the two ways of moving bytes: shared memory, and another backend.
+namespace rankwise::runtime {
 
-using shm::Bytes;
-using shm::Call;
-using shm::Members;
-using shm::Operation;
-using shm::Reduction;
-using shm::Request;
-using shm::Timeout;
-
-/// The means to get a call done that is under way. Thread-safe, and harmless once the call or its engine has ended.
-class Errand {
+/// Drives a call that is in progress. Thread-safe, and does nothing once the call or its engine has ended.
+class PendingOp {
  public:
-  virtual ~Errand() = default;
+  virtual ~PendingOp() = default;
 
-  /// Gets the call to its end, unless another thread is doing so. `timeout` stands in for the group's.
+  /// Runs the call to its end, unless another thread is doing so. `timeout` overrides the group's.
   virtual void finish(std::optional<Timeout> timeout) = 0;
 
-  /// For a caller that wants the call done, and will not wait for it.
-  virtual void hurry() = 0;
+  /// Has a background thread run the call now, for a caller that will not wait.
+  virtual void expedite() = 0;
 };
 
-/// Moves and reduces bytes that lie on `device()`. The collectives mean what those of shm::Collectives do, and are
-/// called one at a time. All else is thread-safe.
+/// Moves and reduces bytes on `device()`. The collectives are documented in shm/collectives.hpp, and must be called one
+/// at a time. The other methods are thread-safe.
 class Engine {
  public:
   virtual ~Engine() = default;
@@ -41,23 +34,26 @@ class Engine {
   [[nodiscard]] virtual c10::Device device() const { return c10::kCPU; }
 
   virtual void barrier(const Request& request) = 0;
-  virtual void share(const Request& request, Bytes own, std::span<const Bytes> from) = 0;
-  virtual void deal(const Request& request, std::span<const Bytes> to, std::span<const Bytes> from) = 0;
+  virtual void all_gather(const Request& request, Bytes own, std::span<const Bytes> from) = 0;
+  virtual void all_to_all(const Request& request, std::span<const Bytes> to, std::span<const Bytes> from) = 0;
   virtual void all_reduce(const Request& request, Bytes data) = 0;
   virtual void reduce_scatter(const Request& request, std::span<const Bytes> pieces, Bytes output) = 0;
 
-  virtual std::shared_ptr<Errand> post(const shm::Letter& letter, shm::Completion completion) = 0;
+  virtual std::shared_ptr<PendingOp> post(const TransferRequest& request, Completion completion) = 0;
 
   // NCCL deadlocks unless the sends and receives that belong together are posted as one batch.
   [[nodiscard]] virtual bool needs_batches() const { return false; }
   virtual void begin_batch() {}
   virtual void end_batch() {}
 
-  /// The rank for which a call now waits, if that is known.
+  /// The rank that a call is waiting for, if known.
   [[nodiscard]] virtual std::optional<int> awaited() const = 0;
 
-  /// Gives sends `grace` to be received, and then fails all calls.
+  /// Waits up to `grace` for sends to be received, and then fails all calls.
   virtual void close(Timeout grace) = 0;
 };
 
-}  // namespace rankwise::comm
+/// The shared-memory engine. Every member must pass the same `name`, which no other group being made may have.
+std::shared_ptr<Engine> make_shm_engine(std::string_view name, Members members, Timeout timeout);
+
+}  // namespace rankwise::runtime

@@ -2,17 +2,18 @@
 
 #include <torch/csrc/distributed/c10d/Store.hpp>
 
-namespace rankwise::comm {
+// Finds the rank that failed first, on backends that know only which connection broke.
+namespace rankwise::runtime {
 
-/// Why a rank gave up a call. Ranks are numbered within the group.
-struct Excuse {
+/// Records which peer made a rank fail a call. Ranks are numbered within the group.
+struct FailureLink {
   int rank = 0;
   int peer = 0;
-  bool late = false;  ///< The peer did not answer in time. Otherwise its connection was lost.
+  bool timed_out = false;  ///< Otherwise the connection to the peer was lost.
 };
 
-/// Leaves `own` in the store, gives the other ranks a moment to do so too, and follows the excuses from rank to rank.
-/// Returns the last, whose peer is where the trouble began; or `own` if there is no store or it does not answer.
-Excuse last_excuse(const c10::intrusive_ptr<c10d::Store>& store, Excuse own);
+/// Writes `own` to the store, waits briefly for the other ranks' links, and follows them from rank to rank. Returns the
+/// last link, whose peer is the culprit; or `own` if there is no store or it does not answer.
+FailureLink follow_failure_chain(const c10::intrusive_ptr<c10d::Store>& store, FailureLink own);
 
-}  // namespace rankwise::comm
+}  // namespace rankwise::runtime

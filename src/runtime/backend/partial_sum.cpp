@@ -1,13 +1,13 @@
 #include "runtime/backend/partial_sum.hpp"
 
+#include <fmt/format.h>
+
 #include <bit>
 
-#include "runtime/backend/fold.hpp"
+#include "runtime/backend/tensor_reduce.hpp"
 
-namespace rankwise::comm {
+namespace rankwise::runtime {
 namespace {
-
-using Sizes = std::vector<std::int64_t>;
 
 /// The sizes of the largest whole subtrees that make up a run of leaves, from the left.
 Sizes subtrees_of(std::int64_t first, std::int64_t leaves) {
@@ -21,7 +21,7 @@ Sizes subtrees_of(std::int64_t first, std::int64_t leaves) {
   return sizes;
 }
 
-/// As bytes, since not every backend takes every dtype.
+/// Sends bytes, since not every backend takes every dtype.
 at::Tensor all_to_all(c10d::Backend& group, const at::Tensor& input, Sizes sent, Sizes received) {
   at::Tensor output = at::empty({std::reduce(received.begin(), received.end())}, input.options());
   for (Sizes* sizes : {&sent, &received}) {
@@ -33,25 +33,25 @@ at::Tensor all_to_all(c10d::Backend& group, const at::Tensor& input, Sizes sent,
   return output;
 }
 
-bool is_own(const at::Tensor& tensor) {
+bool is_exclusive(const at::Tensor& tensor) {
   return tensor.use_count() == 1 && tensor.storage().use_count() == 1 && tensor.is_contiguous() &&
          tensor.storage().nbytes() == tensor.nbytes() && tensor.scalar_type() == widened(tensor.scalar_type());
 }
 
-void make_own(at::Tensor& tensor) {
-  if (!is_own(tensor)) {
+void make_exclusive(at::Tensor& tensor) {
+  if (!is_exclusive(tensor)) {
     tensor = tensor.to(widened(tensor.scalar_type()), false, true, at::MemoryFormat::Contiguous);
   }
 }
 
 void add_into(at::Tensor& left, at::Tensor right) {
-  if (!is_own(left) && is_own(right)) {
+  if (!is_exclusive(left) && is_exclusive(right)) {
     std::swap(left, right);
   }
-  if (!is_own(left) && left.scalar_type() == widened(left.scalar_type())) {
+  if (!is_exclusive(left) && left.scalar_type() == widened(left.scalar_type())) {
     left = left.add(right).contiguous();
   } else {
-    make_own(left);
+    make_exclusive(left);
     left.add_(right);
   }
 }
@@ -72,7 +72,9 @@ at::Tensor PartialSum::Pending::wait() && {
 }
 
 PartialSum::PartialSum(Group group, std::int64_t leaves)
-    : group_(std::move(group)), share_(leaves / group_->getSize()), next_(group_->getRank() * share_) {}
+    : group_(std::move(group)),
+      leaves_per_rank_(leaves / group_->getSize()),
+      next_(group_->getRank() * leaves_per_rank_) {}
 
 void PartialSum::push(std::vector<Subtree>& subtrees, Subtree subtree) {
   subtrees.push_back(std::move(subtree));
@@ -87,12 +89,12 @@ void PartialSum::push(std::vector<Subtree>& subtrees, Subtree subtree) {
   }
 }
 
-// What is left of a whole tree are the left subtrees along its right edge.
+// With all leaves added, `subtrees` are the left children along the tree's right edge, so they add up from the right.
 at::Tensor PartialSum::root_of(std::vector<Subtree> subtrees) {
   for (; subtrees.size() > 1; subtrees.pop_back()) {
     add_into(subtrees[subtrees.size() - 2].sum, std::move(subtrees.back().sum));
   }
-  make_own(subtrees.front().sum);
+  make_exclusive(subtrees.front().sum);
   return std::move(subtrees.front().sum);
 }
 
@@ -100,14 +102,14 @@ void PartialSum::add(at::Tensor sum, std::int64_t leaves) {
   push(subtrees_, {std::exchange(next_, next_ + leaves), leaves, std::move(sum)});
 }
 
-void PartialSum::detach() { std::ranges::for_each(subtrees_, make_own, &Subtree::sum); }
+void PartialSum::detach() { std::ranges::for_each(subtrees_, make_exclusive, &Subtree::sum); }
 
-// Then each rank has one subtree, and the backend's own tree over the ranks is the rest of this one.
+// True if each rank has one subtree, so that the backend's tree over the ranks completes this tree.
 bool PartialSum::is_tree_over_ranks() const {
-  return std::has_single_bit(static_cast<std::uint64_t>(share_)) && group_->getBackendName() == "rankwise";
+  return std::has_single_bit(static_cast<std::uint64_t>(leaves_per_rank_)) && group_->getBackendName() == "rankwise";
 }
 
-// Each rank sends every other the part that it is to sum, of each of its subtrees.
+// Each rank sends every other rank that rank's part of each of its subtrees.
 at::Tensor PartialSum::sum_own_part(const Sizes& sizes) {
   detach();
   const int ranks = group_->getSize();
@@ -120,7 +122,7 @@ at::Tensor PartialSum::sum_own_part(const Sizes& sizes) {
       outgoing.push_back(subtree.sum.view(-1).narrow(0, offset, sizes[rank]));
     }
     sent.push_back(sizes[rank] * std::ssize(subtrees_));
-    received.push_back(own * std::ssize(subtrees_of(rank * share_, share_)));
+    received.push_back(own * std::ssize(subtrees_of(rank * leaves_per_rank_, leaves_per_rank_)));
   }
   const at::Tensor incoming = all_to_all(*group_, at::cat(outgoing), sent, received);
 
@@ -128,7 +130,7 @@ at::Tensor PartialSum::sum_own_part(const Sizes& sizes) {
   std::int64_t first = 0;
   std::int64_t offset = 0;
   for (int rank = 0; rank < ranks; ++rank) {
-    for (const std::int64_t leaves : subtrees_of(first, share_)) {
+    for (const std::int64_t leaves : subtrees_of(first, leaves_per_rank_)) {
       push(tree, {first, leaves, incoming.narrow(0, offset, own)});
       first += leaves;
       offset += own;
@@ -146,10 +148,10 @@ PartialSum::Pending PartialSum::start_all_reduce() {
     std::vector sums{root_of(std::move(subtrees_))};
     return {sums.front(), group_->allreduce(sums)};
   }
-  const at::Tensor& model = subtrees_.front().sum;
-  const Sizes sizes = even_split(model.numel(), ranks);
+  const at::Tensor& like = subtrees_.front().sum;
+  const Sizes sizes = even_split(like.numel(), ranks);
   const at::Tensor own = sum_own_part(sizes);
-  return {all_to_all(*group_, own.repeat({ranks}), Sizes(ranks, own.numel()), sizes).view(model.sizes())};
+  return {all_to_all(*group_, own.repeat({ranks}), Sizes(ranks, own.numel()), sizes).view(like.sizes())};
 }
 
 at::Tensor PartialSum::all_reduce() {
@@ -173,9 +175,54 @@ at::Tensor PartialSum::reduce_scatter() {
     group_->reduce_scatter(sums, parts, {.asyncOp = false})->wait();
     return sums.front();
   }
-  Sizes sizes;
-  std::ranges::transform(parts.front(), std::back_inserter(sizes), &at::Tensor::numel);
-  return sum_own_part(sizes).view(own.sizes());
+  return sum_own_part(c10::fmap(parts.front(), std::mem_fn(&at::Tensor::numel))).view(own.sizes());
 }
 
-}  // namespace rankwise::comm
+}  // namespace rankwise::runtime
+
+namespace rankwise {
+
+TreeSum::TreeSum(Group group, std::int64_t leaves) : group_(std::move(group)) {
+  TORCH_CHECK_VALUE(group_, "TreeSum: the group is null, as for a rank that is not in a subgroup");
+  TORCH_CHECK_VALUE(leaves > 0 && leaves % group_->getSize() == 0,
+                    fmt::format("TreeSum: {} ranks cannot hold equal shares of {} leaves", group_->getSize(), leaves));
+  leaves_per_rank_ = leaves / group_->getSize();
+}
+
+TreeSum::TreeSum(TreeSum&&) noexcept = default;
+TreeSum& TreeSum::operator=(TreeSum&&) noexcept = default;
+TreeSum::~TreeSum() = default;
+
+void TreeSum::add(const at::Tensor& leaf) {
+  TORCH_CHECK_VALUE(added_ < leaves_per_rank_, fmt::format("TreeSum: rank {} has already added its {} leaves",
+                                                           group_->getRank(), leaves_per_rank_));
+  TORCH_CHECK_VALUE(leaf.defined() && leaf.layout() == at::kStrided, "TreeSum: a leaf must be a dense tensor");
+  if (added_ == 0) {
+    sum_ = std::make_unique<runtime::PartialSum>(group_, leaves_per_rank_ * group_->getSize());
+    shape_ = leaf.sizes().vec();
+    dtype_ = leaf.scalar_type();
+    device_ = leaf.device();
+  }
+  TORCH_CHECK_VALUE(leaf.sizes() == shape_ && leaf.scalar_type() == dtype_ && leaf.device() == device_,
+                    "TreeSum: leaf ", added_, " is ", leaf.scalar_type(), leaf.sizes(), " on ", leaf.device(),
+                    ", and the first was ", dtype_, at::IntArrayRef(shape_), " on ", device_);
+  ++added_;
+  sum_->add(leaf.detach());
+  sum_->detach();
+}
+
+std::unique_ptr<runtime::PartialSum> TreeSum::take() {
+  TORCH_CHECK_VALUE(added_ == leaves_per_rank_, fmt::format("TreeSum: rank {} has added {} of its {} leaves",
+                                                            group_->getRank(), added_, leaves_per_rank_));
+  added_ = 0;
+  return std::move(sum_);
+}
+
+at::Tensor TreeSum::all_reduce() { return take()->all_reduce().to(dtype_); }
+
+at::Tensor TreeSum::reduce_scatter() {
+  TORCH_CHECK_VALUE(added_ == 0 || !shape_.empty(), "TreeSum: a scalar has no rows to scatter");
+  return take()->reduce_scatter().to(dtype_);
+}
+
+}  // namespace rankwise

@@ -1,18 +1,16 @@
 #pragma once
 
-#include <vector>
+#include "runtime/backend/blocking_collectives.hpp"
 
-#include "rankwise/comm.hpp"
-
-namespace rankwise::comm {
+namespace rankwise::runtime {
 
 /// The sizes that `tensor_split` gives.
 std::vector<std::int64_t> even_split(std::int64_t count, std::int64_t parts);
 
 /// One rank's run of the leaves of one pairwise tree, held as whole subtrees. Rank r has the r-th of equal runs.
 ///
-/// It copies nothing that it need not. It adds into a tensor that nobody else refers to, and only reads any other,
-/// which must then stay unchanged until the sum is taken. Sums are float32 for narrower leaves. It serves one sum.
+/// To avoid copies, a tensor that nobody else refers to is added into. Any other is only read, and must stay unchanged
+/// until the sum is taken. Sums are float32 for narrower leaves. Not reusable.
 class PartialSum {
  public:
   /// `sum` is ready once `work`, if there is one, has been waited for.
@@ -28,7 +26,7 @@ class PartialSum {
   /// Adds the subtree of the next `leaves` leaves, which must be a power of two that divides the number before it.
   void add(at::Tensor sum, std::int64_t leaves = 1);
 
-  /// Copies whatever it holds that others refer to as well.
+  /// Copies every held tensor that others also refer to.
   void detach();
 
   /// Blocks unless each rank's run is one subtree.
@@ -51,9 +49,9 @@ class PartialSum {
   [[nodiscard]] bool is_tree_over_ranks() const;
 
   Group group_;
-  std::int64_t share_;
+  std::int64_t leaves_per_rank_;
   std::int64_t next_;
   std::vector<Subtree> subtrees_;
 };
 
-}  // namespace rankwise::comm
+}  // namespace rankwise::runtime

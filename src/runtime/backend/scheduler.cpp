@@ -1,16 +1,14 @@
 #include "runtime/backend/scheduler.hpp"
 
 #include <c10/core/StreamGuard.h>
-#include <c10/core/impl/VirtualGuardImpl.h>
 
-#include "runtime/backend/loan.hpp"
-#include "runtime/backend/perform.hpp"
+#include "runtime/backend/callback_order.hpp"
 #include "runtime/backend/staging.hpp"
 
-namespace rankwise::comm {
+namespace rankwise::runtime {
 namespace {
 
-/// A send that nobody has waited for gets no longer than this when its rank leaves.
+/// The longest that a leaving rank waits for its unfinished sends.
 constexpr std::chrono::seconds kSendGrace{2};
 
 const char* profiled_as(Operation operation, c10d::OpType type) {
@@ -34,17 +32,18 @@ std::exception_ptr failure_of(const Body& body) {
   }
 }
 
-std::exception_ptr perform_all(std::span<const Plan> plans, Engine& engine, Timeout timeout) {
-  return failure_of([&] { std::ranges::for_each(plans, [&](const Plan& plan) { perform(plan, engine, timeout); }); });
+std::exception_ptr run_all(std::span<const CollectiveOp> ops, Engine& engine, Timeout timeout) {
+  return failure_of(
+      [&] { std::ranges::for_each(ops, [&](const CollectiveOp& op) { run_collective(op, engine, timeout); }); });
 }
 
 std::optional<c10::Stream> stream_on(c10::Device device) {
-  return device.is_cpu() ? std::nullopt : std::optional(c10::impl::VirtualGuardImpl(device.type()).getStream(device));
+  return device.is_cpu() ? std::nullopt : std::optional(current_stream(device));
 }
 
 /// The caller's stream, if the call involves an accelerator.
-std::optional<c10::Stream> stream_for(const Plan& plan, c10::Device device) {
-  for (const Side* side : {&plan.in, &plan.out}) {
+std::optional<c10::Stream> stream_for(const CollectiveOp& op, c10::Device device) {
+  for (const OpTensors* side : {&op.in, &op.out}) {
     if (device.is_cpu() && !side->tensors.empty()) {
       device = side->tensors.front().device();
     }
@@ -52,11 +51,35 @@ std::optional<c10::Stream> stream_for(const Plan& plan, c10::Device device) {
   return stream_on(device);
 }
 
+/// A pending operation that is one blocking function, which runs once: on the first waiting thread, or in the pool.
+class DeferredOp final : public PendingOp, public std::enable_shared_from_this<DeferredOp> {
+ public:
+  DeferredOp(std::shared_ptr<ThreadPool> pool, std::function<void(std::optional<Timeout>)> finish)
+      : pool_(std::move(pool)), finish_(std::move(finish)) {}
+
+  void finish(std::optional<Timeout> timeout) override {
+    if (!taken_.exchange(true)) {
+      std::exchange(finish_, nullptr)(timeout);
+    }
+  }
+
+  void expedite() override {
+    if (!taken_.load()) {
+      pool_->post([self = shared_from_this()] { self->finish(std::nullopt); });
+    }
+  }
+
+ private:
+  std::shared_ptr<ThreadPool> pool_;
+  std::function<void(std::optional<Timeout>)> finish_;
+  std::atomic<bool> taken_{false};
+};
+
 }  // namespace
 
-class Scheduler::LaneErrand final : public Errand {
+class Scheduler::PendingCollective final : public PendingOp {
  public:
-  LaneErrand(std::weak_ptr<Scheduler> scheduler, shm::Lane::Ticket ticket, Operation operation)
+  PendingCollective(std::weak_ptr<Scheduler> scheduler, SerialQueue::Ticket ticket, Operation operation)
       : scheduler_(std::move(scheduler)), ticket_(ticket), operation_(operation) {}
 
   void finish(std::optional<Timeout> timeout) override {
@@ -64,43 +87,44 @@ class Scheduler::LaneErrand final : public Errand {
     if (!scheduler) {
       return;
     }
-    loan::give_back(*scheduler->callbacks_);
+    end_reservation(*scheduler->callbacks_);
     if (!timeout) {
-      scheduler->lane_.finish(ticket_);
-    } else if (!scheduler->lane_.await(ticket_, *timeout)) {
+      scheduler->queue_.finish(ticket_);
+    } else if (!scheduler->queue_.await(ticket_, *timeout)) {
       // Only this wait has failed. The call goes on, and may be waited for again.
       const Members& members = scheduler->engine().members();
       const std::optional<int> peer = scheduler->engine().awaited();
-      const auto error = timed_out(members, operation_, *timeout, peer ? members.name(*peer) : "the other ranks");
+      const auto error = timed_out(members, operation_,
+                                   peer ? failure::PeerTimeout{*timeout, {members.in_job[*peer]}}
+                                        : failure::PeerTimeout{.timeout = *timeout, .detail = "the other ranks"});
       std::rethrow_exception(as_backend_error(std::make_exception_ptr(error)));
     }
   }
 
-  void hurry() override {
+  void expedite() override {
     if (const auto scheduler = scheduler_.lock()) {
-      scheduler->lane_.hurry(ticket_);
+      scheduler->queue_.expedite(ticket_);
     }
   }
 
  private:
   std::weak_ptr<Scheduler> scheduler_;
-  shm::Lane::Ticket ticket_;
+  SerialQueue::Ticket ticket_;
   Operation operation_;
 };
 
 Scheduler::Scheduler(std::shared_ptr<Engine> engine, Timeout timeout) : engine_(std::move(engine)), timeout_(timeout) {}
 
-c10::intrusive_ptr<Work> Scheduler::new_work(Operation operation, Work::Facts&& facts) {
+c10::intrusive_ptr<Work> Scheduler::new_work(Operation operation, Work::Params&& params) {
   const Members& members = engine_->members();
-  TORCH_CHECK(!is_inherited(), members.where(tensor::name_of(operation)),
-              ": a forked child cannot use its parent's group");
+  TORCH_CHECK(!is_inherited(), members.where(name_of(operation)), ": a forked child cannot use its parent's group");
   if (closed_.load()) {
     std::rethrow_exception(as_backend_error(std::make_exception_ptr(group_closed(members, operation))));
   }
-  facts.rank = members.rank;
-  facts.number = ++calls_;
-  facts.profiled_as = facts.profiled_inputs ? profiled_as(operation, facts.type) : nullptr;
-  auto work = c10::make_intrusive<Work>(std::move(facts), callbacks_);
+  params.rank = members.rank;
+  params.number = ++calls_;
+  params.profiled_as = params.profiled_inputs ? profiled_as(operation, params.type) : nullptr;
+  auto work = c10::make_intrusive<Work>(std::move(params), callbacks_);
   if (batching_.load()) {
     const std::scoped_lock lock(batch_mutex_);
     batch_.emplace_back(work);
@@ -108,37 +132,37 @@ c10::intrusive_ptr<Work> Scheduler::new_work(Operation operation, Work::Facts&& 
   return work;
 }
 
-WorkPtr Scheduler::collective(std::span<Plan> plans, c10d::OpType type, Timeout timeout, bool async) {
+WorkPtr Scheduler::collective(std::span<CollectiveOp> ops, c10d::OpType type, Timeout timeout, bool async) {
   timeout = timeout > Timeout::zero() ? timeout : timeout_.load();
-  Work::Facts facts{.type = type, .timeout = timeout};
+  Work::Params params{.type = type, .timeout = timeout};
   if (is_profiled()) {
-    facts.profiled_inputs.emplace();
+    params.profiled_inputs.emplace();
   }
-  for (const Plan& plan : plans) {
-    const at::TensorList results = plan.results();
-    facts.outputs.insert(facts.outputs.end(), results.begin(), results.end());
-    if (facts.profiled_inputs) {
-      const at::TensorList given = plan.is_in_place() ? results : plan.in.tensors;
-      facts.profiled_inputs->insert(facts.profiled_inputs->end(), given.begin(), given.end());
+  for (const CollectiveOp& op : ops) {
+    const at::TensorList results = op.results();
+    params.outputs.insert(params.outputs.end(), results.begin(), results.end());
+    if (params.profiled_inputs) {
+      const at::TensorList given = op.is_in_place() ? results : op.in.tensors;
+      params.profiled_inputs->insert(params.profiled_inputs->end(), given.begin(), given.end());
     }
   }
-  const Operation operation = plans.front().call.operation;
-  const std::optional<c10::Stream> stream = stream_for(plans.front(), engine_->device());
-  c10::intrusive_ptr<Work> work = new_work(operation, std::move(facts));
+  const Operation operation = ops.front().call.operation;
+  const std::optional<c10::Stream> stream = stream_for(ops.front(), engine_->device());
+  c10::intrusive_ptr<Work> work = new_work(operation, std::move(params));
 
   const auto job = [&] {
     const c10::OptionalStreamGuard guard(stream);
-    work->complete(perform_all(plans, *engine_, timeout));
+    work->complete(run_all(ops, *engine_, timeout));
   };
-  const bool done = loan::borrow(*callbacks_, std::cref(job));
+  const bool done = use_reservation(*callbacks_, std::cref(job));
   // On an accelerator the call must be in the stream before whatever the caller puts there next.
   if (!done && async && !stream) {
-    Plans kept(std::move_iterator(plans.begin()), std::move_iterator(plans.end()));
-    const shm::Lane::Ticket ticket = lane_.post(
-        [this, kept = std::move(kept), work] { work->complete_in_turn(perform_all(kept, *engine_, work->timeout())); });
-    work->set_errand(std::make_shared<LaneErrand>(weak_from_this(), ticket, operation));
+    CollectiveOps kept(std::move_iterator(ops.begin()), std::move_iterator(ops.end()));
+    const SerialQueue::Ticket ticket = queue_.post(
+        [this, kept = std::move(kept), work] { work->complete_in_order(run_all(kept, *engine_, work->timeout())); });
+    work->set_pending(std::make_shared<PendingCollective>(weak_from_this(), ticket, operation));
   } else if (!done) {
-    lane_.run(std::cref(job));
+    queue_.run(std::cref(job));
   }
   if (!async) {
     work->wait(kNoTimeout);
@@ -146,19 +170,20 @@ WorkPtr Scheduler::collective(std::span<Plan> plans, c10d::OpType type, Timeout 
   return work;
 }
 
-WorkPtr Scheduler::transfer(shm::Letter letter, const at::Tensor& tensor, c10d::OpType type) {
+WorkPtr Scheduler::transfer(TransferRequest request, const at::Tensor& tensor, c10d::OpType type) {
   const bool sends = type == c10d::OpType::SEND;
-  letter.timeout = timeout_.load();
-  Work::Facts facts{.type = type, .outputs = {tensor}, .timeout = letter.timeout};
+  request.timeout = timeout_.load();
+  Work::Params params{.type = type, .outputs = {tensor}, .timeout = request.timeout};
   if (is_profiled()) {
-    facts.profiled_inputs = facts.outputs;
+    params.profiled_inputs = params.outputs;
   }
-  Staged staged(tensor, sends ? Staged::Use::kRead : Staged::Use::kWrite, engine_->device(), tensor.scalar_type());
-  letter.bytes = staged.bytes();
-  c10::intrusive_ptr<Work> work = new_work(letter.call.operation, std::move(facts));
-  // Any thread may copy a message from the host, and must do so behind what the caller's stream still has to do.
+  StagedTensor staged(tensor, sends ? StagedTensor::Use::kRead : StagedTensor::Use::kWrite, engine_->device(),
+                      tensor.scalar_type());
+  request.bytes = staged.bytes();
+  c10::intrusive_ptr<Work> work = new_work(request.call.operation, std::move(params));
+  // Any thread may copy the message to the device, and must do so on the caller's stream.
   const std::optional<c10::Stream> stream = engine_->device().is_cpu() ? stream_on(tensor.device()) : std::nullopt;
-  shm::Completion completion = [work, staged = std::move(staged), sends, stream](int peer, std::exception_ptr error) {
+  Completion completion = [work, staged = std::move(staged), sends, stream](int peer, std::exception_ptr error) {
     const c10::OptionalStreamGuard guard(stream);
     if (!error && !sends) {
       error = failure_of([&] { staged.write_back(); });
@@ -166,8 +191,8 @@ WorkPtr Scheduler::transfer(shm::Letter letter, const at::Tensor& tensor, c10d::
     work->complete(std::move(error), sends ? -1 : peer);
   };
   try {
-    work->set_errand(engine_->post(letter, std::move(completion)));
-  } catch (const shm::PeerError&) {
+    work->set_pending(engine_->post(request, std::move(completion)));
+  } catch (const PeerError&) {
     work->complete(std::current_exception());
   }
   return work;
@@ -185,22 +210,23 @@ WorkPtr Scheduler::end_batch() {
   std::vector<WorkPtr> parts = std::exchange(batch_, {});
   lock.unlock();
 
-  Work::Facts facts{.rank = engine_->members().rank, .type = c10d::OpType::COALESCED, .timeout = timeout_.load()};
+  Work::Params params{.rank = engine_->members().rank, .type = c10d::OpType::COALESCED, .timeout = timeout_.load()};
   for (const WorkPtr& part : parts) {
-    std::ranges::copy(part->result(), std::back_inserter(facts.outputs));
+    std::ranges::copy(part->result(), std::back_inserter(params.outputs));
   }
-  auto work = c10::make_intrusive<Work>(std::move(facts), callbacks_);
-  work->set_errand(deferred(callbacks_, [weak = c10::weak_intrusive_ptr<Work>(work),
-                                         parts = std::move(parts)](std::optional<Timeout> timeout) {
-    std::exception_ptr first;
-    for (const WorkPtr& part : parts) {
-      const std::exception_ptr error = failure_of([&] { part->wait(timeout.value_or(kNoTimeout)); });
-      first = first ? first : error;
-    }
-    if (const auto whole = weak.lock()) {
-      whole->complete(first);
-    }
-  }));
+  auto work = c10::make_intrusive<Work>(std::move(params), callbacks_);
+  work->set_pending(std::make_shared<DeferredOp>(
+      callbacks_,
+      [weak = c10::weak_intrusive_ptr<Work>(work), parts = std::move(parts)](std::optional<Timeout> timeout) {
+        std::exception_ptr first;
+        for (const WorkPtr& part : parts) {
+          const std::exception_ptr error = failure_of([&] { part->wait(timeout.value_or(kNoTimeout)); });
+          first = first ? first : error;
+        }
+        if (const auto whole = weak.lock()) {
+          whole->complete(first);
+        }
+      }));
   return work;
 }
 
@@ -208,15 +234,15 @@ void Scheduler::close(Timeout grace) {
   if (is_inherited()) {
     return;
   }
-  loan::give_back(*callbacks_);
+  end_reservation(*callbacks_);
   // Callbacks may post further calls, so the group stays open for as long as it drains.
   if (!closed_.load()) {
-    lane_.await(lane_.last_ticket(), grace);
+    queue_.await(queue_.last_ticket(), grace);
   }
   closed_.store(true);
   engine_->close(std::min<Timeout>(grace, kSendGrace));
-  lane_.stop();
+  queue_.stop();
   callbacks_->stop();
 }
 
-}  // namespace rankwise::comm
+}  // namespace rankwise::runtime

@@ -6,27 +6,28 @@
 
 #include "runtime/backend/shm/call.hpp"
 
-namespace rankwise::comm {
+// Conversions between tensors and the bytes that an engine moves.
+namespace rankwise::runtime {
 
 /// While it lives, this thread's ATen calls are hidden from autograd, autocast, dispatch modes and profilers. A call
 /// may be run by any thread, and must not depend on what that thread has switched on.
-class Unobserved {
+class PlainDispatchGuard {
   c10::impl::ExcludeDispatchKeyGuard keys_{c10::autograd_dispatch_keyset_with_ADInplaceOrView |
                                            c10::autocast_dispatch_keyset | c10::python_ks};
   at::DisableRecordFunctionGuard records_;
 };
 
-/// A tensor's elements as one run of bytes on the engine's device, in the order of their indices. Where the tensor is
-/// such a run already, there is no copy.
-class Staged {
+/// A tensor's elements as contiguous bytes on the engine's device, in the order of their indices. Copies only if the
+/// tensor is not in that form already.
+class StagedTensor {
  public:
   enum class Use : std::uint8_t { kRead, kWrite, kReadWrite };
 
-  Staged(const at::Tensor& tensor, Use use, c10::Device device, at::ScalarType dtype);
+  StagedTensor(const at::Tensor& tensor, Use use, c10::Device device, at::ScalarType dtype);
 
-  [[nodiscard]] shm::Bytes bytes() const { return bytes_; }
+  [[nodiscard]] Bytes bytes() const { return bytes_; }
 
-  /// Makes the bytes a copy, for an input that an output would overwrite.
+  /// Replaces the bytes with a copy, for an input that an output would overwrite.
   void detach(c10::Device device);
 
   void write_back() const;
@@ -36,12 +37,14 @@ class Staged {
 
   at::Tensor tensor_;
   at::Tensor copy_;
-  shm::Bytes bytes_;
+  Bytes bytes_;
 };
 
 /// A tensor over bytes that it does not own.
-at::Tensor as_tensor(shm::Bytes bytes, c10::Device device, at::ScalarType dtype = at::kByte);
+at::Tensor as_tensor(Bytes bytes, c10::Device device, at::ScalarType dtype = at::kByte);
 
-shm::Bytes bytes_of(const at::Tensor& contiguous);
+Bytes bytes_of(const at::Tensor& contiguous);
 
-}  // namespace rankwise::comm
+c10::Stream current_stream(c10::Device device);
+
+}  // namespace rankwise::runtime

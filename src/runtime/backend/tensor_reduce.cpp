@@ -1,4 +1,4 @@
-#include "runtime/backend/fold.hpp"
+#include "runtime/backend/tensor_reduce.hpp"
 
 #include <ATen/ops/full.h>
 
@@ -6,16 +6,14 @@
 
 #include "runtime/backend/shm/reduce.hpp"
 
-namespace rankwise::comm {
+namespace rankwise::runtime {
 namespace {
-
-using shm::Reduction;
 
 at::Tensor combine(const at::Tensor& left, const at::Tensor& right, Reduction reduction) {
   switch (reduction) {
     case Reduction::kProduct:
       return left.mul(right);
-    // `minimum` and `maximum` leave open which of two zeros wins.
+    // `where`, because `minimum` and `maximum` do not specify which of two zeros wins.
     case Reduction::kMin:
       return right.where(right.lt(left).logical_or(right.isnan()), left);
     case Reduction::kMax:
@@ -37,7 +35,7 @@ at::Tensor subtree(std::span<const at::Tensor> leaves, size_t first, size_t coun
     const at::Tensor wide = leaves[first].to(widened(leaves[first].scalar_type()));
     return reduction == Reduction::kPremultipliedSum ? wide.mul(factors[first]) : wide;
   }
-  const size_t left = shm::left_leaves(count);
+  const size_t left = left_leaves(count);
   return combine(subtree(leaves, first, left, reduction, factors),
                  subtree(leaves, first + left, count - left, reduction, factors), reduction);
 }
@@ -51,7 +49,7 @@ at::ScalarType widened(at::ScalarType dtype) {
   return at::isFloatingType(dtype) && dtype != at::kDouble ? at::kFloat : dtype;
 }
 
-at::Tensor fold(std::span<const at::Tensor> leaves, Reduction reduction, std::span<const double> factors) {
+at::Tensor reduce_tensors(std::span<const at::Tensor> leaves, Reduction reduction, std::span<const double> factors) {
   at::Tensor root = subtree(leaves, 0, leaves.size(), reduction, factors);
   const auto count = static_cast<std::int64_t>(leaves.size());
   if (reduction == Reduction::kAverage && (root.is_floating_point() || root.is_complex())) {
@@ -67,4 +65,4 @@ at::Tensor fold(std::span<const at::Tensor> leaves, Reduction reduction, std::sp
   return root;
 }
 
-}  // namespace rankwise::comm
+}  // namespace rankwise::runtime

@@ -6,12 +6,14 @@
 
 #include "runtime/backend/shm/call.hpp"
 
-namespace rankwise::comm {
+// Reductions of whole tensors.
+namespace rankwise::runtime {
 
 /// The dtype in which values of `dtype` are reduced: float32 for any floating dtype that is narrower.
 at::ScalarType widened(at::ScalarType dtype);
 
-/// What shm::reduce computes, by ATen's operators, for tensors that are sparse or on an accelerator.
-at::Tensor fold(std::span<const at::Tensor> leaves, shm::Reduction reduction, std::span<const double> factors = {});
+/// Computes the same bits as `reduce`, with ATen's operators, for tensors that are sparse or on an accelerator.
+at::Tensor reduce_tensors(std::span<const at::Tensor> leaves, Reduction reduction,
+                          std::span<const double> factors = {});
 
-}  // namespace rankwise::comm
+}  // namespace rankwise::runtime

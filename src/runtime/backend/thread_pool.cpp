@@ -1,12 +1,12 @@
-#include "runtime/rpc/executor.hpp"
+#include "runtime/backend/thread_pool.hpp"
 
 #include <algorithm>
 #include <system_error>
 #include <utility>
 
-namespace rankwise::rpc {
+namespace rankwise::runtime {
 
-void Executor::post(std::function<void()> job) {
+void ThreadPool::post(std::function<void()> job) {
   std::unique_lock lock(mutex_);
   if (stopped_) {
     lock.unlock();
@@ -14,19 +14,19 @@ void Executor::post(std::function<void()> job) {
   }
   ++begun_;
   jobs_.push_back(std::move(job));
-  summon(lock);
+  wake_thread(lock);
 }
 
-/// Releases the lock.
-void Executor::summon(std::unique_lock<std::mutex>& lock) {
-  const bool needed = !jobs_.empty() && !std::exchange(summoned_, true);
+/// Wakes or starts one thread if jobs are waiting and none is being woken. Releases the lock.
+void ThreadPool::wake_thread(std::unique_lock<std::mutex>& lock) {
+  const bool needed = !jobs_.empty() && !std::exchange(is_waking_, true);
   const bool wakes = needed && sleepers_ > 0;
   if (needed && !wakes) {
     try {
       ids_.push_back(threads_.emplace_back([self = shared_from_this()] { self->serve(); }).get_id());
     } catch (const std::system_error&) {
-      // The system has no more threads, so the job has to wait for one of ours after all.
-      summoned_ = false;
+      // The system has no more threads, so the job waits for one of the pool's.
+      is_waking_ = false;
     }
   }
   lock.unlock();
@@ -35,35 +35,35 @@ void Executor::summon(std::unique_lock<std::mutex>& lock) {
   }
 }
 
-void Executor::serve() {
+void ThreadPool::serve() {
   std::unique_lock lock(mutex_);
-  summoned_ = false;
+  is_waking_ = false;
   while (!jobs_.empty() || !stopped_) {
     if (jobs_.empty()) {
       ++sleepers_;
       posted_.wait(lock);
       --sleepers_;
-      summoned_ = false;
+      is_waking_ = false;
       continue;
     }
     std::function<void()> job = std::move(jobs_.front());
     jobs_.pop_front();
-    summon(lock);
+    wake_thread(lock);
     job();
-    // What the job has captured may make calls as it goes.
+    // Destroyed without the lock, since the destructors of its captures may post jobs.
     job = nullptr;
     lock.lock();
     end_one();
   }
 }
 
-void Executor::end_one() {
+void ThreadPool::end_one() {
   if (++ended_ == begun_) {
     idle_.notify_all();
   }
 }
 
-std::shared_ptr<void> Executor::occupy() {
+std::shared_ptr<void> ThreadPool::keep_busy() {
   {
     const std::scoped_lock lock(mutex_);
     ++begun_;
@@ -74,21 +74,21 @@ std::shared_ptr<void> Executor::occupy() {
           }};
 }
 
-std::optional<std::uint64_t> Executor::await_idle(Clock::time_point deadline) {
+std::optional<std::uint64_t> ThreadPool::await_idle(Clock::time_point deadline) {
   std::unique_lock lock(mutex_);
   return idle_.wait_until(lock, deadline, [&] { return ended_ == begun_; }) ? std::optional(begun_) : std::nullopt;
 }
 
-bool Executor::runs_this_thread() {
+bool ThreadPool::owns_current_thread() {
   const std::scoped_lock lock(mutex_);
   return std::ranges::count(ids_, std::this_thread::get_id()) > 0;
 }
 
-void Executor::stop() {
+void ThreadPool::stop() {
   std::unique_lock lock(mutex_);
   stopped_ = true;
   posted_.notify_all();
-  // Jobs that were waiting may yet summon threads.
+  // Queued jobs may start further threads.
   while (!threads_.empty()) {
     std::vector<std::thread> ending = std::exchange(threads_, {});
     lock.unlock();
@@ -100,4 +100,4 @@ void Executor::stop() {
   ids_.clear();
 }
 
-}  // namespace rankwise::rpc
+}  // namespace rankwise::runtime

@@ -1,23 +1,17 @@
 #include "runtime/backend/work.hpp"
 
-#include <c10/core/impl/VirtualGuardImpl.h>
-
 #include "base/error.hpp"
-#include "runtime/backend/loan.hpp"
+#include "runtime/backend/callback_order.hpp"
+#include "runtime/backend/staging.hpp"
 
-namespace rankwise::comm {
-namespace {
+namespace rankwise::runtime {
 
-c10::Stream current_stream(c10::Device device) { return c10::impl::VirtualGuardImpl(device.type()).getStream(device); }
-
-}  // namespace
-
-Work::Work(Facts&& facts, std::shared_ptr<Threads> threads)
-    : c10d::Work(facts.rank, facts.type, facts.profiled_as, facts.profiled_inputs),
-      outputs_(std::move(facts.outputs)),
-      number_(facts.number),
-      timeout_(facts.timeout),
-      threads_(std::move(threads)) {}
+Work::Work(Params&& params, std::shared_ptr<ThreadPool> pool)
+    : c10d::Work(params.rank, params.type, params.profiled_as, params.profiled_inputs),
+      outputs_(std::move(params.outputs)),
+      number_(params.number),
+      timeout_(params.timeout),
+      pool_(std::move(pool)) {}
 
 std::optional<c10::Device> Work::accelerator() const {
   return outputs_.empty() || outputs_.front().is_cpu() ? std::nullopt : std::optional(outputs_.front().device());
@@ -26,13 +20,13 @@ std::optional<c10::Device> Work::accelerator() const {
 void Work::complete(std::exception_ptr error, int source) {
   source_.store(source, std::memory_order_relaxed);
   if (std::function<void()> callbacks = end(std::move(error))) {
-    threads_->post(std::move(callbacks));
+    pool_->post(std::move(callbacks));
   }
 }
 
-void Work::complete_in_turn(std::exception_ptr error) {
+void Work::complete_in_order(std::exception_ptr error) {
   if (std::function<void()> callbacks = end(std::move(error))) {
-    loan::lend(*threads_, std::move(callbacks));
+    run_with_reservation(*pool_, std::move(callbacks));
   }
 }
 
@@ -41,24 +35,24 @@ std::function<void()> Work::end(std::exception_ptr error) {
   if (const std::optional<c10::Device> device = accelerator(); device && !error) {
     ready_.emplace(device->type()).record(current_stream(*device));
   }
-  // What `finish` does, under the same lock as the look at the future.
+  // Repeats c10d::Work::finish, so that completing and checking for a future happen under one lock.
   if (recordFunctionEndCallback_) {
     std::exchange(recordFunctionEndCallback_, nullptr)();
   }
   std::unique_lock lock(mutex_);
   completed_ = true;
   exception_ = std::move(error);
-  c10::intrusive_ptr<Work> promised = std::move(promised_);
-  succeeded_.store(!exception_ && !promised, std::memory_order_release);
+  c10::intrusive_ptr<Work> self_reference = std::move(self_);
+  succeeded_.store(!exception_ && !self_reference, std::memory_order_release);
   lock.unlock();
   cv_.notify_all();
-  if (!promised) {
+  if (!self_reference) {
     return nullptr;
   }
-  return [self = std::move(promised)] { self->settle(*self->future_); };
+  return [self = std::move(self_reference)] { self->complete_future(*self->future_); };
 }
 
-void Work::settle(c10::ivalue::Future& future) {
+void Work::complete_future(c10::ivalue::Future& future) {
   if (exception_) {
     return future.setError(exception_);
   }
@@ -66,9 +60,9 @@ void Work::settle(c10::ivalue::Future& future) {
   future.markCompleted(c10::IValue(outputs_));
 }
 
-void Work::hurry() {
-  if (errand_ && !origin_.is_inherited() && !hurried_.exchange(true)) {
-    errand_->hurry();
+void Work::expedite() {
+  if (pending_ && !fork_detector_.is_inherited() && !expedited_.exchange(true)) {
+    pending_->expedite();
   }
 }
 
@@ -76,15 +70,15 @@ bool Work::isCompleted() {
   if (c10d::Work::isCompleted()) {
     return true;
   }
-  hurry();
+  expedite();
   return false;
 }
 
 bool Work::wait(Timeout timeout) {
-  // A call that has ended may still be lending its turn, perhaps to this very thread.
-  if (errand_ && !succeeded_.load(std::memory_order_acquire) && !c10d::Work::isCompleted()) {
-    TORCH_CHECK(!origin_.is_inherited(), "a forked child cannot wait for a call of its parent");
-    errand_->finish(timeout == kNoTimeout ? std::nullopt : std::optional(timeout));
+  // An ended call may still occupy the queue for its callbacks, and this thread may be running one of them.
+  if (pending_ && !succeeded_.load(std::memory_order_acquire) && !c10d::Work::isCompleted()) {
+    TORCH_CHECK(!fork_detector_.is_inherited(), "a forked child cannot wait for a call of its parent");
+    pending_->finish(timeout == kNoTimeout ? std::nullopt : std::optional(timeout));
   }
   if (succeeded_.load(std::memory_order_acquire)) {
     synchronize();
@@ -118,9 +112,9 @@ c10::intrusive_ptr<c10::ivalue::Future> Work::getFuture() {
     future_ = c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors(),
                                                        device ? std::vector{*device} : std::vector<c10::Device>());
     const bool ended = completed_;
-    promised_ = ended ? nullptr : c10::intrusive_ptr<Work>::reclaim_copy(this);
+    self_ = ended ? nullptr : c10::intrusive_ptr<Work>::reclaim_copy(this);
     lock.unlock();
-    ended ? settle(*future_) : hurry();
+    ended ? complete_future(*future_) : expedite();
   }
   return future_;
 }
@@ -131,9 +125,9 @@ std::exception_ptr as_backend_error(const std::exception_ptr& error) {
   };
   try {
     std::rethrow_exception(error);
-  } catch (const shm::PeerError& cause) {
+  } catch (const PeerError& cause) {
     return converted(cause);
-  } catch (const shm::Disagreement& cause) {
+  } catch (const Disagreement& cause) {
     return converted(cause);
   } catch (const base::Error& cause) {
     return converted(cause);
@@ -142,4 +136,4 @@ std::exception_ptr as_backend_error(const std::exception_ptr& error) {
   }
 }
 
-}  // namespace rankwise::comm
+}  // namespace rankwise::runtime

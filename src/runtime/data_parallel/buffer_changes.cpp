@@ -1,15 +1,11 @@
-#include "runtime/trainer/buffers.hpp"
+#include "runtime/data_parallel/buffer_changes.hpp"
 
-#include "runtime/trainer/exchange.hpp"
-
-namespace rankwise::parallel {
+namespace rankwise::runtime {
 namespace {
 
 at::Tensor bytes_of(const at::Tensor& tensor) { return tensor.contiguous().view(-1).view(at::kByte); }
 
-std::int64_t version_of(const at::Tensor& tensor) { return tensor.is_inference() ? 0 : tensor._version(); }
-
-/// Autograd refuses a saved tensor unless it has the version that it had then.
+/// Autograd rejects a saved tensor whose version has changed since it was saved.
 void set_version(const at::Tensor& tensor, std::int64_t version) {
   if (version != version_of(tensor)) {
     c10::VariableVersion(tensor.unsafeGetTensorImpl()->version_counter()).set_version(version);
@@ -18,23 +14,23 @@ void set_version(const at::Tensor& tensor, std::int64_t version) {
 
 }  // namespace
 
-BufferChanges::BufferChanges(Tensors buffers, const Context& mesh) : mesh_(mesh) {
+BufferChanges::BufferChanges(Tensors buffers, const MeshContext& mesh) : mesh_(mesh) {
   for (at::Tensor& buffer : buffers) {
-    at::Tensor first = buffer.detach().clone();
-    buffers_.push_back({std::move(buffer), std::move(first)});
+    at::Tensor initial = buffer.detach().clone();
+    buffers_.push_back({std::move(buffer), std::move(initial)});
   }
 }
 
 // BatchNorm writes its statistics without advancing their version, so the bytes are compared.
-Tensors BufferChanges::take(std::int64_t microbatch) {
+Tensors BufferChanges::record(std::int64_t microbatch) {
   Tensors all_changed;
   for (Buffer& buffer : buffers_) {
     const at::Tensor now = buffer.tensor.variable_data();
-    const bool changed = !at::equal(bytes_of(now), bytes_of(buffer.first));
+    const bool changed = !at::equal(bytes_of(now), bytes_of(buffer.initial));
     buffer.versions.emplace(microbatch, version_of(buffer.tensor));
-    buffer.results.emplace(microbatch, changed ? now.clone() : buffer.first);
+    buffer.results.emplace(microbatch, changed ? now.clone() : buffer.initial);
     if (changed) {
-      now.copy_(buffer.first);
+      now.copy_(buffer.initial);
       buffer.changed = true;
       all_changed.push_back(buffer.tensor);
     }
@@ -42,18 +38,18 @@ Tensors BufferChanges::take(std::int64_t microbatch) {
   return all_changed;
 }
 
-void BufferChanges::revisit(std::int64_t microbatch, const std::function<void()>& body) {
+void BufferChanges::replay(std::int64_t microbatch, const std::function<void()>& body) {
   for (const Buffer& buffer : buffers_) {
     buffer.changed ? void(buffer.tensor.variable_data().copy_(buffer.results.at(microbatch))) : void();
     set_version(buffer.tensor, buffer.versions.at(microbatch));
   }
   body();
   for (const Buffer& buffer : buffers_) {
-    buffer.changed ? void(buffer.tensor.variable_data().copy_(buffer.first)) : void();
+    buffer.changed ? void(buffer.tensor.variable_data().copy_(buffer.initial)) : void();
   }
 }
 
-void BufferChanges::report(std::vector<double>& flags) const {
+void BufferChanges::append_flags(std::vector<double>& flags) const {
   std::ranges::transform(buffers_, std::back_inserter(flags), &Buffer::changed);
 }
 
@@ -62,9 +58,9 @@ void BufferChanges::apply(std::span<const double>& flags) {
     if (std::exchange(flags, flags.subspan(1)).front() == 0) {
       continue;
     }
-    Sizes shape = buffer.first.sizes().vec();
+    Sizes shape = buffer.initial.sizes().vec();
     shape.insert(shape.begin(), mesh_.options.microbatches);
-    const at::Tensor all = buffer.first.new_zeros(shape);
+    const at::Tensor all = buffer.initial.new_zeros(shape);
     for (const auto& [microbatch, result] : buffer.results) {
       all[microbatch].copy_(result);
     }
@@ -74,4 +70,4 @@ void BufferChanges::apply(std::span<const double>& flags) {
   }
 }
 
-}  // namespace rankwise::parallel
+}  // namespace rankwise::runtime

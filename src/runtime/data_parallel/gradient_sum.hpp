@@ -1,39 +1,39 @@
 #pragma once
 
 #include "runtime/backend/partial_sum.hpp"
-#include "runtime/trainer/context.hpp"
+#include "runtime/mesh/context.hpp"
 
-namespace rankwise::parallel {
+namespace rankwise::runtime {
 
-/// The number within the step of this rank's microbatch at `turn`. Each replica has a run of them, which its ranks
-/// along "fsdp" take in rotation. So every turn brings a shard's owner consecutive leaves of the step's one tree, and
-/// no rank keeps a whole gradient from one turn to the next.
-std::int64_t microbatch_at(std::int64_t turn, const Context& mesh);
+/// The index within the step of this rank's microbatch `local_index`. Each replica has a run of microbatches, which its
+/// ranks along "fsdp" take round-robin. So each backward pass brings a shard's owner consecutive leaves of the step's
+/// tree, and no rank keeps a whole gradient from one pass to the next.
+std::int64_t microbatch_at(std::int64_t local_index, const MeshContext& mesh);
 
 /// Sums one bucket's gradients over a step's microbatches, into this rank's shard.
-class Reduction {
+class GradientSum {
  public:
-  Reduction(const Context& mesh, Sizes shares);
+  GradientSum(const MeshContext& mesh, Sizes shard_sizes);
 
-  /// Starts sending the gradient of this turn's microbatch to the shards' owners.
-  void submit(at::Tensor gradient);
+  /// Starts sending one microbatch's gradient to the shards' owners along "fsdp".
+  void start_reduce_scatter(at::Tensor gradient);
 
-  /// Waits for that, and frees the gradient.
-  void settle();
+  /// Adds the parts that have arrived to the sum, and frees the gradient.
+  void wait_reduce_scatter();
 
-  /// After the last turn, starts the sum over replicas. All ranks must start their buckets' in one order.
-  void combine_replicas();
+  /// After the last microbatch, starts the sum along "dp". All ranks must start their buckets' sums in one order.
+  void start_all_reduce();
 
   /// The sum, in float32 or wider.
-  [[nodiscard]] at::Tensor finish();
+  [[nodiscard]] at::Tensor wait();
 
  private:
-  Group shards_;
-  Sizes shares_;
-  comm::PartialSum sum_;
-  comm::PartialSum::Pending incoming_;
+  Group fsdp_;
+  Sizes shard_sizes_;
+  PartialSum sum_;
+  PartialSum::Pending incoming_;
   bool incoming_is_summed_ = false;
-  std::optional<comm::PartialSum::Pending> total_;
+  std::optional<PartialSum::Pending> total_;
 };
 
-}  // namespace rankwise::parallel
+}  // namespace rankwise::runtime

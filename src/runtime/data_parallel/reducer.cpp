@@ -1,46 +1,47 @@
-#include "runtime/trainer/reducer.hpp"
+#include "runtime/data_parallel/reducer.hpp"
 
-namespace rankwise::parallel {
+namespace rankwise::runtime {
 
-void Reducer::begin(bool is_last_turn) {
-  is_last_turn_ = is_last_turn;
+void Reducer::begin(bool is_last_microbatch) {
+  is_last_microbatch_ = is_last_microbatch;
   has_ended_ = false;
   for (const std::shared_ptr<Bucket>& bucket : buckets_) {
-    // The Gatherer submits those that are sharded, at points that are the same on all ranks.
-    bucket->begin_backward(layer_, [this, own = bucket.get()] {
-      if (!own->is_sharded()) {
-        own->submit();
-        advance();
+    // The ShardScheduler reduces sharded buckets, at points that are the same on all ranks.
+    bucket->gradients.begin_backward(layer_, [this, own = bucket.get()] {
+      if (!own->flat.is_sharded()) {
+        own->gradients.reduce();
+        all_reduce_ready_buckets();
       }
     });
   }
 }
 
 void Reducer::end() {
-  std::ranges::for_each(buckets_, &Bucket::submit);
+  std::ranges::for_each(buckets_, &GradientBucket::reduce, &Bucket::gradients);
   has_ended_ = true;
-  if (std::ranges::none_of(buckets_, &Bucket::is_sharded)) {
-    advance();
+  if (!any_sharded(buckets_)) {
+    all_reduce_ready_buckets();
   }
 }
 
-void Reducer::settle() {
+void Reducer::wait_reduce_scatter() {
   for (const std::shared_ptr<Bucket>& bucket : buckets_) {
-    if (Reduction* reduction = bucket->reduction(layer_)) {
-      reduction->settle();
+    if (GradientSum* sum = bucket->gradients.sum_of(layer_)) {
+      sum->wait_reduce_scatter();
     }
   }
-  advance();
+  all_reduce_ready_buckets();
 }
 
-// Ranks may complete their buckets in different orders, as when one leaves a parameter unused. They reduce them in one.
-void Reducer::advance() {
-  for (; is_last_turn_ && combined_ < buckets_.size() && (has_ended_ || buckets_[combined_]->is_complete());
-       ++combined_) {
-    if (Reduction* reduction = buckets_[combined_]->reduction(layer_)) {
-      reduction->combine_replicas();
+// Buckets may become ready in another order on each rank, as when one leaves a parameter unused. All ranks start their
+// all-reduces in the order of `buckets_`.
+void Reducer::all_reduce_ready_buckets() {
+  for (; is_last_microbatch_ && next_ < buckets_.size() && (has_ended_ || buckets_[next_]->gradients.is_ready());
+       ++next_) {
+    if (GradientSum* sum = buckets_[next_]->gradients.sum_of(layer_)) {
+      sum->start_all_reduce();
     }
   }
 }
 
-}  // namespace rankwise::parallel
+}  // namespace rankwise::runtime

@@ -1,29 +1,29 @@
 #pragma once
 
-#include "runtime/trainer/bucket.hpp"
+#include "runtime/data_parallel/bucket.hpp"
 
-namespace rankwise::parallel {
+namespace rankwise::runtime {
 
-/// Sends on their way the gradients of one step's backward passes, through a whole model or one layer of a pipeline.
+/// Starts the reductions of one step's backward passes, through a whole model or one layer of a pipeline.
 class Reducer {
  public:
-  Reducer(std::vector<std::shared_ptr<Bucket>> buckets, int layer) : buckets_(std::move(buckets)), layer_(layer) {}
+  Reducer(Buckets buckets, int layer) : buckets_(std::move(buckets)), layer_(layer) {}
 
   /// The Reducer must not move until `end`.
-  void begin(bool is_last_turn);
+  void begin(bool is_last_microbatch);
   void end();
 
   /// Waits until the microbatch's gradients have reached their shards' owners.
-  void settle();
+  void wait_reduce_scatter();
 
  private:
-  void advance();
+  void all_reduce_ready_buckets();
 
-  std::vector<std::shared_ptr<Bucket>> buckets_;
+  Buckets buckets_;
   int layer_;
-  size_t combined_ = 0;
-  bool is_last_turn_ = false;
+  size_t next_ = 0;  ///< The first bucket whose all-reduce has not started.
+  bool is_last_microbatch_ = false;
   bool has_ended_ = false;
 };
 
-}  // namespace rankwise::parallel
+}  // namespace rankwise::runtime

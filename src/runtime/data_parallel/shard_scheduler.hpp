@@ -1,53 +1,45 @@
 #pragma once
 
-#include <functional>
-#include <unordered_map>
+#include "runtime/data_parallel/unit.hpp"
 
-#include "runtime/trainer/context.hpp"
+namespace rankwise::runtime {
 
-namespace rankwise::parallel {
-
-class Bucket;
-class Reduction;
-struct Unit;
+/// What a forward pass in training leaves for its backward pass.
+struct TrainingPass {
+  Tensors markers;
+  std::unordered_map<const Bucket*, int> open_calls;  ///< For each bucket, the calls whose backward has not run.
+};
 
 /// Decides when the units of a mesh are gathered, prefetched, freed and reduced.
 ///
 /// Autograd runs the ready node that was made last. So two nodes that are made just before and just after a unit's
 /// forward pass, and are roots of the backward pass, run just after and just before all of that unit's. These markers
-/// hold whatever the unit does with its tensors, and come in the same order on every rank.
-class Gatherer {
+/// work whatever the unit does with its tensors, and run in the same order on every rank.
+class ShardScheduler {
  public:
-  /// What a forward pass in training leaves for its backward pass.
-  struct Pass {
-    Tensors markers;
-    std::unordered_map<const Bucket*, int> open_calls;  ///< Those whose backward pass is still to come.
-  };
-
-  explicit Gatherer(c10::Device device) : device_(device) {}
+  static ShardScheduler& of(MeshContext& mesh);
+  explicit ShardScheduler(MeshContext& mesh) : mesh_(mesh) {}
 
   Tensors call(const std::shared_ptr<Unit>& unit, const std::function<Tensors()>& forward);
 
   /// Runs `body` as the outermost call, so that the units in it are prefetched and freed as inner ones.
   void within(const std::shared_ptr<Unit>& empty, const std::function<void()>& body);
 
-  [[nodiscard]] bool is_training() const { return pass_ != nullptr; }
-
-  void forward(Pass& pass, const std::function<void()>& body);
+  void forward(TrainingPass& pass, const std::function<void()>& body);
 
   /// `body` must run the pass's markers. Unless it `reaches_weights`, a second part follows that does.
-  void backward(Pass& pass, bool reaches_weights, bool is_last_turn, const std::function<void()>& body);
+  void backward(TrainingPass& pass, bool reaches_weights, bool is_last_microbatch, const std::function<void()>& body);
 
-  /// After the last of a run of backward passes.
-  void rest();
+  /// Called after the last of a run of backward passes.
+  void end_backward_passes();
 
-  /// Forgets what an exception has cut short.
+  /// Drops the state of a pass that an exception has interrupted.
   void reset();
 
  private:
-  struct Call {
+  struct UnitCall {
     std::shared_ptr<Unit> unit;
-    bool held = true;
+    bool is_gathered = true;
   };
 
   void enter(const std::shared_ptr<Unit>& unit);
@@ -55,19 +47,18 @@ class Gatherer {
   void drop_prefetched();
   void prefetch(const Unit& unit);
   void add_marker(std::function<void()> action);
-  void end_backward_of(Call& call);
-  void settle_submitted();
+  void end_backward_of(UnitCall& call);
+  void advance_reductions();
 
-  c10::Device device_;
+  MeshContext& mesh_;
   int depth_ = 0;
-  std::vector<std::weak_ptr<Unit>> order_;  ///< The outermost call, and those within it so far.
-  std::vector<std::shared_ptr<Bucket>> prefetched_;
+  std::vector<std::weak_ptr<Unit>> order_;  ///< The outermost call, and the calls within it so far.
+  Buckets prefetched_;
 
-  Pass* pass_ = nullptr;
   bool reaches_weights_ = true;
-  bool is_last_turn_ = false;
-  std::shared_ptr<Call> last_ended_;
-  std::vector<Reduction*> submitted_;
+  bool is_last_microbatch_ = false;
+  std::shared_ptr<UnitCall> last_ended_;
+  std::vector<GradientSum*> reducing_;
 };
 
-}  // namespace rankwise::parallel
+}  // namespace rankwise::runtime

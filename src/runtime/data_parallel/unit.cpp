@@ -1,39 +1,40 @@
+#include "runtime/data_parallel/unit.hpp"
+
 #include <fmt/format.h>
 
 #include <set>
 
-#include "rankwise/parallel.hpp"
-#include "runtime/trainer/unit.hpp"
-#include "runtime/trainer/wrapper.hpp"
+#include "runtime/data_parallel/shard_scheduler.hpp"
 
-namespace rankwise::parallel {
+namespace rankwise::runtime {
 namespace {
 
 using Visit = std::function<void(const std::string& prefix, const torch::nn::Module& module)>;
 
-/// The module, and those below it that no inner unit has.
-void visit_own(const torch::nn::Module& module, const std::string& prefix, const Context& mesh, const Visit& visit) {
+/// Visits the module, and the submodules that belong to no inner unit.
+void visit_own(const torch::nn::Module& module, const std::string& prefix, const MeshContext& mesh,
+               const Visit& visit) {
   visit(prefix, module);
   for (const auto& child : module.named_children()) {
-    if (const auto wrapper = wrapper_of(*child.value(), mesh); !wrapper || !wrapper->unit) {
+    if (const auto wrapper = wrapper_of(*child.value(), mesh); !wrapper || !wrapper->sharded_call) {
       visit_own(*child.value(), prefix + child.key() + ".", mesh, visit);
     }
   }
 }
 
-/// Fills buckets in the model's order. A large piece goes alone, so that its gradient is never copied.
-class Packer {
+/// Fills buckets in the model's order. A large block gets a bucket of its own, so that its gradient is never copied.
+class BucketBuilder {
  public:
-  Packer(Unit& unit, const ShardOptions& options, const std::shared_ptr<Context>& mesh)
+  BucketBuilder(Unit& unit, const ShardOptions& options, const std::shared_ptr<MeshContext>& mesh)
       : unit_(unit), options_(options), mesh_(mesh) {}
 
-  void add(const Bucket::Member& member) {
-    const at::Tensor& tensor = member.piece->tensor;
+  void add(const FlatShard::Member& member) {
+    const at::Tensor& tensor = member.block->tensor;
     const auto bytes = static_cast<std::int64_t>(tensor.nbytes());
     if (2 * bytes >= options_.bucket_bytes) {
       return make({member});
     }
-    if (!open_.empty() && (open_.front().piece->tensor.dtype() != tensor.dtype() || bytes_ >= options_.bucket_bytes)) {
+    if (!open_.empty() && (open_.front().block->tensor.dtype() != tensor.dtype() || bytes_ >= options_.bucket_bytes)) {
       close();
     }
     open_.push_back(member);
@@ -48,8 +49,8 @@ class Packer {
   }
 
  private:
-  void make(const std::vector<Bucket::Member>& members) {
-    const at::ScalarType own = members.front().piece->tensor.scalar_type();
+  void make(const std::vector<FlatShard::Member>& members) {
+    const at::ScalarType own = members.front().block->tensor.scalar_type();
     const Precision precision = at::isFloatingType(own) ? options_.precision : Precision{};
     const at::ScalarType compute = precision.parameters.value_or(own);
     unit_.buckets.push_back(Bucket::make(members, compute, precision.reduction.value_or(compute), mesh_));
@@ -57,14 +58,14 @@ class Packer {
 
   Unit& unit_;
   const ShardOptions& options_;
-  const std::shared_ptr<Context>& mesh_;
-  std::vector<Bucket::Member> open_;
+  const std::shared_ptr<MeshContext>& mesh_;
+  std::vector<FlatShard::Member> open_;
   std::int64_t bytes_ = 0;
 };
 
 void require_shardable(const Wrapper& wrapper, const ShardOptions& options, const char* operation) {
-  Context& mesh = *wrapper.mesh;
-  if (wrapper.unit) {
+  MeshContext& mesh = *wrapper.mesh;
+  if (wrapper.sharded_call) {
     mesh.refuse(operation, "the module is already replicated or sharded");
   }
   const Precision& precision = options.precision;
@@ -75,7 +76,7 @@ void require_shardable(const Wrapper& wrapper, const ShardOptions& options, cons
     }
   }
   for (const NamedParameter& named : parameters_of(*wrapper.module, mesh)) {
-    const at::Tensor& tensor = named.parameter->pieces.front().tensor;
+    const at::Tensor& tensor = named.parameter->blocks.front().tensor;
     if (tensor.layout() != at::kStrided) {
       mesh.refuse(operation, fmt::format("{} is a {}, and must be dense", named.name, tensor.toString()));
     }
@@ -86,9 +87,9 @@ void require_shardable(const Wrapper& wrapper, const ShardOptions& options, cons
 
 void make_unit(Wrapper& wrapper, const ShardOptions& options, const char* operation) {
   require_shardable(wrapper, options, operation);
-  Context& mesh = *wrapper.mesh;
+  MeshContext& mesh = *wrapper.mesh;
   auto unit = std::make_shared<Unit>(Unit{{}, options.precision.parameters, options.reshard_after_forward});
-  Packer packer(*unit, options, wrapper.mesh);
+  BucketBuilder builder(*unit, options, wrapper.mesh);
   std::set<const Parameter*> seen;
   visit_own(*wrapper.module, "", mesh, [&](const std::string& prefix, const torch::nn::Module& module) {
     for (const auto& item : module.named_parameters(false)) {
@@ -99,12 +100,12 @@ void make_unit(Wrapper& wrapper, const ShardOptions& options, const char* operat
       if (!seen.insert(parameter.get()).second) {
         continue;
       }
-      for (Piece& piece : parameter->pieces) {
-        if (auto tied = piece.bucket.lock(); tied && std::ranges::count(unit->buckets, tied) == 0) {
+      for (Block& block : parameter->blocks) {
+        if (auto tied = block.bucket.lock(); tied && std::ranges::count(unit->buckets, tied) == 0) {
           unit->buckets.push_back(std::move(tied));
         } else if (!tied) {
-          parameter->cut ? void() : mesh.broadcast(piece.tensor.variable_data());
-          packer.add({prefix + item.key().substr(0, item.key().rfind('#')), parameter, &piece});
+          parameter->cut ? void() : mesh.broadcast(block.tensor.variable_data());
+          builder.add({prefix + item.key().substr(0, item.key().rfind('#')), parameter, &block});
         }
       }
     }
@@ -115,8 +116,17 @@ void make_unit(Wrapper& wrapper, const ShardOptions& options, const char* operat
       mesh.broadcast(buffer);
     }
   });
-  packer.close();
-  wrapper.unit = std::move(unit);
+  builder.close();
+  wrapper.sharded_call = [unit, &mesh](Tensors inputs, const Forward& body) {
+    // An argument that is given twice stays one tensor.
+    for (const at::Tensor& input : Tensors(inputs)) {
+      const auto is_it = [&](const at::Tensor& each) { return each.is_same(input); };
+      if (unit->compute && input.defined() && input.is_floating_point() && std::ranges::any_of(inputs, is_it)) {
+        std::ranges::replace_if(inputs, is_it, input.to(*unit->compute));
+      }
+    }
+    return ShardScheduler::of(mesh).call(unit, [&] { return body(inputs); });
+  };
 }
 
 void replicate(const AnyParallel& module, const ShardOptions& options) {
@@ -131,4 +141,4 @@ void fully_shard(const AnyParallel& module, const ShardOptions& options) {
   make_unit(Wrapper::of(module), options, "fully_shard");
 }
 
-}  // namespace rankwise::parallel
+}  // namespace rankwise::runtime

@@ -1,16 +1,21 @@
 #pragma once
 
-#include "runtime/trainer/bucket.hpp"
+#include "rankwise/parallel.hpp"
+#include "runtime/data_parallel/bucket.hpp"
+#include "runtime/wrapper/wrapper.hpp"
 
-namespace rankwise::parallel {
+namespace rankwise::runtime {
 
 /// The buckets that one wrapper's calls need. A tied weight puts its bucket in several units.
 struct Unit {
-  std::vector<std::shared_ptr<Bucket>> buckets{};
+  Buckets buckets{};
   std::optional<at::ScalarType> compute{};
   bool reshards_after_forward = true;
-  /// The calls in its last call as the outermost, from its own on. They predict the next.
+  /// The order of calls when this unit was last the outermost, itself included. Decides what is prefetched.
   std::vector<std::weak_ptr<Unit>> last_order{};
 };
 
-}  // namespace rankwise::parallel
+/// Makes a unit of the parameters that no inner wrapper has sharded, and sets `wrapper.sharded_call`.
+void make_unit(Wrapper& wrapper, const ShardOptions& options, const char* operation);
+
+}  // namespace rankwise::runtime

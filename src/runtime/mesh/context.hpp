@@ -3,38 +3,39 @@
 #include <unordered_map>
 
 #include "rankwise/mesh.hpp"
+#include "runtime/backend/blocking_collectives.hpp"
 
 namespace torch::nn {
 class Module;
 }  // namespace torch::nn
 
-namespace rankwise::parallel {
+namespace rankwise::runtime {
 
-class Gatherer;
+class ShardScheduler;
 struct Parameter;
+struct TrainingPass;
 struct Wrapper;
 
-using Sizes = std::vector<std::int64_t>;
-using Tensors = std::vector<at::Tensor>;
+/// The tag of tied weights and their gradients along "pp". Messages between stages use higher tags.
+inline constexpr int kTiedWeightTag = 0;
 
-/// Of the messages along "pp" that carry tied weights and their gradients. Those between stages come after it.
-inline constexpr int kTieTag = 0;
+/// The state that all copies of a Mesh, and all wrappers made with it, share.
+struct MeshContext {
+  static const std::shared_ptr<MeshContext>& of(const Mesh& mesh) { return mesh.context_; }
 
-/// What everything that is made with one Mesh shares.
-struct Context {
-  static const std::shared_ptr<Context>& of(const Mesh& mesh) { return mesh.context_; }
-
-  /// Throws c10::ValueError, with every degree.
+  /// Throws c10::ValueError, with the size of every dimension in the message.
   [[noreturn]] void refuse(std::string_view operation, std::string_view why) const;
 
   [[nodiscard]] bool is_first_rank() const;
+  [[nodiscard]] bool is_training() const { return training_pass != nullptr; }
   [[nodiscard]] bool splits_sequence() const { return options.sequence_parallel && tp->getSize() > 1; }
-  /// The microbatches of a step that this rank works on.
-  [[nodiscard]] std::int64_t turns() const { return options.microbatches / dp->getSize() / fsdp->getSize(); }
+  [[nodiscard]] std::int64_t local_microbatches() const {
+    return options.microbatches / dp->getSize() / fsdp->getSize();
+  }
   [[nodiscard]] std::int64_t own_blocks() const { return options.blocks / tp->getSize(); }
   [[nodiscard]] std::int64_t first_block() const { return tp->getRank() * own_blocks(); }
 
-  /// Over every dimension of the mesh, in place.
+  /// Run in place over every dimension of the mesh.
   void broadcast(const at::Tensor& tensor) const;
   void all_reduce(const at::Tensor& tensor, c10d::ReduceOp::RedOpType op) const;
 
@@ -43,7 +44,7 @@ struct Context {
 
   std::vector<Mesh::Dimension> dimensions;
   std::vector<Group> groups;  ///< One for each dimension.
-  Group alone;                ///< Of this rank only.
+  Group self_group;           ///< A group of this rank only.
   Group pp;
   Group dp;
   Group fsdp;
@@ -54,12 +55,13 @@ struct Context {
 
   std::unordered_map<const torch::nn::Module*, std::weak_ptr<Wrapper>> wrappers;
   std::unordered_map<const c10::TensorImpl*, std::weak_ptr<Parameter>> parameters;
-  std::unordered_map<const void*, std::weak_ptr<Parameter>> by_address;  ///< Where their values first lay.
-  std::shared_ptr<Gatherer> gatherer;
+  std::unordered_map<const void*, std::weak_ptr<Parameter>> by_address;  ///< By the address of their initial data.
+  std::shared_ptr<ShardScheduler> shard_scheduler;
+  TrainingPass* training_pass = nullptr;  ///< The forward or backward pass that a Trainer is running.
   bool is_in_step = false;
 
-  /// Each call that runs by blocks advances it, and seeds its blocks from it.
+  /// Each call that runs by blocks advances this key, and seeds its blocks from it.
   std::uint64_t random_key = 0;
 };
 
-}  // namespace rankwise::parallel
+}  // namespace rankwise::runtime

@@ -3,13 +3,12 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
-#include "runtime/trainer/exchange.hpp"
-
 namespace rankwise {
+
+using namespace runtime;
+
 namespace {
 
-using parallel::Context;
-using parallel::Sizes;
 using Placements = std::vector<DTensor::Placement>;
 
 Sizes chunks(std::int64_t count, int ranks) {
@@ -24,7 +23,7 @@ std::optional<std::int64_t> sharded_dim(const DTensor::Placement& placement) {
   return shard == nullptr ? std::nullopt : std::optional(shard->dim);
 }
 
-Placements normalised(Placements placements, const Context& mesh, at::IntArrayRef shape) {
+Placements normalised(Placements placements, const MeshContext& mesh, at::IntArrayRef shape) {
   if (placements.size() != mesh.groups.size()) {
     mesh.refuse("DTensor", fmt::format("expected {} placements, one for each dimension of the mesh, got {}",
                                        mesh.groups.size(), placements.size()));
@@ -41,8 +40,8 @@ Placements normalised(Placements placements, const Context& mesh, at::IntArrayRe
   return placements;
 }
 
-/// What the first `count` dimensions of the mesh leave to this rank. A later one cuts the chunk of an earlier one.
-Sizes shape_after(size_t count, const Placements& placements, const Context& mesh, Sizes shape) {
+/// The local shape under the mesh's first `count` dimensions. A later dimension cuts the chunk of an earlier one.
+Sizes shape_after(size_t count, const Placements& placements, const MeshContext& mesh, Sizes shape) {
   for (size_t i = 0; i < count; ++i) {
     if (const auto dim = sharded_dim(placements[i])) {
       shape[*dim] = chunks(shape[*dim], mesh.groups[i]->getSize())[mesh.groups[i]->getRank()];
@@ -51,11 +50,11 @@ Sizes shape_after(size_t count, const Placements& placements, const Context& mes
   return shape;
 }
 
-/// From replicated or partial values.
+/// Converts replicated or partial values to the placement `target`.
 at::Tensor place(at::Tensor local, bool is_partial, const DTensor::Placement& target, const Group& group) {
   if (const auto dim = sharded_dim(target)) {
-    std::vector<parallel::Tensors> parts{local.split_with_sizes(chunks(local.size(*dim), group->getSize()), *dim)};
-    parallel::Tensors own{parts.front()[group->getRank()].clone(at::MemoryFormat::Contiguous)};
+    std::vector<Tensors> parts{local.split_with_sizes(chunks(local.size(*dim), group->getSize()), *dim)};
+    Tensors own{parts.front()[group->getRank()].clone(at::MemoryFormat::Contiguous)};
     if (is_partial) {
       group->reduce_scatter(own, parts, {.asyncOp = false})->wait();
     }
@@ -63,7 +62,7 @@ at::Tensor place(at::Tensor local, bool is_partial, const DTensor::Placement& ta
   }
   if (is_partial) {
     local = local.clone(at::MemoryFormat::Contiguous);
-    parallel::all_reduce(group, local);
+    all_reduce(group, local);
     return local;
   }
   return group->getRank() == 0 ? local : at::zeros_like(local);
@@ -73,7 +72,7 @@ at::Tensor place(at::Tensor local, bool is_partial, const DTensor::Placement& ta
 
 DTensor::DTensor(const at::Tensor& local, Mesh mesh, Placements placements, at::IntArrayRef shape)
     : local_(local.detach()), mesh_(std::move(mesh)), shape_(shape.vec()) {
-  const Context& context = *Context::of(mesh_);
+  const MeshContext& context = *MeshContext::of(mesh_);
   placements_ = normalised(std::move(placements), context, shape);
   const Sizes expected = shape_after(placements_.size(), placements_, context, shape_);
   if (local_.sizes() != expected) {
@@ -83,7 +82,7 @@ DTensor::DTensor(const at::Tensor& local, Mesh mesh, Placements placements, at::
 }
 
 DTensor DTensor::distribute(const at::Tensor& whole, const Mesh& mesh, Placements placements) {
-  const Context& context = *Context::of(mesh);
+  const MeshContext& context = *MeshContext::of(mesh);
   placements = normalised(std::move(placements), context, whole.sizes());
   const at::Tensor copy = whole.detach().clone(at::MemoryFormat::Contiguous);
   context.broadcast(copy);
@@ -91,11 +90,11 @@ DTensor DTensor::distribute(const at::Tensor& whole, const Mesh& mesh, Placement
 }
 
 DTensor DTensor::redistribute(Placements placements) const {
-  const Context& mesh = *Context::of(mesh_);
+  const MeshContext& mesh = *MeshContext::of(mesh_);
   const Placements target = normalised(std::move(placements), mesh, shape_);
   Placements now = placements_;
   at::Tensor local = local_;
-  // A cut must be undone if it changes, or if a cut of the same dimension that it lies within comes or goes.
+  // A Shard must be gathered if it changes, or if an outer Shard of the same dimension is added or removed.
   for (size_t i = now.size(); i-- > 0;) {
     const auto dim = sharded_dim(now[i]);
     bool stays = now[i] == target[i];
@@ -104,7 +103,7 @@ DTensor DTensor::redistribute(Placements placements) const {
     }
     if (dim && !stays) {
       const std::int64_t length = shape_after(i, now, mesh, shape_)[*dim];
-      local = parallel::all_gather(mesh.groups[i], local, *dim, chunks(length, mesh.groups[i]->getSize()));
+      local = all_gather(mesh.groups[i], local, *dim, chunks(length, mesh.groups[i]->getSize()));
       now[i] = Replicate{};
     }
   }

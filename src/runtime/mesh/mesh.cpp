@@ -8,28 +8,23 @@
 #include <set>
 
 #include "runtime/backend/backend.hpp"
-#include "runtime/backend/shm/handover.hpp"
-#include "runtime/backend/shm_engine.hpp"
-#include "runtime/trainer/exchange.hpp"
-#include "runtime/trainer/gatherer.hpp"
-#include "runtime/trainer/native_trace.hpp"
+#include "runtime/backend/shm/segment_exchange.hpp"
+#include "runtime/mesh/native_trace.hpp"
 
 namespace rankwise {
+
+using namespace runtime;
+
 namespace {
 
-using parallel::Context;
-
-std::string describe(const Context& mesh) {
-  std::vector<std::string> degrees;
-  degrees.reserve(mesh.dimensions.size());
-  for (const auto& [name, size] : mesh.dimensions) {
-    degrees.push_back(fmt::format("{}={}", name, size));
-  }
+std::string describe(const MeshContext& mesh) {
+  const auto degrees =
+      c10::fmap(mesh.dimensions, [](const auto& each) { return fmt::format("{}={}", each.name, each.size); });
   return fmt::format("{}; microbatches={}, blocks={}{}", fmt::join(degrees, " x "), mesh.options.microbatches,
                      mesh.options.blocks, mesh.options.sequence_parallel ? ", sequence parallel" : "");
 }
 
-int size_of(const Context& mesh, std::string_view name) {
+int size_of(const MeshContext& mesh, std::string_view name) {
   const auto found = std::ranges::find(mesh.dimensions, name, &Mesh::Dimension::name);
   return found == mesh.dimensions.end() ? 1 : found->size;
 }
@@ -40,29 +35,29 @@ Group usable(const Group& group, c10::Device device) {
 }
 
 Group group_of_one() {
-  return c10::make_intrusive<comm::Backend>(
-      comm::make_shm_engine(shm::unique_name(), comm::Members::all(0, 1), kDefaultTimeout), kDefaultTimeout);
+  return c10::make_intrusive<Backend>(make_shm_engine(unique_name(), Members::all(0, 1), kDefaultTimeout),
+                                      kDefaultTimeout);
 }
 
-void require_same_mesh(const Context& mesh, const Group& group) {
-  const std::vector<std::string> all =
-      parallel::all_gather(group, fmt::format("{}, seed={}", describe(mesh), mesh.options.seed));
-  const auto odd = std::ranges::find_if(all, [&](const std::string& text) { return text != all.front(); });
-  TORCH_CHECK_VALUE(odd == all.end(), fmt::format("Mesh: the ranks disagree: rank 0 has ({}) and rank {} has ({})",
-                                                  all.front(), odd - all.begin(), *odd));
+void require_same_mesh(const MeshContext& mesh, const Group& group) {
+  const std::vector<std::string> all = all_gather(group, fmt::format("{}, seed={}", describe(mesh), mesh.options.seed));
+  const auto different = std::ranges::find_if(all, [&](const std::string& text) { return text != all.front(); });
+  TORCH_CHECK_VALUE(different == all.end(),
+                    fmt::format("Mesh: the ranks disagree: rank 0 has ({}) and rank {} has ({})", all.front(),
+                                different - all.begin(), *different));
 }
 
-/// Fills in a size of -1.
-void fit(Context& mesh, int ranks) {
+/// Checks the sizes against the number of ranks, and fills in a size of -1.
+void resolve_sizes(MeshContext& mesh, int ranks) {
   std::set<std::string> names;
-  Mesh::Dimension* open = nullptr;
+  Mesh::Dimension* finish_setup = nullptr;
   std::int64_t product = 1;
   for (Mesh::Dimension& dimension : mesh.dimensions) {
     if (!names.insert(dimension.name).second) {
       mesh.refuse("Mesh", fmt::format("two dimensions are named \"{}\"", dimension.name));
     }
-    if (dimension.size == -1 && open == nullptr) {
-      open = &dimension;
+    if (dimension.size == -1 && finish_setup == nullptr) {
+      finish_setup = &dimension;
     } else if (dimension.size < 1) {
       mesh.refuse("Mesh", "every size must be positive, except that one may be -1");
     } else {
@@ -70,17 +65,17 @@ void fit(Context& mesh, int ranks) {
     }
   }
   // `rankwise check` starts the same command on one rank, as the reference.
-  const bool is_reference = ranks == 1 && parallel::native_trace() != nullptr;
-  if (!is_reference && (open == nullptr ? product != ranks : ranks % product != 0)) {
+  const bool is_reference = ranks == 1 && native_trace() != nullptr;
+  if (!is_reference && (finish_setup == nullptr ? product != ranks : ranks % product != 0)) {
     mesh.refuse("Mesh", fmt::format("the sizes need {}{} ranks, and there are {}",
-                                    open == nullptr ? "" : "a multiple of ", product, ranks));
+                                    finish_setup == nullptr ? "" : "a multiple of ", product, ranks));
   }
-  if (open != nullptr) {
-    open->size = std::max(1, ranks / static_cast<int>(product));
+  if (finish_setup != nullptr) {
+    finish_setup->size = std::max(1, ranks / static_cast<int>(product));
   }
 }
 
-void settle_options(Context& mesh) {
+void resolve_options(MeshContext& mesh) {
   MeshOptions& options = mesh.options;
   const std::int64_t data_ranks = std::int64_t{size_of(mesh, "dp")} * size_of(mesh, "fsdp");
   const int tp = size_of(mesh, "tp");
@@ -107,21 +102,20 @@ void settle_options(Context& mesh) {
 }
 
 std::string machine(c10::Device device) {
-  std::ifstream facts("/proc/cpuinfo");
+  std::ifstream cpuinfo("/proc/cpuinfo");
   std::string model;
-  while (std::getline(facts, model) && !model.starts_with("model name") && !model.starts_with("CPU part")) {
+  while (std::getline(cpuinfo, model) && !model.starts_with("model name") && !model.starts_with("CPU part")) {
   }
   return fmt::format("PyTorch {} with {} threads on {} ({}{})", TORCH_VERSION, at::get_num_threads(),
                      c10::DeviceTypeName(device.type(), true), at::get_cpu_capability(),
                      model.substr(std::min(model.find(':'), model.size())));
 }
 
-void open(Context& mesh, const Mesh& handle) {
+void finish_setup(MeshContext& mesh, const Mesh& handle) {
   mesh.pp = handle.group("pp");
   mesh.dp = handle.group("dp");
   mesh.fsdp = handle.group("fsdp");
   mesh.tp = handle.group("tp");
-  mesh.gatherer = std::make_shared<parallel::Gatherer>(mesh.options.device);
   mesh.random_key = mesh.options.seed;
   if (mesh.options.threads > 0) {
     at::set_num_threads(mesh.options.threads);
@@ -130,7 +124,7 @@ void open(Context& mesh, const Mesh& handle) {
   }
   std::string machines = machine(mesh.options.device);
   for (const Group& group : mesh.groups) {
-    const std::vector<std::string> all = parallel::all_gather(group, machines);
+    const std::vector<std::string> all = all_gather(group, machines);
     machines = fmt::format("{}", fmt::join(std::set(all.begin(), all.end()), "; "));
   }
   if (machines != machine(mesh.options.device)) {
@@ -140,44 +134,66 @@ void open(Context& mesh, const Mesh& handle) {
 
 }  // namespace
 
-void Context::refuse(std::string_view operation, std::string_view why) const {
+void MeshContext::refuse(std::string_view operation, std::string_view why) const {
   C10_THROW_ERROR(ValueError, fmt::format("{}: {} (mesh: {})", operation, why, describe(*this)));
 }
 
-bool Context::is_first_rank() const {
+bool MeshContext::is_first_rank() const {
   return std::ranges::all_of(groups, [](const Group& group) { return group->getRank() == 0; });
 }
 
+void MeshContext::broadcast(const at::Tensor& tensor) const {
+  for (const Group& group : groups) {
+    runtime::broadcast(group, tensor);
+  }
+}
+
+void MeshContext::all_reduce(const at::Tensor& tensor, c10d::ReduceOp::RedOpType op) const {
+  for (const Group& group : groups) {
+    runtime::all_reduce(group, tensor, op);
+  }
+}
+
+void MeshContext::share_failure(const std::string& failure) const {
+  std::string first = failure;
+  for (const Group& group : groups) {
+    for (const std::string& text : all_gather(group, first)) {
+      first = first.empty() ? text : first;
+    }
+  }
+  TORCH_CHECK(first.empty(), first);
+}
+
 Mesh::Mesh(const Group& world, std::vector<Dimension> dimensions, MeshOptions options)
-    : context_(std::make_shared<Context>()) {
-  Context& mesh = *context_;
+    : context_(std::make_shared<MeshContext>()) {
+  MeshContext& mesh = *context_;
   mesh.dimensions = std::move(dimensions);
   mesh.options = options;
   const Group all = usable(world, options.device);
   require_same_mesh(mesh, all);
-  fit(mesh, all->getSize());
-  settle_options(mesh);
+  resolve_sizes(mesh, all->getSize());
+  resolve_options(mesh);
+  mesh.self_group = group_of_one();
 
-  mesh.alone = group_of_one();
   int stride = all->getSize();
   for (Dimension& dimension : mesh.dimensions) {
     if (all->getSize() == 1 && std::exchange(dimension.size, 1) > 1) {
-      parallel::native_trace()->notice("one_rank");
+      native_trace()->notice("one_rank");
     }
     stride /= dimension.size;
     const int first = all->getRank() - (all->getRank() / stride % dimension.size * stride);
     std::vector<int> ranks(dimension.size);
     std::ranges::generate(ranks, [&, index = 0]() mutable { return first + (index++ * stride); });
-    mesh.groups.push_back(dimension.size == 1                ? mesh.alone
+    mesh.groups.push_back(dimension.size == 1                ? mesh.self_group
                           : dimension.size == all->getSize() ? all
                                                              : subgroup(all, ranks));
   }
-  open(mesh, *this);
+  finish_setup(mesh, *this);
 }
 
 Mesh::Mesh(const std::vector<std::pair<std::string, Group>>& groups, MeshOptions options)
-    : context_(std::make_shared<Context>()) {
-  Context& mesh = *context_;
+    : context_(std::make_shared<MeshContext>()) {
+  MeshContext& mesh = *context_;
   mesh.options = options;
   int ranks = 1;
   for (const auto& [name, group] : groups) {
@@ -186,10 +202,10 @@ Mesh::Mesh(const std::vector<std::pair<std::string, Group>>& groups, MeshOptions
     ranks *= group->getSize();
   }
   std::ranges::for_each(mesh.groups, [&](const Group& group) { require_same_mesh(mesh, group); });
-  fit(mesh, ranks);
-  settle_options(mesh);
-  mesh.alone = group_of_one();
-  open(mesh, *this);
+  resolve_sizes(mesh, ranks);
+  resolve_options(mesh);
+  mesh.self_group = group_of_one();
+  finish_setup(mesh, *this);
 }
 
 const std::vector<Mesh::Dimension>& Mesh::dimensions() const { return context_->dimensions; }
@@ -204,7 +220,7 @@ const Group& Mesh::group(std::string_view dimension) const {
   if (dimension != "pp" && dimension != "dp" && dimension != "fsdp" && dimension != "tp") {
     context_->refuse("Mesh", fmt::format("there is no dimension \"{}\"", dimension));
   }
-  return context_->alone;
+  return context_->self_group;
 }
 
 }  // namespace rankwise

@@ -7,34 +7,35 @@
 #include <utility>
 #include <vector>
 
-namespace rankwise::parallel {
+// Random numbers that do not depend on the layout.
+namespace rankwise::runtime {
 
-/// A key that depends on both.
+/// Derives an independent seed from a seed and an index.
 inline std::uint64_t subkey(std::uint64_t key, std::int64_t index) {
   return c10::twang_mix64(c10::twang_mix64(key) ^ static_cast<std::uint64_t>(index));
 }
 
-/// Lends out the default generators of the CPU and of `device`, and puts their state back at its end.
-class BorrowedGenerators {
+/// Lets its owner seed the default generators of the CPU and of `device`, and restores their state when destroyed.
+class GeneratorGuard {
  public:
-  explicit BorrowedGenerators(c10::Device device) {
-    borrow(c10::kCPU);
+  explicit GeneratorGuard(c10::Device device) {
+    save(c10::kCPU);
     if (!device.is_cpu()) {
-      borrow(device);
+      save(device);
     }
   }
-  BorrowedGenerators(const BorrowedGenerators&) = delete;
-  BorrowedGenerators& operator=(const BorrowedGenerators&) = delete;
+  GeneratorGuard(const GeneratorGuard&) = delete;
+  GeneratorGuard& operator=(const GeneratorGuard&) = delete;
 
-  ~BorrowedGenerators() {
-    for (auto& [generator, state] : borrowed_) {
+  ~GeneratorGuard() {
+    for (auto& [generator, state] : saved_) {
       const std::scoped_lock lock(generator.mutex());
       generator.set_state(state);
     }
   }
 
   void seed(std::uint64_t key) {
-    for (auto& [generator, state] : borrowed_) {
+    for (auto& [generator, state] : saved_) {
       const std::scoped_lock lock(generator.mutex());
       generator.set_current_seed(key);
     }
@@ -42,29 +43,29 @@ class BorrowedGenerators {
 
   [[nodiscard]] std::vector<at::Tensor> states() {
     std::vector<at::Tensor> all;
-    for (auto& [generator, state] : borrowed_) {
+    for (auto& [generator, state] : saved_) {
       const std::scoped_lock lock(generator.mutex());
       all.push_back(generator.get_state());
     }
     return all;
   }
 
-  /// Goes on from the `states` with which `tensors` ends, and removes those.
+  /// Removes the result of `states` from the end of `tensors`, and sets the generators to it.
   void take_states(std::vector<at::Tensor>& tensors) {
-    for (auto each = borrowed_.rbegin(); each != borrowed_.rend(); ++each, tensors.pop_back()) {
+    for (auto each = saved_.rbegin(); each != saved_.rend(); ++each, tensors.pop_back()) {
       const std::scoped_lock lock(each->first.mutex());
       each->first.set_state(tensors.back());
     }
   }
 
  private:
-  void borrow(c10::Device device) {
+  void save(c10::Device device) {
     at::Generator generator = at::globalContext().defaultGenerator(device);
     const std::scoped_lock lock(generator.mutex());
-    borrowed_.emplace_back(generator, generator.get_state());
+    saved_.emplace_back(generator, generator.get_state());
   }
 
-  std::vector<std::pair<at::Generator, at::Tensor>> borrowed_;
+  std::vector<std::pair<at::Generator, at::Tensor>> saved_;
 };
 
-}  // namespace rankwise::parallel
+}  // namespace rankwise::runtime

@@ -1,8 +1,19 @@
 #pragma once
 
-#include "runtime/trainer/context.hpp"
+#include <torch/csrc/autograd/function.h>
 
-namespace rankwise::parallel {
+#include "runtime/backend/blocking_collectives.hpp"
+
+namespace rankwise::runtime {
+
+/// The edges at which a run of autograd's engine starts, each with its gradient.
+struct BackwardRoots {
+  void add(torch::autograd::Edge edge, const at::Tensor& gradient);
+  void run(const Tensors& markers, bool keep_graph) &&;
+
+  torch::autograd::edge_list edges;
+  Tensors gradients;
+};
 
 /// The backward pass of one call, whole or in two parts that give the very same gradients.
 ///
@@ -11,12 +22,9 @@ namespace rankwise::parallel {
 class Backward {
  public:
   Backward();
-  Backward(Backward&&) noexcept;
-  Backward& operator=(Backward&&) noexcept;
-  ~Backward();
 
-  /// Makes the next input one whose gradient is wanted, or not. Nothing else may refer to the tensor.
-  void admit(const at::Tensor& input, bool wants_gradient);
+  /// Registers the next input, with or without a gradient. Nothing else may refer to the tensor.
+  void add_input(const at::Tensor& input, bool wants_gradient);
 
   /// Keeps the outputs' place in the graph, and not their values.
   void set_outputs(const Tensors& outputs);
@@ -28,8 +36,13 @@ class Backward {
   void weight_part(const Tensors& markers = {});
 
  private:
-  struct Graph;
-  std::unique_ptr<Graph> graph_;
+  BackwardRoots take_roots(const Tensors& gradients);
+  Tensors take_gradients();
+
+  decltype(torch::autograd::Edge::function) collector_;
+  bool has_input_part_ = false;
+  torch::autograd::edge_list outputs_;
+  BackwardRoots deferred_;
 };
 
-}  // namespace rankwise::parallel
+}  // namespace rankwise::runtime

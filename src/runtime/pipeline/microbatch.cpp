@@ -43,8 +43,7 @@ std::vector<Slot> slots_of(const Arguments& arguments, const ChunkSpec& spec, co
 }
 
 std::string outline_of(const Arguments& arguments) {
-  std::vector<std::string> names;
-  std::ranges::for_each(arguments.named, [&](const auto& each) { names.push_back(each.first); });
+  const auto names = c10::fmap(arguments.named, [](const auto& each) { return each.first; });
   return fmt::format("{} positional arguments and the named ones {}", arguments.positional.size(), names);
 }
 
@@ -69,7 +68,7 @@ std::vector<Arguments> split_microbatches(const Arguments& batch, std::int64_t c
   for (const Slot& slot : slots) {
     TORCH_CHECK_VALUE(!slot.dim || size_of(slot) >= count, kOperation, ": ", slot.label, " has size ", size_of(slot),
                       " in dimension ", *slot.dim, ", which cannot make ", count, " microbatches");
-    // Uneven cuts of other sizes would part a sample from its target.
+    // Uneven cuts of different sizes would separate a sample from its target.
     TORCH_CHECK_VALUE(
         !slot.dim || size_of(slot) == size_of(*first) || (size_of(slot) % count == 0 && size_of(*first) % count == 0),
         kOperation, ": ", first->label, " has size ", size_of(*first), " and ", slot.label, " has ", size_of(slot),

@@ -1,30 +1,28 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include "runtime/mesh/native_trace.hpp"
 #include "runtime/pipeline/schedule/balance.hpp"
-#include "runtime/trainer/exchange.hpp"
-#include "runtime/trainer/executor.hpp"
-#include "runtime/trainer/native_trace.hpp"
-#include "runtime/trainer/stages.hpp"
-#include "runtime/trainer/unit.hpp"
+#include "runtime/pipeline/stages.hpp"
 
 namespace rankwise {
-namespace parallel {
+namespace runtime {
 namespace {
 
 constexpr const char* kPipeline = "Pipeline";
 constexpr int kMostLayers = 1024;
 
-Schedule schedule_for(const PipelineOptions& options, const Context& mesh) {
+Schedule schedule_for(const PipelineOptions& options, const MeshContext& mesh) {
   const int ranks = mesh.pp->getSize();
-  const auto turns = static_cast<int>(std::min<std::int64_t>(mesh.turns(), INT_MAX));
-  // A schedule of the user's own may not know the one rank that `rankwise check` takes as its reference.
+  const auto local_microbatches = static_cast<int>(std::min<std::int64_t>(mesh.local_microbatches(), INT_MAX));
+  // A user's schedule may not support the single rank that `rankwise check` runs as its reference.
   const bool is_default = !options.schedule || (ranks == 1 && native_trace() != nullptr);
   try {
-    Schedule schedule = is_default ? Schedule::one_f_one_b(ranks, turns) : options.schedule(ranks, turns);
-    if (schedule.ranks() != ranks || schedule.microbatches() != turns) {
+    Schedule schedule =
+        is_default ? Schedule::one_f_one_b(ranks, local_microbatches) : options.schedule(ranks, local_microbatches);
+    if (schedule.ranks() != ranks || schedule.microbatches() != local_microbatches) {
       mesh.refuse(kPipeline, fmt::format("the schedule has {} ranks and {} microbatches, expected {} and {}",
-                                         schedule.ranks(), schedule.microbatches(), ranks, turns));
+                                         schedule.ranks(), schedule.microbatches(), ranks, local_microbatches));
     }
     return schedule;
   } catch (const std::invalid_argument& error) {
@@ -32,7 +30,7 @@ Schedule schedule_for(const PipelineOptions& options, const Context& mesh) {
   }
 }
 
-std::vector<double> costs_of(int layers, const PipelineOptions& options, const Context& mesh) {
+std::vector<double> costs_of(int layers, const PipelineOptions& options, const MeshContext& mesh) {
   if (layers < mesh.pp->getSize() || layers > kMostLayers) {
     mesh.refuse(kPipeline,
                 fmt::format("expected from {} to {} layers, got {}", mesh.pp->getSize(), kMostLayers, layers));
@@ -45,8 +43,8 @@ std::vector<double> costs_of(int layers, const PipelineOptions& options, const C
   return costs.empty() ? std::vector<double>(layers, 1) : costs;
 }
 
-/// Ranks that differ in this would wait for messages that never come.
-void require_same_plan(const Stages& stages, const Context& mesh) {
+/// Ranks that differ in their stages or schedule would wait for messages that never come.
+void require_same_schedule(const Stages& stages, const MeshContext& mesh) {
   const std::string own =
       fmt::format("the layers' stages are {}, and the schedule is\n{}", stages.stage_of, stages.schedule.timeline());
   std::string failure;
@@ -60,47 +58,40 @@ void require_same_plan(const Stages& stages, const Context& mesh) {
   mesh.share_failure(failure);
 }
 
-std::shared_ptr<torch::nn::Module> holder_of(const std::vector<std::shared_ptr<torch::nn::Module>>& modules,
-                                             const Wrapper& model) {
-  auto holder = std::make_shared<torch::nn::Module>();
+std::shared_ptr<torch::nn::Module> container_of(const std::vector<std::shared_ptr<torch::nn::Module>>& modules,
+                                                const Wrapper& model) {
+  auto container = std::make_shared<torch::nn::Module>();
   const auto known = modules_of(model.module);
   for (size_t index = 0; const auto& module : modules) {
     TORCH_CHECK_VALUE(module && module != model.module, "Pipeline::add: a layer's module is null, or the whole model");
     const auto found = std::ranges::find(known, module, [](const auto& each) { return each.second; });
-    // It only serves error messages, and may not hold a dot.
+    // The name is only for error messages, and may not contain a dot.
     std::string name = found == known.end() ? std::to_string(index++) : found->first;
     std::ranges::replace(name, '.', '/');
-    if (!holder->named_children().contains(name)) {
-      holder->register_module(name, module);
+    if (!container->named_children().contains(name)) {
+      container->register_module(name, module);
     }
   }
-  return holder;
+  return container;
 }
 
 /// Leaves the memory of the newest layer's parameters on just the ranks that need it.
-void place_newest_layer(Stages& stages, Context& mesh) {
+void place_newest_layer(Stages& stages, MeshContext& mesh) {
   const int index = static_cast<int>(stages.layers.size()) - 1;
   const int rank = stages.rank_of(index);
   Stages::Layer& layer = stages.layers.back();
-  const std::vector<NamedParameter> parameters = parameters_of(*layer.holder->module, mesh);
+  const std::vector<NamedParameter> parameters = parameters_of(*layer.container->module, mesh);
   layer.buckets = buckets_of(parameters);
   for (const std::shared_ptr<Bucket>& bucket : layer.buckets) {
-    std::vector<int>& ranks = stages.bucket_ranks[bucket.get()];
-    if (ranks.empty() && rank != mesh.pp->getRank()) {
-      bucket->vacate();
-    }
-    if (std::ranges::count(ranks, rank) == 0) {
-      ranks.push_back(rank);
-      bucket->copy_across_stages(ranks.front(), rank);
-    }
+    stages.stage_buckets.try_emplace(bucket.get(), bucket->flat).first->second.place_on(rank);
   }
   for (const NamedParameter& named : parameters) {
     named.parameter->layers[index] = rank;
-    if (!named.parameter->sealed_version) {
-      named.parameter->seal();
+    if (!named.parameter->initial_version) {
+      named.parameter->record_initial_version();
     }
   }
-  for (const at::Tensor& buffer : layer.holder->module->buffers()) {
+  for (const at::Tensor& buffer : layer.container->module->buffers()) {
     stages.buffer_layers[buffer.unsafeGetTensorImpl()].insert(index);
   }
 }
@@ -123,7 +114,7 @@ int Stages::owner_of(const at::Tensor& buffer) const {
 }
 
 void Stages::require_complete(const Wrapper& model, std::string_view operation) const {
-  Context& context = *model.mesh;
+  MeshContext& context = *model.mesh;
   if (layers.size() != stage_of.size()) {
     context.refuse(operation, fmt::format("the pipeline has {} of its {} layers", layers.size(), stage_of.size()));
   }
@@ -135,7 +126,7 @@ void Stages::require_complete(const Wrapper& model, std::string_view operation) 
     known.insert(named.parameter.get());
   }
   for (size_t index = 0; index < layers.size(); ++index) {
-    for (const NamedParameter& named : parameters_of(*layers[index].holder->module, context)) {
+    for (const NamedParameter& named : parameters_of(*layers[index].container->module, context)) {
       if (!known.contains(named.parameter.get())) {
         context.refuse(operation, fmt::format("{} of layer {} is no parameter of the model; register its module there",
                                               named.name, index));
@@ -144,28 +135,27 @@ void Stages::require_complete(const Wrapper& model, std::string_view operation) 
   }
 }
 
-}  // namespace parallel
+}  // namespace runtime
 
 Pipeline::Pipeline(std::shared_ptr<torch::nn::Module> model, const Mesh& mesh, int layers,
                    const PipelineOptions& options) {
   TORCH_CHECK_VALUE(model, "Pipeline: the model is null");
-  const auto& context = parallel::Context::of(mesh);
+  const auto& context = runtime::MeshContext::of(mesh);
   if (context->pp->getSize() > 1 && context->pp->supportsCoalescing()) {
     context->refuse("Pipeline", "the backend along \"pp\" cannot send and receive at once unless the two are batched");
   }
-  Schedule schedule = parallel::schedule_for(options, *context);
-  std::vector<int> stage_of =
-      schedule::balanced_stages(parallel::costs_of(layers, options, *context), schedule.stages());
-  auto stages = std::make_shared<parallel::Stages>(
-      parallel::Stages{mesh, std::move(schedule), std::move(stage_of), options.sharding});
+  Schedule schedule = runtime::schedule_for(options, *context);
+  std::vector<int> stage_of = runtime::balanced_stages(runtime::costs_of(layers, options, *context), schedule.stages());
+  auto stages = std::make_shared<runtime::Stages>(
+      runtime::Stages{mesh, std::move(schedule), std::move(stage_of), options.sharding});
   std::generate_n(std::back_inserter(stages->units), stages->schedule.stages(),
-                  [] { return std::make_shared<parallel::Unit>(); });
-  parallel::require_same_plan(*stages, *context);
+                  [] { return std::make_shared<runtime::Unit>(); });
+  runtime::require_same_schedule(*stages, *context);
 
-  // Unlike other wrappers it moves nothing to the device, which may have room for only some of the layers.
-  wrapper_ = parallel::wrapper_of(*model, *context);
+  // Unlike other wrappers, a Pipeline moves nothing to the device, which may have room for only some of the layers.
+  wrapper_ = runtime::wrapper_of(*model, *context);
   if (!wrapper_) {
-    wrapper_ = std::make_shared<parallel::Wrapper>(parallel::Wrapper{std::move(model), context});
+    wrapper_ = std::make_shared<runtime::Wrapper>(runtime::Wrapper{std::move(model), context});
     context->wrappers[wrapper_->module.get()] = wrapper_;
   }
   if (wrapper_->stages) {
@@ -176,19 +166,19 @@ Pipeline::Pipeline(std::shared_ptr<torch::nn::Module> model, const Mesh& mesh, i
 
 void Pipeline::add_layer(const std::vector<std::shared_ptr<torch::nn::Module>>& modules,
                          const std::vector<std::string>& named, Layer layer) {
-  parallel::Stages& stages = *wrapper().stages;
+  runtime::Stages& stages = *wrapper().stages;
   if (stages.layers.size() == stages.stage_of.size()) {
     wrapper().mesh->refuse("Pipeline::add", fmt::format("it has all of its {} layers", stages.layers.size()));
   }
-  const AnyParallel holder(parallel::holder_of(modules, wrapper()), stages.mesh);
-  make_unit(holder.wrapper(), stages.sharding, "Pipeline::add");
-  stages.layers.push_back({holder.wrapper_, named, std::move(layer), {}});
-  parallel::place_newest_layer(stages, *wrapper().mesh);
+  const AnyParallel container(runtime::container_of(modules, wrapper()), stages.mesh);
+  make_unit(container.wrapper(), stages.sharding, "Pipeline::add");
+  stages.layers.push_back({container.wrapper_, named, std::move(layer), {}});
+  runtime::place_newest_layer(stages, *wrapper().mesh);
 }
 
 std::vector<Arguments> Pipeline::forward(const std::vector<Arguments>& microbatches) const {
   wrapper().stages->require_complete(wrapper(), "Pipeline::forward");
-  return microbatches.empty() ? microbatches : infer_by_stages(wrapper(), microbatches);
+  return microbatches.empty() ? microbatches : evaluate_pipeline(wrapper(), microbatches);
 }
 
 torch::nn::Module* Pipeline::operator->() const { return wrapper().module.get(); }

@@ -1,18 +1,18 @@
-#include "runtime/trainer/courier.hpp"
+#include "runtime/pipeline/pipeline_p2p.hpp"
 
-// A parcel is the length of its header, the header, and the memory of each tensor that has any. For each tensor the
+// A message is the length of its header, the header, and the memory of each tensor that has any. For each tensor the
 // header has its number of dimensions, or -1 if it is undefined; then its dtype, whether it is on the CPU, whether it
 // requires a gradient, its sizes and its strides.
-namespace rankwise::parallel {
+namespace rankwise::runtime {
 namespace {
 
 at::Tensor memory_of(const at::Tensor& dense) { return dense.variable_data().as_strided({dense.numel()}, {1}); }
 
-int tag_of(int channel) { return kTieTag + 1 + channel; }
+int tag_of(int channel) { return kTiedWeightTag + 1 + channel; }
 
 }  // namespace
 
-Tensors parcel_of(const Tensors& tensors) {
+Tensors detached_copies(const Tensors& tensors) {
   Tensors copies(tensors.size());
   for (size_t i = 0; i < tensors.size(); ++i) {
     if (const at::Tensor& tensor = tensors[i]; tensor.defined()) {
@@ -26,26 +26,26 @@ Tensors parcel_of(const Tensors& tensors) {
   return copies;
 }
 
-void Courier::post(const at::Tensor& tensor, int peer, int channel) {
+void PipelineP2p::post(const at::Tensor& tensor, int peer, int channel) {
   if (Tensors memory{memory_of(tensor)}; tensor.numel() > 0) {
-    under_way_.push_back(group_->send(memory, peer, tag_of(channel)));
+    pending_sends_.push_back(group_->send(memory, peer, tag_of(channel)));
   }
 }
 
-at::Tensor Courier::fill(at::Tensor tensor, int peer, int channel) {
+at::Tensor PipelineP2p::receive_into(at::Tensor tensor, int peer, int channel) {
   if (Tensors memory{memory_of(tensor)}; tensor.numel() > 0) {
     group_->recv(memory, peer, tag_of(channel))->wait();
   }
   return tensor;
 }
 
-void Courier::send(Tensors parcel, int peer, int channel) {
+void PipelineP2p::send(Tensors tensors, int peer, int channel) {
   if (peer == group_->getRank()) {
-    return to_self_[channel].push_back(std::move(parcel));
+    return to_self_[channel].push_back(std::move(tensors));
   }
-  under_way_.remove_if([](const auto& work) { return work->isCompleted() && work->wait(); });
+  pending_sends_.remove_if([](const auto& work) { return work->isCompleted() && work->wait(); });
   Sizes header;
-  for (const at::Tensor& tensor : parcel) {
+  for (const at::Tensor& tensor : tensors) {
     header.push_back(tensor.defined() ? tensor.dim() : -1);
     if (tensor.defined()) {
       header.insert(header.end(), {static_cast<int>(tensor.scalar_type()), tensor.is_cpu(), tensor.requires_grad()});
@@ -55,39 +55,41 @@ void Courier::send(Tensors parcel, int peer, int channel) {
   }
   post(at::scalar_tensor(std::ssize(header), at::kLong), peer, channel);
   post(at::tensor(header), peer, channel);
-  for (const at::Tensor& tensor : parcel) {
+  for (const at::Tensor& tensor : tensors) {
     tensor.defined() ? post(tensor, peer, channel) : void();
   }
 }
 
-Tensors Courier::receive(int peer, int channel) {
-  Tensors parcel;
+Tensors PipelineP2p::receive(int peer, int channel) {
+  Tensors tensors;
   if (peer == group_->getRank()) {
-    parcel = std::move(to_self_.at(channel).front());
+    tensors = std::move(to_self_.at(channel).front());
     to_self_[channel].pop_front();
-    return parcel;
+    return tensors;
   }
-  const auto length = fill(at::empty({}, at::kLong), peer, channel).item<std::int64_t>();
-  const at::Tensor header = fill(at::empty({length}, at::kLong), peer, channel);
+  const auto length = receive_into(at::empty({}, at::kLong), peer, channel).item<std::int64_t>();
+  const at::Tensor header = receive_into(at::empty({length}, at::kLong), peer, channel);
   at::IntArrayRef rest(header.const_data_ptr<std::int64_t>(), length);
   const auto take = [&](size_t count) { return std::exchange(rest, rest.slice(count)).slice(0, count); };
   while (!rest.empty()) {
     const std::int64_t dims = take(1).front();
-    at::Tensor& tensor = parcel.emplace_back();
+    at::Tensor& tensor = tensors.emplace_back();
     if (dims >= 0) {
-      const at::IntArrayRef facts = take(3);
+      const at::IntArrayRef attributes = take(3);
       const at::IntArrayRef sizes = take(dims);
-      const auto options = at::dtype(static_cast<at::ScalarType>(facts[0])).device(facts[1] != 0 ? at::kCPU : device_);
-      tensor = fill(at::empty_strided(sizes, take(dims), options), peer, channel).requires_grad_(facts[2] != 0);
+      const auto options =
+          at::dtype(static_cast<at::ScalarType>(attributes[0])).device(attributes[1] != 0 ? at::kCPU : device_);
+      tensor =
+          receive_into(at::empty_strided(sizes, take(dims), options), peer, channel).requires_grad_(attributes[2] != 0);
     }
   }
-  return parcel;
+  return tensors;
 }
 
-void Courier::finish() {
-  for (; !under_way_.empty(); under_way_.pop_front()) {
-    under_way_.front()->wait();
+void PipelineP2p::finish() {
+  for (; !pending_sends_.empty(); pending_sends_.pop_front()) {
+    pending_sends_.front()->wait();
   }
 }
 
-}  // namespace rankwise::parallel
+}  // namespace rankwise::runtime

@@ -1,34 +1,35 @@
 #pragma once
 
-#include "runtime/rpc/calls.hpp"
 #include "runtime/rpc/channel.hpp"
-#include "runtime/rpc/parting.hpp"
+#include "runtime/rpc/pending_calls.hpp"
 #include "runtime/rpc/references.hpp"
+#include "runtime/rpc/shutdown_votes.hpp"
 
-namespace rankwise::rpc {
+namespace rankwise::runtime {
 
-/// Workers that part early wait this long for each other's last messages. MPI does not survive an abandoned one.
-inline constexpr std::chrono::seconds kLeavingGrace{1};
+/// How long workers that leave early wait for each other's last messages. MPI does not survive an abandoned one.
+inline constexpr std::chrono::seconds kLastMessageGrace{1};
 
-/// The inside of a Worker. Thread-safe.
+/// The implementation of a Worker. Thread-safe.
 ///
-/// One thread for each peer listens to it. It runs none of the program's code and waits for nothing but that peer, so
-/// answers always get through. All else runs on the Executor. A message to oneself skips the wire and nothing more.
+/// One thread listens to each peer. It runs none of the program's code and waits only for that peer, so answers always
+/// get through. Everything else runs in the thread pool. A message to oneself skips only the Channel.
 class Agent : public std::enable_shared_from_this<Agent> {
  public:
-  Agent(Worker& worker, Roster roster, std::vector<Handler> handlers, std::chrono::milliseconds timeout);
+  Agent(Worker& worker, WorkerDirectory directory, std::vector<Handler> handlers, std::chrono::milliseconds timeout);
 
-  /// Functions may run from here on.
+  /// Starts the listeners, after which functions may run.
   void start();
 
-  [[nodiscard]] const Roster& roster() const { return roster_; }
+  [[nodiscard]] const WorkerDirectory& directory() const { return directory_; }
 
-  std::shared_ptr<Outcome> call(int callee, std::string_view function, Message request, Take take, Patience timeout);
-  std::shared_ptr<Reference> keep(Value value);
+  std::shared_ptr<FutureState> call(int callee, std::string_view function, Message request, Decoder take,
+                                    OptionalTimeout timeout);
+  std::shared_ptr<Reference> keep(AnyValue value);
 
-  void shutdown(Patience timeout);
+  void shutdown(OptionalTimeout timeout);
 
-  /// Tells the peers `why`, fails this worker's calls and ends its threads. Harmless if that has been done.
+  /// Tells the peers `why`, fails this worker's calls and ends its threads. Idempotent.
   void leave(const std::string& why);
 
  private:
@@ -39,28 +40,28 @@ class Agent : public std::enable_shared_from_this<Agent> {
   void dispatch(int peer, Message message);
   void serve(int caller, Message request);
   Message answer(int caller, Message request);
-  void conclude(const Call& call, Message answer);
-  void land(int peer, Message& message) const;
+  void complete_call(const PendingCall& call, Message answer);
+  void place_on_devices(int peer, Message& message) const;
 
   std::vector<int> drain(Clock::time_point deadline);
   void close(const std::string& why, Clock::time_point deadline);
 
   Worker& worker_;
-  Roster roster_;
+  WorkerDirectory directory_;
   std::vector<Handler> handlers_;
   std::chrono::milliseconds timeout_;
-  std::shared_ptr<Executor> executor_ = std::make_shared<Executor>();
-  std::shared_ptr<const Venue> venue_;
+  std::shared_ptr<ThreadPool> pool_ = std::make_shared<ThreadPool>();
+  std::shared_ptr<const CallbackContext> context_;
   std::shared_ptr<References> references_;
-  Calls calls_{roster_};
-  Parting parting_{roster_.rank(), roster_.size()};
+  PendingCalls calls_{directory_};
+  ShutdownVotes votes_{directory_.rank(), directory_.size()};
   std::map<int, Channel> channels_;
   std::vector<std::thread> listeners_;
   std::mutex closing_;
   std::atomic<bool> closed_{false};
 };
 
-/// Without the backtrace that a c10::Error has.
+/// An exception's message, without the backtrace that a c10::Error has.
 std::string text_of(const std::exception_ptr& error);
 
-}  // namespace rankwise::rpc
+}  // namespace rankwise::runtime

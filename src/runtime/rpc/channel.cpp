@@ -4,10 +4,10 @@
 
 #include "runtime/backend/staging.hpp"
 
-namespace rankwise::rpc {
+namespace rankwise::runtime {
 namespace {
 
-/// Across hosts, each send under way takes a thread.
+/// The limit on frames in flight. Across hosts, each of them takes a thread.
 constexpr int kWindow = 16;
 
 constexpr int kTag = 0;
@@ -19,20 +19,20 @@ bool Channel::Outbox::can_post() const { return !backlog.empty() && in_flight < 
 Channel::Channel(Group group, int peer) : group_(std::move(group)), peer_(peer) {}
 
 Channel::~Channel() {
-  cut();
-  if (pump_.joinable()) {
-    pump_.join();
+  abort();
+  if (backlog_thread_.joinable()) {
+    backlog_thread_.join();
   }
 }
 
 void Channel::send(const Message& message) {
-  std::vector<Piece> pieces = encode(message);
+  std::vector<Frame> frames = encode(message);
   std::unique_lock lock(outbox_->mutex);
-  if (outbox_->ended || outbox_->cut) {
+  if (outbox_->ended || outbox_->aborted) {
     return;
   }
-  outbox_->ended = message.kind == Kind::kLast;
-  std::ranges::move(pieces, std::back_inserter(outbox_->backlog));
+  outbox_->ended = message.kind == MessageKind::kLast;
+  std::ranges::move(frames, std::back_inserter(outbox_->backlog));
   if (!outbox_->posting) {
     post_backlog(lock);
   }
@@ -42,42 +42,42 @@ void Channel::post_backlog(std::unique_lock<std::mutex>& lock) {
   Outbox& outbox = *outbox_;
   outbox.posting = true;
   while (outbox.can_post()) {
-    Piece piece = std::move(outbox.backlog.front());
+    Frame frame = std::move(outbox.backlog.front());
     outbox.backlog.pop_front();
     ++outbox.in_flight;
     lock.unlock();
-    post(std::move(piece));
+    post(std::move(frame));
     lock.lock();
   }
   outbox.posting = false;
-  if (!outbox.backlog.empty() && !pump_.joinable()) {
-    pump_ = std::thread([this] { pump(); });
+  if (!outbox.backlog.empty() && !backlog_thread_.joinable()) {
+    backlog_thread_ = std::thread([this] { drain_backlog(); });
   }
 }
 
-// Nobody waits for a send. The group drops the tensor when the send has ended, and that frees the piece and its place.
-void Channel::post(Piece piece) {
-  const auto ended = [outbox = outbox_, owner = std::move(piece.owner)](void* /*data*/) {
+// Nobody waits for a send. The group drops the tensor when the send has ended, which frees the frame and its slot.
+void Channel::post(Frame frame) {
+  const auto ended = [outbox = outbox_, owner = std::move(frame.owner)](void* /*data*/) {
     const std::scoped_lock lock(outbox->mutex);
     --outbox->in_flight;
     if (!outbox->backlog.empty() || outbox->ended) {
       outbox->changed.notify_all();
     }
   };
-  const comm::Unobserved unobserved;
-  std::vector tensors{at::from_blob(const_cast<std::byte*>(piece.bytes.data()), {std::ssize(piece.bytes)}, ended,
+  const PlainDispatchGuard plain_dispatch;
+  std::vector tensors{at::from_blob(const_cast<std::byte*>(frame.bytes.data()), {std::ssize(frame.bytes)}, ended,
                                     at::TensorOptions(c10::kCPU).dtype(at::kByte))};
   try {
     group_->send(tensors, peer_, kTag);
   } catch (const c10::Error&) {
-    cut();
+    abort();
   }
 }
 
-void Channel::pump() {
+void Channel::drain_backlog() {
   Outbox& outbox = *outbox_;
   std::unique_lock lock(outbox.mutex);
-  while (!outbox.cut) {
+  while (!outbox.aborted) {
     if (outbox.can_post() && !outbox.posting) {
       post_backlog(lock);
     } else {
@@ -88,15 +88,15 @@ void Channel::pump() {
 
 Message Channel::receive() {
   return decode([&](std::span<std::byte> bytes) {
-    std::vector tensors{comm::as_tensor(bytes, c10::kCPU)};
+    std::vector tensors{as_tensor(bytes, c10::kCPU)};
     group_->recv(tensors, peer_, kTag)->wait();
   });
 }
 
-void Channel::cut() {
-  std::deque<Piece> dropped;
+void Channel::abort() {
+  std::deque<Frame> dropped;
   const std::scoped_lock lock(outbox_->mutex);
-  outbox_->cut = true;
+  outbox_->aborted = true;
   dropped.swap(outbox_->backlog);
   outbox_->changed.notify_all();
 }
@@ -105,7 +105,7 @@ void Channel::flush(Clock::time_point deadline) {
   Outbox& outbox = *outbox_;
   std::unique_lock lock(outbox.mutex);
   outbox.changed.wait_until(lock, deadline,
-                            [&] { return outbox.cut || (outbox.backlog.empty() && outbox.in_flight == 0); });
+                            [&] { return outbox.aborted || (outbox.backlog.empty() && outbox.in_flight == 0); });
 }
 
-}  // namespace rankwise::rpc
+}  // namespace rankwise::runtime

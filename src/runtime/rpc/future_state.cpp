@@ -1,67 +1,68 @@
-#include "runtime/rpc/outcome.hpp"
+#include "runtime/rpc/future_state.hpp"
 
-namespace rankwise::rpc {
+namespace rankwise::runtime {
 
-void Outcome::succeed(Value value, Ready ready) {
+void FutureState::succeed(AnyValue value, ReadyEvents ready) {
   value_ = std::move(value);
   ready_ = std::move(ready);
   end();
 }
 
-void Outcome::fail(std::exception_ptr error) {
+void FutureState::fail(std::exception_ptr error) {
   error_ = std::move(error);
   end();
 }
 
-void Outcome::end() {
+void FutureState::end() {
   std::unique_lock lock(mutex_);
   ended_.store(true);
   std::vector<std::function<void()>> callbacks = std::exchange(callbacks_, {});
   lock.unlock();
   changed_.notify_all();
   for (std::function<void()>& callback : callbacks) {
-    venue_->executor->post(std::move(callback));
+    context_->pool->post(std::move(callback));
   }
 }
 
-const Value& await(Outcome& outcome) {
-  if (!outcome.ended_.load()) {
-    std::unique_lock lock(outcome.mutex_);
-    outcome.changed_.wait(lock, [&] { return outcome.ended_.load(); });
+const AnyValue& await(FutureState& state) {
+  if (!state.ended_.load()) {
+    std::unique_lock lock(state.mutex_);
+    state.changed_.wait(lock, [&] { return state.ended_.load(); });
   }
-  if (outcome.error_) {
-    std::rethrow_exception(outcome.error_);
+  if (state.error_) {
+    std::rethrow_exception(state.error_);
   }
-  outcome.ready_.order_current_streams();
-  return outcome.value_;
+  state.ready_.order_current_streams();
+  return state.value_;
 }
 
-bool has_ended(const Outcome& outcome) { return outcome.ended_.load(); }
+bool has_ended(const FutureState& state) { return state.ended_.load(); }
 
-std::shared_ptr<Outcome> chain(const std::shared_ptr<Outcome>& outcome, std::function<Value(const Value&)> next) {
-  auto following = std::make_shared<Outcome>(outcome->venue_);
-  // The callback and the outcome keep each other alive until the end, which always comes.
-  std::function<void()> callback = [outcome, following, next = std::move(next)] {
-    const Devices& devices = outcome->venue_->devices;
-    Value value;
-    Ready ready;
+std::shared_ptr<FutureState> chain(const std::shared_ptr<FutureState>& state,
+                                   std::function<AnyValue(const AnyValue&)> next) {
+  auto following = std::make_shared<FutureState>(state->context_);
+  // The callback and the state keep each other alive until the call ends, which it always does.
+  std::function<void()> callback = [state, following, next = std::move(next)] {
+    const Devices& devices = state->context_->devices;
+    AnyValue value;
+    ReadyEvents ready;
     try {
       const SideStreams streams(devices);
-      value = next(await(*outcome));
-      ready = Ready(devices, value);
+      value = next(await(*state));
+      ready = ReadyEvents(devices, value);
     } catch (...) {
       return following->fail(std::current_exception());
     }
     following->succeed(std::move(value), std::move(ready));
   };
-  std::unique_lock lock(outcome->mutex_);
-  if (outcome->ended_.load()) {
+  std::unique_lock lock(state->mutex_);
+  if (state->ended_.load()) {
     lock.unlock();
-    outcome->venue_->executor->post(std::move(callback));
+    state->context_->pool->post(std::move(callback));
   } else {
-    outcome->callbacks_.push_back(std::move(callback));
+    state->callbacks_.push_back(std::move(callback));
   }
   return following;
 }
 
-}  // namespace rankwise::rpc
+}  // namespace rankwise::runtime

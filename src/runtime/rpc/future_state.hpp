@@ -3,42 +3,42 @@
 #include <atomic>
 #include <exception>
 
-#include "runtime/rpc/executor.hpp"
+#include "runtime/backend/thread_pool.hpp"
 #include "runtime/rpc/streams.hpp"
 
-namespace rankwise::rpc {
+namespace rankwise::runtime {
 
-/// Where a worker's callbacks run. Futures keep it, since they may outlive the worker.
-struct Venue {
-  std::shared_ptr<Executor> executor;
+/// Where a worker's callbacks run. Futures share ownership, since they may outlive the worker.
+struct CallbackContext {
+  std::shared_ptr<ThreadPool> pool;
   Devices devices;
 };
 
 /// The state that the copies of a Future share. Thread-safe.
-class Outcome {
+class FutureState {
  public:
-  explicit Outcome(std::shared_ptr<const Venue> venue) : venue_(std::move(venue)) {}
+  explicit FutureState(std::shared_ptr<const CallbackContext> context) : context_(std::move(context)) {}
 
-  // One of these is called once. Neither blocks.
-  void succeed(Value value, Ready ready);
+  // Exactly one of these two is called, once. Neither blocks.
+  void succeed(AnyValue value, ReadyEvents ready);
   void fail(std::exception_ptr error);
 
  private:
-  friend const Value& await(Outcome& outcome);
-  friend bool has_ended(const Outcome& outcome);
-  friend std::shared_ptr<Outcome> chain(const std::shared_ptr<Outcome>& outcome,
-                                        std::function<Value(const Value&)> next);
+  friend const AnyValue& await(FutureState& state);
+  friend bool has_ended(const FutureState& state);
+  friend std::shared_ptr<FutureState> chain(const std::shared_ptr<FutureState>& state,
+                                            std::function<AnyValue(const AnyValue&)> next);
 
   void end();
 
-  std::shared_ptr<const Venue> venue_;
+  std::shared_ptr<const CallbackContext> context_;
   std::mutex mutex_;
   std::condition_variable changed_;
   std::vector<std::function<void()>> callbacks_;
-  std::atomic<bool> ended_{false};  ///< It publishes the three below, which never change afterwards.
-  Value value_;
-  Ready ready_;
+  std::atomic<bool> ended_{false};  ///< Publishes the three members below, which never change afterwards.
+  AnyValue value_;
+  ReadyEvents ready_;
   std::exception_ptr error_;
 };
 
-}  // namespace rankwise::rpc
+}  // namespace rankwise::runtime

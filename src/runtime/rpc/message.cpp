@@ -8,15 +8,15 @@
 
 #include <algorithm>
 
-namespace rankwise::rpc {
+namespace rankwise::runtime {
 namespace {
 
 using Shape = std::vector<std::int64_t>;
 
-/// A piece costs about as much as copying this many bytes.
+/// A frame costs about as much as copying this many bytes.
 constexpr size_t kLargestInBody = size_t{4} << 10U;
 
-/// Tiny tensors stay out of a body that is this long already.
+/// Small tensors get frames of their own once the body is this long.
 constexpr size_t kFullBody = size_t{1} << 20U;
 
 constexpr std::uint64_t kLargestTensor = std::uint64_t{1} << 46U;
@@ -26,7 +26,7 @@ bool fills_its_memory(const at::Tensor& tensor) {
   return tensor.is_non_overlapping_and_dense() && !tensor.is_conj() && !tensor.is_neg() && !tensor._is_zerotensor();
 }
 
-void put_tensor(Parcel& body, const at::Tensor& given, c10::Device device, std::vector<Piece>& pieces) {
+void put_tensor(Payload& body, const at::Tensor& given, c10::Device device, std::vector<Frame>& frames) {
   const at::Tensor tensor = fills_its_memory(given) ? given : copy_to(c10::kCPU, given);
   const std::span bytes(static_cast<const std::byte*>(tensor.const_data_ptr()), tensor.nbytes());
   const bool in_body = bytes.empty() || (bytes.size() <= kLargestInBody && body.bytes.size() < kFullBody);
@@ -35,18 +35,18 @@ void put_tensor(Parcel& body, const at::Tensor& given, c10::Device device, std::
   if (in_body) {
     body.put(bytes.data(), bytes.size());
   } else {
-    pieces.push_back({bytes, std::make_shared<c10::Storage>(tensor.storage())});
+    frames.push_back({bytes, std::make_shared<c10::Storage>(tensor.storage())});
   }
 }
 
-c10::Device take_device(Reader& body) {
+c10::Device take_device(PayloadReader& body) {
   const auto type = static_cast<c10::DeviceType>(take<std::int8_t>(body));
   TORCH_CHECK(c10::isValidDeviceType(type), "there is no device type ", static_cast<int>(type));
   return {type, take<c10::DeviceIndex>(body)};
 }
 
-/// Of the right dtype and layout, and not yet filled.
-at::Tensor take_tensor(Reader& body) {
+/// Returns a tensor of the encoded dtype and layout, with no values yet.
+at::Tensor take_tensor(PayloadReader& body) {
   const auto dtype = static_cast<at::ScalarType>(take<std::int8_t>(body));
   TORCH_CHECK(dtype >= at::kByte && dtype < at::ScalarType::Undefined && !c10::isQIntType(dtype),
               "there is no plain dtype ", static_cast<int>(dtype));
@@ -73,11 +73,11 @@ void ask_for_huge_pages(std::span<std::byte> bytes) {
   }
 }
 
-/// Not counting the tensors in the body, which kFullBody bounds.
-size_t body_size(const Parcel& parcel) {
+/// An upper bound, not counting the tensors in the body, which kFullBody bounds.
+size_t body_size(const Payload& payload) {
   constexpr size_t kPerItem = 24;
-  size_t size = parcel.bytes.size() + (kPerItem * (1 + parcel.references.size() + parcel.tensors.size()));
-  for (const at::Tensor& tensor : parcel.tensors) {
+  size_t size = payload.bytes.size() + (kPerItem * (1 + payload.references.size() + payload.tensors.size()));
+  for (const at::Tensor& tensor : payload.tensors) {
     size += 2 * sizeof(std::int64_t) * tensor.dim();
   }
   return size;
@@ -85,27 +85,27 @@ size_t body_size(const Parcel& parcel) {
 
 }  // namespace
 
-std::string_view Reader::bytes(size_t count, size_t width) {
-  const std::string_view rest = std::string_view(parcel_.bytes).substr(bytes_);
+std::string_view PayloadReader::bytes(size_t count, size_t width) {
+  const std::string_view rest = std::string_view(payload_.bytes).substr(bytes_);
   TORCH_CHECK(count <= rest.size() / width, "the message ends early: expected ", count, " x ", width,
               " more bytes, got ", rest.size());
   bytes_ += count * width;
   return rest.substr(0, count * width);
 }
 
-at::Tensor Reader::tensor() {
-  TORCH_CHECK(tensors_ < parcel_.tensors.size(), "the message ends early: expected more than ", tensors_, " tensors");
-  return std::move(parcel_.tensors[tensors_++]);
+at::Tensor PayloadReader::tensor() {
+  TORCH_CHECK(tensors_ < payload_.tensors.size(), "the message ends early: expected more than ", tensors_, " tensors");
+  return std::move(payload_.tensors[tensors_++]);
 }
 
-std::shared_ptr<Reference> Reader::reference() {
-  TORCH_CHECK(references_ < parcel_.references.size(), "the message ends early: expected more than ", references_,
+std::shared_ptr<Reference> PayloadReader::reference() {
+  TORCH_CHECK(references_ < payload_.references.size(), "the message ends early: expected more than ", references_,
               " references");
-  return std::move(parcel_.references[references_++]);
+  return std::move(payload_.references[references_++]);
 }
 
-void require_sendable(const Parcel& parcel, const std::function<std::string()>& where) {
-  for (const at::Tensor& tensor : parcel.tensors) {
+void require_sendable(const Payload& payload, const std::function<std::string()>& where) {
+  for (const at::Tensor& tensor : payload.tensors) {
     TORCH_CHECK_VALUE(tensor.layout() == at::kStrided && !tensor.is_nested() && !tensor.is_quantized(), where(),
                       ": only plain strided tensors can travel, got a ",
                       tensor.is_nested() ? "nested" : (tensor.is_quantized() ? "quantized" : c10::str(tensor.layout())),
@@ -115,60 +115,60 @@ void require_sendable(const Parcel& parcel, const std::function<std::string()>& 
                           (tensor.has_storage() && tensor.storage().nbytes() > 0),
                       where(), ": a tensor of shape ", tensor.sizes(), " has no memory; was it freed?");
   }
-  TORCH_CHECK_VALUE(body_size(parcel) <= kLargestBody, where(), ": the values other than tensors take ",
-                    body_size(parcel), " bytes, and at most ", kLargestBody, " can travel; put the data in a tensor");
+  TORCH_CHECK_VALUE(body_size(payload) <= kLargestBody, where(), ": the values other than tensors take ",
+                    body_size(payload), " bytes, and at most ", kLargestBody, " can travel; put the data in a tensor");
 }
 
-std::vector<Piece> encode(const Message& message) {
-  std::vector<Piece> pieces;
-  Parcel body;
-  body.bytes.reserve(kFirstPiece);
-  body.bytes.resize(sizeof(Header));
-  put(body, message.parcel.bytes, message.loans, message.parcel.tensors.size());
-  for (size_t i = 0; i < message.parcel.tensors.size(); ++i) {
-    put_tensor(body, message.parcel.tensors[i], message.devices[i], pieces);
+std::vector<Frame> encode(const Message& message) {
+  std::vector<Frame> frames;
+  Payload body;
+  body.bytes.reserve(kFirstFrameBytes);
+  body.bytes.resize(sizeof(MessageHeader));
+  put(body, message.payload.bytes, message.leases, message.payload.tensors.size());
+  for (size_t i = 0; i < message.payload.tensors.size(); ++i) {
+    put_tensor(body, message.payload.tensors[i], message.devices[i], frames);
   }
-  const Header header{.kind = message.kind,
-                      .call = message.call,
-                      .subject = message.subject,
-                      .body = body.bytes.size() - sizeof header};
+  const MessageHeader header{.kind = message.kind,
+                             .call = message.call,
+                             .subject = message.subject,
+                             .body = body.bytes.size() - sizeof header};
   std::memcpy(body.bytes.data(), &header, sizeof header);
-  body.bytes.resize(std::max(body.bytes.size(), kFirstPiece));
+  body.bytes.resize(std::max(body.bytes.size(), kFirstFrameBytes));
 
   const auto owner = std::make_shared<std::string>(std::move(body.bytes));
   const auto bytes = std::as_bytes(std::span(*owner));
-  if (bytes.size() > kFirstPiece) {
-    pieces.insert(pieces.begin(), {bytes.subspan(kFirstPiece), owner});
+  if (bytes.size() > kFirstFrameBytes) {
+    frames.insert(frames.begin(), {bytes.subspan(kFirstFrameBytes), owner});
   }
-  pieces.insert(pieces.begin(), {bytes.first(kFirstPiece), owner});
-  return pieces;
+  frames.insert(frames.begin(), {bytes.first(kFirstFrameBytes), owner});
+  return frames;
 }
 
 Message decode(const std::function<void(std::span<std::byte>)>& receive) {
-  Parcel whole{.bytes = std::string(kFirstPiece, '\0')};
+  Payload whole{.bytes = std::string(kFirstFrameBytes, '\0')};
   receive(std::as_writable_bytes(std::span(whole.bytes)));
-  Header header;
+  MessageHeader header;
   std::memcpy(&header, whole.bytes.data(), sizeof header);
-  TORCH_CHECK(header.magic == Header::kMagic,
+  TORCH_CHECK(header.magic == MessageHeader::kMagic,
               fmt::format("the header begins with {:#x}, expected {:#x}; do all workers run one version of Rankwise?",
-                          header.magic, Header::kMagic));
-  TORCH_CHECK(header.kind <= Kind::kLast, "the header's kind is ", static_cast<std::uint32_t>(header.kind),
-              ", expected at most ", static_cast<std::uint32_t>(Kind::kLast));
+                          header.magic, MessageHeader::kMagic));
+  TORCH_CHECK(header.kind <= MessageKind::kLast, "the header's kind is ", static_cast<std::uint32_t>(header.kind),
+              ", expected at most ", static_cast<std::uint32_t>(MessageKind::kLast));
   TORCH_CHECK(header.body <= kLargestBody + (2 * kFullBody), "the header announces ", header.body,
               " bytes, and at most ", kLargestBody, " can travel");
   whole.bytes.resize(sizeof header + header.body);
-  if (whole.bytes.size() > kFirstPiece) {
-    receive(std::as_writable_bytes(std::span(whole.bytes)).subspan(kFirstPiece));
+  if (whole.bytes.size() > kFirstFrameBytes) {
+    receive(std::as_writable_bytes(std::span(whole.bytes)).subspan(kFirstFrameBytes));
   }
 
-  Reader body(whole);
+  PayloadReader body(whole);
   body.bytes(sizeof header);
   Message message{.kind = header.kind, .call = header.call, .subject = header.subject};
-  message.parcel.bytes = take<std::string>(body);
-  message.loans = take<std::vector<Loan>>(body);
+  message.payload.bytes = take<std::string>(body);
+  message.leases = take<std::vector<Lease>>(body);
   for (auto count = take<size_t>(body); count > 0; --count) {
     message.devices.push_back(take_device(body));
-    const at::Tensor& tensor = message.parcel.tensors.emplace_back(take_tensor(body));
+    const at::Tensor& tensor = message.payload.tensors.emplace_back(take_tensor(body));
     const std::span bytes(static_cast<std::byte*>(tensor.mutable_data_ptr()), tensor.nbytes());
     if (take<bool>(body)) {
       body.bytes(bytes.size()).copy(reinterpret_cast<char*>(bytes.data()), bytes.size());
@@ -180,4 +180,4 @@ Message decode(const std::function<void(std::span<std::byte>)>& receive) {
   return message;
 }
 
-}  // namespace rankwise::rpc
+}  // namespace rankwise::runtime

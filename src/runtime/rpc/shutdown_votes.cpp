@@ -1,33 +1,33 @@
-#include "runtime/rpc/parting.hpp"
+#include "runtime/rpc/shutdown_votes.hpp"
 
 #include <algorithm>
 
-namespace rankwise::rpc {
+namespace rankwise::runtime {
 
-Parting::Parting(int rank, int size) : peers_(size) { peers_[rank].silent = true; }
+ShutdownVotes::ShutdownVotes(int rank, int size) : peers_(size) { peers_[rank].closed = true; }
 
-void Parting::hear_vote(int peer, bool busy) {
+void ShutdownVotes::record_vote(int peer, bool busy) {
   const std::scoped_lock lock(mutex_);
   peers_[peer].votes.push_back(busy);
-  heard_.notify_all();
+  changed_.notify_all();
 }
 
-void Parting::hear_last(int peer, const std::string& loss) {
+void ShutdownVotes::record_last_message(int peer, const std::string& loss) {
   const std::scoped_lock lock(mutex_);
-  peers_[peer].silent = true;
+  peers_[peer].closed = true;
   if (!loss.empty() && !first_loss_) {
     first_loss_.emplace(peer, loss);
   }
-  heard_.notify_all();
+  changed_.notify_all();
 }
 
-Parting::Round Parting::await_votes(Clock::time_point deadline) {
+ShutdownVotes::Round ShutdownVotes::await_votes(Clock::time_point deadline) {
   std::unique_lock lock(mutex_);
-  heard_.wait_until(lock, deadline, [&] { return std::ranges::none_of(peers_, &Peer::owes_vote); });
+  changed_.wait_until(lock, deadline, [&] { return std::ranges::none_of(peers_, &Peer::lacks_vote); });
   Round round;
   for (int rank = 0; rank < std::ssize(peers_); ++rank) {
     Peer& peer = peers_[rank];
-    if (peer.owes_vote()) {
+    if (peer.lacks_vote()) {
       round.missing.push_back(rank);
     } else if (!peer.votes.empty()) {
       round.busy = round.busy || peer.votes.front();
@@ -37,14 +37,14 @@ Parting::Round Parting::await_votes(Clock::time_point deadline) {
   return round;
 }
 
-void Parting::await_silence(Clock::time_point deadline) {
+void ShutdownVotes::await_all_closed(Clock::time_point deadline) {
   std::unique_lock lock(mutex_);
-  heard_.wait_until(lock, deadline, [&] { return std::ranges::all_of(peers_, &Peer::silent); });
+  changed_.wait_until(lock, deadline, [&] { return std::ranges::all_of(peers_, &Peer::closed); });
 }
 
-std::optional<std::pair<int, std::string>> Parting::first_loss() {
+std::optional<std::pair<int, std::string>> ShutdownVotes::first_loss() {
   const std::scoped_lock lock(mutex_);
   return first_loss_;
 }
 
-}  // namespace rankwise::rpc
+}  // namespace rankwise::runtime

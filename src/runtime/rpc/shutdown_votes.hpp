@@ -2,33 +2,33 @@
 
 #include <string>
 
-#include "runtime/rpc/executor.hpp"
+#include "runtime/backend/thread_pool.hpp"
 
-namespace rankwise::rpc {
+namespace rankwise::runtime {
 
-/// What a worker has heard from its peers about shutting down. Thread-safe.
+/// The votes by which workers agree that all are idle. Thread-safe.
 ///
 /// Shutdown goes in rounds. In each, a worker waits until it is idle, tells all peers whether it has been busy since
-/// its last vote, and waits for their votes. A vote travels behind all that its sender has sent before. So after a
-/// round in which nobody was busy, no request is under way, not even one whose caller has given up on it.
-class Parting {
+/// its last vote, and waits for their votes. A vote arrives after all that its sender has sent before. So after a round
+/// in which nobody was busy, no request is under way, not even one whose caller has given up on it.
+class ShutdownVotes {
  public:
   struct Round {
-    bool busy = false;           ///< Whether some peer has been.
+    bool busy = false;           ///< Whether some peer has been busy.
     std::vector<int> missing{};  ///< The peers whose votes had not come by the deadline.
   };
 
-  Parting(int rank, int size);
+  ShutdownVotes(int rank, int size);
 
-  void hear_vote(int peer, bool busy);
+  void record_vote(int peer, bool busy);
 
-  /// Nothing more will come from the peer. `loss` is empty if it has shut down in order.
-  void hear_last(int peer, const std::string& loss);
+  /// Nothing more will come from the peer. `loss` is empty if it has shut down normally.
+  void record_last_message(int peer, const std::string& loss);
 
   Round await_votes(Clock::time_point deadline);
 
-  /// Until `hear_last` has been called for all peers.
-  void await_silence(Clock::time_point deadline);
+  /// Waits until `record_last_message` has been called for all peers.
+  void await_all_closed(Clock::time_point deadline);
 
   /// The first peer that was lost, and how.
   [[nodiscard]] std::optional<std::pair<int, std::string>> first_loss();
@@ -36,15 +36,15 @@ class Parting {
  private:
   struct Peer {
     std::deque<bool> votes;
-    bool silent = false;
+    bool closed = false;
 
-    [[nodiscard]] bool owes_vote() const { return votes.empty() && !silent; }
+    [[nodiscard]] bool lacks_vote() const { return votes.empty() && !closed; }
   };
 
   std::mutex mutex_;
-  std::condition_variable heard_;
+  std::condition_variable changed_;
   std::vector<Peer> peers_;
   std::optional<std::pair<int, std::string>> first_loss_;
 };
 
-}  // namespace rankwise::rpc
+}  // namespace rankwise::runtime

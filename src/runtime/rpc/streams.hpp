@@ -7,37 +7,38 @@
 
 #include "rankwise/detail/rpc_codec.hpp"
 
-namespace rankwise::rpc {
+// Orders remote calls with an accelerator's streams.
+namespace rankwise::runtime {
 
 using Devices = std::vector<c10::Device>;
 
-/// A point in some streams, after which some tensors are written. Empty on the CPU. Thread-safe.
-class Ready {
+/// Events in some streams, after which some tensors are written. Empty on the CPU. Thread-safe.
+class ReadyEvents {
  public:
-  Ready() = default;
+  ReadyEvents() = default;
 
-  /// After what this thread's current streams have been given so far, on `devices` and on those of the tensors.
-  Ready(Devices devices, std::span<const at::Tensor> tensors);
+  /// Records an event in this thread's current stream on each of `devices`, and on the tensors' devices.
+  ReadyEvents(Devices devices, std::span<const at::Tensor> tensors);
 
-  /// The same for the tensors in a value. They cannot be found in one whose type cannot travel.
-  Ready(Devices devices, const Value& value);
+  /// Covers the tensors in `value`, which can be found only if its type is sendable.
+  ReadyEvents(Devices devices, const AnyValue& value);
 
-  [[nodiscard]] bool is_empty() const { return !marks_; }
+  [[nodiscard]] bool is_empty() const { return !recorded_; }
 
-  /// Puts this thread's current streams behind that point, and keeps the tensors' memory from reuse until they are
-  /// done with it. Does not block.
+  /// Makes this thread's current streams wait for the events, and keeps the tensors' memory from reuse until those
+  /// streams are done with it. Does not block.
   void order_current_streams() const;
 
-  /// Blocks until that point is reached.
+  /// Blocks until the events have happened.
   void synchronize() const;
 
  private:
-  struct Marks {
+  struct Recorded {
     std::vector<c10::Event> events;
     std::vector<c10::weak_intrusive_ptr<c10::StorageImpl>> storages;
   };
 
-  std::shared_ptr<const Marks> marks_;
+  std::shared_ptr<const Recorded> recorded_;
 };
 
 /// While it lives, this thread's current stream on each device is one from PyTorch's pool, so that calls wait neither
@@ -53,4 +54,4 @@ class SideStreams {
 /// A copy with no autograd history, made on the current streams. It blocks only if `device` is the CPU.
 at::Tensor copy_to(c10::Device device, const at::Tensor& tensor);
 
-}  // namespace rankwise::rpc
+}  // namespace rankwise::runtime

@@ -2,7 +2,7 @@
 
 namespace rankwise {
 
-Functions& Functions::insert(std::string_view name, rpc::Handler&& handler) {
+Functions& Functions::insert(std::string_view name, runtime::Handler&& handler) {
   TORCH_CHECK_VALUE(!name.empty(), "Functions::add: the name is empty");
   const auto [place, is_new] = handlers_.try_emplace(std::string(name), std::move(handler));
   TORCH_CHECK_VALUE(is_new, "Functions::add: \"", name, "\" is registered already, as ", place->second.signature,
@@ -13,17 +13,17 @@ Functions& Functions::insert(std::string_view name, rpc::Handler&& handler) {
 Worker::Worker(const Group& group, const std::string& name, Functions functions, const WorkerOptions& options) {
   TORCH_CHECK_VALUE(options.timeout.count() > 0, "Worker: the timeout must be positive, got ", options.timeout.count(),
                     " ms");
-  rpc::Roster roster(group, name, functions.handlers_, options.device_maps);
-  std::vector<rpc::Handler> handlers;
+  runtime::WorkerDirectory directory(group, name, functions.handlers_, options.device_maps);
+  std::vector<runtime::Handler> handlers;
   handlers.reserve(functions.handlers_.size());
   for (auto& [function, handler] : functions.handlers_) {
     handlers.push_back(std::move(handler));
   }
-  agent_ = std::make_shared<rpc::Agent>(*this, std::move(roster), std::move(handlers), options.timeout);
+  agent_ = std::make_shared<runtime::Agent>(*this, std::move(directory), std::move(handlers), options.timeout);
   try {
     agent_->start();
   } catch (...) {
-    agent_->leave("it could not start: " + rpc::text_of(std::current_exception()));
+    agent_->leave("it could not start: " + runtime::text_of(std::current_exception()));
     throw;
   }
 }
@@ -34,33 +34,34 @@ Worker::~Worker() {
     try {
       shutdown();
     } catch (...) {
-      why = rpc::text_of(std::current_exception());
+      why = runtime::text_of(std::current_exception());
     }
   }
   agent_->leave(why);
 }
 
-const std::string& Worker::name() const { return agent_->roster().name(); }
+const std::string& Worker::name() const { return agent_->directory().name(); }
 
-const std::vector<std::string>& Worker::names() const { return agent_->roster().names(); }
+const std::vector<std::string>& Worker::names() const { return agent_->directory().names(); }
 
 void Worker::shutdown(std::optional<std::chrono::milliseconds> timeout) { agent_->shutdown(timeout); }
 
-std::shared_ptr<rpc::Outcome> Worker::send(const Callee& callee, rpc::Request request) {
-  const int rank = agent_->roster().rank_of(callee.name);
-  rpc::Message message{.kind = request.keeps ? rpc::Kind::kKeep : rpc::Kind::kCall,
-                       .subject = agent_->roster().number_of(request.function, request.signature, rank),
-                       .parcel = std::move(request.arguments)};
+std::shared_ptr<runtime::FutureState> Worker::send(const Callee& callee, runtime::RpcRequest request) {
+  const int rank = agent_->directory().rank_of(callee.name);
+  runtime::Message message{.kind = request.keeps ? runtime::MessageKind::kKeep : runtime::MessageKind::kCall,
+                           .subject = agent_->directory().number_of(request.function, request.signature, rank),
+                           .payload = std::move(request.arguments)};
   return agent_->call(rank, request.function, std::move(message), request.take, callee.timeout);
 }
 
-std::shared_ptr<rpc::Reference> Worker::own(rpc::Value value) { return agent_->keep(std::move(value)); }
+std::shared_ptr<runtime::Reference> Worker::own(runtime::AnyValue value) { return agent_->keep(std::move(value)); }
 
-std::shared_ptr<rpc::Outcome> rpc::fetch(const std::shared_ptr<Reference>& reference, Take take, Patience timeout) {
+std::shared_ptr<runtime::FutureState> runtime::fetch(const std::shared_ptr<Reference>& reference, Decoder take,
+                                                     OptionalTimeout timeout) {
   const std::shared_ptr<Agent> agent = reference->agent.lock();
   TORCH_CHECK(agent, "fetch from worker \"", reference->owner_name, "\": the caller has shut down");
-  return agent->call(reference->owner, "Remote::fetch", {.kind = Kind::kFetch, .parcel = {.references = {reference}}},
-                     take, timeout);
+  return agent->call(reference->owner, "Remote::fetch",
+                     {.kind = MessageKind::kFetch, .payload = {.references = {reference}}}, take, timeout);
 }
 
 }  // namespace rankwise

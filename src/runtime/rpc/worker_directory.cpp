@@ -1,80 +1,61 @@
-#include "runtime/rpc/roster.hpp"
+#include "runtime/rpc/worker_directory.hpp"
 
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
 #include <algorithm>
-#include <numeric>
 #include <set>
 
 #include "runtime/backend/backend.hpp"
-#include "runtime/backend/staging.hpp"
 
-namespace rankwise::rpc {
+namespace rankwise::runtime {
 namespace {
 
 using Texts = std::vector<std::string>;
 
-/// A type and an index. The name of a device type may differ between processes.
+/// A type and an index, since the name of a device type may differ between processes.
 using PlainDevice = std::tuple<std::int8_t, c10::DeviceIndex>;
 
 /// A worker's name, its functions, their signatures, and for each callee the devices that it maps to.
-using Greeting = std::tuple<std::string, Texts, Texts, std::map<std::string, std::vector<PlainDevice>>>;
+using WorkerInfo = std::tuple<std::string, Texts, Texts, std::map<std::string, std::vector<PlainDevice>>>;
 
-c10::Device plain(c10::Device device) { return device.is_cpu() ? c10::Device(c10::kCPU) : device; }
+c10::Device canonical(c10::Device device) { return device.is_cpu() ? c10::Device(c10::kCPU) : device; }
 
 Group own_group(const Group& parent) {
   TORCH_CHECK_VALUE(parent, "Worker: the group is null");
-  std::vector<int> ranks(parent->getSize());
-  std::iota(ranks.begin(), ranks.end(), 0);
   try {
-    return subgroup(parent, ranks);
+    return subgroup(parent, Members::all(0, parent->getSize()).in_job);
   } catch (const c10::ValueError&) {
     TORCH_CHECK_VALUE(false, "Worker: the group must come from join or subgroup");
   }
 }
 
-template <typename T>
-std::vector<T> all_gather(const Group& group, const T& own) {
-  Parcel parcel;
-  put(parcel, own);
-  std::vector longest{at::full({1}, std::ssize(parcel.bytes), at::kLong)};
-  group->allreduce(longest, {.reduceOp = c10d::ReduceOp::MAX})->wait();
-  parcel.bytes.resize(longest.front().item<std::int64_t>());
-
-  const auto as_tensor = [](Parcel& each) {
-    return comm::as_tensor(std::as_writable_bytes(std::span(each.bytes)), c10::kCPU);
-  };
-  std::vector<Parcel> parcels(group->getSize(), parcel);
-  std::vector inputs{as_tensor(parcel)};
-  std::vector<std::vector<at::Tensor>> outputs(1);
-  std::ranges::transform(parcels, std::back_inserter(outputs.front()), as_tensor);
-  group->allgather(outputs, inputs)->wait();
-
-  std::vector<T> all;
-  for (Parcel& each : parcels) {
-    Reader reader(each);
-    all.push_back(take<T>(reader));
-  }
-  return all;
+std::vector<WorkerInfo> all_gather_infos(const Group& group, const WorkerInfo& local) {
+  Payload sent;
+  put(sent, local);
+  return c10::fmap(all_gather(group, sent.bytes), [](const std::string& bytes) {
+    Payload received{bytes};
+    PayloadReader reader(received);
+    return take<WorkerInfo>(reader);
+  });
 }
 
-Greeting greeting_of(const std::string& name, const std::map<std::string, Handler>& handlers,
-                     const std::map<std::string, DeviceMap>& device_maps) {
-  Greeting greeting;
-  auto& [worker, functions, signatures, targets] = greeting;
+WorkerInfo info_of(const std::string& name, const std::map<std::string, Handler>& handlers,
+                   const std::map<std::string, DeviceMap>& device_maps) {
+  WorkerInfo info;
+  auto& [worker, functions, signatures, targets] = info;
   worker = name;
   for (const auto& [function, handler] : handlers) {
     functions.push_back(function);
     signatures.push_back(handler.signature);
   }
   for (const auto& [callee, map] : device_maps) {
-    for (const auto& [own, theirs] : map) {
-      targets[callee].emplace_back(static_cast<std::int8_t>(theirs.type()), theirs.index());
+    for (const auto& [local, remote] : map) {
+      targets[callee].emplace_back(static_cast<std::int8_t>(remote.type()), remote.index());
     }
   }
-  return greeting;
+  return info;
 }
 
 std::string choices(const Texts& names) {
@@ -83,22 +64,23 @@ std::string choices(const Texts& names) {
 
 std::string describe(const DeviceMap& map) {
   std::set<std::string> pairs;
-  for (const auto& [own, theirs] : map) {
-    pairs.insert(own.str() + " -> " + theirs.str());
+  for (const auto& [local, remote] : map) {
+    pairs.insert(local.str() + " -> " + remote.str());
   }
   return fmt::format("{{{}}}", fmt::join(pairs, ", "));
 }
 
 }  // namespace
 
-Roster::Roster(const Group& parent, const std::string& name, const std::map<std::string, Handler>& handlers,
-               const std::map<std::string, DeviceMap>& device_maps)
-    : group_(own_group(parent)), members_(dynamic_cast<comm::Backend&>(*group_).members()), maps_(size()) {
-  const std::vector<Greeting> greetings = all_gather(group_, greeting_of(name, handlers, device_maps));
-  for (const auto& [worker, functions, signatures, targets] : greetings) {
-    const auto namesake = std::ranges::find(names_, worker);
+WorkerDirectory::WorkerDirectory(const Group& parent, const std::string& name,
+                                 const std::map<std::string, Handler>& handlers,
+                                 const std::map<std::string, DeviceMap>& device_maps)
+    : group_(own_group(parent)), members_(dynamic_cast<Backend&>(*group_).members()), maps_(size()) {
+  const std::vector<WorkerInfo> infos = all_gather_infos(group_, info_of(name, handlers, device_maps));
+  for (const auto& [worker, functions, signatures, targets] : infos) {
+    const auto duplicate = std::ranges::find(names_, worker);
     TORCH_CHECK_VALUE(!worker.empty(), "Worker: rank ", names_.size(), " has an empty name");
-    TORCH_CHECK_VALUE(namesake == names_.end(), "Worker: ranks ", namesake - names_.begin(), " and ", names_.size(),
+    TORCH_CHECK_VALUE(duplicate == names_.end(), "Worker: ranks ", duplicate - names_.begin(), " and ", names_.size(),
                       " are both named \"", worker, "\"; give each a name of its own");
     names_.push_back(worker);
     functions_.push_back(functions);
@@ -106,43 +88,44 @@ Roster::Roster(const Group& parent, const std::string& name, const std::map<std:
   }
 
   // Only this worker knows which devices it has.
-  std::string error;
+  std::string first_error;
   try {
-    adopt(device_maps);
-    for (const auto& [caller, functions, signatures, targets] : greetings) {
-      if (const auto mine = targets.find(name); mine != targets.end()) {
-        for (const auto& [type, index] : mine->second) {
-          use(c10::Device(static_cast<c10::DeviceType>(type), index), caller);
+    add_device_maps(device_maps);
+    for (const auto& [caller, functions, signatures, targets] : infos) {
+      if (const auto targeted = targets.find(name); targeted != targets.end()) {
+        for (const auto& [type, index] : targeted->second) {
+          add_device(c10::Device(static_cast<c10::DeviceType>(type), index), caller);
         }
       }
     }
   } catch (const c10::Error& error) {
-    error = error.what_without_backtrace();
+    first_error = error.what_without_backtrace();
   }
-  for (const std::string& each : all_gather(group_, error)) {
+  for (const std::string& each : all_gather(group_, first_error)) {
     TORCH_CHECK_VALUE(each.empty(), "Worker: ", each);
   }
-  // A worker may be idle for any time, and across hosts a timeout would end all traffic. Calls keep their own time.
+  // A worker may be idle for any time, and across hosts a timeout would end all traffic. PendingPendingCalls times out
+  // the calls.
   group_->setTimeout(std::chrono::years(50));
 }
 
-void Roster::adopt(const std::map<std::string, DeviceMap>& device_maps) {
+void WorkerDirectory::add_device_maps(const std::map<std::string, DeviceMap>& device_maps) {
   for (const auto& [callee, map] : device_maps) {
     const auto known = std::ranges::find(names_, callee);
     TORCH_CHECK_VALUE(known != names_.end(), "worker \"", name(), "\" has a device map for \"", callee,
                       "\", and there is no such worker; there are ", choices(names_));
     DeviceMap inverse;
-    for (const auto& [own, theirs] : map) {
-      TORCH_CHECK_VALUE(inverse.emplace(plain(theirs), own).second, "the device map of worker \"", name(), "\" for \"",
-                        callee, "\" is ", describe(map), ", which cannot be inverted for results: two devices map to ",
-                        theirs);
-      use(own, name());
-      maps_[known - names_.begin()].emplace(plain(own), plain(theirs));
+    for (const auto& [local, remote] : map) {
+      TORCH_CHECK_VALUE(inverse.emplace(canonical(remote), local).second, "the device map of worker \"", name(),
+                        "\" for \"", callee, "\" is ", describe(map),
+                        ", which cannot be inverted for results: two devices map to ", remote);
+      add_device(local, name());
+      maps_[known - names_.begin()].emplace(canonical(local), canonical(remote));
     }
   }
 }
 
-void Roster::use(c10::Device device, const std::string& mapper) {
+void WorkerDirectory::add_device(c10::Device device, const std::string& mapper) {
   if (device.is_cpu() || std::ranges::count(devices_, device) > 0) {
     return;
   }
@@ -158,19 +141,19 @@ void Roster::use(c10::Device device, const std::string& mapper) {
   devices_.push_back(device);
 }
 
-std::string Roster::where(std::string_view function, int callee) const {
+std::string WorkerDirectory::where(std::string_view function, int callee) const {
   return fmt::format(R"({} ("{}" from worker "{}" to worker "{}"))", members_.where("call"), function, name(),
                      names_[callee]);
 }
 
-int Roster::rank_of(const std::string& worker) const {
+int WorkerDirectory::rank_of(const std::string& worker) const {
   const auto found = std::ranges::find(names_, worker);
   TORCH_CHECK_VALUE(found != names_.end(), members_.where("call"), ": there is no worker \"", worker, "\"; there are ",
                     choices(names_));
   return static_cast<int>(found - names_.begin());
 }
 
-size_t Roster::number_of(std::string_view function, std::string_view signature, int callee) const {
+size_t WorkerDirectory::number_of(std::string_view function, std::string_view signature, int callee) const {
   const Texts& functions = functions_[callee];
   const auto found = std::lower_bound(functions.begin(), functions.end(), function);
   TORCH_CHECK_VALUE(found != functions.end() && *found == function, where(function, callee),
@@ -181,22 +164,22 @@ size_t Roster::number_of(std::string_view function, std::string_view signature, 
   return number;
 }
 
-c10::Device Roster::to_callee(c10::Device own, std::string_view function, int callee) const {
+c10::Device WorkerDirectory::to_callee(c10::Device local, std::string_view function, int callee) const {
   const DeviceMap& map = maps_[callee];
-  const auto found = map.find(plain(own));
-  TORCH_CHECK_VALUE(found != map.end() || own.is_cpu(), where(function, callee), ": an argument is on ", own,
+  const auto found = map.find(canonical(local));
+  TORCH_CHECK_VALUE(found != map.end() || local.is_cpu(), where(function, callee), ": an argument is on ", local,
                     ", and the device map for that worker is ", describe(map),
                     "; add the device to WorkerOptions::device_maps, or move the tensor");
   return found == map.end() ? c10::Device(c10::kCPU) : found->second;
 }
 
-c10::Device Roster::from_callee(c10::Device theirs, std::string_view function, int callee) const {
+c10::Device WorkerDirectory::from_callee(c10::Device remote, std::string_view function, int callee) const {
   const DeviceMap& map = maps_[callee];
-  const auto found = std::ranges::find(map, plain(theirs), &DeviceMap::value_type::second);
-  TORCH_CHECK_VALUE(found != map.end() || theirs.is_cpu(), where(function, callee), ": the result is on ", theirs,
+  const auto found = std::ranges::find(map, canonical(remote), &DeviceMap::value_type::second);
+  TORCH_CHECK_VALUE(found != map.end() || remote.is_cpu(), where(function, callee), ": the result is on ", remote,
                     ", and the device map for that worker is ", describe(map),
                     "; map a device to it in WorkerOptions::device_maps, or move the tensor");
   return found == map.end() ? c10::Device(c10::kCPU) : found->first;
 }
 
-}  // namespace rankwise::rpc
+}  // namespace rankwise::runtime

@@ -1,19 +1,19 @@
 #pragma once
 
 #include "rankwise/rpc.hpp"
-#include "runtime/backend/shm/members.hpp"
+#include "runtime/backend/shm/call.hpp"
 #include "runtime/rpc/streams.hpp"
 
-namespace rankwise::rpc {
+namespace rankwise::runtime {
 
-/// What the workers tell each other at the start: names, functions and devices. It never changes, so it is thread-safe.
-class Roster {
+/// The names, functions and devices that the workers exchange at the start. Immutable, and so thread-safe.
+class WorkerDirectory {
  public:
   /// Every rank of `parent` must call it. If one of them has a bad name or device map, all throw c10::ValueError.
-  Roster(const Group& parent, const std::string& name, const std::map<std::string, Handler>& handlers,
-         const std::map<std::string, DeviceMap>& device_maps);
+  WorkerDirectory(const Group& parent, const std::string& name, const std::map<std::string, Handler>& handlers,
+                  const std::map<std::string, DeviceMap>& device_maps);
 
-  /// The workers' own, in which nothing times out.
+  /// The workers' private group, in which nothing times out.
   [[nodiscard]] const Group& group() const { return group_; }
   [[nodiscard]] int rank() const { return group_->getRank(); }
   [[nodiscard]] int size() const { return group_->getSize(); }
@@ -23,28 +23,27 @@ class Roster {
   /// This worker's accelerators that some worker's map names.
   [[nodiscard]] const Devices& devices() const { return devices_; }
 
-  /// For messages, which name ranks as the job does and in the backend's words, so that `rankwise run` can read them.
-  [[nodiscard]] const shm::Members& members() const { return members_; }
+  /// For errors, which name ranks as the backend does, so that `rankwise run` can read them.
+  [[nodiscard]] const Members& members() const { return members_; }
 
-  /// The start of an error message.
   [[nodiscard]] std::string where(std::string_view function, int callee) const;
 
-  // These throw c10::ValueError or c10::TypeError, with the valid choices.
+  // The next four throw c10::ValueError or c10::TypeError, with the valid choices.
   [[nodiscard]] int rank_of(const std::string& worker) const;
   /// Functions are numbered in the order of their names.
   [[nodiscard]] size_t number_of(std::string_view function, std::string_view signature, int callee) const;
-  [[nodiscard]] c10::Device to_callee(c10::Device own, std::string_view function, int callee) const;
-  [[nodiscard]] c10::Device from_callee(c10::Device theirs, std::string_view function, int callee) const;
+  [[nodiscard]] c10::Device to_callee(c10::Device local, std::string_view function, int callee) const;
+  [[nodiscard]] c10::Device from_callee(c10::Device remote, std::string_view function, int callee) const;
 
   /// Whether results from the callee can end up on an accelerator.
   [[nodiscard]] bool has_map(int callee) const { return !maps_[callee].empty(); }
 
  private:
-  void adopt(const std::map<std::string, DeviceMap>& device_maps);
-  void use(c10::Device device, const std::string& mapper);
+  void add_device_maps(const std::map<std::string, DeviceMap>& device_maps);
+  void add_device(c10::Device device, const std::string& mapper);
 
   Group group_;
-  shm::Members members_;
+  Members members_;
   std::vector<std::string> names_;
   std::vector<std::vector<std::string>> functions_;
   std::vector<std::vector<std::string>> signatures_;
@@ -52,4 +51,4 @@ class Roster {
   Devices devices_;
 };
 
-}  // namespace rankwise::rpc
+}  // namespace rankwise::runtime

@@ -1,14 +1,39 @@
-#include "runtime/trainer/blocks.hpp"
+#include "runtime/tensor_parallel/block_ops.hpp"
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
+#include <torch/csrc/autograd/custom_function.h>
 
 #include "runtime/backend/partial_sum.hpp"
-#include "runtime/trainer/closure.hpp"
-#include "runtime/trainer/exchange.hpp"
 
-namespace rankwise::parallel {
+namespace rankwise::runtime {
 namespace {
+
+using torch::autograd::AutogradContext;
+
+struct BackwardBody final : torch::CustomClassHolder {
+  decltype(ForwardResult::backward) run;
+};
+
+struct ByBlocks : torch::autograd::Function<ByBlocks> {
+  static Tensors forward(AutogradContext* context, at::TensorList /*inputs*/,
+                         const std::function<ForwardResult()>* body) {
+    ForwardResult computed = (*body)();
+    auto backward = c10::make_intrusive<BackwardBody>();
+    backward->run = std::move(computed.backward);
+    context->saved_data["backward"] = c10::IValue::make_capsule(std::move(backward));
+    context->save_for_backward(std::move(computed.saved));
+    return std::move(computed.outputs);
+  }
+
+  static Tensors backward(AutogradContext* context, const Tensors& gradients) {
+    TORCH_CHECK(!at::GradMode::is_enabled(), "tensor and sequence parallelism have no second derivative");
+    const auto held = context->saved_data["backward"].toCapsule();
+    Tensors result = static_cast<BackwardBody&>(*held).run(gradients, context->get_saved_variables());
+    result.emplace_back();
+    return result;
+  }
+};
 
 at::Tensor aligned(const at::Tensor& tensor) {
   const bool is_aligned = reinterpret_cast<std::uintptr_t>(tensor.const_data_ptr()) % 64 == 0;
@@ -22,9 +47,9 @@ at::Tensor whole_of(const at::Tensor& tensor, const Group& group, Sequence seque
   return all_gather(group, tensor, kSequenceDim, Sizes(group->getSize(), tensor.size(kSequenceDim)));
 }
 
-/// In float32 or wider.
+/// The result is float32 or wider.
 at::Tensor sum_of(const Tensors& blocks, const Group& group, Sequence sequence) {
-  comm::PartialSum sum(group, std::ssize(blocks) * group->getSize());
+  PartialSum sum(group, std::ssize(blocks) * group->getSize());
   for (const at::Tensor& block : blocks) {
     sum.add(sequence == Sequence::kWhole ? block.to_dense() : block.movedim(kSequenceDim, 0));
   }
@@ -34,14 +59,15 @@ at::Tensor sum_of(const Tensors& blocks, const Group& group, Sequence sequence) 
 Tensors own_blocks(const at::Tensor& whole, std::int64_t dim, const Sizes& widths, const Group& group) {
   const Tensors all = whole.split_with_sizes(widths, dim);
   const size_t count = widths.size() / group->getSize();
-  Tensors own;
-  for (const at::Tensor& block : std::span(all).subspan(group->getRank() * count, count)) {
-    own.push_back(block.clone(at::MemoryFormat::Contiguous));
-  }
-  return own;
+  return c10::fmap(std::span(all).subspan(group->getRank() * count, count),
+                   [](const at::Tensor& block) { return block.clone(at::MemoryFormat::Contiguous); });
 }
 
 }  // namespace
+
+Tensors differentiable(const Tensors& inputs, const std::function<ForwardResult()>& forward) {
+  return ByBlocks::apply(at::TensorList(inputs), &forward);
+}
 
 Tensors share_with_blocks(const at::Tensor& tensor, std::int64_t count, const Group& group, Sequence sequence) {
   const auto backward = [=](const Tensors& gradients, const Tensors& /*saved*/) {
@@ -51,7 +77,7 @@ Tensors share_with_blocks(const at::Tensor& tensor, std::int64_t count, const Gr
     const at::Tensor whole = whole_of(tensor, group, sequence);
     Tensors views(count);
     std::ranges::generate(views, [&] { return whole.alias(); });
-    return Computed{std::move(views), backward};
+    return ForwardResult{std::move(views), backward};
   });
 }
 
@@ -73,8 +99,8 @@ at::Tensor sum_blocks(const Tensors& blocks, const at::Tensor& bias, const Group
   const auto forward = [&] {
     const at::Tensor sum = sum_of(blocks, group, sequence);
     const at::Tensor output = (bias.defined() ? sum.add_(bias) : sum).to(blocks.front().scalar_type());
-    // At some layouts it is a view, which autograd would not let the caller change in place.
-    return Computed{{output.variable_data()}, backward};
+    // At some layouts `output` is a view, which autograd would not let the caller change in place.
+    return ForwardResult{{output.variable_data()}, backward};
   };
   return differentiable(inputs, forward).front();
 }
@@ -83,25 +109,26 @@ Tensors cut_blocks(const at::Tensor& whole, std::int64_t dim, const Sizes& width
   const auto backward = [=](const Tensors& gradients, const Tensors& /*saved*/) {
     return Tensors{all_gather_blocks(group, gradients, dim, widths)};
   };
-  return differentiable({whole}, [&] { return Computed{own_blocks(whole, dim, widths, group), backward}; });
+  return differentiable({whole}, [&] { return ForwardResult{own_blocks(whole, dim, widths, group), backward}; });
 }
 
 at::Tensor join_blocks(const Tensors& blocks, std::int64_t dim, const Sizes& widths, const Group& group) {
   const auto backward = [=](const Tensors& gradients, const Tensors& /*saved*/) {
     return own_blocks(gradients.front(), dim, widths, group);
   };
-  return differentiable(blocks, [&] { return Computed{{all_gather_blocks(group, blocks, dim, widths)}, backward}; })
+  return differentiable(blocks,
+                        [&] { return ForwardResult{{all_gather_blocks(group, blocks, dim, widths)}, backward}; })
       .front();
 }
 
-void require_splittable(std::int64_t length, const Context& mesh) {
+void require_splittable(std::int64_t length, const MeshContext& mesh) {
   if (mesh.splits_sequence() && length % mesh.options.blocks != 0) {
     mesh.refuse("sequence parallelism",
                 fmt::format("the sequence has {} tokens, which is no multiple of blocks", length));
   }
 }
 
-void require_batched(const at::Tensor& tensor, const Context& mesh) {
+void require_batched(const at::Tensor& tensor, const MeshContext& mesh) {
   if (mesh.options.sequence_parallel && tensor.dim() < 3) {
     mesh.refuse("sequence parallelism", fmt::format("expected [batch, ..., sequence, features], got {}; rows that were "
                                                     "flattened would be gathered in another order",
@@ -109,21 +136,21 @@ void require_batched(const at::Tensor& tensor, const Context& mesh) {
   }
 }
 
-// Both make a node at every layout, since the graph's shape decides the order in which autograd adds gradients.
-at::Tensor split_sequence(const at::Tensor& whole, const Context& mesh) {
+// The next two add a node at every layout, since the graph's shape decides the order in which autograd adds gradients.
+at::Tensor split_sequence(const at::Tensor& whole, const MeshContext& mesh) {
   if (!mesh.splits_sequence()) {
     return whole.alias();
   }
   const std::int64_t length = whole.size(kSequenceDim);
   require_splittable(length, mesh);
-  return cut_blocks(whole, kSequenceDim, comm::even_split(length, mesh.tp->getSize()), mesh.tp).front();
+  return cut_blocks(whole, kSequenceDim, even_split(length, mesh.tp->getSize()), mesh.tp).front();
 }
 
-at::Tensor gather_sequence(const at::Tensor& part, const Context& mesh) {
+at::Tensor gather_sequence(const at::Tensor& part, const MeshContext& mesh) {
   if (!mesh.splits_sequence()) {
     return part.alias();
   }
   return join_blocks({part}, kSequenceDim, Sizes(mesh.tp->getSize(), part.size(kSequenceDim)), mesh.tp);
 }
 
-}  // namespace rankwise::parallel
+}  // namespace rankwise::runtime

@@ -1,20 +1,20 @@
-#include "runtime/trainer/blockwise.hpp"
+#include "runtime/tensor_parallel/blockwise.hpp"
 
 #include <c10/util/ScopeExit.h>
 #include <torch/csrc/autograd/function.h>
 
-#include "runtime/trainer/blocks.hpp"
-#include "runtime/trainer/random.hpp"
-#include "runtime/trainer/recording.hpp"
+#include "runtime/mesh/random.hpp"
+#include "runtime/tensor_parallel/block_ops.hpp"
+#include "runtime/wrapper/recording.hpp"
 
-namespace rankwise::parallel {
+namespace rankwise::runtime {
 
-void for_each_block(std::int64_t first, std::int64_t count, const Tensors& shared, const Group& group, Context& mesh,
-                    const std::function<void(std::int64_t)>& body) {
+void for_each_block(std::int64_t first, std::int64_t count, const Tensors& shared, const Group& group,
+                    MeshContext& mesh, const std::function<void(std::int64_t)>& body) {
   namespace impl = torch::autograd::impl;
   using Weak = decltype(torch::autograd::AutogradMeta::grad_accumulator_);
   // A module's members cannot be swapped from outside. But autograd finds a leaf through its accumulator, so for each
-  // block a node that leads into the tree stands in for that.
+  // block a node that leads into the tree replaces the accumulator.
   Tensors trained;
   std::vector<Tensors> copies;
   std::vector<decltype(impl::grad_accumulator({}))> accumulators;
@@ -32,7 +32,7 @@ void for_each_block(std::int64_t first, std::int64_t count, const Tensors& share
   });
 
   mesh.random_key = subkey(mesh.random_key, -1);
-  BorrowedGenerators generators(mesh.options.device);
+  GeneratorGuard generators(mesh.options.device);
   for (std::int64_t index = 0; index < count; ++index) {
     Tensors stand_ins;
     for (size_t i = 0; i < trained.size(); ++i) {
@@ -44,7 +44,7 @@ void for_each_block(std::int64_t first, std::int64_t count, const Tensors& share
   }
 }
 
-std::vector<std::shared_ptr<Parameter>> claim_uncut(const torch::nn::Module& module, Context& mesh) {
+std::vector<std::shared_ptr<Parameter>> claim_uncut(const torch::nn::Module& module, MeshContext& mesh) {
   std::vector<std::shared_ptr<Parameter>> uncut;
   for (const NamedParameter& named : parameters_of(module, mesh)) {
     if (!named.parameter->cut) {
@@ -59,16 +59,14 @@ std::vector<std::shared_ptr<Parameter>> claim_uncut(const torch::nn::Module& mod
 }
 
 Tensors tensors_of(const std::vector<std::shared_ptr<Parameter>>& uncut) {
-  Tensors tensors;
-  std::ranges::transform(uncut, std::back_inserter(tensors), &Parameter::original);
-  return tensors;
+  return c10::fmap(uncut, [](const auto& parameter) { return parameter->original; });
 }
 
-void try_out(const std::shared_ptr<torch::nn::Module>& module, bool training, Context& mesh,
-             const std::function<void()>& trial) {
+void run_trial(const std::shared_ptr<torch::nn::Module>& module, bool training, MeshContext& mesh,
+               const std::function<void()>& trial) {
   const at::NoGradGuard no_grad;
   const MarksIn marks(MarksIn::kTrial);
-  BorrowedGenerators generators(mesh.options.device);
+  GeneratorGuard generators(mesh.options.device);
   generators.seed(0);
   std::vector<std::pair<std::shared_ptr<torch::nn::Module>, bool>> modes;
   for (const auto& [name, each] : modules_of(module)) {
@@ -84,7 +82,7 @@ void try_out(const std::shared_ptr<torch::nn::Module>& module, bool training, Co
       each->train(mode);
     }
   });
-  // A parameter that starts at zero or one would hide what it does.
+  // Parameters are perturbed, since one that starts at zero or one would hide its effect.
   for (const NamedParameter& named : parameters_of(*module, mesh)) {
     if (const at::Tensor& own = named.parameter->original; !named.parameter->cut && own.is_floating_point()) {
       const c10::InferenceMode ordinary(false);
@@ -96,15 +94,15 @@ void try_out(const std::shared_ptr<torch::nn::Module>& module, bool training, Co
   trial();
 }
 
-bool agree(const at::Tensor& actual, const at::Tensor& expected) {
-  if (actual.sizes() != expected.sizes()) {
+bool is_close(const at::Tensor& actual, const at::Tensor& reference) {
+  if (actual.sizes() != reference.sizes()) {
     return false;
   }
-  // Wide enough for float32 products that an accelerator rounds to ten bits. A fault in a trial is of the order of one.
-  const double tolerance = expected.element_size() >= 4 ? 5e-3 : 5e-2;
+  // Wide enough for float32 products that an accelerator rounds to ten bits. A fault gives an error of about one.
+  const double tolerance = reference.element_size() >= 4 ? 5e-3 : 5e-2;
   const auto finite = [](const at::Tensor& tensor) { return tensor.to(at::kFloat).nan_to_num(0, 0, 0); };
-  return (finite(actual) - finite(expected)).norm().item<double>() <=
-         tolerance * finite(expected).norm().item<double>();
+  return (finite(actual) - finite(reference)).norm().item<double>() <=
+         tolerance * finite(reference).norm().item<double>();
 }
 
-}  // namespace rankwise::parallel
+}  // namespace rankwise::runtime

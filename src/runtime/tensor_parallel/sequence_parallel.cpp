@@ -2,33 +2,33 @@
 
 #include "rankwise/parallel.hpp"
 #include "runtime/backend/partial_sum.hpp"
-#include "runtime/trainer/blocks.hpp"
-#include "runtime/trainer/blockwise.hpp"
+#include "runtime/tensor_parallel/block_ops.hpp"
+#include "runtime/tensor_parallel/blockwise.hpp"
 
 namespace rankwise {
-namespace parallel {
+namespace runtime {
 namespace {
 
 constexpr const char* kSequenceParallel = "sequence_parallel";
 
-/// When the sequence is not split, every rank runs all of its blocks. So both ways sum by one tree.
-class SequenceSplit final : public Split {
+/// When the sequence is not split, every rank runs all of its blocks, so both modes sum by the same tree.
+class SequenceRunner final : public BlockRunner {
  public:
-  explicit SequenceSplit(const Wrapper& wrapper)
+  explicit SequenceRunner(const Wrapper& wrapper)
       : module_(wrapper.module), mesh_(*wrapper.mesh), shared_(claim_uncut(*module_, mesh_)) {}
 
   Tensors run(const Tensors& inputs, const Forward& forward) override {
     const std::int64_t length = length_of(inputs);
     const bool is_split = mesh_.splits_sequence();
-    const Group& group = is_split ? mesh_.tp : mesh_.alone;
+    const Group& group = is_split ? mesh_.tp : mesh_.self_group;
     require_splittable(length * group->getSize(), mesh_);
-    if (!proven_) {
-      prove(inputs, forward);
+    if (!validated_) {
+      validate(inputs, forward);
     }
-    const Sizes widths = comm::even_split(length, mesh_.options.blocks / group->getSize());
+    const Sizes widths = even_split(length, mesh_.options.blocks / group->getSize());
     std::vector<Tensors> given(widths.size());
     for (const at::Tensor& input : inputs) {
-      for (size_t index = 0; at::Tensor& block : cut_blocks(input, kSequenceDim, widths, mesh_.alone)) {
+      for (size_t index = 0; at::Tensor& block : cut_blocks(input, kSequenceDim, widths, mesh_.self_group)) {
         given[index++].push_back(std::move(block));
       }
     }
@@ -37,9 +37,8 @@ class SequenceSplit final : public Split {
                    [&](std::int64_t index) { results.push_back(forward(given[index])); });
     Tensors outputs;
     for (size_t slot = 0; slot < results.front().size(); ++slot) {
-      Tensors blocks;
-      std::ranges::transform(results, std::back_inserter(blocks), [&](const Tensors& each) { return each.at(slot); });
-      outputs.push_back(join_blocks(blocks, kSequenceDim, widths, mesh_.alone));
+      const Tensors blocks = c10::fmap(results, [&](const Tensors& each) { return each.at(slot); });
+      outputs.push_back(join_blocks(blocks, kSequenceDim, widths, mesh_.self_group));
     }
     return outputs;
   }
@@ -57,9 +56,9 @@ class SequenceSplit final : public Split {
     return inputs.front().size(kSequenceDim);
   }
 
-  /// A module that mixes tokens would give one wrong result at every layout, which no check could see.
-  void prove(const Tensors& inputs, const Forward& forward) {
-    try_out(module_, false, mesh_, [&] {
+  /// Rejects a module that mixes tokens. It would give the same wrong result at every layout, which no check could see.
+  void validate(const Tensors& inputs, const Forward& forward) {
+    run_trial(module_, false, mesh_, [&] {
       Tensors other = inputs;
       Tensors both;
       for (at::Tensor& input : other) {
@@ -71,18 +70,18 @@ class SequenceSplit final : public Split {
       const std::int64_t length = inputs.front().size(kSequenceDim);
       for (size_t slot = 0; slot < apart.size(); ++slot) {
         if (apart[slot].dim() < 2 || together[slot].size(kSequenceDim) != 2 * length ||
-            !agree(apart[slot], together[slot].narrow(kSequenceDim, length, length))) {
+            !is_close(apart[slot], together[slot].narrow(kSequenceDim, length, length))) {
           mesh_.refuse(kSequenceParallel, fmt::format("{} does not treat each token alone", module_->name()));
         }
       }
     });
-    proven_ = true;
+    validated_ = true;
   }
 
   std::shared_ptr<torch::nn::Module> module_;
-  Context& mesh_;
+  MeshContext& mesh_;
   std::vector<std::shared_ptr<Parameter>> shared_;
-  bool proven_ = false;
+  bool validated_ = false;
 };
 
 }  // namespace
@@ -90,17 +89,17 @@ class SequenceSplit final : public Split {
 void sequence_parallel(const AnyParallel& module) {
   Wrapper& wrapper = Wrapper::of(module);
   wrapper.require_unwrapped(kSequenceParallel);
-  wrapper.split = std::make_unique<SequenceSplit>(wrapper);
+  wrapper.split = std::make_unique<SequenceRunner>(wrapper);
 }
 
-}  // namespace parallel
+}  // namespace runtime
 
 at::Tensor split_sequence(const at::Tensor& whole, const Mesh& mesh) {
-  return parallel::split_sequence(whole, *parallel::Context::of(mesh));
+  return runtime::split_sequence(whole, *runtime::MeshContext::of(mesh));
 }
 
 at::Tensor gather_sequence(const at::Tensor& part, const Mesh& mesh) {
-  return parallel::gather_sequence(part, *parallel::Context::of(mesh));
+  return runtime::gather_sequence(part, *runtime::MeshContext::of(mesh));
 }
 
 }  // namespace rankwise

@@ -2,12 +2,10 @@
 #include <fmt/format.h>
 
 #include "rankwise/parallel.hpp"
-#include "runtime/backend/partial_sum.hpp"
-#include "runtime/trainer/blocks.hpp"
-#include "runtime/trainer/blockwise.hpp"
-#include "runtime/trainer/exchange.hpp"
+#include "runtime/tensor_parallel/block_ops.hpp"
+#include "runtime/tensor_parallel/blockwise.hpp"
 
-namespace rankwise::parallel {
+namespace rankwise::runtime {
 
 struct LinearCut {
   explicit(false) LinearCut(const Style& style) : by_rows(style.by_rows_), parts(style.parts_), heads(style.heads_) {}
@@ -21,7 +19,6 @@ namespace {
 
 constexpr const char* kOperation = "parallelize";
 
-/// A planned torch::nn::Linear.
 struct Layer {
   std::string name;
   std::shared_ptr<torch::nn::LinearImpl> linear;
@@ -38,9 +35,9 @@ struct Layer {
   }
 };
 
-class TensorSplit final : public Split {
+class LinearRunner final : public BlockRunner {
  public:
-  TensorSplit(std::vector<Layer> layers, const Wrapper& wrapper)
+  LinearRunner(std::vector<Layer> layers, const Wrapper& wrapper)
       : layers_(std::move(layers)), module_(wrapper.module), mesh_(*wrapper.mesh) {
     for (const Layer& layer : layers_) {
       rowwise_ = layer.style.by_rows ? &layer : rowwise_;
@@ -48,7 +45,7 @@ class TensorSplit final : public Split {
     cuts_input_ = rowwise_ != nullptr && layers_.size() == 1;
     shared_ = claim_uncut(*module_, mesh_);
     std::erase(shared_, rowwise_ == nullptr ? nullptr : rowwise_->bias);
-    proven_ = layers_.front().name.empty();
+    validated_ = layers_.front().name.empty();
   }
 
   Tensors run(const Tensors& inputs, const Forward& forward) override {
@@ -56,8 +53,8 @@ class TensorSplit final : public Split {
       mesh_.refuse(kOperation, "the module's first tensor argument must be its floating-point input");
     }
     for (const Layer& layer : layers_) {
-      layer.weight->follow_original();
-      layer.has_cut_bias() ? layer.bias->follow_original() : void();
+      layer.weight->sync_with_original();
+      layer.has_cut_bias() ? layer.bias->sync_with_original() : void();
     }
     const auto unbind = c10::make_scope_exit([&] {
       for (const Layer& layer : layers_) {
@@ -69,18 +66,16 @@ class TensorSplit final : public Split {
     for (const at::Tensor& input : std::span(inputs).subspan(1)) {
       given.push_back(input.is_same(inputs.front()) ? given.front() : further_inputs(input, inputs.front()));
     }
-    if (!proven_) {
-      prove(inputs, given.front().front(), forward);
+    if (!validated_) {
+      validate(inputs, given.front().front(), forward);
     }
     Tensors outputs;
     for_each_block(mesh_.first_block(), count, tensors_of(shared_), mesh_.tp, mesh_, [&](std::int64_t index) {
       for (const Layer& layer : layers_) {
-        layer.bind(layer.weight->pieces[index].tensor,
-                   layer.has_cut_bias() ? layer.bias->pieces[index].tensor : at::Tensor());
+        layer.bind(layer.weight->blocks[index].tensor,
+                   layer.has_cut_bias() ? layer.bias->blocks[index].tensor : at::Tensor());
       }
-      Tensors own;
-      std::ranges::transform(given, std::back_inserter(own), [&](const Tensors& each) { return each[index]; });
-      outputs.push_back(only(forward(own)));
+      outputs.push_back(only(forward(c10::fmap(given, [&](const Tensors& each) { return each[index]; }))));
     });
     return {combine(outputs)};
   }
@@ -101,7 +96,7 @@ class TensorSplit final : public Split {
     return cut_blocks(gather_sequence(input, mesh_), -1, rowwise_->weight->widths(), mesh_.tp);
   }
 
-  /// Such as a mask, or the memory of a cross-attention.
+  /// The blocks' views of an input after the first, such as a mask or the memory of a cross-attention.
   [[nodiscard]] Tensors further_inputs(const at::Tensor& input, const at::Tensor& first) const {
     if (!input.defined() || !input.is_floating_point()) {
       Tensors copies(mesh_.own_blocks(), input);
@@ -132,27 +127,26 @@ class TensorSplit final : public Split {
       const at::Tensor bias = rowwise_->bias ? rowwise_->bias->original : at::Tensor();
       return sum_blocks(outputs, bias, mesh_.tp, sequence_of(mesh_));
     }
-    Sizes widths;
-    std::ranges::transform(outputs, std::back_inserter(widths), [](const at::Tensor& each) { return each.size(-1); });
+    const Sizes widths = c10::fmap(outputs, [](const at::Tensor& each) { return each.size(-1); });
     return split_sequence(join_blocks(outputs, -1, all_gather(mesh_.tp, widths), mesh_.tp), mesh_);
   }
 
   /// A plan that does not fit the module would give one wrong result at every layout, which no check could see. So the
   /// module is run whole and by blocks, on random weights that are large enough for any mixing to show.
-  void prove(Tensors inputs, const at::Tensor& block_input, const Forward& forward) {
+  void validate(Tensors inputs, const at::Tensor& block_input, const Forward& forward) {
     std::vector<std::pair<at::Tensor, at::Tensor>> whole;
-    try_out(module_, false, mesh_, [&] {
+    run_trial(module_, false, mesh_, [&] {
       Sizes shape = block_input.sizes().vec();
       shape.back() = cuts_input_ ? rowwise_->weight->shape[1] : shape.back();
       replace_first(inputs, at::randn(shape, block_input.options()));
       for (const Layer& layer : layers_) {
         const Sizes& sizes = layer.weight->shape;
-        const at::TensorOptions options = layer.weight->pieces.front().tensor.options();
+        const at::TensorOptions options = layer.weight->blocks.front().tensor.options();
         whole.emplace_back(at::randn(sizes, options).div_(std::sqrt(sizes[1])), at::randn({sizes[0]}, options));
         layer.bind(whole.back().first, whole.back().second);
       }
-      const at::Tensor expected = only(forward(inputs));
-      if (!agree(by_blocks(whole, inputs, forward), expected)) {
+      const at::Tensor reference = only(forward(inputs));
+      if (!is_close(by_blocks(whole, inputs, forward), reference)) {
         mesh_.refuse(kOperation, fmt::format("{} computes something else block by block than whole. Its forward must "
                                              "take the number of heads from its tensors, must not mix features between "
                                              "the planned layers, and must end with the row-wise one",
@@ -160,18 +154,19 @@ class TensorSplit final : public Split {
       }
     });
     if (rowwise_ != nullptr) {
-      try_out(module_, true, mesh_, [&] {
+      run_trial(module_, true, mesh_, [&] {
         for (size_t i = 0; i < layers_.size(); ++i) {
           layers_[i].bind(layers_[i].style.by_rows ? whole[i].first.zero_() : whole[i].first, whole[i].second);
         }
-        if (const at::Tensor output = only(forward(inputs)); !agree(output, rowwise_->linear->bias.expand_as(output))) {
+        if (const at::Tensor output = only(forward(inputs));
+            !is_close(output, rowwise_->linear->bias.expand_as(output))) {
           mesh_.refuse(kOperation, fmt::format("{} changes the result of its row-wise layer, as dropout does; move "
                                                "that step out of the module",
                                                module_->name()));
         }
       });
     }
-    proven_ = true;
+    validated_ = true;
   }
 
   [[nodiscard]] at::Tensor by_blocks(const std::vector<std::pair<at::Tensor, at::Tensor>>& whole, Tensors inputs,
@@ -193,15 +188,15 @@ class TensorSplit final : public Split {
 
   std::vector<Layer> layers_;
   std::shared_ptr<torch::nn::Module> module_;
-  Context& mesh_;
+  MeshContext& mesh_;
   const Layer* rowwise_ = nullptr;
   bool cuts_input_ = false;
-  bool proven_ = false;
+  bool validated_ = false;
   std::vector<std::shared_ptr<Parameter>> shared_;
 };
 
 Layer find_layer(const Wrapper& wrapper, const std::string& name, const LinearCut& style) {
-  Context& mesh = *wrapper.mesh;
+  MeshContext& mesh = *wrapper.mesh;
   const auto refuse = [&](const std::string& why) { mesh.refuse(kOperation, fmt::format("\"{}\" {}", name, why)); };
   Layer layer{name, nullptr, style};
   std::string known;
@@ -229,7 +224,7 @@ Layer find_layer(const Wrapper& wrapper, const std::string& name, const LinearCu
   if (features / style.parts < blocks) {
     refuse(fmt::format("has {} features to cut, which is fewer than blocks", features / style.parts));
   }
-  if (layer.weight->cut ? layer.weight->cut != layer.cut() : !layer.weight->pieces.front().bucket.expired()) {
+  if (layer.weight->cut ? layer.weight->cut != layer.cut() : !layer.weight->blocks.front().bucket.expired()) {
     refuse("is tied to a weight that is already sharded, or cut in another way");
   }
   return layer;
@@ -239,12 +234,10 @@ Layer find_layer(const Wrapper& wrapper, const std::string& name, const LinearCu
 
 void parallelize(const AnyParallel& module, const Plan& plan) {
   Wrapper& wrapper = Wrapper::of(module);
-  Context& mesh = *wrapper.mesh;
+  MeshContext& mesh = *wrapper.mesh;
   wrapper.require_unwrapped(kOperation);
-  std::vector<Layer> layers;
-  for (const auto& [name, style] : plan) {
-    layers.push_back(find_layer(wrapper, name, style));
-  }
+  std::vector<Layer> layers =
+      c10::fmap(plan, [&](const auto& each) { return find_layer(wrapper, each.first, each.second); });
   const auto rowwise = std::ranges::count(layers, true, [](const Layer& layer) { return layer.style.by_rows; });
   if (layers.empty() || rowwise > 1) {
     mesh.refuse(kOperation, fmt::format("a plan needs a layer, and at most one that is row-wise; got {} and {}",
@@ -257,7 +250,7 @@ void parallelize(const AnyParallel& module, const Plan& plan) {
   for (const Layer& layer : layers) {
     const auto split = [&](const std::string& name, const std::shared_ptr<Parameter>& parameter) {
       parameter->cut ? void() : Parameter::split(parameter, layer.cut(), mesh);
-      register_pieces(*layer.linear, name, *parameter);
+      register_blocks(*layer.linear, name, *parameter);
     };
     split("weight", layer.weight);
     layer.has_cut_bias() ? split("bias", layer.bias) : void();
@@ -265,7 +258,7 @@ void parallelize(const AnyParallel& module, const Plan& plan) {
   if (is_lone && rowwise == 0) {
     wrapper.head = {layers.front().weight, layers.front().bias};
   }
-  wrapper.split = std::make_unique<TensorSplit>(std::move(layers), wrapper);
+  wrapper.split = std::make_unique<LinearRunner>(std::move(layers), wrapper);
 }
 
-}  // namespace rankwise::parallel
+}  // namespace rankwise::runtime

@@ -1,12 +1,88 @@
 #include "runtime/trainer/checkpoint.hpp"
 
 #include <fmt/format.h>
+#include <torch/optim/adagrad.h>
+#include <torch/optim/adam.h>
+#include <torch/optim/adamw.h>
+#include <torch/optim/optimizer.h>
+#include <torch/optim/rmsprop.h>
+#include <torch/optim/sgd.h>
 
-#include "runtime/trainer/optimizer_state.hpp"
 #include "runtime/trainer/weights.hpp"
 
-namespace rankwise::parallel {
+namespace rankwise::runtime {
 namespace {
+
+/// Reads and makes the state that one of LibTorch's optimizers keeps for a parameter.
+struct StateFormat {
+  using State = torch::optim::OptimizerParamState;
+
+  struct Field {
+    std::string name;
+    std::function<at::Tensor&(State&)> of;  ///< Shaped like the parameter, or undefined.
+  };
+
+  /// Throws c10::ValueError for an optimizer whose state is not known.
+  static StateFormat of(const torch::optim::Optimizer& optimizer);
+
+  std::string name;
+  std::function<std::unique_ptr<State>()> make;
+  std::function<std::int64_t&(State&)> step;  ///< Empty if the optimizer counts no steps.
+  std::vector<Field> fields;
+};
+
+namespace optim = torch::optim;
+using State = StateFormat::State;
+
+template <typename Own>
+using Accessor = at::Tensor& (Own::*)() noexcept;
+
+template <typename Own>
+StateFormat make_format(std::string name, std::initializer_list<std::pair<const char*, Accessor<Own>>> fields) {
+  StateFormat result{std::move(name), [] { return std::make_unique<Own>(); }, nullptr, {}};
+  if constexpr (requires(Own own) { own.step(); }) {
+    result.step = [](State& state) -> std::int64_t& { return static_cast<Own&>(state).step(); };
+  }
+  for (const auto& field : fields) {
+    result.fields.push_back(
+        {field.first, [get = field.second](State& state) -> at::Tensor& { return (static_cast<Own&>(state).*get)(); }});
+  }
+  return result;
+}
+
+template <typename Own>
+StateFormat adam(std::string name) {
+  return make_format<Own>(
+      std::move(name),
+      {{"exp_avg", &Own::exp_avg}, {"exp_avg_sq", &Own::exp_avg_sq}, {"max_exp_avg_sq", &Own::max_exp_avg_sq}});
+}
+
+template <typename Kind>
+bool is(const optim::Optimizer& optimizer) {
+  return dynamic_cast<const Kind*>(&optimizer) != nullptr;
+}
+
+StateFormat StateFormat::of(const optim::Optimizer& optimizer) {
+  if (is<optim::AdamW>(optimizer)) {
+    return adam<optim::AdamWParamState>("AdamW");
+  }
+  if (is<optim::Adam>(optimizer)) {
+    return adam<optim::AdamParamState>("Adam");
+  }
+  if (is<optim::SGD>(optimizer)) {
+    return make_format<optim::SGDParamState>("SGD", {{"momentum_buffer", &optim::SGDParamState::momentum_buffer}});
+  }
+  if (is<optim::Adagrad>(optimizer)) {
+    return make_format<optim::AdagradParamState>("Adagrad", {{"sum", &optim::AdagradParamState::sum}});
+  }
+  TORCH_CHECK_VALUE(is<optim::RMSprop>(optimizer),
+                    "a checkpoint can hold the state of AdamW, Adam, SGD, Adagrad or RMSprop; for another optimizer, "
+                    "use save_weights");
+  using Own = optim::RMSpropParamState;
+  return make_format<Own>(
+      "RMSprop",
+      {{"square_avg", &Own::square_avg}, {"momentum_buffer", &Own::momentum_buffer}, {"grad_avg", &Own::grad_avg}});
+}
 
 constexpr std::int64_t kVersion = 1;
 
@@ -20,12 +96,12 @@ std::string rates_key(const StateFormat& format) { return format.name + "/learni
 
 at::Tensor number(std::int64_t value) { return at::scalar_tensor(value, at::kLong); }
 
-std::vector<Entry> state_of(const NamedParameter& named, const States& states, const StateFormat& format,
-                            const Context& mesh) {
-  std::vector<Entry> entries;
+std::vector<StateEntry> state_of(const NamedParameter& named, const States& states, const StateFormat& format,
+                                 const MeshContext& mesh) {
+  std::vector<StateEntry> entries;
   std::vector<StateFormat::State*> own;
-  for (const Piece& piece : named.parameter->pieces) {
-    const auto found = states.find(piece.tensor.unsafeGetTensorImpl());
+  for (const Block& block : named.parameter->blocks) {
+    const auto found = states.find(block.tensor.unsafeGetTensorImpl());
     if (found == states.end()) {
       return entries;
     }
@@ -35,8 +111,7 @@ std::vector<Entry> state_of(const NamedParameter& named, const States& states, c
     entries.push_back(entry_of(key_of(format, "step", named.name), number(format.step(*own.front()))));
   }
   for (const StateFormat::Field& field : format.fields) {
-    Tensors locals;
-    std::ranges::transform(own, std::back_inserter(locals), [&](auto* state) { return field.of(*state); });
+    Tensors locals = c10::fmap(own, [&](auto* state) { return field.of(*state); });
     if (locals.front().defined()) {
       entries.push_back(entry_of(key_of(format, field.name, named.name), named.parameter, std::move(locals), mesh));
     }
@@ -48,7 +123,7 @@ void read_state(States& states, const NamedParameter& named, const Weights& file
   if (!file.contains(key_of(format, format.fields.front().name, named.name))) {
     return;
   }
-  for (const Piece& piece : named.parameter->pieces) {
+  for (const Block& block : named.parameter->blocks) {
     std::unique_ptr<StateFormat::State> state = format.make();
     if (format.step) {
       format.step(*state) = find_weight(file, key_of(format, "step", named.name), {}).item<std::int64_t>();
@@ -56,10 +131,10 @@ void read_state(States& states, const NamedParameter& named, const Weights& file
     for (const StateFormat::Field& field : format.fields) {
       if (const std::string key = key_of(format, field.name, named.name); file.contains(key)) {
         const at::Tensor& whole = find_weight(file, key, named.parameter->shape);
-        field.of(*state) = at::empty_like(piece.tensor.variable_data()).copy_(named.parameter->select(whole, piece));
+        field.of(*state) = at::empty_like(block.tensor.variable_data()).copy_(named.parameter->select(whole, block));
       }
     }
-    states[piece.tensor.unsafeGetTensorImpl()] = std::move(state);
+    states[block.tensor.unsafeGetTensorImpl()] = std::move(state);
   }
 }
 
@@ -68,16 +143,13 @@ void read_state(States& states, const NamedParameter& named, const Weights& file
 void save_checkpoint(const std::filesystem::path& file, const Wrapper& model, const torch::optim::Optimizer& optimizer,
                      const Progress& progress) {
   const StateFormat format = StateFormat::of(optimizer);
-  std::vector<double> rates;
-  for (const auto& group : optimizer.param_groups()) {
-    rates.push_back(group.options().get_lr());
-  }
-  std::vector<Entry> entries{entry_of("trainer/version", number(kVersion)),
-                             entry_of("trainer/steps", number(progress.steps)),
-                             entry_of("trainer/microbatches", number(model.mesh->options.microbatches)),
-                             entry_of("trainer/steps_at_scale", number(progress.steps_at_scale)),
-                             entry_of("trainer/loss_scale", at::scalar_tensor(progress.loss_scale, at::kDouble)),
-                             entry_of(rates_key(format), at::tensor(rates, at::kDouble))};
+  const auto rates = c10::fmap(optimizer.param_groups(), [](const auto& group) { return group.options().get_lr(); });
+  std::vector<StateEntry> entries{entry_of("trainer/version", number(kVersion)),
+                                  entry_of("trainer/steps", number(progress.steps)),
+                                  entry_of("trainer/microbatches", number(model.mesh->options.microbatches)),
+                                  entry_of("trainer/steps_at_scale", number(progress.steps_at_scale)),
+                                  entry_of("trainer/loss_scale", at::scalar_tensor(progress.loss_scale, at::kDouble)),
+                                  entry_of(rates_key(format), at::tensor(rates, at::kDouble))};
   std::ranges::move(entries_of(model), std::back_inserter(entries));
   for (const NamedParameter& named : parameters_of(*model.module, *model.mesh)) {
     add_from_stage(entries, named.parameter->owner(), *model.mesh,
@@ -126,4 +198,4 @@ Progress load_checkpoint(const std::filesystem::path& file, const Wrapper& model
   return progress;
 }
 
-}  // namespace rankwise::parallel
+}  // namespace rankwise::runtime

@@ -1,14 +1,15 @@
 #pragma once
 
-#include "runtime/trainer/wrapper.hpp"
+#include "runtime/wrapper/wrapper.hpp"
 
 namespace torch::optim {
 class Optimizer;
 }  // namespace torch::optim
 
-namespace rankwise::parallel {
+// Saves and loads a Trainer's model, optimizer and progress as one safetensors file.
+namespace rankwise::runtime {
 
-/// What a Trainer has of its own.
+/// The Trainer's own state in a checkpoint.
 struct Progress {
   std::int64_t steps = 0;
   double loss_scale = 1;
@@ -20,4 +21,4 @@ void save_checkpoint(const std::filesystem::path& file, const Wrapper& model, co
 
 Progress load_checkpoint(const std::filesystem::path& file, const Wrapper& model, torch::optim::Optimizer& optimizer);
 
-}  // namespace rankwise::parallel
+}  // namespace rankwise::runtime

@@ -1,13 +1,14 @@
 #pragma once
 
-#include "runtime/trainer/parameter.hpp"
+#include "runtime/wrapper/parameter.hpp"
 
-namespace rankwise::parallel {
+// Checks on all gradients of a step.
+namespace rankwise::runtime {
 
 /// The 2-norm of all gradients, with the same bits on every rank and at every layout.
-double gradient_norm(const std::vector<NamedParameter>& parameters, const Context& mesh);
+double gradient_norm(const std::vector<NamedParameter>& parameters, const MeshContext& mesh);
 
 /// Throws on every rank if a parameter that all ranks along "tp" have whole got different gradients on them.
-void require_equal_copies(const std::vector<NamedParameter>& parameters, const Context& mesh);
+void require_equal_copies(const std::vector<NamedParameter>& parameters, const MeshContext& mesh);
 
-}  // namespace rankwise::parallel
+}  // namespace rankwise::runtime

@@ -1,7 +1,7 @@
 #include <ATen/CPUGeneratorImpl.h>
 
 #include "rankwise/trainer.hpp"
-#include "runtime/trainer/random.hpp"
+#include "runtime/mesh/random.hpp"
 
 namespace rankwise {
 
@@ -21,8 +21,8 @@ at::Tensor Sampler::operator()(std::int64_t step, std::int64_t microbatch) {
   const std::int64_t first = ((step * microbatches_) + microbatch) * size_;
   for (std::int64_t next = first; next < first + size_; next += runs.back().numel()) {
     if (std::exchange(epoch_, next / examples_) != next / examples_) {
-      // The complement sets these keys apart from dropout's.
-      order_ = seed_ ? at::randperm(examples_, at::detail::createCPUGenerator(parallel::subkey(~*seed_, epoch_)),
+      // The complement makes these seeds differ from dropout's.
+      order_ = seed_ ? at::randperm(examples_, at::detail::createCPUGenerator(runtime::subkey(~*seed_, epoch_)),
                                     at::TensorOptions(at::kLong))
                      : at::arange(examples_, at::kLong);
     }

@@ -4,67 +4,64 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
-#include "runtime/backend/fold.hpp"
-#include "runtime/pipeline/schedule/inference.hpp"
-#include "runtime/trainer/backward.hpp"
-#include "runtime/trainer/buffers.hpp"
+#include "runtime/backend/tensor_reduce.hpp"
+#include "runtime/data_parallel/buffer_changes.hpp"
+#include "runtime/data_parallel/reducer.hpp"
+#include "runtime/data_parallel/shard_scheduler.hpp"
+#include "runtime/mesh/random.hpp"
+#include "runtime/pipeline/backward.hpp"
+#include "runtime/pipeline/schedule/simulation.hpp"
+#include "runtime/pipeline/stages.hpp"
 #include "runtime/trainer/checkpoint.hpp"
-#include "runtime/trainer/exchange.hpp"
-#include "runtime/trainer/executor.hpp"
-#include "runtime/trainer/gatherer.hpp"
 #include "runtime/trainer/norm.hpp"
-#include "runtime/trainer/random.hpp"
-#include "runtime/trainer/recording.hpp"
-#include "runtime/trainer/reducer.hpp"
-#include "runtime/trainer/stages.hpp"
-#include "runtime/trainer/ties.hpp"
+#include "runtime/wrapper/recording.hpp"
 
 namespace rankwise {
 
-using parallel::Bucket;
-using parallel::NamedParameter;
-using parallel::Tensors;
+using namespace runtime;
 
 namespace {
 
 /// A NaN's sign depends on whether it has passed through a collective.
-double with_one_nan(double value) { return std::isnan(value) ? std::numeric_limits<double>::quiet_NaN() : value; }
+double with_canonical_nan(double value) { return std::isnan(value) ? std::numeric_limits<double>::quiet_NaN() : value; }
 
 at::Tensor as_loss(const at::Tensor& value) {
   TORCH_CHECK_VALUE(value.defined() && value.numel() == 1 && value.is_floating_point(),
                     "Trainer::accumulate: the loss must be one floating-point number, got ",
                     value.defined() ? fmt::format("{}{}", value.toString(), value.sizes().vec()) : "none");
-  // The loss scale itself would overflow float16.
-  return value.to(comm::widened(value.scalar_type())).reshape({});
+  // Widened, because the loss scale itself would overflow float16.
+  return value.to(widened(value.scalar_type())).reshape({});
 }
 
 }  // namespace
 
 struct Trainer::State {
-  /// `run` is given the key of the step's random numbers and the gradient of each loss. It returns this rank's losses.
-  double accumulate(const std::function<Tensors(std::uint64_t key, double seed)>& run);
+  /// `run` is given the step's seed and the gradient of each loss, and returns this rank's losses.
+  double accumulate(const std::function<Tensors(std::uint64_t key, double loss_gradient)>& run);
   void begin_step();
-  Tensors run_whole(const std::function<at::Tensor(std::int64_t)>& loss, std::uint64_t key, double seed);
+  Tensors run_microbatches(const std::function<at::Tensor(std::int64_t)>& loss, std::uint64_t key,
+                           double loss_gradient);
   double end_step(const Tensors& losses);
   void require_own(const torch::optim::Optimizer& optimizer) const;
   bool adjust_loss_scale();
 
   AnyParallel model;
-  parallel::Wrapper& wrapper;
-  parallel::Context& mesh;
+  Wrapper& wrapper;
+  MeshContext& mesh;
+  ShardScheduler& shards;
   std::optional<LossScaling> scaling;
   std::vector<NamedParameter> parameters{};
-  std::vector<std::shared_ptr<Bucket>> buckets{};    ///< Those of other stages too.
-  std::map<Bucket*, std::vector<int>> own_layers{};  ///< Of each bucket that this rank has.
-  std::map<int, parallel::BufferChanges> buffers{};  ///< By layer, during a step.
-  parallel::Progress progress{};
+  Buckets buckets{};                                 ///< Includes the buckets of other stages.
+  std::map<Bucket*, std::vector<int>> own_layers{};  ///< This rank's layers that use each of its buckets.
+  std::map<int, BufferChanges> buffers{};            ///< By layer, during a step.
+  Progress progress{};
   bool has_gradients = false;
   bool has_compared_copies = false;
 };
 
 Trainer::Trainer(const AnyParallel& model, std::optional<LossScaling> scaling) {
-  parallel::Wrapper& wrapper = parallel::Wrapper::of(model);
-  state_ = std::make_unique<State>(State{model, wrapper, *wrapper.mesh, scaling});
+  Wrapper& wrapper = Wrapper::of(model);
+  state_ = std::make_unique<State>(State{model, wrapper, *wrapper.mesh, ShardScheduler::of(*wrapper.mesh), scaling});
   State& state = *state_;
   if (scaling) {
     int exponent = 0;
@@ -73,17 +70,17 @@ Trainer::Trainer(const AnyParallel& model, std::optional<LossScaling> scaling) {
                       " and ", scaling->growth_interval);
     state.progress.loss_scale = scaling->initial;
   }
-  const parallel::Stages* stages = wrapper.stages.get();
+  const Stages* stages = wrapper.stages.get();
   if (stages != nullptr) {
     stages->require_complete(wrapper, "Trainer");
   }
-  if (stages == nullptr ? state.mesh.pp->getSize() > 1 : !schedule::trains(stages->schedule)) {
+  if (stages == nullptr ? state.mesh.pp->getSize() > 1 : !trains(stages->schedule)) {
     state.mesh.refuse("Trainer", stages == nullptr ? "the model is no Pipeline, so pp must be 1"
                                                    : "the pipeline's schedule has no backward passes");
   }
   state.parameters = parameters_of(*wrapper.module, state.mesh);
   for (const NamedParameter& named : state.parameters) {
-    if (named.parameter->pieces.front().bucket.expired()) {
+    if (named.parameter->blocks.front().bucket.expired()) {
       state.mesh.refuse("Trainer", named.name + " is not reduced; wrap the model in replicate or fully_shard");
     }
   }
@@ -101,77 +98,79 @@ Trainer::~Trainer() = default;
 
 void Trainer::State::begin_step() {
   for (const NamedParameter& named : parameters) {
-    parallel::Parameter& parameter = *named.parameter;
-    parameter.follow_original();
-    const std::int64_t version = parameter.pieces.front().tensor._version();
-    TORCH_CHECK(parameter.sealed_version.value_or(version) == version, named.name,
+    Parameter& parameter = *named.parameter;
+    parameter.sync_with_original();
+    const std::int64_t version = parameter.blocks.front().tensor._version();
+    TORCH_CHECK(parameter.initial_version.value_or(version) == version, named.name,
                 " was changed after it was split or sharded, which gives other weights at each layout; initialise a "
                 "layer before you wrap it, or use load_weights");
-    parameter.sealed_version.reset();
+    parameter.initial_version.reset();
   }
   for (const auto& [bucket, layers] : own_layers) {
-    bucket->begin_step(layers);
-    bucket->is_sharded() ? void() : bucket->hold();
+    bucket->gradients.begin_step(layers);
+    bucket->flat.is_sharded() ? void() : bucket->parameters.gather();
   }
   if (!wrapper.stages) {
     buffers.try_emplace(0, wrapper.module->buffers(), mesh);
     return;
   }
   for (const int layer : wrapper.stages->layers_on(mesh.pp->getRank())) {
-    buffers.try_emplace(layer, wrapper.stages->layers[layer].holder->module->buffers(), mesh);
+    buffers.try_emplace(layer, wrapper.stages->layers[layer].container->module->buffers(), mesh);
   }
 }
 
-Tensors Trainer::State::run_whole(const std::function<at::Tensor(std::int64_t)>& loss, std::uint64_t key, double seed) {
-  parallel::BorrowedGenerators generators(mesh.options.device);
-  parallel::Reducer reducer(buckets, 0);
+Tensors Trainer::State::run_microbatches(const std::function<at::Tensor(std::int64_t)>& loss, std::uint64_t key,
+                                         double loss_gradient) {
+  GeneratorGuard generators(mesh.options.device);
+  Reducer reducer(buckets, 0);
   Tensors losses;
-  for (std::int64_t turn = 0; turn < mesh.turns(); ++turn) {
-    const std::int64_t microbatch = microbatch_at(turn, mesh);
-    const bool is_last_turn = turn + 1 == mesh.turns();
-    mesh.random_key = parallel::subkey(key, microbatch);
+  for (std::int64_t local_index = 0; local_index < mesh.local_microbatches(); ++local_index) {
+    const std::int64_t microbatch = microbatch_at(local_index, mesh);
+    const bool is_last_microbatch = local_index + 1 == mesh.local_microbatches();
+    mesh.random_key = subkey(key, microbatch);
     generators.seed(mesh.random_key);
-    parallel::Gatherer::Pass pass;
-    parallel::Backward backward;
-    reducer.begin(is_last_turn);
-    mesh.gatherer->forward(pass, [&] {
+    TrainingPass pass;
+    Backward backward;
+    reducer.begin(is_last_microbatch);
+    shards.forward(pass, [&] {
       const at::Tensor value = as_loss(loss(microbatch));
       backward.set_outputs({value});
       losses.push_back(value.detach());
     });
-    mesh.gatherer->backward(pass, true, is_last_turn,
-                            [&] { backward.whole({at::full_like(losses.back(), seed)}, pass.markers); });
-    mesh.gatherer->rest();
+    shards.backward(pass, true, is_last_microbatch,
+                    [&] { backward.whole({at::full_like(losses.back(), loss_gradient)}, pass.markers); });
+    shards.end_backward_passes();
     reducer.end();
-    reducer.settle();
-    buffers.at(0).take(microbatch);
+    reducer.wait_reduce_scatter();
+    buffers.at(0).record(microbatch);
   }
   return losses;
 }
 
 double Trainer::State::end_step(const Tensors& losses) {
-  // One vector carries each microbatch's loss, which only one rank fills in, and the flags.
+  // One all-reduce carries each microbatch's loss, which only one rank fills in, and the flags of buckets and buffers.
   const std::int64_t microbatches = mesh.options.microbatches;
-  std::vector<double> facts(microbatches);
-  for (std::int64_t turn = 0; const at::Tensor& loss : losses) {
-    facts[microbatch_at(turn++, mesh)] = loss.item<double>();
+  std::vector<double> totals(microbatches);
+  for (std::int64_t local_index = 0; const at::Tensor& loss : losses) {
+    totals[microbatch_at(local_index++, mesh)] = loss.item<double>();
   }
-  std::ranges::for_each(buckets, [&](const auto& bucket) { bucket->report_use(facts); });
-  const std::int64_t of_all_stages = std::ssize(facts);
-  std::ranges::for_each(buffers, [&](const auto& layer) { layer.second.report(facts); });
-  const at::Tensor shared = at::from_blob(facts.data(), {std::ssize(facts)}, at::kDouble);
-  parallel::all_reduce(mesh.fsdp, shared);
-  parallel::all_reduce(mesh.dp, shared);
-  parallel::all_reduce(mesh.pp, shared.narrow(0, 0, of_all_stages));
+  std::ranges::for_each(buckets, [&](const auto& bucket) { bucket->gradients.append_used_flags(totals); });
+  const std::int64_t of_all_stages = std::ssize(totals);
+  std::ranges::for_each(buffers, [&](const auto& layer) { layer.second.append_flags(totals); });
+  const at::Tensor shared = at::from_blob(totals.data(), {std::ssize(totals)}, at::kDouble);
+  all_reduce(mesh.fsdp, shared);
+  all_reduce(mesh.dp, shared);
+  all_reduce(mesh.pp, shared.narrow(0, 0, of_all_stages));
 
-  std::span<const double> flags = std::span(facts).subspan(microbatches);
+  std::span<const double> flags = std::span(totals).subspan(microbatches);
+  TiedGradients tied;
   for (const std::shared_ptr<Bucket>& bucket : buckets) {
-    bucket->is_held() ? bucket->release() : void();
-    bucket->end_step(flags, progress.loss_scale);
+    bucket->parameters.is_gathered() ? bucket->parameters.release() : void();
+    bucket->gradients.wait(flags, progress.loss_scale, tied);
   }
-  sum_tied_gradients(parameters, mesh);
+  sum_tied_gradients(std::move(tied), parameters, mesh);
   std::ranges::for_each(buffers, [&](auto& layer) { layer.second.apply(flags); });
-  return std::accumulate(facts.begin(), facts.begin() + microbatches, 0.0) / static_cast<double>(microbatches);
+  return std::accumulate(totals.begin(), totals.begin() + microbatches, 0.0) / static_cast<double>(microbatches);
 }
 
 double Trainer::State::accumulate(const std::function<Tensors(std::uint64_t, double)>& run) {
@@ -180,12 +179,15 @@ double Trainer::State::accumulate(const std::function<Tensors(std::uint64_t, dou
   record_model(wrapper);
   has_gradients = false;
   mesh.is_in_step = true;
-  const std::uint64_t key = parallel::subkey(mesh.options.seed, progress.steps);
-  const auto tidy = c10::make_scope_exit([&] {
-    mesh.gatherer->reset();
-    std::ranges::for_each(buckets, &Bucket::reset);
+  const std::uint64_t key = subkey(mesh.options.seed, progress.steps);
+  const auto clean_up = c10::make_scope_exit([&] {
+    shards.reset();
+    for (const std::shared_ptr<Bucket>& bucket : buckets) {
+      bucket->gradients.reset();
+      bucket->parameters.release_all();
+    }
     buffers.clear();
-    mesh.random_key = parallel::subkey(key, -1);
+    mesh.random_key = subkey(key, -1);
     mesh.is_in_step = false;
   });
   begin_step();
@@ -194,12 +196,13 @@ double Trainer::State::accumulate(const std::function<Tensors(std::uint64_t, dou
     require_equal_copies(parameters, mesh);
   }
   has_gradients = true;
-  return with_one_nan(mean);
+  return with_canonical_nan(mean);
 }
 
 double Trainer::accumulate(const std::function<at::Tensor(std::int64_t)>& loss) {
   TORCH_CHECK_VALUE(!state_->wrapper.stages, "Trainer::accumulate: a Pipeline needs a function that returns Arguments");
-  return state_->accumulate([&](std::uint64_t key, double seed) { return state_->run_whole(loss, key, seed); });
+  return state_->accumulate(
+      [&](std::uint64_t key, double loss_gradient) { return state_->run_microbatches(loss, key, loss_gradient); });
 }
 
 double Trainer::accumulate(const std::function<Arguments(std::int64_t)>& arguments,
@@ -208,8 +211,8 @@ double Trainer::accumulate(const std::function<Arguments(std::int64_t)>& argumen
   const auto checked = [&](const Tensors& results, const Arguments& given) {
     return as_loss(loss ? loss(results, given) : results.empty() ? at::Tensor() : results.front());
   };
-  return state_->accumulate([&](std::uint64_t key, double seed) {
-    return train_by_stages(state_->wrapper, {arguments, checked, seed, key, state_->buffers});
+  return state_->accumulate([&](std::uint64_t key, double loss_gradient) {
+    return train_pipeline(state_->wrapper, {arguments, checked, loss_gradient, key, state_->buffers});
   });
 }
 
@@ -219,22 +222,22 @@ double Trainer::clip_grad_norm(double max_norm) {
   if (const double factor = max_norm / (norm + 1e-6);
       std::isfinite(norm) && factor < 1 && record_clipping(state_->wrapper)) {
     for (const NamedParameter& named : state_->parameters) {
-      for (const parallel::Piece& piece : named.parameter->pieces) {
-        if (piece.tensor.grad().defined()) {
-          piece.tensor.grad().mul_(factor);
+      for (const Block& block : named.parameter->blocks) {
+        if (block.tensor.grad().defined()) {
+          block.tensor.grad().mul_(factor);
         }
       }
     }
   }
-  return with_one_nan(norm);
+  return with_canonical_nan(norm);
 }
 
 void Trainer::State::require_own(const torch::optim::Optimizer& optimizer) const {
   std::unordered_map<const c10::TensorImpl*, int> held;
   for (const NamedParameter& named : parameters) {
-    for (const parallel::Piece& piece : named.parameter->pieces) {
+    for (const Block& block : named.parameter->blocks) {
       if (named.parameter->is_on(mesh)) {
-        held[piece.tensor.unsafeGetTensorImpl()] = 0;
+        held[block.tensor.unsafeGetTensorImpl()] = 0;
       }
     }
   }

@@ -1,53 +1,49 @@
 #include "runtime/trainer/weights.hpp"
 
-#include <fmt/format.h>
-#include <fmt/ranges.h>
-
 #include <nlohmann/json.hpp>
 
 #include "base/atomic_file.hpp"
 #include "base/error.hpp"
-#include "runtime/trainer/exchange.hpp"
-#include "runtime/trainer/stages.hpp"
+#include "runtime/pipeline/stages.hpp"
 #include "tensor/aten/dtype.hpp"
 #include "tensor/io/safetensors.hpp"
 
 namespace rankwise {
+
 namespace {
 
-Weights make_all(const std::vector<parallel::Entry>& entries) {
+Weights make_all(const std::vector<runtime::StateEntry>& entries) {
   Weights weights;
-  std::ranges::for_each(entries, [&](const parallel::Entry& entry) { weights[entry.name] = entry.make(); });
+  std::ranges::for_each(entries, [&](const runtime::StateEntry& entry) { weights[entry.name] = entry.make(); });
   return weights;
 }
 
 }  // namespace
 
-namespace parallel {
+namespace runtime {
 
-Entry entry_of(std::string name, const at::Tensor& tensor) {
+StateEntry entry_of(std::string name, const at::Tensor& tensor) {
   return {std::move(name), tensor.sizes().vec(), tensor.scalar_type(), tensor.is_cpu(),
           [tensor] { return tensor.detach().clone(); }};
 }
 
-Entry entry_of(std::string name, const std::shared_ptr<Parameter>& parameter, Parameter::Locals locals,
-               const Context& mesh) {
+StateEntry entry_of(std::string name, const std::shared_ptr<Parameter>& parameter, Parameter::Locals locals,
+                    const MeshContext& mesh) {
   const at::Tensor first = locals.front();
   return {std::move(name), parameter->shape, first.scalar_type(), first.is_cpu(),
           [parameter, locals = std::move(locals), &mesh] { return parameter->gather(locals, mesh); }};
 }
 
-void add_from_stage(std::vector<Entry>& entries, int owner, const Context& mesh,
-                    const std::function<std::vector<Entry>()>& list) {
-  std::vector<Entry> own = mesh.pp->getRank() == owner ? list() : std::vector<Entry>();
+void add_from_stage(std::vector<StateEntry>& entries, int owner, const MeshContext& mesh,
+                    const std::function<std::vector<StateEntry>()>& list) {
+  std::vector<StateEntry> own = mesh.pp->getRank() == owner ? list() : std::vector<StateEntry>();
   if (mesh.pp->getSize() == 1) {
     std::ranges::move(own, std::back_inserter(entries));
     return;
   }
   using Row = std::tuple<std::string, Sizes, at::ScalarType, bool>;
-  std::vector<Row> rows;
-  std::ranges::for_each(own,
-                        [&](const Entry& each) { rows.emplace_back(each.name, each.shape, each.dtype, each.is_cpu); });
+  auto rows =
+      c10::fmap(own, [](const StateEntry& each) { return Row(each.name, each.shape, each.dtype, each.is_cpu); });
   std::string table;
   nlohmann::json::to_cbor(rows, table);
   rows = nlohmann::json::from_cbor(all_gather(mesh.pp, table)[owner]);
@@ -62,9 +58,9 @@ void add_from_stage(std::vector<Entry>& entries, int owner, const Context& mesh,
   }
 }
 
-std::vector<Entry> entries_of(const Wrapper& model) {
-  std::vector<Entry> entries;
-  const Context& mesh = *model.mesh;
+std::vector<StateEntry> entries_of(const Wrapper& model) {
+  std::vector<StateEntry> entries;
+  const MeshContext& mesh = *model.mesh;
   for (const NamedParameter& named : parameters_of(*model.module, *model.mesh)) {
     add_from_stage(entries, named.parameter->owner(), mesh,
                    [&] { return std::vector{entry_of(named.name, named.parameter, named.parameter->values(), mesh)}; });
@@ -76,16 +72,16 @@ std::vector<Entry> entries_of(const Wrapper& model) {
   return entries;
 }
 
-void write_entries(const std::filesystem::path& file, const std::vector<Entry>& entries, const Context& mesh) {
+void write_entries(const std::filesystem::path& file, const std::vector<StateEntry>& entries, const MeshContext& mesh) {
   std::vector<std::pair<std::string, tensor::TensorView>> table;
-  for (const Entry& entry : entries) {
+  for (const StateEntry& entry : entries) {
     const std::optional<tensor::DType> dtype = tensor::dtype_of(entry.dtype);
     TORCH_CHECK_VALUE(dtype, "cannot write ", file.string(), ": safetensors has no ", entry.dtype, " for ", entry.name);
     table.emplace_back(entry.name, tensor::TensorView{*dtype, entry.shape});
   }
   // After a failure the writer still takes part in the gathers, or the others would wait for it.
   std::string failure;
-  std::optional<base::AtomicFile> draft;
+  std::optional<base::AtomicFile> temporary;
   const auto write = [&](const std::function<void()>& action) {
     try {
       mesh.is_first_rank() && failure.empty() ? action() : void();
@@ -93,16 +89,16 @@ void write_entries(const std::filesystem::path& file, const std::vector<Entry>& 
       failure = error.what();
     }
   };
-  write([&] { draft.emplace(file, true).append(tensor::safetensors_header(table)); });
+  write([&] { temporary.emplace(file, true).append(tensor::safetensors_header(table)); });
   mesh.share_failure(failure);
-  for (const Entry& entry : entries) {
+  for (const StateEntry& entry : entries) {
     const at::Tensor whole = entry.make();
     write([&] {
       const at::Tensor host = whole.cpu().contiguous();
-      draft->append({static_cast<const char*>(host.const_data_ptr()), host.nbytes()});
+      temporary->append({static_cast<const char*>(host.const_data_ptr()), host.nbytes()});
     });
   }
-  write([&] { draft->publish(); });
+  write([&] { temporary->publish(); });
   mesh.share_failure(failure);
 }
 
@@ -123,10 +119,10 @@ std::function<void()> prepare_to_load(const Weights& weights, const Wrapper& mod
     const std::string& name = weights.contains(named.name) || alias == named.aliases.end() ? named.name : *alias;
     copies.emplace_back([parameter = named.parameter, whole = find_weight(weights, name, named.parameter->shape),
                          is_here = named.parameter->is_on(*model.mesh)] {
-      for (const Piece& piece : parameter->pieces) {
-        is_here ? void(piece.tensor.copy_(parameter->select(whole, piece))) : void();
+      for (const Block& block : parameter->blocks) {
+        is_here ? void(block.tensor.copy_(parameter->select(whole, block))) : void();
       }
-      parameter->seal();
+      parameter->record_initial_version();
     });
   }
   for (const auto& buffer : model.module->named_buffers()) {
@@ -140,14 +136,14 @@ std::function<void()> prepare_to_load(const Weights& weights, const Wrapper& mod
   };
 }
 
-}  // namespace parallel
+}  // namespace runtime
 
 Weights read_safetensors(const std::filesystem::path& file) {
   Weights weights;
   try {
     for (const auto& [name, tensor] : tensor::map_safetensors(file)) {
       const auto options = at::TensorOptions(tensor::scalar_type_of(tensor.dtype));
-      // The mapping is read-only. `from_blob` has no way to say so.
+      // The mapping is read-only, but `from_blob` takes only a mutable pointer.
       void* data = const_cast<std::byte*>(tensor.data);
       weights[name] = tensor.numel() == 0
                           ? at::empty(tensor.shape, options)
@@ -162,11 +158,11 @@ Weights read_safetensors(const std::filesystem::path& file) {
 Weights AnyParallel::gather_weights() const { return make_all(entries_of(wrapper())); }
 
 Weights AnyParallel::gather_gradients() const {
-  std::vector<parallel::Entry> entries;
-  parallel::Context& mesh = *wrapper().mesh;
-  for (const parallel::NamedParameter& named : parameters_of(*wrapper().module, mesh)) {
+  std::vector<runtime::StateEntry> entries;
+  runtime::MeshContext& mesh = *wrapper().mesh;
+  for (const runtime::NamedParameter& named : parameters_of(*wrapper().module, mesh)) {
     add_from_stage(entries, named.parameter->owner(), mesh, [&] {
-      const parallel::Tensors locals = named.parameter->gradients();
+      const runtime::Tensors locals = named.parameter->gradients();
       return locals.empty() ? decltype(entries)() : std::vector{entry_of(named.name, named.parameter, locals, mesh)};
     });
   }

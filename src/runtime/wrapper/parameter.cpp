@@ -1,4 +1,4 @@
-#include "runtime/trainer/parameter.hpp"
+#include "runtime/wrapper/parameter.hpp"
 
 #include <fmt/format.h>
 #include <torch/nn/modules/embedding.h>
@@ -7,9 +7,8 @@
 #include <numeric>
 
 #include "runtime/backend/partial_sum.hpp"
-#include "runtime/trainer/exchange.hpp"
 
-namespace rankwise::parallel {
+namespace rankwise::runtime {
 namespace {
 
 /// LibTorch lets only a subclass remove a parameter.
@@ -19,12 +18,12 @@ struct ParameterTable : torch::nn::Module {
 
 }  // namespace
 
-std::shared_ptr<Parameter> Parameter::of(const at::Tensor& tensor, Context& mesh) {
+std::shared_ptr<Parameter> Parameter::of(const at::Tensor& tensor, MeshContext& mesh) {
   std::weak_ptr<Parameter>& known = mesh.parameters[tensor.unsafeGetTensorImpl()];
   std::shared_ptr<Parameter> parameter = known.lock();
   if (!parameter) {
     known = parameter = std::make_shared<Parameter>(Parameter{tensor, tensor.sizes().vec()});
-    parameter->pieces.push_back({.tensor = tensor, .shape = parameter->shape});
+    parameter->blocks.push_back({.tensor = tensor, .shape = parameter->shape});
     if (tensor.has_storage() && tensor.numel() > 0) {
       const auto other = std::exchange(mesh.by_address[tensor.const_data_ptr()], parameter).lock();
       parameter->first_storage = tensor.storage().getWeakStorageImpl();
@@ -38,26 +37,26 @@ std::shared_ptr<Parameter> Parameter::of(const at::Tensor& tensor, Context& mesh
   return parameter;
 }
 
-void Parameter::split(const std::shared_ptr<Parameter>& parameter, Cut cut, Context& mesh) {
+void Parameter::split(const std::shared_ptr<Parameter>& parameter, Cut cut, MeshContext& mesh) {
   const at::Tensor whole = parameter->original.variable_data();
   mesh.broadcast(whole);
   parameter->cut = cut;
-  parameter->blocks = mesh.options.blocks;
+  parameter->block_count = mesh.options.blocks;
   parameter->is_blockwise = true;
-  parameter->pieces.clear();
+  parameter->blocks.clear();
   for (std::int64_t block = mesh.first_block(); block < mesh.first_block() + mesh.own_blocks(); ++block) {
     at::Tensor tensor = parameter->block_of(whole, block).clone(at::MemoryFormat::Contiguous);
     tensor.requires_grad_(parameter->original.requires_grad());
     mesh.parameters[tensor.unsafeGetTensorImpl()] = parameter;
-    parameter->pieces.push_back({.tensor = tensor, .block = block, .shape = tensor.sizes().vec()});
+    parameter->blocks.push_back({.tensor = tensor, .index = block, .shape = tensor.sizes().vec()});
   }
   parameter->original.set_data(whole.new_empty({0}));
   parameter->original_version = parameter->original._version();
   parameter->original_is_trained = parameter->original.requires_grad();
-  parameter->seal();
+  parameter->record_initial_version();
 }
 
-void Parameter::follow_original() {
+void Parameter::sync_with_original() {
   if (!cut) {
     return;
   }
@@ -65,25 +64,25 @@ void Parameter::follow_original() {
               "a weight was changed after it was cut into blocks, which has no effect; initialise a layer before you "
               "wrap it, or use load_weights");
   if (std::exchange(original_is_trained, original.requires_grad()) != original.requires_grad()) {
-    std::ranges::for_each(pieces, [&](const Piece& piece) { piece.tensor.requires_grad_(original_is_trained); });
+    std::ranges::for_each(blocks, [&](const Block& block) { block.tensor.requires_grad_(original_is_trained); });
   }
 }
 
-void Parameter::seal() {
-  const bool is_whole = !cut && pieces.front().shards.empty() && layers.empty();
-  sealed_version = is_whole ? std::nullopt : std::optional(pieces.front().tensor._version());
+void Parameter::record_initial_version() {
+  const bool is_whole = !cut && blocks.front().shards.empty() && layers.empty();
+  initial_version = is_whole ? std::nullopt : std::optional(blocks.front().tensor._version());
 }
 
-bool Parameter::is_on(const Context& mesh) const {
+bool Parameter::is_on(const MeshContext& mesh) const {
   const auto is_own = [&](const auto& layer) { return layer.second == mesh.pp->getRank(); };
   return layers.empty() || std::ranges::any_of(layers, is_own);
 }
 
-Sizes Parameter::widths() const { return comm::even_split(shape[cut->dim] / cut->parts, blocks); }
+Sizes Parameter::widths() const { return even_split(shape[cut->dim] / cut->parts, block_count); }
 
-std::int64_t Parameter::start_of(const Piece& piece) const {
+std::int64_t Parameter::start_of(const Block& block) const {
   const Sizes all = widths();
-  return std::reduce(all.begin(), all.begin() + piece.block);
+  return std::reduce(all.begin(), all.begin() + block.index);
 }
 
 at::Tensor Parameter::block_of(const at::Tensor& whole, std::int64_t block) const {
@@ -91,51 +90,48 @@ at::Tensor Parameter::block_of(const at::Tensor& whole, std::int64_t block) cons
     return whole;
   }
   const std::int64_t dim = cut->dim;
-  return whole.unflatten(dim, {cut->parts, -1}).tensor_split(blocks, dim + 1)[block].flatten(dim, dim + 1);
+  return whole.unflatten(dim, {cut->parts, -1}).tensor_split(block_count, dim + 1)[block].flatten(dim, dim + 1);
 }
 
 Parameter::Locals Parameter::values() const {
-  Locals locals;
-  std::ranges::transform(pieces, std::back_inserter(locals), &at::Tensor::variable_data, &Piece::tensor);
-  return locals;
+  return c10::fmap(blocks, [](const Block& block) { return block.tensor.variable_data(); });
 }
 
 Parameter::Locals Parameter::gradients() const {
-  Locals locals;
-  if (std::ranges::any_of(pieces, [](const Piece& piece) { return piece.tensor.grad().defined(); })) {
-    for (const Piece& piece : pieces) {
-      const at::Tensor& gradient = piece.tensor.grad();
-      locals.push_back(gradient.defined() ? gradient.detach().to_dense() : at::zeros_like(piece.tensor));
-    }
+  if (std::ranges::none_of(blocks, [](const Block& block) { return block.tensor.grad().defined(); })) {
+    return {};
   }
-  return locals;
+  return c10::fmap(blocks, [](const Block& block) {
+    const at::Tensor& gradient = block.tensor.grad();
+    return gradient.defined() ? gradient.detach().to_dense() : at::zeros_like(block.tensor);
+  });
 }
 
-at::Tensor Parameter::gather(const Locals& locals, const Context& mesh) const {
+at::Tensor Parameter::gather(const Locals& locals, const MeshContext& mesh) const {
   Tensors own;
-  for (size_t i = 0; i < pieces.size(); ++i) {
-    const Piece& piece = pieces[i];
-    own.push_back(piece.shards.empty()
+  for (size_t i = 0; i < blocks.size(); ++i) {
+    const Block& block = blocks[i];
+    own.push_back(block.shards.empty()
                       ? locals[i]
-                      : all_gather(mesh.fsdp, locals[i].reshape(-1), 0, piece.shards).view(piece.shape));
+                      : all_gather(mesh.fsdp, locals[i].reshape(-1), 0, block.shards).view(block.shape));
   }
   if (!cut) {
-    return pieces.front().shards.empty() ? own.front().clone(at::MemoryFormat::Contiguous) : own.front();
+    return blocks.front().shards.empty() ? own.front().clone(at::MemoryFormat::Contiguous) : own.front();
   }
   const std::int64_t dim = cut->dim;
   std::ranges::for_each(own, [&](at::Tensor& block) { block = block.unflatten(dim, {cut->parts, -1}); });
   return all_gather_blocks(mesh.tp, own, dim + 1, widths()).flatten(dim, dim + 1);
 }
 
-at::Tensor Parameter::select(const at::Tensor& whole, const Piece& piece) const {
-  at::Tensor block = block_of(whole, piece.block);
-  if (piece.shards.empty()) {
-    return block;
+at::Tensor Parameter::select(const at::Tensor& whole, const Block& block) const {
+  at::Tensor values = block_of(whole, block.index);
+  if (block.shards.empty()) {
+    return values;
   }
-  return block.reshape(-1).narrow(0, piece.begin, piece.tensor.numel()).view(piece.tensor.sizes());
+  return values.reshape(-1).narrow(0, block.begin, block.tensor.numel()).view(block.tensor.sizes());
 }
 
-std::vector<NamedParameter> parameters_of(const torch::nn::Module& module, Context& mesh) {
+std::vector<NamedParameter> parameters_of(const torch::nn::Module& module, MeshContext& mesh) {
   std::vector<NamedParameter> all;
   std::unordered_map<const Parameter*, size_t> places;
   for (const auto& item : module.named_parameters()) {
@@ -164,14 +160,51 @@ void register_assigned_weight(torch::nn::Module& module) {
   }
 }
 
-void register_pieces(torch::nn::Module& module, const std::string& name, const Parameter& parameter) {
+void register_blocks(torch::nn::Module& module, const std::string& name, const Parameter& parameter) {
   auto& table = ParameterTable::of(module);
   if (table.contains(name)) {
     table.erase(name);
   }
-  for (const Piece& piece : parameter.pieces) {
-    table.insert(fmt::format("{}#{}", name, piece.block), piece.tensor);
+  for (const Block& block : parameter.blocks) {
+    table.insert(fmt::format("{}#{}", name, block.index), block.tensor);
   }
 }
 
-}  // namespace rankwise::parallel
+LocalParameter::LocalParameter(const Parameter& parameter, const Parameter::Locals& locals) {
+  const std::int64_t elements = c10::multiply_integers(parameter.shape);
+  std::map<std::int64_t, at::Tensor> stretches;
+  for (size_t i = 0; i < locals.size(); ++i) {
+    const Block& block = parameter.blocks[i];
+    // A block is rows of `length` elements, which lie `stride` apart in the whole tensor, from `first` on.
+    std::int64_t first = 0;
+    std::int64_t length = elements;
+    std::int64_t stride = elements;
+    if (const auto& cut = parameter.cut) {
+      const Sizes widths = parameter.widths();
+      const std::int64_t inner = c10::multiply_integers(at::IntArrayRef(parameter.shape).slice(cut->dim + 1));
+      first = parameter.start_of(block) * inner;
+      length = widths[block.index] * inner;
+      stride = parameter.shape[cut->dim] / cut->parts * inner;
+    }
+    const at::Tensor flat = locals[i].reshape(-1);
+    for (std::int64_t done = 0; done < flat.numel();) {
+      const auto [row, column] = std::div(block.begin + done, length);
+      const std::int64_t count = std::min(length - column, flat.numel() - done);
+      stretches[first + (row * stride) + column] = flat.narrow(0, done, count);
+      done += count;
+    }
+  }
+  Tensors parts{locals.front().new_empty({0})};
+  for (const auto& [start, values] : stretches) {
+    parts.push_back(values);
+    if (runs.empty() || runs.back().first + runs.back().second != start) {
+      runs.emplace_back(start, 0);
+    }
+    runs.back().second += values.numel();
+  }
+  data = at::cat(parts);
+  is_whole = data.numel() == elements;
+  data = is_whole ? data.view(parameter.shape) : data;
+}
+
+}  // namespace rankwise::runtime

@@ -1,21 +1,17 @@
 #pragma once
 
 #include "rankwise/wrapper.hpp"
-#include "runtime/trainer/parameter.hpp"
+#include "runtime/wrapper/parameter.hpp"
 
-namespace rankwise {
-struct ShardOptions;
-}  // namespace rankwise
-
-namespace rankwise::parallel {
+// The state behind the public wrappers, which each kind of parallelism extends.
+namespace rankwise::runtime {
 
 struct Stages;
-struct Unit;
 
 /// Runs a module by blocks, for tensor or sequence parallelism.
-class Split {
+class BlockRunner {
  public:
-  virtual ~Split() = default;
+  virtual ~BlockRunner() = default;
   virtual Tensors run(const Tensors& inputs, const Forward& forward) = 0;
 };
 
@@ -25,35 +21,32 @@ struct Head {
   std::shared_ptr<Parameter> bias{};
 };
 
-/// The one record of how a module is wrapped.
+/// The kinds of parallelism applied to one module. All wrappers of that module share it.
 struct Wrapper {
   static Wrapper& of(const AnyParallel& module) { return module.wrapper(); }
 
-  /// Calls `body` as the module would be: recorded, and with its parameters whole.
-  Tensors around(Tensors inputs, const Forward& body);
+  /// Runs `body` as a call of the module: recorded for `rankwise check`, and with the parameters gathered.
+  Tensors call(Tensors inputs, const Forward& body);
 
-  /// The same, with no record.
-  Tensors in_unit(Tensors inputs, const Forward& body) const;
+  Tensors call_unrecorded(Tensors inputs, const Forward& body) const;
 
-  /// Throws unless the module can still be given a Split.
+  /// Throws unless the module can still be given a BlockRunner.
   void require_unwrapped(std::string_view operation) const;
 
   std::shared_ptr<torch::nn::Module> module;
-  std::shared_ptr<Context> mesh;
-  std::shared_ptr<Unit> unit{};
-  std::unique_ptr<Split> split{};
+  std::shared_ptr<MeshContext> mesh;
+  /// Set by data parallelism. Calls `body` with the module's parameters gathered and the inputs in their dtype.
+  std::function<Tensors(Tensors inputs, const Forward& body)> sharded_call{};
+  std::unique_ptr<BlockRunner> split{};
   std::optional<Head> head{};
-  std::shared_ptr<Stages> stages{};  ///< If it is the model of a Pipeline.
+  std::shared_ptr<Stages> stages{};  ///< Set if the module is the model of a Pipeline.
 };
 
-/// Gives the wrapper a unit of the parameters that no inner wrapper has sharded.
-void make_unit(Wrapper& wrapper, const ShardOptions& options, const char* operation);
-
 /// Null if the module is not wrapped.
-std::shared_ptr<Wrapper> wrapper_of(const torch::nn::Module& module, const Context& mesh);
+std::shared_ptr<Wrapper> wrapper_of(const torch::nn::Module& module, const MeshContext& mesh);
 
 /// The module itself, under the name "", and all below it.
 std::vector<std::pair<std::string, std::shared_ptr<torch::nn::Module>>> modules_of(
     const std::shared_ptr<torch::nn::Module>& module);
 
-}  // namespace rankwise::parallel
+}  // namespace rankwise::runtime

@@ -1,59 +1,39 @@
 #include <gtest/gtest.h>
 
+#include "failure/blame/backend_error.hpp"
 #include "failure/logs/triaged.hpp"
-#include "runtime/backend/shm/call.hpp"
 
-// The messages come from the backend's own functions, so that a change of their wording is noticed here.
 namespace rankwise::failure {
 namespace {
 
-using shm::Members;
-
-template <typename Error>
-std::string log_of(std::initializer_list<int> ranks, int world, const Error& error_on) {
+/// A log in which each of `ranks` raises the backend's error with this clause.
+template <typename Clause>
+std::string backend_log(std::initializer_list<int> ranks, int world, const Clause& clause) {
   std::string log;
   for (const int rank : ranks) {
-    log +=
-        raised(rank, fmt::format("torch.distributed.DistBackendError: {}", error_on(Members::all(rank, world)).what()));
+    const std::string call = describe_call("all_gather", rank, world, false);
+    log += raised(rank, fmt::format("torch.distributed.DistBackendError: {}: {}", call, describe(clause)));
   }
   return log;
 }
 
-auto disagreement(const std::vector<std::int64_t>& counts) {
-  return [=](const Members& members) {
-    std::vector<shm::Call> calls;
-    calls.reserve(counts.size());
-    for (const std::int64_t count : counts) {
-      calls.push_back({.operation = shm::Operation::kAllGather, .count = count});
-    }
-    try {
-      shm::require_agreement(calls, members, 1);
-    } catch (const shm::Disagreement& error) {
-      return error;
-    }
-    return shm::Disagreement("none");
+TEST(BackendBlame, TheMinorityOfADisagreementIsBlamedThoughAllRanksRaise) {
+  const auto calls = [](const std::vector<int>& few, const std::vector<int>& many) {
+    return CallMismatch{"collective #1", {{few, "all_gather(uint8[9])"}, {many, "all_gather(uint8[8])"}}};
   };
+  EXPECT_EQ(outcome_of(triaged(backend_log({0, 1, 2, 3}, 4, calls({2}, {0, 1, 3})))), "collective [2]");
+  EXPECT_EQ(outcome_of(triaged(backend_log({0}, 5, calls({1, 4}, {0, 2, 3})))), "collective [1, 4]");
+  EXPECT_EQ(outcome_of(triaged(backend_log({0, 1}, 2, calls({0}, {1})))), "collective [0, 1]");
 }
 
-TEST(Testimony, TheMinorityOfADisagreementIsBlamedThoughAllRanksRaise) {
-  EXPECT_EQ(outcome_of(triaged(log_of({0, 1, 2, 3}, 4, disagreement({8, 8, 9, 8})))), "collective [2]");
-  EXPECT_EQ(outcome_of(triaged(log_of({0}, 5, disagreement({8, 7, 8, 8, 7})))), "collective [1, 4]");
-  EXPECT_EQ(outcome_of(triaged(log_of({0, 1}, 2, disagreement({8, 9})))), "collective [0, 1]");
+TEST(BackendBlame, TheRankThatOthersTimedOutOnIsHung) {
+  const std::chrono::milliseconds limit(1500);
+  EXPECT_EQ(outcome_of(triaged(backend_log({0, 3}, 4, PeerTimeout{limit, {1, 2}}))), "hang [1, 2]");
+  EXPECT_EQ(outcome_of(triaged(backend_log({0}, 4, PeerTimeout{limit, {1}, 3}))), "hang [3]");
 }
 
-TEST(Testimony, TheRankThatOthersTimedOutOnIsHung) {
-  const auto late = [](const char* peers) {
-    return
-        [=](const Members& members) { return timed_out(members, shm::Operation::kReceive, shm::Timeout(1500), peers); };
-  };
-  EXPECT_EQ(outcome_of(triaged(log_of({0, 3}, 4, late("ranks 1 and 2")))), "hang [1, 2]");
-  EXPECT_EQ(outcome_of(triaged(log_of({0}, 4, late("rank 1, held up in turn by rank 3")))), "hang [3]");
-}
-
-TEST(Testimony, RanksThatLostAPeerAreItsVictims) {
-  const std::string victims = log_of({0, 2}, 3, [](const Members& members) {
-    return lost_peer(members, shm::Operation::kBarrier, "rank 1 has left the group");
-  });
+TEST(BackendBlame, RanksThatLostAPeerAreItsVictims) {
+  const std::string victims = backend_log({0, 2}, 3, LostPeer{{1}, LostPeer::State::kLeft});
   EXPECT_EQ(outcome_of(triaged(victims + raised(1, "ValueError: bad record"))), "exception [1]");
 }
 

@@ -19,7 +19,7 @@ FLOAT8S = [torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.
 INTEGERS = [torch.int8, torch.uint8, torch.int16, torch.int32, torch.int64]
 UNSIGNED = [torch.uint16, torch.uint32, torch.uint64]
 COMPLEX = [torch.complex64, torch.complex128]
-# In elements: within a notice, reduced whole, reduced in shares, and several slots or pipes long.
+# In elements: within a round's header, reduced whole, reduced in shards, and several slots or pipes long.
 SIZES = [0, 1, 1000, 20_011, 300_007]
 CASES = []
 
@@ -78,9 +78,9 @@ def same(actual, expected):
 
 
 def strided(tensor):
-    """The same values as a column slice, which stock Gloo gets wrong."""
-    room = torch.zeros(*tensor.shape[:-1], 2 * tensor.shape[-1] + 1, dtype=tensor.dtype)
-    return room[..., 1::2].copy_(tensor)
+    """A copy that is a strided slice, which stock Gloo handles wrongly."""
+    buffer = torch.zeros(*tensor.shape[:-1], 2 * tensor.shape[-1] + 1, dtype=tensor.dtype)
+    return buffer[..., 1::2].copy_(tensor)
 
 
 def neighbours(rank, world):
@@ -167,12 +167,12 @@ def data_of_every_dtype_and_size_is_moved_unchanged(rank, world):
         dist.scatter(data, inputs if rank == root else None, root)
         same(data, inputs[rank])
 
-        dist.all_to_all(dealt := blanks(), inputs[rank:] + inputs[:rank])
-        same(dealt, inputs[rank:] + inputs[:rank])
+        dist.all_to_all(received := blanks(), inputs[rank:] + inputs[:rank])
+        same(received, inputs[rank:] + inputs[:rank])
 
 
 @case
-def uneven_pieces_are_gathered_and_dealt(rank, world):
+def uneven_pieces_are_gathered_and_exchanged(rank, world):
     def piece(sender, receiver):
         return sample(sender * world + receiver, ((sender + 2 * receiver) % 3 * 9001, 3))
 
@@ -182,9 +182,9 @@ def uneven_pieces_are_gathered_and_dealt(rank, world):
 
     given = [piece(rank, peer) for peer in range(world)]
     expected = [piece(peer, rank) for peer in range(world)]
-    dealt = torch.zeros_like(torch.cat(expected))
-    dist.all_to_all_single(dealt, torch.cat(given), [len(each) for each in expected], [len(each) for each in given])
-    same(dealt, torch.cat(expected))
+    received = torch.zeros_like(torch.cat(expected))
+    dist.all_to_all_single(received, torch.cat(given), [len(each) for each in expected], [len(each) for each in given])
+    same(received, torch.cat(expected))
 
 
 @case
@@ -282,7 +282,7 @@ def coalesced_calls_equal_the_single_ones(rank, world):
 
 
 @case
-def messages_go_round_a_ring_and_pass_each_other_by_tag(rank, world):
+def messages_go_around_a_ring_and_pass_each_other_by_tag(rank, world):
     if world == 1:
         return
     after, before = neighbours(rank, world)
@@ -322,7 +322,7 @@ def calls_return_before_the_peers_come_and_end_with_no_wait(rank, world):
     if rank == 0:
         assert world == 1 or not work.is_completed()
         store.set("posted", "")
-    # The other ranks do not so much as look at their Work.
+    # No rank polls or waits for its Work, so only the progress thread can run the call.
     deadline = time.monotonic() + 60
     while data[-1] != world:
         assert time.monotonic() < deadline
@@ -419,9 +419,9 @@ def calls_that_disagree_raise_on_every_rank_and_name_both(rank, world):
     last = world - 1
     data = torch.full((8,), 3.0)
 
-    def disagree(odd, usual, *texts):
+    def disagree(different, usual, *texts):
         with pytest.raises(dist.DistBackendError, match="ranks disagree") as caught:
-            (odd if rank == last else usual)()
+            (different if rank == last else usual)()
         assert all(text in str(caught.value) for text in texts), caught.value
         same(data, torch.full((8,), 3.0))
 

@@ -1,6 +1,6 @@
 """One rank under mpirun or torchrun: launched_rank.py ENGINE FOLDER [FAULT]
 
-It runs the conformance suite, or plays the fault. Then it leaves a file in FOLDER that counts its shared segments.
+The rank runs the conformance suite, or injects the fault. It then writes a file in FOLDER with its count of segments.
 """
 
 import os
@@ -21,11 +21,11 @@ def main():
     engines.start(engine, store, rank, world)
     of_world = len(engines.segments())
     if fault:
-        victim = world // 2
-        lost_peer.play(fault[0], "collective", rank, world, victim)
+        culprit = world // 2
+        lost_peer.inject(fault[0], "collective", rank, world, culprit)
         Path(folder, f"passed-{rank}").touch()
         store.set(f"raised/{rank}", "")
-        store.wait([f"raised/{peer}" for peer in range(world) if peer != victim])
+        store.wait([f"raised/{peer}" for peer in range(world) if peer != culprit])
         sys.exit(1)
     conformance.run_all()
     before = engines.segments()

@@ -1,4 +1,4 @@
-"""A rank that is killed or frozen, and what the others must then say."""
+"""A rank that is killed or frozen, and the errors that the other ranks must then raise."""
 
 import os
 import re
@@ -15,26 +15,26 @@ SIGNALS = {"killed": signal.SIGKILL, "frozen": signal.SIGSTOP}
 SHORT_SECONDS = 1.5
 
 
-def play(fault, scene, rank, world, victim):
+def inject(fault, moment, rank, world, culprit):
     """Returns on the ranks that survive, once they have raised what they should."""
-    data = torch.ones(1_000_000 if scene == "midway" else 4)
+    data = torch.ones(1_000_000 if moment == "midway" else 4)
     dist.barrier()
     if fault == "frozen":
         dist.group.WORLD.set_timeout(timedelta(seconds=SHORT_SECONDS))
-    if rank == victim:
-        strike = threading.Timer(0.05, os.kill, (os.getpid(), SIGNALS[fault]))
-        strike.start()
-        while scene == "midway":
+    if rank == culprit:
+        timer = threading.Timer(0.05, os.kill, (os.getpid(), SIGNALS[fault]))
+        timer.start()
+        while moment == "midway":
             dist.all_reduce(data, dist.ReduceOp.MAX)
         time.sleep(600)
 
     with pytest.raises(dist.DistBackendError) as caught:
-        while scene != "message":
+        while moment != "message":
             dist.all_reduce(data, dist.ReduceOp.MAX)
-        dist.recv(data, victim) if rank % 2 == 0 else dist.send(data, victim)
-    said = {
-        "killed": rf"lost a peer: rank {victim} is (dead|gone)",
-        "frozen": rf"(after {SHORT_SECONDS} s waiting for|in turn by) rank {victim}$|rank {victim} did not answer in",
+        dist.recv(data, culprit) if rank % 2 == 0 else dist.send(data, culprit)
+    patterns = {
+        "killed": rf"lost a peer: rank {culprit} is (dead|gone)",
+        "frozen": rf"(after {SHORT_SECONDS} s waiting for|in turn by) rank {culprit}$|rank {culprit} did not answer in",
     }
-    assert re.search(said[fault], str(caught.value)), caught.value
+    assert re.search(patterns[fault], str(caught.value)), caught.value
     assert f"on rank {rank} of {world}" in str(caught.value)

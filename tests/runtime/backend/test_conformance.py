@@ -16,7 +16,7 @@ def test_every_case_passes(engine, rank, world_size, tmp_path):
 
 
 @pytest.mark.ranks(5, backend="rankwise")
-def test_the_fold_for_accelerators_has_the_bits_of_the_kernel(rank):
+def test_the_reduction_for_accelerators_has_the_bits_of_the_kernel(rank):
     factors = [0.1 + peer for peer in range(5)]
     ops = {name: getattr(Op, name) for name in ("SUM", "AVG", "PRODUCT", "MIN", "MAX")}
     for dtype in [*FLOATS, *INTEGERS]:
@@ -30,4 +30,4 @@ def test_the_fold_for_accelerators_has_the_bits_of_the_kernel(rank):
             more = {name: getattr(Op, name) for name in ("BAND", "BOR", "BXOR")}
         for name, op in (ops | more).items():
             dist.all_reduce(data := inputs[rank].clone(), op)
-            same(engines.probe().fold(inputs, name, factors), data)
+            same(engines.probe().reduce_tensors(inputs, name, factors), data)

@@ -55,7 +55,7 @@ def test_the_example_has_the_same_bits_under_every_launcher(command):
     assert_prints_the_sum(run_with_tools(*command))
 
 
-def test_the_example_has_those_bits_on_two_hosts():
+def test_the_example_has_the_same_bits_on_two_hosts():
     assert_prints_the_sum(on_two_hosts("mpirun", 2, SUM))
 
 

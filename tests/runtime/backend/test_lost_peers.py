@@ -11,21 +11,21 @@ import torch.distributed as dist
 from old_torch import IS_OLD
 
 
-def with_a_victim(engine, fault, scene, rank, world, folder):
-    """A child plays the victim's part, because a rank that is killed fails its test."""
-    victim = world // 2
-    child = os.fork() if rank == victim else None
+def with_a_lost_rank(engine, fault, moment, rank, world, folder):
+    """The lost rank is a forked child, because a rank that is killed fails its test."""
+    culprit = world // 2
+    child = os.fork() if rank == culprit else None
     store = dist.FileStore(str(folder / "store"), -1)
     if child:
-        store.wait([f"raised/{peer}" for peer in range(world) if peer != victim])
+        store.wait([f"raised/{peer}" for peer in range(world) if peer != culprit])
         os.kill(child, signal.SIGKILL)
         assert os.waitpid(child, 0)[1] == signal.SIGKILL
         return
     try:
         engines.start(engine, store, rank, world)
-        lost_peer.play(fault, scene, rank, world, victim)
+        lost_peer.inject(fault, moment, rank, world, culprit)
     finally:
-        if rank == victim:
+        if rank == culprit:
             os._exit(1)
         store.set(f"raised/{rank}", "")
 
@@ -34,15 +34,15 @@ def with_a_victim(engine, fault, scene, rank, world, folder):
 @pytest.mark.parametrize("fault", lost_peer.SIGNALS)
 @pytest.mark.parametrize("engine", engines.FORKED)
 def test_all_ranks_name_a_rank_that_is_lost_before_a_collective(engine, fault, rank, world_size, tmp_path):
-    with_a_victim(engine, fault, "collective", rank, world_size, tmp_path)
+    with_a_lost_rank(engine, fault, "collective", rank, world_size, tmp_path)
 
 
 @pytest.mark.ranks(4, init=False)
 @pytest.mark.parametrize("scene", ["midway", "message"])
 @pytest.mark.parametrize("fault", lost_peer.SIGNALS)
 @pytest.mark.parametrize("engine", ["shm", "gloo"])
-def test_all_ranks_name_a_rank_that_is_lost_in_other_places(engine, fault, scene, rank, world_size, tmp_path):
-    with_a_victim(engine, fault, scene, rank, world_size, tmp_path)
+def test_all_ranks_name_a_rank_that_is_lost_in_other_places(engine, fault, moment, rank, world_size, tmp_path):
+    with_a_lost_rank(engine, fault, moment, rank, world_size, tmp_path)
 
 
 @pytest.mark.ranks(3, backend="rankwise")
@@ -74,7 +74,7 @@ def test_a_monitored_barrier_names_every_missing_rank(rank):
     group = dist.new_group()
     if rank == 0:
         with pytest.raises(dist.DistBackendError, match="waiting for ranks 1 and 2"):
-            # In 2.9, the function refuses every backend but Gloo.
+            # In PyTorch 2.9, dist.monitored_barrier refuses every backend but Gloo.
             (dist.ProcessGroup if IS_OLD else dist).monitored_barrier(group, timedelta(seconds=0.1))
     dist.barrier()
 
@@ -124,7 +124,7 @@ def test_leaving_fails_a_receive_that_nothing_matches_and_the_store_serves_a_new
 
 
 @pytest.mark.ranks(3, backend="rankwise")
-def test_a_timeout_that_a_rank_got_over_does_not_excuse_it_later(rank):
+def test_a_timeout_that_a_rank_recovered_from_is_not_blamed_later(rank):
     group = dist.new_group()
     if rank == 1:
         with pytest.raises(dist.DistBackendError, match="waiting for rank 2"):

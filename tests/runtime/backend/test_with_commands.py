@@ -11,7 +11,7 @@ QUICK = ("segfault", "wrong_dtype")
     [
         pytest.param(case, id=case["id"], marks=() if case["id"] in QUICK else pytest.mark.slow)
         for case in load_cases("faults")
-        if case.get("cause") != "transport"  # Those are Gloo's own.
+        if case.get("cause") != "transport"  # Transport faults exist only on Gloo.
     ],
 )
 def test_run_blames_the_same_rank_as_on_gloo(case):

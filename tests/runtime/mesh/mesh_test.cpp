@@ -1,5 +1,5 @@
-#include "expectations.hpp"
 #include "rankwise/dtensor.hpp"
+#include "runtime/trainer/expectations.hpp"
 
 namespace rankwise {
 namespace {
@@ -39,7 +39,7 @@ RANKWISE_TEST(Mesh, RefusesWhatCannotWorkAndSaysWhatMayChangeBits, 2) {
               ElementsAre(HasSubstr("with 2 threads")));
 }
 
-/// As `torch.chunk` cuts, with empty chunks for the ranks that are left over.
+/// Cuts as `torch.chunk` does, with empty chunks for the ranks that are left over.
 at::Tensor chunk_of(const at::Tensor& tensor, const DTensor::Placement& placement, const Group& group) {
   const auto* shard = std::get_if<Shard>(&placement);
   if (shard == nullptr) {

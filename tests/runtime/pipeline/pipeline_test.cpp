@@ -3,16 +3,16 @@
 #include <torch/nn/modules/container/sequential.h>
 #include <torch/optim/adamw.h>
 
-#include "expectations.hpp"
 #include "gpt2/model.hpp"
-#include "peak_memory.hpp"
+#include "runtime/trainer/expectations.hpp"
+#include "runtime/trainer/peak_memory.hpp"
 
 namespace rankwise {
 namespace {
 
 namespace nn = torch::nn;
 using at::Tensor;
-using parallel::Tensors;
+using runtime::Tensors;
 using Kind = Action::Kind;
 
 constexpr int kWidth = 12;
@@ -88,7 +88,6 @@ Pipeline pipeline_of(const Mesh& mesh, const PipelineOptions& options, double dr
   return pipeline;
 }
 
-/// Microbatches differ in size.
 Arguments microbatch_of(std::int64_t number) {
   const std::int64_t rows = 4 + (number % 3);
   return {{sample(number, {rows, kWidth})}, {{"gain", sample(number + 50, {})}, {"target", sample(7, {rows, kWidth})}}};
@@ -98,7 +97,7 @@ Tensor chain_loss(const Tensors& results, const Arguments& given) {
   return at::mse_loss(results[0], given.named.at("target"));
 }
 
-/// All that three steps and an evaluation give.
+/// Returns the losses, norms, results, gradients and weights of three steps with evaluations.
 Weights train_chain(const Mesh& mesh, const PipelineOptions& options,
                     std::optional<LossScaling> scaling = std::nullopt) {
   const Pipeline pipeline = pipeline_of(mesh, options);
@@ -132,26 +131,26 @@ const MeshOptions kOptions{.microbatches = 6, .threads = 1};
 
 RANKWISE_TEST(Pipeline, EveryScheduleHasTheBitsOfOneRank, 2, 4) {
   const Group world = join();
-  const Weights expected = train_chain(alone(world, kOptions), {});
+  const Weights reference = train_chain(alone(world, kOptions), {});
   const Mesh mesh(world, {{"pp", -1}}, kOptions);
   for (const auto& [name, schedule] : gpt2::kSchedules) {
     SCOPED_TRACE(name);
-    expect_same_bits(train_chain(mesh, {.schedule = schedule}), expected);
-    expect_same_bits(train_chain(alone(world, kOptions), {.schedule = schedule}), expected);
+    expect_same_bits(train_chain(mesh, {.schedule = schedule}), reference);
+    expect_same_bits(train_chain(alone(world, kOptions), {.schedule = schedule}), reference);
   }
-  expect_same_bits(train_chain(mesh, {.costs = {9, 0, 0, 0, 1}, .sharding = {.bucket_bytes = 1}}), expected);
+  expect_same_bits(train_chain(mesh, {.costs = {9, 0, 0, 0, 1}, .sharding = {.bucket_bytes = 1}}), reference);
 }
 
 RANKWISE_TEST(Pipeline, ItComposesWithReplicasShardsAndLossScaling, 4) {
   const Group world = join();
   for (const bool reshards : {true, false}) {
     const ShardOptions sharding{.reshard_after_forward = reshards};
-    const Weights expected = train_chain(alone(world, kOptions), {}, LossScaling{});
+    const Weights reference = train_chain(alone(world, kOptions), {}, LossScaling{});
     for (const char* dimension : {"dp", "fsdp"}) {
       const Mesh mesh(world, {{dimension, 2}, {"pp", 2}}, kOptions);
       for (const auto& [name, schedule] : gpt2::kSchedules) {
         SCOPED_TRACE(name + " with " + dimension);
-        expect_same_bits(train_chain(mesh, {.schedule = schedule, .sharding = sharding}, LossScaling{}), expected);
+        expect_same_bits(train_chain(mesh, {.schedule = schedule, .sharding = sharding}, LossScaling{}), reference);
       }
     }
   }
@@ -187,13 +186,13 @@ RANKWISE_TEST(Pipeline, ItsGradientsAndResultsAreThoseOfThePlainModel, 3) {
   plain->train();
   pipeline->train();
 
-  double expected = 0;
+  double reference = 0;
   for (int number = 0; number < 6; ++number) {
     const Tensor loss = chain_loss({plain->forward(microbatch_of(number))}, microbatch_of(number)) / 6;
     loss.backward();
-    expected += loss.item<double>();
+    reference += loss.item<double>();
   }
-  EXPECT_NEAR(Trainer(pipeline).accumulate(microbatch_of, chain_loss), expected, 1e-6 * expected);
+  EXPECT_NEAR(Trainer(pipeline).accumulate(microbatch_of, chain_loss), reference, 1e-6 * reference);
   expect_close(pipeline.gather_gradients(), gradients_of(*plain), 1e-5);
 }
 
@@ -205,7 +204,7 @@ RANKWISE_TEST(Pipeline, WithNoTiesItHasTheBitsOfTheModelThatIsNoPipeline, 2) {
                           nn::Linear(20, kWidth), nn::Dropout(0.3));
   };
   const auto whole = replicate(make(), alone(world, kOptions));
-  const double expected = Trainer(whole).accumulate(
+  const double reference = Trainer(whole).accumulate(
       [&](auto number) { return chain_loss({whole(microbatch_of(number).positional[0])}, microbatch_of(number)); });
 
   const nn::Sequential model = make();
@@ -213,7 +212,7 @@ RANKWISE_TEST(Pipeline, WithNoTiesItHasTheBitsOfTheModelThatIsNoPipeline, 2) {
   for (nn::AnyModule& layer : *model.ptr()) {
     pipeline.add({layer.ptr()}, [&layer](const Tensor& x) { return layer.forward(x); });
   }
-  EXPECT_EQ(Trainer(pipeline).accumulate(microbatch_of, chain_loss), expected);
+  EXPECT_EQ(Trainer(pipeline).accumulate(microbatch_of, chain_loss), reference);
   expect_same_bits(pipeline.gather_gradients(), whole.gather_gradients());
 }
 
@@ -221,9 +220,9 @@ RANKWISE_TEST(Pipeline, ALongEvaluationKeepsItsOrderAndDrawsAnewForEachMicrobatc
   const Group world = join();
   const std::vector<Arguments> all(130, microbatch_of(0));
   const auto results = pipeline_of(Mesh(world, {{"pp", 2}}, kOptions), {}).forward(all);
-  const auto expected = pipeline_of(alone(world, kOptions), {}).forward(all);
+  const auto reference = pipeline_of(alone(world, kOptions), {}).forward(all);
   ASSERT_EQ(results.size(), 130);
-  EXPECT_TRUE(same_bits(merge_microbatches(results).positional[0], merge_microbatches(expected).positional[0]));
+  EXPECT_TRUE(same_bits(merge_microbatches(results).positional[0], merge_microbatches(reference).positional[0]));
   EXPECT_FALSE(same_bits(results[0].positional[0], results[64].positional[0]));
 }
 
@@ -291,7 +290,7 @@ RANKWISE_TEST(Pipeline, WhatCannotWorkIsRefusedOnEveryRank, 2) {
   EXPECT_THAT([&] { Trainer(changed).accumulate(microbatch_of, chain_loss); }, Refuses("last.bias was changed"));
 }
 
-// At some layouts these would seem to work, and give other results.
+// At some layouts these layers would seem to work, and give other results.
 RANKWISE_TEST(Pipeline, WhatALayerMayNotDoIsRefusedOnOneRankToo, 1) {
   const Mesh mesh(join(), {}, kOptions);
   using Body = std::function<Tensor(nn::Linear&, const Tensor& x, const Tensor& gain)>;

@@ -41,7 +41,7 @@ RANKWISE_TEST(Calls, CarryEveryKindOfValue, 2) {
   functions.add(kNest, std::identity()).add(kList, std::identity());
   functions.add(kName, [](Worker& self) { return self.name(); });
   functions.add(kClear, [](const at::Tensor& tensor) { tensor.zero_(); });
-  Worker worker(join(), name_of(rank()), functions);
+  Worker worker(join(), worker_name(rank()), functions);
   EXPECT_THAT(worker.names(), testing::ElementsAre("w0", "w1"));
 
   for (const std::string& callee : worker.names()) {
@@ -49,7 +49,7 @@ RANKWISE_TEST(Calls, CarryEveryKindOfValue, 2) {
     const Nest nest{{std::string("a\0b", 3), {-0.5, {true, false}, {}}},
                     {"", {{}, {}, std::vector<std::uint8_t>(99'999, 7)}}};
     EXPECT_EQ(worker.call(callee, kNest, nest), nest);
-    // Around the length at which a message needs a second piece.
+    // Around the length at which a message needs a second frame.
     for (size_t length = 400; length < 520; ++length) {
       const Nest one{{std::string(length, 'x'), {}}};
       EXPECT_EQ(worker.call(callee, kNest, one), one);
@@ -78,9 +78,10 @@ RANKWISE_TEST(Calls, CarryEveryKindOfValue, 2) {
 TEST(Messages, PointAtTheMemoryOfATensorWithoutGaps) {
   const at::Tensor whole = at::rand({4, 100, 100});
   for (const at::Tensor& tensor : {whole, whole.permute({2, 0, 1}), whole[2]}) {
-    const std::vector<rpc::Piece> pieces = rpc::encode({.parcel = {.tensors = {tensor}}, .devices = {c10::kCPU}});
-    ASSERT_EQ(pieces.size(), 2);
-    EXPECT_EQ(pieces[1].bytes.data(), tensor.const_data_ptr());
+    const std::vector<runtime::Frame> frames =
+        runtime::encode({.payload = {.tensors = {tensor}}, .devices = {c10::kCPU}});
+    ASSERT_EQ(frames.size(), 2);
+    EXPECT_EQ(frames[1].bytes.data(), tensor.const_data_ptr());
   }
 }
 
@@ -88,8 +89,8 @@ RANKWISE_TEST(Calls, ChainAndComeFromManyThreads, 2) {
   const Group world = join();
   std::optional<Future<int>> survivor;
   {
-    Worker worker(world, name_of(rank()), basics());
-    const std::string peer = name_of(1 - rank());
+    Worker worker(world, worker_name(rank()), basics());
+    const std::string peer = worker_name(1 - rank());
     const Future<int> sum = worker.call_async(peer, kAdd, 1, 2);
     const Future<int> further = sum.then([&](int value) { return worker.call_async(peer, kAdd, value, 10); });
     EXPECT_EQ(further.then([](int value) { return std::to_string(value); }).get(), "13");
@@ -106,7 +107,7 @@ RANKWISE_TEST(Calls, ChainAndComeFromManyThreads, 2) {
         std::vector<Future<int>> futures;
         futures.reserve(500);
         for (int i = 0; i < 500; ++i) {
-          futures.push_back(worker.call_async(name_of(i % 2), kAdd, i, 1000 * thread));
+          futures.push_back(worker.call_async(worker_name(i % 2), kAdd, i, 1000 * thread));
         }
         for (int i = 0; i < 500; ++i) {
           EXPECT_EQ(futures[i].get(), i + (1000 * thread));
@@ -125,16 +126,16 @@ RANKWISE_TEST(Calls, ChainAndComeFromManyThreads, 2) {
 RANKWISE_TEST(Calls, NestDeeplyAndAllAtOnce, 1, 3) {
   constexpr int kChains = 20;
   static constexpr Function<int(int, bool)> kHop{"hop"};
-  // No chain turns back before all have reached their ends, so every link of every chain needs a thread.
+  // No chain returns before all have reached their ends, so every link of every chain needs a thread.
   std::latch ends(kChains);
   Functions functions;
   functions.add(kHop, [&](Worker& self, int left, bool meets) {
     if (left == 0 && meets) {
       ends.arrive_and_wait();
     }
-    return left == 0 ? 0 : 1 + self.call(name_of((rank() + 1) % world_size()), kHop, left - 1, meets);
+    return left == 0 ? 0 : 1 + self.call(worker_name((rank() + 1) % world_size()), kHop, left - 1, meets);
   });
-  Worker worker(join(), name_of(rank()), functions);
+  Worker worker(join(), worker_name(rank()), functions);
   std::vector<Future<int>> chains;
   chains.reserve(kChains);
   for (int i = 0; i < kChains; ++i) {
@@ -146,9 +147,9 @@ RANKWISE_TEST(Calls, NestDeeplyAndAllAtOnce, 1, 3) {
   EXPECT_EQ(worker.call(worker.name(), kHop, 150, false), 150);
 }
 
-/// A value that cannot travel, and that tells when it is destroyed.
+/// A value that is not sendable, and that reports when it is destroyed.
 struct Counter {
-  std::shared_ptr<void> witness;
+  std::shared_ptr<void> on_destruction;
   int count = 0;
 };
 
@@ -172,7 +173,7 @@ RANKWISE_TEST(References, ReachAnyWorkerAndFreeTheirValueWithTheLastOne, 3) {
   functions.add(kSum, [](const std::vector<Remote<at::Tensor>>& parts) {
     return (parts[0].fetch().get() + parts[1].fetch().get() + parts[2].fetch().get()).sum().item<double>();
   });
-  Worker worker(join(), name_of(rank()), functions);
+  Worker worker(join(), worker_name(rank()), functions);
   if (rank() != 0) {
     return;
   }
@@ -188,7 +189,7 @@ RANKWISE_TEST(References, ReachAnyWorkerAndFreeTheirValueWithTheLastOne, 3) {
   {
     Remote<Counter> counter = worker.call("w1", kMake);
     for (int i = 0; i < 30; ++i) {
-      counter = worker.call(name_of(i % 3), kReturn, counter);
+      counter = worker.call(worker_name(i % 3), kReturn, counter);
     }
     EXPECT_EQ(worker.call("w1", kBump, counter), 1);
     worker.call("w2", kHold, counter);
@@ -200,7 +201,7 @@ RANKWISE_TEST(References, ReachAnyWorkerAndFreeTheirValueWithTheLastOne, 3) {
   EXPECT_NO_THROW(worker.call({"w1", 30s}, kAwaitFreed));
 }
 
-RANKWISE_TEST(Shutdown, DrainsNestedCallsAndCallbacksInSilence, 3) {
+RANKWISE_TEST(Shutdown, DrainsNestedCallsAndCallbacksAndPrintsNothing, 3) {
   static constexpr Function<void(int)> kRelay{"relay"};
   std::atomic<int> relayed = 0;
   std::atomic<int> called_back = 0;
@@ -208,13 +209,13 @@ RANKWISE_TEST(Shutdown, DrainsNestedCallsAndCallbacksInSilence, 3) {
   // Nobody waits for anything, and each worker is idle most of the time.
   functions.add(kRelay, [&](Worker& self, int left) {
     if (++relayed; left > 1) {
-      self.call_async(name_of((rank() + 1) % 3), kRelay, left - 1).then([&] { ++called_back; });
+      self.call_async(worker_name((rank() + 1) % 3), kRelay, left - 1).then([&] { ++called_back; });
     }
   });
   const Group world = join();
   testing::internal::CaptureStderr();
   for (int repeat = 1; repeat <= 10; ++repeat) {
-    Worker worker(world, name_of(rank()), functions);
+    Worker worker(world, worker_name(rank()), functions);
     if (rank() == 0) {
       worker.call_async("w1", kRelay, 30).then([&] { ++called_back; });
     }

@@ -26,8 +26,8 @@ struct OwnStreams {
   c10::MultiStreamGuard guard{streams};
 };
 
-/// A worker that calls itself with devices 0 and 1 swapped. The function's streams stand at a gate until the caller's
-/// have gone as far as they can, so a caller's stream that does not wait is sure to read too early.
+/// A worker that calls itself with devices 0 and 1 swapped. The function's streams are blocked at a gate until the
+/// caller's have gone as far as they can, so a caller's stream that does not wait is sure to read too early.
 class SwappedSelfCall : public testing::Test {
  protected:
   using Wait = std::function<Pair(const Future<Pair>&)>;
@@ -127,7 +127,7 @@ RANKWISE_TEST(Devices, AreMappedBothWaysAndReadAfterTheCallersStream, 2) {
   functions.add(kBump, [](const Remote<at::Tensor>& kept) { add(kept.local(), 1); });
   const DeviceMap upward{{toy::device(0), toy::device(1)}};
   // Only the caller needs a map.
-  Worker worker(join(), name_of(rank()), functions,
+  Worker worker(join(), worker_name(rank()), functions,
                 rank() == 0 ? WorkerOptions{.device_maps = {{"w0", upward}, {"w1", upward}}} : WorkerOptions());
   if (rank() == 1) {
     return;
@@ -178,7 +178,8 @@ RANKWISE_TEST(Devices, ThatAreNotMappedAreRefused, 2) {
   const Group world = join();
   const auto with = [&](const std::string& callee, const DeviceMap& map) {
     return [=, this] {
-      Worker(world, name_of(rank()), {}, rank() == 0 ? WorkerOptions{.device_maps = {{callee, map}}} : WorkerOptions());
+      Worker(world, worker_name(rank()), {},
+             rank() == 0 ? WorkerOptions{.device_maps = {{callee, map}}} : WorkerOptions());
     };
   };
   const c10::Device zero = toy::device(0);
@@ -193,7 +194,7 @@ RANKWISE_TEST(Devices, ThatAreNotMappedAreRefused, 2) {
   Functions functions = basics();
   functions.add(kMake, [](int index) { return filled(3, index); }).add(kIsCpu, std::mem_fn(&at::Tensor::is_cpu));
   const DeviceMap map{{zero, c10::kCPU}, {c10::kCPU, zero}};
-  Worker worker(world, name_of(rank()), functions, {.device_maps = {{"w0", map}, {"w1", map}}});
+  Worker worker(world, worker_name(rank()), functions, {.device_maps = {{"w0", map}, {"w1", map}}});
   for (const std::string& callee : worker.names()) {
     const std::string tail =
         " is on privateuseone:1, and the device map for that worker is "

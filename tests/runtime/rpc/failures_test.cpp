@@ -4,9 +4,9 @@
 
 #include <csignal>
 
-#include "failure/blame/backend_error_parser.hpp"
+#include "failure/blame/backend_blame.hpp"
 #include "runtime/rpc/channel.hpp"
-#include "runtime/rpc/roster.hpp"
+#include "runtime/rpc/worker_directory.hpp"
 #include "runtime/rpc/workers.hpp"
 
 namespace rankwise {
@@ -20,7 +20,7 @@ constexpr Function<void(int)> kRaise{"raise"};
 
 /// `rankwise run` must take the rank that ends with this error for a victim.
 auto IsReadByBlameAs(failure::RankError::Kind kind) {
-  const auto read = [](const RemoteError& error) { return failure::kind_of_testimony(error.what()); };
+  const auto read = [](const RemoteError& error) { return failure::kind_of_backend_error(error.what()); };
   return testing::Throws<RemoteError>(testing::ResultOf(read, kind));
 }
 
@@ -35,7 +35,7 @@ class Servers {
         prctl(PR_SET_PDEATHSIG, SIGKILL);
         setenv("RANK", std::to_string(rank).c_str(), 1);
         {
-          const Worker server(join(), name_of(rank), functions);
+          const Worker server(join(), worker_name(rank), functions);
         }
         _exit(0);
       }
@@ -56,7 +56,7 @@ class Servers {
   std::vector<pid_t> pids_;
 };
 
-RANKWISE_TEST(Failures, AnExceptionOrATimeoutNamesTheWorkerAndSpoilsNothing, 2) {
+RANKWISE_TEST(Failures, AnExceptionOrATimeoutNamesTheWorkerAndLeavesItUsable, 2) {
   static constexpr Function<void(int)> kThrow{"throw"};
   constexpr Function<void(std::string)> kForward{"forward"};
   constexpr Function<void()> kOpen{"open"};
@@ -79,8 +79,8 @@ RANKWISE_TEST(Failures, AnExceptionOrATimeoutNamesTheWorkerAndSpoilsNothing, 2) 
     open.wait();
     return self.keep(std::shared_ptr<void>(nullptr, [&](void*) { freed.count_down(); }));
   });
-  Worker worker(join(), name_of(rank()), functions);
-  const std::string peer = name_of(1 - rank());
+  Worker worker(join(), worker_name(rank()), functions);
+  const std::string peer = worker_name(1 - rank());
 
   for (const std::string& callee : worker.names()) {
     const auto threw = [&](const std::string& text) { return FailsAt(callee, Cause::kException, text); };
@@ -92,18 +92,18 @@ RANKWISE_TEST(Failures, AnExceptionOrATimeoutNamesTheWorkerAndSpoilsNothing, 2) 
     EXPECT_THAT([&] { worker.call(callee, kSparse); }, threw("the result: only plain strided tensors"));
   }
 
-  const auto patient = worker.call_async(peer, kAdd, 1, 1);
+  const auto unaffected = worker.call_async(peer, kAdd, 1, 1);
   EXPECT_THAT([&] { worker.call({peer, 20ms}, kLate); }, FailsAt(peer, Cause::kTimeout, "timed out after 0.02 s"));
   worker.call(peer, kOpen);
-  // The answer that comes too late must still give its reference back.
+  // The answer that arrives too late must still release its reference.
   freed.wait();
-  EXPECT_EQ(patient.get() + worker.call(peer, kAdd, 2, 3), 7);
+  EXPECT_EQ(unaffected.get() + worker.call(peer, kAdd, 2, 3), 7);
   worker.shutdown();
 }
 
 RANKWISE_TEST(Failures, AnIdleWorkerOutlastsEveryTimeout, 2) {
   const Group world = join(3s);
-  Worker worker(world, name_of(rank()), basics(), {.timeout = 100ms});
+  Worker worker(world, worker_name(rank()), basics(), {.timeout = 100ms});
   if (rank() == 0) {
     std::this_thread::sleep_for(3200ms);
     EXPECT_EQ(worker.call({"w1", 60s}, kAdd, 1, 2), 3);
@@ -111,7 +111,7 @@ RANKWISE_TEST(Failures, AnIdleWorkerOutlastsEveryTimeout, 2) {
   EXPECT_NO_THROW(worker.shutdown());
 }
 
-RANKWISE_TEST(LostProcess, AKilledWorkerIsNamedAndTheLivingGoOn, 1) {
+RANKWISE_TEST(LostProcess, AKilledWorkerIsNamedAndTheOthersContinue, 1) {
   constexpr Function<int(std::string)> kAskAnother{"ask another"};
   Functions functions = basics();
   functions.add(kRaise, raise).add(kBlock, pause);
@@ -127,7 +127,7 @@ RANKWISE_TEST(LostProcess, AKilledWorkerIsNamedAndTheLivingGoOn, 1) {
   EXPECT_THAT([&] { blocked.get(); }, IsReadByBlameAs(failure::RankError::Kind::kLostPeer));
   EXPECT_THAT([&] { stranded.fetch().get(); }, dead);
   EXPECT_THAT([&] { worker.call("w2", kAskAnother, "w1"); }, FailsAt("w2", Cause::kException, "rank 1 is dead"));
-  std::this_thread::sleep_for(120ms);  // Ranks that sleep look for the dead anew, and must not fail for them.
+  std::this_thread::sleep_for(120ms);  // Spans a liveness check, which must not fail the living.
   EXPECT_EQ(worker.call("w2", kAskAnother, "w0"), 3);
   EXPECT_THAT([&] { worker.shutdown(); }, dead);
 }
@@ -184,7 +184,7 @@ RANKWISE_TEST(Failures, AWorkerThatThrowsLeavesAtOnceAndSaysSo, 2) {
 
 RANKWISE_TEST(Failures, BadInputIsRefusedWithTheValidChoices, 2) {
   const Group world = join();
-  const std::string name = name_of(rank());
+  const std::string name = worker_name(rank());
   EXPECT_THAT([&] { Worker(world, "twin"); }, Says("ranks 0 and 1 are both named \"twin\""));
   EXPECT_THAT([&] { Worker(world, rank() == 0 ? "w0" : ""); }, Says("rank 1 has an empty name"));
   EXPECT_THAT([&] { Worker(world, name, {}, {.timeout = 0ms}); }, Says("must be positive"));
@@ -209,7 +209,8 @@ RANKWISE_TEST(Failures, BadInputIsRefusedWithTheValidChoices, 2) {
   freed.storage().set_nbytes(0);
   EXPECT_THAT([&] { worker.call("w1", kEcho, freed); }, Says("has no memory"));
   if (rank() == 0) {
-    EXPECT_THAT([&] { worker.call("w1", kIgnore, std::string(rpc::kLargestBody, 'x'), {}); }, Says("put the data in"));
+    EXPECT_THAT([&] { worker.call("w1", kIgnore, std::string(runtime::kLargestBody, 'x'), {}); },
+                Says("put the data in"));
   }
   EXPECT_EQ(worker.call("w1", kAdd, 1, 2), 3);
 }
@@ -222,39 +223,40 @@ RANKWISE_TEST(Failures, AMalformedMessageRunsNothingAndCutsItsSenderOff, 2) {
     world->barrier()->wait();
     return;
   }
-  const rpc::Roster roster(world, "w1", {}, {});
-  rpc::Channel channel(roster.group(), 0);
+  const runtime::WorkerDirectory directory(world, "w1", {}, {});
+  runtime::Channel channel(directory.group(), 0);
   const auto next_text = [&] {
-    rpc::Message message;
-    while ((message = channel.receive()).kind == rpc::Kind::kVote) {
+    runtime::Message message;
+    while ((message = channel.receive()).kind == runtime::MessageKind::kVote) {
     }
-    return message.parcel.bytes;
+    return message.payload.bytes;
   };
-  channel.send({.kind = rpc::Kind::kCall, .subject = 2});
+  channel.send({.kind = runtime::MessageKind::kCall, .subject = 2});
   EXPECT_THAT(next_text(), testing::HasSubstr("there is no function number 2"));
-  channel.send({.kind = rpc::Kind::kCall, .parcel = {"abcde"}});
+  channel.send({.kind = runtime::MessageKind::kCall, .payload = {"abcde"}});
   EXPECT_THAT(next_text(), testing::HasSubstr("the message ends early"));
-  std::vector piece{at::zeros({rpc::kFirstPiece}, at::kByte)};
-  *static_cast<rpc::Header*>(piece[0].data_ptr()) = {.kind = rpc::Kind::kCall, .body = std::uint64_t{1} << 40U};
-  roster.group()->send(piece, 0, 0)->wait();
+  std::vector frame{at::zeros({runtime::kFirstFrameBytes}, at::kByte)};
+  *static_cast<runtime::MessageHeader*>(frame[0].data_ptr()) = {.kind = runtime::MessageKind::kCall,
+                                                                .body = std::uint64_t{1} << 40U};
+  directory.group()->send(frame, 0, 0)->wait();
   EXPECT_THAT(next_text(), testing::HasSubstr("could not read a message from worker \"w1\""));
   world->barrier()->wait();
 }
 
 TEST(Messages, WithAnyByteChangedAreReadWithinBoundsOrRefused) {
-  const std::vector<rpc::Piece> pieces =
-      rpc::encode({.parcel = {"abc", {at::ones({2, 3}).t()}}, .devices = {c10::kCPU}, .loans = {rpc::Loan(0, 1, 2)}});
-  ASSERT_EQ(pieces.size(), 1);
+  const std::vector<runtime::Frame> frames = runtime::encode(
+      {.payload = {"abc", {at::ones({2, 3}).t()}}, .devices = {c10::kCPU}, .leases = {runtime::Lease(0, 1, 2)}});
+  ASSERT_EQ(frames.size(), 1);
   std::string refusals;
   for (size_t place = 0; place < 200; ++place) {
     for (const std::byte flip : {std::byte{0x01}, std::byte{0x40}, std::byte{0xFF}}) {
       try {
-        const rpc::Message message = rpc::decode([&, first = true](std::span<std::byte> into) mutable {
+        const runtime::Message message = runtime::decode([&, first = true](std::span<std::byte> into) mutable {
           TORCH_CHECK(std::exchange(first, false), "nothing more was sent");
-          std::ranges::copy(pieces[0].bytes, into.begin());
+          std::ranges::copy(frames[0].bytes, into.begin());
           into[place] ^= flip;
         });
-        for (const at::Tensor& tensor : message.parcel.tensors) {
+        for (const at::Tensor& tensor : message.payload.tensors) {
           EXPECT_TRUE(tensor.is_non_overlapping_and_dense() && tensor.nbytes() == tensor.storage().nbytes()) << place;
         }
       } catch (const c10::Error& error) {

@@ -7,9 +7,10 @@
 #include "rankwise/gtest_ranks.hpp"
 #include "rankwise/rpc.hpp"
 
+// Functions and matchers that the tests of remote calls share.
 namespace rankwise {
 
-inline std::string name_of(int rank) { return "w" + std::to_string(rank); }
+inline std::string worker_name(int rank) { return "w" + std::to_string(rank); }
 
 inline constexpr Function<at::Tensor(at::Tensor)> kEcho{"echo"};
 inline constexpr Function<int(int, int)> kAdd{"add"};

@@ -3,7 +3,7 @@
 #include <torch/nn/modules/normalization.h>
 #include <torch/optim/sgd.h>
 
-#include "expectations.hpp"
+#include "runtime/trainer/expectations.hpp"
 
 namespace rankwise {
 namespace {
@@ -127,12 +127,12 @@ RANKWISE_TEST(VocabularyParallel, TheEmbeddingAndTheLossArePyTorchs, 1, 2) {
   // Logits of this size overflow an exponential that is not shifted.
   const Tensor loss = cross_entropy(head, table(tokens) * 100, targets) + cross_entropy(table, table(tokens), targets);
   const Tensor hidden = plain_table->forward(tokens).flatten(0, 1);
-  const Tensor expected = at::cross_entropy_loss(plain_head->forward(hidden * 100), targets.flatten()) +
-                          at::cross_entropy_loss(at::linear(hidden, plain_table->weight), targets.flatten());
+  const Tensor reference = at::cross_entropy_loss(plain_head->forward(hidden * 100), targets.flatten()) +
+                           at::cross_entropy_loss(at::linear(hidden, plain_table->weight), targets.flatten());
   loss.backward();
-  expected.backward();
+  reference.backward();
   expect_close({{"loss", loss}, {"logits", logits(head, table(tokens)).flatten(0, 1)}},
-               {{"loss", expected}, {"logits", plain_head->forward(hidden)}}, 1e-6);
+               {{"loss", reference}, {"logits", plain_head->forward(hidden)}}, 1e-6);
   expect_close(table.gather_gradients(), gradients_of(*plain_table), 1e-4);
   expect_close(head.gather_gradients(), gradients_of(*plain_head), 1e-4);
 

@@ -5,9 +5,10 @@
 #include "rankwise/gtest_ranks.hpp"
 #include "rankwise/trainer.hpp"
 
+// Comparisons and inputs that the training tests share.
 namespace rankwise {
 
-/// This rank by itself, for the one-rank run that a test compares with.
+/// A mesh of this rank alone, for the one-rank run that a test compares with.
 inline Mesh alone(const Group& world, MeshOptions options) {
   return {subgroup(world, {world->getRank()}), {}, options};
 }
@@ -17,18 +18,18 @@ inline bool same_bits(const at::Tensor& one, const at::Tensor& other) {
   return one.sizes() == other.sizes() && one.dtype() == other.dtype() && at::equal(bytes(one), bytes(other));
 }
 
-inline void expect_same_bits(const Weights& actual, const Weights& expected) {
-  ASSERT_EQ(actual.size(), expected.size());
-  ASSERT_FALSE(expected.empty());
-  for (const auto& [name, tensor] : expected) {
+inline void expect_same_bits(const Weights& actual, const Weights& reference) {
+  ASSERT_EQ(actual.size(), reference.size());
+  ASSERT_FALSE(reference.empty());
+  for (const auto& [name, tensor] : reference) {
     EXPECT_TRUE(same_bits(actual.at(name), tensor)) << name;
   }
 }
 
-inline void expect_close(const Weights& actual, const Weights& expected, double tolerance) {
-  ASSERT_EQ(actual.size(), expected.size());
-  ASSERT_FALSE(expected.empty());
-  for (const auto& [name, tensor] : expected) {
+inline void expect_close(const Weights& actual, const Weights& reference, double tolerance) {
+  ASSERT_EQ(actual.size(), reference.size());
+  ASSERT_FALSE(reference.empty());
+  for (const auto& [name, tensor] : reference) {
     EXPECT_LE((actual.at(name) - tensor).norm().item<double>(), tolerance * tensor.norm().item<double>()) << name;
   }
 }
@@ -51,7 +52,7 @@ inline Weights gradients_of(const torch::nn::Module& plain) {
   return gradients;
 }
 
-/// The same on every rank.
+/// Random values that are the same on every rank.
 inline at::Tensor sample(std::int64_t seed, at::IntArrayRef shape) {
   return at::randn(shape, at::detail::createCPUGenerator(seed));
 }

@@ -1,9 +1,9 @@
 #include <torch/nn/utils/clip_grad.h>
 #include <torch/optim/adamw.h>
 
-#include "expectations.hpp"
-#include "peak_memory.hpp"
-#include "plain_gpt2.hpp"
+#include "runtime/trainer/expectations.hpp"
+#include "runtime/trainer/peak_memory.hpp"
+#include "runtime/trainer/plain_gpt2.hpp"
 
 namespace rankwise {
 namespace {
@@ -44,17 +44,17 @@ RANKWISE_TEST(Gpt2, TwentyStepsAreWithinRoundingOfAPlainModel, 4) {
   torch::optim::AdamW of_plain(plain.parameters(), options);
   Trainer trainer(model);
   for (int i = 0; i < 20; ++i) {
-    double expected = 0;
+    double reference = 0;
     of_plain.zero_grad();
     for (int microbatch = 0; microbatch < 4; ++microbatch) {
       const Tensor batch = tokens((10 * i) + microbatch);
       const Tensor loss = plain.forward(batch, batch.roll(1, 1)) / 4;
       loss.backward();
-      expected += loss.item<double>();
+      reference += loss.item<double>();
     }
     EXPECT_GT(torch::nn::utils::clip_grad_norm_(plain.parameters(), 0.5), 0.5);
     of_plain.step();
-    EXPECT_NEAR(step(model, trainer, optimizer), expected, 1e-5);
+    EXPECT_NEAR(step(model, trainer, optimizer), reference, 1e-5);
   }
   expect_close(model.gather_weights(), weights_of(plain), 1e-4);
 }

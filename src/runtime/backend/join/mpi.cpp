@@ -4,7 +4,7 @@
 
 #ifndef RANKWISE_WITH_MPI
 
-c10::intrusive_ptr<rankwise::comm::MpiBackend> rankwise::comm::mpi_world() {
+c10::intrusive_ptr<rankwise::runtime::MpiBackend> rankwise::runtime::mpi_world() {
   throw base::Error("join: this job needs MPI, and Rankwise was built without it; install MPI and build again");
 }
 
@@ -17,12 +17,10 @@ c10::intrusive_ptr<rankwise::comm::MpiBackend> rankwise::comm::mpi_world() {
 #include <cstdlib>
 #include <thread>
 
-#include "runtime/backend/wire.hpp"
+#include "runtime/backend/backend_transport.hpp"
 
-namespace rankwise::comm {
+namespace rankwise::runtime {
 namespace {
-
-using shm::Clock;
 
 /// Set once a transfer has been abandoned half way. MPI could then write to freed memory in any later call, and
 /// MPI_Finalize would wait for the peer.
@@ -56,8 +54,6 @@ class MpiWork final : public c10d::Work {
     require_usable();
     check(post(&request_), call);
   }
-  MpiWork(const MpiWork&) = delete;
-  MpiWork& operator=(const MpiWork&) = delete;
 
   ~MpiWork() override {
     if (request_ != MPI_REQUEST_NULL && is_usable()) {
@@ -68,10 +64,10 @@ class MpiWork final : public c10d::Work {
     }
   }
 
-  // MPI_Wait has no timeout, and never sleeps.
+  // Polls, because MPI_Wait has no timeout and never sleeps.
   bool wait(Timeout timeout) override {
     const Clock::time_point start = Clock::now();
-    const Clock::time_point deadline = shm::deadline_after(timeout == kNoTimeout ? Timeout::max() : timeout);
+    const Clock::time_point deadline = deadline_after(timeout == kNoTimeout ? Timeout::max() : timeout);
     for (int ended = 0; !aborted_.load();) {
       require_usable();
       check(MPI_Test(&request_, &ended, &status_), call_);
@@ -80,7 +76,7 @@ class MpiWork final : public c10d::Work {
         abandoned = abandoned || ended == 0;
         return ended != 0;
       }
-      // Only these tests move a long message along, so the sleeps begin late and are short.
+      // Only MPI_Test advances a long message, so the sleeps begin late and are short.
       now - start < std::chrono::milliseconds(50) ? std::this_thread::yield()
                                                   : std::this_thread::sleep_for(std::chrono::microseconds(200));
     }
@@ -97,16 +93,16 @@ class MpiWork final : public c10d::Work {
   std::atomic<bool> aborted_{false};
 };
 
-int ask(int (*question)(MPI_Comm, int*), MPI_Comm communicator) {
+int query(int (*getter)(MPI_Comm, int*), MPI_Comm communicator) {
   int answer = 0;
-  check(question(communicator, &answer), "asking a communicator");
+  check(getter(communicator, &answer), "asking a communicator");
   return answer;
 }
 
 class Communicator final : public MpiBackend {
  public:
   explicit Communicator(MPI_Comm owned)
-      : MpiBackend(ask(MPI_Comm_rank, owned), ask(MPI_Comm_size, owned)), own_(owned) {
+      : MpiBackend(query(MPI_Comm_rank, owned), query(MPI_Comm_size, owned)), own_(owned) {
     MPI_Comm_set_errhandler(own_, MPI_ERRORS_RETURN);
   }
   Communicator(const Communicator&) = delete;
@@ -144,9 +140,7 @@ class Communicator final : public MpiBackend {
     own.copy(text.data(), text.size() - 1);
     std::vector<Text> all(size_);
     check(MPI_Allgather(&text, sizeof text, MPI_CHAR, all.data(), sizeof text, MPI_CHAR, own_), "MPI_Allgather");
-    std::vector<std::string> texts;
-    std::ranges::transform(all, std::back_inserter(texts), [](const Text& each) { return std::string(each.data()); });
-    return texts;
+    return c10::fmap(all, [](const Text& each) { return std::string(each.data()); });
   }
 
   c10::intrusive_ptr<MpiBackend> select(const std::vector<int>& ranks) override {
@@ -156,7 +150,7 @@ class Communicator final : public MpiBackend {
     MPI_Comm selected = MPI_COMM_NULL;
     check(MPI_Comm_group(own_, &all), "MPI_Comm_group");
     check(MPI_Group_incl(all, static_cast<int>(ranks.size()), ranks.data(), &some), "MPI_Group_incl");
-    // This tag cannot meet those of messages: MPI keeps them apart.
+    // MPI keeps this tag apart from those of messages.
     const int status = MPI_Comm_create_group(own_, some, 0, &selected);
     MPI_Group_free(&some);
     MPI_Group_free(&all);
@@ -200,6 +194,6 @@ c10::intrusive_ptr<MpiBackend> mpi_world() {
   return c10::make_intrusive<Communicator>(copy);
 }
 
-}  // namespace rankwise::comm
+}  // namespace rankwise::runtime
 
 #endif

@@ -4,9 +4,9 @@
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 #include <vector>
 
-namespace rankwise::comm {
+namespace rankwise::runtime {
 
-/// An MPI communicator as a backend with only what a Wire needs: messages of contiguous bytes. Thread-safe.
+/// An MPI communicator as a c10d backend, with only what BackendTransport needs: messages of bytes. Thread-safe.
 class MpiBackend : public c10d::Backend {
  public:
   using c10d::Backend::Backend;
@@ -14,7 +14,7 @@ class MpiBackend : public c10d::Backend {
   /// Every rank's text, which must be under 512 bytes. All ranks must call it.
   virtual std::vector<std::string> all_gather_text(const std::string& own) = 0;
 
-  /// Those ranks must call it, with the same list.
+  /// A communicator of `ranks`, which must all call it with the same list.
   virtual c10::intrusive_ptr<MpiBackend> select(const std::vector<int>& ranks) = 0;
 };
 
@@ -22,4 +22,4 @@ class MpiBackend : public c10d::Backend {
 /// without MPI.
 c10::intrusive_ptr<MpiBackend> mpi_world();
 
-}  // namespace rankwise::comm
+}  // namespace rankwise::runtime

@@ -7,10 +7,10 @@
 #include <functional>
 #include <vector>
 
-namespace rankwise::shm {
+namespace rankwise::runtime {
 namespace {
 
-std::string describe(const Call& call, const Members& members) {
+std::string describe(const CallSpec& call, const Members& members) {
   if (call.operation == Operation::kBarrier) {
     return "barrier()";
   }
@@ -33,9 +33,10 @@ std::string describe(const Call& call, const Members& members) {
   return text + ")";
 }
 
-Disagreement disagreement(const Members& members, const Call& own, std::uint64_t number, std::string_view how) {
-  return Disagreement{
-      fmt::format("{}: ranks disagree in collective #{}: {}", members.where(name_of(own.operation)), number, how)};
+Disagreement disagreement(const Members& members, const CallSpec& own, std::uint64_t number,
+                          std::vector<failure::CallMismatch::Callers> groups) {
+  return Disagreement{members.error(name_of(own.operation),
+                                    failure::CallMismatch{fmt::format("collective #{}", number), std::move(groups)})};
 }
 
 }  // namespace
@@ -52,25 +53,24 @@ std::string_view name_of(Reduction reduction) {
   return kNames.at(static_cast<size_t>(reduction));
 }
 
-void require_agreement(std::span<const Call> calls, const Members& members, std::uint64_t number) {
+void require_agreement(std::span<const CallSpec> calls, const Members& members, std::uint64_t number) {
   if (std::ranges::adjacent_find(calls, std::not_equal_to{}) == calls.end()) {
     return;
   }
-  std::vector<std::vector<int>> camps;
+  std::vector<std::vector<int>> groups;
   for (int rank = 0; rank < members.size(); ++rank) {
-    const auto camp = std::ranges::find_if(camps, [&](const auto& ranks) { return calls[ranks[0]] == calls[rank]; });
-    (camp == camps.end() ? camps.emplace_back() : *camp).push_back(rank);
+    const auto group = std::ranges::find_if(groups, [&](const auto& ranks) { return calls[ranks[0]] == calls[rank]; });
+    (group == groups.end() ? groups.emplace_back() : *group).push_back(rank);
   }
-  std::ranges::stable_sort(camps, {}, &std::vector<int>::size);
-  std::string how;
-  for (const std::vector<int>& camp : camps) {
-    how +=
-        fmt::format("{}{} called {}", how.empty() ? "" : "; ", members.name(camp), describe(calls[camp[0]], members));
-  }
-  throw disagreement(members, calls[members.rank], number, how);
+  std::ranges::stable_sort(groups, {}, &std::vector<int>::size);
+  std::vector<failure::CallMismatch::Callers> callers(groups.size());
+  std::ranges::transform(groups, callers.begin(), [&](const std::vector<int>& ranks) {
+    return failure::CallMismatch::Callers{members.job_ranks(ranks), describe(calls[ranks[0]], members)};
+  });
+  throw disagreement(members, calls[members.rank], number, std::move(callers));
 }
 
-void require_agreement(std::span<const Dealing* const> tables, const Call& call, const Members& members,
+void require_agreement(std::span<const ExchangeSizes* const> tables, const CallSpec& call, const Members& members,
                        std::uint64_t number) {
   for (int sender = 0; sender < members.size(); ++sender) {
     for (int receiver = 0; receiver < members.size(); ++receiver) {
@@ -78,37 +78,40 @@ void require_agreement(std::span<const Dealing* const> tables, const Call& call,
       const std::uint64_t expected = tables[receiver][sender].expects;
       if (sent != expected) {
         const size_t width = tensor::size_of(call.dtype);
-        throw disagreement(
-            members, call, number,
-            fmt::format("{0} called {1} with {2} elements for {3}; {3} called it expecting {4}", members.name(sender),
-                        describe(call, members), sent / width, members.name(receiver), expected / width));
+        const std::vector<int> to{members.in_job[receiver]};
+        const std::string send =
+            fmt::format("{} with {} elements for {}", describe(call, members), sent / width, failure::list_ranks(to));
+        throw disagreement(members, call, number,
+                           {{{members.in_job[sender]}, send}, {to, fmt::format("it expecting {}", expected / width)}});
       }
     }
   }
 }
 
-Disagreement misfit(const Call& send, int sender, const Call& receive, int receiver, int tag, const Members& members) {
+Disagreement transfer_mismatch(const CallSpec& send, int sender, const CallSpec& receive, int receiver, int tag,
+                               const Members& members) {
   const Operation own = members.rank == sender ? Operation::kSend : Operation::kReceive;
-  return Disagreement{fmt::format("{}: ranks disagree in a message with tag {}: {} called {}; {} called {}",
-                                  members.where(name_of(own)), tag, members.name(sender), describe(send, members),
-                                  members.name(receiver), describe(receive, members))};
+  const failure::CallMismatch clause{
+      fmt::format("a message with tag {}", tag),
+      {{{members.in_job[sender]}, describe(send, members)}, {{members.in_job[receiver]}, describe(receive, members)}}};
+  return Disagreement{members.error(name_of(own), clause)};
 }
 
-PeerError timed_out(const Members& members, Operation operation, Timeout timeout, std::string_view peers) {
-  return PeerError{fmt::format("{}: timed out after {:g} s waiting for {}", members.where(name_of(operation)),
-                               std::chrono::duration<double>(timeout).count(), peers)};
+PeerError timed_out(const Members& members, Operation operation, const failure::PeerTimeout& clause) {
+  return PeerError{members.error(name_of(operation), clause)};
 }
 
-PeerError lost_peer(const Members& members, Operation operation, std::string_view cause) {
-  return PeerError{fmt::format("{}: lost a peer: {}", members.where(name_of(operation)), cause)};
+PeerError lost_peer(const Members& members, Operation operation, const failure::LostPeer& clause) {
+  return PeerError{members.error(name_of(operation), clause)};
 }
 
-PeerError unusable(const Members& members, Operation operation, std::string_view failure) {
-  return lost_peer(members, operation, fmt::format("the ranks are out of step since this error: {}", failure));
+PeerError out_of_step_error(const Members& members, Operation operation, std::string_view first_error) {
+  return lost_peer(members, operation,
+                   {.detail = fmt::format("the ranks are out of step since this error: {}", first_error)});
 }
 
 PeerError group_closed(const Members& members, Operation operation) {
   return PeerError{fmt::format("{}: this rank has closed the group", members.where(name_of(operation)))};
 }
 
-}  // namespace rankwise::shm
+}  // namespace rankwise::runtime

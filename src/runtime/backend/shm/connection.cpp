@@ -1,92 +1,92 @@
-#include "runtime/backend/shm/route.hpp"
+#include "runtime/backend/shm/connection.hpp"
 
 #include <algorithm>
 #include <cstring>
 
-namespace rankwise::shm {
+namespace rankwise::runtime {
 namespace {
 
-/// The reader can begin on one piece while the writer copies the next.
-constexpr size_t kPiece = size_t{32} << 10U;
+/// Messages move in chunks, so that the reader can begin while the writer copies the next.
+constexpr size_t kChunkBytes = size_t{32} << 10U;
 
 }  // namespace
 
-Route::Route(const Seat& seat, int peer, Desk& desk)
-    : seat_(seat),
+Connection::Connection(const Liveness& liveness, int peer, TransferQueues& queues)
+    : liveness_(liveness),
       peer_(peer),
-      desk_(desk),
-      out_(PipeEnd::writer(outward().messages, seat.segment().pipe(seat.members().rank, peer))),
-      in_(PipeEnd::reader(inward().messages, seat.segment().pipe(peer, seat.members().rank))),
-      receipts_out_(PipeEnd::writer(outward().receipts, outward().receipt_bytes)),
-      receipts_in_(PipeEnd::reader(inward().receipts, inward().receipt_bytes)) {}
+      queues_(queues),
+      out_(PipeEnd::writer(outward().messages, liveness.segment().pipe(liveness.members().rank, peer))),
+      in_(PipeEnd::reader(inward().messages, liveness.segment().pipe(peer, liveness.members().rank))),
+      acks_out_(PipeEnd::writer(outward().acks, outward().ack_bytes)),
+      acks_in_(PipeEnd::reader(inward().acks, inward().ack_bytes)) {}
 
-void Route::send(TransferPtr transfer) {
+void Connection::send(TransferPtr transfer) {
   transfer->number = sent_++;
   unwritten_.push_back(transfer);
   sends_.push_back(std::move(transfer));
 }
 
-bool Route::claim(const TransferPtr& receive) {
-  const auto wanted = [&](const Arrival& arrival) {
-    return !arrival.receive && arrival.envelope.tag == receive->letter.tag;
+bool Connection::match_unexpected(const TransferPtr& receive) {
+  const auto wanted = [&](const Incoming& incoming) {
+    return !incoming.receive && incoming.envelope.tag == receive->request.tag;
   };
-  if (const auto whole = std::ranges::find_if(set_aside_, wanted); whole != set_aside_.end()) {
+  if (const auto whole = std::ranges::find_if(unexpected_, wanted); whole != unexpected_.end()) {
     match(*whole, receive);
     received_.push_back(receive);
-    set_aside_.erase(whole);
+    unexpected_.erase(whole);
     return true;
   }
-  if (arriving_ && wanted(*arriving_)) {
-    match(*arriving_, receive);
+  if (incoming_ && wanted(*incoming_)) {
+    match(*incoming_, receive);
     return true;
   }
   return false;
 }
 
-void Route::match(Arrival& arrival, const TransferPtr& receive) {
-  const Envelope& envelope = arrival.envelope;
-  Letter& letter = receive->letter;
+void Connection::match(Incoming& incoming, const TransferPtr& receive) {
+  const Envelope& envelope = incoming.envelope;
+  TransferRequest& request = receive->request;
   receive->matched = true;
-  letter.peer = peer_;
-  if (!fits(envelope.call, letter.call)) {
-    const Members& members = seat_.members();
-    receive->error =
-        std::make_exception_ptr(misfit(envelope.call, peer_, letter.call, members.rank, letter.tag, members));
-  } else if (arrival.moved > 0) {
-    std::memcpy(letter.bytes.data(), arrival.aside.data(), arrival.moved);
+  request.peer = peer_;
+  if (!fits(envelope.call, request.call)) {
+    const Members& members = liveness_.members();
+    receive->error = std::make_exception_ptr(
+        transfer_mismatch(envelope.call, peer_, request.call, members.rank, request.tag, members));
+  } else if (incoming.moved > 0) {
+    std::memcpy(request.bytes.data(), incoming.buffer.data(), incoming.moved);
   }
-  arrival.aside = {};
-  arrival.receive = receive;
-  receipts_due_.push_back({.call = letter.call, .number = envelope.number});
+  incoming.buffer = {};
+  incoming.receive = receive;
+  acks_due_.push_back({.call = request.call, .number = envelope.number});
 }
 
-bool Route::step() {
-  if (cut_) {
+bool Connection::step() {
+  if (aborted_) {
     return false;
   }
   bool moved = write_messages();
   moved = read_messages() || moved;
-  moved = write_receipts() || moved;
-  moved = read_receipts() || moved;
+  moved = write_acks() || moved;
+  moved = read_acks() || moved;
   if (moved) {
-    seat_.segment().presence(peer_).mail.ring();
+    liveness_.segment().status(peer_).p2p_event.notify();
   }
   return moved;
 }
 
-bool Route::write_messages() {
+bool Connection::write_messages() {
   if (unwritten_.empty()) {
     return false;
   }
   Transfer& send = *unwritten_.front();
-  const Bytes payload = send.letter.bytes;
+  const Bytes payload = send.request.bytes;
   send.announced =
-      send.announced || out_.write(Envelope{send.letter.call, send.number, payload.size(), send.letter.tag});
+      send.announced || out_.write(Envelope{send.request.call, send.number, payload.size(), send.request.tag});
   if (send.announced && send.moved < payload.size()) {
-    const Bytes room = out_.next(std::min(kPiece, payload.size() - send.moved));
-    copier_.copy(payload.subspan(send.moved, room.size()), room.data());
-    out_.advance(room.size());
-    send.moved += room.size();
+    const Bytes space = out_.next(std::min(kChunkBytes, payload.size() - send.moved));
+    copier_.copy(payload.subspan(send.moved, space.size()), space.data());
+    out_.advance(space.size());
+    send.moved += space.size();
   }
   if (send.announced && send.moved == payload.size()) {
     send.written = true;
@@ -96,110 +96,110 @@ bool Route::write_messages() {
   return out_.publish();
 }
 
-void Route::end_if_done(const TransferPtr& send) {
+void Connection::end_if_done(const TransferPtr& send) {
   if (send->written && send->matched) {
-    desk_.ended.push_back(send);
-    sends_.erase(std::ranges::find(sends_, desk_.ended.back()));
+    queues_.ended.push_back(send);
+    sends_.erase(std::ranges::find(sends_, queues_.ended.back()));
   }
 }
 
-bool Route::begin_arrival() {
+bool Connection::begin_incoming() {
   const auto listens = [&](const TransferPtr& receive) {
-    return receive->letter.peer == peer_ || receive->letter.peer == kAnySource;
+    return receive->request.peer == peer_ || receive->request.peer == kAnySource;
   };
   Envelope envelope{};
-  if (std::ranges::none_of(desk_.receives, listens) || !in_.read(envelope)) {
+  if (std::ranges::none_of(queues_.receives, listens) || !in_.read(envelope)) {
     return false;
   }
-  arriving_ = Arrival{envelope};
+  incoming_ = Incoming{envelope};
   const auto receive = std::ranges::find_if(
-      desk_.receives, [&](const TransferPtr& each) { return listens(each) && each->letter.tag == envelope.tag; });
-  if (receive == desk_.receives.end()) {
-    arriving_->aside.reserve(envelope.bytes);
+      queues_.receives, [&](const TransferPtr& each) { return listens(each) && each->request.tag == envelope.tag; });
+  if (receive == queues_.receives.end()) {
+    incoming_->buffer.reserve(envelope.bytes);
   } else {
-    match(*arriving_, *receive);
-    desk_.receives.erase(receive);
+    match(*incoming_, *receive);
+    queues_.receives.erase(receive);
   }
   return true;
 }
 
-bool Route::read_messages() {
-  if (!arriving_ && !begin_arrival()) {
+bool Connection::read_messages() {
+  if (!incoming_ && !begin_incoming()) {
     return false;
   }
-  Arrival& arrival = *arriving_;
-  const Bytes data = in_.next(std::min<size_t>(kPiece, arrival.envelope.bytes - arrival.moved));
-  if (!arrival.receive) {
-    arrival.aside.insert(arrival.aside.end(), data.begin(), data.end());
-  } else if (!arrival.receive->error) {
-    const Bytes whole = arrival.receive->letter.bytes;
-    copy_out(data.data(), whole.subspan(arrival.moved, data.size()), whole.size());
+  Incoming& incoming = *incoming_;
+  const Bytes data = in_.next(std::min<size_t>(kChunkBytes, incoming.envelope.bytes - incoming.moved));
+  if (!incoming.receive) {
+    incoming.buffer.insert(incoming.buffer.end(), data.begin(), data.end());
+  } else if (!incoming.receive->error) {
+    const Bytes whole = incoming.receive->request.bytes;
+    copy_out(data.data(), whole.subspan(incoming.moved, data.size()), whole.size());
   }
   in_.advance(data.size());
-  arrival.moved += data.size();
-  if (arrival.moved == arrival.envelope.bytes) {
-    if (arrival.receive) {
-      received_.push_back(arrival.receive);
+  incoming.moved += data.size();
+  if (incoming.moved == incoming.envelope.bytes) {
+    if (incoming.receive) {
+      received_.push_back(incoming.receive);
     } else {
-      set_aside_.push_back(std::move(arrival));
+      unexpected_.push_back(std::move(incoming));
     }
-    arriving_.reset();
+    incoming_.reset();
   }
   return in_.publish();
 }
 
-bool Route::write_receipts() {
-  while (!receipts_due_.empty() && receipts_out_.write(receipts_due_.front())) {
-    receipts_due_.pop_front();
+bool Connection::write_acks() {
+  while (!acks_due_.empty() && acks_out_.write(acks_due_.front())) {
+    acks_due_.pop_front();
   }
-  if (receipts_due_.empty()) {
-    std::ranges::move(received_, std::back_inserter(desk_.ended));
+  if (acks_due_.empty()) {
+    std::ranges::move(received_, std::back_inserter(queues_.ended));
     received_.clear();
   }
-  return receipts_out_.publish();
+  return acks_out_.publish();
 }
 
-bool Route::read_receipts() {
+bool Connection::read_acks() {
   if (sends_.empty()) {
     return false;
   }
-  for (Envelope receipt{}; receipts_in_.read(receipt);) {
-    const TransferPtr send = *std::ranges::find(sends_, receipt.number, &Transfer::number);
+  for (Envelope ack{}; acks_in_.read(ack);) {
+    const TransferPtr send = *std::ranges::find(sends_, ack.number, &Transfer::number);
     send->matched = true;
-    if (const Letter& letter = send->letter; !fits(letter.call, receipt.call)) {
-      const Members& members = seat_.members();
+    if (const TransferRequest& request = send->request; !fits(request.call, ack.call)) {
+      const Members& members = liveness_.members();
       send->error =
-          std::make_exception_ptr(misfit(letter.call, members.rank, receipt.call, peer_, letter.tag, members));
+          std::make_exception_ptr(transfer_mismatch(request.call, members.rank, ack.call, peer_, request.tag, members));
     }
     end_if_done(send);
   }
-  return receipts_in_.publish();
+  return acks_in_.publish();
 }
 
-std::vector<TransferPtr> Route::transfers() const {
+std::vector<TransferPtr> Connection::transfers() const {
   std::vector<TransferPtr> all(sends_.begin(), sends_.end());
   all.insert(all.end(), received_.begin(), received_.end());
-  if (arriving_ && arriving_->receive) {
-    all.push_back(arriving_->receive);
+  if (incoming_ && incoming_->receive) {
+    all.push_back(incoming_->receive);
   }
   return all;
 }
 
-void Route::cut(const std::function<PeerError(Operation)>& error) {
-  // These have all their data, and lack only a receipt that nobody will read.
-  std::ranges::move(received_, std::back_inserter(desk_.ended));
+void Connection::abort(const std::function<PeerError(Operation)>& error) {
+  // These receives succeed: they have all their data, and lack only an ack that nobody will read.
+  std::ranges::move(received_, std::back_inserter(queues_.ended));
   received_.clear();
   for (const TransferPtr& transfer : transfers()) {
-    transfer->error = std::make_exception_ptr(error(transfer->letter.call.operation));
-    desk_.ended.push_back(transfer);
+    transfer->error = std::make_exception_ptr(error(transfer->request.call.operation));
+    queues_.ended.push_back(transfer);
   }
   unwritten_.clear();
   sends_.clear();
-  arriving_.reset();
-  set_aside_.clear();
-  cut_ = true;
-  outward().cut.store(1);
-  seat_.segment().presence(peer_).mail.ring();
+  incoming_.reset();
+  unexpected_.clear();
+  aborted_ = true;
+  outward().aborted.store(1);
+  liveness_.segment().status(peer_).p2p_event.notify();
 }
 
-}  // namespace rankwise::shm
+}  // namespace rankwise::runtime

@@ -2,89 +2,108 @@
 
 #include <deque>
 #include <list>
-#include <memory>
 #include <optional>
 #include <vector>
 
+#include "runtime/backend/shm/call.hpp"
 #include "runtime/backend/shm/copy.hpp"
+#include "runtime/backend/shm/liveness.hpp"
 #include "runtime/backend/shm/pipe.hpp"
-#include "runtime/backend/shm/seat.hpp"
-#include "runtime/backend/shm/transfer.hpp"
 
-namespace rankwise::shm {
+namespace rankwise::runtime {
 
-/// What the routes of a rank have in common.
-struct Desk {
-  std::list<TransferPtr> receives;  ///< Not yet matched, oldest first.
-  std::vector<TransferPtr> ended;   ///< Their completions are due.
+/// A send or receive in progress. The mutex of its PointToPoint guards all members but `finished`.
+struct Transfer {
+  TransferRequest request{};
+  Completion completion{};
+  std::exception_ptr error{};
+  Clock::time_point deadline = Clock::time_point::max();
+  std::uint64_t number = 0;  ///< A send's index among the sends to its peer.
+  size_t moved = 0;
+  bool announced = false;  ///< A send's envelope has been written.
+  bool written = false;    ///< A send's whole payload has been written.
+  bool matched = false;
+  std::atomic<bool> finished{false};
 };
 
-/// The messages between this rank and one peer. It never blocks, and is not thread-safe.
+using TransferPtr = std::shared_ptr<Transfer>;
+
+/// The queues that all connections of a rank share.
+struct TransferQueues {
+  std::list<TransferPtr> receives;  ///< Not yet matched, oldest first.
+  std::vector<TransferPtr> ended;   ///< Their completions have not been called yet.
+};
+
+/// The messages between this rank and one peer. Never blocks, and is not thread-safe.
 ///
-/// A message is an envelope and then its payload, streamed through a pipe. The receiver answers with a receipt that
-/// quotes its own call, so both ends see a misfit. A message that nobody wants stays in the pipe, unless a receive may
-/// be waiting for one behind it: then it is set aside on the heap.
-class Route {
+/// A message is an envelope and then its payload, streamed through a pipe. The receiver replies with an ack that quotes
+/// its own call, so both ends see a mismatch. A message with no matching receive stays in the pipe, unless a receive
+/// may be waiting for a later one: then it is buffered on the heap as unexpected.
+class Connection {
  public:
-  Route(const Seat& seat, int peer, Desk& desk);
+  Connection(const Liveness& liveness, int peer, TransferQueues& queues);
 
   void send(TransferPtr transfer);
 
-  /// Gives the receive the oldest message with its tag that was set aside, if there is one.
-  bool claim(const TransferPtr& receive);
+  /// Matches the receive with the oldest unexpected message that has its tag. Returns whether there was one.
+  bool match_unexpected(const TransferPtr& receive);
 
   /// Moves a bounded amount each way. Returns whether anything moved.
   bool step();
 
-  /// Every transfer that needs this peer to go on, except the unmatched receives on the desk.
+  /// Every transfer that depends on this peer, except unmatched receives.
   [[nodiscard]] std::vector<TransferPtr> transfers() const;
 
-  /// Fails those transfers and tells the peer so, after which the route is useless.
-  void cut(const std::function<PeerError(Operation)>& error);
+  /// Fails those transfers and tells the peer. The connection cannot be used afterwards.
+  void abort(const std::function<PeerError(Operation)>& error);
 
-  [[nodiscard]] bool is_cut() const { return cut_; }
-  [[nodiscard]] bool is_cut_by_peer() const { return inward().cut.load() != 0; }
+  [[nodiscard]] bool is_aborted() const { return aborted_; }
+  [[nodiscard]] bool is_aborted_by_peer() const { return inward().aborted.load() != 0; }
 
  private:
-  /// Also the form of a receipt.
+  /// Precedes a payload, and also serves as an ack.
   struct Envelope {
-    Call call;
+    CallSpec call;
     std::uint64_t number;
     std::uint64_t bytes;
     int tag;
   };
 
-  struct Arrival {
+  struct Incoming {
     Envelope envelope{};
-    std::vector<std::byte> aside{};
+    std::vector<std::byte> buffer{};
     size_t moved = 0;
     TransferPtr receive{};
   };
 
-  [[nodiscard]] Channel& outward() const { return seat_.segment().channel(seat_.members().rank, peer_); }
-  [[nodiscard]] Channel& inward() const { return seat_.segment().channel(peer_, seat_.members().rank); }
+  [[nodiscard]] PipeControl& outward() const {
+    return liveness_.segment().pipe_control(liveness_.members().rank, peer_);
+  }
+  [[nodiscard]] PipeControl& inward() const {
+    return liveness_.segment().pipe_control(peer_, liveness_.members().rank);
+  }
 
   bool write_messages();
   bool read_messages();
-  bool write_receipts();
-  bool read_receipts();
-  bool begin_arrival();
+  bool write_acks();
+  bool read_acks();
+  bool begin_incoming();
   void end_if_done(const TransferPtr& send);
-  void match(Arrival& arrival, const TransferPtr& receive);
+  void match(Incoming& incoming, const TransferPtr& receive);
 
-  const Seat& seat_;
+  const Liveness& liveness_;
   int peer_;
-  Desk& desk_;
-  PipeEnd out_, in_, receipts_out_, receipts_in_;
-  CopierIn copier_;
+  TransferQueues& queues_;
+  PipeEnd out_, in_, acks_out_, acks_in_;
+  AdaptiveCopier copier_;
   std::uint64_t sent_ = 0;
   std::deque<TransferPtr> unwritten_;
-  std::deque<TransferPtr> sends_;  ///< All that have not ended.
-  std::optional<Arrival> arriving_;
-  std::list<Arrival> set_aside_;
-  std::deque<Envelope> receipts_due_;
-  std::vector<TransferPtr> received_;  ///< They end once their receipts are out, so that the process may then exit.
-  bool cut_ = false;
+  std::deque<TransferPtr> sends_;  ///< All sends that have not ended.
+  std::optional<Incoming> incoming_;
+  std::list<Incoming> unexpected_;
+  std::deque<Envelope> acks_due_;
+  std::vector<TransferPtr> received_;  ///< End once their acks are written, so that the process may then exit.
+  bool aborted_ = false;
 };
 
-}  // namespace rankwise::shm
+}  // namespace rankwise::runtime

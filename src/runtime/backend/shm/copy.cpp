@@ -11,30 +11,30 @@
 #include <emmintrin.h>
 #endif
 
-namespace rankwise::shm {
+namespace rankwise::runtime {
 namespace {
 
 constexpr size_t kBeyondCache = size_t{8} << 20U;
 constexpr size_t kTimedPiece = size_t{16} << 10U;
 constexpr unsigned kTrialPeriod = 32;
 
-/// Streaming also slows the reader, who must then go to memory.
-constexpr double kStreamingHandicap = 1.5;
+/// Streaming also slows the reader, which must then load from memory.
+constexpr double kStreamingPenalty = 1.5;
 
 void stream(const std::byte* from, std::byte* to, size_t bytes) {
 #ifdef RANKWISE_STREAMS
-  size_t done = std::min(bytes, -reinterpret_cast<std::uintptr_t>(to) % kLine);
+  size_t done = std::min(bytes, -reinterpret_cast<std::uintptr_t>(to) % kCacheLine);
   std::memcpy(to, from, done);
-  for (; done + kLine <= bytes; done += kLine) {
+  for (; done + kCacheLine <= bytes; done += kCacheLine) {
     const auto* source = reinterpret_cast<const __m128i*>(from + done);
     auto* target = reinterpret_cast<__m128i*>(to + done);
 #pragma GCC unroll 4
-    for (size_t i = 0; i < kLine / sizeof(__m128i); ++i) {
+    for (size_t i = 0; i < kCacheLine / sizeof(__m128i); ++i) {
       _mm_stream_si128(target + i, _mm_loadu_si128(source + i));
     }
   }
   std::memcpy(to + done, from + done, bytes - done);
-  // No release orders these stores.
+  // A release store does not order streaming stores.
   _mm_sfence();
 #else
   std::memcpy(to, from, bytes);
@@ -54,9 +54,9 @@ void copy_out(const std::byte* from, Bytes to, size_t total) {
   }
 }
 
-void CopierIn::copy(Bytes from, std::byte* to) {
+void AdaptiveCopier::copy(Bytes from, std::byte* to) {
   for (; from.size() >= kTimedPiece; from = from.subspan(kTimedPiece), to += kTimedPiece) {
-    const bool streams = (plain_ > kStreamingHandicap * streamed_) != (++pieces_ % kTrialPeriod == 0);
+    const bool streams = (plain_ > kStreamingPenalty * streamed_) != (++pieces_ % kTrialPeriod == 0);
     const Clock::time_point start = Clock::now();
     if (streams) {
       stream(from.data(), to, kTimedPiece);
@@ -64,7 +64,7 @@ void CopierIn::copy(Bytes from, std::byte* to) {
       std::memcpy(to, from.data(), kTimedPiece);
     }
     const double taken = std::chrono::duration<double, std::nano>(Clock::now() - start).count() / kTimedPiece;
-    // A page fault or an interrupt must not count for much.
+    // The cap limits the effect of a page fault or an interrupt.
     double& recent = streams ? streamed_ : plain_;
     recent = recent == 0 ? taken : (recent + std::min(taken, 2 * recent)) / 2;
   }
@@ -73,4 +73,4 @@ void CopierIn::copy(Bytes from, std::byte* to) {
   }
 }
 
-}  // namespace rankwise::shm
+}  // namespace rankwise::runtime

@@ -8,29 +8,30 @@
 
 #include "runtime/backend/shm/call.hpp"
 
-namespace rankwise::shm {
+// How a rank waits: it spins, yields, and then sleeps on a futex.
+namespace rankwise::runtime {
 
-/// Lets threads of any process sleep until shared state changes. Zeroed memory is a valid Doorbell.
+/// Lets threads of any process sleep until shared state changes. Zeroed memory is a valid EventCount.
 ///
 /// The writer stores and then reads `sleepers_`; a sleeper raises `sleepers_` and then reads the state. One of them is
 /// sure to see the other only if all four accesses are sequentially consistent, so callers must keep to that order.
-class Doorbell {
+class EventCount {
  public:
   /// Costs one load when nobody sleeps.
-  void ring() {
+  void notify() {
     if (sleepers_.load() != 0) {
       wake_all();
     }
   }
 
-  /// Sleeps until a ring or for `longest`, unless `changed()`. Returns whether it slept.
+  /// Sleeps until a `notify` or for `longest`, unless `changed()`. Returns whether it slept.
   template <typename Changed>
   bool sleep_unless(const Changed& changed, std::chrono::microseconds longest) {
     sleepers_.fetch_add(1);
-    const std::uint32_t heard = rings_.load();
+    const std::uint32_t epoch = epoch_.load();
     const bool sleeps = !changed();
     if (sleeps) {
-      sleep(heard, longest);
+      sleep(epoch, longest);
     }
     sleepers_.fetch_sub(1);
     return sleeps;
@@ -38,22 +39,22 @@ class Doorbell {
 
  private:
   void wake_all();
-  void sleep(std::uint32_t heard, std::chrono::microseconds longest);
+  void sleep(std::uint32_t epoch, std::chrono::microseconds longest);
 
-  std::atomic<std::uint32_t> rings_{0};
+  std::atomic<std::uint32_t> epoch_{0};
   std::atomic<std::uint32_t> sleepers_{0};
 };
 
-/// How often a sleeping rank looks for dead peers, who ring no bell.
-inline constexpr std::chrono::milliseconds kWatchPeriod{50};
+/// How often a sleeping rank checks for dead peers, which cannot notify it.
+inline constexpr std::chrono::milliseconds kLivenessPeriod{50};
 
-/// The part of a wait that comes before sleep: it spins, and then offers its core to others for a little longer.
+/// The part of a wait that comes before sleep: spinning, and then yielding for a little longer.
 class Spin {
  public:
-  /// Where ranks outnumber cores, the awaited peer may need this very core, so it is offered at once.
-  explicit Spin(bool crowded) : pauses_(crowded ? 0 : kPauses) {}
+  /// If ranks outnumber cores, the awaited peer may need this core, so the thread yields at once.
+  explicit Spin(bool oversubscribed) : pauses_(oversubscribed ? 0 : kPauses) {}
 
-  /// Lets a moment pass. Returns false once it is time to sleep.
+  /// Pauses or yields once. Returns false when it is time to sleep.
   bool again() {
     if (pauses_ > 0) {
       --pauses_;
@@ -79,9 +80,4 @@ class Spin {
   Clock::time_point until_{};
 };
 
-/// `now + timeout`, which stays in range for a timeout that means "never".
-inline Clock::time_point deadline_after(Timeout timeout) {
-  return Clock::now() + std::min<Timeout>(timeout, std::chrono::years(50));
-}
-
-}  // namespace rankwise::shm
+}  // namespace rankwise::runtime

@@ -3,29 +3,27 @@
 #include <memory>
 
 #include "runtime/backend/shm/collectives.hpp"
-#include "runtime/backend/shm/mailbox.hpp"
-#include "runtime/backend/shm/seat.hpp"
+#include "runtime/backend/shm/liveness.hpp"
+#include "runtime/backend/shm/point_to_point.hpp"
 
-namespace rankwise::shm {
+namespace rankwise::runtime {
 
-/// All that one rank has of a group in shared memory.
-struct Group {
+/// One rank's state of a group in shared memory.
+struct ShmGroup {
   /// Every member must construct one. Ranks may be processes, or threads that have the same Segment.
-  Group(std::shared_ptr<Segment> segment, Members members, Timeout timeout)
-      : seat(std::move(segment), std::move(members)), collectives(seat, timeout), mailbox(seat) {}
-  Group(const Group&) = delete;
-  Group& operator=(const Group&) = delete;
-  ~Group() { close(); }
+  ShmGroup(std::shared_ptr<Segment> segment, Members members, Timeout timeout)
+      : liveness(std::move(segment), std::move(members)), collectives(liveness, timeout), p2p(liveness) {}
+  ~ShmGroup() { close(); }
 
   /// Fails the calls in progress, here and on the ranks that wait for this one. Thread-safe.
   void close() {
-    seat.leave();
-    mailbox.stop();
+    liveness.leave();
+    p2p.stop();
   }
 
-  Seat seat;
+  Liveness liveness;
   Collectives collectives;
-  Mailbox mailbox;
+  PointToPoint p2p;
 };
 
-}  // namespace rankwise::shm
+}  // namespace rankwise::runtime

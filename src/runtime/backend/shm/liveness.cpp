@@ -1,18 +1,16 @@
-#include "runtime/backend/shm/seat.hpp"
-
-#include <fmt/format.h>
+#include "runtime/backend/shm/liveness.hpp"
 
 #include <algorithm>
 
-namespace rankwise::shm {
+namespace rankwise::runtime {
 
-Seat::Seat(std::shared_ptr<Segment> segment, Members members)
+Liveness::Liveness(std::shared_ptr<Segment> segment, Members members)
     : segment_(std::move(segment)), members_(std::move(members)) {
   pthread_mutexattr_t kind;
   pthread_mutexattr_init(&kind);
   pthread_mutexattr_setpshared(&kind, PTHREAD_PROCESS_SHARED);
   pthread_mutexattr_setrobust(&kind, PTHREAD_MUTEX_ROBUST);
-  errno = pthread_mutex_init(&own().life, &kind);
+  errno = pthread_mutex_init(&own().alive_mutex, &kind);
   if (errno != 0) {
     base::throw_errno("this system has no robust mutexes, by which ranks see each other die");
   }
@@ -21,62 +19,62 @@ Seat::Seat(std::shared_ptr<Segment> segment, Members members)
     std::ranges::fill(std::as_writable_bytes(std::span(&own().cpus, 1)), std::byte{0xFF});
   }
 
-  // A mutex belongs to a thread, and the caller's may end before the group does. Unlike a process id or a socket, it
-  // needs no common PID namespace, is not kept open by forked children, and is released before memory is torn down.
-  std::promise<void> holding;
-  const std::future<void> held = holding.get_future();
-  holder_ = std::thread([this, holding = std::move(holding), released = release_.get_future()]() mutable {
-    pthread_mutex_lock(&own().life);
-    own().state.store(State::kPresent);
-    holding.set_value();
+  // A dedicated thread holds the mutex, since the caller's may end first. Unlike a process id or a socket, a robust
+  // mutex needs no common PID namespace, is not held by forked children, and is released before memory is torn down.
+  std::promise<void> locked;
+  const std::future<void> is_locked = locked.get_future();
+  mutex_thread_ = std::thread([this, locked = std::move(locked), released = release_.get_future()]() mutable {
+    pthread_mutex_lock(&own().alive_mutex);
+    own().state.store(RankState::kPresent);
+    locked.set_value();
     released.wait();
-    pthread_mutex_unlock(&own().life);
+    pthread_mutex_unlock(&own().alive_mutex);
   });
-  held.wait();
+  is_locked.wait();
 }
 
-Seat::~Seat() {
+Liveness::~Liveness() {
   leave();
   release_.set_value();
-  holder_.join();
+  mutex_thread_.join();
 }
 
-void Seat::leave() {
-  own().state.store(State::kLeft);
-  segment_->round_bell().ring();
+void Liveness::leave() {
+  own().state.store(RankState::kLeft);
+  segment_->round_event().notify();
   for (int peer = 0; peer < members_.size(); ++peer) {
-    segment_->presence(peer).mail.ring();
+    segment_->status(peer).p2p_event.notify();
   }
 }
 
-State Seat::state_of(int peer) const {
-  Presence& presence = segment_->presence(peer);
-  State state = presence.state.load();
-  if (state != State::kPresent || peer == members_.rank) {
+RankState Liveness::state_of(int peer) const {
+  SharedStatus& status = segment_->status(peer);
+  RankState state = status.state.load();
+  if (state != RankState::kPresent || peer == members_.rank) {
     return state;
   }
-  const int status = pthread_mutex_trylock(&presence.life);
-  if (status == EOWNERDEAD) {
-    presence.state.compare_exchange_strong(state, State::kDead);
-    pthread_mutex_consistent(&presence.life);
+  const int result = pthread_mutex_trylock(&status.alive_mutex);
+  if (result == EOWNERDEAD) {
+    status.state.compare_exchange_strong(state, RankState::kDead);
+    pthread_mutex_consistent(&status.alive_mutex);
   }
-  if (status == EOWNERDEAD || status == 0) {
-    pthread_mutex_unlock(&presence.life);
+  if (result == EOWNERDEAD || result == 0) {
+    pthread_mutex_unlock(&status.alive_mutex);
   }
-  return presence.state.load();
+  return status.state.load();
 }
 
-void Seat::count_cores() {
+void Liveness::count_cores() {
   cpu_set_t all = own().cpus;
   for (int peer = 0; peer < members_.size(); ++peer) {
-    CPU_OR(&all, &all, &segment_->presence(peer).cpus);
+    CPU_OR(&all, &all, &segment_->status(peer).cpus);
   }
-  crowded_ = CPU_COUNT(&all) < members_.size();
+  oversubscribed_ = CPU_COUNT(&all) < members_.size();
 }
 
-int Seat::follow(int peer, std::atomic<std::int32_t> Presence::* link) const {
+int Liveness::follow(int peer, std::atomic<std::int32_t> SharedStatus::* link) const {
   for (int hops = 0; hops < members_.size(); ++hops) {
-    const int next = (segment_->presence(peer).*link).load() - 1;
+    const int next = (segment_->status(peer).*link).load() - 1;
     if (next < 0 || next == members_.rank) {
       break;
     }
@@ -85,37 +83,35 @@ int Seat::follow(int peer, std::atomic<std::int32_t> Presence::* link) const {
   return peer;
 }
 
-PeerError Seat::lost(Operation operation, std::span<const int> peers) const {
-  // Of several that are gone, the one that died with no excuse is the likeliest to have gone first.
+PeerError Liveness::lost_error(Operation operation, std::span<const int> peers) const {
+  // Of several lost peers, one that died and blames nobody most likely failed first.
   const int peer = *std::ranges::max_element(peers, {}, [&](int rank) {
-    const int origin = follow(rank, &Presence::excuse);
-    return std::pair(state_of(origin) == State::kDead, origin == rank);
+    const int origin = follow(rank, &SharedStatus::blamed);
+    return std::pair(state_of(origin) == RankState::kDead, origin == rank);
   });
-  const int culprit = follow(peer, &Presence::excuse);
-  own().excuse.store(culprit + 1);
+  const int culprit = follow(peer, &SharedStatus::blamed);
+  own().blamed.store(culprit + 1);
 
-  const State state = state_of(culprit);
-  std::string cause = members_.name(culprit);
-  if (segment_->presence(culprit).excuse.load() == members_.rank + 1) {
-    cause += " gave up waiting for this rank";
-  } else if (state == State::kDead) {
-    cause += " is dead";
-  } else {
-    cause += state == State::kLeft ? " has left the group" : " did not answer in time";
+  using enum failure::LostPeer::State;
+  const RankState state = state_of(culprit);
+  failure::LostPeer clause{{members_.in_job[culprit]}, state == RankState::kLeft ? kLeft : kSilent};
+  if (segment_->status(culprit).blamed.load() == members_.rank + 1) {
+    clause.state = kGaveUp;
+  } else if (state == RankState::kDead) {
+    clause.state = kDead;
   }
   if (culprit != peer) {
-    cause += fmt::format(", and {} gave up on it", members_.name(peer));
+    clause.reported_by = members_.in_job[peer];
   }
-  return lost_peer(members_, operation, cause);
+  return lost_peer(members_, operation, clause);
 }
 
-PeerError Seat::late(Operation operation, Timeout timeout, std::span<const int> peers) const {
-  const int excused = follow(peers.front(), &Presence::excuse);
-  const int last = follow(excused, &Presence::waits_for);
-  own().excuse.store(last + 1);
-  const bool further = std::ranges::count(peers, last) == 0;
-  return timed_out(members_, operation, timeout,
-                   members_.name(peers) + (further ? ", held up in turn by " + members_.name(last) : ""));
+PeerError Liveness::timeout_error(Operation operation, Timeout timeout, std::span<const int> peers) const {
+  const int blamed_peer = follow(peers.front(), &SharedStatus::blamed);
+  const int last = follow(blamed_peer, &SharedStatus::waits_for);
+  own().blamed.store(last + 1);
+  const auto held_up_by = std::ranges::count(peers, last) == 0 ? std::optional(members_.in_job[last]) : std::nullopt;
+  return timed_out(members_, operation, {timeout, members_.job_ranks(peers), held_up_by});
 }
 
-}  // namespace rankwise::shm
+}  // namespace rankwise::runtime

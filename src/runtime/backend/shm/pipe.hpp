@@ -5,12 +5,12 @@
 
 #include "runtime/backend/shm/segment.hpp"
 
-namespace rankwise::shm {
+namespace rankwise::runtime {
 
-/// One end of a ring of bytes with one writer and one reader. Everything in it is padded to whole cache lines.
+/// One end of a ring of bytes with one writer and one reader. Every write is padded to whole cache lines.
 ///
-/// Storing a cursor releases the bytes behind it to the other end, whose load acquires them. Both are seq_cst for the
-/// sake of the Doorbell.
+/// Storing a cursor releases the bytes behind it to the other end, whose load acquires them. Both are seq_cst because
+/// EventCount requires it.
 class PipeEnd {
  public:
   static PipeEnd writer(Cursors& cursors, Bytes ring) { return {cursors.written, cursors.consumed, ring, ring.size()}; }
@@ -25,9 +25,9 @@ class PipeEnd {
     return ring_.subspan(start, std::min({wanted, static_cast<size_t>(limit_ - position_), ring_.size() - start}));
   }
 
-  void advance(size_t bytes) { position_ += (bytes + kLine - 1) / kLine * kLine; }
+  void advance(size_t bytes) { position_ += (bytes + kCacheLine - 1) / kCacheLine * kCacheLine; }
 
-  /// Shows the other end how far this one has advanced. Returns whether that is news.
+  /// Publishes this end's position. Returns whether it has changed.
   bool publish() {
     if (published_ == position_) {
       return false;
@@ -38,7 +38,7 @@ class PipeEnd {
 
   template <typename Record>
   bool write(const Record& record) {
-    static_assert(sizeof record <= kLine);
+    static_assert(sizeof record <= kCacheLine);
     const Bytes room = next(sizeof record);
     if (!room.empty()) {
       std::memcpy(room.data(), &record, sizeof record);
@@ -70,4 +70,4 @@ class PipeEnd {
   std::uint64_t published_ = 0;
 };
 
-}  // namespace rankwise::shm
+}  // namespace rankwise::runtime

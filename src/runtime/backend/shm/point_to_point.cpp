@@ -1,225 +1,226 @@
-#include "runtime/backend/shm/mailbox.hpp"
+#include "runtime/backend/shm/point_to_point.hpp"
 
-#include <algorithm>
+namespace rankwise::runtime {
 
-namespace rankwise::shm {
-
-std::unique_lock<std::mutex> Mailbox::enter() {
+std::unique_lock<std::mutex> PointToPoint::acquire_lock() {
   std::unique_lock lock(mutex_, std::try_to_lock);
   if (!lock) {
-    ++knocking_;
+    ++lock_waiters_;
     lock.lock();
-    --knocking_;
+    --lock_waiters_;
   }
   return lock;
 }
 
-Route& Mailbox::route(int peer) { return routes_.try_emplace(peer, seat_, peer, desk_).first->second; }
+Connection& PointToPoint::connection(int peer) {
+  return connections_.try_emplace(peer, liveness_, peer, queues_).first->second;
+}
 
-TransferPtr Mailbox::post(const Letter& letter, Completion completion) {
+TransferPtr PointToPoint::post(const TransferRequest& request, Completion completion) {
   auto transfer = std::make_shared<Transfer>();
-  transfer->letter = letter;
+  transfer->request = request;
   transfer->completion = std::move(completion);
-  const bool sends = letter.call.operation == Operation::kSend;
-  const bool from_any = letter.peer == kAnySource;
+  const bool sends = request.call.operation == Operation::kSend;
+  const bool from_any = request.peer == kAnySource;
 
-  std::unique_lock lock = enter();
+  std::unique_lock lock = acquire_lock();
   ++pending_;
   pending_sends_ += sends ? 1 : 0;
-  if (seat_.has_left()) {
-    transfer->error = std::make_exception_ptr(group_closed(seat_.members(), letter.call.operation));
-    desk_.ended.push_back(transfer);
+  if (liveness_.has_left()) {
+    transfer->error = std::make_exception_ptr(group_closed(liveness_.members(), request.call.operation));
+    queues_.ended.push_back(transfer);
   } else if (sends) {
-    route(letter.peer).send(transfer);
+    connection(request.peer).send(transfer);
   } else {
-    const int end = from_any ? seat_.members().size() : letter.peer + 1;
-    int peer = from_any ? 0 : letter.peer;
-    while (peer < end && !route(peer).claim(transfer)) {
+    const int end = from_any ? liveness_.members().size() : request.peer + 1;
+    int peer = from_any ? 0 : request.peer;
+    while (peer < end && !connection(peer).match_unexpected(transfer)) {
       ++peer;
     }
     if (peer == end) {
-      desk_.receives.push_back(transfer);
+      queues_.receives.push_back(transfer);
     }
   }
-  // A small message needs no more than this step. A sleeping thread of this rank must learn of a larger one.
-  step_routes();
+  // This step completes a small message. For a larger one, a sleeping thread of this rank must be woken.
+  step_connections();
   complete_ended(lock);
   if (!transfer->finished.load()) {
-    bell().ring();
-    standby_.soon();
+    event().notify();
+    progress_thread_.schedule();
   }
   return transfer;
 }
 
-void Mailbox::start_clock(Transfer& transfer, std::optional<Timeout> timeout) {
-  const std::unique_lock lock = enter();
-  transfer.letter.timeout = timeout.value_or(transfer.letter.timeout);
-  transfer.deadline = deadline_after(transfer.letter.timeout);
+void PointToPoint::start_timeout(Transfer& transfer, std::optional<Timeout> timeout) {
+  const std::unique_lock lock = acquire_lock();
+  transfer.request.timeout = timeout.value_or(transfer.request.timeout);
+  transfer.deadline = deadline_after(transfer.request.timeout);
 }
 
-void Mailbox::finish(const TransferPtr& transfer, std::optional<Timeout> timeout) {
+void PointToPoint::finish(const TransferPtr& transfer, std::optional<Timeout> timeout) {
   if (transfer->finished.load()) {
     return;
   }
-  start_clock(*transfer, timeout);
+  start_timeout(*transfer, timeout);
   ++waiters_;
-  move_until([&] { return transfer->finished.load(); }, true);
+  progress_until([&] { return transfer->finished.load(); }, true);
   --waiters_;
   if (pending_.load() > 0) {
-    standby_.soon();
+    progress_thread_.schedule();
   }
 }
 
-void Mailbox::hurry(const TransferPtr& transfer) {
-  start_clock(*transfer, std::nullopt);
-  standby_.now();
+void PointToPoint::expedite(const TransferPtr& transfer) {
+  start_timeout(*transfer, std::nullopt);
+  progress_thread_.wake();
 }
 
-void Mailbox::drain(Timeout timeout) {
+void PointToPoint::drain(Timeout timeout) {
   const Clock::time_point deadline = deadline_after(timeout);
-  move_until([&] { return pending_sends_.load() == 0 || Clock::now() >= deadline; }, true);
+  progress_until([&] { return pending_sends_.load() == 0 || Clock::now() >= deadline; }, true);
 }
 
-void Mailbox::stop() {
-  move_until([&] { return pending_.load() == 0; }, false);
-  standby_.stop();
+void PointToPoint::stop() {
+  progress_until([&] { return pending_.load() == 0; }, false);
+  progress_thread_.stop();
 }
 
-/// A thread that is not `patient` spins only in the middle of a transfer, since its rank is busy with other work.
+/// Without `may_spin`, a thread spins only once data has moved, since its rank is busy with other work.
 template <typename Done>
-void Mailbox::move_until(const Done& done, bool patient) {
-  Spin spin(seat_.crowded());
+void PointToPoint::progress_until(const Done& done, bool may_spin) {
+  Spin spin(liveness_.oversubscribed());
   bool noted = false;
   while (!done()) {
-    if (knocking_.load() > 0) {
+    if (lock_waiters_.load() > 0) {
       sched_yield();
     } else if (step()) {
-      spin = Spin(seat_.crowded());
-      patient = true;
-    } else if (!patient || !spin.again()) {
-      fail_hopeless();
+      spin = Spin(liveness_.oversubscribed());
+      may_spin = true;
+    } else if (!may_spin || !spin.again()) {
+      fail_stalled();
       noted = true;
-      bell().sleep_unless([&] { return step() || done(); }, kWatchPeriod);
+      event().sleep_unless([&] { return step() || done(); }, kLivenessPeriod);
     }
   }
   if (noted) {
-    seat_.note_waiting_for(std::nullopt);
+    liveness_.note_waiting_for(std::nullopt);
   }
 }
 
-void Mailbox::move_in_background() {
-  move_until([&] { return pending_.load() == 0 || waiters_.load() > 0; }, false);
+void PointToPoint::progress_in_background() {
+  progress_until([&] { return pending_.load() == 0 || waiters_.load() > 0; }, false);
 }
 
-bool Mailbox::step() {
-  std::unique_lock lock = enter();
-  const bool moved = step_routes();
+bool PointToPoint::step() {
+  std::unique_lock lock = acquire_lock();
+  const bool moved = step_connections();
   return complete_ended(lock) || moved;
 }
 
-bool Mailbox::step_routes() {
+bool PointToPoint::step_connections() {
   bool moved = false;
-  for (auto& [peer, each] : routes_) {
+  for (auto& [peer, each] : connections_) {
     moved = each.step() || moved;
   }
   return moved;
 }
 
-bool Mailbox::complete_ended(std::unique_lock<std::mutex>& lock) {
+bool PointToPoint::complete_ended(std::unique_lock<std::mutex>& lock) {
   std::vector<TransferPtr> ended;
-  ended.swap(desk_.ended);
+  ended.swap(queues_.ended);
   lock.unlock();
   for (const TransferPtr& transfer : ended) {
     if (!transfer->error) {
-      seat_.carry_on();
+      liveness_.clear_blame();
     }
-    std::exchange(transfer->completion, nullptr)(transfer->letter.peer, transfer->error);
+    std::exchange(transfer->completion, nullptr)(transfer->request.peer, transfer->error);
     transfer->finished.store(true);
-    pending_sends_ -= transfer->letter.call.operation == Operation::kSend ? 1 : 0;
+    pending_sends_ -= transfer->request.call.operation == Operation::kSend ? 1 : 0;
     --pending_;
   }
   if (!ended.empty()) {
-    bell().ring();
+    event().notify();
   }
   return !ended.empty();
 }
 
-void Mailbox::fail_route(int peer, const std::function<PeerError(Operation)>& error) {
-  route(peer).cut(error);
+void PointToPoint::fail_connection(int peer, const std::function<PeerError(Operation)>& error) {
+  connection(peer).abort(error);
   fail_unmatched([&](const Transfer& receive) {
-    return receive.letter.peer == peer ? std::optional(error(Operation::kReceive)) : std::nullopt;
+    return receive.request.peer == peer ? std::optional(error(Operation::kReceive)) : std::nullopt;
   });
 }
 
-void Mailbox::fail_unmatched(const std::function<std::optional<PeerError>(const Transfer&)>& verdict) {
-  desk_.receives.remove_if([&](const TransferPtr& receive) {
-    const std::optional<PeerError> error = verdict(*receive);
+void PointToPoint::fail_unmatched(const std::function<std::optional<PeerError>(const Transfer&)>& error_for) {
+  queues_.receives.remove_if([&](const TransferPtr& receive) {
+    const std::optional<PeerError> error = error_for(*receive);
     if (error) {
       receive->error = std::make_exception_ptr(*error);
-      desk_.ended.push_back(receive);
+      queues_.ended.push_back(receive);
     }
     return error.has_value();
   });
 }
 
-void Mailbox::fail_hopeless() {
-  std::unique_lock lock = enter();
-  fail_orphans();
-  fail_overdue();
+void PointToPoint::fail_stalled() {
+  std::unique_lock lock = acquire_lock();
+  fail_disconnected();
+  fail_timed_out();
   complete_ended(lock);
 }
 
-void Mailbox::fail_orphans() {
-  const Members& members = seat_.members();
-  const bool closed = seat_.has_left();
+void PointToPoint::fail_disconnected() {
+  const Members& members = liveness_.members();
+  const bool closed = liveness_.has_left();
   std::vector<int> gone;
   bool deaths = false;
-  for (const auto& [peer, each] : routes_) {
-    if (closed || each.is_cut() || each.is_cut_by_peer() || seat_.is_gone(peer)) {
+  for (const auto& [peer, each] : connections_) {
+    if (closed || each.is_aborted() || each.is_aborted_by_peer() || liveness_.is_gone(peer)) {
       gone.push_back(peer);
-      deaths = deaths || seat_.state_of(peer) == State::kDead;
+      deaths = deaths || liveness_.state_of(peer) == RankState::kDead;
     }
   }
   const auto error = [&](Operation operation, std::span<const int> peers) {
-    return closed ? group_closed(members, operation) : seat_.lost(operation, peers);
+    return closed ? group_closed(members, operation) : liveness_.lost_error(operation, peers);
   };
   for (const int peer : gone) {
-    // What it wrote before it went must be read, and after it was seen to be gone.
-    while (route(peer).step()) {
+    // The peer's last writes are read only now, after it was seen to be gone, so that none is missed.
+    while (connection(peer).step()) {
     }
-    fail_route(peer, [&](Operation operation) { return error(operation, {&peer, 1}); });
+    fail_connection(peer, [&](Operation operation) { return error(operation, {&peer, 1}); });
   }
   if (closed || deaths || (!gone.empty() && std::ssize(gone) >= members.size() - 1)) {
     fail_unmatched([&](const Transfer& receive) {
-      return receive.letter.peer == kAnySource ? std::optional(error(Operation::kReceive, gone)) : std::nullopt;
+      return receive.request.peer == kAnySource ? std::optional(error(Operation::kReceive, gone)) : std::nullopt;
     });
   }
 }
 
-void Mailbox::fail_overdue() {
+void PointToPoint::fail_timed_out() {
   const Clock::time_point now = Clock::now();
   const auto is_overdue = [&](const Transfer& transfer) {
     if (transfer.deadline != Clock::time_point::max()) {
-      seat_.note_waiting_for(transfer.letter.peer);
+      liveness_.note_waiting_for(transfer.request.peer);
     }
     return now >= transfer.deadline;
   };
-  const auto error = [&](Operation operation, const Letter& letter) {
-    return letter.peer == kAnySource ? timed_out(seat_.members(), operation, letter.timeout, "any rank")
-                                     : seat_.late(operation, letter.timeout, {&letter.peer, 1});
+  const auto error = [&](Operation operation, const TransferRequest& request) {
+    return request.peer == kAnySource
+               ? timed_out(liveness_.members(), operation, {.timeout = request.timeout, .detail = "any rank"})
+               : liveness_.timeout_error(operation, request.timeout, {&request.peer, 1});
   };
   fail_unmatched([&](const Transfer& receive) {
-    return is_overdue(receive) ? std::optional(error(Operation::kReceive, receive.letter)) : std::nullopt;
+    return is_overdue(receive) ? std::optional(error(Operation::kReceive, receive.request)) : std::nullopt;
   });
-  // A transfer that has begun cannot be taken back, so its timeout ends all traffic with that peer.
-  for (const auto& [peer, each] : routes_) {
+  // A transfer that has begun cannot be cancelled, so its timeout ends all traffic with that peer.
+  for (const auto& [peer, each] : connections_) {
     for (const TransferPtr& transfer : each.transfers()) {
       if (is_overdue(*transfer)) {
-        fail_route(peer, [&](Operation operation) { return error(operation, transfer->letter); });
+        fail_connection(peer, [&](Operation operation) { return error(operation, transfer->request); });
         break;
       }
     }
   }
 }
 
-}  // namespace rankwise::shm
+}  // namespace rankwise::runtime

@@ -4,61 +4,61 @@
 #include <mutex>
 #include <optional>
 
-#include "runtime/backend/shm/route.hpp"
-#include "runtime/backend/shm/standby.hpp"
+#include "runtime/backend/shm/connection.hpp"
+#include "runtime/backend/shm/progress_thread.hpp"
 
-namespace rankwise::shm {
+namespace rankwise::runtime {
 
-/// Sends and receives. Thread-safe, and independent of the group's collectives.
+/// Sends and receives in shared memory. Thread-safe, and independent of the group's collectives.
 ///
-/// Messages with the same sender, receiver and tag arrive in order. A send ends only once a receive has matched it.
-/// Any thread that waits moves all transfers along, and a background thread does so when none waits.
-class Mailbox {
+/// Messages with the same sender, receiver and tag arrive in order. A send ends only once a receive has matched it. Any
+/// thread that waits advances all transfers, and the progress thread does so when none waits.
+class PointToPoint {
  public:
-  explicit Mailbox(const Seat& seat) : seat_(seat) {}
+  explicit PointToPoint(const Liveness& liveness) : liveness_(liveness) {}
 
-  /// The letter's bytes must stay valid until the completion has been called.
-  TransferPtr post(const Letter& letter, Completion completion);
+  /// The request's bytes must stay valid until the completion has been called.
+  TransferPtr post(const TransferRequest& request, Completion completion);
 
-  /// Returns after the completion. `timeout` stands in for the letter's.
+  /// Returns after the completion. `timeout` overrides the request's.
   void finish(const TransferPtr& transfer, std::optional<Timeout> timeout = std::nullopt);
 
-  /// For a caller that wants the transfer done, and will not wait for it. This starts the timeout too.
-  void hurry(const TransferPtr& transfer);
+  /// Starts the timeout and wakes the progress thread, for a caller that will not wait.
+  void expedite(const TransferPtr& transfer);
 
   /// Waits no longer than `timeout` for the sends so far to end.
   void drain(Timeout timeout);
 
-  /// Once the seat is left: fails all transfers and ends the background thread.
+  /// Fails all transfers and ends the progress thread. Call it after Liveness::leave.
   void stop();
 
  private:
-  Route& route(int peer);
-  [[nodiscard]] Doorbell& bell() const { return seat_.segment().presence(seat_.members().rank).mail; }
+  Connection& connection(int peer);
+  [[nodiscard]] EventCount& event() const { return liveness_.segment().status(liveness_.members().rank).p2p_event; }
 
   template <typename Done>
-  void move_until(const Done& done, bool patient);
-  void move_in_background();
+  void progress_until(const Done& done, bool may_spin);
+  void progress_in_background();
   bool step();
-  bool step_routes();
-  void fail_hopeless();
-  void fail_orphans();
-  void fail_overdue();
-  void fail_route(int peer, const std::function<PeerError(Operation)>& error);
-  void fail_unmatched(const std::function<std::optional<PeerError>(const Transfer&)>& verdict);
+  bool step_connections();
+  void fail_stalled();
+  void fail_disconnected();
+  void fail_timed_out();
+  void fail_connection(int peer, const std::function<PeerError(Operation)>& error);
+  void fail_unmatched(const std::function<std::optional<PeerError>(const Transfer&)>& error_for);
   bool complete_ended(std::unique_lock<std::mutex>& lock);
-  void start_clock(Transfer& transfer, std::optional<Timeout> timeout);
-  std::unique_lock<std::mutex> enter();
+  void start_timeout(Transfer& transfer, std::optional<Timeout> timeout);
+  std::unique_lock<std::mutex> acquire_lock();
 
-  const Seat& seat_;
+  const Liveness& liveness_;
   std::mutex mutex_;
-  Desk desk_;
-  std::map<int, Route> routes_;  ///< Made on first use, since their pages are too.
+  TransferQueues queues_;
+  std::map<int, Connection> connections_;  ///< Made on first use, so that unused pipes take no pages.
   std::atomic<int> pending_{0};
   std::atomic<int> pending_sends_{0};
   std::atomic<int> waiters_{0};
-  std::atomic<int> knocking_{0};  ///< Threads that need the mutex, to which a polling thread must give way.
-  Standby standby_{[this] { move_in_background(); }};
+  std::atomic<int> lock_waiters_{0};  ///< Threads blocked on the mutex, to which a polling thread yields.
+  ProgressThread progress_thread_{[this] { progress_in_background(); }};
 };
 
-}  // namespace rankwise::shm
+}  // namespace rankwise::runtime

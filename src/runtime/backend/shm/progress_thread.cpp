@@ -1,61 +1,62 @@
-#include "runtime/backend/shm/standby.hpp"
+#include "runtime/backend/shm/progress_thread.hpp"
 
-namespace rankwise::shm {
+namespace rankwise::runtime {
 namespace {
 
-constexpr std::chrono::microseconds kGlance{500};
-constexpr int kIdleGlances = 10;
+constexpr std::chrono::microseconds kPollInterval{500};
+constexpr int kIdlePolls = 10;
 
 }  // namespace
 
-void Standby::soon() {
-  // The thread clears `looking_` and then reads `asked_`, so one of the two sees the other's store.
-  asked_.store(true);
-  if (!looking_.load()) {
-    now();
+void ProgressThread::schedule() {
+  // The thread clears `polling_` and then reads `scheduled_`, so one of the two sees the other's store.
+  scheduled_.store(true);
+  if (!polling_.load()) {
+    wake();
   }
 }
 
-void Standby::now() {
+void ProgressThread::wake() {
   {
     const std::scoped_lock lock(thread_mutex_);
     if (!thread_.joinable() && !stopped_.load()) {
       thread_ = std::thread([this] { run(); });
     }
   }
-  looking_.store(true);
+  polling_.store(true);
   urgent_.store(true);
-  bell_.ring();
+  event_.notify();
 }
 
-void Standby::stop() {
+void ProgressThread::stop() {
   std::thread ending;
   {
     const std::scoped_lock lock(thread_mutex_);
     stopped_.store(true);
     ending = std::move(thread_);
   }
-  bell_.ring();
+  event_.notify();
   if (ending.joinable()) {
     ending.join();
   }
 }
 
-void Standby::run() {
+void ProgressThread::run() {
   for (int idle = 0; !stopped_.load();) {
     const bool urgent = urgent_.exchange(false);
-    if (asked_.exchange(false) || urgent) {
+    if (scheduled_.exchange(false) || urgent) {
       idle = 0;
-      looking_.store(true);
-      chore_();
+      polling_.store(true);
+      task_();
     }
-    if (++idle <= kIdleGlances) {
-      bell_.sleep_unless([&] { return urgent_.load() || stopped_.load(); }, kGlance);
+    if (++idle <= kIdlePolls) {
+      event_.sleep_unless([&] { return urgent_.load() || stopped_.load(); }, kPollInterval);
     } else {
-      looking_.store(false);
-      bell_.sleep_unless([&] { return asked_.load() || urgent_.load() || stopped_.load(); }, std::chrono::hours(1));
+      polling_.store(false);
+      event_.sleep_unless([&] { return scheduled_.load() || urgent_.load() || stopped_.load(); },
+                          std::chrono::hours(1));
     }
   }
 }
 
-}  // namespace rankwise::shm
+}  // namespace rankwise::runtime

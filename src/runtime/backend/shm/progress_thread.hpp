@@ -5,43 +5,40 @@
 #include <mutex>
 #include <thread>
 
-#include "runtime/backend/shm/doorbell.hpp"
+#include "runtime/backend/shm/event_count.hpp"
 
-namespace rankwise::shm {
+namespace rankwise::runtime {
 
-/// A thread that does a chore if the thread that asked for it does not get there first.
+/// A thread that runs a task unless the thread that scheduled it does the work first. Thread-safe.
 ///
 /// Most asynchronous calls are waited for at once, and waking a thread costs ten times as much as a small call. So
-/// while calls keep coming the thread looks by itself, twice a millisecond. Then it sleeps until it is needed.
-/// Thread-safe.
-class Standby {
+/// while calls keep coming the thread polls, twice a millisecond. When they stop, it sleeps until it is woken.
+class ProgressThread {
  public:
-  /// The thread starts when it is first needed. `chore` must do no harm when there is nothing to do.
-  explicit Standby(std::function<void()> chore) : chore_(std::move(chore)) {}
-  Standby(const Standby&) = delete;
-  Standby& operator=(const Standby&) = delete;
-  ~Standby() { stop(); }
+  /// The thread starts when it is first needed. `task` must be harmless when there is nothing to do.
+  explicit ProgressThread(std::function<void()> task) : task_(std::move(task)) {}
+  ~ProgressThread() { stop(); }
 
-  /// The chore will run within a millisecond.
-  void soon();
+  /// The task will run within a millisecond.
+  void schedule();
 
-  /// The chore will run at once.
-  void now();
+  /// The task will run at once.
+  void wake();
 
-  /// Waits for a running chore. None runs afterwards.
+  /// Waits for a running task. None runs afterwards.
   void stop();
 
  private:
   void run();
 
-  std::function<void()> chore_;
-  std::atomic<bool> asked_{false};
+  std::function<void()> task_;
+  std::atomic<bool> scheduled_{false};
   std::atomic<bool> urgent_{false};
-  std::atomic<bool> looking_{false};
+  std::atomic<bool> polling_{false};
   std::atomic<bool> stopped_{false};
-  Doorbell bell_;
+  EventCount event_;
   std::mutex thread_mutex_;
   std::thread thread_;
 };
 
-}  // namespace rankwise::shm
+}  // namespace rankwise::runtime

@@ -9,10 +9,11 @@
 #include <type_traits>
 
 #include "runtime/backend/shm/segment.hpp"
-#include "runtime/backend/shm/sum_kernel.hpp"
 
-namespace rankwise::shm {
+namespace rankwise::runtime {
 namespace {
+
+using tensor::DType;
 
 // A format says how values are stored, and in which type they are reduced.
 template <typename T>
@@ -54,7 +55,7 @@ struct Float16 {
   static Stored narrow(Wide value) {
     const auto bits = std::bit_cast<std::uint32_t>(value);
     const std::uint32_t size = bits & 0x7FFFFFFFU;
-    // Beside 0.5, float32 has the spacing of subnormal float16, so the addition does the rounding.
+    // Near 0.5, float32 has the spacing of subnormal float16, so the addition does the rounding.
     const std::uint32_t subnormal = std::bit_cast<std::uint32_t>(std::bit_cast<float>(size) + 0.5F) - 0x3F000000U;
     const std::uint32_t normal = (size - (112U << 23U) + 0xFFF + ((size >> 13U) & 1U)) >> 13U;
     const std::uint32_t magnitude = size < 0x38800000 ? subnormal : std::min(normal, 0x7C00U);
@@ -97,7 +98,7 @@ void combine(Reduction reduction, T* __restrict left, const T* __restrict right,
   }
 }
 
-/// Walks the tree for one block of elements at a time, so that the partial results stay in the first cache.
+/// Walks the tree for one block of elements at a time, so that the partial results stay in the L1 cache.
 template <typename Format>
 class BlockReducer {
   using Stored = Format::Stored;
@@ -169,29 +170,29 @@ class BlockReducer {
 void reduce_by_blocks(Operands operands, size_t from, size_t bytes, std::byte* output, std::byte* copy) {
   const auto as = [&]<typename Format>(Format) { BlockReducer<Format>(operands).run(from, bytes, output, copy); };
   switch (operands.dtype) {
-    case tensor::DType::kF64:
+    case DType::kF64:
       return as(Plain<double>());
-    case tensor::DType::kF32:
+    case DType::kF32:
       return as(Plain<float>());
-    case tensor::DType::kF16:
+    case DType::kF16:
       return as(Float16());
-    case tensor::DType::kBF16:
+    case DType::kBF16:
       return as(BFloat16());
-    case tensor::DType::kI64:
+    case DType::kI64:
       return as(Plain<std::int64_t>());
-    case tensor::DType::kI32:
+    case DType::kI32:
       return as(Plain<std::int32_t>());
-    case tensor::DType::kI16:
+    case DType::kI16:
       return as(Plain<std::int16_t>());
-    case tensor::DType::kI8:
+    case DType::kI8:
       return as(Plain<std::int8_t>());
-    case tensor::DType::kU64:
+    case DType::kU64:
       return as(Plain<std::uint64_t>());
-    case tensor::DType::kU32:
+    case DType::kU32:
       return as(Plain<std::uint32_t>());
-    case tensor::DType::kU16:
+    case DType::kU16:
       return as(Plain<std::uint16_t>());
-    case tensor::DType::kBool:
+    case DType::kBool:
       operands.reduction = operands.reduction == Reduction::kSum ? Reduction::kOr : operands.reduction;
       return as(Boolean());
     default:
@@ -199,10 +200,10 @@ void reduce_by_blocks(Operands operands, size_t from, size_t bytes, std::byte* o
   }
 }
 
-/// Undoes torch.set_flush_denormal while it lives. That setting belongs to a thread, and any thread may reduce.
-class Denormals {
+/// Undoes torch.set_flush_denormal while it lives. That setting is per thread, and any thread may reduce.
+class DenormalGuard {
  public:
-  Denormals() {
+  DenormalGuard() {
     const volatile float smallest = std::numeric_limits<float>::min();
     flushed_ = smallest * 0.5F == 0.0F;
     if (flushed_) {
@@ -210,9 +211,9 @@ class Denormals {
       std::fesetenv(FE_DFL_ENV);
     }
   }
-  Denormals(const Denormals&) = delete;
-  Denormals& operator=(const Denormals&) = delete;
-  ~Denormals() {
+  DenormalGuard(const DenormalGuard&) = delete;
+  DenormalGuard& operator=(const DenormalGuard&) = delete;
+  ~DenormalGuard() {
     if (flushed_) {
       std::fesetenv(&saved_);
     }
@@ -225,7 +226,7 @@ class Denormals {
 
 }  // namespace
 
-bool reducible(tensor::DType dtype, Reduction reduction) {
+bool reducible(DType dtype, Reduction reduction) {
   const bool floating = tensor::is_floating(dtype);
   if (tensor::is_complex(dtype) || (floating && tensor::size_of(dtype) == 1)) {
     return false;
@@ -236,7 +237,7 @@ bool reducible(tensor::DType dtype, Reduction reduction) {
     case Reduction::kXor:
       return !floating;
     case Reduction::kAverage:
-      return dtype != tensor::DType::kBool;
+      return dtype != DType::kBool;
     case Reduction::kPremultipliedSum:
       return floating;
     default:
@@ -245,11 +246,11 @@ bool reducible(tensor::DType dtype, Reduction reduction) {
 }
 
 void reduce(const Operands& operands, size_t bytes, std::byte* output, std::byte* copy) {
-  const Denormals kept;
-  const size_t done = bytes < kLine ? 0 : sum_whole_vectors(operands, bytes, output, copy);
+  const DenormalGuard kept;
+  const size_t done = bytes < kCacheLine ? 0 : sum_whole_vectors(operands, bytes, output, copy);
   if (done < bytes) {
     reduce_by_blocks(operands, done, bytes, output, copy);
   }
 }
 
-}  // namespace rankwise::shm
+}  // namespace rankwise::runtime

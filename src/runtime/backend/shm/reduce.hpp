@@ -6,10 +6,11 @@
 
 #include "runtime/backend/shm/call.hpp"
 
-namespace rankwise::shm {
+// Reductions of bytes on the CPU, with bits that depend only on the values.
+namespace rankwise::runtime {
 
-/// The one tree of every reduction: neighbours are paired level by level, and an odd one out moves up unchanged. So of
-/// `leaves` leaves, which must be two or more, the left subtree has the largest power of two that is fewer.
+/// The one tree of every reduction: neighbours are paired level by level, and an unpaired node moves up unchanged. So
+/// of `leaves` leaves, which must be two or more, the left subtree has the largest power of two below `leaves`.
 constexpr size_t left_leaves(size_t leaves) { return std::bit_floor(leaves - 1); }
 
 inline constexpr int kMaxLeaves = 1 << 16;
@@ -21,7 +22,7 @@ struct Operands {
   std::span<const double> factors{};           ///< One for each leaf in PREMUL_SUM.
 };
 
-/// Whether `reduce` is defined for them. It is not for complex and 8-bit floating dtypes, which callers convert.
+/// Whether `reduce` supports the pair. Callers convert complex and 8-bit floating dtypes first.
 bool reducible(tensor::DType dtype, Reduction reduction);
 
 /// Reduces `bytes` bytes of each input into `output` and, if given, into `copy`. Either may be one of the inputs.
@@ -31,4 +32,8 @@ bool reducible(tensor::DType dtype, Reduction reduction);
 /// quiet one, and wins MIN and MAX. Integers wrap, and their AVG rounds toward zero. Booleans sum by "or".
 void reduce(const Operands& operands, size_t bytes, std::byte* output, std::byte* copy = nullptr);
 
-}  // namespace rankwise::shm
+/// The common case of `reduce` in a single pass, with the whole tree in registers: SUM and AVG of 2 to 8 inputs in
+/// float32, bfloat16 or float16. Returns how many leading bytes it has done, which is none in any other case.
+size_t sum_whole_vectors(const Operands& operands, size_t bytes, std::byte* output, std::byte* copy);
+
+}  // namespace rankwise::runtime

@@ -8,7 +8,7 @@
 #include <algorithm>
 #include <bit>
 
-namespace rankwise::shm {
+namespace rankwise::runtime {
 namespace {
 
 constexpr size_t kKiB = 1024;
@@ -27,13 +27,13 @@ Segment::Layout::Layout(int ranks) {
   }
   const auto count = static_cast<size_t>(ranks);
   slot_bytes = 512 * kKiB;
-  // Every pair may come to use its cells and pipes, so they shrink as pairs multiply.
+  // Every pair of ranks may use its cells and pipes, so they shrink as the group grows.
   cell_bytes = std::clamp(std::bit_floor(kMiB / count), 4 * kKiB, slot_bytes);
   pipe_bytes = std::clamp(std::bit_floor(32 * kMiB / (count * count)), 16 * kKiB, kMiB);
-  presences = kApart;
-  notices = presences + (count * sizeof(Presence));
-  channels = notices + (2 * count * sizeof(Notice));
-  cells = whole_pages(channels + (count * count * sizeof(Channel)));
+  statuses = kFalseSharingRange;
+  headers = statuses + (count * sizeof(SharedStatus));
+  pipe_controls = headers + (2 * count * sizeof(RoundHeader));
+  cells = whole_pages(pipe_controls + (count * count * sizeof(PipeControl)));
   slots = cells + (count * count * cell_bytes);
   pipes = slots + (2 * count * slot_bytes);
   end = pipes + (count * count * pipe_bytes);
@@ -59,11 +59,11 @@ Segment::Segment(const base::Descriptor& memory, int ranks)
     base::throw_errno(fmt::format("cannot map {} bytes of shared memory for {} ranks", layout_.end, ranks));
   }
   // A forked child, such as a DataLoader's worker, is no rank and must not keep the memory alive. A core dump would
-  // bring every untouched page into being.
+  // allocate every untouched page.
   ::madvise(base_, layout_.end, MADV_DONTFORK);
   ::madvise(base_, layout_.end, MADV_DONTDUMP);
 }
 
 Segment::~Segment() { ::munmap(base_, layout_.end); }
 
-}  // namespace rankwise::shm
+}  // namespace rankwise::runtime

@@ -1,4 +1,4 @@
-#include "runtime/backend/shm/handover.hpp"
+#include "runtime/backend/shm/segment_exchange.hpp"
 
 #include <fmt/format.h>
 #include <poll.h>
@@ -15,12 +15,12 @@
 #define XXH_INLINE_ALL
 #include <xxhash.h>
 
-namespace rankwise::shm {
+namespace rankwise::runtime {
 namespace {
 
 constexpr std::string_view kJoining = "joining the group";
 
-struct Greeting {
+struct Handshake {
   std::uint32_t version;
   std::int32_t rank;
   std::int32_t size;
@@ -29,7 +29,7 @@ struct Greeting {
 class Address {
  public:
   explicit Address(std::string_view name) {
-    // The leading zero byte puts it in the abstract namespace.
+    // The leading zero byte puts the address in the abstract namespace.
     const std::string text = fmt::format("rankwise-{}-{:016x}", ::geteuid(), XXH64(name.data(), name.size(), 0));
     std::ranges::copy(text, std::begin(address_.sun_path) + 1);
     size_ = static_cast<socklen_t>(offsetof(sockaddr_un, sun_path) + 1 + text.size());
@@ -42,7 +42,7 @@ class Address {
   socklen_t size_;
 };
 
-/// A text and, unless the text is a refusal, the segment's descriptor.
+/// The text of a rejection or, if that is empty, the segment's descriptor.
 struct Reply {
   std::array<char, 256> text{};
   alignas(cmsghdr) std::array<char, CMSG_SPACE(sizeof(int))> control{};
@@ -66,7 +66,7 @@ bool is_own_user(const base::Descriptor& socket) {
 
 bool readable_by(const base::Descriptor& socket, Clock::time_point deadline) {
   pollfd wanted{socket.get(), POLLIN, 0};
-  while (::poll(&wanted, 1, static_cast<int>(kWatchPeriod.count())) <= 0) {
+  while (::poll(&wanted, 1, static_cast<int>(kLivenessPeriod.count())) <= 0) {
     if (Clock::now() > deadline) {
       return false;
     }
@@ -74,27 +74,26 @@ bool readable_by(const base::Descriptor& socket, Clock::time_point deadline) {
   return true;
 }
 
-PeerError missing(const Members& members, Timeout timeout, std::span<const int> ranks) {
-  return PeerError{fmt::format("{}: timed out after {:g} s waiting for {}; all ranks must run on one host, as one user",
-                               members.where(kJoining), std::chrono::duration<double>(timeout).count(),
-                               members.name(ranks))};
+PeerError join_timeout(const Members& members, Timeout timeout, std::span<const int> ranks) {
+  constexpr const char* kAdvice = "; all ranks must run on one host, as one user";
+  return PeerError{members.error(kJoining, failure::PeerTimeout{timeout, members.job_ranks(ranks), {}, kAdvice})};
 }
 
-/// Empty if the guest is welcome.
-std::string objection_to(const Greeting& guest, const Members& members, const std::vector<int>& awaited) {
-  if (guest.version != kLayoutVersion) {
+/// Empty if the client is accepted.
+std::string rejection_of(const Handshake& client, const Members& members, const std::vector<int>& awaited) {
+  if (client.version != kLayoutVersion) {
     return "the ranks run different versions of Rankwise";
   }
-  if (guest.size != members.size()) {
-    return fmt::format("rank {} has world size {}, and rank 0 has {}", guest.rank, guest.size, members.size());
+  if (client.size != members.size()) {
+    return fmt::format("rank {} has world size {}, and rank 0 has {}", client.rank, client.size, members.size());
   }
-  return std::ranges::count(awaited, guest.rank) == 0 ? fmt::format("two processes are rank {}", guest.rank) : "";
+  return std::ranges::count(awaited, client.rank) == 0 ? fmt::format("two processes are rank {}", client.rank) : "";
 }
 
-void answer(const base::Descriptor& guest, const base::Descriptor& memory, const std::string& objection) {
+void answer(const base::Descriptor& client, const base::Descriptor& memory, const std::string& rejection) {
   Reply reply;
-  objection.copy(reply.text.data(), reply.text.size() - 1);
-  if (objection.empty()) {
+  rejection.copy(reply.text.data(), reply.text.size() - 1);
+  if (rejection.empty()) {
     cmsghdr* rights = CMSG_FIRSTHDR(&reply.header);
     rights->cmsg_len = CMSG_LEN(sizeof(int));
     rights->cmsg_level = SOL_SOCKET;
@@ -104,11 +103,11 @@ void answer(const base::Descriptor& guest, const base::Descriptor& memory, const
   } else {
     reply.header.msg_controllen = 0;
   }
-  // A guest that has died meanwhile is found missing at the group's first round.
-  ::sendmsg(guest.get(), &reply.header, MSG_NOSIGNAL);
+  // A client that has died meanwhile is reported as missing in the group's first round.
+  ::sendmsg(client.get(), &reply.header, MSG_NOSIGNAL);
 }
 
-void hand_out(const base::Descriptor& memory, const Address& address, const Members& members, Timeout timeout) {
+void serve_segment(const base::Descriptor& memory, const Address& address, const Members& members, Timeout timeout) {
   const base::Descriptor listener = new_socket();
   if (::bind(listener.get(), address.get(), address.size()) != 0 || ::listen(listener.get(), kMaxRanks) != 0) {
     base::throw_errno(
@@ -120,44 +119,45 @@ void hand_out(const base::Descriptor& memory, const Address& address, const Memb
   std::erase(awaited, 0);
   while (!awaited.empty()) {
     if (!readable_by(listener, deadline) || Clock::now() > deadline) {
-      throw missing(members, timeout, awaited);
+      throw join_timeout(members, timeout, awaited);
     }
-    const base::Descriptor guest(::accept4(listener.get(), nullptr, nullptr, SOCK_CLOEXEC));
-    Greeting greeting{};
-    if (!guest || !is_own_user(guest) || !readable_by(guest, deadline) ||
-        ::recv(guest.get(), &greeting, sizeof greeting, 0) != sizeof greeting) {
+    const base::Descriptor client(::accept4(listener.get(), nullptr, nullptr, SOCK_CLOEXEC));
+    Handshake handshake{};
+    if (!client || !is_own_user(client) || !readable_by(client, deadline) ||
+        ::recv(client.get(), &handshake, sizeof handshake, 0) != sizeof handshake) {
       continue;
     }
-    const std::string objection = objection_to(greeting, members, awaited);
-    answer(guest, memory, objection);
-    if (!objection.empty()) {
-      throw base::Error(fmt::format("{}: {}", members.where(kJoining), objection));
+    const std::string rejection = rejection_of(handshake, members, awaited);
+    answer(client, memory, rejection);
+    if (!rejection.empty()) {
+      throw base::Error(fmt::format("{}: {}", members.where(kJoining), rejection));
     }
-    std::erase(awaited, greeting.rank);
+    std::erase(awaited, handshake.rank);
   }
 }
 
-base::Descriptor fetch(const Address& address, const Members& members, Timeout timeout) {
+base::Descriptor request_segment(const Address& address, const Members& members, Timeout timeout) {
   const Clock::time_point deadline = deadline_after(timeout);
-  const base::Descriptor host = new_socket();
-  for (std::chrono::microseconds pause(100); ::connect(host.get(), address.get(), address.size()) != 0;
+  const base::Descriptor server = new_socket();
+  for (std::chrono::microseconds pause(100); ::connect(server.get(), address.get(), address.size()) != 0;
        pause = std::min<std::chrono::microseconds>(2 * pause, std::chrono::milliseconds(10))) {
     if (Clock::now() > deadline) {
-      throw missing(members, timeout, std::array{0});
+      throw join_timeout(members, timeout, std::array{0});
     }
     std::this_thread::sleep_for(pause);
   }
-  if (!is_own_user(host)) {
+  if (!is_own_user(server)) {
     throw base::Error(fmt::format("{}: another user's process answers in place of rank 0", members.where(kJoining)));
   }
-  const Greeting greeting{kLayoutVersion, members.rank, members.size()};
-  ::send(host.get(), &greeting, sizeof greeting, MSG_NOSIGNAL);
-  if (!readable_by(host, deadline)) {
-    throw missing(members, timeout, std::array{0});
+  const Handshake handshake{kLayoutVersion, members.rank, members.size()};
+  ::send(server.get(), &handshake, sizeof handshake, MSG_NOSIGNAL);
+  if (!readable_by(server, deadline)) {
+    throw join_timeout(members, timeout, std::array{0});
   }
   Reply reply;
-  if (::recvmsg(host.get(), &reply.header, MSG_CMSG_CLOEXEC) <= 0) {
-    throw PeerError(fmt::format("{}: lost a peer: {} is gone", members.where(kJoining), members.name(0)));
+  if (::recvmsg(server.get(), &reply.header, MSG_CMSG_CLOEXEC) <= 0) {
+    throw PeerError(
+        members.error(kJoining, failure::LostPeer{{members.in_job[0]}, failure::LostPeer::State::kDisconnected}));
   }
   const cmsghdr* rights = CMSG_FIRSTHDR(&reply.header);
   if (rights == nullptr) {
@@ -175,7 +175,7 @@ base::Descriptor fetch(const Address& address, const Members& members, Timeout t
 std::string host_identity() {
   std::string boot;
   std::ifstream("/proc/sys/kernel/random/boot_id") >> boot;
-  // Machines restored from one snapshot share a boot id, but rarely a name as well.
+  // Machines restored from one snapshot share a boot id, but rarely a host name as well.
   std::array<char, 256> name{};
   ::gethostname(name.data(), name.size() - 1);
   struct stat network{};
@@ -191,11 +191,11 @@ std::string unique_name() {
 std::shared_ptr<Segment> share_segment(std::string_view name, const Members& members, Timeout timeout) {
   const Address address(name);
   const base::Descriptor memory =
-      members.rank == 0 ? Segment::create(members.size()) : fetch(address, members, timeout);
+      members.rank == 0 ? Segment::create(members.size()) : request_segment(address, members, timeout);
   if (members.rank == 0 && members.size() > 1) {
-    hand_out(memory, address, members, timeout);
+    serve_segment(memory, address, members, timeout);
   }
   return std::make_shared<Segment>(memory, members.size());
 }
 
-}  // namespace rankwise::shm
+}  // namespace rankwise::runtime

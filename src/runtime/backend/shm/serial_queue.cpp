@@ -1,98 +1,98 @@
-#include "runtime/backend/shm/lane.hpp"
+#include "runtime/backend/shm/serial_queue.hpp"
 
 #include <algorithm>
 #include <utility>
 
-namespace rankwise::shm {
+namespace rankwise::runtime {
 
-Lane::Ticket Lane::post(Job job) {
+SerialQueue::Ticket SerialQueue::post(Job job) {
   std::unique_lock lock(mutex_);
   jobs_.push_back(std::move(job));
   const Ticket ticket = ++posted_;
   lock.unlock();
-  standby_.soon();
+  progress_thread_.schedule();
   return ticket;
 }
 
-void Lane::run(Job job) {
+void SerialQueue::run(Job job) {
   std::unique_lock lock(mutex_);
   const Ticket ticket = ++posted_;
   if (finished_ + 1 == ticket) {
-    take_turn(std::move(job), lock);
+    run_job(std::move(job), lock);
   } else {
     jobs_.push_back(std::move(job));
   }
   run_through(ticket, lock);
 }
 
-void Lane::finish(Ticket ticket) {
+void SerialQueue::finish(Ticket ticket) {
   std::unique_lock lock(mutex_);
   run_through(ticket, lock);
 }
 
-void Lane::hurry(Ticket ticket) {
+void SerialQueue::expedite(Ticket ticket) {
   std::unique_lock lock(mutex_);
-  hurried_ = std::max(hurried_, ticket);
+  expedited_ = std::max(expedited_, ticket);
   if (finished_ < ticket && !running_) {
     lock.unlock();
-    standby_.now();
+    progress_thread_.wake();
   }
 }
 
-bool Lane::await(Ticket ticket, Timeout timeout) {
-  hurry(ticket);
+bool SerialQueue::await(Ticket ticket, Timeout timeout) {
+  expedite(ticket);
   std::unique_lock lock(mutex_);
-  return turn_ended_.wait_until(lock, deadline_after(timeout), [&] { return finished_ >= ticket; });
+  return job_ended_.wait_until(lock, deadline_after(timeout), [&] { return finished_ >= ticket; });
 }
 
-Lane::Ticket Lane::last_ticket() {
+SerialQueue::Ticket SerialQueue::last_ticket() {
   const std::scoped_lock lock(mutex_);
   return posted_;
 }
 
-void Lane::stop() {
+void SerialQueue::stop() {
   std::unique_lock lock(mutex_);
   run_through(posted_, lock);
   lock.unlock();
-  standby_.stop();
+  progress_thread_.stop();
 }
 
-void Lane::run_through(Ticket ticket, std::unique_lock<std::mutex>& lock) {
+void SerialQueue::run_through(Ticket ticket, std::unique_lock<std::mutex>& lock) {
   while (finished_ < ticket) {
     if (running_) {
-      turn_ended_.wait(lock);
+      job_ended_.wait(lock);
     } else {
       run_first(lock);
     }
   }
-  // The background thread may have come for these while this one was running, and gone again.
+  // The progress thread may have woken for these jobs while this thread was running one, and gone back to sleep.
   if (!jobs_.empty() && !running_) {
-    hurried_ > finished_ ? standby_.now() : standby_.soon();
+    expedited_ > finished_ ? progress_thread_.wake() : progress_thread_.schedule();
   }
 }
 
-void Lane::run_first(std::unique_lock<std::mutex>& lock) {
+void SerialQueue::run_first(std::unique_lock<std::mutex>& lock) {
   Job job = std::move(jobs_.front());
   jobs_.pop_front();
-  take_turn(std::move(job), lock);
+  run_job(std::move(job), lock);
 }
 
-void Lane::take_turn(Job&& job, std::unique_lock<std::mutex>& lock) {
+void SerialQueue::run_job(Job&& job, std::unique_lock<std::mutex>& lock) {
   running_ = true;
   lock.unlock();
-  // The job is also destroyed without the lock, since freeing a tensor may wait for Python's.
+  // The job is also destroyed without the lock, since freeing a tensor may wait for the GIL.
   std::exchange(job, nullptr)();
   lock.lock();
   running_ = false;
   ++finished_;
-  turn_ended_.notify_all();
+  job_ended_.notify_all();
 }
 
-void Lane::run_in_background() {
+void SerialQueue::run_in_background() {
   std::unique_lock lock(mutex_);
   while (!jobs_.empty() && !running_) {
     run_first(lock);
   }
 }
 
-}  // namespace rankwise::shm
+}  // namespace rankwise::runtime

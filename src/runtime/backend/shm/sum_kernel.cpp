@@ -1,8 +1,8 @@
-#include "runtime/backend/shm/sum_kernel.hpp"
-
 #include <algorithm>
 #include <array>
 #include <limits>
+
+#include "runtime/backend/shm/reduce.hpp"
 
 // Highway includes this file again for each instruction set, and its two headers must come in this order.
 // clang-format off
@@ -13,8 +13,10 @@
 // clang-format on
 
 HWY_BEFORE_NAMESPACE();
-namespace rankwise::shm::HWY_NAMESPACE {
+namespace rankwise::runtime::HWY_NAMESPACE {
 namespace {
+
+using tensor::DType;
 
 namespace hn = hwy::HWY_NAMESPACE;
 
@@ -72,18 +74,18 @@ HWY_INLINE void store(D lanes, hn::Vec<D> values, std::byte* output, std::byte* 
   }
 }
 
-template <tensor::DType kType, size_t kLeaves>
+template <DType kType, size_t kLeaves>
 size_t sum(const Operands& operands, size_t bytes, std::byte* output, std::byte* copy) {
-  // Local, so that the compiler need not load the pointers again after each store.
+  // A local copy, so that the compiler need not load the pointers again after each store.
   std::array<const std::byte*, kLeaves> inputs{};
   std::ranges::copy(operands.inputs, inputs.begin());
   const bool average = operands.reduction == Reduction::kAverage;
-  const size_t step = hn::Lanes(Floats()) * (kType == tensor::DType::kF16 ? 2 : 4);
+  const size_t step = hn::Lanes(Floats()) * (kType == DType::kF16 ? 2 : 4);
   size_t offset = 0;
   for (; offset + step <= bytes; offset += step) {
-    if constexpr (kType == tensor::DType::kF32) {
+    if constexpr (kType == DType::kF32) {
       store(Floats(), root<Lanes::kFloat32, kLeaves>(inputs.data(), offset, average), output, copy, offset);
-    } else if constexpr (kType == tensor::DType::kF16) {
+    } else if constexpr (kType == DType::kF16) {
       const auto sums = root<Lanes::kFloat16, kLeaves>(inputs.data(), offset, average);
       store(Halves(), hn::DemoteTo(Halves(), sums), output, copy, offset);
     } else {
@@ -96,7 +98,7 @@ size_t sum(const Operands& operands, size_t bytes, std::byte* output, std::byte*
   return offset;
 }
 
-template <tensor::DType kType>
+template <DType kType>
 size_t sum_any(const Operands& operands, size_t bytes, std::byte* output, std::byte* copy) {
   constexpr std::array kKernels{sum<kType, 2>, sum<kType, 3>, sum<kType, 4>, sum<kType, 5>,
                                 sum<kType, 6>, sum<kType, 7>, sum<kType, 8>};
@@ -106,14 +108,14 @@ size_t sum_any(const Operands& operands, size_t bytes, std::byte* output, std::b
 
 size_t sum_vectors(const Operands& operands, size_t bytes, std::byte* output, std::byte* copy) {
   switch (operands.dtype) {
-    case tensor::DType::kF32:
-      return sum_any<tensor::DType::kF32>(operands, bytes, output, copy);
-    case tensor::DType::kBF16:
-      return sum_any<tensor::DType::kBF16>(operands, bytes, output, copy);
+    case DType::kF32:
+      return sum_any<DType::kF32>(operands, bytes, output, copy);
+    case DType::kBF16:
+      return sum_any<DType::kBF16>(operands, bytes, output, copy);
 #if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2 && !defined(HWY_DISABLE_F16C)
     // Highway's emulated conversions do not keep infinities or round to nearest.
-    case tensor::DType::kF16:
-      return sum_any<tensor::DType::kF16>(operands, bytes, output, copy);
+    case DType::kF16:
+      return sum_any<DType::kF16>(operands, bytes, output, copy);
 #endif
     default:
       return 0;
@@ -121,11 +123,11 @@ size_t sum_vectors(const Operands& operands, size_t bytes, std::byte* output, st
 }
 
 }  // namespace
-}  // namespace rankwise::shm::HWY_NAMESPACE
+}  // namespace rankwise::runtime::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
-namespace rankwise::shm {
+namespace rankwise::runtime {
 
 HWY_EXPORT(sum_vectors);
 
@@ -134,5 +136,5 @@ size_t sum_whole_vectors(const Operands& operands, size_t bytes, std::byte* outp
   return sums ? HWY_DYNAMIC_DISPATCH(sum_vectors)(operands, bytes, output, copy) : 0;
 }
 
-}  // namespace rankwise::shm
+}  // namespace rankwise::runtime
 #endif

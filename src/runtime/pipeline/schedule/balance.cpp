@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <limits>
 
-namespace rankwise::schedule {
+namespace rankwise::runtime {
 
 std::vector<int> balanced_stages(const std::vector<double>& costs, int stages) {
   const int layers = static_cast<int>(costs.size());
@@ -39,4 +39,4 @@ std::vector<int> balanced_stages(const std::vector<double>& costs, int stages) {
   return stage_of;
 }
 
-}  // namespace rankwise::schedule
+}  // namespace rankwise::runtime

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <functional>
 
-#include "runtime/pipeline/schedule/inference.hpp"
 #include "runtime/pipeline/schedule/simulation.hpp"
 
 namespace rankwise {
@@ -14,27 +13,28 @@ using Actions = std::vector<Action>;
 
 Schedule for_each_rank(int ranks, int microbatches, int stages_per_rank, const std::function<Actions(int)>& list) {
   if (std::min({ranks, microbatches, stages_per_rank}) < 1) {
-    schedule::refuse(fmt::format("expected positive numbers, got {} ranks, {} microbatches and {} stages per rank",
-                                 ranks, microbatches, stages_per_rank));
+    runtime::refuse_schedule(
+        fmt::format("expected positive numbers, got {} ranks, {} microbatches and {} stages per rank", ranks,
+                    microbatches, stages_per_rank));
   }
-  if (3.0 * ranks * std::max(microbatches, ranks) * stages_per_rank > schedule::kMostActions) {
-    schedule::refuse(fmt::format("{} microbatches on {} ranks with {} stages each are more than {} actions",
-                                 microbatches, ranks, stages_per_rank, schedule::kMostActions));
+  if (3.0 * ranks * std::max(microbatches, ranks) * stages_per_rank > runtime::kMostActions) {
+    runtime::refuse_schedule(fmt::format("{} microbatches on {} ranks with {} stages each are more than {} actions",
+                                         microbatches, ranks, stages_per_rank, runtime::kMostActions));
   }
   std::vector<Actions> lists(ranks);
   std::ranges::generate(lists, [&, rank = 0]() mutable { return list(rank++); });
   return Schedule(std::move(lists));
 }
 
-/// `lead` forward passes, and then one of each kind in turn. `action` makes the n-th of a kind.
+/// `lead` forward passes, and then forward and backward passes alternately. `action` makes the n-th of a kind.
 Actions alternating(int count, int lead, const std::function<Action(Kind, int)>& action) {
   Actions actions;
-  for (int turn = 0; turn < count + lead; ++turn) {
-    if (turn < count) {
-      actions.push_back(action(Kind::kForward, turn));
+  for (int position = 0; position < count + lead; ++position) {
+    if (position < count) {
+      actions.push_back(action(Kind::kForward, position));
     }
-    if (turn >= lead) {
-      actions.push_back(action(Kind::kBackward, turn - lead));
+    if (position >= lead) {
+      actions.push_back(action(Kind::kBackward, position - lead));
     }
   }
   return actions;
@@ -60,17 +60,17 @@ Schedule Schedule::interleaved(int ranks, int microbatches, int stages_per_rank)
   return for_each_rank(ranks, microbatches, stages_per_rank, [&](int rank) {
     const int round = ranks * stages_per_rank;
     const int lead = (2 * (ranks - 1 - rank)) + round - ranks;
-    Actions actions = alternating((microbatches + ranks - 1) / ranks * round, lead, [&](Kind kind, int turn) {
-      const int own = turn % round / ranks;
+    Actions actions = alternating((microbatches + ranks - 1) / ranks * round, lead, [&](Kind kind, int position) {
+      const int own = position % round / ranks;
       const int stage = ((kind == Kind::kForward ? own : stages_per_rank - 1 - own) * ranks) + rank;
-      return Action{kind, stage, (turn / round * ranks) + (turn % ranks)};
+      return Action{kind, stage, (position / round * ranks) + (position % ranks)};
     });
     std::erase_if(actions, [&](const Action& action) { return action.microbatch >= microbatches; });
     return actions;
   });
 }
 
-// Rank r runs its weight parts r microbatches late, so every rank holds as many as 1F1B's first.
+// Rank r runs its weight parts r microbatches late, so every rank holds as many activations as 1F1B's first rank.
 Schedule Schedule::zero_bubble(int ranks, int microbatches) {
   return for_each_rank(ranks, microbatches, 1, [&](int rank) {
     Actions actions;
@@ -86,7 +86,7 @@ Schedule Schedule::zero_bubble(int ranks, int microbatches) {
   });
 }
 
-Schedule schedule::forward_only(const Schedule& like, int microbatches) {
+Schedule runtime::forward_only(const Schedule& like, int microbatches) {
   return for_each_rank(like.ranks(), microbatches, (like.stages() + like.ranks() - 1) / like.ranks(), [&](int rank) {
     Actions actions;
     for (int stage = 0; stage < like.stages(); ++stage) {

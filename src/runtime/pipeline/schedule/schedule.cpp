@@ -8,12 +8,12 @@
 namespace rankwise {
 namespace {
 
-using schedule::label_of;
-using schedule::refuse;
+using runtime::label_of;
+using runtime::refuse_schedule;
 using Kind = Action::Kind;
 
 /// How many microbatches a stage has taken through each part of its work. A whole backward pass is two parts.
-struct Progress {
+struct StageProgress {
   int rank = 0;
   int forward = 0;
   int input = 0;
@@ -23,8 +23,9 @@ struct Progress {
 // The order of the microbatches is the order of the gradient's sum, and of the messages between two stages.
 void advance(int& count, const Action& action, int rank) {
   if (action.microbatch != count) {
-    refuse(fmt::format("rank {} has {} where microbatch {} is due; a stage takes its microbatches once and in order",
-                       rank, label_of(action), count));
+    refuse_schedule(
+        fmt::format("rank {} has {} where microbatch {} is due; a stage takes its microbatches once and in order", rank,
+                    label_of(action), count));
   }
   ++count;
 }
@@ -33,19 +34,19 @@ void advance(int& count, const Action& action, int rank) {
 
 Schedule::Schedule(std::vector<std::vector<Action>> actions_by_rank) : actions_(std::move(actions_by_rank)) {
   if (actions_.empty() || std::ranges::any_of(actions_, &std::vector<Action>::empty)) {
-    refuse("it needs a rank, and an action for every rank");
+    refuse_schedule("it needs a rank, and an action for every rank");
   }
-  std::map<int, Progress> stages;
+  std::map<int, StageProgress> stages;
   bool has_backward = false;
   for (int rank = 0; rank < ranks(); ++rank) {
     for (const Action& action : actions_[rank]) {
-      Progress& stage = stages.try_emplace(action.stage, Progress{rank}).first->second;
+      StageProgress& stage = stages.try_emplace(action.stage, StageProgress{rank}).first->second;
       if (action.kind > Kind::kBackwardWeight || action.stage < 0) {
-        refuse(fmt::format("rank {} has an action of kind {} for stage {}, which cannot be", rank,
-                           static_cast<int>(action.kind), action.stage));
+        refuse_schedule(fmt::format("rank {} has an action of kind {} for stage {}, which cannot be", rank,
+                                    static_cast<int>(action.kind), action.stage));
       }
       if (stage.rank != rank) {
-        refuse(fmt::format("stage {} lies on ranks {} and {}", action.stage, stage.rank, rank));
+        refuse_schedule(fmt::format("stage {} lies on ranks {} and {}", action.stage, stage.rank, rank));
       }
       if (action.kind == Kind::kForward) {
         advance(stage.forward, action, rank);
@@ -62,11 +63,11 @@ Schedule::Schedule(std::vector<std::vector<Action>> actions_by_rank) : actions_(
   }
   for (int index = 0; const auto& [number, stage] : stages) {
     if (number != index++) {
-      refuse(fmt::format("no rank has stage {}", index - 1));
+      refuse_schedule(fmt::format("no rank has stage {}", index - 1));
     }
     const auto require_all = [&, at = number](int count, Kind kind) {
       if (count < microbatches_) {
-        refuse(fmt::format("rank {} lacks {}", stages[at].rank, label_of({kind, at, count})));
+        refuse_schedule(fmt::format("rank {} lacks {}", stages[at].rank, label_of({kind, at, count})));
       }
     };
     require_all(stage.forward, Kind::kForward);
@@ -76,7 +77,7 @@ Schedule::Schedule(std::vector<std::vector<Action>> actions_by_rank) : actions_(
     }
     rank_of_.push_back(stage.rank);
   }
-  schedule::start_times(*this);
+  runtime::start_times(*this);
 }
 
 }  // namespace rankwise

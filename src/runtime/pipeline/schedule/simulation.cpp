@@ -8,10 +8,8 @@
 #include <stdexcept>
 #include <utility>
 
-#include "runtime/pipeline/schedule/inference.hpp"
-
 namespace rankwise {
-namespace schedule {
+namespace runtime {
 namespace {
 
 using Kind = Action::Kind;
@@ -31,7 +29,7 @@ class Ends {
   std::vector<std::optional<int>> ends_;
 };
 
-/// The latest action that this one needs. The others are needed by that one in turn.
+/// The action that this one directly depends on.
 std::optional<Action> needed_by(const Action& action, int stages) {
   const auto [kind, stage, microbatch] = action;
   if (kind == Kind::kForward) {
@@ -53,7 +51,7 @@ int length_of(const Schedule& schedule, const std::vector<std::vector<int>>& sta
 
 }  // namespace
 
-void refuse(const std::string& why) { throw std::invalid_argument("Schedule: " + why); }
+void refuse_schedule(const std::string& why) { throw std::invalid_argument("Schedule: " + why); }
 
 std::string label_of(const Action& action) {
   return fmt::format("{}{}{}", action.stage, "FBIW"[static_cast<int>(action.kind)], action.microbatch);
@@ -90,16 +88,16 @@ std::vector<std::vector<int>> start_times(const Schedule& schedule) {
     }
   }
   if (!waits.empty()) {
-    refuse(fmt::format("it would deadlock: {}", fmt::join(waits, "; ")));
+    refuse_schedule(fmt::format("it would deadlock: {}", fmt::join(waits, "; ")));
   }
   return starts;
 }
 
-}  // namespace schedule
+}  // namespace runtime
 
 std::string Schedule::timeline() const {
-  const auto starts = schedule::start_times(*this);
-  const size_t cell = schedule::label_of({Action::Kind::kForward, stages() - 1, microbatches() - 1}).size() + 1;
+  const auto starts = runtime::start_times(*this);
+  const size_t cell = runtime::label_of({Action::Kind::kForward, stages() - 1, microbatches() - 1}).size() + 1;
   std::string text;
   for (int rank = 0; rank < ranks(); ++rank) {
     text += fmt::format("rank {:<{}} ", rank, fmt::formatted_size("{}", ranks() - 1) + 1);
@@ -108,8 +106,8 @@ std::string Schedule::timeline() const {
       for (const int start = starts[rank][i++]; clock < start; ++clock) {
         text += fmt::format("{:<{}}", ".", cell);
       }
-      const int duration = schedule::duration_of(action);
-      const std::string label = schedule::label_of(action);
+      const int duration = runtime::duration_of(action);
+      const std::string label = runtime::label_of(action);
       text += label + std::string((duration * cell) - label.size() - 1, duration > 1 ? '-' : ' ') + ' ';
       clock += duration;
     }
@@ -119,8 +117,8 @@ std::string Schedule::timeline() const {
 }
 
 double Schedule::idle_share() const {
-  const double work = static_cast<double>(stages()) * microbatches() * (schedule::trains(*this) ? 3 : 1);
-  return 1 - (work / ranks() / schedule::length_of(*this, schedule::start_times(*this)));
+  const double work = static_cast<double>(stages()) * microbatches() * (runtime::trains(*this) ? 3 : 1);
+  return 1 - (work / ranks() / runtime::length_of(*this, runtime::start_times(*this)));
 }
 
 }  // namespace rankwise

@@ -5,13 +5,13 @@
 #include <algorithm>
 #include <vector>
 
-namespace rankwise::shm {
+namespace rankwise::runtime {
 namespace {
 
 TEST(Copy, StreamedAndPlainCopiesAreWholeAndStayInBoundsAtAnyAlignment) {
   std::vector<std::byte> source(1'200'000);
   std::ranges::generate(source, [i = 0U]() mutable { return static_cast<std::byte>(1 + (++i % 251)); });
-  CopierIn copier;
+  AdaptiveCopier copier;
   for (const size_t start : {0, 1, 63, 64}) {
     for (const size_t bytes : {0, 1, 64, 129, 16'385, 1'100'001}) {
       const Bytes from = std::span(source).subspan(3, bytes);
@@ -27,4 +27,4 @@ TEST(Copy, StreamedAndPlainCopiesAreWholeAndStayInBoundsAtAnyAlignment) {
 }
 
 }  // namespace
-}  // namespace rankwise::shm
+}  // namespace rankwise::runtime

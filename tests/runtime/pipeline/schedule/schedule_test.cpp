@@ -5,7 +5,7 @@
 #include <sstream>
 
 #include "runtime/pipeline/schedule/balance.hpp"
-#include "runtime/pipeline/schedule/inference.hpp"
+#include "runtime/pipeline/schedule/simulation.hpp"
 
 namespace rankwise {
 namespace {
@@ -58,8 +58,7 @@ TEST(Schedule, TheKnownOnesIdleAsTheirPapersSay) {
       EXPECT_NEAR(Schedule::one_f_one_b(ranks, microbatches).idle_share(), share(ranks - 1), 1e-12);
       EXPECT_NEAR(Schedule::interleaved(ranks, microbatches, 4).idle_share(), share((ranks - 1) / 4.0), 1e-12);
       EXPECT_NEAR(Schedule::zero_bubble(ranks, microbatches).idle_share(), share((ranks - 1) / 3.0), 1e-12);
-      EXPECT_NEAR(schedule::forward_only(Schedule::gpipe(ranks, 1), microbatches).idle_share(), share(ranks - 1),
-                  1e-12);
+      EXPECT_NEAR(runtime::forward_only(Schedule::gpipe(ranks, 1), microbatches).idle_share(), share(ranks - 1), 1e-12);
     }
   }
 }
@@ -70,10 +69,10 @@ TEST(Schedule, TheKnownOnesTakeAnyNumberOfMicrobatches) {
       const Schedule interleaved = Schedule::interleaved(ranks, microbatches, 3);
       EXPECT_EQ(interleaved.microbatches(), microbatches);
       EXPECT_EQ(interleaved.stages(), 3 * ranks);
-      EXPECT_TRUE(schedule::trains(interleaved));
-      EXPECT_FALSE(schedule::trains(schedule::forward_only(interleaved, microbatches + 1)));
+      EXPECT_TRUE(runtime::trains(interleaved));
+      EXPECT_FALSE(runtime::trains(runtime::forward_only(interleaved, microbatches + 1)));
       for (int rank = 0; rank < ranks; ++rank) {
-        EXPECT_EQ(schedule::forward_only(interleaved, 1).rank_of(ranks + rank), rank);
+        EXPECT_EQ(runtime::forward_only(interleaved, 1).rank_of(ranks + rank), rank);
         EXPECT_EQ(most_in_flight(Schedule::gpipe(ranks, microbatches), rank), microbatches);
         EXPECT_EQ(most_in_flight(Schedule::one_f_one_b(ranks, microbatches), rank),
                   std::min(ranks - rank, microbatches));
@@ -107,12 +106,12 @@ TEST(Schedule, ListsThatAreIncompleteOrOutOfOrderAreRefused) {
 }
 
 TEST(Schedule, LayersAreDealtOutByTheirCosts) {
-  EXPECT_THAT(schedule::balanced_stages({1, 1, 1, 1}, 2), ElementsAre(0, 0, 1, 1));
-  EXPECT_THAT(schedule::balanced_stages({0, 1, 1, 1, 3}, 2), ElementsAre(0, 0, 0, 0, 1));
-  EXPECT_THAT(schedule::balanced_stages({9e300, 1, 1, 9e300}, 3).back(), 2);
-  EXPECT_THAT(schedule::balanced_stages({9, 1, 1, 9}, 3), ElementsAre(0, 1, 1, 2));
-  EXPECT_THAT(schedule::balanced_stages({0, 0, 0}, 2), ElementsAre(0, testing::_, 1));
-  EXPECT_THAT(schedule::balanced_stages({1, 1, 1}, 5), ElementsAre(0, 1, 4));
+  EXPECT_THAT(runtime::balanced_stages({1, 1, 1, 1}, 2), ElementsAre(0, 0, 1, 1));
+  EXPECT_THAT(runtime::balanced_stages({0, 1, 1, 1, 3}, 2), ElementsAre(0, 0, 0, 0, 1));
+  EXPECT_THAT(runtime::balanced_stages({9e300, 1, 1, 9e300}, 3).back(), 2);
+  EXPECT_THAT(runtime::balanced_stages({9, 1, 1, 9}, 3), ElementsAre(0, 1, 1, 2));
+  EXPECT_THAT(runtime::balanced_stages({0, 0, 0}, 2), ElementsAre(0, testing::_, 1));
+  EXPECT_THAT(runtime::balanced_stages({1, 1, 1}, 5), ElementsAre(0, 1, 4));
 }
 
 }  // namespace

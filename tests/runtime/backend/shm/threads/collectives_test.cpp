@@ -2,10 +2,10 @@
 
 #include "runtime/backend/shm/threads/thread_ranks.hpp"
 
-namespace rankwise::shm {
+namespace rankwise::runtime {
 namespace {
 
-// Around the notice's room and the change of algorithm, and more than two slots.
+// Sizes around the round header's capacity and the change of algorithm, and one that needs more than two slots.
 constexpr std::array<size_t, 7> kCounts{0, 1, 6, 7, 4096, 4097, 300'001};
 
 Request request_of(Operation operation, size_t count, int root = -1) {
@@ -30,7 +30,7 @@ class OnRanks : public testing::TestWithParam<int> {};
 
 TEST_P(OnRanks, AllReduceAndReduceGiveTheSum) {
   const int size = GetParam();
-  on_ranks(size, [&](Group& group, int rank) {
+  on_ranks(size, [&](ShmGroup& group, int rank) {
     for (const size_t count : kCounts) {
       const Words sum = sum_of_patterns(count, size);
       for (const int root : {-1, size - 1}) {
@@ -42,26 +42,26 @@ TEST_P(OnRanks, AllReduceAndReduceGiveTheSum) {
   });
 }
 
-TEST_P(OnRanks, UnevenPiecesAreSharedDealtAndReduced) {
+TEST_P(OnRanks, UnevenPiecesAreGatheredExchangedAndReduced) {
   const int size = GetParam();
-  on_ranks(size, [&](Group& group, int rank) {
+  on_ranks(size, [&](ShmGroup& group, int rank) {
     for (const size_t count : kCounts) {
       const auto length = [&](int from, int to) { return count / (1 + ((from + (2 * to)) % 3)); };
-      std::vector<Words> shared, given, dealt, parts;
+      std::vector<Words> shared, given, received, parts;
       for (int peer = 0; peer < size; ++peer) {
         shared.emplace_back(length(peer, 0));
         given.push_back(pattern(length(rank, peer), (rank * size) + peer));
-        dealt.emplace_back(length(peer, rank));
+        received.emplace_back(length(peer, rank));
         parts.push_back(pattern(length(0, peer), (peer * size) + rank));
       }
       Words own = pattern(length(rank, 0), rank);
       Words sum(length(0, rank));
-      group.collectives.share(request_of(Operation::kAllGather, count), bytes_of(own), pieces_of(shared));
-      group.collectives.deal(request_of(Operation::kAllToAll, 0), pieces_of(given), pieces_of(dealt));
+      group.collectives.all_gather(request_of(Operation::kAllGather, count), bytes_of(own), pieces_of(shared));
+      group.collectives.all_to_all(request_of(Operation::kAllToAll, 0), pieces_of(given), pieces_of(received));
       group.collectives.reduce_scatter(request_of(Operation::kReduceScatter, count), pieces_of(parts), bytes_of(sum));
       for (int peer = 0; peer < size; ++peer) {
         EXPECT_TRUE(shared[peer] == pattern(length(peer, 0), peer)) << count;
-        EXPECT_TRUE(dealt[peer] == pattern(length(peer, rank), (peer * size) + rank)) << count;
+        EXPECT_TRUE(received[peer] == pattern(length(peer, rank), (peer * size) + rank)) << count;
       }
       EXPECT_TRUE(sum == sum_of_patterns(sum.size(), size, rank * size)) << count;
     }
@@ -70,7 +70,7 @@ TEST_P(OnRanks, UnevenPiecesAreSharedDealtAndReduced) {
 
 TEST_P(OnRanks, NoWakeUpIsLostAmongRanksThatComeLate) {
   const int size = GetParam();
-  on_ranks(size, [&](Group& group, int rank) {
+  on_ranks(size, [&](ShmGroup& group, int rank) {
     for (std::uint32_t i = 0; i < 300; ++i) {
       if (i % 10 == 0 && static_cast<int>(i / 10) % size == rank) {
         std::this_thread::sleep_for(std::chrono::microseconds(400 + i));
@@ -84,8 +84,8 @@ TEST_P(OnRanks, NoWakeUpIsLostAmongRanksThatComeLate) {
 
 INSTANTIATE_TEST_SUITE_P(Collectives, OnRanks, testing::Values(1, 2, 3, 4, 7));
 
-TEST(Collectives, ADisagreementReachesAllAndSpoilsNothing) {
-  on_ranks(3, [](Group& group, int rank) {
+TEST(Collectives, ADisagreementReachesAllRanksAndWritesNoOutput) {
+  on_ranks(3, [](ShmGroup& group, int rank) {
     Words data = pattern(rank == 1 ? 100'000 : 2, rank);
     const auto all_reduce = [&] {
       group.collectives.all_reduce(request_of(Operation::kAllReduce, data.size()), bytes_of(data));
@@ -102,7 +102,7 @@ TEST(Collectives, ADisagreementReachesAllAndSpoilsNothing) {
 TEST(Collectives, AfterATimeoutTheGroupIsUnusableAndLatecomersNameTheMissingRank) {
   std::latch gave_up(1);
   std::latch all_done(2);
-  on_ranks(3, [&](Group& group, int rank) {
+  on_ranks(3, [&](ShmGroup& group, int rank) {
     const auto barrier = [&] { group.collectives.barrier({.timeout = rank == 0 ? kShort : kLong}); };
     if (rank == 0) {
       EXPECT_THAT(barrier, fails_with<PeerError>("timed out after 0.1 s waiting for rank"));
@@ -121,7 +121,7 @@ TEST(Collectives, AfterATimeoutTheGroupIsUnusableAndLatecomersNameTheMissingRank
 
 TEST(Collectives, ClosingEndsTheOwnWait) {
   std::latch ended(1);
-  on_ranks(2, [&](Group& group, int rank) {
+  on_ranks(2, [&](ShmGroup& group, int rank) {
     if (rank == 0) {
       const std::jthread closer([&] { group.close(); });
       EXPECT_THAT([&] { group.collectives.barrier({.timeout = kLong}); },
@@ -133,4 +133,4 @@ TEST(Collectives, ClosingEndsTheOwnWait) {
 }
 
 }  // namespace
-}  // namespace rankwise::shm
+}  // namespace rankwise::runtime

@@ -3,39 +3,38 @@
 
 #include "runtime/backend/shm/threads/thread_ranks.hpp"
 
-namespace rankwise::shm {
+namespace rankwise::runtime {
 namespace {
 
 constexpr size_t kMoreThanAPipe = 300'001;
 
 class Posted {
  public:
-  Posted(Group& group, Operation operation, Words& words, int peer, int tag = 0, Timeout timeout = kLong)
+  Posted(ShmGroup& group, Operation operation, Words& words, int peer, int tag = 0, Timeout timeout = kLong)
       : group_(&group) {
     auto promise = std::make_shared<std::promise<int>>();
     peer_ = promise->get_future();
-    transfer_ = group.mailbox.post({call_of(operation, words.size()), peer, tag, bytes_of(words), timeout},
-                                   [promise](int source, const std::exception_ptr& error) {
-                                     error ? promise->set_exception(error) : promise->set_value(source);
-                                   });
+    transfer_ = group.p2p.post({call_of(operation, words.size()), peer, tag, bytes_of(words), timeout},
+                               [promise](int source, const std::exception_ptr& error) {
+                                 error ? promise->set_exception(error) : promise->set_value(source);
+                               });
   }
 
-  /// Returns the peer.
   int wait() {
-    group_->mailbox.finish(transfer_);
-    return without_helping();
+    group_->p2p.finish(transfer_);
+    return wait_passively();
   }
 
-  int without_helping() { return peer_.get(); }
+  int wait_passively() { return peer_.get(); }
 
  private:
-  Group* group_;
+  ShmGroup* group_;
   std::future<int> peer_;
   TransferPtr transfer_;
 };
 
-TEST(Mailbox, MessagesPassEachOtherByTagAndKeepTheirOrderWithinOne) {
-  on_ranks(2, [](Group& group, int rank) {
+TEST(PointToPoint, MessagesPassEachOtherByTagAndKeepTheirOrderWithinOne) {
+  on_ranks(2, [](ShmGroup& group, int rank) {
     const std::array<size_t, 4> counts{kMoreThanAPipe, 3, 0, kMoreThanAPipe};
     const std::array tags{1, 1, 2, 3};
     std::vector<Words> messages(4);
@@ -53,44 +52,42 @@ TEST(Mailbox, MessagesPassEachOtherByTagAndKeepTheirOrderWithinOne) {
   });
 }
 
-TEST(Mailbox, TransfersEndThoughNobodyWaitsAndAlsoToOneself) {
+TEST(PointToPoint, TransfersEndThoughNobodyWaitsAndAlsoToOneself) {
   for (const int size : {1, 2, 3}) {
-    on_ranks(size, [&](Group& group, int rank) {
+    on_ranks(size, [&](ShmGroup& group, int rank) {
       Words given = pattern(kMoreThanAPipe, rank);
       Words taken(kMoreThanAPipe);
       Posted send(group, Operation::kSend, given, (rank + 1) % size);
-      const int source = Posted(group, Operation::kReceive, taken, kAnySource).without_helping();
-      send.without_helping();
+      const int source = Posted(group, Operation::kReceive, taken, kAnySource).wait_passively();
+      send.wait_passively();
       EXPECT_EQ(source, (rank + size - 1) % size);
       EXPECT_TRUE(taken == pattern(kMoreThanAPipe, source));
     });
   }
 }
 
-TEST(Mailbox, SeveralThreadsOnEachRankTalkAtOnceBesideCollectives) {
-  on_ranks(4, [](Group& group, int rank) {
-    std::vector<std::jthread> threads;
-    threads.reserve(3);
-    for (int tag = 0; tag < 3; ++tag) {
-      threads.emplace_back([&, tag] {
-        for (size_t i = 0; i < 40; ++i) {
-          Words given = pattern(i * i * 20, rank + tag);
-          Words taken(given.size());
-          Posted send(group, Operation::kSend, given, rank ^ (tag + 1), tag);
-          Posted(group, Operation::kReceive, taken, rank ^ (tag + 1), tag).wait();
-          send.wait();
-          EXPECT_TRUE(taken == pattern(taken.size(), (rank ^ (tag + 1)) + tag));
-        }
-      });
-    }
-    for (int i = 0; i < 40; ++i) {
-      group.collectives.barrier({.timeout = kLong});
-    }
+TEST(PointToPoint, SeveralThreadsOnEachRankTalkAtOnceBesideCollectives) {
+  on_ranks(4, [](ShmGroup& group, int rank) {
+    const std::jthread barriers([&] {
+      for (int i = 0; i < 40; ++i) {
+        group.collectives.barrier({.timeout = kLong});
+      }
+    });
+    on_threads(3, [&](int tag) {
+      for (size_t i = 0; i < 40; ++i) {
+        Words given = pattern(i * i * 20, rank + tag);
+        Words taken(given.size());
+        Posted send(group, Operation::kSend, given, rank ^ (tag + 1), tag);
+        Posted(group, Operation::kReceive, taken, rank ^ (tag + 1), tag).wait();
+        send.wait();
+        EXPECT_TRUE(taken == pattern(taken.size(), (rank ^ (tag + 1)) + tag));
+      }
+    });
   });
 }
 
-TEST(Mailbox, MoreReceiptsThanTheirPipeHoldsAllArrive) {
-  on_ranks(2, [](Group& group, int rank) {
+TEST(PointToPoint, MoreAcksThanTheirPipeHoldsAllArrive) {
+  on_ranks(2, [](ShmGroup& group, int rank) {
     std::vector<Words> messages(500, Words(1));
     std::vector<Posted> posted;
     for (std::uint32_t i = 0; i < messages.size(); ++i) {
@@ -104,8 +101,8 @@ TEST(Mailbox, MoreReceiptsThanTheirPipeHoldsAllArrive) {
   });
 }
 
-TEST(Mailbox, AMisfitFailsBothEndsAndTheNextMessageIsWhole) {
-  on_ranks(2, [](Group& group, int rank) {
+TEST(PointToPoint, AMismatchFailsBothEndsAndTheNextMessageIsIntact) {
+  on_ranks(2, [](ShmGroup& group, int rank) {
     const Operation operation = rank == 0 ? Operation::kSend : Operation::kReceive;
     Words words = pattern(rank == 0 ? kMoreThanAPipe : 2, rank);
     EXPECT_THAT([&] { Posted(group, operation, words, 1 - rank, 5).wait(); },
@@ -117,8 +114,8 @@ TEST(Mailbox, AMisfitFailsBothEndsAndTheNextMessageIsWhole) {
   });
 }
 
-TEST(Mailbox, AChainOfWaitsNamesItsEnd) {
-  on_ranks(4, [](Group& group, int rank) {
+TEST(PointToPoint, AChainOfWaitsNamesItsEnd) {
+  on_ranks(4, [](ShmGroup& group, int rank) {
     Words word(1);
     if (rank < 3) {
       EXPECT_THAT([&] { Posted(group, Operation::kReceive, word, rank + 1).wait(); },
@@ -127,9 +124,9 @@ TEST(Mailbox, AChainOfWaitsNamesItsEnd) {
   });
 }
 
-TEST(Mailbox, AReceiveThatTimedOutTakesNoLaterMessage) {
+TEST(PointToPoint, AReceiveThatTimedOutTakesNoLaterMessage) {
   std::latch timed_out(1);
-  on_ranks(2, [&](Group& group, int rank) {
+  on_ranks(2, [&](ShmGroup& group, int rank) {
     Words word{7U * rank};
     Words abandoned{0};
     if (rank == 0) {
@@ -144,10 +141,10 @@ TEST(Mailbox, AReceiveThatTimedOutTakesNoLaterMessage) {
   });
 }
 
-TEST(Mailbox, ASendThatTimedOutFailsItsLateReceiver) {
+TEST(PointToPoint, ASendThatTimedOutFailsItsLateReceiver) {
   std::latch timed_out(1);
   std::latch ended(2);
-  on_ranks(2, [&](Group& group, int rank) {
+  on_ranks(2, [&](ShmGroup& group, int rank) {
     Words words(kMoreThanAPipe);
     if (rank == 0) {
       EXPECT_THAT([&] { Posted(group, Operation::kSend, words, 1, 0, kShort).wait(); },
@@ -163,4 +160,4 @@ TEST(Mailbox, ASendThatTimedOutFailsItsLateReceiver) {
 }
 
 }  // namespace
-}  // namespace rankwise::shm
+}  // namespace rankwise::runtime

@@ -2,29 +2,25 @@
 
 #include <gmock/gmock.h>
 
-#include <chrono>
-#include <functional>
-#include <thread>
-#include <vector>
-
 #include "runtime/backend/shm/group.hpp"
 
-namespace rankwise::shm {
+namespace rankwise::runtime {
 
 inline constexpr Timeout kLong = std::chrono::minutes(2);
 inline constexpr Timeout kShort{100};
 
-/// Runs `body` on a thread for each rank. They have one mapping, since ThreadSanitizer tells memory by its address.
-inline void on_ranks(int size, const std::function<void(Group&, int rank)>& body) {
+inline void on_threads(int count, const std::function<void(int index)>& body) {
+  std::vector<std::jthread> threads(count);
+  std::ranges::generate(threads, [&, index = 0]() mutable { return std::jthread(std::cref(body), index++); });
+}
+
+/// Runs `body` on a thread for each rank. They share one mapping, since ThreadSanitizer identifies memory by address.
+inline void on_ranks(int size, const std::function<void(ShmGroup&, int rank)>& body) {
   const auto segment = std::make_shared<Segment>(Segment::create(size), size);
-  std::vector<std::jthread> ranks;
-  ranks.reserve(size);
-  for (int rank = 0; rank < size; ++rank) {
-    ranks.emplace_back([&, rank] {
-      Group group(segment, Members::all(rank, size), kLong);
-      body(group, rank);
-    });
-  }
+  on_threads(size, [&](int rank) {
+    ShmGroup group(segment, Members::all(rank, size), kLong);
+    body(group, rank);
+  });
 }
 
 using Words = std::vector<std::uint32_t>;
@@ -40,7 +36,7 @@ inline Words pattern(size_t count, size_t seed) {
 
 inline Bytes bytes_of(Words& words) { return std::as_writable_bytes(std::span(words)); }
 
-inline Call call_of(Operation operation, size_t count, int root = -1) {
+inline CallSpec call_of(Operation operation, size_t count, int root = -1) {
   const bool reduces =
       operation == Operation::kAllReduce || operation == Operation::kReduce || operation == Operation::kReduceScatter;
   return {operation,
@@ -56,4 +52,4 @@ auto fails_with(const std::string& text) {
   return testing::ThrowsMessage<Exception>(testing::HasSubstr(text));
 }
 
-}  // namespace rankwise::shm
+}  // namespace rankwise::runtime

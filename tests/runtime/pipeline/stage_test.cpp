@@ -6,16 +6,16 @@
 
 #include <set>
 
-#include "expectations.hpp"
-#include "runtime/trainer/backward.hpp"
+#include "runtime/pipeline/backward.hpp"
+#include "runtime/trainer/expectations.hpp"
 
 namespace rankwise {
 namespace {
 
 namespace nn = torch::nn;
 using at::Tensor;
-using parallel::Backward;
-using parallel::Tensors;
+using runtime::Backward;
+using runtime::Tensors;
 
 constexpr int kRepeats = 100;
 
@@ -106,7 +106,7 @@ Weights by_plain_autograd(Model& model, int seed, int iterations) {
 template <typename Model>
 Tensors forward_for(Backward& backward, Model& model, int seed) {
   const Tensors inputs = inputs_of(seed);
-  std::ranges::for_each(inputs, [&](const Tensor& input) { backward.admit(input, input.is_floating_point()); });
+  std::ranges::for_each(inputs, [&](const Tensor& input) { backward.add_input(input, input.is_floating_point()); });
   const Tensors outputs = model.forward(inputs);
   backward.set_outputs(outputs);
   return gradients_for(outputs);
@@ -176,7 +176,7 @@ TEST(StageBackward, TheInputPartFreesWhatOnlyItNeeds) {
   const Tensor weight = at::ones({16}).requires_grad_();
   Backward backward;
   const Tensor input = sample(0, {8, 16});
-  backward.admit(input, true);
+  backward.add_input(input, true);
   Tensor saved = (input * weight).tanh();
   const auto storage = saved.storage().getWeakStorageImpl();
   backward.set_outputs({std::exchange(saved, {}).sin()});
