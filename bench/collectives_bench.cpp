@@ -51,12 +51,8 @@ std::vector<double> median_seconds(const rankwise::Group& group, const std::vect
       seconds[i][batch] = steps[i] ? time_batch(group, steps[i], calls[i]) : 0;
     }
   }
-  std::vector<double> medians;
-  for (auto& each : seconds) {
-    std::ranges::sort(each);
-    medians.push_back(each[kBatches / 2]);
-  }
-  return medians;
+  std::ranges::for_each(seconds, std::ranges::sort);
+  return c10::fmap(seconds, [](const auto& each) { return each[kBatches / 2]; });
 }
 
 void measure(const rankwise::Group& group, at::ScalarType dtype, std::int64_t bytes) {

@@ -28,7 +28,7 @@ struct ShardOptions {
 
 namespace runtime {
 struct LinearCut;
-}
+}  // namespace runtime
 
 /// How `parallelize` cuts one torch::nn::Linear.
 class Style {
@@ -41,7 +41,7 @@ class Style {
   static Style rowwise() { return {true, 1, 0}; }
 
  private:
-  friend struct LinearCut;
+  friend struct runtime::LinearCut;
   Style(bool by_rows, std::int64_t parts, std::int64_t heads) : by_rows_(by_rows), parts_(parts), heads_(heads) {}
 
   bool by_rows_;

@@ -9,7 +9,7 @@
 #include "runtime/backend/shm/segment_exchange.hpp"
 
 namespace py = pybind11;
-namespace runtime = rankwise::comm;
+namespace runtime = rankwise::runtime;
 
 namespace {
 
@@ -70,8 +70,8 @@ void leave_all() {
 }  // namespace
 
 PYBIND11_MODULE(_comm, module) {
-  module.def("host_identity", &rankwise::runtime::host_identity);
-  module.def("unique_name", &rankwise::runtime::unique_name);
+  module.def("host_identity", &runtime::host_identity);
+  module.def("unique_name", &runtime::unique_name);
   module.def("in_shared_memory", torch::wrap_pybind_function(in_shared_memory));
   module.def("over", torch::wrap_pybind_function(over));
   module.def("leave_all", &leave_all);

@@ -43,7 +43,9 @@ def join(store: Store, rank: int, ranks: list[int], info: str, timeout: timedelt
     deadline, pause = time.monotonic() + timeout.total_seconds(), 0.001
     while True:
         # Read the requests first: a rank that has stored its info may already be asking for its next group.
-        requests = {peer: shared.get(f"asks/{peer}") for peer in missing if rank == 0 and shared.check([f"asks/{peer}"])}
+        requests = {
+            peer: shared.get(f"asks/{peer}") for peer in missing if rank == 0 and shared.check([f"asks/{peer}"])
+        }
         missing = [peer for peer in missing if not own.check([keys[peer]])]
         if not missing:
             return name, own, [own.get(key).decode() for key in keys]

@@ -3,6 +3,8 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include "runtime/mesh/context.hpp"
+
 namespace rankwise {
 
 using namespace runtime;

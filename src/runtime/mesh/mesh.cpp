@@ -9,6 +9,7 @@
 
 #include "runtime/backend/backend.hpp"
 #include "runtime/backend/shm/segment_exchange.hpp"
+#include "runtime/mesh/context.hpp"
 #include "runtime/mesh/native_trace.hpp"
 
 namespace rankwise {

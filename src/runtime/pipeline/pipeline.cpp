@@ -137,25 +137,26 @@ void Stages::require_complete(const Wrapper& model, std::string_view operation) 
 
 }  // namespace runtime
 
+using namespace runtime;
+
 Pipeline::Pipeline(std::shared_ptr<torch::nn::Module> model, const Mesh& mesh, int layers,
                    const PipelineOptions& options) {
   TORCH_CHECK_VALUE(model, "Pipeline: the model is null");
-  const auto& context = runtime::MeshContext::of(mesh);
+  const auto& context = MeshContext::of(mesh);
   if (context->pp->getSize() > 1 && context->pp->supportsCoalescing()) {
     context->refuse("Pipeline", "the backend along \"pp\" cannot send and receive at once unless the two are batched");
   }
-  Schedule schedule = runtime::schedule_for(options, *context);
-  std::vector<int> stage_of = runtime::balanced_stages(runtime::costs_of(layers, options, *context), schedule.stages());
-  auto stages = std::make_shared<runtime::Stages>(
-      runtime::Stages{mesh, std::move(schedule), std::move(stage_of), options.sharding});
+  Schedule schedule = schedule_for(options, *context);
+  std::vector<int> stage_of = balanced_stages(costs_of(layers, options, *context), schedule.stages());
+  auto stages = std::make_shared<Stages>(Stages{mesh, std::move(schedule), std::move(stage_of), options.sharding});
   std::generate_n(std::back_inserter(stages->units), stages->schedule.stages(),
-                  [] { return std::make_shared<runtime::Unit>(); });
-  runtime::require_same_schedule(*stages, *context);
+                  [] { return std::make_shared<Unit>(); });
+  require_same_schedule(*stages, *context);
 
   // Unlike other wrappers, a Pipeline moves nothing to the device, which may have room for only some of the layers.
-  wrapper_ = runtime::wrapper_of(*model, *context);
+  wrapper_ = wrapper_of(*model, *context);
   if (!wrapper_) {
-    wrapper_ = std::make_shared<runtime::Wrapper>(runtime::Wrapper{std::move(model), context});
+    wrapper_ = std::make_shared<Wrapper>(Wrapper{std::move(model), context});
     context->wrappers[wrapper_->module.get()] = wrapper_;
   }
   if (wrapper_->stages) {
@@ -166,14 +167,14 @@ Pipeline::Pipeline(std::shared_ptr<torch::nn::Module> model, const Mesh& mesh, i
 
 void Pipeline::add_layer(const std::vector<std::shared_ptr<torch::nn::Module>>& modules,
                          const std::vector<std::string>& named, Layer layer) {
-  runtime::Stages& stages = *wrapper().stages;
+  Stages& stages = *wrapper().stages;
   if (stages.layers.size() == stages.stage_of.size()) {
     wrapper().mesh->refuse("Pipeline::add", fmt::format("it has all of its {} layers", stages.layers.size()));
   }
-  const AnyParallel container(runtime::container_of(modules, wrapper()), stages.mesh);
+  const AnyParallel container(container_of(modules, wrapper()), stages.mesh);
   make_unit(container.wrapper(), stages.sharding, "Pipeline::add");
   stages.layers.push_back({container.wrapper_, named, std::move(layer), {}});
-  runtime::place_newest_layer(stages, *wrapper().mesh);
+  place_newest_layer(stages, *wrapper().mesh);
 }
 
 std::vector<Arguments> Pipeline::forward(const std::vector<Arguments>& microbatches) const {

@@ -1,10 +1,8 @@
 #pragma once
 
-#include "runtime/wrapper/wrapper.hpp"
+#include <torch/optim/optimizer.h>
 
-namespace torch::optim {
-class Optimizer;
-}  // namespace torch::optim
+#include "runtime/wrapper/wrapper.hpp"
 
 // Saves and loads a Trainer's model, optimizer and progress as one safetensors file.
 namespace rankwise::runtime {

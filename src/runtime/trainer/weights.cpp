@@ -10,16 +10,6 @@
 
 namespace rankwise {
 
-namespace {
-
-Weights make_all(const std::vector<runtime::StateEntry>& entries) {
-  Weights weights;
-  std::ranges::for_each(entries, [&](const runtime::StateEntry& entry) { weights[entry.name] = entry.make(); });
-  return weights;
-}
-
-}  // namespace
-
 namespace runtime {
 
 StateEntry entry_of(std::string name, const at::Tensor& tensor) {
@@ -136,7 +126,15 @@ std::function<void()> prepare_to_load(const Weights& weights, const Wrapper& mod
   };
 }
 
+Weights make_all(const std::vector<StateEntry>& entries) {
+  Weights weights;
+  std::ranges::for_each(entries, [&](const StateEntry& entry) { weights[entry.name] = entry.make(); });
+  return weights;
+}
+
 }  // namespace runtime
+
+using namespace runtime;
 
 Weights read_safetensors(const std::filesystem::path& file) {
   Weights weights;
@@ -158,11 +156,11 @@ Weights read_safetensors(const std::filesystem::path& file) {
 Weights AnyParallel::gather_weights() const { return make_all(entries_of(wrapper())); }
 
 Weights AnyParallel::gather_gradients() const {
-  std::vector<runtime::StateEntry> entries;
-  runtime::MeshContext& mesh = *wrapper().mesh;
-  for (const runtime::NamedParameter& named : parameters_of(*wrapper().module, mesh)) {
+  std::vector<StateEntry> entries;
+  MeshContext& mesh = *wrapper().mesh;
+  for (const NamedParameter& named : parameters_of(*wrapper().module, mesh)) {
     add_from_stage(entries, named.parameter->owner(), mesh, [&] {
-      const runtime::Tensors locals = named.parameter->gradients();
+      const Tensors locals = named.parameter->gradients();
       return locals.empty() ? decltype(entries)() : std::vector{entry_of(named.name, named.parameter, locals, mesh)};
     });
   }

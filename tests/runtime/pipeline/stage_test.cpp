@@ -219,10 +219,8 @@ TEST(Microbatches, TheChunkedModelIsWithinRoundingOfTheWholeBatch) {
       return mlp.forward({(x[0].mm(x[1]) + x[2].t() + given.named.at("shift").t()) * given.named.at("scale")});
     };
     const Arguments batch = batch_of(seed, 50);
-    std::vector<Arguments> results;
-    for (const Arguments& part : split_microbatches(batch, 3 + (seed % 5), kSpec)) {
-      results.push_back({model(part)});
-    }
+    const auto parts = split_microbatches(batch, 3 + (seed % 5), kSpec);
+    const auto results = c10::fmap(parts, [&](const Arguments& part) { return Arguments{model(part)}; });
     expect_close({{"output", merge_microbatches(results).positional[0]}}, {{"output", model(batch)[0]}}, 1e-6);
   }
 }

@@ -100,20 +100,14 @@ RANKWISE_TEST(Calls, ChainAndComeFromManyThreads, 2) {
     const Future<void> broken = sum.then([](int) { throw std::out_of_range("in a callback"); });
     EXPECT_THAT([&] { broken.then([] { ADD_FAILURE(); }).get(); }, Says<std::out_of_range>("in a callback"));
 
-    std::vector<std::jthread> threads;
-    threads.reserve(4);
-    for (int thread = 0; thread < 4; ++thread) {
-      threads.emplace_back([&, thread] {
-        std::vector<Future<int>> futures;
-        futures.reserve(500);
-        for (int i = 0; i < 500; ++i) {
-          futures.push_back(worker.call_async(worker_name(i % 2), kAdd, i, 1000 * thread));
-        }
-        for (int i = 0; i < 500; ++i) {
-          EXPECT_EQ(futures[i].get(), i + (1000 * thread));
-        }
-      });
-    }
+    const auto call_many = [&](int thread) {
+      const auto futures =
+          generate(500, [&](int i) { return worker.call_async(worker_name(i % 2), kAdd, i, 1000 * thread); });
+      for (int i = 0; i < 500; ++i) {
+        EXPECT_EQ(futures[i].get(), i + (1000 * thread));
+      }
+    };
+    const auto threads = generate(4, [&](int thread) { return std::jthread(call_many, thread); });
     std::vector ones{at::ones({1})};
     world->allreduce(ones)->wait();
     EXPECT_EQ(ones[0].item<float>(), 2);
@@ -136,11 +130,7 @@ RANKWISE_TEST(Calls, NestDeeplyAndAllAtOnce, 1, 3) {
     return left == 0 ? 0 : 1 + self.call(worker_name((rank() + 1) % world_size()), kHop, left - 1, meets);
   });
   Worker worker(join(), worker_name(rank()), functions);
-  std::vector<Future<int>> chains;
-  chains.reserve(kChains);
-  for (int i = 0; i < kChains; ++i) {
-    chains.push_back(worker.call_async(worker.name(), kHop, 6, true));
-  }
+  const auto chains = generate(kChains, [&](int) { return worker.call_async(worker.name(), kHop, 6, true); });
   for (const Future<int>& chain : chains) {
     EXPECT_EQ(chain.get(), 6);
   }

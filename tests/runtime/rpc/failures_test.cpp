@@ -141,11 +141,7 @@ RANKWISE_TEST(LostProcess, AFrozenWorkerBlocksNeitherCallersNorShutdown, 1) {
   siginfo_t stopped{};
   ASSERT_EQ(waitid(P_ALL, 0, &stopped, WSTOPPED), 0);
 
-  std::vector<Future<at::Tensor>> futures;
-  futures.reserve(40);
-  for (int i = 0; i < 40; ++i) {
-    futures.push_back(worker.call_async({"w1", 50ms}, kEcho, at::zeros({100'000})));
-  }
+  const auto futures = generate(40, [&](int) { return worker.call_async({"w1", 50ms}, kEcho, at::zeros({100'000})); });
   EXPECT_EQ(worker.call("w2", kAdd, 1, 2), 3);
   for (const Future<at::Tensor>& future : futures) {
     EXPECT_THAT([&] { future.get(); }, FailsAt("w1", Cause::kTimeout, "timed out"));

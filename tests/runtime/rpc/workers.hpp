@@ -3,6 +3,7 @@
 #include <gmock/gmock.h>
 
 #include <latch>
+#include <ranges>
 
 #include "rankwise/gtest_ranks.hpp"
 #include "rankwise/rpc.hpp"
@@ -16,11 +17,10 @@ inline constexpr Function<at::Tensor(at::Tensor)> kEcho{"echo"};
 inline constexpr Function<int(int, int)> kAdd{"add"};
 
 inline Functions basics() {
-  Functions functions;
-  functions.add(kEcho, [](at::Tensor tensor) { return tensor; });
-  functions.add(kAdd, [](int one, int other) { return one + other; });
-  return functions;
+  return Functions().add(kEcho, [](at::Tensor tensor) { return tensor; }).add(kAdd, std::plus());
 }
+
+auto generate(int count, const auto& make) { return c10::fmap(std::views::iota(0, count), make); }
 
 template <typename Error = c10::ValueError>
 auto Says(const std::string& text) {
