@@ -1,4 +1,4 @@
-// The C++ half of rpc.py, for two ranks: rpc_bench FUNCTION ELEMENTS Calls
+// The C++ half of rpc.py, for two ranks: rpc_bench FUNCTION ELEMENTS CALLS
 // FUNCTION is echo or first. Prints the median seconds of a call from rank 0 to rank 1.
 #include <ATen/Parallel.h>
 

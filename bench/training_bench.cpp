@@ -1,6 +1,6 @@
 // The C++ half of training.py and pipeline.py:
-//   training_bench Kind VOCABULARY WIDTH HEADS LAYERS MICROBATCHES ROWS CONTEXT STEPS
-// Kind is plain, dp, fsdp, tp or a pipeline's schedule. Prints the median seconds of a step, or with no STEPS the peak
+//   training_bench KIND VOCABULARY WIDTH HEADS LAYERS MICROBATCHES ROWS CONTEXT STEPS
+// KIND is plain, dp, fsdp, tp or a pipeline's schedule. Prints the median seconds of a step, or with no STEPS the peak
 // bytes of all tensors.
 #include <torch/nn/utils/clip_grad.h>
 #include <torch/optim/adamw.h>
