@@ -1,0 +1,222 @@
+#include "runtime/backend/backend_transport.hpp"
+
+#include <fmt/format.h>
+
+#include "runtime/backend/failure_chain.hpp"
+#include "runtime/backend/staging.hpp"
+
+namespace rankwise::runtime {
+namespace {
+
+std::string first_line(const std::exception_ptr& error) {
+  try {
+    std::rethrow_exception(error);
+  } catch (const std::exception& cause) {
+    const std::string_view text = cause.what();
+    return std::string(text.substr(0, text.find('\n')));
+  }
+}
+
+template <typename Post>
+BackendTransport::PostedWork try_post(int peer, const Post& post) {
+  const PlainDispatchGuard plain_dispatch;
+  try {
+    return {.peer = peer, .work = post()};
+  } catch (const std::exception&) {
+    return {.peer = peer, .post_error = std::current_exception()};
+  }
+}
+
+}  // namespace
+
+BackendTransport::Waiter::Waiter(BackendTransport& transport, Operation operation)
+    : transport_(transport), operation_(operation) {
+  const std::scoped_lock lock(transport_.mutex_);
+  aborted_ = transport_.closed_;
+  transport_.waiters_.insert(this);
+}
+
+BackendTransport::Waiter::~Waiter() {
+  const std::scoped_lock lock(transport_.mutex_);
+  transport_.waiters_.erase(this);
+}
+
+void BackendTransport::Waiter::abort(std::optional<Timeout> timeout) {
+  const std::scoped_lock lock(mutex_);
+  if (!std::exchange(aborted_, true)) {
+    exceeded_timeout_ = timeout;
+    if (current_.work && transport_.has_tags()) {
+      current_.work->abort();
+    }
+  }
+}
+
+void BackendTransport::Waiter::throw_if_aborted() {
+  std::unique_lock lock(mutex_);
+  if (aborted_) {
+    const int peer = current_.peer;
+    lock.unlock();
+    throw exceeded_timeout_ ? transport_.timeout_error(operation_, *exceeded_timeout_, peer)
+                            : group_closed(transport_.members(), operation_);
+  }
+}
+
+void BackendTransport::Waiter::await(const PostedWork& posted, Timeout timeout, Clock::time_point deadline) {
+  const auto set_current = [&](const c10::intrusive_ptr<c10d::Work>& work) {
+    const std::scoped_lock lock(mutex_);
+    current_ = {posted.peer, work};
+  };
+  set_current(posted.work);
+  transport_.awaited_.store(posted.peer);
+  std::exception_ptr failure = posted.post_error;
+  bool done = false;
+  try {
+    throw_if_aborted();
+    if (posted.work && transport_.has_tags()) {
+      done = posted.work->wait(std::max(std::chrono::ceil<Timeout>(deadline - Clock::now()), Timeout(1)));
+    } else if (posted.work) {
+      done = posted.work->wait();
+    }
+  } catch (const std::exception&) {
+    failure = std::current_exception();
+  }
+  // The backend may touch the buffer for as long as its Work lives.
+  set_current(nullptr);
+  if (done) {
+    return;
+  }
+  throw_if_aborted();
+  if (failure && !transport_.has_tags()) {
+    // Only the underlying backend knows what went wrong, and with which peer.
+    std::rethrow_exception(failure);
+  }
+  if (Clock::now() >= deadline) {
+    throw transport_.timeout_error(operation_, timeout, posted.peer);
+  }
+  throw transport_.lost_error(operation_, posted.peer, failure ? first_line(failure) : "aborted");
+}
+
+BackendTransport::BackendTransport(Setup setup)
+    : setup_(std::move(setup)),
+      has_tags_(setup_.device.is_cpu() &&
+                (backend().getBackendName() == "gloo" || backend().getBackendName() == kMpiBackendName)) {}
+
+BackendTransport::PostedWork BackendTransport::send(Bytes bytes, int peer, int tag) {
+  return try_post(peer, [&] {
+    std::vector tensors{as_tensor(bytes, device())};
+    return backend().send(tensors, peer, tag);
+  });
+}
+
+BackendTransport::PostedWork BackendTransport::receive(Bytes bytes, int peer, int tag) {
+  return try_post(peer, [&] {
+    std::vector tensors{as_tensor(bytes, device())};
+    return peer == kAnySource ? backend().recvAnysource(tensors, tag) : backend().recv(tensors, peer, tag);
+  });
+}
+
+void BackendTransport::exchange(const Request& request, std::span<const Bytes> to, std::span<const Bytes> from,
+                                c10::Device place) {
+  if (!has_tags_) {
+    return exchange_packed(request, to, from, place);
+  }
+  const int own = members().rank;
+  std::vector<PostedWork> all_posted;
+  const auto post = [&](std::span<const Bytes> pieces, PostedWork (BackendTransport::*call)(Bytes, int, int)) {
+    for (int peer = 0; peer < members().size(); ++peer) {
+      const Bytes piece = peer == own ? Bytes() : pieces[peer];
+      for (size_t offset = 0; offset < piece.size(); offset += kMaxMessageBytes) {
+        all_posted.push_back(
+            (this->*call)(piece.subspan(offset, std::min(kMaxMessageBytes, piece.size() - offset)), peer, 0));
+      }
+    }
+  };
+  post(from, &BackendTransport::receive);
+  post(to, &BackendTransport::send);
+  if (!from[own].empty() && from[own].data() != to[own].data()) {
+    std::memcpy(from[own].data(), to[own].data(), from[own].size());
+  }
+  // Failed posts come first, so that a peer that is gone is reported without waiting for one that is slow.
+  std::ranges::stable_partition(all_posted, [](const PostedWork& posted) { return posted.post_error != nullptr; });
+  Waiter waiter(*this, request.call.operation);
+  const Clock::time_point deadline = deadline_after(request.timeout);
+  for (const PostedWork& posted : all_posted) {
+    waiter.await(posted, request.timeout, deadline);
+  }
+}
+
+void BackendTransport::exchange_packed(const Request& request, std::span<const Bytes> to, std::span<const Bytes> from,
+                                       c10::Device place) {
+  const PlainDispatchGuard plain_dispatch;
+  const auto buffer_for = [&](std::span<const Bytes> pieces, std::vector<std::int64_t>& sizes) {
+    std::ranges::transform(pieces, std::back_inserter(sizes), [](Bytes piece) { return std::ssize(piece); });
+    return at::empty({std::reduce(sizes.begin(), sizes.end())}, at::TensorOptions(device()).dtype(at::kByte));
+  };
+  std::vector<std::int64_t> sent;
+  std::vector<std::int64_t> received;
+  at::Tensor outgoing = buffer_for(to, sent);
+  at::Tensor incoming = buffer_for(from, received);
+  for (size_t peer = 0; const at::Tensor& piece : outgoing.split_with_sizes(sent)) {
+    piece.copy_(as_tensor(to[peer++], place));
+  }
+  const PostedWork posted = try_post(kAnySource, [&] {
+    return backend().alltoall_base(incoming, outgoing, received, sent, {.timeout = request.timeout});
+  });
+  Waiter(*this, request.call.operation).await(posted, request.timeout, Clock::time_point::max());
+  for (size_t peer = 0; const at::Tensor& piece : incoming.split_with_sizes(received)) {
+    as_tensor(from[peer++], place).copy_(piece);
+  }
+}
+
+std::optional<int> BackendTransport::awaited() const {
+  const int peer = awaited_.load();
+  return peer == kAnySource ? std::nullopt : std::optional(peer);
+}
+
+void BackendTransport::close() {
+  const std::scoped_lock lock(mutex_);
+  closed_ = true;
+  for (Waiter* waiter : waiters_) {
+    waiter->abort(std::nullopt);
+  }
+  if (!has_tags_) {
+    waiters_.empty() ? backend().shutdown() : backend().abort();
+  }
+}
+
+void BackendTransport::require_in_step(Operation operation) {
+  const std::scoped_lock lock(mutex_);
+  if (!timeout_.empty()) {
+    throw out_of_step_error(members(), operation, timeout_);
+  }
+}
+
+PeerError BackendTransport::timeout_error(Operation operation, Timeout timeout, int peer) {
+  failure::PeerTimeout clause{.timeout = timeout, .detail = "any rank"};
+  if (peer != kAnySource) {
+    const int last = follow_failure_chain(setup_.store, {members().rank, peer, true}).peer;
+    const bool further = last != peer && last != members().rank;
+    clause = {timeout, {members().in_job[peer]}, further ? std::optional(members().in_job[last]) : std::nullopt};
+  }
+  PeerError error = timed_out(members(), operation, clause);
+  const std::scoped_lock lock(mutex_);
+  timeout_ = timeout_.empty() ? error.what() : timeout_;
+  return error;
+}
+
+PeerError BackendTransport::lost_error(Operation operation, int peer, std::string_view detail) {
+  const std::string quoted = fmt::format("{} said: {}", backend().getBackendName(), detail);
+  if (peer == kAnySource) {
+    return lost_peer(members(), operation, {.detail = quoted});
+  }
+  const FailureLink last = follow_failure_chain(setup_.store, {members().rank, peer, false});
+  failure::LostPeer clause{
+      {members().in_job[last.peer]}, failure::LostPeer::State::kDisconnected, {}, " (" + quoted + ")"};
+  if (last.timed_out) {
+    clause.state = failure::LostPeer::State::kSilent;
+    clause.reported_by = members().in_job[last.rank];
+  }
+  return lost_peer(members(), operation, clause);
+}
+
+}  // namespace rankwise::runtime
