@@ -4,4 +4,3 @@ target_link_libraries(rankwise PRIVATE rankwise_check_driver rankwise_failure_li
 target_compile_definitions(rankwise PRIVATE RANKWISE_VERSION="${PROJECT_VERSION}"
                                             RANKWISE_BUILD_PYTHON="${Python_EXECUTABLE}"
                                             RANKWISE_PYTHON_NAME="python${Python_VERSION_MAJOR}.${Python_VERSION_MINOR}")
-add_dependencies(rankwise _triage)

@@ -208,11 +208,11 @@ CLI::App* add_diff(CLI::App& app, check::DiffOptions& options) {
   command->add_option("EXPECTED", options.expected, "The reference: a file or a folder")->required()->type_name("");
   command->add_option("ACTUAL", options.actual, "What is held against it")->required()->type_name("");
   add_repeatable(*command, "--noise", options.noise, "A noise run of EXPECTED; give about three", "DIR");
-  command->add_option("--rtol", options.strictness.rtol, "Relative tolerance for files (default: the dtype's)")
+  command->add_option("--rtol", options.tolerances.rtol, "Relative tolerance for files (default: the dtype's)")
       ->type_name("X");
-  command->add_option("--atol", options.strictness.atol, "Absolute tolerance for files (default: the dtype's)")
+  command->add_option("--atol", options.tolerances.atol, "Absolute tolerance for files (default: the dtype's)")
       ->type_name("X");
-  command->add_flag("--exact", options.strictness.exact, "Demand equal bits, with no tolerance")
+  command->add_flag("--exact", options.tolerances.exact, "Demand equal bits, with no tolerance")
       ->excludes("--rtol", "--atol");
   return command->footer(
       "Files may be .safetensors (or an index of shards), .npy, .npz, torch.save state\n"

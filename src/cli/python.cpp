@@ -41,7 +41,8 @@ fs::path find_python() {
 void require_own_torch(const fs::path& python) {
   // Output before the marker comes from the user's start-up files, and is ignored.
   constexpr std::string_view kMarker = "rankwise cannot load: ";
-  const std::string output = process::output_of(process::python_command(python, "obstacle", {std::string(kMarker)}));
+  const std::string output =
+      process::output_of(process::python_command(python, "torch-mismatch", {std::string(kMarker)}));
   if (const std::size_t at = output.find(kMarker); at != std::string::npos) {
     throw base::Error(output.substr(at + kMarker.size()));
   }

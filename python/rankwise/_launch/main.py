@@ -31,7 +31,7 @@ def main() -> None:
     elif sys.argv[1] == "torch-mismatch":
         from rankwise import _build
 
-        if reason := _build.obstacle():
+        if reason := _build.installed_mismatch():
             print(sys.argv[2] + reason, end="")
     else:
         program.run(sys.argv[2:])

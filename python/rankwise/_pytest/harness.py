@@ -105,9 +105,9 @@ class _HarnessMonitor:
     def join(self, test: object) -> None:
         from multiprocessing.connection import wait
 
-        from rankwise._suite import HarnessJob, HarnessRank
+        from rankwise._suite import MultiProcessJob, MultiProcessRank
 
-        job = HarnessJob(os.fsencode(self.evidence))
+        job = MultiProcessJob(os.fsencode(self.evidence))
         processes = self.case.processes
         timeout = self.harness.get_timeout(self.case.id())
         deadline, has_failed = time.monotonic() + timeout, False
@@ -126,13 +126,13 @@ class _HarnessMonitor:
             return
 
         ranks = [
-            HarnessRank(process.pid, codes[rank], self.ended.get(rank), _bytes(self.tracebacks.get(rank, "")))
+            MultiProcessRank(process.pid, codes[rank], self.ended.get(rank), _bytes(self.tracebacks.get(rank, "")))
             for rank, process in enumerate(processes)
         ]
         runner = ["python", "-m", "pytest"] if os.path.basename(sys.argv[0]) == "__main__.py" else ["pytest"]
         command = [*runner, "--rankwise-blame", self.item.config.cwd_relative_nodeid(self.item.nodeid)]
         try:
-            text, findings = job.conclude(ranks, allowed, not has_failed, list(map(_bytes, command)))
+            text, findings = job.diagnose(ranks, allowed, not has_failed, list(map(_bytes, command)))
         finally:
             self.end_ranks()
         self.fail(text, findings)

@@ -25,7 +25,7 @@ PEER_TIMEOUT = timedelta(seconds=100)
 @contextlib.contextmanager
 def unobserved() -> Iterator[None]:
     """Hide the recorder's reads of a tensor from the race detector and from torch.func. Every read needs this."""
-    with _watcher.Unseen(), outside_transforms():
+    with _watcher.RaceDetectionPause(), outside_transforms():
         yield
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.testing import _comparison
 
-from rankwise._record.tensors import is_dtensor, placement_of
+from rankwise._record.adapters.dtensor import is_dtensor, placement_of
 
 
 def unwrap(actual: Any, expected: Any) -> tuple[Any, Any]:
@@ -75,6 +75,6 @@ def describe_shard(tensor: Any) -> str:
     """The message's line on whose shard was compared, and where it lies in the whole tensor."""
     text = f"rank {tensor.device_mesh.get_rank()}'s part of a {list(tensor.shape)} DTensor placed {tensor.placements}"
     if placement := placement_of(tensor, local(tensor)):
-        held = ("+".join(f"{begin}:{begin + size}" for begin, size in ranges) or "0:0" for ranges in placement["held"])
+        held = ("+".join(f"{begin}:{begin + size}" for begin, size in ranges) or "0:0" for ranges in placement.held)
         text += f", which is [{', '.join(held)}] of the whole"
     return _line("shard", f"{text}; the figures above are this part's")

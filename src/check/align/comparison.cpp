@@ -4,7 +4,7 @@
 #include <optional>
 #include <set>
 
-#include "check/align/facts.hpp"
+#include "check/trace/facts.hpp"
 
 namespace rankwise::check {
 namespace {

@@ -4,7 +4,7 @@
 #include <set>
 
 #include "check/align/comparison.hpp"
-#include "check/align/facts.hpp"
+#include "check/trace/facts.hpp"
 
 namespace rankwise::check {
 namespace {

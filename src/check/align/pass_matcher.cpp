@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "check/align/facts.hpp"
 #include "check/align/tuning.hpp"
+#include "check/trace/facts.hpp"
 
 namespace rankwise::check {
 

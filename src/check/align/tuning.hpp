@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "check/trace/weight_change.hpp"
 #include "tensor/distance.hpp"
 #include "tensor/dtype.hpp"
 
@@ -36,14 +37,8 @@ inline constexpr int kStepsAfterWait = 2;
 inline double margin(tensor::DType precision) { return tensor::size_of(precision) == 2 ? 4 : 32; }
 /// Three runs measure the noise of a smaller tensor poorly, so its margin grows with the root of the ratio.
 inline constexpr double kMinElementsForMargin = 32;
-/// The least limit on a weight, in unit roundoffs: an optimizer rounds a stored weight once more.
-inline constexpr double kWeightFloor = 2;
 /// The least limit on an update, relative to its change. A fused Adam's 1 - 0.999 in float32 is off by up to 6e-5.
 inline constexpr double kChangeFloor = 1e-4;
-/// Shorter sums round too little to matter.
-inline constexpr std::int64_t kFewestInLongSum = 1024;
-/// A noise run moves a clipping norm by this share of its known error, which the margin makes eight times that error.
-inline constexpr double kNormNoiseShare = 0.25;
 /// A wrong factor is an error along the reference. From this size on, rounding has next to none in that direction.
 inline constexpr double kMinElementsForFactor = 256;
 /// The limit along the reference is at least this fraction of the whole limit, and this many unit roundoffs.
@@ -76,14 +71,6 @@ inline constexpr double kOppositeSteps = 2;
 inline constexpr double kUncertainGradient = 0.1;
 /// The most steps by which a flipped sign moves a weight: two, plus bias correction and the weights' rounding.
 inline constexpr double kStepsApart = 4;
-
-/// Whether a weight's `change` is more than rounding can make or withhold. A 32-bit weight must move by four times the
-/// floor. A 16-bit one may never do that, so it must move as if 16 elements, or a quarter of them, had changed.
-inline bool is_real_change(const tensor::Distance& change, tensor::DType dtype) {
-  const double unit = kWeightFloor * tensor::unit_roundoff(dtype);
-  const double share = tensor::size_of(dtype) > 2 ? 16 : std::min(0.25, 16 / static_cast<double>(change.count));
-  return change.non_finite > 0 || change.error2 > share * unit * unit * change.expected2;
-}
 
 // ---- Finding the first fault
 

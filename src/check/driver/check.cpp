@@ -6,9 +6,9 @@
 #include <algorithm>
 #include <numeric>
 
-#include "check/align/facts.hpp"
 #include "check/driver/launcher_command.hpp"
 #include "check/driver/stages.hpp"
+#include "check/trace/facts.hpp"
 #include "process/program.hpp"
 
 namespace rankwise::check {
@@ -144,7 +144,7 @@ report::Report check(const CheckOptions& given, const Progress& progress) {
   CheckRuns runs(options, workspace, progress);
   report::Report report;
   try {
-    const std::optional<std::string> reason = runs.runner.obstacle();
+    const std::optional<std::string> reason = runs.runner.refusal_reason();
     report = reason ? inconclusive(*reason) : run_stages(runs);
   } catch (EarlyVerdict& early) {
     report = std::move(early.report);

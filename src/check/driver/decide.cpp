@@ -2,9 +2,9 @@
 
 #include <utility>
 
-#include "check/align/facts.hpp"
 #include "check/align/tuning.hpp"
 #include "check/driver/stages.hpp"
+#include "check/trace/facts.hpp"
 
 namespace rankwise::check {
 namespace {

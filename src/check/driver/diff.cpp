@@ -5,9 +5,9 @@
 #include <algorithm>
 
 #include "base/error.hpp"
-#include "check/align/facts.hpp"
 #include "check/align/replay.hpp"
 #include "check/driver/trace_comparison.hpp"
+#include "check/trace/facts.hpp"
 #include "check/trace/writer.hpp"
 #include "process/program.hpp"
 #include "tensor/checkpoint/format.hpp"
@@ -136,30 +136,30 @@ report::Report diff_runs(const fs::path& expected, const fs::path& actual, const
 // Other programs put a manifest.json beside their checkpoints too.
 bool is_recorded_run(const fs::path& path) {
   std::error_code ignored;
-  return fs::exists(path / "manifest.json", ignored) && !tensor::leading_file(path);
+  return fs::exists(path / "manifest.json", ignored) && !tensor::main_file(path);
 }
 
 }  // namespace
 
 report::Report diff(const DiffOptions& options, const fs::path& python) {
-  const auto& [expected, actual, noise, strictness] = options;
-  for (const auto& [name, value] : {std::pair("--rtol", strictness.rtol), std::pair("--atol", strictness.atol)}) {
+  const auto& [expected, actual, noise, tolerances] = options;
+  for (const auto& [name, value] : {std::pair("--rtol", tolerances.rtol), std::pair("--atol", tolerances.atol)}) {
     if (value && !(*value >= 0)) {
       throw base::Error(fmt::format("{} must be zero or more, got {}", name, *value));
     }
   }
   if (is_recorded_run(expected) || is_recorded_run(actual)) {
     for (const fs::path& path : {expected, actual}) {
-      if (std::error_code ignored; fs::is_regular_file(path, ignored) || tensor::leading_file(path)) {
+      if (std::error_code ignored; fs::is_regular_file(path, ignored) || tensor::main_file(path)) {
         throw base::Error(path.string() +
                           " is not a recorded run, and the other is; give two runs, or two tensor files");
       }
     }
-    if (strictness.rtol || strictness.atol) {
+    if (tolerances.rtol || tolerances.atol) {
       throw base::Error(
           "--rtol and --atol are for tensor files; recorded runs are judged by their noise, given with --noise");
     }
-    return diff_runs(expected, actual, noise, strictness.exact);
+    return diff_runs(expected, actual, noise, tolerances.exact);
   }
   if (!noise.empty()) {
     throw base::Error(
@@ -168,7 +168,7 @@ report::Report diff(const DiffOptions& options, const fs::path& python) {
   }
   const std::vector<tensor::Entries> contents =
       tensor::open_checkpoints({expected, actual}, process::python_command(python, "index", {}));
-  return tensor::compare_checkpoints(contents[0], contents[1], strictness);
+  return tensor::compare_checkpoints(contents[0], contents[1], tolerances);
 }
 
 }  // namespace rankwise::check

@@ -13,7 +13,7 @@ struct DiffOptions {
   std::filesystem::path expected;
   std::filesystem::path actual;
   std::vector<std::filesystem::path> noise;  ///< Recordings of the expected run with --noise.
-  tensor::Strictness strictness;
+  tensor::ToleranceOptions tolerances;
 };
 
 /// `python` opens files that hold pickles. Throws Error for input that cannot be read, or options that do not suit it.

@@ -49,7 +49,7 @@ bool has_shrunk(const GradientNorms& before, const GradientNorms& after) {
 
 bool agree_without_clipping(CheckRuns& runs, const Judgement& judgement) {
   RecordSettings unclipped = runs.settings;
-  unclipped.unclipped_round = judgement.first()->iteration;
+  unclipped.unclipped_iteration = judgement.first()->iteration;
   unclipped.steps = judgement.first()->step + 1;
   const Recording reference = runs.try_reference(run_names::kReferenceUnclipped, unclipped);
   const Recording actual = runs.try_actual(run_names::kActualUnclipped, unclipped);
@@ -62,7 +62,7 @@ bool agree_without_clipping(CheckRuns& runs, const Judgement& judgement) {
   const TraceComparison traces(reference.runs, actual.runs);
   bool has_gradients = false;
   for (const TensorPair& pair : traces.only() == nullptr ? std::vector<TensorPair>{} : traces.only()->pairs) {
-    if (pair.phase == Phase::kBackward && pair.iteration == unclipped.unclipped_round && !pair.unclipped) {
+    if (pair.phase == Phase::kBackward && pair.iteration == unclipped.unclipped_iteration && !pair.unclipped) {
       has_gradients = true;
       if (pair.total.non_finite + pair.total.expected_non_finite > 0 ||
           pair.relative(std::sqrt(pair.total.error2)) > limits[pair.display_name()]) {

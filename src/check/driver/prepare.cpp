@@ -4,11 +4,11 @@
 #include <chrono>
 #include <climits>
 
-#include "check/align/facts.hpp"
 #include "check/align/replay.hpp"
 #include "check/align/tuning.hpp"
 #include "check/driver/stages.hpp"
 #include "check/judge/coverage.hpp"
+#include "check/trace/facts.hpp"
 #include "check/trace/writer.hpp"
 
 namespace rankwise::check {

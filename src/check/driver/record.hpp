@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "check/driver/settings.hpp"
+#include "check/trace/settings.hpp"
 #include "report/report.hpp"
 
 namespace rankwise::check {

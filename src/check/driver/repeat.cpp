@@ -1,8 +1,8 @@
 #include <cmath>
 
-#include "check/align/facts.hpp"
 #include "check/align/tuning.hpp"
 #include "check/driver/stages.hpp"
+#include "check/trace/facts.hpp"
 
 namespace rankwise::check {
 namespace {

@@ -6,8 +6,8 @@
 #include "base/integers.hpp"
 #include "check/trace/reader.hpp"
 #include "check/trace/writer.hpp"
-#include "failure/blame/account.hpp"
 #include "failure/blame/first_failure.hpp"
+#include "failure/blame/rank_details.hpp"
 #include "failure/evidence/python_evidence.hpp"
 #include "failure/evidence/python_ranks.hpp"
 

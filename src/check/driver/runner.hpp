@@ -8,9 +8,9 @@
 #include <vector>
 
 #include "check/driver/protection.hpp"
-#include "check/driver/settings.hpp"
 #include "check/driver/watched.hpp"
 #include "check/trace/reader.hpp"
+#include "check/trace/settings.hpp"
 #include "process/fork_server.hpp"
 #include "process/workspace.hpp"
 #include "report/report.hpp"

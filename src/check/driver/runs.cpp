@@ -5,10 +5,10 @@
 #include <fstream>
 
 #include "base/threads.hpp"
-#include "check/align/facts.hpp"
 #include "check/align/replay.hpp"
 #include "check/align/tuning.hpp"
 #include "check/driver/launcher_command.hpp"
+#include "check/trace/facts.hpp"
 
 namespace rankwise::check {
 namespace {

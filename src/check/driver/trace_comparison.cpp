@@ -4,8 +4,8 @@
 
 #include <algorithm>
 
-#include "check/align/facts.hpp"
 #include "check/explain/findings.hpp"
+#include "check/trace/facts.hpp"
 
 namespace rankwise::check {
 namespace {

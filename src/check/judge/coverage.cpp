@@ -5,10 +5,10 @@
 #include <algorithm>
 #include <map>
 
-#include "check/align/facts.hpp"
 #include "check/align/name_map.hpp"
 #include "check/align/tuning.hpp"
-#include "report/wording.hpp"
+#include "check/trace/facts.hpp"
+#include "report/describe.hpp"
 
 namespace rankwise::check {
 namespace {

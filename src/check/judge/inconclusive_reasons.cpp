@@ -6,8 +6,8 @@
 #include <functional>
 #include <set>
 
-#include "check/align/facts.hpp"
 #include "check/judge/coverage.hpp"
+#include "check/trace/facts.hpp"
 
 namespace rankwise::check {
 namespace {

@@ -5,8 +5,8 @@
 #include <map>
 #include <set>
 
-#include "check/align/facts.hpp"
 #include "check/align/tuning.hpp"
+#include "check/trace/facts.hpp"
 #include "tensor/diagnose/aligned_values.hpp"
 
 namespace rankwise::check {

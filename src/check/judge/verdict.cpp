@@ -5,11 +5,11 @@
 #include <algorithm>
 #include <map>
 
-#include "check/align/facts.hpp"
 #include "check/align/tuning.hpp"
 #include "check/judge/coverage.hpp"
 #include "check/judge/inconclusive_reasons.hpp"
 #include "check/judge/origin.hpp"
+#include "check/trace/facts.hpp"
 
 namespace rankwise::check {
 namespace {

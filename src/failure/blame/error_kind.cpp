@@ -3,12 +3,12 @@
 #include <algorithm>
 #include <cctype>
 
-#include "failure/blame/backend_error_parser.hpp"
+#include "failure/blame/backend_blame.hpp"
 
 namespace rankwise::failure {
 
 RankError::Kind kind_of(const std::string& text) {
-  if (const std::optional<RankError::Kind> kind = kind_of_testimony(text)) {
+  if (const std::optional<RankError::Kind> kind = kind_of_backend_error(text)) {
     return *kind;
   }
   // No backend raises these types, though a mistake in calling a backend may well mention "c10d" and "timeout".

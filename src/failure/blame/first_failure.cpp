@@ -7,7 +7,7 @@
 #include <limits>
 #include <map>
 
-#include "failure/blame/backend_error_parser.hpp"
+#include "failure/blame/backend_blame.hpp"
 #include "failure/blame/rank_details.hpp"
 #include "failure/blame/stall.hpp"
 
@@ -176,7 +176,7 @@ std::string signal_name(int number) {
 }
 
 std::vector<report::Finding> first_failure(const JobStatus& reported) {
-  const JobStatus job = with_testimony(reported);
+  const JobStatus job = with_backend_errors(reported);
   const std::vector<Failure> failures = own_failures(job);
   std::vector<report::Finding> findings;
   const bool fault_leads = job.fault && std::ranges::none_of(failures, [&](const Failure& failure) {

@@ -236,10 +236,28 @@ class StallAnalysis {
 
 bool is_communicating(const std::vector<std::string>& native_stack) {
   return std::ranges::any_of(native_stack, [](const std::string& frame) {
-    return frame_mentions(frame, {"c10d::", "gloo::", "nccl", "libccl", "MPI_", "libmpi",
-                                  "rankwise::shm::", "rankwise::comm::", "(_comm.",
-                                  "distributed::rpc::", "Future::wait", "FutureWrapper::wait", "cudaStreamSynchronize",
-                                  "cudaDeviceSynchronize", "cudaEventSynchronize", "cudaMemcpy", "HostSynchronize"});
+    return frame_mentions(frame, {"c10d::",
+                                  "gloo::",
+                                  "nccl",
+                                  "libccl",
+                                  "MPI_",
+                                  "libmpi",
+                                  "rankwise::shm::",
+                                  "rankwise::comm::",
+                                  "rankwise::runtime::Backend",
+                                  "rankwise::runtime::Scheduler::",
+                                  "rankwise::runtime::Work::",
+                                  "rankwise::runtime::EventCount::",
+                                  "rankwise::runtime::make_shm_engine",
+                                  "(_comm.",
+                                  "distributed::rpc::",
+                                  "Future::wait",
+                                  "FutureWrapper::wait",
+                                  "cudaStreamSynchronize",
+                                  "cudaDeviceSynchronize",
+                                  "cudaEventSynchronize",
+                                  "cudaMemcpy",
+                                  "HostSynchronize"});
   });
 }
 

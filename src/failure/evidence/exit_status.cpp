@@ -58,7 +58,7 @@ std::optional<RankError> error_in(const std::vector<std::string>& lines, const R
 std::vector<std::string> crash_stack_in(const std::vector<std::string>& lines, const RankExit& exit) {
   const std::vector<StackDump> dumps = stack_dumps(lines);
   const bool is_of_this_end = !dumps.empty() && exit.signal != 0 && dumps.back().fatal_signal == exit.signal;
-  return is_of_this_end ? telling_stack(dumps.back()) : std::vector<std::string>{};
+  return is_of_this_end ? relevant_stack(dumps.back()) : std::vector<std::string>{};
 }
 
 }  // namespace

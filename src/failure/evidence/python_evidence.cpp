@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <csignal>
 
-#include "failure/blame/account.hpp"
 #include "failure/blame/first_failure.hpp"
+#include "failure/blame/rank_details.hpp"
 #include "failure/evidence/python_process.hpp"
 #include "failure/evidence/python_ranks.hpp"
 

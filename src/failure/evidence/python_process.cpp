@@ -164,7 +164,7 @@ class Reader {
     std::ostringstream text;
     text << std::ifstream(stacks_file(process_)).rdbuf();
     for (const StackDump& dump : stack_dumps(clean_lines(text.str()))) {
-      const Frames stack = shown(telling_stack(dump, main_thread_));
+      const Frames stack = shown(relevant_stack(dump, main_thread_));
       if (dump.fatal_signal != 0) {
         process_.fatal_signal = dump.fatal_signal;
         process_.fatal_stack = stack;

@@ -97,7 +97,7 @@ std::vector<report::LinkTable::Operation> tabulate_operations(const AllResults& 
       if (wrong.of_backend.contains(which)) {
         faulty.insert(which);
       } else {
-        row.folded += result.wrong;
+        row.over_bad_links += result.wrong;
       }
       if (failed.lacking.contains(which)) {
         lacking.insert(which);

@@ -5,6 +5,7 @@
 #include <fstream>
 #include <nlohmann/json.hpp>
 
+#include "failure/evidence/exit_status.hpp"
 #include "failure/links/analysis.hpp"
 #include "failure/run/run.hpp"
 #include "process/child.hpp"
@@ -39,11 +40,10 @@ process::LaunchedAs find_place_in_job() {
   return place;
 }
 
-std::vector<report::Finding> run_one_rank(std::vector<std::string> command, int rank) {
-  const int status = process::run_child(std::move(command), STDERR_FILENO);
+std::vector<report::Finding> run_one_rank(const std::vector<std::string>& command, int rank) {
+  const int status = process::run_child(command, STDERR_FILENO);
   // A rank that exits may only have lost the store through another rank's failure.
-  return status == 0 ? std::vector<report::Finding>{}
-                     : std::vector{process::ending_of(rank, status, WIFSIGNALED(status))};
+  return status == 0 ? std::vector<report::Finding>{} : std::vector{exit_finding(rank, status, WIFSIGNALED(status))};
 }
 
 }  // namespace

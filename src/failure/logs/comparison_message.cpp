@@ -8,7 +8,7 @@
 #include <cstdlib>
 #include <optional>
 
-#include "report/wording.hpp"
+#include "report/describe.hpp"
 
 namespace rankwise::failure {
 namespace {

@@ -8,8 +8,8 @@
 #include <set>
 
 #include "base/error.hpp"
-#include "failure/blame/account.hpp"
 #include "failure/blame/first_failure.hpp"
+#include "failure/blame/rank_details.hpp"
 #include "failure/collectives/call_audit.hpp"
 #include "failure/collectives/call_log.hpp"
 #include "failure/evidence/evidence_folder.hpp"
@@ -45,7 +45,7 @@ double idle_seconds(const RankRecord& record) {
   double active = record.started;
   for (const auto& entry : fs::directory_iterator(record.folder)) {
     if (entry.path().extension() == ".calls") {
-      CallReader(entry.path()).read([&](const Happening& happening) {
+      CallReader(entry.path()).read([&](const CallEvent& happening) {
         active = std::max(active, std::visit([](const auto& event) { return time_of(event); }, happening));
       });
     }

@@ -179,7 +179,7 @@ Mesh::Mesh(const Group& world, std::vector<Dimension> dimensions, MeshOptions op
   int stride = all->getSize();
   for (Dimension& dimension : mesh.dimensions) {
     if (all->getSize() == 1 && std::exchange(dimension.size, 1) > 1) {
-      native_trace()->notice("one_rank");
+      native_trace()->note_fact("one_rank");
     }
     stride /= dimension.size;
     const int first = all->getRank() - (all->getRank() / stride % dimension.size * stride);

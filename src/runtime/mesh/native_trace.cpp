@@ -1,4 +1,4 @@
-#include "runtime/trainer/native_trace.hpp"
+#include "runtime/mesh/native_trace.hpp"
 
 #include <ATen/Parallel.h>
 #include <c10/util/ScopeExit.h>
@@ -8,7 +8,7 @@
 
 #include "process/outer_launcher.hpp"
 
-namespace rankwise::parallel {
+namespace rankwise::runtime {
 namespace {
 
 std::unique_ptr<check::Recorder> start_recorder() {
@@ -41,4 +41,4 @@ void exit_without_cleanup(int status) {
   std::_Exit(status);
 }
 
-}  // namespace rankwise::parallel
+}  // namespace rankwise::runtime

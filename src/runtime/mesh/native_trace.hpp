@@ -3,7 +3,7 @@
 #include "check/record/recorder.hpp"
 
 // The recorder of a C++ rank.
-namespace rankwise::parallel {
+namespace rankwise::runtime {
 
 /// Null unless `rankwise check` or `rankwise record` has started this process.
 check::Recorder* native_trace();
@@ -11,4 +11,4 @@ check::Recorder* native_trace();
 /// Exits without the program's clean-up, which would save a half-trained model or wait for peers that are gone.
 [[noreturn]] void exit_without_cleanup(int status);
 
-}  // namespace rankwise::parallel
+}  // namespace rankwise::runtime

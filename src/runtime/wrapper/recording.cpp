@@ -1,4 +1,4 @@
-#include "runtime/trainer/recording.hpp"
+#include "runtime/wrapper/recording.hpp"
 
 #include <c10/util/ScopeExit.h>
 #include <fmt/format.h>
@@ -7,13 +7,11 @@
 
 #include "check/record/aten_tensors.hpp"
 #include "rankwise/mark.hpp"
-#include "runtime/trainer/gatherer.hpp"
-#include "runtime/trainer/holding.hpp"
-#include "runtime/trainer/native_trace.hpp"
+#include "runtime/mesh/native_trace.hpp"
 #include "tensor/aten/dtype.hpp"
 
 namespace rankwise {
-namespace parallel {
+namespace runtime {
 namespace {
 
 using check::ActiveCall;
@@ -48,9 +46,9 @@ std::string type_of(const torch::nn::Module& module) {
 }
 
 check::LocalTensor local_part(const NamedParameter& named, const Tensors& locals) {
-  const Holding holding(*named.parameter, locals);
-  const check::Placement flat{.whole = named.parameter->shape, .held = {check::ranges_of(holding.runs)}, .flat = true};
-  return check::local_tensor(holding.data, holding.is_whole ? std::nullopt : std::optional(flat));
+  const LocalParameter local(*named.parameter, locals);
+  const check::Placement flat{.whole = named.parameter->shape, .held = {check::ranges_of(local.runs)}, .flat = true};
+  return check::local_tensor(local.data, local.is_whole ? std::nullopt : std::optional(flat));
 }
 
 /// Names the modules of a C++ program, follows its calls, and passes its tensors to the recorder.
@@ -78,7 +76,7 @@ class Session {
   }
 
   Tensors call(const Wrapper& wrapper, const Tensors& inputs, const std::function<Tensors()>& run) {
-    const std::optional<ActiveCall> call = open(wrapper, wrapper.mesh->gatherer->is_training(), inputs);
+    const std::optional<ActiveCall> call = open(wrapper, wrapper.mesh->is_training(), inputs);
     Tensors outputs = within(call, run);
     close(call, wrapper, outputs);
     return outputs;
@@ -129,7 +127,7 @@ class Session {
       rates.push_back(group.options().get_lr());
     }
     const auto is_held = [&](const NamedParameter& named) {
-      return held.contains(named.parameter->pieces.front().tensor.unsafeGetTensorImpl());
+      return held.contains(named.parameter->blocks.front().tensor.unsafeGetTensorImpl());
     };
     const int model = register_model(root).model;
     const std::vector<NamedParameter> trained = selected_parameters(root, /*trained_only=*/true);
@@ -161,7 +159,7 @@ class Session {
     std::vector<NamedParameter> all = parameters_of(*root.module, *root.mesh);
     std::erase_if(all, [&](const NamedParameter& named) {
       return !named.parameter->is_on(*root.mesh) || !recorder_.selects(named.name, named.aliases) ||
-             (trained_only && !named.parameter->pieces.front().tensor.requires_grad());
+             (trained_only && !named.parameter->blocks.front().tensor.requires_grad());
     });
     return all;
   }
@@ -246,7 +244,7 @@ class Session {
   void add_gradient(int model, const NamedParameter& named, bool held, bool unclipped) {
     const Tensors locals = named.parameter->gradients();
     for (size_t i = 0; i < locals.size() && adds_noise(); ++i) {
-      perturb(locals[i], recorder_.gradient_seed(model, named.name, unclipped, named.parameter->pieces[i].block));
+      perturb(locals[i], recorder_.gradient_seed(model, named.name, unclipped, named.parameter->blocks[i].index));
     }
     recorder_.record_gradient(model, named.name, held, unclipped,
                               locals.empty() ? std::nullopt : std::optional(local_part(named, locals)));
@@ -324,7 +322,7 @@ Tensors record_stage(const Wrapper& root, const StagePlace& place, const Tensors
   return session() == nullptr ? call() : session()->stage(root, place, arguments, call);
 }
 
-void record_handover(const Tensors& outputs, const Tensors& inputs) {
+void record_copies(const Tensors& outputs, const Tensors& inputs) {
   if (session() != nullptr) {
     session()->hand_over(outputs, inputs);
   }
@@ -336,11 +334,11 @@ void record_step(const Wrapper& root, const torch::optim::Optimizer& optimizer, 
   session() == nullptr ? update() : session()->step(root, optimizer, update);
 }
 
-}  // namespace parallel
+}  // namespace runtime
 
 void mark(const std::string& name, const at::Tensor& tensor) {
-  if (parallel::session() != nullptr) {
-    parallel::session()->mark(name, tensor);
+  if (runtime::session() != nullptr) {
+    runtime::session()->mark(name, tensor);
   }
 }
 

@@ -1,13 +1,13 @@
 #pragma once
 
-#include "runtime/trainer/wrapper.hpp"
+#include "runtime/wrapper/wrapper.hpp"
 
 namespace torch::optim {
 class Optimizer;
 }  // namespace torch::optim
 
 // What `rankwise check` sees of a C++ program. Outside a check, these functions only run the callback.
-namespace rankwise::parallel {
+namespace rankwise::runtime {
 
 /// Names the modules below `root` and records their parameters, unless that has been done.
 void record_model(const Wrapper& root);
@@ -28,7 +28,7 @@ Tensors record_stage(const Wrapper& root, const StagePlace& place, const Tensors
                      const std::function<Tensors()>& call);
 
 /// Notes that a layer's `inputs` are copies of `outputs`, which autograd's graph does not show.
-void record_handover(const Tensors& outputs, const Tensors& inputs);
+void record_copies(const Tensors& outputs, const Tensors& inputs);
 
 /// Records the gradients that are about to be clipped. False in a step that the check wants to see without clipping.
 bool record_clipping(const Wrapper& root);
@@ -50,4 +50,4 @@ class MarksIn {
   std::optional<std::int64_t> outer_;
 };
 
-}  // namespace rankwise::parallel
+}  // namespace rankwise::runtime

@@ -10,7 +10,7 @@
 #include "base/error.hpp"
 #include "base/wait_status.hpp"
 #include "process/child.hpp"
-#include "tensor/io/safetensors_header.hpp"
+#include "tensor/io/untrusted_input.hpp"
 
 namespace rankwise::tensor {
 namespace {
@@ -37,17 +37,17 @@ Shape shape_of(const json& list) {
 }
 
 struct EntryParser {
-  const SharedContainer& spill;
-  std::map<fs::path, SharedContainer> containers{};
+  const SharedFile& spill;
+  std::map<fs::path, SharedFile> inputs{};
 
-  SharedContainer container_of(const json& name, const fs::path& leader) {
+  SharedFile input_of(const json& name, const fs::path& leader) {
     if (name.is_null()) {
       return spill;
     }
     const auto& text = name.get_ref<const std::string&>();
     const fs::path path = text.empty() ? leader : path_below(leader.parent_path(), text);
-    SharedContainer& container = containers[path];
-    return container ? container : container = file_container(path);
+    SharedFile& input = inputs[path];
+    return input ? input : input = input_file(path);
   }
 
   Entry parse(const json& line, const fs::path& leader) {
@@ -59,7 +59,7 @@ struct EntryParser {
     }
     StoredTensor tensor{dtype_from_code(line.at("dtype").get<std::string>()), shape_of(line.at("shape")), {}};
     for (const json& chunk : line.at("chunks")) {
-      tensor.chunks.push_back({container_of(chunk.at("file"), leader),
+      tensor.chunks.push_back({input_of(chunk.at("file"), leader),
                                integer_of(chunk.at("offset")),
                                {shape_of(chunk.at("origin")), shape_of(chunk.at("extent"))},
                                shape_of(chunk.at("strides"))});
@@ -87,7 +87,7 @@ bool run_to_success(const std::vector<std::string>& command, int index, int spil
 }  // namespace
 
 std::vector<Entries> parse_pickle_index(std::string_view lines, const std::vector<fs::path>& files,
-                                        const SharedContainer& spill) {
+                                        const SharedFile& spill) {
   std::vector<Entries> contents(files.size());
   EntryParser parser{spill};
   size_t current = 0;
@@ -135,16 +135,16 @@ std::vector<Entries> index_pickles(const std::vector<std::string>& python, const
     command.push_back(fs::absolute(file).string());
   }
   const bool succeeded = run_to_success(command, index.get(), spill.get(), log.get());
-  const SharedContainer lines = descriptor_container(std::move(index), "a temporary file");
+  const SharedFile lines = input_file(std::move(index), "a temporary file");
   try {
-    return parse_pickle_index(lines->text(0, lines->size), files,
-                              descriptor_container(std::move(spill), "a temporary file"));
+    return parse_pickle_index(lines->read_string(0, lines->size), files,
+                              input_file(std::move(spill), "a temporary file"));
   } catch (const base::Error& error) {
     if (succeeded) {
       throw;
     }
-    const SharedContainer output = descriptor_container(std::move(log), "a temporary file");
-    const std::string tail = output->text(std::max<std::int64_t>(output->size - kLogTail, 0), kLogTail);
+    const SharedFile output = input_file(std::move(log), "a temporary file");
+    const std::string tail = output->read_string(std::max<std::int64_t>(output->size - kLogTail, 0), kLogTail);
     throw base::Error(fmt::format("{}; {} failed{}{}", error.what(), command[0], tail.empty() ? "" : ":\n", tail));
   }
 }

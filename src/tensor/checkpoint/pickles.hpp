@@ -17,6 +17,6 @@ std::vector<Entries> index_pickles(const std::vector<std::string>& python,
 
 /// Parses the index that the Python side wrote. The numbers in it come from the files, so none is trusted.
 std::vector<Entries> parse_pickle_index(std::string_view lines, const std::vector<std::filesystem::path>& files,
-                                        const SharedContainer& spill);
+                                        const SharedFile& spill);
 
 }  // namespace rankwise::tensor

@@ -6,7 +6,7 @@
 #include <cstdlib>
 #include <utility>
 
-#include "report/wording.hpp"
+#include "report/describe.hpp"
 #include "tensor/diagnose/patterns.hpp"
 
 namespace rankwise::tensor {
@@ -108,7 +108,7 @@ std::optional<Pattern> find_structure(Evidence& evidence, const Region& region) 
 }
 
 Diagnosis diagnose(const TensorSource& actual, const TensorSource& expected, const Tolerance& tolerance,
-                   bool suspicious) {
+                   bool always_reread) {
   Pattern pattern;
   Region region;
   const auto examine = [&](const Mismatch& mismatch) {
@@ -116,7 +116,7 @@ Diagnosis diagnose(const TensorSource& actual, const TensorSource& expected, con
     region = locate(evidence);
     pattern = find_pattern(evidence, region);
   };
-  Diagnosis diagnosis{.mismatch = find_mismatch(actual, expected, tolerance, {examine, suspicious})};
+  Diagnosis diagnosis{.mismatch = find_mismatch(actual, expected, tolerance, {examine, always_reread})};
   if (diagnosis.mismatch.changed) {
     report_race(diagnosis);
     return diagnosis;

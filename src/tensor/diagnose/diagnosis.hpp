@@ -23,9 +23,9 @@ struct Diagnosis {
   std::vector<report::Detail> details;  ///< The lines after the summary, such as "where", "size" and "passes".
 };
 
-/// Compares two tensors of one shape and dtype, and explains a mismatch. `suspicious` is as in Inquiry.
+/// Compares two tensors of one shape and dtype, and explains a mismatch. `always_reread` is as in MismatchOptions.
 Diagnosis diagnose(const TensorSource& actual, const TensorSource& expected, const Tolerance& tolerance,
-                   bool suspicious = false);
+                   bool always_reread = false);
 
 /// What torch.testing.assert_close would say of a mismatch, letter for letter, then a blank line and the diagnosis.
 /// `identifier` replaces "Tensor-likes" or "Scalars" unless it is empty. `rtol_text` and `atol_text` likewise replace

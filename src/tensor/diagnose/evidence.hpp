@@ -54,7 +54,7 @@ long double deviation_of(const Elements& elements, Value Element::* side);
 /// The norm of the finite differences over the expected tensor's, unless the sums cannot tell.
 std::optional<double> relative_error(const Mismatch& mismatch);
 
-/// Refers to its arguments, so it is valid only within Inquiry::examine.
+/// Refers to its arguments, so it is valid only within MismatchOptions::on_mismatch.
 struct Evidence {
   Evidence(const TensorSource& actual_source, const TensorSource& expected_source, const Mismatch& found);
 

@@ -204,7 +204,7 @@ class RearrangementSearch {
 
   std::optional<Pattern> moved_along(size_t dim) {
     const std::int64_t size = shape_[dim];
-    const std::vector<Interval> runs = runs_of(evidence_.mismatch.spread[dim]);
+    const std::vector<Interval> runs = runs_of(evidence_.mismatch.masks[dim]);
     std::set<std::int64_t, std::greater<>> widths;
     for (const std::int64_t parts : {2, 3, 4, 5, 6, 7, 8, 12, 16}) {
       if (size % parts == 0 || parts <= 4) {

@@ -109,21 +109,21 @@ std::string describe_shards(const Band& band, std::int64_t size) {
 std::vector<Band> flagged_bands(const Mismatch& mismatch, const Shape& shape) {
   std::vector<Runs> runs;
   std::int64_t volume = 1;
-  for (const Spread& spread : mismatch.spread) {
-    volume *= length_of(runs.emplace_back(runs_of(spread)));
+  for (const AxisMask& mask : mismatch.masks) {
+    volume *= length_of(runs.emplace_back(runs_of(mask)));
   }
   std::vector<Band> bands;
   for (size_t dim = 0; dim < runs.size(); ++dim) {
-    const Spread& spread = mismatch.spread[dim];
+    const AxisMask& mask = mismatch.masks[dim];
     const std::int64_t length = length_of(runs[dim]);
     if (length == shape[dim]) {
       continue;
     }
-    const Runs hull{{spread.first, spread.last + 1}};
+    const Runs hull{{mask.first, mask.last + 1}};
     const bool simple = runs[dim].size() <= kMaxNamed || period_of(runs[dim], shape[dim]) > 0;
     const bool gaps_are_significant = is_significant(runs[dim], length_of(hull), mismatch.wrong);
     if ((simple && volume == mismatch.wrong) || gaps_are_significant) {
-      bands.push_back({dim, runs[dim], spread.grain - 1, spread.grain > 1 && runs[dim].size() > 1});
+      bands.push_back({dim, runs[dim], mask.granularity - 1, mask.granularity > 1 && runs[dim].size() > 1});
     } else if (is_significant(hull, shape[dim], mismatch.wrong)) {
       // Where only most elements are wrong, the outermost of a shard may be right by chance.
       const bool holes = mismatch.wrong < length_of(hull);
@@ -221,17 +221,17 @@ std::string describe_scatter(const Mismatch& mismatch, const Shape& shape) {
 
 }  // namespace
 
-Runs runs_of(const Spread& spread) {
+Runs runs_of(const AxisMask& mask) {
   Runs runs;
-  const std::vector<std::uint8_t>& flags = spread.flags;
+  const std::vector<std::uint8_t>& flags = mask.flags;
   for (auto end = flags.begin();;) {
     const auto begin = std::find_if(end, flags.end(), [](std::uint8_t flag) { return flag != 0; });
     if (begin == flags.end()) {
       return runs;
     }
     end = std::find(begin, flags.end(), 0);
-    runs.push_back({std::max(spread.first, (begin - flags.begin()) * spread.grain),
-                    std::min(spread.last + 1, (end - flags.begin()) * spread.grain)});
+    runs.push_back({std::max(mask.first, (begin - flags.begin()) * mask.granularity),
+                    std::min(mask.last + 1, (end - flags.begin()) * mask.granularity)});
   }
 }
 

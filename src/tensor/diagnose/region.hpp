@@ -18,7 +18,7 @@ struct Interval {
 using Runs = std::vector<Interval>;
 
 /// The positions of a dimension that hold wrong elements. Inner borders are as coarse as the flags.
-Runs runs_of(const Spread& spread);
+Runs runs_of(const AxisMask& mask);
 
 std::int64_t length_of(std::span<const Interval> runs);
 

@@ -7,12 +7,12 @@
 #include <map>
 
 #include "base/clock.hpp"
+#include "base/proc.hpp"
 #include "failure/blame/first_failure.hpp"
 #include "failure/blame/traceback.hpp"
 #include "failure/evidence/native_stack.hpp"
 #include "failure/evidence/python_evidence.hpp"
 #include "failure/evidence/python_ranks.hpp"
-#include "process/process_facts.hpp"
 
 namespace rankwise::testing {
 namespace {
@@ -33,7 +33,7 @@ failure::RankStatus status_of_process(int rank, const MultiProcessRank& observed
     return status;
   }
   if (!observed.exit_code) {
-    return {.rank = rank, .end = End::kAlive, .frozen = process::facts_of(observed.pid).is_stopped};
+    return {.rank = rank, .end = End::kAlive, .frozen = base::status_of(observed.pid).is_stopped};
   }
   return {.rank = rank,
           .end = *observed.exit_code < 0 ? End::kSignalled : End::kExited,

@@ -30,15 +30,21 @@ RankExit killed(const std::string& log = "") {
   return {.signal = SIGKILL, .ended_by_launcher = true, .seconds = 9, .log_tail = log};
 }
 
+JobStatus job_of(const std::vector<RankExit>& exits, bool hung = false) {
+  JobStatus job{.world = static_cast<int>(exits.size()), .hung = hung};
+  std::ranges::transform(exits, std::back_inserter(job.ranks), status_of_exit);
+  return job;
+}
+
 report::Finding blame(std::vector<RankExit> ranks, bool hung = false) {
   for (size_t i = 0; i < ranks.size(); ++i) {
     ranks[i].rank = static_cast<int>(i);
   }
-  return first_failure(status_of_exit(process::JobResult{.ranks = ranks, .hung = hung})).at(0);
+  return first_failure(job_of(ranks, hung)).at(0);
 }
 
 TEST(FirstFailure, ACleanEndIsNoFailureWhateverWasPrinted) {
-  EXPECT_TRUE(first_failure(status_of_exit(process::JobResult{.ranks = {{.log_tail = traceback(kCorrupt)}}})).empty());
+  EXPECT_TRUE(first_failure(job_of({{.log_tail = traceback(kCorrupt)}})).empty());
 }
 
 TEST(FirstFailure, AVictimThatExitsFirstIsNotBlamed) {
@@ -60,7 +66,7 @@ TEST(FirstFailure, EqualFailuresFoldAndTheEarliestLeads) {
 
 TEST(FirstFailure, AThreadsErrorExplainsAHangOnlyOnTheRankThatIsStuck) {
   const auto blame_with_dead_thread_on = [](int rank) {
-    JobStatus job = status_of_exit(process::JobResult{.ranks = {exit_raising(kTimeout), killed()}});
+    JobStatus job = job_of({exit_raising(kTimeout), killed()});
     job.ranks[1].rank = 1;
     job.ranks[rank].thread_error = RankError{.text = kCorrupt};
     return first_failure(job).at(0);
@@ -143,11 +149,10 @@ TEST(FirstFailure, ASyntaxErrorHasAPlaceButNoFunction) {
 }
 
 TEST(FirstFailure, FailuresAtOnePlaceFoldAndOthersStandApart) {
-  const auto findings =
-      first_failure(status_of_exit(process::JobResult{.ranks = {{0, 1, 0, false, 2, traceback("KeyError: 0")},
-                                                                {1, 1, 0, false, 1, traceback("KeyError: 1")},
-                                                                {.rank = 2, .signal = SIGSEGV, .seconds = 3},
-                                                                {.rank = 3, .exit_code = 2, .seconds = 4}}}));
+  const auto findings = first_failure(job_of({{0, 1, 0, false, 2, traceback("KeyError: 0")},
+                                              {1, 1, 0, false, 1, traceback("KeyError: 1")},
+                                              {.rank = 2, .signal = SIGSEGV, .seconds = 3},
+                                              {.rank = 3, .exit_code = 2, .seconds = 4}}));
   ASSERT_EQ(findings.size(), 2U);
   EXPECT_EQ(findings[0].ranks, (Ranks{0, 1}));
   EXPECT_EQ(line_of(findings[0], "then"), "rank 3: exited with status 2");

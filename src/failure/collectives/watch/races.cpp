@@ -49,13 +49,13 @@ bool is_gone(const Guarded& entry) {
   return std::ranges::none_of(entry.watched->memory().buffers, &WeakTensor::is_in_place);
 }
 
-/// The guarded calls whose address range overlaps `footprint`. Only the calling thread of a call and the main thread
-/// can race with it, since any other may be the backend's own.
-std::vector<Guarded> guarded_near(const tensor::Footprint& footprint) {
+/// The guarded calls whose address range overlaps `memory_region`. Only the calling thread of a call and the main
+/// thread can race with it, since any other may be the backend's own.
+std::vector<Guarded> guarded_near(const tensor::MemoryRegion& memory_region) {
   std::vector<Guarded> near;
   const std::lock_guard lock(detector->mutex);
   for (const Guarded& entry : detector->guarded) {
-    if (entry.begin < footprint.end() && footprint.begin() < entry.end &&
+    if (entry.begin < memory_region.end() && memory_region.begin() < entry.end &&
         (entry.caller == std::this_thread::get_id() || gettid() == getpid())) {
       near.push_back(entry);
     }
@@ -65,19 +65,19 @@ std::vector<Guarded> guarded_near(const tensor::Footprint& footprint) {
 
 enum class Conflict : std::uint8_t { kNone, kWithInput, kWithResult };
 
-Conflict conflict_of(const WatchedCall& watched, const tensor::Footprint& footprint, c10::Device device,
+Conflict conflict_of(const WatchedCall& watched, const tensor::MemoryRegion& memory_region, c10::Device device,
                      Access access) {
   const std::span buffers(watched.memory().buffers);
   const auto inputs = buffers.first(watched.memory().send_only);
   const auto is_touched = [&](const WeakTensor& buffer) {
-    return buffer.device() == device && buffer.footprint().overlaps(footprint) && buffer.is_in_place() &&
-           (!access.is_partial || buffer.footprint().covers(footprint));
+    return buffer.device() == device && buffer.memory_region().overlaps(memory_region) && buffer.is_in_place() &&
+           (!access.is_partial || buffer.memory_region().covers(memory_region));
   };
   const bool writes = access.kind == Access::Kind::kWrite;
   // A gather in place leaves this rank's share of the result as it is.
   const bool gathers =
       watched.call().operation == Operation::kAllGather || watched.call().operation == Operation::kGather;
-  const auto holds_it = [&](const WeakTensor& buffer) { return buffer.footprint().covers(footprint); };
+  const auto holds_it = [&](const WeakTensor& buffer) { return buffer.memory_region().covers(memory_region); };
   if (!writes && gathers && std::ranges::any_of(inputs, holds_it)) {
     return Conflict::kNone;
   }
@@ -95,8 +95,8 @@ void check_access(const at::RecordFunction& function, size_t argument, const at:
   if (!is_plain(tensor)) {
     return;
   }
-  const tensor::Footprint footprint = footprint_of(tensor);
-  const std::vector<Guarded> near = guarded_near(footprint);
+  const tensor::MemoryRegion memory_region = memory_region_of(tensor);
+  const std::vector<Guarded> near = guarded_near(memory_region);
   if (near.empty()) {
     return;
   }
@@ -110,7 +110,7 @@ void check_access(const at::RecordFunction& function, size_t argument, const at:
   }
   for (const Guarded& entry : near) {
     WatchedCall& watched = *entry.watched;
-    const Conflict conflict = conflict_of(watched, footprint, tensor.device(), access);
+    const Conflict conflict = conflict_of(watched, memory_region, tensor.device(), access);
     if (conflict == Conflict::kNone) {
       continue;
     }
@@ -166,10 +166,10 @@ void guard_buffers(const std::shared_ptr<WatchedCall>& watched, std::function<bo
   if (buffers.empty() || pauses > 0) {
     return;
   }
-  Guarded entry{watched, std::move(is_running), std::this_thread::get_id(), buffers[0].footprint().begin(), 0};
+  Guarded entry{watched, std::move(is_running), std::this_thread::get_id(), buffers[0].memory_region().begin(), 0};
   for (const WeakTensor& buffer : buffers) {
-    entry.begin = std::min(entry.begin, buffer.footprint().begin());
-    entry.end = std::max(entry.end, buffer.footprint().end());
+    entry.begin = std::min(entry.begin, buffer.memory_region().begin());
+    entry.end = std::max(entry.end, buffer.memory_region().end());
   }
   const std::lock_guard lock(detector->mutex);
   if (callback == at::INVALID_CALLBACK_HANDLE) {
@@ -206,8 +206,8 @@ bool check_new_call(const Call& call, const CallBuffers& memory) {
   for (size_t i = 0; i < memory.buffers.size() && pauses == 0; ++i) {
     const WeakTensor& buffer = memory.buffers[i];
     const Access access{i < memory.send_only ? Access::Kind::kRead : Access::Kind::kWrite};
-    for (const Guarded& entry : guarded_near(buffer.footprint())) {
-      const Conflict conflict = conflict_of(*entry.watched, buffer.footprint(), buffer.device(), access);
+    for (const Guarded& entry : guarded_near(buffer.memory_region())) {
+      const Conflict conflict = conflict_of(*entry.watched, buffer.memory_region(), buffer.device(), access);
       is_free = is_free && conflict == Conflict::kNone;
       // On an accelerator, stream order may make this use correct.
       if (conflict != Conflict::kNone && buffer.device().is_cpu()) {

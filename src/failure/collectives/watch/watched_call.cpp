@@ -124,9 +124,9 @@ void WatchedCall::block() {
 void WatchedCall::check_sent_buffers() {
   const std::span<const WeakTensor> results = std::span(memory_.buffers).subspan(memory_.send_only);
   const auto is_also_result = [&](const BufferRange& range) {
-    const tensor::Footprint& footprint = memory_.buffers[range.buffer].footprint();
-    return std::ranges::any_of(results,
-                               [&](const WeakTensor& result) { return result.footprint().overlaps(footprint); });
+    const tensor::MemoryRegion& memory_region = memory_.buffers[range.buffer].memory_region();
+    return std::ranges::any_of(
+        results, [&](const WeakTensor& result) { return result.memory_region().overlaps(memory_region); });
   };
   for (size_t i = 0; i < memory_.sent.size(); ++i) {
     if (!call_.sent[i].digest || std::ranges::any_of(memory_.sent[i], is_also_result)) {

@@ -55,7 +55,7 @@ bool is_plain(const at::TensorBase& tensor) {
          !tensor.unsafeGetTensorImpl()->has_symbolic_sizes_strides();
 }
 
-tensor::Footprint footprint_of(const at::TensorBase& tensor) {
+tensor::MemoryRegion memory_region_of(const at::TensorBase& tensor) {
   const auto base = reinterpret_cast<std::intptr_t>(base_of(*tensor.storage().unsafeGetStorageImpl()));
   const std::int64_t width = tensor.element_size();
   return {base + (tensor.storage_offset() * width), tensor.sizes(), tensor.strides(), width};
@@ -77,12 +77,12 @@ WeakTensor::WeakTensor(const at::TensorBase& tensor)
       strides_(tensor.is_contiguous() ? tensor::Shape{1} : tensor.strides().vec()),
       type_(tensor.scalar_type()),
       device_(tensor.device()),
-      footprint_(footprint_of(tensor)) {}
+      memory_region_(memory_region_of(tensor)) {}
 
 bool WeakTensor::is_in_place() const {
   c10::StorageImpl& storage = *storage_._unsafe_get_target();
   return !storage_.expired() && base_of(storage) == base_ &&
-         footprint_.end() <= reinterpret_cast<std::intptr_t>(base_) + static_cast<std::int64_t>(storage.nbytes());
+         memory_region_.end() <= reinterpret_cast<std::intptr_t>(base_) + static_cast<std::int64_t>(storage.nbytes());
 }
 
 void WeakTensor::copy(const c10::Storage& storage, std::int64_t offset, const tensor::Shape& extent,

@@ -6,7 +6,7 @@
 #include <optional>
 
 #include "tensor/aten/dtype.hpp"
-#include "tensor/footprint.hpp"
+#include "tensor/memory_region.hpp"
 #include "tensor/view.hpp"
 
 // Reads a tensor's memory later, without keeping it alive.
@@ -16,7 +16,7 @@ namespace rankwise::failure {
 bool is_plain(const at::TensorBase& tensor);
 
 /// `tensor` must be plain.
-tensor::Footprint footprint_of(const at::TensorBase& tensor);
+tensor::MemoryRegion memory_region_of(const at::TensorBase& tensor);
 
 /// Whether the calling thread's stream on `device` is capturing a graph. Nothing may wait for the stream meanwhile.
 bool is_capturing(c10::Device device);
@@ -28,7 +28,7 @@ class WeakTensor {
 
   explicit WeakTensor(const at::TensorBase& tensor);
 
-  [[nodiscard]] const tensor::Footprint& footprint() const { return footprint_; }
+  [[nodiscard]] const tensor::MemoryRegion& memory_region() const { return memory_region_; }
   [[nodiscard]] c10::Device device() const { return device_; }
   [[nodiscard]] size_t width() const { return c10::elementSize(type_); }
   [[nodiscard]] std::optional<tensor::DType> dtype() const { return tensor::dtype_of(type_); }
@@ -53,7 +53,7 @@ class WeakTensor {
   tensor::Shape strides_;
   c10::ScalarType type_;
   c10::Device device_;
-  tensor::Footprint footprint_;
+  tensor::MemoryRegion memory_region_;
 };
 
 }  // namespace rankwise::failure

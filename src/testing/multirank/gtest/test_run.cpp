@@ -11,7 +11,7 @@
 
 #include "base/error.hpp"
 #include "base/host.hpp"
-#include "failure/blame/account.hpp"
+#include "failure/blame/rank_details.hpp"
 #include "failure/blame/traceback.hpp"
 #include "failure/run/run.hpp"
 #include "process/interrupt.hpp"
