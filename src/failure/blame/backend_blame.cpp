@@ -3,23 +3,21 @@
 #include <set>
 
 #include "failure/blame/backend_error.hpp"
+#include "failure/blame/vote.hpp"
 
 namespace rankwise::failure {
 namespace {
 
 /// Blames the smallest group of callers, or all groups that tie for smallest.
 report::Finding mismatch_finding(const BackendError& error) {
-  std::set<int> culprits;
-  size_t smallest = SIZE_MAX;
-  for (const auto& [ranks, call] : error.mismatch->groups) {
-    if (!ranks.empty() && ranks.size() <= smallest) {
-      smallest = ranks.size();
-      culprits.insert(ranks.begin(), ranks.end());
-    }
-  }
-  report::Finding finding{.cause = report::Cause::kCollective, .summary = error.mismatch_text};
-  finding.ranks.assign(culprits.begin(), culprits.end());
-  return finding;
+  std::vector<std::vector<int>> groups;
+  std::ranges::transform(error.mismatch->groups, std::back_inserter(groups), &CallMismatch::Callers::ranks);
+  std::erase(groups, std::vector<int>());
+  // The backend lists the smallest group first. The last one looks smaller than it is if a log has cut it short.
+  const std::vector<int> callers = Vote(groups).in_groups_of_at_most(groups.empty() ? 0 : groups[0].size());
+  const std::set culprits(callers.begin(), callers.end());
+  return {
+      .cause = report::Cause::kCollective, .ranks = {culprits.begin(), culprits.end()}, .summary = error.mismatch_text};
 }
 
 std::vector<int> awaited_ranks(const BackendError& error) {

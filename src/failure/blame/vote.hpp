@@ -13,6 +13,10 @@ struct Vote {
   /// Largest first. Groups of equal size, and the items within a group, stay in order of appearance.
   std::vector<std::vector<Item>> groups;
 
+  explicit Vote(std::vector<std::vector<Item>> grouped) : groups(std::move(grouped)) {
+    std::ranges::stable_sort(groups, std::greater(), std::ranges::size);
+  }
+
   template <typename Key>
   Vote(const std::vector<Item>& items, const Key& key) {
     std::map<std::decay_t<decltype(key(items[0]))>, size_t> indices;
@@ -26,13 +30,17 @@ struct Vote {
   [[nodiscard]] bool is_unanimous() const { return groups.size() < 2; }
   [[nodiscard]] bool is_tied() const { return !is_unanimous() && groups[0].size() == groups[1].size(); }
 
-  /// The items outside the largest group, or all items if the vote is tied.
-  [[nodiscard]] std::vector<Item> minority() const {
+  [[nodiscard]] std::vector<Item> in_groups_of_at_most(size_t size) const {
     std::vector<Item> items;
-    for (size_t i = is_tied() ? 0 : 1; i < groups.size(); ++i) {
-      items.insert(items.end(), groups[i].begin(), groups[i].end());
+    for (const std::vector<Item>& group : groups) {
+      items.insert(items.end(), group.begin(), group.size() <= size ? group.end() : group.begin());
     }
     return items;
+  }
+
+  /// The items outside the largest group, or all items if the vote is tied.
+  [[nodiscard]] std::vector<Item> minority() const {
+    return in_groups_of_at_most(is_unanimous() ? 0 : groups[1].size());
   }
 };
 

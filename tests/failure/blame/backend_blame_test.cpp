@@ -24,6 +24,8 @@ TEST(BackendBlame, TheMinorityOfADisagreementIsBlamedThoughAllRanksRaise) {
   EXPECT_EQ(outcome_of(triaged(backend_log({0, 1, 2, 3}, 4, calls({2}, {0, 1, 3})))), "collective [2]");
   EXPECT_EQ(outcome_of(triaged(backend_log({0}, 5, calls({1, 4}, {0, 2, 3})))), "collective [1, 4]");
   EXPECT_EQ(outcome_of(triaged(backend_log({0, 1}, 2, calls({0}, {1})))), "collective [0, 1]");
+  const CallMismatch three_ways{"collective #1", {{{5}, "a()"}, {{0, 1}, "b()"}, {{2, 3, 4}, "c()"}}};
+  EXPECT_EQ(outcome_of(triaged(backend_log({0}, 6, three_ways))), "collective [5]");
 }
 
 TEST(BackendBlame, TheRankThatOthersTimedOutOnIsHung) {
