@@ -71,6 +71,10 @@ TEST(JunitReader, ReadsBytesThatXmlForbids) {
               ElementsAre("a b R&D <é> #x41"));
 }
 
+TEST(JunitReader, ReadsARawLessThanSignInText) {
+  EXPECT_THAT(junit_lines("<failure>assert 2 < 1 <= x << 3</failure>"), ElementsAre("assert 2 < 1 <= x << 3"));
+}
+
 TEST(JunitReader, ReadsCharactersAndEscapesThatStraddlePieces) {
   std::string content;
   for (int i = 0; i < 50'000; ++i) {
