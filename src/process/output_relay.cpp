@@ -7,6 +7,9 @@
 
 #include <algorithm>
 #include <chrono>
+#include <condition_variable>
+#include <deque>
+#include <mutex>
 #include <numeric>
 
 #include "base/error.hpp"
@@ -17,15 +20,73 @@ namespace {
 constexpr size_t kReadBytes = 65536;
 constexpr size_t kTailBytes = 8192;
 constexpr int kWaitMilliseconds = 50;
+constexpr size_t kMostQueuedBytes = size_t{1} << 20;
+
+void write_or_drop(int fd, std::string_view text) {
+  while (!text.empty()) {
+    const ssize_t count = write(fd, text.data(), text.size());
+    if (count >= 0) {
+      text.remove_prefix(static_cast<size_t>(count));
+    } else if (errno == EAGAIN) {  // Whoever shares the descriptor may have made it non-blocking.
+      pollfd writable{fd, POLLOUT, 0};
+      poll(&writable, 1, -1);
+    } else if (errno != EINTR) {
+      return;
+    }
+  }
+}
 
 std::string tail_of(const std::string& text) { return text.substr(text.size() - std::min(text.size(), kTailBytes)); }
 
 }  // namespace
 
+/// Writes texts in order on a thread of its own, so that a slow reader cannot keep the launcher from monitoring its
+/// ranks. Text for a descriptor whose reader has gone is dropped.
+struct OutputRelay::Queue {
+  std::mutex mutex;
+  std::condition_variable changed;
+  std::deque<std::pair<int, std::string>> texts;
+  size_t bytes = 0;  // Includes the text that is being written.
+  bool is_closed = false;
+
+  /// Never blocks. The caller bounds the memory, by adding no more while there is no room.
+  void add(int fd, std::string text) {
+    if (fd >= 0 && !text.empty()) {
+      const std::scoped_lock lock(mutex);
+      bytes += text.size();
+      texts.emplace_back(fd, std::move(text));
+      changed.notify_all();
+    }
+  }
+
+  void write_until_closed() {
+    std::unique_lock lock(mutex);
+    while (true) {
+      changed.wait(lock, [&] { return is_closed || !texts.empty(); });
+      if (is_closed) {
+        return;
+      }
+      const auto [fd, text] = std::move(texts.front());
+      texts.pop_front();
+      lock.unlock();
+      write_or_drop(fd, text);
+      lock.lock();
+      bytes -= text.size();
+      changed.notify_all();
+    }
+  }
+
+  /// Returns false if the time ran out.
+  bool wait_until_at_most(size_t most, int milliseconds) {
+    std::unique_lock lock(mutex);
+    return changed.wait_for(lock, std::chrono::milliseconds(milliseconds), [&] { return bytes <= most; });
+  }
+};
+
 void append_to_tail(std::string& tail, const std::string& bytes) { tail = tail_of(tail + bytes); }
 
 OutputRelay::OutputRelay(std::vector<RankProcess>& ranks, int output, int errors, const std::filesystem::path& logs)
-    : tails_(ranks.size()), buffer_(kReadBytes) {
+    : tails_(ranks.size()), buffer_(kReadBytes), queue_(std::make_shared<Queue>()) {
   for (int rank = 0; rank < std::ssize(ranks); ++rank) {
     std::vector<base::Descriptor>& pipes = ranks[rank].pipes;
     for (size_t i = 0; i < pipes.size(); ++i) {
@@ -41,11 +102,27 @@ OutputRelay::OutputRelay(std::vector<RankProcess>& ranks, int output, int errors
       }
     }
   }
+  writer_ = std::thread([queue = queue_] { queue->write_until_closed(); });
 }
+
+OutputRelay::~OutputRelay() {
+  std::unique_lock lock(queue_->mutex);
+  queue_->is_closed = true;
+  const bool is_idle = queue_->bytes == 0;
+  lock.unlock();
+  queue_->changed.notify_all();
+  if (is_idle) {
+    writer_.join();
+  } else {
+    writer_.detach();
+  }
+}
+
+void OutputRelay::say(std::string lines) { queue_->add(streams_.back().destination, std::move(lines)); }
 
 std::vector<int> OutputRelay::pump(int milliseconds, const std::vector<int>& others) {
   std::vector<int> printed;
-  if (!queue_.wait_for_room(milliseconds)) {
+  if (!queue_->wait_until_at_most(kMostQueuedBytes, milliseconds)) {
     printed.resize(tails_.size());
     std::iota(printed.begin(), printed.end(), 0);
     return printed;
@@ -85,7 +162,7 @@ void OutputRelay::finish(const std::function<bool()>& give_up) {
     stream.tagger.finish(lines);
     pass_on(stream, std::move(lines));
   }
-  while (!queue_.wait_until_written(kWaitMilliseconds) && !give_up()) {
+  while (!queue_->wait_until_at_most(0, kWaitMilliseconds) && !give_up()) {
   }
 }
 
@@ -131,7 +208,7 @@ size_t OutputRelay::read_from(Stream& stream) {
 
 void OutputRelay::pass_on(const Stream& stream, std::string lines) {
   append_to_tail(tails_[stream.rank], tail_of(lines));
-  queue_.add(stream.destination, std::move(lines));
+  queue_->add(stream.destination, std::move(lines));
 }
 
 }  // namespace rankwise::process

@@ -2,13 +2,13 @@
 
 #include <filesystem>
 #include <functional>
+#include <memory>
 #include <string>
-#include <utility>
+#include <thread>
 #include <vector>
 
 #include "base/descriptor.hpp"
 #include "process/line_tagger.hpp"
-#include "process/output_queue.hpp"
 #include "process/rank_group.hpp"
 
 namespace rankwise::process {
@@ -22,6 +22,8 @@ class OutputRelay {
   /// Takes the ranks' pipes. If `logs` names a folder, the untagged bytes go to rank-R.out and rank-R.err in it, or to
   /// rank-R.log for merged output.
   OutputRelay(std::vector<RankProcess>& ranks, int output, int errors, const std::filesystem::path& logs);
+  /// Does not wait for a reader: what has not been written is lost.
+  ~OutputRelay();
 
   /// Waits for at most `milliseconds` until a rank prints or one of `others` is readable, and passes the output on.
   /// Returns the ranks that printed. While a slow reader blocks the ranks, all of them count as printing.
@@ -37,7 +39,7 @@ class OutputRelay {
   [[nodiscard]] bool has_writers() const;
 
   /// Adds the launcher's own lines to standard error, between the ranks'.
-  void say(std::string lines) { queue_.add(streams_.back().destination, std::move(lines)); }
+  void say(std::string lines);
 
   /// The end of what a rank printed on both streams.
   [[nodiscard]] std::string tail(int rank) const;
@@ -46,6 +48,7 @@ class OutputRelay {
   [[nodiscard]] const std::string& log_error() const { return log_error_; }
 
  private:
+  struct Queue;
   struct Stream {
     int rank;
     base::Descriptor pipe;
@@ -62,7 +65,8 @@ class OutputRelay {
   std::vector<std::string> tails_;
   std::vector<char> buffer_;
   std::string log_error_;
-  OutputQueue queue_;
+  std::shared_ptr<Queue> queue_;  // Shared with the writer, which a blocked reader can make outlast this object.
+  std::thread writer_;
 };
 
 }  // namespace rankwise::process

@@ -11,7 +11,6 @@
 #include "failure/blame/rank_details.hpp"
 #include "failure/logs/error_collector.hpp"
 #include "failure/logs/log_findings.hpp"
-#include "failure/logs/repeat_command.hpp"
 #include "failure/logs/test_tracker.hpp"
 
 namespace rankwise::failure {

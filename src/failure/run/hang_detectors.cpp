@@ -1,7 +1,8 @@
-#include "failure/run/spin_detector.hpp"
+#include "failure/run/hang_detectors.hpp"
 
 #include <algorithm>
-#include <ctime>
+#include <cmath>
+#include <set>
 #include <utility>
 
 #include "base/proc.hpp"
@@ -13,7 +14,17 @@ namespace rankwise::failure {
 namespace {
 
 constexpr double kSamples = 8;
-constexpr double kIdleShare = 0.005;
+constexpr double kIdleRankShare = 0.005;
+
+// The share of one core below which a job is idle. Not zero, because the heartbeat threads of a blocked rank still run.
+constexpr double kIdleJobShare = 0.03;
+// A loop that sleeps for a millisecond between two polls of a file or a store uses less than this share.
+constexpr double kPollingShare = 0.15;
+
+// TensorPipe, which carries RPC, polls whether or not anything is sent. The store's server answers the ranks that poll.
+bool is_service_thread(const std::string& name) {
+  return name == "TP_SHM_reactor" || name == "TP_IBV_reactor" || name.starts_with("pt_tcpstore");
+}
 
 // The processor time of a process and its living descendants, to the nanosecond.
 double cpu_seconds_of(pid_t root, const process::Children& children) {
@@ -28,6 +39,56 @@ double cpu_seconds_of(pid_t root, const process::Children& children) {
 }
 
 }  // namespace
+
+double StallClock::stalled_for(const Waits& waits, double now) const {
+  std::set<int> awaited;
+  std::set<int> blocked;
+  for (const auto& [rank, wait] : waits) {
+    awaited.insert(wait.awaited.begin(), wait.awaited.end());
+    if (wait.certain) {
+      blocked.insert(rank);
+    }
+  }
+  double latest = called_;
+  for (const auto& [rank, time] : printed_) {
+    // What a blocked rank prints comes from another of its threads.
+    if (rank == kAnyRank || ((awaited.empty() || awaited.contains(rank)) && !blocked.contains(rank))) {
+      latest = std::max(latest, time);
+    }
+  }
+  return now - latest;
+}
+
+double IdleDetector::working_seconds(pid_t supervisor, double interval) {
+  const auto per_second = static_cast<double>(sysconf(_SC_CLK_TCK));
+  std::map<pid_t, clock_t> before = std::exchange(thread_ticks_, {});
+  clock_t total = 0;
+  for (const pid_t pid : process::process_tree(supervisor, process::children_by_parent())) {
+    const base::ProcStat stat = base::stat_of(pid);
+    total += stat.ticks + stat.reaped_ticks;
+    for (const base::ProcStat& thread : base::threads_of(pid)) {
+      thread_ticks_[thread.id] = thread.ticks;
+      const clock_t used = thread.ticks - before[thread.id];
+      const bool is_slight = static_cast<double>(used) < kPollingShare * interval * per_second;
+      polling_ticks_ +=
+          is_service_thread(thread.name) || (thread.id == pid && is_slight && base::is_asleep(pid)) ? used : 0;
+    }
+  }
+  return static_cast<double>(total - polling_ticks_) / per_second;
+}
+
+bool IdleDetector::is_idle(pid_t supervisor, double now) {
+  if (limit_ <= 0 || supervisor == 0 || now < sampled_ + std::min(1.0, limit_ / 4)) {
+    return false;
+  }
+  const double cpu = working_seconds(supervisor, now - std::exchange(sampled_, now));
+  // The total falls when a process ends and no parent in the tree reaps it. Such an exit is activity too.
+  if (std::exchange(was_active_, false) || std::abs(cpu - cpu_when_quiet_) >= kIdleJobShare * limit_) {
+    quiet_since_ = now;
+    cpu_when_quiet_ = cpu;
+  }
+  return now - quiet_since_ >= limit_;
+}
 
 bool SpinDetector::hung(const std::vector<process::RankProcess>& ranks, double silent_for, double now) {
   if (silent_for < limit_ / kSamples || now < sampled_ + limit_ / kSamples) {
@@ -50,7 +111,7 @@ bool SpinDetector::looks_stuck(const std::vector<process::RankProcess>& ranks, d
     const double total = cpu_seconds_of(rank.pid, children);
     const double used = total - std::exchange(cpu_seconds_[rank.pid], total);
     const pid_t worker = process::working_process(rank.pid, children);
-    if (used >= 0 && used < kIdleShare * interval && !base::status_of(worker).is_running) {
+    if (used >= 0 && used < kIdleRankShare * interval && !base::status_of(worker).is_running) {
       is_any_idle = true;
     } else {
       busy.push_back(worker);

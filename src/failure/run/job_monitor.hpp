@@ -5,11 +5,9 @@
 #include <functional>
 #include <optional>
 
-#include "failure/blame/stall_clock.hpp"
 #include "failure/collectives/call_audit.hpp"
+#include "failure/run/hang_detectors.hpp"
 #include "failure/run/live_job.hpp"
-#include "failure/run/spin_detector.hpp"
-#include "process/idle_detector.hpp"
 
 namespace rankwise::failure {
 
@@ -57,7 +55,7 @@ class JobMonitor {
   MonitorOptions options_;
   int processes_;
   StallClock stall_;
-  process::IdleDetector idleness_;
+  IdleDetector idleness_;
   SpinDetector spinning_;
   Waits waits_;  // The waits of the ranks that still run.
   std::chrono::steady_clock::time_point last_step_ = std::chrono::steady_clock::now();

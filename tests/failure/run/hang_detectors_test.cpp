@@ -1,4 +1,4 @@
-#include "failure/blame/stall_clock.hpp"
+#include "failure/run/hang_detectors.hpp"
 
 #include <gtest/gtest.h>
 
