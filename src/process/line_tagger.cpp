@@ -5,11 +5,6 @@
 #include <algorithm>
 
 namespace rankwise::process {
-namespace {
-
-constexpr double kSecondsBetweenStates = 1;
-
-}  // namespace
 
 LineTagger::LineTagger(int rank) : tag_(fmt::format("[rank{}]:", rank)) {}
 
@@ -67,6 +62,7 @@ void LineTagger::end_line(std::string_view rest, std::string& lines) {
 }
 
 void LineTagger::end_state(std::string_view rest, double now, std::string& lines) {
+  constexpr double kSecondsBetweenStates = 1;
   if (partial_.append(rest).empty()) {
     return;
   }

@@ -192,9 +192,7 @@ int supervise(const Job& job, std::vector<base::Descriptor> descriptors, bool ex
   }
   supervisor.signal_ranks(SIGKILL);
   end_descendants();
-  if (!job.temporary.empty()) {
-    remove_tree(job.temporary);
-  }
+  remove_tree(job.temporary);
   if (clean_up) {
     clean_up();
   }

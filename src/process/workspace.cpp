@@ -112,9 +112,7 @@ void Workspace::take_over() {
   if (::flock(index_.get(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
     throw base::Error("another check or run is using the output folder " + path_.string());
   }
-  for (const fs::path& entry : earlier) {
-    remove_tree(entry);
-  }
+  std::ranges::for_each(earlier, remove_tree);
   if (::ftruncate(index_.get(), 0) != 0) {
     base::throw_errno("cannot write to the output folder " + path_.string());
   }

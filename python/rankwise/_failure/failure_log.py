@@ -13,7 +13,7 @@ import os
 import sys
 import time
 
-from rankwise._failure import exception_chain
+from rankwise._failure.exception_chain import chain_of, stack_at, stack_of
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -33,6 +33,7 @@ LAUNCHERS = {
 }
 OWN_FILES = (__file__, os.path.join(os.path.dirname(__file__), "hooks.py"))
 ESCAPES = {code: f"\\u{code:04x}" for code in [*range(32), *b'"\\']}
+_enable_faulthandler = faulthandler.enable  # Taken before the hooks wrap it.
 
 
 def _encode(value: object) -> str:
@@ -136,28 +137,24 @@ class FailureLog:
 
     def log_uncaught(self, error: BaseException | None) -> None:
         if self.file is not None and error is not None and "exception" not in self.counts:
-            self.write("exception", chain=exception_chain.chain_of(error))
+            self.write("exception", chain=chain_of(error))
 
     def on_print_exc(self) -> None:
         """multiprocessing prints the exception that ends a process, and passes it to no hook."""
-        if self.file is not None and _is_in_multiprocessing(exception_chain.stack_at(sys._getframe())):
+        if self.file is not None and _is_in_multiprocessing(stack_at(sys._getframe())):
             self.log_uncaught(sys.exc_info()[1])
 
     def on_thread_error(self, arguments: Any) -> None:
         if self.file is not None and isinstance(arguments.exc_value, Exception):
-            self.write("thread", chain=exception_chain.chain_of(arguments.exc_value))
+            self.write("thread", chain=chain_of(arguments.exc_value))
 
     def on_exit_call(self, code: object = None) -> None:
         """The program may yet catch the SystemExit, so nothing is written until the process really exits."""
         if self.file is None or _thread.get_ident() != self.thread:
             return
-        status, stack, handled = _status_of(code), exception_chain.stack_at(sys._getframe()), sys.exc_info()[1]
+        status, stack, handled = _status_of(code), stack_at(sys._getframe()), sys.exc_info()[1]
         if self.pending_exit is None or self.pending_exit["status"] != status or not _is_relayed(handled, stack):
-            chain = (
-                exception_chain.chain_of(handled, in_flight=True)
-                if status != 0 and isinstance(handled, Exception)
-                else []
-            )
+            chain = chain_of(handled, in_flight=True) if status != 0 and isinstance(handled, Exception) else []
             self.pending_exit = {"status": status, "stack": stack, "time": time.time(), "chain": chain}
         self.find_outermost()
 
@@ -175,11 +172,7 @@ class FailureLog:
         """Runs before the interpreter waits for threads and calls the program's atexit functions."""
         outermost, self.outermost = self.outermost, None
         # multiprocessing shuts threading down while the process still runs.
-        if (
-            self.file is None
-            or "exit" in self.counts
-            or _is_in_multiprocessing(exception_chain.stack_at(sys._getframe()))
-        ):
+        if self.file is None or "exit" in self.counts or _is_in_multiprocessing(stack_at(sys._getframe())):
             return
         if outermost is not None and _has_returned(outermost):
             self.pending_exit = None
@@ -195,11 +188,9 @@ class FailureLog:
         handled = sys.exc_info()[1]
         if isinstance(handled, SystemExit):
             exited = self.pending_exit["time"] if self.pending_exit else time.time()
-            self.write(
-                "answer", status=_status_of(handled.code), stack=exception_chain.stack_of(handled), exited=exited
-            )
+            self.write("answer", status=_status_of(handled.code), stack=stack_of(handled), exited=exited)
         else:
-            self.write("answer", chain=exception_chain.chain_of(handled, in_flight=True) if handled is not None else [])
+            self.write("answer", chain=chain_of(handled, in_flight=True) if handled is not None else [])
 
 
 def _is_in_multiprocessing(stack: list[str]) -> bool:
@@ -210,6 +201,3 @@ def _is_in_multiprocessing(stack: list[str]) -> bool:
 def _is_relayed(handled: BaseException | None, stack: list[str]) -> bool:
     """Whether a call to exit only passes on the status of an earlier call, whose stack is more informative."""
     return isinstance(handled, SystemExit) or (handled is None and _is_in_multiprocessing(stack))
-
-
-_enable_faulthandler = faulthandler.enable

@@ -38,6 +38,11 @@ def _call_before(owner: object, name: str, note: Callable[..., object]) -> None:
         setattr(owner, f"__{name}__", noted)
 
 
+def _call_before_in(module: str, name: str, note: Callable[..., object]) -> None:
+    """As `_call_before`, for a function of a module that the program may import later."""
+    after_import(module, lambda owner: ignore_errors(_call_before, owner, name, note))
+
+
 def _share_faulthandler(log: FailureLog) -> None:
     """Let the program take over faulthandler: it appears disabled until the program enables it."""
     is_enabled = faulthandler.is_enabled
@@ -59,10 +64,7 @@ def _hook_interpreter(log: FailureLog) -> None:
     atexit.register(ignore_errors, log.on_shutdown)
     # Our atexit function runs after the program's. Only threading's hook runs before them, so import threading then.
     _call_before(atexit, "register", lambda *_: _thread.get_ident() == log.thread and __import__("threading"))
-    after_import(
-        "traceback",
-        lambda traceback: ignore_errors(_call_before, traceback, "print_exc", lambda *_: log.on_print_exc()),
-    )
+    _call_before_in("traceback", "print_exc", lambda *_: log.on_print_exc())
     os.register_at_fork(after_in_child=log.on_fork)
 
 
@@ -87,13 +89,8 @@ def _hook_torch(log: FailureLog) -> None:
 
     watches_data = os.environ.get("RANKWISE_WATCH_DATA") == "1"
     after_import("torch", lambda _: log.find_outermost())
-    after_import(
-        "torch.distributed.distributed_c10d",
-        lambda c10d: ignore_errors(_call_before, c10d, "_update_default_pg", group_joined),
-    )
-    after_import(
-        "torch.distributed.rpc.api", lambda api: ignore_errors(_call_before, api, "_init_rpc_states", rpc_joined)
-    )
+    _call_before_in("torch.distributed.distributed_c10d", "_update_default_pg", group_joined)
+    _call_before_in("torch.distributed.rpc.api", "_init_rpc_states", rpc_joined)
     # A job that was to be checked must not pass unchecked. Any other job can run without its call log.
     after_import("torch", watch if watches_data else lambda torch: ignore_errors(watch, torch))
 

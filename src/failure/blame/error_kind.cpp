@@ -4,6 +4,7 @@
 #include <cctype>
 
 #include "failure/blame/backend_blame.hpp"
+#include "failure/blame/rank_details.hpp"
 
 namespace rankwise::failure {
 
@@ -20,39 +21,35 @@ RankError::Kind kind_of(const std::string& text) {
   }
   std::string lower = text;
   std::ranges::transform(text, lower.begin(), [](unsigned char c) { return static_cast<char>(std::tolower(c)); });
-  const auto mentions = [&](std::initializer_list<std::string_view> phrases) {
-    return std::ranges::any_of(phrases,
-                               [&](std::string_view phrase) { return lower.find(phrase) != std::string::npos; });
-  };
   // A data loader's broken download is the rank's own failure, so a network error counts only if it names a backend.
   const bool from_backend =
-      mentions({"gloo", "nccl", "tcpstore", "c10d", "distnetworkerror", "diststoreerror", "distbackenderror", "pair.cc",
-                "unbound_buffer.cc", "oneccl", "xccl", "tensorpipe", "rpcerr:", "monitoredbarrier",
-                "store based barrier", "ccl_error", "ccl::"});
+      mentions(lower, {"gloo", "nccl", "tcpstore", "c10d", "distnetworkerror", "diststoreerror", "distbackenderror",
+                       "pair.cc", "unbound_buffer.cc", "oneccl", "xccl", "tensorpipe", "rpcerr:", "monitoredbarrier",
+                       "store based barrier", "ccl_error", "ccl::"});
   const bool lost_connection =
-      mentions({"connection closed", "connection reset", "connection refused", "broken pipe", "socket closed",
-                "socket unexpectedly closed", "failed to recv", "econnreset", "econnrefused", "epipe", "pipe closed",
-                "endpoint is not connected", "connectfullmesh"});
+      mentions(lower, {"connection closed", "connection reset", "connection refused", "broken pipe", "socket closed",
+                       "socket unexpectedly closed", "failed to recv", "econnreset", "econnrefused", "epipe",
+                       "pipe closed", "endpoint is not connected", "connectfullmesh"});
   const bool blames_peer =
-      mentions({"remote process", "ncclremoteerror", "communicator was aborted", "remote peer",
-                "this error originated at", "remote rank", "successfully reached monitoredbarrier"});
+      mentions(lower, {"remote process", "ncclremoteerror", "communicator was aborted", "remote peer",
+                       "this error originated at", "remote rank", "successfully reached monitoredbarrier"});
   if ((from_backend && !text.starts_with("ValueError") &&
-       mentions({"timed out", "timeout", "failed to pass monitoredbarrier in"})) ||
-      mentions({"runtimeerror: socket timeout", "timed out in _all_gather", "timed out waiting in _all_gather",
-                "watchdog got stuck", "monitored barrier encountered error"})) {
+       mentions(lower, {"timed out", "timeout", "failed to pass monitoredbarrier in"})) ||
+      mentions(lower, {"runtimeerror: socket timeout", "timed out in _all_gather", "timed out waiting in _all_gather",
+                       "watchdog got stuck", "monitored barrier encountered error"})) {
     return RankError::Kind::kTimeout;
   }
   if ((from_backend && (lost_connection || blames_peer)) ||
-      mentions({"connection closed by peer", "runtimeerror: connection reset by peer"})) {
+      mentions(lower, {"connection closed by peer", "runtimeerror: connection reset by peer"})) {
     return RankError::Kind::kLostPeer;
   }
-  if (mentions({"memoryerror", "out of memory", "can't allocate memory", "std::bad_alloc", "out of shared memory",
-                "out_of_device_memory", "status_alloc_failed"})) {
+  if (mentions(lower, {"memoryerror", "out of memory", "can't allocate memory", "std::bad_alloc",
+                       "out of shared memory", "out_of_device_memory", "status_alloc_failed"})) {
     return RankError::Kind::kMemory;
   }
-  const bool is_comparison =
-      mentions({"tensor-likes are not", "scalars are not close", "scalars are not equal", "failed to compare as equal",
-                "tensors are not close", "not equal to tolerance", "arrays are not"});
+  const bool is_comparison = mentions(
+      lower, {"tensor-likes are not", "scalars are not close", "scalars are not equal", "failed to compare as equal",
+              "tensors are not close", "not equal to tolerance", "arrays are not"});
   return is_comparison ? RankError::Kind::kComparison : RankError::Kind::kOwn;
 }
 

@@ -13,8 +13,7 @@ using report::Cause;
 constexpr size_t kShownFrames = 6;
 
 bool is_own_frame(const std::string& frame) {
-  return frame.find("-packages/") == std::string::npos && frame.find("/lib/python") == std::string::npos &&
-         !frame.starts_with('<');
+  return !mentions(frame, {"-packages/", "/lib/python"}) && !frame.starts_with('<');
 }
 
 std::string without_library_folder(const std::string& frame) {
@@ -54,6 +53,10 @@ std::string describe_stack(std::vector<std::string> frames, bool is_python) {
 
 bool has_finished(const RankStatus& status) { return status.end == RankStatus::End::kExited && status.status == 0; }
 
+bool has_ended_badly(const RankStatus& status) {
+  return status.end == RankStatus::End::kSignalled || (status.end == RankStatus::End::kExited && status.status != 0);
+}
+
 bool is_victim(const RankStatus& status) {
   if (has_finished(status) || !status.killed_for_memory.empty()) {
     return false;
@@ -71,19 +74,12 @@ std::vector<int> ranks_in(const std::vector<const RankStatus*>& statuses) {
 }
 
 std::string place_of(const RankStatus& status) {
-  if (const auto own = std::ranges::find_if(status.python_stack, is_own_frame); own != status.python_stack.end()) {
-    return *own;
-  }
-  if (!status.python_stack.empty()) {
-    return status.python_stack.front();
-  }
+  const bool is_python = !status.python_stack.empty();
+  const std::vector<std::string>& stack = is_python ? status.python_stack : status.native_stack;
   // The C library's frames show how the rank waits, but not where.
-  const auto caller = std::ranges::find_if(
-      status.native_stack, [](const std::string& frame) { return frame.find("(libc.") == std::string::npos; });
-  if (caller != status.native_stack.end()) {
-    return *caller;
-  }
-  return status.native_stack.empty() ? "" : status.native_stack.front();
+  const auto own = std::ranges::find_if(
+      stack, [&](const std::string& frame) { return is_python ? is_own_frame(frame) : !mentions(frame, {"(libc."}); });
+  return own != stack.end() ? *own : (stack.empty() ? "" : stack.front());
 }
 
 void add_stack_details(const RankStatus& status, report::Finding& finding) {

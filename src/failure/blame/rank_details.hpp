@@ -1,7 +1,6 @@
 #pragma once
 
-#include <string>
-#include <vector>
+#include <algorithm>
 
 #include "failure/blame/rank_status.hpp"
 
@@ -11,10 +10,17 @@ namespace rankwise::failure {
 /// Whether the rank exited with status 0.
 bool has_finished(const RankStatus& status);
 
+/// Whether the rank died of a signal, or exited with another status than 0.
+bool has_ended_badly(const RankStatus& status);
+
 /// Whether the rank failed because of another: it lost a peer, or gave up waiting for one.
 bool is_victim(const RankStatus& status);
 
 std::vector<int> ranks_in(const std::vector<const RankStatus*>& statuses);
+
+inline bool mentions(std::string_view text, std::initializer_list<std::string_view> phrases) {
+  return std::ranges::any_of(phrases, [&](std::string_view phrase) { return text.find(phrase) != text.npos; });
+}
 
 /// Makes messages equal that differ only in numbers, such as a rank or a step.
 inline std::string without_digits(std::string text) {

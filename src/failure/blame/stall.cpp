@@ -18,19 +18,11 @@ using Statuses = std::vector<const RankStatus*>;
 
 constexpr size_t kMostWaitLines = 4;
 
-bool frame_mentions(const std::string& frame, std::initializer_list<std::string_view> words) {
-  return std::ranges::any_of(words, [&](std::string_view word) { return frame.find(word) != std::string::npos; });
-}
-
 // Covers the calls that no hook sees: the rendezvous, RPC, and everything in a native program.
 bool stack_shows_waiting(const RankStatus& status) {
-  const auto& python = status.python_stack;
-  if (waits_for_peers(python)) {
-    return true;
-  }
-  const bool serves_a_call =
-      std::ranges::any_of(python, [](const std::string& frame) { return frame_mentions(frame, {"in _run_function"}); });
-  return !serves_a_call && is_communicating(status.native_stack);
+  const auto serves_a_call = [](const std::string& frame) { return mentions(frame, {"in _run_function"}); };
+  return waits_for_peers(status.python_stack) ||
+         (std::ranges::none_of(status.python_stack, serves_a_call) && is_communicating(status.native_stack));
 }
 
 bool is_waiting(const RankStatus& status) {
@@ -92,10 +84,8 @@ class StallAnalysis {
     }
     const Statuses awaited =
         select(all_, [&](const RankStatus& status) { return times_awaited_.contains(status.rank); });
-    if (const auto finding = awaited.empty() ? std::nullopt : follow_waits(awaited)) {
-      return *finding;
-    }
-    return blame_by_elimination();
+    const std::optional<report::Finding> finding = awaited.empty() ? std::nullopt : follow_waits(awaited);
+    return finding ? *finding : blame_by_elimination();
   }
 
  private:
@@ -103,11 +93,8 @@ class StallAnalysis {
     report::Finding finding{.cause = cause, .ranks = ranks_in(culprits), .summary = summary};
     const auto waits = group_lines(all_, [&](const RankStatus& status) -> std::string {
       if (!status.wait || has_finished(status) || (!status.wait->certain && status.wait->awaited.empty())) {
-        return (is_waiting(status) ||
-                (status.polls && !culprits.empty() && std::ranges::count(culprits, &status) == 0)) &&
-                       !is_victim(status)
-                   ? "at " + place_of(status)
-                   : "";
+        const bool polls_for_culprit = status.polls && !culprits.empty() && std::ranges::count(culprits, &status) == 0;
+        return (is_waiting(status) || polls_for_culprit) && !is_victim(status) ? "at " + place_of(status) : "";
       }
       const Wait& wait = *status.wait;
       return fmt::format("in {}{}{}", wait.call,
@@ -140,9 +127,8 @@ class StallAnalysis {
   [[nodiscard]] report::Finding blame_hang(const Statuses& culprits, const char* otherwise) const {
     const std::string place = group_lines(culprits, place_of).size() == 1 ? place_of(*culprits.front()) : "";
     report::Finding finding = make_finding(Cause::kHang, culprits, place.empty() ? otherwise : "is stuck at " + place);
-    if (const Statuses with_error =
-            select(culprits, [](const RankStatus& status) { return status.thread_error.has_value(); });
-        !with_error.empty()) {
+    const auto lost_a_thread = [](const RankStatus& status) { return status.thread_error.has_value(); };
+    if (const Statuses with_error = select(culprits, lost_a_thread); !with_error.empty()) {
       const std::string then = fmt::format("the thread ended, and the rank {}", finding.summary);
       finding = {
           .cause = Cause::kException, .ranks = ranks_in(with_error), .summary = with_error[0]->thread_error->text};
@@ -163,10 +149,9 @@ class StallAnalysis {
     const Statuses ends = select(awaited, [](const RankStatus& status) { return !awaits_someone(status); });
     const Statuses idle = select(ends, [](const RankStatus& status) { return !is_waiting(status); });
     if (!ran_out_of_time_) {
-      return idle.size() == 1 && idle[0]->end == RankStatus::End::kAlive
-                 ? std::optional(
-                       make_finding(Cause::kExit, idle, "closed its connections while other ranks still needed it"))
-                 : std::nullopt;
+      const char* summary = "closed its connections while other ranks still needed it";
+      const bool is_one_alive = idle.size() == 1 && idle[0]->end == RankStatus::End::kAlive;
+      return is_one_alive ? std::optional(make_finding(Cause::kExit, idle, summary)) : std::nullopt;
     }
     const Statuses maybe_idle = select(awaited, [](const RankStatus& status) { return !is_waiting(status); });
     for (const Statuses& culprits : {idle, maybe_idle, ends}) {
@@ -236,28 +221,13 @@ class StallAnalysis {
 
 bool is_communicating(const std::vector<std::string>& native_stack) {
   return std::ranges::any_of(native_stack, [](const std::string& frame) {
-    return frame_mentions(frame, {"c10d::",
-                                  "gloo::",
-                                  "nccl",
-                                  "libccl",
-                                  "MPI_",
-                                  "libmpi",
-                                  "rankwise::shm::",
-                                  "rankwise::comm::",
-                                  "rankwise::runtime::Backend",
-                                  "rankwise::runtime::Scheduler::",
-                                  "rankwise::runtime::Work::",
-                                  "rankwise::runtime::EventCount::",
-                                  "rankwise::runtime::make_shm_engine",
-                                  "(_comm.",
-                                  "distributed::rpc::",
-                                  "Future::wait",
-                                  "FutureWrapper::wait",
-                                  "cudaStreamSynchronize",
-                                  "cudaDeviceSynchronize",
-                                  "cudaEventSynchronize",
-                                  "cudaMemcpy",
-                                  "HostSynchronize"});
+    return mentions(frame, {"c10d::", "gloo::", "nccl", "libccl", "MPI_", "libmpi", "(_comm."}) ||
+           mentions(frame, {"rankwise::shm::", "rankwise::comm::", "rankwise::runtime::Backend",
+                            "rankwise::runtime::Scheduler::", "rankwise::runtime::Work::",
+                            "rankwise::runtime::EventCount::", "rankwise::runtime::make_shm_engine"}) ||
+           mentions(frame, {"distributed::rpc::", "Future::wait", "FutureWrapper::wait"}) ||
+           mentions(frame, {"cudaStreamSynchronize", "cudaDeviceSynchronize", "cudaEventSynchronize", "cudaMemcpy",
+                            "HostSynchronize"});
   });
 }
 

@@ -28,9 +28,7 @@ bool CallAudit::poll() {
   }
   std::ranges::sort(fresh);
   for (const auto& [time, file] : fresh) {
-    const CallLogOwner& owner = readers_.try_emplace(file, file).first->second.owner();
-    latest_ = owner.job;
-    world_ = owner.world;
+    latest_ = readers_.try_emplace(file, file).first->second.owner();
   }
   bool moved = false;
   for (auto& [file, reader] : readers_) {
@@ -63,7 +61,7 @@ std::vector<std::pair<int, Wait>> CallAudit::waits() const {
   std::map<int, Wait> waits;
   for (const auto& [file, reader] : readers_) {
     const CallLogOwner& owner = reader.owner();
-    if (const auto wait = jobs_.at(owner.job).wait_of(owner.rank); wait && owner.job == latest_) {
+    if (const auto wait = jobs_.at(owner.job).wait_of(owner.rank); wait && owner.job == latest_.job) {
       waits[owner.rank] = *wait;
     }
   }
@@ -74,7 +72,7 @@ void CallAudit::conclude(JobStatus& job) {
   poll();
   for (const auto& [file, reader] : readers_) {
     const CallLogOwner& owner = reader.owner();
-    if (owner.job == latest_ && std::ranges::count(job.ranks, owner.rank, &RankStatus::rank) == 0) {
+    if (owner.job == latest_.job && std::ranges::count(job.ranks, owner.rank, &RankStatus::rank) == 0) {
       job.ranks.push_back({.rank = owner.rank});
       job.world = std::max(job.world, owner.world);
     }

@@ -28,7 +28,7 @@ class CallAudit {
   [[nodiscard]] std::vector<std::pair<int, Wait>> waits() const;
 
   /// The number of ranks of the job whose log was found last, or 0.
-  [[nodiscard]] int world() const { return world_; }
+  [[nodiscard]] int world() const { return latest_.world; }
 
   /// The Unix time at which ranks last sent each other more than single numbers, if they ever did.
   [[nodiscard]] std::optional<double> last_exchange() const { return last_exchange_; }
@@ -46,8 +46,7 @@ class CallAudit {
   std::vector<std::filesystem::path> folders_;
   std::map<std::filesystem::path, CallReader> readers_;
   std::map<std::string, CallMatcher> jobs_;
-  std::string latest_;  // The job whose log was found last.
-  int world_ = 0;
+  CallLogOwner latest_{.world = 0};  // The owner of the log that was found last.
   std::optional<double> last_exchange_;
 };
 

@@ -204,11 +204,8 @@ CallEvent decode_event(std::string_view record) {
     require_valid(incident.call);
     return incident;
   }
-  if (record[0] == 'b') {
-    return decoder.next<Blocked>();
-  }
-  Decoder::require(record[0] == 'd');
-  return decoder.next<Completion>();
+  Decoder::require(record[0] == 'b' || record[0] == 'd');
+  return record[0] == 'b' ? CallEvent(decoder.next<Blocked>()) : decoder.next<Completion>();
 }
 
 }  // namespace rankwise::failure

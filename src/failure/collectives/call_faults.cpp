@@ -319,11 +319,9 @@ std::optional<CallFault> find_imbalance(const std::vector<CallPart>& parts) {
   if (sum == 0 || parts.size() != parts[0].call.group.members.size()) {
     return std::nullopt;
   }
-  return CallFault{.finding = {.cause = report::Cause::kTransport,
-                               .summary = fmt::format("a collective before {} delivered wrong data, further back than "
-                                                      "the logs reach",
-                                                      describe_call(parts[0].call))},
-                   .time = parts[0].call.time};
+  const std::string summary = fmt::format(
+      "a collective before {} delivered wrong data, further back than the logs reach", describe_call(parts[0].call));
+  return CallFault{.finding = {.cause = report::Cause::kTransport, .summary = summary}, .time = parts[0].call.time};
 }
 
 }  // namespace rankwise::failure

@@ -16,6 +16,10 @@ constexpr size_t kMostPending = 4096;
 
 bool is_done(const CallPart& part) { return part.done && part.done->error.empty(); }
 
+auto is_same_as(const CallPart& one) {
+  return [&](const CallPart& other) { return other.rank == one.rank && other.call.id == one.call.id; };
+}
+
 // A call on NCCL or XCCL returns once it is queued, and the host waits later, where no hook sees it.
 bool returns_when_queued(const Call& call) {
   return call.backend != "gloo" && call.backend != "mpi" && call.backend != "rankwise";
@@ -89,10 +93,7 @@ void CallMatcher::enter(int rank, Call&& call) {
 }
 
 void CallMatcher::join(const Key& key, CallPart part) {
-  // A rank's sends and receives count apart, since it may send to itself.
-  Key channel = key.channel();
-  channel.sequence = part.call.operation == Operation::kRecv ? 1 : 0;
-  ranks_[part.rank].made[channel] = key.sequence;
+  ranks_[part.rank].made[key.channel(part.call.operation == Operation::kRecv)] = key.sequence;
   pending_[key].push_back(std::move(part));
   touched_.insert(key);
 }
@@ -100,18 +101,14 @@ void CallMatcher::join(const Key& key, CallPart part) {
 // The program may catch the backend's refusal and call again. Its peers' call then matches the second attempt.
 void CallMatcher::withdraw(const OpenCall& open) {
   const auto pending = pending_.find(open.key);
-  const auto is_same_part = [&](const CallPart& part) {
-    return part.rank == open.part.rank && part.call.id == open.part.call.id;
-  };
-  if (pending == pending_.end() || std::erase_if(pending->second, is_same_part) == 0) {
+  if (pending == pending_.end() || std::erase_if(pending->second, is_same_as(open.part)) == 0) {
     return;
   }
-  Key channel = open.key.channel();
-  if (const auto fault = faults_.find(channel); fault != faults_.end() && fault->second.first == open.key.sequence) {
+  const auto fault = faults_.find(open.key.channel());
+  if (fault != faults_.end() && fault->second.first == open.key.sequence) {
     faults_.erase(fault);
   }
-  channel.sequence = open.part.call.operation == Operation::kRecv ? 1 : 0;
-  ranks_[open.part.rank].made[channel] = open.key.sequence - 1;
+  ranks_[open.part.rank].made[open.key.channel(open.part.call.operation == Operation::kRecv)] = open.key.sequence - 1;
   touched_.insert(open.key);
   if (pending->second.empty()) {
     pending_.erase(pending);
@@ -147,10 +144,7 @@ void CallMatcher::complete(int rank, Completion&& completion) {
     open.part.done = std::move(completion);
     join(key, std::move(open.part));
   } else if (const auto pending = pending_.find(open.key); pending != pending_.end()) {
-    const auto is_same_part = [&](const CallPart& part) {
-      return part.rank == rank && part.call.id == open.part.call.id;
-    };
-    if (const auto part = std::ranges::find_if(pending->second, is_same_part); part != pending->second.end()) {
+    if (const auto part = std::ranges::find_if(pending->second, is_same_as(open.part)); part != pending->second.end()) {
       part->done = std::move(completion);
       touched_.insert(open.key);
     }
@@ -271,8 +265,7 @@ std::vector<int> CallMatcher::absent_from(const OpenCall& open, std::optional<do
   const std::vector<int>& members = key.group->members;
   const Call& call = open.part.call;
   const bool has_one_peer = is_point_to_point(call.operation) && call.root != kEveryone;
-  Key channel = key.channel();
-  channel.sequence = call.operation == Operation::kSend ? 1 : 0;
+  const Key channel = key.channel(call.operation == Operation::kSend);
   const auto pending = pending_.find(key);
   std::vector<int> absent;
   for (const int rank : has_one_peer ? std::vector{members[call.root]} : members) {

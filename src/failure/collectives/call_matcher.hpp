@@ -42,7 +42,8 @@ class CallMatcher {
     std::int64_t sequence = 0;
 
     auto operator<=>(const Key&) const = default;
-    [[nodiscard]] Key channel() const { return {group, from, to, tag}; }
+    /// `of_receiver` keeps a rank's sends and receives apart, since it may send to itself.
+    [[nodiscard]] Key channel(bool of_receiver = false) const { return {group, from, to, tag, of_receiver ? 1 : 0}; }
   };
 
   struct OpenCall {

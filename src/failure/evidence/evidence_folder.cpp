@@ -117,18 +117,15 @@ void begin_evidence(const fs::path& folder) {
     throw base::Error(fmt::format("cannot create the folder {}: {}", folder.string(), failure.message()));
   }
   // List the folder before looking for the manifest, because another rank writes the manifest before any other file.
-  std::string other;
-  for (const auto& entry : fs::directory_iterator(folder)) {
-    if (const std::string name = entry.path().filename(); !base::AtomicFile::is_temporary(name)) {
-      other = name;
-      break;
-    }
-  }
-  if (other.empty()) {
+  const auto is_temporary = [](const fs::path& file) {
+    return base::AtomicFile::is_temporary(file.filename().string());
+  };
+  const auto other = std::find_if_not(fs::directory_iterator(folder), fs::directory_iterator(), is_temporary);
+  if (other == fs::directory_iterator()) {
     write_evidence_manifest(folder);
   } else if (!is_evidence_folder(folder)) {
-    throw base::Error(
-        fmt::format("{} holds other files, such as {}; choose a new or empty folder", folder.string(), other));
+    throw base::Error(fmt::format("{} holds other files, such as {}; choose a new or empty folder", folder.string(),
+                                  other->path().filename().string()));
   }
 }
 

@@ -21,6 +21,10 @@ const PythonProcess::Snapshot& snapshot_of(const PythonProcess& process, const R
   return rank.end == End::kAlive && process.when_asked ? *process.when_asked : process.at_end;
 }
 
+PythonProcess::Snapshot snapshot_of(const Processes& processes, const RankStatus& rank) {
+  return processes.contains(rank.rank) ? snapshot_of(*processes.at(rank.rank), rank) : PythonProcess::Snapshot{};
+}
+
 void add_signal(const PythonProcess& process, RankStatus& rank) {
   // A wrapper turns its child's signal into an exit status, or outlives it.
   const bool is_hidden = rank.end != End::kSignalled && !has_finished(rank) && !process.when_asked;
@@ -30,11 +34,8 @@ void add_signal(const PythonProcess& process, RankStatus& rank) {
     rank.error = rank.status == SIGABRT ? rank.error : std::nullopt;
   }
   const bool crashed = rank.end == End::kSignalled && process.fatal_signal != 0;
-  if (const auto& stack = crashed ? process.fatal_stack : process.stack; !stack.empty()) {
-    rank.python_stack = stack;
-  } else {
-    rank.python_stack = shown_frames(process, rank.python_stack);
-  }
+  const std::vector<std::string>& stack = crashed ? process.fatal_stack : process.stack;
+  rank.python_stack = stack.empty() ? shown_frames(process, rank.python_stack) : stack;
 }
 
 void add_exception(const PythonProcess& process, RankStatus& rank) {
@@ -53,19 +54,14 @@ void add_exception(const PythonProcess& process, RankStatus& rank) {
 
 // A rank closes its connections long before its interpreter has shut down.
 void add_exits(const Processes& processes, JobStatus& job) {
-  const auto exit_of = [&](const RankStatus& rank) {
-    const auto found = processes.find(rank.rank);
-    return found == processes.end() ? std::nullopt : snapshot_of(*found->second, rank).exit;
+  const auto needs_peers = [&](const RankStatus& rank) {
+    const std::optional<PythonProcess::Exit> exit = snapshot_of(processes, rank).exit;
+    return !has_finished(rank) && (!exit || exit->status != 0);
   };
   // If no other rank needs it any more, a rank that is stuck in its shutdown counts as hung, not as exited.
-  const bool is_needed = std::ssize(job.ranks) < job.world ||
-                         std::ranges::any_of(
-                             job.ranks,
-                             [&](const RankStatus& rank) {
-                               return !has_finished(rank) && (!exit_of(rank) || exit_of(rank)->status != 0);
-                             });
+  const bool is_needed = std::ssize(job.ranks) < job.world || std::ranges::any_of(job.ranks, needs_peers);
   for (RankStatus& rank : job.ranks) {
-    const std::optional<PythonProcess::Exit> exit = exit_of(rank);
+    const std::optional<PythonProcess::Exit> exit = snapshot_of(processes, rank).exit;
     if (!exit || rank.end == End::kSignalled) {
       continue;
     }
@@ -83,12 +79,9 @@ void add_exits(const Processes& processes, JobStatus& job) {
 // Blames an exception that RPC passed on to a caller on the worker that raised it, although that worker lives on.
 void trace_remote_exceptions(const Processes& processes, JobStatus& job) {
   for (RankStatus& caller : job.ranks) {
-    const auto found = processes.find(caller.rank);
-    if (found == processes.end() || !caller.error || has_finished(caller) || is_victim(caller)) {
-      continue;
-    }
-    const auto& raised = snapshot_of(*found->second, caller).raised;
-    if (!raised || !raised->remote_rank || raised->remote_rank == caller.rank) {
+    const auto raised = snapshot_of(processes, caller).raised;
+    if (!caller.error || has_finished(caller) || is_victim(caller) || !raised || !raised->remote_rank ||
+        raised->remote_rank == caller.rank) {
       continue;
     }
     const auto worker = std::ranges::find(job.ranks, *raised->remote_rank, &RankStatus::rank);
@@ -114,10 +107,8 @@ void add_caught_exceptions(const Processes& processes, JobStatus& job) {
                                 return lost_a_peer(rank) || (rank.end == End::kAlive && !rank.error);
                               });
   for (RankStatus& rank : job.ranks) {
-    if (const auto found = processes.find(rank.rank); is_unexplained && found != processes.end()) {
-      if (const auto& raised = snapshot_of(*found->second, rank).raised; raised && !rank.error) {
-        rank.error = raised->error;
-      }
+    if (const auto raised = snapshot_of(processes, rank).raised; is_unexplained && raised && !rank.error) {
+      rank.error = raised->error;
     }
   }
 }
@@ -168,9 +159,7 @@ JobStatus status_of_last_group(const std::vector<PythonProcess>& all, JobStatus 
 
 // The status of the ranks that the launched processes spawned, if it explains more than `job` does.
 std::optional<JobStatus> spawned_status(const std::vector<PythonProcess>& all, const JobStatus& job) {
-  const auto is_spawned = [&](const PythonProcess& process) {
-    return job.world > 0 && process.group_world > job.world;
-  };
+  const auto is_spawned = [&](const PythonProcess& each) { return job.world > 0 && each.group_world > job.world; };
   JobStatus spawned = status_of_last_group(all, {.hung = job.hung, .fault = job.fault}, is_spawned);
   for (RankStatus& rank : spawned.ranks) {
     if (const auto same = std::ranges::find(job.ranks, rank.rank, &RankStatus::rank); same != job.ranks.end()) {
@@ -178,8 +167,7 @@ std::optional<JobStatus> spawned_status(const std::vector<PythonProcess>& all, c
     }
   }
   const bool has_culprit = std::ranges::any_of(spawned.ranks, [](const RankStatus& rank) {
-    const bool ended_badly = rank.end == End::kSignalled || (rank.end == End::kExited && rank.status != 0);
-    return rank.error ? rank.error->kind != RankError::Kind::kLostPeer : ended_badly;
+    return rank.error ? rank.error->kind != RankError::Kind::kLostPeer : has_ended_badly(rank);
   });
   const bool passed = std::ranges::all_of(job.ranks, has_finished);
   return !spawned.ranks.empty() && !passed && (job.hung || has_culprit) ? std::optional(spawned) : std::nullopt;

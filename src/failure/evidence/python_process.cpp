@@ -27,12 +27,10 @@ constexpr int kMostPythonRanks = 1 << 20;
 bool is_consequence(const Raised& raised) { return raised.error.kind >= RankError::Kind::kLostPeer; }
 
 // RPC begins an exception that it passes on with "On WorkerInfo(id=1, name=trainer1):". Returns the innermost id.
-std::optional<int> remote_rank_in(const std::string& text) {
+std::optional<int> remote_rank_in(std::string_view text) {
   constexpr std::string_view kLead = "On WorkerInfo(id=";
   const size_t at = text.rfind(kLead);
-  return at == std::string::npos
-             ? std::nullopt
-             : std::optional(base::leading_integer(std::string_view(text).substr(at + kLead.size())));
+  return at == text.npos ? std::nullopt : std::optional(base::leading_integer(text.substr(at + kLead.size())));
 }
 
 int rank_in(const json& event) {
@@ -186,10 +184,8 @@ std::vector<PythonProcess> read_python_processes(const std::vector<fs::path>& fo
   std::error_code absent;
   for (const fs::path& folder : folders) {
     for (const auto& entry : fs::directory_iterator(folder, absent)) {
-      if (entry.path().extension() == ".python") {
-        if (auto process = Reader(entry.path()).read()) {
-          processes.push_back(std::move(*process));
-        }
+      if (auto process = entry.path().extension() == ".python" ? Reader(entry.path()).read() : std::nullopt) {
+        processes.push_back(std::move(*process));
       }
     }
   }

@@ -83,11 +83,8 @@ AllResults::AllResults(std::vector<RankResults> of_ranks)
         continue;
       }
     }
-    for (const Link& link : direct_links(trial, world)) {
-      if (done.contains(link[0]) && done.contains(link[1])) {
-        result.tried.insert(link);
-      }
-    }
+    std::ranges::copy_if(direct_links(trial, world), std::inserter(result.tried, result.tried.end()),
+                         [&](const Link& link) { return done.contains(link[0]) && done.contains(link[1]); });
     const size_t participants = trial.links.empty() ? world : 2 * trial.links.size();
     result.wrong += records.empty() ? 0 : 1;
     result.right += records.empty() && done.size() == participants ? 1 : 0;

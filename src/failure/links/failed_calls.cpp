@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <optional>
+#include <ranges>
 
 namespace rankwise::failure {
 namespace {
@@ -42,13 +43,10 @@ std::optional<LastTrial> find_last_trial(const AllResults& results) {
   return last;
 }
 
-std::set<Link> links_of(const Trial& trial, const std::vector<int>& ranks) {
-  std::set<Link> links;
-  for (const Link& link : trial.links) {
-    if (std::ranges::find_first_of(ranks, link) != ranks.end()) {
-      links.insert(link);
-    }
-  }
+std::vector<Link> links_of(const Trial& trial, const std::vector<int>& ranks) {
+  std::vector<Link> links = trial.links;
+  std::erase_if(links, [&](const Link& link) { return std::ranges::find_first_of(ranks, link) == ranks.end(); });
+  std::ranges::sort(links);
   return links;
 }
 
@@ -56,11 +54,8 @@ report::Finding error_finding(const AllResults& results, size_t index, const std
   const Trial& trial = results.trial_list[index];
   report::Finding finding{
       .cause = report::Cause::kException, .name = to_string(trial.operation), .summary = errors.begin()->second};
-  for (const auto& [rank, error] : errors) {
-    finding.ranks.push_back(rank);
-  }
-  const std::set<Link> links = links_of(trial, finding.ranks);
-  finding.links = {links.begin(), links.end()};
+  std::ranges::copy(std::views::keys(errors), std::back_inserter(finding.ranks));
+  finding.links = links_of(trial, finding.ranks);
   finding.details.push_back({"trial", describe_trial(trial, finding.ranks.front())});
   return finding;
 }
@@ -71,14 +66,13 @@ report::Finding stall_finding(const AllResults& results, LastTrial last, bool is
   const std::vector<int>& gave_up = last.ranks[is_hang ? Kind::kTimedOut : Kind::kLostPeer];
   std::vector<int> affected = last.inside;
   affected.insert(affected.end(), gave_up.begin(), gave_up.end());
-  const std::set<Link> links = links_of(trial, affected);
   report::Finding finding{
       .cause = is_hang ? report::Cause::kHang : report::Cause::kException,
       .name = to_string(trial.operation),
       .summary = fmt::format("{}'s {} {} on {}", results.backend, to_string(trial.operation),
                              is_hang ? "did not finish" : "lost a connection", report::describe_ranks(affected)),
       .details = {{"trial", describe_trial(trial, affected.front())}},
-      .links = {links.begin(), links.end()}};
+      .links = links_of(trial, affected)};
   if (!gave_up.empty()) {
     finding.ranks = last.inside;
     finding.details.push_back({"error", results.by_rank[gave_up.front()].outcomes.at(last.index).error});

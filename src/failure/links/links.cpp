@@ -40,12 +40,6 @@ process::LaunchedAs find_place_in_job() {
   return place;
 }
 
-std::vector<report::Finding> run_one_rank(const std::vector<std::string>& command, int rank) {
-  const int status = process::run_child(command, STDERR_FILENO);
-  // A rank that exits may only have lost the store through another rank's failure.
-  return status == 0 ? std::vector<report::Finding>{} : std::vector{exit_finding(rank, status, WIFSIGNALED(status))};
-}
-
 }  // namespace
 
 std::optional<report::Report> test_links(const LinksOptions& options, const fs::path& python) {
@@ -71,7 +65,10 @@ std::optional<report::Report> test_links(const LinksOptions& options, const fs::
                  .findings;
   } else {
     program.insert(program.begin(), python);
-    of_job = run_one_rank(program, place.rank);
+    // A rank that exits may only have lost the store through another rank's failure.
+    if (const int status = process::run_child(program, STDERR_FILENO); status != 0) {
+      of_job = {exit_finding(place.rank, status, WIFSIGNALED(status))};
+    }
   }
   if (std::ifstream usage(folder.path() / "usage"); usage) {
     throw base::Error(std::string(std::istreambuf_iterator<char>(usage), {}));

@@ -105,12 +105,8 @@ std::string names_of(const std::set<TrialCase>& cases) {
 
 report::Finding link_finding(const std::set<Link>& bad, const DamageRecord& first, const std::set<TrialCase>& folded,
                              const AllResults& results) {
-  std::set<int> senders;
   std::set<int> receivers;
-  for (const auto& [sender, receiver] : bad) {
-    senders.insert(sender);
-    receivers.insert(receiver);
-  }
+  std::ranges::transform(bad, std::inserter(receivers, receivers.end()), [](const Link& link) { return link[1]; });
   // Blames the receivers, as --watch does, unless the bad links have exactly one rank in common.
   std::vector<int> ranks(receivers.begin(), receivers.end());
   std::vector<int> shared;
@@ -124,8 +120,8 @@ report::Finding link_finding(const std::set<Link>& bad, const DamageRecord& firs
     const RankIdentity& identity = results.by_rank[rank].identity;
     return fmt::format("rank {} ({}, {})", rank, report::one_line(identity.host), report::one_line(identity.device));
   };
-  finding.summary = bad.size() == 1 ? fmt::format("the link from {} to {} delivers wrong data", place(*senders.begin()),
-                                                  place(*receivers.begin()))
+  finding.summary = bad.size() == 1 ? fmt::format("the link from {} to {} delivers wrong data",
+                                                  place(first.damage.sender), place(first.rank))
                                     : fmt::format("the links {} deliver wrong data", describe_links(bad));
   finding.details.push_back(example(first, results));
   std::set<TrialCase> collectives = folded;

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 #include <re2/re2.h>
 
+#include <algorithm>
 #include <array>
 #include <cmath>
 #include <cstdlib>
@@ -68,12 +69,9 @@ Figures read_figures(const std::string& message) {
 }
 
 const Precision* precision_of(const Figures& figures) {
-  for (const Precision& precision : kPrecisions) {
-    if (figures.rtol == precision.rtol && figures.atol == precision.atol) {
-      return &precision;
-    }
-  }
-  return nullptr;
+  const auto is_used = [&](const Precision& each) { return figures.rtol == each.rtol && figures.atol == each.atol; };
+  const auto found = std::ranges::find_if(kPrecisions, is_used);
+  return found == kPrecisions.end() ? nullptr : &*found;
 }
 
 std::string describe_figures(const Figures& figures) {

@@ -278,15 +278,13 @@ void ErrorCollector::close_chain(Writer& writer) {
 }
 
 void ErrorCollector::close_idle_writers(std::int64_t before) {
-  for (auto entry = writers_.begin(); entry != writers_.end();) {
-    if (entry->second.last_active >= before) {
-      ++entry;
-      continue;
+  for (auto& [process, writer] : writers_) {
+    if (writer.last_active < before) {
+      close_chain(writer);
+      close_dump(writer);
     }
-    close_chain(entry->second);
-    close_dump(entry->second);
-    entry = writers_.erase(entry);
   }
+  std::erase_if(writers_, [&](const auto& entry) { return entry.second.last_active < before; });
 }
 
 void ErrorCollector::set_subject(const ProcessRef& process) {

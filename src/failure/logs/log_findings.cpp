@@ -68,14 +68,12 @@ const Fact* first_with(const Facts& facts, Meaning meaning) {
 // A log that opens with the launcher stopping its ranks has lost whatever the ranks printed.
 bool is_excerpt(const Facts& facts, const std::vector<LogFile>& files) {
   constexpr std::int64_t kFirstLines = 3;
-  const bool has_one_file = files.size() == 1;
-  return std::ranges::any_of(facts,
-                             [&](const Fact& fact) {
-                               const bool stops_ranks =
-                                   fact.meaning == kStopped || fact.meaning == kFirstEnded || fact.meaning == kListed;
-                               return files.at(fact.position.file).is_excerpt ||
-                                      (has_one_file && stops_ranks && fact.position.line <= kFirstLines);
-                             }) ||
+  const auto lacks_beginning = [&](const Fact& fact) {
+    const bool stops_ranks = fact.meaning == kStopped || fact.meaning == kFirstEnded || fact.meaning == kListed;
+    return files.at(fact.position.file).is_excerpt ||
+           (files.size() == 1 && stops_ranks && fact.position.line <= kFirstLines);
+  };
+  return std::ranges::any_of(facts, lacks_beginning) ||
          (first_with(facts, kListed) != nullptr && first_with(facts, kFirstEnded) == nullptr &&
           first_with(facts, kError) == nullptr);
 }

@@ -117,12 +117,10 @@ class LogTriage::Impl {
     report.subject = fmt::format("{} in {}", counted(position_.order, "line"), counted(std::ssize(files_), "log"));
     if (!report.findings.empty()) {
       report.command = report.findings.front().command;
-    } else if (position_.order == 0 && !has_clean_end_) {
+    } else if (const bool is_empty = position_.order == 0 && !has_clean_end_; is_empty || tracker_.has_overflowed()) {
       report.verdict = report::Verdict::kInconclusive;
-      report.reason = "the log is empty";
-    } else if (tracker_.has_overflowed()) {
-      report.verdict = report::Verdict::kInconclusive;
-      report.reason = "the log holds more errors than can be kept; split it, and read each part";
+      report.reason =
+          is_empty ? "the log is empty" : "the log holds more errors than can be kept; split it, and read each part";
     } else {
       report.verdict = report::Verdict::kOk;
       report.headline = has_clean_end_ ? "the log shows no failure, and ends well"

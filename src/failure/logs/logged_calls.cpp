@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <ranges>
 
+#include "failure/blame/rank_details.hpp"
 #include "failure/blame/vote.hpp"
 
 namespace rankwise::failure {
@@ -72,13 +73,10 @@ std::string group_of(int rank, const FactsByRank& enqueued) {
 // The part of a call's description that must be equal on all ranks. Empty for sends and receives, which are numbered
 // separately.
 std::string common_part(const std::string& call) {
-  const auto is_any = [&](std::initializer_list<const char*> names) {
-    return std::ranges::any_of(names, [&](const char* name) { return call.find(name) != std::string::npos; });
-  };
-  if (is_any({"=SEND", "=RECV", "=COALESCED"})) {
+  if (mentions(call, {"=SEND", "=RECV", "=COALESCED"})) {
     return "";
   }
-  return is_any({"=ALLTOALL", "=GATHER", "=SCATTER"}) ? call.substr(0, call.find(',')) : call;
+  return mentions(call, {"=ALLTOALL", "=GATHER", "=SCATTER"}) ? call.substr(0, call.find(',')) : call;
 }
 
 std::optional<CallFault> compare_timeouts(const Facts& facts, const RankResolver& resolver) {

@@ -3,6 +3,7 @@
 #include <re2/re2.h>
 
 #include <algorithm>
+#include <iterator>
 #include <sstream>
 #include <utility>
 
@@ -24,7 +25,7 @@ size_t size_of(const Fact& fact) {
 
 // pytest writes "Suite::test" and "Suite.test"; unittest "test (module.Suite)" and "test (module.Suite.test)".
 LogScope name_test(const DialectMatch& match) {
-  LogScope test{.file = clipped(match.file, kLongestName), .position = match.fact.position};
+  LogScope test{.file = clipped(match.file, kLongestName)};
   const std::string_view bare = match.test.substr(0, match.test.find('['));
   std::string name(bare);
   static const RE2 kColons("::");
@@ -66,9 +67,7 @@ std::vector<std::string> repeat_command(const LogScope& scope) {
   if (RE2::FullMatch(scope.command, kOfTest) || RE2::FullMatch(scope.command, kOfJob)) {
     std::vector<std::string> words(scope.command.starts_with("PYTORCH_") ? 1 : 0, "env");
     std::istringstream stream(scope.command);
-    for (std::string word; stream >> word;) {
-      words.push_back(word);
-    }
+    words.insert(words.end(), std::istream_iterator<std::string>(stream), {});
     return words;
   }
   if (RE2::FullMatch(test_id(scope), kTestId)) {

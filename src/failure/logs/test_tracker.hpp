@@ -15,13 +15,11 @@ struct LogScope {
   std::string module{};
   std::string name{};     ///< "Suite.test[parameters]". Empty outside tests.
   std::string command{};  ///< As the log gives it, unchecked.
-  LogPosition position{};
   bool has_failed = false;
   bool passed_later = false;
   Facts facts{};
   size_t bytes = 0;
-  std::set<std::tuple<ProcessRef, std::int64_t, std::string>>
-      seen{};  ///< The harmless facts so far, to drop their repeats.
+  std::set<std::tuple<ProcessRef, std::int64_t, std::string>> seen{};  ///< Harmless facts, to drop their repeats.
 };
 
 /// Files facts under the test that was running, or that a report is about, and forgets the tests that pass.

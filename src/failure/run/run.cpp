@@ -166,9 +166,7 @@ report::Report run_job(const RunOptions& options) {
     processes = job.status();
     job.end(interruption.signal, kCheckpointSeconds);
   }
-  for (const process::RankProcess& rank : job.ranks()) {
-    report.peak_memory.push_back(rank.peak_memory);
-  }
+  std::ranges::transform(job.ranks(), std::back_inserter(report.peak_memory), &process::RankProcess::peak_memory);
   report.notes = job.notes();
   if (workspace.is_kept()) {
     keep_records(processes, started, job.evidence(), report);

@@ -36,10 +36,6 @@ std::vector<fs::path> folders_of(const Launch& launch) {
   return {folders.begin(), folders.end()};
 }
 
-bool has_ended_badly(const RankStatus& rank) {
-  return rank.end == End::kSignalled || (rank.end == End::kExited && rank.status != 0);
-}
-
 double time_of(const Blocked& /*blocked*/) { return 0; }
 double time_of(const Completion& completion) { return completion.error.empty() ? completion.time : 0; }
 double time_of(const auto& happening) { return happening.time; }

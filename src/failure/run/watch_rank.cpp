@@ -101,7 +101,7 @@ class RankWatcher {
     int status = 0;
     rusage usage{};
     while (::wait4(child_, &status, WNOHANG, &usage) == 0) {
-      step(kPollMilliseconds);
+      step();
     }
     const double ended = base::unix_seconds();
     // Slurm signals every process of a step, so the program may have had its signal first.
@@ -176,9 +176,9 @@ class RankWatcher {
     return before;
   }
 
-  void step(int milliseconds) {
+  void step() {
     std::array watched{pollfd{signals_.get(), POLLIN, 0}, pollfd{errors_.get(), POLLIN, 0}};
-    ::poll(watched.data(), watched.size(), milliseconds);
+    ::poll(watched.data(), watched.size(), kPollMilliseconds);
     if (watched[1].revents != 0 && !pump()) {
       errors_.reset();
     }

@@ -2,16 +2,12 @@
 
 #include <sys/syscall.h>
 
-#include <array>
-
 namespace rankwise::process {
 namespace {
 
 // Calls from 424 on have one number on every architecture, and older headers lack their names.
-constexpr long kIoUringSetup = 425;
 constexpr long kOpenTree = 428;
 constexpr long kMoveMount = 429;
-constexpr long kOpenAt2 = 437;
 constexpr long kAccessAt2 = 439;
 constexpr long kChmodAt2 = 452;
 
@@ -92,11 +88,8 @@ constexpr auto kFileCalls = std::to_array<FileCall>({
 #endif
 });
 
-constexpr std::array kWithheldCalls{kIoUringSetup, kOpenAt2};
-
 }  // namespace
 
 std::span<const FileCall> file_calls() { return kFileCalls; }
-std::span<const long> withheld_calls() { return kWithheldCalls; }
 
 }  // namespace rankwise::process

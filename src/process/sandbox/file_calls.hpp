@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <span>
 
@@ -45,7 +46,7 @@ std::span<const FileCall> file_calls();
 
 /// The calls whose arguments do not show their files, and that a program can do without. They fail with ENOSYS, as does
 /// every call that is newer than the table.
-std::span<const long> withheld_calls();
+inline constexpr std::array kWithheldCalls{425L, 437L};  // io_uring_setup and openat2, on every architecture.
 inline constexpr long kNewestCall = 462;
 
 }  // namespace rankwise::process

@@ -153,11 +153,8 @@ std::vector<fs::path> PrivateView::fill_replica(const Path& real, const Path& re
 // The outermost mounts below `real`, and anchors if asked. Staging each of them covers the ones inside it.
 std::vector<fs::path> PrivateView::nearest_below(const Path& real, bool with_anchors) const {
   std::vector<Path> candidates = table_.below(real);
-  for (const Path& anchor : anchors_) {
-    if (with_anchors && anchor != real && is_within(anchor, real)) {
-      candidates.push_back(anchor);
-    }
-  }
+  std::ranges::copy_if(anchors_, std::back_inserter(candidates),
+                       [&](const Path& anchor) { return with_anchors && anchor != real && is_within(anchor, real); });
   std::ranges::sort(candidates);
   std::vector<Path> nearest;
   for (const Path& candidate : candidates) {
@@ -195,11 +192,8 @@ fs::path PrivateView::stage(const Path& real) {
   const std::vector<Path> parts = overlay && split ? fill_replica(real, lower) : nearest_below(real, !overlay);
 
   // Inner views first: the kernel complains about an upper folder inside one that is already in use.
-  std::vector<Path> staged;
-  staged.reserve(parts.size());
-  for (const Path& part : parts) {
-    staged.push_back(stage(part));
-  }
+  std::vector<Path> staged(parts.size());
+  std::ranges::transform(parts, staged.begin(), [&](const Path& part) { return stage(part); });
   if (!overlay || mount_overlay({lower, make_upper(real), make_numbered(work_)}, target, privileged_) != 0) {
     bind_read_only(real, target, table_);
     if (writable && (directory || fs::is_regular_file(real, error))) {

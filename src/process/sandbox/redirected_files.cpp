@@ -8,6 +8,7 @@
 #include <algorithm>
 #include <array>
 #include <fstream>
+#include <iterator>
 #include <memory>
 #include <random>
 #include <set>
@@ -214,10 +215,9 @@ std::vector<ListedFile> RedirectedFiles::list(const FileEntry& folder) const {
       covered.insert(mark.name);
     }
   }
-  for (ListedFile& file : S_ISDIR(folder.real_mode) ? read_folder(folder.path) : std::vector<ListedFile>{}) {
-    if (!covered.contains(file.name)) {
-      files.push_back(std::move(file));
-    }
+  if (S_ISDIR(folder.real_mode)) {
+    std::ranges::copy_if(read_folder(folder.path), std::back_inserter(files),
+                         [&](const ListedFile& file) { return !covered.contains(file.name); });
   }
   return files;
 }
@@ -332,11 +332,8 @@ void remove_shared_memory(const fs::path& private_dir, const std::string& owner)
 }
 
 std::vector<std::string> refused_calls(const fs::path& private_dir) {
-  std::set<std::string> calls;
   std::ifstream file(private_dir / "refused");
-  for (std::string call; std::getline(file, call);) {
-    calls.insert(call);
-  }
+  const std::set<std::string> calls(std::istream_iterator<std::string>(file), {});
   return {calls.begin(), calls.end()};
 }
 

@@ -169,13 +169,10 @@ std::optional<std::string> failure_in_child(const std::function<void()>& trial) 
   pipe.child.reset();
   std::string reason = base::read_some(pipe.parent.get());
   const int status = base::wait_for(child);
-  if (!reason.empty()) {
-    return reason;
+  if (reason.empty() && status != 0) {
+    reason = "the trial process ended with status " + std::to_string(base::shell_status(status));
   }
-  if (status != 0) {
-    return "the trial process ended with status " + std::to_string(base::shell_status(status));
-  }
-  return std::nullopt;
+  return reason.empty() ? std::nullopt : std::optional(reason);
 }
 
 void remove_tree(const fs::path& path) noexcept {

@@ -9,6 +9,7 @@
 #include <sys/syscall.h>
 #include <sys/wait.h>
 
+#include <algorithm>
 #include <climits>
 #include <csignal>
 #include <cstdlib>
@@ -47,7 +48,7 @@ void install_filter() {
   load(offsetof(seccomp_data, nr));
   branch(BPF_JGT, kNewestCall, 0, 1);
   answer(kNoSuchCall);
-  for (const long number : withheld_calls()) {
+  for (const long number : kWithheldCalls) {
     branch(BPF_JEQ, number, 0, 1);
     answer(kNoSuchCall);
   }
@@ -183,9 +184,7 @@ pid_t traced_child = 0;
 
 [[noreturn]] void trace(CallRedirector redirector, const RedirectPlan& plan, pid_t child) noexcept {
   // The program's descriptors must close when the program does.
-  for (const int descriptor : base::open_descriptors()) {
-    close(descriptor);
-  }
+  std::ranges::for_each(base::open_descriptors(), close);
   // If the caller was to die with its parent, SIGRTMIN kills the child instead, so that the tracer can clean up.
   traced_child = child;
   std::signal(SIGRTMIN, [](int) { kill(traced_child, SIGKILL); });

@@ -184,11 +184,11 @@ CallBuffers describe_buffers(const Operator& op, const OperatorArguments& argume
     memory.send_only = is_in_place && op.operation != Operation::kBroadcast ? 0 : inputs.size();
   }
   const auto size = static_cast<int>(call.group.members.size());
-  Side{inputs, arguments.input_splits, 0, call.sent, wants_data ? &memory.sent : nullptr}.pack(route.to, op.packing,
-                                                                                               size);
-  Side{outputs, arguments.output_splits, is_in_place ? 0 : inputs.size(), call.expected,
-       wants_data ? &memory.expected : nullptr}
-      .pack(route.from, op.packing, size);
+  const Side sending{inputs, arguments.input_splits, 0, call.sent, wants_data ? &memory.sent : nullptr};
+  const Side receiving{outputs, arguments.output_splits, is_in_place ? 0 : inputs.size(), call.expected,
+                       wants_data ? &memory.expected : nullptr};
+  sending.pack(route.to, op.packing, size);
+  receiving.pack(route.from, op.packing, size);
   return memory;
 }
 

@@ -39,7 +39,7 @@ constexpr std::array kOnSomeElements{"index"sv,  "_index"sv,  "_unsafe_index"sv,
                                      "gather"sv, "scatter"sv, "masked_"sv,       "take"sv,      "put"sv,
                                      "tril"sv,   "triu"sv,    "trace"sv};
 
-bool is_made_of_others(const c10::OperatorHandle& op) {
+bool is_composite(const c10::OperatorHandle& op) {
   return op.hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd) &&
          !op.hasKernelForDispatchKey(c10::DispatchKey::CPU);
 }
@@ -60,8 +60,8 @@ Access access_of(const at::RecordFunction& function, size_t argument) {
   const std::string_view name = std::string_view(function.name()).substr(kNamespace.size());
   const auto full_name = function.operator_name();
   const auto op = full_name ? c10::Dispatcher::singleton().findSchema(*full_name) : std::nullopt;
-  if (!op || argument >= op->schema().arguments().size() || is_made_of_others(*op) ||
-      op->hasTag(at::Tag::inplace_view) || std::ranges::count(kOnMetadata, name) > 0) {
+  if (!op || argument >= op->schema().arguments().size() || is_composite(*op) || op->hasTag(at::Tag::inplace_view) ||
+      std::ranges::count(kOnMetadata, name) > 0) {
     return {};
   }
   const c10::AliasInfo* alias = op->schema().arguments()[argument].alias_info();

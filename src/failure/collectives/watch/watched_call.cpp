@@ -108,12 +108,6 @@ void WatchedCall::report_race(Incident::Kind kind, std::string what, std::string
   }
 }
 
-void WatchedCall::report_held_race() {
-  if (held_race_) {
-    log_->report(*std::exchange(held_race_, std::nullopt));
-  }
-}
-
 void WatchedCall::block() {
   if (!over_) {
     log_->block(call_.id);
@@ -167,7 +161,9 @@ void WatchedCall::end(Completion completion) {
   if (over_) {
     return;
   }
-  report_held_race();
+  if (held_race_) {
+    log_->report(*std::exchange(held_race_, std::nullopt));
+  }
   if (will_read_data()) {
     if (memory_.is_async) {
       check_sent_buffers();

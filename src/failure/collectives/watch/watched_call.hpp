@@ -44,7 +44,6 @@ class WatchedCall {
  private:
   void end(Completion completion);
   void check_sent_buffers();
-  void report_held_race();
 
   std::shared_ptr<CallLog> log_;
   Call call_;

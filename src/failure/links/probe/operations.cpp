@@ -59,9 +59,7 @@ Options options_for(const Trial& trial) {
 std::vector<std::int64_t> splits_of(const TrialBuffer& buffer, const Trial& trial) {
   std::vector<std::int64_t> splits;
   if (trial.operation == TrialOperation::kAllToAllUneven) {
-    for (const TrialBuffer::Block& block : buffer.blocks) {
-      splits.push_back(block.rows);
-    }
+    std::ranges::transform(buffer.blocks, std::back_inserter(splits), &TrialBuffer::Block::rows);
   }
   return splits;
 }

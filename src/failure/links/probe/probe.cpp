@@ -56,23 +56,17 @@ TrialOutcome outcome_of(const std::string& message) {
           .error = message.substr(0, message.find('\n'))};
 }
 
-/// Calls `expire`, on a thread of its own, unless it is destroyed in time. Zero seconds is for ever.
-class Deadline {
- public:
-  Deadline(double seconds, std::function<void()> expire)
-      : thread_([seconds, expire = std::move(expire)](const std::stop_token& stop) {
-          std::mutex mutex;
-          std::unique_lock lock(mutex);
-          std::condition_variable_any().wait_for(lock, stop, std::chrono::duration<double>(seconds),
-                                                 [] { return false; });
-          if (seconds > 0 && !stop.stop_requested()) {
-            expire();
-          }
-        }) {}
-
- private:
-  std::jthread thread_;
-};
+/// A thread that calls `expire` unless it is destroyed in time. Zero seconds is for ever.
+std::jthread start_watchdog(double seconds, std::function<void()> expire) {
+  return std::jthread([seconds, expire = std::move(expire)](const std::stop_token& stop) {
+    std::mutex mutex;
+    std::unique_lock lock(mutex);
+    std::condition_variable_any().wait_for(lock, stop, std::chrono::duration<double>(seconds), [] { return false; });
+    if (seconds > 0 && !stop.stop_requested()) {
+      expire();
+    }
+  });
+}
 
 /// How many ranks ended a trial in each way.
 struct Tally {
@@ -179,7 +173,7 @@ class TrialRunner {
     const auto begin = std::chrono::steady_clock::now();
     TrialOutcome outcome;
     try {
-      const Deadline deadline(2 * settings_.timeout_seconds, [&] {
+      const std::jthread watchdog = start_watchdog(2 * settings_.timeout_seconds, [&] {
         note(outcome_line(index, {.kind = TrialOutcome::Kind::kStuck}));
         std::_Exit(1);
       });

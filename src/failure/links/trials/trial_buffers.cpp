@@ -138,15 +138,11 @@ TrialBuffer TrialBuffers::make_buffer(std::vector<Block> blocks, bool is_input) 
   buffer.filler = static_cast<std::byte>((is_input ? 0x21 : 0x41) + rank_ % 31);
   buffer.memory.assign((buffer.rows * width + 2 * kMargin) * element_size_, buffer.filler);
   if (is_input || is_in_place(case_.operation)) {
-    fill(buffer);
+    for_each_element(buffer, [&](const Block& block, std::int64_t index, std::int64_t position) {
+      values_.write_sent(rank_, block.number, index, &buffer.memory[position * element_size_]);
+    });
   }
   return buffer;
-}
-
-void TrialBuffers::fill(TrialBuffer& buffer) const {
-  for_each_element(buffer, [&](const Block& block, std::int64_t index, std::int64_t position) {
-    values_.write_sent(rank_, block.number, index, &buffer.memory[position * element_size_]);
-  });
 }
 
 std::vector<Damage> TrialBuffers::inspect() const {

@@ -50,7 +50,6 @@ class TrialBuffers {
 
  private:
   [[nodiscard]] TrialBuffer make_buffer(std::vector<TrialBuffer::Block> blocks, bool is_input) const;
-  void fill(TrialBuffer& buffer) const;
   void inspect(const TrialBuffer& buffer, std::vector<Damage>& damage) const;
 
   TrialCase case_;

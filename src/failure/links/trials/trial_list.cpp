@@ -10,6 +10,15 @@ namespace {
 // Up to this world size, links are timed one at a time, so that they do not compete for an adapter.
 constexpr int kMostTimedSingly = 8;
 
+/// The dtype in which a reduction, or an operation without one, is tried at every size and layout.
+tensor::DType usual_dtype(Reduction reduction) {
+  return reduction >= Reduction::kAnd ? tensor::DType::kI32 : tensor::DType::kF32;
+}
+
+bool has_root(TrialOperation operation) {
+  return operation >= TrialOperation::kScatter && operation <= TrialOperation::kReduce;
+}
+
 // Combinations with no meaning, such as a bitwise AND of floats, are not tried, so they are never reported as lacking.
 bool is_defined(Reduction reduction, tensor::DType dtype) {
   if (reduction >= Reduction::kAnd) {
@@ -118,16 +127,8 @@ std::vector<Trial> list_trials(int world) {
   return trial_list;
 }
 
-tensor::DType usual_dtype(Reduction reduction) {
-  return reduction >= Reduction::kAnd ? tensor::DType::kI32 : tensor::DType::kF32;
-}
-
 bool is_basic_case(const TrialCase& which) {
   return which == TrialCase{which.operation, which.reduction, usual_dtype(which.reduction)};
-}
-
-bool has_root(TrialOperation operation) {
-  return operation >= TrialOperation::kScatter && operation <= TrialOperation::kReduce;
 }
 
 const char* to_string(TrialOperation operation) {

@@ -61,12 +61,8 @@ struct Trial : TrialCase {
 /// An operation's basic case comes first, and kTransposed before kMixed.
 std::vector<Trial> list_trials(int world);
 
-/// The dtype in which a reduction, or an operation without one, is tried at every size and layout.
-tensor::DType usual_dtype(Reduction reduction);
-
 /// Whether the case is an operation's basic one: the usual dtype, an odd size, and contiguous.
 bool is_basic_case(const TrialCase& which);
-bool has_root(TrialOperation operation);
 
 /// The name in torch.distributed.
 const char* to_string(TrialOperation operation);

@@ -63,15 +63,6 @@ constexpr auto kSignatures = std::to_array<Signature>({
     {0, "SQLite format 3\0"sv, {"an SQLite database"}},
 });
 
-std::optional<FileKind> known_format(std::string_view head) {
-  for (const Signature& signature : kSignatures) {
-    if (head.substr(std::min(signature.offset, head.size())).starts_with(signature.bytes)) {
-      return signature.kind;
-    }
-  }
-  return std::nullopt;
-}
-
 /// Text with some garbage in it is not binary.
 bool is_binary(std::string_view head) {
   constexpr size_t kShortestTextLine = 24;
@@ -178,8 +169,6 @@ class LogReader {
 
   void skipped(const std::string& why) { note("Skipped: " + why + "."); }
 
-  bool is_new(const struct stat& info) { return seen_.emplace(info.st_dev, info.st_ino).second; }
-
   void read_folder(const fs::path& folder) {
     std::vector<fs::path> entries;
     std::error_code error;
@@ -226,7 +215,8 @@ class LogReader {
       return reason_for({"a device"}, path.string());
     }
     // A link such as latest.log must not make one failure look like two.
-    return is_new(info) ? read_stream(stream_of_descriptor(file.get(), path.string()), path) : std::nullopt;
+    const bool is_new = seen_.emplace(info.st_dev, info.st_ino).second;
+    return is_new ? read_stream(stream_of_descriptor(file.get(), path.string()), path) : std::nullopt;
   }
 
   std::optional<SkipReason> read_stream(std::unique_ptr<ByteStream> stream, const fs::path& path) {
@@ -234,8 +224,11 @@ class LogReader {
     for (int layer = 0; layer < kMostGzipLayers && head_of(*stream).starts_with(kGzipMagic); ++layer) {
       stream = gunzipped(std::move(stream));
     }
-    if (const std::optional<FileKind> kind = known_format(head_of(*stream))) {
-      return reason_for(*kind, name);
+    for (const auto& [offset, bytes, kind] : kSignatures) {
+      if (const std::string_view head = head_of(*stream);
+          head.substr(std::min(offset, head.size())).starts_with(bytes)) {
+        return reason_for(kind, name);
+      }
     }
     skip_hole(*stream);
     stream = as_utf8(std::move(stream));
