@@ -36,7 +36,7 @@ TEST(StackDump, AFatalDumpShowsTheThreadThatCrashed) {
   EXPECT_EQ(relevant_stack(dumps[0], 0xb0), Frames{"déjà.py:3 in main"});
 }
 
-TEST(KindOf, KnowsTheMessagesOfEachTransport) {
+TEST(KindOf, TellsEachTransportsMessagesFromMistakesInCallingIt) {
   using enum RankError::Kind;
   for (const auto& [text, kind] : std::vector<std::pair<std::string, RankError::Kind>>{
            {"RuntimeError: eof (this error originated at tensorpipe/transport/uv/x.cc:132)", kLostPeer},
@@ -45,16 +45,12 @@ TEST(KindOf, KnowsTheMessagesOfEachTransport) {
            {"RuntimeError: Socket Timeout", kTimeout},
            {"RuntimeError: oneCCL: recv: Connection reset", kLostPeer},
            {"EOFError: EOF: end of file in shard 3", kOwn},
-           {"TimeoutError: the download timed out", kOwn}}) {
+           {"TimeoutError: the download timed out", kOwn},
+           {"AttributeError: 'torch._C._distributed_c10d.Backend' object has no attribute 'timeout'", kOwn},
+           {"TypeError: ProcessGroupGloo() got an unexpected keyword argument 'timeout_s'", kOwn},
+           {"KeyError: 'NCCL_TIMEOUT'", kOwn},
+           {"ValueError: the nccl timeout must be positive", kOwn}}) {
     EXPECT_EQ(kind_of(text), kind) << text;
-  }
-}
-
-TEST(KindOf, AMistakeInCallingABackendIsTheRanksOwnWhateverItMentions) {
-  for (const char* text : {"AttributeError: 'torch._C._distributed_c10d.Backend' object has no attribute 'timeout'",
-                           "TypeError: ProcessGroupGloo() got an unexpected keyword argument 'timeout_s'",
-                           "KeyError: 'NCCL_TIMEOUT'", "ValueError: the nccl timeout must be positive"}) {
-    EXPECT_EQ(kind_of(text), RankError::Kind::kOwn) << text;
   }
 }
 

@@ -1,5 +1,7 @@
 """Faults that Gloo does not report, on three ranks. In each, rank 1 differs from the others."""
 
+from functools import partial
+
 import torch
 import torch.distributed as dist
 from correct_calls import WORLD, start_ring, values
@@ -49,12 +51,8 @@ def _send_to_zero(rank, meanwhile):
         work.wait()
 
 
-def sent_buffer_overwritten(rank):
-    _send_to_zero(rank, lambda message: message[2:].fill_(7))
-
-
-def sent_buffer_overwritten_by_numpy(rank):
-    _send_to_zero(rank, lambda message: message.numpy().fill(7))
+sent_buffer_overwritten = partial(_send_to_zero, meanwhile=lambda message: message[2:].fill_(7))
+sent_buffer_overwritten_by_numpy = partial(_send_to_zero, meanwhile=lambda message: message.numpy().fill(7))
 
 
 def _reduce(rank, meanwhile):
@@ -66,16 +64,9 @@ def _reduce(rank, meanwhile):
     work.wait()
 
 
-def result_read(rank):
-    _reduce(rank, lambda total: total[3].item())
-
-
-def result_listed(rank):
-    _reduce(rank, lambda total: total.tolist())
-
-
-def result_written_in_a_list(rank):
-    _reduce(rank, lambda total: torch._foreach_mul_([torch.ones(2), total], 2))
+result_read = partial(_reduce, meanwhile=lambda total: total[3].item())
+result_listed = partial(_reduce, meanwhile=lambda total: total.tolist())
+result_written_in_a_list = partial(_reduce, meanwhile=lambda total: torch._foreach_mul_([torch.ones(2), total], 2))
 
 
 def result_read_before_its_future(rank):

@@ -30,20 +30,13 @@ FAULTS = {
     "never_waited_for": ("race", [1], "read before"),
     "batch_read": ("race", [1], "recv #1.*read before"),
 }
-CORRUPTED = (
-    "reduce",
-    "gather",
-    "all_gather",
-    "all_gather_flat",
-    "reduce_scatter",
-    "all_to_all",
-    "all_reduce_coalesced",
-)
+GATHERS = ("gather", "all_gather", "all_gather_flat")
+CORRUPTED = ("reduce", *GATHERS, "reduce_scatter", "all_to_all", "all_reduce_coalesced", "recv")
 SCENARIOS = [
     "correct_calls.every_call",
     "faulty_calls.nan_sent",
     *(f"faulty_calls.{name}" for name in FAULTS),
-    *(f"corrupted_calls.{name}" for name in (*CORRUPTED, "recv")),
+    *(f"corrupted_calls.{name}" for name in CORRUPTED),
 ]
 if IS_OLD:  # These need a Backend that is written in Python.
     SCENARIOS = [name for name in SCENARIOS if not name.startswith(("corrupted_calls", "faulty_calls.batch_read"))]

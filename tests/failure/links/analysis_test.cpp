@@ -46,6 +46,11 @@ std::vector<RankResults> results_of(int world, const Fault& fault) {
 
 report::Report report_on(int world, const Fault& fault) { return analyse_links(results_of(world, fault), {}); }
 
+report::Finding only_finding(const report::Report& report) {
+  EXPECT_EQ(report.findings.size(), 1);
+  return report.findings.at(0);
+}
+
 void no_fault(const Trial&, int, int, TrialOutcome&) {}
 
 Damage wrong_from(int sender, int elements = 1) { return {.sender = sender, .wrong = elements, .elements = 1000}; }
@@ -102,8 +107,7 @@ TEST(LinksAnalysis, OneRankHasNoLinksToReport) {
 
 TEST(LinksAnalysis, CollectivesAreFoldedUnderTheBadLinkThatTheyCrossed) {
   const report::Report report = report_on(9, flip_from_2_to_1);
-  ASSERT_EQ(report.findings.size(), 1);
-  EXPECT_EQ(report.findings[0].cause, report::Cause::kTransport);
+  EXPECT_EQ(only_finding(report).cause, report::Cause::kTransport);
   EXPECT_THAT(report.findings[0].links, ElementsAre(Link{2, 1}));
   EXPECT_THAT(report::render_text(report, false),
               AllOf(HasSubstr("all_reduce, all_gather"), HasSubstr(" .X-......\n")));
@@ -112,8 +116,7 @@ TEST(LinksAnalysis, CollectivesAreFoldedUnderTheBadLinkThatTheyCrossed) {
 TEST(LinksAnalysis, AnOperationThatIsWrongOnAllLinksIsTheBackends) {
   const report::Report report = report_on(4, scatter_ignores_strides);
   EXPECT_EQ(report.verdict, report::Verdict::kFailed);
-  ASSERT_EQ(report.findings.size(), 1);
-  EXPECT_EQ(report.findings[0].name, "scatter");
+  EXPECT_EQ(only_finding(report).name, "scatter");
   EXPECT_THAT(report.findings[0].links, IsEmpty());
   EXPECT_THAT(report.findings[0].ranks, IsEmpty());
   EXPECT_THAT(report::render_text(report, false), HasSubstr("contiguous tensors and all links are fine"));
@@ -135,8 +138,7 @@ TEST(LinksAnalysis, AWrongReductionIsNamed) {
       outcome.damage.push_back(wrong_from(-1, 400));
     }
   });
-  ASSERT_EQ(report.findings.size(), 1);
-  EXPECT_EQ(report.findings[0].summary, "fabric's all_reduce is wrong for max of int8");
+  EXPECT_EQ(only_finding(report).summary, "fabric's all_reduce is wrong for max of int8");
 }
 
 TEST(LinksAnalysis, WithoutSendRecvALinkTakesTwoKindsOfCollectiveToBeBlamed) {
@@ -149,8 +151,7 @@ TEST(LinksAnalysis, WithoutSendRecvALinkTakesTwoKindsOfCollectiveToBeBlamed) {
         outcome.damage.push_back(wrong_from(0));
       }
     });
-    ASSERT_EQ(report.findings.size(), 1);
-    EXPECT_EQ(report.findings[0].name, both ? "" : "scatter");
+    EXPECT_EQ(only_finding(report).name, both ? "" : "scatter");
     EXPECT_EQ(report.link_table->links[2].state, both ? State::kWrong : State::kOk);
   }
 }
@@ -183,8 +184,7 @@ TEST(LinksAnalysis, AnErrorOnOneLinkIsAFailure) {
       outcome = {.kind = TrialOutcome::Kind::kRefused, .error = "bad checksum"};
     }
   });
-  ASSERT_EQ(report.findings.size(), 1);
-  EXPECT_EQ(report.findings[0].cause, report::Cause::kException);
+  EXPECT_EQ(only_finding(report).cause, report::Cause::kException);
   EXPECT_THAT(report.findings[0].links, ElementsAre(Link{2, 0}));
 }
 
@@ -203,16 +203,14 @@ TEST(LinksAnalysis, ASlowLinkIsOnlyANoteAndIsNotSlowForLeavingTheHost) {
 TEST(LinksAnalysis, ACrashIsReportedWithItsTrial) {
   const report::Report report = analyse_links(cut_short(kBroadcast, {2}, TrialOutcome::Kind::kLostPeer),
                                               {{.cause = report::Cause::kSignal, .ranks = {2}}});
-  ASSERT_EQ(report.findings.size(), 1);
-  EXPECT_EQ(report.findings[0].cause, report::Cause::kSignal);
+  EXPECT_EQ(only_finding(report).cause, report::Cause::kSignal);
   EXPECT_EQ(report.findings[0].details.at(0).text, "broadcast of float32, odd size, contiguous, root 0");
 }
 
 TEST(LinksAnalysis, AHangIsBlamedOnTheRankThatNeverReturnedAndNotOnThoseThatGaveUp) {
   const report::Report report = analyse_links(cut_short(kAllGather, {1}, TrialOutcome::Kind::kTimedOut),
                                               {{.cause = report::Cause::kHang, .ranks = {0, 2, 3}}});
-  ASSERT_EQ(report.findings.size(), 1);
-  EXPECT_EQ(report.findings[0].cause, report::Cause::kHang);
+  EXPECT_EQ(only_finding(report).cause, report::Cause::kHang);
   EXPECT_EQ(report.findings[0].name, "all_gather");
   EXPECT_THAT(report.findings[0].ranks, ElementsAre(1));
 }

@@ -4,13 +4,12 @@
 #include <gtest/gtest.h>
 #include <re2/re2.h>
 
-#include <fstream>
 #include <nlohmann/json.hpp>
-#include <sstream>
 
 #include "failure/blame/finding_lines.hpp"
 #include "failure/logs/comparison_message.hpp"
 #include "failure/logs/triaged.hpp"
+#include "process/scratch_folder.hpp"
 
 namespace rankwise::failure {
 namespace {
@@ -19,9 +18,7 @@ using testing::ElementsAre;
 using testing::HasSubstr;
 
 std::string fixture(const std::string& name) {
-  std::ostringstream text;
-  text << std::ifstream(std::filesystem::path(__FILE__).parent_path() / "samples" / name).rdbuf();
-  return text.str();
+  return process::text_of(std::filesystem::path(__FILE__).parent_path() / "samples" / name);
 }
 
 void expect_labels_hold(const char* pattern, const char* replacement) {
@@ -88,9 +85,7 @@ TEST(LogTriage, SaysWhenItCannotKeepEverything) {
 }
 
 std::string suggestion(const std::string& message) {
-  report::Finding finding;
-  finding.details = read_comparison_message(message).details;
-  return line_of(finding, "suggests");
+  return line_of({.details = read_comparison_message(message).details}, "suggests");
 }
 
 std::string suggestion(int wrong, const char* absolute, const char* relative, const char* rtol = "1.3e-06") {

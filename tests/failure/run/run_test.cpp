@@ -9,7 +9,6 @@
 #include <cstring>
 
 #include "failure/blame/finding_lines.hpp"
-#include "process/scratch_folder.hpp"
 
 // C names, so that the frames are the same under every compiler.
 extern "C" {

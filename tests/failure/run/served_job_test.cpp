@@ -1,4 +1,4 @@
-#include <gtest/gtest.h>
+#include <gmock/gmock.h>
 
 #include <chrono>
 #include <csignal>
@@ -202,17 +202,14 @@ TEST_F(ServedJob, AnInterruptThrowsAfterEndingEverything) {
 }
 
 TEST_F(ServedJob, AServerThatDiesEarlyIsQuoted) {
-  const auto message = [&](const std::vector<std::string>& command) {
-    try {
-      ForkServer(command, {}).start(job(1, "true"));
-    } catch (const base::Error& error) {
-      return std::string(error.what());
-    }
-    return std::string();
+  const auto start = [&](const std::vector<std::string>& command) {
+    return [=, this] { ForkServer(command, {}).start(job(1, "true")); };
   };
-  EXPECT_EQ(message({"sh", "-c", "cat; sleep 600 & echo no torch >&2; exit 4"}),
-            "sh ended with status 4 before the job was done; it printed:\nno torch");
-  EXPECT_TRUE(message({dir_ / "absent"}).ends_with("No such file or directory"));
+  EXPECT_THAT(
+      start({"sh", "-c", "cat; sleep 600 & echo no torch >&2; exit 4"}),
+      testing::ThrowsMessage<base::Error>("sh ended with status 4 before the job was done; it printed:\nno torch"));
+  EXPECT_THAT(start({dir_ / "absent"}),
+              testing::ThrowsMessage<base::Error>(testing::EndsWith("No such file or directory")));
 }
 
 TEST_F(ServedJob, RanksShareOneSandboxAndEachRunStartsAfresh) {

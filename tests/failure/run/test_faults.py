@@ -7,24 +7,10 @@ from driver import PROGRAMS, load_cases, rankwise
 
 FAULTS = PROGRAMS / "faults"
 # The cases of `make test`: one for each source of evidence, on the fewest ranks that leave a majority if one is needed.
-QUICK = {
-    "async_correct": 2,
-    "slow_teardown": 2,
-    "segfault": 2,
-    "early_exit": 2,
-    "wrong_dtype": 3,
-    "read_before_wait": 2,
-}
-PLACES = {
-    "exception": "in load_batch",
-    "slow_teardown": "in load_batch",
-    "segfault": "in crash",
-    "exit_code": "in load_batch",
-    "early_exit": "in load_batch",
-    "hang": "in load_batch",
-    "wrong_dtype": "in sum_metrics",
-    "read_before_wait": "in sum_metrics_async",
-}
+QUICK = dict.fromkeys(["async_correct", "slow_teardown", "segfault", "early_exit", "read_before_wait"], 2)
+QUICK |= {"wrong_dtype": 3}
+PLACES = dict.fromkeys(["exception", "slow_teardown", "exit_code", "early_exit", "hang"], "in load_batch")
+PLACES |= {"segfault": "in crash", "wrong_dtype": "in sum_metrics", "read_before_wait": "in sum_metrics_async"}
 
 
 def slow(*values, id):
