@@ -7,13 +7,10 @@
 #include <string>
 #include <vector>
 
-#include "base/error.hpp"
 #include "base/host.hpp"
 #include "failure/evidence/crash_watch.hpp"
 #include "failure/run/run.hpp"
 #include "process/fork_server.hpp"
-#include "process/job.hpp"
-#include "report/report.hpp"
 
 namespace py = pybind11;
 

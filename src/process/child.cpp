@@ -8,7 +8,6 @@
 #include <cstdio>
 
 #include "base/descriptor.hpp"
-#include "base/error.hpp"
 #include "base/host.hpp"
 #include "base/wait_status.hpp"
 #include "process/interrupt.hpp"

@@ -9,13 +9,11 @@
 #include <cstdio>
 
 #include "base/clock.hpp"
-#include "base/error.hpp"
 #include "base/wait_status.hpp"
 #include "process/child.hpp"
 #include "process/interrupt.hpp"
 #include "process/output_relay.hpp"
 #include "process/process_tree.hpp"
-#include "process/sandbox/sandbox.hpp"
 #include "process/supervisor.hpp"
 
 namespace rankwise::process {

@@ -6,7 +6,6 @@
 #include <string>
 #include <vector>
 
-#include "base/descriptor.hpp"
 #include "process/job_message.hpp"
 #include "process/rank_group.hpp"
 

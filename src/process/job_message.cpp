@@ -2,15 +2,12 @@
 
 #include <sys/socket.h>
 
-#include <algorithm>
 #include <array>
 #include <cstring>
 #include <fstream>
 #include <nlohmann/json.hpp>
 
 #include "base/atomic_file.hpp"
-#include "base/error.hpp"
-#include "process/sandbox/sandbox.hpp"
 #include "process/supervisor.hpp"
 
 namespace rankwise::process {

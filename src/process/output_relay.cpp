@@ -5,14 +5,11 @@
 #include <poll.h>
 #include <sys/ioctl.h>
 
-#include <algorithm>
 #include <chrono>
 #include <condition_variable>
 #include <deque>
 #include <mutex>
 #include <numeric>
-
-#include "base/error.hpp"
 
 namespace rankwise::process {
 namespace {

@@ -7,7 +7,6 @@
 #include <thread>
 #include <vector>
 
-#include "base/descriptor.hpp"
 #include "process/line_tagger.hpp"
 #include "process/rank_group.hpp"
 

@@ -6,7 +6,6 @@
 #include <cstdlib>
 
 #include "base/descriptor.hpp"
-#include "base/error.hpp"
 
 namespace rankwise::process {
 

@@ -8,7 +8,6 @@
 #include <vector>
 
 #include "base/descriptor.hpp"
-#include "base/error.hpp"
 #include "process/job.hpp"
 
 namespace rankwise::process {

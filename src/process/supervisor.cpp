@@ -8,7 +8,6 @@
 #include <sys/socket.h>
 #include <sys/wait.h>
 
-#include <algorithm>
 #include <array>
 #include <csignal>
 
@@ -19,7 +18,6 @@
 #include "process/child.hpp"
 #include "process/process_tree.hpp"
 #include "process/rank_environment.hpp"
-#include "process/sandbox/sandbox.hpp"
 
 namespace rankwise::process {
 namespace {

@@ -9,7 +9,6 @@
 #include <fstream>
 #include <set>
 
-#include "base/error.hpp"
 #include "base/host.hpp"
 #include "process/sandbox/sandbox.hpp"
 

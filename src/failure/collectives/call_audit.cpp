@@ -1,6 +1,5 @@
 #include "failure/collectives/call_audit.hpp"
 
-#include <algorithm>
 #include <numeric>
 
 #include "failure/blame/rank_details.hpp"

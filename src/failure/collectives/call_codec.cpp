@@ -1,6 +1,5 @@
 #include "failure/collectives/call_codec.hpp"
 
-#include <algorithm>
 #include <bit>
 #include <type_traits>
 

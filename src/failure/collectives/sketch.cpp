@@ -1,11 +1,9 @@
 #include "failure/collectives/sketch.hpp"
 
-#include <algorithm>
 #include <bit>
 #include <cmath>
 #include <cstring>
 #include <limits>
-#include <optional>
 
 #include "failure/collectives/signed_sums.hpp"
 

@@ -3,9 +3,7 @@
 #include <map>
 #include <vector>
 
-#include "base/descriptor.hpp"
 #include "failure/evidence/native_stack.hpp"
-#include "process/job.hpp"
 #include "process/rank_group.hpp"
 
 namespace rankwise::failure {

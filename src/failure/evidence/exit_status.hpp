@@ -3,7 +3,6 @@
 #include <string>
 
 #include "failure/blame/rank_status.hpp"
-#include "report/report.hpp"
 
 namespace rankwise::failure {
 

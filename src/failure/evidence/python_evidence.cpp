@@ -7,7 +7,6 @@
 
 #include "failure/blame/first_failure.hpp"
 #include "failure/blame/rank_details.hpp"
-#include "failure/evidence/python_process.hpp"
 #include "failure/evidence/python_ranks.hpp"
 
 namespace rankwise::failure {

@@ -4,10 +4,8 @@
 #include <re2/re2.h>
 
 #include <algorithm>
-#include <array>
 #include <cmath>
 #include <cstdlib>
-#include <optional>
 
 #include "report/describe.hpp"
 

@@ -4,7 +4,6 @@
 #include <vector>
 
 #include "failure/logs/fact.hpp"
-#include "report/report.hpp"
 
 // Turns the facts of one test or job into findings.
 namespace rankwise::failure {

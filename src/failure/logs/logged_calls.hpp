@@ -3,7 +3,6 @@
 #include <map>
 #include <optional>
 
-#include "failure/logs/fact.hpp"
 #include "failure/logs/rank_resolver.hpp"
 
 // What backends' messages say of the collectives that ranks made.

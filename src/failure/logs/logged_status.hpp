@@ -2,7 +2,6 @@
 
 #include <map>
 
-#include "failure/blame/rank_status.hpp"
 #include "failure/logs/fact.hpp"
 
 // Builds the status of a job's ranks from the facts in its logs.

@@ -1,9 +1,7 @@
 #include "failure/run/hang_detectors.hpp"
 
-#include <algorithm>
 #include <cmath>
 #include <set>
-#include <utility>
 
 #include "base/proc.hpp"
 #include "failure/blame/stall.hpp"

@@ -1,6 +1,5 @@
 #include "failure/run/job_monitor.hpp"
 
-#include <algorithm>
 #include <ranges>
 
 #include "base/proc.hpp"

@@ -11,7 +11,6 @@
 #include "failure/evidence/crash_watch.hpp"
 #include "failure/evidence/memory_kills.hpp"
 #include "process/fork_server.hpp"
-#include "process/job.hpp"
 #include "process/output_relay.hpp"
 
 namespace rankwise::failure {

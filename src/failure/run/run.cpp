@@ -7,17 +7,13 @@
 #include <cstdlib>
 
 #include "base/clock.hpp"
-#include "base/error.hpp"
 #include "base/host.hpp"
 #include "failure/blame/first_failure.hpp"
-#include "failure/collectives/call_audit.hpp"
 #include "failure/evidence/evidence_folder.hpp"
 #include "failure/evidence/python_evidence.hpp"
 #include "failure/evidence/python_ranks.hpp"
 #include "failure/run/job_monitor.hpp"
-#include "failure/run/live_job.hpp"
 #include "process/interrupt.hpp"
-#include "process/job.hpp"
 #include "process/program.hpp"
 #include "process/workspace.hpp"
 

@@ -9,7 +9,6 @@
 #include <vector>
 
 #include "failure/blame/rank_status.hpp"
-#include "report/report.hpp"
 
 namespace rankwise::process {
 class ForkServer;

@@ -13,7 +13,6 @@
 #include "failure/blame/first_failure.hpp"
 #include "failure/blame/rank_details.hpp"
 #include "failure/collectives/call_audit.hpp"
-#include "failure/collectives/call_log.hpp"
 #include "failure/evidence/evidence_folder.hpp"
 #include "failure/evidence/python_evidence.hpp"
 #include "failure/logs/module/entry.hpp"

@@ -11,7 +11,6 @@
 #include <termios.h>
 
 #include <algorithm>
-#include <array>
 #include <chrono>
 #include <csignal>
 #include <cstdio>
@@ -20,8 +19,6 @@
 #include <thread>
 
 #include "base/clock.hpp"
-#include "base/descriptor.hpp"
-#include "base/error.hpp"
 #include "base/proc.hpp"
 #include "base/wait_status.hpp"
 #include "failure/evidence/evidence_folder.hpp"

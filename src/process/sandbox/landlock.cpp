@@ -8,7 +8,6 @@
 #include <cstdint>
 
 #include "base/descriptor.hpp"
-#include "base/error.hpp"
 
 namespace rankwise::process {
 namespace {

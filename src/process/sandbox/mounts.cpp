@@ -14,7 +14,6 @@
 #include <sstream>
 
 #include "base/descriptor.hpp"
-#include "base/error.hpp"
 
 namespace rankwise::process {
 namespace {

@@ -8,10 +8,8 @@
 #include <cstdlib>
 
 #include "base/descriptor.hpp"
-#include "base/error.hpp"
 #include "base/wait_status.hpp"
 #include "process/sandbox/landlock.hpp"
-#include "process/sandbox/mounts.hpp"
 #include "process/sandbox/private_view.hpp"
 #include "process/sandbox/tracer.hpp"
 

@@ -16,7 +16,6 @@
 #include <fstream>
 
 #include "base/descriptor.hpp"
-#include "base/error.hpp"
 #include "base/host.hpp"
 #include "base/proc.hpp"
 #include "base/wait_status.hpp"

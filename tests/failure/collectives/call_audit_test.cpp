@@ -1,7 +1,6 @@
 #include "failure/collectives/call_audit.hpp"
 
 #include <gmock/gmock.h>
-#include <gtest/gtest.h>
 
 #include <fstream>
 

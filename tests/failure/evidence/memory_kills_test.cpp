@@ -1,7 +1,6 @@
 #include "failure/evidence/memory_kills.hpp"
 
 #include <gmock/gmock.h>
-#include <gtest/gtest.h>
 
 #include "process/scratch_folder.hpp"
 

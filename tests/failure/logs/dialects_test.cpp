@@ -1,7 +1,6 @@
 #include "failure/logs/dialects/dialects.hpp"
 
 #include <gmock/gmock.h>
-#include <gtest/gtest.h>
 
 #include "failure/logs/line_parser.hpp"
 #include "failure/logs/triaged.hpp"

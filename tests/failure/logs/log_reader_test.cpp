@@ -1,7 +1,6 @@
 #include "failure/logs/input/log_reader.hpp"
 
 #include <gmock/gmock.h>
-#include <gtest/gtest.h>
 #include <zlib.h>
 
 #include <random>

@@ -1,7 +1,6 @@
 #include "failure/logs/log_triage.hpp"
 
 #include <gmock/gmock.h>
-#include <gtest/gtest.h>
 #include <re2/re2.h>
 
 #include <nlohmann/json.hpp>

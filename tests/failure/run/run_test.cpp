@@ -1,7 +1,6 @@
 #include "failure/run/run.hpp"
 
 #include <gmock/gmock.h>
-#include <gtest/gtest.h>
 #include <sys/resource.h>
 
 #include <chrono>

@@ -6,7 +6,6 @@
 
 #include "base/wait_status.hpp"
 #include "failure/run/job_monitor.hpp"
-#include "process/fork_server.hpp"
 #include "process/interrupt.hpp"
 #include "process/scratch_folder.hpp"
 

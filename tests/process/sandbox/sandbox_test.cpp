@@ -3,7 +3,6 @@
 #include <gtest/gtest.h>
 
 #include "in_child.hpp"
-#include "process/sandbox/mounts.hpp"
 #include "process/scratch_folder.hpp"
 
 namespace rankwise::process {

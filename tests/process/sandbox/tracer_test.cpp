@@ -12,7 +12,6 @@
 #include <sys/wait.h>
 
 #include <csignal>
-#include <map>
 #include <random>
 #include <thread>
 

@@ -1,8 +1,5 @@
 #include "failure/collectives/watch/c10d_op_table.hpp"
 
-#include <algorithm>
-#include <array>
-
 namespace rankwise::failure {
 namespace {
 

@@ -4,7 +4,6 @@
 #include <ATen/record_function.h>
 #include <unistd.h>
 
-#include <algorithm>
 #include <thread>
 #include <utility>
 

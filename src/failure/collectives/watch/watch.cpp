@@ -4,7 +4,6 @@
 #include <pthread.h>
 #include <torch/library.h>
 
-#include <algorithm>
 #include <cstdio>
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 #include <utility>

@@ -1,6 +1,5 @@
 #include "failure/collectives/watch/watched_call.hpp"
 
-#include <algorithm>
 #include <cmath>
 #include <utility>
 

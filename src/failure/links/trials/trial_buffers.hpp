@@ -4,7 +4,6 @@
 #include <cstdint>
 #include <vector>
 
-#include "failure/links/trials/trial_list.hpp"
 #include "failure/links/trials/trial_results.hpp"
 #include "failure/links/trials/trial_values.hpp"
 

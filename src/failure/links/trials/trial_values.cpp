@@ -1,6 +1,5 @@
 #include "failure/links/trials/trial_values.hpp"
 
-#include <algorithm>
 #include <bit>
 #include <cmath>
 #include <cstring>

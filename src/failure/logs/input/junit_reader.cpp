@@ -12,7 +12,6 @@
 #include "base/integers.hpp"
 #include "failure/logs/input/byte_scan.hpp"
 #include "failure/logs/input/line_splitter.hpp"
-#include "failure/logs/input/plain_text.hpp"
 
 namespace rankwise::failure {
 namespace {

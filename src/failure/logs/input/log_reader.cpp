@@ -10,7 +10,6 @@
 #include <set>
 
 #include "base/descriptor.hpp"
-#include "failure/logs/input/byte_stream.hpp"
 #include "failure/logs/input/junit_reader.hpp"
 #include "failure/logs/input/line_splitter.hpp"
 

@@ -1,6 +1,5 @@
 #include "failure/logs/module/entry.hpp"
 
-#include "failure/logs/input/log_reader.hpp"
 #include "failure/logs/log_triage.hpp"
 
 void rankwise_triage_logs(const std::vector<std::filesystem::path>& paths, rankwise::report::Report& report) {
