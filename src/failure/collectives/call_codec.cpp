@@ -1,9 +1,8 @@
-#include "failure/collectives/call_codec.hpp"
-
 #include <bit>
 #include <type_traits>
 
 #include "base/error.hpp"
+#include "failure/collectives/call_log.hpp"
 
 namespace rankwise::failure {
 namespace {

@@ -7,7 +7,6 @@
 
 #include "base/clock.hpp"
 #include "base/error.hpp"
-#include "failure/collectives/call_codec.hpp"
 
 namespace rankwise::failure {
 namespace {

@@ -21,6 +21,17 @@ struct CallLogOwner {
   bool watches_data = false;
 };
 
+/// The records of a log, as call_codec.cpp makes them. The manual's page on formats describes the bytes.
+std::string encode(const CallLogOwner& owner);
+std::string encode(const Call& call);
+std::string encode(const Blocked& blocked);
+std::string encode(const Completion& completion);
+std::string encode(const Incident& incident);
+
+/// Both decoders throw Error for bytes that `encode` cannot have made.
+CallLogOwner decode_owner(std::string_view record);
+CallEvent decode_event(std::string_view record);
+
 /// One process's log of calls: a mapped file of fixed size, which a crash cannot lose and in which new events replace
 /// the oldest. Thread-safe. A forked child must not use its parent's.
 class CallLog {

@@ -5,9 +5,6 @@
 #include <algorithm>
 #include <ranges>
 
-#include "failure/links/failed_calls.hpp"
-#include "failure/links/wrong_data.hpp"
-
 namespace rankwise::failure {
 namespace {
 

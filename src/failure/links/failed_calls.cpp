@@ -1,8 +1,8 @@
-#include "failure/links/failed_calls.hpp"
-
 #include <fmt/format.h>
 
 #include <ranges>
+
+#include "failure/links/analysis.hpp"
 
 namespace rankwise::failure {
 namespace {

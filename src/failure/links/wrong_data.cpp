@@ -1,8 +1,7 @@
-#include "failure/links/wrong_data.hpp"
-
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include "failure/links/analysis.hpp"
 #include "report/escape.hpp"
 
 namespace rankwise::failure {

@@ -1,5 +1,3 @@
-#include "failure/logs/logged_calls.hpp"
-
 #include <fmt/format.h>
 
 #include <algorithm>
@@ -7,6 +5,7 @@
 
 #include "failure/blame/rank_details.hpp"
 #include "failure/blame/vote.hpp"
+#include "failure/logs/logged_status.hpp"
 
 namespace rankwise::failure {
 namespace {

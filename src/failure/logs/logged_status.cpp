@@ -9,7 +9,6 @@
 #include <set>
 
 #include "failure/blame/rank_details.hpp"
-#include "failure/logs/logged_calls.hpp"
 
 namespace rankwise::failure {
 namespace {
