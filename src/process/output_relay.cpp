@@ -125,13 +125,9 @@ std::vector<int> OutputRelay::pump(int milliseconds, const std::vector<int>& oth
     return printed;
   }
   std::vector<pollfd> watched;
-  watched.reserve(streams_.size() + others.size());
-  for (const Stream& stream : streams_) {
-    watched.push_back({stream.pipe.get(), POLLIN, 0});
-  }
-  for (const int fd : others) {
-    watched.push_back({fd, POLLIN, 0});
-  }
+  const auto readable = [](int fd) { return pollfd{fd, POLLIN, 0}; };
+  std::ranges::transform(streams_, std::back_inserter(watched), readable, [](const Stream& s) { return s.pipe.get(); });
+  std::ranges::transform(others, std::back_inserter(watched), readable);
   poll(watched.data(), watched.size(), milliseconds);
   for (size_t i = 0; i < streams_.size(); ++i) {
     if (watched[i].revents != 0 && read_from(streams_[i]) > 0) {

@@ -25,7 +25,7 @@ Rendezvous plan_rendezvous() {
 void set_rank_environment(const Job& job, const Rendezvous& rendezvous, int rank) {
   const std::string index = std::to_string(rank);
   const std::string size = std::to_string(job.ranks);
-  const std::map<std::string, std::string> variables = {
+  const Environment variables = {
       {"RANK", index},
       {"LOCAL_RANK", index},
       {"ROLE_RANK", index},

@@ -4,7 +4,6 @@
 
 #include "process/job.hpp"
 
-// The environment variables of a rank.
 namespace rankwise::process {
 
 /// The settings through which the ranks of one job find each other.

@@ -62,8 +62,8 @@ void require_own_contents(const fs::path& folder) {
 
 }  // namespace
 
-Workspace::Workspace(const fs::path& out) : kept_(!out.empty()) {
-  if (kept_) {
+Workspace::Workspace(const fs::path& out) {
+  if (!out.empty()) {
     std::error_code failure;
     fs::create_directories(out, failure);
     if (failure) {
@@ -82,7 +82,7 @@ Workspace::Workspace(const fs::path& out) : kept_(!out.empty()) {
 }
 
 Workspace::~Workspace() {
-  if (!kept_) {
+  if (!is_kept()) {
     remove_tree(path_);
   }
 }

@@ -18,7 +18,7 @@ class Workspace {
   Workspace& operator=(const Workspace&) = delete;
 
   [[nodiscard]] const std::filesystem::path& path() const { return path_; }
-  [[nodiscard]] bool is_kept() const { return kept_; }
+  [[nodiscard]] bool is_kept() const { return static_cast<bool>(index_); }
 
   /// Records that the check owns the entry `name`, empties it, and returns its path.
   std::filesystem::path claim(const std::string& name);
@@ -27,8 +27,7 @@ class Workspace {
   void take_over();
 
   std::filesystem::path path_;
-  bool kept_;
-  base::Descriptor index_;
+  base::Descriptor index_;  // Open only for a folder that is kept.
 };
 
 }  // namespace rankwise::process

@@ -1,6 +1,5 @@
 #include "failure/blame/error_kind.hpp"
 
-#include <algorithm>
 #include <cctype>
 
 #include "failure/blame/backend_blame.hpp"
@@ -13,11 +12,11 @@ RankError::Kind kind_of(const std::string& text) {
     return *kind;
   }
   // No backend raises these types, though a mistake in calling a backend may well mention "c10d" and "timeout".
-  for (const char* type : {"AttributeError", "TypeError", "NameError", "KeyError", "IndexError", "ImportError",
-                           "ModuleNotFoundError", "SyntaxError", "UnboundLocalError", "NotImplementedError"}) {
-    if (text.starts_with(type)) {
-      return RankError::Kind::kOwn;
-    }
+  constexpr std::array kOwnTypes{"AttributeError",    "TypeError",          "NameError",           "KeyError",
+                                 "IndexError",        "ImportError",        "ModuleNotFoundError", "SyntaxError",
+                                 "UnboundLocalError", "NotImplementedError"};
+  if (std::ranges::any_of(kOwnTypes, [&](const char* type) { return text.starts_with(type); })) {
+    return RankError::Kind::kOwn;
   }
   std::string lower = text;
   std::ranges::transform(text, lower.begin(), [](unsigned char c) { return static_cast<char>(std::tolower(c)); });

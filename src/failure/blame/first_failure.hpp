@@ -5,7 +5,6 @@
 
 #include "failure/blame/rank_status.hpp"
 
-// Decides which rank of a job failed first, and which ranks are only its victims.
 namespace rankwise::failure {
 
 /// The first point of failure, then any failures that are independent of it. Equal ones are folded together, and

@@ -4,7 +4,6 @@
 #include <string>
 #include <vector>
 
-// Reads the stacks that Python's faulthandler prints.
 namespace rankwise::failure {
 
 /// What Python's faulthandler wrote at one signal.

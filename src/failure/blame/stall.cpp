@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <map>
+#include <ranges>
 #include <set>
 
 #include "failure/blame/rank_details.hpp"
@@ -60,10 +61,8 @@ std::vector<std::pair<std::vector<int>, std::string>> group_lines(const Statuses
 class StallAnalysis {
  public:
   explicit StallAnalysis(const JobStatus& job) : job_(job), statuses_(job.ranks) {
-    std::set<int> ranks;
-    for (int rank = 0; rank < job.world; ++rank) {
-      ranks.insert(rank);
-    }
+    const auto world = std::views::iota(0, std::max(job.world, 0));
+    std::set<int> ranks(world.begin(), world.end());
     for (const RankStatus& status : job.ranks) {
       for (const int rank : awaits_someone(status) ? status.wait->awaited : std::vector<int>{}) {
         times_awaited_[rank] += 1;

@@ -1,6 +1,7 @@
 #include "failure/collectives/call_audit.hpp"
 
 #include <numeric>
+#include <ranges>
 
 #include "failure/blame/rank_details.hpp"
 
@@ -43,9 +44,7 @@ bool CallAudit::poll() {
       matcher.note_gap();
     }
   }
-  for (auto& [name, matcher] : jobs_) {
-    matcher.check_ready();
-  }
+  std::ranges::for_each(std::views::values(jobs_), &CallMatcher::check_ready);
   return moved;
 }
 

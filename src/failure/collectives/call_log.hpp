@@ -9,7 +9,6 @@
 #include "failure/collectives/call_ring.hpp"
 #include "failure/collectives/calls.hpp"
 
-// Writes and reads one process's log of collectives, sends and receives.
 namespace rankwise::failure {
 
 /// Which process wrote a log.

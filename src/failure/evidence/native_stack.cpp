@@ -18,6 +18,7 @@ NativeStack stack_at_signal(pid_t process, pid_t /*thread*/) { return stack_of(p
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <chrono>
 #include <filesystem>
 #include <future>
@@ -116,12 +117,11 @@ NativeStack read_stack(pid_t process, pid_t thread, bool is_in_handler) {
   std::vector<Address> addresses;
   // ptrace cannot detach from a thread that never stopped, but the exit of the tracing thread releases it.
   std::string error = std::async(std::launch::async, unwind, session.get(), thread, std::ref(addresses)).get();
-  std::vector<Frame> frames;
-  frames.reserve(addresses.size());
+  std::vector<Frame> frames(addresses.size());
   const auto deadline = Clock::now() + kLongestNaming;
-  for (const Address& address : addresses) {
-    frames.push_back(frame_at(session.get(), address, Clock::now() < deadline));
-  }
+  std::ranges::transform(addresses, frames.begin(), [&](const Address& address) {
+    return frame_at(session.get(), address, Clock::now() < deadline);
+  });
   return {describe_frames(is_in_handler ? below_signal_handlers(frames) : frames), std::move(error)};
 }
 

@@ -112,7 +112,8 @@ class Reader {
 
   [[nodiscard]] PythonProcess::Exit exit_of(const json& event, double time) const {
     const json& status = event.at("status");
-    return {status.is_null() ? std::nullopt : std::optional(status.get<int>()), time, shown(event.at("stack"))};
+    return {status.is_null() ? std::nullopt : std::optional(status.get<int>()), time,
+            shown_frames(process_, event.at("stack"))};
   }
 
   [[nodiscard]] Raised link_of(const json& link, std::optional<double> time) const {
@@ -133,7 +134,7 @@ class Reader {
       error.kind = kind_of(lines[0] + " " + lines[1] + " " + lines[2]);
       error.text = lines[0].ends_with(':') && !lines[1].empty() ? lines[0] + " " + lines[1] : lines[0];
     }
-    error.stack = shown(stack);
+    error.stack = shown_frames(process_, stack);
     error.where = error.stack.empty() ? "" : error.stack.front();
     error.time = time;
     return raised;
@@ -156,13 +157,11 @@ class Reader {
     return root;
   }
 
-  [[nodiscard]] Frames shown(const Frames& frames) const { return shown_frames(process_, frames); }
-
   void read_stacks() {
     std::ostringstream text;
     text << std::ifstream(stacks_file(process_)).rdbuf();
     for (const StackDump& dump : stack_dumps(clean_lines(text.str()))) {
-      const Frames stack = shown(relevant_stack(dump, main_thread_));
+      const Frames stack = shown_frames(process_, relevant_stack(dump, main_thread_));
       if (dump.fatal_signal != 0) {
         process_.fatal_signal = dump.fatal_signal;
         process_.fatal_stack = stack;

@@ -8,7 +8,6 @@
 #include "failure/links/trials/trial_list.hpp"
 #include "failure/links/trials/trial_results.hpp"
 
-// Regroups the ranks' results by case.
 namespace rankwise::failure {
 
 /// Wrong elements on one rank in one trial.

@@ -92,12 +92,9 @@ report::Detail example(const std::set<TrialCase>& cases, const AllResults& resul
 
 std::string names_of(const std::set<TrialCase>& cases) {
   std::vector<std::string> names;
-  for (const TrialCase& which : cases) {
-    if (names.empty() || names.back() != to_string(which.operation)) {
-      names.emplace_back(to_string(which.operation));
-    }
-  }
-  return fmt::to_string(fmt::join(names, ", "));
+  std::ranges::transform(cases, std::back_inserter(names),
+                         [](const TrialCase& each) { return to_string(each.operation); });
+  return fmt::to_string(fmt::join(names.begin(), std::unique(names.begin(), names.end()), ", "));
 }
 
 report::Finding link_finding(const std::set<Link>& bad, const DamageRecord& first, const std::set<TrialCase>& folded,

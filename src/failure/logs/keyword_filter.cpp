@@ -37,10 +37,9 @@ size_t rarest_substring(std::string_view word) {
 
 }  // namespace
 
-KeywordFilter::KeywordFilter(const std::vector<std::string_view>& words)
-    : bucket_of_(size_t{1} << kHashBits), buckets_(1) {
-  for (size_t index = 0; index < words.size(); ++index) {
-    const std::string_view word = words[index];
+KeywordFilter::KeywordFilter(std::span<const Dialect> dialects) : bucket_of_(size_t{1} << kHashBits), buckets_(1) {
+  for (size_t index = 0; index < dialects.size(); ++index) {
+    const std::string_view word = dialects[index].keyword;
     if (word.size() < kShortest || index >= Hits().size()) {
       throw base::Error(fmt::format("keyword {} is '{}': expected at most {} keywords of at least {} bytes", index,
                                     word, Hits().size(), kShortest));

@@ -1,9 +1,9 @@
 #pragma once
 
 #include <bitset>
-#include <cstdint>
-#include <string_view>
 #include <vector>
+
+#include "failure/logs/dialects/dialects.hpp"
 
 namespace rankwise::failure {
 
@@ -13,10 +13,10 @@ class KeywordFilter {
   static constexpr size_t kShortest = 5;
   using Hits = std::bitset<192>;
 
-  /// The words must outlive the filter. Throws an Error if one is too short, or there are too many.
-  explicit KeywordFilter(const std::vector<std::string_view>& words);
+  /// The dialects must outlive the filter. Throws an Error if a keyword is too short, or there are too many.
+  explicit KeywordFilter(std::span<const Dialect> dialects);
 
-  /// Bit i is set if word i occurs.
+  /// Bit i is set if dialect i's keyword occurs.
   [[nodiscard]] Hits find(std::string_view line) const;
 
  private:

@@ -42,19 +42,13 @@ class Pattern {
   RE2 regex_;
 };
 
-std::vector<std::string_view> keywords() {
-  std::vector<std::string_view> words;
-  std::ranges::transform(dialects(), std::back_inserter(words), &Dialect::keyword);
-  return words;
-}
-
 struct Grammar {
   Grammar() {
     std::ranges::for_each(prefix_patterns(), [&](std::string_view source) { prefixes.emplace_back(source); });
     std::ranges::for_each(dialects(), [&](const Dialect& dialect) { messages.emplace_back(dialect.pattern); });
   }
 
-  KeywordFilter filter{keywords()};
+  KeywordFilter filter{dialects()};
   Pattern line_start{line_start_pattern()};
   std::deque<Pattern> prefixes;
   std::deque<Pattern> messages;

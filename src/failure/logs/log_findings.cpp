@@ -217,9 +217,8 @@ std::vector<report::Finding> findings_in(Facts facts, const std::vector<LogFile>
     }
   }
   if (findings.empty() && has_failed) {
-    add_missing_evidence(
-        findings.emplace_back(report::Finding{.cause = Cause::kUnknown, .summary = "the test is reported as failed"}),
-        nullptr);
+    findings.push_back({.cause = Cause::kUnknown, .summary = "the test is reported as failed"});
+    add_missing_evidence(findings.back(), nullptr);
   }
   return findings;
 }

@@ -304,20 +304,20 @@ class StatusBuilder {
   // Backends report a lost peer in too many ways to list, so a backend's error is a cause only if nothing else is.
   void demote_backend_errors() {
     static const RE2 kBackend(R"(Dist\w+Error|NCCL (?:error|Error)|CCL_ERROR|oneCCL|ccl::|gloo/transport|\bsocket\b)");
-    const auto is_doubtful = [](const RankStatus& status) {
+    const auto is_backend_error = [](const RankStatus& status) {
       return status.error && status.error->kind == Kind::kOwn && RE2::PartialMatch(status.error->text, kBackend);
     };
-    const bool has_sure = any([&](const RankStatus& status) {
-      return !status.killed_for_memory.empty() || (has_own_error(status) && !is_doubtful(status)) ||
+    const bool has_other_cause = any([&](const RankStatus& status) {
+      return !status.killed_for_memory.empty() || (has_own_error(status) && !is_backend_error(status)) ||
              (died_silently(status) && status.status != SIGABRT);
     });
-    const auto doubtful = select(is_doubtful);
+    const auto of_backend = select(is_backend_error);
     const auto is_fatal = [&](const RankStatus* status) {
       return origins_.at(status->rank)->severity > Severity::kLogged;
     };
-    const bool has_fatal = std::ranges::any_of(doubtful, is_fatal);
-    for (RankStatus* status : doubtful) {
-      if (has_sure || (has_fatal && !is_fatal(status))) {
+    const bool has_fatal = std::ranges::any_of(of_backend, is_fatal);
+    for (RankStatus* status : of_backend) {
+      if (has_other_cause || (has_fatal && !is_fatal(status))) {
         status->error->kind = Kind::kLostPeer;
       }
     }

@@ -16,7 +16,7 @@ constexpr double kSettledSeconds = 0.1;
 // How long to wait for all ranks to reach a faulty call. Only then is it known which of them are the minority.
 constexpr double kArrivalSeconds = 5;
 // How long a rank may wait for ranks that have all exited. Not every backend notices that a peer has left.
-constexpr double kDesertedSeconds = 5;
+constexpr double kExitedPeerSeconds = 5;
 constexpr double kRecentCallSeconds = 10;
 // A longer step means that this process was suspended, which must not count against the ranks.
 constexpr double kLongestStepSeconds = 1;
@@ -121,11 +121,11 @@ bool JobMonitor::has_hung() {
   if (waits.empty() && options_.sees_ranks) {
     return spinning_.hung(job_.ranks(), stalled, now_);
   }
-  const bool is_deserted = std::ranges::any_of(waits | std::views::values, [&](const Wait& wait) {
+  const bool awaits_exited = std::ranges::any_of(waits | std::views::values, [&](const Wait& wait) {
     return wait.certain && !wait.awaited.empty() &&
            std::ranges::all_of(wait.awaited, [&](int rank) { return rank < processes_ && !is_running(rank); });
   });
-  return stalled >= (is_deserted ? std::min(options_.stall_seconds, kDesertedSeconds) : options_.stall_seconds);
+  return stalled >= (awaits_exited ? std::min(options_.stall_seconds, kExitedPeerSeconds) : options_.stall_seconds);
 }
 
 bool JobMonitor::has_settled() const {

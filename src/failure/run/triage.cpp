@@ -37,15 +37,15 @@ std::vector<fs::path> folders_of(const Launch& launch) {
 
 double time_of(const Blocked& /*blocked*/) { return 0; }
 double time_of(const Completion& completion) { return completion.error.empty() ? completion.time : 0; }
-double time_of(const auto& happening) { return happening.time; }
+double time_of(const auto& event) { return event.time; }
 
 /// The time from the rank's last call event to its last record. Both times are from its own host's clock.
 double idle_seconds(const RankRecord& record) {
   double active = record.started;
   for (const auto& entry : fs::directory_iterator(record.folder)) {
     if (entry.path().extension() == ".calls") {
-      CallReader(entry.path()).read([&](const CallEvent& happening) {
-        active = std::max(active, std::visit([](const auto& event) { return time_of(event); }, happening));
+      CallReader(entry.path()).read([&](const CallEvent& event) {
+        active = std::max(active, std::visit([](const auto& each) { return time_of(each); }, event));
       });
     }
   }

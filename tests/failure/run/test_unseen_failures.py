@@ -1,6 +1,5 @@
 """Waits in which no process is idle, and jobs whose exit status hides what happened."""
 
-import textwrap
 from pathlib import Path
 
 import pytest
@@ -27,7 +26,7 @@ if __name__ == "__main__":
 
 
 def write(source):
-    Path("program.py").write_text(textwrap.dedent(source))
+    Path("program.py").write_text(source)
     return "program.py"
 
 

@@ -15,23 +15,13 @@ using namespace std::string_view_literals;
 constexpr std::string_view kNamespace = "aten::";
 
 // Operators that touch only metadata, although their schemas do not show it.
-constexpr std::array kOnMetadata{"_has_same_storage_numel"sv,
-                                 "_new_zeros_with_same_feature_meta"sv,
-                                 "_assert_tensor_metadata"sv,
-                                 "_lazy_clone"sv,
-                                 "_resize_output_"sv,
-                                 "_unsafe_view"sv,
-                                 "is_pinned"sv,
-                                 "is_same_size"sv,
-                                 "is_set_to"sv,
-                                 "dense_dim"sv,
-                                 "sparse_dim"sv,
-                                 "record_stream"sv,
-                                 "resize_"sv,
-                                 "resize_as_"sv,
-                                 "set_"sv,
-                                 "unsafe_split"sv,
-                                 "unsafe_split_with_sizes"sv};
+bool is_on_metadata(std::string_view name) {
+  const auto is_one_of = [&](std::initializer_list<std::string_view> all) { return std::ranges::count(all, name) > 0; };
+  return is_one_of({"is_pinned", "is_same_size", "is_set_to", "dense_dim", "sparse_dim", "_has_same_storage_numel"}) ||
+         is_one_of({"resize_", "resize_as_", "_resize_output_", "set_"}) ||
+         is_one_of({"_lazy_clone", "_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}) ||
+         is_one_of({"_new_zeros_with_same_feature_meta", "_assert_tensor_metadata", "record_stream"});
+}
 
 // Prefixes of operators that use some elements of their first tensor.
 constexpr std::array kOnSomeElements{"index"sv,  "_index"sv,  "_unsafe_index"sv, "embedding"sv, "_embedding_bag"sv,
@@ -60,7 +50,7 @@ Access access_of(const at::RecordFunction& function, size_t argument) {
   const auto full_name = function.operator_name();
   const auto op = full_name ? c10::Dispatcher::singleton().findSchema(*full_name) : std::nullopt;
   if (!op || argument >= op->schema().arguments().size() || is_composite(*op) || op->hasTag(at::Tag::inplace_view) ||
-      std::ranges::count(kOnMetadata, name) > 0) {
+      is_on_metadata(name)) {
     return {};
   }
   const c10::AliasInfo* alias = op->schema().arguments()[argument].alias_info();

@@ -9,7 +9,6 @@
 #include "tensor/memory_region.hpp"
 #include "tensor/view.hpp"
 
-// Reads a tensor's memory later, without keeping it alive.
 namespace rankwise::failure {
 
 /// Whether the tensor's values lie in its storage, at its strides. False for sparse tensors and wrappers.

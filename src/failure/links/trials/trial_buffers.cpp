@@ -145,11 +145,9 @@ TrialBuffer TrialBuffers::make_buffer(std::vector<Block> blocks, bool is_input) 
 
 std::vector<Damage> TrialBuffers::inspect() const {
   std::vector<Damage> damage;
-  for (const std::vector<TrialBuffer>* buffers : {&outputs, &inputs}) {
-    for (const TrialBuffer& buffer : *buffers) {
-      inspect(buffer, damage);
-    }
-  }
+  const auto inspect_one = [&](const TrialBuffer& buffer) { inspect(buffer, damage); };
+  std::ranges::for_each(outputs, inspect_one);
+  std::ranges::for_each(inputs, inspect_one);
   std::erase_if(damage, [](const Damage& part) { return part.wrong == 0; });
   return damage;
 }

@@ -7,7 +7,6 @@
 #include "failure/logs/input/byte_stream.hpp"
 #include "failure/logs/input/log_reader.hpp"
 
-// Reads JUnit XML reports as logs.
 namespace rankwise::failure {
 
 /// Whether `head` is the beginning of an XML document of test suites.

@@ -179,9 +179,7 @@ class LogReader {
       skipped(fmt::format("cannot read {}: {}", folder.string(), error.message()));
     }
     std::ranges::sort(entries);
-    for (const fs::path& path : entries) {
-      read_entry(path);
-    }
+    std::ranges::for_each(entries, [&](const fs::path& path) { read_entry(path); });
   }
 
   void read_entry(const fs::path& path) {
