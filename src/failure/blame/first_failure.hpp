@@ -1,8 +1,5 @@
 #pragma once
 
-#include <string>
-#include <vector>
-
 #include "failure/blame/rank_status.hpp"
 
 namespace rankwise::failure {

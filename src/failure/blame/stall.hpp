@@ -1,7 +1,5 @@
 #pragma once
 
-#include <optional>
-
 #include "failure/blame/rank_status.hpp"
 
 // Explains a job in which ranks waited for each other, and none failed by itself.

@@ -33,7 +33,9 @@ struct Vote {
   [[nodiscard]] std::vector<Item> in_groups_of_at_most(size_t size) const {
     std::vector<Item> items;
     for (const std::vector<Item>& group : groups) {
-      items.insert(items.end(), group.begin(), group.size() <= size ? group.end() : group.begin());
+      if (group.size() <= size) {
+        items.insert(items.end(), group.begin(), group.end());
+      }
     }
     return items;
   }

@@ -1,9 +1,5 @@
 #pragma once
 
-#include <optional>
-#include <string>
-#include <vector>
-
 #include "failure/blame/rank_status.hpp"
 #include "failure/collectives/calls.hpp"
 

@@ -2,7 +2,6 @@
 
 #include <cstdint>
 #include <filesystem>
-#include <vector>
 
 #include "failure/blame/rank_status.hpp"
 #include "process/outer_launcher.hpp"

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <string>
-
 #include "failure/blame/rank_status.hpp"
 
 namespace rankwise::failure {

@@ -3,9 +3,6 @@
 #include <sys/types.h>
 
 #include <filesystem>
-#include <optional>
-#include <string>
-#include <vector>
 
 #include "failure/blame/rank_status.hpp"
 

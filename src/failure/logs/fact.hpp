@@ -2,9 +2,6 @@
 
 #include <compare>
 #include <cstdint>
-#include <optional>
-#include <string>
-#include <vector>
 
 #include "failure/blame/rank_status.hpp"
 #include "failure/logs/dialects/dialects.hpp"

@@ -2,7 +2,6 @@
 
 #include <ctime>
 #include <map>
-#include <vector>
 
 #include "failure/blame/rank_status.hpp"
 #include "process/rank_group.hpp"

@@ -4,8 +4,6 @@
 #include <functional>
 #include <map>
 #include <memory>
-#include <string>
-#include <vector>
 
 #include "failure/blame/rank_status.hpp"
 #include "failure/evidence/crash_watch.hpp"

@@ -5,8 +5,6 @@
 #include <filesystem>
 #include <functional>
 #include <map>
-#include <string>
-#include <vector>
 
 #include "failure/blame/rank_status.hpp"
 
