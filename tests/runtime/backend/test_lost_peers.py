@@ -38,7 +38,7 @@ def test_all_ranks_name_a_rank_that_is_lost_before_a_collective(engine, fault, r
 
 
 @pytest.mark.ranks(4, init=False)
-@pytest.mark.parametrize("scene", ["midway", "message"])
+@pytest.mark.parametrize("moment", ["midway", "message"])
 @pytest.mark.parametrize("fault", lost_peer.SIGNALS)
 @pytest.mark.parametrize("engine", ["shm", "gloo"])
 def test_all_ranks_name_a_rank_that_is_lost_in_other_places(engine, fault, moment, rank, world_size, tmp_path):
