@@ -9,13 +9,13 @@ using c10d::OpType;
 constexpr std::chrono::seconds kLeaveGrace{2};
 
 template <typename Make>
-CollectiveOps coalesced(const OpBuilder& builder_for, size_t outputs, size_t inputs, const Make& make) {
-  builder_for.require_count(outputs, inputs, "outputs; give one for each input");
+CollectiveOps coalesced(const OpBuilder& builder, size_t outputs, size_t inputs, const Make& make) {
+  builder.require_count(outputs, inputs, "outputs; give one for each input");
   CollectiveOps ops;
   for (size_t i = 0; i < inputs; ++i) {
     ops.push_back(make(i));
   }
-  builder_for.coalesce(ops);
+  builder.coalesce(ops);
   return ops;
 }
 

@@ -186,8 +186,8 @@ void BackendTransport::close() {
 
 void BackendTransport::require_in_step(Operation operation) {
   const std::scoped_lock lock(mutex_);
-  if (!timeout_.empty()) {
-    throw out_of_step_error(members(), operation, timeout_);
+  if (!first_timeout_.empty()) {
+    throw out_of_step_error(members(), operation, first_timeout_);
   }
 }
 
@@ -200,7 +200,7 @@ PeerError BackendTransport::timeout_error(Operation operation, Timeout timeout, 
   }
   PeerError error = timed_out(members(), operation, clause);
   const std::scoped_lock lock(mutex_);
-  timeout_ = timeout_.empty() ? error.what() : timeout_;
+  first_timeout_ = first_timeout_.empty() ? error.what() : first_timeout_;
   return error;
 }
 

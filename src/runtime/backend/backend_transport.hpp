@@ -93,7 +93,7 @@ class BackendTransport {
   std::mutex mutex_;
   std::set<Waiter*> waiters_;
   bool closed_ = false;
-  std::string timeout_;  ///< The error of the first call that timed out.
+  std::string first_timeout_;  ///< The error of the first call that timed out.
 };
 
 /// The name of the backend in mpi.hpp.

@@ -51,14 +51,14 @@ void require_same_mesh(const MeshContext& mesh, const Group& group) {
 /// Checks the sizes against the number of ranks, and fills in a size of -1.
 void resolve_sizes(MeshContext& mesh, int ranks) {
   std::set<std::string> names;
-  Mesh::Dimension* finish_setup = nullptr;
+  Mesh::Dimension* inferred = nullptr;
   std::int64_t product = 1;
   for (Mesh::Dimension& dimension : mesh.dimensions) {
     if (!names.insert(dimension.name).second) {
       mesh.refuse("Mesh", fmt::format("two dimensions are named \"{}\"", dimension.name));
     }
-    if (dimension.size == -1 && finish_setup == nullptr) {
-      finish_setup = &dimension;
+    if (dimension.size == -1 && inferred == nullptr) {
+      inferred = &dimension;
     } else if (dimension.size < 1) {
       mesh.refuse("Mesh", "every size must be positive, except that one may be -1");
     } else {
@@ -67,12 +67,12 @@ void resolve_sizes(MeshContext& mesh, int ranks) {
   }
   // `rankwise check` starts the same command on one rank, as the reference.
   const bool is_reference = ranks == 1 && native_trace() != nullptr;
-  if (!is_reference && (finish_setup == nullptr ? product != ranks : ranks % product != 0)) {
+  if (!is_reference && (inferred == nullptr ? product != ranks : ranks % product != 0)) {
     mesh.refuse("Mesh", fmt::format("the sizes need {}{} ranks, and there are {}",
-                                    finish_setup == nullptr ? "" : "a multiple of ", product, ranks));
+                                    inferred == nullptr ? "" : "a multiple of ", product, ranks));
   }
-  if (finish_setup != nullptr) {
-    finish_setup->size = std::max(1, ranks / static_cast<int>(product));
+  if (inferred != nullptr) {
+    inferred->size = std::max(1, ranks / static_cast<int>(product));
   }
 }
 

@@ -104,8 +104,7 @@ WorkerDirectory::WorkerDirectory(const Group& parent, const std::string& name,
   for (const std::string& each : all_gather(group_, first_error)) {
     TORCH_CHECK_VALUE(each.empty(), "Worker: ", each);
   }
-  // A worker may be idle for any time, and across hosts a timeout would end all traffic. PendingPendingCalls times out
-  // the calls.
+  // A worker may be idle for any time, and across hosts a timeout would end all traffic. PendingCalls times out calls.
   group_->setTimeout(std::chrono::years(50));
 }
 

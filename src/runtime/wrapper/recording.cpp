@@ -84,7 +84,7 @@ class Session {
 
   Tensors stage(const Wrapper& root, const StagePlace& place, const Tensors& arguments,
                 const std::function<Tensors()>& run) {
-    std::optional<ActiveCall>& call = staged_calls_[place.turn];
+    std::optional<ActiveCall>& call = staged_calls_[place.microbatch];
     call = place.is_first_here ? open(root, place.trains, arguments) : call;
     Tensors outputs = within(call, run);
     if (Tensors none; place.is_last_here) {
@@ -93,7 +93,7 @@ class Session {
     return outputs;
   }
 
-  void hand_over(const Tensors& outputs, const Tensors& inputs) {
+  void link_copies(const Tensors& outputs, const Tensors& inputs) {
     const std::set<int> sources = nearest_calls(nodes_of(outputs));
     std::ranges::for_each(nodes_of(inputs), [&](const auto* node) { producers_[node->sequence_nr()] = sources; });
   }
@@ -266,9 +266,9 @@ class Session {
     perturb(output, recorder_.output_seed(call, slot, /*of_gradient=*/false));
     if (output.grad_fn()) {
       output.register_hook([this, call, slot](const at::Tensor& gradient) {
-        at::Tensor moved = gradient.defined() ? gradient.clone() : gradient;
-        moved.defined() ? perturb(moved, recorder_.output_seed(call, slot, /*of_gradient=*/true)) : void();
-        return moved;
+        at::Tensor noisy = gradient.defined() ? gradient.clone() : gradient;
+        noisy.defined() ? perturb(noisy, recorder_.output_seed(call, slot, /*of_gradient=*/true)) : void();
+        return noisy;
       });
     }
   }
@@ -324,7 +324,7 @@ Tensors record_stage(const Wrapper& root, const StagePlace& place, const Tensors
 
 void record_copies(const Tensors& outputs, const Tensors& inputs) {
   if (session() != nullptr) {
-    session()->hand_over(outputs, inputs);
+    session()->link_copies(outputs, inputs);
   }
 }
 

@@ -16,7 +16,7 @@ Tensors record_call(const Wrapper& wrapper, const Tensors& inputs, const std::fu
 
 /// The position of a stage among those that one microbatch passes through on this rank.
 struct StagePlace {
-  int turn;
+  int microbatch;
   bool trains;
   bool is_first_here;
   bool is_last_here;

@@ -77,7 +77,7 @@ void Collectives::next_round() {
     while (peer != rank_ && segment_.header(peer, round_).round.load() != round_) {
       if (!spin.again()) {
         deadline = deadline == Clock::time_point() ? deadline_after(request_.timeout) : deadline;
-        sleep_for(peer, deadline);
+        sleep_until_arrival(peer, deadline);
       }
     }
   }
@@ -93,7 +93,7 @@ void Collectives::reduction_round(size_t offset) {
   offset == 0 ? first_round(std::bit_cast<std::uint64_t>(request_.factor)) : next_round();
 }
 
-void Collectives::sleep_for(int peer, Clock::time_point deadline) {
+void Collectives::sleep_until_arrival(int peer, Clock::time_point deadline) {
   const auto has_arrived = [&](int rank) { return segment_.header(rank, round_).round.load() == round_; };
   std::vector<int> missing;
   std::vector<int> lost;

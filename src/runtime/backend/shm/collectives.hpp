@@ -51,7 +51,7 @@ class Collectives {
   void first_round(std::uint64_t detail);
   void next_round();
   void reduction_round(size_t offset);
-  void sleep_for(int peer, Clock::time_point deadline);
+  void sleep_until_arrival(int peer, Clock::time_point deadline);
   void require_agreement_on(std::span<const ExchangeSizes> own);
 
   /// Where a rank puts `bytes` bytes for all peers in the given round. A few bytes go into its round header.

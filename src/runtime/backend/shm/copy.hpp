@@ -14,7 +14,7 @@ void copy_out(const std::byte* from, Bytes to, size_t total);
 /// Copies into memory that another core has read last.
 ///
 /// If that core shares a cache with this one, plain stores are fastest. If it does not, as on another chiplet or
-/// socket, each line must first be fetched back, and streaming stores are over twice as fast. ThreadPool move, and a
+/// socket, each line must first be fetched back, and streaming stores are over twice as fast. Threads move, and a
 /// virtual machine hides where they are, so this times both kinds as it goes. Not thread-safe.
 class AdaptiveCopier {
  public:
