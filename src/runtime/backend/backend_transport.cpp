@@ -2,11 +2,66 @@
 
 #include <fmt/format.h>
 
-#include "runtime/backend/failure_chain.hpp"
+#include <future>
+
 #include "runtime/backend/staging.hpp"
 
 namespace rankwise::runtime {
 namespace {
+
+/// Records which peer made a rank fail a call. Ranks are numbered within the group.
+struct FailureLink {
+  int rank = 0;
+  int peer = 0;
+  bool timed_out = false;  ///< Otherwise the connection to the peer was lost.
+};
+
+/// A rank that times out on Gloo closes all its connections. Its peers wait this long for its report.
+constexpr std::chrono::milliseconds kReportDelay{150};
+
+/// The store's host may be the rank that is frozen.
+constexpr std::chrono::milliseconds kStoreTimeout{300};
+
+std::string key_of(int rank) { return fmt::format("rankwise/excuse/{}", rank); }
+
+FailureLink follow(c10d::Store& store, FailureLink own) {
+  // A timeout on one thread looks like a lost connection to the rank's other threads, so only a timeout overwrites.
+  if (const std::string text = fmt::format("{} {}", own.peer, own.timed_out ? "late" : "gone"); own.timed_out) {
+    store.set(key_of(own.rank), text);
+  } else {
+    store.compareSet(key_of(own.rank), "", text);
+  }
+  std::this_thread::sleep_for(kReportDelay);
+  FailureLink last = own;
+  std::set<int> seen;
+  for (int rank = own.rank; seen.insert(rank).second && store.check({key_of(rank)}); rank = last.peer) {
+    const std::string text = store.get_to_str(key_of(rank));
+    const FailureLink next{rank, std::stoi(text), text.ends_with("late")};
+    // A late rank loses its connections to the ranks that timed out on it, which must not shift the blame back.
+    if (last.timed_out && !next.timed_out && seen.contains(next.peer)) {
+      break;
+    }
+    last = next;
+  }
+  return last;
+}
+
+/// Finds the rank that failed first, on backends that know only which connection broke.
+/// Writes `own` to the store, waits briefly for the other ranks' links, and follows them from rank to rank. Returns the
+/// last link, whose peer is the culprit; or `own` if there is no store or it does not answer.
+FailureLink follow_failure_chain(const c10::intrusive_ptr<c10d::Store>& store, FailureLink own) {
+  if (!store) {
+    return own;
+  }
+  std::packaged_task task([store, own] { return follow(*store, own); });
+  std::future<FailureLink> answer = task.get_future();
+  std::thread(std::move(task)).detach();
+  try {
+    return answer.wait_for(kReportDelay + kStoreTimeout) == std::future_status::ready ? answer.get() : own;
+  } catch (const std::exception&) {
+    return own;
+  }
+}
 
 std::string first_line(const std::exception_ptr& error) {
   try {
@@ -101,18 +156,22 @@ BackendTransport::BackendTransport(Setup setup)
       has_tags_(setup_.device.is_cpu() &&
                 (backend().getBackendName() == "gloo" || backend().getBackendName() == kMpiBackendName)) {}
 
-BackendTransport::PostedWork BackendTransport::send(Bytes bytes, int peer, int tag) {
+BackendTransport::PostedWork BackendTransport::post(Operation operation, Bytes bytes, int peer, int tag) {
   return try_post(peer, [&] {
     std::vector tensors{as_tensor(bytes, device())};
-    return backend().send(tensors, peer, tag);
+    if (operation == Operation::kSend) {
+      return backend().send(tensors, peer, tag);
+    }
+    return peer == kAnySource ? backend().recvAnysource(tensors, tag) : backend().recv(tensors, peer, tag);
   });
 }
 
-BackendTransport::PostedWork BackendTransport::receive(Bytes bytes, int peer, int tag) {
-  return try_post(peer, [&] {
-    std::vector tensors{as_tensor(bytes, device())};
-    return peer == kAnySource ? backend().recvAnysource(tensors, tag) : backend().recv(tensors, peer, tag);
-  });
+void BackendTransport::post_in_pieces(Operation operation, Bytes bytes, int peer, int tag,
+                                      std::vector<PostedWork>& posted) {
+  constexpr size_t kMaxMessageBytes = size_t{1} << 30U;  // MPI counts the bytes of a message in an int.
+  for (size_t offset = 0; offset < bytes.size(); offset += kMaxMessageBytes) {
+    posted.push_back(post(operation, slice(bytes, offset, kMaxMessageBytes), peer, tag));
+  }
 }
 
 void BackendTransport::exchange(const Request& request, std::span<const Bytes> to, std::span<const Bytes> from,
@@ -122,17 +181,11 @@ void BackendTransport::exchange(const Request& request, std::span<const Bytes> t
   }
   const int own = members().rank;
   std::vector<PostedWork> all_posted;
-  const auto post = [&](std::span<const Bytes> pieces, PostedWork (BackendTransport::*call)(Bytes, int, int)) {
+  for (const auto& [operation, pieces] : {std::pair(Operation::kReceive, from), std::pair(Operation::kSend, to)}) {
     for (int peer = 0; peer < members().size(); ++peer) {
-      const Bytes piece = peer == own ? Bytes() : pieces[peer];
-      for (size_t offset = 0; offset < piece.size(); offset += kMaxMessageBytes) {
-        all_posted.push_back(
-            (this->*call)(piece.subspan(offset, std::min(kMaxMessageBytes, piece.size() - offset)), peer, 0));
-      }
+      post_in_pieces(operation, peer == own ? Bytes() : pieces[peer], peer, 0, all_posted);
     }
-  };
-  post(from, &BackendTransport::receive);
-  post(to, &BackendTransport::send);
+  }
   if (!from[own].empty() && from[own].data() != to[own].data()) {
     std::memcpy(from[own].data(), to[own].data(), from[own].size());
   }

@@ -60,8 +60,9 @@ class BackendTransport {
   /// messages, and a failure has one peer. Any other backend, such as NCCL, gets an all-to-all for each exchange.
   [[nodiscard]] bool has_tags() const { return has_tags_; }
 
-  PostedWork send(Bytes bytes, int peer, int tag);
-  PostedWork receive(Bytes bytes, int peer, int tag);
+  /// `operation` is kSend or kReceive. The second form splits a long message, and appends its pieces to `posted`.
+  PostedWork post(Operation operation, Bytes bytes, int peer, int tag);
+  void post_in_pieces(Operation operation, Bytes bytes, int peer, int tag, std::vector<PostedWork>& posted);
 
   /// Sends `to[r]` to each rank r, this one included, and receives `from[r]` from it. Both sides must know the sizes.
   /// `place` is the device of the pieces.
@@ -77,9 +78,6 @@ class BackendTransport {
 
   /// Lower tags are reserved for `exchange`.
   static constexpr int kFirstFreeTag = 1;
-
-  /// MPI counts the bytes of a message in an int.
-  static constexpr size_t kMaxMessageBytes = size_t{1} << 30U;
 
  private:
   void exchange_packed(const Request& request, std::span<const Bytes> to, std::span<const Bytes> from,

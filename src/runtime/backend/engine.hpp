@@ -12,6 +12,17 @@
 // The interface between the c10d backend and the two ways of moving bytes: shared memory, and another backend.
 namespace rankwise::runtime {
 
+/// The exception that `body` throws, or null.
+template <typename Body>
+std::exception_ptr failure_of(const Body& body) {
+  try {
+    body();
+    return nullptr;
+  } catch (...) {
+    return std::current_exception();
+  }
+}
+
 /// Drives a call that is in progress. Thread-safe, and does nothing once the call or its engine has ended.
 class PendingOp {
  public:

@@ -22,16 +22,6 @@ const char* profiled_as(Operation operation, c10d::OpType type) {
 
 bool is_profiled() { return at::getStepCallbacksUnlessEmpty(at::RecordScope::USER_SCOPE).has_value(); }
 
-template <typename Body>
-std::exception_ptr failure_of(const Body& body) {
-  try {
-    body();
-    return nullptr;
-  } catch (...) {
-    return std::current_exception();
-  }
-}
-
 std::exception_ptr run_all(std::span<const CollectiveOp> ops, Engine& engine, Timeout timeout) {
   return failure_of(
       [&] { std::ranges::for_each(ops, [&](const CollectiveOp& op) { run_collective(op, engine, timeout); }); });

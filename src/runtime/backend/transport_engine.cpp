@@ -53,11 +53,7 @@ class TransportEngine final : public Engine {
         own[peer] = {to[peer].size(), from[peer].size()};
       }
       const std::vector<ExchangeSizes> all = gather_records(request, std::span(own));
-      std::vector<const ExchangeSizes*> tables(size_);
-      for (int peer = 0; peer < size_; ++peer) {
-        tables[peer] = &all[peer * size_];
-      }
-      require_agreement(tables, request.call, members(), calls_);
+      require_agreement([&](int peer) { return &all[peer * size_]; }, request.call, members(), calls_);
     }
     exchange(request, to, from, device());
   }

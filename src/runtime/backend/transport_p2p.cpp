@@ -29,24 +29,19 @@ class TransportP2p::PendingTransfer final : public PendingOp, public std::enable
         request_(request),
         own_{request.call, sends() ? p2p.take_slot() : -1},
         waiter_(std::make_unique<BackendTransport::Waiter>(transport_, request.call.operation)) {
-    const auto call = sends() ? &BackendTransport::send : &BackendTransport::receive;
     if (transport_.has_tags()) {
-      first_ = (transport_.*call)(bytes_of(sends() ? own_ : other_), request.peer, kFirstUserTag + request.tag);
+      first_ = transport_.post(request.call.operation, bytes_of(sends() ? own_ : other_), request.peer,
+                               kFirstUserTag + request.tag);
     } else {
       batch_ = p2p.join_batch();
-      first_ = (transport_.*call)(request.bytes, request.peer, request.tag);
+      first_ = transport_.post(request.call.operation, request.bytes, request.peer, request.tag);
     }
   }
 
   [[nodiscard]] int slot() const { return static_cast<int>(own_.slot); }
 
   void run(const Completion& completion) {
-    std::exception_ptr error;
-    try {
-      transport_.has_tags() ? run_with_handshake() : pass_through();
-    } catch (...) {
-      error = std::current_exception();
-    }
+    const std::exception_ptr error = failure_of([&] { transport_.has_tags() ? run_with_handshake() : pass_through(); });
     first_ = {};
     completion(request_.peer, error);
     const std::scoped_lock lock(mutex_);
@@ -88,18 +83,16 @@ class TransportP2p::PendingTransfer final : public PendingOp, public std::enable
     const int peer = request_.peer;
     const int agreed = static_cast<int>(sends() ? own_.slot : other_.slot);
     if (sends()) {
-      await(transport_.receive(bytes_of(other_), peer, reply_tag(agreed)));
+      await(transport_.post(Operation::kReceive, bytes_of(other_), peer, reply_tag(agreed)));
     }
     const bool matches = fits(own_.call, other_.call);
     std::vector<BackendTransport::PostedWork> all_posted;
-    for (size_t offset = 0; matches && offset < request_.bytes.size(); offset += BackendTransport::kMaxMessageBytes) {
-      const Bytes piece = slice(request_.bytes, offset, BackendTransport::kMaxMessageBytes);
-      all_posted.push_back((transport_.*(sends() ? &BackendTransport::send : &BackendTransport::receive))(
-          piece, peer, payload_tag(agreed)));
+    if (matches) {
+      transport_.post_in_pieces(request_.call.operation, request_.bytes, peer, payload_tag(agreed), all_posted);
     }
     // The reply is sent last, because the sender may then finish and reuse the slot's tags for its next message.
     if (!sends()) {
-      await(transport_.send(bytes_of(own_), peer, reply_tag(agreed)));
+      await(transport_.post(Operation::kSend, bytes_of(own_), peer, reply_tag(agreed)));
     }
     if (!matches) {
       throw sends() ? transfer_mismatch(own_.call, rank, other_.call, peer, request_.tag, transport_.members())
@@ -129,8 +122,8 @@ class TransportP2p::PendingTransfer final : public PendingOp, public std::enable
   std::optional<Batch> batch_;
   std::mutex mutex_;
   std::condition_variable ended_;
-  std::unique_ptr<BackendTransport::Waiter>
-      waiter_;  ///< Null once the transfer has ended, when the transport may be gone.
+  /// Null once the transfer has ended, when the transport may be gone.
+  std::unique_ptr<BackendTransport::Waiter> waiter_;
 };
 
 std::shared_ptr<PendingOp> TransportP2p::post(const TransferRequest& request, Completion completion) {

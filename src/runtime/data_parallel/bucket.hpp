@@ -6,10 +6,7 @@ namespace rankwise::runtime {
 
 /// Blocks of parameters that are gathered and reduced together, to save collectives.
 struct Bucket {
-  /// Shards the blocks, and hooks their gradients. The passes compute in `compute`.
-  static std::shared_ptr<Bucket> make(std::vector<FlatShard::Member> members, at::ScalarType compute,
-                                      at::ScalarType reduce_dtype, std::shared_ptr<MeshContext> mesh);
-
+  /// The passes compute in `compute`.
   Bucket(FlatShard layout, at::ScalarType compute, at::ScalarType reduce_dtype)
       : flat(std::move(layout)), parameters(flat, compute), gradients(flat, parameters, reduce_dtype) {}
   Bucket(const Bucket&) = delete;
@@ -24,8 +21,5 @@ using Buckets = std::vector<std::shared_ptr<Bucket>>;
 inline bool any_sharded(const Buckets& buckets) {
   return std::ranges::any_of(buckets, [](const auto& bucket) { return bucket->flat.is_sharded(); });
 }
-
-/// The parameters' buckets, each once, in the order in which a backward pass tends to fill them. Every block needs one.
-Buckets buckets_of(const std::vector<NamedParameter>& parameters);
 
 }  // namespace rankwise::runtime

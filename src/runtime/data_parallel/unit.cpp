@@ -1,6 +1,7 @@
 #include "runtime/data_parallel/unit.hpp"
 
 #include <fmt/format.h>
+#include <torch/csrc/autograd/function_hook.h>
 
 #include <set>
 
@@ -21,6 +22,19 @@ void visit_own(const torch::nn::Module& module, const std::string& prefix, const
     }
   }
 }
+
+struct ReadyHook final : torch::autograd::PostAccumulateGradHook {
+  ReadyHook(std::weak_ptr<Bucket> owner, size_t member) : bucket(std::move(owner)), index(member) {}
+
+  void operator()(const at::Tensor& /*tensor*/) override {
+    if (const auto alive = bucket.lock()) {
+      alive->gradients.mark_ready(index);
+    }
+  }
+
+  std::weak_ptr<Bucket> bucket;
+  size_t index;
+};
 
 /// Fills buckets in the model's order. A large block gets a bucket of its own, so that its gradient is never copied.
 class BucketBuilder {
@@ -53,7 +67,14 @@ class BucketBuilder {
     const at::ScalarType own = members.front().block->tensor.scalar_type();
     const Precision precision = at::isFloatingType(own) ? options_.precision : Precision{};
     const at::ScalarType compute = precision.parameters.value_or(own);
-    unit_.buckets.push_back(Bucket::make(members, compute, precision.reduction.value_or(compute), mesh_));
+    const NoGradScope no_grad;
+    const auto bucket =
+        std::make_shared<Bucket>(FlatShard(members, mesh_), compute, precision.reduction.value_or(compute));
+    for (size_t i = 0; const FlatShard::Member& member : members) {
+      torch::autograd::impl::set_post_acc_grad_hooks(member.block->tensor, std::make_unique<ReadyHook>(bucket, i++));
+      member.block->bucket = bucket;
+    }
+    unit_.buckets.push_back(bucket);
   }
 
   Unit& unit_;
@@ -84,6 +105,20 @@ void require_shardable(const Wrapper& wrapper, const ShardOptions& options, cons
 }
 
 }  // namespace
+
+Buckets buckets_of(const std::vector<NamedParameter>& parameters) {
+  Buckets buckets;
+  std::set<std::shared_ptr<Bucket>> seen;
+  for (const NamedParameter& named : parameters) {
+    for (const Block& block : named.parameter->blocks) {
+      if (seen.insert(block.bucket.lock()).second) {
+        buckets.push_back(block.bucket.lock());
+      }
+    }
+  }
+  std::ranges::reverse(buckets);
+  return buckets;
+}
 
 void make_unit(Wrapper& wrapper, const ShardOptions& options, const char* operation) {
   require_shardable(wrapper, options, operation);

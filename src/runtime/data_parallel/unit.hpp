@@ -15,6 +15,9 @@ struct Unit {
   std::vector<std::weak_ptr<Unit>> last_order{};
 };
 
+/// The parameters' buckets, each once, in the order in which a backward pass tends to fill them. Every block needs one.
+Buckets buckets_of(const std::vector<NamedParameter>& parameters);
+
 /// Makes a unit of the parameters that no inner wrapper has sharded, and sets `wrapper.sharded_call`.
 void make_unit(Wrapper& wrapper, const ShardOptions& options, const char* operation);
 

@@ -12,26 +12,21 @@
 namespace rankwise::runtime {
 namespace {
 
+namespace optim = torch::optim;
+using State = optim::OptimizerParamState;
+
 /// Reads and makes the state that one of LibTorch's optimizers keeps for a parameter.
 struct StateFormat {
-  using State = torch::optim::OptimizerParamState;
-
   struct Field {
     std::string name;
     std::function<at::Tensor&(State&)> of;  ///< Shaped like the parameter, or undefined.
   };
-
-  /// Throws c10::ValueError for an optimizer whose state is not known.
-  static StateFormat of(const torch::optim::Optimizer& optimizer);
 
   std::string name;
   std::function<std::unique_ptr<State>()> make;
   std::function<std::int64_t&(State&)> step;  ///< Empty if the optimizer counts no steps.
   std::vector<Field> fields;
 };
-
-namespace optim = torch::optim;
-using State = StateFormat::State;
 
 template <typename Own>
 using Accessor = at::Tensor& (Own::*)() noexcept;
@@ -61,7 +56,8 @@ bool is(const optim::Optimizer& optimizer) {
   return dynamic_cast<const Kind*>(&optimizer) != nullptr;
 }
 
-StateFormat StateFormat::of(const optim::Optimizer& optimizer) {
+/// Throws c10::ValueError for an optimizer whose state is not known.
+StateFormat format_of(const optim::Optimizer& optimizer) {
   if (is<optim::AdamW>(optimizer)) {
     return adam<optim::AdamWParamState>("AdamW");
   }
@@ -98,7 +94,7 @@ at::Tensor number(std::int64_t value) { return at::scalar_tensor(value, at::kLon
 std::vector<StateEntry> state_of(const NamedParameter& named, const States& states, const StateFormat& format,
                                  const MeshContext& mesh) {
   std::vector<StateEntry> entries;
-  std::vector<StateFormat::State*> own;
+  std::vector<State*> own;
   for (const Block& block : named.parameter->blocks) {
     const auto found = states.find(block.tensor.unsafeGetTensorImpl());
     if (found == states.end()) {
@@ -123,7 +119,7 @@ void read_state(States& states, const NamedParameter& named, const Weights& file
     return;
   }
   for (const Block& block : named.parameter->blocks) {
-    std::unique_ptr<StateFormat::State> state = format.make();
+    std::unique_ptr<State> state = format.make();
     if (format.step) {
       format.step(*state) = find_weight(file, key_of(format, "step", named.name), {}).item<std::int64_t>();
     }
@@ -141,7 +137,7 @@ void read_state(States& states, const NamedParameter& named, const Weights& file
 
 void save_checkpoint(const std::filesystem::path& file, const Wrapper& model, const torch::optim::Optimizer& optimizer,
                      const Progress& progress) {
-  const StateFormat format = StateFormat::of(optimizer);
+  const StateFormat format = format_of(optimizer);
   const auto rates = c10::fmap(optimizer.param_groups(), [](const auto& group) { return group.options().get_lr(); });
   std::vector<StateEntry> entries{entry_of("trainer/version", number(kVersion)),
                                   entry_of("trainer/steps", number(progress.steps)),
@@ -158,7 +154,7 @@ void save_checkpoint(const std::filesystem::path& file, const Wrapper& model, co
 }
 
 Progress load_checkpoint(const std::filesystem::path& file, const Wrapper& model, torch::optim::Optimizer& optimizer) {
-  const StateFormat format = StateFormat::of(optimizer);
+  const StateFormat format = format_of(optimizer);
   Progress progress;
   States states;
   at::Tensor rates;

@@ -126,7 +126,7 @@ std::function<void()> prepare_to_load(const Weights& weights, const Wrapper& mod
   };
 }
 
-Weights make_all(const std::vector<StateEntry>& entries) {
+static Weights make_all(const std::vector<StateEntry>& entries) {
   Weights weights;
   std::ranges::for_each(entries, [&](const StateEntry& entry) { weights[entry.name] = entry.make(); });
   return weights;

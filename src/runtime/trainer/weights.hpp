@@ -25,8 +25,6 @@ void add_from_stage(std::vector<StateEntry>& entries, int owner, const MeshConte
 /// The parameters, and then the buffers.
 std::vector<StateEntry> entries_of(const Wrapper& model);
 
-Weights make_all(const std::vector<StateEntry>& entries);
-
 /// The mesh's first rank writes. If it fails, all ranks throw.
 void write_entries(const std::filesystem::path& file, const std::vector<StateEntry>& entries, const MeshContext& mesh);
 

@@ -70,12 +70,12 @@ void require_agreement(std::span<const CallSpec> calls, const Members& members, 
   throw disagreement(members, calls[members.rank], number, std::move(callers));
 }
 
-void require_agreement(std::span<const ExchangeSizes* const> tables, const CallSpec& call, const Members& members,
-                       std::uint64_t number) {
+void require_agreement(const std::function<const ExchangeSizes*(int)>& sizes_of, const CallSpec& call,
+                       const Members& members, std::uint64_t number) {
   for (int sender = 0; sender < members.size(); ++sender) {
     for (int receiver = 0; receiver < members.size(); ++receiver) {
-      const std::uint64_t sent = tables[sender][receiver].sends;
-      const std::uint64_t expected = tables[receiver][sender].expects;
+      const std::uint64_t sent = sizes_of(sender)[receiver].sends;
+      const std::uint64_t expected = sizes_of(receiver)[sender].expects;
       if (sent != expected) {
         const size_t width = tensor::size_of(call.dtype);
         const std::vector<int> to{members.in_job[receiver]};

@@ -53,6 +53,8 @@ inline Clock::time_point deadline_after(Timeout timeout) {
   return Clock::now() + std::min<Timeout>(timeout, std::chrono::years(50));
 }
 
+constexpr size_t round_up(size_t bytes, size_t unit) { return (bytes + unit - 1) / unit * unit; }
+
 inline Bytes slice(Bytes bytes, size_t offset, size_t most) {
   return offset < bytes.size() ? bytes.subspan(offset, std::min(most, bytes.size() - offset)) : Bytes();
 }
@@ -110,9 +112,9 @@ struct ExchangeSizes {
   std::uint64_t expects = 0;
 };
 
-/// `tables[a][b]` holds rank a's sizes for rank b. Throws Disagreement unless each rank expects what is sent to it.
-void require_agreement(std::span<const ExchangeSizes* const> tables, const CallSpec& call, const Members& members,
-                       std::uint64_t number);
+/// `sizes_of(a)[b]` holds rank a's sizes for rank b. Throws Disagreement unless each rank expects what is sent to it.
+void require_agreement(const std::function<const ExchangeSizes*(int)>& sizes_of, const CallSpec& call,
+                       const Members& members, std::uint64_t number);
 
 /// Whether a message fits the tensor that is to receive it.
 inline bool fits(const CallSpec& send, const CallSpec& receive) {

@@ -18,8 +18,6 @@ void copy_in(Bytes bytes, std::byte* to) {
   }
 }
 
-size_t round_to_cache_lines(size_t bytes) { return (bytes + kCacheLine - 1) / kCacheLine * kCacheLine; }
-
 size_t largest(std::span<const Bytes> pieces) { return std::ranges::max(pieces, {}, &Bytes::size).size(); }
 
 }  // namespace
@@ -190,6 +188,9 @@ void Collectives::all_to_all(const Request& request, std::span<const Bytes> to, 
     table[peer] = {to[peer].size(), from[peer].size()};
     total += from[peer].size();
   }
+  const auto sizes_of = [&](int peer) {
+    return peer == rank_ ? table.data() : reinterpret_cast<const ExchangeSizes*>(segment_.slot(peer, slot_phase_));
+  };
   const size_t step = segment_.cell_bytes();
   size_t longest = 0;
   for (size_t offset = 0; offset == 0 || offset < longest; offset += step) {
@@ -198,7 +199,7 @@ void Collectives::all_to_all(const Request& request, std::span<const Bytes> to, 
       copy_in(std::as_writable_bytes(std::span(table)), segment_.slot(rank_, ++slot_phase_));
       first_round(largest(to));
       longest = largest_detail();
-      require_agreement_on(table);
+      require_agreement(sizes_of, request_.call, liveness_.members(), calls_);
     } else {
       next_round();
     }
@@ -208,15 +209,6 @@ void Collectives::all_to_all(const Request& request, std::span<const Bytes> to, 
       copy_out(segment_.cell(peer, rank_, cell_phase_), slice(from[peer], offset, step), total);
     }
   }
-}
-
-void Collectives::require_agreement_on(std::span<const ExchangeSizes> own) {
-  std::vector<const ExchangeSizes*> tables(size_);
-  for (int peer = 0; peer < size_; ++peer) {
-    tables[peer] =
-        peer == rank_ ? own.data() : reinterpret_cast<const ExchangeSizes*>(segment_.slot(peer, slot_phase_));
-  }
-  require_agreement(tables, request_.call, liveness_.members(), calls_);
 }
 
 void Collectives::all_reduce(const Request& request, Bytes data) {
@@ -246,7 +238,7 @@ void Collectives::reduce_whole(Bytes data, bool wanted) {
 // The data passes in chunks of one shard for each rank, and rank r reduces shard r. In round n a rank's cells hold its
 // inputs to chunk n, and its slot holds its result for chunk n - 1.
 void Collectives::reduce_in_shards(Bytes data, bool wanted) {
-  const size_t shard = std::min(segment_.cell_bytes(), round_to_cache_lines((data.size() + size_ - 1) / size_));
+  const size_t shard = std::min(segment_.cell_bytes(), round_up((data.size() + size_ - 1) / size_, kCacheLine));
   const size_t chunk = shard * size_;
   for (size_t offset = 0; offset < data.size() + chunk; offset += chunk) {
     if (offset < data.size()) {

@@ -52,7 +52,6 @@ class Collectives {
   void next_round();
   void reduction_round(size_t offset);
   void sleep_until_arrival(int peer, Clock::time_point deadline);
-  void require_agreement_on(std::span<const ExchangeSizes> own);
 
   /// Where a rank puts `bytes` bytes for all peers in the given round. A few bytes go into its round header.
   [[nodiscard]] std::byte* send_buffer(int rank, std::uint64_t round, size_t bytes) const;

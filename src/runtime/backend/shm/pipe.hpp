@@ -25,7 +25,7 @@ class PipeEnd {
     return ring_.subspan(start, std::min({wanted, static_cast<size_t>(limit_ - position_), ring_.size() - start}));
   }
 
-  void advance(size_t bytes) { position_ += (bytes + kCacheLine - 1) / kCacheLine * kCacheLine; }
+  void advance(size_t bytes) { position_ += round_up(bytes, kCacheLine); }
 
   /// Publishes this end's position. Returns whether it has changed.
   bool publish() {

@@ -13,11 +13,7 @@ namespace {
 
 constexpr size_t kKiB = 1024;
 constexpr size_t kMiB = 1024 * kKiB;
-
-size_t whole_pages(size_t bytes) {
-  constexpr size_t kPage = 4 * kKiB;
-  return (bytes + kPage - 1) / kPage * kPage;
-}
+constexpr size_t kPage = 4 * kKiB;
 
 }  // namespace
 
@@ -33,7 +29,7 @@ Segment::Layout::Layout(int ranks) {
   statuses = kFalseSharingRange;
   headers = statuses + (count * sizeof(SharedStatus));
   pipe_controls = headers + (2 * count * sizeof(RoundHeader));
-  cells = whole_pages(pipe_controls + (count * count * sizeof(PipeControl)));
+  cells = round_up(pipe_controls + (count * count * sizeof(PipeControl)), kPage);
   slots = cells + (count * count * cell_bytes);
   pipes = slots + (2 * count * slot_bytes);
   end = pipes + (count * count * pipe_bytes);

@@ -15,6 +15,8 @@
 #define XXH_INLINE_ALL
 #include <xxhash.h>
 
+#include "base/host.hpp"
+
 namespace rankwise::runtime {
 namespace {
 
@@ -175,12 +177,10 @@ base::Descriptor request_segment(const Address& address, const Members& members,
 std::string host_identity() {
   std::string boot;
   std::ifstream("/proc/sys/kernel/random/boot_id") >> boot;
-  // Machines restored from one snapshot share a boot id, but rarely a host name as well.
-  std::array<char, 256> name{};
-  ::gethostname(name.data(), name.size() - 1);
   struct stat network{};
   ::stat("/proc/self/ns/net", &network);
-  return fmt::format("{} {} {} {}", boot, name.data(), network.st_ino, ::geteuid());
+  // Machines restored from one snapshot share a boot id, but rarely a host name as well.
+  return fmt::format("{} {} {} {}", boot, base::host_name(), network.st_ino, ::geteuid());
 }
 
 std::string unique_name() {

@@ -3,7 +3,7 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
-#include <algorithm>
+#include <array>
 #include <optional>
 #include <stdexcept>
 #include <utility>
@@ -13,21 +13,6 @@ namespace runtime {
 namespace {
 
 using Kind = Action::Kind;
-
-/// When the forward pass, and the input part of the backward pass, of each stage and microbatch end.
-class Ends {
- public:
-  explicit Ends(const Schedule& schedule)
-      : microbatches_(schedule.microbatches()), ends_(size_t{2} * schedule.stages() * microbatches_) {}
-
-  std::optional<int>& of(const Action& action) {
-    return ends_[(2 * ((action.stage * microbatches_) + action.microbatch)) + (action.kind == Kind::kForward ? 0 : 1)];
-  }
-
- private:
-  int microbatches_;
-  std::vector<std::optional<int>> ends_;
-};
 
 /// The action that this one directly depends on.
 std::optional<Action> needed_by(const Action& action, int stages) {
@@ -39,14 +24,6 @@ std::optional<Action> needed_by(const Action& action, int stages) {
     return Action{Kind::kBackwardInput, stage, microbatch};
   }
   return stage + 1 == stages ? Action{Kind::kForward, stage, microbatch} : Action{kind, stage + 1, microbatch};
-}
-
-int length_of(const Schedule& schedule, const std::vector<std::vector<int>>& starts) {
-  int length = 0;
-  for (int rank = 0; rank < schedule.ranks(); ++rank) {
-    length = std::max(length, starts[rank].back() + duration_of(schedule.actions(rank).back()));
-  }
-  return length;
 }
 
 }  // namespace
@@ -61,19 +38,23 @@ std::string label_of(const Action& action) {
 std::vector<std::vector<int>> start_times(const Schedule& schedule) {
   std::vector<std::vector<int>> starts(schedule.ranks());
   std::vector<int> clocks(schedule.ranks());
-  Ends ends(schedule);
+  // When the forward pass, and the input part of the backward pass, of each stage and microbatch end.
+  std::vector<std::array<std::optional<int>, 2>> ends(static_cast<size_t>(schedule.stages()) * schedule.microbatches());
+  const auto end_of = [&](const Action& action) -> std::optional<int>& {
+    return ends[(action.stage * schedule.microbatches()) + action.microbatch][action.kind == Kind::kForward ? 0 : 1];
+  };
   for (bool moved = true; std::exchange(moved, false);) {
     for (int rank = 0; rank < schedule.ranks(); ++rank) {
       for (const auto& actions = schedule.actions(rank); starts[rank].size() < actions.size(); moved = true) {
         const Action& action = actions[starts[rank].size()];
         const std::optional<Action> needed = needed_by(action, schedule.stages());
-        const std::optional<int> ready = needed ? ends.of(*needed) : 0;
+        const std::optional<int> ready = needed ? end_of(*needed) : 0;
         if (!ready) {
           break;
         }
         clocks[rank] = starts[rank].emplace_back(std::max(clocks[rank], *ready)) + duration_of(action);
         if (action.kind != Kind::kBackwardWeight) {
-          ends.of(action) = clocks[rank];
+          end_of(action) = clocks[rank];
         }
       }
     }
@@ -117,8 +98,13 @@ std::string Schedule::timeline() const {
 }
 
 double Schedule::idle_share() const {
+  const auto starts = runtime::start_times(*this);
+  int length = 0;
+  for (int rank = 0; rank < ranks(); ++rank) {
+    length = std::max(length, starts[rank].back() + runtime::duration_of(actions(rank).back()));
+  }
   const double work = static_cast<double>(stages()) * microbatches() * (runtime::trains(*this) ? 3 : 1);
-  return 1 - (work / ranks() / runtime::length_of(*this, runtime::start_times(*this)));
+  return 1 - (work / ranks() / length);
 }
 
 }  // namespace rankwise
