@@ -44,15 +44,12 @@ void OpBuilder::refuse(const std::string& why) const {
 }
 
 void OpBuilder::require_count(size_t actual, size_t expected, std::string_view what) const {
-  if (actual != expected) {
-    refuse(fmt::format("expected {}, got {} {}", expected, actual, what));
-  }
+  refuse_if(actual != expected, "expected {}, got {} {}", expected, actual, what);
 }
 
 int OpBuilder::checked_rank(std::int64_t rank, std::string_view role) const {
-  if (rank < 0 || rank >= members_.size()) {
-    refuse(fmt::format("the {} is {}, and the group's ranks are 0 to {}", role, rank, members_.size() - 1));
-  }
+  refuse_if(rank < 0 || rank >= members_.size(), "the {} is {}, and the group's ranks are 0 to {}", role, rank,
+            members_.size() - 1);
   return static_cast<int>(rank);
 }
 
@@ -67,16 +64,11 @@ void OpBuilder::require_usable(const at::Tensor& tensor, bool written) const {
       contiguous && tensor.numel() > 0
           ? (offset + tensor.numel()) * tensor.itemsize()
           : at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.itemsize(), offset);
-  if (tensor.storage().nbytes() < needed && !tensor._is_zerotensor()) {
-    refuse(fmt::format("a tensor needs {} bytes and its storage has {}; was it freed?", needed,
-                       tensor.storage().nbytes()));
-  }
-  if (tensor.is_quantized() && !contiguous) {
-    refuse("a quantized tensor must be contiguous");
-  }
-  if (written && !contiguous && at::has_internal_overlap(tensor) == at::MemOverlap::Yes) {
-    refuse("an output's elements share memory, as after expand(); clone() it first");
-  }
+  refuse_if(tensor.storage().nbytes() < needed && !tensor._is_zerotensor(),
+            "a tensor needs {} bytes and its storage has {}; was it freed?", needed, tensor.storage().nbytes());
+  refuse_if(tensor.is_quantized() && !contiguous, "a quantized tensor must be contiguous");
+  refuse_if(written && !contiguous && at::has_internal_overlap(tensor) == at::MemOverlap::Yes,
+            "an output's elements share memory, as after expand(); clone() it first");
 }
 
 void OpBuilder::set_call(CollectiveOp& op, const at::Tensor& like, std::optional<std::int64_t> root) const {
@@ -99,10 +91,8 @@ void OpBuilder::set_sizes(CollectiveOp& op, const OpTensors& pieces, const at::T
   bool even = true;
   for (int rank = 0; rank < members_.size(); ++rank) {
     const std::int64_t size = size_of_piece(pieces, rank);
-    if (size != own.numel() && (rooted || rank == members_.rank)) {
-      refuse(fmt::format("entry {} of the list has {} elements, and this rank's own tensor has {}", rank, size,
-                         own.numel()));
-    }
+    refuse_if(size != own.numel() && (rooted || rank == members_.rank),
+              "entry {} of the list has {} elements, and this rank's own tensor has {}", rank, size, own.numel());
     even = even && size == own.numel();
     total += size;
     hash = hash_combine(hash, size);
@@ -118,9 +108,7 @@ void OpBuilder::set_reduction(CollectiveOp& op, const c10d::ReduceOp& reduce_op)
   constexpr std::array kReductions{Reduction::kSum, Reduction::kAverage, Reduction::kProduct,
                                    Reduction::kMin, Reduction::kMax,     Reduction::kAnd,
                                    Reduction::kOr,  Reduction::kXor,     Reduction::kPremultipliedSum};
-  if (reduce_op.op_ >= kReductions.size()) {
-    refuse(fmt::format("{} is no reduction", static_cast<int>(reduce_op.op_)));
-  }
+  refuse_if(reduce_op.op_ >= kReductions.size(), "{} is no reduction", static_cast<int>(reduce_op.op_));
   CallSpec& call = op.call;
   const at::Tensor& tensor = op.tensor();
   call.reduction = kReductions.at(reduce_op.op_);
@@ -135,9 +123,7 @@ void OpBuilder::set_reduction(CollectiveOp& op, const c10d::ReduceOp& reduce_op)
   }
   if (call.reduction == Reduction::kPremultipliedSum) {
     const auto* given = dynamic_cast<const c10d::NCCLPreMulSumSupplement*>(reduce_op.supplement_.get());
-    if (given == nullptr) {
-      refuse("PREMUL_SUM has no factor");
-    }
+    refuse_if(given == nullptr, "PREMUL_SUM has no factor");
     op.factor = given->tensor_factor.defined() ? given->tensor_factor.item<double>() : given->double_factor;
   }
 }
@@ -200,9 +186,7 @@ CollectiveOp OpBuilder::all_to_all(OpTensors outputs, OpTensors inputs) const {
 
 TransferRequest OpBuilder::transfer_request(const at::Tensor& tensor, std::optional<int> peer, int tag) const {
   require_usable(tensor, operation_ == Operation::kReceive);
-  if (tag < 0) {
-    refuse(fmt::format("the tag is {}, and must not be negative", tag));
-  }
+  refuse_if(tag < 0, "the tag is {}, and must not be negative", tag);
   return {.call = call_for(operation_, tensor, tensor.numel()),
           .peer = peer ? checked_rank(*peer, "peer") : kAnySource,
           .tag = tag};
@@ -214,22 +198,17 @@ OpTensors OpBuilder::list(const std::vector<at::Tensor>& tensors) const {
 }
 
 OpTensors OpBuilder::stack(const at::Tensor& whole, const at::Tensor& piece) const {
-  if (whole.numel() != members_.size() * piece.numel()) {
-    refuse(
-        fmt::format("the whole tensor has {} elements, expected {} x {} = {}; size it as world_size times one rank's",
-                    whole.numel(), members_.size(), piece.numel(), members_.size() * piece.numel()));
-  }
+  refuse_if(whole.numel() != members_.size() * piece.numel(),
+            "the whole tensor has {} elements, expected {} x {} = {}; size it as world_size times one rank's",
+            whole.numel(), members_.size(), piece.numel(), members_.size() * piece.numel());
   return {{whole}, std::vector(members_.size(), piece.numel())};
 }
 
 OpTensors OpBuilder::rows(const at::Tensor& whole, const std::vector<std::int64_t>& rows) const {
-  if (whole.dim() == 0) {
-    refuse("a tensor of no dimensions has no rows to split");
-  }
+  refuse_if(whole.dim() == 0, "a tensor of no dimensions has no rows to split");
   const std::int64_t count = whole.size(0);
-  if (rows.empty() && count % members_.size() != 0) {
-    refuse(fmt::format("{} rows do not divide among {} ranks; give the split sizes", count, members_.size()));
-  }
+  refuse_if(rows.empty() && count % members_.size() != 0, "{} rows do not divide among {} ranks; give the split sizes",
+            count, members_.size());
   std::vector<std::int64_t> splits = rows.empty() ? std::vector(members_.size(), count / members_.size()) : rows;
   require_count(splits.size(), members_.size(), "split sizes; give one for each rank");
   if (std::ranges::any_of(splits, [&](std::int64_t size) { return size < 0 || size > count; }) ||
@@ -243,9 +222,7 @@ OpTensors OpBuilder::rows(const at::Tensor& whole, const std::vector<std::int64_
 }
 
 void OpBuilder::coalesce(CollectiveOps& ops) const {
-  if (ops.empty()) {
-    refuse("the list of tensors is empty");
-  }
+  refuse_if(ops.empty(), "the list of tensors is empty");
   if (ops.size() > 1) {
     std::uint32_t hash = 0;
     for (const CollectiveOp& op : ops) {

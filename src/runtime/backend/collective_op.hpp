@@ -2,6 +2,7 @@
 
 #include <ATen/core/Tensor.h>
 #include <c10/util/SmallVector.h>
+#include <fmt/format.h>
 
 #include <vector>
 
@@ -85,6 +86,13 @@ class OpBuilder {
   void coalesce(CollectiveOps& ops) const;
 
  private:
+  template <typename... Args>
+  void refuse_if(bool fails, fmt::format_string<Args...> why, Args&&... args) const {
+    if (fails) {
+      refuse(fmt::format(why, std::forward<Args>(args)...));
+    }
+  }
+
   [[noreturn]] void refuse(const std::string& why) const;
   void set_call(CollectiveOp& op, const at::Tensor& like, std::optional<std::int64_t> root = std::nullopt) const;
   void require_usable(const at::Tensor& tensor, bool written) const;

@@ -86,9 +86,7 @@ class BucketBuilder {
 
 void require_shardable(const Wrapper& wrapper, const ShardOptions& options, const char* operation) {
   MeshContext& mesh = *wrapper.mesh;
-  if (wrapper.sharded_call) {
-    mesh.refuse(operation, "the module is already replicated or sharded");
-  }
+  mesh.refuse_if(wrapper.sharded_call, operation, "the module is already replicated or sharded");
   const Precision& precision = options.precision;
   for (const auto& dtype : {precision.parameters, precision.reduction, precision.buffers}) {
     if (dtype && (!at::isFloatingType(*dtype) || at::isFloat8Type(*dtype))) {
@@ -166,9 +164,8 @@ void make_unit(Wrapper& wrapper, const ShardOptions& options, const char* operat
 
 void replicate(const AnyParallel& module, const ShardOptions& options) {
   Wrapper& wrapper = Wrapper::of(module);
-  if (wrapper.mesh->fsdp->getSize() > 1) {
-    wrapper.mesh->refuse("replicate", "it shards nothing; use fully_shard, or make fsdp 1");
-  }
+  wrapper.mesh->refuse_if(wrapper.mesh->fsdp->getSize() > 1, "replicate",
+                          "it shards nothing; use fully_shard, or make fsdp 1");
   make_unit(wrapper, options, "replicate");
 }
 

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <fmt/format.h>
+
 #include <unordered_map>
 
 #include "rankwise/mesh.hpp"
@@ -25,6 +27,13 @@ struct MeshContext {
 
   /// Throws c10::ValueError, with the size of every dimension in the message.
   [[noreturn]] void refuse(std::string_view operation, std::string_view why) const;
+
+  template <typename... Args>
+  void refuse_if(bool fails, std::string_view operation, fmt::format_string<Args...> why, Args&&... args) const {
+    if (fails) {
+      refuse(operation, fmt::format(why, std::forward<Args>(args)...));
+    }
+  }
 
   [[nodiscard]] bool is_first_rank() const;
   [[nodiscard]] bool is_training() const { return training_pass != nullptr; }

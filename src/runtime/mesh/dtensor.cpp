@@ -26,10 +26,9 @@ std::optional<std::int64_t> sharded_dim(const DTensor::Placement& placement) {
 }
 
 Placements normalised(Placements placements, const MeshContext& mesh, at::IntArrayRef shape) {
-  if (placements.size() != mesh.groups.size()) {
-    mesh.refuse("DTensor", fmt::format("expected {} placements, one for each dimension of the mesh, got {}",
-                                       mesh.groups.size(), placements.size()));
-  }
+  mesh.refuse_if(placements.size() != mesh.groups.size(), "DTensor",
+                 "expected {} placements, one for each dimension of the mesh, got {}", mesh.groups.size(),
+                 placements.size());
   const auto dims = std::ssize(shape);
   for (DTensor::Placement& placement : placements) {
     if (const auto dim = sharded_dim(placement)) {

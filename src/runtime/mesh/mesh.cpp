@@ -54,9 +54,7 @@ void resolve_sizes(MeshContext& mesh, int ranks) {
   Mesh::Dimension* inferred = nullptr;
   std::int64_t product = 1;
   for (Mesh::Dimension& dimension : mesh.dimensions) {
-    if (!names.insert(dimension.name).second) {
-      mesh.refuse("Mesh", fmt::format("two dimensions are named \"{}\"", dimension.name));
-    }
+    mesh.refuse_if(!names.insert(dimension.name).second, "Mesh", "two dimensions are named \"{}\"", dimension.name);
     if (dimension.size == -1 && inferred == nullptr) {
       inferred = &dimension;
     } else if (dimension.size < 1) {
@@ -67,10 +65,9 @@ void resolve_sizes(MeshContext& mesh, int ranks) {
   }
   // `rankwise check` starts the same command on one rank, as the reference.
   const bool is_reference = ranks == 1 && native_trace() != nullptr;
-  if (!is_reference && (inferred == nullptr ? product != ranks : ranks % product != 0)) {
-    mesh.refuse("Mesh", fmt::format("the sizes need {}{} ranks, and there are {}",
-                                    inferred == nullptr ? "" : "a multiple of ", product, ranks));
-  }
+  mesh.refuse_if(!is_reference && (inferred == nullptr ? product != ranks : ranks % product != 0), "Mesh",
+                 "the sizes need {}{} ranks, and there are {}", inferred == nullptr ? "" : "a multiple of ", product,
+                 ranks);
   if (inferred != nullptr) {
     inferred->size = std::max(1, ranks / static_cast<int>(product));
   }
@@ -91,15 +88,10 @@ void resolve_options(MeshContext& mesh) {
       mesh.caveats.emplace_back("MeshOptions::blocks is not set, so the sums within a layer depend on tp");
     }
   }
-  if (options.microbatches < 0 || options.microbatches % data_ranks != 0) {
-    mesh.refuse("Mesh", fmt::format("microbatches must be a multiple of dp x fsdp = {}", data_ranks));
-  }
-  if (options.blocks < 0 || options.blocks % tp != 0) {
-    mesh.refuse("Mesh", fmt::format("blocks must be a multiple of tp = {}", tp));
-  }
-  if (options.threads < 0) {
-    mesh.refuse("Mesh", fmt::format("threads is {}, and must not be negative", options.threads));
-  }
+  mesh.refuse_if(options.microbatches < 0 || options.microbatches % data_ranks != 0, "Mesh",
+                 "microbatches must be a multiple of dp x fsdp = {}", data_ranks);
+  mesh.refuse_if(options.blocks < 0 || options.blocks % tp != 0, "Mesh", "blocks must be a multiple of tp = {}", tp);
+  mesh.refuse_if(options.threads < 0, "Mesh", "threads is {}, and must not be negative", options.threads);
 }
 
 std::string machine(c10::Device device) {
@@ -218,9 +210,8 @@ const Group& Mesh::group(std::string_view dimension) const {
   if (found != dimensions().end()) {
     return context_->groups[found - dimensions().begin()];
   }
-  if (dimension != "pp" && dimension != "dp" && dimension != "fsdp" && dimension != "tp") {
-    context_->refuse("Mesh", fmt::format("there is no dimension \"{}\"", dimension));
-  }
+  context_->refuse_if(dimension != "pp" && dimension != "dp" && dimension != "fsdp" && dimension != "tp", "Mesh",
+                      "there is no dimension \"{}\"", dimension);
   return context_->self_group;
 }
 

@@ -20,10 +20,9 @@ Schedule schedule_for(const PipelineOptions& options, const MeshContext& mesh) {
   try {
     Schedule schedule =
         is_default ? Schedule::one_f_one_b(ranks, local_microbatches) : options.schedule(ranks, local_microbatches);
-    if (schedule.ranks() != ranks || schedule.microbatches() != local_microbatches) {
-      mesh.refuse(kPipeline, fmt::format("the schedule has {} ranks and {} microbatches, expected {} and {}",
-                                         schedule.ranks(), schedule.microbatches(), ranks, local_microbatches));
-    }
+    mesh.refuse_if(schedule.ranks() != ranks || schedule.microbatches() != local_microbatches, kPipeline,
+                   "the schedule has {} ranks and {} microbatches, expected {} and {}", schedule.ranks(),
+                   schedule.microbatches(), ranks, local_microbatches);
     return schedule;
   } catch (const std::invalid_argument& error) {
     mesh.refuse(kPipeline, error.what());
@@ -31,10 +30,8 @@ Schedule schedule_for(const PipelineOptions& options, const MeshContext& mesh) {
 }
 
 std::vector<double> costs_of(int layers, const PipelineOptions& options, const MeshContext& mesh) {
-  if (layers < mesh.pp->getSize() || layers > kMostLayers) {
-    mesh.refuse(kPipeline,
-                fmt::format("expected from {} to {} layers, got {}", mesh.pp->getSize(), kMostLayers, layers));
-  }
+  mesh.refuse_if(layers < mesh.pp->getSize() || layers > kMostLayers, kPipeline,
+                 "expected from {} to {} layers, got {}", mesh.pp->getSize(), kMostLayers, layers);
   const std::vector<double>& costs = options.costs;
   const auto is_cost = [](double cost) { return cost >= 0 && std::isfinite(cost); };
   if (!costs.empty() && (std::ssize(costs) != layers || !std::ranges::all_of(costs, is_cost))) {
@@ -115,22 +112,17 @@ int Stages::owner_of(const at::Tensor& buffer) const {
 
 void Stages::require_complete(const Wrapper& model, std::string_view operation) const {
   MeshContext& context = *model.mesh;
-  if (layers.size() != stage_of.size()) {
-    context.refuse(operation, fmt::format("the pipeline has {} of its {} layers", layers.size(), stage_of.size()));
-  }
+  context.refuse_if(layers.size() != stage_of.size(), operation, "the pipeline has {} of its {} layers", layers.size(),
+                    stage_of.size());
   std::set<const Parameter*> known;
   for (const NamedParameter& named : parameters_of(*model.module, context)) {
-    if (named.parameter->layers.empty()) {
-      context.refuse(operation, named.name + " belongs to no layer of the pipeline");
-    }
+    context.refuse_if(named.parameter->layers.empty(), operation, "{} belongs to no layer of the pipeline", named.name);
     known.insert(named.parameter.get());
   }
   for (size_t index = 0; index < layers.size(); ++index) {
     for (const NamedParameter& named : parameters_of(*layers[index].container->module, context)) {
-      if (!known.contains(named.parameter.get())) {
-        context.refuse(operation, fmt::format("{} of layer {} is no parameter of the model; register its module there",
-                                              named.name, index));
-      }
+      context.refuse_if(!known.contains(named.parameter.get()), operation,
+                        "{} of layer {} is no parameter of the model; register its module there", named.name, index);
     }
   }
 }
@@ -143,9 +135,8 @@ Pipeline::Pipeline(std::shared_ptr<torch::nn::Module> model, const Mesh& mesh, i
                    const PipelineOptions& options) {
   TORCH_CHECK_VALUE(model, "Pipeline: the model is null");
   const auto& context = MeshContext::of(mesh);
-  if (context->pp->getSize() > 1 && context->pp->supportsCoalescing()) {
-    context->refuse("Pipeline", "the backend along \"pp\" cannot send and receive at once unless the two are batched");
-  }
+  context->refuse_if(context->pp->getSize() > 1 && context->pp->supportsCoalescing(), "Pipeline",
+                     "the backend along \"pp\" cannot send and receive at once unless the two are batched");
   Schedule schedule = schedule_for(options, *context);
   std::vector<int> stage_of = balanced_stages(costs_of(layers, options, *context), schedule.stages());
   auto stages = std::make_shared<Stages>(Stages{mesh, std::move(schedule), std::move(stage_of), options.sharding});
@@ -159,18 +150,15 @@ Pipeline::Pipeline(std::shared_ptr<torch::nn::Module> model, const Mesh& mesh, i
     wrapper_ = std::make_shared<Wrapper>(Wrapper{std::move(model), context});
     context->wrappers[wrapper_->module.get()] = wrapper_;
   }
-  if (wrapper_->stages) {
-    context->refuse("Pipeline", "the model already has a pipeline");
-  }
+  context->refuse_if(wrapper_->stages, "Pipeline", "the model already has a pipeline");
   wrapper_->stages = std::move(stages);
 }
 
 void Pipeline::add_layer(const std::vector<std::shared_ptr<torch::nn::Module>>& modules,
                          const std::vector<std::string>& named, Layer layer) {
   Stages& stages = *wrapper().stages;
-  if (stages.layers.size() == stages.stage_of.size()) {
-    wrapper().mesh->refuse("Pipeline::add", fmt::format("it has all of its {} layers", stages.layers.size()));
-  }
+  wrapper().mesh->refuse_if(stages.layers.size() == stages.stage_of.size(), "Pipeline::add",
+                            "it has all of its {} layers", stages.layers.size());
   const AnyParallel container(container_of(modules, wrapper()), stages.mesh);
   make_unit(container.wrapper(), stages.sharding, "Pipeline::add");
   stages.layers.push_back({container.wrapper_, named, std::move(layer), {}});

@@ -122,10 +122,8 @@ at::Tensor join_blocks(const Tensors& blocks, std::int64_t dim, const Sizes& wid
 }
 
 void require_splittable(std::int64_t length, const MeshContext& mesh) {
-  if (mesh.splits_sequence() && length % mesh.options.blocks != 0) {
-    mesh.refuse("sequence parallelism",
-                fmt::format("the sequence has {} tokens, which is no multiple of blocks", length));
-  }
+  mesh.refuse_if(mesh.splits_sequence() && length % mesh.options.blocks != 0, "sequence parallelism",
+                 "the sequence has {} tokens, which is no multiple of blocks", length);
 }
 
 void require_batched(const at::Tensor& tensor, const MeshContext& mesh) {

@@ -48,10 +48,8 @@ class SequenceRunner final : public BlockRunner {
     const auto fits = [&](const at::Tensor& input) {
       return input.defined() && input.dim() >= 2 && input.size(kSequenceDim) == inputs.front().size(kSequenceDim);
     };
-    if (inputs.empty() || !std::ranges::all_of(inputs, fits)) {
-      mesh_.refuse(kSequenceParallel,
-                   "every tensor argument must be [..., sequence, features], with one sequence length");
-    }
+    mesh_.refuse_if(inputs.empty() || !std::ranges::all_of(inputs, fits), kSequenceParallel,
+                    "every tensor argument must be [..., sequence, features], with one sequence length");
     require_batched(inputs.front(), mesh_);
     return inputs.front().size(kSequenceDim);
   }

@@ -49,9 +49,8 @@ class LinearRunner final : public BlockRunner {
   }
 
   Tensors run(const Tensors& inputs, const Forward& forward) override {
-    if (inputs.empty() || !inputs.front().defined() || !inputs.front().is_floating_point()) {
-      mesh_.refuse(kOperation, "the module's first tensor argument must be its floating-point input");
-    }
+    mesh_.refuse_if(inputs.empty() || !inputs.front().defined() || !inputs.front().is_floating_point(), kOperation,
+                    "the module's first tensor argument must be its floating-point input");
     for (const Layer& layer : layers_) {
       layer.weight->sync_with_original();
       layer.has_cut_bias() ? layer.bias->sync_with_original() : void();
@@ -89,10 +88,9 @@ class LinearRunner final : public BlockRunner {
     if (!cuts_input_) {
       return share_with_blocks(input, mesh_.own_blocks(), mesh_.tp, sequence_of(mesh_));
     }
-    if (input.size(-1) != rowwise_->weight->shape[1]) {
-      mesh_.refuse(kOperation, fmt::format("a lone row-wise layer takes its whole input of {} features, got {}",
-                                           rowwise_->weight->shape[1], input.size(-1)));
-    }
+    mesh_.refuse_if(input.size(-1) != rowwise_->weight->shape[1], kOperation,
+                    "a lone row-wise layer takes its whole input of {} features, got {}", rowwise_->weight->shape[1],
+                    input.size(-1));
     return cut_blocks(gather_sequence(input, mesh_), -1, rowwise_->weight->widths(), mesh_.tp);
   }
 
@@ -102,11 +100,10 @@ class LinearRunner final : public BlockRunner {
       Tensors copies(mesh_.own_blocks(), input);
       return copies;
     }
-    if (mesh_.options.sequence_parallel && (input.requires_grad() || input.sizes() == first.sizes())) {
-      mesh_.refuse(kOperation,
-                   "with sequence parallelism, a module can take only one activation, though that one "
-                   "may be given several times");
-    }
+    mesh_.refuse_if(mesh_.options.sequence_parallel && (input.requires_grad() || input.sizes() == first.sizes()),
+                    kOperation,
+                    "with sequence parallelism, a module can take only one activation, though that one "
+                    "may be given several times");
     return share_with_blocks(input, mesh_.own_blocks(), mesh_.tp);
   }
 
@@ -116,9 +113,7 @@ class LinearRunner final : public BlockRunner {
   }
 
   [[nodiscard]] at::Tensor only(const Tensors& outputs) const {
-    if (outputs.size() != 1) {
-      mesh_.refuse(kOperation, fmt::format("the module must return one tensor, got {}", outputs.size()));
-    }
+    mesh_.refuse_if(outputs.size() != 1, kOperation, "the module must return one tensor, got {}", outputs.size());
     return outputs.front();
   }
 
@@ -239,14 +234,11 @@ void parallelize(const AnyParallel& module, const Plan& plan) {
   std::vector<Layer> layers =
       c10::fmap(plan, [&](const auto& each) { return find_layer(wrapper, each.first, each.second); });
   const auto rowwise = std::ranges::count(layers, true, [](const Layer& layer) { return layer.style.by_rows; });
-  if (layers.empty() || rowwise > 1) {
-    mesh.refuse(kOperation, fmt::format("a plan needs a layer, and at most one that is row-wise; got {} and {}",
-                                        layers.size(), rowwise));
-  }
+  mesh.refuse_if(layers.empty() || rowwise > 1, kOperation,
+                 "a plan needs a layer, and at most one that is row-wise; got {} and {}", layers.size(), rowwise);
   const bool is_lone = layers.front().name.empty();
-  if (is_lone && layers.front().style.parts > 1) {
-    mesh.refuse(kOperation, "a fused layer cannot be cut alone; plan the module that takes its parts apart");
-  }
+  mesh.refuse_if(is_lone && layers.front().style.parts > 1, kOperation,
+                 "a fused layer cannot be cut alone; plan the module that takes its parts apart");
   for (const Layer& layer : layers) {
     const auto split = [&](const std::string& name, const std::shared_ptr<Parameter>& parameter) {
       parameter->cut ? void() : Parameter::split(parameter, layer.cut(), mesh);

@@ -124,9 +124,8 @@ at::Tensor by_blocks(const Wrapper& wrapper, const at::Tensor& hidden, const Siz
 
 Wrapper& head_of(const AnyParallel& head, const char* operation) {
   Wrapper& wrapper = Wrapper::of(head);
-  if (!wrapper.head) {
-    wrapper.mesh->refuse(operation, "the head must be a vocabulary-parallel Embedding, or a lone column-wise Linear");
-  }
+  wrapper.mesh->refuse_if(!wrapper.head, operation,
+                          "the head must be a vocabulary-parallel Embedding, or a lone column-wise Linear");
   wrapper.head->weight->sync_with_original();
   return wrapper;
 }
@@ -144,15 +143,12 @@ Parallel<torch::nn::EmbeddingImpl> vocabulary_parallel(const torch::nn::Embeddin
   wrapper.require_unwrapped(kOperation);
   const auto& options = embedding->options;
   const auto table = runtime::Parameter::of(embedding->weight, context);
-  if (options.max_norm() || options.scale_grad_by_freq()) {
-    context.refuse(kOperation, "max_norm and scale_grad_by_freq are not supported");
-  }
-  if (table->shape[0] < context.options.blocks) {
-    context.refuse(kOperation, fmt::format("the table has {} rows, which is fewer than blocks", table->shape[0]));
-  }
-  if (table->cut ? table->cut != runtime::Cut{} : !table->blocks.front().bucket.expired()) {
-    context.refuse(kOperation, "the table is tied to a weight that is already sharded, or cut in another way");
-  }
+  context.refuse_if(options.max_norm() || options.scale_grad_by_freq(), kOperation,
+                    "max_norm and scale_grad_by_freq are not supported");
+  context.refuse_if(table->shape[0] < context.options.blocks, kOperation,
+                    "the table has {} rows, which is fewer than blocks", table->shape[0]);
+  context.refuse_if(table->cut ? table->cut != runtime::Cut{} : !table->blocks.front().bucket.expired(), kOperation,
+                    "the table is tied to a weight that is already sharded, or cut in another way");
   table->cut ? void() : runtime::Parameter::split(table, {}, context);
   register_blocks(*wrapper.module, "weight", *table);
   wrapper.head = {table};
@@ -173,10 +169,8 @@ at::Tensor cross_entropy(const AnyParallel& head, const at::Tensor& hidden, cons
   runtime::Wrapper& wrapper = runtime::head_of(head, "cross_entropy");
   const runtime::MeshContext& mesh = *wrapper.mesh;
   const std::int64_t tokens = hidden.numel() / hidden.size(-1) * (mesh.splits_sequence() ? mesh.tp->getSize() : 1);
-  if (targets.numel() != tokens) {
-    mesh.refuse("cross_entropy", fmt::format("expected {} targets, one for each token of the whole sequence, got {}",
-                                             tokens, targets.numel()));
-  }
+  mesh.refuse_if(targets.numel() != tokens, "cross_entropy",
+                 "expected {} targets, one for each token of the whole sequence, got {}", tokens, targets.numel());
   const at::Tensor flat = targets.reshape(-1);
   const at::Tensor counted = flat.ne(ignore_index);
   runtime::require_tokens(flat.masked_select(counted), *wrapper.head->weight, "cross_entropy", mesh);

@@ -80,9 +80,8 @@ Trainer::Trainer(const AnyParallel& model, std::optional<LossScaling> scaling) {
   }
   state.parameters = parameters_of(*wrapper.module, state.mesh);
   for (const NamedParameter& named : state.parameters) {
-    if (named.parameter->blocks.front().bucket.expired()) {
-      state.mesh.refuse("Trainer", named.name + " is not reduced; wrap the model in replicate or fully_shard");
-    }
+    state.mesh.refuse_if(named.parameter->blocks.front().bucket.expired(), "Trainer",
+                         "{} is not reduced; wrap the model in replicate or fully_shard", named.name);
   }
   state.buckets = buckets_of(state.parameters);
   for (const int layer : stages == nullptr ? std::vector{0} : stages->layers_on(state.mesh.pp->getRank())) {

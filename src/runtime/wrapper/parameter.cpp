@@ -27,11 +27,9 @@ std::shared_ptr<Parameter> Parameter::of(const at::Tensor& tensor, MeshContext& 
     if (tensor.has_storage() && tensor.numel() > 0) {
       const auto other = std::exchange(mesh.by_address[tensor.const_data_ptr()], parameter).lock();
       parameter->first_storage = tensor.storage().getWeakStorageImpl();
-      if (other && other->first_storage == parameter->first_storage) {
-        mesh.refuse("wrapping",
-                    "two parameters share their memory, which sharding would undo; to tie them, give both "
-                    "layers the same tensor");
-      }
+      mesh.refuse_if(other && other->first_storage == parameter->first_storage, "wrapping",
+                     "two parameters share their memory, which sharding would undo; to tie them, give both "
+                     "layers the same tensor");
     }
   }
   return parameter;
@@ -136,9 +134,8 @@ std::vector<NamedParameter> parameters_of(const torch::nn::Module& module, MeshC
   std::unordered_map<const Parameter*, size_t> places;
   for (const auto& item : module.named_parameters()) {
     const std::shared_ptr<Parameter> parameter = Parameter::of(item.value(), mesh);
-    if (parameter->cut && item.value().is_same(parameter->original)) {
-      mesh.refuse(item.key(), "it is tied to a weight that tensor parallelism has cut; cut this layer alike");
-    }
+    mesh.refuse_if(parameter->cut && item.value().is_same(parameter->original), item.key(),
+                   "it is tied to a weight that tensor parallelism has cut; cut this layer alike");
     const std::string name = parameter->cut ? item.key().substr(0, item.key().rfind('#')) : item.key();
     const auto [place, is_new] = places.emplace(parameter.get(), all.size());
     if (is_new) {

@@ -59,10 +59,10 @@ void move_to(c10::Device device, const runtime::Tensors& tensors) {
 void require_no_bypass(const std::shared_ptr<torch::nn::Module>& root, const runtime::MeshContext& mesh) {
   for (const auto& [name, module] : runtime::modules_of(root)) {
     const auto is_wrapped = [&](const auto& child) { return runtime::wrapper_of(*child, mesh) != nullptr; };
-    if (module->name() == "torch::nn::SequentialImpl" && std::ranges::any_of(module->children(), is_wrapped)) {
-      mesh.refuse(name.empty() ? "Sequential" : name,
-                  "a Sequential would call its layers and not their wrappers; call the wrappers in a loop of your own");
-    }
+    mesh.refuse_if(
+        module->name() == "torch::nn::SequentialImpl" && std::ranges::any_of(module->children(), is_wrapped),
+        name.empty() ? "Sequential" : name,
+        "a Sequential would call its layers and not their wrappers; call the wrappers in a loop of your own");
   }
 }
 
