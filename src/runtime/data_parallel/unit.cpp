@@ -86,7 +86,7 @@ class BucketBuilder {
 
 void require_shardable(const Wrapper& wrapper, const ShardOptions& options, const char* operation) {
   MeshContext& mesh = *wrapper.mesh;
-  mesh.refuse_if(wrapper.sharded_call, operation, "the module is already replicated or sharded");
+  mesh.refuse_if(wrapper.sharded_call != nullptr, operation, "the module is already replicated or sharded");
   const Precision& precision = options.precision;
   for (const auto& dtype : {precision.parameters, precision.reduction, precision.buffers}) {
     if (dtype && (!at::isFloatingType(*dtype) || at::isFloat8Type(*dtype))) {
@@ -96,9 +96,8 @@ void require_shardable(const Wrapper& wrapper, const ShardOptions& options, cons
   }
   for (const NamedParameter& named : parameters_of(*wrapper.module, mesh)) {
     const at::Tensor& tensor = named.parameter->blocks.front().tensor;
-    if (tensor.layout() != at::kStrided) {
-      mesh.refuse(operation, fmt::format("{} is a {}, and must be dense", named.name, tensor.toString()));
-    }
+    mesh.refuse_if(tensor.layout() != at::kStrided, operation, "{} is a {}, and must be dense", named.name,
+                   tensor.toString());
   }
 }
 

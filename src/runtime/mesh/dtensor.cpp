@@ -32,9 +32,8 @@ Placements normalised(Placements placements, const MeshContext& mesh, at::IntArr
   const auto dims = std::ssize(shape);
   for (DTensor::Placement& placement : placements) {
     if (const auto dim = sharded_dim(placement)) {
-      if (*dim < -dims || *dim >= dims) {
-        mesh.refuse("DTensor", fmt::format("cannot shard dimension {} of a tensor of shape {}", *dim, shape.vec()));
-      }
+      mesh.refuse_if(*dim < -dims || *dim >= dims, "DTensor", "cannot shard dimension {} of a tensor of shape {}", *dim,
+                     shape.vec());
       placement = Shard{(*dim + dims) % dims};
     }
   }
@@ -76,10 +75,9 @@ DTensor::DTensor(const at::Tensor& local, Mesh mesh, Placements placements, at::
   const MeshContext& context = *MeshContext::of(mesh_);
   placements_ = normalised(std::move(placements), context, shape);
   const Sizes expected = shape_after(placements_.size(), placements_, context, shape_);
-  if (local_.sizes() != expected) {
-    context.refuse("DTensor", fmt::format("this rank's part of a tensor of shape {} has shape {}, got {}", shape_,
-                                          expected, local_.sizes().vec()));
-  }
+  context.refuse_if(local_.sizes() != expected, "DTensor",
+                    "this rank's part of a tensor of shape {} has shape {}, got {}", shape_, expected,
+                    local_.sizes().vec());
 }
 
 DTensor DTensor::distribute(const at::Tensor& whole, const Mesh& mesh, Placements placements) {

@@ -34,9 +34,8 @@ std::vector<double> costs_of(int layers, const PipelineOptions& options, const M
                  "expected from {} to {} layers, got {}", mesh.pp->getSize(), kMostLayers, layers);
   const std::vector<double>& costs = options.costs;
   const auto is_cost = [](double cost) { return cost >= 0 && std::isfinite(cost); };
-  if (!costs.empty() && (std::ssize(costs) != layers || !std::ranges::all_of(costs, is_cost))) {
-    mesh.refuse(kPipeline, fmt::format("expected {} finite costs that are not negative, got {}", layers, costs));
-  }
+  mesh.refuse_if(!costs.empty() && (std::ssize(costs) != layers || !std::ranges::all_of(costs, is_cost)), kPipeline,
+                 "expected {} finite costs that are not negative, got {}", layers, costs);
   return costs.empty() ? std::vector<double>(layers, 1) : costs;
 }
 
@@ -150,7 +149,7 @@ Pipeline::Pipeline(std::shared_ptr<torch::nn::Module> model, const Mesh& mesh, i
     wrapper_ = std::make_shared<Wrapper>(Wrapper{std::move(model), context});
     context->wrappers[wrapper_->module.get()] = wrapper_;
   }
-  context->refuse_if(wrapper_->stages, "Pipeline", "the model already has a pipeline");
+  context->refuse_if(wrapper_->stages != nullptr, "Pipeline", "the model already has a pipeline");
   wrapper_->stages = std::move(stages);
 }
 

@@ -1,3 +1,5 @@
+#include <ranges>
+
 #include "runtime/rpc/agent.hpp"
 
 namespace rankwise {
@@ -15,10 +17,7 @@ Worker::Worker(const Group& group, const std::string& name, Functions functions,
                     " ms");
   runtime::WorkerDirectory directory(group, name, functions.handlers_, options.device_maps);
   std::vector<runtime::Handler> handlers;
-  handlers.reserve(functions.handlers_.size());
-  for (auto& [function, handler] : functions.handlers_) {
-    handlers.push_back(std::move(handler));
-  }
+  std::ranges::move(functions.handlers_ | std::views::values, std::back_inserter(handlers));
   agent_ = std::make_shared<runtime::Agent>(*this, std::move(directory), std::move(handlers), options.timeout);
   try {
     agent_->start();

@@ -141,24 +141,22 @@ class LinearRunner final : public BlockRunner {
         layer.bind(whole.back().first, whole.back().second);
       }
       const at::Tensor reference = only(forward(inputs));
-      if (!is_close(by_blocks(whole, inputs, forward), reference)) {
-        mesh_.refuse(kOperation, fmt::format("{} computes something else block by block than whole. Its forward must "
-                                             "take the number of heads from its tensors, must not mix features between "
-                                             "the planned layers, and must end with the row-wise one",
-                                             module_->name()));
-      }
+      mesh_.refuse_if(
+          !is_close(by_blocks(whole, inputs, forward), reference), kOperation,
+          "{} computes something else block by block than whole. Its forward must take the number of heads from its "
+          "tensors, must not mix features between the planned layers, and must end with the row-wise one",
+          module_->name());
     });
     if (rowwise_ != nullptr) {
       run_trial(module_, true, mesh_, [&] {
         for (size_t i = 0; i < layers_.size(); ++i) {
           layers_[i].bind(layers_[i].style.by_rows ? whole[i].first.zero_() : whole[i].first, whole[i].second);
         }
-        if (const at::Tensor output = only(forward(inputs));
-            !is_close(output, rowwise_->linear->bias.expand_as(output))) {
-          mesh_.refuse(kOperation, fmt::format("{} changes the result of its row-wise layer, as dropout does; move "
-                                               "that step out of the module",
-                                               module_->name()));
-        }
+        const at::Tensor output = only(forward(inputs));
+        mesh_.refuse_if(
+            !is_close(output, rowwise_->linear->bias.expand_as(output)), kOperation,
+            "{} changes the result of its row-wise layer, as dropout does; move that step out of the module",
+            module_->name());
       });
     }
     validated_ = true;
@@ -192,7 +190,6 @@ class LinearRunner final : public BlockRunner {
 
 Layer find_layer(const Wrapper& wrapper, const std::string& name, const LinearCut& style) {
   MeshContext& mesh = *wrapper.mesh;
-  const auto refuse = [&](const std::string& why) { mesh.refuse(kOperation, fmt::format("\"{}\" {}", name, why)); };
   Layer layer{name, nullptr, style};
   std::string known;
   for (const auto& [each, module] : modules_of(wrapper.module)) {
@@ -201,27 +198,22 @@ Layer find_layer(const Wrapper& wrapper, const std::string& name, const LinearCu
       layer.linear = each == name ? std::move(linear) : layer.linear;
     }
   }
-  if (!layer.linear) {
-    refuse(fmt::format("is no torch::nn::Linear of {}, which has{}", wrapper.module->name(),
-                       known.empty() ? " none" : known));
-  }
+  mesh.refuse_if(!layer.linear, kOperation, "\"{}\" is no torch::nn::Linear of {}, which has{}", name,
+                 wrapper.module->name(), known.empty() ? " none" : known);
   layer.weight = Parameter::of(layer.linear->weight, mesh);
   layer.bias = layer.linear->bias.defined() ? Parameter::of(layer.linear->bias, mesh) : nullptr;
   const std::int64_t features = layer.weight->shape[layer.cut().dim];
   const std::int64_t blocks = mesh.options.blocks;
-  if (style.parts < 1 || style.heads < 0 || features % (style.parts * std::max<std::int64_t>(style.heads, 1)) != 0) {
-    refuse(fmt::format("has {} features, which are not {} equal parts{}", features, style.parts,
-                       style.heads == 0 ? "" : fmt::format(" of {} heads", style.heads)));
-  }
-  if (style.heads % blocks != 0) {
-    refuse(fmt::format("has {} heads, which is no multiple of blocks", style.heads));
-  }
-  if (features / style.parts < blocks) {
-    refuse(fmt::format("has {} features to cut, which is fewer than blocks", features / style.parts));
-  }
-  if (layer.weight->cut ? layer.weight->cut != layer.cut() : !layer.weight->blocks.front().bucket.expired()) {
-    refuse("is tied to a weight that is already sharded, or cut in another way");
-  }
+  mesh.refuse_if(
+      style.parts < 1 || style.heads < 0 || features % (style.parts * std::max<std::int64_t>(style.heads, 1)) != 0,
+      kOperation, "\"{}\" has {} features, which are not {} equal parts{}", name, features, style.parts,
+      style.heads == 0 ? "" : fmt::format(" of {} heads", style.heads));
+  mesh.refuse_if(style.heads % blocks != 0, kOperation, "\"{}\" has {} heads, which is no multiple of blocks", name,
+                 style.heads);
+  mesh.refuse_if(features / style.parts < blocks, kOperation,
+                 "\"{}\" has {} features to cut, which is fewer than blocks", name, features / style.parts);
+  mesh.refuse_if(layer.weight->cut ? layer.weight->cut != layer.cut() : !layer.weight->blocks.front().bucket.expired(),
+                 kOperation, "\"{}\" is tied to a weight that is already sharded, or cut in another way", name);
   return layer;
 }
 

@@ -6,7 +6,9 @@
 #include "runtime/wrapper/wrapper.hpp"
 
 namespace rankwise {
-namespace runtime {
+
+using namespace runtime;
+
 namespace {
 
 void require_tokens(const at::Tensor& tokens, const Parameter& table, const char* operation, const MeshContext& mesh) {
@@ -131,60 +133,56 @@ Wrapper& head_of(const AnyParallel& head, const char* operation) {
 }
 
 }  // namespace
-}  // namespace runtime
-
-using runtime::Tensors;
 
 Parallel<torch::nn::EmbeddingImpl> vocabulary_parallel(const torch::nn::Embedding& embedding, const Mesh& mesh) {
   constexpr const char* kOperation = "vocabulary_parallel";
-  auto result = runtime::ParallelFactory::make(embedding.ptr(), mesh);
-  runtime::Wrapper& wrapper = runtime::Wrapper::of(result);
-  runtime::MeshContext& context = *wrapper.mesh;
+  auto result = ParallelFactory::make(embedding.ptr(), mesh);
+  Wrapper& wrapper = Wrapper::of(result);
+  MeshContext& context = *wrapper.mesh;
   wrapper.require_unwrapped(kOperation);
   const auto& options = embedding->options;
-  const auto table = runtime::Parameter::of(embedding->weight, context);
+  const auto table = Parameter::of(embedding->weight, context);
   context.refuse_if(options.max_norm() || options.scale_grad_by_freq(), kOperation,
                     "max_norm and scale_grad_by_freq are not supported");
   context.refuse_if(table->shape[0] < context.options.blocks, kOperation,
                     "the table has {} rows, which is fewer than blocks", table->shape[0]);
-  context.refuse_if(table->cut ? table->cut != runtime::Cut{} : !table->blocks.front().bucket.expired(), kOperation,
+  context.refuse_if(table->cut ? table->cut != Cut{} : !table->blocks.front().bucket.expired(), kOperation,
                     "the table is tied to a weight that is already sharded, or cut in another way");
-  table->cut ? void() : runtime::Parameter::split(table, {}, context);
+  table->cut ? void() : Parameter::split(table, {}, context);
   register_blocks(*wrapper.module, "weight", *table);
   wrapper.head = {table};
-  wrapper.split = std::make_unique<runtime::EmbeddingRunner>(table, options.padding_idx().value_or(-1), context);
+  wrapper.split = std::make_unique<EmbeddingRunner>(table, options.padding_idx().value_or(-1), context);
   return result;
 }
 
 at::Tensor logits(const AnyParallel& head, const at::Tensor& hidden) {
-  runtime::Wrapper& wrapper = runtime::head_of(head, "logits");
+  Wrapper& wrapper = head_of(head, "logits");
   const auto body = [&](const Tensors& inputs) {
-    return Tensors{runtime::by_blocks(wrapper, inputs[0], wrapper.head->weight->widths(), runtime::block_logits)};
+    return Tensors{by_blocks(wrapper, inputs[0], wrapper.head->weight->widths(), block_logits)};
   };
   return wrapper.call({hidden}, body).front();
 }
 
 at::Tensor cross_entropy(const AnyParallel& head, const at::Tensor& hidden, const at::Tensor& targets,
                          std::int64_t ignore_index) {
-  runtime::Wrapper& wrapper = runtime::head_of(head, "cross_entropy");
-  const runtime::MeshContext& mesh = *wrapper.mesh;
+  Wrapper& wrapper = head_of(head, "cross_entropy");
+  const MeshContext& mesh = *wrapper.mesh;
   const std::int64_t tokens = hidden.numel() / hidden.size(-1) * (mesh.splits_sequence() ? mesh.tp->getSize() : 1);
   mesh.refuse_if(targets.numel() != tokens, "cross_entropy",
                  "expected {} targets, one for each token of the whole sequence, got {}", tokens, targets.numel());
   const at::Tensor flat = targets.reshape(-1);
   const at::Tensor counted = flat.ne(ignore_index);
-  runtime::require_tokens(flat.masked_select(counted), *wrapper.head->weight, "cross_entropy", mesh);
+  require_tokens(flat.masked_select(counted), *wrapper.head->weight, "cross_entropy", mesh);
 
   const auto statistics = [&](Tensors inputs, std::int64_t first_row) {
     inputs[0] = inputs[0].view({tokens, hidden.size(-1)});
     const at::Tensor rows = flat.to(at::kLong) - first_row;
-    const at::Tensor logits = runtime::block_logits(inputs, first_row);
-    return runtime::differentiable({logits}, [&] { return runtime::block_statistics(logits, rows); }).front();
+    const at::Tensor logits = block_logits(inputs, first_row);
+    return differentiable({logits}, [&] { return block_statistics(logits, rows); }).front();
   };
   const auto body = [&](const Tensors& inputs) {
     const std::int64_t blocks = mesh.options.blocks;
-    const at::Tensor all =
-        runtime::by_blocks(wrapper, inputs[0], runtime::Sizes(blocks, 2), statistics).view({tokens, blocks, 2});
+    const at::Tensor all = by_blocks(wrapper, inputs[0], Sizes(blocks, 2), statistics).view({tokens, blocks, 2});
     const at::Tensor losses = all.select(2, 0).logsumexp(1) - all.select(2, 1).sum(1);
     return Tensors{losses.where(counted, 0).sum() / counted.sum()};
   };

@@ -73,11 +73,10 @@ Trainer::Trainer(const AnyParallel& model, std::optional<LossScaling> scaling) {
   const Stages* stages = wrapper.stages.get();
   if (stages != nullptr) {
     stages->require_complete(wrapper, "Trainer");
+    state.mesh.refuse_if(!trains(stages->schedule), "Trainer", "the pipeline's schedule has no backward passes");
   }
-  if (stages == nullptr ? state.mesh.pp->getSize() > 1 : !trains(stages->schedule)) {
-    state.mesh.refuse("Trainer", stages == nullptr ? "the model is no Pipeline, so pp must be 1"
-                                                   : "the pipeline's schedule has no backward passes");
-  }
+  state.mesh.refuse_if(stages == nullptr && state.mesh.pp->getSize() > 1, "Trainer",
+                       "the model is no Pipeline, so pp must be 1");
   state.parameters = parameters_of(*wrapper.module, state.mesh);
   for (const NamedParameter& named : state.parameters) {
     state.mesh.refuse_if(named.parameter->blocks.front().bucket.expired(), "Trainer",
