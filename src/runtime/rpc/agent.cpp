@@ -96,7 +96,7 @@ std::shared_ptr<FutureState> Agent::call(int callee, std::string_view function, 
 void Agent::send_request(int callee, Message request) {
   const std::uint64_t number = request.call;
   try {
-    const SideStreams streams(request.ready.is_empty() ? Devices() : directory_.devices());
+    const auto streams = side_streams(request.ready.is_empty() ? Devices() : directory_.devices());
     transmit(callee, std::move(request));
   } catch (...) {
     if (const std::optional<PendingCall> call = calls_.take(number, callee)) {
@@ -193,7 +193,7 @@ void Agent::place_on_devices(int peer, Message& message) const {
 void Agent::serve(int caller, Message request) {
   const std::uint64_t number = request.call;
   try {
-    const SideStreams streams(directory_.devices());
+    const auto streams = side_streams(directory_.devices());
     transmit(caller, answer(caller, std::move(request)));
   } catch (...) {
     const std::string text = text_of(std::current_exception()).substr(0, kLongestError);
@@ -239,7 +239,7 @@ void Agent::complete_call(const PendingCall& call, Message answer) {
     }
     const bool uses_streams = !answer.ready.is_empty() || !std::ranges::all_of(answer.devices, &c10::Device::is_cpu);
     const Devices devices = uses_streams ? directory_.devices() : Devices();
-    const SideStreams streams(devices);
+    const auto streams = side_streams(devices);
     place_on_devices(call.callee, answer);
     ready = ReadyEvents(devices, answer.payload.tensors);
     PayloadReader reader(answer.payload);

@@ -47,7 +47,7 @@ std::shared_ptr<FutureState> chain(const std::shared_ptr<FutureState>& state,
     AnyValue value;
     ReadyEvents ready;
     try {
-      const SideStreams streams(devices);
+      const auto streams = side_streams(devices);
       value = next(await(*state));
       ready = ReadyEvents(devices, value);
     } catch (...) {

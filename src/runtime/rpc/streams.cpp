@@ -71,7 +71,9 @@ void ReadyEvents::synchronize() const {
   }
 }
 
-SideStreams::SideStreams(const Devices& devices) : guard_(c10::fmap(devices, &from_pool)) {}
+c10::MultiStreamGuard side_streams(const Devices& devices) {
+  return c10::MultiStreamGuard(c10::fmap(devices, &from_pool));
+}
 
 at::Tensor copy_to(c10::Device device, const at::Tensor& tensor) {
   const PlainDispatchGuard plain_dispatch;

@@ -41,15 +41,9 @@ class ReadyEvents {
   std::shared_ptr<const Recorded> recorded_;
 };
 
-/// While it lives, this thread's current stream on each device is one from PyTorch's pool, so that calls wait neither
-/// for the program's own streams nor, as a rule, for each other.
-class SideStreams {
- public:
-  explicit SideStreams(const Devices& devices);
-
- private:
-  c10::MultiStreamGuard guard_;
-};
+/// While the guard lives, this thread's current stream on each device is one from PyTorch's pool, so that calls wait
+/// neither for the program's own streams nor, as a rule, for each other.
+[[nodiscard]] c10::MultiStreamGuard side_streams(const Devices& devices);
 
 /// A copy with no autograd history, made on the current streams. It blocks only if `device` is the CPU.
 at::Tensor copy_to(c10::Device device, const at::Tensor& tensor);

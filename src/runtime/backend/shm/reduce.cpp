@@ -200,30 +200,6 @@ void reduce_by_blocks(Operands operands, size_t from, size_t bytes, std::byte* o
   }
 }
 
-/// Undoes torch.set_flush_denormal while it lives. That setting is per thread, and any thread may reduce.
-class DenormalGuard {
- public:
-  DenormalGuard() {
-    const volatile float smallest = std::numeric_limits<float>::min();
-    flushed_ = smallest * 0.5F == 0.0F;
-    if (flushed_) {
-      std::fegetenv(&saved_);
-      std::fesetenv(FE_DFL_ENV);
-    }
-  }
-  DenormalGuard(const DenormalGuard&) = delete;
-  DenormalGuard& operator=(const DenormalGuard&) = delete;
-  ~DenormalGuard() {
-    if (flushed_) {
-      std::fesetenv(&saved_);
-    }
-  }
-
- private:
-  bool flushed_;
-  std::fenv_t saved_{};
-};
-
 }  // namespace
 
 bool reducible(DType dtype, Reduction reduction) {
@@ -246,10 +222,20 @@ bool reducible(DType dtype, Reduction reduction) {
 }
 
 void reduce(const Operands& operands, size_t bytes, std::byte* output, std::byte* copy) {
-  const DenormalGuard kept;
+  // Suspends torch.set_flush_denormal. That setting is per thread, and any thread may reduce.
+  const volatile float smallest = std::numeric_limits<float>::min();
+  const bool flushes = smallest * 0.5F == 0.0F;
+  std::fenv_t saved{};
+  if (flushes) {
+    std::fegetenv(&saved);
+    std::fesetenv(FE_DFL_ENV);
+  }
   const size_t done = bytes < kCacheLine ? 0 : sum_whole_vectors(operands, bytes, output, copy);
   if (done < bytes) {
     reduce_by_blocks(operands, done, bytes, output, copy);
+  }
+  if (flushes) {
+    std::fesetenv(&saved);
   }
 }
 

@@ -22,11 +22,9 @@ using tensor::DType;
 template <typename T>
 std::vector<T> reduced(DType dtype, Reduction reduction, const std::vector<std::vector<T>>& leaves,
                        const std::vector<double>& factors = {}) {
-  std::vector<const std::byte*> inputs;
-  inputs.reserve(leaves.size());
-  for (const std::vector<T>& leaf : leaves) {
-    inputs.push_back(reinterpret_cast<const std::byte*>(leaf.data()));
-  }
+  std::vector<const std::byte*> inputs(leaves.size());
+  std::ranges::transform(leaves, inputs.begin(),
+                         [](const auto& leaf) { return std::as_bytes(std::span(leaf)).data(); });
   std::vector<T> output(leaves[0].size());
   std::vector<T> copy(output.size());
   reduce({dtype, reduction, inputs, factors}, output.size() * sizeof(T), reinterpret_cast<std::byte*>(output.data()),

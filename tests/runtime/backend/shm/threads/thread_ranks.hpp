@@ -39,12 +39,8 @@ inline Bytes bytes_of(Words& words) { return std::as_writable_bytes(std::span(wo
 inline CallSpec call_of(Operation operation, size_t count, int root = -1) {
   const bool reduces =
       operation == Operation::kAllReduce || operation == Operation::kReduce || operation == Operation::kReduceScatter;
-  return {operation,
-          reduces ? Reduction::kSum : Reduction::kNone,
-          tensor::DType::kU32,
-          tensor::DType::kU32,
-          root,
-          static_cast<std::int64_t>(count)};
+  const Reduction reduction = reduces ? Reduction::kSum : Reduction::kNone;
+  return {operation, reduction, tensor::DType::kU32, tensor::DType::kU32, root, static_cast<std::int64_t>(count)};
 }
 
 template <typename Exception>
