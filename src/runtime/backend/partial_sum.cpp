@@ -71,11 +71,6 @@ at::Tensor PartialSum::Pending::wait() && {
   return std::move(sum);
 }
 
-PartialSum::PartialSum(Group group, std::int64_t leaves)
-    : group_(std::move(group)),
-      leaves_per_rank_(leaves / group_->getSize()),
-      next_(group_->getRank() * leaves_per_rank_) {}
-
 void PartialSum::push(std::vector<Subtree>& subtrees, Subtree subtree) {
   subtrees.push_back(std::move(subtree));
   while (subtrees.size() > 1) {

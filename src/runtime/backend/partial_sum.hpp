@@ -21,7 +21,10 @@ class PartialSum {
     at::Tensor wait() &&;
   };
 
-  PartialSum(Group group, std::int64_t leaves);
+  PartialSum(Group group, std::int64_t leaves)
+      : group_(std::move(group)),
+        leaves_per_rank_(leaves / group_->getSize()),
+        next_(group_->getRank() * leaves_per_rank_) {}
 
   /// Adds the subtree of the next `leaves` leaves, which must be a power of two that divides the number before it.
   void add(at::Tensor sum, std::int64_t leaves = 1);

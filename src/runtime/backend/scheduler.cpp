@@ -103,8 +103,6 @@ class Scheduler::PendingCollective final : public PendingOp {
   Operation operation_;
 };
 
-Scheduler::Scheduler(std::shared_ptr<Engine> engine, Timeout timeout) : engine_(std::move(engine)), timeout_(timeout) {}
-
 c10::intrusive_ptr<Work> Scheduler::new_work(Operation operation, Work::Params&& params) {
   const Members& members = engine_->members();
   TORCH_CHECK(!is_inherited(), members.where(name_of(operation)), ": a forked child cannot use its parent's group");

@@ -14,7 +14,7 @@ using WorkPtr = c10::intrusive_ptr<c10d::Work>;
 /// Schedules one rank's calls on an engine, and ends them when the rank leaves. Thread-safe.
 class Scheduler : public std::enable_shared_from_this<Scheduler> {
  public:
-  Scheduler(std::shared_ptr<Engine> engine, Timeout timeout);
+  Scheduler(std::shared_ptr<Engine> engine, Timeout timeout) : engine_(std::move(engine)), timeout_(timeout) {}
 
   [[nodiscard]] const Engine& engine() const { return *engine_; }
   [[nodiscard]] Timeout timeout() const { return timeout_.load(); }

@@ -16,8 +16,6 @@ constexpr int kTag = 0;
 
 bool Channel::Outbox::can_post() const { return !backlog.empty() && in_flight < kWindow; }
 
-Channel::Channel(Group group, int peer) : group_(std::move(group)), peer_(peer) {}
-
 Channel::~Channel() {
   abort();
   if (backlog_thread_.joinable()) {

@@ -9,7 +9,7 @@ namespace rankwise::runtime {
 /// The messages between this worker and one peer, which arrive in the order in which they were sent.
 class Channel {
  public:
-  Channel(Group group, int peer);
+  Channel(Group group, int peer) : group_(std::move(group)), peer_(peer) {}
   ~Channel();
 
   /// Thread-safe, and never waits for the peer. Drops the message after one of MessageKind::kLast, and after `abort`.

@@ -2,14 +2,6 @@
 
 namespace rankwise::runtime {
 
-References::References(std::weak_ptr<Agent> agent, int rank, std::vector<std::string> names,
-                       std::function<void(int, std::uint64_t)> release)
-    : agent_(std::move(agent)),
-      rank_(rank),
-      names_(std::move(names)),
-      release_(std::move(release)),
-      leases_(names_.size(), Leases()) {}
-
 /// The caller must hold the lock.
 std::shared_ptr<Reference> References::add(Reference reference, std::function<void()> on_release) {
   const Key key(reference.owner, reference.number);

@@ -27,7 +27,12 @@ class References : public std::enable_shared_from_this<References> {
  public:
   /// `release(grantor, lease)` tells a worker that a lease has ended. Called from any thread, with no lock held.
   References(std::weak_ptr<Agent> agent, int rank, std::vector<std::string> names,
-             std::function<void(int, std::uint64_t)> release);
+             std::function<void(int, std::uint64_t)> release)
+      : agent_(std::move(agent)),
+        rank_(rank),
+        names_(std::move(names)),
+        release_(std::move(release)),
+        leases_(names_.size(), Leases()) {}
 
   std::shared_ptr<Reference> own(AnyValue value, ReadyEvents ready);
 

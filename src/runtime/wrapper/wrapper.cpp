@@ -33,10 +33,6 @@ Tensors Wrapper::call(Tensors inputs, const Forward& body) {
   return record_call(*this, inputs, [&] { return call_unrecorded(std::move(inputs), body); });
 }
 
-Tensors Wrapper::call_unrecorded(Tensors inputs, const Forward& body) const {
-  return sharded_call ? sharded_call(std::move(inputs), body) : body(inputs);
-}
-
 Tensors call_wrapped(Wrapper& wrapper, Tensors inputs, const Forward& forward) {
   return wrapper.call(std::move(inputs), [&](const Tensors& given) {
     return wrapper.split ? wrapper.split->run(given, forward) : forward(given);

@@ -28,7 +28,9 @@ struct Wrapper {
   /// Runs `body` as a call of the module: recorded for `rankwise check`, and with the parameters gathered.
   Tensors call(Tensors inputs, const Forward& body);
 
-  Tensors call_unrecorded(Tensors inputs, const Forward& body) const;
+  Tensors call_unrecorded(Tensors inputs, const Forward& body) const {
+    return sharded_call ? sharded_call(std::move(inputs), body) : body(inputs);
+  }
 
   /// Throws unless the module can still be given a BlockRunner.
   void require_unwrapped(std::string_view operation) const;

@@ -1,10 +1,13 @@
 #pragma once
 
+#include <linux/futex.h>
 #include <sched.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #include <atomic>
 #include <chrono>
-#include <cstdint>
+#include <climits>
 
 #include "runtime/backend/shm/call.hpp"
 
@@ -38,8 +41,18 @@ class EventCount {
   }
 
  private:
-  void wake_all();
-  void sleep(std::uint32_t epoch, std::chrono::microseconds longest);
+  // A raw futex, because std::atomic::wait has no timeout and may use a futex that is private to the process.
+  static_assert(std::atomic<std::uint32_t>::is_always_lock_free && std::atomic<std::uint64_t>::is_always_lock_free);
+
+  void wake_all() {
+    epoch_.fetch_add(1);
+    ::syscall(SYS_futex, &epoch_, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
+  }
+
+  void sleep(std::uint32_t epoch, std::chrono::microseconds longest) {
+    const timespec span{longest.count() / 1'000'000, longest.count() % 1'000'000 * 1000};
+    ::syscall(SYS_futex, &epoch_, FUTEX_WAIT, epoch, &span, nullptr, 0);
+  }
 
   std::atomic<std::uint32_t> epoch_{0};
   std::atomic<std::uint32_t> sleepers_{0};

@@ -12,10 +12,6 @@ std::unique_lock<std::mutex> PointToPoint::acquire_lock() {
   return lock;
 }
 
-Connection& PointToPoint::connection(int peer) {
-  return connections_.try_emplace(peer, liveness_, peer, queues_).first->second;
-}
-
 TransferPtr PointToPoint::post(const TransferRequest& request, Completion completion) {
   auto transfer = std::make_shared<Transfer>();
   transfer->request = request;

@@ -33,7 +33,8 @@ class PointToPoint {
   void stop();
 
  private:
-  Connection& connection(int peer);
+  Connection& connection(int peer) { return connections_.try_emplace(peer, liveness_, peer, queues_).first->second; }
+
   [[nodiscard]] EventCount& event() const { return liveness_.segment().status(liveness_.members().rank).p2p_event; }
 
   template <typename Done>
