@@ -2,8 +2,6 @@
 
 #include <fmt/format.h>
 
-#include <future>
-
 #include "runtime/backend/staging.hpp"
 
 namespace rankwise::runtime {

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <atomic>
 #include <mutex>
 #include <set>
 #include <torch/csrc/distributed/c10d/Backend.hpp>

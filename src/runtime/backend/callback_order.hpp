@@ -1,7 +1,5 @@
 #pragma once
 
-#include <functional>
-
 #include "runtime/backend/thread_pool.hpp"
 
 // A future's callback may start collectives while the main thread starts others. In order of arrival, the two would

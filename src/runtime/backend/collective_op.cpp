@@ -3,11 +3,8 @@
 #include <ATen/EmptyTensor.h>
 #include <ATen/MemoryOverlap.h>
 #include <c10/util/hash.h>
-#include <fmt/format.h>
 #include <fmt/ranges.h>
 
-#include <algorithm>
-#include <numeric>
 #include <torch/csrc/distributed/c10d/Types.hpp>
 
 #include "runtime/backend/shm/reduce.hpp"

@@ -4,8 +4,6 @@
 #include <c10/util/SmallVector.h>
 #include <fmt/format.h>
 
-#include <vector>
-
 #include "runtime/backend/engine.hpp"
 
 namespace c10d {

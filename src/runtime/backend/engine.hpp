@@ -2,11 +2,6 @@
 
 #include <c10/core/Device.h>
 
-#include <memory>
-#include <optional>
-#include <span>
-
-#include "runtime/backend/shm/call.hpp"
 #include "runtime/backend/shm/collectives.hpp"
 
 // The interface between the c10d backend and the two ways of moving bytes: shared memory, and another backend.

@@ -3,9 +3,6 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/full.h>
 
-#include <algorithm>
-#include <functional>
-
 #include "runtime/backend/collective_op.hpp"
 #include "runtime/backend/staging.hpp"
 #include "runtime/backend/tensor_reduce.hpp"

@@ -1,8 +1,5 @@
 #pragma once
 
-#include <atomic>
-#include <mutex>
-
 #include "runtime/backend/collective_op.hpp"
 #include "runtime/backend/shm/serial_queue.hpp"
 #include "runtime/backend/work.hpp"

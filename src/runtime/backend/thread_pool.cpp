@@ -1,6 +1,5 @@
 #include "runtime/backend/thread_pool.hpp"
 
-#include <algorithm>
 #include <system_error>
 #include <utility>
 

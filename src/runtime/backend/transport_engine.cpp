@@ -1,4 +1,3 @@
-#include "rankwise/comm.hpp"
 #include "runtime/backend/backend.hpp"
 #include "runtime/backend/shm/reduce.hpp"
 #include "runtime/backend/staging.hpp"

@@ -1,7 +1,5 @@
 #include "runtime/backend/transport_p2p.hpp"
 
-#include <climits>
-
 namespace rankwise::runtime {
 namespace {
 

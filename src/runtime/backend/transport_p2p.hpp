@@ -1,8 +1,5 @@
 #pragma once
 
-#include <condition_variable>
-#include <future>
-
 #include "runtime/backend/backend_transport.hpp"
 #include "runtime/backend/thread_pool.hpp"
 

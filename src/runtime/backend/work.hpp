@@ -1,10 +1,8 @@
 #pragma once
 
 #include <c10/core/Event.h>
-#include <pthread.h>
 #include <torch/version.h>
 
-#include <atomic>
 #include <torch/csrc/distributed/c10d/Work.hpp>
 
 #include "runtime/backend/engine.hpp"

@@ -2,7 +2,6 @@
 
 #include <ATen/SequenceNumber.h>
 #include <c10/util/ScopeExit.h>
-#include <torch/csrc/autograd/function.h>
 
 namespace rankwise::runtime {
 namespace {

@@ -1,6 +1,5 @@
 #include "runtime/data_parallel/unit.hpp"
 
-#include <fmt/format.h>
 #include <torch/csrc/autograd/function_hook.h>
 
 #include <set>

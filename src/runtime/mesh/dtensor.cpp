@@ -1,6 +1,5 @@
 #include "rankwise/dtensor.hpp"
 
-#include <fmt/format.h>
 #include <fmt/ranges.h>
 
 #include "runtime/mesh/context.hpp"

@@ -1,8 +1,6 @@
 #include <ATen/Parallel.h>
 #include <ATen/Version.h>
-#include <fmt/format.h>
 #include <fmt/ranges.h>
-#include <torch/version.h>
 
 #include <fstream>
 #include <set>

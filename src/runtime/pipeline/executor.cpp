@@ -1,6 +1,4 @@
-
 #include <c10/util/ScopeExit.h>
-#include <fmt/format.h>
 #include <fmt/ranges.h>
 
 #include "runtime/data_parallel/reducer.hpp"

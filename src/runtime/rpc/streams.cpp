@@ -4,8 +4,6 @@
 #include <ATen/ops/empty_like.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
-#include <algorithm>
-
 #include "runtime/backend/staging.hpp"
 
 namespace rankwise::runtime {

@@ -1,10 +1,8 @@
 #include "runtime/rpc/worker_directory.hpp"
 
 #include <c10/core/impl/DeviceGuardImplInterface.h>
-#include <fmt/format.h>
 #include <fmt/ranges.h>
 
-#include <algorithm>
 #include <set>
 
 #include "runtime/backend/backend.hpp"

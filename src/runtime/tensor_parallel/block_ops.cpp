@@ -1,6 +1,5 @@
 #include "runtime/tensor_parallel/block_ops.hpp"
 
-#include <fmt/format.h>
 #include <fmt/ranges.h>
 #include <torch/csrc/autograd/custom_function.h>
 

@@ -1,5 +1,4 @@
 #include <c10/util/ScopeExit.h>
-#include <fmt/format.h>
 
 #include "rankwise/parallel.hpp"
 #include "runtime/tensor_parallel/block_ops.hpp"

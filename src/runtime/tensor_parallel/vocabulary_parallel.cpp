@@ -1,5 +1,3 @@
-#include <fmt/format.h>
-
 #include "rankwise/parallel.hpp"
 #include "runtime/backend/tensor_reduce.hpp"
 #include "runtime/tensor_parallel/block_ops.hpp"

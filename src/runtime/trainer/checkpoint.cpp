@@ -1,6 +1,5 @@
 #include "runtime/trainer/checkpoint.hpp"
 
-#include <fmt/format.h>
 #include <torch/optim/adagrad.h>
 #include <torch/optim/adam.h>
 #include <torch/optim/adamw.h>

@@ -1,7 +1,5 @@
 #include "runtime/trainer/norm.hpp"
 
-#include <fmt/format.h>
-
 #include "runtime/backend/tensor_reduce.hpp"
 
 namespace rankwise::runtime {

@@ -1,11 +1,8 @@
 #include "rankwise/trainer.hpp"
 
 #include <c10/util/ScopeExit.h>
-#include <fmt/format.h>
 #include <fmt/ranges.h>
 
-#include "runtime/backend/tensor_reduce.hpp"
-#include "runtime/data_parallel/buffer_changes.hpp"
 #include "runtime/data_parallel/reducer.hpp"
 #include "runtime/data_parallel/shard_scheduler.hpp"
 #include "runtime/mesh/random.hpp"

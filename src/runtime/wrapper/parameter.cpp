@@ -1,6 +1,5 @@
 #include "runtime/wrapper/parameter.hpp"
 
-#include <fmt/format.h>
 #include <torch/nn/modules/embedding.h>
 #include <torch/nn/modules/linear.h>
 

@@ -1,7 +1,6 @@
 #include "runtime/wrapper/recording.hpp"
 
 #include <c10/util/ScopeExit.h>
-#include <fmt/format.h>
 #include <torch/csrc/autograd/function.h>
 #include <torch/optim/optimizer.h>
 

@@ -1,7 +1,5 @@
 #include "runtime/wrapper/wrapper.hpp"
 
-#include <fmt/format.h>
-
 #include "runtime/wrapper/recording.hpp"
 
 namespace rankwise {

@@ -1,13 +1,10 @@
-#include <fmt/format.h>
 #include <fmt/ranges.h>
 
 #include <map>
-#include <set>
 
 #include "base/error.hpp"
 #include "base/host.hpp"
 #include "process/outer_launcher.hpp"
-#include "rankwise/comm.hpp"
 #include "runtime/backend/backend.hpp"
 #include "runtime/backend/backend_transport.hpp"
 #include "runtime/backend/join/mpi.hpp"

@@ -13,9 +13,7 @@ c10::intrusive_ptr<rankwise::runtime::MpiBackend> rankwise::runtime::mpi_world()
 #include <fmt/format.h>
 #include <mpi.h>
 
-#include <atomic>
 #include <cstdlib>
-#include <thread>
 
 #include "runtime/backend/backend_transport.hpp"
 

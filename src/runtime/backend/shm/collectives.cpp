@@ -1,7 +1,5 @@
 #include "runtime/backend/shm/collectives.hpp"
 
-#include <algorithm>
-#include <bit>
 #include <cstring>
 
 #include "runtime/backend/shm/reduce.hpp"

@@ -1,10 +1,8 @@
 #pragma once
 
-#include <span>
 #include <string>
 #include <vector>
 
-#include "runtime/backend/shm/call.hpp"
 #include "runtime/backend/shm/copy.hpp"
 #include "runtime/backend/shm/liveness.hpp"
 

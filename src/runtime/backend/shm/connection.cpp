@@ -1,8 +1,5 @@
 #include "runtime/backend/shm/connection.hpp"
 
-#include <algorithm>
-#include <cstring>
-
 namespace rankwise::runtime {
 namespace {
 

@@ -2,10 +2,8 @@
 
 #include <deque>
 #include <list>
-#include <optional>
 #include <vector>
 
-#include "runtime/backend/shm/call.hpp"
 #include "runtime/backend/shm/copy.hpp"
 #include "runtime/backend/shm/liveness.hpp"
 #include "runtime/backend/shm/pipe.hpp"

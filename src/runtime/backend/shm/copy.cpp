@@ -1,6 +1,5 @@
 #include "runtime/backend/shm/copy.hpp"
 
-#include <cstdint>
 #include <cstring>
 
 #include "runtime/backend/shm/segment.hpp"

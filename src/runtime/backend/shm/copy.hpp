@@ -1,7 +1,5 @@
 #pragma once
 
-#include <cstddef>
-
 #include "runtime/backend/shm/call.hpp"
 
 // Copies into and out of shared memory.

@@ -1,9 +1,6 @@
 #pragma once
 
-#include <memory>
-
 #include "runtime/backend/shm/collectives.hpp"
-#include "runtime/backend/shm/liveness.hpp"
 #include "runtime/backend/shm/point_to_point.hpp"
 
 namespace rankwise::runtime {

@@ -1,7 +1,5 @@
 #include "runtime/backend/shm/liveness.hpp"
 
-#include <algorithm>
-
 namespace rankwise::runtime {
 
 Liveness::Liveness(std::shared_ptr<Segment> segment, Members members)

@@ -1,13 +1,11 @@
 #pragma once
 
-#include <atomic>
 #include <future>
 #include <memory>
 #include <optional>
 #include <span>
 #include <thread>
 
-#include "runtime/backend/shm/call.hpp"
 #include "runtime/backend/shm/segment.hpp"
 
 namespace rankwise::runtime {

@@ -1,8 +1,6 @@
 #pragma once
 
 #include <map>
-#include <mutex>
-#include <optional>
 
 #include "runtime/backend/shm/connection.hpp"
 #include "runtime/backend/shm/progress_thread.hpp"

@@ -1,7 +1,5 @@
 #include "runtime/backend/shm/reduce.hpp"
 
-#include <algorithm>
-#include <array>
 #include <cfenv>
 #include <cmath>
 #include <cstring>

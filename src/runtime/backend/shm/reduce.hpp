@@ -1,7 +1,6 @@
 #pragma once
 
 #include <bit>
-#include <cstddef>
 #include <span>
 
 #include "runtime/backend/shm/call.hpp"

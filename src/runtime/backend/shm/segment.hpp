@@ -1,15 +1,11 @@
 #pragma once
 
 #include <pthread.h>
-#include <sched.h>
 
 #include <array>
-#include <atomic>
-#include <cstddef>
 #include <cstdint>
 
 #include "base/descriptor.hpp"
-#include "runtime/backend/shm/call.hpp"
 #include "runtime/backend/shm/event_count.hpp"
 
 // The layout of a group's shared memory.

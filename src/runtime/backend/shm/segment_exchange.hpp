@@ -4,7 +4,6 @@
 #include <string>
 #include <string_view>
 
-#include "runtime/backend/shm/call.hpp"
 #include "runtime/backend/shm/segment.hpp"
 
 // How the ranks of a new group come to map one segment.

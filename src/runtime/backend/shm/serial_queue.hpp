@@ -3,11 +3,8 @@
 #include <condition_variable>
 #include <cstdint>
 #include <deque>
-#include <functional>
-#include <mutex>
 #include <utility>
 
-#include "runtime/backend/shm/call.hpp"
 #include "runtime/backend/shm/progress_thread.hpp"
 
 namespace rankwise::runtime {

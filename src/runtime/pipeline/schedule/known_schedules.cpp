@@ -1,6 +1,5 @@
 #include <fmt/format.h>
 
-#include <algorithm>
 #include <functional>
 
 #include "runtime/pipeline/schedule/simulation.hpp"

@@ -5,7 +5,6 @@
 #include <sys/wait.h>
 
 #include <csignal>
-#include <future>
 
 #include "runtime/backend/shm/group.hpp"
 

@@ -1,4 +1,3 @@
-#include <future>
 #include <latch>
 
 #include "runtime/backend/shm/threads/thread_ranks.hpp"

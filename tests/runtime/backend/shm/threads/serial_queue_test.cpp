@@ -1,6 +1,5 @@
 #include "runtime/backend/shm/serial_queue.hpp"
 
-#include <future>
 #include <latch>
 
 #include "runtime/backend/shm/threads/thread_ranks.hpp"
