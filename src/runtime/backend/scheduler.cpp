@@ -22,16 +22,6 @@ const char* profiled_as(Operation operation, c10d::OpType type) {
 
 bool is_profiled() { return at::getStepCallbacksUnlessEmpty(at::RecordScope::USER_SCOPE).has_value(); }
 
-template <typename Body>
-std::exception_ptr failure_of(const Body& body) {
-  try {
-    body();
-    return nullptr;
-  } catch (...) {
-    return std::current_exception();
-  }
-}
-
 std::exception_ptr run_all(std::span<const CollectiveOp> ops, Engine& engine, Timeout timeout) {
   return failure_of(
       [&] { std::ranges::for_each(ops, [&](const CollectiveOp& op) { run_collective(op, engine, timeout); }); });
@@ -112,8 +102,6 @@ class Scheduler::PendingCollective final : public PendingOp {
   SerialQueue::Ticket ticket_;
   Operation operation_;
 };
-
-Scheduler::Scheduler(std::shared_ptr<Engine> engine, Timeout timeout) : engine_(std::move(engine)), timeout_(timeout) {}
 
 c10::intrusive_ptr<Work> Scheduler::new_work(Operation operation, Work::Params&& params) {
   const Members& members = engine_->members();

@@ -1,6 +1,6 @@
 #include "runtime/data_parallel/unit.hpp"
 
-#include <fmt/format.h>
+#include <torch/csrc/autograd/function_hook.h>
 
 #include <set>
 
@@ -21,6 +21,19 @@ void visit_own(const torch::nn::Module& module, const std::string& prefix, const
     }
   }
 }
+
+struct ReadyHook final : torch::autograd::PostAccumulateGradHook {
+  ReadyHook(std::weak_ptr<Bucket> owner, size_t member) : bucket(std::move(owner)), index(member) {}
+
+  void operator()(const at::Tensor& /*tensor*/) override {
+    if (const auto alive = bucket.lock()) {
+      alive->gradients.mark_ready(index);
+    }
+  }
+
+  std::weak_ptr<Bucket> bucket;
+  size_t index;
+};
 
 /// Fills buckets in the model's order. A large block gets a bucket of its own, so that its gradient is never copied.
 class BucketBuilder {
@@ -53,7 +66,14 @@ class BucketBuilder {
     const at::ScalarType own = members.front().block->tensor.scalar_type();
     const Precision precision = at::isFloatingType(own) ? options_.precision : Precision{};
     const at::ScalarType compute = precision.parameters.value_or(own);
-    unit_.buckets.push_back(Bucket::make(members, compute, precision.reduction.value_or(compute), mesh_));
+    const NoGradScope no_grad;
+    const auto bucket =
+        std::make_shared<Bucket>(FlatShard(members, mesh_), compute, precision.reduction.value_or(compute));
+    for (size_t i = 0; const FlatShard::Member& member : members) {
+      torch::autograd::impl::set_post_acc_grad_hooks(member.block->tensor, std::make_unique<ReadyHook>(bucket, i++));
+      member.block->bucket = bucket;
+    }
+    unit_.buckets.push_back(bucket);
   }
 
   Unit& unit_;
@@ -65,9 +85,7 @@ class BucketBuilder {
 
 void require_shardable(const Wrapper& wrapper, const ShardOptions& options, const char* operation) {
   MeshContext& mesh = *wrapper.mesh;
-  if (wrapper.sharded_call) {
-    mesh.refuse(operation, "the module is already replicated or sharded");
-  }
+  mesh.refuse_if(wrapper.sharded_call != nullptr, operation, "the module is already replicated or sharded");
   const Precision& precision = options.precision;
   for (const auto& dtype : {precision.parameters, precision.reduction, precision.buffers}) {
     if (dtype && (!at::isFloatingType(*dtype) || at::isFloat8Type(*dtype))) {
@@ -77,13 +95,26 @@ void require_shardable(const Wrapper& wrapper, const ShardOptions& options, cons
   }
   for (const NamedParameter& named : parameters_of(*wrapper.module, mesh)) {
     const at::Tensor& tensor = named.parameter->blocks.front().tensor;
-    if (tensor.layout() != at::kStrided) {
-      mesh.refuse(operation, fmt::format("{} is a {}, and must be dense", named.name, tensor.toString()));
-    }
+    mesh.refuse_if(tensor.layout() != at::kStrided, operation, "{} is a {}, and must be dense", named.name,
+                   tensor.toString());
   }
 }
 
 }  // namespace
+
+Buckets buckets_of(const std::vector<NamedParameter>& parameters) {
+  Buckets buckets;
+  std::set<std::shared_ptr<Bucket>> seen;
+  for (const NamedParameter& named : parameters) {
+    for (const Block& block : named.parameter->blocks) {
+      if (seen.insert(block.bucket.lock()).second) {
+        buckets.push_back(block.bucket.lock());
+      }
+    }
+  }
+  std::ranges::reverse(buckets);
+  return buckets;
+}
 
 void make_unit(Wrapper& wrapper, const ShardOptions& options, const char* operation) {
   require_shardable(wrapper, options, operation);
@@ -131,9 +162,8 @@ void make_unit(Wrapper& wrapper, const ShardOptions& options, const char* operat
 
 void replicate(const AnyParallel& module, const ShardOptions& options) {
   Wrapper& wrapper = Wrapper::of(module);
-  if (wrapper.mesh->fsdp->getSize() > 1) {
-    wrapper.mesh->refuse("replicate", "it shards nothing; use fully_shard, or make fsdp 1");
-  }
+  wrapper.mesh->refuse_if(wrapper.mesh->fsdp->getSize() > 1, "replicate",
+                          "it shards nothing; use fully_shard, or make fsdp 1");
   make_unit(wrapper, options, "replicate");
 }
 

@@ -1,6 +1,5 @@
 #include "rankwise/dtensor.hpp"
 
-#include <fmt/format.h>
 #include <fmt/ranges.h>
 
 #include "runtime/mesh/context.hpp"
@@ -26,16 +25,14 @@ std::optional<std::int64_t> sharded_dim(const DTensor::Placement& placement) {
 }
 
 Placements normalised(Placements placements, const MeshContext& mesh, at::IntArrayRef shape) {
-  if (placements.size() != mesh.groups.size()) {
-    mesh.refuse("DTensor", fmt::format("expected {} placements, one for each dimension of the mesh, got {}",
-                                       mesh.groups.size(), placements.size()));
-  }
+  mesh.refuse_if(placements.size() != mesh.groups.size(), "DTensor",
+                 "expected {} placements, one for each dimension of the mesh, got {}", mesh.groups.size(),
+                 placements.size());
   const auto dims = std::ssize(shape);
   for (DTensor::Placement& placement : placements) {
     if (const auto dim = sharded_dim(placement)) {
-      if (*dim < -dims || *dim >= dims) {
-        mesh.refuse("DTensor", fmt::format("cannot shard dimension {} of a tensor of shape {}", *dim, shape.vec()));
-      }
+      mesh.refuse_if(*dim < -dims || *dim >= dims, "DTensor", "cannot shard dimension {} of a tensor of shape {}", *dim,
+                     shape.vec());
       placement = Shard{(*dim + dims) % dims};
     }
   }
@@ -77,10 +74,9 @@ DTensor::DTensor(const at::Tensor& local, Mesh mesh, Placements placements, at::
   const MeshContext& context = *MeshContext::of(mesh_);
   placements_ = normalised(std::move(placements), context, shape);
   const Sizes expected = shape_after(placements_.size(), placements_, context, shape_);
-  if (local_.sizes() != expected) {
-    context.refuse("DTensor", fmt::format("this rank's part of a tensor of shape {} has shape {}, got {}", shape_,
-                                          expected, local_.sizes().vec()));
-  }
+  context.refuse_if(local_.sizes() != expected, "DTensor",
+                    "this rank's part of a tensor of shape {} has shape {}, got {}", shape_, expected,
+                    local_.sizes().vec());
 }
 
 DTensor DTensor::distribute(const at::Tensor& whole, const Mesh& mesh, Placements placements) {

@@ -4,8 +4,6 @@
 #include <ATen/ops/empty_like.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
-#include <algorithm>
-
 #include "runtime/backend/staging.hpp"
 
 namespace rankwise::runtime {
@@ -71,7 +69,9 @@ void ReadyEvents::synchronize() const {
   }
 }
 
-SideStreams::SideStreams(const Devices& devices) : guard_(c10::fmap(devices, &from_pool)) {}
+c10::MultiStreamGuard side_streams(const Devices& devices) {
+  return c10::MultiStreamGuard(c10::fmap(devices, &from_pool));
+}
 
 at::Tensor copy_to(c10::Device device, const at::Tensor& tensor) {
   const PlainDispatchGuard plain_dispatch;

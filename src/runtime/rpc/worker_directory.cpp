@@ -1,10 +1,8 @@
 #include "runtime/rpc/worker_directory.hpp"
 
 #include <c10/core/impl/DeviceGuardImplInterface.h>
-#include <fmt/format.h>
 #include <fmt/ranges.h>
 
-#include <algorithm>
 #include <set>
 
 #include "runtime/backend/backend.hpp"
@@ -104,8 +102,7 @@ WorkerDirectory::WorkerDirectory(const Group& parent, const std::string& name,
   for (const std::string& each : all_gather(group_, first_error)) {
     TORCH_CHECK_VALUE(each.empty(), "Worker: ", each);
   }
-  // A worker may be idle for any time, and across hosts a timeout would end all traffic. PendingPendingCalls times out
-  // the calls.
+  // A worker may be idle for any time, and across hosts a timeout would end all traffic. PendingCalls times out calls.
   group_->setTimeout(std::chrono::years(50));
 }
 

@@ -1,6 +1,5 @@
 #include "runtime/tensor_parallel/block_ops.hpp"
 
-#include <fmt/format.h>
 #include <fmt/ranges.h>
 #include <torch/csrc/autograd/custom_function.h>
 
@@ -122,10 +121,8 @@ at::Tensor join_blocks(const Tensors& blocks, std::int64_t dim, const Sizes& wid
 }
 
 void require_splittable(std::int64_t length, const MeshContext& mesh) {
-  if (mesh.splits_sequence() && length % mesh.options.blocks != 0) {
-    mesh.refuse("sequence parallelism",
-                fmt::format("the sequence has {} tokens, which is no multiple of blocks", length));
-  }
+  mesh.refuse_if(mesh.splits_sequence() && length % mesh.options.blocks != 0, "sequence parallelism",
+                 "the sequence has {} tokens, which is no multiple of blocks", length);
 }
 
 void require_batched(const at::Tensor& tensor, const MeshContext& mesh) {

@@ -1,5 +1,4 @@
 #include <c10/util/ScopeExit.h>
-#include <fmt/format.h>
 
 #include "rankwise/parallel.hpp"
 #include "runtime/tensor_parallel/block_ops.hpp"
@@ -49,9 +48,8 @@ class LinearRunner final : public BlockRunner {
   }
 
   Tensors run(const Tensors& inputs, const Forward& forward) override {
-    if (inputs.empty() || !inputs.front().defined() || !inputs.front().is_floating_point()) {
-      mesh_.refuse(kOperation, "the module's first tensor argument must be its floating-point input");
-    }
+    mesh_.refuse_if(inputs.empty() || !inputs.front().defined() || !inputs.front().is_floating_point(), kOperation,
+                    "the module's first tensor argument must be its floating-point input");
     for (const Layer& layer : layers_) {
       layer.weight->sync_with_original();
       layer.has_cut_bias() ? layer.bias->sync_with_original() : void();
@@ -89,10 +87,9 @@ class LinearRunner final : public BlockRunner {
     if (!cuts_input_) {
       return share_with_blocks(input, mesh_.own_blocks(), mesh_.tp, sequence_of(mesh_));
     }
-    if (input.size(-1) != rowwise_->weight->shape[1]) {
-      mesh_.refuse(kOperation, fmt::format("a lone row-wise layer takes its whole input of {} features, got {}",
-                                           rowwise_->weight->shape[1], input.size(-1)));
-    }
+    mesh_.refuse_if(input.size(-1) != rowwise_->weight->shape[1], kOperation,
+                    "a lone row-wise layer takes its whole input of {} features, got {}", rowwise_->weight->shape[1],
+                    input.size(-1));
     return cut_blocks(gather_sequence(input, mesh_), -1, rowwise_->weight->widths(), mesh_.tp);
   }
 
@@ -102,11 +99,10 @@ class LinearRunner final : public BlockRunner {
       Tensors copies(mesh_.own_blocks(), input);
       return copies;
     }
-    if (mesh_.options.sequence_parallel && (input.requires_grad() || input.sizes() == first.sizes())) {
-      mesh_.refuse(kOperation,
-                   "with sequence parallelism, a module can take only one activation, though that one "
-                   "may be given several times");
-    }
+    mesh_.refuse_if(mesh_.options.sequence_parallel && (input.requires_grad() || input.sizes() == first.sizes()),
+                    kOperation,
+                    "with sequence parallelism, a module can take only one activation, though that one "
+                    "may be given several times");
     return share_with_blocks(input, mesh_.own_blocks(), mesh_.tp);
   }
 
@@ -116,9 +112,7 @@ class LinearRunner final : public BlockRunner {
   }
 
   [[nodiscard]] at::Tensor only(const Tensors& outputs) const {
-    if (outputs.size() != 1) {
-      mesh_.refuse(kOperation, fmt::format("the module must return one tensor, got {}", outputs.size()));
-    }
+    mesh_.refuse_if(outputs.size() != 1, kOperation, "the module must return one tensor, got {}", outputs.size());
     return outputs.front();
   }
 
@@ -146,24 +140,22 @@ class LinearRunner final : public BlockRunner {
         layer.bind(whole.back().first, whole.back().second);
       }
       const at::Tensor reference = only(forward(inputs));
-      if (!is_close(by_blocks(whole, inputs, forward), reference)) {
-        mesh_.refuse(kOperation, fmt::format("{} computes something else block by block than whole. Its forward must "
-                                             "take the number of heads from its tensors, must not mix features between "
-                                             "the planned layers, and must end with the row-wise one",
-                                             module_->name()));
-      }
+      mesh_.refuse_if(
+          !is_close(by_blocks(whole, inputs, forward), reference), kOperation,
+          "{} computes something else block by block than whole. Its forward must take the number of heads from its "
+          "tensors, must not mix features between the planned layers, and must end with the row-wise one",
+          module_->name());
     });
     if (rowwise_ != nullptr) {
       run_trial(module_, true, mesh_, [&] {
         for (size_t i = 0; i < layers_.size(); ++i) {
           layers_[i].bind(layers_[i].style.by_rows ? whole[i].first.zero_() : whole[i].first, whole[i].second);
         }
-        if (const at::Tensor output = only(forward(inputs));
-            !is_close(output, rowwise_->linear->bias.expand_as(output))) {
-          mesh_.refuse(kOperation, fmt::format("{} changes the result of its row-wise layer, as dropout does; move "
-                                               "that step out of the module",
-                                               module_->name()));
-        }
+        const at::Tensor output = only(forward(inputs));
+        mesh_.refuse_if(
+            !is_close(output, rowwise_->linear->bias.expand_as(output)), kOperation,
+            "{} changes the result of its row-wise layer, as dropout does; move that step out of the module",
+            module_->name());
       });
     }
     validated_ = true;
@@ -197,7 +189,6 @@ class LinearRunner final : public BlockRunner {
 
 Layer find_layer(const Wrapper& wrapper, const std::string& name, const LinearCut& style) {
   MeshContext& mesh = *wrapper.mesh;
-  const auto refuse = [&](const std::string& why) { mesh.refuse(kOperation, fmt::format("\"{}\" {}", name, why)); };
   Layer layer{name, nullptr, style};
   std::string known;
   for (const auto& [each, module] : modules_of(wrapper.module)) {
@@ -206,27 +197,22 @@ Layer find_layer(const Wrapper& wrapper, const std::string& name, const LinearCu
       layer.linear = each == name ? std::move(linear) : layer.linear;
     }
   }
-  if (!layer.linear) {
-    refuse(fmt::format("is no torch::nn::Linear of {}, which has{}", wrapper.module->name(),
-                       known.empty() ? " none" : known));
-  }
+  mesh.refuse_if(!layer.linear, kOperation, "\"{}\" is no torch::nn::Linear of {}, which has{}", name,
+                 wrapper.module->name(), known.empty() ? " none" : known);
   layer.weight = Parameter::of(layer.linear->weight, mesh);
   layer.bias = layer.linear->bias.defined() ? Parameter::of(layer.linear->bias, mesh) : nullptr;
   const std::int64_t features = layer.weight->shape[layer.cut().dim];
   const std::int64_t blocks = mesh.options.blocks;
-  if (style.parts < 1 || style.heads < 0 || features % (style.parts * std::max<std::int64_t>(style.heads, 1)) != 0) {
-    refuse(fmt::format("has {} features, which are not {} equal parts{}", features, style.parts,
-                       style.heads == 0 ? "" : fmt::format(" of {} heads", style.heads)));
-  }
-  if (style.heads % blocks != 0) {
-    refuse(fmt::format("has {} heads, which is no multiple of blocks", style.heads));
-  }
-  if (features / style.parts < blocks) {
-    refuse(fmt::format("has {} features to cut, which is fewer than blocks", features / style.parts));
-  }
-  if (layer.weight->cut ? layer.weight->cut != layer.cut() : !layer.weight->blocks.front().bucket.expired()) {
-    refuse("is tied to a weight that is already sharded, or cut in another way");
-  }
+  mesh.refuse_if(
+      style.parts < 1 || style.heads < 0 || features % (style.parts * std::max<std::int64_t>(style.heads, 1)) != 0,
+      kOperation, "\"{}\" has {} features, which are not {} equal parts{}", name, features, style.parts,
+      style.heads == 0 ? "" : fmt::format(" of {} heads", style.heads));
+  mesh.refuse_if(style.heads % blocks != 0, kOperation, "\"{}\" has {} heads, which is no multiple of blocks", name,
+                 style.heads);
+  mesh.refuse_if(features / style.parts < blocks, kOperation,
+                 "\"{}\" has {} features to cut, which is fewer than blocks", name, features / style.parts);
+  mesh.refuse_if(layer.weight->cut ? layer.weight->cut != layer.cut() : !layer.weight->blocks.front().bucket.expired(),
+                 kOperation, "\"{}\" is tied to a weight that is already sharded, or cut in another way", name);
   return layer;
 }
 
@@ -239,14 +225,11 @@ void parallelize(const AnyParallel& module, const Plan& plan) {
   std::vector<Layer> layers =
       c10::fmap(plan, [&](const auto& each) { return find_layer(wrapper, each.first, each.second); });
   const auto rowwise = std::ranges::count(layers, true, [](const Layer& layer) { return layer.style.by_rows; });
-  if (layers.empty() || rowwise > 1) {
-    mesh.refuse(kOperation, fmt::format("a plan needs a layer, and at most one that is row-wise; got {} and {}",
-                                        layers.size(), rowwise));
-  }
+  mesh.refuse_if(layers.empty() || rowwise > 1, kOperation,
+                 "a plan needs a layer, and at most one that is row-wise; got {} and {}", layers.size(), rowwise);
   const bool is_lone = layers.front().name.empty();
-  if (is_lone && layers.front().style.parts > 1) {
-    mesh.refuse(kOperation, "a fused layer cannot be cut alone; plan the module that takes its parts apart");
-  }
+  mesh.refuse_if(is_lone && layers.front().style.parts > 1, kOperation,
+                 "a fused layer cannot be cut alone; plan the module that takes its parts apart");
   for (const Layer& layer : layers) {
     const auto split = [&](const std::string& name, const std::shared_ptr<Parameter>& parameter) {
       parameter->cut ? void() : Parameter::split(parameter, layer.cut(), mesh);

@@ -1,11 +1,8 @@
 #include "rankwise/trainer.hpp"
 
 #include <c10/util/ScopeExit.h>
-#include <fmt/format.h>
 #include <fmt/ranges.h>
 
-#include "runtime/backend/tensor_reduce.hpp"
-#include "runtime/data_parallel/buffer_changes.hpp"
 #include "runtime/data_parallel/reducer.hpp"
 #include "runtime/data_parallel/shard_scheduler.hpp"
 #include "runtime/mesh/random.hpp"
@@ -73,16 +70,14 @@ Trainer::Trainer(const AnyParallel& model, std::optional<LossScaling> scaling) {
   const Stages* stages = wrapper.stages.get();
   if (stages != nullptr) {
     stages->require_complete(wrapper, "Trainer");
+    state.mesh.refuse_if(!trains(stages->schedule), "Trainer", "the pipeline's schedule has no backward passes");
   }
-  if (stages == nullptr ? state.mesh.pp->getSize() > 1 : !trains(stages->schedule)) {
-    state.mesh.refuse("Trainer", stages == nullptr ? "the model is no Pipeline, so pp must be 1"
-                                                   : "the pipeline's schedule has no backward passes");
-  }
+  state.mesh.refuse_if(stages == nullptr && state.mesh.pp->getSize() > 1, "Trainer",
+                       "the model is no Pipeline, so pp must be 1");
   state.parameters = parameters_of(*wrapper.module, state.mesh);
   for (const NamedParameter& named : state.parameters) {
-    if (named.parameter->blocks.front().bucket.expired()) {
-      state.mesh.refuse("Trainer", named.name + " is not reduced; wrap the model in replicate or fully_shard");
-    }
+    state.mesh.refuse_if(named.parameter->blocks.front().bucket.expired(), "Trainer",
+                         "{} is not reduced; wrap the model in replicate or fully_shard", named.name);
   }
   state.buckets = buckets_of(state.parameters);
   for (const int layer : stages == nullptr ? std::vector{0} : stages->layers_on(state.mesh.pp->getRank())) {

@@ -1,7 +1,5 @@
 #include "runtime/wrapper/wrapper.hpp"
 
-#include <fmt/format.h>
-
 #include "runtime/wrapper/recording.hpp"
 
 namespace rankwise {
@@ -33,10 +31,6 @@ Tensors Wrapper::call(Tensors inputs, const Forward& body) {
   return record_call(*this, inputs, [&] { return call_unrecorded(std::move(inputs), body); });
 }
 
-Tensors Wrapper::call_unrecorded(Tensors inputs, const Forward& body) const {
-  return sharded_call ? sharded_call(std::move(inputs), body) : body(inputs);
-}
-
 Tensors call_wrapped(Wrapper& wrapper, Tensors inputs, const Forward& forward) {
   return wrapper.call(std::move(inputs), [&](const Tensors& given) {
     return wrapper.split ? wrapper.split->run(given, forward) : forward(given);
@@ -59,10 +53,10 @@ void move_to(c10::Device device, const runtime::Tensors& tensors) {
 void require_no_bypass(const std::shared_ptr<torch::nn::Module>& root, const runtime::MeshContext& mesh) {
   for (const auto& [name, module] : runtime::modules_of(root)) {
     const auto is_wrapped = [&](const auto& child) { return runtime::wrapper_of(*child, mesh) != nullptr; };
-    if (module->name() == "torch::nn::SequentialImpl" && std::ranges::any_of(module->children(), is_wrapped)) {
-      mesh.refuse(name.empty() ? "Sequential" : name,
-                  "a Sequential would call its layers and not their wrappers; call the wrappers in a loop of your own");
-    }
+    mesh.refuse_if(
+        module->name() == "torch::nn::SequentialImpl" && std::ranges::any_of(module->children(), is_wrapped),
+        name.empty() ? "Sequential" : name,
+        "a Sequential would call its layers and not their wrappers; call the wrappers in a loop of your own");
   }
 }
 

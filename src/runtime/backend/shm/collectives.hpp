@@ -1,10 +1,8 @@
 #pragma once
 
-#include <span>
 #include <string>
 #include <vector>
 
-#include "runtime/backend/shm/call.hpp"
 #include "runtime/backend/shm/copy.hpp"
 #include "runtime/backend/shm/liveness.hpp"
 
@@ -51,8 +49,7 @@ class Collectives {
   void first_round(std::uint64_t detail);
   void next_round();
   void reduction_round(size_t offset);
-  void sleep_for(int peer, Clock::time_point deadline);
-  void require_agreement_on(std::span<const ExchangeSizes> own);
+  void sleep_until_arrival(int peer, Clock::time_point deadline);
 
   /// Where a rank puts `bytes` bytes for all peers in the given round. A few bytes go into its round header.
   [[nodiscard]] std::byte* send_buffer(int rank, std::uint64_t round, size_t bytes) const;

@@ -1,8 +1,6 @@
 #pragma once
 
 #include <map>
-#include <mutex>
-#include <optional>
 
 #include "runtime/backend/shm/connection.hpp"
 #include "runtime/backend/shm/progress_thread.hpp"
@@ -33,7 +31,8 @@ class PointToPoint {
   void stop();
 
  private:
-  Connection& connection(int peer);
+  Connection& connection(int peer) { return connections_.try_emplace(peer, liveness_, peer, queues_).first->second; }
+
   [[nodiscard]] EventCount& event() const { return liveness_.segment().status(liveness_.members().rank).p2p_event; }
 
   template <typename Done>
