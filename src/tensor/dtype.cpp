@@ -122,13 +122,13 @@ DType dtype_from_code(std::string_view code) {
   }
   std::string choices;
   for (const DTypeInfo& info : kDTypeInfos) {
-    choices += choices.empty() ? "" : ", ";
-    choices += info.code;
+    choices.append(choices.empty() ? "" : ", ").append(info.code);
   }
   throw base::Error(fmt::format("unknown dtype \"{}\"; expected one of {}", code.substr(0, 40), choices));
 }
 
 double load(DType dtype, const std::byte* data, std::int64_t index) {
+  const std::uint32_t byte = element<std::uint8_t>(data, index);  // Meaningful for one-byte dtypes only.
   switch (dtype) {
     case DType::kF64:
       return element<double>(data, index);
@@ -147,7 +147,7 @@ double load(DType dtype, const std::byte* data, std::int64_t index) {
     case DType::kI8:
       return element<std::int8_t>(data, index);
     case DType::kU8:
-      return element<std::uint8_t>(data, index);
+      return byte;
     case DType::kU16:
       return element<std::uint16_t>(data, index);
     case DType::kU32:
@@ -158,11 +158,6 @@ double load(DType dtype, const std::byte* data, std::int64_t index) {
     case DType::kC64:
     case DType::kC128:
       return load(part_of(dtype), data, 2 * index);
-    default:
-      break;
-  }
-  const std::uint32_t byte = element<std::uint8_t>(data, index);
-  switch (dtype) {
     case DType::kF8E4M3:
       return (byte & 0x7FU) == 0x7F ? kNaN : from_float8(dtype, byte);
     case DType::kF8E5M2:

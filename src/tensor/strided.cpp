@@ -4,7 +4,6 @@
 #include <cstdlib>
 #include <cstring>
 #include <span>
-#include <vector>
 
 namespace rankwise::tensor {
 namespace {
@@ -17,9 +16,9 @@ struct Axis {
 };
 
 // Copies in square tiles, so that a transposed source is read by whole cache lines even if its stride maps every row to
-// the same cache set.
+// the same cache set. The axes are copies, since a store through std::byte may alias a reference and force reloads.
 template <size_t kWidth>
-void copy_plane(const Axis& outer, const Axis& inner, const std::byte* from, std::byte* to) {
+void copy_plane(const Axis outer, const Axis inner, const std::byte* from, std::byte* to) {
   constexpr std::int64_t kTile = 8;
   constexpr auto kStep = static_cast<std::int64_t>(kWidth);
   const bool is_contiguous = inner.from == kStep && inner.to == kStep && inner.size >= kTile;
@@ -43,10 +42,7 @@ void copy_plane(const Axis& outer, const Axis& inner, const std::byte* from, std
 template <size_t kWidth>
 void copy_axes(std::span<const Axis> axes, const std::byte* from, std::byte* to) {
   if (axes.size() == 2) {
-    // The axes are copied to locals: a store through std::byte may alias them, which would force a reload at each step.
-    const Axis outer = axes[0];
-    const Axis inner = axes[1];
-    copy_plane<kWidth>(outer, inner, from, to);
+    copy_plane<kWidth>(axes[0], axes[1], from, to);
     return;
   }
   for (std::int64_t i = 0; i < axes[0].size; ++i) {

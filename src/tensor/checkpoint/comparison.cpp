@@ -2,6 +2,8 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
+
 #include "report/escape.hpp"
 #include "tensor/checkpoint/bitwise.hpp"
 #include "tensor/checkpoint/keys.hpp"
@@ -31,11 +33,8 @@ std::string list_of(const Names& names) {
 }
 
 Names keys_of(const Entries& entries) {
-  Names keys;
-  keys.reserve(entries.size());
-  for (const auto& entry : entries) {
-    keys.push_back(entry.first);
-  }
+  Names keys(entries.size());
+  std::ranges::transform(entries, keys.begin(), &Entries::value_type::first);
   return keys;
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <filesystem>
 #include <map>
 #include <string>
 #include <variant>
@@ -23,5 +24,11 @@ using Entry = std::variant<StoredTensor, Text, Opaque>;
 
 /// By name. A file that holds one bare tensor gives it the empty name.
 using Entries = std::map<std::string, Entry>;
+
+/// Reads the headers of tensor files and checkpoints, and throws an Error that names the file if one is invalid.
+/// `python` is the command that index_pickles runs. It is started only if a file holds a pickle, and only after all
+/// other files have been accepted.
+std::vector<Entries> open_checkpoints(const std::vector<std::filesystem::path>& paths,
+                                      const std::vector<std::string>& python);
 
 }  // namespace rankwise::tensor

@@ -8,6 +8,7 @@
 #include <string_view>
 #include <vector>
 
+#include "tensor/io/untrusted_input.hpp"
 #include "tensor/io/zip_archive.hpp"
 
 namespace rankwise::tensor {
@@ -77,9 +78,8 @@ FileFormat identify_format(const SharedFile& file) {
     }
     return *found;
   }
-  if (start.starts_with("version ") && start.find("git-lfs") != std::string::npos) {
-    throw base::Error(file->name + " is a Git LFS pointer; fetch its content with git lfs pull");
-  }
+  reject_if(start.starts_with("version ") && start.find("git-lfs") != std::string::npos,
+            "{} is a Git LFS pointer; fetch its content with git lfs pull", file->name);
   if (named == FileFormat::kSafetensors || named == FileFormat::kNpy) {
     return *named;  // The format's reader gives a more precise error.
   }

@@ -1,9 +1,8 @@
-#include "tensor/checkpoint/open.hpp"
-
 #include <fmt/format.h>
 
 #include <nlohmann/json.hpp>
 
+#include "tensor/checkpoint/contents.hpp"
 #include "tensor/checkpoint/format.hpp"
 #include "tensor/checkpoint/pickles.hpp"
 #include "tensor/io/npy.hpp"
@@ -48,18 +47,12 @@ Part open_part(const SharedFile& file, FileFormat format) {
 }
 
 std::vector<Part> open_shards(const InputFile& index) {
-  if (index.size > kMaxIndexBytes) {
-    throw base::Error(fmt::format("it has {} bytes, and at most {} are read", index.size, kMaxIndexBytes));
-  }
+  reject_if(index.size > kMaxIndexBytes, "it has {} bytes, and at most {} are read", index.size, kMaxIndexBytes);
   const std::string text = index.read_string(0, index.size);
-  if (nests_deeper(text, kMaxIndexDepth)) {
-    throw base::Error("it is nested too deeply");
-  }
+  reject_if(nests_deeper(text, kMaxIndexDepth), "it is nested too deeply");
   const json top = json::parse(text, nullptr, /*allow_exceptions=*/false);
   const auto map = top.find("weight_map");
-  if (map == top.end() || !map->is_object()) {
-    throw base::Error("it is not a JSON object with a \"weight_map\"");
-  }
+  reject_if(map == top.end() || !map->is_object(), "it is not a JSON object with a \"weight_map\"");
   std::map<std::string, std::vector<std::string>> names_by_file;
   for (const auto& [name, file] : map->get_ref<const json::object_t&>()) {
     if (!file.is_string()) {
@@ -78,16 +71,13 @@ std::vector<Part> open_shards(const InputFile& index) {
 
 fs::path file_of_folder(const fs::path& folder) {
   const std::optional<fs::path> file = main_file(folder);
-  if (!file) {
-    throw base::Error(
-        folder.string() +
-        " is not a recorded run or a checkpoint: expected manifest.json, .metadata, one index of shards or "
-        "one .safetensors file in it");
-  }
-  if (const std::string name = file->filename(); name.ends_with(".safetensors") && name.find("-of-") != name.npos) {
-    throw base::Error(
-        fmt::format("{} holds the shard {} and no index; the checkpoint is incomplete", folder.string(), name));
-  }
+  reject_if(!file,
+            "{} is not a recorded run or a checkpoint: expected manifest.json, .metadata, one index of shards or "
+            "one .safetensors file in it",
+            folder.native());
+  const std::string name = file->filename();
+  reject_if(name.ends_with(".safetensors") && name.find("-of-") != name.npos,
+            "{} holds the shard {} and no index; the checkpoint is incomplete", folder.native(), name);
   return *file;
 }
 

@@ -6,8 +6,6 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
-#include "base/descriptor.hpp"
-#include "base/error.hpp"
 #include "base/wait_status.hpp"
 #include "process/child.hpp"
 #include "tensor/io/untrusted_input.hpp"
@@ -18,21 +16,17 @@ namespace {
 namespace fs = std::filesystem;
 using nlohmann::json;
 
-constexpr int kDeepestLine = 4;  // An entry, its chunks, a chunk, its strides.
+constexpr int kMaxLineDepth = 4;  // An entry, its chunks, a chunk, its strides.
 constexpr std::int64_t kLogTail = 2000;
 
 std::int64_t integer_of(const json& number) {
-  if (!number.is_number_integer()) {
-    throw base::Error("a size or offset is no 64-bit integer");
-  }
+  reject_if(!number.is_number_integer(), "a size or offset is no 64-bit integer");
   return number.get<std::int64_t>();
 }
 
 Shape shape_of(const json& list) {
   Shape shape;
-  for (const json& number : list.get_ref<const json::array_t&>()) {
-    shape.push_back(integer_of(number));
-  }
+  std::ranges::transform(list.get_ref<const json::array_t&>(), std::back_inserter(shape), integer_of);
   return shape;
 }
 
@@ -40,17 +34,17 @@ struct EntryParser {
   const SharedFile& spill;
   std::map<fs::path, SharedFile> inputs{};
 
-  SharedFile input_of(const json& name, const fs::path& leader) {
+  SharedFile input_of(const json& name, const fs::path& main_path) {
     if (name.is_null()) {
       return spill;
     }
     const auto& text = name.get_ref<const std::string&>();
-    const fs::path path = text.empty() ? leader : path_below(leader.parent_path(), text);
+    const fs::path path = text.empty() ? main_path : path_below(main_path.parent_path(), text);
     SharedFile& input = inputs[path];
     return input ? input : input = input_file(path);
   }
 
-  Entry parse(const json& line, const fs::path& leader) {
+  Entry parse(const json& line, const fs::path& main_path) {
     if (line.contains("text")) {
       return Text{line.at("text").get<std::string>()};
     }
@@ -59,7 +53,7 @@ struct EntryParser {
     }
     StoredTensor tensor{dtype_from_code(line.at("dtype").get<std::string>()), shape_of(line.at("shape")), {}};
     for (const json& chunk : line.at("chunks")) {
-      tensor.chunks.push_back({input_of(chunk.at("file"), leader),
+      tensor.chunks.push_back({input_of(chunk.at("file"), main_path),
                                integer_of(chunk.at("offset")),
                                {shape_of(chunk.at("origin")), shape_of(chunk.at("extent"))},
                                shape_of(chunk.at("strides"))});
@@ -96,7 +90,7 @@ std::vector<Entries> parse_pickle_index(std::string_view lines, const std::vecto
     lines.remove_prefix(std::min(text.size() + 1, lines.size()));
     std::string place = "cannot read " + name_for(files[current]);
     try {
-      const json line = nests_deeper(text, kDeepestLine) ? json() : json::parse(text);
+      const json line = nests_deeper(text, kMaxLineDepth) ? json() : json::parse(text);
       if (line.contains("error")) {
         throw base::Error(line.at("error").get<std::string>());
       }
@@ -106,9 +100,8 @@ std::vector<Entries> parse_pickle_index(std::string_view lines, const std::vecto
       }
       const auto name = line.at("name").get<std::string>();
       place += ": entry " + in_quotes(name);
-      if (!contents[current].emplace(name, parser.parse(line, files[current])).second) {
-        throw base::Error("two entries have this name, once nested keys are joined with dots");
-      }
+      reject_if(!contents[current].emplace(name, parser.parse(line, files[current])).second,
+                "two entries have this name, once nested keys are joined with dots");
     } catch (const base::Error& error) {
       throw base::Error(fmt::format("{}: {}", place, error.what()));
     } catch (const json::exception& error) {

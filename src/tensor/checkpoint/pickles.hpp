@@ -10,8 +10,8 @@
 // Files that hold pickles are opened by python/rankwise/_tensor_io/checkpoint.py, which says where their tensors lie.
 namespace rankwise::tensor {
 
-/// What each of `files` holds: torch.save files, or distributed checkpoints' `.metadata`. `python` is the command that
-/// starts the Python side, once for them all. Throws an Error that names the file.
+/// The entries of each of `files`, which are torch.save files or distributed checkpoints' `.metadata`. `python` is the
+/// command that starts the Python side, once for them all. Throws an Error that names the file.
 std::vector<Entries> index_pickles(const std::vector<std::string>& python,
                                    const std::vector<std::filesystem::path>& files);
 

@@ -1,6 +1,5 @@
 #include "tensor/checkpoint/promotion.hpp"
 
-#include <complex>
 #include <cstring>
 #include <limits>
 

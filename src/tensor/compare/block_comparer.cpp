@@ -1,7 +1,6 @@
 #include "tensor/compare/block_comparer.hpp"
 
 #include <algorithm>
-#include <cmath>
 #include <cstring>
 #include <limits>
 

@@ -120,11 +120,8 @@ class Sampler {
   }
 
   [[nodiscard]] std::vector<Element> by_index() const {
-    std::vector<Element> elements;
-    elements.reserve(kept_.size());
-    for (const auto& [key, element] : kept_) {
-      elements.push_back(element);
-    }
+    std::vector<Element> elements(kept_.size());
+    std::ranges::transform(kept_, elements.begin(), [](const auto& entry) { return entry.second; });
     std::ranges::sort(elements, {}, &Element::index);
     return elements;
   }

@@ -12,25 +12,16 @@
 namespace rankwise::tensor {
 namespace {
 
-using Access = TensorSource::Access;
-
 constexpr std::int64_t kMaxGroups = 256;
 constexpr std::int64_t kMegabyte = 1 << 20;
 
 // A thread holds two tiles and a byte for each element, and all threads together stay well under 16 MB.
-TileBudget budget_for(Access access) {
-  switch (access) {
-    case Access::kInPlace:
-      return {kMegabyte / 8, 32};
-    case Access::kGathered:
-      return {kMegabyte / 4, 10};
-    case Access::kFile:
-      return {kMegabyte / 2, 4};
-    case Access::kCallerOnly:
-      break;
-  }
-  return {2 * kMegabyte, 1};
-}
+constexpr std::array<TileBudget, 4> kBudgetByAccess{{
+    {kMegabyte / 8, 32},  // kInPlace
+    {kMegabyte / 4, 10},  // kGathered
+    {kMegabyte / 2, 4},   // kFile
+    {2 * kMegabyte, 1},   // kCallerOnly
+}};
 
 /// The dimension that `source` is cheapest to read along, among those that `extent` does not yet span.
 size_t cheapest_dimension(const TensorSource& source, const Shape& extent) {
@@ -78,7 +69,8 @@ std::int64_t Tile::index_of(std::int64_t offset) const {
 Tiling::Tiling(const TensorSource& actual, const TensorSource& expected, std::optional<TileBudget> budget)
     : actual_(actual), expected_(expected) {
   const auto width = static_cast<std::int64_t>(size_of(expected.dtype()));
-  const auto [bytes, threads] = budget.value_or(budget_for(std::max(actual.access(), expected.access())));
+  const auto access = static_cast<size_t>(std::max(actual.access(), expected.access()));
+  const auto [bytes, threads] = budget.value_or(kBudgetByAccess.at(access));
   extent_ = extent_for({&expected, &actual}, bytes / std::max<std::int64_t>(width, 2));
   for (size_t i = 0; i < extent_.size(); ++i) {
     count_ *= divide_up(expected.shape()[i], extent_[i]);

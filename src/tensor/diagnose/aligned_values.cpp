@@ -1,6 +1,5 @@
 #include "tensor/diagnose/aligned_values.hpp"
 
-#include <algorithm>
 #include <cmath>
 
 #include "tensor/diagnose/patterns.hpp"

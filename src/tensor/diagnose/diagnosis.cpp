@@ -4,7 +4,6 @@
 
 #include <cmath>
 #include <cstdlib>
-#include <utility>
 
 #include "report/describe.hpp"
 #include "tensor/diagnose/patterns.hpp"
@@ -44,8 +43,8 @@ std::string describe_size(const Diagnosis& diagnosis, DType dtype) {
     return "the expected tensor's norm is zero, so the error has no relative size";
   }
   std::string text = fmt::format("error {} of the tensor's norm", report::describe_number(*diagnosis.error));
-  if (diagnosis.rounding_units) {
-    text += fmt::format(", or {} rounding units of {}", report::describe_number(*diagnosis.rounding_units),
+  if (const double unit = unit_roundoff(dtype); unit > 0) {
+    text += fmt::format(", or {} rounding units of {}", report::describe_number(*diagnosis.error / unit),
                         name_of(part_of(dtype)));
   }
   return diagnosis.cause == report::Cause::kNonFinite ? text + ", over the finite elements" : text;
@@ -66,9 +65,6 @@ std::string describe_passing(const Diagnosis& diagnosis) {
 void add_figures(Diagnosis& diagnosis, DType dtype) {
   const Mismatch& mismatch = diagnosis.mismatch;
   diagnosis.error = relative_error(mismatch);
-  if (diagnosis.error && unit_roundoff(dtype) > 0) {
-    diagnosis.rounding_units = *diagnosis.error / unit_roundoff(dtype);
-  }
   diagnosis.passing_atol = rounded_up(mismatch.passing_atol);
   diagnosis.passing_rtol = rounded_up(mismatch.passing_rtol);
   if (dtype != DType::kBool && diagnosis.error.value_or(0) > 0) {

@@ -16,7 +16,6 @@ struct Diagnosis {
   report::Cause cause = report::Cause::kNone;
   std::string summary;          ///< One line: the cause in words.
   std::optional<double> error;  ///< The norm of the finite differences over the expected tensor's. May be infinite.
-  std::optional<double> rounding_units;  ///< `error` over the dtype's unit roundoff.
   /// Each is enough to pass with the other tolerance unchanged, and is rounded up to two digits.
   std::optional<double> passing_atol;
   std::optional<double> passing_rtol;

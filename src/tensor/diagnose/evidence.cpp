@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <cmath>
 #include <numbers>
-#include <utility>
+#include <set>
 
 #include "tensor/strided.hpp"
 
@@ -109,13 +109,11 @@ std::vector<Value> ElementReader::run(std::int64_t index, std::int64_t most) con
 }
 
 size_t count_distinct(const Elements& elements, Value Element::* side) {
-  std::vector<std::pair<long double, long double>> values;
-  values.reserve(elements.size());
+  std::set<std::pair<long double, long double>> values;
   for (const Element& element : elements) {
-    values.emplace_back((element.*side).real(), (element.*side).imag());
+    values.emplace((element.*side).real(), (element.*side).imag());
   }
-  std::ranges::sort(values);
-  return values.size() - std::ranges::unique(values).size();
+  return values.size();
 }
 
 long double deviation_of(const Elements& elements, Value Element::* side) {

@@ -51,22 +51,18 @@ LinearFit evaluate(LinearFit line, const Elements& elements, const Evidence& evi
   return line;
 }
 
-LinearFit fit_factor(const Elements& elements, const Evidence& evidence) {
+/// The least-squares factor, and the least-squares offset.
+std::pair<LinearFit, LinearFit> fit_factor_and_offset(const Elements& elements, const Evidence& evidence) {
   long double product = 0;
   long double expected2 = 0;
+  long double difference = 0;
   for (const Element& element : elements) {
     product += (element.actual.real() * element.expected.real()) + (element.actual.imag() * element.expected.imag());
     expected2 += std::norm(element.expected);
+    difference += element.actual.real() - element.expected.real();
   }
-  return evaluate({.factor = product / expected2}, elements, evidence);
-}
-
-LinearFit fit_offset(const Elements& elements, const Evidence& evidence) {
-  long double sum = 0;
-  for (const Element& element : elements) {
-    sum += element.actual.real() - element.expected.real();
-  }
-  return evaluate({.offset = sum / static_cast<long double>(elements.size())}, elements, evidence);
+  return {evaluate({.factor = product / expected2}, elements, evidence),
+          evaluate({.offset = difference / static_cast<long double>(elements.size())}, elements, evidence)};
 }
 
 bool holds_in(const Sums& sums, const LinearFit& line, bool complex) {
@@ -109,8 +105,7 @@ std::string describe_offset(const LinearFit& line, double unit) {
 /// `whole` says that `elements` are a sample of all the wrong ones, so the fit must also hold in the mismatch's sums.
 std::optional<Pattern> fit(const Elements& elements, bool whole, const Evidence& evidence) {
   const Mismatch& mismatch = evidence.mismatch;
-  LinearFit factor = fit_factor(elements, evidence);
-  LinearFit offset = fit_offset(elements, evidence);
+  auto [factor, offset] = fit_factor_and_offset(elements, evidence);
   // If the wrong elements are only the tail of a wider error, they all lie just past the tolerance and look like an
   // offset. The fit must then hold for all the elements.
   const bool tail = mismatch.of_wrong.error2 < 0.9 * mismatch.all.error2;

@@ -208,11 +208,9 @@ Region describe_bands(const std::vector<Band>& bands, const Shape& shape, double
 
 std::string describe_scatter(const Mismatch& mismatch, const Shape& shape) {
   if (mismatch.wrong == std::ssize(mismatch.samples) && mismatch.samples.size() <= kMaxNamed) {
-    std::vector<std::string> places;
-    places.reserve(mismatch.samples.size());
-    for (const Element& element : mismatch.samples) {
-      places.push_back(python_tuple(unravel(element.index, shape)));
-    }
+    std::vector<std::string> places(mismatch.samples.size());
+    std::ranges::transform(mismatch.samples, places.begin(),
+                           [&](const Element& element) { return python_tuple(unravel(element.index, shape)); });
     return fmt::format("at {}", fmt::join(places, ", "));
   }
   return fmt::format("{} the tensor, first at {}", 2 * mismatch.wrong > mismatch.count ? "all over" : "scattered over",

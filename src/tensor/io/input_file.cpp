@@ -1,7 +1,6 @@
 #include "tensor/io/input_file.hpp"
 
 #include <fcntl.h>
-#include <fmt/format.h>
 #include <sys/statvfs.h>
 
 #include <algorithm>
@@ -9,6 +8,7 @@
 #include <tuple>
 
 #include "base/host.hpp"
+#include "tensor/io/untrusted_input.hpp"
 
 namespace rankwise::tensor {
 namespace {
@@ -25,9 +25,7 @@ base::Descriptor open_regular(const std::filesystem::path& path, struct stat& st
   if (!fd || ::fstat(fd.get(), &status) != 0) {
     base::throw_errno("cannot read " + path.string());
   }
-  if (!S_ISREG(status.st_mode)) {
-    throw base::Error("cannot read " + path.string() + ": not a regular file");
-  }
+  reject_if(!S_ISREG(status.st_mode), "cannot read {}: not a regular file", path.native());
   return fd;
 }
 
@@ -48,9 +46,7 @@ size_t read_up_to(const base::Descriptor& fd, std::int64_t offset, size_t count,
 }
 
 void InputFile::read(const base::Descriptor& fd, std::int64_t offset, size_t count, void* out) const {
-  if (read_up_to(fd, offset, count, out, name) < count) {
-    throw base::Error(name + " was truncated while it was being read");
-  }
+  reject_if(read_up_to(fd, offset, count, out, name) < count, "{} was truncated while it was being read", name);
 }
 
 std::string InputFile::read_string(std::int64_t offset, std::int64_t limit) const {
@@ -65,9 +61,8 @@ SharedFile input_file(const std::filesystem::path& path) {
   const auto reopen = [path, version = version_of(first)] {
     struct stat now = {};
     base::Descriptor fd = open_regular(path, now);
-    if (version_of(now) != version) {
-      throw base::Error(path.string() + " changed while it was being read; wait until it has been written");
-    }
+    reject_if(version_of(now) != version, "{} changed while it was being read; wait until it has been written",
+              path.native());
     return fd;
   };
   return std::make_shared<InputFile>(InputFile{path.string(), first.st_size, reopen});
@@ -97,9 +92,8 @@ base::Descriptor temporary_file(std::int64_t size) {
   if (!fd || ::unlink(name.c_str()) != 0 || ::fstatvfs(fd.get(), &disk) != 0) {
     base::throw_errno("cannot create a temporary file in " + folder + " (set TMPDIR)");
   }
-  if (const std::uint64_t free = disk.f_bavail * disk.f_frsize; std::cmp_less(free, size)) {
-    throw base::Error(fmt::format("{} bytes are needed in {}, which has {} free (set TMPDIR)", size, folder, free));
-  }
+  const std::uint64_t free = disk.f_bavail * disk.f_frsize;
+  reject_if(std::cmp_less(free, size), "{} bytes are needed in {}, which has {} free (set TMPDIR)", size, folder, free);
   return fd;
 }
 

@@ -6,7 +6,6 @@
 #include <array>
 #include <charconv>
 #include <cstring>
-#include <string_view>
 
 #include "tensor/io/untrusted_input.hpp"
 #include "tensor/strided.hpp"
@@ -110,20 +109,14 @@ struct Header {
 };
 
 void parse_type(LiteralParser& parser, Header& header) {
-  if (parser.take("[")) {
-    throw base::Error("it holds a structured array; save each field as an array of its own");
-  }
+  reject_if(parser.take("["), "it holds a structured array; save each field as an array of its own");
   const std::string_view description = parser.string();
   const std::string_view code = description.substr(description.find_first_of("<>|=") == 0 ? 1 : 0);
-  if (code.starts_with('O')) {
-    throw base::Error("it holds pickled Python objects, which could run code and are never loaded");
-  }
+  reject_if(code.starts_with('O'), "it holds pickled Python objects, which could run code and are never loaded");
   const auto type = std::ranges::find_if(kTypes, [&](const auto& entry) { return entry.first == code; });
-  if (type == kTypes.end()) {
-    throw base::Error(
-        fmt::format("its dtype is {}; expected bool, an integer, float16 to float64, complex64 or complex128",
-                    in_quotes(description)));
-  }
+  reject_if(type == kTypes.end(),
+            "its dtype is {}; expected bool, an integer, float16 to float64, complex64 or complex128",
+            in_quotes(description));
   header.dtype = type->second;
   header.big_endian = description.starts_with('>');
 }
@@ -156,35 +149,24 @@ void parse_fields(std::string_view text, Header& header) {
 /// `start` holds the first bytes of a .npy file whose whole length is `size`.
 Header parse_header(std::string_view start, std::int64_t size) {
   constexpr size_t kMaxPrefixBytes = 12;
-  if (start.size() < kMaxPrefixBytes) {
-    throw base::Error(fmt::format("it is truncated to {} bytes", size));
-  }
-  if (!start.starts_with(kMagic)) {
-    throw base::Error("it does not begin as a NumPy array does");
-  }
+  reject_if(start.size() < kMaxPrefixBytes, "it is truncated to {} bytes", size);
+  reject_if(!start.starts_with(kMagic), "it does not begin as a NumPy array does");
   const int version = static_cast<unsigned char>(start[6]);
-  if (version < 1 || version > 3) {
-    throw base::Error(fmt::format("it has version {}; expected 1, 2 or 3", version));
-  }
+  reject_if(version < 1 || version > 3, "it has version {}; expected 1, 2 or 3", version);
   const size_t prefix = version == 1 ? 10 : kMaxPrefixBytes;
   std::uint32_t length = 0;
   std::memcpy(&length, start.data() + 8, prefix - 8);
   Header header;
   header.size = static_cast<std::int64_t>(prefix + length);
-  if (header.size > size) {
-    throw base::Error(fmt::format("its header claims {} bytes, but it is truncated to {}", header.size, size));
-  }
-  if (header.size > kMaxHeaderBytes) {
-    throw base::Error(fmt::format("its header claims {} bytes, and at most {} are read", header.size, kMaxHeaderBytes));
-  }
+  reject_if(header.size > size, "its header claims {} bytes, but it is truncated to {}", header.size, size);
+  reject_if(header.size > kMaxHeaderBytes, "its header claims {} bytes, and at most {} are read", header.size,
+            kMaxHeaderBytes);
   parse_fields(start.substr(prefix, length), header);
   const std::int64_t needed = checked_bytes(header.dtype, header.shape);
   // Trailing bytes may be further arrays, which would otherwise go uncompared.
-  if (const std::int64_t available = size - header.size; available != needed) {
-    throw base::Error(fmt::format("{} elements of {} need {} bytes, but it {} {}", numel_of(header.shape),
-                                  name_of(header.dtype), needed, available < needed ? "is truncated to" : "has",
-                                  available));
-  }
+  const std::int64_t available = size - header.size;
+  reject_if(available != needed, "{} elements of {} need {} bytes, but it {} {}", numel_of(header.shape),
+            name_of(header.dtype), needed, available < needed ? "is truncated to" : "has", available);
   return header;
 }
 
@@ -215,9 +197,7 @@ StoredTensors index_npz(const ZipArchive& archive) {
       const Header header = parse_header(archive.read_prefix(member, kMaxHeaderBytes), member.size);
       const auto [file, offset] = archive.locate(member);
       const std::string name = member.name.substr(0, member.name.size() - (member.name.ends_with(".npy") ? 4 : 0));
-      if (!tensors.emplace(name, tensor_at(header, file, offset)).second) {
-        throw base::Error("its name is used twice");
-      }
+      reject_if(!tensors.emplace(name, tensor_at(header, file, offset)).second, "its name is used twice");
     } catch (const base::Error& error) {
       throw base::Error(fmt::format("member {}: {}", in_quotes(member.name), error.what()));
     }

@@ -1,3 +1,5 @@
+#include "tensor/io/safetensors.hpp"
+
 #include <fmt/format.h>
 #include <sys/mman.h>
 
@@ -6,12 +8,8 @@
 #include <cstring>
 #include <limits>
 #include <nlohmann/json.hpp>
-#include <string_view>
-#include <utility>
-#include <vector>
 
-#include "base/error.hpp"
-#include "tensor/io/safetensors.hpp"
+#include "base/atomic_file.hpp"
 #include "tensor/io/untrusted_input.hpp"
 
 namespace rankwise::tensor {
@@ -29,12 +27,13 @@ constexpr std::uint64_t kMaxCount = std::numeric_limits<std::int64_t>::max();
 // Reading a small file costs less than mapping it, and a process may hold only about 65,000 mappings.
 constexpr size_t kMaxCopiedBytes = size_t{16} << 10U;
 
-struct Contents {
-  std::shared_ptr<const void> owner;
-  size_t size = 0;
-};
+constexpr size_t kAlignment = 64;  // Of the data in a file that is written.
 
-Contents open_contents(const std::filesystem::path& file) {
+// Up to this size, copying the data behind the header costs less than a second system call.
+constexpr size_t kMaxJoinedBytes = size_t{16} << 10U;
+
+/// The file's bytes, mapped or copied, and their number.
+std::pair<std::shared_ptr<const void>, size_t> open_contents(const std::filesystem::path& file) {
   struct stat status = {};
   const base::Descriptor fd = open_regular(file, status);
   const auto size = static_cast<size_t>(status.st_size);
@@ -51,15 +50,12 @@ Contents open_contents(const std::filesystem::path& file) {
 
 std::vector<std::int64_t> counts_of(const json& entry, const char* key) {
   const auto list = entry.find(key);
-  if (list == entry.end() || !list->is_array()) {
-    throw base::Error(fmt::format("\"{}\" is missing or not a list", key));
-  }
+  reject_if(list == entry.end() || !list->is_array(), "\"{}\" is missing or not a list", key);
   std::vector<std::int64_t> counts;
   counts.reserve(list->size());
   for (const json& item : *list) {
-    if (!item.is_number_unsigned() || item.get<std::uint64_t>() > kMaxCount) {
-      throw base::Error(fmt::format("\"{}\" must hold integers from 0 to 2^63 - 1", key));
-    }
+    reject_if(!item.is_number_unsigned() || item.get<std::uint64_t>() > kMaxCount,
+              "\"{}\" must hold integers from 0 to 2^63 - 1", key);
     counts.push_back(item.get<std::int64_t>());
   }
   return counts;
@@ -72,23 +68,16 @@ struct HeaderEntry {
 
 HeaderEntry parse_tensor(const json& entry, size_t size) {
   const auto code = entry.find("dtype");
-  if (code == entry.end() || !code->is_string()) {
-    throw base::Error("\"dtype\" is missing or not a string");
-  }
+  reject_if(code == entry.end() || !code->is_string(), "\"dtype\" is missing or not a string");
   TensorView view{dtype_from_code(code->get_ref<const std::string&>()), counts_of(entry, "shape"), nullptr};
   checked_bytes(view.dtype, view.shape);
   const std::vector<std::int64_t> offsets = counts_of(entry, "data_offsets");
-  if (offsets.size() != 2 || offsets[0] > offsets[1]) {
-    throw base::Error("\"data_offsets\" must be a start and an end, in that order");
-  }
-  if (std::cmp_greater(offsets[1], size)) {
-    throw base::Error(
-        fmt::format("it ends at byte {}, but the file is truncated to {} bytes of data", offsets[1], size));
-  }
-  if (std::cmp_not_equal(offsets[1] - offsets[0], view.bytes())) {
-    throw base::Error(fmt::format("{} elements of {} need {} bytes, but it has {}", view.numel(), name_of(view.dtype),
-                                  view.bytes(), offsets[1] - offsets[0]));
-  }
+  reject_if(offsets.size() != 2 || offsets[0] > offsets[1],
+            "\"data_offsets\" must be a start and an end, in that order");
+  reject_if(std::cmp_greater(offsets[1], size), "it ends at byte {}, but the file is truncated to {} bytes of data",
+            offsets[1], size);
+  reject_if(std::cmp_not_equal(offsets[1] - offsets[0], view.bytes()), "{} elements of {} need {} bytes, but it has {}",
+            view.numel(), name_of(view.dtype), view.bytes(), offsets[1] - offsets[0]);
   return {view, static_cast<size_t>(offsets[0])};
 }
 
@@ -103,41 +92,27 @@ void require_exact_cover(const std::map<std::string, HeaderEntry>& tensors, size
   extents.emplace_back(size, 0);
   size_t covered = 0;
   for (const auto& [begin, bytes] : extents) {
-    if (begin < covered) {
-      throw base::Error(fmt::format("two tensors overlap at byte {} of the data", begin));
-    }
-    if (begin > covered) {
-      throw base::Error(fmt::format("bytes {}-{} of the data belong to no tensor", covered, begin - 1));
-    }
+    reject_if(begin < covered, "two tensors overlap at byte {} of the data", begin);
+    reject_if(begin > covered, "bytes {}-{} of the data belong to no tensor", covered, begin - 1);
     covered += bytes;
   }
 }
 
 /// `start` is the beginning of a file of `size` bytes.
 size_t header_length(const void* start, size_t size) {
-  if (size < kPrefixBytes) {
-    throw base::Error(fmt::format("it is truncated to {} bytes", size));
-  }
+  reject_if(size < kPrefixBytes, "it is truncated to {} bytes", size);
   std::uint64_t length = 0;
   std::memcpy(&length, start, kPrefixBytes);
-  if (length > kMaxJsonBytes) {
-    throw base::Error(fmt::format("its header claims {} bytes, and the format allows {}", length, kMaxJsonBytes));
-  }
-  if (length > size - kPrefixBytes) {
-    throw base::Error(fmt::format("its header claims {} bytes, but the file is truncated to {}", length, size));
-  }
+  reject_if(length > kMaxJsonBytes, "its header claims {} bytes, and the format allows {}", length, kMaxJsonBytes);
+  reject_if(length > size - kPrefixBytes, "its header claims {} bytes, but the file is truncated to {}", length, size);
   return length;
 }
 
 /// `size` is the number of data bytes after the header.
 std::map<std::string, HeaderEntry> parse_header(std::string_view text, size_t size) {
-  if (nests_deeper(text, kMaxHeaderDepth)) {
-    throw base::Error("its header is nested too deeply");
-  }
+  reject_if(nests_deeper(text, kMaxHeaderDepth), "its header is nested too deeply");
   const json header = json::parse(text.begin(), text.end(), nullptr, /*allow_exceptions=*/false);
-  if (!header.is_object()) {
-    throw base::Error("its header is not a JSON object");
-  }
+  reject_if(!header.is_object(), "its header is not a JSON object");
   std::map<std::string, HeaderEntry> tensors;
   for (const auto& [name, entry] : header.get_ref<const json::object_t&>()) {
     if (name == "__metadata__") {
@@ -150,17 +125,6 @@ std::map<std::string, HeaderEntry> parse_header(std::string_view text, size_t si
     }
   }
   require_exact_cover(tensors, size);
-  return tensors;
-}
-
-std::map<std::string, Tensor> parse_contents(const Contents& contents) {
-  const size_t length = header_length(contents.owner.get(), contents.size);
-  const std::string_view text(static_cast<const char*>(contents.owner.get()) + kPrefixBytes, length);
-  const std::byte* data = static_cast<const std::byte*>(contents.owner.get()) + kPrefixBytes + length;
-  std::map<std::string, Tensor> tensors;
-  for (const auto& [name, entry] : parse_header(text, contents.size - kPrefixBytes - length)) {
-    tensors.emplace(name, Tensor{{entry.view.dtype, entry.view.shape, data + entry.offset}, contents.owner});
-  }
   return tensors;
 }
 
@@ -177,12 +141,50 @@ StoredTensors index_safetensors(const SharedFile& file) {
 }
 
 std::map<std::string, Tensor> map_safetensors(const std::filesystem::path& file) {
-  const Contents contents = open_contents(file);
+  const auto [owner, size] = open_contents(file);
   try {
-    return parse_contents(contents);
+    const size_t length = header_length(owner.get(), size);
+    const std::string_view text(static_cast<const char*>(owner.get()) + kPrefixBytes, length);
+    const std::byte* data = static_cast<const std::byte*>(owner.get()) + kPrefixBytes + length;
+    std::map<std::string, Tensor> tensors;
+    for (const auto& [name, entry] : parse_header(text, size - kPrefixBytes - length)) {
+      tensors.emplace(name, Tensor{{entry.view.dtype, entry.view.shape, data + entry.offset}, owner});
+    }
+    return tensors;
   } catch (const base::Error& error) {
     throw base::Error(fmt::format("{} is not a valid safetensors file: {}", file.string(), error.what()));
   }
+}
+
+std::string safetensors_header(std::span<const std::pair<std::string, TensorView>> tensors) {
+  std::string header = std::string(sizeof(std::uint64_t), '\0') + "{";
+  size_t offset = 0;
+  for (const auto& [name, tensor] : tensors) {
+    header += fmt::format(R"({}{}:{{"dtype":"{}","shape":{},"data_offsets":[{},{}]}})", header.back() == '{' ? "" : ",",
+                          json(name).dump(-1, ' ', false, json::error_handler_t::replace), code_of(tensor.dtype),
+                          json(tensor.shape).dump(), offset, offset + tensor.bytes());
+    offset += tensor.bytes();
+  }
+  header += '}';
+  header.resize((header.size() + kAlignment - 1) / kAlignment * kAlignment, ' ');
+  const std::uint64_t length = header.size() - sizeof(std::uint64_t);
+  std::memcpy(header.data(), &length, sizeof(length));
+  return header;
+}
+
+void write_safetensors(const std::filesystem::path& file, const std::string& name, const TensorView& tensor) {
+  reject_if(name == "__metadata__", "cannot write {}: the format reserves the name __metadata__", file.native());
+  const std::pair entry(name, tensor);
+  std::string header = safetensors_header({&entry, 1});
+  const std::string_view data(reinterpret_cast<const char*>(tensor.data), tensor.bytes());
+  base::AtomicFile output(file);
+  if (data.size() <= kMaxJoinedBytes) {
+    output.append(header.append(data));
+  } else {
+    output.append(header);
+    output.append(data);
+  }
+  output.publish();
 }
 
 }  // namespace rankwise::tensor

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <set>
 
+#include "tensor/io/untrusted_input.hpp"
 #include "tensor/strided.hpp"
 
 namespace rankwise::tensor {
@@ -21,14 +22,12 @@ constexpr std::int64_t kMaxRepeatedElements = std::int64_t{1} << 32;
 void require_inside(const StoredTensor& tensor, const Chunk& chunk) {
   const size_t ndim = tensor.shape.size();
   const auto& [origin, extent] = chunk.box;
-  if (origin.size() != ndim || extent.size() != ndim || chunk.strides.size() != ndim) {
-    throw base::Error(fmt::format("it has {} dimensions, and one of its chunks has another number", ndim));
-  }
+  reject_if(origin.size() != ndim || extent.size() != ndim || chunk.strides.size() != ndim,
+            "it has {} dimensions, and one of its chunks has another number", ndim);
   for (size_t i = 0; i < ndim; ++i) {
-    if (origin[i] < 0 || extent[i] < 0 || extent[i] > tensor.shape[i] - origin[i]) {
-      throw base::Error(fmt::format("its chunk [{}] at [{}] lies outside its shape [{}]", fmt::join(extent, ", "),
-                                    fmt::join(origin, ", "), fmt::join(tensor.shape, ", ")));
-    }
+    reject_if(origin[i] < 0 || extent[i] < 0 || extent[i] > tensor.shape[i] - origin[i],
+              "its chunk [{}] at [{}] lies outside its shape [{}]", fmt::join(extent, ", "), fmt::join(origin, ", "),
+              fmt::join(tensor.shape, ", "));
   }
   if (numel_of(extent) == 0) {
     return;
@@ -45,13 +44,10 @@ void require_inside(const StoredTensor& tensor, const Chunk& chunk) {
            !__builtin_mul_overflow(extent[i] - 1, chunk.strides[i], &last_offset) &&
            !__builtin_add_overflow(span, last_offset, &span);
   }
-  if (!fits || span > capacity) {
-    throw base::Error(
-        fmt::format("its data does not fit in {}, which is truncated to {} bytes", chunk.file->name, size));
-  }
-  if (numel_of(extent) > std::max(span, kMaxRepeatedElements)) {
-    throw base::Error(fmt::format("it repeats {} stored elements to make {}", span, numel_of(extent)));
-  }
+  reject_if(!fits || span > capacity, "its data does not fit in {}, which is truncated to {} bytes", chunk.file->name,
+            size);
+  reject_if(numel_of(extent) > std::max(span, kMaxRepeatedElements), "it repeats {} stored elements to make {}", span,
+            numel_of(extent));
 }
 
 /// Sets `both` to the intersection of two boxes, and returns whether it is non-empty.
@@ -145,18 +141,14 @@ void swap_bytes(std::byte* data, size_t size) {
 }  // namespace
 
 std::int64_t checked_bytes(DType dtype, const Shape& shape) {
-  if (shape.size() > kMaxDimensions) {
-    throw base::Error(fmt::format("it has {} dimensions, and at most {} are read", shape.size(), kMaxDimensions));
-  }
+  reject_if(shape.size() > kMaxDimensions, "it has {} dimensions, and at most {} are read", shape.size(),
+            kMaxDimensions);
   // Empty dimensions count as 1, so that no product of some of the dimensions can overflow later.
   auto extent = static_cast<std::int64_t>(size_of(dtype));
   for (const std::int64_t dimension : shape) {
-    if (dimension < 0) {
-      throw base::Error("its shape has a negative dimension");
-    }
-    if (__builtin_mul_overflow(extent, std::max<std::int64_t>(dimension, 1), &extent)) {
-      throw base::Error("the size of its shape overflows");
-    }
+    reject_if(dimension < 0, "its shape has a negative dimension");
+    reject_if(__builtin_mul_overflow(extent, std::max<std::int64_t>(dimension, 1), &extent),
+              "the size of its shape overflows");
   }
   return numel_of(shape) == 0 ? 0 : extent;
 }
@@ -180,9 +172,8 @@ void require_valid(const StoredTensor& tensor) {
   for (const Box* box : boxes) {
     covered += numel_of(box->extent);
   }
-  if (covered != numel_of(tensor.shape)) {
-    throw base::Error(fmt::format("its chunks cover only {} of its {} elements", covered, numel_of(tensor.shape)));
-  }
+  reject_if(covered != numel_of(tensor.shape), "its chunks cover only {} of its {} elements", covered,
+            numel_of(tensor.shape));
 }
 
 StoredSource::StoredSource(const StoredTensor& tensor)

@@ -1,11 +1,7 @@
 #include "tensor/io/untrusted_input.hpp"
 
-#include <fmt/format.h>
-
 #include <algorithm>
 #include <nlohmann/json.hpp>
-
-#include "base/error.hpp"
 
 namespace rankwise::tensor {
 

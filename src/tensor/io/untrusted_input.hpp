@@ -1,11 +1,23 @@
 #pragma once
 
+#include <fmt/format.h>
+
 #include <filesystem>
 #include <string>
 #include <string_view>
 
-// Checks on names and JSON that were read from a file, which may be damaged or hostile.
+#include "base/error.hpp"
+
+// Checks on names, numbers and JSON that were read from a file, which may be damaged or hostile.
 namespace rankwise::tensor {
+
+/// Throws an Error with the formatted message if `is_invalid`. The arguments are evaluated either way.
+template <typename... Args>
+void reject_if(bool is_invalid, fmt::format_string<Args...> message, Args&&... args) {
+  if (is_invalid) {
+    throw base::Error(fmt::format(message, std::forward<Args>(args)...));
+  }
+}
 
 /// `name` as a path below `folder`. Throws Error if `name` is absolute or holds "..". Symbolic links are allowed,
 /// because a Hugging Face cache consists of them.

@@ -121,14 +121,14 @@ ZipArchive::ZipArchive(const SharedFile& file) : reader_(std::make_shared<Reader
       throw base::Error(zip_strerror(reader_->archive));
     }
     const bool deflated = status.comp_method == ZIP_CM_DEFLATE;
-    if (status.encryption_method != ZIP_EM_NONE || (!deflated && status.comp_method != ZIP_CM_STORE)) {
-      throw base::Error(fmt::format("member {} is encrypted, or neither stored nor deflated", in_quotes(status.name)));
-    }
-    if (status.comp_size > remaining ||
-        (deflated ? status.size / kMaxCompressionRatio > status.comp_size : status.size != status.comp_size)) {
-      throw base::Error(fmt::format("member {} claims {} bytes packed into {}, which this file cannot hold",
-                                    in_quotes(status.name), status.size, status.comp_size));
-    }
+    const std::string name = in_quotes(status.name);
+    reject_if(status.encryption_method != ZIP_EM_NONE || (!deflated && status.comp_method != ZIP_CM_STORE),
+              "member {} is encrypted, or neither stored nor deflated", name);
+    const bool fits =
+        deflated ? status.size / kMaxCompressionRatio <= status.comp_size : status.size == status.comp_size;
+    reject_if(status.comp_size > remaining || !fits,
+              "member {} claims {} bytes packed into {}, which this file cannot hold", name, status.size,
+              status.comp_size);
     remaining -= status.comp_size;
     members_.push_back({i, status.name, static_cast<std::int64_t>(status.size), deflated});
   }
