@@ -82,8 +82,9 @@ CLI::App* with_program_help(CLI::App* command, const std::string& footer) {
 }
 
 /// An integer option. Its range is checked, but not shown in the help.
-CLI::Option* add_integer(CLI::App& command, const char* names, auto& value, const char* help, int min, int max) {
-  return command.add_option(names, value, help)->check(CLI::Range(min, max).description(""));
+CLI::Option* add_integer(CLI::App& command, const char* names, const char* type, auto& value, const char* help, int min,
+                         int max) {
+  return command.add_option(names, value, help)->type_name(type)->check(CLI::Range(min, max).description(""));
 }
 
 CLI::Option* add_hang_timeout(CLI::App& command, auto& seconds, const char* help,
@@ -97,10 +98,9 @@ void add_repeatable(CLI::App& command, const char* name, auto& values, const cha
 }
 
 void add_recording_options(CLI::App& command, check::RecordSettings& settings) {
-  add_integer(command, "--steps", settings.steps,
+  add_integer(command, "--steps", "K", settings.steps,
               "Optimizer steps to compare; backward passes or model calls without one", 1, kMaxSteps)
-      ->capture_default_str()
-      ->type_name("K");
+      ->capture_default_str();
   command.add_flag("--keep-dropout", settings.keep_dropout, "Leave dropout on");
   add_repeatable(command, "--include", settings.include,
                  "Record only these modules and parameters, such as 'blocks.0*'; repeatable", "PATTERN");
@@ -116,12 +116,10 @@ struct CheckFlags {
 CLI::App* add_check(CLI::App& app, CheckFlags& flags) {
   CLI::App* command = app.add_subcommand("check", "Run PROGRAM on one rank and on N, compare, and explain");
   check::CheckOptions& options = flags.options;
-  add_integer(*command, "-n,--nproc-per-node", options.actual.ranks,
-              "Ranks to start. Leave it out if PROGRAM is a launcher", 1, kMaxRanks)
-      ->type_name("N");
-  add_integer(*command, "--reference-ranks", options.reference.ranks, "Ranks of the reference (default: 1)", 1,
-              kMaxRanks)
-      ->type_name("M");
+  add_integer(*command, "-n,--nproc-per-node", "N", options.actual.ranks,
+              "Ranks to start. Leave it out if PROGRAM is a launcher", 1, kMaxRanks);
+  add_integer(*command, "--reference-ranks", "M", options.reference.ranks, "Ranks of the reference (default: 1)", 1,
+              kMaxRanks);
   command->add_option("--reference", flags.reference, "Another program as the reference")->type_name("'PROGRAM ARGS'");
   command->add_flag("--exact", options.exact, "Demand equal bits");
   command->add_flag("--sync-init", options.sync_init, "Start the reference from the ranks' initial weights");
@@ -173,9 +171,8 @@ void add_torchrun_flags(CLI::App& command, RunFlags& flags) {
 CLI::App* add_run(CLI::App& app, RunFlags& flags) {
   CLI::App* command = app.add_subcommand("run", "Launch ranks as torchrun does, and name the first point of failure");
   failure::RunOptions& options = flags.request.options;
-  add_integer(*command, "-n,--nproc-per-node,--nproc_per_node", options.ranks, "Ranks to start", 1, kMaxRanks)
-      ->capture_default_str()
-      ->type_name("N");
+  add_integer(*command, "-n,--nproc-per-node,--nproc_per_node", "N", options.ranks, "Ranks to start", 1, kMaxRanks)
+      ->capture_default_str();
   command->add_flag("--watch", options.watch, "Check every collective: its arguments, its data, and races");
   add_hang_timeout(*command, options.hang_seconds, "End a job that makes no progress for this long; 0 never")
       ->capture_default_str();
@@ -191,8 +188,7 @@ CLI::App* add_record(CLI::App& app, RecordOptions& options) {
   check::RecordSettings& settings = options.settings;
   CLI::App* command = app.add_subcommand("record", "Record one rank under another launcher, such as torchrun");
   command->add_option("--out", settings.out, "The folder that all ranks record into")->required()->type_name("DIR");
-  add_integer(*command, "--noise", settings.noise_seed, "Make it a noise run, with this seed", 0, INT32_MAX)
-      ->type_name("SEED");
+  add_integer(*command, "--noise", "SEED", settings.noise_seed, "Make it a noise run, with this seed", 0, INT32_MAX);
   add_recording_options(*command, settings);
   command
       ->add_flag("--watch", options.watch,
@@ -229,17 +225,15 @@ CLI::App* add_triage(CLI::App& app, failure::TriageOptions& options) {
       ->type_name("");
   add_hang_timeout(*command, options.hang_seconds, "Ranks that wait, with no call for this long, hang; 0 never")
       ->capture_default_str();
-  add_integer(*command, "--launch", options.launch, "Which restart or job in the folder, from 1 (default: the last)", 1,
-              INT32_MAX)
-      ->type_name("K");
+  add_integer(*command, "--launch", "K", options.launch,
+              "Which restart or job in the folder, from 1 (default: the last)", 1, INT32_MAX);
   return command;
 }
 
 CLI::App* add_links(CLI::App& app, failure::LinksOptions& options) {
   CLI::App* command = app.add_subcommand("links", "Test every collective and every pair of ranks; print the matrix");
-  add_integer(*command, "-n,--nproc-per-node", options.ranks,
-              "Ranks to start. Without it, be one rank of torchrun or srun", 1, kMaxRanks)
-      ->type_name("N");
+  add_integer(*command, "-n,--nproc-per-node", "N", options.ranks,
+              "Ranks to start. Without it, be one rank of torchrun or srun", 1, kMaxRanks);
   command->add_option("--backend", options.backend, "The backend to test (default: the device's)")->type_name("NAME");
   command
       ->add_option("--device", options.device, "cpu, cuda, xpu... (default: the accelerator, if the backend serves it)")

@@ -5,7 +5,7 @@
 
 namespace rankwise::report {
 
-/// The cause of a finding. The manual's tables explain each, and cause.cpp gives their names in reports.
+/// The cause of a finding. The manual's tables explain each, and report.cpp gives their names in reports.
 enum class Cause : std::uint8_t {
   kNone,
   // Tensors that differ.

@@ -7,7 +7,7 @@
 
 #include "report/describe.hpp"
 #include "report/escape.hpp"
-#include "report/figures.hpp"
+#include "report/page_parts.hpp"
 
 // The chart of each tensor's error in order of execution.
 namespace rankwise::report {
@@ -188,9 +188,6 @@ std::string draw_first_finding(const Report& report, const Scale& scale) {
 }  // namespace
 
 std::string render_chart(const Report& report) {
-  if (report.tensors.empty()) {
-    return {};
-  }
   const std::vector<Column> columns = chart_columns(report.tensors);
   const Scale scale = scale_of(report.tensors);
   std::string svg = R"(<svg id="chart" viewBox="0 0 1040 344" role="img" aria-label="Error of each tensor">)";

@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <cmath>
 #include <map>
-#include <string_view>
 
 #include "base/describe_bytes.hpp"
 #include "report/escape.hpp"
@@ -126,9 +125,7 @@ std::string describe_number(double value) {
 
 std::string verdict_label(Verdict verdict) {
   std::string text = to_string(verdict);
-  for (char& c : text) {
-    c = static_cast<char>(c - 'a' + 'A');
-  }
+  std::ranges::transform(text, text.begin(), [](char c) { return static_cast<char>(c - 'a' + 'A'); });
   return text;
 }
 

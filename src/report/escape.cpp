@@ -80,11 +80,8 @@ std::string escape_html(const std::string& text) {
   std::string result;
   result.reserve(text.size());
   for (const char c : printable(text)) {
-    if (c == '&' || c == '<' || c == '>' || c == '"' || c == '\'') {
-      result += fmt::format("&#{};", static_cast<int>(c));
-    } else {
-      result += c;
-    }
+    const bool is_markup = c == '&' || c == '<' || c == '>' || c == '"' || c == '\'';
+    result += is_markup ? fmt::format("&#{};", static_cast<int>(c)) : std::string(1, c);
   }
   return result;
 }
@@ -92,8 +89,7 @@ std::string escape_html(const std::string& text) {
 std::string shell_command(const std::vector<std::string>& arguments) {
   std::string line;
   for (const std::string& argument : arguments) {
-    line += line.empty() ? "" : " ";
-    line += shell_word(argument);
+    line += (line.empty() ? "" : " ") + shell_word(argument);
   }
   return line;
 }

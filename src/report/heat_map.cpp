@@ -1,12 +1,11 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <array>
 #include <cmath>
 #include <utility>
 
 #include "report/describe.hpp"
-#include "report/figures.hpp"
+#include "report/page_parts.hpp"
 
 // The heat map of where in a tensor the error lies.
 namespace rankwise::report {

@@ -6,8 +6,7 @@
 
 #include "report/describe.hpp"
 #include "report/escape.hpp"
-#include "report/figures.hpp"
-#include "report/page_assets.hpp"
+#include "report/page_parts.hpp"
 #include "report/report.hpp"
 
 // The report as one self-contained HTML page.

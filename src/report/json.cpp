@@ -15,8 +15,14 @@ Json or_null(const std::string& text) { return text.empty() ? Json() : Json(text
 
 Json or_null(const std::optional<double>& number) { return number && std::isfinite(*number) ? Json(*number) : Json(); }
 
-Json to_json_value(const Finding& finding) {
-  Json out;
+}  // namespace
+
+// The JSON library finds these by argument-dependent lookup, which an unnamed namespace would defeat.
+static void to_json(Json& out, const Detail& detail) { out = {{"label", detail.label}, {"text", detail.text}}; }
+
+static void to_json(Json& out, const Unchecked& item) { out = {{"name", item.name}, {"why", item.why}}; }
+
+static void to_json(Json& out, const Finding& finding) {
   out["run"] = finding.run;
   out["cause"] = or_null(std::string(to_string(finding.cause)));
   out["ranks"] = finding.ranks;
@@ -35,26 +41,12 @@ Json to_json_value(const Finding& finding) {
     out["command"] = finding.command;
     out["log"] = finding.log_file.empty() ? Json() : Json{{"file", finding.log_file}, {"line", finding.log_line}};
   }
-  // A list, because labels may repeat.
-  out["details"] = Json::array();
-  for (const Detail& detail : finding.details) {
-    out["details"].push_back(Json::object({{"label", detail.label}, {"text", detail.text}}));
-  }
-  return out;
+  out["details"] = finding.details;  // A list, because labels may repeat.
 }
 
-Json to_json_value(const std::vector<Finding>& findings) {
-  Json out = Json::array();
-  for (const Finding& finding : findings) {
-    out.push_back(to_json_value(finding));
-  }
-  return out;
-}
-
-Json to_json_value(const LinkTable& table) {
+static void to_json(Json& out, const LinkTable& table) {
   const auto measured = [](double figure) { return figure > 0 ? Json(figure) : Json(); };
-  Json out{
-      {"backend", table.backend}, {"ranks", Json::array()}, {"links", Json::array()}, {"operations", Json::array()}};
+  out = {{"backend", table.backend}, {"ranks", Json::array()}, {"links", Json::array()}, {"operations", Json::array()}};
   for (const LinkTable::Rank& rank : table.ranks) {
     out["ranks"].push_back(
         {{"host", or_null(rank.host)}, {"device", or_null(rank.device)}, {"cpus", or_null(rank.cpus)}});
@@ -74,13 +66,9 @@ Json to_json_value(const LinkTable& table) {
                                  {"wrong", operation.wrong},
                                  {"lacking", operation.lacking}});
   }
-  return out;
 }
 
-}  // namespace
-
 std::string render_json(const Report& report) {
-  Json findings = to_json_value(report.findings);
   Json out;
   out["schema"] = kSchema;
   out["verdict"] = to_string(report.verdict);
@@ -88,13 +76,10 @@ std::string render_json(const Report& report) {
   out["compared"] = report.compared;
   out["not_compared"] = report.not_compared;
   out["sensitivity"] = or_null(report.sensitivity);
-  out["first"] = findings.empty() ? Json() : findings.front();
-  out["findings"] = std::move(findings);
-  out["warnings"] = to_json_value(report.warnings);
-  out["unchecked"] = Json::array();
-  for (const Unchecked& item : report.unchecked) {
-    out["unchecked"].push_back(Json::object({{"name", item.name}, {"why", item.why}}));
-  }
+  out["first"] = report.findings.empty() ? Json() : Json(report.findings.front());
+  out["findings"] = report.findings;
+  out["warnings"] = report.warnings;
+  out["unchecked"] = report.unchecked;
   out["basis"] = report.basis ? Json(report.basis == Basis::kRepeat ? "repeat" : "reference") : Json();
   out["subject"] = or_null(report.subject);
   out["consequences"] = report.consequences;
@@ -104,7 +89,7 @@ std::string render_json(const Report& report) {
   out["out"] = or_null(report.out);
   out["peak_memory"] = report.peak_memory;
   if (report.link_table) {
-    out["matrix"] = to_json_value(*report.link_table);
+    out["matrix"] = *report.link_table;
   }
   // The output is ASCII only, so that it reads the same in any locale and cannot send control sequences to a terminal.
   return out.dump(2, ' ', /*ensure_ascii=*/true, Json::error_handler_t::replace) + "\n";

@@ -2,8 +2,16 @@
 
 #include <string_view>
 
-// The style sheet and the script that are embedded in the HTML page.
+#include "report/report.hpp"
+
+// What the HTML page embeds: two figures as inline SVG, the style sheet that colours them, and the table's script.
 namespace rankwise::report {
+
+/// Each tensor's error against its noise and its limit, in order of execution. The report must have tensors.
+std::string render_chart(const Report& report);
+
+/// Where the error lies, with each shard's border and ranks. Empty when the map has no cells.
+std::string render_heat_map(const ErrorMap& map);
 
 inline constexpr std::string_view kPageStyle = R"css(
 :root { --ink: #1c2128; --soft: #59636e; --rule: #d8dde3; --bad: #c62828; --good: #1a7f37; --point: #1f5fa8;

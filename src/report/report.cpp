@@ -3,8 +3,6 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
-#include <algorithm>
-#include <array>
 #include <set>
 
 namespace rankwise::report {
@@ -24,6 +22,19 @@ const char* to_string(Phase phase) {
   return kNames.at(static_cast<size_t>(phase));
 }
 
+std::string_view to_string(Cause cause) {
+  // clang-format off
+  constexpr std::array kNames{"",
+      "non_finite", "unreduced", "replicas", "stale", "precision", "scale", "offset", "zeros", "transpose",
+      "permutation", "shard", "rounding", "values",
+      "collective", "transport", "race", "nondeterminism", "compiler", "independent",
+      "missing", "shape", "dtype", "bits",
+      "exception", "signal", "exit", "memory", "hang", "mismatch", "unknown"};
+  // clang-format on
+  static_assert(kNames.size() == static_cast<size_t>(Cause::kUnknown) + 1, "name each Cause, in its order");
+  return cause <= Cause::kUnknown ? kNames[static_cast<size_t>(cause)] : "";
+}
+
 int exit_status(Verdict verdict) {
   if (verdict == Verdict::kInconclusive) {
     return 3;
@@ -32,9 +43,8 @@ int exit_status(Verdict verdict) {
 }
 
 std::string describe_ranks(const std::vector<int>& ranks) {
-  std::vector<int> sorted = ranks;
-  std::ranges::sort(sorted);
-  sorted.erase(std::unique(sorted.begin(), sorted.end()), sorted.end());
+  const std::set<int> distinct(ranks.begin(), ranks.end());
+  std::vector<int> sorted(distinct.begin(), distinct.end());
   if (sorted.empty()) {
     return "no rank";
   }
@@ -52,12 +62,8 @@ std::string describe_ranks(const std::vector<int>& ranks) {
     parts.push_back(range ? fmt::format("{}-{}", sorted[first], sorted[last]) : std::to_string(sorted[first]));
     first = (range ? last : first) + 1;
   }
-  std::string text = (sorted.size() == 1 ? "rank " : "ranks ") + parts.front();
-  for (size_t i = 1; i < parts.size(); ++i) {
-    text += i + 1 == parts.size() ? " and " : ", ";
-    text += parts[i];
-  }
-  return text;
+  return fmt::format("{} {}{}{}", sorted.size() == 1 ? "rank" : "ranks",
+                     fmt::join(parts.begin(), parts.end() - 1, ", "), parts.size() > 1 ? " and " : "", parts.back());
 }
 
 std::string describe_shape(const std::vector<std::int64_t>& shape) {
