@@ -5,7 +5,6 @@
 #include <optional>
 #include <string>
 
-#include "testing/assert_close/aten_source.hpp"
 #include "testing/assert_close/values.hpp"
 
 namespace py = pybind11;

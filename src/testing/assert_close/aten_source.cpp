@@ -1,5 +1,3 @@
-#include "testing/assert_close/aten_source.hpp"
-
 #include <ATen/EmptyTensor.h>
 #include <ATen/ops/from_blob.h>
 #include <fmt/format.h>
@@ -7,6 +5,7 @@
 #include <stdexcept>
 
 #include "tensor/strided.hpp"
+#include "testing/assert_close/values.hpp"
 
 namespace rankwise::testing {
 namespace {

@@ -5,11 +5,9 @@
 
 #include <algorithm>
 #include <stdexcept>
-#include <utility>
 
 #include "tensor/diagnose/diagnosis.hpp"
 #include "tensor/strided.hpp"
-#include "testing/assert_close/aten_source.hpp"
 
 namespace rankwise::testing {
 namespace {
@@ -25,14 +23,6 @@ void require_not_negative(const char* name, double tolerance) {
 std::uint32_t version_of(const at::Tensor& tensor) {
   const c10::VariableVersion& counter = tensor.unsafeGetTensorImpl()->version_counter();
   return counter.enabled() ? counter.current_version() : 0;  // Inference tensors have none.
-}
-
-/// The diagnosis of tensors that were close in the first comparison, and stable but different in the second.
-tensor::Diagnosis race_diagnosis(tensor::Mismatch mismatch) {
-  mismatch.changed = true;
-  return {.mismatch = std::move(mismatch),
-          .cause = report::Cause::kRace,
-          .summary = "the tensors were close when first read, and one was written to before the comparison ended"};
 }
 
 CompareResult result_of(const tensor::Diagnosis& diagnosis, const tensor::Shape& shape, std::string message) {
@@ -93,7 +83,11 @@ CompareResult compare_values(const at::Tensor& actual, const at::Tensor& expecte
     // Views share a version counter, so the write may have gone to other elements. Only the values can tell.
     diagnosis = tensor::diagnose(*actual_source, *expected_source, tolerance, /*always_reread=*/true);
     if (!diagnosis.mismatch.close() && !diagnosis.mismatch.changed) {
-      diagnosis = race_diagnosis(std::move(diagnosis.mismatch));
+      diagnosis = {
+          .mismatch = std::move(diagnosis.mismatch),
+          .cause = report::Cause::kRace,
+          .summary = "the tensors were close when first read, and one was written to before the comparison ended"};
+      diagnosis.mismatch.changed = true;
     }
   }
   if (diagnosis.mismatch.close()) {

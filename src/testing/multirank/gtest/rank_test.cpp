@@ -1,7 +1,6 @@
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 #include <fmt/format.h>
 
-#include <algorithm>
 #include <set>
 #include <sstream>
 
@@ -9,9 +8,8 @@
 #include "base/host.hpp"
 #include "rankwise/gtest_ranks.hpp"
 #include "testing/multirank/disabled_list.hpp"
-#include "testing/multirank/gtest/failure_rates.hpp"
 #include "testing/multirank/gtest/rank_process.hpp"
-#include "testing/multirank/gtest/results.hpp"
+#include "testing/multirank/gtest/test_run.hpp"
 
 namespace rankwise {
 namespace {
@@ -66,16 +64,6 @@ std::string disabled_reason(const std::string& test) {
   return entry == nullptr ? "" : "disabled: " + entry->reason;
 }
 
-std::string cause_of(const report::Report& report) {
-  if (report.findings.empty()) {
-    return "unknown";
-  }
-  const report::Finding& first = report.findings.front();
-  const auto place = std::ranges::find(first.details, "raised at", &report::Detail::label);
-  return std::string(report::to_string(first.cause)) +
-         (place == first.details.end() ? ": " + first.summary : " at " + place->text);
-}
-
 void run_as_parent(const std::string& test, const std::string& device_type, int world) {
   if (world < 1) {
     throw base::Error(fmt::format("{} has a world size of {}; give at least 1", test, world));
@@ -86,11 +74,7 @@ void run_as_parent(const std::string& test, const std::string& device_type, int 
       return;
     }
   }
-  const testing::TestRun run = testing::run_test_on_ranks(test, world);
-  testing::report_results(run);
-  if (!::testing::Test::IsSkipped()) {
-    testing::count_run(test, ::testing::Test::HasFailure() ? cause_of(run.report) : "");
-  }
+  testing::report_results(test, testing::run_test_on_ranks(test, world));
 }
 
 }  // namespace

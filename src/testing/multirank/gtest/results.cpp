@@ -1,14 +1,16 @@
-#include "testing/multirank/gtest/results.hpp"
-
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <cstdio>
 #include <map>
 
 #include "failure/blame/traceback.hpp"
+#include "report/escape.hpp"
+#include "testing/multirank/gtest/test_run.hpp"
 
+// Passes the ranks' results to GoogleTest in the parent process.
 namespace rankwise::testing {
 namespace {
 
@@ -86,9 +88,66 @@ void report_first_failure(report::Report report, std::vector<EventGroup>& failur
   add_part(Part::kNonFatalFailure, place, report::render_text(report, false));
 }
 
+std::string cause_of(const report::Report& report) {
+  if (report.findings.empty()) {
+    return "unknown";
+  }
+  const report::Finding& first = report.findings.front();
+  const auto place = std::ranges::find(first.details, "raised at", &report::Detail::label);
+  return std::string(report::to_string(first.cause)) +
+         (place == first.details.end() ? ": " + first.summary : " at " + place->text);
+}
+
+/// Gives a repeated test its counts as properties, and ends the program by printing the failure rates.
+class FailureRates : public ::testing::EmptyTestEventListener {
+ public:
+  /// GoogleTest takes ownership.
+  FailureRates() { ::testing::UnitTest::GetInstance()->listeners().Append(this); }
+
+  /// `cause` is empty for a run that passed.
+  void count(const std::string& test, const std::string& cause) {
+    RunCounts& counts = counts_[test];
+    ++counts.runs;
+    if (!cause.empty()) {
+      ++counts.failures;
+      ++counts.causes[cause];
+    }
+    // GoogleTest's XML holds only the last run, so each run records the totals so far.
+    if (counts.runs > 1) {
+      ::testing::Test::RecordProperty("rankwise_runs", counts.runs);
+      ::testing::Test::RecordProperty("rankwise_failures", counts.failures);
+      ::testing::Test::RecordProperty("rankwise_flaky", counts.is_flaky() ? "true" : "false");
+    }
+  }
+
+ private:
+  struct RunCounts {
+    [[nodiscard]] bool is_flaky() const { return failures > 0 && failures < runs; }
+
+    int runs = 0;
+    int failures = 0;
+    std::map<std::string, int> causes;
+  };
+
+  void OnTestProgramEnd(const ::testing::UnitTest& /*tests*/) override {
+    for (const auto& [test, counts] : counts_) {
+      if (counts.runs > 1 && counts.failures > 0) {
+        fmt::print("{} {}: failed {} of {} runs ({:.3g}%)\n", counts.is_flaky() ? "FLAKY" : "FAILING", test,
+                   counts.failures, counts.runs, 100.0 * counts.failures / counts.runs);
+        for (const auto& [cause, count] : counts.causes) {
+          fmt::print("  {} x {}\n", count, report::one_line(cause));
+        }
+      }
+    }
+    std::fflush(stdout);
+  }
+
+  std::map<std::string, RunCounts> counts_;
+};
+
 }  // namespace
 
-void report_results(const TestRun& run) {
+void report_results(const std::string& test, const TestRun& run) {
   record_properties(run.events);
   std::vector<EventGroup> failures = group_events(run.events, Kind::kFailure);
   const std::vector<EventGroup> skips = group_events(run.events, Kind::kSkip);
@@ -108,6 +167,10 @@ void report_results(const TestRun& run) {
     const std::string who =
         ranks.size() == run.events.size() ? "" : fmt::format("On {}: ", report::describe_ranks(ranks));
     add_part(Part::kSkip, event, who + message_of(event));
+  }
+  if (!::testing::Test::IsSkipped()) {
+    static auto* const kRates = new FailureRates;
+    kRates->count(test, ::testing::Test::HasFailure() ? cause_of(run.report) : "");
   }
 }
 
