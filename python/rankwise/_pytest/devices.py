@@ -1,7 +1,5 @@
 """Check that a job's devices exist, and select each rank's device and backend."""
 
-from __future__ import annotations
-
 import os
 import warnings
 from multiprocessing.connection import Pipe

@@ -1,7 +1,5 @@
 """A list of disabled tests: skip them with their reasons, or select them alone. repeats.py judges that second run."""
 
-from __future__ import annotations
-
 import os
 from pathlib import Path
 from typing import Any
@@ -9,7 +7,7 @@ from typing import Any
 import pytest
 
 REASON = pytest.StashKey[str]()
-MOST_UNMATCHED = 20
+MAX_UNMATCHED = 20
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -89,7 +87,7 @@ class _DisabledTests:
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         if self.unmatched:
             terminalreporter.section("disabled entries that match no test")
-        for line, entry in self.unmatched[:MOST_UNMATCHED]:
+        for line, entry in self.unmatched[:MAX_UNMATCHED]:
             terminalreporter.line(f"{os.path.relpath(self.file, self.config.invocation_params.dir)}:{line}: {entry}")
-        if len(self.unmatched) > MOST_UNMATCHED:
-            terminalreporter.line(f"and {len(self.unmatched) - MOST_UNMATCHED} more")
+        if len(self.unmatched) > MAX_UNMATCHED:
+            terminalreporter.line(f"and {len(self.unmatched) - MAX_UNMATCHED} more")

@@ -1,7 +1,5 @@
 """Count a test's runs by cause, and show the counts. They travel in reports' properties, to xdist and JUnit alike."""
 
-from __future__ import annotations
-
 import os
 import re
 from dataclasses import dataclass, field
@@ -11,12 +9,12 @@ import pytest
 
 Run = list[pytest.TestReport]
 
-MOST_CHARACTERS = 160
+MAX_CHARACTERS = 160
 
 
 def _one_line(text: object) -> str:
     line = next(iter(str(text).strip().splitlines()), "")
-    line = line if len(line) <= MOST_CHARACTERS else line[: MOST_CHARACTERS - 4] + " ..."
+    line = line if len(line) <= MAX_CHARACTERS else line[: MAX_CHARACTERS - 4] + " ..."
     return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in line)
 
 

@@ -1,7 +1,5 @@
 """--rankwise-blame: the first point of failure for tests of PyTorch's MultiProcessTestCase."""
 
-from __future__ import annotations
-
 import os
 import sys
 import tempfile
@@ -151,11 +149,8 @@ class _HarnessMonitor:
         for cause, ranks, summary in findings[:1]:
             who = f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}: " if ranks else ""
             self.item.stash[SUMMARY_LINE] = who + summary
-            self.item.user_properties += [
-                ("rankwise_cause", cause),
-                ("rankwise_ranks", ranks),
-                ("rankwise_summary", summary),
-            ]
+            values = {"rankwise_cause": cause, "rankwise_ranks": ranks, "rankwise_summary": summary}
+            self.item.user_properties += values.items()
         # The report shows one line of an exception, but a failed comparison has its figures on the other lines.
         for _, ranks, _ in findings:
             if ranks and ranks[0] in self.tracebacks:

@@ -1,7 +1,5 @@
 """The marker `ranks` and its options: which jobs a test stands for."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple

@@ -1,7 +1,5 @@
 """One rank of a test: join the group, run the test's three phases, and report them."""
 
-from __future__ import annotations
-
 import atexit
 import collections
 import faulthandler

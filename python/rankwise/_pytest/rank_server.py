@@ -1,7 +1,5 @@
 """Run tests on ranks, through a fork server that is a fork of pytest from before any test has run."""
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import importlib.metadata

@@ -1,7 +1,5 @@
 """Run a test several times, or a disabled one again, and report it once. failure_rates.py counts the runs."""
 
-from __future__ import annotations
-
 import argparse
 import os
 from collections.abc import Generator, Iterator
@@ -37,7 +35,7 @@ def pytest_configure(config: pytest.Config) -> None:
         config.pluginmanager.register(failure_rates.Summary(config))
 
 
-class _HeldHooks:
+class _CollectingHooks:
     """A test's hooks, except that reports are collected and the start and end of a run are not announced."""
 
     def __init__(self, hooks: Any, reports: failure_rates.Run) -> None:
@@ -62,11 +60,11 @@ def _one_run(item: pytest.Item) -> Iterator[failure_rates.Run]:
     hooks_for, process = item.session.gethookproxy, os.getpid()
     properties, markers = list(item.user_properties), list(item.own_markers)
 
-    def held_hooks_for(path: Any) -> Any:
-        return _HeldHooks(hooks_for(path), reports) if os.getpid() == process else hooks_for(path)
+    def collecting_hooks_for(path: Any) -> Any:
+        return _CollectingHooks(hooks_for(path), reports) if os.getpid() == process else hooks_for(path)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(item.session, "gethookproxy", held_hooks_for)
+        patch.setattr(item.session, "gethookproxy", collecting_hooks_for)
         patch.setattr(item, "_report_sections", [])
         if isinstance(item, pytest.DoctestItem):
             patch.setattr(item.dtest, "globs", dict(item.dtest.globs))
@@ -74,12 +72,6 @@ def _one_run(item: pytest.Item) -> Iterator[failure_rates.Run]:
     item.user_properties[:], item.own_markers[:] = properties, markers
     if vars(item).pop("_instance", None) is not None:
         vars(item)["_obj"] = None
-
-
-def _mark_as_expected(reports: failure_rates.Run, reason: str) -> None:
-    for report in reports:
-        if report.failed:
-            report.outcome, report.wasxfail = "skipped", f"disabled: {reason}"
 
 
 class _Repeater:
@@ -108,9 +100,9 @@ class _Repeater:
             item.stash[_IS_REPEATING] = False
             reason = item.stash.get(REASON, None) if item.config.getoption("rankwise_rerun_disabled") else None
             properties = runs.properties(reason)
-            if reason is not None:
-                _mark_as_expected(runs.shown, reason)
             for report in runs.shown:
+                if reason is not None and report.failed:
+                    report.outcome, report.wasxfail = "skipped", f"disabled: {reason}"
                 report.user_properties = [*report.user_properties, *properties]
                 hooks.pytest_runtest_logreport(report=report)
         hooks.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)

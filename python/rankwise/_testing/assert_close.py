@@ -1,6 +1,7 @@
 """`assert_close` and `compare`."""
 
 import dataclasses
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -50,13 +51,14 @@ def _message_of(failure: ErrorMeta) -> str:
     return f"{failure.to_error()}\n\n{diagnosis}" if diagnosis else str(failure.to_error())
 
 
-def _first_failure(actual: Any, expected: Any, fields: Any, counts: list[int], **options: Any) -> ErrorMeta | None:
-    """`fields` is the result of the fast path. Raises, as PyTorch does, when the inputs cannot be paired up."""
+def _first_failure(arguments: dict[str, Any], fields: Any, counts: list[int]) -> ErrorMeta | None:
+    """Takes the caller's arguments and the fast path's result. Raises, as PyTorch does, if the inputs do not pair."""
     __tracebackhide__ = True
     if fields is not NotImplemented:
         return Mismatch.of_values(fields)
-    whole = actual
-    actual, expected = shards.unwrap(actual, expected)
+    whole = arguments["actual"]
+    actual, expected = shards.unwrap(whole, arguments["expected"])
+    options = {name: arguments[name] for name in _OPTION_NAMES}
     failures = not_close_error_metas(actual, expected, pair_types=PAIR_TYPES, counts=counts, **options)
     if not failures:
         return None
@@ -91,20 +93,7 @@ def assert_close(
     fields = compare_plain(actual, expected, allow_subclasses, rtol, atol, equal_nan, check_stride)
     if fields is None:
         return
-    failure = _first_failure(
-        actual,
-        expected,
-        fields,
-        [],
-        allow_subclasses=allow_subclasses,
-        rtol=rtol,
-        atol=atol,
-        equal_nan=equal_nan,
-        check_device=check_device,
-        check_dtype=check_dtype,
-        check_layout=check_layout,
-        check_stride=check_stride,
-    )
+    failure = _first_failure(locals(), fields, [])
     if failure is not None:
         message = _message_of(failure)
         raise failure.type(msg if isinstance(msg, str) else msg(message) if callable(msg) else message)
@@ -130,20 +119,7 @@ def compare(
         return CompareResult(close=True, count=actual.numel())
     counts: list[int] = []
     try:
-        failure = _first_failure(
-            actual,
-            expected,
-            fields,
-            counts,
-            allow_subclasses=allow_subclasses,
-            rtol=rtol,
-            atol=atol,
-            equal_nan=equal_nan,
-            check_device=check_device,
-            check_dtype=check_dtype,
-            check_layout=check_layout,
-            check_stride=check_stride,
-        )
+        failure = _first_failure(locals(), fields, counts)
     except AssertionError as error:
         # The error's context is PyTorch's ErrorMeta, which holds the path. Errors about DTensors have no context.
         unpaired = error.__context__
@@ -156,3 +132,6 @@ def compare(
         raise failure.to_error()
     fields = failure.fields if isinstance(failure, Mismatch) else {"cause": "values"}
     return CompareResult(close=False, message=_message_of(failure), path=failure.id, **fields)
+
+
+_OPTION_NAMES = inspect.getfullargspec(compare).kwonlyargs

@@ -141,9 +141,6 @@ class TensorLikePair(_Counted, _comparison.TensorLikePair):
     ) -> None:
         self._run_comparer(actual, expected, rtol=0, atol=0, equal_nan=equal_nan, identifier=identifier, indices=True)
 
-    def _compare_regular_values_close(self, actual: Tensor, expected: Tensor, **options: Any) -> None:
-        self._run_comparer(actual, expected, **options)
-
     def _run_comparer(
         self,
         actual: Tensor,
@@ -167,6 +164,8 @@ class TensorLikePair(_Counted, _comparison.TensorLikePair):
         fields = _comparer.compare_values(actual, expected, rtol, atol, equal_nan, identifier or "", indices)
         if fields is not None:
             raise Mismatch.of_values(fields, self.id)
+
+    _compare_regular_values_close = _run_comparer
 
 
 def _parse_counts(message: str) -> dict[str, Any]:
