@@ -70,6 +70,10 @@ def live_processes():
     return found
 
 
+def leftovers():
+    return live_processes() + temporary_files()
+
+
 def assert_refused(outcome, *phrases):
     """Bad usage or unreadable input: status 2, no report, and one line that says why."""
     assert (outcome.status, outcome.report) == (2, {}), outcome.text

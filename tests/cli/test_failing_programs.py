@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 from driver import RANKWISE, eventually, rankwise
-from scripts import INFER, live_processes, temporary_files, write_script
+from scripts import INFER, leftovers, live_processes, write_script
 
 COLLECTIVES = """
 import os, time
@@ -40,7 +40,7 @@ if os.environ["WORLD_SIZE"] == "2":
 def assert_failed(outcome, run, cause, ranks):
     assert (outcome.status, outcome.verdict) == (1, "failed"), outcome.text
     assert (outcome.first["run"], outcome.first["cause"], outcome.first["ranks"]) == (run, cause, ranks), outcome.text
-    assert live_processes() == [] and temporary_files() == []
+    assert leftovers() == []
 
 
 def test_the_rank_that_raises_is_named_and_its_victims_are_not():
@@ -126,7 +126,7 @@ def test_an_interrupt_leaves_no_process_and_no_temporary_file(running_check, num
     _, text = running_check.communicate(timeout=60)
     assert running_check.returncode == 128 + number
     assert text.startswith("rankwise: interrupted") and text.count("\n") == 1, text
-    assert live_processes() == [] and temporary_files() == []
+    assert leftovers() == []
 
 
 @pytest.mark.parametrize("running_check", [signal.SIG_IGN], indirect=True, ids=["nohup"])
@@ -136,7 +136,7 @@ def test_a_check_under_nohup_outlives_a_hangup(running_check):
         running_check.wait(timeout=2)
     running_check.terminate()
     assert running_check.wait(timeout=60) == 128 + signal.SIGTERM
-    assert live_processes() == [] and temporary_files() == []
+    assert leftovers() == []
 
 
 @pytest.mark.parametrize("kill", [os.kill, os.killpg], ids=["command", "process group"])

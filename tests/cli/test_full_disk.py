@@ -7,7 +7,7 @@ import resource
 import subprocess
 
 from driver import RANKWISE, Outcome, rankwise
-from scripts import INFER, assert_refused, live_processes, temporary_files, write_script
+from scripts import INFER, assert_refused, leftovers, live_processes, write_script
 
 # A program whose weight takes 4.2 MB.
 LARGE = INFER.format(width=1024)
@@ -56,7 +56,7 @@ def test_a_file_size_limit_is_named():
         resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, 1 << 20))
 
     assert_refused(rankwise("check", "-n", 2, write_script(LARGE), preexec_fn=limit), "File too large")
-    assert live_processes() == [] and temporary_files() == []
+    assert leftovers() == []
 
 
 def test_a_report_that_cannot_be_written_is_an_error():

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 from driver import MPIRUN, rankwise
-from scripts import INFER, TRAIN, assert_passed, assert_refused, live_processes, temporary_files, write_script
+from scripts import INFER, TRAIN, assert_passed, assert_refused, leftovers, write_script
 
 TOOLS = Path(sys.executable).parent
 # Programs for mpirun set up what torchrun would have.
@@ -49,7 +49,7 @@ def test_the_reference_is_the_same_command_on_one_rank(launcher):
     assert (outcome.verdict, outcome.report["basis"]) == ("mismatch", "reference"), outcome.text
     assert (outcome.first["name"], outcome.first["cause"], outcome.first["ranks"]) == ("head.bias", "scale", [0, 1])
     assert outcome.report["subject"].startswith("2 ranks against 1 rank")
-    assert live_processes() == [] and temporary_files() == []
+    assert leftovers() == []
 
 
 @pytest.mark.slow

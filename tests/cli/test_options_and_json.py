@@ -74,15 +74,8 @@ def test_a_bug_in_an_included_place_is_found():
     outcome = rankwise("check", "-n", 2, "--include", "body*", "--out", "evidence", TRAIN, "--summed", "body.weight")
     assert (outcome.status, outcome.verdict) == (1, "mismatch"), outcome.text
     assert_follows_schema(outcome.report)
-    expected = {
-        "run": "actual",
-        "cause": "scale",
-        "ranks": [0, 1],
-        "step": 0,
-        "phase": "backward",
-        "name": "body.weight",
-    }
-    assert {field: outcome.first[field] for field in expected} == expected
+    place = [outcome.first[field] for field in ("run", "step", "phase", "name", "cause", "ranks")]
+    assert place == ["actual", 0, "backward", "body.weight", "scale", [0, 1]]
     assert "2.000 times" in outcome.first["summary"]
     tensors = [event for event in recorded_events("evidence/actual") if event["event"] == "tensor"]
     assert tensors and not [event for event in tensors if event.get("hash") and "head" in event["key"]]

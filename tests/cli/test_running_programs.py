@@ -9,18 +9,7 @@ import sys
 from pathlib import Path
 
 from driver import RANKWISE, rankwise
-from scripts import (
-    INFER,
-    TRAIN,
-    assert_passed,
-    assert_refused,
-    live_processes,
-    logs_of,
-    run_command,
-    snapshot,
-    temporary_files,
-    write_script,
-)
+from scripts import INFER, TRAIN, assert_passed, assert_refused, leftovers, logs_of, run_command, snapshot, write_script
 
 PRINTS_TO_BOTH_STREAMS = """
 import os, sys
@@ -35,7 +24,7 @@ def test_endless_training_is_stopped_and_nothing_is_left():
     assert (done.returncode, done.stderr) == (0, "")
     assert done.stdout.startswith("ROUNDING") and len(done.stdout.splitlines()) <= 24, done.stdout
     assert "finished step" not in done.stdout and "\x1b" not in done.stdout
-    assert live_processes() == [] and temporary_files() == [] and snapshot(".") == {}
+    assert leftovers() == [] and snapshot(".") == {}
 
 
 def test_the_programs_output_goes_to_one_log_per_rank():

@@ -1,7 +1,6 @@
 #include "tensor/dtype.hpp"
 
 #include <gmock/gmock.h>
-#include <gtest/gtest.h>
 
 #include <array>
 #include <cmath>

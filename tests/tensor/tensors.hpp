@@ -10,11 +10,16 @@
 #include "tensor/diagnose/diagnosis.hpp"
 #include "tensor/strided.hpp"
 
-// Builds tensors from doubles and returns assert_close's message for them.
-namespace rankwise::tensor::diagnose_test {
+// Builds tensors for tests, and returns assert_close's message for them.
+namespace rankwise::tensor {
 
 /// Row-major. A complex element takes two.
 using Values = std::vector<double>;
+
+template <typename T>
+const std::byte* bytes_of(const std::vector<T>& values) {
+  return reinterpret_cast<const std::byte*>(values.data());
+}
 
 inline Values normal(std::int64_t count, unsigned seed) {
   std::mt19937 random(seed);
@@ -77,6 +82,27 @@ inline std::vector<std::byte> encode(DType dtype, const Values& values) {
   return bytes;
 }
 
+/// A float32 tensor that counts its reads. It shows `before` to the first `change_at` of them, and then `after`.
+class ChangingSource final : public TensorSource {
+ public:
+  ChangingSource(const Shape& shape, const auto& before, const auto& after, int change_at)
+      : TensorSource(DType::kF32, shape, Access::kCallerOnly),
+        before_(before.begin(), before.end()),
+        after_(after.begin(), after.end()),
+        change_at_(change_at) {}
+
+  const std::byte* read(const Box& box, std::byte* buffer) const override {
+    return StridedSource({dtype(), shape(), bytes_of(reads++ < change_at_ ? before_ : after_)}).read(box, buffer);
+  }
+
+  mutable int reads = 0;
+
+ private:
+  std::vector<float> before_;
+  std::vector<float> after_;
+  int change_at_;
+};
+
 inline std::string explain_bytes(DType dtype, const Shape& shape, const void* actual, const void* expected,
                                  const Tolerance& tolerance) {
   const StridedSource left({dtype, shape, static_cast<const std::byte*>(actual)});
@@ -97,4 +123,4 @@ inline std::string line_of(const std::string& message, const std::string& label)
   return start == std::string::npos ? "" : message.substr(start + 13, message.find('\n', start + 1) - start - 13);
 }
 
-}  // namespace rankwise::tensor::diagnose_test
+}  // namespace rankwise::tensor

@@ -1,6 +1,5 @@
 #include <fmt/format.h>
 #include <gmock/gmock.h>
-#include <gtest/gtest.h>
 
 #include <cmath>
 #include <numeric>
@@ -8,7 +7,7 @@
 #include "tensor/checkpoint/bitwise.hpp"
 #include "tensor/checkpoint/comparison.hpp"
 #include "tensor/checkpoint/pickles.hpp"
-#include "tensor/strided.hpp"
+#include "tensor/tensors.hpp"
 
 namespace rankwise::tensor {
 namespace {
@@ -68,8 +67,8 @@ TEST(Bitwise, FindsANanAndADifferenceInTheLastTile) {
   std::vector<float> actual(2'000'001);
   actual.back() = NAN;
   std::vector<float> expected = actual;
-  const StridedSource first({DType::kF32, {3, 666'667}, reinterpret_cast<const std::byte*>(actual.data())});
-  const StridedSource second({DType::kF32, {3, 666'667}, reinterpret_cast<const std::byte*>(expected.data())});
+  const StridedSource first({DType::kF32, {3, 666'667}, bytes_of(actual)});
+  const StridedSource second({DType::kF32, {3, 666'667}, bytes_of(expected)});
   EXPECT_THAT(compare_bits(first, second), ::testing::FieldsAre(true, true));
   expected.back() = -NAN;
   EXPECT_FALSE(compare_bits(first, second).equal);

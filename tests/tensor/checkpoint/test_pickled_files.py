@@ -50,30 +50,25 @@ def save_on_first_ranks(world, folder):
         torch.save(model, folder / "rank-0.pt")
 
 
-@pytest.fixture
-def saved(tmp_path):
+@pytest.mark.ranks(3)
+def test_checkpoints_of_any_world_size_compare_with_one_file(tmp_path, rank):
     for world in (2, 3):
         save_on_first_ranks(world, tmp_path)
-    return tmp_path
-
-
-@pytest.mark.ranks(3)
-def test_checkpoints_of_any_world_size_compare_with_one_file(saved, rank):
     if rank != 0:
         return
     Path("torch.py").write_text("open('imported', 'w')")
-    outcome = rankwise("diff", saved / "2", saved / "3", env=os.environ | {"PYTHONPATH": ":"})
+    outcome = rankwise("diff", tmp_path / "2", tmp_path / "3", env=os.environ | {"PYTHONPATH": ":"})
     assert (outcome.verdict, outcome.report["compared"]) == ("identical", 9), outcome.text
     assert not Path("imported").exists()
 
     model = {f"module.{name}": whole.clone() for name, (whole, _) in WEIGHTS.items()}
     model["module.columns"][4, 6] = 0
     torch.save({"model": model} | EXTRAS | {"step": 8}, "one.pt")
-    outcome = rankwise("diff", "one.pt", saved / "3")
+    outcome = rankwise("diff", "one.pt", tmp_path / "3")
     assert [finding["name"] for finding in outcome.report["findings"]] == ["app.model.columns", "step"], outcome.text
     assert "1 of 35" in outcome.text and "[4, 6]" in outcome.text and outcome.report["not_compared"] == 0
 
-    opaque = {line["name"] for line in index_of(saved / "rank-0.pt") if "opaque" in line}
+    opaque = {line["name"] for line in index_of(tmp_path / "rank-0.pt") if "opaque" in line}
     assert opaque == {"rows", "columns", "short"}
 
 

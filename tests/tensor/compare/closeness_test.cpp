@@ -1,7 +1,6 @@
 #include "tensor/compare/closeness.hpp"
 
 #include <gmock/gmock.h>
-#include <gtest/gtest.h>
 
 #include <algorithm>
 #include <cstring>
@@ -11,17 +10,12 @@
 #include "base/error.hpp"
 #include "tensor/compare/block_comparer.hpp"
 #include "tensor/compare/processor.hpp"
-#include "tensor/strided.hpp"
+#include "tensor/tensors.hpp"
 
 namespace rankwise::tensor {
 namespace {
 
 constexpr Tolerance kTight{.rtol = 1e-6, .atol = 1e-6};
-
-template <typename T>
-const std::byte* bytes_of(const std::vector<T>& values) {
-  return reinterpret_cast<const std::byte*>(values.data());
-}
 
 std::vector<float> ramp(std::int64_t count) {
   std::vector<float> values(count);
@@ -226,25 +220,6 @@ TEST(Closeness, LargeIntegersKeepEveryBit) {
   EXPECT_EQ(find_mismatch(first, second, {.atol = 0.5, .integer_arithmetic = std::nullopt}).wrong, 2);
 }
 
-/// A source that returns `before` for the first `reads` reads, and `after` from then on.
-class ChangingSource : public TensorSource {
- public:
-  ChangingSource(std::vector<float> before, std::vector<float> after, int reads)
-      : TensorSource(DType::kF32, {std::ssize(before)}, Access::kCallerOnly),
-        before_(std::move(before)),
-        after_(std::move(after)),
-        reads_(reads) {}
-
-  const std::byte* read(const Box& box, std::byte* /*buffer*/) const override {
-    return bytes_of(reads_-- > 0 ? before_ : after_) + (box.origin[0] * 4);
-  }
-
- private:
-  std::vector<float> before_;
-  std::vector<float> after_;
-  mutable int reads_;
-};
-
 TEST(Closeness, ATensorThatChangesBetweenAnyTwoPassesIsNeverClose) {
   const std::vector<float> correct = ramp(100);
   const std::vector<float> zeros(100);
@@ -253,20 +228,20 @@ TEST(Closeness, ATensorThatChangesBetweenAnyTwoPassesIsNeverClose) {
     const Mismatch found = find_mismatch(actual, expected, kTight, {.always_reread = always_reread});
     return std::tuple(found.wrong, found.changed, found.expected_changed);
   };
-  EXPECT_EQ(outcome({zeros, correct, 1}, false), std::tuple(0, true, false));
-  EXPECT_EQ(outcome({zeros, correct, 2}, false), std::tuple(100, true, false));
-  EXPECT_EQ(outcome({zeros, correct, 3}, false), std::tuple(100, false, false));
-  EXPECT_EQ(outcome({correct, zeros, 1}, true), std::tuple(100, true, false));
-  EXPECT_EQ(outcome({correct, zeros, 2}, true), std::tuple(0, true, false));
-  EXPECT_EQ(outcome({correct, correct, 1}, true), std::tuple(0, false, false));
+  EXPECT_EQ(outcome({{100}, zeros, correct, 1}, false), std::tuple(0, true, false));
+  EXPECT_EQ(outcome({{100}, zeros, correct, 2}, false), std::tuple(100, true, false));
+  EXPECT_EQ(outcome({{100}, zeros, correct, 3}, false), std::tuple(100, false, false));
+  EXPECT_EQ(outcome({{100}, correct, zeros, 1}, true), std::tuple(100, true, false));
+  EXPECT_EQ(outcome({{100}, correct, zeros, 2}, true), std::tuple(0, true, false));
+  EXPECT_EQ(outcome({{100}, correct, correct, 1}, true), std::tuple(0, false, false));
 }
 
 TEST(Closeness, ALargeTensorThatIsOverwrittenAfterItPassedIsNotClose) {
   const std::vector<float> correct = ramp(1 << 20);
   const StridedSource expected({DType::kF32, {1 << 20}, bytes_of(correct)});
   const int sampled_and_tile_reads = 4 + 2;
-  const Mismatch found =
-      find_mismatch(ChangingSource(correct, std::vector<float>(1 << 20), sampled_and_tile_reads), expected, kTight);
+  const Mismatch found = find_mismatch(
+      ChangingSource({1 << 20}, correct, std::vector<float>(1 << 20), sampled_and_tile_reads), expected, kTight);
   EXPECT_EQ(std::tuple(found.wrong, found.actual_changed, found.close()), std::tuple(0, true, false));
 }
 

@@ -1,11 +1,9 @@
 #include <gmock/gmock.h>
-#include <gtest/gtest.h>
 
 #include <array>
-#include <atomic>
 #include <limits>
 
-#include "tensor/diagnose/tensors.hpp"
+#include "tensor/tensors.hpp"
 
 // The opening lines in these tests are torch.testing.assert_close's own output for the same tensors.
 namespace rankwise::tensor::diagnose_test {
@@ -121,25 +119,6 @@ TEST(MismatchMessage, OffersShortTolerancesThatPass) {
     }
   }
 }
-
-/// Counts its reads, and from read `change_at` on shows other values.
-class ChangingSource final : public TensorSource {
- public:
-  ChangingSource(const Shape& shape, const Values& before, const Values& after, int change_at)
-      : TensorSource(kF32, shape, Access::kCallerOnly),
-        bytes_{encode(kF32, before), encode(kF32, after)},
-        change_at_(change_at) {}
-
-  const std::byte* read(const Box& box, std::byte* buffer) const override {
-    return StridedSource({kF32, shape(), bytes_[reads++ < change_at_ ? 0 : 1].data()}).read(box, buffer);
-  }
-
-  mutable std::atomic<int> reads = 0;
-
- private:
-  std::array<std::vector<std::byte>, 2> bytes_;
-  int change_at_;
-};
 
 TEST(MismatchMessage, ClaimsNoPatternInATensorThatChanged) {
   const Values values = normal(64, 1);

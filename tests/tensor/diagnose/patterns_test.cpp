@@ -1,10 +1,9 @@
 #include <gmock/gmock.h>
-#include <gtest/gtest.h>
 
 #include <functional>
 #include <limits>
 
-#include "tensor/diagnose/tensors.hpp"
+#include "tensor/tensors.hpp"
 
 namespace rankwise::tensor::diagnose_test {
 namespace {
@@ -27,7 +26,7 @@ Values faulty(const Values& values, const Fault& fault) {
 }
 
 /// Expects the cause in each floating dtype, with and without rounding noise added.
-void expect_cause(const Shape& shape, const Fault& fault, const std::string& start) {
+void expect_cause(const Shape& shape, const std::string& start, const Fault& fault) {
   const Values expected = normal(numel_of(shape), 7);
   const Values actual = faulty(expected, fault);
   for (const DType dtype : {kF64, kF32, kF16, kBF16}) {
@@ -55,9 +54,8 @@ TEST(DiagnosedRegion, NamesTheShardsThatAreWrong) {
             "dimension 1, positions 4-7, 12-15 (shards 1 and 3 of 4)");
   EXPECT_THAT(line_of(with_wrong_elements({150000}, [](int64_t i) { return i / 50000 == 1; }), "where"),
               StartsWith("elements 50000-99999 (shard 1 of 3"));
-  expect_cause(
-      {64, 64}, [](const Values& x, int64_t i) { return i % 64 / 16 == 2 ? std::sin(i) : x[i]; },
-      "shard: the error is confined to shard 2 of 4 along dimension 1");
+  expect_cause({64, 64}, "shard: the error is confined to shard 2 of 4 along dimension 1",
+               [](const Values& x, int64_t i) { return i % 64 / 16 == 2 ? std::sin(i) : x[i]; });
 }
 
 TEST(DiagnosedRegion, NamesNoShardOffItsBordersOrMostlyRight) {
@@ -85,18 +83,17 @@ TEST(DiagnosedFactor, IsFoundEverywhereOrOnOneShard) {
        {std::pair{2.0, "2"}, {0.25, "1/4"}, {-1.0, "-1"}, {1.5, "1.5"}, {1 / 3.0, "1/3"}}) {
     const std::string start = std::string("scale: actual is ") + text + " times expected";
     const double by = factor;
-    expect_cause({10, 16}, [&](const Values& x, int64_t i) { return by * x[i]; }, start);
-    expect_cause({64, 64}, [&](const Values& x, int64_t i) { return i / 1024 == 1 ? by * x[i] : x[i]; }, start);
+    expect_cause({10, 16}, start, [&](const Values& x, int64_t i) { return by * x[i]; });
+    expect_cause({64, 64}, start, [&](const Values& x, int64_t i) { return i / 1024 == 1 ? by * x[i] : x[i]; });
   }
   EXPECT_EQ(cause(kI64, {3}, {2, 4, 6}, {1, 2, 3}), "scale: actual is 2 times expected");
   EXPECT_EQ(cause(kC64, {3}, {2, 4, 6, -2, 1, 8}, {1, 2, 3, -1, 0.5, 4}), "scale: actual is 2 times expected");
 }
 
 TEST(DiagnosedFactor, IsToldFromAnOffset) {
-  expect_cause({32, 32}, [](const Values& x, int64_t i) { return x[i] + 0.5; }, "offset: actual is expected plus 0.5");
-  expect_cause(
-      {32, 32}, [](const Values& x, int64_t i) { return i < 512 ? x[i] - 3 : x[i]; },
-      "offset: actual is expected minus 3");
+  expect_cause({32, 32}, "offset: actual is expected plus 0.5", [](const Values& x, int64_t i) { return x[i] + 0.5; });
+  expect_cause({32, 32}, "offset: actual is expected minus 3",
+               [](const Values& x, int64_t i) { return i < 512 ? x[i] - 3 : x[i]; });
   EXPECT_EQ(cause(kF32, {8}, Values(8, 2), Values(8, 1)), "values: actual is 2.0 where 1.0 is expected");
 }
 
@@ -112,19 +109,15 @@ TEST(DiagnosedFactor, NeedsMoreThanAFewElementsOrOneHugeOne) {
 
 TEST(DiagnosedTranspose, IsFoundInMatricesBatchesAndBuffers) {
   for (const int64_t n : {4, 16, 136}) {
-    expect_cause(
-        {n, n}, [&](const Values& x, int64_t i) { return x[(i % n * n) + (i / n)]; },
-        "transpose: actual is expected transposed");
+    expect_cause({n, n}, "transpose: actual is expected transposed",
+                 [&](const Values& x, int64_t i) { return x[(i % n * n) + (i / n)]; });
   }
-  expect_cause(
-      {6, 5, 6}, [](const Values& x, int64_t i) { return x[(i % 6 * 30) + (i / 6 % 5 * 6) + (i / 30)]; },
-      "transpose: actual is expected with dimensions 0 and 2 transposed");
-  expect_cause(
-      {10, 16}, [](const Values& x, int64_t i) { return x[(i % 10 * 16) + (i / 10)]; },
-      "transpose: actual is expected transposed, then reshaped");
-  expect_cause(
-      {10, 16}, [](const Values& x, int64_t i) { return x[(i % 16 * 10) + (i / 16)]; },
-      "transpose: expected is actual transposed, then reshaped");
+  expect_cause({6, 5, 6}, "transpose: actual is expected with dimensions 0 and 2 transposed",
+               [](const Values& x, int64_t i) { return x[(i % 6 * 30) + (i / 6 % 5 * 6) + (i / 30)]; });
+  expect_cause({10, 16}, "transpose: actual is expected transposed, then reshaped",
+               [](const Values& x, int64_t i) { return x[(i % 10 * 16) + (i / 10)]; });
+  expect_cause({10, 16}, "transpose: expected is actual transposed, then reshaped",
+               [](const Values& x, int64_t i) { return x[(i % 16 * 10) + (i / 16)]; });
   const auto mask = [](int64_t gap) {
     return changed(Values(400), [&](double, int64_t i) { return i % 20 >= (i / 20) + gap; });
   };
@@ -137,19 +130,18 @@ TEST(DiagnosedBlocks, AreFoundSwappedRotatedOrRepeated) {
   const auto blocks = [](int64_t step, const Shape& from) {
     return [=](const Values& x, int64_t i) { return x[i + ((from[i / step % 4] - (i / step % 4)) * step)]; };
   };
-  expect_cause({16, 10}, blocks(40, {0, 2, 1, 3}),
-               "permutation: block 1 of 4 along dimension 0 holds expected's block 2: the two are swapped");
-  expect_cause({80, 256}, blocks(64, {3, 0, 1, 2}),
-               "permutation: block 0 of 4 along dimension 1 holds expected's block 3: all are rotated by 1");
-  expect_cause({3, 16, 5}, blocks(20, {0, 0, 0, 0}),
-               "permutation: block 1 of 4 along dimension 1 holds expected's block 0: 3 are copies of others");
-  expect_cause({256}, blocks(64, {0, 1, 2, 1}), "permutation: block 3 of 4 along dimension 0 holds expected's block 1");
-  expect_cause(
-      {100, 8}, [](const Values& x, int64_t i) { return x[(i + 792) % 800]; },
-      "permutation: actual is expected rolled by 1 along dimension 0");
-  expect_cause(
-      {10, 16}, [](const Values& x, int64_t i) { return x[(i % 40 / 4 * 16) + (i / 40 * 4) + (i % 4)]; },
-      "permutation: actual holds expected's 4 shards of dimension 1 one after another");
+  expect_cause({16, 10}, "permutation: block 1 of 4 along dimension 0 holds expected's block 2: the two are swapped",
+               blocks(40, {0, 2, 1, 3}));
+  expect_cause({80, 256}, "permutation: block 0 of 4 along dimension 1 holds expected's block 3: all are rotated by 1",
+               blocks(64, {3, 0, 1, 2}));
+  expect_cause({3, 16, 5},
+               "permutation: block 1 of 4 along dimension 1 holds expected's block 0: 3 are copies of others",
+               blocks(20, {0, 0, 0, 0}));
+  expect_cause({256}, "permutation: block 3 of 4 along dimension 0 holds expected's block 1", blocks(64, {0, 1, 2, 1}));
+  expect_cause({100, 8}, "permutation: actual is expected rolled by 1 along dimension 0",
+               [](const Values& x, int64_t i) { return x[(i + 792) % 800]; });
+  expect_cause({10, 16}, "permutation: actual holds expected's 4 shards of dimension 1 one after another",
+               [](const Values& x, int64_t i) { return x[(i % 40 / 4 * 16) + (i / 40 * 4) + (i % 4)]; });
 }
 
 TEST(DiagnosedBlocks, AreNoLargerThanWhatMoved) {

@@ -1,7 +1,6 @@
 #include "tensor/io/safetensors.hpp"
 
 #include <gmock/gmock.h>
-#include <gtest/gtest.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
 

@@ -10,7 +10,7 @@
 #include <thread>
 
 #include "rankwise/gtest.hpp"
-#include "testing/assert_close/aten_source.hpp"
+#include "testing/assert_close/values.hpp"
 
 namespace rankwise {
 namespace {

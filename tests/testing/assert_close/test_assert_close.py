@@ -45,11 +45,6 @@ def per_channel(tensor, zero_points=torch.int64):
     return torch.quantize_per_channel(tensor, scales, torch.ones(len(tensor), dtype=zero_points), 0, torch.quint8)
 
 
-def in_inference_mode(tensor):
-    with torch.inference_mode():
-        return tensor.clone()
-
-
 OFFSETS = torch.tensor([0, 1, 4])
 KINDS = {
     "tensor": torch.clone,
@@ -57,7 +52,7 @@ KINDS = {
     "transposed": lambda x: x.t(),
     "expanded": lambda x: x.expand(3, 4, 6),
     "requires_grad": lambda x: x.clone().requires_grad_() * 1,
-    "inference": in_inference_mode,
+    "inference": torch.inference_mode()(lambda x: x.clone()),
     "parameter": torch.nn.Parameter,
     "subclass": lambda x: x.as_subclass(Subclass),
     "redefining subclass": lambda x: x.as_subclass(CloseToAnything),

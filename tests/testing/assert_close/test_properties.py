@@ -27,7 +27,6 @@ TOLERANCES = [0.0, 0, 1, 1e-45, 1e-30, 1e-8, 1e-5, 1e-3, 0.016, 0.1, 0.5, 1.0, 3
 BOUNDARIES = [4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096]
 LARGE_BOUNDARIES = [1 << 13, 1 << 14, 1 << 15, 1 << 16, 1 << 17, 1 << 18]
 
-
 pytestmark = pytest.mark.filterwarnings("ignore:ComplexHalf support is experimental", "ignore:overflow encountered")
 
 

@@ -1,7 +1,6 @@
 #include "testing/multirank/disabled_list.hpp"
 
 #include <gmock/gmock.h>
-#include <gtest/gtest.h>
 
 #include <fstream>
 

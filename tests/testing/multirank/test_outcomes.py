@@ -67,12 +67,8 @@ def summary_of(case, expected):
     ranks = properties.get("rankwise_ranks")
     text = "" if ending is None else f"{ending.get('message')}\n{ending.text}"
     found = [words for words in expected[3:] if words in text]
-    return (
-        "passed" if ending is None else ending.tag,
-        properties.get("rankwise_cause"),
-        ranks and json.loads(ranks),
-        *found,
-    )
+    outcome = "passed" if ending is None else ending.tag
+    return outcome, properties.get("rankwise_cause"), ranks and json.loads(ranks), *found
 
 
 def test_every_ending_is_reported_once_with_its_culprit():
