@@ -1,10 +1,11 @@
-"""The examples in the README and under docs/."""
+"""The examples in the README, CONTRIBUTING.md and docs/."""
 
 import re
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-PAGES = {path.stem: path.read_text() for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
+FILES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
+PAGES = {path.stem: path.read_text() for path in FILES}
 
 
 def blocks(page, language):

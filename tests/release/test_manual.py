@@ -1,4 +1,4 @@
-"""The manual's links, and its Python and shell examples."""
+"""The manual's links, its tutorial, and its Python and shell examples."""
 
 import os
 import re
@@ -12,22 +12,55 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from driver import PROGRAMS, RANKWISE, rankwise, run_with_tools
-from manual import PAGES, ROOT, blocks, pages_with
+from manual import FILES, PAGES, ROOT, blocks, pages_with
 from safetensors.torch import save_file
 
 # Commands that build the project, or need a second host or a backend that is the reader's own.
-NOT_RUN = re.compile(r"^(make|pip|cmake|ctest|requirements/\S+)( |$)|--nnodes|triage evidence|my_backend|host-0")
+NOT_RUN = re.compile(r"^(make|pip|cmake|ctest|requirements/\S+)( |$)|--nnodes|triage evidence|my_backend")
+# A figure that depends on the processor's rounding.
+FIGURE = re.compile(r"\d\.\d+e[-+]\d+|(?<=loss )\S+")
 
 
-def test_every_link_leads_somewhere():
-    for page, text in PAGES.items():
-        folder = ROOT if page == "README" else ROOT / "docs"
-        for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", re.sub(r"(?s)```.*?```", "", text)):
-            target = (folder / file).read_text() if file else text
-            titles = re.findall(r"^#+ (.*)", target, re.M)
-            anchors = [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
-            assert not anchor or anchor in anchors, (page, file, anchor)
-    assert all(f"docs/{page}.md" in PAGES["README"] for page in PAGES if page != "README")
+@pytest.mark.parametrize("path", FILES, ids=lambda path: path.stem)
+def test_every_link_leads_somewhere(path):
+    def prose(file):
+        return re.sub(r"(?s)```.*?```", "", file.read_text())
+
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose(path)):
+        target = path.parent / file if file else path
+        titles = re.findall(r"^#+ (.*)", prose(target), re.M)
+        anchors = [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
+        assert not anchor or anchor in anchors, (file, anchor)
+
+
+def test_the_readme_lists_every_page():
+    assert len(PAGES) == len(FILES), "Two pages have one name."
+    assert [path for path in FILES[1:] if f"({path.relative_to(ROOT)})" not in PAGES["README"]] == []
+
+
+def test_the_tutorial_goes_as_it_is_shown():
+    os.symlink(ROOT / "examples", "examples")
+    statuses, losses = [], []
+    for command, shown in re.findall(r"^\$ (.*)\n((?:[^$].*\n)*)", "".join(blocks("tutorial", "text")), re.M):
+        done = run_with_tools("bash", "-c", command)
+        # Which tensors have an outlying limit depends on rounding too.
+        lines = [line for line in FIGURE.sub("N", shown).splitlines() if "rounding moves" not in line]
+        assert set(lines) <= set(FIGURE.sub("N", done.stdout).splitlines()), done.stdout + done.stderr
+        statuses.append(done.returncode)
+        losses += map(float, re.findall(r"step 19: loss (\S+)", done.stdout))
+    assert statuses == [0, 0, 0, 1, 0, 0, 0]
+    alone, with_bug, fixed = losses
+    assert alone < 0.2 and fixed < 0.2 and not with_bug < 1e6
+
+
+def test_the_worked_example_has_the_figures_of_a_check():
+    first = rankwise("check", "-n", 4, "--html", "report.html", ROOT / "examples/tutorial.py").first
+    row = re.search(r"<td>0</td><td[^>]*>backward</td><td>2\.weight</td>.*", Path("report.html").read_text())[0]
+    error, noise, limit = map(float, re.findall(r'data-key="([^"]*)"', row)[1:4])
+    margin, shown_noise = map(float, re.search(r"(\d+) . (\S+e-\d+) =", PAGES["method"]).groups())
+    assert [error, first["error"]] == pytest.approx([3, 3], rel=1e-4)
+    assert noise == pytest.approx(shown_noise, rel=0.5)
+    assert limit == pytest.approx(margin * noise, rel=1e-4)
 
 
 def test_assert_close_says_what_the_manual_shows():
