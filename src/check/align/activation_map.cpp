@@ -2,10 +2,8 @@
 
 #include <algorithm>
 #include <array>
-#include <cmath>
 #include <limits>
 #include <random>
-#include <utility>
 
 #include "check/align/tuning.hpp"
 
@@ -115,7 +113,6 @@ Trial best_trial(const tensor::TensorView& actual, const tensor::TensorView& ref
                  const std::vector<std::vector<Choice>>& choices) {
   Trial best;
   std::vector<size_t> picks(choices.size(), 0);
-  bool first = true;
   for (size_t count = 0; count < tuning::kMaxTrials; ++count) {
     Trial trial;
     for (size_t dim = 0; dim < choices.size(); ++dim) {
@@ -125,7 +122,7 @@ Trial best_trial(const tensor::TensorView& actual, const tensor::TensorView& ref
       trial.samples = uses == 1;
       trial.known = std::ranges::all_of(trial.choices, &Choice::known);
       trial.score = score_of(actual, reference, trial.choices);
-      if (std::exchange(first, false) || trial.priority() < best.priority()) {
+      if (best.choices.empty() || trial.priority() < best.priority()) {
         trial.runner_up = std::min(best.runner_up, best.score);
         best = trial;
       } else {
@@ -161,8 +158,7 @@ Alignment alignment_of(const Trial& best, std::int64_t elements) {
     const auto is_declared = [](const Choice* choice) { return !choice->samples && !choice->inherited; };
     return std::ranges::all_of(best.choices, is_declared) ? Alignment::kDeclared : Alignment::kProved;
   }
-  // A score of kSameValues or more is that much plus an angle. Comparing only the angles lets a scaled tensor be
-  // proved.
+  // A score of kSameValues or more is that much plus an angle. The angles alone can prove a scaled tensor.
   const auto residual = [&](double score) {
     return best.score < kSameValues ? score : std::max(0.0, score - kSameValues);
   };

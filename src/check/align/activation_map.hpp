@@ -1,8 +1,5 @@
 #pragma once
 
-#include <optional>
-#include <vector>
-
 #include "check/align/samples.hpp"
 
 // Finds which elements of the reference's activation a rank's activation holds.

@@ -1,8 +1,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <cmath>
-#include <set>
+#include <ranges>
 
 #include "check/align/activation_map.hpp"
 #include "check/align/comparison.hpp"
@@ -51,9 +50,7 @@ class ActivationPairBuilder {
     comparison_.sample_mismatches = passes_.sample_mismatches(false);
     comparison_.evaluation_mismatches = passes_.sample_mismatches(true);
     comparison_.inputs_unaligned = passes_.inputs_unaligned();
-    for (auto& [key, item] : left_out_) {
-      comparison_.unchecked.push_back(std::move(item));
-    }
+    std::ranges::copy(left_out_ | std::views::values, std::back_inserter(comparison_.unchecked));
   }
 
  private:
@@ -61,8 +58,7 @@ class ActivationPairBuilder {
     // The rank is named because a pipeline's stages may all have the model's class.
     const std::string name =
         event.name.empty() ? fmt::format("{} on rank {}", pass.root().type, pass.log->rank) : event.name;
-    left_out_.try_emplace(
-        event.key, report::Unchecked{(event.role == Role::kInput ? "the input of " : "the output of ") + name, why});
+    left_out_.try_emplace(event.key, report::Unchecked{fmt::format("the {} of {}", event.role.name(), name), why});
   }
 
   void add_tensor(const Pass& pass, const RecordedTensor& actual, const RecordedTensor* reference,

@@ -1,8 +1,6 @@
 #include "check/align/comparison.hpp"
 
 #include <algorithm>
-#include <optional>
-#include <set>
 
 #include "check/trace/facts.hpp"
 
@@ -77,7 +75,7 @@ int Comparison::step_of(int iteration) const {
 
 bool Comparison::splits_nothing() const {
   const auto is_whole_everywhere = [&](const TensorPair& pair) {
-    if (pair.shards.size() != 1 || count_elements(pair.shards[0].spans) != tensor::numel_of(pair.reference.shape)) {
+    if (pair.shards.size() != 1 || pair.shards[0].distance.count != tensor::numel_of(pair.reference.shape)) {
       return false;
     }
     const Shard& shard = pair.shards[0];

@@ -1,8 +1,5 @@
 #pragma once
 
-#include <string>
-#include <vector>
-
 #include "check/align/parameter_layout.hpp"
 #include "check/align/samples.hpp"
 
@@ -29,6 +26,7 @@ struct Comparison {
 
   /// The calls after the last step count as the beginning of the next.
   [[nodiscard]] int step_of(int iteration) const;
+  [[nodiscard]] bool has_fact(const std::string& name) const { return reference->fact(name) || actual->fact(name); }
 
   /// Whether every rank has all the weights, all the samples and the same loss, so that nothing is split.
   [[nodiscard]] bool splits_nothing() const;

@@ -1,7 +1,6 @@
 #include "check/align/flat_search.hpp"
 
 #include <algorithm>
-#include <optional>
 
 #include "check/align/tuning.hpp"
 

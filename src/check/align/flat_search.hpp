@@ -1,7 +1,5 @@
 #pragma once
 
-#include <vector>
-
 #include "check/align/spans.hpp"
 
 // Finds parameters in the flat buffers that sharded optimizers keep.

@@ -3,7 +3,6 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <set>
 
 #include "check/align/shard_finder.hpp"
 #include "check/align/tuning.hpp"
@@ -123,11 +122,7 @@ class ParameterMatcher {
     const tensor::Shape& shape = whole_shape(event);
     std::erase_if(found, [&](size_t i) {
       const tensor::Shape& whole = whole_shape(*layout_.reference[i].event);
-      bool is_split = false;
-      for (size_t dim = 0; dim < shape.size(); ++dim) {
-        is_split |= agree_except(shape, whole, dim);
-      }
-      return shape != whole && !is_split;
+      return shape != whole && !only_differing_dim(shape, whole);
     });
     return found;
   }
@@ -211,8 +206,7 @@ class ParameterMatcher {
     for (const ShardMap& mapping : mappings) {
       const ModulePath candidate = path(mapping.index);
       const double similarity = is_predicted ? 0 : finder_.gradient_similarity(parameter, mapping);
-      // A gradient that resembles no candidate's is wrong. The best guess is then the first candidate that is not
-      // taken.
+      // A gradient that resembles no candidate's is wrong. The best guess is then the first one not yet taken.
       const double score =
           is_predicted ? static_cast<double>(candidate == predicted)
           : similarity > tuning::kMinGradientCosine
@@ -236,10 +230,7 @@ class ParameterMatcher {
              std::ranges::count(named, i) == 0;
     });
     std::vector<ShardMap> mappings = only_exact(parameter, map_to(rank, parameter, likely));
-    if (mappings.empty()) {
-      mappings = only_exact(parameter, map_to(rank, parameter, model_parameters_));
-    }
-    return mappings;
+    return mappings.empty() ? only_exact(parameter, map_to(rank, parameter, model_parameters_)) : mappings;
   }
 
   std::vector<ShardMap> search_flat(const LocalParameter& parameter, const std::vector<size_t>& named) {

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <vector>
-
 #include "check/align/name_map.hpp"
 #include "check/align/tensor_pair.hpp"
 

@@ -1,7 +1,6 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <set>
 
 #include "check/align/comparison.hpp"
 #include "check/trace/facts.hpp"
@@ -81,17 +80,29 @@ class ParameterPairBuilder {
       }
     }
     drop_idle_copies();
-    copies_late_ = comparison.reference->fact(facts::kLateUpdate) || comparison.actual->fact(facts::kLateUpdate);
   }
 
-  void add(size_t index) {
+  void build() {
+    for (size_t index = 0; index < mapped_.size(); ++index) {
+      add_parameter(index);
+    }
+    if (has_unmatched_buffer_ && !has_gradient_) {
+      rule_out_pass("gradients", "they lie in tensors that could not be matched",
+                    "the tensors that the reference's optimizer holds match none of the ranks'");
+    }
+  }
+
+ private:
+  void add_parameter(size_t index) {
     const RecordedTensor& source = comparison_.layout.reference[index];
     TensorPair initial = new_pair(index, Phase::kInit, source.event->iteration, TensorSum::of(source));
     for (const MappedParameter& mapped : mapped_[index]) {
       initial.add(TensorSum::of(mapped.parameter->initial), mapped.parameter->initial.log->rank, mapped.mapping->spans);
     }
     // A flat buffer of the reference's optimizer needs no counterpart, because the model's weights show its effect.
-    if (initial.shards.empty() && source.event->model < 0 && !comparison_.layout.paired && has_model_parameters()) {
+    if (initial.shards.empty() && source.event->model < 0 && !comparison_.layout.paired &&
+        std::ranges::any_of(
+            comparison_.layout.reference, [](const RecordedTensor& s) { return s.event->model >= 0; })) {
       comparison_.unchecked.push_back({source.event->name, "only the reference's optimizer has this tensor"});
       has_unmatched_buffer_ = true;
       return;
@@ -106,19 +117,6 @@ class ParameterPairBuilder {
       add_gradient(index, iteration, false);
       add_update(index, iteration);
     }
-  }
-
-  void finish() {
-    if (has_unmatched_buffer_ && !has_gradient_) {
-      rule_out_pass("gradients", "they lie in tensors that could not be matched",
-                    "the tensors that the reference's optimizer holds match none of the ranks'");
-    }
-  }
-
- private:
-  [[nodiscard]] bool has_model_parameters() const {
-    return std::ranges::any_of(comparison_.layout.reference,
-                               [](const RecordedTensor& s) { return s.event->model >= 0; });
   }
 
   // A pipeline stage may keep the whole model and run only its own layers. Its unused layers are not replicas.
@@ -284,7 +282,7 @@ class ParameterPairBuilder {
     const bool is_last = iteration + 1 == comparison_.iterations;
     const bool is_copy = stepped != nullptr && !stepped->held;
     if (is_last && !comparison_.has_later_calls &&
-        (copies_late_ || (is_copy && comparison_.actual->ranks.front().stopped))) {
+        (comparison_.has_fact(facts::kLateUpdate) || (is_copy && comparison_.actual->ranks.front().stopped))) {
       comparison_.unchecked.push_back({"the last update of " + source.event->name,
                                        "the recording ends before the new weights have been copied to their place"});
       return;
@@ -309,7 +307,6 @@ class ParameterPairBuilder {
   Comparison& comparison_;
   std::vector<std::vector<MappedParameter>> mapped_;
   std::map<ModulePath, double> first_use_;
-  bool copies_late_ = false;
   std::set<int> clipped_iterations_;
   bool has_unmatched_buffer_ = false;
   bool has_gradient_ = false;
@@ -317,12 +314,6 @@ class ParameterPairBuilder {
 
 }  // namespace
 
-void add_parameter_pairs(Comparison& comparison) {
-  ParameterPairBuilder builder(comparison);
-  for (size_t index = 0; index < comparison.layout.reference.size(); ++index) {
-    builder.add(index);
-  }
-  builder.finish();
-}
+void add_parameter_pairs(Comparison& comparison) { ParameterPairBuilder(comparison).build(); }
 
 }  // namespace rankwise::check

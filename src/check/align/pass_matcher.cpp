@@ -6,6 +6,51 @@
 #include "check/trace/facts.hpp"
 
 namespace rankwise::check {
+namespace {
+
+// Appends the passes of `log` that returned, in order, without the calls that `is_left_out`.
+void add_passes(const Run& run, const RankLog& log, const auto& is_left_out, std::vector<Pass>& passes) {
+  std::map<int, std::vector<RecordedTensor>> inputs;
+  std::map<int, std::vector<RecordedTensor>> outputs;
+  std::set<ModulePath> with_parameters;
+  for (const TensorEvent& event : log.tensors) {
+    if (event.role == Role::kInput || event.role == Role::kOutput) {
+      (event.role == Role::kInput ? inputs : outputs)[event.call].push_back({&run, &log, &event});
+    } else if (event.role == Role::kInitial) {
+      with_parameters.insert(parent_of({event.model, event.name}));
+      for (const std::string& alias : event.aliases) {
+        with_parameters.insert(parent_of({event.model, alias}));
+      }
+    }
+  }
+  std::map<int, Pass> open;
+  std::map<int, ModulePath> last_inside;
+  std::map<ModulePath, int> ordinals;
+  for (const CallEvent& event : log.calls) {
+    if (is_left_out(event)) {
+      continue;
+    }
+    const ModulePath path{event.model, event.name};
+    Pass& pass = open[event.pass];
+    pass.by_path[path].push_back(pass.calls.size());
+    ModuleCall& call = pass.calls.emplace_back(ModuleCall{.event = &event, .outputs = std::move(outputs[event.id])});
+    if (const auto found = last_inside.find(event.id); found != last_inside.end()) {
+      call.last_inside = found->second;
+    }
+    if (call.last_inside || with_parameters.contains(path)) {
+      last_inside[event.parent] = call.last_inside.value_or(path);
+    }
+    if (event.id == event.pass) {
+      pass.log = &log;
+      pass.inputs = std::move(inputs[event.id]);
+      pass.ordinal = ordinals[path]++;
+      passes.push_back(std::move(pass));
+      open.erase(event.pass);
+    }
+  }
+}
+
+}  // namespace
 
 const RecordedTensor* find_slot(const std::vector<RecordedTensor>& sources, const std::string& slot) {
   const auto found =
@@ -19,22 +64,26 @@ bool returns(const Pass& pass, const RecordedTensor& output) {
 }
 
 PassMatcher::PassMatcher(const Comparison& comparison) : comparison_(comparison) {
-  const auto is_late = [&](const RankLog& /*log*/, const CallEvent& call) {
+  const auto is_late = [&](const CallEvent& call) {
     return call.iteration >= comparison.iterations + (comparison.has_later_calls ? 1 : 0);
   };
-  reference_ = passes_of(*comparison.reference, is_late);
+  for (const RankLog& log : comparison.reference->ranks) {
+    add_passes(*comparison.reference, log, is_late, reference_);
+  }
   std::set<std::pair<std::string, std::string>> types;
   for (const Pass& pass : reference_) {
     std::ranges::for_each(pass.calls,
                           [&](const ModuleCall& call) { types.emplace(call.event->name, call.event->type); });
   }
-  // A pipeline stage may put a placeholder such as nn.Identity in the place of another stage's layer.
-  actual_ = passes_of(*comparison.actual, [&](const RankLog& log, const CallEvent& call) {
-    const RankLayout& rank = *std::ranges::find(comparison.layout.ranks, &log, &RankLayout::log);
-    const ModulePath path{call.model, call.name};
-    return is_late(log, call) || (call.returns_input && !rank.has_every_name &&
-                                  !types.contains({rank.name_map.translate(path).value_or(path).second, call.type}));
-  });
+  for (const RankLayout& rank : comparison.layout.ranks) {
+    // A pipeline stage may put a placeholder such as nn.Identity in the place of another stage's layer.
+    const auto is_left_out = [&](const CallEvent& call) {
+      const ModulePath path{call.model, call.name};
+      return is_late(call) || (call.returns_input && !rank.has_every_name &&
+                               !types.contains({rank.name_map.translate(path).value_or(path).second, call.type}));
+    };
+    add_passes(*comparison.actual, *rank.log, is_left_out, actual_);
+  }
   for (const Pass& pass : actual_) {
     for (const RecordedTensor& output : pass.calls.back().outputs) {
       results_.insert(output.event->hash);
@@ -51,12 +100,11 @@ bool PassMatcher::is_evaluation(const Pass& pass) const {
 std::vector<SampleMismatch> PassMatcher::sample_mismatches(bool of_evaluations) {
   std::vector<SampleMismatch> found =
       (of_evaluations ? evaluation_tally_ : tally_)
-          .sample_mismatches(finder_, reference_, [&](const Pass& pass, int iteration) {
+          .sample_mismatches(hashes_, reference_, [&](const Pass& pass, int iteration) {
             return is_evaluation(pass) == of_evaluations && iteration_of(pass) == iteration;
           });
   // A correct program may evaluate other samples on the ranks than in one process: random ones, more, or fewer.
-  const bool may_differ = comparison_.actual->seeds_differ() || comparison_.actual->fact(facts::kEvaluationsLeftOut) ||
-                          comparison_.reference->fact(facts::kEvaluationsLeftOut);
+  const bool may_differ = comparison_.actual->seeds_differ() || comparison_.has_fact(facts::kEvaluationsLeftOut);
   std::erase_if(found, [&](const SampleMismatch& mismatch) {
     const auto follows_draw = [&](const Pass& pass) {
       return is_evaluation(pass) && iteration_of(pass) == mismatch.iteration && pass.root().follows_draw;
@@ -141,9 +189,9 @@ std::vector<SampleMap> PassMatcher::match_by_input(const Pass& pass, const std::
         has_candidates = true;
       }
     }
-    if (auto match = finder_.find(input, candidates)) {
+    if (auto match = find_samples(hashes_, input, candidates)) {
       const bool differs = match->sample_maps.empty() || !match->sample_maps[0].samples.empty();
-      const std::pair score(differs, count_distinct(finder_.hashes(input, match->dim)));
+      const std::pair score(differs, count_distinct(hashes_.of(input, match->dim)));
       if (!best || score > best_score) {
         best = std::move(match);
         best_input = &input;
@@ -176,7 +224,7 @@ std::vector<SampleMap> PassMatcher::match_by_output(const Pass& pass, const std:
         }
       }
       // An output that is the same in every pass, such as a position embedding, says nothing about the samples.
-      const auto match = finder_.find(output, candidates);
+      const auto match = find_samples(hashes_, output, candidates);
       if (match && !match->sample_maps.empty() && (!match->sample_maps[0].samples.empty() || others.size() == 1)) {
         return match->sample_maps;
       }

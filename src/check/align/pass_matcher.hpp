@@ -1,11 +1,5 @@
 #pragma once
 
-#include <map>
-#include <optional>
-#include <set>
-#include <string>
-#include <vector>
-
 #include "check/align/comparison.hpp"
 
 // Finds, for each pass of the actual run, the reference's passes that had its samples, and their matching calls.
@@ -47,7 +41,7 @@ class PassMatcher {
   const Comparison& comparison_;
   std::vector<Pass> reference_;
   std::vector<Pass> actual_;
-  SampleFinder finder_;
+  SliceCache hashes_;
   SampleTally tally_;
   SampleTally evaluation_tally_;
   std::set<std::string> results_;  // The hashes of what the ranks' passes return.

@@ -3,9 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <set>
-
-#include "check/align/slices.hpp"
+#include <numeric>
 
 namespace rankwise::check {
 namespace {
@@ -51,11 +49,8 @@ Batches batches_of(const Run& run) {
 }
 
 std::int64_t rows_of(const std::vector<Batch>& batches) {
-  std::int64_t rows = 0;
-  for (const Batch& batch : batches) {
-    rows += batch.event->rows;
-  }
-  return rows;
+  const auto add = [](std::int64_t rows, const Batch& batch) { return rows + batch.event->rows; };
+  return std::accumulate(batches.begin(), batches.end(), std::int64_t{0}, add);
 }
 
 // DistributedSamplers split the data only if every part has a reader and all shuffle alike.
@@ -137,15 +132,6 @@ std::string join_batch(const std::vector<Batch>& batches, json& plan) {
   return "";
 }
 
-// The reference takes the ranks' learning rates, since a schedule may depend on the epoch's length or the world size.
-json learning_rates(const Run& run) {
-  json rates = json::array();
-  for (const StepEvent& step : run.ranks.front().steps) {
-    rates.push_back(step.learning_rates);
-  }
-  return rates;
-}
-
 }  // namespace
 
 JoinPlan plan_join(const Comparison& comparison) {
@@ -184,7 +170,10 @@ JoinPlan plan_join(const Comparison& comparison) {
       return {.failure = kPrefix + failure};
     }
   }
-  return {.replay = {{kReplayedBatches, plans}, {"learning_rates", learning_rates(*comparison.actual)}}};
+  // The reference takes the ranks' learning rates, since a schedule may depend on the epoch's length or the world size.
+  std::vector<std::vector<double>> rates;
+  std::ranges::transform(comparison.actual->ranks.front().steps, std::back_inserter(rates), &StepEvent::learning_rates);
+  return {.replay = {{kReplayedBatches, plans}, {"learning_rates", rates}}};
 }
 
 json assemble_weights(const Comparison& comparison, const std::filesystem::path& folder) {

@@ -3,9 +3,10 @@
 #include <algorithm>
 
 namespace rankwise::check {
+namespace {
 
-std::optional<SampleMatch> SampleFinder::find_along(const RecordedTensor& actual, std::vector<Candidate> candidates,
-                                                    size_t dim) {
+std::optional<SampleMatch> find_along(SliceCache& hashes, const RecordedTensor& actual,
+                                      std::vector<Candidate> candidates, size_t dim) {
   std::erase_if(candidates, [&](const Candidate& candidate) {
     return !agree_except(actual.event->shape, candidate.source.event->shape, dim);
   });
@@ -14,9 +15,9 @@ std::optional<SampleMatch> SampleFinder::find_along(const RecordedTensor& actual
   }
   SliceHashes reference_hashes;
   for (const Candidate& candidate : candidates) {
-    std::ranges::copy(hashes(candidate.source, dim), std::back_inserter(reference_hashes));
+    std::ranges::copy(hashes.of(candidate.source, dim), std::back_inserter(reference_hashes));
   }
-  const SliceHashes& actual_hashes = hashes(actual, dim);
+  const SliceHashes& actual_hashes = hashes.of(actual, dim);
   IndexMap map = match_exactly(actual_hashes, reference_hashes);
   if (count_mapped(map) < std::ssize(map)) {
     std::vector<tensor::Tensor> tensors;
@@ -47,19 +48,22 @@ std::optional<SampleMatch> SampleFinder::find_along(const RecordedTensor& actual
   return match;
 }
 
-std::optional<SampleMatch> SampleFinder::find(const RecordedTensor& actual, const std::vector<Candidate>& candidates) {
+}  // namespace
+
+std::optional<SampleMatch> find_samples(SliceCache& hashes, const RecordedTensor& actual,
+                                        const std::vector<Candidate>& candidates) {
   const tensor::Shape& shape = actual.event->shape;
   if (shape.empty() || tensor::numel_of(shape) == 0) {
     return std::nullopt;
   }
   for (const Candidate& candidate : candidates) {
     if (candidate.source.event->hash == actual.event->hash) {
-      return SampleMatch{.sample_maps = {{.pass = candidate.pass}}, .found = hashes(actual, 0)};
+      return SampleMatch{.sample_maps = {{.pass = candidate.pass}}, .found = hashes.of(actual, 0)};
     }
   }
   std::optional<SampleMatch> best;
   for (size_t dim = 0; dim < shape.size() && !(best && best->extra.empty()); ++dim) {
-    auto match = find_along(actual, candidates, dim);
+    auto match = find_along(hashes, actual, candidates, dim);
     // Beyond the first dimension, a few equal slices are more likely padding than samples.
     if (match && (!best || (best->found.empty() && match->found.size() > match->extra.size()))) {
       best = std::move(match);
@@ -69,12 +73,8 @@ std::optional<SampleMatch> SampleFinder::find(const RecordedTensor& actual, cons
 }
 
 void SampleTally::add(int iteration, const Pass& like, const std::string& slot, int rank, const SampleMatch& match) {
-  const auto [place, is_new] = counts_.try_emplace({iteration, {like.root().model, like.root().name}});
-  Count& count = place->second;
-  if (is_new) {
-    count.slot = slot;
-    count.dim = match.dim;
-  }
+  const ModulePath model{like.root().model, like.root().name};
+  Count& count = counts_.try_emplace({iteration, model}, Count{.slot = slot, .dim = match.dim}).first->second;
   if (match.sample_maps.size() == 1 && match.sample_maps[0].samples.empty()) {
     count.whole_passes.insert(match.sample_maps[0].pass);
   }
@@ -95,7 +95,7 @@ void SampleTally::add(int iteration, const Pass& like, const std::string& slot, 
 }
 
 std::vector<SampleMismatch> SampleTally::sample_mismatches(
-    SampleFinder& finder, const std::vector<Pass>& reference,
+    SliceCache& hashes, const std::vector<Pass>& reference,
     const std::function<bool(const Pass&, int iteration)>& counts) const {
   std::vector<SampleMismatch> found;
   for (const auto& [where, count] : counts_) {
@@ -117,7 +117,7 @@ std::vector<SampleMismatch> SampleTally::sample_mismatches(
         }
         mismatch.shape = event.shape;
         mismatch.name = root.name.empty() ? root.type : root.name;
-        for (const std::uint64_t sample : finder.hashes(input, count.dim)) {
+        for (const std::uint64_t sample : hashes.of(input, count.dim)) {
           const bool seen = count.whole_passes.contains(&pass) || count.first_rank.contains(sample);
           mismatch.missing += distinct.insert(sample).second && !seen ? 1 : 0;
         }

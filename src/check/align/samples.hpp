@@ -1,17 +1,32 @@
 #pragma once
 
 #include <functional>
-#include <map>
-#include <optional>
-#include <set>
-#include <string>
-#include <vector>
 
-#include "check/align/passes.hpp"
+#include "check/align/name_map.hpp"
 #include "check/align/slices.hpp"
 
 // Finds the ranks' samples among the reference's, and counts those that are missing, extra or repeated.
 namespace rankwise::check {
+
+struct ModuleCall {
+  const CallEvent* event = nullptr;
+  std::vector<RecordedTensor> outputs;
+  /// The last module with parameters that this call ran, which tells a whole model from a pipeline stage.
+  std::optional<ModulePath> last_inside;
+};
+
+/// An outermost module call with all the calls inside it, or a mark outside any call.
+struct Pass {
+  const RankLog* log = nullptr;
+  std::vector<RecordedTensor> inputs;
+  std::vector<ModuleCall> calls;  ///< In the order in which they returned, so the outermost is last.
+  std::map<ModulePath, std::vector<size_t>> by_path;
+  int ordinal = 0;  ///< The position among the rank's passes of the same module.
+
+  [[nodiscard]] const CallEvent& root() const { return *calls.back().event; }
+  /// Whether a backward pass went through this pass, which is then no evaluation or warm-up.
+  [[nodiscard]] bool is_trained() const { return log->trained_passes.contains(root().id); }
+};
 
 /// The samples that a pass of the actual run shares with one pass of the reference.
 struct SampleMap {
@@ -35,18 +50,9 @@ struct SampleMatch {
   SliceHashes extra;  ///< The actual samples that the reference does not have.
 };
 
-/// Caches the slice hashes of the tensors that it has searched.
-class SampleFinder {
- public:
-  /// Nothing if no candidate has the shape of `actual` in all dimensions but one. Earlier candidates are preferred.
-  std::optional<SampleMatch> find(const RecordedTensor& actual, const std::vector<Candidate>& candidates);
-  const SliceHashes& hashes(const RecordedTensor& source, size_t dim) { return hashes_.of(source, dim); }
-
- private:
-  std::optional<SampleMatch> find_along(const RecordedTensor& actual, std::vector<Candidate> candidates, size_t dim);
-
-  SliceCache hashes_;
-};
+/// Nothing if no candidate has the shape of `actual` in all dimensions but one. Earlier candidates are preferred.
+std::optional<SampleMatch> find_samples(SliceCache& hashes, const RecordedTensor& actual,
+                                        const std::vector<Candidate>& candidates);
 
 /// How the samples that the ranks gave a model in one iteration differ from the reference's.
 struct SampleMismatch {
@@ -71,7 +77,7 @@ class SampleTally {
   void add(int iteration, const Pass& like, const std::string& slot, int rank, const SampleMatch& match);
 
   /// Compares the counts with the samples of those passes of the reference for which `counts` holds.
-  std::vector<SampleMismatch> sample_mismatches(SampleFinder& finder, const std::vector<Pass>& reference,
+  std::vector<SampleMismatch> sample_mismatches(SliceCache& hashes, const std::vector<Pass>& reference,
                                                 const std::function<bool(const Pass&, int iteration)>& counts) const;
 
  private:

@@ -1,23 +1,12 @@
 #include "check/align/shard_finder.hpp"
 
 #include <algorithm>
-#include <cmath>
-#include <utility>
 
 #include "check/align/flat_search.hpp"
 #include "check/align/tuning.hpp"
 
 namespace rankwise::check {
 namespace {
-
-std::optional<size_t> only_differing_dim(const tensor::Shape& actual, const tensor::Shape& reference) {
-  for (size_t dim = 0; dim < actual.size(); ++dim) {
-    if (agree_except(actual, reference, dim) && actual[dim] != reference[dim]) {
-      return dim;
-    }
-  }
-  return std::nullopt;
-}
 
 struct SplitShard {
   const LocalParameter* parameter;

@@ -1,8 +1,5 @@
 #pragma once
 
-#include <optional>
-#include <vector>
-
 #include "check/align/parameter_layout.hpp"
 #include "check/align/slices.hpp"
 

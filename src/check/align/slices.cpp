@@ -2,8 +2,7 @@
 
 #include <algorithm>
 #include <limits>
-#include <set>
-#include <unordered_map>
+#include <numeric>
 #include <utility>
 
 #define XXH_INLINE_ALL
@@ -165,6 +164,15 @@ bool agree_except(const tensor::Shape& first, const tensor::Shape& second, size_
   tensor::Shape resized = first;
   resized[dim] = second[dim];
   return resized == second;
+}
+
+std::optional<size_t> only_differing_dim(const tensor::Shape& actual, const tensor::Shape& reference) {
+  for (size_t dim = 0; dim < actual.size(); ++dim) {
+    if (agree_except(actual, reference, dim) && actual[dim] != reference[dim]) {
+      return dim;
+    }
+  }
+  return std::nullopt;
 }
 
 std::vector<IndexMap> common_splits(std::int64_t size, std::int64_t whole) {

@@ -1,10 +1,5 @@
 #pragma once
 
-#include <cstdint>
-#include <map>
-#include <string>
-#include <vector>
-
 #include "check/align/tensor_pair.hpp"
 
 // Matches the slices of two tensors by their values. A slice is all the elements with one index along a dimension: a
@@ -37,6 +32,7 @@ void match_nearly(const tensor::TensorView& actual, const std::vector<tensor::Te
 
 /// Whether the shapes agree in every dimension but `dim`.
 bool agree_except(const tensor::Shape& first, const tensor::Shape& second, size_t dim);
+std::optional<size_t> only_differing_dim(const tensor::Shape& actual, const tensor::Shape& reference);
 
 /// The usual ways to take `size` of `whole` indices: a chunk, every n-th index, or a chunk from each end (zigzag).
 std::vector<IndexMap> common_splits(std::int64_t size, std::int64_t whole);

@@ -56,9 +56,7 @@ IndexMap index_range(std::int64_t start, std::int64_t count, std::int64_t stride
 IndexMap index_map_of(const std::vector<Range>& ranges) {
   IndexMap map;
   for (const Range& range : ranges) {
-    for (std::int64_t i = 0; i < range.count; ++i) {
-      map.push_back(range.start + i);
-    }
+    std::ranges::copy(index_range(range.start, range.count), std::back_inserter(map));
   }
   return map;
 }
@@ -123,14 +121,6 @@ void sort_and_merge(Spans& spans) {
     append(merged, span);
   }
   spans = std::move(merged);
-}
-
-std::int64_t count_elements(const Spans& spans) {
-  std::int64_t count = 0;
-  for (const tensor::Span& span : spans) {
-    count += span.count;
-  }
-  return count;
 }
 
 std::int64_t count_covered(Spans spans) {

@@ -1,8 +1,5 @@
 #pragma once
 
-#include <cstdint>
-#include <vector>
-
 #include "check/trace/events.hpp"
 #include "tensor/compare/distance.hpp"
 
@@ -31,7 +28,6 @@ const tensor::Shape& whole_shape(const TensorEvent& event);
 Spans declared_overlap(const TensorEvent& actual, const TensorEvent& reference);
 
 void sort_and_merge(Spans& spans);
-std::int64_t count_elements(const Spans& spans);
 
 /// How many distinct elements of the reference the spans cover.
 std::int64_t count_covered(Spans spans);

@@ -1,7 +1,7 @@
 #include "check/align/tensor_pair.hpp"
 
 #include <algorithm>
-#include <cmath>
+#include <array>
 #include <memory>
 
 #include "check/align/tuning.hpp"
@@ -27,6 +27,13 @@ bool is_worse(const tensor::Distance& first, const tensor::Distance& second) {
 }
 
 }  // namespace
+
+double ratio_to(double value, double limit) {
+  if (value == 0) {
+    return 0;
+  }
+  return limit > 0 ? value / limit : HUGE_VAL;
+}
 
 std::optional<RecordedTensor> RecordedTensor::find_in(const Run& other, int rank) const {
   const RankLog* other_log = other.rank(rank);
@@ -129,13 +136,6 @@ void TensorPair::measure() {
   total.drift *= fraction;
 }
 
-double TensorPair::relative(double size) const {
-  if (size == 0) {
-    return 0;
-  }
-  return total.expected2 > 0 ? size / std::sqrt(total.expected2) : HUGE_VAL;
-}
-
 double TensorPair::relative_error(const tensor::Distance& error) const {
   return error.non_finite > 0 ? HUGE_VAL : relative(std::sqrt(error.error2));
 }
@@ -160,19 +160,8 @@ tensor::Tensor TensorPair::assemble(const Shards& parts) const {
 }
 
 const char* noun_of(Phase phase) {
-  switch (phase) {
-    case Phase::kInit:
-      return "initial value";
-    case Phase::kInput:
-      return "input";
-    case Phase::kForward:
-      return "output";
-    case Phase::kBackward:
-      return "gradient";
-    case Phase::kUpdate:
-      break;
-  }
-  return "updated value";
+  constexpr std::array kNouns{"initial value", "input", "output", "gradient", "updated value"};  // In Phase's order.
+  return kNouns.at(static_cast<size_t>(phase));
 }
 
 const TensorEvent* output_gradient(const RankLog& log, const TensorEvent& output) {

@@ -1,9 +1,7 @@
 #pragma once
 
-#include <optional>
-#include <string>
+#include <cmath>
 #include <tuple>
-#include <vector>
 
 #include "check/align/spans.hpp"
 #include "check/trace/reader.hpp"
@@ -15,6 +13,9 @@ namespace rankwise::check {
 using report::Cause;
 using report::Phase;
 using report::Verdict;
+
+/// `value` over `limit`, where 0 / 0 is 0.
+double ratio_to(double value, double limit);
 
 /// One tensor in a trace. The run must outlive it.
 struct RecordedTensor {
@@ -101,7 +102,7 @@ struct TensorPair {
   /// The shards, grouped by the elements that they hold.
   [[nodiscard]] std::vector<Shards> copies() const;
   /// `size` over the norm of the reference.
-  [[nodiscard]] double relative(double size) const;
+  [[nodiscard]] double relative(double size) const { return ratio_to(size, std::sqrt(total.expected2)); }
   /// The norm of `error` over that of the reference. Infinite if elements are not finite in one run only.
   [[nodiscard]] double relative_error(const tensor::Distance& error) const;
   /// The reference's distance from `previous`, over the elements of `shard`.

@@ -1,12 +1,9 @@
 #pragma once
 
-#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 
 #include "check/trace/weight_change.hpp"
-#include "tensor/distance.hpp"
-#include "tensor/dtype.hpp"
 
 // The numbers that decide how runs are aligned and judged. bench/mutations.py measures a change to any of them.
 namespace rankwise::check::tuning {
@@ -56,9 +53,8 @@ inline constexpr double kOutlyingLimit = 8;
 
 /// Relative tolerances for when no noise was measured: a few times the largest errors of the correct test programs.
 inline double tolerance(tensor::DType precision) {
-  return precision == tensor::DType::kBF16
-             ? 0.15
-             : (precision == tensor::DType::kF16 ? 0.05 : (precision == tensor::DType::kF64 ? 1e-9 : 1e-4));
+  using enum tensor::DType;
+  return precision == kBF16 ? 0.15 : (precision == kF16 ? 0.05 : (precision == kF64 ? 1e-9 : 1e-4));
 }
 /// Without noise, a gradient that is zero in theory is measured against this fraction of a typical gradient.
 inline constexpr double kSmallGradient = 1.0 / 8;

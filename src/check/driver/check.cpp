@@ -49,7 +49,7 @@ void warn_of_independent_ranks(CheckRuns& runs, report::Report& report) {
   }
   const Run& actual = *comparison->actual;
   const bool is_python = actual.fact(facts::kSeed).has_value();  // Collectives are watched in Python programs only.
-  if (!is_python || runs.actual_calls.last_exchange >= start_of_work(actual)) {
+  if (!is_python || runs.actual_collectives.last_exchange >= start_of_work(actual)) {
     report.unchecked.push_back({"the division of work",
                                 "every rank has all the weights and the same samples, so a missing reduction "
                                 "would not show"});
@@ -76,10 +76,8 @@ void add_unchecked_parts(const CheckRuns& runs, report::Report& report) {
         "the program was ended with this group of ranks; any that it starts later went unchecked");
   }
   if (was_stopped && runs.settings.never_trains) {
-    report.unchecked.push_back(
-        {"later model calls", fmt::format("the program does not train, and was stopped after {}; "
-                                          "--steps compares more",
-                                          runs.settings.steps)});
+    constexpr const char* kWhy = "the program does not train, and was stopped after {}; --steps compares more";
+    report.unchecked.push_back({"later model calls", fmt::format(kWhy, runs.settings.steps)});
   }
   if (was_stopped && !runs.settings.never_trains && !runs.has_no_more_calls && is_pass(report)) {
     report.unchecked.push_back({"the rest of the program", "it was stopped after these steps; --steps compares more"});
@@ -88,13 +86,11 @@ void add_unchecked_parts(const CheckRuns& runs, report::Report& report) {
     report.unchecked.push_back({"gradients before clipping",
                                 "the program's clipping also rescales them; they agreed in a step with no clipping"});
   }
-  for (const auto& [option, patterns] :
-       {std::pair("--exclude", runs.settings.exclude), {"--include", runs.settings.include}}) {
-    if (!patterns.empty()) {
-      report.unchecked.push_back(
-          {fmt::format("{}{}", option == std::string_view("--include") ? "all but " : "", fmt::join(patterns, ", ")),
-           fmt::format("left out by {}", option)});
-    }
+  if (!runs.settings.exclude.empty()) {
+    report.unchecked.push_back({fmt::format("{}", fmt::join(runs.settings.exclude, ", ")), "left out by --exclude"});
+  }
+  if (const auto& patterns = runs.settings.include; !patterns.empty()) {
+    report.unchecked.push_back({fmt::format("all but {}", fmt::join(patterns, ", ")), "left out by --include"});
   }
   if (const int steps = steps_taken(runs.reference); steps > runs.options.recording.steps) {
     report.notes.push_back(fmt::format(
@@ -103,16 +99,38 @@ void add_unchecked_parts(const CheckRuns& runs, report::Report& report) {
   }
 }
 
-// A fault in the collectives of both runs is reported once, for the actual run.
+// A run with a fault in its collectives never passes. A fault in both runs is reported once, for the actual run.
 void add_collective_faults(const CheckRuns& runs, Judgement& judgement) {
-  const Side side = runs.actual_calls.fault ? Side::kActual : Side::kReference;
-  add_watched(side == Side::kActual ? runs.actual_calls : runs.reference_calls, side, judgement);
-  std::ranges::copy(runs.actual_calls.notes, std::back_inserter(judgement.report.notes));
+  report::Report& report = judgement.report;
+  std::ranges::copy(runs.actual_collectives.notes, std::back_inserter(report.notes));
+  const Side side = runs.actual_collectives.fault ? Side::kActual : Side::kReference;
+  const auto& found = side == Side::kActual ? runs.actual_collectives.fault : runs.reference_collectives.fault;
+  if (!found) {
+    return;
+  }
+  report::Finding fault = found->finding;
+  fault.run = name_of(side);
+  if (!is_mismatch(report)) {
+    report.verdict = Verdict::kFailed;
+    report.reason.clear();
+    report.findings = {fault};
+  } else if (report::Finding& first = report.findings.front();
+             side == Side::kActual && (is_caused_by_collectives(runs, judgement) || first.cause == fault.cause)) {
+    // The advice belonged to the cause that is being replaced.
+    std::erase_if(first.details, [](const report::Detail& detail) { return detail.label == "advice"; });
+    first.details.insert(first.details.end(), fault.details.begin(), fault.details.end());
+    first.cause = fault.cause;
+    first.summary = fault.summary;
+    first.links = fault.links;
+    first.ranks = fault.ranks;
+  } else {
+    report.findings.push_back(fault);
+  }
 }
 
 void advise_sync_init(const CheckRuns& runs, report::Report& report) {
   if (begins_in_init(report) && fact_of(runs.actual, facts::kMetaInit) && !runs.options.sync_init &&
-      !runs.actual_calls.fault) {
+      !runs.actual_collectives.fault) {
     report.findings.front().details.push_back(
         {"advice",
          "weights that are initialised after sharding depend on the world size; --sync-init gives the reference "
@@ -135,6 +153,16 @@ report::Report run_stages(CheckRuns& runs) {
 }
 
 }  // namespace
+
+bool is_caused_by_collectives(const CheckRuns& runs, const Judgement& judgement) {
+  const std::optional<failure::CallFault>& fault = runs.actual_collectives.fault;
+  if (!fault || fault->finding.cause == Cause::kRace || !is_mismatch(judgement.report)) {
+    return false;
+  }
+  const auto is_later = [&](const RecordedTensor& term) { return term.event->time >= fault->time; };
+  const auto has_later_term = [&](const Shard& shard) { return std::ranges::any_of(shard.value.terms, is_later); };
+  return judgement.first() == nullptr || std::ranges::any_of(judgement.first()->shards, has_later_term);
+}
 
 report::Report check(const CheckOptions& given, const Progress& progress) {
   process::require_program(given.actual.command);

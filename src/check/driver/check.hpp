@@ -1,7 +1,5 @@
 #pragma once
 
-#include <filesystem>
-
 #include "check/driver/runner.hpp"
 
 // `rankwise check`: runs a program on N ranks and on one, and reports where they first differ.

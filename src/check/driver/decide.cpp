@@ -1,7 +1,5 @@
 #include <fmt/format.h>
 
-#include <utility>
-
 #include "check/align/tuning.hpp"
 #include "check/driver/stages.hpp"
 #include "check/trace/facts.hpp"
@@ -60,15 +58,16 @@ void measure_noise(CheckRuns& runs, Decision& decision) {
     return;
   }
   for (int seed = 1; seed <= tuning::kNoiseRuns; ++seed) {
-    runs.add_noise(fmt::format("{}-{}", run_names::kNoise, seed), seed, 1);
+    runs.add_noise(fmt::format("noise-{}", seed), seed, 1);
   }
   bool has_tried_unclipped = false;
   decision.judgement = judge_with_clipping_confirmed(runs, has_tried_unclipped);
-  // A borderline ReLU or router flips in one of two runs that are perturbed in opposite directions.
-  const int units = probing_units(precision_of(runs.reference.front()));
+  // A borderline ReLU or router flips in one of two runs that are perturbed in opposite directions. Such a run moves
+  // a smooth tensor half way to its limit, so it raises a limit only where a value jumps.
+  const int units = static_cast<int>(tuning::margin(precision_of(runs.reference.front())) / 2);
   for (int probe = 1; probe <= tuning::kProbingPairs && may_be_borderline(decision.judgement); ++probe) {
-    runs.add_noise(fmt::format("{}-{}a", run_names::kProbe, probe), tuning::kNoiseRuns + 1 + probe, units);
-    runs.add_noise(fmt::format("{}-{}b", run_names::kProbe, probe), tuning::kNoiseRuns + 1 + probe, -units);
+    runs.add_noise(fmt::format("probe-{}a", probe), tuning::kNoiseRuns + 1 + probe, units);
+    runs.add_noise(fmt::format("probe-{}b", probe), tuning::kNoiseRuns + 1 + probe, -units);
     decision.judgement = judge_with_clipping_confirmed(runs, has_tried_unclipped);
   }
 }

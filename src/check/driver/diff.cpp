@@ -115,11 +115,10 @@ report::Report diff_runs(const fs::path& expected, const fs::path& actual, const
   JudgeOptions options{.exact = exact, .same_program = read_manifest(expected) == read_manifest(actual)};
   if (const Comparison* comparison = traces.only()) {
     const JoinPlan join = plan_join(*comparison);
-    options.join_failure =
-        join.replay.is_null()
-            ? join.failure
-            : "each rank reads batches of its own, so the runs saw other samples; use rankwise check, "
-              "which joins them, or divide the batch size by the world size";
+    constexpr const char* kCannotReplay =
+        "each rank reads batches of its own, so the runs saw other samples; use rankwise check, which joins them, or "
+        "divide the batch size by the world size";
+    options.join_failure = join.replay.is_null() ? join.failure : kCannotReplay;
   }
   report::Report report = traces.judge(options).report;
   for (const std::string& reason : {truncated_log(expected, reference_runs), truncated_log(actual, actual_runs)}) {

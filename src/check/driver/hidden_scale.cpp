@@ -1,6 +1,3 @@
-#include <algorithm>
-#include <cmath>
-#include <map>
 #include <ranges>
 
 #include "check/align/tuning.hpp"
@@ -51,8 +48,8 @@ bool agree_without_clipping(CheckRuns& runs, const Judgement& judgement) {
   RecordSettings unclipped = runs.settings;
   unclipped.unclipped_iteration = judgement.first()->iteration;
   unclipped.steps = judgement.first()->step + 1;
-  const Recording reference = runs.try_reference(run_names::kReferenceUnclipped, unclipped);
-  const Recording actual = runs.try_actual(run_names::kActualUnclipped, unclipped);
+  const Recording reference = runs.try_reference("reference-unclipped", unclipped);
+  const Recording actual = runs.try_actual("actual-unclipped", unclipped);
   std::map<std::string, double> limits;
   for (const report::TensorRow& row : judgement.report.tensors) {
     if (row.phase == Phase::kBackward && row.step == judgement.first()->step) {
@@ -87,8 +84,8 @@ void check_hidden_scale(CheckRuns& runs, Decision& decision) {
   RecordSettings small = runs.settings;
   small.steps = 1;
   small.loss_factor = tuning::kSmallLossFactor;
-  const Recording reference = runs.try_reference(run_names::kReferenceSmallLoss, small);
-  const Recording actual = runs.try_actual(run_names::kActualSmallLoss, small);
+  const Recording reference = runs.try_reference("reference-small-loss", small);
+  const Recording actual = runs.try_actual("actual-small-loss", small);
   const TraceComparison traces(reference.runs, actual.runs);
   if (traces.only() == nullptr || !has_shrunk(clipped, gradient_norms(*traces.only(), of_reference)) ||
       !has_shrunk(clipped, gradient_norms(*traces.only(), of_actual))) {

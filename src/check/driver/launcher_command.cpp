@@ -135,31 +135,28 @@ std::optional<LauncherCommand::Step> LauncherCommand::read_step(const Words& com
 std::optional<LauncherCommand> LauncherCommand::read(const Words& command) {
   LauncherCommand launcher;
   size_t next = 0;
-  while (launcher.steps_.size() < (launcher.steps_.empty() || !launcher.uses_daemons() ? 1U : 2U)) {
-    std::optional<Step> step = read_step(command, next);
-    if (!step) {
-      break;
-    }
-    launcher.steps_.push_back(std::move(*step));
-  }
-  if (launcher.steps_.empty()) {
+  const std::optional<Step> first = read_step(command, next);
+  if (!first) {
     return std::nullopt;
+  }
+  launcher.steps_ = {*first};
+  if (const auto second = launcher.uses_daemons() ? read_step(command, next) : std::nullopt) {
+    launcher.steps_.push_back(*second);
   }
   launcher.program_.assign(command.begin() + next, command.end());
   if (launcher.program_.empty()) {
     throw base::Error(fmt::format("{} was given no program to start", launcher.name()));
   }
-  const Step& first = launcher.steps_.front();
-  const bool needs_other_hosts = std::ranges::any_of(first.options, [&](const Option& option) {
-    return (is_in(kSyntax.at(first.name).hosts, option.name) && base::leading_integer(option.value) > 1) ||
-           (first.name == "deepspeed" &&
+  const bool needs_other_hosts = std::ranges::any_of(first->options, [&](const Option& option) {
+    return (is_in(kSyntax.at(first->name).hosts, option.name) && base::leading_integer(option.value) > 1) ||
+           (first->name == "deepspeed" &&
             (is_in(" H hostfile ", option.name) || option.value.find('@') != std::string::npos));
   });
-  if (needs_other_hosts || (first.name == "mpirun" && std::ranges::count(launcher.program_, ":") > 0)) {
+  if (needs_other_hosts || (first->name == "mpirun" && std::ranges::count(launcher.program_, ":") > 0)) {
     throw base::Error(
         fmt::format("check cannot follow this {} command, which starts {}; put rankwise record in front of the "
                     "program, and compare the recordings with rankwise diff",
-                    first.name, needs_other_hosts ? "ranks on other hosts" : "several programs"));
+                    first->name, needs_other_hosts ? "ranks on other hosts" : "several programs"));
   }
   return launcher;
 }

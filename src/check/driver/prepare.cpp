@@ -1,6 +1,5 @@
 #include <fmt/format.h>
 
-#include <algorithm>
 #include <chrono>
 #include <climits>
 
@@ -75,7 +74,7 @@ int steps_to_exercise(CheckRuns& runs) {
   scouting.scouting = true;
   scouting.steps = tuning::kMaxSteps;
   auto next_poll = std::chrono::steady_clock::now();
-  const Recording scout = runs.try_reference(run_names::kScout, scouting, [&](const fs::path& trace) {
+  const Recording scout = runs.try_reference("scout", scouting, [&](const fs::path& trace) {
     const auto now = std::chrono::steady_clock::now();
     if (now < next_poll) {
       return false;
@@ -102,11 +101,6 @@ void add_steps_until_exercised(CheckRuns& runs) {
     runs.settings.steps = steps;
     runs.record_reference();
   }
-}
-
-void record_first_actual(CheckRuns& runs) {
-  require_space(runs.workspace.path(), reference_bytes(runs));
-  runs.record_actual();
 }
 
 // Ranks may run out of data before the steps that were added.
@@ -202,7 +196,8 @@ void record_comparable_runs(CheckRuns& runs) {
   record_first_reference(runs);
   shorten_inference(runs);
   add_steps_until_exercised(runs);
-  record_first_actual(runs);
+  require_space(runs.workspace.path(), reference_bytes(runs));
+  runs.record_actual();
   lower_loss_scale(runs);
   share_seed(runs);
   sync_initial_weights(runs);

@@ -45,19 +45,10 @@ std::vector<fs::path> anchors_of(const std::vector<std::string>& command) {
   return anchors;
 }
 
-// Download caches stay real, so that each run need not fetch its model again.
-std::vector<fs::path> caches() {
-  std::vector<fs::path> folders{from_variable("TORCH_HOME", cache_folder() / "torch") / "hub"};
-  if (holds_only_downloads(hub_cache())) {
-    folders.push_back(hub_cache());
-  }
-  return folders;
-}
-
 // The folders through which an outer launcher communicates with this rank, unless they hold the user's files.
 std::vector<fs::path> launcher_folders() {
-  std::vector<fs::path> folders{from_variable("PMIX_SERVER_TMPDIR"), from_variable("TORCHELASTIC_ERROR_FILE")};
-  folders.back() = folders.back().parent_path();
+  std::vector<fs::path> folders{from_variable("PMIX_SERVER_TMPDIR"),
+                                from_variable("TORCHELASTIC_ERROR_FILE").parent_path()};
   std::erase_if(folders, [](const fs::path& folder) {
     return folder.empty() || std::ranges::any_of(anchors_of({"/tmp"}), [&](const fs::path& anchor) {
              return process::is_within(fs::weakly_canonical(anchor), fs::weakly_canonical(folder));
@@ -76,7 +67,12 @@ Protection::Protection(const Options& options) : writes_are_real_(base::variable
   if (writes_are_real_) {
     return;
   }
-  plan_ = {.shared = caches(), .anchors = anchors_of(options.command)};
+  // Download caches stay real, so that each run need not fetch its model again.
+  plan_.shared = {from_variable("TORCH_HOME", cache_folder() / "torch") / "hub"};
+  if (holds_only_downloads(hub_cache())) {
+    plan_.shared.push_back(hub_cache());
+  }
+  plan_.anchors = anchors_of(options.command);
   plan_.shared.push_back(options.out);
   std::ranges::copy(launcher_folders(), std::back_inserter(plan_.shared));
 

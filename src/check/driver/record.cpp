@@ -27,13 +27,13 @@ report::Report record_rank(const fs::path& python, const std::vector<std::string
   settings.out = fs::absolute(settings.out);
   begin_trace(settings.out, {.command = program, .steps = settings.steps, .noise_seed = settings.noise_seed});
   // Other ranks of this launch may have written their logs already, but a log of this rank is from an earlier launch.
-  const auto logs = [&](const std::string& prefix, const std::string& suffix) {
+  const auto logs = [&](const std::string& prefix) {
     return std::ranges::count_if(fs::directory_iterator(settings.out), [&](const fs::directory_entry& entry) {
       const std::string name = entry.path().filename();
-      return name.starts_with(prefix) && name.ends_with(suffix);
+      return name.starts_with(prefix) && name.ends_with(".jsonl");
     });
   };
-  if (logs(fmt::format("rank-{}-of-", rank), ".jsonl") > 0) {
+  if (logs(fmt::format("rank-{}-of-", rank)) > 0) {
     throw base::Error(fmt::format("{} already holds a recording of rank {}; choose a new folder", shown, rank));
   }
   const fs::path private_dir = settings.out / "private";
@@ -55,7 +55,7 @@ report::Report record_rank(const fs::path& python, const std::vector<std::string
   if (WIFSIGNALED(status) || WEXITSTATUS(status) != 0) {
     report.verdict = report::Verdict::kFailed;
     report.findings.push_back(failure::exit_finding(rank, status, world == 1));
-  } else if (logs("rank-", ".jsonl") == 0) {
+  } else if (logs("rank-") == 0) {
     report.verdict = report::Verdict::kInconclusive;
     report.reason = "the program called no torch.nn.Module, so nothing was recorded";
   }

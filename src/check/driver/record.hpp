@@ -1,9 +1,5 @@
 #pragma once
 
-#include <filesystem>
-#include <string>
-#include <vector>
-
 #include "check/trace/settings.hpp"
 #include "report/report.hpp"
 

@@ -1,4 +1,3 @@
-#include <cmath>
 
 #include "check/align/tuning.hpp"
 #include "check/driver/stages.hpp"
@@ -43,7 +42,7 @@ void repeat_synchronously(CheckRuns& runs, Judgement& judgement) {
   report::Report& report = judgement.report;
   RecordSettings synchronous = runs.settings;
   synchronous.synchronous = true;
-  const Recording first = runs.try_actual(run_names::kActualAgain, synchronous);
+  const Recording first = runs.try_actual("again", synchronous);
   if (first.failure) {
     report.notes.push_back("a repeat of the run failed: " + first.failure->summary);
     return;
@@ -56,7 +55,7 @@ void repeat_synchronously(CheckRuns& runs, Judgement& judgement) {
     return;
   }
   const Recording second =
-      fact_of(first.runs, facts::kAsynchronous) ? runs.try_actual(run_names::kActualAgain2, synchronous) : Recording{};
+      fact_of(first.runs, facts::kAsynchronous) ? runs.try_actual("again-2", synchronous) : Recording{};
   if (!second.runs.empty() && agree(first.runs, second.runs)) {
     replace_cause(report, Cause::kRace,
                   "it changes when every collective is waited for at once: a buffer is used before wait()");
@@ -74,7 +73,7 @@ void repeat_eagerly(CheckRuns& runs, report::Report& report) {
   }
   RecordSettings eager = runs.settings;
   eager.eager = true;
-  if (const Recording recording = runs.try_actual(run_names::kActualEager, eager);
+  if (const Recording recording = runs.try_actual("actual-eager", eager);
       !recording.failure && is_pass(runs.judge_against_reference(recording.runs))) {
     blame_compiler(report, Side::kActual);
   }
@@ -91,7 +90,7 @@ void check_reference_repeats(CheckRuns& runs, Decision& decision) {
   if (judgement.report.verdict != Verdict::kInconclusive && judgement.typical_sensitivity.value_or(0) <= suspect) {
     return;
   }
-  const Recording again = runs.try_reference(run_names::kReferenceAgain, runs.settings);
+  const Recording again = runs.try_reference("reference-again", runs.settings);
   if (report::Report report = TraceComparison(runs.reference, again.runs).judge({}).report; is_mismatch(report)) {
     blame_unrepeatable_reference(report);
     decision = {.judgement = {.report = std::move(report)}, .is_final = true};
@@ -99,7 +98,7 @@ void check_reference_repeats(CheckRuns& runs, Decision& decision) {
 }
 
 void repeat_mismatch(CheckRuns& runs, Decision& decision) {
-  if (is_mismatch(decision.judgement.report) && !explains(runs.actual_calls, decision.judgement)) {
+  if (is_mismatch(decision.judgement.report) && !is_caused_by_collectives(runs, decision.judgement)) {
     repeat_synchronously(runs, decision.judgement);
     repeat_eagerly(runs, decision.judgement.report);
   }

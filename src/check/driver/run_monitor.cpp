@@ -1,10 +1,8 @@
 #include "check/driver/run_monitor.hpp"
 
 #include <algorithm>
-#include <set>
 
 #include "base/integers.hpp"
-#include "check/trace/reader.hpp"
 #include "check/trace/writer.hpp"
 #include "failure/blame/first_failure.hpp"
 #include "failure/blame/rank_details.hpp"
@@ -87,15 +85,15 @@ RunMonitor::Outcome RunMonitor::conclude(failure::Ending ending, bool was_cut_sh
     failure::add_python_evidence(job_.evidence(), status = outcome.processes);
   }
   audit_.conclude(status);
-  outcome.watched.last_exchange = audit_.last_exchange();
+  outcome.collectives.last_exchange = audit_.last_exchange();
   const auto spawned = reached_end && !was_cut_short
                            ? failure::crashed_spawned_ranks(job_.evidence(), outcome.processes.world)
                            : std::nullopt;
   if (spawned) {
     outcome.failure = failure::first_failure(*spawned).at(0);
   } else if (reached_end && !audit_.has_fault(report::Cause::kCollective)) {
-    outcome.watched.fault = status.fault;
-    outcome.watched.notes = audit_.notes();
+    outcome.collectives.fault = status.fault;
+    outcome.collectives.notes = audit_.notes();
   } else {
     const std::vector<report::Finding> findings = failure::first_failure(status);
     outcome.failure = findings.empty() ? failure::first_failure(outcome.processes).at(0) : findings.front();

@@ -1,14 +1,7 @@
 #pragma once
 
-#include <cstdint>
-#include <filesystem>
-#include <functional>
-#include <map>
-#include <optional>
-
-#include "check/driver/watched.hpp"
+#include "check/driver/runner.hpp"
 #include "failure/run/job_monitor.hpp"
-#include "report/report.hpp"
 
 namespace rankwise::check {
 
@@ -20,7 +13,7 @@ class RunMonitor {
 
   struct Outcome {
     std::optional<report::Finding> failure;
-    Watched watched;
+    CollectiveEvidence collectives;
     failure::JobStatus processes;  ///< From the processes' exits and output alone.
   };
 

@@ -14,10 +14,8 @@
 #include "check/trace/writer.hpp"
 #include "failure/evidence/python_ranks.hpp"
 #include "process/interrupt.hpp"
-#include "process/job.hpp"
 #include "process/program.hpp"
 #include "process/sandbox/redirected_files.hpp"
-#include "process/sandbox/sandbox.hpp"
 
 namespace rankwise::check {
 namespace {
@@ -72,9 +70,8 @@ void throw_if_recorder_failed(const failure::JobStatus& job) {
 
 // The run so far, if all the ranks that a failure is blamed on had been stopped by the recorder.
 std::vector<Run> runs_stopped_early(const fs::path& trace, const report::Finding& failure) {
-  std::vector<Run> runs = failure.cause == report::Cause::kExit || failure.cause == report::Cause::kHang
-                              ? read_trace(trace)
-                              : std::vector<Run>{};
+  const bool is_waiting = failure.cause == report::Cause::kExit || failure.cause == report::Cause::kHang;
+  std::vector<Run> runs = is_waiting ? read_trace(trace) : std::vector<Run>{};
   const auto was_stopped = [&](int rank) {
     return !runs.empty() && runs.back().rank(rank) != nullptr && runs.back().rank(rank)->stopped;
   };
@@ -163,7 +160,7 @@ Recording Runner::record(const std::string& name, const Subject& subject, Record
   if (!job.log_error().empty()) {
     throw base::Error(job.log_error());
   }
-  Recording recording{.failure = std::move(outcome.failure), .watched = std::move(outcome.watched)};
+  Recording recording{.failure = std::move(outcome.failure), .collectives = std::move(outcome.collectives)};
   if (!recording.failure) {
     recording.runs = read_trace(settings.out);
     return recording;

@@ -1,16 +1,11 @@
 #pragma once
 
-#include <filesystem>
 #include <functional>
-#include <map>
-#include <optional>
-#include <string>
-#include <vector>
 
 #include "check/driver/protection.hpp"
-#include "check/driver/watched.hpp"
 #include "check/trace/reader.hpp"
 #include "check/trace/settings.hpp"
+#include "failure/blame/rank_status.hpp"
 #include "process/fork_server.hpp"
 #include "process/workspace.hpp"
 #include "report/report.hpp"
@@ -26,11 +21,18 @@ struct Subject {
 /// Shows the user the current activity. Called about ten times a second.
 using Progress = std::function<void(const std::string& activity)>;
 
+/// What the collectives showed in a run that reached its end.
+struct CollectiveEvidence {
+  std::optional<failure::CallFault> fault;
+  std::vector<std::string> notes;
+  std::optional<double> last_exchange;  ///< As CallAudit::last_exchange.
+};
+
 struct Recording {
   std::vector<Run> runs;
   std::optional<report::Finding> failure;
   std::optional<std::string> inconclusive_reason;  ///< Set if the failure is not the program's fault.
-  Watched watched;
+  CollectiveEvidence collectives;
   /// What was recorded, if the failure is only that ranks wait for others that have been stopped after their steps.
   std::vector<Run> stopped_early{};
 };

@@ -1,37 +1,42 @@
 #pragma once
 
 #include <nlohmann/json.hpp>
-#include <optional>
 
 #include "check/driver/check.hpp"
 #include "check/driver/trace_comparison.hpp"
-#include "check/driver/waiting_ranks.hpp"
 
 // The state that the stages of a check share: its recorded runs, and the settings for the next ones.
 namespace rankwise::check {
 
-/// The names of a check's runs, which are also their folders in its workspace.
+/// A run's name is also its folder in the workspace. These are the names that more than one function uses.
 namespace run_names {
 inline constexpr const char* kReference = "reference";
 inline constexpr const char* kActual = "actual";
-inline constexpr const char* kScout = "scout";
-inline constexpr const char* kNoise = "noise";  ///< Followed by a number.
-inline constexpr const char* kProbe = "probe";  ///< Followed by a number and a letter.
 inline constexpr const char* kReferenceEager = "reference-eager";
-inline constexpr const char* kActualEager = "actual-eager";
-inline constexpr const char* kReferenceAgain = "reference-again";
-inline constexpr const char* kActualAgain = "again";
-inline constexpr const char* kActualAgain2 = "again-2";
-inline constexpr const char* kReferenceUnclipped = "reference-unclipped";
-inline constexpr const char* kActualUnclipped = "actual-unclipped";
-inline constexpr const char* kReferenceSmallLoss = "reference-small-loss";
-inline constexpr const char* kActualSmallLoss = "actual-small-loss";
 }  // namespace run_names
 
 /// Thrown to end a check before its runs can be judged.
 struct EarlyVerdict : std::exception {
   explicit EarlyVerdict(report::Report verdict) : report(std::move(verdict)) {}
   report::Report report;
+};
+
+/// The recorder stops each rank after its own steps, while other ranks may still wait for it in a collective. This
+/// tells, over the runs of one side of a check, whether that waiting is the program's fault.
+class WaitingRanks {
+ public:
+  /// Whether `recording` is the first in which ranks wait. If so, it must be repeated with more steps, which shows
+  /// whether their collectives complete.
+  bool is_first_wait(const Recording& recording);
+
+  /// Clears the failure if the waiting ranks have skipped a step or have got further than the first time, so that the
+  /// runs can be compared. Otherwise rewords it.
+  [[nodiscard]] Recording resolve(Recording recording) const;
+
+  [[nodiscard]] bool were_seen() const { return first_calls_.has_value(); }
+
+ private:
+  std::optional<std::string> first_calls_;
 };
 
 /// A judgement points into the runs, so it is invalid once either side has been recorded again.
@@ -72,8 +77,8 @@ class CheckRuns {
   std::vector<std::string> neutralised;
   std::vector<Run> reference;
   std::vector<Run> actual;
-  Watched reference_calls;
-  Watched actual_calls;
+  CollectiveEvidence reference_collectives;
+  CollectiveEvidence actual_collectives;
   bool has_no_more_calls = false;  ///< The reference was seen to end after its recorded steps.
 
  private:

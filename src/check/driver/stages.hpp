@@ -19,6 +19,12 @@ struct Decision {
   bool is_final = false;                ///< The fault is the reference's, so the remaining stages are skipped.
 };
 
+// check.cpp
+
+/// Whether a fault in the actual run's collectives came before the first wrong tensor, and so counts as its cause. A
+/// race never does: a repeat that waits for every collective decides that.
+bool is_caused_by_collectives(const CheckRuns& runs, const Judgement& judgement);
+
 // repeat.cpp
 
 /// If noise runs gave no verdict or a suspiciously large noise, tests whether the reference differs from itself.

@@ -2,8 +2,6 @@
 
 #include <fmt/format.h>
 
-#include <algorithm>
-
 #include "check/explain/findings.hpp"
 #include "check/trace/facts.hpp"
 
@@ -21,17 +19,9 @@ std::vector<const Run*> with_models(const std::vector<Run>& runs) {
   return found;
 }
 
-int severity(Verdict verdict) {
-  switch (verdict) {
-    case Verdict::kIdentical:
-      return 0;
-    case Verdict::kInconclusive:
-      return 2;
-    case Verdict::kMismatch:
-      return 3;
-    default:
-      return 1;
-  }
+// Orders verdicts from identical to mismatch. The other passing verdicts rank alike.
+auto severity(Verdict verdict) {
+  return std::tuple(verdict == Verdict::kMismatch, verdict == Verdict::kInconclusive, verdict != Verdict::kIdentical);
 }
 
 }  // namespace

@@ -1,8 +1,5 @@
 #pragma once
 
-#include <optional>
-#include <vector>
-
 #include "check/judge/verdict.hpp"
 
 // Compares, judges and explains two whole traces, and describes how they were made. `check` and `diff` share it.

@@ -2,11 +2,6 @@
 
 #include <fmt/format.h>
 
-#include <algorithm>
-#include <cmath>
-#include <set>
-
-#include "check/align/slices.hpp"
 #include "check/align/tuning.hpp"
 #include "tensor/diagnose/aligned_values.hpp"
 #include "tensor/diagnose/error_profile.hpp"

@@ -1,8 +1,5 @@
 #pragma once
 
-#include <string>
-#include <vector>
-
 #include "check/judge/judged_pair.hpp"
 
 // Names the cause of a wrong tensor. The tests here need ranks or earlier steps; tensor/diagnose has those on values.

@@ -3,7 +3,6 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <cmath>
 
 #include "check/align/flat_search.hpp"
 #include "check/align/tuning.hpp"

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <set>
-
 #include "check/align/comparison.hpp"
 
 // Narrows a finding to the ranks, and to the parameter, at which its fault began.

@@ -2,11 +2,6 @@
 
 #include <fmt/format.h>
 
-#include <algorithm>
-#include <cmath>
-#include <map>
-#include <set>
-
 #include "check/align/tuning.hpp"
 #include "check/explain/cause.hpp"
 #include "check/explain/culprits.hpp"
@@ -56,8 +51,7 @@ report::Finding finding_at(const Comparison& comparison, const JudgedPair& judge
   return finding;
 }
 
-// Whether `cause` only says that values differ. A small tensor may show too little for the cause that its neighbours
-// have.
+// Whether `cause` only says that values differ. A small tensor may show too little for its neighbours' cause.
 bool is_vague(Cause cause) { return cause == Cause::kValues || cause == Cause::kShard; }
 
 void add_location(const JudgedPair& judged, report::Finding& finding) {
@@ -78,7 +72,7 @@ void add_location(const JudgedPair& judged, report::Finding& finding) {
 }
 
 // Names the tensors of a group after its first, which the finding is about.
-void add_companions(const JudgedPairs& group, report::Finding& finding) {
+void name_other_tensors(const JudgedPairs& group, report::Finding& finding) {
   constexpr size_t kNamed = 3;
   std::string names;
   for (size_t i = 1; i < std::min(group.size(), kNamed + 1); ++i) {
@@ -120,7 +114,7 @@ Findings describe(const Comparison& comparison, const Origins& origins, WrongVal
     if (group == 0) {
       add_location(origins.front(), findings.front());
     }
-    add_companions(groups[group], findings[group]);
+    name_other_tensors(groups[group], findings[group]);
   }
   return findings;
 }

@@ -1,8 +1,5 @@
 #include "check/judge/auxiliary_loss.hpp"
 
-#include <algorithm>
-#include <cmath>
-
 #include "tensor/diagnose/aligned_values.hpp"
 
 namespace rankwise::check {

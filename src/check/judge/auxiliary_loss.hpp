@@ -1,11 +1,8 @@
 #pragma once
 
-#include <optional>
-
 #include "check/judge/judged_pair.hpp"
 
-// Judges auxiliary losses, such as a router's load-balancing term: scalars that each rank computes from its own
-// samples.
+// Judges auxiliary losses, such as a router's load-balancing term: scalars that a rank computes from its own samples.
 namespace rankwise::check {
 
 struct WrongAuxiliaryLoss {

@@ -2,10 +2,6 @@
 
 #include <fmt/format.h>
 
-#include <algorithm>
-#include <map>
-
-#include "check/align/name_map.hpp"
 #include "check/align/tuning.hpp"
 #include "check/trace/facts.hpp"
 #include "report/describe.hpp"
@@ -20,8 +16,6 @@ struct Use {
   std::optional<int> moved;
 };
 
-void keep_earliest(std::optional<int>& first, int step) { first = std::min(first.value_or(step), step); }
-
 void add_uses(const RankLog& log, int iterations, std::map<ModulePath, Use>& uses) {
   std::map<int, const StepEvent*> steps;
   std::ranges::for_each(log.steps, [&](const StepEvent& step) { steps.try_emplace(step.iteration, &step); });
@@ -34,7 +28,8 @@ void add_uses(const RankLog& log, int iterations, std::map<ModulePath, Use>& use
     Use& use = uses[{event.model, event.name}];
     use.is_held |= event.held;
     if (!event.hash.empty() && !event.zero && !event.still) {
-      keep_earliest(event.role == Role::kGradient ? use.gradient : use.moved, step->second->step);
+      std::optional<int>& first = event.role == Role::kGradient ? use.gradient : use.moved;
+      first = std::min(first.value_or(step->second->step), step->second->step);
     }
   }
 }
@@ -44,11 +39,6 @@ void add_uses(const RankLog& log, int iterations, std::map<ModulePath, Use>& use
 TrainingCoverage training_coverage(const Run& run, int iterations) {
   TrainingCoverage coverage;
   const auto used_by = [&](int step) { coverage.steps = std::max(coverage.steps, step + 1); };
-  const auto miss = [&](report::Unchecked item) {
-    if (std::ranges::count(coverage.missing, item) == 0) {
-      coverage.missing.push_back(std::move(item));
-    }
-  };
   std::map<ModulePath, Use> uses;
   bool has_optimizer = false;
   for (const RankLog& log : run.ranks) {
@@ -65,7 +55,9 @@ TrainingCoverage training_coverage(const Run& run, int iterations) {
       before = &names;
     }
     for (const std::string& name : before == nullptr ? std::vector<std::string>{} : *before) {
-      miss({name, "it never stepped"});
+      if (std::ranges::count(coverage.missing, name, &report::Unchecked::name) == 0) {
+        coverage.missing.push_back({name, "it never stepped"});
+      }
     }
   }
   const bool has_masters = !uses.empty() && uses.begin()->first.first < 0;
@@ -153,16 +145,6 @@ std::vector<report::Unchecked> unchecked_features(const Comparison& comparison) 
     }
   }
   return items;
-}
-
-const char* why_not_wrong(const TensorPair& pair) {
-  if (pair.per_batch) {
-    return "it is computed from each rank's own samples, and neither the ranks' sum nor their mean is the reference's";
-  }
-  if (pair.alignment == Alignment::kGuessed || pair.is_ambiguous) {
-    return "it differs, but its alignment with the reference's is only a guess";
-  }
-  return "it differs, but what is computed from it is right";
 }
 
 }  // namespace rankwise::check

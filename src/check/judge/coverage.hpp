@@ -1,11 +1,6 @@
 #pragma once
 
-#include <optional>
-#include <vector>
-
 #include "check/judge/judged_pair.hpp"
-#include "check/trace/reader.hpp"
-#include "report/report.hpp"
 
 // What a passing verdict covers: the smallest error that it would have found, and what was not checked.
 namespace rankwise::check {
@@ -34,8 +29,5 @@ Sensitivity sensitivity_of(const std::vector<JudgedPair>& judged);
 
 /// What was not recorded, and what the compared steps never exercised.
 std::vector<report::Unchecked> unchecked_features(const Comparison& comparison);
-
-/// Why an input or an output that differs has not been called wrong.
-const char* why_not_wrong(const TensorPair& pair);
 
 }  // namespace rankwise::check

@@ -2,10 +2,6 @@
 
 #include <fmt/format.h>
 
-#include <algorithm>
-#include <functional>
-#include <set>
-
 #include "check/judge/coverage.hpp"
 #include "check/trace/facts.hpp"
 

@@ -1,8 +1,5 @@
 #pragma once
 
-#include <optional>
-#include <string>
-
 #include "check/judge/judged_pair.hpp"
 
 // Every reason for the verdict `inconclusive` that the traces can give. Each text says what to change.

@@ -1,10 +1,10 @@
 #pragma once
 
-#include <vector>
+#include <algorithm>
 
 #include "check/noise/limits.hpp"
 
-// A tensor pair held against its limit.
+// A tensor pair with its limit, and its error as a multiple of that.
 namespace rankwise::check {
 
 struct JudgedPair {
@@ -15,15 +15,36 @@ struct JudgedPair {
 
   [[nodiscard]] bool is_wrong() const { return ratio > 1; }
   /// Whether two ranks' copies of the same elements differ by more than the limit.
-  [[nodiscard]] bool copies_disagree() const;
+  [[nodiscard]] bool copies_disagree() const {
+    for (const Shards& copies : pair->copies()) {
+      for (size_t i = 1; i < copies.size(); ++i) {
+        Spans in_place = copies[0]->spans;
+        std::ranges::for_each(in_place, [](tensor::Span& span) { span.expected = span.actual; });
+        sort_and_merge(in_place);
+        const tensor::Tensor first = copies[0]->value.open();
+        const tensor::Distance error = tensor::distance(copies[i]->value.open(), first, in_place, first.numel());
+        if (error.non_finite > 0 || std::sqrt(error.error2) > std::min(limit.row, limit.whole / 2)) {
+          return true;
+        }
+      }
+    }
+    return false;
+  }
 };
 
 /// Pairs of one iteration, in order of execution.
 using JudgedPairs = std::vector<const JudgedPair*>;
 
-JudgedPairs wrong_in(const JudgedPairs& iteration, Phase phase);
+inline JudgedPairs wrong_in(const JudgedPairs& iteration, Phase phase) {
+  JudgedPairs wrong = iteration;
+  std::erase_if(wrong, [&](const JudgedPair* judged) { return judged->pair->phase != phase || !judged->is_wrong(); });
+  return wrong;
+}
 
 /// Whether `iteration` has gradients and they are all right.
-bool gradients_are_right(const JudgedPairs& iteration);
+inline bool gradients_are_right(const JudgedPairs& iteration) {
+  return std::ranges::any_of(iteration, [](const JudgedPair* j) { return j->pair->phase == Phase::kBackward; }) &&
+         wrong_in(iteration, Phase::kBackward).empty();
+}
 
 }  // namespace rankwise::check

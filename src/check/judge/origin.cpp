@@ -1,9 +1,5 @@
 #include "check/judge/origin.hpp"
 
-#include <algorithm>
-#include <cmath>
-#include <set>
-
 #include "check/align/tuning.hpp"
 #include "tensor/diagnose/aligned_values.hpp"
 

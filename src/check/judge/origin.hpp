@@ -1,8 +1,5 @@
 #pragma once
 
-#include <map>
-#include <vector>
-
 #include "check/judge/judged_pair.hpp"
 
 // Tells the tensors at which a fault began from those that are wrong as its consequence.

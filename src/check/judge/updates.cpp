@@ -1,9 +1,6 @@
 #include "check/judge/updates.hpp"
 
 #include <algorithm>
-#include <cmath>
-#include <map>
-#include <set>
 
 #include "check/align/tuning.hpp"
 #include "check/trace/facts.hpp"

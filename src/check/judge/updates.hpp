@@ -1,10 +1,6 @@
 #pragma once
 
-#include <optional>
-#include <vector>
-
 #include "check/align/comparison.hpp"
-#include "check/trace/reader.hpp"
 
 // The faults of an optimizer's step that a limit on the updated weight cannot judge.
 namespace rankwise::check {

@@ -2,9 +2,6 @@
 
 #include <fmt/format.h>
 
-#include <algorithm>
-#include <map>
-
 #include "check/align/tuning.hpp"
 #include "check/judge/coverage.hpp"
 #include "check/judge/inconclusive_reasons.hpp"
@@ -36,6 +33,17 @@ std::vector<JudgedPair> apply_limits(const Comparison& comparison, const Noise& 
     }
   }
   return all;
+}
+
+// Why an input or an output that differs has not been called wrong.
+const char* why_not_wrong(const TensorPair& pair) {
+  if (pair.per_batch) {
+    return "it is computed from each rank's own samples, and neither the ranks' sum nor their mean is the reference's";
+  }
+  if (pair.alignment == Alignment::kGuessed || pair.is_ambiguous) {
+    return "it differs, but its alignment with the reference's is only a guess";
+  }
+  return "it differs, but what is computed from it is right";
 }
 
 class Judge {
@@ -189,8 +197,7 @@ class Judge {
       const bool is_cut_short = comparison_.forward_only &&
                                 (mismatch.missing == 0 || (mismatch.extra == 0 && mismatch.repeating_ranks.empty()));
       if (mismatch.iteration != number || (gradients_are_right(iteration) && !mismatch.is_only_duplication()) ||
-          is_cut_short || comparison_.actual->fact(facts::kPassesLeftOut) ||
-          comparison_.reference->fact(facts::kPassesLeftOut)) {
+          is_cut_short || comparison_.has_fact(facts::kPassesLeftOut)) {
         continue;
       }
       if (!options_.join_failure.empty()) {

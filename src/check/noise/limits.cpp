@@ -1,19 +1,11 @@
 #include "check/noise/limits.hpp"
 
 #include <algorithm>
-#include <cmath>
 
 #include "check/align/tuning.hpp"
 
 namespace rankwise::check {
 namespace {
-
-double ratio_to(double value, double limit) {
-  if (value == 0) {
-    return 0;
-  }
-  return limit > 0 ? value / limit : HUGE_VAL;
-}
 
 // The median root mean square of the gradients, by iteration and by whether they are from before clipping.
 std::map<std::pair<int, bool>, double> typical_gradients(const Comparison& comparison) {
@@ -41,8 +33,7 @@ class FallbackLimits {
   void add(const TensorPair& pair) {
     if (pair.phase == Phase::kBackward && !pair.unclipped) {
       double& gradient_error = gradient_errors_[{pair.model, pair.name}];
-      gradient_error =
-          std::max(gradient_error, ratio_to(std::sqrt(pair.total.error2), std::sqrt(pair.total.expected2)));
+      gradient_error = std::max(gradient_error, pair.relative(std::sqrt(pair.total.error2)));
     } else if (pair.phase == Phase::kUpdate && pair.previous) {
       const double change = tensor::distance(pair.previous->open(), pair.reference.open()).error2;
       total_changes_[{pair.model, pair.name}] += std::isfinite(change) ? std::sqrt(change) : 0;

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <vector>
-
 #include "check/align/comparison.hpp"
 #include "check/noise/noise.hpp"
 

@@ -1,9 +1,6 @@
 #include "check/noise/noise.hpp"
 
 #include <algorithm>
-#include <cmath>
-
-#include "check/align/tuning.hpp"
 
 namespace rankwise::check {
 
@@ -19,8 +16,6 @@ tensor::DType precision_of(const Run& run) {
   }
   return coarsest;
 }
-
-int probing_units(tensor::DType precision) { return static_cast<int>(tuning::margin(precision) / 2); }
 
 void Noise::add(const Run& run, const Run& reference, int units) {
   is_measured_ = true;

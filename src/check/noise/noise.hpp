@@ -1,9 +1,5 @@
 #pragma once
 
-#include <map>
-#include <optional>
-#include <string>
-
 #include "check/align/tensor_pair.hpp"
 
 // How far rounding alone moves each tensor, measured by runs of the reference whose values are perturbed.
@@ -11,10 +7,6 @@ namespace rankwise::check {
 
 /// The coarsest floating-point type that a run computes in.
 tensor::DType precision_of(const Run& run);
-
-/// The rounding units of a noise run that looks for a borderline ReLU or router. Such a run moves a smooth tensor half
-/// way to its limit, so it raises a limit only where a value jumps.
-int probing_units(tensor::DType precision);
 
 class Noise {
  public:

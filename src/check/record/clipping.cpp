@@ -1,6 +1,5 @@
 #include "check/record/clipping.hpp"
 
-#include <ATen/core/Tensor.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/empty_strided.h>
 #include <ATen/record_function.h>
@@ -11,7 +10,6 @@
 #include <cmath>
 #include <map>
 #include <set>
-#include <string_view>
 #include <thread>
 
 #include "check/record/tuning.hpp"
@@ -96,8 +94,7 @@ class UnclippedCache {
     Unclipped values;
   };
   struct Storage {
-    c10::weak_intrusive_ptr<c10::StorageImpl>
-        owner;  ///< Keeps the storage's address, the map's key, from being reused.
+    c10::weak_intrusive_ptr<c10::StorageImpl> owner;  ///< Keeps the map's key, an address, from being reused.
     std::vector<Segment> segments;
   };
   inline static const std::vector<Segment> kNone{};
@@ -148,8 +145,7 @@ Tensors tensors_in(const c10::IValue& value) {
   return value.isTensorList() ? value.toTensorVector() : (value.isTensor() ? Tensors{value.toTensor()} : Tensors{});
 }
 
-// Whether `factor` is a Python number that is a whole number or the reciprocal of one, as a count of ranks or samples
-// is.
+// Whether `factor` is a Python number that is whole or the reciprocal of a whole one, like a count of ranks or samples.
 bool is_count(const c10::IValue& factor) {
   const bool is_number =
       factor.isTensor() ? factor.toTensor().unsafeGetTensorImpl()->is_wrapped_number() : factor.isScalar();

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <optional>
-
 #include "check/record/norm_rounding.hpp"
 
 // Recovers the values that gradients had before clipping, however the program clips, by watching ATen's operators.

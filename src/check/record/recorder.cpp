@@ -7,6 +7,7 @@
 #include <cstdlib>
 #include <fstream>
 #include <nlohmann/json.hpp>
+#include <ranges>
 
 #define XXH_INLINE_ALL
 #include <xxhash.h>
@@ -22,11 +23,7 @@ namespace {
 using nlohmann::json;
 
 bool is_zero(const tensor::TensorView& values) {
-  std::int64_t index = 0;
-  for (const std::int64_t count = values.numel(); index < count && values.at(index) == 0;) {
-    ++index;
-  }
-  return index == values.numel();
+  return std::ranges::all_of(std::views::iota(0L, values.numel()), [&](std::int64_t i) { return values.at(i) == 0; });
 }
 
 // A key as it reads back from a log, where bytes that are not UTF-8 have been replaced.
@@ -120,8 +117,12 @@ bool Recorder::append_tensor(Role role, const std::string& key, json fields, con
       }
     } else if (const TensorEvent* reference = baseline_->ranks.front().find(logged_key);
                reference != nullptr && !reference->hash.empty() && reference->shape == view.shape) {
-      fields["distance"] = distance_fields(
-          reference->hash == hash ? tensor::Distance{} : tensor::distance(view, baseline_->open(*reference)));
+      const auto error =
+          reference->hash == hash ? tensor::Distance{} : tensor::distance(view, baseline_->open(*reference));
+      fields["distance"] = {{"error2", error.error2},
+                            {"row_error2", error.row_error2},
+                            {"drift", error.drift},
+                            {"non_finite", error.non_finite}};
     }
     append("tensor", std::move(fields));
     return true;

@@ -22,8 +22,7 @@ struct Frontend {
   std::function<void(const std::string& message)> fail;
 };
 
-/// This rank's part of a tensor. `to_host` is called only if the values are needed, and owns the memory that it
-/// returns.
+/// This rank's part of a tensor. `to_host` is called only if the values are needed, and owns the memory it returns.
 struct LocalTensor {
   std::function<tensor::TensorView()> to_host;
   std::int64_t elements = 0;

@@ -29,11 +29,10 @@ tensor::Shape read_shape(const json& list) {
 
 // The judge turns a placement into offsets with no bounds checks, so it must fit both the local and the whole shape.
 Placement read_placement(const json& object, const tensor::Shape& local) {
-  Placement placement;
-  placement.whole = read_shape(object.at("whole"));
-  placement.flat = object.value("flat", false);
-  placement.summed_over = object.value("summed_over", std::vector<int>{});
-  placement.weight = object.value("weight", 1.0);
+  Placement placement{.whole = read_shape(object.at("whole")),
+                      .flat = object.value("flat", false),
+                      .summed_over = object.value("summed_over", std::vector<int>{}),
+                      .weight = object.value("weight", 1.0)};
   const tensor::Shape outer = placement.flat ? tensor::Shape{tensor::numel_of(placement.whole)} : placement.whole;
   const tensor::Shape inner = placement.flat ? tensor::Shape{tensor::numel_of(local)} : local;
   const json& held = object.at("held");
@@ -58,15 +57,6 @@ Placement read_placement(const json& object, const tensor::Shape& local) {
 // JSON has no infinity: a sum that overflowed is written as null.
 double read_sum(const json& value) {
   return value.is_null() ? std::numeric_limits<double>::infinity() : value.get<double>();
-}
-
-tensor::Distance read_distance(const json& object) {
-  tensor::Distance distance;
-  distance.error2 = read_sum(object.at("error2"));
-  distance.row_error2 = read_sum(object.at("row_error2"));
-  distance.drift = read_sum(object.at("drift"));
-  distance.non_finite = object.at("non_finite");
-  return distance;
 }
 
 }  // namespace
@@ -96,13 +86,6 @@ void to_json(json& json, const Placement& placement) {
   } else {
     json.update({{"summed_over", placement.summed_over}, {"weight", placement.weight}});
   }
-}
-
-json distance_fields(const tensor::Distance& distance) {
-  return {{"error2", distance.error2},
-          {"row_error2", distance.row_error2},
-          {"drift", distance.drift},
-          {"non_finite", distance.non_finite}};
 }
 
 void from_json(const json& json, TensorEvent& event) {
@@ -135,7 +118,11 @@ void from_json(const json& json, TensorEvent& event) {
     }
   }
   if (json.contains("distance")) {
-    event.distance = read_distance(json["distance"]);
+    const auto& distance = json["distance"];
+    event.distance = {.error2 = read_sum(distance.at("error2")),
+                      .drift = read_sum(distance.at("drift")),
+                      .row_error2 = read_sum(distance.at("row_error2")),
+                      .non_finite = distance.at("non_finite")};
   }
 }
 

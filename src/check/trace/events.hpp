@@ -15,8 +15,6 @@
 // passes and the update that follows them.
 namespace rankwise::check {
 
-inline constexpr int kTraceVersion = 1;
-
 /// `count` consecutive indices from `start`.
 struct Range {
   std::int64_t start = 0;
@@ -141,8 +139,5 @@ void from_json(const nlohmann::json& json, CallEvent& event);
 void from_json(const nlohmann::json& json, StepEvent& event);
 void from_json(const nlohmann::json& json, BatchEvent& event);
 void to_json(nlohmann::json& json, const Placement& placement);
-
-/// The fields of a distance that a log holds.
-nlohmann::json distance_fields(const tensor::Distance& distance);
 
 }  // namespace rankwise::check

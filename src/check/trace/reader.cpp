@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <nlohmann/json.hpp>
+#include <ranges>
 
 #include "base/error.hpp"
 #include "base/json_lines.hpp"
@@ -93,11 +94,8 @@ std::optional<std::string> Run::fact(const std::string& name) const {
 }
 
 bool Run::seeds_differ() const {
-  std::set<std::string> seeds;
-  for (const RankLog& log : ranks) {
-    seeds.insert(log.facts.contains("seed") ? log.facts.at("seed") : "");
-  }
-  return seeds.size() > 1;
+  const auto seed_of = [](const RankLog& log) { return log.facts.contains("seed") ? log.facts.at("seed") : ""; };
+  return std::ranges::any_of(ranks, [&](const RankLog& log) { return seed_of(log) != seed_of(ranks.front()); });
 }
 
 RankLog read_log(const fs::path& file) {
@@ -120,11 +118,8 @@ std::vector<Run> read_trace(const fs::path& folder) {
   }
   std::vector<Run> runs;
   for (auto& [id, logs] : jobs) {
-    Run run{.store = TensorStore(folder), .world = id.first, .ranks = {}};
-    for (auto& [rank, log] : logs) {
-      run.ranks.push_back(std::move(log));
-    }
-    runs.push_back(std::move(run));
+    runs.push_back({.store = TensorStore(folder), .world = id.first});
+    std::ranges::move(logs | std::views::values, std::back_inserter(runs.back().ranks));
   }
   std::ranges::sort(runs, {}, start_of);
   return runs;

@@ -1,12 +1,7 @@
 #pragma once
 
-#include <filesystem>
-#include <map>
-#include <optional>
 #include <set>
-#include <string>
 #include <unordered_map>
-#include <vector>
 
 #include "check/trace/events.hpp"
 #include "check/trace/store.hpp"

@@ -9,7 +9,6 @@
 
 #include "base/clock.hpp"
 #include "base/describe_bytes.hpp"
-#include "check/trace/events.hpp"
 
 namespace rankwise::check {
 namespace {
@@ -17,6 +16,7 @@ namespace {
 namespace fs = std::filesystem;
 using nlohmann::json;
 
+constexpr int kTraceVersion = 1;
 constexpr const char* kFormat = "rankwise-trace";
 constexpr const char* kManifest = "manifest.json";
 constexpr const char* kTemporaryPrefix = ".manifest-";
