@@ -13,15 +13,23 @@ using testing::StartsWith;
 /// A correct float32 job on two data-parallel ranks, for a test to change.
 class SyntheticJob : public testing::Test {
  protected:
+  /// Every tensor of the reference gets a noise of one unit roundoff, unless `has_noise` is false.
   std::string outcome(const JudgeOptions& options = {}, bool has_noise = true) {
-    judgement_ = traces_.judge(reference_, ranks_, options, has_noise);
+    const check::Run& run = traces_.add({reference_});
+    comparison_ = compare_runs(run, traces_.add(ranks_));
+    Noise noise;
+    if (has_noise) {
+      noise.add(noise_run(run, tensor::unit_roundoff(reference_.dtype)), run);
+    }
+    judgement_ = judge(comparison_, noise, options);
+    explain(comparison_, judgement_);
     EXPECT_TRUE(judgement_.report.not_compared == 0 || !judgement_.report.unchecked.empty());
     return outcome_of(judgement_.report);
   }
 
-  /// Replaces the job with a correct one in bfloat16.
-  void use_bfloat16() {
-    reference_ = one_process(tensor::DType::kBF16);
+  /// Replaces the job with a correct one in `dtype`.
+  void reset(tensor::DType dtype, int steps = 2) {
+    reference_ = one_process(dtype, steps);
     split();
   }
 
@@ -33,6 +41,12 @@ class SyntheticJob : public testing::Test {
     std::ranges::for_each(ranks_, [&](RankSpec& rank) { rank.each(kind, step, prefix, change); });
   }
 
+  /// Changes the outputs of the modules with these exact names, on rank 1.
+  void on_outputs_of_rank_1(int step, const std::vector<std::string>& names,
+                            const std::function<void(Entry&)>& change) {
+    std::ranges::for_each(names, [&](const std::string& name) { change(ranks_[1].at("output", step, name)); });
+  }
+
   [[nodiscard]] const report::Report& report() const { return judgement_.report; }
   [[nodiscard]] const std::string& summary() const { return report().findings.at(0).summary; }
 
@@ -42,9 +56,23 @@ class SyntheticJob : public testing::Test {
     return item == report().unchecked.end() ? "" : item->why;
   }
 
+  [[nodiscard]] check::Run noise_run(const check::Run& reference, double unit) const {
+    check::Run run = reference;
+    for (TensorEvent& event : run.ranks[0].tensors) {
+      const tensor::Tensor tensor = reference.open(event);
+      const tensor::Distance own = tensor::distance(tensor, tensor);
+      const double size = unit * (noisier_.contains(event.name) ? noisier_.at(event.name) : 1);
+      event.distance =
+          tensor::Distance{.error2 = size * size * own.expected2, .row_error2 = size * size * own.row_expected2};
+    }
+    return run;
+  }
+
   Traces traces_;
+  std::map<std::string, double> noisier_;  ///< The noise of tensors with this name is that many times larger.
   RankSpec reference_ = one_process();
   Ranks ranks_ = data_parallel(reference_);
+  Comparison comparison_;
   Judgement judgement_;
 };
 

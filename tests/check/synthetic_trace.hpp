@@ -62,7 +62,6 @@ struct Entry {
   std::optional<Values> gradient{};  ///< Of an output.
   std::string type = "Linear";
   bool is_unused = false;  ///< An output that the next call does not use.
-
   bool has_grad = true;
   std::vector<std::string> aliases{};
 };
@@ -139,8 +138,7 @@ inline RankSpec one_process(tensor::DType dtype = tensor::DType::kF32, int steps
 
 using Ranks = std::vector<RankSpec>;
 
-/// Each rank has a chunk of the samples and a loss that is their mean. Gradients differ from the reference's by
-/// rounding.
+/// Each rank has a chunk of the samples and a loss that is their mean. Gradients differ only by rounding.
 inline Ranks data_parallel(const RankSpec& reference, int world = 2) {
   Ranks ranks(world, reference);
   for (int rank = 0; rank < world; ++rank) {
@@ -174,7 +172,7 @@ inline void shard(Ranks& ranks, const std::string& prefix, bool is_declared) {
   }
 }
 
-/// Owns the runs and comparisons that a judgement points into.
+/// Owns the runs that a judgement points into.
 class Traces {
  public:
   Traces() { std::filesystem::create_directory(scratch_.path / "tensors"); }
@@ -187,54 +185,18 @@ class Traces {
     return run;
   }
 
-  /// Every tensor of the reference gets a noise of one unit roundoff, unless `has_noise` is false.
-  Judgement judge(const RankSpec& reference, const Ranks& ranks, const JudgeOptions& options = {},
-                  bool has_noise = true) {
-    const Run& run = add({reference});
-    const Comparison& comparison = comparisons_.emplace_back(compare_runs(run, add(ranks)));
-    Noise noise;
-    if (has_noise) {
-      noise.add(noise_run(run, tensor::unit_roundoff(reference.dtype)), run);
-    }
-    Judgement judgement = check::judge(comparison, noise, options);
-    explain(comparison, judgement);
-    return judgement;
-  }
-
-  /// The noise of tensors with this name is that many times larger.
-  std::map<std::string, double> noisier;
-
  private:
-  [[nodiscard]] Run noise_run(const Run& reference, double unit) const {
-    Run run = reference;
-    for (TensorEvent& event : run.ranks[0].tensors) {
-      const tensor::Tensor tensor = reference.open(event);
-      const tensor::Distance own = tensor::distance(tensor, tensor);
-      const double size = unit * (noisier.contains(event.name) ? noisier.at(event.name) : 1);
-      event.distance =
-          tensor::Distance{.error2 = size * size * own.expected2, .row_error2 = size * size * own.row_expected2};
-    }
-    return run;
-  }
-
-  static void store(const Values& values, tensor::DType dtype, const Run& run, TensorEvent& event) {
-    const std::vector<std::byte> bytes = tensor::diagnose_test::encode(dtype, values.data);
-    const tensor::TensorView view{dtype, values.shape, bytes.data()};
-    event.dtype = dtype;
-    event.shape = values.shape;
-    event.hash = hash_of(view);
-    event.zero = event.role == Role::kGradient && std::ranges::count(values.data, 0) == std::ssize(values.data);
-    run.store.add(event.hash, view);
-  }
-
   static RankLog log_of(const RankSpec& spec, int rank, const Run& run) {
-    static const std::map<std::string, Role> kRoles{{"initial", Role::kInitial},    {"input", Role::kInput},
-                                                    {"output", Role::kOutput},      {"gradient", Role::kGradient},
-                                                    {"unclipped", Role::kGradient}, {"updated", Role::kUpdated}};
     RankLog log{.rank = rank, .world = run.world, .ended = true, .stopped = spec.stopped, .facts = spec.facts};
     const auto add = [&](TensorEvent event, const Values& values) {
       if (!values.data.empty()) {
-        store(values, spec.dtype, run, event);
+        const std::vector<std::byte> bytes = tensor::diagnose_test::encode(spec.dtype, values.data);
+        const tensor::TensorView view{spec.dtype, values.shape, bytes.data()};
+        event.dtype = spec.dtype;
+        event.shape = values.shape;
+        event.hash = hash_of(view);
+        event.zero = event.role == Role::kGradient && std::ranges::count(values.data, 0) == std::ssize(values.data);
+        run.store.add(event.hash, view);
       }
       log.tensor_by_key[event.key] = log.tensors.size();
       log.tensors.push_back(std::move(event));
@@ -252,7 +214,7 @@ class Traces {
           fmt::format("{}{}/{}/{}{}", entry.kind == "initial" ? "" : fmt::format("{}/", entry.step), entry.kind,
                       entry.model, entry.name, is_of_call ? fmt::format("#{}", call) : "");
       add({.key = key,
-           .role = kRoles.at(entry.kind),
+           .role = Role::named(entry.kind == "unclipped" ? "gradient" : entry.kind),
            .iteration = entry.step,
            .model = entry.model,
            .name = entry.name,
@@ -289,7 +251,6 @@ class Traces {
 
   process::ScratchFolder scratch_;
   std::deque<Run> runs_;
-  std::deque<Comparison> comparisons_;
 };
 
 /// "rounding", or "step 1 backward layers.0.bias scale 0,1".

@@ -1,9 +1,7 @@
 #include <gmock/gmock.h>
-#include <gtest/gtest.h>
 
 #include "check/align/activation_map.hpp"
 #include "check/align/flat_search.hpp"
-#include "check/align/name_map.hpp"
 #include "check/synthetic_trace.hpp"
 
 namespace rankwise::check {

@@ -19,6 +19,12 @@ class Layouts : public SyntheticJob {
     ranks_[1].each("", 0, "layers", [&](Entry& e) { e.name[7] = static_cast<char>(e.name[7] - 2 + second_from); });
   }
 
+  void copy_initial_values(const std::string& from, const std::string& to) {
+    for (const char* end : {".weight", ".bias"}) {
+      reference_.at("initial", 0, to + end).values = reference_.at("initial", 0, from + end).values;
+    }
+  }
+
   // Gives the model's output the samples and four features of each in its first dimension.
   void flatten_outputs(const std::function<void(Values&)>& change) {
     for (RankSpec* spec : {&reference_, &ranks_[0], &ranks_[1]}) {
@@ -67,10 +73,7 @@ TEST_F(Layouts, RenumberedStagesArePlacedByTheirValues) {
 }
 
 TEST_F(Layouts, ANameAndAShapeOutrankValuesThatCoincide) {
-  for (const char* end : {".weight", ".bias"}) {
-    reference_.at("initial", 0, std::string("layers.2") + end).values =
-        reference_.at("initial", 0, std::string("layers.1") + end).values;
-  }
+  copy_initial_values("layers.1", "layers.2");
   make_stages(2);
   EXPECT_EQ(outcome(), "identical");
   ranks_[1].at("initial", 0, "layers.3.weight").values = reference_.at("initial", 0, "layers.0.weight").values;
@@ -169,10 +172,7 @@ TEST_F(Layouts, AWrongTiedWeightIsKnownByItsOtherName) {
 }
 
 TEST_F(Layouts, EqualLayersOfARenumberedStageAreToldApartByTheirGradients) {
-  for (const char* end : {".weight", ".bias"}) {
-    reference_.at("initial", 0, std::string("layers.3") + end).values =
-        reference_.at("initial", 0, std::string("layers.2") + end).values;
-  }
+  copy_initial_values("layers.2", "layers.3");
   make_stages(0);
   ranks_[1].each("", 0, "layers",
                  [](Entry& e) { e.name[7] = (e.name[7] == '0') == (e.kind == "initial") ? '0' : '1'; });

@@ -18,14 +18,8 @@ std::optional<LauncherCommand> read_line(const std::string& line) {
 
 std::string joined(const LauncherCommand::Words& words) { return fmt::format("{}", fmt::join(words, " ")); }
 
-struct Rewrite {
-  const char* command;
-  int ranks;
-  const char* on_one_rank;
-};
-
 TEST(LauncherCommand, OnlyTheLaunchersOwnCountIsChanged) {
-  for (const auto& [command, ranks, on_one_rank] : std::vector<Rewrite>{
+  for (const auto& [command, ranks, on_one_rank] : std::vector<std::tuple<const char*, int, const char*>>{
            {"torchrun --nproc_per_node=4 t.py --nproc_per_node 4", 4,
             "torchrun --nproc_per_node 1 t.py --nproc_per_node 4"},
            {"/env/bin/torchrun --standalone --nproc-per-node gpu -m pkg.train -n 8", 0,

@@ -76,9 +76,7 @@ TEST_F(Causes, AnotherWeightDecayIsPointedOut) {
 }
 
 TEST_F(Causes, ANaNIsPlacedWhereItFirstAppears) {
-  for (const char* name : {"layers.2", "layers.3", ""}) {
-    ranks_[1].at("output", 1, name).values.data[7] = NAN;
-  }
+  on_outputs_of_rank_1(1, {"layers.2", "layers.3", ""}, [](Entry& entry) { entry.values.data[7] = NAN; });
   EXPECT_EQ(outcome(), "step 1 forward layers.2 non_finite 1");
 }
 

@@ -21,9 +21,7 @@ class Origins : public SyntheticJob {
 };
 
 TEST_F(Origins, AWrongOutputIsTracedToTheFirstActivationThatLeadsToIt) {
-  for (const char* name : {"layers.1", "layers.2", "layers.3", ""}) {
-    add_error(0.5)(ranks_[1].at("output", 0, name));
-  }
+  on_outputs_of_rank_1(0, {"layers.1", "layers.2", "layers.3", ""}, add_error(0.5));
   EXPECT_EQ(outcome(), "step 0 forward layers.1 shard 1");
 }
 
@@ -60,8 +58,7 @@ TEST_F(Origins, AnErrorWithNoEffectIsAWarningIfTheOutputIsRightElsewhere) {
 TEST_F(Origins, AnErrorIsBlamedWhereItBeganThoughOnlyItsDilutedFormIsNotCleared) {
   add_error(1e-3)(ranks_[1].at("output", 1, "layers.1"));
   add_error(1e-5)(ranks_[1].at("output", 1, "layers.2"));
-  add_error(3e-7)(ranks_[1].at("output", 1, "layers.3"));
-  add_error(3e-7)(ranks_[1].at("output", 1, ""));
+  on_outputs_of_rank_1(1, {"layers.3", ""}, add_error(3e-7));
   EXPECT_EQ(outcome(), "step 1 forward layers.1 shard 1");
 }
 
@@ -72,7 +69,7 @@ TEST_F(Origins, AnOutputWithoutItsBiasIsNoWarningThoughItAgreesWhileThatIsZero) 
 }
 
 TEST_F(Origins, ALargeErrorThatOnlyGradientsShowIsBlamedIfTheOutputIsRightElsewhere) {
-  use_bfloat16();
+  reset(tensor::DType::kBF16);
   on_all_ranks("output", 0, "", add_error(0.003));
   on_all_ranks("gradient", 0, "layers.2.weight", add_error(0.5));
   add_error(1)(ranks_[1].at("output", 0, "layers.1"));
@@ -91,19 +88,15 @@ TEST_F(Origins, AnOutputWithoutSamplesIsComparedOnceAStepShowsThatItDoesNotDepen
   };
   add_bias(reference_);
   std::ranges::for_each(ranks_, add_bias);
-  for (const char* name : {"bias", "layers.3", ""}) {
-    add_error(0.01)(ranks_[1].at("output", 0, name));
-  }
+  on_outputs_of_rank_1(0, {"bias", "layers.3", ""}, add_error(0.01));
   EXPECT_EQ(outcome(), "step 0 forward bias replicas 1");
   add_error(0.01)(ranks_[1].at("output", 1, "bias"));
   EXPECT_EQ(outcome(), "step 0 forward layers.3 shard 1");
 }
 
 TEST_F(Origins, AFewWrongRowsInBFloat16AreBlamedThoughTheNextLayersDiluteThem) {
-  use_bfloat16();
-  for (const char* name : {"layers.1", "layers.2", "layers.3", ""}) {
-    add_error(0.003)(ranks_[1].at("output", 0, name));
-  }
+  reset(tensor::DType::kBF16);
+  on_outputs_of_rank_1(0, {"layers.1", "layers.2", "layers.3", ""}, add_error(0.003));
   std::fill_n(ranks_[1].at("output", 0, "layers.0").values.data.begin(), kWidth, 0);
   EXPECT_EQ(outcome(), "step 0 forward layers.0 shard 1");
   on_all_ranks("gradient", 0, "layers.1.weight", add_error(0.2));
@@ -196,8 +189,7 @@ TEST_F(Origins, InferenceMayBeStoppedBeforeTheRanksHaveSeenAllSamples) {
 }
 
 TEST_F(Origins, ASkippedStepIsBlamedUnlessAFaultCameBeforeIt) {
-  reference_ = one_process(tensor::DType::kF32, 3);
-  split();
+  reset(tensor::DType::kF32, 3);
   std::erase_if(ranks_[1].entries,
                 [](const Entry& e) { return e.step == 1 && (e.kind == "gradient" || e.kind == "updated"); });
   ranks_[1].each("", 2, "", [](Entry& entry) { --entry.step; });

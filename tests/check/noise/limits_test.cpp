@@ -25,8 +25,7 @@ TEST_F(Limits, RoundingPassesOnAnyNumberOfRanksAndEqualBitsAreIdentical) {
 
 TEST_F(Limits, AnErrorJustAboveTheSensitivityIsFoundInEveryGradientAndOutput) {
   for (const tensor::DType dtype : {tensor::DType::kF32, tensor::DType::kBF16}) {
-    reference_ = one_process(dtype);
-    split();
+    reset(dtype);
     ASSERT_EQ(outcome(), "rounding");
     const double size = 1.3 * *report().sensitivity;
     for (const char* name : {"layers.0.bias", "layers.3.weight"}) {
@@ -56,7 +55,7 @@ TEST_F(Limits, ASmallFactorIsFoundBelowTheLimitOnTheWhole) {
 }
 
 TEST_F(Limits, OneWrongRowIsFoundInBFloat16) {
-  use_bfloat16();
+  reset(tensor::DType::kBF16);
   on_all_ranks("gradient", 0, "layers.2.weight", [](Entry& entry) {
     std::for_each_n(entry.values.data.begin(), kWidth, [](double& value) { value *= 1.06; });
   });
@@ -66,14 +65,14 @@ TEST_F(Limits, OneWrongRowIsFoundInBFloat16) {
 TEST_F(Limits, AGradientThatIsMostlyNoiseIsListedAndDoesNotSetTheSensitivity) {
   ASSERT_EQ(outcome(), "rounding");
   const double sensitivity = *report().sensitivity;
-  traces_.noisier["layers.1.bias"] = 1e6;
+  noisier_["layers.1.bias"] = 1e6;
   EXPECT_EQ(outcome(), "rounding");
   EXPECT_EQ(report().sensitivity, sensitivity);
   EXPECT_THAT(why_unchecked("layers.1.bias"), HasSubstr("rounding"));
 }
 
 TEST_F(Limits, NoiseThatCouldHideHalfOfEveryGradientIsNoPass) {
-  reference_.each("gradient", 0, "", [&](Entry& entry) { traces_.noisier[entry.name] = 1e6; });
+  reference_.each("gradient", 0, "", [&](Entry& entry) { noisier_[entry.name] = 1e6; });
   EXPECT_EQ(outcome(), "inconclusive");
 }
 
@@ -91,12 +90,14 @@ TEST_F(Limits, ExactRefusesOneDifferingBitInAnInnerActivation) {
   EXPECT_EQ(outcome(), "rounding");
 }
 
-TEST_F(Limits, AdamsStepMayGoEitherWayOnlyWhereTheGradientIsNearZero) {
-  for (const auto& [gradient, expected] : {std::pair(1e-9, "rounding"), {1.0, "step 1 update layers.0.weight"}}) {
+TEST_F(Limits, AdamsStepMayGoEitherWayOnlyWhereTheGradientIsNearZeroAndNotByManySteps) {
+  constexpr const char* kWrong = "step 1 update layers.0.weight";
+  for (const auto& [gradient, error, expected] :
+       {std::tuple(1e-9, 0.1, "rounding"), {1.0, 0.1, kWrong}, {1e-9, 100.0, kWrong}}) {
     reference_.at("gradient", 1, "layers.0.weight").values.data[0] = gradient;
     split();
     on_all_ranks("gradient", 1, "layers.0.weight", [](Entry& entry) { entry.values.data[0] -= 2e-9; });
-    on_all_ranks("updated", 1, "layers.0.weight", [](Entry& entry) { entry.values.data[0] += 0.1; });
+    on_all_ranks("updated", 1, "layers.0.weight", [&](Entry& entry) { entry.values.data[0] += error; });
     EXPECT_THAT(outcome(), StartsWith(expected));
   }
 }
@@ -106,8 +107,7 @@ TEST_F(Limits, AModelBuiltFromTrainedWeightsIsJudgedAtItsOwnStepAndInheritsTheir
   reference_.insert_before(reference_.at("input", 1, ""),
                            {"initial", 1, "layers.0.weight", reference_.at("updated", 0, "layers.0.weight").values, 1});
   split();
-  std::ranges::for_each(ranks_,
-                        [](RankSpec& rank) { rank.at("gradient", 0, "layers.0.weight").values.data[0] = -1e-9; });
+  std::ranges::for_each(ranks_, [](RankSpec& r) { r.at("gradient", 0, "layers.0.weight").values.data[0] = -1e-9; });
   on_all_ranks("updated", 0, "layers.0.weight", [](Entry& entry) { entry.values.data[0] += 0.01; });
   on_all_ranks("initial", 1, "", [](Entry& entry) { entry.values.data[0] += 0.01; });
   EXPECT_EQ(outcome(), "rounding");
@@ -115,19 +115,11 @@ TEST_F(Limits, AModelBuiltFromTrainedWeightsIsJudgedAtItsOwnStepAndInheritsTheir
   EXPECT_EQ(outcome(), "step 1 init layers.0.weight scale 0,1");
 }
 
-TEST_F(Limits, AnErrorOfManyStepsIsNoFlippedSign) {
-  reference_.at("gradient", 1, "layers.0.weight").values.data[0] = 1e-9;
-  split();
-  on_all_ranks("gradient", 1, "layers.0.weight", [](Entry& entry) { entry.values.data[0] -= 2e-9; });
-  on_all_ranks("updated", 1, "layers.0.weight", [](Entry& entry) { entry.values.data[0] += 100; });
-  EXPECT_THAT(outcome(), StartsWith("step 1 update layers.0.weight"));
-}
-
 TEST_F(Limits, AFactorPassesIfAFewRoundingsOrTheTensorsNoiseCanMakeIt) {
-  traces_.noisier["layers.2.weight"] = 100;
+  noisier_["layers.2.weight"] = 100;
   on_all_ranks("gradient", 0, "layers.2.weight", scale_by(1 + (200 * tensor::unit_roundoff(tensor::DType::kF32))));
   EXPECT_EQ(outcome(), "rounding");
-  use_bfloat16();
+  reset(tensor::DType::kBF16);
   on_all_ranks("gradient", 0, "layers.1.weight", scale_by(1 + (1.5 * tensor::unit_roundoff(tensor::DType::kBF16))));
   EXPECT_EQ(outcome(), "rounding");
 }

@@ -1,7 +1,6 @@
 #include "check/record/recorder.hpp"
 
 #include <gmock/gmock.h>
-#include <gtest/gtest.h>
 
 #include <array>
 #include <nlohmann/json.hpp>
