@@ -91,10 +91,9 @@ class BackwardSteps:
         self._unread = [p for p in self._unread if id(p) not in read]
 
     def close_iteration(self, last: bool = False) -> None:
-        if not self.passes:
-            return
-        self._read(self._unread)
-        self._end_step(self._trained, "backward", last)
+        if self.passes:
+            self._read(self._unread)
+            self._end_step(self._trained, "backward", last)
 
     def forget(self) -> None:
         self.passes, self._trained, self._unread, self._samples = 0, [], [], []

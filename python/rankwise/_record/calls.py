@@ -134,9 +134,8 @@ class Calls:
             self._perturb(call, module, (args, kwargs), outputs)
         self._hook_gradients(call, [(slot, tensor) for slot, tensor in outputs if not stack or _is_scalar(tensor)])
         if not stack and result is not None and not outputs:
-            self._trace.note_unchecked(
-                f"the output of {name or 'the model'}", f"it is a {type(result).__name__}", False
-            )
+            reason = f"it is a {type(result).__name__}"
+            self._trace.note_unchecked(f"the output of {name or 'the model'}", reason, False)
         # The calls inside a compiled model are not seen, so its own call carries their flag.
         parts = [module] if call.has_children else module.modules()
         call.batch_statistics = any(map(_uses_batch_statistics, parts))

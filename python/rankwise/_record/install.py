@@ -51,12 +51,13 @@ def _hook_optimizers() -> None:
     def added(self: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> None:
         add_group(self, *args, **kwargs)
         if current.session is not None:
-            current.session.add_group(self)
+            current.session.optimizers.add_group(self)
+            current.session.backward.forget()
 
     @_disable_dynamo
-    def failed(optimizer: torch.optim.Optimizer) -> None:
+    def after(optimizer: torch.optim.Optimizer, *_: Any, failed: bool = False) -> None:
         if current.session is not None:
-            current.session.optimizers.after(optimizer, failed=True)
+            current.session.optimizers.after(optimizer, failed)
 
     # PyTorch calls no hook after a step that raises, and the program may catch the exception and go on.
     def add_hooks_and_guard(step: Callable[..., Any]) -> Callable[..., Any]:
@@ -68,7 +69,7 @@ def _hook_optimizers() -> None:
             try:
                 return hooked(self, *args, **kwargs)
             except Exception:
-                failed(self)
+                after(self, failed=True)
                 raise
 
         return guarded
@@ -78,11 +79,6 @@ def _hook_optimizers() -> None:
     @_disable_dynamo
     def before(optimizer: torch.optim.Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
         return None if current.session is None else current.session.optimizers.before(optimizer, args, kwargs)
-
-    @_disable_dynamo
-    def after(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-        if current.session is not None:
-            current.session.optimizers.after(optimizer)
 
     register_optimizer_step_pre_hook(before)
     register_optimizer_step_post_hook(after)

@@ -52,10 +52,6 @@ def type_of(module: nn.Module) -> str:
     return original_class(module).__name__
 
 
-def is_data_parallel(module: nn.Module) -> bool:
-    return any(test(module) for test in adapters.DATA_PARALLEL_TESTS)
-
-
 def outermost(module: nn.Module) -> nn.Module:
     parents = {id(child): parent for parent in list(_alive.values()) for child in parent._modules.values()}
     while id(module) in parents:

@@ -7,7 +7,6 @@ has updated is updated again, or when an optimizer that was made after it takes 
 import itertools
 import weakref
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -58,7 +57,7 @@ class OptimizerSteps:
         self._holders: weakref.WeakValueDictionary[int, Optimizer] = weakref.WeakValueDictionary()
         self._numbers = itertools.count()
         self._iteration = IterationParameters(trace, parameters, self._holder_of)
-        self._holdings: dict[int, set[int]] = {}
+        self._held_by_optimizer: dict[int, set[int]] = {}
         self.total = 0
         self.has_new_gradients = False
         self._depth = 0
@@ -91,15 +90,15 @@ class OptimizerSteps:
     def _holder_of(self, tensor: Tensor) -> Optimizer | None:
         """A wrapper may have put master weights in the place of what an optimizer was given."""
         optimizer = self._holders.get(id(tensor))
-        if optimizer is not None and id(optimizer) not in self._holdings:
-            self._holdings[id(optimizer)] = set(map(id, _tensors(optimizer)))
-        return optimizer if optimizer is not None and id(tensor) in self._holdings[id(optimizer)] else None
+        if optimizer is not None and id(optimizer) not in self._held_by_optimizer:
+            self._held_by_optimizer[id(optimizer)] = set(map(id, _tensors(optimizer)))
+        return optimizer if optimizer is not None and id(tensor) in self._held_by_optimizer[id(optimizer)] else None
 
     def close_iteration(self) -> None:
         """End the iteration if an optimizer has stepped in it. Called before each forward pass."""
         if self._iteration.has_steps:
             self._iteration.close()
-            self._holdings.clear()
+            self._held_by_optimizer.clear()
             self._trace.next_iteration()
 
     def _read_gradients(self, optimizer: Optimizer, running: RunningStep) -> None:
@@ -108,18 +107,6 @@ class OptimizerSteps:
         # An earlier call in this iteration may have taken the gradients that are None now.
         tensors = [tensor for tensor in tensors if tensor.grad is not None or id(tensor) not in running.state.moved]
         self._iteration.read_gradients(optimizer, tensors, amp.pending_scale(optimizer))
-
-    def _reading_after(
-        self, closure: Callable[[], Any], optimizer: Optimizer, running: RunningStep
-    ) -> Callable[[], Any]:
-        def first_evaluation_is_read() -> Any:
-            loss = closure()
-            if running.moved is None:
-                self._read_gradients(optimizer, running)
-            self._trace.watch_clipping(False)
-            return loss
-
-        return first_evaluation_is_read
 
     def _changes_nothing(self, optimizer: Optimizer) -> bool:
         """True on overflow, and for the dummy step with which `get_state_dict` creates an optimizer's state."""
@@ -164,10 +151,18 @@ class OptimizerSteps:
         if not callable(closure):
             self._read_gradients(optimizer, running)
             return None
-        reading = self._reading_after(closure, optimizer, running)
-        return (
-            (args, {**kwargs, "closure": reading}) if "closure" in kwargs else ((args[0], reading, *args[2:]), kwargs)
-        )
+
+        def reading() -> Any:
+            """The gradients are read after the closure's first evaluation."""
+            loss = closure()
+            if running.moved is None:
+                self._read_gradients(optimizer, running)
+            self._trace.watch_clipping(False)
+            return loss
+
+        if "closure" in kwargs:
+            return args, {**kwargs, "closure": reading}
+        return (args[0], reading, *args[2:]), kwargs
 
     def _replay_rates(self, optimizer: Optimizer, running: RunningStep) -> None:
         rates = self._trace.replay.get("learning_rates", [])[self.total : self.total + 1]

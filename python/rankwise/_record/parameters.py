@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from rankwise._linked import _recorder
 from rankwise._linked._recorder import LocalTensor
-from rankwise._record import models, randomness
+from rankwise._record import adapters, models, randomness
 from rankwise._record.layout import Parameter, Placement
 from rankwise._record.tensors import PRECISIONS, local_data, why_unreadable
 from rankwise._record.trace import Trace, unobserved
@@ -64,7 +64,7 @@ class Parameters:
             self._trace.record_model(model, models.type_of(root))
             randomness.note_seed(self._trace)
             weakref.finalize(wrappers[-1], self._freed, model).atexit = False  # type: ignore[misc]
-        if any(map(models.is_data_parallel, wrappers)):
+        if any(test(wrapper) for wrapper in wrappers for test in adapters.DATA_PARALLEL_TESTS):
             self._trace.note_fact("data_parallel")
         self._members[model] = [Member(weakref.ref(member), model, prefix) for prefix, member in members]
         for entry, (_, member) in zip(self._members[model], members, strict=True):
@@ -99,9 +99,7 @@ class Parameters:
         return {model for tensor in tensors for model in self._models_by_tensor.get(id(tensor), ())}
 
     def is_in_no_model(self, tensor: Tensor) -> bool:
-        return not isinstance(tensor, nn.Parameter) or not (
-            self.models_holding([tensor]) or models.owners({id(tensor)})
-        )
+        return not (isinstance(tensor, nn.Parameter) and (self.models_holding([tensor]) or models.owners({id(tensor)})))
 
     def register_owners(self, tensors: list[Tensor]) -> list[int]:
         """The models that have any of `tensors`, whether or not they have been called."""

@@ -146,10 +146,6 @@ class Session:
             self.backward.listening = True
         self.trace.watch_clipping(True)
 
-    def add_group(self, optimizer: torch.optim.Optimizer) -> None:
-        self.optimizers.add_group(optimizer)
-        self.backward.forget()
-
     def finish(self) -> None:
         """End the trace of a program that has ended by itself."""
         if self.trace.is_looking_ahead:

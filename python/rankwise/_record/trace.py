@@ -8,6 +8,7 @@ import os
 import sys
 from collections.abc import Iterator
 from datetime import timedelta
+from pathlib import Path
 from typing import Any, NoReturn
 
 import torch.distributed as dist
@@ -45,10 +46,7 @@ def rank_and_world() -> tuple[int, int]:
 @functools.cache
 def _load_replay(file: str) -> Any:
     """The ranks' batches, weights and learning rates, which the reference is to use in place of its own."""
-    if not file:
-        return {}
-    with open(file, encoding="utf-8") as stream:
-        return json.load(stream)
+    return json.loads(Path(file).read_text(encoding="utf-8")) if file else {}
 
 
 def _exit_without_cleanup(status: int) -> NoReturn:
