@@ -4,8 +4,6 @@ import argparse
 import contextlib
 import ctypes
 import os
-import re
-import time
 import timeit
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -14,6 +12,7 @@ from pathlib import Path
 
 import rankwise
 import torch
+from measuring import memory_of, seconds_of
 from torch import Tensor
 
 DTYPES = ("float32", "bfloat16", "float16")
@@ -46,21 +45,11 @@ def decide(function: Callable[..., None], actual: Tensor, expected: Tensor, clos
         raise SystemExit(f"{function.__module__} {'passed' if passed else 'failed'} tensors that it should not have")
 
 
-def seconds(work: Callable[[], None]) -> float:
-    start = time.perf_counter()
-    work()
-    return time.perf_counter() - start
-
-
-def resident_bytes(field: str) -> int:
-    return int(re.search(rf"{field}:\s+(\d+) kB", Path("/proc/self/status").read_text())[1]) * 1024
-
-
 def seconds_and_extra_bytes(work: Callable[[], None]) -> tuple[float, int]:
     LIBC.malloc_trim(0)  # Memory that was freed earlier must not be reused uncounted.
     Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
-    before = resident_bytes("VmRSS")
-    return seconds(work), resident_bytes("VmHWM") - before
+    before = memory_of("self", "VmRSS")
+    return seconds_of(work), memory_of("self", "VmHWM") - before
 
 
 def cases(expected: Tensor) -> Iterator[tuple[str, Tensor, bool]]:
@@ -82,9 +71,10 @@ def time_large(dtype: str, side: int, repeats: int) -> None:
             stock = partial(decide, torch.testing.assert_close, actual, expected, close)
             _, our_bytes = seconds_and_extra_bytes(ours)
             # In turns, so that a change in the machine's load falls on both.
-            our_time, read_time = map(min, zip(*((seconds(ours), seconds(read)) for _ in range(repeats)), strict=True))
+            turns = [(seconds_of(ours), seconds_of(read)) for _ in range(repeats)]
+            our_time, read_time = map(min, zip(*turns, strict=True))
             stock_time, stock_bytes = seconds_and_extra_bytes(stock)
-            stock_time = min(stock_time, seconds(stock))
+            stock_time = min(stock_time, seconds_of(stock))
             print(
                 f"{dtype:9} {name:19} {our_time * 1e3:8.1f} {stock_time * 1e3:8.0f} {read_time * 1e3:7.1f}"
                 f" {stock_time / our_time:10.1f} {our_time / read_time:9.2f}"

@@ -8,7 +8,6 @@ tracer      its time when the tracer redirects writes, over that with an overlay
 
 import argparse
 import json
-import os
 import re
 import socket
 import statistics
@@ -16,13 +15,12 @@ import subprocess
 import sys
 import tempfile
 import time
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
-ROOT = Path(__file__).resolve().parents[1]
+from measuring import ENVIRONMENT, RANKWISE, ROOT, memory_of
+
 PARITY = ROOT / "tests" / "programs" / "parity"
-RANKWISE = str(Path(sys.executable).with_name("rankwise"))
-SECTIONS = ("parity", "distilgpt2", "growth", "tracer")
 PARITY_TARGET = 1.5
 DISTILGPT2_TARGET = 3.5
 POLL_SECONDS = 0.01
@@ -32,15 +30,14 @@ MODEL_GROWTH = [("3M parameters, 2 ranks", 248, 2), ("30M parameters, 2 ranks", 
 RANK_GROWTH = [(f"3M parameters, {ranks} ranks", 248, ranks) for ranks in (2, 4, 8, 16)]
 
 
-@dataclass(frozen=True)
-class Cost:
+class Cost(NamedTuple):
     seconds: float
     private_bytes: int  # The peak of the started process alone, without its children or mapped files.
 
 
 def measure(command: list[str], status: int = 0, variables: dict[str, str] | None = None) -> Cost:
     """Stops the benchmark on any other exit status, since a run that ends early would look fast."""
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"} | (variables or {})
+    environment = ENVIRONMENT | (variables or {})
     peak = 0
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+", errors="replace") as log:
         start = time.perf_counter()
@@ -48,8 +45,7 @@ def measure(command: list[str], status: int = 0, variables: dict[str, str] | Non
             command, cwd=folder, env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log
         ) as process:
             while process.poll() is None:
-                if found := re.search(r"RssAnon:\s+(\d+) kB", Path(f"/proc/{process.pid}/status").read_text()):
-                    peak = max(peak, int(found[1]) * 1024)
+                peak = max(peak, memory_of(process.pid, "RssAnon"))
                 time.sleep(POLL_SECONDS)
         seconds = time.perf_counter() - start
         if process.returncode != status:
@@ -142,19 +138,13 @@ def main() -> None:
     parser.add_argument("sections", nargs="*", metavar="SECTION", help="the sections to run (default: all)")
     parser.add_argument("--cases", default="", metavar="PATTERN", help="a regular expression for the parity cases' ids")
     args = parser.parse_args()
-    sections = args.sections or SECTIONS
-    for section in sections:
-        if section not in SECTIONS:
-            parser.error(f"the sections are {', '.join(SECTIONS)}; got {section!r}")
-
-    if "parity" in sections:
-        parity(args.cases)
-    if "distilgpt2" in sections:
-        distilgpt2()
-    if "growth" in sections:
-        growth()
-    if "tracer" in sections:
-        tracer()
+    sections = {"parity": lambda: parity(args.cases), "distilgpt2": distilgpt2, "growth": growth, "tracer": tracer}
+    for name in args.sections:
+        if name not in sections:
+            parser.error(f"the sections are {', '.join(sections)}; got {name!r}")
+    for name, section in sections.items():
+        if name in args.sections or not args.sections:
+            section()
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from itertools import product
 from multiprocessing.connection import Connection
 from pathlib import Path
 
@@ -66,11 +67,9 @@ def step_of(operation: str, dtype: torch.dtype, size: int, group: dist.ProcessGr
 def time_python(rank: int, world: int, results: Connection, sizes: list[int]) -> None:
     groups = [dist.group.WORLD, dist.new_group(backend="gloo")]
     timings: Timings = {}
-    for operation in OPERATIONS:
-        for dtype in DTYPES:
-            for size in sizes:
-                seconds = median_seconds([step_of(operation, getattr(torch, dtype), size, each) for each in groups])
-                timings[operation, dtype, size] = [1e6 * each / (1 + (operation == "send_recv")) for each in seconds]
+    for operation, dtype, size in product(OPERATIONS, DTYPES, sizes):
+        seconds = median_seconds([step_of(operation, getattr(torch, dtype), size, each) for each in groups])
+        timings[operation, dtype, size] = [1e6 * each / (1 + (operation == "send_recv")) for each in seconds]
     if rank == 0:
         results.send(timings)
 

@@ -1,17 +1,16 @@
 """Measure what `rankwise run` costs as a launcher, beside torchrun."""
 
-import os
-import re
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable
-from pathlib import Path
+
+from measuring import RANKWISE, memory_of, run, seconds_of
 
 LAUNCHERS = {
-    "rankwise": [str(Path(sys.executable).with_name("rankwise")), "run"],
+    "rankwise": [RANKWISE, "run"],
     "torchrun": [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"],
 }
 REPEATS = {"rankwise": 9, "torchrun": 3}
@@ -36,19 +35,9 @@ def command_of(launcher: str, ranks: int, program: list[str]) -> list[str]:
     return [*LAUNCHERS[launcher], f"--nproc-per-node={ranks}", "--no-python", *program]
 
 
-def seconds_of(command: list[str], status: int = 0) -> float:
-    """Stops the benchmark on any other exit status, since a run that ends early would look fast."""
-    start = time.perf_counter()
-    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"})
-    seconds = time.perf_counter() - start
-    if done.returncode != status:
-        sys.exit(f"{done.stderr[-4000:]}\n{' '.join(command)}: exit status {done.returncode}, expected {status}")
-    return seconds
-
-
 def after_death(launcher: str, program: list[str]) -> float:
     with tempfile.NamedTemporaryFile("r") as moment:
-        seconds_of(command_of(launcher, 4, [*program, moment.name]), status=1)
+        run(command_of(launcher, 4, [*program, moment.name]), status=1)
         return time.time() - float(moment.read())
 
 
@@ -68,8 +57,7 @@ def print_a_gigabyte(label: str, source: str) -> None:
         assert launcher.stdout is not None
         while chunk := launcher.stdout.read(1 << 24):
             received += len(chunk)
-            if found := re.search(r"VmHWM:\s+(\d+) kB", Path(f"/proc/{launcher.pid}/status").read_text()):
-                peak = int(found[1]) * 1024
+            peak = memory_of(launcher.pid, "VmHWM") or peak
     if launcher.returncode != 0 or received < GIGABYTE:
         sys.exit(f"{label}: exit status {launcher.returncode} after {received} bytes")
     print(f"{label:48} {(time.perf_counter() - start) * 1000:7.0f} ms, with a peak of {peak / 1e6:.0f} MB", flush=True)
@@ -77,8 +65,8 @@ def print_a_gigabyte(label: str, source: str) -> None:
 
 def main() -> None:
     print(f"{'Medians':48}", *(f"{name:>10}" for name in [*LAUNCHERS, "target"]))
-    compare("4 native ranks start and end", "50 ms", lambda name: seconds_of(command_of(name, 4, ["true"])))
-    compare("64 native ranks start and end", "", lambda name: seconds_of(command_of(name, 64, ["true"])))
+    compare("4 native ranks start and end", "50 ms", lambda name: seconds_of(run, command_of(name, 4, ["true"])))
+    compare("64 native ranks start and end", "", lambda name: seconds_of(run, command_of(name, 64, ["true"])))
     compare("From a native crash to the end", "1000 ms", lambda name: after_death(name, ["sh", "-c", NATIVE_DEATH]))
     python = [sys.executable, "-c", PYTHON_DEATH]
     compare("From a crash among 4 Gloo ranks to the end", "1000 ms", lambda name: after_death(name, python), 3)

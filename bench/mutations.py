@@ -15,18 +15,16 @@ import subprocess
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from itertools import pairwise
+from itertools import pairwise, product
 from pathlib import Path
 from typing import Any
 
+from measuring import ENVIRONMENT, RANKWISE, ROOT
 from safetensors.torch import load_file
 
 Json = dict[str, Any]
 
-ROOT = Path(__file__).resolve().parents[1]
 PARITY = ROOT / "tests" / "programs" / "parity"
-RANKWISE = Path(sys.executable).with_name("rankwise")
 KINDS = {
     "forward": ["scale", "zero", "swap", "stale"],
     "backward": ["scale", "zero", "swap", "stale", "unreduce"],
@@ -38,55 +36,38 @@ BANDS = [0, 0.01, 0.1, 1, 10, 100, math.inf]
 PLACED_TARGET = 0.95
 
 
-@dataclass(frozen=True)
-class Program:
-    name: str
-    words: list[str]
-    ranks: list[int]
-
-
-def programs() -> list[Program]:
-    """The parity programs run on each number of ranks that divides their batches, heads or layers."""
+def programs() -> list[tuple[str, list[str], list[int]]]:
+    """The name, command and numbers of ranks of each. A number must divide the program's batches, heads or layers."""
     other_ranks = {"fsdp2_gpt.py": [2, 3, 4], "dtensor-2d-bf16": [4], "pipeline-gpipe-bf16": [2, 4]}
-    found = [
-        Program(
-            case["id"],
-            [case["script"], *case["args"]],
-            other_ranks.get(case["id"], other_ranks.get(case["script"], [2, 4])),
-        )
-        for case in json.loads((PARITY / "cases.json").read_text())
-        if case["expect"] == "match"
-    ]
-    for model in ("llama", "gpt2", "bert", "vit", "t5"):
-        for wrapper in ("ddp", "fsdp"):
-            dtype = (
-                "bfloat16" if (model, wrapper) in {("llama", "fsdp"), ("gpt2", "ddp"), ("bert", "ddp")} else "float32"
-            )
-            words = ["transformers_models.py", model, wrapper, "--dtype", dtype]
-            found.append(Program(f"{model}-{wrapper}-{dtype}", words, [2, 3, 4]))
+    found = []
+    for case in json.loads((PARITY / "cases.json").read_text()):
+        if case["expect"] == "match":
+            ranks = other_ranks.get(case["id"], other_ranks.get(case["script"], [2, 4]))
+            found.append((case["id"], [case["script"], *case["args"]], ranks))
+    in_bfloat16 = {("llama", "fsdp"), ("gpt2", "ddp"), ("bert", "ddp")}
+    for model, wrapper in product(("llama", "gpt2", "bert", "vit", "t5"), ("ddp", "fsdp")):
+        dtype = "bfloat16" if (model, wrapper) in in_bfloat16 else "float32"
+        words = ["transformers_models.py", model, wrapper, "--dtype", dtype]
+        found.append((f"{model}-{wrapper}-{dtype}", words, [2, 3, 4]))
     return found
 
 
-def reseeded(seed: int, folder: Path) -> Path:
-    """A copy of the programs in which the weights and the data come from other seeds, and a fault can be planted."""
+def copy_programs(seed: int, folder: Path) -> None:
+    """In the copies, the weights and the data come from other seeds, and a fault can be planted."""
     copy = folder / f"seed-{seed}"
     for source in (PARITY, ROOT / "bench" / "mutation"):
         shutil.copytree(source, copy, dirs_exist_ok=True)
     for script in copy.glob("*.py"):
         text = re.sub(r"manual_seed\(([^()]*)\)", rf"manual_seed((\1) + {7919 * seed})", script.read_text())
-        script.write_text(
-            text.replace('if __name__ == "__main__":\n', 'if __name__ == "__main__":\n    import injection\n')
-        )
-    return copy
+        guard = 'if __name__ == "__main__":\n'
+        script.write_text(text.replace(guard, f"{guard}    import injection\n"))
 
 
 def check(trial: Json, folder: Path) -> Json:
     out = folder / trial["id"]
     command = [RANKWISE, "check", "-n", str(trial["ranks"]), "--json", "-", "--out", out, *trial["words"]]
-    variables = {"GLOO_SOCKET_IFNAME": "lo", "MUTATION": json.dumps(trial.get("mutation"))}
-    done = subprocess.run(
-        command, cwd=folder / f"seed-{trial['seed']}", capture_output=True, text=True, env=os.environ | variables
-    )
+    variables = ENVIRONMENT | {"MUTATION": json.dumps(trial.get("mutation"))}
+    done = subprocess.run(command, cwd=folder / f"seed-{trial['seed']}", capture_output=True, text=True, env=variables)
     if not done.stdout:
         sys.exit(f"{trial['id']}: {done.stderr}")
     return trial | {"report": json.loads(done.stdout), "planted": planted(trial, out) if "mutation" in trial else None}
@@ -101,18 +82,10 @@ def planted(trial: Json, out: Path) -> Json | None:
     events = [json.loads(text) for text in (out / "reference" / "rank-0-of-1.jsonl").read_text().splitlines()]
     tied = [[event["name"], *event["aliases"]] for event in events if event.get("role") == "initial"]
     names = next((names for names in tied if done["name"] in names), [done["name"]])
-    for role in ROLES[mutation["phase"]]:
-        for event in events:
-            if (
-                "hash" in event
-                and event["name"] in names
-                and event["round"] == mutation["step"]
-                and f"/{role}/" in event["key"]
-            ):
-                norm = (
-                    load_file(out / "reference" / "tensors" / f"{event['hash']}.safetensors")["tensor"].double().norm()
-                )
-                return {"names": names, "error": (done["error"] / norm).item()}
+    for role, event in product(ROLES[mutation["phase"]], (event for event in events if "hash" in event)):
+        if event["name"] in names and event["round"] == mutation["step"] and f"/{role}/" in event["key"]:
+            tensor = load_file(out / "reference" / "tensors" / f"{event['hash']}.safetensors")["tensor"]
+            return {"names": names, "error": (done["error"] / tensor.double().norm()).item()}
     return None
 
 
@@ -139,17 +112,14 @@ def finding(trial: Json) -> Json:
 def is_placed(trial: Json) -> bool:
     first, mutation = finding(trial), trial["mutation"]
     place = (first.get("step"), first.get("phase"), first.get("ranks"))
-    return (
-        place == (mutation["step"], mutation["phase"], [mutation["rank"]])
-        and first["name"] in trial["planted"]["names"]
-    )
+    expected = (mutation["step"], mutation["phase"], [mutation["rank"]])
+    return place == expected and first["name"] in trial["planted"]["names"]
 
 
 def summarise(correct: list[Json], mutated: list[Json]) -> bool:
     """Prints the tables and each miss. Returns whether the targets are met."""
-    alarms = [
-        run for run in correct if run["report"]["verdict"] not in ("identical", "rounding") or run["report"]["warnings"]
-    ]
+    passing = ("identical", "rounding")
+    alarms = [run for run in correct if run["report"]["verdict"] not in passing or run["report"]["warnings"]]
     for run in alarms:
         report = run["report"]
         print(f"no quiet pass: {run['id']}: {report['reason'] or report['first'] or report['warnings']}")
@@ -181,10 +151,8 @@ def summarise(correct: list[Json], mutated: list[Json]) -> bool:
             print(f"{value:28} {counts([run for run in claimed if run['mutation'][field] == value])}")
     print(f"{'all':28} {counts(claimed)}\n")
     for run in (run for run in claimed if not is_placed(run)):
-        first = finding(run)
-        place = (
-            [first.get(field) for field in ("step", "phase", "name", "ranks")] if first else run["report"]["verdict"]
-        )
+        first, fields = finding(run), ("step", "phase", "name", "ranks")
+        place = [first.get(field) for field in fields] if first else run["report"]["verdict"]
         print(f"{run['id']}: {run['mutation']} {run['planted']}: reported {place}")
     return not alarms and all(map(finding, claimed)) and sum(map(is_placed, claimed)) >= PLACED_TARGET * len(claimed)
 
@@ -197,7 +165,7 @@ def main() -> None:
     parser.add_argument("--programs", default="", help="a regular expression for the programs' names")
     parser.add_argument("--keep", type=Path, help="a folder for the traces, and for results.json")
     args = parser.parse_args()
-    chosen = [program for program in programs() if re.search(args.programs, program.name)]
+    chosen = [program for program in programs() if re.search(args.programs, program[0])]
     if not chosen or args.correct < 1:
         parser.error("there is no correct run to make")
     rng = random.Random(args.seed)
@@ -212,19 +180,12 @@ def main() -> None:
 
         trials = []
         for index in range(args.correct):
-            turn, program = index // len(chosen), chosen[index % len(chosen)]
-            seed, ranks = 1000 * args.seed + turn, program.ranks[(turn + chosen.index(program)) % len(program.ranks)]
-            if index % len(chosen) == 0:
-                reseeded(seed, folder)
-            trials.append(
-                {
-                    "id": f"{program.name}-{seed}",
-                    "program": program.name,
-                    "words": program.words,
-                    "seed": seed,
-                    "ranks": ranks,
-                }
-            )
+            turn, number = divmod(index, len(chosen))
+            name, words, counts = chosen[number]
+            seed, ranks = 1000 * args.seed + turn, counts[(turn + number) % len(counts)]
+            if number == 0:
+                copy_programs(seed, folder)
+            trials.append({"id": f"{name}-{seed}", "program": name, "words": words, "seed": seed, "ranks": ranks})
         correct = list(pool.map(run, trials))
         passed = [each for each in correct if each["report"]["verdict"] == "rounding"]
         trials = []

@@ -7,8 +7,8 @@ Rankwise's speed on one rank, less the schedule's idle share.
 import argparse
 import re
 import statistics
-import time
 
+from measuring import seconds_of
 from training import CONTEXT, PROGRAM, SIZES, STEPS, Size, figure, figure_in, output
 
 MICROBATCHES, ROWS = 4, 2
@@ -44,8 +44,7 @@ def run_pytorch(name: str, schedule: str, stage_of: list[int]) -> None:
     optimizer = torch.optim.AdamW(parameters)
     tokens = torch.randint(SIZES[name].vocabulary, (MICROBATCHES * ROWS, CONTEXT))
 
-    def step() -> float:
-        start = time.perf_counter()
+    def step() -> None:
         optimizer.zero_grad()
         runner.step(tokens) if rank == 0 else runner.step(target=tokens, return_outputs=False)
         dist.all_reduce(model.wte.weight.grad)
@@ -53,10 +52,9 @@ def run_pytorch(name: str, schedule: str, stage_of: list[int]) -> None:
         dist.all_reduce(square)
         torch.nn.utils.clip_grads_with_norm_(parameters, 1.0, square.sqrt())
         optimizer.step()
-        return time.perf_counter() - start
 
     step()
-    seconds = statistics.median(step() for _ in range(STEPS[name]))
+    seconds = statistics.median(seconds_of(step) for _ in range(STEPS[name]))
     if rank == 0:
         print("figure", seconds)
     dist.destroy_process_group()

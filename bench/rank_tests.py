@@ -1,13 +1,12 @@
 """Measure what a trivial test on 4 ranks costs under the marker `ranks`, and under PyTorch's two harnesses."""
 
 import json
-import os
 import statistics
-import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
+
+from measuring import ENVIRONMENT, run, seconds_of
 
 TARGET = 20
 BODY = "total = torch.ones(1); dist.all_reduce(total); assert total.item() == 4"
@@ -51,13 +50,11 @@ def measure(count: int, head: str, first_line: str) -> tuple[float, float]:
         Path(folder, "test_trivial.py").write_text(HEAD + head + tests)
         Path(folder, "conftest.py").write_text(CONFTEST)
         command = [sys.executable, "-m", "pytest", "-q", f"--basetemp={folder}/tmp"]
-        environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "TMPDIR": folder}
-        start = time.perf_counter()
-        done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
-        whole = time.perf_counter() - start
-        passed, seconds = json.loads(Path(folder, "times.json").read_text()) if done.returncode == 0 else (0, [])
+        environment = ENVIRONMENT | {"OMP_NUM_THREADS": "1", "TMPDIR": folder}
+        whole = seconds_of(run, command, cwd=folder, env=environment)
+        passed, seconds = json.loads(Path(folder, "times.json").read_text())
     if passed != count:
-        sys.exit(f"{done.stdout[-4000:]}{done.stderr[-4000:]}\n{passed} of {count} tests passed")
+        sys.exit(f"{passed} of {count} tests passed")
     return statistics.median(seconds), whole
 
 

@@ -9,14 +9,14 @@ import os
 import statistics
 import time
 import warnings
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
+from measuring import ENVIRONMENT, ROOT
 from torch.distributed import rpc
 from training import figure
 
-PROGRAM = Path(__file__).parents[1] / "build/rpc_bench"
+PROGRAM = ROOT / "build/rpc_bench"
 
 
 class Case(NamedTuple):
@@ -71,7 +71,7 @@ def main() -> None:
     options = parser.parse_args()
     if options.rank_of is not None:
         return run_pytorch(CASES[options.rank_of])
-    os.environ["TP_SOCKET_IFNAME"] = "lo"
+    ENVIRONMENT["TP_SOCKET_IFNAME"] = "lo"
     print(f"\n{'Microseconds for a call':44}{'Rankwise':>10}{'PyTorch':>10}{'ratio':>8}")
     for number, case in enumerate(CASES):
         commands = (PROGRAM, case.function, case.elements, case.calls), (__file__, "--rank-of", number)

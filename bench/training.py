@@ -6,17 +6,14 @@ into four blocks in every row, so all its rows compute the same bits.
 
 import argparse
 import contextlib
-import os
 import re
 import statistics
-import subprocess
-import sys
-import time
-from pathlib import Path
 from typing import NamedTuple
 
+from measuring import RANKWISE, ROOT, run, seconds_of
+
 ROWS, CONTEXT, MICROBATCHES = 4, 128, 2
-PROGRAM = Path(__file__).parents[1] / "build/training_bench"
+PROGRAM = ROOT / "build/training_bench"
 
 
 class Size(NamedTuple):
@@ -62,8 +59,7 @@ def run_pytorch(kind: str, name: str) -> None:
     def whole(tensor: torch.Tensor) -> torch.Tensor:
         return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
-    def step() -> float:
-        start = time.perf_counter()
+    def step() -> None:
         optimizer.zero_grad()
         with tp.loss_parallel() if kind == "tp" else contextlib.nullcontext():
             for rows in tokens if kind == "tp" else [tokens[dist.get_rank()]]:
@@ -74,23 +70,16 @@ def run_pytorch(kind: str, name: str) -> None:
         for each in kinds:
             torch.nn.utils.clip_grads_with_norm_(each, 1.0, norm)
         optimizer.step()
-        return time.perf_counter() - start
 
     step()
-    seconds = statistics.median(step() for _ in range(STEPS[name]))
+    seconds = statistics.median(seconds_of(step) for _ in range(STEPS[name]))
     if dist.get_rank() == 0:
         print("figure", seconds)
     dist.destroy_process_group()
 
 
 def output(ranks: int, *command: object) -> str:
-    launcher = [str(Path(sys.executable).with_name("rankwise")), "run", "-n", str(ranks)]
-    done = subprocess.run(
-        [*launcher, *map(str, command)], capture_output=True, text=True, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
-    )
-    if done.returncode != 0:
-        sys.exit(done.stdout + done.stderr)
-    return done.stdout
+    return run([RANKWISE, "run", "-n", ranks, *command])
 
 
 def figure_in(text: str) -> float:
@@ -124,10 +113,8 @@ def compare_memory() -> None:
     sharded, plain = (figure(ranks, PROGRAM, kind, *size, 4, 1, 8) for ranks, kind in [(4, "fsdp"), (1, "plain")])
     alone = figure(1, PROGRAM, "fsdp", *size, 4, 1, 8)
     print(f"\n24 layers, peak of all tensors: {sharded / 1e6:.0f} MB on a rank of 4 (target 40%), which is")
-    print(
-        f"{sharded / alone:.0%} of {alone / 1e6:.0f} MB on one, and {sharded / plain:.0%} of plain LibTorch's", end=" "
-    )
-    print(f"{plain / 1e6:.0f} MB")
+    print(f"{sharded / alone:.0%} of {alone / 1e6:.0f} MB on one,", end=" ")
+    print(f"and {sharded / plain:.0%} of plain LibTorch's {plain / 1e6:.0f} MB")
 
 
 def main() -> None:

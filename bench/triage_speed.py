@@ -3,16 +3,15 @@
 import gzip
 import json
 import random
-import re
 import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Callable
 from pathlib import Path
 
-RANKWISE = str(Path(sys.executable).with_name("rankwise"))
+from measuring import RANKWISE, memory_of, run, seconds_of
+
 MEGABYTE = 10**6
 SIZE = 500 * MEGABYTE
 REPEATS = 3
@@ -74,22 +73,18 @@ def write_log(file: Path, block: bytes, size: int, encode: Callable[[bytes], byt
     return size // len(block) * len(block)
 
 
-def seconds_of(command: list[str], output: Path, status: int) -> float:
+def time_command(command: list[str], output: Path, status: int) -> float:
     with output.open("wb") as sink:
-        start = time.perf_counter()
-        done = subprocess.run(command, stdout=sink, stderr=subprocess.PIPE, text=True)
-    if done.returncode != status:
-        sys.exit(f"{done.stderr}\n{' '.join(command)}: exit status {done.returncode}, expected {status}")
-    return time.perf_counter() - start
+        return seconds_of(run, command, status, stdout=sink)
 
 
 def peak_memory(log: Path) -> int:
     """Read while the command waits for the end of its input, since a child's rusage counts its parent's pages too."""
     with subprocess.Popen([RANKWISE, "triage"], stdin=subprocess.PIPE, stdout=subprocess.DEVNULL) as triage:
         subprocess.run(["cat", log], stdout=triage.stdin, check=True)
-        found = re.search(r"VmHWM:\s+(\d+) kB", Path(f"/proc/{triage.pid}/status").read_text())
-    assert found is not None
-    return int(found[1]) * 1024
+        peak = memory_of(triage.pid, "VmHWM")
+    assert peak > 0
+    return peak
 
 
 def measure(label: str, block: bytes, size: int = SIZE, encode: Callable[[bytes], bytes] = bytes) -> None:
@@ -102,7 +97,7 @@ def measure(label: str, block: bytes, size: int = SIZE, encode: Callable[[bytes]
             ([grep, "-c", "Traceback", str(log)], output, 0),  # With /dev/null, grep stops at the first match.
             ([RANKWISE, "triage", "--json", "-", str(log)], output, 1),
         ]
-        speeds = [size / MEGABYTE / statistics.median(seconds_of(*run) for _ in range(REPEATS)) for run in runs]
+        speeds = [size / MEGABYTE / statistics.median(time_command(*each) for _ in range(REPEATS)) for each in runs]
         first = json.loads(output.read_text())["first"]
         if (first["cause"], first["ranks"]) != ("exception", [2]):
             sys.exit(f"{label}: the failure at the end of the log was misread as {first}")

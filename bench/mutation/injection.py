@@ -23,15 +23,14 @@ def local(tensor: Any) -> Tensor:
     return (tensor.wait() if hasattr(tensor, "wait") else tensor).data
 
 
-def spoil(tensor: Tensor, name: str, replacement: Tensor | None) -> None:
+def corrupt(tensor: Tensor, name: str, replacement: Tensor | None) -> None:
     """Moves a run of elements to their faulty values, as many as it takes to reach the size that was asked for."""
     values = tensor.double().flatten()
     if SPEC["kind"] == "scale":
         change = values * SPEC["size"]
     else:
-        faulty = {"zero": torch.zeros_like(values), "swap": values.roll(len(values) // 2)}.get(
-            SPEC["kind"], replacement
-        )
+        derived = {"zero": torch.zeros_like(values), "swap": values.roll(len(values) // 2)}
+        faulty = derived.get(SPEC["kind"], replacement)
         if faulty is None or faulty.numel() != len(values):
             return
         start = random.Random(SPEC["seed"]).randrange(len(values))
@@ -68,7 +67,7 @@ class Injector:
     def offer(self, tensor: Tensor, replacement: Tensor | None) -> None:
         if self.step == SPEC["step"] and not self.is_done and tensor.numel():
             self.is_done = True
-            spoil(tensor, self.name, replacement)
+            corrupt(tensor, self.name, replacement)
         elif self.step < SPEC["step"]:
             self.previous = tensor.clone()
 
