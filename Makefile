@@ -124,7 +124,7 @@ bench: mpi all
 	.venv/bin/python bench/check_cost.py $(BENCH_ARGS)
 	.venv/bin/python bench/mutations.py
 
-# Needs Clang with libFuzzer; docs/diffing.md lists the packages. For example: make fuzz FUZZ_SECONDS=600
+# Needs Clang with libFuzzer; CONTRIBUTING.md lists the packages. For example: make fuzz FUZZ_SECONDS=600
 fuzz: $(TOOLS_STAMP)
 	$(MAKE) -f tests/fuzz/Makefile -j $(JOBS)
 

@@ -9,7 +9,7 @@
 
 #include "check/explain/findings.hpp"
 #include "process/scratch_folder.hpp"
-#include "tensor/diagnose/tensors.hpp"
+#include "tensor/tensors.hpp"
 
 // Builds synthetic traces in milliseconds. A test makes a RankSpec for the reference, derives one for each rank, plants
 // a fault, and gets the verdict. The values are random, and are not computed from each other.
@@ -21,7 +21,7 @@ struct Values {
   std::vector<double> data;
 
   static Values random(const tensor::Shape& shape, unsigned seed) {
-    return {shape, tensor::diagnose_test::normal(tensor::numel_of(shape), seed)};
+    return {shape, tensor::normal(tensor::numel_of(shape), seed)};
   }
   static Values constant(const tensor::Shape& shape, double value) {
     return {shape, std::vector<double>(tensor::numel_of(shape), value)};
@@ -190,7 +190,7 @@ class Traces {
     RankLog log{.rank = rank, .world = run.world, .ended = true, .stopped = spec.stopped, .facts = spec.facts};
     const auto add = [&](TensorEvent event, const Values& values) {
       if (!values.data.empty()) {
-        const std::vector<std::byte> bytes = tensor::diagnose_test::encode(spec.dtype, values.data);
+        const std::vector<std::byte> bytes = tensor::encode(spec.dtype, values.data);
         const tensor::TensorView view{spec.dtype, values.shape, bytes.data()};
         event.dtype = spec.dtype;
         event.shape = values.shape;

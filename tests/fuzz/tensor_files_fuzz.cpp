@@ -3,8 +3,8 @@
 #include <cstdlib>
 #include <fstream>
 
+#include "tensor/checkpoint/contents.hpp"
 #include "tensor/checkpoint/format.hpp"
-#include "tensor/checkpoint/open.hpp"
 #include "tensor/checkpoint/pickles.hpp"
 
 namespace rankwise {

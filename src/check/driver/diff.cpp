@@ -10,8 +10,8 @@
 #include "check/trace/facts.hpp"
 #include "check/trace/writer.hpp"
 #include "process/program.hpp"
+#include "tensor/checkpoint/contents.hpp"
 #include "tensor/checkpoint/format.hpp"
-#include "tensor/checkpoint/open.hpp"
 
 namespace rankwise::check {
 namespace {

@@ -11,8 +11,8 @@
 #include "tensor/distance.hpp"
 #include "tensor/view.hpp"
 
-// The events of a rank's log, which docs/formats.md describes. An iteration, stored as "round", is one or more forward
-// passes and the update that follows them.
+// The events of a rank's log, which docs/reference/formats.md describes. An iteration, stored as "round", is one or
+// more forward passes and the update that follows them.
 namespace rankwise::check {
 
 /// `count` consecutive indices from `start`.

@@ -6,7 +6,8 @@
 #include "failure/blame/rank_status.hpp"
 #include "process/outer_launcher.hpp"
 
-// The folder that `record --watch` and `run --out` keep: a manifest, and subfolders of evidence. See docs/formats.md.
+// The folder that `record --watch` and `run --out` keep: a manifest, and subfolders of evidence. See
+// docs/reference/formats.md.
 namespace rankwise::failure {
 
 /// What the process that started a rank knows of it.

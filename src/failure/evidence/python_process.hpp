@@ -8,8 +8,8 @@
 
 namespace rankwise::failure {
 
-/// The failure log of one Python process. python/rankwise/_failure/failure_log.py writes it, and docs/formats.md has
-/// the format.
+/// The failure log of one Python process. python/rankwise/_failure/failure_log.py writes it, and
+/// docs/reference/formats.md has the format.
 struct PythonProcess {
   struct Raised {
     RankError error{};

@@ -14,7 +14,7 @@ def passed_on(backend):
 
 @pytest.mark.slow
 def test_pytorchs_own_cases_pass_as_on_gloo_except_those_that_the_manual_lists():
-    listed = set(re.findall(r"`(test_\w+)`", (Path(__file__).parents[3] / "docs/backend.md").read_text()))
+    listed = set(re.findall(r"`(test_\w+)`", (Path(__file__).parents[3] / "docs/reference/backend.md").read_text()))
     on_gloo = passed_on("gloo")
     assert len(on_gloo) >= 90
     assert on_gloo - passed_on("rankwise") == listed

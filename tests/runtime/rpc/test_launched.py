@@ -32,7 +32,7 @@ def test_the_example_runs_on_two_hosts():
 
 
 def test_the_manual_shows_the_example():
-    (shown,) = re.findall(r"```cpp\n(#include.*?)```", (ROOT / "docs/remote-calls.md").read_text(), re.S)
+    (shown,) = re.findall(r"```cpp\n(#include.*?)```", (ROOT / "docs/reference/remote-calls.md").read_text(), re.S)
     assert (ROOT / "examples/remote.cpp").read_text().endswith(shown)
 
 
