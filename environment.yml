@@ -17,11 +17,11 @@ dependencies:
   - pybind11=3.0
   - cli11=2.7
   - elfutils=0.194
-  - expat=2.8
   - fmt=12.1
   - libhwy=1.4
   - libzip=1.12
   - nlohmann_json=3.12
+  - pugixml=1.15
   - re2=2025.11
   - xxhash=0.8
   - zlib=1.3

@@ -8,7 +8,7 @@ unset PYTHONPATH # pip's build isolation would hide conda's own modules.
 
 # conda-forge's elfutils would bring some thirty other libraries, so that route does without libdw.
 declare -A conda_names=(
-  [libbenchmark-dev]=benchmark [libcli11-dev]=cli11 [libdw-dev]="" [libexpat1-dev]=expat [libfmt-dev]=fmt
+  [libbenchmark-dev]=benchmark [libcli11-dev]=cli11 [libdw-dev]="" [libpugixml-dev]=pugixml [libfmt-dev]=fmt
   [libgmock-dev]=gtest [libhwy-dev]=libhwy [libre2-dev]=re2 [libxxhash-dev]=xxhash [libzip-dev]=libzip
   [nlohmann-json3-dev]=nlohmann_json [zlib1g-dev]=zlib
 )

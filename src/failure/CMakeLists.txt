@@ -2,7 +2,7 @@ rankwise_folder(failure/blame rankwise_report)
 rankwise_folder(failure/collectives rankwise_failure_blame rankwise_tensor hwy::hwy rankwise_xxhash)
 rankwise_folder(failure/collectives/watch rankwise_failure_collectives rankwise_tensor_aten)
 rankwise_folder(failure/evidence rankwise_failure_collectives rankwise_process rankwise_dw ${CMAKE_DL_LIBS})
-rankwise_folder(failure/logs/input rankwise_base fmt::fmt re2::re2 EXPAT::EXPAT ZLIB::ZLIB)
+rankwise_folder(failure/logs/input rankwise_base fmt::fmt re2::re2 pugixml::pugixml ZLIB::ZLIB)
 rankwise_folder(failure/logs/dialects)
 rankwise_folder(failure/logs rankwise_failure_logs_input rankwise_failure_logs_dialects rankwise_failure_blame)
 # glibc has iconv, but a conda environment's iconv.h hides glibc's and needs its own library.

@@ -28,7 +28,7 @@ $(OUT)/%.a: $$(call objects_of,$$*)
 	rm -f $@ && ar qcs $@ $^
 
 $(OUT)/%_fuzz: $(OUT)/tests/fuzz/%_fuzz.o $(OUT)/%.a
-	$(FUZZ_CXX) $(FLAGS) -fsanitize=fuzzer $^ -lexpat -lfmt -lre2 -lz -lzip -o $@
+	$(FUZZ_CXX) $(FLAGS) -fsanitize=fuzzer $^ -lpugixml -lfmt -lre2 -lz -lzip -o $@
 
 $(OUT)/%.o: %.cpp
 	@mkdir -p $(@D)

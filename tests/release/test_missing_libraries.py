@@ -52,7 +52,7 @@ def test_the_installation_has_the_libraries_that_it_loads_and_no_others() -> Non
             *needed,
         )
         Path(f"package/lib/lib{name}.so.1").symlink_to(file)
-    # Debian 12 lays out zlib and Expat like this.
+    # Debian 12 lays out zlib like this.
     Path("package/usr/lib/libouter.so").symlink_to("/lib/libouter.so.1.0")
     succeed("dpkg-deb", "--build", "package", "kept/libouter-dev")
 

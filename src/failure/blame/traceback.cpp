@@ -102,7 +102,10 @@ TracebackParser::Line TracebackParser::read(std::string_view line, bool is_marke
     return Line::kHeader;
   }
   std::optional<std::string> frame = parse_python_frame(line, is_loose ? "File \"" : "  File \"");
-  if (frame || (is_loose && (frame = parse_pytest_frame(line)).has_value())) {
+  if (!frame && is_loose) {
+    frame = parse_pytest_frame(line);
+  }
+  if (frame) {
     if (!is_open()) {
       begin();
     } else if (frames_.size() >= kMostFrames) {

@@ -266,7 +266,7 @@ void ErrorCollector::close_chain(Writer& writer) {
     fact->kind = classify(*fact);
     fact = cause ? join_chain(std::move(*cause), std::move(*fact)) : std::move(*fact);
   } else {
-    fact = cause;
+    fact = std::move(cause);
   }
   const bool is_ignored = std::exchange(writer.is_ignored, false);
   if (fact && fact->severity == Severity::kLogged && (is_ignored || writer.progress_lines >= 2)) {

@@ -117,28 +117,25 @@ class GzipStream final : public ByteStream {
 
 struct WideEncoding {
   const char* name;
-  const char* built_in_name;  // Built into glibc, for containers without its conversion modules. Lacks surrogates.
-  std::string_view mark;      // The byte order mark, which is one code unit.
+  std::string_view mark;  // The byte order mark, which is one code unit.
 };
 
 // UTF-32 comes first, because its little-endian mark begins with UTF-16's.
-constexpr std::array<WideEncoding, 4> kWideEncodings{{{"UTF-32LE", "UCS-4LE", {"\xff\xfe\0\0", 4}},
-                                                      {"UTF-32BE", "UCS-4BE", {"\0\0\xfe\xff", 4}},
-                                                      {"UTF-16LE", "UCS-2LE", "\xff\xfe"},
-                                                      {"UTF-16BE", "UCS-2BE", "\xfe\xff"}}};
+constexpr std::array<WideEncoding, 4> kWideEncodings{{{"UTF-32LE", {"\xff\xfe\0\0", 4}},
+                                                      {"UTF-32BE", {"\0\0\xfe\xff", 4}},
+                                                      {"UTF-16LE", "\xff\xfe"},
+                                                      {"UTF-16BE", "\xfe\xff"}}};
 
 /// Converts to UTF-8 with iconv, and drops invalid code units.
 class IconvStream final : public ByteStream {
  public:
   IconvStream(std::unique_ptr<ByteStream> wide, const WideEncoding& encoding)
       : wide_(std::move(wide)), unit_bytes_(encoding.mark.size()) {
-    for (const char* name : {encoding.name, encoding.built_in_name}) {
-      if (const iconv_t opened = iconv_open("UTF-8", name); reinterpret_cast<std::intptr_t>(opened) != -1) {
-        converter_.reset(opened);
-        return;
-      }
+    iconv_t opened = iconv_open("UTF-8", encoding.name);
+    if (reinterpret_cast<std::intptr_t>(opened) == -1) {
+      base::throw_errno(std::string("cannot convert from ") + encoding.name);
     }
-    base::throw_errno(std::string("cannot convert from ") + encoding.name);
+    converter_.reset(opened);
   }
 
   [[nodiscard]] std::string damage() const override { return wide_->damage(); }
