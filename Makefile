@@ -72,7 +72,7 @@ mpi: $(TOOLS_STAMP)
 
 test: mpi all
 	.venv/bin/cmake --build --preset develop
-	.venv/bin/ctest --preset develop
+	.venv/bin/ctest --preset develop --parallel $(PYTEST_JOBS)
 	.venv/bin/python -m pytest -n $(PYTEST_JOBS)
 
 test-quick: $(TOOLS_STAMP) checker
@@ -82,7 +82,7 @@ test-quick: $(TOOLS_STAMP) checker
 
 test-slow: mpi all
 	.venv/bin/cmake --build --preset develop
-	.venv/bin/python -m pytest -m slow
+	.venv/bin/python -m pytest -m slow -n $(PYTEST_JOBS)
 
 test-sanitized: mpi
 	.venv/bin/cmake --preset sanitize
