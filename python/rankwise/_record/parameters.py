@@ -16,6 +16,11 @@ from rankwise._record.tensors import PRECISIONS, local_data, why_unreadable
 from rankwise._record.trace import Trace, unobserved
 
 
+def has_own_hook(hooks: Iterable[object]) -> bool:
+    """Whether any hook is the program's or a framework's. PyTorch's own never clip."""
+    return not all(str(getattr(hook, "__module__", "")).startswith("torch.") for hook in hooks)
+
+
 @dataclass
 class Member:
     """A module of a model, under one of its names."""
@@ -66,6 +71,8 @@ class Parameters:
             weakref.finalize(wrappers[-1], self._freed, model).atexit = False  # type: ignore[misc]
         if any(test(wrapper) for wrapper in wrappers for test in adapters.DATA_PARALLEL_TESTS):
             self._trace.note_fact("data_parallel")
+        if any(has_own_hook(read(wrapper)) for wrapper in wrappers for read in adapters.GRADIENT_HOOK_READERS):
+            self._trace.note_fact("custom_gradients")
         self._members[model] = [Member(weakref.ref(member), model, prefix) for prefix, member in members]
         for entry, (_, member) in zip(self._members[model], members, strict=True):
             if self.name_of(member) is None:
@@ -162,6 +169,10 @@ class Parameters:
             gradient = p.holder.grad
             if found := self._read(p, gradient):
                 data, placement = found
+                hooks = (p.holder._backward_hooks or {}) | (p.holder._post_accumulate_grad_hooks or {})
+                # PyTorch fixes the size of memory that it has shared with NumPy.
+                if has_own_hook(hooks.values()) or not data.untyped_storage().resizable():
+                    trace.note_fact("custom_gradients")
                 if (earlier := _recorder.unclipped(data)) is not None and not torch.equal(earlier, data.cpu()):
                     record(p, earlier, placement, unclipped=True)
                 record(p, data, placement, unclipped=False)

@@ -122,4 +122,8 @@ Comparison compare_runs(const Run& reference, const Run& actual) {
   return comparison;
 }
 
+bool is_unclipped(const TensorEvent& event) {
+  return event.role == Role::kGradient && event.key.starts_with(std::to_string(event.iteration) + "/unclipped/");
+}
+
 }  // namespace rankwise::check

@@ -52,4 +52,7 @@ void add_parameter_pairs(Comparison& comparison);
 /// Adds the models' inputs and the modules' outputs.
 void add_activation_pairs(Comparison& comparison);
 
+/// Whether the event is a gradient as it was before clipping.
+bool is_unclipped(const TensorEvent& event);
+
 }  // namespace rankwise::check

@@ -73,7 +73,7 @@ class ParameterPairBuilder {
     for (const Run* run : {comparison.reference, comparison.actual}) {
       for (const RankLog& log : run->ranks) {
         for (const TensorEvent& event : log.tensors) {
-          if (event.role == Role::kGradient && event.key.starts_with(fmt::format("{}/unclipped/", event.iteration))) {
+          if (is_unclipped(event)) {
             clipped_iterations_.insert(event.iteration);
           }
         }

@@ -2,23 +2,19 @@
 
 #include "check/align/tuning.hpp"
 #include "check/driver/stages.hpp"
+#include "check/trace/facts.hpp"
 
 namespace rankwise::check {
 namespace {
 
-/// The squared norm of each model's gradients in each iteration, without the models whose clipping was recorded.
+/// The squared norm of each model's gradients in each iteration, after any clipping.
 using GradientNorms = std::map<int, std::map<int, double>>;
 
 GradientNorms gradient_norms(const Comparison& comparison, double (*squared_norm)(const tensor::Distance&)) {
   GradientNorms norms;
   for (const TensorPair& pair : comparison.pairs) {
-    if (pair.phase == Phase::kBackward) {
+    if (pair.phase == Phase::kBackward && !pair.unclipped) {
       norms[pair.model][pair.iteration] += squared_norm(pair.total);
-    }
-  }
-  for (const TensorPair& pair : comparison.pairs) {
-    if (pair.unclipped) {
-      norms.erase(pair.model);
     }
   }
   return norms;
@@ -34,12 +30,20 @@ bool is_constant(const std::map<int, double>& by_iteration) {
   return by_iteration.size() > 1 && least > 0 && std::sqrt(most / least) < 1 + tuning::kClippedNormSpread;
 }
 
-// Whether the loss factor took effect. It does not if the loss bypasses torch.autograd.backward.
-bool has_shrunk(const GradientNorms& before, const GradientNorms& after) {
-  return std::ranges::all_of(before, [&](const auto& entry) {
-    const auto found = after.find(entry.first);
-    return found != after.end() && found->second.begin()->second < entry.second.begin()->second / 2;
-  });
+// By how much the first step's gradients were clipped, from their norms with the small loss: the most for any model.
+// Nothing if the loss bypasses torch.autograd.backward and has kept its size, or the gradients have underflowed.
+std::optional<double> clipping_ratio(const GradientNorms& usual, const GradientNorms& small) {
+  std::optional<double> largest;
+  for (const auto& [model, norms] : usual) {
+    if (const auto found = small.find(model); found != small.end() && norms.begin()->second > 0) {
+      const double shrinkage = std::sqrt(found->second.begin()->second / norms.begin()->second);
+      if (!(shrinkage < 0.5 && shrinkage > tuning::kSmallLossFactor / 2)) {
+        return std::nullopt;
+      }
+      largest = std::max(largest.value_or(0), shrinkage / tuning::kSmallLossFactor);
+    }
+  }
+  return largest;
 }
 
 }  // namespace
@@ -72,13 +76,20 @@ bool agree_without_clipping(CheckRuns& runs, const Judgement& judgement) {
 
 void check_hidden_scale(CheckRuns& runs, Decision& decision) {
   report::Report& report = decision.judgement.report;
-  if (!is_pass(report) || runs.options.exact) {
+  const Comparison* comparison =
+      is_pass(report) && !runs.options.exact && !runs.is_repeat() ? runs.comparison() : nullptr;
+  if (comparison == nullptr) {
     return;
   }
-  const Comparison* comparison = runs.comparison();
-  GradientNorms clipped = comparison == nullptr ? GradientNorms{} : gradient_norms(*comparison, of_reference);
-  std::erase_if(clipped, [](const auto& entry) { return !is_constant(entry.second); });
-  if (clipped.empty() || runs.is_repeat()) {
+  GradientNorms norms = gradient_norms(*comparison, of_reference);
+  for (const TensorPair& pair : comparison->pairs) {
+    if (pair.unclipped && !decision.judgement.has_unseen_clipping) {
+      norms.erase(pair.model);
+    }
+  }
+  const bool seems_clipped =
+      decision.judgement.has_unseen_clipping || std::ranges::any_of(norms | std::views::values, is_constant);
+  if (norms.empty() || (!seems_clipped && !fact_of(runs.reference, facts::kCustomGradients))) {
     return;
   }
   RecordSettings small = runs.settings;
@@ -87,10 +98,15 @@ void check_hidden_scale(CheckRuns& runs, Decision& decision) {
   const Recording reference = runs.try_reference("reference-small-loss", small);
   const Recording actual = runs.try_actual("actual-small-loss", small);
   const TraceComparison traces(reference.runs, actual.runs);
-  if (traces.only() == nullptr || !has_shrunk(clipped, gradient_norms(*traces.only(), of_reference)) ||
-      !has_shrunk(clipped, gradient_norms(*traces.only(), of_actual))) {
-    report.unchecked.push_back({"the scale of the gradients",
-                                "their norm is the same in every step, as after clipping, and no clipping was seen"});
+  const auto ratio_of = [&](auto side) {
+    return traces.only() == nullptr ? std::nullopt : clipping_ratio(norms, gradient_norms(*traces.only(), side));
+  };
+  const std::optional<double> ratio = ratio_of(of_actual) ? ratio_of(of_reference) : std::nullopt;
+  std::erase(report.unchecked, unchecked_scale());
+  if (!ratio && seems_clipped) {
+    report.unchecked.push_back(unchecked_scale());
+  }
+  if (ratio.value_or(0) < 1 + tuning::kClippedNormSpread) {
     return;
   }
   report::Report unclipped = traces.judge(runs.judge_options).report;

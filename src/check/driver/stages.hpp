@@ -40,8 +40,8 @@ void repeat_mismatch(CheckRuns& runs, Decision& decision);
 bool agree_without_clipping(CheckRuns& runs, const Judgement& judgement);
 
 /// Looks for a wrong factor behind clipping that the recorder cannot see: in the backward pass, a compiled kernel or
-/// NumPy. If a passing reference's gradients have the same norm in every step, both sides take one step with a loss so
-/// small that nothing is clipped.
+/// NumPy. If a run that passes shows a sign of it, both sides take one step with a loss so small that nothing is
+/// clipped.
 void check_hidden_scale(CheckRuns& runs, Decision& decision);
 
 }  // namespace rankwise::check

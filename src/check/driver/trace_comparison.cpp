@@ -24,7 +24,32 @@ auto severity(Verdict verdict) {
   return std::tuple(verdict == Verdict::kMismatch, verdict == Verdict::kInconclusive, verdict != Verdict::kIdentical);
 }
 
+bool has_recorded_clipping(const Run& run, int iteration) {
+  return std::ranges::any_of(run.ranks, [&](const RankLog& log) {
+    return std::ranges::any_of(
+        log.tensors, [&](const TensorEvent& event) { return event.iteration == iteration && is_unclipped(event); });
+  });
+}
+
+// If gradients agree after one run's clipping, the other has clipped too, even if out of the recorder's sight, as
+// under torch.compile. Its clipped gradients must not be held against the first run's unclipped ones.
+Judgement judge_allowing_unseen_clipping(const Comparison& comparison, const Noise& noise, JudgeOptions options) {
+  Judgement judgement = judge(comparison, noise, options);
+  if (judgement.is_hidden_by_clipping && has_recorded_clipping(*comparison.reference, judgement.first()->iteration) !=
+                                             has_recorded_clipping(*comparison.actual, judgement.first()->iteration)) {
+    options.ignores_unclipped = true;
+    judgement = judge(comparison, noise, options);
+    judgement.has_unseen_clipping = true;
+    judgement.report.unchecked.push_back(unchecked_scale());
+  }
+  return judgement;
+}
+
 }  // namespace
+
+report::Unchecked unchecked_scale() {
+  return {"the scale of the gradients", "they seem to be clipped where the recorder cannot see it"};
+}
 
 TraceComparison::TraceComparison(const std::vector<Run>& reference, const std::vector<Run>& actual) {
   const std::vector<const Run*> reference_runs = with_models(reference);
@@ -63,7 +88,7 @@ Judgement TraceComparison::judge(const JudgeOptions& options) const {
   std::int64_t not_compared = 0;
   std::vector<report::Unchecked> unchecked;
   for (size_t i = 0; i < comparisons_.size(); ++i) {
-    Judgement judgement = check::judge(comparisons_[i], noises_[i], options);
+    Judgement judgement = judge_allowing_unseen_clipping(comparisons_[i], noises_[i], options);
     compared += judgement.report.compared;
     not_compared += judgement.report.not_compared;
     std::ranges::copy(judgement.report.unchecked, std::back_inserter(unchecked));

@@ -53,4 +53,7 @@ void blame_compiler(report::Report& report, Side side);
 /// The detail of a fact that any of the runs noticed.
 std::optional<std::string> fact_of(const std::vector<Run>& runs, const std::string& name);
 
+/// What a report lists if clipping may hide a wrong factor.
+report::Unchecked unchecked_scale();
+
 }  // namespace rankwise::check

@@ -30,6 +30,7 @@ struct Judgement {
   std::vector<JudgedPair> origins;  ///< The tensors at which the fault began, if it is in tensors. All have one phase.
   std::optional<JudgedPair> harmless_error;  ///< In a pass: an output that is wrong and has had no effect.
   bool is_hidden_by_clipping = false;        ///< The gradients of the faulty step are right after clipping.
+  bool has_unseen_clipping = false;          ///< Both runs must have clipped, and only one was seen to.
   std::optional<double> typical_sensitivity;
 
   [[nodiscard]] const TensorPair* first() const { return origins.empty() ? nullptr : origins.front().pair; }

@@ -6,6 +6,8 @@ namespace rankwise::check::facts {
 inline constexpr const char* kAsynchronous = "asynchronous";  ///< A collective was started without waiting for it.
 inline constexpr const char* kClamped = "clamped";            ///< Gradients were clipped by value.
 inline constexpr const char* kCompiled = "compiled";
+/// The program has hooks on gradients, or has given them to NumPy. Either may clip them unseen.
+inline constexpr const char* kCustomGradients = "custom_gradients";
 inline constexpr const char* kDataParallel = "data_parallel";
 inline constexpr const char* kDrawsData = "draws_data";
 inline constexpr const char* kDropout = "dropout";

@@ -56,7 +56,11 @@ def in_numpy(parameters, _):
     arrays = [p.grad.numpy() for p in parameters]
     norm = sum((array**2).sum() for array in arrays) ** 0.5
     for array in arrays:
-        array *= min(1, LIMIT / norm)
+        array *= min(1, LIMIT * (1 + step) / norm)
+
+
+def compiled(parameters, _):
+    torch.compile(lambda: nn.utils.clip_grad_norm_(parameters, LIMIT), backend="aot_eager")()
 
 
 def in_a_hook(parameters, _):
@@ -65,13 +69,13 @@ def in_a_hook(parameters, _):
 
 def reduce_and_clip(gradient):
     dist.all_reduce(gradient := gradient / divisor)
-    return gradient * (LIMIT / 100 / gradient.norm()).clamp(max=1)
+    return gradient * (LIMIT / 100 * (1 + step) / gradient.norm()).clamp(max=1)
 
 
 STYLES = {
     style.__name__: style
     for style in (with_torch, by_value, in_place, out_of_place, through_a_buffer, by_rows, with_the_division)
-} | {"in_numpy": in_numpy, "in_a_hook": in_a_hook}
+} | {"in_numpy": in_numpy, "in_a_hook": in_a_hook, "compiled": compiled}
 parser = scaffold.make_parser(__doc__, ["gradient_sum"])
 parser.add_argument("style", choices=list(STYLES))
 parser.add_argument("--no-optimizer", action="store_true")
@@ -82,7 +86,7 @@ with scaffold.start(parser) as job:
     has_hooks = job.args.style == "in_a_hook"
     for p in parameters if has_hooks else []:
         p.register_hook(reduce_and_clip)
-    for x, y in job.local_batches():
+    for step, (x, y) in enumerate(job.local_batches()):  # noqa: B007  Two styles raise their limit with it.
         model.zero_grad()
         output = model(x)
         F.mse_loss(output, y).backward()

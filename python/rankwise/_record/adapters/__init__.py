@@ -15,6 +15,8 @@ WRAPPED_ATTRIBUTES = frozenset({fsdp.WRAPPED, dynamo.WRAPPED, "_checkpoint_wrapp
 WRAPPER_CLASSES = {"module": ddp.WRAPPERS}
 # (module) -> whether it averages gradients over several ranks.
 DATA_PARALLEL_TESTS = (ddp.is_data_parallel, fsdp.is_data_parallel)
+# (module) -> the functions through which it passes gradients.
+GRADIENT_HOOK_READERS = (ddp.gradient_hooks,)
 # (model, module, ids of the tensors seen so far) -> the parameters inside the module's flat buffers.
 UNFLATTENERS = (fsdp.unflatten,)
 
