@@ -7,6 +7,9 @@
 
 #include "check/record/aten_tensors.hpp"
 #include "check/record/clipping.hpp"
+#include "check/record/draws.hpp"
+#include "check/replay/joined_tensor.hpp"
+#include "check/replay/replay.hpp"
 
 namespace py = pybind11;
 
@@ -43,9 +46,13 @@ void bind_values(py::module_& module) {
       .def_readonly("eager", &RecordSettings::eager)
       .def_readonly("scouting", &RecordSettings::scouting)
       .def_readonly("looks_ahead", &RecordSettings::looks_ahead)
+      .def_readonly("feeds_rules", &RecordSettings::feeds_rules)
+      .def_readonly("device", &RecordSettings::device)
+      .def_readonly("cache", &RecordSettings::cache)
       .def_property_readonly("replay_file", [](const RecordSettings& self) { return self.replay_file.string(); });
   py::class_<ActiveCall>(module, "Call")
       .def_readonly("id", &ActiveCall::id)
+      .def_readonly("pass_id", &ActiveCall::pass)
       .def_readonly("model", &ActiveCall::model)
       .def_readonly("name", &ActiveCall::name)
       .def_readwrite("has_children", &ActiveCall::has_children)
@@ -91,7 +98,9 @@ void bind_recorder(py::module_& module) {
       .def("record_activation", &Recorder::record_activation)
       .def("record_backward", &Recorder::record_backward)
       .def("record_output_gradient", &Recorder::record_output_gradient)
-      .def("record_initial_weight", &Recorder::record_initial_weight)
+      .def("record_initial_weight", &Recorder::record_initial_weight, py::arg("model"), py::arg("name"),
+           py::arg("aliases"), py::arg("values"), py::arg("origin") = "")
+      .def("record_for_rules", &Recorder::record_for_rules)
       .def("replay_key", &Recorder::replay_key)
       .def("record_gradient", &Recorder::record_gradient)
       .def("record_frozen", &Recorder::record_frozen)
@@ -102,9 +111,16 @@ void bind_recorder(py::module_& module) {
       .def("record_batch_tensor", &Recorder::record_batch_tensor)
       .def("record_batch",
            [](Recorder& self, const std::string& id, std::int64_t rows, bool random,
-              const decltype(BatchEvent::lists)& lists, bool opaque, std::optional<BatchEvent::Sampler> sampler) {
-             self.record_batch(
-                 {.id = id, .rows = rows, .random = random, .lists = lists, .opaque = opaque, .sampler = sampler});
+              const decltype(BatchEvent::lists)& lists, bool opaque, std::optional<BatchEvent::Sampler> sampler,
+              std::int64_t length, int workers) {
+             self.record_batch({.id = id,
+                                .rows = rows,
+                                .random = random,
+                                .lists = lists,
+                                .opaque = opaque,
+                                .sampler = sampler,
+                                .length = length,
+                                .workers = workers});
            })
       .def("record_epoch_end", &Recorder::record_epoch_end)
       .def("note_fact", &Recorder::note_fact, py::arg("name"), py::arg("detail") = "")
@@ -115,6 +131,34 @@ void bind_recorder(py::module_& module) {
       .def("gradient_seed", &Recorder::gradient_seed);
 }
 
+void bind_replay(py::module_& module) {
+  py::class_<Replay>(module, "Replay")
+      .def(py::init<const std::filesystem::path&>())
+      .def("begin_pass",
+           [](Replay& self, int iteration, int model, const std::string& name, bool grad,
+              const std::map<std::string, LocalTensor>& inputs) {
+             std::map<std::string, tensor::TensorView> views;
+             for (const auto& [slot, input] : inputs) {
+               views[slot] = input.to_host();
+             }
+             self.begin_pass({.iteration = iteration, .model = model, .name = name, .grad = grad}, views);
+           })
+      .def("normalisation_groups", &Replay::normalisation_groups)
+      .def("draw",
+           [](Replay& self, const std::string& site, const LocalTensor& own, bool is_in_pass, bool may_grow, int rank) {
+             const ReplayedDraw draw =
+                 is_in_pass ? self.draw_in_pass(site, own.to_host()) : self.draw(site, own.to_host(), may_grow, rank);
+             return std::tuple(draw.values ? std::optional(to_aten(*draw.values)) : std::nullopt, draw.is_proved,
+                               draw.facts);
+           });
+  module.def("overlay", [](const LocalTensor& base, const std::vector<std::filesystem::path>& files) {
+    std::vector<tensor::Tensor> parts;
+    std::ranges::transform(files, std::back_inserter(parts), open_stored_tensor);
+    const std::optional<tensor::Tensor> joined = overlay(base.to_host(), parts);
+    return joined ? std::optional(to_aten(*joined)) : std::nullopt;
+  });
+}
+
 }  // namespace
 
 PYBIND11_MODULE(_recorder, module) {
@@ -122,6 +166,16 @@ PYBIND11_MODULE(_recorder, module) {
   py::register_local_exception<base::Error>(module, "Error");
   bind_values(module);
   bind_recorder(module);
+  bind_replay(module);
+  module.def("watch_draws", &watch_draws);
+  module.def("track_origins", &track_origins);
+  module.def("origin_of", &origin_of);
+  module.def("is_unwritten", &is_unwritten);
+  module.def("own_gradient_stride", &own_gradient_stride);
+  module.def("bytes_of", [](const at::Tensor& data) {
+    const at::Tensor dense = data.detach().cpu().resolve_conj().resolve_neg().contiguous();
+    return py::bytes(static_cast<const char*>(dense.const_data_ptr()), dense.nbytes());
+  });
   module.def("load_tensor", &load_tensor);
   module.def("perturb", [](const at::Tensor& data, const std::string& precision, std::uint64_t seed, int units) {
     perturb_tensor(data, tensor::dtype_from_code(precision), seed, units);

@@ -107,40 +107,21 @@ void add_recording_options(CLI::App& command, check::RecordSettings& settings) {
   add_repeatable(command, "--exclude", settings.exclude, "Do not record these; repeatable", "PATTERN");
 }
 
-struct CheckFlags {
-  check::CheckOptions options;
-  std::string reference;
-  std::string out;
-};
-
-CLI::App* add_check(CLI::App& app, CheckFlags& flags) {
-  CLI::App* command = app.add_subcommand("check", "Run PROGRAM on one rank and on N, compare, and explain");
-  check::CheckOptions& options = flags.options;
-  add_integer(*command, "-n,--nproc-per-node", "N", options.actual.ranks,
-              "Ranks to start. Leave it out if PROGRAM is a launcher", 1, kMaxRanks);
-  add_integer(*command, "--reference-ranks", "M", options.reference.ranks, "Ranks of the reference (default: 1)", 1,
-              kMaxRanks);
-  command->add_option("--reference", flags.reference, "Another program as the reference")->type_name("'PROGRAM ARGS'");
-  command->add_flag("--exact", options.exact, "Demand equal bits");
-  command->add_flag("--sync-init", options.sync_init, "Start the reference from the ranks' initial weights");
-  add_recording_options(*command, options.recording);
-  add_hang_timeout(*command, options.hang_seconds,
-                   "End a run that makes no progress for this long (default: 120 if idle, 600 if busy); 0 never");
-  command->add_option("--out", flags.out, "Keep the logs and traces in this folder")->type_name("DIR");
-  return with_program_help(command, "Example: rankwise check -n 4 train.py --lr 3e-4");
-}
-
-struct RunFlags {
-  RunRequest request;
-  std::string out;
+struct TorchrunFlags {
+  process::Environment environment;
   std::string nodes = "1";
   int node_rank = 0;
   int restarts = 0;
   bool no_python = false;
 };
 
+constexpr const char* kTorchrunFooter =
+    "Also accepted, as by torchrun: --standalone, --nnodes 1, --master-addr,\n"
+    "--master-port, --no-python, --role, --rdzv-*, --node-rank 0, --max-restarts 0,\n"
+    "--local-addr and --monitor-interval.";
+
 /// The options of torchrun that make sense on one host. Only the footer of the help lists them.
-void add_torchrun_flags(CLI::App& command, RunFlags& flags) {
+void add_torchrun_flags(CLI::App& command, TorchrunFlags& flags) {
   constexpr int kMaxPort = 65535;
   const auto spellings = [](const std::string& name) {
     std::string underscored = name;
@@ -148,9 +129,7 @@ void add_torchrun_flags(CLI::App& command, RunFlags& flags) {
     return "--" + name + (underscored == name ? "" : ",--" + underscored);
   };
   const auto add_variable = [&](const char* name, const char* variable) {
-    const auto set = [&flags, variable](const std::string& value) {
-      flags.request.options.environment[variable] = value;
-    };
+    const auto set = [&flags, variable](const std::string& value) { flags.environment[variable] = value; };
     return command.add_option_function<std::string>(spellings(name), set)->group("");
   };
   add_variable("master-addr", "MASTER_ADDR");
@@ -162,11 +141,73 @@ void add_torchrun_flags(CLI::App& command, RunFlags& flags) {
   command.add_option(spellings("max-restarts"), flags.restarts)->group("");
   command.add_flag(spellings("no-python"), flags.no_python)->group("");
   command.add_flag(spellings("standalone"))->group("");
-  // These configure torchrun's agents. `rankwise run` has none, so it accepts and ignores them.
+  // These configure torchrun's agents. Rankwise has none, so it accepts and ignores them.
   for (const char* name : {"rdzv-backend", "rdzv-endpoint", "rdzv-conf", "local-addr", "monitor-interval"}) {
     command.add_option(spellings(name))->expected(1)->group("");
   }
 }
+
+/// `on_several_hosts` says what to do there in place of `verb`.
+void require_one_host(const TorchrunFlags& flags, const Words& program, const std::string& verb,
+                      const std::string& on_several_hosts) {
+  if ((flags.nodes != "1" && flags.nodes != "1:1") || flags.node_rank != 0) {
+    throw base::Error("rankwise " + verb +
+                      " starts ranks on one host. On several, keep torchrun and give it this program: "
+                      "--no-python rankwise record " +
+                      on_several_hosts);
+  }
+  if (flags.restarts != 0) {
+    throw base::Error("--max-restarts must be 0: rankwise " + verb + " stops at the first failure, to name it");
+  }
+  if (flags.no_python && !program.empty() && program[0] == "-m") {
+    throw base::Error("--no-python cannot be combined with -m");
+  }
+}
+
+void add_device(CLI::App& command, const char* name, std::string& type, const char* help) {
+  const CLI::Validator is_type(
+      [](const std::string& text) {
+        const bool is_word =
+            !text.empty() && text.find_first_not_of("abcdefghijklmnopqrstuvwxyz_") == std::string::npos;
+        return is_word ? "" : "expected a device type, such as cpu or cuda, and got '" + text + "'";
+      },
+      "");
+  command.add_option(name, type, help)->type_name("TYPE")->check(is_type);
+}
+
+struct CheckFlags {
+  check::CheckOptions options;
+  TorchrunFlags torchrun;
+  std::string reference;
+  std::string out;
+};
+
+CLI::App* add_check(CLI::App& app, CheckFlags& flags) {
+  CLI::App* command = app.add_subcommand("check", "Run PROGRAM on one rank and on N, compare, and explain");
+  check::CheckOptions& options = flags.options;
+  add_integer(*command, "-n,--nproc-per-node,--nproc_per_node", "N", options.actual.ranks,
+              "Ranks to start. Leave it out if PROGRAM is a launcher", 1, kMaxRanks);
+  add_integer(*command, "--reference-ranks", "M", options.reference.ranks, "Ranks of the reference (default: 1)", 1,
+              kMaxRanks);
+  command->add_option("--reference", flags.reference, "Another program as the reference")->type_name("'PROGRAM ARGS'");
+  command->add_flag("--exact", options.exact, "Demand equal bits");
+  command->add_flag("--sync-init", options.sync_init, "Start the reference from the ranks' weights, even loaded ones");
+  add_device(*command, "--device", options.recording.device, "Run on this device, whichever accelerator PROGRAM names");
+  add_device(*command, "--reference-device", options.reference_device, "The same for the reference alone");
+  add_recording_options(*command, options.recording);
+  add_hang_timeout(*command, options.hang_seconds,
+                   "End a run that makes no progress for this long (default: 120 if idle, 600 if busy); 0 never");
+  command->add_option("--out", flags.out, "Keep the logs and traces in this folder")->type_name("DIR");
+  add_torchrun_flags(*command, flags.torchrun);
+  return with_program_help(command,
+                           kTorchrunFooter + std::string("\n\nExample: rankwise check -n 4 train.py --lr 3e-4"));
+}
+
+struct RunFlags {
+  RunRequest request;
+  std::string out;
+  TorchrunFlags torchrun;
+};
 
 CLI::App* add_run(CLI::App& app, RunFlags& flags) {
   CLI::App* command = app.add_subcommand("run", "Launch ranks as torchrun does, and name the first point of failure");
@@ -177,11 +218,8 @@ CLI::App* add_run(CLI::App& app, RunFlags& flags) {
   add_hang_timeout(*command, options.hang_seconds, "End a job that makes no progress for this long; 0 never")
       ->capture_default_str();
   command->add_option("--out", flags.out, "Keep each rank's logs and the evidence in this folder")->type_name("DIR");
-  add_torchrun_flags(*command, flags);
-  return with_program_help(command,
-                           "Also accepted, as by torchrun: --standalone, --nnodes 1, --master-addr,\n"
-                           "--master-port, --no-python, --role, --rdzv-*, --node-rank 0, --max-restarts 0,\n"
-                           "--local-addr and --monitor-interval.");
+  add_torchrun_flags(*command, flags.torchrun);
+  return with_program_help(command, kTorchrunFooter);
 }
 
 CLI::App* add_record(CLI::App& app, RecordOptions& options) {
@@ -248,6 +286,8 @@ CLI::App* add_links(CLI::App& app, failure::LinksOptions& options) {
 
 check::CheckOptions finish_check(const CLI::App& command, CheckFlags flags, const Words& program) {
   check::CheckOptions& options = flags.options;
+  require_one_host(flags.torchrun, program, "check", "--out DIR PROGRAM; then compare recordings with rankwise diff");
+  options.environment = flags.torchrun.environment;
   options.out = flags.out;
   options.actual.command = program;
   options.reference.command = command.count("--reference") > 0 ? split_command(flags.reference) : program;
@@ -260,23 +300,15 @@ check::CheckOptions finish_check(const CLI::App& command, CheckFlags flags, cons
 }
 
 RunRequest finish_run(RunFlags flags, Words program) {
-  if ((flags.nodes != "1" && flags.nodes != "1:1") || flags.node_rank != 0) {
-    throw base::Error(
-        "rankwise run starts ranks on one host. On several, keep torchrun and give it this program: --no-python "
-        "rankwise record --watch --out DIR PROGRAM; then read the evidence with rankwise triage DIR");
-  }
-  if (flags.restarts != 0) {
-    throw base::Error("--max-restarts must be 0: rankwise run stops at the first failure, to name it");
-  }
+  require_one_host(flags.torchrun, program, "run",
+                   "--watch --out DIR PROGRAM; then read the evidence with rankwise triage DIR");
   if (program.empty()) {
     throw base::Error("no program was given; name one, as in: rankwise run -n 4 train.py");
   }
-  if (flags.no_python && program[0] == "-m") {
-    throw base::Error("--no-python cannot be combined with -m");
-  }
+  flags.request.options.environment = flags.torchrun.environment;
   flags.request.options.program = std::move(program);
   flags.request.options.out = flags.out;
-  flags.request.uses_python = !flags.no_python;
+  flags.request.uses_python = !flags.torchrun.no_python;
   return flags.request;
 }
 
@@ -307,7 +339,8 @@ Invocation parse_arguments(const Words& words) {
         ->type_name("FILE");
   }
   for (CLI::App* command : {check, run}) {
-    command->add_flag("--strict", invocation.strict, "Exit with 1 on a warning too");
+    command->add_flag("--strict", invocation.strict,
+                      "Exit with 1 on a warning too, or when no reference could be made");
   }
   for (CLI::App* command : {check, diff}) {
     command->add_option("--html", invocation.outputs.html, "Write the report as one page")->type_name("FILE");

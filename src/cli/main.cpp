@@ -136,7 +136,8 @@ int run(const std::vector<std::string>& words) {
     invocation.outputs.write(report);
   }
   const int status = report::exit_status(report.verdict);
-  return status == 0 && invocation.strict && !report.warnings.empty() ? 1 : status;
+  const bool is_in_doubt = !report.warnings.empty() || report.verdict == report::Verdict::kConsistent;
+  return status == 0 && invocation.strict && is_in_doubt ? 1 : status;
 }
 
 }  // namespace

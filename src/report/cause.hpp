@@ -29,6 +29,11 @@ enum class Cause : std::uint8_t {
   kNondeterminism,
   kCompiler,
   kIndependent,
+  // Shown by the rules, which need no reference.
+  kData,
+  kSameDraws,
+  kUninitialised,
+  kUncleared,
   // Tensor files that differ in more than values.
   kMissing,
   kShape,

@@ -156,6 +156,8 @@ std::string headline(const Report& report) {
         return describe_place(*first);
       }
       return at_place(first->run == "reference" ? "the reference run failed" : "the run failed", *first);
+    case Verdict::kConsistent:
+      return "no reference could be made, and the ranks agree with each other";
     case Verdict::kInconclusive:
       break;
   }
@@ -203,6 +205,9 @@ std::vector<Detail> finding_details(const Finding& finding) {
 
 std::vector<Detail> context_details(const Report& report) {
   std::vector<Detail> lines;
+  if (report.verdict == Verdict::kConsistent) {
+    lines.push_back({"why", report.reason});
+  }
   for (const Finding& warning : report.warnings) {
     std::string text = describe_place(warning);
     append(text, ": ", describe_cause(warning));

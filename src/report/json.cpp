@@ -80,7 +80,7 @@ std::string render_json(const Report& report) {
   out["findings"] = report.findings;
   out["warnings"] = report.warnings;
   out["unchecked"] = report.unchecked;
-  out["basis"] = report.basis ? Json(report.basis == Basis::kRepeat ? "repeat" : "reference") : Json();
+  out["basis"] = report.basis ? Json(to_string(*report.basis)) : Json();
   out["subject"] = or_null(report.subject);
   out["consequences"] = report.consequences;
   out["neutralised"] = report.neutralised;

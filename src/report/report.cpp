@@ -13,7 +13,8 @@ void remove_repeats(std::vector<Unchecked>& items) {
 }
 
 const char* to_string(Verdict verdict) {
-  constexpr std::array kNames{"identical", "rounding", "close", "mismatch", "ok", "failed", "inconclusive"};
+  constexpr std::array kNames{"identical", "rounding", "close",        "mismatch",
+                              "ok",        "failed",   "inconclusive", "consistent"};
   return kNames.at(static_cast<size_t>(verdict));
 }
 
@@ -22,12 +23,18 @@ const char* to_string(Phase phase) {
   return kNames.at(static_cast<size_t>(phase));
 }
 
+const char* to_string(Basis basis) {
+  constexpr std::array kNames{"reference", "repeat", "rules"};
+  return kNames.at(static_cast<size_t>(basis));
+}
+
 std::string_view to_string(Cause cause) {
   // clang-format off
   constexpr std::array kNames{"",
       "non_finite", "unreduced", "replicas", "stale", "precision", "scale", "offset", "zeros", "transpose",
       "permutation", "shard", "rounding", "values",
       "collective", "transport", "race", "nondeterminism", "compiler", "independent",
+      "data", "same_draws", "uninitialised", "uncleared",
       "missing", "shape", "dtype", "bits",
       "exception", "signal", "exit", "memory", "hang", "mismatch", "unknown"};
   // clang-format on

@@ -12,7 +12,16 @@
 // The result of every command, and its rendering as text, JSON and HTML.
 namespace rankwise::report {
 
-enum class Verdict : std::uint8_t { kIdentical, kRounding, kClose, kMismatch, kOk, kFailed, kInconclusive };
+enum class Verdict : std::uint8_t {
+  kIdentical,
+  kRounding,
+  kClose,
+  kMismatch,
+  kOk,
+  kFailed,
+  kInconclusive,
+  kConsistent
+};
 
 /// In order of execution within a step.
 enum class Phase : std::uint8_t { kInit, kInput, kForward, kBackward, kUpdate };
@@ -87,12 +96,12 @@ struct Unchecked {
   bool operator==(const Unchecked&) const = default;
 };
 
-/// What a program was compared with: a reference run, or only a repeat of itself.
-enum class Basis : std::uint8_t { kReference, kRepeat };
+/// What a program was compared with: a reference run, only a repeat of itself, or only the rules.
+enum class Basis : std::uint8_t { kReference, kRepeat, kRules };
 
 struct Report {
   Verdict verdict = Verdict::kInconclusive;
-  std::string reason;    ///< Why the verdict is inconclusive, and what to change.
+  std::string reason;    ///< Why the verdict is inconclusive or only consistent, and what to change.
   std::string headline;  ///< Replaces the usual words after the verdict.
   std::string subject;   ///< What was compared, such as "4 ranks against 1 rank, 3 optimizer steps".
   std::int64_t compared = 0;
@@ -118,6 +127,7 @@ void remove_repeats(std::vector<Unchecked>& items);
 
 const char* to_string(Verdict verdict);
 const char* to_string(Phase phase);
+const char* to_string(Basis basis);
 
 /// 0 nothing wrong, 1 something wrong, 3 inconclusive.
 int exit_status(Verdict verdict);

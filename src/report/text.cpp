@@ -70,7 +70,7 @@ std::string styled(std::string_view text, std::string_view style, bool colour) {
 }
 
 std::string_view style_of(Verdict verdict) {
-  if (verdict == Verdict::kInconclusive) {
+  if (verdict == Verdict::kInconclusive || verdict == Verdict::kConsistent) {
     return "1;33";
   }
   return exit_status(verdict) == 0 ? "1;32" : "1;31";

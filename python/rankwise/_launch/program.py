@@ -48,8 +48,17 @@ def search_folder(command: Sequence[str]) -> str:
     return os.getcwd() if command[0] == "-m" else os.path.dirname(os.path.realpath(command[0]))
 
 
+def _take_piped_input() -> None:
+    """See src/check/driver/piped_input.hpp."""
+    if folder := os.environ.pop("RANKWISE_INPUT", None):
+        pipe = os.open(os.path.join(folder, os.environ.get("LOCAL_RANK", "0")), os.O_RDONLY)
+        os.dup2(pipe, 0)
+        os.close(pipe)
+
+
 def run(command: Sequence[str]) -> None:
     """Run `command` in place of this process. The boot folder records any Python process that it starts."""
+    _take_piped_input()
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [BOOT, os.environ.get("PYTHONPATH")]))
     if not is_python(command):
         os.execvp(command[0], list(command))

@@ -1,126 +1,122 @@
-"""Record what each DataLoader yields, and in a replay give the reference the ranks' batches, concatenated."""
+"""Record what each DataLoader yields, and in a replay give the reference the ranks' batches, joined."""
 
-import copy
+import contextlib
 import json
 import os
-import random
 import sys
 import traceback
 from collections import Counter
-from collections.abc import Callable, MutableMapping
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.utils.data import DistributedSampler
+from torch.utils.data import DistributedSampler, IterableDataset
 
 from rankwise._linked import _recorder
-from rankwise._record import randomness
-from rankwise._record.tensors import child_slot, children
-from rankwise._record.trace import Trace, unobserved
-
-_LIBRARIES = (os.path.dirname(torch.__file__), os.path.dirname(os.path.dirname(__file__)))
-
-
-def _is_plain(value: object) -> bool:
-    return value is None or isinstance(value, str | int | float)
+from rankwise._record import collating, epochs, other_generators, randomness
+from rankwise._record.draws import LIBRARIES
+from rankwise._record.leaves import is_dense, is_plain, leaves_of
+from rankwise._record.trace import Trace, rank_and_world, unobserved
 
 
-def _map_leaves(value: Any, slot: str, change: Callable[[str, Any], Any]) -> Any:
-    """A copy of a batch with each leaf changed. A list of plain values, one per sample, is one leaf."""
-    items = children(value)
-    if items is None or (isinstance(value, list | tuple) and all(map(_is_plain, value))):
-        return change(slot, value)
-    changed = {key: _map_leaves(item, child_slot(slot, key), change) for key, item in items}
-    if all(changed[key] is item for key, item in items):
-        return value
-    if isinstance(value, list | tuple):
-        return getattr(type(value), "_make", type(value))(changed.values())
-    result = copy.copy(value)
-    for key, item in changed.items():
-        if isinstance(result, MutableMapping):
-            result[key] = item
-        else:
-            object.__setattr__(result, key, item)
-    return result
+def _sampler_of(iterator: Any) -> Any:
+    return getattr(iterator._index_sampler, "sampler", iterator._index_sampler)
 
 
-def _sampler_of(iterator: Any) -> _recorder.Sampler | None:
-    sampler = getattr(iterator._index_sampler, "sampler", iterator._index_sampler)
+def _describe(sampler: Any) -> _recorder.Sampler | None:
     if not isinstance(sampler, DistributedSampler):
         return None
     seed = (sampler.seed + sampler.epoch) % 2**63 if sampler.shuffle else 0
     return _recorder.Sampler(sampler.num_replicas, sampler.rank, seed)
 
 
-def _other_generators() -> object:
-    numpy = sys.modules.get("numpy.random")
-    return random.getstate(), numpy and numpy.get_state()[2]
+def _length_of(iterator: Any) -> int:
+    with contextlib.suppress(TypeError, NotImplementedError):
+        return -1 if isinstance(iterator._dataset, IterableDataset) else len(iterator._index_sampler)
+    return -1
+
+
+def batch_of(result: Any) -> Any:
+    return result.batch if isinstance(result, collating.Collated) else result
 
 
 class Batches:
     def __init__(self, trace: Trace) -> None:
         self._trace = trace
         self._iterators: Counter[str] = Counter()
+        # The id, dataset and sampler of the loader that was read last, and by site of those that were trained on.
+        self._last: tuple[str, Any, Any] | None = None
+        self._trained: dict[str, tuple[str, Any, Any]] = {}
+
+    def prepare(self, iterator: Any) -> None:
+        """Called before a new iterator makes its fetcher or starts its workers."""
+        if self._trace.settings.feeds_rules and iterator._auto_collation:
+            iterator._collate_fn = collating.KeepsSamples(iterator._collate_fn, pickles=rank_and_world()[1] > 1)
 
     def _next_id(self, iterator: Any) -> str:
         """Ranks may read different loaders, so an iterator is known by where the program first reads from it."""
         if iterator._num_yielded == 0 or not hasattr(iterator, "_rankwise_id"):
             frames = ((frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(sys._getframe()))
-            file, line = next((place for place in frames if not place[0].startswith(_LIBRARIES)), ("", 0))
+            file, line = next((place for place in frames if not place[0].startswith(LIBRARIES)), ("", 0))
             site = f"{os.path.basename(file)}:{line}"
             iterator._rankwise_id = f"{site}#{self._iterators[site]}"
             self._iterators[site] += 1
         return f"{iterator._rankwise_id}/{iterator._num_yielded}"
 
-    def _record(self, name: str, batch: Any, iterator: Any, drew: bool) -> None:
-        shapes: list[list[int]] = []
+    def _record(self, name: str, result: Any, iterator: Any, drew: bool) -> None:
+        sizes: list[int] = []
         lists: dict[str, list[str]] = {}
-        opaque: list[str] = []
-
-        def record(slot: str, leaf: Any) -> Any:
-            if isinstance(leaf, Tensor) and leaf.layout == torch.strided and not leaf.is_nested:
-                values = _recorder.LocalTensor(leaf.detach())
+        is_opaque = False
+        for slot, leaf in leaves_of(batch_of(result)).items():
+            if is_dense(leaf):
                 with unobserved():
-                    self._trace.record_batch_tensor(name, slot, values)
-                shapes.append(list(leaf.shape))
+                    self._trace.record_batch_tensor(name, slot, _recorder.LocalTensor(leaf.detach()))
+                sizes += leaf.shape[:1]
             elif isinstance(leaf, list | tuple):
                 lists[slot] = [json.dumps(item) for item in leaf]
-                shapes.append([len(leaf)])
-            elif not _is_plain(leaf):
-                opaque.append(slot)
-            return leaf
-
-        _map_leaves(batch, "", record)
-        shape = next((shape for shape in shapes if shape), [1])
-        size = getattr(iterator._index_sampler, "batch_size", None)
-        rows = shape[shape.index(size) if size in shape else 0]
-        self._trace.record_batch(name, rows, drew, lists, bool(opaque), _sampler_of(iterator))
-
-    @staticmethod
-    def _joined(batch: Any, replay: dict[str, Any]) -> Any:
-        def join(slot: str, leaf: Any) -> Any:
-            if parts := replay["tensors"].get(slot):
-                return torch.cat([_recorder.load_tensor(file) for file in parts["files"]], parts["dim"]).to(leaf)
-            return type(leaf)(map(json.loads, replay["lists"][slot])) if slot in replay["lists"] else leaf
-
-        return _map_leaves(batch, "", join)
+                sizes.append(len(leaf))
+            else:
+                is_opaque |= not is_plain(leaf)
+        rows = next(iter(sizes), 1)
+        if isinstance(result, collating.Collated):
+            rows = result.rows
+            if result.samples:
+                samples = torch.frombuffer(bytearray(result.samples), dtype=torch.uint8)
+                self._trace.record_for_rules("samples", -1, name, -1, "", _recorder.LocalTensor(samples))
+        sampler = _describe(_sampler_of(iterator))
+        self._trace.record_batch(
+            name, rows, drew, lists, is_opaque, sampler, _length_of(iterator), iterator._num_workers
+        )
 
     def observe(self, iterator: Any, fetch: Callable[[Any], Any]) -> Any:
         if not self._trace.admit_batch():
-            return fetch(iterator)
+            return batch_of(fetch(iterator))
         name = self._next_id(iterator)
-        replay = self._trace.replay.get("batches", {}).get(name, {})
-        if replay is None:
+        plans = self._trace.replay.get("batches")
+        plan = plans[rank_and_world()[0]].get(name, {}) if plans else {}
+        if plan is None:
             raise StopIteration
-        generators, others = randomness.DrawDetector(), _other_generators()
+        generators, others = randomness.DrawDetector(), other_generators.Watch()
         generators.advanced()
         try:
-            batch = fetch(iterator)
+            result = fetch(iterator)
         except StopIteration:
             self._trace.record_epoch_end(name)
             raise
         # A worker's generators cannot be seen from this process.
-        drew = generators.advanced() or others != _other_generators() or iterator._num_workers > 0
-        self._record(name, batch, iterator, drew)
-        return self._joined(batch, replay) if replay else batch
+        drew = generators.advanced() or others.advanced() is not None or iterator._num_workers > 0
+        self._record(name, result, iterator, drew)
+        self._last = iterator._rankwise_id, iterator._dataset, _sampler_of(iterator)
+        if not plan:
+            return batch_of(result)
+        collate = iterator._collate_fn
+        collate = collate.collate if isinstance(collate, collating.KeepsSamples) else collate
+        return collating.joined(batch_of(result), collate, plan, self._trace)
+
+    def note_backward(self) -> None:
+        if self._last is not None and self._trace.settings.feeds_rules:
+            self._trained.setdefault(self._last[0].rpartition("#")[0], self._last)
+
+    def record_epochs(self) -> None:
+        for loader in self._trained.values():
+            epochs.record_epoch(self._trace, *loader)

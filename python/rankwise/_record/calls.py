@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from rankwise._linked._recorder import Call, LocalTensor
-from rankwise._record import models, randomness
+from rankwise._record import batch_norm, models, other_generators, randomness
 from rankwise._record.parameters import Parameters
 from rankwise._record.patching import never_compiled
 from rankwise._record.tensors import PRECISIONS, local_data, placement_of, tensors_in, why_unreadable
@@ -37,16 +37,14 @@ def _is_scalar(tensor: Tensor) -> bool:
     return not tensor.is_nested and tensor.numel() == 1
 
 
-def _uses_batch_statistics(module: nn.Module) -> bool:
-    per_rank = isinstance(module, nn.modules.batchnorm._BatchNorm) and not isinstance(module, nn.SyncBatchNorm)
-    return per_rank and (module.training or module.running_mean is None)
-
-
 class Calls:
     def __init__(self, trace: Trace, parameters: Parameters) -> None:
         self._trace, self._parameters = trace, parameters
         self.stack: list[Call] = []
+        self.modules: list[nn.Module] = []  # Those of `stack`.
         self._generators = randomness.DrawDetector()
+        self._other_generators = other_generators.Watch()
+        self._declared_pass = -1
         self.has_had_gradient = False
 
     def _begin(self, model: int, name: str) -> Call:
@@ -103,6 +101,30 @@ class Calls:
             if tensor.grad_fn is not None:
                 tensor.register_hook(record)
 
+    def _begin_pass(self, call: Call, inputs: list[tuple[str, Tensor]]) -> None:
+        self.record_other_draws()
+        self._record(call, "input", inputs)
+        if (ranks := self._trace.ranks) is not None:
+            values = {slot: LocalTensor(data) for slot, tensor in inputs if (data := local_data(tensor)) is not None}
+            with unobserved():
+                ranks.begin_pass(self._trace.iteration, call.model, call.name, torch.is_grad_enabled(), values)
+
+    def record_other_draws(self) -> None:
+        if self._trace.settings.feeds_rules and (digest := self._other_generators.advanced()) is not None:
+            with unobserved():
+                state = LocalTensor(torch.tensor([digest], device="cpu"))
+                self._trace.record_for_rules("generator_state", -1, "", -1, "", state)
+
+    def declare_replicated(self, tensor: Tensor, ranks: list[int]) -> None:
+        """Only a pass's first declaration is about its input. A later one may follow a gather."""
+        if not self.stack or self._declared_pass == self.stack[0].id or not self._trace.settings.feeds_rules:
+            return
+        self._declared_pass = self.stack[0].id
+        if len(ranks) > 1 and (data := local_data(tensor)) is not None:
+            group = ",".join(map(str, ranks))
+            with unobserved():
+                self._trace.record_for_rules("replicated", -1, "", self._declared_pass, group, LocalTensor(data))
+
     def observe(self, module: nn.Module, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         stack = self.stack
         known = self._parameters.name_of(module)
@@ -121,12 +143,14 @@ class Calls:
             call.follows_draw = drew
             if drew:
                 self._trace.note_fact("draws_data")
-            self._record(call, "input", [*tensors_in(args), *tensors_in(kwargs)])
+            self._begin_pass(call, [*tensors_in(args), *tensors_in(kwargs)])
         stack.append(call)
+        self.modules.append(module)
         try:
             result = run(module, *args, **kwargs)
         finally:
             stack.pop()
+            self.modules.pop()
         call.random |= self._generators.advanced()
 
         outputs = list(tensors_in(result))
@@ -138,7 +162,7 @@ class Calls:
             self._trace.note_unchecked(f"the output of {name or 'the model'}", reason, False)
         # The calls inside a compiled model are not seen, so its own call carries their flag.
         parts = [module] if call.has_children else module.modules()
-        call.batch_statistics = any(map(_uses_batch_statistics, parts))
+        call.batch_statistics |= any(map(batch_norm.is_per_rank, parts))
         call.returns_input = not call.has_children and any(result is argument for argument in (*args, *kwargs.values()))
         call.criterion = isinstance(module, nn.modules.loss._Loss)
         self._end(call, models.type_of(module), outputs)
@@ -147,5 +171,14 @@ class Calls:
     def mark(self, name: str, tensor: Tensor) -> None:
         self._end(self._begin(-1, name), "mark", [("", tensor)])
 
+    def note_draw(self, is_replayed: bool) -> None:
+        """A draw in a module that is known to be the ranks' makes no difference between the runs."""
+        self.stack[-1].random |= not is_replayed
+        self._generators.advanced()
+
     def ignore_draws(self) -> None:
         self._generators.advanced()
+        self.ignore_other_draws()
+
+    def ignore_other_draws(self) -> None:
+        self._other_generators.advanced()

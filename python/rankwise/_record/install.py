@@ -14,8 +14,9 @@ from torch._compile import _disable_dynamo
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from rankwise._linked._recorder import Settings
-from rankwise._record import adapters, current, models, randomness
+from rankwise._linked._recorder import Settings, track_origins, watch_draws
+from rankwise._record import adapters, batch_norm, current, models, randomness, unwritten
+from rankwise._record.batches import batch_of
 from rankwise._record.optimizers import Arguments
 from rankwise._record.patching import never_compiled, replaces, starts_no_graph
 from rankwise._record.session import Session
@@ -25,7 +26,7 @@ _live = never_compiled(current.live)
 
 
 def _hook_modules() -> None:
-    call, to_empty = nn.Module.__call__, nn.Module.to_empty
+    call = nn.Module.__call__
 
     # Global forward hooks would miss keyword arguments, and run before DTensor's own hook has reduced the output.
     @replaces(nn.Module, "__call__")
@@ -35,12 +36,6 @@ def _hook_modules() -> None:
         if (session := _live(self)) is None:
             return call(self, *args, **kwargs)
         return session.call(self, call, args, kwargs)
-
-    @replaces(nn.Module, "to_empty")
-    def materialised(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if current.session is not None:
-            current.session.trace.note_fact("meta_init")
-        return to_empty(self, *args, **kwargs)
 
 
 def _hook_optimizers() -> None:
@@ -53,6 +48,7 @@ def _hook_optimizers() -> None:
         if current.session is not None:
             current.session.optimizers.add_group(self)
             current.session.backward.forget()
+            current.session.calls.ignore_other_draws()
 
     @_disable_dynamo
     def after(optimizer: torch.optim.Optimizer, *_: Any, failed: bool = False) -> None:
@@ -91,9 +87,12 @@ def _hook_optimizers() -> None:
             tensors = _scaled_losses(tensors, session.trace.settings.loss_factor)
         if not torch.compiler.is_compiling() and current.session is not None:
             current.session.trace.stop_if_looking_ahead()
-        backward(tensors, *args, **kwargs)
-        if session is not None:
-            session.after_backward()
+        if session is None:
+            backward(tensors, *args, **kwargs)
+            return
+        with session.own_gradients.recording():
+            backward(tensors, *args, **kwargs)
+        session.after_backward()
 
 
 def _scaled_losses(roots: Any, factor: float) -> Any:
@@ -107,12 +106,18 @@ def _scaled_losses(roots: Any, factor: float) -> Any:
 
 
 def _hook_loaders() -> None:
-    fetch = _BaseDataLoaderIter.__next__
+    create, fetch = _BaseDataLoaderIter.__init__, _BaseDataLoaderIter.__next__
+
+    @replaces(_BaseDataLoaderIter, "__init__")
+    def prepared(self: _BaseDataLoaderIter, *args: Any, **kwargs: Any) -> None:
+        create(self, *args, **kwargs)
+        if (session := _live()) is not None:
+            session.batches.prepare(self)
 
     @replaces(_BaseDataLoaderIter, "__next__")
     def observed(self: _BaseDataLoaderIter) -> Any:
         if (session := _live()) is None:
-            return fetch(self)
+            return batch_of(fetch(self))
         with session.paused():
             try:
                 return session.batches.observe(self, fetch)
@@ -123,6 +128,8 @@ def _hook_loaders() -> None:
 def install() -> None:
     models.install()
     randomness.install()
+    batch_norm.install()
+    unwritten.install()
     _hook_modules()
     _hook_optimizers()
     _hook_loaders()
@@ -149,6 +156,8 @@ def _in_forked_child(settings: Settings) -> None:
 def _drop_session() -> None:
     if current.session is not None:
         current.session.trace.watch_clipping(False)
+    watch_draws(None)
+    track_origins(False)
     current.session = None
 
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from rankwise._linked import _recorder
 from rankwise._linked._recorder import LocalTensor
-from rankwise._record import adapters, models, randomness
+from rankwise._record import adapters, models, randomness, unwritten
 from rankwise._record.layout import Parameter, Placement
 from rankwise._record.tensors import PRECISIONS, local_data, why_unreadable
 from rankwise._record.trace import Trace, unobserved
@@ -77,7 +77,15 @@ class Parameters:
         for entry, (_, member) in zip(self._members[model], members, strict=True):
             if self.name_of(member) is None:
                 self._names[id(member)] = entry
-        self.record_initial(self.of_model(model))
+        parameters = self.of_model(model)
+        self.record_initial(parameters)
+        if self._trace.settings.feeds_rules and not known:
+            buffers = [
+                (f"{name}.{key}".lstrip("."), b) for name, m in members for key, b in m.named_buffers(recurse=False)
+            ]
+            weights = [(p.name, found[0]) for p in parameters if (found := models.read_parameter(p, p.holder))]
+            if names := unwritten.names_of_unwritten([*weights, *buffers]):
+                self._trace.note_fact("uninitialised", "\n".join(names))
 
     def _freed(self, model: int) -> None:
         if os.getpid() == self._process:
@@ -93,6 +101,9 @@ class Parameters:
             self._models_by_tensor.setdefault(id(parameter.holder), set()).add(model)
         self.exist |= bool(found)
         return found
+
+    def modules_of(self, model: int) -> list[nn.Module]:
+        return [module for member in self._members[model] if (module := member.module()) is not None]
 
     def all(self) -> list[Parameter]:
         return [parameter for model in range(len(self._members)) for parameter in self.of_model(model)]
@@ -152,7 +163,8 @@ class Parameters:
             if file := trace.replay.get("weights", {}).get(trace.replay_key(p.model, p.name)):
                 data.copy_(_recorder.load_tensor(file))
             with unobserved():
-                trace.record_initial_weight(p.model, p.name, p.aliases, LocalTensor(data, placement))
+                origin = _recorder.origin_of(data)
+                trace.record_initial_weight(p.model, p.name, p.aliases, LocalTensor(data, placement), origin)
 
     def record_gradients(self, parameters: Iterable[Parameter], held: bool, scale: Tensor | None = None) -> None:
         """`scale` is a loss scale that the gradients still carry."""

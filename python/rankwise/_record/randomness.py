@@ -11,6 +11,7 @@ import torch.nn.functional as F
 
 from rankwise._launch.imports import after_import
 from rankwise._record.adapters.func import outside_transforms
+from rankwise._record.other_generators import follow
 from rankwise._record.patching import never_compiled, replaces
 from rankwise._record.trace import Trace, rank_and_world
 
@@ -34,7 +35,7 @@ def _rank() -> int:
 def _seed_numpy(module: Any, seed: int) -> None:
     module.seed(seed)
     make, seeds = module.default_rng, random.Random(seed)
-    module.default_rng = lambda seed=None: make(seeds.getrandbits(64) if seed is None else seed)
+    module.default_rng = lambda seed=None: follow(make(seeds.getrandbits(64) if seed is None else seed))
 
 
 def begin(trace: Trace) -> None:

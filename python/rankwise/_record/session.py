@@ -13,7 +13,9 @@ from rankwise._record.adapters.func import outside_transforms
 from rankwise._record.backward import BackwardSteps
 from rankwise._record.batches import Batches
 from rankwise._record.calls import Calls
+from rankwise._record.draws import Draws
 from rankwise._record.optimizers import OptimizerSteps
+from rankwise._record.own_gradients import OwnGradients
 from rankwise._record.parameters import Parameters
 from rankwise._record.patching import never_compiled
 from rankwise._record.tensors import local_data, tensors_in
@@ -28,6 +30,12 @@ class Session:
         self.optimizers = OptimizerSteps(self.trace, self.parameters)
         self.backward = BackwardSteps(self.trace, self.parameters)
         self.batches = Batches(self.trace)
+        self.draws = Draws(self.trace)
+        self.own_gradients = OwnGradients(self.trace, self.parameters)
+        self.trace.before_end = self._record_epochs
+        _recorder.track_origins(settings.feeds_rules)
+        _recorder.watch_draws(self._on_draw if settings.feeds_rules or self.trace.ranks else None)
+        self._has_begun = False
         self._thread: int | None = None
         self._paused = 0
         self._in_schedule = False
@@ -67,6 +75,29 @@ class Session:
         finally:
             self._paused -= 1
 
+    @never_compiled
+    def _on_draw(self, operator: str, result: torch.Tensor, fingerprint: str) -> None:
+        if torch.utils.data.get_worker_info() is not None:
+            _recorder.watch_draws(None)
+        elif torch._C._current_graph_task_id() != -1:
+            self.draws.repeat(result, fingerprint)
+        elif self.is_live:
+            call = self.calls.stack[-1] if self.calls.stack else None
+            is_replayed = self.draws.observe(operator, result, fingerprint, call)
+            if call is not None:
+                self.calls.note_draw(is_replayed)
+
+    def _record_epochs(self) -> None:
+        # The first reference goes on after its recording, to see whether it ends.
+        with self.paused(), torch.random.fork_rng(devices=[]):
+            self.batches.record_epochs()
+
+    def _end_set_up(self, model: int) -> None:
+        self._has_begun = True
+        if self.trace.settings.feeds_rules:
+            self.trace.note_fact("initial_draws", " ".join(_recorder.track_origins(False)))
+            self.draws.record_early([parameter.holder for parameter in self.parameters.of_model(model)])
+
     def _begin_pass(self, owner: int) -> None:
         if not self.optimizers.is_stepping:
             self.optimizers.close_iteration()
@@ -91,6 +122,9 @@ class Session:
                 self._begin_pass(id(module))
             with outside_transforms():
                 model, _ = self.parameters.register(module)
+                if not self._has_begun:
+                    self._end_set_up(model)
+            self.own_gradients.note_call(model)
             if not self.optimizers.exist and not self._has_called_backward and torch.is_grad_enabled():
                 self.backward.before_call(model, self.calls.has_had_gradient)
             record = self.trace.admit_pass(id(module), "", torch.is_grad_enabled() or self._in_schedule)
@@ -132,6 +166,9 @@ class Session:
         self.backward.listening = False
         self._has_called_backward = self.optimizers.has_new_gradients = True
         self.trace.watch_clipping(False)
+        self.batches.note_backward()
+        if self._has_begun:
+            self.calls.record_other_draws()
         if not self._in_schedule:
             self.backward.before_backward()
         _recorder.forget_clipping()

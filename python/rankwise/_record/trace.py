@@ -6,7 +6,7 @@ import json
 import multiprocessing
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, NoReturn
@@ -45,7 +45,7 @@ def rank_and_world() -> tuple[int, int]:
 
 @functools.cache
 def _load_replay(file: str) -> Any:
-    """The ranks' batches, weights and learning rates, which the reference is to use in place of its own."""
+    """What the reference is to take from the ranks. src/check/replay/plan.hpp has the keys."""
     return json.loads(Path(file).read_text(encoding="utf-8")) if file else {}
 
 
@@ -81,6 +81,8 @@ class Trace(_recorder.Recorder):
         super().__init__(settings, rank_and_world, _fail)
         self.settings = settings
         self.replay = _load_replay(settings.replay_file)
+        self.ranks = _recorder.Replay(settings.replay_file) if "draws" in self.replay else None
+        self.before_end: Callable[[], None] = lambda: None
         if settings.noise_seed:
             _recorder.add_norm_noise(settings.norm_error)
 
@@ -98,7 +100,10 @@ class Trace(_recorder.Recorder):
 
     def end(self, stopped: bool) -> None:
         self.watch_clipping(False)
+        _recorder.watch_draws(None)
+        _recorder.track_origins(False)
         if self.is_open and not self.has_ended:
+            self.before_end()
             if has_compiled():
                 self.note_fact("compiled")
             if _recorder.has_seen_clamp():

@@ -124,8 +124,24 @@ class ActivationPairBuilder {
     }
   }
 
+  // Each rank's BatchNorm keeps running statistics of its own, and the reference has those of the first.
+  [[nodiscard]] bool has_own_running_statistics(const Pass& pass) const {
+    const auto is_training_call = [&](const CallEvent& call) {
+      return call.batch_statistics && call.model == pass.root().model && call.id < pass.root().id;
+    };
+    return !pass.root().grad && !comparison_.layout.paired && pass.log != comparison_.actual->ranks.data() &&
+           comparison_.batch_is_split && std::ranges::any_of(pass.log->calls, is_training_call) &&
+           std::ranges::none_of(pass.calls, [](const ModuleCall& call) { return call.event->batch_statistics; });
+  }
+
   void add_pass(const Pass& pass) {
     const std::vector<SampleMap>& sample_maps = passes_.sample_maps_of(pass);
+    if (has_own_running_statistics(pass)) {
+      for (const RecordedTensor& output : pass.calls.back().outputs) {
+        add_unchecked(pass, *output.event, "it is an evaluation with that rank's own running statistics");
+      }
+      return;
+    }
     for (const ModuleCall& call : pass.calls) {
       for (auto output = call.outputs.begin(); sample_maps.empty() && output != call.outputs.end(); ++output) {
         add_unchecked(pass, *output->event, "no call in the reference had the same samples");
@@ -136,6 +152,10 @@ class ActivationPairBuilder {
       comparison_.batch_is_split |=
           sample_maps.size() > 1 || std::ssize(sample_map.samples) != sample_map.reference_samples;
       std::vector<KnownSplit> known;
+      for (const auto& [size, whole] : sample_map.padding.sizes) {
+        known.push_back({.indices = sample_map.padding.indices(size, whole), .whole = whole});
+        comparison_.padded_ranks.emplace(passes_.iteration_of(pass), pass.log->rank);
+      }
       for (const RecordedTensor& input :
            passes_.starts_at_same_module(pass, other) ? pass.inputs : std::vector<RecordedTensor>{}) {
         if (!input.event->computed) {

@@ -79,6 +79,11 @@ class ParameterPairBuilder {
         }
       }
     }
+    for (const RankLog& log : comparison.actual->ranks) {
+      for (const CallEvent& call : log.calls) {
+        called_.emplace(&log, ModulePath{call.model, call.name});
+      }
+    }
     drop_idle_copies();
   }
 
@@ -110,6 +115,11 @@ class ParameterPairBuilder {
     if (!measure_and_add(std::move(initial))) {
       return;
     }
+    if (!comparison_.pairs.back().total.same_bits && is_unused(index)) {
+      comparison_.pairs.pop_back();
+      comparison_.unchecked.push_back({source.event->name, "it differs, but no rank uses it in these steps"});
+      return;
+    }
     for (int iteration = source.event->iteration; iteration < comparison_.iterations; ++iteration) {
       if (clipped_iterations_.contains(iteration)) {
         add_gradient(index, iteration, true);
@@ -119,24 +129,40 @@ class ParameterPairBuilder {
     }
   }
 
-  // A pipeline stage may keep the whole model and run only its own layers. Its unused layers are not replicas.
-  void drop_idle_copies() {
-    std::map<const RankLog*, std::set<ModulePath>> called;
-    for (const RankLog& log : comparison_.actual->ranks) {
-      for (const CallEvent& call : log.calls) {
-        called[&log].insert({call.model, call.name});
+  [[nodiscard]] bool has_gradient(const RecordedTensor& source) const {
+    for (int iteration = 0; iteration < comparison_.iterations; ++iteration) {
+      const TensorEvent* gradient = parameter_event(source, Role::kGradient, iteration);
+      if (gradient != nullptr && !gradient->hash.empty()) {
+        return true;
       }
     }
-    const auto is_idle = [&](const MappedParameter& mapped) {
-      const RecordedTensor& source = mapped.parameter->initial;
-      for (int iteration = 0; iteration < comparison_.iterations; ++iteration) {
-        const TensorEvent* gradient = parameter_event(source, Role::kGradient, iteration);
-        if (gradient != nullptr && !gradient->hash.empty()) {
-          return false;
-        }
-      }
-      return source.event->aliases.empty() && !called[source.log].contains(parent_of(path_of(*source.event)));
+    return false;
+  }
+
+  [[nodiscard]] bool is_idle_copy(const MappedParameter& mapped) const {
+    const RecordedTensor& source = mapped.parameter->initial;
+    return !has_gradient(source) && source.event->aliases.empty() &&
+           !called_.contains({source.log, parent_of(path_of(*source.event))});
+  }
+
+  // A model may keep a copy of itself for later, such as an average of its weights. A weight that is read without a
+  // call of its module has a caller right above it, so only those in a whole uncalled branch count.
+  [[nodiscard]] bool is_unused(size_t index) const {
+    const RecordedTensor& source = comparison_.layout.reference[index];
+    const ModulePath module = parent_of(path_of(*source.event));
+    const auto is_called_or_trained = [&](const RecordedTensor& other) {
+      const ModulePath path = parent_of(path_of(*other.event));
+      return (path == module || parent_of(path) == parent_of(module)) &&
+             (first_use_.contains(path) || has_gradient(other));
     };
+    return source.event->model >= 0 && (comparison_.iterations > 0 || !comparison_.has_fact(facts::kCompiled)) &&
+           std::ranges::all_of(mapped_[index], [&](const MappedParameter& mapped) { return is_idle_copy(mapped); }) &&
+           std::ranges::none_of(comparison_.layout.reference, is_called_or_trained);
+  }
+
+  // A pipeline stage may keep the whole model and run only its own layers. Its unused layers are not replicas.
+  void drop_idle_copies() {
+    const auto is_idle = [&](const MappedParameter& mapped) { return is_idle_copy(mapped); };
     for (size_t index = 0; index < mapped_.size(); ++index) {
       const bool is_called = first_use_.contains(parent_of(path_of(*comparison_.layout.reference[index].event)));
       if (is_called && !std::ranges::all_of(mapped_[index], is_idle)) {
@@ -307,6 +333,7 @@ class ParameterPairBuilder {
   Comparison& comparison_;
   std::vector<std::vector<MappedParameter>> mapped_;
   std::map<ModulePath, double> first_use_;
+  std::set<std::pair<const RankLog*, ModulePath>> called_;
   std::set<int> clipped_iterations_;
   bool has_unmatched_buffer_ = false;
   bool has_gradient_ = false;

@@ -48,6 +48,25 @@ std::optional<SampleMatch> find_along(SliceCache& hashes, const RecordedTensor& 
   return match;
 }
 
+// One process pads a batch to its longest sample, which most ranks do not have.
+std::optional<SampleMatch> find_padded(SliceCache& hashes, const RecordedTensor& actual,
+                                       const std::vector<Candidate>& candidates) {
+  for (const Candidate& candidate : candidates) {
+    const tensor::Shape& whole = candidate.source.event->shape;
+    const auto found =
+        whole == actual.event->shape ? std::nullopt : locate_samples(actual.open(), candidate.source.open());
+    if (found && !found->padding.sizes.empty()) {
+      SampleMatch match{.sample_maps = {{candidate.pass, found->samples, whole[found->dim], found->padding}},
+                        .dim = found->dim};
+      for (const std::int64_t index : found->samples) {
+        match.found.push_back(hashes.of(candidate.source, found->dim)[index]);
+      }
+      return match;
+    }
+  }
+  return std::nullopt;
+}
+
 }  // namespace
 
 std::optional<SampleMatch> find_samples(SliceCache& hashes, const RecordedTensor& actual,
@@ -69,7 +88,8 @@ std::optional<SampleMatch> find_samples(SliceCache& hashes, const RecordedTensor
       best = std::move(match);
     }
   }
-  return best;
+  auto padded = best && best->extra.empty() ? std::nullopt : find_padded(hashes, actual, candidates);
+  return padded ? padded : best;
 }
 
 void SampleTally::add(int iteration, const Pass& like, const std::string& slot, int rank, const SampleMatch& match) {

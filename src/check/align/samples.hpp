@@ -3,7 +3,7 @@
 #include <functional>
 
 #include "check/align/name_map.hpp"
-#include "check/align/slices.hpp"
+#include "check/align/padding.hpp"
 
 // Finds the ranks' samples among the reference's, and counts those that are missing, extra or repeated.
 namespace rankwise::check {
@@ -33,6 +33,7 @@ struct SampleMap {
   const Pass* pass = nullptr;
   IndexMap samples;  ///< The reference's index of each sample. Empty when the two passes have the same input.
   std::int64_t reference_samples = 0;
+  Padding padding{};
 
   bool operator==(const SampleMap&) const = default;
 };
@@ -50,7 +51,8 @@ struct SampleMatch {
   SliceHashes extra;  ///< The actual samples that the reference does not have.
 };
 
-/// Nothing if no candidate has the shape of `actual` in all dimensions but one. Earlier candidates are preferred.
+/// Nothing if no candidate has the shape of `actual` in all dimensions but one, padding aside. Earlier candidates are
+/// preferred.
 std::optional<SampleMatch> find_samples(SliceCache& hashes, const RecordedTensor& actual,
                                         const std::vector<Candidate>& candidates);
 

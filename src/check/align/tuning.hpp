@@ -135,6 +135,25 @@ inline double nearest_slice_ratio(std::int64_t elements) { return elements < 16 
 /// The calls of a pipeline stage that are searched for samples. The first may have none, as in a position embedding.
 inline constexpr size_t kCallsTried = 3;
 
+// ---- Initial weights that the reference takes from the ranks
+
+/// Random weights have another spread if their root mean square is off by this fraction, and by this many of its
+/// standard errors.
+inline constexpr double kOtherSpread = 0.15;
+inline constexpr double kSpreadErrors = 6;
+
+// ---- Rules
+
+/// The relative error from which a rule is broken. Rounding gives 1e-7, a reduction in bfloat16 2e-3, and faults 0.3.
+inline double rule_limit(tensor::DType precision) { return tensor::size_of(precision) == 2 ? 0.05 : 0.01; }
+/// A multiple counts as N or 1/N within this fraction, which leaves room for ranks with unequal numbers of tokens.
+inline constexpr double kNearFactor = 0.1;
+/// Data may hold equal samples. Ranks overlap only if they share this many times more than either repeats by itself.
+inline constexpr std::int64_t kOverlapOverRepeats = 4;
+/// Fewer samples than this, or than this fraction of those that were looked at, show no fault in the data.
+inline constexpr std::int64_t kMinFaultySamples = 4;
+inline constexpr double kFaultyFraction = 0.25;
+
 // ---- Clipping that the recorder cannot see
 
 /// Gradients that are clipped in every step keep their norm this closely, in bfloat16 too. Others seldom do.

@@ -43,7 +43,7 @@ double start_of_work(const Run& run) {
 
 // Ranks that all do the whole job agree with the reference whether or not they would work together.
 void warn_of_independent_ranks(CheckRuns& runs, report::Report& report) {
-  const Comparison* comparison = runs.comparison();
+  const Comparison* comparison = report.basis == report::Basis::kRules ? nullptr : runs.comparison();
   if (comparison == nullptr || !is_pass(report) || !comparison->splits_nothing()) {
     return;
   }
@@ -53,6 +53,12 @@ void warn_of_independent_ranks(CheckRuns& runs, report::Report& report) {
     report.unchecked.push_back({"the division of work",
                                 "every rank has all the weights and the same samples, so a missing reduction "
                                 "would not show"});
+    if (actual.fact(facts::kDataParallel) && actual.fact(facts::kDrawsData) && !runs.is_repeat()) {
+      report.warnings.push_back(
+          {.cause = Cause::kSameDraws,
+           .summary = "every data-parallel rank draws the same batches, so all but one work in vain",
+           .details = {{"advice", "once the model is built, give each rank a seed of its own"}}});
+    }
     return;
   }
   report::Finding warning{.cause = Cause::kIndependent,
@@ -128,27 +134,78 @@ void add_collective_faults(const CheckRuns& runs, Judgement& judgement) {
   }
 }
 
-void advise_sync_init(const CheckRuns& runs, report::Report& report) {
+void add_advice(const CheckRuns& runs, report::Report& report) {
   if (begins_in_init(report) && fact_of(runs.actual, facts::kMetaInit) && !runs.options.sync_init &&
-      !runs.actual_collectives.fault) {
+      !runs.actual_collectives.fault && report.basis != report::Basis::kRules) {
     report.findings.front().details.push_back(
         {"advice",
-         "weights that are initialised after sharding depend on the world size; --sync-init gives the reference "
-         "the ranks' weights and checks the rest"});
+         "if these weights are meant to depend on the world size, --sync-init gives the reference the ranks' "
+         "and checks the rest"});
+  }
+  if (const auto setting = fact_of(runs.actual, facts::kScaleAdvice)) {
+    for (auto* findings : {&report.findings, &report.warnings}) {
+      if (!findings->empty() && findings->front().cause == Cause::kScale &&
+          findings->front().phase == Phase::kBackward) {
+        findings->front().details.push_back({"advice", *setting});
+      }
+    }
+  }
+}
+
+bool asks_for_accelerator(std::string text) {
+  std::ranges::transform(text, text.begin(), [](unsigned char letter) { return std::tolower(letter); });
+  constexpr std::array kWords{"cuda", "gpu", "nccl", "nvidia", "xpu"};
+  return std::ranges::any_of(kWords, [&](const char* word) { return text.find(word) != text.npos; });
+}
+
+// For a program that has failed or left before any model call.
+void advise_on_early_end(const CheckRuns& runs, report::Report& report) {
+  constexpr const char* kOffer = "if this machine lacks the GPUs that it needs, --device cpu runs it without them";
+  const bool may_offer = runs.settings.device.empty();
+  if (report.verdict == Verdict::kFailed && runs.actual.empty()) {
+    report::Finding& failure = report.findings.front();
+    if (may_offer && failure.cause != Cause::kMemory && runs.reference.empty() &&
+        asks_for_accelerator(failure.summary + runs.reference_last_line)) {
+      failure.details.push_back({"advice", kOffer});
+    }
+  } else if (report.verdict == Verdict::kInconclusive && runs.actual.empty() && !runs.actual_last_line.empty()) {
+    report.reason =
+        fmt::format("the program left without calling a model, and its last line was \"{}\"; {}", runs.actual_last_line,
+                    may_offer && asks_for_accelerator(runs.actual_last_line)
+                        ? kOffer
+                        : "if it has no torch.nn.Module, add a point of comparison with rankwise.mark");
+  }
+}
+
+void add_replaced_devices(const CheckRuns& runs, report::Report& report) {
+  if (const auto device = fact_of(runs.actual, facts::kDevice)) {
+    const auto backend = fact_of(runs.actual, facts::kBackend);
+    report.unchecked.insert(
+        report.unchecked.begin(),
+        {fmt::format("the kernels and streams of {}{}", *device, backend ? ", and " + *backend : ""),
+         fmt::format("the program ran on {} in their place", runs.settings.device)});
+  }
+  if (const auto device = runs.judge_options.same_device ? std::nullopt : fact_of(runs.reference, facts::kDevice)) {
+    report.notes.push_back(
+        fmt::format("the reference ran on {} in place of {}", runs.options.reference_device, *device));
   }
 }
 
 report::Report run_stages(CheckRuns& runs) {
-  record_comparable_runs(runs);
-  Judgement judgement = decide(runs);
+  const std::optional<std::string> why_no_reference = record_comparable_runs(runs);
+  Judgement judgement = why_no_reference ? Judgement{.report = judge_by_rules(runs, *why_no_reference)} : decide(runs);
   add_collective_faults(runs, judgement);
   report::Report& report = judgement.report;
-  advise_sync_init(runs, report);
   add_basis(runs.reference, runs.actual, runs.judge_options, report);
   warn_of_independent_ranks(runs, report);
+  add_data_warnings(runs, report);
+  std::ranges::copy(runs.warnings, std::back_inserter(report.warnings));
+  add_advice(runs, report);
   add_unchecked_parts(runs, report);
-  add_neutralised(runs.reference, runs.actual, report);
-  std::ranges::copy(runs.neutralised, std::back_inserter(report.neutralised));
+  const bool has_reference = report.basis != report::Basis::kRules;
+  add_neutralised(has_reference ? runs.reference : runs.actual, runs.actual, report);
+  std::ranges::copy_if(runs.neutralised, std::back_inserter(report.neutralised),
+                       [&](const std::string& text) { return has_reference || text.find("reference") == text.npos; });
   return report;
 }
 
@@ -177,6 +234,8 @@ report::Report check(const CheckOptions& given, const Progress& progress) {
   } catch (EarlyVerdict& early) {
     report = std::move(early.report);
   }
+  advise_on_early_end(runs, report);
+  add_replaced_devices(runs, report);
   std::ranges::copy(runs.runner.notes(), std::back_inserter(report.notes));
   report.out = workspace.is_kept() ? options.out.string() : "";
   report.logs_removed = !workspace.is_kept();

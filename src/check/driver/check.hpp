@@ -13,6 +13,8 @@ struct CheckOptions {
   bool has_own_steps = false;      ///< The user gave --steps, so no step is added.
   bool exact = false;
   bool sync_init = false;
+  std::string reference_device;      ///< If empty, that of `recording`.
+  process::Environment environment;  ///< From torchrun's flags.
   std::optional<double> hang_seconds;
   std::filesystem::path out;  ///< Empty for a temporary folder.
   std::filesystem::path python;

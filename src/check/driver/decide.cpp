@@ -14,7 +14,8 @@ bool needs_noise(const CheckRuns& runs, const Judgement& judgement) {
   const bool is_wrong_at_start =
       first != nullptr && ((judgement.first() != nullptr && judgement.first()->is_initial_weight()) ||
                            (first->phase == Phase::kInput && first->step == 0));
-  return !runs.options.exact && report.verdict != Verdict::kIdentical && report.compared > 0 && !is_wrong_at_start;
+  return !runs.options.exact && report.verdict != Verdict::kIdentical && report.compared > 0 && !is_wrong_at_start &&
+         !judgement.has_other_samples;
 }
 
 // Whether a ReLU or a router that rounding tips the other way could have caused the first finding.
@@ -91,6 +92,7 @@ Judgement decide(CheckRuns& runs) {
            measure_noise,
            check_reference_repeats,
            check_compiled_reference,
+           apply_rules,
            repeat_mismatch,
            check_hidden_scale,
        }) {

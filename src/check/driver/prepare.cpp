@@ -3,10 +3,11 @@
 #include <chrono>
 #include <climits>
 
-#include "check/align/replay.hpp"
 #include "check/align/tuning.hpp"
 #include "check/driver/stages.hpp"
 #include "check/judge/coverage.hpp"
+#include "check/replay/initial_weights.hpp"
+#include "check/replay/plan.hpp"
 #include "check/trace/facts.hpp"
 #include "check/trace/writer.hpp"
 
@@ -14,6 +15,9 @@ namespace rankwise::check {
 namespace {
 
 namespace fs = std::filesystem;
+
+constexpr const char* kOtherReference =
+    "choose another number of ranks with --reference-ranks, or a command with --reference";
 
 std::uintmax_t reference_bytes(const CheckRuns& runs) {
   std::uintmax_t bytes = 0;
@@ -141,7 +145,7 @@ void share_seed(CheckRuns& runs) {
   const bool has_own_data = !comparison->sample_mismatches.empty();
   const bool slices_own_data = has_own_data && comparison->sample_mismatches[0].extra > 0 &&
                                comparison->sample_mismatches[0].extra <= comparison->sample_mismatches[0].missing &&
-                               plan_join(*comparison).replay.is_null();
+                               !plan_replay(*comparison, {}).replay.contains(kReplayedBatches);
   if ((!weights_differ && !slices_own_data) ||
       (weights_differ &&
        std::ranges::count(judgement.report.findings, Cause::kReplicas, &report::Finding::cause) > 0)) {
@@ -158,51 +162,157 @@ void share_seed(CheckRuns& runs) {
   if (has_own_data && comparison != nullptr && !comparison->batch_is_split &&
       fact_of(runs.actual, facts::kDataParallel) &&
       std::ranges::all_of(comparison->sample_mismatches, &SampleMismatch::is_only_duplication)) {
-    throw EarlyVerdict{
-        inconclusive("with no seed, each rank draws weights and data of its own; call torch.manual_seed "
-                     "with one seed before the model is built, and split the data with a DistributedSampler")};
+    runs.settings.same_seed = false;
+    runs.neutralised.pop_back();
+    runs.record_actual();
   }
 }
 
+// Random initial weights may depend on the layout, as when they are drawn after sharding.
 void sync_initial_weights(CheckRuns& runs) {
-  if (runs.options.sync_init && begins_in_init(runs.traces().judge({}).report) && runs.comparison() != nullptr) {
-    const Comparison& comparison = *runs.comparison();
-    runs.judge_options.guessed_layout = std::ranges::any_of(comparison.pairs, [](const TensorPair& pair) {
-      return pair.phase == Phase::kInit && pair.alignment == Alignment::kGuessed;
-    });
-    runs.replay[kReplayedWeights] = assemble_weights(comparison, runs.workspace.claim("weights"));
-    runs.neutralised.emplace_back("the reference began from the ranks' weights (--sync-init)");
-    runs.record_reference();
-  }
-}
-
-void join_batches(CheckRuns& runs) {
   const Comparison* comparison = runs.comparison();
-  if (comparison == nullptr) {
+  const report::Report report = comparison == nullptr ? report::Report{} : runs.traces().judge({}).report;
+  if (!begins_in_init(report) || report.findings.front().step != 0) {
     return;
   }
-  const JoinPlan join = plan_join(*comparison);
-  runs.judge_options.join_failure = join.failure;
-  if (!join.replay.is_null() && !begins_in_init(runs.traces().judge({}).report)) {
-    runs.replay.update(join.replay);
-    runs.neutralised.emplace_back("each rank reads batches of its own, so the reference ran on them joined");
+  const bool is_drawn =
+      !runs.is_repeat() && !runs.options.exact && !runs.actual_collectives.fault && differ_by_draws_alone(*comparison);
+  if (!is_drawn && !runs.options.sync_init) {
+    return;
+  }
+  if (is_drawn && !runs.options.sync_init) {
+    std::vector<report::Finding> warnings = warnings_on_drawn_weights(*comparison);
+    if (comparison->actual->seeds_differ() && !fact_of(runs.actual, facts::kUnseeded) &&
+        report.findings.front().cause == Cause::kShard && warnings.empty()) {
+      report::Finding& warning = warnings.emplace_back(report.findings.front());
+      warning.summary =
+          "the ranks drew their initial weights from seeds of their own, so they depend on the world size";
+      warning.details = {{"advice", "if that is not meant, use one seed until the model is built"}};
+    }
+    std::ranges::copy(warnings, std::back_inserter(runs.warnings));
+  }
+  runs.judge_options.guessed_layout = std::ranges::any_of(comparison->pairs, [](const TensorPair& pair) {
+    return pair.phase == Phase::kInit && pair.alignment == Alignment::kGuessed;
+  });
+  runs.replay[kReplayedWeights] = assemble_weights(*comparison, runs.workspace.claim("weights"));
+  runs.neutralised.emplace_back(
+      runs.options.sync_init
+          ? "the reference began from the ranks' weights (--sync-init)"
+          : "the random initial weights depend on the layout, so the reference began from the ranks'");
+  runs.record_reference();
+}
+
+// Gives the reference what is rightly the ranks' own. If it fails with that, it is recorded again without.
+void replay_ranks_data(CheckRuns& runs) {
+  const Comparison* comparison = runs.comparison();
+  if (comparison == nullptr || begins_in_init(runs.traces().judge({}).report)) {
+    return;
+  }
+  const nlohmann::json weights = runs.replay;
+  const auto plan_for = [&](Takes takes) {
+    ReplayPlan plan = plan_replay(*comparison, {runs.workspace.path() / run_names::kActual, !weights.empty(), takes});
+    plan.replay.update(plan.replay.empty() ? plan.replay : weights);
+    return plan;
+  };
+  const ReplayPlan plan = plan_for(Takes::kAllRanks);
+  runs.first_rank_repeated = plan_for(Takes::kFirstRankRepeated).replay;
+  runs.first_rank_alone = plan_for(Takes::kFirstRankAlone).replay;
+  runs.judge_options.join_failure = plan.failure;
+  if (plan.replay.empty()) {
+    return;
+  }
+  try {
+    runs.replay = plan.replay;
+    runs.record_reference();
+    std::ranges::copy(plan.neutralised, std::back_inserter(runs.neutralised));
+    if (plan.normalises_apart && fact_of(runs.reference, facts::kCompiled)) {
+      runs.make_reference_eager();
+    }
+  } catch (const EarlyVerdict& failed) {
+    runs.judge_options.join_failure = fmt::format(
+        "each rank has data of its own, and the program fails when given it joined ({}); take the batch size from the "
+        "batch, or divide it by the world size",
+        failed.report.findings.empty() ? failed.report.reason : failed.report.findings.front().summary);
+    runs.replay = weights;
     runs.record_reference();
   }
+}
+
+// Memory that was never written makes every later result meaningless, a failure included.
+void record_initialised(CheckRuns& runs, Side side, void (*record)(CheckRuns&)) {
+  try {
+    record(runs);
+  } catch (const EarlyVerdict&) {
+    require_initialised(runs, read_trace(runs.workspace.path() / name_of(side)), side);
+    throw;
+  }
+}
+
+void record_first_actual(CheckRuns& runs) {
+  record_initialised(runs, Side::kActual, [](CheckRuns& same) { same.record_actual(); });
+  require_initialised(runs, runs.actual, Side::kActual);
+}
+
+// The program refuses the reference's number of ranks, or does not fit there, if it ends before its first step there
+// and runs on the ranks. Returns that as a reason. Any other failure is thrown again.
+std::string explain_refusal(CheckRuns& runs, const EarlyVerdict& failed) {
+  const std::vector<Run> so_far = read_trace(runs.workspace.path() / run_names::kReference);
+  if (failed.report.verdict != Verdict::kFailed || runs.options.has_own_reference ||
+      (runs.options.actual.ranks == runs.options.reference.ranks &&
+       runs.options.actual.command == runs.options.reference.command)) {
+    throw failed;
+  }
+  const report::Finding& failure = failed.report.findings.front();
+  if (steps_taken(so_far) > 0 && failure.cause != Cause::kMemory) {
+    throw failed;
+  }
+  runs.settings.looks_ahead = false;
+  try {
+    record_first_actual(runs);
+  } catch (const EarlyVerdict& too) {
+    throw is_mismatch(too.report) ? too : failed;
+  }
+  const bool has_own_words = failure.cause == Cause::kExit && !runs.reference_last_line.empty();
+  const std::string reason = fmt::format("the program {} as the reference (\"{}\"); {}",
+                                         failure.cause == Cause::kMemory ? "does not fit" : "does not run",
+                                         has_own_words ? runs.reference_last_line : failure.summary, kOtherReference);
+  // A failed assertion may be the program's own test, which the rules must not turn into a pass.
+  if (failure.summary.starts_with("AssertionError")) {
+    const report::Report report = judge_by_rules(runs, reason);
+    throw EarlyVerdict{is_mismatch(report) ? report : inconclusive(reason)};
+  }
+  return reason;
 }
 
 }  // namespace
 
-void record_comparable_runs(CheckRuns& runs) {
-  record_first_reference(runs);
+std::optional<std::string> record_comparable_runs(CheckRuns& runs) {
+  try {
+    record_initialised(runs, Side::kReference, record_first_reference);
+  } catch (const EarlyVerdict& failed) {
+    return explain_refusal(runs, failed);
+  }
   shorten_inference(runs);
-  add_steps_until_exercised(runs);
+  if (!fact_of(runs.reference, facts::kUninitialised)) {
+    add_steps_until_exercised(runs);
+  }
   require_space(runs.workspace.path(), reference_bytes(runs));
-  runs.record_actual();
+  runs.settings.never_trains &= !runs.reference.empty();
+  record_first_actual(runs);
+  if (runs.warnings.empty()) {
+    require_initialised(runs, runs.reference, Side::kReference);
+  }
+  if (runs.reference.empty() && !runs.actual.empty() && !runs.options.has_own_reference) {
+    return fmt::format("the program leaves without calling a model as the reference (\"{}\"); {}",
+                       runs.reference_last_line, kOtherReference);
+  }
   lower_loss_scale(runs);
   share_seed(runs);
+  require_shared_inputs(runs);
   sync_initial_weights(runs);
-  join_batches(runs);
+  replay_ranks_data(runs);
   drop_unreached_steps(runs);
+  return std::nullopt;
 }
 
 }  // namespace rankwise::check

@@ -82,7 +82,7 @@ std::vector<Run> runs_stopped_early(const fs::path& trace, const report::Finding
 }  // namespace
 
 Runner::Runner(process::Workspace& workspace, const fs::path& python, const std::vector<std::string>& first,
-               std::optional<double> hang_seconds, Progress progress)
+               const process::Environment& environment, std::optional<double> hang_seconds, Progress progress)
     : workspace_(workspace),
       hang_seconds_(hang_seconds),
       progress_(std::move(progress)),
@@ -91,7 +91,9 @@ Runner::Runner(process::Workspace& workspace, const fs::path& python, const std:
       protection_({.out = workspace.path(),
                    .trials = workspace.claim("trial"),
                    .command = first,
-                   .has_outside_peers = uses_srun(first)}) {
+                   .has_outside_peers = uses_srun(first)}),
+      cache_(workspace.claim("cache")) {
+  environment_.insert(environment.begin(), environment.end());
   process::remove_tree(workspace.path() / "trial");
 }
 
@@ -99,6 +101,7 @@ Recording Runner::record(const std::string& name, const Subject& subject, Record
                          const std::function<bool(const fs::path&)>& is_enough) {
   const std::optional<LauncherCommand> launcher = LauncherCommand::read(subject.command);
   settings.out = workspace_.claim(name);
+  settings.cache = cache_;
   settings.spawns = subject.ranks == 0 || launcher;
   begin_trace(settings.out, {.command = subject.command, .steps = settings.steps, .noise_seed = settings.noise_seed});
   const fs::path private_dir = settings.out / "private";
@@ -122,6 +125,9 @@ Recording Runner::record(const std::string& name, const Subject& subject, Record
   environment.insert(environment_.begin(), environment_.end());
   environment[kSettingsVariable] = to_text(settings);
   environment["PYTHONUNBUFFERED"] = "1";
+  if (PipedInput::exists()) {
+    input_.begin_run(environment[kInputVariable] = settings.out / "input", setup.job.processes());
+  }
   // A noise run changes the buffers of collectives on purpose, so their data is not watched.
   environment.merge(failure::evidence_environment(setup.evidence, settings.noise_seed == 0));
   if (uses_daemons) {
@@ -140,6 +146,7 @@ Recording Runner::record(const std::string& name, const Subject& subject, Record
   try {
     outcome = monitor.watch([&] {
       progress_(activity);
+      input_.pass_on();
       return is_enough && is_enough(settings.out);
     });
   } catch (const process::Interrupted&) {
@@ -148,6 +155,7 @@ Recording Runner::record(const std::string& name, const Subject& subject, Record
   }
   end_job();
   process::remove_shared_memory(private_dir);
+  process::remove_tree(settings.out / "input");
   for (const std::string& note : protection_.notes(private_dir)) {
     if (std::ranges::count(notes_, note) == 0) {
       notes_.push_back(note);
@@ -161,6 +169,9 @@ Recording Runner::record(const std::string& name, const Subject& subject, Record
     throw base::Error(job.log_error());
   }
   Recording recording{.failure = std::move(outcome.failure), .collectives = std::move(outcome.collectives)};
+  for (const failure::RankStatus& rank : outcome.processes.ranks | std::views::reverse) {
+    recording.last_line = rank.last_lines.empty() ? recording.last_line : rank.last_lines.back();
+  }
   if (!recording.failure) {
     recording.runs = read_trace(settings.out);
     return recording;

@@ -2,6 +2,7 @@
 
 #include <functional>
 
+#include "check/driver/piped_input.hpp"
 #include "check/driver/protection.hpp"
 #include "check/trace/reader.hpp"
 #include "check/trace/settings.hpp"
@@ -35,6 +36,7 @@ struct Recording {
   CollectiveEvidence collectives;
   /// What was recorded, if the failure is only that ranks wait for others that have been stopped after their steps.
   std::vector<Run> stopped_early{};
+  std::string last_line{};  ///< Of the first rank that printed anything.
 };
 
 /// Records runs into a workspace, each from the same files and with its writes kept from the user's.
@@ -43,7 +45,7 @@ class Runner {
   /// Starts importing the libraries of `first`, the program of most runs. Without `hang_seconds`, a run that still uses
   /// the processor gets more time than an idle one.
   Runner(process::Workspace& workspace, const std::filesystem::path& python, const std::vector<std::string>& first,
-         std::optional<double> hang_seconds, Progress progress);
+         const process::Environment& environment, std::optional<double> hang_seconds, Progress progress);
 
   /// Why no run may be started, if the user's files cannot be protected.
   [[nodiscard]] std::optional<std::string> refusal_reason() const { return protection_.refusal_reason(); }
@@ -63,6 +65,8 @@ class Runner {
   std::map<std::string, std::string> environment_;
   process::ForkServer server_;
   Protection protection_;
+  std::filesystem::path cache_;
+  PipedInput input_;
   std::vector<std::string> notes_;
 };
 

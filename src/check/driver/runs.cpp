@@ -5,7 +5,6 @@
 #include <fstream>
 
 #include "base/threads.hpp"
-#include "check/align/replay.hpp"
 #include "check/align/tuning.hpp"
 #include "check/driver/launcher_command.hpp"
 #include "check/judge/inconclusive_reasons.hpp"
@@ -43,6 +42,11 @@ std::string calls_waited_in(const report::Finding& failure) {
     calls += detail.label == "waiting" ? detail.text : "";
   }
   return calls;
+}
+
+RecordSettings for_rules(RecordSettings settings) {
+  settings.feeds_rules = true;
+  return settings;
 }
 
 // Adds an empty log for each rank that called no model.
@@ -88,13 +92,14 @@ Recording WaitingRanks::resolve(Recording recording) const {
 CheckRuns::CheckRuns(const CheckOptions& given, process::Workspace& folder, const Progress& progress)
     : options(given),
       workspace(folder),
-      runner(folder, given.python, given.actual.command, given.hang_seconds, progress),
+      runner(folder, given.python, given.actual.command, given.environment, given.hang_seconds, progress),
       settings(given.recording),
       progress_(progress) {
   settings.threads = cores_for(std::max(ranks_of(options.actual), ranks_of(options.reference)));
   settings.neighbours = {workspace.path() / run_names::kReference, workspace.path() / run_names::kActual};
   judge_options.exact = options.exact;
   judge_options.same_program = !options.has_own_reference || options.actual.command == options.reference.command;
+  judge_options.same_device = options.reference_device.empty() || options.reference_device == settings.device;
 }
 
 void CheckRuns::require_success(const Recording& recording, Side side) const {
@@ -106,12 +111,6 @@ void CheckRuns::require_success(const Recording& recording, Side side) const {
   }
   report::Finding failure = *recording.failure;
   failure.run = name_of(side);
-  if (side == Side::kReference && replay.contains(kReplayedBatches)) {
-    throw EarlyVerdict{
-        inconclusive(fmt::format("each rank reads batches of its own, and the program fails when given them "
-                                 "joined ({}); take the batch size from the batch, or divide it by the world size",
-                                 failure.summary))};
-  }
   if (failure.cause == Cause::kHang && !failure.ranks.empty() && recording.stopped_early.empty()) {
     failure.details.push_back({"advice", "if it was only slow, raise --hang-timeout"});
   }
@@ -120,9 +119,24 @@ void CheckRuns::require_success(const Recording& recording, Side side) const {
 
 Recording CheckRuns::try_reference(const std::string& name, RecordSettings changed,
                                    const std::function<bool(const std::filesystem::path&)>& is_enough) {
-  changed.replay_file = replay_file_;
+  changed.replay_file = changed.replay_file.empty() ? replay_file_ : changed.replay_file;
+  changed.device = options.reference_device.empty() ? changed.device : options.reference_device;
   changed.eager |= reference_name_ == run_names::kReferenceEager;
   return reference_waits_.resolve(runner.record(name, options.reference, std::move(changed), is_enough));
+}
+
+Recording CheckRuns::try_reference_with(const std::string& name, RecordSettings changed,
+                                        const nlohmann::json& other_replay) {
+  changed.replay_file = write_replay(name + ".json", other_replay);
+  return try_reference(name, std::move(changed));
+}
+
+std::filesystem::path CheckRuns::write_replay(const std::string& name, const nlohmann::json& content) {
+  std::filesystem::path file = workspace.claim(name);
+  if (!(std::ofstream(file) << content.dump() << std::flush)) {
+    base::throw_errno("cannot write " + file.string());
+  }
+  return file;
 }
 
 Recording CheckRuns::try_actual(const std::string& name, const RecordSettings& changed) {
@@ -131,17 +145,14 @@ Recording CheckRuns::try_actual(const std::string& name, const RecordSettings& c
 
 void CheckRuns::record_reference() {
   traces_.reset();
-  if (!replay.empty()) {
-    replay_file_ = workspace.claim("replay.json");
-    if (!(std::ofstream(replay_file_) << replay.dump() << std::flush)) {
-      base::throw_errno("cannot write " + replay_file_.string());
-    }
-  }
-  Recording recording = try_reference(reference_name_, settings);
+  replay_file_ = replay.empty() ? "" : write_replay("replay.json", replay);
+  Recording recording = try_reference(reference_name_, for_rules(settings));
   if (reference_waits_.is_first_wait(recording)) {
     settings.steps += tuning::kStepsAfterWait;
-    recording = try_reference(reference_name_, settings);
+    recording = try_reference(reference_name_, for_rules(settings));
   }
+  reference.clear();
+  reference_last_line = recording.last_line;
   require_success(recording, Side::kReference);
   reference = std::move(recording.runs);
   reference_collectives = std::move(recording.collectives);
@@ -149,19 +160,22 @@ void CheckRuns::record_reference() {
 
 void CheckRuns::record_actual() {
   traces_.reset();
-  Recording recording = try_actual(run_names::kActual, settings);
+  Recording recording = try_actual(run_names::kActual, for_rules(settings));
   if (actual_waits_.is_first_wait(recording)) {
     settings.steps += tuning::kStepsAfterWait;
-    record_reference();
-    recording = try_actual(run_names::kActual, settings);
+    if (!reference.empty()) {
+      record_reference();
+    }
+    recording = try_actual(run_names::kActual, for_rules(settings));
   }
+  actual_last_line = recording.last_line;
   require_success(recording, Side::kActual);
   actual = std::move(recording.runs);
   actual_collectives = std::move(recording.collectives);
 }
 
 std::vector<Run> CheckRuns::make_reference_eager() {
-  RecordSettings eager = settings;
+  RecordSettings eager = for_rules(settings);
   eager.eager = true;
   Recording recording = try_reference(run_names::kReferenceEager, eager);
   if (recording.failure) {

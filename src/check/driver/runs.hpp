@@ -49,9 +49,10 @@ class CheckRuns {
   void record_actual();
   void add_noise(const std::string& name, int seed, int units);
 
-  /// The next two record an additional run, which replaces neither side and may fail.
+  /// The next three record an additional run, which replaces neither side and may fail.
   Recording try_reference(const std::string& name, RecordSettings changed,
                           const std::function<bool(const std::filesystem::path&)>& is_enough = {});
+  Recording try_reference_with(const std::string& name, RecordSettings changed, const nlohmann::json& other_replay);
   Recording try_actual(const std::string& name, const RecordSettings& changed);
 
   /// Replaces the reference with an uncompiled run and returns the compiled one. Empty if the uncompiled run fails.
@@ -74,7 +75,13 @@ class CheckRuns {
   RecordSettings settings;
   JudgeOptions judge_options;
   nlohmann::json replay = nlohmann::json::object();  ///< What the reference takes from the ranks.
+  /// As `replay`, with the data that Takes describes.
+  nlohmann::json first_rank_repeated;
+  nlohmann::json first_rank_alone;
   std::vector<std::string> neutralised;
+  std::vector<report::Finding> warnings;
+  std::string reference_last_line;
+  std::string actual_last_line;
   std::vector<Run> reference;
   std::vector<Run> actual;
   CollectiveEvidence reference_collectives;
@@ -83,6 +90,7 @@ class CheckRuns {
 
  private:
   void require_success(const Recording& recording, Side side) const;
+  std::filesystem::path write_replay(const std::string& name, const nlohmann::json& content);
 
   const Progress& progress_;
   std::string reference_name_ = run_names::kReference;

@@ -7,7 +7,8 @@
 namespace rankwise::check {
 
 /// Records both sides, as often as it takes to exercise the program and to remove the differences that are no fault.
-void record_comparable_runs(CheckRuns& runs);
+/// If only the ranks can run the program, there is no reference, and the result says why.
+std::optional<std::string> record_comparable_runs(CheckRuns& runs);
 
 /// Judges comparable runs, and makes the further runs that can change the verdict or name its cause.
 Judgement decide(CheckRuns& runs);
@@ -32,6 +33,20 @@ void check_reference_repeats(CheckRuns& runs, Decision& decision);
 
 /// Repeats the actual run of a mismatch, to see whether its cause is a race, nondeterminism or the compiler.
 void repeat_mismatch(CheckRuns& runs, Decision& decision);
+
+// rules_stage.cpp
+
+/// The next two throw EarlyVerdict for a fault that would spoil any comparison.
+void require_initialised(CheckRuns& runs, const std::vector<Run>& recorded, Side side);
+void require_shared_inputs(CheckRuns& runs);
+
+/// The verdict of the rules alone. `reason` says why there is no reference.
+report::Report judge_by_rules(CheckRuns& runs, const std::string& reason);
+
+/// Lets the rules decide where the reference cannot, and see what neutralising has hidden.
+void apply_rules(CheckRuns& runs, Decision& decision);
+
+void add_data_warnings(const CheckRuns& runs, report::Report& report);
 
 // hidden_scale.cpp
 

@@ -113,12 +113,15 @@ std::optional<std::string> fact_of(const std::vector<Run>& runs, const std::stri
 }
 
 bool is_repeat(const std::vector<Run>& reference, const std::vector<Run>& actual, const JudgeOptions& options) {
-  return options.same_program && !actual.empty() && std::ranges::equal(reference, actual, {}, &Run::world, &Run::world);
+  return options.same_program && options.same_device && !actual.empty() &&
+         std::ranges::equal(reference, actual, {}, &Run::world, &Run::world);
 }
 
 void add_basis(const std::vector<Run>& reference, const std::vector<Run>& actual, const JudgeOptions& options,
                report::Report& report) {
-  report.basis = is_repeat(reference, actual, options) ? report::Basis::kRepeat : report::Basis::kReference;
+  if (!report.basis) {
+    report.basis = is_repeat(reference, actual, options) ? report::Basis::kRepeat : report::Basis::kReference;
+  }
   if (report.basis == report::Basis::kRepeat && is_pass(report)) {
     const int world = std::ranges::max_element(actual, {}, &Run::world)->world;
     report.headline = fmt::format("the run was only repeated, {}; {} ranks were not compared with one",

@@ -8,31 +8,6 @@
 namespace rankwise::check {
 namespace {
 
-// The first call with `trait` that began before `pair` was computed, in the same iteration.
-template <typename Trait>
-const CallEvent* call_before(const TensorPair& pair, const Trait& trait) {
-  for (const CallEvent& call : pair.log->calls) {
-    // Calls are numbered as they begin, and logged as they return.
-    const bool is_earlier = pair.call == nullptr || call.id <= pair.call->id || &call <= pair.call;
-    if (call.iteration == pair.iteration && is_earlier && std::invoke(trait, call)) {
-      return &call;
-    }
-  }
-  return nullptr;
-}
-
-std::optional<std::string> reason_for_random_data(const Run& run) {
-  if (!run.fact(facts::kDrawsData) || !run.seeds_differ()) {
-    return std::nullopt;
-  }
-  return "each rank draws random data from a seed of its own, so no one process sees the same; draw for the global "
-         "batch from a generator that is seeded alike on every rank, and give each rank its part";
-}
-
-std::string describe_module(const CallEvent& call) {
-  return call.name.empty() ? call.type : fmt::format("{} ({})", call.name, call.type);
-}
-
 size_t count_trained_models(const RankLog& log) {
   std::set<int> models;
   for (const TensorEvent& event : log.tensors) {
@@ -109,50 +84,6 @@ std::string reason_in_results(const Comparison& comparison, const std::vector<Ju
 }
 
 }  // namespace
-
-std::optional<std::string> reason_for_samples(const Comparison& comparison, const SampleMismatch& mismatch) {
-  const std::int64_t seen = mismatch.reference_samples - mismatch.missing + mismatch.extra;
-  if (seen > mismatch.reference_samples) {
-    return fmt::format(
-        "at step {} the ranks see {} samples between them and the reference sees {}, and their batches cannot be "
-        "joined; read them from a DataLoader, or make one global batch that does not depend on the world size and "
-        "give each rank its part",
-        comparison.step_of(mismatch.iteration), seen, mismatch.reference_samples);
-  }
-  return mismatch.extra > 0 ? reason_for_random_data(*comparison.actual) : std::nullopt;
-}
-
-std::optional<std::string> reason_for_difference(const Comparison& comparison, const TensorPair& pair,
-                                                 const JudgedPairs& iteration) {
-  if (pair.phase == Phase::kInput && !comparison.layout.paired) {
-    return reason_for_random_data(*comparison.actual);
-  }
-  if (pair.phase != Phase::kForward && pair.phase != Phase::kBackward) {
-    return std::nullopt;
-  }
-  if (const CallEvent* call = call_before(pair, &CallEvent::batch_statistics);
-      call != nullptr && comparison.batch_is_split) {
-    return fmt::format(
-        "{} normalises by the statistics of each rank's own batch, so the ranks compute something else than one "
-        "process does; use SyncBatchNorm (torch.nn.SyncBatchNorm.convert_sync_batchnorm) or GroupNorm, or put the "
-        "BatchNorm layers in eval mode for the check",
-        describe_module(*call));
-  }
-  // A call whose output is right has drawn what the reference drew.
-  const auto draws_otherwise = [&](const CallEvent& call) {
-    return call.random && std::ranges::none_of(iteration, [&](const JudgedPair* judged) {
-             return judged->pair->call == &call && judged->pair->phase == Phase::kForward &&
-                    (!judged->is_wrong() || judged->is_partial);
-           });
-  };
-  if (const CallEvent* call = call_before(pair, draws_otherwise); call != nullptr && !comparison.layout.paired) {
-    return fmt::format(
-        "{} draws random numbers in its forward pass, and they depend on how the work is split; switch that off for "
-        "the check (leave out --keep-dropout if it is dropout), or draw them for the global batch and pass them in",
-        describe_module(*call));
-  }
-  return std::nullopt;
-}
 
 std::optional<std::string> reason_for_unequal_models(const Run& run) {
   for (const RankLog& leader : run.ranks) {

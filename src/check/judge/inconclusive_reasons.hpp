@@ -2,15 +2,9 @@
 
 #include "check/judge/judged_pair.hpp"
 
-// Every reason for the verdict `inconclusive` that the traces can give. Each text says what to change.
+// The reasons for the verdict `inconclusive` that hold even if the reference is the ranks' equal. Each text says what
+// to change.
 namespace rankwise::check {
-
-/// Why a correct program would have these other samples too, if it would.
-std::optional<std::string> reason_for_samples(const Comparison& comparison, const SampleMismatch& mismatch);
-
-/// Why a correct program would differ in `pair` too, if it would. `pair` is the first wrong one of `iteration`.
-std::optional<std::string> reason_for_difference(const Comparison& comparison, const TensorPair& pair,
-                                                 const JudgedPairs& iteration);
 
 /// Why the ranks' steps cannot be paired, if one rank trains more models than another has.
 std::optional<std::string> reason_for_unequal_models(const Run& run);

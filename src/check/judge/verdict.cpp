@@ -6,6 +6,7 @@
 #include "check/judge/coverage.hpp"
 #include "check/judge/inconclusive_reasons.hpp"
 #include "check/judge/origin.hpp"
+#include "check/judge/unequal_reference.hpp"
 #include "check/trace/facts.hpp"
 
 namespace rankwise::check {
@@ -191,6 +192,11 @@ class Judge {
     result_.report.reason = std::move(reason);
   }
 
+  void set_without_reference(std::string reason) {
+    result_.why_no_reference = reason;
+    set_inconclusive(std::move(reason));
+  }
+
   bool decide_samples(int number, const JudgedPairs& iteration) {
     for (const SampleMismatch& mismatch : comparison_.sample_mismatches) {
       // A recording of inference may end before ranks that take smaller batches have seen everything.
@@ -201,12 +207,13 @@ class Judge {
         continue;
       }
       if (!options_.join_failure.empty()) {
-        set_inconclusive(options_.join_failure);
+        set_without_reference(options_.join_failure);
       } else if (auto reason = reason_for_samples(comparison_, mismatch)) {
-        set_inconclusive(*reason);
+        set_without_reference(*reason);
       } else {
         set_fault(mismatch);
       }
+      result_.has_other_samples = !result_.why_no_reference.empty() && number == 0;
       return true;
     }
     const auto mismatch = std::ranges::find(comparison_.evaluation_mismatches, number, &SampleMismatch::iteration);
@@ -258,6 +265,7 @@ class Judge {
     }
     set_fault(*skipped_);
     result_.report.reason.clear();
+    result_.why_no_reference.clear();
     result_.report.notes.clear();
     result_.is_hidden_by_clipping = false;
     return true;
@@ -268,12 +276,13 @@ class Judge {
       return false;
     }
     const TensorPair& first = *origins.front()->pair;
-    if (auto reason = reason_for_difference(comparison_, first, iteration)) {
-      set_inconclusive(*reason);
+    if (auto reason = reason_for_difference(comparison_, *origins.front(), iteration)) {
+      set_without_reference(*reason);
     } else if (!options_.join_failure.empty() && !first.is_initial_weight()) {
-      set_inconclusive(options_.join_failure);
-    } else if (options_.guessed_layout) {
-      set_inconclusive(
+      set_without_reference(options_.join_failure);
+    } else if (options_.guessed_layout && first.iteration == 0 && first.phase <= Phase::kForward && !first.summed) {
+      // Right outputs, or partial sums that add up to them, prove the layout.
+      set_without_reference(
           "the shards are plain tensors with initial values of their own, so which rank holds which part is a "
           "guess; draw each whole weight from one seed on every rank, then keep this rank's part");
     } else if (const auto loss =

@@ -9,8 +9,9 @@
 namespace rankwise::check {
 
 struct JudgeOptions {
-  bool exact = false;              ///< Any differing bit is a mismatch.
-  bool same_program = true;        ///< The runs should have the same modules and take the same steps.
+  bool exact = false;        ///< Any differing bit is a mismatch.
+  bool same_program = true;  ///< The runs should have the same modules and take the same steps.
+  bool same_device = true;
   bool guessed_layout = false;     ///< The reference was given the ranks' weights, by a layout that is a guess.
   bool ignores_unclipped = false;  ///< The program's clipping also rescales, so gradients before it may differ.
   std::string join_failure;        ///< Why the ranks' batches could not be joined, if they should have been.
@@ -31,6 +32,8 @@ struct Judgement {
   std::optional<JudgedPair> harmless_error;  ///< In a pass: an output that is wrong and has had no effect.
   bool is_hidden_by_clipping = false;        ///< The gradients of the faulty step are right after clipping.
   bool has_unseen_clipping = false;          ///< Both runs must have clipped, and only one was seen to.
+  std::string why_no_reference;  ///< If set, the reference is no equal of the ranks, and only the rules can judge them.
+  bool has_other_samples = false;  ///< That is so from the first inputs on, whatever the noise.
   std::optional<double> typical_sensitivity;
 
   [[nodiscard]] const TensorPair* first() const { return origins.empty() ? nullptr : origins.front().pair; }

@@ -57,12 +57,13 @@ void perturb_tensor(const at::Tensor& target, tensor::DType precision, std::uint
   }
 }
 
-at::Tensor load_tensor(const std::filesystem::path& file) {
-  const auto stored = open_stored_tensor(file);
+at::Tensor to_aten(const tensor::TensorView& values) {
   at::Tensor copy =
-      at::empty(stored.shape, at::TensorOptions().dtype(tensor::scalar_type_of(stored.dtype)).device(at::kCPU));
-  std::copy_n(stored.data, stored.bytes(), static_cast<std::byte*>(copy.mutable_data_ptr()));
+      at::empty(values.shape, at::TensorOptions().dtype(tensor::scalar_type_of(values.dtype)).device(at::kCPU));
+  std::copy_n(values.data, values.bytes(), static_cast<std::byte*>(copy.mutable_data_ptr()));
   return copy;
 }
+
+at::Tensor load_tensor(const std::filesystem::path& file) { return to_aten(open_stored_tensor(file)); }
 
 }  // namespace rankwise::check

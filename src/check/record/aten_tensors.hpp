@@ -13,6 +13,9 @@ LocalTensor local_tensor(at::Tensor data, std::optional<Placement> placement = s
 /// Applies `perturb` in place, unseen by autograd. Leaves a tensor with gaps or overlaps in memory as it is.
 void perturb_tensor(const at::Tensor& target, tensor::DType precision, std::uint64_t seed, int units);
 
+/// A copy on the CPU.
+at::Tensor to_aten(const tensor::TensorView& values);
+
 /// A copy, on the CPU, of the tensor in a file of a trace.
 at::Tensor load_tensor(const std::filesystem::path& file);
 

@@ -267,9 +267,12 @@ void Recorder::record_output_gradient(const ActiveCall& call, const std::string&
 }
 
 void Recorder::record_initial_weight(int model, const std::string& name, const std::vector<std::string>& aliases,
-                                     const LocalTensor& values) {
-  append_tensor(Role::kInitial, initial_weight_key(model, name),
-                {{"model", model}, {"name", name}, {"aliases", aliases}}, values);
+                                     const LocalTensor& values, const std::string& origin) {
+  json fields{{"model", model}, {"name", name}, {"aliases", aliases}};
+  if (!origin.empty()) {
+    fields["origin"] = origin;
+  }
+  append_tensor(Role::kInitial, initial_weight_key(model, name), std::move(fields), values);
 }
 
 std::string Recorder::replay_key(int model, const std::string& name) const {
@@ -311,13 +314,19 @@ void Recorder::record_unstepped(const std::vector<std::string>& optimizers) {
   append("unstepped", {{"optimizers", optimizers}, {"step", step()}});
 }
 
+void Recorder::record_for_rules(Role role, int model, const std::string& name, int call, const std::string& slot,
+                                const LocalTensor& values) {
+  append_tensor(role, fmt::format("{}/{}", role.name(), tensors_for_rules_++),
+                {{"model", model}, {"name", name}, {"call", call}, {"slot", slot}}, values);
+}
+
 void Recorder::record_batch_tensor(const std::string& batch, const std::string& slot, const LocalTensor& values) {
   append_tensor(Role::kBatch, fmt::format("batch/{}/{}", batch, slot), {{"name", batch}, {"slot", slot}}, values);
 }
 
 void Recorder::record_batch(const BatchEvent& batch) {
   json fields{{"id", batch.id}, {"rows", batch.rows}, {"random", batch.random}, {"opaque", batch.opaque}};
-  fields["lists"] = batch.lists;
+  fields.update({{"lists", batch.lists}, {"length", batch.length}, {"workers", batch.workers}});
   if (const auto& sampler = batch.sampler) {
     fields["sampler"] = {{"replicas", sampler->replicas}, {"rank", sampler->rank}, {"seed", sampler->seed}};
   }

@@ -92,7 +92,7 @@ class Recorder {
   void record_output_gradient(const ActiveCall& call, const std::string& slot, const LocalTensor& values);
 
   void record_initial_weight(int model, const std::string& name, const std::vector<std::string>& aliases,
-                             const LocalTensor& values);
+                             const LocalTensor& values, const std::string& origin = "");
   /// The name under which a replay file gives this rank's initial value of a parameter.
   [[nodiscard]] std::string replay_key(int model, const std::string& name) const;
   /// `values` is empty for a gradient that is None. `unclipped` marks the values from before clipping.
@@ -105,6 +105,10 @@ class Recorder {
   void record_step(const std::string& kind, const std::optional<std::vector<double>>& learning_rates,
                    int model = kAllModels);
   void record_unstepped(const std::vector<std::string>& optimizers);
+
+  /// A tensor that replaces no earlier one, of a role that only the rules and the replay read. See Role for the fields.
+  void record_for_rules(Role role, int model, const std::string& name, int call, const std::string& slot,
+                        const LocalTensor& values);
 
   void record_batch_tensor(const std::string& batch, const std::string& slot, const LocalTensor& values);
   void record_batch(const BatchEvent& batch);
@@ -152,6 +156,7 @@ class Recorder {
   int iteration_ = 0;
   int calls_ = 0;
   int batches_ = 0;
+  int tensors_for_rules_ = 0;
   bool has_ended_ = false;
   std::map<int, int> steps_;
   std::map<std::tuple<Counter, std::int64_t, std::string>, int> counts_;  ///< Of this iteration.

@@ -101,6 +101,7 @@ void from_json(const json& json, TensorEvent& event) {
   event.held = json.value("held", false);
   event.zero = json.value("zero", false);
   event.still = json.value("still", false);
+  event.origin = json.value("origin", "");
   event.hash = json.value("hash", "");
   event.time = json.value("time", 0.0);
   // The hash becomes a file name.
@@ -158,6 +159,8 @@ void from_json(const json& json, BatchEvent& event) {
   event.rows = json.at("rows");
   event.random = json.value("random", false);
   event.opaque = json.value("opaque", false);
+  event.length = json.value("length", std::int64_t{-1});
+  event.workers = json.value("workers", 0);
   event.lists = json.value("lists", decltype(event.lists){});
   if (json.contains("sampler")) {
     const auto& sampler = json["sampler"];

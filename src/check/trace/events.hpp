@@ -39,6 +39,7 @@ struct Placement {
 class Role {
  public:
   static const Role kInitial, kInput, kOutput, kOutputGradient, kGradient, kUpdated, kBatch;
+  static const Role kDraw, kGeneratorState, kOwnGradient, kReplicated, kSamples, kEpoch;
 
   consteval explicit Role(const char* name) : name_(name) {}
   /// Keeps one copy of each distinct name for the life of the process. Thread-safe.
@@ -58,6 +59,22 @@ inline constexpr Role Role::kOutputGradient{"output_gradient"};
 inline constexpr Role Role::kGradient{"gradient"};
 inline constexpr Role Role::kUpdated{"updated"};
 inline constexpr Role Role::kBatch{"batch"};
+/// The result of a random operator. `name` is its site, and `call` the pass that it lies in.
+inline constexpr Role Role::kDraw{"draw"};
+/// A digest of the generators of Python and NumPy after they have been drawn from. Their draws cannot be replayed.
+inline constexpr Role Role::kGeneratorState{"generator_state"};
+/// Every own_gradient_stride()-th element of what one backward pass, numbered by `call`, adds to a parameter's gradient
+/// before any reduction. `slot` is the parameter's number of elements.
+inline constexpr Role Role::kOwnGradient{"own_gradient"};
+/// The first tensor of a pass that the program declares equal on the ranks that `slot` lists.
+inline constexpr Role Role::kReplicated{"replicated"};
+/// The pickled list that a loader gave its collate_fn for the batch `name`.
+inline constexpr Role Role::kSamples{"samples"};
+/// For the first samples of a training loader's epoch, a row of two digests: of the largest field, and of the others.
+inline constexpr Role Role::kEpoch{"epoch"};
+
+/// Leaves about a thousand elements. It is odd, so that they do not all lie in a few columns.
+inline std::int64_t own_gradient_stride(std::int64_t elements) { return (elements / 1024) | 1; }
 
 /// An observation: one tensor as one rank saw it, with its kind, name, iteration and layout.
 struct TensorEvent {
@@ -73,6 +90,7 @@ struct TensorEvent {
   bool held = false;      ///< The optimizer that steps holds this parameter.
   bool zero = false;      ///< A gradient whose elements are all zero.
   bool still = false;     ///< An updated weight that is too near its initial value for a wrong update to show.
+  std::string origin;     ///< For an initial weight: the fingerprint of the random draw that it comes from.
   tensor::DType dtype = tensor::DType::kF32;
   tensor::Shape shape;
   std::string hash;  ///< Empty for a gradient that is None.
@@ -131,6 +149,11 @@ struct BatchEvent {
     std::int64_t seed = 0;  ///< Includes the epoch. 0 for a sampler that does not shuffle.
   };
   std::optional<Sampler> sampler;
+  std::int64_t length = -1;  ///< The batches in an epoch. -1 for an IterableDataset, or if unknown.
+  int workers = 0;
+
+  /// The part of `id` that all batches of one iterator share.
+  [[nodiscard]] std::string iterator() const { return id.substr(0, id.rfind('/')); }
 };
 
 // The readers throw Error or nlohmann::json::exception for a malformed event.

@@ -4,16 +4,25 @@
 namespace rankwise::check::facts {
 
 inline constexpr const char* kAsynchronous = "asynchronous";  ///< A collective was started without waiting for it.
+inline constexpr const char* kBackend = "backend";            ///< Detail: the backend that --device has replaced.
 inline constexpr const char* kClamped = "clamped";            ///< Gradients were clipped by value.
 inline constexpr const char* kCompiled = "compiled";
 /// The program has hooks on gradients, or has given them to NumPy. Either may clip them unseen.
 inline constexpr const char* kCustomGradients = "custom_gradients";
 inline constexpr const char* kDataParallel = "data_parallel";
+inline constexpr const char* kDevice = "device";  ///< Detail: the device type that --device has replaced.
 inline constexpr const char* kDrawsData = "draws_data";
 inline constexpr const char* kDropout = "dropout";
 inline constexpr const char* kEnds = "ends";                        ///< The program ends after the recorded steps.
 inline constexpr const char* kEndsAfterCalls = "ends_after_calls";  ///< The program only evaluates after them.
 inline constexpr const char* kEvaluationsLeftOut = "evaluations_left_out";
+/// The reference took the ranks' data joined along a dimension that is only a guess.
+inline constexpr const char* kGuessedJoin = "guessed_join";
+/// Detail: the fingerprints of the draws before the first model call, with spaces between them.
+inline constexpr const char* kInitialDraws = "initial_draws";
+/// Detail: the ranks that must be given the same inputs, with commas between them.
+inline constexpr const char* kInputGroup = "input_group";
+inline constexpr const char* kJoined = "joined";           ///< The reference took the ranks' batches or draws.
 inline constexpr const char* kIdle = "idle";               ///< Detail: the number of model calls that finished no step.
 inline constexpr const char* kLateUpdate = "late_update";  ///< Weights were copied into place after step().
 inline constexpr const char* kLearningRate = "learning_rate";
@@ -22,9 +31,14 @@ inline constexpr const char* kMetaInit = "meta_init";
 inline constexpr const char* kNormError = "norm_error";  ///< Detail: the rounding error of the clipping norm.
 inline constexpr const char* kOneRank = "one_rank";
 inline constexpr const char* kOtherThreads = "other_threads";
-inline constexpr const char* kOverflow = "overflow";  ///< Detail: the loss scale at which a GradScaler overflowed.
+inline constexpr const char* kOverflow = "overflow";   ///< Detail: the loss scale at which a GradScaler overflowed.
+inline constexpr const char* kOwnDraws = "own_draws";  ///< Detail: a site whose draws could not be replayed.
 inline constexpr const char* kPassesLeftOut = "passes_left_out";
-inline constexpr const char* kSeed = "seed";  ///< Logged by Python programs only.
+inline constexpr const char* kSameDraws = "same_draws";      ///< Detail: a site at which other samples got equal noise.
+inline constexpr const char* kScaleAdvice = "scale_advice";  ///< Detail: a framework's setting that scales gradients.
+inline constexpr const char* kSeed = "seed";                 ///< Logged by Python programs only.
+/// Detail: the parameters and buffers that were never written, one a line.
+inline constexpr const char* kUninitialised = "uninitialised";
 inline constexpr const char* kUnseeded = "unseeded";
 
 }  // namespace rankwise::check::facts

@@ -71,6 +71,21 @@ const TensorEvent* RankLog::find(const std::string& key) const {
   return found == tensor_by_key.end() ? nullptr : &tensors[found->second];
 }
 
+std::vector<const TensorEvent*> RankLog::with_role(Role role) const {
+  std::vector<const TensorEvent*> found;
+  for (const TensorEvent& event : tensors) {
+    if (event.role == role) {
+      found.push_back(&event);
+    }
+  }
+  return found;
+}
+
+int RankLog::step_of(int iteration) const {
+  const auto found = std::ranges::lower_bound(steps, iteration, {}, &StepEvent::iteration);
+  return found != steps.end() ? found->step : (steps.empty() ? 0 : steps.back().step + 1);
+}
+
 tensor::Tensor Run::open(const TensorEvent& event) const {
   tensor::Tensor tensor = store.open(event.hash);
   if (tensor.dtype != event.dtype || tensor.shape != event.shape) {
@@ -96,6 +111,26 @@ std::optional<std::string> Run::fact(const std::string& name) const {
 bool Run::seeds_differ() const {
   const auto seed_of = [](const RankLog& log) { return log.facts.contains("seed") ? log.facts.at("seed") : ""; };
   return std::ranges::any_of(ranks, [&](const RankLog& log) { return seed_of(log) != seed_of(ranks.front()); });
+}
+
+std::vector<int> Run::data_groups() const {
+  const bool all_load = std::ranges::none_of(ranks, [](const RankLog& log) { return log.batches.empty(); });
+  std::map<std::string, int> numbers;
+  std::vector<int> groups;
+  for (const RankLog& log : ranks) {
+    std::string data;
+    for (const TensorEvent* event : log.with_role(all_load ? Role::kBatch : Role::kInput)) {
+      // Some ranks may evaluate alone, so the last batch before the first step stands for a loader's data.
+      if (all_load && event->iteration == 0) {
+        data = (data.starts_with(event->name + ' ') ? data : event->name + ' ') + event->hash;
+      } else if (!all_load && !event->computed &&
+                 (log.trained_passes.empty() || log.trained_passes.contains(event->call))) {
+        data += event->hash;
+      }
+    }
+    groups.push_back(numbers.try_emplace(data, static_cast<int>(numbers.size())).first->second);
+  }
+  return groups;
 }
 
 RankLog read_log(const fs::path& file) {

@@ -31,6 +31,9 @@ struct RankLog {
   std::map<std::string, std::string> facts;
 
   [[nodiscard]] const TensorEvent* find(const std::string& key) const;
+  [[nodiscard]] std::vector<const TensorEvent*> with_role(Role role) const;
+  /// The step that `iteration` belongs to, or that follows the last.
+  [[nodiscard]] int step_of(int iteration) const;
 };
 
 /// The ranks of one process group, and their tensors.
@@ -48,6 +51,10 @@ struct Run {
 
   /// Whether the ranks' global generators had different seeds when the model was first called.
   [[nodiscard]] bool seeds_differ() const;
+
+  /// For each of `ranks`, the number of its data group: ranks whose loaders, or else whose models, got the same data.
+  /// Groups are numbered from 0 in the order of their first ranks.
+  [[nodiscard]] std::vector<int> data_groups() const;
 };
 
 /// Throws Error for a malformed event. Skips events of an unknown kind, and keeps tensors of an unknown role.

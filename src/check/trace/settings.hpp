@@ -33,6 +33,9 @@ struct RecordSettings {
   bool never_trains = false;     ///< The reference ended without training, so stop after `steps` model calls.
   int unclipped_iteration = -1;  ///< Clipping by norm is disabled in this iteration.
   std::filesystem::path replay_file;
+  bool feeds_rules = false;  ///< Also record draws, samples and each rank's own gradients.
+  std::string device;        ///< If set, the device type that stands in for whichever accelerator the program names.
+  std::string cache;         ///< If set, a folder for compiled code that all runs of a check share.
 };
 
 inline constexpr const char* kSettingsVariable = "RANKWISE_RECORD";

@@ -3,10 +3,10 @@
 An adapter must not import its framework, which the program may never use: see `after_import`.
 """
 
-from rankwise._record.adapters import amp, collectives, ddp, dtensor, dynamo, fsdp, func, pipelining
+from rankwise._record.adapters import amp, collectives, ddp, dtensor, dynamo, fsdp, func, pipelining, replicated
 
 # () -> None. Patch PyTorch, before the settings are known.
-INSTALLERS = (amp.install, pipelining.install)
+INSTALLERS = (amp.install, pipelining.install, replicated.install)
 # (settings) -> None. Run when recording begins.
 STARTERS = (collectives.begin, dynamo.begin)
 

@@ -1,0 +1,97 @@
+"""Keep what a rank's loader hands to its collate_fn, and let the reference's collate_fn join that of several ranks."""
+
+import io
+import json
+import pickle
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from rankwise._linked import _recorder
+from rankwise._record.leaves import is_dense, leaves_of, map_leaves
+from rankwise._record.trace import Trace
+
+Collate = Callable[[Any], Any]
+
+
+class Collated(NamedTuple):
+    """A batch on its way from a worker to the loader's iterator."""
+
+    batch: Any
+    rows: int
+    samples: bytes  # Empty if they cannot be pickled.
+
+
+def _tensor_of(data: bytes, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
+    return torch.frombuffer(bytearray(data), dtype=dtype).view(shape)
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        """A sample is often a view, and would take its whole dataset along."""
+        if type(value) is Tensor and is_dense(value) and value.is_cpu and value.numel() > 0 and not value.is_quantized:
+            return _tensor_of, (_recorder.bytes_of(value), value.dtype, tuple(value.shape))
+        return NotImplemented
+
+
+class KeepsSamples:
+    def __init__(self, collate: Collate, pickles: bool) -> None:
+        self.collate, self._pickles = collate, pickles
+
+    def __call__(self, samples: Any) -> Any:
+        if not isinstance(samples, list):
+            return self.collate(samples)
+        stream = io.BytesIO()
+        try:
+            # A collate_fn may change the samples, so they are pickled first.
+            _Pickler(stream).dump(samples) if self._pickles else None
+        except Exception:
+            stream = io.BytesIO()
+        return Collated(self.collate(samples), len(samples), stream.getvalue())
+
+
+def _samples_in(file: str) -> list[Any]:
+    """The file was written by a rank of this check, which ran the same program."""
+    return list(pickle.loads(_recorder.bytes_of(_recorder.load_tensor(file))))
+
+
+def _is_repeatable(collate: Collate, plan: dict[str, Any]) -> bool:
+    for index, file in enumerate(plan["samples"]):
+        for slot, leaf in leaves_of(collate(_samples_in(file))).items():
+            files = plan["tensors"].get(slot, [])
+            if len(files) == len(plan["samples"]) and not _recorder.load_tensor(files[index]).to(leaf).equal(leaf):
+                return False
+    return True
+
+
+def _overlaid(batch: Any, plan: dict[str, Any]) -> Any:
+    def overlay(slot: str, leaf: Any) -> Any:
+        files = plan["tensors"].get(slot)
+        joined = _recorder.overlay(_recorder.LocalTensor(leaf), files) if files and is_dense(leaf) else None
+        return leaf if joined is None else joined.to(leaf)
+
+    return map_leaves(batch, overlay)
+
+
+def _concatenated(own: Any, plan: dict[str, Any]) -> Any:
+    def join(slot: str, leaf: Any) -> Any:
+        if (files := plan["tensors"].get(slot)) and (leaf.dim() > 0 or len(files) == 1):
+            parts = [_recorder.load_tensor(file) for file in files]
+            return (torch.cat(parts) if len(parts) > 1 else parts[0]).to(leaf)
+        return type(leaf)(map(json.loads, plan["lists"][slot])) if slot in plan["lists"] else leaf
+
+    return map_leaves(own, join)
+
+
+def joined(own: Any, collate: Collate, plan: dict[str, Any], trace: Trace) -> Any:
+    """The batch that `plan` describes, in the place of the reference's `own`."""
+    trace.note_fact("joined")
+    if not all(plan["samples"]):
+        # The dataset makes whole batches, or its samples cannot be kept, so nothing says where they lie in a tensor.
+        trace.note_fact("guessed_join") if len(plan["samples"]) > 1 else None
+        return _concatenated(own, plan)
+    batch = collate([sample for file in plan["samples"] for sample in _samples_in(file)])
+    # A collate_fn that masks or mixes at random gives the layout, and the ranks' batches give the values.
+    return batch if _is_repeatable(collate, plan) else _overlaid(batch, plan)

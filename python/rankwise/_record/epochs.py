@@ -1,0 +1,68 @@
+"""Record digests of the samples that each training loader gives this rank in an epoch.
+
+A few steps see too few samples to show that ranks overlap. The dataset is read once the recording is over, when that can
+no longer change the program's course.
+"""
+
+import contextlib
+import hashlib
+import itertools
+import random
+import sys
+import time
+from typing import Any
+
+import torch
+from torch.utils.data import DistributedSampler, RandomSampler, SequentialSampler, Subset, SubsetRandomSampler
+
+from rankwise._linked import _recorder
+from rankwise._record.leaves import is_dense, is_plain, leaves_of
+from rankwise._record.trace import Trace
+
+MAX_SAMPLES = 2048
+MAX_SECONDS = 1.0
+# Listing an epoch's indices takes about a second for this many.
+MAX_EPOCH = 1 << 21
+# These give the same set of indices when they are asked again, and call no collective.
+_SAMPLERS = {kind.__iter__ for kind in (DistributedSampler, RandomSampler, SequentialSampler, SubsetRandomSampler)}
+
+
+def _bytes_of(leaf: Any) -> bytes:
+    if is_dense(leaf):
+        return _recorder.bytes_of(leaf)
+    return repr(leaf).encode() if is_plain(leaf) or isinstance(leaf, list | tuple) else bytes(leaf.tobytes())
+
+
+def _digests(sample: Any) -> list[int]:
+    """Of the largest field and of the others, in 48 bits each, so that they are exact in a float64."""
+    fields = [_bytes_of(leaf) for leaf in leaves_of(sample).values()]
+    largest = fields.pop(fields.index(max(fields, key=len)))
+    return [
+        int.from_bytes(hashlib.blake2b(data, digest_size=6).digest(), "big") for data in (largest, b"".join(fields))
+    ]
+
+
+def _scan(dataset: Any, sampler: Any) -> list[list[int]]:
+    if getattr(type(sampler), "__iter__", None) not in _SAMPLERS or getattr(sampler, "replacement", False):
+        return []
+    indices = [int(index) for index in sampler] if len(sampler) <= MAX_EPOCH else []
+    while type(dataset) is Subset:
+        indices, dataset = [int(dataset.indices[index]) for index in indices], dataset.dataset
+    rows, deadline = [], time.monotonic() + MAX_SECONDS
+    numpy = sys.modules.get("numpy.random")
+    # All ranks begin with the lowest indices, where an overlap shows at once, and augment each sample alike.
+    for index in itertools.takewhile(lambda _: time.monotonic() < deadline, sorted(indices)[:MAX_SAMPLES]):
+        torch.default_generator.manual_seed(0)
+        random.seed(0)
+        numpy.seed(0) if numpy else None
+        rows.append(_digests(dataset[index]))
+    return rows
+
+
+def record_epoch(trace: Trace, name: str, dataset: Any, sampler: Any) -> None:
+    """An empty record still tells that the loader was trained on."""
+    rows: list[list[int]] = []
+    with contextlib.suppress(Exception):
+        rows = _scan(dataset, sampler)
+    digests = torch.tensor(rows, dtype=torch.int64, device="cpu").view(-1, 2)
+    trace.record_for_rules("epoch", -1, name, -1, "", _recorder.LocalTensor(digests))

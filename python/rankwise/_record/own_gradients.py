@@ -1,0 +1,62 @@
+"""Record a sample of what each backward pass adds to each gradient, before any reduction."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+
+from torch import Tensor
+
+from rankwise._linked import _recorder
+from rankwise._record.adapters.dtensor import is_dtensor
+from rankwise._record.adapters.gathered import gathered_parameters
+from rankwise._record.layout import Parameter
+from rankwise._record.parameters import Parameters
+from rankwise._record.patching import never_compiled
+from rankwise._record.tensors import local_data
+from rankwise._record.trace import Trace, unobserved
+
+# Backward passes in one iteration. A program that makes more has no gradient recorded for its later ones.
+MAX_PASSES = 256
+
+
+class OwnGradients:
+    def __init__(self, trace: Trace, parameters: Parameters) -> None:
+        self._trace, self._parameters = trace, parameters
+        self._passes = 0
+        self._models: set[int] = set()
+        self._iteration = 0
+        self._first_pass = 0
+
+    def note_call(self, model: int) -> None:
+        self._forget_last_iteration()
+        self._models.add(model)
+
+    def _forget_last_iteration(self) -> None:
+        if self._iteration != self._trace.iteration:
+            self._iteration, self._first_pass, self._models = self._trace.iteration, self._passes, set()
+
+    @never_compiled
+    def _record(self, parameter: Parameter, number: int, gradient: Tensor | None) -> None:
+        if gradient is not None and not is_dtensor(gradient) and (data := local_data(gradient)) is not None:
+            with unobserved():
+                sample = _recorder.LocalTensor(data.flatten()[:: _recorder.own_gradient_stride(data.numel())])
+                self._trace.record_for_rules(
+                    "own_gradient", parameter.model, parameter.name, number, str(data.numel()), sample
+                )
+
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[None]:
+        """For one backward pass. The hooks do not outlive it, so the program never meets them."""
+        self._passes += 1
+        is_wanted = self._trace.settings.feeds_rules and self._passes - self._first_pass <= MAX_PASSES
+        with contextlib.ExitStack() as hooks:
+            for model in sorted(self._models) if is_wanted else ():
+                gathered = gathered_parameters(self._parameters.modules_of(model))
+                for parameter in self._parameters.of_model(model):
+                    tensor = gathered.get(id(parameter.holder), parameter.holder)
+                    is_whole = parameter.span is None and not is_dtensor(tensor) and not tensor.is_complex()
+                    if is_whole and tensor.requires_grad and self._trace.selects(parameter.name, parameter.aliases):
+                        hooks.enter_context(
+                            tensor.register_hook(functools.partial(self._record, parameter, self._passes))
+                        )
+            yield

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <filesystem>
+#include <string>
+#include <vector>
+
+#include "base/descriptor.hpp"
+
+namespace rankwise::check {
+
+/// Names the folder in which each rank finds a named pipe, under its number, to take as its standard input.
+inline constexpr const char* kInputVariable = "RANKWISE_INPUT";
+
+/// Gives every rank of every run all of this process's standard input. It reads only as far ahead as a pipe holds, so
+/// input that never ends, or never comes, delays nothing.
+class PipedInput {
+ public:
+  /// False for a terminal or a device, such as /dev/null.
+  static bool exists();
+
+  /// Makes the pipes for a run of `ranks` in `folder`.
+  void begin_run(const std::filesystem::path& folder, int ranks);
+  /// Passes on what has come. Call it often. Throws Error for input beyond the limit.
+  void pass_on();
+
+ private:
+  struct Reader {
+    std::filesystem::path pipe;
+    base::Descriptor descriptor{};
+    size_t sent = 0;
+    bool is_done = false;
+  };
+
+  bool read_more();
+  bool feed(Reader& reader);
+
+  std::string bytes_;
+  bool has_ended_ = false;
+  std::vector<Reader> readers_;
+};
+
+}  // namespace rankwise::check

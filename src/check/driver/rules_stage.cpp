@@ -1,0 +1,189 @@
+#include <fmt/format.h>
+
+#include "check/align/tuning.hpp"
+#include "check/driver/stages.hpp"
+#include "check/judge/inconclusive_reasons.hpp"
+#include "check/judge/unequal_reference.hpp"
+#include "check/replay/plan.hpp"
+#include "check/rules/rules.hpp"
+#include "check/trace/facts.hpp"
+
+namespace rankwise::check {
+namespace {
+
+const Run* run_alone(const CheckRuns& runs) {
+  const bool is_alone = runs.reference.size() == 1 && runs.reference[0].world == 1 && runs.judge_options.same_program;
+  return is_alone ? runs.reference.data() : nullptr;
+}
+
+bool has_ranks(const CheckRuns& runs) { return runs.actual.size() == 1 && runs.actual[0].ranks.size() > 1; }
+
+report::Report report_of_rules(const Run& run, RuleResults results) {
+  std::ranges::stable_sort(results.faults, {}, [](const report::Finding& f) { return std::pair(f.step, f.phase); });
+  results.faults.resize(std::min<size_t>(results.faults.size(), 1));
+  return {.verdict = results.faults.empty() ? Verdict::kConsistent : Verdict::kMismatch,
+          .subject = fmt::format("{} against each other, {}", count_with_noun(run.world, "rank"),
+                                 count_with_noun(count_steps(run.ranks.front()).steps, "step")),
+          .compared = results.checked,
+          .findings = std::move(results.faults),
+          .warnings = std::move(results.warnings),
+          .unchecked = std::move(results.unchecked),
+          .basis = report::Basis::kRules};
+}
+
+RuleResults check_training(const Run& run, const Run* alone) {
+  RuleResults results;
+  check_copies(run, alone, results);
+  check_own_sums(run, alone, results);
+  return results;
+}
+
+// One step of one process, on the first rank's data in the place of every rank's.
+std::vector<Run> record_first_rank_repeated(CheckRuns& runs) {
+  if (runs.first_rank_repeated.empty() || run_alone(runs) == nullptr) {
+    return {};
+  }
+  RecordSettings settings = runs.settings;
+  settings.steps = 1;
+  settings.feeds_rules = true;
+  return runs.try_reference_with("reference-first-rank", settings, runs.first_rank_repeated).runs;
+}
+
+// A model may mix the samples of a batch, as a contrastive head or a router with a capacity does. Its output is then
+// wrong on every rank only because their batches were joined, and right if the reference has just one rank's samples.
+bool is_caused_by_joining(CheckRuns& runs, const Judgement& judgement) {
+  const TensorPair* first = judgement.first();
+  if (first == nullptr || first->phase != Phase::kForward || first->iteration > 0 ||
+      !runs.replay.contains(kReplayedRates) || is_right_on_some_rank(judgement.origins.front()) || first->summed) {
+    return false;
+  }
+  RecordSettings settings = runs.settings;
+  settings.steps = 1;
+  const Recording own = runs.try_reference_with("reference-own-batch", settings, runs.first_rank_alone);
+  const TraceComparison traces(own.runs, runs.actual);
+  const double tolerance = tuning::tolerance(precision_of(runs.reference.front()));
+  return traces.only() != nullptr && std::ranges::any_of(traces.only()->pairs, [&](const TensorPair& pair) {
+           return pair.iteration == 0 && pair.phase == Phase::kForward && pair.name == first->name &&
+                  pair.model == first->model && pair.slot == first->slot &&
+                  pair.relative_error(pair.total) <= tolerance;
+         });
+}
+
+// Dropout was off, which hides ranks that share a replica and draw other masks for it.
+void check_with_dropout(CheckRuns& runs, report::Report& report) {
+  const Run& run = runs.actual.front();
+  if (!run.fact(facts::kDropout) || std::ranges::max(run.data_groups()) + 1 == run.world ||
+      run_alone(runs) == nullptr) {
+    return;
+  }
+  RecordSettings settings = runs.settings;
+  settings.keep_dropout = settings.feeds_rules = true;
+  const Recording kept = runs.try_actual("actual-dropout", settings);
+  RuleResults results;
+  if (kept.runs.size() == 1) {
+    check_copies(kept.runs[0], run_alone(runs), results);
+  }
+  if (!results.faults.empty()) {
+    report = report_of_rules(kept.runs[0], std::move(results));
+    report.findings.front().details.push_back(
+        {"dropout", "this shows only while it is on; ranks that share a replica need the same masks for it"});
+  }
+}
+
+}  // namespace
+
+void require_initialised(CheckRuns& runs, const std::vector<Run>& recorded, Side side) {
+  RuleResults results;
+  for (auto run = recorded.begin(); run != recorded.end() && results.faults.empty(); ++run) {
+    check_initialised(*run, results);
+    if (!results.faults.empty()) {
+      results.faults.front().run = name_of(side);
+      throw EarlyVerdict{report_of_rules(*run, std::move(results))};
+    }
+  }
+  std::ranges::copy(results.warnings, std::back_inserter(runs.warnings));
+}
+
+void require_shared_inputs(CheckRuns& runs) {
+  RuleResults results;
+  if (has_ranks(runs)) {
+    check_declared_inputs(runs.actual[0], results);
+  }
+  if (!results.faults.empty()) {
+    throw EarlyVerdict{report_of_rules(runs.actual[0], std::move(results))};
+  }
+}
+
+report::Report judge_by_rules(CheckRuns& runs, const std::string& reason) {
+  if (!has_ranks(runs) || runs.is_repeat()) {
+    return inconclusive(reason);
+  }
+  const Run& run = runs.actual[0];
+  RuleResults results = check_training(run, run_alone(runs));
+  check_combined_inputs(run, results);
+  if (results.faults.empty() && results.checked == 0) {
+    return inconclusive(reason);
+  }
+  if (const std::vector<Run> repeated = results.faults.empty() ? record_first_rank_repeated(runs) : std::vector<Run>{};
+      repeated.size() == 1) {
+    check_gradient_scale(run, repeated[0], results);
+  }
+  results.unchecked.insert(
+      results.unchecked.begin(),
+      {"the forward pass and the loss", "with no reference, a wrong loss or wrong tensor parallelism would not show"});
+  report::remove_repeats(results.unchecked);
+  report::Report report = report_of_rules(run, std::move(results));
+  if (is_mismatch(report)) {
+    report.notes.push_back("no reference could be made: " + reason);
+  } else {
+    report.reason = reason;
+  }
+  return report;
+}
+
+void apply_rules(CheckRuns& runs, Decision& decision) {
+  Judgement& judgement = decision.judgement;
+  if (!has_ranks(runs) || runs.is_repeat()) {
+    return;
+  }
+  if (!judgement.why_no_reference.empty()) {
+    // The comparison may have found copies that disagree, by a layout that the rules do not know.
+    if (report::Report report = judge_by_rules(runs, judgement.why_no_reference);
+        is_mismatch(report) || !is_mismatch(judgement.report)) {
+      decision = {.judgement = {.report = std::move(report)}, .is_final = true};
+    }
+  } else if (is_mismatch(judgement.report) && is_caused_by_joining(runs, judgement)) {
+    const std::string reason = fmt::format(
+        "the output of {} depends on which samples share a batch, so no one batch is the ranks' equal; if it should "
+        "see all ranks' samples, divide the batch size by the world size to check that",
+        judgement.first()->display_name());
+    decision = {.judgement = {.report = judge_by_rules(runs, reason)}, .is_final = true};
+  } else if (judgement.report.verdict == Verdict::kInconclusive) {
+    if (RuleResults results = check_training(runs.actual[0], run_alone(runs));
+        !results.faults.empty() && results.faults.front().cause != Cause::kNonFinite) {
+      decision = {.judgement = {.report = report_of_rules(runs.actual[0], std::move(results))}, .is_final = true};
+    }
+  } else if (is_pass(judgement.report) && !runs.options.exact) {
+    check_with_dropout(runs, judgement.report);
+    if (is_mismatch(judgement.report)) {
+      decision = {.judgement = {.report = std::move(judgement.report)}, .is_final = true};
+    }
+  }
+}
+
+void add_data_warnings(const CheckRuns& runs, report::Report& report) {
+  RuleResults results;
+  const bool is_data_at_fault = is_mismatch(report) && report.findings.front().phase == Phase::kInput;
+  if (runs.actual.size() == 1 && !is_data_at_fault) {
+    check_data(runs.actual[0], run_alone(runs), results);
+  }
+  if (const auto site = fact_of(runs.reference, facts::kSameDraws)) {
+    results.warnings.push_back(
+        {.cause = Cause::kSameDraws,
+         .summary = fmt::format("ranks with different samples draw the same random numbers for them, at {}", *site),
+         .details = {{"advice", "once the model is built, give each data-parallel rank a seed of its own"}}});
+  }
+  std::ranges::copy(results.warnings, std::back_inserter(report.warnings));
+}
+
+}  // namespace rankwise::check

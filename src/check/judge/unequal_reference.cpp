@@ -1,0 +1,166 @@
+#include "check/judge/unequal_reference.hpp"
+
+#include <fmt/format.h>
+
+#include "check/trace/facts.hpp"
+
+namespace rankwise::check {
+namespace {
+
+using Reason = std::optional<std::string>;
+
+constexpr const char* kMixesSamples =
+    "the program changes each rank's batch as a whole before the model sees it, as mixup does, so no one batch is "
+    "their equal; switch that off for one check";
+
+// The first call with `trait` that began before `pair` was computed in its iteration, and whose output is not right.
+// A right output shows that the trait has made no difference.
+const CallEvent* wrong_call_before(const TensorPair& pair, const JudgedPairs& iteration, bool CallEvent::* trait) {
+  for (const CallEvent& call : pair.log->calls) {
+    // Calls are numbered as they begin, and logged as they return.
+    const bool is_earlier = pair.call == nullptr || call.id <= pair.call->id || &call <= pair.call;
+    const auto is_right_output = [&](const JudgedPair* judged) {
+      return judged->pair->call == &call && judged->pair->phase == Phase::kForward &&
+             (!judged->is_wrong() || judged->is_partial);
+    };
+    if (call.iteration == pair.iteration && is_earlier && call.*trait &&
+        std::ranges::none_of(iteration, is_right_output)) {
+      return &call;
+    }
+  }
+  return nullptr;
+}
+
+std::string describe_module(const CallEvent& call) {
+  return call.name.empty() ? call.type : fmt::format("{} ({})", call.name, call.type);
+}
+
+Reason reason_for_random_data(const Run& run) {
+  if (!run.fact(facts::kDrawsData) || !run.seeds_differ()) {
+    return std::nullopt;
+  }
+  return "each rank draws random data from a seed of its own, so no one process sees the same; draw for the global "
+         "batch from a generator that is seeded alike on every rank, and give each rank its part";
+}
+
+std::vector<std::string> generator_states(const RankLog& log, int iteration) {
+  std::vector<std::string> states;
+  for (const TensorEvent* event : log.with_role(Role::kGeneratorState)) {
+    if (event->iteration <= iteration) {
+      states.push_back(event->hash);
+    }
+  }
+  return states;
+}
+
+// Draws up to `iteration` that the reference has not been given.
+Reason reason_for_own_draws(const Comparison& comparison, int iteration) {
+  if (const auto site = comparison.reference->fact(facts::kOwnDraws)) {
+    return fmt::format(
+        "each rank draws for its batch as a whole at {}, so no one batch is their equal; draw for each sample, or "
+        "switch that off for one check",
+        *site);
+  }
+  const std::vector<std::string> expected = generator_states(comparison.reference->ranks.front(), iteration);
+  const auto differs = [&](const RankLog& log) { return generator_states(log, iteration) != expected; };
+  if (std::ranges::any_of(comparison.actual->ranks, differs)) {
+    return "the ranks draw other numbers from NumPy or `random` than one process does, and only PyTorch's draws can be "
+           "replayed; draw with PyTorch for each sample, or switch that off for one check";
+  }
+  return std::nullopt;
+}
+
+bool draws_after_loading(const Run& run) {
+  const RankLog& log = run.ranks.front();
+  return !log.batches.empty() && (run.fact(facts::kDrawsData) || !log.with_role(Role::kGeneratorState).empty());
+}
+
+// A rank whose result is right proves that the batches were joined as they should be.
+Reason reason_in_joining(const Comparison& comparison, const JudgedPair& first) {
+  const TensorPair& pair = *first.pair;
+  const auto is_right_or_padded = [&](const Shard& shard) {
+    return first.limit.ratio(shard.distance) <= 1 || comparison.padded_ranks.contains({pair.iteration, shard.ranks[0]});
+  };
+  if (std::ranges::all_of(pair.shards, is_right_or_padded) && !comparison.padded_ranks.empty()) {
+    return fmt::format(
+        "the {} of {} depends on how far its batch is padded, and each rank pads to its own length; pad to one fixed "
+        "length, or mask the padding",
+        noun_of(pair.phase), pair.display_name());
+  }
+  if (is_right_on_some_rank(first)) {
+    return std::nullopt;
+  }
+  if (comparison.reference->fact(facts::kGuessedJoin)) {
+    return "the ranks' data was joined along its first dimension, and the model then computes something else; read it "
+           "from a DataLoader, or divide the batch size by the world size";
+  }
+  return pair.phase == Phase::kInput && comparison.reference->fact(facts::kJoined) ? Reason(kMixesSamples)
+                                                                                   : std::nullopt;
+}
+
+}  // namespace
+
+bool is_right_on_some_rank(const JudgedPair& judged) {
+  return std::ranges::any_of(judged.pair->shards,
+                             [&](const Shard& shard) { return judged.limit.ratio(shard.distance) <= 1; });
+}
+
+Reason reason_for_samples(const Comparison& comparison, const SampleMismatch& mismatch) {
+  const Run& actual = *comparison.actual;
+  const std::int64_t seen = mismatch.reference_samples - mismatch.missing + mismatch.extra;
+  const bool is_joined = comparison.reference->fact(facts::kJoined).has_value();
+  if (seen > mismatch.reference_samples && !is_joined) {
+    return fmt::format(
+        "at step {} the ranks see {} samples between them and the reference sees {}, and their batches were not "
+        "joined; read them from a DataLoader, or make one global batch that does not depend on the world size and "
+        "give each rank its part",
+        comparison.step_of(mismatch.iteration), seen, mismatch.reference_samples);
+  }
+  const bool all_repeat =
+      !mismatch.repeating_ranks.empty() && mismatch.repeating_ranks.size() + 1 == actual.ranks.size();
+  if (comparison.reference->fact(facts::kGuessedJoin) && !all_repeat) {
+    return "each rank takes its own part of the numbers that it draws, so they cannot be joined; draw for the global "
+           "batch from a generator that is seeded alike on every rank, and give each rank its part";
+  }
+  if (mismatch.extra == 0 || comparison.layout.paired) {
+    return mismatch.extra > 0 ? reason_for_random_data(actual) : std::nullopt;
+  }
+  if (const Reason reason = all_repeat ? std::nullopt : reason_for_own_draws(comparison, mismatch.iteration)) {
+    return reason;
+  }
+  const bool is_on_every_rank = mismatch.ranks_with_extra.size() == actual.ranks.size();
+  if (!all_repeat && ((is_joined && is_on_every_rank) || draws_after_loading(actual))) {
+    return kMixesSamples;
+  }
+  return reason_for_random_data(actual);
+}
+
+Reason reason_for_difference(const Comparison& comparison, const JudgedPair& first, const JudgedPairs& iteration) {
+  const TensorPair& pair = *first.pair;
+  if (pair.phase == Phase::kInit || pair.phase == Phase::kUpdate || comparison.layout.paired) {
+    return std::nullopt;
+  }
+  Reason reason = reason_for_own_draws(comparison, pair.iteration);
+  if (!reason && pair.phase != Phase::kBackward) {
+    reason = reason_in_joining(comparison, first);
+  }
+  if (reason || pair.phase == Phase::kInput) {
+    return reason ? reason : reason_for_random_data(*comparison.actual);
+  }
+  if (const CallEvent* call = wrong_call_before(pair, iteration, &CallEvent::batch_statistics);
+      call != nullptr && comparison.batch_is_split) {
+    return fmt::format(
+        "{} normalises by the statistics of each rank's own batch, and the reference did not; put the BatchNorm "
+        "layers in eval mode for one check",
+        describe_module(*call));
+  }
+  if (const CallEvent* call = wrong_call_before(pair, iteration, &CallEvent::random)) {
+    return fmt::format(
+        "{} draws random numbers in its forward pass that depend on how the work is split, and the reference was not "
+        "given them; switch that off for one check (leave out --keep-dropout if it is dropout)",
+        describe_module(*call));
+  }
+  return std::nullopt;
+}
+
+}  // namespace rankwise::check

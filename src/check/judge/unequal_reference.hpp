@@ -1,0 +1,19 @@
+#pragma once
+
+#include "check/judge/judged_pair.hpp"
+
+// Why the reference is no equal of the ranks, so that a correct program would differ from it too. Each text says what
+// would give a reference.
+namespace rankwise::check {
+
+/// Why a correct program would have these other samples too, if it would.
+std::optional<std::string> reason_for_samples(const Comparison& comparison, const SampleMismatch& mismatch);
+
+/// Why a correct program would differ in `first` too, if it would. It is the first wrong tensor of `iteration`.
+std::optional<std::string> reason_for_difference(const Comparison& comparison, const JudgedPair& first,
+                                                 const JudgedPairs& iteration);
+
+/// Whether some rank's part of a wrong tensor is right.
+bool is_right_on_some_rank(const JudgedPair& judged);
+
+}  // namespace rankwise::check

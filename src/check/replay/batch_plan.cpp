@@ -1,0 +1,178 @@
+#include "check/replay/batch_plan.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <numeric>
+
+namespace rankwise::check {
+namespace {
+
+using nlohmann::json;
+
+struct Batch {
+  const BatchEvent* event = nullptr;
+  std::map<std::string, const TensorEvent*> tensors;
+  const TensorEvent* samples = nullptr;
+  std::vector<int> ranks;
+
+  [[nodiscard]] std::string identity() const {
+    std::string text = json(event->lists).dump(-1, ' ', false, json::error_handler_t::replace);
+    for (const auto& [slot, tensor] : tensors) {
+      text += tensor->hash;
+    }
+    // Objects that were not recorded may differ, so their batches are equal only if a sampler says so.
+    const int part = event->sampler ? event->sampler->rank : ranks.front();
+    return event->opaque && tensors.empty() ? text + std::to_string(part) : text;
+  }
+};
+
+// For each iterator and each of its batches in turn, the distinct ones in rank order. Tensor-parallel ranks read equal
+// ones. An epoch's end has none.
+using Loaders = std::map<std::string, std::vector<std::vector<Batch>>>;
+
+Loaders loaders_of(const Run& run) {
+  Loaders loaders;
+  for (const RankLog& log : run.ranks) {
+    std::map<std::string, Batch> own;
+    for (const BatchEvent& event : log.batches) {
+      own[event.id] = {.event = &event, .ranks = {log.rank}};
+    }
+    for (const TensorEvent& event : log.tensors) {
+      if (event.role == Role::kBatch && own.contains(event.name)) {
+        own[event.name].tensors[event.slot] = &event;
+      } else if (event.role == Role::kSamples && own.contains(event.name)) {
+        own[event.name].samples = &event;
+      }
+    }
+    for (auto& [id, batch] : own) {
+      auto& turns = loaders[batch.event->iterator()];
+      const size_t number = std::stoul(id.substr(id.rfind('/') + 1));
+      turns.resize(std::max(turns.size(), number + 1));
+      if (const auto same = std::ranges::find(turns[number], batch.identity(), &Batch::identity);
+          same != turns[number].end()) {
+        same->ranks.push_back(log.rank);
+      } else if (batch.event->rows > 0) {
+        turns[number].push_back(std::move(batch));
+      }
+    }
+  }
+  return loaders;
+}
+
+std::int64_t count_rows(const std::vector<Batch>& batches) {
+  const auto add = [](std::int64_t rows, const Batch& batch) { return rows + batch.event->rows; };
+  return std::accumulate(batches.begin(), batches.end(), std::int64_t{0}, add);
+}
+
+// DistributedSamplers split the data only if every part has a reader and all shuffle alike.
+bool samplers_partition(const std::vector<Batch>& batches) {
+  std::set<int> parts;
+  const auto& first = batches.front().event->sampler;
+  for (const Batch& batch : batches) {
+    const auto& sampler = batch.event->sampler;
+    if (!first || !sampler) {
+      return true;
+    }
+    if (sampler->seed != first->seed || sampler->replicas != first->replicas) {
+      return false;
+    }
+    parts.insert(sampler->rank);
+  }
+  return first && std::ssize(parts) == first->replicas;
+}
+
+// A loader that is read once in each pass takes the reference's turns. One that all ranks read alike does not, and nor
+// does one whose batch is split into the passes.
+Division division_of(const Comparison& comparison, const Loaders::mapped_type& own, const Loaders::mapped_type& ranks,
+                     int turns) {
+  Division division{.turns = own.size() > ranks.size() && ranks.front().size() > own.front().size() ? turns : 1,
+                    .groups = std::vector(comparison.reference->world, 0)};
+  for (const Batch& batch : own.front()) {
+    for (const int rank : batch.ranks) {
+      division.groups[rank] = static_cast<int>(&batch - own.front().data());
+    }
+  }
+  return division;
+}
+
+json files_of(const Run& run, const std::vector<Batch>& batches) {
+  json plan{{"samples", json::array()}, {"tensors", json::object()}, {"lists", json::object()}};
+  for (const Batch& batch : batches) {
+    plan["samples"].push_back(batch.samples == nullptr ? json()
+                                                       : json(run.store.file_of(batch.samples->hash).string()));
+    for (const auto& [slot, items] : batch.event->lists) {
+      for (auto item = items.begin(); std::ssize(items) == batch.event->rows && item != items.end(); ++item) {
+        plan["lists"][slot].push_back(*item);
+      }
+    }
+    for (const auto& [slot, tensor] : batch.tensors) {
+      plan["tensors"][slot].push_back(run.store.file_of(tensor->hash).string());
+    }
+  }
+  return plan;
+}
+
+}  // namespace
+
+LoaderSummary summarise_loaders(const Comparison& comparison, int turns) {
+  const Loaders reference = loaders_of(*comparison.reference);
+  LoaderSummary summary;
+  for (const auto& [iterator, batches] : loaders_of(*comparison.actual)) {
+    const auto own = reference.find(iterator);
+    if (own == reference.end() || own->second.front().empty() || batches.front().empty()) {
+      continue;
+    }
+    const BatchEvent& first = *own->second.front().front().event;
+    const std::int64_t own_rows =
+        count_rows(own->second.front()) * division_of(comparison, own->second, batches, turns).turns;
+    const bool is_equal = count_rows(batches.front()) == own_rows;
+    summary.is_partition &= samplers_partition(batches.front());
+    summary.has_more_rows |= count_rows(batches.front()) > own_rows;
+    summary.has_equal_rows |= is_equal;
+    // A rank with a seed of its own may have generated a different dataset.
+    summary.is_augmented |=
+        is_equal && (first.random || comparison.actual->seeds_differ()) && first.sampler && batches.front().size() > 1;
+    const auto shape_of = [](const auto& entry) { return entry.second->shape; };
+    for (const std::vector<Batch>& turn : batches) {
+      summary.is_ragged |= std::ranges::any_of(turn, [&](const Batch& batch) {
+        return !std::ranges::equal(batch.tensors, turn.front().tensors, {}, shape_of, shape_of);
+      });
+    }
+  }
+  return summary;
+}
+
+json plan_batches(const Comparison& comparison, int turns, Takes takes) {
+  const Loaders reference = loaders_of(*comparison.reference);
+  const Loaders actual = loaders_of(*comparison.actual);
+  json plans(comparison.reference->world, json::object());
+  for (const auto& [iterator, batches] : actual) {
+    // The ranks may have begun an epoch that the reference has not reached. It is divided as their first was.
+    const std::string first = reference.contains(iterator) ? iterator : iterator.substr(0, iterator.rfind('#')) + "#0";
+    if (!reference.contains(first) || !actual.contains(first) || reference.at(first).front().empty()) {
+      continue;
+    }
+    const Division division = division_of(comparison, reference.at(first), actual.at(first), turns);
+    for (std::int64_t turn = 0; turn < std::ssize(batches) * division.turns; ++turn) {
+      std::vector<Batch> all = batches[turn / division.turns];
+      if (takes != Takes::kAllRanks && !all.empty()) {
+        all.assign(all.size(), Batch(all.front()));
+      }
+      // Ranks that all read one batch, as in an evaluation that is not split, give it to each rank of the reference.
+      all.resize(all.size() == 1 && division.turns == 1 ? std::ranges::max(division.groups) + 1 : all.size(),
+                 all.empty() ? Batch{} : Batch(all.front()));
+      for (int rank = 0; rank < comparison.reference->world; ++rank) {
+        std::vector<Batch> share = share_of(all, division, turn, rank);
+        if (share.empty() && !all.empty()) {
+          return nullptr;
+        }
+        share.resize(takes == Takes::kFirstRankAlone ? 1 : share.size());
+        plans[rank][fmt::format("{}/{}", iterator, turn)] = all.empty() ? json() : files_of(*comparison.actual, share);
+      }
+    }
+  }
+  return plans;
+}
+
+}  // namespace rankwise::check

@@ -1,0 +1,56 @@
+#pragma once
+
+#include <nlohmann/json.hpp>
+
+#include "check/align/comparison.hpp"
+
+// Decides what a second run of the reference takes from the ranks, in the form that the recorder reads.
+namespace rankwise::check {
+
+inline constexpr const char* kReplayedBatches = "batches";
+inline constexpr const char* kReplayedDraws = "draws";
+inline constexpr const char* kReplayedRates = "learning_rates";
+inline constexpr const char* kReplayedWeights = "weights";
+
+/// How the reference divides the work of the ranks' data groups: among its own groups, and among `turns` passes for
+/// each of theirs, as when a program accumulates over fewer passes on more ranks.
+struct Division {
+  int turns = 1;
+  std::vector<int> groups;  ///< The data group of each rank of the reference.
+};
+
+/// Those of `items`, one for each data group of the ranks, that the reference's `rank` takes in its `turn`-th pass.
+/// Empty if they do not divide evenly.
+template <typename Item>
+std::vector<Item> share_of(const std::vector<Item>& items, const Division& division, std::int64_t turn, int rank) {
+  const std::int64_t groups = std::ranges::max(division.groups) + 1;
+  const std::int64_t shares = groups * division.turns;
+  if (std::ssize(items) % shares != 0 || rank >= std::ssize(division.groups)) {
+    return {};
+  }
+  const std::int64_t size = std::ssize(items) / shares;
+  const auto begin = items.begin() + (((turn % division.turns * groups) + division.groups[rank]) * size);
+  return {begin, begin + size};
+}
+
+/// Whose data the reference takes. The last two serve to compare one rank with one process, where all cannot be.
+enum class Takes : std::uint8_t { kAllRanks, kFirstRankRepeated, kFirstRankAlone };
+
+struct ReplayOptions {
+  std::filesystem::path trace;     ///< The ranks'.
+  bool has_ranks_weights = false;  ///< The reference's generator has then drawn other amounts than theirs.
+  Takes takes = Takes::kAllRanks;
+};
+
+struct ReplayPlan {
+  nlohmann::json replay = nlohmann::json::object();  ///< Empty if nothing need be replayed, or can be.
+  std::vector<std::string> neutralised;
+  std::string failure;  ///< Why batches that should be joined cannot be, and what to change.
+  bool normalises_apart = false;
+};
+
+/// Plans to give the reference what is rightly the ranks' own: their batches, their draws and their batch statistics.
+/// Nothing is replayed where that would hide a fault in how the samples are distributed.
+ReplayPlan plan_replay(const Comparison& comparison, const ReplayOptions& options);
+
+}  // namespace rankwise::check

@@ -1,0 +1,51 @@
+#pragma once
+
+#include "check/trace/reader.hpp"
+#include "report/report.hpp"
+
+// Rules that the ranks of any correct program obey, with or without a reference.
+//
+// Most take `alone`, a run of the same program on one rank, or null. It need not have had the same data. What breaks a
+// rule there too is the program's own way of training, and no fault of its distribution.
+namespace rankwise::check {
+
+struct RuleResults {
+  std::vector<report::Finding> faults;
+  std::vector<report::Finding> warnings;
+  std::vector<report::Unchecked> unchecked;
+  std::int64_t checked = 0;  ///< The tensors that were held against other ranks'.
+};
+
+// uninitialised.cpp
+
+/// Parameters and buffers that nothing has written before the first model call.
+void check_initialised(const Run& run, RuleResults& results);
+
+// shared_inputs.cpp
+
+/// Ranks that declare one tensor-parallel group must be given the same inputs.
+void check_declared_inputs(const Run& run, RuleResults& results);
+
+/// So must ranks that hold different shards and combine them into one output.
+void check_combined_inputs(const Run& run, RuleResults& results);
+
+// copies.cpp
+
+/// Copies of a weight, of its gradient and of the learning rates agree, and no gradient is NaN or infinite.
+void check_copies(const Run& run, const Run* alone, RuleResults& results);
+
+// own_sums.cpp
+
+/// The gradient that the optimizer sees is one multiple of the sum of the ranks' own gradients.
+void check_own_sums(const Run& run, const Run* alone, RuleResults& results);
+
+/// Warns if the first step's gradient is N or 1/N times what `repeated` computes: one process, on the first rank's
+/// data in the place of every rank's.
+void check_gradient_scale(const Run& run, const Run& repeated, RuleResults& results);
+
+// data.cpp
+
+/// Warns of samples that overlap, repeat, are missing or have other samples' labels.
+void check_data(const Run& run, const Run* alone, RuleResults& results);
+
+}  // namespace rankwise::check

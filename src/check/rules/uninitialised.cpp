@@ -1,0 +1,68 @@
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <span>
+#include <sstream>
+
+#include "check/rules/ranks.hpp"
+#include "check/rules/rules.hpp"
+#include "check/trace/facts.hpp"
+
+namespace rankwise::check {
+namespace {
+
+// The recorder has filled unwritten memory with NaN, which reaches an output if anything reads it.
+bool has_read_unwritten_memory(const Run& run, const RankLog& log) {
+  return !log.ended || std::ranges::any_of(log.with_role(Role::kOutput), [&](const TensorEvent* event) {
+    const tensor::Tensor values = run.open(*event);
+    for (std::int64_t i = 0; i < values.numel(); ++i) {
+      if (std::isnan(values.at(i))) {
+        return true;
+      }
+    }
+    return false;
+  });
+}
+
+}  // namespace
+
+void check_initialised(const Run& run, RuleResults& results) {
+  report::Finding finding{.cause = Cause::kUninitialised,
+                          .step = 0,
+                          .phase = Phase::kInit,
+                          .summary = "it was never initialised, so it holds whatever the allocator returned"};
+  std::vector<std::string> names;
+  bool is_read = false;
+  for (const RankLog& log : run.ranks) {
+    const auto fact = log.facts.find(facts::kUninitialised);
+    // A pipeline stage may initialise only the layers that it runs.
+    const bool has_read = fact != log.facts.end() && has_read_unwritten_memory(run, log);
+    if (fact == log.facts.end() || (!has_read && is_pipeline(run))) {
+      continue;
+    }
+    is_read |= has_read;
+    finding.ranks.push_back(log.rank);
+    std::istringstream lines(fact->second);
+    for (std::string name; std::getline(lines, name);) {
+      names.insert(names.end(), std::ranges::count(names, name) == 0 ? 1 : 0, name);
+    }
+  }
+  if (names.empty()) {
+    return;
+  }
+  constexpr size_t kNamed = 4;
+  finding.name = names.front();
+  if (names.size() > 1) {
+    const size_t shown = std::min(names.size(), kNamed);
+    finding.details.push_back(
+        {"with it", fmt::format("{}{}", fmt::join(std::span(names).subspan(1, shown - 1), ", "),
+                                shown < names.size() ? fmt::format(" and {} more", names.size() - shown) : "")});
+  }
+  finding.details.push_back({"advice",
+                             "to_empty() and torch.empty() only allocate; initialise or load every parameter "
+                             "and buffer after them"});
+  (is_read ? results.faults : results.warnings).push_back(std::move(finding));
+}
+
+}  // namespace rankwise::check
