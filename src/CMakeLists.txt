@@ -19,5 +19,6 @@ if(CMAKE_BUILD_TYPE STREQUAL "Release" AND NOT RANKWISE_SANITIZE)
   set_property(TARGET rankwise rankwise_check_driver rankwise_failure_links rankwise_failure_run _launcher _suite
                APPEND PROPERTY COMPILE_OPTIONS -Og)
   set_property(TARGET rankwise_failure_evidence rankwise_process rankwise_process_sandbox rankwise_report _recorder _watcher
+                      rankwise_check_replay rankwise_check_rules
                APPEND PROPERTY COMPILE_OPTIONS -O1)
 endif()

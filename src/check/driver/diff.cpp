@@ -5,8 +5,8 @@
 #include <algorithm>
 
 #include "base/error.hpp"
-#include "check/align/replay.hpp"
 #include "check/driver/trace_comparison.hpp"
+#include "check/replay/plan.hpp"
 #include "check/trace/facts.hpp"
 #include "check/trace/writer.hpp"
 #include "process/program.hpp"
@@ -114,11 +114,11 @@ report::Report diff_runs(const fs::path& expected, const fs::path& actual, const
   }
   JudgeOptions options{.exact = exact, .same_program = read_manifest(expected) == read_manifest(actual)};
   if (const Comparison* comparison = traces.only()) {
-    const JoinPlan join = plan_join(*comparison);
+    const ReplayPlan join = plan_replay(*comparison, {});
     constexpr const char* kCannotReplay =
         "each rank reads batches of its own, so the runs saw other samples; use rankwise check, which joins them, or "
         "divide the batch size by the world size";
-    options.join_failure = join.replay.is_null() ? join.failure : kCannotReplay;
+    options.join_failure = join.replay.contains(kReplayedBatches) ? kCannotReplay : join.failure;
   }
   report::Report report = traces.judge(options).report;
   for (const std::string& reason : {truncated_log(expected, reference_runs), truncated_log(actual, actual_runs)}) {

@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <array>
 #include <map>
+#include <span>
 #include <thread>
 
 #include "check/record/aten_tensors.hpp"
@@ -67,13 +68,13 @@ std::string fingerprint(const at::Tensor& result) {
   return std::to_string(result.numel()) + ":" + hash_of(local_tensor(first).to_host()).substr(0, 16);
 }
 
-std::vector<at::Tensor> tensors_among(c10::ArrayRef<c10::IValue> values) {
+std::vector<at::Tensor> tensors_among(std::span<const c10::IValue> values) {
   std::vector<at::Tensor> tensors;
   for (const c10::IValue& value : values) {
     if (value.isTensor()) {
       tensors.push_back(value.toTensor());
     } else if (value.isList()) {
-      std::ranges::copy(tensors_among(value.toListRef()), std::back_inserter(tensors));
+      std::ranges::copy(tensors_among({value.toListRef().data(), value.toListRef().size()}), std::back_inserter(tensors));
     }
   }
   return tensors;

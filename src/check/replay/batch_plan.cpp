@@ -5,10 +5,14 @@
 #include <algorithm>
 #include <numeric>
 
+#include "base/integers.hpp"
+
 namespace rankwise::check {
 namespace {
 
 using nlohmann::json;
+
+constexpr int kMaxTurn = 1 << 20;
 
 struct Batch {
   const BatchEvent* event = nullptr;
@@ -47,7 +51,8 @@ Loaders loaders_of(const Run& run) {
     }
     for (auto& [id, batch] : own) {
       auto& turns = loaders[batch.event->iterator()];
-      const size_t number = std::stoul(id.substr(id.rfind('/') + 1));
+      // A resumed iterator starts at a later number, and the turns before it stay empty.
+      const auto number = static_cast<size_t>(std::clamp(base::leading_integer(id.substr(id.rfind('/') + 1)), 0, kMaxTurn));
       turns.resize(std::max(turns.size(), number + 1));
       if (const auto same = std::ranges::find(turns[number], batch.identity(), &Batch::identity);
           same != turns[number].end()) {
