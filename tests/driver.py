@@ -15,6 +15,7 @@ MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--mca", "pml", "o
 PROGRAMS = Path(__file__).parent / "programs"
 VERDICTS = {
     "match": (0, {"identical", "rounding"}),
+    "consistent": (0, {"consistent"}),
     "mismatch": (1, {"mismatch"}),
     "failed": (1, {"failed"}),
     "inconclusive": (3, {"inconclusive"}),
@@ -86,8 +87,9 @@ def assert_as_labelled(case, outcome):
     assert outcome.verdict in verdicts and outcome.status == status, outcome.text
     assert re.search(case.get("says", ""), outcome.text), outcome.text
     assert outcome.report["unchecked"] or not outcome.report["not_compared"], outcome.text
-    if case["expect"] == "match":
-        assert outcome.report["warnings"] == [], outcome.text
+    if case["expect"] in ("match", "consistent"):
+        causes = [warning["cause"] for warning in outcome.report["warnings"]]
+        assert causes == ([case["warning"]] if "warning" in case else []), outcome.text
         assert outcome.report["compared"] > 0 and outcome.first is None, outcome.text
     if case["expect"] in ("mismatch", "failed"):
         first = outcome.first

@@ -4,6 +4,7 @@
 
 #include "check/align/flat_search.hpp"
 #include "check/align/tuning.hpp"
+#include "check/trace/facts.hpp"
 
 namespace rankwise::check {
 namespace {
@@ -24,6 +25,13 @@ SplitShard* find_duplicate(std::vector<SplitShard>& shards, std::int64_t first_m
     }
   }
   return nullptr;
+}
+
+// A shard that is a draw of its own is no part of the reference's, though one seed may give both the same numbers.
+bool is_own_draw(const TensorEvent& shard, const RecordedTensor& whole) {
+  const auto draws = whole.log->facts.find(facts::kInitialDraws);
+  return !whole.event->origin.empty() && shard.origin.starts_with(std::to_string(tensor::numel_of(shard.shape)) + ":") &&
+         draws != whole.log->facts.end() && draws->second.find(shard.origin) == std::string::npos;
 }
 
 }  // namespace
@@ -92,8 +100,12 @@ std::optional<ShardMap> ShardFinder::by_slices(const LocalParameter& parameter, 
     set_indices(mapping, parameter, std::move(*indices));
     return mapping;
   }
-  const SliceHashes& reference = hashes_.of(reference_[index], *dim);
   const IndexMap nowhere(shape[*dim], kUnmapped);
+  if (is_own_draw(*parameter.initial.event, reference_[index])) {
+    set_indices(mapping, parameter, nowhere);
+    return mapping;
+  }
+  const SliceHashes& reference = hashes_.of(reference_[index], *dim);
   if (count_distinct(reference) > 1) {
     set_indices(mapping, parameter, match_exactly(hashes_.of(parameter.initial, *dim), reference));
     if (shape.size() == 1 && mapping.spans.size() > tuning::kMaxRunsInVector) {

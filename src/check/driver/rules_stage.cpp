@@ -85,8 +85,10 @@ void check_with_dropout(CheckRuns& runs, report::Report& report) {
   }
   if (!results.faults.empty()) {
     report = report_of_rules(kept.runs[0], std::move(results));
-    report.findings.front().details.push_back(
-        {"dropout", "this shows only while it is on; ranks that share a replica need the same masks for it"});
+    report::Finding& finding = report.findings.front();
+    finding.cause = Cause::kReplicas;
+    finding.summary = "its copies disagree while dropout is on, and only then";
+    finding.details.push_back({"advice", "ranks that share a replica need the same masks, so give them one seed"});
   }
 }
 

@@ -87,14 +87,15 @@ Reason reason_in_joining(const Comparison& comparison, const JudgedPair& first) 
         "length, or mask the padding",
         noun_of(pair.phase), pair.display_name());
   }
-  if (is_right_on_some_rank(first)) {
-    return std::nullopt;
-  }
-  if (comparison.reference->fact(facts::kGuessedJoin)) {
-    return "the ranks' data was joined along its first dimension, and the model then computes something else; read it "
+  // If the first dimension is time, the first rank's result is right all the same.
+  const auto is_right_later_rank = [&](const Shard& shard) {
+    return first.limit.ratio(shard.distance) <= 1 && shard.ranks[0] != comparison.actual->ranks.front().rank;
+  };
+  if (comparison.reference->fact(facts::kGuessedJoin) && std::ranges::none_of(pair.shards, is_right_later_rank)) {
+    return "nothing says which dimension of the ranks' data has the samples, and the model computes something else on it joined; read it "
            "from a DataLoader, or divide the batch size by the world size";
   }
-  return pair.phase == Phase::kInput && comparison.reference->fact(facts::kJoined) ? Reason(kMixesSamples)
+  return pair.phase == Phase::kInput && !is_right_on_some_rank(first) && comparison.reference->fact(facts::kJoined) ? Reason(kMixesSamples)
                                                                                    : std::nullopt;
 }
 
@@ -116,8 +117,7 @@ Reason reason_for_samples(const Comparison& comparison, const SampleMismatch& mi
         "give each rank its part",
         comparison.step_of(mismatch.iteration), seen, mismatch.reference_samples);
   }
-  const bool all_repeat =
-      !mismatch.repeating_ranks.empty() && mismatch.repeating_ranks.size() + 1 == actual.ranks.size();
+  const bool all_repeat = actual.ranks.size() > 1 && std::ranges::max(actual.data_groups()) == 0;
   if (comparison.reference->fact(facts::kGuessedJoin) && !all_repeat) {
     return "each rank takes its own part of the numbers that it draws, so they cannot be joined; draw for the global "
            "batch from a generator that is seeded alike on every rank, and give each rank its part";

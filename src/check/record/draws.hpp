@@ -7,7 +7,7 @@
 // Watches ATen's random operators: their results, and the draw from which each initial weight comes.
 //
 // A draw is an outermost operator with the tag `nondeterministic_seeded` whose result is random numbers alone, unlike
-// that of dropout or attention. Its fingerprint stands for its size and its first values.
+// that of dropout or attention. Its fingerprint is its number of elements, a colon, and a hash of its first values.
 namespace rankwise::check {
 
 /// Gets the operator's name, its result, which it may overwrite, and its fingerprint, on whichever thread drew.

@@ -69,7 +69,7 @@ ReplayPlan plan_replay(const Comparison& comparison, const ReplayOptions& option
   const int turns = turns_of(comparison);
   const LoaderSummary loaders = summarise_loaders(comparison, turns);
   // Ranks that all have the same samples, and fewer than one process, have failed to split the data.
-  if ((comparison.layout.paired && !options.has_ranks_weights) || !loaders.is_partition ||
+  if ((comparison.layout.paired && !options.has_other_generator) || !loaders.is_partition ||
       (is_one_group && mismatch != nullptr && mismatch->missing > mismatch->extra)) {
     return {};
   }
@@ -79,7 +79,7 @@ ReplayPlan plan_replay(const Comparison& comparison, const ReplayOptions& option
   const bool normalises = std::ranges::count(actual.ranks.front().calls, true, &CallEvent::batch_statistics) > 0 &&
                           (!is_one_group || comparison.batch_is_split);
   // With as many samples as the reference, the ranks' batches are joined only to line other things up with them.
-  const bool must_line_up = (has_other_data && (loaders.is_augmented || options.has_ranks_weights)) || draws_between ||
+  const bool must_line_up = (has_other_data && (loaders.is_augmented || options.has_other_generator)) || draws_between ||
                             (turns > 1 && (loaders.is_ragged || draws_inside || normalises));
   const bool is_first_rank_only = options.takes != Takes::kAllRanks;
   const bool has_more_rows = loaders.has_more_rows && has_other_data;
@@ -114,7 +114,8 @@ ReplayPlan plan_replay(const Comparison& comparison, const ReplayOptions& option
                                    {"turns", turns_by_site(comparison, turns)},
                                    {"reference_groups", comparison.reference->data_groups()},
                                    {"grows", has_more_samples && !joins && options.takes != Takes::kFirstRankAlone},
-                                   {"first_rank_only", is_first_rank_only}};
+                                   {kGrowingDim, 0},
+{"first_rank_only", is_first_rank_only}};
   }
   return plan;
 }

@@ -11,6 +11,8 @@ inline constexpr const char* kReplayedBatches = "batches";
 inline constexpr const char* kReplayedDraws = "draws";
 inline constexpr const char* kReplayedRates = "learning_rates";
 inline constexpr const char* kReplayedWeights = "weights";
+/// Within kReplayedDraws: the dimension along which to try joining draws of the size that the reference asks for.
+inline constexpr const char* kGrowingDim = "growing_dim";
 
 /// How the reference divides the work of the ranks' data groups: among its own groups, and among `turns` passes for
 /// each of theirs, as when a program accumulates over fewer passes on more ranks.
@@ -38,7 +40,7 @@ enum class Takes : std::uint8_t { kAllRanks, kFirstRankRepeated, kFirstRankAlone
 
 struct ReplayOptions {
   std::filesystem::path trace;     ///< The ranks'.
-  bool has_ranks_weights = false;  ///< The reference's generator has then drawn other amounts than theirs.
+  bool has_other_generator = false;  ///< The reference has drawn other initial weights, or draws on another device.
   Takes takes = Takes::kAllRanks;
 };
 

@@ -66,6 +66,7 @@ Replay::Replay(const std::filesystem::path& file) {
   plan.at("turns").get_to(turns_);
   plan.at("reference_groups").get_to(reference_groups_);
   grows_ = plan.at("grows");
+  growing_dim_ = plan.at(kGrowingDim);
   is_first_rank_only_ = plan.at("first_rank_only");
   has_batches_ = whole.contains(kReplayedBatches);
 
@@ -245,8 +246,9 @@ ReplayedDraw Replay::draw(const std::string& site, const tensor::TensorView& own
     }
   } else if (must_grow && has_dtype && all_have(parts, own)) {
     tensor::TensorView grown{own.dtype, own.shape, nullptr};
-    grown.shape[0] *= std::ssize(parts);
-    result.values = join(site, grown, end_to_end(parts, 0), 0, false);
+    const size_t dim = std::min(growing_dim_, own.shape.size() - 1);
+    grown.shape[dim] *= std::ssize(parts);
+    result.values = join(site, grown, end_to_end(parts, dim), dim, false);
     result.facts.emplace_back(facts::kGuessedJoin);
   } else {
     // What is drawn once beside joined batches, such as a rank's dataset, has reached the reference in those.

@@ -57,6 +57,7 @@ class Replay {
   std::map<std::string, std::pair<int, int>> turns_;   ///< By site: the reference's turns, and the draws in a pass.
   std::vector<int> reference_groups_;
   bool grows_ = false;
+  size_t growing_dim_ = 0;
   bool has_batches_ = false;
   bool is_first_rank_only_ = false;
   bool needs_sources_ = false;
