@@ -1,0 +1,82 @@
+"""Which device takes the place of the one that a program names, and wrappers that put it there."""
+
+import inspect
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from rankwise._record import current
+from rankwise._record.patching import never_compiled, replaces
+
+ACCELERATORS = ("cuda", "xpu", "mps", "mtia", "hpu", "npu")
+
+target = "cpu"
+
+
+@never_compiled
+def _note_fact(name: str, value: str) -> None:
+    if current.session is not None:
+        current.session.trace.note_fact(name, value)
+
+
+def note(name: str, value: str) -> None:
+    """Tell the report that something was replaced."""
+    if not torch.compiler.is_compiling():
+        _note_fact(name, value)
+
+
+def replaced_type(device: object) -> str | None:
+    """The type of `device`, if it is an accelerator other than the target. A bare index means CUDA on a CPU."""
+    if isinstance(device, torch.device):
+        named = device.type
+    elif isinstance(device, str):
+        named = device.partition(":")[0]
+    elif isinstance(device, int) and not isinstance(device, bool) and target == "cpu":
+        named = "cuda"
+    else:
+        return None
+    return named if named in ACCELERATORS and named != target else None
+
+
+def mapped(device: Any) -> Any:
+    """The device to use for `device`, as a string if it was one. Any other value is returned as it is."""
+    if (named := replaced_type(device)) is None:
+        return device
+    note("device", named)
+    if isinstance(device, str):
+        return target if target == "cpu" else target + device[len(named) :]
+    return torch.device(target) if target == "cpu" else torch.device(target, device.index)
+
+
+def called_by_program() -> bool:
+    """Whether the function that asks was called by the program or a framework, and not by PyTorch or Rankwise."""
+    if torch.compiler.is_dynamo_compiling():
+        return True
+    caller = sys._getframe(2).f_globals.get("__name__") or ""
+    # Dynamo evaluates the program's calls for it, in these modules.
+    return caller.partition(".")[0] not in ("torch", "rankwise") or caller.startswith("torch._dynamo.variables.")
+
+
+def map_arguments(owner: Any, name: str, **converters: Callable[[Any], Any]) -> None:
+    """Pass the named arguments of the Python function `owner.name` through their converters, defaults too."""
+    original = getattr(owner, name)
+    parameters = inspect.signature(original).parameters
+    positions = {key: at for at, (key, p) in enumerate(parameters.items()) if p.kind is not p.KEYWORD_ONLY}
+    defaults = {key: p.default for key, p in parameters.items() if p.default is not p.empty}
+    converters = {key: convert for key, convert in converters.items() if key in parameters}
+
+    @replaces(owner, name)
+    def converted(*args: Any, **kwargs: Any) -> Any:
+        values = list(args)
+        for key, convert in converters.items():
+            if key in positions and positions[key] < len(values):
+                values[positions[key]] = convert(values[positions[key]])
+            elif key in kwargs or key in defaults:
+                kwargs[key] = convert(kwargs.get(key, defaults.get(key)))
+        return original(*values, **kwargs)
+
+
+def dropped(_: object) -> None:
+    """A converter for an argument that has no meaning on the target."""
