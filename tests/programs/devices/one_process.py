@@ -142,6 +142,7 @@ def attention_runs_when_only_a_gpus_kernel_is_allowed():
 class NamesCuda(nn.Linear):
     def forward(self, x):
         offset = torch.arange(2, device="cuda") + torch.tensor([1.0, 2.0], device=0) + torch.zeros_like(x, device=0)
+        offset = offset + torch.tensor([x[0, 0], x[0, 1]], device="cuda") + torch.full((2,), x.sum(), device="cuda")
         with torch.autocast("cuda", torch.bfloat16):
             y = super().forward(x.cuda() + offset.to(torch.device("cuda", 0)))
             if torch.is_autocast_enabled() and torch.cuda.is_available():

@@ -5,6 +5,7 @@ Functions are replaced, because a TorchFunctionMode holds in one thread only and
 """
 
 import os
+import sys
 
 import torch
 
@@ -51,3 +52,6 @@ def begin(target: str) -> None:
         if torch.distributed.is_available():
             gloo.install()
             sync_batch_norm.install()
+    # Dynamo finds PyTorch's functions by name once, and would not know their replacements.
+    if (rules := sys.modules.get("torch._dynamo.trace_rules")) is not None:
+        rules.clear_lru_cache()

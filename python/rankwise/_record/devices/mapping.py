@@ -11,6 +11,8 @@ from rankwise._record import current
 from rankwise._record.patching import never_compiled, replaces
 
 ACCELERATORS = ("cuda", "xpu", "mps", "mtia", "hpu", "npu")
+# The function in which Dynamo makes a compiled program's calls for it.
+CONSTANT_FOLDER = ("torch._dynamo.variables.torch", "call_function")
 
 target = "cpu"
 
@@ -54,9 +56,9 @@ def called_by_program() -> bool:
     """Whether the function that asks was called by the program or a framework, and not by PyTorch or Rankwise."""
     if torch.compiler.is_dynamo_compiling():
         return True
-    caller = sys._getframe(2).f_globals.get("__name__") or ""
-    # Dynamo evaluates the program's calls for it, in these modules.
-    return caller.partition(".")[0] not in ("torch", "rankwise") or caller.startswith("torch._dynamo.variables.")
+    caller = sys._getframe(2)
+    module = caller.f_globals.get("__name__") or ""
+    return module.partition(".")[0] not in ("torch", "rankwise") or (module, caller.f_code.co_name) == CONSTANT_FOLDER
 
 
 def map_arguments(owner: Any, name: str, **converters: Callable[[Any], Any]) -> None:
