@@ -64,6 +64,7 @@ def the_program_sees_a_gpu_and_pytorch_does_not():
     assert torch.cuda.is_available() and torch.accelerator.is_available() and torch.cuda.is_bf16_supported()
     assert torch.accelerator.current_accelerator().type == "cuda"
     assert torch.cuda.amp.common.amp_definitely_not_available()
+    assert "device" not in importlib.import_module("torch._inductor.codecache").CacheBase.get_system()
     torch.cuda.set_device("cuda:1")
     with torch.cuda.device(0):
         assert torch.cuda.current_device() == 0

@@ -32,6 +32,8 @@ USED_BYTES = """
     device_memory_used
 """.split()  # noqa: SIM905
 GAUGES = ("utilization", "memory_usage", "temperature", "power_draw", "clock_rate")
+# Inductor finds out whether there is a GPU by calling these and catching their errors.
+PROBES = ("get_device_properties", "get_device_name", "get_device_capability")
 
 _index = 0
 
@@ -88,7 +90,7 @@ def _memory_stats(device: Any = None) -> dict[str, int]:
 def _properties(device: Any = None) -> SimpleNamespace:
     major, minor = CAPABILITY
     sizes = {"total_memory": _total_bytes(), "multi_processor_count": MULTIPROCESSORS, "warp_size": 32}
-    return SimpleNamespace(name="CPU", uuid="CPU", major=major, minor=minor, is_integrated=0, **sizes)
+    return SimpleNamespace(name="CPU", gcnArchName="CPU", uuid="CPU", major=major, minor=minor, is_integrated=0, **sizes)
 
 
 @contextlib.contextmanager
@@ -101,7 +103,7 @@ def _refuse_graph(*args: Any, **kwargs: Any) -> NoReturn:
 
 
 def _stand_ins() -> dict[str, Any]:
-    """By name, for whichever device module has that name. They are the same for every caller."""
+    """By name, for whichever device module has that name."""
     return {
         **dict.fromkeys(NO_EFFECT, _constant(None)),
         **dict.fromkeys(USED_BYTES, _used_bytes),
@@ -141,10 +143,12 @@ def _stand_in(owner: Any, name: str, stand_in: Any) -> None:
         setattr(owner, name, stand_in)
         return
 
+    original, is_probe = getattr(owner, name), name in PROBES
+
     # Each name gets a function of its own, because torch.compile keeps its rules by a function's identity.
     @replaces(owner, name)
     def replacement(*args: Any, **kwargs: Any) -> Any:
-        return stand_in(*args, **kwargs)
+        return (original if is_probe and not mapping.called_by_program() else stand_in)(*args, **kwargs)
 
 
 def _answer(owner: Any, name: str, for_program: Callable[..., Any], for_pytorch: Any) -> None:
