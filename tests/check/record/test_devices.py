@@ -49,4 +49,7 @@ def test_two_ranks_that_name_nccl_compute_what_one_process_does():
 
 def test_a_target_that_the_machine_lacks_is_refused_in_one_line():
     [output] = outputs(start("one_process.py", target="mtia"))
-    assert output.strip() == "rankwise: --device mtia: PyTorch finds no such device on this machine; --device cpu needs none"
+    assert (
+        output.strip()
+        == "rankwise: --device mtia: PyTorch finds no such device on this machine; --device cpu needs none"
+    )

@@ -103,7 +103,7 @@ def a_gpus_random_state_can_be_saved_and_switched():
     seeded = torch.cuda.get_rng_state()
     torch.cuda.set_rng_state(outer)
     first = torch.rand(3, device="cuda")
-    torch.cuda.set_rng_state(seeded)
+    torch.cuda._lazy_call(lambda: torch.cuda.default_generators[1].set_state(seeded))
     assert torch.equal(torch.rand(3, device="cuda"), draws_from(4))
     torch.cuda.set_rng_state(outer)
     with torch.random.fork_rng(devices=[0]):
@@ -157,6 +157,15 @@ def a_compiled_model_is_one_graph_with_the_eager_result():
     torch.testing.assert_close(compiled(x), model(x))
 
 
+def compiled_code_may_use_streams_and_events():
+    def doubled(x):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            torch.cuda.Event().record()
+            return 2 * x.to(torch.cuda.current_device())
+
+    assert torch.compile(doubled, backend="eager")(torch.ones(1)) == 2
+
+
 def torchscript_still_knows_the_factories():
     def shifted(x: torch.Tensor, device: torch.device):
         return torch.ones_like(x) + torch.arange(2, device=device).to(x.dtype)
@@ -191,6 +200,7 @@ CASES = [
     a_scaler_scales_and_a_fused_optimizer_steps,
     attention_runs_when_only_a_gpus_kernel_is_allowed,
     a_compiled_model_is_one_graph_with_the_eager_result,
+    compiled_code_may_use_streams_and_events,
     torchscript_still_knows_the_factories,
     an_absent_gpu_package_imports_only_where_the_program_has_no_fallback,
 ]

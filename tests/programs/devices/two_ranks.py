@@ -6,9 +6,11 @@ import os
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import bf16_compress_hook
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
+from torch.distributed.tensor import Shard, randn
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
@@ -24,6 +26,7 @@ def groups_have_the_backend_that_was_asked_for():
     assert [dist.get_backend(group) for group in groups] == ["nccl", "nccl", "nccl", "cuda:nccl,cpu:gloo", "gloo"]
     assert dist.is_nccl_available() and torch.cuda.device_count() == 2
     assert dist.get_process_group_ranks(dist.split_group(split_ranks=[[0], [1]])) == [RANK]
+    assert dist.new_subgroups()[0].size() == 2
     dist.barrier(device_ids=[RANK])
     dist.broadcast_object_list(objects := [RANK], 1, device=torch.device("cuda", RANK))
     assert objects == [1]
@@ -55,7 +58,9 @@ def collectives_take_the_shapes_that_nccl_takes():
 
 def a_rank_sends_to_itself_and_waits_twice():
     for peer in RANK, 1 - RANK:
-        works = dist.batch_isend_irecv([dist.P2POp(dist.isend, own(1), peer), dist.P2POp(dist.irecv, x := 0 * own(1), peer)])
+        works = dist.batch_isend_irecv(
+            [dist.P2POp(dist.isend, own(1), peer), dist.P2POp(dist.irecv, x := 0 * own(1), peer)]
+        )
         for work in works + works:
             work.wait()
         assert x == peer + 1
@@ -71,7 +76,7 @@ def wrappers_give_one_processs_gradients():
     models = [copy.deepcopy(reference).to(RANK) for _ in range(4)]
     reference(x).square().mean().backward()
     ddp = DistributedDataParallel(models[0], [RANK], RANK)
-    fsdp = FullyShardedDataParallel(models[1], device_id=torch.cuda.current_device(), use_orig_params=True)
+    fsdp = FullyShardedDataParallel(models[1], device_id=RANK, use_orig_params=True, sync_module_states=True)
     fully_shard(models[2])
     fully_shard(models[3], mesh=DeviceMesh("cuda", [0, 1])).set_gradient_divide_factor(4)
     for model in ddp, fsdp, *models[2:]:
@@ -82,11 +87,19 @@ def wrappers_give_one_processs_gradients():
         assert_close(gradient, reference[0].weight.grad)
 
 
+def ddp_compresses_to_bfloat16():
+    model = DistributedDataParallel(nn.Linear(1, 1).cuda(), device_ids=[RANK])
+    model.register_comm_hook(None, bf16_compress_hook)
+    model(own(1)).backward()
+    assert model.module.weight.grad == 1.5
+
+
 def shards_that_are_initialised_in_place_differ():
     layer = fully_shard(nn.Linear(4, 4, device="meta"), mesh=init_device_mesh("cuda", (2,))).to_empty(device="cuda")
     torch.manual_seed(0)
     layer.reset_parameters()
     assert torch.equal(layer.weight.full_tensor(), model_and_batch()[0][0].weight)
+    assert randn(4, device_mesh=layer.weight.device_mesh, placements=[Shard(0)]).full_tensor().unique().numel() == 4
 
 
 def a_pipeline_gives_one_processs_output():
@@ -118,6 +131,7 @@ CASES = [
     collectives_take_the_shapes_that_nccl_takes,
     a_rank_sends_to_itself_and_waits_twice,
     wrappers_give_one_processs_gradients,
+    ddp_compresses_to_bfloat16,
     shards_that_are_initialised_in_place_differ,
     a_pipeline_gives_one_processs_output,
     sync_batch_norm_equals_batch_norm_on_the_joined_batch,

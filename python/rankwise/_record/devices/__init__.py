@@ -5,12 +5,12 @@ Functions are replaced, because a TorchFunctionMode holds in one thread only and
 """
 
 import os
-import sys
 
 import torch
 
 from rankwise._record.devices import (
     autocast,
+    compiler,
     constructors,
     device_modules,
     gloo,
@@ -52,6 +52,4 @@ def begin(target: str) -> None:
         if torch.distributed.is_available():
             gloo.install()
             sync_batch_norm.install()
-    # Dynamo finds PyTorch's functions by name once, and would not know their replacements.
-    if (rules := sys.modules.get("torch._dynamo.trace_rules")) is not None:
-        rules.clear_lru_cache()
+    compiler.install()

@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 
-from rankwise._launch.imports import after_import
 from rankwise._record.devices import mapping
 from rankwise._record.devices.mapping import map_arguments, mapped
 from rankwise._record.patching import replaces
@@ -12,10 +11,6 @@ from rankwise._record.patching import replaces
 
 def _map_autocast() -> None:
     create, is_enabled, get_dtype = torch.autocast.__init__, torch.is_autocast_enabled, torch.get_autocast_dtype
-
-    # Dynamo must evaluate the originals while it compiles. If it is imported later, it lists only their replacements.
-    constants = dict.fromkeys((is_enabled, get_dtype))
-    after_import("torch._dynamo.variables.torch", lambda module: module.constant_fold_functions.update(constants))
 
     def dtype_of(device_type: str) -> torch.dtype:
         """Outside autocast, each type of device has its own default: float16 for CUDA, and bfloat16 for the CPU."""

@@ -21,6 +21,8 @@ MULTIPROCESSORS = 108
 RANK_COUNTS = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_NTASKS", "WORLD_SIZE")
 # What a program is shown when no launcher has started it: the fewest GPUs on which it would spawn ranks.
 UNLAUNCHED_DEVICES = 2
+# A device index is a signed byte.
+MOST_DEVICES = 128
 
 NO_EFFECT = """
     init synchronize empty_cache empty_host_cache ipc_collect seed seed_all set_sync_debug_mode
@@ -42,7 +44,7 @@ def _constant(value: Any) -> Callable[..., Any]:
     return lambda *args, **kwargs: value
 
 
-def _device_count() -> int:
+def device_count() -> int:
     return next((int(os.environ[name]) for name in RANK_COUNTS if name in os.environ), UNLAUNCHED_DEVICES)
 
 
@@ -90,7 +92,9 @@ def _memory_stats(device: Any = None) -> dict[str, int]:
 def _properties(device: Any = None) -> SimpleNamespace:
     major, minor = CAPABILITY
     sizes = {"total_memory": _total_bytes(), "multi_processor_count": MULTIPROCESSORS, "warp_size": 32}
-    return SimpleNamespace(name="CPU", gcnArchName="CPU", uuid="CPU", major=major, minor=minor, is_integrated=0, **sizes)
+    return SimpleNamespace(
+        name="CPU", gcnArchName="CPU", uuid="CPU", major=major, minor=minor, is_integrated=0, **sizes
+    )
 
 
 @contextlib.contextmanager
@@ -121,7 +125,7 @@ def _stand_ins() -> dict[str, Any]:
         "set_stream": streams.set_stream,
         "initial_seed": generators.initial_seed,
         "get_rng_state": generators.get_rng_state,
-        "get_rng_state_all": lambda: [generators.get_rng_state() for _ in range(_device_count())],
+        "get_rng_state_all": lambda: [generators.get_rng_state() for _ in range(device_count())],
         "set_rng_state": generators.set_rng_state,
         "set_rng_state_all": generators.set_rng_state_all,
         "memory_stats": _memory_stats,
@@ -162,7 +166,7 @@ def _answer(owner: Any, name: str, for_program: Callable[..., Any], for_pytorch:
 def _pretend_cuda_exists() -> None:
     for name in ("is_available", "is_initialized", "is_bf16_supported", "is_tf32_supported"):
         _answer(torch.cuda, name, _constant(True), False)
-    _answer(torch.cuda, "device_count", _device_count, 0)
+    _answer(torch.cuda, "device_count", device_count, 0)
     for name in ("range_push", "range_pop", "range_start", "range_end", "mark"):
         _stand_in(torch.cuda.nvtx, name, _constant(0))
     for name in ("start", "stop"):
@@ -175,10 +179,16 @@ def _pretend_cuda_exists() -> None:
 
 def _pretend_accelerator_exists() -> None:
     _answer(torch.accelerator, "is_available", _constant(True), False)
-    _answer(torch.accelerator, "device_count", _device_count, 0)
+    _answer(torch.accelerator, "device_count", device_count, 0)
     _answer(torch.accelerator, "current_accelerator", _constant(torch.device("cuda")), None)
     # A build for CUDA gives "cuda" here even where there is no GPU.
     _stand_in(torch._C, "_get_accelerator", _constant(torch.device("cpu")))
+
+
+def _pretend_generators_exist() -> None:
+    torch.cuda.default_generators = (generators.DefaultGenerator(),) * MOST_DEVICES  # type: ignore[assignment]
+    # Megatron sets a generator's state through this, which would wait for CUDA to start.
+    _answer(torch.cuda, "_lazy_call", lambda call, **kwargs: call(), None)
 
 
 def _call_mapped(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -198,6 +208,10 @@ def install() -> None:
     if mapping.target == "cpu":
         modules.append(torch.accelerator)
         _pretend_accelerator_exists()
+        _pretend_generators_exist()
+        # A program gets here through torch.get_device_module, and expects a GPU's module.
+        for name in (*USED_BYTES, "memory_stats", "empty_cache", "reset_peak_memory_stats", "get_device_properties"):
+            vars(torch.cpu).setdefault(name, stand_ins[name])
     else:
         stand_ins |= _forwards()
     if mapping.target != "cuda":

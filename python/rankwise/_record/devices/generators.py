@@ -42,3 +42,12 @@ def set_rng_state(new_state: Tensor, device: Any = None) -> None:
 def set_rng_state_all(new_states: Iterable[Tensor]) -> None:
     for state in new_states:
         set_rng_state(state)
+
+
+class DefaultGenerator:
+    """An item of `torch.cuda.default_generators`."""
+
+    get_state = staticmethod(get_rng_state)
+    set_state = staticmethod(set_rng_state)
+    manual_seed = staticmethod(manual_seed)
+    initial_seed = staticmethod(initial_seed)

@@ -142,7 +142,10 @@ def _allow_sends_to_self() -> None:
         done.set_result(sent)
         others = [op for op in p2p_op_list if op not in own]
         works = iter(start(others) if others else ())
-        return [torch._C._distributed_c10d._create_work_from_future(done) if op in own else next(works) for op in p2p_op_list]
+        return [
+            torch._C._distributed_c10d._create_work_from_future(done) if op in own else next(works)
+            for op in p2p_op_list
+        ]
 
 
 def install() -> None:

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 
 from rankwise._launch.imports import after_import
-from rankwise._record.devices import mapping
+from rankwise._record.devices import dtensor_draws, mapping
 from rankwise._record.devices.mapping import dropped, map_arguments, mapped
+from rankwise._record.patching import replaces
 
 
 def _fsdp_device(device: Any) -> Any:
@@ -17,25 +18,9 @@ def _fsdp_device(device: Any) -> Any:
     return mapped(device if isinstance(device, int) else torch.device(device))
 
 
-def _draw_whole(operator: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    from torch.distributed.tensor import distribute_tensor
-
-    tensor = args[0]
-    if not tensor.is_meta:
-        whole = operator(torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu"), *args[1:], **kwargs)
-        tensor._local_tensor.copy_(distribute_tensor(whole, tensor.device_mesh, tensor.placements)._local_tensor)
-    return tensor
-
-
-def _draw_distinct_shards(dtensor: Any) -> None:
-    """On GPUs, DTensor draws distinct shards and equal replicas. On CPUs, ranks with one seed would draw one shard."""
-    for operator in (torch.ops.aten.normal_.default, torch.ops.aten.uniform_.default):
-        dtensor.DTensor._op_dispatcher._custom_op_handlers[operator] = _draw_whole
-
-
 def _mesh_device(device_type: str) -> Any:
     if mapping.target == "cpu" and mapping.replaced_type(device_type):
-        after_import("torch.distributed.tensor", _draw_distinct_shards)
+        after_import("torch.distributed.tensor", dtensor_draws.install)
     return mapped(device_type)
 
 
@@ -43,7 +28,30 @@ def _map_constructor(module: str, name: str, **converters: Callable[[Any], Any])
     after_import(module, lambda found: map_arguments(getattr(found, name), "__init__", **converters))
 
 
+def _accept_cpu_in_fsdp(init_utils: Any) -> None:
+    @replaces(init_utils, "_check_module_states_for_sync_module_states")
+    def accepted(module_states: Any) -> None:
+        pass
+
+    # FSDP waits for the stream when it offloads to the CPU.
+    torch.cpu.Stream.synchronize = lambda self: None  # type: ignore[attr-defined]
+
+
+def _accept_bfloat16_hooks() -> None:
+    ddp = torch.nn.parallel.DistributedDataParallel
+    check = ddp._check_comm_hook
+
+    # PyTorch asks for NCCL with its own bfloat16 hooks, although Gloo reduces that type too.
+    @replaces(ddp, "_check_comm_hook")
+    def checked(self: Any, hook: Any) -> None:
+        if not getattr(hook, "__name__", "").startswith("bf16_compress"):
+            check(self, hook)
+
+
 def install() -> None:
+    if mapping.target == "cpu":
+        after_import("torch.distributed.fsdp._init_utils", _accept_cpu_in_fsdp)
+        _accept_bfloat16_hooks()
     # With no `device_ids`, DDP leaves its inputs where they are. On an accelerator it must move them.
     ddp: dict[str, Callable[[Any], Any]] = {"device_ids": dropped, "output_device": dropped}
     if mapping.target != "cpu":

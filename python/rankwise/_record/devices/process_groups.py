@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 import torch.distributed as dist
 
 from rankwise._launch.imports import after_import
-from rankwise._record.devices import mapping
+from rankwise._record.devices import device_modules, mapping
 from rankwise._record.patching import replaces
 
 BACKENDS = {"nccl": "cuda", "xccl": "xpu", "hccl": "hpu"}
@@ -98,3 +98,4 @@ def install() -> None:
         dist.ProcessGroupNCCL = _AbsentNccl  # type: ignore[misc, assignment]
     if mapping.target == "cpu":
         _split_with_new_groups()
+        mapping.map_arguments(dist, "new_subgroups", group_size=lambda size: size or device_modules.device_count())
