@@ -34,7 +34,7 @@ def _set_new(cls: type, new: Callable[..., Any]) -> None:
         return
     immutable = flags.value & IMMUTABLE
     flags.value &= ~IMMUTABLE
-    cls.__new__ = staticmethod(never_compiled(new))  # type: ignore[method-assign, assignment]
+    cls.__new__ = staticmethod(never_compiled(new))  # type: ignore[method-assign]
     flags.value |= immutable
 
 

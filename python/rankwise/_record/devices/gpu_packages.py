@@ -38,10 +38,10 @@ class _Absent(type):
 def _is_guarded(frame: FrameType) -> bool:
     """Whether the frame's current line is in the body of a `try` with handlers, or of `with suppress(...)`."""
     for node in ast.walk(ast.parse("".join(linecache.getlines(frame.f_code.co_filename)))):
-        catches = isinstance(node, ast.Try) and node.handlers
-        suppresses = isinstance(node, ast.With) and "suppress" in ast.unparse(node.items[0])
-        if (catches or suppresses) and frame.f_lineno in range(node.lineno, node.body[-1].end_lineno + 1):
-            return True
+        if isinstance(node, ast.Try | ast.With) and node.lineno <= frame.f_lineno <= (node.body[-1].end_lineno or 0):
+            catches = node.handlers if isinstance(node, ast.Try) else "suppress" in ast.unparse(node.items[0])
+            if catches:
+                return True
     return False
 
 

@@ -39,7 +39,7 @@ def _accept_cpu_in_fsdp(init_utils: Any) -> None:
 
 def _accept_bfloat16_hooks() -> None:
     ddp = torch.nn.parallel.DistributedDataParallel
-    check = ddp._check_comm_hook
+    check: Callable[..., None] = ddp._check_comm_hook
 
     # PyTorch asks for NCCL with its own bfloat16 hooks, although Gloo reduces that type too.
     @replaces(ddp, "_check_comm_hook")

@@ -44,7 +44,7 @@ def _normalise(layer: nn.SyncBatchNorm, batch: Tensor) -> Tensor:
     if layer.track_running_stats:
         with torch.no_grad():
             _update_running_statistics(layer, mean, variance * count / (count - 1))
-    result = (values - mean) * torch.rsqrt(variance + layer.eps)
+    result: Tensor = (values - mean) * torch.rsqrt(variance + layer.eps)
     if layer.weight is not None:
         result = result * layer.weight
     if layer.bias is not None:
