@@ -15,7 +15,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from rankwise._linked._recorder import Settings, track_origins, watch_draws
-from rankwise._record import adapters, batch_norm, current, models, randomness, unwritten
+from rankwise._record import adapters, batch_norm, current, devices, models, randomness, unwritten
 from rankwise._record.batches import batch_of
 from rankwise._record.optimizers import Arguments
 from rankwise._record.patching import never_compiled, replaces, starts_no_graph
@@ -169,6 +169,7 @@ def begin() -> None:
     multiprocessing.util.register_after_fork(torch, lambda _: _in_forked_child(settings))
     if settings.threads:
         torch.set_num_threads(settings.threads)
+    devices.begin(settings.device)
     for start in adapters.STARTERS:
         start(settings)
 

@@ -200,6 +200,9 @@ report::Report run_stages(CheckRuns& runs) {
   warn_of_independent_ranks(runs, report);
   add_data_warnings(runs, report);
   std::ranges::copy(runs.warnings, std::back_inserter(report.warnings));
+  if (fact_of(runs.actual, facts::kDeviceSeed)) {
+    std::erase_if(report.warnings, [](const report::Finding& warning) { return warning.cause == Cause::kSameDraws; });
+  }
   add_advice(runs, report);
   add_unchecked_parts(runs, report);
   const bool has_reference = report.basis != report::Basis::kRules;

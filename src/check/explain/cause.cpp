@@ -218,9 +218,13 @@ class CauseClassifier {
       }
     }
     std::string why;
-    if (world_ > 1 && std::abs((low / world_) - 1) < tuning::kSameFactor) {
+    // A pipeline stage's gradient is reduced over no other stage.
+    Shards all;
+    std::ranges::for_each(pair_.shards, [&](const Shard& shard) { all.push_back(&shard); });
+    const bool is_on_all_ranks = world_ > 1 && std::ssize(ranks_of(all)) == world_;
+    if (is_on_all_ranks && std::abs((low / world_) - 1) < tuning::kSameFactor) {
       why = fmt::format(": summed over {} ranks, not averaged", world_);
-    } else if (world_ > 1 && std::abs((low * world_) - 1) < tuning::kSameFactor) {
+    } else if (is_on_all_ranks && std::abs((low * world_) - 1) < tuning::kSameFactor) {
       why = fmt::format(": divided by the {} ranks once too often", world_);
     }
     return Explanation{Cause::kScale, fmt::format("{} is {} times the reference's{}", noun, describe_factor(low), why),

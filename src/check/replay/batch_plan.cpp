@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <functional>
 #include <numeric>
 
 #include "base/integers.hpp"
@@ -29,6 +30,12 @@ struct Batch {
     const int part = event->sampler ? event->sampler->rank : ranks.front();
     return event->opaque && tensors.empty() ? text + std::to_string(part) : text;
   }
+
+  // Under context parallelism, a collate_fn may keep another part of the same samples on each rank.
+  [[nodiscard]] bool has_samples_of(const Batch& other) const {
+    return (samples != nullptr && other.samples != nullptr && samples->hash == other.samples->hash) ||
+           identity() == other.identity();
+  }
 };
 
 // For each iterator and each of its batches in turn, the distinct ones in rank order. Tensor-parallel ranks read equal
@@ -54,7 +61,7 @@ Loaders loaders_of(const Run& run) {
       // A resumed iterator starts at a later number, and the turns before it stay empty.
       const auto number = static_cast<size_t>(std::clamp(base::leading_integer(id.substr(id.rfind('/') + 1)), 0, kMaxTurn));
       turns.resize(std::max(turns.size(), number + 1));
-      if (const auto same = std::ranges::find(turns[number], batch.identity(), &Batch::identity);
+      if (const auto same = std::ranges::find_if(turns[number], std::bind_front(&Batch::has_samples_of, &batch));
           same != turns[number].end()) {
         same->ranks.push_back(log.rank);
       } else if (batch.event->rows > 0) {

@@ -17,6 +17,7 @@ using Warning = std::optional<report::Finding>;
 struct Loader {
   int rank = 0;
   const BatchEvent* first = nullptr;
+  std::string first_samples;  ///< The hash of what its collate_fn was first given, if that was kept.
   SliceHashes inputs;                 ///< Digests of the largest field of the first samples of its epoch.
   SliceHashes labels;                 ///< Digests of their other fields.
   std::vector<SliceHashes> batches;   ///< Digests of the samples that its first iterator has given.
@@ -48,6 +49,9 @@ Loader read_loader(const Run& run, const RankLog& log, const TensorEvent& epoch)
   for (std::int64_t i = 0; i + 1 < digests.numel(); i += 2) {
     loader.inputs.push_back(static_cast<std::uint64_t>(digests.at(i)));
     loader.labels.push_back(static_cast<std::uint64_t>(digests.at(i + 1)));
+  }
+  for (const TensorEvent* samples : log.with_role(Role::kSamples)) {
+    loader.first_samples = samples->name == epoch.name + "/0" ? samples->hash : loader.first_samples;
   }
   const std::string site = epoch.name.substr(0, epoch.name.rfind('#') + 1);
   for (const BatchEvent& batch : log.batches) {
@@ -114,6 +118,10 @@ Warning find_overlap(const std::vector<Loader>& loaders, const Loader* alone) {
   for (auto later = loaders.begin(); later != loaders.end(); ++later) {
     const SliceHashes samples = samples_of(*later);
     for (auto earlier = loaders.begin(); earlier != later; ++earlier) {
+      // Under context parallelism, ranks read the same samples at the same time, and keep other parts of them.
+      if (!later->first_samples.empty() && later->first_samples == earlier->first_samples) {
+        continue;
+      }
       const std::int64_t repeats = count_repeats(samples) + count_repeats(samples_of(*earlier)) +
                                    (alone == nullptr ? 0 : count_repeats(samples_of(*alone)));
       // A sampler pads an epoch with samples from its start, so that all ranks have as many.

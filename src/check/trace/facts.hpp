@@ -11,6 +11,8 @@ inline constexpr const char* kCompiled = "compiled";
 inline constexpr const char* kCustomGradients = "custom_gradients";
 inline constexpr const char* kDataParallel = "data_parallel";
 inline constexpr const char* kDevice = "device";  ///< Detail: the device type that --device has replaced.
+/// The device that --device has replaced was given a seed of its own, which its stand-in lacks.
+inline constexpr const char* kDeviceSeed = "device_seed";
 inline constexpr const char* kDrawsData = "draws_data";
 inline constexpr const char* kDropout = "dropout";
 inline constexpr const char* kEnds = "ends";                        ///< The program ends after the recorded steps.
