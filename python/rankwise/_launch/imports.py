@@ -62,3 +62,8 @@ def after_import(name: str, callback: Callback) -> None:
         callback(sys.modules[name])
     else:
         sys.meta_path = [_Watcher(name, callback), *sys.meta_path]
+
+
+def is_instance(value: object, module: str, name: str) -> bool:
+    """Whether `value` is of the class `name` in `module`. It cannot be if the program has not imported that module."""
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))

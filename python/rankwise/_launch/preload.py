@@ -7,12 +7,26 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
+from importlib.util import find_spec
 from pathlib import Path
 
 from rankwise._launch.program import is_python, search_folder
 
 # Importing these reads no rank variable, opens no device and leaves no thread that a fork would lose.
 FORK_SAFE = ("torch", "numpy", "transformers")
+# These are not safe: DeepSpeed probes its device, Lightning reads the rank, and PEFT and TRL import whichever libraries
+# of kernels are installed. Most of their time goes into safe modules, which are imported in their place.
+_MODELS = "import torch._dynamo; from transformers import AutoModel, AutoTokenizer"  # Lightning's torchmetrics does so.
+SUBSTITUTES = {
+    "accelerate": "import torch",
+    "deepspeed": "import torch._dynamo",
+    "lightning": _MODELS,
+    "pytorch_lightning": _MODELS,
+    "peft": _MODELS,
+    "trl": _MODELS,
+}
+# Prefixes of variables that programs often set before their imports, and that importing FORK_SAFE does not read.
+UNREAD_VARIABLES = ("DS_", "MASTER_ADDR", "MASTER_PORT", "TOKENIZERS_PARALLELISM")
 # A statement that mentions one of these names may change what a later import does, so preloading stops at it. Reading a
 # variable is exempt, because most programs read their rank.
 BARRIERS = frozenset({"environ", "putenv", "load_dotenv", "addsitedir", "modules"})
@@ -39,17 +53,31 @@ def _mapping_read_by(node: ast.AST) -> ast.expr | None:
     return None
 
 
+def _mapping_harmlessly_set_by(node: ast.AST) -> ast.expr | None:
+    """The `x` of `x[key] = ...` or `x.setdefault(key, ...)`, if the key is one of UNREAD_VARIABLES."""
+    match node:
+        case ast.Subscript(value=mapping, slice=ast.Constant(value=str(key))) | ast.Call(
+            func=ast.Attribute(value=mapping, attr="setdefault"), args=[ast.Constant(value=str(key)), *_]
+        ):
+            return mapping if key.startswith(UNREAD_VARIABLES) else None
+    return None
+
+
 def _is_barrier(statement: ast.stmt) -> bool:
     if isinstance(statement, ast.FunctionDef | ast.ClassDef):
         return False
     nodes = set(ast.walk(statement))
-    reads = {mapping for mapping in map(_mapping_read_by, nodes) if mapping and _name_of(mapping) == "environ"}
-    names = {_name_of(node) for node in nodes - reads}
+    mappings = (_mapping_read_by(node) or _mapping_harmlessly_set_by(node) for node in nodes)
+    harmless = {mapping for mapping in mappings if mapping and _name_of(mapping) == "environ"}
+    names = {_name_of(node) for node in nodes - harmless}
     return bool(names & BARRIERS) or {"sys", "path"} <= names
 
 
-def _imports(file: Path, root: Path, seen: set[Path]) -> Iterator[Import | None]:
-    """The top-level imports of libraries in order, through the program's own modules. None is a barrier."""
+def _imports(file: Path, root: Path, seen: set[Path]) -> Iterator[Import | str | None]:
+    """The top-level imports of libraries in order, through the program's own modules, or their substitutes.
+
+    None is a barrier.
+    """
     seen.add(file)
     for statement in ast.parse(file.read_bytes()).body:
         if isinstance(statement, ast.Import):
@@ -65,8 +93,10 @@ def _imports(file: Path, root: Path, seen: set[Path]) -> Iterator[Import | None]
         for source in own:
             if source not in seen:
                 yield from _imports(source, root, seen)
-        if not own and folder == root and all(name.partition(".")[0] in FORK_SAFE for name in names):
+        libraries = [name.partition(".")[0] for name in names] if not own and folder == root else []
+        if libraries and all(library in FORK_SAFE for library in libraries):
             yield statement
+        yield from (SUBSTITUTES[name] for name in libraries if name in SUBSTITUTES and find_spec(name))
 
 
 @contextlib.contextmanager
@@ -99,7 +129,11 @@ def preload(command: Sequence[str]) -> None:
         for statement in _imports(main, root, seen):
             if statement is None:
                 return
-            exec(compile(ast.Module([statement], []), str(main), "exec"), {})
+            if isinstance(statement, str):
+                with contextlib.suppress(ImportError):  # Lightning does not need transformers.
+                    exec(statement, {})
+            else:
+                exec(compile(ast.Module([statement], []), str(main), "exec"), {})
         # The first optimizer imports torch._dynamo, which takes as long as importing torch.
         if "torch" in sys.modules and any(b"optim" in file.read_bytes() for file in seen):
             import torch._dynamo  # noqa: F401

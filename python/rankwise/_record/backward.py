@@ -15,7 +15,7 @@ from rankwise._record.layout import Parameter
 from rankwise._record.models import read_parameter
 from rankwise._record.parameters import Parameters
 from rankwise._record.patching import never_compiled, replaces
-from rankwise._record.tensors import local_data
+from rankwise._record.tensors import gradient_of, local_data
 from rankwise._record.trace import Trace, unobserved
 
 # A program that accumulates this many backward passes is stopped, since it may never apply them.
@@ -103,12 +103,17 @@ class BackwardSteps:
         if not self.listening or not self._unread:
             return
 
-        def address(tensor: Tensor | None) -> int | None:
+        def addresses(tensor: Tensor | None) -> range:
             data = None if tensor is None else local_data(tensor)
-            return None if data is None or data.numel() == 0 else data.data_ptr()
+            return range(0) if data is None else range(data.data_ptr(), data.data_ptr() + data.nbytes)
 
-        target = address(gradient)
-        self._read([p for p in self._unread if p.holder is holder or (target and address(p.holder.grad) == target)])
+        # What is cleared may be one buffer for many gradients.
+        cleared = addresses(gradient)
+
+        def is_cleared(p: Parameter) -> bool:
+            return bool(cleared) and addresses(gradient_of(p.holder)).start in cleared
+
+        self._read([p for p in self._unread if p.holder is holder or is_cleared(p)])
 
     def _hook_clearing(self) -> None:
         if self._patched:

@@ -6,7 +6,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from rankwise._record.layout import Parameter
-from rankwise._record.parameters import Parameters
+from rankwise._record.parameters import LossScale, Parameters
 from rankwise._record.trace import Trace
 
 
@@ -34,7 +34,7 @@ class IterationParameters:
             self._listed.setdefault(id(parameter.holder), []).append(parameter)
         return found
 
-    def read_gradients(self, optimizer: Optimizer, tensors: list[Tensor], scale: Tensor | None) -> None:
+    def read_gradients(self, optimizer: Optimizer, tensors: list[Tensor], scale: LossScale) -> None:
         models = self._parameters.take_called_models() | self._parameters.models_holding(tensors)
         new = [parameter for model in sorted(models) for parameter in self._list(model)]
         if unknown := [tensor for tensor in tensors if id(tensor) not in self._listed and tensor.grad is not None]:

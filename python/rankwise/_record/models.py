@@ -30,7 +30,7 @@ def install() -> None:
 
 
 def _is_wrapping(module: nn.Module, child: str) -> bool:
-    return child in adapters.WRAPPED_ATTRIBUTES or isinstance(module, adapters.WRAPPER_CLASSES.get(child, ()))
+    return child in adapters.WRAPPED_ATTRIBUTES or any(test(module, child) for test in adapters.WRAPPER_TESTS)
 
 
 def _join(*parts: str) -> str:
@@ -69,9 +69,10 @@ def read_parameter(parameter: Parameter, tensor: Tensor | None) -> tuple[Tensor,
     if tensor is None or (data := local_data(tensor)) is None:
         return None
     if parameter.span is None:
-        return data, placement_of(tensor, data)
+        return data, parameter.placement or placement_of(tensor, data)
     data, placement = data.flatten()[parameter.span], parameter.placement
-    return data, placement if placement is not None and data.numel() == placement.held[0][0][1] else None
+    fits = placement is not None and data.numel() == sum(count for _, count in placement.held[0])
+    return data, placement if fits else None
 
 
 def parameters_of(model: int, members: Iterable[tuple[str, nn.Module]]) -> list[Parameter]:
@@ -86,8 +87,11 @@ def parameters_of(model: int, members: Iterable[tuple[str, nn.Module]]) -> list[
         for key, tensor in module._parameters.items():
             if tensor is None or id(tensor) in flattened:
                 continue
-            if id(tensor) in found:
-                found[id(tensor)].aliases.append(_join(prefix, key))
-            else:
-                found[id(tensor)] = Parameter(model, _join(prefix, key), tensor, id(module))
+            name = _join(prefix, key)
+            if (known := found.get(id(tensor))) is None:
+                found[id(tensor)] = Parameter(model, name, tensor, id(module))
+                for declare in adapters.PARAMETER_DECLARERS:
+                    declare(found[id(tensor)], module)
+            elif name != known.name and name not in known.aliases:
+                known.aliases.append(name)
     return [*unflattened, *found.values()]

@@ -1,21 +1,25 @@
 """The steps of a program that has optimizers.
 
 A step may take several calls of `step()`: one for each optimizer, or one for each group. It ends when a tensor that it
-has updated is updated again, or when an optimizer that was made after it takes over.
+has updated is updated again, or when an optimizer that was made after it takes over. A framework may
+declare that several calls are one.
 """
 
+import contextlib
 import itertools
 import weakref
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
 
-from rankwise._record.adapters import amp
+from rankwise._record.adapters import amp, deepspeed
 from rankwise._record.iteration_parameters import IterationParameters
-from rankwise._record.parameters import Parameters
+from rankwise._record.parameters import LossScale, Parameters
+from rankwise._record.tensors import gradient_of
 from rankwise._record.trace import Trace
 
 # A loss scale that has been halved this often without a finite gradient will not find one.
@@ -26,6 +30,10 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 def _tensors(optimizer: Optimizer) -> list[Tensor]:
     return [tensor for group in optimizer.param_groups for tensor in group["params"]]
+
+
+def _with_gradients(tensors: list[Tensor]) -> set[int]:
+    return {id(tensor) for tensor in tensors if gradient_of(tensor) is not None}
 
 
 @dataclass
@@ -46,8 +54,19 @@ class RunningStep:
 
     state: OptimizerState
     held: set[int]
+    groups: list[dict[str, Any]]
     moved: set[int] | None = None  # None until its gradients have been read.
     own_rates: list[Any] = field(default_factory=list)
+
+
+@dataclass
+class DeclaredStep:
+    """A framework's step, in which an optimizer is stepped on some of its master weights at a time."""
+
+    optimizer: Optimizer
+    groups: list[dict[str, Any]]
+    masters: set[int]
+    loss_scale: float
 
 
 class OptimizerSteps:
@@ -62,6 +81,8 @@ class OptimizerSteps:
         self.has_new_gradients = False
         self._depth = 0
         self._running: RunningStep | None = None
+        self._declared: DeclaredStep | None = None
+        self._is_unrecorded = False
         self._step_tensors: set[int] = set()
         self._ever_stepped: set[int] = set()
         self._calls: Counter[int] = Counter()
@@ -76,7 +97,7 @@ class OptimizerSteps:
 
     @property
     def is_stepping(self) -> bool:
-        return self._depth > 0
+        return self._depth > 0 or self._running is not None
 
     def _state_of(self, optimizer: Optimizer) -> OptimizerState:
         if optimizer not in self._states:
@@ -89,6 +110,8 @@ class OptimizerSteps:
 
     def _holder_of(self, tensor: Tensor) -> Optimizer | None:
         """A wrapper may have put master weights in the place of what an optimizer was given."""
+        if self._declared is not None and id(tensor) in self._declared.masters:
+            return self._declared.optimizer
         optimizer = self._holders.get(id(tensor))
         if optimizer is not None and id(optimizer) not in self._held_by_optimizer:
             self._held_by_optimizer[id(optimizer)] = set(map(id, _tensors(optimizer)))
@@ -101,12 +124,13 @@ class OptimizerSteps:
             self._held_by_optimizer.clear()
             self._trace.next_iteration()
 
-    def _read_gradients(self, optimizer: Optimizer, running: RunningStep) -> None:
+    def _read_gradients(self, optimizer: Optimizer, running: RunningStep, scale: LossScale | None = None) -> None:
         tensors = _tensors(optimizer)
-        running.moved = {id(tensor) for tensor in tensors if tensor.grad is not None}
+        moved = _with_gradients(tensors)
+        running.moved = moved | (running.moved or set())
         # An earlier call in this iteration may have taken the gradients that are None now.
-        tensors = [tensor for tensor in tensors if tensor.grad is not None or id(tensor) not in running.state.moved]
-        self._iteration.read_gradients(optimizer, tensors, amp.pending_scale(optimizer))
+        tensors = [tensor for tensor in tensors if id(tensor) in moved or id(tensor) not in running.state.moved]
+        self._iteration.read_gradients(optimizer, tensors, scale or LossScale(amp.pending_scale(optimizer)))
 
     def _changes_nothing(self, optimizer: Optimizer) -> bool:
         """True on overflow, and for the dummy step with which `get_state_dict` creates an optimizer's state."""
@@ -116,7 +140,7 @@ class OptimizerSteps:
     def _begin(self, optimizer: Optimizer, has_closure: bool) -> RunningStep:
         state, tensors = self._state_of(optimizer), _tensors(optimizer)
         held = set(map(id, tensors))
-        moved = held if has_closure else {id(tensor) for tensor in tensors if tensor.grad is not None}
+        moved = held if has_closure else _with_gradients(tensors)
         repeats = not state.moved.isdisjoint(moved) if moved else not state.held.isdisjoint(held)
         if state.iteration == self._trace.iteration and repeats:
             self.close_iteration()
@@ -125,7 +149,7 @@ class OptimizerSteps:
             self._next_step()
         if state.iteration != self._trace.iteration:
             state.iteration, state.held, state.moved = self._trace.iteration, set(), set()
-        return RunningStep(state, held)
+        return RunningStep(state, held, optimizer.param_groups if self._declared is None else self._declared.groups)
 
     def _next_step(self) -> None:
         self._note_unstepped()
@@ -137,6 +161,8 @@ class OptimizerSteps:
         self._step_tensors, self._calls = set(), Counter()
 
     def before(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
+        if self._is_unrecorded:
+            return None
         self._trace.stop_if_looking_ahead()
         self._depth += 1
         self._trace.watch_clipping(False)
@@ -145,9 +171,12 @@ class OptimizerSteps:
             return None
         if self._changes_nothing(optimizer):
             return None
+        if self._declared is not None:
+            self._before_part(self._declared, optimizer, kwargs)
+            return None
         closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
         running = self._running = self._begin(optimizer, callable(closure))
-        self._replay_rates(optimizer, running)
+        self._replay_rates(running)
         if not callable(closure):
             self._read_gradients(optimizer, running)
             return None
@@ -164,28 +193,70 @@ class OptimizerSteps:
             return args, {**kwargs, "closure": reading}
         return (args[0], reading, *args[2:]), kwargs
 
-    def _replay_rates(self, optimizer: Optimizer, running: RunningStep) -> None:
+    @contextlib.contextmanager
+    def unrecorded(self) -> Iterator[None]:
+        self._is_unrecorded, before = True, self._is_unrecorded
+        try:
+            yield
+        finally:
+            self._is_unrecorded = before
+
+    @contextlib.contextmanager
+    def declared_step(self, optimizer: Optimizer, masters: list[Tensor], loss_scale: float) -> Iterator[None]:
+        """All calls of step() inside count as one, which ends on leaving. Clipping also divides by `loss_scale`."""
+        if self._declared is not None:
+            yield
+            return
+        self._declared = DeclaredStep(optimizer, list(optimizer.param_groups), set(map(id, masters)), loss_scale)
+        failed = True
+        try:
+            yield
+            failed = False
+        finally:
+            self._end_call(optimizer, failed)
+            self._declared = None
+
+    def _before_part(self, declared: DeclaredStep, optimizer: Optimizer, options: dict[str, Any]) -> None:
+        if self._running is None:
+            self._running = self._begin(optimizer, False)
+            self._replay_rates(self._running)
+        else:
+            self._state_of(optimizer).has_stepped = True
+        self._running.held |= set(map(id, _tensors(optimizer)))
+        if deepspeed.defers_unscaling(options):
+            scale = LossScale(declared.loss_scale)
+        else:
+            scale = LossScale(amp.pending_scale(optimizer), declared.loss_scale)
+        self._read_gradients(optimizer, self._running, scale)
+
+    def _replay_rates(self, running: RunningStep) -> None:
         rates = self._trace.replay.get("learning_rates", [])[self.total : self.total + 1]
-        own = [group.get("lr", 0.0) for group in optimizer.param_groups]
+        own = [group.get("lr", 0.0) for group in running.groups]
         if rates and len(rates[0]) == len(own) and rates[0] != [float(rate or 0) for rate in own]:
             detail = f"at step {self._trace.step}, {rates[0][0]:g} in place of {float(own[0] or 0):g}"
             self._trace.note_fact("learning_rate", detail)
             running.own_rates = own
-            self._set_rates(optimizer, rates[0])
+            self._set_rates(running, rates[0])
 
     @staticmethod
-    def _set_rates(optimizer: Optimizer, rates: list[Any]) -> None:
-        for group, rate in zip(optimizer.param_groups, rates, strict=False):
+    def _set_rates(running: RunningStep, rates: list[Any]) -> None:
+        for group, rate in zip(running.groups, rates, strict=False):
             group["lr"] = rate
 
     def after(self, optimizer: Optimizer, failed: bool = False) -> None:
-        """A call that `failed` counts, so that the ranks keep in step, but the program may make it again."""
         self._depth = max(0, self._depth - 1)
-        if self._depth > 0 or (running := self._running) is None:
+        if self._depth == 0 and self._declared is None:
+            self._end_call(optimizer, failed)
+        elif self._depth == 0:
+            self._trace.watch_clipping(True)
+
+    def _end_call(self, optimizer: Optimizer, failed: bool) -> None:
+        """A call that `failed` counts, so that the ranks keep in step, but the program may make it again."""
+        if (running := self._running) is None:
             return
         self._running, state = None, running.state
-        rates = [float(group.get("lr") or 0.0) for group in optimizer.param_groups]
-        self._set_rates(optimizer, running.own_rates)
+        rates = [float(group.get("lr") or 0.0) for group in running.groups]
+        self._set_rates(running, running.own_rates)
         self._iteration.read_updates(running.held)
         self._trace.record_step("optimizer", rates)
         self._step_tensors |= running.held
@@ -212,7 +283,7 @@ class OptimizerSteps:
         self._due[state.number] -= 1
         if self._due[state.number] <= 0:
             del self._due[state.number]
-        if self._due or self._trace.step > 0:
+        if self._due or self._trace.step > 0 or self._declared is not None:
             return not self._due
         masters = [id(tensor) for tensor in _tensors(optimizer) if self._parameters.is_in_no_model(tensor)]
         return state.moved.issuperset(masters) and (
@@ -233,7 +304,7 @@ class OptimizerSteps:
             self._trace.record_unstepped(names)
 
     def skipped(self, optimizer: Optimizer, scale: float) -> None:
-        """Count a step that a GradScaler skipped on overflow."""
+        """Count a step that a loss scaler skipped on overflow."""
         self._skips += 1
         self._lowest_scale = min(scale, self._lowest_scale or scale)
         if self._skips >= MAX_SKIPS:

@@ -12,13 +12,29 @@ from rankwise._linked import _recorder
 from rankwise._linked._recorder import LocalTensor
 from rankwise._record import adapters, models, randomness
 from rankwise._record.layout import Parameter, Placement
-from rankwise._record.tensors import PRECISIONS, local_data, why_unreadable
+from rankwise._record.tensors import PRECISIONS, gradient_of, local_data, why_unreadable
 from rankwise._record.trace import Trace, unobserved
 
 
 def has_own_hook(hooks: Iterable[object]) -> bool:
     """Whether any hook is the program's or a framework's. PyTorch's own never clip."""
     return not all(str(getattr(hook, "__module__", "")).startswith("torch.") for hook in hooks)
+
+
+@dataclass(frozen=True)
+class LossScale:
+    pending: Tensor | float | None = None  # The factor that the gradients still carry.
+    removed_by_clipping: float = 1.0  # The factor that was divided out in one product with the clipping factor.
+
+    def removed(self, gradient: Tensor, unclipped: bool) -> Tensor:
+        if unclipped and self.removed_by_clipping != 1:
+            gradient = gradient / self.removed_by_clipping
+        if self.pending is None:
+            return gradient
+        return gradient / (self.pending.to(gradient.device) if isinstance(self.pending, Tensor) else self.pending)
+
+
+UNSCALED = LossScale()
 
 
 @dataclass
@@ -73,6 +89,8 @@ class Parameters:
             self._trace.note_fact("data_parallel")
         if any(has_own_hook(read(wrapper)) for wrapper in wrappers for read in adapters.GRADIENT_HOOK_READERS):
             self._trace.note_fact("custom_gradients")
+        for ranks in filter(None, (read(root) for read in adapters.INPUT_GROUP_READERS)):
+            self._trace.note_fact("input_group", ",".join(map(str, sorted(ranks))))
         self._members[model] = [Member(weakref.ref(member), model, prefix) for prefix, member in members]
         for entry, (_, member) in zip(self._members[model], members, strict=True):
             if self.name_of(member) is None:
@@ -151,29 +169,31 @@ class Parameters:
             self._has_initial.add((p.model, p.name))
             if file := trace.replay.get("weights", {}).get(trace.replay_key(p.model, p.name)):
                 data.copy_(_recorder.load_tensor(file))
+                if p.copy is not None:
+                    p.copy.copy_(data)
             with unobserved():
                 trace.record_initial_weight(p.model, p.name, p.aliases, LocalTensor(data, placement))
 
-    def record_gradients(self, parameters: Iterable[Parameter], held: bool, scale: Tensor | None = None) -> None:
-        """`scale` is a loss scale that the gradients still carry."""
+    def record_gradients(self, parameters: Iterable[Parameter], held: bool, scale: LossScale = UNSCALED) -> None:
         trace = self._trace
 
         def record(p: Parameter, data: Tensor, placement: Placement | None, unclipped: bool) -> None:
             if trace.settings.noise_seed:
                 trace.perturb(data, self._precision(p, data), trace.gradient_seed(p.model, p.name, unclipped, None))
-            values = LocalTensor(data if scale is None else data / scale.to(data.device), placement)
+            values = LocalTensor(scale.removed(data, unclipped), placement)
             with unobserved():
                 trace.record_gradient(p.model, p.name, held, unclipped, values)
 
         for p in self._selected(parameters):
-            gradient = p.holder.grad
+            gradient = gradient_of(p.holder)
             if found := self._read(p, gradient):
                 data, placement = found
                 hooks = (p.holder._backward_hooks or {}) | (p.holder._post_accumulate_grad_hooks or {})
                 # PyTorch fixes the size of memory that it has shared with NumPy.
                 if has_own_hook(hooks.values()) or not data.untyped_storage().resizable():
                     trace.note_fact("custom_gradients")
-                if (earlier := _recorder.unclipped(data)) is not None and not torch.equal(earlier, data.cpu()):
+                earlier = _recorder.unclipped(data)
+                if earlier is not None and not torch.equal(earlier / scale.removed_by_clipping, data.cpu()):
                     record(p, earlier, placement, unclipped=True)
                 record(p, data, placement, unclipped=False)
             elif gradient is None and p.holder.requires_grad and local_data(p.holder) is not None:

@@ -103,3 +103,9 @@ def why_unreadable(tensor: Any) -> str | None:
 def placement_of(tensor: Tensor, data: Tensor) -> Placement | None:
     """Where `tensor` declares that its local `data` belongs."""
     return next(filter(None, (read(tensor, data) for read in adapters.PLACEMENT_READERS)), None)
+
+
+def gradient_of(tensor: Tensor) -> Tensor | None:
+    if tensor.grad is not None:
+        return tensor.grad
+    return next((found for read in adapters.GRADIENT_READERS if (found := read(tensor)) is not None), None)

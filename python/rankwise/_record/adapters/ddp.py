@@ -2,7 +2,9 @@
 
 from torch import nn
 
-WRAPPERS = (nn.parallel.DistributedDataParallel, nn.DataParallel)
+
+def is_wrapping(module: nn.Module, child: str) -> bool:
+    return child == "module" and isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel)
 
 
 def has_peers(wrapper: nn.Module) -> bool:
