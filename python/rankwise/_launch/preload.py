@@ -14,7 +14,7 @@ from rankwise._launch.program import is_python, search_folder
 
 # Importing these reads no rank variable, opens no device and leaves no thread that a fork would lose.
 FORK_SAFE = ("torch", "numpy", "transformers")
-# These are not safe: DeepSpeed probes its device, Lightning reads the rank, and PEFT and TRL import whichever libraries
+# These are not safe: DeepSpeed probes its device, Lightning reads the rank, and the others import whichever libraries
 # of kernels are installed. Most of their time goes into safe modules, which are imported in their place.
 _MODELS = "import torch._dynamo; from transformers import AutoModel, AutoTokenizer"  # Lightning's torchmetrics does so.
 SUBSTITUTES = {
@@ -22,6 +22,7 @@ SUBSTITUTES = {
     "deepspeed": "import torch._dynamo",
     "lightning": _MODELS,
     "pytorch_lightning": _MODELS,
+    "megatron": "import torch._dynamo",
     "peft": _MODELS,
     "trl": _MODELS,
 }

@@ -31,6 +31,8 @@ class Parameter:
 
 def flat_part(shape: list[int], within: Placement | None, begin: int, count: int) -> Placement:
     """The place of `count` elements, from `begin` on, of a flattened tensor. `within` is the place of that tensor."""
+    if count == math.prod(shape):
+        return within or Placement(shape, [[(0, size)] for size in shape])
     if within is None:
         return Placement(shape, [[(begin, count)]], flat=True)
     cut = max((dim for dim, size in enumerate(shape) if size != within.whole[dim]), default=0)

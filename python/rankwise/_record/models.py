@@ -1,5 +1,6 @@
 """Name modules and parameters as the unwrapped model does."""
 
+import math
 import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -71,8 +72,8 @@ def read_parameter(parameter: Parameter, tensor: Tensor | None) -> tuple[Tensor,
     if parameter.span is None:
         return data, parameter.placement or placement_of(tensor, data)
     data, placement = data.flatten()[parameter.span], parameter.placement
-    fits = placement is not None and data.numel() == sum(count for _, count in placement.held[0])
-    return data, placement if fits else None
+    shape = [] if placement is None else [sum(count for _, count in held) for held in placement.held]
+    return (data.view(shape), placement) if placement and data.numel() == math.prod(shape) else (data, None)
 
 
 def parameters_of(model: int, members: Iterable[tuple[str, nn.Module]]) -> list[Parameter]:

@@ -170,7 +170,7 @@ class Parameters:
             if file := trace.replay.get("weights", {}).get(trace.replay_key(p.model, p.name)):
                 data.copy_(_recorder.load_tensor(file))
                 if p.copy is not None:
-                    p.copy.copy_(data)
+                    p.copy.copy_(data.flatten())
             with unobserved():
                 trace.record_initial_weight(p.model, p.name, p.aliases, LocalTensor(data, placement))
 
