@@ -16,11 +16,12 @@ from rankwise._record.adapters import (
     lightning,
     megatron,
     pipelining,
+    replicated,
     transformers,
 )
 
 # () -> None. Patch PyTorch, before the settings are known.
-INSTALLERS = (amp.install, pipelining.install, deepspeed.install, lightning.install, transformers.install)
+INSTALLERS = (amp.install, pipelining.install, replicated.install, deepspeed.install, lightning.install, transformers.install)
 # (settings) -> None. Run when recording begins.
 STARTERS = (collectives.begin, dynamo.begin, compile_caches.begin)
 

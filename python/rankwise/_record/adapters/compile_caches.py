@@ -8,7 +8,6 @@ import contextlib
 import fcntl
 import functools
 import hashlib
-import json
 import os
 import shutil
 from collections.abc import Callable
@@ -76,9 +75,9 @@ def _share_triton(cache: Path, _: Any) -> None:
 
 
 def begin(settings: "Settings") -> None:
-    if not settings.threads:  # Only `check` sets them.
+    if not settings.cache:
         return
-    cache = Path(json.loads(os.environ["RANKWISE_RECORD"])["out"]).absolute().parent / "cache"
+    cache = Path(settings.cache).absolute()
     after_import("torch.utils.cpp_extension", functools.partial(_share_extensions, cache))
     after_import("torch._inductor.codecache", functools.partial(_share_inductor, cache))
     after_import("triton", functools.partial(_share_triton, cache))
