@@ -2,7 +2,8 @@
 SHELL := bash
 .SHELLFLAGS := -eu -o pipefail -c
 .NOTPARALLEL:
-.PHONY: all checker install mpi demo test test-quick test-slow test-sanitized test-download lint format bench fuzz clean
+.PHONY: all checker install mpi demo test test-quick test-slow test-sanitized test-download test-frameworks \
+	lint format bench fuzz clean
 
 PREFIX ?= /usr/local
 JOBS ?= $(shell nproc)
@@ -13,6 +14,7 @@ VENV := $(CURDIR)/.venv
 checksum = $(firstword $(shell cat $(1) | cksum))
 BUILD_STAMP := .venv/.stamp-build-$(call checksum,environment.yml requirements/pip.txt)
 TOOLS_STAMP := .venv/.stamp-tools-$(call checksum,requirements/mpi.yml requirements/dev.txt)
+FRAMEWORKS_STAMP := .venv/.stamp-frameworks-$(call checksum,requirements/frameworks.txt requirements/megatron.txt)
 # Debian 12's pip does not know the short form -C.
 SET := --config-settings=
 PIP_BUILD := .venv/bin/python -m pip install -q --no-build-isolation --no-deps -e . $(SET)build-dir=build \
@@ -56,6 +58,14 @@ $(TOOLS_STAMP): $(BUILD_STAMP)
 	rm -f .venv/.stamp-tools-*
 	touch $@
 
+# Apart from the other packages, whose tests must not depend on these. DeepSpeed's set-up script imports PyTorch.
+$(FRAMEWORKS_STAMP): $(TOOLS_STAMP)
+	rm -rf .venv/frameworks .venv/.stamp-frameworks-*
+	DS_BUILD_OPS=0 DS_ACCELERATOR=cpu .venv/bin/python -m pip install -q --no-deps --no-build-isolation \
+		--target .venv/frameworks/main -r requirements/frameworks.txt
+	.venv/bin/python -m pip install -q --no-deps --target .venv/frameworks/megatron -r requirements/megatron.txt
+	touch $@
+
 install: all
 	.venv/bin/cmake --install build --prefix "$(PREFIX)"
 
@@ -91,6 +101,9 @@ test-sanitized: mpi
 
 test-download: all
 	.venv/bin/python -m pytest -m download
+
+test-frameworks: $(FRAMEWORKS_STAMP) checker
+	.venv/bin/python -m pytest -m frameworks -n $(PYTEST_JOBS) tests/frameworks
 
 lint: mpi all
 	@echo clang-format

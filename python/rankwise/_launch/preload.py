@@ -57,8 +57,9 @@ def _mapping_read_by(node: ast.AST) -> ast.expr | None:
 def _mapping_harmlessly_set_by(node: ast.AST) -> ast.expr | None:
     """The `x` of `x[key] = ...` or `x.setdefault(key, ...)`, if the key is one of UNREAD_VARIABLES."""
     match node:
-        case ast.Subscript(value=mapping, slice=ast.Constant(value=str(key))) | ast.Call(
-            func=ast.Attribute(value=mapping, attr="setdefault"), args=[ast.Constant(value=str(key)), *_]
+        case (
+            ast.Subscript(value=mapping, slice=ast.Constant(value=str(key)))
+            | ast.Call(func=ast.Attribute(value=mapping, attr="setdefault"), args=[ast.Constant(value=str(key)), *_])
         ):
             return mapping if key.startswith(UNREAD_VARIABLES) else None
     return None

@@ -21,7 +21,14 @@ from rankwise._record.adapters import (
 )
 
 # () -> None. Patch PyTorch, before the settings are known.
-INSTALLERS = (amp.install, pipelining.install, replicated.install, deepspeed.install, lightning.install, transformers.install)
+INSTALLERS = (
+    amp.install,
+    pipelining.install,
+    replicated.install,
+    deepspeed.install,
+    lightning.install,
+    transformers.install,
+)
 # (settings) -> None. Run when recording begins.
 STARTERS = (collectives.begin, dynamo.begin, compile_caches.begin)
 
@@ -29,14 +36,19 @@ STARTERS = (collectives.begin, dynamo.begin, compile_caches.begin)
 WRAPPED_ATTRIBUTES = frozenset({fsdp.WRAPPED, dynamo.WRAPPED, *lightning.WRAPPED, "_checkpoint_wrapped_module"})
 WRAPPER_TESTS = (ddp.is_wrapping, deepspeed.is_wrapping, megatron.is_wrapping)
 # (module) -> whether it averages gradients over several ranks.
-DATA_PARALLEL_TESTS = (ddp.is_data_parallel, fsdp.is_data_parallel, deepspeed.is_data_parallel, megatron.is_data_parallel)
+DATA_PARALLEL_TESTS = (
+    ddp.is_data_parallel,
+    fsdp.is_data_parallel,
+    deepspeed.is_data_parallel,
+    megatron.is_data_parallel,
+)
 # (model) -> the global ranks that must give it the same inputs as this one, or None.
 INPUT_GROUP_READERS = (megatron.input_group, transformers.input_group)
 # (module) -> the functions through which it passes gradients.
 GRADIENT_HOOK_READERS = (ddp.gradient_hooks,)
 # (model, module, ids of the tensors seen so far) -> the parameters inside the module's flat buffers.
 UNFLATTENERS = (fsdp.unflatten,)
-# (parameter, its module) -> None. Fill in where its values are kept and belong. Each may cut further what the last left.
+# (parameter, its module) -> None. Fill in where its values are kept and belong. Each may cut the last one's part.
 PARAMETER_DECLARERS = (megatron.declare, deepspeed.declare)
 # (tensor whose `grad` is None) -> the gradient that a framework keeps elsewhere, or None.
 GRADIENT_READERS = (megatron.gradient_of,)
