@@ -1,6 +1,8 @@
 """Checks of programs that use the real frameworks, which `make test-frameworks` installs."""
 
+import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -32,10 +34,18 @@ def build_deepspeed_extensions(case):
     subprocess.run([sys.executable, "-c", program], check=True)
 
 
+def facts_of(run):
+    events = (json.loads(line) for log in Path("out", run).glob("*.jsonl") for line in log.read_text().splitlines())
+    return {event["name"]: event["detail"] for event in events if event["event"] == "fact"}
+
+
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case["id"])
 def test_check_gives_the_labelled_answer_with_a_framework(case, monkeypatch):
     if case["script"].startswith("megatron"):
         monkeypatch.setenv("PYTHONPATH", str(PACKAGES / "megatron"), prepend=os.pathsep)
     if case["script"].startswith("deepspeed"):
         build_deepspeed_extensions(case)
-    assert_as_labelled(case, rankwise("check", *arguments_of(case)))
+    assert_as_labelled(case, rankwise("check", "--out", "out", *arguments_of(case)))
+    for place, detail in case.get("facts", {}).items():
+        run, name = place.split("/")
+        assert re.search(detail, facts_of(run)[name])

@@ -27,7 +27,7 @@ class Part(NamedTuple):
     size: int
 
 
-_parts = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+_parts = WeakIdKeyDictionary()
 _hooked: set[type] = set()
 
 
@@ -86,7 +86,7 @@ def _master_parts(wrapper: Any) -> Iterator[tuple[Tensor, Part]]:
 
 def declare(parameter: Parameter, _: nn.Module) -> None:
     tensor: Any = parameter.holder
-    shard = getattr(tensor, "ds_tensor", None)  # Stage 3 leaves the parameter itself empty between its uses.
+    shard: Any = getattr(tensor, "ds_tensor", None)  # Stage 3 leaves the parameter itself empty between its uses.
     part: Part | None = _parts.get(tensor)
     if part is None and shard is None:
         return
