@@ -12,7 +12,7 @@ from driver import arguments_of, assert_as_labelled, load_cases, rankwise
 
 pytestmark = pytest.mark.frameworks
 
-PACKAGES = Path(os.environ.get("RANKWISE_TESTS_FRAMEWORKS", Path(sys.prefix, "frameworks")))
+PACKAGES = Path(sys.prefix, "frameworks")
 CASES = load_cases(Path(__file__).with_name("programs"))
 
 
