@@ -7,6 +7,7 @@
 #include "check/align/comparison.hpp"
 #include "check/align/pass_matcher.hpp"
 #include "check/align/tuning.hpp"
+#include "check/trace/facts.hpp"
 
 namespace rankwise::check {
 namespace {
@@ -115,6 +116,13 @@ class ActivationPairBuilder {
       const TensorEvent& event = *parameter.initial.event;
       if (!event.name.starts_with(call.name) || parent_of(path_of(event)) != ModulePath{call.model, call.name}) {
         continue;
+      }
+      // A data-parallel wrapper gathers its shards before it uses them.
+      const bool is_used_as_cut = event.placement && !event.placement->flat && !pass.log->facts.contains(facts::kDataParallel);
+      for (size_t dim = 0; is_used_as_cut && dim < event.shape.size(); ++dim) {
+        if (event.shape[dim] != event.placement->whole[dim]) {
+          remember(known, {index_map_of(event.placement->held[dim]), event.placement->whole[dim]});
+        }
       }
       for (const ShardMap& mapping : parameter.mappings) {
         if (!mapping.indices.empty()) {

@@ -128,7 +128,7 @@ void lower_loss_scale(CheckRuns& runs) {
     }
   }
   if (cap > 0) {
-    runs.neutralised.push_back(fmt::format("the GradScaler began at {}, so that neither run skips a step", cap));
+    runs.neutralised.push_back(fmt::format("the loss scale began at {}, so that neither run skips a step", cap));
     runs.record_reference();
     runs.record_actual();
   }

@@ -127,6 +127,9 @@ void add_basis(const std::vector<Run>& reference, const std::vector<Run>& actual
     report.headline = fmt::format("the run was only repeated, {}; {} ranks were not compared with one",
                                   report.verdict == Verdict::kIdentical ? "with the same bits" : "and differs little",
                                   world > 1 ? std::to_string(world) : "several");
+    if (const auto advice = fact_of(actual, facts::kRanksAdvice)) {
+      report.notes.push_back(*advice);
+    }
   }
 }
 
@@ -135,6 +138,7 @@ void add_neutralised(const std::vector<Run>& reference, const std::vector<Run>& 
        {std::pair(facts::kDropout, "dropout was off in both runs (--keep-dropout leaves it on)"),
         {facts::kUnseeded, "the program sets no seed, so it was given one"},
         {facts::kOneRank, "on one rank, every degree of the program's mesh was taken as 1"},
+        {facts::kDevices, "Lightning took one device for each rank"},
         {facts::kLearningRate, "the reference took the ranks' learning rates"}}) {
     if (const auto detail = fact_of(reference, fact) ? fact_of(reference, fact) : fact_of(actual, fact)) {
       report.neutralised.push_back(detail->empty() ? text : fmt::format("{}: {}", text, *detail));

@@ -13,6 +13,7 @@ inline constexpr const char* kDataParallel = "data_parallel";
 inline constexpr const char* kDevice = "device";  ///< Detail: the device type that --device has replaced.
 /// The device that --device has replaced was given a seed of its own, which its stand-in lacks.
 inline constexpr const char* kDeviceSeed = "device_seed";
+inline constexpr const char* kDevices = "devices";  ///< Detail: how a framework's count of devices was changed.
 inline constexpr const char* kDrawsData = "draws_data";
 inline constexpr const char* kDropout = "dropout";
 inline constexpr const char* kEnds = "ends";                        ///< The program ends after the recorded steps.
@@ -36,6 +37,7 @@ inline constexpr const char* kOtherThreads = "other_threads";
 inline constexpr const char* kOverflow = "overflow";   ///< Detail: the loss scale at which a GradScaler overflowed.
 inline constexpr const char* kOwnDraws = "own_draws";  ///< Detail: a site whose draws could not be replayed.
 inline constexpr const char* kPassesLeftOut = "passes_left_out";
+inline constexpr const char* kRanksAdvice = "ranks_advice";  ///< Detail: how to compare a framework's ranks with one.
 inline constexpr const char* kSameDraws = "same_draws";      ///< Detail: a site at which other samples got equal noise.
 inline constexpr const char* kScaleAdvice = "scale_advice";  ///< Detail: a framework's setting that scales gradients.
 inline constexpr const char* kSeed = "seed";                 ///< Logged by Python programs only.

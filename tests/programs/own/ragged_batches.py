@@ -1,4 +1,4 @@
-"""Each rank pads its batch to its own longest row, so the ranks' batches cannot be joined."""
+"""Each rank pads its batch to its own longest row, so only the collate_fn can join the ranks' batches."""
 
 import scaffold
 import torch
