@@ -86,6 +86,17 @@ def test_a_script_that_calls_no_module_is_inconclusive(source):
     assert outcome.report["compared"] == 0 and "module" in outcome.report["reason"].lower()
 
 
+@pytest.mark.parametrize("ending", ["print('no GPU was found')", "raise SystemExit('no GPU was found')"])
+def test_a_script_that_leaves_for_want_of_a_gpu_is_offered_the_cpu(ending):
+    text = " ".join(rankwise("check", "-n", 2, write_script(ending)).text.split())
+    assert "no GPU was found" in text and "--device cpu" in text, text
+
+
+def test_a_device_must_be_a_type():
+    outcome = rankwise("check", "--device", "cuda:0", write_script("pass"))
+    assert outcome.status == 2 and "device type" in outcome.text, outcome.text
+
+
 def test_a_script_that_calls_a_module_only_in_the_reference_does_not_pass():
     early_exit = "import os\nif os.environ['WORLD_SIZE'] != '1':\n    raise SystemExit(0)\n"
     outcome = rankwise("check", "-n", 2, write_script(early_exit, INFER.format(width=4)))

@@ -36,7 +36,7 @@ def assert_follows_schema(report):
         assert isinstance(report[field], kinds), field
     assert report["schema"] == 1
     assert report["first"] == next(iter(report["findings"]), None)
-    assert (report["reason"] is not None) == (report["verdict"] == "inconclusive")
+    assert (report["reason"] is not None) == (report["verdict"] in ("inconclusive", "consistent"))
     for finding in report["findings"]:
         assert finding.keys() >= {"run", "cause", "ranks", "step", "phase", "name", "summary"}
 
@@ -63,11 +63,18 @@ def test_a_late_bug_is_seen_only_with_enough_steps():
     assert (outcome.status, outcome.first["step"], outcome.first["phase"]) == (1, 3, "forward"), outcome.text
 
 
-def test_kept_dropout_that_depends_on_the_split_is_inconclusive():
+def test_kept_dropout_is_replayed_in_the_reference():
     outcome = rankwise("check", "-n", 2, "--keep-dropout", TRAIN, "--dropout", 0.5)
-    assert (outcome.status, outcome.verdict) == (3, "inconclusive"), outcome.text
-    assert "drop (Dropout)" in outcome.report["reason"] and "--keep-dropout" in outcome.report["reason"]
+    assert_passed(outcome)
+    assert "the reference took the ranks' random draws" in outcome.report["neutralised"]
     assert not any("dropout" in note for note in outcome.report["neutralised"])
+
+
+def test_a_check_with_no_reference_fails_only_when_strict():
+    outcome = rankwise("check", "-n", 2, "--strict", TRAIN.parents[1] / "ordinary/without_reference.py", "ddp")
+    assert (outcome.status, outcome.verdict, outcome.report["basis"]) == (1, "consistent", "rules"), outcome.text
+    assert outcome.report["unchecked"][0]["name"] == "the forward pass and the loss"
+    assert_follows_schema(outcome.report)
 
 
 def test_a_bug_in_an_included_place_is_found():

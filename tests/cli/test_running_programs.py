@@ -72,6 +72,30 @@ def test_all_that_follows_the_program_is_the_programs():
     assert not Path("other").exists()
 
 
+def test_piped_input_reaches_every_rank_of_every_run():
+    text = "".join(f"{number}\n" for number in range(300_000))
+    rankwise(
+        "check", "-n", 2, "--out", "evidence", write_script("import sys\nprint(sum(map(int, sys.stdin)))\n"), input=text
+    )
+    assert logs_of("evidence/reference") + logs_of("evidence/actual") == [f"{sum(range(300_000))}\n"] * 3
+
+
+def test_input_that_never_ends_is_not_waited_for():
+    read_end, write_end = os.pipe()
+    os.write(write_end, b"first\n")
+    rankwise("check", "-n", 2, "--out", "evidence", write_script("print(input())\n"), stdin=read_end)
+    os.close(read_end)
+    os.close(write_end)
+    assert logs_of("evidence/actual") == ["first\n"] * 2
+
+
+def test_torchruns_flags_reach_both_runs():
+    flags = ["--standalone", "--nnodes=1", "--nproc_per_node", 2, "--rdzv_id", "job-7", "--role=trainer", "--no-python"]
+    rankwise("check", *flags, "--out", "evidence", "printenv", "TORCHELASTIC_RUN_ID", "ROLE_NAME")
+    assert logs_of("evidence/reference") + logs_of("evidence/actual") == ["job-7\ntrainer\n"] * 3
+    assert_refused(rankwise("check", "--nnodes", 2, "printenv"), "one host", "rankwise record")
+
+
 def test_an_executable_gets_torchruns_environment():
     names = ["RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"]
     assert rankwise("check", "-n", 2, "--out", "evidence", "printenv", *names).verdict == "inconclusive"

@@ -1,7 +1,7 @@
 """Record digests of the samples that each training loader gives this rank in an epoch.
 
-A few steps see too few samples to show that ranks overlap. The dataset is read once the recording is over, when that can
-no longer change the program's course.
+A few steps see too few samples to show that ranks overlap. The dataset is read once the recording is over, when that
+can no longer change the program's course.
 """
 
 import contextlib

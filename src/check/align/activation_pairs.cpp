@@ -118,7 +118,8 @@ class ActivationPairBuilder {
         continue;
       }
       // A data-parallel wrapper gathers its shards before it uses them.
-      const bool is_used_as_cut = event.placement && !event.placement->flat && !pass.log->facts.contains(facts::kDataParallel);
+      const bool is_used_as_cut =
+          event.placement && !event.placement->flat && !pass.log->facts.contains(facts::kDataParallel);
       for (size_t dim = 0; is_used_as_cut && dim < event.shape.size(); ++dim) {
         if (event.shape[dim] != event.placement->whole[dim]) {
           remember(known, {index_map_of(event.placement->held[dim]), event.placement->whole[dim]});

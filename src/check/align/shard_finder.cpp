@@ -30,7 +30,8 @@ SplitShard* find_duplicate(std::vector<SplitShard>& shards, std::int64_t first_m
 // A shard that is a draw of its own is no part of the reference's, though one seed may give both the same numbers.
 bool is_own_draw(const TensorEvent& shard, const RecordedTensor& whole) {
   const auto draws = whole.log->facts.find(facts::kInitialDraws);
-  return !whole.event->origin.empty() && shard.origin.starts_with(std::to_string(tensor::numel_of(shard.shape)) + ":") &&
+  return !whole.event->origin.empty() &&
+         shard.origin.starts_with(std::to_string(tensor::numel_of(shard.shape)) + ":") &&
          draws != whole.log->facts.end() && draws->second.find(shard.origin) == std::string::npos;
 }
 

@@ -145,7 +145,7 @@ void add_advice(const CheckRuns& runs, report::Report& report) {
   if (const auto setting = fact_of(runs.actual, facts::kScaleAdvice)) {
     for (auto* findings : {&report.findings, &report.warnings}) {
       if (!findings->empty() && findings->front().phase == Phase::kBackward &&
- (findings->front().cause == Cause::kScale || findings->front().cause == Cause::kValues)) {
+          (findings->front().cause == Cause::kScale || findings->front().cause == Cause::kValues)) {
         findings->front().details.push_back({"advice", *setting});
       }
     }

@@ -211,7 +211,8 @@ void replay_ranks_data(CheckRuns& runs) {
   const nlohmann::json weights = runs.replay;
   const bool has_other_generator = !weights.empty() || !runs.judge_options.same_device;
   const auto plan_for = [&](Takes takes) {
-    ReplayPlan plan = plan_replay(*comparison, {runs.workspace.path() / run_names::kActual, has_other_generator, takes});
+    ReplayPlan plan =
+        plan_replay(*comparison, {runs.workspace.path() / run_names::kActual, has_other_generator, takes});
     plan.replay.update(plan.replay.empty() ? plan.replay : weights);
     return plan;
   };
@@ -226,7 +227,8 @@ void replay_ranks_data(CheckRuns& runs) {
     runs.replay = plan.replay;
     runs.record_reference();
     // Only right outputs show which dimension of a draw has the samples. Sequences often have them second.
-    if (fact_of(runs.reference, facts::kGuessedJoin) && !runs.replay.contains(kReplayedBatches) && !runs.judge().why_no_reference.empty()) {
+    if (fact_of(runs.reference, facts::kGuessedJoin) && !runs.replay.contains(kReplayedBatches) &&
+        !runs.judge().why_no_reference.empty()) {
       runs.replay[kReplayedDraws][kGrowingDim] = 1;
       runs.record_reference();
     }

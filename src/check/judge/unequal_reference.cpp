@@ -92,11 +92,13 @@ Reason reason_in_joining(const Comparison& comparison, const JudgedPair& first) 
     return first.limit.ratio(shard.distance) <= 1 && shard.ranks[0] != comparison.actual->ranks.front().rank;
   };
   if (comparison.reference->fact(facts::kGuessedJoin) && std::ranges::none_of(pair.shards, is_right_later_rank)) {
-    return "nothing says which dimension of the ranks' data has the samples, and the model computes something else on it joined; read it "
+    return "nothing says which dimension of the ranks' data has the samples, and the model computes something else on "
+           "it joined; read it "
            "from a DataLoader, or divide the batch size by the world size";
   }
-  return pair.phase == Phase::kInput && !is_right_on_some_rank(first) && comparison.reference->fact(facts::kJoined) ? Reason(kMixesSamples)
-                                                                                   : std::nullopt;
+  return pair.phase == Phase::kInput && !is_right_on_some_rank(first) && comparison.reference->fact(facts::kJoined)
+             ? Reason(kMixesSamples)
+             : std::nullopt;
 }
 
 }  // namespace

@@ -74,7 +74,8 @@ std::vector<at::Tensor> tensors_among(std::span<const c10::IValue> values) {
     if (value.isTensor()) {
       tensors.push_back(value.toTensor());
     } else if (value.isList()) {
-      std::ranges::copy(tensors_among({value.toListRef().data(), value.toListRef().size()}), std::back_inserter(tensors));
+      std::ranges::copy(tensors_among({value.toListRef().data(), value.toListRef().size()}),
+                        std::back_inserter(tensors));
     }
   }
   return tensors;

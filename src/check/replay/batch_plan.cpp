@@ -59,7 +59,8 @@ Loaders loaders_of(const Run& run) {
     for (auto& [id, batch] : own) {
       auto& turns = loaders[batch.event->iterator()];
       // A resumed iterator starts at a later number, and the turns before it stay empty.
-      const auto number = static_cast<size_t>(std::clamp(base::leading_integer(id.substr(id.rfind('/') + 1)), 0, kMaxTurn));
+      const auto number =
+          static_cast<size_t>(std::clamp(base::leading_integer(id.substr(id.rfind('/') + 1)), 0, kMaxTurn));
       turns.resize(std::max(turns.size(), number + 1));
       if (const auto same = std::ranges::find_if(turns[number], std::bind_front(&Batch::has_samples_of, &batch));
           same != turns[number].end()) {

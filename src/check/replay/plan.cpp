@@ -79,8 +79,8 @@ ReplayPlan plan_replay(const Comparison& comparison, const ReplayOptions& option
   const bool normalises = std::ranges::count(actual.ranks.front().calls, true, &CallEvent::batch_statistics) > 0 &&
                           (!is_one_group || comparison.batch_is_split);
   // With as many samples as the reference, the ranks' batches are joined only to line other things up with them.
-  const bool must_line_up = (has_other_data && (loaders.is_augmented || options.has_other_generator)) || draws_between ||
-                            (turns > 1 && (loaders.is_ragged || draws_inside || normalises));
+  const bool must_line_up = (has_other_data && (loaders.is_augmented || options.has_other_generator)) ||
+                            draws_between || (turns > 1 && (loaders.is_ragged || draws_inside || normalises));
   const bool is_first_rank_only = options.takes != Takes::kAllRanks;
   const bool has_more_rows = loaders.has_more_rows && has_other_data;
   const bool joins = has_more_rows || (loaders.has_equal_rows && (must_line_up || is_first_rank_only));
@@ -115,7 +115,7 @@ ReplayPlan plan_replay(const Comparison& comparison, const ReplayOptions& option
                                    {"reference_groups", comparison.reference->data_groups()},
                                    {"grows", has_more_samples && !joins && options.takes != Takes::kFirstRankAlone},
                                    {kGrowingDim, 0},
-{"first_rank_only", is_first_rank_only}};
+                                   {"first_rank_only", is_first_rank_only}};
   }
   return plan;
 }

@@ -39,7 +39,7 @@ std::vector<Item> share_of(const std::vector<Item>& items, const Division& divis
 enum class Takes : std::uint8_t { kAllRanks, kFirstRankRepeated, kFirstRankAlone };
 
 struct ReplayOptions {
-  std::filesystem::path trace;     ///< The ranks'.
+  std::filesystem::path trace;       ///< The ranks'.
   bool has_other_generator = false;  ///< The reference has drawn other initial weights, or draws on another device.
   Takes takes = Takes::kAllRanks;
 };

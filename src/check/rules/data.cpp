@@ -17,7 +17,7 @@ using Warning = std::optional<report::Finding>;
 struct Loader {
   int rank = 0;
   const BatchEvent* first = nullptr;
-  std::string first_samples;  ///< The hash of what its collate_fn was first given, if that was kept.
+  std::string first_samples;          ///< The hash of what its collate_fn was first given, if that was kept.
   SliceHashes inputs;                 ///< Digests of the largest field of the first samples of its epoch.
   SliceHashes labels;                 ///< Digests of their other fields.
   std::vector<SliceHashes> batches;   ///< Digests of the samples that its first iterator has given.

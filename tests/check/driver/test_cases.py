@@ -6,7 +6,7 @@ def cases():
     """`make test` has each program's first case with a fault, or else its first. Parity programs have one of each."""
     own, parity = load_cases("own") + load_cases("ordinary"), load_cases("parity")
     quick = {}
-    for case in sorted(own, key=lambda case: case["expect"] != "mismatch"):
+    for case in sorted(own, key=lambda case: case["expect"] != "mismatch" and "warning" not in case):
         quick.setdefault(case.get("script"), case)
     # This program is slow, since it imports PyTorch anew in every run, and spawned.py covers that.
     del quick["multiprocess_case.py"]

@@ -4,7 +4,14 @@ import torch
 import torch.nn.functional as F
 from start import mlp, start, step
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, TensorDataset, get_worker_info, random_split
+from torch.utils.data import (
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    TensorDataset,
+    get_worker_info,
+    random_split,
+)
 
 
 class Stream(IterableDataset):

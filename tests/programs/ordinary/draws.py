@@ -55,7 +55,9 @@ elif job.variant == "denoiser":
         time, noise = torch.rand(len(x), 1), torch.randn_like(x)
         step(optimizer, F.mse_loss(model(x.lerp(noise, time)), noise), job)
 elif job.variant in ("strided", "recomputed"):
-    model, optimizer = trained(Recomputed() if job.variant == "recomputed" else nn.Sequential(mlp(12, 12), nn.Dropout()))
+    model, optimizer = trained(
+        Recomputed() if job.variant == "recomputed" else nn.Sequential(mlp(12, 12), nn.Dropout())
+    )
     for batch in data.tensors[0].split(12):
         x = batch[job.rank :: job.world]
         step(optimizer, F.mse_loss(model(x), x), job)

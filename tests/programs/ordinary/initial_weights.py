@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 
 class Split(nn.Module):
-    """Each rank draws its own columns and rows. Every rank has the whole loss, so the gradient is divided by their number."""
+    """Each rank draws its own part. All have the whole loss, so its gradient is divided by their number."""
 
     def __init__(self):
         super().__init__()

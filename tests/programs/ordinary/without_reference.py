@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 job = start()
 if job.variant == "refuses" and job.world == 1:
     sys.exit("this job needs two ranks")
+assert job.variant != "asserts" or job.world % 2 == 0, "the layout needs an even number of ranks"
 data = TensorDataset(torch.randn(96, 12), torch.randn(96, 3))
 network = nn.Sequential(mlp(12, 8), nn.BatchNorm1d(8), nn.Dropout(0.1), nn.Linear(8, 3))
 is_manual = job.variant in ("manual", "centred")
