@@ -41,7 +41,7 @@ def programs() -> list[tuple[str, list[str], list[int]]]:
     other_ranks = {"fsdp2_gpt.py": [2, 3, 4], "dtensor-2d-bf16": [4], "pipeline-gpipe-bf16": [2, 4]}
     found = []
     for case in json.loads((PARITY / "cases.json").read_text()):
-        if case["expect"] == "match":
+        if case["expect"] == "match" and "warning" not in case:
             ranks = other_ranks.get(case["id"], other_ranks.get(case["script"], [2, 4]))
             found.append((case["id"], [case["script"], *case["args"]], ranks))
     in_bfloat16 = {("llama", "fsdp"), ("gpt2", "ddp"), ("bert", "ddp")}

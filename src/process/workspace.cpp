@@ -31,6 +31,9 @@ bool is_own_file(const fs::path& file) {
   if (folder == "tensors" || folder == "weights") {
     return name.starts_with('.') || name.substr(hexadecimal).starts_with(".safetensors");
   }
+  if (folder == "input") {
+    return fs::is_fifo(file);
+  }
   if (folder == "evidence") {
     return is_of_rank || name.starts_with('.') || name == "stop" || name == "end" || name == "job" ||
            name.substr(hexadecimal) == ".python" || name.substr(hexadecimal) == ".stacks";

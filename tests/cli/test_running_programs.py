@@ -89,6 +89,15 @@ def test_input_that_never_ends_is_not_waited_for():
     assert logs_of("evidence/actual") == ["first\n"] * 2
 
 
+def test_input_that_no_rank_reads_is_left_for_the_next_command():
+    read_end, write_end = os.pipe()
+    os.write(write_end, b"next.py\n")
+    os.close(write_end)
+    rankwise("check", "-n", 2, write_script("import time\ntime.sleep(0.3)\n"), stdin=read_end)
+    with open(read_end) as rest:
+        assert rest.read() == "next.py\n"
+
+
 def test_torchruns_flags_reach_both_runs():
     flags = ["--standalone", "--nnodes=1", "--nproc_per_node", 2, "--rdzv_id", "job-7", "--role=trainer", "--no-python"]
     rankwise("check", *flags, "--out", "evidence", "printenv", "TORCHELASTIC_RUN_ID", "ROLE_NAME")

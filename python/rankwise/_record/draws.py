@@ -1,5 +1,6 @@
 """Record what a rank draws with PyTorch's random operators, and in a replay give those numbers to the reference."""
 
+import hashlib
 import os
 import sys
 from types import FrameType
@@ -40,6 +41,14 @@ def _place(frame: FrameType | None) -> tuple[str, bool] | None:
     return line, is_building
 
 
+def _identity_of(result: Tensor, fingerprint: str) -> bytes:
+    """Two masks often begin alike, but the generator's state after each is another."""
+    state = (
+        torch.get_rng_state() if result.is_cpu else torch.get_device_module(result.device).get_rng_state(result.device)
+    )
+    return hashlib.blake2b(_recorder.bytes_of(state) + fingerprint.encode()).digest()
+
+
 class Draws:
     def __init__(self, trace: Trace) -> None:
         self._trace = trace
@@ -47,8 +56,8 @@ class Draws:
         # Until the first model call, a process may not know its rank, or which draws become weights.
         self._early: list[tuple[str, str, Tensor]] | None = []
         self._early_elements = 0
-        # By fingerprint: a recomputation draws the same numbers again, and must get the same in their place.
-        self._replaced: dict[str, Tensor] = {}
+        # A recomputation restores the generator and draws the same numbers again. It must get the same in their place.
+        self._replaced: dict[bytes, Tensor] = {}
 
     def observe(self, operator: str, result: Tensor, fingerprint: str, call: Call | None) -> bool:
         """Returns whether `result` is now known to hold what the ranks drew for the same samples."""
@@ -80,12 +89,13 @@ class Draws:
             own.data = values.to(own)
         elif values is not None:
             own.data.copy_(values)
-            self._replaced[key] = values
+            self._replaced[_identity_of(own, key)] = values
         return is_proved
 
     def repeat(self, result: Tensor, fingerprint: str) -> None:
         """For a draw during the backward pass."""
-        if (values := self._replaced.get(fingerprint)) is not None and values.shape == result.shape:
+        values = self._replaced.get(_identity_of(result, fingerprint)) if self._replaced else None
+        if values is not None and values.shape == result.shape:
             result.data.copy_(values)
 
     def _record(self, site: str, values: Tensor, call: Call | None) -> None:

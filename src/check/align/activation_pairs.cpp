@@ -78,6 +78,9 @@ class ActivationPairBuilder {
                                          : "its shape fits no part of the reference's");
       return;
     }
+    if (!sample_map.padding.sizes.empty()) {
+      comparison_.padded.insert(actual.event);
+    }
     const bool is_input = reference->event->role == Role::kInput;
     const auto [place, is_new] = pairs_.try_emplace(reference->event);
     if (is_new) {
@@ -138,7 +141,7 @@ class ActivationPairBuilder {
     const auto is_training_call = [&](const CallEvent& call) {
       return call.batch_statistics && call.model == pass.root().model && call.id < pass.root().id;
     };
-    return !pass.root().grad && !comparison_.layout.paired && pass.log != comparison_.actual->ranks.data() &&
+    return !pass.is_trained() && !comparison_.layout.paired && pass.log != comparison_.actual->ranks.data() &&
            comparison_.batch_is_split && std::ranges::any_of(pass.log->calls, is_training_call) &&
            std::ranges::none_of(pass.calls, [](const ModuleCall& call) { return call.event->batch_statistics; });
   }
@@ -163,7 +166,6 @@ class ActivationPairBuilder {
       std::vector<KnownSplit> known;
       for (const auto& [size, whole] : sample_map.padding.sizes) {
         known.push_back({.indices = sample_map.padding.indices(size, whole), .whole = whole});
-        comparison_.padded_ranks.emplace(passes_.iteration_of(pass), pass.log->rank);
       }
       for (const RecordedTensor& input :
            passes_.starts_at_same_module(pass, other) ? pass.inputs : std::vector<RecordedTensor>{}) {

@@ -20,7 +20,7 @@ struct Comparison {
   std::vector<SampleMismatch> evaluation_mismatches;
   bool batch_is_split = false;
   bool inputs_unaligned = false;
-  std::set<std::pair<int, int>> padded_ranks;     ///< The iterations and ranks whose batch the reference pads further.
+  std::set<const TensorEvent*> padded;  ///< The ranks' inputs and outputs for a batch that the reference pads further.
   std::vector<report::Unchecked> unchecked;       ///< One item for each tensor that was not compared.
   std::vector<std::string> inconclusive_reasons;  ///< Each rules out a passing verdict.
   std::map<int, int> steps;                       ///< The step of each iteration.

@@ -2,6 +2,8 @@
 
 #include <fcntl.h>
 #include <poll.h>
+#include <sys/ioctl.h>
+#include <sys/socket.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -26,6 +28,24 @@ ssize_t write_without_signal(int descriptor, std::string_view bytes) {
   return written;
 }
 
+// As read() on standard input, but leaves the bytes there.
+ssize_t peek(char* buffer, size_t size) {
+  if (const off_t offset = ::lseek(STDIN_FILENO, 0, SEEK_CUR); offset >= 0) {
+    return ::pread(STDIN_FILENO, buffer, size, offset);
+  }
+  if (const ssize_t count = ::recv(STDIN_FILENO, buffer, size, MSG_PEEK); count >= 0 || errno != ENOTSOCK) {
+    return count;
+  }
+  std::array<int, 2> ends{};
+  if (::pipe2(ends.data(), O_CLOEXEC) != 0) {
+    base::throw_errno("cannot make a pipe");
+  }
+  const base::Descriptor from(ends[0]);
+  const base::Descriptor to(ends[1]);
+  const ssize_t count = ::tee(STDIN_FILENO, to.get(), size, SPLICE_F_NONBLOCK);
+  return count > 0 ? ::read(from.get(), buffer, size) : count;
+}
+
 }  // namespace
 
 bool PipedInput::exists() {
@@ -45,12 +65,19 @@ void PipedInput::begin_run(const std::filesystem::path& folder, int ranks) {
   }
 }
 
-bool PipedInput::read_more() {
+bool PipedInput::read_more(const Reader& reader) {
+  std::array<char, 1 << 16> buffer{};
+  if (int unread = 0; !is_wanted_ && !bytes_.empty()) {
+    if (::ioctl(reader.descriptor.get(), FIONREAD, &unread) != 0 || static_cast<size_t>(unread) == reader.sent) {
+      return false;
+    }
+    is_wanted_ = ::read(STDIN_FILENO, buffer.data(), bytes_.size()) >= 0;
+  }
   if (pollfd input{STDIN_FILENO, POLLIN, 0}; has_ended_ || ::poll(&input, 1, 0) <= 0) {
     return false;
   }
-  std::array<char, 1 << 16> buffer{};
-  const ssize_t count = ::read(STDIN_FILENO, buffer.data(), buffer.size());
+  const ssize_t count =
+      is_wanted_ ? ::read(STDIN_FILENO, buffer.data(), buffer.size()) : peek(buffer.data(), buffer.size());
   has_ended_ = count == 0 || (count < 0 && errno != EAGAIN && errno != EINTR);
   bytes_.append(buffer.data(), std::max<ssize_t>(count, 0));
   if (bytes_.size() > kMaxInputBytes) {
@@ -68,7 +95,7 @@ bool PipedInput::feed(Reader& reader) {
   if (reader.descriptor.get() < 0) {
     return false;
   }
-  if (reader.sent == bytes_.size() && !read_more()) {
+  if (reader.sent == bytes_.size() && !read_more(reader)) {
     reader.is_done = has_ended_;
   } else if (const ssize_t written =
                  write_without_signal(reader.descriptor.get(), std::string_view(bytes_).substr(reader.sent));

@@ -12,7 +12,8 @@ namespace rankwise::check {
 inline constexpr const char* kInputVariable = "RANKWISE_INPUT";
 
 /// Gives every rank of every run all of this process's standard input. It reads only as far ahead as a pipe holds, so
-/// input that never ends, or never comes, delays nothing.
+/// input that never ends, or never comes, delays nothing. Until a rank reads some, it only looks at the input, which a
+/// shell's loop around the command may need.
 class PipedInput {
  public:
   /// False for a terminal or a device, such as /dev/null.
@@ -31,11 +32,12 @@ class PipedInput {
     bool is_done = false;
   };
 
-  bool read_more();
+  bool read_more(const Reader& reader);
   bool feed(Reader& reader);
 
   std::string bytes_;
   bool has_ended_ = false;
+  bool is_wanted_ = false;  ///< A rank has read some. Until then `bytes_` are still in the input too.
   std::vector<Reader> readers_;
 };
 

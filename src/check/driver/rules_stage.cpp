@@ -49,6 +49,13 @@ std::vector<Run> record_first_rank_repeated(CheckRuns& runs) {
   return runs.try_reference_with("reference-first-rank", settings, runs.first_rank_repeated).runs;
 }
 
+// One step of one process, on the first rank's data alone.
+std::vector<Run> record_first_rank_alone(CheckRuns& runs) {
+  RecordSettings settings = runs.settings;
+  settings.steps = 1;
+  return runs.try_reference_with("reference-own-batch", settings, runs.first_rank_alone).runs;
+}
+
 // A model may mix the samples of a batch, as a contrastive head or a router with a capacity does. Its output is then
 // wrong on every rank only because their batches were joined, and right if the reference has just one rank's samples.
 bool is_caused_by_joining(CheckRuns& runs, const Judgement& judgement) {
@@ -57,15 +64,31 @@ bool is_caused_by_joining(CheckRuns& runs, const Judgement& judgement) {
       !runs.replay.contains(kReplayedRates) || is_right_on_some_rank(judgement.origins.front()) || first->summed) {
     return false;
   }
-  RecordSettings settings = runs.settings;
-  settings.steps = 1;
-  const Recording own = runs.try_reference_with("reference-own-batch", settings, runs.first_rank_alone);
-  const TraceComparison traces(own.runs, runs.actual);
-  const double tolerance = tuning::tolerance(precision_of(runs.reference.front()));
+  const std::vector<Run> own = record_first_rank_alone(runs);
+  const TraceComparison traces(own, runs.actual);
+  const double limit = first->relative(judgement.origins.front().limit.whole);
   return traces.only() != nullptr && std::ranges::any_of(traces.only()->pairs, [&](const TensorPair& pair) {
-           return pair.iteration == 0 && pair.phase == Phase::kForward && pair.name == first->name &&
-                  pair.model == first->model && pair.slot == first->slot &&
-                  pair.relative_error(pair.total) <= tolerance;
+           return pair.phase == Phase::kForward && pair.relative_error(pair.total) <= limit &&
+                  pair.reference.terms.front().event->key == first->reference.terms.front().event->key;
+         });
+}
+
+// If nothing was drawn, one process must make the first rank's inputs from that rank's batch. If it makes others, the
+// ranks' inputs do not differ just because their batches were joined.
+bool is_mixing_ruled_out(CheckRuns& runs) {
+  const RankLog& first = runs.actual[0].ranks.front();
+  if (first.facts.contains(facts::kDrawsData) || !first.with_role(Role::kGeneratorState).empty() ||
+      !runs.replay.contains(kReplayedBatches) || run_alone(runs) == nullptr) {
+    return false;
+  }
+  const std::vector<Run> own = record_first_rank_alone(runs);
+  return own.size() == 1 && std::ranges::any_of(first.with_role(Role::kInput), [&](const TensorEvent* input) {
+           const TensorEvent* expected = input->iteration == 0 ? own[0].ranks.front().find(input->key) : nullptr;
+           if (expected == nullptr || input->computed || input->shape != expected->shape || input->shape.empty()) {
+             return false;
+           }
+           const tensor::Distance distance = tensor::distance(runs.actual[0].open(*input), own[0].open(*expected));
+           return distance.error2 > std::pow(tuning::rule_limit(input->dtype), 2) * distance.expected2;
          });
 }
 
@@ -145,8 +168,12 @@ report::Report judge_by_rules(CheckRuns& runs, const std::string& reason) {
 
 void apply_rules(CheckRuns& runs, Decision& decision) {
   Judgement& judgement = decision.judgement;
-  if (!has_ranks(runs) || runs.is_repeat()) {
+  if (!has_ranks(runs) || runs.is_repeat() || reason_for_unequal_models(runs.actual[0])) {
     return;
+  }
+  if (judgement.why_no_reference == kMixesSamples && is_mixing_ruled_out(runs)) {
+    runs.judge_options.may_mix_samples = false;
+    judgement = runs.judge();
   }
   if (!judgement.why_no_reference.empty()) {
     // The comparison may have found copies that disagree, by a layout that the rules do not know.

@@ -22,6 +22,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
+constexpr const char* kCache = "cache";
 constexpr double kIdleSeconds = 120;
 // One rank may prepare data or compile in silence while the others wait. NCCL's own watchdog allows this long.
 constexpr double kBusySeconds = 600;
@@ -39,9 +40,7 @@ void clean_up(const process::Workspace& workspace) {
   for (const auto& run : fs::directory_iterator(workspace.path(), gone)) {
     process::remove_shared_memory(run.path() / "private");
   }
-  if (!workspace.is_kept()) {
-    process::remove_tree(workspace.path());
-  }
+  process::remove_tree(workspace.is_kept() ? workspace.path() / kCache : workspace.path());
 }
 
 std::map<std::string, std::string> server_environment(process::Workspace& workspace) {
@@ -92,7 +91,7 @@ Runner::Runner(process::Workspace& workspace, const fs::path& python, const std:
                    .trials = workspace.claim("trial"),
                    .command = first,
                    .has_outside_peers = uses_srun(first)}),
-      cache_(workspace.claim("cache")) {
+      cache_(workspace.claim(kCache)) {
   environment_.insert(environment.begin(), environment.end());
   process::remove_tree(workspace.path() / "trial");
 }

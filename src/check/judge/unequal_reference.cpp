@@ -3,15 +3,12 @@
 #include <fmt/format.h>
 
 #include "check/trace/facts.hpp"
+#include "tensor/diagnose/aligned_values.hpp"
 
 namespace rankwise::check {
 namespace {
 
 using Reason = std::optional<std::string>;
-
-constexpr const char* kMixesSamples =
-    "the program changes each rank's batch as a whole before the model sees it, as mixup does, so no one batch is "
-    "their equal; switch that off for one check";
 
 // The first call with `trait` that began before `pair` was computed in its iteration, and whose output is not right.
 // A right output shows that the trait has made no difference.
@@ -53,8 +50,9 @@ std::vector<std::string> generator_states(const RankLog& log, int iteration) {
   return states;
 }
 
-// Draws up to `iteration` that the reference has not been given.
-Reason reason_for_own_draws(const Comparison& comparison, int iteration) {
+// Draws up to `iteration` that the reference has not been given. They explain nothing if one of `wrong_ranks` has made
+// the same as the reference.
+Reason reason_for_own_draws(const Comparison& comparison, int iteration, const std::vector<int>& wrong_ranks = {}) {
   if (const auto site = comparison.reference->fact(facts::kOwnDraws)) {
     return fmt::format(
         "each rank draws for its batch as a whole at {}, so no one batch is their equal; draw for each sample, or "
@@ -63,11 +61,39 @@ Reason reason_for_own_draws(const Comparison& comparison, int iteration) {
   }
   const std::vector<std::string> expected = generator_states(comparison.reference->ranks.front(), iteration);
   const auto differs = [&](const RankLog& log) { return generator_states(log, iteration) != expected; };
-  if (std::ranges::any_of(comparison.actual->ranks, differs)) {
+  if (std::ranges::any_of(comparison.actual->ranks, differs) &&
+      std::ranges::all_of(wrong_ranks, [&](int rank) { return differs(*comparison.actual->rank(rank)); })) {
     return "the ranks draw other numbers from NumPy or `random` than one process does, and only PyTorch's draws can be "
            "replayed; draw with PyTorch for each sample, or switch that off for one check";
   }
   return std::nullopt;
+}
+
+// Other random numbers do not scale a gradient.
+Reason reason_for_own_draws(const Comparison& comparison, const JudgedPair& first) {
+  const TensorPair& pair = *first.pair;
+  if (pair.phase == Phase::kBackward && tensor::numel_of(pair.reference.shape) > 1 &&
+      tensor::find_factor(pair.total, first.limit.whole)) {
+    return std::nullopt;
+  }
+  std::vector<int> wrong_ranks;
+  for (const Shard& shard : pair.shards) {
+    if (pair.phase == Phase::kForward && first.limit.ratio(shard.distance) > 1) {
+      std::ranges::copy(shard.ranks, std::back_inserter(wrong_ranks));
+    }
+  }
+  return reason_for_own_draws(comparison, pair.iteration, wrong_ranks);
+}
+
+// An average or a teacher that takes a trained model's buffers has those of its own rank.
+bool reads_own_running_statistics(const Comparison& comparison, const JudgedPair& first) {
+  const CallEvent* call = first.pair->call;
+  const auto is_earlier_training = [&](const CallEvent& other) {
+    return other.batch_statistics && other.id < call->id;
+  };
+  return first.pair->phase == Phase::kForward && call->type.find("BatchNorm") != std::string::npos &&
+         !call->batch_statistics && comparison.batch_is_split &&
+         std::ranges::any_of(first.pair->log->calls, is_earlier_training);
 }
 
 bool draws_after_loading(const Run& run) {
@@ -76,12 +102,12 @@ bool draws_after_loading(const Run& run) {
 }
 
 // A rank whose result is right proves that the batches were joined as they should be.
-Reason reason_in_joining(const Comparison& comparison, const JudgedPair& first) {
+Reason reason_in_joining(const Comparison& comparison, const JudgedPair& first, bool may_mix) {
   const TensorPair& pair = *first.pair;
   const auto is_right_or_padded = [&](const Shard& shard) {
-    return first.limit.ratio(shard.distance) <= 1 || comparison.padded_ranks.contains({pair.iteration, shard.ranks[0]});
+    return first.limit.ratio(shard.distance) <= 1 || comparison.padded.contains(shard.value.terms.front().event);
   };
-  if (std::ranges::all_of(pair.shards, is_right_or_padded) && !comparison.padded_ranks.empty()) {
+  if (std::ranges::all_of(pair.shards, is_right_or_padded) && !comparison.padded.empty()) {
     return fmt::format(
         "the {} of {} depends on how far its batch is padded, and each rank pads to its own length; pad to one fixed "
         "length, or mask the padding",
@@ -93,10 +119,10 @@ Reason reason_in_joining(const Comparison& comparison, const JudgedPair& first) 
   };
   if (comparison.reference->fact(facts::kGuessedJoin) && std::ranges::none_of(pair.shards, is_right_later_rank)) {
     return "nothing says which dimension of the ranks' data has the samples, and the model computes something else on "
-           "it joined; read it "
-           "from a DataLoader, or divide the batch size by the world size";
+           "it joined; read it from a DataLoader, or divide the batch size by the world size";
   }
-  return pair.phase == Phase::kInput && !is_right_on_some_rank(first) && comparison.reference->fact(facts::kJoined)
+  return may_mix && pair.phase == Phase::kInput && !is_right_on_some_rank(first) &&
+                 comparison.reference->fact(facts::kJoined)
              ? Reason(kMixesSamples)
              : std::nullopt;
 }
@@ -108,14 +134,14 @@ bool is_right_on_some_rank(const JudgedPair& judged) {
                              [&](const Shard& shard) { return judged.limit.ratio(shard.distance) <= 1; });
 }
 
-Reason reason_for_samples(const Comparison& comparison, const SampleMismatch& mismatch) {
+Reason reason_for_samples(const Comparison& comparison, const SampleMismatch& mismatch, bool may_mix) {
   const Run& actual = *comparison.actual;
   const std::int64_t seen = mismatch.reference_samples - mismatch.missing + mismatch.extra;
-  const bool is_joined = comparison.reference->fact(facts::kJoined).has_value();
-  if (seen > mismatch.reference_samples && !is_joined) {
+  const bool is_joined = may_mix && comparison.reference->fact(facts::kJoined);
+  if (seen > mismatch.reference_samples) {
     return fmt::format(
-        "at step {} the ranks see {} samples between them and the reference sees {}, and their batches were not "
-        "joined; read them from a DataLoader, or make one global batch that does not depend on the world size and "
+        "at step {} the ranks see {} samples between them and the reference sees {}, and their batches could not "
+        "be joined; read them from a DataLoader, or make one global batch that does not depend on the world size and "
         "give each rank its part",
         comparison.step_of(mismatch.iteration), seen, mismatch.reference_samples);
   }
@@ -137,14 +163,15 @@ Reason reason_for_samples(const Comparison& comparison, const SampleMismatch& mi
   return reason_for_random_data(actual);
 }
 
-Reason reason_for_difference(const Comparison& comparison, const JudgedPair& first, const JudgedPairs& iteration) {
+Reason reason_for_difference(const Comparison& comparison, const JudgedPair& first, const JudgedPairs& iteration,
+                             bool may_mix) {
   const TensorPair& pair = *first.pair;
   if (pair.phase == Phase::kInit || pair.phase == Phase::kUpdate || comparison.layout.paired) {
     return std::nullopt;
   }
-  Reason reason = reason_for_own_draws(comparison, pair.iteration);
+  Reason reason = reason_for_own_draws(comparison, first);
   if (!reason && pair.phase != Phase::kBackward) {
-    reason = reason_in_joining(comparison, first);
+    reason = reason_in_joining(comparison, first, may_mix);
   }
   if (reason || pair.phase == Phase::kInput) {
     return reason ? reason : reason_for_random_data(*comparison.actual);
@@ -155,6 +182,10 @@ Reason reason_for_difference(const Comparison& comparison, const JudgedPair& fir
         "{} normalises by the statistics of each rank's own batch, and the reference did not; put the BatchNorm "
         "layers in eval mode for one check",
         describe_module(*call));
+  }
+  if (reads_own_running_statistics(comparison, first)) {
+    return fmt::format("{} reads running statistics that are each rank's own; use SyncBatchNorm for one check",
+                       describe_module(*pair.call));
   }
   if (const CallEvent* call = wrong_call_before(pair, iteration, &CallEvent::random)) {
     return fmt::format(

@@ -208,7 +208,7 @@ class Judge {
       }
       if (!options_.join_failure.empty()) {
         set_without_reference(options_.join_failure);
-      } else if (auto reason = reason_for_samples(comparison_, mismatch)) {
+      } else if (auto reason = reason_for_samples(comparison_, mismatch, options_.may_mix_samples)) {
         set_without_reference(*reason);
       } else {
         set_fault(mismatch);
@@ -276,7 +276,7 @@ class Judge {
       return false;
     }
     const TensorPair& first = *origins.front()->pair;
-    if (auto reason = reason_for_difference(comparison_, *origins.front(), iteration)) {
+    if (auto reason = reason_for_difference(comparison_, *origins.front(), iteration, options_.may_mix_samples)) {
       set_without_reference(*reason);
     } else if (!options_.join_failure.empty() && !first.is_initial_weight()) {
       set_without_reference(options_.join_failure);

@@ -12,7 +12,8 @@ struct JudgeOptions {
   bool exact = false;        ///< Any differing bit is a mismatch.
   bool same_program = true;  ///< The runs should have the same modules and take the same steps.
   bool same_device = true;
-  bool guessed_layout = false;     ///< The reference was given the ranks' weights, by a layout that is a guess.
+  bool may_mix_samples = true;  ///< It has not been ruled out that joining batches changes the inputs made from them.
+  bool guessed_layout = false;  ///< The reference was given the ranks' weights, by a layout that is a guess.
   bool ignores_unclipped = false;  ///< The program's clipping also rescales, so gradients before it may differ.
   std::string join_failure;        ///< Why the ranks' batches could not be joined, if they should have been.
 };

@@ -109,6 +109,38 @@ Division division_of(const Comparison& comparison, const Loaders::mapped_type& o
   return division;
 }
 
+// The digests of the samples that `log` has scanned in the epoch of `iterator`.
+std::set<std::pair<double, double>> epoch_of(const Run& run, const RankLog& log, const std::string& iterator) {
+  std::set<std::pair<double, double>> samples;
+  for (const TensorEvent* event : log.with_role(Role::kEpoch)) {
+    const tensor::Tensor digests = run.open(*event);
+    for (std::int64_t i = 0; event->name == iterator && i + 1 < digests.numel(); i += 2) {
+      samples.emplace(digests.at(i), digests.at(i + 1));
+    }
+  }
+  return samples;
+}
+
+// Whether the ranks' epochs are disjoint, and together as long as the reference's. If all of that was scanned, they
+// must also have its samples.
+bool partition_epoch(const Comparison& comparison, const BatchEvent& own, const std::vector<Batch>& batches) {
+  const auto expected = epoch_of(*comparison.reference, comparison.reference->ranks.front(), own.iterator());
+  const bool is_scanned = std::ssize(expected) > (own.length - 1) * own.rows;
+  std::set<std::pair<double, double>> seen;
+  std::int64_t rows = 0;
+  for (const Batch& batch : batches) {
+    const auto samples = epoch_of(*comparison.actual, *comparison.actual->rank(batch.ranks[0]), own.iterator());
+    const auto is_wrong = [&](const auto& sample) {
+      return !seen.insert(sample).second || (is_scanned && !expected.contains(sample));
+    };
+    if (samples.empty() || std::ranges::any_of(samples, is_wrong)) {
+      return false;
+    }
+    rows += batch.event->length * batch.event->rows;
+  }
+  return batches.size() > 1 && std::abs(rows - (own.length * own.rows)) <= count_rows(batches);
+}
+
 json files_of(const Run& run, const std::vector<Batch>& batches) {
   json plan{{"samples", json::array()}, {"tensors", json::object()}, {"lists", json::object()}};
   for (const Batch& batch : batches) {
@@ -146,6 +178,7 @@ LoaderSummary summarise_loaders(const Comparison& comparison, int turns) {
     // A rank with a seed of its own may have generated a different dataset.
     summary.is_augmented |=
         is_equal && (first.random || comparison.actual->seeds_differ()) && first.sampler && batches.front().size() > 1;
+    summary.is_reordered |= is_equal && partition_epoch(comparison, first, batches.front());
     const auto shape_of = [](const auto& entry) { return entry.second->shape; };
     for (const std::vector<Batch>& turn : batches) {
       summary.is_ragged |= std::ranges::any_of(turn, [&](const Batch& batch) {

@@ -21,11 +21,13 @@ DrawsBySite draws_of(const RankLog& log, bool in_passes) {
   return draws;
 }
 
-bool draws_differ(const Comparison& comparison, bool in_passes) {
+// Tokens that are sampled from one seed follow the model's output, so where they differ something else is wrong.
+bool draws_differ(const Comparison& comparison, bool in_passes, bool has_one_seed) {
   const DrawsBySite expected = draws_of(comparison.reference->ranks.front(), in_passes);
   for (const RankLog& log : comparison.actual->ranks) {
     for (const auto& [site, hashes] : draws_of(log, in_passes)) {
-      if (const auto own = expected.find(site); own != expected.end()) {
+      if (const auto own = expected.find(site);
+          own != expected.end() && !(has_one_seed && site.find("multinomial") != site.npos)) {
         const auto [left, own_left] = std::ranges::mismatch(hashes, own->second);
         if (left != hashes.end() && own_left != own->second.end()) {
           return true;
@@ -74,13 +76,15 @@ ReplayPlan plan_replay(const Comparison& comparison, const ReplayOptions& option
     return {};
   }
   const bool has_other_data = mismatch != nullptr || comparison.inputs_unaligned;
-  const bool draws_between = draws_differ(comparison, false);
-  const bool draws_inside = draws_differ(comparison, true);
+  const bool has_one_seed = is_one_group && !options.has_other_generator;
+  const bool draws_between = draws_differ(comparison, false, has_one_seed);
+  const bool draws_inside = draws_differ(comparison, true, has_one_seed);
   const bool normalises = std::ranges::count(actual.ranks.front().calls, true, &CallEvent::batch_statistics) > 0 &&
                           (!is_one_group || comparison.batch_is_split);
   // With as many samples as the reference, the ranks' batches are joined only to line other things up with them.
-  const bool must_line_up = (has_other_data && (loaders.is_augmented || options.has_other_generator)) ||
-                            draws_between || (turns > 1 && (loaders.is_ragged || draws_inside || normalises));
+  const bool must_line_up =
+      (has_other_data && (loaders.is_augmented || loaders.is_reordered || options.has_other_generator)) ||
+      draws_between || (turns > 1 && (loaders.is_ragged || draws_inside || normalises));
   const bool is_first_rank_only = options.takes != Takes::kAllRanks;
   const bool has_more_rows = loaders.has_more_rows && has_other_data;
   const bool joins = has_more_rows || (loaders.has_equal_rows && (must_line_up || is_first_rank_only));

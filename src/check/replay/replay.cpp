@@ -9,9 +9,10 @@
 namespace rankwise::check {
 namespace {
 
-// Equal dropout masks on all ranks are usual, and do little harm.
+// Equal dropout masks and equal shuffles on all ranks are usual, and do little harm.
 bool is_noise(const std::string& site, const tensor::TensorView& values) {
-  return values.numel() > 1 && site.find("bernoulli") == std::string::npos;
+  return values.numel() > 1 && site.find("bernoulli") == std::string::npos &&
+         site.find("randperm") == std::string::npos;
 }
 
 bool all_have(const std::vector<tensor::Tensor>& parts, const tensor::TensorView& like) {
@@ -68,7 +69,6 @@ Replay::Replay(const std::filesystem::path& file) {
   grows_ = plan.at("grows");
   growing_dim_ = plan.at(kGrowingDim);
   is_first_rank_only_ = plan.at("first_rank_only");
-  has_batches_ = whole.contains(kReplayedBatches);
 
   const Run& run = runs_.at(0);
   const std::vector<int> groups = run.data_groups();
@@ -251,10 +251,11 @@ ReplayedDraw Replay::draw(const std::string& site, const tensor::TensorView& own
     result.values = join(site, grown, end_to_end(parts, dim), dim, false);
     result.facts.emplace_back(facts::kGuessedJoin);
   } else {
-    // What is drawn once beside joined batches, such as a rank's dataset, has reached the reference in those.
-    const bool is_in_batches = has_batches_ && streams_.at(site).front().size() == 1;
-    const bool matters = !parts.empty() || occurrence < std::ssize(streams_.at(site).front());
-    result.facts = matters && !is_in_batches ? std::vector<std::string>{facts::kOwnDraws} : std::vector<std::string>{};
+    // What is drawn only once, such as a rank's dataset or a warm-up's input, shows in the model's inputs if it
+    // matters. So does what is drawn without gradients.
+    const bool is_repeated = streams_.at(site).front().size() > 1;
+    const bool was_drawn = !parts.empty() || occurrence < std::ssize(streams_.at(site).front());
+    result.facts.assign(was_drawn && is_repeated && !site.ends_with("no_grad)") ? 1 : 0, facts::kOwnDraws);
   }
   return result;
 }

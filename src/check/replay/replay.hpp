@@ -58,7 +58,6 @@ class Replay {
   std::vector<int> reference_groups_;
   bool grows_ = false;
   size_t growing_dim_ = 0;
-  bool has_batches_ = false;
   bool is_first_rank_only_ = false;
   bool needs_sources_ = false;
 

@@ -37,9 +37,12 @@ std::vector<Copies> find_copies(const Run& run, const Run* alone) {
     const bool is_whole_model = single != nullptr && single->with_role(Role::kInitial).size() == parameters.size();
     for (const TensorEvent* event : parameters) {
       const auto [place, is_new] = numbers.try_emplace(event->key + contents[parent_of(path_of(*event))], all.size());
+      // A wrapper may hold experts or a head of which each rank has its own part. One process then has more of them.
+      const bool is_wrapped = log.facts.contains(facts::kDataParallel);
       const TensorEvent* whole = is_whole_model ? single->find(event->key) : nullptr;
-      const bool is_certain = event->placement || log.facts.contains(facts::kDataParallel) ||
-                              (whole != nullptr && whole_shape(*whole) == event->shape);
+      const bool is_certain =
+          event->placement ||
+          (single == nullptr ? is_wrapped : whole != nullptr && whole_shape(*whole) == event->shape);
       Copies& copies = is_new ? all.emplace_back(Copies{.is_certain = is_certain}) : all[place->second];
       copies.initial.push_back({&run, &log, event});
     }
@@ -122,6 +125,34 @@ std::optional<report::Finding> compare_copies(const Copies& copies, Role role, i
   return finding;
 }
 
+// Ranks that reduce a gradient to the same bits take their weights for copies.
+std::optional<report::Finding> find_unequal_start(const Run& run) {
+  const RankLog& first = run.ranks.front();
+  for (const TensorEvent* initial : first.with_role(Role::kInitial)) {
+    const TensorEvent* gradient = parameter_event({&run, &first, initial}, Role::kGradient, 0);
+    if (gradient == nullptr || gradient->hash.empty() || gradient->zero || initial->placement ||
+        initial->shape.size() < 2) {
+      continue;
+    }
+    std::map<int, std::string> values;
+    for (const RankLog& log : run.ranks) {
+      const TensorEvent* own = log.find(gradient->key);
+      if (const TensorEvent* start = log.find(initial->key);
+          own != nullptr && start != nullptr && own->hash == gradient->hash) {
+        values[log.rank] = start->hash;
+      }
+    }
+    if (std::vector<int> ranks = minority_of(values); !ranks.empty()) {
+      report::Finding finding =
+          finding_in(first, *initial, Phase::kInit, Cause::kReplicas,
+                     "the ranks share its gradient, and start from different values", std::move(ranks));
+      finding.details.push_back({"advice", "broadcast the weights, or build the model from one seed"});
+      return finding;
+    }
+  }
+  return std::nullopt;
+}
+
 std::optional<report::Finding> find_other_rates(const Run& run) {
   const RankLog& first = run.ranks.front();
   for (size_t i = 0; i < first.steps.size() && run.fact(facts::kDataParallel) && !is_pipeline(run); ++i) {
@@ -191,8 +222,10 @@ void check_copies(const Run& run, const Run* alone, RuleResults& results) {
   if (auto finding = has_non_finite_gradient(run) ? find_non_finite(run) : std::nullopt) {
     results.faults.push_back(std::move(*finding));
   }
-  if (auto finding = find_other_rates(run)) {
-    results.faults.push_back(std::move(*finding));
+  for (const auto find : {find_unequal_start, find_other_rates}) {
+    if (auto finding = find(run)) {
+      results.faults.push_back(std::move(*finding));
+    }
   }
   const std::vector<Copies> all = find_copies(run, alone);
   const int iterations = finished_iterations(run);

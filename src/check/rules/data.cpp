@@ -16,6 +16,7 @@ using Warning = std::optional<report::Finding>;
 /// One training loader on one rank.
 struct Loader {
   int rank = 0;
+  bool has_own_seed = false;  ///< It may have generated a dataset of its own.
   const BatchEvent* first = nullptr;
   std::string first_samples;          ///< The hash of what its collate_fn was first given, if that was kept.
   SliceHashes inputs;                 ///< Digests of the largest field of the first samples of its epoch.
@@ -44,7 +45,7 @@ SliceHashes samples_in(const Run& run, const RankLog& log, const BatchEvent& bat
 }
 
 Loader read_loader(const Run& run, const RankLog& log, const TensorEvent& epoch) {
-  Loader loader{.rank = log.rank};
+  Loader loader{.rank = log.rank, .has_own_seed = run.seeds_differ()};
   const tensor::Tensor digests = run.open(epoch);
   for (std::int64_t i = 0; i + 1 < digests.numel(); i += 2) {
     loader.inputs.push_back(static_cast<std::uint64_t>(digests.at(i)));
@@ -171,6 +172,22 @@ Warning find_other_labels(const std::vector<Loader>& loaders, const Loader* alon
                                       "split inputs and labels in one way, and number the classes alike on all ranks");
 }
 
+// A DistributedSampler takes for granted that all ranks have one dataset.
+Warning find_other_dataset(const std::vector<Loader>& loaders, const Loader* alone) {
+  std::vector<int> ranks;
+  for (const Loader& loader : loaders) {
+    const bool is_scanned = alone != nullptr && loader.inputs.size() >= tuning::kMinFaultySamples &&
+                            std::ssize(alone->inputs) > (alone->first->length - 1) * alone->first->rows;
+    if (is_scanned && loader.first->sampler && loader.first->sampler->replicas > 1 && !loader.has_own_seed &&
+        count_shared(loader.inputs, alone->inputs) == 0) {
+      ranks.push_back(loader.rank);
+    }
+  }
+  return ranks.empty() ? std::nullopt
+                       : data_warning("none of the samples of its epoch is one that one process has", ranks,
+                                      "build and transform the dataset alike on all ranks");
+}
+
 Warning find_missing(const std::vector<Loader>& loaders, const Loader* alone) {
   std::int64_t on_ranks = 0;
   std::int64_t in_step = 0;
@@ -247,7 +264,7 @@ void check_data(const Run& run, const Run* alone, RuleResults& results) {
   for (const auto& [site, loaders] : training_loaders(run)) {
     const Loader* single =
         expected.contains(site) && expected.at(site).size() == 1 ? expected.at(site).data() : nullptr;
-    for (const auto find : {find_overlap, find_other_labels, find_missing, find_repeats}) {
+    for (const auto find : {find_overlap, find_other_labels, find_other_dataset, find_missing, find_repeats}) {
       if (Warning warning = find(loaders, single)) {
         warning->name = "the loader at " + site;
         results.warnings.push_back(std::move(*warning));

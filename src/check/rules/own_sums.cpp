@@ -273,7 +273,7 @@ void check_own_sums(const Run& run, const Run* alone, RuleResults& results) {
           {"the reduction of " + path.second,
            has_stages ? "it is sharded within a pipeline stage" : "the program changes this gradient on one rank too"});
     } else if (!fit.holds() || (fit.extra_passes < 0 && alone != nullptr && !cleared_early.contains(path))) {
-      // A hook may compress gradients on purpose. Without a run on one rank, so may anything else.
+      // A hook may compress gradients on purpose.
       const bool may_be_meant = run.fact(facts::kCustomGradients) && !fit.is_clipped;
       (may_be_meant ? results.warnings : results.faults).push_back(describe_broken(fit));
       return;

@@ -14,7 +14,7 @@ namespace {
 
 // The recorder has filled unwritten memory with NaN, which reaches an output if anything reads it.
 bool has_read_unwritten_memory(const Run& run, const RankLog& log) {
-  return !log.ended || std::ranges::any_of(log.with_role(Role::kOutput), [&](const TensorEvent* event) {
+  return std::ranges::any_of(log.with_role(Role::kOutput), [&](const TensorEvent* event) {
     const tensor::Tensor values = run.open(*event);
     for (std::int64_t i = 0; i < values.numel(); ++i) {
       if (std::isnan(values.at(i))) {

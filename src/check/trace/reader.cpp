@@ -62,6 +62,29 @@ void add_event(RankLog& log, const json& event) {
   }
 }
 
+// The next two give a text that is equal for equal data.
+
+std::string first_training_batch(const RankLog& log) {
+  std::string data;
+  for (const TensorEvent* epoch : log.with_role(Role::kEpoch)) {
+    for (const TensorEvent& event : log.tensors) {
+      // Pickled samples follow a batch's tensors, and stand in if it has none.
+      const bool is_data = event.role == Role::kBatch || (event.role == Role::kSamples && data.empty());
+      data += is_data && event.name == epoch->name + "/0" ? event.hash : "";
+    }
+  }
+  return data;
+}
+
+std::string training_inputs(const RankLog& log) {
+  std::string data;
+  for (const TensorEvent* event : log.with_role(Role::kInput)) {
+    data +=
+        !event->computed && (log.trained_passes.empty() || log.trained_passes.contains(event->call)) ? event->hash : "";
+  }
+  return data;
+}
+
 double start_of(const Run& run) { return std::ranges::min_element(run.ranks, {}, &RankLog::started)->started; }
 
 }  // namespace
@@ -114,20 +137,12 @@ bool Run::seeds_differ() const {
 }
 
 std::vector<int> Run::data_groups() const {
-  const bool all_load = std::ranges::none_of(ranks, [](const RankLog& log) { return log.batches.empty(); });
+  const bool all_load =
+      std::ranges::none_of(ranks, [](const RankLog& log) { return first_training_batch(log).empty(); });
   std::map<std::string, int> numbers;
   std::vector<int> groups;
   for (const RankLog& log : ranks) {
-    std::string data;
-    for (const TensorEvent* event : log.with_role(all_load ? Role::kBatch : Role::kInput)) {
-      // Some ranks may evaluate alone, so the last batch before the first step stands for a loader's data.
-      if (all_load && event->iteration == 0) {
-        data = (data.starts_with(event->name + ' ') ? data : event->name + ' ') + event->hash;
-      } else if (!all_load && !event->computed &&
-                 (log.trained_passes.empty() || log.trained_passes.contains(event->call))) {
-        data += event->hash;
-      }
-    }
+    const std::string data = all_load ? first_training_batch(log) : training_inputs(log);
     groups.push_back(numbers.try_emplace(data, static_cast<int>(numbers.size())).first->second);
   }
   return groups;

@@ -24,6 +24,12 @@ def sharded(data, **options):
     return DataLoader(data, 8, sampler=DistributedSampler(data, **options))
 
 
+def mean_of_all(inputs):
+    mean = inputs.mean(0)
+    torch.distributed.all_reduce(mean)
+    return mean if job.bug else mean / job.world
+
+
 job = start()
 x = torch.randn(601, 12)
 y = x[:, :3].argmax(1)
@@ -53,6 +59,15 @@ elif job.variant == "position":
     batches = [whole[begin : begin + 8] for begin in starts]
 elif job.variant == "own_dataset":
     batches = DataLoader(TensorDataset(torch.randn(64, 12), torch.randint(3, (64,))), 8, shuffle=True)
+elif job.variant == "blocks":
+    batches = DataLoader(
+        TensorDataset(x[:600].chunk(job.world)[job.rank], y[:600].chunk(job.world)[job.rank]), 16 // job.world
+    )
+elif job.variant == "transformed":
+    torch.manual_seed(0)
+    batches = sharded(TensorDataset(x * (2 if job.bug and job.rank == 1 else 1), y))
+elif job.variant == "normalised":
+    batches = ((inputs - mean_of_all(inputs), targets) for inputs, targets in sharded(whole))
 elif job.variant == "duplicates":
     batches = sharded([whole[index % 37] for index in range(222)])
 for inputs, targets in batches:

@@ -26,10 +26,13 @@ class Recomputed(nn.Module):
     def __init__(self):
         super().__init__()
         self.body = nn.Sequential(nn.Linear(12, 24), nn.BatchNorm1d(24), nn.Dropout(0.3), nn.Tanh())
+        self.blocks = nn.ModuleList(nn.Sequential(nn.Linear(24, 24), nn.Dropout(0.02)) for _ in range(3))
         self.head = nn.Linear(24, 12)
 
     def forward(self, x):
-        return self.head(checkpoint(self.body, x, use_reentrant=False))
+        for block in (self.body, *self.blocks):
+            x = checkpoint(block, x, use_reentrant=False)
+        return self.head(x)
 
 
 def trained(model):
@@ -54,6 +57,18 @@ elif job.variant == "denoiser":
     for (x,) in loader(12 // job.world):
         time, noise = torch.rand(len(x), 1), torch.randn_like(x)
         step(optimizer, F.mse_loss(model(x.lerp(noise, time)), noise), job)
+        with torch.no_grad():
+            model(next(iter(DataLoader(data, 8)))[0])
+elif job.variant == "idle_numpy":
+    model, optimizer = trained(mlp(12, 12))
+    for (x,) in loader():
+        step(optimizer, F.mse_loss(model(x.flip(0) if np.random.rand() > 1 else x), x), job)
+elif job.variant == "teacher":
+    teacher = nn.Sequential(nn.Linear(12, 24), nn.BatchNorm1d(24), nn.Linear(24, 12)).eval()
+    model, optimizer = trained(nn.Sequential(nn.Linear(12, 24), nn.BatchNorm1d(24), nn.Linear(24, 12)))
+    for (x,) in loader(8):
+        step(optimizer, F.mse_loss(model(x), teacher(x).detach() + x), job)
+        teacher.load_state_dict(model.module.state_dict())
 elif job.variant in ("strided", "recomputed"):
     model, optimizer = trained(
         Recomputed() if job.variant == "recomputed" else nn.Sequential(mlp(12, 12), nn.Dropout())

@@ -13,12 +13,13 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 job = start()
-if job.variant == "refuses" and job.world == 1:
+if job.variant.startswith("refuses") and job.world == 1:
     sys.exit("this job needs two ranks")
 assert job.variant != "asserts" or job.world % 2 == 0, "the layout needs an even number of ranks"
 data = TensorDataset(torch.randn(96, 12), torch.randn(96, 3))
+job.seed_by_rank() if job.bug == "own_weights" else None
 network = nn.Sequential(mlp(12, 8), nn.BatchNorm1d(8), nn.Dropout(0.1), nn.Linear(8, 3))
-is_manual = job.variant in ("manual", "centred")
+is_manual = job.variant in ("manual", "centred", "refuses_manual")
 if job.variant == "sharded":
     model = fully_shard(nn.Sequential(fully_shard(network[0]), *network[1:]))
 else:
