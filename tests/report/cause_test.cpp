@@ -17,6 +17,7 @@ TEST(Cause, EveryCauseHasItsReleasedName) {
       {kPermutation, "permutation"}, {kShard, "shard"}, {kRounding, "rounding"}, {kValues, "values"},
       {kCollective, "collective"}, {kTransport, "transport"}, {kRace, "race"}, {kNondeterminism, "nondeterminism"},
       {kCompiler, "compiler"}, {kIndependent, "independent"},
+      {kData, "data"}, {kSameDraws, "same_draws"}, {kUninitialised, "uninitialised"}, {kUncleared, "uncleared"},
       {kMissing, "missing"}, {kShape, "shape"}, {kDtype, "dtype"}, {kBits, "bits"},
       {kException, "exception"}, {kSignal, "signal"}, {kExit, "exit"}, {kMemory, "memory"}, {kHang, "hang"},
       {kMismatch, "mismatch"}, {kUnknown, "unknown"}};

@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include "check/align/tuning.hpp"
 #include "check/trace/facts.hpp"
 #include "tensor/diagnose/aligned_values.hpp"
 
@@ -85,15 +86,23 @@ Reason reason_for_own_draws(const Comparison& comparison, const JudgedPair& firs
   return reason_for_own_draws(comparison, pair.iteration, wrong_ranks);
 }
 
-// An average or a teacher that takes a trained model's buffers has those of its own rank.
-bool reads_own_running_statistics(const Comparison& comparison, const JudgedPair& first) {
-  const CallEvent* call = first.pair->call;
-  const auto is_earlier_training = [&](const CallEvent& other) {
-    return other.batch_statistics && other.id < call->id;
-  };
-  return first.pair->phase == Phase::kForward && call->type.find("BatchNorm") != std::string::npos &&
-         !call->batch_statistics && comparison.batch_is_split &&
-         std::ranges::any_of(first.pair->log->calls, is_earlier_training);
+// An average or a teacher that takes a trained model's buffers has those of its own rank, and the reference has the
+// first rank's. Returns a call, up to `first`, that is much further off on other ranks for that reason.
+const CallEvent* call_with_own_statistics(const Comparison& comparison, const TensorPair& first, const JudgedPairs& iteration) {
+  for (auto judged = iteration.begin(); judged != iteration.end() && (*judged)->pair <= &first; ++judged) {
+    const TensorPair& pair = *(*judged)->pair;
+    const auto is_earlier_training = [&](const CallEvent& call) { return call.batch_statistics && call.id < pair.call->id; };
+    if (pair.phase != Phase::kForward || pair.call->batch_statistics || pair.call->type.find("BatchNorm") == std::string::npos ||
+        !comparison.batch_is_split || std::ranges::none_of(pair.log->calls, is_earlier_training)) {
+      continue;
+    }
+    const tensor::Distance& on_first_rank = pair.shards.front().distance;
+    if (pair.total.error2 > std::pow(tuning::kProofRatio, 2) * on_first_rank.error2 * static_cast<double>(pair.shards.size()) &&
+        pair.relative_error(pair.total) > tuning::kSlightError) {
+      return pair.call;
+    }
+  }
+  return nullptr;
 }
 
 bool draws_after_loading(const Run& run) {
@@ -183,9 +192,9 @@ Reason reason_for_difference(const Comparison& comparison, const JudgedPair& fir
         "layers in eval mode for one check",
         describe_module(*call));
   }
-  if (reads_own_running_statistics(comparison, first)) {
+  if (const CallEvent* call = call_with_own_statistics(comparison, pair, iteration)) {
     return fmt::format("{} reads running statistics that are each rank's own; use SyncBatchNorm for one check",
-                       describe_module(*pair.call));
+                       describe_module(*call));
   }
   if (const CallEvent* call = wrong_call_before(pair, iteration, &CallEvent::random)) {
     return fmt::format(
