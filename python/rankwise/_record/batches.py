@@ -19,6 +19,9 @@ from rankwise._record.leaves import is_dense, is_plain, leaves_of
 from rankwise._record.trace import Trace, rank_and_world, unobserved
 
 
+_INSTALLED = tuple(folder for folder in sys.path if folder.endswith("-packages"))
+
+
 def _sampler_of(iterator: Any) -> Any:
     return getattr(iterator._index_sampler, "sampler", iterator._index_sampler)
 
@@ -36,6 +39,12 @@ def _length_of(iterator: Any) -> int:
     return -1
 
 
+def _line_outside(folders: tuple[str, ...]) -> str:
+    frames = ((frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(sys._getframe()))
+    own = (f"{os.path.basename(file)}:{line}" for file, line in frames if not file.startswith((*folders, "<")))
+    return next(own, "")
+
+
 def batch_of(result: Any) -> Any:
     return result.batch if isinstance(result, collating.Collated) else result
 
@@ -44,9 +53,9 @@ class Batches:
     def __init__(self, trace: Trace) -> None:
         self._trace = trace
         self._iterators: Counter[str] = Counter()
-        # The id, dataset and sampler of the loader that was read last, and by site of those that were trained on.
-        self._last: tuple[str, Any, Any] | None = None
-        self._trained: dict[str, tuple[str, Any, Any]] = {}
+        # The id, line in the program, dataset and sampler of the loader that was read last, and by site of those that were trained on.
+        self._last: tuple[str, str, Any, Any] | None = None
+        self._trained: dict[str, tuple[str, str, Any, Any]] = {}
 
     def prepare(self, iterator: Any) -> None:
         """Called before a new iterator makes its fetcher or starts its workers."""
@@ -56,9 +65,8 @@ class Batches:
     def _next_id(self, iterator: Any) -> str:
         """Ranks may read different loaders, so an iterator is known by where the program first reads from it."""
         if iterator._num_yielded == 0 or not hasattr(iterator, "_rankwise_id"):
-            frames = ((frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(sys._getframe()))
-            file, line = next((place for place in frames if not place[0].startswith(LIBRARIES)), ("", 0))
-            site = f"{os.path.basename(file)}:{line}"
+            site = _line_outside(LIBRARIES)
+            iterator._rankwise_line = _line_outside((*LIBRARIES, *_INSTALLED)) or site
             iterator._rankwise_id = f"{site}#{self._iterators[site]}"
             self._iterators[site] += 1
         return f"{iterator._rankwise_id}/{iterator._num_yielded}"
@@ -106,7 +114,7 @@ class Batches:
         # A worker's generators cannot be seen from this process.
         drew = generators.advanced() or others.advanced() is not None or iterator._num_workers > 0
         self._record(name, result, iterator, drew)
-        self._last = iterator._rankwise_id, iterator._dataset, _sampler_of(iterator)
+        self._last = iterator._rankwise_id, iterator._rankwise_line, iterator._dataset, _sampler_of(iterator)
         if not plan:
             return batch_of(result)
         collate = iterator._collate_fn

@@ -42,10 +42,21 @@ def _digests(sample: Any) -> list[int]:
     ]
 
 
-def _scan(dataset: Any, sampler: Any) -> list[list[int]]:
-    if getattr(type(sampler), "__iter__", None) not in _SAMPLERS or getattr(sampler, "replacement", False):
+def _indices_of(sampler: Any) -> list[int]:
+    """Empty for a sampler that may not be asked again."""
+    # Accelerate's classes deal out a BatchSampler's batches, and seed a RandomSampler.
+    is_shard = type(sampler).__name__ == "BatchSamplerShard"
+    inner = getattr(sampler.batch_sampler, "sampler", None) if is_shard else sampler
+    is_known = getattr(type(inner), "__iter__", None) in _SAMPLERS or type(inner).__name__ == "SeedableRandomSampler"
+    if inner is None or not is_known or getattr(inner, "replacement", False) or len(inner) > MAX_EPOCH:
         return []
-    indices = [int(index) for index in sampler] if len(sampler) <= MAX_EPOCH else []
+    torch.default_generator.manual_seed(0)
+    # A shard's last batch is filled up with samples that other ranks have too.
+    return [int(index) for index in (itertools.chain(*list(sampler)[:-1]) if is_shard else sampler)]
+
+
+def _scan(dataset: Any, sampler: Any) -> list[list[int]]:
+    indices = _indices_of(sampler)
     while type(dataset) is Subset:
         indices, dataset = [int(dataset.indices[index]) for index in indices], dataset.dataset
     rows, deadline = [], time.monotonic() + MAX_SECONDS
@@ -59,10 +70,10 @@ def _scan(dataset: Any, sampler: Any) -> list[list[int]]:
     return rows
 
 
-def record_epoch(trace: Trace, name: str, dataset: Any, sampler: Any) -> None:
+def record_epoch(trace: Trace, name: str, line: str, dataset: Any, sampler: Any) -> None:
     """An empty record still tells that the loader was trained on."""
     rows: list[list[int]] = []
     with contextlib.suppress(Exception):
         rows = _scan(dataset, sampler)
     digests = torch.tensor(rows, dtype=torch.int64, device="cpu").view(-1, 2)
-    trace.record_for_rules("epoch", -1, name, -1, "", _recorder.LocalTensor(digests))
+    trace.record_for_rules("epoch", -1, name, -1, line, _recorder.LocalTensor(digests))

@@ -36,13 +36,27 @@ class OwnGradients:
             self._iteration, self._first_pass, self._models = self._trace.iteration, self._passes, set()
 
     @never_compiled
-    def _record(self, parameter: Parameter, number: int, gradient: Tensor | None) -> None:
+    def _record(self, parameter: Parameter, span: slice, number: int, gradient: Tensor | None) -> None:
         if gradient is not None and not is_dtensor(gradient) and (data := local_data(gradient)) is not None:
             with unobserved():
-                sample = _recorder.LocalTensor(data.flatten()[:: _recorder.own_gradient_stride(data.numel())])
+                data = data.flatten()[span]
+                sample = _recorder.LocalTensor(data[:: _recorder.own_gradient_stride(len(data))])
                 self._trace.record_for_rules(
-                    "own_gradient", parameter.model, parameter.name, number, str(data.numel()), sample
+                    "own_gradient", parameter.model, parameter.name, number, str(len(data)), sample
                 )
+
+    def _sources(self, model: int) -> Iterator[tuple[Parameter, Tensor, slice]]:
+        """Each parameter with the tensor that autograd gives its gradient, which may not be what an optimizer holds."""
+        modules = self._parameters.modules_of(model)
+        whole = slice(None)
+        found = {(id(m), key): (p, whole) for m in modules for key, p in m._parameters.items() if p is not None}
+        gathered = dict(entry for module in modules for entry in gathered_parameters(module))
+        for parameter in self._parameters.of_model(model):
+            key = parameter.owner or 0, parameter.name.rpartition(".")[2]
+            if (source := gathered.get(key) or found.get(key)) and self._trace.selects(
+                parameter.name, parameter.aliases
+            ):
+                yield parameter, *source
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
@@ -51,12 +65,8 @@ class OwnGradients:
         is_wanted = self._trace.settings.feeds_rules and self._passes - self._first_pass <= MAX_PASSES
         with contextlib.ExitStack() as hooks:
             for model in sorted(self._models) if is_wanted else ():
-                gathered = gathered_parameters(self._parameters.modules_of(model))
-                for parameter in self._parameters.of_model(model):
-                    tensor = gathered.get(id(parameter.holder), parameter.holder)
-                    is_whole = parameter.span is None and not is_dtensor(tensor) and not tensor.is_complex()
-                    if is_whole and tensor.requires_grad and self._trace.selects(parameter.name, parameter.aliases):
-                        hooks.enter_context(
-                            tensor.register_hook(functools.partial(self._record, parameter, self._passes))
-                        )
+                for parameter, tensor, span in self._sources(model):
+                    if tensor.requires_grad and not is_dtensor(tensor) and not tensor.is_complex():
+                        hook = functools.partial(self._record, parameter, span, self._passes)
+                        hooks.enter_context(tensor.register_hook(hook))
             yield

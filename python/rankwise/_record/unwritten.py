@@ -15,7 +15,8 @@ from rankwise._record.trace import unobserved
 
 def _floats_of(tensor: Tensor) -> Tensor | None:
     data = local_data(tensor)
-    return data if data is not None and data.is_floating_point() and data.element_size() > 1 else None
+    has_nan = data is not None and (data.is_floating_point() or data.is_complex()) and data.element_size() > 1
+    return data if has_nan else None
 
 
 def _fill(tensors: Iterable[Tensor]) -> None:

@@ -155,7 +155,8 @@ class ParameterPairBuilder {
       return (path == module || parent_of(path) == parent_of(module)) &&
              (first_use_.contains(path) || has_gradient(other));
     };
-    return source.event->model >= 0 && source.event->iteration == 0 && (comparison_.iterations > 0 || !comparison_.has_fact(facts::kCompiled)) &&
+    return source.event->model >= 0 && source.event->iteration == 0 &&
+           (comparison_.iterations > 0 || !comparison_.has_fact(facts::kCompiled)) &&
            std::ranges::all_of(mapped_[index], [&](const MappedParameter& mapped) { return is_idle_copy(mapped); }) &&
            std::ranges::none_of(comparison_.layout.reference, is_called_or_trained);
   }

@@ -142,6 +142,11 @@ void add_advice(const CheckRuns& runs, report::Report& report) {
          "if these weights are meant to depend on the world size, --sync-init gives the reference the ranks' "
          "and checks the rest"});
   }
+  constexpr double kCoarse = 0.2;
+  if (is_pass(report) && report.sensitivity.value_or(0) > kCoarse) {
+    report.notes.emplace_back(
+        "only gross faults could show at this precision; a check in float32 sees far smaller ones");
+  }
   if (const auto setting = fact_of(runs.actual, facts::kScaleAdvice)) {
     for (auto* findings : {&report.findings, &report.warnings}) {
       if (!findings->empty() && findings->front().phase == Phase::kBackward &&

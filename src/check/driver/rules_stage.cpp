@@ -213,6 +213,7 @@ void add_data_warnings(const CheckRuns& runs, report::Report& report) {
          .details = {{"advice", "once the model is built, give each data-parallel rank a seed of its own"}}});
   }
   std::ranges::copy(results.warnings, std::back_inserter(report.warnings));
+  std::ranges::copy(results.unchecked, std::back_inserter(report.unchecked));
 }
 
 }  // namespace rankwise::check

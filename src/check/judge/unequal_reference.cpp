@@ -88,16 +88,21 @@ Reason reason_for_own_draws(const Comparison& comparison, const JudgedPair& firs
 
 // An average or a teacher that takes a trained model's buffers has those of its own rank, and the reference has the
 // first rank's. Returns a call, up to `first`, that is much further off on other ranks for that reason.
-const CallEvent* call_with_own_statistics(const Comparison& comparison, const TensorPair& first, const JudgedPairs& iteration) {
+const CallEvent* call_with_own_statistics(const Comparison& comparison, const TensorPair& first,
+                                          const JudgedPairs& iteration) {
   for (auto judged = iteration.begin(); judged != iteration.end() && (*judged)->pair <= &first; ++judged) {
     const TensorPair& pair = *(*judged)->pair;
-    const auto is_earlier_training = [&](const CallEvent& call) { return call.batch_statistics && call.id < pair.call->id; };
-    if (pair.phase != Phase::kForward || pair.call->batch_statistics || pair.call->type.find("BatchNorm") == std::string::npos ||
-        !comparison.batch_is_split || std::ranges::none_of(pair.log->calls, is_earlier_training)) {
+    const auto is_earlier_training = [&](const CallEvent& call) {
+      return call.batch_statistics && call.id < pair.call->id;
+    };
+    if (pair.phase != Phase::kForward || pair.call->batch_statistics ||
+        pair.call->type.find("BatchNorm") == std::string::npos || !comparison.batch_is_split ||
+        std::ranges::none_of(pair.log->calls, is_earlier_training)) {
       continue;
     }
     const tensor::Distance& on_first_rank = pair.shards.front().distance;
-    if (pair.total.error2 > std::pow(tuning::kProofRatio, 2) * on_first_rank.error2 * static_cast<double>(pair.shards.size()) &&
+    if (pair.total.error2 >
+            std::pow(tuning::kProofRatio, 2) * on_first_rank.error2 * static_cast<double>(pair.shards.size()) &&
         pair.relative_error(pair.total) > tuning::kSlightError) {
       return pair.call;
     }

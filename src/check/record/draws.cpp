@@ -164,7 +164,7 @@ void leave_for_origin(const at::RecordFunction& function, at::ObserverContext* c
   const std::string_view name = function.name();
   state.last_allocated = name == "aten::detach" ? state.last_allocated : nullptr;
   for (const at::Tensor& result : pending->results.empty() ? tensors_among(function.outputs()) : pending->results) {
-    if (!has_values(result) || !result.is_floating_point()) {
+    if (!has_values(result) || !(result.is_floating_point() || result.is_complex())) {
       continue;
     }
     if (is_draw(function)) {

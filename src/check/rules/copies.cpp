@@ -242,6 +242,9 @@ void check_copies(const Run& run, const Run* alone, RuleResults& results) {
         }
       }
       if (!found.empty()) {
+        std::vector<std::string> names;
+        std::ranges::transform(found, std::back_inserter(names), &report::Finding::name);
+        name_the_others(names, found.front());
         (is_certain || found.size() == all.size() ? results.faults : results.warnings).push_back(found.front());
         return;
       }

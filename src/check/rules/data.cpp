@@ -16,6 +16,7 @@ using Warning = std::optional<report::Finding>;
 /// One training loader on one rank.
 struct Loader {
   int rank = 0;
+  std::string line;           ///< Where the program itself begins to read it.
   bool has_own_seed = false;  ///< It may have generated a dataset of its own.
   const BatchEvent* first = nullptr;
   std::string first_samples;          ///< The hash of what its collate_fn was first given, if that was kept.
@@ -45,7 +46,7 @@ SliceHashes samples_in(const Run& run, const RankLog& log, const BatchEvent& bat
 }
 
 Loader read_loader(const Run& run, const RankLog& log, const TensorEvent& epoch) {
-  Loader loader{.rank = log.rank, .has_own_seed = run.seeds_differ()};
+  Loader loader{.rank = log.rank, .line = epoch.slot, .has_own_seed = run.seeds_differ()};
   const tensor::Tensor digests = run.open(epoch);
   for (std::int64_t i = 0; i + 1 < digests.numel(); i += 2) {
     loader.inputs.push_back(static_cast<std::uint64_t>(digests.at(i)));
@@ -264,9 +265,13 @@ void check_data(const Run& run, const Run* alone, RuleResults& results) {
   for (const auto& [site, loaders] : training_loaders(run)) {
     const Loader* single =
         expected.contains(site) && expected.at(site).size() == 1 ? expected.at(site).data() : nullptr;
+    if (loaders.size() > 1 && loaders[0].inputs.empty()) {
+      results.unchecked.push_back(
+          {"the epoch of the loader at " + loaders[0].line, "it could not be listed, so ranks may share samples"});
+    }
     for (const auto find : {find_overlap, find_other_labels, find_other_dataset, find_missing, find_repeats}) {
       if (Warning warning = find(loaders, single)) {
-        warning->name = "the loader at " + site;
+        warning->name = "the loader at " + loaders[0].line;
         results.warnings.push_back(std::move(*warning));
       }
     }

@@ -41,9 +41,12 @@ class OwnSum {
     std::map<std::string, std::vector<RecordedTensor>> groups;
     for (const RecordedTensor& initial : initial_) {
       const TensorEvent* event = parameter_event(initial, Role::kGradient, iteration, unclipped);
+      // A rank that has no shard of the gradient has still added its own to it.
+      if (event != nullptr) {
+        all.push_back({initial.run, initial.log, event});
+      }
       if (event != nullptr && !event->hash.empty() && event->placement.value_or(Placement{}).summed_over.empty() &&
           std::to_string(tensor::numel_of(whole_shape(*event))) == own_.front().event->slot) {
-        all.push_back({initial.run, initial.log, event});
         groups[event->placement ? "" : event->hash].push_back(all.back());
       }
     }

@@ -1,6 +1,10 @@
 #include "check/rules/ranks.hpp"
 
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
 #include <algorithm>
+#include <span>
 
 namespace rankwise::check {
 
@@ -47,6 +51,15 @@ std::vector<int> minority_of(const std::map<int, std::string>& value_by_rank) {
     }
   }
   return ranks;
+}
+
+void name_the_others(const std::vector<std::string>& names, report::Finding& finding) {
+  constexpr size_t kNamed = 4;
+  if (const size_t shown = std::min(names.size(), kNamed); shown > 1) {
+    finding.details.push_back(
+        {"with it", fmt::format("{}{}", fmt::join(std::span(names).subspan(1, shown - 1), ", "),
+                                shown < names.size() ? fmt::format(" and {} more", names.size() - shown) : "")});
+  }
 }
 
 report::Finding finding_in(const RankLog& log, const TensorEvent& event, Phase phase, Cause cause, std::string summary,

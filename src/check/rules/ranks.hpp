@@ -17,6 +17,9 @@ double relative_distance(const Run& run, const TensorEvent& first, const TensorE
 /// The ranks that differ from most others, given a value for each. If no value is the most usual, the first rank's is.
 std::vector<int> minority_of(const std::map<int, std::string>& value_by_rank);
 
+/// Lists in `finding`, which is about the first of `names`, some of the others.
+void name_the_others(const std::vector<std::string>& names, report::Finding& finding);
+
 /// A finding at `event` of `log`. A model's own input or output goes by the model's class.
 report::Finding finding_in(const RankLog& log, const TensorEvent& event, Phase phase, Cause cause, std::string summary,
                            std::vector<int> ranks);

@@ -1,8 +1,4 @@
-#include <fmt/format.h>
-#include <fmt/ranges.h>
-
 #include <algorithm>
-#include <span>
 #include <sstream>
 
 #include "check/rules/ranks.hpp"
@@ -51,14 +47,8 @@ void check_initialised(const Run& run, RuleResults& results) {
   if (names.empty()) {
     return;
   }
-  constexpr size_t kNamed = 4;
   finding.name = names.front();
-  if (names.size() > 1) {
-    const size_t shown = std::min(names.size(), kNamed);
-    finding.details.push_back(
-        {"with it", fmt::format("{}{}", fmt::join(std::span(names).subspan(1, shown - 1), ", "),
-                                shown < names.size() ? fmt::format(" and {} more", names.size() - shown) : "")});
-  }
+  name_the_others(names, finding);
   finding.details.push_back({"advice",
                              "to_empty() and torch.empty() only allocate; initialise or load every parameter "
                              "and buffer after them"});

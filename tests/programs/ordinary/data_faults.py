@@ -39,6 +39,11 @@ job.seed_by_rank()
 whole = TensorDataset(x, y)
 if job.variant == "split":
     batches = sharded(random_split(whole, [500, 101], None if job.bug else torch.Generator().manual_seed(0))[0])
+elif job.variant == "accelerate":
+    from accelerate import Accelerator
+
+    part = random_split(whole, [500, 101], None if job.bug else torch.Generator().manual_seed(0))[0]
+    batches = Accelerator(cpu=True).prepare(DataLoader(part, 8, shuffle=True))
 elif job.variant == "shuffled":
     order = torch.randperm(601, generator=None if job.bug else torch.Generator().manual_seed(0))
     batches = sharded([whole[index] for index in order], shuffle=False)

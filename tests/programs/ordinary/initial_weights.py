@@ -35,6 +35,14 @@ if job.variant == "meta":
     for layer in model[:1] if job.bug == "forgotten" else model[::2]:
         layer.reset_parameters()
     torch.manual_seed(7)
+elif job.variant == "rotary":
+    with torch.device("meta"):
+        model = mlp()
+        model.register_buffer("turns", torch.polar(torch.ones(3), torch.arange(3.0)), persistent=False)
+    model.register_forward_hook(lambda module, _, output: (output * module.turns).real)
+    for layer in model.to_empty(device="cpu")[::2]:
+        layer.reset_parameters()
+    model = DistributedDataParallel(model)
 elif job.variant == "rebuilt":
     model = DistributedDataParallel([mlp() for _ in range(job.world)][-1])
 elif job.variant == "loaded":

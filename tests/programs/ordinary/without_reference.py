@@ -8,7 +8,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from start import mlp, start
 from torch import nn
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
@@ -22,6 +22,8 @@ network = nn.Sequential(mlp(12, 8), nn.BatchNorm1d(8), nn.Dropout(0.1), nn.Linea
 is_manual = job.variant in ("manual", "centred", "refuses_manual")
 if job.variant == "sharded":
     model = fully_shard(nn.Sequential(fully_shard(network[0]), *network[1:]))
+elif job.variant in ("flat", "flat_original"):
+    model = FullyShardedDataParallel(network, device_id=torch.device("cpu"), use_orig_params=job.variant != "flat")
 else:
     model = network if is_manual else DistributedDataParallel(network)
 parameters = list(model.parameters())
@@ -42,9 +44,12 @@ for x, y in DataLoader(data, 12 // job.world if job.variant == "one_factor" else
         if job.variant == "centred":
             parameter.grad -= parameter.grad.mean()
     local = [parameter.grad.to_local() for parameter in parameters] if job.bug == "own_norm" else []
-    factor = 0.1 / nn.utils.get_total_norm(local) if local else nn.utils.clip_grad_norm_(parameters, 0.1)
-    for gradient in local:
-        gradient *= factor
+    if local:
+        torch._foreach_mul_(local, 0.1 / nn.utils.get_total_norm(local))
+    elif job.variant.startswith("flat"):
+        model.clip_grad_norm_(0.1)
+    else:
+        nn.utils.clip_grad_norm_(parameters, 0.1)
     optimizer.step()
     if job.bug != "uncleared" or job.rank == 0:
         optimizer.zero_grad()
