@@ -18,7 +18,6 @@ from rankwise._record.draws import LIBRARIES
 from rankwise._record.leaves import is_dense, is_plain, leaves_of
 from rankwise._record.trace import Trace, rank_and_world, unobserved
 
-
 _INSTALLED = tuple(folder for folder in sys.path if folder.endswith("-packages"))
 
 
@@ -53,7 +52,7 @@ class Batches:
     def __init__(self, trace: Trace) -> None:
         self._trace = trace
         self._iterators: Counter[str] = Counter()
-        # The id, line in the program, dataset and sampler of the loader that was read last, and by site of those that were trained on.
+        # The id, line, dataset and sampler of the loader that was read last, and by site of those that were trained on.
         self._last: tuple[str, str, Any, Any] | None = None
         self._trained: dict[str, tuple[str, str, Any, Any]] = {}
 

@@ -2,8 +2,8 @@
 
 #include "check/driver/runs.hpp"
 
-// The stages of a check. Their order is listed at the ends of check.cpp, prepare.cpp and decide.cpp. Any stage that
-// records a run may throw EarlyVerdict.
+// The stages of a check. Their order is listed at the ends of check.cpp, prepare.cpp, neutralise.cpp and decide.cpp.
+// Any stage that records a run may throw EarlyVerdict.
 namespace rankwise::check {
 
 /// Records both sides, as often as it takes to exercise the program and to remove the differences that are no fault.
@@ -25,6 +25,17 @@ struct Decision {
 /// Whether a fault in the actual run's collectives came before the first wrong tensor, and so counts as its cause. A
 /// race never does: a repeat that waits for every collective decides that.
 bool is_caused_by_collectives(const CheckRuns& runs, const Judgement& judgement);
+
+// neutralise.cpp
+
+/// Removes the differences that are no fault, recording either side again as needed.
+void neutralise(CheckRuns& runs);
+
+// advice.cpp
+
+/// Names the option or the setting that would help: for a judged program, and for one that ended before any model call.
+void add_advice(const CheckRuns& runs, report::Report& report);
+void advise_on_early_end(const CheckRuns& runs, report::Report& report);
 
 // repeat.cpp
 

@@ -1,0 +1,58 @@
+#include <fmt/format.h>
+
+#include "check/driver/stages.hpp"
+#include "check/trace/facts.hpp"
+
+namespace rankwise::check {
+namespace {
+
+bool asks_for_accelerator(std::string text) {
+  std::ranges::transform(text, text.begin(), [](unsigned char letter) { return std::tolower(letter); });
+  constexpr std::array kWords{"cuda", "gpu", "nccl", "nvidia", "xpu"};
+  return std::ranges::any_of(kWords, [&](const char* word) { return text.find(word) != text.npos; });
+}
+
+}  // namespace
+
+void add_advice(const CheckRuns& runs, report::Report& report) {
+  if (begins_in_init(report) && fact_of(runs.actual, facts::kMetaInit) && !runs.options.sync_init &&
+      !runs.actual_collectives.fault && report.basis != report::Basis::kRules) {
+    report.findings.front().details.push_back(
+        {"advice",
+         "if these weights are meant to depend on the world size, --sync-init gives the reference the ranks' "
+         "and checks the rest"});
+  }
+  constexpr double kCoarse = 0.2;
+  if (is_pass(report) && report.sensitivity.value_or(0) > kCoarse) {
+    report.notes.emplace_back(
+        "only gross faults could show at this precision; a check in float32 sees far smaller ones");
+  }
+  if (const auto setting = fact_of(runs.actual, facts::kScaleAdvice)) {
+    for (auto* findings : {&report.findings, &report.warnings}) {
+      if (!findings->empty() && findings->front().phase == Phase::kBackward &&
+          (findings->front().cause == Cause::kScale || findings->front().cause == Cause::kValues)) {
+        findings->front().details.push_back({"advice", *setting});
+      }
+    }
+  }
+}
+
+void advise_on_early_end(const CheckRuns& runs, report::Report& report) {
+  constexpr const char* kOffer = "if this machine lacks the GPUs that it needs, --device cpu runs it without them";
+  const bool may_offer = runs.settings.device.empty();
+  if (report.verdict == Verdict::kFailed && runs.actual.empty()) {
+    report::Finding& failure = report.findings.front();
+    if (may_offer && failure.cause != Cause::kMemory && runs.reference.empty() &&
+        asks_for_accelerator(failure.summary + runs.reference_last_line)) {
+      failure.details.push_back({"advice", kOffer});
+    }
+  } else if (report.verdict == Verdict::kInconclusive && runs.actual.empty() && !runs.actual_last_line.empty()) {
+    report.reason =
+        fmt::format("the program left without calling a model, and its last line was \"{}\"; {}", runs.actual_last_line,
+                    may_offer && asks_for_accelerator(runs.actual_last_line)
+                        ? kOffer
+                        : "if it has no torch.nn.Module, add a point of comparison with rankwise.mark");
+  }
+}
+
+}  // namespace rankwise::check

@@ -1,0 +1,149 @@
+#include <fmt/format.h>
+
+#include "check/align/tuning.hpp"
+#include "check/driver/stages.hpp"
+#include "check/replay/initial_weights.hpp"
+#include "check/replay/plan.hpp"
+#include "check/trace/facts.hpp"
+
+namespace rankwise::check {
+namespace {
+
+// A rank's gradient is larger than the whole batch's, so it overflows at a scale that the reference survives.
+void lower_loss_scale(CheckRuns& runs) {
+  double& cap = runs.settings.loss_scale;
+  for (const auto& scale : {fact_of(runs.reference, facts::kOverflow), fact_of(runs.actual, facts::kOverflow)}) {
+    if (scale) {
+      const double safe = std::stod(*scale) / tuning::kLossScaleHeadroom;
+      cap = cap == 0 ? safe : std::min(safe, cap);
+    }
+  }
+  if (cap > 0) {
+    runs.neutralised.push_back(fmt::format("the loss scale began at {}, so that neither run skips a step", cap));
+    runs.record_reference();
+    runs.record_actual();
+  }
+}
+
+// Weights or data that differ because no seed was set are no fault, as long as the ranks' copies of a weight agree.
+void share_seed(CheckRuns& runs) {
+  const Comparison* comparison = runs.comparison();
+  if (comparison == nullptr || !fact_of(runs.actual, facts::kUnseeded)) {
+    return;
+  }
+  const Judgement judgement = runs.traces().judge({});
+  const bool weights_differ = begins_in_init(judgement.report) && !runs.options.sync_init;
+  const bool has_own_data = !comparison->sample_mismatches.empty();
+  const bool slices_own_data = has_own_data && comparison->sample_mismatches[0].extra > 0 &&
+                               comparison->sample_mismatches[0].extra <= comparison->sample_mismatches[0].missing &&
+                               !plan_replay(*comparison, {}).replay.contains(kReplayedBatches);
+  if ((!weights_differ && !slices_own_data) ||
+      (weights_differ &&
+       std::ranges::count(judgement.report.findings, Cause::kReplicas, &report::Finding::cause) > 0)) {
+    return;
+  }
+  runs.settings.same_seed = true;
+  runs.neutralised.emplace_back("every rank had the same seed until the model was first called");
+  if (runs.reference.front().world != 1) {
+    runs.record_reference();
+  }
+  runs.record_actual();
+  // If the shared seed gave the ranks equal data, they would pass with no reduction at all.
+  comparison = runs.comparison();
+  if (has_own_data && comparison != nullptr && !comparison->batch_is_split &&
+      fact_of(runs.actual, facts::kDataParallel) &&
+      std::ranges::all_of(comparison->sample_mismatches, &SampleMismatch::is_only_duplication)) {
+    runs.settings.same_seed = false;
+    runs.neutralised.pop_back();
+    runs.record_actual();
+  }
+}
+
+// Random initial weights may depend on the layout, as when they are drawn after sharding.
+void sync_initial_weights(CheckRuns& runs) {
+  const Comparison* comparison = runs.comparison();
+  const report::Report report = comparison == nullptr ? report::Report{} : runs.traces().judge({}).report;
+  if (!begins_in_init(report) || report.findings.front().step != 0) {
+    return;
+  }
+  const bool is_drawn =
+      !runs.is_repeat() && !runs.options.exact && !runs.actual_collectives.fault && differ_by_draws_alone(*comparison);
+  if (!is_drawn && !runs.options.sync_init) {
+    return;
+  }
+  if (is_drawn && !runs.options.sync_init) {
+    std::vector<report::Finding> warnings = warnings_on_drawn_weights(*comparison);
+    if (comparison->actual->seeds_differ() && !fact_of(runs.actual, facts::kUnseeded) &&
+        report.findings.front().cause == Cause::kShard && warnings.empty()) {
+      report::Finding& warning = warnings.emplace_back(report.findings.front());
+      warning.summary =
+          "the ranks drew their initial weights from seeds of their own, so they depend on the world size";
+      warning.details = {{"advice", "if that is not meant, use one seed until the model is built"}};
+    }
+    std::ranges::copy(warnings, std::back_inserter(runs.warnings));
+  }
+  runs.judge_options.guessed_layout = std::ranges::any_of(comparison->pairs, [](const TensorPair& pair) {
+    return pair.phase == Phase::kInit && pair.alignment == Alignment::kGuessed;
+  });
+  runs.replay[kReplayedWeights] = assemble_weights(*comparison, runs.workspace.claim("weights"));
+  runs.neutralised.emplace_back(
+      runs.options.sync_init
+          ? "the reference began from the ranks' weights (--sync-init)"
+          : "the random initial weights depend on the layout, so the reference began from the ranks'");
+  runs.record_reference();
+}
+
+// Gives the reference what is rightly the ranks' own. If it fails with that, it is recorded again without.
+void replay_ranks_data(CheckRuns& runs) {
+  const Comparison* comparison = runs.comparison();
+  if (comparison == nullptr || begins_in_init(runs.traces().judge({}).report)) {
+    return;
+  }
+  const nlohmann::json weights = runs.replay;
+  const bool has_other_generator = !weights.empty() || !runs.judge_options.same_device;
+  const auto plan_for = [&](Takes takes) {
+    ReplayPlan plan =
+        plan_replay(*comparison, {runs.workspace.path() / run_names::kActual, has_other_generator, takes});
+    plan.replay.update(plan.replay.empty() ? plan.replay : weights);
+    return plan;
+  };
+  const ReplayPlan plan = plan_for(Takes::kAllRanks);
+  runs.first_rank_repeated = plan_for(Takes::kFirstRankRepeated).replay;
+  runs.first_rank_alone = plan_for(Takes::kFirstRankAlone).replay;
+  runs.judge_options.join_failure = plan.failure;
+  if (plan.replay.empty()) {
+    return;
+  }
+  try {
+    runs.replay = plan.replay;
+    runs.record_reference();
+    // Only right outputs show which dimension of a draw has the samples. Sequences often have them second.
+    if (fact_of(runs.reference, facts::kGuessedJoin) && !runs.replay.contains(kReplayedBatches) &&
+        !runs.judge().why_no_reference.empty()) {
+      runs.replay[kReplayedDraws][kGrowingDim] = 1;
+      runs.record_reference();
+    }
+    std::ranges::copy(plan.neutralised, std::back_inserter(runs.neutralised));
+    if (plan.normalises_apart && fact_of(runs.reference, facts::kCompiled)) {
+      runs.make_reference_eager();
+    }
+  } catch (const EarlyVerdict& failed) {
+    runs.judge_options.join_failure = fmt::format(
+        "each rank has data of its own, and the program fails when given it joined ({}); take the batch size from the "
+        "batch, or divide it by the world size",
+        failed.report.findings.empty() ? failed.report.reason : failed.report.findings.front().summary);
+    runs.replay = weights;
+    runs.record_reference();
+  }
+}
+
+}  // namespace
+
+void neutralise(CheckRuns& runs) {
+  for (const auto stage :
+       {lower_loss_scale, share_seed, require_shared_inputs, sync_initial_weights, replay_ranks_data}) {
+    stage(runs);
+  }
+}
+
+}  // namespace rankwise::check
