@@ -97,7 +97,8 @@ TEST(JunitReader, KeepsWhatPrecedesACutAnywhere) {
 }
 
 TEST(JunitReader, NamesTheLineOfDamage) {
-  EXPECT_THAT(record_lines(one_case("\n<failure>a</error>")).notes, ElementsAre(HasSubstr("line 2 (Start-end tags mismatch)")));
+  EXPECT_THAT(record_lines(one_case("\n<failure>a</error>")).notes,
+              ElementsAre(HasSubstr("line 2 (Start-end tags mismatch)")));
 }
 
 TEST(JunitReader, ReadsDocumentsThatFollowOneAnother) {
