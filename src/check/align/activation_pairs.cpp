@@ -165,7 +165,7 @@ class ActivationPairBuilder {
           sample_maps.size() > 1 || std::ssize(sample_map.samples) != sample_map.reference_samples;
       std::vector<KnownSplit> known;
       for (const auto& [size, whole] : sample_map.padding.sizes) {
-        known.push_back({.indices = sample_map.padding.indices(size, whole), .whole = whole});
+        remember(known, {.indices = sample_map.padding.indices(size, whole), .whole = whole});
       }
       for (const RecordedTensor& input :
            passes_.starts_at_same_module(pass, other) ? pass.inputs : std::vector<RecordedTensor>{}) {

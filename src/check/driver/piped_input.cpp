@@ -101,7 +101,8 @@ bool PipedInput::feed(Reader& reader) {
                  write_without_signal(reader.descriptor.get(), std::string_view(bytes_).substr(reader.sent));
              written > 0) {
     // A larger pipe is worth its memory only once the rank has shown that it reads.
-    if ((reader.sent += written) > kPipeBytes / 8) {
+    reader.sent += written;
+    if (reader.sent > kPipeBytes / 8) {
       ::fcntl(reader.descriptor.get(), F_SETPIPE_SZ, kPipeBytes);
     }
     return true;

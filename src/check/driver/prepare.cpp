@@ -138,17 +138,17 @@ std::string explain_refusal(CheckRuns& runs, const EarlyVerdict& failed) {
   if (failed.report.verdict != Verdict::kFailed || runs.options.has_own_reference ||
       (runs.options.actual.ranks == runs.options.reference.ranks &&
        runs.options.actual.command == runs.options.reference.command)) {
-    throw failed;
+    throw EarlyVerdict{failed.report};
   }
   const report::Finding& failure = failed.report.findings.front();
   if (steps_taken(so_far) > 0 && failure.cause != Cause::kMemory) {
-    throw failed;
+    throw EarlyVerdict{failed.report};
   }
   runs.settings.looks_ahead = false;
   try {
     record_first_actual(runs);
   } catch (const EarlyVerdict& too) {
-    throw is_mismatch(too.report) ? too : failed;
+    throw EarlyVerdict{is_mismatch(too.report) ? too.report : failed.report};
   }
   const bool has_own_words = failure.cause == Cause::kExit && !runs.reference_last_line.empty();
   const std::string reason = fmt::format("the program {} as the reference (\"{}\"); {}",

@@ -26,6 +26,7 @@ std::vector<size_t> joining_dims(const tensor::Shape& whole, const std::vector<t
 
 std::vector<JoinedPart> end_to_end(const std::vector<tensor::Tensor>& parts, size_t dim) {
   std::vector<JoinedPart> placed;
+  placed.reserve(parts.size());
   std::int64_t start = 0;
   for (const tensor::Tensor& part : parts) {
     placed.push_back({part, index_range(std::exchange(start, start + part.shape[dim]), part.shape[dim])});

@@ -15,9 +15,9 @@ tensor::Tensor tokens(const tensor::Shape& shape, const std::vector<double>& val
 }
 
 std::vector<double> values_of(const tensor::TensorView& view) {
-  std::vector<double> values;
+  std::vector<double> values(view.numel());
   for (std::int64_t i = 0; i < view.numel(); ++i) {
-    values.push_back(view.at(i));
+    values[i] = view.at(i);
   }
   return values;
 }
