@@ -52,9 +52,9 @@ class Batches:
     def __init__(self, trace: Trace) -> None:
         self._trace = trace
         self._iterators: Counter[str] = Counter()
-        # The id, line, dataset and sampler of the loader that was read last, and by site of those that were trained on.
-        self._last: tuple[str, str, Any, Any] | None = None
-        self._trained: dict[str, tuple[str, str, Any, Any]] = {}
+        # What record_epoch takes: for the loader that was read last, and by site for those that were trained on.
+        self._last: tuple[str, str, Any, Any, Any] | None = None
+        self._trained: dict[str, tuple[str, str, Any, Any, Any]] = {}
 
     def prepare(self, iterator: Any) -> None:
         """Called before a new iterator makes its fetcher or starts its workers."""
@@ -113,7 +113,8 @@ class Batches:
         # A worker's generators cannot be seen from this process.
         drew = generators.advanced() or others.advanced() is not None or iterator._num_workers > 0
         self._record(name, result, iterator, drew)
-        self._last = iterator._rankwise_id, iterator._rankwise_line, iterator._dataset, _sampler_of(iterator)
+        place = iterator._rankwise_id, iterator._rankwise_line
+        self._last = *place, iterator._dataset, _sampler_of(iterator), iterator._sampler_iter
         if not plan:
             return batch_of(result)
         collate = iterator._collate_fn

@@ -33,6 +33,15 @@ def _sources(outputs: list[Tensor], call: int) -> set[int]:
     return found
 
 
+def _inputs_of(args: Any, kwargs: Any) -> list[tuple[str, Tensor]]:
+    """Other objects than containers are opened only if they hold all the data, as a batch of graphs does."""
+    if found := [*tensors_in(args), *tensors_in(kwargs)]:
+        return found
+    values = [*enumerate(args), *kwargs.items()]
+    fields = {key: getattr(value, "__dict__", None) for key, value in values if not isinstance(value, nn.Module)}
+    return list(tensors_in(fields))
+
+
 def _is_scalar(tensor: Tensor) -> bool:
     return not tensor.is_nested and tensor.numel() == 1
 
@@ -143,7 +152,7 @@ class Calls:
             call.follows_draw = drew
             if drew:
                 self._trace.note_fact("draws_data")
-            self._begin_pass(call, [*tensors_in(args), *tensors_in(kwargs)])
+            self._begin_pass(call, _inputs_of(args, kwargs))
         stack.append(call)
         self.modules.append(module)
         try:

@@ -84,7 +84,7 @@ class Draws:
         may_grow = is_factory and not is_building
         values, is_proved, facts = ranks.draw(site, LocalTensor(own), call is not None, may_grow, rank_and_world()[0])
         for fact in () if is_building else facts:
-            self._trace.note_fact(fact, site)
+            self._trace.note_fact(fact, f"{self._trace.iteration} {site}" if fact == "own_draws" else site)
         if values is not None and values.shape != own.shape:
             own.data = values.to(own)
         elif values is not None:

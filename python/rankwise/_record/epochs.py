@@ -7,13 +7,22 @@ can no longer change the program's course.
 import contextlib
 import hashlib
 import itertools
+import operator
 import random
 import sys
 import time
+from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch.utils.data import DistributedSampler, RandomSampler, SequentialSampler, Subset, SubsetRandomSampler
+from torch.utils.data import (
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+    Subset,
+    SubsetRandomSampler,
+)
 
 from rankwise._linked import _recorder
 from rankwise._record.leaves import is_dense, is_plain, leaves_of
@@ -55,8 +64,13 @@ def _indices_of(sampler: Any) -> list[int]:
     return [int(index) for index in (itertools.chain(*list(sampler)[:-1]) if is_shard else sampler)]
 
 
-def _scan(dataset: Any, sampler: Any) -> list[list[int]]:
-    indices = _indices_of(sampler)
+def _rest_of_epoch(batches: Iterator[Any]) -> list[int]:
+    """What any sampler has still to give, but for its last batch, which may be filled up."""
+    rest = list(itertools.islice(batches, MAX_SAMPLES))[:-1]
+    return [index for batch in rest for index in map(operator.index, batch)]
+
+
+def _scan(dataset: Any, indices: list[int]) -> list[list[int]]:
     while type(dataset) is Subset:
         indices, dataset = [int(dataset.indices[index]) for index in indices], dataset.dataset
     rows, deadline = [], time.monotonic() + MAX_SECONDS
@@ -70,10 +84,12 @@ def _scan(dataset: Any, sampler: Any) -> list[list[int]]:
     return rows
 
 
-def record_epoch(trace: Trace, name: str, line: str, dataset: Any, sampler: Any) -> None:
+def record_epoch(trace: Trace, name: str, line: str, dataset: Any, sampler: Any, batches: Iterator[Any]) -> None:
     """An empty record still tells that the loader was trained on."""
     rows: list[list[int]] = []
     with contextlib.suppress(Exception):
-        rows = _scan(dataset, sampler)
+        # One process may go on after its recording, and would miss its batches.
+        may_use_up = trace.world > 1 and not isinstance(dataset, IterableDataset)
+        rows = _scan(dataset, _indices_of(sampler) or (_rest_of_epoch(batches) if may_use_up else []))
     digests = torch.tensor(rows, dtype=torch.int64, device="cpu").view(-1, 2)
     trace.record_for_rules("epoch", -1, name, -1, line, _recorder.LocalTensor(digests))

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 
 from rankwise._launch.imports import after_import
 from rankwise._record.adapters.func import outside_transforms
+from rankwise._record.devices import generators
 from rankwise._record.other_generators import follow
 from rankwise._record.patching import never_compiled, replaces
 from rankwise._record.trace import Trace, rank_and_world
@@ -54,6 +55,8 @@ def note_seed(trace: Trace) -> None:
         if trace.settings.same_seed and trace.rank > 0 and torch.initial_seed() == SEED:
             torch.manual_seed(SEED + trace.rank)
     trace.note_fact("seed", str(torch.initial_seed()))
+    if generators.initial_seed() != torch.initial_seed():
+        trace.note_fact("device_seed")
 
 
 @never_compiled

@@ -23,6 +23,25 @@ bool is_varied(const tensor::TensorView& tensor) {
   return std::ssize(values) == tuning::kMinElementsForProof;
 }
 
+// Whether a collate_fn has numbered something through its batch, such as the graph of each node. In a joined batch, a
+// later rank's numbers then start higher.
+bool is_numbered_through_batch(const TensorPair& pair) {
+  if (pair.phase != Phase::kInput || tensor::is_floating(pair.reference.dtype()) || pair.total.error2 == 0) {
+    return false;
+  }
+  const tensor::Tensor reference = pair.reference.open();
+  return std::ranges::all_of(pair.shards, [&](const Shard& shard) {
+    const tensor::Tensor actual = shard.value.open();
+    std::set<double> offsets;
+    for (const tensor::Span& span : shard.spans) {
+      for (std::int64_t i = 0; i < span.count; ++i) {
+        offsets.insert(reference.at(span.expected + i) - actual.at(span.actual + i));
+      }
+    }
+    return offsets.size() == 1 && (*offsets.begin() > 0) == (shard.spans.front().expected > 0);
+  });
+}
+
 class ActivationPairBuilder {
  public:
   explicit ActivationPairBuilder(Comparison& comparison) : comparison_(comparison), passes_(comparison) {}
@@ -44,7 +63,10 @@ class ActivationPairBuilder {
         pair.per_batch = false;
       }
       pair.measure();
-      if (!pair.shards.empty()) {
+      if (comparison_.reference->fact(facts::kJoined) && is_numbered_through_batch(pair)) {
+        left_out_.try_emplace(event->key,
+                              report::Unchecked{"the input " + pair.slot, "it is numbered through each batch"});
+      } else if (!pair.shards.empty()) {
         comparison_.pairs.push_back(std::move(pair));
       }
     }
@@ -169,7 +191,7 @@ class ActivationPairBuilder {
       }
       for (const RecordedTensor& input :
            passes_.starts_at_same_module(pass, other) ? pass.inputs : std::vector<RecordedTensor>{}) {
-        if (!input.event->computed) {
+        if (!input.event->computed && !is_elsewhere_in_list(input, other)) {
           add_tensor(pass, input, find_slot(other.inputs, input.event->slot), sample_map, &other.root(), known);
         }
       }

@@ -63,6 +63,20 @@ bool returns(const Pass& pass, const RecordedTensor& output) {
                              [&](const RecordedTensor& result) { return result.event->hash == output.event->hash; });
 }
 
+bool is_elsewhere_in_list(const RecordedTensor& input, const Pass& other) {
+  const std::string& slot = input.event->slot;
+  const size_t index = slot.find_first_of("0123456789", slot.find('.'));
+  const auto is_in_list = [&](const RecordedTensor& item) {
+    return item.event->slot.starts_with(slot.substr(0, index));
+  };
+  const auto is_equal = [&](const RecordedTensor& item) {
+    return is_in_list(item) && item.event->hash == input.event->hash;
+  };
+  const RecordedTensor* same_place = find_slot(other.inputs, slot);
+  return index != std::string::npos && slot[index - 1] == '.' && (same_place == nullptr || !is_equal(*same_place)) &&
+         std::ranges::any_of(other.inputs, is_equal);
+}
+
 PassMatcher::PassMatcher(const Comparison& comparison) : comparison_(comparison) {
   const auto is_late = [&](const CallEvent& call) {
     return call.iteration >= comparison.iterations + (comparison.has_later_calls ? 1 : 0);
@@ -178,9 +192,14 @@ bool PassMatcher::starts_at_same_module(const Pass& pass, const Pass& other) con
 std::vector<SampleMap> PassMatcher::match_by_input(const Pass& pass, const std::vector<const Pass*>& others) {
   std::optional<SampleMatch> best;
   const RecordedTensor* best_input = nullptr;
-  std::pair<bool, std::int64_t> best_score;
+  std::tuple<bool, bool, std::int64_t> best_score;
   bool has_candidates = false;
+  const auto is_integer = [](const RecordedTensor& input) { return !tensor::is_floating(input.event->dtype); };
   for (const RecordedTensor& input : pass.inputs) {
+    if (std::ranges::any_of(others, [&](const Pass* other) { return is_elsewhere_in_list(input, *other); })) {
+      inputs_unaligned_ = true;
+      continue;
+    }
     std::vector<Candidate> candidates;
     for (const Pass* other : others) {
       if (const RecordedTensor* counterpart =
@@ -191,7 +210,11 @@ std::vector<SampleMap> PassMatcher::match_by_input(const Pass& pass, const std::
     }
     if (auto match = find_samples(hashes_, input, candidates)) {
       const bool differs = match->sample_maps.empty() || !match->sample_maps[0].samples.empty();
-      const std::pair score(differs, count_distinct(hashes_.of(input, match->dim)));
+      const std::int64_t distinct = count_distinct(hashes_.of(input, match->dim));
+      // Integers may be indices into the batch, such as a graph's edges, which differ although the samples do not.
+      const bool is_proof = tensor::is_floating(input.event->dtype) && match->extra.empty() && distinct > 1 &&
+                            distinct == input.event->shape[match->dim] && std::ranges::any_of(pass.inputs, is_integer);
+      const std::tuple score(differs, is_proof, distinct);
       if (!best || score > best_score) {
         best = std::move(match);
         best_input = &input;

@@ -10,6 +10,9 @@ const RecordedTensor* find_slot(const std::vector<RecordedTensor>& sources, cons
 /// Whether `output` is among the results of the pass as a whole.
 bool returns(const Pass& pass, const RecordedTensor& output);
 
+/// Whether `other` has `input` in another place of one list, as when a model takes a list of images of any sizes.
+bool is_elsewhere_in_list(const RecordedTensor& input, const Pass& other);
+
 class PassMatcher {
  public:
   explicit PassMatcher(const Comparison& comparison);

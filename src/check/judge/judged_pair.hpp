@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "check/noise/limits.hpp"
+#include "tensor/diagnose/aligned_values.hpp"
 
 // A tensor pair with its limit, and its error as a multiple of that.
 namespace rankwise::check {
@@ -45,6 +46,19 @@ inline JudgedPairs wrong_in(const JudgedPairs& iteration, Phase phase) {
 inline bool gradients_are_right(const JudgedPairs& iteration) {
   return std::ranges::any_of(iteration, [](const JudgedPair* j) { return j->pair->phase == Phase::kBackward; }) &&
          wrong_in(iteration, Phase::kBackward).empty();
+}
+
+/// Whether the gradients of `iteration` are right but for a factor, which other samples or inputs would not leave them.
+inline bool gradients_are_multiples(const JudgedPairs& iteration) {
+  const JudgedPairs wrong = wrong_in(iteration, Phase::kBackward);
+  return gradients_are_right(iteration) ||
+         (std::ranges::any_of(wrong, [](const JudgedPair* j) { return j->pair->total.count > 1; }) &&
+          std::ranges::all_of(wrong, [](const JudgedPair* judged) {
+            const tensor::Distance& total = judged->pair->total;
+            const double factor = tensor::best_factor(total);
+            return factor != 0 && total.non_finite == 0 &&
+                   std::sqrt(tensor::residual2_after_factor(total)) <= judged->limit.whole * std::abs(factor);
+          }));
 }
 
 }  // namespace rankwise::check

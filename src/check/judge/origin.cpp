@@ -14,7 +14,7 @@ bool is_suspect(const JudgedPair& judged) {
 
 // A differing input that changes no result, such as a mask in another form, is no fault.
 bool has_effect(const TensorPair& input, const JudgedPairs& iteration) {
-  bool has_right_result = input.call->grad && gradients_are_right(iteration);
+  bool has_right_result = input.call->grad && gradients_are_multiples(iteration);
   for (const JudgedPair* judged : iteration) {
     const TensorPair& result = *judged->pair;
     if (result.call == input.call && result.phase == Phase::kForward && is_aligned(result)) {
@@ -24,7 +24,8 @@ bool has_effect(const TensorPair& input, const JudgedPairs& iteration) {
       has_right_result = true;
     }
   }
-  return !has_right_result || (input.call->grad && !wrong_in(iteration, Phase::kBackward).empty());
+  return !has_right_result ||
+         (input.call->grad && !wrong_in(iteration, Phase::kBackward).empty() && !gradients_are_multiples(iteration));
 }
 
 // Whether a wrong input or top-level output is a fault by itself.

@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include "base/integers.hpp"
 #include "check/align/tuning.hpp"
 #include "check/trace/facts.hpp"
 #include "tensor/diagnose/aligned_values.hpp"
@@ -54,11 +55,12 @@ std::vector<std::string> generator_states(const RankLog& log, int iteration) {
 // Draws up to `iteration` that the reference has not been given. They explain nothing if one of `wrong_ranks` has made
 // the same as the reference.
 Reason reason_for_own_draws(const Comparison& comparison, int iteration, const std::vector<int>& wrong_ranks = {}) {
-  if (const auto site = comparison.reference->fact(facts::kOwnDraws)) {
+  if (const auto first = comparison.reference->fact(facts::kOwnDraws);
+      first && base::leading_integer(*first) <= iteration) {
     return fmt::format(
         "each rank draws for its batch as a whole at {}, so no one batch is their equal; draw for each sample, or "
         "switch that off for one check",
-        *site);
+        first->substr(first->find(' ') + 1));
   }
   const std::vector<std::string> expected = generator_states(comparison.reference->ranks.front(), iteration);
   const auto differs = [&](const RankLog& log) { return generator_states(log, iteration) != expected; };
@@ -108,6 +110,20 @@ const CallEvent* call_with_own_statistics(const Comparison& comparison, const Te
     }
   }
   return nullptr;
+}
+
+// Ranks may exchange samples inside the model, so that BatchNorm sees other groups, as MoCo's do.
+bool exchanges_samples_for_statistics(const TensorPair& pair) {
+  const auto is_later_in_pass = [&](const CallEvent& call) {
+    return call.batch_statistics && call.pass == pair.call->pass && call.id >= pair.call->id;
+  };
+  if (pair.phase != Phase::kForward || pair.is_top_level || std::ranges::none_of(pair.log->calls, is_later_in_pass)) {
+    return false;
+  }
+  return std::ranges::all_of(pair.shards, [&](const Shard& shard) {
+    const auto found = locate_samples(shard.value.open(), pair.reference.open());
+    return found && found->dim == 0;
+  });
 }
 
 bool draws_after_loading(const Run& run) {
@@ -196,6 +212,12 @@ Reason reason_for_difference(const Comparison& comparison, const JudgedPair& fir
         "{} normalises by the statistics of each rank's own batch, and the reference did not; put the BatchNorm "
         "layers in eval mode for one check",
         describe_module(*call));
+  }
+  if (comparison.batch_is_split && exchanges_samples_for_statistics(pair)) {
+    return fmt::format(
+        "the ranks exchange samples before {}, so BatchNorm's groups after it are not known; use "
+        "SyncBatchNorm or GroupNorm for one check",
+        pair.display_name());
   }
   if (const CallEvent* call = call_with_own_statistics(comparison, pair, iteration)) {
     return fmt::format("{} reads running statistics that are each rank's own; use SyncBatchNorm for one check",

@@ -202,7 +202,7 @@ class Judge {
       // A recording of inference may end before ranks that take smaller batches have seen everything.
       const bool is_cut_short = comparison_.forward_only &&
                                 (mismatch.missing == 0 || (mismatch.extra == 0 && mismatch.repeating_ranks.empty()));
-      if (mismatch.iteration != number || (gradients_are_right(iteration) && !mismatch.is_only_duplication()) ||
+      if (mismatch.iteration != number || (gradients_are_multiples(iteration) && !mismatch.is_only_duplication()) ||
           is_cut_short || comparison_.has_fact(facts::kPassesLeftOut)) {
         continue;
       }

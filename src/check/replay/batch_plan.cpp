@@ -3,7 +3,6 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <functional>
 #include <numeric>
 
 #include "base/integers.hpp"
@@ -62,12 +61,37 @@ Loaders loaders_of(const Run& run) {
       const auto number =
           static_cast<size_t>(std::clamp(base::leading_integer(id.substr(id.rfind('/') + 1)), 0, kMaxTurn));
       turns.resize(std::max(turns.size(), number + 1));
-      if (const auto same = std::ranges::find_if(turns[number], std::bind_front(&Batch::has_samples_of, &batch));
-          same != turns[number].end()) {
+      // Ranks that began with other batches both count if they meet on one later.
+      const auto is_same = [&](const Batch& other) {
+        const auto has_both = [&](const Batch& first) {
+          return std::ranges::count(first.ranks, log.rank) == std::ranges::count(first.ranks, other.ranks[0]);
+        };
+        return batch.has_samples_of(other) && (number == 0 || std::ranges::all_of(turns[0], has_both));
+      };
+      if (const auto same = std::ranges::find_if(turns[number], is_same); same != turns[number].end()) {
         same->ranks.push_back(log.rank);
       } else if (batch.event->rows > 0) {
         turns[number].push_back(std::move(batch));
       }
+    }
+  }
+  return loaders;
+}
+
+// One rank may read the batches of all and send them on, as Accelerate's first does with a stream.
+Loaders loaders_of_ranks(const Comparison& comparison, const Loaders& reference) {
+  const Run& run = *comparison.actual;
+  Loaders loaders = loaders_of(run);
+  const auto readers = std::ranges::count_if(run.ranks, [](const RankLog& log) { return !log.batches.empty(); });
+  const auto groups = static_cast<size_t>(std::ranges::max(run.data_groups()) + 1);
+  for (auto& [iterator, turns] : loaders) {
+    const size_t own = readers == 1 && reference.contains(iterator) ? reference.at(iterator).size() : turns.size();
+    if (turns.size() > own && turns.size() >= groups * (own - 1)) {
+      Loaders::mapped_type dealt((turns.size() + groups - 1) / groups);
+      for (size_t i = 0; i < turns.size(); ++i) {
+        std::ranges::copy(turns[i], std::back_inserter(dealt[i / groups]));
+      }
+      turns = std::move(dealt);
     }
   }
   return loaders;
@@ -163,7 +187,7 @@ json files_of(const Run& run, const std::vector<Batch>& batches) {
 LoaderSummary summarise_loaders(const Comparison& comparison, int turns) {
   const Loaders reference = loaders_of(*comparison.reference);
   LoaderSummary summary;
-  for (const auto& [iterator, batches] : loaders_of(*comparison.actual)) {
+  for (const auto& [iterator, batches] : loaders_of_ranks(comparison, reference)) {
     const auto own = reference.find(iterator);
     if (own == reference.end() || own->second.front().empty() || batches.front().empty()) {
       continue;
@@ -191,7 +215,7 @@ LoaderSummary summarise_loaders(const Comparison& comparison, int turns) {
 
 json plan_batches(const Comparison& comparison, int turns, Takes takes) {
   const Loaders reference = loaders_of(*comparison.reference);
-  const Loaders actual = loaders_of(*comparison.actual);
+  const Loaders actual = loaders_of_ranks(comparison, reference);
   json plans(comparison.reference->world, json::object());
   for (const auto& [iterator, batches] : actual) {
     // The ranks may have begun an epoch that the reference has not reached. It is divided as their first was.

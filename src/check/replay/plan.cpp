@@ -75,7 +75,8 @@ ReplayPlan plan_replay(const Comparison& comparison, const ReplayOptions& option
       (is_one_group && mismatch != nullptr && mismatch->missing > mismatch->extra)) {
     return {};
   }
-  const bool has_other_data = mismatch != nullptr || comparison.inputs_unaligned;
+  const bool has_other_data =
+      mismatch != nullptr || comparison.inputs_unaligned || actual.ranks.front().with_role(Role::kInput).empty();
   const bool has_one_seed = is_one_group && !options.has_other_generator;
   const bool draws_between = draws_differ(comparison, false, has_one_seed);
   const bool draws_inside = draws_differ(comparison, true, has_one_seed);

@@ -117,7 +117,7 @@ Replay::Replay(const std::filesystem::path& file) {
 std::optional<std::pair<SampleLocation, std::int64_t>> Replay::locate(
     const RankPass& pass, const std::map<std::string, tensor::TensorView>& inputs) const {
   std::optional<std::pair<SampleLocation, std::int64_t>> best;
-  std::pair<bool, std::int64_t> best_score;
+  std::tuple<bool, bool, std::int64_t> best_score;
   for (const TensorEvent* event : pass.inputs) {
     const auto whole = inputs.find(event->slot);
     if (whole == inputs.end() || event->shape.empty() || event->shape.size() != whole->second.shape.size()) {
@@ -125,8 +125,11 @@ std::optional<std::pair<SampleLocation, std::int64_t>> Replay::locate(
     }
     const tensor::Tensor part = runs_[0].open(*event);
     const std::optional<SampleLocation> found = locate_samples(part, whole->second);
-    const std::pair score(!found || part.shape != whole->second.shape,
-                          count_distinct(hash_slices(part, found ? found->dim : 0)));
+    // Integers may be indices into the batch, such as a graph's edges, which differ although the samples do not.
+    const std::int64_t distinct = count_distinct(hash_slices(part, found ? found->dim : 0));
+    const bool is_proof =
+        found && tensor::is_floating(part.dtype) && distinct == part.shape[found->dim] && distinct > 1;
+    const std::tuple score(!found || part.shape != whole->second.shape, is_proof, distinct);
     if (score > best_score) {
       best = found ? std::optional(std::pair(*found, whole->second.shape[found->dim])) : std::nullopt;
       best_score = score;

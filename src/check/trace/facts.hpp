@@ -34,8 +34,9 @@ inline constexpr const char* kMetaInit = "meta_init";
 inline constexpr const char* kNormError = "norm_error";  ///< Detail: the rounding error of the clipping norm.
 inline constexpr const char* kOneRank = "one_rank";
 inline constexpr const char* kOtherThreads = "other_threads";
-inline constexpr const char* kOverflow = "overflow";   ///< Detail: the loss scale at which a GradScaler overflowed.
-inline constexpr const char* kOwnDraws = "own_draws";  ///< Detail: a site whose draws could not be replayed.
+inline constexpr const char* kOverflow = "overflow";  ///< Detail: the loss scale at which a GradScaler overflowed.
+/// Detail: the iteration and the site of the first draw that could not be replayed.
+inline constexpr const char* kOwnDraws = "own_draws";
 inline constexpr const char* kPassesLeftOut = "passes_left_out";
 inline constexpr const char* kRanksAdvice = "ranks_advice";  ///< Detail: how to compare a framework's ranks with one.
 inline constexpr const char* kSameDraws = "same_draws";      ///< Detail: a site at which other samples got equal noise.

@@ -20,6 +20,11 @@ class Stream(IterableDataset):
         return zip(x[job.rank :: job.world][worker::2], y[job.rank :: job.world][worker::2], strict=True)
 
 
+class Unsplit(IterableDataset):
+    def __iter__(self):
+        return zip(x, y, strict=True)
+
+
 def sharded(data, **options):
     return DataLoader(data, 8, sampler=DistributedSampler(data, **options))
 
@@ -44,6 +49,10 @@ elif job.variant == "accelerate":
 
     part = random_split(whole, [500, 101], None if job.bug else torch.Generator().manual_seed(0))[0]
     batches = Accelerator(cpu=True).prepare(DataLoader(part, 8, shuffle=True))
+elif job.variant == "dispatched":
+    from accelerate import Accelerator
+
+    batches = Accelerator(cpu=True).prepare(DataLoader(Unsplit(), 8))
 elif job.variant == "shuffled":
     order = torch.randperm(601, generator=None if job.bug else torch.Generator().manual_seed(0))
     batches = sharded([whole[index] for index in order], shuffle=False)

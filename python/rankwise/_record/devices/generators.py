@@ -11,8 +11,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rankwise._record import current
-
 # The last seed, and the state of the CPU's generator when it was given.
 _seeded: tuple[int, Tensor] | None = None
 
@@ -20,8 +18,6 @@ _seeded: tuple[int, Tensor] | None = None
 def manual_seed(seed: int) -> None:
     global _seeded
     _seeded = int(seed), torch.get_rng_state()
-    if current.session is not None and seed != torch.initial_seed():
-        current.session.trace.note_fact("device_seed")
 
 
 def initial_seed(device: Any = None) -> int:
