@@ -29,7 +29,7 @@ def test_endless_training_is_stopped_and_nothing_is_left():
 
 def test_the_programs_output_goes_to_one_log_per_rank():
     done = run_command("check", "-n", 2, "--out", "evidence", write_script(PRINTS_TO_BOTH_STREAMS))
-    assert "to std" not in done.stdout + done.stderr
+    assert (done.stdout + done.stderr).count("to std") == 1 and '"to stderr from 0"' in done.stdout
     assert logs_of("evidence/actual") == [f"to stdout from {rank}\nto stderr from {rank}\n" for rank in (0, 1)]
     assert logs_of("evidence/reference") == ["to stdout from 0\nto stderr from 0\n"]
 
@@ -60,7 +60,7 @@ def test_progress_shows_on_a_terminal_and_is_erased_before_the_verdict(monkeypat
     progress, _, report = shown.decode().rpartition("\r\x1b[K")
     assert process.returncode == 3
     assert "running reference on 1 rank" in progress and "running actual on 2 ranks" in progress
-    assert "\n" not in progress and b"to std" not in shown
+    assert "\n" not in progress and "to std" not in progress and b"to stdout" not in shown
     assert "INCONCLUSIVE" in report and "running" not in report
 
 

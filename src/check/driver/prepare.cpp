@@ -155,9 +155,14 @@ std::string explain_refusal(CheckRuns& runs, const EarlyVerdict& failed) {
                                          failure.cause == Cause::kMemory ? "does not fit" : "does not run",
                                          has_own_words ? runs.reference_last_line : failure.summary, kOtherReference);
   // A failed assertion may be the program's own test, which the rules must not turn into a pass.
-  if (failure.summary.starts_with("AssertionError")) {
-    const report::Report report = judge_by_rules(runs, reason);
-    throw EarlyVerdict{is_mismatch(report) ? report : inconclusive(reason)};
+  if (runs.actual.empty() || failure.summary.starts_with("AssertionError")) {
+    report::Report report = judge_by_rules(runs, reason);
+    if (!is_mismatch(report)) {
+      report = failed.report;
+      report.findings.front().details.push_back(
+          {"advice", fmt::format("only the reference fails; {}", kOtherReference)});
+    }
+    throw EarlyVerdict{std::move(report)};
   }
   return reason;
 }
