@@ -340,7 +340,8 @@ Invocation parse_arguments(const Words& words) {
   }
   for (CLI::App* command : {check, run}) {
     command->add_flag("--strict", invocation.strict,
-                      "Exit with 1 on a warning too, or when no reference could be made");
+                      command == check ? "Exit with 1 on a warning too, or on the verdict consistent"
+                                       : "Exit with 1 on a warning too");
   }
   for (CLI::App* command : {check, diff}) {
     command->add_option("--html", invocation.outputs.html, "Write the report as one page")->type_name("FILE");

@@ -16,7 +16,8 @@ from rankwise._launch.program import is_python, search_folder
 FORK_SAFE = ("torch", "numpy", "transformers")
 # These are not safe: DeepSpeed probes its device, Lightning reads the rank, and the others import whichever libraries
 # of kernels are installed. Most of their time goes into safe modules, which are imported in their place.
-_MODELS = "import torch._dynamo; from transformers import AutoModel, AutoTokenizer"  # Lightning's torchmetrics does so.
+# Lightning imports transformers too, through torchmetrics.
+_MODELS = "import torch._dynamo; from transformers import AutoModel, AutoTokenizer"
 SUBSTITUTES = {
     "accelerate": "import torch",
     "deepspeed": "import torch._dynamo",

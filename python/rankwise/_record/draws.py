@@ -42,7 +42,7 @@ def _place(frame: FrameType | None) -> tuple[str, bool] | None:
 
 
 def _identity_of(result: Tensor, fingerprint: str) -> bytes:
-    """Two masks often begin alike, but the generator's state after each is another."""
+    """Two masks often have one fingerprint, so the generator's state after the draw tells them apart."""
     state = (
         torch.get_rng_state() if result.is_cpu else torch.get_device_module(result.device).get_rng_state(result.device)
     )
@@ -105,7 +105,7 @@ class Draws:
                 self._trace.record_for_rules("draw", -1, site, call.pass_id if call else -1, "", LocalTensor(values))
 
     def record_early(self, weights: list[Tensor]) -> None:
-        """Called at the first model call. The draws that have become `weights` are left out, with all of their site."""
+        """Called at the first model call. Records the early draws, except from sites that drew any of `weights`."""
         early, self._early = self._early or [], None
         origins = {_recorder.origin_of(data) for weight in weights if (data := local_data(weight)) is not None}
         sites_of_weights = {site for site, fingerprint, _ in early if fingerprint in origins}

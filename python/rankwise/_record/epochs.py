@@ -88,7 +88,7 @@ def record_epoch(trace: Trace, name: str, line: str, dataset: Any, sampler: Any,
     """An empty record still tells that the loader was trained on."""
     rows: list[list[int]] = []
     with contextlib.suppress(Exception):
-        # One process may go on after its recording, and would miss its batches.
+        # A one-rank run may go on after its recording, so its sampler must not be used up.
         may_use_up = trace.world > 1 and not isinstance(dataset, IterableDataset)
         rows = _scan(dataset, _indices_of(sampler) or (_rest_of_epoch(batches) if may_use_up else []))
     digests = torch.tensor(rows, dtype=torch.int64, device="cpu").view(-1, 2)

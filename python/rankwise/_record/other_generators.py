@@ -1,4 +1,4 @@
-"""The generators of Python and NumPy. Their draws cannot be replayed, but it shows that they were made."""
+"""The generators of Python and NumPy. Their draws cannot be replayed, only detected."""
 
 import random
 import sys

@@ -15,7 +15,7 @@ from rankwise._record.patching import never_compiled
 from rankwise._record.tensors import local_data
 from rankwise._record.trace import Trace, unobserved
 
-# Backward passes in one iteration. A program that makes more has no gradient recorded for its later ones.
+# Backward passes in one iteration whose own gradients are recorded.
 MAX_PASSES = 256
 
 

@@ -5,7 +5,7 @@
 
 #include "check/trace/weight_change.hpp"
 
-// The numbers that decide how runs are aligned and judged. bench/mutations.py measures a change to any of them.
+// The numbers that decide how runs are aligned and judged. bench/mutations.py measures a change to any but the rules'.
 namespace rankwise::check::tuning {
 
 // ---- How many runs and steps

@@ -11,9 +11,9 @@ namespace rankwise::check {
 /// Names the folder in which each rank finds a named pipe, under its number, to take as its standard input.
 inline constexpr const char* kInputVariable = "RANKWISE_INPUT";
 
-/// Gives every rank of every run all of this process's standard input. It reads only as far ahead as a pipe holds, so
-/// input that never ends, or never comes, delays nothing. Until a rank reads some, it only looks at the input, which a
-/// shell's loop around the command may need.
+/// Gives all of this process's standard input to each process that a run starts. It reads only as far ahead as a pipe
+/// holds, so input that never ends, or never comes, delays nothing. Until a rank reads some, it only looks at the
+/// input, which a shell's loop around the command may need.
 class PipedInput {
  public:
   /// False for a terminal or a device, such as /dev/null.

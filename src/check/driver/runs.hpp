@@ -75,7 +75,7 @@ class CheckRuns {
   RecordSettings settings;
   JudgeOptions judge_options;
   nlohmann::json replay = nlohmann::json::object();  ///< What the reference takes from the ranks.
-  /// As `replay`, with the data that Takes describes.
+  /// As `replay`, for Takes::kFirstRankRepeated and Takes::kFirstRankAlone.
   nlohmann::json first_rank_repeated;
   nlohmann::json first_rank_alone;
   std::vector<std::string> neutralised;

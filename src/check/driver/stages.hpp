@@ -17,7 +17,7 @@ Judgement decide(CheckRuns& runs);
 struct Decision {
   Judgement judgement;
   std::vector<Run> compiled_reference;  ///< The reference before it was made eager, if it has yet to be judged.
-  bool is_final = false;                ///< The fault is the reference's, so the remaining stages are skipped.
+  bool is_final = false;                ///< The verdict is settled, so the remaining stages are skipped.
 };
 
 // check.cpp

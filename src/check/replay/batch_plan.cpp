@@ -61,7 +61,7 @@ Loaders loaders_of(const Run& run) {
       const auto number =
           static_cast<size_t>(std::clamp(base::leading_integer(id.substr(id.rfind('/') + 1)), 0, kMaxTurn));
       turns.resize(std::max(turns.size(), number + 1));
-      // Ranks that began with other batches both count if they meet on one later.
+      // Equal batches count as one only for ranks whose first batches were equal too.
       const auto is_same = [&](const Batch& other) {
         const auto has_both = [&](const Batch& first) {
           return std::ranges::count(first.ranks, log.rank) == std::ranges::count(first.ranks, other.ranks[0]);

@@ -16,7 +16,7 @@ std::vector<size_t> joining_dims(const tensor::Shape& whole, const std::vector<t
       dims.push_back(dim);
     }
   }
-  // Padding reaches the longest part and no further, unless it is rounded up.
+  // Prefer a dimension in which some part needs no padding, since a batch is usually padded to its longest sample.
   std::ranges::stable_sort(dims, {}, [&](size_t dim) {
     return std::ranges::none_of(parts,
                                 [&](const tensor::Tensor& part) { return agree_except(part.shape, whole, dim); });

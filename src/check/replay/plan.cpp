@@ -1,7 +1,5 @@
 #include "check/replay/plan.hpp"
 
-#include <fmt/format.h>
-
 #include <algorithm>
 
 #include "check/replay/batch_plan.hpp"

@@ -35,7 +35,8 @@ std::vector<Item> share_of(const std::vector<Item>& items, const Division& divis
   return {begin, begin + size};
 }
 
-/// Whose data the reference takes. The last two serve to compare one rank with one process, where all cannot be.
+/// Whose data the reference takes. The last two compare rank 0 with one process, when no joined batch equals all
+/// ranks'.
 enum class Takes : std::uint8_t { kAllRanks, kFirstRankRepeated, kFirstRankAlone };
 
 struct ReplayOptions {

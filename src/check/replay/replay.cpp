@@ -19,7 +19,8 @@ bool all_have(const std::vector<tensor::Tensor>& parts, const tensor::TensorView
   return std::ranges::all_of(parts, [&](auto& part) { return part.shape == like.shape && part.dtype == like.dtype; });
 }
 
-// The stages of one pipeline may each draw its data. If all groups draw alike, their number is still needed.
+// Stages of one pipeline may draw the same data, so equal streams count once. If all are equal they are kept, since
+// their number gives the joined size.
 void drop_repeated_streams(std::vector<std::vector<const TensorEvent*>>& streams) {
   std::vector<std::vector<const TensorEvent*>> distinct;
   for (const auto& stream : streams) {
@@ -31,7 +32,7 @@ void drop_repeated_streams(std::vector<std::vector<const TensorEvent*>>& streams
   streams = distinct.size() > 1 ? distinct : streams;
 }
 
-// The rows of a dimension in which each sample has `each` in a row.
+// The rows of these samples, in a dimension where every sample has `each` consecutive rows.
 IndexMap rows_of(const IndexMap& samples, std::int64_t each) {
   IndexMap rows;
   for (const std::int64_t sample : samples) {
@@ -158,7 +159,7 @@ void Replay::begin_pass(const CallEvent& root, const std::map<std::string, tenso
     const auto& [location, count] = *found;
     taken.push_back(&*pass);
     if (std::ranges::any_of(location.samples, [&](std::int64_t sample) { return covered.contains(sample); })) {
-      // Another rank with the same samples is done with too. A second pass of one rank waits for its own turn.
+      // A rank that repeats another's samples is used up too. A second pass of the same rank is kept for a later call.
       if (std::ranges::any_of(sources_, [&](const Source& source) { return source.pass->log == pass->log; })) {
         taken.pop_back();
       }
@@ -199,8 +200,8 @@ std::vector<std::pair<IndexMap, bool>> Replay::normalisation_groups(const std::s
   return groups;
 }
 
-// What the ranks drew that the reference's `rank` stands for at this occurrence. Ranks that drew alike count once,
-// unless `with_repeats`.
+// The draws, at this occurrence, of the ranks whose work the reference's `rank` does. Ranks that drew alike count
+// once, unless `with_repeats`.
 std::vector<tensor::Tensor> Replay::parts_at(const std::string& site, std::int64_t occurrence, int rank,
                                              bool with_repeats) const {
   const auto [turns, block] = turns_.contains(site) ? turns_.at(site) : std::pair(1, 1);

@@ -125,7 +125,7 @@ std::optional<report::Finding> compare_copies(const Copies& copies, Role role, i
   return finding;
 }
 
-// Ranks that reduce a gradient to the same bits take their weights for copies.
+// Ranks whose reduced gradients have equal bits treat the weight as one, so it must start out equal on them.
 std::optional<report::Finding> find_unequal_start(const Run& run) {
   const RankLog& first = run.ranks.front();
   for (const TensorEvent* initial : first.with_role(Role::kInitial)) {
@@ -176,7 +176,7 @@ std::optional<report::Finding> find_other_rates(const Run& run) {
   return std::nullopt;
 }
 
-// The first trained output or gradient that is not finite. A mask may rightly put infinities in an output.
+// The first output with a NaN, or gradient that is not finite. A mask may rightly put infinities in an output.
 std::optional<report::Finding> find_non_finite(const Run& run) {
   std::optional<report::Finding> first;
   for (const RankLog& log : run.ranks) {

@@ -23,7 +23,7 @@ struct Fit {
   bool is_clipped = false;
   double residual = HUGE_VAL;  ///< Relative to the gradient.
   double multiple = 0;         ///< Of the mean of the ranks' own. Zero if they cancel out.
-  int extra_passes = 0;  ///< Backward passes of earlier steps that it holds. Negative: of this step that it lacks.
+  int extra_passes = 0;        ///< Earlier steps' backward passes in it. If negative, this step's that it lacks.
 
   [[nodiscard]] bool holds() const { return residual <= tuning::rule_limit(gradient.event->dtype); }
 };
@@ -257,6 +257,10 @@ std::optional<report::Finding> find_other_multiple(const Run& run, const std::ve
 }  // namespace
 
 void check_own_sums(const Run& run, const Run* alone, RuleResults& results) {
+  if (run.fact(facts::kPassesLeftOut)) {
+    results.unchecked.push_back({"the reduction of the gradients", "a step has too many passes to record"});
+    return;
+  }
   const std::vector<Fit> fits = fits_of(run);
   const std::vector<Fit> fits_alone = alone == nullptr ? std::vector<Fit>{} : fits_of(*alone);
   std::set<ModulePath> edited;
