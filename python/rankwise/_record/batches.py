@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils.data import DistributedSampler, IterableDataset
+from torch.utils.data import BatchSampler, DistributedSampler, IterableDataset
 
 from rankwise._linked import _recorder
 from rankwise._record import collating, epochs, other_generators, randomness
@@ -23,6 +23,12 @@ _INSTALLED = tuple(folder for folder in sys.path if folder.endswith("-packages")
 
 def _sampler_of(iterator: Any) -> Any:
     return getattr(iterator._index_sampler, "sampler", iterator._index_sampler)
+
+
+def _source_of_indices(iterator: Any) -> Any:
+    """Any other batch sampler than PyTorch's may keep only this rank's part of what its own sampler gives."""
+    batches = iterator._index_sampler
+    return batches.sampler if getattr(type(batches), "__iter__", None) is BatchSampler.__iter__ else batches
 
 
 def _describe(sampler: Any) -> _recorder.Sampler | None:
@@ -114,7 +120,7 @@ class Batches:
         drew = generators.advanced() or others.advanced() is not None or iterator._num_workers > 0
         self._record(name, result, iterator, drew)
         place = iterator._rankwise_id, iterator._rankwise_line
-        self._last = *place, iterator._dataset, _sampler_of(iterator), iterator._sampler_iter
+        self._last = *place, iterator._dataset, _source_of_indices(iterator), iterator._sampler_iter
         if not plan:
             return batch_of(result)
         collate = iterator._collate_fn

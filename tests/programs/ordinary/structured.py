@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from start import mlp, start, step
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.data import DataLoader, DistributedSampler
+from torch.utils.data import DataLoader, DistributedSampler, SequentialSampler
 
 
 class Graphs:
@@ -34,6 +34,8 @@ class Network(nn.Module):
 
 class Blocks:
     """A sampler of the program's own, which deals out shuffled batches."""
+
+    sampler = SequentialSampler(range(96))  # Wrappers keep the sampler of the whole dataset under this name.
 
     def __len__(self):
         return 24 // job.world
