@@ -92,25 +92,31 @@ bool is_mixing_ruled_out(CheckRuns& runs) {
          });
 }
 
-// Dropout was off, which hides ranks that share a replica and draw other masks for it.
-void check_with_dropout(CheckRuns& runs, report::Report& report) {
+// The reference has agreed, so a broken rule is only a warning. Dropout was off, though, which hides ranks that share
+// a replica and draw other masks for it. So if the rules hold, they must also hold in a run with dropout on.
+void check_after_pass(CheckRuns& runs, report::Report& report) {
   const Run& run = runs.actual.front();
-  if (!run.fact(facts::kDropout) || std::ranges::max(run.data_groups()) + 1 == run.world ||
-      run_alone(runs) == nullptr) {
+  if (run_alone(runs) == nullptr) {
+    return;
+  }
+  const RuleResults neutralised = check_training(run, run_alone(runs));
+  std::ranges::copy(neutralised.faults, std::back_inserter(report.warnings));
+  if (!neutralised.faults.empty() || !run.fact(facts::kDropout)) {
     return;
   }
   RecordSettings settings = runs.settings;
   settings.keep_dropout = settings.feeds_rules = true;
   const Recording kept = runs.try_actual("actual-dropout", settings);
-  RuleResults results;
-  if (kept.runs.size() == 1) {
-    check_copies(kept.runs[0], run_alone(runs), results);
+  RuleResults results = kept.runs.size() == 1 ? check_training(kept.runs[0], run_alone(runs)) : RuleResults{};
+  if (results.faults.empty()) {
+    return;
   }
-  if (!results.faults.empty()) {
-    report = report_of_rules(kept.runs[0], std::move(results));
-    report::Finding& finding = report.findings.front();
+  report = report_of_rules(kept.runs[0], std::move(results));
+  report::Finding& finding = report.findings.front();
+  finding.details.push_back({"dropout", "this shows only while it is on"});
+  if (finding.cause == Cause::kUnreduced || finding.cause == Cause::kReplicas) {
     finding.cause = Cause::kReplicas;
-    finding.summary = "its copies disagree while dropout is on, and only then";
+    finding.summary = "the ranks' copies disagree";
     finding.details.push_back({"advice", "ranks that share a replica need the same masks, so give them one seed"});
   }
 }
@@ -193,7 +199,7 @@ void apply_rules(CheckRuns& runs, Decision& decision) {
       decision = {.judgement = {.report = report_of_rules(runs.actual[0], std::move(results))}, .is_final = true};
     }
   } else if (is_pass(judgement.report) && !runs.options.exact) {
-    check_with_dropout(runs, judgement.report);
+    check_after_pass(runs, judgement.report);
     if (is_mismatch(judgement.report)) {
       decision = {.judgement = {.report = std::move(judgement.report)}, .is_final = true};
     }

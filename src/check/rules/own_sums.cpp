@@ -257,8 +257,11 @@ std::optional<report::Finding> find_other_multiple(const Run& run, const std::ve
 }  // namespace
 
 void check_own_sums(const Run& run, const Run* alone, RuleResults& results) {
-  if (run.fact(facts::kPassesLeftOut)) {
-    results.unchecked.push_back({"the reduction of the gradients", "a step has too many passes to record"});
+  // Stages may give different layers one name, tie a weight under two, or take its gradient apart from backward().
+  if (const bool has_stages = is_pipeline(run); has_stages || run.fact(facts::kPassesLeftOut)) {
+    results.unchecked.push_back({"the reduction of the gradients", has_stages
+                                                                       ? "own sums are not checked in a pipeline"
+                                                                       : "a step has too many passes to record"});
     return;
   }
   const std::vector<Fit> fits = fits_of(run);
@@ -270,15 +273,12 @@ void check_own_sums(const Run& run, const Run* alone, RuleResults& results) {
       (fit.holds() ? cleared_early : edited).insert(path_of(*fit.gradient.event));
     }
   }
-  // Stages may give different layers one name, and their shards cannot be told apart.
-  const bool has_stages = is_pipeline(run);
   const Fit* uncleared = nullptr;
   for (const Fit& fit : fits) {
     const ModulePath path = path_of(*fit.gradient.event);
-    if (edited.contains(path) || (has_stages && fit.gradient.event->placement)) {
+    if (edited.contains(path)) {
       results.unchecked.push_back(
-          {"the reduction of " + path.second,
-           has_stages ? "it is sharded within a pipeline stage" : "the program changes this gradient on one rank too"});
+          {"the reduction of " + path.second, "the program changes this gradient on one rank too"});
     } else if (!fit.holds() || (fit.extra_passes < 0 && alone != nullptr && !cleared_early.contains(path))) {
       // A hook may compress gradients on purpose.
       const bool may_be_meant = run.fact(facts::kCustomGradients) && !fit.is_clipped;
