@@ -8,6 +8,7 @@
 #include "check/record/aten_tensors.hpp"
 #include "check/record/clipping.hpp"
 #include "check/record/draws.hpp"
+#include "check/record/kept_reads.hpp"
 #include "check/replay/joined_tensor.hpp"
 #include "check/replay/replay.hpp"
 
@@ -49,6 +50,12 @@ void bind_values(py::module_& module) {
       .def_readonly("feeds_rules", &RecordSettings::feeds_rules)
       .def_readonly("device", &RecordSettings::device)
       .def_readonly("cache", &RecordSettings::cache)
+      .def_readonly("to_end", &RecordSettings::to_end)
+      .def_readonly("short_epochs", &RecordSettings::short_epochs)
+      .def_readonly("overwritten_buffers", &RecordSettings::overwritten_buffers)
+      .def_readonly("stops_after_checkpoint", &RecordSettings::stops_after_checkpoint)
+      .def_readonly("first_iteration", &RecordSettings::first_iteration)
+      .def_readonly("check_began", &RecordSettings::check_began)
       .def_property_readonly("replay_file", [](const RecordSettings& self) { return self.replay_file.string(); });
   py::class_<ActiveCall>(module, "Call")
       .def_readonly("id", &ActiveCall::id)
@@ -60,10 +67,12 @@ void bind_values(py::module_& module) {
       .def_readwrite("follows_draw", &ActiveCall::follows_draw)
       .def_readwrite("batch_statistics", &ActiveCall::batch_statistics)
       .def_readwrite("returns_input", &ActiveCall::returns_input)
+      .def_readwrite("evaluates", &ActiveCall::evaluates)
       .def_readwrite("criterion", &ActiveCall::criterion);
   py::class_<LocalTensor>(module, "LocalTensor")
       .def(py::init(&placed_tensor), py::arg("data"), py::arg("placement") = py::none());
   py::class_<BatchEvent::Sampler>(module, "Sampler").def(py::init<int, int, std::int64_t>());
+  py::class_<SavedFile>(module, "SavedFile").def(py::init<int, std::string, std::string, int>());
   py::class_<Role>(module, "Role").def(py::init(&Role::named));
   py::implicitly_convertible<py::str, Role>();
 }
@@ -75,6 +84,7 @@ void bind_recorder(py::module_& module) {
         return std::make_unique<Recorder>(settings, Frontend{true, std::move(rank_and_world), std::move(fail)});
       }))
       .def_readwrite("is_looking_ahead", &Recorder::is_looking_ahead)
+      .def_readwrite("is_waiting", &Recorder::is_waiting)
       .def_property_readonly("rank", &Recorder::rank)
       .def_property_readonly("world", &Recorder::world)
       .def_property_readonly("is_open", &Recorder::is_open)
@@ -105,6 +115,13 @@ void bind_recorder(py::module_& module) {
       .def("record_gradient", &Recorder::record_gradient)
       .def("record_frozen", &Recorder::record_frozen)
       .def("record_state", &Recorder::record_state)
+      .def("record_lasting", &Recorder::record_lasting)
+      .def("record_saved", &Recorder::record_saved)
+      .def("record_number",
+           [](Recorder& self, const std::string& source, int column, const std::vector<double>& values, bool reduced) {
+             self.record_number({.source = source, .column = column, .values = values, .reduced = reduced});
+           })
+      .def("note_checkpoint", &Recorder::note_checkpoint)
       .def("record_step", [](Recorder& self, const std::string& kind,
                              const std::optional<std::vector<double>>& rates) { self.record_step(kind, rates); })
       .def("record_unstepped", &Recorder::record_unstepped)
@@ -112,7 +129,7 @@ void bind_recorder(py::module_& module) {
       .def("record_batch",
            [](Recorder& self, const std::string& id, std::int64_t rows, bool random,
               const decltype(BatchEvent::lists)& lists, bool opaque, std::optional<BatchEvent::Sampler> sampler,
-              std::int64_t length, int workers) {
+              std::int64_t length, int workers, bool shuffles) {
              self.record_batch({.id = id,
                                 .rows = rows,
                                 .random = random,
@@ -120,7 +137,8 @@ void bind_recorder(py::module_& module) {
                                 .opaque = opaque,
                                 .sampler = sampler,
                                 .length = length,
-                                .workers = workers});
+                                .workers = workers,
+                                .shuffles = shuffles});
            })
       .def("record_epoch_end", &Recorder::record_epoch_end)
       .def("note_fact", &Recorder::note_fact, py::arg("name"), py::arg("detail") = "")
@@ -169,6 +187,8 @@ PYBIND11_MODULE(_recorder, module) {
   bind_replay(module);
   module.def("watch_draws", &watch_draws);
   module.def("track_origins", &track_origins);
+  module.def("label_for_reads", &label_for_reads);
+  module.def("watch_reads", &watch_reads);
   module.def("origin_of", &origin_of);
   module.def("is_unwritten", &is_unwritten);
   module.def("own_gradient_stride", &own_gradient_stride);

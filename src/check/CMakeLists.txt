@@ -6,7 +6,7 @@ rankwise_folder(check/replay rankwise_check_align)
 rankwise_folder(check/noise rankwise_check_align)
 rankwise_folder(check/judge rankwise_check_noise rankwise_tensor_diagnose)
 rankwise_folder(check/explain rankwise_check_judge)
-rankwise_folder(check/rules rankwise_check_align)
+rankwise_folder(check/rules rankwise_check_noise)
 rankwise_folder(check/driver rankwise_check_explain rankwise_check_replay rankwise_check_rules
                 rankwise_tensor_checkpoint rankwise_failure_run)
 

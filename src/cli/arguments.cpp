@@ -13,16 +13,16 @@ namespace rankwise::cli {
 namespace {
 
 constexpr int kMaxRanks = 1024;
-constexpr int kMaxSteps = 10000;
 
 using Words = std::vector<std::string>;
 
 // Splits `text` into words as a shell does, without command substitution.
-Words split_command(const std::string& text) {
+Words split_command(const std::string& text, const std::string& option = "--reference") {
   wordexp_t expansion{};
   if (::wordexp(text.c_str(), &expansion, WRDE_NOCMD) != 0) {
-    throw base::Error(
-        "--reference must be a program and its arguments, with balanced quotes and no | ; < > ( ) { } or `");
+    throw base::Error(option + " must be " +
+                      (option == "--reference" ? "a program and its arguments" : "a list of arguments") +
+                      ", with balanced quotes and no | ; < > ( ) { } or `");
   }
   Words words(expansion.we_wordv, expansion.we_wordv + expansion.we_wordc);
   ::wordfree(&expansion);
@@ -98,9 +98,20 @@ void add_repeatable(CLI::App& command, const char* name, auto& values, const cha
 }
 
 void add_recording_options(CLI::App& command, check::RecordSettings& settings) {
-  add_integer(command, "--steps", "K", settings.steps,
-              "Optimizer steps to compare; backward passes or model calls without one", 1, kMaxSteps)
-      ->capture_default_str();
+  const auto set_steps = [&settings](const std::string& text) {
+    settings.to_end = text == "all";
+    settings.steps = check::kMostSteps;
+    if (!settings.to_end && (!CLI::detail::lexical_cast(text, settings.steps) || settings.steps < 1 ||
+                             settings.steps > check::kMostSteps)) {
+      throw CLI::ValidationError("--steps", "expected 'all' or a number from 1 to 10000, and got '" + text + "'");
+    }
+  };
+  command
+      .add_option_function<std::string>(
+          "--steps", set_steps,
+          "Optimizer steps to compare, or all: to the program's end, with the files that it saves")
+      ->type_name("K")
+      ->default_str("3");
   command.add_flag("--keep-dropout", settings.keep_dropout, "Leave dropout on");
   add_repeatable(command, "--include", settings.include,
                  "Record only these modules and parameters, such as 'blocks.0*'; repeatable", "PATTERN");
@@ -179,6 +190,7 @@ struct CheckFlags {
   check::CheckOptions options;
   TorchrunFlags torchrun;
   std::string reference;
+  std::string resume_arguments;
   std::string out;
 };
 
@@ -192,8 +204,16 @@ CLI::App* add_check(CLI::App& app, CheckFlags& flags) {
   command->add_option("--reference", flags.reference, "Another program as the reference")->type_name("'PROGRAM ARGS'");
   command->add_flag("--exact", options.exact, "Demand equal bits");
   command->add_flag("--sync-init", options.sync_init, "Start the reference from the ranks' weights, even loaded ones");
+  CLI::Option* resume = command->add_flag("--resume", options.resumes,
+                                          "Start again from the first checkpoint, and compare with the unbroken run");
+  command->add_option("--resume-args", flags.resume_arguments, "Add these to the second start")
+      ->type_name("'ARGS'")
+      ->needs(resume);
+  add_integer(*command, "--resume-ranks", "M", options.resume_ranks, "Ranks of the second start", 1, kMaxRanks)
+      ->needs(resume);
   add_device(*command, "--device", options.recording.device, "Run on this device, whichever accelerator PROGRAM names");
   add_device(*command, "--reference-device", options.reference_device, "The same for the reference alone");
+  resume->excludes("--reference", "--reference-ranks", "--reference-device", "--sync-init");
   add_recording_options(*command, options.recording);
   add_hang_timeout(*command, options.hang_seconds,
                    "End a run that makes no progress for this long (default: 120 if idle, 600 if busy); 0 never");
@@ -291,6 +311,7 @@ check::CheckOptions finish_check(const CLI::App& command, CheckFlags flags, cons
   options.out = flags.out;
   options.actual.command = program;
   options.reference.command = command.count("--reference") > 0 ? split_command(flags.reference) : program;
+  options.resume_arguments = split_command(flags.resume_arguments, "--resume-args");
   options.has_own_steps = command.count("--steps") > 0;
   options.has_own_reference = command.count("--reference") > 0;
   if (options.reference.ranks == 0 && options.actual.ranks > 0) {
@@ -369,7 +390,8 @@ Invocation parse_arguments(const Words& words) {
 
   invocation.inputs = {diff_options.expected, diff_options.actual};
   invocation.inputs.insert(invocation.inputs.end(), triage_options.paths.begin(), triage_options.paths.end());
-  for (const Words& command : {program, split_command(check_flags.reference)}) {
+  for (const Words& command :
+       {program, split_command(check_flags.reference), split_command(check_flags.resume_arguments, "--resume-args")}) {
     for (const std::string& word : command) {
       invocation.inputs.insert(invocation.inputs.end(), {word, word.substr(word.find('=') + 1)});
     }

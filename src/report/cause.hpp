@@ -22,6 +22,7 @@ enum class Cause : std::uint8_t {
   kShard,
   kRounding,
   kValues,
+  kWeighting,
   // Shown by the collectives, or by further runs.
   kCollective,
   kTransport,
@@ -34,6 +35,10 @@ enum class Cause : std::uint8_t {
   kSameDraws,
   kUninitialised,
   kUncleared,
+  kRecompute,
+  kFrozen,
+  // A number that the program reads.
+  kReported,
   // Tensor files that differ in more than values.
   kMissing,
   kShape,

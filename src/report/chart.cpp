@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
+#include <set>
 #include <utility>
 
 #include "report/describe.hpp"
@@ -170,7 +171,7 @@ std::string draw_first_finding(const Report& report, const Scale& scale) {
   const Finding& first = report.findings.front();
   const auto row = std::ranges::find_if(report.tensors, [&](const TensorRow& candidate) {
     return candidate.wrong && first.step == candidate.step && first.phase == candidate.phase &&
-           first.name == candidate.name;
+           (first.name == candidate.name || candidate.name == first.name + " of " + first.model);
   });
   if (row == report.tensors.end()) {
     return {};
@@ -198,7 +199,9 @@ std::string render_chart(const Report& report) {
   svg += R"(<p class="legend"><span><i class="dot right"></i>error that passes</span>)"
          R"(<span><i class="dot wrong"></i>wrong</span><span><i class="bar limit"></i>limit</span>)"
          R"(<span><i class="noise"></i>rounding noise</span>)";
-  for (const Phase phase : {Phase::kInit, Phase::kInput, Phase::kForward, Phase::kBackward, Phase::kUpdate}) {
+  std::set<Phase> phases;
+  std::ranges::transform(report.tensors, std::inserter(phases, phases.end()), &TensorRow::phase);
+  for (const Phase phase : phases) {
     svg += fmt::format(R"(<span><i class="{0}"></i>{0}</span>)", to_string(phase));
   }
   svg += "</p>\n<p class=\"caption\">Errors are relative to the norm of the reference's tensor.";

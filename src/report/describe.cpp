@@ -185,6 +185,9 @@ std::string describe_cause(const Finding& finding) {
 
 std::vector<Detail> finding_details(const Finding& finding) {
   std::vector<Detail> lines{{"cause", describe_cause(finding)}};
+  if (!finding.source.empty()) {
+    lines.push_back({"line", one_line(finding.source)});
+  }
   lines.insert(lines.end(), finding.details.begin(), finding.details.end());
   if (finding.error && std::ranges::find(lines, "size", &Detail::label) == lines.end()) {
     lines.push_back({"size", describe_size(*finding.error, finding.noise)});

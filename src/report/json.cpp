@@ -31,6 +31,7 @@ static void to_json(Json& out, const Finding& finding) {
   out["name"] = or_null(finding.name);
   out["summary"] = or_null(finding.summary);
   out["model"] = or_null(finding.model);
+  out["source"] = or_null(finding.source);
   out["shape"] = finding.shape ? Json(*finding.shape) : Json();
   out["error"] = or_null(finding.error);
   out["noise"] = or_null(finding.noise);

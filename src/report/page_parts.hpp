@@ -43,6 +43,7 @@ svg text { font-size: 12px; fill: var(--soft); }
 .right { --paint: var(--point); } .wrong { --paint: var(--bad); } .limit { --paint: var(--limit); }
 .noise { --paint: #d5dde6; } .init { --paint: #d4d0c8; } .input { --paint: #f3e3a4; }
 .forward { --paint: #bcd9f5; } .backward { --paint: #d9c8f0; } .update { --paint: #bfe5c8; }
+.loss { --paint: #f5c6d6; } .state { --paint: #f7d2ae; } .save { --paint: #b5e3e3; }
 #chart rect, #chart circle, #chart .noise { fill: var(--paint); }
 #chart .plot { fill: #fafbfc; }
 #chart .grid { stroke: #e6e9ed; }

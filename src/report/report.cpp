@@ -4,12 +4,22 @@
 #include <fmt/ranges.h>
 
 #include <set>
+#include <span>
 
 namespace rankwise::report {
 
 void remove_repeats(std::vector<Unchecked>& items) {
   std::set<std::pair<std::string, std::string>> seen;
   std::erase_if(items, [&](const Unchecked& item) { return !seen.emplace(item.name, item.why).second; });
+}
+
+void name_the_others(const std::vector<std::string>& names, Finding& finding) {
+  constexpr size_t kNamed = 4;
+  if (const size_t shown = std::min(names.size(), kNamed); shown > 1) {
+    finding.details.push_back(
+        {"with it", fmt::format("{}{}", fmt::join(std::span(names).subspan(1, shown - 1), ", "),
+                                shown < names.size() ? fmt::format(" and {} more", names.size() - shown) : "")});
+  }
 }
 
 const char* to_string(Verdict verdict) {
@@ -19,7 +29,7 @@ const char* to_string(Verdict verdict) {
 }
 
 const char* to_string(Phase phase) {
-  constexpr std::array kNames{"init", "input", "forward", "backward", "update"};
+  constexpr std::array kNames{"init", "input", "forward", "loss", "backward", "update", "state", "save"};
   return kNames.at(static_cast<size_t>(phase));
 }
 
@@ -32,9 +42,9 @@ std::string_view to_string(Cause cause) {
   // clang-format off
   constexpr std::array kNames{"",
       "non_finite", "unreduced", "replicas", "stale", "precision", "scale", "offset", "zeros", "transpose",
-      "permutation", "shard", "rounding", "values",
+      "permutation", "shard", "rounding", "values", "weighting",
       "collective", "transport", "race", "nondeterminism", "compiler", "independent",
-      "data", "same_draws", "uninitialised", "uncleared",
+      "data", "same_draws", "uninitialised", "uncleared", "recompute", "frozen", "reported",
       "missing", "shape", "dtype", "bits",
       "exception", "signal", "exit", "memory", "hang", "mismatch", "unknown"};
   // clang-format on

@@ -24,7 +24,7 @@ enum class Verdict : std::uint8_t {
 };
 
 /// In order of execution within a step.
-enum class Phase : std::uint8_t { kInit, kInput, kForward, kBackward, kUpdate };
+enum class Phase : std::uint8_t { kInit, kInput, kForward, kLoss, kBackward, kUpdate, kState, kSave };
 
 /// Where in a tensor the error lies. The tensor is seen as a matrix: its last dimension against all the others.
 struct ErrorMap {
@@ -63,6 +63,7 @@ struct Finding {
   std::string model;  ///< The model's class, when the program has several.
   std::optional<std::vector<std::int64_t>> shape;
   std::string summary;          ///< One line: the cause in words.
+  std::string source;           ///< The program's line, such as "train.py:41", if one is known.
   std::optional<double> error;  ///< Relative to the reference's norm. May be infinite.
   std::optional<double> noise;  ///< The error that rounding alone causes, relative to the same norm.
   std::vector<Detail> details;
@@ -124,6 +125,9 @@ struct Report {
 
 /// Removes duplicates, keeping the first of each.
 void remove_repeats(std::vector<Unchecked>& items);
+
+/// Lists in `finding`, which is about the first of `names`, some of the others.
+void name_the_others(const std::vector<std::string>& names, Finding& finding);
 
 const char* to_string(Verdict verdict);
 const char* to_string(Phase phase);

@@ -75,6 +75,7 @@ class BackwardSteps:
 
     def _end_step(self, parameters: list[Parameter], kind: str, last: bool) -> None:
         self._parameters.record_updates(parameters, held=True)
+        self._parameters.restart(parameters)
         self._trace.record_step(kind, None)
         self.has_stepped = True
         if not last and self.passes >= MAX_ACCUMULATED:

@@ -2,23 +2,24 @@
 
 import contextlib
 import json
-import os
-import sys
-import traceback
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils.data import BatchSampler, DistributedSampler, IterableDataset
+from torch.utils.data import (
+    BatchSampler,
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
+)
 
 from rankwise._linked import _recorder
-from rankwise._record import collating, epochs, other_generators, randomness
-from rankwise._record.draws import LIBRARIES
+from rankwise._record import collating, epochs, other_generators, randomness, sources
 from rankwise._record.leaves import is_dense, is_plain, leaves_of
 from rankwise._record.trace import Trace, rank_and_world, unobserved
-
-_INSTALLED = tuple(folder for folder in sys.path if folder.endswith("-packages"))
 
 
 def _sampler_of(iterator: Any) -> Any:
@@ -38,16 +39,16 @@ def _describe(sampler: Any) -> _recorder.Sampler | None:
     return _recorder.Sampler(sampler.num_replicas, sampler.rank, seed)
 
 
+def _shuffles(sampler: Any) -> bool:
+    if isinstance(sampler, DistributedSampler):
+        return sampler.shuffle
+    return isinstance(sampler, RandomSampler | SubsetRandomSampler | WeightedRandomSampler)
+
+
 def _length_of(iterator: Any) -> int:
     with contextlib.suppress(TypeError, NotImplementedError):
         return -1 if isinstance(iterator._dataset, IterableDataset) else len(iterator._index_sampler)
     return -1
-
-
-def _line_outside(folders: tuple[str, ...]) -> str:
-    frames = ((frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(sys._getframe()))
-    own = (f"{os.path.basename(file)}:{line}" for file, line in frames if not file.startswith((*folders, "<")))
-    return next(own, "")
 
 
 def batch_of(result: Any) -> Any:
@@ -58,6 +59,7 @@ class Batches:
     def __init__(self, trace: Trace) -> None:
         self._trace = trace
         self._iterators: Counter[str] = Counter()
+        self.position = ""  # As the fact of that name.
         # What record_epoch takes: for the loader that was read last, and by site for those that were trained on.
         self._last: tuple[str, str, Any, Any, Any] | None = None
         self._trained: dict[str, tuple[str, str, Any, Any, Any]] = {}
@@ -70,8 +72,8 @@ class Batches:
     def _next_id(self, iterator: Any) -> str:
         """Ranks may read different loaders, so an iterator is known by where the program first reads from it."""
         if iterator._num_yielded == 0 or not hasattr(iterator, "_rankwise_id"):
-            site = _line_outside(LIBRARIES)
-            iterator._rankwise_line = _line_outside((*LIBRARIES, *_INSTALLED)) or site
+            site = sources.line_outside_torch()
+            iterator._rankwise_line = sources.own_line()
             iterator._rankwise_id = f"{site}#{self._iterators[site]}"
             self._iterators[site] += 1
         return f"{iterator._rankwise_id}/{iterator._num_yielded}"
@@ -96,10 +98,14 @@ class Batches:
             if result.samples:
                 samples = torch.frombuffer(bytearray(result.samples), dtype=torch.uint8)
                 self._trace.record_for_rules("samples", -1, name, -1, "", _recorder.LocalTensor(samples))
-        sampler = _describe(_sampler_of(iterator))
+        sampler, length, workers = _sampler_of(iterator), _length_of(iterator), iterator._num_workers
         self._trace.record_batch(
-            name, rows, drew, lists, is_opaque, sampler, _length_of(iterator), iterator._num_workers
+            name, rows, drew, lists, is_opaque, _describe(sampler), length, workers, _shuffles(sampler)
         )
+        seed = sampler.seed + sampler.epoch if isinstance(sampler, DistributedSampler) and sampler.shuffle else 0
+        self.position = f"{iterator._num_yielded - 1} {seed}"
+        if drew and workers == 0:
+            self._trace.note_fact("loader_draws")
 
     def observe(self, iterator: Any, fetch: Callable[[Any], Any]) -> Any:
         if not self._trace.admit_batch():
@@ -108,6 +114,9 @@ class Batches:
         plans = self._trace.replay.get("batches")
         plan = plans[rank_and_world()[0]].get(name, {}) if plans else {}
         if plan is None:
+            raise StopIteration
+        if self._trace.settings.short_epochs and iterator._num_yielded > 0 and _length_of(iterator) > 0:
+            self._trace.record_epoch_end(name)
             raise StopIteration
         generators, others = randomness.DrawDetector(), other_generators.Watch()
         generators.advanced()
@@ -129,7 +138,9 @@ class Batches:
 
     def note_backward(self) -> None:
         if self._last is not None and self._trace.settings.feeds_rules:
-            self._trained.setdefault(self._last[0].rpartition("#")[0], self._last)
+            self._trained.setdefault(site := self._last[0].rpartition("#")[0], self._last)
+            if isinstance(sampler := self._last[3], DistributedSampler) and sampler.shuffle and sampler.epoch == 0:
+                self._trace.note_fact("fixed_shuffle", site)
 
     def record_epochs(self) -> None:
         for loader in self._trained.values():

@@ -55,6 +55,7 @@ class Calls:
         self._other_generators = other_generators.Watch()
         self._declared_pass = -1
         self.has_had_gradient = False
+        self.backward_source = ""
 
     def _begin(self, model: int, name: str) -> Call:
         return self._trace.begin_call(model, name, self.stack[-1] if self.stack else None)
@@ -96,14 +97,14 @@ class Calls:
                 tensor.register_hook(on_gradient)
 
     def _hook_gradients(self, call: Call, outputs: list[tuple[str, Tensor]]) -> None:
-        """No reduction has touched an output's gradient, so it shows a rank's own loss and the weight of a penalty."""
+        """The gradients of outputs show a rank's own loss, and where in the backward pass a fault begins."""
         for slot, tensor in outputs:
 
             @never_compiled
             def record(gradient: Tensor | None, slot: str = slot) -> None:
                 self.has_had_gradient = True
                 if gradient is not None and (data := local_data(gradient)) is not None:
-                    self._trace.record_backward(call)
+                    self._trace.record_backward(call, self.backward_source)
                     with unobserved():
                         self._trace.record_output_gradient(call, slot, LocalTensor(data))
 
@@ -163,9 +164,12 @@ class Calls:
         call.random |= self._generators.advanced()
 
         outputs = list(tensors_in(result))
-        if self._trace.settings.noise_seed and (not call.has_children or module._parameters):
+        if self._trace.is_noisy and (not call.has_children or module._parameters):
             self._perturb(call, module, (args, kwargs), outputs)
-        self._hook_gradients(call, [(slot, tensor) for slot, tensor in outputs if not stack or _is_scalar(tensor)])
+        is_wanted = self._trace.selects_outputs(call) and not self._trace.is_noisy
+        self._hook_gradients(
+            call, [(slot, each) for slot, each in outputs if is_wanted or not stack or _is_scalar(each)]
+        )
         if not stack and result is not None and not outputs:
             reason = f"it is a {type(result).__name__}"
             self._trace.note_unchecked(f"the output of {name or 'the model'}", reason, False)
@@ -173,6 +177,7 @@ class Calls:
         parts = [module] if call.has_children else module.modules()
         call.batch_statistics |= any(map(batch_norm.is_per_rank, parts))
         call.returns_input = not call.has_children and any(result is argument for argument in (*args, *kwargs.values()))
+        call.evaluates = not module.training
         call.criterion = isinstance(module, nn.modules.loss._Loss)
         self._end(call, models.type_of(module), outputs)
         return result

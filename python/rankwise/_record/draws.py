@@ -10,20 +10,20 @@ from torch import Tensor, nn
 
 from rankwise._linked import _recorder
 from rankwise._linked._recorder import Call, LocalTensor
+from rankwise._record.sources import LIBRARIES, TORCH
 from rankwise._record.tensors import local_data
 from rankwise._record.trace import Trace, rank_and_world, unobserved
 
-# Draws between model calls that are kept: an evaluation on one rank may make hundreds.
+# Draws between model calls that are kept: an evaluation on one rank may make hundreds. Long runs keep more.
 MAX_DRAWS = 4096
+MAX_DRAWS_PER_STEP = 64
 # Before the first model call, larger draws and those beyond this total are weights or whole datasets.
 MAX_EARLY_ELEMENTS = 1 << 22
 MAX_EARLY_TOTAL = 1 << 24
 
-_TORCH = os.path.dirname(torch.__file__)
-LIBRARIES = (_TORCH, os.path.dirname(os.path.dirname(__file__)))
 # A compiled graph draws only seeds, and a loader's seeds show in its batches.
-_IGNORED = tuple(os.path.join(_TORCH, part) for part in ("_inductor", "_functorch/_aot_autograd", "utils/data"))
-_INITIALISERS = os.path.join(_TORCH, "nn", "init.py")
+_IGNORED = tuple(os.path.join(TORCH, part) for part in ("_inductor", "_functorch/_aot_autograd", "utils/data"))
+_INITIALISERS = os.path.join(TORCH, "nn", "init.py")
 
 
 def _place(frame: FrameType | None) -> tuple[str, bool] | None:
@@ -100,7 +100,7 @@ class Draws:
 
     def _record(self, site: str, values: Tensor, call: Call | None) -> None:
         self._count += call is None
-        if call is not None or self._count <= MAX_DRAWS:
+        if call is not None or self._count <= max(MAX_DRAWS, MAX_DRAWS_PER_STEP * self._trace.settings.steps):
             with unobserved():
                 self._trace.record_for_rules("draw", -1, site, call.pass_id if call else -1, "", LocalTensor(values))
 

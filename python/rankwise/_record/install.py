@@ -12,10 +12,11 @@ from torch import Tensor, nn
 from torch._C._dynamo.eval_frame import get_eval_frame_callback
 from torch._compile import _disable_dynamo
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+from torch.utils.data import DistributedSampler
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from rankwise._linked._recorder import Settings, track_origins, watch_draws
-from rankwise._record import adapters, batch_norm, current, devices, models, randomness, unwritten
+from rankwise._linked._recorder import Settings, track_origins, watch_draws, watch_reads
+from rankwise._record import adapters, batch_norm, current, devices, models, numbers, randomness, resuming, unwritten
 from rankwise._record.batches import batch_of
 from rankwise._record.optimizers import Arguments
 from rankwise._record.patching import never_compiled, replaces, starts_no_graph
@@ -33,9 +34,11 @@ def _hook_modules() -> None:
     def observed(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or get_eval_frame_callback() is not None:
             return call(self, *args, **kwargs)
-        if (session := _live(self)) is None:
-            return call(self, *args, **kwargs)
-        return session.call(self, call, args, kwargs)
+        if (session := _live(self)) is not None:
+            return session.call(self, call, args, kwargs)
+        if current.session is not None:
+            return current.session.recomputations.call(self, call, args, kwargs)
+        return call(self, *args, **kwargs)
 
 
 def _hook_optimizers() -> None:
@@ -107,6 +110,13 @@ def _scaled_losses(roots: Any, factor: float) -> Any:
 
 def _hook_loaders() -> None:
     create, fetch = _BaseDataLoaderIter.__init__, _BaseDataLoaderIter.__next__
+    set_epoch = DistributedSampler.set_epoch
+
+    @replaces(DistributedSampler, "set_epoch")
+    def noted(self: DistributedSampler[Any], epoch: int) -> None:
+        set_epoch(self, epoch)
+        if current.session is not None:
+            current.session.trace.note_fact("sets_epoch")
 
     @replaces(_BaseDataLoaderIter, "__init__")
     def prepared(self: _BaseDataLoaderIter, *args: Any, **kwargs: Any) -> None:
@@ -130,6 +140,8 @@ def install() -> None:
     randomness.install()
     batch_norm.install()
     unwritten.install()
+    numbers.install()
+    resuming.install()
     _hook_modules()
     _hook_optimizers()
     _hook_loaders()
@@ -156,6 +168,7 @@ def _in_forked_child(settings: Settings) -> None:
 def _drop_session() -> None:
     if current.session is not None:
         current.session.trace.watch_clipping(False)
+    watch_reads(False)
     watch_draws(None)
     track_origins(False)
     current.session = None

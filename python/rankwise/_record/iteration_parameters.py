@@ -6,14 +6,18 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from rankwise._record.layout import Parameter
+from rankwise._record.optimizer_state import OptimizerStates
 from rankwise._record.parameters import LossScale, Parameters
 from rankwise._record.trace import Trace
+from rankwise._record.uncleared import UsedGradients
 
 
 class IterationParameters:
     def __init__(self, trace: Trace, parameters: Parameters, holder_of: Callable[[Tensor], Optimizer | None]) -> None:
         self._trace, self._parameters, self._holder_of = trace, parameters, holder_of
         self.has_steps = False
+        self.used_gradients = UsedGradients(trace)
+        self._states = OptimizerStates(trace)
         self._models: set[int] = set()
         # By the id of the tensor that an optimizer would hold.
         self._listed: dict[int, list[Parameter]] = {}
@@ -50,6 +54,12 @@ class IterationParameters:
         self._parameters.record_initial([*held, *unheld])
         self._parameters.record_gradients(held, held=True, scale=scale)
         self._parameters.record_gradients(unheld, held=False, scale=scale)
+        self.read_state(optimizer, tensors)
+        self.used_gradients.before_step(held)
+
+    def read_state(self, optimizer: Optimizer, tensors: list[Tensor], is_inner: bool = False) -> None:
+        held = (p for tensor in tensors for p in self._listed.get(id(tensor), []))
+        self._states.record(optimizer, held, is_inner)
 
     def read_updates(self, tensors: set[int]) -> None:
         self.has_steps = True
@@ -64,6 +74,7 @@ class IterationParameters:
         if self._parameters.record_updates([p for listed in list(self._held.values()) for p in listed], held=True):
             self._trace.note_fact("late_update")
         self.read_unheld_updates()
+        self._parameters.restart(p for listed in list((self._unheld | self._held).values()) for p in listed)
         self.has_steps = False
         self._models, self._listed, self._held, self._unheld = set(), {}, {}, {}
 

@@ -1,20 +1,30 @@
 """Name modules and parameters as the unwrapped model does."""
 
+import itertools
 import math
 import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from rankwise._record import adapters
+from rankwise._record import adapters, sources
 from rankwise._record.adapters.fsdp import original_class
 from rankwise._record.layout import Parameter, Placement
-from rankwise._record.patching import replaces
+from rankwise._record.patching import never_compiled, replaces
 from rankwise._record.tensors import local_data, placement_of
 
 # Every module, so that parents can be found: a program may call a model's parts and never the model.
 _alive: "weakref.WeakValueDictionary[int, nn.Module]" = weakref.WeakValueDictionary()
+# By a module's id: its place in the order of creation, and the line that made it.
+_made: dict[int, tuple[int, str]] = {}
+_numbers = itertools.count()
+
+
+@never_compiled
+def _note_creation(module: nn.Module) -> None:
+    _made[id(module)] = next(_numbers), sources.own_line(outside_constructors=True)
 
 
 def install() -> None:
@@ -25,6 +35,8 @@ def install() -> None:
         def tracked(self: nn.Module, *args: Any, **kwargs: Any) -> None:
             original(self, *args, **kwargs)
             _alive[id(self)] = self
+            if not torch.compiler.is_compiling():
+                _note_creation(self)
 
     track("__init__")
     track("__setstate__")
@@ -58,6 +70,22 @@ def outermost(module: nn.Module) -> nn.Module:
     while id(module) in parents:
         module = parents.pop(id(module))
     return module
+
+
+def roots() -> list[nn.Module]:
+    """The modules that are part of no other and may hold tensors, in the order in which they were made."""
+    alive = list(_alive.values())
+    children = {id(child) for parent in alive for child in parent._modules.values()}
+    found = [
+        each for each in alive if id(each) not in children and (each._modules or each._parameters or each._buffers)
+    ]
+    return sorted(found, key=lambda each: _made.get(id(each), (0,))[0])
+
+
+def line_that_made(module: nn.Module) -> str:
+    """That of the model inside any wrappers."""
+    inner = [member for name, member in walk(module) if not name][-1]
+    return _made.get(id(inner), (0, ""))[1]
 
 
 def owners(tensors: set[int]) -> list[nn.Module]:

@@ -9,7 +9,7 @@ import contextlib
 import itertools
 import weakref
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -76,6 +76,8 @@ class OptimizerSteps:
         self._holders: weakref.WeakValueDictionary[int, Optimizer] = weakref.WeakValueDictionary()
         self._numbers = itertools.count()
         self._iteration = IterationParameters(trace, parameters, self._holder_of)
+        self.used_gradients = self._iteration.used_gradients
+        self.after_step: Callable[[], None] = lambda: None
         self._held_by_optimizer: dict[int, set[int]] = {}
         self.total = 0
         self.has_new_gradients = False
@@ -98,6 +100,14 @@ class OptimizerSteps:
     @property
     def is_stepping(self) -> bool:
         return self._depth > 0 or self._running is not None
+
+    @property
+    def has_open_iteration(self) -> bool:
+        """Whether an optimizer has stepped since the last forward pass."""
+        return self._iteration.has_steps
+
+    def holds(self, tensor: Tensor) -> bool:
+        return id(tensor) in self._holders or id(tensor) in self._ever_stepped
 
     def _state_of(self, optimizer: Optimizer) -> OptimizerState:
         if optimizer not in self._states:
@@ -168,6 +178,7 @@ class OptimizerSteps:
         self._trace.watch_clipping(False)
         if self._depth > 1:
             self._state_of(optimizer).has_stepped = True
+            self._iteration.read_state(optimizer, _tensors(optimizer) if self._running else [], is_inner=True)
             return None
         if self._changes_nothing(optimizer):
             return None
@@ -265,6 +276,7 @@ class OptimizerSteps:
         self._skips, self.has_new_gradients = 0, False
         # The program may scale the next group's gradients by a norm that it has taken already.
         self._trace.watch_clipping(True)
+        self.after_step()
         if not failed:
             state.has_stepped = True
             state.held |= running.held

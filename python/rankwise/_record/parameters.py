@@ -21,6 +21,14 @@ def has_own_hook(hooks: Iterable[object]) -> bool:
     return not all(str(getattr(hook, "__module__", "")).startswith("torch.") for hook in hooks)
 
 
+def _load(file: str, parameter: Parameter, data: Tensor) -> None:
+    """Unseen by autograd, whose graph may still hold the weight."""
+    with unobserved():
+        data.data.copy_(_recorder.load_tensor(file))
+        if parameter.copy is not None:
+            parameter.copy.data.copy_(data.flatten())
+
+
 @dataclass(frozen=True)
 class LossScale:
     pending: Tensor | float | None = None  # The factor that the gradients still carry.
@@ -54,6 +62,7 @@ class Parameters:
         self._names: dict[int, Member] = {}
         self._models_by_tensor: dict[int, set[int]] = {}
         self._called: set[int] = set()
+        self._waiting: set[int] = set()  # The models that were met before recording began.
         self._optimizer_only: weakref.WeakKeyDictionary[object, dict[int, str]] = weakref.WeakKeyDictionary()
         self._optimizer_only_count = 0
         self._has_initial: set[tuple[int, str]] = set()
@@ -72,6 +81,9 @@ class Parameters:
             self._register_root(models.outermost(module))
         found = self._names[id(module)]
         self._called.add(found.model)
+        if found.model in self._waiting and not self._trace.is_waiting:
+            self._waiting.remove(found.model)
+            self.record_initial(self.of_model(found.model))
         return found.model, found.name
 
     def _register_root(self, root: nn.Module) -> None:
@@ -97,6 +109,7 @@ class Parameters:
                 self._names[id(member)] = entry
         parameters = self.of_model(model)
         self.record_initial(parameters)
+        self._waiting |= {model} if self._trace.is_waiting else set()
         if self._trace.settings.feeds_rules and not known:
             buffers = [
                 (f"{name}.{key}".lstrip("."), b) for name, m in members for key, b in m.named_buffers(recurse=False)
@@ -172,16 +185,14 @@ class Parameters:
     def record_initial(self, parameters: Iterable[Parameter]) -> None:
         trace = self._trace
         new = [p for p in self._selected(parameters) if (p.model, p.name) not in self._has_initial]
-        if not (readable := [(p, found) for p in new if (found := self._read(p, p.holder))]):
+        if trace.is_waiting or not (readable := [(p, found) for p in new if (found := self._read(p, p.holder))]):
             return
         trained = sum(data.nbytes for p, (data, _) in readable if p.holder.requires_grad)
         trace.require_space(sum(data.nbytes for _, (data, _) in readable), trained)
         for p, (data, placement) in readable:
             self._has_initial.add((p.model, p.name))
             if file := trace.replay.get("weights", {}).get(trace.replay_key(p.model, p.name)):
-                data.copy_(_recorder.load_tensor(file))
-                if p.copy is not None:
-                    p.copy.copy_(data.flatten())
+                _load(file, p, data)
             with unobserved():
                 origin = _recorder.origin_of(data)
                 trace.record_initial_weight(p.model, p.name, p.aliases, LocalTensor(data, placement), origin)
@@ -190,7 +201,7 @@ class Parameters:
         trace = self._trace
 
         def record(p: Parameter, data: Tensor, placement: Placement | None, unclipped: bool) -> None:
-            if trace.settings.noise_seed:
+            if trace.is_noisy:
                 trace.perturb(data, self._precision(p, data), trace.gradient_seed(p.model, p.name, unclipped, None))
             values = LocalTensor(scale.removed(data, unclipped), placement)
             with unobserved():
@@ -224,3 +235,13 @@ class Parameters:
                 with unobserved():
                     changed |= self._trace.record_state("updated", p.model, p.name, held, LocalTensor(*found))
         return changed
+
+    def restart(self, parameters: Iterable[Parameter]) -> None:
+        """In a replay of many steps, take the ranks' updated weights, so that the two runs do not drift apart."""
+        trace = self._trace
+        files = trace.replay.get("restarts", {}).get(f"{trace.rank}/{trace.iteration}")
+        for p in parameters if files else ():
+            if (file := files.get(f"{p.model}/{p.name}")) and (found := models.read_parameter(p, p.holder)):
+                _load(file, p, found[0])
+                with unobserved():
+                    trace.record_state("restarted", p.model, p.name, True, LocalTensor(*found))

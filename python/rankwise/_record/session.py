@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from rankwise._linked import _recorder
+from rankwise._record import resuming, sources
 from rankwise._record.adapters.func import outside_transforms
 from rankwise._record.backward import BackwardSteps
 from rankwise._record.batches import Batches
@@ -18,6 +19,9 @@ from rankwise._record.optimizers import OptimizerSteps
 from rankwise._record.own_gradients import OwnGradients
 from rankwise._record.parameters import Parameters
 from rankwise._record.patching import never_compiled
+from rankwise._record.recomputation import Recomputations
+from rankwise._record.saves import Saves
+from rankwise._record.state import LastingState
 from rankwise._record.tensors import local_data, tensors_in
 from rankwise._record.trace import Trace
 
@@ -32,10 +36,14 @@ class Session:
         self.batches = Batches(self.trace)
         self.draws = Draws(self.trace)
         self.own_gradients = OwnGradients(self.trace, self.parameters)
-        self.trace.before_end = self._record_epochs
+        self.state = LastingState(self.trace, self.parameters, self.optimizers.holds)
+        self.recomputations = Recomputations(self.trace, self.parameters)
+        self.saves = Saves(self.trace, self._finished_iterations)
+        self.optimizers.after_step = lambda: self.state.watch_reads(True)
+        self.trace.before_end = self._before_end
         _recorder.track_origins(settings.feeds_rules)
         _recorder.watch_draws(self._on_draw if settings.feeds_rules or self.trace.ranks else None)
-        self._has_begun = False
+        self.has_begun = False
         self._thread: int | None = None
         self._paused = 0
         self._in_schedule = False
@@ -57,6 +65,9 @@ class Session:
     @property
     def _has_trained(self) -> bool:
         return self.optimizers.exist or bool(self.backward.passes or self.backward.has_stepped)
+
+    def _finished_iterations(self) -> int:
+        return self.trace.iteration + (self.optimizers.has_open_iteration or self.backward.passes > 0)
 
     def note_unseen_call(self, module: nn.Module) -> None:
         is_other_thread = self._thread not in (None, threading.get_ident()) and torch._C._current_graph_task_id() == -1
@@ -81,19 +92,21 @@ class Session:
             _recorder.watch_draws(None)
         elif torch._C._current_graph_task_id() != -1:
             self.draws.repeat(result, fingerprint)
+            self.recomputations.note_draw(result)
         elif self.is_live:
             call = self.calls.stack[-1] if self.calls.stack else None
             is_replayed = self.draws.observe(operator, result, fingerprint, call)
             if call is not None:
                 self.calls.note_draw(is_replayed)
 
-    def _record_epochs(self) -> None:
+    def _before_end(self) -> None:
         # The first reference goes on after its recording, to see whether it ends.
         with self.paused(), torch.random.fork_rng(devices=[]):
+            self.saves.finish()
             self.batches.record_epochs()
 
     def _end_set_up(self, model: int) -> None:
-        self._has_begun = True
+        self.has_begun = True
         if self.trace.settings.feeds_rules:
             self.trace.note_fact("initial_draws", " ".join(_recorder.track_origins(False)))
             self.draws.record_early([parameter.holder for parameter in self.parameters.of_model(model)])
@@ -106,10 +119,20 @@ class Session:
         if self.trace.stops_at_pass(owner, self._has_trained):
             self.trace.stop()
 
+    def _before_training(self, model: int, module: nn.Module) -> None:
+        if self.trace.is_waiting and self.trace.iteration >= self.trace.settings.first_iteration:
+            self.trace.stop_waiting()
+            resuming.note_start(self.trace, self.batches.position)
+            self.parameters.register(module)
+        with self.paused():
+            self.saves.record_written()
+            self.state.before_training(model)
+
     def call(self, module: nn.Module, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if self.calls.stack:
             return self.calls.observe(module, run, args, kwargs)
         self.trace.watch_clipping(False)
+        self.state.watch_reads(False)
         inputs = [tensor for _, tensor in tensors_in((args, kwargs))]
         # A loss or a transform that runs between steps starts no pass, and nor does a tracer's call with fake inputs.
         if next(module.parameters(), None) is None and self.parameters.name_of(module) is None:
@@ -122,8 +145,10 @@ class Session:
                 self._begin_pass(id(module))
             with outside_transforms():
                 model, _ = self.parameters.register(module)
-                if not self._has_begun:
+                if not self.has_begun:
                     self._end_set_up(model)
+                if torch.is_grad_enabled():
+                    self._before_training(model, module)
             self.own_gradients.note_call(model)
             if not self.optimizers.exist and not self._has_called_backward and torch.is_grad_enabled():
                 self.backward.before_call(model, self.calls.has_had_gradient)
@@ -166,8 +191,11 @@ class Session:
         self.backward.listening = False
         self._has_called_backward = self.optimizers.has_new_gradients = True
         self.trace.watch_clipping(False)
+        self.state.watch_reads(False)
+        self.calls.backward_source = sources.own_line()
+        self.optimizers.used_gradients.before_backward()
         self.batches.note_backward()
-        if self._has_begun:
+        if self.has_begun:
             self.calls.record_other_draws()
         if not self._in_schedule:
             self.backward.before_backward()
@@ -175,6 +203,7 @@ class Session:
 
     @never_compiled
     def after_backward(self) -> None:
+        self.optimizers.used_gradients.after_backward()
         if self._in_schedule:
             self._backward_in_schedule = True
             return
@@ -192,4 +221,10 @@ class Session:
         if not self.trace.has_ended:
             self.backward.close_iteration(last=True)
             self.optimizers.finish()
+            if self.optimizers.total > 0:
+                self.state.watch_reads(False)
+                if self.optimizers.has_open_iteration:
+                    self.trace.next_iteration()
+                with self.paused():
+                    self.state.record()
             self.trace.end(stopped=False)

@@ -83,8 +83,17 @@ class Trace(_recorder.Recorder):
         self.replay = _load_replay(settings.replay_file)
         self.ranks = _recorder.Replay(settings.replay_file) if "draws" in self.replay else None
         self.before_end: Callable[[], None] = lambda: None
-        if settings.noise_seed:
-            _recorder.add_norm_noise(settings.norm_error)
+        if not self.is_waiting:
+            self.stop_waiting()
+
+    def stop_waiting(self) -> None:
+        self.is_waiting = False
+        if self.is_noisy:
+            _recorder.add_norm_noise(self.settings.norm_error)
+
+    @property
+    def is_noisy(self) -> bool:
+        return self.settings.noise_seed != 0 and not self.is_waiting
 
     def next_iteration(self) -> None:
         super().next_iteration()
@@ -100,6 +109,7 @@ class Trace(_recorder.Recorder):
 
     def end(self, stopped: bool) -> None:
         self.watch_clipping(False)
+        _recorder.watch_reads(False)
         _recorder.watch_draws(None)
         _recorder.track_origins(False)
         if self.is_open and not self.has_ended:

@@ -170,6 +170,9 @@ class ActivationPairBuilder {
 
   void add_pass(const Pass& pass) {
     const std::vector<SampleMap>& sample_maps = passes_.sample_maps_of(pass);
+    if (has_own_running_statistics(pass) || sample_maps.empty()) {
+      comparison_.unmatched_iterations.insert(pass.root().iteration);
+    }
     if (has_own_running_statistics(pass)) {
       for (const RecordedTensor& output : pass.calls.back().outputs) {
         add_unchecked(pass, *output.event, "it is an evaluation with that rank's own running statistics");

@@ -119,6 +119,14 @@ Comparison compare_runs(const Run& reference, const Run& actual) {
     return std::tuple(pair.iteration, phase, !pair.unclipped, pair.order);
   });
   find_duplicated_batches(comparison);
+  if (!comparison.forward_only) {
+    add_state_pairs(comparison);
+  }
+  add_saved_pairs(comparison);
+  // A count of steps says least about a fault, and the weights' own values most.
+  std::ranges::stable_sort(comparison.state, {}, [](const TensorPair& pair) {
+    return std::tuple(pair.iteration, pair.phase, tensor::numel_of(pair.reference.shape) == 1, pair.order);
+  });
   return comparison;
 }
 

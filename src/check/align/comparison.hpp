@@ -6,6 +6,12 @@
 // The result of alignment: every tensor of the reference paired with the ranks' shards of it, and their distances.
 namespace rankwise::check {
 
+/// A tensor that one process saves, and that the ranks' file lacks in whole or in part.
+struct SavedGap {
+  int iteration = 0;
+  report::Finding finding;
+};
+
 /// Two aligned runs, before any judgement of what rounding explains. The runs must outlive the comparison.
 struct Comparison {
   const Run* reference = nullptr;
@@ -23,7 +29,13 @@ struct Comparison {
   std::set<const TensorEvent*> padded;  ///< The ranks' inputs and outputs for a batch that the reference pads further.
   std::vector<report::Unchecked> unchecked;       ///< One item for each tensor that was not compared.
   std::vector<std::string> inconclusive_reasons;  ///< Each rules out a passing verdict.
-  std::map<int, int> steps;                       ///< The step of each iteration.
+  std::set<int> unmatched_iterations;             ///< Those with a pass of the ranks that could not be compared.
+
+  /// Pairs in the phases `state` and `save`, in order. Their iteration is the one that they follow, or -1.
+  std::vector<TensorPair> state;
+  std::vector<SavedGap> saved_gaps;
+  std::set<std::string> own_statistics;  ///< The buffers of layers that normalise by each rank's own batch.
+  std::map<int, int> steps;              ///< The step of each iteration.
 
   /// The calls after the last step count as the beginning of the next.
   [[nodiscard]] int step_of(int iteration) const;
@@ -52,6 +64,16 @@ void add_parameter_pairs(Comparison& comparison);
 
 /// Adds the models' inputs and the modules' outputs.
 void add_activation_pairs(Comparison& comparison);
+
+/// Adds buffers, kept models, optimizer state and loss scales.
+void add_state_pairs(Comparison& comparison);
+
+/// Adds the tensors of the files that both runs saved.
+void add_saved_pairs(Comparison& comparison);
+
+/// The name of a tensor of state in reports, and the file or the untrained model that it belongs to, if any.
+std::string state_name(const TensorEvent& event);
+std::string owner_of_state(const TensorEvent& event);
 
 /// Whether the event is a gradient as it was before clipping.
 bool is_unclipped(const TensorEvent& event);

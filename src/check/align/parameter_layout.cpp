@@ -305,11 +305,20 @@ class ParameterMatcher {
 }  // namespace
 
 const TensorEvent* parameter_event(const RecordedTensor& initial, Role role, int iteration, bool unclipped) {
-  const auto find = [&](const char* kind) {
+  const auto find = [&](std::string_view kind) {
     return initial.log->find(fmt::format("{}/{}/{}/{}", iteration, kind, initial.event->model, initial.event->name));
   };
   const TensorEvent* earlier = unclipped ? find("unclipped") : nullptr;
-  return earlier != nullptr ? earlier : find(role == Role::kGradient ? "gradient" : "updated");
+  return earlier != nullptr ? earlier : find(role.name());
+}
+
+const TensorEvent& weights_at(const RecordedTensor& initial, int iteration) {
+  for (; iteration >= 0; --iteration) {
+    if (const TensorEvent* event = parameter_event(initial, Role::kUpdated, iteration)) {
+      return *event;
+    }
+  }
+  return *initial.event;
 }
 
 ParameterLayout infer_layout(const Run& reference, const Run& actual) {

@@ -42,6 +42,9 @@ ParameterLayout infer_layout(const Run& reference, const Run& actual);
 /// gradient before clipping, which is the gradient itself if nothing was clipped.
 const TensorEvent* parameter_event(const RecordedTensor& initial, Role role, int iteration, bool unclipped = false);
 
+/// The last weights that were recorded up to the end of `iteration`.
+const TensorEvent& weights_at(const RecordedTensor& initial, int iteration);
+
 inline ModulePath path_of(const TensorEvent& event) { return {event.model, event.name}; }
 
 }  // namespace rankwise::check

@@ -28,16 +28,6 @@ std::optional<Spans> spans_between(const TensorEvent& actual, const TensorEvent&
                                                        : std::nullopt;
 }
 
-// The last weights that were recorded up to the end of `iteration`.
-const TensorEvent& weights_at(const RecordedTensor& initial, int iteration) {
-  for (; iteration >= 0; --iteration) {
-    if (const TensorEvent* event = parameter_event(initial, Role::kUpdated, iteration)) {
-      return *event;
-    }
-  }
-  return *initial.event;
-}
-
 // A gradient that is None stands for zeros, laid out as its parameter.
 std::optional<TensorSum> value_of(const RecordedTensor& initial, const TensorEvent* event) {
   if (event == nullptr || event->hash.empty()) {
@@ -320,7 +310,9 @@ class ParameterPairBuilder {
       return;
     }
     TensorPair pair = new_pair(index, Phase::kUpdate, iteration, *value);
-    pair.previous = value_of(source, &weights_at(source, iteration - 1));
+    const TensorEvent* restarted = parameter_event(source, Role::kRestarted, iteration - 1);
+    pair.is_restarted = restarted != nullptr;
+    pair.previous = value_of(source, pair.is_restarted ? restarted : &weights_at(source, iteration - 1));
     pair.is_copy = is_copy;
     add_shards(pair, index, reference, !is_last || !comparison_.actual->ranks.front().stopped,
                [&](const RecordedTensor& actual) { return &weights_at(actual, iteration); });

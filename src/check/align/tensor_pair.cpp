@@ -160,7 +160,9 @@ tensor::Tensor TensorPair::assemble(const Shards& parts) const {
 }
 
 const char* noun_of(Phase phase) {
-  constexpr std::array kNouns{"initial value", "input", "output", "gradient", "updated value"};  // In Phase's order.
+  // In Phase's order.
+  constexpr std::array kNouns{"initial value", "input",         "output", "loss",
+                              "gradient",      "updated value", "value",  "saved value"};
   return kNouns.at(static_cast<size_t>(phase));
 }
 

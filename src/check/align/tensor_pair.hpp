@@ -79,6 +79,7 @@ struct TensorPair {
   bool per_batch = false;     ///< The tensor has no sample dimension, though the ranks' batches differ.
   bool unclipped = false;     ///< A gradient as it was before clipping.
   bool is_copy = false;       ///< An updated weight that no optimizer holds, such as an average or a master's copy.
+  bool is_restarted = false;  ///< An updated weight whose step began from the ranks' value in both runs.
   std::vector<RecordedTensor> per_batch_values;  ///< If `per_batch`: one rank's value for each distinct set of samples.
 
   std::vector<Shard> shards;
@@ -94,6 +95,8 @@ struct TensorPair {
 
   /// A weight from before any step. A model that is first called later may have been trained or copied.
   [[nodiscard]] bool is_initial_weight() const { return phase == Phase::kInit && iteration == 0; }
+  /// For a pair in the phase `state` or `save`.
+  [[nodiscard]] Role state_role() const { return reference.terms.front().event->role; }
   /// A key that one input or output has in every step.
   using Series = std::tuple<Phase, int, std::string, std::string, tensor::Shape>;
   [[nodiscard]] Series series() const { return {phase, model, name, slot, reference.shape}; }
@@ -114,7 +117,7 @@ struct TensorPair {
 /// "gradient", "output" and so on.
 const char* noun_of(Phase phase);
 
-/// The gradient that reached an output, or null. The recorder keeps it for a model's outputs and for scalars.
+/// The gradient that reached an output, or null. The recorder leaves out very large ones.
 const TensorEvent* output_gradient(const RankLog& log, const TensorEvent& output);
 
 /// The distance between the output gradients of `shard` on `rank` and of the reference, if both were kept.

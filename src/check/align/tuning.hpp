@@ -27,6 +27,13 @@ inline constexpr int kMaxSteps = 50;
 /// Steps added when a rank waits for a stopped one: one for its collective to complete, and one for the effect.
 inline constexpr int kStepsAfterWait = 2;
 
+/// Two correct runs drift apart, so beyond this many steps the reference takes the ranks' weights after each.
+inline constexpr int kStepsWithoutRestart = 8;
+/// Each test of whether training reads a buffer costs a run.
+inline constexpr int kBufferTests = 4;
+/// A program may save its best weights before the checkpoint that it resumes from.
+inline constexpr int kCheckpointsTried = 3;
+
 // ---- Limits
 
 /// A limit is this multiple of the noise. A noise run moves every value by a whole unit, which bounds the rounding in
@@ -45,6 +52,13 @@ inline constexpr double kFactorFloor = 4;
 inline constexpr double kUpdateRowFraction = 0.5;
 /// A copy or an average of trained weights may have their accepted error, and as much again of its own.
 inline constexpr double kInheritedError = 2;
+/// State is computed from gradients and weights that may each be just under their limits, and squares them.
+inline constexpr double kStateMargin = 4;
+/// Learning rates may be computed from tensors. If an update is wrong, a far smaller difference explains it.
+inline constexpr double kRateTolerance = 1e-3;
+inline constexpr double kFineRateTolerance = 1e-5;
+/// A number that the program reads is often a long sum, which each rank adds up in another order.
+inline double number_tolerance(tensor::DType precision) { return tensor::size_of(precision) == 2 ? 0.02 : 1e-4; }
 /// With a sensitivity beyond this, a gradient that is half of what it should be would pass.
 inline constexpr double kMaxSensitivity = 0.5;
 /// A gradient that is zero in theory has a limit far above the others. A limit of this many times the median is listed
@@ -81,6 +95,9 @@ inline constexpr double kMaxDilution = 300;
 inline constexpr double kPartialSumGain = 5;
 /// How near the gradient of a rank's loss must be to the reference's, or to that of a mean over the rank's samples.
 inline double loss_tolerance(tensor::DType precision) { return tensor::size_of(precision) == 2 ? 0.1 : 1e-3; }
+
+/// A factor is fitted to all elements, so it is far more certain than each of them.
+inline double factor_tolerance(tensor::DType precision) { return tensor::size_of(precision) == 2 ? 0.01 : 1e-3; }
 
 // ---- Naming the cause
 
@@ -146,6 +163,10 @@ inline constexpr double kSpreadErrors = 6;
 
 /// The relative error from which a rule is broken. Rounding gives 1e-7, a reduction in bfloat16 2e-3, and faults 0.3.
 inline double rule_limit(tensor::DType precision) { return tensor::size_of(precision) == 2 ? 0.05 : 0.01; }
+/// A recomputation may use other kernels, but the same inputs.
+inline double recomputation_limit(tensor::DType precision) { return tensor::size_of(precision) == 2 ? 0.02 : 1e-4; }
+/// A gradient below this fraction of the median one may be zero in theory, and rightly move nothing.
+inline constexpr double kNegligibleGradient = 1e-3;
 /// A multiple counts as N or 1/N within this fraction, which leaves room for ranks with unequal numbers of tokens.
 inline constexpr double kNearFactor = 0.1;
 /// Data may hold equal samples. Ranks overlap only if they share this many times more than either repeats by itself.

@@ -29,8 +29,11 @@ void add_advice(const CheckRuns& runs, report::Report& report) {
   }
   if (const auto setting = fact_of(runs.actual, facts::kScaleAdvice)) {
     for (auto* findings : {&report.findings, &report.warnings}) {
-      if (!findings->empty() && findings->front().phase == Phase::kBackward &&
-          (findings->front().cause == Cause::kScale || findings->front().cause == Cause::kValues)) {
+      if (!findings->empty() &&
+          (findings->front().phase == Phase::kBackward || findings->front().phase == Phase::kLoss) &&
+          (findings->front().cause == Cause::kScale || findings->front().cause == Cause::kValues ||
+           findings->front().cause == Cause::kWeighting)) {
+        std::erase_if(findings->front().details, [](const report::Detail& detail) { return detail.label == "advice"; });
         findings->front().details.push_back({"advice", *setting});
       }
     }

@@ -98,6 +98,7 @@ void add_unchecked_parts(const CheckRuns& runs, report::Report& report) {
   if (const auto& patterns = runs.settings.include; !patterns.empty()) {
     report.unchecked.push_back({fmt::format("all but {}", fmt::join(patterns, ", ")), "left out by --include"});
   }
+  std::ranges::copy(runs.notes, std::back_inserter(report.notes));
   if (const int steps = steps_taken(runs.reference); steps > runs.options.recording.steps) {
     report.notes.push_back(fmt::format(
         "{} steps were taken, because the first {} left {}", steps, runs.options.recording.steps,
@@ -151,6 +152,7 @@ void add_replaced_devices(const CheckRuns& runs, report::Report& report) {
 report::Report run_stages(CheckRuns& runs) {
   const std::optional<std::string> why_no_reference = record_comparable_runs(runs);
   Judgement judgement = why_no_reference ? Judgement{.report = judge_by_rules(runs, *why_no_reference)} : decide(runs);
+  check_training_loop(runs, judgement.report);
   add_collective_faults(runs, judgement);
   report::Report& report = judgement.report;
   add_basis(runs.reference, runs.actual, runs.judge_options, report);
@@ -184,13 +186,14 @@ bool is_caused_by_collectives(const CheckRuns& runs, const Judgement& judgement)
 report::Report check(const CheckOptions& given, const Progress& progress) {
   process::require_program(given.actual.command);
   process::require_program(given.reference.command);
-  const CheckOptions options = with_launchers_resolved(given);
+  const CheckOptions options =
+      given.resumes ? with_resumed_run(with_launchers_resolved(given)) : with_launchers_resolved(given);
   process::Workspace workspace(options.out);
   CheckRuns runs(options, workspace, progress);
   report::Report report;
   try {
     const std::optional<std::string> reason = runs.runner.refusal_reason();
-    report = reason ? inconclusive(*reason) : run_stages(runs);
+    report = reason ? inconclusive(*reason) : (options.resumes ? check_resuming(runs) : run_stages(runs));
   } catch (EarlyVerdict& early) {
     report = std::move(early.report);
   }

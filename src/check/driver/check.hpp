@@ -13,6 +13,9 @@ struct CheckOptions {
   bool has_own_steps = false;      ///< The user gave --steps, so no step is added.
   bool exact = false;
   bool sync_init = false;
+  bool resumes = false;  ///< Compare a run that is resumed from its first checkpoint with the unbroken one.
+  std::vector<std::string> resume_arguments;
+  int resume_ranks = 0;              ///< 0 for as many as before.
   std::string reference_device;      ///< If empty, that of `recording`.
   process::Environment environment;  ///< From torchrun's flags.
   std::optional<double> hang_seconds;

@@ -54,6 +54,18 @@ void use_eager_reference(CheckRuns& runs, Decision& decision) {
   }
 }
 
+void check_compiled_reference(CheckRuns& runs, Decision& decision) {
+  if (decision.compiled_reference.empty() || is_mismatch(decision.judgement.report)) {
+    return;
+  }
+  if (report::Report report = runs.judge_against_reference(decision.compiled_reference); is_mismatch(report)) {
+    blame_compiler(report, Side::kReference);
+    decision = {.judgement = {.report = std::move(report)}, .is_final = true};
+  }
+}
+
+}  // namespace
+
 void measure_noise(CheckRuns& runs, Decision& decision) {
   if (!needs_noise(runs, decision.judgement) && decision.compiled_reference.empty()) {
     return;
@@ -73,23 +85,12 @@ void measure_noise(CheckRuns& runs, Decision& decision) {
   }
 }
 
-void check_compiled_reference(CheckRuns& runs, Decision& decision) {
-  if (decision.compiled_reference.empty() || is_mismatch(decision.judgement.report)) {
-    return;
-  }
-  if (report::Report report = runs.judge_against_reference(decision.compiled_reference); is_mismatch(report)) {
-    blame_compiler(report, Side::kReference);
-    decision = {.judgement = {.report = std::move(report)}, .is_final = true};
-  }
-}
-
-}  // namespace
-
 Judgement decide(CheckRuns& runs) {
   Decision decision{.judgement = runs.judge()};
   for (const auto stage : {
            use_eager_reference,
            measure_noise,
+           test_buffers,
            check_reference_repeats,
            check_compiled_reference,
            apply_rules,

@@ -110,7 +110,8 @@ void check_hidden_scale(CheckRuns& runs, Decision& decision) {
     return;
   }
   report::Report unclipped = traces.judge(runs.judge_options).report;
-  if (is_mismatch(unclipped) && unclipped.findings.front().phase == Phase::kBackward &&
+  if (is_mismatch(unclipped) &&
+      (unclipped.findings.front().phase == Phase::kBackward || unclipped.findings.front().phase == Phase::kLoss) &&
       unclipped.findings.front().cause == Cause::kScale) {
     unclipped.findings.resize(1);
     unclipped.findings.front().details.push_back(

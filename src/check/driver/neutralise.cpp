@@ -4,6 +4,7 @@
 #include "check/driver/stages.hpp"
 #include "check/replay/initial_weights.hpp"
 #include "check/replay/plan.hpp"
+#include "check/replay/restarts.hpp"
 #include "check/trace/facts.hpp"
 
 namespace rankwise::check {
@@ -137,11 +138,35 @@ void replay_ranks_data(CheckRuns& runs) {
   }
 }
 
+// Rounding grows from step to step, in the noise runs too, until any fault would pass. So in a long check each step of
+// the reference begins from the ranks' weights. Its optimizer state follows from the same gradients, and stays its own.
+void restart_each_step(CheckRuns& runs) {
+  const Comparison* comparison = runs.comparison();
+  if (comparison == nullptr || comparison->iterations <= tuning::kStepsWithoutRestart || !runs.options.has_own_steps ||
+      runs.options.exact || runs.is_repeat()) {
+    return;
+  }
+  if (const Judgement judgement = runs.judge(); judgement.report.verdict == Verdict::kIdentical ||
+                                                begins_in_init(judgement.report) || judgement.has_other_samples) {
+    return;
+  }
+  try {
+    runs.replay[kReplayedRestarts] =
+        plan_restarts(*comparison, runs.workspace.claim("restarts"), runs.workspace.path() / run_names::kActual);
+    runs.record_reference();
+    runs.neutralised.emplace_back(
+        "each step of the reference began from the ranks' weights, so the sensitivity is that of one step");
+  } catch (const EarlyVerdict&) {
+    runs.replay.erase(kReplayedRestarts);
+    runs.record_reference();
+  }
+}
+
 }  // namespace
 
 void neutralise(CheckRuns& runs) {
-  for (const auto stage :
-       {lower_loss_scale, share_seed, require_shared_inputs, sync_initial_weights, replay_ranks_data}) {
+  for (const auto stage : {lower_loss_scale, share_seed, require_shared_inputs, sync_initial_weights, replay_ranks_data,
+                           restart_each_step}) {
     stage(runs);
   }
 }

@@ -6,6 +6,7 @@
 #include "check/align/tuning.hpp"
 #include "check/driver/stages.hpp"
 #include "check/judge/coverage.hpp"
+#include "check/rules/rules.hpp"
 #include "check/trace/facts.hpp"
 #include "check/trace/writer.hpp"
 
@@ -76,7 +77,7 @@ int steps_to_exercise(CheckRuns& runs) {
   scouting.scouting = true;
   scouting.steps = tuning::kMaxSteps;
   auto next_poll = std::chrono::steady_clock::now();
-  const Recording scout = runs.try_reference("scout", scouting, [&](const fs::path& trace) {
+  Recording scout = runs.try_reference("scout", scouting, [&](const fs::path& trace) {
     const auto now = std::chrono::steady_clock::now();
     if (now < next_poll) {
       return false;
@@ -84,15 +85,22 @@ int steps_to_exercise(CheckRuns& runs) {
     const std::vector<Run> so_far = read_trace(trace);
     next_poll = now + (10 * (std::chrono::steady_clock::now() - now));
     return steps_taken(so_far) > runs.settings.steps &&
-           training_coverage(so_far.back(), finished_iterations(so_far.back())).missing.empty();
+           training_coverage(so_far.back(), finished_iterations(so_far.back())).missing.empty() &&
+           !has_still_copy(so_far.back(), runs.reference.back());
   });
-  return scout.runs.empty() ? 0 : std::min(training_coverage(scout.runs.back(), INT_MAX).steps, tuning::kMaxSteps);
+  runs.scout = std::move(scout.runs);
+  if (runs.scout.empty()) {
+    return 0;
+  }
+  const Run& run = runs.scout.back();
+  return std::min(std::max(training_coverage(run, INT_MAX).steps, steps_to_see_copies_move(run)), tuning::kMaxSteps);
 }
 
 void add_steps_until_exercised(CheckRuns& runs) {
   if (runs.options.has_own_steps || runs.has_no_more_calls || steps_taken(runs.reference) == 0 ||
       !runs.reference.back().ranks.front().stopped ||
-      training_coverage(runs.reference.back(), INT_MAX).missing.empty()) {
+      (training_coverage(runs.reference.back(), INT_MAX).missing.empty() &&
+       !has_still_copy(runs.reference.back(), runs.reference.back()))) {
     return;
   }
   // The disk must hold both sides and a repeat.
@@ -108,8 +116,12 @@ void add_steps_until_exercised(CheckRuns& runs) {
 // Ranks may run out of data before the steps that were added.
 void drop_unreached_steps(CheckRuns& runs) {
   const int reached = std::min(steps_taken(runs.actual), steps_taken(runs.reference));
-  if (steps_taken(runs.actual) != steps_taken(runs.reference) && reached >= runs.options.recording.steps &&
-      reached < runs.settings.steps) {
+  const int least = runs.settings.to_end ? 1 : runs.options.recording.steps;
+  if (steps_taken(runs.actual) != steps_taken(runs.reference) && reached >= least && reached < runs.settings.steps) {
+    if (runs.settings.to_end) {
+      runs.notes.push_back(fmt::format("the ranks end after {} steps, and the reference after {}",
+                                       steps_taken(runs.actual), steps_taken(runs.reference)));
+    }
     runs.settings.steps = reached;
     runs.record_reference();
     runs.record_actual();

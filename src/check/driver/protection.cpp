@@ -106,6 +106,29 @@ std::optional<std::string> Protection::refusal_reason() const {
       describe_missing_means());
 }
 
+std::optional<std::string> Protection::keep_files(const fs::path& trials) {
+  if (writes_are_real_) {
+    return "--resume needs a private view of the files for each run; unset RANKWISE_REAL_WRITES";
+  }
+  if (plan_.overlay) {
+    // Where the output folder cannot be an overlay's upper layer, that layer is in memory.
+    process::SandboxPlan trial = plan_;
+    trial.private_dir = trials;
+    trial.tracer = false;
+    process::failure_in_child([&] { process::enter_sandbox(trial); });
+    plan_.overlay = fs::exists(trials / "files");
+    no_overlay_ = plan_.overlay ? no_overlay_ : "it cannot keep files in the output folder";
+    process::remove_tree(trials);
+  }
+  if (!only_forbids()) {
+    return std::nullopt;
+  }
+  return fmt::format(
+      "the program's checkpoint cannot be kept for a second start ({}); choose an --out on a local disk, or allow "
+      "ptrace",
+      describe_missing_means());
+}
+
 std::optional<process::SandboxPlan> Protection::plan(const fs::path& private_dir) const {
   process::SandboxPlan plan = plan_;
   plan.private_dir = private_dir;

@@ -30,6 +30,10 @@ class Protection {
   /// Why the program must not be started, if nothing can protect the files.
   [[nodiscard]] std::optional<std::string> refusal_reason() const;
 
+  /// Chooses means under which a run's writes stay in its private folder, for another run to start from. Returns the
+  /// reason if there are none. `trials` is as in Options.
+  std::optional<std::string> keep_files(const std::filesystem::path& trials);
+
   /// The sandbox of a run whose writes go to `private_dir`, or nullopt if the user has asked for real writes.
   [[nodiscard]] std::optional<process::SandboxPlan> plan(const std::filesystem::path& private_dir) const;
 

@@ -104,14 +104,12 @@ void check_after_pass(CheckRuns& runs, report::Report& report) {
   if (!neutralised.faults.empty() || !run.fact(facts::kDropout)) {
     return;
   }
-  RecordSettings settings = runs.settings;
-  settings.keep_dropout = settings.feeds_rules = true;
-  const Recording kept = runs.try_actual("actual-dropout", settings);
-  RuleResults results = kept.runs.size() == 1 ? check_training(kept.runs[0], run_alone(runs)) : RuleResults{};
+  const std::vector<Run>& kept = runs.with_dropout();
+  RuleResults results = kept.size() == 1 ? check_training(kept[0], run_alone(runs)) : RuleResults{};
   if (results.faults.empty()) {
     return;
   }
-  report = report_of_rules(kept.runs[0], std::move(results));
+  report = report_of_rules(kept[0], std::move(results));
   report::Finding& finding = report.findings.front();
   finding.details.push_back({"dropout", "this shows only while it is on"});
   if (finding.cause == Cause::kUnreduced || finding.cause == Cause::kReplicas) {

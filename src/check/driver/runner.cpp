@@ -103,7 +103,8 @@ Recording Runner::record(const std::string& name, const Subject& subject, Record
   settings.cache = cache_;
   settings.spawns = subject.ranks == 0 || launcher;
   begin_trace(settings.out, {.command = subject.command, .steps = settings.steps, .noise_seed = settings.noise_seed});
-  const fs::path private_dir = settings.out / "private";
+  const fs::path private_dir =
+      (subject.files_of.empty() ? settings.out : workspace_.path() / subject.files_of) / "private";
   const bool uses_daemons = launcher && launcher->uses_daemons();
   const std::string activity =
       fmt::format("running {}{}", name,

@@ -17,6 +17,7 @@ namespace rankwise::check {
 struct Subject {
   std::vector<std::string> command;
   int ranks = 0;
+  std::string files_of{};  ///< If set, the earlier run with whose files this one starts. See Runner::keep_files.
 };
 
 /// Shows the user the current activity. Called about ten times a second.
@@ -49,6 +50,9 @@ class Runner {
 
   /// Why no run may be started, if the user's files cannot be protected.
   [[nodiscard]] std::optional<std::string> refusal_reason() const { return protection_.refusal_reason(); }
+
+  /// Lets what later runs write outlast them. Returns the reason if that cannot be.
+  std::optional<std::string> keep_files() { return protection_.keep_files(workspace_.claim("trial")); }
 
   /// Records into the folder `name`, replacing an earlier run of that name. The run ends early once `is_enough` returns
   /// true for its folder. Throws Error for a failure that is not the program's, such as a full disk.

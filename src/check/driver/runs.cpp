@@ -102,7 +102,7 @@ CheckRuns::CheckRuns(const CheckOptions& given, process::Workspace& folder, cons
   judge_options.same_device = options.reference_device.empty() || options.reference_device == settings.device;
 }
 
-void CheckRuns::require_success(const Recording& recording, Side side) const {
+void CheckRuns::require_success(const Recording& recording, Side side) {
   if (!recording.failure) {
     return;
   }
@@ -172,6 +172,38 @@ void CheckRuns::record_actual() {
   require_success(recording, Side::kActual);
   actual = std::move(recording.runs);
   actual_collectives = std::move(recording.collectives);
+}
+
+RecordSettings CheckRuns::first_steps() const {
+  RecordSettings first = settings;
+  first.steps = std::min(settings.steps, settings.first_step + tuning::kStepsWithoutRestart);
+  first.to_end = false;
+  return first;
+}
+
+const std::vector<Run>& CheckRuns::with_dropout() {
+  if (!with_dropout_) {
+    RecordSettings kept = for_rules(first_steps());
+    kept.keep_dropout = true;
+    with_dropout_ = try_actual("actual-dropout", kept).runs;
+  }
+  return *with_dropout_;
+}
+
+std::vector<const Run*> CheckRuns::noise_runs() const {
+  std::vector<const Run*> found;
+  for (const auto& [runs, units] : noise_) {
+    if (units == 1 && runs.size() == 1) {
+      found.push_back(runs.data());
+    }
+  }
+  return found;
+}
+
+void CheckRuns::replace_actual(std::vector<Run> runs) {
+  traces_.reset();
+  noise_.clear();
+  actual = std::move(runs);
 }
 
 std::vector<Run> CheckRuns::make_reference_eager() {

@@ -55,6 +55,14 @@ class CheckRuns {
   Recording try_reference_with(const std::string& name, RecordSettings changed, const nlohmann::json& other_replay);
   Recording try_actual(const std::string& name, const RecordSettings& changed);
 
+  /// The actual side with dropout on, recorded at the first call. Empty if it fails.
+  const std::vector<Run>& with_dropout();
+  /// The settings for an additional run that needs only the first few steps.
+  [[nodiscard]] RecordSettings first_steps() const;
+  /// Throws EarlyVerdict if `recording` has failed.
+  static void require_success(const Recording& recording, Side side);
+
+  void replace_actual(std::vector<Run> runs);
   /// Replaces the reference with an uncompiled run and returns the compiled one. Empty if the uncompiled run fails.
   std::vector<Run> make_reference_eager();
 
@@ -64,6 +72,7 @@ class CheckRuns {
   /// Judges `others` in place of the actual runs. It returns no Judgement, whose pointers would not outlive the call.
   [[nodiscard]] report::Report judge_against_reference(const std::vector<Run>& others) const;
   [[nodiscard]] bool has_noise() const { return !noise_.empty(); }
+  [[nodiscard]] std::vector<const Run*> noise_runs() const;
   [[nodiscard]] bool is_repeat() const { return check::is_repeat(reference, actual, judge_options); }
   [[nodiscard]] bool has_steps_for_waiting_ranks() const {
     return reference_waits_.were_seen() || actual_waits_.were_seen();
@@ -79,17 +88,18 @@ class CheckRuns {
   nlohmann::json first_rank_repeated;
   nlohmann::json first_rank_alone;
   std::vector<std::string> neutralised;
+  std::vector<std::string> notes;
   std::vector<report::Finding> warnings;
   std::string reference_last_line;
   std::string actual_last_line;
   std::vector<Run> reference;
   std::vector<Run> actual;
+  std::vector<Run> scout;  ///< The reference over more steps and without tensors, if that was needed.
   CollectiveEvidence reference_collectives;
   CollectiveEvidence actual_collectives;
   bool has_no_more_calls = false;  ///< The reference was seen to end after its recorded steps.
 
  private:
-  void require_success(const Recording& recording, Side side) const;
   std::filesystem::path write_replay(const std::string& name, const nlohmann::json& content);
 
   const Progress& progress_;
@@ -98,6 +108,7 @@ class CheckRuns {
   WaitingRanks reference_waits_;
   WaitingRanks actual_waits_;
   std::vector<std::pair<std::vector<Run>, int>> noise_;  // With the units of each.
+  std::optional<std::vector<Run>> with_dropout_;
   std::optional<TraceComparison> traces_;
 };
 

@@ -26,6 +26,32 @@ struct Decision {
 /// race never does: a repeat that waits for every collective decides that.
 bool is_caused_by_collectives(const CheckRuns& runs, const Judgement& judgement);
 
+// decide.cpp
+
+/// Makes the noise runs, unless the verdict cannot depend on them, and judges again.
+void measure_noise(CheckRuns& runs, Decision& decision);
+
+// buffer_tests.cpp
+
+/// Tells buffers that differ and steer the training from those that are rightly each rank's own, by further runs.
+void test_buffers(CheckRuns& runs, Decision& decision);
+
+/// With no reference: warns of kept models, and of buffers that training reads, whose copies drift apart.
+void warn_of_unequal_state(CheckRuns& runs, report::Report& report);
+
+// training_loop.cpp
+
+/// Adds the faults that one process may share, and the numbers that the ranks report wrongly.
+void check_training_loop(CheckRuns& runs, report::Report& report);
+
+// resume.cpp
+
+/// Makes the unbroken run the reference, and the second start the actual run.
+CheckOptions with_resumed_run(CheckOptions options);
+
+/// The whole of a check with --resume.
+report::Report check_resuming(CheckRuns& runs);
+
 // neutralise.cpp
 
 /// Removes the differences that are no fault, recording either side again as needed.

@@ -107,6 +107,11 @@ class CauseClassifier {
   }
 
   [[nodiscard]] Answer absent() const {
+    if (pair_.phase == Phase::kState) {
+      return all_wrong([](const Shard& shard) { return shard.value.terms.empty(); })
+                 ? answer(Cause::kValues, "it does not exist, so it begins from zero")
+                 : std::nullopt;
+    }
     if (pair_.reference.terms.empty()) {
       return answer(Cause::kValues, "it has a gradient, and in the reference it has none");
     }
@@ -146,7 +151,9 @@ class CauseClassifier {
     if (all_wrong([&](const Shard& shard) { return is_explained_by(shard, previous, shard.spans); })) {
       return answer(Cause::kStale, pair_.phase == Phase::kUpdate
                                        ? "equals the previous step's value: the optimizer did not move it"
-                                       : "gradient equals the previous step's value");
+                                       : (pair_.phase == Phase::kState
+                                              ? "it has kept its last value, and in the reference it has changed"
+                                              : "gradient equals the previous step's value"));
     }
     const bool has_leftover = all_wrong([&](const Shard& shard) { return multiple_in_error(shard, previous) > 0; });
     return has_leftover && pair_.phase == Phase::kBackward && !scale()

@@ -5,20 +5,9 @@
 #include <algorithm>
 
 #include "check/align/flat_search.hpp"
-#include "check/align/tuning.hpp"
-#include "check/noise/noise.hpp"
-#include "tensor/diagnose/aligned_values.hpp"
 
 namespace rankwise::check {
 namespace {
-
-// A correct rank's loss is the reference's, or a mean over the rank's own `fraction` of the samples.
-bool is_correct_loss_gradient(const tensor::Distance& error, double fraction, double tolerance) {
-  const double factor = tensor::best_factor(error);
-  return error.non_finite == 0 &&
-         tensor::residual2_after_factor(error) <= std::pow(tolerance * factor, 2) * error.expected2 &&
-         (std::abs(factor - 1) < tolerance || std::abs((factor * fraction) - 1) < tolerance);
-}
 
 Spans intersect(const Spans& spans, const Spans& windows) {
   Spans inside;
@@ -33,33 +22,6 @@ Spans intersect(const Spans& spans, const Spans& windows) {
   }
   sort_and_merge(inside);
   return inside;
-}
-
-// The ranks whose loss is wrong, if the others' is right. A reduction spreads such a fault to every rank's parameter
-// gradients, but the gradient of a model's output is still each rank's own.
-std::vector<int> ranks_with_wrong_loss(const Comparison& comparison, int iteration) {
-  const double tolerance = tuning::loss_tolerance(precision_of(*comparison.reference));
-  std::set<int> seen;
-  std::set<int> wrong;
-  for (const TensorPair& pair : comparison.pairs) {
-    const bool is_aligned = pair.alignment != Alignment::kGuessed && (!pair.per_batch || pair.reference.shape.empty());
-    if (pair.iteration != iteration || pair.phase != Phase::kForward || !pair.is_top_level || !is_aligned) {
-      continue;
-    }
-    for (const Shard& shard : pair.shards) {
-      for (const int rank : shard.ranks) {
-        if (const std::optional<tensor::Distance> error = output_gradient_distance(pair, shard, rank)) {
-          const double fraction =
-              static_cast<double>(error->count) / static_cast<double>(tensor::numel_of(pair.reference.shape));
-          seen.insert(rank);
-          if (!is_correct_loss_gradient(*error, fraction, tolerance)) {
-            wrong.insert(rank);
-          }
-        }
-      }
-    }
-  }
-  return wrong.size() < seen.size() ? std::vector<int>(wrong.begin(), wrong.end()) : std::vector<int>{};
 }
 
 // Under flat sharding, a rank that computes a gradient may hold none of its elements.
@@ -80,7 +42,7 @@ std::set<int> ranks_with_empty_shards(const Comparison& comparison, const Tensor
 }  // namespace
 
 void separate_victims(const Comparison& comparison, const TensorPair& pair, const std::set<int>& also_wrong,
-                      report::Finding& finding) {
+                      const std::vector<int>& culprits, report::Finding& finding) {
   std::set<int> holders = ranks_with_empty_shards(comparison, pair);
   std::ranges::set_intersection(holders, also_wrong, std::back_inserter(finding.ranks));
   std::ranges::sort(finding.ranks);
@@ -93,11 +55,9 @@ void separate_victims(const Comparison& comparison, const TensorPair& pair, cons
   if (!is_reduced || holders.size() < 2 || finding.ranks.size() < holders.size()) {
     return;
   }
-  const std::vector<int> culprits =
-      pair.phase == Phase::kBackward ? ranks_with_wrong_loss(comparison, pair.iteration) : std::vector<int>{};
   if (!culprits.empty()) {
     finding.details.push_back(
-        {"ranks", fmt::format("wrong on {}, but the loss differs only on {}", report::describe_ranks(finding.ranks),
+        {"ranks", fmt::format("wrong on {}, but it begins only on {}", report::describe_ranks(finding.ranks),
                               report::describe_ranks(culprits))});
     finding.ranks = culprits;
   } else if (finding.cause == Cause::kValues || finding.cause == Cause::kNonFinite) {

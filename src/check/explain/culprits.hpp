@@ -6,10 +6,10 @@
 namespace rankwise::check {
 
 /// If every rank is wrong in a reduced tensor, the reduction may have spread one rank's fault. Leaves in `finding` only
-/// the ranks whose loss differs, or none if that is unknown and the cause is no pattern that all ranks make.
+/// the `culprits`, or no rank if none is known and the cause is no pattern that all ranks make.
 /// `also_wrong` are the ranks that are wrong in the other tensors of the finding.
 void separate_victims(const Comparison& comparison, const TensorPair& pair, const std::set<int>& also_wrong,
-                      report::Finding& finding);
+                      const std::vector<int>& culprits, report::Finding& finding);
 
 /// The model's parameter with the largest error inside `pair`, which is an optimizer's flat buffer. Null if unknown.
 const TensorEvent* parameter_in_buffer(const Comparison& comparison, const TensorPair& pair);

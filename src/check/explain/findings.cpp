@@ -3,8 +3,11 @@
 #include <fmt/format.h>
 
 #include "check/align/tuning.hpp"
+#include "check/explain/backward_path.hpp"
+#include "check/explain/bias.hpp"
 #include "check/explain/cause.hpp"
 #include "check/explain/culprits.hpp"
+#include "check/explain/loss.hpp"
 #include "tensor/diagnose/error_profile.hpp"
 
 namespace rankwise::check {
@@ -37,6 +40,13 @@ report::Finding finding_at(const Comparison& comparison, const JudgedPair& judge
                           .error = pair.relative_error(pair.total)};
   if (judged.limit.noise > 0) {
     finding.noise = pair.relative(judged.limit.noise);
+  }
+  if (pair.phase >= Phase::kState) {
+    const TensorEvent& event = *pair.reference.terms.front().event;
+    finding.name = state_name(event);
+    finding.model = owner_of_state(event);
+    finding.source = pair.phase == Phase::kSave ? pair.shards.front().value.terms.front().event->origin : "";
+    return finding;
   }
   if (const TensorEvent* part =
           pair.model < 0 && pair.call == nullptr ? parameter_in_buffer(comparison, pair) : nullptr) {
@@ -71,25 +81,17 @@ void add_location(const JudgedPair& judged, report::Finding& finding) {
   finding.map = profile.map();
 }
 
-// Names the tensors of a group after its first, which the finding is about.
-void name_other_tensors(const JudgedPairs& group, report::Finding& finding) {
-  constexpr size_t kNamed = 3;
-  std::string names;
-  for (size_t i = 1; i < std::min(group.size(), kNamed + 1); ++i) {
-    names += (i > 1 ? ", " : "") + group[i]->pair->name;
+std::vector<std::string> names_of(const JudgedPairs& group) {
+  std::vector<std::string> names;
+  for (const JudgedPair* judged : group) {
+    const TensorPair& pair = *judged->pair;
+    names.push_back(pair.phase == Phase::kState ? state_name(*pair.reference.terms.front().event) : pair.name);
   }
-  if (group.size() > kNamed + 1) {
-    names += fmt::format(" and {} more", group.size() - kNamed - 1);
-  }
-  if (!names.empty()) {
-    finding.details.push_back({"with it", names});
-  }
+  return names;
 }
 
-// describe() has an overload for each kind of Fault.
-
 // One finding for each cause among `origins`. Only the first pays for the search for a pattern and a location.
-Findings describe(const Comparison& comparison, const Origins& origins, WrongValues /*fault*/) {
+Findings describe_values(const Comparison& comparison, const Origins& origins, const std::vector<int>& culprits = {}) {
   Findings findings;
   std::vector<JudgedPairs> groups;
   std::map<size_t, std::set<int>> wrong_ranks;
@@ -99,7 +101,8 @@ Findings describe(const Comparison& comparison, const Origins& origins, WrongVal
       const Explanation explanation = classify_cause(origins[i], comparison.actual->world, i == 0);
       group = std::ranges::find(findings, explanation.cause, &report::Finding::cause) - findings.begin();
       // Gradients that follow a wrong one are its consequence, unless they have a specific cause of their own.
-      if (!findings.empty() && is_vague(explanation.cause) && origins[i].pair->phase == Phase::kBackward) {
+      if (!findings.empty() && is_vague(explanation.cause) && origins[i].pair->phase >= Phase::kBackward &&
+          origins[i].pair->phase != Phase::kUpdate) {
         group = 0;
       } else if (group == findings.size()) {
         findings.push_back(finding_at(comparison, origins[i], explanation));
@@ -110,13 +113,85 @@ Findings describe(const Comparison& comparison, const Origins& origins, WrongVal
     groups[group].push_back(&origins[i]);
   }
   for (size_t group = 0; group < findings.size(); ++group) {
-    separate_victims(comparison, *groups[group].front()->pair, wrong_ranks[group], findings[group]);
+    separate_victims(comparison, *groups[group].front()->pair, wrong_ranks[group], culprits, findings[group]);
     if (group == 0) {
       add_location(origins.front(), findings.front());
     }
-    name_other_tensors(groups[group], findings[group]);
+    report::name_the_others(names_of(groups[group]), findings[group]);
   }
   return findings;
+}
+
+Findings describe_gradients(const Comparison& comparison, Origins origins) {
+  const TensorPair& first = *origins.front().pair;
+  const std::vector<OutputGradient> gradients = output_gradients_of(comparison, first.iteration);
+  const report::Finding effect =
+      finding_at(comparison, origins.front(), classify_cause(origins.front(), comparison.actual->world, false));
+  if (std::optional<report::Finding> loss = find_wrong_loss(comparison, gradients, first, effect)) {
+    return {*loss};
+  }
+  // A specific cause speaks for itself, even if it is not that of the gradient nearest to the fault.
+  BackwardPlace place = place_in_backward_pass(comparison, gradients, origins);
+  if (place.origin > 0 && !is_vague(effect.cause)) {
+    place = {};
+  }
+  std::rotate(origins.begin(), origins.begin() + static_cast<std::ptrdiff_t>(place.origin),
+              origins.begin() + static_cast<std::ptrdiff_t>(place.origin) + 1);
+  Findings findings = describe_values(comparison, origins, place.ranks);
+  if (!place.evidence.empty()) {
+    findings.front().details.insert(findings.front().details.begin(), {"evidence", place.evidence});
+  }
+  return findings;
+}
+
+Findings describe_output(const Comparison& comparison, const Origins& origins) {
+  Findings findings = describe_values(comparison, origins);
+  report::Finding& finding = findings.front();
+  const TensorPair& pair = *origins.front().pair;
+  const RecordedTensor& output = pair.reference.terms.front();
+  const bool is_returned_loss =
+      pair.call->parent < 0 && !pair.call->mark && tensor::numel_of(pair.reference.shape) == 1;
+  if ((pair.call->criterion || is_returned_loss) && output_gradient(*output.log, *output.event) != nullptr) {
+    finding.phase = Phase::kLoss;
+    finding.source = backward_source(*comparison.actual, pair.iteration, finding.ranks);
+  } else if (const std::string bias = describe_repeated_bias(comparison, origins.front()); !bias.empty()) {
+    finding.cause = Cause::kValues;
+    finding.summary = bias;
+    std::erase_if(finding.details, [](const report::Detail& detail) { return detail.label == "ranks"; });
+  }
+  return findings;
+}
+
+// describe() has an overload for each kind of Fault.
+
+Findings describe(const Comparison& comparison, const Origins& origins, WrongValues /*fault*/) {
+  const Phase phase = origins.front().pair->phase;
+  if (phase == Phase::kBackward) {
+    return describe_gradients(comparison, origins);
+  }
+  return phase == Phase::kForward ? describe_output(comparison, origins) : describe_values(comparison, origins);
+}
+
+Findings describe(const Comparison& comparison, const Origins& /*origins*/, const OtherRate& rate) {
+  const bool is_on_all = rate.ranks.size() == comparison.actual->ranks.size();
+  return {report::Finding{.cause = is_on_all ? Cause::kScale : Cause::kReplicas,
+                          .ranks = rate.ranks,
+                          .step = comparison.step_of(rate.iteration),
+                          .phase = Phase::kState,
+                          .name = "the learning rate",
+                          .summary = fmt::format("it is {:.6g} on rank {}, and {:.6g} in the reference", rate.actual,
+                                                 rate.ranks.front(), rate.reference)}};
+}
+
+Findings describe(const Comparison& /*comparison*/, const Origins& /*origins*/, const std::vector<SavedGap>& gaps) {
+  std::vector<std::string> names;
+  std::ranges::for_each(gaps, [&](const SavedGap& gap) { names.push_back(gap.finding.name); });
+  report::Finding finding = gaps.front().finding;
+  report::name_the_others(names, finding);
+  finding.details.push_back({"advice",
+                             "gather the whole state before one rank saves it, or save DTensors with "
+                             "torch.distributed.checkpoint, under keys that mean the same on every rank"});
+  return {finding};
 }
 
 Findings describe(const Comparison& comparison, const Origins& /*origins*/, const WrongAuxiliaryLoss& loss) {
@@ -194,6 +269,21 @@ Findings describe(const Comparison& /*comparison*/, const Origins& /*origins*/, 
           {"advice", "a step that is skipped, as on a loss that is not finite, must be skipped by all ranks"}}}};
 }
 
+// The gradients of outputs have no rows of their own, so the table shows a wrong loss by its finding.
+void add_row_for_loss(report::Report& report) {
+  const report::Finding& loss = report.findings.front();
+  const auto later = std::ranges::find_if(report.tensors, [&](const report::TensorRow& row) {
+    return std::pair(row.step, row.phase) > std::pair(loss.step.value_or(0), Phase::kLoss);
+  });
+  report.tensors.insert(later, {.step = loss.step.value_or(0),
+                                .phase = Phase::kLoss,
+                                .name = loss.name,
+                                .shape = loss.shape.value_or(tensor::Shape{}),
+                                .error = loss.error.value_or(0),
+                                .noise = loss.noise.value_or(0),
+                                .wrong = true});
+}
+
 }  // namespace
 
 void explain(const Comparison& comparison, Judgement& judgement) {
@@ -202,13 +292,16 @@ void explain(const Comparison& comparison, Judgement& judgement) {
     report.findings =
         std::visit([&](const auto& fault) { return describe(comparison, judgement.origins, fault); }, judgement.fault);
     report.consequences = std::max<std::int64_t>(0, report.consequences - std::ssize(report.findings));
+    if (report.findings.front().phase == Phase::kLoss) {
+      add_row_for_loss(report);
+    }
   }
   if (judgement.is_hidden_by_clipping) {
     report.findings.front().details.push_back(
         {"clipping", "it hides this fault for as long as the gradients are over its limit"});
   }
   if (judgement.harmless_error) {
-    report.warnings = describe(comparison, {*judgement.harmless_error}, WrongValues{});
+    report.warnings = describe_values(comparison, {*judgement.harmless_error});
     report.warnings.front().details.push_back(
         {"effect", "none in these steps, but this output is right on other ranks or steps"});
   }

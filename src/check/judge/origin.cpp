@@ -113,7 +113,9 @@ ErrorFlow::Reach ErrorFlow::reach_of(const JudgedPair& judged) {
   const TensorPair& pair = *judged.pair;
   Graph& graph = graphs_[{pair.log, pair.iteration}];
   // An auxiliary loss that no module consumes goes straight to the loss.
-  if (graph[pair.call->id].consumers.empty() && output_gradient(*pair.log, *pair.reference.terms[0].event)) {
+  const bool may_be_loss = pair.call->parent < 0 || tensor::numel_of(pair.reference.shape) == 1;
+  if (may_be_loss && graph[pair.call->id].consumers.empty() &&
+      output_gradient(*pair.log, *pair.reference.terms[0].event)) {
     return Reach::kEndOfPass;
   }
   const double error = pair.relative_error(pair.total);

@@ -159,6 +159,10 @@ Reason reason_in_joining(const Comparison& comparison, const JudgedPair& first, 
 
 }  // namespace
 
+bool has_own_draws(const Comparison& comparison, int iteration) {
+  return reason_for_own_draws(comparison, iteration).has_value();
+}
+
 bool is_right_on_some_rank(const JudgedPair& judged) {
   return std::ranges::any_of(judged.pair->shards,
                              [&](const Shard& shard) { return judged.limit.ratio(shard.distance) <= 1; });

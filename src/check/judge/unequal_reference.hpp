@@ -24,4 +24,7 @@ std::optional<std::string> reason_for_difference(const Comparison& comparison, c
 /// Whether some rank's part of a wrong tensor is right.
 bool is_right_on_some_rank(const JudgedPair& judged);
 
+/// Whether the ranks have made draws, up to `iteration`, that the reference was not given.
+bool has_own_draws(const Comparison& comparison, int iteration);
+
 }  // namespace rankwise::check

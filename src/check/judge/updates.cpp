@@ -48,8 +48,9 @@ double error_without_sign_flips(const Comparison& comparison, const TensorPair& 
   std::vector<bool> is_uncertain(size);
   double largest_flip = 0;
   for (const TensorPair& other : comparison.pairs) {
-    if (other.iteration > update.iteration || other.log != update.log || other.model != update.model ||
-        other.name != update.name || other.unclipped || tensor::numel_of(other.reference.shape) != size) {
+    if (other.iteration > update.iteration || other.iteration < update.iteration - tuning::kMaxSteps ||
+        other.log != update.log || other.model != update.model || other.name != update.name || other.unclipped ||
+        tensor::numel_of(other.reference.shape) != size) {
       continue;
     }
     largest_flip += other.phase == Phase::kUpdate ? tuning::kStepsApart * largest_step(other) : 0;

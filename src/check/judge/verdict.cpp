@@ -21,11 +21,11 @@ JudgedPairs without_guesses(JudgedPairs origins) {
   return origins;
 }
 
-std::vector<JudgedPair> apply_limits(const Comparison& comparison, const Noise& noise, const JudgeOptions& options) {
-  const std::vector<Limit> limits = limits_of(comparison, noise);
+std::vector<JudgedPair> apply_limits(const std::vector<TensorPair>& pairs, const std::vector<Limit>& limits,
+                                     const JudgeOptions& options) {
   std::vector<JudgedPair> all;
   for (size_t i = 0; i < limits.size(); ++i) {
-    const TensorPair& pair = comparison.pairs[i];
+    const TensorPair& pair = pairs[i];
     JudgedPair judged{.pair = &pair, .limit = options.exact ? Limit{} : limits[i]};
     judged.ratio = options.exact && !pair.total.same_bits ? 2 : judged.limit.ratio(pair.total);
     judged.is_partial = judged.is_wrong() && pair.summed && limits[i].ratio(*pair.summed) <= 1;
@@ -54,7 +54,10 @@ class Judge {
         options_(options),
         measured_(noise.is_measured()),
         skipped_(find_skipped_step(*comparison.reference) ? std::nullopt : find_skipped_step(*comparison.actual)),
-        judged_(apply_limits(comparison, noise, options)),
+        judged_(apply_limits(comparison.pairs, limits_of(comparison, noise), options)),
+        state_(apply_limits(comparison.state,
+                            options.ignores_state ? std::vector<Limit>{} : limits_of_state(comparison, noise),
+                            options)),
         flow_(judged_) {
     for (const JudgedPair& judged : judged_) {
       iterations_[judged.pair->iteration].push_back(&judged);
@@ -80,8 +83,10 @@ class Judge {
     const bool decided = std::ranges::any_of(
         iterations_, [&](const auto& iteration) { return decide_iteration(iteration.first, iteration.second); });
     const bool has_skipped = decide_skipped_step();
+    const bool is_in_state = !has_skipped && decide_state(decided);
     tabulate();
-    if (!decided && !has_skipped) {
+    tabulate_state();
+    if (!decided && !has_skipped && !is_in_state) {
       decide_pass(sensitivity);
     }
     report::remove_repeats(report.unchecked);
@@ -106,11 +111,16 @@ class Judge {
   void decide_pass(const Sensitivity& sensitivity) {
     report::Report& report = result_.report;
     report.reason = reason_against_pass(comparison_, judged_, options_.same_program);
-    const bool same_bits = std::ranges::all_of(judged_, [](const JudgedPair& judged) {
-      const TensorPair& pair = *judged.pair;
-      return pair.total.same_bits || (pair.summed && pair.summed->error2 == 0) ||
-             (judged.is_wrong() && (pair.per_batch || pair.alignment == Alignment::kGuessed));
-    });
+    const bool same_bits =
+        std::ranges::all_of(state_,
+                            [&](const JudgedPair& judged) {
+                              return judged.pair->total.same_bits || excused_state_.contains(&judged);
+                            }) &&
+        std::ranges::all_of(judged_, [](const JudgedPair& judged) {
+          const TensorPair& pair = *judged.pair;
+          return pair.total.same_bits || (pair.summed && pair.summed->error2 == 0) ||
+                 (judged.is_wrong() && (pair.per_batch || pair.alignment == Alignment::kGuessed));
+        });
     if (!report.reason.empty()) {
       report.verdict = Verdict::kInconclusive;
     } else if (same_bits || options_.exact) {
@@ -138,6 +148,102 @@ class Judge {
     }
   }
 
+  [[nodiscard]] bool is_after_first(const TensorPair& pair) const {
+    const TensorPair* first = result_.first();
+    return first == nullptr || (first->phase >= Phase::kState ? pair.iteration > first->iteration : &pair > first);
+  }
+
+  void tabulate_state() {
+    report::Report& report = result_.report;
+    for (const JudgedPair& judged : state_) {
+      const TensorPair& pair = *judged.pair;
+      const TensorEvent& event = *pair.reference.terms.front().event;
+      const std::string owner = owner_of_state(event);
+      const std::string name = state_name(event) + (owner.empty() ? "" : " of " + owner);
+      if (const auto excused = excused_state_.find(&judged); excused != excused_state_.end()) {
+        ++report.not_compared;
+        report.unchecked.push_back({name, excused->second});
+        continue;
+      }
+      ++report.compared;
+      report.consequences += judged.is_wrong() && is_mismatch(report) ? 1 : 0;
+      report.tensors.push_back({.step = pair.step,
+                                .phase = pair.phase,
+                                .name = name,
+                                .shape = pair.reference.shape,
+                                .error = pair.relative_error(pair.total),
+                                .noise = pair.relative(judged.limit.noise),
+                                .limit = pair.relative(judged.limit.whole),
+                                .wrong = judged.is_wrong()});
+    }
+    if (!comparison_.own_statistics.empty()) {
+      report.unchecked.push_back({"running statistics", "they are each rank's own"});
+    }
+    std::ranges::stable_sort(report.tensors, {}, [](const report::TensorRow& row) {
+      return std::pair(row.step, std::max(row.phase, Phase::kUpdate));
+    });
+  }
+
+  // The iteration and the phase of the fault that has been found so far.
+  [[nodiscard]] std::optional<std::pair<int, Phase>> place_of_fault() const {
+    if (!is_mismatch(result_.report)) {
+      return std::nullopt;
+    }
+    if (const auto* samples = std::get_if<SampleMismatch>(&result_.fault)) {
+      return std::pair(samples->iteration, Phase::kInput);
+    }
+    const auto* rate = std::get_if<OtherRate>(&result_.fault);
+    return rate != nullptr ? std::pair(rate->iteration, Phase::kUpdate)
+                           : std::pair(result_.first()->iteration, result_.first()->phase);
+  }
+
+  void decide_rates() {
+    const auto place = place_of_fault();
+    const bool is_in_update = place && place->second == Phase::kUpdate;
+    std::optional<OtherRate> rate =
+        is_in_update ? find_other_rate(comparison_, tuning::kFineRateTolerance) : std::nullopt;
+    if (!rate || rate->iteration != place->first) {
+      rate = options_.same_program ? find_other_rate(comparison_, tuning::kRateTolerance) : std::nullopt;
+    }
+    if (rate && (!place || std::pair(rate->iteration, Phase::kUpdate) <= *place)) {
+      set_fault(*rate);
+    }
+  }
+
+  // State that is wrong comes before whatever the next step makes of it.
+  bool decide_state(bool is_decided) {
+    const bool has_reference = !is_decided || (is_mismatch(result_.report) && result_.why_no_reference.empty());
+    if (options_.ignores_state) {
+      return false;
+    }
+    if (has_reference) {
+      decide_rates();
+    }
+    const auto place = place_of_fault();
+    StateJudgement state = judge_state(comparison_, state_,
+                                       {.fault_iteration = place ? std::optional(place->first) : std::nullopt,
+                                        .origin = result_.origins.empty() ? nullptr : result_.origins.data(),
+                                        .has_reference = has_reference,
+                                        .same_program = options_.same_program,
+                                        .is_read = options_.is_buffer_read});
+    excused_state_ = std::move(state.excused);
+    result_.untested_buffers = std::move(state.untested_buffers);
+    std::vector<SavedGap> gaps = comparison_.saved_gaps;
+    std::erase_if(gaps, [&](const SavedGap& gap) {
+      const TensorPair* first = state.origins.empty() ? nullptr : state.origins[0]->pair;
+      return !has_reference || (place && gap.iteration >= place->first) ||
+             gap.iteration != comparison_.saved_gaps[0].iteration ||
+             (first != nullptr && std::pair(first->iteration, first->phase) < std::pair(gap.iteration, Phase::kSave));
+    });
+    if (!gaps.empty() || !state.origins.empty()) {
+      gaps.empty() ? set_fault(WrongValues{}, state.origins) : set_fault(std::move(gaps));
+      result_.is_hidden_by_clipping = false;
+      result_.why_no_reference.clear();
+      result_.report.reason.clear();
+    }
+    return is_mismatch(result_.report);
+  }
+
   // Fills in the report's counts and table. An activation that differs harmlessly is not the same quantity in both
   // runs, so it counts as not compared.
   void tabulate() {
@@ -147,8 +253,8 @@ class Judge {
     for (const JudgedPair& judged : judged_) {
       const TensorPair& pair = *judged.pair;
       const bool is_first = &pair == result_.first();
-      const bool follows = is_mismatch(report) && (result_.first() == nullptr || &pair > result_.first()) &&
-                           pair.alignment != Alignment::kGuessed && !pair.per_batch;
+      const bool follows =
+          is_mismatch(report) && is_after_first(pair) && pair.alignment != Alignment::kGuessed && !pair.per_batch;
       const bool wrong = is_first || (judged.is_wrong() && !judged.is_partial);
       if (wrong && pair.call != nullptr && !is_first && !follows) {
         ++report.not_compared;
@@ -327,6 +433,8 @@ class Judge {
   bool measured_;
   std::optional<SkippedStep> skipped_;
   std::vector<JudgedPair> judged_;
+  std::vector<JudgedPair> state_;
+  std::map<const JudgedPair*, const char*> excused_state_;
   ErrorFlow flow_;
   std::map<int, JudgedPairs> iterations_;
   Judgement result_;

@@ -3,6 +3,7 @@
 #include <variant>
 
 #include "check/judge/auxiliary_loss.hpp"
+#include "check/judge/state.hpp"
 #include "check/judge/updates.hpp"
 
 // Decides the verdict on a comparison, and for a mismatch which fault came first. check/explain says why.
@@ -16,6 +17,8 @@ struct JudgeOptions {
   bool guessed_layout = false;  ///< The reference was given the ranks' weights, by a layout that is a guess.
   bool ignores_unclipped = false;  ///< The program's clipping also rescales, so gradients before it may differ.
   std::string join_failure;        ///< Why the ranks' batches could not be joined, if they should have been.
+  bool ignores_state = false;
+  std::map<std::string, bool> is_buffer_read;  ///< As StateContext::is_read.
 };
 
 /// The fault is in the values of Judgement::origins.
@@ -23,7 +26,8 @@ struct WrongValues {};
 struct MissedUpdate {
   std::vector<int> ranks;
 };
-using Fault = std::variant<WrongValues, WrongAuxiliaryLoss, MissedUpdate, SampleMismatch, SkippedStep>;
+using Fault = std::variant<WrongValues, WrongAuxiliaryLoss, MissedUpdate, SampleMismatch, SkippedStep, OtherRate,
+                           std::vector<SavedGap>>;
 
 /// Points into the comparison that was judged.
 struct Judgement {
@@ -34,7 +38,8 @@ struct Judgement {
   bool is_hidden_by_clipping = false;        ///< The gradients of the faulty step are right after clipping.
   bool has_unseen_clipping = false;          ///< Both runs must have clipped, and only one was seen to.
   std::string why_no_reference;  ///< If set, the reference is no equal of the ranks, and only the rules can judge them.
-  bool has_other_samples = false;  ///< That is so from the first inputs on, whatever the noise.
+  bool has_other_samples = false;          ///< That is so from the first inputs on, whatever the noise.
+  std::set<std::string> untested_buffers;  ///< As in StateJudgement.
   std::optional<double> typical_sensitivity;
 
   [[nodiscard]] const TensorPair* first() const { return origins.empty() ? nullptr : origins.front().pair; }

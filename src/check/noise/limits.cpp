@@ -36,7 +36,8 @@ class FallbackLimits {
       gradient_error = std::max(gradient_error, pair.relative(std::sqrt(pair.total.error2)));
     } else if (pair.phase == Phase::kUpdate && pair.previous) {
       const double change = tensor::distance(pair.previous->open(), pair.reference.open()).error2;
-      total_changes_[{pair.model, pair.name}] += std::isfinite(change) ? std::sqrt(change) : 0;
+      double& total = total_changes_[{pair.model, pair.name}];
+      total = (pair.is_restarted ? 0 : total) + (std::isfinite(change) ? std::sqrt(change) : 0);
     }
   }
 
@@ -56,7 +57,7 @@ class FallbackLimits {
            std::min(tuning::kOppositeSteps, tolerance_ + (tuning::kSignFlipGrowth * std::sqrt(gradient_error)));
   }
 
-  /// The summed norms of the reference's updates of this weight so far.
+  /// The summed norms of the reference's updates of this weight so far, or since it last took the ranks' value.
   double total_change(const TensorPair& pair) { return total_changes_[{pair.model, pair.name}]; }
 
  private:
@@ -141,6 +142,40 @@ std::vector<Limit> limits_of(const Comparison& comparison, const Noise& noise) {
     }
   }
   allow_inherited_errors(comparison, limits);
+  return limits;
+}
+
+std::vector<Limit> limits_of_state(const Comparison& comparison, const Noise& noise) {
+  const tensor::DType precision = precision_of(*comparison.reference);
+  // The relative errors that have been seen so far: of weights by their shape, and of gradients by their name.
+  std::map<tensor::Shape, double> of_weights;
+  std::map<ModulePath, double> of_gradients;
+  double of_masters = 0;
+  auto earlier = comparison.pairs.begin();
+  std::vector<Limit> limits;
+  for (const TensorPair& pair : comparison.state) {
+    for (; earlier != comparison.pairs.end() && earlier->iteration <= pair.iteration; ++earlier) {
+      if (earlier->phase == Phase::kUpdate || earlier->phase == Phase::kBackward) {
+        double& error = earlier->phase == Phase::kBackward ? of_gradients[{earlier->model, earlier->name}]
+                        : earlier->model < 0               ? of_masters
+                                                           : of_weights[earlier->reference.shape];
+        error = std::max(error, std::min(1.0, earlier->relative_error(earlier->total)));
+      }
+    }
+    const double norm = std::sqrt(pair.total.expected2);
+    const std::optional<Noise::Size> measured = pair.iteration < 0 ? Noise::Size{} : noise.of(pair.reference);
+    const auto count = static_cast<double>(pair.total.count);
+    const double margin = tuning::margin(precision) * std::max(1.0, std::sqrt(tuning::kMinElementsForMargin / count));
+    const double inherited =
+        std::max({of_weights[pair.reference.shape], of_masters,
+                  pair.state_role() == Role::kOptimizerState ? of_gradients[{pair.model, pair.name}] : 0});
+    const double rounding = tensor::unit_roundoff(pair.reference.dtype());
+    Limit& limit = limits.emplace_back(Limit{.noise = measured ? measured->whole : 0});
+    limit.whole =
+        std::max(measured ? tuning::kInheritedError * margin * measured->whole : tuning::tolerance(precision) * norm,
+                 tuning::kStateMargin * std::max(rounding, count > 1 ? inherited : 0) * norm);
+    limit.row = limit.along = limit.whole;
+  }
   return limits;
 }
 

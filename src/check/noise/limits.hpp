@@ -19,5 +19,7 @@ struct Limit {
 
 /// One limit for each pair of `comparison`: a multiple of its noise, or a fixed tolerance where none was measured.
 std::vector<Limit> limits_of(const Comparison& comparison, const Noise& noise);
+/// The same for its `state`.
+std::vector<Limit> limits_of_state(const Comparison& comparison, const Noise& noise);
 
 }  // namespace rankwise::check

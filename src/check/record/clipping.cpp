@@ -8,10 +8,10 @@
 #include <algorithm>
 #include <atomic>
 #include <cmath>
-#include <map>
 #include <set>
 #include <thread>
 
+#include "check/record/operator_watch.hpp"
 #include "check/record/tuning.hpp"
 
 namespace rankwise::check {
@@ -20,12 +20,7 @@ namespace {
 using Tensors = std::vector<at::Tensor>;
 using Arguments = c10::ArrayRef<const c10::IValue>;
 
-bool is_plain(const at::Tensor& tensor) {
-  constexpr c10::DispatchKeySet kWrappers({c10::DispatchKey::Python, c10::DispatchKey::Functionalize,
-                                           c10::DispatchKey::FuncTorchBatched, c10::DispatchKey::FuncTorchGradWrapper});
-  return tensor.defined() && !tensor.key_set().has_any(kWrappers) && tensor.layout() == at::kStrided &&
-         !tensor.is_meta() && !tensor.is_nested() && tensor.has_storage() && tensor.is_floating_point();
-}
+bool is_plain(const at::Tensor& tensor) { return has_own_storage(tensor) && tensor.is_floating_point(); }
 
 bool may_be_gradient(const at::Tensor& tensor) {
   return is_plain(tensor) && !tensor.requires_grad() && tensor.numel() > 0 && tensor.is_non_overlapping_and_dense();
@@ -42,10 +37,10 @@ struct Unclipped {
 class UnclippedCache {
  public:
   /// A copy of `tensor` on the host, with unclipped values where they are known. Empty if none are known.
-  [[nodiscard]] std::optional<Unclipped> of(const at::Tensor& tensor) const {
-    const auto storage = may_be_gradient(tensor) ? storages_.find(key_of(tensor)) : storages_.end();
+  [[nodiscard]] std::optional<Unclipped> of(const at::Tensor& tensor) {
+    const std::vector<Segment>* segments = may_be_gradient(tensor) ? storages_.find(tensor) : nullptr;
     std::optional<Unclipped> found;
-    for (const Segment& segment : storage == storages_.end() ? kNone : storage->second.segments) {
+    for (const Segment& segment : segments == nullptr ? kNone : *segments) {
       const std::int64_t begin = std::max(segment.begin, tensor.storage_offset());
       if (const std::int64_t count = overlap(segment, tensor); count > 0) {
         found = found ? found : Unclipped{copy_like(tensor, tensor)};
@@ -58,7 +53,7 @@ class UnclippedCache {
     return found;
   }
 
-  [[nodiscard]] Unclipped of_or_current(const at::Tensor& tensor) const {
+  [[nodiscard]] Unclipped of_or_current(const at::Tensor& tensor) {
     const std::optional<Unclipped> known = of(tensor);
     return known ? *known : Unclipped{copy_like(tensor, tensor)};
   }
@@ -68,20 +63,14 @@ class UnclippedCache {
       return;
     }
     erase(tensor);
-    if (storages_.size() >= purge_at_) {
-      std::erase_if(storages_, [](const auto& entry) { return entry.second.owner.expired(); });
-      purge_at_ = (2 * storages_.size()) + 1;
-    }
     values.tensor = in_memory_order(copy_like(tensor, values.tensor));
-    storages_.try_emplace(key_of(tensor), Storage{tensor.storage().getWeakStorageImpl(), {}})
-        .first->second.segments.push_back({tensor.storage_offset(), std::move(values)});
+    storages_[tensor].push_back({tensor.storage_offset(), std::move(values)});
   }
 
   void erase(const at::Tensor& tensor) {
-    if (const auto storage = is_plain(tensor) ? storages_.find(key_of(tensor)) : storages_.end();
-        storage != storages_.end()) {
+    if (std::vector<Segment>* segments = storages_.find(tensor)) {
       // A segment that is only partly overwritten stays. `of` applies later segments on top of it.
-      std::erase_if(storage->second.segments,
+      std::erase_if(*segments,
                     [&](const Segment& segment) { return overlap(segment, tensor) == segment.values.tensor.numel(); });
     }
   }
@@ -93,13 +82,7 @@ class UnclippedCache {
     std::int64_t begin = 0;
     Unclipped values;
   };
-  struct Storage {
-    c10::weak_intrusive_ptr<c10::StorageImpl> owner;  ///< Keeps the map's key, an address, from being reused.
-    std::vector<Segment> segments;
-  };
   inline static const std::vector<Segment> kNone{};
-
-  static const c10::StorageImpl* key_of(const at::Tensor& tensor) { return tensor.storage().unsafeGetStorageImpl(); }
 
   static std::int64_t overlap(const Segment& segment, const at::Tensor& tensor) {
     const std::int64_t end =
@@ -112,12 +95,10 @@ class UnclippedCache {
     return at::empty_strided(like.sizes(), like.strides(), like.options().device(at::kCPU)).copy_(values);
   }
 
-  std::map<const c10::StorageImpl*, Storage> storages_;
-  size_t purge_at_ = 1;
+  ByStorage<std::vector<Segment>> storages_;
 };
 
 struct ClippingState {
-  at::CallbackHandle callback = at::INVALID_CALLBACK_HANDLE;
   std::atomic<std::thread::id> thread{};
   UnclippedCache cache;
   NormRounding rounding;
@@ -301,17 +282,10 @@ void leave_operator(const at::RecordFunction& function, at::ObserverContext* con
 }  // namespace
 
 void watch_clipping(bool is_on) {
-  ClippingState& state = clipping_state();
-  const bool was_on =
-      state.thread.exchange(is_on ? std::this_thread::get_id() : std::thread::id()) != std::thread::id();
-  if (is_on && state.callback == at::INVALID_CALLBACK_HANDLE) {
-    state.callback = at::addGlobalCallback(at::RecordFunctionCallback(enter_operator, leave_operator)
-                                               .needsInputs(true)
-                                               .needsOutputs(true)
-                                               .scopes({at::RecordScope::FUNCTION}));
-  } else if (is_on != was_on) {
-    is_on ? at::reenableCallback(state.callback) : at::disableCallback(state.callback);
-  }
+  static OperatorCallback callback(
+      at::RecordFunctionCallback(enter_operator, leave_operator).needsInputs(true).needsOutputs(true));
+  clipping_state().thread = is_on ? std::this_thread::get_id() : std::thread::id();
+  callback.switch_to(is_on);
 }
 
 void forget_clipping() {

@@ -7,26 +7,18 @@
 #include <algorithm>
 #include <array>
 #include <map>
-#include <span>
 #include <thread>
 
 #include "check/record/aten_tensors.hpp"
+#include "check/record/operator_watch.hpp"
 
 namespace rankwise::check {
 namespace {
 
-struct Origin {
-  c10::weak_intrusive_ptr<c10::StorageImpl> owner;  ///< Keeps the map's key, an address, from being reused.
-  std::string print;
-};
-
 struct DrawState {
   DrawObserver observer;
-  at::CallbackHandle draw_callback = at::INVALID_CALLBACK_HANDLE;
-  at::CallbackHandle origin_callback = at::INVALID_CALLBACK_HANDLE;
   std::thread::id origin_thread;
-  std::map<const c10::StorageImpl*, Origin> origins;
-  size_t purge_at = 1;
+  ByStorage<std::string> origins;
   std::vector<std::string> prints;
   const c10::StorageImpl* last_allocated = nullptr;
   bool is_in_operator = false;
@@ -40,14 +32,7 @@ DrawState& draw_state() {
 
 thread_local bool is_in_draw = false;
 
-bool has_values(const at::Tensor& tensor) {
-  constexpr c10::DispatchKeySet kWrappers({c10::DispatchKey::Python, c10::DispatchKey::Functionalize,
-                                           c10::DispatchKey::FuncTorchBatched, c10::DispatchKey::FuncTorchGradWrapper});
-  return tensor.defined() && !tensor.key_set().has_any(kWrappers) && tensor.layout() == at::kStrided &&
-         !tensor.is_meta() && !tensor.is_nested() && tensor.has_storage() && tensor.numel() > 0;
-}
-
-const c10::StorageImpl* storage_of(const at::Tensor& tensor) { return tensor.storage().unsafeGetStorageImpl(); }
+bool has_values(const at::Tensor& tensor) { return has_own_storage(tensor) && tensor.numel() > 0; }
 
 bool is_draw(const at::RecordFunction& function) {
   thread_local std::map<std::string, bool, std::less<>> known;
@@ -66,19 +51,6 @@ std::string fingerprint(const at::Tensor& result) {
   constexpr std::int64_t kValues = 8;
   const at::Tensor first = result.detach().flatten().slice(0, 0, kValues);
   return std::to_string(result.numel()) + ":" + hash_of(local_tensor(first).to_host()).substr(0, 16);
-}
-
-std::vector<at::Tensor> tensors_among(std::span<const c10::IValue> values) {
-  std::vector<at::Tensor> tensors;
-  for (const c10::IValue& value : values) {
-    if (value.isTensor()) {
-      tensors.push_back(value.toTensor());
-    } else if (value.isList()) {
-      std::ranges::copy(tensors_among({value.toListRef().data(), value.toListRef().size()}),
-                        std::back_inserter(tensors));
-    }
-  }
-  return tensors;
 }
 
 // ---- Results
@@ -114,13 +86,9 @@ struct PendingOrigin : at::ObserverContext {
 void set_origin(const at::Tensor& tensor, const std::string& print) {
   DrawState& state = draw_state();
   if (!print.empty()) {
-    if (state.origins.size() >= state.purge_at) {
-      std::erase_if(state.origins, [](const auto& entry) { return entry.second.owner.expired(); });
-      state.purge_at = (2 * state.origins.size()) + 1;
-    }
-    state.origins.insert_or_assign(storage_of(tensor), Origin{tensor.storage().getWeakStorageImpl(), print});
+    state.origins[tensor] = print;
   } else if (2 * tensor.nbytes() > tensor.storage().nbytes()) {  // One row of zeros, as for padding, changes little.
-    state.origins.erase(storage_of(tensor));
+    state.origins.erase(tensor);
   }
 }
 
@@ -176,35 +144,28 @@ void leave_for_origin(const at::RecordFunction& function, at::ObserverContext* c
   }
 }
 
-void set_callback(at::CallbackHandle& handle, bool is_on, at::RecordFunctionCallback callback) {
-  if (handle != at::INVALID_CALLBACK_HANDLE) {
-    is_on ? at::reenableCallback(handle) : at::disableCallback(handle);
-  } else if (is_on) {
-    handle = at::addGlobalCallback(callback.needsOutputs(true).scopes({at::RecordScope::FUNCTION}));
-  }
-}
-
 }  // namespace
 
 void watch_draws(DrawObserver observer) {
   DrawState& state = draw_state();
   state.observer = std::move(observer);
-  set_callback(state.draw_callback, state.observer != nullptr, at::RecordFunctionCallback(enter_draw, leave_draw));
+  static OperatorCallback callback(at::RecordFunctionCallback(enter_draw, leave_draw).needsOutputs(true));
+  callback.switch_to(state.observer != nullptr);
 }
 
 std::vector<std::string> track_origins(bool is_on) {
   DrawState& state = draw_state();
   state.origin_thread = std::this_thread::get_id();
   state.last_allocated = nullptr;
-  set_callback(state.origin_callback, is_on,
-               at::RecordFunctionCallback(enter_for_origin, leave_for_origin).needsInputs(true));
+  static OperatorCallback callback(
+      at::RecordFunctionCallback(enter_for_origin, leave_for_origin).needsInputs(true).needsOutputs(true));
+  callback.switch_to(is_on);
   return state.prints;
 }
 
 std::string origin_of(const at::Tensor& tensor) {
-  const auto& origins = draw_state().origins;
-  const auto found = has_values(tensor) ? origins.find(storage_of(tensor)) : origins.end();
-  return found == origins.end() ? "" : found->second.print;
+  const std::string* print = has_values(tensor) ? draw_state().origins.find(tensor) : nullptr;
+  return print == nullptr ? "" : *print;
 }
 
 bool is_unwritten(const at::Tensor& tensor) {

@@ -45,7 +45,8 @@ std::string initial_weight_key(int model, const std::string& name) { return fmt:
 }  // namespace
 
 Recorder::Recorder(RecordSettings settings, Frontend frontend)
-    : settings_(std::move(settings)),
+    : is_waiting(settings.first_iteration >= 0),
+      settings_(std::move(settings)),
       frontend_(std::move(frontend)),
       store_(settings_.out, {settings_.neighbours.begin(), settings_.neighbours.end()}) {}
 
@@ -83,21 +84,25 @@ void Recorder::open() {
 }
 
 void Recorder::append(const char* kind, json fields) {
-  if (!is_looking_ahead) {
-    fields.update({{"event", kind}, {"round", iteration_}});
+  constexpr std::array<std::string_view, 3> kTimeless{"fact", "model", "end"};
+  if (!is_looking_ahead && (!is_waiting || std::ranges::count(kTimeless, kind) > 0)) {
+    fields.update({{"event", kind}, {"round", logged_iteration()}});
     with_log([&] { log_->append(fields); });
   }
 }
 
-bool Recorder::append_tensor(Role role, const std::string& key, json fields, const LocalTensor& values) {
-  return !is_looking_ahead && with_log([&] {
-    if (settings_.scouting && role != Role::kInitial && role != Role::kGradient && role != Role::kUpdated) {
+bool Recorder::append_tensor(Role role, const std::string& key, json fields, const LocalTensor& values,
+                             const std::string& series) {
+  constexpr std::array kScouted{Role::kInitial, Role::kGradient, Role::kUpdated,
+                                Role::kKept,    Role::kInput,    Role::kBatch};
+  return !is_looking_ahead && !is_waiting && with_log([&] {
+    if (settings_.scouting && std::ranges::count(kScouted, role) == 0) {
       return false;
     }
     const tensor::TensorView view = values.to_host();
     const std::string hash = hash_of(view);
     const std::string logged_key = as_logged(key);
-    if (std::exchange(hash_by_key_[logged_key], hash) == hash) {
+    if (std::exchange(hash_by_key_[series.empty() ? logged_key : series], hash) == hash) {
       return false;
     }
     fields.update({{"key", key}, {"role", role.name()}, {"time", base::unix_seconds()}});
@@ -149,6 +154,16 @@ void Recorder::next_iteration() {
   counts_.clear();
 }
 
+std::filesystem::path Recorder::checkpoint_marker(int step) const {
+  return settings_.out / fmt::format("checkpoint-after-step-{}", step);
+}
+
+// A rank that saves does so before its next backward pass, so every rank sees the marker when it ends that step.
+bool Recorder::is_last_step() {
+  return step() + 1 >= settings_.steps ||
+         (settings_.stops_after_checkpoint && std::filesystem::exists(checkpoint_marker(step() - 1)));
+}
+
 bool Recorder::has_all_steps() const {
   return std::ranges::all_of(steps_, [&](const auto& entry) { return entry.second >= settings_.steps; });
 }
@@ -172,7 +187,10 @@ int Recorder::count(Counter counter, std::int64_t owner, const std::string& name
 }
 
 bool Recorder::admit_pass(std::int64_t owner, const std::string& name, bool training) {
-  const int limit = training ? tuning::kMaxRecordedPasses : settings_.steps;
+  const int limit = training ? tuning::kMaxRecordedPasses : settings_.steps - settings_.first_step;
+  if (is_waiting) {
+    return false;
+  }
   if (count(training ? Counter::kTraining : Counter::kEvaluation, owner, name) <= limit) {
     return true;
   }
@@ -184,14 +202,15 @@ bool Recorder::admit_pass(std::int64_t owner, const std::string& name, bool trai
 }
 
 bool Recorder::admit_batch() {
-  batches_ = std::min(batches_, tuning::kMaxBatches) + 1;
-  return batches_ <= tuning::kMaxBatches;
+  const int limit = std::max(tuning::kMaxBatches, tuning::kMaxRecordedPasses * settings_.steps);
+  batches_ = std::min(batches_, limit) + 1;
+  return batches_ <= limit;
 }
 
 bool Recorder::stops_at_pass(std::int64_t owner, bool has_trained) {
   const int passes = count(Counter::kPass, owner);
-  if (passes > tuning::kMaxIdlePasses) {
-    note_fact(has_trained ? "idle" : "long_inference", std::to_string(tuning::kMaxIdlePasses));
+  if (const int limit = std::max(tuning::kMaxIdlePasses, settings_.steps); passes > limit) {
+    note_fact(has_trained ? "idle" : "long_inference", std::to_string(limit));
     return true;
   }
   // The first passes may be an evaluation before training, unless the reference ran to its end without a step.
@@ -206,8 +225,9 @@ bool Recorder::stops_looking_ahead(std::int64_t owner, bool training) {
 void Recorder::require_space(std::uintmax_t bytes, std::uintmax_t trained_bytes) {
   with_log([&] {
     if (!baseline_) {
-      // Each step stores a gradient and an updated weight.
-      check::require_space(settings_.out, bytes + (settings_.scouting ? 0 : 2 * trained_bytes * settings_.steps));
+      // Each step stores a gradient and an updated weight. How many a program takes to its end is not known.
+      const int steps = settings_.to_end ? 1 : settings_.steps - settings_.first_step;
+      check::require_space(settings_.out, bytes + (settings_.scouting ? 0 : 2 * trained_bytes * steps));
     }
   });
 }
@@ -215,7 +235,7 @@ void Recorder::require_space(std::uintmax_t bytes, std::uintmax_t trained_bytes)
 // ---- Observations
 
 std::string Recorder::key_of(std::string_view kind, int model, const std::string& name) const {
-  return fmt::format("{}/{}/{}/{}", iteration_, kind, model, name);
+  return fmt::format("{}/{}/{}/{}", logged_iteration(), kind, model, name);
 }
 
 void Recorder::record_model(int model, const std::string& type) { append("model", {{"id", model}, {"type", type}}); }
@@ -242,6 +262,7 @@ void Recorder::end_call(const ActiveCall& call, const std::string& type, const s
   } else {
     fields.update({{"random", call.random}, {"follows_draw", call.follows_draw}, {"criterion", call.criterion}});
     fields.update({{"batch_statistics", call.batch_statistics}, {"returns_input", call.returns_input}});
+    fields["evaluates"] = call.evaluates;
   }
   append("call", std::move(fields));
 }
@@ -253,9 +274,9 @@ void Recorder::record_activation(Role role, const ActiveCall& call, const std::s
                 values);
 }
 
-void Recorder::record_backward(const ActiveCall& call) {
+void Recorder::record_backward(const ActiveCall& call, const std::string& source) {
   if (call.parent < 0) {
-    append("backward", {{"pass", call.id}});
+    append("backward", source.empty() ? json{{"pass", call.id}} : json{{"pass", call.id}, {"source", source}});
   }
 }
 
@@ -301,9 +322,44 @@ bool Recorder::record_state(Role role, int model, const std::string& name, bool 
                        values);
 }
 
+void Recorder::record_lasting(Role role, int model, const std::string& name, const std::string& slot, bool held,
+                              const LocalTensor& values) {
+  append_tensor(role, fmt::format("{}/{}", key_of(role.name(), model, name), slot),
+                {{"model", model}, {"name", name}, {"slot", slot}, {"held", held}}, values,
+                fmt::format("{}/{}/{}/{}", role.name(), model, name, slot));
+}
+
+void Recorder::record_saved(const SavedFile& file, const std::string& entry, const LocalTensor& values) {
+  append_tensor(Role::kSaved, fmt::format("saved/{}/{}", file.number, entry),
+                {{"name", entry},
+                 {"slot", file.path},
+                 {"origin", file.source},
+                 {"call", file.finished_iterations - std::max(0, settings_.first_iteration)}},
+                values);
+}
+
+// One read over the cap is logged without values, which tells that the line's reads are incomplete.
+void Recorder::record_number(const NumberEvent& number) {
+  const int reads = count(Counter::kNumber, number.column, number.source);
+  if (reads <= tuning::kMaxReads + 1 && !settings_.scouting) {
+    append("number", {{"source", number.source},
+                      {"column", number.column},
+                      {"values", reads <= tuning::kMaxReads ? number.values : std::vector<double>{}},
+                      {"reduced", number.reduced}});
+  }
+}
+
+void Recorder::note_checkpoint(int finished_iterations, const std::string& source) {
+  if (settings_.stops_after_checkpoint && finished_iterations > 0 &&
+      std::ranges::count(settings_.ignored_saves, source) == 0) {
+    note_fact("checkpoint", fmt::format("{} {}", finished_iterations, source));
+    const std::ofstream created(checkpoint_marker(step()));
+  }
+}
+
 void Recorder::record_step(const std::string& kind, const std::optional<std::vector<double>>& learning_rates,
                            int model) {
-  json fields{{"step", steps_[model]}, {"kind", kind}};
+  json fields{{"step", steps_[model] - settings_.first_step}, {"kind", kind}};
   if (learning_rates) {
     fields["learning_rates"] = *learning_rates;
   }
@@ -311,7 +367,7 @@ void Recorder::record_step(const std::string& kind, const std::optional<std::vec
 }
 
 void Recorder::record_unstepped(const std::vector<std::string>& optimizers) {
-  append("unstepped", {{"optimizers", optimizers}, {"step", step()}});
+  append("unstepped", {{"optimizers", optimizers}, {"step", step() - settings_.first_step}});
 }
 
 void Recorder::record_for_rules(Role role, int model, const std::string& name, int call, const std::string& slot,
@@ -327,6 +383,7 @@ void Recorder::record_batch_tensor(const std::string& batch, const std::string& 
 void Recorder::record_batch(const BatchEvent& batch) {
   json fields{{"id", batch.id}, {"rows", batch.rows}, {"random", batch.random}, {"opaque", batch.opaque}};
   fields.update({{"lists", batch.lists}, {"length", batch.length}, {"workers", batch.workers}});
+  fields["shuffles"] = batch.shuffles;
   if (const auto& sampler = batch.sampler) {
     fields["sampler"] = {{"replicas", sampler->replicas}, {"rank", sampler->rank}, {"seed", sampler->seed}};
   }

@@ -35,6 +35,13 @@ struct ActiveCall : CallEvent {
   bool has_children = false;
 };
 
+struct SavedFile {
+  int number = 0;  ///< Counts the files of one rank.
+  std::string path;
+  std::string source;
+  int finished_iterations = 0;
+};
+
 /// Writes one rank's events and tensors to a trace. Not thread-safe.
 class Recorder {
  public:
@@ -58,7 +65,7 @@ class Recorder {
   [[nodiscard]] bool is_unclipped_iteration() const { return iteration_ == settings_.unclipped_iteration; }
   void next_iteration();
   int step() { return steps_[kAllModels]; }
-  bool is_last_step() { return step() + 1 >= settings_.steps; }
+  bool is_last_step();
   void next_step(int model = kAllModels) { ++steps_[model]; }
   /// Whether every model that has stepped has taken all the steps asked for.
   [[nodiscard]] bool has_all_steps() const;
@@ -88,7 +95,7 @@ class Recorder {
   void record_activation(Role role, const ActiveCall& call, const std::string& slot, const LocalTensor& values,
                          bool computed);
   /// Notes that a backward pass has reached an output of `call`.
-  void record_backward(const ActiveCall& call);
+  void record_backward(const ActiveCall& call, const std::string& source = "");
   void record_output_gradient(const ActiveCall& call, const std::string& slot, const LocalTensor& values);
 
   void record_initial_weight(int model, const std::string& name, const std::vector<std::string>& aliases,
@@ -102,6 +109,13 @@ class Recorder {
   void record_frozen(int model, const std::string& name);
   /// A named tensor of any kind, such as an updated weight. Returns whether it is new in this iteration or has changed.
   bool record_state(Role role, int model, const std::string& name, bool held, const LocalTensor& values);
+  /// State that outlasts a step, logged only if its bits are not those that were last logged. See Role for the fields.
+  void record_lasting(Role role, int model, const std::string& name, const std::string& slot, bool held,
+                      const LocalTensor& values);
+  void record_saved(const SavedFile& file, const std::string& entry, const LocalTensor& values);
+  void record_number(const NumberEvent& number);
+  /// Notes a file that the program could resume from, and tells the other ranks if they are to stop after it.
+  void note_checkpoint(int finished_iterations, const std::string& source);
   void record_step(const std::string& kind, const std::optional<std::vector<double>>& learning_rates,
                    int model = kAllModels);
   void record_unstepped(const std::vector<std::string>& optimizers);
@@ -132,18 +146,24 @@ class Recorder {
 
   /// While set, the program runs on after its last step and nothing is logged.
   bool is_looking_ahead = false;
+  /// While set, RecordSettings::first_iteration has not begun, and only facts and models are logged.
+  bool is_waiting = false;
 
  private:
-  enum class Counter : std::uint8_t { kPass, kTraining, kEvaluation, kCall };
+  enum class Counter : std::uint8_t { kPass, kTraining, kEvaluation, kCall, kNumber };
 
   int count(Counter counter, std::int64_t owner, const std::string& name = "");
+  [[nodiscard]] int logged_iteration() const { return iteration_ - std::max(0, settings_.first_iteration); }
+  [[nodiscard]] std::filesystem::path checkpoint_marker(int step) const;
   [[nodiscard]] std::string key_of(std::string_view kind, int model, const std::string& name) const;
   [[nodiscard]] std::uint64_t seed_of(const std::string& key) const;
   void open();
   template <typename Action>
   auto with_log(const Action& action);
   void append(const char* kind, nlohmann::json fields);
-  bool append_tensor(Role role, const std::string& key, nlohmann::json fields, const LocalTensor& values);
+  /// Logs nothing if the last tensor of `series`, which by default is `key`, had the same bits.
+  bool append_tensor(Role role, const std::string& key, nlohmann::json fields, const LocalTensor& values,
+                     const std::string& series = "");
   bool is_still(const std::string& initial_key, const tensor::TensorView& weight);
 
   RecordSettings settings_;

@@ -9,8 +9,11 @@ namespace rankwise::check::tuning {
 inline constexpr int kMaxRecordedPasses = 64;
 /// A program that calls one module this often without a step is stopped, since it may never take one.
 inline constexpr int kMaxIdlePasses = 2048;
-/// Batches recorded per process, so that a scan of the whole data set does not fill the disk.
+/// Batches recorded per process, or kMaxRecordedPasses for each step if that is more, so that a scan of the whole data
+/// set does not fill the disk.
 inline constexpr int kMaxBatches = 512;
+/// Reads of a number at one place in one iteration: enough for one in each batch of a long evaluation.
+inline constexpr int kMaxReads = 16384;
 /// An output's gradient only helps to name a cause, so a larger one, such as that of logits, is left out.
 inline constexpr std::int64_t kMaxOutputGradientElements = 1 << 22;
 

@@ -165,6 +165,29 @@ bool partition_epoch(const Comparison& comparison, const BatchEvent& own, const 
   return batches.size() > 1 && std::abs(rows - (own.length * own.rows)) <= count_rows(batches);
 }
 
+// The samples in an epoch that was read to its end, or else 0.
+std::int64_t rows_in_epoch(const Loaders::mapped_type& turns) {
+  std::int64_t rows = 0;
+  std::ranges::for_each(turns, [&](const std::vector<Batch>& turn) { rows += count_rows(turn); });
+  return !turns.front().empty() && std::ssize(turns) >= turns.front().front().event->length &&
+                 turns.front().front().event->length > 0
+             ? rows
+             : 0;
+}
+
+// Whether the ranks' epoch has a few samples more or fewer than one process's, so that all ranks have as many.
+bool is_evened_out(const Loaders::mapped_type& own, const Loaders::mapped_type& ranks) {
+  const std::int64_t difference = std::abs(rows_in_epoch(own) - rows_in_epoch(ranks));
+  return rows_in_epoch(own) > 0 && rows_in_epoch(ranks) > 0 && ranks.front().size() > 1 && difference > 0 &&
+         difference < count_rows(ranks.front());
+}
+
+bool is_trained_on(const Run& run, const std::string& iterator) {
+  const std::string site = iterator.substr(0, iterator.rfind('#') + 1);
+  return std::ranges::any_of(run.ranks.front().with_role(Role::kEpoch),
+                             [&](const TensorEvent* epoch) { return epoch->name.starts_with(site); });
+}
+
 json files_of(const Run& run, const std::vector<Batch>& batches) {
   json plan{{"samples", json::array()}, {"tensors", json::object()}, {"lists", json::object()}};
   for (const Batch& batch : batches) {
@@ -203,6 +226,7 @@ LoaderSummary summarise_loaders(const Comparison& comparison, int turns) {
     summary.is_augmented |=
         is_equal && (first.random || comparison.actual->seeds_differ()) && first.sampler && batches.front().size() > 1;
     summary.is_reordered |= is_equal && partition_epoch(comparison, first, batches.front());
+    summary.is_padded |= is_equal && is_evened_out(own->second, batches) && is_trained_on(*comparison.actual, iterator);
     const auto shape_of = [](const auto& entry) { return entry.second->shape; };
     for (const std::vector<Batch>& turn : batches) {
       summary.is_ragged |= std::ranges::any_of(turn, [&](const Batch& batch) {
@@ -221,6 +245,10 @@ json plan_batches(const Comparison& comparison, int turns, Takes takes) {
     // The ranks may have begun an epoch that the reference has not reached. It is divided as their first was.
     const std::string first = reference.contains(iterator) ? iterator : iterator.substr(0, iterator.rfind('#')) + "#0";
     if (!reference.contains(first) || !actual.contains(first) || reference.at(first).front().empty()) {
+      continue;
+    }
+    // Samples that an evaluation repeats or drops falsify its result, which joining would hide.
+    if (is_evened_out(reference.at(first), actual.at(first)) && !is_trained_on(*comparison.actual, iterator)) {
       continue;
     }
     const Division division = division_of(comparison, reference.at(first), actual.at(first), turns);

@@ -83,7 +83,7 @@ ReplayPlan plan_replay(const Comparison& comparison, const ReplayOptions& option
   // With as many samples as the reference, the ranks' batches are joined only to line other things up with them.
   const bool must_line_up =
       (has_other_data && (loaders.is_augmented || loaders.is_reordered || options.has_other_generator)) ||
-      draws_between || (turns > 1 && (loaders.is_ragged || draws_inside || normalises));
+      draws_between || loaders.is_padded || (turns > 1 && (loaders.is_ragged || draws_inside || normalises));
   const bool is_first_rank_only = options.takes != Takes::kAllRanks;
   const bool has_more_rows = loaders.has_more_rows && has_other_data;
   const bool joins = has_more_rows || (loaders.has_equal_rows && (must_line_up || is_first_rank_only));

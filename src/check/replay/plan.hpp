@@ -10,6 +10,7 @@ namespace rankwise::check {
 inline constexpr const char* kReplayedBatches = "batches";
 inline constexpr const char* kReplayedDraws = "draws";
 inline constexpr const char* kReplayedRates = "learning_rates";
+inline constexpr const char* kReplayedRestarts = "restarts";
 inline constexpr const char* kReplayedWeights = "weights";
 /// Within kReplayedDraws: the dimension along which to try joining draws of the size that the reference asks for.
 inline constexpr const char* kGrowingDim = "growing_dim";

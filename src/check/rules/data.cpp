@@ -232,7 +232,7 @@ Warning find_batch_in_other_step(const Run& run) {
   std::map<std::string, std::pair<int, int>> first_use;
   std::vector<RecordedTensor> inputs;
   for (const RankLog& log : run.ranks) {
-    std::ranges::for_each(data_inputs(log), [&](const TensorEvent* input) { inputs.push_back({&run, &log, input}); });
+    std::ranges::for_each(log.data_inputs(), [&](const TensorEvent* input) { inputs.push_back({&run, &log, input}); });
     if (!log.batches.empty() || log.trained_passes.empty() || log.facts.contains(facts::kDrawsData)) {
       return std::nullopt;
     }

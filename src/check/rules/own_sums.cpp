@@ -273,7 +273,6 @@ void check_own_sums(const Run& run, const Run* alone, RuleResults& results) {
       (fit.holds() ? cleared_early : edited).insert(path_of(*fit.gradient.event));
     }
   }
-  const Fit* uncleared = nullptr;
   for (const Fit& fit : fits) {
     const ModulePath path = path_of(*fit.gradient.event);
     if (edited.contains(path)) {
@@ -286,15 +285,10 @@ void check_own_sums(const Run& run, const Run* alone, RuleResults& results) {
       return;
     } else {
       results.checked += fit.ranks.size() > 1 ? 1 : 0;
-      uncleared = uncleared == nullptr && fit.extra_passes > 0 ? &fit : uncleared;
     }
   }
   if (fits.empty() && finished_iterations(run) > 0) {
     results.unchecked.push_back({"the reduction of the gradients", "the ranks' own gradients could not be read"});
-  }
-  if (uncleared != nullptr) {
-    results.warnings.push_back(finding_of(*uncleared, Cause::kUncleared,
-                                          "the gradient still holds that of an earlier step: it was not cleared"));
   }
   if (auto warning = find_other_multiple(run, fits, fits_alone)) {
     results.warnings.push_back(std::move(*warning));

@@ -1,10 +1,6 @@
 #include "check/rules/ranks.hpp"
 
-#include <fmt/format.h>
-#include <fmt/ranges.h>
-
 #include <algorithm>
-#include <span>
 
 namespace rankwise::check {
 
@@ -21,14 +17,6 @@ bool is_pipeline(const Run& run) {
       return found != returned_by.end() && !found->second.contains(log.rank);
     });
   });
-}
-
-std::vector<const TensorEvent*> data_inputs(const RankLog& log) {
-  std::vector<const TensorEvent*> inputs = log.with_role(Role::kInput);
-  std::erase_if(inputs, [&](const TensorEvent* event) {
-    return event->computed || (!log.trained_passes.empty() && !log.trained_passes.contains(event->call));
-  });
-  return inputs;
 }
 
 double relative_distance(const Run& run, const TensorEvent& first, const TensorEvent& second) {
@@ -51,15 +39,6 @@ std::vector<int> minority_of(const std::map<int, std::string>& value_by_rank) {
     }
   }
   return ranks;
-}
-
-void name_the_others(const std::vector<std::string>& names, report::Finding& finding) {
-  constexpr size_t kNamed = 4;
-  if (const size_t shown = std::min(names.size(), kNamed); shown > 1) {
-    finding.details.push_back(
-        {"with it", fmt::format("{}{}", fmt::join(std::span(names).subspan(1, shown - 1), ", "),
-                                shown < names.size() ? fmt::format(" and {} more", names.size() - shown) : "")});
-  }
 }
 
 report::Finding finding_in(const RankLog& log, const TensorEvent& event, Phase phase, Cause cause, std::string summary,

@@ -8,17 +8,11 @@ namespace rankwise::check {
 /// Whether some rank's model takes what another's has returned. Equal names then need not mean the same layer.
 bool is_pipeline(const Run& run);
 
-/// The inputs of `log` that are data: those of passes that trained, if any did, with no history in autograd.
-std::vector<const TensorEvent*> data_inputs(const RankLog& log);
-
 /// The distance of two tensors of one shape, over the norm of the second. Infinite if they differ in a NaN.
 double relative_distance(const Run& run, const TensorEvent& first, const TensorEvent& second);
 
 /// The ranks that differ from most others, given a value for each. If no value is the most usual, the first rank's is.
 std::vector<int> minority_of(const std::map<int, std::string>& value_by_rank);
-
-/// Lists in `finding`, which is about the first of `names`, some of the others.
-void name_the_others(const std::vector<std::string>& names, report::Finding& finding);
 
 /// A finding at `event` of `log`. A model's own input or output goes by the model's class.
 report::Finding finding_in(const RankLog& log, const TensorEvent& event, Phase phase, Cause cause, std::string summary,

@@ -43,6 +43,41 @@ void check_own_sums(const Run& run, const Run* alone, RuleResults& results);
 /// data in the place of every rank's.
 void check_gradient_scale(const Run& run, const Run& repeated, RuleResults& results);
 
+// shared_state.cpp
+
+/// The buffers or kept parameters of data-parallel ranks that began equal and have drifted apart.
+std::vector<report::Finding> find_unequal_state(const Run& run, Role role);
+
+// The rest hold for one process too. `longest` is `run`, or a scouting run of the same program with more steps.
+
+// recomputation.cpp
+
+/// What activation checkpointing computes again equals what the forward pass computed.
+void check_recomputation(const Run& run, RuleResults& results);
+
+// uncleared.cpp
+
+/// Warns of gradients that carry over into the next step.
+void check_cleared(const Run& run, RuleResults& results);
+
+// still_weights.cpp
+
+/// Warns of weights that have gradients and keep their bits.
+void check_weights_move(const Run& longest, const Run& run, RuleResults& results);
+
+// still_copies.cpp
+
+/// Warns of a copy of a trained model that keeps its first values, and is no teacher.
+void check_copies_move(const Run& longest, const Run& run, RuleResults& results);
+bool has_still_copy(const Run& longest, const Run& run);
+/// The steps that a recording needs to compare the first change of each copy that changes.
+int steps_to_see_copies_move(const Run& run);
+
+// epoch_order.cpp
+
+/// Warns if a shuffled epoch has the order of the last.
+void check_epoch_order(const Run& run, RuleResults& results);
+
 // data.cpp
 
 /// Warns of samples that overlap, repeat, are missing or have other samples' labels.

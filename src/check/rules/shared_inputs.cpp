@@ -94,7 +94,7 @@ bool follows_samples(const Run& run, const RankLog& log, const TensorEvent& outp
     return input->call == output.call && input->shape.size() + 1 >= output.shape.size() &&
            std::equal(output.shape.begin(), output.shape.end() - 1, input->shape.begin());
   };
-  return output.shape.size() > 1 && std::ranges::any_of(data_inputs(log), has_same_samples) &&
+  return output.shape.size() > 1 && std::ranges::any_of(log.data_inputs(), has_same_samples) &&
          count_distinct(hash_slices(run.open(output), 0)) > 1;
 }
 

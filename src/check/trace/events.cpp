@@ -142,6 +142,7 @@ void from_json(const json& json, CallEvent& event) {
   event.follows_draw = json.value("follows_draw", false);
   event.returns_input = json.value("returns_input", event.type == "Identity");
   event.criterion = json.value("criterion", false);
+  event.evaluates = json.value("evaluates", false);
   event.mark = json.value("mark", false);
   event.staged = json.value("staged", false);
 }
@@ -153,6 +154,14 @@ void from_json(const json& json, StepEvent& event) {
   event.learning_rates = json.value("learning_rates", std::vector<double>{});
 }
 
+void from_json(const json& json, NumberEvent& event) {
+  event.iteration = json.at("round");
+  event.source = json.at("source");
+  event.column = json.at("column");
+  event.reduced = json.at("reduced");
+  std::ranges::transform(json.at("values"), std::back_inserter(event.values), read_sum);
+}
+
 void from_json(const json& json, BatchEvent& event) {
   event.id = json.at("id");
   event.iteration = json.at("round");
@@ -161,6 +170,7 @@ void from_json(const json& json, BatchEvent& event) {
   event.opaque = json.value("opaque", false);
   event.length = json.value("length", std::int64_t{-1});
   event.workers = json.value("workers", 0);
+  event.shuffles = json.value("shuffles", false);
   event.lists = json.value("lists", decltype(event.lists){});
   if (json.contains("sampler")) {
     const auto& sampler = json["sampler"];

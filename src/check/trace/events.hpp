@@ -39,7 +39,8 @@ struct Placement {
 class Role {
  public:
   static const Role kInitial, kInput, kOutput, kOutputGradient, kGradient, kUpdated, kBatch;
-  static const Role kDraw, kGeneratorState, kOwnGradient, kReplicated, kSamples, kEpoch;
+  static const Role kDraw, kGeneratorState, kOwnGradient, kReplicated, kSamples, kEpoch, kRecomputed;
+  static const Role kBuffer, kStatistics, kKept, kOptimizerState, kLossScale, kSaved, kRestarted;
 
   consteval explicit Role(const char* name) : name_(name) {}
   /// Keeps one copy of each distinct name for the life of the process. Thread-safe.
@@ -72,6 +73,27 @@ inline constexpr Role Role::kReplicated{"replicated"};
 inline constexpr Role Role::kSamples{"samples"};
 /// For the first samples of a training loader's epoch, a row of two digests: of the largest field, and of the others.
 inline constexpr Role Role::kEpoch{"epoch"};
+/// An output of the module `name` that activation checkpointing has computed again, or a draw there if `slot` is
+/// "draw".
+inline constexpr Role Role::kRecomputed{"recomputed"};
+
+// The next five are state, as it is before the training of their iteration. It is logged at first and when it changes.
+// A model that is not trained has the `model` -1. Its `slot` is then its class, " made at ", and that source line.
+
+/// `held` says that it is part of the module's state_dict.
+inline constexpr Role Role::kBuffer{"buffer"};
+/// A buffer of a layer that normalises by each rank's own batch.
+inline constexpr Role Role::kStatistics{"statistics"};
+/// A parameter that no optimizer holds: a frozen one, or one of a model that is not trained. `held` says it is frozen.
+inline constexpr Role Role::kKept{"kept"};
+/// The entry `slot` of an optimizer's state for the parameter `name`.
+inline constexpr Role Role::kOptimizerState{"optimizer_state"};
+inline constexpr Role Role::kLossScale{"loss_scale"};
+
+/// The entry `name` of the file `slot`, which the line `origin` saved when `call` iterations had been finished.
+inline constexpr Role Role::kSaved{"saved"};
+/// The ranks' weight, which the reference has taken in the place of its own updated one.
+inline constexpr Role Role::kRestarted{"restarted"};
 
 /// Leaves about a thousand elements. It is odd, so that they do not all lie in a few columns.
 inline std::int64_t own_gradient_stride(std::int64_t elements) { return (elements / 1024) | 1; }
@@ -115,6 +137,7 @@ struct CallEvent {
   bool follows_draw = false;      ///< Random numbers were drawn between the previous pass and this one.
   bool returns_input = false;     ///< The result is one of the arguments, as with nn.Identity.
   bool criterion = false;         ///< The module is one of torch.nn's losses.
+  bool evaluates = false;         ///< The module is in eval mode.
   bool mark = false;              ///< The event stands for a call of rankwise.mark.
   bool staged = false;  ///< This rank ran some stages of the model, and gives the inputs and outputs of the whole.
 };
@@ -125,6 +148,15 @@ struct StepEvent {
   int step = 0;
   std::string kind;  ///< "optimizer", "backward" or "call".
   std::vector<double> learning_rates;
+};
+
+/// The values of a small tensor that the program's own code has turned into numbers or text.
+struct NumberEvent {
+  int iteration = 0;
+  std::string source;
+  int column = 0;  ///< Tells apart several reads in one line.
+  std::vector<double> values;
+  bool reduced = false;  ///< The values follow from the result of one of the program's reductions.
 };
 
 /// Something that the recorder could not read.
@@ -151,6 +183,7 @@ struct BatchEvent {
   std::optional<Sampler> sampler;
   std::int64_t length = -1;  ///< The batches in an epoch. -1 for an IterableDataset, or if unknown.
   int workers = 0;
+  bool shuffles = false;  ///< The sampler is one of PyTorch's that give a random order.
 
   /// The part of `id` that all batches of one iterator share.
   [[nodiscard]] std::string iterator() const { return id.substr(0, id.rfind('/')); }
@@ -161,6 +194,7 @@ void from_json(const nlohmann::json& json, TensorEvent& event);
 void from_json(const nlohmann::json& json, CallEvent& event);
 void from_json(const nlohmann::json& json, StepEvent& event);
 void from_json(const nlohmann::json& json, BatchEvent& event);
+void from_json(const nlohmann::json& json, NumberEvent& event);
 void to_json(nlohmann::json& json, const Placement& placement);
 
 }  // namespace rankwise::check

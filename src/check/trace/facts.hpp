@@ -5,7 +5,9 @@ namespace rankwise::check::facts {
 
 inline constexpr const char* kAsynchronous = "asynchronous";  ///< A collective was started without waiting for it.
 inline constexpr const char* kBackend = "backend";            ///< Detail: the backend that --device has replaced.
-inline constexpr const char* kClamped = "clamped";            ///< Gradients were clipped by value.
+/// Detail: the iterations that were finished at the first checkpoint, a space, and the line that saved it.
+inline constexpr const char* kCheckpoint = "checkpoint";
+inline constexpr const char* kClamped = "clamped";  ///< Gradients were clipped by value.
 inline constexpr const char* kCompiled = "compiled";
 /// The program has hooks on gradients, or has given them to NumPy. Either may clip them unseen.
 inline constexpr const char* kCustomGradients = "custom_gradients";
@@ -19,6 +21,10 @@ inline constexpr const char* kDropout = "dropout";
 inline constexpr const char* kEnds = "ends";                        ///< The program ends after the recorded steps.
 inline constexpr const char* kEndsAfterCalls = "ends_after_calls";  ///< The program only evaluates after them.
 inline constexpr const char* kEvaluationsLeftOut = "evaluations_left_out";
+/// Detail: the site of a training loader whose DistributedSampler shuffles, and has not been told its epoch.
+inline constexpr const char* kFixedShuffle = "fixed_shuffle";
+/// Detail: digests of the states of PyTorch's, Python's and NumPy's generators at the first recorded training pass.
+inline constexpr const char* kGenerators = "generators";
 /// The reference took the ranks' data joined along a dimension that is only a guess.
 inline constexpr const char* kGuessedJoin = "guessed_join";
 /// Detail: the fingerprints of the draws before the first model call, with spaces between them.
@@ -29,6 +35,8 @@ inline constexpr const char* kJoined = "joined";           ///< The reference to
 inline constexpr const char* kIdle = "idle";               ///< Detail: the number of model calls that finished no step.
 inline constexpr const char* kLateUpdate = "late_update";  ///< Weights were copied into place after step().
 inline constexpr const char* kLearningRate = "learning_rate";
+inline constexpr const char* kLoaded = "loaded";  ///< A resumed run has read a file that the check's runs wrote.
+inline constexpr const char* kLoaderDraws = "loader_draws";  ///< A loader has drawn from this process's generators.
 inline constexpr const char* kLongInference = "long_inference";
 inline constexpr const char* kMetaInit = "meta_init";
 inline constexpr const char* kNormError = "norm_error";  ///< Detail: the rounding error of the clipping norm.
@@ -38,10 +46,22 @@ inline constexpr const char* kOverflow = "overflow";  ///< Detail: the loss scal
 /// Detail: the iteration and the site of the first draw that could not be replayed.
 inline constexpr const char* kOwnDraws = "own_draws";
 inline constexpr const char* kPassesLeftOut = "passes_left_out";
+/// Detail: at the first recorded training pass, the last batch's number in its epoch, a space, and its sampler's seed.
+inline constexpr const char* kPosition = "position";
+/// Followed by a model's class and line: between two steps, the program has computed with its kept parameters.
+inline constexpr const char* kReadBetweenSteps = "read ";
+inline constexpr const char* kRecomputes = "recomputes";  ///< Activation checkpointing has computed something again.
+/// The log begins at a checkpoint, or at the first training pass of a run that should have loaded one.
+inline constexpr const char* kResumed = "resumed";
 inline constexpr const char* kRanksAdvice = "ranks_advice";  ///< Detail: how to compare a framework's ranks with one.
 inline constexpr const char* kSameDraws = "same_draws";      ///< Detail: a site at which other samples got equal noise.
 inline constexpr const char* kScaleAdvice = "scale_advice";  ///< Detail: a framework's setting that scales gradients.
-inline constexpr const char* kSeed = "seed";                 ///< Logged by Python programs only.
+inline constexpr const char* kSchedule =
+    "schedule";  ///< Detail: the steps that each scheduler had taken, as kPosition.
+inline constexpr const char* kSetsEpoch = "sets_epoch";  ///< The program has called DistributedSampler.set_epoch.
+inline constexpr const char* kSeed = "seed";             ///< Logged by Python programs only.
+/// Detail, one a line: a step, and the parameters whose gradients in it still held those of the step before.
+inline constexpr const char* kUncleared = "uncleared";
 /// Detail: the parameters and buffers that were never written, one a line.
 inline constexpr const char* kUninitialised = "uninitialised";
 inline constexpr const char* kUnseeded = "unseeded";

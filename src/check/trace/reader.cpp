@@ -36,6 +36,11 @@ void add_event(RankLog& log, const json& event) {
     log.calls.push_back(event.get<CallEvent>());
   } else if (kind == "backward") {
     log.trained_passes.insert(event.at("pass").get<int>());
+    if (event.contains("source")) {
+      log.backward_sources.try_emplace(event.at("round"), event["source"]);
+    }
+  } else if (kind == "number") {
+    log.numbers.push_back(event.get<NumberEvent>());
   } else if (kind == "step") {
     log.steps.push_back(event.get<StepEvent>());
   } else if (kind == "batch") {
@@ -78,9 +83,8 @@ std::string first_training_batch(const RankLog& log) {
 
 std::string training_inputs(const RankLog& log) {
   std::string data;
-  for (const TensorEvent* event : log.with_role(Role::kInput)) {
-    data +=
-        !event->computed && (log.trained_passes.empty() || log.trained_passes.contains(event->call)) ? event->hash : "";
+  for (const TensorEvent* event : log.data_inputs()) {
+    data += event->hash;
   }
   return data;
 }
@@ -102,6 +106,19 @@ std::vector<const TensorEvent*> RankLog::with_role(Role role) const {
     }
   }
   return found;
+}
+
+std::vector<const TensorEvent*> RankLog::data_inputs() const {
+  std::vector<const TensorEvent*> inputs = with_role(Role::kInput);
+  std::erase_if(inputs, [&](const TensorEvent* event) {
+    return event->computed || (!trained_passes.empty() && !trained_passes.contains(event->call));
+  });
+  return inputs;
+}
+
+std::string RankLog::detail_of(const std::string& fact) const {
+  const auto found = facts.find(fact);
+  return found == facts.end() ? "" : found->second;
 }
 
 int RankLog::step_of(int iteration) const {
@@ -132,8 +149,8 @@ std::optional<std::string> Run::fact(const std::string& name) const {
 }
 
 bool Run::seeds_differ() const {
-  const auto seed_of = [](const RankLog& log) { return log.facts.contains("seed") ? log.facts.at("seed") : ""; };
-  return std::ranges::any_of(ranks, [&](const RankLog& log) { return seed_of(log) != seed_of(ranks.front()); });
+  return std::ranges::any_of(
+      ranks, [&](const RankLog& log) { return log.detail_of("seed") != ranks.front().detail_of("seed"); });
 }
 
 std::vector<int> Run::data_groups() const {

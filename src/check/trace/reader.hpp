@@ -22,7 +22,9 @@ struct RankLog {
   std::unordered_map<std::string, size_t> tensor_by_key;
   std::vector<CallEvent> calls;
   std::set<int> trained_passes;
+  std::map<int, std::string> backward_sources;  ///< By iteration: the line of its first call of backward().
   std::vector<StepEvent> steps;
+  std::vector<NumberEvent> numbers;
   std::vector<BatchEvent> batches;
   std::vector<UncheckedEvent> unchecked;
   /// By step: the optimizers that had never stepped by its end, where that list has changed.
@@ -32,6 +34,10 @@ struct RankLog {
 
   [[nodiscard]] const TensorEvent* find(const std::string& key) const;
   [[nodiscard]] std::vector<const TensorEvent*> with_role(Role role) const;
+  /// The inputs that are data: those of passes that trained, if any did, with no history in autograd.
+  [[nodiscard]] std::vector<const TensorEvent*> data_inputs() const;
+  /// The detail of a fact, or "".
+  [[nodiscard]] std::string detail_of(const std::string& fact) const;
   /// The step that `iteration` belongs to, or that follows the last.
   [[nodiscard]] int step_of(int iteration) const;
 };

@@ -8,6 +8,9 @@
 
 namespace rankwise::check {
 
+/// The most steps that are recorded, even if the program is to be followed to its end.
+inline constexpr int kMostSteps = 10000;
+
 /// What the driver asks of a recorded process, which receives it as the text of `kSettingsVariable`.
 struct RecordSettings {
   std::filesystem::path out;
@@ -33,9 +36,21 @@ struct RecordSettings {
   bool never_trains = false;     ///< The reference ended without training, so stop after `steps` model calls.
   int unclipped_iteration = -1;  ///< Clipping by norm is disabled in this iteration.
   std::filesystem::path replay_file;
-  bool feeds_rules = false;  ///< Also record draws, samples and each rank's own gradients.
-  std::string device;        ///< If set, the device type that stands in for whichever accelerator the program names.
-  std::string cache;         ///< If set, a folder for compiled code that all runs of a check share.
+  bool feeds_rules = false;   ///< Also record draws, samples and each rank's own gradients.
+  std::string device;         ///< If set, the device type that stands in for whichever accelerator the program names.
+  std::string cache;          ///< If set, a folder for compiled code that all runs of a check share.
+  bool to_end = false;        ///< Record long evaluations and saved files too. `steps` is then only a bound.
+  bool short_epochs = false;  ///< End each loader's epoch after its first batch.
+  std::vector<std::string> overwritten_buffers;  ///< These get arbitrary values once the first step is done.
+
+  // For --resume.
+  bool stops_after_checkpoint = false;     ///< Stop one step after the first checkpoint.
+  std::vector<std::string> ignored_saves;  ///< The source lines whose files count as no checkpoint.
+  /// If not negative, recording begins with the first training pass from this iteration on. The log counts iterations
+  /// from there, and steps from `first_step`.
+  int first_iteration = -1;
+  int first_step = 0;
+  double check_began = 0;  ///< In Unix seconds. If set, note whether the program loads a later file.
 };
 
 inline constexpr const char* kSettingsVariable = "RANKWISE_RECORD";

@@ -11,6 +11,7 @@ from rankwise._record.adapters import (
     deepspeed,
     dtensor,
     dynamo,
+    files,
     fsdp,
     func,
     lightning,
@@ -23,6 +24,7 @@ from rankwise._record.adapters import (
 # () -> None. Patch PyTorch, before the settings are known.
 INSTALLERS = (
     amp.install,
+    files.install,
     pipelining.install,
     replicated.install,
     deepspeed.install,

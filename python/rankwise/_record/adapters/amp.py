@@ -28,6 +28,8 @@ def install() -> None:
         create(self, *args, **kwargs)
         if current.session is not None and current.session.trace.settings.loss_scale and self.is_enabled():
             self._init_scale = min(self._init_scale, current.session.trace.settings.loss_scale)
+        if current.session is not None and self.is_enabled():
+            current.session.state.add_loss_scale(self, lambda scaler: scaler.get_scale())
 
     @replaces(scaler, "step")
     def observed(self: Any, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:

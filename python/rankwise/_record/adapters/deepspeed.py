@@ -143,6 +143,8 @@ def _hook_engine(module: Any) -> None:
                 _hook_step(type(wrapper))
         if (cap := session.trace.settings.loss_scale) and self.fp16_enabled() and self.dynamic_loss_scale():
             _loss_scaler(wrapper).cur_scale = min(_loss_scaler(wrapper).cur_scale, cap)
+        if self.fp16_enabled() and hasattr(_loss_scaler(wrapper), "cur_scale"):
+            session.state.add_loss_scale(wrapper, lambda each: _loss_scaler(each).cur_scale)
         return result
 
 

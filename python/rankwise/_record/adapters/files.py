@@ -1,0 +1,114 @@
+"""The functions that save and load tensors: those of PyTorch, its distributed checkpoints, safetensors and NumPy."""
+
+import contextlib
+import os
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from rankwise._launch.imports import after_import
+from rankwise._record import current
+from rankwise._record.patching import replaces
+
+
+def _after_saving(file: Any, read: Callable[[], object], may_be_checkpoint: bool = True) -> None:
+    if (session := current.live()) is not None:
+        with session.paused():
+            session.saves.note_file(file, read, may_be_checkpoint)
+
+
+def _note_load(file: Any) -> None:
+    name = file if isinstance(file, str | os.PathLike) else getattr(file, "name", None) or getattr(file, "path", None)
+    if (session := current.live()) is not None and (began := session.trace.settings.check_began):
+        with contextlib.suppress(OSError, TypeError):
+            if os.stat(name).st_mtime >= began:  # type: ignore[arg-type]
+                session.trace.note_fact("loaded")
+
+
+def _hook_torch() -> None:
+    save, load = torch.save, torch.load
+
+    @replaces(torch, "save")
+    def saved(obj: object, f: Any, *args: Any, **kwargs: Any) -> None:
+        save(obj, f, *args, **kwargs)
+        _after_saving(f, lambda: obj)
+
+    @replaces(torch, "load")
+    def loaded(f: Any, *args: Any, **kwargs: Any) -> Any:
+        _note_load(f)
+        return load(f, *args, **kwargs)
+
+
+def _hook_distributed_save(module: Any, name: str) -> None:
+    save = getattr(module, name)
+
+    @replaces(module, name)
+    def saved(*args: Any, **kwargs: Any) -> Any:
+        if (session := current.live()) is None:
+            return save(*args, **kwargs)
+        with session.paused():
+            session.saves.begin_distributed()
+            result = save(*args, **kwargs)
+            session.saves.note_running(result) if name == "async_save" else session.saves.record_written()
+        return result
+
+
+def _hook_distributed_saves(module: Any) -> None:
+    for name in ("save", "async_save", "save_state_dict"):
+        if hasattr(module, name):
+            _hook_distributed_save(module, name)
+
+
+def _hook_file_system(module: Any) -> None:
+    finish, read = module._FileSystemWriter.finish, module.FileSystemReader.read_metadata
+
+    @replaces(module._FileSystemWriter, "finish")
+    def finished(self: Any, *args: Any, **kwargs: Any) -> None:
+        finish(self, *args, **kwargs)
+        if current.session is not None:
+            current.session.saves.note_written(self.path)
+
+    @replaces(module.FileSystemReader, "read_metadata")
+    def loaded(self: Any, *args: Any, **kwargs: Any) -> Any:
+        _note_load(os.path.join(self.path, ".metadata"))
+        return read(self, *args, **kwargs)
+
+
+def _hook_safetensors(module: Any) -> None:
+    save, load = module.save_file, module.load_file
+
+    @replaces(module, "save_file")
+    def saved(tensors: Any, filename: Any, *args: Any, **kwargs: Any) -> None:
+        save(tensors, filename, *args, **kwargs)
+        _after_saving(filename, lambda: tensors)
+
+    @replaces(module, "load_file")
+    def loaded(filename: Any, *args: Any, **kwargs: Any) -> Any:
+        _note_load(filename)
+        return load(filename, *args, **kwargs)
+
+
+def _hook_numpy(numpy: Any, name: str) -> None:
+    save = getattr(numpy, name)
+
+    @replaces(numpy, name)
+    def saved(file: Any, *args: Any, **kwargs: Any) -> None:
+        save(file, *args, **kwargs)
+        values = {f"arr_{number}": each for number, each in enumerate(args)} | kwargs
+        arrays = {key: each for key, each in values.items() if isinstance(each, numpy.ndarray)}
+        floats = {key: each for key, each in arrays.items() if each.dtype in ("float16", "float32", "float64")}
+        _after_saving(file, lambda: {key: torch.from_numpy(each.copy()) for key, each in floats.items()}, False)
+
+
+def _hook_arrays(numpy: Any) -> None:
+    for name in ("save", "savez", "savez_compressed"):
+        _hook_numpy(numpy, name)
+
+
+def install() -> None:
+    _hook_torch()
+    after_import("torch.distributed.checkpoint.state_dict_saver", _hook_distributed_saves)
+    after_import("torch.distributed.checkpoint.filesystem", _hook_file_system)
+    after_import("safetensors.torch", _hook_safetensors)
+    after_import("numpy", _hook_arrays)

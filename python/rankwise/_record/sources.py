@@ -1,0 +1,42 @@
+"""Source lines of the program, for reports and to know a place in it again in another run."""
+
+import functools
+import os
+import sys
+import traceback
+
+import torch
+
+TORCH = os.path.dirname(torch.__file__)
+LIBRARIES = (TORCH, os.path.dirname(os.path.dirname(__file__)))
+_INSTALLED = tuple(folder for folder in sys.path if folder.endswith("-packages"))
+_STANDARD = os.path.dirname(os.__file__) + os.sep
+
+
+def is_standard(file: str) -> bool:
+    return file.startswith("<") or (file.startswith(_STANDARD) and not file.startswith(_INSTALLED))
+
+
+@functools.cache
+def is_own(file: str) -> bool:
+    """Whether `file` is the program's own code. A program may be an installed package, run with `-m`."""
+    package = (getattr(sys.modules["__main__"], "__package__", None) or "").partition(".")[0]
+    is_in_package = bool(package) and file.startswith(tuple(os.path.join(folder, package) for folder in _INSTALLED))
+    return (
+        not is_standard(file) and not file.startswith(LIBRARIES) and (is_in_package or not file.startswith(_INSTALLED))
+    )
+
+
+def line_outside_torch() -> str:
+    """The innermost line that is not PyTorch's, as in "train.py:41"."""
+    frames = ((frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(sys._getframe()))
+    lines = (f"{os.path.basename(file)}:{line}" for file, line in frames if not file.startswith((*LIBRARIES, "<")))
+    return next(lines, "")
+
+
+def own_line(outside_constructors: bool = False) -> str:
+    """The innermost line of the program's own code, or else as `line_outside_torch`."""
+    for frame, line in traceback.walk_stack(sys._getframe()):
+        if is_own(frame.f_code.co_filename) and not (outside_constructors and frame.f_code.co_name == "__init__"):
+            return f"{os.path.basename(frame.f_code.co_filename)}:{line}"
+    return line_outside_torch()

@@ -1,0 +1,133 @@
+"""Record what lasts from one step to the next besides trained weights: buffers, other models and loss scales."""
+
+import weakref
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from rankwise._linked import _recorder
+from rankwise._linked._recorder import LocalTensor
+from rankwise._record import models
+from rankwise._record.parameters import Parameters
+from rankwise._record.tensors import local_data, placement_of
+from rankwise._record.trace import Trace, unobserved
+
+# A frozen weight is read whole only if its version or one of this many evenly spaced elements has changed.
+SAMPLED_ELEMENTS = 1024
+
+
+@dataclass
+class Root:
+    """An outermost module. One that is not trained is known by `label`, since ranks may call it at other times."""
+
+    module: "weakref.ref[nn.Module]"
+    label: str
+    samples: dict[str, tuple[int, Tensor]] = field(default_factory=dict)
+
+
+def _has_own_statistics(module: nn.Module) -> bool:
+    return isinstance(module, nn.modules.batchnorm._NormBase) and not isinstance(module, nn.SyncBatchNorm)
+
+
+def _overwrite(data: Tensor) -> None:
+    if data.dtype == torch.bool:
+        data.data.logical_not_()
+    elif data.is_floating_point():
+        pattern = torch.arange(data.numel(), device=data.device).view(data.shape) * 7 % 11 + 2
+        data.data.copy_((data.abs() + 1) * pattern)
+    else:
+        data.data.copy_(data.flatten().roll(1).view(data.shape) if data.numel() > 1 else data + 1)
+
+
+class LastingState:
+    def __init__(self, trace: Trace, parameters: Parameters, is_held: Callable[[Tensor], bool]) -> None:
+        self._trace, self._parameters, self._is_held = trace, parameters, is_held
+        self._roots: dict[int, Root] = {}
+        self._labels: Counter[str] = Counter()
+        self._trained_models: set[int] = set()
+        self._iteration = -1
+        self._has_kept = False
+        self._loss_scales: weakref.WeakKeyDictionary[Any, Callable[[Any], float]] = weakref.WeakKeyDictionary()
+
+    def add_loss_scale(self, owner: Any, read: Callable[[Any], float]) -> None:
+        self._loss_scales[owner] = read
+
+    def watch_reads(self, is_on: bool) -> None:
+        for label in _recorder.watch_reads(is_on and self._has_kept and not self._trace.has_ended):
+            self._trace.note_fact(f"read {label}")
+
+    def before_training(self, model: int) -> None:
+        """Called before each pass with gradients. Every rank has then done whatever follows a step."""
+        is_new = model not in self._trained_models
+        self._trained_models.add(model)
+        if is_new or self._iteration != self._trace.iteration:
+            self.record()
+
+    def record(self) -> None:
+        """Each root is read once in an iteration."""
+        trace = self._trace
+        if trace.is_waiting or trace.has_ended:
+            return
+        is_first, self._iteration = self._iteration != trace.iteration, trace.iteration
+        with unobserved(), torch.no_grad():
+            for module in models.roots():
+                known = self._roots.get(id(module))
+                if known is not None and known.module() is module:
+                    self._record_root(module, known) if is_first else None
+                elif (root := self._meet(module)) is not None:
+                    self._roots[id(module)] = root
+                    self._record_root(module, root)
+            for number, (owner, read) in enumerate(list(self._loss_scales.items()) if is_first else []):
+                scale = LocalTensor(torch.tensor(float(read(owner)), device="cpu"))
+                trace.record_lasting("loss_scale", -1, "the loss scale", f"#{number}", True, scale)
+
+    def _meet(self, module: nn.Module) -> Root | None:
+        """None for a model that is to be trained and has not been called, since it has no number yet."""
+        weights = [p.holder for p in models.parameters_of(-1, models.walk(module))]
+        name = self._parameters.name_of(module)
+        is_called_to_train = name is not None and name[0] in self._trained_models
+        if any(self._is_held(weight) or (is_called_to_train and weight.requires_grad) for weight in weights):
+            return None if name is None else Root(weakref.ref(module), "")
+        label = f"{models.type_of(module)} made at {models.line_that_made(module)}"
+        self._labels[label] += 1
+        return Root(weakref.ref(module), label if self._labels[label] == 1 else f"{label} ({self._labels[label]})")
+
+    def _record_root(self, module: nn.Module, root: Root) -> None:
+        name = None if root.label else self._parameters.name_of(module)
+        model, members = -1 if name is None else name[0], list(models.walk(module))
+        seen: set[int] = set()
+        for prefix, member in members:
+            for key, buffer in member._buffers.items():
+                if buffer is not None and id(buffer) not in seen:
+                    seen.add(id(buffer))
+                    self._record_buffer(model, root, f"{prefix}.{key}".lstrip("."), member, key)
+        for p in models.parameters_of(model, members):
+            is_frozen = not p.holder.requires_grad
+            if not (root.label or is_frozen) or self._is_held(p.holder) or not self._trace.selects(p.name, p.aliases):
+                continue
+            if (found := models.read_parameter(p, p.holder)) and self._has_changed(root, p.name, found[0]):
+                self._has_kept = True
+                _recorder.label_for_reads(found[0], root.label)
+                self._trace.record_lasting("kept", model, p.name, root.label, is_frozen, LocalTensor(*found))
+
+    def _record_buffer(self, model: int, root: Root, name: str, owner: nn.Module, key: str) -> None:
+        buffer: Any = owner._buffers[key]
+        if (data := local_data(buffer)) is None or not self._trace.selects(name, []):
+            return
+        if self._trace.iteration == 1 and name in self._trace.settings.overwritten_buffers:
+            _overwrite(data)
+        role = "statistics" if _has_own_statistics(owner) else "buffer"
+        is_saved = key not in owner._non_persistent_buffers_set
+        values = LocalTensor(data, placement_of(buffer, data))
+        self._trace.record_lasting(role, model, name, root.label, is_saved, values)
+
+    @staticmethod
+    def _has_changed(root: Root, name: str, data: Tensor) -> bool:
+        sample = data.flatten()[:: (data.numel() // SAMPLED_ELEMENTS) | 1].clone()
+        version = 0 if data.is_inference() else data._version
+        before, root.samples[name] = root.samples.get(name), (version, sample)
+        return before is None or before[0] != version or _recorder.bytes_of(before[1]) != _recorder.bytes_of(sample)
