@@ -122,8 +122,13 @@ void bind_recorder(py::module_& module) {
              self.record_number({.source = source, .column = column, .values = values, .reduced = reduced});
            })
       .def("note_checkpoint", &Recorder::note_checkpoint)
-      .def("record_step", [](Recorder& self, const std::string& kind,
-                             const std::optional<std::vector<double>>& rates) { self.record_step(kind, rates); })
+      .def(
+          "record_step",
+          [](Recorder& self, const std::string& kind, const std::optional<std::vector<double>>& rates,
+             const decltype(StepEvent::hyperparameters)& others) {
+            self.record_step(kind, rates, Recorder::kAllModels, others);
+          },
+          py::arg("kind"), py::arg("rates"), py::arg("others") = decltype(StepEvent::hyperparameters){})
       .def("record_unstepped", &Recorder::record_unstepped)
       .def("record_batch_tensor", &Recorder::record_batch_tensor)
       .def("record_batch",
@@ -169,11 +174,11 @@ void bind_replay(py::module_& module) {
              return std::tuple(draw.values ? std::optional(to_aten(*draw.values)) : std::nullopt, draw.is_proved,
                                draw.facts);
            });
-  module.def("overlay", [](const LocalTensor& base, const std::vector<std::filesystem::path>& files) {
+  module.def("overlay", [](const LocalTensor& base, const std::vector<std::filesystem::path>& files, bool is_left) {
     std::vector<tensor::Tensor> parts;
     std::ranges::transform(files, std::back_inserter(parts), open_stored_tensor);
-    const std::optional<tensor::Tensor> joined = overlay(base.to_host(), parts);
-    return joined ? std::optional(to_aten(*joined)) : std::nullopt;
+    const std::optional<Overlay> joined = overlay(base.to_host(), parts, is_left);
+    return joined ? std::optional(std::pair(to_aten(joined->values), joined->changed)) : std::nullopt;
   });
 }
 

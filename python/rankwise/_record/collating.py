@@ -67,12 +67,18 @@ def _is_repeatable(collate: Collate, plan: dict[str, Any]) -> bool:
 
 
 def _overlaid(batch: Any, plan: dict[str, Any]) -> Any:
-    def overlay(slot: str, leaf: Any) -> Any:
-        files = plan["tensors"].get(slot)
-        joined = _recorder.overlay(_recorder.LocalTensor(leaf), files) if files and is_dense(leaf) else None
-        return leaf if joined is None else joined.to(leaf)
+    """Random labels alone may not show on which side a batch is padded, so all its tensors decide that together."""
+    tensors = {slot: leaf for slot, leaf in leaves_of(batch).items() if is_dense(leaf) and plan["tensors"].get(slot)}
 
-    return map_leaves(batch, overlay)
+    def overlay(is_left: bool) -> dict[str, tuple[Tensor, int]]:
+        tried = {
+            slot: _recorder.overlay(_recorder.LocalTensor(leaf), plan["tensors"][slot], is_left)
+            for slot, leaf in tensors.items()
+        }
+        return {slot: found for slot, found in tried.items() if found is not None}
+
+    best = min(overlay(False), overlay(True), key=lambda joined: sum(changed for _, changed in joined.values()))
+    return map_leaves(batch, lambda slot, leaf: best[slot][0].to(leaf) if slot in best else leaf)
 
 
 def _concatenated(own: Any, plan: dict[str, Any]) -> Any:

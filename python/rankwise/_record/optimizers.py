@@ -16,6 +16,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
+from rankwise._record import schedules
 from rankwise._record.adapters import amp, deepspeed
 from rankwise._record.iteration_parameters import IterationParameters
 from rankwise._record.parameters import LossScale, Parameters
@@ -56,7 +57,7 @@ class RunningStep:
     held: set[int]
     groups: list[dict[str, Any]]
     moved: set[int] | None = None  # None until its gradients have been read.
-    own_rates: list[Any] = field(default_factory=list)
+    own_values: list[schedules.Group] = field(default_factory=list)
 
 
 @dataclass
@@ -241,18 +242,7 @@ class OptimizerSteps:
         self._read_gradients(optimizer, self._running, scale)
 
     def _replay_rates(self, running: RunningStep) -> None:
-        rates = self._trace.replay.get("learning_rates", [])[self.total : self.total + 1]
-        own = [group.get("lr", 0.0) for group in running.groups]
-        if rates and len(rates[0]) == len(own) and rates[0] != [float(rate or 0) for rate in own]:
-            detail = f"at step {self._trace.step}, {rates[0][0]:g} in place of {float(own[0] or 0):g}"
-            self._trace.note_fact("learning_rate", detail)
-            running.own_rates = own
-            self._set_rates(running, rates[0])
-
-    @staticmethod
-    def _set_rates(running: RunningStep, rates: list[Any]) -> None:
-        for group, rate in zip(running.groups, rates, strict=False):
-            group["lr"] = rate
+        running.own_values = schedules.take_from_ranks(self._trace, running.groups, self.total)
 
     def after(self, optimizer: Optimizer, failed: bool = False) -> None:
         self._depth = max(0, self._depth - 1)
@@ -266,10 +256,11 @@ class OptimizerSteps:
         if (running := self._running) is None:
             return
         self._running, state = None, running.state
-        rates = [float(group.get("lr") or 0.0) for group in running.groups]
-        self._set_rates(running, running.own_rates)
+        rates, others = schedules.rates_of(running.groups), schedules.hyperparameters_of(running.groups)
+        for group, own in zip(running.groups, running.own_values, strict=False):
+            group.update(own)
         self._iteration.read_updates(running.held)
-        self._trace.record_step("optimizer", rates)
+        self._trace.record_step("optimizer", rates, others)
         self._step_tensors |= running.held
         self._ever_stepped |= running.held
         self.total += 1

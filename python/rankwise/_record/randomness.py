@@ -87,15 +87,15 @@ def _without_dropout(name: str, position: int, keyword: str) -> None:
 def install() -> None:
     for name, (position, keyword) in DROPOUTS.items():
         _without_dropout(name, position, keyword)
-    check_input = torch.nn.RNNBase.check_input
+    update_weights = torch.nn.RNNBase._update_flat_weights
 
-    # Recurrent layers pass their `dropout` attribute straight to the kernel.
-    @replaces(torch.nn.RNNBase, "check_input")
-    def without_dropout(self: torch.nn.RNNBase, *args: Any, **kwargs: Any) -> None:
+    # Recurrent layers pass their `dropout` attribute straight to the kernel. Each forward() begins with this method.
+    @replaces(torch.nn.RNNBase, "_update_flat_weights")
+    def without_dropout(self: torch.nn.RNNBase) -> None:
         if _on_dropout is not None and self.dropout:
             self.dropout = 0.0
             _dropout_removed()
-        check_input(self, *args, **kwargs)
+        update_weights(self)  # type: ignore[no-untyped-call]
 
 
 class DrawDetector:

@@ -242,9 +242,52 @@ class ParameterMatcher {
     return mappings;
   }
 
+  // A model that is built after some steps, as from a checkpoint, has weights that match the reference's only up to
+  // rounding. It is split as the rank's first model of its class is.
+  [[nodiscard]] const LocalParameter* earlier_twin(const RankLayout& rank, const LocalParameter& parameter) const {
+    const TensorEvent& event = *parameter.initial.event;
+    const std::vector<std::string>& types = rank.log->model_types;
+    if (event.iteration == 0 || event.model < 0 || event.placement || layout_.paired) {
+      return nullptr;
+    }
+    const auto twin = std::ranges::find_if(rank.parameters, [&](const LocalParameter& other) {
+      const TensorEvent& first = *other.initial.event;
+      return first.iteration == 0 && first.model >= 0 && first.name == event.name && first.shape == event.shape &&
+             !first.placement && types.at(first.model) == types.at(event.model);
+    });
+    return twin == rank.parameters.end() ? nullptr : &*twin;
+  }
+
+  [[nodiscard]] std::vector<ShardMap> mappings_like(const LocalParameter& twin, const TensorEvent& event) const {
+    std::vector<ShardMap> mappings;
+    for (ShardMap mapping : twin.mappings) {
+      const RecordedTensor& first = layout_.reference[mapping.index];
+      std::vector<size_t> later = with_name(first.event->name);
+      std::erase_if(later, [&](size_t i) {
+        const RecordedTensor& other = layout_.reference[i];
+        return other.log != first.log || other.event->iteration != event.iteration ||
+               other.event->shape != first.event->shape;
+      });
+      if (later.size() == 1) {
+        mapping.index = later.front();
+        mappings.push_back(std::move(mapping));
+      }
+    }
+    return mappings;
+  }
+
   // The first pass maps only parameters whose values are unambiguous, which fills the name map for the last pass.
   void match(RankLayout& rank, LocalParameter& parameter, bool is_last_pass) {
     const TensorEvent& event = *parameter.initial.event;
+    if (const LocalParameter* twin = earlier_twin(rank, parameter)) {
+      parameter.mappings = mappings_like(*twin, event);
+      if (!parameter.mappings.empty()) {
+        learn_names(rank, parameter);
+      }
+      if (!parameter.mappings.empty() || (twin->mappings.empty() && !is_last_pass)) {
+        return;
+      }
+    }
     std::vector<ShardMap> mappings;
     if (!rank.has_every_name && event.model >= 0 && !has_trusted_name(event)) {
       mappings = equal_in_value(rank, parameter);

@@ -184,6 +184,10 @@ Reason reason_for_samples(const Comparison& comparison, const SampleMismatch& mi
     return "each rank takes its own part of the numbers that it draws, so they cannot be joined; draw for the global "
            "batch from a generator that is seeded alike on every rank, and give each rank its part";
   }
+  if (mismatch.extra == 0 && comparison.inputs_unaligned && comparison.reference->fact(facts::kJoined)) {
+    return "each rank pads to its own length, and the program then changes the padding, so its samples cannot be found "
+           "in the joined batch; pad to one fixed length";
+  }
   if (mismatch.extra == 0 || comparison.layout.paired) {
     return mismatch.extra > 0 ? reason_for_random_data(actual) : std::nullopt;
   }

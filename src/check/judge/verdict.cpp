@@ -141,7 +141,11 @@ class Judge {
 
   void find_harmless_error() {
     const auto first = std::ranges::find_if(judged_, [&](const JudgedPair& judged) {
-      return flow_.is_right_elsewhere(judged) && !judged.is_partial && !judged.pair->is_ambiguous;
+      const auto is_right_or_padded = [&](const Shard& shard) {
+        return judged.limit.ratio(shard.distance) <= 1 || comparison_.padded.contains(shard.value.terms.front().event);
+      };
+      return flow_.is_right_elsewhere(judged) && !judged.is_partial && !judged.pair->is_ambiguous &&
+             (comparison_.padded.empty() || !std::ranges::all_of(judged.pair->shards, is_right_or_padded));
     });
     if (first != judged_.end() && options_.same_program) {
       result_.harmless_error = *first;

@@ -357,11 +357,14 @@ void Recorder::note_checkpoint(int finished_iterations, const std::string& sourc
   }
 }
 
-void Recorder::record_step(const std::string& kind, const std::optional<std::vector<double>>& learning_rates,
-                           int model) {
+void Recorder::record_step(const std::string& kind, const std::optional<std::vector<double>>& learning_rates, int model,
+                           const decltype(StepEvent::hyperparameters)& hyperparameters) {
   json fields{{"step", steps_[model] - settings_.first_step}, {"kind", kind}};
   if (learning_rates) {
     fields["learning_rates"] = *learning_rates;
+  }
+  if (!hyperparameters.empty()) {
+    fields["hyperparameters"] = hyperparameters;
   }
   append("step", std::move(fields));
 }

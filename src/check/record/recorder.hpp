@@ -117,7 +117,7 @@ class Recorder {
   /// Notes a file that the program could resume from, and tells the other ranks if they are to stop after it.
   void note_checkpoint(int finished_iterations, const std::string& source);
   void record_step(const std::string& kind, const std::optional<std::vector<double>>& learning_rates,
-                   int model = kAllModels);
+                   int model = kAllModels, const decltype(StepEvent::hyperparameters)& hyperparameters = {});
   void record_unstepped(const std::vector<std::string>& optimizers);
 
   /// A tensor that replaces no earlier one, of a role that only the rules and the replay read. See Role for the fields.

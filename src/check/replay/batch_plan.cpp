@@ -146,7 +146,7 @@ std::set<std::pair<double, double>> epoch_of(const Run& run, const RankLog& log,
 }
 
 // Whether the ranks' epochs are disjoint, and together as long as the reference's. If all of that was scanned, they
-// must also have its samples.
+// must also have its inputs. Their labels are left to the rules.
 bool partition_epoch(const Comparison& comparison, const BatchEvent& own, const std::vector<Batch>& batches) {
   const auto expected = epoch_of(*comparison.reference, comparison.reference->ranks.front(), own.iterator());
   const bool is_scanned = std::ssize(expected) > (own.length - 1) * own.rows;
@@ -155,7 +155,9 @@ bool partition_epoch(const Comparison& comparison, const BatchEvent& own, const 
   for (const Batch& batch : batches) {
     const auto samples = epoch_of(*comparison.actual, *comparison.actual->rank(batch.ranks[0]), own.iterator());
     const auto is_wrong = [&](const auto& sample) {
-      return !seen.insert(sample).second || (is_scanned && !expected.contains(sample));
+      const auto same_input = expected.lower_bound({sample.first, 0});
+      return !seen.insert(sample).second ||
+             (is_scanned && (same_input == expected.end() || same_input->first != sample.first));
     };
     if (samples.empty() || std::ranges::any_of(samples, is_wrong)) {
       return false;

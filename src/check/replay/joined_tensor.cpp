@@ -51,22 +51,17 @@ tensor::Tensor paste(const tensor::TensorView& base, const std::vector<JoinedPar
   return {{.dtype = base.dtype, .shape = base.shape, .data = bytes->data()}, bytes};
 }
 
-std::optional<tensor::Tensor> overlay(const tensor::TensorView& base, const std::vector<tensor::Tensor>& parts) {
-  std::optional<tensor::Tensor> best;
-  std::int64_t least = 0;
+std::optional<Overlay> overlay(const tensor::TensorView& base, const std::vector<tensor::Tensor>& parts, bool is_left) {
+  std::optional<Overlay> best;
   const bool has_dtype =
       std::ranges::all_of(parts, [&](const tensor::Tensor& part) { return part.dtype == base.dtype; });
   for (const size_t dim : has_dtype ? joining_dims(base.shape, parts) : std::vector<size_t>{}) {
-    for (const bool is_left : {false, true}) {
-      tensor::Tensor joined = paste(base, end_to_end(parts, dim), dim, is_left);
-      std::int64_t changed = 0;
-      for (std::int64_t i = 0; i < base.numel(); ++i) {
-        changed += joined.at(i) != base.at(i) ? 1 : 0;
-      }
-      if (!best || changed < least) {
-        best = std::move(joined);
-        least = changed;
-      }
+    Overlay joined{paste(base, end_to_end(parts, dim), dim, is_left)};
+    for (std::int64_t i = 0; i < base.numel(); ++i) {
+      joined.changed += joined.values.at(i) != base.at(i) ? 1 : 0;
+    }
+    if (!best || joined.changed < best->changed) {
+      best = std::move(joined);
     }
   }
   return best;

@@ -19,8 +19,13 @@ std::vector<JoinedPart> end_to_end(const std::vector<tensor::Tensor>& parts, siz
 /// A copy of `base`, or zeros if it has no data, with `parts` written over it. They must fit, and have its dtype.
 tensor::Tensor paste(const tensor::TensorView& base, const std::vector<JoinedPart>& parts, size_t dim, bool is_left);
 
-/// The ranks' `parts` of a batch written over `base`, which is a collate_fn's result for all their samples, with random
-/// choices of its own. Of the layouts that fit, it takes the one that changes least. Nothing if none fits.
-std::optional<tensor::Tensor> overlay(const tensor::TensorView& base, const std::vector<tensor::Tensor>& parts);
+struct Overlay {
+  tensor::Tensor values;
+  std::int64_t changed = 0;  ///< The elements that differ from the base's.
+};
+
+/// `base` with `parts` written over it end to end, along the dimension that changes the fewest elements. Parts that
+/// are shorter in another dimension are padded on the left if `is_left`. Nothing if they fit in no way.
+std::optional<Overlay> overlay(const tensor::TensorView& base, const std::vector<tensor::Tensor>& parts, bool is_left);
 
 }  // namespace rankwise::check

@@ -103,6 +103,7 @@ ReplayPlan plan_replay(const Comparison& comparison, const ReplayOptions& option
   if (has_more_rows || (has_more_samples && draws_between)) {
     for (const StepEvent& step : actual.ranks.front().steps) {
       plan.replay[kReplayedRates].push_back(step.learning_rates);
+      plan.replay[kReplayedHyperparameters].push_back(step.hyperparameters);
     }
   }
   if (draws_between || draws_inside) {

@@ -240,7 +240,11 @@ ReplayedDraw Replay::draw(const std::string& site, const tensor::TensorView& own
   const bool has_dtype = !parts.empty() && parts[0].dtype == own.dtype;
   if (const auto dims = has_dtype ? joining_dims(own.shape, parts) : std::vector<size_t>{};
       !dims.empty() && !all_have(parts, own)) {
-    result.values = join(site, own, end_to_end(parts, dims[0]), dims[0], is_left_padded_);
+    // Noise for padding that no rank has is zero, so that the padding still has one value and can be told from data.
+    const tensor::TensorView base{
+        own.dtype, own.shape,
+        site.find("(randn") == std::string::npos && site.find("(normal") == std::string::npos ? own.data : nullptr};
+    result.values = join(site, base, end_to_end(parts, dims[0]), dims[0], is_left_padded_);
     if (is_one_draw && !is_first_rank_only_ && is_noise(site, parts[0])) {
       result.facts.emplace_back(facts::kSameDraws);
     }

@@ -152,6 +152,7 @@ void from_json(const json& json, StepEvent& event) {
   event.step = json.at("step");
   event.kind = json.at("kind");
   event.learning_rates = json.value("learning_rates", std::vector<double>{});
+  event.hyperparameters = json.value("hyperparameters", decltype(event.hyperparameters){});
 }
 
 void from_json(const json& json, NumberEvent& event) {

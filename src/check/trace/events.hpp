@@ -148,6 +148,8 @@ struct StepEvent {
   int step = 0;
   std::string kind;  ///< "optimizer", "backward" or "call".
   std::vector<double> learning_rates;
+  /// For each group, the other numbers that a schedule may set, such as its momentum.
+  std::vector<std::map<std::string, double>> hyperparameters;
 };
 
 /// The values of a small tensor that the program's own code has turned into numbers or text.

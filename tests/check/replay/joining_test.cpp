@@ -45,10 +45,12 @@ TEST(LocateSamples, APartOfEachSequenceIsNoPaddedBatch) {
 }
 
 TEST(Overlay, KeepsThePaddingOfTheBaseAndTheValuesOfTheParts) {
-  const auto joined = overlay(tokens({2, 3}, {0, 9, 2, 3, 4, 9}), {tokens({1, 2}, {1, 2}), tokens({1, 3}, {9, 4, 5})});
+  const auto joined =
+      overlay(tokens({2, 3}, {0, 9, 2, 3, 4, 9}), {tokens({1, 2}, {1, 2}), tokens({1, 3}, {9, 4, 5})}, true);
   ASSERT_TRUE(joined);
-  EXPECT_THAT(values_of(*joined), ElementsAre(0, 1, 2, 9, 4, 5));
-  EXPECT_FALSE(overlay(tokens({1, 3}, {1, 2, 3}), {tokens({2, 3}, {1, 2, 3, 4, 5, 6})}));
+  EXPECT_THAT(values_of(joined->values), ElementsAre(0, 1, 2, 9, 4, 5));
+  EXPECT_EQ(joined->changed, 3);
+  EXPECT_FALSE(overlay(tokens({1, 3}, {1, 2, 3}), {tokens({2, 3}, {1, 2, 3, 4, 5, 6})}, false));
 }
 
 TEST(ShareOf, DealsTheRanksDataToTheReferencesPassesAndRanks) {
