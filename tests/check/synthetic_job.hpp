@@ -41,6 +41,15 @@ class SyntheticJob : public testing::Test {
     std::ranges::for_each(ranks_, [&](RankSpec& rank) { rank.each(kind, step, prefix, change); });
   }
 
+  /// Gives the reference and the ranks a tensor of state, with new values at the start of each step.
+  void add_state(Entry entry) {
+    for (entry.step = 0; entry.step < reference_.steps; ++entry.step) {
+      entry.values = Values::random({kWidth, kWidth}, seed_of(entry.kind, entry.step));
+      reference_.entries.push_back(entry);
+    }
+    split(static_cast<int>(ranks_.size()));
+  }
+
   /// Changes the outputs of the modules with these exact names, on rank 1.
   void on_outputs_of_rank_1(int step, const std::vector<std::string>& names,
                             const std::function<void(Entry&)>& change) {

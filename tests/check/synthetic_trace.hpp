@@ -53,7 +53,7 @@ struct Values {
 
 /// One tensor that a rank records. An output stands for its call as well.
 struct Entry {
-  std::string kind;  ///< initial, input, output, unclipped, gradient or updated.
+  std::string kind;  ///< initial, input, output, unclipped, gradient, updated, or another role.
   int step = 0;
   std::string name;  ///< Empty for the model's own input and output.
   Values values;     ///< Empty for a gradient that is None.
@@ -64,6 +64,7 @@ struct Entry {
   bool is_unused = false;  ///< An output that the next call does not use.
   bool has_grad = true;
   std::vector<std::string> aliases{};
+  std::string slot{};  ///< Of state: its owner, its key in the optimizer, or its file.
 };
 
 struct RankSpec {
@@ -72,6 +73,8 @@ struct RankSpec {
   int steps = 2;  ///< Entries of later steps come after the last.
   bool stopped = true;
   std::map<std::string, std::string> facts{};
+  std::vector<double> learning_rates{};
+  std::vector<NumberEvent> numbers{};
 
   Entry& at(const std::string& kind, int step, const std::string& name) {
     return *std::ranges::find_if(entries,
@@ -209,7 +212,7 @@ class Traces {
       const bool is_of_call = entry.kind == "input" || entry.kind == "output";
       pass = entry.kind == "input" ? calls++ : pass;
       sources.resize(entry.kind == "input" ? 0 : sources.size());
-      const int call = !is_of_call ? -1 : (entry.name.empty() ? pass : calls++);
+      const int call = !is_of_call ? (entry.kind == "saved" ? entry.step : -1) : (entry.name.empty() ? pass : calls++);
       const std::string key =
           fmt::format("{}{}/{}/{}{}", entry.kind == "initial" ? "" : fmt::format("{}/", entry.step), entry.kind,
                       entry.model, entry.name, is_of_call ? fmt::format("#{}", call) : "");
@@ -220,6 +223,7 @@ class Traces {
            .name = entry.name,
            .aliases = entry.aliases,
            .call = call,
+           .slot = entry.slot,
            .held = entry.kind != "initial",
            .placement = entry.placement},
           entry.values);
@@ -244,8 +248,10 @@ class Traces {
       }
     }
     for (int step = 0; step < spec.steps; ++step) {
-      log.steps.push_back({.iteration = step, .step = step, .kind = "optimizer"});
+      log.steps.push_back(
+          {.iteration = step, .step = step, .kind = "optimizer", .learning_rates = spec.learning_rates});
     }
+    log.numbers = spec.numbers;
     return log;
   }
 

@@ -18,6 +18,7 @@ TEST(Cause, EveryCauseHasItsReleasedName) {
       {kCollective, "collective"}, {kTransport, "transport"}, {kRace, "race"}, {kNondeterminism, "nondeterminism"},
       {kCompiler, "compiler"}, {kIndependent, "independent"},
       {kData, "data"}, {kSameDraws, "same_draws"}, {kUninitialised, "uninitialised"}, {kUncleared, "uncleared"},
+      {kWeighting, "weighting"}, {kRecompute, "recompute"}, {kFrozen, "frozen"}, {kReported, "reported"},
       {kMissing, "missing"}, {kShape, "shape"}, {kDtype, "dtype"}, {kBits, "bits"},
       {kException, "exception"}, {kSignal, "signal"}, {kExit, "exit"}, {kMemory, "memory"}, {kHang, "hang"},
       {kMismatch, "mismatch"}, {kUnknown, "unknown"}};

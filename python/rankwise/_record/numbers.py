@@ -46,11 +46,11 @@ def _record(tensor: Tensor) -> None:
     if frame is None or not sources.is_own(frame.f_code.co_filename) or (session := current.live()) is None:
         return
     # What a model or an optimizer reads steers it, and shows in its results.
-    if session.has_begun and not session.calls.stack and not session.optimizers.is_stepping:
-        if values := _values_of(tensor):
-            source = f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
-            is_reduced = all(_follows_from_reduction(value, session.trace.world) for value in values)
-            session.trace.record_number(source, frame.f_lasti, values, is_reduced)
+    is_in_loop = session.has_begun and not session.calls.stack and not session.optimizers.is_stepping
+    if is_in_loop and (values := _values_of(tensor)):
+        source = f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
+        is_reduced = all(_follows_from_reduction(value, session.trace.world) for value in values)
+        session.trace.record_number(source, frame.f_lasti, values, is_reduced)
 
 
 def _hook_read(name: str) -> None:

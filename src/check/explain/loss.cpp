@@ -106,6 +106,7 @@ class LossExaminer {
       if (!is_even(parts, [](const LossPart& each) { return each.part->factor; })) {
         std::optional<LossFault> fault = by_counts(parts);
         fault = fault ? fault : by_shares(parts);
+        fault = fault ? fault : by_trend(parts);
         return fault ? fault : by_odd_ranks(parts);
       }
     }
@@ -211,6 +212,25 @@ class LossExaminer {
     const auto percent = [](const LossPart& each) { return fmt::format("{:.1f}%", 100 / each.part->factor); };
     return weighting(parts, describe_shares(parts[0], percent(parts[0]) + " of the batch's weight", parts.back(),
                                             percent(parts.back())));
+  }
+
+  // A factor that is computed from a rank's own counts is right on no rank, and largest where it has the fewest terms.
+  [[nodiscard]] std::optional<LossFault> by_trend(const std::vector<LossPart>& parts) const {
+    const double groups = std::ranges::max(comparison_.actual->data_groups()) + 1;
+    const auto [least, most] = std::ranges::minmax(parts, {}, [](const LossPart& each) { return each.part->factor; });
+    const auto rows_of = [](const LossPart& each) {
+      const RecordedTensor& own = each.part->shard->value.terms.front();
+      return count_terms(own, *own.run->rank(each.part->rank)).rows;
+    };
+    if (is_near(least.part->factor, groups) || is_near(most.part->factor, groups) || least.part->factor > groups ||
+        most.part->factor < groups || rows_of(most) >= rows_of(least)) {
+      return std::nullopt;
+    }
+    return weighting(
+        parts,
+        fmt::format("each of the {} {} of rank {} counts {:.3g} times, and each of the {} of rank {} {:.3g} times",
+                    rows_of(most), has_tokens(*most.gradient) ? "tokens" : "samples", most.part->rank,
+                    most.part->factor / groups, rows_of(least), least.part->rank, least.part->factor / groups));
   }
 
   [[nodiscard]] LossFault by_odd_ranks(const std::vector<LossPart>& parts) const {

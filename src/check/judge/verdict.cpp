@@ -6,6 +6,7 @@
 #include "check/judge/coverage.hpp"
 #include "check/judge/inconclusive_reasons.hpp"
 #include "check/judge/origin.hpp"
+#include "check/judge/table.hpp"
 #include "check/judge/unequal_reference.hpp"
 #include "check/trace/facts.hpp"
 
@@ -34,17 +35,6 @@ std::vector<JudgedPair> apply_limits(const std::vector<TensorPair>& pairs, const
     }
   }
   return all;
-}
-
-// Why an input or an output that differs has not been called wrong.
-const char* why_not_wrong(const TensorPair& pair) {
-  if (pair.per_batch) {
-    return "it is computed from each rank's own samples, and neither the ranks' sum nor their mean is the reference's";
-  }
-  if (pair.alignment == Alignment::kGuessed || pair.is_ambiguous) {
-    return "it differs, but its alignment with the reference's is only a guess";
-  }
-  return "it differs, but what is computed from it is right";
 }
 
 class Judge {
@@ -84,8 +74,7 @@ class Judge {
         iterations_, [&](const auto& iteration) { return decide_iteration(iteration.first, iteration.second); });
     const bool has_skipped = decide_skipped_step();
     const bool is_in_state = !has_skipped && decide_state(decided);
-    tabulate();
-    tabulate_state();
+    tabulate(comparison_, {judged_, state_, excused_state_}, result_);
     if (!decided && !has_skipped && !is_in_state) {
       decide_pass(sensitivity);
     }
@@ -152,42 +141,6 @@ class Judge {
     }
   }
 
-  [[nodiscard]] bool is_after_first(const TensorPair& pair) const {
-    const TensorPair* first = result_.first();
-    return first == nullptr || (first->phase >= Phase::kState ? pair.iteration > first->iteration : &pair > first);
-  }
-
-  void tabulate_state() {
-    report::Report& report = result_.report;
-    for (const JudgedPair& judged : state_) {
-      const TensorPair& pair = *judged.pair;
-      const TensorEvent& event = *pair.reference.terms.front().event;
-      const std::string owner = owner_of_state(event);
-      const std::string name = state_name(event) + (owner.empty() ? "" : " of " + owner);
-      if (const auto excused = excused_state_.find(&judged); excused != excused_state_.end()) {
-        ++report.not_compared;
-        report.unchecked.push_back({name, excused->second});
-        continue;
-      }
-      ++report.compared;
-      report.consequences += judged.is_wrong() && is_mismatch(report) ? 1 : 0;
-      report.tensors.push_back({.step = pair.step,
-                                .phase = pair.phase,
-                                .name = name,
-                                .shape = pair.reference.shape,
-                                .error = pair.relative_error(pair.total),
-                                .noise = pair.relative(judged.limit.noise),
-                                .limit = pair.relative(judged.limit.whole),
-                                .wrong = judged.is_wrong()});
-    }
-    if (!comparison_.own_statistics.empty()) {
-      report.unchecked.push_back({"running statistics", "they are each rank's own"});
-    }
-    std::ranges::stable_sort(report.tensors, {}, [](const report::TensorRow& row) {
-      return std::pair(row.step, std::max(row.phase, Phase::kUpdate));
-    });
-  }
-
   // The iteration and the phase of the fault that has been found so far.
   [[nodiscard]] std::optional<std::pair<int, Phase>> place_of_fault() const {
     if (!is_mismatch(result_.report)) {
@@ -246,38 +199,6 @@ class Judge {
       result_.report.reason.clear();
     }
     return is_mismatch(result_.report);
-  }
-
-  // Fills in the report's counts and table. An activation that differs harmlessly is not the same quantity in both
-  // runs, so it counts as not compared.
-  void tabulate() {
-    report::Report& report = result_.report;
-    report.not_compared = std::ssize(comparison_.unchecked);
-    std::ranges::copy(comparison_.unchecked, std::back_inserter(report.unchecked));
-    for (const JudgedPair& judged : judged_) {
-      const TensorPair& pair = *judged.pair;
-      const bool is_first = &pair == result_.first();
-      const bool follows =
-          is_mismatch(report) && is_after_first(pair) && pair.alignment != Alignment::kGuessed && !pair.per_batch;
-      const bool wrong = is_first || (judged.is_wrong() && !judged.is_partial);
-      if (wrong && pair.call != nullptr && !is_first && !follows) {
-        ++report.not_compared;
-        report.unchecked.push_back(
-            {fmt::format("the {} of {}", noun_of(pair.phase), pair.display_name()), why_not_wrong(pair)});
-        continue;
-      }
-      ++report.compared;
-      report.consequences += wrong && is_mismatch(report) ? 1 : 0;
-      const tensor::Distance& distance = judged.is_partial && !wrong ? pair.summed.value_or(pair.total) : pair.total;
-      report.tensors.push_back({.step = pair.step,
-                                .phase = pair.phase,
-                                .name = pair.display_name() + (pair.unclipped ? " before clipping" : ""),
-                                .shape = pair.reference.shape,
-                                .error = pair.relative_error(distance),
-                                .noise = pair.relative(judged.limit.noise),
-                                .limit = pair.relative(judged.limit.whole),
-                                .wrong = wrong});
-    }
   }
 
   void set_fault(Fault fault, const JudgedPairs& origins = {}) {

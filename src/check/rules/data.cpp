@@ -214,10 +214,12 @@ Warning find_repeats(const std::vector<Loader>& loaders, const Loader* /*alone*/
     if (batches[0].empty()) {
       continue;
     }
-    if (loader.first->length < 0 && loader.first->workers > 1 && batches.size() > 1 && count_repeats(batches[0]) == 0 &&
+    // A dataset of dummy values has one batch in every turn.
+    const bool has_others = loader.first->length < 0 || !std::ranges::all_of(batches, is_first_again);
+    if (has_others && loader.first->workers > 1 && batches.size() > 1 && count_repeats(batches[0]) == 0 &&
         count_shared(batches[1], batches[0]) == std::ssize(batches[1]) && !batches[1].empty()) {
       return data_warning("each of its workers yields the same samples", {loader.rank},
-                          "split an IterableDataset by torch.utils.data.get_worker_info()");
+                          "split an IterableDataset, or seed a dataset's own generator, by get_worker_info()");
     }
     if (loader.first->length != 1 && !loader.restarts.empty() && std::ranges::all_of(loader.restarts, is_first_again)) {
       return data_warning("it is started anew for each step, and gives the same batch each time", {loader.rank},

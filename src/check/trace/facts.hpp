@@ -56,8 +56,8 @@ inline constexpr const char* kResumed = "resumed";
 inline constexpr const char* kRanksAdvice = "ranks_advice";  ///< Detail: how to compare a framework's ranks with one.
 inline constexpr const char* kSameDraws = "same_draws";      ///< Detail: a site at which other samples got equal noise.
 inline constexpr const char* kScaleAdvice = "scale_advice";  ///< Detail: a framework's setting that scales gradients.
-inline constexpr const char* kSchedule =
-    "schedule";  ///< Detail: the steps that each scheduler had taken, as kPosition.
+/// Detail: the steps that each scheduler had taken at the first recorded training pass.
+inline constexpr const char* kSchedule = "schedule";
 inline constexpr const char* kSetsEpoch = "sets_epoch";  ///< The program has called DistributedSampler.set_epoch.
 inline constexpr const char* kSeed = "seed";             ///< Logged by Python programs only.
 /// Detail, one a line: a step, and the parameters whose gradients in it still held those of the step before.

@@ -4,7 +4,7 @@ from driver import arguments_of, assert_as_labelled, load_cases, rankwise
 
 def cases():
     """`make test` has each program's first case with a fault, or else its first. Parity programs have one of each."""
-    own, parity = load_cases("own") + load_cases("ordinary"), load_cases("parity")
+    own, parity = load_cases("own") + load_cases("ordinary") + load_cases("state"), load_cases("parity")
     quick = {}
     for case in sorted(own, key=lambda case: case["expect"] != "mismatch" and "warning" not in case):
         quick.setdefault(case.get("script"), case)

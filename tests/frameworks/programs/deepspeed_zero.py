@@ -3,10 +3,12 @@
 --bug sum_loss: the loss is summed over each rank's samples, so the averaged gradient is 1/N of the reference's.
 Clipping hides that factor from the optimizer.
 --bug masked_mean: the loss is a mean over each rank's own unmasked samples, whose number differs between ranks.
+--bug no_moments: a resumed run does not load the optimizer's state.
 """
 
 import argparse
 import contextlib
+import itertools
 import os
 
 os.environ.setdefault("DS_ACCELERATOR", "cpu")
@@ -23,7 +25,7 @@ parser.add_argument("--fp32-gradients", action="store_true", help="selects anoth
 parser.add_argument("--offload", action="store_true", help="use DeepSpeed's CPU optimizer")
 parser.add_argument("--zero-init", action="store_true", help="shard each layer as it is built")
 parser.add_argument("--own-weights", action="store_true", help="make the initial weights depend on the world size")
-parser.add_argument("--bug", choices=["sum_loss", "masked_mean"])
+parser.add_argument("--bug", choices=["sum_loss", "masked_mean", "no_moments"])
 args = parser.parse_args()
 deepspeed.init_distributed("gloo")
 torch.manual_seed(0)
@@ -78,9 +80,14 @@ groups = [
     {"params": [parameter for name, parameter in trained.items() if "bias" in name], "weight_decay": 0.0},
 ]
 engine, *_ = deepspeed.initialize(model=model, model_parameters=groups, config=config)
-for tokens, labels in DataLoader(data, batch_size=8, sampler=DistributedSampler(data)):
+if os.path.exists("run"):
+    engine.load_checkpoint("run", load_optimizer_states=args.bug != "no_moments")
+loader = DataLoader(data, batch_size=8, sampler=DistributedSampler(data))
+for number, (tokens, labels) in itertools.islice(enumerate(loader), 2 * engine.global_steps, None):
     reduction = "sum" if args.bug == "sum_loss" else "mean"
     if args.bug == "masked_mean":
         labels = labels.masked_fill(labels < 4, -100)
     engine.backward(nn.functional.cross_entropy(engine(tokens).float(), labels, reduction=reduction))
     engine.step()
+    if number == 9:
+        engine.save_checkpoint("run")

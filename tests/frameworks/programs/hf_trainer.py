@@ -1,38 +1,24 @@
 """Causal LM with Trainer: dynamic padding, accumulation, warm-up, evaluation at the start.
 
 --bug mean_loss: a custom compute_loss ignores num_items_in_batch (mismatch: the gradients are mis-weighted).
+--bug only_model, data_skip: a resumed run gets no optimizer state, or begins its epoch again.
 """
 
 import argparse
 import random
-import tempfile
 
-from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import (
-    DataCollatorForLanguageModeling,
-    LlamaConfig,
-    LlamaForCausalLM,
-    PreTrainedTokenizerFast,
-    Trainer,
-    TrainingArguments,
-    set_seed,
-)
+from tiny_llama import WORDS, llama, word_tokenizer
+from transformers import DataCollatorForLanguageModeling, Trainer, TrainingArguments, set_seed
 
 parser = argparse.ArgumentParser()
-parser.add_argument("--bug", choices=["mean_loss"])
+parser.add_argument("--bug", choices=["mean_loss", "only_model", "data_skip"])
+parser.add_argument("--resume", action="store_true")
 args = parser.parse_args()
 set_seed(0)
 
-words = [f"w{i}" for i in range(60)]
-core = Tokenizer(models.WordLevel({w: i for i, w in enumerate(["<pad>", "<eos>", "<unk>", *words])}, "<unk>"))
-core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-tokenizer = PreTrainedTokenizerFast(tokenizer_object=core, pad_token="<pad>", eos_token="<eos>")
-rows = [tokenizer(" ".join(random.choices(words, k=random.randint(3, 16)))) for _ in range(160)]
-model = LlamaForCausalLM(
-    LlamaConfig(
-        vocab_size=64, hidden_size=32, intermediate_size=64, num_hidden_layers=2, num_attention_heads=4, pad_token_id=0
-    )
-)
+tokenizer = word_tokenizer()
+rows = [tokenizer(" ".join(random.choices(WORDS, k=random.randint(3, 16)))) for _ in range(160)]
+model = llama(pad_token_id=0, attention_dropout=0.1)
 
 
 class MeanLossTrainer(Trainer):
@@ -41,10 +27,10 @@ class MeanLossTrainer(Trainer):
         return (outputs.loss, outputs) if return_outputs else outputs.loss
 
 
-trainer = (MeanLossTrainer if args.bug else Trainer)(
+trainer = (MeanLossTrainer if args.bug == "mean_loss" else Trainer)(
     model=model,
     args=TrainingArguments(
-        tempfile.mkdtemp(),
+        "run",
         use_cpu=True,
         ddp_backend="gloo",
         per_device_train_batch_size=4,
@@ -54,10 +40,13 @@ trainer = (MeanLossTrainer if args.bug else Trainer)(
         num_train_epochs=1,
         eval_strategy="epoch",
         eval_on_start=True,
+        save_steps=3,
+        save_only_model=args.bug == "only_model",
+        ignore_data_skip=args.bug == "data_skip",
         report_to="none",
     ),
     train_dataset=rows[:128],
     eval_dataset=rows[128:],
     data_collator=DataCollatorForLanguageModeling(tokenizer, mlm=False),
 )
-trainer.train()
+trainer.train(resume_from_checkpoint=args.resume)

@@ -2,11 +2,11 @@
 
 --devices N is the tutorial's way; the default follows the launcher.
 --bug masked_mean: the loss is a mean over each rank's own unmasked samples, whose number differs between ranks.
+Lightning saves no generator's state, so a resumed run repeats only with --dropout 0.
 """
 
 import argparse
 import os
-import tempfile
 
 import lightning as L
 import torch
@@ -15,10 +15,10 @@ from torch.utils.data import DataLoader, TensorDataset
 
 
 class Classifier(L.LightningModule):
-    def __init__(self, bug):
+    def __init__(self, bug, dropout):
         super().__init__()
         self.bug = bug
-        self.encoder = nn.Sequential(nn.Linear(16, 32), nn.GELU(), nn.Dropout(0.1))
+        self.encoder = nn.Sequential(nn.Linear(16, 32), nn.GELU(), nn.Dropout(dropout))
         self.head = nn.Linear(32, 4)
 
     def training_step(self, batch, batch_idx):
@@ -40,6 +40,8 @@ if __name__ == "__main__":
     parser.add_argument("--bug", choices=["masked_mean"])
     parser.add_argument("--devices", type=int, default=int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
     parser.add_argument("--strategy", default="ddp")
+    parser.add_argument("--dropout", type=float, default=0.1)
+    parser.add_argument("--checkpoint")
     args = parser.parse_args()
     L.seed_everything(0)
     train, val = (TensorDataset(torch.randn(n, 16), torch.randint(4, (n,))) for n in (256, 64))
@@ -47,9 +49,10 @@ if __name__ == "__main__":
         strategy=args.strategy,
         devices=args.devices,
         accelerator="cpu",
-        max_epochs=1,
+        max_epochs=2,
         accumulate_grad_batches=2,
         gradient_clip_val=1.0,
-        default_root_dir=tempfile.mkdtemp(),
+        callbacks=L.pytorch.callbacks.ModelCheckpoint("run", save_last=True),
     )
-    trainer.fit(Classifier(args.bug), DataLoader(train, batch_size=8, shuffle=True), DataLoader(val, batch_size=8))
+    loaders = DataLoader(train, batch_size=8, shuffle=True), DataLoader(val, batch_size=8)
+    trainer.fit(Classifier(args.bug, args.dropout), *loaders, ckpt_path=args.checkpoint)

@@ -8,9 +8,10 @@ import argparse
 import torch
 import torch.distributed as dist
 from peft import LoraConfig, get_peft_model
+from tiny_llama import llama
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler
-from transformers import LlamaConfig, LlamaForCausalLM, get_linear_schedule_with_warmup
+from transformers import get_linear_schedule_with_warmup
 
 parser = argparse.ArgumentParser()
 parser.add_argument("--bug", choices=["late_unfreeze"])
@@ -20,9 +21,7 @@ torch.manual_seed(0)
 
 tokens = torch.randint(64, (128, 12))
 loader = DataLoader(tokens, batch_size=4, sampler=DistributedSampler(tokens))
-base = LlamaForCausalLM(
-    LlamaConfig(vocab_size=64, hidden_size=32, intermediate_size=64, num_hidden_layers=2, num_attention_heads=4)
-)
+base = llama()
 model = get_peft_model(
     base, LoraConfig(task_type="CAUSAL_LM", r=4, lora_alpha=8, lora_dropout=0.05, target_modules=["q_proj", "v_proj"])
 )

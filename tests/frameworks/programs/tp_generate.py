@@ -10,7 +10,8 @@ import tempfile
 
 import torch
 import torch.distributed as dist
-from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
+from tiny_llama import llama
+from transformers import AutoModelForCausalLM
 
 parser = argparse.ArgumentParser()
 parser.add_argument("--bug", choices=["late_patch", "rank_sampling"])
@@ -19,17 +20,7 @@ args = parser.parse_args()
 dist.init_process_group("gloo")
 torch.manual_seed(0)
 folder = tempfile.mkdtemp()
-LlamaForCausalLM(
-    LlamaConfig(
-        vocab_size=64,
-        hidden_size=32,
-        intermediate_size=64,
-        num_hidden_layers=2,
-        num_attention_heads=4,
-        num_key_value_heads=2,
-        eos_token_id=None,
-    )
-).save_pretrained(folder)
+llama(num_key_value_heads=2, eos_token_id=None).save_pretrained(folder)
 shared = [folder]
 dist.broadcast_object_list(shared)
 model = AutoModelForCausalLM.from_pretrained(shared[0], tp_plan="auto")

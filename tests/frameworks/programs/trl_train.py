@@ -11,8 +11,8 @@ import tempfile
 
 import trl
 from datasets import Dataset
-from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast, set_seed
+from tiny_llama import WORDS, llama, word_tokenizer
+from transformers import set_seed
 
 parser = argparse.ArgumentParser()
 parser.add_argument("method", choices=["sft", "dpo", "grpo"])
@@ -20,25 +20,12 @@ parser.add_argument("--bug", choices=["rank_ref"])
 args = parser.parse_args()
 set_seed(0)
 
-words = [f"w{i}" for i in range(61)]
-core = Tokenizer(models.WordLevel({w: i for i, w in enumerate(["<pad>", "<eos>", "<unk>", *words])}, "<unk>"))
-core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-tokenizer = PreTrainedTokenizerFast(tokenizer_object=core, pad_token="<pad>", eos_token="<eos>")
-config = LlamaConfig(
-    vocab_size=64,
-    hidden_size=32,
-    intermediate_size=64,
-    num_hidden_layers=2,
-    num_attention_heads=4,
-    pad_token_id=0,
-    eos_token_id=1,
-    bos_token_id=None,
-)
+special_tokens = dict(pad_token_id=0, eos_token_id=1, bos_token_id=None)
 
 
 def dataset(*columns):
     return Dataset.from_list(
-        [{c: " " + " ".join(random.choices(words, k=random.randint(2, 7))) for c in columns} for _ in range(64)]
+        [{c: " " + " ".join(random.choices(WORDS, k=random.randint(2, 7))) for c in columns} for _ in range(64)]
     )
 
 
@@ -46,7 +33,7 @@ def even_words(completions, **kwargs):
     return [float(sum(word[-1] in "02468" for word in text.split())) for text in completions]
 
 
-model = LlamaForCausalLM(config)
+model = llama(**special_tokens)
 settings = dict(
     output_dir=tempfile.mkdtemp(),
     use_cpu=True,
@@ -57,14 +44,14 @@ settings = dict(
     learning_rate=1e-3,
     max_steps=6,
 )
-common = dict(model=model, processing_class=tokenizer)
+common = dict(model=model, processing_class=word_tokenizer())
 if args.method == "sft":
     trainer = trl.SFTTrainer(args=trl.SFTConfig(**settings), train_dataset=dataset("prompt", "completion"), **common)
 elif args.method == "dpo":
     pairs, reference = dataset("prompt", "chosen", "rejected"), copy.deepcopy(model)
     if args.bug:
         set_seed(int(os.environ["RANK"]))
-        reference = LlamaForCausalLM(config)
+        reference = llama(**special_tokens)
     trainer = trl.DPOTrainer(ref_model=reference, args=trl.DPOConfig(**settings), train_dataset=pairs, **common)
 else:
     trainer = trl.GRPOTrainer(

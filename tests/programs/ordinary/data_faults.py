@@ -25,6 +25,19 @@ class Unsplit(IterableDataset):
         return zip(x, y, strict=True)
 
 
+class Crops:
+    """Forked workers begin with copies of its generator."""
+
+    generator = None
+
+    def __len__(self):
+        return 64
+
+    def __getitem__(self, _):
+        self.generator = self.generator or torch.Generator().manual_seed(job.rank if job.bug else torch.initial_seed())
+        return whole[int(torch.randint(len(x), (), generator=self.generator))]
+
+
 def sharded(data, **options):
     return DataLoader(data, 8, sampler=DistributedSampler(data, **options))
 
@@ -61,6 +74,11 @@ elif job.variant == "sampler":
 elif job.variant == "labels":
     labels = y[:600].chunk(job.world)[job.rank] if job.bug else y[job.rank : 600 : job.world]
     batches = DataLoader(TensorDataset(x[job.rank : 600 : job.world], labels), 8)
+elif job.variant == "labelled_shards":
+    labels = y[:64].chunk(job.world)[job.rank] if job.bug else y[job.rank : 64 : job.world]
+    batches = DataLoader(TensorDataset(x[job.rank : 64 : job.world], labels), 16 // job.world, shuffle=True)
+elif job.variant == "crops":
+    batches = DataLoader(Crops(), 8, num_workers=2)
 elif job.variant == "twice":
     batches = sharded(TensorDataset(*whole[job.rank :: job.world]) if job.bug else whole)
 elif job.variant == "workers":

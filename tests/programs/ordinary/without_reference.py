@@ -15,6 +15,8 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 job = start()
 if job.variant.startswith("refuses") and job.world == 1:
     sys.exit("this job needs two ranks")
+if job.variant == "too_large" and job.world == 1:
+    torch.empty(2**50)
 assert job.variant != "asserts" or job.world % 2 == 0, "the layout needs an even number of ranks"
 data = TensorDataset(torch.randn(96, 12), torch.randn(96, 3))
 job.seed_by_rank() if job.bug == "own_weights" else None

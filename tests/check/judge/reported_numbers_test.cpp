@@ -1,0 +1,48 @@
+#include "check/judge/reported_numbers.hpp"
+
+#include "check/synthetic_job.hpp"
+
+namespace rankwise::check::synthetic {
+namespace {
+
+/// One process reads 2.5.
+class ReportedNumbers : public SyntheticJob {
+ protected:
+  static NumberEvent read(double value, bool is_reduced = false) {
+    return {.source = "train.py:9", .values = {value}, .reduced = is_reduced};
+  }
+
+  std::string warning_for(const std::vector<NumberEvent>& of_ranks, const PrintedText& printed = {}) {
+    reference_.numbers = {read(2.5)};
+    for (size_t rank = 0; rank < ranks_.size(); ++rank) {
+      ranks_[rank].numbers = rank < of_ranks.size() ? std::vector{of_ranks[rank]} : std::vector<NumberEvent>{};
+    }
+    EXPECT_EQ(outcome(), "rounding");
+    const std::vector<report::Finding> warnings = find_wrong_numbers(comparison_, {}, printed);
+    return warnings.empty() ? "" : warnings[0].source + ": " + warnings[0].summary;
+  }
+};
+
+TEST_F(ReportedNumbers, ARanksValueAWeightedMeanAndASumAreRight) {
+  for (const auto& [first, second] : {std::pair(2.5, 2.5), {2, 3}, {2.4, 3}, {1, 1.5}, {5, 5}}) {
+    EXPECT_EQ(warning_for({read(first), read(second)}), "") << first << " and " << second;
+  }
+}
+
+TEST_F(ReportedNumbers, AnyOtherValueIsQuotedWithItsLine) {
+  EXPECT_EQ(warning_for({read(2.6), read(2.6)}), "train.py:9: one process reads 2.5, and the ranks 2.6");
+  EXPECT_THAT(warning_for({read(3), read(4)}), HasSubstr("rank 0 3 and rank 1 4"));
+}
+
+TEST_F(ReportedNumbers, ARankThatReadsAloneIsJudgedOnlyAfterAReduction) {
+  EXPECT_EQ(warning_for({read(3)}), "");
+  EXPECT_THAT(warning_for({read(3, true)}), HasSubstr("the rank 3"));
+}
+
+TEST_F(ReportedNumbers, ASumOfMeansMustBeDividedBeforeItIsPrinted) {
+  EXPECT_EQ(warning_for({read(5), read(5)}, {"loss 2.500", "loss 2.500"}), "");
+  EXPECT_THAT(warning_for({read(5), read(5)}, {"loss 2.500", "loss 5.000"}), HasSubstr("summed over them"));
+}
+
+}  // namespace
+}  // namespace rankwise::check::synthetic
