@@ -94,10 +94,18 @@ def _concatenated(own: Any, plan: dict[str, Any]) -> Any:
 def joined(own: Any, collate: Collate, plan: dict[str, Any], trace: Trace) -> Any:
     """The batch that `plan` describes, in the place of the reference's `own`."""
     trace.note_fact("joined")
-    if not all(plan["samples"]):
+    has_samples = all(plan["samples"])
+    is_repeatable = has_samples and _is_repeatable(collate, plan)
+    is_in_turn = is_repeatable and plan.get("order") == "in_turn"
+    if "order" in plan and not is_in_turn:
+        trace.note_fact("reordered")
+    if not has_samples:
         # The dataset makes whole batches, or its samples cannot be kept, so nothing says where they lie in a tensor.
         trace.note_fact("guessed_join") if len(plan["samples"]) > 1 else None
         return _concatenated(own, plan)
-    batch = collate([sample for file in plan["samples"] for sample in _samples_in(file)])
+    shares = [_samples_in(file) for file in plan["samples"]]
+    if is_in_turn:
+        shares = [[share[row] for share in shares if row < len(share)] for row in range(max(map(len, shares)))]
+    batch = collate([sample for share in shares for sample in share])
     # A collate_fn that masks or mixes at random gives the layout, and the ranks' batches give the values.
-    return batch if _is_repeatable(collate, plan) else _overlaid(batch, plan)
+    return batch if is_repeatable else _overlaid(batch, plan)

@@ -30,6 +30,7 @@ from rankwise._record.trace import Trace
 
 MAX_SAMPLES = 2048
 MAX_SECONDS = 1.0
+READ_TWICE = 8
 # Listing an epoch's indices takes about a second for this many.
 MAX_EPOCH = 1 << 21
 # These give the same set of indices when they are asked again, and call no collective.
@@ -70,18 +71,25 @@ def _rest_of_epoch(batches: Iterator[Any]) -> list[int]:
     return [index for batch in rest for index in map(operator.index, batch)]
 
 
+def _read(dataset: Any, index: int) -> list[int]:
+    """All ranks augment a sample alike."""
+    torch.default_generator.manual_seed(0)
+    random.seed(0)
+    if numpy := sys.modules.get("numpy.random"):
+        numpy.seed(0)
+    return _digests(dataset[index])
+
+
 def _scan(dataset: Any, indices: list[int]) -> list[list[int]]:
     while type(dataset) is Subset:
         indices, dataset = [int(dataset.indices[index]) for index in indices], dataset.dataset
-    rows, deadline = [], time.monotonic() + MAX_SECONDS
-    numpy = sys.modules.get("numpy.random")
-    # All ranks begin with the lowest indices, where an overlap shows at once, and augment each sample alike.
-    for index in itertools.takewhile(lambda _: time.monotonic() < deadline, sorted(indices)[:MAX_SAMPLES]):
-        torch.default_generator.manual_seed(0)
-        random.seed(0)
-        numpy.seed(0) if numpy else None
-        rows.append(_digests(dataset[index]))
-    return rows
+    deadline = time.monotonic() + MAX_SECONDS
+    # All ranks begin with the lowest indices, where an overlap shows at once.
+    lowest = sorted(indices)[:MAX_SAMPLES]
+    rows = [_read(dataset, index) for index in itertools.takewhile(lambda _: time.monotonic() < deadline, lowest)]
+    # A dataset with a generator of its own gives other samples each time, so they say nothing of the epoch.
+    is_repeatable = all(_read(dataset, index) == row for index, row in zip(lowest, rows[:READ_TWICE], strict=False))
+    return rows if is_repeatable else []
 
 
 def record_epoch(trace: Trace, name: str, line: str, dataset: Any, sampler: Any, batches: Iterator[Any]) -> None:

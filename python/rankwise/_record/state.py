@@ -3,7 +3,7 @@
 import weakref
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -11,7 +11,8 @@ from torch import Tensor, nn
 
 from rankwise._linked import _recorder
 from rankwise._linked._recorder import LocalTensor
-from rankwise._record import models
+from rankwise._record import models, shadows
+from rankwise._record.layout import Placement
 from rankwise._record.parameters import Parameters
 from rankwise._record.tensors import local_data, placement_of
 from rankwise._record.trace import Trace, unobserved
@@ -26,7 +27,6 @@ class Root:
 
     module: "weakref.ref[nn.Module]"
     label: str
-    samples: dict[str, tuple[int, Tensor]] = field(default_factory=dict)
 
 
 def _has_own_statistics(module: nn.Module) -> bool:
@@ -47,6 +47,8 @@ class LastingState:
     def __init__(self, trace: Trace, parameters: Parameters, is_held: Callable[[Tensor], bool]) -> None:
         self._trace, self._parameters, self._is_held = trace, parameters, is_held
         self._roots: dict[int, Root] = {}
+        self._shadows: dict[str, shadows.Shadow] = {}
+        self._samples: dict[tuple[int, str, str], tuple[int, Tensor]] = {}
         self._labels: Counter[str] = Counter()
         self._trained_models: set[int] = set()
         self._iteration = -1
@@ -64,8 +66,25 @@ class LastingState:
         """Called before each pass with gradients. Every rank has then done whatever follows a step."""
         is_new = model not in self._trained_models
         self._trained_models.add(model)
+        if is_new and self._trace.iteration == 0:
+            self._find_shadows(model)
         if is_new or self._iteration != self._trace.iteration:
             self.record()
+
+    def _find_shadows(self, model: int) -> None:
+        with unobserved(), torch.no_grad():
+            for shadow in shadows.find(self._parameters.of_model(model), not self._trace.settings.check_began):
+                self._shadows.setdefault(shadow.label, shadow)
+            # Before a checkpoint nothing is logged, so only a shadow that has changed by then must be restored.
+            if self._trace.is_waiting:
+                self._record_shadows()
+
+    def _record_shadows(self) -> None:
+        for shadow in self._shadows.values():
+            for name, tensor in shadow.tensors():
+                data = None if self._is_held(tensor) else local_data(tensor)
+                if data is not None and self._trace.selects(name, []):
+                    self._record_kept(-1, shadow.label, name, False, (data, placement_of(tensor, data)))
 
     def record(self) -> None:
         """Each root is read once in an iteration."""
@@ -81,6 +100,7 @@ class LastingState:
                 elif (root := self._meet(module)) is not None:
                     self._roots[id(module)] = root
                     self._record_root(module, root)
+            self._record_shadows()
             for number, (owner, read) in enumerate(list(self._loss_scales.items()) if is_first else []):
                 scale = LocalTensor(torch.tensor(float(read(owner)), device="cpu"))
                 trace.record_lasting("loss_scale", -1, "the loss scale", f"#{number}", True, scale)
@@ -109,10 +129,16 @@ class LastingState:
             is_frozen = not p.holder.requires_grad
             if not (root.label or is_frozen) or self._is_held(p.holder) or not self._trace.selects(p.name, p.aliases):
                 continue
-            if (found := models.read_parameter(p, p.holder)) and self._has_changed(root, p.name, found[0]):
-                self._has_kept = True
-                _recorder.label_for_reads(found[0], root.label)
-                self._trace.record_lasting("kept", model, p.name, root.label, is_frozen, LocalTensor(*found))
+            if found := models.read_parameter(p, p.holder):
+                self._record_kept(model, root.label, p.name, is_frozen, found)
+
+    def _record_kept(
+        self, model: int, label: str, name: str, is_frozen: bool, found: tuple[Tensor, Placement | None]
+    ) -> None:
+        if self._has_changed((model, label, name), found[0]):
+            self._has_kept = True
+            _recorder.label_for_reads(found[0], label)
+            self._trace.record_lasting("kept", model, name, label, is_frozen, LocalTensor(*found))
 
     def _record_buffer(self, model: int, root: Root, name: str, owner: nn.Module, key: str) -> None:
         buffer: Any = owner._buffers[key]
@@ -125,9 +151,8 @@ class LastingState:
         values = LocalTensor(data, placement_of(buffer, data))
         self._trace.record_lasting(role, model, name, root.label, is_saved, values)
 
-    @staticmethod
-    def _has_changed(root: Root, name: str, data: Tensor) -> bool:
+    def _has_changed(self, key: tuple[int, str, str], data: Tensor) -> bool:
         sample = data.flatten()[:: (data.numel() // SAMPLED_ELEMENTS) | 1].clone()
         version = 0 if data.is_inference() else data._version
-        before, root.samples[name] = root.samples.get(name), (version, sample)
+        before, self._samples[key] = self._samples.get(key), (version, sample)
         return before is None or before[0] != version or _recorder.bytes_of(before[1]) != _recorder.bytes_of(sample)

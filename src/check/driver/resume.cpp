@@ -13,6 +13,7 @@ namespace rankwise::check {
 namespace {
 
 constexpr const char* kInterrupted = "interrupted";
+constexpr const char* kOtherBatches = "on another number of ranks the program trains on other batches or draws";
 
 struct Checkpoint {
   int iterations = 0;  ///< Finished before it.
@@ -30,6 +31,12 @@ bool have_same_weights(const Run& interrupted, const Run& unbroken, const Checkp
       return same == nullptr || same->hash == event->hash;
     });
   });
+}
+
+bool has_other_batch_size(const Comparison& comparison) {
+  const std::vector<SampleMismatch>& mismatches = comparison.sample_mismatches;
+  return comparison.actual->world != comparison.reference->world && !mismatches.empty() &&
+         mismatches.front().extra != mismatches.front().missing;
 }
 
 class ResumeCheck {
@@ -143,6 +150,9 @@ class ResumeCheck {
   }
 
   report::Report judge_resumed(const Checkpoint& checkpoint) {
+    if (has_other_batch_size(*runs_.comparison())) {
+      runs_.judge_options.join_failure = kOtherBatches;
+    }
     Decision decision{.judgement = runs_.judge()};
     const TensorPair* first = decision.judgement.first();
     if (first == nullptr || first->iteration >= 0) {
@@ -162,7 +172,7 @@ class ResumeCheck {
     } else if (!training.why_no_reference.empty()) {
       report.verdict = Verdict::kConsistent;
       report.headline = "the weights and the state were restored; the steps after that could not be compared";
-      report.reason = "on another number of ranks the program trains on other batches or draws";
+      report.reason = kOtherBatches;
       report.unchecked = {{"the steps after the checkpoint", "without --resume-ranks they are compared"}};
     } else if (auto warning = is_pass(report) ? find_late_schedule(resumed) : std::nullopt) {
       report.warnings.push_back(std::move(*warning));

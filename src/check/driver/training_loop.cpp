@@ -40,7 +40,7 @@ void check_second_epoch(CheckRuns& runs, RuleResults& results) {
     return;
   }
   RecordSettings settings = runs.first_steps();
-  settings.short_epochs = settings.scouting = true;
+  settings.short_epochs = settings.scouting = settings.feeds_rules = true;
   settings.steps = 2;
   const Recording recording = runs.try_actual("actual-short-epochs", settings);
   if (recording.runs.size() == 1 && !recording.runs[0].fact(facts::kSetsEpoch)) {

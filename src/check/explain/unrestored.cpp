@@ -60,6 +60,29 @@ std::optional<report::Finding> find_unrestored_rate(const ResumedRuns& runs) {
           late ? fmt::format("; the scheduler resumed from its step {}, not {}", late->second, late->first) : "")};
 }
 
+// State that may be a rank's own is compared on the first rank only. Another that began with the same wrong values has
+// the same fault.
+std::vector<int> ranks_without(const JudgedPairs& wrong, const TensorEvent& state) {
+  std::set<int> ranks;
+  for (const JudgedPair* judged : wrong) {
+    for (const Shard& shard : judged->pair->shards) {
+      if (judged->pair->reference.terms.front().event->key != state.key || judged->limit.ratio(shard.distance) <= 1) {
+        continue;
+      }
+      ranks.insert(shard.ranks.begin(), shard.ranks.end());
+      for (const RecordedTensor& term : shard.value.terms) {
+        for (const RankLog& log : term.run->ranks) {
+          const TensorEvent* copy = term.event->placement ? nullptr : log.find(term.event->key);
+          if (copy != nullptr && copy->hash == term.event->hash) {
+            ranks.insert(log.rank);
+          }
+        }
+      }
+    }
+  }
+  return {ranks.begin(), ranks.end()};
+}
+
 // One finding for weights, for each other model, for buffers, for optimizer state and for the loss scale.
 std::vector<report::Finding> describe_unrestored(const JudgedPairs& wrong) {
   std::vector<report::Finding> findings;
@@ -70,18 +93,16 @@ std::vector<report::Finding> describe_unrestored(const JudgedPairs& wrong) {
     const TensorEvent& event = *pair.reference.terms.front().event;
     const auto [place, is_new] = numbers.try_emplace({event.role, owner_of_state(event)}, findings.size());
     names.resize(numbers.size());
-    names[place->second].push_back(state_name(event));
+    if (std::vector<std::string>& group = names[place->second]; std::ranges::count(group, state_name(event)) == 0) {
+      group.push_back(state_name(event));
+    }
     if (!is_new) {
       continue;
     }
-    std::set<int> ranks;
-    bool is_zero = true;
-    for (const Shard& shard : pair.shards) {
-      if (judged->limit.ratio(shard.distance) > 1) {
-        ranks.insert(shard.ranks.begin(), shard.ranks.end());
-        is_zero &= tensor::distance(shard.value.open(), shard.value.open()).expected2 == 0;
-      }
-    }
+    const bool is_zero = std::ranges::all_of(pair.shards, [&](const Shard& shard) {
+      return judged->limit.ratio(shard.distance) <= 1 ||
+             tensor::distance(shard.value.open(), shard.value.open()).expected2 == 0;
+    });
     const double error = pair.relative_error(pair.total);
     const bool is_rounded = error < tensor::unit_roundoff(tensor::DType::kBF16) && pair.total.count > 1 &&
                             std::ranges::any_of(std::array{tensor::DType::kBF16, tensor::DType::kF16}, [&](auto dtype) {
@@ -91,7 +112,7 @@ std::vector<report::Finding> describe_unrestored(const JudgedPairs& wrong) {
         event.role == Role::kOptimizerState ? fmt::format("{} of {}", event.slot, event.name) : "it";
     findings.push_back(
         {.cause = is_rounded ? Cause::kPrecision : Cause::kStale,
-         .ranks = {ranks.begin(), ranks.end()},
+         .ranks = ranks_without(wrong, event),
          .step = 0,
          .phase = Phase::kState,
          .name = state_name(event),

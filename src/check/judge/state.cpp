@@ -100,9 +100,9 @@ class StateJudge {
     if (std::ranges::any_of(own_buffers_, is_this_buffer)) {
       return "it is a buffer that is each rank's own";
     }
-    // Results for all samples must be in the order of the dataset.
-    const bool is_misordered =
-        tensor::is_floating(judged.pair->reference.dtype()) && has_same_values_in_other_order(judged);
+    // Results for all samples must be in the order of the dataset, if the reference's are.
+    const bool is_misordered = tensor::is_floating(judged.pair->reference.dtype()) &&
+                               !comparison_.has_fact(facts::kReordered) && has_same_values_in_other_order(judged);
     return judged.pair->alignment == Alignment::kGuessed && !is_misordered
                ? "it differs, but it is no weight, and may be a rank's own"
                : nullptr;
@@ -132,7 +132,7 @@ class StateJudge {
     if (!is_early) {
       return own_buffers_.contains(pair.name) ? kOwnBuffer : nullptr;
     }
-    if (has_same_values_in_other_order(judged)) {
+    if (pair.shards.size() == 1 && has_same_values_in_other_order(judged)) {
       return "it has the reference's values in another order";
     }
     if (!comparison_.layout.paired && has_own_draws(comparison_, pair.iteration)) {

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <numeric>
+#include <utility>
 
 #include "base/integers.hpp"
 
@@ -207,6 +208,21 @@ json files_of(const Run& run, const std::vector<Batch>& batches) {
   return plan;
 }
 
+// A DistributedSampler deals samples out in turn, so taking them in turn restores one process's order. Draws between
+// model calls are joined end to end, and would then lie beside other samples.
+bool can_restore_order(const Comparison& comparison, const std::vector<Batch>& batches) {
+  const auto is_drawn_between_calls = [&](const TensorEvent* draw) {
+    return draw->call < 0 && draw->iteration >= batches.front().event->iteration;
+  };
+  for (size_t i = 0; i < batches.size(); ++i) {
+    const auto& sampler = batches[i].event->sampler;
+    if (!sampler || std::cmp_not_equal(sampler->rank, i) || sampler->replicas != std::ssize(batches)) {
+      return false;
+    }
+  }
+  return std::ranges::none_of(comparison.actual->ranks.front().with_role(Role::kDraw), is_drawn_between_calls);
+}
+
 }  // namespace
 
 LoaderSummary summarise_loaders(const Comparison& comparison, int turns) {
@@ -250,7 +266,8 @@ json plan_batches(const Comparison& comparison, int turns, Takes takes) {
       continue;
     }
     // Samples that an evaluation repeats or drops falsify its result, which joining would hide.
-    if (is_evened_out(reference.at(first), actual.at(first)) && !is_trained_on(*comparison.actual, iterator)) {
+    const bool is_evaluation = !is_trained_on(*comparison.actual, iterator);
+    if (is_evaluation && is_evened_out(reference.at(first), actual.at(first))) {
       continue;
     }
     const Division division = division_of(comparison, reference.at(first), actual.at(first), turns);
@@ -268,7 +285,11 @@ json plan_batches(const Comparison& comparison, int turns, Takes takes) {
           return nullptr;
         }
         share.resize(takes == Takes::kFirstRankAlone ? 1 : share.size());
-        plans[rank][fmt::format("{}/{}", iterator, turn)] = all.empty() ? json() : files_of(*comparison.actual, share);
+        json& plan = plans[rank][fmt::format("{}/{}", iterator, turn)];
+        plan = all.empty() ? json() : files_of(*comparison.actual, share);
+        if (is_evaluation && share.size() > 1) {
+          plan["order"] = can_restore_order(comparison, share) ? "in_turn" : "unknown";
+        }
       }
     }
   }

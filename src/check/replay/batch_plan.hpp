@@ -19,7 +19,8 @@ struct LoaderSummary {
 /// The reference takes `turns` passes for each of a rank's.
 LoaderSummary summarise_loaders(const Comparison& comparison, int turns);
 
-/// For each rank of the reference and each batch id, the files to join, or null for the end of an epoch.
+/// For each rank of the reference and each batch id, the files to join, or null for the end of an epoch. An
+/// evaluation's results may be saved, so its batches also say whether one process's `order` can be restored.
 /// Null if the ranks' batches do not divide evenly among the reference's.
 nlohmann::json plan_batches(const Comparison& comparison, int turns, Takes takes);
 

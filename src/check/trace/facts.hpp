@@ -51,6 +51,8 @@ inline constexpr const char* kPosition = "position";
 /// Followed by a model's class and line: between two steps, the program has computed with its kept parameters.
 inline constexpr const char* kReadBetweenSteps = "read ";
 inline constexpr const char* kRecomputes = "recomputes";  ///< Activation checkpointing has computed something again.
+/// The reference has evaluated joined batches, whose samples may be in another order than one process has them.
+inline constexpr const char* kReordered = "reordered";
 /// The log begins at a checkpoint, or at the first training pass of a run that should have loaded one.
 inline constexpr const char* kResumed = "resumed";
 inline constexpr const char* kRanksAdvice = "ranks_advice";  ///< Detail: how to compare a framework's ranks with one.

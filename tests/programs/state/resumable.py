@@ -20,6 +20,7 @@ average = None if is_sharded else copy.deepcopy(net).requires_grad_(False)
 model = fully_shard(net) if is_sharded else nn.parallel.DistributedDataParallel(net)
 optimizer = torch.optim.AdamW(net.parameters(), lr=0.01)
 schedule = torch.optim.lr_scheduler.StepLR(optimizer, 50 if bug == "late_schedule" else 4, 0.5)
+saving = dist.new_group()  # A save in the background must not share the collectives of the training.
 data = TensorDataset(*samples(144))
 sampler = DistributedSampler(data)
 loader = DataLoader(data, 12 if variant == "own_batch" else 24 // world, sampler=sampler, generator=torch.Generator())
@@ -29,7 +30,9 @@ def save(done):
     if is_sharded:
         weights, moments = get_state_dict(model, optimizer)
         state = {"model": weights, "optimizer": moments, "schedule": schedule.state_dict(), "done": done}
-        return (dcp.async_save if variant == "background" else dcp.save)(state, checkpoint_id="checkpoint")
+        return (dcp.async_save if variant == "background" else dcp.save)(
+            state, checkpoint_id="checkpoint", process_group=saving
+        )
     generators = [None] * world
     dist.all_gather_object(generators, torch.get_rng_state())
     if rank == 0:

@@ -1,0 +1,103 @@
+"""Find shadows: copies of a model's weights that the program keeps in a list or a dict, as many averages are."""
+
+import functools
+import sys
+import traceback
+from collections import Counter, deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from types import FrameType, FunctionType, ModuleType
+from typing import Any
+
+from torch import Tensor
+
+from rankwise._record import sources
+from rankwise._record.layout import Parameter
+from rankwise._record.tensors import local_data
+
+# Far enough to reach an attribute of a callback in a trainer's list.
+MAX_DEPTH = 3
+MAX_LIST_LENGTH = 32
+
+Reader = Callable[[], object]
+
+
+@dataclass
+class Shadow:
+    label: str  # The variable, or the class and its attribute.
+    read: Reader  # The program may put another list or dict in the place of the first.
+    names: dict[Any, str]  # By index or key, the name of the parameter.
+
+    def tensors(self) -> Iterator[tuple[str, Tensor]]:
+        container = self.read()
+        entries = dict(enumerate(container)) if isinstance(container, list) else container
+        for key, name in self.names.items():
+            if isinstance(entries, dict) and isinstance(tensor := entries.get(key), Tensor):
+                yield name, tensor
+
+
+def _variable(frame: FrameType, name: str) -> object:
+    return frame.f_locals.get(name, frame.f_globals.get(name))
+
+
+def _places() -> Iterator[tuple[str, Reader]]:
+    """The program's variables, and the attributes of what the callers' variables lead to."""
+    pending: deque[tuple[object, int]] = deque()
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if sources.is_own(frame.f_code.co_filename):
+            for name, value in (frame.f_globals | dict(frame.f_locals)).items():
+                pending.append((value, 0))
+                yield name, functools.partial(_variable, frame, name)
+        elif not frame.f_code.co_filename.startswith(sources.LIBRARIES):
+            pending.append((frame.f_locals.get("self"), 0))
+    seen: set[int] = set()
+    while pending:
+        owner, depth = pending.popleft()
+        kind = type(owner)
+        if id(owner) in seen or depth >= MAX_DEPTH or issubclass(kind, type | ModuleType | FunctionType | Tensor):
+            continue
+        seen.add(id(owner))
+        if isinstance(owner, list) and kind is list:
+            pending.extend((each, depth + 1) for each in owner[:MAX_LIST_LENGTH])
+        elif kind.__dictoffset__:
+            attributes = object.__getattribute__(owner, "__dict__")
+            for name, value in list(attributes.items()):
+                pending.append((value, depth + 1))
+                yield f"{kind.__name__}.{name}", functools.partial(attributes.get, name)
+
+
+def _is_copy(value: object, parameter: Parameter, needs_values: bool) -> bool:
+    if not isinstance(value, Tensor) or value.shape != parameter.holder.shape or value is parameter.holder:
+        return False
+    data, weight = local_data(value), local_data(parameter.holder)
+    if data is None or weight is None or (data.numel() > 0 and data.data_ptr() == weight.data_ptr()):
+        return False
+    return not needs_values or data.equal(weight.to(data))
+
+
+def _names_in(container: object, parameters: list[Parameter], needs_values: bool) -> dict[Any, str]:
+    """A dict has the weights by name, perhaps with a prefix. A list has all of them, or the trained ones, in order."""
+    if type(container) is list:
+        for listed in (parameters, [p for p in parameters if p.holder.requires_grad]):
+            pairs = zip(container, listed, strict=False)
+            if len(container) == len(listed) and all(_is_copy(each, p, needs_values) for each, p in pairs):
+                return {index: p.name for index, p in enumerate(listed)}
+    elif issubclass(type(container), dict):
+        entries: Any = container
+        for prefix in ("", "module.", "_orig_mod.", "_orig_mod.module."):
+            named = {prefix + p.name: p for p in parameters if dict.__contains__(entries, prefix + p.name)}
+            if named and all(_is_copy(entries[key], p, needs_values) for key, p in named.items()):
+                return {key: p.name for key, p in named.items()}
+    return {}
+
+
+def find(parameters: list[Parameter], needs_values: bool) -> list[Shadow]:
+    """A shadow begins with the weights' values, unless it was loaded. Other tensors may be rightly a rank's own."""
+    plain = [parameter for parameter in parameters if parameter.span is None]
+    found: dict[tuple[str, int], Shadow] = {}
+    labels: Counter[str] = Counter()
+    for label, read in _places():
+        if (label, id(container := read())) not in found and (names := _names_in(container, plain, needs_values)):
+            labels[label] += 1
+            found[label, id(container)] = Shadow(label + f"#{labels[label]}" * (labels[label] > 1), read, names)
+    return list(found.values())
