@@ -15,7 +15,7 @@ TEST(Json, HasTheReleasedFieldsAndOmitsTensorRowsAndErrorMaps) {
     "schema": 1, "verdict": "mismatch", "reason": null, "compared": 412, "not_compared": 3, "sensitivity": 2.4e-6,
     "first": {"run": "actual", "cause": "transport", "ranks": [2, 3], "step": 0, "phase": "init",
               "name": "proj.weight", "summary": "scatter #1 delivered other bytes than rank 0 sent",
-              "model": null, "shape": [10, 16], "error": 0.71, "noise": 1.2e-7, "links": [],
+              "model": null, "source": null, "shape": [10, 16], "error": 0.71, "noise": 1.2e-7, "links": [],
               "details": [{"label": "where", "text": "columns 8-15 (80 of 160 elements)"},
                           {"label": "called at", "text": "train.py:41 in shard_weight"}]},
     "subject": "4 ranks against 1 rank", "consequences": 57, "neutralised": ["dropout"],

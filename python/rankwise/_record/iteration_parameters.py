@@ -63,6 +63,7 @@ class IterationParameters:
 
     def read_updates(self, tensors: set[int]) -> None:
         self.has_steps = True
+        self.used_gradients.after_step(tensors)
         self._parameters.record_updates([p for each in tensors for p in self._held.get(each, [])], held=True)
 
     def read_unheld_updates(self) -> None:

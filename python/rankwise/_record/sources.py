@@ -4,6 +4,7 @@ import functools
 import os
 import sys
 import traceback
+from types import FrameType
 
 import torch
 
@@ -34,9 +35,13 @@ def line_outside_torch() -> str:
     return next(lines, "")
 
 
+def _constructs_module(frame: FrameType) -> bool:
+    return frame.f_code.co_name == "__init__" and isinstance(frame.f_locals.get("self"), torch.nn.Module)
+
+
 def own_line(outside_constructors: bool = False) -> str:
     """The innermost line of the program's own code, or else as `line_outside_torch`."""
     for frame, line in traceback.walk_stack(sys._getframe()):
-        if is_own(frame.f_code.co_filename) and not (outside_constructors and frame.f_code.co_name == "__init__"):
+        if is_own(frame.f_code.co_filename) and not (outside_constructors and _constructs_module(frame)):
             return f"{os.path.basename(frame.f_code.co_filename)}:{line}"
     return line_outside_torch()

@@ -15,7 +15,7 @@ from rankwise._record.trace import Trace, unobserved
 class UsedGradient:
     holder: "weakref.ref[Tensor]"
     name: str
-    size: float = 0.0  # Before the backward pass.
+    size: float = 0.0  # After the step, and then before each backward pass.
     has_grown: bool = False
 
     def measure(self) -> float:
@@ -32,9 +32,11 @@ class UsedGradients:
         self._used: dict[int, UsedGradient] = {}
 
     def before_backward(self) -> None:
-        for used in self._used.values():
-            used.size = used.measure()
-        self._used = {key: used for key, used in self._used.items() if used.size > 0}
+        """A gradient that has changed since the step may have been cleared, and then set from `autograd.grad`."""
+        for key, used in list(self._used.items()):
+            before, used.size = used.size, used.measure()
+            if used.size == 0 or (used.size != before and not used.has_grown):
+                del self._used[key]
 
     def after_backward(self) -> None:
         for used in self._used.values():
@@ -46,3 +48,7 @@ class UsedGradients:
         if names:
             self._trace.note_fact("uncleared", "\n".join([str(self._trace.step), *names]))
         self._used |= now
+
+    def after_step(self, held: set[int]) -> None:
+        for key in held & self._used.keys():
+            self._used[key].size = self._used[key].measure()

@@ -301,7 +301,7 @@ class ParameterPairBuilder {
     if (is_last && !comparison_.has_later_calls &&
         (comparison_.has_fact(facts::kLateUpdate) || (is_copy && comparison_.actual->ranks.front().stopped))) {
       comparison_.unchecked.push_back({"the last update of " + source.event->name,
-                                       "the recording ends before the new weights have been copied to their place"});
+                                       "the recording ends before any new values can have been copied to it"});
       return;
     }
     const TensorEvent& reference = weights_at(source, iteration);

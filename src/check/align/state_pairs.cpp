@@ -268,7 +268,7 @@ class StatePairBuilder {
     if (first.role == Role::kKept) {
       drop_idle_holders(holders);
     }
-    if (holders.empty()) {
+    if (holders.empty() && !is_resumed_) {
       comparison_.unchecked.push_back({state_name(first), "no rank has it with the reference's first values"});
     }
     for (int iteration = first.iteration + 1; iteration < comparison_.iterations + (has_final_state_ ? 1 : 0);

@@ -18,7 +18,7 @@ using ReadPlace = std::tuple<int, std::string, int>;
 /// What one rank has read at one place.
 struct Reads {
   std::vector<double> values;
-  bool are_reduced = true;
+  std::vector<bool> is_reduced;
   bool are_complete = true;
 
   [[nodiscard]] double total() const { return std::accumulate(values.begin(), values.end(), 0.0); }
@@ -30,10 +30,32 @@ std::map<ReadPlace, Reads> reads_of(const RankLog& log) {
   for (const NumberEvent& number : log.numbers) {
     Reads& reads = all[{number.iteration, number.source, number.column}];
     std::ranges::copy(number.values, std::back_inserter(reads.values));
-    reads.are_reduced &= number.reduced;
+    reads.is_reduced.resize(reads.values.size(), number.reduced);
     reads.are_complete &= !number.values.empty() && std::isfinite(reads.values.back());
   }
   return all;
+}
+
+/// One process's reads at one place, and each rank's.
+using PlaceReads = std::pair<Reads, std::map<int, Reads>>;
+
+// A logger reads all its numbers in one line. The reduced ones must not be lost among those that are a rank's own.
+std::vector<PlaceReads> split_by_reduction(const Reads& expected, const std::map<int, Reads>& ranks) {
+  const std::vector<bool>& is_reduced = ranks.begin()->second.is_reduced;
+  const auto has_same_turns = [&](const auto& rank) { return rank.second.is_reduced == is_reduced; };
+  if (is_reduced.size() != expected.values.size() || !std::ranges::all_of(ranks, has_same_turns)) {
+    return {{expected, ranks}};
+  }
+  std::vector<PlaceReads> parts(2);
+  for (size_t i = 0; i < is_reduced.size(); ++i) {
+    auto& [own, of_ranks] = parts[is_reduced[i] ? 0 : 1];
+    own.values.push_back(expected.values[i]);
+    for (const auto& [rank, reads] : ranks) {
+      of_ranks[rank].values.push_back(reads.values[i]);
+    }
+  }
+  std::erase_if(parts, [](const PlaceReads& part) { return part.second.empty(); });
+  return parts;
 }
 
 /// The decimal numbers in a text that have at least three digits, each with half the unit of its last.
@@ -107,7 +129,8 @@ class ReadComparison {
     };
     const std::vector<double>& own = expected_.values;
     const bool is_vector = are_alike() && first().values.size() == own.size();
-    return common_multiple() || spans(totals, expected_.total()) || (!is_vector && spans(values, expected_.mean())) ||
+    return common_multiple() || is_like_own_statistic(values) || spans(totals, expected_.total()) ||
+           (!is_vector && spans(values, expected_.mean())) ||
            is_near(std::accumulate(totals.begin(), totals.end(), 0.0), expected_.total()) ||
            is_near(std::sqrt(squares), std::sqrt(std::inner_product(own.begin(), own.end(), own.begin(), 0.0)));
   }
@@ -130,12 +153,46 @@ class ReadComparison {
                        reads.values[std::min(at, reads.values.size() - 1)]);
   }
 
+  /// A number that is right when it is read may still be divided once too often, or not at all, before it is printed.
+  [[nodiscard]] std::string describe_misprint(const PrintedNumbers& of_reference,
+                                              const PrintedNumbers& of_ranks) const {
+    for (const double expected : common_multiple() ? expected_.values : std::vector<double>{}) {
+      const double slack = tolerance_ * std::abs(expected);
+      if (!of_reference.has(expected, 0) || of_ranks.has(expected, slack)) {
+        continue;
+      }
+      for (const double count : counts_) {
+        for (const double factor : {count, 1 / count}) {
+          if (count > 1 && of_ranks.has(expected * factor, slack * factor) &&
+              !of_reference.has(expected * factor, slack * factor)) {
+            return fmt::format(
+                "one process prints {:.6g}, and the ranks {:.6g}: {}", expected, expected * factor,
+                factor > 1 ? "it is summed over them, not averaged" : "it is divided by their number twice");
+          }
+        }
+      }
+    }
+    return "";
+  }
+
  private:
-  // One reduction may carry both means and counts.
+  // A rank's own standard deviation or correlation is near that of all samples, but need not lie on either side of it.
+  [[nodiscard]] bool is_like_own_statistic(const std::vector<double>& values) const {
+    const auto [low, high] = std::ranges::minmax(values);
+    const double mean = expected_.mean();
+    return !are_alike() && std::ranges::any_of(values, [](double value) { return value != std::round(value); }) &&
+           std::max(low - mean, mean - high) <= std::max(high - low, tuning::kOwnStatisticError * std::abs(mean));
+  }
+
+  [[nodiscard]] bool has(const std::vector<double>& values, double expected) const {
+    return std::ranges::any_of(values, [&](double value) { return is_near(value, expected); });
+  }
+
+  // One reduction may carry both means and counts, and in an order of its own.
   [[nodiscard]] bool is_right_or_multiple(double count) const {
-    return std::ranges::equal(first().values, expected_.values, [&](double value, double expected) {
-      return is_near(value, expected) || is_near(value / count, expected);
-    });
+    return first().values.size() == expected_.values.size() && std::ranges::all_of(expected_.values, [&](double each) {
+             return has(first().values, each) || has(first().values, each * count);
+           });
   }
 
   const Reads& expected_;
@@ -143,25 +200,6 @@ class ReadComparison {
   double tolerance_;
   std::vector<double> counts_;
 };
-
-// A number that is right when it is read may still be divided once too often, or not at all, before it is printed.
-std::string describe_misprint(double expected, double tolerance, const std::vector<double>& counts,
-                              const PrintedNumbers& of_reference, const PrintedNumbers& of_ranks) {
-  const double slack = tolerance * std::abs(expected);
-  if (!of_reference.has(expected, 0) || of_ranks.has(expected, slack)) {
-    return "";
-  }
-  for (const double count : counts) {
-    for (const double factor : {count, 1 / count}) {
-      if (count > 1 && of_ranks.has(expected * factor, slack * factor) &&
-          !of_reference.has(expected * factor, slack * factor)) {
-        return fmt::format("one process prints {:.6g}, and the ranks {:.6g}: {}", expected, expected * factor,
-                           factor > 1 ? "it is summed over them, not averaged" : "it is divided by their number twice");
-      }
-    }
-  }
-  return "";
-}
 
 }  // namespace
 
@@ -192,7 +230,8 @@ std::vector<report::Finding> find_wrong_numbers(const Comparison& comparison, co
     // A rank that reads alone may only be logging its own share, unless it has first asked the others for theirs.
     if (ranks.empty() || !expected.are_complete || comparison.unmatched_iterations.contains(iteration) ||
         iteration >= comparison.iterations + (comparison.has_later_calls ? 1 : 0) ||
-        (static_cast<double>(reading_groups.size()) < group_count && !ranks.begin()->second.are_reduced) ||
+        (static_cast<double>(reading_groups.size()) < group_count &&
+         std::ranges::count(ranks.begin()->second.is_reduced, false) > 0) ||
         std::ranges::count(warnings, source, &report::Finding::source) > 0) {
       continue;
     }
@@ -202,13 +241,13 @@ std::vector<report::Finding> find_wrong_numbers(const Comparison& comparison, co
       const double change = found == repeat.end() ? HUGE_VAL : std::abs(found->second.total() - expected.total());
       tolerance = std::max(tolerance, tuning::margin(precision) * ratio_to(change, std::abs(expected.total())));
     }
-    const ReadComparison reads(expected, ranks, tolerance, counts);
-    const std::string summary =
-        tolerance >= tuning::kMaxSensitivity ? ""
-        : !reads.is_explained()              ? reads.describe()
-        : reads.common_multiple() && expected.values.size() == 1
-            ? describe_misprint(expected.values[0], tolerance, counts, printed_alone, printed_by_ranks)
-            : "";
+    std::string summary;
+    for (const auto& [own, others] : split_by_reduction(expected, ranks)) {
+      const ReadComparison reads(own, others, tolerance, counts);
+      if (summary.empty() && tolerance < tuning::kMaxSensitivity) {
+        summary = reads.is_explained() ? reads.describe_misprint(printed_alone, printed_by_ranks) : reads.describe();
+      }
+    }
     if (!summary.empty()) {
       report::Finding& warning = warnings.emplace_back(report::Finding{
           .cause = Cause::kReported,

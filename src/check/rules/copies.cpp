@@ -167,7 +167,7 @@ std::optional<report::Finding> find_other_rates(const Run& run) {
       return report::Finding{.cause = Cause::kReplicas,
                              .ranks = ranks,
                              .step = first.steps[i].step,
-                             .phase = Phase::kUpdate,
+                             .phase = Phase::kState,
                              .name = "the learning rate",
                              .summary = fmt::format("it is {} on rank {}, and {} on rank {}", rates[ranks[0]], ranks[0],
                                                     usual->second, usual->first)};

@@ -14,9 +14,14 @@ namespace {
 
 bool is_redrawn(const TensorEvent& event) { return event.slot == "draw"; }
 
-// The first recomputed tensor of `log` that is near none of those that it should repeat, with its least distance.
-std::optional<std::pair<const TensorEvent*, double>> first_unrepeated(const Run& run, const RankLog& log,
-                                                                      double limit) {
+/// A recomputed tensor that is near none of those that it should repeat.
+struct Unrepeated {
+  const RankLog* log;
+  const TensorEvent* event;
+  double error;  ///< Its least distance from them.
+};
+
+std::optional<Unrepeated> first_on_rank(const Run& run, const RankLog& log, double limit) {
   using Series = std::tuple<int, ModulePath, std::string, tensor::Shape, tensor::DType>;
   std::map<Series, std::vector<const TensorEvent*>> firsts;
   for (const TensorEvent& event : log.tensors) {
@@ -32,42 +37,46 @@ std::optional<std::pair<const TensorEvent*, double>> first_unrepeated(const Run&
       double least = HUGE_VAL;
       std::ranges::for_each(same, [&](auto* first) { least = std::min(least, relative_distance(run, event, *first)); });
       if (least > limit) {
-        return std::pair(&event, least);
+        return Unrepeated{&log, &event, least};
       }
     }
   }
   return std::nullopt;
 }
 
+// For each rank, in the first step that has any.
+std::vector<Unrepeated> first_unrepeated(const Run& run, double limit) {
+  std::map<int, std::vector<Unrepeated>> by_step;
+  for (const RankLog& log : run.ranks) {
+    const bool is_whole = log.facts.contains(facts::kRecomputes) && !log.facts.contains(facts::kPassesLeftOut);
+    if (const std::optional<Unrepeated> found = is_whole ? first_on_rank(run, log, limit) : std::nullopt) {
+      by_step[log.step_of(found->event->iteration)].push_back(*found);
+    }
+  }
+  return by_step.empty() ? std::vector<Unrepeated>{} : by_step.begin()->second;
+}
+
 }  // namespace
 
 void check_recomputation(const Run& run, RuleResults& results) {
-  std::optional<report::Finding> first;
-  for (const RankLog& log : run.ranks) {
-    const auto found = log.facts.contains(facts::kRecomputes) && !log.facts.contains(facts::kPassesLeftOut)
-                           ? first_unrepeated(run, log, tuning::recomputation_limit(precision_of(run)))
-                           : std::nullopt;
-    if (!found) {
-      continue;
-    }
-    const auto& [event, error] = *found;
-    if (first && first->step == log.step_of(event->iteration)) {
-      first->ranks.push_back(log.rank);
-    } else if (!first || first->step > log.step_of(event->iteration)) {
-      first = finding_in(log, *event, Phase::kBackward, Cause::kRecompute,
-                         is_redrawn(*event)
-                             ? "activation checkpointing draws other random numbers than the forward pass did"
-                             : "activation checkpointing computes another output than the forward pass did",
-                         {log.rank});
-      first->error = error;
-      first->details.push_back({"advice",
-                                "a recomputation needs the forward pass's generator states (preserve_rng_state), "
-                                "autocast, inputs and module attributes"});
-    }
+  const double limit = tuning::recomputation_limit(precision_of(run));
+  std::vector<Unrepeated> found = first_unrepeated(run, limit);
+  if (found.empty()) {
+    return;
   }
-  if (first) {
-    results.faults.push_back(std::move(*first));
-  }
+  // A rank that is just under the limit shares the fault of one that is just over it.
+  found = first_unrepeated(run, std::min(limit, found.front().error / 10));
+  const auto& [log, event, error] = found.front();
+  report::Finding& finding = results.faults.emplace_back(
+      finding_in(*log, *event, Phase::kBackward, Cause::kRecompute,
+                 is_redrawn(*event) ? "activation checkpointing draws other random numbers than the forward pass did"
+                                    : "activation checkpointing computes another output than the forward pass did",
+                 {}));
+  std::ranges::for_each(found, [&](const Unrepeated& each) { finding.ranks.push_back(each.log->rank); });
+  finding.error = error;
+  finding.details.push_back({"advice",
+                             "a recomputation needs the forward pass's generator states (preserve_rng_state), "
+                             "autocast, inputs and module attributes"});
 }
 
 }  // namespace rankwise::check

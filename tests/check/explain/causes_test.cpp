@@ -80,14 +80,6 @@ TEST_F(Causes, ANaNIsPlacedWhereItFirstAppears) {
   EXPECT_EQ(outcome(), "step 1 forward layers.2 non_finite 1");
 }
 
-TEST_F(Causes, AReducedErrorIsTracedToTheRankWhoseLossIsWrong) {
-  on_all_ranks("gradient", 0, "", add_error(0.3));
-  EXPECT_EQ(outcome(), "step 0 backward layers.3.weight values ");
-  Entry& output = ranks_[1].at("output", 0, "");
-  output.gradient = output.gradient->times(1.5);
-  EXPECT_EQ(outcome(), "step 0 backward layers.3.weight values 1");
-}
-
 TEST_F(Causes, RanksThatReadTheSameSamplesAreNamed) {
   ranks_[1] = ranks_[0];
   on_all_ranks("gradient", 0, "", add_error(0.3));

@@ -44,7 +44,7 @@ TEST_F(Loss, OneRanksOtherFactorOrValuesBlameItAlone) {
 }
 
 TEST_F(Loss, ARightLossIsNotBlamedForWrongGradients) {
-  EXPECT_THAT(outcome_of_wrong_gradients(), StartsWith("step 0 backward"));
+  EXPECT_EQ(outcome_of_wrong_gradients(), "step 0 backward layers.3.weight values ");
 }
 
 TEST_F(Loss, AFaultBetweenTwoLayersIsPlacedByTheGradientsOfTheirOutputs) {

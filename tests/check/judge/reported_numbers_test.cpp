@@ -23,8 +23,8 @@ class ReportedNumbers : public SyntheticJob {
   }
 };
 
-TEST_F(ReportedNumbers, ARanksValueAWeightedMeanAndASumAreRight) {
-  for (const auto& [first, second] : {std::pair(2.5, 2.5), {2, 3}, {2.4, 3}, {1, 1.5}, {5, 5}}) {
+TEST_F(ReportedNumbers, ARanksValueAWeightedMeanASumAndAnOwnStatisticAreRight) {
+  for (const auto& [first, second] : {std::pair(2.5, 2.5), {2, 3}, {2.4, 3}, {1, 1.5}, {5, 5}, {2.3, 2.4}}) {
     EXPECT_EQ(warning_for({read(first), read(second)}), "") << first << " and " << second;
   }
 }
@@ -42,6 +42,15 @@ TEST_F(ReportedNumbers, ARankThatReadsAloneIsJudgedOnlyAfterAReduction) {
 TEST_F(ReportedNumbers, ASumOfMeansMustBeDividedBeforeItIsPrinted) {
   EXPECT_EQ(warning_for({read(5), read(5)}, {"loss 2.500", "loss 2.500"}), "");
   EXPECT_THAT(warning_for({read(5), read(5)}, {"loss 2.500", "loss 5.000"}), HasSubstr("summed over them"));
+}
+
+TEST_F(ReportedNumbers, AReducedNumberIsJudgedApartFromTheOthersInItsLine) {
+  reference_.numbers = {read(2.5), read(50)};
+  split();
+  ranks_[0].numbers = {read(2.75, true), read(40)};
+  ranks_[1].numbers = {read(2.75, true), read(60)};
+  EXPECT_EQ(outcome(), "rounding");
+  EXPECT_EQ(find_wrong_numbers(comparison_, {}, {}).at(0).summary, "one process reads 2.5, and the ranks 2.75");
 }
 
 }  // namespace

@@ -89,13 +89,17 @@ TEST_F(Rules, AGradientThatOneProcessChangesTooIsOnlyListed) {
   EXPECT_EQ(results_.unchecked.at(0).name, "the reduction of layers.0.weight");
 }
 
-TEST_F(Rules, AGradientThatNoRankClearsIsAWarning) {
+TEST_F(Rules, AGradientThatNoRankClearsBreaksNoSumAndIsAWarningWhereItWasSeen) {
   for (RankSpec& rank : ranks_) {
     Values& later = rank.at("gradient", 1, "layers.0.bias").values;
     later = later.plus(rank.at("gradient", 0, "layers.0.bias").values);
   }
   EXPECT_EQ(broken_rule(), "consistent");
-  EXPECT_EQ(results_.warnings.at(0).cause, Cause::kUncleared);
+  check_cleared(run_of(ranks_), results_);
+  EXPECT_TRUE(results_.warnings.empty());
+  ranks_[2].facts[facts::kUncleared] = "1\nlayers.0.bias";
+  check_cleared(run_of(ranks_), results_);
+  EXPECT_EQ(outcome_of({.findings = results_.warnings}), "step 1 backward layers.0.bias uncleared 2");
 }
 
 TEST_F(Rules, OneGradientThatIsSummedAmongAveragedOnesIsAWarning) {

@@ -49,4 +49,4 @@ with scaffold.start(parser) as job:
         job.average_gradients(model.parameters())
         optimizer.step()
         for mean, p in zip(average.parameters(), model.parameters(), strict=True):
-            mean.data.lerp_(p.data, 0.1 if job.bug and job.rank == 1 else 0.5)
+            mean.data.lerp_(p.data, 0.1 if job.bug and job.rank == 1 and job.args.what == "average" else 0.5)
