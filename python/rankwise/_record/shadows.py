@@ -40,9 +40,18 @@ def _variable(frame: FrameType, name: str) -> object:
     return frame.f_locals.get(name, frame.f_globals.get(name))
 
 
+def _attributes_of(owner: object) -> dict[str, Any]:
+    """Like all of this search, it must not call a proxy's or a lazy object's `__getattr__`, as `isinstance` does."""
+    try:
+        attributes = object.__getattribute__(owner, "__dict__")
+    except (AttributeError, TypeError):
+        return {}
+    return attributes if type(attributes) is dict else {}
+
+
 def _places() -> Iterator[tuple[str, Reader]]:
     """The program's variables, and the attributes of what the callers' variables lead to."""
-    pending: deque[tuple[object, int]] = deque()
+    pending: deque[tuple[Any, int]] = deque()
     for frame, _ in traceback.walk_stack(sys._getframe()):
         if sources.is_own(frame.f_code.co_filename):
             for name, value in (frame.f_globals | dict(frame.f_locals)).items():
@@ -57,22 +66,22 @@ def _places() -> Iterator[tuple[str, Reader]]:
         if id(owner) in seen or depth >= MAX_DEPTH or issubclass(kind, type | ModuleType | FunctionType | Tensor):
             continue
         seen.add(id(owner))
-        if isinstance(owner, list) and kind is list:
+        if kind is list:
             pending.extend((each, depth + 1) for each in owner[:MAX_LIST_LENGTH])
-        elif kind.__dictoffset__:
-            attributes = object.__getattribute__(owner, "__dict__")
-            for name, value in list(attributes.items()):
-                pending.append((value, depth + 1))
-                yield f"{kind.__name__}.{name}", functools.partial(attributes.get, name)
+        attributes = _attributes_of(owner)
+        for name, value in list(attributes.items()):
+            pending.append((value, depth + 1))
+            yield f"{kind.__name__}.{name}", functools.partial(attributes.get, name)
 
 
-def _is_copy(value: object, parameter: Parameter, needs_values: bool) -> bool:
-    if not isinstance(value, Tensor) or value.shape != parameter.holder.shape or value is parameter.holder:
+def _is_copy(value: Any, parameter: Parameter, needs_values: bool) -> bool:
+    if not issubclass(type(value), Tensor) or value is parameter.holder:
         return False
     data, weight = local_data(value), local_data(parameter.holder)
-    if data is None or weight is None or (data.numel() > 0 and data.data_ptr() == weight.data_ptr()):
+    if data is None or weight is None or value.shape != parameter.holder.shape or data.shape != weight.shape:
         return False
-    return not needs_values or data.equal(weight.to(data))
+    is_same_memory = data.numel() > 0 and data.data_ptr() == weight.data_ptr()
+    return not is_same_memory and (not needs_values or data.equal(weight.to(data)))
 
 
 def _names_in(container: object, parameters: list[Parameter], needs_values: bool) -> dict[Any, str]:

@@ -60,13 +60,21 @@ std::optional<report::Finding> find_unrestored_rate(const ResumedRuns& runs) {
           late ? fmt::format("; the scheduler resumed from its step {}, not {}", late->second, late->first) : "")};
 }
 
+/// Weights, one other model, buffers, optimizer state or the loss scale.
+using StateGroup = std::pair<Role, std::string>;
+
+StateGroup group_of(const JudgedPair& judged) {
+  const TensorEvent& event = *judged.pair->reference.terms.front().event;
+  return {event.role, owner_of_state(event)};
+}
+
 // State that may be a rank's own is compared on the first rank only. Another that began with the same wrong values has
 // the same fault.
-std::vector<int> ranks_without(const JudgedPairs& wrong, const TensorEvent& state) {
+std::vector<int> ranks_without(const JudgedPairs& wrong, const StateGroup& group) {
   std::set<int> ranks;
   for (const JudgedPair* judged : wrong) {
     for (const Shard& shard : judged->pair->shards) {
-      if (judged->pair->reference.terms.front().event->key != state.key || judged->limit.ratio(shard.distance) <= 1) {
+      if (group_of(*judged) != group || judged->limit.ratio(shard.distance) <= 1) {
         continue;
       }
       ranks.insert(shard.ranks.begin(), shard.ranks.end());
@@ -83,15 +91,15 @@ std::vector<int> ranks_without(const JudgedPairs& wrong, const TensorEvent& stat
   return {ranks.begin(), ranks.end()};
 }
 
-// One finding for weights, for each other model, for buffers, for optimizer state and for the loss scale.
+// One finding for each group.
 std::vector<report::Finding> describe_unrestored(const JudgedPairs& wrong) {
   std::vector<report::Finding> findings;
   std::vector<std::vector<std::string>> names;
-  std::map<std::pair<Role, std::string>, size_t> numbers;
+  std::map<StateGroup, size_t> numbers;
   for (const JudgedPair* judged : wrong) {
     const TensorPair& pair = *judged->pair;
     const TensorEvent& event = *pair.reference.terms.front().event;
-    const auto [place, is_new] = numbers.try_emplace({event.role, owner_of_state(event)}, findings.size());
+    const auto [place, is_new] = numbers.try_emplace(group_of(*judged), findings.size());
     names.resize(numbers.size());
     if (std::vector<std::string>& group = names[place->second]; std::ranges::count(group, state_name(event)) == 0) {
       group.push_back(state_name(event));
@@ -112,7 +120,7 @@ std::vector<report::Finding> describe_unrestored(const JudgedPairs& wrong) {
         event.role == Role::kOptimizerState ? fmt::format("{} of {}", event.slot, event.name) : "it";
     findings.push_back(
         {.cause = is_rounded ? Cause::kPrecision : Cause::kStale,
-         .ranks = ranks_without(wrong, event),
+         .ranks = ranks_without(wrong, group_of(*judged)),
          .step = 0,
          .phase = Phase::kState,
          .name = state_name(event),

@@ -82,6 +82,9 @@ def _map_moves() -> None:
 
 
 def _restore(storage: Any, location: str) -> Any:
+    # Accelerate calls its CPU "cpu:0", which torch.load does not know, and Trainer loads its optimizer to that.
+    if location.startswith("cpu:"):
+        return storage
     if mapping.replaced_type(location) is None:
         return None
     return torch.serialization.default_restore_location(storage, mapped(location))
