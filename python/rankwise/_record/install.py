@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch._C._dynamo.eval_frame import get_eval_frame_callback
 from torch._compile import _disable_dynamo
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
-from torch.utils.data import DistributedSampler
+from torch.utils.data import DataLoader, DistributedSampler
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from rankwise._linked._recorder import Settings, track_origins, watch_draws, watch_reads
@@ -110,7 +110,13 @@ def _scaled_losses(roots: Any, factor: float) -> Any:
 
 def _hook_loaders() -> None:
     create, fetch = _BaseDataLoaderIter.__init__, _BaseDataLoaderIter.__next__
-    set_epoch = DistributedSampler.set_epoch
+    set_epoch, count = DistributedSampler.set_epoch, DataLoader.__len__
+
+    @replaces(DataLoader, "__len__")
+    def joined_length(self: DataLoader[Any]) -> int:
+        length = count(self)
+        lengths: dict[str, int] = {} if current.session is None else current.session.trace.replay.get("lengths", {})
+        return lengths.get(str(length), length)
 
     @replaces(DistributedSampler, "set_epoch")
     def noted(self: DistributedSampler[Any], epoch: int) -> None:

@@ -1,6 +1,7 @@
 """Source lines of the program, for reports and to know a place in it again in another run."""
 
 import functools
+import glob
 import os
 import sys
 import traceback
@@ -10,7 +11,12 @@ import torch
 
 TORCH = os.path.dirname(torch.__file__)
 LIBRARIES = (TORCH, os.path.dirname(os.path.dirname(__file__)))
-_INSTALLED = tuple(folder for folder in sys.path if folder.endswith("-packages"))
+# `pip install --target` gives its folder any name.
+_INSTALLED = tuple(
+    folder
+    for folder in sys.path
+    if folder.endswith("-packages") or (os.path.isabs(folder) and glob.glob("*.dist-info", root_dir=folder))
+)
 _STANDARD = os.path.dirname(os.__file__) + os.sep
 
 

@@ -110,7 +110,13 @@ class ParameterPairBuilder {
       comparison_.unchecked.push_back({source.event->name, "it differs, but no rank uses it in these steps"});
       return;
     }
-    for (int iteration = source.event->iteration; iteration < comparison_.iterations; ++iteration) {
+    const std::optional<int> equalised = equalised_before_use(index);
+    if (equalised) {
+      comparison_.pairs.pop_back();
+      comparison_.unchecked.push_back({"the first values of " + source.event->name,
+                                       "the ranks' copies differ, but are made equal before they are used"});
+    }
+    for (int iteration = equalised.value_or(source.event->iteration); iteration < comparison_.iterations; ++iteration) {
       if (clipped_iterations_.contains(iteration)) {
         add_gradient(index, iteration, true);
       }
@@ -149,6 +155,30 @@ class ParameterPairBuilder {
            (comparison_.iterations > 0 || !comparison_.has_fact(facts::kCompiled)) &&
            std::ranges::all_of(mapped_[index], [&](const MappedParameter& mapped) { return is_idle_copy(mapped); }) &&
            std::ranges::none_of(comparison_.layout.reference, is_called_or_trained);
+  }
+
+  // An average that is made before the weights are broadcast may be overwritten by its first update. Returns the
+  // iteration after which its copies agree, if that precedes its first call.
+  [[nodiscard]] std::optional<int> equalised_before_use(size_t index) const {
+    const RecordedTensor& source = comparison_.layout.reference[index];
+    const auto copies_agree = [&](int iteration) {
+      const MappedParameter& first = mapped_[index].front();
+      return std::ranges::all_of(mapped_[index], [&](const MappedParameter& other) {
+        return other.mapping->spans != first.mapping->spans || weights_at(other.parameter->initial, iteration).hash ==
+                                                                   weights_at(first.parameter->initial, iteration).hash;
+      });
+    };
+    if (copies_agree(-1) || has_gradient(source)) {
+      return std::nullopt;
+    }
+    const auto call = std::ranges::find(source.log->calls, parent_of(path_of(*source.event)),
+                                        [](const CallEvent& each) { return ModulePath{each.model, each.name}; });
+    for (int iteration = 0; call != source.log->calls.end() && iteration < call->iteration; ++iteration) {
+      if (copies_agree(iteration)) {
+        return iteration;
+      }
+    }
+    return std::nullopt;
   }
 
   // A pipeline stage may keep the whole model and run only its own layers. Its unused layers are not replicas.

@@ -296,4 +296,32 @@ json plan_batches(const Comparison& comparison, int turns, Takes takes) {
   return plans;
 }
 
+json plan_lengths(const Comparison& comparison, int turns) {
+  const Loaders reference = loaders_of(*comparison.reference);
+  const Loaders actual = loaders_of_ranks(comparison, reference);
+  std::map<std::int64_t, std::set<std::int64_t>> lengths;
+  std::set<std::int64_t> finished;
+  for (const auto& [iterator, own] : reference) {
+    const auto ranks = actual.find(iterator);
+    if (own.front().empty() || ranks == actual.end() || ranks->second.front().empty()) {
+      continue;
+    }
+    const std::int64_t length = own.front().front().event->length;
+    const bool is_joined = is_trained_on(*comparison.actual, iterator) || !is_evened_out(own, ranks->second);
+    const std::int64_t joined =
+        ranks->second.front().front().event->length * division_of(comparison, own, ranks->second, turns).turns;
+    lengths[length].insert(is_joined ? joined : length);
+    if (length > joined && rows_in_epoch(ranks->second) > 0) {
+      finished.insert(length);
+    }
+  }
+  json plan = json::object();
+  for (const std::int64_t length : finished) {
+    if (lengths[length].size() == 1) {
+      plan[std::to_string(length)] = *lengths[length].begin();
+    }
+  }
+  return plan;
+}
+
 }  // namespace rankwise::check

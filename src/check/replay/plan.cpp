@@ -97,6 +97,7 @@ ReplayPlan plan_replay(const Comparison& comparison, const ReplayOptions& option
                   "each rank reads batches of its own, which do not divide evenly among the reference's ranks "
                   "and passes; choose a --reference-ranks that divides -n"};
     }
+    plan.replay[kReplayedLengths] = plan_lengths(comparison, turns);
     plan.neutralised.emplace_back("each rank reads batches of its own, so the reference ran on them joined");
   }
   // A schedule may follow the epoch's length or the global batch. If those are the reference's, so must the rates be.

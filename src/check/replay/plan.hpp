@@ -10,6 +10,7 @@ namespace rankwise::check {
 inline constexpr const char* kReplayedBatches = "batches";
 inline constexpr const char* kReplayedDraws = "draws";
 inline constexpr const char* kReplayedHyperparameters = "hyperparameters";
+inline constexpr const char* kReplayedLengths = "lengths";
 inline constexpr const char* kReplayedRates = "learning_rates";
 inline constexpr const char* kReplayedRestarts = "restarts";
 inline constexpr const char* kReplayedWeights = "weights";

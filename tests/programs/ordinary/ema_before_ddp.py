@@ -1,6 +1,10 @@
-"""Ranks seed differently, and an average of the weights is made before DDP broadcasts them. Nothing reads its start."""
+"""Ranks seed differently, and an average of the weights is made before DDP broadcasts them.
+
+Its first update overwrites it, except with --bug. With --evaluate it is then called.
+"""
 
 import copy
+import sys
 
 import torch
 import torch.distributed as dist
@@ -30,5 +34,7 @@ for step, (x, y) in enumerate(DataLoader(rows, 4, sampler=DistributedSampler(row
     optimizer.step()
     with torch.no_grad():
         for slow, fast in zip(task.average.parameters(), task.net.parameters(), strict=True):
-            slow.copy_(fast if step == 0 else slow.lerp(fast, 0.01))
+            slow.copy_(fast if step == 0 and "--bug" not in sys.argv else slow.lerp(fast, 0.01))
+        if "--evaluate" in sys.argv:
+            task.average(x)
 dist.destroy_process_group()

@@ -24,15 +24,18 @@ for epoch in range(40 if variant == "long" else 3):
     if bug != "no_set_epoch":
         sampler.set_epoch(epoch)
     model.train()
+    losses = torch.zeros(())
     for number, (inputs, targets) in enumerate(loader):
         began = time.perf_counter()
         loss = F.mse_loss(model(inputs), targets)
         is_late = epoch == (39 if variant == "long" else 2) and number == len(loader) - 1
         step(optimizer, loss * (1.01 if bug == "late" and is_late and rank == 1 else 1))
         total, seconds = summed(loss), summed(torch.tensor(time.perf_counter() - began))
+        losses += total / world
         if rank == 0:
             print(f"own loss {loss.item():.5f}, {seconds.item():.2f} s")
             print(f"loss {total.item() / (1 if bug == 'undivided' else world):.5f}")
+    print(f"epoch {losses / len(loader):.5f}")
     model.eval()
     sums, results = torch.zeros(2), []
     with torch.no_grad():
