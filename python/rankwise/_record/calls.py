@@ -1,35 +1,40 @@
 """Record module calls: the inputs of the outermost, the outputs of all, and which depends on which."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from rankwise._linked._recorder import Call, LocalTensor
-from rankwise._record import batch_norm, models, other_generators, randomness
+from rankwise._record import batch_norm, models, other_generators, randomness, sources
 from rankwise._record.parameters import Parameters
 from rankwise._record.patching import never_compiled
 from rankwise._record.tensors import PRECISIONS, local_data, placement_of, tensors_in, why_unreadable
 from rankwise._record.trace import Trace, unobserved
 
 
-def _sources(outputs: list[Tensor], call: int) -> set[int]:
-    """The nearest earlier calls that `outputs` depend on. Tags their autograd nodes, where later walks end."""
-    nodes: list[Any] = [tensor.grad_fn for tensor in outputs if tensor.grad_fn is not None]
-    pending = list(nodes)
-    seen, found = set(), set()
+def _nearest_outputs(tensors: list[Tensor]) -> Iterator[dict[str, Any]]:
+    """The metadata of the autograd nodes of the nearest module outputs that `tensors` depend on."""
+    pending: list[Any] = [tensor.grad_fn for tensor in tensors]
+    seen = set()
     while pending:
         node = pending.pop()
         if node is None or node in seen:
             continue
         seen.add(node)
         if "rankwise" in node.metadata:
-            found.add(node.metadata["rankwise"])
+            yield node.metadata
         else:
             pending += [earlier for earlier, _ in node.next_functions]
-    for node in nodes:
-        node.metadata["rankwise"] = call
+
+
+def _sources(outputs: list[Tensor], call: int) -> set[int]:
+    """The nearest earlier calls that `outputs` depend on. Tags their autograd nodes, where later walks end."""
+    found = {metadata["rankwise"] for metadata in _nearest_outputs(outputs)}
+    for node in (tensor.grad_fn for tensor in outputs):
+        if node is not None:
+            node.metadata["rankwise"] = call
     return found
 
 
@@ -55,7 +60,7 @@ class Calls:
         self._other_generators = other_generators.Watch()
         self._declared_pass = -1
         self.has_had_gradient = False
-        self.backward_source = ""
+        self._backward_source = ""
 
     def _begin(self, model: int, name: str) -> Call:
         return self._trace.begin_call(model, name, self.stack[-1] if self.stack else None)
@@ -99,17 +104,23 @@ class Calls:
     def _hook_gradients(self, call: Call, outputs: list[tuple[str, Tensor]]) -> None:
         """The gradients of outputs show a rank's own loss, and where in the backward pass a fault begins."""
         for slot, tensor in outputs:
+            if tensor.grad_fn is None:
+                continue
 
             @never_compiled
-            def record(gradient: Tensor | None, slot: str = slot) -> None:
+            def record(gradient: Tensor | None, slot: str = slot, metadata: Any = tensor.grad_fn.metadata) -> None:
                 self.has_had_gradient = True
                 if gradient is not None and (data := local_data(gradient)) is not None:
-                    self._trace.record_backward(call, self.backward_source)
+                    self._trace.record_backward(call, self._backward_source)
                     with unobserved():
-                        self._trace.record_output_gradient(call, slot, LocalTensor(data))
+                        self._trace.record_output_gradient(call, slot, LocalTensor(data), "rankwise_loss" in metadata)
 
-            if tensor.grad_fn is not None:
-                tensor.register_hook(record)
+            tensor.register_hook(record)
+
+    def before_backward(self, losses: object) -> None:
+        self._backward_source = sources.own_line()
+        for metadata in _nearest_outputs([tensor for _, tensor in tensors_in(losses) if _is_scalar(tensor)]):
+            metadata["rankwise_loss"] = True
 
     def _begin_pass(self, call: Call, inputs: list[tuple[str, Tensor]]) -> None:
         self.record_other_draws()

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from rankwise._linked import _recorder
-from rankwise._record import resuming, sources
+from rankwise._record import resuming
 from rankwise._record.adapters.func import outside_transforms
 from rankwise._record.backward import BackwardSteps
 from rankwise._record.batches import Batches
@@ -187,12 +187,12 @@ class Session:
         self.trace.watch_clipping(self._has_trained)
 
     @never_compiled
-    def before_backward(self) -> None:
+    def before_backward(self, losses: object = None) -> None:
         self.backward.listening = False
         self._has_called_backward = self.optimizers.has_new_gradients = True
         self.trace.watch_clipping(False)
         self.state.watch_reads(False)
-        self.calls.backward_source = sources.own_line()
+        self.calls.before_backward(losses)
         self.optimizers.used_gradients.before_backward()
         self.batches.note_backward()
         if self.has_begun:

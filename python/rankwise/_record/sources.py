@@ -13,7 +13,7 @@ TORCH = os.path.dirname(torch.__file__)
 LIBRARIES = (TORCH, os.path.dirname(os.path.dirname(__file__)))
 # `pip install --target` gives its folder any name.
 _INSTALLED = tuple(
-    folder
+    folder + os.sep
     for folder in sys.path
     if folder.endswith("-packages") or (os.path.isabs(folder) and glob.glob("*.dist-info", root_dir=folder))
 )

@@ -117,8 +117,10 @@ class LastingState:
         return Root(weakref.ref(module), label if self._labels[label] == 1 else f"{label} ({self._labels[label]})")
 
     def _record_root(self, module: nn.Module, root: Root) -> None:
-        name = None if root.label else self._parameters.name_of(module)
-        model, members = -1 if name is None else name[0], list(models.walk(module))
+        name = self._parameters.name_of(module)
+        if root.label and name is not None:
+            self._trace.note_fact(f"model {root.label}", str(name[0]))
+        model, members = -1 if root.label or name is None else name[0], list(models.walk(module))
         seen: set[int] = set()
         for prefix, member in members:
             for key, buffer in member._buffers.items():

@@ -137,7 +137,10 @@ class SavedPairBuilder {
       if (!is_whole && is_state && must_be_whole) {
         actual == nullptr ? add_gap(file, event, *other, Cause::kMissing, "one process saves it, and the ranks do not")
                           : add_gap(file, event, *other, Cause::kShape,
-                                    fmt::format("the file has only a part of it, of the shape {}",
+                                    fmt::format("the file has {}, of the shape {}",
+                                                tensor::numel_of(actual->shape) < tensor::numel_of(event.shape)
+                                                    ? "only a part of it"
+                                                    : "it in another form",
                                                 report::describe_shape(actual->shape)));
         return;
       }

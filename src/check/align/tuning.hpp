@@ -59,6 +59,11 @@ inline constexpr double kRateTolerance = 1e-3;
 inline constexpr double kFineRateTolerance = 1e-5;
 /// How far a statistic of a small batch may be from that of all ranks' samples.
 inline constexpr double kOwnStatisticError = 0.25;
+/// Printed numbers are grouped by this many letters before them. The first few of a group are compared, to this
+/// relative error beyond their last digit.
+inline constexpr size_t kLabelLength = 12;
+inline constexpr size_t kPrintedNumbersCompared = 8;
+inline constexpr double kPrintedError = 1e-4;
 /// A number that the program reads is often a long sum, which each rank adds up in another order.
 inline double number_tolerance(tensor::DType precision) { return tensor::size_of(precision) == 2 ? 0.02 : 1e-4; }
 /// With a sensitivity beyond this, a gradient that is half of what it should be would pass.

@@ -61,11 +61,23 @@ std::string describe_shares(const LossPart& first, const std::string& of_first, 
                            second.part->rank, of_second);
 }
 
+// An output that both the loss and later layers read, as a router's logits are, while those layers' gradients are
+// right.
+bool is_shared_with_loss(const OutputGradient& gradient, const std::vector<OutputGradient>& all) {
+  const RecordedTensor& output = gradient.outermost->reference.terms.front();
+  const TensorEvent* recorded = output_gradient(*output.log, *output.event);
+  return recorded != nullptr && recorded->held && !gradient.is_partial && !gradient.downstream.empty() &&
+         std::ranges::all_of(gradient.downstream, [&](size_t later) { return all[later].wrong_ranks().empty(); });
+}
+
 class LossExaminer {
  public:
   LossExaminer(const Comparison& comparison, const std::vector<OutputGradient>& gradients)
       : comparison_(comparison), tolerance_(tuning::factor_tolerance(precision_of(*comparison.reference))) {
     for (const OutputGradient& gradient : gradients) {
+      if (is_shared_with_loss(gradient, gradients)) {
+        shared_.push_back(&gradient);
+      }
       if (gradient.downstream.empty() && !gradient.is_partial && !precedes_right_weight(gradient)) {
         last_.push_back(&gradient);
         for (const OutputGradient::Part& part : gradient.parts) {
@@ -77,15 +89,18 @@ class LossExaminer {
     }
   }
 
+  [[nodiscard]] std::optional<LossFault> wrong_values() const { return wrong_values_in(last_); }
+  [[nodiscard]] std::optional<LossFault> wrong_auxiliary_term() const { return wrong_values_in(shared_); }
+
   // A loss that gathers outputs spreads one rank's fault to some gradients of all. The others still single it out.
-  [[nodiscard]] std::optional<LossFault> wrong_values() const {
+  [[nodiscard]] static std::optional<LossFault> wrong_values_in(const std::vector<const OutputGradient*>& outputs) {
     std::map<OutputName, std::set<int>> wrong;
     std::optional<LossFault> fault;
-    for (const OutputGradient* gradient : last_) {
+    for (const OutputGradient* gradient : outputs) {
       std::ranges::copy(gradient->wrong_ranks(),
                         std::inserter(wrong[name_of(*gradient)], wrong[name_of(*gradient)].end()));
     }
-    for (const OutputGradient* gradient : last_) {
+    for (const OutputGradient* gradient : outputs) {
       const std::set<int>& ranks = wrong[name_of(*gradient)];
       if (!gradient->wrong_ranks().empty() && (!fault || ranks.size() < fault->ranks.size())) {
         const bool is_finite =
@@ -264,6 +279,7 @@ class LossExaminer {
   const Comparison& comparison_;
   double tolerance_;
   std::vector<const OutputGradient*> last_;
+  std::vector<const OutputGradient*> shared_;
   std::map<OutputName, std::vector<LossPart>> by_output_;
 };
 
@@ -288,6 +304,7 @@ std::optional<report::Finding> find_wrong_loss(const Comparison& comparison,
   std::optional<LossFault> fault = examiner.wrong_values();
   fault = fault ? fault : examiner.uneven_factors();
   fault = fault || effect.cause != Cause::kScale ? fault : examiner.wrong_factor(origin);
+  fault = fault ? fault : examiner.wrong_auxiliary_term();
   if (!fault) {
     return std::nullopt;
   }

@@ -193,13 +193,16 @@ report::Finding explain_other_samples(const ResumedRuns& runs, int step) {
   } else {
     evidence = step == 0 ? describe_position(runs) : "";
   }
-  return {
-      .cause = Cause::kData,
-      .ranks = all_ranks_of(*comparison.actual),
-      .step = step,
-      .phase = Phase::kInput,
-      .name = "the position in the data",
-      .summary = "it was not restored: " + (evidence.empty() ? "the resumed run trains on other samples" : evidence)};
+  const bool is_reshuffled = evidence.empty() && has_loader;
+  return {.cause = Cause::kData,
+          .ranks = all_ranks_of(*comparison.actual),
+          .step = step,
+          .phase = Phase::kInput,
+          .name = "the position in the data",
+          .summary = is_reshuffled ? "the loader's order was not restored: it is at the right batch, with other samples"
+                                   : "it was not restored: " + (evidence.empty() ? "other samples follow" : evidence),
+          .details = {{"advice", is_reshuffled ? "seed the shuffle by the epoch, or save its generator"
+                                               : "save the epoch and the batches that are done, and skip those"}}};
 }
 
 // The step in which the inputs first differ. Other ranks can have the same samples only if they have as many.

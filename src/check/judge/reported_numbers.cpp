@@ -3,7 +3,6 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <charconv>
 #include <numeric>
 
 #include "check/align/tuning.hpp"
@@ -57,36 +56,6 @@ std::vector<PlaceReads> split_by_reduction(const Reads& expected, const std::map
   std::erase_if(parts, [](const PlaceReads& part) { return part.second.empty(); });
   return parts;
 }
-
-/// The decimal numbers in a text that have at least three digits, each with half the unit of its last.
-class PrintedNumbers {
- public:
-  explicit PrintedNumbers(const std::string& text) {
-    constexpr const char* kDigits = "0123456789";
-    for (size_t at = text.find_first_of(kDigits); at != text.npos; at = text.find_first_of(kDigits, at)) {
-      double value = 0;
-      const size_t end = std::from_chars(&text[at], text.data() + text.size(), value).ptr - text.data();
-      const std::string_view word = std::string_view(text).substr(at, end - at);
-      const std::string_view mantissa = word.substr(0, word.find_first_of("eE"));
-      const auto digits =
-          std::ranges::count_if(mantissa.substr(std::min(mantissa.find_first_not_of("0."), mantissa.size())),
-                                [](char letter) { return letter != '.'; });
-      if (digits >= 3 && word.find('.') != word.npos) {
-        numbers_.emplace_back(value, std::pow(10, std::floor(std::log10(value)) - static_cast<double>(digits - 1)) / 2);
-      }
-      at = std::max(end, at + 1);
-    }
-  }
-
-  [[nodiscard]] bool has(double value, double tolerance) const {
-    return std::ranges::any_of(numbers_, [&](const auto& number) {
-      return std::abs(number.first - std::abs(value)) <= number.second + tolerance;
-    });
-  }
-
- private:
-  std::vector<std::pair<double, double>> numbers_;
-};
 
 /// The reads of all ranks at one place, beside those of one process.
 class ReadComparison {
@@ -153,28 +122,6 @@ class ReadComparison {
                        reads.values[std::min(at, reads.values.size() - 1)]);
   }
 
-  /// A number that is right when it is read may still be divided once too often, or not at all, before it is printed.
-  [[nodiscard]] std::string describe_misprint(const PrintedNumbers& of_reference,
-                                              const PrintedNumbers& of_ranks) const {
-    for (const double expected : common_multiple() ? expected_.values : std::vector<double>{}) {
-      const double slack = tolerance_ * std::abs(expected);
-      if (!of_reference.has(expected, 0) || of_ranks.has(expected, slack)) {
-        continue;
-      }
-      for (const double count : counts_) {
-        for (const double factor : {count, 1 / count}) {
-          if (count > 1 && of_ranks.has(expected * factor, slack * factor) &&
-              !of_reference.has(expected * factor, slack * factor)) {
-            return fmt::format(
-                "one process prints {:.6g}, and the ranks {:.6g}: {}", expected, expected * factor,
-                factor > 1 ? "it is summed over them, not averaged" : "it is divided by their number twice");
-          }
-        }
-      }
-    }
-    return "";
-  }
-
  private:
   // A rank's own standard deviation or correlation is near that of all samples, but need not lie on either side of it.
   [[nodiscard]] bool is_like_own_statistic(const std::vector<double>& values) const {
@@ -214,8 +161,8 @@ std::vector<report::Finding> find_wrong_numbers(const Comparison& comparison, co
   std::vector<std::map<ReadPlace, Reads>> of_repeats;
   std::ranges::transform(actual.ranks, std::back_inserter(of_ranks), reads_of);
   std::ranges::for_each(repeats, [&](const Run* run) { of_repeats.push_back(reads_of(run->ranks.front())); });
-  const PrintedNumbers printed_alone(printed.reference);
-  const PrintedNumbers printed_by_ranks(printed.actual);
+  const Misprints misprints(printed, counts);
+  std::map<std::pair<std::string, int>, ValueRange> ranges;
   std::vector<report::Finding> warnings;
   for (const auto& [place, expected] : reads_of(comparison.reference->ranks.front())) {
     const auto& [iteration, source, column] = place;
@@ -245,7 +192,10 @@ std::vector<report::Finding> find_wrong_numbers(const Comparison& comparison, co
     for (const auto& [own, others] : split_by_reduction(expected, ranks)) {
       const ReadComparison reads(own, others, tolerance, counts);
       if (summary.empty() && tolerance < tuning::kMaxSensitivity) {
-        summary = reads.is_explained() ? reads.describe_misprint(printed_alone, printed_by_ranks) : reads.describe();
+        summary = !reads.is_explained() ? reads.describe() : "";
+        if (summary.empty() && reads.common_multiple()) {
+          summary = misprints.find(ranges[{source, column}].widen(own.values, tolerance));
+        }
       }
     }
     if (!summary.empty()) {

@@ -1,15 +1,10 @@
 #pragma once
 
 #include "check/align/comparison.hpp"
+#include "check/judge/printed_numbers.hpp"
 
 // Holds the numbers that the ranks read from tensors against those that one process reads in the same line.
 namespace rankwise::check {
-
-/// What each side printed, on all its ranks.
-struct PrintedText {
-  std::string reference;
-  std::string actual;
-};
 
 /// A warning for each line, at its first step, whose number on one process is neither a rank's, nor between the ranks',
 /// nor their sum. `repeats` are further runs of the reference, which show what rounding or the clock does to a number.

@@ -96,7 +96,8 @@ class Recorder {
                          bool computed);
   /// Notes that a backward pass has reached an output of `call`.
   void record_backward(const ActiveCall& call, const std::string& source = "");
-  void record_output_gradient(const ActiveCall& call, const std::string& slot, const LocalTensor& values);
+  void record_output_gradient(const ActiveCall& call, const std::string& slot, const LocalTensor& values,
+                              bool is_in_loss = false);
 
   void record_initial_weight(int model, const std::string& name, const std::vector<std::string>& aliases,
                              const LocalTensor& values, const std::string& origin = "");

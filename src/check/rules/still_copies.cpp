@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/integers.hpp"
 #include "check/align/comparison.hpp"
 #include "check/align/slices.hpp"
 #include "check/rules/ranks.hpp"
@@ -14,9 +15,8 @@ namespace {
 /// Kept parameters that begin with the values of trained ones, as an average's or a teacher's do.
 struct ModelCopy {
   const RankLog* log = nullptr;
-  const TensorEvent* first = nullptr;     ///< Its first matrix.
-  const TensorEvent* original = nullptr;  ///< The initial value of the trained weight that `first` equals.
-  std::optional<int> moved;               ///< The first iteration that it began with other values.
+  const TensorEvent* first = nullptr;  ///< Its first matrix.
+  std::optional<int> moved;            ///< The first iteration that it began with other values.
   bool is_read = false;
 };
 
@@ -46,7 +46,7 @@ std::map<std::pair<int, std::string>, ModelCopy> model_copies(const Run& run) {
       }
       ModelCopy& copy = copies[{kept->model, kept->slot}];
       if (copy.first == nullptr) {
-        copy = {.log = &log, .first = kept, .original = trained.at(kept->hash)};
+        copy = {.log = &log, .first = kept};
       }
       copy.is_read |= log.facts.contains(facts::kReadBetweenSteps + kept->slot);
       copy.moved = is_first ? copy.moved : std::min(copy.moved.value_or(kept->iteration), kept->iteration);
@@ -57,15 +57,11 @@ std::map<std::pair<int, std::string>, ModelCopy> model_copies(const Run& run) {
 
 // The outermost calls that ran the module with the copy's first matrix. A part of the trained model has that model's.
 std::set<int> passes_of(const ModelCopy& copy) {
-  std::set<int> models{copy.first->model};
-  for (const TensorEvent* initial : copy.log->with_role(Role::kInitial)) {
-    if (initial->hash == copy.first->hash && initial->name == copy.first->name && initial != copy.original) {
-      models.insert(initial->model);
-    }
-  }
+  const std::string number = copy.log->detail_of(facts::kNumberOfModel + copy.first->slot);
+  const int model = number.empty() ? copy.first->model : base::leading_integer(number);
   std::set<int> passes;
   for (const CallEvent& call : copy.log->calls) {
-    if (call.model >= 0 && models.contains(call.model) &&
+    if (call.model >= 0 && call.model == model &&
         (copy.first->model < 0 || call.name == parent_of(path_of(*copy.first)).second)) {
       passes.insert(call.pass);
     }
@@ -73,21 +69,29 @@ std::set<int> passes_of(const ModelCopy& copy) {
   return passes;
 }
 
-// A teacher is given the samples that the model trains on. `run` has the values of its inputs.
+// A teacher is given the samples that the model trains on. A sampler is given those only in its last call of a step,
+// if at all. `run` has the values of their inputs.
 bool is_teacher(const Run& run, const ModelCopy& copy) {
   const std::set<int> passes = passes_of(copy);
   std::set<std::uint64_t> trained;
-  std::vector<std::uint64_t> given;
+  std::map<int, std::map<int, SliceHashes>> given;  // By iteration and pass.
   for (const TensorEvent* input : copy.log->with_role(Role::kInput)) {
     const bool is_trained = copy.log->trained_passes.contains(input->call);
     if (!input->shape.empty() && (is_trained || passes.contains(input->call))) {
       const SliceHashes samples = hash_slices(run.open(*input), 0);
-      trained.insert(samples.begin(), is_trained ? samples.end() : samples.begin());
-      given.insert(given.end(), samples.begin(), passes.contains(input->call) ? samples.end() : samples.begin());
+      if (is_trained) {
+        trained.insert(samples.begin(), samples.end());
+      } else {
+        std::ranges::copy(samples, std::back_inserter(given[input->iteration][input->call]));
+      }
     }
   }
+  const auto has_trained_sample = [&](const auto& pass) {
+    return std::ranges::any_of(pass.second, [&](std::uint64_t sample) { return trained.contains(sample); });
+  };
   return std::ranges::any_of(passes, [&](int pass) { return copy.log->trained_passes.contains(pass); }) ||
-         std::ranges::any_of(given, [&](std::uint64_t sample) { return trained.contains(sample); });
+         std::ranges::any_of(given,
+                             [&](const auto& step) { return std::ranges::all_of(step.second, has_trained_sample); });
 }
 
 // Why the copy seems meant to follow its model, or null. A model that was split or rebuilt may just be left over.

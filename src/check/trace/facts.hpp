@@ -48,6 +48,8 @@ inline constexpr const char* kOwnDraws = "own_draws";
 inline constexpr const char* kPassesLeftOut = "passes_left_out";
 /// Detail: at the first recorded training pass, the last batch's number in its epoch, a space, and its sampler's seed.
 inline constexpr const char* kPosition = "position";
+/// Followed by the class and line of a kept model that has been called. Detail: its number in those calls.
+inline constexpr const char* kNumberOfModel = "model ";
 /// Followed by a model's class and line: between two steps, the program has computed with its kept parameters.
 inline constexpr const char* kReadBetweenSteps = "read ";
 inline constexpr const char* kRecomputes = "recomputes";  ///< Activation checkpointing has computed something again.

@@ -53,5 +53,12 @@ TEST_F(ReportedNumbers, AReducedNumberIsJudgedApartFromTheOthersInItsLine) {
   EXPECT_EQ(find_wrong_numbers(comparison_, {}, {}).at(0).summary, "one process reads 2.5, and the ranks 2.75");
 }
 
+TEST(Misprints, AnAverageOfTheReadValuesCountsButNotAnotherLabelsNumber) {
+  const Misprints misprints({"Test: loss 1.1583  time 0.250", "Test: loss 2.3166  rate 0.500"}, {1, 2});
+  EXPECT_THAT(misprints.find(ValueRange().widen({1.1, 1.2}, 0)), HasSubstr("prints 1.1583, and the ranks 2.3166"));
+  EXPECT_EQ(misprints.find(ValueRange().widen({1.2, 1.3}, 0)), "");
+  EXPECT_EQ(misprints.find(ValueRange().widen({0.25}, 0)), "");
+}
+
 }  // namespace
 }  // namespace rankwise::check::synthetic

@@ -32,7 +32,10 @@ class Model(nn.Module):
         self.embed, self.mix, self.head = nn.Embedding(11, 16), nn.Linear(16, 16), nn.Linear(16, 11)
 
     def forward(self, tokens, labels=None):
-        logits = self.head(Passed.apply(self.mix(self.embed(tokens))).tanh())
+        scores = self.mix(self.embed(tokens))
+        logits = self.head(Passed.apply(scores).tanh())
+        if variant == "balanced":
+            return logits, scores
         return logits if labels is None else token_loss(logits, labels)
 
 
@@ -44,4 +47,10 @@ for tokens, labels in torch.randint(11, (4, 2, 8, 9)):
     tokens, labels = tokens.chunk(world)[rank], labels.chunk(world)[rank]
     if bug == "shifted" and rank == 1:
         labels = labels.roll(1, 1)
+    if variant == "balanced":
+        logits, scores = model(tokens)
+        load = (scores > 0).float().mean((0, 1))
+        load = load if bug == "own_load" else summed(load) / world
+        step(optimizer, token_loss(logits, labels) + (load * scores.sigmoid()).mean())
+        continue
     step(optimizer, model(tokens, labels) if variant == "inside" else token_loss(model(tokens), labels))

@@ -27,7 +27,8 @@ class Block(nn.Module):
 
 net = mlp(Block()) if variant in ("checkpoint", "reentrant") else mlp(nn.LayerNorm(16))
 net = net.bfloat16() if bug == "rounded_away" else net
-other = copy.deepcopy(net).requires_grad_(False) if variant in ("teacher", "sampler") else None
+teacher = copy.deepcopy(net).requires_grad_(False) if variant in ("teacher", "sampler") else None
+other = copy.deepcopy(teacher) if variant == "sampler" else None
 model = nn.parallel.DistributedDataParallel(net)
 trained = list(net.parameters())
 optimizer = torch.optim.AdamW(trained[:-2] if bug == "left_out" else trained, lr=1e-3)
@@ -42,9 +43,10 @@ for epoch in range(1 if variant != "permuted" else 4):
     for x, y in data:
         with torch.no_grad():
             if variant == "teacher":
-                y = (y + other(x)) / 2
+                y = (y + teacher(x)) / 2
             if variant == "sampler":
                 x = x + other(x.flip(1)).repeat(1, 2)
+                y = y + other(x) + teacher(x)
         F.mse_loss(model(x.to(trained[0].dtype)).float(), y).backward()
         nn.utils.clip_grad_norm_(trained, 0.1)
         optimizer.step()

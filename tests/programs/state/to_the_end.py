@@ -10,11 +10,14 @@ from job import bug, mlp, rank, samples, step, summed, variant, world
 from safetensors.torch import save_file
 from torch import nn
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 net = mlp(nn.BatchNorm1d(16)) if variant == "batch_norm" else mlp()
 model = fully_shard(net) if variant == "sharded" else nn.parallel.DistributedDataParallel(net)
 optimizer = torch.optim.AdamW(net.parameters(), lr=0.02)
+if variant == "zero":
+    optimizer = ZeroRedundancyOptimizer(net.parameters(), torch.optim.AdamW, lr=0.02)
 x, y = samples(124)
 train = TensorDataset(x[:101], y[:101])
 held_out = TensorDataset(*(each[101 : 124 if bug == "padded_evaluation" else 121] for each in (x, y)))
@@ -45,6 +48,8 @@ for epoch in range(40 if variant == "long" else 3):
     dist.all_reduce(sums)
     print(f"evaluation {sums[0] / sums[1]:.5f}")
 
+    if variant == "zero" and (epoch == 0 or bug != "consolidated_once" or world == 1):
+        optimizer.consolidate_state_dict()
     if variant == "sharded":
         net.reshard()
         whole = {

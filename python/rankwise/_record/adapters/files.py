@@ -2,13 +2,14 @@
 
 import contextlib
 import os
+import sys
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from rankwise._launch.imports import after_import
-from rankwise._record import current
+from rankwise._record import current, sources
 from rankwise._record.patching import replaces
 
 
@@ -32,7 +33,9 @@ def _hook_torch() -> None:
     @replaces(torch, "save")
     def saved(obj: object, f: Any, *args: Any, **kwargs: Any) -> None:
         save(obj, f, *args, **kwargs)
-        _after_saving(f, lambda: obj)
+        # PyTorch saves to memory in order to send, as ZeroRedundancyOptimizer does with its state.
+        if not sys._getframe(1).f_code.co_filename.startswith(sources.TORCH + os.sep):
+            _after_saving(f, lambda: obj)
 
     @replaces(torch, "load")
     def loaded(f: Any, *args: Any, **kwargs: Any) -> Any:
