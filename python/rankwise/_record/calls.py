@@ -32,9 +32,9 @@ def _nearest_outputs(tensors: list[Tensor]) -> Iterator[dict[str, Any]]:
 def _sources(outputs: list[Tensor], call: int) -> set[int]:
     """The nearest earlier calls that `outputs` depend on. Tags their autograd nodes, where later walks end."""
     found = {metadata["rankwise"] for metadata in _nearest_outputs(outputs)}
-    for node in (tensor.grad_fn for tensor in outputs):
-        if node is not None:
-            node.metadata["rankwise"] = call
+    nodes: list[Any] = [tensor.grad_fn for tensor in outputs if tensor.grad_fn is not None]
+    for node in nodes:
+        node.metadata["rankwise"] = call
     return found
 
 
@@ -104,11 +104,12 @@ class Calls:
     def _hook_gradients(self, call: Call, outputs: list[tuple[str, Tensor]]) -> None:
         """The gradients of outputs show a rank's own loss, and where in the backward pass a fault begins."""
         for slot, tensor in outputs:
-            if tensor.grad_fn is None:
+            node: Any = tensor.grad_fn
+            if node is None:
                 continue
 
             @never_compiled
-            def record(gradient: Tensor | None, slot: str = slot, metadata: Any = tensor.grad_fn.metadata) -> None:
+            def record(gradient: Tensor | None, slot: str = slot, metadata: Any = node.metadata) -> None:
                 self.has_had_gradient = True
                 if gradient is not None and (data := local_data(gradient)) is not None:
                     self._trace.record_backward(call, self._backward_source)

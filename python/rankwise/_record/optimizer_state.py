@@ -53,5 +53,6 @@ class OptimizerStates:
             for slot, value in (state if isinstance(state, dict) and state else dropped).items():
                 with unobserved():
                     if (values := _values_of(p, value, str(slot))) is not None:
-                        slots.add(str(slot)) if slot == "step" or value.shape == p.holder.shape else None
+                        if slot == "step" or getattr(value, "shape", None) == p.holder.shape:
+                            slots.add(str(slot))
                         trace.record_lasting("optimizer_state", p.model, p.name, str(slot), True, values)

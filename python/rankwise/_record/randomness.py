@@ -95,7 +95,7 @@ def install() -> None:
         if _on_dropout is not None and self.dropout:
             self.dropout = 0.0
             _dropout_removed()
-        update_weights(self)  # type: ignore[no-untyped-call]
+        update_weights(self)
 
 
 class DrawDetector:

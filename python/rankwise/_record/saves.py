@@ -15,6 +15,7 @@ from rankwise._record import adapters, sources
 from rankwise._record.tensors import local_data, placement_of, tensors_in
 from rankwise._record.trace import Trace, unobserved
 
+DISTRIBUTED = "torch.distributed.checkpoint"
 MAX_DEPTH = 8
 _WRAPPERS = adapters.WRAPPED_ATTRIBUTES | {"module"}
 
@@ -34,7 +35,7 @@ def _entries_of(content: object) -> dict[str, Tensor]:
 
 def _read_distributed(folder: str) -> dict[str, Tensor]:
     """What is on disk, since ranks that use one key for different tensors overwrite each other only there."""
-    package = sys.modules["torch.distributed.checkpoint"]
+    package = sys.modules[DISTRIBUTED]
     reader = package.FileSystemReader(folder)
     content = {
         name: torch.empty(entry.size, dtype=entry.properties.dtype, device="cpu")
@@ -82,7 +83,7 @@ class Saves:
             folder, source, finished = self._written.pop(0)
             try:
                 self._record(folder, source, finished, _entries_of(_read_distributed(folder)))
-            except (OSError, torch.distributed.checkpoint.CheckpointException):
+            except (OSError, sys.modules[DISTRIBUTED].CheckpointException):
                 self._trace.note_unchecked(os.path.basename(folder), "it could not be read back", False)
 
     def finish(self) -> None:

@@ -6,6 +6,7 @@
 #include "check/align/activation_map.hpp"
 #include "check/align/comparison.hpp"
 #include "check/align/pass_matcher.hpp"
+#include "check/align/running_statistics.hpp"
 #include "check/align/tuning.hpp"
 #include "check/trace/facts.hpp"
 
@@ -44,7 +45,8 @@ bool is_numbered_through_batch(const TensorPair& pair) {
 
 class ActivationPairBuilder {
  public:
-  explicit ActivationPairBuilder(Comparison& comparison) : comparison_(comparison), passes_(comparison) {}
+  explicit ActivationPairBuilder(Comparison& comparison)
+      : comparison_(comparison), passes_(comparison), statistics_(comparison) {}
 
   void build() {
     for (const Pass& pass : passes_.actual()) {
@@ -158,24 +160,16 @@ class ActivationPairBuilder {
     }
   }
 
-  // Each rank's BatchNorm keeps running statistics of its own, and the reference has those of the first.
-  [[nodiscard]] bool has_own_running_statistics(const Pass& pass) const {
-    const auto is_training_call = [&](const CallEvent& call) {
-      return call.batch_statistics && call.model == pass.root().model && call.id < pass.root().id;
-    };
-    return !pass.is_trained() && !comparison_.layout.paired && pass.log != comparison_.actual->ranks.data() &&
-           comparison_.batch_is_split && std::ranges::any_of(pass.log->calls, is_training_call) &&
-           std::ranges::none_of(pass.calls, [](const ModuleCall& call) { return call.event->batch_statistics; });
-  }
-
   void add_pass(const Pass& pass) {
     const std::vector<SampleMap>& sample_maps = passes_.sample_maps_of(pass);
-    if (has_own_running_statistics(pass) || sample_maps.empty()) {
+    const bool has_own_statistics = comparison_.batch_is_split && statistics_.are_own_in(pass);
+    if (has_own_statistics || sample_maps.empty()) {
       comparison_.unmatched_iterations.insert(pass.root().iteration);
     }
-    if (has_own_running_statistics(pass)) {
+    if (has_own_statistics) {
+      comparison_.own_evaluations.try_emplace(pass.root().iteration, &pass.root());
       for (const RecordedTensor& output : pass.calls.back().outputs) {
-        add_unchecked(pass, *output.event, "it is an evaluation with that rank's own running statistics");
+        add_unchecked(pass, *output.event, "it is an evaluation with the ranks' own running statistics");
       }
       return;
     }
@@ -212,6 +206,7 @@ class ActivationPairBuilder {
 
   Comparison& comparison_;
   PassMatcher passes_;
+  RunningStatistics statistics_;
   std::map<const TensorEvent*, TensorPair> pairs_;
   std::set<std::pair<const TensorEvent*, IndexMap>> sample_sets_;
   std::map<std::string, report::Unchecked> left_out_;

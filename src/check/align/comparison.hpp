@@ -29,7 +29,9 @@ struct Comparison {
   std::set<const TensorEvent*> padded;  ///< The ranks' inputs and outputs for a batch that the reference pads further.
   std::vector<report::Unchecked> unchecked;       ///< One item for each tensor that was not compared.
   std::vector<std::string> inconclusive_reasons;  ///< Each rules out a passing verdict.
-  std::set<int> unmatched_iterations;             ///< Those with a pass of the ranks that could not be compared.
+  /// By iteration, a pass that was left out because it reads running statistics that are the ranks' own.
+  std::map<int, const CallEvent*> own_evaluations;
+  std::set<int> unmatched_iterations;  ///< Those with a pass of the ranks that could not be compared.
 
   /// Pairs in the phases `state` and `save`, in order. Their iteration is the one that they follow, or -1.
   std::vector<TensorPair> state;

@@ -160,7 +160,6 @@ class ParameterPairBuilder {
   // An average that is made before the weights are broadcast may be overwritten by its first update. Returns the
   // iteration after which its copies agree, if that precedes its first call.
   [[nodiscard]] std::optional<int> equalised_before_use(size_t index) const {
-    const RecordedTensor& source = comparison_.layout.reference[index];
     const auto copies_agree = [&](int iteration) {
       const MappedParameter& first = mapped_[index].front();
       return std::ranges::all_of(mapped_[index], [&](const MappedParameter& other) {
@@ -168,12 +167,19 @@ class ParameterPairBuilder {
                                                                    weights_at(first.parameter->initial, iteration).hash;
       });
     };
-    if (copies_agree(-1) || has_gradient(source)) {
+    if (copies_agree(-1) || has_gradient(comparison_.layout.reference[index])) {
       return std::nullopt;
     }
-    const auto call = std::ranges::find(source.log->calls, parent_of(path_of(*source.event)),
-                                        [](const CallEvent& each) { return ModulePath{each.model, each.name}; });
-    for (int iteration = 0; call != source.log->calls.end() && iteration < call->iteration; ++iteration) {
+    std::optional<int> first_call;
+    for (const MappedParameter& mapped : mapped_[index]) {
+      const RecordedTensor& copy = mapped.parameter->initial;
+      const auto call = std::ranges::find(copy.log->calls, parent_of(path_of(*copy.event)),
+                                          [](const CallEvent& each) { return ModulePath{each.model, each.name}; });
+      if (call != copy.log->calls.end()) {
+        first_call = std::min(first_call.value_or(call->iteration), call->iteration);
+      }
+    }
+    for (int iteration = 0; iteration < first_call.value_or(0); ++iteration) {
       if (copies_agree(iteration)) {
         return iteration;
       }

@@ -29,6 +29,8 @@ inline constexpr int kStepsAfterWait = 2;
 
 /// Two correct runs drift apart, so beyond this many steps the reference takes the ranks' weights after each.
 inline constexpr int kStepsWithoutRestart = 8;
+/// Steps that the check has added itself are restarted only if drift has made the sensitivity this coarse.
+inline double drifted_sensitivity(tensor::DType precision) { return tensor::size_of(precision) == 2 ? 0.3 : 0.01; }
 /// Each test of whether training reads a buffer costs a run.
 inline constexpr int kBufferTests = 4;
 /// A program may save its best weights before the checkpoint that it resumes from.

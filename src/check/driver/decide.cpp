@@ -54,6 +54,16 @@ void use_eager_reference(CheckRuns& runs, Decision& decision) {
   }
 }
 
+void restart_drifting_reference(CheckRuns& runs, Decision& decision) {
+  const Judgement& judgement = decision.judgement;
+  if (runs.has_noise() && !is_mismatch(judgement.report) && judgement.why_no_reference.empty() &&
+      judgement.typical_sensitivity > tuning::drifted_sensitivity(precision_of(runs.reference.front())) &&
+      restart_each_step(runs)) {
+    decision.judgement = runs.judge();
+    measure_noise(runs, decision);
+  }
+}
+
 void check_compiled_reference(CheckRuns& runs, Decision& decision) {
   if (decision.compiled_reference.empty() || is_mismatch(decision.judgement.report)) {
     return;
@@ -90,6 +100,7 @@ Judgement decide(CheckRuns& runs) {
   for (const auto stage : {
            use_eager_reference,
            measure_noise,
+           restart_drifting_reference,
            test_buffers,
            check_reference_repeats,
            check_compiled_reference,

@@ -138,35 +138,43 @@ void replay_ranks_data(CheckRuns& runs) {
   }
 }
 
-// Rounding grows from step to step, in the noise runs too, until any fault would pass. So in a long check each step of
-// the reference begins from the ranks' weights. Its optimizer state follows from the same gradients, and stays its own.
-void restart_each_step(CheckRuns& runs) {
-  const Comparison* comparison = runs.comparison();
-  if (comparison == nullptr || comparison->iterations <= tuning::kStepsWithoutRestart || !runs.options.has_own_steps ||
-      runs.options.exact || runs.is_repeat()) {
-    return;
-  }
-  if (const Judgement judgement = runs.judge(); judgement.report.verdict == Verdict::kIdentical ||
-                                                begins_in_init(judgement.report) || judgement.has_other_samples) {
-    return;
-  }
-  try {
-    runs.replay[kReplayedRestarts] =
-        plan_restarts(*comparison, runs.workspace.claim("restarts"), runs.workspace.path() / run_names::kActual);
-    runs.record_reference();
-    runs.neutralised.emplace_back(
-        "each step of the reference began from the ranks' weights, so the sensitivity is that of one step");
-  } catch (const EarlyVerdict&) {
-    runs.replay.erase(kReplayedRestarts);
-    runs.record_reference();
+// Steps that were added because a weight moves slowly must not be restarted, so that a wrong update can add up.
+void restart_long_check(CheckRuns& runs) {
+  if (runs.options.has_own_steps) {
+    restart_each_step(runs);
   }
 }
 
 }  // namespace
 
+// Rounding grows from step to step, in the noise runs too, until any fault would pass. The reference's optimizer state
+// follows from the same gradients as the ranks', and stays its own.
+bool restart_each_step(CheckRuns& runs) {
+  const Comparison* comparison = runs.comparison();
+  if (comparison == nullptr || comparison->iterations <= tuning::kStepsWithoutRestart ||
+      runs.replay.contains(kReplayedRestarts) || runs.options.exact || runs.is_repeat()) {
+    return false;
+  }
+  if (const Judgement judgement = runs.judge(); judgement.report.verdict == Verdict::kIdentical ||
+                                                begins_in_init(judgement.report) || judgement.has_other_samples) {
+    return false;
+  }
+  runs.replay[kReplayedRestarts] =
+      plan_restarts(*comparison, runs.workspace.claim("restarts"), runs.workspace.path() / run_names::kActual);
+  try {
+    runs.record_reference();
+    runs.neutralised.emplace_back(
+        "each step of the reference began from the ranks' weights, so the sensitivity is that of one step");
+  } catch (const EarlyVerdict&) {
+    runs.replay[kReplayedRestarts].clear();
+    runs.record_reference();
+  }
+  return true;
+}
+
 void neutralise(CheckRuns& runs) {
   for (const auto stage : {lower_loss_scale, share_seed, require_shared_inputs, sync_initial_weights, replay_ranks_data,
-                           restart_each_step}) {
+                           restart_long_check}) {
     stage(runs);
   }
 }

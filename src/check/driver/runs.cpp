@@ -145,6 +145,7 @@ Recording CheckRuns::try_actual(const std::string& name, const RecordSettings& c
 
 void CheckRuns::record_reference() {
   traces_.reset();
+  noise_.clear();
   replay_file_ = replay.empty() ? "" : write_replay("replay.json", replay);
   Recording recording = try_reference(reference_name_, for_rules(settings));
   if (reference_waits_.is_first_wait(recording)) {

@@ -57,6 +57,10 @@ report::Report check_resuming(CheckRuns& runs);
 /// Removes the differences that are no fault, recording either side again as needed.
 void neutralise(CheckRuns& runs);
 
+/// In a long check, makes each step of the reference begin from the ranks' weights. Returns whether it was recorded
+/// again.
+bool restart_each_step(CheckRuns& runs);
+
 // advice.cpp
 
 /// Names the option or the setting that would help: for a judged program, and for one that ended before any model call.

@@ -227,7 +227,11 @@ Reason reason_for_difference(const Comparison& comparison, const JudgedPair& fir
         "SyncBatchNorm or GroupNorm for one check",
         pair.display_name());
   }
-  if (const CallEvent* call = call_with_own_statistics(comparison, pair, iteration)) {
+  // An evaluation that was left out may have been a teacher's.
+  const auto left_out = comparison.own_evaluations.find(pair.iteration);
+  if (const CallEvent* call = left_out != comparison.own_evaluations.end()
+                                  ? left_out->second
+                                  : call_with_own_statistics(comparison, pair, iteration)) {
     return fmt::format("{} reads running statistics that are each rank's own; use SyncBatchNorm for one check",
                        describe_module(*call));
   }

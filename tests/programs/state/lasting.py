@@ -43,7 +43,9 @@ class Router(nn.Module):
         return x * (1 + chosen)
 
 
-middle = {"buffers": [Centred()], "router": [Router()], "batch_norm": [nn.BatchNorm1d(16)]}.get(variant, [])
+middle = {"buffers": [Centred()], "router": [Router()], "batch_norm": [nn.BatchNorm1d(16)]}.get(
+    variant.removesuffix("_average"), []
+)
 net = mlp(*middle)
 average = copy.deepcopy(net).requires_grad_(False) if variant.endswith("average") else None
 if variant == "sharded_average":
@@ -69,4 +71,8 @@ for number, (x, y) in enumerate(batches(14)):
         with torch.no_grad():
             for slow, fast in zip(average.parameters(), net.parameters(), strict=True):
                 (slow.lerp if bug == "out_of_place" else slow.lerp_)(fast, 0.1 * (world if bug == "decay" else 1))
+            for slow, fast in zip(average.buffers(), net.buffers(), strict=True):
+                slow.copy_(fast)
+            if variant == "batch_norm_average":
+                average.eval()(x)
 dist.destroy_process_group()

@@ -13,7 +13,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
-net = mlp(nn.BatchNorm1d(16)) if variant == "batch_norm" else mlp()
+net = mlp(nn.BatchNorm1d(16)) if variant.endswith("batch_norm") else mlp()
 model = fully_shard(net) if variant == "sharded" else nn.parallel.DistributedDataParallel(net)
 optimizer = torch.optim.AdamW(net.parameters(), lr=0.02)
 if variant == "zero":
@@ -39,6 +39,8 @@ for epoch in range(40 if variant == "long" else 3):
             print(f"own loss {loss.item():.5f}, {seconds.item():.2f} s")
             print(f"loss {total.item() / (1 if bug == 'undivided' else world):.5f}")
     print(f"epoch {losses / len(loader):.5f}")
+    for statistic in net.buffers() if variant == "averaged_batch_norm" else ():
+        statistic.copy_(summed(statistic) / world)
     model.eval()
     sums, results = torch.zeros(2), []
     with torch.no_grad():
