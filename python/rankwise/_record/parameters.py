@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from rankwise._linked import _recorder
 from rankwise._linked._recorder import LocalTensor
-from rankwise._record import adapters, models, randomness, unwritten
+from rankwise._record import adapters, models, randomness, shadows, unwritten
 from rankwise._record.layout import Parameter, Placement
 from rankwise._record.tensors import PRECISIONS, gradient_of, local_data, why_unreadable
 from rankwise._record.trace import Trace, unobserved
@@ -21,10 +21,12 @@ def has_own_hook(hooks: Iterable[object]) -> bool:
     return not all(str(getattr(hook, "__module__", "")).startswith("torch.") for hook in hooks)
 
 
-def _load(file: str, parameter: Parameter, data: Tensor) -> None:
+def _load(file: str, parameter: Parameter, data: Tensor, copies: Iterable[Tensor] = ()) -> None:
     """Unseen by autograd, whose graph may still hold the weight."""
     with unobserved():
         data.data.copy_(_recorder.load_tensor(file))
+        for copy in copies:
+            copy.data.copy_(data)
         if parameter.copy is not None:
             parameter.copy.data.copy_(data.flatten())
 
@@ -189,10 +191,13 @@ class Parameters:
             return
         trained = sum(data.nbytes for p, (data, _) in readable if p.holder.requires_grad)
         trace.require_space(sum(data.nbytes for _, (data, _) in readable), trained)
+        files = trace.replay.get("weights", {})
+        with unobserved():
+            copies = shadows.copies_of(new) if files and trace.iteration == 0 else {}
         for p, (data, placement) in readable:
             self._has_initial.add((p.model, p.name))
-            if file := trace.replay.get("weights", {}).get(trace.replay_key(p.model, p.name)):
-                _load(file, p, data)
+            if file := files.get(trace.replay_key(p.model, p.name)):
+                _load(file, p, data, copies.get(p.name, []))
             with unobserved():
                 origin = _recorder.origin_of(data)
                 trace.record_initial_weight(p.model, p.name, p.aliases, LocalTensor(data, placement), origin)

@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import Tensor
 
-from rankwise._record import sources
+from rankwise._record import models, sources
 from rankwise._record.layout import Parameter
 from rankwise._record.tensors import local_data
 
@@ -110,3 +110,19 @@ def find(parameters: list[Parameter], needs_values: bool) -> list[Shadow]:
             labels[label] += 1
             found[label, id(container)] = Shadow(label + f"#{labels[label]}" * (labels[label] > 1), read, names)
     return list(found.values())
+
+
+def copies_of(parameters: list[Parameter]) -> dict[str, list[Tensor]]:
+    """By name, the local data of the parameters' equals in shadows, and in modules that have an equal of each."""
+    found = [entry for shadow in find(parameters, True) for entry in shadow.tensors()]
+    for root in models.roots():
+        members = list(models.walk(root))
+        weights = {each.name: each.holder for each in models.parameters_of(-1, members)}
+        for prefix in {f"{name}.".lstrip(".") for name, _ in members}:
+            if all(p.span is None and _is_copy(weights.get(prefix + p.name), p, True) for p in parameters):
+                found += [(p.name, weights[prefix + p.name]) for p in parameters]
+    copies: dict[str, list[Tensor]] = {}
+    for name, tensor in found:
+        if (data := local_data(tensor)) is not None:
+            copies.setdefault(name, []).append(data)
+    return copies

@@ -94,6 +94,18 @@ void sync_initial_weights(CheckRuns& runs) {
   runs.record_reference();
 }
 
+// Whether a pass that draws or normalises has inputs of one shape, which it may concatenate, as with several crops.
+bool is_given_several_views(const RankLog& log) {
+  std::set<int> passes;
+  std::ranges::for_each(log.with_role(Role::kDraw), [&](const TensorEvent* draw) { passes.insert(draw->call); });
+  std::ranges::for_each(log.calls,
+                        [&](const CallEvent& call) { passes.insert(call.batch_statistics ? call.pass : -1); });
+  std::set<std::tuple<int, tensor::Shape, tensor::DType>> seen;
+  return std::ranges::any_of(log.data_inputs(), [&](const TensorEvent* input) {
+    return passes.contains(input->call) && !seen.emplace(input->call, input->shape, input->dtype).second;
+  });
+}
+
 // Gives the reference what is rightly the ranks' own. If it fails with that, it is recorded again without.
 void replay_ranks_data(CheckRuns& runs) {
   const Comparison* comparison = runs.comparison();
@@ -122,6 +134,10 @@ void replay_ranks_data(CheckRuns& runs) {
     if (fact_of(runs.reference, facts::kGuessedJoin) && !runs.replay.contains(kReplayedBatches) &&
         !runs.judge().why_no_reference.empty()) {
       runs.replay[kReplayedDraws][kGrowingDim] = 1;
+      runs.record_reference();
+    }
+    if (is_given_several_views(runs.actual.back().ranks.front()) && !runs.judge().why_no_reference.empty()) {
+      runs.replay[kReplayedDraws][kViewsFirst] = true;
       runs.record_reference();
     }
     std::ranges::copy(plan.neutralised, std::back_inserter(runs.neutralised));

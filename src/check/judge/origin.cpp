@@ -78,7 +78,7 @@ bool has_right_part(const JudgedPair& judged) {
 
 }  // namespace
 
-ErrorFlow::ErrorFlow(const std::vector<JudgedPair>& all) {
+ErrorFlow::ErrorFlow(const Comparison& comparison, const std::vector<JudgedPair>& all) : comparison_(comparison) {
   for (const JudgedPair& judged : all) {
     const TensorPair& pair = *judged.pair;
     if (pair.phase != Phase::kForward) {
@@ -139,6 +139,13 @@ ErrorFlow::Reach ErrorFlow::reach_of(const JudgedPair& judged) {
 
 bool ErrorFlow::is_right_elsewhere(const JudgedPair& judged) const {
   const auto right = last_right_iteration_.find(judged.pair->series());
+  // What a module makes of padding depends on its length, and is no error if it is masked later.
+  const auto is_wrong_unpadded = [&](const Shard& shard) {
+    return judged.limit.ratio(shard.distance) > 1 && !comparison_.padded.contains(shard.value.terms.front().event);
+  };
+  if (!comparison_.padded.empty() && std::ranges::none_of(judged.pair->shards, is_wrong_unpadded)) {
+    return false;
+  }
   // Being right in the first step says little of later ones: outputs with and without a bias agree while it is zero.
   return is_suspect(judged) && right != last_right_iteration_.end() &&
          (right->second > 0 || judged.pair->iteration == 0);

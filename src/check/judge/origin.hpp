@@ -8,7 +8,7 @@ namespace rankwise::check {
 /// Follows the error of a wrong output through the reference's call graph.
 class ErrorFlow {
  public:
-  explicit ErrorFlow(const std::vector<JudgedPair>& all);
+  ErrorFlow(const Comparison& comparison, const std::vector<JudgedPair>& all);
 
   enum class Reach : std::uint8_t {
     kCleared,         ///< Right results are computed from the output, which may be another form of the reference's.
@@ -33,6 +33,7 @@ class ErrorFlow {
   using Graph = std::map<int, Call>;
 
   std::map<std::pair<const RankLog*, int>, Graph> graphs_;  // By log and iteration.
+  const Comparison& comparison_;
   std::map<TensorPair::Series, int> last_right_iteration_;
 };
 

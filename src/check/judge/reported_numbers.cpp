@@ -38,19 +38,44 @@ std::map<ReadPlace, Reads> reads_of(const RankLog& log) {
 /// One process's reads at one place, and each rank's.
 using PlaceReads = std::pair<Reads, std::map<int, Reads>>;
 
+// Drops the fractions that every rank has read too, since the ranks may read them in another order.
+PlaceReads without_equal_values(PlaceReads reads, double tolerance) {
+  auto& [expected, ranks] = reads;
+  const auto drop = [](Reads& from, std::ptrdiff_t at) {
+    from.values.erase(from.values.begin() + at);
+    from.is_reduced.erase(from.is_reduced.begin() + at);
+  };
+  const auto has_as_many = [&](const auto& rank) { return rank.second.values.size() == expected.values.size(); };
+  const bool is_short = expected.values.size() <= tuning::kMaxReorderedReads;
+  for (auto i = is_short && std::ranges::all_of(ranks, has_as_many) ? std::ssize(expected.values) : 0; i-- > 0;) {
+    const double value = expected.values[i];
+    const auto place_in = [&](const Reads& own) {
+      const auto is_equal = [&](double other) { return std::abs(other - value) <= tolerance * std::abs(value); };
+      return std::ranges::find_if(own.values, is_equal) - own.values.begin();
+    };
+    const auto has_it = [&](const auto& rank) { return place_in(rank.second) < std::ssize(rank.second.values); };
+    if (value != std::round(value) && std::ranges::all_of(ranks, has_it)) {
+      drop(expected, i);
+      std::ranges::for_each(ranks, [&](auto& rank) { drop(rank.second, place_in(rank.second)); });
+    }
+  }
+  return reads;
+}
+
 // A logger reads all its numbers in one line. The reduced ones must not be lost among those that are a rank's own.
-std::vector<PlaceReads> split_by_reduction(const Reads& expected, const std::map<int, Reads>& ranks) {
+std::vector<PlaceReads> split_by_reduction(const PlaceReads& reads) {
+  const auto& [expected, ranks] = reads;
   const std::vector<bool>& is_reduced = ranks.begin()->second.is_reduced;
   const auto has_same_turns = [&](const auto& rank) { return rank.second.is_reduced == is_reduced; };
   if (is_reduced.size() != expected.values.size() || !std::ranges::all_of(ranks, has_same_turns)) {
-    return {{expected, ranks}};
+    return {reads};
   }
   std::vector<PlaceReads> parts(2);
   for (size_t i = 0; i < is_reduced.size(); ++i) {
     auto& [own, of_ranks] = parts[is_reduced[i] ? 0 : 1];
     own.values.push_back(expected.values[i]);
-    for (const auto& [rank, reads] : ranks) {
-      of_ranks[rank].values.push_back(reads.values[i]);
+    for (const auto& [rank, all] : ranks) {
+      of_ranks[rank].values.push_back(all.values[i]);
     }
   }
   std::erase_if(parts, [](const PlaceReads& part) { return part.second.empty(); });
@@ -188,15 +213,19 @@ std::vector<report::Finding> find_wrong_numbers(const Comparison& comparison, co
       const double change = found == repeat.end() ? HUGE_VAL : std::abs(found->second.total() - expected.total());
       tolerance = std::max(tolerance, tuning::margin(precision) * ratio_to(change, std::abs(expected.total())));
     }
+    if (tolerance >= tuning::kMaxSensitivity) {
+      continue;
+    }
+    const PlaceReads rest = without_equal_values({expected, ranks}, tolerance);
+    bool is_any_shared = rest.first.values.size() < expected.values.size();
     std::string summary;
-    for (const auto& [own, others] : split_by_reduction(expected, ranks)) {
+    for (const auto& [own, others] : split_by_reduction(rest)) {
       const ReadComparison reads(own, others, tolerance, counts);
-      if (summary.empty() && tolerance < tuning::kMaxSensitivity) {
-        summary = !reads.is_explained() ? reads.describe() : "";
-        if (summary.empty() && reads.common_multiple()) {
-          summary = misprints.find(ranges[{source, column}].widen(own.values, tolerance));
-        }
-      }
+      summary = summary.empty() && !reads.is_explained() ? reads.describe() : summary;
+      is_any_shared |= reads.common_multiple().has_value();
+    }
+    if (summary.empty() && is_any_shared) {
+      summary = misprints.find(ranges[{source, column}].widen(expected.values, tolerance));
     }
     if (!summary.empty()) {
       report::Finding& warning = warnings.emplace_back(report::Finding{

@@ -48,7 +48,7 @@ class Judge {
         state_(apply_limits(comparison.state,
                             options.ignores_state ? std::vector<Limit>{} : limits_of_state(comparison, noise),
                             options)),
-        flow_(judged_) {
+        flow_(comparison, judged_) {
     for (const JudgedPair& judged : judged_) {
       iterations_[judged.pair->iteration].push_back(&judged);
     }
@@ -130,11 +130,7 @@ class Judge {
 
   void find_harmless_error() {
     const auto first = std::ranges::find_if(judged_, [&](const JudgedPair& judged) {
-      const auto is_right_or_padded = [&](const Shard& shard) {
-        return judged.limit.ratio(shard.distance) <= 1 || comparison_.padded.contains(shard.value.terms.front().event);
-      };
-      return flow_.is_right_elsewhere(judged) && !judged.is_partial && !judged.pair->is_ambiguous &&
-             (comparison_.padded.empty() || !std::ranges::all_of(judged.pair->shards, is_right_or_padded));
+      return flow_.is_right_elsewhere(judged) && !judged.is_partial && !judged.pair->is_ambiguous;
     });
     if (first != judged_.end() && options_.same_program) {
       result_.harmless_error = *first;

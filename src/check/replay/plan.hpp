@@ -16,6 +16,8 @@ inline constexpr const char* kReplayedRestarts = "restarts";
 inline constexpr const char* kReplayedWeights = "weights";
 /// Within kReplayedDraws: the dimension along which to try joining draws of the size that the reference asks for.
 inline constexpr const char* kGrowingDim = "growing_dim";
+/// Within kReplayedDraws: where a sample has several rows, they are those of one view after another, not consecutive.
+inline constexpr const char* kViewsFirst = "views_first";
 
 /// How the reference divides the work of the ranks' data groups: among its own groups, and among `turns` passes for
 /// each of theirs, as when a program accumulates over fewer passes on more ranks.

@@ -32,15 +32,6 @@ void drop_repeated_streams(std::vector<std::vector<const TensorEvent*>>& streams
   streams = distinct.size() > 1 ? distinct : streams;
 }
 
-// The rows of these samples, in a dimension where every sample has `each` consecutive rows.
-IndexMap rows_of(const IndexMap& samples, std::int64_t each) {
-  IndexMap rows;
-  for (const std::int64_t sample : samples) {
-    std::ranges::copy(index_range(sample * each, each), std::back_inserter(rows));
-  }
-  return rows;
-}
-
 // Each rank's permutation of its samples becomes a permutation of their places in the joined batch.
 tensor::Tensor join_permutations(const std::vector<JoinedPart>& parts, std::int64_t size) {
   const auto order = std::make_shared<IndexMap>(size);
@@ -69,6 +60,7 @@ Replay::Replay(const std::filesystem::path& file) {
   plan.at("reference_groups").get_to(reference_groups_);
   grows_ = plan.at("grows");
   growing_dim_ = plan.at(kGrowingDim);
+  has_views_first_ = plan.contains(kViewsFirst);
   is_first_rank_only_ = plan.at("first_rank_only");
 
   const Run& run = runs_.at(0);
@@ -112,6 +104,15 @@ Replay::Replay(const std::filesystem::path& file) {
       passes_.push_back(std::move(pass));
     }
   }
+}
+
+IndexMap Replay::rows_of(const IndexMap& samples, std::int64_t each) const {
+  IndexMap rows;
+  for (std::int64_t i = 0; i < each * std::ssize(samples); ++i) {
+    rows.push_back(has_views_first_ ? (i / std::ssize(samples) * samples_) + samples[i % std::ssize(samples)]
+                                    : (samples[i / each] * each) + (i % each));
+  }
+  return rows;
 }
 
 // By the input whose samples are most distinct, such as token ids rather than a mask. Also gives the reference's count.

@@ -48,6 +48,8 @@ class Replay {
 
   [[nodiscard]] std::optional<std::pair<SampleLocation, std::int64_t>> locate(
       const RankPass& pass, const std::map<std::string, tensor::TensorView>& inputs) const;
+  /// The rows of these samples, in a dimension where every sample has `each` rows.
+  [[nodiscard]] IndexMap rows_of(const IndexMap& samples, std::int64_t each) const;
   [[nodiscard]] std::vector<tensor::Tensor> parts_at(const std::string& site, std::int64_t occurrence, int rank,
                                                      bool with_repeats) const;
 
@@ -58,6 +60,7 @@ class Replay {
   std::vector<int> reference_groups_;
   bool grows_ = false;
   size_t growing_dim_ = 0;
+  bool has_views_first_ = false;
   bool is_first_rank_only_ = false;
   bool needs_sources_ = false;
 

@@ -53,6 +53,15 @@ TEST_F(ReportedNumbers, AReducedNumberIsJudgedApartFromTheOthersInItsLine) {
   EXPECT_EQ(find_wrong_numbers(comparison_, {}, {}).at(0).summary, "one process reads 2.5, and the ranks 2.75");
 }
 
+TEST_F(ReportedNumbers, TheRanksMayReadALinesNumbersInAnotherOrder) {
+  reference_.numbers = {read(2.5), read(7.25), read(50)};
+  split();
+  ranks_[0].numbers = {read(7.25), read(2.5, true), read(40)};
+  ranks_[1].numbers = {read(7.25), read(2.5, true), read(60)};
+  EXPECT_EQ(outcome(), "rounding");
+  EXPECT_TRUE(find_wrong_numbers(comparison_, {}, {}).empty());
+}
+
 TEST(Misprints, AnAverageOfTheReadValuesCountsButNotAnotherLabelsNumber) {
   const Misprints misprints({"Test: loss 1.1583  time 0.250", "Test: loss 2.3166  rate 0.500"}, {1, 2});
   EXPECT_THAT(misprints.find(ValueRange().widen({1.1, 1.2}, 0)), HasSubstr("prints 1.1583, and the ranks 2.3166"));

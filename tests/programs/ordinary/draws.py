@@ -35,6 +35,16 @@ class Recomputed(nn.Module):
         return self.head(x)
 
 
+class TwoViews(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.norm, self.head = nn.Linear(12, 24), nn.BatchNorm1d(24), nn.Linear(24, 12)
+
+    def forward(self, views):
+        hidden = self.norm(self.first(torch.cat(views)))
+        return self.head(hidden + hidden.tanh() * (torch.rand(len(hidden), 1) < 0.5))
+
+
 def trained(model):
     model = fully_shard(model) if job.variant == "sharded" else DistributedDataParallel(model)
     optimizer = torch.optim.AdamW(model.parameters(), 1e-2)
@@ -59,6 +69,10 @@ elif job.variant == "denoiser":
         step(optimizer, F.mse_loss(model(x.lerp(noise, time)), noise), job)
         with torch.no_grad():
             model(next(iter(DataLoader(data, 8)))[0])
+elif job.variant == "views":
+    model, optimizer = trained(TwoViews())
+    for (x,) in loader():
+        step(optimizer, F.mse_loss(*model([x, x.sin()]).chunk(2)), job)
 elif job.variant == "idle_numpy":
     model, optimizer = trained(mlp(12, 12))
     for (x,) in loader():

@@ -1,5 +1,6 @@
 """Averages that are a dict or a list of tensors, beside such tensors that are rightly each rank's own."""
 
+import copy
 import os
 
 import torch
@@ -20,11 +21,12 @@ class Average:
 
 
 def main():
+    torch.manual_seed(world) if variant == "own_seed" else None
     model = fully_shard(mlp()) if variant == "sharded" else nn.parallel.DistributedDataParallel(mlp(nn.BatchNorm1d(16)))
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     average, slow = Average(model), [each.detach().clone() for each in model.parameters()]
     own = [torch.zeros_like(each) for each in model.parameters()]
-    done = 0
+    done, copied = 0, copy.deepcopy(model.module) if variant == "own_seed" else nn.Identity()
     if os.path.exists("checkpoint"):
         done, weights, average.shadow, saved = torch.load("checkpoint")
         model.load_state_dict(weights)
@@ -41,6 +43,7 @@ def main():
             torch._foreach_norm(torch._foreach_sub(initial, list(model.parameters())))
         if number == 4 and rank == 0 and variant != "sharded":
             torch.save((number, model.state_dict(), average.shadow, slow), "checkpoint")
+            torch.save(copied.state_dict(), "copy") if variant == "own_seed" else None
 
 
 main()
