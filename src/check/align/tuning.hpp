@@ -61,6 +61,8 @@ inline constexpr double kRateTolerance = 1e-3;
 inline constexpr double kFineRateTolerance = 1e-5;
 /// How far a statistic of a small batch may be from that of all ranks' samples.
 inline constexpr double kOwnStatisticError = 0.25;
+/// A number that changes by more than this in a repeat is taken for a time.
+inline double unsteady_number(tensor::DType precision) { return tensor::size_of(precision) == 2 ? 0.05 : 1e-3; }
 /// Reads in one line and step that are matched whatever their order, as a logger's are.
 inline constexpr size_t kMaxReorderedReads = 256;
 /// Printed numbers are grouped by this many letters before them. The first few of a group are compared, to this

@@ -7,6 +7,7 @@
 
 #include "check/align/tuning.hpp"
 #include "check/noise/noise.hpp"
+#include "check/trace/facts.hpp"
 
 namespace rankwise::check {
 namespace {
@@ -38,13 +39,36 @@ std::map<ReadPlace, Reads> reads_of(const RankLog& log) {
 /// One process's reads at one place, and each rank's.
 using PlaceReads = std::pair<Reads, std::map<int, Reads>>;
 
+void drop(Reads& from, std::ptrdiff_t at) {
+  from.values.erase(from.values.begin() + at);
+  from.is_reduced.erase(from.is_reduced.begin() + at);
+}
+
+// A logger also reduces times, which change in every repeat. If the learning rate follows the number of ranks, it may
+// be any fraction that no repeat changes.
+void drop_times_and_rates(PlaceReads& reads, std::vector<Reads>& repeats, double unsteady, bool has_other_rates) {
+  auto& [expected, ranks] = reads;
+  std::vector<Reads*> others;
+  std::ranges::for_each(ranks, [&](auto& rank) { others.push_back(&rank.second); });
+  std::ranges::for_each(repeats, [&](Reads& repeat) { others.push_back(&repeat); });
+  const auto has_as_many = [&](const Reads* other) { return other->values.size() == expected.values.size(); };
+  const bool is_line_of_several =
+      expected.values.size() > 1 && !repeats.empty() && std::ranges::all_of(others, has_as_many);
+  for (auto i = is_line_of_several ? std::ssize(expected.values) : 0; i-- > 0;) {
+    const double value = expected.values[i];
+    double change = 0;
+    std::ranges::for_each(repeats,
+                          [&](const Reads& repeat) { change = std::max(change, std::abs(repeat.values[i] - value)); });
+    if (change > unsteady * std::abs(value) || (has_other_rates && change == 0 && value != std::round(value))) {
+      drop(expected, i);
+      std::ranges::for_each(others, [&](Reads* other) { drop(*other, i); });
+    }
+  }
+}
+
 // Drops the fractions that every rank has read too, since the ranks may read them in another order.
 PlaceReads without_equal_values(PlaceReads reads, double tolerance) {
   auto& [expected, ranks] = reads;
-  const auto drop = [](Reads& from, std::ptrdiff_t at) {
-    from.values.erase(from.values.begin() + at);
-    from.is_reduced.erase(from.is_reduced.begin() + at);
-  };
   const auto has_as_many = [&](const auto& rank) { return rank.second.values.size() == expected.values.size(); };
   const bool is_short = expected.values.size() <= tuning::kMaxReorderedReads;
   for (auto i = is_short && std::ranges::all_of(ranks, has_as_many) ? std::ssize(expected.values) : 0; i-- > 0;) {
@@ -207,17 +231,24 @@ std::vector<report::Finding> find_wrong_numbers(const Comparison& comparison, co
         std::ranges::count(warnings, source, &report::Finding::source) > 0) {
       continue;
     }
-    double tolerance = tuning::number_tolerance(precision);
+    std::vector<Reads> repeated;
     for (const auto& repeat : of_repeats) {
       const auto found = repeat.find(place);
-      const double change = found == repeat.end() ? HUGE_VAL : std::abs(found->second.total() - expected.total());
-      tolerance = std::max(tolerance, tuning::margin(precision) * ratio_to(change, std::abs(expected.total())));
+      repeated.push_back(found == repeat.end() ? Reads{} : found->second);
+    }
+    PlaceReads steady{expected, ranks};
+    drop_times_and_rates(steady, repeated, tuning::unsteady_number(precision),
+                         comparison.has_fact(facts::kLearningRate));
+    double tolerance = tuning::number_tolerance(precision);
+    for (const Reads& repeat : repeated) {
+      const double change = std::abs(repeat.total() - steady.first.total());
+      tolerance = std::max(tolerance, tuning::margin(precision) * ratio_to(change, std::abs(steady.first.total())));
     }
     if (tolerance >= tuning::kMaxSensitivity) {
       continue;
     }
-    const PlaceReads rest = without_equal_values({expected, ranks}, tolerance);
-    bool is_any_shared = rest.first.values.size() < expected.values.size();
+    const PlaceReads rest = without_equal_values(steady, tolerance);
+    bool is_any_shared = rest.first.values.size() < steady.first.values.size();
     std::string summary;
     for (const auto& [own, others] : split_by_reduction(rest)) {
       const ReadComparison reads(own, others, tolerance, counts);
@@ -225,7 +256,7 @@ std::vector<report::Finding> find_wrong_numbers(const Comparison& comparison, co
       is_any_shared |= reads.common_multiple().has_value();
     }
     if (summary.empty() && is_any_shared) {
-      summary = misprints.find(ranges[{source, column}].widen(expected.values, tolerance));
+      summary = misprints.find(ranges[{source, column}].widen(steady.first.values, tolerance));
     }
     if (!summary.empty()) {
       report::Finding& warning = warnings.emplace_back(report::Finding{

@@ -283,8 +283,8 @@ void Recorder::record_backward(const ActiveCall& call, const std::string& source
 void Recorder::record_output_gradient(const ActiveCall& call, const std::string& slot, const LocalTensor& values,
                                       bool is_in_loss) {
   if (values.elements <= tuning::kMaxOutputGradientElements && settings_.noise_seed == 0) {
-    append_tensor(Role::kOutputGradient, fmt::format("{}/output/{}/gradient", call.key, slot),
-                  {{"name", call.name}, {"held", is_in_loss}}, values);
+    const json fields = is_in_loss ? json{{"name", call.name}, {"held", true}} : json{{"name", call.name}};
+    append_tensor(Role::kOutputGradient, fmt::format("{}/output/{}/gradient", call.key, slot), fields, values);
   }
 }
 

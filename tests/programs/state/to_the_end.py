@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 net = mlp(nn.BatchNorm1d(16)) if variant.endswith("batch_norm") else mlp()
 model = fully_shard(net) if variant == "sharded" else nn.parallel.DistributedDataParallel(net)
-optimizer = torch.optim.AdamW(net.parameters(), lr=0.02)
+optimizer = torch.optim.AdamW(net.parameters(), lr=0.02 if variant == "global_batch" else 0.01 * world)
 if variant == "zero":
     optimizer = ZeroRedundancyOptimizer(net.parameters(), torch.optim.AdamW, lr=0.02)
 x, y = samples(124)
@@ -41,6 +41,9 @@ for epoch in range(40 if variant == "long" else 3):
     print(f"epoch {losses / len(loader):.5f}")
     for statistic in net.buffers() if variant == "averaged_batch_norm" else ():
         statistic.copy_(summed(statistic) / world)
+    for total in (losses.item(), len(loader) * optimizer.param_groups[0]["lr"], seconds.item()):
+        count, total = summed(torch.tensor([len(loader), total], dtype=torch.float64)).tolist()
+        print("mean", total / count)
     model.eval()
     sums, results = torch.zeros(2), []
     with torch.no_grad():
