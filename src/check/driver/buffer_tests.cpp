@@ -41,9 +41,10 @@ void test_buffers(CheckRuns& runs, Decision& decision) {
     for (int tried = 0; is_any_read && !was_alone && tried < tuning::kBufferTests; ++tried) {
       const TensorPair* first = decision.judgement.first();
       if (first == nullptr || first->phase != Phase::kState || !is_read.contains(first->name) ||
-          (is_read[first->name] = does_training_read(runs, Side::kReference, {first->name}))) {
+          does_training_read(runs, Side::kReference, {first->name})) {
         break;
       }
+      is_read[first->name] = false;
       decision.judgement = runs.judge();
     }
   }
