@@ -30,6 +30,7 @@ optimizer = torch.optim.SGD(model.parameters(), 0.1)
 for _ in range(3):
     model(torch.randn(8, 4)).square().mean().backward()
     optimizer.step()
+    optimizer.zero_grad()
 """
 
 

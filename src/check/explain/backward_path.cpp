@@ -100,7 +100,8 @@ BackwardPlace place_in_backward_pass(const Comparison& comparison, const std::ve
       return {.evidence = i > 0 ? ""
                                 : fmt::format("the gradient that reaches {} is right, so the fault is in this weight's "
                                               "own gradient or in its reduction",
-                                              owner.empty() ? "the model" : owner)};
+                                              owner.empty() ? "the model" : owner),
+              .is_at_weight = true};
     }
     const size_t last = path.last_wrong_after(*output);
     if (gradients[last].downstream.empty()) {

@@ -138,8 +138,8 @@ Findings describe_gradients(const Comparison& comparison, Origins origins) {
   std::rotate(origins.begin(), origins.begin() + static_cast<std::ptrdiff_t>(place.origin),
               origins.begin() + static_cast<std::ptrdiff_t>(place.origin) + 1);
   Findings findings = describe_values(comparison, origins, place.ranks);
-  if (!place.evidence.empty()) {
-    findings.front().details.insert(findings.front().details.begin(), {"evidence", place.evidence});
+  if (!place.evidence.empty() && (!place.is_at_weight || is_vague(effect.cause))) {
+    findings.front().details.push_back({"evidence", place.evidence});
   }
   return findings;
 }

@@ -25,6 +25,18 @@ bool reachable(const fs::path& path) {
   return lstat(path.c_str(), &info) == 0;
 }
 
+// Another process may remove an entry, as in /tmp, while the view is being built.
+template <typename Action>
+void unless_removed(const fs::path& entry, const Action& action) {
+  try {
+    action();
+  } catch (const base::Error&) {
+    if (reachable(entry)) {
+      throw;
+    }
+  }
+}
+
 // An overlay mounts on GPFS, and later fails with stale handles.
 bool is_gpfs(const fs::path& path) {
   constexpr long kMagic = 0x47504653;
@@ -193,7 +205,9 @@ fs::path PrivateView::stage(const Path& real) {
 
   // Inner views first: the kernel complains about an upper folder inside one that is already in use.
   std::vector<Path> staged(parts.size());
-  std::ranges::transform(parts, staged.begin(), [&](const Path& part) { return stage(part); });
+  for (size_t i = 0; i < parts.size(); ++i) {
+    unless_removed(parts[i], [&] { staged[i] = stage(parts[i]); });
+  }
   if (!overlay || mount_overlay({lower, make_upper(real), make_numbered(work_)}, target, privileged_) != 0) {
     bind_read_only(real, target, table_);
     if (writable && (directory || fs::is_regular_file(real, error))) {
@@ -202,7 +216,9 @@ fs::path PrivateView::stage(const Path& real) {
     }
   }
   for (size_t i = 0; i < parts.size(); ++i) {
-    move_mount_to(staged[i], target / parts[i].lexically_relative(real));
+    if (!staged[i].empty()) {
+      unless_removed(parts[i], [&] { move_mount_to(staged[i], target / parts[i].lexically_relative(real)); });
+    }
   }
   return target;
 }

@@ -54,7 +54,7 @@ TEST_F(Loss, AFaultBetweenTwoLayersIsPlacedByTheGradientsOfTheirOutputs) {
     on_all_ranks("gradient", 0, layer, add_error(0.3));
   }
   EXPECT_EQ(outcome(), "step 0 backward layers.1.weight values 1");
-  EXPECT_THAT(report().findings[0].details[0].text, HasSubstr("right at the output of layers.2"));
+  EXPECT_THAT(report().findings[0].details.back().text, HasSubstr("right at the output of layers.2"));
 }
 
 }  // namespace

@@ -2,6 +2,8 @@
 
 #include <gtest/gtest.h>
 
+#include <thread>
+
 #include "in_child.hpp"
 #include "process/scratch_folder.hpp"
 
@@ -150,6 +152,28 @@ TEST_P(Sandbox, AMountThatCannotBeOverlaidIsRedirectedOrElseReadOnly) {
         ASSERT_EQ(mount_overlay({layers / "0", layers / "upper-1", layers / "work-1"}, layers / "1", false), 0);
         ASSERT_EQ(mount_overlay({layers / "1", layers / "upper-2", layers / "work-2"}, project_ / "scratch", false), 0);
         put_text(project_ / "scratch/shard", "old");
+      });
+}
+
+TEST_P(Sandbox, FoldersThatAnotherProcessRemovesMeanwhileDoNoHarm) {
+  constexpr int kFolders = 200;
+  as_user(
+      [&] {
+        for (int i = 0; i < kFolders; ++i) {
+          fs::create_directory(std::to_string(i));
+        }
+        const std::jthread remover([] {
+          for (int i = 0; i < kFolders; ++i) {
+            std::this_thread::sleep_for(std::chrono::microseconds(200));
+            fs::remove(std::to_string(i));
+          }
+        });
+        sandboxed([] { EXPECT_TRUE(put_text("weights", "new")); });
+        EXPECT_EQ(text_of("weights"), "old");
+      },
+      [&] {
+        fs::create_directory(project_ / "mounted");
+        mount_tmpfs(project_ / "mounted");
       });
 }
 

@@ -42,13 +42,13 @@ def test_a_correct_program_passes(fault, verdict):
     ("fault", "expected"),
     [
         ("slope", {"phase": "forward", "name": "hidden", "ranks": [1]}),
-        ("scale", {"phase": "backward", "cause": "scale", "ranks": [0, 1]}),
-        ("clipped_scale", {"phase": "backward", "cause": "scale", "ranks": [0, 1]}),
-        ("one_loss", {"phase": "backward", "ranks": [1]}),
+        ("scale", {"phase": "loss", "cause": "scale", "ranks": [0, 1]}),
+        ("clipped_scale", {"phase": "loss", "cause": "scale", "ranks": [0, 1]}),
+        ("one_loss", {"phase": "loss", "ranks": [1]}),
         ("same_data", {"phase": "input"}),
         ("throws", {"cause": "exception", "ranks": [1], "summary": "c10::Error: a planted failure"}),
         ("slope pipeline", {"phase": "forward", "name": "last", "ranks": [1]}),
-        ("scale pipeline", {"phase": "backward", "cause": "scale"}),
+        ("scale pipeline", {"phase": "loss", "cause": "scale"}),
         ("throws pipeline", {"cause": "exception", "ranks": [1], "summary": "c10::Error: a planted failure"}),
     ],
 )
