@@ -121,6 +121,10 @@ def test_the_commands_work(script):
     shutil.copytree(PROGRAMS / "own", ".", dirs_exist_ok=True)
     train = (PROGRAMS / "small/train.py").read_text().replace("itertools.count()", "range(5)")
     Path("train.py").write_text(train.replace("parse_args()", "parse_known_args()[0]"))
+    if "--resume" in script:
+        shutil.copy(PROGRAMS / "state/resumable.py", "train.py")
+        job = (PROGRAMS / "state/job.py").read_text()
+        Path("job.py").write_text(job.replace("parse_args()", 'parse_args(["sharded"])'))
     Path("old").mkdir()
     shutil.copy("train.py", "old")
     weights = {"weight": torch.ones(4)}
