@@ -146,6 +146,10 @@ bool ErrorFlow::is_right_elsewhere(const JudgedPair& judged) const {
   if (!comparison_.padded.empty() && std::ranges::none_of(judged.pair->shards, is_wrong_unpadded)) {
     return false;
   }
+  // Integers may be indices into the batch, as a PackedSequence's are, which agree in some steps by chance.
+  if (!tensor::is_floating(judged.pair->reference.dtype())) {
+    return false;
+  }
   // Being right in the first step says little of later ones: outputs with and without a bias agree while it is zero.
   return is_suspect(judged) && right != last_right_iteration_.end() &&
          (right->second > 0 || judged.pair->iteration == 0);
