@@ -3,7 +3,7 @@ SHELL := bash
 .SHELLFLAGS := -eu -o pipefail -c
 .NOTPARALLEL:
 .PHONY: all checker install mpi demo test test-quick test-slow test-sanitized test-download test-frameworks \
-	lint format bench fuzz clean
+	test-accelerator lint format bench fuzz clean
 
 PREFIX ?= /usr/local
 JOBS ?= $(shell nproc)
@@ -104,6 +104,12 @@ test-download: all
 
 test-frameworks: $(FRAMEWORKS_STAMP) checker
 	.venv/bin/python -m pytest -m frameworks -n $(PYTEST_JOBS) tests/frameworks
+
+# Builds nothing, so that it also runs where only a wheel is installed: make test-accelerator PYTHON=python3
+PYTHON ?= python3
+test-accelerator:
+	$(PYTHON) -m pytest -m accelerator -n $(PYTEST_JOBS) tests/accelerator
+	$(PYTHON) bench/accelerator_cost.py
 
 lint: mpi all
 	@echo clang-format

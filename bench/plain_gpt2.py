@@ -33,7 +33,7 @@ class Embeddings(nn.Module):
 
 
 def embed(wte: nn.Embedding, wpe: nn.Embedding, tokens: Tensor) -> Tensor:
-    return functional.dropout(wte(tokens) + wpe(torch.arange(tokens.size(1))), DROPOUT)
+    return functional.dropout(wte(tokens) + wpe(torch.arange(tokens.size(1), device=tokens.device)), DROPOUT)
 
 
 class Gpt2(nn.Module):

@@ -51,6 +51,16 @@ foreach(library c10 torch_cpu torch_python)
 endforeach()
 target_link_libraries(rankwise_torch INTERFACE "${TORCH_c10}" "${TORCH_torch_cpu}")
 
+# A C++ program has an accelerator only if its library is loaded, although the program uses no symbol of it.
+add_library(rankwise_torch_accelerators INTERFACE)
+foreach(library torch_cuda torch_hip torch_xpu)
+  find_library(TORCH_${library} ${library} HINTS "${torch_root}/lib" NO_DEFAULT_PATH)
+  if(TORCH_${library})
+    file(REAL_PATH "${TORCH_${library}}" file)
+    target_link_libraries(rankwise_torch_accelerators INTERFACE "-Wl,--push-state,--no-as-needed,${file},--pop-state")
+  endif()
+endforeach()
+
 # Only the Python modules link libtorch_python, so that a C++ program needs no interpreter.
 add_library(rankwise_torch_python INTERFACE)
 target_link_libraries(rankwise_torch_python INTERFACE rankwise_torch "${TORCH_torch_python}")

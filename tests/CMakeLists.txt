@@ -63,11 +63,14 @@ add_executable(planted_trainer EXCLUDE_FROM_ALL runtime/trainer/planted_trainer.
 target_link_libraries(planted_trainer PRIVATE rankwise::parallel)
 rankwise_torch_module(comm_probe runtime/backend/probe.cpp rankwise::comm)
 set_target_properties(comm_probe PROPERTIES EXCLUDE_FROM_ALL ON)
+rankwise_torch_module(_toy device/toy_module.cpp toy_device)
+target_sources(_toy PRIVATE device/toy_operators.cpp)
+set_target_properties(_toy PROPERTIES EXCLUDE_FROM_ALL ON LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/toy")
 add_subdirectory(testing/multirank/gtest)
 
 add_custom_target(ctest_programs DEPENDS rankwise_tests shm_thread_tests rankwise_torch_tests parallel_tests rpc_tests)
 add_custom_target(test_programs DEPENDS ctest_programs planted_tests planted_trainer comm_probe sum_example remote_example
-                                        rankwise_library)
+                                        rankwise_library _toy)
 
 # `make fuzz` builds the fuzz targets with Clang. This target only gives clang-tidy their flags.
 file(GLOB fuzz_sources CONFIGURE_DEPENDS fuzz/*_fuzz.cpp)

@@ -53,7 +53,7 @@ py::object mismatch_of(const at::Tensor& actual, const at::Tensor& expected, con
 }
 
 bool is_plain(const at::Tensor& tensor) {
-  return is_readable(tensor) && tensor.is_cpu() && tensor.layout() == at::kStrided && !tensor.is_quantized() &&
+  return is_readable(tensor) && !tensor.is_meta() && tensor.layout() == at::kStrided && !tensor.is_quantized() &&
          !testing::is_float8(tensor.scalar_type());
 }
 
@@ -72,7 +72,7 @@ std::string text_of(py::handle tolerance) {
   return PyFloat_CheckExact(tolerance.ptr()) != 0 ? "" : std::string(py::str("{}").format(tolerance));
 }
 
-/// The fast path, for plain CPU tensors that pass all of PyTorch's attribute checks. Returns None if they are close,
+/// The fast path, for plain tensors that pass all of PyTorch's attribute checks. Returns None if they are close,
 /// the result's fields if not, and NotImplemented for any other call.
 py::object compare_plain(py::handle actual, py::handle expected, py::handle allow_subclasses, py::handle rtol,
                          py::handle atol, py::handle equal_nan, py::handle check_stride) {
@@ -84,7 +84,7 @@ py::object compare_plain(py::handle actual, py::handle expected, py::handle allo
   }
   const at::Tensor& actual_tensor = THPVariable_Unpack(actual.ptr());
   const at::Tensor& expected_tensor = THPVariable_Unpack(expected.ptr());
-  if (!is_plain(actual_tensor) || !is_plain(expected_tensor) ||
+  if (!is_plain(actual_tensor) || !is_plain(expected_tensor) || actual_tensor.device() != expected_tensor.device() ||
       actual_tensor.scalar_type() != expected_tensor.scalar_type() ||
       actual_tensor.sizes() != expected_tensor.sizes() ||
       (check_stride.ptr() != Py_False && actual_tensor.strides() != expected_tensor.strides())) {

@@ -9,6 +9,7 @@
 #include "check/record/clipping.hpp"
 #include "check/record/draws.hpp"
 #include "check/record/kept_reads.hpp"
+#include "check/record/streams.hpp"
 #include "check/replay/joined_tensor.hpp"
 #include "check/replay/replay.hpp"
 
@@ -40,6 +41,9 @@ void bind_values(py::module_& module) {
       .def_readonly("norm_error", &RecordSettings::norm_error)
       .def_readonly("threads", &RecordSettings::threads)
       .def_readonly("keep_dropout", &RecordSettings::keep_dropout)
+      .def_readonly("keep_kernels", &RecordSettings::keep_kernels)
+      .def_property_readonly("delays_streams",
+                             [](const RecordSettings& self) { return self.delay != StreamDelay::kNone; })
       .def_readonly("same_seed", &RecordSettings::same_seed)
       .def_readonly("synchronous", &RecordSettings::synchronous)
       .def_readonly("loss_factor", &RecordSettings::loss_factor)
@@ -194,6 +198,11 @@ PYBIND11_MODULE(_recorder, module) {
   module.def("track_origins", &track_origins);
   module.def("label_for_reads", &label_for_reads);
   module.def("watch_reads", &watch_reads);
+  module.def("watch_streams", &watch_streams);
+  module.def("delay_streams", [](const RecordSettings& settings, StreamSleep sleep) {
+    delay_streams(settings.delay, settings.delay_seconds, std::move(sleep));
+  });
+  module.def("end_delays", [] { delay_streams(StreamDelay::kNone, 0, nullptr); });
   module.def("origin_of", &origin_of);
   module.def("is_unwritten", &is_unwritten);
   module.def("own_gradient_stride", &own_gradient_stride);

@@ -27,11 +27,15 @@ class Python {
   CallSite call_site() {
     // A backend's thread has no Python frames, and taking the GIL could deadlock with a thread that waits for the
     // backend.
-    if (Py_IsInitialized() == 0 || PyGILState_GetThisThreadState() == nullptr) {
+    if (Py_IsInitialized() == 0 || (PyGILState_GetThisThreadState() == nullptr && !is_in_backward())) {
       return {};
     }
     const py::gil_scoped_acquire gil;
-    CallSite call_site{.site = site()};
+    CallSite call_site{.site =
+                           site_in(py::reinterpret_borrow<py::object>(reinterpret_cast<PyObject*>(PyEval_GetFrame())))};
+    if (call_site.site.empty()) {
+      call_site.site = site_in(context_.attr("caller_of_backward")());
+    }
     py::object type;
     py::object error;
     py::object traceback;
@@ -73,9 +77,8 @@ class Python {
 
  private:
   // The stack is walked in C++, since Python code for every frame of every call would cost more than all the rest.
-  std::string site() {
-    auto held = py::reinterpret_borrow<py::object>(reinterpret_cast<PyObject*>(PyEval_GetFrame()));
-    while (held) {
+  std::string site_in(py::object held) {
+    while (held && !held.is_none()) {
       auto* frame = reinterpret_cast<PyFrameObject*>(held.ptr());
       const auto code = py::reinterpret_steal<py::object>(reinterpret_cast<PyObject*>(PyFrame_GetCode(frame)));
       const auto* fields = reinterpret_cast<PyCodeObject*>(code.ptr());
@@ -120,6 +123,8 @@ struct Pause {};
 PYBIND11_MODULE(_watcher, module) {
   using namespace rankwise::failure;
   module.def("watch", &watch);
+  module.def("note_capture", &note_capture);
+  module.def("note_device_wait", &note_device_wait);
   module.def("begin_batch", &begin_batch);
   module.def("end_batch", [](std::int64_t group, c10d::Work* work) {
     return end_batch(group, c10::intrusive_ptr<c10d::Work>::unsafe_reclaim_from_nonowning(work));

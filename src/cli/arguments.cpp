@@ -7,6 +7,7 @@
 #include <memory>
 
 #include "base/error.hpp"
+#include "process/rank_environment.hpp"
 
 // CLI11 is slow to compile, so only this file includes it.
 namespace rankwise::cli {
@@ -87,6 +88,19 @@ CLI::Option* add_integer(CLI::App& command, const char* names, const char* type,
   return command.add_option(names, value, help)->type_name(type)->check(CLI::Range(min, max).description(""));
 }
 
+/// The number of ranks, or as for torchrun a kind of device, for one rank on each.
+CLI::Option* add_ranks(CLI::App& command, int& ranks, const char* help, const DeviceCounter& count_devices) {
+  const CLI::Validator counted(
+      [&count_devices](std::string& text) {
+        const bool is_kind = text == "gpu" || text == "xpu" || text == "cpu" || text == "auto";
+        const std::string kind = std::exchange(text, is_kind ? std::to_string(count_devices(text)) : text);
+        return is_kind && text == "0" ? "PyTorch finds no " + kind + " on this machine" : "";
+      },
+      "");
+  return add_integer(command, "-n,--nproc-per-node,--nproc_per_node", "N", ranks, help, 1, kMaxRanks)
+      ->transform(counted);
+}
+
 CLI::Option* add_hang_timeout(CLI::App& command, auto& seconds, const char* help,
                               const CLI::Validator& range = CLI::NonNegativeNumber) {
   return command.add_option("--hang-timeout", seconds, help)->check(range.description(""))->type_name("SECONDS");
@@ -113,6 +127,8 @@ void add_recording_options(CLI::App& command, check::RecordSettings& settings) {
       ->type_name("K")
       ->default_str("3");
   command.add_flag("--keep-dropout", settings.keep_dropout, "Leave dropout on");
+  command.add_flag("--keep-kernels", settings.keep_kernels,
+                   "Leave TF32, cuDNN's benchmarking and nondeterministic kernels as the program has them");
   add_repeatable(command, "--include", settings.include,
                  "Record only these modules and parameters, such as 'blocks.0*'; repeatable", "PATTERN");
   add_repeatable(command, "--exclude", settings.exclude, "Do not record these; repeatable", "PATTERN");
@@ -124,12 +140,14 @@ struct TorchrunFlags {
   int node_rank = 0;
   int restarts = 0;
   bool no_python = false;
+  std::vector<std::string> ignored;
 };
 
 constexpr const char* kTorchrunFooter =
     "Also accepted, as by torchrun: --standalone, --nnodes 1, --master-addr,\n"
     "--master-port, --no-python, --role, --rdzv-*, --node-rank 0, --max-restarts 0,\n"
-    "--local-addr and --monitor-interval.";
+    "--local-addr, --monitor-interval, --virtual-local-rank, and -n gpu, xpu, cpu or\n"
+    "auto. Its options for logs and NUMA binding have no effect.";
 
 /// The options of torchrun that make sense on one host. Only the footer of the help lists them.
 void add_torchrun_flags(CLI::App& command, TorchrunFlags& flags) {
@@ -153,8 +171,22 @@ void add_torchrun_flags(CLI::App& command, TorchrunFlags& flags) {
   command.add_flag(spellings("no-python"), flags.no_python)->group("");
   command.add_flag(spellings("standalone"))->group("");
   // These configure torchrun's agents. Rankwise has none, so it accepts and ignores them.
-  for (const char* name : {"rdzv-backend", "rdzv-endpoint", "rdzv-conf", "local-addr", "monitor-interval"}) {
+  for (const char* name : {"rdzv-backend", "rdzv-endpoint", "rdzv-conf", "local-addr", "monitor-interval",
+                           "start-method", "event-log-handler", "signals-to-handle", "shutdown-timeout"}) {
     command.add_option(spellings(name))->expected(1)->group("");
+  }
+  command.add_flag(spellings("run-path"))->group("");
+  command
+      .add_flag_callback(spellings("virtual-local-rank"),
+                         [&flags] { flags.environment[process::kVirtualLocalRank] = "1"; })
+      ->group("");
+  // A user might miss the effect of these, and is told.
+  for (const std::string name :
+       {"log-dir", "redirects", "tee", "local-ranks-filter", "log-line-prefix-template", "duplicate-stdout-filters",
+        "duplicate-stderr-filters", "logs-specs", "numa-binding"}) {
+    const std::string letter = name == "redirects" || name == "tee" ? ",-" + name.substr(0, 1) : "";
+    const auto note = [&flags, name](const std::string& /*value*/) { flags.ignored.push_back("--" + name); };
+    command.add_option_function<std::string>(spellings(name) + letter, note)->group("");
   }
 }
 
@@ -194,11 +226,10 @@ struct CheckFlags {
   std::string out;
 };
 
-CLI::App* add_check(CLI::App& app, CheckFlags& flags) {
+CLI::App* add_check(CLI::App& app, CheckFlags& flags, const DeviceCounter& count_devices) {
   CLI::App* command = app.add_subcommand("check", "Run PROGRAM on one rank and on N, compare, and explain");
   check::CheckOptions& options = flags.options;
-  add_integer(*command, "-n,--nproc-per-node,--nproc_per_node", "N", options.actual.ranks,
-              "Ranks to start. Leave it out if PROGRAM is a launcher", 1, kMaxRanks);
+  add_ranks(*command, options.actual.ranks, "Ranks to start. Leave it out if PROGRAM is a launcher", count_devices);
   add_integer(*command, "--reference-ranks", "M", options.reference.ranks, "Ranks of the reference (default: 1)", 1,
               kMaxRanks);
   command->add_option("--reference", flags.reference, "Another program as the reference")->type_name("'PROGRAM ARGS'");
@@ -229,11 +260,10 @@ struct RunFlags {
   TorchrunFlags torchrun;
 };
 
-CLI::App* add_run(CLI::App& app, RunFlags& flags) {
+CLI::App* add_run(CLI::App& app, RunFlags& flags, const DeviceCounter& count_devices) {
   CLI::App* command = app.add_subcommand("run", "Launch ranks as torchrun does, and name the first point of failure");
   failure::RunOptions& options = flags.request.options;
-  add_integer(*command, "-n,--nproc-per-node,--nproc_per_node", "N", options.ranks, "Ranks to start", 1, kMaxRanks)
-      ->capture_default_str();
+  add_ranks(*command, options.ranks, "Ranks to start", count_devices)->capture_default_str();
   command->add_flag("--watch", options.watch, "Check every collective: its arguments, its data, and races");
   add_hang_timeout(*command, options.hang_seconds, "End a job that makes no progress for this long; 0 never")
       ->capture_default_str();
@@ -251,7 +281,7 @@ CLI::App* add_record(CLI::App& app, RecordOptions& options) {
   command
       ->add_flag("--watch", options.watch,
                  "Instead of tensors, record every collective and how the rank ends, for triage")
-      ->excludes("--noise", "--steps", "--keep-dropout", "--include", "--exclude");
+      ->excludes("--noise", "--steps", "--keep-dropout", "--keep-kernels", "--include", "--exclude");
   return with_program_help(command,
                            "Example: torchrun --nproc-per-node 4 --no-python \\\n"
                            "rankwise record --out trace train.py");
@@ -277,9 +307,10 @@ CLI::App* add_diff(CLI::App& app, check::DiffOptions& options) {
 CLI::App* add_triage(CLI::App& app, failure::TriageOptions& options) {
   CLI::App* command = app.add_subcommand("triage", "Name the first point of failure in what a job has left");
   command
-      ->add_option("PATH", options.paths,
-                   "Logs, JUnit XML, gzip of either, folders of them, or - for standard input (the default). Or "
-                   "folders of record --watch or run --out: one for each host, or one for all")
+      ->add_option(
+          "PATH", options.paths,
+          "Logs, JUnit XML, gzip of either, folders of them, or - for standard input (the default). Or "
+          "folders of record --watch or run --out: one for each host, or one for all. Or Flight Recorder dumps")
       ->type_name("");
   add_hang_timeout(*command, options.hang_seconds, "Ranks that wait, with no call for this long, hang; 0 never")
       ->capture_default_str();
@@ -335,7 +366,7 @@ RunRequest finish_run(RunFlags flags, Words program) {
 
 }  // namespace
 
-Invocation parse_arguments(const Words& words) {
+Invocation parse_arguments(const Words& words, const DeviceCounter& count_devices) {
   CLI::App app("Checks that N ranks compute what one process computes, or names the first rank, tensor and cause.",
                "rankwise");
   app.formatter(std::make_shared<HelpFormatter>());
@@ -349,8 +380,8 @@ Invocation parse_arguments(const Words& words) {
   RunFlags run_flags;
   failure::TriageOptions triage_options;
   failure::LinksOptions links_options;
-  CLI::App* check = add_check(app, check_flags);
-  CLI::App* run = add_run(app, run_flags);
+  CLI::App* check = add_check(app, check_flags, count_devices);
+  CLI::App* run = add_run(app, run_flags, count_devices);
   CLI::App* record = add_record(app, record_options);
   CLI::App* diff = add_diff(app, diff_options);
   CLI::App* triage = add_triage(app, triage_options);
@@ -396,6 +427,7 @@ Invocation parse_arguments(const Words& words) {
       invocation.inputs.insert(invocation.inputs.end(), {word, word.substr(word.find('=') + 1)});
     }
   }
+  invocation.ignored = check->parsed() ? check_flags.torchrun.ignored : run_flags.torchrun.ignored;
   if (check->parsed()) {
     invocation.command = finish_check(*check, check_flags, program);
   } else if (run->parsed()) {

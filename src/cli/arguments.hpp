@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <string>
 #include <variant>
 #include <vector>
@@ -31,11 +32,15 @@ struct Invocation {
                failure::LinksOptions, failure::TriageOptions>
       command;
   Outputs outputs;
-  std::vector<std::string> inputs;  ///< The arguments that may name a file which the command or its program reads.
+  std::vector<std::string> inputs;   ///< The arguments that may name a file which the command or its program reads.
+  std::vector<std::string> ignored;  ///< The options of torchrun that were given and have no effect.
   bool strict = false;
 };
 
+/// Counts the devices of a kind that torchrun takes in place of a number of ranks.
+using DeviceCounter = std::function<int(const std::string& kind)>;
+
 /// `words` are the arguments after the executable's name. Throws Error for bad usage.
-Invocation parse_arguments(const std::vector<std::string>& words);
+Invocation parse_arguments(const std::vector<std::string>& words, const DeviceCounter& count_devices);
 
 }  // namespace rankwise::cli

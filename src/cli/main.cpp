@@ -1,9 +1,13 @@
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <filesystem>
 #include <sstream>
 
 #include "base/error.hpp"
 #include "base/host.hpp"
+#include "base/integers.hpp"
 #include "base/wait_status.hpp"
 #include "check/driver/launched_rank.hpp"
 #include "check/driver/record.hpp"
@@ -54,6 +58,12 @@ void require_own_torch(const fs::path& python) {
   }
 }
 
+int count_devices(const std::string& kind) {
+  // Output before the last line comes from the user's start-up files.
+  const std::string output = process::output_of(process::python_command(find_python(), "count", {kind}));
+  return base::leading_integer(output.substr(output.rfind('\n') + 1));
+}
+
 // The interpreter for a program that is recorded or watched, which needs the PyTorch that Rankwise was built for.
 fs::path python_to_observe(const std::vector<std::string>& program) {
   fs::path python = find_python();
@@ -95,7 +105,11 @@ int run(const std::vector<std::string>& words) {
   if (!words.empty() && words[0] == check::kLaunchedRankCommand) {
     check::become_launched_rank({words.begin() + 1, words.end()});
   }
-  const Invocation invocation = parse_arguments(words);
+  const Invocation invocation = parse_arguments(words, count_devices);
+  if (!invocation.ignored.empty()) {
+    print_error(
+        fmt::format("ignoring torchrun's {}; --out DIR keeps each rank's log", fmt::join(invocation.ignored, ", ")));
+  }
   invocation.outputs.require_writable(invocation.inputs);
   report::Report report;
   if (const auto* check = std::get_if<check::CheckOptions>(&invocation.command)) {
@@ -111,7 +125,7 @@ int run(const std::vector<std::string>& words) {
     }
     report = *tested;
   } else if (const auto* triage = std::get_if<failure::TriageOptions>(&invocation.command)) {
-    report = failure::triage(*triage);
+    report = failure::triage(*triage, find_python);
   } else if (const auto* diff = std::get_if<check::DiffOptions>(&invocation.command)) {
     report = check::diff(*diff, find_python());
   } else if (const auto* record = std::get_if<RecordOptions>(&invocation.command)) {

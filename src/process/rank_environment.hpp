@@ -6,6 +6,9 @@
 
 namespace rankwise::process {
 
+/// If this is in a job's environment, each rank sees its own GPU alone, as local rank 0.
+inline constexpr const char* kVirtualLocalRank = "RANKWISE_VIRTUAL_LOCAL_RANK";
+
 /// The settings through which the ranks of one job find each other.
 struct Rendezvous {
   int port = 0;

@@ -10,7 +10,7 @@ if(gathers_into_tensor)
 endif()
 
 # A target of its own, so that the Python module needs no MPI.
-rankwise_folder(runtime/backend/join rankwise_runtime_backend rankwise_process)
+rankwise_folder(runtime/backend/join rankwise_runtime_backend rankwise_process rankwise_torch_accelerators)
 add_library(rankwise::comm ALIAS rankwise_runtime_backend_join)
 if(MPI_CXX_FOUND)
   target_link_libraries(rankwise_runtime_backend_join PRIVATE MPI::MPI_CXX)

@@ -3,6 +3,7 @@ add_library(rankwise::testing ALIAS rankwise_testing_assert_close)
 
 rankwise_folder(testing/multirank rankwise_failure_run)
 if(TARGET GTest::gtest)
-  rankwise_folder(testing/multirank/gtest rankwise_testing_multirank rankwise_torch rankwise_public_headers GTest::gtest)
+  rankwise_folder(testing/multirank/gtest rankwise_testing_multirank rankwise_torch rankwise_torch_accelerators
+                  rankwise_public_headers GTest::gtest)
   add_library(rankwise::gtest ALIAS rankwise_testing_multirank_gtest)
 endif()

@@ -4,6 +4,7 @@
 #include <ATen/ops/as_strided_native.h>
 #include <ATen/ops/from_blob.h>
 #include <ATen/ops/view_native.h>
+#include <ATen/record_function.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 #include <torch/library.h>
 
@@ -58,6 +59,11 @@ class Queue {
     await([&] { return steps_.empty() || (waiting_for_.valid() && !has_passed(waiting_for_)); });
   }
 
+  bool is_idle() {
+    const std::scoped_lock lock(mutex_);
+    return steps_.empty();
+  }
+
   void await_waiter() {
     await([&] { return waiters_ > 0; });
   }
@@ -80,6 +86,7 @@ class Queue {
 
   // A step keeps its place while it runs, so an empty queue is an idle one.
   void run() {
+    const at::DisableRecordFunctionGuard unobserved;  // A kernel calls no operators.
     while (true) {
       await([&] { return !steps_.empty(); });
       std::function<void()> step;
@@ -103,6 +110,7 @@ constexpr int kPoolSize = 3;
 thread_local c10::DeviceIndex current_index = 0;
 thread_local std::array<c10::StreamId, 2> current_ids{};
 
+std::atomic<c10::StreamId> last_stream{kPoolSize};
 std::function<void(size_t)> read_observer;
 
 c10::Stream stream_of(c10::Device device, c10::StreamId id) { return c10::Stream(c10::Stream::UNSAFE, device, id); }
@@ -149,10 +157,25 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
   [[nodiscard]] c10::DeviceIndex deviceCount() const noexcept override { return 2; }
 
   [[nodiscard]] c10::Device getDevice() const override { return {kType, current_index}; }
-  void setDevice(c10::Device device) const override { current_index = device.index(); }
-  void uncheckedSetDevice(c10::Device device) const noexcept override { current_index = device.index(); }
+  void setDevice(c10::Device device) const override { uncheckedSetDevice(device); }
+  void uncheckedSetDevice(c10::Device device) const noexcept override {
+    current_index = device.has_index() ? device.index() : current_index;
+  }
   [[nodiscard]] c10::Device exchangeDevice(c10::Device device) const override {
-    return {kType, std::exchange(current_index, device.index())};
+    const c10::Device before = getDevice();
+    setDevice(device);
+    return before;
+  }
+
+  [[nodiscard]] c10::Stream getDefaultStream(c10::Device device) const override { return stream_of(device, 0); }
+  [[nodiscard]] c10::Stream getNewStream(c10::Device device, int /*priority*/) const override {
+    return new_stream(current_stream(device).device());
+  }
+  [[nodiscard]] bool queryStream(const c10::Stream& stream) const override { return queue_of(stream).is_idle(); }
+  void synchronizeDevice(c10::DeviceIndex index) const override {
+    for (c10::StreamId id = 0; id <= last_stream; ++id) {
+      synchronizeStream(stream_of({kType, index}, id));
+    }
   }
 
   [[nodiscard]] c10::Stream getStream(c10::Device device) const override { return current_stream(device); }
@@ -181,15 +204,6 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
     block.users.insert(&queue_of(stream));
   }
 };
-
-at::Tensor on_host(const at::Tensor& tensor) {
-  const auto keep = [bytes = Block::of(tensor.storage().data_ptr()).bytes](void*) {};
-  at::Tensor alias =
-      at::from_blob(tensor.data_ptr(), tensor.sizes(), tensor.strides(), keep, tensor.options().device(c10::kCPU));
-  alias._set_conj(tensor.is_conj());
-  alias._set_neg(tensor.is_neg());
-  return alias;
-}
 
 at::Tensor empty_strided(at::IntArrayRef sizes, at::IntArrayRef strides, std::optional<at::ScalarType> dtype,
                          std::optional<at::Layout>, std::optional<c10::Device> device, std::optional<bool>) {
@@ -240,15 +254,23 @@ c10::Device device(int index) {
   return {kType, static_cast<c10::DeviceIndex>(index)};
 }
 
+c10::Allocator* memory() { return &allocator; }
+
+at::Tensor on_host(const at::Tensor& tensor) {
+  const auto keep = [bytes = Block::of(tensor.storage().data_ptr()).bytes](void*) {};
+  at::Tensor alias =
+      at::from_blob(tensor.data_ptr(), tensor.sizes(), tensor.strides(), keep, tensor.options().device(c10::kCPU));
+  alias._set_conj(tensor.is_conj());
+  alias._set_neg(tensor.is_neg());
+  return alias;
+}
+
 c10::Stream current_stream(c10::Device device) {
   const c10::DeviceIndex index = device.has_index() ? device.index() : current_index;
   return stream_of({kType, index}, current_ids.at(index));
 }
 
-c10::Stream new_stream(c10::Device device) {
-  static std::atomic<c10::StreamId> last{kPoolSize};
-  return stream_of(device, ++last);
-}
+c10::Stream new_stream(c10::Device device) { return stream_of(device, ++last_stream); }
 
 std::vector<c10::Stream> pool(c10::Device device) {
   std::vector<c10::Stream> streams;
@@ -263,6 +285,8 @@ void launch(const at::Tensor& tensor, std::function<void(const at::Tensor&)> ker
     kernel(alias);
   });
 }
+
+void enqueue(c10::Stream stream, std::function<void()> kernel) { queue_of(stream).push(std::move(kernel)); }
 
 void settle(c10::Stream stream) { queue_of(stream).settle(); }
 

@@ -15,6 +15,11 @@ namespace rankwise::toy {
 /// Index 0 or 1. The first call registers the device type, so RANKWISE_TEST makes no instances for it.
 c10::Device device(int index);
 
+c10::Allocator* memory();
+
+/// The tensor's memory as a CPU tensor, which only a kernel may use.
+at::Tensor on_host(const at::Tensor& tensor);
+
 c10::Stream current_stream(c10::Device device);
 
 /// Neither the default stream nor one of the pool.
@@ -25,6 +30,8 @@ std::vector<c10::Stream> pool(c10::Device device);
 
 /// Gives the tensor's current stream a kernel, which sees the tensor's memory as a CPU tensor.
 void launch(const at::Tensor& tensor, std::function<void(const at::Tensor&)> kernel);
+
+void enqueue(c10::Stream stream, std::function<void()> kernel);
 
 /// Waits until the stream is idle, or blocked at a gate or an event.
 void settle(c10::Stream stream);

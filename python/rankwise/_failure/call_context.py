@@ -2,7 +2,9 @@
 
 import dis
 import os
+import sys
 import sysconfig
+import threading
 import traceback
 from types import FrameType
 from typing import Any, NamedTuple
@@ -95,6 +97,14 @@ def own_path(file: str) -> str | None:
         return os.path.abspath(file).removeprefix(os.path.join(os.getcwd(), ""))
     except OSError:
         return file
+
+
+@never_compiled
+def caller_of_backward() -> FrameType | None:
+    """An accelerator's backward pass runs on a thread of its own, while the program's thread waits for it."""
+    if torch._C._current_graph_task_id() == -1:
+        return None
+    return sys._current_frames().get(threading.main_thread().ident or 0)
 
 
 @never_compiled

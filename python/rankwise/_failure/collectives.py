@@ -5,6 +5,7 @@ import os
 import sys
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from rankwise._linked import _watcher
@@ -19,6 +20,7 @@ def install(folder: str, data: bool) -> None:
     if not dist.is_available():
         return
     from rankwise._failure import call_context
+    from rankwise._record.patching import graph_classes
 
     _wants_data = data
     _watcher.watch(os.path.abspath(folder), data, call_context)
@@ -26,6 +28,10 @@ def install(folder: str, data: bool) -> None:
         _is_installed = True
         _follow_default_group()
         _follow_batches()
+        for graphs in graph_classes():
+            _follow_captures(graphs)
+        for module in (torch.accelerator, torch.cuda, torch.xpu):
+            _follow_device_waits(module)
 
 
 def _follow_default_group() -> None:
@@ -72,3 +78,31 @@ def _follow_batches() -> None:
         finally:
             watched = _watcher.end_batch(id_of(group), work)
         return watched
+
+
+def _follow_captures(graphs: Any) -> None:
+    from rankwise._record.patching import replaces
+
+    begin, end = graphs.capture_begin, graphs.capture_end
+
+    @replaces(graphs, "capture_begin")
+    def begin_capture(*args: Any, **kwargs: Any) -> None:
+        begin(*args, **kwargs)
+        _watcher.note_capture(True)
+
+    @replaces(graphs, "capture_end")
+    def end_capture(graph: Any) -> None:
+        _watcher.note_capture(False)
+        end(graph)
+
+
+def _follow_device_waits(module: Any) -> None:
+    from rankwise._record.patching import replaces
+
+    synchronize = module.synchronize
+
+    @replaces(module, "synchronize")
+    def wait_for_device(*args: Any, **kwargs: Any) -> None:
+        synchronize(*args, **kwargs)
+        if not torch.compiler.is_compiling():
+            _watcher.note_device_wait()

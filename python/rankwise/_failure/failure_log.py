@@ -30,6 +30,8 @@ LAUNCHERS = {
     "OMPI_COMM_WORLD_RANK": "OMPI_COMM_WORLD_SIZE",
     "PMI_RANK": "PMI_SIZE",
     "SLURM_PROCID": "SLURM_STEP_NUM_TASKS",
+    "PALS_RANKID": "WORLD_SIZE",
+    "PMIX_RANK": "WORLD_SIZE",
 }
 OWN_FILES = (__file__, os.path.join(os.path.dirname(__file__), "hooks.py"))
 ESCAPES = {code: f"\\u{code:04x}" for code in [*range(32), *b'"\\']}
@@ -110,7 +112,8 @@ class FailureLog:
             # Slurm and torch.multiprocessing send SIGTERM straight to the rank, without asking for its status.
             if _signal.getsignal(_signal.SIGTERM) == _signal.SIG_DFL:
                 faulthandler.register(_signal.SIGTERM, self.stacks, all_threads=False, chain=True)
-        rank = next((int(os.environ[name]) for name in LAUNCHERS if os.environ.get(name, "").isdigit()), 0)
+        names = sorted(LAUNCHERS, key=lambda name: (LAUNCHERS[name] not in os.environ, name == "SLURM_PROCID"))
+        rank = next((int(os.environ[name]) for name in names if os.environ.get(name, "").isdigit()), 0)
         process = {"pid": os.getpid(), "identity": _identity(), "signal": STATUS_SIGNAL, "thread": self.thread}
         folders = {"cwd": os.getcwd(), "package": os.path.dirname(os.path.dirname(__file__))}
         self.file = stem + ".python"

@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore
 from torch.distributed.rendezvous import rendezvous
 
+from rankwise._launch import shared_gpus
 from rankwise._linked import _links
 
 
@@ -61,6 +62,9 @@ def take_device(kind: str) -> torch.device:
     count = torch.accelerator.device_count()
     if count == 1 and "LOCAL_WORLD_SIZE" not in os.environ:
         index = 0  # srun can show each task its own device alone.
+    elif count < needed and kind == "cuda" and os.environ.get("WORLD_SIZE") == str(needed):
+        index %= count
+        shared_gpus.pose_as_own_host()
     elif count < needed:
         raise UsageError(f"{needed} ranks need a {kind} device each, and this host has {count}; or use --device cpu")
     torch.accelerator.set_device_index(index)
@@ -82,6 +86,7 @@ def main() -> None:
         sys.exit(2)
 
     torch.set_num_threads(1)
+    os.environ["TORCH_NCCL_BLOCKING_WAIT"] = "1"  # Otherwise a timeout aborts the process, and raises nothing.
     seconds = settings["hang_seconds"]
     timeout = timedelta(seconds=seconds) if seconds else timedelta(days=365)
     # The store's timeout is long: ranks start at different times, and one may be waiting out the backend's timeout.

@@ -115,6 +115,27 @@ def leaving_no_files() -> Iterator[None]:
     tempfile.tempdir = None
 
 
+@contextlib.contextmanager
+def starting_no_driver() -> Iterator[None]:
+    """Some libraries ask for CUDA when they are imported. With this variable PyTorch answers without starting it."""
+    variable = "PYTORCH_NVML_BASED_CUDA_CHECK"
+    was_set = variable in os.environ
+    os.environ.setdefault(variable, "1")
+    yield
+    if not was_set:
+        del os.environ[variable]
+
+
+def has_started_driver() -> bool:
+    """Whether a fork of this process could not use its accelerator. Only a fork can tell."""
+    torch = sys.modules.get("torch")
+    if torch is None or (accelerator := torch._C._accelerator_getAccelerator()) is None:
+        return False
+    if (child := os.fork()) == 0:
+        os._exit(getattr(getattr(torch, accelerator.type, None), "_is_in_bad_fork", bool)())
+    return os.waitpid(child, 0)[1] != 0
+
+
 def preload(command: Sequence[str]) -> None:
     """Import the libraries of `command`. Errors are ignored, because the ranks meet them again and report them."""
     if not is_python(command):

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Final, NoReturn
 
-from torch import Tensor
+from torch import Tensor, device
 
 from rankwise._record.layout import Placement
 
@@ -18,6 +18,8 @@ class Settings:
     norm_error: Final[float | None]
     threads: Final[int]
     keep_dropout: Final[bool]
+    keep_kernels: Final[bool]
+    delays_streams: Final[bool]
     same_seed: Final[bool]
     synchronous: Final[bool]
     loss_factor: Final[float]
@@ -158,3 +160,6 @@ def has_seen_clamp() -> bool: ...
 def disable_clipping(is_disabled: bool, /) -> None: ...
 def norm_error() -> float: ...
 def add_norm_noise(error: float | None, /) -> None: ...
+def watch_streams(observer: Callable[[], None] | None) -> None: ...
+def delay_streams(settings: Settings, sleep: Callable[[device, float], None]) -> None: ...
+def end_delays() -> None: ...

@@ -7,6 +7,7 @@ from multiprocessing.connection import Pipe
 import torch
 import torch.distributed as dist
 
+from rankwise._launch import shared_gpus
 from rankwise._launcher import Error, remove_openmp_registration
 from rankwise._pytest.marker import Job
 
@@ -66,14 +67,20 @@ def skip_reason(job: Job, counts: dict[str, int | str]) -> str | None:
         if job.is_device_optional:
             return reason
         raise Error(f"{reason}; check its spelling, or import the package that adds it in conftest.py")
-    if count < job.world_size:
+    if count < job.world_size and not (count > 0 and job.device == "cuda"):
         return f"needs {job.world_size} {job.device} device{'s' * (job.world_size > 1)}, and this machine has {count}"
     return None
 
 
+def index_of(job: Job, rank: int) -> int:
+    return rank % torch.cuda.device_count() if job.device == "cuda" else rank
+
+
 def select(job: Job, rank: int) -> None:
+    if job.device == "cuda" and torch.cuda.device_count() < job.world_size:
+        shared_gpus.pose_as_own_host()
     if job.device != "cpu" and (set_device := getattr(getattr(torch, job.device), "set_device", None)):
-        set_device(rank)
+        set_device(index_of(job, rank))
 
 
 def backend_of(job: Job) -> str:

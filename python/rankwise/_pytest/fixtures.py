@@ -48,10 +48,12 @@ def world_size(request: pytest.FixtureRequest) -> int:
 @pytest.fixture(scope="session")
 def device(request: pytest.FixtureRequest) -> torch.device:
     """This rank's device in a test marked `ranks`."""
-    index, job = _rank_and_job(request)
+    rank, job = _rank_and_job(request)
     import torch
 
-    return torch.device("cpu") if job.device == "cpu" else torch.device(job.device, index)
+    from rankwise._pytest.devices import index_of
+
+    return torch.device("cpu") if job.device == "cpu" else torch.device(job.device, index_of(job, rank))
 
 
 @pytest.fixture(scope="session")

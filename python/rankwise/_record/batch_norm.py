@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from rankwise._launch.imports import is_instance
 from rankwise._record import current
 from rankwise._record.patching import never_compiled, replaces
 
@@ -16,6 +17,8 @@ _last_groups: dict[tuple[int, int], Groups] = {}
 
 
 def is_per_rank(module: nn.Module) -> bool:
+    if is_instance(module, "torchao.float8.float8_linear", "Float8Linear"):  # It scales by its largest input.
+        return True
     per_rank = isinstance(module, nn.modules.batchnorm._BatchNorm) and not isinstance(module, nn.SyncBatchNorm)
     return per_rank and (module.training or module.running_mean is None)
 

@@ -88,8 +88,9 @@ class Calls:
             data = local_data(tensor)
             if data is None or data.dtype not in PRECISIONS or data.untyped_storage().data_ptr() in taken:
                 continue
-            self._parameters.note_precision(module, call.model, data.dtype)
-            precision = PRECISIONS[data.dtype]
+            dtype = torch.float16 if trace.uses_tf32 and data.dtype == torch.float32 else data.dtype
+            self._parameters.note_precision(module, call.model, dtype)
+            precision = PRECISIONS[dtype]
             trace.perturb(data, precision, trace.output_seed(call, slot, False))
 
             def on_gradient(gradient: Tensor | None, slot: str = slot, precision: str = precision) -> Tensor | None:

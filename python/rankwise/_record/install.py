@@ -16,7 +16,19 @@ from torch.utils.data import DataLoader, DistributedSampler
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from rankwise._linked._recorder import Settings, track_origins, watch_draws, watch_reads
-from rankwise._record import adapters, batch_norm, current, devices, models, numbers, randomness, resuming, unwritten
+from rankwise._record import (
+    adapters,
+    batch_norm,
+    current,
+    devices,
+    kernels,
+    models,
+    numbers,
+    randomness,
+    resuming,
+    streams,
+    unwritten,
+)
 from rankwise._record.batches import batch_of
 from rankwise._record.optimizers import Arguments
 from rankwise._record.patching import never_compiled, replaces, starts_no_graph
@@ -177,6 +189,7 @@ def _drop_session() -> None:
     watch_reads(False)
     watch_draws(None)
     track_origins(False)
+    streams.end()
     current.session = None
 
 
@@ -188,6 +201,7 @@ def begin() -> None:
     multiprocessing.util.register_after_fork(torch, lambda _: _in_forked_child(settings))
     if settings.threads:
         torch.set_num_threads(settings.threads)
+    kernels.begin(settings.keep_kernels)
     devices.begin(settings.device)
     for start in adapters.STARTERS:
         start(settings)

@@ -165,7 +165,7 @@ class OptimizerSteps:
     def _next_step(self) -> None:
         self._note_unstepped()
         if self._trace.is_last_step:
-            self._stop()
+            self.stop()
         self._trace.next_step()
         alive = {state.number for state in self._states.values()}
         self._due = Counter({number: count for number, count in self._calls.items() if number in alive})
@@ -314,7 +314,7 @@ class OptimizerSteps:
             self._lowest_scale = None
             self._read_gradients(optimizer, self._begin(optimizer, False))
             self._trace.record_step("optimizer", None)
-            self._stop()
+            self.stop()
 
     def finish(self) -> None:
         """Records the weights that no optimizer of this rank holds, as far as other ranks have sent them."""
@@ -323,6 +323,6 @@ class OptimizerSteps:
         if self._lowest_scale is not None:
             self._trace.note_fact("overflow", repr(self._lowest_scale))
 
-    def _stop(self) -> None:
+    def stop(self) -> None:
         self.finish()
         self._trace.stop()

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import torch
 from torch._C._dynamo import eval_frame
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -35,3 +36,9 @@ def replaces(owner: Any, name: str) -> Callable[[Function], Function]:
         return function
 
     return replace
+
+
+def graph_classes() -> list[Any]:
+    """Those with `capture_begin`, `capture_end` and `replay`, as far as this release of PyTorch has them."""
+    names = {torch.cuda: "CUDAGraph", torch.xpu: "XPUGraph", torch.accelerator: "Graph"}
+    return [getattr(module, name) for module, name in names.items() if hasattr(module, name)]

@@ -107,6 +107,7 @@ class DrawDetector:
     def advanced(self) -> bool:
         with outside_transforms():
             before, self._states = self._states, [torch.get_rng_state()]
-            if torch.cuda.is_initialized():
-                self._states.append(torch.cuda.get_rng_state())
+            device = torch.get_device_module(torch.accelerator.current_accelerator() or "cpu")
+            if getattr(device, "is_initialized", bool)() and hasattr(device, "get_rng_state"):
+                self._states.append(device.get_rng_state())
             return not all(map(torch.equal, before, self._states))

@@ -1,6 +1,7 @@
 """Decide which calls of one process are recorded, and when a program with no optimizer has done enough."""
 
 import contextlib
+import itertools
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -9,7 +10,7 @@ import torch
 from torch import nn
 
 from rankwise._linked import _recorder
-from rankwise._record import resuming
+from rankwise._record import kernels, resuming, streams
 from rankwise._record.adapters.func import outside_transforms
 from rankwise._record.backward import BackwardSteps
 from rankwise._record.batches import Batches
@@ -43,6 +44,7 @@ class Session:
         self.trace.before_end = self._before_end
         _recorder.track_origins(settings.feeds_rules)
         _recorder.watch_draws(self._on_draw if settings.feeds_rules or self.trace.ranks else None)
+        streams.begin(settings)
         self.has_begun = False
         self._thread: int | None = None
         self._paused = 0
@@ -50,6 +52,7 @@ class Session:
         self._backward_in_schedule = False
         self._has_called_backward = False
         self._has_later_calls = False
+        self._follows_streams = False
 
     @property
     def is_live(self) -> bool:
@@ -100,6 +103,7 @@ class Session:
                 self.calls.note_draw(is_replayed)
 
     def _before_end(self) -> None:
+        streams.end()
         # The first reference goes on after its recording, to see whether it ends.
         with self.paused(), torch.random.fork_rng(devices=[]):
             self.saves.finish()
@@ -118,6 +122,14 @@ class Session:
         self.backward.before_forward()
         if self.trace.stops_at_pass(owner, self._has_trained):
             self.trace.stop()
+
+    def _prepare_device(self, module: nn.Module, inputs: list[torch.Tensor]) -> None:
+        devices = (tensor.device for tensor in (*inputs, *itertools.islice(module.parameters(), 1)))
+        device = next((each for each in devices if each.type not in ("cpu", "meta")), None)
+        kernels.before_pass(self.trace, module, device is not None)
+        if device is not None and not self._follows_streams:
+            self._follows_streams = True
+            streams.watch(self.trace, device)
 
     def _before_training(self, model: int, module: nn.Module) -> None:
         if self.trace.is_waiting and self.trace.iteration >= self.trace.settings.first_iteration:
@@ -144,6 +156,7 @@ class Session:
             if not self._in_schedule:
                 self._begin_pass(id(module))
             with outside_transforms():
+                self._prepare_device(module, inputs)
                 model, _ = self.parameters.register(module)
                 if not self.has_begun:
                     self._end_set_up(model)

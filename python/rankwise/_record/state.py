@@ -154,6 +154,8 @@ class LastingState:
         self._trace.record_lasting(role, model, name, root.label, is_saved, values)
 
     def _has_changed(self, key: tuple[int, str, str], data: Tensor) -> bool:
+        if self._trace.settings.delays_streams:  # Comparing samples would wait for the stream.
+            return True
         sample = data.flatten()[:: (data.numel() // SAMPLED_ELEMENTS) | 1].clone()
         version = 0 if data.is_inference() else data._version
         before, self._samples[key] = self._samples.get(key), (version, sample)

@@ -82,6 +82,7 @@ class Trace(_recorder.Recorder):
         self.settings = settings
         self.replay = _load_replay(settings.replay_file)
         self.ranks = _recorder.Replay(settings.replay_file) if "draws" in self.replay else None
+        self.uses_tf32 = False
         self.before_end: Callable[[], None] = lambda: None
         if not self.is_waiting:
             self.stop_waiting()
@@ -101,7 +102,8 @@ class Trace(_recorder.Recorder):
 
     def watch_clipping(self, is_on: bool) -> None:
         _recorder.disable_clipping(self.is_unclipped_iteration)
-        _recorder.watch_clipping(is_on and not self.settings.scouting and not self.has_ended)
+        is_wanted = not self.settings.scouting and not self.settings.delays_streams and not self.has_ended
+        _recorder.watch_clipping(is_on and is_wanted)
 
     def perturb(self, data: Tensor, precision: str, seed: int) -> None:
         with outside_transforms():

@@ -43,6 +43,8 @@ class UsedGradients:
             used.has_grown |= used.measure() != used.size
 
     def before_step(self, held: Iterable[Parameter]) -> None:
+        if not self._trace.settings.feeds_rules:
+            return
         now = {id(p.holder): UsedGradient(weakref.ref(p.holder), p.name) for p in held}
         names = [used.name for key, used in self._used.items() if key in now and used.has_grown and used.measure() > 0]
         if names:

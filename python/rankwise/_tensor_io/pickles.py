@@ -223,3 +223,14 @@ class _MetadataUnpickler(pickle.Unpickler):
 def load_metadata(path: Path) -> Any:
     with _bounded_memory(path.stat().st_size), path.open("rb") as file:
         return _MetadataUnpickler(file).load()
+
+
+class _PlainUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        raise FileError(describe_forbidden(f"{module}.{name}"))
+
+
+def load_plain(path: Path) -> Any:
+    """Loads numbers, text and the built-in containers."""
+    with _bounded_memory(path.stat().st_size), path.open("rb") as file:
+        return _PlainUnpickler(file).load()

@@ -72,6 +72,10 @@ inline constexpr size_t kPrintedNumbersCompared = 8;
 inline constexpr double kPrintedError = 1e-4;
 /// A number that the program reads is often a long sum, which each rank adds up in another order.
 inline double number_tolerance(tensor::DType precision) { return tensor::size_of(precision) == 2 ? 0.02 : 1e-4; }
+/// Two runs of the same ranks differ only where a kernel adds in another order, which stays below this.
+inline double change_limit(tensor::DType precision) { return tensor::size_of(precision) == 2 ? 0.02 : 1e-4; }
+/// In later steps that grows, so a change must also be this many times the difference from a plain repeat.
+inline constexpr double kChangeOverRepeat = 20;
 /// With a sensitivity beyond this, a gradient that is half of what it should be would pass.
 inline constexpr double kMaxSensitivity = 0.5;
 /// A gradient that is zero in theory has a limit far above the others. A limit of this many times the median is listed

@@ -98,6 +98,12 @@ void add_unchecked_parts(const CheckRuns& runs, report::Report& report) {
   if (const auto& patterns = runs.settings.include; !patterns.empty()) {
     report.unchecked.push_back({fmt::format("all but {}", fmt::join(patterns, ", ")), "left out by --include"});
   }
+  if (const auto graphs = fact_of(runs.actual, facts::kGraphs)) {
+    report.unchecked.push_back(
+        {fmt::format("the {} inside CUDA graphs", *graphs),
+         "nothing is read while a graph is captured or replayed; switch graphs off to see them"});
+  }
+  std::ranges::copy(runs.unchecked, std::back_inserter(report.unchecked));
   std::ranges::copy(runs.notes, std::back_inserter(report.notes));
   if (const int steps = steps_taken(runs.reference); steps > runs.options.recording.steps) {
     report.notes.push_back(fmt::format(
@@ -143,6 +149,10 @@ void add_replaced_devices(const CheckRuns& runs, report::Report& report) {
         {fmt::format("the kernels and streams of {}{}", *device, backend ? ", and " + *backend : ""),
          fmt::format("the program ran on {} in their place", runs.settings.device)});
   }
+  if (const auto shared = fact_of(runs.actual, facts::kSharedDevices)) {
+    report.unchecked.push_back(
+        {"the links between GPUs", fmt::format("the ranks shared {}, so NCCL joined them by sockets", *shared)});
+  }
   if (const auto device = runs.judge_options.same_device ? std::nullopt : fact_of(runs.reference, facts::kDevice)) {
     report.notes.push_back(
         fmt::format("the reference ran on {} in place of {}", runs.options.reference_device, *device));
@@ -151,6 +161,9 @@ void add_replaced_devices(const CheckRuns& runs, report::Report& report) {
 
 report::Report run_stages(CheckRuns& runs) {
   const std::optional<std::string> why_no_reference = record_comparable_runs(runs);
+  if (std::optional<report::Report> race = find_stream_race(runs)) {
+    return *std::move(race);
+  }
   Judgement judgement = why_no_reference ? Judgement{.report = judge_by_rules(runs, *why_no_reference)} : decide(runs);
   check_training_loop(runs, judgement.report);
   add_collective_faults(runs, judgement);

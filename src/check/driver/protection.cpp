@@ -45,10 +45,14 @@ std::vector<fs::path> anchors_of(const std::vector<std::string>& command) {
   return anchors;
 }
 
-// The folders through which an outer launcher communicates with this rank, unless they hold the user's files.
+// The folders of the sockets of an outer launcher and of NVIDIA's MPS, unless they hold the user's files.
 std::vector<fs::path> launcher_folders() {
   std::vector<fs::path> folders{from_variable("PMIX_SERVER_TMPDIR"),
-                                from_variable("TORCHELASTIC_ERROR_FILE").parent_path()};
+                                from_variable("TORCHELASTIC_ERROR_FILE").parent_path(),
+                                from_variable("PALS_SPOOL_DIR")};
+  if (const fs::path mps = from_variable("CUDA_MPS_PIPE_DIRECTORY", "/tmp/nvidia-mps"); fs::exists(mps / "control")) {
+    folders.push_back(mps);
+  }
   std::erase_if(folders, [](const fs::path& folder) {
     return folder.empty() || std::ranges::any_of(anchors_of({"/tmp"}), [&](const fs::path& anchor) {
              return process::is_within(fs::weakly_canonical(anchor), fs::weakly_canonical(folder));

@@ -8,11 +8,13 @@
 #include <ranges>
 
 #include "base/error.hpp"
+#include "base/host.hpp"
 #include "check/driver/launched_rank.hpp"
 #include "check/driver/launcher_command.hpp"
 #include "check/driver/run_monitor.hpp"
 #include "check/trace/writer.hpp"
 #include "failure/evidence/python_ranks.hpp"
+#include "failure/run/flight_records.hpp"
 #include "process/interrupt.hpp"
 #include "process/program.hpp"
 #include "process/sandbox/redirected_files.hpp"
@@ -44,7 +46,8 @@ void clean_up(const process::Workspace& workspace) {
 }
 
 std::map<std::string, std::string> server_environment(process::Workspace& workspace) {
-  std::map<std::string, std::string> environment;
+  // By this a rank knows whether a launcher has hidden the other ranks' GPUs from it.
+  std::map<std::string, std::string> environment{{"RANKWISE_VISIBLE_DEVICES", base::variable("CUDA_VISIBLE_DEVICES")}};
   // Forked ranks share the server's string hashes. Fixing them makes the order of a set the same in every check.
   if (std::getenv("PYTHONHASHSEED") == nullptr) {
     environment["PYTHONHASHSEED"] = "0";
@@ -128,8 +131,10 @@ Recording Runner::record(const std::string& name, const Subject& subject, Record
   if (PipedInput::exists()) {
     input_.begin_run(environment[kInputVariable] = settings.out / "input", setup.job.processes());
   }
-  // A noise run changes the buffers of collectives on purpose, so their data is not watched.
-  environment.merge(failure::evidence_environment(setup.evidence, settings.noise_seed == 0));
+  // A noise run changes the buffers of collectives on purpose, and reading them would wait for a delayed stream.
+  const bool watches_data = settings.noise_seed == 0 && settings.delay == StreamDelay::kNone;
+  environment.merge(failure::evidence_environment(setup.evidence, watches_data));
+  failure::collect_flight_records(setup.evidence, environment);
   if (uses_daemons) {
     setup.job.command = launcher->with_wrapper(prepare_launched_ranks(setup.job, settings.out));
   }

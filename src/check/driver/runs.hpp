@@ -90,6 +90,7 @@ class CheckRuns {
   std::vector<std::string> neutralised;
   std::vector<std::string> notes;
   std::vector<report::Finding> warnings;
+  std::vector<report::Unchecked> unchecked;
   std::string reference_last_line;
   std::string actual_last_line;
   std::vector<Run> reference;

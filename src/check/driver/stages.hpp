@@ -75,6 +75,12 @@ void check_reference_repeats(CheckRuns& runs, Decision& decision);
 /// Repeats the actual run of a mismatch, to see whether its cause is a race, nondeterminism or the compiler.
 void repeat_mismatch(CheckRuns& runs, Decision& decision);
 
+// stream_races.cpp
+
+/// Recording waits for the device, and so hides races between its streams. If the program has side streams, this runs
+/// it with some streams delayed and with no such waiting, and reports a result that changes.
+std::optional<report::Report> find_stream_race(CheckRuns& runs);
+
 // rules_stage.cpp
 
 /// The next two throw EarlyVerdict for a fault that would spoil any comparison.

@@ -136,6 +136,7 @@ void add_basis(const std::vector<Run>& reference, const std::vector<Run>& actual
 void add_neutralised(const std::vector<Run>& reference, const std::vector<Run>& actual, report::Report& report) {
   for (const auto& [fact, text] :
        {std::pair(facts::kDropout, "dropout was off in both runs (--keep-dropout leaves it on)"),
+        {facts::kKernels, "kernel settings in both runs (--keep-kernels leaves them)"},
         {facts::kUnseeded, "the program sets no seed, so it was given one"},
         {facts::kOneRank, "on one rank, every degree of the program's mesh was taken as 1"},
         {facts::kDevices, "Lightning took one device for each rank"},

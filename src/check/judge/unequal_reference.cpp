@@ -216,10 +216,11 @@ Reason reason_for_difference(const Comparison& comparison, const JudgedPair& fir
   }
   if (const CallEvent* call = wrong_call_before(pair, iteration, &CallEvent::batch_statistics);
       call != nullptr && comparison.batch_is_split) {
-    return fmt::format(
-        "{} normalises by the statistics of each rank's own batch, and the reference did not; put the BatchNorm "
-        "layers in eval mode for one check",
-        describe_module(*call));
+    return describe_module(*call) +
+           (call->type.starts_with("Float8")
+                ? " takes its FP8 scales from each rank's own batch; leave FP8 off for one check"
+                : " normalises by the statistics of each rank's own batch, and the reference did not; put the "
+                  "BatchNorm layers in eval mode for one check");
   }
   if (comparison.batch_is_split && exchanges_samples_for_statistics(pair)) {
     return fmt::format(

@@ -2,10 +2,13 @@
 
 #include <algorithm>
 
+#include "check/trace/facts.hpp"
+
 namespace rankwise::check {
 
 tensor::DType precision_of(const Run& run) {
-  tensor::DType coarsest = tensor::DType::kF64;
+  // TF32 has the ten fraction bits of float16.
+  tensor::DType coarsest = run.fact(facts::kTf32) ? tensor::DType::kF16 : tensor::DType::kF64;
   for (const RankLog& log : run.ranks) {
     for (const TensorEvent& event : log.tensors) {
       const bool is_computed = event.role == Role::kOutput || event.role == Role::kInitial;

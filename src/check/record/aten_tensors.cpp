@@ -2,6 +2,7 @@
 
 #include <ATen/ops/empty.h>
 #include <ATen/ops/view_as_real.h>
+#include <c10/core/StreamGuard.h>
 
 #include <algorithm>
 #include <array>
@@ -26,11 +27,11 @@ at::Tensor real_data(const at::Tensor& source) {
   return data.is_complex() ? at::view_as_real(data.resolve_conj()) : data;
 }
 
-}  // namespace
+// Several values share a byte in these types, and PyTorch converts none of them.
+bool is_packed(at::ScalarType type) { return type == at::kFloat4_e2m1fn_x2 || c10::isBitsType(type); }
 
-LocalTensor local_tensor(at::Tensor data, std::optional<Placement> placement) {
-  const std::int64_t elements = data.numel();
-  auto to_host = [data = std::move(data), host = at::Tensor()]() mutable {
+std::function<tensor::TensorView()> reader_of(at::Tensor data) {
+  return [data = std::move(data), host = at::Tensor()]() mutable {
     // The copy from an accelerator is ordered after the current stream.
     host = real_data(data).cpu().resolve_neg();
     if (!stored_dtype(host)) {
@@ -41,7 +42,23 @@ LocalTensor local_tensor(at::Tensor data, std::optional<Placement> placement) {
                               .shape = host.sizes().vec(),
                               .data = static_cast<const std::byte*>(host.const_data_ptr())};
   };
-  return {std::move(to_host), elements, std::move(placement)};
+}
+
+std::function<tensor::TensorView()> reader_of_copy(const at::Tensor& data) {
+  const c10::Stream stream = c10::impl::VirtualGuardImpl(data.device().type()).getStream(data.device());
+  return [stream, read = reader_of(real_data(data).clone())] {
+    const c10::StreamGuard guard(stream);
+    return read();
+  };
+}
+
+}  // namespace
+
+LocalTensor local_tensor(at::Tensor data, std::optional<Placement> placement) {
+  if (is_packed(data.scalar_type())) {
+    data = data.view(data.element_size() == 1 ? at::kByte : at::kShort);
+  }
+  return {reader_of(data), data.numel(), std::move(placement), [data] { return reader_of_copy(data); }};
 }
 
 void perturb_tensor(const at::Tensor& target, tensor::DType precision, std::uint64_t seed, int units) {

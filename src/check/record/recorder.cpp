@@ -87,7 +87,13 @@ void Recorder::append(const char* kind, json fields) {
   constexpr std::array<std::string_view, 3> kTimeless{"fact", "model", "end"};
   if (!is_looking_ahead && (!is_waiting || std::ranges::count(kTimeless, kind) > 0)) {
     fields.update({{"event", kind}, {"round", logged_iteration()}});
-    with_log([&] { log_->append(fields); });
+    with_log([&] {
+      if (postponed_.empty()) {
+        log_->append(fields);
+      } else {
+        postponed_.emplace_back([this, fields] { log_->append(fields); });
+      }
+    });
   }
 }
 
@@ -95,43 +101,68 @@ bool Recorder::append_tensor(Role role, const std::string& key, json fields, con
                              const std::string& series) {
   constexpr std::array kScouted{Role::kInitial, Role::kGradient, Role::kUpdated,
                                 Role::kKept,    Role::kInput,    Role::kBatch};
-  return !is_looking_ahead && !is_waiting && with_log([&] {
+  if (is_looking_ahead || is_waiting) {
+    return false;
+  }
+  return with_log([&] {
     if (settings_.scouting && std::ranges::count(kScouted, role) == 0) {
       return false;
     }
-    const tensor::TensorView view = values.to_host();
-    const std::string hash = hash_of(view);
-    const std::string logged_key = as_logged(key);
-    if (std::exchange(hash_by_key_[series.empty() ? logged_key : series], hash) == hash) {
-      return false;
+    fields.update({{"event", "tensor"}, {"round", logged_iteration()}});
+    if (settings_.delay == StreamDelay::kNone || !values.snapshot) {
+      return write_tensor(role, key, std::move(fields), values, series);
     }
-    fields.update({{"key", key}, {"role", role.name()}, {"time", base::unix_seconds()}});
-    fields.update({{"dtype", tensor::code_of(view.dtype)}, {"shape", view.shape}, {"hash", hash}});
-    if (values.placement) {
-      fields["placement"] = *values.placement;
+    postponed_.emplace_back([=, this, copy = LocalTensor{values.snapshot(), values.elements, values.placement}] {
+      write_tensor(role, key, fields, copy, series);
+    });
+    if ((unread_elements_ += values.elements) > tuning::kMaxUnreadElements) {
+      write_postponed();
     }
-    if (role == Role::kGradient && is_zero(view)) {
-      fields["zero"] = true;
-    } else if (role == Role::kUpdated && !baseline_ &&
-               is_still(as_logged(initial_weight_key(fields.at("model"), fields.at("name"))), view)) {
-      fields["still"] = true;
-    }
-    if (!baseline_) {
-      if (!settings_.scouting || role == Role::kInitial) {
-        store_.add(hash, view);
-      }
-    } else if (const TensorEvent* reference = baseline_->ranks.front().find(logged_key);
-               reference != nullptr && !reference->hash.empty() && reference->shape == view.shape) {
-      const auto error =
-          reference->hash == hash ? tensor::Distance{} : tensor::distance(view, baseline_->open(*reference));
-      fields["distance"] = {{"error2", error.error2},
-                            {"row_error2", error.row_error2},
-                            {"drift", error.drift},
-                            {"non_finite", error.non_finite}};
-    }
-    append("tensor", std::move(fields));
-    return true;
+    return false;
   });
+}
+
+void Recorder::write_postponed() {
+  unread_elements_ = 0;
+  for (std::function<void()>& write : std::exchange(postponed_, {})) {
+    std::exchange(write, nullptr)();
+  }
+}
+
+bool Recorder::write_tensor(Role role, const std::string& key, json fields, const LocalTensor& values,
+                            const std::string& series) {
+  const tensor::TensorView view = values.to_host();
+  const std::string hash = hash_of(view);
+  const std::string logged_key = as_logged(key);
+  if (std::exchange(hash_by_key_[series.empty() ? logged_key : series], hash) == hash) {
+    return false;
+  }
+  fields.update({{"key", key}, {"role", role.name()}, {"time", base::unix_seconds()}});
+  fields.update({{"dtype", tensor::code_of(view.dtype)}, {"shape", view.shape}, {"hash", hash}});
+  if (values.placement) {
+    fields["placement"] = *values.placement;
+  }
+  if (role == Role::kGradient && is_zero(view)) {
+    fields["zero"] = true;
+  } else if (role == Role::kUpdated && !baseline_ &&
+             is_still(as_logged(initial_weight_key(fields.at("model"), fields.at("name"))), view)) {
+    fields["still"] = true;
+  }
+  if (!baseline_) {
+    if (!settings_.scouting || role == Role::kInitial) {
+      store_.add(hash, view);
+    }
+  } else if (const TensorEvent* reference = baseline_->ranks.front().find(logged_key);
+             reference != nullptr && !reference->hash.empty() && reference->shape == view.shape) {
+    const auto error =
+        reference->hash == hash ? tensor::Distance{} : tensor::distance(view, baseline_->open(*reference));
+    fields["distance"] = {{"error2", error.error2},
+                          {"row_error2", error.row_error2},
+                          {"drift", error.drift},
+                          {"non_finite", error.non_finite}};
+  }
+  log_->append(fields);
+  return true;
 }
 
 // Whether an updated weight is still within rounding of its initial value. One that has moved is not compared again.
@@ -415,6 +446,7 @@ void Recorder::note_unchecked(const std::string& name, const std::string& reason
 
 void Recorder::end(bool stopped) {
   if (!std::exchange(has_ended_, true) && log_) {
+    with_log([&] { write_postponed(); });
     append("end", {{"stopped", stopped}});
   }
 }

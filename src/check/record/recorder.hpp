@@ -27,6 +27,8 @@ struct LocalTensor {
   std::function<tensor::TensorView()> to_host;
   std::int64_t elements = 0;
   std::optional<Placement> placement{};
+  /// If set, copies the values without waiting for their device, and returns a `to_host` for the copy.
+  std::function<std::function<tensor::TensorView()>()> snapshot{};
 };
 
 /// A module call in progress. The frontend sets its flags before `end_call`.
@@ -165,6 +167,9 @@ class Recorder {
   /// Logs nothing if the last tensor of `series`, which by default is `key`, had the same bits.
   bool append_tensor(Role role, const std::string& key, nlohmann::json fields, const LocalTensor& values,
                      const std::string& series = "");
+  bool write_tensor(Role role, const std::string& key, nlohmann::json fields, const LocalTensor& values,
+                    const std::string& series);
+  void write_postponed();
   bool is_still(const std::string& initial_key, const tensor::TensorView& weight);
 
   RecordSettings settings_;
@@ -185,6 +190,8 @@ class Recorder {
   std::vector<std::pair<std::string, std::string>> early_facts_;
   std::unordered_map<std::string, std::string> hash_by_key_;
   std::unordered_set<std::string> moved_weights_;
+  std::vector<std::function<void()>> postponed_;  ///< The writes that would have waited for a delayed stream.
+  std::int64_t unread_elements_ = 0;
 };
 
 }  // namespace rankwise::check

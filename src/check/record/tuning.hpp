@@ -24,4 +24,13 @@ inline constexpr double kNormNoiseShare = 0.25;
 /// Scales a norm to below any clipping limit. A power of two changes no rounding.
 inline constexpr double kUnclippedNormFactor = 0x1p-30;
 
+/// Streams get one of this many delays, which are multiples of at least this time.
+inline constexpr int kStreamDelays = 4;
+inline constexpr double kMinStreamDelaySeconds = 0.03;
+/// Each switch of streams and each wait for the device costs a delay. After half of this time they get shorter, and
+/// then they end.
+inline constexpr double kMaxSecondsLostToDelays = 60;
+/// While streams are delayed, tensors are copied on their device, and read only once they take up this much.
+inline constexpr std::int64_t kMaxUnreadElements = std::int64_t{1} << 28;
+
 }  // namespace rankwise::check::tuning

@@ -25,6 +25,8 @@ inline constexpr const char* kEvaluationsLeftOut = "evaluations_left_out";
 inline constexpr const char* kFixedShuffle = "fixed_shuffle";
 /// Detail: digests of the states of PyTorch's, Python's and NumPy's generators at the first recorded training pass.
 inline constexpr const char* kGenerators = "generators";
+/// Detail: what the program's graphs hold, "steps" if an optimizer's step was captured and otherwise "modules".
+inline constexpr const char* kGraphs = "graphs";
 /// The reference took the ranks' data joined along a dimension that is only a guess.
 inline constexpr const char* kGuessedJoin = "guessed_join";
 /// Detail: the fingerprints of the draws before the first model call, with spaces between them.
@@ -33,6 +35,7 @@ inline constexpr const char* kInitialDraws = "initial_draws";
 inline constexpr const char* kInputGroup = "input_group";
 inline constexpr const char* kJoined = "joined";           ///< The reference took the ranks' batches or draws.
 inline constexpr const char* kIdle = "idle";               ///< Detail: the number of model calls that finished no step.
+inline constexpr const char* kKernels = "kernels";         ///< Detail: the settings of kernels that were overridden.
 inline constexpr const char* kLateUpdate = "late_update";  ///< Weights were copied into place after step().
 inline constexpr const char* kLearningRate = "learning_rate";
 inline constexpr const char* kLoaded = "loaded";  ///< A resumed run has read a file that the check's runs wrote.
@@ -64,6 +67,11 @@ inline constexpr const char* kScaleAdvice = "scale_advice";  ///< Detail: a fram
 inline constexpr const char* kSchedule = "schedule";
 inline constexpr const char* kSetsEpoch = "sets_epoch";  ///< The program has called DistributedSampler.set_epoch.
 inline constexpr const char* kSeed = "seed";             ///< Logged by Python programs only.
+inline constexpr const char* kSharedDevices = "shared_devices";  ///< Detail: the GPUs that several ranks shared.
+/// Detail: the line at which the program first runs an operator on a second stream of a device.
+inline constexpr const char* kStreams = "streams";
+inline constexpr const char* kTf32 = "tf32";  ///< Products or convolutions of float32 tensors may use TF32.
+inline constexpr const char* kUndelayable = "undelayable";  ///< Detail: a device type whose streams cannot sleep.
 /// Detail, one a line: a step, and the parameters whose gradients in it still held those of the step before.
 inline constexpr const char* kUncleared = "uncleared";
 /// Detail: the parameters and buffers that were never written, one a line.

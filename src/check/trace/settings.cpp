@@ -11,7 +11,7 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RecordSettings, out, steps, noise_seed, noise
                                    threads, keep_dropout, same_seed, synchronous, loss_factor, loss_scale, spawns,
                                    eager, scouting, looks_ahead, never_trains, feeds_rules, device, cache, to_end,
                                    short_epochs, overwritten_buffers, stops_after_checkpoint, ignored_saves,
-                                   first_iteration, first_step, check_began)
+                                   first_iteration, first_step, check_began, keep_kernels, delay, delay_seconds)
 
 std::string to_text(const RecordSettings& settings) {
   const auto path_or_null = [](const std::filesystem::path& path) { return path.empty() ? json() : json(path); };

@@ -11,6 +11,10 @@ namespace rankwise::check {
 /// The most steps that are recorded, even if the program is to be followed to its end.
 inline constexpr int kMostSteps = 10000;
 
+/// Which of a device's streams lag behind the others, in the order of their first use. With `kHost` none can: the host
+/// waits for each operator.
+enum class StreamDelay : std::uint8_t { kNone, kHost, kEarlierStreams, kLaterStreams };
+
 /// What the driver asks of a recorded process, which receives it as the text of `kSettingsVariable`.
 struct RecordSettings {
   std::filesystem::path out;
@@ -23,10 +27,14 @@ struct RecordSettings {
   std::vector<std::string> exclude;
   int threads = 0;  ///< 0 leaves PyTorch's choice.
   bool keep_dropout = false;
-  bool same_seed = false;    ///< Unseeded ranks draw their weights from one seed.
-  bool synchronous = false;  ///< Wait for every collective as soon as it is started.
-  double loss_factor = 1;    ///< Multiplies each scalar on which backward() is called.
-  double loss_scale = 0;     ///< A cap on a GradScaler's first scale.
+  bool keep_kernels =
+      false;  ///< Leave TF32, cuDNN's benchmarking and nondeterministic kernels as the program has them.
+  StreamDelay delay = StreamDelay::kNone;  ///< If set, the recorder also avoids waiting for any stream.
+  double delay_seconds = 0;                ///< How far one stream is to lag behind the next.
+  bool same_seed = false;                  ///< Unseeded ranks draw their weights from one seed.
+  bool synchronous = false;                ///< Wait for every collective as soon as it is started.
+  double loss_factor = 1;                  ///< Multiplies each scalar on which backward() is called.
+  double loss_scale = 0;                   ///< A cap on a GradScaler's first scale.
   /// The relative rounding difference between the two runs' clipping norms. If unset, a noise run measures its own.
   std::optional<double> norm_error;
   bool spawns = false;           ///< The ranks are children of the program or of its launcher.

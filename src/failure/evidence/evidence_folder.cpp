@@ -75,7 +75,8 @@ RankRecord record_from(const json& text) {
   if (const json& error = text.at("error"); !error.is_null()) {
     record.status.error = {named<RankError::Kind>(kKinds, error.at("kind")), error.at("text"), error.at("where")};
   }
-  if (const auto& [rank, world, job, host] = record.launched; rank < 0 || rank >= world || world > kMostRanks) {
+  if (const auto& [rank, world, job, host] = record.launched;
+      rank < 0 || rank >= (world == 0 ? kMostRanks : world) || world > kMostRanks) {
     throw std::out_of_range(fmt::format("there is no rank {} of {}", rank, world));
   }
   return record;

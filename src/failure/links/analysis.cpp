@@ -169,6 +169,9 @@ report::Report analyse_links(std::vector<RankResults> by_rank, std::vector<repor
   if (const std::set<Link> slow = mark_slow_links(table); !slow.empty()) {
     report.notes.push_back("much slower than other links of their kind: " + describe_links(slow));
   }
+  if (leaves_strides_to_user(results.backend)) {
+    report.notes.push_back(results.backend + " sends memory as it lies, so give send and recv contiguous tensors");
+  }
   table.headline = report.verdict == report::Verdict::kInconclusive ? "" : headline_of(table, wrong, failed);
   report.subject = fmt::format("{} on {} rank{}, {} trials{}", results.backend, results.world,
                                results.world == 1 ? "" : "s", trials, is_complete ? "" : " before it stopped");

@@ -22,7 +22,7 @@ namespace fs = std::filesystem;
 constexpr double kLauncherTimeoutFactor = 1.5;
 
 process::LaunchedAs find_place_in_job() {
-  process::LaunchedAs place = process::launched_as();
+  process::LaunchedAs place = process::launched_in_known_world();
   if (std::getenv("MASTER_ADDR") == nullptr || std::getenv("MASTER_PORT") == nullptr) {
     throw base::Error(
         place.world == 1
@@ -32,7 +32,7 @@ process::LaunchedAs find_place_in_job() {
   // The rank's Python program reads only torchrun's variables.
   ::setenv("RANK", std::to_string(place.rank).c_str(), 1);
   ::setenv("WORLD_SIZE", std::to_string(place.world).c_str(), 1);
-  for (const char* name : {"OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "SLURM_LOCALID"}) {
+  for (const char* name : {"OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "SLURM_LOCALID", "PALS_LOCAL_RANKID"}) {
     if (const char* value = std::getenv(name)) {
       ::setenv("LOCAL_RANK", value, 0);
     }

@@ -12,6 +12,7 @@
 #include "failure/evidence/evidence_folder.hpp"
 #include "failure/evidence/python_evidence.hpp"
 #include "failure/evidence/python_ranks.hpp"
+#include "failure/run/flight_records.hpp"
 #include "failure/run/job_monitor.hpp"
 #include "process/interrupt.hpp"
 #include "process/program.hpp"
@@ -39,6 +40,7 @@ JobSetup set_up_job(const RunOptions& options, process::Workspace& workspace) {
   if (workspace.is_kept()) {
     setup.logs = workspace.claim("logs");
     fs::create_directory(setup.logs);
+    collect_flight_records(setup.evidence, job.environment);
     write_evidence_manifest(workspace.claim("manifest.json").parent_path());
   } else {
     job.temporary = workspace.path();

@@ -16,6 +16,7 @@
 #include "failure/evidence/evidence_folder.hpp"
 #include "failure/evidence/python_evidence.hpp"
 #include "failure/logs/module/entry.hpp"
+#include "failure/run/flight_records.hpp"
 #include "process/package_file.hpp"
 
 namespace rankwise::failure {
@@ -69,7 +70,10 @@ bool was_cancelled(const Launch& launch) {
 class LaunchDiagnosis {
  public:
   LaunchDiagnosis(const Launch& launch, double hang_seconds) : launch_(launch), audit_(folders_of(launch)) {
-    job_.world = launch.front().launched.world;
+    audit_.poll();
+    const int given = launch.front().launched.world;
+    is_size_known_ = given > 0 || audit_.world() > 0;
+    job_.world = launched_ = given > 0 ? given : std::max(audit_.world(), launch.back().launched.rank + 1);
     for (const RankRecord& record : launch) {
       job_.ranks.push_back(record.status);
       job_.hung |= record.hung;
@@ -79,7 +83,6 @@ class LaunchDiagnosis {
         missing_.push_back(rank);
       }
     }
-    audit_.poll();
     if (!job_.hung && (was_cancelled(launch) || std::ranges::none_of(job_.ranks, has_ended_badly))) {
       measure_idleness();
       job_.hung = idle_ && hang_seconds > 0 && *idle_ >= hang_seconds;
@@ -164,6 +167,9 @@ class LaunchDiagnosis {
       gaps.push_back(fmt::format("there is no evidence of {} of {}; give the folder of every host",
                                  report::describe_ranks(missing_), job_.world));
     }
+    if (!is_size_known_) {
+      gaps.emplace_back("neither the launcher nor a process group says how many ranks there were; export WORLD_SIZE");
+    }
     if (const std::vector<int> open = ranks_that_ended(End::kUnknown); !open.empty()) {
       gaps.push_back(fmt::format("no end is recorded for {}: still running, or killed together with the recorder",
                                  report::describe_ranks(open)));
@@ -205,7 +211,7 @@ class LaunchDiagnosis {
       }
     }
     // Ranks that the recorded programs spawned have other numbers.
-    if (!culprits.empty() && culprits.size() < all.size() && job_.world == launch_.front().launched.world) {
+    if (!culprits.empty() && culprits.size() < all.size() && job_.world == launched_) {
       finding.details.insert(finding.details.begin(), {"host", fmt::format("{}", fmt::join(culprits, ", "))});
     }
   }
@@ -213,6 +219,8 @@ class LaunchDiagnosis {
   const Launch& launch_;
   CallAudit audit_;
   JobStatus job_;
+  int launched_ = 0;
+  bool is_size_known_ = true;
   std::vector<int> missing_;
   std::optional<double> idle_;
 };
@@ -267,11 +275,23 @@ report::Report report_on_logs(const std::vector<fs::path>& paths) {
   return report;
 }
 
+std::vector<fs::path> only_flight_records(const std::vector<fs::path>& paths) {
+  std::vector<fs::path> all;
+  for (const fs::path& path : paths) {
+    const std::vector<fs::path> dumps = flight_records_at(path);
+    if (dumps.empty()) {
+      return {};
+    }
+    all.insert(all.end(), dumps.begin(), dumps.end());
+  }
+  return all;
+}
+
 bool holds_evidence(const fs::path& path) { return path != "-" && is_evidence_folder(path); }
 
 }  // namespace
 
-report::Report triage(const TriageOptions& options) {
+report::Report triage(const TriageOptions& options, const std::function<fs::path()>& find_python) {
   if (options.paths.empty() && ::isatty(STDIN_FILENO) == 1) {
     throw base::Error("name a log or a folder, or pipe a log in; see rankwise triage --help");
   }
@@ -293,7 +313,8 @@ report::Report triage(const TriageOptions& options) {
   if (options.launch != 0) {
     throw base::Error("--launch is for folders of rankwise record --watch or run --out, not for logs");
   }
-  return report_on_logs(paths);
+  const std::vector<fs::path> dumps = only_flight_records(paths);
+  return dumps.empty() ? report_on_logs(paths) : report_on_flight_records(dumps, find_python());
 }
 
 }  // namespace rankwise::failure

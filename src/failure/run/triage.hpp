@@ -1,6 +1,7 @@
 #pragma once
 
 #include <filesystem>
+#include <functional>
 #include <vector>
 
 #include "report/report.hpp"
@@ -14,7 +15,8 @@ struct TriageOptions {
   int launch = 0;  ///< Which of the launches in the folders to report, from 1. 0 is the last.
 };
 
-/// Names the first point of failure from a job's logs or evidence folders. Throws Error for input that it cannot read.
-report::Report triage(const TriageOptions& options);
+/// Names the first point of failure from a job's logs, evidence folders or Flight Recorder dumps. Only the last
+/// need Python. Throws Error for input that it cannot read.
+report::Report triage(const TriageOptions& options, const std::function<std::filesystem::path()>& find_python);
 
 }  // namespace rankwise::failure

@@ -13,7 +13,7 @@ namespace {
 
 std::unique_ptr<check::Recorder> start_recorder() {
   const auto rank_and_world = [] {
-    const auto self = process::launched_as();
+    const auto self = process::launched_in_known_world();
     return std::pair(self.rank, self.world);
   };
   const auto fail = [](const std::string& message) {

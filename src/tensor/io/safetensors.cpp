@@ -66,10 +66,25 @@ struct HeaderEntry {
   size_t offset = 0;  ///< From the end of the header.
 };
 
+// Values of four or six bits are read as the bytes that hold them, by rows if each row ends with a byte.
+TensorView stored_view(const std::string& code, Shape shape) {
+  const std::int64_t bits = code == "F4" ? 4 : (code == "F6_E2M3" || code == "F6_E3M2" ? 6 : 0);
+  if (bits == 0) {
+    return {dtype_from_code(code), std::move(shape), nullptr};
+  }
+  checked_bytes(DType::kI64, shape);
+  if (shape.empty() || shape.back() * bits % 8 != 0) {
+    shape = {numel_of(shape)};
+  }
+  reject_if(shape.back() * bits % 8 != 0, "{} elements of {} do not fill whole bytes", shape.back(), code);
+  shape.back() = shape.back() * bits / 8;
+  return {DType::kU8, std::move(shape), nullptr};
+}
+
 HeaderEntry parse_tensor(const json& entry, size_t size) {
   const auto code = entry.find("dtype");
   reject_if(code == entry.end() || !code->is_string(), "\"dtype\" is missing or not a string");
-  TensorView view{dtype_from_code(code->get_ref<const std::string&>()), counts_of(entry, "shape"), nullptr};
+  const TensorView view = stored_view(code->get_ref<const std::string&>(), counts_of(entry, "shape"));
   checked_bytes(view.dtype, view.shape);
   const std::vector<std::int64_t> offsets = counts_of(entry, "data_offsets");
   reject_if(offsets.size() != 2 || offsets[0] > offsets[1],

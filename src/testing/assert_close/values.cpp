@@ -1,5 +1,6 @@
 #include "testing/assert_close/values.hpp"
 
+#include <ATen/ops/isclose.h>
 #include <c10/core/DefaultDtype.h>
 #include <fmt/format.h>
 
@@ -23,6 +24,23 @@ void require_not_negative(const char* name, double tolerance) {
 std::uint32_t version_of(const at::Tensor& tensor) {
   const c10::VariableVersion& counter = tensor.unsafeGetTensorImpl()->version_counter();
   return counter.enabled() ? counter.current_version() : 0;  // Inference tensors have none.
+}
+
+// PyTorch's own decision, made by the accelerator that holds both tensors. Empty if the host must make it.
+std::optional<bool> decide_on_device(const at::Tensor& actual, const at::Tensor& expected, at::ScalarType type,
+                                     const ValueOptions& options) {
+  if (actual.is_cpu() || actual.device() != expected.device() || actual.is_quantized() || is_float8(type)) {
+    return std::nullopt;
+  }
+  try {
+    const at::Tensor are_close = at::isclose(actual.detach().to(type), expected.detach().to(type), options.rtol,
+                                             options.atol, options.equal_nan);
+    return are_close.all().item<bool>();
+  } catch (const c10::NotImplementedError&) {
+    return std::nullopt;
+  } catch (const c10::OutOfMemoryError&) {
+    return std::nullopt;
+  }
 }
 
 CompareResult result_of(const tensor::Diagnosis& diagnosis, const tensor::Shape& shape, std::string message) {
@@ -78,7 +96,19 @@ CompareResult compare_values(const at::Tensor& actual, const at::Tensor& expecte
   const auto before = versions();
   const std::unique_ptr<tensor::TensorSource> actual_source = source_of(actual, type);
   const std::unique_ptr<tensor::TensorSource> expected_source = source_of(expected, type);
+  const std::optional<bool> is_close_on_device = decide_on_device(actual, expected, type, options);
+  if (is_close_on_device == true && versions() == before) {
+    return {.count = actual.numel()};
+  }
   tensor::Diagnosis diagnosis = tensor::diagnose(*actual_source, *expected_source, tolerance);
+  if (diagnosis.mismatch.close() && is_close_on_device == false && tensor::is_floating(actual_source->dtype())) {
+    // The device rounds the tolerance in another way, so the elements that it refused lie just at the limit.
+    const double factor = 1 - (4 * tensor::unit_roundoff(actual_source->dtype()));
+    tensor::Tolerance stricter = tolerance;
+    stricter.rtol *= factor;
+    stricter.atol *= factor;
+    diagnosis = tensor::diagnose(*actual_source, *expected_source, stricter);
+  }
   if (diagnosis.mismatch.close() && versions() != before) {
     // Views share a version counter, so the write may have gone to other elements. Only the values can tell.
     diagnosis = tensor::diagnose(*actual_source, *expected_source, tolerance, /*always_reread=*/true);

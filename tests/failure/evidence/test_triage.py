@@ -179,3 +179,35 @@ def test_a_job_of_two_hosts_is_diagnosed(ranks, fault, cause):
     outcome = rankwise("triage", "host0", "host1")
     assert blamed(outcome) == (cause, [ranks])
     assert {"label": "host", "text": "host1"} in outcome.first["details"]
+
+
+def record_under(variables, *program):
+    command = [RANKWISE, "record", "--watch", "--out", "kept", *program]
+    for rank in [subprocess.Popen(command, env=os.environ | each) for each in variables]:
+        rank.wait()
+    return rankwise("triage", "kept")
+
+
+@pytest.mark.parametrize("name", ["PALS_RANKID", "PMIX_RANK"])
+def test_ranks_whose_launcher_gives_no_size_are_one_job(name):
+    assert blamed(record_under([{name: rank} for rank in "012"], "sh", "-c", f"exit $((${name} == 1))")) == (
+        "exit",
+        [1],
+    )
+
+
+def test_without_a_size_only_a_process_group_shows_that_all_ranks_have_finished():
+    ranks = [{"PALS_RANKID": rank} for rank in "01"]
+    assert "how many ranks" in record_under(ranks, "true").report["reason"]
+    Path("p.py").write_text(
+        "import os, torch.distributed as dist\n"
+        "dist.init_process_group('gloo', f'file://{os.getcwd()}/store', rank=int(os.environ['PALS_RANKID']), "
+        "world_size=2)\ndist.barrier()"
+    )
+    shutil.rmtree("kept")
+    assert record_under(ranks, "p.py").verdict == "ok"
+
+
+def test_a_launchers_own_size_comes_before_one_that_a_script_has_exported():
+    ranks = [{"SLURM_PROCID": rank, "SLURM_STEP_NUM_TASKS": "2", "WORLD_SIZE": "16"} for rank in "01"]
+    assert record_under(ranks, "true").verdict == "ok"

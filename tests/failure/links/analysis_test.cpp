@@ -71,6 +71,21 @@ void scatter_ignores_strides(const Trial& trial, int, int, TrialOutcome& outcome
   }
 }
 
+TEST(LinksOnNccl, StridedMessagesAreANoteAndNotTried) {
+  std::vector<RankResults> by_rank = results_of(2, no_fault);
+  const std::vector<Trial> trial_list = list_trials(2);
+  for (RankResults& results : by_rank) {
+    results.identity.backend = "nccl";
+    std::erase_if(results.outcomes, [&](const auto& outcome) {
+      return trial_list[outcome.first].operation == kSendRecv &&
+             trial_list[outcome.first].layout == TrialLayout::kMixed;
+    });
+  }
+  const report::Report report = analyse_links(by_rank, {});
+  EXPECT_EQ(report.verdict, report::Verdict::kOk);
+  EXPECT_THAT(report.notes, ElementsAre(HasSubstr("contiguous")));
+}
+
 /// The results of a run that ended in the first trial of `operation`, which the ranks `inside` never left.
 std::vector<RankResults> cut_short(TrialOperation operation, const std::vector<int>& inside,
                                    TrialOutcome::Kind of_others) {

@@ -149,3 +149,29 @@ def test_a_crash_under_a_debugger_is_reported_with_a_note():
     outcome = rankwise("run", sys.executable, "traced.py")
     assert outcome.first["summary"] == "killed by SIGSEGV", outcome.text
     assert any("native frames are missing: ptrace" in note for note in outcome.report["notes"])
+
+
+def test_torchruns_options_for_logs_are_ignored_and_the_user_is_told():
+    outcome = rankwise("run", "--tee", 3, "-r", 3, "--log_dir=logs", "--start-method", "spawn", "--run-path", "true")
+    assert outcome.status == 0 and "ignoring torchrun's --log-dir, --redirects, --tee;" in outcome.text, outcome.text
+
+
+def test_a_kind_of_device_gives_a_rank_for_each():
+    assert len(rankwise("run", "-n", "cpu", "true").report["peak_memory"]) == len(os.sched_getaffinity(0))
+    outcome = rankwise("run", "-n", "gpu", "true", env=os.environ | {"CUDA_VISIBLE_DEVICES": ""})
+    assert outcome.status == 2 and "finds no gpu" in outcome.text, outcome.text
+
+
+@pytest.mark.parametrize(("visible", "own"), [(None, "1"), ("5,7", "7"), ("5", "")])
+def test_a_virtual_local_rank_sees_its_own_gpu_alone(visible, own, monkeypatch):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    if visible:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    outcome = rankwise("run", "-n", 2, "--virtual-local-rank", "sh", "-c", "echo $LOCAL_RANK/$CUDA_VISIBLE_DEVICES/")
+    assert f"[rank1]: 0/{own}/" in outcome.text
+
+
+def test_the_port_is_none_that_the_kernel_gives_to_other_sockets():
+    lowest, highest = map(int, Path("/proc/sys/net/ipv4/ip_local_port_range").read_text().split())
+    port = int(re.search(r"port (\d+)", rankwise("run", "sh", "-c", "echo port $MASTER_PORT").text)[1])
+    assert not lowest <= port <= highest or lowest < 16000

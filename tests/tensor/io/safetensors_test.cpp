@@ -56,6 +56,16 @@ class Safetensors : public testing::Test {
   process::ScratchFolder folder_;
 };
 
+TEST_F(Safetensors, ReadsValuesOfFourAndSixBitsAsBytes) {
+  put(file_of("{" + entry("a", "F4", "[3,4]", "[0,6]") + "," + entry("b", "F6_E2M3", "[2,2]", "[6,9]") + "}",
+              std::string(9, '\1')));
+  const auto tensors = map_safetensors(file());
+  EXPECT_EQ(tensors.at("a").dtype, DType::kU8);
+  EXPECT_EQ(tensors.at("a").shape, (Shape{3, 2}));
+  EXPECT_EQ(tensors.at("b").shape, (Shape{3}));
+  expect_refusal(entry("a", "F4", "[3]", "[0,2]"), 2, "whole bytes");
+}
+
 TEST_F(Safetensors, ReadsSeveralTensorsWithMetadataAndUnalignedData) {
   put(file_of(R"({"__metadata__":{"note":"\"[[[["},)" + entry("b", "F32", "[]", "[1,5]") + "," +
                   entry("a", "U8", "[1]", "[0,1]") + "," + entry("c", "I64", "[3,0]", "[1,1]") + "}",

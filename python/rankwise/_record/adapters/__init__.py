@@ -14,6 +14,7 @@ from rankwise._record.adapters import (
     files,
     fsdp,
     func,
+    graphs,
     lightning,
     megatron,
     pipelining,
@@ -25,6 +26,7 @@ from rankwise._record.adapters import (
 INSTALLERS = (
     amp.install,
     files.install,
+    graphs.install,
     pipelining.install,
     replicated.install,
     deepspeed.install,

@@ -19,6 +19,7 @@ from rankwise._record.devices import (
     parallelism,
     placement,
     process_groups,
+    sharing,
     sync_batch_norm,
 )
 from rankwise._record.trace import _fail
@@ -33,9 +34,12 @@ def _hide_gpus() -> None:
 
 def begin(target: str) -> None:
     """Send all that names an accelerator to the device type `target`. Call it once, before the program starts."""
-    if not target:
+    wanted = sharing.gpus_wanted()
+    if target in ("", "cuda") and (gpus := sharing.gpus_to_share(wanted)):
+        target, mapping.real_gpus = "cuda", gpus
+    elif not target:
         return
-    if target == "cpu":
+    elif target == "cpu":
         _hide_gpus()
     elif not getattr(getattr(torch, target, None), "is_available", bool)():
         _fail(f"--device {target}: PyTorch finds no such device on this machine; --device cpu needs none")
@@ -52,4 +56,6 @@ def begin(target: str) -> None:
         if torch.distributed.is_available():
             gloo.install()
             sync_batch_norm.install()
+    if mapping.real_gpus:
+        sharing.install(wanted)
     compiler.install()

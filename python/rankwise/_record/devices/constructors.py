@@ -68,3 +68,6 @@ def install() -> None:
         _accept_bare_index()
         _map_device_argument(torch.Stream, streams.Stream)
         _map_device_argument(torch.Event, streams.Event)
+    else:
+        _map_device_argument(torch.Stream)
+        _map_device_argument(torch.Event)

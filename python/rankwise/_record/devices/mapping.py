@@ -15,6 +15,7 @@ ACCELERATORS = ("cuda", "xpu", "mps", "mtia", "hpu", "npu")
 CONSTANT_FOLDER = ("torch._dynamo.variables.torch", "call_function")
 
 target = "cpu"
+real_gpus = 0  # If not 0, ranks share this many CUDA devices.
 
 
 @never_compiled
@@ -42,14 +43,25 @@ def replaced_type(device: object) -> str | None:
     return named if named in ACCELERATORS and named != target else None
 
 
+def _wrapped_around(device: Any) -> Any:
+    if isinstance(device, int) and not isinstance(device, bool):
+        return device % real_gpus if device > 0 else device
+    if isinstance(device, str) and device.startswith("cuda:"):
+        return f"cuda:{int(device[5:]) % real_gpus}"
+    if isinstance(device, torch.device) and device.type == "cuda" and device.index:
+        return torch.device("cuda", device.index % real_gpus)
+    return device
+
+
 def mapped(device: Any) -> Any:
     """The device to use for `device`, as a string if it was one. Any other value is returned as it is."""
-    if (named := replaced_type(device)) is None:
-        return device
-    note("device", named)
-    if isinstance(device, str):
-        return target if target == "cpu" else target + device[len(named) :]
-    return torch.device(target) if target == "cpu" else torch.device(target, device.index)
+    if (named := replaced_type(device)) is not None:
+        note("device", named)
+        if isinstance(device, str):
+            device = target if target == "cpu" else target + device[len(named) :]
+        else:
+            device = torch.device(target) if target == "cpu" else torch.device(target, device.index)
+    return _wrapped_around(device) if real_gpus else device
 
 
 def called_by_program() -> bool:

@@ -77,7 +77,7 @@ def _map_moves() -> None:
         return parse_to(*args, **_map_keywords(kwargs))
 
     for named in mapping.ACCELERATORS:
-        if named != mapping.target and hasattr(Tensor, named):
+        if (named != mapping.target or mapping.real_gpus) and hasattr(Tensor, named):
             _map_move_method(named)
 
 
@@ -85,9 +85,8 @@ def _restore(storage: Any, location: str) -> Any:
     # Accelerate calls its CPU "cpu:0", which torch.load does not know, and Trainer loads its optimizer to that.
     if location.startswith("cpu:"):
         return storage
-    if mapping.replaced_type(location) is None:
-        return None
-    return torch.serialization.default_restore_location(storage, mapped(location))
+    target = mapped(location)
+    return None if target == location else torch.serialization.default_restore_location(storage, target)
 
 
 def _cpu_type(tensor_type: Any) -> Any:

@@ -45,6 +45,8 @@ def _map_creation(name: str) -> None:
             arguments.update(backend=dist.get_default_backend_for_device(mapping.target), pg_options=None)
         if mapping.target == "cpu" or mapping.replaced_type(arguments.get("device_id")):
             arguments.pop("device_id", None)
+        elif "device_id" in arguments:
+            arguments["device_id"] = mapping.mapped(arguments["device_id"])
         group = create(**arguments)
         if replaced and group != dist.GroupMember.NON_GROUP_MEMBER:
             _requested[group or dist.group.WORLD] = requested.lower()

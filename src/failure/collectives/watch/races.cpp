@@ -2,6 +2,7 @@
 
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/record_function.h>
+#include <torch/csrc/autograd/graph_task.h>
 #include <unistd.h>
 
 #include <thread>
@@ -71,7 +72,6 @@ constexpr size_t kMostGuarded = 4096;
 
 struct Guarded {
   std::shared_ptr<WatchedCall> watched;
-  std::function<bool()> is_running;
   std::thread::id caller;
   std::int64_t begin;  // The range of addresses that spans all of the call's buffers.
   std::int64_t end;
@@ -104,14 +104,14 @@ bool is_gone(const Guarded& entry) {
   return std::ranges::none_of(entry.watched->memory().buffers, &WeakTensor::is_in_place);
 }
 
-/// The guarded calls whose address range overlaps `memory_region`. Only the calling thread of a call and the main
-/// thread can race with it, since any other may be the backend's own.
+/// The guarded calls whose address range overlaps `memory_region`. Only the calling thread of a call, the main thread
+/// and those of a backward pass can race with it, since any other may be the backend's own.
 std::vector<Guarded> guarded_near(const tensor::MemoryRegion& memory_region) {
   std::vector<Guarded> near;
   const std::lock_guard lock(detector->mutex);
   for (const Guarded& entry : detector->guarded) {
     if (entry.begin < memory_region.end() && memory_region.begin() < entry.end &&
-        (entry.caller == std::this_thread::get_id() || gettid() == getpid())) {
+        (entry.caller == std::this_thread::get_id() || gettid() == getpid() || is_in_backward())) {
       near.push_back(entry);
     }
   }
@@ -169,7 +169,7 @@ void check_access(const at::RecordFunction& function, size_t argument, const at:
     if (conflict == Conflict::kNone) {
       continue;
     }
-    if (watched.device().is_cpu() || (!is_capturing(watched.device()) && entry.is_running())) {
+    if (!is_capturing(watched.device())) {
       watched.report_race(kind_of(access), lists ? "tolist()" : outermost, detector->interpreter->call_site().site,
                           conflict == Conflict::kWithResult);
     } else {
@@ -212,16 +212,32 @@ void leave_operator(const at::RecordFunction& function, at::ObserverContext* /*n
 void pause_race_detection() { ++pauses; }
 void resume_race_detection() { --pauses; }
 
+bool is_in_backward() { return torch::autograd::get_current_graph_task_id() != -1; }
+
+void note_device_wait() {
+  if (detector == nullptr) {
+    return;
+  }
+  const std::lock_guard lock(detector->mutex);
+  std::erase_if(detector->guarded, [](const Guarded& entry) {
+    if (!entry.watched->device().is_cpu()) {
+      entry.watched->invalidate_data();
+    }
+    return !entry.watched->device().is_cpu();
+  });
+  listen_if_needed();
+}
+
 void start_race_detection(const Interpreter& interpreter) {
   detector = new Detector{.interpreter = &interpreter, .listens = detector != nullptr && detector->listens};
 }
 
-void guard_buffers(const std::shared_ptr<WatchedCall>& watched, std::function<bool()> is_running) {
+void guard_buffers(const std::shared_ptr<WatchedCall>& watched) {
   const std::vector<WeakTensor>& buffers = watched->memory().buffers;
   if (buffers.empty() || pauses > 0) {
     return;
   }
-  Guarded entry{watched, std::move(is_running), std::this_thread::get_id(), buffers[0].memory_region().begin(), 0};
+  Guarded entry{watched, std::this_thread::get_id(), buffers[0].memory_region().begin(), 0};
   for (const WeakTensor& buffer : buffers) {
     entry.begin = std::min(entry.begin, buffer.memory_region().begin());
     entry.end = std::max(entry.end, buffer.memory_region().end());

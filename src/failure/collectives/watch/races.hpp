@@ -1,6 +1,5 @@
 #pragma once
 
-#include <functional>
 #include <memory>
 
 #include "failure/collectives/watch/watch.hpp"
@@ -12,9 +11,8 @@ namespace rankwise::failure {
 /// Call this first, and again in a forked child, which forgets its parent's calls. `interpreter` must never be freed.
 void start_race_detection(const Interpreter& interpreter);
 
-/// Guards the buffers of a call that this thread has just made. `is_running` is asked on accelerators only, where the
-/// program can wait in ways that no hook sees. It must return false when in doubt.
-void guard_buffers(const std::shared_ptr<WatchedCall>& watched, std::function<bool()> is_running);
+/// Guards the buffers of a call that this thread has just made.
+void guard_buffers(const std::shared_ptr<WatchedCall>& watched);
 
 /// Stops guarding a call that the program has waited for, and the earlier calls that must have finished before it.
 void release_buffers(const WatchedCall& watched);

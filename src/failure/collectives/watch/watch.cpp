@@ -180,6 +180,9 @@ class Kernel final : public c10::OperatorKernel {
       return nullptr;  // The backend will refuse it.
     }
     const c10::Device device = tensors[0].device();
+    if (is_capturing(device)) {
+      return nullptr;  // Ranks may capture at different times, and replays pass no dispatcher.
+    }
     const auto backend = membership.backends.find(c10::DeviceTypeName(device.type(), /*lower_case=*/true));
     CallSite call_site = settings->interpreter.call_site();
     Call call{
@@ -194,8 +197,7 @@ class Kernel final : public c10::OperatorKernel {
     if (tag_ && !call.backend.starts_with("nccl") && call.backend != "xccl") {
       call.tag = static_cast<int>(values[*tag_].toInt());
     }
-    CallBuffers memory =
-        describe_buffers(op_, arguments, group->member, membership.owner.watches_data && !is_capturing(device), call);
+    CallBuffers memory = describe_buffers(op_, arguments, group->member, membership.owner.watches_data, call);
     memory.is_async = is_async;
     if (!check_new_call(call, memory)) {
       memory = {};

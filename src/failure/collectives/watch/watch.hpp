@@ -40,6 +40,15 @@ struct Interpreter {
 /// Watches until the process ends, in forked children too. Calling it again changes the settings for new groups.
 void watch_calls(const std::filesystem::path& folder, bool data, Interpreter interpreter);
 
+/// Whether the calling thread runs a backward pass. For an accelerator that is a thread of its own.
+bool is_in_backward();
+
+/// The program begins or ends the capture of a graph.
+void note_capture(bool is_open);
+
+/// The host has waited for all the streams of an accelerator, and so for every call on it.
+void note_device_wait();
+
 /// Between these two calls, which nest, nothing that the calling thread does to a tensor counts as a race.
 void pause_race_detection();
 void resume_race_detection();

@@ -51,8 +51,11 @@ void end_with(const WatchedCalls& calls, const Future& future) {
 
 class WatchedWork final : public c10d::Work {
  public:
-  WatchedWork(c10::intrusive_ptr<c10d::Work> inner, WatchedCalls calls)
-      : c10d::Work(-1, inner->retrieveOpType()), inner_(std::move(inner)), calls_(std::move(calls)) {}
+  WatchedWork(c10::intrusive_ptr<c10d::Work> inner, WatchedCalls calls, bool is_batch)
+      : c10d::Work(-1, inner->retrieveOpType()),
+        inner_(std::move(inner)),
+        calls_(std::move(calls)),
+        is_batch_(is_batch) {}
 
   bool wait(std::chrono::milliseconds timeout) override {
     const RaceDetectionPause pause;  // Gloo copies some results into place here.
@@ -109,8 +112,9 @@ class WatchedWork final : public c10d::Work {
     if (!future) {
       return future;
     }
-    // Reading a device's buffer blocks the host, and the message may depend on a call that the host has yet to make.
-    if (!is_on_host() && is_point_to_point(calls_[0]->call().operation)) {
+    // Reading a device's buffer blocks the host, and a message may depend on a call that the host has yet to make. The
+    // future of a batch holds no tensors, so its callbacks wait for no stream.
+    if (!is_on_host() && (is_batch_ || is_point_to_point(calls_[0]->call().operation))) {
       std::ranges::for_each(calls_, &WatchedCall::invalidate_data);
     }
     const bool reads_data = std::ranges::any_of(calls_, &WatchedCall::will_read_data);
@@ -157,14 +161,6 @@ class WatchedWork final : public c10d::Work {
   std::chrono::milliseconds getTimeout() const override { return inner_->getTimeout(); }
 #endif
 
-  [[nodiscard]] bool is_running() const { return !inner_->isCompleted(); }
-
-  // A weak pointer to this must not keep the backend's Work, and with it the tensors, alive.
-  void release_resources() override {
-    inner_.reset();
-    calls_.clear();
-  }
-
  private:
   // A rank that polls many times in quick succession is waiting. One that polls once a step is not.
   void note_poll() {
@@ -197,23 +193,21 @@ class WatchedWork final : public c10d::Work {
 
   c10::intrusive_ptr<c10d::Work> inner_;
   WatchedCalls calls_;
+  bool is_batch_;
   std::atomic<double> last_poll_ = 0;
   std::atomic<int> quick_polls_ = 0;
 };
 
 }  // namespace
 
-c10::intrusive_ptr<c10d::Work> watch_work(c10::intrusive_ptr<c10d::Work> work, const WatchedCalls& calls) {
-  auto outer = c10::make_intrusive<WatchedWork>(std::move(work), calls);
+c10::intrusive_ptr<c10d::Work> watch_work(c10::intrusive_ptr<c10d::Work> work, const WatchedCalls& calls,
+                                          bool is_batch) {
   for (const auto& watched : calls) {
     if (watched->memory().is_async) {
-      guard_buffers(watched, [weak = c10::weak_intrusive_ptr<WatchedWork>(outer)] {
-        const auto held = weak.lock();
-        return held && held->is_running();
-      });
+      guard_buffers(watched);
     }
   }
-  return outer;
+  return c10::make_intrusive<WatchedWork>(std::move(work), calls, is_batch);
 }
 
 void begin_batch(std::int64_t group) { batches[group].clear(); }
@@ -235,7 +229,7 @@ c10::intrusive_ptr<c10d::Work> end_batch(std::int64_t group, c10::intrusive_ptr<
     complete_unchecked(batch.mapped());
     return work;
   }
-  return watch_work(std::move(work), batch.mapped());
+  return watch_work(std::move(work), batch.mapped(), /*is_batch=*/true);
 }
 
 }  // namespace rankwise::failure

@@ -11,7 +11,8 @@ class WatchedCall;
 
 /// A Work that forwards to `work`, and completes `calls` once the program learns that it is over.
 c10::intrusive_ptr<c10d::Work> watch_work(c10::intrusive_ptr<c10d::Work> work,
-                                          const std::vector<std::shared_ptr<WatchedCall>>& calls);
+                                          const std::vector<std::shared_ptr<WatchedCall>>& calls,
+                                          bool is_batch = false);
 
 /// A backend defers the calls that this thread makes on a group between startCoalescing and endCoalescing, whose Work
 /// stands for them all. The dispatcher sees neither method, so their callers must call these functions.

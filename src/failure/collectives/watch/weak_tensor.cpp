@@ -7,6 +7,7 @@
 #include <c10/core/impl/VirtualGuardImpl.h>
 
 #include <algorithm>
+#include <atomic>
 #include <memory>
 #include <numeric>
 
@@ -35,16 +36,20 @@ tensor::Shape extent_from(const tensor::Shape& origin, const tensor::Shape& shap
   return extent;
 }
 
-// Older versions of PyTorch cannot tell, so a capture is assumed.
+std::atomic<bool> is_any_capture_open = false;
+
+// Older versions of PyTorch cannot ask a stream.
 template <typename Stream>
 bool records_graph(const Stream& stream) {
   if constexpr (requires { stream.is_capturing(); }) {
     return stream.is_capturing();
   }
-  return true;
+  return is_any_capture_open;
 }
 
 }  // namespace
+
+void note_capture(bool is_open) { is_any_capture_open = is_open; }
 
 bool is_plain(const at::TensorBase& tensor) {
   constexpr c10::DispatchKeySet kIndirect({c10::DispatchKey::ZeroTensor, c10::DispatchKey::Functionalize,

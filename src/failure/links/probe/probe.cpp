@@ -80,6 +80,10 @@ class TrialRunner {
   TrialRunner(const ProbeSettings& settings, c10d::Store& store)
       : settings_(settings), store_(store), file_(create(results_path(settings.folder, settings.rank))) {
     note(identity_line({settings.world, settings.backend, base::host_name(), settings.device.str(), cpu_affinity()}));
+    if (leaves_strides_to_user(settings.backend)) {
+      skipped_ = {{.operation = TrialOperation::kSendRecv, .layout = TrialLayout::kColumns},
+                  {.operation = TrialOperation::kSendRecv, .layout = TrialLayout::kMixed}};
+    }
   }
 
   bool run(const std::function<c10d::ProcessGroup&()>& new_group) {

@@ -49,6 +49,9 @@ struct TrialCase {
   auto operator<=>(const TrialCase&) const = default;
 };
 
+/// PyTorch warns that these backends send a tensor's memory as it lies, whatever its strides.
+inline bool leaves_strides_to_user(const std::string& backend) { return backend == "nccl" || backend == "xccl"; }
+
 /// A sender and a receiver.
 using Link = std::array<int, 2>;
 

@@ -37,7 +37,7 @@ LaunchInfo read_launch_info() {
   if (!engine.empty() && engine != "shm" && engine != "mpi") {
     throw base::Error(fmt::format("join: RANKWISE_ENGINE is \"{}\"; a C++ program can use shm or mpi", engine));
   }
-  const process::LaunchedAs self = process::launched_as();
+  const process::LaunchedAs self = process::launched_in_known_world();
   LaunchInfo launch{.rank = self.rank, .size = self.world, .job = self.job};
   const std::string size = std::to_string(self.world);
 

@@ -1,0 +1,60 @@
+"""Turn dumps of PyTorch's Flight Recorder into lines of JSON, for src/failure/run/flight_records.cpp."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from rankwise._tensor_io import pickles
+
+# A pickle can refer to one list many times, and so describe far more than its size.
+MOST_ITEMS = 64
+MOST_ENTRIES = 1 << 20
+LONGEST_TEXT = 1000
+
+
+def _text(value: object) -> str:
+    if not isinstance(value, str):
+        raise TypeError(f"a {type(value).__name__} stands where text belongs")
+    return value[:LONGEST_TEXT]
+
+
+def _site(frames: list[dict[str, Any]]) -> str:
+    """The innermost frame outside PyTorch."""
+    own = (frame for frame in frames[:MOST_ITEMS] if "/torch/" not in _text(frame["filename"]))
+    return next((f"{_text(frame['filename'])}:{int(frame['line'])} in {_text(frame['name'])}" for frame in own), "")
+
+
+def _entry(entry: dict[str, Any]) -> dict[str, Any]:
+    return {
+        "group": _text(entry["process_group"][0]),
+        "is_default_group": entry["process_group"][1] == "default_pg",
+        "sequence": int(entry["collective_seq_id"]),
+        "name": _text(entry["profiling_name"]),
+        "is_message": bool(entry["is_p2p"]),
+        "dtypes": [_text(dtype) for dtype in entry["input_dtypes"][:MOST_ITEMS]],
+        "shapes": [[int(size) for size in shape[:MOST_ITEMS]] for shape in entry["input_sizes"][:MOST_ITEMS]],
+        "is_completed": entry["state"] == "completed",
+        "is_retired": bool(entry["retired"]),
+        "site": _site(entry.get("frames", [])),
+    }
+
+
+def _read(path: Path) -> dict[str, Any]:
+    with path.open("rb") as file:
+        dump = json.load(file) if file.peek(1)[:1] == b"{" else pickles.load_plain(path)
+    groups = {
+        _text(name): [int(rank) for rank in json.loads(each["ranks"])] for name, each in dump["pg_config"].items()
+    }
+    return {"groups": groups, "entries": [_entry(entry) for entry in dump.get("entries", [])[-MOST_ENTRIES:]]}
+
+
+def print_as_json(files: list[str]) -> None:
+    print()  # Ends any output of the user's start-up files.
+    for file in files:
+        try:
+            content = _read(Path(file))
+        except pickles.FileError as error:
+            content = {"error": str(error)}
+        except Exception as error:  # A damaged pickle can raise almost anything.
+            content = {"error": f"it is cut off, or no dump of PyTorch 2.5 or later ({type(error).__name__}: {error})"}
+        print(f"dump {json.dumps(content)}")

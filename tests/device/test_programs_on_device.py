@@ -1,0 +1,97 @@
+"""The test device has streams that lag, a thread for backward passes, and a backend that returns at once."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from driver import assert_as_labelled, load_cases, rankwise
+
+HERE = Path(__file__).parent
+CASES = [case for case in load_cases(HERE.parent / "accelerator" / "programs") if case["script"] == "streams.py"]
+QUICK = ("streams-branch", "streams-branch-not-recorded")
+
+
+@pytest.fixture(autouse=True)
+def toy_is_importable(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(HERE))
+
+
+@pytest.mark.parametrize(
+    "case", [pytest.param(case, id=case["id"], marks=() if case["id"] in QUICK else pytest.mark.slow) for case in CASES]
+)
+def test_a_missing_wait_is_a_race(case):
+    Path(case["script"]).write_text("import toy\n" + (case["folder"] / case["script"]).read_text())
+    assert_as_labelled(case, rankwise("check", "-n", 2, case["script"], *case["args"]))
+
+
+def test_assert_close_decides_on_the_device_and_explains_on_the_host():
+    program = """
+import toy, torch
+from agreement import assert_agrees
+from rankwise import assert_close
+expected = torch.arange(1000.0).to("toy")
+with torch.profiler.profile() as profile:
+    assert_close(expected * (1 + 2e-7), expected)
+assert any(event.name == "aten::isclose" for event in profile.events())
+assert assert_agrees(expected * 2, expected).cause == "scale"
+assert assert_agrees(expected.cpu(), expected).cause == "attributes"
+"""
+    environment = os.environ | {"PYTHONPATH": f"{HERE}:{HERE.parent}"}
+    done = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
+START = """
+import time, toy, torch, torch.distributed as dist
+dist.init_process_group("queued")
+rank = dist.get_rank()
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4).to("toy"))
+"""
+
+
+def outcome_of(body, *words):
+    Path("job.py").write_text(START + body)
+    outcome = rankwise(*words, "-n", 2, "job.py")
+    outcome.text = " ".join(outcome.text.split())
+    return outcome
+
+
+def test_watch_reads_the_data_and_the_line_of_a_call_in_the_backward_pass():
+    body = "model(torch.full((2, 4), torch.nan if rank else 1.0).to('toy')).sum().backward()"
+    outcome = outcome_of(body, "run", "--watch")
+    assert re.search(r"NaN was put into all_reduce .* by rank 1, at job.py:6", outcome.text), outcome.text
+
+
+USE_OF_A_RESULT = """
+total = torch.ones(4).to("toy")
+work = dist.all_reduce(total, async_op=True)
+{}
+{}
+work.wait()
+torch.accelerator.synchronize()
+"""
+
+
+@pytest.mark.parametrize(
+    ("wait", "use", "cause"),
+    [
+        ("time.sleep(0.5)", "total.sum()", "race"),
+        ("torch.accelerator.synchronize()", "total.sum()", None),
+        ("", "x = model.module.bias * 1; x.register_hook(lambda g: g * total); x.sum().backward()", "race"),
+    ],
+    ids=["after_a_pause", "after_waiting_for_the_device", "in_backward"],
+)
+def test_a_result_may_be_used_only_after_a_wait(wait, use, cause):
+    outcome = outcome_of(USE_OF_A_RESULT.format(wait, use), "run", "--watch")
+    assert (outcome.first or {}).get("cause") == cause and outcome.status == bool(cause), outcome.text
+
+
+@pytest.mark.parametrize("command", ["run", "check"])
+def test_a_rank_that_never_joins_a_queued_call_is_blamed(command):
+    body = "if rank: time.sleep(1000)\ntotal = torch.ones(4).to('toy')\ndist.all_reduce(total)\ntotal.sum().item()"
+    outcome = outcome_of(body, command, "--hang-timeout", 3)
+    assert (outcome.first["cause"], outcome.first["ranks"]) == ("hang", [1]), outcome.text
+    assert re.search(r"rank 0 in all_reduce .* for rank 1", outcome.text), outcome.text
