@@ -202,7 +202,7 @@ PYBIND11_MODULE(_recorder, module) {
   module.def("delay_streams", [](const RecordSettings& settings, StreamSleep sleep) {
     delay_streams(settings.delay, settings.delay_seconds, std::move(sleep));
   });
-  module.def("end_delays", [] { delay_streams(StreamDelay::kNone, 0, nullptr); });
+  module.def("stop_following_streams", [] { delay_streams(StreamDelay::kNone, 0, nullptr); });
   module.def("origin_of", &origin_of);
   module.def("is_unwritten", &is_unwritten);
   module.def("own_gradient_stride", &own_gradient_stride);

@@ -29,8 +29,8 @@ def on_gpu(factory):
 def install():
     for name in FACTORIES.split():
         setattr(torch, name, on_gpu(getattr(torch, name)))
-    torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % shared_gpus.count_gpus())
-    if int(os.environ.get("WORLD_SIZE", 1)) > shared_gpus.count_gpus():
+    torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % torch._C._cuda_getDeviceCount())
+    if int(os.environ.get("WORLD_SIZE", 1)) > torch._C._cuda_getDeviceCount():
         shared_gpus.pose_as_own_host()
     assert dist.is_nccl_available()
 

@@ -39,13 +39,29 @@ def _entry(entry: dict[str, Any]) -> dict[str, Any]:
     }
 
 
+def _with_batches_resolved(entries: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """NCCL lists a batch's calls and then the batch itself, which alone has a state and may have any number."""
+    calls: list[dict[str, Any]] = []
+    pending: dict[str, list[dict[str, Any]]] = {}
+    for entry in entries:
+        batch = pending.setdefault(entry["group"], [])
+        if entry["name"].endswith(":coalesced"):
+            for call in pending.pop(entry["group"]):
+                call.update(is_completed=entry["is_completed"], is_retired=entry["is_retired"])
+        else:
+            calls.append(entry)
+            batch += [] if entry["is_completed"] or entry["is_retired"] else [entry]
+    return calls
+
+
 def _read(path: Path) -> dict[str, Any]:
     with path.open("rb") as file:
         dump = json.load(file) if file.peek(1)[:1] == b"{" else pickles.load_plain(path)
     groups = {
         _text(name): [int(rank) for rank in json.loads(each["ranks"])] for name, each in dump["pg_config"].items()
     }
-    return {"groups": groups, "entries": [_entry(entry) for entry in dump.get("entries", [])[-MOST_ENTRIES:]]}
+    entries = [_entry(entry) for entry in dump.get("entries", [])[-MOST_ENTRIES:]]
+    return {"groups": groups, "entries": _with_batches_resolved(entries)}
 
 
 def print_as_json(files: list[str]) -> None:

@@ -15,7 +15,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from torch.utils.data import DataLoader, DistributedSampler
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from rankwise._linked._recorder import Settings, track_origins, watch_draws, watch_reads
+from rankwise._linked._recorder import Settings, stop_following_streams, track_origins, watch_draws, watch_reads
 from rankwise._record import (
     adapters,
     batch_norm,
@@ -26,7 +26,6 @@ from rankwise._record import (
     numbers,
     randomness,
     resuming,
-    streams,
     unwritten,
 )
 from rankwise._record.batches import batch_of
@@ -189,7 +188,7 @@ def _drop_session() -> None:
     watch_reads(False)
     watch_draws(None)
     track_origins(False)
-    streams.end()
+    stop_following_streams()
     current.session = None
 
 

@@ -6,6 +6,7 @@ import warnings
 import torch
 from torch import nn
 
+from rankwise._launch.imports import after_import
 from rankwise._record.trace import Trace
 
 # PyTorch's own setters, which work even where a program has frozen `torch.backends`.
@@ -37,6 +38,7 @@ def _make_repeatable() -> None:
     if not torch.are_deterministic_algorithms_enabled():
         _C._set_deterministic_algorithms(True, warn_only=True)
         _C._set_deterministic_fill_uninitialized_memory(False)
+        after_import("torch._inductor.config", lambda config: setattr(config, "deterministic", True))
         warnings.filterwarnings("ignore", ".*(deterministic implementation|non-deterministic algorithm)")
 
 
@@ -55,7 +57,9 @@ def before_pass(trace: Trace, model: nn.Module, is_on_accelerator: bool) -> None
     elif is_on_accelerator:
         _use_full_precision()
         _make_repeatable()
-        trace.note_fact("kernels", "TF32, sums in 16 bits, cuDNN's benchmarking and nondeterministic kernels were off")
+        trace.note_fact(
+            "kernels", "TF32, sums in 16 bits and cuDNN's benchmarking were off, and determinism was preferred"
+        )
     elif _has_reduced_products():
         _use_full_precision()
         trace.note_fact("kernels", "products of float32 matrices had their full precision")

@@ -103,7 +103,7 @@ class Session:
                 self.calls.note_draw(is_replayed)
 
     def _before_end(self) -> None:
-        streams.end()
+        _recorder.stop_following_streams()
         # The first reference goes on after its recording, to see whether it ends.
         with self.paused(), torch.random.fork_rng(devices=[]):
             self.saves.finish()

@@ -23,7 +23,8 @@ def _is_chosen_by_program() -> bool:
     """Whether code outside PyTorch has called the running operator, with none of the trusted code in between."""
     for frame, _ in traceback.walk_stack(sys._getframe()):
         file = frame.f_code.co_filename
-        if file.startswith(_TRUSTED) or frame.f_code.co_name == "_engine_run_backward":
+        is_generated = str(frame.f_globals.get("__name__")).startswith("torch._inductor")
+        if file.startswith(_TRUSTED) or is_generated or frame.f_code.co_name == "_engine_run_backward":
             return False
         if not file.startswith(sources.LIBRARIES) and not sources.is_standard(file):
             return True
@@ -45,17 +46,13 @@ def watch(trace: Trace, device: torch.device) -> None:
     main = torch.accelerator.current_stream(device)
 
     @never_compiled
-    def on_other_stream() -> None:
-        if torch.accelerator.current_stream(device) != main and _is_chosen_by_program():
-            _recorder.watch_streams(None)
-            trace.note_fact("streams", sources.line_outside_torch())
-            if not hasattr(torch.get_device_module(device), "_sleep"):
-                trace.note_fact("undelayable", device.type)
+    def is_side_stream() -> bool:
+        if torch.accelerator.current_stream(device) == main or not _is_chosen_by_program():
+            return False
+        trace.note_fact("streams", sources.line_outside_torch())
+        if not hasattr(torch.get_device_module(device), "_sleep"):
+            trace.note_fact("undelayable", device.type)
+        return True
 
-    if trace.settings.feeds_rules:
-        _recorder.watch_streams(on_other_stream)
-
-
-def end() -> None:
-    _recorder.watch_streams(None)
-    _recorder.end_delays()
+    if not trace.settings.delays_streams:
+        _recorder.watch_streams(is_side_stream)

@@ -151,7 +151,8 @@ void add_replaced_devices(const CheckRuns& runs, report::Report& report) {
   }
   if (const auto shared = fact_of(runs.actual, facts::kSharedDevices)) {
     report.unchecked.push_back(
-        {"the links between GPUs", fmt::format("the ranks shared {}, so NCCL joined them by sockets", *shared)});
+        {"the links between GPUs",
+         fmt::format("the ranks shared {}, so NCCL joined them as if they were on several hosts", *shared)});
   }
   if (const auto device = runs.judge_options.same_device ? std::nullopt : fact_of(runs.reference, facts::kDevice)) {
     report.notes.push_back(

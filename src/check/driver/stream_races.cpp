@@ -60,7 +60,7 @@ class RaceSearch {
         change = confirmed_change(i, delayed.runs[i]);
       }
     } else if (delayed.failure->cause == Cause::kException || delayed.failure->cause == Cause::kMismatch) {
-      change = {{INT_MAX, 0}, *delayed.failure};
+      change = {.position = {INT_MAX, 0}, .changes_training = true, .finding = *delayed.failure};
       change->finding.details.insert(change->finding.details.begin(), {"this time", delayed.failure->summary});
     } else {
       runs_.unchecked.push_back({kRaces, "a run with delayed streams failed: " + delayed.failure->summary});
@@ -114,7 +114,8 @@ std::optional<report::Report> find_stream_race(CheckRuns& runs) {
   std::optional<FirstChange> first;
   for (const DelayedRun& run : kDelayedRuns) {
     const std::optional<FirstChange> change = search.try_delay(run);
-    first = change && (!first || change->position < first->position) ? change : first;
+    const auto order = [](const FirstChange& each) { return std::pair(!each.changes_training, each.position); };
+    first = change && (!first || order(*change) < order(*first)) ? change : first;
   }
   if (!first) {
     if (runs.unchecked.empty()) {
@@ -124,6 +125,15 @@ std::optional<report::Report> find_stream_race(CheckRuns& runs) {
     return std::nullopt;
   }
   first->finding.details.push_back({"stream", "a side stream is first used at " + *source});
+  if (!first->changes_training && steps_taken(runs.actual) == 0) {
+    runs.warnings.push_back(first->finding);
+    return std::nullopt;
+  }
+  if (!first->changes_training) {
+    runs.unchecked.push_back({fmt::format("whether the program waits for {}", first->finding.name),
+                              "it is not always ready when it is recorded, but the training does not change"});
+    return std::nullopt;
+  }
   return report::Report{
       .verdict = first->finding.phase ? Verdict::kMismatch : Verdict::kFailed,
       .subject = "the ranks with delayed streams against the same ranks with each operator waited for",

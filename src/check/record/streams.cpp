@@ -2,6 +2,7 @@
 
 #include <c10/core/impl/VirtualGuardImpl.h>
 
+#include <atomic>
 #include <mutex>
 #include <optional>
 #include <unordered_map>
@@ -19,7 +20,8 @@ struct DelayedStream {
 };
 
 struct StreamState {
-  std::function<void()> observer;
+  std::function<bool()> observer;
+  std::atomic<bool> host_waits = false;
   StreamDelay order = StreamDelay::kNone;
   StreamSleep sleep;
   std::mutex mutex;
@@ -49,15 +51,15 @@ std::optional<c10::Stream> stream_of(const at::RecordFunction& function) {
   return stream_among({function.inputs().data(), function.inputs().size()});
 }
 
-std::unique_ptr<at::ObserverContext> notice_other_stream(const at::RecordFunction& function) {
+void notice_other_stream(std::optional<c10::Stream> stream) {
   thread_local std::optional<c10::Stream> last;
-  const std::optional<c10::Stream> stream = stream_of(function);
   const std::optional<c10::Stream> before = stream ? std::exchange(last, stream) : std::nullopt;
-  if (before && before != stream && before->device() == stream->device()) {
+  if (stream && before && before != stream && before->device() == stream->device()) {
     const at::DisableRecordFunctionGuard unobserved;
-    stream_state().observer();
+    if (stream_state().observer()) {
+      stream_state().host_waits = true;
+    }
   }
-  return nullptr;
 }
 
 // How long `stream` must sleep so that the next kernel on it is as late as it should be.
@@ -103,11 +105,15 @@ struct Launched : at::ObserverContext {
 
 // A collective is left out, since its peers may join it only after a later call of this rank.
 std::unique_ptr<at::ObserverContext> note_stream(const at::RecordFunction& function) {
-  auto launched = std::string_view(function.name()).starts_with("aten::") ? std::make_unique<Launched>() : nullptr;
-  if (launched) {
-    launched->stream = stream_of(function);
+  if (!std::string_view(function.name()).starts_with("aten::")) {
+    return nullptr;
   }
-  return launched;
+  auto launched = std::make_unique<Launched>();
+  launched->stream = stream_of(function);
+  if (!stream_state().host_waits) {
+    notice_other_stream(launched->stream);
+  }
+  return stream_state().host_waits ? std::move(launched) : nullptr;
 }
 
 void wait_for_stream(const at::RecordFunction& function, at::ObserverContext* context) {
@@ -118,29 +124,30 @@ void wait_for_stream(const at::RecordFunction& function, at::ObserverContext* co
   }
 }
 
-}  // namespace
-
-// A function is never reset, because another thread may be about to call it.
-void watch_streams(std::function<void()> observer) {
-  static OperatorCallback callback(at::RecordFunctionCallback(notice_other_stream).needsInputs(true));
-  const bool is_on = observer != nullptr;
-  if (is_on) {
-    stream_state().observer = std::move(observer);
-  }
-  callback.switch_to(is_on);
+OperatorCallback& waiting_callback() {
+  static OperatorCallback callback(
+      at::RecordFunctionCallback(note_stream, wait_for_stream).needsInputs(true).needsOutputs(true));
+  return callback;
 }
 
+}  // namespace
+
+void watch_streams(std::function<bool()> observer) {
+  stream_state().observer = std::move(observer);
+  waiting_callback().switch_to(true);
+}
+
+// A function is never reset, because another thread may be about to call it.
 void delay_streams(StreamDelay order, double seconds, StreamSleep sleep) {
   static OperatorCallback delaying(at::RecordFunctionCallback(delay_stream).needsInputs(true));
-  static OperatorCallback waiting(
-      at::RecordFunctionCallback(note_stream, wait_for_stream).needsInputs(true).needsOutputs(true));
   if (order != StreamDelay::kNone) {
     stream_state().order = order;
+    stream_state().host_waits = order == StreamDelay::kHost;
     stream_state().seconds = seconds;
     stream_state().sleep = std::move(sleep);
   }
   delaying.switch_to(order == StreamDelay::kEarlierStreams || order == StreamDelay::kLaterStreams);
-  waiting.switch_to(order == StreamDelay::kHost);
+  waiting_callback().switch_to(order == StreamDelay::kHost);
 }
 
 }  // namespace rankwise::check

@@ -29,18 +29,24 @@ double change_in(const Run& other, const Run& usual, int rank, const TensorEvent
 
 std::optional<FirstChange> first_on_rank(const Run& usual, const RankLog& log, const Run& changed, const Run* again) {
   const double limit = tuning::change_limit(precision_of(usual));
-  for (const TensorEvent& event : log.tensors) {
-    const double error = kPhases.contains(event.role) ? change_in(changed, usual, log.rank, event) : 0;
-    if (error > limit &&
-        (again == nullptr || error > tuning::kChangeOverRepeat * change_in(*again, usual, log.rank, event))) {
-      const auto first = std::ranges::find(log.tensors, event.iteration, &TensorEvent::iteration);
-      FirstChange change{{event.iteration, &event - &*first},
-                         finding_in(log, event, kPhases.at(event.role), Cause::kNone, "", {log.rank})};
-      change.finding.error = error;
-      return change;
-    }
+  const auto change_of = [&](const TensorEvent& event) { return change_in(changed, usual, log.rank, event); };
+  const auto has_changed = [&](const TensorEvent& event) {
+    const double error = kPhases.contains(event.role) ? change_of(event) : 0;
+    return error > limit &&
+           (again == nullptr || error > tuning::kChangeOverRepeat * change_in(*again, usual, log.rank, event));
+  };
+  const auto event = std::ranges::find_if(log.tensors, has_changed);
+  if (event == log.tensors.end()) {
+    return std::nullopt;
   }
-  return std::nullopt;
+  FirstChange change{
+      .position = {event->iteration, event - std::ranges::find(log.tensors, event->iteration, &TensorEvent::iteration)},
+      .changes_training =
+          std::ranges::any_of(log.with_role(Role::kGradient), [&](auto* each) { return has_changed(*each); }) &&
+          std::ranges::any_of(log.with_role(Role::kUpdated), [&](auto* each) { return change_of(*each) > 0; }),
+      .finding = finding_in(log, *event, kPhases.at(event->role), Cause::kNone, "", {log.rank})};
+  change.finding.error = change_of(*event);
+  return change;
 }
 
 }  // namespace
@@ -57,6 +63,7 @@ std::optional<FirstChange> first_change(const Run& usual, const Run& changed, co
   }
   FirstChange first = std::ranges::min(changes, {}, &FirstChange::position);
   const auto place_of = [](const report::Finding& each) { return std::tie(each.step, each.phase, each.name); };
+  first.changes_training = std::ranges::any_of(changes, &FirstChange::changes_training);
   first.finding.ranks.clear();
   for (const FirstChange& change : changes) {
     if (place_of(change.finding) == place_of(first.finding)) {

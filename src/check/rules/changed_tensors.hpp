@@ -7,7 +7,9 @@ namespace rankwise::check {
 
 struct FirstChange {
   std::pair<int, std::ptrdiff_t> position;  ///< The iteration, and the place in it. A lesser change came earlier.
-  report::Finding finding;                  ///< With no cause or summary.
+  /// Gradients and weights both differ too. Otherwise the tensor may only have been recorded before it was ready.
+  bool changes_training = false;
+  report::Finding finding;  ///< With no cause or summary.
 };
 
 /// The first input, output, gradient or weight of `changed` that differs from that of `usual`. If `again` is given, it

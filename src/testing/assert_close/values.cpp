@@ -101,7 +101,7 @@ CompareResult compare_values(const at::Tensor& actual, const at::Tensor& expecte
     return {.count = actual.numel()};
   }
   tensor::Diagnosis diagnosis = tensor::diagnose(*actual_source, *expected_source, tolerance);
-  if (diagnosis.mismatch.close() && is_close_on_device == false && tensor::is_floating(actual_source->dtype())) {
+  if (diagnosis.mismatch.close() && is_close_on_device == false) {
     // The device rounds the tolerance in another way, so the elements that it refused lie just at the limit.
     const double factor = 1 - (4 * tensor::unit_roundoff(actual_source->dtype()));
     tensor::Tolerance stricter = tolerance;

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 parser = argparse.ArgumentParser()
-parser.add_argument("variant", choices=["branch", "prefetch", "reduce"])
+parser.add_argument("variant", choices=["branch", "module", "prefetch", "reduce"])
 parser.add_argument("--bug", choices=["main_not_awaited", "side_not_awaited", "not_recorded", "call_not_awaited"])
 args = parser.parse_args()
 torch.accelerator.set_device_index(int(os.environ["LOCAL_RANK"]))
@@ -37,18 +37,26 @@ def awaited(tensor):
     return tensor
 
 
+class Gate(nn.Module):
+    """Its caller waits for the output."""
+
+    def forward(self, x):
+        return on_side_stream(torch.sigmoid, x)
+
+
 class Gated(nn.Module):
-    """With the variant `branch`, the gate is computed beside the other layers."""
+    """With the variants `branch` and `module`, the gate is computed beside the other layers."""
 
     def __init__(self):
         super().__init__()
         self.first, self.second, self.last = nn.Linear(32, 32), nn.Linear(32, 32), nn.Linear(32, 4)
+        self.gate = Gate() if args.variant == "module" else Gate().forward
 
     def forward(self, x):
         hidden = self.first(x)
-        if args.variant != "branch":
+        if args.variant not in ("branch", "module"):
             return self.last(self.second(hidden).tanh())
-        gate = on_side_stream(torch.sigmoid, hidden.detach() * 2)
+        gate = self.gate(hidden.detach() * 2)
         return self.last(self.second(hidden).tanh() * awaited(gate))
 
 
@@ -63,8 +71,9 @@ def prefetched(batches):
 
 def average(gradient):
     work = dist.all_reduce(gradient, async_op=True)
-    if args.bug != "call_not_awaited":
-        work.wait()
+    if args.bug == "call_not_awaited":
+        gradient.sum()
+    work.wait()
     gradient /= world
 
 

@@ -49,7 +49,9 @@ from rankwise._record import devices
 chosen = []
 shared_gpus.count_gpus, torch.cuda._raw_device_count_nvml = lambda: 2, lambda: 8
 torch.cuda.set_device = lambda device: chosen.append(device)
+torch.accelerator.current_stream = lambda device=None, /: device
 devices.begin("")
+assert torch.accelerator.current_stream() is None
 for device in (1, 2, "cuda:3", torch.device("cuda", 4), "cuda", "cpu"):
     torch.cuda.set_device(device)
 is_shared = chosen == [1, 0, "cuda:1", torch.device("cuda", 0), "cuda", "cpu"]

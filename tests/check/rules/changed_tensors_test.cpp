@@ -43,6 +43,14 @@ TEST_F(ChangedTensors, AChangeMustExceedThatOfARepeat) {
   EXPECT_EQ(change(&again), "0 layers.1 [0, 1]");
 }
 
+TEST_F(ChangedTensors, TrainingChangesOnlyIfGradientsAndWeightsBothDo) {
+  for (const char* kind : {"output", "gradient", "updated"}) {
+    on_all_ranks(kind, 1, "", add_error(0.01));
+    const auto found = first_change(usual_, traces_.add(ranks_), nullptr);
+    EXPECT_EQ(found && found->changes_training, kind == std::string("updated")) << kind;
+  }
+}
+
 TEST_F(ChangedTensors, Tf32CountsAsFloat16) {
   EXPECT_EQ(precision_of(usual_), tensor::DType::kF32);
   ranks_[0].facts[facts::kTf32] = "";

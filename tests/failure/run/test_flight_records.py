@@ -1,5 +1,6 @@
 """`rankwise triage` on dumps that PyTorch's Flight Recorder writes for Gloo ranks."""
 
+import json
 import pickle
 import shutil
 from pathlib import Path
@@ -92,3 +93,22 @@ def test_a_job_whose_evidence_is_kept_dumps_there_unless_the_user_has_chosen_a_p
     assert "kept/evidence/flight_recorder_" in rankwise("run", "--out", "kept", *show).text
     monkeypatch.setenv("TORCH_FR_DUMP_TEMP_FILE", "mine_")
     assert "mine_" in rankwise("run", "--out", "again", *show).text
+
+
+@pytest.mark.parametrize("is_received", [True, False])
+def test_messages_in_a_batch_have_the_state_of_the_batch(dumps, is_received):
+    """Gloo has no batches, so NCCL's entries for one are added to its dumps."""
+    for rank, names in enumerate([["send 0->1", "coalesced"] * 2, ["recv 1<-0", "coalesced"] * (1 + is_received), []]):
+        dump = json.loads((dumps / "sound-json" / f"trace_{rank}.json").read_text())
+        for number, name in enumerate(names):
+            is_over = name == "coalesced" and (number == 1 or is_received)
+            state = {"state": "completed" if is_over else "scheduled", "retired": is_over}
+            dump["entries"].append(
+                dump["entries"][0] | state | {"profiling_name": f"nccl:{name}", "is_p2p": "-" in name}
+            )
+        Path(f"trace_{rank}").write_text(json.dumps(dump))
+    outcome = rankwise("triage", *(f"trace_{rank}" for rank in range(3)))
+    if is_received:
+        assert "agrees and had completed" in outcome.report["reason"], outcome.text
+    else:
+        assert (outcome.first["cause"], outcome.first["ranks"]) == ("hang", [1]), outcome.text

@@ -1,5 +1,6 @@
 """CUDA graphs. Reading a tensor during a capture is an error, and a replay calls no module and no optimizer."""
 
+import contextlib
 import weakref
 from typing import TYPE_CHECKING, Any
 
@@ -65,7 +66,22 @@ def follow(graphs: Any) -> None:
         replay(self)
 
 
+def _skip_warm_up(module: Any) -> None:
+    make = module.graphs.make_graphed_callables
+
+    # It calls the modules on samples, and passes uninitialised gradients back through them.
+    @replaces(module.graphs, "make_graphed_callables")
+    def unrecorded(*args: Any, **kwargs: Any) -> Any:
+        with contextlib.nullcontext() if current.session is None else current.session.paused():
+            return make(*args, **kwargs)
+
+    module.make_graphed_callables = unrecorded
+
+
 def install() -> None:
+    for module in (torch.cuda, torch.xpu):
+        if hasattr(module, "make_graphed_callables"):
+            _skip_warm_up(module)
     register_optimizer_step_pre_hook(_note_step)
     for graphs in graph_classes():
         follow(graphs)

@@ -78,7 +78,9 @@ def map_arguments(owner: Any, name: str, **converters: Callable[[Any], Any]) -> 
     original = getattr(owner, name)
     parameters = inspect.signature(original).parameters
     positions = {key: at for at, (key, p) in enumerate(parameters.items()) if p.kind is not p.KEYWORD_ONLY}
-    defaults = {key: p.default for key, p in parameters.items() if p.default is not p.empty}
+    defaults = {
+        key: p.default for key, p in parameters.items() if p.default is not p.empty and p.kind is not p.POSITIONAL_ONLY
+    }
     converters = {key: convert for key, convert in converters.items() if key in parameters}
 
     @replaces(owner, name)

@@ -17,6 +17,8 @@ from rankwise._record.patching import replaces
 
 # The sizes of a job on this host and in all, as torchrun and Open MPI give them.
 SIZES = (("LOCAL_WORLD_SIZE", "WORLD_SIZE"), ("OMPI_COMM_WORLD_LOCAL_SIZE", "OMPI_COMM_WORLD_SIZE"))
+# PyTorch must know the real number of devices, except where it takes that for the number of ranks on a host.
+LAYOUT_FUNCTIONS = ("_init_process_group_state_for_hybrid_shard", "new_subgroups")
 
 
 def gpus_wanted() -> int:
@@ -53,12 +55,13 @@ def _show_count(owner: Any, shown: int) -> None:
 
     @replaces(owner, "device_count")
     def counted() -> int:
-        return shown if mapping.called_by_program() else int(count())
+        is_shown = mapping.called_by_program() or sys._getframe(1).f_code.co_name in LAYOUT_FUNCTIONS
+        return shown if is_shown else int(count())
 
 
 def install(shown: int) -> None:
     """`mapping.real_gpus` must be set."""
-    shared_gpus.pose_as_own_host()
+    shared_gpus.pose_as_own_host(all_ranks_do=any(local in os.environ for local, _ in SIZES))
     mapping.note("shared_devices", f"{mapping.real_gpus} GPU{'s' * (mapping.real_gpus > 1)}")
     _map_device_functions()
     for owner in (torch.cuda, torch.accelerator):
