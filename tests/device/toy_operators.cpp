@@ -39,7 +39,7 @@ const at::Tensor& resize_in_place(const at::Tensor& tensor, at::IntArrayRef size
     const at::Tensor fresh = at::empty(sizes, tensor.options());
     set_storage(handle, fresh.storage(), 0, sizes, fresh.strides());
   }
-  return tensor;
+  return tensor;  // NOLINT(bugprone-return-const-ref-from-parameter): the operator's signature
 }
 
 at::Tensor resize_and_copy(const at::Tensor& from, const at::Tensor& to) {

@@ -115,7 +115,8 @@ bool Recorder::append_tensor(Role role, const std::string& key, json fields, con
     postponed_.emplace_back([=, this, copy = LocalTensor{values.snapshot(), values.elements, values.placement}] {
       write_tensor(role, key, fields, copy, series);
     });
-    if ((unread_elements_ += values.elements) > tuning::kMaxUnreadElements) {
+    unread_elements_ += values.elements;
+    if (unread_elements_ > tuning::kMaxUnreadElements) {
       write_postponed();
     }
     return false;
