@@ -75,6 +75,7 @@ torch.accelerator.synchronize()
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("wait", "use", "cause"),
     [
@@ -89,7 +90,7 @@ def test_a_result_may_be_used_only_after_a_wait(wait, use, cause):
     assert (outcome.first or {}).get("cause") == cause and outcome.status == bool(cause), outcome.text
 
 
-@pytest.mark.parametrize("command", ["run", "check"])
+@pytest.mark.parametrize("command", ["run", pytest.param("check", marks=pytest.mark.slow)])
 def test_a_rank_that_never_joins_a_queued_call_is_blamed(command):
     body = "if rank: time.sleep(1000)\ntotal = torch.ones(4).to('toy')\ndist.all_reduce(total)\ntotal.sum().item()"
     outcome = outcome_of(body, command, "--hang-timeout", 3)

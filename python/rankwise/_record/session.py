@@ -15,6 +15,7 @@ from rankwise._record.adapters.func import outside_transforms
 from rankwise._record.backward import BackwardSteps
 from rankwise._record.batches import Batches
 from rankwise._record.calls import Calls
+from rankwise._record.devices import sharing
 from rankwise._record.draws import Draws
 from rankwise._record.optimizers import OptimizerSteps
 from rankwise._record.own_gradients import OwnGradients
@@ -129,6 +130,7 @@ class Session:
         kernels.before_pass(self.trace, module, device is not None)
         if device is not None and not self._follows_streams:
             self._follows_streams = True
+            sharing.note_use(device)
             streams.watch(self.trace, device)
 
     def _before_training(self, model: int, module: nn.Module) -> None:

@@ -40,7 +40,7 @@ double seconds_to_delay(const std::vector<Run>& actual) {
   return ends.size() < 2 ? 0 : std::min(kLongest, kMargin * (ends.rbegin()->second - std::next(ends.rbegin())->second));
 }
 
-Recording record_delayed(CheckRuns& runs, const char* name, StreamDelay delay) {
+Recording record_delayed(CheckRuns& runs, const std::string& name, StreamDelay delay) {
   RecordSettings settings = runs.first_steps();
   settings.delay = delay;
   settings.delay_seconds = seconds_to_delay(runs.actual);
@@ -53,7 +53,10 @@ class RaceSearch {
 
   /// What the delay changes first. An exception that only the delayed run raises counts as the last of all changes.
   std::optional<FirstChange> try_delay(const DelayedRun& run) {
-    const Recording delayed = record_delayed(runs_, run.name, run.delay);
+    Recording delayed = record_delayed(runs_, run.name, run.delay);
+    if (delayed.failure) {  // It may have had another cause, such as a port that was taken.
+      delayed = record_delayed(runs_, fmt::format("{}-again", run.name), run.delay);
+    }
     std::optional<FirstChange> change;
     if (!delayed.failure) {
       for (size_t i = 0; !change && i < std::min(ordered_.size(), delayed.runs.size()); ++i) {

@@ -116,6 +116,7 @@ model(torch.ones(2, 4))
 """
 
 
+@pytest.mark.slow
 def test_a_packed_weight_is_compared_as_bytes():
     Path("packed.py").write_text(PACKED)
     outcome = rankwise("check", "-n", 2, "packed.py")

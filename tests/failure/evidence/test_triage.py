@@ -196,6 +196,7 @@ def test_ranks_whose_launcher_gives_no_size_are_one_job(name):
     )
 
 
+@pytest.mark.slow
 def test_without_a_size_only_a_process_group_shows_that_all_ranks_have_finished():
     ranks = [{"PALS_RANKID": rank} for rank in "01"]
     assert "how many ranks" in record_under(ranks, "true").report["reason"]

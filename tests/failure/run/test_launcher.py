@@ -156,6 +156,7 @@ def test_torchruns_options_for_logs_are_ignored_and_the_user_is_told():
     assert outcome.status == 0 and "ignoring torchrun's --log-dir, --redirects, --tee;" in outcome.text, outcome.text
 
 
+@pytest.mark.slow
 def test_a_kind_of_device_gives_a_rank_for_each():
     assert len(rankwise("run", "-n", "cpu", "true").report["peak_memory"]) == len(os.sched_getaffinity(0))
     outcome = rankwise("run", "-n", "gpu", "true", env=os.environ | {"CUDA_VISIBLE_DEVICES": ""})

@@ -59,10 +59,15 @@ def _show_count(owner: Any, shown: int) -> None:
         return shown if is_shown else int(count())
 
 
+def note_use(device: torch.device) -> None:
+    """A program that stays on the CPU shares nothing."""
+    if mapping.real_gpus and device.type == "cuda":
+        mapping.note("shared_devices", f"{mapping.real_gpus} GPU{'s' * (mapping.real_gpus > 1)}")
+
+
 def install(shown: int) -> None:
     """`mapping.real_gpus` must be set."""
     shared_gpus.pose_as_own_host(all_ranks_do=any(local in os.environ for local, _ in SIZES))
-    mapping.note("shared_devices", f"{mapping.real_gpus} GPU{'s' * (mapping.real_gpus > 1)}")
     _map_device_functions()
     for owner in (torch.cuda, torch.accelerator):
         _show_count(owner, shown)
