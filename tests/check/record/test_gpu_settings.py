@@ -120,4 +120,40 @@ model(torch.ones(2, 4))
 def test_a_packed_weight_is_compared_as_bytes():
     Path("packed.py").write_text(PACKED)
     outcome = rankwise("check", "-n", 2, "packed.py")
-    assert "packed" in outcome.text and outcome.verdict != "failed", outcome.text
+    assert (outcome.verdict, outcome.first["phase"], outcome.first["name"]) == ("mismatch", "init", "packed"), (
+        outcome.text
+    )
+
+
+# Stands in for torchao's layer.
+FLOAT8_LINEAR = """
+import torch
+
+class Float8Linear(torch.nn.Linear):
+    def forward(self, x):
+        scale = 448 / x.detach().abs().max()
+        return super().forward((x * scale).to(torch.float8_e4m3fn).float() / scale)
+"""
+
+FLOAT8_TRAINING = """
+import torch, torch.distributed as dist
+from torchao.float8.float8_linear import Float8Linear
+dist.init_process_group("gloo")
+torch.manual_seed(0)
+model = torch.nn.parallel.DistributedDataParallel(Float8Linear(8, 8))
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+for batch in torch.randn(4, 16, 8):
+    model(batch.chunk(dist.get_world_size())[dist.get_rank()]).square().mean().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+"""
+
+
+@pytest.mark.slow
+def test_fp8_scales_from_each_ranks_batch_leave_the_verdict_to_the_rules():
+    Path("torchao/float8").mkdir(parents=True)
+    Path("torchao/__init__.py").touch()
+    Path("torchao/float8/float8_linear.py").write_text(FLOAT8_LINEAR)
+    Path("train.py").write_text(FLOAT8_TRAINING)
+    outcome = rankwise("check", "-n", 2, "train.py")
+    assert outcome.verdict == "consistent" and "FP8 scales" in outcome.report["reason"], outcome.text
