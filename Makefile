@@ -108,6 +108,8 @@ test-frameworks: $(FRAMEWORKS_STAMP) checker
 # Builds nothing, so that it also runs where only a wheel is installed: make test-accelerator PYTHON=python3
 PYTHON ?= python3
 test-accelerator:
+	@$(PYTHON) -c 'import torch; raise SystemExit(None if torch.cuda.is_available() else \
+		"This needs an NVIDIA GPU, and the PyTorch of $(PYTHON) finds none.")'
 	$(PYTHON) -m pytest -m accelerator -n $(PYTEST_JOBS) tests/accelerator
 	$(PYTHON) bench/accelerator_cost.py
 

@@ -1,18 +1,8 @@
 import re
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
-
-
-@pytest.fixture(scope="session", autouse=True)
-def gpu():
-    """Asks in another process, since no fork of this one could use a driver that it has started."""
-    probe = "import torch; raise SystemExit(not torch.cuda.is_available())"
-    if subprocess.run([sys.executable, "-c", probe]).returncode != 0:
-        pytest.exit(f"make test-accelerator needs an NVIDIA GPU, and the PyTorch of {sys.executable} finds none", 1)
 
 
 @pytest.fixture
