@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from rankwise._launch.imports import after_import
 from rankwise._linked import _watcher
 
 _is_installed = False
@@ -28,6 +29,7 @@ def install(folder: str, data: bool) -> None:
         _is_installed = True
         _follow_default_group()
         _follow_batches()
+        after_import("torch.distributed.pipelining.stage", _separate_first_receives)
         for graphs in graph_classes():
             _follow_captures(graphs)
         for module in (torch.accelerator, torch.cuda, torch.xpu):
@@ -78,6 +80,21 @@ def _follow_batches() -> None:
         finally:
             watched = _watcher.end_batch(id_of(group), work)
         return watched
+
+
+def _separate_first_receives(module: Any) -> None:
+    """In PyTorch 2.11 a stage's first exchange receives from both neighbours into one tensor, which it never reads."""
+    from rankwise._record.patching import replaces
+
+    stages = module._PipelineStageBase
+    make = stages._get_init_p2p_neighbors_ops
+
+    @replaces(stages, "_get_init_p2p_neighbors_ops")
+    def with_own_tensors(stage: Any) -> Any:
+        operations = make(stage)
+        for operation in operations if _wants_data else ():
+            operation.tensor = operation.tensor.clone()
+        return operations
 
 
 def _follow_captures(graphs: Any) -> None:
