@@ -27,6 +27,32 @@ def test_a_missing_wait_is_a_race(case):
     assert_as_labelled(case, rankwise("check", "-n", 2, case["script"], *case["args"]))
 
 
+ON_THE_ACCELERATOR = """
+import sys, toy, torch, torch.distributed as dist
+device = torch.accelerator.current_accelerator()
+dist.init_process_group(dist.get_default_backend_for_device(device))
+torch.manual_seed(0)
+model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Tanh()).to(device)
+if device.type == "toy" and "--bug" in sys.argv:
+    model[1].forward = lambda x: x.tanh() * 1.01
+optimizer = torch.optim.SGD(model.parameters(), 0.1, foreach=False)
+for batch in torch.randn(4, 8, 8):
+    model(batch.to(device)).square().mean().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("bug", [[], ["--bug"]], ids=["sound", "wrong_kernel"])
+def test_an_accelerator_is_held_against_the_cpu(bug):
+    Path("job.py").write_text(ON_THE_ACCELERATOR)
+    outcome = rankwise("check", "-n", 1, "--reference-device", "cpu", "job.py", *bug)
+    assert outcome.status == len(bug) and outcome.report["basis"] == "reference", outcome.text
+    assert "reference ran on cpu" in outcome.text
+    assert not bug or (outcome.first["phase"], outcome.first["name"]) == ("forward", "1"), outcome.text
+
+
 def test_assert_close_decides_on_the_device_and_explains_on_the_host():
     program = """
 import toy, torch
