@@ -131,8 +131,9 @@ format: $(TOOLS_STAMP)
 
 # For example: make bench BENCH_ARGS='parity --cases ^ddp'
 bench: mpi all
-	.venv/bin/cmake --build build --target distance_bench collectives_bench training_bench rpc_bench
+	.venv/bin/cmake --build build --target distance_bench sketch_bench collectives_bench training_bench rpc_bench
 	build/distance_bench
+	build/sketch_bench
 	.venv/bin/python bench/collectives.py
 	.venv/bin/python bench/training.py
 	.venv/bin/python bench/pipeline.py

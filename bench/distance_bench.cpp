@@ -7,22 +7,11 @@
 #include <vector>
 
 #include "base/threads.hpp"
+#include "filled.hpp"
 #include "tensor/compare/distance.hpp"
 
 namespace rankwise {
 namespace {
-
-constexpr std::int64_t kElements = std::int64_t{64} << 20U;
-
-/// Words that hold normal numbers below 2 in every floating dtype.
-std::vector<std::uint64_t> filled(tensor::DType dtype, std::uint64_t seed) {
-  std::vector<std::uint64_t> words(static_cast<size_t>(kElements) * tensor::size_of(dtype) / sizeof(std::uint64_t));
-  for (std::uint64_t& word : words) {
-    seed = (seed * 6364136223846793005U) + 1442695040888963407U;
-    word = (seed & 0x807F807F807F807FU) | 0x3F803F803F803F80U;
-  }
-  return words;
-}
 
 void count_bytes(benchmark::State& state, tensor::DType dtype) {
   state.SetBytesProcessed(state.iterations() * 2 * kElements * static_cast<std::int64_t>(tensor::size_of(dtype)));

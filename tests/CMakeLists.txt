@@ -44,8 +44,9 @@ list(REMOVE_DUPLICATES top_folders)
 list(REMOVE_ITEM top_folders runtime)
 list(JOIN top_folders "|" top_folders)
 rankwise_test_program(rankwise_tests "^(${top_folders}|runtime/backend/shm)/|/schedule_test\\.cpp$")
-# These two sources need no LibTorch, although the rest of their folder does.
-target_sources(rankwise_tests PRIVATE ../src/check/record/perturb.cpp ../src/check/record/recorder.cpp)
+# These sources need no LibTorch, although the rest of their folder does.
+target_sources(rankwise_tests PRIVATE ../src/check/record/perturb.cpp ../src/check/record/recorder.cpp
+                                      ../src/check/record/tensor_writer.cpp)
 get_property(folder_targets GLOBAL PROPERTY RANKWISE_FOLDER_TARGETS)
 foreach(target IN LISTS folder_targets)
   rankwise_link_closure(closure ${target})

@@ -1,5 +1,5 @@
 # In the order of a check's data.
-rankwise_folder(check/trace rankwise_tensor_io rankwise_xxhash)
+rankwise_folder(check/trace rankwise_tensor_io rankwise_tensor_sketch rankwise_xxhash)
 rankwise_folder(check/record rankwise_check_trace rankwise_tensor_compare rankwise_tensor_aten)
 rankwise_folder(check/align rankwise_check_trace rankwise_tensor_compare rankwise_report)
 rankwise_folder(check/replay rankwise_check_align)

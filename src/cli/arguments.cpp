@@ -7,6 +7,7 @@
 #include <memory>
 
 #include "base/error.hpp"
+#include "base/host.hpp"
 #include "process/rank_environment.hpp"
 
 // CLI11 is slow to compile, so only this file includes it.
@@ -112,6 +113,7 @@ void add_repeatable(CLI::App& command, const char* name, auto& values, const cha
 }
 
 void add_recording_options(CLI::App& command, check::RecordSettings& settings) {
+  settings.sketches_all = base::variable("RANKWISE_SKETCH_ALL") == "1";
   const auto set_steps = [&settings](const std::string& text) {
     settings.to_end = text == "all";
     settings.steps = check::kMostSteps;
@@ -194,9 +196,7 @@ void add_torchrun_flags(CLI::App& command, TorchrunFlags& flags) {
 void require_one_host(const TorchrunFlags& flags, const Words& program, const std::string& verb,
                       const std::string& on_several_hosts) {
   if ((flags.nodes != "1" && flags.nodes != "1:1") || flags.node_rank != 0) {
-    throw base::Error("rankwise " + verb +
-                      " starts ranks on one host. On several, keep torchrun and give it this program: "
-                      "--no-python rankwise record " +
+    throw base::Error("rankwise " + verb + " starts ranks on one host. On several, keep torchrun and " +
                       on_several_hosts);
   }
   if (flags.restarts != 0) {
@@ -223,6 +223,7 @@ struct CheckFlags {
   TorchrunFlags torchrun;
   std::string reference;
   std::string resume_arguments;
+  Words layouts;
   std::string out;
 };
 
@@ -233,6 +234,12 @@ CLI::App* add_check(CLI::App& app, CheckFlags& flags, const DeviceCounter& count
   add_integer(*command, "--reference-ranks", "M", options.reference.ranks, "Ranks of the reference (default: 1)", 1,
               kMaxRanks);
   command->add_option("--reference", flags.reference, "Another program as the reference")->type_name("'PROGRAM ARGS'");
+  CLI::Option* kept = command
+                          ->add_option("--reference-trace", options.reference_trace,
+                                       "A kept reference and its noise runs, in place of running them")
+                          ->type_name("DIR");
+  add_repeatable(*command, "--each", flags.layouts,
+                 "Check the ranks with these added arguments; repeatable, for a table of layouts", "'ARGS'");
   command->add_flag("--exact", options.exact, "Demand equal bits");
   command->add_flag("--sync-init", options.sync_init, "Start the reference from the ranks' weights, even loaded ones");
   CLI::Option* resume = command->add_flag("--resume", options.resumes,
@@ -244,7 +251,9 @@ CLI::App* add_check(CLI::App& app, CheckFlags& flags, const DeviceCounter& count
       ->needs(resume);
   add_device(*command, "--device", options.recording.device, "Run on this device, whichever accelerator PROGRAM names");
   add_device(*command, "--reference-device", options.reference_device, "The same for the reference alone");
-  resume->excludes("--reference", "--reference-ranks", "--reference-device", "--sync-init");
+  resume->excludes("--reference", "--reference-ranks", "--reference-device", "--sync-init", "--each",
+                   "--reference-trace");
+  kept->excludes("--reference", "--reference-ranks", "--reference-device", "--sync-init");
   add_recording_options(*command, options.recording);
   add_hang_timeout(*command, options.hang_seconds,
                    "End a run that makes no progress for this long (default: 120 if idle, 600 if busy); 0 never");
@@ -278,10 +287,12 @@ CLI::App* add_record(CLI::App& app, RecordOptions& options) {
   command->add_option("--out", settings.out, "The folder that all ranks record into")->required()->type_name("DIR");
   add_integer(*command, "--noise", "SEED", settings.noise_seed, "Make it a noise run, with this seed", 0, INT32_MAX);
   add_recording_options(*command, settings);
+  add_repeatable(*command, "--whole", settings.whole,
+                 "Store these tensors whole, not only as sketches: keys that diff names, or '*'; repeatable", "KEY");
   command
       ->add_flag("--watch", options.watch,
                  "Instead of tensors, record every collective and how the rank ends, for triage")
-      ->excludes("--noise", "--steps", "--keep-dropout", "--keep-kernels", "--include", "--exclude");
+      ->excludes("--noise", "--steps", "--keep-dropout", "--keep-kernels", "--include", "--exclude", "--whole");
   return with_program_help(command,
                            "Example: torchrun --nproc-per-node 4 --no-python \\\n"
                            "rankwise record --out trace train.py");
@@ -337,12 +348,15 @@ CLI::App* add_links(CLI::App& app, failure::LinksOptions& options) {
 
 check::CheckOptions finish_check(const CLI::App& command, CheckFlags flags, const Words& program) {
   check::CheckOptions& options = flags.options;
-  require_one_host(flags.torchrun, program, "check", "--out DIR PROGRAM; then compare recordings with rankwise diff");
+  require_one_host(flags.torchrun, program, "check",
+                   "start on each: rankwise check --out SHARED_DIR torchrun --nnodes ... PROGRAM");
   options.environment = flags.torchrun.environment;
   options.out = flags.out;
   options.actual.command = program;
   options.reference.command = command.count("--reference") > 0 ? split_command(flags.reference) : program;
   options.resume_arguments = split_command(flags.resume_arguments, "--resume-args");
+  std::ranges::transform(flags.layouts, std::back_inserter(options.layouts),
+                         [](const std::string& text) { return split_command(text, "--each"); });
   options.has_own_steps = command.count("--steps") > 0;
   options.has_own_reference = command.count("--reference") > 0;
   if (options.reference.ranks == 0 && options.actual.ranks > 0) {
@@ -353,7 +367,8 @@ check::CheckOptions finish_check(const CLI::App& command, CheckFlags flags, cons
 
 RunRequest finish_run(RunFlags flags, Words program) {
   require_one_host(flags.torchrun, program, "run",
-                   "--watch --out DIR PROGRAM; then read the evidence with rankwise triage DIR");
+                   "give it this program: --no-python rankwise record --watch --out DIR PROGRAM; then read the "
+                   "evidence with rankwise triage DIR");
   if (program.empty()) {
     throw base::Error("no program was given; name one, as in: rankwise run -n 4 train.py");
   }
@@ -391,13 +406,16 @@ Invocation parse_arguments(const Words& words, const DeviceCounter& count_device
         ->type_name("FILE");
   }
   for (CLI::App* command : {check, run}) {
-    command->add_flag("--strict", invocation.strict,
+    command->add_flag("--strict", invocation.outputs.strict,
                       command == check ? "Exit with 1 on a warning too, or on the verdict consistent"
                                        : "Exit with 1 on a warning too");
   }
   for (CLI::App* command : {check, diff}) {
     command->add_option("--html", invocation.outputs.html, "Write the report as one page")->type_name("FILE");
   }
+
+  check->add_option("--junit", invocation.outputs.junit, "Write the report as JUnit XML, with a case for each layout")
+      ->type_name("FILE");
 
   auto end = words.end();
   for (const CLI::App* command : {check, run, record}) {
@@ -421,8 +439,11 @@ Invocation parse_arguments(const Words& words, const DeviceCounter& count_device
 
   invocation.inputs = {diff_options.expected, diff_options.actual};
   invocation.inputs.insert(invocation.inputs.end(), triage_options.paths.begin(), triage_options.paths.end());
-  for (const Words& command :
-       {program, split_command(check_flags.reference), split_command(check_flags.resume_arguments, "--resume-args")}) {
+  std::vector<Words> commands{program, split_command(check_flags.reference),
+                              split_command(check_flags.resume_arguments, "--resume-args")};
+  std::ranges::for_each(check_flags.layouts,
+                        [&](const std::string& text) { commands.push_back(split_command(text, "--each")); });
+  for (const Words& command : commands) {
     for (const std::string& word : command) {
       invocation.inputs.insert(invocation.inputs.end(), {word, word.substr(word.find('=') + 1)});
     }

@@ -34,7 +34,6 @@ struct Invocation {
   Outputs outputs;
   std::vector<std::string> inputs;   ///< The arguments that may name a file which the command or its program reads.
   std::vector<std::string> ignored;  ///< The options of torchrun that were given and have no effect.
-  bool strict = false;
 };
 
 /// Counts the devices of a kind that torchrun takes in place of a number of ranks.

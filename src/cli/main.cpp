@@ -74,7 +74,11 @@ fs::path python_to_observe(const std::vector<std::string>& program) {
   return python;
 }
 
-report::Report run_check(check::CheckOptions options) {
+std::variant<report::Report, check::LeadersReport> run_check(check::CheckOptions options,
+                                                             const std::vector<std::string>& command_line,
+                                                             bool strict) {
+  options.command_line = command_line;
+  options.strict = strict;
   options.python =
       python_to_observe((process::is_python(options.actual.command) ? options.actual : options.reference).command);
   process::catch_interrupts();
@@ -111,9 +115,16 @@ int run(const std::vector<std::string>& words) {
         fmt::format("ignoring torchrun's {}; --out DIR keeps each rank's log", fmt::join(invocation.ignored, ", ")));
   }
   invocation.outputs.require_writable(invocation.inputs);
+  std::vector<std::string> command_line = words;
+  command_line.insert(command_line.begin(), "rankwise");
   report::Report report;
   if (const auto* check = std::get_if<check::CheckOptions>(&invocation.command)) {
-    report = run_check(*check);
+    auto result = run_check(*check, command_line, invocation.outputs.strict);
+    if (const auto* leaders = std::get_if<check::LeadersReport>(&result)) {
+      invocation.outputs.write(leaders->text, leaders->json);
+      return leaders->status;
+    }
+    report = std::get<report::Report>(std::move(result));
   } else if (const auto* job = std::get_if<RunRequest>(&invocation.command)) {
     report = run_ranks(*job, invocation.outputs);
   } else if (const auto* links = std::get_if<failure::LinksOptions>(&invocation.command)) {
@@ -139,8 +150,7 @@ int run(const std::vector<std::string>& words) {
   }
   // `triage` may have found the command that reproduces a log's failure. That is more useful than our own command line.
   if (report.command.empty()) {
-    report.command = words;
-    report.command.insert(report.command.begin(), "rankwise");
+    report.command = command_line;
   }
   // Under another launcher every rank would print the same line.
   if (report.verdict == report::Verdict::kOk && report.notes.empty() &&
@@ -149,9 +159,7 @@ int run(const std::vector<std::string>& words) {
   } else {
     invocation.outputs.write(report);
   }
-  const int status = report::exit_status(report.verdict);
-  const bool is_in_doubt = !report.warnings.empty() || report.verdict == report::Verdict::kConsistent;
-  return status == 0 && invocation.strict && is_in_doubt ? 1 : status;
+  return report::exit_status(report, invocation.outputs.strict);
 }
 
 }  // namespace
@@ -163,6 +171,11 @@ int main(int argc, char** argv) {
   } catch (const rankwise::process::Interrupted& interruption) {
     rankwise::cli::print_error("interrupted; the program's processes have been ended");
     return rankwise::base::kShellSignalBase + interruption.signal;
+  } catch (const std::bad_alloc&) {
+    rankwise::cli::print_error(
+        "out of memory in Rankwise's own analysis; record less with --steps, --include or --exclude, or raise the "
+        "limit on memory");
+    return rankwise::cli::kBadUsage;
   } catch (const std::exception& error) {
     rankwise::cli::print_error(error.what());
     return rankwise::cli::kBadUsage;

@@ -39,7 +39,8 @@ void require_replaceable(const std::string& name) {
   std::erase_if(text, [](unsigned char c) { return std::isspace(c) != 0; });
   const bool is_json = text.starts_with(R"({"schema":1,"verdict":")") && text.find(R"(","reason":)") != text.npos;
   const bool is_page = text.starts_with("<!doctypehtml>") && text.find("<title>Rankwise:") != text.npos;
-  if (!is_json && !is_page) {
+  const bool is_junit = text.starts_with("<?xml") && text.find(R"(<testsuitename="rankwise"tests=)") != text.npos;
+  if (!is_json && !is_page && !is_junit) {
     throw base::Error(fmt::format("cannot write the report to {}: that file exists, and is no earlier report", name));
   }
 }
@@ -63,7 +64,7 @@ void write_file(const std::string& name, const std::string& text) {
 }  // namespace
 
 void Outputs::require_writable(const std::vector<std::string>& inputs) const {
-  for (const std::string& name : {json, html}) {
+  for (const std::string& name : {json, html, junit}) {
     if (name.empty() || stream_named(name) >= 0) {
       continue;
     }
@@ -81,8 +82,9 @@ void Outputs::require_writable(const std::vector<std::string>& inputs) const {
       throw base::Error(
           fmt::format("cannot write the report to {}: the command also reads that file, or names it", name));
     }
-    if (is_same(json) && is_same(html)) {
-      throw base::Error("--json and --html both name " + name);
+    if (std::ranges::count_if(std::array{json, html, junit}, is_same) > 1) {
+      throw base::Error(fmt::format("{} and {} both name {}", is_same(json) ? "--json" : "--html",
+                                    is_same(junit) ? "--junit" : "--html", name));
     }
     require_replaceable(name);
     if (::access((fs::exists(name) ? fs::path(name) : fs::absolute(name).parent_path()).c_str(), W_OK) != 0) {
@@ -98,20 +100,34 @@ void Outputs::write_files(const report::Report& report) const {
   if (!html.empty()) {
     write_file(html, report::render_html(report));
   }
+  if (!junit.empty()) {
+    write_file(junit, report::render_junit(report, strict));
+  }
 }
 
-void Outputs::write(const report::Report& report) const {
-  const int fd = json == "-" || html == "-" ? STDERR_FILENO : STDOUT_FILENO;
+int Outputs::text_stream() const { return json == "-" || html == "-" || junit == "-" ? STDERR_FILENO : STDOUT_FILENO; }
+
+void Outputs::print(const std::string& text) const {
   try {
-    base::write_all(fd, report::render_text(report, is_terminal(fd) && std::getenv("NO_COLOR") == nullptr),
-                    "cannot write the report");
+    base::write_all(text_stream(), text, "cannot write the report");
   } catch (const base::Error&) {
     // A reader such as `head` may leave early, which changes neither the files nor the exit status.
     if (errno != EPIPE) {
       throw;
     }
   }
+}
+
+void Outputs::write(const report::Report& report) const {
+  print(report::render_text(report, is_terminal(text_stream()) && std::getenv("NO_COLOR") == nullptr));
   write_files(report);
+}
+
+void Outputs::write(const std::string& text, const std::string& json_text) const {
+  print(report::printable(text));
+  if (!json.empty() && !json_text.empty()) {
+    write_file(json, json_text);
+  }
 }
 
 ProgressLine::ProgressLine() : is_terminal_(is_terminal(STDERR_FILENO)) {}

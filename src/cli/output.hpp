@@ -12,6 +12,8 @@ namespace rankwise::cli {
 struct Outputs {
   std::string json;  ///< "-" is standard output, and then the text goes to standard error.
   std::string html;
+  std::string junit;
+  bool strict = false;
 
   /// Called before the command runs. Throws Error if a report file is not writable, is one of `inputs`, or holds
   /// anything but an earlier report.
@@ -19,6 +21,12 @@ struct Outputs {
   void write_files(const report::Report& report) const;
   /// Prints the text report, then writes the files.
   void write(const report::Report& report) const;
+  /// The same for a report that another host has made, and of which this one writes only the JSON.
+  void write(const std::string& text, const std::string& json_text) const;
+
+ private:
+  [[nodiscard]] int text_stream() const;
+  void print(const std::string& text) const;
 };
 
 /// One line on standard error that is rewritten in place. Silent unless that is a terminal.

@@ -31,6 +31,9 @@ bool is_own_file(const fs::path& file) {
   if (folder == "tensors" || folder == "weights") {
     return name.starts_with('.') || name.substr(hexadecimal).starts_with(".safetensors");
   }
+  if (folder == "hosts") {
+    return name == "order" || name.starts_with('.') || hexadecimal == name.size() || name.ends_with(".tmp");
+  }
   if (folder == "input") {
     return fs::is_fifo(file);
   }
@@ -90,7 +93,15 @@ Workspace::~Workspace() {
   }
 }
 
+// The folder of a running check changes while it is read, so a lock on it is looked for first.
 void Workspace::take_over() {
+  const auto lock = [&](const base::Descriptor& file) {
+    if (file && ::flock(file.get(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
+      throw WorkspaceInUse("another check or run is using the output folder " + path_.string());
+    }
+  };
+  base::Descriptor locked(::open((path_ / kIndex).c_str(), O_WRONLY | O_APPEND | O_CLOEXEC));
+  lock(locked);
   std::set<std::string> owned;
   std::ifstream index(path_ / kIndex);
   for (std::string line; std::getline(index, line);) {
@@ -107,13 +118,12 @@ void Workspace::take_over() {
                                     path_.string(), name));
     }
   }
-  index_ = base::Descriptor(::open((path_ / kIndex).c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666));
+  index_ = locked ? std::move(locked)
+                  : base::Descriptor(::open((path_ / kIndex).c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666));
   if (!index_) {
     base::throw_errno("cannot write to the output folder " + path_.string());
   }
-  if (::flock(index_.get(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
-    throw base::Error("another check or run is using the output folder " + path_.string());
-  }
+  lock(index_);
   std::ranges::for_each(earlier, remove_tree);
   if (::ftruncate(index_.get(), 0) != 0) {
     base::throw_errno("cannot write to the output folder " + path_.string());

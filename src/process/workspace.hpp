@@ -4,14 +4,19 @@
 #include <string>
 
 #include "base/descriptor.hpp"
+#include "base/error.hpp"
 
 namespace rankwise::process {
+
+struct WorkspaceInUse : base::Error {
+  using Error::Error;
+};
 
 /// The folder that holds the runs of one check, or the evidence of one job.
 class Workspace {
  public:
   /// An empty `out` gives a temporary folder, which the destructor removes. Otherwise `out` must be new, empty, or hold
-  /// only the output of an earlier check, which is replaced. Throws Error if it holds anything else or is in use.
+  /// only the output of an earlier check, which is replaced. Throws Error if it holds anything else, or WorkspaceInUse.
   explicit Workspace(const std::filesystem::path& out);
   ~Workspace();
   Workspace(const Workspace&) = delete;

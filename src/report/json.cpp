@@ -69,8 +69,7 @@ static void to_json(Json& out, const LinkTable& table) {
   }
 }
 
-std::string render_json(const Report& report) {
-  Json out;
+static void to_json(Json& out, const Report& report) {
   out["schema"] = kSchema;
   out["verdict"] = to_string(report.verdict);
   out["reason"] = or_null(report.reason);
@@ -92,8 +91,17 @@ std::string render_json(const Report& report) {
   if (report.link_table) {
     out["matrix"] = *report.link_table;
   }
+  if (report.arguments) {
+    out["arguments"] = *report.arguments;
+  }
+  if (!report.layouts.empty()) {
+    out["layouts"] = report.layouts;
+  }
+}
+
+std::string render_json(const Report& report) {
   // The output is ASCII only, so that it reads the same in any locale and cannot send control sequences to a terminal.
-  return out.dump(2, ' ', /*ensure_ascii=*/true, Json::error_handler_t::replace) + "\n";
+  return Json(report).dump(2, ' ', /*ensure_ascii=*/true, Json::error_handler_t::replace) + "\n";
 }
 
 }  // namespace rankwise::report

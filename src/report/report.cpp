@@ -87,4 +87,12 @@ std::string describe_shape(const std::vector<std::int64_t>& shape) {
   return fmt::format("[{}]", fmt::join(shape, ", "));
 }
 
+int exit_status(const Report& report, bool strict) {
+  const auto is_in_doubt = [](const Report& each) {
+    return !each.warnings.empty() || each.verdict == Verdict::kConsistent;
+  };
+  const int status = exit_status(report.verdict);
+  return status == 0 && strict && is_in_doubt(report) ? 1 : status;
+}
+
 }  // namespace rankwise::report

@@ -119,6 +119,9 @@ struct Report {
   std::string out;                   ///< The folder that keeps the logs and traces, if any.
   bool logs_removed = false;
   std::vector<TensorRow> tensors;  ///< In order of execution.
+  /// With several layouts, the report of each. The other fields are then those of the worst.
+  std::vector<Report> layouts;
+  std::optional<std::string> arguments;  ///< What this layout adds to the program's, as a shell would be given it.
   std::optional<LinkTable> link_table;
   std::vector<std::int64_t> peak_memory;  ///< Resident bytes, by rank. Only the report of a launched job has them.
 };
@@ -135,6 +138,8 @@ const char* to_string(Basis basis);
 
 /// 0 nothing wrong, 1 something wrong, 3 inconclusive.
 int exit_status(Verdict verdict);
+/// With `strict`, a warning or the verdict `consistent` gives 1 too.
+int exit_status(const Report& report, bool strict);
 
 /// "rank 2", "ranks 2 and 3", "ranks 0-7 and 9". A negative rank stands for a process that a log does not name.
 std::string describe_ranks(const std::vector<int>& ranks);
@@ -146,6 +151,8 @@ std::string describe_shape(const std::vector<std::int64_t>& shape);
 std::string render_text(const Report& report, bool colour);
 std::string render_json(const Report& report);
 std::string render_html(const Report& report);
+/// One test case for each layout, or one in all. Each fails if its exit status would be 1.
+std::string render_junit(const Report& report, bool strict);
 
 /// `text` with each byte of a control character, a bidirectional override or invalid UTF-8 written as \xNN, so that it
 /// cannot send commands to a terminal. Newlines are kept.

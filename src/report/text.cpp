@@ -101,9 +101,40 @@ std::vector<Detail> finding_lines(const Report& report) {
   return lines;
 }
 
+// A line for each layout, and then the whole report of those that have something to say.
+std::string render_layouts(const Report& report, bool colour) {
+  const auto name_of = [](const Report& each) {
+    return each.arguments.value_or("").empty() ? "(no arguments)" : *each.arguments;
+  };
+  size_t width = 0;
+  std::ranges::for_each(report.layouts,
+                        [&](const Report& each) { width = std::max(width, columns_of(name_of(each))); });
+  std::string table = fmt::format("{:<{}}  {:<12}  {}\n", "layout", std::max<size_t>(width, 6), "verdict", "result");
+  std::string details;
+  for (const Report& each : report.layouts) {
+    const std::string warnings = each.warnings.empty() ? ""
+                                                       : fmt::format("{} warning{}; ", each.warnings.size(),
+                                                                     each.warnings.size() == 1 ? "" : "s");
+    table += fmt::format("{:<{}}  {}  {}\n", name_of(each), std::max<size_t>(width, 6),
+                         styled(fmt::format("{:<12}", verdict_label(each.verdict)), style_of(each.verdict), colour),
+                         shortened(one_line(warnings + headline(each))));
+    if (exit_status(each, /*strict=*/true) != 0) {
+      details += fmt::format("\n{}:\n{}", name_of(each), render_text(each, colour));
+    }
+  }
+  const auto leaves_out = [](const Report& each) { return !each.unchecked.empty(); };
+  table += std::ranges::any_of(report.layouts, leaves_out)
+               ? "--json and --junit list what each layout leaves unchecked\n"
+               : "";
+  return table + details;
+}
+
 }  // namespace
 
 std::string render_text(const Report& report, bool colour) {
+  if (!report.layouts.empty()) {
+    return render_layouts(report, colour);
+  }
   std::vector<Detail> lines = finding_lines(report);
   const std::vector<Detail> context = context_details(report);
   lines.insert(lines.end(), context.begin(), context.end());

@@ -12,9 +12,6 @@ from rankwise._record.models import read_parameter
 from rankwise._record.tensors import local_data, placement_of
 from rankwise._record.trace import Trace, unobserved
 
-# Adam's moments would double a trace, and a fault in them shows in the update too. A resumed run needs them all.
-MAX_ELEMENTS = 1 << 20
-
 
 def _values_of(parameter: Parameter, value: object, slot: str) -> LocalTensor | None:
     if slot == "step" and isinstance(value, int | float | Tensor):
@@ -39,13 +36,7 @@ class OptimizerStates:
         trace = self._trace
         for p in () if trace.is_waiting or trace.settings.scouting else parameters:
             state = optimizer.state.get(p.holder)
-            weight = read_parameter(p, p.holder)
-            if weight is None or not trace.selects(p.name, p.aliases):
-                continue
-            if weight[0].numel() > MAX_ELEMENTS and trace.settings.first_iteration < 0:
-                if state:
-                    why = "it is too large to keep, so a fault in it shows only in the update"
-                    trace.note_unchecked(f"the optimizer's state for {p.name}", why, False)
+            if read_parameter(p, p.holder) is None or not trace.selects(p.name, p.aliases):
                 continue
             # State that has been dropped begins anew from zeros.
             slots = self._slots.setdefault((is_inner, p.model, p.name), set())

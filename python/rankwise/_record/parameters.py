@@ -189,8 +189,10 @@ class Parameters:
         new = [p for p in self._selected(parameters) if (p.model, p.name) not in self._has_initial]
         if trace.is_waiting or not (readable := [(p, found) for p in new if (found := self._read(p, p.holder))]):
             return
-        trained = sum(data.nbytes for p, (data, _) in readable if p.holder.requires_grad)
-        trace.require_space(sum(data.nbytes for _, (data, _) in readable), trained)
+        trace.expect_weights(
+            [LocalTensor(*found) for p, found in readable if p.holder.requires_grad],
+            [LocalTensor(*found) for p, found in readable if not p.holder.requires_grad],
+        )
         files = trace.replay.get("weights", {})
         with unobserved():
             copies = shadows.copies_of(new) if files and trace.iteration == 0 else {}
@@ -235,11 +237,12 @@ class Parameters:
     def record_updates(self, parameters: Iterable[Parameter], held: bool) -> bool:
         """Returns whether any parameter differs from what this iteration has recorded for it."""
         changed = False
+        self._trace.flush()
         for p in self._selected(parameters):
             if found := models.read_parameter(p, p.holder):
                 with unobserved():
                     changed |= self._trace.record_state("updated", p.model, p.name, held, LocalTensor(*found))
-        return changed
+        return self._trace.flush() or changed
 
     def restart(self, parameters: Iterable[Parameter]) -> None:
         """In a replay of many steps, take the ranks' updated weights, so that the two runs do not drift apart."""

@@ -150,7 +150,9 @@ std::optional<ActivationMap> match_routed_rows(const tensor::TensorView& actual,
   if (count_mapped(rows) * 2 < std::min(actual.shape[0], reference.shape[0])) {
     return std::nullopt;
   }
-  return ActivationMap{.spans = spans_of(actual.shape, reference.shape, {rows, {}}), .alignment = Alignment::kProved};
+  return ActivationMap{.maps = {rows, {}},
+                       .spans = spans_of(actual.shape, reference.shape, {rows, {}}),
+                       .alignment = Alignment::kProved};
 }
 
 Alignment alignment_of(const Trial& best, std::int64_t elements) {
@@ -199,11 +201,42 @@ std::optional<ActivationMap> align_activation(const tensor::TensorView& actual, 
     }
   }
 
-  return ActivationMap{.spans = spans_of(actual.shape, reference.shape, maps),
+  return ActivationMap{.maps = maps,
+                       .spans = spans_of(actual.shape, reference.shape, maps),
                        .alignment = alignment_of(best, actual.numel()),
                        .is_ambiguous = best.score >= kSameValues && best.runner_up < kSameValues &&
                                        std::ranges::any_of(best.choices, &Choice::inherited),
                        .per_batch = !sample_map.samples.empty() && !best.samples};
+}
+
+std::optional<ActivationMap> align_activation(const RecordedTensor& actual, const RecordedTensor& reference,
+                                              const SampleMap& sample_map, std::vector<KnownSplit>& known,
+                                              bool& needs_whole) {
+  const tensor::Shape& shape = actual.event->shape;
+  const tensor::Shape& whole = reference.event->shape;
+  if (shape.size() != whole.size() || tensor::numel_of(shape) == 0 || tensor::numel_of(whole) == 0) {
+    return std::nullopt;
+  }
+  std::optional<LineForm> form = LineForm::of(actual, reference, tensor::Axis::kRows);
+  // As many samples in another order change the rows' keys, and nothing in the shapes.
+  const bool is_reordered =
+      std::ssize(sample_map.samples) == sample_map.reference_samples && !std::ranges::is_sorted(sample_map.samples);
+  form = form || is_reordered ? form : LineForm::of(actual, reference, tensor::Axis::kColumns);
+  for (size_t dim = 0; form && dim < shape.size(); ++dim) {
+    form = form->has_dim(dim) || shape[dim] == whole[dim] ? form : std::nullopt;
+  }
+  std::optional<ActivationMap> map =
+      form ? align_activation(form->sums(actual), form->sums(reference), sample_map, known) : std::nullopt;
+  // A few sums prove less than all the values.
+  needs_whole = !form || (!form->is_whole() && (!map || map->alignment == Alignment::kGuessed));
+  if (map && form && !form->is_whole()) {
+    std::vector<IndexMap> maps(shape.size());
+    for (size_t dim = 0; dim < shape.size(); ++dim) {
+      maps[dim] = form->has_dim(dim) ? map->maps[form->place_of(dim)] : IndexMap{};
+    }
+    map->spans = spans_of(shape, whole, map->maps = std::move(maps));
+  }
+  return map;
 }
 
 }  // namespace rankwise::check

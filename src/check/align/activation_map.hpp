@@ -13,6 +13,7 @@ struct KnownSplit {
 };
 
 struct ActivationMap {
+  std::vector<IndexMap> maps;  ///< For each dimension. An empty one is the identity.
   Spans spans;
   Alignment alignment = Alignment::kGuessed;
   bool is_ambiguous = false;  ///< As in TensorPair.
@@ -22,5 +23,11 @@ struct ActivationMap {
 /// Tries each way to split the dimensions on a sample of the elements. Adds the splits that prove right to `known`.
 std::optional<ActivationMap> align_activation(const tensor::TensorView& actual, const tensor::TensorView& reference,
                                               const SampleMap& sample_map, std::vector<KnownSplit>& known);
+
+/// The same for recorded tensors. Sketches can be aligned if they differ only in their rows, or only in their columns.
+/// If they cannot, `needs_whole` is set.
+std::optional<ActivationMap> align_activation(const RecordedTensor& actual, const RecordedTensor& reference,
+                                              const SampleMap& sample_map, std::vector<KnownSplit>& known,
+                                              bool& needs_whole);
 
 }  // namespace rankwise::check

@@ -54,7 +54,8 @@ class ActivationPairBuilder {
     }
     std::set<TensorPair::Series> without_samples;
     for (const auto& [event, pair] : pairs_) {
-      if (pair.per_batch && is_same_on_all_ranks(pair) && is_varied(pair.shards[0].value.open())) {
+      if (pair.per_batch && is_same_on_all_ranks(pair) &&
+          is_varied(whole_or_row_sums(pair.shards[0].value.terms.front()))) {
         without_samples.insert(pair.series());
       }
     }
@@ -64,8 +65,10 @@ class ActivationPairBuilder {
       if (is_same_on_all_ranks(pair) ? pair.call->mark : without_samples.contains(pair.series())) {
         pair.per_batch = false;
       }
-      pair.measure();
-      if (comparison_.reference->fact(facts::kJoined) && is_numbered_through_batch(pair)) {
+      if (!pair.measure()) {
+        std::ranges::copy(pair.terms(), std::back_inserter(comparison_.unaligned_outputs));
+        left_out_.try_emplace(event->key, report::Unchecked{"the output of " + pair.display_name(), kUnalignedSketch});
+      } else if (comparison_.reference->fact(facts::kJoined) && is_numbered_through_batch(pair)) {
         left_out_.try_emplace(event->key,
                               report::Unchecked{"the input " + pair.slot, "it is numbered through each batch"});
       } else if (!pair.shards.empty()) {
@@ -93,13 +96,18 @@ class ActivationPairBuilder {
       remember(known,
                {.indices = index_map_of(placement->held[dim]), .whole = placement->whole[dim], .is_declared = true});
     }
+    bool needs_whole = false;
     auto map =
-        reference == nullptr ? std::nullopt : align_activation(actual.open(), reference->open(), sample_map, known);
+        reference == nullptr ? std::nullopt : align_activation(actual, *reference, sample_map, known, needs_whole);
+    if (needs_whole) {
+      comparison_.unaligned_outputs.insert(comparison_.unaligned_outputs.end(), {actual, *reference});
+    }
     std::ranges::for_each(known, [](KnownSplit& split) { split.is_declared = false; });
     if (!map) {
       add_unchecked(pass, *actual.event,
-                    reference == nullptr ? "the reference has no call that ends at the same place"
-                                         : "its shape fits no part of the reference's");
+                    reference == nullptr
+                        ? "the reference has no call that ends at the same place"
+                        : (needs_whole ? kUnalignedSketch : "its shape fits no part of the reference's"));
       return;
     }
     if (!sample_map.padding.sizes.empty()) {

@@ -93,6 +93,7 @@ bool Comparison::splits_nothing() const {
 
 Comparison compare_runs(const Run& reference, const Run& actual) {
   Comparison comparison{.reference = &reference, .actual = &actual, .layout = infer_layout(reference, actual)};
+  comparison.unaligned = comparison.layout.unaligned;
   comparison.iterations = std::min(finished_iterations(reference), finished_iterations(actual));
   comparison.forward_only = comparison.iterations == 0;
   for (const RankLog& log : reference.ranks) {

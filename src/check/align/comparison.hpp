@@ -12,6 +12,10 @@ struct SavedGap {
   report::Finding finding;
 };
 
+/// Why a pair is left out if TensorPair::measure fails.
+inline constexpr const char* kUnalignedSketch =
+    "only its sketch was kept, which does not fit the way in which it is split";
+
 /// Two aligned runs, before any judgement of what rounding explains. The runs must outlive the comparison.
 struct Comparison {
   const Run* reference = nullptr;
@@ -36,6 +40,9 @@ struct Comparison {
   /// Pairs in the phases `state` and `save`, in order. Their iteration is the one that they follow, or -1.
   std::vector<TensorPair> state;
   std::vector<SavedGap> saved_gaps;
+  /// Sketched tensors that can be aligned only if they are stored whole: parameters and state, and modules' outputs.
+  std::vector<RecordedTensor> unaligned;
+  std::vector<RecordedTensor> unaligned_outputs;
   std::set<std::string> own_statistics;  ///< The buffers of layers that normalise by each rank's own batch.
   std::map<int, int> steps;              ///< The step of each iteration.
 

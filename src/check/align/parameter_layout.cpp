@@ -61,7 +61,7 @@ std::vector<RecordedTensor> distinct_parameters(const Run& reference, bool keep_
 
 class ParameterMatcher {
  public:
-  explicit ParameterMatcher(ParameterLayout& layout) : layout_(layout), finder_(layout.reference) {
+  explicit ParameterMatcher(ParameterLayout& layout) : layout_(layout), finder_(layout.reference, layout.unaligned) {
     for (size_t i = 0; i < layout.reference.size(); ++i) {
       const TensorEvent& event = *layout.reference[i].event;
       by_name_[event.name].push_back(i);

@@ -33,6 +33,7 @@ struct ParameterLayout {
   /// The reference's parameters or shards, each once however many ranks have a copy.
   std::vector<RecordedTensor> reference;
   std::vector<RankLayout> ranks;
+  std::vector<RecordedTensor> unaligned;  ///< As in Comparison.
   bool paired = false;  ///< The runs have one layout, so each rank is compared with the same rank of the reference.
 };
 

@@ -102,7 +102,17 @@ class ParameterPairBuilder {
       has_unmatched_buffer_ = true;
       return;
     }
+    const size_t unaligned = comparison_.unaligned.size();
     if (!measure_and_add(std::move(initial))) {
+      // Its gradients and updates are split in the same way.
+      for (size_t i = unaligned, end = comparison_.unaligned.size(); i < end; ++i) {
+        const RecordedTensor weight = comparison_.unaligned[i];
+        for (const Role role : {Role::kGradient, Role::kUpdated}) {
+          if (const TensorEvent* event = parameter_event(weight, role, weight.event->iteration); event != nullptr) {
+            comparison_.unaligned.push_back({weight.run, weight.log, event});
+          }
+        }
+      }
       return;
     }
     if (!comparison_.pairs.back().total.same_bits && is_unused(index)) {
@@ -242,7 +252,13 @@ class ParameterPairBuilder {
   }
 
   bool measure_and_add(TensorPair pair) {
-    pair.measure();
+    if (!pair.measure()) {
+      std::ranges::copy(pair.terms(), std::back_inserter(comparison_.unaligned));
+      rule_out_pass(
+          pair.name, kUnalignedSketch,
+          fmt::format("the {} of {} cannot be compared: {}", noun_of(pair.phase), pair.name, kUnalignedSketch));
+      return false;
+    }
     const bool placed = !pair.shards.empty();
     if (!pair.covered) {
       const char* what = pair.phase == Phase::kBackward ? "the gradient of " : "";

@@ -10,22 +10,30 @@ std::optional<SampleMatch> find_along(SliceCache& hashes, const RecordedTensor& 
   std::erase_if(candidates, [&](const Candidate& candidate) {
     return !agree_except(actual.event->shape, candidate.source.event->shape, dim);
   });
-  if (candidates.empty()) {
+  // One sketch among them decides the form of all.
+  const auto sketched =
+      std::ranges::find_if(candidates, [](const Candidate& each) { return !each.source.has_whole(); });
+  const RecordedTensor model = sketched == candidates.end() ? actual : sketched->source;
+  const std::optional<LineForm> form = LineForm::with_dim(actual, model, dim);
+  std::erase_if(candidates, [&](const Candidate& candidate) {
+    return !form || LineForm::with_dim(candidate.source, model, dim) != form;
+  });
+  if (candidates.empty() || !form) {
     return std::nullopt;
   }
   SliceHashes reference_hashes;
   for (const Candidate& candidate : candidates) {
-    std::ranges::copy(hashes.of(candidate.source, dim), std::back_inserter(reference_hashes));
+    std::ranges::copy(hashes.of(candidate.source, dim, *form), std::back_inserter(reference_hashes));
   }
-  const SliceHashes& actual_hashes = hashes.of(actual, dim);
+  const SliceHashes& actual_hashes = hashes.of(actual, dim, *form);
   IndexMap map = match_exactly(actual_hashes, reference_hashes);
   if (count_mapped(map) < std::ssize(map)) {
     std::vector<tensor::Tensor> tensors;
     tensors.reserve(candidates.size());
     for (const Candidate& candidate : candidates) {
-      tensors.push_back(candidate.source.open());
+      tensors.push_back(form->sums(candidate.source));
     }
-    match_nearly(actual.open(), {tensors.begin(), tensors.end()}, dim, map);
+    match_nearly(form->sums(actual), {tensors.begin(), tensors.end()}, form->place_of(dim), map);
   }
 
   SampleMatch match{.dim = dim};
@@ -53,8 +61,9 @@ std::optional<SampleMatch> find_padded(SliceCache& hashes, const RecordedTensor&
                                        const std::vector<Candidate>& candidates) {
   for (const Candidate& candidate : candidates) {
     const tensor::Shape& whole = candidate.source.event->shape;
-    const auto found =
-        whole == actual.event->shape ? std::nullopt : locate_samples(actual.open(), candidate.source.open());
+    const auto found = whole == actual.event->shape || !actual.has_whole() || !candidate.source.has_whole()
+                           ? std::nullopt
+                           : locate_samples(actual.open(), candidate.source.open());
     if (found && !found->padding.sizes.empty()) {
       SampleMatch match{.sample_maps = {{candidate.pass, found->samples, whole[found->dim], found->padding}},
                         .dim = found->dim};
@@ -77,7 +86,8 @@ std::optional<SampleMatch> find_samples(SliceCache& hashes, const RecordedTensor
   }
   for (const Candidate& candidate : candidates) {
     if (candidate.source.event->hash == actual.event->hash) {
-      return SampleMatch{.sample_maps = {{.pass = candidate.pass}}, .found = hashes.of(actual, 0)};
+      return SampleMatch{.sample_maps = {{.pass = candidate.pass}},
+                         .found = actual.has_whole() ? hashes.of(actual, 0) : SliceHashes{}};
     }
   }
   std::optional<SampleMatch> best;

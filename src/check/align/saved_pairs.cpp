@@ -153,8 +153,10 @@ class SavedPairBuilder {
                  declared_overlap(*actual, event));
       }
     }
-    pair.measure();
-    if (pair.shards.empty()) {
+    if (!pair.measure()) {
+      std::ranges::copy(pair.terms(), std::back_inserter(comparison_.unaligned));
+      comparison_.unchecked.push_back({fmt::format("{} in {}", event.name, owner_of_state(event)), kUnalignedSketch});
+    } else if (pair.shards.empty()) {
       comparison_.unchecked.push_back({fmt::format("{} in {}", event.name, owner_of_state(event)),
                                        "the ranks' files hold it in another form, or not at all"});
     } else {

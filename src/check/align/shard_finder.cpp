@@ -37,17 +37,11 @@ bool is_own_draw(const TensorEvent& shard, const RecordedTensor& whole) {
 
 }  // namespace
 
-ShardFinder::ShardFinder(const std::vector<RecordedTensor>& reference) : reference_(reference) {
-  for (const RecordedTensor& source : reference) {
-    tensors_.push_back(source.open());
-  }
-}
-
 void ShardFinder::set_indices(ShardMap& mapping, const LocalParameter& parameter, IndexMap indices) const {
   const tensor::Shape& shape = parameter.initial.event->shape;
   std::vector<IndexMap> maps(shape.size());
   maps[mapping.dim] = mapping.indices = std::move(indices);
-  mapping.spans = spans_of(shape, tensors_[mapping.index].shape, maps);
+  mapping.spans = spans_of(shape, shape_of(mapping.index), maps);
 }
 
 std::optional<ShardMap> ShardFinder::by_placement(const LocalParameter& parameter, size_t index) const {
@@ -81,9 +75,9 @@ std::optional<IndexMap> ShardFinder::indices_of_sibling(const LocalParameter& pa
 
 std::optional<ShardMap> ShardFinder::by_slices(const LocalParameter& parameter, size_t index, const RankLayout& rank) {
   const tensor::Shape& shape = parameter.initial.event->shape;
-  const tensor::Tensor& whole = tensors_[index];
-  const std::optional<size_t> dim = only_differing_dim(shape, whole.shape);
-  if (!dim || whole.shape[*dim] > tuning::kMaxHashedDimension) {
+  const tensor::Shape& whole = shape_of(index);
+  const std::optional<size_t> dim = only_differing_dim(shape, whole);
+  if (!dim || whole[*dim] > tuning::kMaxHashedDimension) {
     return std::nullopt;
   }
   ShardMap mapping{.index = index, .dim = *dim};
@@ -92,7 +86,7 @@ std::optional<ShardMap> ShardFinder::by_slices(const LocalParameter& parameter, 
     const TensorEvent& event = *earlier.initial.event;
     if (event.iteration < parameter.initial.event->iteration && event.name == parameter.initial.event->name &&
         event.shape == shape && earlier.mappings.size() == 1 && !earlier.mappings[0].indices.empty() &&
-        tensors_[earlier.mappings[0].index].shape == whole.shape) {
+        shape_of(earlier.mappings[0].index) == whole) {
       set_indices(mapping, parameter, earlier.mappings[0].indices);
       return mapping;
     }
@@ -106,9 +100,14 @@ std::optional<ShardMap> ShardFinder::by_slices(const LocalParameter& parameter, 
     set_indices(mapping, parameter, nowhere);
     return mapping;
   }
-  const SliceHashes& reference = hashes_.of(reference_[index], *dim);
+  const std::optional<LineForm> form = LineForm::with_dim(parameter.initial, reference_[index], *dim);
+  if (!form) {
+    unaligned_.insert(unaligned_.end(), {parameter.initial, reference_[index]});
+    return std::nullopt;
+  }
+  const SliceHashes& reference = hashes_.of(reference_[index], *dim, *form);
   if (count_distinct(reference) > 1) {
-    set_indices(mapping, parameter, match_exactly(hashes_.of(parameter.initial, *dim), reference));
+    set_indices(mapping, parameter, match_exactly(hashes_.of(parameter.initial, *dim, *form), reference));
     if (shape.size() == 1 && mapping.spans.size() > tuning::kMaxRunsInVector) {
       set_indices(mapping, parameter, nowhere);
     }
@@ -117,7 +116,7 @@ std::optional<ShardMap> ShardFinder::by_slices(const LocalParameter& parameter, 
   // Every split of a constant tensor has the right values, but only one has the right gradient.
   set_indices(mapping, parameter, nowhere);
   double best = tuning::kMinGradientCosine;
-  for (IndexMap& indices : common_splits(shape[*dim], whole.shape[*dim])) {
+  for (IndexMap& indices : common_splits(shape[*dim], whole[*dim])) {
     ShardMap trial = mapping;
     set_indices(trial, parameter, std::move(indices));
     if (const double similarity = gradient_similarity(parameter, trial); similarity > best) {
@@ -130,7 +129,7 @@ std::optional<ShardMap> ShardFinder::by_slices(const LocalParameter& parameter, 
 
 std::optional<ShardMap> ShardFinder::by_chunk(const LocalParameter& parameter, size_t index) const {
   const tensor::Shape& shape = parameter.initial.event->shape;
-  const tensor::Shape& whole = tensors_[index].shape;
+  const tensor::Shape& whole = shape_of(index);
   std::optional<ShardMap> best;
   double best_score = -1;
   if (shape.size() != 1 || whole.size() != 1 || whole[0] <= shape[0] || whole[0] / shape[0] > tuning::kMaxParts) {
@@ -153,7 +152,10 @@ std::optional<ShardMap> ShardFinder::by_chunk(const LocalParameter& parameter, s
   if (equal_chunks == 1) {
     best->guessed = false;
   }
-  if (Spans blocks = best ? Spans{} : find_blocks(parameter.initial.open(), tensors_[index], count); !blocks.empty()) {
+  const bool are_whole = parameter.initial.has_whole() && reference_[index].has_whole();
+  if (Spans blocks =
+          best || !are_whole ? Spans{} : find_blocks(parameter.initial.open(), reference_[index].open(), count);
+      !blocks.empty()) {
     return ShardMap{.index = index, .spans = std::move(blocks)};
   }
   return best;
@@ -161,12 +163,15 @@ std::optional<ShardMap> ShardFinder::by_chunk(const LocalParameter& parameter, s
 
 std::vector<ShardMap> ShardFinder::by_flat_search(const LocalParameter& parameter,
                                                   const std::vector<size_t>& candidates) const {
-  std::vector<tensor::TensorView> tensors;
-  tensors.reserve(candidates.size());
-  for (const size_t index : candidates) {
-    tensors.push_back(tensors_[index]);
+  TensorSum all{.terms = {parameter.initial}};
+  std::ranges::for_each(candidates, [&](size_t index) { all.terms.push_back(reference_[index]); });
+  if (!all.has_whole()) {
+    std::ranges::copy(all.terms, std::back_inserter(unaligned_));
+    return {};
   }
-  std::vector<Spans> found = find_runs(parameter.initial.open(), tensors);
+  std::vector<tensor::Tensor> tensors;
+  std::ranges::for_each(candidates, [&](size_t index) { tensors.push_back(reference_[index].open()); });
+  std::vector<Spans> found = find_runs(parameter.initial.open(), {tensors.begin(), tensors.end()});
   std::vector<ShardMap> mappings;
   for (size_t i = 0; i < found.size(); ++i) {
     if (!found[i].empty()) {
@@ -179,14 +184,23 @@ std::vector<ShardMap> ShardFinder::by_flat_search(const LocalParameter& paramete
 bool ShardFinder::is_exact(const LocalParameter& parameter, const ShardMap& mapping) const {
   const TensorEvent& actual = *parameter.initial.event;
   const TensorEvent& reference = *reference_[mapping.index].event;
+  // A sketch that was made on a device has another hash than the same tensor elsewhere.
+  const bool has_alike_hash = actual.hash == reference.hash || (actual.sketch.empty() && reference.sketch.empty());
   if (mapping.spans.empty() || (!actual.placement && !reference.placement && actual.shape == reference.shape &&
-                                actual.dtype == reference.dtype)) {
+                                actual.dtype == reference.dtype && has_alike_hash)) {
     return !mapping.spans.empty() && actual.hash == reference.hash;
   }
-  const tensor::Tensor tensor = parameter.initial.open();
-  const tensor::Tensor& whole = tensors_[mapping.index];
+  const StoredValues part = parameter.initial.values();
+  const StoredValues whole = reference_[mapping.index].values();
   const tensor::Span& first = mapping.spans.front();
-  return tensor.at(first.actual) == whole.at(first.expected) && distance_over(tensor, whole, mapping.spans).error2 == 0;
+  if (part.whole && whole.whole && part.whole->at(first.actual) != whole.whole->at(first.expected)) {
+    return false;
+  }
+  const std::optional<tensor::Distance> error = distance_over(part, whole, mapping.spans);
+  if (!error) {
+    unaligned_.insert(unaligned_.end(), {parameter.initial, reference_[mapping.index]});
+  }
+  return error && error->error2 == 0;
 }
 
 double ShardFinder::gradient_similarity(const LocalParameter& parameter, const ShardMap& mapping) const {
@@ -200,7 +214,8 @@ double ShardFinder::gradient_similarity(const LocalParameter& parameter, const S
       continue;
     }
     const tensor::Distance error =
-        distance_over(parameter.initial.run->open(*actual), source.run->open(*reference), mapping.spans);
+        distance_over(parameter.initial.run->values(*actual), source.run->values(*reference), mapping.spans)
+            .value_or(tensor::Distance{});
     const double along = error.expected2 + error.drift;
     const double actual2 = error.error2 + error.drift + along;
     if (error.expected2 > 0 && actual2 > 0) {
@@ -224,7 +239,7 @@ void ShardFinder::assign_missing_slices(size_t index, std::vector<RankLayout>& r
   if (shards.empty()) {
     return;
   }
-  const std::int64_t size = tensors_[index].shape[shards[0].mapping->dim];
+  const std::int64_t size = shape_of(index)[shards[0].mapping->dim];
   std::vector<bool> held(size);
   for (const SplitShard& shard : shards) {
     for (const std::int64_t slice : shard.mapping->indices) {

@@ -6,10 +6,12 @@
 // The ways to find a rank's parameter inside a parameter of the reference.
 namespace rankwise::check {
 
-/// Each `index` is that of a parameter in `reference`, whose tensors and slice hashes the finder caches.
+/// Each `index` is that of a parameter in `reference`, whose slice hashes the finder caches. Sketches that are not
+/// enough for a search are added to `unaligned`.
 class ShardFinder {
  public:
-  explicit ShardFinder(const std::vector<RecordedTensor>& reference);
+  ShardFinder(const std::vector<RecordedTensor>& reference, std::vector<RecordedTensor>& unaligned)
+      : reference_(reference), unaligned_(unaligned) {}
 
   /// Matches declared placements or equal shapes. The values may differ.
   [[nodiscard]] std::optional<ShardMap> by_placement(const LocalParameter& parameter, size_t index) const;
@@ -36,12 +38,13 @@ class ShardFinder {
   void assign_missing_slices(size_t index, std::vector<RankLayout>& ranks) const;
 
  private:
+  [[nodiscard]] const tensor::Shape& shape_of(size_t index) const { return reference_[index].event->shape; }
   void set_indices(ShardMap& mapping, const LocalParameter& parameter, IndexMap indices) const;
   [[nodiscard]] std::optional<IndexMap> indices_of_sibling(const LocalParameter& parameter, size_t index,
                                                            const RankLayout& rank) const;
 
   const std::vector<RecordedTensor>& reference_;
-  std::vector<tensor::Tensor> tensors_;
+  std::vector<RecordedTensor>& unaligned_;
   SliceCache hashes_;
 };
 

@@ -65,10 +65,10 @@ SliceHashes hash_slices(const tensor::TensorView& tensor, size_t dim) {
   return hashes;
 }
 
-const SliceHashes& SliceCache::of(const RecordedTensor& source, size_t dim) {
-  const auto [place, is_new] = hashes_.try_emplace({source.event->hash, dim});
+const SliceHashes& SliceCache::of(const RecordedTensor& source, size_t dim, const LineForm& form) {
+  const auto [place, is_new] = hashes_.try_emplace({source.event->hash, dim, form});
   if (is_new) {
-    place->second = hash_slices(source.open(), dim);
+    place->second = hash_slices(form.digests(source), form.place_of(dim));
   }
   return place->second;
 }

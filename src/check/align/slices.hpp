@@ -1,5 +1,6 @@
 #pragma once
 
+#include "check/align/line_tensors.hpp"
 #include "check/align/tensor_pair.hpp"
 
 // Matches the slices of two tensors by their values. A slice is all the elements with one index along a dimension: a
@@ -14,10 +15,11 @@ SliceHashes hash_slices(const tensor::TensorView& tensor, size_t dim);
 /// Hashes each recorded tensor's slices once.
 class SliceCache {
  public:
-  const SliceHashes& of(const RecordedTensor& source, size_t dim);
+  /// `form` must have the dimension `dim`.
+  const SliceHashes& of(const RecordedTensor& source, size_t dim, const LineForm& form = {});
 
  private:
-  std::map<std::pair<std::string, size_t>, SliceHashes> hashes_;
+  std::map<std::tuple<std::string, size_t, LineForm>, SliceHashes> hashes_;
 };
 
 std::int64_t count_distinct(SliceHashes hashes);

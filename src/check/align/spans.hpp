@@ -32,10 +32,4 @@ void sort_and_merge(Spans& spans);
 /// How many distinct elements of the reference the spans cover.
 std::int64_t count_covered(Spans spans);
 
-/// The distance over `spans`, measured by the rows of the reference.
-inline tensor::Distance distance_over(const tensor::TensorView& actual, const tensor::TensorView& reference,
-                                      const Spans& spans) {
-  return tensor::distance(actual, reference, spans, tensor::row_length_of(reference.shape));
-}
-
 }  // namespace rankwise::check

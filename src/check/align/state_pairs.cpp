@@ -180,7 +180,11 @@ class StatePairBuilder {
                  spans_for(holder, actual, event));
       }
     }
-    pair.measure();
+    if (!pair.measure()) {
+      std::ranges::copy(pair.terms(), std::back_inserter(comparison_.unaligned));
+      comparison_.unchecked.push_back({state_name(event), kUnalignedSketch});
+      pair.shards.clear();
+    }
     return pair;
   }
 

@@ -4,6 +4,7 @@
 #include <array>
 #include <memory>
 
+#include "check/align/shared_lines.hpp"
 #include "check/align/tuning.hpp"
 
 namespace rankwise::check {
@@ -66,6 +67,33 @@ tensor::Tensor TensorSum::open() const {
                                         : add_up<float>(*this, tensor::DType::kF32);
 }
 
+StoredValues TensorSum::values() const {
+  if (terms.size() == 1 && weight == 1) {
+    return terms.front().values();
+  }
+  if (has_whole()) {
+    return {.shape = shape, .whole = open()};
+  }
+  const tensor::Sketch first = std::ranges::find(terms, false, &RecordedTensor::has_whole)->values().sketch.value();
+  tensor::Sketch sum = first;
+  for (const tensor::Axis axis : tensor::kAxes) {
+    std::ranges::fill(sum.lines[axis], tensor::LineSums{});
+  }
+  for (const RecordedTensor& term : terms) {
+    const StoredValues values = term.values();
+    if (values.sketch && values.sketch->frame == first.frame) {
+      sum.add(*values.sketch, weight);
+    } else if (values.whole && tensor::is_floating(values.whole->dtype)) {
+      sum.add(tensor::sketch_of(*values.whole, first.frame), weight);
+    } else {
+      return {.shape = shape};
+    }
+  }
+  return {.shape = shape, .sketch = std::move(sum)};
+}
+
+bool TensorSum::want_whole() const { return std::ranges::count(terms, false, &RecordedTensor::want_whole) == 0; }
+
 std::string TensorSum::identity() const {
   std::string text = std::to_string(weight);
   for (const RecordedTensor& term : terms) {
@@ -102,13 +130,26 @@ std::vector<Shards> TensorPair::copies() const {
   return groups;
 }
 
-void TensorPair::measure() {
+std::vector<RecordedTensor> TensorPair::terms() const {
+  std::vector<RecordedTensor> all = reference.terms;
+  std::ranges::for_each(shards,
+                        [&](const Shard& shard) { std::ranges::copy(shard.value.terms, std::back_inserter(all)); });
+  return all;
+}
+
+bool TensorPair::want_whole() const { return TensorSum{.terms = terms()}.want_whole(); }
+
+bool TensorPair::measure() {
   if (shards.empty()) {
-    return;
+    return true;
   }
-  const tensor::Tensor whole = reference.open();
+  const StoredValues whole = reference.values();
+  const std::optional<std::vector<tensor::Distance>> distances = distances_of_shards(*this, whole);
+  if (!distances) {
+    return false;
+  }
   for (Shard& shard : shards) {
-    shard.distance = distance_over(shard.value.open(), whole, shard.spans);
+    shard.distance = (*distances)[&shard - shards.data()];
     // A gradient that is None equals one that is zero, in any dtype.
     if (shard.value.terms.empty() || reference.terms.empty()) {
       shard.distance.same_bits = shard.distance.error2 == 0 && shard.distance.non_finite == 0;
@@ -125,7 +166,7 @@ void TensorPair::measure() {
     all.insert(all.end(), worst->spans.begin(), worst->spans.end());
   }
   const std::int64_t reached = count_covered(std::move(all));
-  covered = reached == whole.numel();
+  covered = reached == tensor::numel_of(reference.shape);
   if (combined.error2 * std::pow(tuning::kPartialSumGain, 2) < total.error2) {
     summed = combined;
   }
@@ -134,21 +175,24 @@ void TensorPair::measure() {
   total.error2 *= fraction;
   total.expected2 *= fraction;
   total.drift *= fraction;
+  return true;
 }
 
 double TensorPair::relative_error(const tensor::Distance& error) const {
   return error.non_finite > 0 ? HUGE_VAL : relative(std::sqrt(error.error2));
 }
 
-tensor::Distance TensorPair::reference_change(const Shard& shard) const {
+std::optional<tensor::Distance> TensorPair::reference_change(const Shard& shard) const {
   Spans in_place = shard.spans;
   std::ranges::for_each(in_place, [](tensor::Span& span) { span.actual = span.expected; });
-  return distance_over(reference.open(), previous->open(), in_place);
+  return distance_over(reference.values(), previous->values(), in_place);
 }
 
 tensor::Tensor TensorPair::assemble(const Shards& parts) const {
-  const tensor::Tensor whole = reference.open();
-  const auto bytes = std::make_shared<std::vector<std::byte>>(whole.data, whole.data + whole.bytes());
+  const tensor::Tensor whole =
+      reference.has_whole() ? reference.open() : tensor::Tensor{{reference.dtype(), reference.shape}};
+  const auto bytes = std::make_shared<std::vector<std::byte>>(whole.bytes());
+  std::copy_n(whole.data, whole.data == nullptr ? 0 : whole.bytes(), bytes->data());
   const size_t width = tensor::size_of(whole.dtype);
   for (auto part = parts.rbegin(); part != parts.rend(); ++part) {
     const tensor::Tensor values = (*part)->value.open();
@@ -157,6 +201,12 @@ tensor::Tensor TensorPair::assemble(const Shards& parts) const {
     }
   }
   return {{.dtype = whole.dtype, .shape = whole.shape, .data = bytes->data()}, bytes};
+}
+
+bool TensorPair::can_assemble() const {
+  return std::ranges::all_of(shards, [&](const Shard& shard) {
+    return shard.value.has_whole() && (reference.has_whole() || (covered && shard.value.dtype() == reference.dtype()));
+  });
 }
 
 const char* noun_of(Phase phase) {
@@ -179,10 +229,16 @@ std::optional<tensor::Distance> output_gradient_distance(const TensorPair& pair,
   if (of_reference == nullptr || of_actual == nullptr) {
     return std::nullopt;
   }
-  return distance_over(actual.run->open(*of_actual), reference.run->open(*of_reference), shard.spans);
+  const auto distance =
+      distance_over(actual.run->values(*of_actual), reference.run->values(*of_reference), shard.spans);
+  if (!distance) {
+    actual.run->want_whole(*of_actual);
+    reference.run->want_whole(*of_reference);
+  }
+  return distance;
 }
 
-Shard reduce_copies(const Shards& copies, const tensor::TensorView& reference) {
+Shard reduce_copies(const Shards& copies, const StoredValues& reference) {
   Shard sum{.value = {.terms = {}, .shape = copies.front()->value.shape}, .spans = copies.front()->spans};
   for (const Shard* copy : copies) {
     sum.value.terms.insert(sum.value.terms.end(), copy->value.terms.begin(), copy->value.terms.end());
@@ -191,9 +247,23 @@ Shard reduce_copies(const Shards& copies, const tensor::TensorView& reference) {
   Shard mean = sum;
   mean.value.weight = 1.0 / static_cast<double>(copies.size());
   for (Shard* shard : {&sum, &mean}) {
-    shard->distance = distance_over(shard->value.open(), reference, shard->spans);
+    shard->distance =
+        distance_over(shard->value.values(), reference, shard->spans).value_or(tensor::Distance{.error2 = HUGE_VAL});
   }
   return is_worse(sum.distance, mean.distance) ? mean : sum;
+}
+
+std::optional<tensor::Distance> distance_between_copies(const Shard& copy, const Shard& other) {
+  Spans in_place = other.spans;
+  std::ranges::for_each(in_place, [](tensor::Span& span) { span.expected = span.actual; });
+  sort_and_merge(in_place);
+  return distance_over(copy.value.values(), other.value.values(), in_place);
+}
+
+tensor::Distance distance_between(const RecordedTensor& actual, const RecordedTensor& reference) {
+  return actual.event->hash == reference.event->hash
+             ? tensor::Distance{}
+             : distance_between(actual.values(), reference.values()).value_or(tensor::Distance{});
 }
 
 }  // namespace rankwise::check

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cmath>
 #include <tuple>
 
@@ -24,6 +25,9 @@ struct RecordedTensor {
   const TensorEvent* event = nullptr;
 
   [[nodiscard]] tensor::Tensor open() const { return run->open(*event); }
+  [[nodiscard]] StoredValues values() const { return run->values(*event); }
+  [[nodiscard]] bool has_whole() const { return run->has_whole(*event); }
+  [[nodiscard]] bool want_whole() const { return run->want_whole(*event); }
   /// The tensor with the same key and shape on `rank` of `other`, if it has values.
   [[nodiscard]] std::optional<RecordedTensor> find_in(const Run& other, int rank) const;
 };
@@ -38,7 +42,11 @@ struct TensorSum {
   /// `source`, plus the other ranks' terms if it is a partial DTensor. Nothing if one of those terms is missing.
   static std::optional<TensorSum> reduced(const RecordedTensor& source);
 
+  /// These four are as Run's.
   [[nodiscard]] tensor::Tensor open() const;
+  [[nodiscard]] StoredValues values() const;
+  [[nodiscard]] bool has_whole() const { return std::ranges::all_of(terms, &RecordedTensor::has_whole); }
+  [[nodiscard]] bool want_whole() const;
   /// A key that is equal for equal values.
   [[nodiscard]] std::string identity() const;
   [[nodiscard]] tensor::DType dtype() const { return terms.empty() ? tensor::DType::kF32 : terms.front().event->dtype; }
@@ -90,8 +98,13 @@ struct TensorPair {
 
   /// Adds a rank's shard, merging it with an equal shard of another rank.
   void add(TensorSum value, int rank, Spans spans, bool unchanged = false);
-  /// Sets the shards' distances, `total`, `summed` and `covered`.
-  void measure();
+  /// Sets the shards' distances, `total`, `summed` and `covered`. Returns false, and sets nothing, if only sketches
+  /// are stored and they cannot be held against each other.
+  [[nodiscard]] bool measure();
+  /// The reference's terms and all shards'.
+  [[nodiscard]] std::vector<RecordedTensor> terms() const;
+  /// Whether all of those are stored whole. Asks for the others to be fetched.
+  [[nodiscard]] bool want_whole() const;
 
   /// A weight from before any step. A model that is first called later may have been trained or copied.
   [[nodiscard]] bool is_initial_weight() const { return phase == Phase::kInit && iteration == 0; }
@@ -109,9 +122,12 @@ struct TensorPair {
   /// The norm of `error` over that of the reference. Infinite if elements are not finite in one run only.
   [[nodiscard]] double relative_error(const tensor::Distance& error) const;
   /// The reference's distance from `previous`, over the elements of `shard`.
-  [[nodiscard]] tensor::Distance reference_change(const Shard& shard) const;
+  [[nodiscard]] std::optional<tensor::Distance> reference_change(const Shard& shard) const;
   /// A copy of the reference with `parts` written over it. The first part wins, and parts of another dtype are skipped.
+  /// The parts must be stored whole. Zeros stand for a reference that is not.
   [[nodiscard]] tensor::Tensor assemble(const Shards& parts) const;
+  /// Whether all shards together then give the ranks' tensor, with no such zeros.
+  [[nodiscard]] bool can_assemble() const;
 };
 
 /// "gradient", "output" and so on.
@@ -123,7 +139,14 @@ const TensorEvent* output_gradient(const RankLog& log, const TensorEvent& output
 /// The distance between the output gradients of `shard` on `rank` and of the reference, if both were kept.
 std::optional<tensor::Distance> output_gradient_distance(const TensorPair& pair, const Shard& shard, int rank);
 
-/// The sum or the mean of `copies`, whichever is nearer to `reference`. The result's weight tells which.
-Shard reduce_copies(const Shards& copies, const tensor::TensorView& reference);
+/// The sum or the mean of `copies`, whichever is nearer to `reference`. The result's weight tells which. Its error is
+/// infinite if sketches cannot tell.
+Shard reduce_copies(const Shards& copies, const StoredValues& reference);
+
+/// The distance between two copies of one shard. Nothing if sketches cannot tell.
+std::optional<tensor::Distance> distance_between_copies(const Shard& copy, const Shard& other);
+
+/// The distance between two tensors of one shape and placement, which is zero for equal hashes.
+tensor::Distance distance_between(const RecordedTensor& actual, const RecordedTensor& reference);
 
 }  // namespace rankwise::check

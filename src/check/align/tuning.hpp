@@ -12,6 +12,13 @@ namespace rankwise::check::tuning {
 
 /// The largest of three distances is a stable enough measure of the noise, given the margin.
 inline constexpr int kNoiseRuns = 3;
+/// The second and third only raise limits, and never by this factor unless a value jumps.
+inline constexpr double kNearMiss = 100;
+/// The bytes that a repeat stores whole: to explain a verdict besides its first suspect, and to reach one.
+inline constexpr std::uintmax_t kBytesFetchedToExplain = std::uintmax_t{32} << 20U;
+inline constexpr std::uintmax_t kBytesFetchedToDecide = std::uintmax_t{4} << 30U;
+/// Whole tensors may show another suspect, or that other sketches cannot be aligned.
+inline constexpr int kFetches = 3;
 /// Two runs that are perturbed in opposite directions flip a borderline ReLU or router about half of the time.
 inline constexpr int kProbingPairs = 2;
 /// A tiny tensor, or a tiny error, fits a cause by chance, so such a finding is probed whatever its cause.

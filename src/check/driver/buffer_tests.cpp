@@ -21,7 +21,7 @@ bool does_training_read(CheckRuns& runs, Side side, const std::vector<std::strin
       const RecordedTensor gradient{changed.runs.data(), &log, event};
       const std::optional<RecordedTensor> before =
           event->hash.empty() ? std::nullopt : gradient.find_in(usual[0], log.rank);
-      const tensor::Distance change = before ? tensor::distance(gradient.open(), before->open()) : tensor::Distance{};
+      const tensor::Distance change = before ? distance_between(gradient, *before) : tensor::Distance{};
       return change.non_finite > 0 || change.error2 > std::pow(tuning::rule_limit(event->dtype), 2) * change.expected2;
     });
   });
@@ -30,10 +30,11 @@ bool does_training_read(CheckRuns& runs, Side side, const std::vector<std::strin
 }  // namespace
 
 void test_buffers(CheckRuns& runs, Decision& decision) {
+  const Side side = runs.kept_reference ? Side::kActual : Side::kReference;
   std::map<std::string, bool>& is_read = runs.judge_options.is_buffer_read;
   for (int test = 0; test < tuning::kBufferTests && !decision.judgement.untested_buffers.empty(); ++test) {
     const std::set<std::string>& names = decision.judgement.untested_buffers;
-    const bool is_any_read = does_training_read(runs, Side::kReference, {names.begin(), names.end()});
+    const bool is_any_read = does_training_read(runs, side, {names.begin(), names.end()});
     std::ranges::for_each(names, [&](const std::string& name) { is_read[name] = is_any_read; });
     const bool was_alone = names.size() == 1;
     decision.judgement = runs.judge();
@@ -41,7 +42,7 @@ void test_buffers(CheckRuns& runs, Decision& decision) {
     for (int tried = 0; is_any_read && !was_alone && tried < tuning::kBufferTests; ++tried) {
       const TensorPair* first = decision.judgement.first();
       if (first == nullptr || first->phase != Phase::kState || !is_read.contains(first->name) ||
-          does_training_read(runs, Side::kReference, {first->name})) {
+          does_training_read(runs, side, {first->name})) {
         break;
       }
       is_read[first->name] = false;

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <variant>
+
 #include "check/driver/runner.hpp"
 
 // `rankwise check`: runs a program on N ranks and on one, and reports where they first differ.
@@ -15,7 +17,11 @@ struct CheckOptions {
   bool sync_init = false;
   bool resumes = false;  ///< Compare a run that is resumed from its first checkpoint with the unbroken one.
   std::vector<std::string> resume_arguments;
-  int resume_ranks = 0;              ///< 0 for as many as before.
+  int resume_ranks = 0;                           ///< 0 for as many as before.
+  std::vector<std::vector<std::string>> layouts;  ///< For each, the arguments that are added to the actual run.
+  std::filesystem::path reference_trace;          ///< If set, it takes the place of the reference's runs.
+  std::vector<std::string> command_line;          ///< For the report.
+  bool strict = false;
   std::string reference_device;      ///< If empty, that of `recording`.
   process::Environment environment;  ///< From torchrun's flags.
   std::optional<double> hang_seconds;
@@ -24,6 +30,7 @@ struct CheckOptions {
 };
 
 /// Runs both programs as many times as it takes to decide. Throws Error or Interrupted, and leaves no process behind.
-report::Report check(const CheckOptions& options, const Progress& progress);
+/// On several hosts, all but one only get its report.
+std::variant<report::Report, LeadersReport> check(const CheckOptions& options, const Progress& progress);
 
 }  // namespace rankwise::check

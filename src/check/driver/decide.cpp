@@ -29,6 +29,11 @@ bool may_be_borderline(const Judgement& judgement) {
          first.error.value_or(0) < tuning::kSlightError;
 }
 
+bool may_change_with_noise(const Judgement& judgement) {
+  return judgement.has_near_miss || may_be_borderline(judgement) || judgement.harmless_error ||
+         !judgement.untested_buffers.empty() || judgement.report.verdict == Verdict::kInconclusive;
+}
+
 Judgement judge_with_clipping_confirmed(CheckRuns& runs, bool& has_tried_unclipped) {
   Judgement judgement = runs.judge();
   if (judgement.is_hidden_by_clipping && !runs.options.exact && !std::exchange(has_tried_unclipped, true) &&
@@ -60,6 +65,7 @@ void restart_drifting_reference(CheckRuns& runs, Decision& decision) {
       judgement.typical_sensitivity > tuning::drifted_sensitivity(precision_of(runs.reference.front())) &&
       restart_each_step(runs)) {
     decision.judgement = runs.judge();
+    decision.has_tried_unclipped = false;
     measure_noise(runs, decision);
   }
 }
@@ -80,18 +86,16 @@ void measure_noise(CheckRuns& runs, Decision& decision) {
   if (!needs_noise(runs, decision.judgement) && decision.compiled_reference.empty()) {
     return;
   }
-  for (int seed = 1; seed <= tuning::kNoiseRuns; ++seed) {
-    runs.add_noise(fmt::format("noise-{}", seed), seed, 1);
+  while (runs.can_add_noise(1) && (!runs.has_noise() || may_change_with_noise(decision.judgement))) {
+    runs.add_noise();
+    decision.judgement = judge_with_clipping_confirmed(runs, decision.has_tried_unclipped);
   }
-  bool has_tried_unclipped = false;
-  decision.judgement = judge_with_clipping_confirmed(runs, has_tried_unclipped);
   // A borderline ReLU or router flips in one of two runs that are perturbed in opposite directions. Such a run moves
   // a smooth tensor half way to its limit, so it raises a limit only where a value jumps.
   const int units = static_cast<int>(tuning::margin(precision_of(runs.reference.front())) / 2);
-  for (int probe = 1; probe <= tuning::kProbingPairs && may_be_borderline(decision.judgement); ++probe) {
-    runs.add_noise(fmt::format("probe-{}a", probe), tuning::kNoiseRuns + 1 + probe, units);
-    runs.add_noise(fmt::format("probe-{}b", probe), tuning::kNoiseRuns + 1 + probe, -units);
-    decision.judgement = judge_with_clipping_confirmed(runs, has_tried_unclipped);
+  while (runs.can_add_noise(units) && may_be_borderline(decision.judgement)) {
+    runs.add_probes(units);
+    decision.judgement = judge_with_clipping_confirmed(runs, decision.has_tried_unclipped);
   }
 }
 
@@ -101,10 +105,13 @@ Judgement decide(CheckRuns& runs) {
            use_eager_reference,
            measure_noise,
            restart_drifting_reference,
+           fetch_suspects,
            test_buffers,
+           fetch_suspects,
            check_reference_repeats,
            check_compiled_reference,
            apply_rules,
+           fetch_suspects,
            repeat_mismatch,
            check_hidden_scale,
        }) {

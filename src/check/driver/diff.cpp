@@ -5,11 +5,15 @@
 #include <algorithm>
 
 #include "base/error.hpp"
+#include "check/driver/fetch_plan.hpp"
+#include "check/driver/record.hpp"
 #include "check/driver/trace_comparison.hpp"
+#include "check/judge/inconclusive_reasons.hpp"
 #include "check/replay/plan.hpp"
 #include "check/trace/facts.hpp"
 #include "check/trace/writer.hpp"
 #include "process/program.hpp"
+#include "report/escape.hpp"
 #include "tensor/checkpoint/contents.hpp"
 #include "tensor/checkpoint/format.hpp"
 
@@ -38,33 +42,10 @@ std::string missing_ranks(const fs::path& folder, const std::vector<Run>& runs) 
 std::string truncated_log(const fs::path& folder, const std::vector<Run>& runs) {
   for (const Run& run : runs) {
     if (const auto log = std::ranges::find(run.ranks, false, &RankLog::ended); log != run.ranks.end()) {
-      return fmt::format("the log of rank {} in {} is cut off; the runs agree up to there", log->rank, folder.string());
+      return fmt::format("the log of rank {} in {} is cut off", log->rank, folder.string());
     }
   }
   return "";
-}
-
-void require_noise_of(const fs::path& folder, const std::vector<Run>& noise, const fs::path& expected,
-                      const std::vector<Run>& reference) {
-  if (read_manifest(folder).noise_seed == 0) {
-    throw base::Error(folder.string() + " is no noise run; record the expected run again with --noise SEED");
-  }
-  // Only the initial weights and the first input are unperturbed. A run of another program would pass for huge noise.
-  const auto starts_alike = [](const Run& first, const Run& second) {
-    const RankLog* counterpart = second.rank(first.ranks.front().rank);
-    return first.world == second.world && counterpart != nullptr &&
-           std::ranges::all_of(first.ranks.front().tensors, [&](const TensorEvent& event) {
-             const TensorEvent* other = counterpart->find(event.key);
-             const bool is_start = (event.role == Role::kInitial && event.iteration == 0) ||
-                                   (event.role == Role::kInput && event.call == 0);
-             return !is_start || event.model < 0 ||
-                    (other == nullptr ? !counterpart->ended : other->hash == event.hash);
-           });
-  };
-  if (!std::ranges::equal(noise, reference, starts_alike)) {
-    throw base::Error(fmt::format("{} is no noise run of {}: its ranks, initial weights or first input differ",
-                                  folder.string(), expected.string()));
-  }
 }
 
 // Noise runs are never compiled, so they agree with each other and not with a reference that was compiled wrongly.
@@ -86,6 +67,36 @@ std::optional<report::Report> compiler_error(const std::vector<Run>& reference,
   blame_compiler(report, Side::kReference);
   report.basis = report::Basis::kReference;
   return report;
+}
+
+// `diff` cannot run the programs again, so it says how to record whole what their sketches leave open.
+void advise_on_fetching(const Judgement& judgement, const std::array<fs::path, 2>& folders, report::Report& report) {
+  constexpr size_t kMostKeys = 8;
+  if (judgement.comparison == nullptr || is_pass(report)) {
+    return;
+  }
+  const Comparison& comparison = *judgement.comparison;
+  std::vector<RecordedTensor> tensors = plan_fetch(comparison, judgement, UINTMAX_MAX).decisive;
+  std::ranges::copy(comparison.unaligned, std::back_inserter(tensors));
+  for (const Run* run : {comparison.reference, comparison.actual}) {
+    const fs::path& folder = folders[run == comparison.reference ? 0 : 1];
+    const Manifest manifest = read_manifest(folder);
+    std::vector<std::string> keys = keys_of(tensors, run);
+    keys = keys.size() > kMostKeys ? keys_of(tensors, run, /*in_every_step=*/true) : keys;
+    if (keys.empty()) {
+      continue;
+    }
+    RecordSettings settings;
+    adopt_conditions(manifest.conditions, settings);
+    settings.steps = manifest.steps;
+    settings.out = (folder / "").parent_path().string() + "-whole";
+    settings.whole = keys.size() > kMostKeys ? std::vector<std::string>{"*"} : keys;
+    const report::Detail detail{"fetch",
+                                fmt::format("{} has only sketches; for the rest, run on its {}:\n{}", folder.string(),
+                                            count_with_noun(run->world, "rank"),
+                                            report::shell_command(record_command(settings, manifest.command)))};
+    report.findings.empty() ? report.notes.push_back(detail.text) : report.findings.front().details.push_back(detail);
+  }
 }
 
 report::Report diff_runs(const fs::path& expected, const fs::path& actual, const std::vector<fs::path>& noise,
@@ -120,11 +131,13 @@ report::Report diff_runs(const fs::path& expected, const fs::path& actual, const
         "divide the batch size by the world size";
     options.join_failure = join.replay.contains(kReplayedBatches) ? kCannotReplay : join.failure;
   }
-  report::Report report = traces.judge(options).report;
+  const Judgement judgement = traces.judge(options);
+  report::Report report = judgement.report;
+  advise_on_fetching(judgement, {{expected, actual}}, report);
   for (const std::string& reason : {truncated_log(expected, reference_runs), truncated_log(actual, actual_runs)}) {
     if (!reason.empty() && !is_mismatch(report)) {
       report.verdict = Verdict::kInconclusive;
-      report.reason = reason;
+      report.reason = reason + "; the runs agree up to there";
     }
   }
   add_basis(reference_runs, actual_runs, options, report);
@@ -139,6 +152,37 @@ bool is_recorded_run(const fs::path& path) {
 }
 
 }  // namespace
+
+void require_noise_of(const fs::path& folder, const std::vector<Run>& noise, const fs::path& expected,
+                      const std::vector<Run>& reference) {
+  if (read_manifest(folder).noise_seed == 0) {
+    throw base::Error(folder.string() + " is no noise run; record the expected run again with --noise SEED");
+  }
+  // Only the initial weights and the first input are unperturbed. A run of another program would pass for huge noise.
+  const auto starts_alike = [](const Run& first, const Run& second) {
+    const RankLog* counterpart = second.rank(first.ranks.front().rank);
+    return first.world == second.world && counterpart != nullptr &&
+           std::ranges::all_of(first.ranks.front().tensors, [&](const TensorEvent& event) {
+             const TensorEvent* other = counterpart->find(event.key);
+             const bool is_start = (event.role == Role::kInitial && event.iteration == 0) ||
+                                   (event.role == Role::kInput && event.call == 0);
+             return !is_start || event.model < 0 ||
+                    (other == nullptr ? !counterpart->ended : other->hash == event.hash);
+           });
+  };
+  if (!std::ranges::equal(noise, reference, starts_alike)) {
+    throw base::Error(fmt::format("{} is no noise run of {}: its ranks, initial weights or first input differ",
+                                  folder.string(), expected.string()));
+  }
+}
+
+std::string why_incomplete(const fs::path& folder, const std::vector<Run>& runs) {
+  if (runs.empty()) {
+    return folder.string() + " holds no log of a rank";
+  }
+  const std::string missing = missing_ranks(folder, runs);
+  return missing.empty() ? truncated_log(folder, runs) : missing;
+}
 
 report::Report diff(const DiffOptions& options, const fs::path& python) {
   const auto& [expected, actual, noise, tolerances] = options;

@@ -46,6 +46,11 @@ const std::map<std::string, Syntax> kSyntax{
       " k no-kill E preserve-env pty contiguous no-container-mount-home container-writable "}},
 };
 
+constexpr std::string_view kHostNumbers = " node-rank machine-rank ";
+/// Options by which the launchers of several hosts meet.
+constexpr std::string_view kRendezvous =
+    " master-addr master-port rdzv-backend rdzv-endpoint rdzv-conf local-addr main-process-ip main-process-port ";
+
 bool is_in(std::string_view list, const std::string& name) { return list.find(" " + name + " ") != list.npos; }
 
 std::string base_name(const std::string& word) { return std::filesystem::path(word).filename(); }
@@ -148,9 +153,8 @@ std::optional<LauncherCommand> LauncherCommand::read(const Words& command) {
     throw base::Error(fmt::format("{} was given no program to start", launcher.name()));
   }
   const bool needs_other_hosts = std::ranges::any_of(first->options, [&](const Option& option) {
-    return (is_in(kSyntax.at(first->name).hosts, option.name) && base::leading_integer(option.value) > 1) ||
-           (first->name == "deepspeed" &&
-            (is_in(" H hostfile ", option.name) || option.value.find('@') != std::string::npos));
+    return first->name == "deepspeed" &&
+           (launcher.hosts() > 1 || is_in(" H hostfile ", option.name) || option.value.find('@') != std::string::npos);
   });
   if (needs_other_hosts || (first->name == "mpirun" && std::ranges::count(launcher.program_, ":") > 0)) {
     throw base::Error(
@@ -159,6 +163,18 @@ std::optional<LauncherCommand> LauncherCommand::read(const Words& command) {
                     first->name, needs_other_hosts ? "ranks on other hosts" : "several programs"));
   }
   return launcher;
+}
+
+int LauncherCommand::hosts_of(const Step& step) {
+  const auto option = std::ranges::find_if(
+      step.options, [&](const Option& each) { return is_in(kSyntax.at(step.name).hosts, each.name); });
+  return option == step.options.end() ? 1 : std::max(1, base::leading_integer(option->value));
+}
+
+std::optional<int> LauncherCommand::host_number() const {
+  const std::vector<Option>& options = steps_.front().options;
+  const auto option = std::ranges::find_if(options, [](const Option& each) { return is_in(kHostNumbers, each.name); });
+  return option == options.end() ? std::nullopt : std::optional(base::leading_integer(option->value));
 }
 
 int LauncherCommand::ranks() const {
@@ -190,6 +206,8 @@ Words LauncherCommand::resized(const Step& step, int count) {
       append(kept, is_counted ? Words{fmt::format("--include=localhost:{}", fmt::join(slots, ","))} : Words{});
     } else if (is_in(syntax.hosts, option.name)) {
       append(kept, {option.words.front().substr(0, option.words.front().find('=')), "1"});
+    } else if (hosts_of(step) > 1 && (is_in(kHostNumbers, option.name) || is_in(kRendezvous, option.name))) {
+      continue;
     } else if ((!is_in(syntax.counts, option.name) && !is_in(syntax.layouts, option.name)) ||
                (option.name == "multi-gpu" && count > 1)) {
       append(kept, option.words);
@@ -202,6 +220,7 @@ Words LauncherCommand::resized(const Step& step, int count) {
     append(words, {(step.name == "mpirun" ? "-" : "--") + name, std::to_string(count)});
   }
   append(words, step.name == "srun" ? Words{"--nodes", "1"} : Words{});
+  append(words, step.name == "torchrun" && hosts_of(step) > 1 ? Words{"--standalone"} : Words{});
   append(words, kept);
   return words;
 }

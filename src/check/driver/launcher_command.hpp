@@ -12,7 +12,7 @@ class LauncherCommand {
  public:
   using Words = std::vector<std::string>;
 
-  /// Returns nullopt if `command` has no launcher. Throws Error if it must be started on each of several hosts.
+  /// Returns nullopt if `command` has no launcher. Throws Error for one whose ranks a check cannot reach.
   static std::optional<LauncherCommand> read(const Words& command);
 
   [[nodiscard]] const std::string& name() const { return steps_.front().name; }
@@ -20,6 +20,9 @@ class LauncherCommand {
   /// The number of ranks that the command asks for, or 0 if it leaves that to the launcher.
   [[nodiscard]] int ranks() const;
 
+  /// The hosts on each of which this command must be started, and this one's number among them if the command gives it.
+  [[nodiscard]] int hosts() const { return hosts_of(steps_.front()); }
+  [[nodiscard]] std::optional<int> host_number() const;
   /// The same command for `count` ranks on one host.
   [[nodiscard]] Words with_ranks(int count) const;
 
@@ -44,6 +47,7 @@ class LauncherCommand {
   };
 
   static std::optional<Step> read_step(const Words& command, size_t& next);
+  static int hosts_of(const Step& step);
   static Words resized(const Step& step, int count);
 
   std::vector<Step> steps_;

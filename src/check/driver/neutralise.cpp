@@ -86,7 +86,15 @@ void sync_initial_weights(CheckRuns& runs) {
   runs.judge_options.guessed_layout = std::ranges::any_of(comparison->pairs, [](const TensorPair& pair) {
     return pair.phase == Phase::kInit && pair.alignment == Alignment::kGuessed;
   });
-  runs.replay[kReplayedWeights] = assemble_weights(*comparison, runs.workspace.claim("weights"));
+  if (runs.kept_reference) {
+    throw EarlyVerdict{
+        inconclusive("the random initial weights depend on the layout, and a kept reference cannot be given the "
+                     "ranks'; keep the reference of a check of this layout")};
+  }
+  if (!record_ranks_whole(runs, Phase::kInit, "giving the reference the ranks' initial weights")) {
+    throw EarlyVerdict{inconclusive(runs.notes.back())};
+  }
+  runs.replay[kReplayedWeights] = assemble_weights(*runs.comparison(), runs.workspace.claim("weights"));
   runs.neutralised.emplace_back(
       runs.options.sync_init
           ? "the reference began from the ranks' weights (--sync-init)"
@@ -124,7 +132,12 @@ void replay_ranks_data(CheckRuns& runs) {
   runs.first_rank_repeated = plan_for(Takes::kFirstRankRepeated).replay;
   runs.first_rank_alone = plan_for(Takes::kFirstRankAlone).replay;
   runs.judge_options.join_failure = plan.failure;
-  if (plan.replay.empty()) {
+  if (runs.kept_reference && !plan.replay.empty() && runs.kept_reference->replayed_ranks != comparison->actual->world) {
+    runs.judge_options.join_failure =
+        "each rank has data of its own, which a kept reference cannot be given; keep the reference of a check of this "
+        "layout";
+  }
+  if (plan.replay.empty() || runs.kept_reference) {
     return;
   }
   try {
@@ -168,15 +181,18 @@ void restart_long_check(CheckRuns& runs) {
 bool restart_each_step(CheckRuns& runs) {
   const Comparison* comparison = runs.comparison();
   if (comparison == nullptr || comparison->iterations <= tuning::kStepsWithoutRestart ||
-      runs.replay.contains(kReplayedRestarts) || runs.options.exact || runs.is_repeat()) {
+      runs.replay.contains(kReplayedRestarts) || runs.options.exact || runs.is_repeat() || runs.kept_reference) {
     return false;
   }
   if (const Judgement judgement = runs.judge(); judgement.report.verdict == Verdict::kIdentical ||
                                                 begins_in_init(judgement.report) || judgement.has_other_samples) {
     return false;
   }
+  if (!record_ranks_whole(runs, Phase::kUpdate, "beginning each step of the reference from the ranks' weights")) {
+    return runs.comparison() == nullptr;
+  }
   runs.replay[kReplayedRestarts] =
-      plan_restarts(*comparison, runs.workspace.claim("restarts"), runs.workspace.path() / run_names::kActual);
+      plan_restarts(*runs.comparison(), runs.workspace.claim("restarts"), runs.workspace.path() / run_names::kActual);
   try {
     runs.record_reference();
     runs.neutralised.emplace_back(
@@ -189,8 +205,8 @@ bool restart_each_step(CheckRuns& runs) {
 }
 
 void neutralise(CheckRuns& runs) {
-  for (const auto stage : {lower_loss_scale, share_seed, require_shared_inputs, sync_initial_weights, replay_ranks_data,
-                           restart_long_check}) {
+  for (const auto stage : {lower_loss_scale, align_sketches, share_seed, require_shared_inputs, sync_initial_weights,
+                           replay_ranks_data, align_sketches, restart_long_check}) {
     stage(runs);
   }
 }

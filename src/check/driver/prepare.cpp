@@ -4,6 +4,7 @@
 #include <climits>
 
 #include "check/align/tuning.hpp"
+#include "check/driver/fetch_plan.hpp"
 #include "check/driver/stages.hpp"
 #include "check/judge/coverage.hpp"
 #include "check/rules/rules.hpp"
@@ -20,7 +21,7 @@ constexpr const char* kOtherReference =
 
 std::uintmax_t reference_bytes(const CheckRuns& runs) {
   std::uintmax_t bytes = 0;
-  for (const auto& entry : fs::directory_iterator(runs.workspace.path() / run_names::kReference / "tensors")) {
+  for (const auto& entry : fs::directory_iterator(runs.reference_folder() / "tensors")) {
     bytes += entry.file_size();
   }
   return bytes;
@@ -113,6 +114,20 @@ void add_steps_until_exercised(CheckRuns& runs) {
   }
 }
 
+// The reference of a long check will begin each step from the ranks' weights. If they are few, keeping them whole at
+// once spares the ranks a second run.
+void expect_restarts(CheckRuns& runs) {
+  std::uintmax_t bytes = 0;
+  for (const Run& run : runs.reference) {
+    std::ranges::for_each(run.ranks.front().with_role(Role::kUpdated),
+                          [&](const TensorEvent* weight) { bytes += whole_bytes(*weight); });
+  }
+  if (runs.options.has_own_steps && steps_taken(runs.reference) > tuning::kStepsWithoutRestart &&
+      bytes < std::min(tuning::kBytesFetchedToDecide, fs::space(runs.workspace.path()).available / 4)) {
+    runs.whole[Side::kActual].emplace_back("*/updated/*");
+  }
+}
+
 // Ranks may run out of data before the steps that were added.
 void drop_unreached_steps(CheckRuns& runs) {
   const int reached = std::min(steps_taken(runs.actual), steps_taken(runs.reference));
@@ -163,9 +178,10 @@ std::string explain_refusal(CheckRuns& runs, const EarlyVerdict& failed) {
     throw EarlyVerdict{is_mismatch(too.report) ? too.report : failed.report};
   }
   const bool has_own_words = failure.cause == Cause::kExit && !runs.reference_last_line.empty();
-  const std::string reason = fmt::format("the program {} as the reference (\"{}\"); {}",
-                                         failure.cause == Cause::kMemory ? "does not fit" : "does not run",
-                                         has_own_words ? runs.reference_last_line : failure.summary, kOtherReference);
+  const std::string reason = fmt::format(
+      "the program {} as the reference (\"{}\"); {}", failure.cause == Cause::kMemory ? "does not fit" : "does not run",
+      has_own_words ? runs.reference_last_line : failure.summary,
+      failure.cause == Cause::kMemory ? failure.details.back().text : kOtherReference);
   // A failed assertion may be the program's own test, which the rules must not turn into a pass.
   if (runs.actual.empty() || failure.summary.starts_with("AssertionError")) {
     report::Report report = judge_by_rules(runs, reason);
@@ -182,6 +198,12 @@ std::string explain_refusal(CheckRuns& runs, const EarlyVerdict& failed) {
 }  // namespace
 
 std::optional<std::string> record_comparable_runs(CheckRuns& runs) {
+  if (runs.kept_reference) {
+    runs.record_reference();
+    record_first_actual(runs);
+    neutralise(runs);
+    return std::nullopt;
+  }
   try {
     record_initialised(runs, Side::kReference, record_first_reference);
   } catch (const EarlyVerdict& failed) {
@@ -193,6 +215,7 @@ std::optional<std::string> record_comparable_runs(CheckRuns& runs) {
   }
   require_space(runs.workspace.path(), reference_bytes(runs));
   runs.settings.never_trains &= !runs.reference.empty();
+  expect_restarts(runs);
   record_first_actual(runs);
   if (runs.warnings.empty()) {
     require_initialised(runs, runs.reference, Side::kReference);

@@ -25,7 +25,10 @@ report::Report record_rank(const fs::path& python, const std::vector<std::string
   const auto [rank, world, job, host] = process::launched_as();
   const std::string shown = settings.out;
   settings.out = fs::absolute(settings.out);
-  begin_trace(settings.out, {.command = program, .steps = settings.steps, .noise_seed = settings.noise_seed});
+  begin_trace(settings.out, {.command = program,
+                             .steps = settings.steps,
+                             .noise_seed = settings.noise_seed,
+                             .conditions = conditions_of(settings)});
   // Other ranks of this launch may have written their logs already, but a log of this rank is from an earlier launch.
   const auto logs = [&](const std::string& prefix) {
     return std::ranges::count_if(fs::directory_iterator(settings.out), [&](const fs::directory_entry& entry) {
@@ -60,6 +63,21 @@ report::Report record_rank(const fs::path& python, const std::vector<std::string
     report.reason = "the program called no torch.nn.Module, so nothing was recorded";
   }
   return report;
+}
+
+std::vector<std::string> record_command(const RecordSettings& settings, const std::vector<std::string>& program) {
+  std::vector<std::string> words{"rankwise",   "record",  "--out",
+                                 settings.out, "--steps", settings.to_end ? "all" : std::to_string(settings.steps)};
+  words.insert(words.end(), settings.keep_dropout ? 1 : 0, "--keep-dropout");
+  words.insert(words.end(), settings.keep_kernels ? 1 : 0, "--keep-kernels");
+  for (const auto& [option, values] :
+       {std::pair("--include", &settings.include), {"--exclude", &settings.exclude}, {"--whole", &settings.whole}}) {
+    for (const std::string& value : *values) {
+      words.insert(words.end(), {option, value});
+    }
+  }
+  words.insert(words.end(), program.begin(), program.end());
+  return words;
 }
 
 }  // namespace rankwise::check

@@ -10,4 +10,7 @@ namespace rankwise::check {
 report::Report record_rank(const std::filesystem::path& python, const std::vector<std::string>& program,
                            RecordSettings settings, bool keep_stdout_free);
 
+/// The command line that records `program` with the user's part of `settings`.
+std::vector<std::string> record_command(const RecordSettings& settings, const std::vector<std::string>& program);
+
 }  // namespace rankwise::check

@@ -21,9 +21,7 @@ bool repeats(const Judgement& judgement, const std::vector<Run>& actual, const s
       if (!repeated) {
         return false;
       }
-      const tensor::Distance error = repeated->event->hash == term.event->hash
-                                         ? tensor::Distance{}
-                                         : tensor::distance(repeated->open(), term.open());
+      const tensor::Distance error = distance_between(*repeated, term);
       if (error.non_finite > 0 || std::sqrt(error.error2) > judgement.origins.front().limit.whole) {
         return false;
       }
@@ -42,7 +40,7 @@ void repeat_synchronously(CheckRuns& runs, Judgement& judgement) {
   report::Report& report = judgement.report;
   RecordSettings synchronous = runs.settings;
   synchronous.synchronous = true;
-  const Recording first = runs.try_actual("again", synchronous);
+  const Recording first = runs.synchronous_repeat ? *runs.synchronous_repeat : runs.try_actual("again", synchronous);
   if (first.failure) {
     report.notes.push_back("a repeat of the run failed: " + first.failure->summary);
     return;

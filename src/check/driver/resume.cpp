@@ -52,6 +52,10 @@ class ResumeCheck {
       }
       bool is_final = true;
       report::Report report = resume_from(*checkpoint, is_final);
+      if (std::exchange(lacks_whole_tensors_, false)) {
+        --tried;
+        continue;
+      }
       if (is_final) {
         return report;
       }
@@ -120,6 +124,7 @@ class ResumeCheck {
     settings.steps = runs_.settings.to_end && notes_.empty() ? usual_.steps : steps_taken(runs_.reference);
     settings.check_began = began_;
     settings.feeds_rules = true;
+    settings.whole = runs_.whole[Side::kActual];
     Recording recording = runs_.runner.record(run_names::kActual, resumed, settings);
     try {
       CheckRuns::require_success(recording, Side::kActual);
@@ -159,6 +164,8 @@ class ResumeCheck {
       measure_noise(runs_, decision);
       test_buffers(runs_, decision);
     }
+    // The second start may have replaced its checkpoint, so tensors can be fetched only by beginning anew.
+    lacks_whole_tensors_ = runs_.whole[Side::kActual].empty() && keep_undecided_whole(runs_, decision.judgement);
     JudgeOptions without_state = runs_.judge_options;
     without_state.ignores_state = true;
     const Judgement training = runs_.traces().judge(without_state);
@@ -200,6 +207,7 @@ class ResumeCheck {
   RecordSettings usual_;
   std::vector<Run> interrupted_;
   std::vector<std::string> notes_;
+  bool lacks_whole_tensors_ = false;
 };
 
 }  // namespace

@@ -5,6 +5,7 @@
 #include "check/judge/inconclusive_reasons.hpp"
 #include "check/judge/unequal_reference.hpp"
 #include "check/replay/plan.hpp"
+#include "check/rules/ranks.hpp"
 #include "check/rules/rules.hpp"
 #include "check/trace/facts.hpp"
 
@@ -101,7 +102,8 @@ void check_after_pass(CheckRuns& runs, report::Report& report) {
   }
   const RuleResults neutralised = check_training(run, run_alone(runs));
   std::ranges::copy(neutralised.faults, std::back_inserter(report.warnings));
-  if (!neutralised.faults.empty() || !run.fact(facts::kDropout)) {
+  const bool shares_replicas = std::ranges::max(run.data_groups()) + 1 < std::ssize(run.ranks) || is_pipeline(run);
+  if (!neutralised.faults.empty() || !run.fact(facts::kDropout) || !shares_replicas) {
     return;
   }
   const std::vector<Run>& kept = runs.with_dropout();

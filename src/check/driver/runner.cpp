@@ -31,9 +31,9 @@ constexpr double kBusySeconds = 600;
 constexpr double kFailureGraceSeconds = 1;
 constexpr double kLauncherEndingSeconds = 5;
 
-bool uses_srun(const std::vector<std::string>& command) {
+bool has_ranks_elsewhere(const std::vector<std::string>& command) {
   const std::optional<LauncherCommand> launcher = LauncherCommand::read(command);
-  return launcher && launcher->name() == "srun";
+  return launcher && (launcher->name() == "srun" || launcher->hosts() > 1);
 }
 
 // Runs in the fork server's supervisor at the end of the check, even if the check has been killed.
@@ -93,19 +93,31 @@ Runner::Runner(process::Workspace& workspace, const fs::path& python, const std:
       protection_({.out = workspace.path(),
                    .trials = workspace.claim("trial"),
                    .command = first,
-                   .has_outside_peers = uses_srun(first)}),
+                   .has_outside_peers = has_ranks_elsewhere(first)}),
       cache_(workspace.claim(kCache)) {
   environment_.insert(environment.begin(), environment.end());
   process::remove_tree(workspace.path() / "trial");
+  if (const std::optional<LauncherCommand> launcher = LauncherCommand::read(first); launcher && launcher->hosts() > 1) {
+    other_hosts.emplace(workspace, launcher->hosts() - 1, first, progress_);
+  }
+}
+
+void Runner::show(const std::string& activity) {
+  progress_(activity);
+  if (other_hosts) {
+    other_hosts->keep_in_touch();
+  }
 }
 
 Recording Runner::record(const std::string& name, const Subject& subject, RecordSettings settings,
-                         const std::function<bool(const fs::path&)>& is_enough) {
+                         const std::function<bool(const fs::path&)>& is_enough, const nlohmann::json& more_conditions) {
   const std::optional<LauncherCommand> launcher = LauncherCommand::read(subject.command);
   settings.out = workspace_.claim(name);
   settings.cache = cache_;
   settings.spawns = subject.ranks == 0 || launcher;
-  begin_trace(settings.out, {.command = subject.command, .steps = settings.steps, .noise_seed = settings.noise_seed});
+  Manifest manifest{subject.command, settings.steps, settings.noise_seed, conditions_of(settings)};
+  manifest.conditions.update(more_conditions);
+  begin_trace(settings.out, manifest);
   const fs::path private_dir =
       (subject.files_of.empty() ? settings.out : workspace_.path() / subject.files_of) / "private";
   const bool uses_daemons = launcher && launcher->uses_daemons();
@@ -139,18 +151,22 @@ Recording Runner::record(const std::string& name, const Subject& subject, Record
     setup.job.command = launcher->with_wrapper(prepare_launched_ranks(setup.job, settings.out));
   }
 
+  const bool uses_hosts = other_hosts && launcher && launcher->hosts() > 1;
+  if (uses_hosts) {
+    other_hosts->begin_run(prepare_launched_ranks(setup.job, settings.out), subject.command);
+  }
   failure::LiveJob job(std::move(setup));
   RunMonitor monitor(settings.out, job,
                      {.idle_seconds = hang_seconds_.value_or(kIdleSeconds),
                       .stall_seconds = hang_seconds_.value_or(kBusySeconds),
                       .grace_seconds = kFailureGraceSeconds,
-                      .sees_ranks = !uses_daemons});
+                      .sees_ranks = !uses_daemons && !uses_hosts});
   // Only the launcher can end the ranks that its daemons have started.
   const auto end_job = [&] { uses_daemons ? job.end(SIGTERM, kLauncherEndingSeconds) : job.end(SIGKILL, 0); };
   RunMonitor::Outcome outcome;
   try {
     outcome = monitor.watch([&] {
-      progress_(activity);
+      show(activity);
       input_.pass_on();
       return is_enough && is_enough(settings.out);
     });
@@ -159,6 +175,9 @@ Recording Runner::record(const std::string& name, const Subject& subject, Record
     throw;
   }
   end_job();
+  if (uses_hosts) {
+    other_hosts->end_run();
+  }
   process::remove_shared_memory(private_dir);
   process::remove_tree(settings.out / "input");
   for (const std::string& note : protection_.notes(private_dir)) {

@@ -1,7 +1,9 @@
 #pragma once
 
 #include <functional>
+#include <nlohmann/json.hpp>
 
+#include "check/driver/other_hosts.hpp"
 #include "check/driver/piped_input.hpp"
 #include "check/driver/protection.hpp"
 #include "check/trace/reader.hpp"
@@ -57,7 +59,13 @@ class Runner {
   /// Records into the folder `name`, replacing an earlier run of that name. The run ends early once `is_enough` returns
   /// true for its folder. Throws Error for a failure that is not the program's, such as a full disk.
   Recording record(const std::string& name, const Subject& subject, RecordSettings settings,
-                   const std::function<bool(const std::filesystem::path&)>& is_enough = {});
+                   const std::function<bool(const std::filesystem::path&)>& is_enough = {},
+                   const nlohmann::json& more_conditions = nlohmann::json::object());
+
+  [[nodiscard]] process::Workspace& workspace() const { return workspace_; }
+  void show(const std::string& activity);
+  /// Set if the program's launcher must be started on each of several hosts.
+  std::optional<OtherHosts> other_hosts;
 
   /// Notes for the report on writes that could not be redirected in the runs so far.
   [[nodiscard]] const std::vector<std::string>& notes() const { return notes_; }

@@ -8,6 +8,7 @@
 #include "check/align/tuning.hpp"
 #include "check/driver/launcher_command.hpp"
 #include "check/judge/inconclusive_reasons.hpp"
+#include "check/replay/plan.hpp"
 #include "check/trace/facts.hpp"
 
 namespace rankwise::check {
@@ -47,6 +48,16 @@ std::string calls_waited_in(const report::Finding& failure) {
 RecordSettings for_rules(RecordSettings settings) {
   settings.feeds_rules = true;
   return settings;
+}
+
+const char* advice_on_memory(Side side) {
+  return side == Side::kReference
+             ? "the reference holds the whole model and the whole batch; give it more ranks with --reference-ranks, "
+               "run it on "
+               "the host with --reference-device cpu, or check with a smaller batch or fewer layers"
+             : "if the program fits without the check, make its batch or its sequences a little smaller; clipping by "
+               "norm "
+               "also needs the host's memory for a copy of each rank's gradients";
 }
 
 // Adds an empty log for each rank that called no model.
@@ -89,14 +100,13 @@ Recording WaitingRanks::resolve(Recording recording) const {
   return recording;
 }
 
-CheckRuns::CheckRuns(const CheckOptions& given, process::Workspace& folder, const Progress& progress)
-    : options(given),
-      workspace(folder),
-      runner(folder, given.python, given.actual.command, given.environment, given.hang_seconds, progress),
-      settings(given.recording),
-      progress_(progress) {
+CheckRuns::CheckRuns(const CheckOptions& given, Runner& recorder, SharedRuns* shared)
+    : options(given), workspace(recorder.workspace()), runner(recorder), settings(given.recording), shared_(shared) {
+  if (!options.reference_trace.empty()) {
+    kept_reference = KeptReference::open(options, settings);
+  }
   settings.threads = cores_for(std::max(ranks_of(options.actual), ranks_of(options.reference)));
-  settings.neighbours = {workspace.path() / run_names::kReference, workspace.path() / run_names::kActual};
+  settings.neighbours = {reference_folder(), workspace.path() / run_names::kActual};
   judge_options.exact = options.exact;
   judge_options.same_program = !options.has_own_reference || options.actual.command == options.reference.command;
   judge_options.same_device = options.reference_device.empty() || options.reference_device == settings.device;
@@ -111,6 +121,9 @@ void CheckRuns::require_success(const Recording& recording, Side side) {
   }
   report::Finding failure = *recording.failure;
   failure.run = name_of(side);
+  if (failure.cause == Cause::kMemory) {
+    failure.details.push_back({"advice", advice_on_memory(side)});
+  }
   if (failure.cause == Cause::kHang && !failure.ranks.empty() && recording.stopped_early.empty()) {
     failure.details.push_back({"advice", "if it was only slow, raise --hang-timeout"});
   }
@@ -122,7 +135,20 @@ Recording CheckRuns::try_reference(const std::string& name, RecordSettings chang
   changed.replay_file = changed.replay_file.empty() ? replay_file_ : changed.replay_file;
   changed.device = options.reference_device.empty() ? changed.device : options.reference_device;
   changed.eager |= reference_name_ == run_names::kReferenceEager;
-  return reference_waits_.resolve(runner.record(name, options.reference, std::move(changed), is_enough));
+  if (kept_reference) {
+    return {.failure = report::Finding{.summary = "the reference is a kept recording"}};
+  }
+  nlohmann::json conditions{{kNoiseUnits, changed.noise_units}};
+  if (!changed.replay_file.empty()) {
+    conditions[kReplayedRanks] = actual.empty() ? 0 : actual.back().world;
+    if (replay.contains(kReplayedRestarts) && !replay[kReplayedRestarts].empty()) {
+      conditions[kIsRestarted] = true;
+    }
+  }
+  const auto record = [&] { return runner.record(name, options.reference, changed, is_enough, conditions); };
+  const std::string key = to_text(changed) + (changed.baseline.empty() ? "" : reference_settings_);
+  return reference_waits_.resolve(
+      shared_ != nullptr && changed.replay_file.empty() ? shared_->recording(name, key, record) : record());
 }
 
 Recording CheckRuns::try_reference_with(const std::string& name, RecordSettings changed,
@@ -143,14 +169,30 @@ Recording CheckRuns::try_actual(const std::string& name, const RecordSettings& c
   return actual_waits_.resolve(runner.record(name, options.actual, changed));
 }
 
+RecordSettings CheckRuns::settings_of(Side side) const {
+  RecordSettings own = for_rules(settings);
+  own.whole = whole.contains(side) ? whole.at(side) : std::vector<std::string>{};
+  return own;
+}
+
+std::filesystem::path CheckRuns::reference_folder() const {
+  return kept_reference ? kept_reference->folder : workspace.path() / run_names::kReference;
+}
+
 void CheckRuns::record_reference() {
   traces_.reset();
+  if (kept_reference) {
+    reference = read_trace(kept_reference->folder);
+    noise_ = kept_reference->noise;
+    return;
+  }
   noise_.clear();
+  reference_settings_ = to_text(settings);
   replay_file_ = replay.empty() ? "" : write_replay("replay.json", replay);
-  Recording recording = try_reference(reference_name_, for_rules(settings));
+  Recording recording = try_reference(reference_name_, settings_of(Side::kReference));
   if (reference_waits_.is_first_wait(recording)) {
     settings.steps += tuning::kStepsAfterWait;
-    recording = try_reference(reference_name_, for_rules(settings));
+    recording = try_reference(reference_name_, settings_of(Side::kReference));
   }
   reference.clear();
   reference_last_line = recording.last_line;
@@ -161,13 +203,14 @@ void CheckRuns::record_reference() {
 
 void CheckRuns::record_actual() {
   traces_.reset();
-  Recording recording = try_actual(run_names::kActual, for_rules(settings));
+  synchronous_repeat.reset();
+  Recording recording = try_actual(run_names::kActual, settings_of(Side::kActual));
   if (actual_waits_.is_first_wait(recording)) {
     settings.steps += tuning::kStepsAfterWait;
     if (!reference.empty()) {
       record_reference();
     }
-    recording = try_actual(run_names::kActual, for_rules(settings));
+    recording = try_actual(run_names::kActual, settings_of(Side::kActual));
   }
   actual_last_line = recording.last_line;
   require_success(recording, Side::kActual);
@@ -208,7 +251,7 @@ void CheckRuns::replace_actual(std::vector<Run> runs) {
 }
 
 std::vector<Run> CheckRuns::make_reference_eager() {
-  RecordSettings eager = for_rules(settings);
+  RecordSettings eager = settings_of(Side::kReference);
   eager.eager = true;
   Recording recording = try_reference(run_names::kReferenceEager, eager);
   if (recording.failure) {
@@ -219,6 +262,23 @@ std::vector<Run> CheckRuns::make_reference_eager() {
   return std::exchange(reference, std::move(recording.runs));
 }
 
+bool CheckRuns::can_add_noise(int units) const {
+  const auto made =
+      std::ranges::count_if(noise_, [&](const auto& noise) { return (noise.second == 1) == (units == 1); });
+  return !kept_reference && made < (units == 1 ? tuning::kNoiseRuns : 2 * tuning::kProbingPairs);
+}
+
+void CheckRuns::add_noise() {
+  const int seed = 1 + static_cast<int>(std::ranges::count(noise_, 1, &decltype(noise_)::value_type::second));
+  add_noise(fmt::format("noise-{}", seed), seed, 1);
+}
+
+void CheckRuns::add_probes(int units) {
+  const int probe = 1 + static_cast<int>(std::ranges::count(noise_, units, &decltype(noise_)::value_type::second) / 2);
+  add_noise(fmt::format("probe-{}a", probe), tuning::kNoiseRuns + 1 + probe, units);
+  add_noise(fmt::format("probe-{}b", probe), tuning::kNoiseRuns + 1 + probe, -units);
+}
+
 void CheckRuns::add_noise(const std::string& name, int seed, int units) {
   RecordSettings noisy = settings;
   noisy.noise_seed = seed;
@@ -227,6 +287,10 @@ void CheckRuns::add_noise(const std::string& name, int seed, int units) {
   noisy.baseline = workspace.path() / reference_name_;
   noisy.threads = cores_for(reference.front().world);
   Recording recording = try_reference(name, noisy);
+  if (recording.failure && recording.failure->cause == Cause::kMemory) {
+    throw EarlyVerdict{inconclusive(fmt::format("the run that measures rounding is out of memory ({}); {}",
+                                                recording.failure->summary, advice_on_memory(Side::kReference)))};
+  }
   if (recording.failure) {
     throw EarlyVerdict{
         inconclusive(fmt::format("the runs differ, and the program fails when its numbers are moved by a "
@@ -239,8 +303,12 @@ void CheckRuns::add_noise(const std::string& name, int seed, int units) {
 }
 
 TraceComparison& CheckRuns::traces() {
-  progress_("comparing");
-  return traces_ ? *traces_ : traces_.emplace(reference, actual);
+  runner.show("comparing");
+  if (!traces_) {
+    TraceComparison& made = traces_.emplace(reference, actual);
+    std::ranges::for_each(noise_, [&](const auto& noise) { made.add_noise(noise.first, noise.second); });
+  }
+  return *traces_;
 }
 
 report::Report CheckRuns::judge_against_reference(const std::vector<Run>& others) const {

@@ -3,6 +3,8 @@
 #include <nlohmann/json.hpp>
 
 #include "check/driver/check.hpp"
+#include "check/driver/kept_reference.hpp"
+#include "check/driver/shared_runs.hpp"
 #include "check/driver/trace_comparison.hpp"
 
 // The state that the stages of a check share: its recorded runs, and the settings for the next ones.
@@ -42,12 +44,16 @@ class WaitingRanks {
 /// A judgement points into the runs, so it is invalid once either side has been recorded again.
 class CheckRuns {
  public:
-  CheckRuns(const CheckOptions& given, process::Workspace& folder, const Progress& progress);
+  /// `shared` is null unless there are several layouts.
+  CheckRuns(const CheckOptions& given, Runner& recorder, SharedRuns* shared);
 
-  /// The next three throw EarlyVerdict if the run fails.
+  /// The next four throw EarlyVerdict if the run fails.
   void record_reference();
   void record_actual();
-  void add_noise(const std::string& name, int seed, int units);
+  void add_noise();
+  /// Two noise runs, whose values are moved by `units` in opposite directions.
+  void add_probes(int units);
+  [[nodiscard]] bool can_add_noise(int units) const;
 
   /// The next three record an additional run, which replaces neither side and may fail.
   Recording try_reference(const std::string& name, RecordSettings changed,
@@ -66,6 +72,9 @@ class CheckRuns {
   /// Replaces the reference with an uncompiled run and returns the compiled one. Empty if the uncompiled run fails.
   std::vector<Run> make_reference_eager();
 
+  [[nodiscard]] std::filesystem::path reference_folder() const;
+  /// Aligns and measures the runs anew, since they have gained whole tensors.
+  void compare_again() { traces_.reset(); }
   TraceComparison& traces();
   const Comparison* comparison() { return traces().only(); }
   Judgement judge() { return traces().judge(judge_options); }
@@ -80,9 +89,14 @@ class CheckRuns {
 
   const CheckOptions& options;
   process::Workspace& workspace;
-  Runner runner;
+  Runner& runner;
   RecordSettings settings;
   JudgeOptions judge_options;
+  std::optional<KeptReference> kept_reference;     ///< If set, no run of the reference can be made.
+  std::map<Side, std::vector<std::string>> whole;  ///< RecordSettings::whole for the recordings that are compared.
+  int fetches = 0;
+  std::set<std::string> tried_to_fetch;              ///< Hashes.
+  std::optional<Recording> synchronous_repeat;       ///< Of the actual run, if a fetch has made one.
   nlohmann::json replay = nlohmann::json::object();  ///< What the reference takes from the ranks.
   /// As `replay`, for Takes::kFirstRankRepeated and Takes::kFirstRankAlone.
   nlohmann::json first_rank_repeated;
@@ -103,7 +117,11 @@ class CheckRuns {
  private:
   std::filesystem::path write_replay(const std::string& name, const nlohmann::json& content);
 
-  const Progress& progress_;
+  void add_noise(const std::string& name, int seed, int units);
+  [[nodiscard]] RecordSettings settings_of(Side side) const;
+
+  SharedRuns* shared_;
+  std::string reference_settings_;  // Those of the current reference, as text.
   std::string reference_name_ = run_names::kReference;
   std::filesystem::path replay_file_;
   WaitingRanks reference_waits_;

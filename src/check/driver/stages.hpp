@@ -2,7 +2,7 @@
 
 #include "check/driver/runs.hpp"
 
-// The stages of a check. Their order is listed at the ends of check.cpp, prepare.cpp, neutralise.cpp and decide.cpp.
+// The stages of a check. Their order is listed at the ends of layout.cpp, prepare.cpp, neutralise.cpp and decide.cpp.
 // Any stage that records a run may throw EarlyVerdict.
 namespace rankwise::check {
 
@@ -17,10 +17,13 @@ Judgement decide(CheckRuns& runs);
 struct Decision {
   Judgement judgement;
   std::vector<Run> compiled_reference;  ///< The reference before it was made eager, if it has yet to be judged.
-  bool is_final = false;                ///< The verdict is settled, so the remaining stages are skipped.
+  bool has_tried_unclipped = false;
+  bool is_final = false;  ///< The verdict is settled, so the remaining stages are skipped.
 };
 
-// check.cpp
+// layout.cpp
+/// The whole check of `options.actual`, whatever `options.layouts` are.
+report::Report check_layout(const CheckOptions& options, Runner& runner, SharedRuns* shared);
 
 /// Whether a fault in the actual run's collectives came before the first wrong tensor, and so counts as its cause. A
 /// race never does: a repeat that waits for every collective decides that.
@@ -28,8 +31,19 @@ bool is_caused_by_collectives(const CheckRuns& runs, const Judgement& judgement)
 
 // decide.cpp
 
-/// Makes the noise runs, unless the verdict cannot depend on them, and judges again.
+/// Makes one noise run for the sensitivity, and more as long as they can change the verdict. Judges again after each.
 void measure_noise(CheckRuns& runs, Decision& decision);
+
+// fetch.cpp
+/// Records again, whole, the parameters and the state whose sketches cannot be aligned.
+void align_sketches(CheckRuns& runs);
+/// Records the ranks again unless their initial or updated weights are stored whole, for the reference to take. Returns
+/// false, with a note on `purpose`, if they do not fit the disk.
+bool record_ranks_whole(CheckRuns& runs, Phase phase, const char* purpose);
+/// Makes later recordings store whole what alignment or the verdict has lacked. Returns whether there is any.
+bool keep_undecided_whole(CheckRuns& runs, const Judgement& judgement);
+/// Repeats both sides to fetch the first suspect whole, with what else the judgement lacked, and judges again.
+void fetch_suspects(CheckRuns& runs, Decision& decision);
 
 // buffer_tests.cpp
 

@@ -88,6 +88,8 @@ Judgement TraceComparison::judge(const JudgeOptions& options) const {
   std::int64_t not_compared = 0;
   std::vector<report::Unchecked> unchecked;
   for (size_t i = 0; i < comparisons_.size(); ++i) {
+    comparisons_[i].reference->wanted.clear();
+    comparisons_[i].actual->wanted.clear();
     Judgement judgement = judge_allowing_unseen_clipping(comparisons_[i], noises_[i], options);
     compared += judgement.report.compared;
     not_compared += judgement.report.not_compared;
@@ -101,6 +103,13 @@ Judgement TraceComparison::judge(const JudgeOptions& options) const {
   worst.report.not_compared = not_compared;
   report::remove_repeats(worst.report.unchecked = std::move(unchecked));
   return worst;
+}
+
+std::vector<RecordedTensor> TraceComparison::unaligned() const {
+  std::vector<RecordedTensor> all;
+  std::ranges::for_each(comparisons_,
+                        [&](const Comparison& each) { std::ranges::copy(each.unaligned, std::back_inserter(all)); });
+  return all;
 }
 
 std::optional<std::string> fact_of(const std::vector<Run>& runs, const std::string& name) {

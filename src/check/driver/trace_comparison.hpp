@@ -22,9 +22,12 @@ class TraceComparison {
   /// `runs` repeat the reference with noise of `units`.
   void add_noise(const std::vector<Run>& runs, int units = 1);
 
-  /// The worst judgement of any pair of runs, with its findings and with the counts of all pairs.
+  /// The worst judgement of any pair of runs, with its findings and with the counts of all pairs. Afterwards
+  /// Run::wanted lists what this judgement has lacked.
   [[nodiscard]] Judgement judge(const JudgeOptions& options) const;
 
+  /// Comparison::unaligned of all pairs of runs.
+  [[nodiscard]] std::vector<RecordedTensor> unaligned() const;
   /// Null unless each trace has exactly one run.
   [[nodiscard]] const Comparison* only() const { return comparisons_.size() == 1 ? comparisons_.data() : nullptr; }
 

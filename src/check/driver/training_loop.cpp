@@ -53,10 +53,10 @@ void check_second_epoch(CheckRuns& runs, RuleResults& results) {
   }
 }
 
-std::string output_of(const CheckRuns& runs, const char* name) {
+std::string output_of(const std::filesystem::path& trace) {
   std::ostringstream text;
   std::error_code missing;
-  for (const auto& log : std::filesystem::directory_iterator(runs.workspace.path() / name / "logs", missing)) {
+  for (const auto& log : std::filesystem::directory_iterator(trace / "logs", missing)) {
     text << std::ifstream(log.path()).rdbuf() << '\n';
     text.clear();
   }
@@ -68,8 +68,12 @@ void warn_of_numbers(CheckRuns& runs, report::Report& report) {
   if (comparison == nullptr || comparison->reference->world > 1 || comparison->reference->ranks[0].numbers.empty()) {
     return;
   }
-  const PrintedText printed{output_of(runs, run_names::kReference), output_of(runs, run_names::kActual)};
+  const PrintedText printed{output_of(runs.reference_folder()), output_of(runs.workspace.path() / run_names::kActual)};
   std::vector<report::Finding> warnings = find_wrong_numbers(*comparison, runs.noise_runs(), printed);
+  while (!warnings.empty() && runs.has_noise() && runs.can_add_noise(1)) {
+    runs.add_noise();
+    warnings = find_wrong_numbers(*comparison, runs.noise_runs(), printed);
+  }
   // A number may be a time.
   if (!warnings.empty() && !runs.has_noise()) {
     const Recording again = runs.try_reference("reference-again", runs.settings);

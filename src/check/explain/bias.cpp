@@ -38,7 +38,7 @@ std::string describe_repeated_bias(const Comparison& comparison, const JudgedPai
   for (const RecordedTensor& weight : comparison.layout.reference) {
     const TensorEvent& initial = *weight.event;
     if (initial.model != pair.model || !initial.name.starts_with(pair.name) || pair.reference.shape.empty() ||
-        initial.shape != tensor::Shape{pair.reference.shape.back()}) {
+        initial.shape != tensor::Shape{pair.reference.shape.back()} || !pair.want_whole()) {
       continue;
     }
     const std::optional<double> extra =

@@ -37,7 +37,8 @@ class CauseClassifier {
         limit_(judged.limit),
         world_(world),
         finds_pattern_(finds_pattern),
-        reference_(pair_.reference.open()),
+        are_whole_(pair_.want_whole()),
+        reference_(pair_.reference.values()),
         noun_(pair_.unclipped ? "gradient before clipping" : noun_of(pair_.phase)) {
     double worst = 0;
     for (const Shard& shard : pair_.shards) {
@@ -72,19 +73,43 @@ class CauseClassifier {
 
  private:
   [[nodiscard]] double ratio(const tensor::Distance& distance) const {
-    return limit_.ratio(distance, static_cast<double>(distance.count) / static_cast<double>(reference_.numel()));
+    return limit_.ratio(distance,
+                        static_cast<double>(distance.count) / static_cast<double>(tensor::numel_of(reference_.shape)));
   }
-  [[nodiscard]] bool is_explained_by(const Shard& shard, const tensor::TensorView& other, const Spans& spans) const {
-    const tensor::Distance residual = distance_over(shard.value.open(), other, spans);
-    return residual.non_finite == 0 && tensor::explains_error(residual.error2, shard.distance, limit_.whole);
+  [[nodiscard]] bool is_explained_by(const Shard& shard, const StoredValues& other, const Spans& spans) const {
+    const std::optional<tensor::Distance> residual = distance_over(shard.value.values(), other, spans);
+    return residual && residual->non_finite == 0 &&
+           tensor::explains_error(residual->error2, shard.distance, limit_.whole);
   }
-  [[nodiscard]] double multiple_in_error(const Shard& shard, const tensor::TensorView& other) const {
-    return tensor::find_multiple(shard.value.open(), reference_, shard.spans, shard.distance, other, limit_.whole);
+
+  // The c for which the error of `shard` is c times the reference's previous value, or 0. Their product is the
+  // difference between the two runs' drifts from that value.
+  [[nodiscard]] double multiple_of_previous(const Shard& shard, const StoredValues& previous) const {
+    const std::optional<tensor::Distance> own = distance_over(shard.value.values(), previous, shard.spans);
+    const std::optional<tensor::Distance> usual = pair_.reference_change(shard);
+    if (!own || !usual || own->expected2 == 0 || shard.distance.count <= 2) {
+      return 0;
+    }
+    const tensor::Distance along{
+        .error2 = shard.distance.error2, .expected2 = own->expected2, .drift = own->drift - usual->drift};
+    return tensor::explains_error(tensor::residual2_after_factor(along), shard.distance, limit_.whole)
+               ? along.drift / along.expected2
+               : 0;
   }
+
+  // Sketches and whole tensors give distances that do not fit each other, so `previous` is fetched with the rest.
+  [[nodiscard]] StoredValues previous_values() const {
+    const TensorSum previous = pair_.previous.value_or(TensorSum{});
+    std::ignore = previous.want_whole();
+    return previous.values();
+  }
+
   // `prefix` and the pattern that the wrong shards make in the whole tensor, or "" if there is none.
   [[nodiscard]] std::string pattern(const char* prefix) const {
     const std::string text =
-        finds_pattern_ ? tensor::describe_pattern(pair_.assemble(wrong_), reference_, norm(), limit_.whole, noun_) : "";
+        finds_pattern_ && are_whole_
+            ? tensor::describe_pattern(pair_.assemble(wrong_), pair_.reference.open(), norm(), limit_.whole, noun_)
+            : "";
     return text.empty() ? "" : prefix + text;
   }
   [[nodiscard]] double norm() const { return std::sqrt(std::max(pair_.total.expected2, 1e-300)); }
@@ -147,7 +172,7 @@ class CauseClassifier {
     if (!pair_.previous || pair_.previous->shape != reference_.shape) {
       return std::nullopt;
     }
-    const tensor::Tensor previous = pair_.previous->open();
+    const StoredValues previous = previous_values();
     if (all_wrong([&](const Shard& shard) { return is_explained_by(shard, previous, shard.spans); })) {
       return answer(Cause::kStale, pair_.phase == Phase::kUpdate
                                        ? "equals the previous step's value: the optimizer did not move it"
@@ -155,11 +180,11 @@ class CauseClassifier {
                                               ? "it has kept its last value, and in the reference it has changed"
                                               : "gradient equals the previous step's value"));
     }
-    const bool has_leftover = all_wrong([&](const Shard& shard) { return multiple_in_error(shard, previous) > 0; });
+    const bool has_leftover = all_wrong([&](const Shard& shard) { return multiple_of_previous(shard, previous) > 0; });
     return has_leftover && pair_.phase == Phase::kBackward && !scale()
                ? answer(Cause::kStale,
                         fmt::format("gradient has {} times the previous step's added: it was not cleared",
-                                    describe_factor(multiple_in_error(*wrong_.front(), previous))))
+                                    describe_factor(multiple_of_previous(*wrong_.front(), previous))))
                : std::nullopt;
   }
 
@@ -167,7 +192,7 @@ class CauseClassifier {
     if (pair_.phase != Phase::kUpdate || !pair_.previous) {
       return std::nullopt;
     }
-    const double multiple = multiple_in_error(*wrong_.front(), pair_.previous->open());
+    const double multiple = multiple_of_previous(*wrong_.front(), previous_values());
     return multiple == 0
                ? std::nullopt
                : answer(wrong_.size() < pair_.shards.size() ? Cause::kShard : Cause::kValues,
@@ -177,12 +202,12 @@ class CauseClassifier {
   [[nodiscard]] Answer precision() const {
     for (const tensor::DType dtype : {tensor::DType::kBF16, tensor::DType::kF16, tensor::DType::kF32}) {
       const auto is_rounded = [&](const Shard& shard) {
-        return tensor::is_rounded_to(dtype, shard.value.open(), shard.distance, world_);
+        return tensor::is_rounded_to(dtype, shard.value.values().some_elements(), shard.distance, world_);
       };
-      if (!tensor::fits_dtype(reference_, dtype) && all_wrong(is_rounded)) {
+      if (!tensor::fits_dtype(reference_.some_elements(), dtype) && all_wrong(is_rounded)) {
         return answer(Cause::kPrecision,
                       fmt::format("{} was rounded to {}, and the reference's has the precision of {}", noun_,
-                                  tensor::name_of(dtype), tensor::name_of(reference_.dtype)));
+                                  tensor::name_of(dtype), tensor::name_of(pair_.reference.dtype())));
       }
     }
     return std::nullopt;
@@ -193,9 +218,10 @@ class CauseClassifier {
   [[nodiscard]] tensor::Distance error_for_factor(const Shard& shard) const {
     tensor::Distance error = shard.distance;
     if (pair_.phase == Phase::kUpdate && pair_.previous) {
-      const double actual_change2 = distance_over(shard.value.open(), pair_.previous->open(), shard.spans).error2;
-      error.expected2 = pair_.reference_change(shard).error2;
-      error.drift = (actual_change2 - error.error2 - error.expected2) / 2;
+      const auto own = distance_over(shard.value.values(), pair_.previous->values(), shard.spans);
+      const auto usual = pair_.reference_change(shard);
+      error.expected2 = own && usual ? usual->error2 : 0;
+      error.drift = own && usual ? (own->error2 - error.error2 - error.expected2) / 2 : 0;
     }
     return error;
   }
@@ -261,17 +287,19 @@ class CauseClassifier {
 
   [[nodiscard]] Answer reordered() const {
     const Shard& shard = *wrong_.front();
-    const tensor::Tensor actual = shard.value.open();
-    if (actual.shape.size() != reference_.shape.size()) {
+    const tensor::Shape& shape = shard.value.shape;
+    if (shape.size() != reference_.shape.size() || !are_whole_) {
       return std::nullopt;
     }
+    const tensor::Tensor actual = shard.value.open();
+    const tensor::Tensor reference = pair_.reference.open();
     for (size_t dim = 0; dim < actual.shape.size(); ++dim) {
-      if (!agree_except(actual.shape, reference_.shape, dim)) {
+      if (!agree_except(actual.shape, reference.shape, dim)) {
         continue;
       }
       std::vector<IndexMap> maps(actual.shape.size());
-      IndexMap& map = maps[dim] = match_exactly(hash_slices(actual, dim), hash_slices(reference_, dim));
-      match_nearly(actual, {reference_}, dim, map);
+      IndexMap& map = maps[dim] = match_exactly(hash_slices(actual, dim), hash_slices(reference, dim));
+      match_nearly(actual, {reference}, dim, map);
       const std::set<std::int64_t> distinct(map.begin(), map.end());
       if (!distinct.contains(kUnmapped) && distinct.size() == map.size() &&
           is_explained_by(shard, reference_, spans_of(actual.shape, reference_.shape, maps))) {
@@ -287,7 +315,8 @@ class CauseClassifier {
   const Limit& limit_;
   int world_;
   bool finds_pattern_;
-  tensor::Tensor reference_;
+  bool are_whole_;  // The reference and all shards are. Otherwise some tests have only sketches, and some are left out.
+  StoredValues reference_;
   const char* noun_;
   Shards wrong_;  // The shards over their limit, without those into which the error has only leaked.
 };

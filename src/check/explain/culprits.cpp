@@ -68,6 +68,9 @@ void separate_victims(const Comparison& comparison, const TensorPair& pair, cons
 }
 
 const TensorEvent* parameter_in_buffer(const Comparison& comparison, const TensorPair& pair) {
+  if (!pair.want_whole()) {
+    return nullptr;
+  }
   std::vector<const TensorEvent*> events;
   std::vector<Spans> windows;
   // Norms and biases start constant, so they can be told apart only after a step.
@@ -78,6 +81,9 @@ const TensorEvent* parameter_in_buffer(const Comparison& comparison, const Tenso
     for (const RecordedTensor& source : comparison.layout.reference) {
       const TensorEvent* stepped = parameter_event(source, Role::kUpdated, iteration);
       const TensorEvent& values = stepped == nullptr ? *source.event : *stepped;
+      if (!source.run->want_whole(values)) {
+        continue;
+      }
       if (source.event->model >= 0) {
         events.push_back(source.event);
         tensors.push_back(source.run->open(values));

@@ -7,8 +7,8 @@
 #include "check/explain/bias.hpp"
 #include "check/explain/cause.hpp"
 #include "check/explain/culprits.hpp"
+#include "check/explain/location.hpp"
 #include "check/explain/loss.hpp"
-#include "tensor/diagnose/error_profile.hpp"
 
 namespace rankwise::check {
 namespace {
@@ -63,23 +63,6 @@ report::Finding finding_at(const Comparison& comparison, const JudgedPair& judge
 
 // Whether `cause` only says that values differ. A small tensor may show too little for its neighbours' cause.
 bool is_vague(Cause cause) { return cause == Cause::kValues || cause == Cause::kShard; }
-
-void add_location(const JudgedPair& judged, report::Finding& finding) {
-  const tensor::Tensor reference = judged.pair->reference.open();
-  tensor::ErrorProfile profile(reference, judged.pair->total.expected2);
-  for (const Shards& copies : judged.pair->copies()) {
-    std::vector<int> ranks;
-    for (const Shard* copy : copies) {
-      ranks.insert(ranks.end(), copy->ranks.begin(), copy->ranks.end());
-    }
-    std::ranges::sort(ranks);
-    const Shard* worst =
-        std::ranges::max(copies, {}, [&](const Shard* copy) { return judged.limit.ratio(copy->distance); });
-    profile.add(worst->value.open(), worst->spans, std::move(ranks));
-  }
-  finding.details.push_back({"where", profile.describe(judged.limit.whole)});
-  finding.map = profile.map();
-}
 
 std::vector<std::string> names_of(const JudgedPairs& group) {
   std::vector<std::string> names;

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "check/align/line_tensors.hpp"
 #include "check/align/tuning.hpp"
 #include "check/noise/noise.hpp"
 #include "check/trace/facts.hpp"
@@ -39,7 +40,10 @@ struct TermCounts {
 };
 
 TermCounts count_terms(const RecordedTensor& output, const RankLog& log) {
-  const tensor::Tensor values = output.run->open(*output_gradient(log, *output.event));
+  const RecordedTensor gradient{output.run, &log, output_gradient(log, *output.event)};
+  // A row's sums are zero only if the row is. They do not count its elements, so those are fetched if they are few.
+  std::ignore = gradient.want_whole();
+  const tensor::Tensor values = whole_or_row_sums(gradient);
   const std::int64_t width = values.shape.size() > 1 ? tensor::row_length_of(values.shape) : 1;
   TermCounts counts;
   for (std::int64_t row = 0; row < values.numel(); row += width) {

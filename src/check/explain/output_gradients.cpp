@@ -20,7 +20,7 @@ bool is_multiple(const tensor::Distance& error, double tolerance) {
 // Ranks that all hold an output may each have the gradient of their own use of it.
 bool is_right_when_summed(const OutputGradient& gradient, double tolerance) {
   const RecordedTensor& reference = gradient.pair->reference.terms.front();
-  const tensor::Tensor expected = reference.run->open(*output_gradient(*reference.log, *reference.event));
+  const StoredValues expected = reference.run->values(*output_gradient(*reference.log, *reference.event));
   return std::ranges::all_of(gradient.pair->copies(), [&](const Shards& copies) {
     TensorSum sum{.terms = {}, .shape = copies.front()->value.shape};
     for (const OutputGradient::Part& part : gradient.parts) {
@@ -30,7 +30,9 @@ bool is_right_when_summed(const OutputGradient& gradient, double tolerance) {
         sum.terms.push_back({output.run, log, output_gradient(*log, *output.event)});
       }
     }
-    return sum.terms.size() > 1 && is_multiple(distance_over(sum.open(), expected, copies.front()->spans), tolerance);
+    const auto error =
+        sum.terms.size() > 1 ? distance_over(sum.values(), expected, copies.front()->spans) : std::nullopt;
+    return error && is_multiple(*error, tolerance);
   });
 }
 

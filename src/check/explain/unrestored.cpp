@@ -108,13 +108,12 @@ std::vector<report::Finding> describe_unrestored(const JudgedPairs& wrong) {
       continue;
     }
     const bool is_zero = std::ranges::all_of(pair.shards, [&](const Shard& shard) {
-      return judged->limit.ratio(shard.distance) <= 1 ||
-             tensor::distance(shard.value.open(), shard.value.open()).expected2 == 0;
+      return judged->limit.ratio(shard.distance) <= 1 || shard.value.values().squared_norm() == 0;
     });
     const double error = pair.relative_error(pair.total);
     const bool is_rounded = error < tensor::unit_roundoff(tensor::DType::kBF16) && pair.total.count > 1 &&
                             std::ranges::any_of(std::array{tensor::DType::kBF16, tensor::DType::kF16}, [&](auto dtype) {
-                              return tensor::fits_dtype(pair.shards.back().value.open(), dtype);
+                              return tensor::fits_dtype(pair.shards.back().value.values().some_elements(), dtype);
                             });
     const std::string what =
         event.role == Role::kOptimizerState ? fmt::format("{} of {}", event.slot, event.name) : "it";

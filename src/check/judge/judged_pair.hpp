@@ -19,11 +19,7 @@ struct JudgedPair {
   [[nodiscard]] bool copies_disagree() const {
     for (const Shards& copies : pair->copies()) {
       for (size_t i = 1; i < copies.size(); ++i) {
-        Spans in_place = copies[0]->spans;
-        std::ranges::for_each(in_place, [](tensor::Span& span) { span.expected = span.actual; });
-        sort_and_merge(in_place);
-        const tensor::Tensor first = copies[0]->value.open();
-        const tensor::Distance error = tensor::distance(copies[i]->value.open(), first, in_place, first.numel());
+        const tensor::Distance error = distance_between_copies(*copies[i], *copies[0]).value_or(tensor::Distance{});
         if (error.non_finite > 0 || std::sqrt(error.error2) > std::min(limit.row, limit.whole / 2)) {
           return true;
         }

@@ -11,6 +11,9 @@ constexpr const char* kOwnBuffer = "it is each rank's own, and training does not
 
 // A queue of samples may rightly hold them in another order, since the ranks' samples are gathered rank by rank.
 bool has_same_values_in_other_order(const JudgedPair& judged) {
+  if (!judged.pair->want_whole()) {
+    return false;
+  }
   const auto sorted = [](const tensor::Tensor& values) {
     std::vector<double> list(values.numel());
     for (std::int64_t i = 0; i < values.numel(); ++i) {
@@ -31,7 +34,7 @@ bool has_same_values_in_other_order(const JudgedPair& judged) {
 }
 
 bool adds_up(const JudgedPair& judged) {
-  const tensor::Tensor reference = judged.pair->reference.open();
+  const StoredValues reference = judged.pair->reference.values();
   return std::ranges::all_of(judged.pair->copies(), [&](const Shards& copies) {
     return judged.limit.ratio(reduce_copies(copies, reference).distance) <= 1;
   });

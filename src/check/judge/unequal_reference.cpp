@@ -117,7 +117,8 @@ bool exchanges_samples_for_statistics(const TensorPair& pair) {
   const auto is_later_in_pass = [&](const CallEvent& call) {
     return call.batch_statistics && call.pass == pair.call->pass && call.id >= pair.call->id;
   };
-  if (pair.phase != Phase::kForward || pair.is_top_level || std::ranges::none_of(pair.log->calls, is_later_in_pass)) {
+  if (pair.phase != Phase::kForward || pair.is_top_level || std::ranges::none_of(pair.log->calls, is_later_in_pass) ||
+      !pair.want_whole()) {
     return false;
   }
   return std::ranges::all_of(pair.shards, [&](const Shard& shard) {

@@ -19,6 +19,14 @@ double largest_step(const TensorPair& update) {
   return largest;
 }
 
+// Sketches of a shard that shares its rows and its columns show only the change of the whole.
+bool has_really_changed(const TensorPair& update, const Shard& shard) {
+  std::optional<tensor::Distance> change = update.reference_change(shard);
+  change = change ? change
+                  : distance_between(update.reference.values(), update.previous.value_or(update.reference).values());
+  return change && tuning::is_real_change(*change, update.reference.dtype());
+}
+
 std::map<int, int> trained_passes_by_iteration(const RankLog& log) {
   std::map<int, int> passes;
   for (const CallEvent& call : log.calls) {
@@ -43,16 +51,28 @@ std::optional<int> first_longer_iteration(const RankLog& log, const RankLog& lea
 
 }  // namespace
 
-double error_without_sign_flips(const Comparison& comparison, const TensorPair& update) {
+std::optional<double> error_without_sign_flips(const Comparison& comparison, const TensorPair& update) {
   const std::int64_t size = tensor::numel_of(update.reference.shape);
+  std::vector<const TensorPair*> history;
+  TensorSum needed{.terms = update.terms()};
+  for (const TensorPair& other : comparison.pairs) {
+    if (other.iteration <= update.iteration && other.iteration >= update.iteration - tuning::kMaxSteps &&
+        other.log == update.log && other.model == update.model && other.name == update.name && !other.unclipped &&
+        tensor::numel_of(other.reference.shape) == size &&
+        (other.phase == Phase::kBackward || other.phase == Phase::kUpdate)) {
+      history.push_back(&other);
+      std::ranges::copy(other.phase == Phase::kBackward ? other.terms() : other.reference.terms,
+                        std::back_inserter(needed.terms));
+      std::ranges::copy(other.previous.value_or(TensorSum{}).terms, std::back_inserter(needed.terms));
+    }
+  }
+  if (!needed.want_whole()) {
+    return std::nullopt;
+  }
   std::vector<bool> is_uncertain(size);
   double largest_flip = 0;
-  for (const TensorPair& other : comparison.pairs) {
-    if (other.iteration > update.iteration || other.iteration < update.iteration - tuning::kMaxSteps ||
-        other.log != update.log || other.model != update.model || other.name != update.name || other.unclipped ||
-        tensor::numel_of(other.reference.shape) != size) {
-      continue;
-    }
+  for (const TensorPair* earlier : history) {
+    const TensorPair& other = *earlier;
     largest_flip += other.phase == Phase::kUpdate ? tuning::kStepsApart * largest_step(other) : 0;
     const auto mark = [&](std::int64_t index, double actual, double reference) {
       is_uncertain[index] =
@@ -92,7 +112,7 @@ std::vector<int> ranks_that_missed_update(const Comparison& comparison, const Te
                               other.relative(std::sqrt(other.total.error2)) <= tuning::kUncertainGradient;
     }
   }
-  const tensor::DType dtype = update.reference.open().dtype;
+  const tensor::DType dtype = update.reference.dtype();
   std::set<int> ranks;
   for (const auto& copies : update.copies()) {
     for (const Shard* shard : copies) {
@@ -102,7 +122,7 @@ std::vector<int> ranks_that_missed_update(const Comparison& comparison, const Te
       const bool copy_moved = std::ranges::any_of(
           copies, [&](const Shard* copy) { return !copy->unchanged && copy->value.dtype() == shard->value.dtype(); });
       const bool reference_moved = update.previous->shape == update.reference.shape && shard->value.dtype() == dtype &&
-                                   tuning::is_real_change(update.reference_change(*shard), dtype);
+                                   has_really_changed(update, *shard);
       if ((copy_moved && had_equal_inputs) || (reference_moved && has_certain_gradient)) {
         ranks.insert(shard->ranks.begin(), shard->ranks.end());
       }
@@ -136,6 +156,25 @@ std::optional<SkippedStep> find_skipped_step(const Run& run) {
                      .ranks = ranks,
                      .leader = leader.rank,
                      .weight = weight == tensors.end() ? nullptr : &*weight};
+}
+
+bool may_be_sign_flips(const Comparison& comparison, const TensorPair& update) {
+  double gradient_error = 0;
+  double change = 0;
+  for (const TensorPair& other : comparison.pairs) {
+    if (other.iteration > update.iteration || other.log != update.log || other.model != update.model ||
+        other.name != update.name) {
+      continue;
+    }
+    if (other.phase == Phase::kBackward) {
+      gradient_error = std::max(gradient_error, other.relative_error(other.total));
+    } else if (other.phase == Phase::kUpdate && other.previous) {
+      const auto step = distance_between(other.reference.values(), other.previous->values());
+      change = (other.is_restarted ? 0 : change) + std::sqrt(step.value_or(tensor::Distance{}).error2);
+    }
+  }
+  return std::sqrt(update.total.error2) <=
+         change * std::min(tuning::kOppositeSteps, tuning::kSignFlipGrowth * std::sqrt(gradient_error));
 }
 
 }  // namespace rankwise::check

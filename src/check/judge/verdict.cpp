@@ -59,6 +59,7 @@ class Judge {
   }
 
   Judgement run() {
+    result_.comparison = &comparison_;
     report::Report& report = result_.report;
     const Sensitivity sensitivity = sensitivity_of(judged_);
     report.subject = subject();
@@ -78,6 +79,11 @@ class Judge {
     if (!decided && !has_skipped && !is_in_state) {
       decide_pass(sensitivity);
     }
+    const auto is_near_miss = [&](const JudgedPair& judged) {
+      return judged.is_wrong() && judged.ratio < tuning::kNearMiss && !judged.is_partial &&
+             (result_.first() == nullptr || judged.pair->iteration <= result_.first()->iteration);
+    };
+    result_.has_near_miss = std::ranges::any_of(judged_, is_near_miss) || std::ranges::any_of(state_, is_near_miss);
     report::remove_repeats(report.unchecked);
     return std::move(result_);
   }
@@ -100,6 +106,12 @@ class Judge {
   void decide_pass(const Sensitivity& sensitivity) {
     report::Report& report = result_.report;
     report.reason = reason_against_pass(comparison_, judged_, options_.same_program);
+    if (report.reason.empty() && undecided_update_ != nullptr) {
+      report.reason = fmt::format(
+          "the update of {} differs a little at step {}, and its sketch cannot tell that from an optimizer's steps on "
+          "gradients that are near zero",
+          undecided_update_->name, undecided_update_->step);
+    }
     const bool same_bits =
         std::ranges::all_of(state_,
                             [&](const JudgedPair& judged) {
@@ -255,9 +267,19 @@ class Judge {
   JudgedPairs wrong_updates(const JudgedPairs& iteration) {
     for (const JudgedPair* judged : wrong_in(iteration, Phase::kUpdate)) {
       const TensorPair& pair = *judged->pair;
-      if (options_.exact || pair.total.non_finite > 0 || judged->copies_disagree() ||
-          error_without_sign_flips(comparison_, pair) > judged->limit.row) {
+      if (options_.exact || pair.total.non_finite > 0 || judged->copies_disagree()) {
         break;
+      }
+      const bool is_sketched = !TensorSum{.terms = pair.terms()}.has_whole();
+      if (is_sketched && !may_be_sign_flips(comparison_, pair)) {
+        break;
+      }
+      const std::optional<double> error = error_without_sign_flips(comparison_, pair);
+      if (error ? *error > judged->limit.row : !may_be_sign_flips(comparison_, pair)) {
+        break;
+      }
+      if (!error && undecided_update_ == nullptr) {
+        undecided_update_ = &pair;
       }
       judged_[judged - judged_.data()].ratio = 1;
     }
@@ -356,6 +378,7 @@ class Judge {
   std::vector<JudgedPair> judged_;
   std::vector<JudgedPair> state_;
   std::map<const JudgedPair*, const char*> excused_state_;
+  const TensorPair* undecided_update_ = nullptr;  // The first whose error sketches cannot tell from flipped signs.
   ErrorFlow flow_;
   std::map<int, JudgedPairs> iterations_;
   Judgement result_;

@@ -31,13 +31,16 @@ using Fault = std::variant<WrongValues, WrongAuxiliaryLoss, MissedUpdate, Sample
 
 /// Points into the comparison that was judged.
 struct Judgement {
-  report::Report report;            ///< Has no findings or warnings until explain() adds them.
-  Fault fault;                      ///< Meaningful only for a mismatch.
+  report::Report report;                   ///< Has no findings or warnings until explain() adds them.
+  const Comparison* comparison = nullptr;  ///< Null if no comparison has decided.
+  Fault fault;                             ///< Meaningful only for a mismatch.
   std::vector<JudgedPair> origins;  ///< The tensors at which the fault began, if it is in tensors. All have one phase.
   std::optional<JudgedPair> harmless_error;  ///< In a pass: an output that is wrong and has had no effect.
   bool is_hidden_by_clipping = false;        ///< The gradients of the faulty step are right after clipping.
   bool has_unseen_clipping = false;          ///< Both runs must have clipped, and only one was seen to.
   std::string why_no_reference;  ///< If set, the reference is no equal of the ranks, and only the rules can judge them.
+  /// Up to the fault, if there is one, some tensor is over its limit by so little that more noise may bring it under.
+  bool has_near_miss = false;
   bool has_other_samples = false;          ///< That is so from the first inputs on, whatever the noise.
   std::set<std::string> untested_buffers;  ///< As in StateJudgement.
   std::optional<double> typical_sensitivity;

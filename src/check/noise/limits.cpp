@@ -35,7 +35,8 @@ class FallbackLimits {
       double& gradient_error = gradient_errors_[{pair.model, pair.name}];
       gradient_error = std::max(gradient_error, pair.relative(std::sqrt(pair.total.error2)));
     } else if (pair.phase == Phase::kUpdate && pair.previous) {
-      const double change = tensor::distance(pair.previous->open(), pair.reference.open()).error2;
+      const double change =
+          distance_between(pair.previous->values(), pair.reference.values()).value_or(tensor::Distance{}).error2;
       double& total = total_changes_[{pair.model, pair.name}];
       total = (pair.is_restarted ? 0 : total) + (std::isfinite(change) ? std::sqrt(change) : 0);
     }

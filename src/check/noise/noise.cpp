@@ -28,10 +28,8 @@ void Noise::add(const Run& run, const Run& reference, int units) {
       if (!counterpart || event.hash.empty()) {
         continue;
       }
-      tensor::Distance error = event.distance.value_or(tensor::Distance{});
-      if (!event.distance && event.hash != counterpart->event->hash) {
-        error = tensor::distance(run.open(event), counterpart->open());
-      }
+      const tensor::Distance error =
+          event.distance ? *event.distance : distance_between({&run, &log, &event}, *counterpart);
       if (error.non_finite == 0 && std::isfinite(error.error2)) {
         Size& size = sizes_[{log.rank, event.key}];
         size.whole = std::max(size.whole, std::sqrt(error.error2) / units);

@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <array>
 
+#include "check/record/device_sketch.hpp"
 #include "check/record/perturb.hpp"
 #include "tensor/aten/dtype.hpp"
 
@@ -58,7 +59,20 @@ LocalTensor local_tensor(at::Tensor data, std::optional<Placement> placement) {
   if (is_packed(data.scalar_type())) {
     data = data.view(data.element_size() == 1 ? at::kByte : at::kShort);
   }
-  return {reader_of(data), data.numel(), std::move(placement), [data] { return reader_of_copy(data); }};
+  LocalTensor local{reader_of(data), data.numel(), std::move(placement), [data] { return reader_of_copy(data); }};
+  const std::optional<tensor::DType> dtype = stored_dtype(data);
+  local.dtype = dtype.value_or(tensor::DType::kBF16);
+  if (!data.is_floating_point()) {
+    return local;
+  }
+  local.shape = data.sizes().vec();
+  if (!data.is_cpu() && !data.is_mps()) {  // MPS has no float64.
+    local.sketch_on_device = [data, dtype](const tensor::SketchFrame& frame, std::int64_t sample_stride) {
+      const at::Tensor plain = real_data(data).resolve_neg();
+      return sketch_on_device(dtype ? plain : plain.to(at::kBFloat16), frame, sample_stride);
+    };
+  }
+  return local;
 }
 
 void perturb_tensor(const at::Tensor& target, tensor::DType precision, std::uint64_t seed, int units) {

@@ -14,22 +14,13 @@
 
 #include "base/clock.hpp"
 #include "check/record/tuning.hpp"
-#include "check/trace/weight_change.hpp"
+#include "check/trace/facts.hpp"
 #include "tensor/compare/distance.hpp"
 
 namespace rankwise::check {
 namespace {
 
 using nlohmann::json;
-
-bool is_zero(const tensor::TensorView& values) {
-  return std::ranges::all_of(std::views::iota(0L, values.numel()), [&](std::int64_t i) { return values.at(i) == 0; });
-}
-
-// A key as it reads back from a log, where bytes that are not UTF-8 have been replaced.
-std::string as_logged(const std::string& key) {
-  return json::parse(json(key).dump(-1, ' ', false, json::error_handler_t::replace));
-}
 
 // Python's fnmatch has no escapes, no "[^" and no classes such as "[:digit:]", so their characters are quoted.
 std::string posix_glob_of(const std::string& python_glob) {
@@ -48,7 +39,7 @@ Recorder::Recorder(RecordSettings settings, Frontend frontend)
     : is_waiting(settings.first_iteration >= 0),
       settings_(std::move(settings)),
       frontend_(std::move(frontend)),
-      store_(settings_.out, {settings_.neighbours.begin(), settings_.neighbours.end()}) {}
+      tensors_(settings_) {}
 
 std::unique_ptr<Recorder> Recorder::from_environment(Frontend frontend) {
   const char* text = std::getenv(kSettingsVariable);
@@ -73,11 +64,7 @@ auto Recorder::with_log(const Action& action) {
 void Recorder::open() {
   std::tie(rank_, world_) = frontend_.rank_and_world();
   log_.emplace(settings_.out, rank_, world_);
-  if (!settings_.baseline.empty()) {
-    const auto baseline_log = settings_.baseline / log_->file().filename();
-    baseline_.emplace(Run{.store = TensorStore(settings_.baseline), .world = world_, .ranks = {}});
-    baseline_->ranks.push_back(std::filesystem::exists(baseline_log) ? read_log(baseline_log) : RankLog{});
-  }
+  tensors_.open_baseline(log_->file().filename(), world_);
   for (const auto& [name, detail] : early_facts_) {
     append("fact", {{"name", name}, {"detail", detail}});
   }
@@ -91,7 +78,10 @@ void Recorder::append(const char* kind, json fields) {
       if (postponed_.empty()) {
         log_->append(fields);
       } else {
-        postponed_.emplace_back([this, fields] { log_->append(fields); });
+        postponed_.emplace_back([this, fields] {
+          log_->append(fields);
+          return false;
+        });
       }
     });
   }
@@ -109,74 +99,39 @@ bool Recorder::append_tensor(Role role, const std::string& key, json fields, con
       return false;
     }
     fields.update({{"event", "tensor"}, {"round", logged_iteration()}});
-    if (settings_.delay == StreamDelay::kNone || !values.snapshot) {
-      return write_tensor(role, key, std::move(fields), values, series);
-    }
-    postponed_.emplace_back([=, this, copy = LocalTensor{values.snapshot(), values.elements, values.placement}] {
-      write_tensor(role, key, fields, copy, series);
-    });
-    unread_elements_ += values.elements;
-    if (unread_elements_ > tuning::kMaxUnreadElements) {
+    TensorToWrite tensor = tensors_.begin(role, key, std::move(fields), values, series);
+    // Once one tensor waits on its device, so do those after it.
+    const bool waits = settings_.delay != StreamDelay::kNone || tensor.hash_on_device || !postponed_.empty();
+    if (!waits || !values.snapshot) {
       write_postponed();
+      return write_tensor(tensor);
     }
-    return false;
+    tensor.to_host = tensor.to_host ? values.snapshot() : nullptr;
+    unread_elements_ += tensor.to_host ? values.elements : 0;
+    postponed_.emplace_back([this, copy = std::move(tensor)] { return write_tensor(copy); });
+    return unread_elements_ > tuning::kMaxUnreadElements && write_postponed();
   });
 }
 
-void Recorder::write_postponed() {
+bool Recorder::write_postponed() {
   unread_elements_ = 0;
-  for (std::function<void()>& write : std::exchange(postponed_, {})) {
-    std::exchange(write, nullptr)();
+  bool has_written = false;
+  for (std::function<bool()>& write : std::exchange(postponed_, {})) {
+    has_written |= std::exchange(write, nullptr)();
   }
+  return has_written;
 }
 
-bool Recorder::write_tensor(Role role, const std::string& key, json fields, const LocalTensor& values,
-                            const std::string& series) {
-  const tensor::TensorView view = values.to_host();
-  const std::string hash = hash_of(view);
-  const std::string logged_key = as_logged(key);
-  if (std::exchange(hash_by_key_[series.empty() ? logged_key : series], hash) == hash) {
-    return false;
-  }
-  fields.update({{"key", key}, {"role", role.name()}, {"time", base::unix_seconds()}});
-  fields.update({{"dtype", tensor::code_of(view.dtype)}, {"shape", view.shape}, {"hash", hash}});
-  if (values.placement) {
-    fields["placement"] = *values.placement;
-  }
-  if (role == Role::kGradient && is_zero(view)) {
-    fields["zero"] = true;
-  } else if (role == Role::kUpdated && !baseline_ &&
-             is_still(as_logged(initial_weight_key(fields.at("model"), fields.at("name"))), view)) {
-    fields["still"] = true;
-  }
-  if (!baseline_) {
-    if (!settings_.scouting || role == Role::kInitial) {
-      store_.add(hash, view);
-    }
-  } else if (const TensorEvent* reference = baseline_->ranks.front().find(logged_key);
-             reference != nullptr && !reference->hash.empty() && reference->shape == view.shape) {
-    const auto error =
-        reference->hash == hash ? tensor::Distance{} : tensor::distance(view, baseline_->open(*reference));
-    fields["distance"] = {{"error2", error.error2},
-                          {"row_error2", error.row_error2},
-                          {"drift", error.drift},
-                          {"non_finite", error.non_finite}};
-  }
-  log_->append(fields);
-  return true;
+bool Recorder::flush() {
+  return settings_.delay == StreamDelay::kNone && !postponed_.empty() && with_log([&] { return write_postponed(); });
 }
 
-// Whether an updated weight is still within rounding of its initial value. One that has moved is not compared again.
-bool Recorder::is_still(const std::string& initial_key, const tensor::TensorView& weight) {
-  if (moved_weights_.contains(initial_key) || !hash_by_key_.contains(initial_key)) {
-    return false;
+bool Recorder::write_tensor(const TensorToWrite& tensor) {
+  const std::optional<json> event = tensors_.write(tensor);
+  if (event) {
+    log_->append(*event);
   }
-  const auto initial = store_.open(hash_by_key_[initial_key]);
-  if (initial.shape == weight.shape && !tuning::is_real_change(tensor::distance(weight, initial), weight.dtype)) {
-    return true;
-  }
-  moved_weights_.insert(initial_key);
-  return false;
+  return event.has_value();
 }
 
 // ---- Iterations, globs and caps
@@ -254,14 +209,26 @@ bool Recorder::stops_looking_ahead(std::int64_t owner, bool training) {
                   : count(Counter::kEvaluation, owner) > tuning::kMaxIdlePasses;
 }
 
-void Recorder::require_space(std::uintmax_t bytes, std::uintmax_t trained_bytes) {
-  with_log([&] {
-    if (!baseline_) {
-      // Each step stores a gradient and an updated weight. How many a program takes to its end is not known.
-      const int steps = settings_.to_end ? 1 : settings_.steps - settings_.first_step;
-      check::require_space(settings_.out, bytes + (settings_.scouting ? 0 : 2 * trained_bytes * steps));
+void Recorder::expect_weights(const std::vector<LocalTensor>& trained, const std::vector<LocalTensor>& frozen) {
+  std::uintmax_t bytes = 0;
+  for (const auto* weights : {&trained, &frozen}) {
+    for (const LocalTensor& weight : *weights) {
+      tensors_.note_weights((weight.placement ? tensor::numel_of(weight.placement->whole) : weight.elements) *
+                            tensor::size_of(weight.dtype));
     }
-  });
+  }
+  std::ranges::for_each(frozen, [&](const LocalTensor& weight) { bytes += tensors_.bytes_of(Role::kInitial, weight); });
+  for (const LocalTensor& weight : trained) {
+    bytes += tensors_.bytes_of(Role::kInitial, weight);
+    bytes_of_step_ += tensors_.bytes_of(Role::kGradient, weight) + tensors_.bytes_of(Role::kUpdated, weight);
+  }
+  require_space_for_steps(bytes);
+}
+
+// How many steps a program takes to its end is not known.
+void Recorder::require_space_for_steps(std::uintmax_t other_bytes) {
+  const int steps = settings_.to_end ? 1 : settings_.steps - settings_.first_step;
+  with_log([&] { require_space(settings_.out, other_bytes + (bytes_of_step_ * steps)); });
 }
 
 // ---- Observations
@@ -297,10 +264,22 @@ void Recorder::end_call(const ActiveCall& call, const std::string& type, const s
     fields["evaluates"] = call.evaluates;
   }
   append("call", std::move(fields));
+  if (call.parent < 0 && !call.mark) {
+    flush();
+    if (const std::uintmax_t bytes = std::exchange(bytes_of_pass_, 0);
+        grad && !std::exchange(has_seen_training_pass_, true)) {
+      bytes_of_step_ += bytes;
+      require_space_for_steps(0);
+    }
+  }
 }
 
 void Recorder::record_activation(Role role, const ActiveCall& call, const std::string& slot, const LocalTensor& values,
                                  bool computed) {
+  if (!has_seen_training_pass_) {
+    bytes_of_pass_ +=
+        tensors_.bytes_of(role, values) + (computed ? tensors_.bytes_of(Role::kOutputGradient, values) : 0);
+  }
   append_tensor(role, fmt::format("{}/{}/{}", call.key, role.name(), slot),
                 {{"model", call.model}, {"name", call.name}, {"call", call.id}, {"slot", slot}, {"computed", computed}},
                 values);
@@ -314,7 +293,7 @@ void Recorder::record_backward(const ActiveCall& call, const std::string& source
 
 void Recorder::record_output_gradient(const ActiveCall& call, const std::string& slot, const LocalTensor& values,
                                       bool is_in_loss) {
-  if (values.elements <= tuning::kMaxOutputGradientElements && settings_.noise_seed == 0) {
+  if (settings_.noise_seed == 0) {
     const json fields = is_in_loss ? json{{"name", call.name}, {"held", true}} : json{{"name", call.name}};
     append_tensor(Role::kOutputGradient, fmt::format("{}/output/{}/gradient", call.key, slot), fields, values);
   }
@@ -400,6 +379,7 @@ void Recorder::record_step(const std::string& kind, const std::optional<std::vec
     fields["hyperparameters"] = hyperparameters;
   }
   append("step", std::move(fields));
+  flush();
 }
 
 void Recorder::record_unstepped(const std::vector<std::string>& optimizers) {
@@ -431,6 +411,9 @@ void Recorder::record_epoch_end(const std::string& batch) { append("batch", {{"i
 void Recorder::note_fact(const std::string& name, const std::string& detail) {
   if (!logged_once_.insert(std::vector<std::string>{"fact", name}).second) {
     return;
+  }
+  if (name == facts::kDataParallel) {
+    tensors_.note_own_samples();
   }
   if (frontend_.is_python && !log_) {
     early_facts_.emplace_back(name, detail);

@@ -3,8 +3,8 @@
 #include <functional>
 #include <memory>
 #include <tuple>
-#include <unordered_set>
 
+#include "check/record/tensor_writer.hpp"
 #include "check/trace/reader.hpp"
 #include "check/trace/settings.hpp"
 #include "check/trace/writer.hpp"
@@ -20,15 +20,6 @@ struct Frontend {
   std::function<std::pair<int, int>()> rank_and_world;
   /// Must end the process after a failed write: the program might catch an exception and leave a hole in its trace.
   std::function<void(const std::string& message)> fail;
-};
-
-/// This rank's part of a tensor. `to_host` is called only if the values are needed, and owns the memory it returns.
-struct LocalTensor {
-  std::function<tensor::TensorView()> to_host;
-  std::int64_t elements = 0;
-  std::optional<Placement> placement{};
-  /// If set, copies the values without waiting for their device, and returns a `to_host` for the copy.
-  std::function<std::function<tensor::TensorView()>()> snapshot{};
 };
 
 /// A module call in progress. The frontend sets its flags before `end_call`.
@@ -84,8 +75,11 @@ class Recorder {
   bool stops_at_pass(std::int64_t owner, bool has_trained);
   /// Counts a call made while looking ahead. Returns whether the program has run too long without ending.
   bool stops_looking_ahead(std::int64_t owner, bool training);
-  /// Fails unless the disk has room for initial weights of `bytes`, and for all steps of the trained ones among them.
-  void require_space(std::uintmax_t bytes, std::uintmax_t trained_bytes);
+  /// Announces the initial weights that follow, by whose size small tensors are told from large ones. Fails unless the
+  /// disk has room for them, and for all steps of the `trained` ones.
+  void expect_weights(const std::vector<LocalTensor>& trained, const std::vector<LocalTensor>& frozen);
+  /// Logs the tensors that are still on their devices, unless streams are delayed. Returns whether any had changed.
+  bool flush();
 
   // ---- Observations. A tensor is not logged again while its key has the same bits.
 
@@ -167,16 +161,14 @@ class Recorder {
   /// Logs nothing if the last tensor of `series`, which by default is `key`, had the same bits.
   bool append_tensor(Role role, const std::string& key, nlohmann::json fields, const LocalTensor& values,
                      const std::string& series = "");
-  bool write_tensor(Role role, const std::string& key, nlohmann::json fields, const LocalTensor& values,
-                    const std::string& series);
-  void write_postponed();
-  bool is_still(const std::string& initial_key, const tensor::TensorView& weight);
+  bool write_tensor(const TensorToWrite& tensor);
+  bool write_postponed();
+  void require_space_for_steps(std::uintmax_t other_bytes);
 
   RecordSettings settings_;
   Frontend frontend_;
-  TensorStore store_;
+  TensorWriter tensors_;
   std::optional<EventLog> log_;
-  std::optional<Run> baseline_;
   int rank_ = 0;
   int world_ = 1;
   int iteration_ = 0;
@@ -188,9 +180,10 @@ class Recorder {
   std::map<std::tuple<Counter, std::int64_t, std::string>, int> counts_;  ///< Of this iteration.
   std::set<std::vector<std::string>> logged_once_;
   std::vector<std::pair<std::string, std::string>> early_facts_;
-  std::unordered_map<std::string, std::string> hash_by_key_;
-  std::unordered_set<std::string> moved_weights_;
-  std::vector<std::function<void()>> postponed_;  ///< The writes that would have waited for a delayed stream.
+  std::vector<std::function<bool()>> postponed_;  ///< The writes that would have waited for a device.
+  std::uintmax_t bytes_of_step_ = 0;  ///< What a step is known to store: gradients, weights and the first pass.
+  bool has_seen_training_pass_ = false;
+  std::uintmax_t bytes_of_pass_ = 0;
   std::int64_t unread_elements_ = 0;
 };
 

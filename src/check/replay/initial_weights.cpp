@@ -119,7 +119,7 @@ json assemble_weights(const Comparison& comparison, const std::filesystem::path&
   std::filesystem::create_directories(folder);
   json files = json::object();
   for (const TensorPair& pair : comparison.pairs) {
-    if (pair.phase != Phase::kInit || pair.total.same_bits) {
+    if (pair.phase != Phase::kInit || pair.total.same_bits || !pair.can_assemble()) {
       continue;
     }
     // Of differing copies the reference takes the lowest rank's, so the others are then compared with that one.

@@ -13,7 +13,8 @@ nlohmann::json plan_restarts(const Comparison& comparison, const std::filesystem
   const TensorStore store(folder, {trace});
   nlohmann::json plan = nlohmann::json::object();
   for (const TensorPair& pair : comparison.pairs) {
-    if (pair.phase != Phase::kUpdate || !pair.covered || pair.alignment == Alignment::kGuessed) {
+    if (pair.phase != Phase::kUpdate || !pair.covered || pair.alignment == Alignment::kGuessed ||
+        !pair.can_assemble()) {
       continue;
     }
     Shards shards;

@@ -23,8 +23,7 @@ double change_in(const Run& other, const Run& usual, int rank, const TensorEvent
   if (same->shape != event.shape) {
     return HUGE_VAL;
   }
-  const tensor::Distance distance = tensor::distance(other.open(*same), usual.open(event));
-  return distance.non_finite > 0 ? HUGE_VAL : ratio_to(std::sqrt(distance.error2), std::sqrt(distance.expected2));
+  return relative_size(distance_between({&other, nullptr, same}, {&usual, nullptr, &event}));
 }
 
 std::optional<FirstChange> first_on_rank(const Run& usual, const RankLog& log, const Run& changed, const Run* again) {

@@ -60,9 +60,9 @@ std::vector<Copies> find_copies(const Run& run, const Run* alone) {
 
 // Whether the gradient is the rank's own, up to a factor, so that nothing from other ranks is in it.
 bool is_own_gradient(const RecordedTensor& gradient) {
-  const tensor::Tensor values = gradient.open();
-  const std::int64_t stride = own_gradient_stride(values.numel());
-  std::vector<double> own((values.numel() + stride - 1) / stride);
+  const std::int64_t elements = tensor::numel_of(whole_shape(*gradient.event));
+  const std::int64_t stride = own_gradient_stride(elements);
+  std::vector<double> own((elements + stride - 1) / stride);
   for (const TensorEvent* event : gradient.log->with_role(Role::kOwnGradient)) {
     if (path_of(*event) == path_of(*gradient.event) && event->iteration == gradient.event->iteration &&
         tensor::numel_of(event->shape) == std::ssize(own)) {
@@ -75,12 +75,12 @@ bool is_own_gradient(const RecordedTensor& gradient) {
   double product = 0;
   double own2 = 0;
   double values2 = 0;
-  for (std::int64_t i = 0; i < std::ssize(own); ++i) {
-    product += own[i] * values.at(i * stride);
-    own2 += own[i] * own[i];
-    values2 += std::pow(values.at(i * stride), 2);
+  for (const auto& [number, value] : sampled_elements(gradient)) {
+    product += own[number] * value;
+    own2 += own[number] * own[number];
+    values2 += value * value;
   }
-  return product * product > (1 - std::pow(tuning::rule_limit(values.dtype), 2)) * own2 * values2;
+  return product * product > (1 - std::pow(tuning::rule_limit(gradient.event->dtype), 2)) * own2 * values2;
 }
 
 std::optional<report::Finding> compare_copies(const Copies& copies, Role role, int iteration, RuleResults& results) {
@@ -185,11 +185,8 @@ std::optional<report::Finding> find_non_finite(const Run& run) {
       if ((!is_output && event.role != Role::kGradient) || event.hash.empty() || !tensor::is_floating(event.dtype)) {
         continue;
       }
-      const tensor::Tensor values = run.open(event);
-      std::int64_t count = 0;
-      for (std::int64_t i = 0; i < values.numel(); ++i) {
-        count += (is_output ? std::isnan(values.at(i)) : !std::isfinite(values.at(i))) ? 1 : 0;
-      }
+      const auto [nans, above, below] = run.values(event).non_finite();
+      const std::int64_t count = nans + (is_output ? 0 : above + below);
       if (count == 0) {
         continue;
       }
@@ -211,7 +208,7 @@ std::optional<report::Finding> find_non_finite(const Run& run) {
 bool has_non_finite_gradient(const Run& run) {
   return std::ranges::any_of(run.ranks, [&](const RankLog& log) {
     return std::ranges::any_of(log.with_role(Role::kGradient), [&](const TensorEvent* event) {
-      return !event->hash.empty() && tensor::distance(run.open(*event), run.open(*event)).expected_non_finite > 0;
+      return !event->hash.empty() && std::ranges::max(run.values(*event).non_finite()) > 0;
     });
   });
 }

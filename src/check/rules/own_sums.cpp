@@ -95,11 +95,8 @@ class OwnSum {
     const std::int64_t stride = own_gradient_stride(tensor::numel_of(whole));
     Elements elements((tensor::numel_of(whole) + stride - 1) / stride, NAN);
     for (const RecordedTensor& gradient : gradients) {
-      const tensor::Tensor values = gradient.open();
-      for (const tensor::Span& span : declared_overlap(*gradient.event, TensorEvent{.shape = whole})) {
-        for (std::int64_t i = (span.expected + stride - 1) / stride; i * stride < span.expected + span.count; ++i) {
-          elements[i] = values.at(span.actual + (i * stride) - span.expected);
-        }
+      for (const auto& [number, value] : sampled_elements(gradient)) {
+        elements[number] = value;
       }
     }
     return elements;

@@ -19,12 +19,32 @@ bool is_pipeline(const Run& run) {
   });
 }
 
+double relative_size(const tensor::Distance& error) {
+  return error.non_finite > 0 ? HUGE_VAL : ratio_to(std::sqrt(error.error2), std::sqrt(error.expected2));
+}
+
 double relative_distance(const Run& run, const TensorEvent& first, const TensorEvent& second) {
-  if (first.hash == second.hash) {
-    return 0;
+  return relative_size(distance_between({&run, nullptr, &first}, {&run, nullptr, &second}));
+}
+
+std::vector<std::pair<std::int64_t, double>> sampled_elements(const RecordedTensor& gradient) {
+  const tensor::Shape& whole = whole_shape(*gradient.event);
+  const std::int64_t stride = own_gradient_stride(tensor::numel_of(whole));
+  const StoredValues values = gradient.values();
+  std::vector<std::pair<std::int64_t, double>> elements;
+  if (values.sketch) {
+    for (const auto& [number, local] : values.sketch->frame.sampled(stride)) {
+      elements.emplace_back(number, values.sketch->sample.at(elements.size()));
+    }
+    return elements;
   }
-  const tensor::Distance distance = tensor::distance(run.open(first), run.open(second));
-  return distance.non_finite > 0 ? HUGE_VAL : ratio_to(std::sqrt(distance.error2), std::sqrt(distance.expected2));
+  const tensor::TensorView all = values.some_elements();
+  for (const tensor::Span& span : declared_overlap(*gradient.event, TensorEvent{.shape = whole})) {
+    for (std::int64_t i = (span.expected + stride - 1) / stride; i * stride < span.expected + span.count; ++i) {
+      elements.emplace_back(i, all.at(span.actual + (i * stride) - span.expected));
+    }
+  }
+  return elements;
 }
 
 std::vector<int> minority_of(const std::map<int, std::string>& value_by_rank) {

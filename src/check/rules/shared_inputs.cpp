@@ -95,7 +95,7 @@ bool follows_samples(const Run& run, const RankLog& log, const TensorEvent& outp
            std::equal(output.shape.begin(), output.shape.end() - 1, input->shape.begin());
   };
   return output.shape.size() > 1 && std::ranges::any_of(log.data_inputs(), has_same_samples) &&
-         count_distinct(hash_slices(run.open(output), 0)) > 1;
+         count_distinct(hash_slices(whole_or_row_sums({&run, &log, &output}), 0)) > 1;
 }
 
 }  // namespace

@@ -51,8 +51,8 @@ std::set<ModulePath> with_real_gradients(const Run& run) {
   for (const RankLog& log : run.ranks) {
     for (const TensorEvent* event : log.with_role(Role::kGradient)) {
       if (!event->hash.empty() && !event->zero && sizes[path_of(*event)] == 0) {
-        const tensor::Distance own = tensor::distance(run.open(*event), run.open(*event));
-        sizes[path_of(*event)] = std::sqrt(own.expected2 / static_cast<double>(own.count));
+        sizes[path_of(*event)] =
+            std::sqrt(run.values(*event).squared_norm() / static_cast<double>(tensor::numel_of(event->shape)));
       }
     }
   }

@@ -10,15 +10,8 @@ namespace {
 
 // The recorder has filled unwritten memory with NaN, which reaches an output if anything reads it.
 bool has_read_unwritten_memory(const Run& run, const RankLog& log) {
-  return std::ranges::any_of(log.with_role(Role::kOutput), [&](const TensorEvent* event) {
-    const tensor::Tensor values = run.open(*event);
-    for (std::int64_t i = 0; i < values.numel(); ++i) {
-      if (std::isnan(values.at(i))) {
-        return true;
-      }
-    }
-    return false;
-  });
+  return std::ranges::any_of(log.with_role(Role::kOutput),
+                             [&](const TensorEvent* event) { return run.values(*event).non_finite()[0] > 0; });
 }
 
 }  // namespace

@@ -103,9 +103,11 @@ void from_json(const json& json, TensorEvent& event) {
   event.still = json.value("still", false);
   event.origin = json.value("origin", "");
   event.hash = json.value("hash", "");
+  event.sketch = json.value("sketch", "");
+  event.is_whole = event.sketch.empty() || json.value("whole", false);
   event.time = json.value("time", 0.0);
-  // The hash becomes a file name.
-  if (event.hash.find_first_not_of("0123456789abcdef") != std::string::npos) {
+  // Both become file names.
+  if ((event.hash + event.sketch).find_first_not_of("0123456789abcdef") != std::string::npos) {
     throw base::Error("a hash is not hexadecimal");
   }
   if (event.hash.empty() && event.role != Role::kGradient) {

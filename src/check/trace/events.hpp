@@ -115,8 +115,10 @@ struct TensorEvent {
   std::string origin;     ///< For an initial weight: the fingerprint of the random draw that it comes from.
   tensor::DType dtype = tensor::DType::kF32;
   tensor::Shape shape;
-  std::string hash;  ///< Empty for a gradient that is None.
-  double time = 0;   ///< Unix seconds.
+  std::string hash;      ///< Empty for a gradient that is None.
+  std::string sketch;    ///< The name of the sketch in the store. Empty if the tensor is only stored whole.
+  bool is_whole = true;  ///< The store has all its elements.
+  double time = 0;       ///< Unix seconds.
   std::optional<Placement> placement;
   std::optional<tensor::Distance> distance;  ///< From the reference, in a noise run that keeps no tensors.
 };

@@ -8,6 +8,7 @@
 
 #include "base/error.hpp"
 #include "base/json_lines.hpp"
+#include "check/trace/sketch_file.hpp"
 #include "check/trace/writer.hpp"
 
 namespace rankwise::check {
@@ -126,12 +127,31 @@ int RankLog::step_of(int iteration) const {
   return found != steps.end() ? found->step : (steps.empty() ? 0 : steps.back().step + 1);
 }
 
+bool Run::want_whole(const TensorEvent& event) const {
+  if (!has_whole(event)) {
+    wanted.push_back(&event);
+  }
+  return has_whole(event);
+}
+
 tensor::Tensor Run::open(const TensorEvent& event) const {
-  tensor::Tensor tensor = store.open(event.hash);
+  if (!has_whole(event)) {
+    throw base::Error(fmt::format("the trace has only a sketch of {}", event.key));
+  }
+  const fs::path file = event.is_whole ? store.file_of(event.hash) : fetched.at(event.hash);
+  tensor::Tensor tensor = open_stored_tensor(file);
   if (tensor.dtype != event.dtype || tensor.shape != event.shape) {
-    throw base::Error(store.file_of(event.hash).string() + " does not hold the tensor that the trace describes");
+    throw base::Error(file.string() + " does not hold the tensor that the trace describes");
   }
   return tensor;
+}
+
+StoredValues Run::values(const TensorEvent& event) const {
+  StoredValues values{.shape = event.shape, .whole = has_whole(event) ? std::optional(open(event)) : std::nullopt};
+  if (!event.sketch.empty()) {
+    values.sketch = open_sketch(store, event);
+  }
+  return values;
 }
 
 const RankLog* Run::rank(int number) const {

@@ -5,6 +5,7 @@
 
 #include "check/trace/events.hpp"
 #include "check/trace/store.hpp"
+#include "check/trace/values.hpp"
 
 // Reads the logs of a trace. Tensors stay on disk until they are opened.
 namespace rankwise::check {
@@ -48,8 +49,19 @@ struct Run {
   int world = 1;
   std::vector<RankLog> ranks;  ///< By rank. A rank that logged nothing is left out.
 
-  /// Throws Error if the file is missing, damaged or not what the event describes.
+  /// By hash, the files in which a repeat of the run has stored whole what this trace only has a sketch of.
+  std::map<std::string, std::filesystem::path> fetched{};
+  /// The sketched tensors that have been asked for whole, in that order, for a repeat to fetch.
+  mutable std::vector<const TensorEvent*> wanted{};
+
+  [[nodiscard]] bool has_whole(const TensorEvent& event) const {
+    return event.is_whole || fetched.contains(event.hash);
+  }
+  /// As has_whole, and adds the event to `wanted` if that is false.
+  bool want_whole(const TensorEvent& event) const;
+  /// The next two throw Error if a file is missing, damaged or not what the event describes. `open` needs has_whole.
   [[nodiscard]] tensor::Tensor open(const TensorEvent& event) const;
+  [[nodiscard]] StoredValues values(const TensorEvent& event) const;
   [[nodiscard]] const RankLog* rank(int number) const;
 
   /// The detail of a fact, from the lowest rank that noted it.

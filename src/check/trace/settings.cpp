@@ -11,7 +11,8 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RecordSettings, out, steps, noise_seed, noise
                                    threads, keep_dropout, same_seed, synchronous, loss_factor, loss_scale, spawns,
                                    eager, scouting, looks_ahead, never_trains, feeds_rules, device, cache, to_end,
                                    short_epochs, overwritten_buffers, stops_after_checkpoint, ignored_saves,
-                                   first_iteration, first_step, check_began, keep_kernels, delay, delay_seconds)
+                                   first_iteration, first_step, check_began, keep_kernels, delay, delay_seconds, whole,
+                                   sketches_all)
 
 std::string to_text(const RecordSettings& settings) {
   const auto path_or_null = [](const std::filesystem::path& path) { return path.empty() ? json() : json(path); };
@@ -34,6 +35,25 @@ RecordSettings parse_record_settings(const std::string& text) {
   }
   settings.unclipped_iteration = fields.at("unclipped_round");
   return settings;
+}
+
+json conditions_of(const RecordSettings& settings) {
+  const json all = settings;
+  json conditions;
+  for (const char* name :
+       {"to_end", "keep_dropout", "keep_kernels", "include", "exclude", "same_seed", "loss_scale", "never_trains"}) {
+    conditions[name] = all.at(name);
+  }
+  return conditions;
+}
+
+void adopt_conditions(const json& conditions, RecordSettings& settings) {
+  json all = settings;
+  const json own = conditions_of(settings);
+  for (const auto& [name, value] : own.items()) {
+    all[name] = conditions.contains(name) ? conditions[name] : value;
+  }
+  all.get_to(settings);
 }
 
 }  // namespace rankwise::check

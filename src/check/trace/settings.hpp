@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <nlohmann/json_fwd.hpp>
 #include <optional>
 #include <string>
 #include <vector>
@@ -25,7 +26,10 @@ struct RecordSettings {
   std::vector<std::string> neighbours;  ///< Traces whose tensor files are hard-linked instead of written again.
   std::vector<std::string> include;
   std::vector<std::string> exclude;
-  int threads = 0;  ///< 0 leaves PyTorch's choice.
+  /// Keys of tensors that are stored whole beside their sketches. A key may be a glob.
+  std::vector<std::string> whole;
+  bool sketches_all = false;  ///< For tests: sketch every matrix, however small.
+  int threads = 0;            ///< 0 leaves PyTorch's choice.
   bool keep_dropout = false;
   bool keep_kernels =
       false;  ///< Leave TF32, cuDNN's benchmarking and nondeterministic kernels as the program has them.
@@ -62,6 +66,10 @@ struct RecordSettings {
 };
 
 inline constexpr const char* kSettingsVariable = "RANKWISE_RECORD";
+
+/// The settings that go into Manifest::conditions, and the reverse.
+nlohmann::json conditions_of(const RecordSettings& settings);
+void adopt_conditions(const nlohmann::json& conditions, RecordSettings& settings);
 
 std::string to_text(const RecordSettings& settings);
 RecordSettings parse_record_settings(const std::string& text);

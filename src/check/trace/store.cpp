@@ -6,6 +6,8 @@
 #define XXH_INLINE_ALL
 #include <xxhash.h>
 
+#include <algorithm>
+
 #include "base/error.hpp"
 
 namespace rankwise::check {
@@ -28,17 +30,17 @@ std::string hash_of(const tensor::TensorView& tensor) {
 
 std::filesystem::path TensorStore::file_of(const std::string& hash) const { return file_in(trace_, hash); }
 
-void TensorStore::add(const std::string& hash, const tensor::TensorView& tensor) const {
+bool TensorStore::has(const std::string& hash) const {
   const auto file = file_of(hash);
-  if (::access(file.c_str(), F_OK) == 0) {
-    return;
+  return ::access(file.c_str(), F_OK) == 0 || std::ranges::any_of(neighbours_, [&](const auto& neighbour) {
+           return ::link(file_in(neighbour, hash).c_str(), file.c_str()) == 0 || errno == EEXIST;
+         });
+}
+
+void TensorStore::add(const std::string& hash, const tensor::TensorView& tensor) const {
+  if (!has(hash)) {
+    tensor::write_safetensors(file_of(hash), kTensorName, tensor);
   }
-  for (const auto& neighbour : neighbours_) {
-    if (::link(file_in(neighbour, hash).c_str(), file.c_str()) == 0 || errno == EEXIST) {
-      return;
-    }
-  }
-  tensor::write_safetensors(file, kTensorName, tensor);
 }
 
 tensor::Tensor TensorStore::open(const std::string& hash) const { return open_stored_tensor(file_of(hash)); }

@@ -12,7 +12,7 @@ namespace rankwise::check {
 /// A 128-bit hash of the dtype, the shape and the bytes, in hexadecimal.
 std::string hash_of(const tensor::TensorView& tensor);
 
-/// The tensors of one trace, each in a file named by its hash, so that equal ones are kept once.
+/// The tensors and sketches of one trace, each in a file named by its hash, so that equal ones are kept once.
 /// Any number of processes may add to it at once.
 class TensorStore {
  public:
@@ -21,6 +21,8 @@ class TensorStore {
       : trace_(std::move(trace)), neighbours_(std::move(neighbours)) {}
 
   void add(const std::string& hash, const tensor::TensorView& tensor) const;
+  /// Whether the store has the file of that name, if need be by a new link to a neighbour's.
+  [[nodiscard]] bool has(const std::string& hash) const;
   [[nodiscard]] tensor::Tensor open(const std::string& hash) const;
   [[nodiscard]] std::filesystem::path file_of(const std::string& hash) const;
 

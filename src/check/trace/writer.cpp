@@ -16,7 +16,7 @@ namespace {
 namespace fs = std::filesystem;
 using nlohmann::json;
 
-constexpr int kTraceVersion = 1;
+constexpr int kTraceVersion = 2;
 constexpr const char* kFormat = "rankwise-trace";
 constexpr const char* kManifest = "manifest.json";
 constexpr const char* kTemporaryPrefix = ".manifest-";
@@ -35,11 +35,9 @@ void write_manifest(const fs::path& folder, const Manifest& manifest) {
     base::throw_errno("cannot write to " + folder.string());
   }
   try {
-    const json text{{"format", kFormat},
-                    {"version", kTraceVersion},
-                    {"command", manifest.command},
-                    {"steps", manifest.steps},
-                    {"noise_seed", manifest.noise_seed}};
+    const json text{
+        {"format", kFormat},       {"version", kTraceVersion},          {"command", manifest.command},
+        {"steps", manifest.steps}, {"noise_seed", manifest.noise_seed}, {"conditions", manifest.conditions}};
     base::write_all(fd.get(), line_of(text), "cannot write to " + folder.string());
     fs::rename(temporary, folder / kManifest);
   } catch (...) {
@@ -92,7 +90,10 @@ Manifest read_manifest(const fs::path& folder) {
       throw base::Error(fmt::format("{} has trace version {}, and this Rankwise reads up to {}; upgrade it",
                                     file.string(), version, kTraceVersion));
     }
-    return {.command = text.at("command"), .steps = text.at("steps"), .noise_seed = text.at("noise_seed")};
+    return {.command = text.at("command"),
+            .steps = text.at("steps"),
+            .noise_seed = text.at("noise_seed"),
+            .conditions = text.value("conditions", json())};
   } catch (const json::exception& error) {
     throw base::Error(fmt::format("{} is not the manifest of a Rankwise trace: {}", file.string(), error.what()));
   }

@@ -2,7 +2,7 @@
 
 #include <cstdint>
 #include <filesystem>
-#include <nlohmann/json_fwd.hpp>
+#include <nlohmann/json.hpp>
 #include <string>
 #include <vector>
 
@@ -20,7 +20,13 @@ struct Manifest {
   int steps = 0;
   std::int64_t noise_seed = 0;  ///< 0 outside a noise run.
 
-  bool operator==(const Manifest&) const = default;
+  /// The rest of what another run must share to be compared with this one. Null in version 1.
+  nlohmann::json conditions{};
+
+  /// Whether the two are recordings of one program.
+  bool operator==(const Manifest& other) const {
+    return std::tie(command, steps, noise_seed) == std::tie(other.command, other.steps, other.noise_seed);
+  }
 };
 
 /// Makes `folder` a trace, or joins the ranks that already did. Throws Error if it holds other files, or a

@@ -69,7 +69,9 @@ class Session {
       }
     }
     for (const NamedParameter& named : selected_parameters(root, /*trained_only=*/false)) {
-      recorder_.record_initial_weight(model, named.name, named.aliases, local_part(named, named.parameter->values()));
+      const check::LocalTensor values = local_part(named, named.parameter->values());
+      recorder_.expect_weights({values}, {});
+      recorder_.record_initial_weight(model, named.name, named.aliases, values);
     }
     return names_[root.module.get()].second;
   }

@@ -40,19 +40,6 @@ std::optional<double> find_factor(const Distance& error, double limit) {
   return error.count < 2 || std::abs(factor) < kMinLimit || !fits ? std::nullopt : std::optional(factor);
 }
 
-double find_multiple(const TensorView& actual, const TensorView& reference, std::span<const Span> spans,
-                     const Distance& error, const TensorView& other, double limit) {
-  Distance along{.error2 = error.error2};
-  for_each_element(actual, reference, spans, [&](std::int64_t index, double actual_value, double reference_value) {
-    const double value = other.at(index);
-    along.drift += (actual_value - reference_value) * value;
-    along.expected2 += value * value;
-  });
-  const bool fits =
-      along.expected2 > 0 && error.count > 2 && explains_error(residual2_after_factor(along), error, limit);
-  return fits ? along.drift / along.expected2 : 0;
-}
-
 bool fits_dtype(const TensorView& tensor, DType dtype, double factor) {
   std::int64_t non_zero = 0;
   for (std::int64_t i = 0, count = tensor.numel(); i < count; ++i) {
@@ -62,7 +49,7 @@ bool fits_dtype(const TensorView& tensor, DType dtype, double factor) {
     }
     non_zero += value != 0 ? 1 : 0;
   }
-  return non_zero >= std::min(kMinValuesForDtype, tensor.numel());
+  return non_zero > 0 && non_zero >= std::min(kMinValuesForDtype, tensor.numel());
 }
 
 bool is_rounded_to(DType dtype, const TensorView& actual, const Distance& error, int divisor) {

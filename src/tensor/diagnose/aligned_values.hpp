@@ -38,10 +38,6 @@ bool explains_error(double residual2, const Distance& error, double limit);
 /// best_factor(), if it accounts for `error` and is not zero.
 std::optional<double> find_factor(const Distance& error, double limit);
 
-/// The c for which `error` is c times `other`, which is laid out as the reference. 0 if there is none.
-double find_multiple(const TensorView& actual, const TensorView& reference, std::span<const Span> spans,
-                     const Distance& error, const TensorView& other, double limit);
-
 /// Whether every element times `factor` is a value of `dtype`, and too many are non-zero for that to be chance.
 bool fits_dtype(const TensorView& tensor, DType dtype, double factor = 1);
 

@@ -81,34 +81,40 @@ void ErrorProfile::add(const TensorView& actual, std::span<const Span> spans, st
   map_.shards.push_back(std::move(box));
 }
 
+std::optional<WrongSlices> find_wrong_slices(const std::vector<double>& errors2, double limit) {
+  const auto size = static_cast<double>(std::ranges::count_if(errors2, [](double error2) { return error2 >= 0; }));
+  std::vector<std::uint8_t> is_wrong;
+  double inside = 0;
+  double outside = 0;
+  for (const double error2 : errors2) {
+    is_wrong.push_back(error2 > limit * limit / size ? 1 : 0);
+    (is_wrong.back() != 0 ? inside : outside) += std::max(0.0, error2);
+  }
+  const Runs runs = runs_of({.last = std::ssize(errors2) - 1, .flags = std::move(is_wrong)});
+  const std::int64_t wrong = length_of(runs);
+  if (wrong == 0 || static_cast<double>(wrong) >= kMaxSlicesNamed * size || !(outside < inside * kMaxErrorOutside)) {
+    return std::nullopt;
+  }
+  const std::int64_t unnamed = length_of(std::span(runs).subspan(std::min(runs.size(), kMaxNamed)));
+  return WrongSlices{name_first_runs(runs) + (unnamed == 0 ? "" : fmt::format(" and {} more", unnamed)), wrong,
+                     outside == 0};
+}
+
 std::string ErrorProfile::describe(double limit) const {
   std::string text = "spread over the whole tensor";
-  double smallest = kMaxSlicesNamed;
+  std::int64_t fewest = reference_.numel();
   for (size_t dim = 0; dim < errors2_.size(); ++dim) {
-    const std::vector<double>& errors2 = errors2_[dim];
-    const auto size = static_cast<double>(std::max<size_t>(1, errors2.size()));
-    std::vector<std::uint8_t> is_wrong;
-    double inside = 0;
-    double outside = 0;
-    for (const double error2 : errors2) {
-      is_wrong.push_back(error2 > limit * limit / size ? 1 : 0);
-      (is_wrong.back() != 0 ? inside : outside) += error2;
-    }
-    const Runs runs = runs_of({.last = std::ssize(errors2) - 1, .flags = std::move(is_wrong)});
-    const std::int64_t wrong = length_of(runs);
-    if (const double part = static_cast<double>(wrong) / size;
-        wrong > 0 && part < smallest && outside < inside * kMaxErrorOutside) {
-      smallest = part;
+    const std::optional<WrongSlices> wrong = find_wrong_slices(errors2_[dim], limit);
+    const std::int64_t elements = wrong ? reference_.numel() / std::ssize(errors2_[dim]) * wrong->count : fewest;
+    if (wrong && elements < fewest) {
+      fewest = elements;
       const char* others = "within rounding";
-      if (outside == 0) {
-        others = is_zero_where_right(reference_, dim, errors2) ? "zero in both runs" : "identical";
+      if (wrong->is_rest_equal) {
+        others = is_zero_where_right(reference_, dim, errors2_[dim]) ? "zero in both runs" : "identical";
       }
       const std::string noun = slices_noun(dim, errors2_.size());
-      const std::int64_t unnamed = length_of(std::span(runs).subspan(std::min(runs.size(), kMaxNamed)));
-      text =
-          fmt::format("{}{} {}{} ({} of {} elements); the rest is {}", noun, std::isdigit(noun.back()) != 0 ? ":" : "",
-                      name_first_runs(runs), unnamed == 0 ? "" : fmt::format(" and {} more", unnamed),
-                      reference_.numel() / std::ssize(errors2) * wrong, reference_.numel(), others);
+      text = fmt::format("{}{} {} ({} of {} elements); the rest is {}", noun, std::isdigit(noun.back()) != 0 ? ":" : "",
+                         wrong->names, elements, reference_.numel(), others);
     }
   }
   return text;

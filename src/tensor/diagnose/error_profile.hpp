@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -12,6 +13,16 @@ namespace rankwise::tensor {
 
 /// "elements", "rows", "columns", or "slices of dimension 1".
 std::string slices_noun(size_t dim, size_t dims);
+
+struct WrongSlices {
+  std::string names;  ///< Such as "0-3, 7 and 12 more".
+  std::int64_t count = 0;
+  bool is_rest_equal = false;
+};
+
+/// The slices that are over their part of `limit`, if they leave out a good share of all and have nearly all the error.
+/// `errors2` has the squared error of each, or a negative number for one that was not compared.
+std::optional<WrongSlices> find_wrong_slices(const std::vector<double>& errors2, double limit);
 
 class ErrorProfile {
  public:
