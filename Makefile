@@ -3,7 +3,7 @@ SHELL := bash
 .SHELLFLAGS := -eu -o pipefail -c
 .NOTPARALLEL:
 .PHONY: all checker install mpi demo test test-quick test-slow test-sanitized test-download test-frameworks \
-	test-accelerator lint format bench fuzz clean
+	test-sketched test-slurm test-accelerator lint format bench fuzz clean
 
 PREFIX ?= /usr/local
 JOBS ?= $(shell nproc)
@@ -104,6 +104,14 @@ test-download: all
 
 test-frameworks: $(FRAMEWORKS_STAMP) checker
 	.venv/bin/python -m pytest -m frameworks -n $(PYTEST_JOBS) tests/frameworks
+
+# The checker's cases again, with every matrix stored as a sketch.
+test-sketched: $(TOOLS_STAMP) checker
+	RANKWISE_SKETCH_ALL=1 .venv/bin/python -m pytest -m 'slow or not slow' -n $(PYTEST_JOBS) tests/check/driver/test_cases.py
+
+test-slurm: $(TOOLS_STAMP) checker
+	@PATH=$$PATH:/usr/sbin command -v slurmd >/dev/null || { echo "This needs Slurm: on Debian, slurm-wlm." >&2; exit 1; }
+	.venv/bin/python -m pytest -m slurm
 
 # Builds nothing, so that it also runs where only a wheel is installed: make test-accelerator PYTHON=python3
 PYTHON ?= python3

@@ -9,6 +9,7 @@
 #include "check/record/clipping.hpp"
 #include "check/record/draws.hpp"
 #include "check/record/kept_reads.hpp"
+#include "check/record/step_recorder.hpp"
 #include "check/record/streams.hpp"
 #include "check/replay/joined_tensor.hpp"
 #include "check/replay/replay.hpp"
@@ -22,14 +23,48 @@ namespace {
 using PlacementFields = std::tuple<tensor::Shape, std::vector<std::vector<std::pair<std::int64_t, std::int64_t>>>, bool,
                                    std::vector<int>, double>;
 
-LocalTensor placed_tensor(const at::Tensor& data, const std::optional<PlacementFields>& fields) {
+std::optional<Placement> placement_of(const std::optional<PlacementFields>& fields) {
   if (!fields) {
-    return local_tensor(data);
+    return std::nullopt;
   }
   const auto& [whole, held, flat, summed_over, weight] = *fields;
   Placement placement{.whole = whole, .flat = flat, .summed_over = summed_over, .weight = weight};
   std::ranges::transform(held, std::back_inserter(placement.held), ranges_of);
-  return local_tensor(data, std::move(placement));
+  return placement;
+}
+
+LocalTensor placed_tensor(const at::Tensor& data, const std::optional<PlacementFields>& fields) {
+  return local_tensor(data, placement_of(fields));
+}
+
+void bind_step_recorder(py::module_& module) {
+  using Fields = std::optional<PlacementFields>;
+  py::enum_<Reduction>(module, "Reduction")
+      .value("UNKNOWN", Reduction::kUnknown)
+      .value("SUM", Reduction::kSum)
+      .value("BY_HOOK", Reduction::kByHook)
+      .value("LEFT_OUT", Reduction::kLeftOut);
+  py::class_<StepRecorder::Declared>(module, "Declared").def(py::init<std::string, int, Reduction>());
+  py::class_<StepRecorder>(module, "StepRecorder")
+      .def(py::init<const std::filesystem::path&, int, int>())
+      .def("add_input", &StepRecorder::add_input)
+      .def("add_output", &StepRecorder::add_output)
+      .def("begin_backward", &StepRecorder::begin_backward)
+      .def("add_own", &StepRecorder::add_own)
+      .def("add_reduced", [](StepRecorder& self, const std::string& key, const at::Tensor& data,
+                             const Fields& place) { self.add_reduced(key, data, placement_of(place)); })
+      .def("add_tensor",
+           [](StepRecorder& self, const std::string& key, const std::string& name, const at::Tensor& data,
+              const Fields& place, const StepRecorder::Declared& declared) {
+             self.add_tensor(key, name, data, placement_of(place), declared);
+           })
+      .def("add_gradient", [](StepRecorder& self, const at::Tensor& data,
+                              const Fields& place) { self.add_gradient(data, placement_of(place)); })
+      .def("add_state", &StepRecorder::add_state)
+      .def("end_step", [](StepRecorder& self, const std::string& optimizer, std::int64_t step,
+                          const std::vector<double>& rates, const std::string& failure) {
+        self.end_step({.optimizer = optimizer, .step = step, .learning_rates = rates, .failure = failure});
+      });
 }
 
 void bind_values(py::module_& module) {
@@ -195,6 +230,7 @@ PYBIND11_MODULE(_recorder, module) {
   bind_values(module);
   bind_recorder(module);
   bind_replay(module);
+  bind_step_recorder(module);
   module.def("watch_draws", &watch_draws);
   module.def("track_origins", &track_origins);
   module.def("label_for_reads", &label_for_reads);

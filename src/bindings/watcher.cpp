@@ -5,6 +5,7 @@
 
 #include "failure/collectives/watch/watch.hpp"
 #include "failure/collectives/watch/watched_work.hpp"
+#include "failure/collectives/watch/weak_tensor.hpp"
 
 // As torch/csrc/utils/pybind.h declares it.
 PYBIND11_DECLARE_HOLDER_TYPE(T, c10::intrusive_ptr<T>, true)
@@ -123,6 +124,7 @@ struct Pause {};
 PYBIND11_MODULE(_watcher, module) {
   using namespace rankwise::failure;
   module.def("watch", &watch);
+  module.def("is_capturing", [](const at::Tensor& data) { return is_capturing(data.device()); });
   module.def("note_capture", &note_capture);
   module.def("note_device_wait", &note_device_wait);
   module.def("begin_batch", &begin_batch);

@@ -273,7 +273,7 @@ CLI::App* add_run(CLI::App& app, RunFlags& flags, const DeviceCounter& count_dev
   CLI::App* command = app.add_subcommand("run", "Launch ranks as torchrun does, and name the first point of failure");
   failure::RunOptions& options = flags.request.options;
   add_ranks(*command, options.ranks, "Ranks to start", count_devices)->capture_default_str();
-  command->add_flag("--watch", options.watch, "Check every collective: its arguments, its data, and races");
+  command->add_flag("--watch", options.watch, "Check every collective, and hold every training step against the rules");
   add_hang_timeout(*command, options.hang_seconds, "End a job that makes no progress for this long; 0 never")
       ->capture_default_str();
   command->add_option("--out", flags.out, "Keep each rank's logs and the evidence in this folder")->type_name("DIR");
@@ -291,7 +291,7 @@ CLI::App* add_record(CLI::App& app, RecordOptions& options) {
                  "Store these tensors whole, not only as sketches: keys that diff names, or '*'; repeatable", "KEY");
   command
       ->add_flag("--watch", options.watch,
-                 "Instead of tensors, record every collective and how the rank ends, for triage")
+                 "Instead of tensors, record every collective and step and how the rank ends, for triage and diff")
       ->excludes("--noise", "--steps", "--keep-dropout", "--keep-kernels", "--include", "--exclude", "--whole");
   return with_program_help(command,
                            "Example: torchrun --nproc-per-node 4 --no-python \\\n"

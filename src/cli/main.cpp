@@ -11,6 +11,7 @@
 #include "base/wait_status.hpp"
 #include "check/driver/launched_rank.hpp"
 #include "check/driver/record.hpp"
+#include "check/watch/job_watch.hpp"
 #include "cli/arguments.hpp"
 #include "failure/run/watch_rank.hpp"
 #include "process/child.hpp"
@@ -93,14 +94,16 @@ report::Report run_ranks(RunRequest request, const Outputs& outputs) {
   if (request.uses_python) {
     request.options.python = request.options.watch ? python_to_observe(request.options.program) : find_python();
   }
+  request.options.steps = request.options.watch ? check::watch_whole_job() : failure::StepWatch{};
   request.options.output = outputs.json == "-" ? STDERR_FILENO : STDOUT_FILENO;
   return failure::run_job(request.options);
 }
 
 // `record --watch` passes on the program's output and exit status unchanged, for the outer launcher to act on.
 [[noreturn]] void watch(const RecordOptions& options, const Outputs& outputs) {
-  const failure::WatchedRank rank = failure::watch_rank(
-      {options.program, options.settings.out, python_to_observe(options.program), outputs.json == "-"});
+  const failure::WatchedRank rank =
+      failure::watch_rank({options.program, options.settings.out, python_to_observe(options.program),
+                           outputs.json == "-", check::watch_and_save()});
   outputs.write_files(rank.report);
   base::end_like(rank.wait_status);
 }
@@ -136,7 +139,9 @@ int run(const std::vector<std::string>& words) {
     }
     report = *tested;
   } else if (const auto* triage = std::get_if<failure::TriageOptions>(&invocation.command)) {
-    report = failure::triage(*triage, find_python);
+    failure::TriageOptions options = *triage;
+    options.steps = check::judge_saved_steps();
+    report = failure::triage(options, find_python);
   } else if (const auto* diff = std::get_if<check::DiffOptions>(&invocation.command)) {
     report = check::diff(*diff, find_python());
   } else if (const auto* record = std::get_if<RecordOptions>(&invocation.command)) {

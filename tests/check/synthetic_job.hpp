@@ -68,8 +68,8 @@ class SyntheticJob : public testing::Test {
   [[nodiscard]] check::Run noise_run(const check::Run& reference, double unit) const {
     check::Run run = reference;
     for (TensorEvent& event : run.ranks[0].tensors) {
-      const tensor::Tensor tensor = reference.open(event);
-      const tensor::Distance own = tensor::distance(tensor, tensor);
+      const StoredValues values = reference.values(event);
+      const tensor::Distance own = distance_between(values, values).value();
       const double size = unit * (noisier_.contains(event.name) ? noisier_.at(event.name) : 1);
       event.distance =
           tensor::Distance{.error2 = size * size * own.expected2, .row_error2 = size * size * own.row_expected2};

@@ -10,6 +10,8 @@
 #include "check/explain/findings.hpp"
 #include "process/scratch_folder.hpp"
 #include "tensor/tensors.hpp"
+#include "check/trace/sketch_file.hpp"
+#include "check/trace/sketching.hpp"
 
 // Builds synthetic traces in milliseconds. A test makes a RankSpec for the reference, derives one for each rank, plants
 // a fault, and gets the verdict. The values are random, and are not computed from each other.
@@ -75,6 +77,7 @@ struct RankSpec {
   std::map<std::string, std::string> facts{};
   std::vector<double> learning_rates{};
   std::vector<NumberEvent> numbers{};
+  bool is_sketched = false;  ///< Every tensor that can have a sketch is stored only as one.
 
   Entry& at(const std::string& kind, int step, const std::string& name) {
     return *std::ranges::find_if(entries,
@@ -189,6 +192,20 @@ class Traces {
   }
 
  private:
+  static void store(const tensor::TensorView& view, bool is_sketched, const Run& run, TensorEvent& event) {
+    const std::optional<SketchPlan> plan = SketchPolicy{.sketches_all = true}.plan(event.role, view.shape, event.placement);
+    if (!is_sketched || !plan) {
+      run.store.add(event.hash, view);
+      return;
+    }
+    static int count = 0;
+    event.is_whole = false;
+    event.sketch = fmt::format("{:032x}", count++);
+    tensor::Sketch sketch = sketch_of(view, plan->frame, plan->sample_stride);
+    sketch.lines.columns.resize(plan->has_columns ? sketch.lines.columns.size() : 0);
+    write_sketch(run.store.file_of(event.sketch), sketch, plan->is_float64);
+  }
+
   static RankLog log_of(const RankSpec& spec, int rank, const Run& run) {
     RankLog log{.rank = rank, .world = run.world, .ended = true, .stopped = spec.stopped, .facts = spec.facts};
     const auto add = [&](TensorEvent event, const Values& values) {
@@ -199,7 +216,7 @@ class Traces {
         event.shape = values.shape;
         event.hash = hash_of(view);
         event.zero = event.role == Role::kGradient && std::ranges::count(values.data, 0) == std::ssize(values.data);
-        run.store.add(event.hash, view);
+        store(view, spec.is_sketched, run, event);
       }
       log.tensor_by_key[event.key] = log.tensors.size();
       log.tensors.push_back(std::move(event));

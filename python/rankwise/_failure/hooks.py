@@ -86,6 +86,10 @@ def _hook_torch(log: FailureLog) -> None:
                 print(f"rankwise: the report will not name collectives. {error}", file=sys.stderr)
             raise
         collectives.install(os.environ["RANKWISE_EVIDENCE"], watches_data)
+        if os.environ.get("RANKWISE_WATCH_STEPS") == "1" and "RANKWISE_RECORD" not in os.environ:
+            from rankwise._watch.install import install
+
+            install(os.environ["RANKWISE_EVIDENCE"])
 
     watches_data = os.environ.get("RANKWISE_WATCH_DATA") == "1"
     after_import("torch", lambda _: log.find_outermost())

@@ -2,9 +2,9 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from rankwise._linked import _recorder
 from rankwise._record.adapters.dtensor import is_dtensor
@@ -17,6 +17,20 @@ from rankwise._record.trace import Trace, unobserved
 
 # Backward passes in one iteration whose own gradients are recorded.
 MAX_PASSES = 256
+
+
+def gradient_sources(
+    modules: list[nn.Module], parameters: Iterable[Parameter]
+) -> Iterator[tuple[Parameter, Tensor, slice]]:
+    """Each parameter with the tensor that autograd gives its gradient, which may not be what an optimizer holds."""
+    whole = slice(None)
+    found = {(id(m), key): (p, whole) for m in modules for key, p in m._parameters.items() if p is not None}
+    gathered = dict(entry for module in modules for entry in gathered_parameters(module))
+    for parameter in parameters:
+        key = parameter.owner or 0, parameter.name.rpartition(".")[2]
+        tensor, span = gathered.get(key) or found.get(key) or (None, whole)
+        if tensor is not None and tensor.requires_grad and not is_dtensor(tensor) and not tensor.is_complex():
+            yield parameter, tensor, span
 
 
 class OwnGradients:
@@ -45,19 +59,6 @@ class OwnGradients:
                     "own_gradient", parameter.model, parameter.name, number, str(len(data)), sample
                 )
 
-    def _sources(self, model: int) -> Iterator[tuple[Parameter, Tensor, slice]]:
-        """Each parameter with the tensor that autograd gives its gradient, which may not be what an optimizer holds."""
-        modules = self._parameters.modules_of(model)
-        whole = slice(None)
-        found = {(id(m), key): (p, whole) for m in modules for key, p in m._parameters.items() if p is not None}
-        gathered = dict(entry for module in modules for entry in gathered_parameters(module))
-        for parameter in self._parameters.of_model(model):
-            key = parameter.owner or 0, parameter.name.rpartition(".")[2]
-            if (source := gathered.get(key) or found.get(key)) and self._trace.selects(
-                parameter.name, parameter.aliases
-            ):
-                yield parameter, *source
-
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
         """For one backward pass. The hooks do not outlive it, so the program never meets them."""
@@ -65,8 +66,9 @@ class OwnGradients:
         is_wanted = self._trace.settings.feeds_rules and self._passes - self._first_pass <= MAX_PASSES
         with contextlib.ExitStack() as hooks:
             for model in sorted(self._models) if is_wanted else ():
-                for parameter, tensor, span in self._sources(model):
-                    if tensor.requires_grad and not is_dtensor(tensor) and not tensor.is_complex():
+                modules, parameters = self._parameters.modules_of(model), self._parameters.of_model(model)
+                for parameter, tensor, span in gradient_sources(modules, parameters):
+                    if self._trace.selects(parameter.name, parameter.aliases):
                         hook = functools.partial(self._record, parameter, span, self._passes)
                         hooks.enter_context(tensor.register_hook(hook))
             yield

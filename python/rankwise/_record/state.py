@@ -29,7 +29,7 @@ class Root:
     label: str
 
 
-def _has_own_statistics(module: nn.Module) -> bool:
+def has_own_statistics(module: nn.Module) -> bool:
     return isinstance(module, nn.modules.batchnorm._NormBase) and not isinstance(module, nn.SyncBatchNorm)
 
 
@@ -148,7 +148,7 @@ class LastingState:
             return
         if self._trace.iteration == 1 and name in self._trace.settings.overwritten_buffers:
             _overwrite(data)
-        role = "statistics" if _has_own_statistics(owner) else "buffer"
+        role = "statistics" if has_own_statistics(owner) else "buffer"
         is_saved = key not in owner._non_persistent_buffers_set
         values = LocalTensor(data, placement_of(buffer, data))
         self._trace.record_lasting(role, model, name, root.label, is_saved, values)

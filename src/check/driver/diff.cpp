@@ -12,6 +12,8 @@
 #include "check/replay/plan.hpp"
 #include "check/trace/facts.hpp"
 #include "check/trace/writer.hpp"
+#include "check/watch/history_diff.hpp"
+#include "failure/evidence/evidence_folder.hpp"
 #include "process/program.hpp"
 #include "report/escape.hpp"
 #include "tensor/checkpoint/contents.hpp"
@@ -151,6 +153,8 @@ bool is_recorded_run(const fs::path& path) {
   return fs::exists(path / "manifest.json", ignored) && !tensor::main_file(path);
 }
 
+bool is_watched_job(const fs::path& path) { return is_recorded_run(path) && failure::is_evidence_folder(path); }
+
 }  // namespace
 
 void require_noise_of(const fs::path& folder, const std::vector<Run>& noise, const fs::path& expected,
@@ -190,6 +194,12 @@ report::Report diff(const DiffOptions& options, const fs::path& python) {
     if (value && !(*value >= 0)) {
       throw base::Error(fmt::format("{} must be zero or more, got {}", name, *value));
     }
+  }
+  if (is_watched_job(expected) || is_watched_job(actual)) {
+    if (!is_watched_job(expected) || !is_watched_job(actual) || !noise.empty() || tolerances.rtol || tolerances.atol) {
+      throw base::Error("the evidence of a watched job can be compared only with another's, and only by its bits");
+    }
+    return diff_histories(expected, actual);
   }
   if (is_recorded_run(expected) || is_recorded_run(actual)) {
     for (const fs::path& path : {expected, actual}) {

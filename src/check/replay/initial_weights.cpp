@@ -82,7 +82,12 @@ std::optional<report::Finding> find_repeated_shard(const TensorPair& pair) {
 std::optional<report::Finding> find_other_spread(const TensorPair& pair) {
   const tensor::Distance& total = pair.total;
   const double ratio = std::sqrt((total.expected2 + (2 * total.drift) + total.error2) / total.expected2);
-  const double standard_error = 1 / std::sqrt(static_cast<double>(tensor::numel_of(pair.reference.shape)));
+  // A sketch has fewer numbers than its tensor.
+  const std::optional<tensor::Sketch> sketch = pair.reference.values().sketch;
+  const std::int64_t numbers =
+      sketch ? tensor::kSketchSums * std::min(sketch->frame.lines(tensor::Axis::kRows), sketch->frame.whole_columns)
+             : tensor::numel_of(pair.reference.shape);
+  const double standard_error = 1 / std::sqrt(static_cast<double>(numbers));
   if (!(std::abs(std::log(ratio)) > std::max(tuning::kOtherSpread, tuning::kSpreadErrors * standard_error))) {
     return std::nullopt;
   }

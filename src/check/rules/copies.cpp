@@ -118,7 +118,7 @@ std::optional<report::Finding> compare_copies(const Copies& copies, Role role, i
   report::Finding finding = finding_in(
       *log, *first, is_gradient ? Phase::kBackward : Phase::kUpdate,
       is_unreduced ? Cause::kUnreduced : Cause::kReplicas,
-      is_unreduced ? "each rank has only its own gradient, so a reduction is missing"
+      is_unreduced ? rule_texts::kUnreduced
                    : fmt::format("the ranks' copies of its {} disagree", is_gradient ? "gradient" : "updated value"),
       std::move(ranks));
   finding.error = error;

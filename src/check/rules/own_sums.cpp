@@ -5,6 +5,7 @@
 
 #include "check/align/comparison.hpp"
 #include "check/align/tuning.hpp"
+#include "check/rules/multiple.hpp"
 #include "check/rules/ranks.hpp"
 #include "check/rules/rules.hpp"
 #include "check/trace/facts.hpp"
@@ -123,19 +124,9 @@ class OwnSum {
     double parts2 = 0;
     for (auto pass = passes.begin(); pass != passes.end() && !(best.holds() && extra >= 0); ++pass) {
       std::ranges::for_each(pass->second, [&](const RecordedTensor& own) { parts2 += add_to(sum, own); });
-      Elements known = seen;
-      Elements expected = sum;
-      for (size_t i = 0; i < seen.size(); ++i) {
-        known[i] = std::isnan(seen[i]) ? expected[i] = 0 : seen[i];
-      }
-      const double factor = dot(expected, expected) > 0 ? dot(known, expected) / dot(expected, expected) : 0;
-      const double rest2 = std::max(0.0, dot(known, known) - (factor * dot(known, expected)));
-      // Rounding follows the size of the terms, which may be far above that of their sum.
-      const double residual =
-          ratio_to(std::sqrt(rest2), std::sqrt(std::max(dot(known, known), factor * factor * parts2)));
+      const auto [factor, residual, cancels] = fit_multiple(seen, sum, parts2);
       if (++extra;
           residual < best.residual || (extra == 0 && residual <= tuning::rule_limit(best.gradient.event->dtype))) {
-        const bool cancels = dot(expected, expected) <= std::pow(tuning::kNearFactor, 2) * parts2;
         best.residual = residual;
         best.multiple = cancels ? 0 : factor * static_cast<double>(ranks.size());
         best.extra_passes = extra;
@@ -216,15 +207,11 @@ report::Finding describe_broken(const Fit& fit) {
     return finding_of(fit, Cause::kValues,
                       fmt::format("the gradient lacks the first {} of the step's backward passes", -fit.extra_passes));
   }
-  report::Finding finding =
-      fit.is_clipped
-          ? finding_of(fit, Cause::kScale, "its shards were clipped by different factors, as by each rank's own norm")
-          : finding_of(fit, Cause::kValues, "the gradient is no multiple of the sum of the ranks' own gradients");
+  report::Finding finding = fit.is_clipped ? finding_of(fit, Cause::kScale, rule_texts::kClippedApart)
+                                           : finding_of(fit, Cause::kValues, rule_texts::kNoMultiple);
   finding.error = fit.residual;
   if (!fit.is_clipped) {
-    finding.details.push_back({"advice",
-                               "look for clipping or scaling before the reduction, a backward pass that is not "
-                               "reduced or is reduced twice, and gradients that some ranks do not clear"});
+    finding.details.push_back({"advice", rule_texts::kAdviceOnSums});
   }
   return finding;
 }

@@ -9,6 +9,17 @@
 // rule there too is the program's own way of training, and no fault of its distribution.
 namespace rankwise::check {
 
+/// The words of the findings that `check` and --watch share.
+namespace rule_texts {
+inline constexpr const char* kNoMultiple = "the gradient is no multiple of the sum of the ranks' own gradients";
+inline constexpr const char* kAdviceOnSums =
+    "look for clipping or scaling before the reduction, a backward pass that is not reduced or is reduced twice, and "
+    "gradients that some ranks do not clear";
+inline constexpr const char* kClippedApart = "its shards were clipped by different factors, as by each rank's own norm";
+inline constexpr const char* kUnreduced = "each rank has only its own gradient, so a reduction is missing";
+inline constexpr const char* kUncleared = "the gradient still holds that of the step before: it was not cleared";
+}  // namespace rule_texts
+
 struct RuleResults {
   std::vector<report::Finding> faults;
   std::vector<report::Finding> warnings;

@@ -6,9 +6,8 @@
 namespace rankwise::check {
 
 void check_cleared(const Run& run, RuleResults& results) {
-  report::Finding warning{.cause = report::Cause::kUncleared,
-                          .phase = report::Phase::kBackward,
-                          .summary = "the gradient still holds that of the step before: it was not cleared"};
+  report::Finding warning{
+      .cause = report::Cause::kUncleared, .phase = report::Phase::kBackward, .summary = rule_texts::kUncleared};
   for (const RankLog& log : run.ranks) {
     std::istringstream lines(log.detail_of(facts::kUncleared));
     if (int step = 0; lines >> step >> std::ws) {

@@ -51,6 +51,7 @@ JobSetup set_up_job(const RunOptions& options, process::Workspace& workspace) {
   if (!options.python.empty() && process::is_python(job.command)) {
     job.command.insert(job.command.begin(), {options.python.string(), "-u"});
   }
+  job.environment[kWatchStepsVariable] = options.steps.poll ? "1" : "0";
   job.environment.merge(options.server != nullptr ? evidence_settings(setup.evidence, options.watch)
                                                   : evidence_environment(setup.evidence, options.watch));
   return setup;
@@ -139,13 +140,20 @@ report::Report run_job(const RunOptions& options) {
   report::Report report{.out = options.out};
   JobStatus processes;
   try {
+    bool has_broken_rule = false;
     const Ending ending = monitor.watch([&] {
       if (options.poll) {
         options.poll();
       }
-      return std::nullopt;
+      has_broken_rule = options.steps.poll && options.steps.poll({job.evidence()});
+      return has_broken_rule ? std::optional(Ending::kFailed) : std::nullopt;
     });
-    report.findings = gather_findings(job, audit, ending, options, processes);
+    audit.poll();
+    if (has_broken_rule && !job.has_death() && !audit.has_fault()) {
+      processes = job.status();
+    } else {
+      report.findings = gather_findings(job, audit, ending, options, processes);
+    }
     if (ending == Ending::kFinished && !options.watch) {
       report.findings.clear();
     }
@@ -178,8 +186,11 @@ report::Report run_job(const RunOptions& options) {
   if (options.watch || report.verdict == report::Verdict::kFailed) {
     std::ranges::copy(audit.notes(), std::back_inserter(report.notes));
   }
+  if (options.steps.conclude) {
+    options.steps.conclude({job.evidence()}, report);
+  }
   // A multi-rank test is watched whether or not it makes any call.
-  if (options.watch && !is_test && report.verdict == report::Verdict::kOk && report.compared == 0) {
+  if (options.watch && !is_test && report.verdict == report::Verdict::kOk && report.compared == 0 && !report.basis) {
     report.verdict = report::Verdict::kInconclusive;
     report.reason =
         "the job finished, but --watch could check no call; it sees those that Python ranks make through "

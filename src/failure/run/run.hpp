@@ -7,6 +7,7 @@
 #include <map>
 
 #include "failure/blame/rank_status.hpp"
+#include "failure/run/step_watch.hpp"
 
 namespace rankwise::process {
 class ForkServer;
@@ -36,6 +37,7 @@ struct RunOptions {
   double grace_seconds = 0.4;    ///< The time after a failure in which unblocked ranks may still fail or exit.
   /// Adds what the caller alone knows of the ranks, such as failed assertions, before the first failure is named.
   std::function<void(JobStatus&)> add_evidence{};
+  StepWatch steps{};
 };
 
 /// Runs the program on its ranks and names the first point of failure. Must be called before starting threads.

@@ -253,6 +253,9 @@ report::Report report_on_evidence(const TriageOptions& options) {
   if (launches.size() > 1) {
     report.subject = fmt::format("launch {} of {}; --launch K shows another", chosen + 1, launches.size());
   }
+  if (options.steps.conclude) {
+    options.steps.conclude(folders_of(launches[chosen]), report);
+  }
   // The first launch's failure is often what caused the restarts.
   for (size_t i = 0; i < launches.size() && options.launch == 0; ++i) {
     if (i != chosen && (i == 0 || i + kMostOtherLaunches > chosen)) {

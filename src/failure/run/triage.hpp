@@ -4,6 +4,7 @@
 #include <functional>
 #include <vector>
 
+#include "failure/run/step_watch.hpp"
 #include "report/report.hpp"
 
 namespace rankwise::failure {
@@ -12,6 +13,7 @@ struct TriageOptions {
   std::vector<std::filesystem::path> paths{};
   /// A job counts as hung if its ranks wait and have made no call for this long. 0 means never.
   double hang_seconds = 10;
+  StepWatch steps{};
   int launch = 0;  ///< Which of the launches in the folders to report, from 1. 0 is the last.
 };
 

@@ -90,6 +90,7 @@ class RankWatcher {
     record_.folder =
         fs::absolute(options.out) / fmt::format("rank-{}-{:08x}", record_.status.rank, std::random_device()());
     fs::create_directory(record_.folder);
+    folders_ = {record_.folder};
     write_rank_record(record_);
   }
 
@@ -115,7 +116,9 @@ class RankWatcher {
     }
     record_.peak_memory = std::int64_t{usage.ru_maxrss} * 1024;
     note_end(status, ended);
-    return {report_of(status), status};
+    report::Report report = report_of(status);
+    judge_steps([&] { options_.steps.conclude(launch_folders(), report); });
+    return {report, status};
   }
 
  private:
@@ -124,7 +127,8 @@ class RankWatcher {
     if (process::is_python(command)) {
       command.insert(command.begin(), options_.python);
     }
-    const auto environment = evidence_environment(record_.folder, true);
+    auto environment = evidence_environment(record_.folder, true);
+    environment[kWatchStepsVariable] = options_.steps.poll ? "1" : "0";
     base::Channel errors = make_error_channel();
     const sigset_t before = block_signals();
     const pid_t parent = ::getpid();
@@ -190,6 +194,31 @@ class RankWatcher {
       observe();
       save();
     }
+    judge_steps([&] { options_.steps.poll(launch_folders()); });
+  }
+
+  template <typename Action>
+  void judge_steps(const Action& action) {
+    if (options_.steps.poll && record_.status.rank == 0 && !asked_to_end_) {
+      try_or_warn(action);
+    }
+  }
+
+  // This rank's folder, and then those of the other ranks of its launch that it can see so far.
+  const StepWatch::Folders& launch_folders() {
+    const double now = base::unix_seconds();
+    if (std::ssize(folders_) == record_.launched.world || now < next_listing_) {
+      return folders_;
+    }
+    // Ranks start within moments of each other, or else never write to this folder.
+    next_listing_ = now + ((now - record_.started) / 4);
+    for (const std::vector<RankRecord>& launch : launches_among(read_rank_records(fs::absolute(options_.out)))) {
+      if (launch.front().folder == record_.folder) {
+        folders_.clear();
+        std::ranges::transform(launch, std::back_inserter(folders_), &RankRecord::folder);
+      }
+    }
+    return folders_;
   }
 
   bool pump() {
@@ -284,6 +313,8 @@ class RankWatcher {
   base::Descriptor signals_;
   base::Descriptor errors_;
   std::string tail_;
+  StepWatch::Folders folders_;
+  double next_listing_ = 0;
   MemoryKills memory_kills_;
 };
 

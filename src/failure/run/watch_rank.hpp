@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "failure/run/step_watch.hpp"
 #include "report/report.hpp"
 
 namespace rankwise::failure {
@@ -13,6 +14,7 @@ struct WatchOptions {
   std::filesystem::path out{};
   std::filesystem::path python{};  ///< The interpreter for scripts and modules.
   bool keep_stdout_free = false;   ///< Sends the program's standard output to standard error.
+  StepWatch steps{};               ///< Used by the first rank only, with the folders of its launch.
 };
 
 struct WatchedRank {

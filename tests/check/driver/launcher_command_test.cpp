@@ -40,7 +40,8 @@ TEST(LauncherCommand, OnlyTheLaunchersOwnCountIsChanged) {
            {"srun -N2 -n8 --ntasks-per-node=4 -c 6 -l --task-prolog a.sh python t.py", 8,
             "srun --ntasks 1 --nodes 1 -c 6 -l --task-prolog a.sh python t.py"},
            {"srun -n 2 torchrun --nnodes 2 --nproc_per_node 8 t.py", 16,
-            "srun --ntasks 1 --nodes 1 torchrun --nproc_per_node 1 --nnodes 1 t.py"}}) {
+            "srun --ntasks 1 --nodes 1 torchrun --nproc_per_node 1 --standalone --nnodes 1 t.py"},
+ {"torchrun --nnodes 2 --node-rank 0 --master-addr a --nproc_per_node 8 t.py", 8, "torchrun --nproc_per_node 1 --standalone --nnodes 1 t.py"}}) {
     const std::optional<LauncherCommand> launcher = read_line(command);
     ASSERT_TRUE(launcher) << command;
     EXPECT_EQ(launcher->ranks(), ranks) << command;
@@ -66,9 +67,16 @@ TEST(LauncherCommand, AWrapperGoesInFrontOfWhatTheFirstLauncherStarts) {
   EXPECT_EQ(joined(read_line("mpirun -np 2 -- ./solver")->with_wrapper({"w"})), "mpirun -np 2 w ./solver");
 }
 
+TEST(LauncherCommand, OneThatIsStartedOnEachHostKnowsTheirNumber) {
+  EXPECT_EQ(read_line("torchrun --nnodes 3 t.py")->hosts(), 3);
+  EXPECT_EQ(read_line("torchrun --nnodes 3 t.py")->host_number(), std::nullopt);
+  EXPECT_EQ(read_line("accelerate launch --num_machines=2 --machine_rank 1 t.py")->host_number(), 1);
+  EXPECT_EQ(read_line("srun -N 2 torchrun --nnodes 2 t.py")->hosts(), 1);
+}
+
 TEST(LauncherCommand, OneThatCannotBeFollowedIsRefused) {
   for (const char* command :
-       {"torchrun --nnodes 2 t.py", "accelerate launch --num_machines=2 t.py", "deepspeed --hostfile hosts t.py",
+       {"deepspeed --hostfile hosts t.py",
         "mpirun -n 1 ./a : -n 1 ./b", "torchrun --standalone"}) {
     EXPECT_THROW(read_line(command), base::Error) << command;
   }

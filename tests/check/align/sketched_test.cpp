@@ -1,0 +1,60 @@
+#include "check/synthetic_job.hpp"
+
+namespace rankwise::check::synthetic {
+namespace {
+
+/// Which of the reference and the ranks are sketched. A trace of version 1 is one that is not.
+class Sketched : public SyntheticJob, public testing::WithParamInterface<std::tuple<bool, bool>> {
+ protected:
+  std::string sketched_outcome(const JudgeOptions& options = {}) {
+    reference_.is_sketched = std::get<0>(GetParam());
+    std::ranges::for_each(ranks_, [](RankSpec& rank) { rank.is_sketched = std::get<1>(GetParam()); });
+    return outcome(options);
+  }
+};
+INSTANTIATE_TEST_SUITE_P(Sides, Sketched,
+                         testing::Values(std::tuple(true, true), std::tuple(true, false), std::tuple(false, true)));
+
+TEST_P(Sketched, ACorrectJobPassesWithEverythingCompared) {
+  for (const bool is_declared : {true, false}) {
+    split();
+    shard(ranks_, "layers.1", is_declared);
+    EXPECT_EQ(sketched_outcome(), "rounding");
+    EXPECT_EQ(report().not_compared, 0);
+  }
+}
+
+TEST_P(Sketched, AFactorInOneGradientIsNamed) {
+  on_all_ranks("gradient", 1, "layers.2.weight", scale_by(1.01));
+  EXPECT_EQ(sketched_outcome(), "step 1 backward layers.2.weight scale 0,1");
+}
+
+TEST_P(Sketched, OneWrongElementOfAShardNamesItsRank) {
+  for (const bool is_declared : {true, false}) {
+    split(4);
+    shard(ranks_, "layers.1", is_declared);
+    ranks_[2].at("gradient", 0, "layers.1.weight").values.data[30] += 0.01;
+    EXPECT_EQ(sketched_outcome(), "step 0 backward layers.1.weight values 2");
+  }
+}
+
+TEST_P(Sketched, AWrongOutputNamesItsModuleAndRank) {
+  on_outputs_of_rank_1(0, {"layers.2", "layers.3", ""}, add_error(1e-3));
+  EXPECT_EQ(sketched_outcome(), "step 0 forward layers.2 values 1");
+}
+
+TEST_P(Sketched, ANaNIsNamed) {
+  on_all_ranks("gradient", 0, "layers.2.weight", [](Entry& entry) { entry.values.data[9] = NAN; });
+  EXPECT_EQ(sketched_outcome(), "step 0 backward layers.2.weight nonfinite 0,1");
+}
+
+TEST_P(Sketched, ExactSeesOneLastBit) {
+  ranks_ = {reference_};
+  EXPECT_EQ(sketched_outcome({.exact = true}), "identical");
+  double& element = ranks_[0].at("gradient", 1, "layers.2.weight").values.data[9];
+  element = std::nextafter(static_cast<float>(element), 9.0F);
+  EXPECT_THAT(sketched_outcome({.exact = true}), StartsWith("step 1 backward layers.2.weight"));
+}
+
+}  // namespace
+}  // namespace rankwise::check::synthetic

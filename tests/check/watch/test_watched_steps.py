@@ -1,0 +1,103 @@
+import re
+from pathlib import Path
+
+import pytest
+from driver import RANKWISE, TORCHRUN, rankwise, run_with_tools
+
+JOB = Path(__file__).with_name("long_job.py")
+SLOW = pytest.mark.slow
+KINDS = [
+    "fsdp2",
+    "half",
+    "fsdp1",
+    "tensor",
+    "manual",
+    "hook",
+    "zero",
+    "scaler",
+    "accumulate",
+    "unused",
+    "closure",
+    "join",
+]
+
+
+def watch(*words, ranks=2, options=()):
+    return rankwise("run", "--watch", "-n", ranks, *options, JOB, *words)
+
+
+def place_of(finding):
+    return finding["step"], finding["phase"], finding["name"], finding["cause"], finding["ranks"]
+
+
+@pytest.mark.parametrize("kind", ["ddp", *(pytest.param(kind, marks=SLOW) for kind in KINDS)])
+def test_a_correct_job_breaks_no_rule(kind):
+    outcome = watch(kind, "--steps", 40)
+    assert (outcome.status, outcome.verdict, outcome.report["warnings"]) == (0, "ok", []), outcome.text
+    assert int(re.search(r"(\d+) optimizer steps held against the rules", outcome.text)[1]) >= 20
+    assert "not watched" not in outcome.text
+
+
+@pytest.mark.parametrize(
+    ("kind", "bug", "expected"),
+    [
+        ("fsdp2", "branch", (5, "backward", "branches.1.bias", "values", [0, 1, 2])),
+        pytest.param("manual", "flip", (5, "update", "first.weight", "replicas", [2]), marks=SLOW),
+        pytest.param("zero", "flip", (5, "update", "first.weight", "replicas", [2]), marks=SLOW),
+        pytest.param("ddp", "moment", (5, "state", "head.bias.exp_avg", "replicas", [2]), marks=SLOW),
+        pytest.param("ddp", "rate", (5, "state", "the learning rate", "replicas", [2]), marks=SLOW),
+        pytest.param("ddp", "bypass", (0, "backward", "head.bias", "unreduced", [0, 1, 2]), marks=SLOW),
+        pytest.param("ddp", "nan", (5, "forward", "branches.0", "nonfinite", [2]), marks=SLOW),
+        pytest.param("fsdp2", "nan", (5, "forward", "branches.0", "nonfinite", [2]), marks=SLOW),
+        pytest.param("closure", "loss", (5, "backward", "head.bias", "nonfinite", [2]), marks=SLOW),
+    ],
+)
+def test_a_fault_is_placed_and_ends_the_job(kind, bug, expected):
+    outcome = watch(kind, "--bug", bug, "--steps", 10**9, ranks=3)
+    assert (outcome.status, outcome.verdict) == (1, "mismatch"), outcome.text
+    assert place_of(outcome.first) == expected, outcome.text
+
+
+@SLOW
+@pytest.mark.parametrize(
+    ("kind", "bug", "cause"),
+    [
+        ("manual", "unreduced", "unreduced"),
+        ("manual", "early_clip", "values"),
+        ("fsdp2", "own_norm", "scale"),
+        ("ddp", "uncleared", "uncleared"),
+        ("ddp", "average", "replicas"),
+    ],
+)
+def test_what_may_be_meant_is_a_warning(kind, bug, cause):
+    outcome = watch(kind, "--bug", bug)
+    assert (outcome.status, [warning["cause"] for warning in outcome.report["warnings"]]) == (0, [cause]), outcome.text
+
+
+@SLOW
+def test_one_flipped_bit_at_step_3000_is_found_in_bounded_disk(tmp_path):
+    outcome = watch(
+        "ddp", "--bug", "flip", "--at", 3000, "--steps", 10**9, ranks=3, options=["--out", tmp_path / "out"]
+    )
+    assert place_of(outcome.first) == (3000, "update", "first.weight", "replicas", [2]), outcome.text
+    logs = list((tmp_path / "out").rglob("*.steps"))
+    assert len(logs) == 2 * 3 and max(log.stat().st_size for log in logs) < 5e6
+    assert place_of(rankwise("triage", tmp_path / "out").first) == place_of(outcome.first)
+
+
+@SLOW
+def test_under_another_launcher_a_fault_outlasts_the_logs(tmp_path):
+    record = [RANKWISE, "record", "--watch", "--out", tmp_path / "out", JOB, "ddp", "--bug", "rate", "--steps", 1500]
+    done = run_with_tools(*TORCHRUN, "--standalone", "--nproc-per-node", 3, "--no-python", *record)
+    assert done.returncode == 0 and "rankwise: fault at step 5" in done.stderr, done.stderr
+    assert not list((tmp_path / "out").rglob("*.0.0.steps"))
+    assert place_of(rankwise("triage", tmp_path / "out").first) == (5, "state", "the learning rate", "replicas", [2])
+
+
+@SLOW
+def test_two_long_jobs_give_their_first_differing_step_and_tensor(tmp_path):
+    for name, bug in (("a", ""), ("b", ""), ("c", "data")):
+        outcome = watch("manual", "--bug", bug, "--at", 700, "--steps", 800, options=["--out", tmp_path / name])
+        assert outcome.verdict == "ok", outcome.text
+    assert rankwise("diff", tmp_path / "a", tmp_path / "b").verdict == "identical"
+    assert place_of(rankwise("diff", tmp_path / "a", tmp_path / "c").first) == (700, "input", "Net", "bits", [1])
