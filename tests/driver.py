@@ -64,7 +64,9 @@ def is_alive(pid):
 
 
 def on_two_hosts(launcher, ranks_per_host, *words):
-    namespaces = ["--map-root-user", "--net", "--uts", "--mount", "--pid", "--fork", "--kill-child", "--mount-proc"]
+    namespaces = ["--net", "--uts", "--mount", "--pid", "--fork", "--kill-child", "--mount-proc"]
+    # Slurm's daemons call setgroups, which only the real root may.
+    namespaces += [] if launcher == "slurm" else ["--map-root-user"]
     script = Path(__file__).with_name("two_hosts.sh")
     done = run_with_tools("unshare", *namespaces, "bash", script, launcher, ranks_per_host, *words)
     print(done.stdout, done.stderr)

@@ -50,7 +50,7 @@ if [[ $launcher == slurm ]]; then
   for number in 0 1; do
     on $number slurmd -D 2>"$TMPDIR/slurmd$number.log" &
   done
-  timeout 60 bash -c 'until [[ $(sinfo -h -t idle -o %D) == 2 ]]; do sleep 0.2; done' || cat "$TMPDIR"/slurm*.log
+  timeout 30 bash -c 'until [[ $(sinfo -h -t idle -o %D) == 2 ]]; do sleep 0.2; done' || cat "$TMPDIR"/slurm*.log
   exec "$@"
 fi
 if [[ $launcher == torchrun ]]; then

@@ -18,7 +18,7 @@ namespace fs = std::filesystem;
 using Folders = failure::StepWatch::Folders;
 using nlohmann::json;
 
-constexpr const char* kSavedFile = "rank-rules.json";
+constexpr const char* kSavedFile = "rank-rules.found";
 
 struct Verdicts {
   RuleResults results;

@@ -34,18 +34,18 @@ TEST_P(Sketched, OneWrongElementOfAShardNamesItsRank) {
     split(4);
     shard(ranks_, "layers.1", is_declared);
     ranks_[2].at("gradient", 0, "layers.1.weight").values.data[30] += 0.01;
-    EXPECT_EQ(sketched_outcome(), "step 0 backward layers.1.weight values 2");
+    EXPECT_EQ(sketched_outcome(), "step 0 backward layers.1.weight shard 2");
   }
 }
 
 TEST_P(Sketched, AWrongOutputNamesItsModuleAndRank) {
   on_outputs_of_rank_1(0, {"layers.2", "layers.3", ""}, add_error(1e-3));
-  EXPECT_EQ(sketched_outcome(), "step 0 forward layers.2 values 1");
+  EXPECT_EQ(sketched_outcome(), "step 0 forward layers.2 shard 1");
 }
 
 TEST_P(Sketched, ANaNIsNamed) {
   on_all_ranks("gradient", 0, "layers.2.weight", [](Entry& entry) { entry.values.data[9] = NAN; });
-  EXPECT_EQ(sketched_outcome(), "step 0 backward layers.2.weight nonfinite 0,1");
+  EXPECT_EQ(sketched_outcome(), "step 0 backward layers.2.weight non_finite ");
 }
 
 TEST_P(Sketched, ExactSeesOneLastBit) {

@@ -1,6 +1,5 @@
 import json
 import re
-import shlex
 import shutil
 from pathlib import Path
 from xml.etree import ElementTree
@@ -28,8 +27,8 @@ def record(ranks, out, *words, options=()):
 
 def test_one_wrong_element_is_fetched_and_placed():
     outcome = rankwise("check", "-n", 2, "--html", "page.html", JOB, "--layout", "fsdp", "--bug", "element")
-    assert place_of(outcome.first) == (0, "backward", "2.weight", "values", [1]), outcome.text
-    assert "[261, 7]" in outcome.text
+    assert place_of(outcome.first) == (0, "backward", "2.weight", "shard", [1]), outcome.text
+    assert "columns 7 (512 of" in outcome.text
 
 
 @pytest.mark.slow
@@ -42,7 +41,7 @@ def test_layouts_share_a_reference_and_give_one_table():
     assert place_of(outcome.first) == (0, "backward", "2.weight", "scale", [0, 1])
     cases = ElementTree.parse("junit.xml").findall(".//testcase")
     assert [case.find("failure") is not None for case in cases] == [False, False, True]
-    assert bytes_in("out/actual-2") < WEIGHT_BYTES / 2
+    assert bytes_in("out/actual-2/tensors") < WEIGHT_BYTES / 2
 
 
 @pytest.mark.slow
@@ -67,10 +66,10 @@ def test_diff_says_how_to_fetch_what_the_sketches_lack():
     record(2, "two", *bug)
     assert json.loads(Path("one/manifest.json").read_text())["version"] == 2
     outcome = rankwise("diff", "one", "two")
-    assert place_of(outcome.first) == (0, "backward", "2.weight", "values", [1]), outcome.text
-    advice = re.findall(r"(?:--whole \S+ ?)+", json.dumps(outcome.first))
-    options = [shlex.split(words.rstrip('", ')) for words in advice]
+    assert place_of(outcome.first) == (0, "backward", "2.weight", "shard", [1]), outcome.text
+    assert "rows 261, as far as sketches show" in outcome.text
+    options = [words.split() for words in re.findall(r"(?:--whole \S+\s+)+", outcome.text)]
     record(1, "one-whole", options=options[0])
     record(2, "two-whole", *bug, options=options[-1])
     outcome = rankwise("diff", "one-whole", "two-whole")
-    assert "[261, 7]" in outcome.text and "--whole" not in outcome.text, outcome.text
+    assert "columns 7 (512 of" in outcome.text and "--whole" not in outcome.text, outcome.text

@@ -31,7 +31,7 @@ class Net(nn.Module):
     def __init__(self):
         super().__init__()
         self.first = nn.Linear(8, 24)
-        self.branches = nn.ModuleList(nn.Linear(24, 24) for _ in range(2))
+        self.branches = nn.ModuleList(nn.Linear(24, 24) for _ in range(1 if args.kind == "join" else 2))
         self.norm = nn.BatchNorm1d(24) if args.kind == "ddp" else nn.LayerNorm(24)
         self.head = nn.Linear(24, 4)
 
@@ -55,7 +55,7 @@ elif args.kind == "fsdp1":
 elif args.kind == "tensor":
     parallelize_module(net, mesh, {"first": ColwiseParallel(), "branches.0": RowwiseParallel()})
 elif args.kind != "manual":
-    model = DistributedDataParallel(net, find_unused_parameters=True)
+    model = DistributedDataParallel(net, find_unused_parameters=args.kind != "join")
     if args.kind == "hook":
         model.register_comm_hook(None, default_hooks.fp16_compress_hook)
 if args.kind == "zero":

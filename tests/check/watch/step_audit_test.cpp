@@ -20,7 +20,7 @@ class WatchedJob : public testing::Test {
   using Change = std::function<void(int rank, StepRecord& record, WatchedTensor& weight)>;
 
   static GradientSample own_of(int rank, std::int64_t step) {
-    const tensor::Values values = tensor::normal(48, (step * kWorld) + rank);
+    const tensor::Values values = tensor::normal(48, static_cast<unsigned>((step * kWorld) + rank));
     return {values.begin(), values.end()};
   }
 
@@ -110,9 +110,9 @@ TEST_F(WatchedJob, ANaNIsAFaultOnlyIfItReachesTheWeights) {
       weight.value.worst = record.step > 3 && !is_skipped ? tensor::Finiteness::kNaN : tensor::Finiteness::kFinite;
     });
   };
-  EXPECT_THAT(with_nan(false), ElementsAre("step 3 forward attention nonfinite 2"));
+  EXPECT_THAT(with_nan(false), ElementsAre("step 3 forward attention non_finite 2"));
   EXPECT_THAT(with_nan(true), IsEmpty());
-  EXPECT_THAT(outcomes(audit_.results().warnings), ElementsAre("step 3 forward attention nonfinite 2"));
+  EXPECT_THAT(outcomes(audit_.results().warnings), ElementsAre("step 3 forward attention non_finite 2"));
 }
 
 TEST_F(WatchedJob, ADamagedLogIsAnError) {

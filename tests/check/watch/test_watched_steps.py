@@ -47,9 +47,9 @@ def test_a_correct_job_breaks_no_rule(kind):
         pytest.param("ddp", "moment", (5, "state", "head.bias.exp_avg", "replicas", [2]), marks=SLOW),
         pytest.param("ddp", "rate", (5, "state", "the learning rate", "replicas", [2]), marks=SLOW),
         pytest.param("ddp", "bypass", (0, "backward", "head.bias", "unreduced", [0, 1, 2]), marks=SLOW),
-        pytest.param("ddp", "nan", (5, "forward", "branches.0", "nonfinite", [2]), marks=SLOW),
-        pytest.param("fsdp2", "nan", (5, "forward", "branches.0", "nonfinite", [2]), marks=SLOW),
-        pytest.param("closure", "loss", (5, "backward", "head.bias", "nonfinite", [2]), marks=SLOW),
+        pytest.param("ddp", "nan", (5, "forward", "branches.0", "non_finite", [2]), marks=SLOW),
+        pytest.param("fsdp2", "nan", (5, "forward", "branches.0", "non_finite", [2]), marks=SLOW),
+        pytest.param("closure", "loss", (5, "backward", "head.bias", "non_finite", [2]), marks=SLOW),
     ],
 )
 def test_a_fault_is_placed_and_ends_the_job(kind, bug, expected):
@@ -87,7 +87,7 @@ def test_one_flipped_bit_at_step_3000_is_found_in_bounded_disk(tmp_path):
 
 @SLOW
 def test_under_another_launcher_a_fault_outlasts_the_logs(tmp_path):
-    record = [RANKWISE, "record", "--watch", "--out", tmp_path / "out", JOB, "ddp", "--bug", "rate", "--steps", 1500]
+    record = [RANKWISE, "record", "--watch", "--out", tmp_path / "out", JOB, "ddp", "--bug", "rate", "--steps", 3000]
     done = run_with_tools(*TORCHRUN, "--standalone", "--nproc-per-node", 3, "--no-python", *record)
     assert done.returncode == 0 and "rankwise: fault at step 5" in done.stderr, done.stderr
     assert not list((tmp_path / "out").rglob("*.0.0.steps"))

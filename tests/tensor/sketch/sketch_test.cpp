@@ -65,7 +65,7 @@ TEST_P(SketchKernels, AChecksumChangesWithEveryBitAndIsTheSameOnEveryProcessor) 
   std::iota(words.begin(), words.end(), 0x3F800000U);
   const TensorView view{DType::kF32, {301}, bytes_of(words)};
   const Checksum before = checksum_of(view);
-  EXPECT_EQ(before.digest, 0U /*GOLDEN*/);
+  EXPECT_EQ(before.digest, 6086590409294510389U);
   EXPECT_EQ(before.worst, Finiteness::kFinite);
   for (size_t bit = 0; bit < words.size() * 32; ++bit) {
     words[bit / 32] ^= 1U << (bit % 32);
