@@ -42,11 +42,12 @@ class Cost(NamedTuple):
 
 
 def note_peaks(pid: int, runs: dict[int, str], peaks: dict[int, int]) -> None:
-    """A rank of a check is known by the log of calls that it has mapped."""
+    """A rank of a check is known by the log that it has open."""
     with contextlib.suppress(OSError):
         peaks[pid] = max(peaks.get(pid, 0), memory_of(pid, "VmHWM"))
-        if pid not in runs and (run := re.search(r"([\w-]+)/evidence/rank-", Path(f"/proc/{pid}/maps").read_text())):
-            runs[pid] = run[1]
+        for file in () if pid in runs else Path(f"/proc/{pid}/fd").iterdir():
+            if (target := file.readlink()).match("rank-*-of-*.jsonl"):
+                runs[pid] = target.parent.name
         for children in Path(f"/proc/{pid}/task").glob("*/children"):
             for child in children.read_text().split():
                 note_peaks(int(child), runs, peaks)

@@ -50,6 +50,9 @@ void bind_step_recorder(py::module_& module) {
       .def("add_input", &StepRecorder::add_input)
       .def("add_output", &StepRecorder::add_output)
       .def("begin_backward", &StepRecorder::begin_backward)
+      .def("clear_gradient", &StepRecorder::clear_gradient)
+      .def("add_before", [](StepRecorder& self, const std::string& key, const at::Tensor& data,
+                            const Fields& place) { self.add_before(key, data, placement_of(place)); })
       .def("add_own", &StepRecorder::add_own)
       .def("add_reduced", [](StepRecorder& self, const std::string& key, const at::Tensor& data,
                              const Fields& place) { self.add_reduced(key, data, placement_of(place)); })

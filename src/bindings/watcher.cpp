@@ -2,13 +2,11 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 #include <pybind11/stl/filesystem.h>
+#include <torch/csrc/utils/pybind.h>
 
 #include "failure/collectives/watch/watch.hpp"
 #include "failure/collectives/watch/watched_work.hpp"
 #include "failure/collectives/watch/weak_tensor.hpp"
-
-// As torch/csrc/utils/pybind.h declares it.
-PYBIND11_DECLARE_HOLDER_TYPE(T, c10::intrusive_ptr<T>, true)
 
 namespace py = pybind11;
 

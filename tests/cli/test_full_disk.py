@@ -7,17 +7,21 @@ import resource
 import subprocess
 
 from driver import RANKWISE, Outcome, rankwise
-from scripts import INFER, assert_refused, leftovers, live_processes, write_script
+from scripts import assert_refused, leftovers, live_processes, write_script
 
-# A program whose weight takes 4.2 MB.
-LARGE = INFER.format(width=1024)
-# A program with a tiny weight, so that no estimate predicts the 2 MB of each call's input and output.
+# A program whose weight takes 4.2 MB, and is stored whole because it is a vector.
+LARGE = """
+import torch
+
+torch.nn.PReLU(1 << 20)(torch.ones(1, 1 << 20))
+"""
+# A program with a tiny weight, whose calls have 4 MB of input and output, perhaps but for the first.
 LONG_BATCHES = """
 import torch
 
 model = torch.nn.Linear(4, 4)
-for _ in range(3):
-    model(torch.randn(65536, 4))
+for rows in ({first}, 131072, 131072):
+    model(torch.randn(rows, 4))
 """
 # The tmpfs disappears with the namespace, so its remaining files are listed from inside.
 ON_SMALL_DISK = """
@@ -46,8 +50,12 @@ def test_too_little_disk_is_refused_early_with_the_size_needed():
     assert free <= 2.1 and 4.2 <= needed < 50
 
 
+def test_the_estimate_counts_activations():
+    assert_refused(check_on_disk_of("9m", LONG_BATCHES.format(first=131072)), "too little disk space")
+
+
 def test_a_disk_that_fills_up_midway_is_named():
-    outcome = check_on_disk_of("5m", LONG_BATCHES)
+    outcome = check_on_disk_of("5m", LONG_BATCHES.format(first=1))
     assert_refused(outcome, os.environ["TMPDIR"], "No space left")
 
 

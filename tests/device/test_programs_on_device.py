@@ -44,13 +44,24 @@ for batch in torch.randn(4, 8, 8):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("sketches_all", ["0", "1"], ids=["whole", "sketched"])
 @pytest.mark.parametrize("bug", [[], ["--bug"]], ids=["sound", "wrong_kernel"])
-def test_an_accelerator_is_held_against_the_cpu(bug):
+def test_an_accelerator_is_held_against_the_cpu(bug, sketches_all, monkeypatch):
+    monkeypatch.setenv("RANKWISE_SKETCH_ALL", sketches_all)
     Path("job.py").write_text(ON_THE_ACCELERATOR)
     outcome = rankwise("check", "-n", 1, "--reference-device", "cpu", "job.py", *bug)
     assert outcome.status == len(bug) and outcome.report["basis"] == "reference", outcome.text
     assert "reference ran on cpu" in outcome.text
     assert not bug or (outcome.first["phase"], outcome.first["name"]) == ("forward", "1"), outcome.text
+
+
+@pytest.mark.slow
+def test_a_devices_sketches_have_the_digests_of_the_cpus(monkeypatch):
+    monkeypatch.setenv("RANKWISE_SKETCH_ALL", "1")
+    Path("job.py").write_text(ON_THE_ACCELERATOR)
+    outcome = rankwise("check", "-n", 1, "--reference-device", "cpu", "--exact", "--out", "out", "job.py")
+    assert outcome.verdict == "identical", outcome.text
+    assert '"whole":false' in Path("out/actual/rank-0-of-1.jsonl").read_text()
 
 
 def test_assert_close_decides_on_the_device_and_explains_on_the_host():
@@ -122,3 +133,18 @@ def test_a_rank_that_never_joins_a_queued_call_is_blamed(command):
     outcome = outcome_of(body, command, "--hang-timeout", 3)
     assert (outcome.first["cause"], outcome.first["ranks"]) == ("hang", [1]), outcome.text
     assert re.search(r"rank 0 in all_reduce .* for rank 1", outcome.text), outcome.text
+
+
+@pytest.mark.slow
+def test_watch_finds_a_flipped_bit_on_the_device():
+    body = """
+optimizer = torch.optim.SGD(model.parameters(), 0.1, foreach=False)
+for step in range(6):
+    if (step, rank) == (3, 1):
+        model.module.weight.data.view(torch.int32)[1, 2] ^= 16
+    model(torch.randn(2, 4).to("toy")).sum().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+"""
+    outcome = outcome_of(body, "run", "--watch")
+    assert [outcome.first[key] for key in ("step", "name", "cause")] == [3, "weight", "replicas"], outcome.text

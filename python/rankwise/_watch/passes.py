@@ -1,9 +1,11 @@
 """Log what a watched rank computes between two steps: its models' inputs and outputs, and its own gradients."""
 
 import contextlib
+import dataclasses
 import functools
-import sys
+import itertools
 import threading
+import traceback
 import weakref
 from collections.abc import Callable, Iterator, MutableMapping
 from typing import Any
@@ -14,9 +16,11 @@ from torch import Tensor, nn
 from rankwise._linked import _recorder, _watcher
 from rankwise._record import models
 from rankwise._record.adapters.dtensor import is_dtensor
-from rankwise._record.layout import Parameter
+from rankwise._record.layout import Parameter, Placement
 from rankwise._record.own_gradients import gradient_sources
 from rankwise._record.tensors import gradient_of, local_data, tensors_in
+
+_NO_HOLDER = torch.empty(0, device="cpu")
 
 
 def key_of(parameter: Parameter) -> str:
@@ -26,6 +30,18 @@ def key_of(parameter: Parameter) -> str:
 
 def can_read(data: Tensor) -> bool:
     return data.is_cpu or not _watcher.is_capturing(data)
+
+
+def read_gradient(parameter: Parameter, holder: Tensor) -> tuple[Tensor, Placement | None] | None:
+    """A sparse one would have to be made dense."""
+    gradient = gradient_of(holder)
+    found = None if gradient is None or gradient.layout != torch.strided else models.read_parameter(parameter, gradient)
+    return found if found is not None and can_read(found[0]) else None
+
+
+def _is_in_pipeline() -> bool:
+    callers = itertools.islice(traceback.walk_stack(None), 12)
+    return any(frame.f_globals.get("__name__", "").startswith("torch.distributed.pipelining") for frame, _ in callers)
 
 
 def _values_of(tensor: Any) -> Tensor | None:
@@ -51,6 +67,8 @@ class Passes(threading.local):
         self.unsynchronised: set[int] = set()
         self._called: dict[int, weakref.ref[nn.Module]] = {}
         self._previous: dict[int, weakref.ref[nn.Module]] = {}
+        # Those to which the last pass left a gradient, with their holders held weakly.
+        self._reduced: list[tuple[str, Parameter, weakref.ref[Tensor]]] = []
 
     def _find(self, module: nn.Module) -> tuple[str, nn.Module]:
         """The module's name, and its model."""
@@ -67,9 +85,10 @@ class Passes(threading.local):
         return self._names[id(module)], root
 
     def before_call(self, module: nn.Module, args: Any, kwargs: Any) -> None:
-        if isinstance(module, nn.parallel.DistributedDataParallel) and torch.is_grad_enabled():
-            is_left_out = not module.require_backward_grad_sync
-            (self.unsynchronised.add if is_left_out else self.unsynchronised.discard)(id(module))
+        inner = module._modules.get("_orig_mod", module)  # No call is seen inside a compiled module.
+        if isinstance(inner, nn.parallel.DistributedDataParallel) and torch.is_grad_enabled():
+            is_left_out = not inner.require_backward_grad_sync
+            (self.unsynchronised.add if is_left_out else self.unsynchronised.discard)(id(inner))
         if self.depth == 0 and (module._parameters or module._modules):
             name, root = self._find(module)
             if torch.is_grad_enabled():
@@ -95,10 +114,14 @@ class Passes(threading.local):
     def before_backward(self, hooks: contextlib.ExitStack) -> None:
         """The hooks do not outlive the pass, so the program never meets them."""
         # A pipeline schedule may take a weight's gradient apart from backward().
-        if "torch.distributed.pipelining" in sys.modules:
+        if _is_in_pipeline():
             return
         recorder, hooked = self._recorder(), set[str]()
         recorder.begin_backward()
+        for key, parameter, reference in self._reduced:
+            if (holder := reference()) is not None:
+                found = read_gradient(parameter, holder)
+                recorder.add_before(key, *found) if found else recorder.clear_gradient(key)
         for parameter, tensor, span in self._sources():
             # Megatron's kernels add to main_grad, and give autograd a dummy.
             if key_of(parameter) not in hooked and not hasattr(tensor, "main_grad"):
@@ -116,8 +139,10 @@ class Passes(threading.local):
 
     def after_backward(self) -> None:
         """FSDP has by now put its shards back in the place of the parameters that were hooked."""
+        self._reduced = []
         for root in self._roots():
             for parameter in models.parameters_of(0, models.walk(root)):
-                found = models.read_parameter(parameter, gradient_of(parameter.holder))
-                if found is not None and can_read(found[0]):
+                if found := read_gradient(parameter, parameter.holder):
                     self._recorder().add_reduced(key_of(parameter), *found)
+                    place = dataclasses.replace(parameter, holder=_NO_HOLDER)
+                    self._reduced.append((key_of(parameter), place, weakref.ref(parameter.holder)))

@@ -13,10 +13,10 @@ from rankwise._linked import _recorder
 from rankwise._record import models, schedules
 from rankwise._record.layout import Parameter
 from rankwise._record.state import has_own_statistics
-from rankwise._record.tensors import gradient_of, local_data
+from rankwise._record.tensors import local_data
 from rankwise._record.trace import rank_and_world
-from rankwise._watch.passes import can_read, key_of
-from rankwise._watch.wrappers import UNDECLARED, Declarations, has_uneven_inputs
+from rankwise._watch.passes import can_read, key_of, read_gradient
+from rankwise._watch.wrappers import UNDECLARED, Declarations
 
 # Beyond this many elements, the optimizer's state and untrained tensors are each read only in every few steps.
 ELEMENTS_READ_ALWAYS = 1 << 22
@@ -91,16 +91,16 @@ class Steps:
             recorder.add_tensor(
                 key_of(p), name, *values, declarations[p.model].of(p) if p.model in roots else UNDECLARED
             )
-            if gradient := models.read_parameter(p, gradient_of(p.holder)):
+            if gradient := read_gradient(p, p.holder):
                 recorder.add_gradient(*gradient)
             state = optimizer.state.get(p.holder) if _is_due(name, step, is_small) else None
             for slot, value in state.items() if isinstance(state, dict) else ():
-                if isinstance(value, Tensor) and (data := local_data(value)) is not None:
+                if isinstance(value, Tensor) and not value.is_sparse and (data := local_data(value)) is not None:
                     recorder.add_state(str(slot), data)
         if is_first:
             self._record_untrained(recorder, step)
         name = listing.name
-        if has_uneven_inputs(list(roots.values())):
+        if any(each.has_uneven_inputs for each in declarations.values()):
             name += f" on rank {rank_and_world()[0]}"
         recorder.end_step(name, step, schedules.rates_of(optimizer.param_groups) or [], "")
         self._steps[listing.name], self.last = step + 1, step

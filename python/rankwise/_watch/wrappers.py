@@ -46,32 +46,30 @@ def _wrapper_of(module: Any, is_synchronised: bool) -> Wrapper | None:
     return None
 
 
-def has_uneven_inputs(modules: list[nn.Module]) -> bool:
-    """Inside DDP's join(), ranks take different numbers of steps."""
-    return any(getattr(module.__dict__.get("_join_config"), "enable", False) for module in modules)
-
-
 class Declarations:
     """Those of one model, as they are now."""
 
     def __init__(self, root: nn.Module, unsynchronised: set[int]) -> None:
         """`unsynchronised` has the ids of the DDP modules whose last pass was under no_sync()."""
         self._by_owner: dict[int | None, Wrapper] = {}
+        self.has_uneven_inputs = False  # In DDP's join(), which leaves its mark for good, ranks take different steps.
         pending: list[tuple[nn.Module, Wrapper | None]] = [(root, None)]
         seen: set[int] = set()
         while pending:
             module, outer = pending.pop()
             if id(module) not in seen:
                 seen.add(id(module))
+                self.has_uneven_inputs |= getattr(module.__dict__.get("_join_config"), "enable", False)
                 if wrapper := _wrapper_of(module, id(module) not in unsynchronised) or outer:
                     self._by_owner[id(module)] = wrapper
                 pending += [(child, wrapper) for child in module._modules.values() if child is not None]
 
     def of(self, parameter: Parameter) -> Declared:
         holder: Any = parameter.holder
+        has_hook = bool(holder._post_accumulate_grad_hooks)
         if is_dtensor(holder):
-            return Declared(*_of_mesh(holder.device_mesh), Reduction.SUM)
+            return Declared(*_of_mesh(holder.device_mesh), Reduction.BY_HOOK if has_hook else Reduction.SUM)
         wrapper = self._by_owner.get(parameter.owner)
         if wrapper is None or id(holder) in wrapper.ignored:
             return UNDECLARED
-        return Declared(*wrapper.group, wrapper.reduction)
+        return Declared(*wrapper.group, Reduction.BY_HOOK if has_hook else wrapper.reduction)

@@ -14,6 +14,8 @@ namespace rankwise::check::tuning {
 inline constexpr int kNoiseRuns = 3;
 /// The second and third only raise limits, and never by this factor unless a value jumps.
 inline constexpr double kNearMiss = 100;
+/// They seldom do so by more than this.
+inline constexpr double kSpreadOfNoise = 3;
 /// The bytes that a repeat stores whole: to explain a verdict besides its first suspect, and to reach one.
 inline constexpr std::uintmax_t kBytesFetchedToExplain = std::uintmax_t{32} << 20U;
 inline constexpr std::uintmax_t kBytesFetchedToDecide = std::uintmax_t{4} << 30U;

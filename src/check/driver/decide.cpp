@@ -80,6 +80,26 @@ void check_compiled_reference(CheckRuns& runs, Decision& decision) {
   }
 }
 
+// A kept reference cannot be given the further noise runs that might acquit the ranks.
+void note_lacking_noise(CheckRuns& runs, Decision& decision) {
+  Judgement& judgement = decision.judgement;
+  if (!runs.kept_reference || !is_mismatch(judgement.report) || !needs_noise(runs, judgement)) {
+    return;
+  }
+  if (judgement.first() != nullptr && judgement.origins.front().ratio < tuning::kSpreadOfNoise &&
+      std::ssize(runs.noise_runs()) < tuning::kNoiseRuns) {
+    decision = {
+        .judgement = {.report = inconclusive(fmt::format("{} is a little over its limit, and the kept reference has "
+                                                         "too few noise runs to tell; check without --reference-trace",
+                                                         judgement.report.findings.front().name))},
+        .is_final = true};
+  } else if (may_be_borderline(judgement) && runs.noise_runs().size() == runs.kept_reference->noise.size()) {
+    runs.notes.emplace_back(
+        "a ReLU or a router at its threshold can cause such a difference; a check without --reference-trace tests for "
+        "that");
+  }
+}
+
 }  // namespace
 
 void measure_noise(CheckRuns& runs, Decision& decision) {
@@ -112,6 +132,7 @@ Judgement decide(CheckRuns& runs) {
            check_compiled_reference,
            apply_rules,
            fetch_suspects,
+           note_lacking_noise,
            repeat_mismatch,
            check_hidden_scale,
        }) {

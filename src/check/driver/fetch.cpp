@@ -28,21 +28,31 @@ bool stands_for(const RecordedTensor& repeated, const RecordedTensor& original) 
   return error && error->non_finite == 0 && error->error2 <= limit * limit * error->expected2;
 }
 
-// Returns whether any was found.
-bool take_whole_tensors(const std::vector<RecordedTensor>& tensors, const std::vector<Run>& repeat,
-                        std::vector<Run>& runs) {
+struct Fetched {
   bool has_any = false;
+  std::vector<std::pair<Run*, std::string>> with_other_bits;  ///< By the original's run and hash.
+};
+
+void take_whole_tensors(const std::vector<RecordedTensor>& tensors, const std::vector<Run>& repeat,
+                        std::vector<Run>& runs, Fetched& fetched) {
   for (size_t i = 0; i < std::min(runs.size(), repeat.size()); ++i) {
     for (const RecordedTensor& tensor : tensors) {
       const std::optional<RecordedTensor> again =
           tensor.run == &runs[i] ? tensor.find_in(repeat[i], tensor.log->rank) : std::nullopt;
       if (again && again->has_whole() && stands_for(*again, tensor)) {
         runs[i].fetched[tensor.event->hash] = repeat[i].store.file_of(again->event->hash);
-        has_any = true;
+        fetched.has_any = true;
+        if (again->event->hash != tensor.event->hash) {
+          fetched.with_other_bits.emplace_back(&runs[i], tensor.event->hash);
+        }
       }
     }
   }
-  return has_any;
+}
+
+auto place_of(const report::Report& report) {
+  const report::Finding first = is_mismatch(report) ? report.findings.front() : report::Finding{};
+  return std::tuple(first.step, first.phase, first.name, first.ranks);
 }
 
 // The first repeat of a mismatch also tells whether it is a race, so it is the one that repeat_mismatch needs.
@@ -67,18 +77,17 @@ Recording repeat_reference(CheckRuns& runs, const std::vector<RecordedTensor>& t
   return runs.try_reference(fmt::format("reference-whole-{}", runs.fetches), settings);
 }
 
-// Returns whether the runs have gained any.
-bool fetch(CheckRuns& runs, const Judgement& judgement, const Comparison& comparison,
-           const std::vector<RecordedTensor>& tensors) {
+Fetched fetch(CheckRuns& runs, const Judgement& judgement, const Comparison& comparison,
+              const std::vector<RecordedTensor>& tensors) {
   ++runs.fetches;
-  bool has_any = false;
+  Fetched fetched;
   if (std::vector<std::string> keys = keys_of(tensors, comparison.actual); !keys.empty()) {
-    has_any |= take_whole_tensors(tensors, repeat_actual(runs, judgement, std::move(keys)).runs, runs.actual);
+    take_whole_tensors(tensors, repeat_actual(runs, judgement, std::move(keys)).runs, runs.actual, fetched);
   }
   if (std::vector<std::string> keys = keys_of(tensors, comparison.reference); !keys.empty()) {
-    has_any |= take_whole_tensors(tensors, repeat_reference(runs, tensors, std::move(keys)).runs, runs.reference);
+    take_whole_tensors(tensors, repeat_reference(runs, tensors, std::move(keys)).runs, runs.reference, fetched);
   }
-  return has_any;
+  return fetched;
 }
 
 // Makes later recordings of `side` store its part of `tensors` whole. Returns false if they do not fit the disk.
@@ -102,6 +111,7 @@ bool keep_whole(CheckRuns& runs, Side side, const std::vector<RecordedTensor>& t
     return false;
   }
   std::ranges::copy(keys_of(own, nullptr, /*in_every_step=*/true), std::back_inserter(runs.whole[side]));
+  runs.whole[side] = shortened(runs.whole[side]);
   return true;
 }
 
@@ -120,6 +130,9 @@ bool record_ranks_whole(CheckRuns& runs, Phase phase, const char* purpose) {
     return false;
   }
   runs.record_actual();
+  if (runs.comparison() == nullptr) {
+    runs.notes.push_back(fmt::format("{} needs a repeat of the ranks, which took another course", purpose));
+  }
   return runs.comparison() != nullptr;
 }
 
@@ -129,11 +142,11 @@ void align_sketches(CheckRuns& runs) {
     const std::vector<RecordedTensor> tensors = runs.traces().unaligned();
     std::vector<Side> sides;
     for (const Side side : {Side::kReference, Side::kActual}) {
-      const size_t before = runs.whole[side].size();
+      const std::vector<std::string> before = runs.whole[side];
       if ((side == Side::kActual || !runs.kept_reference) && !keep_whole(runs, side, tensors, kPurpose)) {
         return;
       }
-      sides.insert(sides.end(), runs.whole[side].size() > before ? 1 : 0, side);
+      sides.insert(sides.end(), runs.whole[side] != before ? 1 : 0, side);
     }
     if (sides.empty()) {
       return;
@@ -166,12 +179,21 @@ void fetch_suspects(CheckRuns& runs, Decision& decision) {
     const bool has_decisive = std::ranges::count_if(plan.decisive, std::not_fn(was_tried)) > 0;
     const bool has_helpful = std::ranges::count_if(plan.helpful, std::not_fn(was_tried)) > 0;
     std::ranges::copy(plan.helpful, std::back_inserter(plan.decisive));
-    if (!(has_decisive || (has_helpful && runs.fetches == 0)) ||
-        !fetch(runs, decision.judgement, *comparison, plan.decisive)) {
+    const bool is_worth_it = has_decisive || (has_helpful && runs.fetches == 0);
+    const Fetched fetched = is_worth_it ? fetch(runs, decision.judgement, *comparison, plan.decisive) : Fetched{};
+    if (!fetched.has_any) {
       return;
     }
+    const auto before = place_of(decision.judgement.report);
+    const bool was_mismatch = is_mismatch(decision.judgement.report);
     runs.compare_again();
     decision.judgement = runs.judge();
+    // A repeat with other bits may lack the fault, so it can explain a finding and never withdraw one.
+    if (was_mismatch && !fetched.with_other_bits.empty() && place_of(decision.judgement.report) != before) {
+      std::ranges::for_each(fetched.with_other_bits, [](const auto& each) { each.first->fetched.erase(each.second); });
+      runs.compare_again();
+      decision.judgement = runs.judge();
+    }
     measure_noise(runs, decision);
   }
 }

@@ -84,18 +84,28 @@ FetchPlan plan_fetch(const Comparison& comparison, const Judgement& judgement, s
 }
 
 std::vector<std::string> keys_of(const std::vector<RecordedTensor>& tensors, const Run* run, bool in_every_step) {
-  std::set<std::string> keys;
-  size_t bytes = 0;
+  std::vector<std::string> keys;
   for (const RecordedTensor& tensor : tensors) {
     const std::string& key = tensor.event->key;
     const size_t digits =
         in_every_step && key.find_first_of("*?[\\") == key.npos ? key.find_first_not_of("0123456789") : 0;
-    if ((run == nullptr || tensor.run == run) && !tensor.has_whole() &&
-        keys.insert(digits > 0 ? "*" + key.substr(digits) : key).second) {
-      bytes += key.size();
+    if ((run == nullptr || tensor.run == run) && !tensor.has_whole()) {
+      keys.push_back(digits > 0 ? "*" + key.substr(digits) : key);
     }
   }
-  return bytes > kMaxKeyBytes ? std::vector<std::string>{"*"} : std::vector(keys.begin(), keys.end());
+  return shortened(keys);
+}
+
+std::vector<std::string> shortened(const std::vector<std::string>& keys) {
+  const std::set<std::string> distinct(keys.begin(), keys.end());
+  std::set<std::string> roles;
+  size_t bytes = 0;
+  for (const std::string& key : distinct) {
+    bytes += key.size();
+    roles.insert(key.substr(0, key.find('/', key.find_first_not_of("*/0123456789"))) + "/*");
+  }
+  const std::set<std::string>& chosen = bytes > kMaxKeyBytes ? roles : distinct;
+  return {chosen.begin(), chosen.end()};
 }
 
 }  // namespace rankwise::check

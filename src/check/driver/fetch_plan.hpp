@@ -20,4 +20,7 @@ std::uintmax_t whole_bytes(const TensorEvent& event);
 std::vector<std::string> keys_of(const std::vector<RecordedTensor>& tensors, const Run* run,
                                  bool in_every_step = false);
 
+/// Each of `keys` once, or a glob for each of their roles if they are too many to pass to a rank.
+std::vector<std::string> shortened(const std::vector<std::string>& keys);
+
 }  // namespace rankwise::check

@@ -133,9 +133,9 @@ void replay_ranks_data(CheckRuns& runs) {
   runs.first_rank_alone = plan_for(Takes::kFirstRankAlone).replay;
   runs.judge_options.join_failure = plan.failure;
   if (runs.kept_reference && !plan.replay.empty() && runs.kept_reference->replayed_ranks != comparison->actual->world) {
-    runs.judge_options.join_failure =
-        "each rank has data of its own, which a kept reference cannot be given; keep the reference of a check of this "
-        "layout";
+    throw EarlyVerdict{
+        inconclusive("each rank has data of its own, which a kept reference cannot be given; keep the reference of a "
+                     "check of this layout")};
   }
   if (plan.replay.empty() || runs.kept_reference) {
     return;

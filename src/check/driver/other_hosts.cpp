@@ -128,7 +128,7 @@ class Follower {
 OtherHosts::OtherHosts(process::Workspace& workspace, int count, const std::vector<std::string>& command,
                        std::function<void(const std::string&)> progress)
     : folder_(workspace.claim(kFolder)),
-      words_(command.size()),
+      command_(command),
       progress_(std::move(progress)),
       order_{{"number", 0}, {"beat", 0}, {"hosts", json::object()}} {
   fs::create_directory(folder_);
@@ -189,9 +189,13 @@ bool OtherHosts::have_obeyed() const {
 }
 
 void OtherHosts::begin_run(const std::vector<std::string>& wrapper, const std::vector<std::string>& command) {
+  const auto [unmatched, gained] = std::ranges::mismatch(command_, command);
+  if (unmatched != command_.end()) {
+    throw base::Error("the other hosts can only run their own command; give --reference one that runs on this host");
+  }
   order_.update({{"number", order_["number"].get<int>() + 1},
                  {"wrapper", wrapper},
-                 {"arguments", std::vector(command.begin() + static_cast<std::ptrdiff_t>(words_), command.end())}});
+                 {"arguments", std::vector(gained, command.end())}});
   publish();
 }
 

@@ -21,7 +21,7 @@ struct LeadersReport {
 /// The leader's side. Throws Error if a host does not join, or is lost.
 class OtherHosts {
  public:
-  /// Waits for `count` hosts, which have commands as long as `command`.
+  /// Waits for `count` hosts, which have `command` but for their own number.
   OtherHosts(process::Workspace& workspace, int count, const std::vector<std::string>& command,
              std::function<void(const std::string&)> progress);
   /// Tells them of an error, unless `finish` has been called.
@@ -42,7 +42,7 @@ class OtherHosts {
   [[nodiscard]] bool have_obeyed() const;
 
   std::filesystem::path folder_;
-  size_t words_;
+  std::vector<std::string> command_;
   std::function<void(const std::string&)> progress_;
   nlohmann::json order_;
   std::chrono::steady_clock::time_point published_;

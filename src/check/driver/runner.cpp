@@ -114,6 +114,13 @@ Recording Runner::record(const std::string& name, const Subject& subject, Record
   const std::optional<LauncherCommand> launcher = LauncherCommand::read(subject.command);
   settings.out = workspace_.claim(name);
   settings.cache = cache_;
+  // A noise run holds only distances from its baseline, so it must not outlast that in a folder that is kept.
+  while (const auto stale = noise_folders_.extract(settings.out)) {
+    process::remove_tree(stale.mapped());
+  }
+  if (!settings.baseline.empty()) {
+    noise_folders_.emplace(settings.baseline, settings.out);
+  }
   settings.spawns = subject.ranks == 0 || launcher;
   Manifest manifest{subject.command, settings.steps, settings.noise_seed, conditions_of(settings)};
   manifest.conditions.update(more_conditions);

@@ -80,6 +80,7 @@ class Runner {
   std::filesystem::path cache_;
   PipedInput input_;
   std::vector<std::string> notes_;
+  std::multimap<std::filesystem::path, std::filesystem::path> noise_folders_;  // By their baseline.
 };
 
 }  // namespace rankwise::check

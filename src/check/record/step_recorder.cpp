@@ -212,6 +212,11 @@ void StepRecorder::add_own(const std::string& key, const at::Tensor& data) {
   }
 }
 
+void StepRecorder::add_before(const std::string& key, const at::Tensor& data,
+                              const std::optional<Placement>& placement) {
+  gradients_[key].before = sample_of(data, placement);
+}
+
 void StepRecorder::add_reduced(const std::string& key, const at::Tensor& data,
                                const std::optional<Placement>& placement) {
   gradients_[key].reduced = sample_of(data, placement);
@@ -250,6 +255,7 @@ WatchedTensor StepRecorder::settled(const PendingTensor& pending, HostCopies& co
     tensor.state.push_back({name, copies.checksum(checksum)});
   }
   tensor.seen = copies.sample(pending.seen);
+  tensor.before = copies.sample(pending.gradients.before);
   tensor.reduced = copies.sample(pending.gradients.reduced);
   for (const auto& [pass, sample] : pending.gradients.own) {
     tensor.own.push_back({static_cast<int>(std::min<std::int64_t>(passes_ - pass, INT32_MAX)), copies.sample(sample)});

@@ -20,6 +20,9 @@ class StepRecorder {
 
   // A parameter is known by any `key`.
   void begin_backward() { ++passes_; }
+  /// The gradient that the last pass left, as this one finds it: cleared, or with these values.
+  void clear_gradient(const std::string& key) { gradients_.erase(key); }
+  void add_before(const std::string& key, const at::Tensor& data, const std::optional<Placement>& placement);
   /// `data` is a whole gradient.
   void add_own(const std::string& key, const at::Tensor& data);
   void add_reduced(const std::string& key, const at::Tensor& data, const std::optional<Placement>& placement);
@@ -53,6 +56,7 @@ class StepRecorder {
   struct Gradients {
     std::vector<std::pair<std::int64_t, at::Tensor>> own;  // By the number of the pass.
     tensor::DType own_dtype = tensor::DType::kF32;
+    at::Tensor before;
     at::Tensor reduced;
   };
   struct PendingTensor {

@@ -43,7 +43,7 @@ json packed(const WatchedTensor& tensor) {
   return json::array({tensor.name, tensor.shape, tensor.place, tensor.group, tensor.group_size, tensor.reduction,
                       tensor.is_trained, packed(tensor.value), tensor.gradient ? packed(*tensor.gradient) : json(),
                       packed(tensor.state), packed(tensor.seen), packed(tensor.reduced), own,
-                      tensor::code_of(tensor.own_dtype)});
+                      tensor::code_of(tensor.own_dtype), packed(tensor.before)});
 }
 
 WatchedTensor tensor_in(const json& fields) {
@@ -59,6 +59,7 @@ WatchedTensor tensor_in(const json& fields) {
                        .state = checksums_in(fields.at(9)),
                        .seen = sample_in(fields.at(10)),
                        .reduced = sample_in(fields.at(11)),
+                       .before = sample_in(fields.at(14)),
                        .own_dtype = tensor::dtype_from_code(fields.at(13).get<std::string>())};
   std::ranges::for_each(fields[12],
                         [&](const json& pass) { tensor.own.push_back({pass.at(0), sample_in(pass.at(1))}); });

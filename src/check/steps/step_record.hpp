@@ -41,6 +41,7 @@ struct WatchedTensor {
   std::vector<NamedChecksum> state;
   GradientSample seen;     ///< As the optimizer has it.
   GradientSample reduced;  ///< As the last backward pass left it.
+  GradientSample before;   ///< As that pass found it.
   std::vector<OwnPass> own;
   tensor::DType own_dtype = tensor::DType::kF32;
 };

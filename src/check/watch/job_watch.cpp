@@ -199,6 +199,12 @@ failure::StepWatch judge_saved_steps() {
     audit.conclude(folders, report.verdict == report::Verdict::kFailed);
     Verdicts verdicts{audit.results(), audit.steps()};
     if (std::optional<Verdicts> saved = read_saved(folders)) {
+      // The steps that were judged as they came were judged with those before them known.
+      std::erase_if(verdicts.results.faults, [&](const report::Finding& each) {
+        return each.cause != report::Cause::kNonFinite &&
+               (each.step < saved->steps - 1 ||
+                std::ranges::count(saved->results.warnings, each.cause, &report::Finding::cause) > 0);
+      });
       saved->results.faults = saved->results.faults.empty() ? verdicts.results.faults : saved->results.faults;
       std::ranges::for_each(verdicts.results.warnings,
                             [&](const report::Finding& each) { add_first({each}, saved->results.warnings); });

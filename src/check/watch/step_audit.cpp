@@ -79,6 +79,15 @@ void StepAudit::conclude(const Folders& folders, bool has_failed) {
     if (results_.faults.empty()) {
       optimizer.non_finite.conclude(results_);
     }
+    if (results_.faults.empty() && optimizer.world > 1 && !optimizer.sums.has_checked()) {
+      results_.unchecked.push_back(
+          optimizer.latest.size() == 1
+              ? report::Unchecked{"the copies and sums of an optimizer",
+                                  "only one rank has it, or the model has been in join()"}
+              : report::Unchecked{
+                    "the sums of an optimizer's gradients",
+                    "a pipeline, a hook or tensor parallelism hides the ranks' own, or the ranks share none"});
+    }
   }
   if (const auto origin = has_failed && results_.faults.empty() ? find_first_nan(unfinished_) : std::nullopt) {
     results_.faults.push_back(*origin);

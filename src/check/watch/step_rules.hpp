@@ -42,10 +42,14 @@ class OwnSumsRule {
  public:
   void apply(const WatchedStep& step, const std::vector<RankTensors>& tensors, RuleResults& results);
 
+  [[nodiscard]] bool has_checked() const { return has_checked_; }
+
  private:
+  bool has_checked_ = false;
   std::unordered_map<std::string, std::vector<double>> last_seen_;
   std::optional<std::int64_t> last_step_;
   bool has_uncleared_ = false;
+  bool is_changed_between_passes_ = false;
 };
 
 /// No NaN reaches a weight.

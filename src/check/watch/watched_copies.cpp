@@ -144,8 +144,10 @@ std::optional<CopiesRule::Suspicion> CopiesRule::compare(const WatchedStep& step
         {"the copies of the weights", "a communication hook leaves each rank a gradient of its own"});
     return std::nullopt;
   }
+  // Ranks that train apart, as in a sweep, may be equal for a time. Their gradients part when their weights do.
+  const bool is_shared = !first.group.empty() || ranks_that_differ(same, gradient_digest).empty();
   if (copies.cause && follows_last) {
-    return copies.cause;
+    return Suspicion{copies.cause->finding, copies.cause->is_certain && is_shared};
   }
   report::Finding finding = finding_at(first, step.number, Phase::kUpdate, Cause::kReplicas,
                                        "the ranks' copies of it disagree as this step begins", std::move(ranks));
@@ -153,7 +155,7 @@ std::optional<CopiesRule::Suspicion> CopiesRule::compare(const WatchedStep& step
       {"evidence", follows_last ? "their gradients and learning rates were equal in the step before, so look at what "
                                   "else writes the weight, at the optimizer's state, and at the memory"
                                 : "the steps before it are no longer in the logs, so the fault may be earlier"});
-  return Suspicion{finding, follows_last || first.reduction == Reduction::kSum};
+  return Suspicion{finding, (follows_last && is_shared) || first.reduction == Reduction::kSum};
 }
 
 // Experts and shards that are drawn from one seed begin equal too, but seldom make up a whole model.

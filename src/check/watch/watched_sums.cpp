@@ -1,6 +1,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <numeric>
 #include <ranges>
 #include <set>
 
@@ -31,15 +32,45 @@ Elements joined(const RankTensors& holders, GradientSample WatchedTensor::* samp
   return elements;
 }
 
-// The least residual, over the sums of the last few passes: the program may have cleared the gradient after any.
-double residual_of(const Elements& seen, const RankTensors& ranks) {
+// The mean of the ranks' gradients as their last backward pass found them.
+Elements mean_before(const RankTensors& holders, size_t size) {
+  Elements sums(size);
+  Elements counts(size);
+  for (const WatchedTensor* holder : holders | std::views::values) {
+    for (size_t i = 0; holder->before.size() == size && i < size; ++i) {
+      sums[i] += std::isnan(holder->before[i]) ? 0 : holder->before[i];
+      counts[i] += std::isnan(holder->before[i]) ? 0 : 1;
+    }
+  }
+  std::ranges::transform(sums, counts, sums.begin(),
+                         [](double sum, double count) { return sum / std::max(count, 1.0); });
+  return sums;
+}
+
+// `values` less the multiple of `known` that is nearest to them where `seen` is a number.
+Elements without(const Elements& known, const Elements& seen, Elements values) {
+  if (known.empty()) {
+    return values;
+  }
+  std::ranges::transform(values, seen, values.begin(),
+                         [](double value, double held) { return std::isnan(held) ? held : value; });
+  const double factor = fit_multiple(values, known, 0).factor;
+  std::ranges::transform(values, known, values.begin(),
+                         [&](double value, double part) { return value - (factor * part); });
+  return values;
+}
+
+// The least residual, over the sums of the last few passes: the program may have cleared the gradient after any. Any
+// multiple of `known` is allowed besides.
+double residual_of(const Elements& seen, const RankTensors& ranks, const Elements& known) {
   std::map<int, std::vector<const GradientSample*>> passes;
   for (const WatchedTensor* rank : ranks | std::views::values) {
     std::ranges::for_each(rank->own, [&](const OwnPass& pass) { passes[pass.age].push_back(&pass.sample); });
   }
   double least = HUGE_VAL;
   Elements sum(seen.size());
-  double parts2 = 0;
+  // Rounding follows the size of every term.
+  double parts2 = std::inner_product(known.begin(), known.end(), known.begin(), 0.0);
   for (const auto& samples : passes | std::views::values) {
     for (const GradientSample* sample : samples) {
       for (size_t i = 0; sample->size() == seen.size() && i < seen.size(); ++i) {
@@ -48,8 +79,10 @@ double residual_of(const Elements& seen, const RankTensors& ranks) {
       }
     }
     // A pass that overflowed has been skipped, and another rule is about those that were not.
-    least = std::min(
-        least, std::isfinite(parts2) ? fit_multiple(seen, sum, parts2).residual : (least == HUGE_VAL ? 0 : least));
+    if (!std::isfinite(parts2)) {
+      return 0;
+    }
+    least = std::min(least, fit_multiple(without(known, seen, seen), without(known, seen, sum), parts2).residual);
   }
   return seen.empty() ? HUGE_VAL : least;
 }
@@ -88,10 +121,14 @@ class SharedGradient {
   }
 
   // A wrapper's group may be one of several that the program adds up itself.
-  [[nodiscard]] double residual(const Elements& gradient) const {
-    const double own = residual_of(gradient, holders_);
-    return own <= limit() || everyone_.size() == holders_.size() ? own
-                                                                 : std::min(own, residual_of(gradient, everyone_));
+  [[nodiscard]] double residual(const Elements& gradient, const Elements& known = {}) const {
+    const double own = residual_of(gradient, holders_, known);
+    return own <= limit() || everyone_.size() == holders_.size()
+               ? own
+               : std::min(own, residual_of(gradient, everyone_, known));
+  }
+  [[nodiscard]] bool last_pass_fits(const Elements& gradient) const {
+    return residual(gradient, mean_before(holders_, gradient.size())) <= limit();
   }
   [[nodiscard]] bool fits(const Elements& gradient) const { return residual(gradient) <= limit(); }
 
@@ -186,6 +223,7 @@ void OwnSumsRule::apply(const WatchedStep& step, const std::vector<RankTensors>&
         continue;
       }
       ++results.checked;
+      has_checked_ = true;
       if (gradient.fits(seen) || gradient.fits(without_clamped(seen))) {
         continue;
       }
@@ -202,12 +240,14 @@ void OwnSumsRule::apply(const WatchedStep& step, const std::vector<RankTensors>&
         }
         continue;
       }
+      const bool last_pass_fits = gradient.last_pass_fits(reduced);
       // With no record of the step before, a gradient that was not cleared cannot be told from a wrong one.
       const auto last = last_seen_.find(id);
       if (step.number > 0 && last_step_ != step.number - 1) {
         continue;
       }
-      if (last != last_seen_.end() && last->second.size() == reduced.size()) {
+      if (!(is_changed_between_passes_ && last_pass_fits) && last != last_seen_.end() &&
+          last->second.size() == reduced.size()) {
         std::ranges::transform(reduced, last->second, reduced.begin(), std::minus<>());
         if (gradient.fits(reduced)) {
           warn(Cause::kUncleared, rule_texts::kUncleared);
@@ -216,7 +256,12 @@ void OwnSumsRule::apply(const WatchedStep& step, const std::vector<RankTensors>&
         }
       }
       // A sum that keeps growing rounds away what a step adds to it.
-      if (!has_uncleared_) {
+      if (!has_uncleared_ && last_pass_fits) {
+        is_changed_between_passes_ = true;
+        warn(Cause::kValues,
+             "only what the step's last backward pass added to its gradient is the ranks' own sum; the "
+             "program changes it between passes, as clipping after each does, or an earlier one was reduced wrongly");
+      } else if (!has_uncleared_) {
         (gradient.first().group.empty() ? warnings[Cause::kValues] : faults)
             .push_back(describe_broken(gradient, step.number));
       }

@@ -17,7 +17,7 @@ namespace {
 
 // A tile's sums of columns fit the second-level cache, and are few beside its elements.
 constexpr std::int64_t kTileColumns = 4096;
-constexpr std::int64_t kTileElements = std::int64_t{1} << 20;
+constexpr std::int64_t kTileElements = std::int64_t{1} << 21;
 
 /// One thread's unit of work: rows that all have the same columns, which are consecutive in the whole.
 struct Tile {

@@ -10,8 +10,9 @@ namespace {
 
 constexpr std::int64_t kNoLine = -1;
 constexpr std::int64_t kSeveralLines = -2;
-/// Sums that are stored in float32 differ by less than this if their elements are equal.
-constexpr double kEqualSums = 1e-6;
+/// Sums that are added in float32 differ by less than this if their elements are equal.
+constexpr double kEqualSums = 1e-4;
+constexpr double kLeastShare = 1e-6;
 
 /// The line of the expected tensor that a line of the actual one lies in, and how many of its elements do.
 struct LineMatch {
@@ -160,7 +161,7 @@ Distance share_of(Distance line, double share) {
     *sum *= share;
   }
   for (std::int64_t* count : {&line.non_finite, &line.expected_non_finite}) {
-    *count = share > kEqualSums ? std::llround(std::ceil(static_cast<double>(*count) * share)) : 0;
+    *count = share > kLeastShare ? std::llround(std::ceil(static_cast<double>(*count) * share)) : 0;
   }
   return line;
 }

@@ -20,10 +20,15 @@ namespace hn = hwy::HWY_NAMESPACE;
 
 // Rows that add to the same sum of each column are read together, which saves most loads and stores of those sums.
 constexpr int kRowsAtOnce = 4;
-constexpr int kMostLanes = 8;
+constexpr int kMostLanes = 16;
 
-using Doubles = hn::CappedTag<double, kMostLanes>;
-using Words = hn::CappedTag<std::uint32_t, 2 * kMostLanes>;
+using Words = hn::CappedTag<std::uint32_t, kMostLanes>;
+
+// A 16-bit element is far coarser than a sum in float32, which takes half the time.
+template <DType kType>
+using Real = std::conditional_t<kType == DType::kF32, double, float>;
+template <typename Number>
+using Reals = hn::Repartition<Number, Words>;
 
 template <DType kType>
 constexpr std::int64_t kWidth = kType == DType::kF32 ? 4 : 2;
@@ -50,10 +55,11 @@ HWY_INLINE hn::Vec<D> load_floats(D floats, const std::byte* data) {
 }
 
 /// What the rows of a tile share: each column's key, and its sums so far.
+template <typename Number>
 struct Columns {
-  std::vector<double> weights;
+  std::vector<Number> weights;
   std::vector<std::uint32_t> multipliers;
-  std::array<std::vector<double>, kSketchSums> sums;
+  std::array<std::vector<Number>, kSketchSums> sums;
   std::vector<std::uint32_t> digests;
 };
 
@@ -67,11 +73,16 @@ using RowGroup = std::array<Row, kRowsAtOnce>;
 
 template <DType kType, typename V>
 HWY_INLINE void add_values(const Row& row, std::int64_t column, V weights, V& row_sums, V& column_sums) {
-  const Doubles d;
-  const V values =
-      hn::PromoteTo(d, load_floats<kType>(hn::Rebind<float, Doubles>(), row.data + (column * kWidth<kType>)));
+  const Reals<Real<kType>> d;
+  const auto floats = load_floats<kType>(hn::Rebind<float, decltype(d)>(), row.data + (column * kWidth<kType>));
+  V values;
+  if constexpr (kType == DType::kF32) {
+    values = hn::PromoteTo(d, floats);
+  } else {
+    values = floats;
+  }
   row_sums = hn::MulAdd(values, weights, row_sums);
-  column_sums = hn::MulAdd(values, hn::Set(d, row.key.weight), column_sums);
+  column_sums = hn::MulAdd(values, hn::Set(d, static_cast<Real<kType>>(row.key.weight)), column_sums);
 }
 
 template <DType kType, typename V>
@@ -84,11 +95,11 @@ HWY_INLINE void add_words(const Row& row, std::int64_t column, V multipliers, V&
 }
 
 // The first lane of `sums` is that of the column `first_column` of the whole.
-template <typename V>
+template <typename Number, typename V>
 HWY_INLINE void add_lanes(V sums, std::int64_t first_column, LineSums& line) {
-  std::array<double, kMostLanes> lanes{};
-  hn::StoreU(sums, Doubles(), lanes.data());
-  for (size_t lane = 0; lane < hn::Lanes(Doubles()); ++lane) {
+  std::array<Number, kMostLanes> lanes{};
+  hn::StoreU(sums, Reals<Number>(), lanes.data());
+  for (size_t lane = 0; lane < hn::Lanes(Reals<Number>()); ++lane) {
     line.sums[(static_cast<size_t>(first_column) + lane) % kSketchSums] += lanes[lane];
   }
 }
@@ -96,12 +107,12 @@ HWY_INLINE void add_lanes(V sums, std::int64_t first_column, LineSums& line) {
 // `count` is a multiple of the lanes of Words. `next` is the distance in bytes to the rows that are read next.
 template <DType kType>
 HWY_NOINLINE void add_rows(const RowGroup& rows, std::int64_t first_column, std::int64_t count, std::int64_t next,
-                           double* HWY_RESTRICT sums, Columns& columns) {
-  const Doubles d;
+                           Real<kType>* HWY_RESTRICT sums, Columns<Real<kType>>& columns) {
+  const Reals<Real<kType>> d;
   const Words w;
   const auto lanes = static_cast<std::int64_t>(hn::Lanes(d));
   const RowGroup group = rows;
-  const double* HWY_RESTRICT weights = columns.weights.data();
+  const Real<kType>* HWY_RESTRICT weights = columns.weights.data();
   const std::uint32_t* HWY_RESTRICT multipliers = columns.multipliers.data();
   std::uint32_t* HWY_RESTRICT digests = columns.digests.data();
   auto sums0 = hn::Zero(d), sums1 = sums0, sums2 = sums0, sums3 = sums0;  // NOLINT(readability-isolate-declaration)
@@ -117,15 +128,15 @@ HWY_NOINLINE void add_rows(const RowGroup& rows, std::int64_t first_column, std:
     add_values<kType>(group[3], at, weight, fourth, sum);
     hn::StoreU(sum, d, sums + at);
   };
-  for (std::int64_t at = 0; at < count; at += 2 * lanes) {
+  for (std::int64_t at = 0; at < count; at += static_cast<std::int64_t>(hn::Lanes(w))) {
     for (const Row& row : group) {
       __builtin_prefetch(row.data + (at * kWidth<kType>)+next);
     }
     add_vector(at, sums0, sums1, sums2, sums3);
     // A vector of two lanes holds only half of a row's sums.
-    if (lanes % kSketchSums == 0) {
+    if (kType == DType::kF32 && lanes % kSketchSums == 0) {
       add_vector(at + lanes, sums0, sums1, sums2, sums3);
-    } else {
+    } else if (kType == DType::kF32) {
       add_vector(at + lanes, later0, later1, later2, later3);
     }
     const auto multiplier = hn::LoadU(w, multipliers + at);
@@ -137,9 +148,9 @@ HWY_NOINLINE void add_rows(const RowGroup& rows, std::int64_t first_column, std:
     hn::StoreU(digest, w, digests + at);
   }
   const auto finish = [&](const Row& row, auto first, auto later, auto digest) HWY_ATTR {
-    add_lanes(first, first_column, *row.line);
+    add_lanes<Real<kType>>(first, first_column, *row.line);
     if (lanes % kSketchSums != 0) {
-      add_lanes(later, first_column + lanes, *row.line);
+      add_lanes<Real<kType>>(later, first_column + lanes, *row.line);
     }
     row.line->digest += hn::GetLane(hn::SumOfLanes(w, digest));
   };
@@ -149,13 +160,17 @@ HWY_NOINLINE void add_rows(const RowGroup& rows, std::int64_t first_column, std:
   finish(group[3], sums3, later3, digest3);
 }
 
-Columns columns_of(const SketchTile& tile) {
-  Columns columns{.digests = std::vector<std::uint32_t>(tile.columns)};
-  columns.sums.fill(std::vector<double>(tile.columns));
+template <typename Number>
+Columns<Number> columns_of(const SketchTile& tile) {
+  const auto count = static_cast<size_t>(tile.columns);
+  Columns<Number> columns{.weights = std::vector<Number>(count),
+                          .multipliers = std::vector<std::uint32_t>(count),
+                          .digests = std::vector<std::uint32_t>(count)};
+  columns.sums.fill(columns.weights);
   for (std::int64_t column = 0; column < tile.columns; ++column) {
     const SketchKey key = SketchKey::of(tile.first_column + column);
-    columns.weights.push_back(key.weight);
-    columns.multipliers.push_back(key.multiplier);
+    columns.weights[column] = static_cast<Number>(key.weight);
+    columns.multipliers[column] = key.multiplier;
   }
   return columns;
 }
@@ -163,7 +178,7 @@ Columns columns_of(const SketchTile& tile) {
 template <DType kType>
 ByAxis<std::vector<LineSums>> sketch_vectors(const SketchTile& tile) {
   ByAxis<std::vector<LineSums>> lines{std::vector<LineSums>(tile.rows.size()), std::vector<LineSums>(tile.columns)};
-  Columns columns = columns_of(tile);
+  auto columns = columns_of<Real<kType>>(tile);
   const std::int64_t stride = tile.row_stride * kWidth<kType>;
   std::array<RowGroup, kSketchSums> groups{};
   std::array<int, kSketchSums> sizes{};
@@ -210,7 +225,7 @@ ByAxis<std::vector<LineSums>> sketch_with_vectors(const SketchTile& tile) {
   ByAxis<std::vector<LineSums>> lines = tile.dtype == DType::kF32    ? sketch_vectors<DType::kF32>(body)
                                         : tile.dtype == DType::kBF16 ? sketch_vectors<DType::kBF16>(body)
                                                                      : sketch_vectors<DType::kF16>(body);
-  if (!are_finite(lines.rows)) {
+  if (!are_finite(lines.rows) || !are_finite(lines.columns)) {
     return sketch_tile_scalar(tile);
   }
   if (body.columns < tile.columns) {

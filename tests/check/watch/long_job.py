@@ -44,10 +44,14 @@ class Net(nn.Module):
         return self.head(self.norm(x))
 
 
+def mask(weight):
+    weight.grad[:2] = 0
+
+
 net = model = Net()
 average = copy.deepcopy(net)
 mesh = init_device_mesh("cpu", (world,))
-if args.kind in ("fsdp2", "half"):
+if args.kind in ("fsdp2", "half", "skip"):
     policy = MixedPrecisionPolicy(*[torch.bfloat16] * 2) if args.kind == "half" else MixedPrecisionPolicy()
     fully_shard(net, mesh=mesh, mp_policy=policy)
 elif args.kind == "fsdp1":
@@ -56,6 +60,8 @@ elif args.kind == "tensor":
     parallelize_module(net, mesh, {"first": ColwiseParallel(), "branches.0": RowwiseParallel()})
 elif args.kind != "manual":
     model = DistributedDataParallel(net, find_unused_parameters=args.kind != "join")
+    if args.kind == "mask":
+        net.head.weight.register_post_accumulate_grad_hook(mask)
     if args.kind == "hook":
         model.register_comm_hook(None, default_hooks.fp16_compress_hook)
 if args.kind == "zero":
@@ -63,7 +69,7 @@ if args.kind == "zero":
 else:
     optimizer = torch.optim.Adam(model.parameters(), lr=1e-2)
 scaler = torch.amp.GradScaler("cpu", enabled=args.kind == "scaler", init_scale=2.0**127)
-data = torch.Generator().manual_seed(0 if args.kind == "tensor" else rank)
+data = torch.Generator().manual_seed(0 if args.kind == "tensor" or args.bug == "sweep" else rank)
 
 
 def has_bug(name, step):
@@ -71,7 +77,7 @@ def has_bug(name, step):
 
 
 def compute_gradients(step):
-    passes = 3 if args.kind == "accumulate" else 1
+    passes = 6 if args.kind in ("accumulate", "scaler", "skip") or args.bug == "each_clip" else 1
     for number in range(passes):
         x, y = torch.randn(16, 8, generator=data), torch.randn(16, 4, generator=data) * 100
         if has_bug("data", step):
@@ -79,11 +85,16 @@ def compute_gradients(step):
         if has_bug("nan", step):
             net.branches[0].register_forward_hook(lambda *call: call[-1] * torch.nan)
         branch = 1 if has_bug("branch", step) else (step + rank) % 2 if args.kind == "unused" else 0
-        with model.no_sync() if number < passes - 1 else contextlib.nullcontext():
+        is_left_out = number < passes - 1 and args.kind in ("accumulate", "scaler")
+        if args.kind == "skip":
+            net.set_requires_gradient_sync(number == passes - 1)
+        with model.no_sync() if is_left_out else contextlib.nullcontext():
             loss = nn.functional.mse_loss((net if args.bug == "bypass" else model)(x, branch).float(), y)
             scaler.scale(loss * torch.inf if has_bug("loss", step) else loss).backward()
+        if args.bug == "each_clip":
+            nn.utils.clip_grad_norm_(model.parameters(), 30)
     for weight in net.parameters() if args.kind == "manual" else ():
-        if weight.grad is not None and args.bug != "unreduced":
+        if weight.grad is not None and args.bug not in ("unreduced", "sweep"):
             if args.bug == "early_clip":
                 weight.grad /= weight.grad.norm() * (rank + 1) ** 2
             dist.all_reduce(weight.grad)
@@ -100,7 +111,7 @@ def train(steps):
             net.first.weight.data.view(torch.int32)[3, 2] ^= 1 << 4
         if has_bug("moment", step):
             optimizer.state[net.head.bias]["exp_avg"].zero_()
-        if has_bug("rate", step):
+        if has_bug("rate", step) or has_bug("sweep", step):
             optimizer.param_groups[0]["lr"] /= 2
         if args.bug != "uncleared":
             optimizer.zero_grad()
@@ -108,7 +119,8 @@ def train(steps):
             optimizer.step(lambda step=step: compute_gradients(step))
         else:
             compute_gradients(step)
-            scaler.step(optimizer)
+            if args.kind != "skip" or step % 4:
+                scaler.step(optimizer)
             scaler.update()
         if args.kind == "ddp" and not has_bug("average", step):
             for kept, weight in zip(average.parameters(), net.parameters(), strict=True):

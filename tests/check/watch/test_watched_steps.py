@@ -19,6 +19,8 @@ KINDS = [
     "unused",
     "closure",
     "join",
+    "skip",
+    "mask",
 ]
 
 
@@ -36,6 +38,7 @@ def test_a_correct_job_breaks_no_rule(kind):
     assert (outcome.status, outcome.verdict, outcome.report["warnings"]) == (0, "ok", []), outcome.text
     assert int(re.search(r"(\d+) optimizer steps held against the rules", outcome.text)[1]) >= 20
     assert "not watched" not in outcome.text
+    assert ("only one rank has it" in outcome.text) == (kind == "join")
 
 
 @pytest.mark.parametrize(
@@ -67,6 +70,9 @@ def test_a_fault_is_placed_and_ends_the_job(kind, bug, expected):
         ("fsdp2", "own_norm", "scale"),
         ("ddp", "uncleared", "uncleared"),
         ("ddp", "average", "replicas"),
+        ("ddp", "each_clip", "values"),
+        ("fsdp2", "each_clip", "values"),
+        ("manual", "sweep", "replicas"),
     ],
 )
 def test_what_may_be_meant_is_a_warning(kind, bug, cause):

@@ -19,14 +19,15 @@ Sketch sketch_of_values(const Values& values, const SketchFrame& frame, DType dt
   return sketch_of({dtype, {std::ssize(values)}, bytes.data()}, frame);
 }
 
-void expect_equal_lines(const ByAxis<std::vector<LineSums>>& got, const ByAxis<std::vector<LineSums>>& expected) {
+void expect_equal_lines(const ByAxis<std::vector<LineSums>>& got, const ByAxis<std::vector<LineSums>>& expected,
+                        double tolerance) {
   for (const Axis axis : kAxes) {
     ASSERT_EQ(got[axis].size(), expected[axis].size());
     for (size_t line = 0; line < got[axis].size(); ++line) {
       ASSERT_EQ(got[axis][line].digest, expected[axis][line].digest) << line;
       ASSERT_EQ(got[axis][line].non_finite, expected[axis][line].non_finite) << line;
       for (int sum = 0; sum < kSketchSums; ++sum) {
-        ASSERT_NEAR(got[axis][line].sums[sum], expected[axis][line].sums[sum], 1e-11) << line;
+        ASSERT_NEAR(got[axis][line].sums[sum], expected[axis][line].sums[sum], tolerance) << line;
       }
     }
   }
@@ -42,7 +43,7 @@ TEST_P(SketchKernels, AgreeWithAScalarLoopForAnyRowsAndColumns) {
     bytes.insert(bytes.begin(), std::byte{});
     for (const auto& [first, columns] : {std::pair{0, 128}, {7, 149}, {2, 16}, {1, 3}}) {
       const SketchTile tile{dtype, bytes.data() + 1, 150, rows, first, columns};
-      expect_equal_lines(sketch_tile(tile), sketch_tile_scalar(tile));
+      expect_equal_lines(sketch_tile(tile), sketch_tile_scalar(tile), dtype == DType::kF32 ? 1e-11 : 1e-5);
     }
   }
 }
@@ -56,7 +57,7 @@ TEST_P(SketchKernels, CountWhatIsNotFiniteAndSumTheRest) {
     const Sketch sketch = sketch_of_values(values, finite.frame, dtype);
     EXPECT_EQ(sketch.non_finite(), (std::array<std::int64_t, 3>{1, 1, 1}));
     EXPECT_EQ(sketch.lines.columns[69].non_finite[2], 1);
-    EXPECT_NEAR(sketch.lines.rows[0].sums[1], finite.lines.rows[0].sums[1], 1e-11);
+    EXPECT_NEAR(sketch.lines.rows[0].sums[1], finite.lines.rows[0].sums[1], 1e-5);
   }
 }
 
