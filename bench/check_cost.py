@@ -155,9 +155,7 @@ def billion() -> None:
 
 def growth() -> None:
     for series in (MODEL_GROWTH, RANK_GROWTH):
-        print(
-            f"\n{'examples/gpt.py':28} {'check':>9} {'growth':>7} {'private memory':>15} {'growth':>7} {'disk':>9} growth"
-        )
+        print(f"\n{'examples/gpt.py':28} {'check':>9} {'growth':>7} {'private memory':>15}  growth      disk growth")
         first = None
         for label, width, ranks in series:
             cost = check([str(ROOT / "examples" / "gpt.py"), "--layers", "4", "--width", str(width)], ranks)

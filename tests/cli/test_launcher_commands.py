@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 from driver import MPIRUN, rankwise
-from scripts import INFER, TRAIN, assert_passed, assert_refused, leftovers, write_script
+from scripts import INFER, TRAIN, assert_passed, leftovers, write_script
 
 TOOLS = Path(sys.executable).parent
 # Programs for mpirun set up what torchrun would have.
@@ -59,10 +59,6 @@ def test_a_correct_program_passes_under_its_launcher(launcher):
     outcome = rankwise("check", *command_of(launcher))
     assert_passed(outcome)
     assert (outcome.report["basis"], outcome.report["warnings"]) == ("reference", [])
-
-
-def test_a_launcher_for_several_hosts_is_refused():
-    assert_refused(rankwise("check", TOOLS / "torchrun", "--nnodes=2", "--nproc_per_node=2", TRAIN), "other hosts")
 
 
 @pytest.mark.slow

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from driver import rankwise
+from driver import RANKWISE, TORCHRUN, rankwise, run_with_tools
 from safetensors.torch import load_file, save_file
 
 STORED = Path(__file__).with_name("version-1")
@@ -50,6 +50,17 @@ def test_shards_noise_and_evidence_give_their_stored_reports(name, command, caus
     stored = json.loads(Path(f"{name}.json").read_text())
     assert (stored["first"]["cause"], stored["first"]["ranks"]) == (cause, [1])
     assert_compatible(stored, rankwise(*command.split()).report)
+
+
+@pytest.mark.slow
+def test_an_old_trace_compares_with_a_new_one_of_sketches(monkeypatch):
+    monkeypatch.setenv("RANKWISE_SKETCH_ALL", "1")
+    manifest = json.loads((STORED / "one-rank" / "manifest.json").read_text())
+    record = [RANKWISE, "record", "--steps", manifest["steps"], "--out", "new", STORED / "train.py"]
+    assert run_with_tools(*TORCHRUN, "--standalone", "--no-python", *record).returncode == 0
+    assert '"whole":false' in Path("new/rank-0-of-1.jsonl").read_text()
+    assert rankwise("diff", STORED / "one-rank", "new").status == 0
+    assert rankwise("diff", "new", STORED / "two-ranks").first["cause"] == "scale"
 
 
 def test_diff_reads_all_of_the_checkpoint():

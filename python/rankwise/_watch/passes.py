@@ -80,7 +80,7 @@ class Passes(threading.local):
         root = models.outermost(module)
         for name, member in reversed(list(models.walk(root))):
             if id(member) not in self._names:
-                weakref.finalize(member, _forget, self._names, self._models, id(member)).atexit = False
+                weakref.finalize(member, _forget, self._names, self._models, id(member))
             self._names[id(member)], self._models[id(member)] = name or models.type_of(member), root
         return self._names[id(module)], root
 

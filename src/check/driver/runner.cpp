@@ -205,8 +205,8 @@ Recording Runner::record(const std::string& name, const Subject& subject, Record
   }
   if (!recording.failure) {
     recording.runs = read_trace(settings.out);
-    // A lone rank's log of calls says nothing now, and would be most of a small reference that is kept.
-    if (std::ranges::all_of(recording.runs, [](const Run& run) { return run.world == 1; })) {
+    // The logs of calls have been judged, and take megabytes for each rank.
+    if (!recording.collectives.fault) {
       process::remove_tree(settings.out / "evidence");
     }
     return recording;

@@ -53,11 +53,9 @@ RecordSettings for_rules(RecordSettings settings) {
 const char* advice_on_memory(Side side) {
   return side == Side::kReference
              ? "the reference holds the whole model and the whole batch; give it more ranks with --reference-ranks, "
-               "run it on "
-               "the host with --reference-device cpu, or check with a smaller batch or fewer layers"
+               "run it on the host with --reference-device cpu, or check with a smaller batch or fewer layers"
              : "if the program fits without the check, make its batch or its sequences a little smaller; clipping by "
-               "norm "
-               "also needs the host's memory for a copy of each rank's gradients";
+               "norm also needs the host's memory for a copy of each rank's gradients";
 }
 
 // Adds an empty log for each rank that called no model.

@@ -47,6 +47,17 @@ bool differ_by_rounding(const RankTensors& copies) {
   });
 }
 
+// Ranks that train apart, as in a sweep or in local SGD, may be equal for a time. Then all their gradients part.
+bool share_some_gradient(const WatchedStep& step, const RankTensors& same) {
+  const std::vector<WatchedTensor>& firsts = step.ranks.at(same.begin()->first).tensors;
+  return std::ranges::any_of(std::views::iota(size_t{0}, firsts.size()), [&](size_t i) {
+    return has_gradient(firsts[i]) && std::ranges::all_of(same | std::views::keys, [&](int rank) {
+             const std::vector<WatchedTensor>& own = step.ranks.at(rank).tensors;
+             return i < own.size() && gradient_digest(rank, own[i]) == gradient_digest(rank, firsts[i]);
+           });
+  });
+}
+
 }  // namespace
 
 // Undeclared ranks have copies once they have had the same value and the same gradient, or else have changed alike.
@@ -90,7 +101,8 @@ std::optional<CopiesRule::Suspicion> CopiesRule::find_cause(const WatchedStep& s
     return Suspicion{
         finding_at(first, step.number, Phase::kBackward, is_unreduced ? Cause::kUnreduced : Cause::kReplicas,
                    is_unreduced ? rule_texts::kUnreduced : summary, is_unreduced ? ranks_of(same) : std::move(ranks)),
-        first.reduction == Reduction::kSum && !is_rounding};
+        !is_rounding &&
+            (first.reduction == Reduction::kSum || (first.group.empty() && share_some_gradient(step, same)))};
   }
   const auto rates = [&](int rank, const WatchedTensor& /*tensor*/) { return step.ranks.at(rank).learning_rates; };
   if (std::vector<int> ranks = ranks_that_differ(same, rates); !ranks.empty()) {
@@ -144,8 +156,7 @@ std::optional<CopiesRule::Suspicion> CopiesRule::compare(const WatchedStep& step
         {"the copies of the weights", "a communication hook leaves each rank a gradient of its own"});
     return std::nullopt;
   }
-  // Ranks that train apart, as in a sweep, may be equal for a time. Their gradients part when their weights do.
-  const bool is_shared = !first.group.empty() || ranks_that_differ(same, gradient_digest).empty();
+  const bool is_shared = !first.group.empty() || share_some_gradient(step, same);
   if (copies.cause && follows_last) {
     return Suspicion{copies.cause->finding, copies.cause->is_certain && is_shared};
   }

@@ -73,3 +73,21 @@ def test_diff_says_how_to_fetch_what_the_sketches_lack():
     record(2, "two-whole", *bug, options=options[-1])
     outcome = rankwise("diff", "one-whole", "two-whole")
     assert "columns 7 (512 of" in outcome.text and "--whole" not in outcome.text, outcome.text
+
+
+def test_a_reference_that_runs_out_of_memory_gets_advice():
+    Path("job.py").write_text("import torch\ntorch.empty(1 << 50)\n")
+    outcome = rankwise("check", "-n", 2, "job.py")
+    assert (outcome.first["run"], outcome.first["cause"]) == ("reference", "memory"), outcome.text
+    assert "--reference-ranks" in outcome.text
+
+
+@pytest.mark.slow
+def test_a_repeat_that_lacks_the_fault_does_not_withdraw_it(tmp_path):
+    # The output folder is the only place in which a run can leave word for the next.
+    once = f"args.bug = 'element' if not os.path.exists({str(tmp_path / 'out' / 'again')!r}) else ''\n"
+    source = JOB.read_text().replace("dist.init_process_group", once + "dist.init_process_group")
+    Path("job.py").write_text(source.replace("+= 0.01", "*= 1 + 2**-22"))
+    words = ["--reference-ranks", 2, "--reference", f"{JOB} --layout fsdp", "--exact", "--out", tmp_path / "out"]
+    outcome = rankwise("check", "-n", 2, *words, "job.py", "--layout", "fsdp")
+    assert (outcome.verdict, outcome.first["step"], outcome.first["name"]) == ("mismatch", 0, "2.weight"), outcome.text

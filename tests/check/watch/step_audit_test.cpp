@@ -27,13 +27,23 @@ class WatchedJob : public testing::Test {
   static StepRecord record_of(int rank, std::int64_t step) {
     GradientSample mean(48);
     for (int other = 0; other < kWorld; ++other) {
-      std::ranges::transform(mean, own_of(other, step), mean.begin(), [](float sum, float own) { return sum + (own / kWorld); });
+      std::ranges::transform(mean, own_of(other, step), mean.begin(),
+                             [](float sum, float own) { return sum + (own / kWorld); });
     }
     const tensor::Checksum checksum{.digest = static_cast<std::uint64_t>(step) + 1};
-    return {.optimizer = "sgd", .step = step, .learning_rates = {0.1},
-            .tensors = {{.name = "weight", .shape = {6, 8}, .group = "all", .group_size = kWorld,
-                         .reduction = Reduction::kSum, .value = checksum, .gradient = checksum,
-                         .state = {{"momentum", checksum}}, .seen = mean, .reduced = mean,
+    return {.optimizer = "sgd",
+            .step = step,
+            .learning_rates = {0.1},
+            .tensors = {{.name = "weight",
+                         .shape = {6, 8},
+                         .group = "all",
+                         .group_size = kWorld,
+                         .reduction = Reduction::kSum,
+                         .value = checksum,
+                         .gradient = checksum,
+                         .state = {{"momentum", checksum}},
+                         .seen = mean,
+                         .reduced = mean,
                          .own = {{.sample = own_of(rank, step)}}}}};
   }
 
@@ -86,6 +96,25 @@ TEST_F(WatchedJob, AWeightThatDiffersIsBlamedOnWhatDifferedInTheStepBefore) {
               ElementsAre("step 4 state weight.momentum replicas 1"));
   EXPECT_THAT(after([](int, auto&, WatchedTensor& weight) { weight.gradient->digest = 0, weight.seen[0] = 9; }),
               ElementsAre("step 4 backward weight replicas 1"));
+}
+
+TEST_F(WatchedJob, WithNoWrapperCopiesThatPartAreAFaultOnlyWhileOtherGradientsAreShared) {
+  const auto parting = [&](size_t count) {
+    return faults([&](int rank, StepRecord& record, WatchedTensor& weight) {
+      weight.group.clear();
+      weight.reduction = Reduction::kUnknown;
+      record.tensors.resize(2, WatchedTensor(weight));
+      record.tensors[1].name = "other";
+      for (WatchedTensor& each : std::span(record.tensors).first(rank == 2 && record.step >= 4 ? count : 0)) {
+        each.gradient->digest = 0;
+        each.seen[0] = 9;
+        each.value.digest += record.step > 4 ? 1000 : 0;
+      }
+    });
+  };
+  EXPECT_THAT(parting(1), ElementsAre("step 4 backward weight replicas 2"));
+  EXPECT_THAT(parting(2), IsEmpty());
+  EXPECT_THAT(audit_.results().warnings, testing::Not(IsEmpty()));
 }
 
 TEST_F(WatchedJob, AGradientThatLacksOneRanksOwnIsAFault) {

@@ -1,0 +1,35 @@
+#include <gmock/gmock.h>
+
+#include <nlohmann/json.hpp>
+
+#include "sample_report.hpp"
+
+namespace rankwise::report {
+namespace {
+
+Report three_layouts() {
+  Report all = sample_mismatch();
+  all.layouts = {Report{.verdict = Verdict::kRounding}, all, Report{.verdict = Verdict::kInconclusive}};
+  all.layouts[0].arguments = "";
+  all.layouts[1].arguments = "--name '<b a=\"1\">&\x01'";
+  all.layouts[2].arguments = "--tp 2";
+  return all;
+}
+
+TEST(Layouts, TheTableHasALineForEachAndThenTheReportsOfThoseThatFailed) {
+  const std::string text = render_text(three_layouts(), false);
+  EXPECT_THAT(text, testing::ContainsRegex("\n\\(no arguments\\) +ROUNDING.*\n--name.* MISMATCH .*\n--tp 2 +INCONCL"));
+  EXPECT_THAT(text, testing::HasSubstr("train.py:41 in shard_weight"));
+  EXPECT_THAT(text, testing::Not(testing::AnyOf(testing::HasSubstr("(no arguments):"), testing::HasSubstr("\x01"))));
+  EXPECT_EQ(nlohmann::json::parse(render_json(three_layouts()))["layouts"][2]["arguments"], "--tp 2");
+}
+
+TEST(Layouts, JUnitCountsFaultsAndErrorsAndKeepsArgumentsText) {
+  const std::string xml = render_junit(three_layouts(), false);
+  EXPECT_THAT(xml, testing::HasSubstr(R"(tests="3" failures="1" errors="1")"));
+  EXPECT_THAT(xml, testing::HasSubstr("&lt;b a=&quot;1&quot;&gt;&amp;"));
+  EXPECT_THAT(xml, testing::Not(testing::HasSubstr("\x01")));
+}
+
+}  // namespace
+}  // namespace rankwise::report
