@@ -104,7 +104,7 @@ std::vector<Detail> finding_lines(const Report& report) {
 // A line for each layout, and then the whole report of those that have something to say.
 std::string render_layouts(const Report& report, bool colour) {
   const auto name_of = [](const Report& each) {
-    return each.arguments.value_or("").empty() ? "(no arguments)" : *each.arguments;
+    return each.arguments.value_or("").empty() ? "(no arguments)" : one_line(*each.arguments);
   };
   size_t width = 0;
   std::ranges::for_each(report.layouts,

@@ -16,7 +16,7 @@ Report three_layouts() {
   return all;
 }
 
-TEST(Layouts, TheTableHasALineForEachAndThenTheReportsOfThoseThatFailed) {
+TEST(LayoutReports, TheTableHasALineForEachAndThenTheReportsOfThoseThatFailed) {
   const std::string text = render_text(three_layouts(), false);
   EXPECT_THAT(text, testing::ContainsRegex("\n\\(no arguments\\) +ROUNDING.*\n--name.* MISMATCH .*\n--tp 2 +INCONCL"));
   EXPECT_THAT(text, testing::HasSubstr("train.py:41 in shard_weight"));
@@ -24,10 +24,10 @@ TEST(Layouts, TheTableHasALineForEachAndThenTheReportsOfThoseThatFailed) {
   EXPECT_EQ(nlohmann::json::parse(render_json(three_layouts()))["layouts"][2]["arguments"], "--tp 2");
 }
 
-TEST(Layouts, JUnitCountsFaultsAndErrorsAndKeepsArgumentsText) {
+TEST(LayoutReports, JUnitCountsFaultsAndErrorsAndKeepsArgumentsText) {
   const std::string xml = render_junit(three_layouts(), false);
   EXPECT_THAT(xml, testing::HasSubstr(R"(tests="3" failures="1" errors="1")"));
-  EXPECT_THAT(xml, testing::HasSubstr("&lt;b a=&quot;1&quot;&gt;&amp;"));
+  EXPECT_THAT(xml, testing::HasSubstr("&#60;b a=&#34;1&#34;&#62;&#38;"));
   EXPECT_THAT(xml, testing::Not(testing::HasSubstr("\x01")));
 }
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.utils.weak import WeakIdKeyDictionary
 
 from rankwise._linked import _recorder
 from rankwise._record import models, schedules
@@ -40,7 +41,8 @@ def _is_due(name: str, step: int, is_small: bool) -> bool:
 class Steps:
     def __init__(self) -> None:
         self._listings: weakref.WeakKeyDictionary[Optimizer, Listing] = weakref.WeakKeyDictionary()
-        self._numbers: weakref.WeakKeyDictionary[Optimizer, dict[str, str]] = weakref.WeakKeyDictionary()
+        # By an optimizer's first tensor, so that one which replaces another goes on counting its steps.
+        self._numbers = WeakIdKeyDictionary()
         self._optimizers: Counter[str] = Counter()
         self._steps: Counter[str] = Counter()
         self._trained: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
@@ -64,8 +66,8 @@ class Steps:
         others = (tensor for key, tensor in tensors.items() if key in unnamed)
         listing.parameters += [Parameter(-1, f"optimizer.{i}", tensor) for i, tensor in enumerate(others)]
         names = " ".join(p.name for p in listing.parameters)
-        kind = f"{type(optimizer).__name__} {zlib.crc32(names.encode(errors='replace')):x}"
-        numbers = self._numbers.setdefault(optimizer, {})
+        kind = f"{zlib.crc32(names.encode(errors='replace')):x}"
+        numbers = self._numbers.setdefault(next(iter(tensors.values()), optimizer), {})
         if kind not in numbers:
             self._optimizers[kind] += 1
             numbers[kind] = f"{kind} {self._optimizers[kind]}"

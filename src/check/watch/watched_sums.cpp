@@ -170,8 +170,11 @@ std::vector<RankTensors> sharing_sets(const RankTensors& all) {
   }
   std::vector<RankTensors> sets;
   if (first.group.empty()) {
-    std::ranges::copy_if(by_gradient | std::views::values, std::back_inserter(sets),
-                         [](const RankTensors& set) { return set.size() > 1; });
+    std::ranges::copy_if(by_gradient | std::views::values, std::back_inserter(sets), [&](const RankTensors& set) {
+      return set.size() > 1 && std::ranges::all_of(all, [&](const auto& other) {
+               return set.contains(other.first) || other.second->value.digest != set.begin()->second->value.digest;
+             });
+    });
   } else if (std::ssize(all) == first.group_size && first.reduction == Reduction::kSum &&
              std::ranges::all_of(by_place, [](const auto& place) { return place.second.size() == 1; })) {
     sets.push_back(all);

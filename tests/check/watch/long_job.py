@@ -106,7 +106,10 @@ def compute_gradients(step):
 
 
 def train(steps):
+    global optimizer
     for step in range(steps):
+        if args.kind == "manual" and step == 2:
+            optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2)
         if has_bug("flip", step):
             net.first.weight.data.view(torch.int32)[3, 2] ^= 1 << 4
         if has_bug("moment", step):
