@@ -102,7 +102,7 @@ def test_torchruns_flags_reach_both_runs():
     flags = ["--standalone", "--nnodes=1", "--nproc_per_node", 2, "--rdzv_id", "job-7", "--role=trainer", "--no-python"]
     rankwise("check", *flags, "--out", "evidence", "printenv", "TORCHELASTIC_RUN_ID", "ROLE_NAME")
     assert logs_of("evidence/reference") + logs_of("evidence/actual") == ["job-7\ntrainer\n"] * 3
-    assert_refused(rankwise("check", "--nnodes", 2, "printenv"), "one host", "rankwise record")
+    assert_refused(rankwise("check", "--nnodes", 2, "printenv"), "one host", "--out SHARED_DIR")
 
 
 def test_an_executable_gets_torchruns_environment():
