@@ -84,7 +84,9 @@ def planted(trial: Json, out: Path) -> Json | None:
     names = next((names for names in tied if done["name"] in names), [done["name"]])
     for role, event in product(ROLES[mutation["phase"]], (event for event in events if "hash" in event)):
         if event["name"] in names and event["round"] == mutation["step"] and f"/{role}/" in event["key"]:
-            tensor = load_file(out / "reference" / "tensors" / f"{event['hash']}.safetensors")["tensor"]
+            # The norm of a sketch's rows is about that of its tensor.
+            file, entry = (event["hash"], "tensor") if event.get("whole", True) else (event["sketch"], "rows")
+            tensor = load_file(out / "reference" / "tensors" / f"{file}.safetensors")[entry]
             return {"names": names, "error": (done["error"] / tensor.double().norm()).item()}
     return None
 

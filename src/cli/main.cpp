@@ -155,7 +155,7 @@ int run(const std::vector<std::string>& words) {
   }
   // `triage` may have found the command that reproduces a log's failure. That is more useful than our own command line.
   if (report.command.empty()) {
-    report.command = command_line;
+    report.command = std::move(command_line);
   }
   // Under another launcher every rank would print the same line.
   if (report.verdict == report::Verdict::kOk && report.notes.empty() &&

@@ -8,10 +8,10 @@
 #include <functional>
 
 #include "check/explain/findings.hpp"
-#include "process/scratch_folder.hpp"
-#include "tensor/tensors.hpp"
 #include "check/trace/sketch_file.hpp"
 #include "check/trace/sketching.hpp"
+#include "process/scratch_folder.hpp"
+#include "tensor/tensors.hpp"
 
 // Builds synthetic traces in milliseconds. A test makes a RankSpec for the reference, derives one for each rank, plants
 // a fault, and gets the verdict. The values are random, and are not computed from each other.
@@ -193,7 +193,8 @@ class Traces {
 
  private:
   static void store(const tensor::TensorView& view, bool is_sketched, const Run& run, TensorEvent& event) {
-    const std::optional<SketchPlan> plan = SketchPolicy{.sketches_all = true}.plan(event.role, view.shape, event.placement);
+    const std::optional<SketchPlan> plan =
+        SketchPolicy{.sketches_all = true}.plan(event.role, view.shape, event.placement);
     if (!is_sketched || !plan) {
       run.store.add(event.hash, view);
       return;

@@ -93,7 +93,8 @@ void HistoryWriter::append(const StepRecord& record) {
           {tensor::DType::kF64, {std::ssize(rates)}, reinterpret_cast<const std::byte*>(rates.data())}));
   const std::string bytes = encode(step);
   base::write_all(file_.get(), bytes, "cannot write " + path_.string());
-  if ((bytes_ += bytes.size()) > most_bytes_) {
+  bytes_ += bytes.size();
+  if (bytes_ > most_bytes_) {
     thin_out();
   }
 }

@@ -41,7 +41,8 @@ TEST(LauncherCommand, OnlyTheLaunchersOwnCountIsChanged) {
             "srun --ntasks 1 --nodes 1 -c 6 -l --task-prolog a.sh python t.py"},
            {"srun -n 2 torchrun --nnodes 2 --nproc_per_node 8 t.py", 16,
             "srun --ntasks 1 --nodes 1 torchrun --nproc_per_node 1 --standalone --nnodes 1 t.py"},
- {"torchrun --nnodes 2 --node-rank 0 --master-addr a --nproc_per_node 8 t.py", 8, "torchrun --nproc_per_node 1 --standalone --nnodes 1 t.py"}}) {
+           {"torchrun --nnodes 2 --node-rank 0 --master-addr a --nproc_per_node 8 t.py", 8,
+            "torchrun --nproc_per_node 1 --standalone --nnodes 1 t.py"}}) {
     const std::optional<LauncherCommand> launcher = read_line(command);
     ASSERT_TRUE(launcher) << command;
     EXPECT_EQ(launcher->ranks(), ranks) << command;
@@ -76,8 +77,7 @@ TEST(LauncherCommand, OneThatIsStartedOnEachHostKnowsTheirNumber) {
 
 TEST(LauncherCommand, OneThatCannotBeFollowedIsRefused) {
   for (const char* command :
-       {"deepspeed --hostfile hosts t.py",
-        "mpirun -n 1 ./a : -n 1 ./b", "torchrun --standalone"}) {
+       {"deepspeed --hostfile hosts t.py", "mpirun -n 1 ./a : -n 1 ./b", "torchrun --standalone"}) {
     EXPECT_THROW(read_line(command), base::Error) << command;
   }
 }
