@@ -44,6 +44,10 @@ def rankwise(command, *words, **options):
     return Outcome(done.returncode, done.stderr, json.loads(done.stdout) if done.stdout else {})
 
 
+def place_of(finding):
+    return finding["step"], finding["phase"], finding["name"], finding["cause"], finding["ranks"]
+
+
 def run_with_tools(*command):
     """With this environment's programs on PATH."""
     path = f"{Path(RANKWISE).parent}:{os.environ['PATH']}:/usr/sbin"

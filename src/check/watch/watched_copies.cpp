@@ -136,7 +136,6 @@ std::optional<CopiesRule::Suspicion> CopiesRule::find_cause(const WatchedStep& s
 std::optional<CopiesRule::Suspicion> CopiesRule::compare(const WatchedStep& step, const RankTensors& same,
                                                          Copies& copies, RuleResults& results) const {
   const WatchedTensor& first = *same.begin()->second;
-  ++results.checked;
   std::vector<int> ranks = ranks_that_differ(same, value_digest);
   if (ranks.empty()) {
     return std::nullopt;

@@ -225,7 +225,6 @@ void OwnSumsRule::apply(const WatchedStep& step, const std::vector<RankTensors>&
       if (!gradient.can_be_judged()) {
         continue;
       }
-      ++results.checked;
       has_checked_ = true;
       if (gradient.fits(seen) || gradient.fits(without_clamped(seen))) {
         continue;

@@ -5,14 +5,10 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
-from driver import RANKWISE, TORCHRUN, rankwise, run_with_tools
+from driver import RANKWISE, TORCHRUN, place_of, rankwise, run_with_tools
 
 JOB = Path(__file__).with_name("large_job.py")
 WEIGHT_BYTES = 2 * 4 * 512 * 2048
-
-
-def place_of(finding):
-    return finding["step"], finding["phase"], finding["name"], finding["cause"], finding["ranks"]
 
 
 def bytes_in(folder):

@@ -2,7 +2,7 @@ import re
 from pathlib import Path
 
 import pytest
-from driver import RANKWISE, TORCHRUN, rankwise, run_with_tools
+from driver import RANKWISE, TORCHRUN, place_of, rankwise, run_with_tools
 
 JOB = Path(__file__).with_name("long_job.py")
 SLOW = pytest.mark.slow
@@ -26,10 +26,6 @@ KINDS = [
 
 def watch(*words, ranks=2, options=()):
     return rankwise("run", "--watch", "-n", ranks, *options, JOB, *words)
-
-
-def place_of(finding):
-    return finding["step"], finding["phase"], finding["name"], finding["cause"], finding["ranks"]
 
 
 @pytest.mark.parametrize("kind", ["ddp", *(pytest.param(kind, marks=SLOW) for kind in KINDS)])
