@@ -150,6 +150,7 @@ bench: mpi all
 	.venv/bin/python bench/launch_cost.py
 	.venv/bin/python bench/rank_tests.py
 	.venv/bin/python bench/watch_cost.py
+	.venv/bin/python bench/operator_cost.py
 	.venv/bin/python bench/triage_speed.py
 	.venv/bin/python bench/check_cost.py $(BENCH_ARGS)
 	.venv/bin/python bench/mutations.py

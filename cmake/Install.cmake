@@ -3,7 +3,7 @@ string(HEX "${PROJECT_SOURCE_DIR}" source_in_hex)
 configure_file(cmake/_built.py.in _built.py @ONLY)
 
 set(modules _launcher _suite _triage)
-set(torch_modules _comm _comparer _links _recorder _watcher)
+set(torch_modules _comm _comparer _links _operators _recorder _watcher)
 set(own_package lib/rankwise/python/rankwise)
 
 # Unpacked libraries are installed in the Python package. The command looks for them wherever it looks for the package.

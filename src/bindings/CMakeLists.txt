@@ -5,6 +5,7 @@ target_link_libraries(_suite PRIVATE rankwise_testing_multirank)
 
 rankwise_torch_module(_recorder recorder.cpp rankwise_check_record rankwise_check_replay)
 rankwise_torch_module(_watcher watcher.cpp rankwise_failure_collectives_watch)
+rankwise_torch_module(_operators operators.cpp rankwise_operators_judge)
 rankwise_torch_module(_comparer comparer.cpp rankwise::testing)
 rankwise_torch_module(_links links.cpp rankwise_failure_links_probe)
 rankwise_torch_module(_comm backend.cpp rankwise_runtime_backend)

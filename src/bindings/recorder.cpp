@@ -87,6 +87,8 @@ void bind_values(py::module_& module) {
       .def_readonly("loss_factor", &RecordSettings::loss_factor)
       .def_readonly("loss_scale", &RecordSettings::loss_scale)
       .def_readonly("eager", &RecordSettings::eager)
+      .def_readonly("compile_backend", &RecordSettings::compile_backend)
+      .def_readonly("compiled_regions", &RecordSettings::compiled_regions)
       .def_readonly("scouting", &RecordSettings::scouting)
       .def_readonly("looks_ahead", &RecordSettings::looks_ahead)
       .def_readonly("feeds_rules", &RecordSettings::feeds_rules)

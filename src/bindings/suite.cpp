@@ -4,11 +4,12 @@
 #include <algorithm>
 
 #include "testing/multirank/disabled_list.hpp"
+#include "testing/multirank/explanation.hpp"
 #include "testing/multirank/multiprocess_job.hpp"
 
 namespace py = pybind11;
 
-// The C++ side of the pytest plugin's disabled list, and of its diagnosis of MultiProcessTestCase failures.
+// The C++ side of the pytest plugin's disabled list, and of its diagnoses of failed tests.
 namespace rankwise::testing {
 namespace {
 
@@ -49,6 +50,13 @@ py::tuple diagnose(MultiProcessJob& job, const std::vector<MultiProcessRank>& ra
   return py::make_tuple(text_of(report::render_text(report, false)), findings);
 }
 
+py::tuple explain(const std::string& notes, const std::string& rerun, std::vector<std::string> command) {
+  Explanation explanation = explain_test(notes, rerun);
+  explanation.report.command = std::move(command);
+  return py::make_tuple(explanation.kind, text_of(report::printable(explanation.report.headline)),
+                        text_of(report::render_text(explanation.report, false)));
+}
+
 }  // namespace
 }  // namespace rankwise::testing
 
@@ -63,5 +71,7 @@ PYBIND11_MODULE(_suite, module) {
   py::class_<MultiProcessJob>(module, "MultiProcessJob")
       .def(py::init<std::string>())
       .def("poll", &MultiProcessJob::poll)
+      .def("has_fault", &MultiProcessJob::has_fault)
       .def("diagnose", &diagnose);
+  module.def("explain", &explain);
 }

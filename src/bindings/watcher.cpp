@@ -123,6 +123,7 @@ PYBIND11_MODULE(_watcher, module) {
   using namespace rankwise::failure;
   module.def("watch", &watch);
   module.def("is_capturing", [](const at::Tensor& data) { return is_capturing(data.device()); });
+  module.def("is_capturing", [](at::Device device) { return is_capturing(device); });
   module.def("note_capture", &note_capture);
   module.def("note_device_wait", &note_device_wait);
   module.def("begin_batch", &begin_batch);

@@ -10,6 +10,6 @@ rankwise_folder(check/explain rankwise_check_judge)
 rankwise_folder(check/rules rankwise_check_noise)
 rankwise_folder(check/watch rankwise_check_rules rankwise_check_steps rankwise_failure_run)
 rankwise_folder(check/driver rankwise_check_explain rankwise_check_replay rankwise_check_watch
-                rankwise_tensor_checkpoint rankwise_failure_run)
+                rankwise_tensor_checkpoint rankwise_operators)
 
 set_source_files_properties(record/perturb.cpp PROPERTIES COMPILE_OPTIONS -O3)

@@ -281,6 +281,27 @@ CLI::App* add_run(CLI::App& app, RunFlags& flags, const DeviceCounter& count_dev
   return with_program_help(command, kTorchrunFooter);
 }
 
+CLI::App* add_ops(CLI::App& app, RunFlags& flags, const DeviceCounter& count_devices) {
+  CLI::App* command =
+      app.add_subcommand("ops", "Run PROGRAM, and hold each operator against float64 and against itself");
+  failure::RunOptions& options = flags.request.options;
+  operators::Settings& settings = flags.request.operators.emplace();
+  options.ranks = 0;
+  add_ranks(*command, options.ranks, "Ranks to start. Leave it out for one process, or if PROGRAM starts its own",
+            count_devices);
+  add_integer(*command, "--steps", "K", settings.steps, "End the program after this many optimizer steps", 1,
+              INT32_MAX);
+  command->add_flag("--every-call", settings.judges_every_call,
+                    "Judge every call, not a sample of those with equal shapes");
+  command->add_flag("--watch", options.watch, "Also check every collective");
+  add_hang_timeout(*command, options.hang_seconds, "End a job that makes no progress for this long; 0 never")
+      ->capture_default_str();
+  command->add_option("--out", flags.out, "Keep the logs, and a reproducer of each fault, in this folder")
+      ->type_name("DIR");
+  add_torchrun_flags(*command, flags.torchrun);
+  return with_program_help(command, "Example: rankwise ops --out fault -m pytest test_model.py -k test_no_grad");
+}
+
 CLI::App* add_record(CLI::App& app, RecordOptions& options) {
   check::RecordSettings& settings = options.settings;
   CLI::App* command = app.add_subcommand("record", "Record one rank under another launcher, such as torchrun");
@@ -366,11 +387,14 @@ check::CheckOptions finish_check(const CLI::App& command, CheckFlags flags, cons
 }
 
 RunRequest finish_run(RunFlags flags, Words program) {
-  require_one_host(flags.torchrun, program, "run",
-                   "give it this program: --no-python rankwise record --watch --out DIR PROGRAM; then read the "
-                   "evidence with rankwise triage DIR");
+  const std::string verb = flags.request.operators ? "ops" : "run";
+  require_one_host(flags.torchrun, program, verb,
+                   flags.request.operators
+                       ? "start on each: rankwise ops torchrun --nnodes ... PROGRAM"
+                       : "give it this program: --no-python rankwise record --watch --out DIR PROGRAM; then read the "
+                         "evidence with rankwise triage DIR");
   if (program.empty()) {
-    throw base::Error("no program was given; name one, as in: rankwise run -n 4 train.py");
+    throw base::Error("no program was given; name one, as in: rankwise " + verb + " -n 4 train.py");
   }
   flags.request.options.environment = flags.torchrun.environment;
   flags.request.options.program = std::move(program);
@@ -393,24 +417,26 @@ Invocation parse_arguments(const Words& words, const DeviceCounter& count_device
   RecordOptions record_options;
   check::DiffOptions diff_options;
   RunFlags run_flags;
+  RunFlags ops_flags;
   failure::TriageOptions triage_options;
   failure::LinksOptions links_options;
   CLI::App* check = add_check(app, check_flags, count_devices);
   CLI::App* run = add_run(app, run_flags, count_devices);
+  CLI::App* ops = add_ops(app, ops_flags, count_devices);
   CLI::App* record = add_record(app, record_options);
   CLI::App* diff = add_diff(app, diff_options);
   CLI::App* triage = add_triage(app, triage_options);
   CLI::App* links = add_links(app, links_options);
-  for (CLI::App* command : {check, run, record, diff, triage, links}) {
+  for (CLI::App* command : {check, run, ops, record, diff, triage, links}) {
     command->add_option("--json", invocation.outputs.json, "Write the report as JSON; - is standard output")
         ->type_name("FILE");
   }
-  for (CLI::App* command : {check, run}) {
+  for (CLI::App* command : {check, run, ops}) {
     command->add_flag("--strict", invocation.outputs.strict,
                       command == check ? "Exit with 1 on a warning too, or on the verdict consistent"
                                        : "Exit with 1 on a warning too");
   }
-  for (CLI::App* command : {check, diff}) {
+  for (CLI::App* command : {check, ops, diff}) {
     command->add_option("--html", invocation.outputs.html, "Write the report as one page")->type_name("FILE");
   }
 
@@ -418,7 +444,7 @@ Invocation parse_arguments(const Words& words, const DeviceCounter& count_device
       ->type_name("FILE");
 
   auto end = words.end();
-  for (const CLI::App* command : {check, run, record}) {
+  for (const CLI::App* command : {check, run, ops, record}) {
     if (!words.empty() && words[0] == command->get_name()) {
       end = find_program(*command, words);
     }
@@ -448,11 +474,12 @@ Invocation parse_arguments(const Words& words, const DeviceCounter& count_device
       invocation.inputs.insert(invocation.inputs.end(), {word, word.substr(word.find('=') + 1)});
     }
   }
-  invocation.ignored = check->parsed() ? check_flags.torchrun.ignored : run_flags.torchrun.ignored;
+  const RunFlags& job_flags = ops->parsed() ? ops_flags : run_flags;
+  invocation.ignored = check->parsed() ? check_flags.torchrun.ignored : job_flags.torchrun.ignored;
   if (check->parsed()) {
     invocation.command = finish_check(*check, check_flags, program);
-  } else if (run->parsed()) {
-    invocation.command = finish_run(run_flags, program);
+  } else if (run->parsed() || ops->parsed()) {
+    invocation.command = finish_run(job_flags, program);
   } else if (triage->parsed()) {
     invocation.command = triage_options;
   } else if (links->parsed()) {

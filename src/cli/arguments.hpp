@@ -11,13 +11,15 @@
 #include "failure/links/links.hpp"
 #include "failure/run/run.hpp"
 #include "failure/run/triage.hpp"
+#include "operators/settings.hpp"
 
 // Parsing of the command line.
 namespace rankwise::cli {
 
 struct RunRequest {
   failure::RunOptions options;
-  bool uses_python = true;  ///< If false, even a .py script is executed directly.
+  bool uses_python = true;                       ///< If false, even a .py script is executed directly.
+  std::optional<operators::Settings> operators;  ///< Set by `ops`.
 };
 
 struct RecordOptions {

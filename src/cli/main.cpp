@@ -14,6 +14,7 @@
 #include "check/watch/job_watch.hpp"
 #include "cli/arguments.hpp"
 #include "failure/run/watch_rank.hpp"
+#include "operators/command.hpp"
 #include "process/child.hpp"
 #include "process/interrupt.hpp"
 #include "process/package_file.hpp"
@@ -91,12 +92,16 @@ std::variant<report::Report, check::LeadersReport> run_check(check::CheckOptions
 }
 
 report::Report run_ranks(RunRequest request, const Outputs& outputs) {
+  failure::RunOptions& job = request.options;
   if (request.uses_python) {
-    request.options.python = request.options.watch ? python_to_observe(request.options.program) : find_python();
+    job.python = job.watch || request.operators ? python_to_observe(job.program) : find_python();
   }
-  request.options.steps = request.options.watch ? check::watch_whole_job() : failure::StepWatch{};
-  request.options.output = outputs.json == "-" ? STDERR_FILENO : STDOUT_FILENO;
-  return failure::run_job(request.options);
+  job.output = outputs.json == "-" ? STDERR_FILENO : STDOUT_FILENO;
+  if (request.operators) {
+    return operators::judge_job(job, *request.operators);
+  }
+  job.steps = job.watch ? check::watch_whole_job() : failure::StepWatch{};
+  return failure::run_job(job);
 }
 
 // `record --watch` passes on the program's output and exit status unchanged, for the outer launcher to act on.

@@ -34,6 +34,12 @@ bool is_own_file(const fs::path& file) {
   if (folder == "hosts") {
     return name == "order" || name.starts_with('.') || hexadecimal == name.size() || name.ends_with(".tmp");
   }
+  if (folder == "operators") {
+    return name.ends_with(".jsonl");
+  }
+  if (folder.starts_with("reproducer") || file.parent_path().parent_path().filename() == "operators") {
+    return name == "reproduce.py" || name == "inputs.safetensors";
+  }
   if (folder == "input") {
     return fs::is_fifo(file);
   }

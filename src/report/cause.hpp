@@ -29,6 +29,7 @@ enum class Cause : std::uint8_t {
   kRace,
   kNondeterminism,
   kCompiler,
+  kOperator,
   kIndependent,
   // Shown by the rules, which need no reference.
   kData,
@@ -56,5 +57,7 @@ enum class Cause : std::uint8_t {
 
 /// The name in reports, such as "non_finite". Empty for kNone.
 std::string_view to_string(Cause cause);
+/// The reverse. kNone for any other word.
+Cause cause_named(std::string_view name);
 
 }  // namespace rankwise::report

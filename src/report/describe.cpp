@@ -185,6 +185,9 @@ std::string describe_cause(const Finding& finding) {
 
 std::vector<Detail> finding_details(const Finding& finding) {
   std::vector<Detail> lines{{"cause", describe_cause(finding)}};
+  if (!finding.operator_name.empty() && finding.summary.find(finding.operator_name) == std::string::npos) {
+    lines.push_back({"operator", one_line(finding.operator_name)});
+  }
   if (!finding.source.empty()) {
     lines.push_back({"line", one_line(finding.source)});
   }
@@ -215,6 +218,9 @@ std::vector<Detail> context_details(const Report& report) {
     std::string text = describe_place(warning);
     append(text, ": ", describe_cause(warning));
     lines.push_back({"warning", text});
+    if (!warning.operator_name.empty() && !warning.source.empty()) {
+      lines.push_back({"line", one_line(warning.source)});
+    }
     lines.insert(lines.end(), warning.details.begin(), warning.details.end());
   }
   std::string counts;
@@ -225,7 +231,9 @@ std::vector<Detail> context_details(const Report& report) {
   if (report.compared > 0 || report.not_compared > 0) {
     append(counts, "; ", fmt::format("{} compared, {} not compared", report.compared, report.not_compared));
   }
-  if (!report.peak_memory.empty()) {
+  if (!report.operators.empty()) {
+    lines.push_back({"calls", fmt::format("{} judged, {} not judged", report.compared, report.not_compared)});
+  } else if (!report.peak_memory.empty()) {
     lines.push_back({"memory", describe_memory(report.peak_memory)});
   } else if (!counts.empty()) {
     lines.push_back({report.findings.empty() ? "tensors" : "also", counts});

@@ -1,7 +1,7 @@
 #include <cmath>
 #include <nlohmann/json.hpp>
 
-#include "report/report.hpp"
+#include "report/finding_json.hpp"
 
 // The report as JSON. Field names are a released format.
 namespace rankwise::report {
@@ -31,6 +31,7 @@ static void to_json(Json& out, const Finding& finding) {
   out["name"] = or_null(finding.name);
   out["summary"] = or_null(finding.summary);
   out["model"] = or_null(finding.model);
+  out["operator"] = or_null(finding.operator_name);
   out["source"] = or_null(finding.source);
   out["shape"] = finding.shape ? Json(*finding.shape) : Json();
   out["error"] = or_null(finding.error);
@@ -43,6 +44,15 @@ static void to_json(Json& out, const Finding& finding) {
     out["log"] = finding.log_file.empty() ? Json() : Json{{"file", finding.log_file}, {"line", finding.log_line}};
   }
   out["details"] = finding.details;  // A list, because labels may repeat.
+}
+
+static void to_json(Json& out, const OperatorRow& row) {
+  out = {{"name", row.name},
+         {"calls", row.calls},
+         {"judged", row.judged},
+         {"wrong", row.wrong},
+         {"unrepeatable", row.unrepeatable},
+         {"worst", or_null(row.worst)}};
 }
 
 static void to_json(Json& out, const LinkTable& table) {
@@ -91,12 +101,45 @@ static void to_json(Json& out, const Report& report) {
   if (report.link_table) {
     out["matrix"] = *report.link_table;
   }
+  if (!report.operators.empty()) {
+    out["operators"] = report.operators;
+  }
   if (report.arguments) {
     out["arguments"] = *report.arguments;
   }
   if (!report.layouts.empty()) {
     out["layouts"] = report.layouts;
   }
+}
+
+nlohmann::json json_of(const Finding& finding) { return Json(finding); }
+
+Finding parse_finding(const nlohmann::json& fields) {
+  const auto read = [&]<typename Value>(const char* name, std::optional<Value>& value) {
+    value = fields.at(name).is_null() ? std::nullopt : std::optional(fields.at(name).get<Value>());
+  };
+  const auto text = [&](const char* name) {
+    return fields.at(name).is_null() ? "" : fields.at(name).get<std::string>();
+  };
+  Finding finding{.run = text("run"),
+                  .cause = cause_named(text("cause")),
+                  .ranks = fields.at("ranks"),
+                  .name = text("name"),
+                  .model = text("model"),
+                  .summary = text("summary"),
+                  .source = text("source"),
+                  .operator_name = text("operator")};
+  read("step", finding.step);
+  read("shape", finding.shape);
+  read("error", finding.error);
+  read("noise", finding.noise);
+  for (int i = 0; i <= static_cast<int>(Phase::kSave); ++i) {
+    finding.phase = to_string(static_cast<Phase>(i)) == text("phase") ? static_cast<Phase>(i) : finding.phase;
+  }
+  for (const nlohmann::json& detail : fields.at("details")) {
+    finding.details.push_back({detail.at("label"), detail.at("text")});
+  }
+  return finding;
 }
 
 std::string render_json(const Report& report) {

@@ -8,6 +8,15 @@
 
 namespace rankwise::report {
 
+OperatorRow& OperatorRow::operator+=(const OperatorRow& other) {
+  calls += other.calls;
+  judged += other.judged;
+  wrong += other.wrong;
+  unrepeatable += other.unrepeatable;
+  worst = std::max(worst, other.worst);
+  return *this;
+}
+
 void remove_repeats(std::vector<Unchecked>& items) {
   std::set<std::pair<std::string, std::string>> seen;
   std::erase_if(items, [&](const Unchecked& item) { return !seen.emplace(item.name, item.why).second; });
@@ -43,13 +52,21 @@ std::string_view to_string(Cause cause) {
   constexpr std::array kNames{"",
       "non_finite", "unreduced", "replicas", "stale", "precision", "scale", "offset", "zeros", "transpose",
       "permutation", "shard", "rounding", "values", "weighting",
-      "collective", "transport", "race", "nondeterminism", "compiler", "independent",
+      "collective", "transport", "race", "nondeterminism", "compiler", "operator", "independent",
       "data", "same_draws", "uninitialised", "uncleared", "recompute", "frozen", "reported",
       "missing", "shape", "dtype", "bits",
       "exception", "signal", "exit", "memory", "hang", "mismatch", "unknown"};
   // clang-format on
   static_assert(kNames.size() == static_cast<size_t>(Cause::kUnknown) + 1, "name each Cause, in its order");
   return cause <= Cause::kUnknown ? kNames[static_cast<size_t>(cause)] : "";
+}
+
+Cause cause_named(std::string_view name) {
+  auto cause = Cause::kUnknown;
+  while (cause != Cause::kNone && to_string(cause) != name) {
+    cause = static_cast<Cause>(static_cast<int>(cause) - 1);
+  }
+  return cause;
 }
 
 int exit_status(Verdict verdict) {

@@ -64,6 +64,7 @@ struct Finding {
   std::optional<std::vector<std::int64_t>> shape;
   std::string summary;          ///< One line: the cause in words.
   std::string source;           ///< The program's line, such as "train.py:41", if one is known.
+  std::string operator_name;    ///< Such as "aten::mm", if one is known.
   std::optional<double> error;  ///< Relative to the reference's norm. May be infinite.
   std::optional<double> noise;  ///< The error that rounding alone causes, relative to the same norm.
   std::vector<Detail> details;
@@ -87,6 +88,18 @@ struct TensorRow {
   double noise = 0;  ///< Zero where none was measured.
   double limit = 0;  ///< The largest error that passes.
   bool wrong = false;
+};
+
+/// The calls of one operator under `rankwise ops`.
+struct OperatorRow {
+  std::string name;
+  std::int64_t calls = 0;
+  std::int64_t judged = 0;
+  std::int64_t wrong = 0;
+  std::int64_t unrepeatable = 0;
+  double worst = 0;  ///< The largest error over its limit. May be infinite.
+
+  OperatorRow& operator+=(const OperatorRow& other);
 };
 
 /// Something that was not compared, or that the recorded steps never exercised.
@@ -118,7 +131,8 @@ struct Report {
   std::vector<std::string> command;  ///< The command that reproduces the report.
   std::string out;                   ///< The folder that keeps the logs and traces, if any.
   bool logs_removed = false;
-  std::vector<TensorRow> tensors;  ///< In order of execution.
+  std::vector<TensorRow> tensors;      ///< In order of execution.
+  std::vector<OperatorRow> operators;  ///< The worst first.
   /// With several layouts, the report of each. The other fields are then those of the worst.
   std::vector<Report> layouts;
   std::optional<std::string> arguments;  ///< What this layout adds to the program's, as a shell would be given it.

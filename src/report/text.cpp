@@ -101,6 +101,35 @@ std::vector<Detail> finding_lines(const Report& report) {
   return lines;
 }
 
+// The operators with a fault or a warning, and one line for all the others. Empty if there are none.
+std::string render_operators(const std::vector<OperatorRow>& rows) {
+  constexpr size_t kMostRows = 10;
+  const auto count = static_cast<size_t>(
+      std::ranges::count_if(rows, [](const OperatorRow& row) { return row.wrong + row.unrepeatable > 0; }));
+  if (count == 0) {
+    return "";
+  }
+  size_t width = 20;
+  std::for_each_n(rows.begin(), count, [&](const OperatorRow& row) { width = std::max(width, row.name.size()); });
+  const auto line = [&](const std::string& name, const auto&... cells) {
+    return fmt::format("  {:<{}} {:>9} {:>7} {:>6} {:>13} {:>14}\n", name, width, cells...);
+  };
+  std::string table = "\n" + line("operator", "calls", "judged", "wrong", "unrepeatable", "error / limit");
+  OperatorRow rest;
+  for (size_t i = 0; i < rows.size(); ++i) {
+    const OperatorRow& row = rows[i];
+    if (i < std::min(count, kMostRows)) {
+      table += line(one_line(row.name), row.calls, row.judged, row.wrong, row.unrepeatable, describe_number(row.worst));
+    } else {
+      rest += row;
+    }
+  }
+  const size_t others = rows.size() - std::min(count, kMostRows);
+  return others == 0 ? table
+                     : table + line(fmt::format("{} more", others), rest.calls, rest.judged, rest.wrong,
+                                    rest.unrepeatable, describe_number(rest.worst));
+}
+
 // A line for each layout, and then the whole report of those that have something to say.
 std::string render_layouts(const Report& report, bool colour) {
   const auto name_of = [](const Report& each) {
@@ -161,7 +190,7 @@ std::string render_text(const Report& report, bool colour) {
   if (!report.command.empty() && !is_healthy_job) {
     text += labelled("again", shell_command(report.command));
   }
-  return report.link_table ? text + render_link_table(*report.link_table) : text;
+  return text + (report.link_table ? render_link_table(*report.link_table) : render_operators(report.operators));
 }
 
 }  // namespace rankwise::report

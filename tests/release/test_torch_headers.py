@@ -38,7 +38,7 @@ def test_each_module_gets_the_pybind11_of_pytorch_and_the_fmt_that_is_linked(mon
     downloads = f"-DRANKWISE_DOWNLOADS={ROOT}/build/downloads"
     configure(ROOT, f"-DPython_EXECUTABLE={sys.executable}", f"-Dpybind11_DIR={package}", downloads)
     compilations = json.loads(Path("out/compile_commands.json").read_text())
-    for module in "_comm", "_comparer", "_links", "_recorder", "_watcher":
+    for module in "_comm", "_comparer", "_links", "_operators", "_recorder", "_watcher":
         [compilation] = [entry for entry in compilations if f"/{module}.dir/" in entry["command"]]
         assert "pybind11 of torch" in preprocessed(compilation, "pybind11/pybind11.h"), module
         assert "fmt of torch" not in preprocessed(compilation, "fmt/format.h"), module

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 _log: FailureLog | None = None
 
 
-def _call_before(owner: object, name: str, note: Callable[..., object]) -> None:
+def call_before(owner: object, name: str, note: Callable[..., object]) -> None:
     """Call `note` with the arguments of every call to the function `name` of `owner`."""
     original = getattr(owner, name)
 
@@ -39,31 +39,31 @@ def _call_before(owner: object, name: str, note: Callable[..., object]) -> None:
 
 
 def _call_before_in(module: str, name: str, note: Callable[..., object]) -> None:
-    """As `_call_before`, for a function of a module that the program may import later."""
-    after_import(module, lambda owner: ignore_errors(_call_before, owner, name, note))
+    """As `call_before`, for a function of a module that the program may import later."""
+    after_import(module, lambda owner: ignore_errors(call_before, owner, name, note))
 
 
 def _share_faulthandler(log: FailureLog) -> None:
     """Let the program take over faulthandler: it appears disabled until the program enables it."""
     is_enabled = faulthandler.is_enabled
-    _call_before(faulthandler, "enable", lambda *_: setattr(log, "user_has_faulthandler", True))
+    call_before(faulthandler, "enable", lambda *_: setattr(log, "user_has_faulthandler", True))
     faulthandler.is_enabled = lambda: log.user_has_faulthandler and is_enabled()
 
 
 def _hook_interpreter(log: FailureLog) -> None:
     def hook_threading(threading: ModuleType) -> None:
-        _call_before(threading, "excepthook", log.on_thread_error)
+        call_before(threading, "excepthook", log.on_thread_error)
         threading._register_atexit(ignore_errors, log.on_shutdown)
 
     _share_faulthandler(log)
-    _call_before(sys, "excepthook", lambda _, error, __: log.log_uncaught(error))
-    _call_before(sys, "exit", log.on_exit_call)
-    _call_before(_sitebuiltins.Quitter, "__call__", lambda _, code=None: log.on_exit_call(code))
-    _call_before(os, "_exit", log.on_immediate_exit)
+    call_before(sys, "excepthook", lambda _, error, __: log.log_uncaught(error))
+    call_before(sys, "exit", log.on_exit_call)
+    call_before(_sitebuiltins.Quitter, "__call__", lambda _, code=None: log.on_exit_call(code))
+    call_before(os, "_exit", log.on_immediate_exit)
     after_import("threading", lambda threading: ignore_errors(hook_threading, threading))
     atexit.register(ignore_errors, log.on_shutdown)
     # Our atexit function runs after the program's. Only threading's hook runs before them, so import threading then.
-    _call_before(atexit, "register", lambda *_: _thread.get_ident() == log.thread and __import__("threading"))
+    call_before(atexit, "register", lambda *_: _thread.get_ident() == log.thread and __import__("threading"))
     _call_before_in("traceback", "print_exc", lambda *_: log.on_print_exc())
     os.register_at_fork(after_in_child=log.on_fork)
 
@@ -91,12 +91,19 @@ def _hook_torch(log: FailureLog) -> None:
 
             install(os.environ["RANKWISE_EVIDENCE"])
 
+    def judge_operators(_: ModuleType) -> None:
+        from rankwise._operators.install import install
+
+        install()
+
     watches_data = os.environ.get("RANKWISE_WATCH_DATA") == "1"
     after_import("torch", lambda _: log.find_outermost())
     _call_before_in("torch.distributed.distributed_c10d", "_update_default_pg", group_joined)
     _call_before_in("torch.distributed.rpc.api", "_init_rpc_states", rpc_joined)
     # A job that was to be checked must not pass unchecked. Any other job can run without its call log.
     after_import("torch", watch if watches_data else lambda torch: ignore_errors(watch, torch))
+    if "RANKWISE_OPS" in os.environ:
+        after_import("torch", judge_operators)
 
 
 def note_failure(error: BaseException) -> None:

@@ -35,6 +35,10 @@ def arm() -> None:
 
         begin()
 
+    if os.environ.get("RANKWISE_IGNORE_ASSERTIONS"):
+        from rankwise._launch import assertions
+
+        assertions.install()
     hook_torch()
     after_import("torch", begin)
 

@@ -48,6 +48,8 @@ class Settings:
     loss_factor: Final[float]
     loss_scale: Final[float]
     eager: Final[bool]
+    compile_backend: Final[str]
+    compiled_regions: Final[list[str]]
     scouting: Final[bool]
     looks_ahead: Final[bool]
     feeds_rules: Final[bool]

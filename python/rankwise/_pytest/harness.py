@@ -1,4 +1,4 @@
-"""--rankwise-blame: the first point of failure for tests of PyTorch's MultiProcessTestCase."""
+"""--rankwise-blame and --rankwise-watch for tests of PyTorch's MultiProcessTestCase."""
 
 import os
 import sys
@@ -10,7 +10,11 @@ from typing import Any
 
 import pytest
 
+from rankwise._pytest.marker import is_watching
+from rankwise._testing.failed_comparisons import RERUN
+
 HARNESS = "torch.testing._internal.common_distributed"
+UNWATCHED = ("MultiProcContinuousTest", "MultiThreadedTestCase")
 STEP_SECONDS = 0.05
 # The time after a failure in which the other ranks may fail in the same way.
 GRACE_SECONDS = 2.0
@@ -30,7 +34,9 @@ def _bytes(text: str) -> bytes:
     return text.encode("utf-8", "backslashreplace")
 
 
-def _run_with_evidence(folder: str, rank: int, target: Callable[..., object], *args: Any, **kwargs: Any) -> None:
+def _run_with_evidence(
+    folder: str, watches: bool, rank: int, target: Callable[..., object], *args: Any, **kwargs: Any
+) -> None:
     from multiprocessing.connection import Connection
 
     from rankwise._failure import failure_log, hooks
@@ -38,6 +44,7 @@ def _run_with_evidence(folder: str, rank: int, target: Callable[..., object], *a
     # The harness sets no RANK, and the test must not find one.
     earlier_rank = os.environ.get("RANK")
     os.environ.update({"RANKWISE_EVIDENCE": folder, failure_log.OWNER: "", "RANK": str(rank)})
+    os.environ["RANKWISE_WATCH_DATA"] = str(int(watches))
     hooks.arm()
     if earlier_rank is None:
         del os.environ["RANK"]
@@ -65,6 +72,7 @@ class _HarnessMonitor:
         self.skip_codes = {skip.exit_code for skip in self.harness.TEST_SKIPS.values()}
         self.start_stock, self.join_stock = self.case._start_processes, self.case._join_processes
         self.evidence = folder
+        self.watches = is_watching(item.config)
         self.tracebacks: dict[int, str] = {}
         self.ended: dict[int, float] = {}
 
@@ -73,7 +81,7 @@ class _HarnessMonitor:
 
         def make_rank(*, target: Callable[..., object], **options: Any) -> Any:
             rank = len(self.case.processes)
-            return make_process(target=partial(_run_with_evidence, evidence, rank, target), **options)
+            return make_process(target=partial(_run_with_evidence, evidence, self.watches, rank, target), **options)
 
         self.start_stock(make_rank)
 
@@ -113,13 +121,15 @@ class _HarnessMonitor:
             job.poll()
             codes = self.poll_ranks()
             allowed = self.allowed_codes(test, codes)
-            if not has_failed and (self.tracebacks or set(codes) - allowed - {None}):
+            if not has_failed and (
+                self.tracebacks or set(codes) - allowed - {None} or (self.watches and job.has_fault())
+            ):
                 deadline, has_failed = time.monotonic() + GRACE_SECONDS, True
             running = [process.sentinel for process, code in zip(processes, codes, strict=True) if code is None]
             if not running or time.monotonic() > deadline:
                 break
             wait(running, STEP_SECONDS)
-        if not running and not has_failed:
+        if not running and not has_failed and not self.watches:
             self.join_stock(test)
             return
 
@@ -127,10 +137,15 @@ class _HarnessMonitor:
             MultiProcessRank(process.pid, codes[rank], self.ended.get(rank), _bytes(self.tracebacks.get(rank, "")))
             for rank, process in enumerate(processes)
         ]
+        options = ["--rankwise-watch" if self.watches else "--rankwise-blame"]
         runner = ["python", "-m", "pytest"] if os.path.basename(sys.argv[0]) == "__main__.py" else ["pytest"]
-        command = [*runner, "--rankwise-blame", self.item.config.cwd_relative_nodeid(self.item.nodeid)]
+        command = [*runner, *options, self.item.config.cwd_relative_nodeid(self.item.nodeid)]
         try:
-            text, findings = job.diagnose(ranks, allowed, not has_failed, list(map(_bytes, command)))
+            job.poll()
+            text, findings = job.diagnose(ranks, allowed, bool(running) and not has_failed, list(map(_bytes, command)))
+            if not running and not has_failed and not findings:
+                self.join_stock(test)
+                return
         finally:
             self.end_ranks()
         self.fail(text, findings)
@@ -160,8 +175,20 @@ class _HarnessMonitor:
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
-    harness = sys.modules.get(HARNESS) if item.config.getoption("rankwise_blame") else None
-    if not (harness and isinstance(item, pytest.Function) and isinstance(item.instance, harness.MultiProcessTestCase)):
+    harness, watches = sys.modules.get(HARNESS), is_watching(item.config)
+    # When a test is run again to explain it, the launcher of pytest itself keeps the evidence.
+    is_wanted = (watches or item.config.getoption("rankwise_blame")) and RERUN not in os.environ
+    if not (is_wanted and harness and isinstance(item, pytest.Function)):
+        return (yield)
+    for name in UNWATCHED:
+        if watches and isinstance(item.instance, getattr(harness, name, ())):
+            advice = (
+                "run pytest under `rankwise ops --watch`"
+                if name != "MultiThreadedTestCase"
+                else "its ranks are threads"
+            )
+            item.warn(pytest.PytestWarning(f"--rankwise-watch cannot watch a {name}: {advice}"))
+    if not isinstance(item.instance, harness.MultiProcessTestCase):
         return (yield)
     with tempfile.TemporaryDirectory(prefix="rankwise-", ignore_cleanup_errors=True) as folder:
         monitor = _HarnessMonitor(item, folder)

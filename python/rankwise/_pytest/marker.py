@@ -46,6 +46,10 @@ def _setting(config: pytest.Config, name: str) -> Any:
     return config.getoption(f"rankwise_{name}") or config.getini(f"rankwise_{name}")
 
 
+def is_watching(config: pytest.Config) -> bool:
+    return bool(_setting(config, "watch"))
+
+
 def _devices(given: object) -> list[str]:
     names = given.replace(",", " ").split() if isinstance(given, str) else given
     if not isinstance(names, Sequence) or not names or not all(isinstance(n, str) and n.isidentifier() for n in names):

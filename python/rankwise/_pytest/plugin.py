@@ -6,5 +6,6 @@ pytest_plugins = [
     "rankwise._pytest.proxy",
     "rankwise._pytest.disabled",
     "rankwise._pytest.repeats",
+    "rankwise._pytest.explain",
     "rankwise._pytest.harness",
 ]

@@ -1,5 +1,6 @@
 """Name modules and parameters as the unwrapped model does."""
 
+import functools
 import itertools
 import math
 import weakref
@@ -27,6 +28,7 @@ def _note_creation(module: nn.Module) -> None:
     _made[id(module)] = next(_numbers), sources.own_line(outside_constructors=True)
 
 
+@functools.cache
 def install() -> None:
     def track(name: str) -> None:
         original = getattr(nn.Module, name)

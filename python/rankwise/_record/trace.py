@@ -16,7 +16,7 @@ from torch import Tensor
 
 from rankwise._failure.failure_log import LAUNCHERS
 from rankwise._linked import _recorder, _watcher
-from rankwise._record.adapters.dynamo import has_compiled
+from rankwise._record.adapters.dynamo import has_compiled, regions
 from rankwise._record.adapters.func import outside_transforms
 
 # How long a rank that has finished waits for the others. It is below the launcher's default for a hang.
@@ -76,6 +76,14 @@ def _wait_for_peers(rank: int, world: int) -> None:
                 store.wait([f"{stage}/all"], PEER_TIMEOUT)
 
 
+def leave_with_peers(rank: int, world: int, before_exit: Callable[[], None] = lambda: None) -> NoReturn:
+    """End this process with success, once every rank has come here."""
+    if _in_group() and world > 1:
+        _wait_for_peers(rank, world)
+    before_exit()
+    _exit_without_cleanup(0)
+
+
 class Trace(_recorder.Recorder):
     def __init__(self, settings: _recorder.Settings) -> None:
         super().__init__(settings, rank_and_world, _fail)
@@ -118,6 +126,7 @@ class Trace(_recorder.Recorder):
             self.before_end()
             if has_compiled():
                 self.note_fact("compiled")
+                self.note_fact("compiled_regions", "".join(f"{name}\t{by}\n" for name, by in regions.items()))
             if _recorder.has_seen_clamp():
                 self.note_fact("clamped")
             if error := _recorder.norm_error():
@@ -137,8 +146,4 @@ class Trace(_recorder.Recorder):
 
     def stop(self) -> NoReturn:
         self.end(stopped=True)
-        if _in_group() and self.world > 1:
-            _wait_for_peers(self.rank, self.world)
-        if self.rank == 0:
-            self.request_job_end()
-        _exit_without_cleanup(0)
+        leave_with_peers(self.rank, self.world, self.request_job_end if self.rank == 0 else lambda: None)

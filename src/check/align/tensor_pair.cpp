@@ -260,10 +260,15 @@ std::optional<tensor::Distance> distance_between_copies(const Shard& copy, const
   return distance_over(copy.value.values(), other.value.values(), in_place);
 }
 
-tensor::Distance distance_between(const RecordedTensor& actual, const RecordedTensor& reference) {
-  return actual.event->hash == reference.event->hash
-             ? tensor::Distance{}
-             : distance_between(actual.values(), reference.values()).value_or(tensor::Distance{});
+std::optional<tensor::Distance> distance_between(const RecordedTensor& actual, const RecordedTensor& reference) {
+  if (actual.event->hash == reference.event->hash) {
+    return tensor::Distance{};
+  }
+  const std::optional<tensor::Distance> distance = distance_between(actual.values(), reference.values());
+  if (!distance && actual.event->shape == reference.event->shape) {
+    actual.run->incomparable.insert(actual.event->name);
+  }
+  return distance;
 }
 
 }  // namespace rankwise::check

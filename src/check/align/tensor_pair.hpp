@@ -146,7 +146,8 @@ Shard reduce_copies(const Shards& copies, const StoredValues& reference);
 /// The distance between two copies of one shard. Nothing if sketches cannot tell.
 std::optional<tensor::Distance> distance_between_copies(const Shard& copy, const Shard& other);
 
-/// The distance between two tensors of one shape and placement, which is zero for equal hashes.
-tensor::Distance distance_between(const RecordedTensor& actual, const RecordedTensor& reference);
+/// The distance between two tensors, which is zero for equal hashes. Nothing if their sizes differ, or if their
+/// sketches cannot tell, which the run of `actual` then notes.
+std::optional<tensor::Distance> distance_between(const RecordedTensor& actual, const RecordedTensor& reference);
 
 }  // namespace rankwise::check

@@ -21,8 +21,9 @@ bool does_training_read(CheckRuns& runs, Side side, const std::vector<std::strin
       const RecordedTensor gradient{changed.runs.data(), &log, event};
       const std::optional<RecordedTensor> before =
           event->hash.empty() ? std::nullopt : gradient.find_in(usual[0], log.rank);
-      const tensor::Distance change = before ? distance_between(gradient, *before) : tensor::Distance{};
-      return change.non_finite > 0 || change.error2 > std::pow(tuning::rule_limit(event->dtype), 2) * change.expected2;
+      const std::optional<tensor::Distance> change = before ? distance_between(gradient, *before) : tensor::Distance{};
+      return !change || change->non_finite > 0 ||
+             change->error2 > std::pow(tuning::rule_limit(event->dtype), 2) * change->expected2;
     });
   });
 }

@@ -140,6 +140,11 @@ Judgement decide(CheckRuns& runs) {
       stage(runs, decision);
     }
   }
+  for (const Run& run : runs.actual) {
+    for (const std::string& name : run.incomparable) {
+      decision.judgement.report.unchecked.push_back({name, "a rule could not compare its sketches"});
+    }
+  }
   return std::move(decision.judgement);
 }
 

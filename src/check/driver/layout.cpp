@@ -10,6 +10,7 @@
 #include "check/driver/stages.hpp"
 #include "check/trace/facts.hpp"
 #include "process/program.hpp"
+#include "report/describe.hpp"
 
 namespace rankwise::check {
 namespace {
@@ -146,6 +147,7 @@ report::Report run_stages(CheckRuns& runs) {
     return *std::move(race);
   }
   Judgement judgement = why_no_reference ? Judgement{.report = judge_by_rules(runs, *why_no_reference)} : decide(runs);
+  zoom_in(runs, judgement);
   check_training_loop(runs, judgement.report);
   add_collective_faults(runs, judgement);
   report::Report& report = judgement.report;
@@ -165,6 +167,31 @@ report::Report run_stages(CheckRuns& runs) {
   return report;
 }
 
+report::Report check_once(const CheckOptions& options, Runner& runner, SharedRuns* shared) {
+  CheckRuns runs(options, runner, shared);
+  report::Report report;
+  try {
+    const std::optional<std::string> reason = runner.refusal_reason();
+    report = reason ? inconclusive(*reason) : (options.resumes ? check_resuming(runs) : run_stages(runs));
+  } catch (EarlyVerdict& early) {
+    report = std::move(early.report);
+  }
+  advise_on_early_end(runs, report);
+  add_replaced_devices(runs, report);
+  for (const std::vector<Run>* side : {&runs.actual, &runs.reference}) {
+    if (const auto assertion = fact_of(*side, facts::kFailedAssertion)) {
+      report.notes.push_back(
+          fmt::format("{} on after a failed assertion, at {}",
+                      side == &runs.actual ? "the ranks were made to go" : "the reference was made to go", *assertion));
+      break;
+    }
+  }
+  std::ranges::copy(runner.notes(), std::back_inserter(report.notes));
+  report.out = runs.workspace.is_kept() ? options.out.string() : "";
+  report.logs_removed = !runs.workspace.is_kept();
+  return report;
+}
+
 }  // namespace
 
 bool is_caused_by_collectives(const CheckRuns& runs, const Judgement& judgement) {
@@ -178,19 +205,27 @@ bool is_caused_by_collectives(const CheckRuns& runs, const Judgement& judgement)
 }
 
 report::Report check_layout(const CheckOptions& options, Runner& runner, SharedRuns* shared) {
-  CheckRuns runs(options, runner, shared);
-  report::Report report;
-  try {
-    const std::optional<std::string> reason = runner.refusal_reason();
-    report = reason ? inconclusive(*reason) : (options.resumes ? check_resuming(runs) : run_stages(runs));
-  } catch (EarlyVerdict& early) {
-    report = std::move(early.report);
+  runner.has_seen_failed_assertion = false;
+  report::Report report = check_once(options, runner, shared);
+  if (!runner.has_seen_failed_assertion ||
+      (report.verdict != Verdict::kFailed && report.verdict != Verdict::kInconclusive)) {
+    return report;
   }
-  advise_on_early_end(runs, report);
-  add_replaced_devices(runs, report);
-  std::ranges::copy(runner.notes(), std::back_inserter(report.notes));
-  report.out = runs.workspace.is_kept() ? options.out.string() : "";
-  report.logs_removed = !runs.workspace.is_kept();
+  CheckOptions lenient = options;
+  lenient.recording.ignores_assertions = true;
+  report::Report compared = check_once(lenient, runner, shared);
+  // If the check was inconclusive, only the noise had made the assertion fail.
+  if (is_mismatch(compared) || (report.verdict == Verdict::kInconclusive && compared.verdict != Verdict::kFailed)) {
+    return compared;
+  }
+  if (is_pass(compared) && compared.basis != report::Basis::kRules && !report.findings.empty()) {
+    report.compared = compared.compared;
+    report.sensitivity = compared.sensitivity;
+    report.findings.front().details.push_back(
+        {"compared", fmt::format("with failed assertions ignored, {}. So the assertion asks for more than rounding "
+                                 "allows, or is about something that is not recorded",
+                                 report::headline(compared))});
+  }
   return report;
 }
 

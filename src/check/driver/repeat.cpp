@@ -21,8 +21,8 @@ bool repeats(const Judgement& judgement, const std::vector<Run>& actual, const s
       if (!repeated) {
         return false;
       }
-      const tensor::Distance error = distance_between(*repeated, term);
-      if (error.non_finite > 0 || std::sqrt(error.error2) > judgement.origins.front().limit.whole) {
+      const std::optional<tensor::Distance> error = distance_between(*repeated, term);
+      if (error && (error->non_finite > 0 || std::sqrt(error->error2) > judgement.origins.front().limit.whole)) {
         return false;
       }
     }
@@ -74,6 +74,7 @@ void repeat_eagerly(CheckRuns& runs, report::Report& report) {
   if (const Recording recording = runs.try_actual("actual-eager", eager);
       !recording.failure && is_pass(runs.judge_against_reference(recording.runs))) {
     blame_compiler(report, Side::kActual);
+    name_compiler_stage(runs, report.findings.front());
   }
 }
 

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <csignal>
 #include <cstdlib>
+#include <fstream>
 #include <ranges>
 
 #include "base/error.hpp"
@@ -15,6 +16,7 @@
 #include "check/trace/writer.hpp"
 #include "failure/evidence/python_ranks.hpp"
 #include "failure/run/flight_records.hpp"
+#include "operators/settings.hpp"
 #include "process/interrupt.hpp"
 #include "process/program.hpp"
 #include "process/sandbox/redirected_files.hpp"
@@ -68,6 +70,19 @@ void throw_if_recorder_failed(const failure::JobStatus& job) {
       }
     }
   }
+}
+
+// A test runner catches the exception, and only prints it.
+bool mentions_assertion(const fs::path& logs) {
+  for (const auto& entry : fs::directory_iterator(logs)) {
+    std::ifstream file(entry.path());
+    for (std::string line; std::getline(file, line);) {
+      if (line.find("AssertionError") != std::string::npos) {
+        return true;
+      }
+    }
+  }
+  return false;
 }
 
 // The run so far, if all the ranks that a failure is blamed on had been stopped by the recorder.
@@ -147,6 +162,14 @@ Recording Runner::record(const std::string& name, const Subject& subject, Record
   environment.insert(environment_.begin(), environment_.end());
   environment[kSettingsVariable] = to_text(settings);
   environment["PYTHONUNBUFFERED"] = "1";
+  if (settings.ignores_assertions) {
+    environment["RANKWISE_IGNORE_ASSERTIONS"] = "1";
+  }
+  if (settings.zoomed_step) {
+    environment[operators::kSettingsVariable] = operators::to_text({.folder = settings.out / kOperatorsFolder,
+                                                                    .keeps_reproducers = workspace_.is_kept(),
+                                                                    .traced_step = *settings.zoomed_step});
+  }
   if (PipedInput::exists()) {
     input_.begin_run(environment[kInputVariable] = settings.out / "input", setup.job.processes());
   }
@@ -214,6 +237,7 @@ Recording Runner::record(const std::string& name, const Subject& subject, Record
   // The program may have been the first to find the disk full.
   require_space(workspace_.path(), std::uintmax_t{1} << 16);
   recording.inconclusive_reason = protection_.explain_failure(recording.failure->summary);
+  has_seen_failed_assertion |= mentions_assertion(settings.out / "logs") && !read_trace(settings.out).empty();
   recording.stopped_early = runs_stopped_early(settings.out, *recording.failure);
   return recording;
 }

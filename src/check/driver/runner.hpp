@@ -22,6 +22,9 @@ struct Subject {
   std::string files_of{};  ///< If set, the earlier run with whose files this one starts. See Runner::keep_files.
 };
 
+/// Within a run with RecordSettings::zoomed_step: the logs of its operators.
+inline constexpr const char* kOperatorsFolder = "operators";
+
 /// Shows the user the current activity. Called about ten times a second.
 using Progress = std::function<void(const std::string& activity)>;
 
@@ -66,6 +69,9 @@ class Runner {
   void show(const std::string& activity);
   /// Set if the program's launcher must be started on each of several hosts.
   std::optional<OtherHosts> other_hosts;
+
+  /// Set by a run that has failed with an AssertionError after it had called a model.
+  bool has_seen_failed_assertion = false;
 
   /// Notes for the report on writes that could not be redirected in the runs so far.
   [[nodiscard]] const std::vector<std::string>& notes() const { return notes_; }

@@ -145,8 +145,9 @@ Recording CheckRuns::try_reference(const std::string& name, RecordSettings chang
   }
   const auto record = [&] { return runner.record(name, options.reference, changed, is_enough, conditions); };
   const std::string key = to_text(changed) + (changed.baseline.empty() ? "" : reference_settings_);
-  return reference_waits_.resolve(
-      shared_ != nullptr && changed.replay_file.empty() ? shared_->recording(name, key, record) : record());
+  return reference_waits_.resolve(shared_ != nullptr && changed.replay_file.empty() && !changed.zoomed_step
+                                      ? shared_->recording(name, key, record)
+                                      : record());
 }
 
 Recording CheckRuns::try_reference_with(const std::string& name, RecordSettings changed,

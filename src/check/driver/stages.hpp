@@ -89,6 +89,17 @@ void check_reference_repeats(CheckRuns& runs, Decision& decision);
 /// Repeats the actual run of a mismatch, to see whether its cause is a race, nondeterminism or the compiler.
 void repeat_mismatch(CheckRuns& runs, Decision& decision);
 
+// compiler_stage.cpp
+
+/// For a mismatch that is gone when the ranks compile nothing: adds the stage of the compiler, and the region.
+void name_compiler_stage(CheckRuns& runs, report::Finding& finding);
+
+// zoom.cpp
+
+/// Repeats both sides of a mismatch with their operators judged, and names a faulty kernel, or else the first operator
+/// whose result differs.
+void zoom_in(CheckRuns& runs, Judgement& judgement);
+
 // stream_races.cpp
 
 /// Recording waits for the device, and so hides races between its streams. If the program has side streams, this runs

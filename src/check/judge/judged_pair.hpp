@@ -15,7 +15,7 @@ struct JudgedPair {
   bool is_partial = false;  ///< The ranks' copies are wrong one by one, and their sum or mean is right.
 
   [[nodiscard]] bool is_wrong() const { return ratio > 1; }
-  /// Whether two ranks' copies of the same elements differ by more than the limit.
+  /// Whether two ranks' copies of the same elements are known to differ by more than the limit.
   [[nodiscard]] bool copies_disagree() const {
     for (const Shards& copies : pair->copies()) {
       for (size_t i = 1; i < copies.size(); ++i) {

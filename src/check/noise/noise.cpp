@@ -28,13 +28,13 @@ void Noise::add(const Run& run, const Run& reference, int units) {
       if (!counterpart || event.hash.empty()) {
         continue;
       }
-      const tensor::Distance error =
-          event.distance ? *event.distance : distance_between({&run, &log, &event}, *counterpart);
-      if (error.non_finite == 0 && std::isfinite(error.error2)) {
+      const std::optional<tensor::Distance> error =
+          event.distance ? event.distance : distance_between({&run, &log, &event}, *counterpart);
+      if (error && error->non_finite == 0 && std::isfinite(error->error2)) {
         Size& size = sizes_[{log.rank, event.key}];
-        size.whole = std::max(size.whole, std::sqrt(error.error2) / units);
-        size.row = std::max(size.row, std::sqrt(error.row_error2) / units);
-        size.drift = std::max(size.drift, std::abs(error.drift) / units);
+        size.whole = std::max(size.whole, std::sqrt(error->error2) / units);
+        size.row = std::max(size.row, std::sqrt(error->row_error2) / units);
+        size.drift = std::max(size.drift, std::abs(error->drift) / units);
       }
     }
   }

@@ -23,7 +23,11 @@ double change_in(const Run& other, const Run& usual, int rank, const TensorEvent
   if (same->shape != event.shape) {
     return HUGE_VAL;
   }
-  return relative_size(distance_between({&other, nullptr, same}, {&usual, nullptr, &event}));
+  const std::optional<tensor::Distance> change = distance_between({&other, nullptr, same}, {&usual, nullptr, &event});
+  if (!change) {
+    usual.incomparable.insert(event.name);
+  }
+  return change ? relative_size(*change) : 0;
 }
 
 std::optional<FirstChange> first_on_rank(const Run& usual, const RankLog& log, const Run& changed, const Run* again) {

@@ -24,7 +24,8 @@ double relative_size(const tensor::Distance& error) {
 }
 
 double relative_distance(const Run& run, const TensorEvent& first, const TensorEvent& second) {
-  return relative_size(distance_between({&run, nullptr, &first}, {&run, nullptr, &second}));
+  const std::optional<tensor::Distance> distance = distance_between({&run, nullptr, &first}, {&run, nullptr, &second});
+  return distance ? relative_size(*distance) : 0;
 }
 
 std::vector<std::pair<std::int64_t, double>> sampled_elements(const RecordedTensor& gradient) {

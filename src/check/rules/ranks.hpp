@@ -10,7 +10,7 @@ bool is_pipeline(const Run& run);
 
 /// The norm of the error over that of the expected tensor. Infinite if the two differ in a NaN.
 double relative_size(const tensor::Distance& error);
-/// The same for two tensors of one shape.
+/// The same for two tensors of one shape. Zero if their sketches cannot tell, which `run` then notes.
 double relative_distance(const Run& run, const TensorEvent& first, const TensorEvent& second);
 
 /// Those elements of a gradient that Role::kOwnGradient samples, each with its number in the sample.

@@ -9,6 +9,10 @@ inline constexpr const char* kBackend = "backend";            ///< Detail: the b
 inline constexpr const char* kCheckpoint = "checkpoint";
 inline constexpr const char* kClamped = "clamped";  ///< Gradients were clipped by value.
 inline constexpr const char* kCompiled = "compiled";
+/// Detail: a line for each function that torch.compile has compiled, with a tab before the name of its backend.
+inline constexpr const char* kCompiledRegions = "compiled_regions";
+/// Detail: the line and the text of the first failed assertion that the program was made to go on after.
+inline constexpr const char* kFailedAssertion = "failed_assertion";
 /// The program has hooks on gradients, or has given them to NumPy. Either may clip them unseen.
 inline constexpr const char* kCustomGradients = "custom_gradients";
 inline constexpr const char* kDataParallel = "data_parallel";

@@ -53,6 +53,8 @@ struct Run {
   std::map<std::string, std::filesystem::path> fetched{};
   /// The sketched tensors that have been asked for whole, in that order, for a repeat to fetch.
   mutable std::vector<const TensorEvent*> wanted{};
+  /// The names of tensors whose sketches had no row or column in common with those that they were held against.
+  mutable std::set<std::string> incomparable{};
 
   [[nodiscard]] bool has_whole(const TensorEvent& event) const {
     return event.is_whole || fetched.contains(event.hash);

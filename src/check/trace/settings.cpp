@@ -12,7 +12,7 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RecordSettings, out, steps, noise_seed, noise
                                    eager, scouting, looks_ahead, never_trains, feeds_rules, device, cache, to_end,
                                    short_epochs, overwritten_buffers, stops_after_checkpoint, ignored_saves,
                                    first_iteration, first_step, check_began, keep_kernels, delay, delay_seconds, whole,
-                                   sketches_all)
+                                   sketches_all, compile_backend, compiled_regions, ignores_assertions)
 
 std::string to_text(const RecordSettings& settings) {
   const auto path_or_null = [](const std::filesystem::path& path) { return path.empty() ? json() : json(path); };

@@ -41,12 +41,19 @@ struct RecordSettings {
   double loss_scale = 0;                   ///< A cap on a GradScaler's first scale.
   /// The relative rounding difference between the two runs' clipping norms. If unset, a noise run measures its own.
   std::optional<double> norm_error;
-  bool spawns = false;           ///< The ranks are children of the program or of its launcher.
-  bool eager = false;            ///< Disable torch.compile.
-  bool scouting = false;         ///< Store initial weights, log gradients and updates without values, drop the rest.
-  bool looks_ahead = false;      ///< After the last step, run on unrecorded until the program trains again or ends.
-  bool never_trains = false;     ///< The reference ended without training, so stop after `steps` model calls.
-  int unclipped_iteration = -1;  ///< Clipping by norm is disabled in this iteration.
+  bool spawns = false;  ///< The ranks are children of the program or of its launcher.
+  bool eager = false;   ///< Disable torch.compile.
+  /// If set, the backend that stands in for the program's own in torch.compile: "eager" or "aot_eager".
+  std::string compile_backend;
+  /// If not empty, only these regions are compiled so. With "eager" the others are not compiled, and otherwise only
+  /// traced.
+  std::vector<std::string> compiled_regions;
+  bool ignores_assertions = false;  ///< The program goes on after an assertion that fails once it has called a model.
+  std::optional<int> zoomed_step;   ///< If set, judge the operators, and log the results of that step's forward pass.
+  bool scouting = false;            ///< Store initial weights, log gradients and updates without values, drop the rest.
+  bool looks_ahead = false;         ///< After the last step, run on unrecorded until the program trains again or ends.
+  bool never_trains = false;        ///< The reference ended without training, so stop after `steps` model calls.
+  int unclipped_iteration = -1;     ///< Clipping by norm is disabled in this iteration.
   std::filesystem::path replay_file;
   bool feeds_rules = false;   ///< Also record draws, samples and each rank's own gradients.
   std::string device;         ///< If set, the device type that stands in for whichever accelerator the program names.

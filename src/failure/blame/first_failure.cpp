@@ -96,10 +96,25 @@ std::string grouping_key(const Failure& failure) {
                      has_output ? without_digits(status.last_lines.back()) : "");
 }
 
+std::string describe_crash_at_exit(const RankStatus& status) {
+  std::string text = "at exit, after the body of the test or the program had ended";
+  const auto frame = std::ranges::find_if_not(status.native_stack, [](const std::string& each) {
+    return mentions(each, {"(libc.", "(libstdc++.", "(libgcc_s.", "(ld-", "(no library)"});
+  });
+  const size_t opening = frame == status.native_stack.end() ? std::string::npos : frame->rfind(" (");
+  return opening == std::string::npos
+             ? text
+             : fmt::format("{}, in the clean-up of {}", text,
+                           frame->substr(opening + 2, frame->find(')', opening) - opening - 2));
+}
+
 report::Finding describe(const Failure& failure) {
   report::Finding finding{.cause = failure.cause, .summary = failure.summary};
   if (const auto& error = failure.status->error; error && !error->where.empty() && error->stack.empty()) {
     finding.details.push_back({"raised at", error->where});
+  }
+  if (failure.cause == Cause::kSignal && failure.status->was_exiting) {
+    finding.details.push_back({"when", describe_crash_at_exit(*failure.status)});
   }
   add_stack_details(*failure.status, finding);
   return finding;

@@ -53,6 +53,7 @@ struct RankStatus {
   std::optional<RankError> thread_error{};
   std::string killed_for_memory{};  ///< The evidence of a kill for memory, or empty.
   bool frozen = false;              ///< Stopped by a signal or a debugger.
+  bool was_exiting = false;         ///< The signal came after the last line of the Python program.
   bool polls = false;               ///< The rank sleeps and wakes in turns, as a polling loop does.
   std::optional<Wait> wait{};
   /// The stack at the rank's signal, its call to exit, or the job's end. Innermost first, as "file:line in function".

@@ -12,6 +12,7 @@
 #include "base/host.hpp"
 #include "base/proc.hpp"
 #include "failure/evidence/crash_notice.hpp"
+#include "failure/evidence/python_process.hpp"
 #include "process/process_tree.hpp"
 
 // The library is embedded in this program and served from memory, so it needs no folder that allows execution.
@@ -58,6 +59,14 @@ std::optional<int> rank_of(pid_t process, const std::vector<process::RankProcess
   }
 }
 
+void log_spawned_crash(const CrashNotice& notice, const std::filesystem::path& evidence) {
+  for (const PythonProcess& process : read_python_processes({evidence})) {
+    if (process.pid == notice.process && process.native_stack.empty()) {
+      log_crash(process, notice.signal, stack_at_signal(notice.process, notice.thread).frames);
+    }
+  }
+}
+
 }  // namespace
 
 CrashWatch::CrashWatch() {
@@ -97,7 +106,7 @@ void load_crash_handler() {
   }
 }
 
-void CrashWatch::update(const std::vector<process::RankProcess>& ranks) {
+void CrashWatch::update(const std::vector<process::RankProcess>& ranks, const std::filesystem::path& evidence) {
   for (CrashNotice notice{}; read(notices_.get(), &notice, sizeof notice) == sizeof notice;) {
     const double now = base::unix_seconds();
     const std::optional<int> rank = rank_of(notice.process, ranks);
@@ -108,6 +117,8 @@ void CrashWatch::update(const std::vector<process::RankProcess>& ranks) {
       if (now - busy_since_ < kUnwindingSeconds) {
         crash.stack = stack_at_signal(notice.process, notice.thread);
       }
+    } else if (!rank) {
+      log_spawned_crash(notice, evidence);
     }
     syscall(SYS_tgkill, notice.process, notice.thread, kReleaseSignal);
   }

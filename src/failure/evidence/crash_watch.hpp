@@ -1,5 +1,6 @@
 #pragma once
 
+#include <filesystem>
 #include <map>
 #include <vector>
 
@@ -27,8 +28,9 @@ class CrashWatch {
   /// Readable when `update` has work.
   [[nodiscard]] int descriptor() const { return notices_.get(); }
 
-  /// Reads the stacks of the threads that wait in the handler, and lets them die.
-  void update(const std::vector<process::RankProcess>& ranks);
+  /// Reads the stacks of the threads that wait in the handler, and lets them die. The crash of a process that a rank
+  /// has started is added to its log in `evidence`, if it has one.
+  void update(const std::vector<process::RankProcess>& ranks, const std::filesystem::path& evidence);
 
   /// The rank's latest crash, or null.
   [[nodiscard]] const Crash* of(int rank) const;

@@ -33,6 +33,8 @@ void add_signal(const PythonProcess& process, RankStatus& rank) {
     rank.error = rank.status == SIGABRT ? rank.error : std::nullopt;
   }
   const bool crashed = rank.end == End::kSignalled && process.fatal_signal != 0;
+  rank.was_exiting = rank.end == End::kSignalled && process.at_end.exit && process.at_end.exit->status.value_or(0) == 0;
+  rank.native_stack = crashed && rank.native_stack.empty() ? process.native_stack : rank.native_stack;
   const std::vector<std::string>& stack = crashed ? process.fatal_stack : process.stack;
   rank.python_stack = stack.empty() ? shown_frames(process, rank.python_stack) : stack;
 }

@@ -89,6 +89,9 @@ class Reader {
       process_.at_end.raised_in_thread = root_of(event.at("chain"), time);
     } else if (kind == "exit") {
       process_.at_end.exit = exit_of(event, time);
+    } else if (kind == "crash") {
+      process_.fatal_signal = event.at("signal");
+      process_.native_stack = event.at("stack");
     } else if (kind == "asked") {
       process_.when_asked = process_.at_end;
       process_.polls = event.value("polls", false);
@@ -209,6 +212,11 @@ fs::path stacks_file(const PythonProcess& process) { return fs::path(process.fil
 
 void log_stack_request(const PythonProcess& process, bool polls) {
   std::ofstream(process.file, std::ios::app) << json{{"event", "asked"}, {"polls", polls}}.dump() + "\n";
+}
+
+void log_crash(const PythonProcess& process, int signal, const std::vector<std::string>& native_stack) {
+  const json event{{"event", "crash"}, {"signal", signal}, {"stack", native_stack}};
+  std::ofstream(process.file, std::ios::app) << event.dump(-1, ' ', false, json::error_handler_t::replace) + "\n";
 }
 
 }  // namespace rankwise::failure

@@ -48,6 +48,7 @@ struct PythonProcess {
   std::vector<std::string> stack{};      ///< At the last signal that was not fatal.
   int fatal_signal = 0;
   std::vector<std::string> fatal_stack{};
+  std::vector<std::string> native_stack{};  ///< At that signal, if the launcher did not start the process itself.
 };
 
 /// The processes in the order in which they started. Throws an Error that names a damaged file.
@@ -61,5 +62,8 @@ std::filesystem::path stacks_file(const PythonProcess& process);
 
 /// Notes in the process's log that the launcher is requesting its stacks now.
 void log_stack_request(const PythonProcess& process, bool polls);
+
+/// Notes in the process's log that it is dying of `signal`.
+void log_crash(const PythonProcess& process, int signal, const std::vector<std::string>& native_stack);
 
 }  // namespace rankwise::failure

@@ -115,6 +115,12 @@ std::string describe_fault(const Figures& figures) {
         fraction);
   }
   const char* lead = "a fault, very likely: the error is far beyond rounding";
+  // Twice the expected values and zeros are equally far from them.
+  if (figures.relative && std::abs(*figures.relative - 1) < 1e-3) {
+    return fmt::format(
+        "{}. The largest error is the expected value itself, as when the result is all zeros or was never written",
+        lead);
+  }
   for (int factor = 2; factor <= 8 && figures.wrong == figures.total && figures.relative; ++factor) {
     for (const double relative : {factor - 1.0, 1 - 1.0 / factor}) {
       if (std::abs(*figures.relative / relative - 1) < 1e-3) {
@@ -160,11 +166,11 @@ ComparisonMessage read_comparison_message(const std::string& message) {
       figures.wrong && figures.absolute && (*figures.absolute == 0 || figures.atol > 2 * *figures.absolute);
   std::string suggestion;
   std::string next =
-      "rankwise check measures what rounding explains, and names the first tensor that is wrong; "
-      "rankwise.assert_close in the test shows where the error lies";
+      "pytest --rankwise-explain runs the test again, and tells rounding from a faulty operator, collective or race; "
+      "rankwise ops PROGRAM finds a faulty operator; rankwise check names the first tensor that is wrong";
   if (std::string diagnosis; RE2::PartialMatch(message, R"((?m)^cause +(\w+: .*))", &diagnosis)) {
     suggestion = diagnosis + " (from rankwise.assert_close, which saw the tensors)";
-    next = "rankwise check names the first tensor that is wrong";
+    next = "rankwise ops PROGRAM finds a faulty operator; rankwise check names the first tensor that is wrong";
   } else if (figures.has_non_finite) {
     suggestion = "a fault or an overflow, surely not rounding: one side holds NaN or an infinity";
   } else if (figures.wrong == 0 || is_within) {

@@ -47,7 +47,7 @@ LiveJob::LiveJob(JobSetup setup)
 std::vector<int> LiveJob::step(int milliseconds) {
   std::vector<int> printed = relay_.pump(milliseconds, {group_->descriptor(), crashes_.descriptor()});
   group_->update();
-  crashes_.update(ranks());
+  crashes_.update(ranks(), evidence_);
   const double now = base::unix_seconds();
   for (int rank = 0; rank < std::ssize(ranks()); ++rank) {
     const process::RankProcess& process = ranks()[rank];

@@ -51,6 +51,9 @@ JobSetup set_up_job(const RunOptions& options, process::Workspace& workspace) {
   if (!options.python.empty() && process::is_python(job.command)) {
     job.command.insert(job.command.begin(), {options.python.string(), "-u"});
   }
+  if (options.extension.prepare) {
+    options.extension.prepare(workspace, job.environment);
+  }
   job.environment[kWatchStepsVariable] = options.steps.poll ? "1" : "0";
   job.environment.merge(options.server != nullptr ? evidence_settings(setup.evidence, options.watch)
                                                   : evidence_environment(setup.evidence, options.watch));
@@ -117,7 +120,7 @@ void keep_records(const JobStatus& processes, double started, const fs::path& ev
 }  // namespace
 
 report::Report run_job(const RunOptions& options) {
-  if (options.ranks < 1) {
+  if (options.ranks < (options.extension.prepare ? 0 : 1)) {
     throw base::Error(fmt::format("cannot start {} ranks; give at least 1", options.ranks));
   }
   const bool is_test = options.server != nullptr;
@@ -167,6 +170,9 @@ report::Report run_job(const RunOptions& options) {
     }
     report.verdict =
         ending == Ending::kFinished && report.findings.empty() ? report::Verdict::kOk : report::Verdict::kFailed;
+    if (options.extension.read) {
+      options.extension.read();
+    }
     job.end(SIGTERM, kTerminationSeconds);
   } catch (const process::Interrupted& interruption) {
     processes = job.status();
@@ -199,6 +205,9 @@ report::Report run_job(const RunOptions& options) {
   if (report.not_compared > 0) {
     report.unchecked.push_back({fmt::format("{} call{}", report.not_compared, report.not_compared == 1 ? "" : "s"),
                                 "a rank's part of the call was never waited for, or is no longer in its log"});
+  }
+  if (options.extension.conclude) {
+    options.extension.conclude(workspace, report);
   }
   return report;
 }

@@ -11,14 +11,22 @@
 
 namespace rankwise::process {
 class ForkServer;
-}
+class Workspace;
+}  // namespace rankwise::process
 
 namespace rankwise::failure {
+
+/// For a command whose ranks write further files into the job's folder. Each function may be empty.
+struct Extension {
+  std::function<void(process::Workspace&, std::map<std::string, std::string>& environment)> prepare{};
+  std::function<void()> read{};  ///< Called before the job is ended, which removes a temporary folder.
+  std::function<void(process::Workspace&, report::Report&)> conclude{};
+};
 
 struct RunOptions {
   /// A script ending in .py, "-m" and a module, or anything executable; then its arguments.
   std::vector<std::string> program{};
-  int ranks = 1;
+  int ranks = 1;               ///< 0 starts the program once with no rank variables.
   bool watch = false;          ///< Check the data of collectives too, and end the job at the first proven fault.
   double hang_seconds = 1800;  ///< 0 waits for ever.
   /// The interpreter for scripts and modules. If it is empty, a script is executed like any other program.
@@ -38,6 +46,7 @@ struct RunOptions {
   /// Adds what the caller alone knows of the ranks, such as failed assertions, before the first failure is named.
   std::function<void(JobStatus&)> add_evidence{};
   StepWatch steps{};
+  Extension extension{};
 };
 
 /// Runs the program on its ranks and names the first point of failure. Must be called before starting threads.

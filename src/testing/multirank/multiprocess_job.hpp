@@ -27,6 +27,8 @@ class MultiProcessJob {
 
   /// Reads the ranks' newly logged collectives. Call it several times a second.
   void poll() { audit_.poll(); }
+  /// Whether those read so far prove a fault.
+  [[nodiscard]] bool has_fault() const { return audit_.has_fault(); }
 
   /// Asks the ranks that still run for their stacks, and names the first point of failure. Ends no process. Exit codes
   /// in `ignored_codes`, such as those of skips, count as 0.

@@ -56,5 +56,26 @@ TEST_P(Sketched, ExactSeesOneLastBit) {
   EXPECT_THAT(sketched_outcome({.exact = true}), StartsWith("step 1 backward layers.2.weight"));
 }
 
+using SketchesWithoutCommonLines = SyntheticJob;
+
+TEST_F(SketchesWithoutCommonLines, HaveNoDistanceAndAreNoted) {
+  reference_.is_sketched = true;
+  const check::Run& first = traces_.add({reference_});
+  scale_by(2)(reference_.at("gradient", 0, "layers.2.weight"));
+  const check::Run& second = traces_.add({reference_});
+  const RecordedTensor original{&first, first.rank(0), first.rank(0)->find("0/gradient/0/layers.2.weight")};
+  const RecordedTensor doubled = original.find_in(second, 0).value();
+  EXPECT_GT(distance_between(doubled, original).value().error2, 0);
+
+  TensorEvent moved = *doubled.event;
+  moved.placement = Placement{.whole = {2 * kWidth, 2 * kWidth}, .held = {{{kWidth, kWidth}}, {{kWidth, kWidth}}}};
+  const SketchPlan plan = SketchPolicy{.sketches_all = true}.plan(moved.role, moved.shape, moved.placement).value();
+  const std::vector<float> ones(kWidth * kWidth, 1);
+  const tensor::TensorView view{tensor::DType::kF32, moved.shape, reinterpret_cast<const std::byte*>(ones.data())};
+  write_sketch(second.store.file_of(moved.sketch), sketch_of(view, plan.frame, plan.sample_stride), plan.is_float64);
+  EXPECT_FALSE(distance_between({&second, nullptr, &moved}, original));
+  EXPECT_THAT(second.incomparable, testing::ElementsAre("layers.2.weight"));
+}
+
 }  // namespace
 }  // namespace rankwise::check::synthetic

@@ -26,6 +26,10 @@ def _arm() -> None:
         from rankwise._failure import hooks
 
         hooks.arm()
+    if "RANKWISE_EXPLAIN" in os.environ:
+        from rankwise._testing import failed_comparisons
+
+        failed_comparisons.arm()
     if "RANKWISE_RECORD" in os.environ:
         from rankwise._launch import program
 

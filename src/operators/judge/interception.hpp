@@ -1,0 +1,14 @@
+#pragma once
+
+#include "operators/judge/interpreter.hpp"
+#include "operators/settings.hpp"
+
+namespace rankwise::operators {
+
+/// Judges ATen's calls from now on, on all devices and in forked children too. Call it once, before starting threads.
+void judge_calls(Settings settings, Interpreter interpreter);
+
+/// Logs the counts that have not been logged yet.
+void flush_tallies();
+
+}  // namespace rankwise::operators

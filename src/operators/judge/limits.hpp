@@ -1,0 +1,12 @@
+#pragma once
+
+#include "operators/judge/call.hpp"
+#include "operators/judge/tuning.hpp"
+
+namespace rankwise::operators {
+
+/// The limits for an output whose one rounding is `unit`, which is not zero. They grow with the length of the call's
+/// sums.
+tuning::Limits limits_for(const Call& call, const Outputs& outputs, double unit);
+
+}  // namespace rankwise::operators

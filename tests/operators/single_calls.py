@@ -1,0 +1,42 @@
+"""One call of each kind that a judge of operators must cope with."""
+
+import faulty_device  # noqa: F401
+import torch
+import torch.nn.functional as F
+
+torch.manual_seed(0)
+x = torch.randn(24, 40)
+ties = torch.randint(3, (24, 40)).float()
+places = torch.randint(5, (24, 40))
+
+torch.tanh(x, out=torch.empty(0))
+x.clone()[3].sigmoid_()
+x.clone()[:, ::2].mul_(2)
+x.clone().cos()
+x[:, :4].argmax(1)
+ties.argmax(1)
+ties.topk(5)
+ties.topk(5, sorted=False)
+places.cumsum(1)
+x.bfloat16()
+x.scatter_add(1, places, x)
+x.scatter(1, places, x)
+x.mean(1)
+x.sin()
+for _ in range(30):
+    x.exp()
+(100 * x).softmax(1)
+x.masked_fill(x > 1, -torch.inf).log_softmax(1)
+F.batch_norm(x, torch.zeros(40), torch.ones(40), training=True)
+x.flip(0)
+torch.empty(100).add(1)
+torch.full((4,), 1e30).norm()
+(torch.full((4,), 0.1) > 0.1).any()
+x.to_sparse().sum()
+torch.complex(x, x).conj() @ torch.complex(x, x).T
+for options in {"foreach": True}, {"fused": True}:
+    weights = [torch.randn(8, 8, requires_grad=True) for _ in range(3)]
+    optimizer = torch.optim.AdamW(weights, 0.01, **options)
+    for weight in weights:
+        weight.grad = torch.randn(8, 8)
+    optimizer.step()

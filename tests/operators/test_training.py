@@ -1,0 +1,166 @@
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from driver import place_of, rankwise
+
+TRAIN = Path(__file__).with_name("train.py")
+PLANTED = 1 + next(i for i, line in enumerate(TRAIN.read_text().splitlines()) if "The planted line" in line)
+slow = pytest.mark.slow
+
+
+def run(command, *words, fault=""):
+    return rankwise(command, *words, env=os.environ | {"FAULT": fault})
+
+
+def details_of(finding):
+    return {detail["label"]: detail["text"] for detail in finding["details"]}
+
+
+@pytest.mark.parametrize("options", [[], pytest.param(["--bfloat16"], marks=slow)])
+def test_a_sound_device_passes_and_the_program_computes_the_same_bits(options):
+    outcome = run("ops", "--strict", TRAIN, *options)
+    assert (outcome.verdict, outcome.status) == ("ok", 0), outcome.text
+    assert outcome.report["compared"] > 200
+    plain = subprocess.run([sys.executable, TRAIN, *options], capture_output=True, text=True, check=True)
+    assert plain.stdout.strip() in outcome.text
+
+
+def test_a_fault_in_backward_has_its_module_its_condition_and_a_small_reproducer():
+    outcome = run("ops", "--out", "out", TRAIN, "--bfloat16", fault="last_term")
+    assert place_of(outcome.first) == (0, "backward", "last", "operator", []), outcome.text
+    assert outcome.first["operator"] == "aten::mm"
+    assert "bfloat16 [10, 8], strides [1, 10]" in details_of(outcome.first)["call"]
+    assert "contiguous" in details_of(outcome.first)["only"]
+    script = Path("out/reproducer/reproduce.py").read_text()
+    assert len([line for line in script.splitlines() if line]) <= 25 and "rankwise" not in script
+    assert max(int(size) for shape in re.findall(r"as_strided\(\((.*?)\)", script) for size in shape.split(",")) <= 3
+
+
+@slow
+@pytest.mark.parametrize(
+    ("fault", "options", "operator", "phase", "name"),
+    [
+        ("short_operands", [], "addmm", "forward", "first"),
+        ("tanh_gelu", [], "gelu", "forward", "gelu"),
+        ("update", [], "addcdiv_", "update", None),
+        ("norm_without_grad", ["--exact"], "native_layer_norm", "forward", "norm"),
+    ],
+)
+def test_a_fault_has_its_phase_and_module(fault, options, operator, phase, name):
+    outcome = run("ops", TRAIN, *options, fault=fault)
+    assert place_of(outcome.first) == (0, phase, name, "operator", []), outcome.text
+    assert [finding["operator"] for finding in outcome.report["findings"]] == [f"aten::{operator}"]
+    assert ("under no_grad" in outcome.text) == (fault == "norm_without_grad")
+
+
+@slow
+def test_tf32_that_the_program_allows_is_no_fault():
+    outcome = run("ops", TRAIN, "--tf32", fault="short_operands")
+    assert outcome.verdict == "ok" and "allows TF32" in outcome.text, outcome.text
+
+
+@slow
+def test_a_kernel_that_is_right_but_unrepeatable_is_a_warning():
+    outcome = run("ops", "--strict", TRAIN, fault="unordered")
+    assert (outcome.verdict, outcome.status) == ("ok", 1), outcome.text
+    assert [(each["operator"], each["cause"]) for each in outcome.report["warnings"]] == [
+        ("aten::mm", "nondeterminism")
+    ]
+
+
+def test_only_the_rank_with_the_faulty_kernel_is_named_and_steps_end_the_job():
+    outcome = run("ops", "-n", 2, "--steps", 2, "--watch", TRAIN, "--steps", 10**6, fault="second_rank")
+    assert place_of(outcome.first) == (0, "backward", "relu", "operator", [1]), outcome.text
+    assert "then" not in details_of(outcome.first)
+
+
+@slow
+def test_equal_calls_are_sampled_unless_every_call_is_asked_for():
+    rows = [
+        next(
+            row
+            for row in run("ops", *options, TRAIN, "--steps", 200).report["operators"]
+            if row["name"] == "aten::gelu"
+        )
+        for options in ([], ["--every-call"])
+    ]
+    assert [(row["calls"], row["judged"]) for row in rows] == [(200, 65), (200, 200)]
+
+
+@slow
+def test_a_name_stays_text_and_the_folder_can_be_used_again():
+    for _ in range(2):
+        outcome = run("ops", "--out", "out", TRAIN, "--hostile-name", fault="tanh_gelu")
+        assert outcome.first["name"].startswith('"""\n') and "\x1b" not in outcome.text, outcome.text
+    done = subprocess.run([sys.executable, "out/reproducer/reproduce.py"], capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (0, "right on cpu\n"), done.stderr
+
+
+def test_a_program_without_operators_is_no_pass():
+    Path("empty.py").write_text("print(1)")
+    assert (outcome := run("ops", "empty.py")).status == 3, outcome.text
+
+
+@slow
+def test_a_program_that_fails_is_no_pass():
+    outcome = run("ops", "-n", 2, TRAIN, "--asserts")
+    assert (outcome.verdict, outcome.first["cause"]) == ("failed", "exception"), outcome.text
+
+
+@pytest.mark.parametrize(
+    ("fault", "side"), [("small_batch", "actual"), pytest.param("large_batch", "reference", marks=slow)]
+)
+def test_check_names_the_kernel_and_the_run_that_is_further_from_float64(fault, side):
+    outcome = run("check", "-n", 2, "--out", "out", TRAIN, fault=fault)
+    first = outcome.first
+    assert (first["cause"], first["operator"], first["run"], first["name"]) == ("operator", "aten::gelu", side, "gelu")
+    assert first["source"].startswith("train.py:") and "nearer the truth" in details_of(first)["float64"]
+    assert Path("out/reproducer/reproduce.py").exists()
+
+
+@slow
+def test_check_names_a_kernel_of_the_backward_pass():
+    first = run("check", "-n", 2, TRAIN, fault="second_rank").first
+    assert (first["cause"], first["operator"], first["ranks"]) == ("operator", "aten::threshold_backward", [1])
+
+
+@slow
+def test_check_does_not_blame_a_kernel_that_both_runs_have_for_another_difference():
+    outcome = run("check", "-n", 2, TRAIN, "--bug", fault="tanh_gelu")
+    assert outcome.first["name"] == "gate" and outcome.first["cause"] != "operator", outcome.text
+    assert [warning["operator"] for warning in outcome.report["warnings"]] == ["aten::gelu"]
+
+
+def test_check_goes_past_a_failed_assertion_to_the_line_of_the_bug():
+    outcome = run("check", "-n", 2, TRAIN, "--bug", "--asserts")
+    first = outcome.first
+    assert (outcome.verdict, first["name"], first["operator"]) == ("mismatch", "gate", "aten::mul"), outcome.text
+    assert first["source"] == f"train.py:{PLANTED}"
+    assert "the gradients are not the expected ones" in str(outcome.report["notes"])
+
+
+@slow
+def test_a_failed_assertion_stays_a_failure_when_the_tensors_agree():
+    outcome = run("check", "-n", 2, TRAIN, "--asserts")
+    assert outcome.verdict == "failed" and "rounding only" in details_of(outcome.first)["compared"], outcome.text
+
+
+@slow
+def test_an_assertion_that_only_noise_breaks_does_not_stop_the_check():
+    outcome = run("check", "-n", 2, TRAIN, "--exact")
+    assert outcome.verdict == "rounding", outcome.text
+
+
+@slow
+@pytest.mark.parametrize(
+    ("stage", "words"), [("dynamo", "Dynamo"), ("aot", "AOTAutograd"), ("backend", "the backend own_backend")]
+)
+def test_check_names_the_stage_and_the_region_of_the_compiler(stage, words):
+    outcome = run("check", "-n", 2, TRAIN.with_name("compiled.py"), stage)
+    details = details_of(outcome.first)
+    assert outcome.first["cause"] == "compiler" and details["stage"].startswith(words), outcome.text
+    assert details["region"].startswith("spoilt (compiled.py:") and outcome.first["source"].startswith("compiled.py:")
