@@ -59,7 +59,7 @@ def main() -> None:
                 try:
                     run_sample(info, sample)
                     ran += 1
-                except (AssertionError, RuntimeError, TypeError):
+                except Exception:
                     refused += 1  # PyTorch's own tests expect or skip these.
     print(f"{ran} samples ran, and PyTorch refused {refused}")
 

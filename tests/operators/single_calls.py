@@ -32,6 +32,9 @@ x.flip(0)
 torch.empty(100).add(1)
 torch.full((4,), 1e30).norm()
 (torch.full((4,), 0.1) > 0.1).any()
+torch.cdist(points := 10 + torch.randn(51, 16), points)
+F.layer_norm(x[:, :1], (1,))
+F.gelu(-5 - x.abs())
 x.to_sparse().sum()
 torch.complex(x, x).conj() @ torch.complex(x, x).T
 for options in {"foreach": True}, {"fused": True}:

@@ -18,7 +18,7 @@ WRONG = {
     "overrun": ("sigmoid_", "operator", "1 other element of its storage changed, the first at +40"),
     "spoils_input": ("cos", "operator", "which it may only read"),
     "skips_last": ("argmax", "operator", "dim=1"),
-    "repeated_index": ("topk", "operator", "result 1 of"),
+    "repeated_index": ("topk", "operator", "result[1], indices, of"),
     "integer_scan": ("cumsum", "operator", "int64 [24, 40]"),
     "truncates": ("_to_copy", "operator", "dtype=torch.bfloat16"),
     "lost_collision": ("scatter_add", "operator", "columns 0-4"),

@@ -52,7 +52,9 @@ def _module_calls() -> Iterator[FrameType]:
 
 
 def _current_module() -> nn.Module | None:
-    return next((frame.f_locals["self"] for frame in _module_calls()), None)
+    """A compiled graph is no module of the program's."""
+    modules = (frame.f_locals["self"] for frame in _module_calls())
+    return next((module for module in modules if not isinstance(module, torch.fx.GraphModule)), None)
 
 
 def _name_of(module: nn.Module) -> str:

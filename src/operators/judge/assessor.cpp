@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "operators/judge/cancellation.hpp"
 #include "operators/judge/elements.hpp"
 #include "operators/judge/free_choices.hpp"
 #include "operators/judge/limits.hpp"
@@ -100,25 +101,15 @@ double Assessor::unit_of(const at::Tensor& output) const {
 }
 
 tuning::Limits Assessor::limits_of(const at::Tensor& output) const {
-  return unit_of(output) == 0 ? tuning::Limits{1, 1} : limits_for(call_, expected_, unit_of(output));
+  tuning::Limits limits = unit_of(output) == 0 ? tuning::Limits{1, 1} : limits_for(call_, expected_, unit_of(output));
+  // The mean over a few elements varies almost as much as one does.
+  limits.root_mean_square +=
+      (limits.worst - limits.root_mean_square) / static_cast<double>(std::max<std::int64_t>(output.numel(), 1));
+  return limits;
 }
 
 double Assessor::least_rounding(const at::Tensor& output, const at::Tensor& expected) const {
   return std::max(unit_of(output) * typical_size(numbers_of(expected)), range_of(output.scalar_type()).first);
-}
-
-double Assessor::cancelled_rounding(double unit, size_t number) const {
-  const std::string& family = call_.traits->family;
-  // A kernel may normalise as x * rstd - mean * rstd.
-  const bool normalises = family.ends_with("_norm") && number == 0 && expected_.size() >= 3 &&
-                          expected_[2].position == 2 && expected_[2].tensor.defined();
-  if (!normalises && !call_.traits->cancels) {
-    return 0;
-  }
-  const at::Tensor input = widened(call_.operands.front().values);
-  const double size = typical_size(numbers_of(input));
-  return normalises ? tuning::kFloat32Unit * size * typical_size(numbers_of(expected_[2].tensor))
-                    : unit * std::max(size, family.ends_with("backward") ? 0.0 : 1.0);
 }
 
 double Assessor::quick_ratio(const at::Tensor& actual, const at::Tensor& expected) const {
@@ -192,23 +183,19 @@ Assessment Assessor::assess_fully(const Output& actual, size_t number) const {
   }
   const double unit = unit_of(actual.tensor);
   const auto [smallest, largest] = range_of(type);
-  const double least =
-      unit == 0 ? 0 : std::max(least_rounding(actual.tensor, result.expected), cancelled_rounding(unit, number));
+  const double least = unit == 0 ? 0 : least_rounding(actual.tensor, result.expected);
   if (unit == 0 && unit_roundoff(actual.tensor) > 0) {
     round_to(type, result.expected);
   }
   std::optional<InputRange> range;
   const auto inputs = [&] { return range ? *range : range.emplace(unit == 0 ? InputRange{} : range_of_inputs(call_)); };
-  const bool cancels_each = call_.traits->cancels && call_.operands.front().values.sizes() == result.actual.sizes();
-  const at::Tensor input = cancels_each ? widened(call_.operands.front().values) : result.expected;
-  const std::span<const double> cancelled = numbers_of(input);
   const std::span<const double> values = numbers_of(result.actual);
   const std::span<const double> expected = numbers_of(result.expected);
   const std::span<const double> spread =
       spreads_[number].defined() ? numbers_of(spreads_[number]) : std::span<double>{};
   const std::span<double> rounding = numbers_of(result.rounding);
   for (size_t i = 0; i < values.size(); ++i) {
-    const double size = std::max(std::abs(expected[i]), std::abs(cancelled[i]));
+    const double size = std::abs(expected[i]);
     rounding[i] = std::max({std::isfinite(size) ? unit * size : 0, least, spread.empty() ? 0 : spread[i]});
     if (values[i] == expected[i] || (values[i] != 0 && std::isfinite(values[i]))) {
       continue;
@@ -223,6 +210,7 @@ Assessment Assessor::assess_fully(const Output& actual, size_t number) const {
       rounding[i] = HUGE_VAL;
     }
   }
+  allow_cancellation(call_, expected_, unit, result);
   allow_free_choices(call_, result);
   Ratios ratios;
   for (size_t i = 0; i < values.size(); ++i) {

@@ -43,8 +43,6 @@ class Assessor {
   [[nodiscard]] double unit_of(const at::Tensor& output) const;
   [[nodiscard]] tuning::Limits limits_of(const at::Tensor& output) const;
   [[nodiscard]] double least_rounding(const at::Tensor& output, const at::Tensor& expected) const;
-  /// The error of a result that sound kernels get as a difference of larger numbers.
-  [[nodiscard]] double cancelled_rounding(double unit, size_t number) const;
   [[nodiscard]] double quick_ratio(const at::Tensor& actual, const at::Tensor& expected) const;
   [[nodiscard]] Assessment assess_fully(const Output& actual, size_t number) const;
   bool add_variant(const Outputs& actual);

@@ -31,9 +31,10 @@ std::string name_of(const Call& call, const Output& output) {
   if (output.operand >= 0) {
     return call.operands[output.operand].name;
   }
+  const std::string& declared = call.op.schema().returns().at(output.position).name();
   const bool is_alone = call.op.schema().returns().size() == 1;
-  return is_alone ? (output.item < 0 ? "the result" : fmt::format("result {}", output.item))
-                  : fmt::format("result {}", output.position);
+  return is_alone ? (output.item < 0 ? "the result" : fmt::format("result[{}]", output.item))
+                  : fmt::format("result[{}]{}", output.position, declared.empty() ? "" : ", " + declared + ",");
 }
 
 // What assert_close would say, with the elements that are within their limit counted as equal.

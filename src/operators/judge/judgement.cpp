@@ -100,18 +100,33 @@ class Judgement {
       std::tie(allowance_, device_.allowed_unit) = allowance_of(call_, judge_.interpreter);
       find_evidence(repeats);
     } catch (const c10::OutOfMemoryError&) {
-      return unchecked("there is no memory for a copy of its tensors");
-    } catch (const c10::TypeError& error) {
-      return unchecked(actual_.empty() ? error.what_without_backtrace() : kNoKernel);
+      return unchecked(kNoMemory);
     } catch (const std::exception& error) {
-      const bool lacks_memory = std::string_view(error.what()).find("alloc") != std::string_view::npos;
-      return unchecked(lacks_memory ? "there is no memory for a copy of its tensors" : kNoKernel);
+      if (std::string_view(error.what()).find("can't allocate memory") != std::string_view::npos) {
+        return unchecked(kNoMemory);
+      }
+      if (actual_.size() < own_.size()) {
+        return unchecked("its result is not a dense tensor");
+      }
+      blames_inner_call(/*is_warning=*/false);
+      return unchecked("the CPU has no float64 kernel for it");
     }
     return evidence_ ? conclude() : count(Result::kRight);
   }
 
  private:
-  static constexpr const char* kNoKernel = "the CPU has no float64 kernel for it";
+  static constexpr const char* kNoMemory = "there is no memory for a copy of its tensors";
+
+  // Makes the call again with the operators inside it judged, which log their own faults.
+  bool blames_inner_call(bool is_warning) {
+    bool is_inner = false;
+    try {
+      (void)call_.repeat([&](c10::Stack& stack) { is_inner = judge_.blames_inner_call(stack, is_warning); });
+    } catch (const c10::Error&) {
+      return false;
+    }
+    return is_inner;
+  }
 
   Result unchecked(const std::string& why) {
     judge_.ledger.update(call_.traits->name, [&](Tally& tally) { tally.why_unchecked = why; });
@@ -149,14 +164,8 @@ class Judgement {
         !reproduce(call_, device_, actual_, evidence_->kind, tuning::kConfirmations)) {
       return unchecked("something else wrote to its tensors during the call");
     }
-    bool is_inner = false;
-    (void)reproduce(
-        call_,
-        {[&](c10::Stack& stack) { is_inner |= judge_.blames_inner_call(stack, is_warning); }, device_.allowed_unit},
-        actual_, evidence_->kind, 1);
-    if (is_inner) {
-      judge_.ledger.update(call_.traits->name,
-                           [](Tally& tally) { tally.why_unchecked = "it calls an operator that is reported"; });
+    if (blames_inner_call(is_warning)) {
+      unchecked("it calls an operator that is reported");
       return result;
     }
     count(result);

@@ -40,7 +40,8 @@ for _ in range({}):
     assert actual.shape == expected.shape, FAULT
     excused = actual.isclose(expected, 0, 0, equal_nan=True) | rounding.isinf()
     ratio = ((actual - expected).abs() / rounding).masked_fill(excused, 0)
-    assert ratio.max() <= {:.4g} and ratio.square().mean().sqrt() <= {:.4g}, f"{{FAULT}}: {{ratio.max():.3g}} roundings"
+    excess = (ratio.max() / {:.4g}).maximum(ratio.square().mean().sqrt() / {:.4g})
+    assert excess <= 1, f"{{FAULT}}: {{excess:.3g}} times the limit for rounding"
 )";
 
 constexpr const char* kAgainstItself = R"(first = run()

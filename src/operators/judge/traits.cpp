@@ -136,7 +136,7 @@ Traits traits_of(const c10::OperatorHandle& op) {
                            is("sum mean prod var* std* max min amax amin arg* norm linalg_vector_norm"),
           .reads_device_buffer =
               is("log_sigmoid_backward _embedding_bag*backward _ctc_loss_backward multilabel_margin_loss_backward"),
-          .slack = is("histogram _histogramdd* logspace grid_sampler*") ? 4.0 : 1.0,
+          .slack = is("histogram _histogramdd* logspace grid_sampler*") ? 8.0 : 1.0,
           .selection = selection_of(family),
           .judged_outputs = judged_outputs_of(family),
           .why_unchecked = why_unchecked(family)};

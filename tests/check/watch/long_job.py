@@ -31,12 +31,13 @@ class Net(nn.Module):
     def __init__(self):
         super().__init__()
         self.first = nn.Linear(8, 24)
-        self.branches = nn.ModuleList(nn.Linear(24, 24) for _ in range(1 if args.kind == "join" else 2))
+        self.branches = nn.ModuleList(nn.Linear(24, 24) for _ in range(1 if args.kind in ("join", "sparse") else 2))
         self.norm = nn.BatchNorm1d(24) if args.kind == "ddp" else nn.LayerNorm(24)
         self.head = nn.Linear(24, 4)
+        self.table = nn.Embedding(50, 8, sparse=True) if args.kind == "sparse" else None
 
     def forward(self, x, branch):
-        x = self.first(x).relu()
+        x = self.first(x if self.table is None else self.table((10 * x[:, 0]).long() % 50)).relu()
         if args.kind == "accumulate":
             x = checkpoint(self.branches[branch], x, use_reentrant=False)
         else:
@@ -59,13 +60,17 @@ elif args.kind == "fsdp1":
 elif args.kind == "tensor":
     parallelize_module(net, mesh, {"first": ColwiseParallel(), "branches.0": RowwiseParallel()})
 elif args.kind != "manual":
-    model = DistributedDataParallel(net, find_unused_parameters=args.kind != "join")
+    model = DistributedDataParallel(net, find_unused_parameters=args.kind not in ("join", "sparse"))
+    if args.kind == "compiled":
+        model = torch.compile(model, backend="aot_eager")
     if args.kind == "mask":
         net.head.weight.register_post_accumulate_grad_hook(mask)
     if args.kind == "hook":
         model.register_comm_hook(None, default_hooks.fp16_compress_hook)
 if args.kind == "zero":
     optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam, lr=1e-2)
+elif args.kind == "sparse":
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-4)
 else:
     optimizer = torch.optim.Adam(model.parameters(), lr=1e-2)
 scaler = torch.amp.GradScaler("cpu", enabled=args.kind == "scaler", init_scale=2.0**127)

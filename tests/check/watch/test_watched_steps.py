@@ -2,7 +2,7 @@ import re
 from pathlib import Path
 
 import pytest
-from driver import RANKWISE, TORCHRUN, place_of, rankwise, run_with_tools
+from driver import PROGRAMS, RANKWISE, TORCHRUN, place_of, rankwise, run_with_tools
 
 JOB = Path(__file__).with_name("long_job.py")
 SLOW = pytest.mark.slow
@@ -21,6 +21,8 @@ KINDS = [
     "join",
     "skip",
     "mask",
+    "sparse",
+    "compiled",
 ]
 
 
@@ -74,6 +76,13 @@ def test_a_fault_is_placed_and_ends_the_job(kind, bug, expected):
 def test_what_may_be_meant_is_a_warning(kind, bug, cause):
     outcome = watch(kind, "--bug", bug)
     assert (outcome.status, [warning["cause"] for warning in outcome.report["warnings"]]) == (0, [cause]), outcome.text
+
+
+@SLOW
+def test_the_stages_of_a_pipeline_break_no_rule():
+    outcome = rankwise("run", "--watch", "-n", 2, PROGRAMS / "parity" / "pipeline_gpt.py")
+    assert (outcome.verdict, outcome.report["warnings"]) == ("ok", []), outcome.text
+    assert "optimizer steps held against the rules" in outcome.text
 
 
 @SLOW

@@ -104,6 +104,13 @@ TEST(ComparisonMessages, TellsSizesApart) {
   EXPECT_THAT(suggestion(5, "nan", "nan"), HasSubstr("NaN"));
 }
 
+TEST(ComparisonMessages, AResultThatMayBeAllZerosIsNoFactor) {
+  EXPECT_THAT(suggestion(96, "0.9", "1.0"), AllOf(HasSubstr("all zeros"), Not(HasSubstr("factor"))));
+  EXPECT_THAT(suggestion(96, "0.9", "0.5"), HasSubstr("factor of 2"));
+  EXPECT_THAT(line_of({.details = read_comparison_message("Mismatched elements: 1 / 4").details}, "next"),
+              AllOf(HasSubstr("--rankwise-explain"), HasSubstr("rankwise ops")));
+}
+
 TEST(ComparisonMessages, ReadsNumPyAndRankwise) {
   EXPECT_THAT(suggestion("Not equal to tolerance rtol=1e-07, atol=0\nMismatched elements: 8 / 16 (50%)\n"
                          "Max absolute difference among violations: 2.\nMax relative difference among violations: 0.7"),
