@@ -19,6 +19,13 @@ using nlohmann::json;
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(TracedResult, name, module, source, pass, inputs, count, non_finite, sum, magnitudes,
                                    squares, fourth_powers, unit)
 
+void describe_briefly(const std::string& name, bool is_warning, const std::string& why, report::Finding& finding) {
+  finding.operator_name = name;
+  finding.cause = is_warning ? report::Cause::kNondeterminism : report::Cause::kOperator;
+  finding.summary = name + (is_warning ? " gave other bits when it was repeated" : " gave a wrong result");
+  finding.details.push_back({"diagnosis", "cut short: " + why});
+}
+
 LogWriter::LogWriter(const std::filesystem::path& folder)
     : stem_(folder / fmt::format("{}-{}-{:.6f}", base::host_name(), getpid(), base::unix_seconds())) {
   std::filesystem::create_directories(folder);
@@ -84,6 +91,14 @@ std::vector<ProcessLog> read_logs(const std::filesystem::path& folder) {
 std::vector<Fault> merge_faults(const std::vector<ProcessLog>& logs) {
   std::vector<Fault> all;
   std::ranges::for_each(logs, [&](const ProcessLog& log) { std::ranges::copy(log.faults, std::back_inserter(all)); });
+  for (const ProcessLog& log : logs) {
+    for (const auto& [name, tally] : log.tallies) {
+      if (tally.row.wrong > 0) {
+        describe_briefly(name, false, "the process ended during it",
+                         all.emplace_back(Fault{.finding = {}, .time = HUGE_VAL}).finding);
+      }
+    }
+  }
   std::ranges::stable_sort(all, {}, [](const Fault& fault) { return std::pair(fault.is_warning, fault.time); });
   std::vector<Fault> merged;
   for (Fault& fault : all) {

@@ -25,6 +25,9 @@ struct Fault {
   std::string reproducer{};  ///< A folder, or empty.
 };
 
+/// Fills in the finding of a fault whose diagnosis was cut short, for the reason `why`.
+void describe_briefly(const std::string& name, bool is_warning, const std::string& why, report::Finding& finding);
+
 /// The result of one operator in the traced step, as sums over its finite elements.
 struct TracedResult {
   std::string name;
@@ -70,7 +73,8 @@ struct ProcessLog {
 /// Empty if there is no such folder. Throws an Error that names a damaged file.
 std::vector<ProcessLog> read_logs(const std::filesystem::path& folder);
 
-/// One fault for each operator, with all the ranks that have it, the earliest first.
+/// One fault for each operator, with all the ranks that have it, the earliest first. It includes any that a process
+/// counted and did not live to describe.
 std::vector<Fault> merge_faults(const std::vector<ProcessLog>& logs);
 
 }  // namespace rankwise::operators

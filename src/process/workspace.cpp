@@ -38,7 +38,11 @@ bool is_own_file(const fs::path& file) {
     return name.ends_with(".jsonl");
   }
   if (folder.starts_with("reproducer") || file.parent_path().parent_path().filename() == "operators") {
-    return name == "reproduce.py" || name == "inputs.safetensors";
+    // A script that the user has edited is the user's.
+    std::error_code absent;
+    return name == "inputs.safetensors" ||
+           (name == "reproduce.py" &&
+            fs::last_write_time(file) <= fs::last_write_time(file.parent_path() / "inputs.safetensors", absent));
   }
   if (folder == "input") {
     return fs::is_fifo(file);

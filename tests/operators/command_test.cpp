@@ -51,6 +51,13 @@ TEST_F(OperatorLogs, NothingJudgedIsNoPassAndAFailedJobStaysFailed) {
   EXPECT_EQ(conclude(Verdict::kFailed).verdict, Verdict::kFailed);
 }
 
+TEST_F(OperatorLogs, AWrongCallCountsEvenIfItsProcessDiesBeforeDescribingIt) {
+  first_.add(Tally{{.name = "aten::mm", .calls = 1, .judged = 1, .wrong = 1}});
+  const report::Report report = conclude();
+  EXPECT_EQ(report.verdict, Verdict::kMismatch);
+  EXPECT_EQ(report.findings.at(0).operator_name, "aten::mm");
+}
+
 TEST_F(OperatorLogs, TheEarliestFaultLeadsWithAllItsRanks) {
   first_.add(fault_of("aten::index_add", 0, 1, /*is_warning=*/true));
   first_.add(fault_of("aten::gelu", 0, 3));
@@ -60,7 +67,7 @@ TEST_F(OperatorLogs, TheEarliestFaultLeadsWithAllItsRanks) {
   const report::Report report = conclude(Verdict::kFailed);
   EXPECT_EQ(report.verdict, Verdict::kMismatch);
   ASSERT_EQ(report.findings.size(), 2);
-  EXPECT_EQ(report.headline, "aten::mm is wrong at step 2, backward: block \"0\"\\x0a, on ranks 0 and 1");
+  EXPECT_EQ(report.headline, "aten::mm is wrong at step 2, backward: block \"0\"\\n, on ranks 0 and 1");
   EXPECT_EQ(report.warnings.at(0).operator_name, "aten::index_add");
   EXPECT_EQ(report.operators.at(0).worst, HUGE_VAL);
 }

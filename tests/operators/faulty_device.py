@@ -61,6 +61,11 @@ def large_batch(gelu, x, **options):
     return gelu(x, **options) + (0.01 * x if len(x) >= 8 else 0)
 
 
+@kernel_of("relu")
+def small_relu(relu, x):
+    return relu(x + (0.01 if len(x) < 8 else 0))
+
+
 @kernel_of("threshold_backward")
 def second_rank(backward, gradient, x, threshold):
     return backward(gradient, x, threshold + (0.1 if os.environ.get("RANK") == "1" else 0))

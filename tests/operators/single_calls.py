@@ -1,5 +1,7 @@
 """One call of each kind that a judge of operators must cope with."""
 
+import os
+
 import faulty_device  # noqa: F401
 import torch
 import torch.nn.functional as F
@@ -35,6 +37,15 @@ torch.full((4,), 1e30).norm()
 torch.cdist(points := 10 + torch.randn(51, 16), points)
 F.layer_norm(x[:, :1], (1,))
 F.gelu(-5 - x.abs())
+torch.tensor([torch.inf, -torch.inf]).nan_to_num()
+torch.tensor([256.0], dtype=torch.bfloat16).eq(257)
+torch.arange(1000).lt(torch.tensor([300.0], dtype=torch.bfloat16))
+torch.full((10**6,), 0.1).norm()
+torch.full((10**6,), 0.1).sum()
+with torch.inference_mode():
+    F.rms_norm(F.linear(x, x) / 1e4, (24,))
+torch.from_file("mapped", shared=True, size=10)
+assert os.path.getsize("mapped") == 40
 x.to_sparse().sum()
 torch.complex(x, x).conj() @ torch.complex(x, x).T
 for options in {"foreach": True}, {"fused": True}:

@@ -16,7 +16,7 @@ TEST(Cause, EveryCauseHasItsReleasedName) {
       {kPrecision, "precision"}, {kScale, "scale"}, {kOffset, "offset"}, {kZeros, "zeros"}, {kTranspose, "transpose"},
       {kPermutation, "permutation"}, {kShard, "shard"}, {kRounding, "rounding"}, {kValues, "values"},
       {kCollective, "collective"}, {kTransport, "transport"}, {kRace, "race"}, {kNondeterminism, "nondeterminism"},
-      {kCompiler, "compiler"}, {kIndependent, "independent"},
+      {kCompiler, "compiler"}, {kOperator, "operator"}, {kIndependent, "independent"},
       {kData, "data"}, {kSameDraws, "same_draws"}, {kUninitialised, "uninitialised"}, {kUncleared, "uncleared"},
       {kWeighting, "weighting"}, {kRecompute, "recompute"}, {kFrozen, "frozen"}, {kReported, "reported"},
       {kMissing, "missing"}, {kShape, "shape"}, {kDtype, "dtype"}, {kBits, "bits"},

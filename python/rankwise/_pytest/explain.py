@@ -15,8 +15,15 @@ from rankwise._testing import failed_comparisons
 from rankwise._testing.failed_comparisons import NOTES, RERUN
 
 KIND, HEADLINE, TEXT = "rankwise_explained_as", "rankwise_explanation", "rankwise_explanation_text"
-# Options that name a file which pytest would replace, by the plugin that has them.
-OUTPUTS = {"junitxml": "--junitxml", "tmpdir": "--basetemp", "logging": "--log-file", "html": "--html"}
+TEST = "RANKWISE_EXPLAIN_TEST"
+# Options that name a file which pytest would replace, by their names in `config.option`.
+OUTPUTS = {
+    "xmlpath": "--junitxml",
+    "basetemp": "--basetemp",
+    "log_file": "--log-file",
+    "htmlpath": "--html",
+    "report_log": "--report-log",
+}
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -29,8 +36,9 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_configure(config: pytest.Config) -> None:
-    if RERUN in os.environ:
-        config.args = [str(config.rootpath / os.environ[RERUN])]
+    # A pytest that the test itself starts must not find the variable.
+    if test := os.environ.pop(TEST, None):
+        config.args = [str(config.rootpath / test)]
         config.option.usepdb = False
         config.option.rankwise_watch = True
         config.pluginmanager.register(_Rerun())
@@ -82,17 +90,20 @@ class _Explainer:
     def rerun(self, test: str, report: Path) -> None:
         """With the user's own options, since they may choose the device."""
         has = self.config.pluginmanager.has_plugin
-        options = [f"{option}={self.folder / plugin}" for plugin, option in OUTPUTS.items() if has(plugin)]
+        known = vars(self.config.option)
+        options = [f"{option}={self.folder / name}" for name, option in OUTPUTS.items() if name in known]
+        options += [f"--debug={self.folder / 'debug'}"] * bool(known.get("debug"))
         options += ["-o", f"cache_dir={self.folder / 'cache'}"] * has("cacheprovider") + ["-n0"] * has("xdist")
         given = self.config.invocation_params
         words = getattr(self.config, "workerinput", {}).get("mainargv", [None, *given.args])[1:]
+        words = words[: words.index("--")] if "--" in words else words
         command = [self.command, "ops", "--watch", "--hang-timeout", "60", "--json", str(report), "-m", "pytest"]
         environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_XDIST")}
         report.unlink(missing_ok=True)
         subprocess.run(
             [*command, *map(str, words), *options],
             cwd=given.dir,
-            env=environment | {RERUN: test},
+            env=environment | {RERUN: "1", TEST: test},
             stdin=subprocess.DEVNULL,
             capture_output=True,
         )

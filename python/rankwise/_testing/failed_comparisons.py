@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 NOTES = "RANKWISE_EXPLAIN"
-RERUN = "RANKWISE_EXPLAIN_TEST"
+RERUN = "RANKWISE_EXPLAIN_RERUN"
 # How long to wait for a result that lands after it was compared.
 LATE_SECONDS = 1.0
 

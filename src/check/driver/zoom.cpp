@@ -36,7 +36,7 @@ Zoomed record_operators(CheckRuns& runs, Side side, const report::Finding& first
   RecordSettings settings = runs.settings;
   settings.steps = std::min(settings.steps, *first.step + 1);
   settings.to_end = settings.looks_ahead = false;
-  settings.zoomed_step = first.phase == Phase::kForward ? *first.step : -1;
+  settings.zoomed_step = first.step;
   const std::string name = fmt::format("{}-operators", name_of(side));
   side == Side::kActual ? runs.try_actual(name, settings) : runs.try_reference(name, settings);
   Zoomed zoomed{side, runs.workspace.path() / name, {}, {}};
@@ -51,8 +51,22 @@ std::string module_of(const TensorPair& pair) {
   return pair.call != nullptr ? pair.call->name : pair.name.substr(0, dot == std::string::npos ? 0 : dot);
 }
 
+// Whether the forward pass is known to have left the module `earlier` before it entered `later`.
+bool comes_before(const std::vector<ProcessLog>& logs, const std::string& earlier, const std::string& later) {
+  return std::ranges::any_of(logs, [&](const ProcessLog& log) {
+    const auto is_in = [](const std::string& module) {
+      return [&module](const operators::TracedResult& result) { return operators::is_within(result.module, module); };
+    };
+    const auto entry = std::ranges::find_if(log.results, is_in(later));
+    return entry != log.results.end() && std::any_of(log.results.begin(), entry, is_in(earlier)) &&
+           std::none_of(entry, log.results.end(),
+                        [&](const auto& result) { return result.pass == entry->pass && is_in(earlier)(result); });
+  });
+}
+
 // Both runs may have one faulty kernel, and differ for another reason. It then counts only in the wrong module itself.
-bool explains(const operators::Fault& fault, const report::Finding& first, const std::string& module, bool is_in_both) {
+bool explains(const operators::Fault& fault, const std::vector<ProcessLog>& logs, const report::Finding& first,
+              const std::string& module, bool is_in_both) {
   const report::Finding& found = fault.finding;
   if (fault.is_warning) {
     return first.cause == Cause::kNondeterminism;
@@ -60,7 +74,10 @@ bool explains(const operators::Fault& fault, const report::Finding& first, const
   const Phase phase = first.phase == Phase::kLoss ? Phase::kForward : *first.phase;
   const bool is_in_module =
       found.phase == phase && (phase == Phase::kUpdate || operators::is_within(found.name, module));
-  return is_in_both ? is_in_module : found.step < first.step || found.phase <= phase;
+  const bool is_later =
+      found.phase == phase && first.phase != Phase::kLoss && phase != Phase::kUpdate &&
+      (phase == Phase::kForward ? comes_before(logs, module, found.name) : comes_before(logs, found.name, module));
+  return is_in_both ? is_in_module : found.step && (found.step < first.step || (found.phase <= phase && !is_later));
 }
 
 std::string describe_error(const operators::Fault& fault) {
@@ -113,7 +130,7 @@ bool report_kernels(CheckRuns& runs, std::array<Zoomed, 2>& sides, const std::st
         return each.finding.operator_name == fault.finding.operator_name && each.is_warning == fault.is_warning;
       });
       const bool is_in_both = same != other.faults.end();
-      if (!has_cause && explains(fault, report.findings.front(), module, is_in_both)) {
+      if (!has_cause && explains(fault, zoomed.logs, report.findings.front(), module, is_in_both)) {
         has_cause = true;
         operators::keep_reproducer(fault, runs.workspace, "reproducer");
         blame_kernel(fault, zoomed.side,

@@ -16,6 +16,7 @@
 #include "failure/run/job_monitor.hpp"
 #include "process/interrupt.hpp"
 #include "process/program.hpp"
+#include "process/sandbox/mounts.hpp"
 #include "process/workspace.hpp"
 
 namespace rankwise::failure {
@@ -126,6 +127,11 @@ report::Report run_job(const RunOptions& options) {
   const bool is_test = options.server != nullptr;
   if (!is_test) {
     process::require_program(options.program);
+    if (!options.out.empty() && fs::exists(options.program[0]) &&
+        process::is_within(fs::canonical(options.program[0]), fs::weakly_canonical(fs::absolute(options.out)))) {
+      throw base::Error(
+          fmt::format("--out {} would replace {}; choose another folder", options.out.string(), options.program[0]));
+    }
     process::catch_interrupts();
   }
   process::Workspace workspace(options.out);

@@ -68,7 +68,7 @@ InputRange range_of_inputs(const Call& call) {
 }
 
 bool has_numbers(const Call& call) {
-  return std::ranges::any_of(call.arguments, &c10::IValue::isDouble) ||
+  return call.traits->is_pointwise || std::ranges::any_of(call.arguments, &c10::IValue::isDouble) ||
          std::ranges::any_of(call.operands, [](const Operand& each) { return each.values.dim() == 0; });
 }
 
@@ -100,11 +100,12 @@ double Assessor::unit_of(const at::Tensor& output) const {
   return is_exact ? 0 : std::max(input_unit_, unit_roundoff(output));
 }
 
-tuning::Limits Assessor::limits_of(const at::Tensor& output) const {
-  tuning::Limits limits = unit_of(output) == 0 ? tuning::Limits{1, 1} : limits_for(call_, expected_, unit_of(output));
+tuning::Limits Assessor::limits_of(const Output& output) const {
+  const double unit = unit_of(output.tensor);
+  tuning::Limits limits = unit == 0 ? tuning::Limits{1, 1} : limits_for(call_, expected_, output, unit);
   // The mean over a few elements varies almost as much as one does.
   limits.root_mean_square +=
-      (limits.worst - limits.root_mean_square) / static_cast<double>(std::max<std::int64_t>(output.numel(), 1));
+      (limits.worst - limits.root_mean_square) / static_cast<double>(std::max<std::int64_t>(output.tensor.numel(), 1));
   return limits;
 }
 
@@ -112,13 +113,14 @@ double Assessor::least_rounding(const at::Tensor& output, const at::Tensor& expe
   return std::max(unit_of(output) * typical_size(numbers_of(expected)), range_of(output.scalar_type()).first);
 }
 
-double Assessor::quick_ratio(const at::Tensor& actual, const at::Tensor& expected) const {
+double Assessor::quick_ratio(const Output& output, const at::Tensor& expected) const {
+  const at::Tensor& actual = output.tensor;
   if (actual.sizes() != expected.sizes() || actual.is_complex() != expected.is_complex()) {
     return HUGE_VAL;
   }
   if (unit_of(actual) > 0) {
     return ratio_to(error_ratios(actual, expected, unit_of(actual), least_rounding(actual, expected)),
-                    limits_of(actual));
+                    limits_of(output));
   }
   // Only the nearest value of the dtype is sure to be within half of its unit roundoff.
   return error_ratios(actual, expected, unit_roundoff(actual) / 2, 0).worst < 1 ? 0 : HUGE_VAL;
@@ -176,7 +178,7 @@ bool Assessor::add_variant(const Outputs& actual) {
 Assessment Assessor::assess_fully(const Output& actual, size_t number) const {
   const at::ScalarType type = actual.tensor.scalar_type();
   WrongOutput result{
-      actual, real_numbers(actual.tensor), real_numbers(expected_[number].tensor), {}, limits_of(actual.tensor)};
+      actual, real_numbers(actual.tensor), real_numbers(expected_[number].tensor), {}, limits_of(actual)};
   result.rounding = result.expected.new_zeros(result.expected.sizes());
   if (result.actual.sizes() != result.expected.sizes()) {
     return {HUGE_VAL, std::move(result)};
@@ -230,7 +232,7 @@ Assessment Assessor::assess(const Outputs& actual) {
     if (!is_comparable(actual[i], expected_[i])) {
       continue;
     }
-    Assessment own{quick_ratio(actual[i].tensor, expected_[i].tensor)};
+    Assessment own{quick_ratio(actual[i], expected_[i].tensor)};
     own = own.ratio > 1 ? assess_fully(actual[i], i) : own;
     while (own.wrong && add_variant(actual)) {
       own = assess_fully(actual[i], i);

@@ -41,9 +41,9 @@ class Assessor {
 
  private:
   [[nodiscard]] double unit_of(const at::Tensor& output) const;
-  [[nodiscard]] tuning::Limits limits_of(const at::Tensor& output) const;
+  [[nodiscard]] tuning::Limits limits_of(const Output& output) const;
   [[nodiscard]] double least_rounding(const at::Tensor& output, const at::Tensor& expected) const;
-  [[nodiscard]] double quick_ratio(const at::Tensor& actual, const at::Tensor& expected) const;
+  [[nodiscard]] double quick_ratio(const Output& output, const at::Tensor& expected) const;
   [[nodiscard]] Assessment assess_fully(const Output& actual, size_t number) const;
   bool add_variant(const Outputs& actual);
 

@@ -66,7 +66,8 @@ struct Unobserved {
 
 class Interceptor final : public c10::OperatorKernel {
  public:
-  explicit Interceptor(const c10::OperatorHandle& op) {
+  explicit Interceptor(const c10::OperatorHandle& op)
+      : is_composite_(op.hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd)) {
     // A factory has a kernel at this key already, which finds the device among its arguments.
     if (op.hasKernelForDispatchKey(kKey)) {
       replaced_.emplace(op.getComputedKernelForDispatchKey(kKey));
@@ -74,11 +75,13 @@ class Interceptor final : public c10::OperatorKernel {
   }
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack* stack) const {
+    const c10::DispatchKeySet below = keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kKey);
     const auto run = [&](c10::Stack& arguments) {
-      replaced_ ? replaced_->callBoxed(op, keys, &arguments)
-                : op.redispatchBoxed(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kKey), &arguments);
+      replaced_ ? replaced_->callBoxed(op, keys, &arguments) : op.redispatchBoxed(below, &arguments);
     };
-    if (thread.is_in_call || !python->is_reachable()) {
+    // An operator that is made of others has no kernel to judge, unless this device has given it one.
+    if (thread.is_in_call || !python->is_reachable() ||
+        (is_composite_ && !op.hasKernelForDispatchKey(below.highestPriorityTypeId()))) {
       return run(*stack);
     }
     std::call_once(has_traits_, [&] { traits_ = traits_of(op); });
@@ -146,10 +149,13 @@ class Interceptor final : public c10::OperatorKernel {
     if (!call) {
       return;
     }
+    const c10::ArrayRef<c10::IValue> results = torch::jit::last(stack, op.schema().returns().size());
+    if (!fits_memory(operands_among(results), elements)) {
+      return leave_out(kTooLarge);
+    }
     const Unobserved unobserved;
-    const Result result =
-        judge_call({ledger, *python, settings->keeps_reproducers, run, search_with(run)}, *call, tensors,
-                   torch::jit::last(stack, op.schema().returns().size()), /*repeats=*/is_in_sample);
+    const Result result = judge_call({ledger, *python, settings->keeps_reproducers, run, search_with(run)}, *call,
+                                     tensors, results, /*repeats=*/is_in_sample);
     thread.has_found_wrong |= result == Result::kWrong;
     thread.has_found_unrepeatable |= result == Result::kUnrepeatable;
     if (result == Result::kWrong) {
@@ -180,6 +186,7 @@ class Interceptor final : public c10::OperatorKernel {
     };
   }
 
+  bool is_composite_;
   std::optional<c10::SafeKernelFunction> replaced_;
   // Looked up at the first call, since few of the operators are ever called.
   mutable std::once_flag has_traits_;
@@ -212,12 +219,6 @@ std::unique_ptr<at::ObserverContext> list_foreign_operator(const at::RecordFunct
   return nullptr;
 }
 
-// An operator that is made of others has no kernel of its own to judge.
-bool is_composite(const c10::OperatorHandle& op) {
-  return op.hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd) &&
-         !op.hasKernelForDispatchKey(c10::DispatchKey::CPU);
-}
-
 }  // namespace
 
 void judge_calls(Settings given, Interpreter interpreter) {
@@ -230,7 +231,7 @@ void judge_calls(Settings given, Interpreter interpreter) {
   c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
   for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
     const auto op = name.name.starts_with("aten::") ? dispatcher.findSchema(name) : std::nullopt;
-    if (op && !is_composite(*op) && yields_values(*op)) {
+    if (op && yields_values(*op)) {
       library->impl(c10::toString(name).c_str(),
                     torch::CppFunction::makeFromBoxedFunctor(std::make_unique<Interceptor>(*op)));
     }

@@ -91,13 +91,13 @@ class Judgement {
       : judge_(judge), call_(call), tensors_(tensors) {}
 
   Result run(c10::ArrayRef<c10::IValue> results, bool repeats) {
+    std::tie(allowance_, device_.allowed_unit) = allowance_of(call_, judge_.interpreter);
     try {
       own_ = call_.outputs_of(tensors_, results);
       actual_ = call_.on_host(own_);
       if (!has_reference(call_, actual_)) {
         return unchecked("on the CPU, its kernel for these dtypes is the only reference");
       }
-      std::tie(allowance_, device_.allowed_unit) = allowance_of(call_, judge_.interpreter);
       find_evidence(repeats);
     } catch (const c10::OutOfMemoryError&) {
       return unchecked(kNoMemory);
@@ -122,7 +122,7 @@ class Judgement {
     bool is_inner = false;
     try {
       (void)call_.repeat([&](c10::Stack& stack) { is_inner = judge_.blames_inner_call(stack, is_warning); });
-    } catch (const c10::Error&) {
+    } catch (const std::exception&) {
       return false;
     }
     return is_inner;
@@ -172,12 +172,16 @@ class Judgement {
     if (!judge_.ledger.is_first(call_.traits->name, is_warning)) {
       return result;
     }
-    Conditions conditions = find_conditions(call_, *evidence_, device_, actual_);
-    conditions.arrives_late = evidence_->kind == Kind::kWrong && arrives_late(call_, own_, actual_);
     fault.finding = judge_.interpreter.locate();
-    describe_fault(call_, *evidence_, conditions, fault.finding);
-    if (judge_.keeps_reproducers) {
-      fault.reproducer = keep_reproducer(judge_, call_, *evidence_, device_, actual_, conditions, fault.finding);
+    try {
+      Conditions conditions = find_conditions(call_, *evidence_, device_, actual_);
+      conditions.arrives_late = evidence_->kind == Kind::kWrong && arrives_late(call_, own_, actual_);
+      describe_fault(call_, *evidence_, conditions, fault.finding);
+      if (judge_.keeps_reproducers) {
+        fault.reproducer = keep_reproducer(judge_, call_, *evidence_, device_, actual_, conditions, fault.finding);
+      }
+    } catch (const c10::Error& error) {
+      describe_briefly(call_.traits->name, is_warning, error.what_without_backtrace(), fault.finding);
     }
     judge_.ledger.add(fault);
     std::fputs(fmt::format("rankwise: {}\n", report::one_line(fault.finding.summary)).c_str(), stderr);

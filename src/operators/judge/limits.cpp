@@ -29,7 +29,7 @@ std::int64_t guess_terms(const Call& call, const Outputs& outputs) {
 }
 
 // The number of terms in the call's longest sum, or a bound on it.
-std::int64_t longest_sum(const Call& call, const Outputs& outputs) {
+std::int64_t longest_sum(const Call& call, const Outputs& outputs, const Output& output) {
   const std::string& family = call.traits->family;
   if (call.traits->is_pointwise || call.traits->is_scatter || call.operands.empty()) {
     return 1;
@@ -38,6 +38,9 @@ std::int64_t longest_sum(const Call& call, const Outputs& outputs) {
   if (family.ends_with("mm") || family.ends_with("mv") || family == "_addmm_activation") {
     const at::Tensor left = operand(family.find("add") == std::string::npos ? 0 : 1);
     return left.size(-1) * (family == "addbmm" ? left.size(0) : 1);
+  }
+  if (call.traits->name.starts_with("aten::_foreach_") && output.item >= 0) {
+    return operand(output.item).numel();
   }
   if (family == "convolution") {
     return per_channel(operand(1), call.argument("transposed").toBool() ? 1 : 0);
@@ -48,7 +51,7 @@ std::int64_t longest_sum(const Call& call, const Outputs& outputs) {
   if (family.starts_with("nll_loss")) {
     return family.ends_with("forward") ? operand(1).numel() : 1;
   }
-  return guess_terms(call, outputs);
+  return guess_terms(call, outputs) / (call.traits->adds_in_tree ? tuning::kTermsPerBranch : 1);
 }
 
 // How many of those terms a sound kernel may add in 16 bits.
@@ -73,9 +76,9 @@ double error_of_positions(const Call& call, const Outputs& outputs) {
 
 }  // namespace
 
-tuning::Limits limits_for(const Call& call, const Outputs& outputs, double unit) {
+tuning::Limits limits_for(const Call& call, const Outputs& outputs, const Output& output, double unit) {
   const bool is_narrow = unit > tuning::kFloat32Unit;
-  const std::int64_t terms = longest_sum(call, outputs);
+  const std::int64_t terms = longest_sum(call, outputs, output);
   const double positions = error_of_positions(call, outputs);
   const double share_of_float32 = std::min(tuning::kFloat32Unit / unit, 1.0);
   const tuning::Limits usual = is_narrow ? tuning::kNarrowLimits : tuning::kWideLimits;

@@ -62,12 +62,18 @@ double shift_of(const Call& call, const Operand& operand) {
          (2 * typical_size(numbers_of(values)));
 }
 
+// A pointwise kernel converts integers to the dtype of the floats that they meet.
+bool rounds_integers(const Call& call, const Variant& variant) {
+  return variant.numbers != at::kDouble && call.traits->is_pointwise &&
+         std::ranges::any_of(call.operands, [](const Operand& each) { return is_inexact(each.values.scalar_type()); });
+}
+
 at::Tensor reference_operand(const Call& call, const Operand& operand, bool is_widened, const Variant& variant,
                              bool only_shrinks) {
   const at::Tensor& values = operand.values;
   at::Tensor made =
       is_widened ? widened(values, /*keeps_order=*/values.numel() > tuning::kSmallElements) : packed(values);
-  if (is_widened && values.dim() == 0 && !operand.is_written) {
+  if (is_widened && (values.dim() == 0 || !is_inexact(values.scalar_type())) && !operand.is_written) {
     std::ranges::for_each(numbers_of(made), [&](double& number) { number = rounded_number(number, variant); });
   }
   if (is_widened && variant.size != 0 && !operand.is_number) {
@@ -80,9 +86,29 @@ at::Tensor reference_operand(const Call& call, const Operand& operand, bool is_w
   return made;
 }
 
-c10::IValue reference_argument(const c10::Argument& declared, const c10::IValue& value, const Variant& variant) {
-  if (value.isDouble()) {
-    return rounded_number(value.toDouble(), variant);
+// Some defaults follow the dtype, and must stay those of the call's own.
+c10::IValue default_of(const Call& call, const std::string& name) {
+  const bool is_limit = call.traits->family == "nan_to_num" && name.ends_with("inf");
+  if (!is_limit && !(call.traits->family.ends_with("rms_norm") && name == "eps")) {
+    return {};
+  }
+  const at::ScalarType type = c10::toRealValueType(call.operands.front().values.scalar_type());
+  if (type == at::kDouble || !is_inexact(type)) {
+    return {};
+  }
+  const double largest =
+      type == at::kHalf ? 65504 : (type == at::kBFloat16 ? 0x1.fep127 : std::numeric_limits<float>::max());
+  return is_limit ? (name == "neginf" ? -largest : largest) : double{std::numeric_limits<float>::epsilon()};
+}
+
+c10::IValue reference_argument(const Call& call, const c10::Argument& declared, const c10::IValue& value,
+                               const Variant& variant) {
+  if (value.isNone()) {
+    return default_of(call, declared.name());
+  }
+  if (value.isDouble() || (value.isInt() && declared.type()->str().starts_with("Scalar") &&
+                           !declared.real_type()->str().starts_with("ScalarType") && rounds_integers(call, variant))) {
+    return rounded_number(value.toScalar().toDouble(), variant);
   }
   if (value.isDevice()) {
     return at::Device(at::kCPU);
@@ -98,13 +124,15 @@ Outputs run_once(const Call& call, const Outputs& actual, const Variant& variant
   const bool has_wide_integers = widens_integers(call, actual);
   std::vector<at::Tensor> tensors;
   for (const Operand& operand : call.operands) {
-    const bool is_widened = is_inexact(operand.values.scalar_type()) ? !keeps_dtype(call, operand)
-                                                                     : has_wide_integers && !is_index(operand);
+    const bool is_widened = is_inexact(operand.values.scalar_type())
+                                ? !keeps_dtype(call, operand)
+                                : (has_wide_integers && !is_index(operand)) ||
+                                      (rounds_integers(call, variant) && operand.values.scalar_type() != at::kBool);
     tensors.push_back(reference_operand(call, operand, is_widened, variant, only_shrinks));
   }
   c10::Stack stack = call.stack_with(tensors);
   for (size_t i = 0; i < stack.size(); ++i) {
-    stack[i] = reference_argument(call.op.schema().arguments()[i], stack[i], variant);
+    stack[i] = reference_argument(call, call.op.schema().arguments()[i], stack[i], variant);
   }
   // A factory may have been left to the default dtype.
   if (const auto dtype = call.op.schema().argumentIndexWithName("dtype");

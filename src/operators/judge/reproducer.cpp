@@ -205,7 +205,6 @@ void write_reproducer(const std::filesystem::path& folder, const Call& call, con
   }
   const c10::OperatorName& name = call.op.operator_name();
   std::filesystem::create_directories(folder);
-  script.write_tensors(folder / "inputs.safetensors");
   base::AtomicFile file(folder / "reproduce.py");
   file.append(fmt::format(
       kScript, fmt::arg("summary", python_string(summary)),
@@ -216,6 +215,7 @@ void write_reproducer(const std::filesystem::path& folder, const Call& call, con
       fmt::arg("arguments", script.arguments()), fmt::arg("output", script.output(evidence)),
       fmt::arg("check", check)));
   file.publish();
+  script.write_tensors(folder / "inputs.safetensors");  // A script that is newer than this has been edited.
 }
 
 }  // namespace rankwise::operators

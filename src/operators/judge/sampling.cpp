@@ -42,15 +42,6 @@ bool draws(const c10::FunctionSchema& schema, const Traits& traits, c10::ArrayRe
   return traits.is_random;
 }
 
-// The copies in float64, and those for a repeat, take several times the memory of the call's own tensors.
-bool fits_memory(const std::vector<at::Tensor>& tensors) {
-  constexpr std::int64_t kBytesPerElement = 48;
-  static const std::int64_t memory = ::sysconf(_SC_PHYS_PAGES) * ::sysconf(_SC_PAGESIZE);
-  std::int64_t elements = 0;
-  std::ranges::for_each(tensors, [&](const at::Tensor& each) { elements += each.numel(); });
-  return elements < memory / kBytesPerElement;
-}
-
 }  // namespace
 
 std::uint64_t signature_of(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments) {
@@ -62,6 +53,14 @@ std::uint64_t signature_of(const c10::OperatorHandle& op, c10::ArrayRef<c10::IVa
     mix_argument(hash, arguments[i], element->kind() == c10::TypeKind::NumberType);
   }
   return hash;
+}
+
+bool fits_memory(const std::vector<at::Tensor>& tensors, std::int64_t elements) {
+  // The copies in float64, and those for a repeat, take several times the memory of the call's own tensors.
+  constexpr std::int64_t kBytesPerElement = 48;
+  static const std::int64_t memory = ::sysconf(_SC_PHYS_PAGES) * ::sysconf(_SC_PAGESIZE);
+  std::ranges::for_each(tensors, [&](const at::Tensor& each) { elements += each.numel(); });
+  return elements < memory / kBytesPerElement;
 }
 
 bool is_sampled(std::int64_t number, std::int64_t elements) {
@@ -93,7 +92,7 @@ const char* why_not_judged(const c10::OperatorHandle& op, const Traits& traits, 
   if (is_on_device && traits.reads_device_buffer) {
     return "it reads a buffer whose meaning is the device's own";
   }
-  return fits_memory(tensors) ? nullptr : "its tensors would not fit the host's memory in float64";
+  return fits_memory(tensors, 0) ? nullptr : kTooLarge;
 }
 
 }  // namespace rankwise::operators

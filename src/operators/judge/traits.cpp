@@ -12,7 +12,7 @@ namespace {
 constexpr std::string_view kWithoutValues =
     "empty* new_empty* _empty* resize* _resize* set _unsafe_view _reshape_alias unsafe_split* lift* detach* "
     "_lazy_clone *pin_memory _efficientzerotensor _nested* _make_dep_token _functional_assert* _functional_sym* "
-    "_test* _foobar _local_scalar_dense record_stream _fw_primal* _make_dual*";
+    "from_file _test* _foobar _local_scalar_dense record_stream _fw_primal* _make_dual*";
 constexpr std::string_view kExact =
     "copy _to_copy _copy_from* clone cat stack _chunk_cat *_copy fill zero zeros* ones* full* new_zeros new_ones "
     "new_full "
@@ -29,7 +29,7 @@ constexpr std::string_view kExact =
     "*unique* *max_pool?d_with_indices adaptive_max_pool?d";
 constexpr std::string_view kProducts =
     "mm bmm mv dot vdot addmm addbmm baddbmm addmv _addmm_activation _trilinear _grouped_mm *attention* *cdist* "
-    "_euclidean_dist linalg_* _linalg_* *rnn* *lstm* *gru* _transformer_encoder_layer_fwd";
+    "_euclidean_dist affine_grid* linalg_* _linalg_* *rnn* *lstm* *gru* _transformer_encoder_layer_fwd";
 constexpr std::string_view kScatters =
     "scatter scatter_add scatter_reduce index_put _index_put_impl _unsafe_index_put index_add index_reduce index_copy "
     "put "
@@ -97,7 +97,7 @@ const char* why_unchecked(const std::string& family) {
                "linalg_qr geqrf")) {
     return "its result is not unique";
   }
-  if (is_among(family, "as_strided_* nextafter frexp _fused_moving_avg_obs_fq_helper*")) {
+  if (is_among(family, "as_strided_* view_copy nextafter frexp _fused_moving_avg_obs_fq_helper*")) {
     return "its result depends on how the values are stored";
   }
   return nullptr;
@@ -123,10 +123,11 @@ Traits traits_of(const c10::OperatorHandle& op) {
                             is("_fused_adam* _fused_sgd _fused_adagrad");
   return {.name = name,
           .family = family,
-          .is_random = op.hasTag(at::Tag::nondeterministic_seeded),
+          .is_random = op.hasTag(at::Tag::nondeterministic_seeded) || is("_philox*"),
           .is_pointwise = is_pointwise,
           .is_exact = is(kExact),
           .is_product = is(kProducts),
+          .adds_in_tree = is("sum nansum mean var var_mean std std_mean"),
           .is_convolution = is("*conv[!e]*"),
           .is_scatter = is(kScatters),
           .adds_in_own_dtype = is(kAddingInOwnDtype),

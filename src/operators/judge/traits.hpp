@@ -13,8 +13,9 @@ struct Traits {
   std::string family;  ///< "add", for the in-place, out= and foreach forms too.
   bool is_random = false;
   bool is_pointwise = false;
-  bool is_exact = false;    ///< It moves, selects or compares values, and so rounds at most once.
-  bool is_product = false;  ///< Of matrices, so that TF32 may be allowed.
+  bool is_exact = false;      ///< It moves, selects or compares values, and so rounds at most once.
+  bool is_product = false;    ///< Of matrices, so that TF32 may be allowed.
+  bool adds_in_tree = false;  ///< Sound kernels add only a small part of its terms one by one.
   bool is_convolution = false;
   bool is_scatter = false;         ///< It writes to places that an index names, perhaps to one place several times.
   bool adds_in_own_dtype = false;  ///< Sound kernels need not add 16-bit values in float32.

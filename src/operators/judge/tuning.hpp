@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cmath>
 #include <cstdint>
 
@@ -21,8 +22,11 @@ inline constexpr double kFloat32Unit = 0x1p-24;
 /// faster where the running sum is far above the terms, which for a few outputs it is even if the terms cancel in the
 /// end.
 inline Limits error_of_sum(double terms) {
-  return {(2 * std::sqrt(terms)) + (terms / 4), (std::sqrt(terms) / 2) + (terms / 128)};
+  constexpr double kMost = 0x1p18;  // In float32 that is 1.6%, which no length of a sum excuses.
+  return {(2 * std::sqrt(terms)) + std::min(terms / 4, kMost), (std::sqrt(terms) / 2) + std::min(terms / 128, kMost)};
 }
+/// Of a sum that is added in a tree, one term in this many counts.
+inline constexpr std::int64_t kTermsPerBranch = 32;
 
 /// Runs in float64 with perturbed inputs, at most. The last few mirror the first, for values at a discontinuity.
 inline constexpr int kPerturbations = 16;

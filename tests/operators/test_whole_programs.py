@@ -98,6 +98,10 @@ def test_a_name_stays_text_and_the_folder_can_be_used_again():
         assert outcome.first["name"].startswith('"""\n') and "\x1b" not in outcome.text, outcome.text
     done = subprocess.run([sys.executable, "out/reproducer/reproduce.py"], capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (0, "right on cpu\n"), done.stderr
+    script = Path("out/reproducer/reproduce.py")
+    assert run("ops", "--out", "out", script).status == 2
+    script.write_text("import my_device\n" + script.read_text())
+    assert run("ops", "--out", "out", TRAIN).status == 2 and "my_device" in script.read_text()
 
 
 def test_a_program_without_operators_is_no_pass():
@@ -133,6 +137,13 @@ def test_check_does_not_blame_a_kernel_that_both_runs_have_for_another_differenc
     outcome = run("check", "-n", 2, TRAIN, "--bug", fault="tanh_gelu")
     assert outcome.first["name"] == "gate" and outcome.first["cause"] != "operator", outcome.text
     assert [warning["operator"] for warning in outcome.report["warnings"]] == ["aten::gelu"]
+
+
+@slow
+def test_check_does_not_blame_a_kernel_that_runs_after_the_first_wrong_output():
+    outcome = run("check", "-n", 2, TRAIN, "--bug", fault="small_relu")
+    assert outcome.first["name"] == "gate" and outcome.first["cause"] != "operator", outcome.text
+    assert [warning["operator"] for warning in outcome.report["warnings"]] == ["aten::relu"]
 
 
 def test_check_goes_past_a_failed_assertion_to_the_line_of_the_bug():
