@@ -46,6 +46,9 @@ with torch.inference_mode():
     F.rms_norm(F.linear(x, x) / 1e4, (24,))
 torch.from_file("mapped", shared=True, size=10)
 assert os.path.getsize("mapped") == 40
+norm = torch.nn.LayerNorm(32, dtype=torch.bfloat16)
+norm(torch.randn(512, 32, dtype=torch.bfloat16)).backward(torch.rand(512, 32, dtype=torch.bfloat16) / 100 - 0.004)
+F.cross_entropy(torch.tensor([[9.0, 0, 0]], requires_grad=True), torch.tensor([0])).backward()
 x.to_sparse().sum()
 torch.complex(x, x).conj() @ torch.complex(x, x).T
 for options in {"foreach": True}, {"fused": True}:

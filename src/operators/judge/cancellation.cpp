@@ -14,7 +14,8 @@ double typical_of(const at::Tensor& values) {
 // difference.
 void allow_rounding_of_input(const Call& call, double unit, const at::Tensor& rounding) {
   const at::Tensor& input = call.operands.front().values;
-  rounding.clamp_min_(unit * std::max(typical_of(input), call.traits->family.ends_with("backward") ? 0.0 : 1.0));
+  rounding.clamp_min_(
+      unit * std::max(typical_of(input), call.traits->family.find("backward") != std::string::npos ? 0.0 : 1.0));
   if (input.sizes() == rounding.sizes()) {
     rounding.clamp_min_(widened(input).abs_().nan_to_num_(0, 0, 0).mul_(unit));
   }

@@ -55,7 +55,12 @@ std::int64_t longest_sum(const Call& call, const Outputs& outputs, const Output&
 }
 
 // How many of those terms a sound kernel may add in 16 bits.
-std::int64_t narrow_terms(const Call& call, std::int64_t terms) {
+std::int64_t narrow_terms(const Call& call, const Output& output, std::int64_t terms) {
+  if (call.traits->family == "native_layer_norm_backward") {
+    return call.device().is_cpu() && output.position > 0
+               ? call.operands.at(0).values.numel() / std::max<std::int64_t>(output.tensor.numel(), 1)
+               : 0;
+  }
   if (call.traits->family == "convolution_backward") {
     const at::Tensor& weight = call.operands.at(2).values;
     return std::max(call.operands[0].values.size(0),
@@ -83,7 +88,8 @@ tuning::Limits limits_for(const Call& call, const Outputs& outputs, const Output
   const double share_of_float32 = std::min(tuning::kFloat32Unit / unit, 1.0);
   const tuning::Limits usual = is_narrow ? tuning::kNarrowLimits : tuning::kWideLimits;
   const tuning::Limits wide = tuning::error_of_sum(static_cast<double>(terms));
-  const tuning::Limits narrow = tuning::error_of_sum(is_narrow ? static_cast<double>(narrow_terms(call, terms)) : 0);
+  const tuning::Limits narrow =
+      tuning::error_of_sum(is_narrow ? static_cast<double>(narrow_terms(call, output, terms)) : 0);
   return {(usual.worst + narrow.worst + ((wide.worst + positions) * share_of_float32)) * call.traits->slack,
           (usual.root_mean_square + narrow.root_mean_square +
            ((wide.root_mean_square + (positions / 2)) * share_of_float32)) *

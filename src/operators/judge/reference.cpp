@@ -52,7 +52,7 @@ double rounded_number(double number, const Variant& variant) {
 // Some kernels first add a number to an input, which is then rounded as coarsely as that number.
 double shift_of(const Call& call, const Operand& operand) {
   if (operand.name == "grid") {
-    return 2;
+    return 6;
   }
   if (call.traits->family != "histc") {
     return 0;

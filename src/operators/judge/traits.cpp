@@ -41,7 +41,8 @@ constexpr std::string_view kAddingInOwnDtype =
     "trace";
 constexpr std::string_view kCancelling =
     "gelu gelu_backward _addmm_activation silu_backward mish_backward softplus_backward log_sigmoid_backward elu* celu "
-    "_log_softmax binary_cross_entropy* soft_margin_loss* special_ndtr special_log_ndtr lgamma mvlgamma digamma sinc "
+    "_log_softmax* _ctc_loss_backward binary_cross_entropy* soft_margin_loss* special_ndtr special_log_ndtr lgamma "
+    "mvlgamma digamma sinc "
     "logit logsumexp logaddexp* *logcumsumexp";
 constexpr std::string_view kIntegersAsFloats =
     "add sub mul neg abs sum cumsum prod mm bmm dot max min amax amin argmax argmin maximum minimum sort topk "
