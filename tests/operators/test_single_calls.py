@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 from driver import rankwise
 from safetensors.torch import load_file
 
@@ -74,3 +75,9 @@ def test_free_choices_raise_no_alarm_and_what_cannot_be_judged_is_listed():
     why = {item["name"]: item["why"] for item in outcome.report["unchecked"]}
     assert why["aten::randn"] == "it is random"
     assert "dense" in why["aten::_to_sparse"]
+
+
+@pytest.mark.slow
+def test_long_sums_raise_no_alarm():
+    outcome = rankwise("ops", HERE / "long_sums.py")
+    assert (outcome.verdict, outcome.status) == ("ok", 0) and outcome.report["compared"] > 1000, outcome.text

@@ -70,6 +70,13 @@ std::int64_t narrow_terms(const Call& call, const Output& output, std::int64_t t
                                          : (call.traits->adds_in_own_dtype ? terms : 0);
 }
 
+// With the channels innermost, the CPU adds up each channel term by term, and all of its outputs get that sum's error.
+bool shares_one_sum(const Call& call) {
+  const std::string& family = call.traits->family;
+  const bool is_norm = family.find("batch_norm") != std::string::npos || family.find("group_norm") != std::string::npos;
+  return is_norm && call.device().is_cpu() && call.operands.front().values.stride(1) == 1;
+}
+
 // Interpolation computes positions in float32, and each is rounded as coarsely as the image is large.
 double error_of_positions(const Call& call, const Outputs& outputs) {
   if (call.traits->family.find("upsample") == std::string::npos) {
@@ -87,7 +94,8 @@ tuning::Limits limits_for(const Call& call, const Outputs& outputs, const Output
   const double positions = error_of_positions(call, outputs);
   const double share_of_float32 = std::min(tuning::kFloat32Unit / unit, 1.0);
   const tuning::Limits usual = is_narrow ? tuning::kNarrowLimits : tuning::kWideLimits;
-  const tuning::Limits wide = tuning::error_of_sum(static_cast<double>(terms));
+  tuning::Limits wide = tuning::error_of_sum(static_cast<double>(terms));
+  wide.root_mean_square = shares_one_sum(call) ? wide.worst : wide.root_mean_square;
   const tuning::Limits narrow =
       tuning::error_of_sum(is_narrow ? static_cast<double>(narrow_terms(call, output, terms)) : 0);
   return {(usual.worst + narrow.worst + ((wide.worst + positions) * share_of_float32)) * call.traits->slack,

@@ -201,7 +201,7 @@ at::Tensor count_writes(const Call& call, at::IntArrayRef shape) {
     const at::Tensor index = stack[1].toTensor().flatten(first);
     return counts.flatten(first).scatter_add_(first, index, one.expand(index.sizes())).view(shape);
   }
-  if (family == "embedding_dense_backward") {
+  if (family.find("embedding") != std::string::npos) {
     const at::Tensor index = stack[1].toTensor().flatten();
     return counts.index_add_(0, index, one.expand({index.numel(), shape[1]}));
   }

@@ -33,7 +33,7 @@ constexpr std::string_view kProducts =
 constexpr std::string_view kScatters =
     "scatter scatter_add scatter_reduce index_put _index_put_impl _unsafe_index_put index_add index_reduce index_copy "
     "put "
-    "embedding_dense_backward max_unpool?d";
+    "embedding_dense_backward _embedding_bag_backward _embedding_bag_dense_backward max_unpool?d";
 constexpr std::string_view kAddingInOwnDtype =
     "*pool*_backward upsample*_backward _upsample*_backward *_pad?d_backward col2im unfold_backward "
     "grid_sampler*backward "
