@@ -68,7 +68,7 @@ std::optional<TracedResult> first_difference(const std::vector<ProcessLog>& refe
   const auto is_inside = [&](const TracedResult& result) { return is_within(result.module, module); };
   const auto log = std::ranges::find_if(
       actual, [&](const ProcessLog& each) { return std::ranges::any_of(each.results, is_inside); });
-  if (log == actual.end()) {
+  if (log == actual.end() || expected.sums.empty()) {
     return std::nullopt;
   }
   const std::vector<TracedResult>& results = log->results;

@@ -28,6 +28,7 @@ class FirstDifference : public testing::Test {
     std::vector<double> left;
     std::vector<double> right;
     std::vector<double> sum;
+    sum.reserve(x.size());
     for (const double value : x) {
       sum.push_back(left.emplace_back(left_factor * value) + right.emplace_back(value * value));
     }
@@ -54,6 +55,8 @@ TEST_F(FirstDifference, IsOnTheWrongBranchAlthoughARightOneComesLater) {
   ranks_[1] = pass_on({3, 4}, 3.1);
   EXPECT_EQ(found(), "left");
 }
+
+TEST_F(FirstDifference, IsNoneWithoutAReference) { EXPECT_FALSE(first_difference({}, ranks_, "", 1e-4)); }
 
 TEST_F(FirstDifference, IsNotAPartialSum) {
   ranks_ = {pass_on({1, 2, 3, 4}, 1), pass_on({1, 2, 3, 4}, 2)};

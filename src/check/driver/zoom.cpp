@@ -64,7 +64,8 @@ bool comes_before(const std::vector<ProcessLog>& logs, const std::string& earlie
   });
 }
 
-// Both runs may have one faulty kernel, and differ for another reason. It then counts only in the wrong module itself.
+// Both runs may have one faulty kernel, and differ for another reason. It then counts only in the wrong module itself,
+// and only if its error is not far below that of the tensor.
 bool explains(const operators::Fault& fault, const std::vector<ProcessLog>& logs, const report::Finding& first,
               const std::string& module, bool is_in_both) {
   const report::Finding& found = fault.finding;
@@ -77,7 +78,11 @@ bool explains(const operators::Fault& fault, const std::vector<ProcessLog>& logs
   const bool is_later =
       found.phase == phase && first.phase != Phase::kLoss && phase != Phase::kUpdate &&
       (phase == Phase::kForward ? comes_before(logs, module, found.name) : comes_before(logs, found.name, module));
-  return is_in_both ? is_in_module : found.step && (found.step < first.step || (found.phase <= phase && !is_later));
+  constexpr double kMostGrowth = 30;
+  const bool is_large =
+      phase != Phase::kForward || found.error.value_or(1) * kMostGrowth >= std::min(first.error.value_or(0), 1.0);
+  return is_in_both ? is_in_module && is_large
+                    : found.step && (found.step < first.step || (found.phase <= phase && !is_later));
 }
 
 std::string describe_error(const operators::Fault& fault) {
