@@ -148,3 +148,20 @@ for step in range(6):
 """
     outcome = outcome_of(body, "run", "--watch")
     assert [outcome.first[key] for key in ("step", "name", "cause")] == [3, "weight", "replicas"], outcome.text
+
+
+FAULTY_BACKWARD = """
+library = torch.library.Library("aten", "IMPL")
+library.impl("tanh_backward", lambda gradient, y: gradient * (1 - y), "PrivateUse1")
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fault", ["", FAULTY_BACKWARD], ids=["sound", "wrong_kernel"])
+def test_an_accelerators_operators_are_judged_on_its_backward_thread_too(fault):
+    Path("job.py").write_text("import toy, torch\n" + fault + ON_THE_ACCELERATOR)
+    outcome = rankwise("ops", "--strict", "-n", 1, "--out", "out", "job.py")
+    assert outcome.status == bool(fault) and outcome.report["compared"] > 20, outcome.text
+    if fault:
+        assert (outcome.first["operator"], outcome.first["name"]) == ("aten::tanh_backward", "1"), outcome.text
+        assert 'DEVICE = "toy"' in Path("out/reproducer/reproduce.py").read_text()
