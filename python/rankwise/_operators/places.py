@@ -57,8 +57,9 @@ def _current_module() -> nn.Module | None:
     return next((module for module in modules if not isinstance(module, torch.fx.GraphModule)), None)
 
 
-def _name_of(module: nn.Module) -> str:
-    return next(name for name, member in models.walk(models.outermost(module)) if member is module)
+def _names_around(module: nn.Module) -> dict[int, str]:
+    """By id, the first name of each module of the model that `module` belongs to."""
+    return {id(member): name for name, member in reversed(list(models.walk(models.outermost(module))))}
 
 
 def _step() -> int:
@@ -88,7 +89,7 @@ def locate() -> Place:
             module = None if made_in is None else made_in()
     elif module is None and any(isinstance(frame.f_locals.get("self"), Optimizer) for frame in _frames()):
         phase = "update"
-    name = "" if module is None else _name_of(module) or models.type_of(module)
+    name = "" if module is None else _names_around(module)[id(module)] or models.type_of(module)
     rank, world = rank_and_world()
     return Place([rank] if world > 1 else [], _step(), phase, _bytes(name), _bytes(source))
 
@@ -113,5 +114,5 @@ def traced_place() -> tuple[bytes, bytes, int] | None:
         _passes.append(calls[-1])
     module = calls[0].f_locals["self"]
     if id(module) not in _names:
-        _names.update((id(member), name) for name, member in reversed(list(models.walk(models.outermost(module)))))
+        _names.update(_names_around(module))
     return _bytes(_names[id(module)]), _bytes(sources.own_line()), _passes.index(calls[-1])

@@ -37,7 +37,7 @@ constexpr std::string_view kScatters =
 constexpr std::string_view kAddingInOwnDtype =
     "*pool*_backward upsample*_backward _upsample*_backward *_pad?d_backward col2im unfold_backward "
     "grid_sampler*backward "
-    "_embedding_bag* nll_loss*forward convolution_backward prod cumprod addbmm segment_reduce _segment_reduce_backward "
+    "_embedding_bag* nll_loss*forward prod cumprod segment_reduce _segment_reduce_backward "
     "trace";
 constexpr std::string_view kCancelling =
     "gelu gelu_backward _addmm_activation silu_backward mish_backward softplus_backward log_sigmoid_backward elu* celu "
