@@ -21,12 +21,15 @@ def own_backend(graph, _):
     return spoil(graph) if STAGE == "backend" else torch._dynamo.lookup_backend("aot_eager")(graph, _)
 
 
-@torch.compile(backend=own_backend)
+BACKEND = "inductor" if STAGE == "inductor" else own_backend
+
+
+@torch.compile(backend=BACKEND)
 def sound(x):
     return x * x.sigmoid()
 
 
-@torch.compile(backend=own_backend)
+@torch.compile(backend=BACKEND)
 def spoilt(x):
     return torch.tanh(x) * (1.1 if STAGE == "dynamo" and torch.compiler.is_compiling() else 1)
 
@@ -45,6 +48,11 @@ if STAGE == "aot":
 
     run_graph = debugging.boxed_nop
     debugging.boxed_nop = lambda graph, inputs: run_graph(spoil(graph), inputs)
+if STAGE == "inductor":
+    from torch._inductor.lowering import lowerings
+
+    lowerings[torch.ops.aten.tanh.default] = lowerings[torch.ops.aten.sin.default]
+    torch._inductor.config.fx_graph_cache = False
 dist.init_process_group("gloo")
 torch.manual_seed(0)
 model = nn.parallel.DistributedDataParallel(Net())

@@ -9,7 +9,7 @@ import faulty_device  # noqa: F401
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.testing._internal.common_distributed import MultiProcessTestCase
+from torch.testing._internal.common_distributed import MultiProcessTestCase, MultiThreadedTestCase
 from torch.testing._internal.common_utils import TestCase
 
 TROUBLE = os.environ.get("TROUBLE", "")
@@ -91,3 +91,15 @@ class Ranks(MultiProcessTestCase):
         dist.barrier()
         if TROUBLE:
             ctypes.CDLL(TROUBLE)
+
+
+class Threads(MultiThreadedTestCase):
+    world_size = 2
+
+    def setUp(self):
+        super().setUp()
+        self._spawn_threads()
+
+    def test_sum(self):
+        dist.all_reduce(total := torch.ones(1))
+        self.assertEqual(total.item(), 2)

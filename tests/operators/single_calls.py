@@ -49,6 +49,7 @@ assert os.path.getsize("mapped") == 40
 norm = torch.nn.LayerNorm(32, dtype=torch.bfloat16)
 norm(torch.randn(512, 32, dtype=torch.bfloat16)).backward(torch.rand(512, 32, dtype=torch.bfloat16) / 100 - 0.004)
 F.cross_entropy(torch.tensor([[9.0, 0, 0]], requires_grad=True), torch.tensor([0])).backward()
+torch._grouped_mm(x.bfloat16(), torch.ones(2, 40, 16).bfloat16(), torch.tensor([8, 24], dtype=torch.int32))
 x.to_sparse().sum()
 torch.complex(x, x).conj() @ torch.complex(x, x).T
 for options in {"foreach": True}, {"fused": True}:

@@ -75,3 +75,9 @@ def test_the_watch_sees_a_wrong_scatter_in_a_multiprocess_test_case(trouble):
         "Ranks::test_scatter_with_no_assertion", "--rankwise-watch", TROUBLE=trouble
     )
     assert (status, properties.get("rankwise_cause")) == ((1, "transport") if trouble else (0, None)), output
+
+
+@slow
+def test_the_watch_says_that_it_cannot_see_ranks_that_are_threads():
+    status, output, _ = run_pytest("Threads", "--rankwise-watch")
+    assert status == 0 and "--rankwise-watch cannot watch a MultiThreadedTestCase" in output, output

@@ -55,6 +55,7 @@ def test_each_faulty_kernel_is_named_with_a_reproducer_that_fails_only_on_its_de
         assert finding["cause"] == cause and words in json.dumps(finding), finding
         assert finding["source"].startswith("single_calls.py:")
     assert found["aten::_fused_adamw_"]["phase"] == "update"
+    assert "error / limit" in outcome.text and outcome.report["operators"][0]["wrong"] > 0
 
     scripts = [str(path) for path in Path("out").glob("reproducer*/reproduce.py")]
     assert len(scripts) == len(WRONG)
@@ -74,6 +75,7 @@ def test_free_choices_raise_no_alarm_and_what_cannot_be_judged_is_listed():
     assert judged >= {"aten::argmax", "aten::topk", "aten::scatter", "aten::mm", "aten::linalg_vector_norm"}
     why = {item["name"]: item["why"] for item in outcome.report["unchecked"]}
     assert why["aten::randn"] == "it is random"
+    assert "no float64 kernel" in why["aten::_grouped_mm"]
     assert "dense" in why["aten::_to_sparse"]
 
 

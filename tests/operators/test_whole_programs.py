@@ -168,7 +168,8 @@ def test_an_assertion_that_only_noise_breaks_does_not_stop_the_check():
 
 @slow
 @pytest.mark.parametrize(
-    ("stage", "words"), [("dynamo", "Dynamo"), ("aot", "AOTAutograd"), ("backend", "the backend own_backend")]
+    ("stage", "words"),
+    [("dynamo", "Dynamo"), ("aot", "AOTAutograd"), ("backend", "the backend own_backend"), ("inductor", "Inductor")],
 )
 def test_check_names_the_stage_and_the_region_of_the_compiler(stage, words):
     outcome = run("check", "-n", 2, TRAIN.with_name("compiled.py"), stage)
