@@ -64,6 +64,7 @@ PYBIND11_MODULE(_operators, module) {
   using namespace rankwise::operators;
   py::class_<Settings>(module, "Settings")
       .def(py::init(&parse_settings))
+      .def_readonly("device", &Settings::device)
       .def_readonly("steps", &Settings::steps)
       .def_readonly("traced_step", &Settings::traced_step);
   module.def("judge", &judge);

@@ -88,6 +88,7 @@ void bind_values(py::module_& module) {
       .def_readonly("one_device", &RecordSettings::one_device)
       .def_readonly("synchronous", &RecordSettings::synchronous)
       .def_readonly("loss_factor", &RecordSettings::loss_factor)
+      .def_readonly("loss_weights", &RecordSettings::loss_weights)
       .def_readonly("loss_scale", &RecordSettings::loss_scale)
       .def_readonly("eager", &RecordSettings::eager)
       .def_readonly("compile_backend", &RecordSettings::compile_backend)

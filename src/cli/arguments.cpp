@@ -291,6 +291,7 @@ CLI::App* add_ops(CLI::App& app, RunFlags& flags, const DeviceCounter& count_dev
             count_devices);
   add_integer(*command, "--steps", "K", settings.steps, "End the program after this many optimizer steps", 1,
               INT32_MAX);
+  add_device(*command, "--device", settings.device, "Run on this device, whichever accelerator PROGRAM names");
   command->add_flag("--every-call", settings.judges_every_call,
                     "Judge every call, not a sample of those with equal shapes");
   command->add_flag("--watch", options.watch, "Also check every collective");

@@ -109,6 +109,9 @@ report::Report judge_job(failure::RunOptions job, Settings settings) {
     for (size_t i = 0; i < faults.size(); ++i) {
       keep_reproducer(faults[i], workspace, i == 0 ? "reproducer" : fmt::format("reproducer-{}", i + 1));
     }
+    if (!settings.device.empty()) {
+      report.unchecked.push_back({"the kernels of other devices", "the program ran on " + settings.device});
+    }
     add_verdict(logs, faults, report);
     process::remove_tree(settings.folder);
   };

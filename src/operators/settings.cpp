@@ -4,7 +4,7 @@
 
 namespace rankwise::operators {
 
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Settings, folder, judges_every_call, keeps_reproducers, steps, traced_step)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Settings, folder, judges_every_call, keeps_reproducers, device, steps, traced_step)
 
 std::string to_text(const Settings& settings) { return nlohmann::json(settings).dump(); }
 

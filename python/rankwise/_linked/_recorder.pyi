@@ -49,6 +49,7 @@ class Settings:
     one_device: Final[bool]
     synchronous: Final[bool]
     loss_factor: Final[float]
+    loss_weights: Final[dict[int, dict[int, float]]]
     loss_scale: Final[float]
     eager: Final[bool]
     compile_backend: Final[str]

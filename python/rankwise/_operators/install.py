@@ -10,7 +10,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from rankwise._failure.hooks import call_before
 from rankwise._linked import _operators
 from rankwise._operators import places
-from rankwise._record import models, trace
+from rankwise._record import devices, models, trace
 
 
 def install() -> None:
@@ -22,6 +22,8 @@ def install() -> None:
         if places.count_step(optimizer) == settings.steps:
             trace.leave_with_peers(*trace.rank_and_world())
 
+    if settings.device:
+        devices.begin(settings.device)
     models.install()
     register_optimizer_step_post_hook(after_step)
     places.traced_step = settings.traced_step

@@ -29,9 +29,9 @@ def _nearest_outputs(tensors: list[Tensor]) -> Iterator[dict[str, Any]]:
             pending += [earlier for earlier, _ in node.next_functions]
 
 
-def _sources(outputs: list[Tensor], call: int) -> set[int]:
+def _sources(outputs: list[Tensor], call: Call) -> set[int]:
     """The nearest earlier calls that `outputs` depend on. Tags their autograd nodes, where later walks end."""
-    found = {metadata["rankwise"] for metadata in _nearest_outputs(outputs)}
+    found = {metadata["rankwise"].id for metadata in _nearest_outputs(outputs)}
     nodes: list[Any] = [tensor.grad_fn for tensor in outputs if tensor.grad_fn is not None]
     for node in nodes:
         node.metadata["rankwise"] = call
@@ -77,7 +77,7 @@ class Calls:
     def _end(self, call: Call, kind: str, outputs: list[tuple[str, Tensor]]) -> None:
         if self._trace.selects_outputs(call):
             self._record(call, "output", outputs)
-        self._trace.end_call(call, kind, _sources([tensor for _, tensor in outputs], call.id), torch.is_grad_enabled())
+        self._trace.end_call(call, kind, _sources([tensor for _, tensor in outputs], call), torch.is_grad_enabled())
 
     def _perturb(self, call: Call, module: nn.Module, inputs: object, outputs: list[tuple[str, Tensor]]) -> None:
         trace = self._trace
@@ -123,6 +123,16 @@ class Calls:
         self._backward_source = sources.own_line()
         for metadata in _nearest_outputs([tensor for _, tensor in tensors_in(losses) if _is_scalar(tensor)]):
             metadata["rankwise_loss"] = True
+
+    def loss_factor(self, losses: object) -> float:
+        """What the check wants `losses` to be multiplied by."""
+        settings = self._trace.settings
+        if not settings.loss_weights:
+            return settings.loss_factor
+        weights = settings.loss_weights.get(self._trace.rank, {})
+        outputs = _nearest_outputs([tensor for _, tensor in tensors_in(losses)])
+        passes = {metadata["rankwise"].pass_id for metadata in outputs} & weights.keys()
+        return settings.loss_factor * (weights[min(passes)] if passes else 1)
 
     def _begin_pass(self, call: Call, inputs: list[tuple[str, Tensor]]) -> None:
         self.record_other_draws()

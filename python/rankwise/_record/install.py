@@ -101,7 +101,7 @@ def _hook_optimizers() -> None:
         session = None if torch.compiler.is_compiling() else _live()
         if session is not None:
             session.before_backward(tensors)
-            tensors = _scaled_losses(tensors, session.trace.settings.loss_factor)
+            tensors = _scaled_losses(tensors, session.calls.loss_factor(tensors))
         if not torch.compiler.is_compiling() and current.session is not None:
             current.session.trace.stop_if_looking_ahead()
         if session is None:

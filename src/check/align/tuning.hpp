@@ -21,6 +21,8 @@ inline constexpr std::uintmax_t kBytesFetchedToExplain = std::uintmax_t{32} << 2
 inline constexpr std::uintmax_t kBytesFetchedToDecide = std::uintmax_t{4} << 30U;
 /// Whole tensors may show another suspect, or that other sketches cannot be aligned.
 inline constexpr int kFetches = 3;
+/// The steps whose losses are weighted anew after a `weighting` mismatch. Each takes a run of the ranks.
+inline constexpr int kReweightedSteps = 3;
 /// Two runs that are perturbed in opposite directions flip a borderline ReLU or router about half of the time.
 inline constexpr int kProbingPairs = 2;
 /// A tiny tensor, or a tiny error, fits a cause by chance, so such a finding is probed whatever its cause.

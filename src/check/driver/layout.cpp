@@ -166,6 +166,7 @@ report::Report run_stages(CheckRuns& runs) {
   add_neutralised(has_reference ? runs.reference : runs.actual, runs.actual, report);
   std::ranges::copy_if(runs.neutralised, std::back_inserter(report.neutralised),
                        [&](const std::string& text) { return has_reference || text.find("reference") == text.npos; });
+  look_past_weighting(runs, judgement, report);
   return report;
 }
 

@@ -133,6 +133,7 @@ Recording CheckRuns::try_reference(const std::string& name, RecordSettings chang
   changed.replay_file = changed.replay_file.empty() ? replay_file_ : changed.replay_file;
   changed.device = options.reference_device.empty() ? changed.device : options.reference_device;
   changed.one_device = reference_has_one_device;
+  changed.loss_weights.clear();
   changed.eager |= reference_name_ == run_names::kReferenceEager;
   if (kept_reference) {
     return {.failure = report::Finding{.summary = "the reference is a kept recording"}};
@@ -201,16 +202,16 @@ void CheckRuns::record_reference() {
   reference_collectives = std::move(recording.collectives);
 }
 
-void CheckRuns::record_actual() {
+void CheckRuns::record_actual_as(const std::string& name) {
   traces_.reset();
   synchronous_repeat.reset();
-  Recording recording = try_actual(run_names::kActual, settings_of(Side::kActual));
+  Recording recording = try_actual(name, settings_of(Side::kActual));
   if (actual_waits_.is_first_wait(recording)) {
     settings.steps += tuning::kStepsAfterWait;
     if (!reference.empty()) {
       record_reference();
     }
-    recording = try_actual(run_names::kActual, settings_of(Side::kActual));
+    recording = try_actual(name, settings_of(Side::kActual));
   }
   actual_last_line = recording.last_line;
   require_success(recording, Side::kActual);

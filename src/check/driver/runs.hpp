@@ -47,9 +47,10 @@ class CheckRuns {
   /// `shared` is null unless there are several layouts.
   CheckRuns(const CheckOptions& given, Runner& recorder, SharedRuns* shared);
 
-  /// The next four throw EarlyVerdict if the run fails.
+  /// The next five throw EarlyVerdict if the run fails.
   void record_reference();
-  void record_actual();
+  void record_actual() { record_actual_as(run_names::kActual); }
+  void record_actual_as(const std::string& name);
   void add_noise();
   /// Two noise runs, whose values are moved by `units` in opposite directions.
   void add_probes(int units);

@@ -120,6 +120,12 @@ void apply_rules(CheckRuns& runs, Decision& decision);
 
 void add_data_warnings(const CheckRuns& runs, report::Report& report);
 
+// reweighting.cpp
+
+/// A mean of means is often accepted, and would hide every later fault. If it is the first finding, this runs the ranks
+/// with their losses weighted rightly, and adds what then differs. It replaces the actual run, so it must come last.
+void look_past_weighting(CheckRuns& runs, const Judgement& judgement, report::Report& report);
+
 // hidden_scale.cpp
 
 /// Whether the first wrong gradient's step is right when nothing is clipped. It is if the ranks fold their division by

@@ -13,7 +13,7 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RecordSettings, out, steps, noise_seed, noise
                                    short_epochs, overwritten_buffers, stops_after_checkpoint, ignored_saves,
                                    first_iteration, first_step, check_began, keep_kernels, delay, delay_seconds, whole,
                                    sketches_all, compile_backend, compiled_regions, ignores_assertions, one_device,
-                                   skipped_calls)
+                                   skipped_calls, loss_weights)
 
 std::string to_text(const RecordSettings& settings) {
   const auto path_or_null = [](const std::filesystem::path& path) { return path.empty() ? json() : json(path); };

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <map>
 #include <nlohmann/json_fwd.hpp>
 #include <optional>
 #include <string>
@@ -15,6 +16,9 @@ inline constexpr int kMostSteps = 10000;
 /// Which of a device's streams lag behind the others, in the order of their first use. With `kHost` none can: the host
 /// waits for each operator.
 enum class StreamDelay : std::uint8_t { kNone, kHost, kEarlierStreams, kLaterStreams };
+
+/// By rank and by pass: a factor for the loss that is computed from that pass.
+using LossWeights = std::map<int, std::map<int, double>>;
 
 /// What the driver asks of a recorded process, which receives it as the text of `kSettingsVariable`.
 struct RecordSettings {
@@ -38,6 +42,7 @@ struct RecordSettings {
   bool same_seed = false;                  ///< Unseeded ranks draw their weights from one seed.
   bool synchronous = false;                ///< Wait for every collective as soon as it is started.
   double loss_factor = 1;                  ///< Multiplies each scalar on which backward() is called.
+  LossWeights loss_weights;                ///< Likewise, for single passes of the actual run.
   double loss_scale = 0;                   ///< A cap on a GradScaler's first scale.
   /// The relative rounding difference between the two runs' clipping norms. If unset, a noise run measures its own.
   std::optional<double> norm_error;

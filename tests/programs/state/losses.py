@@ -21,7 +21,7 @@ def token_loss(logits, labels):
     weights = torch.linspace(1, 3, 11) if variant == "class_weights" else torch.ones(11)
     total = F.cross_entropy(logits.flatten(0, 1), labels.flatten(), weights, reduction="sum")
     count = weights[labels[labels >= 0]].sum()
-    mean_count = summed(count) / world
+    mean_count = count if variant == "own_means" else summed(count) / world
     loss = total / {"own_count": count, "partly_own_count": (count * mean_count).sqrt()}.get(bug, mean_count)
     return loss * {"undivided": 1 / world, "one_rank": 1 + (rank == 1)}.get(bug, 1)
 
@@ -47,6 +47,8 @@ for tokens, labels in torch.randint(11, (4, 2, 8, 9)):
     tokens, labels = tokens.chunk(world)[rank], labels.chunk(world)[rank]
     if bug == "shifted" and rank == 1:
         labels = labels.roll(1, 1)
+    if bug == "own_rate" and rank == 1 and optimizer.state:
+        optimizer.param_groups[0]["lr"] /= 2
     if variant == "balanced":
         logits, scores = model(tokens)
         load = (scores > 0).float().mean((0, 1))
