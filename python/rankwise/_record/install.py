@@ -21,7 +21,7 @@ from rankwise._record import (
     batch_norm,
     current,
     devices,
-    fused_attention,
+    dropout,
     kernels,
     models,
     numbers,
@@ -157,8 +157,7 @@ def _hook_loaders() -> None:
 
 def install() -> None:
     models.install()
-    randomness.install()
-    fused_attention.install()
+    dropout.install()
     batch_norm.install()
     unwritten.install()
     numbers.install()
@@ -172,6 +171,7 @@ def install() -> None:
 
 def _new_session(settings: Settings) -> None:
     current.session = Session(settings)
+    dropout.begin(current.session.trace)
     randomness.begin(current.session.trace)
 
 
