@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from rankwise._linked import _recorder
 from rankwise._record.adapters.dtensor import is_dtensor
-from rankwise._record.adapters.gathered import gathered_parameters
+from rankwise._record.adapters.fsdp import gathered_parameters
 from rankwise._record.layout import Parameter
 from rankwise._record.parameters import Parameters
 from rankwise._record.patching import never_compiled
