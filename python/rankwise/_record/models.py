@@ -110,10 +110,11 @@ def roots(is_model: Callable[[nn.Module], bool] = lambda _: True) -> list[nn.Mod
     return sorted(found, key=_number_of)
 
 
-def line_that_made(module: nn.Module) -> str:
-    """That of the model inside any wrappers."""
+def label_of(module: nn.Module) -> str:
+    """The type of the model inside any wrappers, and the line that made it."""
     inner = [member for name, member in walk(module) if not name][-1]
-    return _made.get(id(inner), (0, ""))[1]
+    _, line = _made.get(id(inner), (0, ""))
+    return f"{type_of(module)} made at {line}"
 
 
 def owners(tensors: set[int]) -> list[nn.Module]:

@@ -19,6 +19,7 @@ from torch.optim import Optimizer
 from rankwise._record import narrow_products, schedules
 from rankwise._record.adapters import amp, deepspeed
 from rankwise._record.iteration_parameters import IterationParameters
+from rankwise._record.param_groups import changes_nothing, tensors_of
 from rankwise._record.parameters import LossScale, Parameters
 from rankwise._record.tensors import gradient_of
 from rankwise._record.trace import Trace
@@ -27,10 +28,6 @@ from rankwise._record.trace import Trace
 MAX_SKIPS = 20
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
-
-
-def _tensors(optimizer: Optimizer) -> list[Tensor]:
-    return [tensor for group in optimizer.param_groups for tensor in group["params"]]
 
 
 def _with_gradients(tensors: list[Tensor]) -> set[int]:
@@ -126,7 +123,7 @@ class OptimizerSteps:
             return self._declared.optimizer
         optimizer = self._holders.get(id(tensor))
         if optimizer is not None and id(optimizer) not in self._held_by_optimizer:
-            self._held_by_optimizer[id(optimizer)] = set(map(id, _tensors(optimizer)))
+            self._held_by_optimizer[id(optimizer)] = set(map(id, tensors_of(optimizer)))
         return optimizer if optimizer is not None and id(tensor) in self._held_by_optimizer[id(optimizer)] else None
 
     def close_iteration(self) -> None:
@@ -137,7 +134,7 @@ class OptimizerSteps:
             self._trace.next_iteration()
 
     def _read_gradients(self, optimizer: Optimizer, running: RunningStep, scale: LossScale | None = None) -> None:
-        tensors = _tensors(optimizer)
+        tensors = tensors_of(optimizer)
         moved = _with_gradients(tensors)
         running.moved = moved | (running.moved or set())
         # An earlier call in this iteration may have taken the gradients that are None now.
@@ -146,13 +143,8 @@ class OptimizerSteps:
         if self._trace.is_noisy and self._depth > 0 and narrow_products.may_multiply(optimizer):
             self._product_noise.enter_context(narrow_products.ProductNoise(self._trace))
 
-    def _changes_nothing(self, optimizer: Optimizer) -> bool:
-        """True on overflow, and for the dummy step with which `get_state_dict` creates an optimizer's state."""
-        is_dummy = not self.has_new_gradients and all(group.get("lr", 1) == 0 for group in optimizer.param_groups)
-        return (is_dummy and not self._iteration.has_steps) or amp.has_overflowed(optimizer)
-
     def _begin(self, optimizer: Optimizer, has_closure: bool) -> RunningStep:
-        state, tensors = self._state_of(optimizer), _tensors(optimizer)
+        state, tensors = self._state_of(optimizer), tensors_of(optimizer)
         held = set(map(id, tensors))
         moved = held if has_closure else _with_gradients(tensors)
         repeats = not state.moved.isdisjoint(moved) if moved else not state.held.isdisjoint(held)
@@ -182,9 +174,9 @@ class OptimizerSteps:
         self._trace.watch_clipping(False)
         if self._depth > 1:
             self._state_of(optimizer).has_stepped = True
-            self._iteration.read_state(optimizer, _tensors(optimizer) if self._running else [], is_inner=True)
+            self._iteration.read_state(optimizer, tensors_of(optimizer) if self._running else [], is_inner=True)
             return None
-        if self._changes_nothing(optimizer):
+        if changes_nothing(optimizer, self.has_new_gradients or self._iteration.has_steps):
             return None
         if self._declared is not None:
             self._before_part(self._declared, optimizer, kwargs)
@@ -238,7 +230,7 @@ class OptimizerSteps:
             self._replay_rates(self._running)
         else:
             self._state_of(optimizer).has_stepped = True
-        self._running.held |= set(map(id, _tensors(optimizer)))
+        self._running.held |= set(map(id, tensors_of(optimizer)))
         if deepspeed.defers_unscaling(options):
             scale = LossScale(declared.loss_scale)
         else:
@@ -294,14 +286,14 @@ class OptimizerSteps:
             del self._due[state.number]
         if self._due or self._trace.step > 0 or self._declared is not None:
             return not self._due
-        masters = [id(tensor) for tensor in _tensors(optimizer) if self._parameters.is_in_no_model(tensor)]
+        masters = [id(tensor) for tensor in tensors_of(optimizer) if self._parameters.is_in_no_model(tensor)]
         return state.moved.issuperset(masters) and (
             len(optimizer.param_groups) >= state.groups or self._calls[state.number] >= state.groups
         )
 
     def _never_stepped(self) -> dict[Optimizer, OptimizerState]:
         def trains_others(optimizer: Optimizer) -> bool:
-            trained = [id(tensor) for tensor in _tensors(optimizer) if tensor.requires_grad]
+            trained = [id(tensor) for tensor in tensors_of(optimizer) if tensor.requires_grad]
             return bool(trained) and self._ever_stepped.isdisjoint(trained)
 
         return {each: state for each, state in self._states.items() if not state.has_stepped and trains_others(each)}

@@ -112,7 +112,7 @@ class LastingState:
         is_called_to_train = name is not None and name[0] in self._trained_models
         if any(self._is_held(p.holder) or (is_called_to_train and p.is_trained) for p in weights):
             return None if name is None else Root(weakref.ref(module), "")
-        label = f"{models.type_of(module)} made at {models.line_that_made(module)}"
+        label = models.label_of(module)
         self._labels[label] += 1
         return Root(weakref.ref(module), label if self._labels[label] == 1 else f"{label} ({self._labels[label]})")
 

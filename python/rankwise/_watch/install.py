@@ -17,7 +17,7 @@ from torch.optim import Optimizer
 
 from rankwise._linked import _recorder
 from rankwise._record import models
-from rankwise._record.adapters import amp
+from rankwise._record.param_groups import changes_nothing
 from rankwise._record.patching import never_compiled, replaces, starts_no_graph
 from rankwise._record.trace import rank_and_world
 from rankwise._watch.passes import Passes, can_read
@@ -61,9 +61,7 @@ class Watch:
     def before_step(self, optimizer: Optimizer) -> None:
         if not all(can_read(tensor) for group in optimizer.param_groups for tensor in group["params"][:1]):
             return
-        # `get_state_dict` takes a dummy step, and a GradScaler steps a fused optimizer on overflow too.
-        is_dummy = not self.has_new_gradients and all(group.get("lr", 1) == 0 for group in optimizer.param_groups)
-        if not is_dummy and not amp.has_overflowed(optimizer):
+        if not changes_nothing(optimizer, self.has_new_gradients):
             self.steps.record(self.recorder(), optimizer, self.passes.unsynchronised, self.has_new_gradients)
             self.passes.end_step()
             self.has_new_gradients = False

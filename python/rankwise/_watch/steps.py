@@ -13,6 +13,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from rankwise._linked import _recorder
 from rankwise._record import models, schedules
 from rankwise._record.layout import Parameter
+from rankwise._record.param_groups import tensors_of
 from rankwise._record.state import has_own_statistics
 from rankwise._record.tensors import local_data
 from rankwise._record.trace import rank_and_world
@@ -52,7 +53,7 @@ class Steps:
         self._trained.update({id(tensor): tensor for tensor in optimizer.param_groups[-1]["params"]})
 
     def _list(self, optimizer: Optimizer) -> Listing:
-        tensors = {id(tensor): tensor for group in optimizer.param_groups for tensor in group["params"]}
+        tensors = {id(tensor): tensor for tensor in tensors_of(optimizer)}
         if (known := self._listings.get(optimizer)) is not None and known.held == list(tensors):
             return known
         listing, unnamed = Listing(list(tensors), ""), dict(tensors)
@@ -104,7 +105,7 @@ class Steps:
         name = listing.name
         if any(each.has_uneven_inputs for each in declarations.values()):
             name += f" on rank {rank_and_world()[0]}"
-        recorder.end_step(name, step, schedules.rates_of(optimizer.param_groups) or [], "")
+        recorder.end_step(name, step, schedules.rates_of(optimizer.param_groups), "")
         self._steps[listing.name], self.last = step + 1, step
 
     def _untrained(self, root: nn.Module) -> Iterator[Parameter]:
@@ -121,7 +122,7 @@ class Steps:
         for root in models.roots():
             if not (found := list(self._untrained(root))):
                 continue
-            label = f"{models.type_of(root)} made at {models.line_that_made(root)}"
+            label = models.label_of(root)
             labels[label] += 1
             declarations = Declarations(root, set())
             is_small = sum(p.holder.numel() for p in found) <= ELEMENTS_READ_ALWAYS
