@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 from rankwise._launch.imports import after_import
 from rankwise._linked import _watcher
+from rankwise._record.patching import graph_classes, replaces
 
 _is_installed = False
 _wants_data = False
@@ -21,7 +22,6 @@ def install(folder: str, data: bool) -> None:
     if not dist.is_available():
         return
     from rankwise._failure import call_context
-    from rankwise._record.patching import graph_classes
 
     _wants_data = data
     _watcher.watch(os.path.abspath(folder), data, call_context)
@@ -39,7 +39,6 @@ def install(folder: str, data: bool) -> None:
 
 def _follow_default_group() -> None:
     from rankwise._failure import call_context
-    from rankwise._record.patching import replaces
 
     c10d = dist.distributed_c10d
     make_group = c10d._new_process_group_helper
@@ -64,7 +63,6 @@ def _follow_default_group() -> None:
 
 def _follow_batches() -> None:
     from rankwise._failure.call_context import id_of
-    from rankwise._record.patching import replaces
 
     start, end = dist.ProcessGroup._start_coalescing, dist.ProcessGroup._end_coalescing
 
@@ -85,8 +83,6 @@ def _follow_batches() -> None:
 
 def _separate_first_receives(module: Any) -> None:
     """In PyTorch 2.11 a stage's first exchange receives from both neighbours into one tensor, which it never reads."""
-    from rankwise._record.patching import replaces
-
     stages = module._PipelineStageBase
     make = stages._get_init_p2p_neighbors_ops
 
@@ -99,8 +95,6 @@ def _separate_first_receives(module: Any) -> None:
 
 
 def _follow_captures(graphs: Any) -> None:
-    from rankwise._record.patching import replaces
-
     begin, end = graphs.capture_begin, graphs.capture_end
 
     @replaces(graphs, "capture_begin")
@@ -115,8 +109,6 @@ def _follow_captures(graphs: Any) -> None:
 
 
 def _follow_device_waits(module: Any) -> None:
-    from rankwise._record.patching import replaces
-
     synchronize = module.synchronize
 
     @replaces(module, "synchronize")

@@ -6,11 +6,11 @@ import sys
 from types import FrameType
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from rankwise._linked import _recorder
 from rankwise._linked._recorder import Call, LocalTensor
-from rankwise._record.sources import LIBRARIES, TORCH
+from rankwise._record.sources import LIBRARIES, TORCH, constructs_module
 from rankwise._record.tensors import local_data
 from rankwise._record.trace import Trace, rank_and_world, unobserved
 
@@ -35,8 +35,7 @@ def _place(frame: FrameType | None) -> tuple[str, bool] | None:
             return None
         if not line and not code.co_filename.startswith(LIBRARIES):
             line = f"{os.path.basename(code.co_filename)}:{frame.f_lineno}"
-        is_building |= code.co_filename == _INITIALISERS
-        is_building |= code.co_name == "__init__" and isinstance(frame.f_locals.get("self"), nn.Module)
+        is_building |= code.co_filename == _INITIALISERS or constructs_module(frame)
         frame = frame.f_back
     return line, is_building
 

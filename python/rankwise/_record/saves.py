@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from rankwise._linked._recorder import LocalTensor, SavedFile
 from rankwise._record import adapters, sources
+from rankwise._record.adapters.files import name_of
 from rankwise._record.tensors import local_data, placement_of, tensors_in
 from rankwise._record.trace import Trace, unobserved
 
@@ -22,7 +23,7 @@ _WRAPPERS = adapters.WRAPPED_ATTRIBUTES | {"module"}
 
 def path_of(file: Any) -> str:
     """Empty for a buffer in memory."""
-    name = file if isinstance(file, str | os.PathLike) else getattr(file, "name", None) or getattr(file, "path", None)
+    name = name_of(file)
     return os.path.abspath(name) if isinstance(name, str | os.PathLike) else ""
 
 

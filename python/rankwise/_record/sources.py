@@ -48,13 +48,13 @@ def line_outside_torch() -> str:
     return next(lines, "")
 
 
-def _constructs_module(frame: FrameType) -> bool:
+def constructs_module(frame: FrameType) -> bool:
     return frame.f_code.co_name == "__init__" and isinstance(frame.f_locals.get("self"), torch.nn.Module)
 
 
 def own_line(outside_constructors: bool = False) -> str:
     """The innermost line of the program's own code, or else as `line_outside_torch`."""
     for frame, line in traceback.walk_stack(sys._getframe()):
-        if is_own(frame.f_code.co_filename) and not (outside_constructors and _constructs_module(frame)):
+        if is_own(frame.f_code.co_filename) and not (outside_constructors and constructs_module(frame)):
             return f"{os.path.basename(frame.f_code.co_filename)}:{line}"
     return line_outside_torch()

@@ -1,7 +1,6 @@
 """Find the tensors in a value, and the local data and declared placement of each."""
 
 import dataclasses
-import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -9,6 +8,7 @@ import torch
 from torch import Tensor
 from torch._C import _functorch
 
+from rankwise._launch.imports import is_instance
 from rankwise._record import adapters
 from rankwise._record.adapters.func import outside_transforms
 from rankwise._record.layout import Placement
@@ -44,8 +44,7 @@ def _has_own_dispatch(tensor: Any) -> bool:
 
 
 def _is_fake(tensor: Any) -> bool:
-    fake = getattr(sys.modules.get("torch._subclasses.fake_tensor"), "FakeTensor", ())
-    return bool(tensor.is_meta) or isinstance(tensor, fake)
+    return bool(tensor.is_meta) or is_instance(tensor, "torch._subclasses.fake_tensor", "FakeTensor")
 
 
 def _inside_subclass(tensor: Any) -> Tensor | None:

@@ -1,11 +1,11 @@
 """Asynchronous collectives: those of ProcessGroup, and the functional ones."""
 
-import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
 
+from rankwise._launch.imports import is_instance
 from rankwise._record import current
 
 if TYPE_CHECKING:
@@ -36,5 +36,5 @@ def begin(settings: "Settings") -> None:
 
 
 def unwrap(tensor: Any, unwrapped: Callable[[Any], Any]) -> Any:
-    pending = getattr(sys.modules.get("torch.distributed._functional_collectives"), "AsyncCollectiveTensor", ())
-    return unwrapped(tensor.trigger_wait()) if isinstance(tensor, pending) else None
+    is_pending = is_instance(tensor, "torch.distributed._functional_collectives", "AsyncCollectiveTensor")
+    return unwrapped(tensor.trigger_wait()) if is_pending else None

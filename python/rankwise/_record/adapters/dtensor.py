@@ -1,19 +1,19 @@
 """DTensor, which declares where its local values lie in the whole."""
 
-import sys
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from rankwise._launch.imports import is_instance
 from rankwise._record.layout import Placement
 
 _placements: dict[object, Placement | None] = {}
 
 
 def is_dtensor(tensor: Any) -> bool:
-    return isinstance(tensor, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
+    return is_instance(tensor, "torch.distributed.tensor", "DTensor")
 
 
 def unwrap(tensor: Any, unwrapped: Callable[[Any], Any]) -> Any:

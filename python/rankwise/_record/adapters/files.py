@@ -13,6 +13,11 @@ from rankwise._record import current, sources
 from rankwise._record.patching import replaces
 
 
+def name_of(file: Any) -> Any:
+    """The path or descriptor of what was given as a file. None for a buffer in memory."""
+    return file if isinstance(file, str | os.PathLike) else getattr(file, "name", None) or getattr(file, "path", None)
+
+
 def _after_saving(file: Any, read: Callable[[], object], may_be_checkpoint: bool = True) -> None:
     if (session := current.live()) is not None:
         with session.paused():
@@ -20,10 +25,9 @@ def _after_saving(file: Any, read: Callable[[], object], may_be_checkpoint: bool
 
 
 def _note_load(file: Any) -> None:
-    name = file if isinstance(file, str | os.PathLike) else getattr(file, "name", None) or getattr(file, "path", None)
     if (session := current.live()) is not None and (began := session.trace.settings.check_began):
         with contextlib.suppress(OSError, TypeError):
-            if os.stat(name).st_mtime >= began:  # type: ignore[arg-type]
+            if os.stat(name_of(file)).st_mtime >= began:
                 session.trace.note_fact("loaded")
 
 
