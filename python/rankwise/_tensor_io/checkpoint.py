@@ -152,12 +152,9 @@ class _Indexer:
         if dtype is not None:
             return self._tensor(torch.tensor(value, dtype=dtype), file, None)
         plain = (int, str, bytes, bytearray, type(None), torch.dtype, torch.device, torch.layout, torch.qscheme)
-        if isinstance(value, plain):
-            return {"text": repr(value)}
-        if isinstance(value, set | frozenset) and all(isinstance(item, (float, *plain)) for item in value):
-            return {"text": "{" + ", ".join(sorted(map(repr, value))) + "}"}
-        if isinstance(value, type) and issubclass(value, Record):
-            return {"text": value.origin}
+        is_plain_set = isinstance(value, set | frozenset) and all(isinstance(item, (float, *plain)) for item in value)
+        if isinstance(value, plain) or is_plain_set or objects.is_unloaded_class(value):
+            return {"text": objects.text_of(value)}
         return {"opaque": f"an object of type {type(value).__name__}"}
 
     def _saved_entries(self, source: FileSlice, name: str = "", file: str = "") -> list[Line]:

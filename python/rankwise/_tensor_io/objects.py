@@ -7,7 +7,7 @@ import pickle
 import re
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterator
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeGuard
 
 import torch
 from torch import _weights_only_unpickler as weights_only
@@ -49,7 +49,7 @@ class Record:
     def kind(self) -> str:
         """The object's class. Older protocols pass it to a function that makes the object."""
         first = self.arguments[0] if self.arguments else None
-        return first.origin if isinstance(first, type) and issubclass(first, Record) else self.origin
+        return first.origin if is_unloaded_class(first) else self.origin
 
     def fields(self) -> Iterator[tuple[Any, Any]]:
         """Its arguments and attributes. Those of a module are named as in its state_dict."""
@@ -89,21 +89,26 @@ def value_of(record: Record) -> Any:
     return record if tensor is None else tensor
 
 
+def is_unloaded_class(value: Any) -> TypeGuard[type[Record]]:
+    return isinstance(value, type) and issubclass(value, Record)
+
+
+def text_of(value: Any) -> str:
+    """As `repr`, but with a set in order, and a class under the name that the pickle gave it."""
+    if isinstance(value, set | frozenset):
+        return "{" + ", ".join(sorted(map(repr, value))) + "}"
+    return value.origin if is_unloaded_class(value) else repr(value)
+
+
 def digest_of(values: list[tuple[str, Any]]) -> str:
     """Of the parts of an object that are no tensors. The first is the object itself, whose name does not count."""
-
-    def describe(value: Any) -> str:
-        if isinstance(value, set | frozenset):
-            return str(sorted(map(repr, value)))
-        return value.origin if isinstance(value, type) and issubclass(value, Record) else repr(value)
-
-    lines = sorted(f"{name.removeprefix(values[0][0])}={describe(value)}" for name, value in values)
+    lines = sorted(f"{name.removeprefix(values[0][0])}={text_of(value)}" for name, value in values)
     return hashlib.blake2b("\n".join(lines).encode(errors="backslashreplace"), digest_size=16).hexdigest()
 
 
 def _rebuild_subclass(rebuild: Callable[..., Any], cls: Any, arguments: tuple[Any, ...], state: Any) -> Any:
     """A tensor of an unknown subclass is a plain one, or if it wraps others, a record of those."""
-    if not (isinstance(cls, type) and issubclass(cls, Record)):
+    if not is_unloaded_class(cls):
         return torch._tensor._rebuild_from_type_v2(rebuild, cls, arguments, state)
     if rebuild is not torch._utils._rebuild_wrapper_subclass:
         return rebuild(*arguments)

@@ -31,10 +31,6 @@ class NotInPlace(Exception):
     """The values cannot be read as a range of the file's bytes, so the file must be loaded whole."""
 
 
-def describe_forbidden(name: str) -> str:
-    return f"its pickle asks for {name[:200]}, which could run code; only tensors and plain containers are loaded"
-
-
 class FileSlice(io.RawIOBase):
     """A byte range of a file. A distributed checkpoint stores the output of many calls of torch.save in one file."""
 
@@ -207,7 +203,15 @@ _STUBBED_CLASSES = {
 }
 
 
-class _MetadataUnpickler(pickle.Unpickler):
+class _PlainUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        asked = f"{module}.{name}"[:200]
+        raise FileError(
+            f"its pickle asks for {asked}, which could run code; only tensors and plain containers are loaded"
+        )
+
+
+class _MetadataUnpickler(_PlainUnpickler):
     def find_class(self, module: str, name: str) -> Any:
         if name in _STUBBED_CLASSES.get(module, ()):
             return _Stub
@@ -215,17 +219,12 @@ class _MetadataUnpickler(pickle.Unpickler):
             return vars(torch)[name]
         if (module, name) == ("collections", "OrderedDict"):
             return dict
-        raise FileError(describe_forbidden(f"{module}.{name}"))
+        return super().find_class(module, name)
 
 
 def load_metadata(path: Path) -> Any:
     with _bounded_memory(path.stat().st_size), path.open("rb") as file:
         return _MetadataUnpickler(file).load()
-
-
-class _PlainUnpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        raise FileError(describe_forbidden(f"{module}.{name}"))
 
 
 def load_plain(path: Path) -> Any:
