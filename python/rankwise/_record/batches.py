@@ -60,9 +60,8 @@ class Batches:
         self._trace = trace
         self._iterators: Counter[str] = Counter()
         self.position = ""  # As the fact of that name.
-        # What record_epoch takes: for the loader that was read last, and by site for those that were trained on.
-        self._last: tuple[str, str, Any, Any, Any] | None = None
-        self._trained: dict[str, tuple[str, str, Any, Any, Any]] = {}
+        self._last: epochs.Loader | None = None  # The one that was read last.
+        self._trained: dict[str, epochs.Loader] = {}  # By site.
 
     def prepare(self, iterator: Any) -> None:
         """Called before a new iterator makes its fetcher or starts its workers."""
@@ -129,7 +128,7 @@ class Batches:
         drew = generators.advanced() or others.advanced() is not None or iterator._num_workers > 0
         self._record(name, result, iterator, drew)
         place = iterator._rankwise_id, iterator._rankwise_line
-        self._last = *place, iterator._dataset, _source_of_indices(iterator), iterator._sampler_iter
+        self._last = epochs.Loader(*place, iterator._dataset, _source_of_indices(iterator), iterator._sampler_iter)
         if not plan:
             return batch_of(result)
         collate = iterator._collate_fn
@@ -138,10 +137,10 @@ class Batches:
 
     def note_backward(self) -> None:
         if self._last is not None and self._trace.settings.feeds_rules:
-            self._trained.setdefault(site := self._last[0].rpartition("#")[0], self._last)
-            if isinstance(sampler := self._last[3], DistributedSampler) and sampler.shuffle and sampler.epoch == 0:
+            self._trained.setdefault(site := self._last.name.rpartition("#")[0], self._last)
+            if isinstance(sampler := self._last.sampler, DistributedSampler) and sampler.shuffle and sampler.epoch == 0:
                 self._trace.note_fact("fixed_shuffle", site)
 
     def record_epochs(self) -> None:
         for loader in self._trained.values():
-            epochs.record_epoch(self._trace, *loader)
+            epochs.record_epoch(self._trace, loader)

@@ -51,7 +51,8 @@ class KeepsSamples:
         stream = io.BytesIO()
         try:
             # A collate_fn may change the samples, so they are pickled first.
-            _Pickler(stream).dump(samples) if self._pickles else None
+            if self._pickles:
+                _Pickler(stream).dump(samples)
         except Exception:
             stream = io.BytesIO()
         return Collated(self.collate(samples), len(samples), stream.getvalue())
@@ -109,7 +110,8 @@ def joined(own: Any, collate: Collate, plan: dict[str, Any], trace: Trace) -> An
         trace.note_fact("reordered")
     if not has_samples:
         # The dataset makes whole batches, or its samples cannot be kept, so nothing says where they lie in a tensor.
-        trace.note_fact("guessed_join") if len(plan["samples"]) > 1 else None
+        if len(plan["samples"]) > 1:
+            trace.note_fact("guessed_join")
         return _concatenated(own, plan)
     shares = [_samples_in(file, own) for file in plan["samples"]]
     if is_in_turn:

@@ -12,7 +12,7 @@ import random
 import sys
 import time
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils.data import (
@@ -35,6 +35,14 @@ READ_TWICE = 8
 MAX_EPOCH = 1 << 21
 # These give the same set of indices when they are asked again, and call no collective.
 _SAMPLERS = {kind.__iter__ for kind in (DistributedSampler, RandomSampler, SequentialSampler, SubsetRandomSampler)}
+
+
+class Loader(NamedTuple):
+    name: str
+    line: str  # Of the program's own code, where it was first read.
+    dataset: Any
+    sampler: Any
+    batches: Iterator[Any]  # The indices that it has still to give.
 
 
 def _bytes_of(leaf: Any) -> bytes:
@@ -92,12 +100,13 @@ def _scan(dataset: Any, indices: list[int]) -> list[list[int]]:
     return rows if is_repeatable else []
 
 
-def record_epoch(trace: Trace, name: str, line: str, dataset: Any, sampler: Any, batches: Iterator[Any]) -> None:
+def record_epoch(trace: Trace, loader: Loader) -> None:
     """An empty record still tells that the loader was trained on."""
     rows: list[list[int]] = []
     with contextlib.suppress(Exception):
         # A one-rank run may go on after its recording, so its sampler must not be used up.
-        may_use_up = trace.world > 1 and not isinstance(dataset, IterableDataset)
-        rows = _scan(dataset, _indices_of(sampler) or (_rest_of_epoch(batches) if may_use_up else []))
+        may_use_up = trace.world > 1 and not isinstance(loader.dataset, IterableDataset)
+        indices = _indices_of(loader.sampler) or (_rest_of_epoch(loader.batches) if may_use_up else [])
+        rows = _scan(loader.dataset, indices)
     digests = torch.tensor(rows, dtype=torch.int64, device="cpu").view(-1, 2)
-    trace.record_for_rules("epoch", -1, name, -1, line, _recorder.LocalTensor(digests))
+    trace.record_for_rules("epoch", -1, loader.name, -1, loader.line, _recorder.LocalTensor(digests))

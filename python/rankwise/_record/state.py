@@ -96,7 +96,8 @@ class LastingState:
             for module in models.roots(lambda each: self._parameters.name_of(each) is not None):
                 known = self._roots.get(id(module))
                 if known is not None and known.module() is module:
-                    self._record_root(module, known) if is_first else None
+                    if is_first:
+                        self._record_root(module, known)
                 elif (root := self._meet(module)) is not None:
                     self._roots[id(module)] = root
                     self._record_root(module, root)

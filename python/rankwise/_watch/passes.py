@@ -120,8 +120,10 @@ class Passes(threading.local):
         recorder.begin_backward()
         for key, parameter, reference in self._reduced:
             if (holder := reference()) is not None:
-                found = read_gradient(parameter, holder)
-                recorder.add_before(key, *found) if found else recorder.clear_gradient(key)
+                if found := read_gradient(parameter, holder):
+                    recorder.add_before(key, *found)
+                else:
+                    recorder.clear_gradient(key)
         for parameter, tensor, span in self._sources():
             # Megatron's kernels add to main_grad, and give autograd a dummy.
             if key_of(parameter) not in hooked and not hasattr(tensor, "main_grad"):

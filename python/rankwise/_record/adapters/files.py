@@ -57,7 +57,10 @@ def _hook_distributed_save(module: Any, name: str) -> None:
         with session.paused():
             session.saves.begin_distributed()
             result = save(*args, **kwargs)
-            session.saves.note_running(result) if name == "async_save" else session.saves.record_written()
+            if name == "async_save":
+                session.saves.note_running(result)
+            else:
+                session.saves.record_written()
         return result
 
 
