@@ -96,7 +96,8 @@ class LastingState:
             for module in models.roots(lambda each: self._parameters.name_of(each) is not None):
                 known = self._roots.get(id(module))
                 if known is not None and known.module() is module:
-                    self._record_root(module, known) if is_first else None
+                    if is_first:
+                        self._record_root(module, known)
                 elif (root := self._meet(module)) is not None:
                     self._roots[id(module)] = root
                     self._record_root(module, root)
@@ -112,7 +113,7 @@ class LastingState:
         is_called_to_train = name is not None and name[0] in self._trained_models
         if any(self._is_held(p.holder) or (is_called_to_train and p.is_trained) for p in weights):
             return None if name is None else Root(weakref.ref(module), "")
-        label = f"{models.type_of(module)} made at {models.line_that_made(module)}"
+        label = models.label_of(module)
         self._labels[label] += 1
         return Root(weakref.ref(module), label if self._labels[label] == 1 else f"{label} ({self._labels[label]})")
 
