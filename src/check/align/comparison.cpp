@@ -100,14 +100,14 @@ Comparison compare_runs(const Run& reference, const Run& actual) {
     std::ranges::for_each(log.steps,
                           [&](const StepEvent& step) { comparison.steps.try_emplace(step.iteration, step.step); });
   }
-  const auto ran_to_its_end = [](const RankLog& log) { return log.ended && !log.stopped; };
+  comparison.both_ended = finished_iterations(reference) == finished_iterations(actual) &&
+                          std::ranges::all_of(reference.ranks, &RankLog::ran_to_its_end) &&
+                          std::ranges::all_of(actual.ranks, &RankLog::ran_to_its_end);
   const auto calls_later = [&](const RankLog& log) {
     return !log.calls.empty() && log.calls.back().iteration == comparison.iterations;
   };
   comparison.has_later_calls =
-      !comparison.forward_only && finished_iterations(reference) == finished_iterations(actual) &&
-      std::ranges::all_of(reference.ranks, ran_to_its_end) && std::ranges::all_of(actual.ranks, ran_to_its_end) &&
-      std::ranges::any_of(actual.ranks, calls_later);
+      !comparison.forward_only && comparison.both_ended && std::ranges::any_of(actual.ranks, calls_later);
   add_parameter_pairs(comparison);
   if (comparison.forward_only) {
     comparison.iterations =

@@ -24,7 +24,8 @@ struct Comparison {
   int iterations = 0;             ///< The number that both runs finished.
   bool forward_only = false;      ///< One run or both computed no gradients.
   std::vector<TensorPair> pairs;  ///< In order of execution.
-  bool has_later_calls = false;   ///< Both programs ended by themselves, so the calls after the last step count.
+  bool both_ended = false;        ///< Both programs ended by themselves, after as many iterations.
+  bool has_later_calls = false;   ///< They did so after further calls, which count too.
   std::vector<SampleMismatch> sample_mismatches;
   /// In evaluation passes, where some ranks have as many other samples in place of the reference's.
   std::vector<SampleMismatch> evaluation_mismatches;

@@ -51,10 +51,6 @@ class StatePairBuilder {
  public:
   explicit StatePairBuilder(Comparison& comparison)
       : comparison_(comparison), is_resumed_(comparison.reference->fact(facts::kResumed).has_value()) {
-    const auto ran_to_its_end = [](const RankLog& log) { return log.ended && !log.stopped; };
-    has_final_state_ = finished_iterations(*comparison.reference) == finished_iterations(*comparison.actual) &&
-                       std::ranges::all_of(comparison.reference->ranks, ran_to_its_end) &&
-                       std::ranges::all_of(comparison.actual->ranks, ran_to_its_end);
     for (const RankLayout& rank : comparison.layout.ranks) {
       of_ranks_.push_back(histories_of(*rank.log));
       Histories& translated = translated_.emplace_back();
@@ -290,7 +286,7 @@ class StatePairBuilder {
     if (holders.empty() && !is_resumed_) {
       comparison_.unchecked.push_back({state_name(first), "no rank has it with the reference's first values"});
     }
-    for (int iteration = first.iteration + 1; iteration < comparison_.iterations + (has_final_state_ ? 1 : 0);
+    for (int iteration = first.iteration + 1; iteration < comparison_.iterations + (comparison_.both_ended ? 1 : 0);
          ++iteration) {
       std::erase_if(holders,
                     [&](const StateHolder& holder) { return count_steps(*holder.log).iterations < iteration; });
@@ -307,7 +303,6 @@ class StatePairBuilder {
 
   Comparison& comparison_;
   bool is_resumed_;
-  bool has_final_state_ = false;
   std::vector<Histories> of_ranks_;    // By the ranks' own names.
   std::vector<Histories> translated_;  // By the reference's.
   std::map<std::string, std::vector<std::pair<const RecordedTensor*, StateHolder>>> mapped_;

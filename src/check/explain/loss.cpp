@@ -135,7 +135,7 @@ class LossExaminer {
   // One factor on all ranks is the loss's fault if it is none that a right loss has, and a right one would do.
   [[nodiscard]] std::optional<LossFault> wrong_factor(const TensorPair& origin) const {
     const double effect = tensor::best_factor(origin.total);
-    const double groups = std::ranges::max(comparison_.actual->data_groups()) + 1;
+    const double groups = comparison_.actual->count_data_groups();
     for (const auto& [name, parts] : by_output_) {
       const auto& [gradient, part] = parts.front();
       const double own_mean = static_cast<double>(tensor::numel_of(gradient->pair->reference.shape)) /
@@ -235,7 +235,7 @@ class LossExaminer {
 
   // A factor that is computed from a rank's own counts is right on no rank, and largest where it has the fewest terms.
   [[nodiscard]] std::optional<LossFault> by_trend(const std::vector<LossPart>& parts) const {
-    const double groups = std::ranges::max(comparison_.actual->data_groups()) + 1;
+    const double groups = comparison_.actual->count_data_groups();
     const auto [least, most] = std::ranges::minmax(parts, {}, [](const LossPart& each) { return each.part->factor; });
     const auto rows_of = [](const LossPart& each) {
       const RecordedTensor& own = each.part->shard->value.terms.front();
@@ -253,7 +253,7 @@ class LossExaminer {
   }
 
   [[nodiscard]] LossFault by_odd_ranks(const std::vector<LossPart>& parts) const {
-    const double groups = std::ranges::max(comparison_.actual->data_groups()) + 1;
+    const double groups = comparison_.actual->count_data_groups();
     const auto has = [&](double factor) {
       return std::ranges::any_of(parts, [&](const LossPart& each) { return is_near(each.part->factor, factor); });
     };

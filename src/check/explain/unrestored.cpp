@@ -18,12 +18,6 @@ std::vector<std::string> words_of(const RankLog& log, const char* fact) {
   return {std::istream_iterator<std::string>(text), {}};
 }
 
-std::vector<int> all_ranks_of(const Run& run) {
-  std::vector<int> ranks;
-  std::ranges::transform(run.ranks, std::back_inserter(ranks), &RankLog::rank);
-  return ranks;
-}
-
 std::map<int, std::string> inputs_by_iteration(const RankLog& log) {
   std::map<int, std::string> inputs;
   std::ranges::for_each(log.data_inputs(), [&](const TensorEvent* input) { inputs[input->iteration] += input->hash; });
@@ -195,7 +189,7 @@ report::Finding explain_other_samples(const ResumedRuns& runs, int step) {
   }
   const bool is_reshuffled = evidence.empty() && has_loader;
   return {.cause = Cause::kData,
-          .ranks = all_ranks_of(*comparison.actual),
+          .ranks = comparison.actual->rank_numbers(),
           .step = step,
           .phase = Phase::kInput,
           .name = "the position in the data",

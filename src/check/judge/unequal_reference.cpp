@@ -180,7 +180,7 @@ Reason reason_for_samples(const Comparison& comparison, const SampleMismatch& mi
         "give each rank its part",
         comparison.step_of(mismatch.iteration), seen, mismatch.reference_samples);
   }
-  const bool all_repeat = actual.ranks.size() > 1 && std::ranges::max(actual.data_groups()) == 0;
+  const bool all_repeat = actual.ranks.size() > 1 && actual.count_data_groups() == 1;
   if (comparison.reference->fact(facts::kGuessedJoin) && !all_repeat) {
     return "each rank takes its own part of the numbers that it draws, so they cannot be joined; draw for the global "
            "batch from a generator that is seeded alike on every rank, and give each rank its part";

@@ -1,4 +1,4 @@
-#include <algorithm>
+#include <utility>
 
 #include "check/align/tuning.hpp"
 #include "check/rules/ranks.hpp"
@@ -10,14 +10,13 @@ namespace {
 
 report::Finding repeated_order(const Run& run, const RankLog& log, int iteration, std::string name,
                                const char* advice) {
-  report::Finding warning{.cause = Cause::kData,
-                          .step = log.step_of(iteration),
-                          .phase = Phase::kInput,
-                          .name = std::move(name),
-                          .summary = "it shuffles, but an epoch has the order of the last",
-                          .details = {{"advice", advice}}};
-  std::ranges::transform(run.ranks, std::back_inserter(warning.ranks), &RankLog::rank);
-  return warning;
+  return {.cause = Cause::kData,
+          .ranks = run.rank_numbers(),
+          .step = log.step_of(iteration),
+          .phase = Phase::kInput,
+          .name = std::move(name),
+          .summary = "it shuffles, but an epoch has the order of the last",
+          .details = {{"advice", advice}}};
 }
 
 std::optional<report::Finding> find_in_loaders(const Run& run, const RankLog& log) {

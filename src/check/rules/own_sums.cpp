@@ -224,7 +224,7 @@ std::optional<report::Finding> find_other_multiple(const Run& run, const std::ve
     return fit.gradient.event->iteration == 0 && !fit.is_clipped && fit.multiple != 0 && !is_near(fit.multiple, common);
   };
   const double usual_alone = usual_multiple(alone);
-  if (std::ranges::max(run.data_groups()) + 1 != run.world ||
+  if (run.count_data_groups() != run.world ||
       std::ranges::any_of(alone, [&](const Fit& fit) { return is_odd(fit, usual_alone); })) {
     return std::nullopt;
   }
@@ -300,7 +300,7 @@ void check_gradient_scale(const Run& run, const Run& repeated, RuleResults& resu
     return;
   }
   const double factor = product / expected2 * multiples;
-  const double groups = std::ranges::max(run.data_groups()) + 1;
+  const double groups = run.count_data_groups();
   if (groups > 1 && (is_near(factor, groups) || is_near(factor, 1 / groups))) {
     results.warnings.push_back(finding_of(
         fits.front(), Cause::kScale,

@@ -11,7 +11,7 @@ namespace rankwise::check {
 std::vector<report::Finding> find_unequal_state(const Run& run, Role role) {
   std::vector<report::Finding> found;
   // Other ranks may have other layers or experts under one name.
-  if (!run.fact(facts::kDataParallel) || std::ranges::max(run.data_groups()) + 1 != run.world || is_pipeline(run)) {
+  if (!run.fact(facts::kDataParallel) || run.count_data_groups() != run.world || is_pipeline(run)) {
     return found;
   }
   const RankLog& first = run.ranks.front();

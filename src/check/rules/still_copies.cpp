@@ -141,8 +141,7 @@ int steps_to_see_copies_move(const Run& run) {
 void check_copies_move(const Run& longest, const Run& run, RuleResults& results) {
   for_each_still_copy(longest, run, [&](const ModelCopy& copy, const char* why) {
     const int steps = count_steps(*copy.log).steps;
-    const bool has_ended = copy.log->ended && !copy.log->stopped;
-    if (steps < 3 || !(has_ended || copy.is_read)) {
+    if (steps < 3 || !(copy.log->ran_to_its_end() || copy.is_read)) {
       results.unchecked.push_back(
           {copy.first->slot.empty() ? copy.first->name : copy.first->slot,
            fmt::format("this copy kept its first values for {} steps; --steps all follows it further", steps)});

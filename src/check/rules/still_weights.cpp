@@ -75,9 +75,8 @@ bool has_seen_full_steps(const RankLog& log) {
     return step.learning_rates.empty() ? 0 : std::ranges::max(step.learning_rates);
   };
   const int steps = count_steps(log).steps;
-  return (log.ended && !log.stopped && steps > 1) ||
-         (steps >= tuning::kMaxSteps && highest(log.steps.back()) > 0 &&
-          highest(log.steps.back()) <= highest(log.steps[log.steps.size() / 2]));
+  return (log.ran_to_its_end() && steps > 1) || (steps >= tuning::kMaxSteps && highest(log.steps.back()) > 0 &&
+                                                 highest(log.steps.back()) <= highest(log.steps[log.steps.size() / 2]));
 }
 
 // A fixed network, such as that of a perceptual loss, may have been left with gradients.

@@ -8,6 +8,7 @@
 
 #include "base/error.hpp"
 #include "base/json_lines.hpp"
+#include "check/trace/facts.hpp"
 #include "check/trace/sketch_file.hpp"
 #include "check/trace/writer.hpp"
 
@@ -159,6 +160,12 @@ const RankLog* Run::rank(int number) const {
   return found == ranks.end() ? nullptr : &*found;
 }
 
+std::vector<int> Run::rank_numbers() const {
+  std::vector<int> numbers;
+  std::ranges::transform(ranks, std::back_inserter(numbers), &RankLog::rank);
+  return numbers;
+}
+
 std::optional<std::string> Run::fact(const std::string& name) const {
   for (const RankLog& log : ranks) {
     if (const auto found = log.facts.find(name); found != log.facts.end()) {
@@ -170,7 +177,7 @@ std::optional<std::string> Run::fact(const std::string& name) const {
 
 bool Run::seeds_differ() const {
   return std::ranges::any_of(
-      ranks, [&](const RankLog& log) { return log.detail_of("seed") != ranks.front().detail_of("seed"); });
+      ranks, [&](const RankLog& log) { return log.detail_of(facts::kSeed) != ranks.front().detail_of(facts::kSeed); });
 }
 
 std::vector<int> Run::data_groups() const {
@@ -184,6 +191,8 @@ std::vector<int> Run::data_groups() const {
   }
   return groups;
 }
+
+int Run::count_data_groups() const { return std::ranges::max(data_groups()) + 1; }
 
 RankLog read_log(const fs::path& file) {
   RankLog log;

@@ -41,6 +41,7 @@ struct RankLog {
   [[nodiscard]] std::string detail_of(const std::string& fact) const;
   /// The step that `iteration` belongs to, or that follows the last.
   [[nodiscard]] int step_of(int iteration) const;
+  [[nodiscard]] bool ran_to_its_end() const { return ended && !stopped; }
 };
 
 /// The ranks of one process group, and their tensors.
@@ -65,6 +66,7 @@ struct Run {
   [[nodiscard]] tensor::Tensor open(const TensorEvent& event) const;
   [[nodiscard]] StoredValues values(const TensorEvent& event) const;
   [[nodiscard]] const RankLog* rank(int number) const;
+  [[nodiscard]] std::vector<int> rank_numbers() const;
 
   /// The detail of a fact, from the lowest rank that noted it.
   [[nodiscard]] std::optional<std::string> fact(const std::string& name) const;
@@ -75,6 +77,7 @@ struct Run {
   /// For each of `ranks`, the number of its data group: ranks whose loaders, or else whose models, got the same data.
   /// Groups are numbered from 0 in the order of their first ranks.
   [[nodiscard]] std::vector<int> data_groups() const;
+  [[nodiscard]] int count_data_groups() const;
 };
 
 /// Throws Error for a malformed event. Skips events of an unknown kind, and keeps tensors of an unknown role.
