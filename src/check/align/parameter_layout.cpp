@@ -10,16 +10,6 @@
 namespace rankwise::check {
 namespace {
 
-std::vector<RecordedTensor> initial_values(const Run& run, const RankLog& log) {
-  std::vector<RecordedTensor> sources;
-  for (const TensorEvent& event : log.tensors) {
-    if (event.role == Role::kInitial) {
-      sources.push_back({.run = &run, .log = &log, .event = &event});
-    }
-  }
-  return sources;
-}
-
 bool same_place(const TensorEvent& first, const TensorEvent& second) {
   return first.key == second.key && first.shape == second.shape && whole_shape(first) == whole_shape(second) &&
          first.placement.has_value() == second.placement.has_value() &&
@@ -27,32 +17,20 @@ bool same_place(const TensorEvent& first, const TensorEvent& second) {
 }
 
 bool have_one_layout(const Run& reference, const Run& actual) {
-  return std::ranges::equal(reference.ranks, actual.ranks, [&](const RankLog& first, const RankLog& second) {
+  return std::ranges::equal(reference.ranks, actual.ranks, [](const RankLog& first, const RankLog& second) {
     return first.rank == second.rank &&
-           std::ranges::equal(
-               initial_values(reference, first), initial_values(actual, second),
-               [](const RecordedTensor& a, const RecordedTensor& b) { return same_place(*a.event, *b.event); });
+           std::ranges::equal(first.with_role(Role::kInitial), second.with_role(Role::kInitial),
+                              [](const TensorEvent* a, const TensorEvent* b) { return same_place(*a, *b); });
   });
 }
 
-// Two ranks' shards of a constant have equal values, so copies are told from shards by all of a module's parameters.
 std::vector<RecordedTensor> distinct_parameters(const Run& reference, bool keep_copies) {
   std::vector<RecordedTensor> distinct;
   std::set<std::string> seen;
   for (const RankLog& log : reference.ranks) {
-    const std::vector<RecordedTensor> sources = initial_values(reference, log);
-    std::map<ModulePath, std::string> contents;
-    for (const RecordedTensor& source : sources) {
-      std::string& content = contents[parent_of(path_of(*source.event))];
-      content += source.event->hash;
-      for (const auto& ranges : source.event->placement.value_or(Placement{}).held) {
-        content += fmt::format("@{}", ranges.empty() ? -1 : ranges.front().start);
-      }
-    }
-    for (const RecordedTensor& source : sources) {
-      const bool is_new = seen.insert(source.event->key + contents[parent_of(path_of(*source.event))]).second;
-      if ((is_new || keep_copies) && tensor::numel_of(source.event->shape) > 0) {
-        distinct.push_back(source);
+    for (const auto& [event, key] : with_copy_keys(log)) {
+      if ((seen.insert(key).second || keep_copies) && tensor::numel_of(event->shape) > 0) {
+        distinct.push_back({.run = &reference, .log = &log, .event = event});
       }
     }
   }
@@ -386,12 +364,35 @@ class ParameterMatcher {
 
 }  // namespace
 
+std::vector<std::pair<const TensorEvent*, std::string>> with_copy_keys(const RankLog& log) {
+  const std::vector<const TensorEvent*> weights = log.with_role(Role::kInitial);
+  std::map<ModulePath, std::string> contents;
+  for (const TensorEvent* event : weights) {
+    std::string& content = contents[parent_of(path_of(*event))];
+    content += event->hash;
+    for (const auto& ranges : event->placement.value_or(Placement{}).held) {
+      content += fmt::format("@{}", ranges.empty() ? -1 : ranges.front().start);
+    }
+  }
+  std::vector<std::pair<const TensorEvent*, std::string>> keyed;
+  keyed.reserve(weights.size());
+  for (const TensorEvent* event : weights) {
+    keyed.emplace_back(event, event->key + contents[parent_of(path_of(*event))]);
+  }
+  return keyed;
+}
+
 const TensorEvent* parameter_event(const RecordedTensor& initial, Role role, int iteration, bool unclipped) {
   const auto find = [&](std::string_view kind) {
     return initial.log->find(fmt::format("{}/{}/{}/{}", iteration, kind, initial.event->model, initial.event->name));
   };
   const TensorEvent* earlier = unclipped ? find("unclipped") : nullptr;
   return earlier != nullptr ? earlier : find(role.name());
+}
+
+bool has_held_gradient(const RecordedTensor& initial, int iteration) {
+  const TensorEvent* gradient = parameter_event(initial, Role::kGradient, iteration);
+  return gradient != nullptr && gradient->held && !gradient->hash.empty();
 }
 
 const TensorEvent& weights_at(const RecordedTensor& initial, int iteration) {
@@ -409,8 +410,8 @@ ParameterLayout infer_layout(const Run& reference, const Run& actual) {
   layout.reference = distinct_parameters(reference, layout.paired);
   for (const RankLog& log : actual.ranks) {
     RankLayout& rank = layout.ranks.emplace_back(RankLayout{.log = &log});
-    for (const RecordedTensor& source : initial_values(actual, log)) {
-      rank.parameters.push_back({.initial = source});
+    for (const TensorEvent* event : log.with_role(Role::kInitial)) {
+      rank.parameters.push_back({.initial = {&actual, &log, event}});
     }
   }
   ParameterMatcher(layout).match_all();

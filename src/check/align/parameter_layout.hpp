@@ -39,9 +39,16 @@ struct ParameterLayout {
 
 ParameterLayout infer_layout(const Run& reference, const Run& actual);
 
+/// A rank's initial weights, each with a text that is equal for its copies on other ranks. Two ranks' shards of a
+/// constant have equal values, so the text covers all parameters of the weight's module.
+std::vector<std::pair<const TensorEvent*, std::string>> with_copy_keys(const RankLog& log);
+
 /// The event of `role` in `iteration` for the parameter whose initial value is `initial`. With `unclipped`, the
 /// gradient before clipping, which is the gradient itself if nothing was clipped.
 const TensorEvent* parameter_event(const RecordedTensor& initial, Role role, int iteration, bool unclipped = false);
+
+/// Whether the optimizer that steps in `iteration` holds the parameter, and has a gradient for it.
+bool has_held_gradient(const RecordedTensor& initial, int iteration);
 
 /// The last weights that were recorded up to the end of `iteration`.
 const TensorEvent& weights_at(const RecordedTensor& initial, int iteration);

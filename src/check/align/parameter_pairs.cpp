@@ -368,14 +368,10 @@ class ParameterPairBuilder {
     pair.is_restarted = restarted != nullptr;
     pair.previous = value_of(source, pair.is_restarted ? restarted : &weights_at(source, iteration - 1));
     pair.is_copy = is_copy;
-    const auto has_gradient_now = [&](const RecordedTensor& initial) {
-      const TensorEvent* gradient = parameter_event(initial, Role::kGradient, iteration);
-      return gradient != nullptr && gradient->held && !gradient->hash.empty();
-    };
-    pair.is_unused_in_reference =
-        !has_gradient_now(source) && std::ranges::any_of(mapped_[index], [&](const MappedParameter& mapped) {
-          return has_gradient_now(mapped.parameter->initial);
-        });
+    pair.is_unused_in_reference = !has_held_gradient(source, iteration) &&
+                                  std::ranges::any_of(mapped_[index], [&](const MappedParameter& mapped) {
+                                    return has_held_gradient(mapped.parameter->initial, iteration);
+                                  });
     add_shards(pair, index, reference, !is_last || !comparison_.actual->ranks.front().stopped,
                [&](const RecordedTensor& actual) { return &weights_at(actual, iteration); });
     if (is_copy && pair.shards.empty()) {

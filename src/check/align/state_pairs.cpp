@@ -192,17 +192,13 @@ class StatePairBuilder {
 
   void add_optimizer_state(const RankLog& log, const History& history) {
     const TensorEvent& first = *history.events.front();
-    const auto is_stepped = [](const RankLog& owner, const TensorEvent& weight, int iteration) {
-      const TensorEvent* gradient = parameter_event({nullptr, &owner, &weight}, Role::kGradient, iteration);
-      return gradient != nullptr && gradient->held && !gradient->hash.empty();
-    };
     const std::vector<StateHolder> all = holders_by_weight(log, first);
     for (int iteration = first.iteration; iteration < comparison_.iterations; ++iteration) {
       std::vector<StateHolder> holders;
       std::ranges::copy_if(all, std::back_inserter(holders), [&](const StateHolder& holder) {
-        return is_stepped(*holder.log, *holder.parameter, iteration);
+        return has_held_gradient({comparison_.actual, holder.log, holder.parameter}, iteration);
       });
-      if (is_stepped(log, first, iteration) && (iteration > 0 || is_resumed_)) {
+      if (has_held_gradient({comparison_.reference, &log, &first}, iteration) && (iteration > 0 || is_resumed_)) {
         add_pair(pair_at(log, history, iteration, holders));
       }
     }

@@ -17,26 +17,17 @@ struct Copies {
   bool is_certain = false;  ///< They are not just shards or experts that were drawn from one seed.
 };
 
-// Ranks have copies of a parameter if its whole module starts out equal on them: two shards of zeros are equal too.
 std::vector<Copies> find_copies(const Run& run, const Run* alone) {
   const std::vector<int> data_groups = run.data_groups();
   const bool has_stages = is_pipeline(run);
   std::map<std::string, size_t> numbers;
   std::vector<Copies> all;
   for (const RankLog& log : run.ranks) {
-    const std::vector<const TensorEvent*> parameters = log.with_role(Role::kInitial);
-    std::map<ModulePath, std::string> contents;
-    for (const TensorEvent* event : parameters) {
-      std::string& content = contents[parent_of(path_of(*event))];
-      content += event->hash;
-      for (const auto& ranges : event->placement.value_or(Placement{}).held) {
-        content += fmt::format("@{}", ranges.empty() ? -1 : ranges.front().start);
-      }
-    }
+    const auto parameters = with_copy_keys(log);
     const RankLog* single = alone == nullptr ? nullptr : alone->ranks.data();
     const bool is_whole_model = single != nullptr && single->with_role(Role::kInitial).size() == parameters.size();
-    for (const TensorEvent* event : parameters) {
-      const auto [place, is_new] = numbers.try_emplace(event->key + contents[parent_of(path_of(*event))], all.size());
+    for (const auto& [event, key] : parameters) {
+      const auto [place, is_new] = numbers.try_emplace(key, all.size());
       // A wrapper may hold experts or a head of which each rank has its own part. One process then has more of them.
       const bool is_wrapped = log.facts.contains(facts::kDataParallel);
       const TensorEvent* whole = is_whole_model ? single->find(event->key) : nullptr;
