@@ -36,6 +36,11 @@ double ratio_to(double value, double limit) {
   return limit > 0 ? value / limit : HUGE_VAL;
 }
 
+double upper_median(std::vector<double> values) {
+  std::ranges::sort(values);
+  return values.empty() ? 0 : values[values.size() / 2];
+}
+
 std::optional<RecordedTensor> RecordedTensor::find_in(const Run& other, int rank) const {
   const RankLog* other_log = other.rank(rank);
   const TensorEvent* found = other_log == nullptr ? nullptr : other_log->find(event->key);

@@ -18,6 +18,9 @@ using report::Verdict;
 /// `value` over `limit`, where 0 / 0 is 0.
 double ratio_to(double value, double limit);
 
+/// The middle value, or the larger of the two. Zero if there are no values.
+double upper_median(std::vector<double> values);
+
 /// One tensor in a trace. The run must outlive it.
 struct RecordedTensor {
   const Run* run = nullptr;

@@ -56,6 +56,11 @@ TermCounts count_terms(const RecordedTensor& output, const RankLog& log) {
   return counts;
 }
 
+TermCounts count_terms(const OutputGradient::Part& part) {
+  const RecordedTensor& output = part.shard->value.terms.front();
+  return count_terms(output, *output.run->rank(part.rank));
+}
+
 std::string describe_shares(const LossPart& first, const std::string& of_first, const LossPart& second,
                             const std::string& of_second) {
   return first.part->rank == second.part->rank
@@ -86,7 +91,7 @@ class LossExaminer {
         last_.push_back(&gradient);
         for (const OutputGradient::Part& part : gradient.parts) {
           if (part.factor != 0) {
-            by_output_[{gradient.pair->model, gradient.pair->name, gradient.pair->slot}].push_back({&gradient, &part});
+            by_output_[name_of(gradient)].push_back({&gradient, &part});
           }
         }
       }
@@ -190,9 +195,8 @@ class LossExaminer {
   [[nodiscard]] std::optional<LossFault> by_counts(const std::vector<LossPart>& parts) const {
     std::map<const OutputGradient::Part*, std::pair<TermCounts, TermCounts>> counts;
     for (const auto& [gradient, part] : parts) {
-      const RecordedTensor& own = part->shard->value.terms.front();
       const RecordedTensor& whole = gradient->pair->reference.terms.front();
-      counts[part] = {count_terms(own, *own.run->rank(part->rank)), count_terms(whole, *whole.log)};
+      counts[part] = {count_terms(*part), count_terms(whole, *whole.log)};
     }
     for (const auto unit : {&TermCounts::rows, &TermCounts::elements}) {
       const auto count_of = [&](const LossPart& each) { return counts[each.part].first.*unit; };
@@ -237,10 +241,7 @@ class LossExaminer {
   [[nodiscard]] std::optional<LossFault> by_trend(const std::vector<LossPart>& parts) const {
     const double groups = comparison_.actual->count_data_groups();
     const auto [least, most] = std::ranges::minmax(parts, {}, [](const LossPart& each) { return each.part->factor; });
-    const auto rows_of = [](const LossPart& each) {
-      const RecordedTensor& own = each.part->shard->value.terms.front();
-      return count_terms(own, *own.run->rank(each.part->rank)).rows;
-    };
+    const auto rows_of = [](const LossPart& each) { return count_terms(*each.part).rows; };
     if (is_near(least.part->factor, groups) || is_near(most.part->factor, groups) || least.part->factor > groups ||
         most.part->factor < groups || rows_of(most) >= rows_of(least)) {
       return std::nullopt;

@@ -100,10 +100,12 @@ std::vector<int> OutputGradient::wrong_ranks() const {
 
 double OutputGradient::usual_factor() const {
   std::vector<double> factors;
-  std::ranges::for_each(
-      parts, [&](const Part& part) { factors.insert(factors.end(), part.factor == 0 ? 0 : 1, part.factor); });
-  std::ranges::sort(factors);
-  return factors.empty() ? 0 : factors[factors.size() / 2];
+  for (const Part& part : parts) {
+    if (part.factor != 0) {
+      factors.push_back(part.factor);
+    }
+  }
+  return upper_median(factors);
 }
 
 std::vector<OutputGradient> output_gradients_of(const Comparison& comparison, int iteration) {

@@ -99,9 +99,7 @@ Sensitivity sensitivity_of(const std::vector<JudgedPair>& all) {
   if (top_level.empty()) {
     return {};
   }
-  std::vector<double>& chosen = top_level.rbegin()->second;
-  std::ranges::sort(chosen);
-  Sensitivity sensitivity{.typical = chosen[chosen.size() / 2], .largest = 0, .outliers = {}};
+  Sensitivity sensitivity{.typical = upper_median(top_level.rbegin()->second), .largest = 0, .outliers = {}};
   const double bound =
       std::min(*sensitivity.typical * tuning::kOutlyingLimit, std::max(*sensitivity.typical, tuning::kMaxSensitivity));
   std::map<Phase, double> worst;

@@ -15,6 +15,16 @@ struct JudgedPair {
   bool is_partial = false;  ///< The ranks' copies are wrong one by one, and their sum or mean is right.
 
   [[nodiscard]] bool is_wrong() const { return ratio > 1; }
+  /// The ranks that have a shard which is over the limit of the whole tensor.
+  [[nodiscard]] std::set<int> ranks_over_limit() const {
+    std::set<int> ranks;
+    for (const Shard& shard : pair->shards) {
+      if (limit.ratio(shard.distance) > 1) {
+        ranks.insert(shard.ranks.begin(), shard.ranks.end());
+      }
+    }
+    return ranks;
+  }
   /// Whether two ranks' copies of the same elements are known to differ by more than the limit.
   [[nodiscard]] bool copies_disagree() const {
     for (const Shards& copies : pair->copies()) {

@@ -53,8 +53,7 @@ JudgedPairs origins_among(const JudgedPairs& iteration, bool unclipped) {
     return wrong;
   }
   // Clipping by a norm that one wrong gradient has changed scales all the others by one factor.
-  std::ranges::sort(factors);
-  const double common = factors[factors.size() / 2];
+  const double common = upper_median(factors);
   JudgedPairs own = wrong;
   std::erase_if(own, [&](const JudgedPair* judged) {
     const tensor::Distance& total = judged->pair->total;

@@ -114,19 +114,11 @@ class StateJudge {
   // A buffer may be a rank's own from the start, as a shard's offset is. It is blamed for a wrong first output of its
   // module, if that is wrong on just its ranks.
   [[nodiscard]] const char* excuse_constant(const JudgedPair& judged) const {
-    const auto wrong_ranks = [](const JudgedPair& each) {
-      std::set<int> ranks;
-      for (const Shard& shard : each.pair->shards) {
-        ranks.insert(shard.ranks.begin(),
-                     each.limit.ratio(shard.distance) > 1 ? shard.ranks.end() : shard.ranks.begin());
-      }
-      return ranks;
-    };
     const TensorPair* origin = context_.origin == nullptr ? nullptr : context_.origin->pair;
     const bool explains = origin != nullptr && origin->phase == Phase::kForward && origin->iteration == 0 &&
                           origin->model == judged.pair->model &&
                           is_inside(origin->name, parent_of({0, judged.pair->name}).second) &&
-                          wrong_ranks(*context_.origin) == wrong_ranks(judged);
+                          context_.origin->ranks_over_limit() == judged.ranks_over_limit();
     return explains ? nullptr : "it differs from the start, so it is taken for each rank's own";
   }
 

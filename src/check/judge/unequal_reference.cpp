@@ -54,7 +54,7 @@ std::vector<std::string> generator_states(const RankLog& log, int iteration) {
 
 // Draws up to `iteration` that the reference has not been given. They explain nothing if one of `wrong_ranks` has made
 // the same as the reference.
-Reason reason_for_own_draws(const Comparison& comparison, int iteration, const std::vector<int>& wrong_ranks = {}) {
+Reason reason_for_own_draws(const Comparison& comparison, int iteration, const std::set<int>& wrong_ranks = {}) {
   if (const auto first = comparison.reference->fact(facts::kOwnDraws);
       first && base::leading_integer(*first) <= iteration) {
     return fmt::format(
@@ -79,12 +79,7 @@ Reason reason_for_own_draws(const Comparison& comparison, const JudgedPair& firs
       tensor::find_factor(pair.total, first.limit.whole)) {
     return std::nullopt;
   }
-  std::vector<int> wrong_ranks;
-  for (const Shard& shard : pair.shards) {
-    if (pair.phase == Phase::kForward && first.limit.ratio(shard.distance) > 1) {
-      std::ranges::copy(shard.ranks, std::back_inserter(wrong_ranks));
-    }
-  }
+  const std::set<int> wrong_ranks = pair.phase == Phase::kForward ? first.ranks_over_limit() : std::set<int>{};
   return reason_for_own_draws(comparison, pair.iteration, wrong_ranks);
 }
 

@@ -7,6 +7,10 @@
 namespace rankwise::check {
 namespace {
 
+double margin_for(tensor::DType precision, double elements) {
+  return tuning::margin(precision) * std::max(1.0, std::sqrt(tuning::kMinElementsForMargin / elements));
+}
+
 // The median root mean square of the gradients, by iteration and by whether they are from before clipping.
 std::map<std::pair<int, bool>, double> typical_gradients(const Comparison& comparison) {
   std::map<std::pair<int, bool>, std::vector<double>> sizes;
@@ -17,9 +21,8 @@ std::map<std::pair<int, bool>, double> typical_gradients(const Comparison& compa
     }
   }
   std::map<std::pair<int, bool>, double> typical;
-  for (auto& [iteration, list] : sizes) {
-    std::ranges::sort(list);
-    typical[iteration] = list[list.size() / 2];
+  for (const auto& [iteration, list] : sizes) {
+    typical[iteration] = upper_median(list);
   }
   return typical;
 }
@@ -126,7 +129,7 @@ std::vector<Limit> limits_of(const Comparison& comparison, const Noise& noise) {
       continue;
     }
     const auto count = static_cast<double>(pair.total.count);
-    const double margin = tuning::margin(precision) * std::max(1.0, std::sqrt(tuning::kMinElementsForMargin / count));
+    const double margin = margin_for(precision, count);
     const bool is_weight = pair.phase == Phase::kInit || pair.phase == Phase::kUpdate;
     const double floor = unit * (is_weight ? tuning::kWeightFloor : tuning::margin(pair.reference.dtype()) / 2);
     limit.noise = measured->whole;
@@ -166,7 +169,7 @@ std::vector<Limit> limits_of_state(const Comparison& comparison, const Noise& no
     const double norm = std::sqrt(pair.total.expected2);
     const std::optional<Noise::Size> measured = pair.iteration < 0 ? Noise::Size{} : noise.of(pair.reference);
     const auto count = static_cast<double>(pair.total.count);
-    const double margin = tuning::margin(precision) * std::max(1.0, std::sqrt(tuning::kMinElementsForMargin / count));
+    const double margin = margin_for(precision, count);
     const double inherited =
         std::max({of_weights[pair.reference.shape], of_masters,
                   pair.state_role() == Role::kOptimizerState ? of_gradients[{pair.model, pair.name}] : 0});

@@ -192,8 +192,7 @@ double usual_multiple(const std::vector<Fit>& fits) {
       multiples.push_back(fit.multiple);
     }
   }
-  std::ranges::sort(multiples);
-  return multiples.empty() ? 0 : multiples[multiples.size() / 2];
+  return upper_median(multiples);
 }
 
 bool is_near(double value, double target) { return std::abs((value / target) - 1) < tuning::kNearFactor; }

@@ -56,13 +56,13 @@ std::set<ModulePath> with_real_gradients(const Run& run) {
       }
     }
   }
-  std::vector<double> sorted;
-  std::ranges::for_each(sizes, [&](const auto& entry) { sorted.push_back(entry.second); });
-  std::ranges::sort(sorted);
+  std::vector<double> all;
+  std::ranges::for_each(sizes, [&](const auto& entry) { all.push_back(entry.second); });
+  const double typical = upper_median(all);
   const double share = std::max(tuning::kNegligibleGradient, 4 * tensor::unit_roundoff(precision_of(run)));
   std::set<ModulePath> paths;
   for (const auto& [path, size] : sizes) {
-    if (size > share * sorted[sorted.size() / 2]) {
+    if (size > share * typical) {
       paths.insert(path);
     }
   }
