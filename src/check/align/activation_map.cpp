@@ -234,7 +234,8 @@ std::optional<ActivationMap> align_activation(const RecordedTensor& actual, cons
     for (size_t dim = 0; dim < shape.size(); ++dim) {
       maps[dim] = form->has_dim(dim) ? map->maps[form->place_of(dim)] : IndexMap{};
     }
-    map->spans = spans_of(shape, whole, map->maps = std::move(maps));
+    map->spans = spans_of(shape, whole, maps);
+    map->maps = std::move(maps);
   }
   return map;
 }

@@ -67,18 +67,20 @@ class SavedPairBuilder {
  private:
   // Files pair up by the line that saved them, since their names may hold the rank, the time or the loss.
   [[nodiscard]] std::vector<const SavedEntries*> counterparts_of(const SavedEntries& file) const {
-    const auto is_from_same_line = [&](const SavedEntries& other) {
-      return other.first->origin == file.first->origin && other.turn == file.turn;
-    };
     const auto has_same_name = [&](const SavedEntries& other) {
       return owner_of_state(*other.first) == owner_of_state(*file.first) && !file.first->slot.empty();
     };
     std::vector<const SavedEntries*> by_line;
     std::vector<const SavedEntries*> by_name;
     for (const SavedEntries& other : of_ranks_) {
-      if (other.finished() == file.finished() && (!comparison_.layout.paired || other.log->rank == file.log->rank)) {
-        by_line.insert(by_line.end(), is_from_same_line(other) ? 1 : 0, &other);
-        by_name.insert(by_name.end(), has_same_name(other) ? 1 : 0, &other);
+      if (other.finished() != file.finished() || (comparison_.layout.paired && other.log->rank != file.log->rank)) {
+        continue;
+      }
+      if (other.first->origin == file.first->origin && other.turn == file.turn) {
+        by_line.push_back(&other);
+      }
+      if (has_same_name(other)) {
+        by_name.push_back(&other);
       }
     }
     return !by_line.empty() && has_same_name(*by_line.front()) ? by_line : (by_name.empty() ? by_line : by_name);

@@ -148,7 +148,10 @@ std::optional<ShardMap> ShardFinder::by_chunk(const LocalParameter& parameter, s
       mapping.guessed = similarity <= tuning::kMinGradientCosine;
       const double score =
           mapping.guessed ? static_cast<double>(chunk == parameter.initial.log->rank % count) : 1 + similarity;
-      best = score > std::exchange(best_score, std::max(score, best_score)) ? std::move(mapping) : best;
+      if (score > best_score) {
+        best_score = score;
+        best = std::move(mapping);
+      }
     }
   }
   if (equal_chunks == 1) {

@@ -112,7 +112,9 @@ class StatePairBuilder {
     std::vector<const History*> alike;
     for (auto other = histories.lower_bound({state.role, path_of(state), ""});
          other != histories.end() && std::get<1>(other->first) == path_of(state); ++other) {
-      alike.insert(alike.end(), class_in(std::get<2>(other->first)) == class_in(state.slot) ? 1 : 0, &other->second);
+      if (class_in(std::get<2>(other->first)) == class_in(state.slot)) {
+        alike.push_back(&other->second);
+      }
     }
     return alike.size() == 1 ? alike.front() : nullptr;
   }
@@ -226,7 +228,9 @@ class StatePairBuilder {
   static void drop_idle_holders(std::vector<StateHolder>& holders) {
     std::set<std::string> updated;
     for (const StateHolder& holder : holders) {
-      updated.insert(holder.history.events.size() > 1 ? holder.history.events.front()->hash : "");
+      if (holder.history.events.size() > 1) {
+        updated.insert(holder.history.events.front()->hash);
+      }
     }
     std::erase_if(holders, [&](const StateHolder& holder) {
       const TensorEvent& first = *holder.history.events.front();

@@ -61,15 +61,16 @@ class BackwardPath {
 
   [[nodiscard]] std::string describe(size_t index) const {
     const OutputGradient& wrong = gradients_[index];
-    const std::string how =
-        wrong.is_partial              ? "only each rank's own share, so a sum over the ranks is missing between them"
-        : wrong.wrong_ranks().empty() ? fmt::format("{:.3g} times too large", wrong.usual_factor() / factors_[index])
-                                      : "wrong";
+    const double factor = wrong.usual_factor() / factors_[index];
+    std::string how = fmt::format("{:.3g} times too large", factor);
+    if (wrong.is_partial) {
+      how = "only each rank's own share, so a sum over the ranks is missing between them";
+    } else if (!wrong.wrong_ranks().empty() || std::abs(factor - 1) <= tolerance_) {
+      how = "wrong";
+    }
     return fmt::format("the gradient is right at the output of {}, and at the output of {} it is {}",
                        gradients_[std::ranges::min(wrong.downstream)].pair->display_name(), wrong.pair->display_name(),
-                       wrong.wrong_ranks().empty() && std::abs(wrong.usual_factor() / factors_[index] - 1) <= tolerance_
-                           ? "wrong"
-                           : how);
+                       how);
   }
 
  private:

@@ -189,7 +189,9 @@ Findings describe(const Comparison& comparison, const Origins& /*origins*/, cons
     const bool is_right =
         judged.limit.ratio(shard.distance) <= 1 && tensor::size_of(precision_of(*comparison.reference)) > 2;
     is_any_right |= is_right;
-    ranks.insert(shard.ranks.begin(), is_right ? shard.ranks.begin() : shard.ranks.end());
+    if (!is_right) {
+      ranks.insert(shard.ranks.begin(), shard.ranks.end());
+    }
   }
   Explanation cause{
       .cause = is_any_right ? Cause::kReplicas : (is_count ? Cause::kScale : Cause::kValues),

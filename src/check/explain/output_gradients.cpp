@@ -75,12 +75,14 @@ void link_downstream(const Comparison& comparison, int iteration, const std::mul
         bool has_later_output = false;
         const auto [first, last] = by_call.equal_range({start.first, consumer->second});
         for (auto output = first; output != last; ++output) {
-          has_later_output |= output->second > index;
-          gradients[index].downstream.insert(gradients[index].downstream.end(), output->second > index ? 1 : 0,
-                                             output->second);
+          if (output->second > index) {
+            has_later_output = true;
+            gradients[index].downstream.push_back(output->second);
+          }
         }
-        pending.insert(pending.end(), !has_later_output && seen.insert(consumer->second).second ? 1 : 0,
-                       consumer->second);
+        if (!has_later_output && seen.insert(consumer->second).second) {
+          pending.push_back(consumer->second);
+        }
       }
     }
   }

@@ -62,7 +62,9 @@ class StateJudge {
       const bool is_early = is_first && pair.iteration < context_.fault_iteration.value_or(pair.iteration + 1);
       if (const char* why = excuse(judged, is_early)) {
         result_.excused[&judged] = why;
-        own_buffers_.insert(pair.state_role() == Role::kBuffer ? pair.name : "");
+        if (pair.state_role() == Role::kBuffer) {
+          own_buffers_.insert(pair.name);
+        }
       } else if (is_early) {
         result_.origins.push_back(&judged);
       }
@@ -98,7 +100,7 @@ class StateJudge {
   [[nodiscard]] const char* excuse_saved(const JudgedPair& judged) const {
     const std::string& name = judged.pair->name;
     const auto is_this_buffer = [&](const std::string& buffer) {
-      return !buffer.empty() && (name == buffer || name.ends_with("." + buffer));
+      return name == buffer || name.ends_with("." + buffer);
     };
     if (std::ranges::any_of(own_buffers_, is_this_buffer)) {
       return "it is a buffer that is each rank's own";
@@ -176,7 +178,9 @@ std::optional<OtherRate> find_other_rate(const Comparison& comparison, double to
         if (step.iteration < comparison.iterations && std::ranges::none_of(rates, is_equal)) {
           const OtherRate other{step.iteration, {}, rate, rates[std::min(group, rates.size() - 1)]};
           std::vector<int>& ranks = found.try_emplace(step.iteration, other).first->second.ranks;
-          ranks.insert(ranks.end(), std::ranges::count(ranks, log.rank) == 0 ? 1 : 0, log.rank);
+          if (std::ranges::count(ranks, log.rank) == 0) {
+            ranks.push_back(log.rank);
+          }
         }
       }
     }

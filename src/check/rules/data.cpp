@@ -157,7 +157,9 @@ Warning find_other_labels(const std::vector<Loader>& loaders, const Loader* alon
     for (size_t i = 0; i < loader.inputs.size(); ++i) {
       if (const auto known = labels_of.find(loader.inputs[i]); known != labels_of.end() && known->second.size() == 1) {
         ++found;
-        wrong.insert(wrong.end(), known->second.contains(loader.labels[i]) ? 0 : 1, loader.labels[i]);
+        if (!known->second.contains(loader.labels[i])) {
+          wrong.push_back(loader.labels[i]);
+        }
       }
     }
     // A field with values that one process never has is no other sample's label.

@@ -111,24 +111,22 @@ const char* why_it_should_move(const ModelCopy& copy, bool teaches) {
   return passes.empty() && copy.first->held ? "it is never called, so it is no teacher" : nullptr;
 }
 
-template <typename Visit>
-void for_each_still_copy(const Run& longest, const Run& run, const Visit& visit) {
+// The copies that keep their first values, each with the reason why it should not.
+std::vector<std::pair<ModelCopy, const char*>> find_still_copies(const Run& longest, const Run& run) {
+  std::vector<std::pair<ModelCopy, const char*>> found;
   const auto with_values = model_copies(run);
   for (const auto& [id, copy] : model_copies(longest)) {
     const bool teaches = with_values.contains(id) ? is_teacher(run, with_values.at(id)) : !passes_of(copy).empty();
     if (const char* why = copy.moved ? nullptr : why_it_should_move(copy, teaches)) {
-      visit(copy, why);
+      found.emplace_back(copy, why);
     }
   }
+  return found;
 }
 
 }  // namespace
 
-bool has_still_copy(const Run& longest, const Run& run) {
-  bool found = false;
-  for_each_still_copy(longest, run, [&](const ModelCopy& /*copy*/, const char* /*why*/) { found = true; });
-  return found;
-}
+bool has_still_copy(const Run& longest, const Run& run) { return !find_still_copies(longest, run).empty(); }
 
 int steps_to_see_copies_move(const Run& run) {
   int steps = 0;
@@ -139,13 +137,13 @@ int steps_to_see_copies_move(const Run& run) {
 }
 
 void check_copies_move(const Run& longest, const Run& run, RuleResults& results) {
-  for_each_still_copy(longest, run, [&](const ModelCopy& copy, const char* why) {
+  for (const auto& [copy, why] : find_still_copies(longest, run)) {
     const int steps = count_steps(*copy.log).steps;
     if (steps < 3 || !(copy.log->ran_to_its_end() || copy.is_read)) {
       results.unchecked.push_back(
           {copy.first->slot.empty() ? copy.first->name : copy.first->slot,
            fmt::format("this copy kept its first values for {} steps; --steps all follows it further", steps)});
-      return;
+      continue;
     }
     report::Finding warning = finding_in(
         *copy.log, *copy.first, Phase::kState, Cause::kFrozen,
@@ -153,7 +151,7 @@ void check_copies_move(const Run& longest, const Run& run, RuleResults& results)
     warning.model = copy.first->slot;
     warning.details.push_back({"why", fmt::format("a frozen teacher is ordinary, but {}", why)});
     results.warnings.push_back(std::move(warning));
-  });
+  }
 }
 
 }  // namespace rankwise::check

@@ -111,7 +111,10 @@ void check_weights_move(const Run& longest, const Run& run, RuleResults& results
                    : is_only_evaluated(*weight.initial.log, path) && std::ranges::any_of(weights, is_moving))) {
         continue;
       }
-      if (real = real ? std::move(real) : with_real_gradients(run); real->contains(path)) {
+      if (!real) {
+        real = with_real_gradients(run);
+      }
+      if (real->contains(path)) {
         names.push_back(path.second);
         example = example == nullptr ? &weight : example;
       }

@@ -34,7 +34,9 @@ void check_initialised(const Run& run, RuleResults& results) {
     finding.ranks.push_back(log.rank);
     std::istringstream lines(fact->second);
     for (std::string name; std::getline(lines, name);) {
-      names.insert(names.end(), std::ranges::count(names, name) == 0 ? 1 : 0, name);
+      if (std::ranges::count(names, name) == 0) {
+        names.push_back(name);
+      }
     }
   }
   if (names.empty()) {
