@@ -202,7 +202,6 @@ class Judge {
     });
     if (!gaps.empty() || !state.origins.empty()) {
       gaps.empty() ? set_fault(WrongValues{}, state.origins) : set_fault(std::move(gaps));
-      result_.is_hidden_by_clipping = false;
       result_.why_no_reference.clear();
       result_.report.reason.clear();
     }
@@ -212,6 +211,7 @@ class Judge {
   void set_fault(Fault fault, const JudgedPairs& origins = {}) {
     result_.report.verdict = Verdict::kMismatch;
     result_.fault = std::move(fault);
+    result_.is_hidden_by_clipping = false;
     result_.origins.clear();
     std::ranges::for_each(origins, [&](const JudgedPair* origin) { result_.origins.push_back(*origin); });
   }
@@ -316,7 +316,6 @@ class Judge {
     result_.report.reason.clear();
     result_.why_no_reference.clear();
     result_.report.notes.clear();
-    result_.is_hidden_by_clipping = false;
     return true;
   }
 
