@@ -253,7 +253,7 @@ class LossExaminer {
                     most.part->factor / groups, rows_of(least), least.part->rank, least.part->factor / groups));
   }
 
-  [[nodiscard]] LossFault by_odd_ranks(const std::vector<LossPart>& parts) const {
+  [[nodiscard]] std::optional<LossFault> by_odd_ranks(const std::vector<LossPart>& parts) const {
     const double groups = comparison_.actual->count_data_groups();
     const auto has = [&](double factor) {
       return std::ranges::any_of(parts, [&](const LossPart& each) { return is_near(each.part->factor, factor); });
@@ -262,10 +262,15 @@ class LossExaminer {
     std::vector<LossPart> odd;
     std::ranges::copy_if(parts, std::back_inserter(odd),
                          [&](const LossPart& each) { return !is_near(each.part->factor, right); });
-    return {odd[0].gradient, Cause::kScale,
-            fmt::format("the ranks' losses have different factors: that of rank {} is {:.3f} times what it should be",
-                        odd[0].part->rank, odd[0].part->factor / right),
-            ranks_in(odd)};
+    // Factors on both sides of the right one may be near it, and not near each other.
+    if (odd.empty()) {
+      return std::nullopt;
+    }
+    return LossFault{
+        odd[0].gradient, Cause::kScale,
+        fmt::format("the ranks' losses have different factors: that of rank {} is {:.3f} times what it should be",
+                    odd[0].part->rank, odd[0].part->factor / right),
+        ranks_in(odd)};
   }
 
   static LossFault weighting(const std::vector<LossPart>& parts, std::string summary) {

@@ -47,6 +47,13 @@ TEST_F(Loss, ARightLossIsNotBlamedForWrongGradients) {
   EXPECT_EQ(outcome_of_wrong_gradients(), "step 0 backward layers.3.weight values ");
 }
 
+TEST_F(Loss, FactorsThatAreEachNearTheRightOneAreNotBlamed) {
+  // Both losses are sums, with factors that are within 1e-3 of one, and not of each other.
+  output_gradient(0) = output_gradient(0).times(1.0008 / 2);
+  output_gradient(1) = output_gradient(1).times(0.9992 / 2);
+  EXPECT_THAT(outcome_of_wrong_gradients(), StartsWith("step 0 backward"));
+}
+
 TEST_F(Loss, AFaultBetweenTwoLayersIsPlacedByTheGradientsOfTheirOutputs) {
   record_gradients_of_layers();
   for (const char* layer : {"layers.0", "layers.1"}) {
