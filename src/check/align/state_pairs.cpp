@@ -51,10 +51,6 @@ class StatePairBuilder {
  public:
   explicit StatePairBuilder(Comparison& comparison)
       : comparison_(comparison), is_resumed_(comparison.reference->fact(facts::kResumed).has_value()) {
-    const auto ran_to_its_end = [](const RankLog& log) { return log.ended && !log.stopped; };
-    has_final_state_ = finished_iterations(*comparison.reference) == finished_iterations(*comparison.actual) &&
-                       std::ranges::all_of(comparison.reference->ranks, ran_to_its_end) &&
-                       std::ranges::all_of(comparison.actual->ranks, ran_to_its_end);
     for (const RankLayout& rank : comparison.layout.ranks) {
       of_ranks_.push_back(histories_of(*rank.log));
       Histories& translated = translated_.emplace_back();
@@ -116,7 +112,9 @@ class StatePairBuilder {
     std::vector<const History*> alike;
     for (auto other = histories.lower_bound({state.role, path_of(state), ""});
          other != histories.end() && std::get<1>(other->first) == path_of(state); ++other) {
-      alike.insert(alike.end(), class_in(std::get<2>(other->first)) == class_in(state.slot) ? 1 : 0, &other->second);
+      if (class_in(std::get<2>(other->first)) == class_in(state.slot)) {
+        alike.push_back(&other->second);
+      }
     }
     return alike.size() == 1 ? alike.front() : nullptr;
   }
@@ -196,17 +194,13 @@ class StatePairBuilder {
 
   void add_optimizer_state(const RankLog& log, const History& history) {
     const TensorEvent& first = *history.events.front();
-    const auto is_stepped = [](const RankLog& owner, const TensorEvent& weight, int iteration) {
-      const TensorEvent* gradient = parameter_event({nullptr, &owner, &weight}, Role::kGradient, iteration);
-      return gradient != nullptr && gradient->held && !gradient->hash.empty();
-    };
     const std::vector<StateHolder> all = holders_by_weight(log, first);
     for (int iteration = first.iteration; iteration < comparison_.iterations; ++iteration) {
       std::vector<StateHolder> holders;
       std::ranges::copy_if(all, std::back_inserter(holders), [&](const StateHolder& holder) {
-        return is_stepped(*holder.log, *holder.parameter, iteration);
+        return has_held_gradient({comparison_.actual, holder.log, holder.parameter}, iteration);
       });
-      if (is_stepped(log, first, iteration) && (iteration > 0 || is_resumed_)) {
+      if (has_held_gradient({comparison_.reference, &log, &first}, iteration) && (iteration > 0 || is_resumed_)) {
         add_pair(pair_at(log, history, iteration, holders));
       }
     }
@@ -234,7 +228,9 @@ class StatePairBuilder {
   static void drop_idle_holders(std::vector<StateHolder>& holders) {
     std::set<std::string> updated;
     for (const StateHolder& holder : holders) {
-      updated.insert(holder.history.events.size() > 1 ? holder.history.events.front()->hash : "");
+      if (holder.history.events.size() > 1) {
+        updated.insert(holder.history.events.front()->hash);
+      }
     }
     std::erase_if(holders, [&](const StateHolder& holder) {
       const TensorEvent& first = *holder.history.events.front();
@@ -290,7 +286,7 @@ class StatePairBuilder {
     if (holders.empty() && !is_resumed_) {
       comparison_.unchecked.push_back({state_name(first), "no rank has it with the reference's first values"});
     }
-    for (int iteration = first.iteration + 1; iteration < comparison_.iterations + (has_final_state_ ? 1 : 0);
+    for (int iteration = first.iteration + 1; iteration < comparison_.iterations + (comparison_.both_ended ? 1 : 0);
          ++iteration) {
       std::erase_if(holders,
                     [&](const StateHolder& holder) { return count_steps(*holder.log).iterations < iteration; });
@@ -307,7 +303,6 @@ class StatePairBuilder {
 
   Comparison& comparison_;
   bool is_resumed_;
-  bool has_final_state_ = false;
   std::vector<Histories> of_ranks_;    // By the ranks' own names.
   std::vector<Histories> translated_;  // By the reference's.
   std::map<std::string, std::vector<std::pair<const RecordedTensor*, StateHolder>>> mapped_;

@@ -56,6 +56,11 @@ TermCounts count_terms(const RecordedTensor& output, const RankLog& log) {
   return counts;
 }
 
+TermCounts count_terms(const OutputGradient::Part& part) {
+  const RecordedTensor& output = part.shard->value.terms.front();
+  return count_terms(output, *output.run->rank(part.rank));
+}
+
 std::string describe_shares(const LossPart& first, const std::string& of_first, const LossPart& second,
                             const std::string& of_second) {
   return first.part->rank == second.part->rank
@@ -86,7 +91,7 @@ class LossExaminer {
         last_.push_back(&gradient);
         for (const OutputGradient::Part& part : gradient.parts) {
           if (part.factor != 0) {
-            by_output_[{gradient.pair->model, gradient.pair->name, gradient.pair->slot}].push_back({&gradient, &part});
+            by_output_[name_of(gradient)].push_back({&gradient, &part});
           }
         }
       }
@@ -135,7 +140,7 @@ class LossExaminer {
   // One factor on all ranks is the loss's fault if it is none that a right loss has, and a right one would do.
   [[nodiscard]] std::optional<LossFault> wrong_factor(const TensorPair& origin) const {
     const double effect = tensor::best_factor(origin.total);
-    const double groups = std::ranges::max(comparison_.actual->data_groups()) + 1;
+    const double groups = comparison_.actual->count_data_groups();
     for (const auto& [name, parts] : by_output_) {
       const auto& [gradient, part] = parts.front();
       const double own_mean = static_cast<double>(tensor::numel_of(gradient->pair->reference.shape)) /
@@ -190,9 +195,8 @@ class LossExaminer {
   [[nodiscard]] std::optional<LossFault> by_counts(const std::vector<LossPart>& parts) const {
     std::map<const OutputGradient::Part*, std::pair<TermCounts, TermCounts>> counts;
     for (const auto& [gradient, part] : parts) {
-      const RecordedTensor& own = part->shard->value.terms.front();
       const RecordedTensor& whole = gradient->pair->reference.terms.front();
-      counts[part] = {count_terms(own, *own.run->rank(part->rank)), count_terms(whole, *whole.log)};
+      counts[part] = {count_terms(*part), count_terms(whole, *whole.log)};
     }
     for (const auto unit : {&TermCounts::rows, &TermCounts::elements}) {
       const auto count_of = [&](const LossPart& each) { return counts[each.part].first.*unit; };
@@ -235,12 +239,9 @@ class LossExaminer {
 
   // A factor that is computed from a rank's own counts is right on no rank, and largest where it has the fewest terms.
   [[nodiscard]] std::optional<LossFault> by_trend(const std::vector<LossPart>& parts) const {
-    const double groups = std::ranges::max(comparison_.actual->data_groups()) + 1;
+    const double groups = comparison_.actual->count_data_groups();
     const auto [least, most] = std::ranges::minmax(parts, {}, [](const LossPart& each) { return each.part->factor; });
-    const auto rows_of = [](const LossPart& each) {
-      const RecordedTensor& own = each.part->shard->value.terms.front();
-      return count_terms(own, *own.run->rank(each.part->rank)).rows;
-    };
+    const auto rows_of = [](const LossPart& each) { return count_terms(*each.part).rows; };
     if (is_near(least.part->factor, groups) || is_near(most.part->factor, groups) || least.part->factor > groups ||
         most.part->factor < groups || rows_of(most) >= rows_of(least)) {
       return std::nullopt;
@@ -252,8 +253,8 @@ class LossExaminer {
                     most.part->factor / groups, rows_of(least), least.part->rank, least.part->factor / groups));
   }
 
-  [[nodiscard]] LossFault by_odd_ranks(const std::vector<LossPart>& parts) const {
-    const double groups = std::ranges::max(comparison_.actual->data_groups()) + 1;
+  [[nodiscard]] std::optional<LossFault> by_odd_ranks(const std::vector<LossPart>& parts) const {
+    const double groups = comparison_.actual->count_data_groups();
     const auto has = [&](double factor) {
       return std::ranges::any_of(parts, [&](const LossPart& each) { return is_near(each.part->factor, factor); });
     };
@@ -261,10 +262,15 @@ class LossExaminer {
     std::vector<LossPart> odd;
     std::ranges::copy_if(parts, std::back_inserter(odd),
                          [&](const LossPart& each) { return !is_near(each.part->factor, right); });
-    return {odd[0].gradient, Cause::kScale,
-            fmt::format("the ranks' losses have different factors: that of rank {} is {:.3f} times what it should be",
-                        odd[0].part->rank, odd[0].part->factor / right),
-            ranks_in(odd)};
+    // Factors on both sides of the right one may be near it, and not near each other.
+    if (odd.empty()) {
+      return std::nullopt;
+    }
+    return LossFault{
+        odd[0].gradient, Cause::kScale,
+        fmt::format("the ranks' losses have different factors: that of rank {} is {:.3f} times what it should be",
+                    odd[0].part->rank, odd[0].part->factor / right),
+        ranks_in(odd)};
   }
 
   static LossFault weighting(const std::vector<LossPart>& parts, std::string summary) {

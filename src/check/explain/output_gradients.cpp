@@ -75,12 +75,14 @@ void link_downstream(const Comparison& comparison, int iteration, const std::mul
         bool has_later_output = false;
         const auto [first, last] = by_call.equal_range({start.first, consumer->second});
         for (auto output = first; output != last; ++output) {
-          has_later_output |= output->second > index;
-          gradients[index].downstream.insert(gradients[index].downstream.end(), output->second > index ? 1 : 0,
-                                             output->second);
+          if (output->second > index) {
+            has_later_output = true;
+            gradients[index].downstream.push_back(output->second);
+          }
         }
-        pending.insert(pending.end(), !has_later_output && seen.insert(consumer->second).second ? 1 : 0,
-                       consumer->second);
+        if (!has_later_output && seen.insert(consumer->second).second) {
+          pending.push_back(consumer->second);
+        }
       }
     }
   }
@@ -100,10 +102,12 @@ std::vector<int> OutputGradient::wrong_ranks() const {
 
 double OutputGradient::usual_factor() const {
   std::vector<double> factors;
-  std::ranges::for_each(
-      parts, [&](const Part& part) { factors.insert(factors.end(), part.factor == 0 ? 0 : 1, part.factor); });
-  std::ranges::sort(factors);
-  return factors.empty() ? 0 : factors[factors.size() / 2];
+  for (const Part& part : parts) {
+    if (part.factor != 0) {
+      factors.push_back(part.factor);
+    }
+  }
+  return upper_median(factors);
 }
 
 std::vector<OutputGradient> output_gradients_of(const Comparison& comparison, int iteration) {

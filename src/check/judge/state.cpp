@@ -62,7 +62,9 @@ class StateJudge {
       const bool is_early = is_first && pair.iteration < context_.fault_iteration.value_or(pair.iteration + 1);
       if (const char* why = excuse(judged, is_early)) {
         result_.excused[&judged] = why;
-        own_buffers_.insert(pair.state_role() == Role::kBuffer ? pair.name : "");
+        if (pair.state_role() == Role::kBuffer) {
+          own_buffers_.insert(pair.name);
+        }
       } else if (is_early) {
         result_.origins.push_back(&judged);
       }
@@ -98,7 +100,7 @@ class StateJudge {
   [[nodiscard]] const char* excuse_saved(const JudgedPair& judged) const {
     const std::string& name = judged.pair->name;
     const auto is_this_buffer = [&](const std::string& buffer) {
-      return !buffer.empty() && (name == buffer || name.ends_with("." + buffer));
+      return name == buffer || name.ends_with("." + buffer);
     };
     if (std::ranges::any_of(own_buffers_, is_this_buffer)) {
       return "it is a buffer that is each rank's own";
@@ -114,19 +116,11 @@ class StateJudge {
   // A buffer may be a rank's own from the start, as a shard's offset is. It is blamed for a wrong first output of its
   // module, if that is wrong on just its ranks.
   [[nodiscard]] const char* excuse_constant(const JudgedPair& judged) const {
-    const auto wrong_ranks = [](const JudgedPair& each) {
-      std::set<int> ranks;
-      for (const Shard& shard : each.pair->shards) {
-        ranks.insert(shard.ranks.begin(),
-                     each.limit.ratio(shard.distance) > 1 ? shard.ranks.end() : shard.ranks.begin());
-      }
-      return ranks;
-    };
     const TensorPair* origin = context_.origin == nullptr ? nullptr : context_.origin->pair;
     const bool explains = origin != nullptr && origin->phase == Phase::kForward && origin->iteration == 0 &&
                           origin->model == judged.pair->model &&
                           is_inside(origin->name, parent_of({0, judged.pair->name}).second) &&
-                          wrong_ranks(*context_.origin) == wrong_ranks(judged);
+                          context_.origin->ranks_over_limit() == judged.ranks_over_limit();
     return explains ? nullptr : "it differs from the start, so it is taken for each rank's own";
   }
 
@@ -184,7 +178,9 @@ std::optional<OtherRate> find_other_rate(const Comparison& comparison, double to
         if (step.iteration < comparison.iterations && std::ranges::none_of(rates, is_equal)) {
           const OtherRate other{step.iteration, {}, rate, rates[std::min(group, rates.size() - 1)]};
           std::vector<int>& ranks = found.try_emplace(step.iteration, other).first->second.ranks;
-          ranks.insert(ranks.end(), std::ranges::count(ranks, log.rank) == 0 ? 1 : 0, log.rank);
+          if (std::ranges::count(ranks, log.rank) == 0) {
+            ranks.push_back(log.rank);
+          }
         }
       }
     }

@@ -54,7 +54,7 @@ std::vector<std::string> generator_states(const RankLog& log, int iteration) {
 
 // Draws up to `iteration` that the reference has not been given. They explain nothing if one of `wrong_ranks` has made
 // the same as the reference.
-Reason reason_for_own_draws(const Comparison& comparison, int iteration, const std::vector<int>& wrong_ranks = {}) {
+Reason reason_for_own_draws(const Comparison& comparison, int iteration, const std::set<int>& wrong_ranks = {}) {
   if (const auto first = comparison.reference->fact(facts::kOwnDraws);
       first && base::leading_integer(*first) <= iteration) {
     return fmt::format(
@@ -79,12 +79,7 @@ Reason reason_for_own_draws(const Comparison& comparison, const JudgedPair& firs
       tensor::find_factor(pair.total, first.limit.whole)) {
     return std::nullopt;
   }
-  std::vector<int> wrong_ranks;
-  for (const Shard& shard : pair.shards) {
-    if (pair.phase == Phase::kForward && first.limit.ratio(shard.distance) > 1) {
-      std::ranges::copy(shard.ranks, std::back_inserter(wrong_ranks));
-    }
-  }
+  const std::set<int> wrong_ranks = pair.phase == Phase::kForward ? first.ranks_over_limit() : std::set<int>{};
   return reason_for_own_draws(comparison, pair.iteration, wrong_ranks);
 }
 
@@ -180,7 +175,7 @@ Reason reason_for_samples(const Comparison& comparison, const SampleMismatch& mi
         "give each rank its part",
         comparison.step_of(mismatch.iteration), seen, mismatch.reference_samples);
   }
-  const bool all_repeat = actual.ranks.size() > 1 && std::ranges::max(actual.data_groups()) == 0;
+  const bool all_repeat = actual.ranks.size() > 1 && actual.count_data_groups() == 1;
   if (comparison.reference->fact(facts::kGuessedJoin) && !all_repeat) {
     return "each rank takes its own part of the numbers that it draws, so they cannot be joined; draw for the global "
            "batch from a generator that is seeded alike on every rank, and give each rank its part";

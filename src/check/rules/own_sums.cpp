@@ -192,8 +192,7 @@ double usual_multiple(const std::vector<Fit>& fits) {
       multiples.push_back(fit.multiple);
     }
   }
-  std::ranges::sort(multiples);
-  return multiples.empty() ? 0 : multiples[multiples.size() / 2];
+  return upper_median(multiples);
 }
 
 bool is_near(double value, double target) { return std::abs((value / target) - 1) < tuning::kNearFactor; }
@@ -224,7 +223,7 @@ std::optional<report::Finding> find_other_multiple(const Run& run, const std::ve
     return fit.gradient.event->iteration == 0 && !fit.is_clipped && fit.multiple != 0 && !is_near(fit.multiple, common);
   };
   const double usual_alone = usual_multiple(alone);
-  if (std::ranges::max(run.data_groups()) + 1 != run.world ||
+  if (run.count_data_groups() != run.world ||
       std::ranges::any_of(alone, [&](const Fit& fit) { return is_odd(fit, usual_alone); })) {
     return std::nullopt;
   }
@@ -300,7 +299,7 @@ void check_gradient_scale(const Run& run, const Run& repeated, RuleResults& resu
     return;
   }
   const double factor = product / expected2 * multiples;
-  const double groups = std::ranges::max(run.data_groups()) + 1;
+  const double groups = run.count_data_groups();
   if (groups > 1 && (is_near(factor, groups) || is_near(factor, 1 / groups))) {
     results.warnings.push_back(finding_of(
         fits.front(), Cause::kScale,

@@ -56,13 +56,13 @@ std::set<ModulePath> with_real_gradients(const Run& run) {
       }
     }
   }
-  std::vector<double> sorted;
-  std::ranges::for_each(sizes, [&](const auto& entry) { sorted.push_back(entry.second); });
-  std::ranges::sort(sorted);
+  std::vector<double> all;
+  std::ranges::for_each(sizes, [&](const auto& entry) { all.push_back(entry.second); });
+  const double typical = upper_median(all);
   const double share = std::max(tuning::kNegligibleGradient, 4 * tensor::unit_roundoff(precision_of(run)));
   std::set<ModulePath> paths;
   for (const auto& [path, size] : sizes) {
-    if (size > share * sorted[sorted.size() / 2]) {
+    if (size > share * typical) {
       paths.insert(path);
     }
   }
@@ -75,9 +75,8 @@ bool has_seen_full_steps(const RankLog& log) {
     return step.learning_rates.empty() ? 0 : std::ranges::max(step.learning_rates);
   };
   const int steps = count_steps(log).steps;
-  return (log.ended && !log.stopped && steps > 1) ||
-         (steps >= tuning::kMaxSteps && highest(log.steps.back()) > 0 &&
-          highest(log.steps.back()) <= highest(log.steps[log.steps.size() / 2]));
+  return (log.ran_to_its_end() && steps > 1) || (steps >= tuning::kMaxSteps && highest(log.steps.back()) > 0 &&
+                                                 highest(log.steps.back()) <= highest(log.steps[log.steps.size() / 2]));
 }
 
 // A fixed network, such as that of a perceptual loss, may have been left with gradients.
@@ -112,7 +111,10 @@ void check_weights_move(const Run& longest, const Run& run, RuleResults& results
                    : is_only_evaluated(*weight.initial.log, path) && std::ranges::any_of(weights, is_moving))) {
         continue;
       }
-      if (real = real ? std::move(real) : with_real_gradients(run); real->contains(path)) {
+      if (!real) {
+        real = with_real_gradients(run);
+      }
+      if (real->contains(path)) {
         names.push_back(path.second);
         example = example == nullptr ? &weight : example;
       }
