@@ -169,10 +169,10 @@ def install() -> None:
         install_adapter()
 
 
-def _new_session(settings: Settings) -> None:
+def _new_session(settings: Settings, is_forked: bool = False) -> None:
     current.session = Session(settings)
     dropout.begin(current.session.trace)
-    randomness.begin(current.session.trace)
+    randomness.begin(current.session.trace, is_forked)
 
 
 def _finish() -> None:
@@ -182,7 +182,7 @@ def _finish() -> None:
 
 def _in_forked_child(settings: Settings) -> None:
     """The child may be a rank, or a loader's worker, which seeds itself and is never live."""
-    _new_session(settings)
+    _new_session(settings, is_forked=True)
     multiprocessing.util.Finalize(None, _finish, exitpriority=0)
 
 

@@ -3,6 +3,7 @@
 import multiprocessing
 import random
 import re
+import sys
 from typing import Any
 
 import torch
@@ -24,17 +25,21 @@ def _rank() -> int:
     return int(number[1]) - 1 if world == 1 and number else rank
 
 
-def _seed_numpy(module: Any, seed: int) -> None:
-    module.seed(seed)
+def _seed_numpy(module: Any, seed: int, is_inherited: bool) -> None:
+    if not is_inherited:
+        module.seed(seed)
     make, seeds = module.default_rng, random.Random(seed)
     module.default_rng = lambda seed=None: follow(make(seeds.getrandbits(64) if seed is None else seed))
 
 
-def begin(trace: Trace) -> None:
+def begin(trace: Trace, is_forked: bool) -> None:
+    """A forked process goes on with its parent's generators of PyTorch and NumPy. Python seeds `random` anew."""
     seed = SEED + (0 if trace.settings.same_seed else _rank())
-    torch.manual_seed(seed)
+    if not is_forked:
+        torch.manual_seed(seed)
     random.seed(seed)
-    after_import("numpy.random", lambda module: _seed_numpy(module, seed))
+    is_inherited = is_forked and "numpy.random" in sys.modules
+    after_import("numpy.random", lambda module: _seed_numpy(module, seed, is_inherited))
 
 
 def note_seed(trace: Trace) -> None:

@@ -10,7 +10,7 @@ from types import FrameType
 import torch
 
 TORCH = os.path.dirname(torch.__file__)
-LIBRARIES = (TORCH, os.path.dirname(os.path.dirname(__file__)))
+LIBRARIES = (TORCH + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep)
 # `pip install --target` gives its folder any name.
 _INSTALLED = tuple(
     folder + os.sep

@@ -4,6 +4,7 @@ import weakref
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from rankwise._record.layout import Parameter
@@ -23,7 +24,7 @@ class UsedGradient:
         if gradient is None or (data := local_data(gradient)) is None:
             return 0.0
         with unobserved():
-            return float(data.abs().sum())
+            return float(data.abs().sum(dtype=torch.float32))
 
 
 class UsedGradients:

@@ -161,6 +161,13 @@ class SavedPairBuilder {
     } else if (pair.shards.empty()) {
       comparison_.unchecked.push_back({fmt::format("{} in {}", event.name, owner_of_state(event)),
                                        "the ranks' files hold it in another form, or not at all"});
+    } else if (!pair.covered && is_state) {
+      add_gap(file, event, *others.front(), Cause::kShape, "the ranks' files together have only a part of it");
+      std::vector<int> absent = comparison_.actual->rank_numbers();
+      for (const Shard& shard : pair.shards) {
+        std::erase_if(absent, [&](int rank) { return std::ranges::count(shard.ranks, rank) > 0; });
+      }
+      comparison_.saved_gaps.back().finding.ranks = std::move(absent);
     } else {
       comparison_.state.push_back(std::move(pair));
     }

@@ -187,9 +187,14 @@ class StatePairBuilder {
   }
 
   void add_pair(TensorPair pair) {
-    if (!pair.shards.empty()) {
-      comparison_.state.push_back(std::move(pair));
+    if (pair.shards.empty()) {
+      return;
     }
+    if (!pair.covered) {
+      comparison_.unchecked.push_back(
+          {"a part of " + state_name(*pair.reference.terms.front().event), "no rank holds it"});
+    }
+    comparison_.state.push_back(std::move(pair));
   }
 
   void add_optimizer_state(const RankLog& log, const History& history) {

@@ -102,7 +102,7 @@ void check_after_pass(CheckRuns& runs, report::Report& report) {
   }
   const RuleResults neutralised = check_training(run, run_alone(runs));
   std::ranges::copy(neutralised.faults, std::back_inserter(report.warnings));
-  const bool shares_replicas = std::ranges::max(run.data_groups()) + 1 < std::ssize(run.ranks) || is_pipeline(run);
+  const bool shares_replicas = run.count_data_groups() < std::ssize(run.ranks) || is_pipeline(run);
   if (!neutralised.faults.empty() || !run.fact(facts::kDropout) || !shares_replicas) {
     return;
   }

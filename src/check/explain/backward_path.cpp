@@ -62,7 +62,7 @@ class BackwardPath {
   [[nodiscard]] std::string describe(size_t index) const {
     const OutputGradient& wrong = gradients_[index];
     const double factor = wrong.usual_factor() / factors_[index];
-    std::string how = fmt::format("{:.3g} times too large", factor);
+    std::string how = fmt::format("{:.3g} times what it should be", factor);
     if (wrong.is_partial) {
       how = "only each rank's own share, so a sum over the ranks is missing between them";
     } else if (!wrong.wrong_ranks().empty() || std::abs(factor - 1) <= tolerance_) {

@@ -84,7 +84,7 @@ Loaders loaders_of_ranks(const Comparison& comparison, const Loaders& reference)
   const Run& run = *comparison.actual;
   Loaders loaders = loaders_of(run);
   const auto readers = std::ranges::count_if(run.ranks, [](const RankLog& log) { return !log.batches.empty(); });
-  const auto groups = static_cast<size_t>(std::ranges::max(run.data_groups()) + 1);
+  const auto groups = static_cast<size_t>(run.count_data_groups());
   for (auto& [iterator, turns] : loaders) {
     const size_t own = readers == 1 && reference.contains(iterator) ? reference.at(iterator).size() : turns.size();
     if (turns.size() > own && turns.size() >= groups * (own - 1)) {

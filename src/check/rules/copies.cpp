@@ -116,13 +116,15 @@ std::optional<report::Finding> compare_copies(const Copies& copies, Role role, i
   return finding;
 }
 
-// Ranks whose reduced gradients have equal bits treat the weight as one, so it must start out equal on them.
-std::optional<report::Finding> find_unequal_start(const Run& run) {
+// Ranks whose reduced gradients have equal bits treat the weight as one, so it must start out equal on them. Shards
+// may have equal gradients too, if the loss is a plain sum of their outputs.
+std::optional<report::Finding> find_unequal_start(const Run& run, const Run* alone) {
   const RankLog& first = run.ranks.front();
   for (const TensorEvent* initial : first.with_role(Role::kInitial)) {
     const TensorEvent* gradient = parameter_event({&run, &first, initial}, Role::kGradient, 0);
+    const TensorEvent* whole = alone == nullptr ? nullptr : alone->ranks.front().find(initial->key);
     if (gradient == nullptr || gradient->hash.empty() || gradient->zero || initial->placement ||
-        initial->shape.size() < 2) {
+        initial->shape.size() < 2 || (whole != nullptr && whole->shape != initial->shape)) {
       continue;
     }
     std::map<int, std::string> values;
@@ -210,9 +212,9 @@ void check_copies(const Run& run, const Run* alone, RuleResults& results) {
   if (auto finding = has_non_finite_gradient(run) ? find_non_finite(run) : std::nullopt) {
     results.faults.push_back(std::move(*finding));
   }
-  for (const auto find : {find_unequal_start, find_other_rates}) {
-    if (auto finding = find(run)) {
-      results.faults.push_back(std::move(*finding));
+  for (const auto& finding : {find_unequal_start(run, alone), find_other_rates(run)}) {
+    if (finding) {
+      results.faults.push_back(*finding);
     }
   }
   const std::vector<Copies> all = find_copies(run, alone);

@@ -60,19 +60,22 @@ std::vector<Unrepeated> first_unrepeated(const Run& run, double limit) {
 
 void check_recomputation(const Run& run, RuleResults& results) {
   const double limit = tuning::recomputation_limit(precision_of(run));
-  std::vector<Unrepeated> found = first_unrepeated(run, limit);
+  const std::vector<Unrepeated> found = first_unrepeated(run, limit);
   if (found.empty()) {
     return;
   }
-  // A rank that is just under the limit shares the fault of one that is just over it.
-  found = first_unrepeated(run, std::min(limit, found.front().error / 10));
   const auto& [log, event, error] = found.front();
   report::Finding& finding = results.faults.emplace_back(
       finding_in(*log, *event, Phase::kBackward, Cause::kRecompute,
                  is_redrawn(*event) ? "activation checkpointing draws other random numbers than the forward pass did"
                                     : "activation checkpointing computes another output than the forward pass did",
                  {}));
-  std::ranges::for_each(found, [&](const Unrepeated& each) { finding.ranks.push_back(each.log->rank); });
+  // A rank that is just under the limit shares the fault of one that is just over it.
+  std::set<int> ranks;
+  for (const std::vector<Unrepeated>& over : {found, first_unrepeated(run, std::min(limit, error / 10))}) {
+    std::ranges::for_each(over, [&](const Unrepeated& each) { ranks.insert(each.log->rank); });
+  }
+  finding.ranks.assign(ranks.begin(), ranks.end());
   finding.error = error;
   finding.details.push_back({"advice",
                              "a recomputation needs the forward pass's generator states (preserve_rng_state), "

@@ -2,6 +2,8 @@
 
 #include <nlohmann/json.hpp>
 
+#include "base/error.hpp"
+
 namespace rankwise::check {
 
 using nlohmann::json;
@@ -22,7 +24,11 @@ std::string to_text(const RecordSettings& settings) {
   fields["replay_file"] = path_or_null(settings.replay_file);
   fields["norm_error"] = settings.norm_error ? json(*settings.norm_error) : json();
   fields["unclipped_round"] = settings.unclipped_iteration;
-  return fields.dump();
+  try {
+    return fields.dump();
+  } catch (const json::type_error&) {
+    throw base::Error("the path of the output folder, and the patterns of --include and --exclude, must be UTF-8");
+  }
 }
 
 RecordSettings parse_record_settings(const std::string& text) {

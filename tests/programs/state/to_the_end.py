@@ -14,7 +14,7 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 net = mlp(nn.BatchNorm1d(16)) if variant.endswith("batch_norm") else mlp()
-model = fully_shard(net) if variant == "sharded" else nn.parallel.DistributedDataParallel(net)
+model = fully_shard(net) if variant in ("sharded", "own_files") else nn.parallel.DistributedDataParallel(net)
 optimizer = torch.optim.AdamW(net.parameters(), lr=0.02 if variant == "global_batch" else 0.01 * world)
 if variant == "zero":
     optimizer = ZeroRedundancyOptimizer(net.parameters(), torch.optim.AdamW, lr=0.02)
@@ -55,7 +55,11 @@ for epoch in range(40 if variant == "long" else 3):
 
     if variant == "zero" and (epoch == 0 or bug != "consolidated_once" or world == 1):
         optimizer.consolidate_state_dict()
-    if variant == "sharded":
+    if variant == "own_files":
+        net.reshard()
+        if rank < 2 or bug != "two_files":
+            torch.save(net.state_dict(), f"model-{rank}.pt")
+    elif variant == "sharded":
         net.reshard()
         whole = {
             key: each.to_local() if bug == "own_shard" else each.full_tensor() for key, each in net.state_dict().items()
@@ -73,5 +77,5 @@ gathered = [torch.empty_like(torch.cat(results)) for _ in range(world)]
 dist.all_gather(gathered, torch.cat(results))
 if rank == 0:
     in_order = torch.cat(gathered) if bug == "rank_by_rank" else torch.stack(gathered, 1).flatten(0, 1)
-    np.save("predictions.npy", in_order.numpy())
+    np.save("predictions.npy", in_order if variant == "plain" else in_order.numpy(), False)
 dist.destroy_process_group()

@@ -105,8 +105,11 @@ def _hook_numpy(numpy: Any, name: str) -> None:
     @replaces(numpy, name)
     def saved(file: Any, *args: Any, **kwargs: Any) -> None:
         save(file, *args, **kwargs)
-        values = {"array" if name == "save" else f"arr_{number}": each for number, each in enumerate(args)} | kwargs
-        arrays = {key: each for key, each in values.items() if isinstance(each, numpy.ndarray)}
+        if name == "save":
+            values = {"array": args[0] if args else kwargs["arr"]}
+        else:
+            values = {f"arr_{number}": each for number, each in enumerate(args)} | kwargs
+        arrays = {key: numpy.asarray(each) for key, each in values.items() if hasattr(each, "__array__")}
         floats = {key: each for key, each in arrays.items() if each.dtype in ("float16", "float32", "float64")}
         _after_saving(file, lambda: {key: torch.from_numpy(each.copy()) for key, each in floats.items()}, False)
 

@@ -18,7 +18,7 @@ from rankwise._record.patching import replaces
 CAPABILITY = (8, 0)
 MULTIPROCESSORS = 108
 # Set by torchrun, Open MPI and Slurm, and then by launchers that give only the whole job's size.
-RANK_COUNTS = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_NTASKS", "WORLD_SIZE")
+RANK_COUNTS = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_NTASKS", "WORLD_SIZE", "PMI_SIZE")
 # What a program is shown when no launcher has started it: the fewest GPUs on which it would spawn ranks.
 UNLAUNCHED_DEVICES = 2
 # A device index is a signed byte.
