@@ -14,6 +14,10 @@ bool asks_for_accelerator(std::string text) {
 
 }  // namespace
 
+void remove_advice(report::Finding& finding) {
+  std::erase_if(finding.details, [](const report::Detail& detail) { return detail.label == "advice"; });
+}
+
 void add_advice(const CheckRuns& runs, report::Report& report) {
   // Only PyTorch's draws are known to be draws. Weights from NumPy's look like any other values.
   const auto has_own_values = [&] {
@@ -42,7 +46,7 @@ void add_advice(const CheckRuns& runs, report::Report& report) {
           (findings->front().phase == Phase::kBackward || findings->front().phase == Phase::kLoss) &&
           (findings->front().cause == Cause::kScale || findings->front().cause == Cause::kValues ||
            findings->front().cause == Cause::kWeighting)) {
-        std::erase_if(findings->front().details, [](const report::Detail& detail) { return detail.label == "advice"; });
+        remove_advice(findings->front());
         findings->front().details.push_back({"advice", *setting});
       }
     }

@@ -66,7 +66,7 @@ void name_compiler_stage(CheckRuns& runs, report::Finding& finding) {
     }
   }
   const std::optional<std::string> region = first_wrong_region(runs, backend, regions.names);
-  std::erase_if(finding.details, [](const report::Detail& detail) { return detail.label == "advice"; });
+  remove_advice(finding);
   if (!backend.empty()) {
     finding.details.push_back(
         {"stage", backend == "eager" ? "Dynamo: it is wrong with the backend eager, which only runs the captured graph"

@@ -76,7 +76,7 @@ void check_compiled_reference(CheckRuns& runs, Decision& decision) {
   }
   if (report::Report report = runs.judge_against_reference(decision.compiled_reference); is_mismatch(report)) {
     blame_compiler(report, Side::kReference);
-    decision = {.judgement = {.report = std::move(report)}, .is_final = true};
+    decision.settle(std::move(report));
   }
 }
 
@@ -88,11 +88,10 @@ void note_lacking_noise(CheckRuns& runs, Decision& decision) {
   }
   if (judgement.first() != nullptr && judgement.origins.front().ratio < tuning::kSpreadOfNoise &&
       std::ssize(runs.noise_runs()) < tuning::kNoiseRuns) {
-    decision = {
-        .judgement = {.report = inconclusive(fmt::format("{} is a little over its limit, and the kept reference has "
-                                                         "too few noise runs to tell; check without --reference-trace",
-                                                         judgement.report.findings.front().name))},
-        .is_final = true};
+    decision.settle(
+        inconclusive(fmt::format("{} is a little over its limit, and the kept reference has "
+                                 "too few noise runs to tell; check without --reference-trace",
+                                 judgement.report.findings.front().name)));
   } else if (may_be_borderline(judgement) && runs.noise_runs().size() == runs.kept_reference->noise.size()) {
     runs.notes.emplace_back(
         "a ReLU or a router at its threshold can cause such a difference; a check without --reference-trace tests for "

@@ -110,8 +110,7 @@ void add_collective_faults(const CheckRuns& runs, Judgement& judgement) {
     report.findings = {fault};
   } else if (report::Finding& first = report.findings.front();
              side == Side::kActual && (is_caused_by_collectives(runs, judgement) || first.cause == fault.cause)) {
-    // The advice belonged to the cause that is being replaced.
-    std::erase_if(first.details, [](const report::Detail& detail) { return detail.label == "advice"; });
+    remove_advice(first);
     first.details.insert(first.details.end(), fault.details.begin(), fault.details.end());
     first.cause = fault.cause;
     first.summary = fault.summary;

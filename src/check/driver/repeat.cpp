@@ -1,4 +1,3 @@
-
 #include "check/align/tuning.hpp"
 #include "check/driver/stages.hpp"
 #include "check/trace/facts.hpp"
@@ -102,7 +101,7 @@ void check_reference_repeats(CheckRuns& runs, Decision& decision) {
       runs.warnings.push_back(report.findings.front());
       return;
     }
-    decision = {.judgement = {.report = std::move(report)}, .is_final = true};
+    decision.settle(std::move(report));
   }
 }
 

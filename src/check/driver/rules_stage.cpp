@@ -185,23 +185,23 @@ void apply_rules(CheckRuns& runs, Decision& decision) {
     // The comparison may have found copies that disagree, by a layout that the rules do not know.
     if (report::Report report = judge_by_rules(runs, judgement.why_no_reference);
         is_mismatch(report) || !is_mismatch(judgement.report)) {
-      decision = {.judgement = {.report = std::move(report)}, .is_final = true};
+      decision.settle(std::move(report));
     }
   } else if (is_mismatch(judgement.report) && is_caused_by_joining(runs, judgement)) {
     const std::string reason = fmt::format(
         "the output of {} depends on which samples share a batch, so no one batch is the ranks' equal; if it should "
         "see all ranks' samples, divide the batch size by the world size to check that",
         judgement.first()->display_name());
-    decision = {.judgement = {.report = judge_by_rules(runs, reason)}, .is_final = true};
+    decision.settle(judge_by_rules(runs, reason));
   } else if (judgement.report.verdict == Verdict::kInconclusive) {
     if (RuleResults results = check_training(runs.actual[0], run_alone(runs));
         !results.faults.empty() && results.faults.front().cause != Cause::kNonFinite) {
-      decision = {.judgement = {.report = report_of_rules(runs.actual[0], std::move(results))}, .is_final = true};
+      decision.settle(report_of_rules(runs.actual[0], std::move(results)));
     }
   } else if (is_pass(judgement.report) && !runs.options.exact) {
     check_after_pass(runs, judgement.report);
     if (is_mismatch(judgement.report)) {
-      decision = {.judgement = {.report = std::move(judgement.report)}, .is_final = true};
+      decision.settle(std::move(judgement.report));
     }
   }
 }

@@ -19,6 +19,9 @@ struct Decision {
   std::vector<Run> compiled_reference;  ///< The reference before it was made eager, if it has yet to be judged.
   bool has_tried_unclipped = false;
   bool is_final = false;  ///< The verdict is settled, so the remaining stages are skipped.
+
+  /// Makes `report` the final verdict, in place of the whole judgement.
+  void settle(report::Report report) { *this = {.judgement = {.report = std::move(report)}, .is_final = true}; }
 };
 
 // layout.cpp
@@ -80,6 +83,8 @@ bool restart_each_step(CheckRuns& runs);
 /// Names the option or the setting that would help: for a judged program, and for one that ended before any model call.
 void add_advice(const CheckRuns& runs, report::Report& report);
 void advise_on_early_end(const CheckRuns& runs, report::Report& report);
+/// For a finding whose cause is replaced or narrowed down, so that its advice no longer holds.
+void remove_advice(report::Finding& finding);
 
 // repeat.cpp
 

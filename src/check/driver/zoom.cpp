@@ -113,7 +113,7 @@ void blame_kernel(const operators::Fault& fault, Side side, std::string nearer, 
     replace_cause(report, found.cause, found.summary.c_str(), "effect");
   }
   report::Finding& first = report.findings.front();
-  std::erase_if(first.details, [](const report::Detail& detail) { return detail.label == "advice"; });
+  remove_advice(first);
   first.run = name_of(side);
   first.operator_name = found.operator_name;
   first.source = found.source;
