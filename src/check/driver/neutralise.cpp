@@ -2,9 +2,9 @@
 
 #include "check/align/tuning.hpp"
 #include "check/driver/stages.hpp"
+#include "check/replay/assembled_weights.hpp"
 #include "check/replay/initial_weights.hpp"
 #include "check/replay/plan.hpp"
-#include "check/replay/restarts.hpp"
 #include "check/trace/facts.hpp"
 
 namespace rankwise::check {

@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <iterator>
-#include <nlohmann/json.hpp>
 #include <sstream>
 
 #include "check/align/tuning.hpp"
@@ -12,8 +11,6 @@
 
 namespace rankwise::check {
 namespace {
-
-using nlohmann::json;
 
 class InitialDraws {
  public:
@@ -118,28 +115,6 @@ std::vector<report::Finding> warnings_on_drawn_weights(const Comparison& compari
     }
   }
   return warnings;
-}
-
-json assemble_weights(const Comparison& comparison, const std::filesystem::path& folder) {
-  std::filesystem::create_directories(folder);
-  json files = json::object();
-  for (const TensorPair& pair : comparison.pairs) {
-    if (pair.phase != Phase::kInit || pair.total.same_bits || !pair.can_assemble()) {
-      continue;
-    }
-    // Of differing copies the reference takes the lowest rank's, so the others are then compared with that one.
-    Shards shards;
-    std::ranges::for_each(pair.shards, [&](const Shard& shard) { shards.push_back(&shard); });
-    const auto file = folder / fmt::format("{}.safetensors", &pair - comparison.pairs.data());
-    tensor::write_safetensors(file, "tensor", pair.assemble(shards));
-    const TensorEvent& event = *pair.reference.terms.front().event;
-    for (const RankLog& log : comparison.reference->ranks) {
-      if (const TensorEvent* copy = log.find(event.key); copy != nullptr && copy->hash == event.hash) {
-        files[fmt::format("{}/{}", log.rank, event.key)] = file.string();
-      }
-    }
-  }
-  return files;
 }
 
 }  // namespace rankwise::check
