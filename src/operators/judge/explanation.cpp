@@ -15,10 +15,6 @@ namespace {
 
 using Kind = Evidence::Kind;
 
-bool is_contiguous(const Operand& operand) {
-  return operand.values.is_contiguous() && operand.values.storage_offset() == 0;
-}
-
 std::string describe_operand(const Operand& operand) {
   const at::Tensor& values = operand.values;
   std::string text = fmt::format("{}: {} {}", operand.name, c10::getDtypeNames(values.scalar_type()).first,
@@ -161,24 +157,6 @@ std::string describe_call(const Call& call, const Output& output) {
 }
 
 }  // namespace
-
-Conditions find_conditions(const Call& call, const Evidence& evidence, const Device& device, const Outputs& like) {
-  Conditions conditions;
-  for (int run = 0; run < tuning::kConfirmations; ++run) {
-    conditions.faulty_repeats += reproduce(call, device, like, evidence.kind, 1) ? 1 : 0;
-  }
-  if (conditions.faulty_repeats == tuning::kConfirmations) {
-    const auto is_sound = [&](const Call& other) {
-      return !reproduce(other, device, like, evidence.kind, tuning::kConfirmations);
-    };
-    conditions.needs_strides =
-        !std::ranges::all_of(call.operands, is_contiguous) && is_sound(call.compact(/*keeps_order=*/false));
-    Call toggled = call;
-    toggled.has_grad_mode = !call.has_grad_mode;
-    conditions.needs_grad_mode = is_sound(toggled);
-  }
-  return conditions;
-}
 
 void describe_fault(const Call& call, const Evidence& evidence, const Conditions& conditions,
                     report::Finding& finding) {

@@ -5,6 +5,10 @@
 namespace rankwise::operators {
 namespace {
 
+bool is_contiguous(const Operand& operand) {
+  return operand.values.is_contiguous() && operand.values.storage_offset() == 0;
+}
+
 Evidence describe_damage(const Call& call, const Repeat& repeat) {
   const Operand& operand = call.operands[repeat.damaged];
   const at::ScalarType type = c10::toRealValueType(operand.values.scalar_type());
@@ -65,6 +69,24 @@ std::optional<Evidence> reproduce(const Call& call, const Device& device, const 
   } catch (const std::exception&) {
     return std::nullopt;
   }
+}
+
+Conditions find_conditions(const Call& call, const Evidence& evidence, const Device& device, const Outputs& like) {
+  Conditions conditions;
+  for (int run = 0; run < tuning::kConfirmations; ++run) {
+    conditions.faulty_repeats += reproduce(call, device, like, evidence.kind, 1) ? 1 : 0;
+  }
+  if (conditions.faulty_repeats == tuning::kConfirmations) {
+    const auto is_sound = [&](const Call& other) {
+      return !reproduce(other, device, like, evidence.kind, tuning::kConfirmations);
+    };
+    conditions.needs_strides =
+        !std::ranges::all_of(call.operands, is_contiguous) && is_sound(call.compact(/*keeps_order=*/false));
+    Call toggled = call;
+    toggled.has_grad_mode = !call.has_grad_mode;
+    conditions.needs_grad_mode = is_sound(toggled);
+  }
+  return conditions;
 }
 
 }  // namespace rankwise::operators

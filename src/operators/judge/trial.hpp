@@ -2,7 +2,7 @@
 
 #include "operators/judge/assessor.hpp"
 
-// One more run of a call, and what it shows.
+// Further runs of a call, and what they show.
 namespace rankwise::operators {
 
 struct Evidence {
@@ -27,5 +27,15 @@ std::optional<Evidence> examine(const Call& call, Assessor& assessor, const Repe
 /// Whether up to `runs` runs of `call` show a fault of that kind. Nothing if the CPU or the device refuses the call.
 std::optional<Evidence> reproduce(const Call& call, const Device& device, const Outputs& like, Evidence::Kind kind,
                                   int runs);
+
+/// How a fault behaves when the call is made again.
+struct Conditions {
+  int faulty_repeats = 0;  ///< Of tuning::kConfirmations.
+  bool needs_strides = false;
+  bool needs_grad_mode = false;
+  bool arrives_late = false;
+};
+
+Conditions find_conditions(const Call& call, const Evidence& evidence, const Device& device, const Outputs& like);
 
 }  // namespace rankwise::operators
