@@ -7,15 +7,13 @@
 #include <cstdlib>
 #include <fstream>
 #include <nlohmann/json.hpp>
-#include <ranges>
 
 #define XXH_INLINE_ALL
 #include <xxhash.h>
 
-#include "base/clock.hpp"
+#include "base/error.hpp"
 #include "check/record/tuning.hpp"
 #include "check/trace/facts.hpp"
-#include "tensor/compare/distance.hpp"
 
 namespace rankwise::check {
 namespace {
@@ -183,7 +181,8 @@ bool Recorder::admit_pass(std::int64_t owner, const std::string& name, bool trai
   }
   // Python reports dropped passes but not dropped marks. C++ reports both, but not dropped evaluations.
   if (frontend_.is_python ? owner >= 0 : training) {
-    note_fact(training ? "passes_left_out" : "evaluations_left_out", frontend_.is_python ? std::to_string(limit) : "");
+    note_fact(training ? facts::kPassesLeftOut : facts::kEvaluationsLeftOut,
+              frontend_.is_python ? std::to_string(limit) : "");
   }
   return false;
 }
@@ -197,7 +196,7 @@ bool Recorder::admit_batch() {
 bool Recorder::stops_at_pass(std::int64_t owner, bool has_trained) {
   const int passes = count(Counter::kPass, owner);
   if (const int limit = std::max(tuning::kMaxIdlePasses, settings_.steps); passes > limit) {
-    note_fact(has_trained ? "idle" : "long_inference", std::to_string(limit));
+    note_fact(has_trained ? facts::kIdle : facts::kLongInference, std::to_string(limit));
     return true;
   }
   // The first passes may be an evaluation before training, unless the reference ran to its end without a step.
@@ -364,7 +363,7 @@ void Recorder::record_number(const NumberEvent& number) {
 void Recorder::note_checkpoint(int finished_iterations, const std::string& source) {
   if (settings_.stops_after_checkpoint && finished_iterations > 0 &&
       std::ranges::count(settings_.ignored_saves, source) == 0) {
-    note_fact("checkpoint", fmt::format("{} {}", finished_iterations, source));
+    note_fact(facts::kCheckpoint, fmt::format("{} {}", finished_iterations, source));
     const std::ofstream created(checkpoint_marker(step()));
   }
 }
