@@ -146,7 +146,9 @@ void align_sketches(CheckRuns& runs) {
       if ((side == Side::kActual || !runs.kept_reference) && !keep_whole(runs, side, tensors, kPurpose)) {
         return;
       }
-      sides.insert(sides.end(), runs.whole[side] != before ? 1 : 0, side);
+      if (runs.whole[side] != before) {
+        sides.push_back(side);
+      }
     }
     if (sides.empty()) {
       return;

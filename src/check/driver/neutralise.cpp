@@ -142,7 +142,9 @@ void replay_ranks_data(CheckRuns& runs) {
   const auto plan_for = [&](Takes takes) {
     ReplayPlan plan =
         plan_replay(*comparison, {runs.workspace.path() / run_names::kActual, has_other_generator, takes});
-    plan.replay.update(plan.replay.empty() ? plan.replay : weights);
+    if (!plan.replay.empty()) {
+      plan.replay.update(weights);
+    }
     return plan;
   };
   const ReplayPlan plan = plan_for(Takes::kAllRanks);

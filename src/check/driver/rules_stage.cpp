@@ -125,11 +125,11 @@ void check_after_pass(CheckRuns& runs, report::Report& report) {
 
 void require_initialised(CheckRuns& runs, const std::vector<Run>& recorded, Side side) {
   RuleResults results;
-  for (auto run = recorded.begin(); run != recorded.end() && results.faults.empty(); ++run) {
-    check_initialised(*run, results);
+  for (const Run& run : recorded) {
+    check_initialised(run, results);
     if (!results.faults.empty()) {
       results.faults.front().run = name_of(side);
-      throw EarlyVerdict{report_of_rules(*run, std::move(results))};
+      throw EarlyVerdict{report_of_rules(run, std::move(results))};
     }
   }
   std::ranges::copy(results.warnings, std::back_inserter(runs.warnings));

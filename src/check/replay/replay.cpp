@@ -27,7 +27,9 @@ void drop_repeated_streams(std::vector<std::vector<const TensorEvent*>>& streams
     const auto is_same = [&](const auto& other) {
       return std::ranges::equal(stream, other, {}, &TensorEvent::hash, &TensorEvent::hash);
     };
-    distinct.insert(distinct.end(), std::ranges::none_of(distinct, is_same) ? 1 : 0, stream);
+    if (std::ranges::none_of(distinct, is_same)) {
+      distinct.push_back(stream);
+    }
   }
   streams = distinct.size() > 1 ? distinct : streams;
 }

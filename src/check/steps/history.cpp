@@ -69,7 +69,9 @@ void HistoryWriter::append(const StepRecord& record) {
   HistoryStep step{.optimizer = record.optimizer, .step = record.step};
   const auto add = [&](Phase phase, const std::string& name, const tensor::Checksum& checksum) {
     const auto [place, is_new] = numbers_.try_emplace({phase, name}, static_cast<std::uint32_t>(numbers_.size()));
-    unwritten_names_.insert(unwritten_names_.end(), is_new ? 1 : 0, place->first);
+    if (is_new) {
+      unwritten_names_.push_back(place->first);
+    }
     step.names.push_back(place->second);
     step.digests.push_back(static_cast<std::uint16_t>((checksum.digest * 0x9E3779B97F4A7C15U) >> 48U));
   };

@@ -132,9 +132,9 @@ report::Report diff_histories(const fs::path& expected, const fs::path& actual) 
   if (first) {
     std::vector<int> differing;
     for (const auto& [id, rank] : ranks) {
-      differing.insert(differing.end(),
-                       id.job == first->first && rank.first && rank.first->order() == first->second.order() ? 1 : 0,
-                       id.rank);
+      if (id.job == first->first && rank.first && rank.first->order() == first->second.order()) {
+        differing.push_back(id.rank);
+      }
     }
     report.verdict = report::Verdict::kMismatch;
     report.findings = {describe(first->second, differing)};

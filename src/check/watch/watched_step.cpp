@@ -50,7 +50,9 @@ void add_first(std::vector<report::Finding> found, std::vector<report::Finding>&
   }
   std::vector<std::string> names;
   for (const report::Finding& finding : found) {
-    names.insert(names.end(), std::ranges::count(names, finding.name) == 0 ? 1 : 0, finding.name);
+    if (std::ranges::count(names, finding.name) == 0) {
+      names.push_back(finding.name);
+    }
   }
   report::name_the_others(names, found.front());
   to.push_back(std::move(found.front()));

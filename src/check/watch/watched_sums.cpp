@@ -141,9 +141,11 @@ class SharedGradient {
 
   [[nodiscard]] std::vector<int> ranks_without_own() const {
     std::vector<int> ranks;
-    std::ranges::for_each(holders_, [&](const auto& holder) {
-      ranks.insert(ranks.end(), holder.second->own.empty() ? 1 : 0, holder.first);
-    });
+    for (const auto& [rank, holder] : holders_) {
+      if (holder->own.empty()) {
+        ranks.push_back(rank);
+      }
+    }
     return ranks;
   }
 
