@@ -2,9 +2,9 @@
 
 #include "check/align/tuning.hpp"
 #include "check/driver/stages.hpp"
+#include "check/replay/assembled_weights.hpp"
 #include "check/replay/initial_weights.hpp"
 #include "check/replay/plan.hpp"
-#include "check/replay/restarts.hpp"
 #include "check/trace/facts.hpp"
 
 namespace rankwise::check {
@@ -142,7 +142,9 @@ void replay_ranks_data(CheckRuns& runs) {
   const auto plan_for = [&](Takes takes) {
     ReplayPlan plan =
         plan_replay(*comparison, {runs.workspace.path() / run_names::kActual, has_other_generator, takes});
-    plan.replay.update(plan.replay.empty() ? plan.replay : weights);
+    if (!plan.replay.empty()) {
+      plan.replay.update(weights);
+    }
     return plan;
   };
   const ReplayPlan plan = plan_for(Takes::kAllRanks);
