@@ -27,6 +27,7 @@ from scripts import TRAIN, assert_refused, snapshot, temporary_files
         pytest.param(["-n", 2, "--frobnicate", TRAIN], ["--frobnicate", "check --help"], id="unknown option"),
         pytest.param(["-n", 2, "--html", "absent/page.html", TRAIN], ["absent/page.html"], id="unwritable page"),
         pytest.param(["-n", 2, "--out", "/proc/evidence", TRAIN], ["/proc/evidence"], id="unwritable folder"),
+        pytest.param(["-n", 2, "--exclude", "\udcff", TRAIN], ["--exclude", "UTF-8"], id="pattern in Latin-1"),
     ],
 )
 def test_bad_usage_is_named_and_leaves_nothing(words, phrases):

@@ -92,6 +92,11 @@ def test_a_script_that_leaves_for_want_of_a_gpu_is_offered_the_cpu(ending):
     assert "no GPU was found" in text and "--device cpu" in text, text
 
 
+def test_a_type_error_that_names_a_gpu_is_not_offered_the_cpu():
+    text = " ".join(rankwise("check", "-n", 2, write_script("raise TypeError('no GPU was found')")).text.split())
+    assert "no GPU was found" in text and "--device cpu" not in text, text
+
+
 def test_a_device_must_be_a_type():
     outcome = rankwise("check", "--device", "cuda:0", write_script("pass"))
     assert outcome.status == 2 and "device type" in outcome.text, outcome.text

@@ -144,6 +144,14 @@ def test_a_killed_check_leaves_no_trace_no_shared_memory_and_every_file(sandboxe
     assert eventually(lambda: not any(file.exists() for file in of_openmp))
 
 
+def test_a_folder_of_results_that_holds_the_error_file_is_protected(monkeypatch):
+    monkeypatch.setenv("TORCHELASTIC_ERROR_FILE", "runs/1/error.json")
+    script = write_script("open('runs/1/c.txt', 'w').write('overwritten')")
+    before = create_user_files(Path.cwd())
+    assert rankwise("check", "-n", 1, script).verdict == "inconclusive"
+    assert snapshot(Path.cwd()) == before
+
+
 def test_a_cache_folder_that_also_holds_the_users_files_is_still_protected(sandboxed, monkeypatch, tmp_path):
     monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "scratch"))
     before = create_user_files(tmp_path / "scratch")

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from driver import place_of, rankwise
+from driver import PROGRAMS, place_of, rankwise
 
 TRAIN = Path(__file__).with_name("train.py")
 PLANTED = 1 + next(i for i, line in enumerate(TRAIN.read_text().splitlines()) if "The planted line" in line)
@@ -27,6 +27,15 @@ def test_a_sound_device_passes_and_the_program_computes_the_same_bits(options):
     assert outcome.report["compared"] > 200
     plain = subprocess.run([sys.executable, TRAIN, *options], capture_output=True, text=True, check=True)
     assert plain.stdout.strip() in outcome.text
+
+
+@slow
+def test_a_script_for_cuda_is_judged_on_the_device_that_is_named():
+    script = PROGRAMS / "ordinary" / "written_for_cuda.py"
+    assert run("ops", "-n", 2, script).verdict == "failed"
+    outcome = run("ops", "-n", 2, "--device", "cpu", "--steps", 2, script)
+    assert outcome.verdict == "ok" and "the program ran on cpu" in outcome.text, outcome.text
+    assert outcome.report["compared"] > 100
 
 
 def test_a_fault_in_backward_has_its_module_its_condition_and_a_small_reproducer():

@@ -55,6 +55,22 @@ void warn_of_independent_ranks(CheckRuns& runs, report::Report& report) {
   report.warnings.push_back(std::move(warning));
 }
 
+void add_unrecorded_parts(const CheckRuns& runs, report::Report& report) {
+  if (!runs.settings.exclude.empty()) {
+    report.unchecked.push_back({fmt::format("{}", fmt::join(runs.settings.exclude, ", ")), "left out by --exclude"});
+  }
+  if (const auto& patterns = runs.settings.include; !patterns.empty()) {
+    report.unchecked.push_back({fmt::format("all but {}", fmt::join(patterns, ", ")), "left out by --include"});
+  }
+  if (const auto graphs = fact_of(runs.actual, facts::kGraphs)) {
+    report.unchecked.push_back(
+        {fmt::format("the {} inside CUDA graphs", *graphs),
+         "nothing is read while a graph is captured or replayed; switch graphs off to see them"});
+  }
+  std::ranges::copy(runs.unchecked, std::back_inserter(report.unchecked));
+  std::ranges::copy(runs.notes, std::back_inserter(report.notes));
+}
+
 void add_unchecked_parts(const CheckRuns& runs, report::Report& report) {
   const bool was_stopped = !runs.actual.empty() && runs.actual.back().ranks.front().stopped;
   if (was_stopped && runs.options.actual.ranks == 0 && runs.actual.back().world > 1 &&
@@ -73,19 +89,7 @@ void add_unchecked_parts(const CheckRuns& runs, report::Report& report) {
     report.unchecked.push_back({"gradients before clipping",
                                 "the program's clipping also rescales them; they agreed in a step with no clipping"});
   }
-  if (!runs.settings.exclude.empty()) {
-    report.unchecked.push_back({fmt::format("{}", fmt::join(runs.settings.exclude, ", ")), "left out by --exclude"});
-  }
-  if (const auto& patterns = runs.settings.include; !patterns.empty()) {
-    report.unchecked.push_back({fmt::format("all but {}", fmt::join(patterns, ", ")), "left out by --include"});
-  }
-  if (const auto graphs = fact_of(runs.actual, facts::kGraphs)) {
-    report.unchecked.push_back(
-        {fmt::format("the {} inside CUDA graphs", *graphs),
-         "nothing is read while a graph is captured or replayed; switch graphs off to see them"});
-  }
-  std::ranges::copy(runs.unchecked, std::back_inserter(report.unchecked));
-  std::ranges::copy(runs.notes, std::back_inserter(report.notes));
+  add_unrecorded_parts(runs, report);
   if (const int steps = steps_taken(runs.reference); steps > runs.options.recording.steps) {
     report.notes.push_back(fmt::format(
         "{} steps were taken, because the first {} left {}", steps, runs.options.recording.steps,
@@ -169,12 +173,21 @@ report::Report run_stages(CheckRuns& runs) {
   return report;
 }
 
+report::Report run_resume_stages(CheckRuns& runs) {
+  Judgement judgement{.report = check_resuming(runs)};
+  if (is_pass(judgement.report)) {
+    add_collective_faults(runs, judgement);
+  }
+  add_unrecorded_parts(runs, judgement.report);
+  return std::move(judgement.report);
+}
+
 report::Report check_once(const CheckOptions& options, Runner& runner, SharedRuns* shared) {
   CheckRuns runs(options, runner, shared);
   report::Report report;
   try {
     const std::optional<std::string> reason = runner.refusal_reason();
-    report = reason ? inconclusive(*reason) : (options.resumes ? check_resuming(runs) : run_stages(runs));
+    report = reason ? inconclusive(*reason) : (options.resumes ? run_resume_stages(runs) : run_stages(runs));
   } catch (EarlyVerdict& early) {
     report = std::move(early.report);
   }

@@ -134,6 +134,7 @@ class ResumeCheck {
       return std::move(failed.report);
     }
     runs_.replace_actual(std::move(recording.runs));
+    runs_.actual_collectives = std::move(recording.collectives);
     const Comparison* comparison = runs_.comparison();
     if (comparison == nullptr || steps_taken(runs_.actual) == 0) {
       return inconclusive(fmt::format("the second start, {}, took no training step (\"{}\")", describe(checkpoint),

@@ -237,7 +237,8 @@ Recording Runner::record(const std::string& name, const Subject& subject, Record
   // The program may have been the first to find the disk full.
   require_space(workspace_.path(), std::uintmax_t{1} << 16);
   recording.inconclusive_reason = protection_.explain_failure(recording.failure->summary);
-  has_seen_failed_assertion |= mentions_assertion(settings.out / "logs") && !read_trace(settings.out).empty();
+  recording.has_failed_assertion = mentions_assertion(settings.out / "logs") && !read_trace(settings.out).empty();
+  has_seen_failed_assertion |= recording.has_failed_assertion;
   recording.stopped_early = runs_stopped_early(settings.out, *recording.failure);
   return recording;
 }

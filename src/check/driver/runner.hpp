@@ -42,7 +42,8 @@ struct Recording {
   CollectiveEvidence collectives;
   /// What was recorded, if the failure is only that ranks wait for others that have been stopped after their steps.
   std::vector<Run> stopped_early{};
-  std::string last_line{};  ///< Of the first rank that printed anything.
+  std::string last_line{};            ///< Of the first rank that printed anything.
+  bool has_failed_assertion = false;  ///< It failed with an AssertionError after it had called a model.
 };
 
 /// Records runs into a workspace, each from the same files and with its writes kept from the user's.
@@ -70,7 +71,7 @@ class Runner {
   /// Set if the program's launcher must be started on each of several hosts.
   std::optional<OtherHosts> other_hosts;
 
-  /// Set by a run that has failed with an AssertionError after it had called a model.
+  /// Set by a recording with `has_failed_assertion`.
   bool has_seen_failed_assertion = false;
 
   /// Notes for the report on writes that could not be redirected in the runs so far.

@@ -99,9 +99,10 @@ Recording CheckRuns::try_reference(const std::string& name, RecordSettings chang
   }
   const auto record = [&] { return runner.record(name, options.reference, changed, is_enough, conditions); };
   const std::string key = to_text(changed) + (changed.baseline.empty() ? "" : reference_settings_);
-  return reference_waits_.resolve(shared_ != nullptr && changed.replay_file.empty() && !changed.zoomed_step
-                                      ? shared_->recording(name, key, record)
-                                      : record());
+  const bool is_shared = shared_ != nullptr && changed.replay_file.empty() && !changed.zoomed_step;
+  Recording recording = is_shared ? shared_->recording(name, key, record) : record();
+  runner.has_seen_failed_assertion |= recording.has_failed_assertion;
+  return reference_waits_.resolve(std::move(recording));
 }
 
 Recording CheckRuns::try_reference_with(const std::string& name, RecordSettings changed,

@@ -11,6 +11,10 @@ namespace {
 
 constexpr const char* kRaces = "races between streams";
 
+bool are_races_unchecked(const CheckRuns& runs) {
+  return std::ranges::count(runs.unchecked, kRaces, &report::Unchecked::name) > 0;
+}
+
 struct DelayedRun {
   const char* name;
   StreamDelay delay;
@@ -88,7 +92,7 @@ class RaceSearch {
     }
     std::optional<FirstChange> change =
         group < again_->size() ? first_change(ordered_[group], delayed, &(*again_)[group]) : std::nullopt;
-    if (!change && runs_.unchecked.empty()) {
+    if (!change && !are_races_unchecked(runs_)) {
       runs_.unchecked.push_back({kRaces, "the program differs from run to run even when each operator is waited for"});
     }
     return change;
@@ -123,7 +127,7 @@ std::optional<report::Report> find_stream_race(CheckRuns& runs) {
     first = change && (!first || order(*change) < order(*first)) ? change : first;
   }
   if (!first) {
-    if (runs.unchecked.empty()) {
+    if (!are_races_unchecked(runs)) {
       runs.notes.push_back(
           fmt::format("the program uses a side stream at {}; delaying streams changed nothing", *source));
     }

@@ -35,6 +35,7 @@ json stored(const std::vector<report::Finding>& findings) {
                    {"name", each.name},
                    {"summary", each.summary},
                    {"shape", each.shape ? json(*each.shape) : json()},
+                   {"error", each.error ? json(*each.error) : json()},
                    {"details", json::array()}});
     std::ranges::for_each(each.details, [&](const report::Detail& detail) {
       all.back()["details"].push_back(json::array({detail.label, detail.text}));
@@ -58,6 +59,9 @@ std::vector<report::Finding> findings_in(const json& all) {
          .name = each.at("name"),
          .shape = each.at("shape").is_null() ? std::nullopt : std::optional(each["shape"].get<tensor::Shape>()),
          .summary = each.at("summary")});
+    if (const json error = each.value("error", json()); error.is_number()) {
+      findings.back().error = error.get<double>();
+    }
     std::ranges::for_each(each.at("details"),
                           [&](const json& detail) { findings.back().details.push_back({detail.at(0), detail.at(1)}); });
   }

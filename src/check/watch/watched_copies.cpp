@@ -107,7 +107,7 @@ std::optional<CopiesRule::Suspicion> CopiesRule::find_cause(const WatchedStep& s
   const auto rates = [&](int rank, const WatchedTensor& /*tensor*/) { return step.ranks.at(rank).learning_rates; };
   if (std::vector<int> ranks = ranks_that_differ(same, rates); !ranks.empty()) {
     const int other = std::ranges::find_if(same, [&](const auto& copy) {
-                        return rates(copy.first, first) != rates(ranks[0], first);
+                        return fmt::format("{}", rates(copy.first, first)) != fmt::format("{}", rates(ranks[0], first));
                       })->first;
     report::Finding finding =
         finding_at({.name = "the learning rate"}, step.number, Phase::kState, Cause::kReplicas,

@@ -1,0 +1,170 @@
+"""Properties of a whole check that one short program each can show."""
+
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from driver import rankwise
+
+pytestmark = pytest.mark.slow
+
+START = """
+import sys
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+dist.init_process_group("gloo")
+rank, world = dist.get_rank(), dist.get_world_size()
+torch.manual_seed(0)
+"""
+# `late` gets its first gradient in step 19. Vectors are stored whole, so the width sets the size of a step's trace.
+LATE_WEIGHT = """
+class Model(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.wide, self.late = nn.Parameter(torch.randn(width)), nn.Parameter(torch.ones(4))
+
+    def forward(self, x, step):
+        return x * self.wide.square().mean() + x * self.late * (step >= 19)
+
+
+model = nn.parallel.DistributedDataParallel(Model(int(sys.argv[1])))
+optimizer = torch.optim.SGD(model.parameters(), 100)
+for step in range(60):
+    optimizer.zero_grad()
+    (model(torch.randn(8, 4).chunk(world)[rank], step).sin().mean() / 100).backward()
+    optimizer.step()
+"""
+FORKED = """
+import sys
+
+import torch
+import torch.distributed as dist
+
+
+def train(rank, world):
+    dist.init_process_group("gloo", store=dist.FileStore("store", world), rank=rank, world_size=world)
+    model = torch.nn.Linear(8, 4)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for batch in torch.randn(4, 8, 8):
+        optimizer.zero_grad()
+        model(batch.chunk(world)[rank]).square().mean().backward()
+        for weight in model.parameters():
+            dist.all_reduce(weight.grad.div_(world))
+        optimizer.step()
+
+
+torch.manual_seed(0)
+torch.multiprocessing.start_processes(train, (int(sys.argv[1]),), int(sys.argv[1]), start_method="fork")
+"""
+UNDIVIDED_LOG = """
+model = nn.parallel.DistributedDataParallel(nn.Linear(8, 4))
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+for batch in torch.randn(4, 8, 8):
+    optimizer.zero_grad()
+    loss = model(batch.chunk(world)[rank]).square().mean()
+    loss.backward()
+    optimizer.step()
+    dist.all_reduce(total := loss.detach().clone())
+    print(f"loss {total.item():.5f}")
+"""
+UNCLEARED_FLOAT16 = """
+model = nn.Linear(256, 256, bias=False, dtype=torch.float16)
+optimizer = torch.optim.SGD(model.parameters(), 1e-3)
+for batch in torch.rand(4, 8, 256, dtype=torch.float16):
+    model(batch).float().sum().backward()
+    optimizer.step()
+"""
+EQUAL_GRADIENTS_OF_SHARDS = """
+whole = torch.randn(8, 8)
+model = nn.Linear(8, 8 // world, bias=False)
+model.weight.data.copy_(whole.chunk(world)[rank])
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+for batch in torch.randn(4, 8, 8):
+    optimizer.zero_grad()
+    model(batch).sum().backward()
+    optimizer.step()
+"""
+# Gloo scatters the memory of a strided tensor, not its values. Both starts have the same wrong result.
+RESUMES_WITH_WRONG_SCATTER = """
+import os
+
+model = nn.parallel.DistributedDataParallel(nn.Linear(8, 4))
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+batches, done = torch.randn(6, 4, 8 * world), 0
+if os.path.exists("last.pt"):
+    weights, done = torch.load("last.pt")
+    model.load_state_dict(weights)
+for step in range(done, 6):
+    parts = [part if sys.argv[1] == "strided" else part.contiguous() for part in batches[step].chunk(world, 1)]
+    dist.scatter(batch := torch.empty(4, 8), parts if rank == 0 else None)
+    optimizer.zero_grad()
+    model(batch).square().mean().backward()
+    optimizer.step()
+    if step == 1 and rank == 0:
+        torch.save((model.state_dict(), step + 1), "last.pt")
+"""
+MAGNIFIES_ROUNDING = """
+model = nn.parallel.DistributedDataParallel(nn.Linear(64, 64))
+optimizer = torch.optim.SGD(model.parameters(), 1e-12)
+for batch in torch.randn(4, 8, 64):
+    optimizer.zero_grad()
+    (model(batch.chunk(world)[rank]) * 3e5).sin().mean().backward()
+    optimizer.step()
+"""
+
+
+def written(source, name="train.py"):
+    Path(name).write_text(source)
+    return name
+
+
+def warnings_of(outcome):
+    return [warning["cause"] for warning in outcome.report["warnings"]]
+
+
+@pytest.mark.parametrize(("width", "is_reached"), [(100, True), (1 << 20, False)])
+def test_steps_are_added_for_a_late_weight_only_while_the_trace_stays_small(width, is_reached):
+    outcome = rankwise("check", "-n", 2, written(START + LATE_WEIGHT), width)
+    assert outcome.status == 0, outcome.text
+    assert ("20 optimizer steps" in outcome.text) == is_reached, outcome.text
+    assert any("late" in entry["name"] for entry in outcome.report["unchecked"]) != is_reached, outcome.text
+
+
+def test_forked_ranks_go_on_with_the_seed_of_their_parent():
+    outcome = rankwise("check", "--reference", "train.py 1", written(FORKED), 2)
+    assert (outcome.verdict, outcome.report["neutralised"]) == ("rounding", []), outcome.text
+
+
+def test_an_installed_program_whose_name_begins_with_torch_is_no_part_of_pytorch():
+    packages = Path("site-packages").absolute()
+    (packages / "torchlike").mkdir(parents=True)
+    (packages / "torch").symlink_to(Path(torch.__file__).parent)
+    written(START + UNDIVIDED_LOG, packages / "torchlike" / "train.py")
+    outcome = rankwise("check", "-n", 2, "-m", "torchlike.train", env=os.environ | {"PYTHONPATH": str(packages)})
+    assert warnings_of(outcome) == ["reported"], outcome.text
+
+
+def test_an_uncleared_gradient_is_seen_although_its_sum_overflows_float16():
+    outcome = rankwise("check", "-n", 1, written(START + UNCLEARED_FLOAT16))
+    assert warnings_of(outcome) == ["uncleared"], outcome.text
+
+
+def test_shards_with_equal_gradients_may_start_from_different_values():
+    outcome = rankwise("check", "-n", 2, written(START + EQUAL_GRADIENTS_OF_SHARDS))
+    assert outcome.status == 0 and "replicas" not in warnings_of(outcome), outcome.text
+
+
+def test_a_resumed_run_with_a_wrong_collective_does_not_pass():
+    script = written(START + RESUMES_WITH_WRONG_SCATTER)
+    assert rankwise("check", "-n", 2, "--resume", script, "contiguous").status == 0
+    outcome = rankwise("check", "-n", 2, "--resume", script, "strided")
+    assert (outcome.verdict, outcome.first["cause"]) == ("failed", "transport"), outcome.text
+
+
+def test_a_coarse_pass_in_float32_is_not_told_to_use_float32():
+    outcome = rankwise("check", "-n", 2, written(START + MAGNIFIES_ROUNDING))
+    assert outcome.status == 0 and "rounding grows fast" in outcome.text, outcome.text
