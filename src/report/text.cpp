@@ -142,6 +142,7 @@ std::string render_layouts(const Report& report, bool colour) {
   }
   std::string table = fmt::format("{:<{}}  {:<12}  {}\n", "layout", std::max<size_t>(width, 6), "verdict", "result");
   std::string details;
+  Report passes;  // What the layouts that get no report of their own leave unchecked.
   for (const Report& each : report.layouts) {
     const std::string warnings = each.warnings.empty() ? ""
                                                        : fmt::format("{} warning{}; ", each.warnings.size(),
@@ -152,12 +153,14 @@ std::string render_layouts(const Report& report, bool colour) {
                          shortened(one_line(warnings + headline(each))));
     if (exit_status(each, /*strict=*/true) != 0) {
       details += fmt::format("\n{}:\n{}", name_of(each), render_text(each, colour));
+    } else {
+      std::ranges::copy(each.unchecked, std::back_inserter(passes.unchecked));
     }
   }
-  const auto leaves_out = [](const Report& each) { return !each.unchecked.empty(); };
-  table += std::ranges::any_of(report.layouts, leaves_out)
-               ? "--json and --junit list what each layout leaves unchecked\n"
-               : "";
+  remove_repeats(passes.unchecked);
+  for (const auto& [label, text] : context_details(passes)) {
+    table += fmt::format("{} {}\n", styled(label, "2", colour), wrapped(text, label.size() + 1, label.size() + 1));
+  }
   return table + details;
 }
 

@@ -1,12 +1,15 @@
 """Model calls that come before the weights are final, as for a summary that is printed before DDP broadcasts them."""
 
 import itertools
+import sys
+import traceback
 import weakref
 
 from torch import Tensor, nn
 
 from rankwise._linked import _recorder
 from rankwise._record import models
+from rankwise._record.sources import constructs_module
 from rankwise._record.tensors import local_data
 from rankwise._record.trace import Trace, unobserved
 
@@ -21,6 +24,15 @@ def _sample(weight: Tensor) -> bytes:
         return b""
     with unobserved():
         return _recorder.bytes_of(data.flatten()[:ELEMENTS])
+
+
+def is_part_of_building(has_trained: bool) -> bool:
+    """Whether a module is being called to compute a parametrized weight, or by a constructor, as to find a shape."""
+    return any(
+        frame.f_globals.get("__name__") == "torch.nn.utils.parametrize"
+        or (not has_trained and constructs_module(frame))
+        for frame, _ in traceback.walk_stack(sys._getframe())
+    )
 
 
 class EarlyCalls:

@@ -18,7 +18,7 @@ from rankwise._record.batches import Batches
 from rankwise._record.calls import Calls
 from rankwise._record.devices import counting, sharing
 from rankwise._record.draws import Draws
-from rankwise._record.early_calls import EarlyCalls
+from rankwise._record.early_calls import EarlyCalls, is_part_of_building
 from rankwise._record.optimizers import OptimizerSteps
 from rankwise._record.own_gradients import OwnGradients
 from rankwise._record.parameters import Parameters
@@ -158,7 +158,7 @@ class Session:
             record = not self.parameters.exist and bool(module._modules)
         else:
             record = not inputs or any(local_data(tensor) is not None for tensor in inputs)
-        record = record and not self._early_calls.skips(module)
+        record = record and not is_part_of_building(self._has_trained) and not self._early_calls.skips(module)
         if record:
             self._thread = threading.get_ident()
             if not self._in_schedule:

@@ -55,6 +55,23 @@ void warn_of_independent_ranks(CheckRuns& runs, report::Report& report) {
   report.warnings.push_back(std::move(warning));
 }
 
+void note_compared_files(CheckRuns& runs, report::Report& report) {
+  const bool has_compared = runs.settings.to_end && is_pass(report) && report.basis != report::Basis::kRules;
+  const Comparison* comparison = has_compared ? runs.comparison() : nullptr;
+  if (comparison == nullptr) {
+    return;
+  }
+  std::set<std::string> files;
+  for (const TensorPair& pair : comparison->state) {
+    if (pair.phase == Phase::kSave) {
+      files.insert(owner_of_state(*pair.reference.terms.front().event));
+    }
+  }
+  report.notes.push_back(files.empty() ? "no saved file was compared"
+                                       : fmt::format("{} compared, such as {}",
+                                                     count_with_noun(std::ssize(files), "saved file"), *files.begin()));
+}
+
 void add_unrecorded_parts(const CheckRuns& runs, report::Report& report) {
   if (!runs.settings.exclude.empty()) {
     report.unchecked.push_back({fmt::format("{}", fmt::join(runs.settings.exclude, ", ")), "left out by --exclude"});
@@ -165,6 +182,7 @@ report::Report run_stages(CheckRuns& runs) {
   }
   add_advice(runs, report);
   add_unchecked_parts(runs, report);
+  note_compared_files(runs, report);
   const bool has_reference = report.basis != report::Basis::kRules;
   add_neutralised(has_reference ? runs.reference : runs.actual, runs.actual, report);
   std::ranges::copy_if(runs.neutralised, std::back_inserter(report.neutralised),

@@ -285,6 +285,12 @@ void explain(const Comparison& comparison, Judgement& judgement) {
     report.findings.front().details.push_back(
         {"clipping", "it hides this fault for as long as the gradients are over its limit"});
   }
+  if (judgement.begins_in_clipping) {
+    report.findings.front().details.push_back(
+        {"clipping",
+         "the gradients are right before it, and wrong after it. A norm must cover every rank's shards, and count each "
+         "copy once"});
+  }
   if (judgement.harmless_error) {
     report.warnings = describe_values(comparison, {*judgement.harmless_error});
     report.warnings.front().details.push_back(

@@ -67,7 +67,7 @@ Reason reason_for_own_draws(const Comparison& comparison, int iteration, const s
   if (std::ranges::any_of(comparison.actual->ranks, differs) &&
       std::ranges::all_of(wrong_ranks, [&](int rank) { return differs(*comparison.actual->rank(rank)); })) {
     return "the ranks draw other numbers from NumPy or `random` than one process does, and only PyTorch's draws can be "
-           "replayed; draw with PyTorch for each sample, or switch that off for one check";
+           "replayed; if they are for augmentation, draw with PyTorch for each sample, or switch it off for one check";
   }
   return std::nullopt;
 }

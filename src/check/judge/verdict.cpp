@@ -211,7 +211,7 @@ class Judge {
   void set_fault(Fault fault, const JudgedPairs& origins = {}) {
     result_.report.verdict = Verdict::kMismatch;
     result_.fault = std::move(fault);
-    result_.is_hidden_by_clipping = false;
+    result_.is_hidden_by_clipping = result_.begins_in_clipping = false;
     result_.origins.clear();
     std::ranges::for_each(origins, [&](const JudgedPair* origin) { result_.origins.push_back(*origin); });
   }
@@ -341,6 +341,11 @@ class Judge {
       result_.is_hidden_by_clipping =
           first.unclipped &&
           std::ranges::all_of(wrong_in(iteration, Phase::kBackward), [](auto* j) { return j->pair->unclipped; });
+      result_.begins_in_clipping = first.phase == Phase::kBackward && !first.unclipped && !options_.ignores_unclipped &&
+                                   std::ranges::any_of(comparison_.pairs, [&](const TensorPair& pair) {
+                                     return pair.unclipped && pair.iteration == first.iteration &&
+                                            pair.model == first.model && pair.name == first.name;
+                                   });
     }
     return true;
   }

@@ -37,6 +37,7 @@ struct Judgement {
   std::vector<JudgedPair> origins;  ///< The tensors at which the fault began, if it is in tensors. All have one phase.
   std::optional<JudgedPair> harmless_error;  ///< In a pass: an output that is wrong and has had no effect.
   bool is_hidden_by_clipping = false;        ///< The gradients of the faulty step are right after clipping.
+  bool begins_in_clipping = false;           ///< They are right before clipping, and wrong after it.
   bool has_unseen_clipping = false;          ///< Both runs must have clipped, and only one was seen to.
   std::string why_no_reference;  ///< If set, the reference is no equal of the ranks, and only the rules can judge them.
   /// Up to the fault, if there is one, some tensor is over its limit by so little that more noise may bring it under.

@@ -3,6 +3,7 @@
 summary: ranks seed differently, and call the model before DDP broadcasts it. summary_of_copy calls a copy.
 average: one rank puts the model in a module that keeps its average. Its decay follows the loader's length.
 early_average: every rank does so, before the broadcast.
+constructor: ranks seed differently, and building the model calls its layers and their weight_norm.
 progress: one rank wraps its loader in a progress bar.
 --bug early_teacher: a teacher is copied from the model before the broadcast.
 --bug other_decay: the average follows the weights more slowly.
@@ -29,10 +30,21 @@ class Average(nn.Module):
             slow.lerp_(fast, share)
 
 
+class Sized(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body = nn.Sequential(nn.utils.parametrizations.weight_norm(nn.Linear(12, 8)), nn.Tanh())
+        nn.init.normal_(self.body[0].bias)
+        self.head = nn.Linear(self.body(torch.zeros(1, 12)).shape[1], 3)
+
+    def forward(self, x):
+        return self.head(self.body(x))
+
+
 job = start()
 rows = TensorDataset(torch.randn(64, 12), torch.randn(64, 3))
 job.seed_by_rank()
-model = mlp()
+model = Sized() if job.variant == "constructor" else mlp()
 if job.variant.startswith("summary"):
     with torch.no_grad():
         print((copy.deepcopy(model) if job.variant == "summary_of_copy" else model)(torch.zeros(1, 12)).shape)
