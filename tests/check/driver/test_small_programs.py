@@ -112,7 +112,7 @@ model = nn.parallel.DistributedDataParallel(nn.Linear(64, 64))
 optimizer = torch.optim.SGD(model.parameters(), 1e-12)
 for batch in torch.randn(4, 8, 64):
     optimizer.zero_grad()
-    (model(batch.chunk(world)[rank]) * 3e5).sin().mean().backward()
+    (model(batch.chunk(world)[rank]) * float(sys.argv[1])).sin().mean().backward()
     optimizer.step()
 """
 
@@ -165,6 +165,8 @@ def test_a_resumed_run_with_a_wrong_collective_does_not_pass():
     assert (outcome.verdict, outcome.first["cause"]) == ("failed", "transport"), outcome.text
 
 
-def test_a_coarse_pass_in_float32_is_not_told_to_use_float32():
-    outcome = rankwise("check", "-n", 2, written(START + MAGNIFIES_ROUNDING))
-    assert outcome.status == 0 and "rounding grows fast" in outcome.text, outcome.text
+@pytest.mark.parametrize(("gain", "verdict"), [(1.6e5, "rounding"), (1e6, "inconclusive")])
+def test_a_coarse_check_in_float32_is_not_told_to_use_float32(gain, verdict):
+    outcome = rankwise("check", "-n", 2, written(START + MAGNIFIES_ROUNDING), gain)
+    text = " ".join(outcome.text.split())
+    assert outcome.verdict == verdict and "a lower learning rate" in text and "float32" not in text, text
