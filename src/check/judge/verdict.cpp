@@ -129,12 +129,12 @@ class Judge {
       report.sensitivity = 0;
     } else if (sensitivity.typical.value_or(0) >= tuning::kMaxSensitivity) {
       report.verdict = Verdict::kInconclusive;
-      report.reason = fmt::format(
-          "rounding alone moves the results so much that an error of {:.2g} of their size could pass; {}",
-          *sensitivity.typical,
-          tensor::size_of(precision_of(*comparison_.reference)) == 2
-              ? "check in float32"
-              : "try --steps 1, a larger batch or a lower learning rate");
+      report.reason =
+          fmt::format("rounding alone moves the results so much that an error of {:.2g} of their size could pass; {}",
+                      *sensitivity.typical,
+                      tensor::size_of(precision_of(*comparison_.reference)) == 2
+                          ? "check in float32"
+                          : "try --steps 1, a larger batch or a lower learning rate");
     } else {
       report.verdict = measured_ ? Verdict::kRounding : Verdict::kClose;
       report.sensitivity = sensitivity.largest;
