@@ -49,7 +49,7 @@ std::vector<fs::path> anchors_of(const std::vector<std::string>& command) {
 }
 
 // The folders of the sockets of an outer launcher and of NVIDIA's MPS, unless they hold the user's files.
-std::vector<fs::path> launcher_folders(std::vector<std::string> command) {
+std::vector<fs::path> launcher_folders() {
   std::vector<fs::path> folders{from_variable("PMIX_SERVER_TMPDIR"), from_variable("PALS_SPOOL_DIR")};
   // torchrun gives each rank a folder attempt_N/RANK. Users set the variable too, to a file beside their results.
   if (const fs::path folder = from_variable("TORCHELASTIC_ERROR_FILE").parent_path();
@@ -59,9 +59,8 @@ std::vector<fs::path> launcher_folders(std::vector<std::string> command) {
   if (const fs::path mps = from_variable("CUDA_MPS_PIPE_DIRECTORY", "/tmp/nvidia-mps"); fs::exists(mps / "control")) {
     folders.push_back(mps);
   }
-  command.emplace_back("/tmp");
-  std::erase_if(folders, [&](const fs::path& folder) {
-    return folder.empty() || std::ranges::any_of(anchors_of(command), [&](const fs::path& anchor) {
+  std::erase_if(folders, [](const fs::path& folder) {
+    return folder.empty() || std::ranges::any_of(anchors_of({"/tmp"}), [&](const fs::path& anchor) {
              return process::is_within(fs::weakly_canonical(anchor), fs::weakly_canonical(folder));
            });
   });
@@ -108,7 +107,7 @@ Protection::Protection(const Options& options) : writes_are_real_(base::variable
   }
   plan_.anchors = anchors_of(options.command);
   plan_.shared.push_back(options.out);
-  std::ranges::copy(launcher_folders(options.command), std::back_inserter(plan_.shared));
+  std::ranges::copy(launcher_folders(), std::back_inserter(plan_.shared));
   std::ranges::copy(service_sockets(), std::back_inserter(plan_.shared));
   create_gpu_device_files();
 
