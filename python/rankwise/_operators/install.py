@@ -10,7 +10,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from rankwise._failure.hooks import call_before
 from rankwise._linked import _operators
 from rankwise._operators import places
-from rankwise._record import devices, models, trace
+from rankwise._record import models, trace
 
 
 def install() -> None:
@@ -23,6 +23,8 @@ def install() -> None:
             trace.leave_with_peers(*trace.rank_and_world())
 
     if settings.device:
+        from rankwise._record import devices
+
         devices.begin(settings.device)
     models.install()
     register_optimizer_step_post_hook(after_step)

@@ -102,6 +102,11 @@ def _hook_safetensors(module: Any) -> None:
 def _hook_numpy(numpy: Any, name: str) -> None:
     save = getattr(numpy, name)
 
+    def floats_in(values: dict[str, Any]) -> dict[str, torch.Tensor]:
+        arrays = {key: numpy.asarray(each) for key, each in values.items() if hasattr(each, "__array__")}
+        floats = {key: each for key, each in arrays.items() if each.dtype in ("float16", "float32", "float64")}
+        return {key: torch.from_numpy(each.copy()) for key, each in floats.items()}
+
     @replaces(numpy, name)
     def saved(file: Any, *args: Any, **kwargs: Any) -> None:
         save(file, *args, **kwargs)
@@ -109,9 +114,7 @@ def _hook_numpy(numpy: Any, name: str) -> None:
             values = {"array": args[0] if args else kwargs["arr"]}
         else:
             values = {f"arr_{number}": each for number, each in enumerate(args)} | kwargs
-        arrays = {key: numpy.asarray(each) for key, each in values.items() if hasattr(each, "__array__")}
-        floats = {key: each for key, each in arrays.items() if each.dtype in ("float16", "float32", "float64")}
-        _after_saving(file, lambda: {key: torch.from_numpy(each.copy()) for key, each in floats.items()}, False)
+        _after_saving(file, lambda: floats_in(values), False)
 
 
 def _hook_arrays(numpy: Any) -> None:
