@@ -78,6 +78,8 @@ inline constexpr double kFineRateTolerance = 1e-5;
 inline constexpr double kOwnStatisticError = 0.25;
 /// A number that changes by more than this in a repeat is taken for a time.
 inline double unsteady_number(tensor::DType precision) { return tensor::size_of(precision) == 2 ? 0.05 : 1e-3; }
+/// A number that is taken for a time in one of this many first steps that read it is a time in all.
+inline constexpr int kReadsThatShowATime = 3;
 /// Reads in one line and step that are matched whatever their order, as a logger's are.
 inline constexpr size_t kMaxReorderedReads = 256;
 /// Printed numbers are grouped by this many letters before them. The first few of a group are compared, to this

@@ -44,24 +44,71 @@ void drop(Reads& from, std::ptrdiff_t at) {
   from.is_reduced.erase(from.is_reduced.begin() + at);
 }
 
+/// The source line and the place in it.
+using ReadSite = std::pair<std::string, int>;
+
+std::vector<Reads> reads_at(const ReadPlace& place, const std::vector<std::map<ReadPlace, Reads>>& repeats) {
+  std::vector<Reads> found;
+  for (const auto& repeat : repeats) {
+    found.push_back(repeat.contains(place) ? repeat.at(place) : Reads{});
+  }
+  return found;
+}
+
+// Each value's largest relative change in a repeat. Empty unless every repeat has read as many.
+std::vector<double> changes_of(const Reads& expected, const std::vector<Reads>& repeats) {
+  std::vector<double> changes(repeats.empty() ? 0 : expected.values.size());
+  for (const Reads& repeat : repeats) {
+    if (repeat.values.size() != changes.size()) {
+      return {};
+    }
+    for (size_t i = 0; i < changes.size(); ++i) {
+      const double value = expected.values[i];
+      changes[i] = std::max(changes[i], ratio_to(std::abs(repeat.values[i] - value), std::abs(value)));
+    }
+  }
+  return changes;
+}
+
+// One of many steps takes the same time twice by chance, so a value is judged by the first few reads at its site too.
+// Later ones would not do, since rounding grows.
+std::map<ReadSite, std::set<size_t>> find_times(const std::map<ReadPlace, Reads>& reference,
+                                                const std::vector<std::map<ReadPlace, Reads>>& repeats,
+                                                double unsteady) {
+  std::map<ReadSite, std::set<size_t>> times;
+  std::map<ReadSite, int> turns;
+  for (const auto& [place, expected] : reference) {
+    const ReadSite site{std::get<1>(place), std::get<2>(place)};
+    if (turns[site]++ >= tuning::kReadsThatShowATime) {
+      continue;
+    }
+    const std::vector<double> changes = changes_of(expected, reads_at(place, repeats));
+    for (size_t i = 0; i < changes.size(); ++i) {
+      if (changes[i] > unsteady) {
+        times[site].insert(i);
+      }
+    }
+  }
+  return times;
+}
+
 // A logger also reduces times, which change in every repeat. If the learning rate follows the number of ranks, it may
 // be any fraction that no repeat changes.
-void drop_times_and_rates(PlaceReads& reads, std::vector<Reads>& repeats, double unsteady, bool has_other_rates) {
+void drop_times_and_rates(PlaceReads& reads, std::vector<Reads>& repeats, const std::set<size_t>& times,
+                          double unsteady, bool has_other_rates) {
   auto& [expected, ranks] = reads;
-  std::vector<Reads*> others;
-  std::ranges::for_each(ranks, [&](auto& rank) { others.push_back(&rank.second); });
-  std::ranges::for_each(repeats, [&](Reads& repeat) { others.push_back(&repeat); });
-  const auto has_as_many = [&](const Reads* other) { return other->values.size() == expected.values.size(); };
-  const bool is_line_of_several =
-      expected.values.size() > 1 && !repeats.empty() && std::ranges::all_of(others, has_as_many);
-  for (auto i = is_line_of_several ? std::ssize(expected.values) : 0; i-- > 0;) {
+  const auto has_as_many = [&](const auto& rank) { return rank.second.values.size() == expected.values.size(); };
+  const std::vector<double> changes = changes_of(expected, repeats);
+  if (changes.size() < 2 || !std::ranges::all_of(ranks, has_as_many)) {
+    return;
+  }
+  for (auto i = std::ssize(changes); i-- > 0;) {
     const double value = expected.values[i];
-    double change = 0;
-    std::ranges::for_each(repeats,
-                          [&](const Reads& repeat) { change = std::max(change, std::abs(repeat.values[i] - value)); });
-    if (change > unsteady * std::abs(value) || (has_other_rates && change == 0 && value != std::round(value))) {
+    if (times.contains(i) || changes[i] > unsteady ||
+        (has_other_rates && changes[i] == 0 && value != std::round(value))) {
       drop(expected, i);
-      std::ranges::for_each(others, [&](Reads* other) { drop(*other, i); });
+      std::ranges::for_each(ranks, [&](auto& rank) { drop(rank.second, i); });
+      std::ranges::for_each(repeats, [&](Reads& repeat) { drop(repeat, i); });
     }
   }
 }
@@ -211,9 +258,11 @@ std::vector<report::Finding> find_wrong_numbers(const Comparison& comparison, co
   std::ranges::transform(actual.ranks, std::back_inserter(of_ranks), reads_of);
   std::ranges::for_each(repeats, [&](const Run* run) { of_repeats.push_back(reads_of(run->ranks.front())); });
   const Misprints misprints(printed, counts);
-  std::map<std::pair<std::string, int>, ValueRange> ranges;
+  const std::map<ReadPlace, Reads> of_reference = reads_of(comparison.reference->ranks.front());
+  std::map<ReadSite, std::set<size_t>> times = find_times(of_reference, of_repeats, tuning::unsteady_number(precision));
+  std::map<ReadSite, ValueRange> ranges;
   std::vector<report::Finding> warnings;
-  for (const auto& [place, expected] : reads_of(comparison.reference->ranks.front())) {
+  for (const auto& [place, expected] : of_reference) {
     const auto& [iteration, source, column] = place;
     std::map<int, Reads> ranks;
     std::set<int> reading_groups;
@@ -231,13 +280,13 @@ std::vector<report::Finding> find_wrong_numbers(const Comparison& comparison, co
         std::ranges::count(warnings, source, &report::Finding::source) > 0) {
       continue;
     }
-    std::vector<Reads> repeated;
-    for (const auto& repeat : of_repeats) {
-      const auto found = repeat.find(place);
-      repeated.push_back(found == repeat.end() ? Reads{} : found->second);
+    const std::set<size_t>& own_times = times[{source, column}];
+    if (expected.values.size() == 1 && own_times.contains(0)) {
+      continue;
     }
+    std::vector<Reads> repeated = reads_at(place, of_repeats);
     PlaceReads steady{expected, ranks};
-    drop_times_and_rates(steady, repeated, tuning::unsteady_number(precision),
+    drop_times_and_rates(steady, repeated, own_times, tuning::unsteady_number(precision),
                          comparison.has_fact(facts::kLearningRate));
     double tolerance = tuning::number_tolerance(precision);
     for (const Reads& repeat : repeated) {

@@ -62,6 +62,46 @@ TEST_F(ReportedNumbers, TheRanksMayReadALinesNumbersInAnotherOrder) {
   EXPECT_TRUE(find_wrong_numbers(comparison_, {}, {}).empty());
 }
 
+class RepeatedNumbers : public ReportedNumbers {
+ protected:
+  static constexpr int kSteps = 5;
+
+  /// In each step one process reads `own` in one line, and the ranks `others`. A repeat differs in the last value.
+  size_t count_warnings(const std::vector<double>& own, const std::vector<double>& others,
+                        const std::array<double, kSteps>& changes) {
+    reset(tensor::DType::kF32, kSteps);
+    RankSpec repeat = reference_;
+    for (int step = 0; step < kSteps; ++step) {
+      NumberEvent number = read(0, true);
+      number.iteration = step;
+      number.values = others;
+      std::ranges::for_each(ranks_, [&](RankSpec& rank) { rank.numbers.push_back(number); });
+      number.values = own;
+      reference_.numbers.push_back(number);
+      number.values.back() *= 1 + changes.at(step);
+      repeat.numbers.push_back(number);
+    }
+    EXPECT_EQ(outcome(), "rounding");
+    return find_wrong_numbers(comparison_, {&traces_.add({repeat})}, {}).size();
+  }
+};
+
+TEST_F(RepeatedNumbers, ATimeThatOneStepRepeatsByChanceIsStillATime) {
+  for (const std::array<double, kSteps>& changes : {std::array{0.2, 0.1, 0.3, 1e-5, 0.1}, {1e-5, 0.1, 0.3, 0.2, 0.1}}) {
+    EXPECT_EQ(count_warnings({0.068}, {0.69}, changes), 0);
+    EXPECT_EQ(count_warnings({2.5, 0.068}, {2.5, 0.69}, changes), 0);
+    EXPECT_EQ(count_warnings({2.5, 0.068}, {2.75, 0.69}, changes), 1);
+  }
+}
+
+TEST_F(RepeatedNumbers, ATimeMayBeNearlySteady) {
+  EXPECT_EQ(count_warnings({3.1}, {9.7}, {0.004, 0.002, 0.005, 0.003, 0.002}), 0);
+}
+
+TEST_F(RepeatedNumbers, RoundingThatGrowsInLaterStepsMakesNoTime) {
+  EXPECT_EQ(count_warnings({2.5}, {2.75}, {1e-7, 1e-6, 1e-5, 0.01, 0.2}), 1);
+}
+
 TEST(Misprints, AnAverageOfTheReadValuesCountsButNotAnotherLabelsNumber) {
   const Misprints misprints({"Test: loss 1.1583  time 0.250", "Test: loss 2.3166  rate 0.500"}, {1, 2});
   EXPECT_THAT(misprints.find(ValueRange().widen({1.1, 1.2}, 0)), HasSubstr("prints 1.1583, and the ranks 2.3166"));
