@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <set>
 
+#include "base/describe_count.hpp"
 #include "process/job.hpp"
 #include "process/sandbox/sandbox.hpp"
 #include "report/describe.hpp"
@@ -43,7 +44,7 @@ void add_counts(const std::vector<ProcessLog>& logs, report::Report& report) {
     return std::tuple(row.wrong > 0, row.unrepeatable > 0, row.worst);
   });
   if (unsampled > 0) {
-    report.unchecked.push_back({fmt::format("{} further call{}", unsampled, unsampled == 1 ? "" : "s"),
+    report.unchecked.push_back({base::describe_count(unsampled, "further call"),
                                 "earlier calls with the same shapes were judged; --every-call judges all"});
   }
   for (const auto& [precision, names] : allowed) {

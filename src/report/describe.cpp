@@ -7,6 +7,7 @@
 #include <map>
 
 #include "base/describe_bytes.hpp"
+#include "base/describe_count.hpp"
 #include "report/escape.hpp"
 
 namespace rankwise::report {
@@ -98,9 +99,9 @@ std::vector<Detail> describe_unchecked(const std::vector<Unchecked>& unchecked, 
 
 std::string describe_healthy_job(const Report& report) {
   const size_t ranks = report.peak_memory.size();
-  std::string text = fmt::format("{} rank{} finished", ranks, ranks == 1 ? "" : "s");
+  std::string text = base::describe_count(ranks, "rank") + " finished";
   if (report.compared > 0) {
-    text += fmt::format("; {} call{} checked", report.compared, report.compared == 1 ? "" : "s");
+    text += fmt::format("; {} checked", base::describe_count(report.compared, "call"));
   }
   return report.not_compared > 0 ? fmt::format("{}; {} not checked", text, report.not_compared) : text;
 }

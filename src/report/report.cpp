@@ -6,6 +6,8 @@
 #include <set>
 #include <span>
 
+#include "base/describe_count.hpp"
+
 namespace rankwise::report {
 
 OperatorRow& OperatorRow::operator+=(const OperatorRow& other) {
@@ -83,8 +85,7 @@ std::string describe_ranks(const std::vector<int>& ranks) {
     return "no rank";
   }
   if (const size_t unnamed = std::erase_if(sorted, [](int rank) { return rank < 0; }); unnamed > 0) {
-    return fmt::format("{}{} unnamed rank{}", sorted.empty() ? "" : describe_ranks(sorted) + ", and ", unnamed,
-                       unnamed == 1 ? "" : "s");
+    return (sorted.empty() ? "" : describe_ranks(sorted) + ", and ") + base::describe_count(unnamed, "unnamed rank");
   }
   std::vector<std::string> parts;
   for (size_t first = 0; first < sorted.size();) {

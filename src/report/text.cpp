@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <string_view>
 
+#include "base/describe_count.hpp"
 #include "report/describe.hpp"
 #include "report/escape.hpp"
 #include "report/report.hpp"
@@ -96,7 +97,7 @@ std::vector<Detail> finding_lines(const Report& report) {
   }
   if (further > kMaxFurtherFindings) {
     const size_t hidden = further - kMaxFurtherFindings;
-    lines.push_back({"and", fmt::format("{} more finding{}; --json FILE lists all", hidden, hidden == 1 ? "" : "s")});
+    lines.push_back({"and", base::describe_count(hidden, "more finding") + "; --json FILE lists all"});
   }
   return lines;
 }
@@ -144,9 +145,8 @@ std::string render_layouts(const Report& report, bool colour) {
   std::string details;
   Report passes;  // What the layouts that get no report of their own leave unchecked.
   for (const Report& each : report.layouts) {
-    const std::string warnings = each.warnings.empty() ? ""
-                                                       : fmt::format("{} warning{}; ", each.warnings.size(),
-                                                                     each.warnings.size() == 1 ? "" : "s");
+    const std::string warnings =
+        each.warnings.empty() ? "" : base::describe_count(each.warnings.size(), "warning") + "; ";
     table += is_long(each) ? name_of(each) + "\n" : "";
     table += fmt::format("{:<{}}  {}  {}\n", is_long(each) ? "" : name_of(each), std::max<size_t>(width, 6),
                          styled(fmt::format("{:<12}", verdict_label(each.verdict)), style_of(each.verdict), colour),

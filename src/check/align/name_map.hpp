@@ -11,6 +11,11 @@ namespace rankwise::check {
 /// A module or parameter: its model's index in one log, and its dotted name there.
 using ModulePath = std::pair<int, std::string>;
 
+/// Whether `module` is `owner` or lies in it. The model's own name is empty.
+inline bool is_submodule(const std::string& module, const std::string& owner) {
+  return owner.empty() || module == owner || module.starts_with(owner + ".");
+}
+
 inline ModulePath parent_of(const ModulePath& path) {
   const size_t dot = path.second.rfind('.');
   return {path.first, dot == std::string::npos ? "" : path.second.substr(0, dot)};

@@ -1,6 +1,7 @@
 #include <fmt/format.h>
 
 #include "check/driver/stages.hpp"
+#include "check/judge/inconclusive_reasons.hpp"
 #include "check/trace/facts.hpp"
 
 namespace rankwise::check {
@@ -34,11 +35,9 @@ void add_advice(const CheckRuns& runs, report::Report& report) {
   }
   constexpr double kCoarse = 0.2;
   if (is_pass(report) && report.sensitivity.value_or(0) > kCoarse) {
-    const bool is_narrow = runs.reference.empty() || tensor::size_of(precision_of(runs.reference.front())) == 2;
-    report.notes.emplace_back(
-        is_narrow ? "only gross faults could show at this precision; a check in float32 sees far smaller ones"
-                  : "only gross faults could show, since rounding grows fast in this model; try --steps 1, a larger "
-                    "batch or a lower learning rate");
+    const tensor::DType precision =
+        runs.reference.empty() ? tensor::DType::kBF16 : precision_of(runs.reference.front());
+    report.notes.push_back("only gross faults could show; " + advice_for_coarse_check(precision));
   }
   if (const auto setting = fact_of(runs.actual, facts::kScaleAdvice)) {
     for (auto* findings : {&report.findings, &report.warnings}) {

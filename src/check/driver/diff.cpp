@@ -4,11 +4,11 @@
 
 #include <algorithm>
 
+#include "base/describe_count.hpp"
 #include "base/error.hpp"
 #include "check/driver/fetch_plan.hpp"
 #include "check/driver/record.hpp"
 #include "check/driver/trace_comparison.hpp"
-#include "check/judge/inconclusive_reasons.hpp"
 #include "check/replay/plan.hpp"
 #include "check/trace/facts.hpp"
 #include "check/trace/writer.hpp"
@@ -96,7 +96,7 @@ void advise_on_fetching(const Judgement& judgement, const std::array<fs::path, 2
     settings.whole = keys.size() > kMostKeys ? std::vector<std::string>{"*"} : keys;
     const report::Detail detail{"fetch",
                                 fmt::format("{} has only sketches; for the rest, run on its {}:\n{}", folder.string(),
-                                            count_with_noun(run->world, "rank"),
+                                            base::describe_count(run->world, "rank"),
                                             report::shell_command(record_command(settings, manifest.command)))};
     report.findings.empty() ? report.notes.push_back(detail.text) : report.findings.front().details.push_back(detail);
   }

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "base/describe_count.hpp"
 #include "check/driver/launcher_command.hpp"
 #include "check/driver/stages.hpp"
 #include "check/trace/facts.hpp"
@@ -67,9 +68,10 @@ void note_compared_files(CheckRuns& runs, report::Report& report) {
       files.insert(owner_of_state(*pair.reference.terms.front().event));
     }
   }
-  report.notes.push_back(files.empty() ? "no saved file was compared"
-                                       : fmt::format("{} compared, such as {}",
-                                                     count_with_noun(std::ssize(files), "saved file"), *files.begin()));
+  report.notes.push_back(files.empty()
+                             ? "no saved file was compared"
+                             : fmt::format("{} compared, such as {}",
+                                           base::describe_count(std::ssize(files), "saved file"), *files.begin()));
 }
 
 void add_unrecorded_parts(const CheckRuns& runs, report::Report& report) {

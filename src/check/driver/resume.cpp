@@ -1,12 +1,12 @@
 #include <fmt/format.h>
 
 #include "base/clock.hpp"
+#include "base/describe_count.hpp"
 #include "base/integers.hpp"
 #include "check/align/tuning.hpp"
 #include "check/driver/launcher_command.hpp"
 #include "check/driver/stages.hpp"
 #include "check/explain/unrestored.hpp"
-#include "check/judge/inconclusive_reasons.hpp"
 #include "check/trace/facts.hpp"
 
 namespace rankwise::check {
@@ -72,7 +72,7 @@ class ResumeCheck {
                       : fmt::format(
                             "the program saved no checkpoint in {}; give it the option that makes it save after a "
                             "few steps, with torch.save, torch.distributed.checkpoint or safetensors",
-                            count_with_noun(steps, "step"));
+                            base::describe_count(steps, "step"));
   }
 
   // Runs the program, keeping no tensors, until one step after its first checkpoint.
@@ -186,10 +186,10 @@ class ResumeCheck {
       report.warnings.push_back(std::move(*warning));
     }
     count_steps_from_start(checkpoint.steps, report);
-    report.subject = fmt::format("{} resumed against {} without a break, {} {}",
-                                 count_with_noun(runs_.actual.back().world, "rank"), runs_.reference.back().world,
-                                 count_with_noun(resumed.comparison.step_of(resumed.comparison.iterations), "step"),
-                                 describe(checkpoint));
+    report.subject = fmt::format(
+        "{} resumed against {} without a break, {} {}", base::describe_count(runs_.actual.back().world, "rank"),
+        runs_.reference.back().world,
+        base::describe_count(resumed.comparison.step_of(resumed.comparison.iterations), "step"), describe(checkpoint));
     std::ranges::copy(notes_, std::back_inserter(report.notes));
     add_neutralised(runs_.reference, runs_.actual, report);
     return report;

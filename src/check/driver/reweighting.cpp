@@ -18,11 +18,11 @@ bool begins_with_weighting(const Judgement& judgement) {
 // factor of a right loss.
 void add_even_weights(const Judgement& judgement, LossWeights& weights) {
   for (const OutputGradient& gradient : output_gradients_of(*judgement.comparison, judgement.first()->iteration)) {
-    std::vector<OutputGradient::Part> parts = gradient.parts;
-    std::erase_if(parts, [](const OutputGradient::Part& part) { return part.factor == 0; });
     if (!gradient.downstream.empty() || !gradient.wrong_ranks().empty()) {
       continue;
     }
+    std::vector<OutputGradient::Part> parts = gradient.parts;
+    std::erase_if(parts, [](const OutputGradient::Part& part) { return part.factor == 0; });
     double mean_share = 0;
     for (const OutputGradient::Part& part : parts) {
       mean_share += 1 / part.factor / static_cast<double>(parts.size());

@@ -1,5 +1,6 @@
 #include <fmt/format.h>
 
+#include "base/describe_count.hpp"
 #include "check/align/tuning.hpp"
 #include "check/driver/stages.hpp"
 #include "check/judge/inconclusive_reasons.hpp"
@@ -23,8 +24,8 @@ report::Report report_of_rules(const Run& run, RuleResults results) {
   std::ranges::stable_sort(results.faults, {}, [](const report::Finding& f) { return std::pair(f.step, f.phase); });
   results.faults.resize(std::min<size_t>(results.faults.size(), 1));
   return {.verdict = results.faults.empty() ? Verdict::kConsistent : Verdict::kMismatch,
-          .subject = fmt::format("{} against each other, {}", count_with_noun(run.world, "rank"),
-                                 count_with_noun(count_steps(run.ranks.front()).steps, "step")),
+          .subject = fmt::format("{} against each other, {}", base::describe_count(run.world, "rank"),
+                                 base::describe_count(count_steps(run.ranks.front()).steps, "step")),
           .compared = results.checked,
           .findings = std::move(results.faults),
           .warnings = std::move(results.warnings),

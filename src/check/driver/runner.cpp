@@ -8,12 +8,12 @@
 #include <fstream>
 #include <ranges>
 
+#include "base/describe_count.hpp"
 #include "base/error.hpp"
 #include "base/host.hpp"
 #include "check/driver/launched_rank.hpp"
 #include "check/driver/launcher_command.hpp"
 #include "check/driver/run_monitor.hpp"
-#include "check/judge/inconclusive_reasons.hpp"
 #include "check/trace/writer.hpp"
 #include "failure/evidence/python_ranks.hpp"
 #include "failure/run/flight_records.hpp"
@@ -145,7 +145,7 @@ Recording Runner::record(const std::string& name, const Subject& subject, Record
       (subject.files_of.empty() ? settings.out : workspace_.path() / subject.files_of) / "private";
   const bool uses_daemons = launcher && launcher->uses_daemons();
   const std::string activity =
-      fmt::format("running {}{}", name, subject.ranks == 0 ? "" : " on " + count_with_noun(subject.ranks, "rank"));
+      fmt::format("running {}{}", name, subject.ranks == 0 ? "" : " on " + base::describe_count(subject.ranks, "rank"));
   failure::JobSetup setup{.job = {.command = subject.command,
                                   .ranks = subject.ranks,
                                   .environment = protection_.environment(private_dir),

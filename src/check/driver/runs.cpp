@@ -101,6 +101,7 @@ Recording CheckRuns::try_reference(const std::string& name, RecordSettings chang
   const std::string key = to_text(changed) + (changed.baseline.empty() ? "" : reference_settings_);
   const bool is_shared = shared_ != nullptr && changed.replay_file.empty() && !changed.zoomed_step;
   Recording recording = is_shared ? shared_->recording(name, key, record) : record();
+  // A recording that another layout has made does not pass through the runner.
   runner.has_seen_failed_assertion |= recording.has_failed_assertion;
   return reference_waits_.resolve(std::move(recording));
 }

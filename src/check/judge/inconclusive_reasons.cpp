@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include "base/describe_count.hpp"
 #include "check/judge/coverage.hpp"
 #include "check/trace/facts.hpp"
 
@@ -38,7 +39,7 @@ std::string reason_in_steps(const Comparison& comparison, bool same_program) {
   if (reference_steps != actual_steps && same_program) {
     return fmt::format(
         "the reference took {} and the ranks took {}; they agree so far, so choose --steps that both reach",
-        count_with_noun(reference_steps, "step"), actual_steps);
+        base::describe_count(reference_steps, "step"), actual_steps);
   }
   const bool never_stepped = actual_steps == 0 && std::ranges::any_of(comparison.actual->ranks, [](const RankLog& log) {
                                return !log.trained_passes.empty() && !log.unstepped.empty();
@@ -116,8 +117,10 @@ std::string reason_against_pass(const Comparison& comparison, const std::vector<
   return "";
 }
 
-std::string count_with_noun(std::int64_t count, const std::string& noun) {
-  return fmt::format("{} {}{}", count, noun, count == 1 ? "" : noun.ends_with('s') ? "es" : "s");
+std::string advice_for_coarse_check(tensor::DType precision) {
+  return tensor::size_of(precision) == 2
+             ? "a check in float32 sees far smaller errors"
+             : "rounding grows fast in this model, so try --steps 1, a larger batch or a lower learning rate";
 }
 
 }  // namespace rankwise::check

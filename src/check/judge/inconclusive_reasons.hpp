@@ -12,7 +12,7 @@ std::optional<std::string> reason_for_unequal_models(const Run& run);
 /// Why a comparison with no fault is still no pass, or "". Runs of the `same_program` must take the same steps.
 std::string reason_against_pass(const Comparison& comparison, const std::vector<JudgedPair>& judged, bool same_program);
 
-/// "3 steps", "1 backward pass".
-std::string count_with_noun(std::int64_t count, const std::string& noun);
+/// What to change if rounding alone moves the results of a run in `precision` far.
+std::string advice_for_coarse_check(tensor::DType precision);
 
 }  // namespace rankwise::check

@@ -1,5 +1,6 @@
 #include "check/judge/state.hpp"
 
+#include "check/align/name_map.hpp"
 #include "check/align/tuning.hpp"
 #include "check/judge/unequal_reference.hpp"
 #include "check/trace/facts.hpp"
@@ -38,10 +39,6 @@ bool adds_up(const JudgedPair& judged) {
   return std::ranges::all_of(judged.pair->copies(), [&](const Shards& copies) {
     return judged.limit.ratio(reduce_copies(copies, reference).distance) <= 1;
   });
-}
-
-bool is_inside(const std::string& module, const std::string& owner) {
-  return owner.empty() || module == owner || module.starts_with(owner + ".");
 }
 
 class StateJudge {
@@ -119,7 +116,7 @@ class StateJudge {
     const TensorPair* origin = context_.origin == nullptr ? nullptr : context_.origin->pair;
     const bool explains = origin != nullptr && origin->phase == Phase::kForward && origin->iteration == 0 &&
                           origin->model == judged.pair->model &&
-                          is_inside(origin->name, parent_of({0, judged.pair->name}).second) &&
+                          is_submodule(origin->name, parent_of({0, judged.pair->name}).second) &&
                           context_.origin->ranks_over_limit() == judged.ranks_over_limit();
     return explains ? nullptr : "it differs from the start, so it is taken for each rank's own";
   }

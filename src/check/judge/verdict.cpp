@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include "base/describe_count.hpp"
 #include "check/align/tuning.hpp"
 #include "check/judge/coverage.hpp"
 #include "check/judge/inconclusive_reasons.hpp"
@@ -98,9 +99,9 @@ class Judge {
     const std::string kind = taken.empty() ? step_kinds::kOptimizer : taken.front().kind;
     const char* unit =
         kind == step_kinds::kBackward ? "backward pass" : (kind == step_kinds::kCall ? "update" : "optimizer step");
-    return fmt::format("{} against {}, {}", count_with_noun(comparison_.actual->world, "rank"),
-                       count_with_noun(comparison_.reference->world, "rank"),
-                       count_with_noun(steps, comparison_.forward_only ? "model call" : unit));
+    return fmt::format("{} against {}, {}", base::describe_count(comparison_.actual->world, "rank"),
+                       base::describe_count(comparison_.reference->world, "rank"),
+                       base::describe_count(steps, comparison_.forward_only ? "model call" : unit));
   }
 
   void decide_pass(const Sensitivity& sensitivity) {
@@ -131,10 +132,7 @@ class Judge {
       report.verdict = Verdict::kInconclusive;
       report.reason =
           fmt::format("rounding alone moves the results so much that an error of {:.2g} of their size could pass; {}",
-                      *sensitivity.typical,
-                      tensor::size_of(precision_of(*comparison_.reference)) == 2
-                          ? "check in float32"
-                          : "try --steps 1, a larger batch or a lower learning rate");
+                      *sensitivity.typical, advice_for_coarse_check(precision_of(*comparison_.reference)));
     } else {
       report.verdict = measured_ ? Verdict::kRounding : Verdict::kClose;
       report.sensitivity = sensitivity.largest;

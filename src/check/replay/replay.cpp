@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <fstream>
 
+#include "check/align/name_map.hpp"
 #include "check/replay/plan.hpp"
 #include "check/trace/facts.hpp"
 
@@ -190,9 +191,7 @@ void Replay::begin_pass(const CallEvent& root, const std::map<std::string, tenso
 std::vector<std::pair<IndexMap, bool>> Replay::normalisation_groups(const std::string& module,
                                                                     std::int64_t rows) const {
   // The calls inside a compiled model are not seen, so its own call stands for them.
-  const auto covers = [&](const std::string& name) {
-    return name.empty() || module == name || module.starts_with(name + ".");
-  };
+  const auto covers = [&](const std::string& name) { return is_submodule(module, name); };
   std::vector<std::pair<IndexMap, bool>> groups;
   for (const auto& [pass, samples] : sources_) {
     if (rows % samples_ != 0 || std::ranges::none_of(pass->normalising, covers)) {

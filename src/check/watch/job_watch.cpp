@@ -7,6 +7,7 @@
 #include <nlohmann/json.hpp>
 
 #include "base/atomic_file.hpp"
+#include "base/describe_count.hpp"
 #include "base/error.hpp"
 #include "check/watch/step_audit.hpp"
 #include "report/describe.hpp"
@@ -45,14 +46,10 @@ json stored(const std::vector<report::Finding>& findings) {
 }
 
 std::vector<report::Finding> findings_in(const json& all) {
-  using enum report::Cause;
   std::vector<report::Finding> findings;
   for (const json& each : all) {
-    constexpr std::array kCauses{kReplicas, kUnreduced, kScale, kUncleared, kNonFinite};
-    const auto* cause = std::ranges::find(kCauses, each.at("cause").get<std::string>(),
-                                          [](report::Cause known) { return std::string(to_string(known)); });
     findings.push_back(
-        {.cause = cause == kCauses.end() ? kValues : *cause,
+        {.cause = report::cause_named(each.at("cause").get<std::string>()),
          .ranks = each.at("ranks").get<std::vector<int>>(),
          .step = each.at("step").get<int>(),
          .phase = std::min(each.at("phase").get<report::Phase>(), report::Phase::kState),
@@ -114,8 +111,8 @@ void add_to(report::Report& report, const Verdicts& verdicts) {
   std::ranges::copy(results.unchecked, std::back_inserter(report.unchecked));
   if (verdicts.steps > 0) {
     report.basis = report::Basis::kRules;
-    report.subject += fmt::format("{}{} optimizer step{} held against the rules", report.subject.empty() ? "" : "; ",
-                                  verdicts.steps, verdicts.steps == 1 ? "" : "s");
+    report.subject += fmt::format("{}{} held against the rules", report.subject.empty() ? "" : "; ",
+                                  base::describe_count(verdicts.steps, "optimizer step"));
   }
 }
 

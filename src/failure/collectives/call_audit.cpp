@@ -5,6 +5,7 @@
 #include <numeric>
 #include <ranges>
 
+#include "base/describe_count.hpp"
 #include "failure/blame/rank_details.hpp"
 
 namespace rankwise::failure {
@@ -99,9 +100,8 @@ std::vector<std::string> CallAudit::notes() const {
   std::int64_t unread = 0;
   std::ranges::for_each(jobs_, [&](const auto& job) { unread += job.second.unread(); });
   if (unread > 0 && latest_.watches_data) {
-    notes.push_back(
-        fmt::format("the data of {} call{} could not be read, as after a race or in a batch, and is not checked",
-                    unread, unread == 1 ? "" : "s"));
+    notes.push_back(fmt::format("the data of {} could not be read, as after a race or in a batch, and is not checked",
+                                base::describe_count(unread, "call")));
   }
   if (std::ranges::any_of(jobs_, [](const auto& job) { return job.second.has_captures(); })) {
     notes.emplace_back("calls were captured in a graph; from then on, those of their group are not checked");

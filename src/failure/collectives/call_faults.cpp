@@ -6,6 +6,7 @@
 #include <map>
 #include <numeric>
 
+#include "base/describe_count.hpp"
 #include "failure/blame/vote.hpp"
 #include "failure/collectives/sketch.hpp"
 
@@ -146,7 +147,7 @@ bool sizes_differ(const Payload& sent, const Payload& expected) {
 
 std::string describe_size(const Payload& payload) {
   return payload.shape.size() > 1 ? report::describe_shape(payload.shape)
-                                  : fmt::format("{} element{}", payload.count, payload.count == 1 ? "" : "s");
+                                  : base::describe_count(payload.count, "element");
 }
 
 std::optional<CallFault> find_other_size(const std::vector<CallPart>& parts) {

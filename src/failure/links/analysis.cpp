@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <ranges>
 
+#include "base/describe_count.hpp"
+
 namespace rankwise::failure {
 namespace {
 
@@ -177,8 +179,8 @@ report::Report analyse_links(std::vector<RankResults> by_rank, std::vector<repor
     report.notes.push_back(results.backend + " sends memory as it lies, so give send and recv contiguous tensors");
   }
   table.headline = report.verdict == report::Verdict::kInconclusive ? "" : headline_of(table, wrong, failed);
-  report.subject = fmt::format("{} on {} rank{}, {} trials{}", results.backend, results.world,
-                               results.world == 1 ? "" : "s", trials, is_complete ? "" : " before it stopped");
+  report.subject = fmt::format("{} on {}, {} trials{}", results.backend, base::describe_count(results.world, "rank"),
+                               trials, is_complete ? "" : " before it stopped");
   report.link_table = std::move(table);
   return report;
 }

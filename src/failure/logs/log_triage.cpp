@@ -7,6 +7,7 @@
 #include <map>
 #include <set>
 
+#include "base/describe_count.hpp"
 #include "failure/blame/rank_details.hpp"
 #include "failure/logs/error_collector.hpp"
 #include "failure/logs/fatal_lines.hpp"
@@ -47,10 +48,6 @@ std::string grouping_key(const report::Finding& finding) {
     text += detail.label == "suggests" ? detail.text : "";
   }
   return without_digits(text);
-}
-
-std::string counted(std::int64_t count, const char* noun) {
-  return fmt::format("{} {}{}", count, noun, count == 1 ? "" : "s");
 }
 
 }  // namespace
@@ -143,7 +140,8 @@ class LogTriage::Impl {
 
   report::Report report() {
     report::Report report{.verdict = report::Verdict::kFailed, .findings = findings()};
-    report.subject = fmt::format("{} in {}", counted(position_.order, "line"), counted(std::ssize(files_), "log"));
+    report.subject = fmt::format("{} in {}", base::describe_count(position_.order, "line"),
+                                 base::describe_count(std::ssize(files_), "log"));
     if (!report.findings.empty()) {
       report.command = report.findings.front().command;
     } else if (const bool is_empty = position_.order == 0 && !has_clean_end_; is_empty || tracker_.has_overflowed()) {
@@ -364,9 +362,11 @@ class LogTriage::Impl {
   void add_notes(std::vector<std::string>& notes) const {
     const auto note = [&](bool holds, const std::string& text) { notes.insert(notes.end(), holds ? 1 : 0, text); };
     const std::int64_t survived = survived_ + fatal_lines_.survived();
-    note(survived > 0, fmt::format("the program went on after {}", counted(survived, "logged error")));
-    note(restarts_ > 0, fmt::format("torchrun restarted the job after {}", counted(restarts_, "failed attempt")));
-    note(tracker_.flaky() > 0, fmt::format("{} passed only when run again", counted(tracker_.flaky(), "test")));
+    note(survived > 0, fmt::format("the program went on after {}", base::describe_count(survived, "logged error")));
+    note(restarts_ > 0,
+         fmt::format("torchrun restarted the job after {}", base::describe_count(restarts_, "failed attempt")));
+    note(tracker_.flaky() > 0,
+         fmt::format("{} passed only when run again", base::describe_count(tracker_.flaky(), "test")));
     note(std::ranges::any_of(files_, &LogFile::is_excerpt), "the log begins in the middle of a traceback");
     note(is_cut_off_, "the log's end is cut off");
     note(tracker_.has_overflowed(), "the log holds more errors than can be kept; the later ones were not read");

@@ -7,6 +7,7 @@
 #include <cstdlib>
 
 #include "base/clock.hpp"
+#include "base/describe_count.hpp"
 #include "base/host.hpp"
 #include "failure/blame/first_failure.hpp"
 #include "failure/evidence/evidence_folder.hpp"
@@ -209,7 +210,7 @@ report::Report run_job(const RunOptions& options) {
         "torch.distributed, so leave it out for any other program";
   }
   if (report.not_compared > 0) {
-    report.unchecked.push_back({fmt::format("{} call{}", report.not_compared, report.not_compared == 1 ? "" : "s"),
+    report.unchecked.push_back({base::describe_count(report.not_compared, "call"),
                                 "a rank's part of the call was never waited for, or is no longer in its log"});
   }
   if (options.extension.conclude) {

@@ -4,12 +4,13 @@
 #include <algorithm>
 #include <cmath>
 
+#include "base/describe_count.hpp"
 #include "tensor/diagnose/patterns.hpp"
 
 namespace rankwise::tensor {
 namespace {
 
-std::string count_elements(std::int64_t count) { return fmt::format("{} element{}", count, count == 1 ? "" : "s"); }
+std::string count_elements(std::int64_t count) { return base::describe_count(count, "element"); }
 
 bool is_infinite(const Value& value) { return std::isinf(value.real()) || std::isinf(value.imag()); }
 
