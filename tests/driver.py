@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import sys
+import textwrap
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -42,6 +43,12 @@ def rankwise(command, *words, **options):
         [RANKWISE, command, "--json", "-", *map(str, words)], capture_output=True, text=True, timeout=600, **options
     )
     return Outcome(done.returncode, done.stderr, json.loads(done.stdout) if done.stdout else {})
+
+
+def write_script(*parts, name="program.py"):
+    path = Path(name).absolute()
+    path.write_text("".join(textwrap.dedent(part) for part in parts))
+    return path
 
 
 def add_to_python_path(monkeypatch, folder):

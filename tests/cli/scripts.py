@@ -5,7 +5,6 @@ import os
 import socket
 import stat
 import subprocess
-import textwrap
 from pathlib import Path
 
 from driver import PROGRAMS, RANKWISE, TORCHRUN
@@ -20,12 +19,6 @@ model = torch.nn.Linear({width}, {width})
 for _ in range(3):
     model(torch.randn(4, {width}))
 """
-
-
-def write_script(*parts, name="program.py"):
-    path = Path(name).absolute()
-    path.write_text("".join(textwrap.dedent(part) for part in parts))
-    return path
 
 
 def free_port():

@@ -7,8 +7,8 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from driver import RANKWISE, eventually, rankwise
-from scripts import INFER, leftovers, live_processes, write_script
+from driver import RANKWISE, eventually, rankwise, write_script
+from scripts import INFER, leftovers, live_processes
 
 COLLECTIVES = """
 import os, time

@@ -6,8 +6,8 @@ import re
 import resource
 import subprocess
 
-from driver import RANKWISE, Outcome, rankwise
-from scripts import assert_refused, leftovers, live_processes, write_script
+from driver import RANKWISE, Outcome, rankwise, write_script
+from scripts import assert_refused, leftovers, live_processes
 
 # A program whose weight takes 4.2 MB, and is stored whole because it is a vector.
 LARGE = """

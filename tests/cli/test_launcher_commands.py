@@ -4,8 +4,8 @@ import sys
 from pathlib import Path
 
 import pytest
-from driver import MPIRUN, rankwise
-from scripts import INFER, TRAIN, assert_passed, leftovers, write_script
+from driver import MPIRUN, rankwise, write_script
+from scripts import INFER, TRAIN, assert_passed, leftovers
 
 TOOLS = Path(sys.executable).parent
 # Programs for mpirun set up what torchrun would have.

@@ -4,8 +4,8 @@ import json
 from pathlib import Path
 
 import pytest
-from driver import rankwise
-from scripts import TRAIN, assert_passed, logs_of, write_script
+from driver import rankwise, write_script
+from scripts import TRAIN, assert_passed, logs_of
 
 REPORT_TYPES = {
     "schema": int,

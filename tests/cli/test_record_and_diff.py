@@ -7,8 +7,8 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from driver import PROGRAMS, RANKWISE, rankwise, run_with_tools
-from scripts import INFER, TRAIN, assert_refused, free_port, snapshot, torchrun, write_script
+from driver import PROGRAMS, RANKWISE, rankwise, run_with_tools, write_script
+from scripts import INFER, TRAIN, assert_refused, free_port, snapshot, torchrun
 
 NOISE = ["--noise", "noise-0", "--noise", "noise-1", "--noise", "noise-2"]
 

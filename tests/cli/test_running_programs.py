@@ -8,8 +8,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-from driver import RANKWISE, rankwise
-from scripts import INFER, TRAIN, assert_passed, assert_refused, leftovers, logs_of, run_command, snapshot, write_script
+from driver import RANKWISE, rankwise, write_script
+from scripts import INFER, TRAIN, assert_passed, assert_refused, leftovers, logs_of, run_command, snapshot
 
 PRINTS_TO_BOTH_STREAMS = """
 import os, sys

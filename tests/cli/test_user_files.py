@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from driver import PROGRAMS, RANKWISE, eventually, rankwise
+from driver import PROGRAMS, RANKWISE, eventually, rankwise, write_script
 from scripts import (
     INFER,
     assert_passed,
@@ -21,7 +21,6 @@ from scripts import (
     snapshot,
     temporary_files,
     torchrun,
-    write_script,
 )
 
 

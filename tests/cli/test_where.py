@@ -1,8 +1,7 @@
 """What a mismatch says of the parts of a tensor that are wrong, and of those that are not."""
 
 import pytest
-from driver import rankwise
-from scripts import write_script
+from driver import rankwise, write_script
 
 # On several ranks, a part of the table's gradient is tripled.
 TRIPLES = """

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from driver import rankwise
+from driver import rankwise, write_script
 
 pytestmark = pytest.mark.slow
 
@@ -115,11 +115,17 @@ for batch in torch.randn(4, 8, 64):
     (model(batch.chunk(world)[rank]) * float(sys.argv[1])).sin().mean().backward()
     optimizer.step()
 """
-
-
-def written(source, name="train.py"):
-    Path(name).write_text(source)
-    return name
+# The assertion asks for more than rounding allows, and the weights' noise makes it fail.
+ASSERTS_EQUAL_BITS = """
+model = nn.parallel.DistributedDataParallel(nn.Linear(8, 4))
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+for batch in torch.randn(4, 8, 8):
+    optimizer.zero_grad()
+    output = model(part := batch.chunk(world)[rank])
+    assert torch.equal(output, nn.functional.linear(part, model.module.weight, model.module.bias))
+    output.square().mean().backward()
+    optimizer.step()
+"""
 
 
 def warnings_of(outcome):
@@ -128,14 +134,14 @@ def warnings_of(outcome):
 
 @pytest.mark.parametrize(("width", "is_reached"), [(100, True), (1 << 20, False)])
 def test_steps_are_added_for_a_late_weight_only_while_the_trace_stays_small(width, is_reached):
-    outcome = rankwise("check", "-n", 2, written(START + LATE_WEIGHT), width)
+    outcome = rankwise("check", "-n", 2, write_script(START, LATE_WEIGHT), width)
     assert outcome.status == 0, outcome.text
     assert ("20 optimizer steps" in outcome.text) == is_reached, outcome.text
     assert any("late" in entry["name"] for entry in outcome.report["unchecked"]) != is_reached, outcome.text
 
 
 def test_forked_ranks_go_on_with_the_seed_of_their_parent():
-    outcome = rankwise("check", "--reference", "train.py 1", written(FORKED), 2)
+    outcome = rankwise("check", "--reference", "train.py 1", write_script(FORKED, name="train.py"), 2)
     assert (outcome.verdict, outcome.report["neutralised"]) == ("rounding", []), outcome.text
 
 
@@ -143,23 +149,23 @@ def test_an_installed_program_whose_name_begins_with_torch_is_no_part_of_pytorch
     packages = Path("site-packages").absolute()
     (packages / "torchlike").mkdir(parents=True)
     (packages / "torch").symlink_to(Path(torch.__file__).parent)
-    written(START + UNDIVIDED_LOG, packages / "torchlike" / "train.py")
+    write_script(START, UNDIVIDED_LOG, name=packages / "torchlike" / "train.py")
     outcome = rankwise("check", "-n", 2, "-m", "torchlike.train", env=os.environ | {"PYTHONPATH": str(packages)})
     assert warnings_of(outcome) == ["reported"], outcome.text
 
 
 def test_an_uncleared_gradient_is_seen_although_its_sum_overflows_float16():
-    outcome = rankwise("check", "-n", 1, written(START + UNCLEARED_FLOAT16))
+    outcome = rankwise("check", "-n", 1, write_script(START, UNCLEARED_FLOAT16))
     assert warnings_of(outcome) == ["uncleared"], outcome.text
 
 
 def test_shards_with_equal_gradients_may_start_from_different_values():
-    outcome = rankwise("check", "-n", 2, written(START + EQUAL_GRADIENTS_OF_SHARDS))
+    outcome = rankwise("check", "-n", 2, write_script(START, EQUAL_GRADIENTS_OF_SHARDS))
     assert outcome.status == 0 and "replicas" not in warnings_of(outcome), outcome.text
 
 
 def test_a_resumed_run_with_a_wrong_collective_does_not_pass():
-    script = written(START + RESUMES_WITH_WRONG_SCATTER)
+    script = write_script(START, RESUMES_WITH_WRONG_SCATTER)
     assert rankwise("check", "-n", 2, "--resume", script, "contiguous").status == 0
     outcome = rankwise("check", "-n", 2, "--resume", script, "strided")
     assert (outcome.verdict, outcome.first["cause"]) == ("failed", "transport"), outcome.text
@@ -167,6 +173,17 @@ def test_a_resumed_run_with_a_wrong_collective_does_not_pass():
 
 @pytest.mark.parametrize(("gain", "verdict"), [(1.6e5, "rounding"), (1e6, "inconclusive")])
 def test_a_coarse_check_in_float32_is_not_told_to_use_float32(gain, verdict):
-    outcome = rankwise("check", "-n", 2, written(START + MAGNIFIES_ROUNDING), gain)
+    outcome = rankwise("check", "-n", 2, write_script(START, MAGNIFIES_ROUNDING), gain)
     text = " ".join(outcome.text.split())
-    assert outcome.verdict == verdict and "a lower learning rate" in text and "float32" not in text, text
+    assert outcome.verdict == verdict and "a lower learning rate" in text and "in float32" not in text, text
+
+
+def test_every_layout_gets_past_an_assertion_that_only_the_noise_fails():
+    outcome = rankwise("check", "-n", 2, "--each", "a", "--each", "b", write_script(START, ASSERTS_EQUAL_BITS))
+    assert [layout["verdict"] for layout in outcome.report["layouts"]] == ["rounding"] * 2, outcome.text
+
+
+def test_the_table_of_layouts_is_followed_by_what_they_left_unchecked():
+    script = write_script(START, LATE_WEIGHT)
+    outcome = rankwise("check", "-n", 2, "--exclude", "late", "--each", "a", "--each", "b", script, 4)
+    assert outcome.status == 0 and outcome.text.count("left out by --exclude") == 1, outcome.text

@@ -166,6 +166,17 @@ TEST_F(Clipping, AHiddenFactorIsFoundInTheUnclippedGradients) {
   EXPECT_EQ(outcome({.ignores_unclipped = true}), "rounding");
 }
 
+TEST_F(Clipping, AnEarlierWrongLearningRateTakesThePlaceOfAHiddenFactor) {
+  reference_.learning_rates = {0.1};
+  split(3);
+  on_all_ranks("unclipped", 1, "", scale_by(128));
+  outcome();
+  EXPECT_TRUE(judgement_.is_hidden_by_clipping);
+  ranks_[2].learning_rates = {0.2};
+  EXPECT_EQ(outcome(), "step 0 state the learning rate replicas 2");
+  EXPECT_FALSE(judgement_.is_hidden_by_clipping);
+}
+
 TEST_F(Clipping, TheTrueFactorIsGivenWhenOnlyTheRanksClip) {
   reference_ = one_process();
   on_all_ranks("gradient", 0, "", scale_by(1.029));

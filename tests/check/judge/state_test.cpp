@@ -1,4 +1,5 @@
 #include "check/synthetic_job.hpp"
+#include "check/trace/facts.hpp"
 
 namespace rankwise::check::synthetic {
 namespace {
@@ -10,6 +11,27 @@ TEST_F(State, AWrongMomentIsNamedWithItsParameterAndRank) {
   EXPECT_EQ(outcome(), "rounding");
   scale_by(0)(ranks_[1].at("optimizer_state", 1, "layers.1.weight"));
   EXPECT_EQ(outcome(), "step 0 state layers.1.weight.exp_avg replicas 1");
+}
+
+TEST_F(State, APartOfAMomentThatNoRankHoldsIsListed) {
+  add_state({.kind = "optimizer_state", .name = "layers.1.weight", .slot = "exp_avg"});
+  shard(ranks_, "layers.1.weight", /*is_declared=*/true);
+  EXPECT_EQ(outcome(), "rounding");
+  EXPECT_THAT(report().unchecked, testing::IsEmpty());
+  std::erase_if(ranks_[1].entries, [](const Entry& entry) { return entry.kind == "optimizer_state"; });
+  EXPECT_EQ(outcome(), "rounding");
+  EXPECT_EQ(why_unchecked("a part of layers.1.weight.exp_avg"), "no rank holds it");
+}
+
+TEST_F(State, ALateLastUpdateIsListedOnlyForWeightsThatTrain) {
+  std::erase_if(reference_.entries, [](const Entry& entry) {
+    return entry.name == "layers.0.weight" && (entry.kind == "gradient" || entry.kind == "updated");
+  });
+  split();
+  std::ranges::for_each(ranks_, [](RankSpec& rank) { rank.facts[facts::kLateUpdate] = ""; });
+  EXPECT_EQ(outcome(), "rounding");
+  EXPECT_THAT(why_unchecked("the last update of layers.1.weight"), HasSubstr("the recording ends"));
+  EXPECT_EQ(why_unchecked("the last update of layers.0.weight"), "");
 }
 
 TEST_F(State, AnotherLearningRateIsNamedBeforeItShowsInTheWeights) {

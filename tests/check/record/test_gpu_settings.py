@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 from driver import rankwise
+from rankwise._record.devices import device_modules
 
 
 def run_python(program, **environment):
@@ -43,6 +44,12 @@ assert torch.is_deterministic_algorithms_warn_only_enabled() and not torch.utils
 
 def test_tf32_is_off_whichever_interface_has_switched_it_on():
     run_python(KERNELS)
+
+
+@pytest.mark.parametrize("variable", ["LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_NTASKS", "PMI_SIZE"])
+def test_a_program_is_shown_a_device_for_each_of_its_launchers_ranks(monkeypatch, variable):
+    monkeypatch.setenv(variable, "6")
+    assert device_modules.device_count() == 6
 
 
 SHARING = """
