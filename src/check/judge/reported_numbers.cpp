@@ -49,9 +49,8 @@ using ReadSite = std::pair<std::string, int>;
 
 std::vector<Reads> reads_at(const ReadPlace& place, const std::vector<std::map<ReadPlace, Reads>>& repeats) {
   std::vector<Reads> found;
-  for (const auto& repeat : repeats) {
-    found.push_back(repeat.contains(place) ? repeat.at(place) : Reads{});
-  }
+  std::ranges::transform(repeats, std::back_inserter(found),
+                         [&](const auto& repeat) { return repeat.contains(place) ? repeat.at(place) : Reads{}; });
   return found;
 }
 
