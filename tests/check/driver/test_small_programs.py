@@ -173,9 +173,10 @@ def test_a_resumed_run_with_a_wrong_collective_does_not_pass():
 
 @pytest.mark.parametrize(("gain", "verdict"), [(1.6e5, "rounding"), (1e6, "inconclusive")])
 def test_a_coarse_check_in_float32_is_not_told_to_use_float32(gain, verdict):
-    outcome = rankwise("check", "-n", 2, write_script(START, MAGNIFIES_ROUNDING), gain)
+    # The report quotes the script's path, and the folder is named after this test.
+    outcome = rankwise("check", "-n", 2, write_script(START, MAGNIFIES_ROUNDING).name, gain)
     text = " ".join(outcome.text.split())
-    assert outcome.verdict == verdict and "a lower learning rate" in text and "in float32" not in text, text
+    assert outcome.verdict == verdict and "a lower learning rate" in text and "float32" not in text, text
 
 
 def test_every_layout_gets_past_an_assertion_that_only_the_noise_fails():
