@@ -71,17 +71,15 @@ std::vector<double> changes_of(const Reads& expected, const std::vector<Reads>& 
 
 // One of many steps takes the same time twice by chance, so a value is judged by the first few reads at its site too.
 // Later ones would not do, since rounding grows.
-std::map<ReadSite, std::set<size_t>> find_times(const std::map<ReadPlace, Reads>& reference,
-                                                const std::vector<std::map<ReadPlace, Reads>>& repeats,
+std::map<ReadSite, std::set<size_t>> find_times(const std::map<ReadPlace, std::vector<double>>& all_changes,
                                                 double unsteady) {
   std::map<ReadSite, std::set<size_t>> times;
   std::map<ReadSite, int> turns;
-  for (const auto& [place, expected] : reference) {
+  for (const auto& [place, changes] : all_changes) {
     const ReadSite site{std::get<1>(place), std::get<2>(place)};
     if (turns[site]++ >= tuning::kReadsThatShowATime) {
       continue;
     }
-    const std::vector<double> changes = changes_of(expected, reads_at(place, repeats));
     for (size_t i = 0; i < changes.size(); ++i) {
       if (changes[i] > unsteady) {
         times[site].insert(i);
@@ -93,11 +91,14 @@ std::map<ReadSite, std::set<size_t>> find_times(const std::map<ReadPlace, Reads>
 
 // A logger also reduces times, which change in every repeat. If the learning rate follows the number of ranks, it may
 // be any fraction that no repeat changes.
-void drop_times_and_rates(PlaceReads& reads, std::vector<Reads>& repeats, const std::set<size_t>& times,
-                          double unsteady, bool has_other_rates) {
+void drop_times_and_rates(PlaceReads& reads, std::vector<Reads>& repeats, const std::vector<double>& changes,
+                          const std::set<size_t>& times, double unsteady, bool has_other_rates) {
   auto& [expected, ranks] = reads;
+  if (expected.values.size() == 1 && times.contains(0)) {
+    expected = {};
+    return;
+  }
   const auto has_as_many = [&](const auto& rank) { return rank.second.values.size() == expected.values.size(); };
-  const std::vector<double> changes = changes_of(expected, repeats);
   if (changes.size() < 2 || !std::ranges::all_of(ranks, has_as_many)) {
     return;
   }
@@ -258,7 +259,11 @@ std::vector<report::Finding> find_wrong_numbers(const Comparison& comparison, co
   std::ranges::for_each(repeats, [&](const Run* run) { of_repeats.push_back(reads_of(run->ranks.front())); });
   const Misprints misprints(printed, counts);
   const std::map<ReadPlace, Reads> of_reference = reads_of(comparison.reference->ranks.front());
-  std::map<ReadSite, std::set<size_t>> times = find_times(of_reference, of_repeats, tuning::unsteady_number(precision));
+  std::map<ReadPlace, std::vector<double>> changes;
+  for (const auto& [place, expected] : of_reference) {
+    changes[place] = changes_of(expected, reads_at(place, of_repeats));
+  }
+  std::map<ReadSite, std::set<size_t>> times = find_times(changes, tuning::unsteady_number(precision));
   std::map<ReadSite, ValueRange> ranges;
   std::vector<report::Finding> warnings;
   for (const auto& [place, expected] : of_reference) {
@@ -279,20 +284,16 @@ std::vector<report::Finding> find_wrong_numbers(const Comparison& comparison, co
         std::ranges::count(warnings, source, &report::Finding::source) > 0) {
       continue;
     }
-    const std::set<size_t>& own_times = times[{source, column}];
-    if (expected.values.size() == 1 && own_times.contains(0)) {
-      continue;
-    }
     std::vector<Reads> repeated = reads_at(place, of_repeats);
     PlaceReads steady{expected, ranks};
-    drop_times_and_rates(steady, repeated, own_times, tuning::unsteady_number(precision),
-                         comparison.has_fact(facts::kLearningRate));
+    drop_times_and_rates(steady, repeated, changes.at(place), times[{source, column}],
+                         tuning::unsteady_number(precision), comparison.has_fact(facts::kLearningRate));
     double tolerance = tuning::number_tolerance(precision);
     for (const Reads& repeat : repeated) {
       const double change = std::abs(repeat.total() - steady.first.total());
       tolerance = std::max(tolerance, tuning::margin(precision) * ratio_to(change, std::abs(steady.first.total())));
     }
-    if (tolerance >= tuning::kMaxSensitivity) {
+    if (steady.first.values.empty() || tolerance >= tuning::kMaxSensitivity) {
       continue;
     }
     const PlaceReads rest = without_equal_values(steady, tolerance);

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include "base/describe_count.hpp"
 #include "operators/judge/elements.hpp"
 #include "operators/judge/reproducer.hpp"
 #include "report/describe.hpp"
@@ -77,10 +78,9 @@ void add_diagnosis(const Call& call, const Evidence& evidence, report::Finding& 
   if (evidence.kind == Kind::kDamage) {
     finding.error.reset();
     const at::Tensor& operand = call.operands[values.output.operand].values;
-    finding.details.push_back(
-        {"where", fmt::format("{} other element{} of its storage changed, the first at {:+} from its own first",
-                              part.mismatch.wrong, part.mismatch.wrong == 1 ? "" : "s",
-                              part.mismatch.first - operand.storage_offset())});
+    finding.details.push_back({"where", fmt::format("{} of its storage changed, the first at {:+} from its own first",
+                                                    base::describe_count(part.mismatch.wrong, "other element"),
+                                                    part.mismatch.first - operand.storage_offset())});
     return;
   }
   // The limit has ruled out rounding, and the words for shards are about ranks.

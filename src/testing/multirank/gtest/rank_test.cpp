@@ -5,6 +5,7 @@
 #include <set>
 #include <sstream>
 
+#include "base/describe_count.hpp"
 #include "base/error.hpp"
 #include "base/host.hpp"
 #include "process/rank_environment.hpp"
@@ -65,7 +66,7 @@ std::string device_skip_reason(const std::string& name, int world) {
   if (type == c10::kCPU) {
     return "";
   }
-  const std::string needs = fmt::format("needs {} {} device{}", world, name, world == 1 ? "" : "s");
+  const std::string needs = "needs " + base::describe_count(world, name + " device");
   if (!c10::impl::hasDeviceGuardImpl(type)) {
     return fmt::format("{}, and this program is not linked with support for {}", needs, name);
   }
