@@ -109,6 +109,24 @@ def test_more_ranks_than_devices_go_through_our_backend(monkeypatch):
     } in outcome.report["unchecked"]
 
 
+FAILS_WHEN_DELAYED = """
+import os, runpy, sys
+if "delayed-side" in os.environ["RANKWISE_RECORD"]:
+    os.abort()
+sys.argv = [{0!r}, "branch"]
+runpy.run_path({0!r})
+"""
+
+
+@pytest.mark.slow
+def test_streams_are_unchecked_if_a_delayed_run_crashes():
+    Path("job.py").write_text(FAILS_WHEN_DELAYED.format(str(HERE.parent / "accelerator/programs/streams.py")))
+    outcome = rankwise("check", "-n", 2, "job.py")
+    (why,) = [item["why"] for item in outcome.report["unchecked"] if item["name"] == "races between streams"]
+    assert why.startswith("a run with delayed streams failed"), outcome.text
+    assert "delaying streams changed nothing" not in outcome.text
+
+
 DRAWS = """
 import sys, torch, torch.distributed as dist, torch.nn.functional as F
 import flash_attn.flash_attn_interface as flash_attn

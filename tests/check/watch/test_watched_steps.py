@@ -2,7 +2,9 @@ import re
 from pathlib import Path
 
 import pytest
+import torch
 from driver import PROGRAMS, RANKWISE, TORCHRUN, place_of, rankwise, run_with_tools
+from rankwise._record.schedules import rates_of
 
 JOB = Path(__file__).with_name("long_job.py")
 SLOW = pytest.mark.slow
@@ -103,6 +105,20 @@ def test_under_another_launcher_a_fault_outlasts_the_logs(tmp_path):
     assert done.returncode == 0 and "rankwise: fault at step 5" in done.stderr, done.stderr
     assert not list((tmp_path / "out").rglob("*.0.0.steps"))
     assert place_of(rankwise("triage", tmp_path / "out").first) == (5, "state", "the learning rate", "replicas", [2])
+
+
+def test_a_rate_of_minus_zero_is_logged_as_zero():
+    rates = rates_of([{"lr": -0.0}, {"lr": torch.tensor(-0.0)}, {"lr": 0.5}])
+    assert repr(rates) == "[0.0, 0.0, 0.5]"
+
+
+@SLOW
+def test_triage_gives_the_size_of_an_error_that_was_saved(tmp_path):
+    outcome = watch("fsdp2", "--bug", "branch", "--steps", 10**9, ranks=3, options=["--out", tmp_path / "out"])
+    assert outcome.first["error"] > 0, outcome.text
+    for log in (tmp_path / "out").rglob("*.steps"):
+        log.unlink()
+    assert rankwise("triage", tmp_path / "out").first["error"] == outcome.first["error"]
 
 
 @SLOW
