@@ -49,7 +49,7 @@ def _text_of(error: BaseException) -> str:
         kind.__qualname__ if kind.__module__ in ("builtins", "__main__") else f"{kind.__module__}.{kind.__qualname__}"
     )
     try:
-        message = str(error)
+        message = str(error).expandtabs(2)
     except Exception:
         message = "<exception str() failed>"
     # A message that holds another process's traceback has the important part at the end.

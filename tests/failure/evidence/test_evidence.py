@@ -61,6 +61,11 @@ def test_an_exception_that_is_never_printed_last_is_blamed(culprit):
     assert blame(culprit) == RAISED
 
 
+def test_a_tab_in_a_message_becomes_spaces():
+    _, _, summary, _ = blame("try: raise RuntimeError('in loading:\\n\\tsize mismatch')\nfinally: disconnect()")
+    assert summary.split() == ["RuntimeError:", "in", "loading:", "size", "mismatch"] and "\t" not in summary
+
+
 @pytest.mark.parametrize(
     "victim",
     [
