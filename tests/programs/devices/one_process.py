@@ -34,6 +34,22 @@ def every_way_to_name_a_gpu_gives_a_cpu_tensor():
     assert next(iter(DataLoader(x, 2, pin_memory=True))).tolist() == [0, 1]
 
 
+def a_move_to_the_host_makes_a_copy():
+    weight = nn.Parameter(torch.ones(2, device="cuda"))
+    copies = [weight.cpu(), weight.detach().cpu(), weight.to("cpu"), weight.to(device="cpu", non_blocking=True)]
+    sum(copies).sum().backward()
+    weight.data.zero_()
+    assert [each.tolist() for each in copies] == [[1, 1]] * 4 and weight.grad.tolist() == [3, 3]
+    layer = nn.Linear(2, 2).cuda()
+    weight = layer.weight
+    assert layer.cpu().weight is weight and torch.eye(2).to_sparse().cpu().is_sparse
+
+
+def a_move_to_the_gpu_that_a_tensor_is_on_makes_none():
+    x = torch.ones(2, device="cuda")
+    assert all(moved is x for moved in (x.cuda(), x.to("cuda:0"), x.to(x.device), x.to(x.device.type)))
+
+
 def other_arguments_keep_their_meaning():
     assert torch.ones(1).to(torch.int8).dtype == torch.ones(1).to(torch.ones(1, dtype=torch.int8)).dtype == torch.int8
     assert torch.ones(1).to("meta").is_meta and torch.ones(1).type() == "torch.FloatTensor"
@@ -148,7 +164,7 @@ class NamesCuda(nn.Linear):
             y = super().forward(x.cuda() + offset.to(torch.device("cuda", 0)))
             if torch.is_autocast_enabled() and torch.cuda.is_available():
                 y = y * 2
-        return y + x.new_ones(2, device="cuda").to("cuda", y.dtype)
+        return y + x.new_ones(2, device="cuda").to("cuda", y.dtype) + x.cpu().cuda() + x.to("cpu").cuda()
 
 
 def flex_attention_has_gradients_even_if_it_is_compiled():
@@ -200,6 +216,8 @@ def an_absent_gpu_package_imports_only_where_the_program_has_no_fallback():
 
 CASES = [
     every_way_to_name_a_gpu_gives_a_cpu_tensor,
+    a_move_to_the_host_makes_a_copy,
+    a_move_to_the_gpu_that_a_tensor_is_on_makes_none,
     other_arguments_keep_their_meaning,
     a_default_device_is_mapped_unless_it_is_meta,
     a_checkpoint_loads_for_a_gpu,

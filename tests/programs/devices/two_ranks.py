@@ -87,6 +87,17 @@ def wrappers_give_one_processs_gradients():
         assert_close(gradient, reference[0].weight.grad)
 
 
+def fsdp_gathers_each_moment_of_adam_to_the_host():
+    reference, x = model_and_batch()
+    fsdp = FullyShardedDataParallel(copy.deepcopy(reference), device_id=RANK, use_orig_params=True)
+    optimizers = [torch.optim.Adam(model.parameters()) for model in (reference, fsdp)]
+    for model, optimizer in zip((reference, fsdp), optimizers, strict=True):
+        model(x).square().mean().backward()
+        optimizer.step()
+    gathered = FullyShardedDataParallel.optim_state_dict(fsdp, optimizers[1])
+    assert_close(gathered["state"]["0.weight"], optimizers[0].state[reference[0].weight])
+
+
 def ddp_compresses_to_bfloat16():
     model = DistributedDataParallel(nn.Linear(1, 1).cuda(), device_ids=[RANK])
     model.register_comm_hook(None, bf16_compress_hook)
@@ -131,6 +142,7 @@ CASES = [
     collectives_take_the_shapes_that_nccl_takes,
     a_rank_sends_to_itself_and_waits_twice,
     wrappers_give_one_processs_gradients,
+    fsdp_gathers_each_moment_of_adam_to_the_host,
     ddp_compresses_to_bfloat16,
     shards_that_are_initialised_in_place_differ,
     a_pipeline_gives_one_processs_output,

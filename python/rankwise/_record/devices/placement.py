@@ -82,6 +82,28 @@ def _map_moves() -> None:
             _map_move_method(named)
 
 
+def _copy_to_host() -> None:
+    """A move from a GPU makes a copy, and snapshots of weights or of FSDP's gathered state rely on that.
+
+    `to` copies only if its caller spells out "cpu". Otherwise the device may be that of a tensor, a mesh or DeepSpeed,
+    which stands for the GPU.
+    """
+    to = Tensor.to
+
+    @replaces(Tensor, "cpu")
+    def copied(self: Tensor, memory_format: torch.memory_format = torch.preserve_format) -> Tensor:
+        return to(self, "cpu", copy=True, memory_format=memory_format)
+
+    @replaces(Tensor, "to")
+    def moved(self: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        device = args[0] if args else kwargs.get("device")
+        result = to(self, *args, **kwargs)
+        if not isinstance(device, str) or device != "cpu" or result is not self:
+            return result
+        is_spelled_out = torch.compiler.is_dynamo_compiling() or "cpu" in sys._getframe(1).f_code.co_consts
+        return result.clone() if is_spelled_out else result
+
+
 def _restore(storage: Any, location: str) -> Any:
     # Accelerate calls its CPU "cpu:0", which torch.load does not know, and Trainer loads its optimizer to that.
     if location.startswith("cpu:"):
@@ -144,5 +166,6 @@ def install() -> None:
     mapping.map_arguments(torch.storage, "_to", device=mapped)
     torch.serialization.register_package(DESERIALIZER_PRIORITY, lambda _: None, _restore)
     if mapping.target == "cpu":
+        _copy_to_host()
         _map_tensor_types()
         _ignore_gpu_options()
