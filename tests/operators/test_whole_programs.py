@@ -44,6 +44,7 @@ def test_a_fault_in_backward_has_its_module_its_condition_and_a_small_reproducer
     assert outcome.first["operator"] == "aten::mm"
     assert "bfloat16 [10, 8], strides [1, 10]" in details_of(outcome.first)["call"]
     assert "contiguous" in details_of(outcome.first)["only"]
+    assert re.match(r"registered through the library at faulty_device.py:\d+,", details_of(outcome.first)["kernel"])
     script = Path("out/reproducer/reproduce.py").read_text()
     assert len([line for line in script.splitlines() if line]) <= 25 and "rankwise" not in script
     assert max(int(size) for shape in re.findall(r"as_strided\(\((.*?)\)", script) for size in shape.split(",")) <= 3

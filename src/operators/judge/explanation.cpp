@@ -3,6 +3,9 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include <filesystem>
+#include <sstream>
+
 #include "base/describe_count.hpp"
 #include "operators/judge/elements.hpp"
 #include "operators/judge/reproducer.hpp"
@@ -156,6 +159,19 @@ std::string describe_call(const Call& call, const Output& output) {
   return fmt::format("{}", fmt::join(lines, "\n"));
 }
 
+// The file and line of the torch.library.Library that holds the device's kernel, or "" if it was registered from C++.
+std::string python_registration_of(const Call& call) {
+  const c10::DispatchKey key = c10::computeDispatchKey(std::nullopt, std::nullopt, call.device());
+  const std::string lead = fmt::format("{}: registered at ", c10::toString(key));
+  std::istringstream table(call.op.dumpComputedTable());
+  for (std::string line; std::getline(table, line);) {
+    if (line.starts_with(lead) && line.find(".py:") != line.npos) {
+      return std::filesystem::path(line.substr(lead.size(), line.rfind(" [") - lead.size())).filename();
+    }
+  }
+  return "";
+}
+
 }  // namespace
 
 void describe_fault(const Call& call, const Evidence& evidence, const Conditions& conditions,
@@ -167,6 +183,10 @@ void describe_fault(const Call& call, const Evidence& evidence, const Conditions
                       : (evidence.kind == Kind::kUnrepeatable ? Cause::kNondeterminism : Cause::kOperator);
   finding.summary = summarise(call, evidence, conditions);
   finding.details.push_back({"call", describe_call(call, evidence.values.output)});
+  if (const std::string place = python_registration_of(call); !place.empty()) {
+    finding.details.push_back(
+        {"kernel", "registered through the library at " + place + ", which a reproducer needs too"});
+  }
   if (conditions.needs_strides) {
     finding.details.push_back({"only", "with these strides and offsets; with contiguous inputs it is sound"});
   }
