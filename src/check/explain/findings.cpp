@@ -155,6 +155,30 @@ Findings describe(const Comparison& comparison, const Origins& origins, WrongVal
   return phase == Phase::kForward ? describe_output(comparison, origins) : describe_values(comparison, origins);
 }
 
+// The reference may equal a copy only because it had that rank's samples. So only a majority can clear a rank.
+Findings describe(const Comparison& comparison, const Origins& origins, UnequalCopies /*fault*/) {
+  const JudgedPair& judged = origins.front();
+  if (classify_cause(judged, comparison.actual->world, false).cause == Cause::kUnreduced) {
+    return describe(comparison, origins, WrongValues{});
+  }
+  std::set<int> ranks;
+  for (const Shards& copies : judged.pair->copies()) {
+    for (const Shard* copy : copies) {
+      const auto differs = [&](const Shard* other) { return other != copy && judged.disagree(*copy, *other); };
+      if (2 * std::ranges::count_if(copies, differs) >= std::ssize(copies)) {
+        ranks.insert(copy->ranks.begin(), copy->ranks.end());
+      }
+    }
+  }
+  report::Finding finding =
+      finding_at(comparison, judged, {Cause::kReplicas, "the ranks' copies disagree", {ranks.begin(), ranks.end()}});
+  finding.error = finding.noise = std::nullopt;
+  if (judged.pair->phase == Phase::kBackward) {
+    finding.details.push_back({"advice", "if no wrapper such as DDP holds it, reduce its gradient before the step"});
+  }
+  return {finding};
+}
+
 Findings describe(const Comparison& comparison, const Origins& /*origins*/, const OtherRate& rate) {
   const bool is_on_all = rate.ranks.size() == comparison.actual->ranks.size();
   return {report::Finding{.cause = is_on_all ? Cause::kScale : Cause::kReplicas,

@@ -26,11 +26,14 @@ struct JudgedPair {
     return ranks;
   }
   /// Whether two ranks' copies of the same elements are known to differ by more than the limit.
+  [[nodiscard]] bool disagree(const Shard& copy, const Shard& other) const {
+    const tensor::Distance error = distance_between_copies(copy, other).value_or(tensor::Distance{});
+    return error.non_finite > 0 || std::sqrt(error.error2) > std::min(limit.row, limit.whole / 2);
+  }
   [[nodiscard]] bool copies_disagree() const {
     for (const Shards& copies : pair->copies()) {
       for (size_t i = 1; i < copies.size(); ++i) {
-        const tensor::Distance error = distance_between_copies(*copies[i], *copies[0]).value_or(tensor::Distance{});
-        if (error.non_finite > 0 || std::sqrt(error.error2) > std::min(limit.row, limit.whole / 2)) {
+        if (disagree(*copies[i], *copies[0])) {
           return true;
         }
       }

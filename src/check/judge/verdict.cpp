@@ -223,7 +223,7 @@ class Judge {
     for (const JudgedPair& judged : judged_) {
       const TensorPair& pair = *judged.pair;
       if (pair.call == nullptr && !pair.unclipped && judged.is_wrong() && judged.copies_disagree()) {
-        set_fault(WrongValues{}, {&judged});
+        set_fault(result_.why_no_reference.empty() ? Fault{WrongValues{}} : UnequalCopies{}, {&judged});
         result_.report.notes.push_back("the values could not be held against the reference: " + reason);
         return;
       }

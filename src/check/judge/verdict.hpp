@@ -23,11 +23,13 @@ struct JudgeOptions {
 
 /// The fault is in the values of Judgement::origins.
 struct WrongValues {};
+/// The ranks' copies of the origin disagree, and the reference is no equal of the ranks.
+struct UnequalCopies {};
 struct MissedUpdate {
   std::vector<int> ranks;
 };
-using Fault = std::variant<WrongValues, WrongAuxiliaryLoss, MissedUpdate, SampleMismatch, SkippedStep, OtherRate,
-                           std::vector<SavedGap>>;
+using Fault = std::variant<WrongValues, UnequalCopies, WrongAuxiliaryLoss, MissedUpdate, SampleMismatch, SkippedStep,
+                           OtherRate, std::vector<SavedGap>>;
 
 /// Points into the comparison that was judged.
 struct Judgement {

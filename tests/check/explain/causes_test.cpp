@@ -223,5 +223,13 @@ TEST_F(Causes, ReplicasMustAgreeThoughTheReferenceCannotBeCompared) {
   EXPECT_EQ(outcome({.join_failure = "why"}), "step 1 backward layers.1.bias replicas 0,1");
 }
 
+TEST_F(Causes, AReferenceThatCannotBeComparedClearsNoRank) {
+  on_all_ranks("gradient", 0, "", add_error(0.3));
+  scale_by(2)(ranks_[1].at("gradient", 0, "layers.3.bias"));
+  ranks_[0].at("gradient", 0, "layers.3.bias") = reference_.at("gradient", 0, "layers.3.bias");
+  EXPECT_EQ(outcome({.join_failure = "why"}), "step 0 backward layers.3.bias replicas 0,1");
+  EXPECT_FALSE(report().findings[0].error);
+}
+
 }  // namespace
 }  // namespace rankwise::check::synthetic
