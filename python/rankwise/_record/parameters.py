@@ -13,6 +13,9 @@ from rankwise._linked._recorder import LocalTensor
 from rankwise._record import adapters, models, randomness, shadows, unwritten
 from rankwise._record.layout import Parameter, Placement
 from rankwise._record.tensors import PRECISIONS, gradient_of, local_data, why_unreadable
+
+# The search for a tensor's variable is slow, and master weights, which have none, are many.
+MAX_LABELLED = 16
 from rankwise._record.trace import Trace, unobserved
 
 
@@ -162,6 +165,8 @@ class Parameters:
         names = self._optimizer_only.setdefault(optimizer, {})
         if id(tensor) not in names:
             names[id(tensor)] = f"optimizer.{self._optimizer_only_count}"
+            if self._optimizer_only_count < MAX_LABELLED and (label := shadows.label_of(tensor)):
+                self._trace.note_fact(f"variable of {names[id(tensor)]}", label)
             self._optimizer_only_count += 1
             self.exist = True
         return Parameter(-1, names[id(tensor)], tensor)

@@ -74,6 +74,11 @@ def _places() -> Iterator[tuple[str, Reader]]:
             yield f"{kind.__name__}.{name}", functools.partial(attributes.get, name)
 
 
+def label_of(tensor: Tensor) -> str:
+    """The first variable or attribute that holds `tensor`, or "" if none is found."""
+    return next((label for label, read in _places() if read() is tensor), "")
+
+
 def _is_copy(value: Any, parameter: Parameter, needs_values: bool) -> bool:
     if not issubclass(type(value), Tensor) or value is parameter.holder:
         return False

@@ -33,6 +33,11 @@ void add_advice(const CheckRuns& runs, report::Report& report) {
          "if these weights are meant to depend on the world size, --sync-init gives the reference the ranks' "
          "and checks the rest"});
   }
+  for (report::Finding& finding : report.findings) {
+    if (const auto variable = fact_of(runs.actual, facts::kVariableOf + finding.name)) {
+      finding.details.insert(finding.details.begin(), {"variable", *variable + ", which belongs to no module"});
+    }
+  }
   constexpr double kCoarse = 0.2;
   if (is_pass(report) && report.sensitivity.value_or(0) > kCoarse) {
     const tensor::DType precision =

@@ -87,6 +87,8 @@ inline constexpr const char* kUncleared = "uncleared";
 /// Detail: the parameters and buffers that were never written, one a line.
 inline constexpr const char* kUninitialised = "uninitialised";
 inline constexpr const char* kUnseeded = "unseeded";
+/// Followed by the name of a tensor that only an optimizer holds. Detail: the program's variable or attribute for it.
+inline constexpr const char* kVariableOf = "variable of ";
 
 }  // namespace rankwise::check::facts
 

@@ -20,6 +20,15 @@ dist.init_process_group("gloo")
 rank, world = dist.get_rank(), dist.get_world_size()
 torch.manual_seed(0)
 """
+UNREDUCED_TEMPERATURE = """
+model = nn.parallel.DistributedDataParallel(nn.Linear(4, 4))
+temperature = torch.ones(4, requires_grad=True)
+optimizer = torch.optim.SGD([*model.parameters(), temperature], 0.1)
+for batch in torch.randn(4, 8, 4):
+    optimizer.zero_grad()
+    (model(batch.chunk(world)[rank]) / temperature).square().mean().backward()
+    optimizer.step()
+"""
 # `late` gets its first gradient in step 19. Vectors are stored whole, so the width sets the size of a step's trace.
 LATE_WEIGHT = """
 class Model(nn.Module):
@@ -162,6 +171,12 @@ def test_an_uncleared_gradient_is_seen_although_its_sum_overflows_float16():
 def test_shards_with_equal_gradients_may_start_from_different_values():
     outcome = rankwise("check", "-n", 2, write_script(START, EQUAL_GRADIENTS_OF_SHARDS))
     assert outcome.status == 0 and "replicas" not in warnings_of(outcome), outcome.text
+
+
+def test_a_trained_tensor_outside_the_model_is_named_by_its_variable():
+    outcome = rankwise("check", "-n", 2, write_script(START, UNREDUCED_TEMPERATURE))
+    assert (outcome.first["name"], outcome.first["cause"]) == ("optimizer.0", "unreduced"), outcome.text
+    assert {"label": "variable", "text": "temperature, which belongs to no module"} in outcome.first["details"]
 
 
 def test_a_resumed_run_with_a_wrong_collective_does_not_pass():
