@@ -53,6 +53,12 @@ bool has_multiple(const std::vector<PrintedNumber>& numbers, const PrintedNumber
   });
 }
 
+// Many programs scale it with the number of ranks.
+bool is_learning_rate(std::string label) {
+  std::ranges::transform(label, label.begin(), [](unsigned char letter) { return std::tolower(letter); });
+  return label.ends_with("lr") || label.ends_with("learningrate");
+}
+
 }  // namespace
 
 const ValueRange& ValueRange::widen(const std::vector<double>& values, double tolerance) {
@@ -73,7 +79,7 @@ Misprints::Misprints(const PrintedText& printed, const std::vector<double>& coun
       const auto has = [&](const PrintedNumber& number) { return has_multiple(of_ranks[label], number, factor); };
       return static_cast<double>(std::ranges::count_if(numbers, has)) / static_cast<double>(numbers.size());
     };
-    for (const double count : share_with(1) < 0.5 ? counts : std::vector<double>{}) {
+    for (const double count : share_with(1) < 0.5 && !is_learning_rate(label) ? counts : std::vector<double>{}) {
       for (const double factor : {count, 1 / count}) {
         if (count > 1 && has_multiple(of_ranks[label], numbers[0], factor) && share_with(factor) >= 0.5) {
           misprints_.push_back({numbers[0].value, numbers[0].precision, factor});

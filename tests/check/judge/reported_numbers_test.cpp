@@ -102,6 +102,14 @@ TEST_F(RepeatedNumbers, RoundingThatGrowsInLaterStepsMakesNoTime) {
   EXPECT_EQ(count_warnings({2.5}, {2.75}, {1e-7, 1e-6, 1e-5, 0.01, 0.2}), 1);
 }
 
+TEST(Misprints, ALearningRateMayFollowTheNumberOfRanks) {
+  const auto find_for = [](const std::string& label) {
+    return Misprints({label + " 1.56e-05", label + " 3.12e-05"}, {1, 2}).find(ValueRange().widen({0, 2}, 0));
+  };
+  EXPECT_EQ(find_for("actual lr:") + find_for("Learning rate =") + find_for("'learning_rate':"), "");
+  EXPECT_THAT(find_for("error rate:"), HasSubstr("summed over them"));
+}
+
 TEST(Misprints, AnAverageOfTheReadValuesCountsButNotAnotherLabelsNumber) {
   const Misprints misprints({"Test: loss 1.1583  time 0.250", "Test: loss 2.3166  rate 0.500"}, {1, 2});
   EXPECT_THAT(misprints.find(ValueRange().widen({1.1, 1.2}, 0)), HasSubstr("prints 1.1583, and the ranks 2.3166"));
