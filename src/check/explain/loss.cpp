@@ -153,9 +153,11 @@ class LossExaminer {
         return LossFault{gradient, Cause::kScale,
                          fmt::format("the loss is {:.3f} times what it should be, and so are the gradients", effect),
                          ranks_in(parts),
-                         effect < 1 && is_averaged ? "gradients are averaged over the ranks, so each rank's loss must "
-                                                     "be a mean over its own samples, or be multiplied by their number"
-                                                   : nullptr};
+                         effect < 1 && is_averaged
+                             ? "gradients are averaged over the ranks, so each rank's loss must "
+                               "be a mean over its own samples, or be multiplied by their number; if it gathers from "
+                               "other ranks, the gather's backward pass must sum over them"
+                             : nullptr};
       }
     }
     return std::nullopt;
