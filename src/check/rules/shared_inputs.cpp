@@ -1,6 +1,8 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <cmath>
+#include <ranges>
 
 #include "check/align/slices.hpp"
 #include "check/align/tuning.hpp"
@@ -98,6 +100,14 @@ bool follows_samples(const Run& run, const RankLog& log, const TensorEvent& outp
          count_distinct(hash_slices(whole_or_row_sums({&run, &log, &output}), 0)) > 1;
 }
 
+// Ranks that compute apart may still sample the same actions or labels, or return an input that they share.
+bool may_be_equal_by_chance(const Run& run, const RankLog& log, const TensorEvent& output) {
+  const tensor::Tensor values = whole_or_row_sums({&run, &log, &output});
+  const auto is_whole_number = [&](std::int64_t i) { return values.at(i) == std::round(values.at(i)); };
+  return std::ranges::all_of(std::views::iota(std::int64_t{0}, values.numel()), is_whole_number) ||
+         std::ranges::count(log.with_role(Role::kInput), output.hash, &TensorEvent::hash) > 0;
+}
+
 }  // namespace
 
 void check_declared_inputs(const Run& run, RuleResults& results) {
@@ -116,7 +126,8 @@ void check_combined_inputs(const Run& run, RuleResults& results) {
         group.push_back(&log);
       }
     }
-    if (auto finding = group.size() > 1 && output->name.empty() && follows_samples(run, first, *output)
+    if (auto finding = group.size() > 1 && output->name.empty() && follows_samples(run, first, *output) &&
+                               !may_be_equal_by_chance(run, first, *output)
                            ? find_other_input(run, group, output->call)
                            : std::nullopt) {
       results.faults.push_back(std::move(*finding));
