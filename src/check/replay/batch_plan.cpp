@@ -241,8 +241,9 @@ LoaderSummary summarise_loaders(const Comparison& comparison, int turns) {
     summary.has_more_rows |= count_rows(batches.front()) > own_rows;
     summary.has_equal_rows |= is_equal;
     // A rank with a seed of its own may have generated a different dataset.
+    const bool has_sampler = first.sampler || (first.random && batches.front().front().event->sampler);
     summary.is_augmented |=
-        is_equal && (first.random || comparison.actual->seeds_differ()) && first.sampler && batches.front().size() > 1;
+        is_equal && (first.random || comparison.actual->seeds_differ()) && has_sampler && batches.front().size() > 1;
     summary.is_reordered |= is_equal && partition_epoch(comparison, first, batches.front());
     summary.is_padded |= is_equal && is_evened_out(own->second, batches) && is_trained_on(*comparison.actual, iterator);
     const auto shape_of = [](const auto& entry) { return entry.second->shape; };
