@@ -161,6 +161,7 @@ void bind_recorder(py::module_& module) {
            py::arg("aliases"), py::arg("values"), py::arg("origin") = "")
       .def("record_for_rules", &Recorder::record_for_rules)
       .def("replay_key", &Recorder::replay_key)
+      .def("replay_key_of_buffer", &Recorder::replay_key_of_buffer)
       .def("record_gradient", &Recorder::record_gradient)
       .def("record_frozen", &Recorder::record_frozen)
       .def("record_state", &Recorder::record_state)

@@ -55,6 +55,14 @@ def _hook_modules() -> None:
         return call(self, *args, **kwargs)
 
 
+def _hook_buffers() -> None:
+    def on_new_buffer(module: nn.Module, key: str, buffer: Any) -> None:
+        if not torch.compiler.is_compiling() and current.session is not None and isinstance(buffer, Tensor):
+            current.session.state.on_new_buffer(key, buffer)
+
+    nn.modules.module.register_module_buffer_registration_hook(never_compiled(on_new_buffer))
+
+
 def _hook_optimizers() -> None:
     optimizers, backward = torch.optim.Optimizer, torch.autograd.backward
     add_group, add_hooks = optimizers.add_param_group, optimizers.profile_hook_step
@@ -163,6 +171,7 @@ def install() -> None:
     numbers.install()
     resuming.install()
     _hook_modules()
+    _hook_buffers()
     _hook_optimizers()
     _hook_loaders()
     for install_adapter in adapters.INSTALLERS:

@@ -51,12 +51,18 @@ class LastingState:
         self._samples: dict[tuple[int, str, str], tuple[int, Tensor]] = {}
         self._labels: Counter[str] = Counter()
         self._trained_models: set[int] = set()
+        self._drawn_buffers: set[str] = set()  # By attribute, so that a module's copies count too.
         self._iteration = -1
         self._has_kept = False
         self._loss_scales: weakref.WeakKeyDictionary[Any, Callable[[Any], float]] = weakref.WeakKeyDictionary()
 
     def add_loss_scale(self, owner: Any, read: Callable[[Any], float]) -> None:
         self._loss_scales[owner] = read
+
+    def on_new_buffer(self, key: str, buffer: Tensor) -> None:
+        """Later is too late: DDP broadcasts buffers in one tensor with the weights, and so gives all one origin."""
+        if _recorder.origin_of(buffer):
+            self._drawn_buffers.add(key)
 
     def watch_reads(self, is_on: bool) -> None:
         for label in _recorder.watch_reads(is_on and self._has_kept and not self._trace.has_ended):
@@ -147,6 +153,10 @@ class LastingState:
         buffer: Any = owner._buffers[key]
         if (data := local_data(buffer)) is None or not self._trace.selects(name, []):
             return
+        if self._trace.iteration == 0 and key in self._drawn_buffers:
+            self._trace.note_fact(f"drawn {name}")
+        if file := self._trace.replay.get("weights", {}).get(self._trace.replay_key_of_buffer(model, name, root.label)):
+            data.data.copy_(_recorder.load_tensor(file))
         if self._trace.iteration == 1 and name in self._trace.settings.overwritten_buffers:
             _overwrite(data)
         role = "statistics" if has_own_statistics(owner) else "buffer"

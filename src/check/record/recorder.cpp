@@ -311,6 +311,10 @@ std::string Recorder::replay_key(int model, const std::string& name) const {
   return fmt::format("{}/{}", rank_, initial_weight_key(model, name));
 }
 
+std::string Recorder::replay_key_of_buffer(int model, const std::string& name, const std::string& slot) const {
+  return fmt::format("{}/{}/{}", rank_, key_of(Role(Role::kBuffer).name(), model, name), slot);
+}
+
 void Recorder::record_gradient(int model, const std::string& name, bool held, bool unclipped,
                                const std::optional<LocalTensor>& values) {
   const std::string key = key_of(unclipped ? "unclipped" : "gradient", model, name);

@@ -99,6 +99,8 @@ class Recorder {
                              const LocalTensor& values, const std::string& origin = "");
   /// The name under which a replay file gives this rank's initial value of a parameter.
   [[nodiscard]] std::string replay_key(int model, const std::string& name) const;
+  /// The same for a buffer's value in this iteration.
+  [[nodiscard]] std::string replay_key_of_buffer(int model, const std::string& name, const std::string& slot) const;
   /// `values` is empty for a gradient that is None. `unclipped` marks the values from before clipping.
   void record_gradient(int model, const std::string& name, bool held, bool unclipped,
                        const std::optional<LocalTensor>& values);

@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
+#include "check/trace/facts.hpp"
+
 namespace rankwise::check {
 namespace {
 
@@ -27,6 +29,23 @@ std::vector<int> ranks_with_copy(const Run& reference, const TensorEvent& weight
   return ranks;
 }
 
+// Such as the vectors of a spectral norm, which come from the same generator as the weights.
+void add_drawn_buffers(const Run& reference, const Run& actual, const std::filesystem::path& folder, json& files) {
+  for (const TensorEvent* own : reference.ranks.front().with_role(Role::kBuffer)) {
+    const TensorEvent* theirs = own->iteration == 0 ? actual.ranks.front().find(own->key) : nullptr;
+    const std::string fact = facts::kDrawnBuffer + own->name;
+    if (theirs == nullptr || theirs->shape != own->shape || !actual.has_whole(*theirs) || !reference.fact(fact) ||
+        !actual.fact(fact)) {
+      continue;
+    }
+    const auto file = folder / fmt::format("{}.safetensors", theirs->hash);
+    tensor::write_safetensors(file, "tensor", actual.open(*theirs));
+    for (const int rank : ranks_with_copy(reference, *own)) {
+      files[fmt::format("{}/{}", rank, own->key)] = file.string();
+    }
+  }
+}
+
 }  // namespace
 
 json assemble_weights(const Comparison& comparison, const std::filesystem::path& folder) {
@@ -43,6 +62,7 @@ json assemble_weights(const Comparison& comparison, const std::filesystem::path&
       files[fmt::format("{}/{}", rank, event.key)] = file.string();
     }
   }
+  add_drawn_buffers(*comparison.reference, *comparison.actual, folder, files);
   return files;
 }
 

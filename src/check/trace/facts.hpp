@@ -22,6 +22,8 @@ inline constexpr const char* kDevice = "device";  ///< Detail: the device type t
 /// The device that --device has replaced was given a seed of its own, which its stand-in lacks.
 inline constexpr const char* kDeviceSeed = "device_seed";
 inline constexpr const char* kDevices = "devices";  ///< Detail: how a framework's count of devices was changed.
+/// Followed by the name of a buffer whose first values were made from random numbers.
+inline constexpr const char* kDrawnBuffer = "drawn ";
 inline constexpr const char* kDrawsData = "draws_data";
 inline constexpr const char* kDropout = "dropout";
 inline constexpr const char* kKeptDropout = "kept_dropout";

@@ -29,6 +29,75 @@ for batch in torch.randn(4, 8, 4):
     (model(batch.chunk(world)[rank]) / temperature).square().mean().backward()
     optimizer.step()
 """
+DRAWN_BUFFERS = """
+batches = torch.arange(128.0).view(4, 8, 4).sin()
+torch.manual_seed(world)
+net = nn.Sequential(nn.utils.spectral_norm(nn.Linear(4, 6)), nn.utils.parametrizations.spectral_norm(nn.Linear(6, 4)))
+net.register_buffer("table", torch.arange(4.0) + world * ("wrong_table" in sys.argv))
+net.register_forward_pre_hook(lambda module, args: args[0] + module.table)
+model = nn.parallel.DistributedDataParallel(net)
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+for batch in batches:
+    optimizer.zero_grad()
+    model(batch.chunk(world)[rank]).square().mean().backward()
+    optimizer.step()
+"""
+COMPILED_WRITE_OF_BUFFER = """
+class Counted(nn.Linear):
+    def forward(self, x):
+        self.calls = self.calls + 1
+        return super().forward(x) / self.calls
+
+
+net = Counted(4, 4)
+net.register_buffer("calls", torch.zeros(()))
+model = torch.compile(net, backend="eager", fullgraph=True)
+for batch in torch.randn(4, 8, 4):
+    model(batch).sum().backward()
+"""
+SAMPLER_ONLY_ON_RANKS = """
+import random
+from torch.utils.data import DataLoader, Dataset, DistributedSampler
+
+
+class Crops(Dataset):
+    clips = torch.randn(31, 64)  # The sampler repeats one of them.
+
+    def __len__(self):
+        return len(self.clips)
+
+    def __getitem__(self, index):
+        return self.clips[index].narrow(0, random.randrange(60), 4)
+
+
+random.seed(0)
+model = nn.parallel.DistributedDataParallel(nn.Linear(4, 4))
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+for batch in DataLoader(Crops(), 4 // world, sampler=DistributedSampler(Crops()) if world > 1 else None):
+    optimizer.zero_grad()
+    model(batch).square().mean().backward()
+    optimizer.step()
+"""
+EQUAL_ACTIONS = """
+import numpy as np
+
+
+class Agent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.actor = nn.parallel.DistributedDataParallel(nn.Linear(4, 2))
+
+    def forward(self, observations, actions):
+        return actions, actions.round(), (self.actor(observations).log_softmax(1) * actions).sum(1)
+
+
+agent, environment = Agent(), np.random.default_rng(rank)
+optimizer = torch.optim.SGD(agent.parameters(), 0.1)
+for actions in torch.rand(4, 8, 2):
+    optimizer.zero_grad()
+    agent(torch.from_numpy(environment.random((8, 4), np.float32)), actions)[2].mean().backward()
+    optimizer.step()
+"""
 # `late` gets its first gradient in step 19. Vectors are stored whole, so the width sets the size of a step's trace.
 LATE_WEIGHT = """
 class Model(nn.Module):
@@ -177,6 +246,28 @@ def test_a_trained_tensor_outside_the_model_is_named_by_its_variable():
     outcome = rankwise("check", "-n", 2, write_script(START, UNREDUCED_TEMPERATURE))
     assert (outcome.first["name"], outcome.first["cause"]) == ("optimizer.0", "unreduced"), outcome.text
     assert {"label": "variable", "text": "temperature, which belongs to no module"} in outcome.first["details"]
+
+
+@pytest.mark.parametrize(("words", "verdict"), [([], "rounding"), (["wrong_table"], "mismatch")])
+def test_the_reference_takes_drawn_buffers_with_the_weights_and_no_others(words, verdict):
+    outcome = rankwise("check", "-n", 2, write_script(START, DRAWN_BUFFERS), *words)
+    assert outcome.verdict == verdict and "the reference began from the ranks'" in " ".join(outcome.text.split())
+    assert not words or outcome.first["name"] == "table", outcome.text
+
+
+def test_a_model_that_replaces_a_buffer_still_compiles_to_one_graph():
+    outcome = rankwise("check", "-n", 1, write_script(START, COMPILED_WRITE_OF_BUFFER))
+    assert outcome.verdict == "identical", outcome.text
+
+
+def test_augmented_batches_are_joined_if_only_the_ranks_have_a_sampler():
+    outcome = rankwise("check", "-n", 2, write_script(START, SAMPLER_ONLY_ON_RANKS))
+    assert (outcome.verdict, outcome.report["warnings"]) == ("rounding", []), outcome.text
+
+
+def test_equal_actions_for_other_observations_are_no_sign_of_tensor_parallelism():
+    outcome = rankwise("check", "-n", 2, write_script(START, EQUAL_ACTIONS))
+    assert (outcome.verdict, outcome.report["warnings"]) == ("consistent", []), outcome.text
 
 
 def test_a_resumed_run_with_a_wrong_collective_does_not_pass():
