@@ -13,10 +13,10 @@ from rankwise._linked._recorder import LocalTensor
 from rankwise._record import adapters, models, randomness, shadows, unwritten
 from rankwise._record.layout import Parameter, Placement
 from rankwise._record.tensors import PRECISIONS, gradient_of, local_data, why_unreadable
+from rankwise._record.trace import Trace, unobserved
 
 # The search for a tensor's variable is slow, and master weights, which have none, are many.
 MAX_LABELLED = 16
-from rankwise._record.trace import Trace, unobserved
 
 
 def has_own_hook(hooks: Iterable[object]) -> bool:
