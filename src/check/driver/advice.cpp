@@ -1,5 +1,6 @@
 #include <fmt/format.h>
 
+#include "base/lowercase.hpp"
 #include "check/driver/stages.hpp"
 #include "check/judge/inconclusive_reasons.hpp"
 #include "check/trace/facts.hpp"
@@ -7,10 +8,10 @@
 namespace rankwise::check {
 namespace {
 
-bool asks_for_accelerator(std::string text) {
-  std::ranges::transform(text, text.begin(), [](unsigned char letter) { return std::tolower(letter); });
+bool asks_for_accelerator(const std::string& text) {
+  const std::string lower = base::lowercase(text);
   constexpr std::array kWords{"cuda", "gpu", "nccl", "nvidia", "xpu"};
-  return std::ranges::any_of(kWords, [&](const char* word) { return text.find(word) != text.npos; });
+  return std::ranges::any_of(kWords, [&](const char* word) { return lower.find(word) != lower.npos; });
 }
 
 }  // namespace

@@ -6,6 +6,7 @@
 #include <charconv>
 #include <map>
 
+#include "base/lowercase.hpp"
 #include "check/align/tuning.hpp"
 
 namespace rankwise::check {
@@ -54,9 +55,9 @@ bool has_multiple(const std::vector<PrintedNumber>& numbers, const PrintedNumber
 }
 
 // Many programs scale it with the number of ranks.
-bool is_learning_rate(std::string label) {
-  std::ranges::transform(label, label.begin(), [](unsigned char letter) { return std::tolower(letter); });
-  return label.ends_with("lr") || label.ends_with("learningrate");
+bool is_learning_rate(const std::string& label) {
+  const std::string lower = base::lowercase(label);
+  return lower.ends_with("lr") || lower.ends_with("learningrate");
 }
 
 }  // namespace

@@ -1,7 +1,6 @@
 #include "failure/blame/error_kind.hpp"
 
-#include <cctype>
-
+#include "base/lowercase.hpp"
 #include "failure/blame/backend_blame.hpp"
 #include "failure/blame/rank_details.hpp"
 
@@ -18,8 +17,7 @@ RankError::Kind kind_of(const std::string& text) {
   if (std::ranges::any_of(kOwnTypes, [&](const char* type) { return text.starts_with(type); })) {
     return RankError::Kind::kOwn;
   }
-  std::string lower = text;
-  std::ranges::transform(text, lower.begin(), [](unsigned char c) { return static_cast<char>(std::tolower(c)); });
+  const std::string lower = base::lowercase(text);
   // A data loader's broken download is the rank's own failure, so a network error counts only if it names a backend.
   const bool from_backend = mentions(lower, {"gloo",
                                              "nccl",
