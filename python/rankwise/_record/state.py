@@ -153,10 +153,12 @@ class LastingState:
         buffer: Any = owner._buffers[key]
         if (data := local_data(buffer)) is None or not self._trace.selects(name, []):
             return
-        if self._trace.iteration == 0 and key in self._drawn_buffers:
-            self._trace.note_fact(f"drawn {name}")
-        if file := self._trace.replay.get("weights", {}).get(self._trace.replay_key_of_buffer(model, name, root.label)):
-            data.data.copy_(_recorder.load_tensor(file))
+        if self._trace.iteration == 0:
+            if key in self._drawn_buffers:
+                self._trace.note_fact(f"drawn {name}")
+            files = self._trace.replay.get("weights", {})
+            if file := files.get(self._trace.replay_key_of_buffer(model, name, root.label)):
+                data.data.copy_(_recorder.load_tensor(file))
         if self._trace.iteration == 1 and name in self._trace.settings.overwritten_buffers:
             _overwrite(data)
         role = "statistics" if has_own_statistics(owner) else "buffer"

@@ -66,9 +66,15 @@ def _map_moves() -> None:
 
     @replaces(Tensor, "to")
     def moved(self: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        device = args[0] if args else kwargs.get("device")
         if args:
-            args = (mapped(args[0]), *args[1:])
-        return to(self, *args, **_map_keywords(kwargs))
+            args = (mapped(device), *args[1:])
+        result = to(self, *args, **_map_keywords(kwargs))
+        if not isinstance(device, str) or device != "cpu" or mapping.target != "cpu" or result is not self:
+            return result
+        # As `cpu()` copies, so does this. A "cpu" from a tensor, a mesh or DeepSpeed stands for the GPU, though.
+        is_spelled_out = torch.compiler.is_dynamo_compiling() or "cpu" in sys._getframe(1).f_code.co_consts
+        return result.clone() if is_spelled_out else result
 
     # Module.to reads its arguments with this.
     @replaces(torch._C._nn, "_parse_to")
@@ -83,25 +89,11 @@ def _map_moves() -> None:
 
 
 def _copy_to_host() -> None:
-    """A move from a GPU makes a copy, and snapshots of weights or of FSDP's gathered state rely on that.
-
-    `to` copies only if its caller spells out "cpu". Otherwise the device may be that of a tensor, a mesh or DeepSpeed,
-    which stands for the GPU.
-    """
-    to = Tensor.to
+    """A move from a GPU makes a copy, and snapshots of weights or of FSDP's gathered state rely on that."""
 
     @replaces(Tensor, "cpu")
     def copied(self: Tensor, memory_format: torch.memory_format = torch.preserve_format) -> Tensor:
-        return to(self, "cpu", copy=True, memory_format=memory_format)
-
-    @replaces(Tensor, "to")
-    def moved(self: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        device = args[0] if args else kwargs.get("device")
-        result = to(self, *args, **kwargs)
-        if not isinstance(device, str) or device != "cpu" or result is not self:
-            return result
-        is_spelled_out = torch.compiler.is_dynamo_compiling() or "cpu" in sys._getframe(1).f_code.co_consts
-        return result.clone() if is_spelled_out else result
+        return self.to("cpu", copy=True, memory_format=memory_format)
 
 
 def _restore(storage: Any, location: str) -> Any:
