@@ -60,6 +60,20 @@ def walk(module: nn.Module, name: str = "", above: tuple[int, ...] = ()) -> Iter
             yield from walk(child, name if _is_wrapping(module, key) else _join(name, key), (*above, id(module)))
 
 
+def is_data_parallel(module: nn.Module) -> bool:
+    """Whether all its trained weights are in wrappers that average gradients. An actor and a critic may each have one."""
+    if any(test(module) for test in adapters.DATA_PARALLEL_TESTS):
+        return True
+    if any(weight.requires_grad for weight in module.parameters(recurse=False)):
+        return False
+    parts = [
+        child
+        for key, child in module.named_children()
+        if _is_wrapping(module, key) or any(weight.requires_grad for weight in child.parameters())
+    ]
+    return bool(parts) and all(map(is_data_parallel, parts))
+
+
 def type_of(module: nn.Module) -> str:
     for key, child in module._modules.items():
         if child is not None and _is_wrapping(module, key):

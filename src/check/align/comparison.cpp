@@ -51,6 +51,16 @@ void find_duplicated_batches(Comparison& comparison) {
 
 }  // namespace
 
+std::int64_t count_first_passes(const Run& run) {
+  const RankLog& log = run.ranks.front();
+  return std::ranges::count_if(
+      log.calls, [&](const CallEvent& call) { return call.iteration == 0 && log.trained_passes.contains(call.id); });
+}
+
+bool makes_more_passes(const Comparison& comparison) {
+  return count_first_passes(*comparison.reference) > count_first_passes(*comparison.actual);
+}
+
 int finished_iterations(const Run& run) {
   std::optional<int> iterations;
   for (const RankLog& log : run.ranks) {

@@ -69,6 +69,11 @@ inline StepCount count_steps(const RankLog& log) {
 /// The number of iterations that every rank with an optimizer or a backward pass has finished.
 int finished_iterations(const Run& run);
 
+/// The passes that the first rank trains on in the first iteration.
+std::int64_t count_first_passes(const Run& run);
+/// Whether the reference has more of those than the ranks.
+bool makes_more_passes(const Comparison& comparison);
+
 /// Adds the initial values, gradients and updates.
 void add_parameter_pairs(Comparison& comparison);
 

@@ -61,9 +61,11 @@ void use_eager_reference(CheckRuns& runs, Decision& decision) {
 
 void restart_drifting_reference(CheckRuns& runs, Decision& decision) {
   const Judgement& judgement = decision.judgement;
+  // A short check is worth the further runs only if it would have no verdict.
+  const int steps_without = judgement.typical_sensitivity >= tuning::kMaxSensitivity ? 1 : tuning::kStepsWithoutRestart;
   if (runs.has_noise() && !is_mismatch(judgement.report) && judgement.why_no_reference.empty() &&
       judgement.typical_sensitivity > tuning::drifted_sensitivity(precision_of(runs.reference.front())) &&
-      restart_each_step(runs)) {
+      restart_each_step(runs, steps_without)) {
     decision.judgement = runs.judge();
     decision.has_tried_unclipped = false;
     measure_noise(runs, decision);

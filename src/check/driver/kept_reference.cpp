@@ -5,7 +5,6 @@
 #include <algorithm>
 
 #include "base/error.hpp"
-#include "check/align/tuning.hpp"
 #include "check/driver/diff.hpp"
 #include "check/driver/runs.hpp"
 #include "check/trace/writer.hpp"
@@ -50,9 +49,9 @@ void adopt(const Manifest& manifest, const CheckOptions& options, RecordSettings
   }
   if (manifest.conditions.contains(kIsRestarted)) {
     throw base::Error(
-        fmt::format("{} took the ranks' weights after each step, and suits no other run; keep the reference of a check "
-                    "of at most {} steps",
-                    name, tuning::kStepsWithoutRestart));
+        fmt::format("{} took the ranks' weights after each step, and suits no other run; keep the reference of a "
+                    "check with fewer --steps",
+                    name));
   }
   adopt_conditions(manifest.conditions, settings);
   settings.steps = manifest.steps;

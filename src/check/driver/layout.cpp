@@ -35,11 +35,12 @@ void warn_of_independent_ranks(CheckRuns& runs, report::Report& report) {
     report.unchecked.push_back({"the division of work",
                                 "every rank has all the weights and the same samples, so a missing reduction "
                                 "would not show"});
-    if (actual.fact(facts::kDataParallel) && actual.fact(facts::kDrawsData) && !runs.is_repeat()) {
+    const bool draws = actual.fact(facts::kDrawsData) || !actual.ranks.front().with_role(Role::kGeneratorState).empty();
+    if (actual.fact(facts::kDataParallel) && draws && !runs.is_repeat()) {
       report.warnings.push_back(
           {.cause = Cause::kSameDraws,
            .summary = "every data-parallel rank draws the same batches, so all but one work in vain",
-           .details = {{"advice", "once the model is built, give each rank a seed of its own"}}});
+           .details = {{"advice", "once the model is built, give each rank, and any environment, a seed of its own"}}});
     }
     return;
   }

@@ -119,77 +119,10 @@ void sync_initial_weights(CheckRuns& runs) {
   runs.record_reference();
 }
 
-// Whether a pass that draws or normalises has inputs of one shape, which it may concatenate, as with several crops.
-bool is_given_several_views(const RankLog& log) {
-  std::set<int> passes;
-  std::ranges::for_each(log.with_role(Role::kDraw), [&](const TensorEvent* draw) { passes.insert(draw->call); });
-  std::ranges::for_each(log.calls,
-                        [&](const CallEvent& call) { passes.insert(call.batch_statistics ? call.pass : -1); });
-  std::set<std::tuple<int, tensor::Shape, tensor::DType>> seen;
-  return std::ranges::any_of(log.data_inputs(), [&](const TensorEvent* input) {
-    return passes.contains(input->call) && !seen.emplace(input->call, input->shape, input->dtype).second;
-  });
-}
-
-// Gives the reference what is rightly the ranks' own. If it fails with that, it is recorded again without.
-void replay_ranks_data(CheckRuns& runs) {
-  const Comparison* comparison = runs.comparison();
-  if (comparison == nullptr || begins_in_init(runs.traces().judge({}).report)) {
-    return;
-  }
-  const nlohmann::json weights = runs.replay;
-  const bool has_other_generator = !weights.empty() || !runs.judge_options.same_device;
-  const auto plan_for = [&](Takes takes) {
-    ReplayPlan plan =
-        plan_replay(*comparison, {runs.workspace.path() / run_names::kActual, has_other_generator, takes});
-    if (!plan.replay.empty()) {
-      plan.replay.update(weights);
-    }
-    return plan;
-  };
-  const ReplayPlan plan = plan_for(Takes::kAllRanks);
-  runs.first_rank_repeated = plan_for(Takes::kFirstRankRepeated).replay;
-  runs.first_rank_alone = plan_for(Takes::kFirstRankAlone).replay;
-  runs.judge_options.join_failure = plan.failure;
-  if (runs.kept_reference && !plan.replay.empty() && runs.kept_reference->replayed_ranks != comparison->actual->world) {
-    throw EarlyVerdict{
-        inconclusive("each rank has data of its own, which a kept reference cannot be given; keep the reference of a "
-                     "check of this layout")};
-  }
-  if (plan.replay.empty() || runs.kept_reference) {
-    return;
-  }
-  try {
-    runs.replay = plan.replay;
-    runs.record_reference();
-    // Only right outputs show which dimension of a draw has the samples. Sequences often have them second.
-    if (fact_of(runs.reference, facts::kGuessedJoin) && !runs.replay.contains(kReplayedBatches) &&
-        !runs.judge().why_no_reference.empty()) {
-      runs.replay[kReplayedDraws][kGrowingDim] = 1;
-      runs.record_reference();
-    }
-    if (is_given_several_views(runs.actual.back().ranks.front()) && !runs.judge().why_no_reference.empty()) {
-      runs.replay[kReplayedDraws][kViewsFirst] = true;
-      runs.record_reference();
-    }
-    std::ranges::copy(plan.neutralised, std::back_inserter(runs.neutralised));
-    if (plan.normalises_apart && fact_of(runs.reference, facts::kCompiled)) {
-      runs.make_reference_eager();
-    }
-  } catch (const EarlyVerdict& failed) {
-    runs.judge_options.join_failure = fmt::format(
-        "each rank has data of its own, and the program fails when given it joined ({}); take the batch size from the "
-        "batch, or divide it by the world size",
-        failed.report.findings.empty() ? failed.report.reason : failed.report.findings.front().summary);
-    runs.replay = weights;
-    runs.record_reference();
-  }
-}
-
 // Steps that were added because a weight moves slowly must not be restarted, so that a wrong update can add up.
 void restart_long_check(CheckRuns& runs) {
   if (runs.options.has_own_steps) {
-    restart_each_step(runs);
+    restart_each_step(runs, tuning::kStepsWithoutRestart);
   }
 }
 
@@ -197,10 +130,10 @@ void restart_long_check(CheckRuns& runs) {
 
 // Rounding grows from step to step, in the noise runs too, until any fault would pass. The reference's optimizer state
 // follows from the same gradients as the ranks', and stays its own.
-bool restart_each_step(CheckRuns& runs) {
+bool restart_each_step(CheckRuns& runs, int steps_without) {
   const Comparison* comparison = runs.comparison();
-  if (comparison == nullptr || comparison->iterations <= tuning::kStepsWithoutRestart ||
-      runs.replay.contains(kReplayedRestarts) || runs.options.exact || runs.is_repeat() || runs.kept_reference) {
+  if (comparison == nullptr || comparison->iterations <= steps_without || runs.replay.contains(kReplayedRestarts) ||
+      runs.options.exact || runs.is_repeat() || runs.kept_reference) {
     return false;
   }
   if (const Judgement judgement = runs.judge(); judgement.report.verdict == Verdict::kIdentical ||

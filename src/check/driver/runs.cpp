@@ -7,6 +7,7 @@
 #include "base/threads.hpp"
 #include "check/align/tuning.hpp"
 #include "check/driver/launcher_command.hpp"
+#include "check/replay/batch_size.hpp"
 #include "check/replay/plan.hpp"
 #include "check/trace/facts.hpp"
 
@@ -83,6 +84,11 @@ void CheckRuns::require_success(const Recording& recording, Side side) {
 Recording CheckRuns::try_reference(const std::string& name, RecordSettings changed,
                                    const std::function<bool(const std::filesystem::path&)>& is_enough) {
   changed.replay_file = changed.replay_file.empty() ? replay_file_ : changed.replay_file;
+  return run_reference(name, std::move(changed), replay, is_enough);
+}
+
+Recording CheckRuns::run_reference(const std::string& name, RecordSettings changed, const nlohmann::json& taken,
+                                   const std::function<bool(const std::filesystem::path&)>& is_enough) {
   changed.device = options.reference_device.empty() ? changed.device : options.reference_device;
   changed.one_device = reference_has_one_device;
   changed.loss_weights.clear();
@@ -97,7 +103,9 @@ Recording CheckRuns::try_reference(const std::string& name, RecordSettings chang
       conditions[kIsRestarted] = true;
     }
   }
-  const auto record = [&] { return runner.record(name, options.reference, changed, is_enough, conditions); };
+  Subject subject = options.reference;
+  subject.command = with_batch_sizes(std::move(subject.command), taken);
+  const auto record = [&] { return runner.record(name, subject, changed, is_enough, conditions); };
   const std::string key = to_text(changed) + (changed.baseline.empty() ? "" : reference_settings_);
   const bool is_shared = shared_ != nullptr && changed.replay_file.empty() && !changed.zoomed_step;
   Recording recording = is_shared ? shared_->recording(name, key, record) : record();
@@ -109,7 +117,7 @@ Recording CheckRuns::try_reference(const std::string& name, RecordSettings chang
 Recording CheckRuns::try_reference_with(const std::string& name, RecordSettings changed,
                                         const nlohmann::json& other_replay) {
   changed.replay_file = write_replay(name + ".json", other_replay);
-  return try_reference(name, std::move(changed));
+  return run_reference(name, std::move(changed), other_replay, {});
 }
 
 std::filesystem::path CheckRuns::write_replay(const std::string& name, const nlohmann::json& content) {

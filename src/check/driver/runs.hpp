@@ -100,6 +100,8 @@ class CheckRuns {
   bool has_no_more_calls = false;         ///< The reference was seen to end after its recorded steps.
 
  private:
+  Recording run_reference(const std::string& name, RecordSettings changed, const nlohmann::json& taken,
+                          const std::function<bool(const std::filesystem::path&)>& is_enough);
   std::filesystem::path write_replay(const std::string& name, const nlohmann::json& content);
 
   void add_noise(const std::string& name, int seed, int units);

@@ -74,9 +74,14 @@ report::Report check_resuming(CheckRuns& runs);
 /// Removes the differences that are no fault, recording either side again as needed.
 void neutralise(CheckRuns& runs);
 
-/// In a long check, makes each step of the reference begin from the ranks' weights. Returns whether it was recorded
-/// again.
-bool restart_each_step(CheckRuns& runs);
+/// In a check of more than `steps_without`, makes each step of the reference begin from the ranks' weights. Returns
+/// whether it was recorded again.
+bool restart_each_step(CheckRuns& runs, int steps_without);
+
+// joined_reference.cpp
+
+/// Gives the reference what is rightly the ranks' own. If it fails with that, it is recorded again without.
+void replay_ranks_data(CheckRuns& runs);
 
 // advice.cpp
 

@@ -57,10 +57,17 @@ std::vector<std::string> generator_states(const RankLog& log, int iteration) {
 Reason reason_for_own_draws(const Comparison& comparison, int iteration, const std::set<int>& wrong_ranks = {}) {
   if (const auto first = comparison.reference->fact(facts::kOwnDraws);
       first && base::leading_integer(*first) <= iteration) {
+    const std::string site = first->substr(first->find(' ') + 1);
+    if (makes_more_passes(comparison)) {
+      return fmt::format(
+          "one process makes more passes in a step than a rank, and its draws at {} do not line up with the ranks'; "
+          "take the whole batch in one pass for one check",
+          site);
+    }
     return fmt::format(
         "each rank draws for its batch as a whole at {}, so no one batch is their equal; draw for each sample, or "
         "switch that off for one check",
-        first->substr(first->find(' ') + 1));
+        site);
   }
   const std::vector<std::string> expected = generator_states(comparison.reference->ranks.front(), iteration);
   const auto differs = [&](const RankLog& log) { return generator_states(log, iteration) != expected; };

@@ -38,12 +38,8 @@ bool draws_differ(const Comparison& comparison, bool in_passes, bool has_one_see
 
 // The reference's passes for each of a rank's, in the first iteration.
 int turns_of(const Comparison& comparison) {
-  const auto passes_of = [](const RankLog& log) {
-    return std::ranges::count_if(
-        log.calls, [&](const CallEvent& call) { return call.iteration == 0 && log.trained_passes.contains(call.id); });
-  };
-  const std::int64_t own = passes_of(comparison.reference->ranks.front());
-  const std::int64_t theirs = passes_of(comparison.actual->ranks.front());
+  const std::int64_t own = count_first_passes(*comparison.reference);
+  const std::int64_t theirs = count_first_passes(*comparison.actual);
   return theirs > 0 && own > theirs && own % theirs == 0 ? static_cast<int>(own / theirs) : 1;
 }
 
@@ -89,7 +85,7 @@ ReplayPlan plan_replay(const Comparison& comparison, const ReplayOptions& option
   const bool joins = has_more_rows || (loaders.has_equal_rows && (must_line_up || is_first_rank_only));
   const bool has_more_samples = mismatch != nullptr && mismatch->extra > mismatch->missing;
 
-  ReplayPlan plan{.normalises_apart = normalises};
+  ReplayPlan plan{.normalises_apart = normalises, .enlarges_batches = has_more_rows};
   if (joins) {
     plan.replay[kReplayedBatches] = plan_batches(comparison, turns, options.takes);
     if (plan.replay[kReplayedBatches].is_null()) {

@@ -8,6 +8,7 @@
 namespace rankwise::check {
 
 inline constexpr const char* kReplayedBatches = "batches";
+inline constexpr const char* kReplayedBatchSizes = "batch_sizes";
 inline constexpr const char* kReplayedDraws = "draws";
 inline constexpr const char* kReplayedHyperparameters = "hyperparameters";
 inline constexpr const char* kReplayedLengths = "lengths";
@@ -55,6 +56,7 @@ struct ReplayPlan {
   std::vector<std::string> neutralised;
   std::string failure;  ///< Why batches that should be joined cannot be, and what to change.
   bool normalises_apart = false;
+  bool enlarges_batches = false;  ///< The joined batches have more samples than the reference's own.
 };
 
 /// Plans to give the reference what is rightly the ranks' own: their batches, their draws and their batch statistics.

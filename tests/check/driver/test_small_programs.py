@@ -116,6 +116,43 @@ for step in range(60):
     (model(torch.randn(8, 4).chunk(world)[rank], step).sin().mean() / 100).backward()
     optimizer.step()
 """
+# The parts have a wrapper each, and the module around them has none.
+WRAPPED_PARTS = """
+import numpy as np
+
+
+class Agent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.actor, self.critic = (nn.parallel.DistributedDataParallel(nn.Linear(4, 1)) for _ in range(2))
+
+    def forward(self, observations):
+        return self.actor(observations) * self.critic(observations)
+
+
+agent = Agent()
+optimizer = torch.optim.SGD(agent.parameters(), 0.1)
+np.random.seed(0)
+sources = {
+    "torch": lambda step: torch.randn(8, 4),
+    "numpy": lambda step: torch.from_numpy(np.random.rand(8, 4)).float(),
+    "fixed": lambda step: torch.arange(32.0).view(8, 4).add(step).sin(),
+}
+for step in range(4):
+    optimizer.zero_grad()
+    agent(sources[sys.argv[1]](step)).square().mean().backward()
+    optimizer.step()
+"""
+# The loss stays bounded, and each update moves the argument of the sine by many times its own rounding error.
+CHAOTIC = """
+model = nn.parallel.DistributedDataParallel(nn.Linear(16, 16))
+optimizer = torch.optim.SGD(model.parameters(), 1.0)
+for step, batch in enumerate(torch.randn(6, 8, 16)):
+    optimizer.zero_grad()
+    factor = world if step == 4 and "late_fault" in sys.argv else 1
+    ((model(batch.chunk(world)[rank]) * 100).sin().mean() * factor).backward()
+    optimizer.step()
+"""
 FORKED = """
 import sys
 
@@ -268,6 +305,20 @@ def test_augmented_batches_are_joined_if_only_the_ranks_have_a_sampler():
 def test_equal_actions_for_other_observations_are_no_sign_of_tensor_parallelism():
     outcome = rankwise("check", "-n", 2, write_script(START, EQUAL_ACTIONS))
     assert (outcome.verdict, outcome.report["warnings"]) == ("consistent", []), outcome.text
+
+
+@pytest.mark.parametrize(("source", "warnings"), [("torch", ["same_draws"]), ("numpy", ["same_draws"]), ("fixed", [])])
+def test_ranks_that_draw_the_same_samples_for_wrapped_parts_get_a_warning(source, warnings):
+    outcome = rankwise("check", "-n", 2, write_script(START, WRAPPED_PARTS), source)
+    assert (outcome.verdict, warnings_of(outcome)) == ("identical", warnings), outcome.text
+
+
+def test_a_short_check_whose_rounding_grows_too_fast_is_judged_step_by_step():
+    script = write_script(START, CHAOTIC)
+    outcome = rankwise("check", "-n", 2, "--steps", 6, script)
+    assert outcome.verdict == "rounding" and outcome.report["sensitivity"] < 0.01, outcome.text
+    outcome = rankwise("check", "-n", 2, "--steps", 6, script, "late_fault")
+    assert (outcome.first["step"], outcome.first["cause"]) == (4, "scale"), outcome.text
 
 
 def test_a_resumed_run_with_a_wrong_collective_does_not_pass():
