@@ -60,18 +60,15 @@ def walk(module: nn.Module, name: str = "", above: tuple[int, ...] = ()) -> Iter
             yield from walk(child, name if _is_wrapping(module, key) else _join(name, key), (*above, id(module)))
 
 
-def is_data_parallel(module: nn.Module) -> bool:
-    """Whether all its trained weights are in wrappers that average gradients. An actor and a critic may each have one."""
-    if any(test(module) for test in adapters.DATA_PARALLEL_TESTS):
-        return True
-    if any(weight.requires_grad for weight in module.parameters(recurse=False)):
-        return False
-    parts = [
-        child
-        for key, child in module.named_children()
-        if _is_wrapping(module, key) or any(weight.requires_grad for weight in child.parameters())
-    ]
-    return bool(parts) and all(map(is_data_parallel, parts))
+def is_data_parallel(members: list[tuple[str, nn.Module]]) -> bool:
+    """Whether a wrapper averages the gradients of the whole model, or of each part, as of an actor and a critic."""
+    unwrapped = {id(weight) for weight in members[0][1].parameters() if weight.requires_grad}
+    for prefix, member in members:
+        if any(test(member) for test in adapters.DATA_PARALLEL_TESTS):
+            unwrapped -= set(map(id, member.parameters()))
+            if not prefix or not unwrapped:
+                return True
+    return False
 
 
 def type_of(module: nn.Module) -> str:

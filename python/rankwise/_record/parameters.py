@@ -102,7 +102,7 @@ class Parameters:
             self._trace.record_model(model, models.type_of(root))
             randomness.note_seed(self._trace)
             weakref.finalize(wrappers[-1], self._freed, model).atexit = False  # type: ignore[misc]
-        if models.is_data_parallel(root):
+        if models.is_data_parallel(members):
             self._trace.note_fact("data_parallel")
         if any(has_own_hook(read(wrapper)) for wrapper in wrappers for read in adapters.GRADIENT_HOOK_READERS):
             self._trace.note_fact("custom_gradients")

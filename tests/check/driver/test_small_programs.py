@@ -125,6 +125,7 @@ class Agent(nn.Module):
     def __init__(self):
         super().__init__()
         self.actor, self.critic = (nn.parallel.DistributedDataParallel(nn.Linear(4, 1)) for _ in range(2))
+        self.plain_actor = self.actor.module  # Lightning Fabric keeps both.
 
     def forward(self, observations):
         return self.actor(observations) * self.critic(observations)
