@@ -135,6 +135,13 @@ class Batches:
         collate = collate.collate if isinstance(collate, collating.KeepsSamples) else collate
         return collating.joined(batch_of(result), collate, plan, self._trace)
 
+    @property
+    def is_reading_untrained_loader(self) -> bool:
+        """Whether the last batch came from none of the loaders that the program has trained on."""
+        return (
+            bool(self._trained) and self._last is not None and self._last.name.rpartition("#")[0] not in self._trained
+        )
+
     def note_backward(self) -> None:
         if self._last is not None and self._trace.settings.feeds_rules:
             self._trained.setdefault(site := self._last.name.rpartition("#")[0], self._last)

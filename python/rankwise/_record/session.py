@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from rankwise._linked import _recorder
-from rankwise._record import kernels, resuming, streams
+from rankwise._record import kernels, models, resuming, streams
 from rankwise._record.adapters.func import outside_transforms
 from rankwise._record.backward import BackwardSteps
 from rankwise._record.batches import Batches
@@ -138,10 +138,23 @@ class Session:
             sharing.note_use(device)
             streams.watch(self.trace, device)
 
-    def _before_training(self, model: int, module: nn.Module) -> None:
-        if self.trace.is_waiting and self.trace.iteration >= self.trace.settings.first_iteration:
+    def _is_evaluation(self, module: nn.Module, inputs: list[torch.Tensor]) -> bool:
+        """For a call with gradients enabled. An evaluation before a checkpoint is no part of the step after it."""
+        if not module.training and self.batches.is_reading_untrained_loader:
+            return True
+        if any(tensor.requires_grad for tensor in inputs) or any(map(self.optimizers.holds, module.parameters())):
+            return False
+        # An optimizer that holds no model's weights has master weights, and may train any model.
+        return any(
+            self.optimizers.holds(weight) for root in models.roots(lambda _: False) for weight in root.parameters()
+        )
+
+    def _before_training(self, model: int, module: nn.Module, inputs: list[torch.Tensor]) -> None:
+        is_due = self.trace.is_waiting and self.trace.iteration >= self.trace.settings.first_iteration
+        if is_due and not self._is_evaluation(module, inputs):
             self.trace.stop_waiting()
             resuming.note_start(self.trace, self.batches.position)
+            self.parameters.take_called_models()  # Those were called before the checkpoint.
             self.parameters.register(module)
         with self.paused():
             self.saves.record_written()
@@ -169,7 +182,7 @@ class Session:
                 if not self.has_begun:
                     self._end_set_up(model)
                 if torch.is_grad_enabled():
-                    self._before_training(model, module)
+                    self._before_training(model, module, inputs)
             self.own_gradients.note_call(model)
             if not self.optimizers.exist and not self._has_called_backward and torch.is_grad_enabled():
                 self.backward.before_call(model, self.calls.has_had_gradient)

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include "check/driver/stages.hpp"
+#include "check/judge/unequal_reference.hpp"
 #include "check/replay/batch_size.hpp"
 #include "check/replay/plan.hpp"
 #include "check/trace/facts.hpp"
@@ -20,6 +21,14 @@ bool is_given_several_views(const RankLog& log) {
   return std::ranges::any_of(log.data_inputs(), [&](const TensorEvent* input) {
     return passes.contains(input->call) && !seen.emplace(input->call, input->shape, input->dtype).second;
   });
+}
+
+// A model that the ranks first call after an epoch may have no equal yet: the reference's epoch is longer until its
+// batches are joined.
+bool differ_from_the_start(const Judgement& judgement) {
+  const auto is_late = [](const RecordedTensor& term) { return term.event->iteration > 0; };
+  return begins_in_init(judgement.report) &&
+         (judgement.first() == nullptr || std::ranges::none_of(judgement.first()->terms(), is_late));
 }
 
 // With a larger batch size, a loader that the ranks do not split ends before it has given all of their batches.
@@ -82,7 +91,7 @@ std::map<size_t, std::int64_t> batch_sizes_for(const CheckRuns& runs, const Comp
 
 void replay_ranks_data(CheckRuns& runs) {
   const Comparison* comparison = runs.comparison();
-  if (comparison == nullptr || begins_in_init(runs.traces().judge({}).report)) {
+  if (comparison == nullptr || differ_from_the_start(runs.traces().judge({}))) {
     return;
   }
   const nlohmann::json weights = runs.replay;
@@ -131,9 +140,11 @@ void replay_ranks_data(CheckRuns& runs) {
     }
   } catch (const EarlyVerdict& failed) {
     runs.judge_options.join_failure = fmt::format(
-        "each rank has data of its own, and the program fails when given it joined ({}); take the batch size from the "
+        "each rank has data of its own, and the program fails when given it joined ({}); {}take the batch size from "
+        "the "
         "batch, {}or divide it by the world size",
         failed.report.findings.empty() ? failed.report.reason : failed.report.findings.front().summary,
+        plan.replay.contains(kReplayedBatches) ? "" : kExpectedOfRollouts,
         sizes.empty() && plan.enlarges_batches ? "give it as an option such as --batch-size, " : "");
     runs.replay = weights;
     runs.record_reference();

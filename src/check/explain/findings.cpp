@@ -9,6 +9,7 @@
 #include "check/explain/culprits.hpp"
 #include "check/explain/location.hpp"
 #include "check/explain/loss.hpp"
+#include "check/trace/facts.hpp"
 
 namespace rankwise::check {
 namespace {
@@ -47,6 +48,12 @@ report::Finding finding_at(const Comparison& comparison, const JudgedPair& judge
     finding.model = owner_of_state(event);
     finding.source = pair.phase == Phase::kSave ? pair.shards.front().value.terms.front().event->origin : "";
     return finding;
+  }
+  for (const auto& [fact, number] : pair.log->facts) {
+    if (fact.starts_with(facts::kNumberOfModel) && number == std::to_string(pair.model)) {
+      finding.details.push_back(
+          {"model", fact.substr(std::string_view(facts::kNumberOfModel).size()) + ", which no optimizer trains"});
+    }
   }
   if (const TensorEvent* part =
           pair.model < 0 && pair.call == nullptr ? parameter_in_buffer(comparison, pair) : nullptr) {

@@ -178,9 +178,10 @@ Reason reason_for_samples(const Comparison& comparison, const SampleMismatch& mi
   if (seen > mismatch.reference_samples) {
     return fmt::format(
         "at step {} the ranks see {} samples between them and the reference sees {}, and their batches could not "
-        "be joined; read them from a DataLoader, or make one global batch that does not depend on the world size and "
+        "be joined; {}read them from a DataLoader, or make one global batch that does not depend on the world size and "
         "give each rank its part",
-        comparison.step_of(mismatch.iteration), seen, mismatch.reference_samples);
+        comparison.step_of(mismatch.iteration), seen, mismatch.reference_samples,
+        actual.ranks.front().batches.empty() ? kExpectedOfRollouts : "");
   }
   const bool all_repeat = actual.ranks.size() > 1 && actual.count_data_groups() == 1;
   if (comparison.reference->fact(facts::kGuessedJoin) && !all_repeat) {

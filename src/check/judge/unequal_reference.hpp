@@ -6,6 +6,9 @@
 // would give a reference.
 namespace rankwise::check {
 
+/// Precedes the advice on data that comes from no loader.
+inline constexpr const char* kExpectedOfRollouts = "that is expected if each rank collects rollouts; otherwise ";
+
 inline constexpr const char* kMixesSamples =
     "the program changes each rank's batch as a whole before the model sees it, as mixup does, so no one batch is "
     "their equal; switch that off for one check";

@@ -154,6 +154,20 @@ for step, batch in enumerate(torch.randn(6, 8, 16)):
     ((model(batch.chunk(world)[rank]) * 100).sin().mean() * factor).backward()
     optimizer.step()
 """
+ROLLOUTS = """
+actor = nn.parallel.DistributedDataParallel(nn.Linear(4, 2))
+optimizer = torch.optim.SGD(actor.parameters(), 0.1)
+state = torch.arange(16.0).view(4, 4).add(rank).sin()
+torch.manual_seed(rank)
+for _ in range(4):
+    with torch.no_grad():
+        logits = actor(state)
+        actions = torch.distributions.Categorical(logits=logits).sample() if "sample" in sys.argv else logits.argmax(1)
+    optimizer.zero_grad()
+    nn.functional.cross_entropy(actor(state), actions).backward()
+    optimizer.step()
+    state = (state + actions[:, None]).cos()
+"""
 FORKED = """
 import sys
 
@@ -320,6 +334,12 @@ def test_a_short_check_whose_rounding_grows_too_fast_is_judged_step_by_step():
     assert outcome.verdict == "rounding" and outcome.report["sensitivity"] < 0.01, outcome.text
     outcome = rankwise("check", "-n", 2, "--steps", 6, script, "late_fault")
     assert (outcome.first["step"], outcome.first["cause"]) == (4, "scale"), outcome.text
+
+
+@pytest.mark.parametrize("actions", ["sample", "best"])
+def test_the_advice_on_data_from_no_loader_allows_for_rollouts(actions):
+    outcome = rankwise("check", "-n", 2, write_script(START, ROLLOUTS), actions)
+    assert outcome.verdict == "consistent" and "collects rollouts" in " ".join(outcome.text.split()), outcome.text
 
 
 def test_a_resumed_run_with_a_wrong_collective_does_not_pass():
