@@ -25,6 +25,7 @@ from rankwise._record import (
     kernels,
     models,
     numbers,
+    options,
     randomness,
     resuming,
     unwritten,
@@ -169,6 +170,7 @@ def install() -> None:
     batch_norm.install()
     unwritten.install()
     numbers.install()
+    options.install()
     resuming.install()
     _hook_modules()
     _hook_buffers()

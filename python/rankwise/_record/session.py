@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from rankwise._linked import _recorder
-from rankwise._record import kernels, models, resuming, streams
+from rankwise._record import kernels, models, options, resuming, streams
 from rankwise._record.adapters.func import outside_transforms
 from rankwise._record.backward import BackwardSteps
 from rankwise._record.batches import Batches
@@ -118,6 +118,8 @@ class Session:
         if devices := os.environ.get(counting.COUNTED):
             self.trace.note_fact("counted_devices", devices)
         if self.trace.settings.feeds_rules:
+            if options.defaults:
+                self.trace.note_fact("default_options", " ".join(sorted(options.defaults)))
             self.trace.note_fact("initial_draws", " ".join(_recorder.track_origins(False)))
             self.draws.record_early([parameter.holder for parameter in self.parameters.of_model(model)])
 

@@ -40,19 +40,21 @@ bool lacks_planned_batches(const CheckRuns& runs) {
   });
 }
 
-// Records the reference with `sizes` in its command. If that does not work, the caller must record it again.
-bool record_with_batch_sizes(CheckRuns& runs, const std::map<size_t, std::int64_t>& sizes) {
-  runs.replay[kReplayedBatchSizes] = sizes;
+// Records the reference with the joined size in its command. If that does not work, the caller must record it again.
+bool record_with_batch_size(CheckRuns& runs, const JoinedBatchSize& joined) {
+  runs.replay[kReplayedBatchSize] = joined.words;
   try {
     runs.record_reference();
   } catch (const EarlyVerdict&) {
     runs.reference.clear();
   }
-  if (runs.reference.empty() || lacks_planned_batches(runs)) {
-    runs.replay.erase(kReplayedBatchSizes);
+  // A script in between may not have passed the option on.
+  if (runs.reference.empty() || lacks_planned_batches(runs) ||
+      std::ranges::count(runs.reference.back().ranks.front().batches, joined.size, &BatchEvent::rows) == 0) {
+    runs.replay.erase(kReplayedBatchSize);
     return false;
   }
-  runs.first_rank_repeated[kReplayedBatchSizes] = sizes;
+  runs.first_rank_repeated[kReplayedBatchSize] = joined.words;
   return true;
 }
 
@@ -64,27 +66,29 @@ bool may_use_batch_size(CheckRuns& runs) {
 }
 
 // The options for the batch size keep their values unless the program shows that it needs the joined size in them.
-void record_joined(CheckRuns& runs, const std::map<size_t, std::int64_t>& sizes) {
+void record_joined(CheckRuns& runs, const JoinedBatchSize& joined) {
   try {
     runs.record_reference();
   } catch (const EarlyVerdict&) {
-    if (sizes.empty() || !record_with_batch_sizes(runs, sizes)) {
+    if (joined.words.empty() || !record_with_batch_size(runs, joined)) {
       throw;
     }
     return;
   }
-  if (!sizes.empty() && may_use_batch_size(runs) && !record_with_batch_sizes(runs, sizes)) {
+  if (!joined.words.empty() && may_use_batch_size(runs) && !record_with_batch_size(runs, joined)) {
     runs.record_reference();
   }
 }
 
-std::map<size_t, std::int64_t> batch_sizes_for(const CheckRuns& runs, const Comparison& comparison) {
+JoinedBatchSize batch_size_for(const CheckRuns& runs, const Comparison& comparison) {
   std::set<std::int64_t> own;
   std::ranges::transform(comparison.actual->ranks.front().batches, std::inserter(own, own.end()), &BatchEvent::rows);
   const int factor = comparison.actual->count_data_groups() / comparison.reference->count_data_groups();
-  return runs.judge_options.same_program && factor > 1 && !makes_more_passes(comparison)
-             ? joined_batch_sizes(runs.options.reference.command, own, factor)
-             : std::map<size_t, std::int64_t>{};
+  if (!runs.judge_options.same_program || factor < 2 || makes_more_passes(comparison)) {
+    return {};
+  }
+  const std::string defaults = comparison.reference->fact(facts::kDefaultOptions).value_or("");
+  return joined_batch_size(runs.options.reference.command, defaults, own, factor);
 }
 
 }  // namespace
@@ -116,10 +120,10 @@ void replay_ranks_data(CheckRuns& runs) {
   if (plan.replay.empty() || runs.kept_reference) {
     return;
   }
-  const auto sizes = plan.enlarges_batches ? batch_sizes_for(runs, *comparison) : std::map<size_t, std::int64_t>{};
+  const JoinedBatchSize joined = plan.enlarges_batches ? batch_size_for(runs, *comparison) : JoinedBatchSize{};
   try {
     runs.replay = plan.replay;
-    record_joined(runs, sizes);
+    record_joined(runs, joined);
     // Only right outputs show which dimension of a draw has the samples. Sequences often have them second.
     if (fact_of(runs.reference, facts::kGuessedJoin) && !runs.replay.contains(kReplayedBatches) &&
         !runs.judge().why_no_reference.empty()) {
@@ -131,9 +135,9 @@ void replay_ranks_data(CheckRuns& runs) {
       runs.record_reference();
     }
     std::ranges::copy(plan.neutralised, std::back_inserter(runs.neutralised));
-    if (runs.replay.contains(kReplayedBatchSizes)) {
-      runs.neutralised.push_back(fmt::format(
-          "the reference's option for the batch size was {}, that of the joined batch", sizes.begin()->second));
+    if (runs.replay.contains(kReplayedBatchSize)) {
+      runs.neutralised.push_back(
+          fmt::format("the reference's option for the batch size was {}, that of the joined batch", joined.size));
     }
     if (plan.normalises_apart && fact_of(runs.reference, facts::kCompiled)) {
       runs.make_reference_eager();
@@ -141,11 +145,10 @@ void replay_ranks_data(CheckRuns& runs) {
   } catch (const EarlyVerdict& failed) {
     runs.judge_options.join_failure = fmt::format(
         "each rank has data of its own, and the program fails when given it joined ({}); {}take the batch size from "
-        "the "
-        "batch, {}or divide it by the world size",
+        "the batch, {}or divide it by the world size",
         failed.report.findings.empty() ? failed.report.reason : failed.report.findings.front().summary,
         plan.replay.contains(kReplayedBatches) ? "" : kExpectedOfRollouts,
-        sizes.empty() && plan.enlarges_batches ? "give it as an option such as --batch-size, " : "");
+        joined.words.empty() && plan.enlarges_batches ? "give it as an option such as --batch-size, " : "");
     runs.replay = weights;
     runs.record_reference();
   }

@@ -104,7 +104,7 @@ Recording CheckRuns::run_reference(const std::string& name, RecordSettings chang
     }
   }
   Subject subject = options.reference;
-  subject.command = with_batch_sizes(std::move(subject.command), taken);
+  subject.command = with_batch_size(std::move(subject.command), taken);
   const auto record = [&] { return runner.record(name, subject, changed, is_enough, conditions); };
   const std::string key = to_text(changed) + (changed.baseline.empty() ? "" : reference_settings_);
   const bool is_shared = shared_ != nullptr && changed.replay_file.empty() && !changed.zoomed_step;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <sstream>
 
 #include "base/integers.hpp"
 #include "base/lowercase.hpp"
@@ -9,9 +10,6 @@
 
 namespace rankwise::check {
 namespace {
-
-// The value of `--name=4` or `name=4` follows the sign. Any other word is a value as a whole.
-size_t start_of_value(const std::string& word) { return word.find('=') + 1; }
 
 bool names_batch_size(const std::string& option) {
   std::string name = base::lowercase(option.substr(option.find_last_of('.') + 1));
@@ -26,29 +24,35 @@ bool names_batch_size(const std::string& option) {
 
 }  // namespace
 
-std::map<size_t, std::int64_t> joined_batch_sizes(const std::vector<std::string>& command,
-                                                  const std::set<std::int64_t>& sizes, int factor) {
-  std::map<size_t, std::int64_t> joined;
-  for (size_t i = 1; i < command.size(); ++i) {
-    const size_t start = start_of_value(command[i]);
-    const std::string value = command[i].substr(start);
-    const auto size = base::leading_integer<std::int64_t>(value);
-    const bool has_option = start > 0 || command[i - 1].starts_with('-');
-    if (has_option && size > 0 && std::to_string(size) == value && sizes.contains(size) &&
-        names_batch_size(start > 0 ? command[i].substr(0, start - 1) : command[i - 1])) {
-      joined[i] = size * factor;
+JoinedBatchSize joined_batch_size(const std::vector<std::string>& command, const std::string& defaults,
+                                  const std::set<std::int64_t>& sizes, int factor) {
+  JoinedBatchSize joined;
+  const auto add = [&](size_t place, const std::string& before, const std::string& word) {
+    const size_t start = word.find('=') + 1;  // Zero for a word that is only a value.
+    const auto size = base::leading_integer<std::int64_t>(word.substr(start));
+    if ((start > 0 || before.starts_with('-')) && size > 0 && std::to_string(size) == word.substr(start) &&
+        sizes.contains(size) && names_batch_size(start > 0 ? word.substr(0, start - 1) : before)) {
+      joined.size = size * factor;
+      joined.words[place] = word.substr(0, start) + std::to_string(joined.size);
     }
+  };
+  for (size_t i = 1; i < command.size(); ++i) {
+    add(i, command[i - 1], command[i]);
+  }
+  std::istringstream others(joined.words.empty() ? defaults : "");
+  for (std::string word; others >> word;) {
+    add(command.size() + joined.words.size(), "", word);
   }
   return joined;
 }
 
-std::vector<std::string> with_batch_sizes(std::vector<std::string> command, const nlohmann::json& replay) {
-  if (!replay.contains(kReplayedBatchSizes)) {
+std::vector<std::string> with_batch_size(std::vector<std::string> command, const nlohmann::json& replay) {
+  if (!replay.contains(kReplayedBatchSize)) {
     return command;
   }
-  for (const auto& [place, size] : replay.at(kReplayedBatchSizes).get<std::map<size_t, std::int64_t>>()) {
-    std::string& word = command.at(place);
-    word = word.substr(0, start_of_value(word)) + std::to_string(size);
+  for (const auto& [place, word] : replay.at(kReplayedBatchSize).get<std::map<size_t, std::string>>()) {
+    command.resize(std::max(command.size(), place + 1));
+    command[place] = word;
   }
   return command;
 }

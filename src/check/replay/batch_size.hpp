@@ -10,12 +10,18 @@
 // divide the loss. The reference then needs the size of the joined batch in that option.
 namespace rankwise::check {
 
-/// The new size for each place in `command` that gives a batch size of `sizes`: `factor` times as large.
-/// Options for evaluation are left alone.
-std::map<size_t, std::int64_t> joined_batch_sizes(const std::vector<std::string>& command,
-                                                  const std::set<std::int64_t>& sizes, int factor);
+struct JoinedBatchSize {
+  std::int64_t size = 0;
+  std::map<size_t, std::string>
+      words;  ///< By their place in the command, or beyond its end. Empty if there is no option.
+};
 
-/// `command` with the sizes that `replay` has under kReplayedBatchSizes, if any.
-std::vector<std::string> with_batch_sizes(std::vector<std::string> command, const nlohmann::json& replay);
+/// Makes each option of `command` that gives a batch size of `sizes` larger by `factor`, except those for evaluation.
+/// If there is none, it is sought in `defaults`, the detail of facts::kDefaultOptions.
+JoinedBatchSize joined_batch_size(const std::vector<std::string>& command, const std::string& defaults,
+                                  const std::set<std::int64_t>& sizes, int factor);
+
+/// `command` with the words that `replay` has under kReplayedBatchSize, if any.
+std::vector<std::string> with_batch_size(std::vector<std::string> command, const nlohmann::json& replay);
 
 }  // namespace rankwise::check

@@ -8,7 +8,7 @@
 namespace rankwise::check {
 
 inline constexpr const char* kReplayedBatches = "batches";
-inline constexpr const char* kReplayedBatchSizes = "batch_sizes";
+inline constexpr const char* kReplayedBatchSize = "batch_size";
 inline constexpr const char* kReplayedDraws = "draws";
 inline constexpr const char* kReplayedHyperparameters = "hyperparameters";
 inline constexpr const char* kReplayedLengths = "lengths";

@@ -13,6 +13,8 @@ inline constexpr const char* kCompiled = "compiled";
 inline constexpr const char* kCompiledRegions = "compiled_regions";
 /// Detail: the GPUs that the program counted before it started its ranks.
 inline constexpr const char* kCountedDevices = "counted_devices";
+/// Detail: the integer options that argparse left at their defaults, such as `--epochs=3`, with spaces between them.
+inline constexpr const char* kDefaultOptions = "default_options";
 /// Detail: the line and the text of the first failed assertion that the program was made to go on after.
 inline constexpr const char* kFailedAssertion = "failed_assertion";
 /// The program has hooks on gradients, or has given them to NumPy. Either may clip them unseen.

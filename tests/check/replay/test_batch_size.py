@@ -18,7 +18,10 @@ parser.add_argument("use")
 parser.add_argument("--batch-size", type=int, default=4)
 parser.add_argument("--bug", action="store_true")
 parser.add_argument("--evaluate", action="store_true")
+parser.add_argument("--fixed", action="store_true")
 args = parser.parse_args()
+if args.fixed:
+    args.batch_size = 4
 dist.init_process_group("gloo")
 rank, world = dist.get_rank(), dist.get_world_size()
 
@@ -72,9 +75,9 @@ def check(*arguments):
     return outcome, " ".join(outcome.text.split())
 
 
-@pytest.mark.parametrize("use", ["contrastive", "divisor", "microbatches"])
-def test_the_reference_is_given_the_joined_batch_size(use):
-    outcome, text = check(use, "--batch-size", 4)
+@pytest.mark.parametrize("arguments", ["contrastive --batch-size 4", "divisor", "microbatches"])
+def test_the_reference_is_given_the_joined_batch_size(arguments):
+    outcome, text = check(*arguments.split())
     assert (outcome.verdict, outcome.report["warnings"]) == ("rounding", []), text
     assert "option for the batch size was 8" in text
 
@@ -87,11 +90,12 @@ def test_a_wrong_factor_shows_against_that_reference(use):
 
 
 @pytest.mark.parametrize(
-    ("use", "advice"), [("contrastive", "give it as an option"), ("microbatches", "whole batch in one pass")]
+    ("use", "advice"),
+    [("contrastive", "take the batch size from the batch"), ("microbatches", "whole batch in one pass")],
 )
-def test_without_the_option_the_report_names_the_obstacle(use, advice):
-    outcome, text = check(use)
-    assert outcome.verdict == "consistent" and advice in text, text
+def test_if_the_option_has_no_effect_the_report_names_the_obstacle(use, advice):
+    outcome, text = check(use, "--fixed")
+    assert outcome.verdict == "consistent" and advice in text and "option for the batch size" not in text, text
 
 
 def test_an_evaluation_that_the_larger_size_would_cut_short_raises_no_alarm():
