@@ -9,6 +9,7 @@
 #include "base/describe_count.hpp"
 #include "check/driver/launcher_command.hpp"
 #include "check/driver/stages.hpp"
+#include "check/judge/unequal_reference.hpp"
 #include "check/trace/facts.hpp"
 #include "process/program.hpp"
 #include "report/describe.hpp"
@@ -35,8 +36,7 @@ void warn_of_independent_ranks(CheckRuns& runs, report::Report& report) {
     report.unchecked.push_back({"the division of work",
                                 "every rank has all the weights and the same samples, so a missing reduction "
                                 "would not show"});
-    const bool draws = actual.fact(facts::kDrawsData) || !actual.ranks.front().with_role(Role::kGeneratorState).empty();
-    if (actual.fact(facts::kDataParallel) && draws && !runs.is_repeat()) {
+    if (actual.fact(facts::kDataParallel) && may_draw_data(actual) && !runs.is_repeat()) {
       report.warnings.push_back(
           {.cause = Cause::kSameDraws,
            .summary = "every data-parallel rank draws the same batches, so all but one work in vain",

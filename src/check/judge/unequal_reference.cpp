@@ -129,10 +129,7 @@ bool exchanges_samples_for_statistics(const TensorPair& pair) {
   });
 }
 
-bool draws_after_loading(const Run& run) {
-  const RankLog& log = run.ranks.front();
-  return !log.batches.empty() && (run.fact(facts::kDrawsData) || !log.with_role(Role::kGeneratorState).empty());
-}
+bool draws_after_loading(const Run& run) { return !run.ranks.front().batches.empty() && may_draw_data(run); }
 
 // A rank whose result is right proves that the batches were joined as they should be.
 Reason reason_in_joining(const Comparison& comparison, const JudgedPair& first, bool may_mix) {
@@ -161,6 +158,10 @@ Reason reason_in_joining(const Comparison& comparison, const JudgedPair& first, 
 }
 
 }  // namespace
+
+bool may_draw_data(const Run& run) {
+  return run.fact(facts::kDrawsData) || !run.ranks.front().with_role(Role::kGeneratorState).empty();
+}
 
 bool has_own_draws(const Comparison& comparison, int iteration) {
   return reason_for_own_draws(comparison, iteration).has_value();

@@ -9,6 +9,9 @@ namespace rankwise::check {
 /// Precedes the advice on data that comes from no loader.
 inline constexpr const char* kExpectedOfRollouts = "that is expected if each rank collects rollouts; otherwise ";
 
+/// Whether the program draws with PyTorch between its passes, or at all with NumPy or `random`.
+bool may_draw_data(const Run& run);
+
 inline constexpr const char* kMixesSamples =
     "the program changes each rank's batch as a whole before the model sees it, as mixup does, so no one batch is "
     "their equal; switch that off for one check";

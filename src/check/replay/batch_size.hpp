@@ -12,8 +12,8 @@ namespace rankwise::check {
 
 struct JoinedBatchSize {
   std::int64_t size = 0;
-  std::map<size_t, std::string>
-      words;  ///< By their place in the command, or beyond its end. Empty if there is no option.
+  /// By their place in the command, or beyond its end. Empty if there is no option.
+  std::map<size_t, std::string> words;
 };
 
 /// Makes each option of `command` that gives a batch size of `sizes` larger by `factor`, except those for evaluation.
