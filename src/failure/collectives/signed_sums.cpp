@@ -69,9 +69,8 @@ HWY_INLINE void widen(tensor::DType dtype, const std::byte* HWY_RESTRICT data, s
 }
 
 template <typename D, typename V, typename Bits>
-HWY_INLINE void add_with_sign(D d, V values, Bits& signs, V& sum) {
+HWY_INLINE void add_with_sign(D d, V values, Bits signs, V& sum) {
   sum = hn::Add(sum, hn::Xor(values, hn::And(hn::BitCast(d, signs), hn::SignBit(d))));
-  signs = hn::Add(signs, signs);
 }
 
 void add_blocks(tensor::DType dtype, const std::byte* data, std::int64_t position, std::int64_t count, double* totals) {
@@ -100,9 +99,11 @@ void add_blocks(tensor::DType dtype, const std::byte* data, std::int64_t positio
       for (size_t row = 0; row < kRows; ++row) {
         const auto values = hn::Load(d, block.data() + (row * kColumns) + column);
         add_with_sign(d, values, signs, first);
-        add_with_sign(d, values, signs, second);
-        add_with_sign(d, values, signs, third);
-        add_with_sign(d, values, signs, fourth);
+        // No shift waits for another, which would bound the speed.
+        add_with_sign(d, values, hn::ShiftLeft<1>(signs), second);
+        add_with_sign(d, values, hn::ShiftLeft<2>(signs), third);
+        add_with_sign(d, values, hn::ShiftLeft<3>(signs), fourth);
+        signs = hn::ShiftLeft<4>(signs);
         squares = hn::MulAdd(values, values, squares);
       }
     }

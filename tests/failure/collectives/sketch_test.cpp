@@ -9,6 +9,8 @@
 #include <numeric>
 #include <random>
 
+#include "failure/collectives/signed_sums.hpp"
+
 namespace rankwise::failure {
 namespace {
 
@@ -139,6 +141,20 @@ TEST(Sketch, PassesWhatItCannotDecide) {
 TEST(Sketch, HasANanNormOnlyForANan) {
   EXPECT_TRUE(std::isnan(sketch_of<std::uint16_t>(DType::kF16, {0x3C00, 0x7E00}).norm));
   EXPECT_EQ(sketch_of<std::uint16_t>(DType::kF16, {0xFC00, 0x7C00}).norm, kInfinity);
+}
+
+// Stored call logs hold sums with these signs.
+TEST(Sketch, TakesEachSignFromItsOwnRandomBit) {
+  const float one = 1;
+  for (std::int64_t position = 0; position < kCount; ++position) {
+    std::array<double, 5> totals{};
+    add_signed_sums(DType::kF32, reinterpret_cast<const std::byte*>(&one), position, 1, totals);
+    const std::uint64_t word = splitmix64((position / 128 * 8) + (position % 8));
+    const std::int64_t row = position % 128 / 8;
+    for (int k = 0; k < 4; ++k) {
+      ASSERT_EQ(totals[k], (word << ((4 * row) + k)) >> 63U == 1 ? -1 : 1) << position << " " << k;
+    }
+  }
 }
 
 TEST(Sketch, IsTheSameOnEveryInstructionSetAndInAnyPieces) {
