@@ -42,9 +42,52 @@ std::string without_numbers(std::string name) {
   return name;
 }
 
+bool is_alike(const TensorEvent& first, const TensorEvent& second) {
+  return whole_shape(first) == whole_shape(second) && without_numbers(first.name) == without_numbers(second.name);
+}
+
+const std::string& trained_hash(const RecordedTensor& initial) {
+  return weights_at(initial, initial.log->steps.empty() ? 0 : initial.log->steps.back().iteration).hash;
+}
+
+using Parameters = std::set<const TensorEvent*>;
+
+// Ranks that each draw their own layers or tables from one seed start with equal values, as replicas do. Returns those
+// parameters that were taken for a replica but trained apart from it, while a like one of the reference is on no rank.
+Parameters find_false_replicas(const ParameterLayout& layout) {
+  std::map<size_t, const RecordedTensor*> first_holders;
+  for (const RankLayout& rank : layout.ranks) {
+    for (const LocalParameter& parameter : rank.parameters) {
+      for (const ShardMap& mapping : parameter.mappings) {
+        first_holders.try_emplace(mapping.index, &parameter.initial);
+      }
+    }
+  }
+  std::vector<const TensorEvent*> on_no_rank;
+  for (size_t i = 0; i < layout.reference.size(); ++i) {
+    if (!first_holders.contains(i) && layout.reference[i].event->model >= 0) {
+      on_no_rank.push_back(layout.reference[i].event);
+    }
+  }
+  Parameters found;
+  for (const RankLayout& rank : layout.ranks) {
+    for (const auto& [initial, mappings] : rank.parameters) {
+      const TensorEvent& event = *initial.event;
+      const RecordedTensor& first = mappings.empty() ? initial : *first_holders.at(mappings[0].index);
+      if (first.log != rank.log && !event.placement && first.event->hash == event.hash &&
+          std::ranges::any_of(on_no_rank, [&](const TensorEvent* other) { return is_alike(*other, event); }) &&
+          trained_hash(first) != trained_hash(initial)) {
+        found.insert(&event);
+      }
+    }
+  }
+  return found;
+}
+
 class ParameterMatcher {
  public:
-  explicit ParameterMatcher(ParameterLayout& layout) : layout_(layout), finder_(layout.reference, layout.unaligned) {
+  ParameterMatcher(ParameterLayout& layout, Parameters false_replicas)
+      : layout_(layout), finder_(layout.reference, layout.unaligned), false_replicas_(std::move(false_replicas)) {
     for (size_t i = 0; i < layout.reference.size(); ++i) {
       const TensorEvent& event = *layout.reference[i].event;
       by_name_[event.name].push_back(i);
@@ -220,11 +263,11 @@ class ParameterMatcher {
   // order. A replica takes what its first copy took.
   std::vector<ShardMap> next_in_order(const RankLayout& rank, const LocalParameter& parameter) {
     const TensorEvent& event = *parameter.initial.event;
-    std::vector<size_t>& chosen = in_order_[event.name + event.hash];
+    const bool is_false_replica = false_replicas_.contains(&event);
+    std::vector<size_t>& chosen =
+        in_order_[event.name + (is_false_replica ? trained_hash(parameter.initial) : event.hash)];
     const auto fits = [&](size_t i) {
-      const TensorEvent& other = *layout_.reference[i].event;
-      return !taken_.contains(path(i)) && whole_shape(other) == whole_shape(event) &&
-             without_numbers(other.name) == without_numbers(event.name);
+      return !taken_.contains(path(i)) && is_alike(*layout_.reference[i].event, event);
     };
     for (const std::vector<size_t>& candidates : {find_by_name(rank, parameter), model_parameters_}) {
       if (const auto first = std::ranges::find_if(candidates, fits); chosen.empty() && first != candidates.end()) {
@@ -233,7 +276,7 @@ class ParameterMatcher {
     }
     std::vector<ShardMap> mappings = map_to(rank, parameter, chosen);
     for (ShardMap& mapping : mappings) {
-      mapping.guessed |= path(mapping.index).second != event.name;
+      mapping.guessed |= path(mapping.index).second != event.name && !finder_.is_exact(parameter, mapping);
     }
     return mappings;
   }
@@ -294,7 +337,12 @@ class ParameterMatcher {
       }
     }
     std::vector<ShardMap> mappings;
-    if (!rank.has_every_name && event.model >= 0 && !has_trusted_name(event)) {
+    if (false_replicas_.contains(&event)) {
+      if (!is_last_pass) {
+        return;
+      }
+      mappings = next_in_order(rank, parameter);
+    } else if (!rank.has_every_name && event.model >= 0 && !has_trusted_name(event)) {
       mappings = equal_in_value(rank, parameter);
       // From one seed, a smaller table is drawn as the first rows of a larger one that another rank holds.
       std::erase_if(mappings, [&](const ShardMap& mapping) {
@@ -352,6 +400,7 @@ class ParameterMatcher {
 
   ParameterLayout& layout_;
   ShardFinder finder_;
+  Parameters false_replicas_;
   std::map<std::string, std::vector<size_t>> by_name_;
   std::set<std::string> names_;
   std::set<tensor::Shape> unnamed_shapes_;
@@ -361,6 +410,20 @@ class ParameterMatcher {
   int failed_searches_ = 0;
   std::vector<size_t> model_parameters_;
 };
+
+ParameterLayout match_parameters(const Run& reference, const Run& actual, Parameters false_replicas) {
+  ParameterLayout layout;
+  layout.paired = have_one_layout(reference, actual);
+  layout.reference = distinct_parameters(reference, layout.paired);
+  for (const RankLog& log : actual.ranks) {
+    RankLayout& rank = layout.ranks.emplace_back(RankLayout{.log = &log});
+    for (const TensorEvent* event : log.with_role(Role::kInitial)) {
+      rank.parameters.push_back({.initial = {&actual, &log, event}});
+    }
+  }
+  ParameterMatcher(layout, std::move(false_replicas)).match_all();
+  return layout;
+}
 
 }  // namespace
 
@@ -405,16 +468,10 @@ const TensorEvent& weights_at(const RecordedTensor& initial, int iteration) {
 }
 
 ParameterLayout infer_layout(const Run& reference, const Run& actual) {
-  ParameterLayout layout;
-  layout.paired = have_one_layout(reference, actual);
-  layout.reference = distinct_parameters(reference, layout.paired);
-  for (const RankLog& log : actual.ranks) {
-    RankLayout& rank = layout.ranks.emplace_back(RankLayout{.log = &log});
-    for (const TensorEvent* event : log.with_role(Role::kInitial)) {
-      rank.parameters.push_back({.initial = {&actual, &log, event}});
-    }
+  ParameterLayout layout = match_parameters(reference, actual, {});
+  if (Parameters false_replicas = find_false_replicas(layout); !false_replicas.empty()) {
+    layout = match_parameters(reference, actual, std::move(false_replicas));
   }
-  ParameterMatcher(layout).match_all();
   return layout;
 }
 

@@ -76,6 +76,31 @@ std::optional<report::Finding> find_repeated_shard(const TensorPair& pair) {
   return std::nullopt;
 }
 
+// Ranks that number their own layers or experts from 0, and draw them from one seed, all get the same ones.
+std::optional<report::Finding> find_repeated_layer(const Comparison& comparison) {
+  std::map<std::string, const TensorPair*> right_ones;  // By their values.
+  for (const TensorPair& pair : comparison.pairs) {
+    if (pair.is_initial_weight() && !pair.shards.empty() && !has_other_values(pair.total)) {
+      right_ones.try_emplace(pair.shards.front().value.identity(), &pair);
+    }
+  }
+  for (const TensorPair& pair : comparison.pairs) {
+    if (!pair.is_initial_weight() || pair.alignment != Alignment::kGuessed || !has_other_values(pair.total)) {
+      continue;
+    }
+    const Shard& shard = pair.shards.front();
+    if (const auto same = right_ones.find(shard.value.identity()); same != right_ones.end()) {
+      report::Finding warning = warning_at(pair, Cause::kSameDraws,
+                                           fmt::format("it has the same random values as {} on rank {}",
+                                                       same->second->name, same->second->shards.front().ranks.front()),
+                                           shard.ranks);
+      warning.details.push_back({"advice", "draw all the layers on every rank and keep a part, or seed each apart"});
+      return warning;
+    }
+  }
+  return std::nullopt;
+}
+
 std::optional<report::Finding> find_other_spread(const TensorPair& pair) {
   const tensor::Distance& total = pair.total;
   const double ratio = std::sqrt((total.expected2 + (2 * total.drift) + total.error2) / total.expected2);
@@ -113,6 +138,9 @@ std::vector<report::Finding> warnings_on_drawn_weights(const Comparison& compari
         break;
       }
     }
+  }
+  if (auto warning = find_repeated_layer(comparison)) {
+    warnings.push_back(std::move(*warning));
   }
   return warnings;
 }

@@ -72,6 +72,16 @@ TEST_F(Layouts, RenumberedStagesArePlacedByTheirValues) {
   EXPECT_EQ(outcome(), "step 0 backward layers.2.weight scale 1");
 }
 
+TEST_F(Layouts, RenumberedStagesThatStartEqualAreNoReplicas) {
+  make_stages(0);
+  for (const char* name : {"layers.0.weight", "layers.0.bias", "layers.1.weight", "layers.1.bias"}) {
+    ranks_[1].at("initial", 0, name).values = ranks_[0].at("initial", 0, name).values;
+  }
+  EXPECT_EQ(outcome(), "step 0 init layers.2.weight values 1");
+  ranks_ = {ranks_[0], ranks_[0], ranks_[1], ranks_[1]};
+  EXPECT_EQ(outcome(), "step 0 init layers.2.weight values 2,3");
+}
+
 TEST_F(Layouts, ANameAndAShapeOutrankValuesThatCoincide) {
   copy_initial_values("layers.1", "layers.2");
   make_stages(2);

@@ -1,5 +1,6 @@
 """Each rank has some of the embedding tables, numbers them from 0, and draws them with NumPy.
 
+equal: all tables have one size, so every rank draws the same values.
 --bug unscaled: the tables' gradients are summed over the ranks, while the rest is averaged.
 """
 
@@ -11,7 +12,7 @@ from torch import nn
 
 job = start()
 np.random.seed(job.seed)
-SIZES = [20, 20, 14, 9]
+SIZES = [9] * 4 if job.variant == "equal" else [20, 20, 14, 9]
 batches = torch.randint(9, (5, 8, len(SIZES)))
 own = torch.arange(len(SIZES)).chunk(job.world)[job.rank].tolist()
 
