@@ -174,6 +174,16 @@ def overflows(_, x, dim, __):
     return x.exp() / x.exp().sum(dim, keepdim=True)
 
 
+@kernel_of("baddbmm")
+def reads_ignored_input(_, start, a, b, beta=1, alpha=1):
+    return beta * start + alpha * a.bmm(b)
+
+
+@kernel_of("_scaled_dot_product_flash_attention_for_cpu")
+def forgets_mask(attention, *args, attn_mask=None, **options):
+    return attention(*args, **options)
+
+
 @kernel_of("native_batch_norm")
 def momentum(norm, x, weight, bias, mean, variance, training, share, eps):
     return norm(x, weight, bias, mean, variance, training, 1 - share, eps)

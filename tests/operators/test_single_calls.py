@@ -27,6 +27,8 @@ WRONG = {
     "late": ("sin", "race", "before its result was written"),
     "rare": ("exp", "operator", "0 of 3 with the same inputs"),
     "overflows": ("_softmax", "operator", "only actual is NaN"),
+    "reads_ignored_input": ("baddbmm", "operator", "only actual is NaN"),
+    "forgets_mask": ("_scaled_dot_product_flash_attention_for_cpu", "operator", "attn_mask: float32"),
     "momentum": ("native_batch_norm", "operator", "running_mean of"),
     "wrong_shape": ("flip", "operator", "has the shape [23, 40], and should have [24, 40]"),
 }
@@ -77,6 +79,14 @@ def test_free_choices_raise_no_alarm_and_what_cannot_be_judged_is_listed():
     assert why["aten::randn"] == "it is random"
     assert "no float64 kernel" in why["aten::_grouped_mm"]
     assert "dense" in why["aten::_to_sparse"]
+
+
+def test_the_calls_of_a_diverged_program_raise_no_alarm():
+    outcome = rankwise("ops", "--strict", HERE / "diverged.py")
+    assert (outcome.verdict, outcome.status) == ("ok", 0), outcome.text
+    why = {item["name"]: item["why"] for item in outcome.report["unchecked"]}
+    assert "too large" in why["aten::_scaled_dot_product_flash_attention_for_cpu"]
+    assert "too large" in why["aten::_fused_adamw_"]
 
 
 @pytest.mark.slow

@@ -9,6 +9,7 @@
 #include "operators/judge/explanation.hpp"
 #include "operators/judge/reproducer.hpp"
 #include "operators/judge/shrink.hpp"
+#include "operators/judge/undefined_results.hpp"
 #include "report/describe.hpp"
 #include "report/escape.hpp"
 
@@ -174,6 +175,9 @@ class Judgement {
   }
 
   Result conclude() {
+    if (const char* why = evidence_->kind == Kind::kWrong ? why_undefined(call_, actual_) : nullptr) {
+      return unchecked(why);
+    }
     const bool is_doubtful =
         may_be_overwritten_ && !reproduce(call_, device_, actual_, evidence_->kind, tuning::kConfirmations);
     const bool is_warning = evidence_->kind == Kind::kUnrepeatable || is_doubtful;
