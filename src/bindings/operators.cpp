@@ -68,5 +68,7 @@ PYBIND11_MODULE(_operators, module) {
       .def_readonly("steps", &Settings::steps)
       .def_readonly("traced_step", &Settings::traced_step);
   module.def("judge", &judge);
+  module.def("pause", &pause_judging);
+  module.def("resume", &resume_judging);
   module.def("flush", &flush_tallies);
 }

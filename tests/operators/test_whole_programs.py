@@ -8,8 +8,13 @@ import pytest
 from driver import PROGRAMS, place_of, rankwise
 
 TRAIN = Path(__file__).with_name("train.py")
-PLANTED = 1 + next(i for i, line in enumerate(TRAIN.read_text().splitlines()) if "The planted line" in line)
+PIPELINE = TRAIN.with_name("pipeline.py")
 slow = pytest.mark.slow
+
+
+def planted_line(script):
+    number = 1 + next(i for i, line in enumerate(script.read_text().splitlines()) if "The planted line" in line)
+    return f"{script.name}:{number}"
 
 
 def run(command, *words, fault=""):
@@ -156,11 +161,26 @@ def test_check_does_not_blame_a_kernel_that_runs_after_the_first_wrong_output():
     assert [warning["operator"] for warning in outcome.report["warnings"]] == ["aten::relu"]
 
 
+def test_check_looks_past_a_pipelines_pass_over_uninitialised_memory():
+    outcome = run("check", "-n", 2, PIPELINE, "--bug")
+    assert place_of(outcome.first) == (0, "forward", "1", "values", [1]), outcome.text
+    assert (outcome.first["operator"], outcome.first["source"]) == ("aten::mul", planted_line(PIPELINE))
+
+
+@slow
+def test_a_pipeline_is_judged_on_its_microbatches_alone():
+    outcome = run("ops", "--strict", "-n", 2, PIPELINE)
+    assert (outcome.verdict, outcome.status) == ("ok", 0), outcome.text
+    (tanh,) = (row for row in outcome.report["operators"] if row["name"] == "aten::tanh")
+    stages, steps, microbatches = 2, 3, 2
+    assert tanh["calls"] == tanh["judged"] == stages * steps * microbatches
+
+
 def test_check_goes_past_a_failed_assertion_to_the_line_of_the_bug():
     outcome = run("check", "-n", 2, TRAIN, "--bug", "--asserts")
     first = outcome.first
     assert (outcome.verdict, first["name"], first["operator"]) == ("mismatch", "gate", "aten::mul"), outcome.text
-    assert first["source"] == f"train.py:{PLANTED}"
+    assert first["source"] == planted_line(TRAIN)
     assert "the gradients are not the expected ones" in str(outcome.report["notes"])
 
 

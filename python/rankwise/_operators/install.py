@@ -1,7 +1,9 @@
 """Start judging this process's operators, as RANKWISE_OPS says."""
 
 import atexit
+import contextlib
 import os
+from collections.abc import Iterator
 from typing import Any
 
 from torch._compile import _disable_dynamo
@@ -11,6 +13,16 @@ from rankwise._failure.hooks import call_before
 from rankwise._linked import _operators
 from rankwise._operators import places
 from rankwise._record import models, trace
+from rankwise._record.adapters import pipelining
+
+
+@contextlib.contextmanager
+def _unjudged(_: object) -> Iterator[None]:
+    _operators.pause()
+    try:
+        yield
+    finally:
+        _operators.resume()
 
 
 def install() -> None:
@@ -27,6 +39,7 @@ def install() -> None:
 
         devices.begin(settings.device)
     models.install()
+    pipelining.around_shape_inference(_unjudged)
     register_optimizer_step_post_hook(after_step)
     places.traced_step = settings.traced_step
     _operators.judge(text, places)

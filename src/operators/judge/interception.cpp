@@ -6,6 +6,8 @@
 #include <pthread.h>
 #include <torch/library.h>
 
+#include <atomic>
+
 #include "operators/judge/judgement.hpp"
 #include "operators/judge/module_trace.hpp"
 #include "operators/judge/sampling.hpp"
@@ -28,6 +30,7 @@ struct Process {
 const Settings* settings = nullptr;
 const Interpreter* python = nullptr;
 Process* process = nullptr;
+std::atomic<int> pauses = 0;  // For all threads, since an accelerator runs the backward pass on its own.
 
 struct Thread {
   bool is_in_call = false;    // Whatever a kernel calls is part of it, and so are the judge's own calls.
@@ -80,7 +83,7 @@ class Interceptor final : public c10::OperatorKernel {
       replaced_ ? replaced_->callBoxed(op, keys, &arguments) : op.redispatchBoxed(below, &arguments);
     };
     // An operator that is made of others has no kernel to judge, unless this device has given it one.
-    if (thread.is_in_call || !python->is_reachable() ||
+    if (thread.is_in_call || pauses > 0 || !python->is_reachable() ||
         (is_composite_ && !op.hasKernelForDispatchKey(below.highestPriorityTypeId()))) {
       return run(*stack);
     }
@@ -239,6 +242,10 @@ void judge_calls(Settings given, Interpreter interpreter) {
   }
   at::addGlobalCallback(at::RecordFunctionCallback(list_foreign_operator).scopes({at::RecordScope::FUNCTION}));
 }
+
+void pause_judging() { ++pauses; }
+
+void resume_judging() { --pauses; }
 
 void flush_tallies() { process->ledger.flush(); }
 

@@ -1,6 +1,10 @@
 """torch.distributed.pipelining."""
 
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
+
+from torch import nn
 
 from rankwise._launch.imports import after_import
 from rankwise._record import current
@@ -10,16 +14,30 @@ from rankwise._record.patching import replaces
 SHAPE_INFERENCE = ("_forward_metadata_inference", "_backward_metadata_inference", "_shape_inference")
 
 
-def _leave_unrecorded(stage: Any, name: str) -> None:
-    method = getattr(stage, name)
+def around_shape_inference(context: Callable[[nn.Module], AbstractContextManager[None]]) -> None:
+    """Each stage learns its shapes inside `context(its module)`."""
 
-    @replaces(stage, name)
-    def unrecorded(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if current.session is None:
-            return method(self, *args, **kwargs)
-        current.session.parameters.register(self.submod)
-        with current.session.paused():
-            return method(self, *args, **kwargs)
+    def wrap(stage: Any, name: str) -> None:
+        method = getattr(stage, name)
+
+        @replaces(stage, name)
+        def wrapped(self: Any, *args: Any, **kwargs: Any) -> Any:
+            with context(self.submod):
+                return method(self, *args, **kwargs)
+
+    def hook(module: Any) -> None:
+        for name in SHAPE_INFERENCE:
+            if hasattr(module.PipelineStage, name):
+                wrap(module.PipelineStage, name)
+
+    after_import("torch.distributed.pipelining", hook)
+
+
+def _unrecorded(module: nn.Module) -> AbstractContextManager[None]:
+    if current.session is None:
+        return nullcontext()
+    current.session.parameters.register(module)
+    return current.session.paused()
 
 
 def _record_as_one_pass(schedule: Any) -> None:
@@ -34,12 +52,10 @@ def _record_as_one_pass(schedule: Any) -> None:
 
 
 def _hook(module: Any) -> None:
-    for name in SHAPE_INFERENCE:
-        if hasattr(module.PipelineStage, name):
-            _leave_unrecorded(module.PipelineStage, name)
     _record_as_one_pass(module.schedules.PipelineScheduleSingle)
     _record_as_one_pass(module.schedules.PipelineScheduleMulti)
 
 
 def install() -> None:
+    around_shape_inference(_unrecorded)
     after_import("torch.distributed.pipelining", _hook)
