@@ -51,12 +51,9 @@ struct InputRange {
 InputRange range_of_inputs(const Call& call) {
   InputRange range;
   for (const Operand& operand : call.operands) {
-    const at::Tensor wide = widened(operand.values, /*keeps_order=*/true);
-    double largest = 0;
-    for (const double number : numbers_of(wide)) {
-      range.has_non_finite |= !std::isfinite(number);
-      largest = std::isfinite(number) ? std::max(largest, std::abs(number)) : largest;
-    }
+    const Extent extent = extent_of(operand.values);
+    const double largest = extent.largest;
+    range.has_non_finite |= !extent.is_finite;
     const bool is_result = call.op.schema().arguments()[operand.argument].is_out();
     range.has_extremes |= !is_result && unit_roundoff(operand.values) > 0 &&
                           (largest > tuning::kLargestSafe || (largest > 0 && largest < 1 / tuning::kLargestSafe));

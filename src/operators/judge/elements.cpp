@@ -245,6 +245,17 @@ double typical_size(std::span<const double> numbers) {
   return *median * std::min(std::sqrt(squares / static_cast<double>(sizes.size())), kMostOverMedian);
 }
 
+Extent extent_of(const at::Tensor& tensor) {
+  Extent extent;
+  const at::Tensor wide = widened(tensor, /*keeps_order=*/true);
+  for (const double number : numbers_of(wide)) {
+    extent.has_nan |= std::isnan(number);
+    extent.is_finite &= std::isfinite(number);
+    extent.largest = std::isfinite(number) ? std::max(extent.largest, std::abs(number)) : extent.largest;
+  }
+  return extent;
+}
+
 Ratios error_ratios(const at::Tensor& actual, const at::Tensor& expected, double unit, double least) {
   const std::span<const double> numbers = numbers_of(expected);
   const bool is_direct = has_own_loops(actual.scalar_type()) && !actual.is_conj() && !actual.is_neg();

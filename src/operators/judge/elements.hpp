@@ -59,6 +59,14 @@ std::span<double> numbers_of(const at::Tensor& wide);
 /// The size of the typical number, whatever the zeros and the few huge ones, such as those of a mask.
 double typical_size(std::span<const double> numbers);
 
+struct Extent {
+  double largest = 0;  ///< Of the finite magnitudes.
+  bool has_nan = false;
+  bool is_finite = true;
+};
+
+Extent extent_of(const at::Tensor& tensor);
+
 /// Errors, each divided by what one rounding explains.
 struct Ratios {
   double worst = 0;  ///< Infinite if any is NaN.

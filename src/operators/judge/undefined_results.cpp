@@ -1,7 +1,6 @@
 #include "operators/judge/undefined_results.hpp"
 
 #include <algorithm>
-#include <cmath>
 #include <ranges>
 
 #include "operators/judge/elements.hpp"
@@ -13,23 +12,6 @@ namespace {
 constexpr const char* kNotFinite =
     "in some calls its inputs were already NaN or infinite, which kernels treat differently";
 constexpr const char* kHuge = "in some calls its inputs were too large for float32's arithmetic";
-
-struct Extent {
-  double largest = 0;  ///< Of the finite magnitudes.
-  bool has_nan = false;
-  bool is_finite = true;
-};
-
-Extent extent_of(const at::Tensor& tensor) {
-  Extent extent;
-  const at::Tensor wide = widened(tensor, /*keeps_order=*/true);
-  for (const double number : numbers_of(wide)) {
-    extent.has_nan |= std::isnan(number);
-    extent.is_finite &= std::isfinite(number);
-    extent.largest = std::isfinite(number) ? std::max(extent.largest, std::abs(number)) : extent.largest;
-  }
-  return extent;
-}
 
 // A masked position is skipped by one kernel, and multiplied by zero in another. The mask itself may hold anything.
 const char* why_attention_is_undefined(const Call& call) {
