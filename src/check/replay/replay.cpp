@@ -71,10 +71,12 @@ Replay::Replay(const std::filesystem::path& file) {
   std::set<std::pair<std::string, int>> has_stream;
   std::map<std::pair<int, int>, RankPass> by_turn;
   for (const RankLog& log : run.ranks) {
+    const int group = groups[&log - run.ranks.data()];
     std::map<int, RankPass*> by_id;
     for (const CallEvent& call : log.calls) {
       if (call.parent < 0 && !call.mark) {
-        RankPass& pass = by_turn[{static_cast<int>(by_id.size()), log.rank}] = {.log = &log, .root = &call};
+        RankPass& pass =
+            by_turn[{static_cast<int>(by_id.size()), log.rank}] = {.log = &log, .root = &call, .data_group = group};
         by_id[call.id] = &pass;
       }
     }
@@ -95,7 +97,7 @@ Replay::Replay(const std::filesystem::path& file) {
       }
     }
     for (auto& [site, draws] : between) {
-      if (has_stream.emplace(site, groups[&log - run.ranks.data()]).second) {
+      if (has_stream.emplace(site, group).second) {
         std::vector<Draws>& streams = streams_[site];
         streams.push_back(is_first_rank_only_ && !streams.empty() ? Draws(streams.front()) : std::move(draws));
       }
@@ -149,7 +151,6 @@ void Replay::begin_pass(const CallEvent& root, const std::map<std::string, tenso
   is_padded_ = is_left_padded_ = false;
   std::vector<RankPass*> taken;
   std::set<std::int64_t> covered;
-  IndexMap order;
   samples_ = -1;
   for (auto pass = passes_.begin(); needs_sources_ && pass != passes_.end() && std::ssize(covered) != samples_;
        ++pass) {
@@ -177,7 +178,6 @@ void Replay::begin_pass(const CallEvent& root, const std::map<std::string, tenso
     for (std::int64_t start = 0; start < (is_repeated ? count : 1); start += size) {
       sources_.push_back({&*pass, is_repeated ? index_range(start, size) : location.samples});
       covered.insert(sources_.back().samples.begin(), sources_.back().samples.end());
-      order.insert(order.end(), sources_.back().samples.begin(), sources_.back().samples.end());
     }
   }
   if (std::ssize(covered) != samples_) {
@@ -185,6 +185,12 @@ void Replay::begin_pass(const CallEvent& root, const std::map<std::string, tenso
     return;
   }
   std::ranges::for_each(taken, [&](RankPass* pass) { pass->is_taken = !is_first_rank_only_; });
+  // A rank that has made a pass of its own, as for a summary of the model, is found after the others.
+  std::ranges::stable_sort(sources_, {}, [](const Source& source) { return source.pass->data_group; });
+  IndexMap order;
+  for (const Source& source : sources_) {
+    order.insert(order.end(), source.samples.begin(), source.samples.end());
+  }
   is_in_rank_order_ = std::ranges::is_sorted(order);
 }
 

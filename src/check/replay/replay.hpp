@@ -36,6 +36,7 @@ class Replay {
   struct RankPass {
     const RankLog* log = nullptr;
     const CallEvent* root = nullptr;
+    int data_group = 0;
     std::vector<const TensorEvent*> inputs;
     std::map<std::string, Draws> draws;
     std::vector<std::string> normalising;

@@ -69,6 +69,15 @@ elif job.variant == "denoiser":
         step(optimizer, F.mse_loss(model(x.lerp(noise, time)), noise), job)
         with torch.no_grad():
             model(next(iter(DataLoader(data, 8)))[0])
+elif job.variant in ("summary", "summary_with_gradients"):
+    model, optimizer = trained(mlp(12, 12))
+    if job.rank == 0:
+        with torch.set_grad_enabled(job.variant != "summary"):
+            model.module(torch.zeros(1, 12))
+    for (x,) in loader():
+        noise = torch.randn_like(x)
+        target = x if job.bug == "target" and job.rank == 1 else noise
+        step(optimizer, F.mse_loss(model(x + noise), target), job)
 elif job.variant == "views":
     model, optimizer = trained(TwoViews())
     for (x,) in loader():
