@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include "base/integers.hpp"
+#include "check/align/data_ranges.hpp"
 #include "check/align/tuning.hpp"
 #include "check/trace/facts.hpp"
 #include "tensor/diagnose/aligned_values.hpp"
@@ -195,6 +196,11 @@ Reason reason_for_samples(const Comparison& comparison, const SampleMismatch& mi
   }
   if (mismatch.extra == 0 || comparison.layout.paired) {
     return mismatch.extra > 0 ? reason_for_random_data(actual) : std::nullopt;
+  }
+  if (mismatch.iteration == 0 && actual.ranks.front().batches.empty() && reads_own_ranges(comparison)) {
+    return "each rank reads its own range of the data, and only a DataLoader's batches can be joined; pass them "
+           "through "
+           "one, as an IterableDataset with batch_size=None";
   }
   if (const Reason reason = all_repeat ? std::nullopt : reason_for_own_draws(comparison, mismatch.iteration)) {
     return reason;

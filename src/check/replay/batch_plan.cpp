@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "base/integers.hpp"
+#include "check/align/data_ranges.hpp"
 
 namespace rankwise::check {
 namespace {
@@ -168,6 +169,19 @@ bool partition_epoch(const Comparison& comparison, const BatchEvent& own, const 
   return batches.size() > 1 && std::abs(rows - (own.length * own.rows)) <= count_rows(batches);
 }
 
+// The epoch of an IterableDataset cannot be scanned. Ranks rightly get other samples from it than one process if its
+// workers take turns, if each reads a range, or if each shuffles or packs its own share.
+bool split_stream(const Comparison& comparison, const BatchEvent& own, const std::vector<Batch>& batches) {
+  const auto mismatch = std::ranges::find(comparison.sample_mismatches, 0, &SampleMismatch::iteration);
+  if (own.length >= 0 || batches.size() < 2 || mismatch == comparison.sample_mismatches.end() || mismatch->extra == 0) {
+    return false;
+  }
+  // Ranks that shard the stream twice, or of which one is right, still have one rank's worth of the samples.
+  const std::int64_t shared = mismatch->reference_samples - mismatch->missing;
+  const bool shares_next_to_none = 2 * shared * std::ssize(batches) <= mismatch->reference_samples;
+  return own.workers > 1 || shares_next_to_none || reads_own_ranges(comparison);
+}
+
 // The samples in an epoch that was read to its end, or else 0.
 std::int64_t rows_in_epoch(const Loaders::mapped_type& turns) {
   std::int64_t rows = 0;
@@ -244,7 +258,8 @@ LoaderSummary summarise_loaders(const Comparison& comparison, int turns) {
     const bool has_sampler = first.sampler || (first.random && batches.front().front().event->sampler);
     summary.is_augmented |=
         is_equal && (first.random || comparison.actual->seeds_differ()) && has_sampler && batches.front().size() > 1;
-    summary.is_reordered |= is_equal && partition_epoch(comparison, first, batches.front());
+    summary.is_reordered |= is_equal && (partition_epoch(comparison, first, batches.front()) ||
+                                         split_stream(comparison, first, batches.front()));
     summary.is_padded |= is_equal && is_evened_out(own->second, batches) && is_trained_on(*comparison.actual, iterator);
     const auto shape_of = [](const auto& entry) { return entry.second->shape; };
     for (const std::vector<Batch>& turn : batches) {

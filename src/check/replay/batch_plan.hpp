@@ -11,7 +11,7 @@ struct LoaderSummary {
   bool has_more_rows = false;  ///< Some loader gives the ranks more samples in a step than the reference.
   bool has_equal_rows = false;
   bool is_augmented = false;  ///< With equal rows: the ranks' samples are their own, or drawn anew by each.
-  bool is_reordered = false;  ///< With equal rows: their epoch is the reference's, as when each has a block of it.
+  bool is_reordered = false;  ///< With equal rows: each has its own block of the reference's epoch, or of a stream.
   bool is_padded = false;     ///< A sampler has repeated or dropped the last samples of a training epoch.
   bool is_ragged = false;     ///< The ranks' batches differ in shape.
 };
