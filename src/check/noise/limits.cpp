@@ -71,6 +71,26 @@ class FallbackLimits {
   std::map<ModulePath, double> total_changes_;
 };
 
+// Data that is prepared for a whole batch may be rounded differently. The noise runs do not move it, and an output that
+// mostly repeats it, as with a residual branch that starts at zero, has no other noise.
+void allow_rounded_data(const Comparison& comparison, tensor::DType precision, std::vector<Limit>& limits) {
+  std::map<int, double> by_iteration;
+  for (size_t i = 0; i < limits.size(); ++i) {
+    const TensorPair& pair = comparison.pairs[i];
+    Limit& limit = limits[i];
+    double& error = by_iteration[pair.iteration];
+    if (pair.phase == Phase::kInput && !pair.reference.terms.front().event->computed && pair.total.error2 > 0 &&
+        limit.ratio(pair.total) <= 1) {
+      error = std::max(error, pair.relative_error(pair.total));
+    } else if (pair.phase == Phase::kForward) {
+      const double allowed = tuning::margin(precision) * error;
+      limit.whole = std::max(limit.whole, allowed * std::sqrt(pair.total.expected2));
+      limit.along = std::max(limit.along, allowed * std::sqrt(pair.total.expected2));
+      limit.row = std::max(limit.row, allowed * std::sqrt(pair.total.row_expected2));
+    }
+  }
+}
+
 // Weights that are copied or averaged from trained ones inherit the errors that Adam's flipped signs left there.
 void allow_inherited_errors(const Comparison& comparison, std::vector<Limit>& limits) {
   std::map<tensor::Shape, double> by_shape;
@@ -144,6 +164,9 @@ std::vector<Limit> limits_of(const Comparison& comparison, const Noise& noise) {
       limit.along = std::max({margin * measured->drift / norm, limit.whole * tuning::kFactorFraction,
                               tuning::kFactorFloor * tensor::unit_roundoff(precision) * norm});
     }
+  }
+  if (noise.is_measured()) {
+    allow_rounded_data(comparison, precision, limits);
   }
   allow_inherited_errors(comparison, limits);
   return limits;

@@ -48,6 +48,15 @@ TEST_F(Limits, AnErrorWellBelowTheSensitivityPasses) {
   EXPECT_EQ(outcome(), "rounding");
 }
 
+TEST_F(Limits, AnOutputMayInheritTheRoundingOfItsData) {
+  on_outputs_of_rank_1(0, {"layers.0", "layers.1", "layers.2", "layers.3", ""}, add_error(5e-6));
+  EXPECT_THAT(outcome(), StartsWith("step 0 forward layers.0"));
+  add_error(5e-7)(ranks_[1].at("input", 0, ""));
+  EXPECT_EQ(outcome(), "rounding");
+  on_outputs_of_rank_1(0, {"layers.0", "layers.1", "layers.2", "layers.3", ""}, add_error(1e-4));
+  EXPECT_THAT(outcome(), StartsWith("step 0 forward layers.0"));
+}
+
 TEST_F(Limits, ASmallFactorIsFoundBelowTheLimitOnTheWhole) {
   on_all_ranks("gradient", 0, "layers.2.weight", scale_by(1 + 1.2e-6));
   EXPECT_THAT(outcome(), StartsWith("step 0 backward layers.2.weight"));
