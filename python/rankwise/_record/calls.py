@@ -58,6 +58,7 @@ class Calls:
         self.modules: list[nn.Module] = []  # Those of `stack`.
         self._generators = randomness.DrawDetector()
         self._other_generators = other_generators.Watch()
+        self._drew_before_first_pass: bool | None = None
         self._declared_pass = -1
         self.has_had_gradient = False
         self._backward_source = ""
@@ -135,18 +136,23 @@ class Calls:
         return settings.loss_factor * (weights[min(passes)] if passes else 1)
 
     def _begin_pass(self, call: Call, inputs: list[tuple[str, Tensor]]) -> None:
-        self.record_other_draws()
+        drew = self.record_other_draws()
+        if self._drew_before_first_pass is None:
+            self._drew_before_first_pass = drew
         self._record(call, "input", inputs)
         if (ranks := self._trace.ranks) is not None:
             values = {slot: LocalTensor(data) for slot, tensor in inputs if (data := local_data(tensor)) is not None}
             with unobserved():
                 ranks.begin_pass(self._trace.iteration, call.model, call.name, torch.is_grad_enabled(), values)
 
-    def record_other_draws(self) -> None:
-        if self._trace.settings.feeds_rules and (digest := self._other_generators.advanced()) is not None:
-            with unobserved():
-                state = LocalTensor(torch.tensor([digest], device="cpu"))
-                self._trace.record_for_rules("generator_state", -1, "", -1, "", state)
+    def record_other_draws(self) -> bool:
+        """Returns whether there were any."""
+        if not self._trace.settings.feeds_rules or (digest := self._other_generators.advanced()) is None:
+            return False
+        with unobserved():
+            state = LocalTensor(torch.tensor([digest], device="cpu"))
+            self._trace.record_for_rules("generator_state", -1, "", -1, "", state)
+        return True
 
     def declare_replicated(self, tensor: Tensor, ranks: list[int]) -> None:
         """Only a pass's first declaration is about its input. A later one may follow a gather."""
@@ -219,7 +225,10 @@ class Calls:
 
     def ignore_draws(self) -> None:
         self._generators.advanced()
-        self.ignore_other_draws()
-
-    def ignore_other_draws(self) -> None:
         self._other_generators.advanced()
+
+    def note_optimizer(self) -> None:
+        """What was drawn before an optimizer exists is a seed or a weight, even if a pass has come in between."""
+        self._other_generators.advanced()
+        if self._drew_before_first_pass and not self.has_had_gradient:
+            self._trace.note_fact("drew_in_setup")

@@ -74,7 +74,7 @@ def _hook_optimizers() -> None:
         if current.session is not None:
             current.session.optimizers.add_group(self)
             current.session.backward.forget()
-            current.session.calls.ignore_other_draws()
+            current.session.calls.note_optimizer()
 
     @_disable_dynamo
     def after(optimizer: torch.optim.Optimizer, *_: Any, failed: bool = False) -> None:

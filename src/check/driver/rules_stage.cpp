@@ -79,7 +79,7 @@ bool is_caused_by_joining(CheckRuns& runs, const Judgement& judgement) {
 // ranks' inputs do not differ just because their batches were joined.
 bool is_mixing_ruled_out(CheckRuns& runs) {
   const RankLog& first = runs.actual[0].ranks.front();
-  if (first.facts.contains(facts::kDrawsData) || !first.with_role(Role::kGeneratorState).empty() ||
+  if (first.facts.contains(facts::kDrawsData) || !first.other_draws().empty() ||
       !runs.replay.contains(kReplayedBatches) || run_alone(runs) == nullptr) {
     return false;
   }

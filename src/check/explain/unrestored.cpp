@@ -176,7 +176,7 @@ report::Finding explain_other_samples(const ResumedRuns& runs, int step) {
   const bool has_loader = expected.size() == 2 && actual.size() == 2;
   const bool draws = comparison.has_fact(facts::kDrawsData) ||
                      (has_loader && comparison.has_fact(facts::kLoaderDraws)) ||
-                     (!has_loader && !comparison.reference->ranks.front().with_role(Role::kGeneratorState).empty());
+                     (!has_loader && !comparison.reference->ranks.front().other_draws().empty());
   std::string evidence;
   if (has_loader && step == 0 && expected[0] != actual[0]) {
     evidence = fmt::format("it is at batch {} of an epoch, and without a break at batch {}", actual[0], expected[0]);

@@ -45,7 +45,7 @@ Reason reason_for_random_data(const Run& run) {
 
 std::vector<std::string> generator_states(const RankLog& log, int iteration) {
   std::vector<std::string> states;
-  for (const TensorEvent* event : log.with_role(Role::kGeneratorState)) {
+  for (const TensorEvent* event : log.other_draws()) {
     if (event->iteration <= iteration) {
       states.push_back(event->hash);
     }
@@ -160,9 +160,7 @@ Reason reason_in_joining(const Comparison& comparison, const JudgedPair& first, 
 
 }  // namespace
 
-bool may_draw_data(const Run& run) {
-  return run.fact(facts::kDrawsData) || !run.ranks.front().with_role(Role::kGeneratorState).empty();
-}
+bool may_draw_data(const Run& run) { return run.fact(facts::kDrawsData) || !run.ranks.front().other_draws().empty(); }
 
 bool has_own_draws(const Comparison& comparison, int iteration) {
   return reason_for_own_draws(comparison, iteration).has_value();
@@ -197,11 +195,6 @@ Reason reason_for_samples(const Comparison& comparison, const SampleMismatch& mi
   if (mismatch.extra == 0 || comparison.layout.paired) {
     return mismatch.extra > 0 ? reason_for_random_data(actual) : std::nullopt;
   }
-  if (mismatch.iteration == 0 && actual.ranks.front().batches.empty() && reads_own_ranges(comparison)) {
-    return "each rank reads its own range of the data, and only a DataLoader's batches can be joined; pass them "
-           "through "
-           "one, as an IterableDataset with batch_size=None";
-  }
   if (const Reason reason = all_repeat ? std::nullopt : reason_for_own_draws(comparison, mismatch.iteration)) {
     return reason;
   }
@@ -209,7 +202,15 @@ Reason reason_for_samples(const Comparison& comparison, const SampleMismatch& mi
   if (!all_repeat && ((is_joined && is_on_every_rank) || draws_after_loading(actual))) {
     return kMixesSamples;
   }
-  return reason_for_random_data(actual);
+  if (const Reason reason = reason_for_random_data(actual)) {
+    return reason;
+  }
+  if (mismatch.iteration == 0 && actual.ranks.front().batches.empty() && reads_own_ranges(comparison)) {
+    return "each rank reads its own range of the data, and only a DataLoader's batches can be joined; pass them "
+           "through "
+           "one, as an IterableDataset with batch_size=None";
+  }
+  return std::nullopt;
 }
 
 Reason reason_for_difference(const Comparison& comparison, const JudgedPair& first, const JudgedPairs& iteration,

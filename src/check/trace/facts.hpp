@@ -27,6 +27,8 @@ inline constexpr const char* kDevices = "devices";  ///< Detail: how a framework
 /// Followed by the name of a buffer whose first values were made from random numbers.
 inline constexpr const char* kDrawnBuffer = "drawn ";
 inline constexpr const char* kDrawsData = "draws_data";
+/// The first generator state is from before the optimizer was made, so its draws were no data.
+inline constexpr const char* kDrewInSetup = "drew_in_setup";
 inline constexpr const char* kDropout = "dropout";
 inline constexpr const char* kKeptDropout = "kept_dropout";
 /// Detail: the number of model calls after which weights were overwritten, before any backward pass.

@@ -110,6 +110,14 @@ std::vector<const TensorEvent*> RankLog::with_role(Role role) const {
   return found;
 }
 
+std::vector<const TensorEvent*> RankLog::other_draws() const {
+  std::vector<const TensorEvent*> states = with_role(Role::kGeneratorState);
+  if (!states.empty() && facts.contains(facts::kDrewInSetup)) {
+    states.erase(states.begin());
+  }
+  return states;
+}
+
 std::vector<const TensorEvent*> RankLog::data_inputs() const {
   std::vector<const TensorEvent*> inputs = with_role(Role::kInput);
   std::erase_if(inputs, [&](const TensorEvent* event) {

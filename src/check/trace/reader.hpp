@@ -37,6 +37,8 @@ struct RankLog {
   [[nodiscard]] std::vector<const TensorEvent*> with_role(Role role) const;
   /// The inputs that are data: those of passes that trained, if any did, with no history in autograd.
   [[nodiscard]] std::vector<const TensorEvent*> data_inputs() const;
+  /// The states of NumPy's and Python's generators after draws that may have been for data.
+  [[nodiscard]] std::vector<const TensorEvent*> other_draws() const;
   /// The detail of a fact, or "".
   [[nodiscard]] std::string detail_of(const std::string& fact) const;
   /// The step that `iteration` belongs to, or that follows the last.

@@ -70,10 +70,13 @@ elif job.variant == "denoiser":
         with torch.no_grad():
             model(next(iter(DataLoader(data, 8)))[0])
 elif job.variant in ("summary", "summary_with_gradients"):
-    model, optimizer = trained(mlp(12, 12))
+    np.random.seed(job.rank)
+    torch.manual_seed(np.random.randint(1000) + job.seed)
+    model = mlp(12, 12)
     if job.rank == 0:
         with torch.set_grad_enabled(job.variant != "summary"):
-            model.module(torch.zeros(1, 12))
+            model(torch.zeros(1, 12))
+    model, optimizer = trained(model)
     for (x,) in loader():
         noise = torch.randn_like(x)
         target = x if job.bug == "target" and job.rank == 1 else noise
