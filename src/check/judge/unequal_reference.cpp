@@ -207,8 +207,7 @@ Reason reason_for_samples(const Comparison& comparison, const SampleMismatch& mi
   }
   if (mismatch.iteration == 0 && actual.ranks.front().batches.empty() && reads_own_ranges(comparison)) {
     return "each rank reads its own range of the data, and only a DataLoader's batches can be joined; pass them "
-           "through "
-           "one, as an IterableDataset with batch_size=None";
+           "through one, as an IterableDataset with batch_size=None";
   }
   return std::nullopt;
 }
