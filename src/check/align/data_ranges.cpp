@@ -1,6 +1,7 @@
 #include "check/align/data_ranges.hpp"
 
 #include <algorithm>
+#include <set>
 
 namespace rankwise::check {
 namespace {
@@ -21,8 +22,9 @@ std::string data_of(const Run& run, const TensorEvent& like, int iteration) {
 
 bool reads_own_ranges(const Comparison& comparison) {
   const Run& actual = *comparison.actual;
+  std::set<std::pair<int, std::string>> tried;
   return std::ranges::any_of(actual.ranks.front().data_inputs(), [&](const TensorEvent* input) {
-    if (input->iteration != 0) {
+    if (input->iteration != 0 || !tried.emplace(input->model, input->slot).second) {
       return false;
     }
     const std::string first = data_of(actual, *input, 0);
