@@ -12,6 +12,7 @@ import contextlib
 import json
 import re
 import socket
+import stat
 import statistics
 import subprocess
 import sys
@@ -42,11 +43,11 @@ class Cost(NamedTuple):
 
 
 def note_peaks(pid: int, runs: dict[int, str], peaks: dict[int, int]) -> None:
-    """A rank of a check is known by the log that it has open."""
+    """A rank of a check is known by the log that it writes. It may read those of other runs."""
     with contextlib.suppress(OSError):
         peaks[pid] = max(peaks.get(pid, 0), memory_of(pid, "VmHWM"))
         for file in () if pid in runs else Path(f"/proc/{pid}/fd").iterdir():
-            if (target := file.readlink()).match("rank-*-of-*.jsonl"):
+            if (target := file.readlink()).match("rank-*-of-*.jsonl") and file.lstat().st_mode & stat.S_IWUSR:
                 runs[pid] = target.parent.name
         for children in Path(f"/proc/{pid}/task").glob("*/children"):
             for child in children.read_text().split():
