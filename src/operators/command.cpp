@@ -4,7 +4,9 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <array>
 #include <set>
+#include <string_view>
 
 #include "base/describe_count.hpp"
 #include "process/job.hpp"
@@ -51,6 +53,14 @@ void add_counts(const std::vector<ProcessLog>& logs, report::Report& report) {
     report.notes.push_back(
         fmt::format("the program allows {}, so that is the precision asked of {}", precision, fmt::join(names, ", ")));
   }
+}
+
+// The first is how init_process_group reports a missing variable, and the others end a KeyError of os.environ.
+bool lacks_launcher_variable(const report::Finding& finding) {
+  constexpr std::array<std::string_view, 5> kSigns{"env:// rendezvous", "RANK'", "WORLD_SIZE'", "MASTER_ADDR'",
+                                                   "MASTER_PORT'"};
+  return std::ranges::any_of(kSigns,
+                             [&](std::string_view sign) { return finding.summary.find(sign) != std::string::npos; });
 }
 
 }  // namespace
@@ -112,6 +122,9 @@ report::Report judge_job(failure::RunOptions job, Settings settings) {
     }
     if (!settings.device.empty()) {
       report.unchecked.push_back({"the kernels of other devices", "the program ran on " + settings.device});
+    }
+    if (job.ranks == 0 && !report.findings.empty() && lacks_launcher_variable(report.findings.front())) {
+      report.findings.front().details.push_back({"next", "the program expects a launcher; add -n N to start N ranks"});
     }
     add_verdict(logs, faults, report);
     process::remove_tree(settings.folder);

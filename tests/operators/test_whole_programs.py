@@ -124,6 +124,21 @@ def test_a_program_without_operators_is_no_pass():
     assert (outcome := run("ops", "empty.py")).status == 3, outcome.text
 
 
+@pytest.mark.parametrize(
+    ("line", "needs_launcher"),
+    [
+        pytest.param("import torch.distributed as dist; dist.init_process_group('gloo')", True, marks=slow),
+        ("import os; os.environ['LOCAL_RANK']", True),
+        ("import os; os.environ['DATA_FOLDER']", False),
+    ],
+)
+def test_a_program_that_expects_a_launcher_is_told_to_add_ranks(line, needs_launcher):
+    Path("alone.py").write_text(line)
+    outcome = run("ops", "alone.py")
+    assert outcome.verdict == "failed", outcome.text
+    assert ("add -n N" in details_of(outcome.first).get("next", "")) == needs_launcher, outcome.text
+
+
 @slow
 def test_a_program_that_fails_is_no_pass():
     outcome = run("ops", "-n", 2, TRAIN, "--asserts")
